@@ -1,0 +1,112 @@
+// From PyTorch's tensors and threads to the kernels' own types, with the checks that takes.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "projection.h"
+
+namespace ctx2lora::cpu {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+inline Threads torch_threads() {
+  return {torch::stable::get_num_threads(), [](int64_t workers, const std::function<void()>& work) {
+            torch::stable::parallel_for(0, workers, 1, [&](int64_t, int64_t) { work(); });
+          }};
+}
+
+inline Pointer floats_of(const Tensor& tensor, const char* name) {
+  STD_TORCH_CHECK(tensor.is_cpu(), name, " must be on the CPU");
+  const ScalarType type = tensor.scalar_type();
+  if (type == ScalarType::BFloat16) return {tensor.data_ptr(), Dtype::kBFloat16};
+  if (type == ScalarType::Half) return {tensor.data_ptr(), Dtype::kFloat16};
+  STD_TORCH_CHECK(type == ScalarType::Float, name, " must be float32, bfloat16 or float16");
+  return {tensor.data_ptr(), Dtype::kFloat32};
+}
+
+inline const int32_t* indices_of(const Tensor& tensor, const char* name) {
+  STD_TORCH_CHECK(
+      tensor.is_cpu() && tensor.scalar_type() == ScalarType::Int && tensor.is_contiguous(), name,
+      " must be a contiguous int32 tensor on the CPU");
+  return static_cast<const int32_t*>(tensor.data_ptr());
+}
+
+// All dimensions but the last count as rows.
+inline int64_t row_count(const Tensor& tensor, const char* name) {
+  const auto sizes = tensor.sizes();
+  STD_TORCH_CHECK(!sizes.empty(), name, " must have at least one dimension");
+  int64_t rows = 1;
+  for (size_t d = 0; d + 1 < sizes.size(); ++d) rows *= sizes[d];
+  return rows;
+}
+
+inline Matrix matrix_of(const Tensor& tensor, const char* name) {
+  if (tensor.is_contiguous()) return {floats_of(tensor, name), tensor.size(-1)};
+  STD_TORCH_CHECK(tensor.dim() == 2 && (tensor.stride(1) == 1 || tensor.size(1) == 1), name,
+                  " must be contiguous, or a matrix with contiguous rows");
+  return {floats_of(tensor, name), tensor.stride(0)};
+}
+
+inline Tensor with_contiguous_rows(const Tensor& tensor) {
+  const bool usable = tensor.is_contiguous() || (tensor.dim() == 2 && tensor.stride(1) == 1);
+  return usable ? tensor : torch::stable::contiguous(tensor);
+}
+
+inline Tensor with_a_contiguous_axis(const Tensor& weight) {
+  const bool usable = weight.stride(-1) == 1 || weight.stride(-2) == 1;
+  return usable ? weight : torch::stable::contiguous(weight);
+}
+
+inline Tensor empty(const std::vector<int64_t>& sizes, ScalarType type) {
+  return torch::stable::empty(sizes, type, std::nullopt,
+                              torch::stable::Device(torch::headeronly::DeviceType::CPU));
+}
+
+// The weight is [out, in], or a stack of those with a bias for each; either axis may be the
+// contiguous one.
+inline Projection projection_of(const Tensor& weight, const std::optional<Tensor>& bias, int64_t in,
+                                const Tensor& out) {
+  const int64_t width = weight.size(-2);
+  const bool stacked = weight.dim() == 3;
+  STD_TORCH_CHECK(weight.size(-1) == in, "a weight takes ", weight.size(-1),
+                  " features, but the input has ", in);
+  const bool transposed = weight.stride(-1) != 1 && in != 1;
+  STD_TORCH_CHECK(!transposed || weight.stride(-2) == 1 || width == 1 || weight.numel() == 0,
+                  "a weight must be contiguous along one of its last two axes");
+  Projection projection{matrix_of(out, "out"),
+                        width,
+                        {floats_of(weight, "weight"), weight.stride(transposed ? -1 : -2)},
+                        transposed,
+                        stacked ? weight.stride(0) : 0,
+                        {}};
+  if (bias) {
+    STD_TORCH_CHECK(bias->dim() == weight.dim() - 1 && bias->size(-1) == width &&
+                        (!stacked || bias->size(0) == weight.size(0)),
+                    "a bias does not match its weight's shape");
+    projection.bias = matrix_of(*bias, "bias");
+  }
+  return projection;
+}
+
+inline LoraPool pool_of(const Tensor& factors, const Tensor& table, int64_t site,
+                        int64_t projections) {
+  STD_TORCH_CHECK(factors.dim() == 1 && factors.is_contiguous(),
+                  "the pool's factors must be a contiguous vector");
+  STD_TORCH_CHECK(table.is_cpu() && table.scalar_type() == ScalarType::Long && table.dim() == 3 &&
+                      table.size(2) == kEntryFields && table.is_contiguous(),
+                  "the pool's table must be a contiguous int64 tensor [slots, sites, ",
+                  kEntryFields, "] on the CPU");
+  STD_TORCH_CHECK(site >= 0 && site <= table.size(1) - projections, "the pool's table has ",
+                  table.size(1), " sites, too few for ", projections, " from site ", site);
+  const auto* entries = static_cast<const LoraEntry*>(table.data_ptr());
+  return {floats_of(factors, "the pool"), factors.numel(), entries ? entries + site : nullptr,
+          table.size(1)};
+}
+
+}  // namespace ctx2lora::cpu

@@ -1,0 +1,272 @@
+// Matrix products that read the weight where it lies, in its own dtype.
+//
+// With few rows of x a product is bound by memory, so the weight streams through registers once.
+// With many it is bound by arithmetic, so a panel of the weight is first widened into the L1 cache,
+// where the inner loop needs nothing but loads and FMAs.
+
+constexpr int kCacheLine = 64;
+constexpr int kTileRows = kLanes == 16 ? 8 : 4;  // the sums fill 3/4 of the vector registers
+constexpr int kTileVectors = 3;
+constexpr int kPanelWidth = kTileVectors * kLanes;
+constexpr int kPanelDepth = kLanes == 16 ? 128 : 256;  // 24 KB, of a cache of 32
+constexpr int kMinPanelRows = 24;  // below this, packing costs more than it saves
+
+// Prefetching cannot fault, so the address may lie past the end of the weight.
+CTX2LORA_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
+}
+
+template <class T>
+CTX2LORA_INLINE void prefetch_row(const T* row, int64_t count) {
+  const int64_t bytes = count * sizeof(T);
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch(row, offset);
+  prefetch(row, bytes - 1);
+}
+
+template <class T>
+struct Tile {
+  const float* x;
+  int64_t x_stride;
+  const T* w;
+  int64_t w_stride;
+  float* c;
+  int64_t c_stride;
+  int64_t depth;
+  int64_t bytes_ahead = 0;  // how far ahead of its loads a streaming tile prefetches
+
+  CTX2LORA_INLINE Tile below(int64_t rows) const {
+    return {x + rows * x_stride, x_stride, w,     w_stride,
+            c + rows * c_stride, c_stride, depth, bytes_ahead};
+  }
+};
+
+// ---- Dot products: the weight is [n, k] and vectors run along k.
+
+template <int kRows, int kColumns, bool kWhole, class T>
+CTX2LORA_INLINE void dot_step(const Tile<T>& t, int64_t k, Vec (&sums)[kRows][kColumns]) {
+  Vec w[kColumns];
+  CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
+    const T* from = t.w + j * t.w_stride + k;
+    w[j] = kWhole ? load(from) : load_first(from, t.depth - k);
+  }
+  CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+    const Vec x = load(t.x + i * t.x_stride + k);
+    CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) sums[i][j] += x * w[j];
+  }
+}
+
+// The tile's columns lie `gap` apart in c.
+template <int kRows, int kColumns, class T>
+void dot_tile(const Tile<T>& t, int64_t gap) {
+  constexpr int kLine = kCacheLine / sizeof(T);
+  constexpr int kBytesAhead = 768;  // a memory latency's worth, over all the streams
+  Vec sums[kRows][kColumns] = {};
+  if (t.depth % kLanes) dot_step<kRows, kColumns, false>(t, t.depth / kLanes * kLanes, sums);
+  int64_t k = 0;
+  for (; k + kLine <= t.depth; k += kLine) {
+    CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
+      prefetch(t.w + j * t.w_stride + k, kBytesAhead);
+    }
+    CTX2LORA_UNROLL for (int step = 0; step < kLine; step += kLanes) {
+      dot_step<kRows, kColumns, true>(t, k + step, sums);
+    }
+  }
+  for (; k + kLanes <= t.depth; k += kLanes) dot_step<kRows, kColumns, true>(t, k, sums);
+  CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
+    const Quad totals =
+        sum_each(sums[0][j], sums[1 % kRows][j], sums[2 % kRows][j], sums[3 % kRows][j]);
+    CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) t.c[i * t.c_stride + j * gap] += totals[i];
+  }
+}
+
+template <int kColumns, class T>
+CTX2LORA_INLINE void dot_rows(Tile<T> t, int64_t rows, int64_t gap) {
+  for (; rows > 4; rows -= 4, t = t.below(4)) dot_tile<4, kColumns>(t, gap);
+  if (rows == 4) dot_tile<4, kColumns>(t, gap);
+  if (rows == 3) dot_tile<3, kColumns>(t, gap);
+  if (rows == 2) dot_tile<2, kColumns>(t, gap);
+  if (rows == 1) dot_tile<1, kColumns>(t, gap);
+}
+
+// A tile takes one weight row from each of kStreams distant stretches. Memory then sees a few long
+// sequential reads; adjacent short rows defeat its prefetcher and lose a third of the bandwidth.
+template <int kStreams, class T>
+void stream_nk(const Gemm& g, const T* w) {
+  const int64_t stride = g.weight.stride, gap = g.n / kStreams;
+  for (int64_t n = 0; n < gap; ++n) {
+    const Tile<T> t{g.x, g.x_stride, w + n * stride, gap * stride, g.c + n, g.c_stride, g.k};
+    dot_rows<kStreams>(t, g.m, gap);
+  }
+  for (int64_t n = gap * kStreams; n < g.n; ++n) {
+    dot_rows<1>(Tile<T>{g.x, g.x_stride, w + n * stride, 0, g.c + n, g.c_stride, g.k}, g.m, 0);
+  }
+}
+
+// ---- Outer products: the weight is [k, n] and vectors run along n.
+
+// With kWhole false there is one vector, of `columns` < kLanes elements.
+template <int kRows, int kVectors, bool kWhole, bool kStreaming, class T>
+CTX2LORA_INLINE void outer_tile(const Tile<T>& t, [[maybe_unused]] int64_t columns) {
+  Vec sums[kRows][kVectors];
+  CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
+      sums[i][j] = load(t.c + i * t.c_stride + j * kLanes);
+    }
+  }
+  _Pragma("GCC unroll 4") for (int64_t k = 0; k < t.depth; ++k) {
+    Vec w[kVectors];
+    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
+      const T* from = t.w + k * t.w_stride + j * kLanes;
+      if (kStreaming && j * kLanes * sizeof(T) % kCacheLine == 0) prefetch(from, t.bytes_ahead);
+      w[j] = kWhole ? load(from) : load_first(from, columns);
+    }
+    CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Vec x = splat(t.x[i * t.x_stride + k]);
+      CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += x * w[j];
+    }
+  }
+  CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
+      store(t.c + i * t.c_stride + j * kLanes, sums[i][j]);
+    }
+  }
+}
+
+// Covers `columns` with the widest tiles that fit.
+template <int kRows, bool kStreaming, class T>
+void outer_columns(Tile<T> t, int64_t columns) {
+  constexpr int kWidest = kRows == 1 ? 8 : kRows == 2 ? 4 : kTileVectors;
+  while (columns > 0) {
+    int64_t done = kLanes;
+    if (columns >= kWidest * kLanes) {
+      outer_tile<kRows, kWidest, true, kStreaming>(t, done = kWidest * kLanes);
+    } else if (columns >= 2 * kLanes) {
+      outer_tile<kRows, 2, true, kStreaming>(t, done = 2 * kLanes);
+    } else if (columns >= kLanes) {
+      outer_tile<kRows, 1, true, kStreaming>(t, kLanes);
+    } else {
+      outer_tile<kRows, 1, false, kStreaming>(t, done = columns);
+    }
+    t.w += done, t.c += done, columns -= done;
+  }
+}
+
+template <bool kStreaming, class T>
+CTX2LORA_INLINE void outer_rows(Tile<T> t, int64_t rows, int64_t columns) {
+  if constexpr (kTileRows > 4) {
+    for (; rows >= kTileRows; rows -= kTileRows, t = t.below(kTileRows)) {
+      outer_columns<kTileRows, kStreaming>(t, columns);
+    }
+  }
+  for (; rows > 4; rows -= 4, t = t.below(4)) outer_columns<4, kStreaming>(t, columns);
+  if (rows == 4) outer_columns<4, kStreaming>(t, columns);
+  if (rows == 3) outer_columns<3, kStreaming>(t, columns);
+  if (rows == 2) outer_columns<2, kStreaming>(t, columns);
+  if (rows == 1) outer_columns<1, kStreaming>(t, columns);
+}
+
+// Sweeps a few weight rows at a time from left to right, taken from distant stretches as above.
+template <int kStreams, class T>
+void stream_kn(const Gemm& g, const T* w) {
+  const int64_t stride = g.weight.stride, gap = g.k / kStreams;
+  const int64_t row_bytes = stride * sizeof(T);
+  float x[kMinPanelRows * kStreams];
+  for (int64_t k = 0; k < gap; ++k) {
+    for (int64_t i = 0; i < g.m; ++i) {
+      for (int j = 0; j < kStreams; ++j) x[i * kStreams + j] = g.x[i * g.x_stride + k + j * gap];
+    }
+    const Tile<T> t{x,   kStreams,   w + k * stride, gap * stride,
+                    g.c, g.c_stride, kStreams,       row_bytes};
+    outer_rows<true>(t, g.m, g.n);
+  }
+  if (const int64_t k = gap * kStreams; k < g.k) {
+    const Tile<T> t{g.x + k, g.x_stride, w + k * stride, stride, g.c, g.c_stride, g.k - k};
+    outer_rows<true>(t, g.m, g.n);
+  }
+}
+
+// ---- Panels: [depth, kPanelWidth] floats, from either layout.
+
+template <class T>
+void pack_nk(const T* w, int64_t stride, int64_t columns, int64_t depth, float* panel) {
+  constexpr int kPerWord = 4 / sizeof(T), kStep = 4 * kPerWord;
+  for (int64_t n = 0; n < columns; n += kLanes) {
+    const int64_t rows = std::min<int64_t>(kLanes, columns - n);
+    for (int64_t k = 0; k < depth; k += kStep) {
+      Vec words[4];
+      if (rows == kLanes && k + kStep <= depth) {
+        load_transposed(w + n * stride + k, stride, words);
+      } else {
+        T padded[kLanes][kStep] = {};
+        for (int64_t row = 0; row < rows; ++row) {
+          std::copy_n(w + (n + row) * stride + k, std::min<int64_t>(kStep, depth - k), padded[row]);
+        }
+        load_transposed(reinterpret_cast<const T*>(padded), kStep, words);
+      }
+      CTX2LORA_UNROLL for (int i = 0; i < kStep; ++i) {
+        store(panel + (k + i) * kPanelWidth + n, widen_word<T>(words[i / kPerWord], i % kPerWord));
+      }
+    }
+  }
+}
+
+template <class T>
+void pack_kn(const T* w, int64_t stride, int64_t columns, int64_t depth, float* panel) {
+  for (int64_t k = 0; k < depth; ++k, w += stride, panel += kPanelWidth) {
+    CTX2LORA_UNROLL for (int n = 0; n < kPanelWidth; n += kLanes) {
+      if (n + kLanes <= columns) {
+        store(panel + n, load(w + n));
+      } else if (n < columns) {
+        store(panel + n, load_first(w + n, columns - n));
+      }
+    }
+  }
+}
+
+template <bool kIsNk, class T>
+void gemm_by_panels(const Gemm& g, const T* w) {
+  alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];
+  const int64_t stride = g.weight.stride, passes = ceil_div(g.m, kTileRows);
+  for (int64_t n = 0; n < g.n; n += kPanelWidth) {
+    const int64_t columns = std::min<int64_t>(kPanelWidth, g.n - n);
+    for (int64_t k = 0; k < g.k; k += kPanelDepth) {
+      const int64_t depth = std::min<int64_t>(kPanelDepth, g.k - k);
+      if (kIsNk) pack_nk(w + n * stride + k, stride, columns, depth, panel);
+      if (!kIsNk) pack_kn(w + k * stride + n, stride, columns, depth, panel);
+
+      // Each pass over the panel fetches its share of the next one.
+      const int64_t next_k = k + depth < g.k ? k + depth : 0;
+      const int64_t next_n = next_k == 0 ? n + columns : n;
+      const int64_t next_depth = std::min<int64_t>(kPanelDepth, g.k - next_k);
+      const int64_t next_columns = std::min<int64_t>(kPanelWidth, g.n - next_n);
+      const int64_t next_rows = kIsNk ? next_columns : next_columns > 0 ? next_depth : 0;
+      const int64_t next = kIsNk ? next_n * stride + next_k : next_k * stride + next_n;
+      const int64_t share = ceil_div(next_rows, passes);
+
+      const Tile<float> t{g.x + k, g.x_stride, panel, kPanelWidth, g.c + n, g.c_stride, depth};
+      for (int64_t pass = 0; pass < passes; ++pass) {
+        for (int64_t row = pass * share; row < std::min((pass + 1) * share, next_rows); ++row) {
+          prefetch_row(w + next + row * stride, kIsNk ? next_depth : next_columns);
+        }
+        const int64_t m = pass * kTileRows;
+        outer_rows<false>(t.below(m), std::min<int64_t>(kTileRows, g.m - m),
+                          round_up(columns, kLanes));
+      }
+    }
+  }
+}
+
+template <class T>
+void gemm_nk_as(const Gemm& g) {
+  const T* w = static_cast<const T*>(g.weight.data.address);
+  if (g.m >= kMinPanelRows) return gemm_by_panels<true>(g, w);
+  if (g.m <= 2) return stream_nk<4>(g, w);
+  stream_nk<kTileRows * kTileVectors / 4>(g, w);
+}
+
+template <class T>
+void gemm_kn_as(const Gemm& g) {
+  const T* w = static_cast<const T*>(g.weight.data.address);
+  if (g.m >= kMinPanelRows) return gemm_by_panels<false>(g, w);
+  stream_kn<8>(g, w);
+}

@@ -1,0 +1,44 @@
+#include "isa.h"
+
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace ctx2lora::cpu {
+namespace {
+
+std::vector<const Isa*> supported_best_first() {
+  std::vector<const Isa*> supported;
+#ifdef __x86_64__
+  // Every processor with AVX2 has F16C too.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f")) supported.push_back(&kAvx512);
+    supported.push_back(&kAvx2);
+  }
+#endif
+  supported.push_back(&kPortable);
+  return supported;
+}
+
+const Isa& choose_isa() {
+  const auto supported = supported_best_first();
+  const char* requested = std::getenv("CTX2LORA_CPU_ISA");
+  if (requested == nullptr || *requested == '\0') return *supported.front();
+  std::string names;
+  for (const Isa* isa : supported) {
+    if (std::string(requested) == isa->name) return *isa;
+    names += std::string(names.empty() ? "" : ", ") + isa->name;
+  }
+  throw std::runtime_error("CTX2LORA_CPU_ISA is '" + std::string(requested) +
+                           "', but this processor runs only: " + names);
+}
+
+}  // namespace
+
+const Isa& active_isa() {
+  static const Isa& isa = choose_isa();
+  return isa;
+}
+
+}  // namespace ctx2lora::cpu

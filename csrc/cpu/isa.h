@@ -1,0 +1,42 @@
+// The vectorised loops, compiled once for each instruction set and chosen at run time.
+#pragma once
+
+#include <cstdint>
+
+#include "matrix.h"
+
+namespace ctx2lora::cpu {
+
+// The widest vector of any instruction set, in floats.
+constexpr int64_t kMaxLanes = 16;
+
+// c[m, n] += x[m, k] times a weight. Rows of x are zero-padded, and rows of c have room, up to a
+// multiple of kMaxLanes. The weight is the user's memory and has no padding.
+struct Gemm {
+  const float* x;
+  int64_t x_stride;
+  Matrix weight;
+  float* c;
+  int64_t c_stride;
+  int64_t m, n, k;
+};
+
+struct Isa {
+  const char* name;
+  void (*gemm_nk)(const Gemm&);  // the weight is [n, k]
+  void (*gemm_kn)(const Gemm&);  // the weight is [k, n]
+  // Fills `to` with zeros from `count` up to a multiple of kMaxLanes.
+  void (*widen)(Pointer from, float* to, int64_t count);
+  void (*narrow)(const float* from, Pointer to, int64_t count);
+};
+
+extern const Isa kPortable;
+#ifdef __x86_64__
+extern const Isa kAvx2;
+extern const Isa kAvx512;
+#endif
+
+// The best that this processor runs, unless CTX2LORA_CPU_ISA names another that it runs.
+const Isa& active_isa();
+
+}  // namespace ctx2lora::cpu

@@ -1,0 +1,35 @@
+// Views of memory whose element type is known only at run time.
+#pragma once
+
+#include <cstdint>
+
+namespace ctx2lora::cpu {
+
+enum class Dtype { kFloat32, kBFloat16, kFloat16 };
+
+constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+struct Pointer {
+  void* address = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+
+  explicit operator bool() const { return address != nullptr; }
+  Pointer operator+(int64_t elements) const {
+    return {static_cast<char*>(address) + elements * size_of(dtype), dtype};
+  }
+};
+
+// Rows of adjacent elements.
+struct Matrix {
+  Pointer data;
+  int64_t stride = 0;
+
+  Pointer row(int64_t index) const { return data + index * stride; }
+  Matrix from(int64_t first_row, int64_t first_column) const {
+    return {row(first_row) + first_column, stride};
+  }
+};
+
+}  // namespace ctx2lora::cpu

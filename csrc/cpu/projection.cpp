@@ -1,0 +1,302 @@
+#include "projection.h"
+
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "isa.h"
+
+namespace ctx2lora::cpu {
+namespace {
+
+constexpr int64_t kMaxBlockRows = 128;         // packing a panel then costs 2% of using it
+constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2 cache
+constexpr int64_t kColumnStep = 48;            // whole panels for every instruction set
+constexpr int64_t kRankStep = 96;              // lets threads share one high-rank adapter
+constexpr int64_t kTasksPerThread = 2;         // slack for a thread that is held up
+
+// One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
+constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
+
+// Grows and never shrinks: a decode step must not pay for page faults.
+class Scratch {
+ public:
+  float* reserve(int64_t count) {
+    if (static_cast<int64_t>(lines_.size()) * kMaxLanes < count) {
+      lines_ = std::vector<Line>(ceil_div(count, kMaxLanes));
+    }
+    return reinterpret_cast<float*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    float values[kMaxLanes];
+  };
+  std::vector<Line> lines_;
+};
+
+struct Span {
+  int64_t first, count;
+};
+
+// Rows of one block with one adapter. Their shrunk values lie at `shrunk`, as
+// [projections, rows, rank_stride].
+struct Run {
+  Span rows;
+  const LoraEntry* entries;
+  int64_t expert, shrunk, rank_stride;
+};
+
+// Rows with one expert.
+struct Block {
+  Span rows, runs;
+};
+
+struct ShrinkTask {
+  int64_t run, projection;
+  Span ranks;
+};
+
+// The columns count through all projections, as if they were one wide layer.
+struct TileTask {
+  int64_t block;
+  Span columns;
+};
+
+class Plan {
+ public:
+  Plan(const Layer& layer, const std::vector<Row>& rows, int64_t threads)
+      : layer_(layer), rows_(rows) {
+    const int64_t total = rows.size();
+    for (int64_t first = 0, end = 0; first < total; first = end) {
+      while (end < total && rows[end].expert == rows[first].expert) ++end;
+      const int64_t step = round_up(ceil_div(end - first, ceil_div(end - first, kMaxBlockRows)), 8);
+      for (int64_t row = first; row < end; row += step) add_block({row, std::min(step, end - row)});
+    }
+    // Largest first, so that the last tasks, which decide how long threads idle, are small.
+    std::stable_sort(blocks.begin(), blocks.end(),
+                     [](const Block& a, const Block& b) { return a.rows.count > b.rows.count; });
+    add_tiles(threads);
+  }
+
+  std::vector<Block> blocks;
+  std::vector<Run> runs;
+  std::vector<ShrinkTask> shrinks;
+  std::vector<TileTask> tiles;
+  int64_t shrunk_floats = 0;
+
+ private:
+  void add_block(Span rows) {
+    const int64_t first_run = runs.size(), last = rows.first + rows.count;
+    for (int64_t first = rows.first, end = first; first < last; first = end) {
+      while (end < last && rows_[end].slot == rows_[first].slot) ++end;
+      if (rows_[first].slot >= 0) add_run({first, end - first});
+    }
+    blocks.push_back({rows, {first_run, static_cast<int64_t>(runs.size()) - first_run}});
+  }
+
+  void add_run(Span rows) {
+    const Row& row = rows_[rows.first];
+    const LoraEntry* entries = layer_.pool.entries + row.slot * layer_.pool.slot_stride;
+    const int64_t projections = layer_.projections.size();
+    int64_t max_rank = 0;
+    for (int64_t p = 0; p < projections; ++p) {
+      if (entries[p].is_empty()) continue;
+      if (!entries[p].fits(layer_.pool.size, layer_.in, layer_.projections[p].width,
+                           layer_.experts)) {
+        throw std::invalid_argument("the table entry of slot " + std::to_string(row.slot) +
+                                    " does not fit the pool at this layer's shape");
+      }
+      const int64_t rank = entries[p].rank;
+      for (int64_t first = 0; first < rank; first += kRankStep) {
+        shrinks.push_back(
+            {static_cast<int64_t>(runs.size()), p, {first, std::min(kRankStep, rank - first)}});
+      }
+      max_rank = std::max(max_rank, rank);
+    }
+    runs.push_back({rows, entries, row.expert, shrunk_floats, round_up(max_rank, kMaxLanes)});
+    shrunk_floats += projections * rows.count * runs.back().rank_stride;
+  }
+
+  void add_tiles(int64_t threads) {
+    int64_t width = 0;
+    for (const Projection& projection : layer_.projections) width += projection.width;
+    const int64_t steps = ceil_div(width, kColumnStep), block_count = blocks.size();
+    for (int64_t block = 0; block < block_count; ++block) {
+      int64_t pieces = std::max(ceil_div(width * blocks[block].rows.count, kMaxTileFloats),
+                                ceil_div(kTasksPerThread * threads, block_count));
+      if (block_count < 4 * threads) pieces = round_up(pieces, threads);
+      pieces = std::min(pieces, steps);
+      for (int64_t piece = 0; piece < pieces; ++piece) {
+        const int64_t first = steps * piece / pieces * kColumnStep;
+        const int64_t end = std::min(steps * (piece + 1) / pieces * kColumnStep, width);
+        tiles.push_back({block, {first, end - first}});
+      }
+    }
+  }
+
+  const Layer& layer_;
+  const std::vector<Row>& rows_;
+};
+
+// One thread's share of one phase.
+class Worker {
+ public:
+  Worker(const Layer& layer, const std::vector<Row>& rows, const Plan& plan, float* shrunk)
+      : isa_(active_isa()),
+        layer_(layer),
+        rows_(rows),
+        plan_(plan),
+        shrunk_(shrunk),
+        x_stride_(padded(layer.in)) {}
+
+  void shrink(const ShrinkTask& task) {
+    const Run& run = plan_.runs[task.run];
+    const LoraEntry& entry = run.entries[task.projection];
+    const Matrix a{layer_.pool.factors + entry.a, layer_.in};
+    float* shrunk = shrunk_of(run, task.projection) + task.ranks.first;
+    for (int64_t i = 0; i < run.rows.count; ++i) {
+      std::fill_n(shrunk + i * run.rank_stride, round_up(task.ranks.count, kMaxLanes), 0.0f);
+    }
+    isa_.gemm_nk({gather(run.rows), x_stride_,
+                  a.from(run.expert * entry.rank + task.ranks.first, 0), shrunk, run.rank_stride,
+                  run.rows.count, task.ranks.count, layer_.in});
+    const float scale = entry.scale;
+    for (int64_t i = 0; i < run.rows.count; ++i) {
+      for (int64_t r = 0; r < task.ranks.count; ++r) shrunk[i * run.rank_stride + r] *= scale;
+    }
+  }
+
+  void compute(const TileTask& task) {
+    int64_t first = task.columns.first, end = first + task.columns.count;
+    for (size_t p = 0; p < layer_.projections.size(); ++p) {
+      const int64_t width = layer_.projections[p].width, from = std::max<int64_t>(first, 0);
+      if (from < std::min(end, width)) {
+        compute_tile(plan_.blocks[task.block], p, {from, std::min(end, width) - from});
+      }
+      first -= width, end -= width;
+    }
+  }
+
+ private:
+  void compute_tile(const Block& block, int64_t p, Span columns) {
+    thread_local Scratch scratch;
+    const Projection& projection = layer_.projections[p];
+    const int64_t stride = padded(columns.count);
+    float* tile = scratch.reserve((block.rows.count + 1) * stride);
+    float* spare_row = tile + block.rows.count * stride;
+    const Row* rows = &rows_[block.rows.first];
+    const auto out = [&](int64_t i) { return projection.out.row(rows[i].output) + columns.first; };
+
+    for (int64_t i = 0; i < block.rows.count; ++i) {
+      if (!projection.weight.data) {
+        isa_.widen(out(i), tile + i * stride, columns.count);
+      } else if (projection.bias.data) {
+        isa_.widen(projection.bias.row(rows->expert) + columns.first, tile + i * stride,
+                   columns.count);
+      } else {
+        std::fill_n(tile + i * stride, stride, 0.0f);
+      }
+    }
+    if (projection.weight.data) add_base(projection, block.rows, columns, tile, stride);
+    for (int64_t r = block.runs.first, end = r + block.runs.count; r < end; ++r) {
+      const Run& run = plan_.runs[r];
+      if (r + 1 < end) prefetch_b(plan_.runs[r + 1], p, columns);
+      adapt(run, p, columns, tile + (run.rows.first - block.rows.first) * stride, stride,
+            spare_row);
+    }
+    for (int64_t i = 0; i < block.rows.count; ++i) {
+      isa_.narrow(tile + i * stride, out(i), columns.count);
+    }
+  }
+
+  void add_base(const Projection& projection, Span rows, Span columns, float* tile,
+                int64_t stride) {
+    const Matrix weight{
+        projection.weight.data + rows_[rows.first].expert * projection.expert_stride,
+        projection.weight.stride};
+    const bool transposed = projection.is_transposed;
+    (transposed ? isa_.gemm_kn : isa_.gemm_nk)(
+        {gather(rows), x_stride_,
+         transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0), tile, stride,
+         rows.count, columns.count, layer_.in});
+  }
+
+  void adapt(const Run& run, int64_t p, Span columns, float* tile, int64_t stride,
+             float* spare_row) {
+    const LoraEntry& entry = run.entries[p];
+    if (entry.rank > 0) {
+      isa_.gemm_kn({shrunk_of(run, p), run.rank_stride, b_of(run, p, columns), tile, stride,
+                    run.rows.count, columns.count, entry.rank});
+    }
+    const auto combine = [&](int64_t offset, auto operation) {
+      if (offset < 0) return;
+      isa_.widen(layer_.pool.factors + (offset + columns.first), spare_row, columns.count);
+      for (float* row = tile; row < tile + run.rows.count * stride; row += stride) {
+        for (int64_t n = 0; n < columns.count; ++n) row[n] = operation(row[n], spare_row[n]);
+      }
+    };
+    combine(entry.gain, [](float sum, float gain_less_one) { return sum * (1 + gain_less_one); });
+    combine(entry.bias, [](float sum, float bias) { return sum + bias; });
+  }
+
+  // A low-rank strip of B is over before the hardware prefetcher has noticed it.
+  void prefetch_b(const Run& run, int64_t p, Span columns) const {
+    const int64_t rank = std::min<int64_t>(run.entries[p].rank, 32);
+    if (rank == 0) return;
+    const Matrix b = b_of(run, p, columns);
+    const int64_t bytes = std::min<int64_t>(columns.count * size_of(b.data.dtype), 1024);
+    for (int64_t r = 0; r < rank; ++r) {
+      for (int64_t offset = 0; offset < bytes; offset += 64) {
+        __builtin_prefetch(static_cast<const char*>(b.row(r).address) + offset);
+      }
+    }
+  }
+
+  Matrix b_of(const Run& run, int64_t p, Span columns) const {
+    const Matrix b{layer_.pool.factors + run.entries[p].b, layer_.projections[p].width};
+    return b.from(run.expert * run.entries[p].rank, columns.first);
+  }
+
+  float* shrunk_of(const Run& run, int64_t p) const {
+    return shrunk_ + run.shrunk + p * run.rows.count * run.rank_stride;
+  }
+
+  // The rows of x in fp32. Consecutive tasks often want the same ones.
+  const float* gather(Span rows) {
+    thread_local Scratch scratch;
+    float* x = scratch.reserve(rows.count * x_stride_);
+    if (rows.first != gathered_.first || rows.count != gathered_.count) {
+      for (int64_t i = 0; i < rows.count; ++i) {
+        isa_.widen(layer_.x.row(rows_[rows.first + i].input), x + i * x_stride_, layer_.in);
+      }
+      gathered_ = rows;
+    }
+    return x;
+  }
+
+  const Isa& isa_;
+  const Layer& layer_;
+  const std::vector<Row>& rows_;
+  const Plan& plan_;
+  float* shrunk_;
+  int64_t x_stride_;
+  Span gathered_{0, 0};
+};
+
+}  // namespace
+
+void project(const Layer& layer, const std::vector<Row>& rows, const Threads& threads) {
+  const Plan plan(layer, rows, threads.count);
+  const std::unique_ptr<float[]> shrunk(new float[plan.shrunk_floats]);
+  const Worker fresh(layer, rows, plan, shrunk.get());
+  threads.share(plan.shrinks.size(), [&] {
+    return [&, worker = fresh](int64_t task) mutable { worker.shrink(plan.shrinks[task]); };
+  });
+  threads.share(plan.tiles.size(), [&] {
+    return [&, worker = fresh](int64_t task) mutable { worker.compute(plan.tiles[task]); };
+  });
+}
+
+}  // namespace ctx2lora::cpu

@@ -1,0 +1,52 @@
+"""Which implementation runs an op."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.native import CPU_ISA
+
+Backend = Literal["reference", "cpp", "triton"]
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+HAS_TRITON = find_spec("triton") is not None
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_FORCED = os.environ.get("CTX2LORA_BACKEND") or None
+
+
+def choose_backend(x: Tensor, requested: str | None = None) -> Backend:
+    """The requested back end, else that of CTX2LORA_BACKEND, else the fastest for `x`."""
+    requested = requested or _FORCED
+    if requested == "reference":
+        return "reference"
+    if x.dtype in KERNEL_DTYPES:
+        if x.is_cpu and requested in (None, "cpp"):
+            return "cpp"
+        if HAS_TRITON and (x.is_cuda or _INTERPRETED) and requested in (None, "triton"):
+            return "triton"
+    if requested is None:
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"{_no_kernel(x)}; the slow PyTorch reference runs", stacklevel=1)
+        return "reference"
+    if requested not in get_args(Backend):
+        raise ValueError(f"unknown back end {requested!r}: choose from {get_args(Backend)}")
+    raise ValueError(f"back end {requested!r} cannot run: {_no_kernel(x)}")
+
+
+def describe_backend(x: Tensor) -> str:
+    backend = choose_backend(x)
+    return f"cpp ({CPU_ISA})" if backend == "cpp" else backend
+
+
+def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _no_kernel(x: Tensor) -> str:
+    hint = " (triton is not installed)" if x.is_cuda and not HAS_TRITON else ""
+    return f"no such kernel takes {x.dtype} on {x.device.type}{hint}"

@@ -1,0 +1,241 @@
+"""Batched LoRA: a linear layer in which each row has its own adapter."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctx2lora_kernels.backends import Backend, choose_backend, needs_grad
+from ctx2lora_kernels.native import CPU_ISA, ops
+from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
+from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
+
+
+@overload
+def batched_lora(
+    x: Tensor,
+    weight: Tensor,
+    pool: LoraPool,
+    rows: RowTable,
+    *,
+    bias: Tensor | None = None,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> Tensor: ...
+
+
+@overload
+def batched_lora(
+    x: Tensor,
+    weight: Sequence[Tensor],
+    pool: LoraPool,
+    rows: RowTable,
+    *,
+    bias: Sequence[Tensor | None] | None = None,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> list[Tensor]: ...
+
+
+def batched_lora(
+    x: Tensor,
+    weight: Tensor | Sequence[Tensor],
+    pool: LoraPool,
+    rows: RowTable,
+    *,
+    bias: Any = None,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> Tensor | list[Tensor]:
+    """`F.linear(x, weight, bias)`, with each row adapted by its slot's `LoraWeights` at `site`.
+
+    `x` is [rows, ..., in] and `weight` is [out, in]; pass `weight.T` for one stored the other way.
+    A list of weights that share `x` takes one call and consecutive sites, and returns a list.
+    Where a gradient is needed, the reference runs.
+    """
+    if isinstance(weight, Tensor):
+        return batched_lora(x, [weight], pool, rows, bias=[bias], site=site, backend=backend)[0]
+    weights, biases = list(weight), [None] * len(weight) if bias is None else list(bias)
+    if not weights or len(biases) != len(weights):
+        raise ValueError(f"got {len(weights)} weights and {len(biases)} biases")
+    for w, b in zip(weights, biases, strict=True):
+        _check_linear(x, w, b)
+    lora = checked_lora_args(x, [w.shape for w in weights], pool, rows, site)
+    if needs_grad([x, *weights, *biases, lora.factors]):
+        if backend not in (None, "reference"):
+            raise ValueError(f"back end {backend!r} has no gradient: use torch.no_grad()")
+        backend = "reference"
+    return project(x, weights, biases, lora, choose_backend(x, backend))
+
+
+def batched_lora_(
+    out: Tensor | Sequence[Tensor],
+    x: Tensor,
+    pool: LoraPool,
+    rows: RowTable,
+    *,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> None:
+    """Adapt `out`, the result of a base layer on `x`, in place. Otherwise as `batched_lora`."""
+    outs = [out] if isinstance(out, Tensor) else list(out)
+    if not outs:
+        raise ValueError("got no outputs")
+    for each in outs:
+        if each.dim() < 2 or (each.shape[:-1], each.dtype, each.device) != (
+            x.shape[:-1],
+            x.dtype,
+            x.device,
+        ):
+            raise ValueError(f"out ({_describe(each)}) does not match x ({_describe(x)})")
+        if not has_separate_rows(each):
+            raise ValueError("out must be contiguous, or a matrix with contiguous rows")
+    lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
+    if needs_grad([x, *outs, lora.factors]):
+        raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")
+    add_deltas(outs, x, lora, choose_backend(x, backend))
+
+
+def reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tensor:
+    """The definition: `base` adapted, in fp32 or wider."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    out = base.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if out.numel() == 0:
+        return out
+    out_by_row = out.view(len(lora.ids), -1, out.shape[-1])
+    x_by_row = x.to(dtype).reshape(len(lora.ids), -1, x.shape[-1])
+    for slot, fields in enumerate(lora.table[:, lora.site + projection].tolist()):
+        mine = lora.ids == slot
+        w = read_entry(lora.factors, Entry(*fields), (out.shape[-1], x.shape[-1]))
+        y = out_by_row[mine] + w.scale * F.linear(
+            F.linear(x_by_row[mine], w.a.to(dtype)), w.b.to(dtype)
+        )
+        y = y if w.gain is None else y * w.gain
+        out_by_row[mine] = y if w.bias is None else y + w.bias
+    return out
+
+
+def project(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    lora: LoraArgs | None,
+    backend: Backend,
+) -> list[Tensor]:
+    """`batched_lora` for callers that have checked their arguments."""
+    outs: list[Tensor]
+    if backend == "cpp" and not _torch_is_faster(x):
+        outs = (
+            _linear(x, weights, biases) if lora is None else _lora_linear(x, weights, biases, *lora)
+        )
+        return outs
+    outs = _base_products(x, weights, biases)
+    if lora is None:
+        return outs
+    if backend == "reference":
+        return [reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
+    add_deltas(outs, x, lora, backend)
+    return outs
+
+
+def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs, backend: Backend) -> None:
+    """`batched_lora_` for callers that have checked their arguments."""
+    if backend == "cpp" or torch.compiler.is_compiling():
+        _lora_add(outs, x, *lora)
+    elif backend == "triton":
+        _add_with_triton(outs, x, *lora)  # eager calls skip the dispatcher's round trip to Python
+    else:
+        _add_with_reference(outs, x, *lora)
+
+
+def has_separate_rows(out: Tensor) -> bool:
+    return out.is_contiguous() or (
+        out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1]
+    )
+
+
+def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if weight.dim() != 2 or (weight.shape[1], weight.dtype, weight.device) != (
+        x.shape[-1],
+        x.dtype,
+        x.device,
+    ):
+        raise ValueError(f"weight ({_describe(weight)}) does not match x ({_describe(x)})")
+    if bias is not None and (bias.shape, bias.dtype, bias.device) != (
+        weight.shape[:1],
+        x.dtype,
+        x.device,
+    ):
+        raise ValueError(f"bias ({_describe(bias)}) does not match weight ({_describe(weight)})")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{list(tensor.shape)}, {tensor.dtype}, {tensor.device}"
+
+
+def _min_tokens_for_torch() -> dict[torch.dtype, int]:
+    """From how many tokens on the CPU's base product goes to PyTorch."""
+    thresholds = {}
+    # Matrix units multiply bf16 at several times the fp32 rate, which is all that we reach.
+    features = torch.cpu.get_capabilities()
+    if features.get("amx_bf16") or features.get("avx512_bf16"):
+        thresholds[torch.bfloat16] = 16 if features.get("amx_bf16") else 64
+    # Only the AVX2 loops are measured to keep up with a BLAS on large products.
+    if CPU_ISA != "avx2":
+        thresholds[torch.float32] = 64
+    return thresholds
+
+
+_MIN_TOKENS_FOR_TORCH = _min_tokens_for_torch()
+
+
+def _torch_is_faster(x: Tensor) -> bool:
+    threshold = _MIN_TOKENS_FOR_TORCH.get(x.dtype)
+    return threshold is not None and x.numel() >= threshold * x.shape[-1]
+
+
+def _base_products(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
+    return [F.linear(x, w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
+
+
+def _add_with_reference(outs: list[Tensor], x: Tensor, *lora: Any) -> None:
+    for projection, out in enumerate(outs):
+        out.copy_(reference(out, x, LoraArgs(*lora), projection))
+
+
+def _add_with_triton(outs: list[Tensor], x: Tensor, *lora: Any) -> None:
+    from ctx2lora_kernels.triton_kernels.lora import add_deltas
+
+    add_deltas(outs, x, LoraArgs(*lora))
+
+
+def _add_on_any_device(outs: list[Tensor], x: Tensor, *lora: Any) -> None:
+    add = _add_with_triton if choose_backend(x) == "triton" else _add_with_reference
+    add(outs, x, *lora)
+
+
+def _project_on_any_device(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], *lora: Any
+) -> list[Tensor]:
+    outs = _base_products(x, weights, biases)
+    if lora:
+        _add_on_any_device(outs, x, *lora)
+    return outs
+
+
+def _fake_project(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(*x.shape[:-1], weight.shape[0]) for weight in weights]
+
+
+_linear, _lora_linear, _lora_add = (
+    ops.linear.default,
+    ops.lora_linear.default,
+    ops.lora_add_.default,
+)
+for _name in ("ctx2lora::linear", "ctx2lora::lora_linear"):
+    torch.library.impl(_name, "CompositeExplicitAutograd", _project_on_any_device)
+    torch.library.register_fake(_name, _fake_project)
+torch.library.impl("ctx2lora::lora_add_", "CompositeExplicitAutograd", _add_on_any_device)
+torch.library.register_fake("ctx2lora::lora_add_", lambda *_: None)

@@ -1,0 +1,160 @@
+"""Adapters' factors in one flat tensor, and the table that finds them."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_RANK = 512
+ALIGNMENT = 16  # in elements; the GPU's 16-byte loads rely on it
+
+
+class Entry(NamedTuple):
+    """A row of the table, laid out as `LoraEntry` in csrc/lora_table.h."""
+
+    rank: int = 0
+    a: int = 0
+    b: int = 0
+    gain: int = -1
+    bias: int = -1
+    scale_bits: int = 0
+
+    @property
+    def scale(self) -> float:
+        return float(struct.unpack("d", struct.pack("q", self.scale_bits))[0])
+
+
+@dataclass(frozen=True, eq=False)
+class LoraWeights:
+    """One adapter on one projection: `y = gain * (base(x) + scale * b @ a @ x) + bias`.
+
+    `a` is [rank, in] and `b` is [out, rank], as PEFT keeps them. `gain` and `bias` are [out].
+    """
+
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
+    gain: Tensor | None = None
+    bias: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        a, b = self.a.shape, self.b.shape
+        if len(a) != 2 or len(b) != 2 or a[-2] != b[-1]:
+            raise ValueError(f"a {list(a)} and b {list(b)} are not [rank, in] and [out, rank]")
+        if self.rank > MAX_RANK:
+            raise ValueError(f"rank {self.rank} is above the limit of {MAX_RANK}")
+        for name, vector in (("gain", self.gain), ("bias", self.bias)):
+            if vector is not None and vector.shape != b[:-1]:
+                raise ValueError(f"{name} is {list(vector.shape)}, but b has {b[-2]} outputs")
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the weight that this adapts: [out, in]."""
+        return (*self.b.shape[:-1], self.a.shape[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class LoraPool:
+    """Adapters, each in a *slot*, for one or more projections, each a *site*. Made by `pack`."""
+
+    _factors: Tensor
+    _table: Tensor  # [slots, sites, fields of Entry]
+    _shapes: tuple[tuple[int, ...] | None, ...]
+    _max_rank: int
+
+    @classmethod
+    def pack(
+        cls,
+        adapters: Sequence[Sequence[LoraWeights | None]],
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> "LoraPool":
+        """Copy in `adapters[slot][site]`; None leaves a site alone.
+
+        The dtype and device default to those of the first factor.
+        """
+        present = [weights for sites in adapters for weights in sites if weights is not None]
+        if not present:
+            raise ValueError("a pool needs at least one LoraWeights")
+        if len({len(sites) for sites in adapters}) > 1:
+            raise ValueError("every adapter must list the same sites; use None to skip one")
+        shapes = tuple(
+            _shape_of(site, slots) for site, slots in enumerate(zip(*adapters, strict=True))
+        )
+        factors = torch.zeros(
+            packed_size(present),
+            dtype=dtype or present[0].a.dtype,
+            device=device or present[0].a.device,
+        )
+        if not factors.is_floating_point():
+            raise ValueError(f"a pool holds floats, not {factors.dtype}")
+        entries = write_entries(factors, 0, [weights for sites in adapters for weights in sites])
+        table = entries.view(len(adapters), len(shapes), -1).to(factors.device)
+        return cls(factors, table, shapes, max(weights.rank for weights in present))
+
+    @property
+    def num_slots(self) -> int:
+        return self._table.shape[0]
+
+
+def packed_size(sites: Sequence[LoraWeights | None]) -> int:
+    """How many pool elements `write_entries` fills."""
+    parts = (part for w in sites if w is not None for part in (w.a, w.b, w.gain, w.bias))
+    return sum(_aligned(part.numel()) for part in parts if part is not None)
+
+
+def write_entries(factors: Tensor, offset: int, sites: Sequence[LoraWeights | None]) -> Tensor:
+    """Copy the weights into `factors` from `offset` on, and return their rows of the table."""
+
+    def place(part: Tensor | None) -> int:
+        nonlocal offset
+        if part is None:
+            return -1
+        start, offset = offset, offset + _aligned(part.numel())
+        factors[start : start + part.numel()].view(part.shape).copy_(part)
+        return start
+
+    def entry(w: LoraWeights) -> Entry:
+        # A gain is near 1, so its distance from 1 loses far less to a half-precision pool.
+        gain = None if w.gain is None else w.gain - 1
+        (scale_bits,) = struct.unpack("q", struct.pack("d", w.scale))
+        return Entry(w.rank, place(w.a), place(w.b.mT), place(gain), place(w.bias), scale_bits)
+
+    entries = [Entry() if weights is None else entry(weights) for weights in sites]
+    return torch.tensor(entries, dtype=torch.int64, device="cpu")
+
+
+def read_entry(factors: Tensor, entry: Entry, shape: Sequence[int]) -> LoraWeights:
+    """The inverse of `write_entries` for one weight of `shape`, in at least fp32."""
+    *stack, outputs, inputs = shape
+    dtype = torch.promote_types(factors.dtype, torch.float32)
+
+    def part(offset: int, *sizes: int) -> Tensor:
+        return factors[offset : offset + torch.Size(sizes).numel()].view(sizes).to(dtype)
+
+    return LoraWeights(
+        part(entry.a, *stack, entry.rank, inputs),
+        part(entry.b, *stack, entry.rank, outputs).mT,
+        entry.scale,
+        gain=1 + part(entry.gain, outputs) if entry.gain >= 0 else None,
+        bias=part(entry.bias, outputs) if entry.bias >= 0 else None,
+    )
+
+
+def _aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+def _shape_of(site: int, slots: Sequence[LoraWeights | None]) -> tuple[int, ...] | None:
+    shapes = {weights.shape for weights in slots if weights is not None}
+    if len(shapes) > 1:
+        raise ValueError(f"the adapters disagree on the shape of site {site}: {sorted(shapes)}")
+    return next(iter(shapes), None)

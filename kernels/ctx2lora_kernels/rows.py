@@ -1,0 +1,91 @@
+"""Which rows of a batch use which adapter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.backends import KERNEL_DTYPES
+from ctx2lora_kernels.pool import LoraPool
+
+
+@dataclass(frozen=True, eq=False)
+class RowTable:
+    """Each row's slot, and the rows grouped by slot. Make it once for all layers of a batch."""
+
+    _ids: Tensor
+    _order: Tensor  # rows by slot, those with no adapter last
+    _starts: Tensor  # where each slot's rows begin in the order, and where the last one's end
+
+    @classmethod
+    def from_ids(cls, ids: Tensor | Sequence[int], pool: LoraPool) -> "RowTable":
+        """`ids[row]` is a slot of `pool`, or negative for no adapter.
+
+        An id past the last slot is an error. Ids that are already on a GPU are not read back, so
+        there it means no adapter.
+        """
+        if not isinstance(ids, Tensor):
+            ids = torch.tensor(ids, dtype=None if len(ids) else torch.int64, device="cpu")
+        if ids.dim() != 1 or ids.dtype not in (torch.int32, torch.int64):
+            raise ValueError(
+                f"ids must be a vector of int32 or int64, not {ids.dtype} {list(ids.shape)}"
+            )
+        if ids.is_cpu and bool((ids >= pool.num_slots).any()):
+            raise ValueError(
+                f"id {int(ids.max())} is out of range: the pool has {pool.num_slots} slots"
+            )
+        return group_rows(ids, pool.num_slots, pool._factors.device)
+
+
+def group_rows(ids: Tensor, num_slots: int, device: torch.device) -> RowTable:
+    valid = (ids >= 0) & (ids < num_slots)
+    keys, order = torch.where(valid, ids, num_slots).sort(stable=True)
+    starts = torch.searchsorted(keys, torch.arange(num_slots + 1, device=ids.device))
+    parts = (torch.where(valid, ids, -1), order, starts)
+    return RowTable(*(part.to(device, torch.int32) for part in parts))
+
+
+class LoraArgs(NamedTuple):
+    """The adapters of one call, as the registered ops take them.
+
+    A row is a run of consecutive tokens, and all rows are equally long. `rank_hint` only picks the
+    GPU kernel and its grid: every choice is right for every rank, so a captured graph stays valid.
+    """
+
+    factors: Tensor
+    table: Tensor
+    site: int
+    ids: Tensor
+    order: Tensor
+    starts: Tensor
+    rank_hint: int
+
+
+def checked_lora_args(
+    x: Tensor, shapes: Sequence[Sequence[int]], pool: LoraPool, rows: RowTable, site: int
+) -> LoraArgs:
+    """Check that the pool's sites from `site` on adapt weights of `shapes`, and that rows fit."""
+    if not 0 <= site <= len(pool._shapes) - len(shapes):
+        raise ValueError(
+            f"the pool has {len(pool._shapes)} sites, too few for {len(shapes)} from site {site}"
+        )
+    for index, shape in enumerate(shapes, site):
+        if (packed := pool._shapes[index]) not in (None, tuple(shape)):
+            raise ValueError(
+                f"site {index} was packed for a weight of {packed}, not {tuple(shape)}"
+            )
+    if rows._starts.shape[0] != pool.num_slots + 1:
+        raise ValueError("the row table was made for a pool with another number of slots")
+    if x.dim() < 2 or x.shape[0] != rows._ids.shape[0]:
+        raise ValueError(f"the row table has {rows._ids.shape[0]} rows, but x is {list(x.shape)}")
+    if not x.device == pool._factors.device == rows._ids.device:
+        raise ValueError(
+            f"x is on {x.device}, the pool on {pool._factors.device} and the rows on {rows._ids.device}"
+        )
+    if pool._factors.dtype not in (*KERNEL_DTYPES, x.dtype):
+        raise ValueError(f"a pool of {pool._factors.dtype} cannot adapt an input of {x.dtype}")
+    return LoraArgs(
+        pool._factors, pool._table, site, rows._ids, rows._order, rows._starts, pool._max_rank
+    )

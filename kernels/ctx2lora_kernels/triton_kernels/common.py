@@ -1,0 +1,129 @@
+"""Device functions and launch helpers that several ops use."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctx2lora_kernels import pool
+
+MAX_RANK = tl.constexpr(pool.MAX_RANK)
+ALIGNMENT = tl.constexpr(pool.ALIGNMENT)
+ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
+SEARCH_BLOCK = tl.constexpr(128)
+
+# These vary from call to call and say nothing about alignment, so they must not cause a recompile.
+POOL_COUNTS = ("pool_size", "slots", "site", "sites")
+
+
+def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, which need not be the tensors'."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """The tensor as contiguous rows, copied only if it has to be."""
+    matrix = tensor.flatten(0, -2)
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+@triton.jit
+def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """`values[index]`, for an index that is known only at run time."""
+    value = values[0]
+    for i in tl.static_range(1, len(values)):
+        value = tl.where(index == i, values[i], value)
+    return value
+
+
+@triton.jit
+def load_entry(
+    table: tl.tensor, slot: tl.tensor, slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
+    pool_size: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, stack: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """The fields of `pool.Entry`. A slot or an entry that is out of range reads as empty."""
+    known = (slot >= 0) & (slot < slots)
+    entry = table + (slot.to(tl.int64) * sites + site) * ENTRY_FIELDS
+    rank = tl.load(entry, mask=known, other=0)
+    # The rounding changes nothing; it shows the compiler that wide loads are safe.
+    a = tl.load(entry + 1, mask=known, other=0) // ALIGNMENT * ALIGNMENT
+    b = tl.load(entry + 2, mask=known, other=0) // ALIGNMENT * ALIGNMENT
+    gain = tl.load(entry + 3, mask=known, other=-1)
+    bias = tl.load(entry + 4, mask=known, other=-1)
+    scale = tl.load(entry + 5, mask=known, other=0).to(tl.float64, bitcast=True).to(tl.float32)
+    fits = (rank >= 0) & (rank <= MAX_RANK) & (a >= 0) & (b >= 0)
+    fits &= (a <= pool_size - rank * inputs * stack) & (b <= pool_size - rank * outputs * stack)
+    gain = tl.where(gain <= pool_size - outputs, gain, -1)
+    bias = tl.where(bias <= pool_size - outputs, bias, -1)
+    return tl.where(fits, rank, 0).to(tl.int32), a, b, gain, bias, scale
+
+
+def segment_tiles(items: int, segments: int, block: int) -> int:
+    """A grid for `find_segment` that suits any split of the items into segments."""
+    return items // block + segments
+
+
+@triton.jit
+def find_segment(
+    tile: tl.tensor, starts: tl.tensor, segments: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """The tile's segment, its first item and the segment's end. A spare tile has first >= end.
+
+    Segment s has the items from `starts[s] * length` on, and the tiles from that // BLOCK + s on.
+    That leaves each segment enough tiles without a prefix sum.
+    """
+    segment = -1
+    for first in range(0, segments, SEARCH_BLOCK):
+        candidates = first + tl.arange(0, SEARCH_BLOCK)
+        begins = (
+            tl.load(starts + candidates, mask=candidates < segments, other=0).to(tl.int64) * length
+        )
+        reached = (candidates < segments) & (begins // BLOCK + candidates <= tile)
+        segment += tl.sum(reached.to(tl.int32))
+    segment = tl.maximum(segment, 0)
+    begin = tl.load(starts + segment).to(tl.int64) * length
+    end = tl.load(starts + segment + 1).to(tl.int64) * length
+    return segment, begin + (tile - begin // BLOCK - segment) * BLOCK, end
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`sums + left @ right` on tensor cores, losing none of the operands' precision."""
+    if left.dtype == right.dtype and left.dtype != tl.float32:
+        return tl.dot(left, right, sums)
+    else:
+        return tl.dot(left.to(tl.float32), right.to(tl.float32), sums, input_precision="tf32x3")
+
+
+@triton.jit
+def dot_shrunk(shrunk: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`dot` for an fp32 left operand."""
+    if b.dtype == tl.bfloat16:
+        # Two bf16 terms keep 16 bits. The second product hides behind the memory traffic.
+        high = shrunk.to(tl.bfloat16)
+        return dot((shrunk - high.to(tl.float32)).to(tl.bfloat16), b, dot(high, b, sums))
+    else:
+        return dot(shrunk, b, sums)  # in fp16 the shrunk values could overflow
+
+
+@triton.jit
+def apply_gain_and_bias(
+    y: tl.tensor,
+    factors: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    if gain >= 0:
+        y *= 1 + tl.load(
+            factors + gain // ALIGNMENT * ALIGNMENT + columns, mask=columns < width, other=0
+        ).to(tl.float32)
+    if bias >= 0:
+        y += tl.load(
+            factors + bias // ALIGNMENT * ALIGNMENT + columns, mask=columns < width, other=0
+        ).to(tl.float32)
+    return y

@@ -1,0 +1,212 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import BACKENDS, DTYPES, LORA_CASES, assert_close, device_for, needs_triton
+
+from ctx2lora.bench.cases import LoraCase, LoraProblem, relative_error
+from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora, batched_lora_
+from ctx2lora_kernels.lora import add_deltas
+from ctx2lora_kernels.native import ops
+from ctx2lora_kernels.rows import checked_lora_args
+
+
+def run(p, backend=None):
+    return batched_lora(p.x, p.weights, p.pool, p.rows, bias=p.biases, backend=backend)
+
+
+def base_products(p):
+    return [F.linear(p.x, w, b) for w, b in zip(p.weights, p.biases, strict=True)]
+
+
+def lora_args(p):
+    return checked_lora_args(p.x, [w.shape for w in p.weights], p.pool, p.rows, 0)
+
+
+def assert_solves(outs, problem):
+    for out, expected in zip(outs, problem.expected(), strict=True):
+        assert_close(out, expected, problem.x.dtype)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("zero_base", [True, False], ids=["delta", "sum"])
+@pytest.mark.parametrize("case", LORA_CASES)
+def test_matches_float64(case, zero_base, dtype, backend):
+    problem = LoraProblem(LORA_CASES[case], dtype, device_for(backend), zero_base=zero_base)
+    assert_solves(run(problem, backend), problem)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", ["odd sizes", "gain and bias at high rank", "prefill"])
+def test_in_place_form_writes_only_its_own_columns(case, backend):
+    p = LoraProblem(LORA_CASES[case], torch.float32, device_for(backend))
+    framed = [F.pad(base.flatten(0, 1), (3, 5), value=7.0) for base in base_products(p)]
+    rows = RowTable.from_ids([i for i in p.case.ids for _ in range(p.case.length)], p.pool)
+    x = F.pad(p.x.flatten(0, 1), (1, 2), value=float("nan"))[:, 1:-2]
+    batched_lora_([out[:, 3:-5] for out in framed], x, p.pool, rows, backend=backend)
+    for out, expected in zip(framed, p.expected(), strict=True):
+        assert_close(out, F.pad(expected.flatten(0, 1), (3, 5), value=7.0), torch.float32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", ["low ranks", "group at high rank", "prefill"])
+@pytest.mark.parametrize(
+    ("dtype", "pool_dtype"),
+    [
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float32),
+        (torch.bfloat16, torch.float16),
+    ],
+)
+def test_pool_of_another_dtype(dtype, pool_dtype, case, backend):
+    problem = LoraProblem(LORA_CASES[case], dtype, device_for(backend), pool_dtype=pool_dtype)
+    assert_solves(run(problem, backend), problem)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_inputs_of_any_strides(backend):
+    p = LoraProblem(LORA_CASES["prefill"], torch.float32, device_for(backend))
+    p.x = p.x.mT.contiguous().mT
+    p.weights = [w.repeat_interleave(2, dim=1)[:, ::2] for w in p.weights]
+    p.biases = [torch.randn(2 * len(w), device=w.device)[::2] for w in p.weights]
+    assert_solves(run(p, backend), p)
+
+
+@needs_triton
+@pytest.mark.parametrize("path", ["fused", "split_k", "segmented"])
+def test_every_triton_path_is_right_above_the_hinted_rank(path):
+    from ctx2lora_kernels.triton_kernels.lora import add_deltas
+
+    p = LoraProblem(
+        LoraCase([1, -1, 0], [70, 3], 600, [40], length=2), torch.float32, device_for("triton")
+    )
+    outs = base_products(p)
+    add_deltas(outs, p.x, lora_args(p)._replace(rank_hint=1), path)
+    assert_solves(outs, p)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("length", [1, 9])
+def test_a_broken_row_or_adapter_does_not_reach_its_neighbours(length, backend):
+    p = LoraProblem(
+        LoraCase([0, 1, -1, 0], [5, 3], 21, [19], length), torch.float32, device_for(backend)
+    )
+    expected = p.expected()[0]
+    p.x[3] = float("inf")
+    p.adapters[1][0].a.fill_(float("nan"))
+    p.pool = LoraPool.pack(p.adapters)
+    assert_close(run(p, backend)[0][[0, 2]], expected[[0, 2]], torch.float32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("ids", "length"), [([], 1), ([0], 0)])
+def test_empty_batch(ids, length, backend):
+    p = LoraProblem(LoraCase(ids, [4], 8, [6], length), torch.float32, device_for(backend))
+    assert run(p, backend)[0].shape == (len(ids), length, 6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_site_can_be_chosen_and_an_adapter_can_skip_it(backend):
+    p = LoraProblem(LoraCase([0, 1], [4, 6], 8, [6, 10]), torch.float32, device_for(backend))
+    pool = LoraPool.pack([p.adapters[0], [p.adapters[1][0], None]])
+    out = batched_lora(p.x, p.weights[1], pool, p.rows, site=1, backend=backend)
+    assert_close(out, torch.stack([p.expected()[1][0], base_products(p)[1][1]]), torch.float32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("length", [1, 20])
+def test_bf16_error_is_no_worse_than_pefts_arithmetic(length, backend):
+    case = LoraCase([0, 0], [16], 576, [576], length)
+    p = LoraProblem(case, torch.bfloat16, device_for(backend), zero_base=True)
+    lora = p.adapters[0][0]
+    peft = (lora.scale * p.x.float() @ lora.a.float().T @ lora.b.float().T).bfloat16()
+    (expected,) = p.expected()
+    assert relative_error(run(p, backend)[0], expected) <= 1.05 * relative_error(peft, expected)
+
+
+def test_gradients_flow_through_the_functional_form():
+    p = LoraProblem(LORA_CASES["gain and bias"], torch.float64)
+    x = p.x.clone().requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda x: batched_lora(x, p.weights[1], p.pool, p.rows, site=1), x
+    )
+    with pytest.raises(ValueError, match="no gradient"):
+        batched_lora_(base_products(p), x, p.pool, p.rows)
+
+
+def test_the_slow_path_is_not_taken_in_silence():
+    p = LoraProblem(LORA_CASES["odd sizes"], torch.float64)
+    with pytest.warns(UserWarning, match="float64.*reference"):
+        assert relative_error(run(p)[0], p.expected()[0]) < 1e-14
+
+
+def test_opcheck():
+    p = LoraProblem(LORA_CASES["gain and bias"], torch.float32)
+    torch.library.opcheck(ops.linear.default, (p.x, p.weights, [p.biases[0], None]))
+    torch.library.opcheck(ops.lora_linear.default, (p.x, p.weights, p.biases, *lora_args(p)))
+    torch.library.opcheck(ops.lora_add_.default, (base_products(p), p.x, *lora_args(p)))
+
+
+def test_compiles_to_one_graph():
+    p = LoraProblem(LORA_CASES["group"], torch.float32)
+    assert_solves(torch.compile(lambda: run(p), fullgraph=True, backend="aot_eager")(), p)
+
+
+class TestBadInput:
+    @pytest.fixture
+    def p(self):
+        return LoraProblem(LoraCase([0, 1, -1], [4, 2], 16, [32]), torch.float32)
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda p: {"x": p.x.repeat(2, 1, 1)}, "has 3 rows"),
+            (lambda p: {"x": p.x.bfloat16()}, "does not match x"),
+            (lambda p: {"x": p.x[..., :8]}, "does not match x"),
+            (lambda p: {"weight": p.weights[0][:8]}, "packed for"),
+            (lambda p: {"bias": torch.zeros(3)}, "does not match weight"),
+            (lambda p: {"site": 1}, "too few"),
+            (lambda p: {"site": -1}, "too few"),
+            (lambda p: {"pool": LoraPool.pack(p.adapters[:1])}, "another number of slots"),
+            (lambda p: {"backend": "fast"}, "unknown back end"),
+        ],
+    )
+    def test_arguments(self, p, change, message):
+        arguments = {"x": p.x, "weight": p.weights[0], "pool": p.pool, "rows": p.rows}
+        with pytest.raises(ValueError, match=message):
+            batched_lora(**arguments | change(p))
+
+    def test_overlapping_output(self, p):
+        with pytest.raises(ValueError, match="contiguous"):
+            batched_lora_(torch.zeros(32).expand(3, 32), p.x[:, 0], p.pool, p.rows)
+
+    @pytest.mark.parametrize("ids", [[2], [2**32], [0.5], [[0]]])
+    def test_ids(self, p, ids):
+        with pytest.raises(ValueError, match=r"out of range|vector of int"):
+            RowTable.from_ids(ids, p.pool)
+
+    def test_weights(self, p):
+        with pytest.raises(ValueError, match="limit of 512"):
+            LoraWeights(torch.zeros(513, 2), torch.zeros(2, 513))
+        with pytest.raises(ValueError, match=r"\[rank, in\]"):
+            LoraWeights(torch.zeros(4, 8), torch.zeros(4, 8))
+        with pytest.raises(ValueError, match="disagree on the shape"):
+            LoraPool.pack([p.adapters[0], [LoraWeights(torch.zeros(4, 8), torch.zeros(8, 4))]])
+
+    @pytest.mark.parametrize("field", range(5))
+    def test_a_damaged_table_is_refused_on_the_cpu(self, p, field):
+        lora = lora_args(p)
+        lora.table[0, 0, field] = 2**40
+        with pytest.raises((ValueError, RuntimeError), match="does not fit the pool"):
+            ops.lora_linear(p.x, p.weights, p.biases, *lora)
+
+    @needs_triton
+    @pytest.mark.parametrize("length", [1, 9])
+    @pytest.mark.parametrize("damage", ["table", "rows"])
+    def test_a_damaged_table_touches_nothing_in_triton(self, damage, length):
+        p = LoraProblem(LoraCase([0], [4], 16, [32], length), torch.float32, device_for("triton"))
+        lora, outs = lora_args(p), base_products(p)
+        for tensor in [lora.table[..., 1:5]] if damage == "table" else [lora.ids, lora.order]:
+            tensor.fill_(2**30)
+        add_deltas(outs, p.x, lora, "triton")
+        assert torch.equal(outs[0], base_products(p)[0])
