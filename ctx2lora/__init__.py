@@ -1,0 +1,31 @@
+"""Many LoRA adapters in one batch. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ctx2lora.errors import Ctx2LoraError
+
+if TYPE_CHECKING:
+    from ctx2lora.adapters.adapter import Adapter
+    from ctx2lora.model.patching import patch, unpatch
+    from ctx2lora.model.wrapper import MultiLoraModel
+
+__all__ = ["Adapter", "Ctx2LoraError", "MultiLoraModel", "patch", "unpatch"]
+
+# These import torch, which takes seconds, so they load on first use.
+_HOMES = {
+    "Adapter": "adapters.adapter",
+    "MultiLoraModel": "model.wrapper",
+    "patch": "model.patching",
+    "unpatch": "model.patching",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ctx2lora' has no attribute {name!r}")
+    return getattr(import_module(f"ctx2lora.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

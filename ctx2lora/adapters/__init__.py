@@ -1,0 +1,1 @@
+"""From files to `Adapter`, and the pool that holds the loaded ones."""

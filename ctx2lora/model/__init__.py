@@ -1,0 +1,1 @@
+"""The thin wrapper over transformers."""

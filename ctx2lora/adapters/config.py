@@ -1,0 +1,157 @@
+"""What a PEFT `adapter_config.json` means: ranks, scales, targets, and what we must refuse."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ctx2lora.errors import Ctx2LoraError
+
+# Fields that do not change what a trained adapter computes in evaluation mode. The tensors that
+# `task_type` and `ensure_weight_tying` bring along are judged by their keys.
+_HARMLESS = {
+    "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config",
+    "fan_in_fan_out", "inference_mode", "lora_dropout", "megatron_core", "monteclora_config",
+    "peft_version", "qalora_group_size", "revision", "runtime_config", "task_type", "velora_config",
+    # These configure an initialisation, and `init_lora_weights` says whether it was used.
+    "astra_config", "corda_config", "loftq_config", "lora_ga_config",
+}  # fmt: skip
+
+_UNSUPPORTED = {
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "layer_replication": "layer replication",
+    "lora_bias": "a bias on lora_B",
+    "megatron_config": "Megatron's parallel layers",
+    "modules_to_save": "replacing whole modules",
+    "target_parameters": "LoRA on parameters",
+    "trainable_token_indices": "trainable tokens",
+    "use_bdlora": "block-diagonal LoRA",
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+}
+
+# Every other initialisation also changes the base weights.
+_PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def _is_rank(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _one_or_list(kind: type) -> Callable[[Any], bool]:
+    return lambda value: all(type(item) is kind for item in _as_list(value))
+
+
+def _map_to(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or (type(value) is dict and all(map(check, value.values())))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+_FIELD_TYPES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "r": (_is_rank, "a positive integer"),
+    "lora_alpha": (_is_number, "a number"),
+    "use_rslora": (lambda value: value in (None, True, False), "true or false"),
+    "rank_pattern": (_map_to(_is_rank), "a map to positive integers"),
+    "alpha_pattern": (_map_to(_is_number), "a map to numbers"),
+    "target_modules": (_one_or_list(str), "a string or a list of strings"),
+    "exclude_modules": (_one_or_list(str), "a string or a list of strings"),
+    "layers_pattern": (_one_or_list(str), "a string or a list of strings"),
+    "layers_to_transform": (_one_or_list(int), "an integer or a list of integers"),
+}
+
+
+class LoraConfig:
+    """A config that we can honour in full. Module paths have no `base_model.model.` prefix."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        if fields.get("peft_type") != "LORA":
+            raise Ctx2LoraError(
+                f"peft_type is {fields.get('peft_type')!r}; only 'LORA' is supported"
+            )
+        for name, value in fields.items():
+            _check_field(name, value)
+        self.fields = dict(fields)
+        self._ranks = self._overrides("rank_pattern")
+        self._alphas = self._overrides("alpha_pattern")
+        self._targets = self._matcher("target_modules")
+        self._excluded = self._matcher("exclude_modules")
+        self._layer_numbers = [
+            _compile("layers_pattern", rf"(?:^|.*?\.){pattern}\.(?P<number>\d+)\.")
+            for pattern in _as_list(fields.get("layers_pattern") or None)
+        ] or [re.compile(r".*?\.[^.]*\.(?P<number>\d+)\.")]
+
+    def rank(self, path: str) -> int:
+        return int(_first_match(self._ranks, path, self.fields.get("r", 8)))
+
+    def scale(self, path: str) -> float:
+        alpha = _first_match(self._alphas, path, self.fields.get("lora_alpha", 8))
+        rank = self.rank(path)
+        return alpha / (math.sqrt(rank) if self.fields.get("use_rslora") else rank)
+
+    def targets(self, path: str) -> bool | None:
+        """Whether PEFT adapts this module. None where the config leaves that to PEFT's defaults."""
+        targets = self.fields.get("target_modules")
+        if self._excluded(path):
+            return False
+        if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
+            return None
+        layers = _as_list(self.fields.get("layers_to_transform"))
+        if isinstance(targets, str) or path in targets or not layers:
+            return self._targets(path)
+        matches = (pattern.match(path) for pattern in self._layer_numbers)
+        match = next(filter(None, matches), None)
+        return self._targets(path) and match is not None and int(match["number"]) in layers
+
+    def _overrides(self, field: str) -> list[tuple[re.Pattern[str], float]]:
+        patterns = self.fields.get(field) or {}
+        return [(_compile(field, rf"(.*\.)?({key})$"), value) for key, value in patterns.items()]
+
+    def _matcher(self, field: str) -> Callable[[str], bool]:
+        value = self.fields.get(field)
+        if isinstance(value, str):
+            pattern = _compile(field, value)
+            return lambda path: pattern.fullmatch(path) is not None
+        suffixes = tuple(f".{name}" for name in value or [])
+        return lambda path: f".{path}".endswith(suffixes)
+
+
+def _check_field(name: str, value: Any) -> None:
+    if name in _FIELD_TYPES:
+        is_valid, expected = _FIELD_TYPES[name]
+        if not is_valid(value):
+            raise Ctx2LoraError(f"{name} must be {expected}, not {value!r}")
+    elif name == "init_lora_weights":
+        if (value.lower() if isinstance(value, str) else value) not in _PLAIN_INITIALISATIONS:
+            raise Ctx2LoraError(
+                f"init_lora_weights={value!r} needs altered base weights; convert it to plain LoRA "
+                "with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
+            )
+    elif name == "bias":
+        if value not in (None, "none"):
+            raise Ctx2LoraError(f"bias={value!r} (replacing the base biases) is not supported")
+    elif value and name in _UNSUPPORTED:
+        raise Ctx2LoraError(f"{name} ({_UNSUPPORTED[name]}) is not supported")
+    elif value and name not in _HARMLESS and name != "peft_type":
+        raise Ctx2LoraError(f"the unknown field {name!r} is switched on, and may change the result")
+
+
+def _compile(field: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise Ctx2LoraError(f"{field} holds a broken regular expression: {error.msg}") from error
+
+
+def _first_match(
+    overrides: list[tuple[re.Pattern[str], float]], path: str, default: float
+) -> float:
+    return next((value for pattern, value in overrides if pattern.match(path)), default)

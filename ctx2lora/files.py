@@ -1,0 +1,65 @@
+"""Reading text as people save it, and writing files so that none is left half done."""
+
+import codecs
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ctx2lora.errors import Ctx2LoraError
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 with or without a byte-order mark, or UTF-16 with one. Lines end in a bare newline."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise Ctx2LoraError(f"cannot read {path}: {error.strerror}") from error
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Ctx2LoraError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _parse_object(read_text(path), path, 1)
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with its line number. Blank lines are skipped."""
+    # Not splitlines(), which also splits at separators that JSON allows inside a string.
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            yield number, _parse_object(line, path, number)
+
+
+def _parse_object(text: str, path: Path, first_line: int) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise Ctx2LoraError(f"{path}, line {line}: not JSON: {error.msg}") from error
+    if not isinstance(value, dict):
+        raise Ctx2LoraError(f"{path}, line {first_line}: expected a JSON object")
+    return value
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to, which becomes `path` if the block succeeds."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            os.replace(temporary, path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise Ctx2LoraError(f"cannot write {path}: {error.strerror or error}") from error

@@ -1,0 +1,108 @@
+"""The forward of patched Linear and Conv1D layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.batch import Batch, CurrentBatch
+from ctx2lora.model.sites import ForwardOverride, Site
+from ctx2lora_kernels.backends import KERNEL_DTYPES, choose_backend, needs_grad
+from ctx2lora_kernels.lora import add_deltas, project
+
+# Siblings with these names usually get the same input, so one call can serve them all. That is
+# checked on every call: a wrong guess costs one wasted product, and the group is dissolved.
+SHARED_INPUT_NAMES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("q", "k", "v"),
+    ("gate_proj", "up_proj"),
+    ("wi_0", "wi_1"),
+    ("w1", "w3"),
+)
+
+
+def weight_shape(module: nn.Module) -> tuple[int, int] | None:
+    """[out, in] of a layer that LoRA can adapt, else None."""
+    if isinstance(module, nn.Linear):
+        return module.out_features, module.in_features
+    if isinstance(module, Conv1D):
+        return module.nf, module.nx
+    return None
+
+
+class LinearForward:
+    def __init__(self, site: Site, current: CurrentBatch) -> None:
+        self.site = site
+        self.override = ForwardOverride(site.module)
+        self.group = [self]
+        self._current = current
+        self._is_conv1d = self.override.original_is(Conv1D.forward)
+        self.is_plain = self._is_conv1d or self.override.original_is(nn.Linear.forward)
+        self.override.install(self.forward)
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        batch = self._current.batch
+        if batch is None:
+            outs = _fused([self], input, None)
+            return outs[0] if outs else self.override.original(input, *args, **kwargs)
+        if self.site.index in batch.ahead:
+            shared_input, out = batch.ahead.pop(self.site.index)
+            if shared_input is input:
+                return out
+            self.dissolve_group()
+        group = self.group
+        if len(group) > 1:
+            if any(member.site.index in batch.ahead for member in group):
+                self.dissolve_group()  # a sibling was skipped last time
+            elif outs := _fused(group, input, batch):
+                for member, out in zip(group, outs, strict=True):
+                    batch.ahead[member.site.index] = (input, out)
+                return batch.ahead.pop(self.site.index)[1]
+        if outs := _fused([self], input, batch):
+            return outs[0]
+        return self._add_deltas(self.override.original(input, *args, **kwargs), input, batch)
+
+    def dissolve_group(self) -> None:
+        for member in self.group:
+            member.group = [member]
+
+    def weight_for(self, x: Tensor) -> Tensor | None:
+        """The weight as [out, in], if the op computes what the layer's own forward would."""
+        weight = self.site.module.weight if self.is_plain else None
+        # A subclass of Parameter or Tensor is quantised or sharded, and has its own product.
+        if type(weight) is not nn.Parameter or weight.dtype != x.dtype or weight.device != x.device:
+            return None
+        return weight.T if self._is_conv1d else weight
+
+    def _add_deltas(self, out: Any, x: Tensor, batch: Batch) -> Any:
+        if (lora := batch.lora_for([self.site], x)) is None:
+            return out
+        width, inputs = self.site.shape
+        if not isinstance(out, Tensor) or (*out.shape, x.shape[-1]) != (
+            *x.shape[:-1],
+            width,
+            inputs,
+        ):
+            raise Ctx2LoraError(
+                f"{self.site.path} does not behave as a linear layer, so LoRA cannot adapt it"
+            )
+        out = out.contiguous()
+        add_deltas([out], x, lora, choose_backend(x))
+        return out
+
+
+def _fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[Tensor] | None:
+    """The layers' outputs from one call of the op, or None where their own forward has to run."""
+    weights = [weight for layer in layers if (weight := layer.weight_for(x)) is not None]
+    if len(weights) < len(layers) or x.dtype not in KERNEL_DTYPES or not (x.is_cpu or x.is_cuda):
+        return None
+    biases: list[Any] = [layer.site.module.bias for layer in layers]
+    if torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda") or needs_grad(
+        [x, *weights, *biases]
+    ):
+        return None
+    lora = None if batch is None else batch.lora_for([layer.site for layer in layers], x)
+    return project(x, weights, biases, lora, choose_backend(x))

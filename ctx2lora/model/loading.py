@@ -1,0 +1,53 @@
+"""Loading a model by name without being told its task."""
+
+import os
+from typing import Any
+
+import transformers
+
+from ctx2lora.errors import Ctx2LoraError, first_line
+
+
+def load_model(name: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """The class that the checkpoint was saved from, with its head."""
+    try:
+        config = kwargs.get("config")
+        if not isinstance(config, transformers.PreTrainedConfig):
+            config = transformers.AutoConfig.from_pretrained(config or name, **_hub_options(kwargs))
+        return _model_class(config).from_pretrained(name, **kwargs)
+    except (OSError, ValueError) as error:
+        raise Ctx2LoraError(f"cannot load the model {name}: {first_line(error)}") from error
+
+
+def load_tokenizer(name: str) -> Any:
+    """A tokenizer that can pad a batch."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise Ctx2LoraError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = "cache_dir force_download gguf_file local_files_only proxies revision subfolder token trust_remote_code"
+    # Left unset, transformers would ask on the terminal whether to run remote code.
+    return {"trust_remote_code": False} | {
+        name: kwargs[name] for name in names.split() if name in kwargs
+    }
+
+
+def _model_class(config: Any) -> Any:
+    saved_as = config.architectures or []
+    for auto_class, remote in getattr(config, "auto_map", {}).items():
+        is_remote = not type(config).__module__.startswith("transformers.")
+        if is_remote and str(remote).rpartition(".")[2] in saved_as:
+            return getattr(transformers, auto_class)
+    for name in saved_as:
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM

@@ -1,0 +1,111 @@
+"""Putting our kernels into a model, and taking them out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.batch import Batch, CurrentBatch
+from ctx2lora.model.linear import SHARED_INPUT_NAMES, LinearForward, weight_shape
+from ctx2lora.model.sites import Site
+
+_ATTRIBUTE = "_ctx2lora_patch"
+
+
+def patch(model: nn.Module) -> None:
+    """Run the model's linear layers on our kernels, in place. Doing it twice changes nothing.
+
+    Parameters, classes and `state_dict` stay as they are. A call that needs gradients, or runs
+    under autocast, takes the layers' own forward.
+    """
+    patch_of(model)
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undo `patch`. A `MultiLoraModel` around this model stops working."""
+    if (applied := vars(model).pop(_ATTRIBUTE, None)) is not None:
+        applied.remove()
+
+
+def patch_of(model: nn.Module) -> "Patch":
+    applied: Patch | None = vars(model).get(_ATTRIBUTE)
+    if applied is None or applied.problem() is not None:
+        _check_patchable(model)
+        unpatch(model)
+        applied = vars(model)[_ATTRIBUTE] = Patch(model)
+    return applied
+
+
+class Patch:
+    def __init__(self, model: nn.Module) -> None:
+        self.sites: list[Site] = []
+        self._current = CurrentBatch()
+        self._linears: dict[int, LinearForward] = {}
+        self._is_removed = False
+        modules = dict(model.named_modules())
+        for paths in _linear_groups(modules):
+            group = [self._add_linear(path, modules[path]) for path in paths]
+            if all(layer.is_plain for layer in group):
+                for layer in group:
+                    layer.group = group
+        self._links = [
+            (modules[parent]._modules, name, path, module)
+            for path, module in modules.items()
+            if path and (weight_shape(module) or module._modules)
+            for parent, _, name in [path.rpartition(".")]
+        ]
+
+    def problem(self) -> str | None:
+        """Why the model would now run without our layers, if it would."""
+        if self._is_removed:
+            return "the model was unpatched"
+        for children, name, path, module in self._links:
+            if children.get(name) is not module:
+                return f"the module {path} was replaced"
+        return None
+
+    @contextmanager
+    def running(self, batch: Batch) -> Iterator[None]:
+        with self._current.set(batch):
+            yield
+        for index in batch.ahead:
+            self._linears[index].dissolve_group()
+
+    def remove(self) -> None:
+        self._is_removed = True
+        for layer in self._linears.values():
+            layer.override.remove()
+
+    def _add_linear(self, path: str, module: nn.Module) -> LinearForward:
+        site = Site(len(self.sites), path, module, weight_shape(module) or ())
+        self.sites.append(site)
+        self._linears[site.index] = LinearForward(site, self._current)
+        return self._linears[site.index]
+
+
+def _check_patchable(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise Ctx2LoraError(f"expected a loaded model, not {type(model).__name__}")
+    if (getattr(model, "_tp_size", None) or 1) > 1:
+        raise Ctx2LoraError("tensor-parallel models are not supported; spread it with device_map")
+
+
+def _linear_groups(modules: dict[str, nn.Module]) -> Iterator[list[str]]:
+    """The paths of all linear layers, with siblings that probably share an input together."""
+    # MultiheadAttention reads its out_proj's weight and never calls it.
+    shapes = {
+        path: shape
+        for path, module in modules.items()
+        if (shape := weight_shape(module))
+        and not isinstance(modules[path.rpartition(".")[0]], nn.MultiheadAttention)
+    }
+    while shapes:
+        path, (_, inputs) = next(iter(shapes.items()))
+        parent, dot, name = path.rpartition(".")
+        names = next((names for names in SHARED_INPUT_NAMES if name in names), [name])
+        siblings = [parent + dot + name for name in names]
+        group = [path for path in siblings if path in shapes and shapes[path][1] == inputs]
+        for path in group:
+            del shapes[path]
+        yield group

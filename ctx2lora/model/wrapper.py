@@ -1,0 +1,180 @@
+"""A transformers model whose every row can use its own adapter."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.pool import AdapterPool
+from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.model.batch import AdaptedBatch, AxisProbe, Batch
+from ctx2lora.model.binding import bind
+from ctx2lora.model.loading import load_model
+from ctx2lora.model.patching import patch_of
+from ctx2lora_kernels.backends import KERNEL_DTYPES
+
+BASE_NAME = "__base__"
+
+AdapterNames = Sequence[str | None] | None
+
+
+class MultiLoraModel(nn.Module):
+    """Wraps and patches a loaded model, for inference. Any thread may call any method.
+
+    `pool_bytes` reserves that much for adapters on each of the model's devices; without it the pool
+    grows as needed. `adapter_dtype` is the pool's dtype, by default the model's.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        pool_bytes: int | None = None,
+        adapter_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if hasattr(model, "peft_config"):
+            raise Ctx2LoraError(
+                "the model holds PEFT adapters; wrap the base model and use load_adapter"
+            )
+        if pool_bytes is not None and (not isinstance(pool_bytes, int) or pool_bytes <= 0):
+            raise Ctx2LoraError(f"pool_bytes must be a positive integer, not {pool_bytes!r}")
+        if adapter_dtype not in (None, *KERNEL_DTYPES):
+            raise Ctx2LoraError(
+                f"adapter_dtype must be one of {KERNEL_DTYPES}, not {adapter_dtype!r}"
+            )
+        self._patch = patch_of(model)
+        self.model: Any = model
+        self.training = model.training
+        homes = [site.device for site in self._patch.sites]
+        self._pool = AdapterPool(homes, adapter_dtype or self.dtype, pool_bytes)
+        self._has_probed_axes = False
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        pool_bytes: int | None = None,
+        adapter_dtype: torch.dtype | None = None,
+        **transformers_kwargs: Any,
+    ) -> Self:
+        """Load a model as the class that it was saved from, and wrap it."""
+        return cls(load_model(name, **transformers_kwargs), pool_bytes, adapter_dtype)
+
+    @property
+    def config(self) -> Any:
+        return self.model.config
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(p.dtype for p in self.parameters() if p.is_floating_point())
+
+    @property
+    def loaded_adapters(self) -> tuple[str, ...]:
+        return self._pool.names
+
+    def load_adapter(self, source: str | os.PathLike[str] | Adapter, adapter_name: str) -> None:
+        """Load a PEFT folder, hub id or `Adapter`, replacing any adapter of that name.
+
+        An adapter that cannot be applied in full is refused, and nothing changes.
+        """
+        if not isinstance(adapter_name, str) or adapter_name in ("", BASE_NAME):
+            raise Ctx2LoraError(f"{adapter_name!r} cannot name an adapter")
+        with prefixed(f"cannot load the adapter {adapter_name!r}"):
+            self._check_patch()
+            adapter = source if isinstance(source, Adapter) else Adapter.load(source)
+            self._pool.put(
+                adapter_name, bind(adapter, self.model, self._patch.sites, self._pool.dtype)
+            )
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        """Forget an adapter. Calls that are using it finish with it."""
+        self._pool.delete(adapter_name)
+
+    def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
+        """The model's forward, with one adapter name a row; None or "__base__" is the bare model."""
+        with self._using(adapter_names, self._main_input(args, kwargs)):
+            return self.model(*args, **kwargs)
+
+    def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
+        """The model's `generate`, with one adapter name a prompt, however many beams it gets."""
+        if not hasattr(self.model, "generate"):
+            raise Ctx2LoraError(f"a {type(self.model).__name__} cannot generate")
+        config = args[1] if len(args) > 1 else kwargs.get("generation_config")
+        copies = max(
+            kwargs.get(name)
+            or getattr(config, name, None)
+            or getattr(self.model.generation_config, name)
+            or 1
+            for name in ("num_beams", "num_return_sequences")
+        )
+        with self._using(adapter_names, self._main_input(args, kwargs), copies):
+            return self.model.generate(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._pool.move(fn)
+        return self
+
+    @contextmanager
+    def _using(
+        self, names: AdapterNames, main_input: Tensor | None, copies: int = 1
+    ) -> Iterator[None]:
+        self._check_patch()
+        rows = _checked_names(names, main_input)
+        slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
+        with torch.no_grad(), ExitStack() as stack:
+            batch = Batch()
+            if slots:
+                if len(set(rows)) > 1:
+                    self._probe_axes_if_square(main_input, copies)
+                pinned = stack.enter_context(self._pool.pin(list(slots)))
+                ids = [-1 if name is None else slots[name] for name in rows]
+                batch = AdaptedBatch(pinned, self._pool.homes, ids, copies)
+            with self._patch.running(batch):
+                yield
+
+    def _check_patch(self) -> None:
+        if problem := self._patch.problem():
+            raise Ctx2LoraError(f"{problem} after this MultiLoraModel was made; make a new one")
+
+    def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        names = (
+            getattr(self.model, "main_input_name", ""),
+            "inputs",
+            "inputs_embeds",
+            "attention_mask",
+        )
+        candidates = [*args[:1], *map(kwargs.get, names), *kwargs.values()]
+        return next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
+
+    def _probe_axes_if_square(self, main_input: Tensor | None, copies: int) -> None:
+        """With as many rows as tokens, shapes cannot show a model that puts time first."""
+        if self._has_probed_axes or main_input is None:
+            return
+        if main_input.shape[1] in (len(main_input), len(main_input) * copies):
+            ids = torch.ones(AxisProbe.ROWS, AxisProbe.LENGTH, dtype=torch.long, device=self.device)
+            # A model that needs more than token ids stops early, having shown what it could.
+            with suppress(Exception), self._patch.running(AxisProbe()):
+                self.model(input_ids=ids)
+            self._has_probed_axes = True
+
+
+def _checked_names(names: AdapterNames, main_input: Tensor | None) -> list[str | None]:
+    if names is None:
+        return []
+    # An iterator would be used up by the check, and a set has no order.
+    is_list = isinstance(names, Sequence) and not isinstance(names, str)
+    if not is_list or not all(name is None or (isinstance(name, str) and name) for name in names):
+        raise Ctx2LoraError(f"adapter_names must list a name or None for each row, not {names!r}")
+    if main_input is not None and len(names) != len(main_input):
+        raise Ctx2LoraError(f"got {len(names)} adapter_names for a batch of {len(main_input)} rows")
+    return [None if name == BASE_NAME else name for name in names]

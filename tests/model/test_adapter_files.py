@@ -1,0 +1,198 @@
+"""An adapter is applied in full, or refused with its name and the cause."""
+
+import json
+import shutil
+from fractions import Fraction
+
+import pytest
+import torch
+from huggingface_hub.errors import EntryNotFoundError
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from tiny_models import assert_same_logits, forward_inputs, save_adapter, tiny_model
+
+from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
+from ctx2lora.adapters.arena import Arena
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+INPUTS = forward_inputs("llama", 1)
+
+
+def config(**changes):
+    def edit(folder):
+        (folder / CONFIG).write_text(
+            json.dumps(json.loads((folder / CONFIG).read_text()) | changes)
+        )
+
+    return edit
+
+
+def tensors(change):
+    def edit(folder):
+        changed = change(
+            {key: tensor.clone() for key, tensor in load_file(folder / WEIGHTS).items()}
+        )
+        save_file({k: v for k, v in changed.items() if v is not None}, folder / WEIGHTS)
+
+    return edit
+
+
+def tensor(key, value):
+    return tensors(lambda old: old | {key: value})
+
+
+def rewrite(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def as_pickle(change):
+    def edit(folder):
+        torch.save(change(load_file(folder / WEIGHTS)), folder / "adapter_model.bin")
+        (folder / WEIGHTS).unlink()
+
+    return edit
+
+
+def made_by_peft(model=lambda: tiny_model("llama"), **options):
+    return lambda folder: save_adapter(model(), folder, **options)
+
+
+REFUSALS = {
+    "not LoRA": (config(peft_type="IA3"), "peft_type is 'IA3'"),
+    "DoRA": (made_by_peft(use_dora=True), "use_dora"),
+    "lora_bias": (config(lora_bias=True), "lora_bias"),
+    "biases": (config(bias="all"), "bias='all'"),
+    "modules_to_save": (made_by_peft(modules_to_save=["norm"]), "modules_to_save"),
+    "embedding": (made_by_peft(target_modules=["embed_tokens"]), "lora_embedding_"),
+    "PiSSA": (config(init_lora_weights="pissa"), "pissa.*convert"),
+    "unknown field": (config(use_magic=True), "use_magic"),
+    "rank as text": (config(r="4"), "r must be a positive integer"),
+    "alpha is NaN": (config(lora_alpha=float("nan")), "lora_alpha must be a number"),
+    "broken pattern": (config(rank_pattern={"(": 2}), "rank_pattern holds a broken"),
+    "other rank": (config(r=8), r"lora_A.weight is \[4, \d+\].*\[8, \d+\]"),
+    "rank too high": (made_by_peft(r=513), "limit of 512"),
+    "untargeted factors": (config(target_modules=["q_proj"]), "does not target"),
+    "excluded factors": (config(exclude_modules=["q_proj"]), "q_proj.*does not target"),
+    "wider model": (made_by_peft(lambda: tiny_model("llama", hidden_size=64)), "call for"),
+    "deeper model": (
+        made_by_peft(lambda: tiny_model("llama", num_hidden_layers=3)),
+        "layers.2.*no such module",
+    ),
+    "shallower model": (
+        made_by_peft(lambda: tiny_model("llama", num_hidden_layers=1), target_modules=["q_proj"]),
+        "layers.1.*no factors",
+    ),
+    "other prefix": (
+        tensors(lambda old: {f"wrapper.{k}": v for k, v in old.items()}),
+        "wrapper.base_model",
+    ),
+    "no tensors": (tensors(lambda old: {}), "no LoRA factors"),
+    "half a pair": (tensor(f"{Q}.lora_B.weight", None), "q_proj: lora_B.weight is missing"),
+    "NaN": (tensor(f"{Q}.lora_A.weight", torch.full((4, 32), torch.nan)), "q_proj.*NaN"),
+    "integers": (tensor(f"{Q}.lora_A.weight", torch.ones(4, 32).int()), "not floats"),
+    "other base weight": (tensor(f"{Q}.base_layer.weight", torch.ones(32, 32)), "differs"),
+    "on a norm": (
+        tensor("base_model.model.model.norm.lora_A.weight", torch.ones(4, 32)),
+        "LlamaRMSNorm",
+    ),
+    "truncated": (rewrite(WEIGHTS, lambda data: data[:-9]), "safetensors is damaged"),
+    "broken JSON": (rewrite(CONFIG, lambda data: data[:40]), r"config.json, line \d+: not JSON"),
+    "pickled object": (as_pickle(lambda old: old | {"x": Fraction(1, 2)}), "not plain tensors"),
+    "no weights": (lambda folder: (folder / WEIGHTS).unlink(), "found no adapter_model"),
+    "no folder": (shutil.rmtree, "no such folder"),
+}
+
+HARMLESS = {
+    "unknown fields that are off": config(a=None, b=False, c={}, d=[]),
+    "all-linear left unexpanded": config(target_modules="all-linear"),
+    "byte-order mark and CRLF": rewrite(
+        CONFIG, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")
+    ),
+    "UTF-16": rewrite(CONFIG, lambda data: data.decode().encode("utf-16")),
+    "float64": tensors(lambda old: {k: v.double() for k, v in old.items()}),
+    "pickle": as_pickle(dict),
+}
+
+
+@pytest.fixture
+def folder(adapter_folders, tmp_path):
+    return shutil.copytree(adapter_folders("llama")["plain"], tmp_path / "мой adapter")
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_refusal_names_the_cause_and_changes_nothing(served, folder, case):
+    (edit, cause), model = REFUSALS[case], served("llama").model
+    before = model(**INPUTS, adapter_names=["rslora"]).logits
+    edit(folder)
+    with pytest.raises(Ctx2LoraError, match=f"adapter 'rslora'.*{cause}"):
+        model.load_adapter(folder, "rslora")
+    assert torch.equal(model(**INPUTS, adapter_names=["rslora"]).logits, before)
+
+
+@pytest.mark.parametrize("case", HARMLESS)
+def test_harmless_differences(served, folder, case):
+    s = served("llama")
+    HARMLESS[case](folder)
+    s.model.load_adapter(str(folder), "new")
+    assert_same_logits(
+        s.model(**INPUTS, adapter_names=["new"]).logits, s.expected(["plain"], INPUTS)
+    )
+
+
+def test_factors_that_overflow_the_pool(folder):
+    tensor(f"{Q}.lora_A.weight", torch.full((4, 32), 1e6))(folder)
+    with pytest.raises(Ctx2LoraError, match=r"overflows torch\.float16; pass adapter_dtype"):
+        MultiLoraModel(tiny_model("llama", torch.float16)).load_adapter(folder, "a")
+
+
+def test_an_adapter_outlives_its_files(served, folder):
+    s, adapter = served("llama"), Adapter.load(folder)
+    (folder / WEIGHTS).write_bytes(b"")
+    s.model.load_adapter(adapter, "new")
+    assert_same_logits(
+        s.model(**INPUTS, adapter_names=["new"]).logits, s.expected(["plain"], INPUTS)
+    )
+
+
+def test_hub_id(served, folder, monkeypatch):
+    def download(repository, name):
+        if repository != "someone/adapter":
+            raise OSError("404")
+        if not (folder / name).exists():
+            raise EntryNotFoundError(name)
+        return str(folder / name)
+
+    s = served("llama")
+    as_pickle(dict)(folder)
+    monkeypatch.setattr("ctx2lora.adapters.sources.hf_hub_download", download)
+    s.model.load_adapter("someone/adapter", "new")
+    assert_same_logits(
+        s.model(**INPUTS, adapter_names=["new"]).logits, s.expected(["plain"], INPUTS)
+    )
+    with pytest.raises(Ctx2LoraError, match="someone/else: no such folder, and the hub"):
+        Adapter.load("someone/else")
+
+
+@pytest.mark.parametrize("name", ["__base__", "", None])
+def test_reserved_names(served, folder, name):
+    with pytest.raises(Ctx2LoraError, match="cannot name an adapter"):
+        served("llama").model.load_adapter(folder, name)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(-9, 9).filter(bool), max_size=40))
+def test_the_arena_keeps_what_is_allocated_and_reuses_the_rest(steps):
+    arena, live = Arena(torch.float32, torch.device("cpu"), None), []
+    for mark, step in enumerate(steps):
+        if step > 0:
+            extent = arena.allocate(step)
+            arena.factors[extent.start : extent.stop] = mark
+            live.append((extent, mark))
+        elif live:
+            arena.free(live.pop(step % len(live))[0])
+    for extent, mark in live:
+        assert arena.factors[extent.start : extent.stop].tolist() == [mark] * len(extent)
+        arena.free(extent)
+    assert arena.allocate(1000).start == 0

@@ -1,0 +1,106 @@
+"""Tiny random models, PEFT adapters for them, and PEFT as the oracle."""
+
+import warnings
+
+import peft
+import torch
+import transformers as hf
+
+VOCABULARY = 97
+DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.15,
+}
+TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+ARCHITECTURES = {
+    "llama": (hf.LlamaForCausalLM, DECODER),
+    "qwen3": (hf.Qwen3ForCausalLM, DECODER | {"head_dim": 16}),
+    "gemma2": (hf.Gemma2ForCausalLM, DECODER | {"head_dim": 8, "attn_implementation": "eager"}),
+    "gpt2": (hf.GPT2LMHeadModel, TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15}),
+    "t5": (
+        hf.T5ForConditionalGeneration,
+        TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 56, "num_layers": 2, "num_heads": 4,
+                  "decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"},
+    ),
+    "vit": (
+        hf.ViTForImageClassification,
+        {"hidden_size": 32, "intermediate_size": 56, "num_hidden_layers": 2, "num_labels": 5,
+         "num_attention_heads": 4, "image_size": 16, "patch_size": 8, "initializer_range": 0.15},
+    ),
+    "opt": (hf.OPTForCausalLM, TOKENS | {"hidden_size": 32, "ffn_dim": 56, "num_hidden_layers": 2, "num_attention_heads": 4}),
+    "falcon": (hf.FalconForCausalLM, TOKENS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}),
+    "xlnet": (hf.XLNetLMHeadModel, TOKENS | {"d_model": 32, "d_inner": 56, "n_layer": 1, "n_head": 4}),
+}  # fmt: skip
+
+
+def tiny_model(architecture, dtype=torch.float32, **overrides):
+    """The same weights on every call."""
+    model_class, options = ARCHITECTURES[architecture]
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**options | overrides))
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name.endswith("bias"):  # they start at zero, which would hide a dropped one
+                tensor.normal_(std=0.1)
+    return model.to(dtype).eval()
+
+
+def save_adapter(model, folder, seed=0, **options):
+    """Let PEFT make and save an adapter that changes the output a lot. `model` is used up."""
+    torch.manual_seed(seed)
+    options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**options))
+        for name, parameter in adapted.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(std=0.1)
+        adapted.save_pretrained(folder)
+    return folder
+
+
+def oracle(model, folder):
+    """`model` with that one adapter in PEFT, or bare if `folder` is None."""
+    if folder is None:
+        return model
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return peft.PeftModel.from_pretrained(model, folder, strict_adapter_check="error").eval()
+
+
+def tiny_inputs(architecture, rows, length=7):
+    """Rows of different lengths, padded as each architecture expects."""
+    generator = torch.Generator().manual_seed(1)
+    if architecture == "vit":
+        return {"pixel_values": torch.randn(rows, 3, 16, 16, generator=generator)}
+    mask = (torch.arange(length) >= torch.arange(rows)[:, None] % 3).long()
+    mask = mask.flip(1) if architecture == "t5" else mask
+    ids = torch.randint(3, VOCABULARY, (rows, length), generator=generator)
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def forward_inputs(architecture, rows, length=7):
+    inputs = tiny_inputs(architecture, rows, length)
+    if architecture == "t5":
+        inputs["decoder_input_ids"] = inputs["input_ids"][:, :3]
+    return inputs
+
+
+@torch.no_grad()
+def expected_logits(make_model, folders, names, inputs):
+    """Each row from a fresh PEFT model that holds that row's adapter alone."""
+    logits = {name: oracle(make_model(), folders.get(name))(**inputs).logits for name in set(names)}
+    return torch.stack([logits[name][row] for row, name in enumerate(names)])
+
+
+def assert_same_logits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
