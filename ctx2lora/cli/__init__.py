@@ -1,0 +1,37 @@
+"""The `ctx2lora` command. Commands import torch when they run, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from ctx2lora.cli import bench, demo, generate
+from ctx2lora.cli.console import as_text
+from ctx2lora.errors import Ctx2LoraError
+
+app = typer.Typer(
+    help="Run many LoRA adapters in one batch.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(generate.generate)
+app.add_typer(bench.app, name="bench")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(arguments or ["--help"], prog_name="ctx2lora", standalone_mode=False) or 0
+    except Ctx2LoraError as error:
+        return _fail(str(error), 1)
+    except Exception as error:
+        # Usage errors. Their class is click's or typer's own, depending on typer's version.
+        if not hasattr(error, "format_message"):
+            raise
+        return _fail(error.format_message(), 2)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"ctx2lora: {as_text(' '.join(message.splitlines()))}", file=sys.stderr)
+    return status

@@ -15,9 +15,8 @@ from ctx2lora.model.batch import AdaptedBatch, AxisProbe, Batch
 from ctx2lora.model.binding import bind
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.patching import patch_of
+from ctx2lora.prompts import BASE_NAME
 from ctx2lora_kernels.backends import KERNEL_DTYPES
-
-BASE_NAME = "__base__"
 
 AdapterNames = Sequence[str | None] | None
 

@@ -1,0 +1,43 @@
+"""One prompt answered by the base model and three adapters in one batch, and how fast."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+
+from ctx2lora.bench.generation import generating, peft_variants
+from ctx2lora.bench.report import dtype_name
+from ctx2lora.bench.timing import OURS, Timing, compare
+from ctx2lora.model.text import TextGenerator
+from ctx2lora.prompts import BASE_NAME, Prompt
+from ctx2lora_kernels.backends import describe_backend
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPE = torch.bfloat16
+ADAPTERS = {
+    name: Path(str(files("ctx2lora") / "demo_adapters" / name))
+    for name in ("pirate", "shout", "json")
+}
+
+
+class Demo:
+    def __init__(self, prompt: str, device: torch.device) -> None:
+        self._generator = TextGenerator(MODEL, ADAPTERS, dtype=DTYPE, device=device)
+        self._prompts = [Prompt(prompt, name) for name in (BASE_NAME, *ADAPTERS)]
+        self._device = device
+        self.backend = describe_backend(torch.empty(0, dtype=DTYPE, device=device))
+
+    def answers(self) -> dict[str, str]:
+        answers = self._generator.answer(self._prompts, max_new_tokens=48)
+        return {
+            prompt.adapter: answer for prompt, answer in zip(self._prompts, answers, strict=True)
+        }
+
+    def decode_timings(self) -> dict[str, Timing]:
+        inputs = self._generator.encode(self._prompts)
+        variants = peft_variants(MODEL, ADAPTERS, DTYPE, self._device)
+        peers = {
+            OURS: {dtype_name(DTYPE): generating(self._generator.model, inputs, 4)},
+            "PEFT": {name: generating(model, inputs, 4) for name, model in variants.items()},
+        }
+        return compare(peers, rounds=3)["decode"]

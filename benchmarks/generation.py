@@ -1,0 +1,83 @@
+"""Whole models as peers: building them, and timing the steps of `generate`."""
+
+import copy
+import statistics
+import warnings
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+
+from ctx2lora.bench.report import dtype_name
+from ctx2lora.bench.timing import Sampler, clock
+from ctx2lora.model.loading import load_model
+
+
+def generate_steps(
+    model: Any, inputs: Mapping[str, Any], steps: int, after_step: Callable[[Tensor], object]
+) -> None:
+    """Greedy generation of exactly `steps` tokens, showing each step's logits to `after_step`."""
+
+    def observe(_: Tensor, logits: Tensor) -> Tensor:
+        after_step(logits)
+        return logits
+
+    # With no end token, no row stops early.
+    model.generate(
+        **inputs,
+        max_new_tokens=steps,
+        do_sample=False,
+        eos_token_id=[],
+        pad_token_id=0,
+        logits_processor=[observe],
+    )
+
+
+def first_logits(model: Any, inputs: Mapping[str, Any]) -> Tensor:
+    seen: list[Tensor] = []
+    generate_steps(model, inputs, 1, seen.append)
+    return seen[0]
+
+
+def generating(model: Any, inputs: Mapping[str, Any], decode_steps: int) -> Sampler:
+    """Times `generate`, which lets PEFT set its hooks once and not at every step."""
+    device = inputs["input_ids"].device
+
+    def sample() -> dict[str, float]:
+        times = [clock(device)]
+        generate_steps(model, inputs, 1 + decode_steps, lambda _: times.append(clock(device)))
+        prefill, *steps = (end - start for start, end in pairwise(times))
+        return {"prefill": prefill, "decode": statistics.median(steps)}
+
+    return sample
+
+
+def peft_variants(
+    name: str, adapters: Mapping[str, Path], dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
+    """PEFT with all the adapters: in fp32, in `dtype` with its default fp32 adapters, and all in it."""
+    model = load_model(name, dtype=torch.float32).to(device)
+    with warnings.catch_warnings(action="ignore"):  # such as on fan_in_fan_out, which it corrects
+        for adapter, folder in adapters.items():
+            if isinstance(model, peft.PeftModel):
+                model.load_adapter(folder, adapter)
+            else:
+                model = peft.PeftModel.from_pretrained(model, folder, adapter)
+    variants = {"float32": model.eval()}
+    if dtype != torch.float32:
+        variants[dtype_name(dtype)] = _cast(model, dtype, lambda key: "lora_" not in key)
+        variants[f"all {dtype_name(dtype)}"] = _cast(model, dtype, lambda _: True)
+    return variants
+
+
+def _cast(model: Any, dtype: torch.dtype, applies: Callable[[str], bool]) -> Any:
+    """Parameters only, as `from_pretrained` does: rotary frequencies stay in fp32."""
+    replaced = {
+        id(parameter): torch.nn.Parameter(parameter.to(dtype)) if applies(key) else parameter
+        for key, parameter in model.named_parameters()
+    }
+    return copy.deepcopy(model, replaced)

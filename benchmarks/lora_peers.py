@@ -1,0 +1,90 @@
+"""Ways to run one adapted layer. Each takes a problem and returns a call on its own copy of it.
+
+Grouping the rows is left out of every peer's time where it can be done once for all layers.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import peft
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ctx2lora.bench.cases import LoraProblem
+from ctx2lora_kernels import LoraPool, batched_lora, batched_lora_
+
+Call = Callable[[], Tensor]
+
+
+def _base(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> tuple[Tensor, Call]:
+    x, weight = p.x.to(dtype), p.weights[0].to(dtype, copy=not delta_only)
+    if not delta_only:
+        return x, lambda: F.linear(x, weight)
+    out = x.new_zeros(*x.shape[:-1], len(weight))
+    return x, lambda: out
+
+
+def ours(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> Call:
+    pool = LoraPool.pack(p.adapters, dtype=dtype)
+    if not delta_only:
+        weight = p.weights[0].clone()
+        return lambda: batched_lora(p.x, weight, pool, p.rows)
+    x, base = _base(p, dtype, delta_only)
+
+    def call() -> Tensor:
+        batched_lora_(out := base(), x, pool, p.rows)
+        return out
+
+    return call
+
+
+def _stacked(p: LoraProblem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A and B of all slots, with the scale folded into B."""
+    a = torch.stack([sites[0].a for sites in p.adapters]).to(dtype)
+    return a, torch.stack([sites[0].b.float() * sites[0].scale for sites in p.adapters]).to(dtype)
+
+
+def gather_bmm(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> Call:
+    (x, base), (a, b) = _base(p, dtype, delta_only), _stacked(p, dtype)
+    ids = torch.tensor(p.case.ids, device=x.device)
+    return lambda: base().baddbmm_(
+        torch.bmm(x, a.index_select(0, ids).mT), b.index_select(0, ids).mT
+    )
+
+
+def segment_loop(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> Call:
+    """Needs the rows sorted by slot, which the workloads are for its sake."""
+    (x, base), (a, b) = _base(p, dtype, delta_only), _stacked(p, dtype)
+    counts = torch.tensor(p.case.ids).bincount().mul(p.case.length).tolist()
+    segments = list(zip(x.flatten(0, 1).split(counts), a.mT, b.mT, strict=True))
+
+    def call() -> Tensor:
+        out = base()
+        for part, (tokens, down, up) in zip(out.flatten(0, 1).split(counts), segments, strict=True):
+            part.addmm_(tokens @ down, up)
+        return out
+
+    return call
+
+
+def peft_layer(p: LoraProblem, dtype: torch.dtype, copies: int) -> list[Call]:
+    """Adding adapters to PEFT is slow, so this makes all the copies at once."""
+    width, inputs = p.weights[0].shape
+    holder = nn.ModuleDict({"layer": nn.Linear(inputs, width, bias=False, device="meta")})
+    holder["layer"].weight = nn.Parameter(p.weights[0].clone())
+    for slot, (lora,) in enumerate(p.adapters):
+        config = peft.LoraConfig(
+            r=lora.rank, lora_alpha=lora.scale * lora.rank, target_modules=["layer"]
+        )
+        with warnings.catch_warnings(action="ignore"):  # about adding a second adapter
+            peft.inject_adapter_in_model(config, holder, str(slot))
+        holder.get_parameter(f"layer.lora_A.{slot}.weight").copy_(lora.a)
+        holder.get_parameter(f"layer.lora_B.{slot}.weight").copy_(lora.b)
+    x, names = p.x.to(dtype), [str(slot) for slot in p.case.ids]
+    # With one adapter PEFT has a quicker path, for the active adapter.
+    options = {"adapter_names": names} if len(p.adapters) > 1 else {}
+    layer = holder["layer"].to(dtype).eval()
+    return [partial(copy.deepcopy(layer), x, **options) for _ in range(copies)]

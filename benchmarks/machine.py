@@ -1,0 +1,66 @@
+"""What the machine is, and the most that it can do."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import torch
+import torch.nn.functional as F
+
+from ctx2lora.bench.timing import clock
+from ctx2lora_kernels.backends import choose_backend, describe_backend
+from ctx2lora_kernels.lora import project
+
+UNCACHED_BYTES = 512 * 2**20  # several times the last-level cache of a CPU or GPU
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    backend: str
+    versions: dict[str, str]
+    gigabytes_per_second: float
+    gigaflops_per_second: float
+
+    def floor_milliseconds(self, bytes_moved: float, flops: float) -> float:
+        return max(bytes_moved / self.gigabytes_per_second, flops / self.gigaflops_per_second) / 1e6
+
+
+@torch.no_grad()
+def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
+    """Each rate is the best that PyTorch or our kernel reaches, so neither flatters the other."""
+    side = 8192 if device.type == "cuda" else 1536
+    tall = torch.ones(UNCACHED_BYTES // 4 // 4096, 4096, device=device)
+    square = torch.ones(side, side, device=device, dtype=dtype)
+    wide = square.float()
+    backend = choose_backend(square)
+    reading = _fastest(device, tall.sum, lambda: project(tall[:1], [tall], [None], None, backend))
+    multiplying = _fastest(
+        device,
+        lambda: F.linear(wide, wide),
+        lambda: project(square, [square], [None], None, backend),
+    )
+    return Machine(
+        _device_name(device),
+        describe_backend(square),
+        {name: version(name) for name in ("ctx2lora", "torch", "transformers", "peft")},
+        tall.nbytes / reading / 1e9,
+        2 * side**3 / multiplying / 1e9,
+    )
+
+
+def _fastest(device: torch.device, *calls: Callable[[], object]) -> float:
+    def seconds(call: Callable[[], object]) -> float:
+        start = clock(device)
+        call()
+        return clock(device) - start
+
+    return min(seconds(call) for _ in range(7) for call in calls)
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads"

@@ -1,0 +1,92 @@
+"""A benchmark's results, as JSON and as a plot."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+
+from ctx2lora.bench.machine import Machine
+from ctx2lora.bench.timing import OURS, Timing
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.files import replacing
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    timings: dict[str, Timing]
+    floor_milliseconds: float
+    errors: dict[str, float]  # relative, by peer and variant
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    measured: float
+    goal: float
+    is_upper_limit: bool = False
+    met: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        met = self.measured <= self.goal if self.is_upper_limit else self.measured >= self.goal
+        object.__setattr__(self, "met", met)
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    machine: Machine
+    results: list[Result]
+    targets: list[Target]
+
+    @property
+    def peers(self) -> list[str]:
+        return list(dict.fromkeys(peer for result in self.results for peer in result.timings))
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+    def plot(self, path: Path) -> None:
+        """Each peer's time over ours, a group of bars for each workload."""
+        from matplotlib.figure import Figure
+
+        peers, count = self.peers, len(self.results)
+        figure = Figure(figsize=(9, 1.5 + 0.2 * count * (len(peers) + 0.5)), layout="constrained")
+        axes, height = figure.subplots(), 1 / (len(peers) + 1)
+        for index, peer in enumerate(peers):
+            timed = {
+                row: r.timings[peer] for row, r in enumerate(self.results) if peer in r.timings
+            }
+            places = [row + (index - (len(peers) - 1) / 2) * height for row in timed]
+            bars = axes.barh(places, [t.times_ours for t in timed.values()], height, label=peer)
+            axes.bar_label(
+                bars, [f"{t.milliseconds:,.4g} ms" for t in timed.values()], padding=3, size=8
+            )
+        floors = [r.floor_milliseconds / r.timings[OURS].milliseconds for r in self.results]
+        rows = range(count)
+        axes.vlines(
+            floors, [r - 0.45 for r in rows], [r + 0.45 for r in rows], "black", label="roofline"
+        )
+        axes.set_yticks(rows, [result.workload for result in self.results])
+        axes.set_ylim(count - 0.5, -0.5)
+        axes.margins(x=0.1)
+        axes.set_xlabel(f"time relative to {OURS} (lower is better)")
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.suptitle(f"{self.title}\n{self.machine.device}", size=10, parse_math=False)
+        figure.legend(loc="outside lower center", ncols=len(peers) + 1, frameon=False)
+        with replacing(path) as temporary:
+            figure.savefig(temporary, dpi=110)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def require_accuracy(workload: str, errors: dict[str, float], limit: float) -> None:
+    """A wrong answer is not worth timing."""
+    for name, error in errors.items():
+        if not error <= limit:
+            raise Ctx2LoraError(
+                f"{workload}: {name} is off by {error:.2g}; the limit is {limit:.2g}"
+            )

@@ -1,0 +1,130 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.table import Column, Table
+
+from ctx2lora.cli.console import announce, as_text, console, progress
+from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
+
+if TYPE_CHECKING:
+    from ctx2lora.bench.report import Report
+
+app = typer.Typer(help="Time the kernels against their peers and the roofline.")
+
+
+def _picture(path: Path | None) -> Path | None:
+    if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("the name must end in .png, .svg or .pdf")
+    return path
+
+
+PlotOption = Annotated[
+    Path | None, typer.Option(callback=_picture, help="Draw the results into this file.")
+]
+RoundsOption = Annotated[int, typer.Option(min=1, help="How often each peer is timed.")]
+
+
+@app.command()
+def lora(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="Such as smollm2-up or mistral-down. Repeatable. Default: all."),
+    ] = None,
+    delta_only: Annotated[
+        bool, typer.Option("--delta-only", help="Leave out the base product.")
+    ] = False,
+    dtype: Dtype = Dtype.bfloat16,
+    device: DeviceOption = None,
+    rounds: RoundsOption = 7,
+    as_json: JsonOption = False,
+    plot: PlotOption = None,
+) -> None:
+    """The batched LoRA op on one layer."""
+    target = start_torch(device)
+    from ctx2lora.bench.lora import run
+
+    report = run(
+        shape or [],
+        dtype=dtype.resolve(),
+        device=target,
+        delta_only=delta_only,
+        rounds=rounds,
+        progress=progress,
+    )
+    _show(report, as_json, plot)
+
+
+@app.command()
+def model(
+    model: Annotated[
+        str, typer.Argument(help="A hub id or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    adapters: Annotated[int, typer.Option(min=1, help="How many random adapters to load.")] = 32,
+    rank: Annotated[int, typer.Option(min=1, max=512)] = 16,
+    batch_size: Annotated[
+        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, 8 and 32.")
+    ] = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1)] = 16,
+    dtype: Dtype = Dtype.bfloat16,
+    device: DeviceOption = None,
+    rounds: RoundsOption = 5,
+    as_json: JsonOption = False,
+    plot: PlotOption = None,
+) -> None:
+    """Prefill and decode of a whole model."""
+    announce("Loading the model and its peers")
+    target = start_torch(device)
+    from ctx2lora.bench.model import Workload, run
+
+    workload = Workload(model, adapters, rank, prompt_tokens, dtype.resolve())
+    _show(
+        run(workload, batch_size or [1, 8, 32], device=target, rounds=rounds, progress=progress),
+        as_json,
+        plot,
+    )
+
+
+def _show(report: "Report", as_json: bool, plot: Path | None) -> None:
+    if as_json:
+        print(report.to_json())
+    else:
+        _print_tables(report)
+    if plot is not None:
+        report.plot(plot)
+
+
+def _print_tables(report: "Report") -> None:
+    out, machine, (ours, *peers) = console(), report.machine, report.peers
+    out.print(as_text(report.title), style="bold")
+    out.print(
+        f"{machine.device}; back end {machine.backend}; measured "
+        f"{machine.gigabytes_per_second:,.0f} GB/s and {machine.gigaflops_per_second:,.0f} GFLOP/s"
+    )
+    columns = [Column(name, justify="right") for name in (f"{ours} ms", "of roofline", *peers)]
+    table = Table(
+        "workload",
+        *columns,
+        box=box.SIMPLE_HEAD,
+        caption="Peers: their time over ours, at their fastest variant.",
+    )
+    for result in report.results:
+        milliseconds = result.timings[ours].milliseconds
+        timings = (result.timings.get(peer) for peer in peers)
+        cells = [f"{t.times_ours:.2f}x {t.variant}" if t else "" for t in timings]
+        table.add_row(
+            result.workload,
+            f"{milliseconds:,.4g}",
+            f"{result.floor_milliseconds / milliseconds:.0%}",
+            *cells,
+        )
+    out.print(table)
+    targets = Table("target", "measured", "goal", "", box=box.SIMPLE_HEAD)
+    for target in report.targets:
+        goal = f"{'at most' if target.is_upper_limit else 'at least'} {target.goal:g}"
+        targets.add_row(
+            target.name, f"{target.measured:.3g}", goal, "met" if target.met else "MISSED"
+        )
+    if report.targets:
+        out.print(targets)

@@ -1,0 +1,50 @@
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from ctx2lora.cli.console import announce, as_text, console
+from ctx2lora.cli.options import DeviceOption, JsonOption, start_torch
+from ctx2lora.prompts import BASE_NAME, checked_prompt
+
+
+def demo(
+    prompt: Annotated[str, typer.Option()] = "What is a lighthouse?",
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the base model and three adapters in one batch, timed against PEFT."""
+    checked_prompt(prompt, None, [])
+    announce("Loading the model")
+    target = start_torch(device)
+    from ctx2lora.bench.demo import Demo
+
+    show = Demo(prompt, target)
+    answers, out = show.answers(), console()
+    if not as_json:
+        table = Table(
+            "adapter", "answer", title=as_text(prompt), show_lines=True, width=min(out.width, 100)
+        )
+        for name, answer in answers.items():
+            table.add_row("none" if name == BASE_NAME else name, as_text(answer.strip()))
+        out.print(table)
+
+    announce("Timing the same batch against PEFT")
+    timings = show.decode_timings()
+    if as_json:
+        decode = {peer: asdict(timing) for peer, timing in timings.items()}
+        print(
+            json.dumps(
+                {"prompt": prompt, "answers": answers, "backend": show.backend, "decode": decode},
+                indent=2,
+            )
+        )
+        return
+    for peer, timing in timings.items():
+        rate = 1e3 * len(answers) / timing.milliseconds
+        out.print(
+            f"{peer:>8}: {timing.milliseconds:6.1f} ms a step, {rate:4.0f} tokens/s ({timing.variant})"
+        )
+    out.print(f"{timings['PEFT'].times_ours:.1f}x PEFT's speed, on the {show.backend} back end")

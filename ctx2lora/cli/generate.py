@@ -1,0 +1,80 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ctx2lora.cli.console import as_text, progress
+from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, parse_adapters, start_torch
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.prompts import BASE_NAME, checked_prompt, read_prompts
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SOURCE", help="A PEFT folder or hub id. Repeatable."),
+    ] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="Answered once by each adapter. Repeatable.")
+    ] = None,
+    use: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Answer --prompt with these only; __base__ is the bare model."
+        ),
+    ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help='JSON lines of {"prompt": ..., "adapter": NAME or null}.')
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0, max=1)] = 1.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1)] = None,
+    chat: Annotated[
+        bool, typer.Option(help="Use the model's chat template, if it has one.")
+    ] = True,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer prompts, each with its own adapter."""
+    adapters = parse_adapters(adapter or [])
+    if (prompts is None) == (not prompt):
+        raise Ctx2LoraError("give either --prompt TEXT or --prompts FILE")
+    if prompts is not None and use:
+        raise Ctx2LoraError("--use goes with --prompt; a file names each prompt's adapter")
+    if top_p != 1 and not temperature:
+        raise Ctx2LoraError("--top-p needs a --temperature above 0")
+    if prompts is not None:
+        requests = read_prompts(prompts, adapters)
+    else:
+        names = use or list(adapters) or [BASE_NAME]
+        requests = [checked_prompt(text, name, adapters) for text in prompt or [] for name in names]
+
+    target = start_torch(device)
+    import torch
+
+    from ctx2lora.model.text import TextGenerator
+
+    generator = TextGenerator(model, adapters, dtype=dtype or "auto", device=target, chat=chat)
+    generator.check_fits(requests, max_new_tokens)
+    if seed is not None:
+        torch.manual_seed(seed)
+    for start in progress(range(0, len(requests), batch_size), "Generating"):
+        batch = requests[start : start + batch_size]
+        answers = generator.answer(
+            batch, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p
+        )
+        for (text, name), answer in zip(batch, answers, strict=True):
+            if as_json:
+                record = {
+                    "prompt": text,
+                    "adapter": None if name == BASE_NAME else name,
+                    "text": answer,
+                }
+                print(json.dumps(record), flush=True)
+            else:
+                print(as_text(f"[{name}] {text}\n{answer.strip()}\n"), flush=True)

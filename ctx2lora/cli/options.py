@@ -1,0 +1,57 @@
+"""Options that several commands take."""
+
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ctx2lora.errors import Ctx2LoraError, first_line
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+    def resolve(self) -> "torch.dtype":
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self.value)
+        return dtype
+
+
+DeviceOption = Annotated[
+    str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def start_torch(device: str | None) -> "torch.device":
+    """Import the libraries, and return the device to use."""
+    import torch
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        return torch.empty(
+            0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise Ctx2LoraError(f"cannot use the device {device!r}: {first_line(error)}") from error
+
+
+def parse_adapters(specifications: list[str]) -> dict[str, str]:
+    adapters = {}
+    for specification in specifications:
+        name, _, source = specification.partition("=")
+        if not name or not source:
+            raise Ctx2LoraError(f"--adapter takes NAME=SOURCE, not {specification!r}")
+        if name in adapters:
+            raise Ctx2LoraError(f"--adapter names {name!r} twice")
+        adapters[name] = source
+    return adapters

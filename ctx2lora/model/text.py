@@ -1,0 +1,87 @@
+"""Text in, text out."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.loading import load_model, load_tokenizer
+from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.prompts import Prompt
+
+
+class TextGenerator:
+    """Each prompt is a user's turn in the model's chat template, if it has one and `chat` is set."""
+
+    def __init__(
+        self,
+        name: str,
+        adapters: Mapping[str, str | os.PathLike[str]],
+        *,
+        dtype: torch.dtype | str,
+        device: torch.device,
+        chat: bool = True,
+    ) -> None:
+        model = load_model(name, dtype=dtype)
+        if not model.can_generate() or model.main_input_name != "input_ids":
+            raise Ctx2LoraError(f"{name} is a {type(model).__name__}, which does not continue text")
+        self.model = MultiLoraModel(model.to(device))
+        for adapter, source in adapters.items():
+            self.model.load_adapter(source, adapter)
+        self._tokenizer = load_tokenizer(name)
+        self._chat = chat and self._tokenizer.chat_template is not None
+
+    def encode(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
+        texts = [prompt.text for prompt in prompts]
+        if self._chat:
+            chats = [[{"role": "user", "content": text}] for text in texts]
+            texts = self._tokenizer.apply_chat_template(
+                chats, add_generation_prompt=True, tokenize=False
+            )
+        encoded = self._tokenizer(
+            texts,
+            add_special_tokens=not self._chat,
+            padding=True,
+            padding_side="right" if self.model.config.is_encoder_decoder else "left",
+            return_tensors="pt",
+            return_token_type_ids=False,
+        )
+        return {**encoded.to(self.model.device), "adapter_names": [p.adapter for p in prompts]}
+
+    def check_fits(self, prompts: Sequence[Prompt], max_new_tokens: int) -> None:
+        """Before any work is done, so that a long prompt does not end a run halfway."""
+        config = self.model.config
+        limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+        added = 0 if config.is_encoder_decoder else max_new_tokens
+        for number, prompt in enumerate(prompts, 1):
+            length = self.encode([prompt])["input_ids"].shape[1]
+            if length == 0:
+                raise Ctx2LoraError(f"prompt {number} has no tokens")
+            if limit is not None and length + added > limit:
+                raise Ctx2LoraError(
+                    f"prompt {number} has {length} tokens; with {added} new ones that is over the model's {limit}"
+                )
+
+    def answer(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+    ) -> list[str]:
+        """All prompts in one batch; greedy at temperature 0."""
+        inputs = self.encode(prompts)
+        sampling = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
+        tokens = self.model.generate(
+            **inputs,
+            **sampling,
+            do_sample=bool(sampling),
+            max_new_tokens=max_new_tokens,
+            num_return_sequences=1,
+            pad_token_id=self._tokenizer.pad_token_id,
+        )
+        start = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        return list(self._tokenizer.batch_decode(tokens[:, start:], skip_special_tokens=True))
