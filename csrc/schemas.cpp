@@ -10,4 +10,8 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("lora_linear(Tensor x, Tensor[] weights, Tensor?[] biases, " LORA_ARGUMENTS
         ") -> Tensor[]");
   m.def("lora_add_(Tensor(a!)[] outs, Tensor x, " LORA_ARGUMENTS ") -> ()");
+  m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");
+  m.def(
+      "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "
+      "Tensor");
 }

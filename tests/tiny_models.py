@@ -1,6 +1,7 @@
 """Tiny random models, PEFT adapters for them, and PEFT as the oracle."""
 
 import warnings
+from collections import Counter
 
 import peft
 import torch
@@ -25,21 +26,50 @@ ARCHITECTURES = {
     "llama": (hf.LlamaForCausalLM, DECODER),
     "qwen3": (hf.Qwen3ForCausalLM, DECODER | {"head_dim": 16}),
     "gemma2": (hf.Gemma2ForCausalLM, DECODER | {"head_dim": 8, "attn_implementation": "eager"}),
-    "gpt2": (hf.GPT2LMHeadModel, TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15}),
+    "gpt2": (
+        hf.GPT2LMHeadModel,
+        TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15},
+    ),
     "t5": (
         hf.T5ForConditionalGeneration,
-        TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 56, "num_layers": 2, "num_heads": 4,
-                  "decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"},
+        TOKENS
+        | {
+            "d_model": 32,
+            "d_kv": 8,
+            "d_ff": 56,
+            "num_layers": 2,
+            "num_heads": 4,
+            "decoder_start_token_id": 0,
+            "feed_forward_proj": "gated-gelu",
+        },
     ),
     "vit": (
         hf.ViTForImageClassification,
-        {"hidden_size": 32, "intermediate_size": 56, "num_hidden_layers": 2, "num_labels": 5,
-         "num_attention_heads": 4, "image_size": 16, "patch_size": 8, "initializer_range": 0.15},
+        {
+            "hidden_size": 32,
+            "intermediate_size": 56,
+            "num_hidden_layers": 2,
+            "num_labels": 5,
+            "num_attention_heads": 4,
+            "image_size": 16,
+            "patch_size": 8,
+            "initializer_range": 0.15,
+        },
     ),
-    "opt": (hf.OPTForCausalLM, TOKENS | {"hidden_size": 32, "ffn_dim": 56, "num_hidden_layers": 2, "num_attention_heads": 4}),
-    "falcon": (hf.FalconForCausalLM, TOKENS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}),
-    "xlnet": (hf.XLNetLMHeadModel, TOKENS | {"d_model": 32, "d_inner": 56, "n_layer": 1, "n_head": 4}),
-}  # fmt: skip
+    "opt": (
+        hf.OPTForCausalLM,
+        TOKENS
+        | {"hidden_size": 32, "ffn_dim": 56, "num_hidden_layers": 2, "num_attention_heads": 4},
+    ),
+    "falcon": (
+        hf.FalconForCausalLM,
+        TOKENS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},
+    ),
+    "xlnet": (
+        hf.XLNetLMHeadModel,
+        TOKENS | {"d_model": 32, "d_inner": 56, "n_layer": 1, "n_head": 4},
+    ),
+}
 
 
 def tiny_model(architecture, dtype=torch.float32, **overrides):
@@ -49,8 +79,8 @@ def tiny_model(architecture, dtype=torch.float32, **overrides):
     model = model_class(model_class.config_class(**options | overrides))
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
-            if name.endswith("bias"):  # they start at zero, which would hide a dropped one
-                tensor.normal_(std=0.1)
+            if tensor.dim() == 1 or name.endswith("bias"):  # zeros and ones hide a dropped term
+                tensor += 0.1 * torch.randn_like(tensor)
     return model.to(dtype).eval()
 
 
@@ -104,3 +134,11 @@ def expected_logits(make_model, folders, names, inputs):
 
 def assert_same_logits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def op_counts(call):
+    """How often the call runs each of our registered ops."""
+    with torch.profiler.profile() as profiler:
+        call()
+    names = (event.name.partition("ctx2lora::")[2] for event in profiler.events())
+    return Counter(filter(None, names))

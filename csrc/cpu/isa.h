@@ -28,6 +28,9 @@ struct Isa {
   // Fills `to` with zeros from `count` up to a multiple of kMaxLanes.
   void (*widen)(Pointer from, float* to, int64_t count);
   void (*narrow)(const float* from, Pointer to, int64_t count);
+  // These work in place, on rows with room up to a multiple of kMaxLanes.
+  void (*softmax)(float* row, int64_t count);  // all zeros if every value is -inf
+  void (*rms_norm)(float* row, const float* weight, int64_t count, float epsilon);
 };
 
 extern const Isa kPortable;

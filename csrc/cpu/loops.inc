@@ -3,6 +3,7 @@
 // clang-format off
 #include "vector.inc"
 #include "gemm.inc"
+#include "rowwise.inc"
 // clang-format on
 
 template <class T>
@@ -46,4 +47,6 @@ void narrow(const float* from, Pointer to, int64_t count) {
 }
 
 // constexpr, so that no code of this instruction set runs when the library loads.
-constexpr Isa make_isa(const char* name) { return {name, gemm_nk, gemm_kn, widen, narrow}; }
+constexpr Isa make_isa(const char* name) {
+  return {name, gemm_nk, gemm_kn, widen, narrow, softmax, rms_norm};
+}

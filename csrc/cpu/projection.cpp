@@ -6,6 +6,7 @@
 #include <string>
 
 #include "isa.h"
+#include "scratch.h"
 
 namespace ctx2lora::cpu {
 namespace {
@@ -15,26 +16,6 @@ constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2
 constexpr int64_t kColumnStep = 48;            // whole panels for every instruction set
 constexpr int64_t kRankStep = 96;              // lets threads share one high-rank adapter
 constexpr int64_t kTasksPerThread = 2;         // slack for a thread that is held up
-
-// One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
-constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
-
-// Grows and never shrinks: a decode step must not pay for page faults.
-class Scratch {
- public:
-  float* reserve(int64_t count) {
-    if (static_cast<int64_t>(lines_.size()) * kMaxLanes < count) {
-      lines_ = std::vector<Line>(ceil_div(count, kMaxLanes));
-    }
-    return reinterpret_cast<float*>(lines_.data());
-  }
-
- private:
-  struct alignas(64) Line {
-    float values[kMaxLanes];
-  };
-  std::vector<Line> lines_;
-};
 
 struct Span {
   int64_t first, count;

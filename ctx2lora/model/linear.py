@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
-from ctx2lora.model.sites import ForwardOverride, Site
-from ctx2lora_kernels.backends import KERNEL_DTYPES, choose_backend, needs_grad
+from ctx2lora.model.overrides import ForwardOverride, kernels_can_replace
+from ctx2lora.model.sites import Site
+from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.lora import add_deltas, project
 
 # Siblings with these names usually get the same input, so one call can serve them all. That is
@@ -39,8 +39,8 @@ class LinearForward:
         self.override = ForwardOverride(site.module)
         self.group = [self]
         self._current = current
-        self._is_conv1d = self.override.original_is(Conv1D.forward)
-        self.is_plain = self._is_conv1d or self.override.original_is(nn.Linear.forward)
+        self.is_conv1d = self.override.original_is(Conv1D.forward)
+        self.is_plain = self.is_conv1d or self.override.original_is(nn.Linear.forward)
         self.override.install(self.forward)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -69,14 +69,6 @@ class LinearForward:
         for member in self.group:
             member.group = [member]
 
-    def weight_for(self, x: Tensor) -> Tensor | None:
-        """The weight as [out, in], if the op computes what the layer's own forward would."""
-        weight = self.site.module.weight if self.is_plain else None
-        # A subclass of Parameter or Tensor is quantised or sharded, and has its own product.
-        if type(weight) is not nn.Parameter or weight.dtype != x.dtype or weight.device != x.device:
-            return None
-        return weight.T if self._is_conv1d else weight
-
     def _add_deltas(self, out: Any, x: Tensor, batch: Batch) -> Any:
         if (lora := batch.lora_for([self.site], x)) is None:
             return out
@@ -96,13 +88,19 @@ class LinearForward:
 
 def _fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[Tensor] | None:
     """The layers' outputs from one call of the op, or None where their own forward has to run."""
-    weights = [weight for layer in layers if (weight := layer.weight_for(x)) is not None]
-    if len(weights) < len(layers) or x.dtype not in KERNEL_DTYPES or not (x.is_cpu or x.is_cuda):
-        return None
-    biases: list[Any] = [layer.site.module.bias for layer in layers]
-    if torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda") or needs_grad(
-        [x, *weights, *biases]
-    ):
+    weights: list[Tensor] = []
+    biases: list[Tensor | None] = []
+    for layer in layers:
+        parameters = layer.site.module._parameters  # nn.Module's attribute lookup is slow
+        weight = parameters.get("weight")
+        # A subclass of Parameter or Tensor is quantised or sharded, and has its own product.
+        if not layer.is_plain or type(weight) is not nn.Parameter or "bias" not in parameters:
+            return None
+        if weight.dtype != x.dtype or weight.device != x.device:
+            return None
+        weights.append(weight.T if layer.is_conv1d else weight)
+        biases.append(parameters["bias"])
+    if not kernels_can_replace(x, *weights, *biases):
         return None
     lora = None if batch is None else batch.lora_for([layer.site for layer in layers], x)
     return project(x, weights, biases, lora, choose_backend(x))

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from torch import nn
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.attention import fuse_attention, unfuse_attention
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.linear import SHARED_INPUT_NAMES, LinearForward, weight_shape
+from ctx2lora.model.norm import fuse_rms_norm
 from ctx2lora.model.sites import Site
 
 _ATTRIBUTE = "_ctx2lora_patch"
 
 
 def patch(model: nn.Module) -> None:
-    """Run the model's linear layers on our kernels, in place. Doing it twice changes nothing.
+    """Run the model on our kernels, in place. Doing it twice changes nothing.
 
     Parameters, classes and `state_dict` stay as they are. A call that needs gradients, or runs
     under autocast, takes the layers' own forward.
@@ -49,6 +51,9 @@ class Patch:
             if all(layer.is_plain for layer in group):
                 for layer in group:
                     layer.group = group
+        self._overrides = [layer.override for layer in self._linears.values()]
+        self._overrides += filter(None, map(fuse_rms_norm, modules.values()))
+        self._attention_layers = fuse_attention(modules.values())
         self._links = [
             (modules[parent]._modules, name, path, module)
             for path, module in modules.items()
@@ -74,8 +79,9 @@ class Patch:
 
     def remove(self) -> None:
         self._is_removed = True
-        for layer in self._linears.values():
-            layer.override.remove()
+        for override in self._overrides:
+            override.remove()
+        unfuse_attention(self._attention_layers)
 
     def _add_linear(self, path: str, module: nn.Module) -> LinearForward:
         site = Site(len(self.sites), path, module, weight_shape(module) or ())

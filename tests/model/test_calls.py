@@ -12,21 +12,15 @@ from tiny_models import (
     assert_same_logits,
     expected_logits,
     forward_inputs,
+    op_counts,
     save_adapter,
     tiny_model,
 )
-from torch.profiler import profile
 
 import ctx2lora
 from ctx2lora import Ctx2LoraError, MultiLoraModel
 
 INPUTS = forward_inputs("llama", 2)
-
-
-def op_counts(call):
-    with profile() as profiler:
-        call()
-    return {e.key: e.count for e in profiler.key_averages() if e.key.startswith("ctx2lora::")}
 
 
 def test_two_threads_in_step_keep_their_own_adapters(served):
@@ -98,8 +92,11 @@ def test_names_must_match_the_rows(served, names):
 def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served):
     model = served("llama").model
     adapted = op_counts(lambda: model(**INPUTS, adapter_names=["plain", None]))
-    assert adapted == {"ctx2lora::lora_linear": 2 * 4, "ctx2lora::linear": 1}
-    assert op_counts(lambda: model(**INPUTS, adapter_names=[None, None])) == {"ctx2lora::linear": 9}
+    assert adapted == {"lora_linear": 2 * 4, "linear": 1, "rms_norm": 5}
+    assert op_counts(lambda: model(**INPUTS, adapter_names=[None, None])) == {
+        "linear": 9,
+        "rms_norm": 5,
+    }
 
 
 def test_a_hook_that_changes_one_siblings_input_is_honoured(served):
@@ -136,7 +133,7 @@ def test_patch_changes_no_result_and_unpatch_undoes_it():
         ctx2lora.patch(model)
         ctx2lora.patch(model)
         for patched in (model, copy.deepcopy(model)):
-            assert op_counts(lambda m=patched: m(**INPUTS)) == {"ctx2lora::linear": 9}
+            assert op_counts(lambda m=patched: m(**INPUTS)) == {"linear": 9}
             assert_same_logits(patched(**INPUTS).logits, expected)
         assert list(model.state_dict()) == keys
         ctx2lora.unpatch(model)

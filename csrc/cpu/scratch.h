@@ -1,0 +1,31 @@
+// Working memory for one thread.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "isa.h"
+
+namespace ctx2lora::cpu {
+
+// One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
+constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
+
+// Grows and never shrinks: a decode step must not pay for page faults.
+class Scratch {
+ public:
+  float* reserve(int64_t count) {
+    if (static_cast<int64_t>(lines_.size()) * kMaxLanes < count) {
+      lines_ = std::vector<Line>(ceil_div(count, kMaxLanes));
+    }
+    return reinterpret_cast<float*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    float values[kMaxLanes];
+  };
+  std::vector<Line> lines_;
+};
+
+}  // namespace ctx2lora::cpu

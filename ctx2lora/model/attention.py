@@ -1,0 +1,86 @@
+"""Decode attention on the CPU, for layers that use transformers' "sdpa".
+
+We wrap that entry of its attention table, and act only for the layers of patched models. An entry
+under a new name would not do: model code compares the name with "sdpa".
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ctx2lora.model.overrides import kernels_can_replace
+from ctx2lora_kernels.attention import decode_attention
+from ctx2lora_kernels.backends import choose_backend
+
+_MARK = "_ctx2lora_attention"
+_stock: Callable[..., Any] = sdpa_attention_forward
+
+# With any other option set, the stock function runs.
+_HARMLESS_OPTIONS = frozenset(
+    [
+        "cache_position",
+        "is_causal",
+        "num_items_in_batch",
+        "output_hidden_states",
+        "output_router_logits",
+        "position_ids",
+        "return_dict",
+        "scaling",
+        "sliding_window",
+        "use_cache",
+    ]
+)
+
+
+def fuse_attention(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is _stock:  # and not someone else's replacement
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = _attention
+    layers = [module for module in modules if hasattr(module, "is_causal")]
+    for layer in layers:
+        setattr(layer, _MARK, True)
+    return layers
+
+
+def unfuse_attention(layers: Iterable[nn.Module]) -> None:
+    for layer in layers:
+        vars(layer).pop(_MARK, None)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    if (
+        hasattr(module, _MARK)
+        and query.is_cpu
+        and not args
+        and all(name in _HARMLESS_OPTIONS or _is_off(option) for name, option in options.items())
+        and _is_decode_step(query, key, value, attention_mask)
+        and kernels_can_replace(query, key, value)
+        and choose_backend(query) == "cpp"
+    ):
+        scale = options.get("scaling")
+        scale = query.shape[3] ** -0.5 if scale is None else scale
+        return decode_attention(query, key, value, attention_mask, scale), None
+    return _stock(module, query, key, value, attention_mask, *args, **options)
+
+
+def _is_off(option: Any) -> bool:
+    return option is None or (isinstance(option, (int, float)) and not option)
+
+
+def _is_decode_step(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    if query.dim() != 4 or query.shape[2] != 1 or key.shape[:3] != value.shape[:3]:
+        return False
+    if key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
+        return False
+    return mask is None or (mask.dtype == torch.bool and mask.shape[1:] == (1, 1, key.shape[2]))

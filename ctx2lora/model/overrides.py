@@ -1,0 +1,61 @@
+"""Replacing one module's forward, and finding out whether we may."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ctx2lora_kernels.backends import KERNEL_DTYPES, needs_grad
+
+
+class ForwardOverride:
+    """Replaces the forward of one module, leaving its class, parameters and hooks as they are."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        # accelerate's hook moves inputs and weights, then calls `_old_forward`.
+        self._attribute = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+        self._was_own = self._attribute in vars(module)
+        self.original: Callable[..., Any] = getattr(module, self._attribute)
+
+    def original_is(self, function: Callable[..., Any]) -> bool:
+        return getattr(self.original, "__func__", None) is function
+
+    def install(self, forward: Callable[..., Any]) -> None:
+        self._installed = forward
+        setattr(self._module, self._attribute, forward)
+
+    def remove(self) -> None:
+        # A hook may have come or gone since, and moved our forward to the other attribute.
+        for attribute in ("forward", "_old_forward"):
+            if vars(self._module).get(attribute) == self._installed:
+                if self._was_own or attribute != "forward":
+                    setattr(self._module, attribute, self.original)
+                else:
+                    delattr(self._module, attribute)
+
+
+def kernels_can_replace(x: Tensor, *operands: Any) -> bool:
+    """Whether an inference kernel gives what PyTorch would, here and now."""
+    return (
+        x.dtype in KERNEL_DTYPES
+        and (x.is_cpu or x.is_cuda)
+        and not torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+        and not needs_grad((x, *operands))
+    )
+
+
+def with_random_tensors(module: nn.Module) -> Any:
+    """A twin to run the class's forward on: no hooks fire, and no trained value hides a term."""
+    generator = torch.Generator().manual_seed(0)
+    twin = copy.copy(module)
+    for kind in ("_parameters", "_buffers"):
+        vars(twin)[kind] = {
+            name: None
+            if tensor is None
+            else torch.randn(tensor.shape, generator=generator, device="cpu", dtype=torch.float32)
+            for name, tensor in vars(module)[kind].items()
+        }
+    return twin

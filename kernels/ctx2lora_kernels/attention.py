@@ -1,0 +1,31 @@
+"""Attention for one new token a row on the CPU, where PyTorch's is slow in half precision."""
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.native import ops
+
+decode_attention = ops.decode_attention.default
+
+
+def reference(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """Takes [rows, heads, tokens, features] and gives [rows, 1, heads, features].
+
+    The mask is true where a key is visible. A row that sees no key gives zeros.
+    """
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    group = query.shape[1] // key.shape[1]
+    key, value = (each.to(dtype).repeat_interleave(group, dim=1) for each in (key, value))
+    scores = query.to(dtype) @ key.mT * scale
+    if mask is None:
+        weights = scores.softmax(-1)
+    else:
+        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1).masked_fill(~mask, 0)
+    return (weights @ value).transpose(1, 2).to(query.dtype)
+
+
+@torch.library.register_fake("ctx2lora::decode_attention")
+def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    return query.new_empty(query.shape[0], 1, query.shape[1], value.shape[3])
