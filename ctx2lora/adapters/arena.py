@@ -19,6 +19,16 @@ class Arena:
         self._end = 0  # nothing is allocated from here on
         self._holes: list[tuple[int, int]] = []  # (start, stop) below the end, in order
 
+    @property
+    def factors(self) -> torch.Tensor:
+        return self._factors
+
+    @factors.setter
+    def factors(self, tensor: torch.Tensor) -> None:
+        # Otherwise a CUDA graph would copy the whole pool into a buffer of its own at each replay.
+        torch._dynamo.mark_static_address(tensor, guard=True)
+        self._factors = tensor
+
     def allocate(self, size: int) -> range:
         for index, (start, stop) in enumerate(self._holes):
             if stop - start >= size:

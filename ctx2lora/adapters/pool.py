@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.pool import Entry, LoraWeights, packed_size, write_entries
+from ctx2lora_kernels.pool import LoraWeights, empty_table, packed_size, write_entries
 
 
 @dataclass(eq=False)
 class _Resident:
     entries: Tensor  # [sites, fields]
-    extents: dict[torch.device, range] = field(default_factory=dict)
+    extents: dict[int, range] = field(default_factory=dict)
     holders: int = 1  # its name, and each call that uses it
 
 
@@ -25,19 +25,23 @@ class Pinned:
     """Adapters that stay where they are until the call ends."""
 
     table: Tensor  # [adapters, sites, fields], on the CPU
-    factors: dict[torch.device, Tensor]  # by the sites' home
+    factors: list[Tensor]  # one for each device
+    homes: list[int]  # for each site, which of those holds its factors
+    max_rank: int  # of all that the pool has held
 
 
 class AdapterPool:
-    """`homes[site]` is the device that the site's layer runs on when the pool is made."""
+    """`devices[site]` is where the site's layer runs."""
 
     def __init__(
-        self, homes: Sequence[torch.device], dtype: torch.dtype, budget_bytes: int | None
+        self, devices: Sequence[torch.device], dtype: torch.dtype, budget_bytes: int | None
     ) -> None:
-        self.homes = list(homes)
         self.dtype = dtype
+        distinct = list(dict.fromkeys(devices))
+        self._homes = [distinct.index(device) for device in devices]
         with torch.inference_mode(False):  # or only code in that mode could write to it
-            self._arenas = {home: Arena(dtype, home, budget_bytes) for home in set(homes)}
+            self._arenas = [Arena(dtype, device, budget_bytes) for device in distinct]
+        self._max_rank = 0
         self._residents: dict[str, _Resident] = {}
         self._lock = threading.Lock()
 
@@ -49,10 +53,10 @@ class AdapterPool:
     def put(self, name: str, sites: Sequence[LoraWeights | None]) -> None:
         """Add an adapter, or replace one once the new one is in place."""
         with self._lock, torch.inference_mode(False):
-            resident = _Resident(torch.tensor([Entry()], device="cpu").repeat(len(sites), 1))
+            resident = _Resident(empty_table(1, len(sites))[0])
             try:
-                for home, arena in self._arenas.items():
-                    here = [site for site, w in enumerate(sites) if w and self.homes[site] == home]
+                for home, arena in enumerate(self._arenas):
+                    here = [site for site, w in enumerate(sites) if w and self._homes[site] == home]
                     weights = [sites[site] for site in here]
                     if weights:
                         extent = resident.extents[home] = arena.allocate(packed_size(weights))
@@ -63,6 +67,7 @@ class AdapterPool:
             if name in self._residents:
                 self._release(self._residents[name])
             self._residents[name] = resident
+            self._max_rank = max([self._max_rank, *(w.rank for w in sites if w)])
 
     def delete(self, name: str) -> None:
         with self._lock:
@@ -73,8 +78,10 @@ class AdapterPool:
     def pin(self, names: Sequence[str]) -> Iterator[Pinned]:
         with self._lock:
             residents = [self._find(name) for name in names]
-            table = torch.stack([resident.entries for resident in residents])
-            pinned = Pinned(table, {home: arena.factors for home, arena in self._arenas.items()})
+            entries = [resident.entries[None] for resident in residents]
+            table = torch.cat([empty_table(0, len(self._homes)), *entries])
+            factors = [arena.factors for arena in self._arenas]
+            pinned = Pinned(table, factors, self._homes, self._max_rank)
             for resident in residents:
                 resident.holders += 1
         try:
@@ -87,7 +94,7 @@ class AdapterPool:
     def move(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Follow a model to where `convert` sends its tensors. The dtype stays."""
         with self._lock, torch.inference_mode(False):
-            for arena in self._arenas.values():
+            for arena in self._arenas:
                 arena.factors = arena.factors.to(convert(arena.factors[:0]).device)
 
     def _find(self, name: str) -> _Resident:

@@ -1,6 +1,7 @@
 """The adapters of the call in progress, as the layers see them."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,58 +12,73 @@ from torch import Tensor
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.sites import Site
+from ctx2lora_kernels.pool import empty_table
 from ctx2lora_kernels.rows import LoraArgs, group_rows
 
 
-class Batch:
-    """A call with no adapter."""
+class Batch(ABC):
+    """One call of the model."""
 
     def __init__(self) -> None:
         # Outputs that a sibling projection computed ahead, with their input, by site.
         self.ahead: dict[int, tuple[Tensor, Tensor]] = {}
 
+    @abstractmethod
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
         """The op's arguments for consecutive sites on `x`, or None if no adapter touches them."""
-        return None
 
 
 class AdaptedBatch(Batch):
-    """`ids[row]` indexes the pinned adapters, or is -1. `generate` repeats each row `copies` times."""
+    """`ids[row]` indexes the pinned adapters, or is -1. `generate` makes `copies` of each row.
 
-    def __init__(
-        self, pinned: Pinned, homes: Sequence[torch.device], ids: list[int], copies: int
-    ) -> None:
+    Eager layers look at what the batch holds, and skip what they can. Compiled layers must not, or
+    every new mix of adapters would recompile them: they get tables whose shapes depend on the
+    number of rows alone.
+    """
+
+    def __init__(self, pinned: Pinned, ids: list[int], copies: int, may_compile: bool) -> None:
         super().__init__()
         self._is_mixed = len(set(ids)) > 1
         self._row_counts = (len(ids), len(ids) * copies)
         self._tokens = -1  # in the last input that had its rows on the first axis
-        self._ranks: list[int] = pinned.table[:, :, 0].amax(dim=0).tolist()
-        # With one adapter for all, the batch is a single row, whatever the model does to its axes.
-        row_ids = torch.tensor(ids if self._is_mixed else ids[:1], device="cpu")
-        by_home = {}
-        for home, factors in pinned.factors.items():
-            rows = group_rows(row_ids, len(pinned.table), factors.device)
-            by_home[home] = (factors, pinned.table.to(factors.device), rows)
-        self._tables = [by_home[home] for home in homes]
+        self._pinned = pinned
+        self._ranks = [0] * len(pinned.homes)
+        if len(pinned.table):
+            self._ranks = pinned.table[:, :, 0].amax(dim=0).tolist()
+            # With one adapter for all, the batch is one row, whatever the model does to its axes.
+            self._tables = _tables(pinned, pinned.table, ids if self._is_mixed else ids[:1])
+        self._fixed_tables = None
+        if may_compile:
+            spare_slots = empty_table(len(ids) - len(pinned.table), len(pinned.homes))
+            self._fixed_tables = _tables(pinned, torch.cat([pinned.table, spare_slots]), ids)
 
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
         first = sites[0].index
-        rank = max(self._ranks[first : first + len(sites)])
-        has_rows = not self._is_mixed or self._follow_rows(sites[0], x)
-        if rank == 0:
-            return None
-        if not has_rows:
-            raise Ctx2LoraError(
-                f"{sites[0].path} got an input of shape {list(x.shape)}, which does not hold the "
-                f"batch's {self._row_counts[0]} rows in order; call it with one adapter at a time"
-            )
-        factors, table, rows = self._tables[first]
+        if torch.compiler.is_compiling() and self._fixed_tables and self._follow_rows(sites[0], x):
+            tables, rank = self._fixed_tables, self._rank_when_compiled()
+        else:
+            has_rows = not self._is_mixed or self._follow_rows(sites[0], x)
+            rank = max(self._ranks[first : first + len(sites)])
+            if rank == 0:
+                return None
+            if not has_rows:
+                raise Ctx2LoraError(
+                    f"{sites[0].path} got an input of shape {list(x.shape)}, which does not hold "
+                    f"the batch's {self._row_counts[0]} rows in order; use one adapter a call"
+                )
+            tables = self._tables
+        factors, table, ids, order, starts = tables[self._pinned.homes[first]]
         if factors.device != x.device:
             raise Ctx2LoraError(
                 f"{sites[0].path} runs on {x.device}, but its adapters are on {factors.device}; "
                 "move the MultiLoraModel, not the model inside it"
             )
-        return LoraArgs(factors, table, first, rows._ids, rows._order, rows._starts, rank)
+        return LoraArgs(factors, table, first, ids, order, starts, rank)
+
+    @torch.compiler.assume_constant_result
+    def _rank_when_compiled(self) -> int:
+        """Only a hint, so it is read once and not guarded."""
+        return self._pinned.max_rank
 
     def _follow_rows(self, site: Site, x: Tensor) -> bool:
         """Whether `x` splits evenly into the batch's rows. Being divisible is not evidence enough."""
@@ -73,6 +89,16 @@ class AdaptedBatch(Batch):
         if x.dim() > 2:
             self._tokens = x.shape[:-1].numel()
         return x.dim() > 1
+
+
+def _tables(pinned: Pinned, table: Tensor, ids: list[int]) -> list[tuple[Tensor, ...]]:
+    """The op's tensors on each of the pool's devices."""
+    tables: list[tuple[Tensor, ...]] = []
+    for factors in pinned.factors:
+        rows = group_rows(torch.tensor(ids, device="cpu"), len(table), factors.device)
+        moved = table.to(factors.device, non_blocking=True)
+        tables.append((factors, moved, rows._ids, rows._order, rows._starts))
+    return tables
 
 
 class AxisProbe(Batch):

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import CompileConfig
 
 from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.model.batch import AdaptedBatch, AxisProbe, Batch
+from ctx2lora.model.batch import AdaptedBatch, AxisProbe
 from ctx2lora.model.binding import bind
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.patching import patch_of
@@ -48,9 +49,11 @@ class MultiLoraModel(nn.Module):
         self._patch = patch_of(model)
         self.model: Any = model
         self.training = model.training
-        homes = [site.device for site in self._patch.sites]
-        self._pool = AdapterPool(homes, adapter_dtype or self.dtype, pool_bytes)
+        devices = [site.device for site in self._patch.sites]
+        self._pool = AdapterPool(devices, adapter_dtype or self.dtype, pool_bytes)
         self._has_probed_axes = False
+        self._compiled: Callable[..., Any] | None = None
+        self._compile_config: Any = None
 
     @classmethod
     def from_pretrained(
@@ -98,10 +101,21 @@ class MultiLoraModel(nn.Module):
         """Forget an adapter. Calls that are using it finish with it."""
         self._pool.delete(adapter_name)
 
+    def compile(self, *, fullgraph: bool = True, mode: str | None = None, **options: Any) -> None:  # type: ignore[override]
+        """Compile the inner forward, and `generate`'s decode step with a static cache.
+
+        The arguments are `torch.compile`'s; mode="reduce-overhead" replays CUDA graphs. Which rows
+        use which adapters never causes a recompilation. A pool that has to grow does.
+        """
+        self._compile_config = CompileConfig(fullgraph=fullgraph, mode=mode, **options)
+        self._compile_config._compile_all_devices = True
+        self._compiled = torch.compile(self.model.__call__, **self._compile_config.to_dict())
+
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's forward, with one adapter name a row; None or "__base__" is the bare model."""
-        with self._using(adapter_names, self._main_input(args, kwargs)):
-            return self.model(*args, **kwargs)
+        main_input = self._main_input(args, kwargs)
+        with self._using(adapter_names, main_input, may_compile=self._compiled is not None):
+            return (self._compiled or self.model)(*args, **kwargs)
 
     def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's `generate`, with one adapter name a prompt, however many beams it gets."""
@@ -115,7 +129,12 @@ class MultiLoraModel(nn.Module):
             or 1
             for name in ("num_beams", "num_return_sequences")
         )
-        with self._using(adapter_names, self._main_input(args, kwargs), copies):
+        if self._compile_config is not None:
+            kwargs.setdefault("compile_config", self._compile_config)
+            if not {"cache", "past_key_values"} & kwargs.keys():
+                kwargs.setdefault("cache_implementation", "static")
+        # Given a static cache, transformers may compile the decode step of its own accord.
+        with self._using(adapter_names, self._main_input(args, kwargs), copies, may_compile=True):
             return self.model.generate(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -125,20 +144,20 @@ class MultiLoraModel(nn.Module):
 
     @contextmanager
     def _using(
-        self, names: AdapterNames, main_input: Tensor | None, copies: int = 1
+        self, names: AdapterNames, main_input: Tensor | None, copies: int = 1, *, may_compile: bool
     ) -> Iterator[None]:
         self._check_patch()
         rows = _checked_names(names, main_input)
         slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
-        with torch.no_grad(), ExitStack() as stack:
-            batch = Batch()
-            if slots:
-                if len(set(rows)) > 1:
-                    self._probe_axes_if_square(main_input, copies)
-                pinned = stack.enter_context(self._pool.pin(list(slots)))
-                ids = [-1 if name is None else slots[name] for name in rows]
-                batch = AdaptedBatch(pinned, self._pool.homes, ids, copies)
-            with self._patch.running(batch):
+        if slots and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise Ctx2LoraError(
+                'a call\'s tables do not outlive it; for CUDA graphs, use compile(mode="reduce-overhead")'
+            )
+        with torch.no_grad(), self._pool.pin(list(slots)) as pinned:
+            if len(set(rows)) > 1:
+                self._probe_axes_if_square(main_input, copies)
+            ids = [-1 if name is None else slots[name] for name in rows]
+            with self._patch.running(AdaptedBatch(pinned, ids, copies, may_compile)):
                 yield
 
     def _check_patch(self) -> None:
@@ -169,7 +188,7 @@ class MultiLoraModel(nn.Module):
 
 def _checked_names(names: AdapterNames, main_input: Tensor | None) -> list[str | None]:
     if names is None:
-        return []
+        return [None] * (1 if main_input is None else len(main_input))
     # An iterator would be used up by the check, and a set has no order.
     is_list = isinstance(names, Sequence) and not isinstance(names, str)
     if not is_list or not all(name is None or (isinstance(name, str) and name) for name in names):

@@ -105,6 +105,10 @@ class LoraPool:
         return self._table.shape[0]
 
 
+def empty_table(slots: int, sites: int) -> Tensor:
+    return torch.tensor(Entry(), device="cpu").repeat(slots, sites, 1)
+
+
 def packed_size(sites: Sequence[LoraWeights | None]) -> int:
     """How many pool elements `write_entries` fills."""
     parts = (part for w in sites if w is not None for part in (w.a, w.b, w.gain, w.bias))

@@ -44,7 +44,8 @@ def group_rows(ids: Tensor, num_slots: int, device: torch.device) -> RowTable:
     keys, order = torch.where(valid, ids, num_slots).sort(stable=True)
     starts = torch.searchsorted(keys, torch.arange(num_slots + 1, device=ids.device))
     parts = (torch.where(valid, ids, -1), order, starts)
-    return RowTable(*(part.to(device, torch.int32) for part in parts))
+    # A copy to the GPU need not wait. One from it must, or the CPU would read it too early.
+    return RowTable(*(part.to(device, torch.int32, non_blocking=ids.is_cpu) for part in parts))
 
 
 class LoraArgs(NamedTuple):

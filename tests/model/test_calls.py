@@ -117,9 +117,7 @@ def test_a_model_that_puts_time_first_refuses_mixed_batches(tmp_path, length):
     folders = {"a": save_adapter(tiny_model("xlnet"), tmp_path, target_modules=["layer_1"])}
     model, inputs = MultiLoraModel(tiny_model("xlnet")), forward_inputs("xlnet", 2, length)
     model.load_adapter(tmp_path, "a")
-    with pytest.raises(
-        Ctx2LoraError, match=r"layer_1 got an input of shape.*one adapter at a time"
-    ):
+    with pytest.raises(Ctx2LoraError, match=r"layer_1 got an input of shape.*one adapter a call"):
         model(**inputs, adapter_names=["a", None])
     expected = expected_logits(lambda: tiny_model("xlnet"), folders, ["a", "a"], inputs)
     assert_same_logits(model(**inputs, adapter_names=["a", "a"]).logits, expected)

@@ -1,0 +1,43 @@
+import pytest
+import torch
+from tiny_models import assert_same_logits, forward_inputs, tiny_inputs
+from torch._dynamo.testing import CompileCounterWithBackend
+
+BATCHES = [["plain", None, "subset"], ["subset"] * 3, [None] * 3, ["later", "patterns", "rslora"]]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(served, architecture):
+    s, counter = served(architecture, pool_bytes=1 << 22), CompileCounterWithBackend("aot_eager")
+    s.model.compile(backend=lambda graph, inputs: counter(graph, inputs))
+    return s, counter
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_one_graph_serves_every_mix_of_adapters(served, architecture):
+    (s, counter), inputs = compiled(served, architecture), forward_inputs(architecture, 3)
+    for names in BATCHES:
+        if "later" in names:
+            s.model.load_adapter(s.folders["plain"], "later")
+        logits = s.model(**inputs, adapter_names=names, use_cache=False).logits
+        assert_same_logits(
+            logits, s.expected([n and n.replace("later", "plain") for n in names], inputs)
+        )
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("architecture", ["llama"])
+def test_one_graph_serves_every_decode_step(served, architecture):
+    (s, counter), eager = compiled(served, architecture), served(architecture).model
+    inputs = tiny_inputs(architecture, 3) | {"min_new_tokens": 5, "max_new_tokens": 5}
+    for names in BATCHES:
+        if "later" in names:
+            for model in (s.model, eager):
+                model.load_adapter(s.folders["plain"], "later")
+        expected = eager.generate(**inputs, adapter_names=names)
+        assert torch.equal(s.model.generate(**inputs, adapter_names=names), expected)
+    assert counter.frame_count == 1
