@@ -37,10 +37,16 @@ def generate_steps(
     )
 
 
-def first_logits(model: Any, inputs: Mapping[str, Any]) -> Tensor:
+def second_logits(model: Any, inputs: Mapping[str, Any]) -> Tensor:
+    """Of the first decode step, which rests on the prefill too. All models get the same token."""
     seen: list[Tensor] = []
-    generate_steps(model, inputs, 1, seen.append)
-    return seen[0]
+
+    def keep_and_steer(logits: Tensor) -> None:
+        seen.append(logits.clone())
+        logits[:, len(logits[0]) // 2] = torch.inf
+
+    generate_steps(model, inputs, 2, keep_and_steer)
+    return seen[1]
 
 
 def generating(model: Any, inputs: Mapping[str, Any], decode_steps: int) -> Sampler:

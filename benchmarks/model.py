@@ -11,7 +11,7 @@ import torch
 from ctx2lora.adapters.adapter import KEY_PREFIX, A, Adapter, B
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.bench.cases import relative_error
-from ctx2lora.bench.generation import first_logits, generating, peft_variants
+from ctx2lora.bench.generation import generating, peft_variants, second_logits
 from ctx2lora.bench.machine import measure_machine
 from ctx2lora.bench.memory import resident_bytes
 from ctx2lora.bench.report import Report, Result, Target, dtype_name, require_accuracy
@@ -51,10 +51,15 @@ def run(
     *,
     device: torch.device,
     rounds: int,
+    compiled: bool = False,
     progress: Callable[[list[int]], Iterable[int]] = iter,
 ) -> Report:
     with tempfile.TemporaryDirectory() as scratch:
         bench = _Bench(workload, device, Path(scratch))
+        if compiled:
+            bench.ours.compile(
+                mode="reduce-overhead" if device.type == "cuda" else None, dynamic=False
+            )
         results = [r for rows in progress(list(batch_sizes)) for r in bench.measure(rows, rounds)]
         targets = [
             Target(f"{result.workload}: speed over {peer}", result.timings[peer].times_ours, goal)
@@ -75,7 +80,7 @@ def run(
             )
     title = (
         f"{workload.model}, {dtype_name(workload.dtype)}, {workload.adapters} adapters of rank "
-        f"{workload.rank}, prompts of {workload.prompt_tokens} tokens"
+        f"{workload.rank}, prompts of {workload.prompt_tokens} tokens{'; ours compiled' if compiled else ''}"
     )
     return Report(title, bench.machine, results, targets)
 
@@ -135,13 +140,13 @@ class _Bench:
     def measure(self, rows: int, rounds: int) -> list[Result]:
         inputs, dtype = self.inputs(rows), dtype_name(self.workload.dtype)
         bare_inputs = {key: value for key, value in inputs.items() if key != "adapter_names"}
-        expected = first_logits(self.peft["float32"], inputs)
+        expected = second_logits(self.peft["float32"], inputs)
         errors = {
-            f"{OURS} {dtype}": relative_error(first_logits(self.ours, inputs), expected),
-            f"{PEFT} {dtype}": relative_error(first_logits(self.peft[dtype], inputs), expected),
+            f"{OURS} {dtype}": relative_error(second_logits(self.ours, inputs), expected),
+            f"{PEFT} {dtype}": relative_error(second_logits(self.peft[dtype], inputs), expected),
         }
         require_accuracy(f"batch {rows}", errors, 1e-3 + 3 * errors[f"{PEFT} {dtype}"])
-        errors[BARE] = relative_error(first_logits(self.bare["float32"], bare_inputs), expected)
+        errors[BARE] = relative_error(second_logits(self.bare["float32"], bare_inputs), expected)
         peers = {
             OURS: {dtype: generating(self.ours, inputs, DECODE_STEPS)},
             PEFT: {v: generating(model, inputs, DECODE_STEPS) for v, model in self.peft.items()},

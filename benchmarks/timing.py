@@ -16,7 +16,8 @@ Sampler = Callable[[], Mapping[str, float]]
 Peers = Mapping[str, Mapping[str, Sampler]]
 
 SAMPLE_SECONDS = 0.02
-HOPELESS = 1.5  # a variant this much slower than its peer's best is not sampled further
+# A variant that is this much slower than its peer's best, cold and then warm, is dropped.
+SCREENING_MARGINS = (3.0, 1.5)
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,11 @@ def compare(peers: Peers, rounds: int) -> dict[str, dict[str, Timing]]:
 
 def _contenders(variants: Mapping[str, Sampler]) -> list[str]:
     """Warms every variant up, and keeps those that may be the fastest in some phase."""
-    trials = {name: (sample(), sample())[1] for name, sample in variants.items()}
-    return [
-        name
-        for name, trial in trials.items()
-        if any(trial[phase] <= HOPELESS * min(t[phase] for t in trials.values()) for phase in trial)
-    ]
+    names = list(variants)
+    for margin in SCREENING_MARGINS:
+        trials = {name: variants[name]() for name in names}
+        best = {phase: min(trial[phase] for trial in trials.values()) for phase in trials[names[0]]}
+        names = [
+            n for n in names if any(trials[n][phase] <= margin * best[phase] for phase in best)
+        ]
+    return names

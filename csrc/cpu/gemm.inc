@@ -4,7 +4,6 @@
 // With many it is bound by arithmetic, so a panel of the weight is first widened into the L1 cache,
 // where the inner loop needs nothing but loads and FMAs.
 
-constexpr int kCacheLine = 64;
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;  // the sums fill 3/4 of the vector registers
 constexpr int kTileVectors = 3;
 constexpr int kPanelWidth = kTileVectors * kLanes;
@@ -17,13 +16,6 @@ CTX2LORA_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
 }
 
 template <class T>
-CTX2LORA_INLINE void prefetch_row(const T* row, int64_t count) {
-  const int64_t bytes = count * sizeof(T);
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch(row, offset);
-  prefetch(row, bytes - 1);
-}
-
-template <class T>
 struct Tile {
   const float* x;
   int64_t x_stride;
@@ -32,11 +24,14 @@ struct Tile {
   float* c;
   int64_t c_stride;
   int64_t depth;
-  int64_t bytes_ahead = 0;  // how far ahead of its loads a streaming tile prefetches
+  int64_t bytes_ahead = 0;           // how far ahead of its loads a streaming tile prefetches
+  Prefetcher* next_panel = nullptr;  // what a panel's tile fetches, in this order
+  Prefetcher* afterwards = nullptr;
 
   CTX2LORA_INLINE Tile below(int64_t rows) const {
-    return {x + rows * x_stride, x_stride, w,     w_stride,
-            c + rows * c_stride, c_stride, depth, bytes_ahead};
+    Tile moved = *this;
+    moved.x += rows * x_stride, moved.c += rows * c_stride;
+    return moved;
   }
 };
 
@@ -104,26 +99,40 @@ void stream_nk(const Gemm& g, const T* w) {
 
 // ---- Outer products: the weight is [k, n] and vectors run along n.
 
+template <int kRows, int kVectors, bool kWhole, bool kStreaming, class T>
+CTX2LORA_INLINE void outer_step(const Tile<T>& t, int64_t k, [[maybe_unused]] int64_t columns,
+                                Vec (&sums)[kRows][kVectors]) {
+  Vec w[kVectors];
+  CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
+    const T* from = t.w + k * (kStreaming ? t.w_stride : kPanelWidth) + j * kLanes;
+    if (kStreaming && j * kLanes * sizeof(T) % kCacheLine == 0) prefetch(from, t.bytes_ahead);
+    w[j] = kWhole ? load(from) : load_first(from, columns);
+  }
+  CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+    const Vec x = splat(t.x[i * t.x_stride + k]);
+    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += x * w[j];
+  }
+}
+
 // With kWhole false there is one vector, of `columns` < kLanes elements.
 template <int kRows, int kVectors, bool kWhole, bool kStreaming, class T>
-CTX2LORA_INLINE void outer_tile(const Tile<T>& t, [[maybe_unused]] int64_t columns) {
+CTX2LORA_INLINE void outer_tile(const Tile<T>& t, int64_t columns) {
   Vec sums[kRows][kVectors];
   CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
     CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
       sums[i][j] = load(t.c + i * t.c_stride + j * kLanes);
     }
   }
-  _Pragma("GCC unroll 4") for (int64_t k = 0; k < t.depth; ++k) {
-    Vec w[kVectors];
-    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
-      const T* from = t.w + k * t.w_stride + j * kLanes;
-      if (kStreaming && j * kLanes * sizeof(T) % kCacheLine == 0) prefetch(from, t.bytes_ahead);
-      w[j] = kWhole ? load(from) : load_first(from, columns);
+  bool fetching = !kStreaming;
+  const int64_t unrolled = t.depth / 4 * 4;
+  for (int64_t k = 0; k < unrolled; k += 4) {
+    if (fetching) fetching = t.next_panel->step() || t.afterwards->step();
+    CTX2LORA_UNROLL for (int step = 0; step < 4; ++step) {
+      outer_step<kRows, kVectors, kWhole, kStreaming>(t, k + step, columns, sums);
     }
-    CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Vec x = splat(t.x[i * t.x_stride + k]);
-      CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += x * w[j];
-    }
+  }
+  for (int64_t k = unrolled; k < t.depth; ++k) {
+    outer_step<kRows, kVectors, kWhole, kStreaming>(t, k, columns, sums);
   }
   CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
     CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
@@ -226,7 +235,8 @@ void pack_kn(const T* w, int64_t stride, int64_t columns, int64_t depth, float* 
 template <bool kIsNk, class T>
 void gemm_by_panels(const Gemm& g, const T* w) {
   alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];
-  const int64_t stride = g.weight.stride, passes = ceil_div(g.m, kTileRows);
+  const int64_t stride = g.weight.stride;
+  Prefetcher nothing(nullptr, 0);
   for (int64_t n = 0; n < g.n; n += kPanelWidth) {
     const int64_t columns = std::min<int64_t>(kPanelWidth, g.n - n);
     for (int64_t k = 0; k < g.k; k += kPanelDepth) {
@@ -234,24 +244,17 @@ void gemm_by_panels(const Gemm& g, const T* w) {
       if (kIsNk) pack_nk(w + n * stride + k, stride, columns, depth, panel);
       if (!kIsNk) pack_kn(w + k * stride + n, stride, columns, depth, panel);
 
-      // Each pass over the panel fetches its share of the next one.
       const int64_t next_k = k + depth < g.k ? k + depth : 0;
       const int64_t next_n = next_k == 0 ? n + columns : n;
       const int64_t next_depth = std::min<int64_t>(kPanelDepth, g.k - next_k);
       const int64_t next_columns = std::min<int64_t>(kPanelWidth, g.n - next_n);
-      const int64_t next_rows = kIsNk ? next_columns : next_columns > 0 ? next_depth : 0;
-      const int64_t next = kIsNk ? next_n * stride + next_k : next_k * stride + next_n;
-      const int64_t share = ceil_div(next_rows, passes);
+      const Region next = kIsNk ? Region{g.weight.from(next_n, next_k), next_columns, next_depth}
+                                : Region{g.weight.from(next_k, next_n), next_depth, next_columns};
+      Prefetcher next_panel(&next, next_columns > 0);
 
-      const Tile<float> t{g.x + k, g.x_stride, panel, kPanelWidth, g.c + n, g.c_stride, depth};
-      for (int64_t pass = 0; pass < passes; ++pass) {
-        for (int64_t row = pass * share; row < std::min((pass + 1) * share, next_rows); ++row) {
-          prefetch_row(w + next + row * stride, kIsNk ? next_depth : next_columns);
-        }
-        const int64_t m = pass * kTileRows;
-        outer_rows<false>(t.below(m), std::min<int64_t>(kTileRows, g.m - m),
-                          round_up(columns, kLanes));
-      }
+      Tile<float> t{g.x + k, g.x_stride, panel, kPanelWidth, g.c + n, g.c_stride, depth};
+      t.next_panel = &next_panel, t.afterwards = g.afterwards ? g.afterwards : &nothing;
+      outer_rows<false>(t, g.m, round_up(columns, kLanes));
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "matrix.h"
+#include "prefetcher.h"
 
 namespace ctx2lora::cpu {
 
@@ -19,6 +20,7 @@ struct Gemm {
   float* c;
   int64_t c_stride;
   int64_t m, n, k;
+  Prefetcher* afterwards = nullptr;  // stepped whenever memory would otherwise be idle
 };
 
 struct Isa {

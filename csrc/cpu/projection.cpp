@@ -15,7 +15,6 @@ constexpr int64_t kMaxBlockRows = 128;         // packing a panel then costs 2% 
 constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2 cache
 constexpr int64_t kColumnStep = 48;            // whole panels for every instruction set
 constexpr int64_t kRankStep = 96;              // lets threads share one high-rank adapter
-constexpr int64_t kTasksPerThread = 2;         // slack for a thread that is held up
 
 struct Span {
   int64_t first, count;
@@ -106,7 +105,7 @@ class Plan {
     const int64_t steps = ceil_div(width, kColumnStep), block_count = blocks.size();
     for (int64_t block = 0; block < block_count; ++block) {
       int64_t pieces = std::max(ceil_div(width * blocks[block].rows.count, kMaxTileFloats),
-                                ceil_div(kTasksPerThread * threads, block_count));
+                                ceil_div(threads, block_count));
       if (block_count < 4 * threads) pieces = round_up(pieces, threads);
       pieces = std::min(pieces, steps);
       for (int64_t piece = 0; piece < pieces; ++piece) {
@@ -180,10 +179,9 @@ class Worker {
         std::fill_n(tile + i * stride, stride, 0.0f);
       }
     }
-    if (projection.weight.data) add_base(projection, block.rows, columns, tile, stride);
+    if (projection.weight.data) add_base(block, p, columns, tile, stride);
     for (int64_t r = block.runs.first, end = r + block.runs.count; r < end; ++r) {
       const Run& run = plan_.runs[r];
-      if (r + 1 < end) prefetch_b(plan_.runs[r + 1], p, columns);
       adapt(run, p, columns, tile + (run.rows.first - block.rows.first) * stride, stride,
             spare_row);
     }
@@ -192,8 +190,17 @@ class Worker {
     }
   }
 
-  void add_base(const Projection& projection, Span rows, Span columns, float* tile,
-                int64_t stride) {
+  void add_base(const Block& block, int64_t p, Span columns, float* tile, int64_t stride) {
+    Region strips_of_b[kMaxBlockRows];
+    int64_t strips = 0;
+    for (int64_t r = block.runs.first; r < block.runs.first + block.runs.count; ++r) {
+      const Run& run = plan_.runs[r];
+      const int64_t rank = run.entries[p].rank;
+      if (rank > 0) strips_of_b[strips++] = {b_of(run, p, columns), rank, columns.count};
+    }
+    Prefetcher afterwards(strips_of_b, strips);
+    const Projection& projection = layer_.projections[p];
+    const Span rows = block.rows;
     const Matrix weight{
         projection.weight.data + rows_[rows.first].expert * projection.expert_stride,
         projection.weight.stride};
@@ -201,7 +208,7 @@ class Worker {
     (transposed ? isa_.gemm_kn : isa_.gemm_nk)(
         {gather(rows), x_stride_,
          transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0), tile, stride,
-         rows.count, columns.count, layer_.in});
+         rows.count, columns.count, layer_.in, &afterwards});
   }
 
   void adapt(const Run& run, int64_t p, Span columns, float* tile, int64_t stride,
@@ -220,19 +227,6 @@ class Worker {
     };
     combine(entry.gain, [](float sum, float gain_less_one) { return sum * (1 + gain_less_one); });
     combine(entry.bias, [](float sum, float bias) { return sum + bias; });
-  }
-
-  // A low-rank strip of B is over before the hardware prefetcher has noticed it.
-  void prefetch_b(const Run& run, int64_t p, Span columns) const {
-    const int64_t rank = std::min<int64_t>(run.entries[p].rank, 32);
-    if (rank == 0) return;
-    const Matrix b = b_of(run, p, columns);
-    const int64_t bytes = std::min<int64_t>(columns.count * size_of(b.data.dtype), 1024);
-    for (int64_t r = 0; r < rank; ++r) {
-      for (int64_t offset = 0; offset < bytes; offset += 64) {
-        __builtin_prefetch(static_cast<const char*>(b.row(r).address) + offset);
-      }
-    }
   }
 
   Matrix b_of(const Run& run, int64_t p, Span columns) const {

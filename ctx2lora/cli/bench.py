@@ -66,6 +66,9 @@ def model(
     batch_size: Annotated[
         list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, 8 and 32.")
     ] = None,
+    compiled: Annotated[
+        bool, typer.Option("--compile", help="Compile our decode step; the peers stay eager.")
+    ] = False,
     prompt_tokens: Annotated[int, typer.Option(min=1)] = 16,
     dtype: Dtype = Dtype.bfloat16,
     device: DeviceOption = None,
@@ -80,7 +83,14 @@ def model(
 
     workload = Workload(model, adapters, rank, prompt_tokens, dtype.resolve())
     _show(
-        run(workload, batch_size or [1, 8, 32], device=target, rounds=rounds, progress=progress),
+        run(
+            workload,
+            batch_size or [1, 8, 32],
+            device=target,
+            compiled=compiled,
+            rounds=rounds,
+            progress=progress,
+        ),
         as_json,
         plot,
     )
