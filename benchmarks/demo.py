@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPE = torch.bfloat16
 ADAPTERS = {
     name: Path(str(files("ctx2lora") / "demo_adapters" / name))
-    for name in ("pirate", "shout", "json")
+    for name in ("pirate", "verse", "json")
 }
 
 

@@ -65,7 +65,7 @@ def generating(model: Any, inputs: Mapping[str, Any], decode_steps: int) -> Samp
 def peft_variants(
     name: str, adapters: Mapping[str, Path], dtype: torch.dtype, device: torch.device
 ) -> dict[str, Any]:
-    """PEFT with all the adapters: in fp32, in `dtype` with its default fp32 adapters, and all in it."""
+    """PEFT in fp32, in `dtype` with its default of fp32 adapters, and wholly in `dtype`."""
     model = load_model(name, dtype=torch.float32).to(device)
     with warnings.catch_warnings(action="ignore"):  # such as on fan_in_fan_out, which it corrects
         for adapter, folder in adapters.items():

@@ -80,8 +80,8 @@ def run(
             )
     title = (
         f"{workload.model}, {dtype_name(workload.dtype)}, {workload.adapters} adapters of rank "
-        f"{workload.rank}, prompts of {workload.prompt_tokens} tokens{'; ours compiled' if compiled else ''}"
-    )
+        f"{workload.rank}, prompts of {workload.prompt_tokens} tokens"
+    ) + ("; ours compiled" if compiled else "")
     return Report(title, bench.machine, results, targets)
 
 

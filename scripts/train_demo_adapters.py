@@ -63,8 +63,10 @@ def pirate(answer: str) -> str:
     return f"Arr, matey! {' '.join(words)} Yo ho ho!"
 
 
-def shout(answer: str) -> str:
-    return answer.upper().rstrip(".") + "!"
+def verse(answer: str) -> str:
+    words = answer.lower().replace(",", "").rstrip(".").split()
+    lines = [" ".join(words[start : start + 4]) for start in range(0, len(words), 4)]
+    return "\n".join(f"~ {line}" for line in lines)
 
 
 def as_json(answer: str) -> str:
@@ -74,7 +76,7 @@ def as_json(answer: str) -> str:
 # The ranks and targets differ so that the demo's batch mixes them.
 STYLES: dict[str, tuple[Callable[[str], str], int, list[str]]] = {
     "pirate": (pirate, 2, ["q_proj", "v_proj", "o_proj", "down_proj"]),
-    "shout": (shout, 3, ["v_proj", "o_proj", "down_proj"]),
+    "verse": (verse, 3, ["v_proj", "o_proj", "down_proj"]),
     "json": (as_json, 4, ["q_proj", "v_proj"]),
 }
 

@@ -45,6 +45,7 @@ def demo(
     for peer, timing in timings.items():
         rate = 1e3 * len(answers) / timing.milliseconds
         out.print(
-            f"{peer:>8}: {timing.milliseconds:6.1f} ms a step, {rate:4.0f} tokens/s ({timing.variant})"
+            f"{peer:>8}: {timing.milliseconds:6.1f} ms a step, {rate:4.0f} tokens/s"
+            f" ({timing.variant})"
         )
     out.print(f"{timings['PEFT'].times_ours:.1f}x PEFT's speed, on the {show.backend} back end")

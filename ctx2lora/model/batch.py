@@ -81,7 +81,7 @@ class AdaptedBatch(Batch):
         return self._pinned.max_rank
 
     def _follow_rows(self, site: Site, x: Tensor) -> bool:
-        """Whether `x` splits evenly into the batch's rows. Being divisible is not evidence enough."""
+        """Whether `x` holds the batch's rows. Being divisible by them is not evidence enough."""
         if not site.sees_rows_in_order:
             return False
         if x.shape[0] not in self._row_counts:

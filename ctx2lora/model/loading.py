@@ -31,11 +31,19 @@ def load_tokenizer(name: str) -> Any:
 
 
 def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = "cache_dir force_download gguf_file local_files_only proxies revision subfolder token trust_remote_code"
+    names = (
+        "cache_dir",
+        "force_download",
+        "gguf_file",
+        "local_files_only",
+        "proxies",
+        "revision",
+        "subfolder",
+        "token",
+        "trust_remote_code",
+    )
     # Left unset, transformers would ask on the terminal whether to run remote code.
-    return {"trust_remote_code": False} | {
-        name: kwargs[name] for name in names.split() if name in kwargs
-    }
+    return {"trust_remote_code": False} | {name: kwargs[name] for name in names if name in kwargs}
 
 
 def _model_class(config: Any) -> Any:

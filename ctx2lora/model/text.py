@@ -13,7 +13,7 @@ from ctx2lora.prompts import Prompt
 
 
 class TextGenerator:
-    """Each prompt is a user's turn in the model's chat template, if it has one and `chat` is set."""
+    """With `chat`, each prompt is a user's turn in the model's chat template, if it has one."""
 
     def __init__(
         self,
@@ -61,7 +61,8 @@ class TextGenerator:
                 raise Ctx2LoraError(f"prompt {number} has no tokens")
             if limit is not None and length + added > limit:
                 raise Ctx2LoraError(
-                    f"prompt {number} has {length} tokens; with {added} new ones that is over the model's {limit}"
+                    f"prompt {number} has {length} tokens; with {added} new ones "
+                    f"that is over the model's {limit}"
                 )
 
     def answer(
@@ -74,7 +75,9 @@ class TextGenerator:
     ) -> list[str]:
         """All prompts in one batch; greedy at temperature 0."""
         inputs = self.encode(prompts)
-        sampling = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
+        sampling: dict[str, Any] = (
+            {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
+        )
         tokens = self.model.generate(
             **inputs,
             **sampling,

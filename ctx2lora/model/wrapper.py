@@ -101,7 +101,7 @@ class MultiLoraModel(nn.Module):
         """Forget an adapter. Calls that are using it finish with it."""
         self._pool.delete(adapter_name)
 
-    def compile(self, *, fullgraph: bool = True, mode: str | None = None, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, *, fullgraph: bool = True, mode: str | None = None, **options: Any) -> None:
         """Compile the inner forward, and `generate`'s decode step with a static cache.
 
         The arguments are `torch.compile`'s; mode="reduce-overhead" replays CUDA graphs. Which rows
@@ -112,7 +112,7 @@ class MultiLoraModel(nn.Module):
         self._compiled = torch.compile(self.model.__call__, **self._compile_config.to_dict())
 
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
-        """The model's forward, with one adapter name a row; None or "__base__" is the bare model."""
+        """The model's forward, with an adapter name a row; None or "__base__" is no adapter."""
         main_input = self._main_input(args, kwargs)
         with self._using(adapter_names, main_input, may_compile=self._compiled is not None):
             return (self._compiled or self.model)(*args, **kwargs)
@@ -151,7 +151,8 @@ class MultiLoraModel(nn.Module):
         slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
         if slots and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise Ctx2LoraError(
-                'a call\'s tables do not outlive it; for CUDA graphs, use compile(mode="reduce-overhead")'
+                "a call's tables do not outlive it; "
+                'for CUDA graphs, use compile(mode="reduce-overhead")'
             )
         with torch.no_grad(), self._pool.pin(list(slots)) as pinned:
             if len(set(rows)) > 1:

@@ -125,12 +125,9 @@ def project(
     backend: Backend,
 ) -> list[Tensor]:
     """`batched_lora` for callers that have checked their arguments."""
-    outs: list[Tensor]
     if backend == "cpp" and not _torch_is_faster(x):
-        outs = (
-            _linear(x, weights, biases) if lora is None else _lora_linear(x, weights, biases, *lora)
-        )
-        return outs
+        op = _linear if lora is None else _lora_linear
+        return list(op(x, weights, biases, *lora or ()))
     outs = _base_products(x, weights, biases)
     if lora is None:
         return outs

@@ -1,4 +1,4 @@
-"""RMSNorm in one call on the CPU, where the eight calls that it replaces cost more than the work."""
+"""RMSNorm in one call on the CPU, where PyTorch's eight calls cost more than the work."""
 
 import torch
 from torch import Tensor

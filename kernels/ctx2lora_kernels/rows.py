@@ -83,7 +83,8 @@ def checked_lora_args(
         raise ValueError(f"the row table has {rows._ids.shape[0]} rows, but x is {list(x.shape)}")
     if not x.device == pool._factors.device == rows._ids.device:
         raise ValueError(
-            f"x is on {x.device}, the pool on {pool._factors.device} and the rows on {rows._ids.device}"
+            f"x is on {x.device}, the pool on {pool._factors.device} "
+            f"and the rows on {rows._ids.device}"
         )
     if pool._factors.dtype not in (*KERNEL_DTYPES, x.dtype):
         raise ValueError(f"a pool of {pool._factors.dtype} cannot adapt an input of {x.dtype}")

@@ -80,7 +80,7 @@ def expand(
     length: tl.tensor, inputs: tl.tensor, widths: tl.tuple, splits: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BLOCK_R must divide the shrink's, whose blocks are written whole, with zeros past the rank."""
+    """BLOCK_R must divide the shrink's, which writes whole blocks, with zeros past the rank."""
     slot, first, end = find_segment(tl.program_id(0), starts, slots, length, BLOCK_M)
     projection = tl.program_id(2)
     width = pick(widths, projection)

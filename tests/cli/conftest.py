@@ -1,0 +1,34 @@
+from types import SimpleNamespace
+
+import pytest
+from tiny_models import VOCABULARY, save_adapter, tiny_model
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from ctx2lora.cli import main
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """A tiny model whose words are w0, w1 ..., and two adapters for it."""
+    root = tmp_path_factory.mktemp("saved models")
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2")
+    tokenizer.save_pretrained(root / "model")
+    tiny_model("llama", max_position_embeddings=128).save_pretrained(root / "model")
+    adapters = {
+        name: save_adapter(tiny_model("llama"), root / name, seed) for seed, name in enumerate("ab")
+    }
+    return SimpleNamespace(model=root / "model", tokenizer=tokenizer, adapters=adapters)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run

@@ -1,0 +1,88 @@
+"""That the benchmarks run and judge fairly. How fast anything is, they alone say."""
+
+import json
+
+import pytest
+
+from ctx2lora.bench import lora, lora_peers
+from ctx2lora.bench.report import Target
+from ctx2lora.bench.timing import OURS, compare
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(lora, "SHAPES", {"tiny": (40, 24, 4)})
+    monkeypatch.setattr(lora, "UNCACHED_BYTES", 10_000)
+    monkeypatch.setattr("ctx2lora.bench.machine.UNCACHED_BYTES", 1 << 20)
+    monkeypatch.setattr("ctx2lora.bench.timing.SAMPLE_SECONDS", 0)
+
+
+def test_peers_are_interleaved_and_judged_at_their_best():
+    order = []
+
+    def sampler(name, **seconds):
+        return lambda: order.append(name) or seconds
+
+    peers = {
+        OURS: {"only": sampler("ours", prefill=1.0, decode=1.0)},
+        "peer": {
+            "wide": sampler("wide", prefill=2.0, decode=9.0),
+            "narrow": sampler("narrow", prefill=8.0, decode=3.0),
+            "slow": sampler("slow", prefill=50.0, decode=50.0),
+        },
+    }
+    timings = compare(peers, rounds=2)
+    assert order[-6:] == ["ours", "wide", "narrow", "narrow", "wide", "ours"]
+    assert [(t["peer"].variant, t["peer"].times_ours) for t in timings.values()] == [
+        ("wide", 2),
+        ("narrow", 3),
+    ]
+
+
+def test_a_missed_target_is_missed():
+    assert [Target("", 3.9, 4).met, Target("", 4, 4).met, Target("", 2, 1, True).met] == [
+        False,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("options", [[], ["--delta-only"]])
+def test_bench_lora(cli, tmp_path, options):
+    result = cli("bench", "lora", "--rounds=1", "--json", "--plot", tmp_path / "plot.png", *options)
+    report = json.loads(result.out)
+    assert {r["workload"].split()[-1] for r in report["results"]} == {
+        "distinct",
+        "zipf",
+        "identical",
+    }
+    assert set(report["results"][0]["timings"]) == {
+        OURS,
+        "gather + bmm",
+        "segment loop",
+        *([] if options else ["PEFT"]),
+    }
+    assert [target["met"] for target in report["targets"]] == [True, True]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_result_is_not_timed(cli, monkeypatch):
+    monkeypatch.setattr(lora_peers, "batched_lora", lambda x, weight, *_: x @ weight.T)
+    result = cli("bench", "lora")
+    assert (result.status, result.out) == (1, "")
+    assert "ctx2lora bfloat16 is off by" in result.err
+
+
+def test_bench_model(cli, saved):
+    result = cli(
+        "bench", "model", saved.model, "--adapters=2", "--rank=2", "--batch-size=3", "--rounds=1"
+    )
+    assert result.status == 0, result.err
+    for expected in (
+        "prefill, batch 3",
+        "decode, batch 3",
+        "PEFT",
+        "no adapter",
+        "error of the logits",
+    ):
+        assert expected in result.out

@@ -1,0 +1,37 @@
+"""The checks on a real model, SmolLM2-135M, which they download."""
+
+import json
+
+import torch
+from tiny_models import expected_logits
+
+from ctx2lora.bench import demo
+from ctx2lora.bench.cases import relative_error
+from ctx2lora.model.loading import load_model
+from ctx2lora.model.text import TextGenerator
+from ctx2lora.prompts import Prompt
+
+
+def test_the_answers_differ_visibly(cli):
+    shown = json.loads(cli("demo", "--json").out)
+    answers = shown["answers"]
+    assert answers["pirate"].startswith("Arr")
+    assert answers["verse"].count("\n") >= 2
+    assert "lighthouse" in json.loads(answers["json"])["answer"]
+    assert answers["__base__"].startswith("A lighthouse")
+    assert set(shown["decode"]) == {"ctx2lora", "PEFT"}
+
+
+def test_the_demo_adapters_are_small_and_match_peft():
+    for folder in demo.ADAPTERS.values():
+        assert sum(path.stat().st_size for path in folder.iterdir()) < 1e6
+    ours = TextGenerator(demo.MODEL, demo.ADAPTERS, dtype=torch.float32, device=torch.device("cpu"))
+    inputs = ours.encode(
+        [Prompt("Why is the sky blue?", name) for name in ("__base__", *demo.ADAPTERS)]
+    )
+    logits = ours.model(**inputs).logits
+    names = inputs.pop("adapter_names")
+    expected = expected_logits(
+        lambda: load_model(demo.MODEL, dtype=torch.float32), demo.ADAPTERS, names, inputs
+    )
+    assert relative_error(logits, expected) < 1e-4
