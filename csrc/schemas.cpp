@@ -3,6 +3,8 @@
 
 #define LORA_ARGUMENTS \
   "Tensor factors, Tensor table, int site, Tensor ids, Tensor order, Tensor starts, int rank_hint"
+#define EXPERT_ARGUMENTS "Tensor weight, Tensor? bias, Tensor ids, Tensor order, Tensor offsets"
+#define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int site, Tensor? slots"
 
 STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("cpu_isa() -> str");
@@ -10,6 +12,14 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("lora_linear(Tensor x, Tensor[] weights, Tensor?[] biases, " LORA_ARGUMENTS
         ") -> Tensor[]");
   m.def("lora_add_(Tensor(a!)[] outs, Tensor x, " LORA_ARGUMENTS ") -> ()");
+  m.def(
+      "route(Tensor logits, Tensor? bias, int k, int scoring, int groups, int top_groups, bool "
+      "group_by_top2, bool renormalize, float scale) -> (Tensor, Tensor)");
+  m.def("sort_by_expert(Tensor ids, int num_experts) -> (Tensor, Tensor, Tensor)");
+  m.def("experts_up(Tensor x, " EXPERT_ARGUMENTS ", bool swiglu, " EXPERT_LORA_ARGUMENTS
+        ") -> Tensor");
+  m.def("experts_down(Tensor hidden, " EXPERT_ARGUMENTS ", Tensor shares, " EXPERT_LORA_ARGUMENTS
+        ") -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");
   m.def(
       "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ctx2lora.bench.cases import TOLERANCE, LoraCase, relative_error
+from ctx2lora.bench.cases import TOLERANCE, ExpertCase, LoraCase, relative_error
 from ctx2lora_kernels.backends import HAS_TRITON
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -30,6 +30,58 @@ LORA_CASES = {
         [2, -1, 0, 1], [3, 0, 20], 16, [33], length=7, gain_and_bias=True
     ),
     "scattered tokens": LoraCase([i * 7 % 4 - 1 for i in range(300)], [8, 1, 24], 48, [52]),
+}
+
+EXPERT_CASES = {
+    "one of everything": ExpertCase([-1] * 9, 1, 1, 8, 1),
+    "odd sizes": ExpertCase([-1] * 3, 7, 3, 13, 21),
+    "more experts than pairs": ExpertCase([-1], 160, 4, 300, 70),
+    "prefill": ExpertCase([-1, -1], 3, 2, 70, 130, length=75),
+    "gpt-oss": ExpertCase(
+        [-1] * 5, 4, 2, 40, 25, activation="interleaved", transposed=True, biased=True
+    ),
+    "no gate": ExpertCase([-1], 3, 2, 24, 40, length=40, activation="no gate", transposed=True),
+    "placeholders": ExpertCase(
+        [0, -1], 4, 3, 16, 16, length=9, ranks=[2], biased=True, placeholders=True
+    ),
+    "placeholders, own gate": ExpertCase(
+        [-1] * 4, 4, 2, 16, 16, activation="no gate", placeholders=True
+    ),
+    "adapters": ExpertCase([1, -1, 0, 2, 1], 4, 2, 75, 40, ranks=[1, 8, 50]),
+    "adapters in prefill": ExpertCase(
+        [1, 0, -1], 2, 2, 32, 70, length=30, ranks=[16, 3], biased=True
+    ),
+    "adapters, gpt-oss": ExpertCase(
+        [0, 1], 3, 2, 24, 16, ranks=[4, 2], activation="interleaved", transposed=True
+    ),
+}
+
+# name: (experts, k, options); a true "bias" stands for a random one
+ROUTE_CASES = {
+    "one expert": (1, 1, {}),
+    "softmax": (60, 4, {}),
+    "renormalised": (128, 8, {"renormalize": True}),
+    "softmax after": (32, 8, {"scoring": "topk_softmax", "scale": 0.5}),
+    "all of them": (13, 13, {"scoring": "sigmoid"}),
+    "largest": (1024, 32, {"renormalize": True}),
+    "softmax with bias": (384, 6, {"bias": True}),
+    "softmax after, with bias": (7, 3, {"bias": True, "scoring": "topk_softmax"}),
+    "groups by max": (160, 6, {"groups": 8, "top_groups": 3, "scale": 16.0}),
+    "odd groups by top 2": (21, 5, {"groups": 7, "top_groups": 2, "group_score": "top2"}),
+    "deepseek-v3": (
+        256,
+        8,
+        {
+            "scoring": "sigmoid",
+            "bias": True,
+            "groups": 8,
+            "top_groups": 4,
+            "group_score": "top2",
+            "renormalize": True,
+            "scale": 2.5,
+        },
+    ),
+    "groups of one": (40, 2, {"groups": 40, "top_groups": 35}),
 }
 
 

@@ -22,7 +22,43 @@ DECODER = {
 }
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
-ARCHITECTURES = {
+MOE = DECODER | {"num_experts_per_tok": 2, "experts_implementation": "eager"}
+QWEN_MOE = MOE | {"num_experts": 6, "moe_intermediate_size": 24}
+MOE_ARCHITECTURES = {
+    "mixtral": (hf.MixtralForCausalLM, MOE | {"num_local_experts": 4}),
+    "qwen2_moe": (hf.Qwen2MoeForCausalLM, QWEN_MOE | {"shared_expert_intermediate_size": 40}),
+    "qwen3_moe": (hf.Qwen3MoeForCausalLM, QWEN_MOE | {"norm_topk_prob": True}),
+    "olmoe": (hf.OlmoeForCausalLM, MOE | {"num_experts": 5, "hidden_act": "gelu"}),
+    "granitemoe": (
+        hf.GraniteMoeForCausalLM,
+        MOE | {"num_local_experts": 4, "intermediate_size": 16},
+    ),
+    "deepseek_v3": (
+        hf.DeepseekV3ForCausalLM,
+        MOE
+        | {
+            "n_routed_experts": 12,
+            "n_group": 4,
+            "topk_group": 2,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 24,
+            "first_k_dense_replace": 1,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 16,
+            "kv_lora_rank": 16,
+            "qk_rope_head_dim": 8,
+            "qk_nope_head_dim": 8,
+            "v_head_dim": 8,
+        },
+    ),
+    "gpt_oss": (
+        hf.GptOssForCausalLM,
+        MOE | {"num_local_experts": 4, "head_dim": 8, "intermediate_size": 32, "swiglu_limit": 1.0},
+    ),
+}
+
+ARCHITECTURES = MOE_ARCHITECTURES | {
+    "phimoe": (hf.PhimoeForCausalLM, MOE | {"num_local_experts": 4}),
     "llama": (hf.LlamaForCausalLM, DECODER),
     "qwen3": (hf.Qwen3ForCausalLM, DECODER | {"head_dim": 16}),
     "gemma2": (hf.Gemma2ForCausalLM, DECODER | {"head_dim": 8, "attn_implementation": "eager"}),

@@ -37,6 +37,12 @@ inline const int32_t* indices_of(const Tensor& tensor, const char* name) {
   return static_cast<const int32_t*>(tensor.data_ptr());
 }
 
+inline const int64_t* expert_ids_of(const Tensor& ids) {
+  STD_TORCH_CHECK(ids.is_cpu() && ids.scalar_type() == ScalarType::Long && ids.is_contiguous(),
+                  "expert ids must be a contiguous int64 tensor on the CPU");
+  return static_cast<const int64_t*>(ids.data_ptr());
+}
+
 // All dimensions but the last count as rows.
 inline int64_t row_count(const Tensor& tensor, const char* name) {
   const auto sizes = tensor.sizes();

@@ -32,6 +32,8 @@ struct Isa {
   void (*narrow)(const float* from, Pointer to, int64_t count);
   // These work in place, on rows with room up to a multiple of kMaxLanes.
   void (*softmax)(float* row, int64_t count);  // all zeros if every value is -inf
+  void (*sigmoid)(float* row, int64_t count);
+  void (*swiglu)(float* gate, const float* up, int64_t count);
   void (*rms_norm)(float* row, const float* weight, int64_t count, float epsilon);
 };
 

@@ -48,5 +48,5 @@ void narrow(const float* from, Pointer to, int64_t count) {
 
 // constexpr, so that no code of this instruction set runs when the library loads.
 constexpr Isa make_isa(const char* name) {
-  return {name, gemm_nk, gemm_kn, widen, narrow, softmax, rms_norm};
+  return {name, gemm_nk, gemm_kn, widen, narrow, softmax, sigmoid, swiglu, rms_norm};
 }

@@ -14,7 +14,8 @@ namespace {
 constexpr int64_t kMaxBlockRows = 128;         // packing a panel then costs 2% of using it
 constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2 cache
 constexpr int64_t kColumnStep = 48;            // whole panels for every instruction set
-constexpr int64_t kRankStep = 96;              // lets threads share one high-rank adapter
+constexpr int64_t kRowsPerRead = 6;  // reading a weight takes as long as this many rows' FMAs
+constexpr int64_t kRankStep = 96;    // lets threads share one high-rank adapter
 
 struct Span {
   int64_t first, count;
@@ -103,10 +104,16 @@ class Plan {
     int64_t width = 0;
     for (const Projection& projection : layer_.projections) width += projection.width;
     const int64_t steps = ceil_div(width, kColumnStep), block_count = blocks.size();
+    const auto cost = [](const Block& block) { return std::max(block.rows.count, kRowsPerRead); };
+    int64_t total_cost = 0;
+    for (const Block& block : blocks) total_cost += cost(block);
+    // No task gets more than a quarter of a thread's share, however uneven the experts are. A
+    // single block is simply cut evenly, since wide strips stream best.
+    const int64_t tasks = threads * (block_count == 1 ? 1 : 4);
     for (int64_t block = 0; block < block_count; ++block) {
       int64_t pieces = std::max(ceil_div(width * blocks[block].rows.count, kMaxTileFloats),
-                                ceil_div(threads, block_count));
-      if (block_count < 4 * threads) pieces = round_up(pieces, threads);
+                                ceil_div(cost(blocks[block]) * tasks, total_cost));
+      if (block_count == 1) pieces = round_up(pieces, threads);
       pieces = std::min(pieces, steps);
       for (int64_t piece = 0; piece < pieces; ++piece) {
         const int64_t first = steps * piece / pieces * kColumnStep;

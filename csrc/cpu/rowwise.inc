@@ -36,6 +36,16 @@ void softmax(float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(row + i, load(row + i) / divisor);
 }
 
+void sigmoid(float* row, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) store(row + i, 1 / (1 + exp(-load(row + i))));
+}
+
+void swiglu(float* gate, const float* up, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(gate + i, load(gate + i) / (1 + exp(-load(gate + i))) * load(up + i));
+  }
+}
+
 // The row is padded with zeros.
 void rms_norm(float* row, const float* weight, int64_t count, float epsilon) {
   Vec squares = {};

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from ctx2lora.errors import Ctx2LoraError
@@ -25,7 +26,6 @@ _UNSUPPORTED = {
     "lora_bias": "a bias on lora_B",
     "megatron_config": "Megatron's parallel layers",
     "modules_to_save": "replacing whole modules",
-    "target_parameters": "LoRA on parameters",
     "trainable_token_indices": "trainable tokens",
     "use_bdlora": "block-diagonal LoRA",
     "use_dora": "DoRA",
@@ -63,6 +63,10 @@ _FIELD_TYPES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "rank_pattern": (_map_to(_is_rank), "a map to positive integers"),
     "alpha_pattern": (_map_to(_is_number), "a map to numbers"),
     "target_modules": (_one_or_list(str), "a string or a list of strings"),
+    "target_parameters": (
+        lambda v: not isinstance(v, str) and _one_or_list(str)(v),
+        "a list of strings",
+    ),
     "exclude_modules": (_one_or_list(str), "a string or a list of strings"),
     "layers_pattern": (_one_or_list(str), "a string or a list of strings"),
     "layers_to_transform": (_one_or_list(int), "an integer or a list of integers"),
@@ -83,6 +87,7 @@ class LoraConfig:
         self._ranks = self._overrides("rank_pattern")
         self._alphas = self._overrides("alpha_pattern")
         self._targets = self._matcher("target_modules")
+        self.targets_parameter = self._matcher("target_parameters")
         self._excluded = self._matcher("exclude_modules")
         self._layer_numbers = [
             _compile("layers_pattern", rf"(?:^|.*?\.){pattern}\.(?P<number>\d+)\.")
@@ -102,6 +107,8 @@ class LoraConfig:
         targets = self.fields.get("target_modules")
         if self._excluded(path):
             return False
+        if targets is None and self.fields.get("target_parameters"):
+            return False
         if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
             return None
         layers = _as_list(self.fields.get("layers_to_transform"))
@@ -118,10 +125,16 @@ class LoraConfig:
     def _matcher(self, field: str) -> Callable[[str], bool]:
         value = self.fields.get(field)
         if isinstance(value, str):
-            pattern = _compile(field, value)
-            return lambda path: pattern.fullmatch(path) is not None
-        suffixes = tuple(f".{name}" for name in value or [])
-        return lambda path: f".{path}".endswith(suffixes)
+            return partial(_matches_whole, _compile(field, value))
+        return partial(_ends_with, tuple(f".{name}" for name in value or []))
+
+
+def _matches_whole(pattern: re.Pattern[str], path: str) -> bool:
+    return pattern.fullmatch(path) is not None
+
+
+def _ends_with(suffixes: tuple[str, ...], path: str) -> bool:
+    return f".{path}".endswith(suffixes)
 
 
 def _check_field(name: str, value: Any) -> None:

@@ -1,15 +1,18 @@
 """Putting our kernels into a model, and taking them out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.attention import fuse_attention, unfuse_attention
 from ctx2lora.model.batch import Batch, CurrentBatch
+from ctx2lora.model.experts import ExpertsForward, find_experts, stacks_of, weight_names
 from ctx2lora.model.linear import SHARED_INPUT_NAMES, LinearForward, weight_shape
 from ctx2lora.model.norm import fuse_rms_norm
+from ctx2lora.model.router import RouterForward, find_routers
 from ctx2lora.model.sites import Site
 
 _ATTRIBUTE = "_ctx2lora_patch"
@@ -52,12 +55,19 @@ class Patch:
                 for layer in group:
                     layer.group = group
         self._overrides = [layer.override for layer in self._linears.values()]
+        self._experts = self._add_experts(experts := find_experts(modules))
+        for path, router in find_routers(modules, experts).items():
+            site = self._add_site(
+                path, modules[path], "weight", modules[path].get_parameter("weight").shape
+            )
+            self._overrides.append(RouterForward(site, router, self._current).override)
         self._overrides += filter(None, map(fuse_rms_norm, modules.values()))
         self._attention_layers = fuse_attention(modules.values())
+        adapted = {site.path for site in self.sites}
         self._links = [
             (modules[parent]._modules, name, path, module)
             for path, module in modules.items()
-            if path and (weight_shape(module) or module._modules)
+            if path and (path in adapted or module._modules)
             for parent, _, name in [path.rpartition(".")]
         ]
 
@@ -65,6 +75,8 @@ class Patch:
         """Why the model would now run without our layers, if it would."""
         if self._is_removed:
             return "the model was unpatched"
+        if not all(experts.is_selected for experts in self._experts):
+            return "another experts implementation was selected"
         for children, name, path, module in self._links:
             if children.get(name) is not module:
                 return f"the module {path} was replaced"
@@ -81,11 +93,27 @@ class Patch:
         self._is_removed = True
         for override in self._overrides:
             override.remove()
+        for experts in self._experts:
+            experts.remove()
         unfuse_attention(self._attention_layers)
 
+    def _add_site(self, path: str, module: nn.Module, parameter: str, shape: Sequence[int]) -> Site:
+        self.sites.append(Site(len(self.sites), path, module, parameter, tuple(shape)))
+        return self.sites[-1]
+
+    def _add_experts(self, modules: dict[str, Any]) -> list[ExpertsForward]:
+        # Read first, because the modules share configs.
+        previous = {path: m.config._experts_implementation for path, m in modules.items()}
+        forwards = []
+        for path, module in modules.items():
+            stacks = stacks_of(module)
+            named = zip(weight_names(module), (stacks.up, stacks.down), strict=True)
+            sites = [self._add_site(path, module, name, stack.shape) for name, stack in named]
+            forwards.append(ExpertsForward(module, sites, self._current, previous[path]))
+        return forwards
+
     def _add_linear(self, path: str, module: nn.Module) -> LinearForward:
-        site = Site(len(self.sites), path, module, weight_shape(module) or ())
-        self.sites.append(site)
+        site = self._add_site(path, module, "weight", weight_shape(module) or ())
         self._linears[site.index] = LinearForward(site, self._current)
         return self._linears[site.index]
 

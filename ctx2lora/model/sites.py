@@ -14,7 +14,8 @@ class Site:
     index: int
     path: str
     module: nn.Module
-    shape: tuple[int, ...]  # [out, in]
+    parameter: str
+    shape: tuple[int, ...]  # [out, in] or [experts, out, in]
 
     def __post_init__(self) -> None:
         # An expert gets a selection of the tokens, which their count may not reveal.

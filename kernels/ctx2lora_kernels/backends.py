@@ -24,7 +24,7 @@ def choose_backend(x: Tensor, requested: str | None = None) -> Backend:
     requested = requested or _FORCED
     if requested == "reference":
         return "reference"
-    if x.dtype in KERNEL_DTYPES:
+    if x.dtype in KERNEL_DTYPES or not x.is_floating_point():
         if x.is_cpu and requested in (None, "cpp"):
             return "cpp"
         if HAS_TRITON and (x.is_cuda or _INTERPRETED) and requested in (None, "triton"):
@@ -36,6 +36,17 @@ def choose_backend(x: Tensor, requested: str | None = None) -> Backend:
     if requested not in get_args(Backend):
         raise ValueError(f"unknown back end {requested!r}: choose from {get_args(Backend)}")
     raise ValueError(f"back end {requested!r} cannot run: {_no_kernel(x)}")
+
+
+def backend_for_call(requested: Backend | None, x: Tensor, *others: Tensor | None) -> Backend:
+    """`choose_backend` for a public op. Only the reference has gradients."""
+    if not x.is_floating_point():
+        raise ValueError(f"the input must hold floats, not {x.dtype}")
+    if not needs_grad((x, *others)):
+        return choose_backend(x, requested)
+    if requested not in (None, "reference"):
+        raise ValueError(f"back end {requested!r} has no gradient: use torch.no_grad()")
+    return "reference"
 
 
 def describe_backend(x: Tensor) -> str:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.backends import Backend, choose_backend, needs_grad
+from ctx2lora_kernels.backends import Backend, backend_for_call, choose_backend, needs_grad
+from ctx2lora_kernels.checks import check_linear, describe
 from ctx2lora_kernels.native import CPU_ISA, ops
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
@@ -61,13 +62,11 @@ def batched_lora(
     if not weights or len(biases) != len(weights):
         raise ValueError(f"got {len(weights)} weights and {len(biases)} biases")
     for w, b in zip(weights, biases, strict=True):
-        _check_linear(x, w, b)
+        check_linear(x, w, b)
     lora = checked_lora_args(x, [w.shape for w in weights], pool, rows, site)
-    if needs_grad([x, *weights, *biases, lora.factors]):
-        if backend not in (None, "reference"):
-            raise ValueError(f"back end {backend!r} has no gradient: use torch.no_grad()")
-        backend = "reference"
-    return project(x, weights, biases, lora, choose_backend(x, backend))
+    return project(
+        x, weights, biases, lora, backend_for_call(backend, x, *weights, *biases, lora.factors)
+    )
 
 
 def batched_lora_(
@@ -89,13 +88,13 @@ def batched_lora_(
             x.dtype,
             x.device,
         ):
-            raise ValueError(f"out ({_describe(each)}) does not match x ({_describe(x)})")
+            raise ValueError(f"out ({describe(each)}) does not match x ({describe(x)})")
         if not has_separate_rows(each):
             raise ValueError("out must be contiguous, or a matrix with contiguous rows")
     lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
     if needs_grad([x, *outs, lora.factors]):
         raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")
-    add_deltas(outs, x, lora, choose_backend(x, backend))
+    add_deltas(outs, x, lora, backend_for_call(backend, x))
 
 
 def reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tensor:
@@ -151,25 +150,6 @@ def has_separate_rows(out: Tensor) -> bool:
     return out.is_contiguous() or (
         out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1]
     )
-
-
-def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if weight.dim() != 2 or (weight.shape[1], weight.dtype, weight.device) != (
-        x.shape[-1],
-        x.dtype,
-        x.device,
-    ):
-        raise ValueError(f"weight ({_describe(weight)}) does not match x ({_describe(x)})")
-    if bias is not None and (bias.shape, bias.dtype, bias.device) != (
-        weight.shape[:1],
-        x.dtype,
-        x.device,
-    ):
-        raise ValueError(f"bias ({_describe(bias)}) does not match weight ({_describe(weight)})")
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{list(tensor.shape)}, {tensor.dtype}, {tensor.device}"
 
 
 def _min_tokens_for_torch() -> dict[torch.dtype, int]:

@@ -32,6 +32,7 @@ class LoraWeights:
     """One adapter on one projection: `y = gain * (base(x) + scale * b @ a @ x) + bias`.
 
     `a` is [rank, in] and `b` is [out, rank], as PEFT keeps them. `gain` and `bias` are [out].
+    On experts, `a` and `b` are stacks with one member for each, and there is no gain or bias.
     """
 
     a: Tensor
@@ -42,11 +43,13 @@ class LoraWeights:
 
     def __post_init__(self) -> None:
         a, b = self.a.shape, self.b.shape
-        if len(a) != 2 or len(b) != 2 or a[-2] != b[-1]:
+        if len(a) not in (2, 3) or len(b) != len(a) or a[:-1] != (*b[:-2], b[-1]):
             raise ValueError(f"a {list(a)} and b {list(b)} are not [rank, in] and [out, rank]")
         if self.rank > MAX_RANK:
             raise ValueError(f"rank {self.rank} is above the limit of {MAX_RANK}")
         for name, vector in (("gain", self.gain), ("bias", self.bias)):
+            if vector is not None and len(b) == 3:
+                raise ValueError(f"an adapter on experts takes no {name}")
             if vector is not None and vector.shape != b[:-1]:
                 raise ValueError(f"{name} is {list(vector.shape)}, but b has {b[-2]} outputs")
 
@@ -56,7 +59,7 @@ class LoraWeights:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the weight that this adapts: [out, in]."""
+        """The shape of the weight that this adapts: [out, in] or [experts, out, in]."""
         return (*self.b.shape[:-1], self.a.shape[-1])
 
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ctx2lora_kernels import sorting
 from ctx2lora_kernels.backends import KERNEL_DTYPES
+from ctx2lora_kernels.checks import check_ids
 from ctx2lora_kernels.pool import LoraPool
 
 
@@ -28,10 +30,7 @@ class RowTable:
         """
         if not isinstance(ids, Tensor):
             ids = torch.tensor(ids, dtype=None if len(ids) else torch.int64, device="cpu")
-        if ids.dim() != 1 or ids.dtype not in (torch.int32, torch.int64):
-            raise ValueError(
-                f"ids must be a vector of int32 or int64, not {ids.dtype} {list(ids.shape)}"
-            )
+        check_ids(ids, 1)
         if ids.is_cpu and bool((ids >= pool.num_slots).any()):
             raise ValueError(
                 f"id {int(ids.max())} is out of range: the pool has {pool.num_slots} slots"
@@ -40,10 +39,8 @@ class RowTable:
 
 
 def group_rows(ids: Tensor, num_slots: int, device: torch.device) -> RowTable:
-    valid = (ids >= 0) & (ids < num_slots)
-    keys, order = torch.where(valid, ids, num_slots).sort(stable=True)
-    starts = torch.searchsorted(keys, torch.arange(num_slots + 1, device=ids.device))
-    parts = (torch.where(valid, ids, -1), order, starts)
+    order, _, starts = sorting.reference(ids, num_slots)
+    parts = (torch.where((ids >= 0) & (ids < num_slots), ids, -1), order, starts)
     # A copy to the GPU need not wait. One from it must, or the CPU would read it too early.
     return RowTable(*(part.to(device, torch.int32, non_blocking=ids.is_cpu) for part in parts))
 

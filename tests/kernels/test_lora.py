@@ -182,7 +182,7 @@ class TestBadInput:
 
     @pytest.mark.parametrize("ids", [[2], [2**32], [0.5], [[0]]])
     def test_ids(self, p, ids):
-        with pytest.raises(ValueError, match=r"out of range|vector of int"):
+        with pytest.raises(ValueError, match=r"out of range|int32 or int64"):
             RowTable.from_ids(ids, p.pool)
 
     def test_weights(self, p):

@@ -2,12 +2,12 @@ from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
-from tiny_models import expected_logits, save_adapter, tiny_model
+from tiny_models import MOE_ARCHITECTURES, expected_logits, save_adapter, tiny_model
 
 from ctx2lora import MultiLoraModel
 
 # Two modules of a layer, and the name of the list of layers.
-TARGETS = {
+TARGETS = dict.fromkeys(MOE_ARCHITECTURES, (["v_proj", "o_proj"], "layers")) | {
     "gpt2": (["c_attn", "c_fc"], "h"),
     "t5": (["v", "wo"], "block"),
     "vit": (["v_proj", "fc1"], "layers"),
@@ -34,6 +34,11 @@ def adapter_folders(tmp_path_factory):
                 "layers_pattern": layers,
             },
         }
+        if architecture in MOE_ARCHITECTURES:
+            router = "router.weight" if architecture == "gpt_oss" else "gate.weight"
+            parameters = ["experts.gate_up_proj", "experts.down_proj", router]
+            recipes["plain"] = {"target_modules": [first], "target_parameters": parameters}
+            recipes["patterns"]["target_modules"] = [first, second]
         root = tmp_path_factory.mktemp(architecture)
         return {
             name: save_adapter(tiny_model(architecture), root / name, seed, **recipe)

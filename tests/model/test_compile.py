@@ -17,7 +17,7 @@ def compiled(served, architecture):
     return s, counter
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_oss"])
 def test_one_graph_serves_every_mix_of_adapters(served, architecture):
     (s, counter), inputs = compiled(served, architecture), forward_inputs(architecture, 3)
     for names in BATCHES:
@@ -30,7 +30,7 @@ def test_one_graph_serves_every_mix_of_adapters(served, architecture):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("architecture", ["llama"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 def test_one_graph_serves_every_decode_step(served, architecture):
     (s, counter), eager = compiled(served, architecture), served(architecture).model
     inputs = tiny_inputs(architecture, 3) | {"min_new_tokens": 5, "max_new_tokens": 5}

@@ -14,6 +14,7 @@ MAX_RANK = tl.constexpr(pool.MAX_RANK)
 ALIGNMENT = tl.constexpr(pool.ALIGNMENT)
 ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
 SEARCH_BLOCK = tl.constexpr(128)
+SHRINK_K = tl.constexpr(64)  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
 
 # These vary from call to call and say nothing about alignment, so they must not cause a recompile.
 POOL_COUNTS = ("pool_size", "slots", "site", "sites")
@@ -68,12 +69,13 @@ def segment_tiles(items: int, segments: int, block: int) -> int:
 
 @triton.jit
 def find_segment(
-    tile: tl.tensor, starts: tl.tensor, segments: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tuple:
+    tile: tl.tensor, starts: tl.tensor, segments: tl.tensor, length: tl.tensor,
+    total: tl.tensor, BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """The tile's segment, its first item and the segment's end. A spare tile has first >= end.
 
     Segment s has the items from `starts[s] * length` on, and the tiles from that // BLOCK + s on.
-    That leaves each segment enough tiles without a prefix sum.
+    That leaves each segment enough tiles without a prefix sum. The last ends at `total * length`.
     """
     segment = -1
     for first in range(0, segments, SEARCH_BLOCK):
@@ -85,7 +87,10 @@ def find_segment(
         segment += tl.sum(reached.to(tl.int32))
     segment = tl.maximum(segment, 0)
     begin = tl.load(starts + segment).to(tl.int64) * length
-    end = tl.load(starts + segment + 1).to(tl.int64) * length
+    end = (
+        tl.load(starts + segment + 1, mask=segment + 1 < segments, other=total).to(tl.int64)
+        * length
+    )
     return segment, begin + (tile - begin // BLOCK - segment) * BLOCK, end
 
 
@@ -96,6 +101,22 @@ def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
         return tl.dot(left, right, sums)
     else:
         return tl.dot(left.to(tl.float32), right.to(tl.float32), sums, input_precision="tf32x3")
+
+
+@triton.jit
+def shrink_tile(
+    x_rows: tl.tensor, live: tl.tensor, a: tl.tensor, ranks: tl.tensor, rank: tl.tensor,
+    inputs: tl.tensor, split: tl.tensor, splits: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """x A^T for a column of rows and a row of ranks, over every `splits`-th block of inputs."""
+    sums = tl.zeros((x_rows.shape[0], ranks.shape[1]), tl.float32)
+    for step in range(split, tl.cdiv(inputs, SHRINK_K), splits):
+        k = step * SHRINK_K + tl.arange(0, SHRINK_K)
+        left = tl.load(x_rows + k[None, :], mask=live & (k[None, :] < inputs), other=0)
+        inside = (ranks < rank) & (k[:, None] < inputs)
+        right = tl.load(a + ranks.to(tl.int64) * inputs + k[:, None], mask=inside, other=0)
+        sums = dot(left, right, sums)
+    return sums
 
 
 @triton.jit

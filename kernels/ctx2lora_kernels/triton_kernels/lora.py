@@ -12,7 +12,7 @@ from torch import Tensor
 from ctx2lora_kernels.pool import MAX_RANK
 from ctx2lora_kernels.rows import LoraArgs
 from ctx2lora_kernels.triton_kernels import lora_decode, lora_prefill
-from ctx2lora_kernels.triton_kernels.common import as_matrix, on_device_of, segment_tiles
+from ctx2lora_kernels.triton_kernels.common import SHRINK_K, as_matrix, on_device_of, segment_tiles
 
 Path = Literal["fused", "split_k", "segmented"]
 
@@ -82,7 +82,7 @@ def _segmented(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int)
     block_r = 16 if lora.rank_hint <= 16 else 64
     tiles = segment_tiles(tokens, slots, block_m)
     rank_blocks = triton.cdiv(max(lora.rank_hint, 1), block_r)
-    steps = min(triton.cdiv(inputs, 4 * lora_prefill.BLOCK_K.value), lora_prefill.MAX_SPLITS)
+    steps = min(triton.cdiv(inputs, 4 * SHRINK_K.value), lora_prefill.MAX_SPLITS)
     splits = _splits(triton.cdiv(tokens, block_m) * rank_blocks * len(outs), steps)
     partial = _partial_sums(x, len(outs), splits)
     rows = (lora.order, lora.starts, lora.order.shape[0])

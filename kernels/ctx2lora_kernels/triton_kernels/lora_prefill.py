@@ -10,14 +10,13 @@ from ctx2lora_kernels.triton_kernels.common import (
     MAX_RANK,
     POOL_COUNTS,
     apply_gain_and_bias,
-    dot,
     dot_shrunk,
     find_segment,
     load_entry,
     pick,
+    shrink_tile,
 )
 
-BLOCK_K = tl.constexpr(64)  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
 BLOCK_N = tl.constexpr(128)
 MAX_SPLITS = 8  # every block of the expand reads all the partial sums again
 
@@ -44,7 +43,9 @@ def shrink(
     length: tl.tensor, inputs: tl.tensor, widths: tl.tuple, splits: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    slot, first, end = find_segment(tl.program_id(0), starts, slots, length, BLOCK_M)
+    slot, first, end = find_segment(
+        tl.program_id(0), starts, slots, length, tl.load(starts + slots), BLOCK_M
+    )
     if first >= end:
         return
     projection = tl.program_id(2)
@@ -56,17 +57,9 @@ def shrink(
     partial += ((tokens * len(widths) + projection) * splits + split) * MAX_RANK
     for block in range(tl.program_id(1) // splits, tl.cdiv(rank, BLOCK_R), rank_blocks):
         ranks = block * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
-        sums = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
-        for step in range(split, tl.cdiv(inputs, BLOCK_K), splits):
-            k = step * BLOCK_K + tl.arange(0, BLOCK_K)
-            left = tl.load(
-                x + tokens * x_stride + k[None, :], mask=live & (k[None, :] < inputs), other=0
-            )
-            inside = (ranks < rank) & (k[:, None] < inputs)
-            right = tl.load(
-                factors + a + ranks.to(tl.int64) * inputs + k[:, None], mask=inside, other=0
-            )
-            sums = dot(left, right, sums)
+        sums = shrink_tile(
+            x + tokens * x_stride, live, factors + a, ranks, rank, inputs, split, splits
+        )
         tl.store(partial + ranks, sums, mask=live)
 
 
@@ -81,7 +74,9 @@ def expand(
     BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
     """BLOCK_R must divide the shrink's, which writes whole blocks, with zeros past the rank."""
-    slot, first, end = find_segment(tl.program_id(0), starts, slots, length, BLOCK_M)
+    slot, first, end = find_segment(
+        tl.program_id(0), starts, slots, length, tl.load(starts + slots), BLOCK_M
+    )
     projection = tl.program_id(2)
     width = pick(widths, projection)
     rank, _a, b, gain, bias, scale = load_entry(

@@ -1,0 +1,129 @@
+// The experts' two projections. A pair is one of a token's k choices: pair = token * k + choice.
+#include "bindings.h"
+#include "scratch.h"
+
+namespace ctx2lora::cpu {
+namespace {
+
+using OptionalTensor = std::optional<Tensor>;
+
+struct Adapters {
+  const OptionalTensor &factors, &table;
+  int64_t site;
+  const OptionalTensor& slots;
+};
+
+// A row for each pair that has an expert, grouped by expert.
+std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t experts,
+                                int64_t pairs_per_input, const Adapters& adapters) {
+  const int64_t pairs = ids.numel();
+  const int64_t* expert_of = expert_ids_of(ids);
+  const int32_t* sorted = indices_of(order, "the order");
+  STD_TORCH_CHECK(order.numel() == pairs, "the order must list every pair");
+  const int32_t* slot_of = adapters.slots ? indices_of(*adapters.slots, "the row ids") : nullptr;
+  const int64_t batch_rows = slot_of ? adapters.slots->numel() : 1;
+  const int64_t slots = slot_of ? adapters.table->size(0) : 0;
+  STD_TORCH_CHECK(pairs == 0 || (batch_rows > 0 && pairs % batch_rows == 0), "a row table for ",
+                  batch_rows, " rows cannot apply to ", pairs, " pairs");
+
+  std::vector<Row> rows;
+  rows.reserve(pairs);
+  for (int64_t position = 0; position < pairs; ++position) {
+    const int64_t pair = sorted[position];
+    STD_TORCH_CHECK(pair >= 0 && pair < pairs, "the order names pair ", pair, " of ", pairs);
+    if (expert_of[pair] < 0 || expert_of[pair] >= experts) continue;
+    const int32_t slot = slot_of ? slot_of[pair / (pairs / batch_rows)] : -1;
+    rows.push_back({pair / pairs_per_input, pair, static_cast<int32_t>(expert_of[pair]),
+                    slot < slots ? slot : -1});
+  }
+  return rows;
+}
+
+// [pairs, out]. The rows of placeholders are not written.
+Tensor project_pairs(Tensor x, Tensor weight, OptionalTensor bias, const Tensor& ids,
+                     const Tensor& order, int64_t pairs_per_input, const Adapters& adapters) {
+  STD_TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 && x.size(0) * pairs_per_input == ids.numel(),
+                  "the shapes of the input, the weight and the ids do not agree");
+  STD_TORCH_CHECK(adapters.factors.has_value() == adapters.slots.has_value() &&
+                      adapters.table.has_value() == adapters.slots.has_value(),
+                  "a pool and row ids go together");
+  x = with_contiguous_rows(x), weight = with_a_contiguous_axis(weight);
+  if (bias) bias = with_contiguous_rows(*bias);
+  const Tensor out = empty({ids.numel(), weight.size(1)}, x.scalar_type());
+  const Layer layer{
+      matrix_of(x, "x"),
+      x.size(1),
+      weight.size(0),
+      {projection_of(weight, bias, x.size(1), out)},
+      adapters.slots ? pool_of(*adapters.factors, *adapters.table, adapters.site, 1) : LoraPool{}};
+  project(layer, rows_by_expert(ids, order, layer.experts, pairs_per_input, adapters),
+          torch_threads());
+  return out;
+}
+
+Tensor experts_up(Tensor x, Tensor weight, OptionalTensor bias, Tensor ids, Tensor order,
+                  Tensor /*offsets*/, bool swiglu, OptionalTensor factors, OptionalTensor table,
+                  int64_t site, OptionalTensor slots) {
+  STD_TORCH_CHECK(ids.dim() == 2, "the ids must be [tokens, k]");
+  const Tensor projected =
+      project_pairs(x, weight, bias, ids, order, ids.size(1), {factors, table, site, slots});
+  STD_TORCH_CHECK(!swiglu || projected.size(1) % 2 == 0, "SwiGLU needs an even width");
+  const int64_t width = projected.size(1) / (swiglu ? 2 : 1), experts = weight.size(0);
+  const Tensor out = swiglu ? empty({ids.numel(), width}, x.scalar_type()) : projected;
+  const Matrix from = matrix_of(projected, "out"), to = matrix_of(out, "out");
+  const int64_t* expert_of = expert_ids_of(ids);
+  const Isa& isa = active_isa();
+  torch_threads().for_each(ids.numel(), swiglu ? width : 1, [&](int64_t pair) {
+    if (expert_of[pair] < 0 || expert_of[pair] >= experts) {
+      std::fill_n(static_cast<char*>(to.row(pair).address), width * size_of(to.data.dtype), 0);
+    } else if (swiglu) {
+      thread_local Scratch scratch;
+      float* gate = scratch.reserve(2 * padded(width));
+      float* up = gate + padded(width);
+      isa.widen(from.row(pair), gate, width);
+      isa.widen(from.row(pair) + width, up, width);
+      isa.swiglu(gate, up, width);
+      isa.narrow(gate, to.row(pair), width);
+    }
+  });
+  return out;
+}
+
+Tensor experts_down(Tensor hidden, Tensor weight, OptionalTensor bias, Tensor ids, Tensor order,
+                    Tensor /*offsets*/, Tensor shares, OptionalTensor factors, OptionalTensor table,
+                    int64_t site, OptionalTensor slots) {
+  STD_TORCH_CHECK(ids.dim() == 2 && shares.dim() == 2 && shares.size(0) == ids.size(0) &&
+                      shares.size(1) == ids.size(1),
+                  "the ids and their weights must be [tokens, k]");
+  const Tensor projected =
+      project_pairs(hidden, weight, bias, ids, order, 1, {factors, table, site, slots});
+  const int64_t k = ids.size(1), width = weight.size(1), experts = weight.size(0);
+  const Tensor out = empty({ids.size(0), width}, hidden.scalar_type());
+  shares = with_contiguous_rows(shares);
+  const Matrix from = matrix_of(projected, "out"), to = matrix_of(out, "out"),
+               share_rows = matrix_of(shares, "the weights");
+  const int64_t* expert_of = expert_ids_of(ids);
+  const Isa& isa = active_isa();
+  torch_threads().for_each(ids.size(0), k * width / 4, [&](int64_t token) {
+    thread_local Scratch scratch;
+    float* sum = scratch.reserve(padded(width) + padded(k));
+    float* share = sum + padded(width);
+    std::fill_n(sum, padded(width), 0.0f);
+    isa.widen(share_rows.row(token), share, k);
+    for (int64_t pair = token * k; pair < (token + 1) * k; ++pair, ++share) {
+      if (expert_of[pair] < 0 || expert_of[pair] >= experts) continue;
+      isa.gemm_kn({share, 0, from.from(pair, 0), sum, 0, 1, width, 1});
+    }
+    isa.narrow(sum, to.row(token), width);
+  });
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(ctx2lora, CPU, m) {
+  m.impl("experts_up", TORCH_BOX(&experts_up));
+  m.impl("experts_down", TORCH_BOX(&experts_down));
+}
+
+}  // namespace ctx2lora::cpu

@@ -1,0 +1,88 @@
+"""Adapters on experts, from both of PEFT's forms to one stack of factors for each weight."""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora.adapters.config import LoraConfig
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.sites import Site
+from ctx2lora_kernels.pool import LoraWeights
+
+# transformers 4 had a Linear for each expert and projection.
+PER_EXPERT_PATH = re.compile(
+    r"(?P<experts>.+)\.(?P<number>\d+)\.(?P<name>w[123]|(gate|up|down)_proj)"
+)
+_ROLES = {
+    "w1": "gate",
+    "w3": "up",
+    "w2": "down",
+    "gate_proj": "gate",
+    "up_proj": "up",
+    "down_proj": "down",
+}
+
+
+class Share(NamedTuple):
+    """The part of a stacked weight that one of those Linears became."""
+
+    expert: int
+    outputs: range
+
+
+def share_of(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Share] | None:
+    """`sites` are those of the experts module, by parameter name."""
+    role, expert = _ROLES[match["name"]], int(match["number"])
+    site = sites.get(f"{role}_proj") or (sites.get("gate_up_proj") if role != "down" else None)
+    if site is None or expert >= site.shape[0]:
+        return None
+    width = site.shape[1]
+    if site.parameter != "gate_up_proj":
+        return site, Share(expert, range(width))
+    is_up = int(role == "up")
+    if not site.module.is_concatenated:
+        return site, Share(expert, range(is_up, width, 2))
+    return site, Share(expert, range(is_up * width // 2, (is_up + 1) * width // 2))
+
+
+def stack_shares(site: Site, shares: dict[Share, LoraWeights]) -> LoraWeights:
+    """Gate and up get ranks of their own, so B is block-diagonal. What is absent stays zero."""
+    experts, outputs, inputs = site.shape
+    ranks = [
+        sum(w.rank for share, w in shares.items() if share.expert == e) for e in range(experts)
+    ]
+    scale = max((w.scale for w in shares.values()), key=abs) or 1.0
+    a, b = torch.zeros(experts, max(ranks), inputs), torch.zeros(experts, outputs, max(ranks))
+    for (expert, rows), w in shares.items():
+        ranks[expert] -= w.rank
+        place = slice(ranks[expert], ranks[expert] + w.rank)
+        a[expert, place] = w.a
+        b[expert, rows.start : rows.stop : rows.step, place] = w.b.float() * (w.scale / scale)
+    return LoraWeights(a, b, scale)
+
+
+def unpack_parameter(
+    config: LoraConfig, site: Site, a: Tensor, b: Tensor, scale: float
+) -> LoraWeights:
+    """A has the experts in blocks, and B has them interleaved."""
+    experts, outputs, inputs = site.shape
+    a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    is_flipped = a.shape[2] != inputs if outputs != inputs else _is_flipped(config, site.module)
+    return LoraWeights(b.mT, a.mT, scale) if is_flipped else LoraWeights(a, b, scale)
+
+
+def _is_flipped(config: LoraConfig, module: Any) -> bool:
+    """Whether B A is the transpose of the change to [out, in]. PEFT has changed its mind twice."""
+    written = config.fields.get("peft_version") or "0.17.1"  # the field is as old as 0.18
+    match = re.match(r"(\d+)\.(\d+)\.(\d+)(.*)", str(written))
+    version = tuple(map(int, match.groups()[:3])) if match else ()
+    if match is None or (match[4] and (0, 18, 1) <= version <= (0, 19, 1)):
+        raise Ctx2LoraError(
+            f"these experts are square, and peft_version {written!r} does not tell which way round "
+            "their factors are; set it to the release that behaves as the one that trained them"
+        )
+    if version < (0, 19, 0):
+        return not module.is_transposed
+    return version == (0, 19, 0)

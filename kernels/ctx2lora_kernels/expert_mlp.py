@@ -1,0 +1,191 @@
+"""The experts of a MoE layer. A pair is one of a token's k choices: `token * k + choice`."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctx2lora_kernels.backends import Backend, backend_for_call
+from ctx2lora_kernels.checks import check_ids, check_linear, describe
+from ctx2lora_kernels.dispatch import Op
+from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
+from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
+from ctx2lora_kernels.sorting import sort_op
+
+Activation = Literal["swiglu"] | Callable[[Tensor], Tensor]
+
+
+class ExpertWeights(NamedTuple):
+    up: Tensor
+    up_bias: Tensor | None
+    down: Tensor
+    down_bias: Tensor | None
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Activation = "swiglu",
+    pool: LoraPool | None = None,
+    rows: RowTable | None = None,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> Tensor:
+    """For each token, the sum over its `ids` of `weights * down[e] @ activation(up[e] @ x)`.
+
+    `x` is [rows, ..., hidden]; `ids` and `weights` are [tokens, k], and an id that names no expert
+    is skipped. `up` and `down` are [experts, out, in]; pass `.mT` for a stack stored the other way.
+    "swiglu" is `silu(first half) * second half`, fused. Any other layout or gate is a function from
+    up's output to down's input, one pair a row. A `pool` adapts `up` at `site`, `down` at the next.
+    """
+    check_ids(ids, 2)
+    if x.dim() < 2 or ids.shape[0] != x.shape[:-1].numel() or ids.device != x.device:
+        raise ValueError(
+            f"ids ({describe(ids)}) must have a row for each token of x ({describe(x)})"
+        )
+    if weights.shape != ids.shape or weights.device != x.device or not weights.is_floating_point():
+        raise ValueError(
+            f"weights ({describe(weights)}) must be floats that match ids ({describe(ids)})"
+        )
+    check_linear(x, up, up_bias, stacked=True)
+    check_linear(x, down, down_bias, stacked=True, inputs=down.shape[-1])
+    if (
+        len(up) != len(down)
+        or len(up) == 0
+        or (activation == "swiglu" and up.shape[1] != 2 * down.shape[2])
+    ):
+        raise ValueError(f"up {list(up.shape)} does not feed down {list(down.shape)}")
+    if activation != "swiglu" and not callable(activation):
+        raise ValueError(f'activation must be "swiglu" or a function, not {activation!r}')
+    if (pool is None) != (rows is None):
+        raise ValueError("pool and rows go together")
+    lora = checked_lora_args(x, [up.shape, down.shape], pool, rows, site) if pool and rows else None
+    stacks = ExpertWeights(up, up_bias, down, down_bias)
+    chosen = backend_for_call(backend, x, weights, *stacks, lora.factors if lora else None)
+    if weights.dtype == torch.float64:
+        weights = weights.to(torch.promote_types(x.dtype, torch.float32))
+    out = run_experts(x.flatten(0, -2), ids, weights, stacks, activation, lora, chosen)
+    return out.unflatten(0, x.shape[:-1])
+
+
+def run_experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    stacks: ExpertWeights,
+    activation: Activation,
+    lora: LoraArgs | None,
+    backend: Backend,
+) -> Tensor:
+    """`experts` for callers that have checked their arguments."""
+    ids = ids.long().contiguous()
+    order, _, offsets = sort_op(backend, ids, stacks.up.shape[0])
+    factors, table, site, slots = lora[:4] if lora else (None, None, 0, None)
+    pairs, fused = (ids, order, offsets), isinstance(activation, str)
+    hidden = up_op(
+        backend, x, stacks.up, stacks.up_bias, *pairs, fused, factors, table, site, slots
+    )
+    if not isinstance(activation, str):
+        hidden = activation(hidden).to(x.dtype)
+        if hidden.shape != (ids.numel(), stacks.down.shape[2]):
+            raise ValueError(
+                f"the activation gave {list(hidden.shape)}, which does not feed down {list(stacks.down.shape)}"
+            )
+    out: Tensor = down_op(
+        backend,
+        hidden,
+        stacks.down,
+        stacks.down_bias,
+        *pairs,
+        weights,
+        factors,
+        table,
+        site + 1,
+        slots,
+    )
+    return out
+
+
+def _reference_projection(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor,
+    factors: Tensor | None, table: Tensor | None, site: int, slots: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """Each pair's input through its expert and its adapter; zeros for a placeholder."""
+    dtype = torch.promote_types(inputs.dtype, torch.float32)
+    inputs, ids = inputs.to(dtype), ids.flatten()
+    out = inputs.new_zeros(len(ids), weight.shape[1])
+    used = [expert for expert in ids.unique().tolist() if 0 <= expert < len(weight)]
+    for e in used:
+        out[ids == e] = F.linear(
+            inputs[ids == e], weight[e].to(dtype), None if bias is None else bias[e].to(dtype)
+        )
+    if factors is None or table is None or slots is None or not used:
+        return out
+    slot_of_pair = slots.repeat_interleave(len(ids) // len(slots))
+    for slot, fields in enumerate(table[:, site].tolist()):
+        lora = read_entry(factors, Entry(*fields), weight.shape)
+        for e in used:
+            mine = (ids == e) & (slot_of_pair == slot)
+            out[mine] += lora.scale * inputs[mine] @ lora.a[e].to(dtype).T @ lora.b[e].to(dtype).T
+    return out
+
+
+def reference_up(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    swiglu: bool,
+    *lora: Any,
+) -> Tensor:
+    out = _reference_projection(x.repeat_interleave(ids.shape[1], dim=0), weight, bias, ids, *lora)
+    if swiglu:
+        gate, up = out.chunk(2, dim=1)
+        out = F.silu(gate) * up
+    return out.to(x.dtype)
+
+
+def reference_down(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    shares: Tensor,
+    *lora: Any,
+) -> Tensor:
+    out = _reference_projection(hidden, weight, bias, ids, *lora).unflatten(0, ids.shape)
+    shares = shares.masked_fill((ids < 0) | (ids >= len(weight)), 0)
+    return (out * shares[:, :, None]).sum(1).to(hidden.dtype)
+
+
+def _fake_up(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    ids: Tensor,
+    order: Any,
+    offsets: Any,
+    swiglu: bool,
+    *_: Any,
+) -> Tensor:
+    return x.new_empty(ids.numel(), weight.shape[1] // (2 if swiglu else 1))
+
+
+def _fake_down(hidden: Tensor, weight: Tensor, bias: Any, ids: Tensor, *_: Any) -> Tensor:
+    return hidden.new_empty(ids.shape[0], weight.shape[1])
+
+
+up_op = Op("experts_up", "expert_mlp", reference_up, _fake_up)
+down_op = Op("experts_down", "expert_mlp", reference_down, _fake_down)

@@ -1,0 +1,134 @@
+"""Choosing each token's experts."""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.backends import Backend, backend_for_call
+from ctx2lora_kernels.checks import describe
+from ctx2lora_kernels.dispatch import Op
+
+Scoring = Literal["softmax", "sigmoid", "topk_softmax"]
+GroupScore = Literal["max", "top2"]
+
+SCORINGS: tuple[str, ...] = get_args(Scoring)
+SOFTMAX, SIGMOID, TOPK_SOFTMAX = range(3)
+MAX_EXPERTS, MAX_TOP_K = 1024, 32
+
+
+class RouteRule(NamedTuple):
+    """The options of `route`, as the registered op takes them."""
+
+    k: int
+    scoring: int
+    groups: int
+    top_groups: int
+    group_by_top2: bool
+    renormalize: bool
+    scale: float
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    *,
+    scoring: Scoring = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    group_score: GroupScore = "max",
+    renormalize: bool = False,
+    scale: float = 1.0,
+    backend: Backend | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The fp32 weights and int64 ids of each token's `k` best experts, best first.
+
+    An expert's score is the softmax or the sigmoid of `logits`, [tokens, experts]; with
+    "topk_softmax" it is the logit, and the softmax is over the chosen. `bias` counts for choosing
+    only. With `groups`, the choice is among the `top_groups` runs of experts that have the best
+    score ("max") or the best sum of two ("top2"). The lower id wins a tie, and NaN ranks as -inf.
+    """
+    if logits.dim() != 2 or not logits.is_floating_point():
+        raise ValueError(f"the logits must be floats, [tokens, experts], not {describe(logits)}")
+    if bias is not None and (bias.shape != logits.shape[1:] or bias.device != logits.device):
+        raise ValueError(
+            f"the bias ({describe(bias)}) does not match the logits ({describe(logits)})"
+        )
+    rule = checked_rule(
+        logits.shape[1], k, scoring, groups, top_groups, group_score, renormalize, scale
+    )
+    chosen = backend_for_call(backend, logits, bias)
+    weights, ids = route_op(chosen, logits, None if bias is None else bias.float(), *rule)
+    return weights, ids
+
+
+def checked_rule(
+    experts: int,
+    k: int,
+    scoring: str,
+    groups: int,
+    top_groups: int | None,
+    group_score: str,
+    renormalize: bool,
+    scale: float,
+) -> RouteRule:
+    top_groups = groups if top_groups is None else top_groups
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"there are {experts} experts; the limit is 1 to {MAX_EXPERTS}")
+    if scoring not in SCORINGS or group_score not in get_args(GroupScore):
+        raise ValueError(
+            f"scoring must be one of {SCORINGS}, and group_score one of {get_args(GroupScore)}"
+        )
+    if groups < 1 or experts % groups or not 1 <= top_groups <= groups:
+        raise ValueError(
+            f"cannot choose {top_groups} of {groups} equal groups of {experts} experts"
+        )
+    limit = min(MAX_TOP_K, top_groups * experts // groups)
+    if not 1 <= k <= limit:
+        raise ValueError(f"k is {k}, but must be 1 to {limit} here")
+    if top_groups == groups:
+        groups = top_groups = 1
+    by_top2 = groups > 1 and group_score == "top2"
+    if by_top2 and groups == experts:
+        raise ValueError('group_score="top2" needs at least two experts in a group')
+    return RouteRule(
+        k, SCORINGS.index(scoring), groups, top_groups, by_top2, bool(renormalize), float(scale)
+    )
+
+
+def reference(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
+    rule, logits = RouteRule(*fields), logits.to(torch.promote_types(logits.dtype, torch.float32))
+    scores = {SOFTMAX: logits.softmax(-1), SIGMOID: logits.sigmoid()}.get(rule.scoring, logits)
+    # Where the logits rank as the scores do, they decide: scores round and saturate into ties.
+    keys = scores + bias if bias is not None else scores if rule.group_by_top2 else logits
+    keys = _lowest_if_nan(keys).unflatten(1, (rule.groups, -1))
+
+    group_keys = keys.topk(2).values.sum(-1) if rule.group_by_top2 else keys.amax(-1)
+    groups = _best(_lowest_if_nan(group_keys), rule.top_groups).sort().values
+    size = keys.shape[2]
+    candidates = (groups[:, :, None] * size + torch.arange(size, device=keys.device)).flatten(1)
+    ids = candidates.gather(1, _best(keys.flatten(1).gather(1, candidates), rule.k))
+
+    weights = scores.gather(1, ids)
+    if rule.scoring == TOPK_SOFTMAX:
+        weights = weights.softmax(-1)
+    if rule.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * rule.scale, ids
+
+
+def _lowest_if_nan(keys: Tensor) -> Tensor:
+    return keys.masked_fill(keys.isnan(), -torch.inf)
+
+
+def _best(keys: Tensor, count: int) -> Tensor:
+    return keys.argsort(descending=True, stable=True)[:, :count]
+
+
+def _fake(logits: Tensor, bias: Tensor | None, k: int, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (logits.shape[0], k)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
+
+
+route_op = Op("route", "routing", reference, _fake)

@@ -1,0 +1,40 @@
+"""Grouping (token, choice) pairs by expert."""
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.backends import Backend, choose_backend
+from ctx2lora_kernels.checks import check_ids
+from ctx2lora_kernels.dispatch import Op
+
+
+def sort_by_expert(
+    ids: Tensor, num_experts: int, *, backend: Backend | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A stable sort of `ids`, [tokens, k], as int32 `order`, `counts` and `offsets`.
+
+    `order[offsets[e]:offsets[e + 1]]` lists expert e's `counts[e]` pairs, as `token * k + choice`.
+    An id outside [0, num_experts) is a placeholder: no expert counts it, and it comes last.
+    """
+    check_ids(ids, 2)
+    if num_experts < 1:
+        raise ValueError(f"num_experts must be positive, not {num_experts}")
+    order, counts, offsets = sort_op(
+        choose_backend(ids, backend), ids.long().contiguous(), num_experts
+    )
+    return order, counts, offsets
+
+
+def reference(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    keys = torch.where((ids >= 0) & (ids < num_experts), ids, num_experts)
+    keys, order = keys.flatten().sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(num_experts + 1, device=ids.device)).int()
+    return order.int(), offsets.diff(), offsets
+
+
+def _fake(ids: Tensor, num_experts: int) -> tuple[Tensor, ...]:
+    sizes = (ids.numel(), num_experts, num_experts + 1)
+    return tuple(ids.new_empty(size, dtype=torch.int32) for size in sizes)
+
+
+sort_op = Op("sort_by_expert", "sorting", reference, _fake)
