@@ -49,13 +49,24 @@ def second_logits(model: Any, inputs: Mapping[str, Any]) -> Tensor:
     return seen[1]
 
 
-def generating(model: Any, inputs: Mapping[str, Any], decode_steps: int) -> Sampler:
+def generating(
+    model: Any,
+    inputs: Mapping[str, Any],
+    decode_steps: int,
+    after_prefill: Callable[[], object] = lambda: None,
+) -> Sampler:
     """Times `generate`, which lets PEFT set its hooks once and not at every step."""
     device = inputs["input_ids"].device
 
     def sample() -> dict[str, float]:
         times = [clock(device)]
-        generate_steps(model, inputs, 1 + decode_steps, lambda _: times.append(clock(device)))
+
+        def after_step(_: Tensor) -> None:
+            times.append(clock(device))
+            if len(times) == 2:
+                after_prefill()
+
+        generate_steps(model, inputs, 1 + decode_steps, after_step)
         prefill, *steps = (end - start for start, end in pairwise(times))
         return {"prefill": prefill, "decode": statistics.median(steps)}
 

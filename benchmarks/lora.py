@@ -1,17 +1,24 @@
 """The batched LoRA op on one layer, against its peers and the roofline."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import torch
 
 from ctx2lora.bench import lora_peers
 from ctx2lora.bench.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
-from ctx2lora.bench.machine import UNCACHED_BYTES, Machine, measure_machine
-from ctx2lora.bench.report import Report, Result, Target, dtype_name, require_accuracy
+from ctx2lora.bench.machine import UNCACHED_BYTES, measure_machine
+from ctx2lora.bench.report import (
+    Progress,
+    Report,
+    Result,
+    Target,
+    chosen_shapes,
+    dtype_name,
+    require_accuracy,
+)
 from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
-from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels import batched_lora
 
 # name: (inputs, outputs, rank)
@@ -43,15 +50,13 @@ def run(
     device: torch.device,
     delta_only: bool,
     rounds: int,
-    progress: Callable[[list[str]], Iterable[str]] = iter,
+    progress: Progress,
 ) -> Report:
-    if unknown := set(shapes) - set(SHAPES):
-        raise Ctx2LoraError(f"unknown shape {min(unknown)!r}: choose from {', '.join(SHAPES)}")
     cases = {
         f"{shape} {rows}x{length} {choice}": LoraCase(
             ids, [rank] * len(set(ids)), inputs, [outputs], length
         )
-        for shape, (rows, length) in product(shapes or SHAPES, BATCHES)
+        for shape, (rows, length) in product(chosen_shapes(shapes, SHAPES), BATCHES)
         for inputs, outputs, rank in [SHAPES[shape]]
         for choice, ids in adapter_choices(rows).items()
     }
@@ -61,17 +66,18 @@ def run(
             name,
             LoraProblem(cases[name], dtype, str(device), zero_base=delta_only),
             delta_only,
-            machine,
             rounds,
         )
         for name in progress(list(cases))
     ]
     title = f"{'LoRA deltas' if delta_only else 'A linear layer with LoRA'}, {dtype_name(dtype)}"
     widest = max(cases.values(), key=lambda case: case.inputs * len(case.ranks))
-    return Report(title, machine, results, _accuracy_targets(widest, device))
+    return Report(
+        title, measure_machine(device, dtype, machine), results, _accuracy_targets(widest, device)
+    )
 
 
-def _measure(name: str, p: LoraProblem, delta_only: bool, machine: Machine, rounds: int) -> Result:
+def _measure(name: str, p: LoraProblem, delta_only: bool, rounds: int) -> Result:
     dtype, (outputs, inputs), rank = p.x.dtype, p.weights[0].shape, p.case.ranks[0]
     base, factors = 0 if delta_only else inputs * outputs, rank * (inputs + outputs)
     parameters, tokens = base + factors * len(p.adapters), p.x.shape[:2].numel()
@@ -99,10 +105,8 @@ def _measure(name: str, p: LoraProblem, delta_only: bool, machine: Machine, roun
             enter(peer, each, [make(p, each, delta_only) for _ in range(copies(each))])
 
     activations = tokens * (inputs + outputs * (2 if delta_only else 1))
-    floor = machine.floor_milliseconds(
-        (parameters + activations) * dtype.itemsize, 2 * tokens * (base + factors)
-    )
-    return Result(name, compare(peers, rounds)["call"], floor, errors)
+    work = ((parameters + activations) * dtype.itemsize, 2 * tokens * (base + factors))
+    return Result(name, compare(peers, rounds)["call"], *work, errors)
 
 
 def _accuracy_targets(case: LoraCase, device: torch.device) -> list[Target]:

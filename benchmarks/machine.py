@@ -28,8 +28,13 @@ class Machine:
 
 
 @torch.no_grad()
-def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
-    """Each rate is the best that PyTorch or our kernel reaches, so neither flatters the other."""
+def measure_machine(
+    device: torch.device, dtype: torch.dtype, earlier: Machine | None = None
+) -> Machine:
+    """Each rate is the best that PyTorch or our kernel reaches, now or `earlier`.
+
+    A rate measured in a slow moment would flatter every result.
+    """
     side = 8192 if device.type == "cuda" else 1536
     tall = torch.ones(UNCACHED_BYTES // 4 // 4096, 4096, device=device)
     square = torch.ones(side, side, device=device, dtype=dtype)
@@ -45,8 +50,8 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
         _device_name(device),
         describe_backend(square),
         {name: version(name) for name in ("ctx2lora", "torch", "transformers", "peft")},
-        tall.nbytes / reading / 1e9,
-        2 * side**3 / multiplying / 1e9,
+        max(tall.nbytes / reading / 1e9, earlier.gigabytes_per_second if earlier else 0),
+        max(2 * side**3 / multiplying / 1e9, earlier.gigaflops_per_second if earlier else 0),
     )
 
 

@@ -1,8 +1,9 @@
 """A benchmark's results, as JSON and as a plot."""
 
-import json
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,12 +12,15 @@ from ctx2lora.bench.timing import OURS, Timing
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.files import replacing
 
+Progress = Callable[[Sequence[Any]], Iterable[Any]]
+
 
 @dataclass(frozen=True)
 class Result:
     workload: str
     timings: dict[str, Timing]
-    floor_milliseconds: float
+    bytes_moved: float  # the least that the work needs
+    flops: float
     errors: dict[str, float]  # relative, by peer and variant
 
 
@@ -44,8 +48,15 @@ class Report:
     def peers(self) -> list[str]:
         return list(dict.fromkeys(peer for result in self.results for peer in result.timings))
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2)
+    def share_of_roofline(self, result: Result) -> float:
+        floor = self.machine.floor_milliseconds(result.bytes_moved, result.flops)
+        return floor / result.timings[OURS].milliseconds
+
+    def as_dict(self) -> dict[str, Any]:
+        results = [
+            asdict(r) | {"share_of_roofline": self.share_of_roofline(r)} for r in self.results
+        ]
+        return asdict(self) | {"results": results}
 
     def plot(self, path: Path) -> None:
         """Each peer's time over ours, a group of bars for each workload."""
@@ -63,7 +74,7 @@ class Report:
             axes.bar_label(
                 bars, [f"{t.milliseconds:,.4g} ms" for t in timed.values()], padding=3, size=8
             )
-        floors = [r.floor_milliseconds / r.timings[OURS].milliseconds for r in self.results]
+        floors = [self.share_of_roofline(result) for result in self.results]
         rows = range(count)
         axes.vlines(
             floors, [r - 0.45 for r in rows], [r + 0.45 for r in rows], "black", label="roofline"
@@ -81,6 +92,12 @@ class Report:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def chosen_shapes(asked: Sequence[str], known: Collection[str]) -> list[str]:
+    if unknown := set(asked) - set(known):
+        raise Ctx2LoraError(f"unknown shape {min(unknown)!r}: choose from {', '.join(known)}")
+    return list(asked or known)
 
 
 def require_accuracy(workload: str, errors: dict[str, float], limit: float) -> None:

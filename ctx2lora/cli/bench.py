@@ -1,3 +1,5 @@
+import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -57,48 +59,90 @@ def lora(
 
 
 @app.command()
+def moe(
+    shape: Annotated[
+        list[str] | None, typer.Option(help="granite or qwen3-30b-a3b. Repeatable. Default: both.")
+    ] = None,
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, 8 and 128.")
+    ] = None,
+    dtype: Dtype = Dtype.bfloat16,
+    device: DeviceOption = None,
+    rounds: RoundsOption = 7,
+    as_json: JsonOption = False,
+    plot: PlotOption = None,
+) -> None:
+    """The routing, sorting and expert ops on one layer."""
+    target = start_torch(device)
+    from ctx2lora.bench.moe import run
+
+    report = run(
+        shape or [],
+        tokens or [1, 8, 128],
+        dtype=dtype.resolve(),
+        device=target,
+        rounds=rounds,
+        progress=progress,
+    )
+    _show(report, as_json, plot)
+
+
+@app.command()
 def model(
     model: Annotated[
-        str, typer.Argument(help="A hub id or a folder.")
-    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    adapters: Annotated[int, typer.Option(min=1, help="How many random adapters to load.")] = 32,
-    rank: Annotated[int, typer.Option(min=1, max=512)] = 16,
-    batch_size: Annotated[
-        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, 8 and 32.")
+        str | None, typer.Argument(help="A hub id or a folder. Default: SmolLM2-135M-Instruct.")
+    ] = None,
+    adapters: Annotated[
+        int | None, typer.Option(min=1, help="Random adapters to load. Default: 32, or 8 for MoE.")
+    ] = None,
+    rank: Annotated[
+        int | None, typer.Option(min=1, max=512, help="Default: 16, or 8 for MoE.")
+    ] = None,
+    batch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROWSxTOKENS",
+            help="Repeatable. Default: 1x16, 8x16, 32x16, or 1x128, 8x16 for MoE.",
+        ),
     ] = None,
     compiled: Annotated[
         bool, typer.Option("--compile", help="Compile our decode step; the peers stay eager.")
     ] = False,
-    prompt_tokens: Annotated[int, typer.Option(min=1)] = 16,
     dtype: Dtype = Dtype.bfloat16,
     device: DeviceOption = None,
     rounds: RoundsOption = 5,
     as_json: JsonOption = False,
     plot: PlotOption = None,
 ) -> None:
-    """Prefill and decode of a whole model."""
+    """Prefill and decode of a whole model, dense or MoE."""
+    batches = [_rows_and_tokens(each) for each in batch or []]
     announce("Loading the model and its peers")
     target = start_torch(device)
-    from ctx2lora.bench.model import Workload, run
+    from ctx2lora.bench.model import run
 
-    workload = Workload(model, adapters, rank, prompt_tokens, dtype.resolve())
-    _show(
-        run(
-            workload,
-            batch_size or [1, 8, 32],
-            device=target,
-            compiled=compiled,
-            rounds=rounds,
-            progress=progress,
-        ),
-        as_json,
-        plot,
+    report = run(
+        model,
+        adapters=adapters,
+        rank=rank,
+        batches=batches,
+        dtype=dtype.resolve(),
+        device=target,
+        compiled=compiled,
+        rounds=rounds,
+        progress=progress,
     )
+    _show(report, as_json, plot)
+
+
+def _rows_and_tokens(batch: str) -> tuple[int, int]:
+    if (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", batch)) is None:
+        raise typer.BadParameter(f"--batch takes ROWSxTOKENS, such as 8x16, not {batch!r}")
+    return int(match[1]), int(match[2])
 
 
 def _show(report: "Report", as_json: bool, plot: Path | None) -> None:
     if as_json:
-        print(report.to_json())
+        print(json.dumps(report.as_dict(), indent=2))
     else:
         _print_tables(report)
     if plot is not None:
@@ -126,7 +170,7 @@ def _print_tables(report: "Report") -> None:
         table.add_row(
             result.workload,
             f"{milliseconds:,.4g}",
-            f"{result.floor_milliseconds / milliseconds:.0%}",
+            f"{report.share_of_roofline(result):.0%}",
             *cells,
         )
     out.print(table)

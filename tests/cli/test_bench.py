@@ -3,8 +3,9 @@
 import json
 
 import pytest
+from tiny_models import tiny_model
 
-from ctx2lora.bench import lora, lora_peers
+from ctx2lora.bench import lora, lora_peers, moe
 from ctx2lora.bench.report import Target
 from ctx2lora.bench.timing import OURS, compare
 
@@ -12,6 +13,8 @@ from ctx2lora.bench.timing import OURS, compare
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(lora, "SHAPES", {"tiny": (40, 24, 4)})
+    monkeypatch.setattr(moe, "SHAPES", {"tiny": (64, 16, 8)})
+    monkeypatch.setattr(moe, "UNCACHED_BYTES", 100_000)
     monkeypatch.setattr(lora, "UNCACHED_BYTES", 10_000)
     monkeypatch.setattr("ctx2lora.bench.machine.UNCACHED_BYTES", 1 << 20)
     monkeypatch.setattr("ctx2lora.bench.timing.SAMPLE_SECONDS", 0)
@@ -75,14 +78,32 @@ def test_a_wrong_result_is_not_timed(cli, monkeypatch):
 
 def test_bench_model(cli, saved):
     result = cli(
-        "bench", "model", saved.model, "--adapters=2", "--rank=2", "--batch-size=3", "--rounds=1"
+        "bench", "model", saved.model, "--adapters=2", "--rank=2", "--batch=3x5", "--rounds=1"
     )
     assert result.status == 0, result.err
     for expected in (
-        "prefill, batch 3",
-        "decode, batch 3",
+        "prefill 3x5",
+        "decode 3x5",
         "PEFT",
         "no adapter",
         "error of the logits",
     ):
         assert expected in result.out
+
+
+def test_bench_moe(cli):
+    result = cli("bench", "moe", "--tokens=30", "--rounds=1", "--json")
+    peers = {r["workload"]: set(r["timings"]) for r in json.loads(result.out)["results"]}
+    assert {"route tiny 30", "sort tiny 30 real", "experts tiny 30 uniform"} < set(peers)
+    assert peers["experts tiny 30 real"] == {OURS, "eager", "grouped_mm", "batched_mm"}
+
+
+def test_bench_model_on_a_moe_model(cli, saved, tmp_path):
+    saved.tokenizer.save_pretrained(tmp_path)
+    tiny_model("granitemoe").save_pretrained(tmp_path)
+    result = cli(
+        "bench", "model", tmp_path, "--batch=2x9", "--rounds=1", "--dtype=float32", "--json"
+    )
+    decode = json.loads(result.out)["results"][1]
+    assert set(decode["timings"]) == {OURS, "transformers", "ours with adapters"}
+    assert max(decode["errors"].values()) < 1e-4

@@ -1,0 +1,38 @@
+"""Random adapters in PEFT's format."""
+
+from collections.abc import Sequence
+
+import peft
+import torch
+
+from ctx2lora.adapters.adapter import KEY_PREFIX, A, Adapter, B
+from ctx2lora.adapters.config import LoraConfig
+from ctx2lora.model.sites import Site
+
+
+def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
+    """Strong enough that a dropped adapter fails the check of the logits."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    modules, parameters = [], []
+    for site in sites:
+        *stack, outputs, inputs = site.shape
+        key, ranks = KEY_PREFIX + site.path, rank * (stack[0] if stack else 1)
+        if stack:
+            parameters.append(f"{site.path}.{site.parameter}")
+            key += "" if site.parameter == "down_proj" else ".base_layer"
+        else:
+            modules.append(site.path)
+        tensors[f"{key}.{A}"] = torch.randn(ranks, inputs, generator=generator) * inputs**-0.5
+        tensors[f"{key}.{B}"] = (
+            torch.randn(outputs, ranks, generator=generator) * (0.02 if stack else 0.2) * rank**-0.5
+        )
+    config = {
+        "peft_type": "LORA",
+        "peft_version": peft.__version__,
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": 2 * rank,
+        "target_modules": modules,
+        "target_parameters": parameters or None,
+    }
+    return Adapter._from_peft(LoraConfig(config), tensors)

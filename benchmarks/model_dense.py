@@ -1,0 +1,83 @@
+"""A dense model with an adapter on every row, against PEFT and against having no adapter."""
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ctx2lora.bench.cases import relative_error
+from ctx2lora.bench.generation import generating, peft_variants, second_logits
+from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload
+from ctx2lora.bench.report import Result, Target, dtype_name, require_accuracy
+from ctx2lora.bench.timing import OURS, compare
+from ctx2lora.model.sites import Site
+
+PEFT, BARE = "PEFT", "no adapter"
+
+
+class DenseBench(ModelBench):
+    DEFAULT = Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 32, 16, [(1, 16), (8, 16), (32, 16)])
+    GOALS: ClassVar = {
+        ("decode 1x16", PEFT): (4.0, False),
+        ("decode 8x16", PEFT): (7.0, False),
+        ("decode 32x16", PEFT): (8.0, False),
+        ("decode 32x16", BARE): (1.0, False),
+        ("prefill 32x16", PEFT): (1.8, False),
+    }
+
+    def adapts(self, site: Site) -> bool:
+        return True
+
+    def prompts(self, rows: int, length: int) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(len(self.head.weight), (rows, length), generator=generator)
+
+    @cached_property
+    def peft(self) -> dict[str, Any]:
+        return peft_variants(self.workload.model, self.folders, self.workload.dtype, self.device)
+
+    def measure(self, rows: int, length: int, rounds: int) -> list[Result]:
+        (bare, inputs), dtype = self.inputs(rows, length), dtype_name(self.workload.dtype)
+        expected = second_logits(self.peft["float32"], inputs)
+        errors = {
+            OURS: relative_error(second_logits(self.ours, inputs), expected),
+            PEFT: relative_error(second_logits(self.peft[dtype], inputs), expected),
+        }
+        require_accuracy(f"{rows}x{length}", errors, 1e-3 + 3 * errors[PEFT])
+        errors[BARE] = relative_error(second_logits(self.stock[torch.float32], bare), expected)
+        peers = {
+            OURS: {dtype: generating(self.ours, inputs, DECODE_STEPS)},
+            PEFT: {v: generating(model, inputs, DECODE_STEPS) for v, model in self.peft.items()},
+            BARE: {
+                dtype_name(v): generating(model, bare, DECODE_STEPS)
+                for v, model in self.stock.items()
+            },
+        }
+        return [
+            Result(
+                f"{phase} {rows}x{length}",
+                timings,
+                *self._work(rows, length if phase == "prefill" else 1),
+                errors,
+            )
+            for phase, timings in compare(peers, rounds).items()
+        ]
+
+    def targets(self, results: list[Result]) -> list[Target]:
+        if self.workload.dtype == torch.float32:
+            return super().targets(results)
+        # From the largest batch: the ratio of two rounding errors needs many logits to settle.
+        errors = max(results, key=lambda result: result.flops).errors
+        accuracy = Target("error of the logits over PEFT's", errors[OURS] / errors[PEFT], 1.5, True)
+        return [*super().targets(results), accuracy]
+
+    def _work(self, rows: int, length: int) -> tuple[float, float]:
+        """Bytes and FLOPs of the linear layers. The head sees one token a row."""
+        body, head = (
+            sum(site.shape[0] * site.shape[1] for site in self.body),
+            self.head.weight.numel(),
+        )
+        factors = sum(self.workload.rank * sum(site.shape) for site in self.body)
+        read = body + head + factors * min(rows, self.workload.adapters)
+        return read * self.workload.dtype.itemsize, 2 * rows * (length * (body + factors) + head)

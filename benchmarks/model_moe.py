@@ -1,0 +1,116 @@
+"""A MoE model on real text, against stock transformers, and with adapters on its experts."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from importlib.resources import files
+from itertools import chain, cycle, islice
+from typing import Any, ClassVar
+
+import peft
+import torch
+from torch import Tensor
+
+from ctx2lora.bench.cases import relative_error
+from ctx2lora.bench.generation import generating, second_logits
+from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload
+from ctx2lora.bench.report import Result, dtype_name, require_accuracy
+from ctx2lora.bench.timing import OURS, Sampler, compare
+from ctx2lora.model.loading import load_tokenizer
+from ctx2lora.model.sites import Site
+
+STOCK, ADAPTED = "transformers", "ours with adapters"
+# For prefill and for decode. batched_mm copies an expert for every pair, so as in transformers'
+# own choice it serves decode only.
+IMPLEMENTATIONS = (("eager", "eager"), ("grouped_mm", "grouped_mm"), ("grouped_mm", "batched_mm"))
+
+
+class MoeBench(ModelBench):
+    DEFAULT = Workload("ibm-granite/granite-3.1-1b-a400m-instruct", 8, 8, [(1, 128), (8, 16)])
+    GOALS: ClassVar = {
+        ("decode 1x128", STOCK): (1.5, False),
+        ("decode 8x16", STOCK): (3.0, False),
+        ("prefill 1x128", STOCK): (1.5, False),
+        ("decode 8x16", ADAPTED): (1.25, True),
+    }
+
+    def adapts(self, site: Site) -> bool:
+        return len(site.shape) == 3
+
+    def prompts(self, rows: int, length: int) -> Tensor:
+        """Row i starts at passage i, and runs on into the next if it has to."""
+        text = (files("ctx2lora.bench") / "data" / "passages.json").read_text(encoding="utf-8")
+        passages = load_tokenizer(self.workload.model)(json.loads(text)).input_ids
+        streams = (chain.from_iterable(islice(cycle(passages), row, None)) for row in range(rows))
+        return torch.tensor([list(islice(stream, length)) for stream in streams])
+
+    def measure(self, rows: int, length: int, rounds: int) -> list[Result]:
+        (bare, adapted), dtype = self.inputs(rows, length), self.workload.dtype
+        errors = self._errors(bare, adapted)
+        # A near-tie that rounds the other way swaps an expert, so errors scatter more than in
+        # a dense model.
+        require_accuracy(f"{rows}x{length}", errors, 1e-3 + 4 * errors[STOCK])
+        stock = {
+            f"{dtype_name(each)} {pair[1]}": _generating_with(model, bare, *pair)
+            for each, model in self.stock.items()
+            for pair in IMPLEMENTATIONS
+        }
+        peers = {
+            OURS: {dtype_name(dtype): generating(self.ours, bare, DECODE_STEPS)},
+            STOCK: stock,
+            ADAPTED: {dtype_name(dtype): generating(self.ours, adapted, DECODE_STEPS)},
+        }
+        work = self._work(bare)
+        return [
+            Result(f"{phase} {rows}x{length}", timings, *work[phase], errors)
+            for phase, timings in compare(peers, rounds).items()
+        ]
+
+    def _errors(self, bare: dict[str, Any], adapted: dict[str, Any]) -> dict[str, float]:
+        """Against fp32: the eager model, and for the first row's adapter, PEFT with it alone."""
+        for model in self.stock.values():
+            model.set_experts_implementation("eager")
+        exact = self.stock[torch.float32]
+        expected = second_logits(exact, bare)
+        with warnings.catch_warnings(action="ignore"):
+            alone = peft.PeftModel.from_pretrained(exact, self.folders["adapter0"])
+        first_row = second_logits(alone, {key: value[:1] for key, value in bare.items()})
+        alone.unload()
+        return {
+            OURS: relative_error(second_logits(self.ours, bare), expected),
+            STOCK: relative_error(second_logits(self.stock[self.workload.dtype], bare), expected),
+            ADAPTED: relative_error(second_logits(self.ours, adapted)[:1], first_row),
+        }
+
+    def _work(self, inputs: dict[str, Any]) -> dict[str, tuple[float, float]]:
+        """Bytes and FLOPs of the linear layers and of the experts that this text really uses."""
+        choices: dict[Any, list[Tensor]] = {site.module: [] for site in self.adapted}
+        hooks = [
+            m.register_forward_pre_hook(lambda m, args: choices[m].append(args[1])) for m in choices
+        ]
+        generating(self.ours, inputs | {"disable_compile": True}, 1)()
+        for hook in hooks:
+            hook.remove()
+        dense = sum(site.shape[0] * site.shape[1] for site in self.body if len(site.shape) == 2)
+        rows, head, work = len(inputs["input_ids"]), self.head.weight.numel(), {}
+        for step, phase in enumerate(("prefill", "decode")):
+            used = [(choices[s.module][step], s.shape[1] * s.shape[2]) for s in self.adapted]
+            read = dense + head + sum(len(ids.unique()) * size for ids, size in used)
+            products = (
+                len(used[0][0]) * dense
+                + rows * head
+                + sum(ids.numel() * size for ids, size in used)
+            )
+            work[phase] = (read * self.workload.dtype.itemsize, 2.0 * products)
+        return work
+
+
+def _generating_with(model: Any, inputs: Mapping[str, Any], prefill: str, decode: str) -> Sampler:
+    select = model.set_experts_implementation
+    sample = generating(model, inputs, DECODE_STEPS, after_prefill=lambda: select(decode))
+
+    def select_and_sample() -> Mapping[str, float]:
+        select(prefill)
+        return sample()
+
+    return select_and_sample

@@ -1,0 +1,48 @@
+"""Batches of expert choices: recorded from a real model, or uniform."""
+
+import json
+import tarfile
+from functools import cache
+from importlib.resources import as_file, files
+
+import torch
+from torch import Tensor
+
+RECORDED_EXPERTS, RECORDED_K = 32, 8
+
+
+@cache
+def _recorded() -> Tensor:
+    """[requests, decode steps, layers, k]"""
+    with (
+        as_file(files("ctx2lora.bench") / "data" / "granite-test.tar.gz") as path,
+        tarfile.open(path) as archive,
+    ):
+        records = [json.load(file) for member in archive if (file := archive.extractfile(member))]
+    steps = [
+        [[s[str(layer)] for layer in range(len(s))] for s in r["decode_steps"]] for r in records
+    ]
+    return torch.tensor(steps)
+
+
+def real_routing(tokens: int, experts: int, batch: int) -> Tensor:
+    """One layer's choices for a token of each request, and then for their next tokens.
+
+    More experts than were recorded are several layers side by side, each with its share of the k.
+    """
+    recorded = _recorded()
+    requests, steps, layers, _ = recorded.shape
+    token = torch.arange(tokens)
+    request, step = (7 * token + batch) % requests, (token // requests + 5 * batch) % steps
+    blocks = experts // RECORDED_EXPERTS
+    parts = (
+        recorded[request, step, (batch + block) % layers, : RECORDED_K // blocks]
+        + block * RECORDED_EXPERTS
+        for block in range(blocks)
+    )
+    return torch.cat(list(parts), dim=1)
+
+
+def uniform_routing(tokens: int, experts: int, batch: int) -> Tensor:
+    generator = torch.Generator().manual_seed(batch)
+    return torch.rand(tokens, experts, generator=generator).topk(RECORDED_K).indices
