@@ -29,6 +29,11 @@ class Arena:
         torch._dynamo.mark_static_address(tensor, guard=True)
         self._factors = tensor
 
+    def wait_for_device(self) -> None:
+        """Calls on other streams may still read freed space, and must see what is written next."""
+        if self.factors.is_cuda:
+            torch.cuda.synchronize(self.factors.device)
+
     def allocate(self, size: int) -> range:
         for index, (start, stop) in enumerate(self._holes):
             if stop - start >= size:

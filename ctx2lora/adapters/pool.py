@@ -59,8 +59,10 @@ class AdapterPool:
                     here = [site for site, w in enumerate(sites) if w and self._homes[site] == home]
                     weights = [sites[site] for site in here]
                     if weights:
+                        arena.wait_for_device()
                         extent = resident.extents[home] = arena.allocate(packed_size(weights))
                         resident.entries[here] = write_entries(arena.factors, extent.start, weights)
+                        arena.wait_for_device()
             except BaseException:
                 self._release(resident)
                 raise

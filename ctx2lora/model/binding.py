@@ -20,6 +20,7 @@ from ctx2lora.model.expert_factors import (
     stack_shares,
     unpack_parameter,
 )
+from ctx2lora.model.linear import weight_shape
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.pool import MAX_RANK, LoraWeights
 
@@ -79,6 +80,9 @@ class _Binder:
             raise Ctx2LoraError(
                 f"LoRA on the {parameter} of this {type(module).__name__} is not supported"
             )
+        if targeted and weight_shape(module):
+            # Some models read such a weight and never call its layer, which we could not notice.
+            raise Ctx2LoraError("target_parameters on a linear layer is not supported; use target_modules")
         if site in self._bound:
             raise Ctx2LoraError("the adapter has factors for it under two names")
         name = f"{written}.{parameter}" if targeted else self._targeted(written)
@@ -195,8 +199,8 @@ def _check_saved_base(module: nn.Module, parts: dict[str, Tensor]) -> None:
             continue
         saved, base = parts[key], getattr(module, name, None)
         if base is not None and not base.is_meta:
-            # Whichever of the two is narrower may be the other, rounded.
-            narrower = min(saved.dtype, base.dtype, key=lambda dtype: dtype.itemsize)
-            if torch.equal(saved.to(narrower), base.to("cpu", narrower)):
+            # Either may be the other, rounded.
+            base = base.cpu()
+            if torch.equal(saved.to(base.dtype), base) or torch.equal(base.to(saved.dtype), saved):
                 continue
         raise Ctx2LoraError(f"{key} differs from the model's, and replacing it is not supported")

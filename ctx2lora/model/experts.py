@@ -27,6 +27,10 @@ def weight_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+def is_patched_experts(module: nn.Module) -> bool:
+    return _ATTRIBUTE in vars(module)
+
+
 def find_experts(modules: dict[str, Any]) -> dict[str, Any]:
     """The experts modules that we can run. The others are named in a notice."""
     found = {

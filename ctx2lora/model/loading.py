@@ -15,7 +15,7 @@ def load_model(name: str | os.PathLike[str], **kwargs: Any) -> Any:
         if not isinstance(config, transformers.PreTrainedConfig):
             config = transformers.AutoConfig.from_pretrained(config or name, **_hub_options(kwargs))
         return _model_class(config).from_pretrained(name, **kwargs)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # damaged files and missing libraries each fail in their own way
         raise Ctx2LoraError(f"cannot load the model {name}: {first_line(error)}") from error
 
 
@@ -23,10 +23,10 @@ def load_tokenizer(name: str) -> Any:
     """A tokenizer that can pad a batch."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # damaged files and missing libraries each fail in their own way
         raise Ctx2LoraError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
     if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)  # it is masked out
     return tokenizer
 
 

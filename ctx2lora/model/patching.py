@@ -9,7 +9,7 @@ from torch import nn
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.attention import fuse_attention, unfuse_attention
 from ctx2lora.model.batch import Batch, CurrentBatch
-from ctx2lora.model.experts import ExpertsForward, find_experts, stacks_of, weight_names
+from ctx2lora.model.experts import ExpertsForward, find_experts, is_patched_experts, stacks_of, weight_names
 from ctx2lora.model.linear import SHARED_INPUT_NAMES, LinearForward, weight_shape
 from ctx2lora.model.norm import fuse_rms_norm
 from ctx2lora.model.router import RouterForward, find_routers
@@ -38,6 +38,7 @@ def patch_of(model: nn.Module) -> "Patch":
     if applied is None or applied.problem() is not None:
         _check_patchable(model)
         unpatch(model)
+        _check_no_overlap(model)
         applied = vars(model)[_ATTRIBUTE] = Patch(model)
     return applied
 
@@ -63,6 +64,9 @@ class Patch:
             self._overrides.append(RouterForward(site, router, self._current).override)
         self._overrides += filter(None, map(fuse_rms_norm, modules.values()))
         self._attention_layers = fuse_attention(modules.values())
+        towers = _side_inputs(model)
+        for site in self.sites:
+            site.sees_rows_in_order &= not site.path.startswith(towers)
         adapted = {site.path for site in self.sites}
         self._links = [
             (modules[parent]._modules, name, path, module)
@@ -123,6 +127,22 @@ def _check_patchable(model: nn.Module) -> None:
         raise Ctx2LoraError(f"expected a loaded model, not {type(model).__name__}")
     if (getattr(model, "_tp_size", None) or 1) > 1:
         raise Ctx2LoraError("tensor-parallel models are not supported; spread it with device_map")
+
+
+def _check_no_overlap(model: nn.Module) -> None:
+    """A second patch on the same layers would hide the first one's adapters from them."""
+    for path, module in model.named_modules():
+        forwards = (vars(module).get(name) for name in ("forward", "_old_forward"))
+        if is_patched_experts(module) or any(isinstance(getattr(f, "__self__", None), LinearForward) for f in forwards):
+            raise Ctx2LoraError(f"{path or 'this module'} is patched already, as part of another model")
+
+
+def _side_inputs(model: nn.Module) -> tuple[str, ...]:
+    """Path prefixes of a text model's towers for images or sound, of which a row has any number."""
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return ()
+    towers = (path for path, m in model.named_modules() if getattr(m, "main_input_name", "input_ids") != "input_ids")
+    return tuple(f"{path}." for path in towers)
 
 
 def _linear_groups(modules: dict[str, nn.Module]) -> Iterator[list[str]]:

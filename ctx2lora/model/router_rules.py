@@ -4,7 +4,7 @@ Its class's forward runs on random weights and inputs of several sizes, beside e
 attributes allow. Only a rule that gives the same logits, experts and weights throughout is used.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -70,27 +70,32 @@ def _match(twin: Any) -> Router | None:
         dtype=torch.float32,
     )
     x = noise * torch.linspace(0.1, 3, _TOKENS, device="cpu")[:, None] * hidden**-0.5
-    for scaled in (1e3 * x, x):  # large logits show a cap
-        logits, weights, ids = forward(twin, scaled)
-        torch.testing.assert_close(
-            logits, F.linear(scaled, twin.weight, linear_bias), rtol=1e-6, atol=0
-        )
-
-    def by_expert(weights: Tensor, ids: Tensor) -> Tensor:
-        return torch.zeros_like(logits).scatter(1, ids, weights)
-
-    def matches(rule: RouteRule) -> bool:
-        ours = reference(logits, getattr(twin, SELECTION_BIAS, None), *rule)
-        return (ours[1].shape, ours[1].dtype) == (ids.shape, ids.dtype) and torch.allclose(
-            by_expert(*ours), by_expert(weights, ids), rtol=1e-5, atol=1e-12
-        )
-
-    if (rule := next(filter(matches, _candidates(twin)), None)) is None:
+    torch.testing.assert_close(forward(twin, 1e3 * x)[0], F.linear(1e3 * x, twin.weight, linear_bias), rtol=1e-6, atol=0)  # large logits show a cap
+    rules = _agreeing(twin, x, _candidates(twin))
+    if (selection_bias := getattr(twin, SELECTION_BIAS, None)) is not None:
+        selection_bias -= 10  # negative keys show groups that are masked with 0
+        rules = _agreeing(twin, x, rules)
+    if not rules:
         return None
+    rule = rules[0]
     twin._parameters.update({k: v.bfloat16() for k, v in twin._parameters.items() if v is not None})
     logits, weights, _ = forward(twin, x[:4].bfloat16())
     unrounded = not torch.equal(logits.bfloat16().float(), logits.float())
     return Router(rule, unrounded, logits.dtype == torch.float32, weights.dtype == torch.float32)
+
+
+def _agreeing(twin: Any, x: Tensor, rules: Iterable[RouteRule]) -> list[RouteRule]:
+    logits, weights, ids = type(twin).forward(twin, x)
+
+    def by_expert(weights: Tensor, ids: Tensor) -> Tensor:
+        return torch.zeros_like(logits).scatter(1, ids, weights)
+
+    def agrees(rule: RouteRule) -> bool:
+        ours = reference(logits, getattr(twin, SELECTION_BIAS, None), *rule)
+        same_form = (ours[1].shape, ours[1].dtype) == (ids.shape, ids.dtype)
+        return same_form and torch.allclose(by_expert(*ours), by_expert(weights, ids), 1e-5, 1e-12)
+
+    return list(filter(agrees, rules))
 
 
 def _candidates(module: Any) -> Iterator[RouteRule]:

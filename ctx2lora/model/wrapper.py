@@ -122,13 +122,14 @@ class MultiLoraModel(nn.Module):
         if not hasattr(self.model, "generate"):
             raise Ctx2LoraError(f"a {type(self.model).__name__} cannot generate")
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
-        copies = max(
-            kwargs.get(name)
-            or getattr(config, name, None)
-            or getattr(self.model.generation_config, name)
-            or 1
-            for name in ("num_beams", "num_return_sequences")
-        )
+
+        def setting(name: str) -> Any:
+            default = getattr(self.model.generation_config, name)
+            return kwargs.get(name) or getattr(config, name, None) or default
+
+        if "paged" in (setting("cache_implementation") or "") and adapter_names is not None:
+            raise Ctx2LoraError("paged generation regroups the rows, so it cannot take adapter_names")
+        copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
         if self._compile_config is not None:
             kwargs.setdefault("compile_config", self._compile_config)
             if not {"cache", "past_key_values"} & kwargs.keys():

@@ -36,3 +36,12 @@ def check_ids(ids: Tensor, dimensions: int) -> None:
         )
     if ids.numel() >= 2**31:
         raise ValueError(f"{ids.numel()} ids are too many to number in 32 bits")
+
+
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    def end(tensor: Tensor) -> int:
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        return tensor.data_ptr() + (1 + sum((n - 1) * s for n, s in steps)) * tensor.itemsize
+
+    both_real = first.numel() > 0 and second.numel() > 0 and not first.is_meta
+    return both_real and first.data_ptr() < end(second) and second.data_ptr() < end(first)

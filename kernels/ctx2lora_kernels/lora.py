@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, backend_for_call, choose_backend, needs_grad
-from ctx2lora_kernels.checks import check_linear, describe
+from ctx2lora_kernels.checks import check_linear, describe, may_overlap
 from ctx2lora_kernels.native import CPU_ISA, ops
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
@@ -91,6 +91,8 @@ def batched_lora_(
             raise ValueError(f"out ({describe(each)}) does not match x ({describe(x)})")
         if not has_separate_rows(each):
             raise ValueError("out must be contiguous, or a matrix with contiguous rows")
+        if not torch.compiler.is_compiling() and may_overlap(each, x):
+            raise ValueError("out must not share memory with x")
     lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
     if needs_grad([x, *outs, lora.factors]):
         raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")

@@ -177,6 +177,9 @@ class TestBadInput:
             batched_lora(**arguments | change(p))
 
     def test_overlapping_output(self, p):
+        both = torch.zeros(3, 1, 32)
+        with pytest.raises(ValueError, match="share memory"):
+            batched_lora_(both, both[..., :16], p.pool, p.rows)
         with pytest.raises(ValueError, match="contiguous"):
             batched_lora_(torch.zeros(32).expand(3, 32), p.x[:, 0], p.pool, p.rows)
 

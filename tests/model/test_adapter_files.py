@@ -66,6 +66,7 @@ REFUSALS = {
     "biases": (config(bias="all"), "bias='all'"),
     "modules_to_save": (made_by_peft(modules_to_save=["norm"]), "modules_to_save"),
     "embedding": (made_by_peft(target_modules=["embed_tokens"]), "lora_embedding_"),
+    "parameter of a linear layer": (made_by_peft(target_modules=[], target_parameters=["q_proj.weight"]), "use target_modules"),
     "PiSSA": (config(init_lora_weights="pissa"), "pissa.*convert"),
     "unknown field": (config(use_magic=True), "use_magic"),
     "rank as text": (config(r="4"), "r must be a positive integer"),
@@ -196,3 +197,10 @@ def test_the_arena_keeps_what_is_allocated_and_reuses_the_rest(steps):
         assert arena.factors[extent.start : extent.stop].tolist() == [mark] * len(extent)
         arena.free(extent)
     assert arena.allocate(1000).start == 0
+
+
+def test_a_saved_head_may_have_been_rounded_since(tmp_path):
+    save_adapter(tiny_model("llama", torch.float16), tmp_path, target_modules=["lm_head"])
+    model = MultiLoraModel(tiny_model("llama", torch.float16).bfloat16())
+    model.load_adapter(tmp_path, "head")
+    assert model.loaded_adapters == ("head",)

@@ -161,3 +161,17 @@ def test_a_patched_moe_model_still_trains():
             model(**INPUTS, labels=INPUTS["input_ids"]).loss.backward()
     for ours, stock in zip(*(model.parameters() for model in models), strict=True):
         assert torch.equal(ours.grad, stock.grad)
+
+
+def test_groups_masked_with_zero_are_not_taken_for_ours(caplog):
+    model = tiny_model("deepseek_v3", n_routed_experts=64)
+
+    class ZeroMasked(type(router_of(model))):
+        def forward(self, x):
+            logits, weights, ids = super().forward(x)
+            keys = (logits.sigmoid() + self.e_score_correction_bias).gather(1, ids)
+            return logits, weights, torch.where(keys > 0, ids, 0)
+
+    router_of(model).__class__ = ZeroMasked
+    ctx2lora.patch(model)
+    assert "ZeroMasked keeps its own routing" in caplog.text

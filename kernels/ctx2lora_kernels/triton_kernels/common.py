@@ -13,6 +13,8 @@ from ctx2lora_kernels import pool
 MAX_RANK = tl.constexpr(pool.MAX_RANK)
 ALIGNMENT = tl.constexpr(pool.ALIGNMENT)
 ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
+# The default, plain TF32, is off by 1e-3. AMD has no tf32x3.
+FP32_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 SEARCH_BLOCK = tl.constexpr(128)
 SHRINK_K = tl.constexpr(64)  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
 
@@ -100,7 +102,7 @@ def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if left.dtype == right.dtype and left.dtype != tl.float32:
         return tl.dot(left, right, sums)
     else:
-        return tl.dot(left.to(tl.float32), right.to(tl.float32), sums, input_precision="tf32x3")
+        return tl.dot(left.to(tl.float32), right.to(tl.float32), sums, input_precision=FP32_PRECISION)
 
 
 @triton.jit
