@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
 NATIVE_SOURCES := $(shell find csrc -type f)
+HARNESS_SOURCES := $(wildcard tests/gpu_code/harness/*)
 TYPED := build/typecheck
 
-.PHONY: build demo test lint format clean
+.PHONY: build demo test test-gpu-code gpu-check lint format clean
 
 build: $(VENV)/.built
 
@@ -25,11 +26,20 @@ demo: build
 test: build
 	$(BIN)/pytest
 
+# Compiles the GPU kernels and runs the CUDA ones in emulation. Needs nvcc, and no GPU.
+test-gpu-code: build
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/gpu_code/test_standalone.py
+	seq 0 1 | TRITON_INTERPRET=0 xargs -P 2 -I % $(BIN)/pytest -q tests/gpu_code/test_compiled.py --shard=%/2
+
+# For a machine with a card. Uses the Python that it finds, and no network.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
+
 # mypy reads the packages as they are installed, with benchmarks/ as ctx2lora.bench.
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) $(HARNESS_SOURCES)
 	rm -rf $(TYPED) && mkdir -p $(TYPED)
 	cp -R ctx2lora kernels/ctx2lora_kernels $(TYPED) && cp -R benchmarks $(TYPED)/ctx2lora/bench
 	$(BIN)/mypy $(TYPED)/ctx2lora $(TYPED)/ctx2lora_kernels scripts
@@ -37,7 +47,7 @@ lint: build
 format: build
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+	$(BIN)/clang-format -i $(NATIVE_SOURCES) $(HARNESS_SOURCES)
 
 clean:
 	rm -rf build dist *.egg-info kernels/ctx2lora_kernels/*.so $(VENV)/.built

@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ UNCACHED_BYTES = 512 * 2**20  # several times the last-level cache of a CPU or G
 class Machine:
     device: str
     backend: str
-    versions: dict[str, str]
+    versions: dict[str, str | None]
     gigabytes_per_second: float
     gigaflops_per_second: float
 
@@ -47,9 +47,9 @@ def measure_machine(
         lambda: project(square, [square], [None], None, backend),
     )
     return Machine(
-        _device_name(device),
+        device_name(device),
         describe_backend(square),
-        {name: version(name) for name in ("ctx2lora", "torch", "transformers", "peft")},
+        versions(),
         max(tall.nbytes / reading / 1e9, earlier.gigabytes_per_second if earlier else 0),
         max(2 * side**3 / multiplying / 1e9, earlier.gigaflops_per_second if earlier else 0),
     )
@@ -64,7 +64,15 @@ def _fastest(device: torch.device, *calls: Callable[[], object]) -> float:
     return min(seconds(call) for _ in range(7) for call in calls)
 
 
-def _device_name(device: torch.device) -> str:
+def versions() -> dict[str, str | None]:
+    names = ("ctx2lora", "torch", "triton", "transformers", "peft")
+    found = {name: next(iter(distributions(name=name)), None) for name in names}
+    return {"python": platform.python_version()} | {
+        name: each.version if each else None for name, each in found.items()
+    }
+
+
+def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()

@@ -44,7 +44,11 @@ def run(
         bench = kind(ours, workload, Path(scratch))
         if compiled:
             ours.compile(mode="reduce-overhead" if device.type == "cuda" else None, dynamic=False)
-        results = [r for batch in progress(workload.batches) for r in bench.measure(*batch, rounds)]
+        results = [
+            r
+            for rows, length in progress(workload.batches)
+            for r in bench.measure(rows, length, rounds)
+        ]
         targets = bench.targets(results)
     title = f"{name}, {dtype_name(dtype)}, {workload.adapters} adapters of rank {workload.rank}"
     title += "; ours compiled" if compiled else ""

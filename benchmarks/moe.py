@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
+from ctx2lora.bench import vllm_peers
 from ctx2lora.bench.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem, relative_error
 from ctx2lora.bench.machine import UNCACHED_BYTES, measure_machine
 from ctx2lora.bench.moe_routing import RECORDED_K as K
@@ -27,7 +28,12 @@ from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
 from ctx2lora_kernels import experts, route, sort_by_expert
 
 # name: (experts, hidden size, expert width)
-SHAPES = {"granite": (32, 1024, 512), "qwen3-30b-a3b": (128, 2048, 768)}
+SHAPES = {
+    "granite": (32, 1024, 512),
+    "qwen3-30b-a3b": (128, 2048, 768),
+    "qwen3-235b-a22b": (128, 4096, 1536),
+}
+DEFAULT_SHAPES = ("granite", "qwen3-30b-a3b")  # the largest takes 25 GB with its fp32 copy
 ROUTINGS = {"real": real_routing, "uniform": uniform_routing}
 BATCHES = 24  # different routings to take turns among
 MAX_COPIED_BYTES = 2**32  # batched_mm copies an expert for every pair; above this it is left out
@@ -44,7 +50,9 @@ def run(
     progress: Progress,
 ) -> Report:
     machine, results, layer = measure_machine(device, dtype), [], None
-    for shape, count in progress(list(product(chosen_shapes(shapes, SHAPES), tokens))):
+    for shape, count in progress(
+        list(product(chosen_shapes(shapes or DEFAULT_SHAPES, SHAPES), tokens))
+    ):
         if layer is None or layer.name != shape:
             layer = None  # frees its weights first
             layer = Layer(shape, *SHAPES[shape], dtype, device)
@@ -166,6 +174,15 @@ class Layer:
                 or pairs * self._expert_size * dtype.itemsize <= MAX_COPIED_BYTES
             ):
                 enter(peer, dtype, [self._stock_module(peer, *weights) for weights in copies])
+        if self._device.type == "cuda" and vllm_peers.is_usable():
+            enter(
+                "vLLM",
+                self._dtype,
+                [
+                    partial(vllm_peers.experts, up=up, down=down)
+                    for up, down in self._copies[self._dtype]
+                ],
+            )
         used = sum(len(ids.unique()) for ids in batches) / len(batches)
         work = (used * self._expert_size * self._dtype.itemsize, 2 * pairs * self._expert_size)
         return Result(name, compare(peers, rounds)["call"], *work, errors)

@@ -5,6 +5,10 @@
   "Tensor factors, Tensor table, int site, Tensor ids, Tensor order, Tensor starts, int rank_hint"
 #define EXPERT_ARGUMENTS "Tensor weight, Tensor? bias, Tensor ids, Tensor order, Tensor offsets"
 #define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int site, Tensor? slots"
+#define ROUTE                                                                           \
+  "(Tensor logits, Tensor? bias, int k, int scoring, int groups, int top_groups, bool " \
+  "group_by_top2, bool renormalize, float scale) -> (Tensor, Tensor)"
+#define SORT "(Tensor ids, int num_experts) -> (Tensor, Tensor, Tensor)"
 
 STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("cpu_isa() -> str");
@@ -12,10 +16,8 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("lora_linear(Tensor x, Tensor[] weights, Tensor?[] biases, " LORA_ARGUMENTS
         ") -> Tensor[]");
   m.def("lora_add_(Tensor(a!)[] outs, Tensor x, " LORA_ARGUMENTS ") -> ()");
-  m.def(
-      "route(Tensor logits, Tensor? bias, int k, int scoring, int groups, int top_groups, bool "
-      "group_by_top2, bool renormalize, float scale) -> (Tensor, Tensor)");
-  m.def("sort_by_expert(Tensor ids, int num_experts) -> (Tensor, Tensor, Tensor)");
+  m.def("route" ROUTE);
+  m.def("sort_by_expert" SORT);
   m.def("experts_up(Tensor x, " EXPERT_ARGUMENTS ", bool swiglu, " EXPERT_LORA_ARGUMENTS
         ") -> Tensor");
   m.def("experts_down(Tensor hidden, " EXPERT_ARGUMENTS ", Tensor shares, " EXPERT_LORA_ARGUMENTS
@@ -24,4 +26,10 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def(
       "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "
       "Tensor");
+
+  // On a GPU, the ops above choose between Triton and these, which the CUDA library implements.
+  m.def("cuda_problem() -> str");
+  m.def("cuda_lora_add_(Tensor(a!)[] outs, Tensor x, " LORA_ARGUMENTS ", bool fused) -> ()");
+  m.def("cuda_route" ROUTE);
+  m.def("cuda_sort_by_expert" SORT);
 }

@@ -1,13 +1,25 @@
 import os
 
+import pytest
 import torch
 
 # Triton reads this when a kernel is defined, so it comes before any import of ours.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+if os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1") == "1":
     try:
         import interpreter_bf16
     except ModuleNotFoundError:
         pass
     else:
         interpreter_bf16.install()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--shard", default="0/1", help="I/N runs every N-th test, starting at the I-th"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[index::count]

@@ -8,7 +8,9 @@ from ctx2lora_kernels.backends import HAS_TRITON
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 BACKENDS = ["reference", "cpp", pytest.param("triton", marks=needs_triton)]
+BACKENDS += ["cuda"] if torch.cuda.is_available() else []
 
 LORA_CASES = {
     "one element": LoraCase([0], [1], 1, [1]),
@@ -18,6 +20,8 @@ LORA_CASES = {
     "split input": LoraCase([0, 1], [33, 64], 1700, [48]),
     "group": LoraCase([1, 0, -1], [8, 16], 64, [576, 1, 50]),
     "group at high rank": LoraCase([1, 0, -1], [17, 40], 64, [50, 576]),
+    "aligned group": LoraCase([1, 0], [3, 16], 1040, [2304, 8, 264], gain_and_bias=True),
+    "aligned at high rank": LoraCase([0, 1], [300, 17], 1040, [264, 8], gain_and_bias=True),
     "no adapter at all": LoraCase([-1, -1], [4], 32, [32]),
     "unused slots": LoraCase([3, 3], [2, 3, 4, 5, 6], 24, [40], length=3),
     "gain and bias": LoraCase([0, 1, -1, 2, 3], [4, 8, 2, 0], 40, [70, 9], gain_and_bias=True),
@@ -84,9 +88,43 @@ ROUTE_CASES = {
     "groups of one": (40, 2, {"groups": 40, "top_groups": 35}),
 }
 
+# name: (tokens, k, experts)
+SORT_CASES = {
+    "empty": (0, 2, 3),
+    "one": (1, 1, 1),
+    "sparse": (7, 3, 300),
+    "long": (700, 4, 13),
+    "widest": (30, 8, 1024),
+}
+
+
+def route_problem(case, tokens, dtype, backend):
+    experts, k, options = ROUTE_CASES[case]
+    torch.manual_seed(0)
+    logits = (2 * torch.randn(tokens, experts + 3)).to(device_for(backend), dtype)[:, 2:-1]
+    if options.get("bias"):  # negative, so that a group masked with 0 would win
+        options = options | {"bias": torch.randn(experts).to(logits.device) * 0.1 - 2}
+    return logits, k, options
+
+
+def with_non_finite_values(logits, k, options):
+    logits[:4] = torch.tensor([0.0, torch.nan, -torch.inf, torch.inf])[:, None]
+    logits[4, ::2], logits[5, 1::3], logits[5, ::3] = torch.nan, torch.inf, -torch.inf
+    if "bias" in options:
+        options["bias"][::2] = torch.nan
+    return logits, k, options
+
+
+def sort_problem(case, backend):
+    tokens, k, experts = SORT_CASES[case]
+    torch.manual_seed(0)
+    ids = torch.randint(-1, experts + 1, (k, tokens), device=device_for(backend)).T
+    ids[2::5, 0] = 2**32
+    return ids, experts
+
 
 def device_for(backend):
-    return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    return "cuda" if backend in ("triton", "cuda") and torch.cuda.is_available() else "cpu"
 
 
 def assert_close(actual, expected, dtype):

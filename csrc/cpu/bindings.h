@@ -1,19 +1,10 @@
 // From PyTorch's tensors and threads to the kernels' own types, with the checks that takes.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-
-#include <optional>
-#include <vector>
-
+#include "../tensors.h"
 #include "projection.h"
 
 namespace ctx2lora::cpu {
-
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
 
 inline Threads torch_threads() {
   return {torch::stable::get_num_threads(), [](int64_t workers, const std::function<void()>& work) {
@@ -43,25 +34,8 @@ inline const int64_t* expert_ids_of(const Tensor& ids) {
   return static_cast<const int64_t*>(ids.data_ptr());
 }
 
-// All dimensions but the last count as rows.
-inline int64_t row_count(const Tensor& tensor, const char* name) {
-  const auto sizes = tensor.sizes();
-  STD_TORCH_CHECK(!sizes.empty(), name, " must have at least one dimension");
-  int64_t rows = 1;
-  for (size_t d = 0; d + 1 < sizes.size(); ++d) rows *= sizes[d];
-  return rows;
-}
-
 inline Matrix matrix_of(const Tensor& tensor, const char* name) {
-  if (tensor.is_contiguous()) return {floats_of(tensor, name), tensor.size(-1)};
-  STD_TORCH_CHECK(tensor.dim() == 2 && (tensor.stride(1) == 1 || tensor.size(1) == 1), name,
-                  " must be contiguous, or a matrix with contiguous rows");
-  return {floats_of(tensor, name), tensor.stride(0)};
-}
-
-inline Tensor with_contiguous_rows(const Tensor& tensor) {
-  const bool usable = tensor.is_contiguous() || (tensor.dim() == 2 && tensor.stride(1) == 1);
-  return usable ? tensor : torch::stable::contiguous(tensor);
+  return {floats_of(tensor, name), row_stride(tensor, name)};
 }
 
 inline Tensor with_a_contiguous_axis(const Tensor& weight) {
@@ -102,14 +76,8 @@ inline Projection projection_of(const Tensor& weight, const std::optional<Tensor
 
 inline LoraPool pool_of(const Tensor& factors, const Tensor& table, int64_t site,
                         int64_t projections) {
-  STD_TORCH_CHECK(factors.dim() == 1 && factors.is_contiguous(),
-                  "the pool's factors must be a contiguous vector");
-  STD_TORCH_CHECK(table.is_cpu() && table.scalar_type() == ScalarType::Long && table.dim() == 3 &&
-                      table.size(2) == kEntryFields && table.is_contiguous(),
-                  "the pool's table must be a contiguous int64 tensor [slots, sites, ",
-                  kEntryFields, "] on the CPU");
-  STD_TORCH_CHECK(site >= 0 && site <= table.size(1) - projections, "the pool's table has ",
-                  table.size(1), " sites, too few for ", projections, " from site ", site);
+  check_pool(factors, table, site, projections);
+  STD_TORCH_CHECK(table.is_cpu(), "the pool's table must be on the CPU");
   const auto* entries = static_cast<const LoraEntry*>(table.data_ptr());
   return {floats_of(factors, "the pool"), factors.numel(), entries ? entries + site : nullptr,
           table.size(1)};

@@ -23,8 +23,7 @@ std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t 
   const int32_t* slot_of = adapters.slots ? indices_of(*adapters.slots, "the row ids") : nullptr;
   const int64_t batch_rows = slot_of ? adapters.slots->numel() : 1;
   const int64_t slots = slot_of ? adapters.table->size(0) : 0;
-  STD_TORCH_CHECK(pairs == 0 || (batch_rows > 0 && pairs % batch_rows == 0), "a row table for ",
-                  batch_rows, " rows cannot apply to ", pairs, " pairs");
+  const int64_t pairs_per_row = tokens_per_row(pairs, batch_rows);
 
   std::vector<Row> rows;
   rows.reserve(pairs);
@@ -32,7 +31,7 @@ std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t 
     const int64_t pair = sorted[position];
     STD_TORCH_CHECK(pair >= 0 && pair < pairs, "the order names pair ", pair, " of ", pairs);
     if (expert_of[pair] < 0 || expert_of[pair] >= experts) continue;
-    const int32_t slot = slot_of ? slot_of[pair / (pairs / batch_rows)] : -1;
+    const int32_t slot = slot_of ? slot_of[pair / pairs_per_row] : -1;
     rows.push_back({pair / pairs_per_input, pair, static_cast<int32_t>(expert_of[pair]),
                     slot < slots ? slot : -1});
   }

@@ -17,9 +17,7 @@ std::vector<Row> rows_by_slot(int64_t tokens, int64_t slots, const Tensor& order
   const int64_t count = order.numel();
   STD_TORCH_CHECK(starts.numel() == slots + 1, "the row table is for ", starts.numel() - 1,
                   " slots, but the pool has ", slots);
-  STD_TORCH_CHECK(count > 0 ? tokens % count == 0 : tokens == 0, "a row table for ", count,
-                  " rows cannot apply to ", tokens, " tokens");
-  const int64_t length = count > 0 ? tokens / count : 0;
+  const int64_t length = tokens_per_row(tokens, count);
 
   std::vector<Row> rows;
   rows.reserve(tokens);

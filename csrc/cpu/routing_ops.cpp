@@ -11,15 +11,11 @@ namespace {
 std::tuple<Tensor, Tensor> route(Tensor logits, std::optional<Tensor> bias, int64_t k,
                                  int64_t scoring, int64_t groups, int64_t top_groups,
                                  bool group_by_top2, bool renormalize, double scale) {
-  STD_TORCH_CHECK(logits.dim() == 2, "the logits must be [tokens, experts]");
-  const int64_t tokens = logits.size(0), experts = logits.size(1);
-  const char* error = route_rule_error(experts, k, scoring, groups, top_groups);
-  STD_TORCH_CHECK(error == nullptr, error);
-  const RouteRule rule{int32_t(experts),    int32_t(k),    Scoring(scoring), int32_t(groups),
-                       int32_t(top_groups), group_by_top2, renormalize,      float(scale)};
+  const RouteRule rule =
+      checked_rule(logits, bias, k, scoring, groups, top_groups, group_by_top2, renormalize, scale);
+  const int64_t tokens = logits.size(0), experts = rule.experts;
   float wide_bias[kMaxExperts];
   if (bias) {
-    STD_TORCH_CHECK(bias->dim() == 1 && bias->size(0) == experts, "the bias must be [experts]");
     bias = with_contiguous_rows(*bias);
     active_isa().widen(floats_of(*bias, "bias"), wide_bias, experts);
   }

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ctx2lora.cli import bench, demo, generate
+from ctx2lora.cli import bench, demo, doctor, generate
 from ctx2lora.cli.console import as_text
 from ctx2lora.errors import Ctx2LoraError
 
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(generate.generate)
+app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 
 

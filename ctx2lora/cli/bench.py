@@ -61,7 +61,7 @@ def lora(
 @app.command()
 def moe(
     shape: Annotated[
-        list[str] | None, typer.Option(help="granite or qwen3-30b-a3b. Repeatable. Default: both.")
+        list[str] | None, typer.Option(help="Repeatable. Default: granite and qwen3-30b-a3b.")
     ] = None,
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, 8 and 128.")

@@ -82,7 +82,9 @@ class _Binder:
             )
         if targeted and weight_shape(module):
             # Some models read such a weight and never call its layer, which we could not notice.
-            raise Ctx2LoraError("target_parameters on a linear layer is not supported; use target_modules")
+            raise Ctx2LoraError(
+                "target_parameters on a linear layer is not supported; use target_modules"
+            )
         if site in self._bound:
             raise Ctx2LoraError("the adapter has factors for it under two names")
         name = f"{written}.{parameter}" if targeted else self._targeted(written)
@@ -107,7 +109,8 @@ class _Binder:
                     raise Ctx2LoraError(f"gate and up together: {error}") from error
         for missing in self._targeted_without_factors():
             raise Ctx2LoraError(
-                f"{missing}: the config targets it, but the adapter has no factors for it{self._hint}"
+                f"{missing}: the config targets it, but the adapter has no factors for it"
+                + self._hint
             )
         return [self._bound.get(site) for site in self._sites]
 

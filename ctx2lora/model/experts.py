@@ -68,7 +68,7 @@ def _obstacle(module: Any) -> str | None:
 
 def stacks_of(module: Any) -> ExpertWeights:
     """Views of the weights as [experts, out, in]."""
-    parts = []
+    parts: list[Any] = []
     for name in weight_names(module):
         weight = getattr(module, name)
         parts += [

@@ -9,7 +9,13 @@ from torch import nn
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.attention import fuse_attention, unfuse_attention
 from ctx2lora.model.batch import Batch, CurrentBatch
-from ctx2lora.model.experts import ExpertsForward, find_experts, is_patched_experts, stacks_of, weight_names
+from ctx2lora.model.experts import (
+    ExpertsForward,
+    find_experts,
+    is_patched_experts,
+    stacks_of,
+    weight_names,
+)
 from ctx2lora.model.linear import SHARED_INPUT_NAMES, LinearForward, weight_shape
 from ctx2lora.model.norm import fuse_rms_norm
 from ctx2lora.model.router import RouterForward, find_routers
@@ -133,15 +139,23 @@ def _check_no_overlap(model: nn.Module) -> None:
     """A second patch on the same layers would hide the first one's adapters from them."""
     for path, module in model.named_modules():
         forwards = (vars(module).get(name) for name in ("forward", "_old_forward"))
-        if is_patched_experts(module) or any(isinstance(getattr(f, "__self__", None), LinearForward) for f in forwards):
-            raise Ctx2LoraError(f"{path or 'this module'} is patched already, as part of another model")
+        if is_patched_experts(module) or any(
+            isinstance(getattr(f, "__self__", None), LinearForward) for f in forwards
+        ):
+            raise Ctx2LoraError(
+                f"{path or 'this module'} is patched already, as part of another model"
+            )
 
 
 def _side_inputs(model: nn.Module) -> tuple[str, ...]:
     """Path prefixes of a text model's towers for images or sound, of which a row has any number."""
     if getattr(model, "main_input_name", None) != "input_ids":
         return ()
-    towers = (path for path, m in model.named_modules() if getattr(m, "main_input_name", "input_ids") != "input_ids")
+    towers = (
+        path
+        for path, m in model.named_modules()
+        if getattr(m, "main_input_name", "input_ids") != "input_ids"
+    )
     return tuple(f"{path}." for path in towers)
 
 

@@ -78,12 +78,9 @@ class RouterForward:
             weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
         backend = choose_backend(x)
         (logits,) = project(x, [weight], [bias], lora, backend)
-        weights, ids = route_op(
-            backend,
-            logits,
-            module._buffers.get(SELECTION_BIAS, module._parameters.get(SELECTION_BIAS)),
-            *router.rule,
-        )
+        selection_bias = module._buffers.get(SELECTION_BIAS, module._parameters.get(SELECTION_BIAS))
+        selection_bias = None if selection_bias is None else selection_bias.float()
+        weights, ids = route_op(backend, logits, selection_bias, *router.rule)
         return (
             logits.float() if router.returns_fp32_logits else logits,
             weights if router.returns_fp32_weights else weights.to(hidden_states.dtype),

@@ -70,7 +70,9 @@ def _match(twin: Any) -> Router | None:
         dtype=torch.float32,
     )
     x = noise * torch.linspace(0.1, 3, _TOKENS, device="cpu")[:, None] * hidden**-0.5
-    torch.testing.assert_close(forward(twin, 1e3 * x)[0], F.linear(1e3 * x, twin.weight, linear_bias), rtol=1e-6, atol=0)  # large logits show a cap
+    torch.testing.assert_close(
+        forward(twin, 1e3 * x)[0], F.linear(1e3 * x, twin.weight, linear_bias), rtol=1e-6, atol=0
+    )  # large logits show a cap
     rules = _agreeing(twin, x, _candidates(twin))
     if (selection_bias := getattr(twin, SELECTION_BIAS, None)) is not None:
         selection_bias -= 10  # negative keys show groups that are masked with 0
@@ -101,7 +103,7 @@ def _agreeing(twin: Any, x: Tensor, rules: Iterable[RouteRule]) -> list[RouteRul
 def _candidates(module: Any) -> Iterator[RouteRule]:
     k, _, scale, groups, top_groups, _ = settings_of(module)
     groupings = [(1, 1, "max"), (groups or 1, top_groups, "max"), (groups or 1, top_groups, "top2")]
-    for scoring, grouping, renormalize in product(
+    for scoring, (count, top, score), renormalize in product(
         ("topk_softmax", "softmax", "sigmoid"), groupings, (False, True)
     ):
         with suppress(ValueError):
@@ -109,7 +111,9 @@ def _candidates(module: Any) -> Iterator[RouteRule]:
                 len(module.weight),
                 k,
                 scoring,
-                *grouping,
+                count,
+                top,
+                score,
                 renormalize,
                 1.0 if scale is None else scale,
             )

@@ -128,7 +128,9 @@ class MultiLoraModel(nn.Module):
             return kwargs.get(name) or getattr(config, name, None) or default
 
         if "paged" in (setting("cache_implementation") or "") and adapter_names is not None:
-            raise Ctx2LoraError("paged generation regroups the rows, so it cannot take adapter_names")
+            raise Ctx2LoraError(
+                "paged generation regroups the rows, so it cannot take adapter_names"
+            )
         copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
         if self._compile_config is not None:
             kwargs.setdefault("compile_config", self._compile_config)

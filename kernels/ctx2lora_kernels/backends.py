@@ -9,9 +9,10 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.native import CPU_ISA
+from ctx2lora_kernels.native import CPU_ISA, cuda_problem
 
-Backend = Literal["reference", "cpp", "triton"]
+# "gpu" leaves the choice between "cuda" and "triton" to the table in gpu.py.
+Backend = Literal["reference", "cpp", "triton", "cuda", "gpu"]
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 HAS_TRITON = find_spec("triton") is not None
@@ -27,7 +28,13 @@ def choose_backend(x: Tensor, requested: str | None = None) -> Backend:
     if x.dtype in KERNEL_DTYPES or not x.is_floating_point():
         if x.is_cpu and requested in (None, "cpp"):
             return "cpp"
-        if HAS_TRITON and (x.is_cuda or _INTERPRETED) and requested in (None, "triton"):
+        if x.is_cuda and requested in (None, "gpu"):
+            return "gpu"
+        if x.is_cuda and requested == "cuda":
+            if not torch.compiler.is_compiling() and cuda_problem():
+                raise ValueError(f"back end 'cuda' cannot run: {cuda_problem()}")
+            return "cuda"
+        if HAS_TRITON and (x.is_cuda or _INTERPRETED) and requested == "triton":
             return "triton"
     if requested is None:
         if not torch.compiler.is_compiling():
@@ -51,6 +58,9 @@ def backend_for_call(requested: Backend | None, x: Tensor, *others: Tensor | Non
 
 def describe_backend(x: Tensor) -> str:
     backend = choose_backend(x)
+    if backend == "gpu":
+        available = {"cuda": not cuda_problem(), "triton": HAS_TRITON}
+        return " and ".join(name for name, works in available.items() if works) or "reference"
     return f"cpp ({CPU_ISA})" if backend == "cpp" else backend
 
 

@@ -73,7 +73,7 @@ def experts(
     if weights.dtype == torch.float64:
         weights = weights.to(torch.promote_types(x.dtype, torch.float32))
     out = run_experts(x.flatten(0, -2), ids, weights, stacks, activation, lora, chosen)
-    return out.unflatten(0, x.shape[:-1])
+    return out.view(*x.shape[:-1], out.shape[1])
 
 
 def run_experts(
@@ -97,7 +97,8 @@ def run_experts(
         hidden = activation(hidden).to(x.dtype)
         if hidden.shape != (ids.numel(), stacks.down.shape[2]):
             raise ValueError(
-                f"the activation gave {list(hidden.shape)}, which does not feed down {list(stacks.down.shape)}"
+                f"the activation gave {list(hidden.shape)}, which does not feed "
+                f"down {list(stacks.down.shape)}"
             )
     out: Tensor = down_op(
         backend,
@@ -165,7 +166,7 @@ def reference_down(
     shares: Tensor,
     *lora: Any,
 ) -> Tensor:
-    out = _reference_projection(hidden, weight, bias, ids, *lora).unflatten(0, ids.shape)
+    out = _reference_projection(hidden, weight, bias, ids, *lora).view(*ids.shape, weight.shape[1])
     shares = shares.masked_fill((ids < 0) | (ids >= len(weight)), 0)
     return (out * shares[:, :, None]).sum(1).to(hidden.dtype)
 

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, backend_for_call, choose_backend, needs_grad
 from ctx2lora_kernels.checks import check_linear, describe, may_overlap
+from ctx2lora_kernels.gpu import FUSED_MAX_RANK, choose_kernel
 from ctx2lora_kernels.native import CPU_ISA, ops
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
+
+CUDA_MAX_PROJECTIONS = 4  # kMaxProjections in csrc/cuda/lora.cuh
 
 
 @overload
@@ -142,10 +145,8 @@ def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs, backend: Backend) 
     """`batched_lora_` for callers that have checked their arguments."""
     if backend == "cpp" or torch.compiler.is_compiling():
         _lora_add(outs, x, *lora)
-    elif backend == "triton":
-        _add_with_triton(outs, x, *lora)  # eager calls skip the dispatcher's round trip to Python
     else:
-        _add_with_reference(outs, x, *lora)
+        _add_in_python(backend, outs, x, lora)  # skips the dispatcher's round trip to Python
 
 
 def has_separate_rows(out: Tensor) -> bool:
@@ -179,20 +180,26 @@ def _base_products(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]
     return [F.linear(x, w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
 
 
-def _add_with_reference(outs: list[Tensor], x: Tensor, *lora: Any) -> None:
-    for projection, out in enumerate(outs):
-        out.copy_(reference(out, x, LoraArgs(*lora), projection))
+def _add_in_python(backend: Backend, outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
+    tokens = x.shape[:-1].numel()
+    one_dtype = x.dtype == lora.factors.dtype == outs[0].dtype
+    sizes = {"tokens": tokens, "length": tokens // max(len(lora.ids), 1)}
+    backend = choose_kernel(
+        backend, "lora", sizes if one_dtype and len(outs) <= CUDA_MAX_PROJECTIONS else None
+    )
+    if backend == "cuda":
+        ops.cuda_lora_add_.default(outs, x, *lora, lora.rank_hint <= FUSED_MAX_RANK)
+    elif backend == "triton":
+        from ctx2lora_kernels.triton_kernels import lora as kernels
 
-
-def _add_with_triton(outs: list[Tensor], x: Tensor, *lora: Any) -> None:
-    from ctx2lora_kernels.triton_kernels.lora import add_deltas
-
-    add_deltas(outs, x, LoraArgs(*lora))
+        kernels.add_deltas(outs, x, lora)
+    else:
+        for projection, out in enumerate(outs):
+            out.copy_(reference(out, x, lora, projection))
 
 
 def _add_on_any_device(outs: list[Tensor], x: Tensor, *lora: Any) -> None:
-    add = _add_with_triton if choose_backend(x) == "triton" else _add_with_reference
-    add(outs, x, *lora)
+    _add_in_python(choose_backend(x), outs, x, LoraArgs(*lora))
 
 
 def _project_on_any_device(

@@ -1,5 +1,6 @@
 """Loads the compiled library, which declares every op and holds the CPU kernels."""
 
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -11,3 +12,16 @@ torch.ops.load_library(_library.origin)
 
 ops = torch.ops.ctx2lora
 CPU_ISA: str = ops.cpu_isa()
+
+
+@cache
+def cuda_problem() -> str:
+    """Loads the CUDA library. Says why its kernels cannot run, or "" if they can."""
+    library = find_spec("ctx2lora_kernels._cuda")
+    if library is None:
+        return "the CUDA library was not built, which needs an nvcc that matches PyTorch"
+    try:
+        torch.ops.load_library(library.origin)
+    except OSError as error:
+        return f"the CUDA library does not load: {error.__cause__ or error}"
+    return str(ops.cuda_problem())

@@ -59,7 +59,9 @@ def route(
         logits.shape[1], k, scoring, groups, top_groups, group_score, renormalize, scale
     )
     chosen = backend_for_call(backend, logits, bias)
-    weights, ids = route_op(chosen, logits, None if bias is None else bias.float(), *rule)
+    weights, ids = route_op(
+        chosen, logits, None if bias is None else bias.float().contiguous(), *rule
+    )
     return weights, ids
 
 
@@ -131,4 +133,4 @@ def _fake(logits: Tensor, bias: Tensor | None, k: int, *_: Any) -> tuple[Tensor,
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
 
 
-route_op = Op("route", "routing", reference, _fake)
+route_op = Op("route", "routing", reference, _fake, lambda logits, *_: {"tokens": len(logits)})

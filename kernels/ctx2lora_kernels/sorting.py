@@ -6,6 +6,7 @@ from torch import Tensor
 from ctx2lora_kernels.backends import Backend, choose_backend
 from ctx2lora_kernels.checks import check_ids
 from ctx2lora_kernels.dispatch import Op
+from ctx2lora_kernels.routing import MAX_EXPERTS
 
 
 def sort_by_expert(
@@ -37,4 +38,8 @@ def _fake(ids: Tensor, num_experts: int) -> tuple[Tensor, ...]:
     return tuple(ids.new_empty(size, dtype=torch.int32) for size in sizes)
 
 
-sort_op = Op("sort_by_expert", "sorting", reference, _fake)
+def _cuda_sizes(ids: Tensor, num_experts: int) -> dict[str, int] | None:
+    return {"pairs": ids.numel()} if num_experts <= MAX_EXPERTS else None
+
+
+sort_op = Op("sort_by_expert", "sorting", reference, _fake, _cuda_sizes)

@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import torch
 from tiny_models import tiny_model
 
-from ctx2lora.bench import lora, lora_peers, moe
+from ctx2lora.bench import graphs, lora, lora_peers, moe
 from ctx2lora.bench.report import Target
 from ctx2lora.bench.timing import OURS, compare
 
@@ -92,7 +93,7 @@ def test_bench_model(cli, saved):
 
 
 def test_bench_moe(cli):
-    result = cli("bench", "moe", "--tokens=30", "--rounds=1", "--json")
+    result = cli("bench", "moe", "--shape=tiny", "--tokens=30", "--rounds=1", "--json")
     peers = {r["workload"]: set(r["timings"]) for r in json.loads(result.out)["results"]}
     assert {"route tiny 30", "sort tiny 30 real", "experts tiny 30 uniform"} < set(peers)
     assert peers["experts tiny 30 real"] == {OURS, "eager", "grouped_mm", "batched_mm"}
@@ -107,3 +108,15 @@ def test_bench_model_on_a_moe_model(cli, saved, tmp_path):
     decode = json.loads(result.out)["results"][1]
     assert set(decode["timings"]) == {OURS, "transformers", "ours with adapters"}
     assert max(decode["errors"].values()) < 1e-4
+
+
+def test_the_graph_benchmark_runs_its_calls_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(graphs, "LAYER", {"qkv": (32, [32, 16, 16]), "o": (32, [32])})
+    monkeypatch.setattr(graphs, "LARGE_LAUNCH_BYTES", 500_000)
+    monkeypatch.setattr(graphs, "MAX_CALLS", 2)
+    report = graphs.run(torch.device("cpu"), rounds=1)
+    assert set(report.results[0].timings) == {OURS, "empty launch"}
+    assert [t.name for t in report.targets if "bandwidth" in t.name] == [
+        "qkv, 32 rows, rank 64: share of the bandwidth"
+    ]
+    assert len(report.targets) == 1 + len(graphs.WORKLOADS)

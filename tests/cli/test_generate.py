@@ -108,6 +108,7 @@ def test_bad_arguments(generate, arguments, message):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from ctx2lora.cli import main; main(['--help']); sys.exit('torch' in sys.modules)"
+    code = "import sys; from ctx2lora.cli import main; main(['--help'])"
+    code += "; sys.exit('torch' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, "generate" in result.stdout) == (0, True)

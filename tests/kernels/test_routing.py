@@ -2,7 +2,16 @@ import math
 
 import pytest
 import torch
-from kernel_cases import BACKENDS, DTYPES, ROUTE_CASES, device_for
+from kernel_cases import (
+    BACKENDS,
+    DTYPES,
+    ROUTE_CASES,
+    SORT_CASES,
+    device_for,
+    route_problem,
+    sort_problem,
+    with_non_finite_values,
+)
 
 from ctx2lora_kernels import route, sort_by_expert
 from ctx2lora_kernels.native import ops
@@ -39,20 +48,11 @@ def route_in_python(
     return [weight * scale / (sum(weights) if renormalize else 1) for weight in weights], ids
 
 
-def problem(case, tokens, dtype, backend):
-    experts, k, options = ROUTE_CASES[case]
-    torch.manual_seed(0)
-    logits = (2 * torch.randn(tokens, experts + 3)).to(device_for(backend), dtype)[:, 2:-1]
-    if options.get("bias"):  # negative, so that a group masked with 0 would win
-        options = options | {"bias": torch.randn(experts).to(logits.device) * 0.1 - 2}
-    return logits, k, options
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", ROUTE_CASES)
 def test_route_matches_float64(case, dtype, backend):
-    logits, k, options = problem(case, 3 if backend == "triton" else 40, dtype, backend)
+    logits, k, options = route_problem(case, 3 if backend == "triton" else 40, dtype, backend)
     weights, ids = route(logits, k, **options, backend=backend)
     expected = [route_in_python(row, k, **options) for row in logits.tolist()]
     assert (ids.dtype, ids.tolist()) == (torch.int64, [row for _, row in expected])
@@ -65,11 +65,7 @@ def test_route_matches_float64(case, dtype, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("case", ROUTE_CASES)
 def test_any_input_gives_distinct_ids_in_range(case, backend):
-    logits, k, options = problem(case, 6, torch.float32, backend)
-    logits[:4] = torch.tensor([0.0, torch.nan, -torch.inf, torch.inf])[:, None]
-    logits[4, ::2], logits[5, 1::3], logits[5, ::3] = torch.nan, torch.inf, -torch.inf
-    if "bias" in options:
-        options["bias"][::2] = torch.nan
+    logits, k, options = with_non_finite_values(*route_problem(case, 6, torch.float32, backend))
     for row in route(logits, k, **options, backend=backend)[1].tolist():
         assert len(set(row)) == k
         assert 0 <= min(row) <= max(row) < logits.shape[1]
@@ -115,13 +111,9 @@ def test_bad_rules(experts, k, options, message):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(
-    ("tokens", "k", "experts"), [(0, 2, 3), (1, 1, 1), (7, 3, 300), (700, 4, 13)]
-)
-def test_sort_is_stable_and_skips_placeholders(tokens, k, experts, backend):
-    torch.manual_seed(0)
-    ids = torch.randint(-1, experts + 1, (k, tokens), device=device_for(backend)).T
-    ids[2::5, 0] = 2**32
+@pytest.mark.parametrize("case", SORT_CASES)
+def test_sort_is_stable_and_skips_placeholders(case, backend):
+    ids, experts = sort_problem(case, backend)
     order, counts, offsets = (t.tolist() for t in sort_by_expert(ids, experts, backend=backend))
     flat = ids.flatten().tolist()
     pairs = [[pair for pair, e in enumerate(flat) if e == expert] for expert in range(experts)]

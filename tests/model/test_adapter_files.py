@@ -66,7 +66,10 @@ REFUSALS = {
     "biases": (config(bias="all"), "bias='all'"),
     "modules_to_save": (made_by_peft(modules_to_save=["norm"]), "modules_to_save"),
     "embedding": (made_by_peft(target_modules=["embed_tokens"]), "lora_embedding_"),
-    "parameter of a linear layer": (made_by_peft(target_modules=[], target_parameters=["q_proj.weight"]), "use target_modules"),
+    "parameter of a linear layer": (
+        made_by_peft(target_modules=[], target_parameters=["q_proj.weight"]),
+        "use target_modules",
+    ),
     "PiSSA": (config(init_lora_weights="pissa"), "pissa.*convert"),
     "unknown field": (config(use_magic=True), "use_magic"),
     "rank as text": (config(r="4"), "r must be a positive integer"),

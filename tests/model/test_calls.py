@@ -209,7 +209,9 @@ def test_remote_code_does_not_run_by_default(tmp_path):
 
 def test_paged_generation_is_refused_rather_than_run_bare(served):
     with pytest.raises(Ctx2LoraError, match="paged"):
-        served("llama").model.generate(**INPUTS, adapter_names=["plain", None], cache_implementation="paged")
+        served("llama").model.generate(
+            **INPUTS, adapter_names=["plain", None], cache_implementation="paged"
+        )
 
 
 def test_overlapping_patches_are_refused(served):
@@ -223,13 +225,25 @@ def test_overlapping_patches_are_refused(served):
 
 def test_an_image_never_gets_another_rows_adapter(tmp_path):
     def llava():
-        vision = transformers.CLIPVisionConfig(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=8)
-        config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_model("llama").config, image_token_index=5)
+        vision = transformers.CLIPVisionConfig(
+            hidden_size=16,
+            intermediate_size=16,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            image_size=8,
+            patch_size=8,
+        )
+        config = transformers.LlavaConfig(
+            vision_config=vision, text_config=tiny_model("llama").config, image_token_index=5
+        )
         return transformers.LlavaForConditionalGeneration(config).eval()
 
     model = MultiLoraModel(llava())
     model.load_adapter(save_adapter(llava(), tmp_path, target_modules=["v_proj"]), "a")
-    both_images_in_row_0 = {"input_ids": torch.tensor([[5, 5, 7], [7, 8, 9]]), "pixel_values": torch.randn(2, 3, 8, 8)}
+    both_images_in_row_0 = {
+        "input_ids": torch.tensor([[5, 5, 7], [7, 8, 9]]),
+        "pixel_values": torch.randn(2, 3, 8, 8),
+    }
     with pytest.raises(Ctx2LoraError, match=r"vision_tower.*one adapter a call"):
         model(**both_images_in_row_0, adapter_names=["a", None])
 

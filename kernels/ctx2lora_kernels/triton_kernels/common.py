@@ -15,6 +15,8 @@ ALIGNMENT = tl.constexpr(pool.ALIGNMENT)
 ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
 # The default, plain TF32, is off by 1e-3. AMD has no tf32x3.
 FP32_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
+# Without a stated limit, ptxas spills a few registers to reach the next step of occupancy.
+NO_SPILLS: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 255}
 SEARCH_BLOCK = tl.constexpr(128)
 SHRINK_K = tl.constexpr(64)  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
 
@@ -102,7 +104,9 @@ def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if left.dtype == right.dtype and left.dtype != tl.float32:
         return tl.dot(left, right, sums)
     else:
-        return tl.dot(left.to(tl.float32), right.to(tl.float32), sums, input_precision=FP32_PRECISION)
+        return tl.dot(
+            left.to(tl.float32), right.to(tl.float32), sums, input_precision=FP32_PRECISION
+        )
 
 
 @triton.jit
@@ -141,6 +145,7 @@ def apply_gain_and_bias(
     columns: tl.tensor,
     width: tl.tensor,
 ) -> tl.tensor:
+    columns = tl.broadcast_to(columns, y.shape)  # in y's layout, a thread loads 16 bytes at once
     if gain >= 0:
         y *= 1 + tl.load(
             factors + gain // ALIGNMENT * ALIGNMENT + columns, mask=columns < width, other=0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.pool import MAX_RANK
 from ctx2lora_kernels.triton_kernels import expert_kernels
-from ctx2lora_kernels.triton_kernels.common import as_matrix, on_device_of, segment_tiles
+from ctx2lora_kernels.triton_kernels.common import NO_SPILLS, as_matrix, on_device_of, segment_tiles
 
 
 def experts_up(
@@ -65,7 +65,8 @@ def _project(
     block_n //= 2 if swiglu else 1  # it holds a tile of the gate too
     tiles = segment_tiles(pairs, experts + 1, block_m)
     source = (x, x.stride(0), pairs_per_input, order, offsets, pairs)
-    shrunk, adapters = None, (None, 1, None, 0, None, 0, 0, 0)
+    shrunk = None
+    adapters: tuple[Any, ...] = (None, 1, None, 0, None, 0, 0, 0)
     if factors is not None and table is not None and slots is not None:
         shrunk = x.new_empty(pairs, MAX_RANK, dtype=torch.float32)
         adapters = (
@@ -77,13 +78,23 @@ def _project(
             len(table),
             site,
             table.shape[1],
-        )  # type: ignore[assignment]
+        )
         expert_kernels.shrink[tiles, expert_kernels.SHRINK_PROGRAMS](
-            *source, *adapters, shrunk, experts, inputs, outputs, block_m, num_warps=4, num_stages=3
+            *source,
+            *adapters,
+            shrunk,
+            experts,
+            inputs,
+            outputs,
+            block_m,
+            num_warps=4,
+            num_stages=3,
+            **NO_SPILLS,
         )
     expert_kernels.project[tiles, triton.cdiv(out.shape[1], block_n)](
-        *source, weight, *weight.stride(), None if bias is None else bias.contiguous(), *adapters, shrunk,
-        out, experts, inputs, outputs, out.shape[1], swiglu, block_m, block_n, block_k,
-        num_warps=4 if block_m == 16 else 8, num_stages=3,
+        *source, weight, *weight.stride(), None if bias is None else bias.contiguous(),
+        *adapters, shrunk, out, experts, inputs, outputs, out.shape[1],
+        swiglu, block_m, block_n, block_k,
+        num_warps=4 if block_m == 16 else 8, num_stages=3, **NO_SPILLS,
     )  # fmt: skip
     return out

@@ -9,21 +9,25 @@ import torch
 import triton
 from torch import Tensor
 
+from ctx2lora_kernels.gpu import FUSED_MAX_RANK, is_within_limits
 from ctx2lora_kernels.pool import MAX_RANK
 from ctx2lora_kernels.rows import LoraArgs
 from ctx2lora_kernels.triton_kernels import lora_decode, lora_prefill
-from ctx2lora_kernels.triton_kernels.common import SHRINK_K, as_matrix, on_device_of, segment_tiles
+from ctx2lora_kernels.triton_kernels.common import (
+    NO_SPILLS,
+    SHRINK_K,
+    as_matrix,
+    on_device_of,
+    segment_tiles,
+)
 
 Path = Literal["fused", "split_k", "segmented"]
 
-FUSED_MAX_RANK = 16  # above this, repeating the shrink in every block costs more than a launch
-DECODE_MAX_TOKENS = 128  # above this, rows that share an adapter should share its loads
-DECODE_MAX_LENGTH = 4  # longer rows fill enough of a tensor-core tile
 TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 
 
 def choose_path(tokens: int, length: int, rank_hint: int) -> Path:
-    if tokens > DECODE_MAX_TOKENS or length > DECODE_MAX_LENGTH:
+    if not is_within_limits("lora", tokens=tokens, length=length):
         return "segmented"
     return "fused" if rank_hint <= FUSED_MAX_RANK else "split_k"
 
@@ -98,6 +102,7 @@ def _segmented(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int)
         block_r,
         num_warps=4,
         num_stages=3,
+        **NO_SPILLS,
     )
     blocks = triton.cdiv(max(_widths(outs)), lora_prefill.BLOCK_N.value)
     lora_prefill.expand[tiles, blocks, len(outs)](
@@ -111,6 +116,7 @@ def _segmented(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int)
         min(block_r, 32),
         num_warps=4,
         num_stages=1,
+        **NO_SPILLS,
     )
 
 

@@ -1,0 +1,204 @@
+// Decode LoRA. The grid is (token, part of the work, projection), and depends on shapes alone.
+#pragma once
+
+#include <algorithm>
+
+#include "../lora_table.h"
+#include "device.cuh"
+
+namespace ctx2lora::cuda {
+
+constexpr int kMaxProjections = 4;
+constexpr int kMaxSplits = 8;
+constexpr int kLoraWarps = 8;
+constexpr int kRanksPerWarp = 2;  // they share each load of x
+constexpr int kRankBlock = kLoraWarps * kRanksPerWarp;
+constexpr int64_t kTargetBlocks = 256;  // about two for each multiprocessor of a large GPU
+
+// x, the outputs and the pool have one dtype.
+struct LoraParams {
+  const void* x;
+  int64_t x_stride, inputs, tokens, length;
+  const int32_t* ids;  // a slot for each `length` tokens
+  const void* factors;
+  int64_t pool_size;
+  const LoraEntry* entries;  // slot 0's entry for the first projection
+  int64_t slots, slot_stride;
+  int projections;
+  void* outs[kMaxProjections];
+  int64_t out_strides[kMaxProjections], widths[kMaxProjections];
+  float* partial;  // [tokens, projections, kMaxSplits, kMaxRank]; null for the fused kernel
+  int splits;
+};
+
+// What one block works on. kCount elements move at a time: 16 bytes if all is aligned, else one.
+template <class T, int kCount>
+class LoraBlock {
+ public:
+  using Vector = Packet<T, kCount>;
+  static constexpr int kTile = kWarp * kCount;
+
+  const int64_t width;
+  LoraEntry entry{0, 0, 0, -1, -1, 0};  // stays empty if the slot or the entry is out of range
+
+  __device__ explicit LoraBlock(const LoraParams& p)
+      : width(p.widths[blockIdx.z]),
+        p_(p),
+        token_(blockIdx.x),
+        factors_(static_cast<const T*>(p.factors)) {
+    const int32_t slot = p.ids[token_ / p.length];
+    if (slot < 0 || slot >= p.slots) return;
+    const LoraEntry found = p.entries[slot * p.slot_stride + blockIdx.z];
+    if (found.fits(p.pool_size, p.inputs, width)) entry = found;
+  }
+
+  // Writes this warp's ranks of A x, from `first_rank` on, over every `splits`-th tile of inputs.
+  __device__ void shrink(int first_rank, int split, int splits, float* to) const {
+    const int rank = first_rank + threadIdx.x / kWarp * kRanksPerWarp, lane = threadIdx.x % kWarp;
+    if (rank >= entry.rank) return;
+    const T* x = static_cast<const T*>(p_.x) + token_ * p_.x_stride;
+    const T* rows[kRanksPerWarp];
+    // Past the last rank the first row is read again, which keeps branches out of the loop.
+    for (int r = 0; r < kRanksPerWarp; ++r) {
+      rows[r] = at(entry.a) + (rank + r < entry.rank ? rank + r : rank) * p_.inputs;
+    }
+    float sums[kRanksPerWarp] = {};
+#pragma unroll 4
+    for (int64_t k = split * kTile + lane * kCount; k < p_.inputs; k += splits * kTile) {
+      const Vector input = Vector::load(x + k);
+      for (int r = 0; r < kRanksPerWarp; ++r) {
+        const Vector factor = Vector::load(rows[r] + k);
+        for (int i = 0; i < kCount; ++i) sums[r] += input[i] * factor[i];
+      }
+    }
+    for (int r = 0; r < kRanksPerWarp; ++r) {
+      const float sum = warp_sum(sums[r]);
+      if (lane == 0 && rank + r < entry.rank) to[rank + r] = sum;
+    }
+  }
+
+  // Adds every `step`-th rank's share of B times `shrunk`, for the columns from `column` on.
+  __device__ void expand(const float* shrunk, int first, int step, int64_t column,
+                         float (&delta)[kCount]) const {
+#pragma unroll 8
+    for (int rank = first; rank < entry.rank; rank += step) {
+      const Vector factor = Vector::load(at(entry.b) + rank * width + column);
+      for (int i = 0; i < kCount; ++i) delta[i] += shrunk[rank] * factor[i];
+    }
+  }
+
+  __device__ void add_to_output(int64_t column, const float (&delta)[kCount]) const {
+    T* out = static_cast<T*>(p_.outs[blockIdx.z]) + token_ * p_.out_strides[blockIdx.z] + column;
+    Vector y = Vector::load(out), gain_less_one = {}, bias = {};
+    if (entry.gain >= 0) gain_less_one = Vector::load(at(entry.gain) + column);
+    if (entry.bias >= 0) bias = Vector::load(at(entry.bias) + column);
+    const float scale = static_cast<float>(entry.scale);
+    for (int i = 0; i < kCount; ++i) {
+      y.values[i] = static_cast<T>((y[i] + scale * delta[i]) * (1 + gain_less_one[i]) + bias[i]);
+    }
+    y.store(out);
+  }
+
+  __device__ float* partial_sums(int split) const {
+    return p_.partial + ((token_ * p_.projections + blockIdx.z) * kMaxSplits + split) * kMaxRank;
+  }
+
+ private:
+  // The pool aligns its offsets. Rounding keeps a damaged table from causing a misaligned load.
+  __device__ const T* at(int64_t offset) const {
+    return factors_ + (offset & ~int64_t{kCount - 1});
+  }
+
+  const LoraParams& p_;
+  const int64_t token_;
+  const T* factors_;
+};
+
+// Each block repeats the shrink, and then each of its warps takes tiles of columns.
+template <class T, int kCount>
+__global__ void __launch_bounds__(kLoraWarps* kWarp)
+    lora_fused(const __grid_constant__ LoraParams p) {
+  __shared__ float shrunk[kMaxRank];
+  const LoraBlock<T, kCount> block(p);
+  if (block.entry.is_empty() || blockIdx.y * block.kTile >= block.width) return;
+  for (int rank = 0; rank < block.entry.rank; rank += kRankBlock) block.shrink(rank, 0, 1, shrunk);
+  __syncthreads();
+  const int64_t first_tile = blockIdx.y + threadIdx.x / kWarp * gridDim.y;
+  const int64_t step = int64_t{gridDim.y} * kLoraWarps * block.kTile;
+  for (int64_t column = first_tile * block.kTile + threadIdx.x % kWarp * kCount;
+       column < block.width; column += step) {
+    float delta[kCount] = {};
+    block.expand(shrunk, 0, 1, column, delta);
+    block.add_to_output(column, delta);
+  }
+}
+
+template <class T, int kCount>
+__global__ void __launch_bounds__(kLoraWarps* kWarp)
+    lora_shrink(const __grid_constant__ LoraParams p) {
+  const LoraBlock<T, kCount> block(p);
+  const int split = blockIdx.y % p.splits, step = gridDim.y / p.splits * kRankBlock;
+  for (int rank = blockIdx.y / p.splits * kRankBlock; rank < block.entry.rank; rank += step) {
+    block.shrink(rank, split, p.splits, block.partial_sums(split));
+  }
+}
+
+// A block takes one tile of columns, and its warps share the ranks. All sums have a fixed order.
+template <class T, int kCount>
+__global__ void __launch_bounds__(kLoraWarps* kWarp)
+    lora_expand(const __grid_constant__ LoraParams p) {
+  __shared__ float shrunk[kMaxRank];
+  __shared__ float shares[kLoraWarps][kCount][kWarp];
+  const LoraBlock<T, kCount> block(p);
+  if (block.entry.is_empty() || blockIdx.y * block.kTile >= block.width) return;
+  for (int rank = threadIdx.x; rank < block.entry.rank; rank += kLoraWarps * kWarp) {
+    float sum = 0;
+    for (int split = 0; split < p.splits; ++split) sum += block.partial_sums(split)[rank];
+    shrunk[rank] = sum;
+  }
+  __syncthreads();
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int64_t column = int64_t{blockIdx.y} * block.kTile + lane * kCount;
+  float delta[kCount] = {};
+  if (column < block.width) block.expand(shrunk, warp, kLoraWarps, column, delta);
+  for (int i = 0; i < kCount; ++i) shares[warp][i][lane] = delta[i];
+  __syncthreads();
+  if (warp > 0 || column >= block.width) return;
+  for (int other = 1; other < kLoraWarps; ++other) {
+    for (int i = 0; i < kCount; ++i) delta[i] += shares[other][i][lane];
+  }
+  block.add_to_output(column, delta);
+}
+
+template <class T, int kCount>
+void launch_lora_as(LoraParams p, int64_t rank_hint, cudaStream_t stream) {
+  constexpr int kThreads = kLoraWarps * kWarp, kTile = kWarp * kCount;
+  const int64_t tiles = ceil_div(*std::max_element(p.widths, p.widths + p.projections), kTile);
+  // With few rows, each is cut into many parts, so that the GPU is full.
+  const int64_t parts = std::max<int64_t>(1, kTargetBlocks / (p.tokens * p.projections));
+  const auto grid = [&](int64_t y) { return dim3(p.tokens, y, p.projections); };
+  if (p.partial == nullptr) {
+    return launch(lora_fused<T, kCount>, grid(std::min(parts, tiles)), kThreads, stream, p);
+  }
+  const int64_t rank_blocks = ceil_div(std::clamp<int64_t>(rank_hint, 1, kMaxRank), kRankBlock);
+  p.splits =
+      std::clamp<int64_t>(std::min(parts / rank_blocks, ceil_div(p.inputs, kTile)), 1, kMaxSplits);
+  launch(lora_shrink<T, kCount>, grid(rank_blocks * p.splits), kThreads, stream, p);
+  launch(lora_expand<T, kCount>, grid(tiles), kThreads, stream, p);
+}
+
+template <class T>
+void launch_lora(const LoraParams& p, int64_t rank_hint, cudaStream_t stream) {
+  constexpr int kCount = 16 / sizeof(T);
+  const auto aligned = [](const void* address, int64_t stride, int64_t width) {
+    return reinterpret_cast<uintptr_t>(address) % 16 == 0 && stride % kCount == 0 &&
+           width % kCount == 0;
+  };
+  bool wide = aligned(p.x, p.x_stride, p.inputs) && aligned(p.factors, 0, 0);
+  for (int i = 0; i < p.projections; ++i) wide &= aligned(p.outs[i], p.out_strides[i], p.widths[i]);
+  if (p.tokens == 0) return;
+  wide ? launch_lora_as<T, kCount>(p, rank_hint, stream)
+       : launch_lora_as<T, 1>(p, rank_hint, stream);
+}
+
+}  // namespace ctx2lora::cuda

@@ -1,0 +1,42 @@
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.table import Table
+
+from ctx2lora.cli.console import console
+from ctx2lora.cli.options import DeviceOption, JsonOption, start_torch
+from ctx2lora.errors import Ctx2LoraError
+
+if TYPE_CHECKING:
+    from ctx2lora.bench.doctor import Diagnosis
+
+
+def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
+    """Show what is installed, and check every back end against the reference."""
+    target = start_torch(device)
+    from ctx2lora.bench.doctor import diagnose
+
+    diagnosis = diagnose(target)
+    if as_json:
+        print(json.dumps(asdict(diagnosis), indent=2))
+    else:
+        _print(diagnosis)
+    if failed := [f"{c.op} ({c.backend})" for c in diagnosis.checks if c.failure]:
+        raise Ctx2LoraError(f"these do not match the reference: {'; '.join(failed)}")
+
+
+def _print(diagnosis: "Diagnosis") -> None:
+    out = console()
+    out.print(
+        ", ".join(f"{name} {version or 'missing'}" for name, version in diagnosis.versions.items())
+    )
+    out.print(f"device: {diagnosis.device}; CPU kernels: {diagnosis.cpu_instructions}")
+    for backend, reason in diagnosis.unavailable.items():
+        out.print(f"{backend} is not used: {reason}")
+    table = Table("op", "back end", "against the reference", box=box.SIMPLE_HEAD)
+    for check in diagnosis.checks:
+        backend = check.backend + (" (default)" if check.is_default else "")
+        table.add_row(check.op, backend, check.failure or f"ok, within {check.error:.1g}")
+    out.print(table)

@@ -1,0 +1,65 @@
+// Runs one op of the CPU kernels.
+#include <thread>
+
+#include "buffers.h"
+#include "cpu/isa.h"
+#include "cpu/projection.h"
+#include "cpu/routing.h"
+
+using namespace ctx2lora;
+using namespace ctx2lora::cpu;
+
+void run_on_new_threads(int64_t workers, const std::function<void()>& work) {
+  std::vector<std::jthread> threads;
+  for (int64_t i = 0; i < workers; ++i) threads.emplace_back(work);
+}
+
+void run_lora(Buffers& b, Dtype dtype) {
+  const int64_t inputs = b.integer("inputs"), projections = b.integer("projections");
+  const bool transposed = b.integer("transposed");
+  Layer layer{{{b.data("x"), dtype}, inputs},
+              inputs,
+              1,
+              {},
+              {{b.data("factors"), dtype},
+               b.integer("pool_size"),
+               b.data<LoraEntry>("table"),
+               projections}};
+  for (int64_t i = 0; i < projections; ++i) {
+    const auto part = [&](const char* name) {
+      return Pointer{b.data(name + std::to_string(i)), dtype};
+    };
+    const int64_t width = b.integer("width" + std::to_string(i));
+    layer.projections.push_back({{part("out"), width},
+                                 width,
+                                 {part("weight"), transposed ? width : inputs},
+                                 transposed,
+                                 0,
+                                 {part("bias"), 0}});
+  }
+  std::vector<Row> rows;
+  for (int64_t token = 0; token < b.integer("tokens"); ++token) {
+    rows.push_back({token, token, 0, b.data<int32_t>("slots")[token / b.integer("length")]});
+  }
+  project(layer, rows, {3, run_on_new_threads});
+}
+
+int main(int, char** arguments) {
+  Buffers b;
+  const std::string op = arguments[1];
+  const Dtype dtype = Dtype(b.integer("dtype"));
+  if (op == "lora") run_lora(b, dtype);
+  if (op == "sort") {
+    sort_by_expert(b.data<int64_t>("ids"), b.integer("pairs"), b.integer("experts"),
+                   b.data<int32_t>("order"), b.data<int32_t>("counts"), b.data<int32_t>("offsets"));
+  }
+  if (op == "route") {
+    const RouteRule rule = b.route_rule();
+    for (int64_t token = 0; token < b.integer("tokens"); ++token) {
+      route_token(rule, Pointer{b.data("logits"), dtype} + token * rule.experts,
+                  b.data<float>("bias"), b.data<float>("weights") + token * rule.k,
+                  b.data<int64_t>("ids") + token * rule.k);
+    }
+  }
+  b.write();
+}

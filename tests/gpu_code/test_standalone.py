@@ -1,0 +1,126 @@
+"""The CUDA sources in emulation and the CPU kernels, on the shared cases, under sanitizers."""
+
+import shutil
+
+import pytest
+import torch
+from kernel_cases import (
+    DTYPES,
+    LORA_CASES,
+    ROUTE_CASES,
+    SORT_CASES,
+    assert_close,
+    route_problem,
+    sort_problem,
+    with_non_finite_values,
+)
+from standalone import CSRC, HARNESS, Crash, Program, build
+
+from ctx2lora.bench.cases import LoraProblem
+from ctx2lora_kernels import route, sort_by_expert
+from ctx2lora_kernels.native import CPU_ISA
+
+ISAS = ["portable", "avx2", "avx512"]
+ISAS = ISAS[: ISAS.index(CPU_ISA) + 1]
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    cuda = build(tmp_path_factory.mktemp("cuda"), [HARNESS / "cuda_main.cpp"])
+    sources = [path for path in CSRC.glob("cpu/*.cpp") if not path.stem.endswith("_ops")]
+    cpu = build(tmp_path_factory.mktemp("cpu"), [*sources, HARNESS / "cpu_main.cpp"])
+    return {"cuda": Program(cuda), "cuda backwards": Program(cuda, backwards=True)} | {
+        isa: Program(cpu, isa=isa) for isa in ISAS
+    }
+
+
+def check_lora(program, case, dtype=torch.float32, zero_base=False, **options):
+    problem = LoraProblem(LORA_CASES[case], dtype, zero_base=zero_base)
+    outs, launches = program.lora(problem, **options)
+    for out, expected in zip(outs, problem.expected(), strict=True):
+        assert_close(out, expected, dtype)
+    return launches
+
+
+def check_route(program, case, dtype=torch.float32):
+    logits, k, options = route_problem(case, 8, dtype, "cpp")
+    weights, ids = program.route(logits, k, **options)
+    expected = route(logits.double(), k, **options, backend="reference")
+    assert torch.equal(ids, expected[1])
+    torch.testing.assert_close(weights.double(), expected[0], rtol=1e-5, atol=0)
+
+
+def check_sort(program, case):
+    ids, experts = sort_problem(case, "cpp")
+    for ours, expected in zip(
+        program.sort(ids, experts), sort_by_expert(ids, experts, backend="reference"), strict=True
+    ):
+        assert torch.equal(ours, expected)
+
+
+@pytest.mark.parametrize("case", LORA_CASES)
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "split-K"])
+def test_cuda_lora(programs, case, fused):
+    for dtype in DTYPES:
+        assert check_lora(programs["cuda"], case, dtype, fused=fused) == (1 if fused else 2)
+    # A hint that is too low is what a graph replays with after a higher rank is loaded.
+    check_lora(programs["cuda backwards"], case, zero_base=True, fused=fused, rank_hint=1)
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "split-K"])
+@pytest.mark.parametrize("damage", ["table", "rows"])
+def test_cuda_lora_with_a_damaged_table_touches_nothing(programs, damage, fused):
+    p = LoraProblem(LORA_CASES["aligned group"], torch.float32, zero_base=True)
+    (p.pool._table[..., 1:5] if damage == "table" else p.rows._ids).fill_(2**30)
+    assert not any(out.any() for out in programs["cuda"].lora(p, fused)[0])
+
+
+@pytest.mark.parametrize("case", LORA_CASES)
+@pytest.mark.parametrize("isa", ISAS)
+def test_cpu_lora(programs, case, isa):
+    for dtype in DTYPES:
+        check_lora(programs[isa], case, dtype)
+
+
+@pytest.mark.parametrize("case", ROUTE_CASES)
+@pytest.mark.parametrize("name", ["cuda", "cuda backwards", *ISAS])
+def test_route(programs, case, name):
+    for dtype in DTYPES:
+        check_route(programs[name], case, dtype)
+    logits, k, options = with_non_finite_values(*route_problem(case, 6, torch.float32, "cpp"))
+    for row in programs[name].route(logits, k, **options)[1].tolist():
+        assert len(set(row) & set(range(logits.shape[1]))) == k
+
+
+@pytest.mark.parametrize("case", SORT_CASES)
+@pytest.mark.parametrize("name", ["cuda", "cuda backwards", "portable"])
+def test_sort(programs, case, name):
+    check_sort(programs[name], case)
+
+
+def planted(folder, file, old, new):
+    csrc = shutil.copytree(CSRC, folder / "csrc")
+    text = (csrc / "cuda" / file).read_text()
+    assert old in text
+    (csrc / "cuda" / file).write_text(text.replace(old, new, 1))
+    return Program(build(folder, [HARNESS / "cuda_main.cpp"], csrc))
+
+
+def test_a_planted_out_of_bounds_access_is_caught(tmp_path):
+    program = planted(tmp_path, "lora.cuh", "k < p_.inputs;", "k <= p_.inputs;")
+    with pytest.raises(Crash, match="heap-buffer-overflow"):
+        check_lora(program, "odd sizes")
+
+
+@pytest.mark.parametrize(
+    ("file", "barrier", "check", "case"),
+    [
+        ("lora.cuh", "__syncthreads();", check_lora, "low ranks"),
+        ("route.cuh", "__syncwarp();\n  if", check_route, "deepseek-v3"),
+    ],
+    ids=["block", "warp"],
+)
+def test_a_removed_barrier_is_caught(tmp_path, file, barrier, check, case):
+    program = planted(tmp_path, file, barrier, barrier.partition(";")[2])
+    with pytest.raises(AssertionError):
+        check(program, case)

@@ -1,0 +1,34 @@
+import pytest
+
+from ctx2lora_kernels import gpu, native
+
+DECODE, PREFILL = {"tokens": 32, "length": 1}, {"tokens": 32, "length": 16}
+
+
+@pytest.mark.parametrize(
+    ("setting", "sizes", "problem", "has_triton", "expected"),
+    [
+        ("gpu", DECODE, "", True, "cuda"),
+        ("gpu", PREFILL, "", True, "triton"),
+        ("gpu", None, "", True, "triton"),
+        ("gpu", DECODE, "it does not load", True, "triton"),
+        ("gpu", PREFILL, "", False, "cuda"),
+        ("cuda", PREFILL, "", True, "cuda"),
+        ("cuda", None, "", True, "triton"),
+        ("triton", DECODE, "", True, "triton"),
+    ],
+)
+def test_the_table_and_the_setting(monkeypatch, setting, sizes, problem, has_triton, expected):
+    monkeypatch.setattr(gpu, "cuda_problem", lambda: problem)
+    monkeypatch.setattr(gpu, "HAS_TRITON", has_triton)
+    assert gpu.choose_kernel(setting, "lora", sizes) == expected
+
+
+def test_falling_back_to_the_reference_is_announced(monkeypatch):
+    monkeypatch.setattr(gpu, "HAS_TRITON", False)
+    with pytest.warns(UserWarning, match="needs triton"):
+        assert gpu.choose_kernel("gpu", "experts_up", None) == "reference"
+
+
+def test_the_cuda_library_loads_even_without_a_gpu():
+    assert "does not load" not in native.cuda_problem()
