@@ -114,7 +114,7 @@ def _segmented(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int)
         *shapes,
         block_m,
         min(block_r, 32),
-        num_warps=4,
+        num_warps=4 if block_m == 16 else 8,  # with four, a tall tile of fp16 spills
         num_stages=1,
         **NO_SPILLS,
     )
