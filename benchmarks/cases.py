@@ -28,9 +28,15 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _normal(
-    generator: torch.Generator, *shape: int, dtype: torch.dtype, std: float = 1.0
+    generator: torch.Generator, device: str, *shape: int, dtype: torch.dtype, std: float = 1.0
 ) -> Tensor:
-    return torch.randn(shape, generator=generator, device=generator.device).mul_(std).to(dtype)
+    """A GPU gets the numbers that the CPU gets, unless drawing them there would take long."""
+    if device != "cpu" and torch.Size(shape).numel() > 2**20:
+        seed = int(torch.randint(2**31, (), generator=generator))
+        generator = torch.Generator(device).manual_seed(seed)
+    return (
+        torch.randn(shape, generator=generator, device=generator.device).mul_(std).to(device, dtype)
+    )
 
 
 @dataclass(frozen=True)
@@ -55,11 +61,10 @@ class LoraProblem:
         *,
         pool_dtype: torch.dtype | None = None,
         zero_base: bool = False,
-        seed: int = 0,
     ) -> None:
-        generator = torch.Generator(device).manual_seed(seed)
+        generator = torch.Generator().manual_seed(0)
         pool_dtype = pool_dtype or dtype
-        normal = partial(_normal, generator, dtype=dtype)
+        normal = partial(_normal, generator, device, dtype=dtype)
 
         def adapter(rank: int, width: int, slot: int) -> LoraWeights:
             scale = 0.5 + slot % 3
@@ -143,8 +148,8 @@ class ExpertProblem:
     def __init__(
         self, case: ExpertCase, dtype: torch.dtype, device: str = "cpu", *, zero_base: bool = False
     ) -> None:
-        generator = torch.Generator(device).manual_seed(0)
-        normal = partial(_normal, generator, dtype=dtype)
+        generator = torch.Generator().manual_seed(0)
+        normal = partial(_normal, generator, device, dtype=dtype)
 
         def stack(outputs: int, inputs: int) -> Tensor:
             std = 0.0 if zero_base else inputs**-0.5

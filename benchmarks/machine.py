@@ -56,10 +56,13 @@ def measure_machine(
 
 
 def _fastest(device: torch.device, *calls: Callable[[], object]) -> float:
+    repeats = 20 if device.type == "cuda" else 1  # there, one call is as short as waiting for it
+
     def seconds(call: Callable[[], object]) -> float:
         start = clock(device)
-        call()
-        return clock(device) - start
+        for _ in range(repeats):
+            call()
+        return (clock(device) - start) / repeats
 
     return min(seconds(call) for _ in range(7) for call in calls)
 

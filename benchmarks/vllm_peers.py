@@ -35,8 +35,11 @@ def is_usable() -> bool:
 
 def lora(p: LoraProblem, copies: int, outs: list[Tensor]) -> list[Callable[[], object]]:
     """Adds the deltas to `outs[0]`, which holds all projections side by side."""
-    from vllm.lora.ops.triton_ops import LoRAKernelMeta, lora_expand, lora_shrink
+    from vllm.lora.ops.triton_ops import LoRAKernelMeta, lora_expand, lora_shrink, utils
 
+    # It remembers strides by address, and freed addresses come back with other shapes.
+    utils._LORA_A_PTR_DICT.clear()
+    utils._LORA_B_PTR_DICT.clear()
     x, tokens = p.x[:, 0], len(p.case.ids)
     meta = LoRAKernelMeta.make(max_loras=len(p.adapters), max_num_tokens=tokens, device=x.device)
     meta.prepare_tensors(torch.tensor(list(p.case.ids), dtype=torch.int32, device=x.device))

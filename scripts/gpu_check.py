@@ -57,6 +57,7 @@ BENCHMARKS = {
         60,
     ),
 }
+FIRST_BENCHMARK, *OTHER_BENCHMARKS = BENCHMARKS
 
 
 class Checker:
@@ -74,7 +75,7 @@ class Checker:
         if missing := [need for need in needs if not (shutil.which(need) or find_spec(need))]:
             return self.record(name, status="skipped", reason=f"{missing[0]} is missing")
         if seconds < 5:
-            return self.record(name, status="skipped", reason="no time was left")
+            return self.record(name, status="timed out", reason="no time was left")
         codes, logs = self._run(commands, start + seconds)
         status = "timed out" if None in codes else "failed" if any(codes) else "passed"
         if "compute-sanitizer" in needs and any(text in logs[0] for text in SANITIZER_REFUSALS):
@@ -150,6 +151,7 @@ def check(checker: Checker) -> None:
     if checker.stage("build", [build], 120, ["setuptools"])["status"] != "passed":
         return
     checker.stage("doctor", [[*PYTHON, "-c", DOCTOR]], 60, [])
+    benchmark(checker, FIRST_BENCHMARK)  # the main figures, before slow tests can use up the time
 
     # Compiling Triton kernels takes most of the time, and each process does one at a time.
     shards = min(12, os.cpu_count() or 1)
@@ -158,7 +160,13 @@ def check(checker: Checker) -> None:
         for i in range(shards)
     ]
     checker.stage("kernel tests", tests, 110, ["pytest"])
-    model_tests = [*PYTEST, "tests/model", "-k", "on_gpu or other_back_ends"]
+    model_tests = [
+        *PYTEST,
+        "tests/model/test_launches.py",
+        "tests/model/test_against_peft.py",
+        "-k",
+        "on_gpu or other_back_ends",
+    ]
     checker.stage(
         "model tests", [[*model_tests, f"--shard={i}/4"] for i in range(4)], 70, ["pytest", "peft"]
     )
@@ -180,8 +188,16 @@ def check(checker: Checker) -> None:
         ]
         for tool in ("memcheck", "racecheck", "synccheck")
     ]
-    checker.stage("compute-sanitizer", tools, 60, ["compute-sanitizer", "pytest"])
-    for name, (module, arguments, needs, seconds) in BENCHMARKS.items():
+    if any((WORK / "lib").rglob("_cuda*.so")):
+        checker.stage("compute-sanitizer", tools, 60, ["compute-sanitizer", "pytest"])
+    else:
+        checker.record("compute-sanitizer", status="skipped", reason="there is no matching nvcc")
+    benchmark(checker, *OTHER_BENCHMARKS)
+
+
+def benchmark(checker: Checker, *names: str) -> None:
+    for name in names:
+        module, arguments, needs, seconds = BENCHMARKS[name]
         checker.stage(name, [[*PYTHON, "-c", BENCHMARK.format(module, arguments)]], seconds, needs)
 
 

@@ -1,5 +1,7 @@
 """The table of cases that drives every back end."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -10,7 +12,9 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 BACKENDS = ["reference", "cpp", pytest.param("triton", marks=needs_triton)]
-BACKENDS += ["cuda"] if torch.cuda.is_available() else []
+# A library that is built but does not load has to fail, so this asks only whether it is there.
+CUDA_BACKEND = ["cuda"] if find_spec("ctx2lora_kernels._cuda") else []
+BACKENDS += CUDA_BACKEND if torch.cuda.is_available() else []
 
 LORA_CASES = {
     "one element": LoraCase([0], [1], 1, [1]),

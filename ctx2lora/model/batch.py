@@ -15,6 +15,14 @@ from ctx2lora.model.sites import Site
 from ctx2lora_kernels.pool import empty_table
 from ctx2lora_kernels.rows import LoraArgs, group_rows
 
+_latest = threading.local()
+
+
+@torch.compiler.assume_constant_result
+def _rank_when_compiled() -> int:
+    """Only a hint, so it is read once, while tracing, and not guarded."""
+    return int(_latest.max_rank)
+
 
 class Batch(ABC):
     """One call of the model."""
@@ -49,13 +57,14 @@ class AdaptedBatch(Batch):
             self._tables = _tables(pinned, pinned.table, ids if self._is_mixed else ids[:1])
         self._fixed_tables = None
         if may_compile:
+            _latest.max_rank = pinned.max_rank
             spare_slots = empty_table(len(ids) - len(pinned.table), len(pinned.homes))
             self._fixed_tables = _tables(pinned, torch.cat([pinned.table, spare_slots]), ids)
 
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
         first = sites[0].index
         if torch.compiler.is_compiling() and self._fixed_tables and self._follow_rows(sites[0], x):
-            tables, rank = self._fixed_tables, self._rank_when_compiled()
+            tables, rank = self._fixed_tables, _rank_when_compiled()
         else:
             has_rows = not self._is_mixed or self._follow_rows(sites[0], x)
             rank = max(self._ranks[first : first + len(sites)])
@@ -74,11 +83,6 @@ class AdaptedBatch(Batch):
                 "move the MultiLoraModel, not the model inside it"
             )
         return LoraArgs(factors, table, first, ids, order, starts, rank)
-
-    @torch.compiler.assume_constant_result
-    def _rank_when_compiled(self) -> int:
-        """Only a hint, so it is read once and not guarded."""
-        return self._pinned.max_rank
 
     def _follow_rows(self, site: Site, x: Tensor) -> bool:
         """Whether `x` holds the batch's rows. Being divisible by them is not evidence enough."""

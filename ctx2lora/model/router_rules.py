@@ -35,6 +35,7 @@ class Router:
     multiplies_in_fp32: bool
     returns_fp32_logits: bool
     returns_fp32_weights: bool
+    returns_ids_first: bool
 
 
 def settings_of(module: Any) -> list[Any]:
@@ -57,37 +58,39 @@ def recognise(module: Any) -> Router | None:
 
 def _match(twin: Any) -> Router | None:
     twin.training = False
-    forward, linear_bias, hidden = (
-        type(twin).forward,
-        getattr(twin, "bias", None),
-        twin.weight.shape[1],
-    )
-    noise = torch.randn(
-        _TOKENS,
-        hidden,
-        generator=torch.Generator().manual_seed(1),
-        device="cpu",
-        dtype=torch.float32,
-    )
-    x = noise * torch.linspace(0.1, 3, _TOKENS, device="cpu")[:, None] * hidden**-0.5
-    torch.testing.assert_close(
-        forward(twin, 1e3 * x)[0], F.linear(1e3 * x, twin.weight, linear_bias), rtol=1e-6, atol=0
-    )  # large logits show a cap
+    hidden, generator = twin.weight.shape[1], torch.Generator().manual_seed(1)
+    x = torch.randn(_TOKENS, hidden, generator=generator, device="cpu", dtype=torch.float32)
+    x *= torch.linspace(0.1, 3, _TOKENS, device="cpu")[:, None] * hidden**-0.5
+    uncapped = F.linear(1e3 * x, twin.weight, getattr(twin, "bias", None))
+    torch.testing.assert_close(_outputs(twin, 1e3 * x)[0], uncapped, rtol=1e-6, atol=0)
     rules = _agreeing(twin, x, _candidates(twin))
     if (selection_bias := getattr(twin, SELECTION_BIAS, None)) is not None:
         selection_bias -= 10  # negative keys show groups that are masked with 0
         rules = _agreeing(twin, x, rules)
     if not rules:
         return None
-    rule = rules[0]
     twin._parameters.update({k: v.bfloat16() for k, v in twin._parameters.items() if v is not None})
-    logits, weights, _ = forward(twin, x[:4].bfloat16())
+    logits, weights, _, ids_first = _outputs(twin, x[:4].bfloat16())
     unrounded = not torch.equal(logits.bfloat16().float(), logits.float())
-    return Router(rule, unrounded, logits.dtype == torch.float32, weights.dtype == torch.float32)
+    return Router(
+        rules[0],
+        unrounded,
+        logits.dtype == torch.float32,
+        weights.dtype == torch.float32,
+        ids_first,
+    )
+
+
+def _outputs(twin: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
+    """Logits, weights and ids, and whether the router returns them in the opposite order."""
+    first, weights, last = type(twin).forward(twin, x)
+    return (
+        (first, weights, last, False) if first.is_floating_point() else (last, weights, first, True)
+    )
 
 
 def _agreeing(twin: Any, x: Tensor, rules: Iterable[RouteRule]) -> list[RouteRule]:
-    logits, weights, ids = type(twin).forward(twin, x)
+    logits, weights, ids, _ = _outputs(twin, x)
 
     def by_expert(weights: Tensor, ids: Tensor) -> Tensor:
         return torch.zeros_like(logits).scatter(1, ids, weights)

@@ -21,7 +21,9 @@ class Crash(Exception):
     pass
 
 
-def build(folder, sources, csrc=CSRC):
+def build(folder, sources, csrc=CSRC, defines=(), name="kernels"):
+    """Links every object in the folder, so a second build there replaces only what it lists."""
+
     def compile_one(source):
         target = folder / f"{source.stem}.o"
         flags = [
@@ -33,13 +35,13 @@ def build(folder, sources, csrc=CSRC):
             f"-I{csrc}",
             *SANITIZERS,
         ]
-        subprocess.run(["g++", *flags, "-c", source, "-o", target], check=True)
-        return target
+        subprocess.run(["g++", *flags, *defines, "-c", source, "-o", target], check=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        objects = list(compilers.map(compile_one, sources))
-    subprocess.run(["g++", *SANITIZERS, *objects, "-pthread", "-o", folder / "kernels"], check=True)
-    return folder / "kernels"
+        list(compilers.map(compile_one, sources))
+    objects = folder.glob("*.o")
+    subprocess.run(["g++", *SANITIZERS, *objects, "-pthread", "-o", folder / name], check=True)
+    return folder / name
 
 
 class Program:

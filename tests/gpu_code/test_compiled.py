@@ -161,6 +161,24 @@ def test_triton_routing(compiled, dtype, tmp_path, monkeypatch):
     assert_sound(compiled, dtype, tmp_path, INDEX_KERNELS)
 
 
+@pytest.mark.parametrize("compiled", [90], indirect=True)
+@pytest.mark.parametrize("size", [1, 13])
+def test_triton_compiles_sizes_that_it_specialises(compiled, size):
+    """A size of 1 turns into a constant, which the interpreter never shows."""
+    half = torch.bfloat16
+    for length, rank in [(1, 8), (1, 64), (40, 8)]:
+        outs = [meta(1, length, width, dtype=half) for width in (size, 16, 1)]
+        lora.add_deltas(outs, meta(1, length, size, dtype=half), adapters(1, half, rank))
+    ids = meta(1, 1, dtype=torch.int64)
+    pairs = (ids, meta(1, dtype=torch.int32), meta(2, dtype=torch.int32))
+    x, pool = meta(1, size, dtype=half), adapters(1, half, 8)[:4]
+    expert_mlp.experts_up(x, meta(1, 2 * size, size, dtype=half), None, *pairs, True, *pool)
+    expert_mlp.experts_down(
+        x, meta(1, size, size, dtype=half), None, *pairs, meta(1, 1, dtype=half), *pool
+    )
+    assert len({name for name, _ in compiled.values()}) == 8
+
+
 def test_the_checks_catch_scalar_loads_and_plain_tf32(compiled, tmp_path, monkeypatch):
     odd = torch.bfloat16
     lora.add_deltas([meta(1, 4097, dtype=odd)], meta(1, 4097, dtype=odd), adapters(1, odd, 8))

@@ -29,9 +29,16 @@ def programs(tmp_path_factory):
     cuda = build(tmp_path_factory.mktemp("cuda"), [HARNESS / "cuda_main.cpp"])
     sources = [path for path in CSRC.glob("cpu/*.cpp") if not path.stem.endswith("_ops")]
     cpu = build(tmp_path_factory.mktemp("cpu"), [*sources, HARNESS / "cpu_main.cpp"])
-    return {"cuda": Program(cuda), "cuda backwards": Program(cuda, backwards=True)} | {
-        isa: Program(cpu, isa=isa) for isa in ISAS
+    wide = build(
+        cpu.parent,
+        [CSRC / "cpu" / "isa_portable.cpp"],
+        defines=["-DCTX2LORA_LANES=16"],
+        name="wide",
+    )
+    programs = {isa: Program(cpu, isa=isa) for isa in ISAS} | {
+        "16 lanes": Program(wide, isa="portable")
     }
+    return programs | {"cuda": Program(cuda), "cuda backwards": Program(cuda, backwards=True)}
 
 
 def check_lora(program, case, dtype=torch.float32, zero_base=False, **options):
@@ -76,14 +83,14 @@ def test_cuda_lora_with_a_damaged_table_touches_nothing(programs, damage, fused)
 
 
 @pytest.mark.parametrize("case", LORA_CASES)
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])
 def test_cpu_lora(programs, case, isa):
     for dtype in DTYPES:
         check_lora(programs[isa], case, dtype)
 
 
 @pytest.mark.parametrize("case", ROUTE_CASES)
-@pytest.mark.parametrize("name", ["cuda", "cuda backwards", *ISAS])
+@pytest.mark.parametrize("name", ["cuda", "cuda backwards", "16 lanes", *ISAS])
 def test_route(programs, case, name):
     for dtype in DTYPES:
         check_route(programs[name], case, dtype)

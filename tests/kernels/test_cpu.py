@@ -81,7 +81,9 @@ def run_with_isa(isa, *arguments):
 )
 def test_lesser_instruction_sets(isa):
     selection = "cpp or (test_cpu and not instruction_set)"
-    result = run_with_isa(isa, "-m", "pytest", "-q", str(Path(__file__).parent), "-k", selection)
+    result = run_with_isa(
+        isa, "-P", "-m", "pytest", "-q", str(Path(__file__).parent), "-k", selection
+    )
     assert result.returncode == 0, result.stdout[-3000:]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_cases import assert_close, needs_gpu
+from kernel_cases import CUDA_BACKEND, assert_close, needs_gpu
 
 from ctx2lora.bench.cases import (
     EXPERT_TOLERANCE,
@@ -15,7 +15,7 @@ from ctx2lora.bench.cases import (
 )
 from ctx2lora_kernels import RowTable, batched_lora, batched_lora_
 
-pytestmark = [needs_gpu, pytest.mark.parametrize("backend", ["cuda", "triton"])]
+pytestmark = [needs_gpu, pytest.mark.parametrize("backend", [*CUDA_BACKEND, "triton"])]
 
 CAPTURED, FEWER, MORE = [0, 0, -1, 1], [-1, -1, -1, -1], [3, 2, 1, 0]
 

@@ -41,3 +41,12 @@ def test_one_graph_serves_every_decode_step(served, architecture):
         expected = eager.generate(**inputs, adapter_names=names)
         assert torch.equal(s.model.generate(**inputs, adapter_names=names), expected)
     assert counter.frame_count == 1
+
+
+def test_inductor_with_the_in_place_op_that_a_gpu_uses(served, monkeypatch):
+    monkeypatch.setattr("ctx2lora_kernels.lora._MIN_TOKENS_FOR_TORCH", {torch.float32: 1})
+    s, inputs = served("llama", pool_bytes=1 << 22), forward_inputs("llama", 3)
+    s.model.compile()
+    for names in BATCHES[:2]:
+        logits = s.model(**inputs, adapter_names=names, use_cache=False).logits
+        assert_same_logits(logits, s.expected(names, inputs))

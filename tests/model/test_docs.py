@@ -7,7 +7,9 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in (ROOT / "README.md", ROOT / "docs" / "api.md")
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    for number, code in enumerate(
+        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    )
     if "import " in code
 ]
 

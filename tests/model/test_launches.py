@@ -6,6 +6,7 @@ import pytest
 import torch
 from kernel_cases import needs_gpu
 from tiny_models import assert_same_logits, tiny_model
+from torch._dynamo.utils import counters
 
 IDS, NAMES = torch.tensor([[5], [6], [7]]), ["plain", None, "patterns"]
 
@@ -61,6 +62,15 @@ def test_no_synchronisation_on_gpu(served, architecture):
 def test_graph_replay_with_more_and_fewer_adapters_on_gpu(served, architecture):
     s = served(architecture, tiny_model(architecture).cuda(), pool_bytes=1 << 22)
     s.model.compile(mode="reduce-overhead")
-    for names in [["plain", None, "plain"]] * 3 + [["rslora", "subset", "patterns"], [None] * 3]:
+    counters.clear()
+
+    def check(names):
         logits = s.model(IDS.cuda(), adapter_names=names, use_cache=False).logits.cpu()
         assert_same_logits(logits, s.expected(names, {"input_ids": IDS}))
+
+    for _ in range(3):  # warm-up, capture, replay
+        check(["plain", None, "plain"])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(["rslora", "subset", "patterns"])
+        check([None] * 3)
+    assert counters["inductor"]["cudagraph_skips"] == 0

@@ -57,7 +57,7 @@ def test_bf16_blocks_keep_their_dtypes_and_accuracy(architecture):
     x = torch.randn(40, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     routed = router_of(stock)(x)
     assert [part.dtype for part in router_of(ours)(x)] == [part.dtype for part in routed]
-    arguments = (routed[2], routed[1])
+    arguments = (next(part for part in routed if part.dtype == torch.int64), routed[1])
     errors = [first_block(model).experts(x, *arguments) for model in (ours, stock)]
     exact = first_block(stock).experts.double()(x.double(), *arguments)
     assert relative_error(errors[0], exact) <= relative_error(errors[1], exact)
@@ -78,7 +78,7 @@ def test_an_unknown_router_is_kept_and_named(caplog):
         lambda logits, weights, ids: (logits.clamp(max=50), weights, ids),
         lambda logits, weights, ids: (logits, weights * 1.001, ids),
         lambda logits, weights, ids: (logits, weights, ids.flip(1)),
-        lambda logits, weights, ids: (ids, weights, logits),
+        lambda logits, weights, ids: (weights, logits, ids),
     ],
 )
 def test_a_near_miss_is_not_fused(twist, caplog):

@@ -113,7 +113,7 @@ def _segmented(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int)
         _strides(outs),
         *shapes,
         block_m,
-        min(block_r, 32),
+        min(block_r, 32) if lora.factors.dtype == torch.bfloat16 else 16,  # tf32x3 needs registers
         num_warps=4 if block_m == 16 else 8,  # with four, a tall tile of fp16 spills
         num_stages=1,
         **NO_SPILLS,
