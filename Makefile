@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-export PATH := $(abspath $(BIN)):$(PATH)
 
 NATIVE_SOURCES := $(shell find csrc -type f)
 HARNESS_SOURCES := $(wildcard tests/gpu_code/harness/*)
@@ -14,7 +13,8 @@ build: $(VENV)/.built
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Without build isolation, which would download a second torch.
+# Without build isolation, which would download a second torch. The build finds ninja on the PATH.
+$(VENV)/.built: export PATH := $(abspath $(BIN)):$(PATH)
 $(VENV)/.built: pyproject.toml setup.py $(NATIVE_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet "setuptools>=77" ninja numpy "torch>=2.11"
 	$(BIN)/pip install --quiet --no-build-isolation --editable ".[dev]"

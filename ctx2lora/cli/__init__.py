@@ -1,5 +1,6 @@
 """The `ctx2lora` command. Commands import torch when they run, so that `--help` is quick."""
 
+import io
 import sys
 
 import typer
@@ -22,6 +23,8 @@ app.add_typer(bench.app, name="bench")
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character
     try:
         return app(arguments or ["--help"], prog_name="ctx2lora", standalone_mode=False) or 0
     except Ctx2LoraError as error:

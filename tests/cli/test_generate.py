@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -112,3 +113,10 @@ def test_help_does_not_import_torch():
     code += "; sys.exit('torch' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, "generate" in result.stdout) == (0, True)
+
+
+def test_an_ascii_terminal_gets_escapes(generate, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert generate("--prompt=w5 ö").status == 0
+    assert b"w5 \\xf6" in terminal.buffer.getvalue()
