@@ -119,7 +119,9 @@ class AxisProbe(Batch):
 class CurrentBatch(threading.local):
     """Each thread's batch on one model."""
 
-    batch: Batch | None = None
+    def __init__(self) -> None:
+        # Not a class attribute: torch 2.11's compiler would read that in place of the thread's own.
+        self.batch: Batch | None = None
 
     @contextmanager
     def set(self, batch: Batch) -> Iterator[None]:

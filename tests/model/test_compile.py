@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 import torch
 from tiny_models import assert_same_logits, forward_inputs, tiny_inputs
@@ -50,3 +53,12 @@ def test_inductor_with_the_in_place_op_that_a_gpu_uses(served, monkeypatch):
     for names in BATCHES[:2]:
         logits = s.model(**inputs, adapter_names=names, use_cache=False).logits
         assert_same_logits(logits, s.expected(names, inputs))
+
+
+def test_another_thread_gets_its_own_adapters_from_the_same_graph(served):
+    (s, _), inputs = compiled(served, "llama"), forward_inputs("llama", 3)
+    call = partial(s.model, **inputs, use_cache=False)
+    call(adapter_names=BATCHES[0])
+    with ThreadPoolExecutor(1) as thread:
+        logits = thread.submit(call, adapter_names=BATCHES[1]).result().logits
+    assert_same_logits(logits, s.expected(BATCHES[1], inputs))
