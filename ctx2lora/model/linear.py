@@ -73,11 +73,8 @@ class LinearForward:
         if (lora := batch.lora_for([self.site], x)) is None:
             return out
         width, inputs = self.site.shape
-        if not isinstance(out, Tensor) or (*out.shape, x.shape[-1]) != (
-            *x.shape[:-1],
-            width,
-            inputs,
-        ):
+        is_linear = isinstance(out, Tensor) and out.shape == (*x.shape[:-1], width)
+        if not is_linear or x.shape[-1] != inputs:
             raise Ctx2LoraError(
                 f"{self.site.path} does not behave as a linear layer, so LoRA cannot adapt it"
             )

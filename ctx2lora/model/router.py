@@ -38,14 +38,9 @@ def find_routers(modules: dict[str, nn.Module], experts_paths: Iterable[str]) ->
 
 
 def _recognised(module: nn.Module) -> Router | None:
-    is_plain = type(getattr(module, "weight", None)) is nn.Parameter and not isinstance(
-        module, nn.Linear
-    )
-    return (
-        recognise(module)
-        if is_plain and ForwardOverride(module).original_is(type(module).forward)
-        else None
-    )
+    if isinstance(module, nn.Linear) or type(getattr(module, "weight", None)) is not nn.Parameter:
+        return None
+    return recognise(module) if ForwardOverride(module).original_is(type(module).forward) else None
 
 
 class RouterForward:

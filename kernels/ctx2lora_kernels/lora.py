@@ -156,7 +156,7 @@ def has_separate_rows(out: Tensor) -> bool:
 
 
 def _min_tokens_for_torch() -> dict[torch.dtype, int]:
-    """From how many tokens on the CPU's base product goes to PyTorch."""
+    """The fewest tokens at which the CPU's base product goes to PyTorch, by dtype."""
     thresholds = {}
     # Matrix units multiply bf16 at several times the fp32 rate, which is all that we reach.
     features = torch.cpu.get_capabilities()
