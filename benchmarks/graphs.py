@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from ctx2lora.bench import vllm_peers
 from ctx2lora.bench.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
 from ctx2lora.bench.machine import UNCACHED_BYTES, measure_machine
-from ctx2lora.bench.report import Report, Result, Target, require_accuracy
+from ctx2lora.bench.report import Report, Result, require_accuracy
+from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
 from ctx2lora_kernels import batched_lora_
 from ctx2lora_kernels.backends import HAS_TRITON, Backend

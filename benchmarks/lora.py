@@ -13,11 +13,11 @@ from ctx2lora.bench.report import (
     Progress,
     Report,
     Result,
-    Target,
     chosen_shapes,
     dtype_name,
     require_accuracy,
 )
+from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
 from ctx2lora_kernels import batched_lora
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ctx2lora.bench.adapters import random_adapter
 from ctx2lora.bench.memory import resident_bytes
-from ctx2lora.bench.report import Result, Target
+from ctx2lora.bench.report import Result
+from ctx2lora.bench.targets import Target
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.sites import Site
 from ctx2lora.model.wrapper import MultiLoraModel

@@ -9,7 +9,8 @@ from torch import Tensor
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.generation import generating, peft_variants, second_logits
 from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload
-from ctx2lora.bench.report import Result, Target, dtype_name, require_accuracy
+from ctx2lora.bench.report import Result, dtype_name, require_accuracy
+from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, compare
 from ctx2lora.model.sites import Site
 

@@ -1,12 +1,14 @@
 """Batches of expert choices: recorded from a real model, or uniform."""
 
-import json
-import tarfile
 from functools import cache
 from importlib.resources import as_file, files
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from ctx2lora.placement.records import Request
+from ctx2lora.placement.sources import entries
 
 RECORDED_EXPERTS, RECORDED_K = 32, 8
 
@@ -14,15 +16,11 @@ RECORDED_EXPERTS, RECORDED_K = 32, 8
 @cache
 def _recorded() -> Tensor:
     """[requests, decode steps, layers, k]"""
-    with (
-        as_file(files("ctx2lora.bench") / "data" / "granite-test.tar.gz") as path,
-        tarfile.open(path) as archive,
-    ):
-        records = [json.load(file) for member in archive if (file := archive.extractfile(member))]
-    steps = [
-        [[s[str(layer)] for layer in range(len(s))] for s in r["decode_steps"]] for r in records
-    ]
-    return torch.tensor(steps)
+    with as_file(files("ctx2lora.bench") / "data" / "granite-test.tar.gz") as path:
+        requests = [entry.read() for entry in entries(path)]
+    return torch.tensor(
+        np.stack([r.phases["decode"] for r in requests if isinstance(r, Request)])
+    ).long()
 
 
 def real_routing(tokens: int, experts: int, batch: int) -> Tensor:

@@ -1,13 +1,14 @@
 """A benchmark's results, as JSON and as a plot."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ctx2lora.bench.machine import Machine
+from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, Timing
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.files import replacing
@@ -22,19 +23,6 @@ class Result:
     bytes_moved: float  # the least that the work needs
     flops: float
     errors: dict[str, float]  # relative, by peer and variant
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    measured: float
-    goal: float
-    is_upper_limit: bool = False
-    met: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        met = self.measured <= self.goal if self.is_upper_limit else self.measured >= self.goal
-        object.__setattr__(self, "met", met)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from ctx2lora.errors import Ctx2LoraError
 
 if TYPE_CHECKING:
+    from ctx2lora import placement
     from ctx2lora.adapters.adapter import Adapter
     from ctx2lora.model.patching import patch, unpatch
     from ctx2lora.model.wrapper import MultiLoraModel
 
-__all__ = ["Adapter", "Ctx2LoraError", "MultiLoraModel", "patch", "unpatch"]
+__all__ = ["Adapter", "Ctx2LoraError", "MultiLoraModel", "patch", "placement", "unpatch"]
 
 # These import torch, which takes seconds, so they load on first use.
 _HOMES = {
@@ -22,6 +23,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "placement":
+        return import_module("ctx2lora.placement")
     if name not in _HOMES:
         raise AttributeError(f"module 'ctx2lora' has no attribute {name!r}")
     return getattr(import_module(f"ctx2lora.{_HOMES[name]}"), name)

@@ -1,5 +1,6 @@
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
 
 class Ctx2LoraError(Exception):
@@ -19,3 +20,14 @@ def prefixed(subject: str) -> Iterator[None]:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require_whole(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise Ctx2LoraError(f"{name} must be a whole number, {least} or more, not {value!r:.40}")
+    return int(value)
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise Ctx2LoraError(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}")

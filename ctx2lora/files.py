@@ -12,18 +12,26 @@ from typing import Any
 from ctx2lora.errors import Ctx2LoraError
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 with or without a byte-order mark, or UTF-16 with one. Lines end in a bare newline."""
+def leading_bytes(path: Path, count: int = -1) -> bytes:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(count)
     except OSError as error:
         raise Ctx2LoraError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_text(path: Path) -> str:
+    return decode_text(leading_bytes(path), path)
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """UTF-8 with or without a byte-order mark, or UTF-16 with one. Lines end in a bare newline."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Ctx2LoraError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from error
+        raise Ctx2LoraError(f"{name}, line {line}: not UTF-8; save the file as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -39,12 +47,18 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, _parse_object(line, path, number)
 
 
-def _parse_object(text: str, path: Path, first_line: int) -> dict[str, Any]:
+def parse_json(text: str, name: object, first_line: int = 1) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise Ctx2LoraError(f"{path}, line {line}: not JSON: {error.msg}") from error
+        raise Ctx2LoraError(f"{name}, line {line}: not JSON: {error.msg}") from error
+    except (RecursionError, ValueError) as error:  # the second is for a number of endless digits
+        raise Ctx2LoraError(f"{name}, line {first_line}: JSON beyond Python's limits") from error
+
+
+def _parse_object(text: str, path: Path, first_line: int) -> dict[str, Any]:
+    value = parse_json(text, path, first_line)
     if not isinstance(value, dict):
         raise Ctx2LoraError(f"{path}, line {first_line}: expected a JSON object")
     return value
@@ -63,3 +77,8 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise Ctx2LoraError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")

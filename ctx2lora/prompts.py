@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.files import read_json_lines
+from ctx2lora.tables import checked_text
 
 BASE_NAME = "__base__"  # PEFT's name for no adapter
 
@@ -16,10 +17,7 @@ class Prompt(NamedTuple):
 
 
 def checked_prompt(text: object, adapter: object, adapters: Collection[str]) -> Prompt:
-    if not isinstance(text, str) or not text:
-        raise Ctx2LoraError(f"the prompt must be text and not empty, but is {text!r}")
-    if any("\ud800" <= character <= "\udfff" for character in text):
-        raise Ctx2LoraError("the prompt is not valid Unicode")
+    text = checked_text(text, "the prompt")
     adapter = BASE_NAME if adapter is None else adapter
     if not isinstance(adapter, str) or (adapter != BASE_NAME and adapter not in adapters):
         raise Ctx2LoraError(f"no adapter is named {adapter!r}; add it with --adapter NAME=SOURCE")

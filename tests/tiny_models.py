@@ -6,6 +6,7 @@ from collections import Counter
 import peft
 import torch
 import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 97
 DECODER = {
@@ -59,6 +60,14 @@ MOE_ARCHITECTURES = {
 
 ARCHITECTURES = MOE_ARCHITECTURES | {
     "phimoe": (hf.PhimoeForCausalLM, MOE | {"num_local_experts": 4}),
+    "llama4": (
+        hf.Llama4ForCausalLM,
+        DECODER | {"num_experts_per_tok": 2, "num_local_experts": 4, "head_dim": 8},
+    ),
+    "jetmoe": (
+        hf.JetMoeForCausalLM,
+        DECODER | {"num_experts_per_tok": 2, "num_local_experts": 4, "kv_channels": 8},
+    ),
     "llama": (hf.LlamaForCausalLM, DECODER),
     "qwen3": (hf.Qwen3ForCausalLM, DECODER | {"head_dim": 16}),
     "gemma2": (hf.Gemma2ForCausalLM, DECODER | {"head_dim": 8, "attn_implementation": "eager"}),
@@ -118,6 +127,14 @@ def tiny_model(architecture, dtype=torch.float32, **overrides):
             if tensor.dim() == 1 or name.endswith("bias"):  # zeros and ones hide a dropped term
                 tensor += 0.1 * torch.randn_like(tensor)
     return model.to(dtype).eval()
+
+
+def word_tokenizer(reverse=False):
+    """Its words are w0, w1 ..., in the order of their ids or the other way round."""
+    ids = range(VOCABULARY)[:: -1 if reverse else 1]
+    words = Tokenizer(models.WordLevel({f"w{n}": i for n, i in enumerate(ids)}, unk_token="w3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2")
 
 
 def save_adapter(model, folder, seed=0, **options):

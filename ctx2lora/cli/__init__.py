@@ -5,12 +5,12 @@ import sys
 
 import typer
 
-from ctx2lora.cli import bench, demo, doctor, generate
+from ctx2lora.cli import bench, demo, doctor, experts, generate
 from ctx2lora.cli.console import as_text
 from ctx2lora.errors import Ctx2LoraError
 
 app = typer.Typer(
-    help="Run many LoRA adapters in one batch.",
+    help="Run many LoRA adapters in one batch, place MoE experts, and benchmark kernels.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(generate.generate)
 app.command()(doctor.doctor)
+app.add_typer(experts.app, name="experts")
 app.add_typer(bench.app, name="bench")
 
 

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,11 +8,12 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
-from ctx2lora.cli.console import announce, as_text, console, progress
+from ctx2lora.cli.console import activity, announce, as_text, console, print_table, progress
 from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
 
 if TYPE_CHECKING:
     from ctx2lora.bench.report import Report
+    from ctx2lora.bench.targets import Target
 
 app = typer.Typer(help="Time the kernels against their peers and the roofline.")
 
@@ -134,6 +136,22 @@ def model(
     _show(report, as_json, plot)
 
 
+@app.command()
+def placement(
+    counts: Annotated[
+        list[Path] | None, typer.Argument(help="SGLang count dumps to plan on as well.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A MoE model to time recording on.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """The planner against EPLB, and the cost of reading and recording traces."""
+    from ctx2lora.bench.placement import run
+
+    with activity() as show:
+        targets = run(counts or [], model, show)
+    _show_targets(targets, as_json)
+
+
 def _rows_and_tokens(batch: str) -> tuple[int, int]:
     if (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", batch)) is None:
         raise typer.BadParameter(f"--batch takes ROWSxTOKENS, such as 8x16, not {batch!r}")
@@ -174,11 +192,23 @@ def _print_tables(report: "Report") -> None:
             *cells,
         )
     out.print(table)
-    targets = Table("target", "measured", "goal", "", box=box.SIMPLE_HEAD)
-    for target in report.targets:
-        goal = f"{'at most' if target.is_upper_limit else 'at least'} {target.goal:g}"
-        targets.add_row(
-            target.name, f"{target.measured:.3g}", goal, "met" if target.met else "MISSED"
-        )
     if report.targets:
-        out.print(targets)
+        _show_targets(report.targets, as_json=False)
+
+
+def _show_targets(targets: "list[Target]", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([asdict(target) for target in targets], indent=2))
+        return
+    rows = (
+        [
+            target.name,
+            f"{target.measured:.5g}",
+            ""
+            if target.goal is None
+            else f"{'at most' if target.is_upper_limit else 'at least'} {target.goal:.5g}",
+            {True: "met", False: "MISSED", None: ""}[target.met],
+        ]
+        for target in targets
+    )
+    print_table(["target", "measured", "goal", ""], rows)

@@ -1,11 +1,15 @@
 """Printing. Results go to standard output and progress to standard error."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
+from rich import box
 from rich.console import Console
 from rich.progress import track
+from rich.table import Column, Table
+from rich.text import Text
 
 Item = TypeVar("Item")
 
@@ -41,3 +45,27 @@ def announce(activity: str) -> None:
     errors = console(stderr=True)
     if errors.is_terminal:
         errors.print(f"{activity} ...", style="dim")
+
+
+@contextmanager
+def activity() -> Iterator[Callable[[str], None]]:
+    """A spinner for work of unknown length, and a function that sets its text."""
+    errors = console(stderr=True)
+    if not errors.is_terminal:
+        yield lambda _: None
+        return
+    with errors.status("") as status:
+        yield lambda text: status.update(Text(as_text(text), no_wrap=True, overflow="ellipsis"))
+
+
+def notice(text: str) -> None:
+    console(stderr=True).print(as_text(text), style="dim", soft_wrap=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The first column names the row; the others hold figures."""
+    figures = (Column(name, justify="right") for name in header[1:])
+    table = Table(Column(header[0], overflow="fold"), *figures, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(as_text(str(cell)) for cell in row))
+    console().print(table)

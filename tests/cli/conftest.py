@@ -1,9 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
-from tiny_models import VOCABULARY, save_adapter, tiny_model
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from tiny_models import save_adapter, tiny_model, word_tokenizer
 
 from ctx2lora.cli import main
 
@@ -12,9 +10,7 @@ from ctx2lora.cli import main
 def saved(tmp_path_factory):
     """A tiny model whose words are w0, w1 ..., and two adapters for it."""
     root = tmp_path_factory.mktemp("saved models")
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w3"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2")
+    tokenizer = word_tokenizer()
     tokenizer.save_pretrained(root / "model")
     tiny_model("llama", max_position_embeddings=128).save_pretrained(root / "model")
     adapters = {

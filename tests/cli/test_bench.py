@@ -7,7 +7,7 @@ import torch
 from tiny_models import tiny_model
 
 from ctx2lora.bench import graphs, lora, lora_peers, moe
-from ctx2lora.bench.report import Target
+from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, compare
 
 

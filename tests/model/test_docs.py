@@ -15,8 +15,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_example_runs(code, monkeypatch):
+def test_example_runs(code, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     names = {}
     exec(code, names)
-    assert names["y" if "y" in names else "tokens"].isfinite().all()
+    assert names["y"].isfinite().all() if "y" in names else capsys.readouterr().out.strip()

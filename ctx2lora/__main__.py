@@ -1,0 +1,8 @@
+"""For launchers that take a module: `torchrun -m ctx2lora`, `accelerate launch -m ctx2lora`."""
+
+import sys
+
+from ctx2lora.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

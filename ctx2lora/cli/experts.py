@@ -1,0 +1,277 @@
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ctx2lora.cli import experts_options as shared
+from ctx2lora.cli.console import activity, as_text, progress
+from ctx2lora.cli.experts_options import Dispatch, read_trace
+from ctx2lora.cli.experts_output import print_plan, print_replay, print_report, print_scores
+from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
+from ctx2lora.errors import Ctx2LoraError, require_choice
+
+app = typer.Typer(help="Profile and plan where MoE experts sit on GPUs.")
+
+BASELINES = "contiguous, round-robin, remap, duplicate, eplb or eplb-hierarchical"
+StatedGpus = Annotated[int | None, typer.Option(min=1, help="If a plan's file does not say.")]
+StatedNodes = Annotated[int | None, typer.Option(min=1, help="If a plan's file does not say.")]
+
+
+@app.command()
+def record(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    prompts: Annotated[
+        Path, typer.Option(help="Text (one a line), JSON lines, parquet, or a position index.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .tar.gz or a folder.")],
+    decode_steps: Annotated[int, typer.Option(min=0)] = 64,
+    batch_size: Annotated[int, typer.Option(min=1)] = 8,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first prompts.")] = None,
+    max_prompt_tokens: Annotated[int | None, typer.Option(min=1, help="Cuts longer ones.")] = None,
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template.")] = True,
+    shard_tokenizer: Annotated[
+        str, typer.Option(help="The tokenizer that token shards were made with.")
+    ] = "openai-community/gpt2",
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write down the experts that a model chooses."""
+    from ctx2lora.placement.prompt_sets import read_prompt_set
+
+    next(read_prompt_set(prompts), None)  # a wrong file shows before the model is loaded
+    target = start_torch(device)
+    from ctx2lora import patch, placement
+    from ctx2lora.model.loading import load_model, load_tokenizer
+
+    loaded = load_model(model, dtype=dtype or "auto").to(target)
+    patch(loaded)
+    count = placement.record(
+        loaded,
+        load_tokenizer(model),
+        prompts,
+        output,
+        decode_steps=decode_steps,
+        batch_size=batch_size,
+        limit=limit,
+        max_prompt_tokens=max_prompt_tokens,
+        chat=chat,
+        shard_tokenizer=shard_tokenizer,
+        progress=lambda items: progress(items, "Recording"),
+    )
+    result = {"requests": count, "output": str(output)}
+    print(json.dumps(result) if as_json else as_text(f"Wrote {count} requests to {output}."))
+
+
+@app.command()
+def report(
+    traces: shared.Traces,
+    gpus: shared.Gpus = 8,
+    html: Annotated[Path | None, typer.Option("--html", "-o", help="Write the page here.")] = None,
+    test: Annotated[
+        list[Path] | None, typer.Option(help="Score on this trace, not on a held-out quarter.")
+    ] = None,
+    slots: shared.Slots = None,
+    nodes: shared.Nodes = 1,
+    groups: shared.Groups = 1,
+    batch_size: shared.BatchSize = 32,
+    dispatch: shared.DispatchOption = Dispatch.even,
+    phase: shared.PhaseOption = None,
+    current: shared.Current = None,
+    max_moves: shared.MaxMoves = None,
+    experts: shared.Experts = None,
+    first_layer: shared.FirstLayer = None,
+    model_layers: shared.ModelLayers = None,
+    skip_damaged: shared.SkipDamaged = False,
+    as_json: JsonOption = False,
+) -> None:
+    """What the present layout costs, and what a plan would save."""
+    from ctx2lora import placement
+
+    in_force = None if current is None else placement.Plan.load(current, gpus=gpus, nodes=nodes)
+    trace = read_trace(traces, experts, first_layer, model_layers, skip_damaged)
+    other = (
+        read_trace(test, trace.experts, first_layer, model_layers, skip_damaged) if test else None
+    )
+    with activity() as show:
+        found = placement.report(
+            trace,
+            gpus,
+            slots=slots,
+            nodes=nodes,
+            groups=groups,
+            batch_size=batch_size,
+            dispatch=dispatch,
+            phase=phase,
+            current=in_force,
+            max_moves=max_moves,
+            test=other,
+            html=html,
+            progress=show,
+        )
+    if as_json:
+        print(json.dumps(found))
+    else:
+        print_report(found)
+
+
+@app.command()
+def plan(
+    traces: shared.Traces,
+    gpus: shared.Gpus,
+    output: Annotated[Path, typer.Option("--output", "-o")],
+    file_format: Annotated[
+        str, typer.Option("--format", help="ctx2lora, sglang, tensorrt-llm or vllm-ascend.")
+    ] = "ctx2lora",
+    method: Annotated[str, typer.Option(help=f"Or a baseline: {BASELINES}.")] = "ctx2lora",
+    slots: shared.Slots = None,
+    nodes: shared.Nodes = 1,
+    groups: shared.Groups = 1,
+    batch_size: shared.BatchSize = 32,
+    dispatch: shared.DispatchOption = Dispatch.even,
+    phase: shared.PhaseOption = None,
+    current: shared.Current = None,
+    max_moves: shared.MaxMoves = None,
+    experts: shared.Experts = None,
+    first_layer: shared.FirstLayer = None,
+    model_layers: shared.ModelLayers = None,
+    skip_damaged: shared.SkipDamaged = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a layout, in our format or an engine's."""
+    from ctx2lora import placement
+    from ctx2lora.placement.plan_files import WRITERS
+    from ctx2lora.placement.planning import METHODS
+
+    require_choice("--format", file_format, WRITERS)
+    require_choice("--method", method, METHODS)
+    if output.exists() and any(output.samefile(each) for each in traces if each.exists()):
+        raise Ctx2LoraError(f"{output} is the trace; name another output")
+    in_force = None if current is None else placement.Plan.load(current, gpus=gpus, nodes=nodes)
+    trace = read_trace(traces, experts, first_layer, model_layers, skip_damaged)
+    with activity() as show:
+        show("Planning")
+        made = placement.plan(
+            trace,
+            gpus,
+            slots=slots,
+            nodes=nodes,
+            groups=groups,
+            method=method,
+            batch_size=batch_size,
+            dispatch=dispatch,
+            phase=phase,
+            current=in_force,
+            max_moves=max_moves,
+        )
+    made.save(output, file_format)
+    print_plan(made, trace, in_force, output, file_format, dispatch, as_json)
+
+
+@app.command()
+def score(
+    traces: shared.Traces,
+    plan: Annotated[
+        list[str],
+        typer.Option(help=f"A file in any format, or a baseline: {BASELINES}. Repeatable."),
+    ],
+    train: Annotated[
+        list[Path] | None, typer.Option(help="Make the baselines from this trace.")
+    ] = None,
+    held_out: Annotated[
+        bool, typer.Option("--held-out/--in-sample", help="Leave out what the plans have seen.")
+    ] = True,
+    by_label: Annotated[bool, typer.Option("--by-label", help="One label in a batch.")] = False,
+    gpus: StatedGpus = None,
+    slots: Annotated[int | None, typer.Option(min=1, help="Default: the first file's.")] = None,
+    nodes: StatedNodes = None,
+    groups: shared.Groups = 1,
+    batch_size: shared.BatchSize = 32,
+    dispatch: shared.DispatchOption = Dispatch.even,
+    phase: shared.PhaseOption = None,
+    experts: shared.Experts = None,
+    first_layer: shared.FirstLayer = None,
+    model_layers: shared.ModelLayers = None,
+    skip_damaged: shared.SkipDamaged = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare plans on a trace."""
+    from ctx2lora.placement import Plan, planning, scoring
+    from ctx2lora.placement.trace import checked_phase
+
+    paths = [name for name in plan if name not in planning.BASELINES]
+    files = {name: Plan.load(name, gpus=gpus, nodes=nodes) for name in paths}
+    if (first := next(iter(files.values()), None)) is not None:
+        gpus, nodes, slots = first.gpus, first.nodes, slots or first.slots
+        experts = experts or first.experts
+    if gpus is None:
+        raise Ctx2LoraError("baselines need --gpus")
+    reading = (first_layer, model_layers, skip_damaged)
+    known = read_trace(train or traces, experts, *reading)
+    trace = read_trace(traces, known.experts, *reading) if train else known
+    chosen = checked_phase(trace, phase)
+    with activity() as show:
+        show("Scoring")
+        plans = {
+            name: files.get(name)
+            or planning.plan_baseline(name, known, gpus, slots, nodes or 1, groups, chosen)
+            for name in plan
+        }
+        comparison = scoring.compare(plans, trace, chosen, held_out)
+        measured = scoring.measure(comparison, chosen, batch_size, dispatch, by_label)
+    scores = {
+        name: asdict(each) | {"slots": plans[name].slots} for name, (each, _) in measured.items()
+    }
+    if as_json:
+        print(json.dumps(scores, indent=2))
+    else:
+        print_scores(scores, scoring.BASES[comparison.basis])
+
+
+@app.command()
+def replay(
+    traces: shared.Traces,
+    plan: Annotated[Path, typer.Option(help="A file in any format.")],
+    nodes: StatedNodes = None,
+    batch_size: shared.BatchSize = 32,
+    dispatch: shared.DispatchOption = Dispatch.even,
+    phase: shared.PhaseOption = None,
+    batches: Annotated[int, typer.Option(min=1)] = 8,
+    hidden: Annotated[int, typer.Option(min=1, help="The model's width.")] = 1024,
+    intermediate: Annotated[int, typer.Option(min=1, help="An expert's width.")] = 512,
+    dtype: Dtype = Dtype.bfloat16,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda.")] = None,
+    first_layer: shared.FirstLayer = None,
+    model_layers: shared.ModelLayers = None,
+    skip_damaged: shared.SkipDamaged = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a trace under a plan: torchrun --nproc-per-node GPUS -m ctx2lora experts replay ..."""
+    from ctx2lora import placement
+
+    ranks = os.environ.get("WORLD_SIZE")
+    is_first = os.environ.get("RANK", "0") == "0"
+    loaded = placement.Plan.load(plan, gpus=int(ranks) if ranks else None, nodes=nodes)
+    trace = read_trace(traces, loaded.experts, first_layer, model_layers, skip_damaged)
+    if device is not None:
+        start_torch(device)
+    result = placement.replay(
+        loaded,
+        trace,
+        batch_size=batch_size,
+        dispatch=dispatch,
+        phase=phase,
+        batches=batches,
+        hidden=hidden,
+        intermediate=intermediate,
+        dtype=dtype.resolve(),
+        device=device,
+        progress=lambda items: progress(items, "Replaying") if is_first else items,
+    )
+    if is_first and as_json:
+        print(json.dumps(result, indent=2))
+    elif is_first:
+        print_replay(result)

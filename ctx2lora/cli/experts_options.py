@@ -1,0 +1,73 @@
+"""The options that the `experts` commands share, and reading the traces that they name."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ctx2lora.cli.console import activity, notice
+
+if TYPE_CHECKING:
+    from ctx2lora.placement import Trace
+
+
+class Dispatch(StrEnum):
+    even = "even"
+    nearest = "nearest"
+
+
+class Phase(StrEnum):
+    decode = "decode"
+    prefill = "prefill"
+
+
+Traces = Annotated[
+    list[Path], typer.Argument(help="Files, folders or archives.", metavar="TRACE...")
+]
+Gpus = Annotated[int, typer.Option(min=1, help="The expert-parallel size.")]
+Slots = Annotated[
+    int | None, typer.Option(min=1, help="In a layer, on all GPUs. Default: no spare ones.")
+]
+Nodes = Annotated[int, typer.Option(min=1)]
+Groups = Annotated[int, typer.Option(min=1, help="Groups of experts, each kept on one node.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Tokens in a step, on all GPUs together.")]
+DispatchOption = Annotated[
+    Dispatch, typer.Option(help="Copies share tokens evenly, or the nearest takes them.")
+]
+PhaseOption = Annotated[Phase | None, typer.Option(help="Default: decode, if there is any.")]
+Current = Annotated[Path | None, typer.Option(help="The plan in force. Default: contiguous.")]
+MaxMoves = Annotated[
+    int | None, typer.Option(min=0, help="Experts that may move to another GPU, in each layer.")
+]
+Experts = Annotated[int | None, typer.Option(min=1, help="Default: stated, or the highest id.")]
+FirstLayer = Annotated[
+    int | None, typer.Option(min=0, help="The model's number of the trace's first MoE layer.")
+]
+ModelLayers = Annotated[int | None, typer.Option(min=1, help="All layers, dense ones included.")]
+SkipDamaged = Annotated[
+    bool, typer.Option("--skip-damaged", help="Name damaged records and go on.")
+]
+
+
+def read_trace(
+    paths: list[Path],
+    experts: int | None,
+    first_layer: int | None,
+    model_layers: int | None,
+    skip_damaged: bool,
+) -> "Trace":
+    from ctx2lora.placement import Trace
+
+    with activity() as show:
+        trace = Trace.load(
+            *paths,
+            experts=experts,
+            first_layer=first_layer,
+            model_layers=model_layers,
+            skip_damaged=skip_damaged,
+            progress=lambda name: show(f"Reading {name}"),
+        )
+    for note in trace.notes:
+        notice(note)
+    return trace

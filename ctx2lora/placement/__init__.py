@@ -1,0 +1,38 @@
+"""Where MoE experts sit on GPUs. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ctx2lora.placement.planning import plan, rebalance_experts
+from ctx2lora.placement.plans import Plan
+from ctx2lora.placement.scoring import Score, score
+from ctx2lora.placement.trace import Trace
+
+if TYPE_CHECKING:
+    from ctx2lora.placement.recording import record
+    from ctx2lora.placement.replaying import replay
+    from ctx2lora.placement.reporting import report
+
+__all__ = [
+    "Plan",
+    "Score",
+    "Trace",
+    "plan",
+    "rebalance_experts",
+    "record",
+    "replay",
+    "report",
+    "score",
+]
+
+_HOMES = {"record": "recording", "replay": "replaying", "report": "reporting"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

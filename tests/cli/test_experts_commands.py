@@ -1,0 +1,80 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from tiny_models import tiny_model, word_tokenizer
+from traces import records, write_archive
+
+from ctx2lora.placement import Plan
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return write_archive(tmp_path / "a trace.tar.gz", records(16, first_layer=1))
+
+
+def test_from_recording_to_a_score(cli, tmp_path):
+    tiny_model("deepseek_v3").save_pretrained(model := tmp_path / "model")
+    word_tokenizer().save_pretrained(model)
+    (prompts := tmp_path / "p.txt").write_text("\n".join(f"w{n} w7" for n in range(10, 30)))
+    trace, plan = tmp_path / "t.tar.gz", tmp_path / "plan.json"
+    recorded = cli("experts", "record", model, "--prompts", prompts, "-o", trace, "--limit", 8)
+    assert "8 requests" in recorded.out
+    made = cli(
+        "experts", "plan", trace, "--gpus", 4, "--slots", 16, "--format", "sglang", "-o", plan
+    )
+    assert "--ep-num-redundant-experts 4" in made.out
+    assert len(json.loads(plan.read_text())["physical_to_logical_map"]) == 2
+    plans = ("--plan", plan, "--plan", "eplb", "--plan", "contiguous")
+    scores = json.loads(cli("experts", "score", trace, *plans, "--gpus", 4, "--json").out)
+    assert [each["slots"] for each in scores.values()] == [16, 16, 12]
+    assert scores[str(plan)]["imbalance"] < scores["contiguous"]["imbalance"]
+    assert "flattered" in cli("experts", "score", trace, *plans, "--gpus", 4).out
+
+
+def test_the_report_opens_with_the_answer(cli, trace):
+    options = ("experts", "report", trace, "--gpus", 4, "--batch-size", 8)
+    answer = json.loads(cli(*options, "--json").out)["answer"]
+    assert f"{answer['plan_imbalance']:.2f}x" in cli(*options).out.splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("plan TRACE --gpus 5 -o OUT", "15 slots would"),
+        ("plan TRACE --gpus 4 -o TRACE", "is the trace"),
+        ("plan TRACE --gpus 4 --format vllm -o OUT", "--format must be"),
+        ("plan missing --gpus 4 -o OUT", "missing does not exist"),
+        ("score TRACE --plan eplb", "need --gpus"),
+        ("score TRACE --plan elpb", "cannot read elpb"),
+        ("replay TRACE --plan PLAN", "torchrun --nproc-per-node 2"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, trace, tmp_path, arguments, cause):
+    Plan([list(range(12))] * 2, 2).save(tmp_path / "plan")
+    names = {"TRACE": trace, "OUT": tmp_path / "out", "PLAN": tmp_path / "plan"}
+    result = cli("experts", *(names.get(word, word) for word in arguments.split()))
+    assert (result.status, result.out) == (1, "")
+    assert cause in result.err.splitlines()[-1]
+    assert not names["OUT"].exists()
+
+
+@pytest.mark.parametrize(
+    ("spare", "options"),
+    [(0, "--dtype float32 --batch-size 1"), (4, "--dispatch nearest --batch-size 7")],
+)
+def test_replay_on_two_ranks(cli, trace, tmp_path, spare, options):
+    plan = tmp_path / "plan.json"
+    cli("experts", "plan", trace, "--gpus", 2, "--slots", 12 + spare, "-o", plan)
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    sizes = f"--hidden 32 --intermediate 16 --device cpu --json {options}"
+    command = [*launch.split(), "-m", "ctx2lora", "experts", "replay", trace, "--plan", plan]
+    ran = subprocess.run([sys.executable, *command, *sizes.split()], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    result = json.loads(ran.stdout)
+    assert result["relative_error"] < (1e-2 if spare else 1e-6)
+    assert sum(rank["load"] for rank in result["ranks"]) == int(options[-1]) * 2 * 3
+    for rank in result["ranks"]:
+        assert rank["load"] == pytest.approx(rank["predicted_load"], rel=0.2 if spare else 1e-9)
+        assert rank["expert_ms"] > 0

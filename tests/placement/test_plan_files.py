@@ -1,0 +1,93 @@
+import json
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ctx2lora import Ctx2LoraError
+from ctx2lora.placement import Plan, Trace, plan, score
+from ctx2lora.placement.plan_files import WRITERS
+
+ROWS = [[2, 0, 1, 2], [1, 0, 0, 2]]
+PLAN = Plan(ROWS, 2, layers=[1, 3], model_layers=5)
+FILLER = [0, 1, 2, 0]
+
+
+def saved(tmp_path, file_format):
+    PLAN.save(tmp_path / "plan", file_format)
+    return (tmp_path / "plan").read_text()
+
+
+def test_sglang_gets_dense_layers_and_no_other_key(tmp_path):
+    rows = [FILLER, ROWS[0], FILLER, ROWS[1], FILLER]
+    assert json.loads(saved(tmp_path, "sglang")) == {"physical_to_logical_map": rows}
+
+
+def test_tensorrt_llm_gets_integer_layer_numbers(tmp_path):
+    assert yaml.safe_load(saved(tmp_path, "tensorrt-llm")) == {
+        "num_slots": 4,
+        "initial_global_assignments": {1: ROWS[0], 3: ROWS[1]},
+        "layer_updates_per_iter": 0,
+    }
+
+
+def test_vllm_ascend_gets_moe_layers_by_position_and_no_repeats(tmp_path):
+    document = json.loads(saved(tmp_path, "vllm-ascend"))
+    assert document["moe_layer_count"] == len(document["layer_list"]) == 2
+    devices = [{"device_id": 0, "device_expert": [1, 0]}, {"device_id": 1, "device_expert": [0, 2]}]
+    assert document["layer_list"][1] == {"layer_id": 1, "device_count": 2, "device_list": devices}
+    with pytest.raises(Ctx2LoraError, match="two copies"):
+        Plan([[0, 0, 1, 2]], 2).save(tmp_path / "other", "vllm-ascend")
+
+
+@pytest.mark.parametrize("file_format", WRITERS)
+def test_each_format_scores_the_same_after_a_trip_through_windows(file_format, tmp_path):
+    trace = Trace.from_counts([[0] * 3, [5, 1, 9], [0] * 3, [7, 2, 1], [0] * 3])
+    text = saved(tmp_path, file_format).replace("\n", "\r\n")
+    (tmp_path / "plan").write_bytes(text.encode("utf-8-sig"))
+    assert score(Plan.load(tmp_path / "plan", gpus=2), trace) == score(PLAN, trace)
+
+
+def test_version_1_stays_readable(tmp_path):
+    (tmp_path / "plan").write_text(
+        '{"format": "ctx2lora-plan", "version": 1, "gpus": 2, "nodes": 1, "model_layers": 1,'
+        '"layers": [0], "layout": [[1, 0]], "requests": ["7f"], "settings": {"method": "ctx2lora",'
+        '"slots": 2, "groups": 1, "batch_size": 32, "dispatch": "even", "phase": "decode",'
+        '"max_moves": null, "current": null}}'
+    )
+    loaded, trace = Plan.load(tmp_path / "plan"), Trace.from_counts([[3, 1]])
+    assert (loaded.layout.tolist(), score(loaded, trace).imbalance) == ([[1, 0]], 1.5)
+    assert loaded._origin.settings == plan(trace, 2)._origin.settings
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"physical_to_logical_map": [[0, 2]]}', "no slot for expert 1"),
+        ('{"physical_to_logical_map": [[0, 1], [0]]}', "differ"),
+        ('{"physical_to_logical_map": [[0, 1.5]]}', "whole numbers"),
+        ('{"physical_to_logical_map": [[0, 1, 2]]}', "do not divide"),
+        ('{"format": "ctx2lora-plan", "version": 2}', "newer"),
+        ('{"logical_count": [[1]]}', "not a plan"),
+        ("a: [1\nb: 2", "line 2"),
+    ],
+)
+def test_bad_plans_name_the_file_and_cause(text, cause, tmp_path):
+    (tmp_path / "plan").write_text(text)
+    with pytest.raises(Ctx2LoraError, match=f"plan.*{cause}"):
+        Plan.load(tmp_path / "plan", gpus=2)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(list(WRITERS)), st.integers(0, 999), st.text('0-9.,:[]{}" n', max_size=2))
+def test_a_changed_file_is_valid_or_named(tmp_path_factory, file_format, at, new):
+    text, path = WRITERS[file_format](PLAN), tmp_path_factory.getbasetemp() / "any plan"
+    path.write_text(text[: at % len(text)] + new + text[at % len(text) + 1 :])
+    try:
+        loaded = Plan.load(path, gpus=2)
+        outcome = all(len(np.unique(row)) == loaded.experts for row in loaded.layout)
+    except Ctx2LoraError as error:
+        outcome = "any plan" in str(error)
+    assert outcome

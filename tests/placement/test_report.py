@@ -1,0 +1,77 @@
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from traces import records, steps, write_archive
+
+from ctx2lora.placement import Trace, patterns, plan, report, score
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_opens_with_the_answer_stands_alone_and_keeps_text_as_text(tmp_path):
+    label = '<script>alert("{{ 1 }}")</script> $x^$ 中文'
+    requests = [r | {"dataset": label} if r["dataset"] == "a" else r for r in records(16)]
+    members = {f"{n}.json": json.dumps(r).encode() for n, r in enumerate(requests)}
+    path = write_archive(tmp_path / "a.tar", members | {"<iframe>.json": b"?"})
+    found = report(Trace.load(path, skip_damaged=True), 4, batch_size=8, html=tmp_path / "a.html")
+    page = Page(tmp_path / "a.html")
+    assert page.tags.isdisjoint({"script", "iframe", "link"})
+    assert label in page.text
+    assert "<iframe>.json" in page.text
+    assert len(page.links) == 8
+    assert all(link.startswith("data:image/png") for link in page.links)
+    assert page.text.index(f"by {found['answer']['saved_share']:.0%}") < page.text.index("Layouts")
+    assert found["layouts"]["plan"]["requests"] == 4
+    assert json.loads(json.dumps(found, allow_nan=False)) == found
+
+
+def test_the_answer_is_what_plan_and_score_give(train, test):
+    current = plan(train, 4, method="round-robin")
+    found = report(train, 4, slots=16, test=test, current=current, max_moves=6)
+    made = plan(train, 4, slots=16, current=current, max_moves=6)
+    assert found["answer"]["present_imbalance"] == score(current, test).imbalance
+    assert found["answer"]["plan_imbalance"] == score(made, test).imbalance
+    assert [row["batch_size"] for row in found["batch_sizes"]] == [8, 32, 128, 8, 32]
+
+
+def test_counts_alone_give_a_page(tmp_path):
+    found = report(Trace.from_counts([[9, 1, 1, 1, 0]]), 2, slots=6, html=tmp_path / "a.html")
+    assert found["skew"]["hottest_over_mean"] == [3.75]
+    assert "flatters" in Page(tmp_path / "a.html").text
+
+
+def test_patterns_find_what_was_planted_and_no_more(tmp_path):
+    """Layers 0 and 1 are independent. Layer 2 has fixed pairs, which layer 3 repeats and a request
+    never changes."""
+    random, requests = np.random.default_rng(0), []
+    for number in range(40):
+        ids = np.argsort(random.random((120, 4, 8)))[:, :, :2]
+        ids[:, 2] = ids[:, 3] = 2 * (number % 4) + np.arange(2)
+        fields = {"prefill_steps": steps(ids[:20]), "decode_steps": steps(ids[20:])}
+        requests.append(fields | {"dataset": str(number % 2)})
+    trace = Trace.load(write_archive(tmp_path / "a.tar", requests))
+    pairs = patterns.coactivation(trace, "decode")
+    assert pairs["excess"] == pytest.approx([0.03, 0.03, 6 / 7, 6 / 7], abs=0.03)
+    assert pairs["pairs"][0]["lift"] == pytest.approx(7)
+    guessed = patterns.layer_to_layer(trace, "decode")["guessed"]
+    assert guessed[[0, 2]] == pytest.approx([0.25, 1], abs=0.02)
+    assert guessed[1] < 0.4  # chance, from only 20 requests
+    reuse = patterns.token_to_token(trace, "decode")
+    assert reuse["reused"] == pytest.approx([0.25, 0.25, 1, 1], abs=0.02)
+    assert reuse["chance"] == pytest.approx([0.25] * 4, abs=0.01)
+    assert patterns.prefill_to_decode(trace)["own"] == pytest.approx([0, 0, 1, 1], abs=0.2)
+    assert patterns.labels(trace, "decode")[0]["distances"] == pytest.approx([0, 0.5], abs=0.03)
