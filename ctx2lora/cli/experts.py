@@ -91,7 +91,11 @@ def report(
     """What the present layout costs, and what a plan would save."""
     from ctx2lora import placement
 
+    if html is not None:
+        shared.check_output(html, [*traces, *(test or [])])
     in_force = None if current is None else placement.Plan.load(current, gpus=gpus, nodes=nodes)
+    if in_force is not None:  # a short trace may never use the last expert
+        experts = experts or in_force.experts
     trace = read_trace(traces, experts, first_layer, model_layers, skip_damaged)
     other = (
         read_trace(test, trace.experts, first_layer, model_layers, skip_damaged) if test else None
@@ -148,9 +152,10 @@ def plan(
 
     require_choice("--format", file_format, WRITERS)
     require_choice("--method", method, METHODS)
-    if output.exists() and any(output.samefile(each) for each in traces if each.exists()):
-        raise Ctx2LoraError(f"{output} is the trace; name another output")
+    shared.check_output(output, traces)
     in_force = None if current is None else placement.Plan.load(current, gpus=gpus, nodes=nodes)
+    if in_force is not None:  # a short trace may never use the last expert
+        experts = experts or in_force.experts
     trace = read_trace(traces, experts, first_layer, model_layers, skip_damaged)
     with activity() as show:
         show("Planning")
@@ -205,8 +210,12 @@ def score(
     paths = [name for name in plan if name not in planning.BASELINES]
     files = {name: Plan.load(name, gpus=gpus, nodes=nodes) for name in paths}
     if (first := next(iter(files.values()), None)) is not None:
-        gpus, nodes, slots = first.gpus, first.nodes, slots or first.slots
-        experts = experts or first.experts
+        # An engine's file does not state the nodes, so it gets those of the others.
+        nodes = max(each.nodes for each in files.values())
+        for name in paths:
+            if files[name]._origin is None and files[name].nodes == 1 < nodes:
+                files[name] = Plan.load(name, gpus=gpus, nodes=nodes)
+        gpus, slots, experts = first.gpus, slots or first.slots, experts or first.experts
     if gpus is None:
         raise Ctx2LoraError("baselines need --gpus")
     reading = (first_layer, model_layers, skip_damaged)

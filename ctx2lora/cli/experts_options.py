@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ctx2lora.cli.console import activity, notice
+from ctx2lora.errors import Ctx2LoraError
 
 if TYPE_CHECKING:
     from ctx2lora.placement import Trace
@@ -48,6 +49,11 @@ ModelLayers = Annotated[int | None, typer.Option(min=1, help="All layers, dense 
 SkipDamaged = Annotated[
     bool, typer.Option("--skip-damaged", help="Name damaged records and go on.")
 ]
+
+
+def check_output(output: Path, traces: list[Path]) -> None:
+    if output.exists() and any(output.samefile(each) for each in traces if each.exists()):
+        raise Ctx2LoraError(f"{output} is the trace; name another output")
 
 
 def read_trace(

@@ -203,6 +203,11 @@ def _limited(
     on_nodes = by_gpu(before.reshape(layers, gpus // reach, -1) // (experts // groups), groups)
     if ((on_nodes > 0).sum(1) > 1).any():
         raise Ctx2LoraError("the layout in force spreads a group over nodes; leave the groups out")
+    if ((on_nodes > 0).sum(2) * (experts // groups) < width).any():
+        raise Ctx2LoraError(
+            f"under the layout in force a node has too few experts for a GPU's {width} slots; "
+            "leave the groups out"
+        )
     nearest = nodes if dispatch == "nearest" else None
     layout, cost = improve(demand, before, gpus * width, limit, nearest, reach)
     demand = demand.per_gpu(gpus)

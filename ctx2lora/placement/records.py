@@ -50,7 +50,9 @@ def parse_record(record: object, folders: str) -> Request | Counts:
         for key, value in record.items()
         if str(key).startswith("prefill") and isinstance(value, list | dict) and value
     ]
-    if len(prefills) > 1:  # such as prefill_token_ids beside the choices
+    # Such as prefill_token_ids. Anything else that stands alone may be damaged choices.
+    prefills = [v for v in prefills if isinstance(v, dict) or not isinstance(v[0], int)]
+    if len(prefills) > 1:
         prefills = [v for v in prefills if isinstance(v, dict) or isinstance(v[0], dict)]
     if len(prefills) > 1:
         raise Ctx2LoraError("several keys that start with 'prefill' hold choices")

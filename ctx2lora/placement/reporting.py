@@ -49,6 +49,10 @@ def report(
     batch_size = require_whole("batch_size", batch_size)
 
     progress("Planning")
+    is_remade = False
+    if current is not None and test is None:  # if it was made from this trace, then from `known`
+        fair = compare({CURRENT: current}, trace, phase, held_out=True)
+        current, is_remade = fair.plans[CURRENT], fair.basis == "remade"
     ours = plan(
         known,
         gpus,
@@ -66,6 +70,8 @@ def report(
         plans[name] = plan_baseline(name, known, gpus, ours.slots, nodes, groups, phase)
     plans[PLAN] = ours
     comparison = compare(plans, unknown, phase, held_out=True)
+    if is_remade:
+        comparison = comparison._replace(basis="remade")
 
     progress("Scoring")
     measured = measure(comparison, phase, batch_size, dispatch)

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -171,6 +172,15 @@ def _from_tally(tally: Tally, notes: list[str]) -> Trace:
         layers = tuple(np.flatnonzero(is_routed).tolist())
         counts = {key: each[is_routed] for key, each in counts.items()}
         sample["decode"] = [p._replace(values=p.values[is_routed]) for p in sample["decode"]]
+    elif tally.top_k == 1 and not tally.has_phases:
+        # In one array, zeros can be real choices. Throughout a trace, they are a dense layer.
+        is_routed = np.any([each[:, 1:].any(1) for each in counts.values()], axis=0)
+        if is_routed.any() and not is_routed.all():
+            layers = tuple(compress(layers, is_routed))
+            notes.append(f"{np.sum(~is_routed)} layers hold only zeros, so they count as dense.")
+            counts = {key: each[is_routed] for key, each in counts.items()}
+            for phase, pieces in sample.items():
+                sample[phase] = [p._replace(values=p.values[:, is_routed]) for p in pieces]
     return Trace(
         layers,
         tally.model_layers,

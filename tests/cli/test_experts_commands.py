@@ -39,11 +39,30 @@ def test_the_report_opens_with_the_answer(cli, trace):
     assert f"{answer['plan_imbalance']:.2f}x" in cli(*options).out.splitlines()[0]
 
 
+def test_an_engines_file_is_scored_on_the_nodes_of_the_other_plans(cli, trace, tmp_path):
+    made = Plan([[*range(12), 0, 1, 2, 3]] * 2, 4, nodes=2, layers=[1, 2])
+    made.save(ours := tmp_path / "ours")
+    made.save(theirs := tmp_path / "theirs", "sglang")
+    options = ("--plan", theirs, "--plan", ours, "--gpus", 4, "--dispatch", "nearest", "--json")
+    first, second = json.loads(cli("experts", "score", trace, *options).out).values()
+    assert first == second
+    assert first["node_copies"] > 0
+
+
+@pytest.mark.parametrize("command", ["plan", "report"])
+def test_the_plan_in_force_states_the_experts(cli, tmp_path, command):
+    (trace := tmp_path / "t.json").write_text('{"decode_steps": [{"0": [1, 2]}]}')
+    Plan([[0, 1, 2, 3]], 2).save(current := tmp_path / "current")
+    options = ("--gpus", 2, "--batch-size", 1, "--current", current, "-o", tmp_path / "out")
+    assert cli("experts", command, trace, *options).status == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("plan TRACE --gpus 5 -o OUT", "15 slots would"),
         ("plan TRACE --gpus 4 -o TRACE", "is the trace"),
+        ("report TRACE --gpus 4 -o TRACE", "is the trace"),
         ("plan TRACE --gpus 4 --format vllm -o OUT", "--format must be"),
         ("plan missing --gpus 4 -o OUT", "missing does not exist"),
         ("score TRACE --plan eplb", "need --gpus"),

@@ -116,6 +116,12 @@ def test_repeats_in_the_layout_in_force_are_replaced():
         plan(trace, 2, current=before, max_moves=0)
 
 
+def test_a_node_whose_groups_cannot_fill_a_gpu_is_refused():
+    trace, before = Trace.from_counts([[1] * 8]), Plan([[0, 1] * 4 + [2, 3, 4, 5, 6, 7, 2, 3]], 4)
+    with pytest.raises(Ctx2LoraError, match="too few experts"):
+        plan(trace, 4, nodes=2, groups=4, current=before, max_moves=9)
+
+
 @pytest.mark.parametrize(
     ("method", "slots", "expected"),
     [

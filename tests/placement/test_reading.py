@@ -100,6 +100,20 @@ def test_vllm_arrays(dtype, dense, tmp_path):
     np.testing.assert_array_equal(trace.counts(), counts_of([{"decode_steps": steps(ids)}]))
 
 
+def test_vllm_arrays_with_one_expert_a_token_tell_dense_layers_from_expert_0(tmp_path):
+    for name, token in (("a", [0, 3, 0, 0]), ("b", [0, 0, 0, 2])):
+        np.save(tmp_path / name, np.array(token, np.uint8).reshape(1, 4, 1))
+    trace = Trace.load(tmp_path)
+    assert (trace.layers, trace.model_layers) == ((1, 3), 4)
+    assert trace.counts().tolist() == [[1, 0, 0, 1], [1, 0, 1, 0]]
+    assert sorted(p.values.ravel().tolist() for p in trace._sample["decode"]) == [[0, 2], [3, 0]]
+
+
+def test_prompt_token_ids_are_not_taken_for_choices(tmp_path):
+    (tmp_path / "a.json").write_text('{"prefill_token_ids": [4], "decode_steps": [{"0": [1, 2]}]}')
+    assert Trace.load(tmp_path).phases == ("decode",)
+
+
 @pytest.mark.parametrize("suffix", [".json", ".pt"])
 def test_sglang_dumps_drop_unused_steps_and_dense_layers(suffix, tmp_path):
     counts = np.random.default_rng(0).integers(1, 9, (5, 4, 8))

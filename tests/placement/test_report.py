@@ -48,6 +48,15 @@ def test_the_answer_is_what_plan_and_score_give(train, test):
     assert [row["batch_size"] for row in found["batch_sizes"]] == [8, 32, 128, 8, 32]
 
 
+def test_a_layout_in_force_from_the_same_trace_leaves_nothing_to_save(train):
+    found = report(train, 4, slots=16, current=plan(train, 4, slots=16))
+    assert found["answer"]["saved_share"] == pytest.approx(0)
+    assert (found["layouts"]["plan"]["basis"], found["layouts"]["plan"]["requests"]) == (
+        "remade",
+        6,
+    )
+
+
 def test_counts_alone_give_a_page(tmp_path):
     found = report(Trace.from_counts([[9, 1, 1, 1, 0]]), 2, slots=6, html=tmp_path / "a.html")
     assert found["skew"]["hottest_over_mean"] == [3.75]
