@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import peft
 import torch
 
-from ctx2lora.adapters.adapter import KEY_PREFIX, A, Adapter, B
+from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.config import LoraConfig
+from ctx2lora.adapters.keys import KEY_PREFIX, A, B
 from ctx2lora.model.sites import Site
 
 

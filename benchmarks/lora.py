@@ -1,6 +1,7 @@
 """The batched LoRA op on one layer, against its peers and the roofline."""
 
 import random
+import statistics
 from collections.abc import Sequence
 from itertools import product
 
@@ -62,7 +63,7 @@ def run(
     }
     machine = measure_machine(device, dtype)
     results = [
-        _measure(
+        measure(
             name,
             LoraProblem(cases[name], dtype, str(device), zero_base=delta_only),
             delta_only,
@@ -77,8 +78,9 @@ def run(
     )
 
 
-def _measure(name: str, p: LoraProblem, delta_only: bool, rounds: int) -> Result:
-    dtype, (outputs, inputs), rank = p.x.dtype, p.weights[0].shape, p.case.ranks[0]
+def measure(name: str, p: LoraProblem, delta_only: bool, rounds: int) -> Result:
+    dtype, (outputs, inputs) = p.x.dtype, p.weights[0].shape
+    rank = round(statistics.mean(p.case.ranks))
     base, factors = 0 if delta_only else inputs * outputs, rank * (inputs + outputs)
     parameters, tokens = base + factors * len(p.adapters), p.x.shape[:2].numel()
     (expected,) = p.expected()

@@ -12,6 +12,7 @@ import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora.bench.cases import LoraProblem
 from ctx2lora_kernels import LoraPool, batched_lora, batched_lora_
@@ -42,9 +43,12 @@ def ours(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> Call:
 
 
 def _stacked(p: LoraProblem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A and B of all slots, with the scale folded into B."""
-    a = torch.stack([sites[0].a for sites in p.adapters]).to(dtype)
-    return a, torch.stack([sites[0].b.float() * sites[0].scale for sites in p.adapters]).to(dtype)
+    """A and B of all slots, padded to one rank, with the scale folded into B."""
+    a = pad_sequence([sites[0].a for sites in p.adapters], batch_first=True)
+    b = pad_sequence(
+        [sites[0].b.T.float() * sites[0].scale for sites in p.adapters], batch_first=True
+    )
+    return a.to(dtype), b.mT.contiguous().to(dtype)
 
 
 def gather_bmm(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> Call:

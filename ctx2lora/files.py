@@ -3,6 +3,8 @@
 import codecs
 import json
 import os
+import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,3 +84,25 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def file_name(text: str) -> str:
+    """Text from a user's file, made safe as one part of a path."""
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:48] or "unnamed"
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A temporary folder to fill, which becomes `path` if the block succeeds."""
+    path = Path(os.path.abspath(path))
+    temporary = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise Ctx2LoraError(f"{path} exists already")
+        temporary.mkdir(parents=True)
+        yield temporary
+        os.replace(temporary, path)
+    except OSError as error:
+        raise Ctx2LoraError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)

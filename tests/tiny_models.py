@@ -110,6 +110,7 @@ ARCHITECTURES = MOE_ARCHITECTURES | {
         hf.FalconForCausalLM,
         TOKENS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},
     ),
+    "roberta": (hf.RobertaForSequenceClassification, DECODER | {"num_labels": 3}),
     "xlnet": (
         hf.XLNetLMHeadModel,
         TOKENS | {"d_model": 32, "d_inner": 56, "n_layer": 1, "n_head": 4},
@@ -145,8 +146,10 @@ def save_adapter(model, folder, seed=0, **options):
         warnings.simplefilter("ignore")
         adapted = peft.get_peft_model(model, peft.LoraConfig(**options))
         for name, parameter in adapted.named_parameters():
-            if "lora_B" in name:
+            if "lora_B" in name or "lora_embedding_A" in name:
                 parameter.normal_(std=0.1)
+            elif parameter.requires_grad and "lora_A" not in name:
+                parameter += 0.1 * torch.randn_like(parameter)
         adapted.save_pretrained(folder)
     return folder
 
@@ -166,7 +169,7 @@ def tiny_inputs(architecture, rows, length=7):
     if architecture == "vit":
         return {"pixel_values": torch.randn(rows, 3, 16, 16, generator=generator)}
     mask = (torch.arange(length) >= torch.arange(rows)[:, None] % 3).long()
-    mask = mask.flip(1) if architecture == "t5" else mask
+    mask = mask.flip(1) if architecture in ("t5", "roberta") else mask
     ids = torch.randint(3, VOCABULARY, (rows, length), generator=generator)
     return {"input_ids": ids * mask, "attention_mask": mask}
 

@@ -1,10 +1,16 @@
-"""One device's share of the pool: a flat tensor and its free space."""
+"""One device's share of the pool: a flat tensor, and the blocks that lie in it."""
 
-import bisect
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import torch
 
-from ctx2lora.errors import Ctx2LoraError
+
+@dataclass(eq=False)
+class Block:
+    start: int
+    size: int
+    readers: int = 0  # the calls that use it, during which it cannot move
 
 
 class Arena:
@@ -13,11 +19,10 @@ class Arena:
     """
 
     def __init__(self, dtype: torch.dtype, device: torch.device, budget_bytes: int | None) -> None:
-        self._budget_bytes = budget_bytes
+        self._can_grow = budget_bytes is None
         size = (budget_bytes or 0) // dtype.itemsize
         self.factors = torch.empty(size, dtype=dtype, device=device)
-        self._end = 0  # nothing is allocated from here on
-        self._holes: list[tuple[int, int]] = []  # (start, stop) below the end, in order
+        self._blocks: list[Block] = []  # by address
 
     @property
     def factors(self) -> torch.Tensor:
@@ -34,37 +39,48 @@ class Arena:
         if self.factors.is_cuda:
             torch.cuda.synchronize(self.factors.device)
 
-    def allocate(self, size: int) -> range:
-        for index, (start, stop) in enumerate(self._holes):
-            if stop - start >= size:
-                self._holes[index : index + 1] = (
-                    [(start + size, stop)] if stop - start > size else []
-                )
-                return range(start, start + size)
-        if self._end + size > len(self.factors):
-            self._grow(size)
-        self._end += size
-        return range(self._end - size, self._end)
+    def has_room(self, size: int, without: Collection[Block] = ()) -> bool:
+        blocks = [block for block in self._blocks if block not in without]
+        return self._can_grow or _best_run(blocks, len(self.factors), size) is not None
 
-    def free(self, extent: range) -> None:
-        start, stop = extent.start, extent.stop
-        index = bisect.bisect(self._holes, (start, stop))
-        if index < len(self._holes) and self._holes[index][0] == stop:
-            stop = self._holes.pop(index)[1]
-        if index > 0 and self._holes[index - 1][1] == start:
-            index -= 1
-            start = self._holes.pop(index)[0]
-        if stop == self._end:
-            self._end = start
-        else:
-            self._holes.insert(index, (start, stop))
+    def allocate(self, size: int) -> Block:
+        """Slides blocks together if no hole is large enough. There must be room."""
+        blocks = self._blocks
+        run = _best_run(blocks, len(self.factors), size)
+        if run is None:
+            assert self._can_grow
+            end = _end_of(blocks, len(blocks))
+            larger = self.factors.new_empty(max(end + size, len(self.factors) * 3 // 2))
+            larger[:end] = self.factors[:end]
+            self.factors, run = larger, range(len(blocks), len(blocks))
+        for index in run:
+            block, start = blocks[index], _end_of(blocks, index)
+            moved = self.factors[block.start : block.start + block.size].clone()  # they may overlap
+            self.factors[start : start + block.size], block.start = moved, start
+        if run:
+            self.wait_for_device()
+        blocks.insert(run.stop, Block(_end_of(blocks, run.stop), size))
+        return blocks[run.stop]
 
-    def _grow(self, size: int) -> None:
-        if self._budget_bytes is not None:
-            raise Ctx2LoraError(
-                f"its {size * self.factors.itemsize:,} bytes do not fit what is free of "
-                f"pool_bytes={self._budget_bytes:,}; delete an adapter or raise pool_bytes"
-            )
-        larger = self.factors.new_empty(max(self._end + size, len(self.factors) * 3 // 2))
-        larger[: self._end] = self.factors[: self._end]
-        self.factors = larger
+    def free(self, block: Block) -> None:
+        self._blocks.remove(block)
+
+
+def _end_of(blocks: list[Block], count: int) -> int:
+    return blocks[count - 1].start + blocks[count - 1].size if count else 0
+
+
+def _best_run(blocks: list[Block], capacity: int, size: int) -> range | None:
+    """The fewest adjacent blocks, none in use, whose sliding down opens a hole of `size`."""
+    starts = [block.start for block in blocks] + [capacity]
+    holes = [start - _end_of(blocks, index) for index, start in enumerate(starts)]
+    best, first, free = None, 0, 0
+    for last, hole in enumerate(holes):
+        if last and blocks[last - 1].readers:
+            first, free = last, 0
+        free += hole
+        while first < last and free - holes[first] >= size:
+            first, free = first + 1, free - holes[first]
+        if free >= size and (best is None or last - first < len(best)):
+            best = range(first, last)
+    return best

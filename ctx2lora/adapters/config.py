@@ -12,7 +12,8 @@ from ctx2lora.errors import Ctx2LoraError
 # `task_type` and `ensure_weight_tying` bring along are judged by their keys.
 _HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config",
-    "fan_in_fan_out", "inference_mode", "lora_dropout", "megatron_core", "monteclora_config",
+    "fan_in_fan_out", "inference_mode", "lora_dropout", "megatron_core", "merge_weights",
+    "monteclora_config",
     "peft_version", "qalora_group_size", "revision", "runtime_config", "task_type", "velora_config",
     # These configure an initialisation, and `init_lora_weights` says whether it was used.
     "astra_config", "corda_config", "loftq_config", "lora_ga_config",
@@ -23,12 +24,8 @@ _UNSUPPORTED = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
     "layer_replication": "layer replication",
-    "lora_bias": "a bias on lora_B",
     "megatron_config": "Megatron's parallel layers",
-    "modules_to_save": "replacing whole modules",
-    "trainable_token_indices": "trainable tokens",
     "use_bdlora": "block-diagonal LoRA",
-    "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
 }
 
@@ -48,6 +45,10 @@ def _one_or_list(kind: type) -> Callable[[Any], bool]:
     return lambda value: all(type(item) is kind for item in _as_list(value))
 
 
+def _list_of(kind: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) is not kind and _one_or_list(kind)(value)
+
+
 def _map_to(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: value is None or (type(value) is dict and all(map(check, value.values())))
 
@@ -59,14 +60,20 @@ def _as_list(value: Any) -> list[Any]:
 _FIELD_TYPES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "r": (_is_rank, "a positive integer"),
     "lora_alpha": (_is_number, "a number"),
-    "use_rslora": (lambda value: value in (None, True, False), "true or false"),
+    **dict.fromkeys(
+        ("use_rslora", "use_dora", "lora_bias"),
+        (lambda value: value in (None, True, False), "true or false"),
+    ),
+    "bias": (lambda v: v in (None, "none", "all", "lora_only"), "none, all or lora_only"),
+    "modules_to_save": (_list_of(str), "a list of strings"),
+    "trainable_token_indices": (
+        lambda value: _list_of(int)(value) or _map_to(_list_of(int))(value),
+        "a list of integers, or a map to such lists",
+    ),
     "rank_pattern": (_map_to(_is_rank), "a map to positive integers"),
     "alpha_pattern": (_map_to(_is_number), "a map to numbers"),
     "target_modules": (_one_or_list(str), "a string or a list of strings"),
-    "target_parameters": (
-        lambda v: not isinstance(v, str) and _one_or_list(str)(v),
-        "a list of strings",
-    ),
+    "target_parameters": (_list_of(str), "a list of strings"),
     "exclude_modules": (_one_or_list(str), "a string or a list of strings"),
     "layers_pattern": (_one_or_list(str), "a string or a list of strings"),
     "layers_to_transform": (_one_or_list(int), "an integer or a list of integers"),
@@ -105,7 +112,7 @@ class LoraConfig:
     def targets(self, path: str) -> bool | None:
         """Whether PEFT adapts this module. None where the config leaves that to PEFT's defaults."""
         targets = self.fields.get("target_modules")
-        if self._excluded(path):
+        if self._excluded(path) or self.saves(path):
             return False
         if targets is None and self.fields.get("target_parameters"):
             return False
@@ -117,6 +124,18 @@ class LoraConfig:
         matches = (pattern.match(path) for pattern in self._layer_numbers)
         match = next(filter(None, matches), None)
         return self._targets(path) and match is not None and int(match["number"]) in layers
+
+    def saves(self, path: str) -> bool:
+        """Whether the module is, or lies in, one of `modules_to_save`."""
+        return any(f".{name}." in f".{path}." for name in self.fields.get("modules_to_save") or ())
+
+    def token_indices(self, path: str) -> list[int] | None:
+        listed = self.fields.get("trainable_token_indices")
+        if isinstance(listed, dict):
+            listed = next(
+                (v for name, v in listed.items() if f".{path}".endswith(f".{name}")), None
+            )
+        return listed or None
 
     def _overrides(self, field: str) -> list[tuple[re.Pattern[str], float]]:
         patterns = self.fields.get(field) or {}
@@ -148,13 +167,13 @@ def _check_field(name: str, value: Any) -> None:
                 f"init_lora_weights={value!r} needs altered base weights; convert it to plain LoRA "
                 "with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
             )
-    elif name == "bias":
-        if value not in (None, "none"):
-            raise Ctx2LoraError(f"bias={value!r} (replacing the base biases) is not supported")
     elif value and name in _UNSUPPORTED:
-        raise Ctx2LoraError(f"{name} ({_UNSUPPORTED[name]}) is not supported")
+        raise Ctx2LoraError(f"{name} ({_UNSUPPORTED[name]}) is not supported; run it with PEFT")
     elif value and name not in _HARMLESS and name != "peft_type":
-        raise Ctx2LoraError(f"the unknown field {name!r} is switched on, and may change the result")
+        raise Ctx2LoraError(
+            f"the unknown field {name!r} is switched on, and may change the result; "
+            "if it does not, remove it from the config"
+        )
 
 
 def _compile(field: str, pattern: str) -> re.Pattern[str]:

@@ -1,29 +1,49 @@
-"""The loaded adapters, by name. Safe to use from many threads."""
+"""Adapters by name, paged in and out of a memory budget. Safe to use from many threads."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena
-from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.pool import LoraWeights, empty_table, packed_size, write_entries
+from ctx2lora.adapters.residents import Fitted, Packing, Resident, table_of
+from ctx2lora.errors import Ctx2LoraError, prefixed
+
+PATIENCE_SECONDS = 30.0  # for other calls to end, when their adapters fill the pool
+
+Result = TypeVar("Result")
+
+
+class UnknownAdapter(Ctx2LoraError):
+    pass
+
+
+class PoolBusy(Ctx2LoraError):
+    """There would be room, if the calls that are running had ended."""
 
 
 @dataclass(eq=False)
-class _Resident:
-    entries: Tensor  # [sites, fields]
-    extents: dict[int, range] = field(default_factory=dict)
-    holders: int = 1  # its name, and each call that uses it
+class Registration:
+    """One load under a name. It outlasts evictions, and a new load under the name is a new one."""
+
+    read: Callable[[], Fitted]
+    can_read_again: Callable[[], bool]
+    resident: Resident | None = None
 
 
 @dataclass(frozen=True)
 class Pinned:
-    """Adapters that stay where they are until the call ends."""
+    """Adapters that stay where they are until they are released."""
 
+    residents: Sequence[Resident]
     table: Tensor  # [adapters, sites, fields], on the CPU
     factors: list[Tensor]  # one for each device
     homes: list[int]  # for each site, which of those holds its factors
@@ -36,80 +56,212 @@ class AdapterPool:
     def __init__(
         self, devices: Sequence[torch.device], dtype: torch.dtype, budget_bytes: int | None
     ) -> None:
-        self.dtype = dtype
-        distinct = list(dict.fromkeys(devices))
+        self.dtype, self._budget_bytes = dtype, budget_bytes
+        distinct = list(dict.fromkeys(devices)) or [torch.device("cpu")]
         self._homes = [distinct.index(device) for device in devices]
         with torch.inference_mode(False):  # or only code in that mode could write to it
             self._arenas = [Arena(dtype, device, budget_bytes) for device in distinct]
-        self._max_rank = 0
-        self._residents: dict[str, _Resident] = {}
-        self._lock = threading.Lock()
+        self._home_tensor = torch.tensor(self._homes, dtype=torch.long, device="cpu")
+        self._max_rank = self._releases = 0
+        self._registrations: dict[str, Registration] = {}
+        self._recent: OrderedDict[Registration, None] = OrderedDict()  # resident, oldest first
+        # `_state` guards the fields and is held briefly. `_writing` comes first, and is held by the
+        # one thread that evicts, moves or writes. A call on resident adapters never needs it.
+        self._state, self._writing = threading.Condition(), threading.Lock()
 
     @property
     def names(self) -> tuple[str, ...]:
-        with self._lock:
-            return tuple(self._residents)
+        with self._state:
+            return tuple(self._registrations)
 
-    def put(self, name: str, sites: Sequence[LoraWeights | None]) -> None:
-        """Add an adapter, or replace one once the new one is in place."""
-        with self._lock, torch.inference_mode(False):
-            resident = _Resident(empty_table(1, len(sites))[0])
-            try:
-                for home, arena in enumerate(self._arenas):
-                    here = [site for site, w in enumerate(sites) if w and self._homes[site] == home]
-                    weights = [sites[site] for site in here]
-                    if weights:
-                        arena.wait_for_device()
-                        extent = resident.extents[home] = arena.allocate(packed_size(weights))
-                        resident.entries[here] = write_entries(arena.factors, extent.start, weights)
-                        arena.wait_for_device()
-            except BaseException:
-                self._release(resident)
-                raise
-            if name in self._residents:
-                self._release(self._residents[name])
-            self._residents[name] = resident
-            self._max_rank = max([self._max_rank, *(w.rank for w in sites if w)])
+    @property
+    def resident_names(self) -> tuple[str, ...]:
+        with self._state:
+            return tuple(name for name, each in self._registrations.items() if each.resident)
+
+    def bytes_for(self, fitted: Fitted) -> int:
+        return sum(Packing(fitted, self._homes, self._arenas).sizes.values()) * self.dtype.itemsize
+
+    def register(self, name: str, registration: Registration) -> None:
+        with self._state:
+            if (old := self._registrations.get(name)) is not None:
+                self._retire(old)
+            self._registrations[name] = registration
+
+    def put(self, name: str, registration: Registration, fitted: Fitted) -> None:
+        """Register an adapter and make it resident. If that fails, the name keeps its adapter."""
+
+        def attempt() -> None:
+            with self._writing:
+                resident = self._admit(fitted, (), self._registrations.get(name))
+                with self._state:
+                    self.register(name, registration)
+                    registration.resident, self._recent[registration] = resident, None
+
+        self._patiently(attempt, PATIENCE_SECONDS)
 
     def delete(self, name: str) -> None:
-        with self._lock:
-            self._release(self._find(name))
-            del self._residents[name]
+        with self._state:
+            self._retire(self.find(name))
+            del self._registrations[name]
+
+    def find(self, name: str) -> Registration:
+        with self._state:
+            if name in self._registrations:
+                return self._registrations[name]
+            listed = ", ".join(map(repr, islice(self._registrations, 8))) or "none"
+            more = len(self._registrations) - 8
+        others = f" and {more} more" if more > 0 else ""
+        raise UnknownAdapter(f"no adapter is named {name!r}; there are: {listed}{others}")
+
+    def acquire(self, names: Sequence[str], patience: float | None = None) -> list[Resident]:
+        """All of them or none, read if need be. They stay until `release`."""
+        with self._state:
+            if (residents := self._take(names)) is not None:
+                return residents
+        attempt = partial(self._load_and_take, names)
+        return self._patiently(attempt, PATIENCE_SECONDS if patience is None else patience)
+
+    def release(self, residents: Sequence[Resident]) -> None:
+        with self._state:
+            for resident in residents:
+                self._count_reader(resident, -1)
+            self._releases += 1
+            self._state.notify_all()
+
+    def view(self, residents: Sequence[Resident]) -> Pinned:
+        """Of adapters that the caller has acquired."""
+        table = table_of(residents, self._home_tensor, len(self._arenas))
+        factors = [arena.factors for arena in self._arenas]
+        return Pinned(residents, table, factors, self._homes, self._max_rank)
 
     @contextmanager
     def pin(self, names: Sequence[str]) -> Iterator[Pinned]:
-        with self._lock:
-            residents = [self._find(name) for name in names]
-            entries = [resident.entries[None] for resident in residents]
-            table = torch.cat([empty_table(0, len(self._homes)), *entries])
-            factors = [arena.factors for arena in self._arenas]
-            pinned = Pinned(table, factors, self._homes, self._max_rank)
-            for resident in residents:
-                resident.holders += 1
+        residents = self.acquire(names)
         try:
-            yield pinned
+            yield self.view(residents)
         finally:
-            with self._lock:
-                for resident in residents:
-                    self._release(resident)
+            self.release(residents)
 
     def move(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Follow a model to where `convert` sends its tensors. The dtype stays."""
-        with self._lock, torch.inference_mode(False):
+        with self._writing, self._state, torch.inference_mode(False):
             for arena in self._arenas:
                 arena.factors = arena.factors.to(convert(arena.factors[:0]).device)
 
-    def _find(self, name: str) -> _Resident:
-        if name not in self._residents:
-            known = [repr(known) for known in self._residents]
-            listed = ", ".join(known[:8]) + (
-                f" and {len(known) - 8} more" if len(known) > 8 else ""
-            )
-            raise Ctx2LoraError(f"no adapter is named {name!r}; loaded: {listed or 'none'}")
-        return self._residents[name]
+    def _patiently(self, attempt: Callable[[], Result], seconds: float) -> Result:
+        """The waiting thread holds no lock and no adapter, so it blocks no other."""
+        deadline = time.monotonic() + seconds
+        while True:
+            releases = self._releases
+            try:
+                return attempt()
+            except PoolBusy:
+                with self._state:
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise
+                    if releases == self._releases:
+                        self._state.wait(left)
 
-    def _release(self, resident: _Resident) -> None:
-        resident.holders -= 1
-        if resident.holders == 0:
-            for home, extent in resident.extents.items():
-                self._arenas[home].free(extent)
+    def _take(self, names: Sequence[str]) -> list[Resident] | None:
+        registrations = [self.find(name) for name in names]
+        residents = [each.resident for each in registrations if each.resident is not None]
+        if len(residents) < len(names):
+            return None
+        for registration, resident in zip(registrations, residents, strict=True):
+            self._recent.move_to_end(registration)
+            self._count_reader(resident, 1)
+        return residents
+
+    def _load_and_take(self, names: Sequence[str]) -> list[Resident]:
+        with self._writing:
+            while True:
+                with self._state:
+                    if (residents := self._take(names)) is not None:
+                        return residents
+                    wanted = {self._registrations[name]: name for name in names}
+                    missing = next(each for each in wanted if each.resident is None)
+                others = f", one of the batch's {len(wanted)}" if len(wanted) > 1 else ""
+                with prefixed(f"cannot load the adapter {wanted[missing]!r}{others}"):
+                    resident = self._admit(missing.read(), wanted, None)
+                with self._state:
+                    missing.resident, self._recent[missing] = resident, None
+                    if self._registrations.get(wanted[missing]) is not missing:
+                        self._retire(missing)  # it was deleted or replaced meanwhile
+
+    def _admit(
+        self, fitted: Fitted, keep: Collection[Registration], replaced: Registration | None
+    ) -> Resident:
+        packing = Packing(fitted, self._homes, self._arenas)
+        resident = Resident(torch.empty(0), 0, {}, is_retired=True)
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                with self._state:
+                    for victim in self._victims(packing.sizes, keep, replaced):
+                        self._retire(victim)
+                    for home, size in packing.sizes.items():
+                        self._arenas[home].wait_for_device()
+                        resident.blocks[home] = self._arenas[home].allocate(size)
+                resident = packing.write(resident.blocks)
+            except BaseException:
+                with self._state:
+                    self._count_reader(resident, 0)
+                raise
+        for home in resident.blocks:
+            self._arenas[home].wait_for_device()
+        self._max_rank = max(self._max_rank, resident.max_rank)
+        return resident
+
+    def _victims(
+        self, sizes: dict[int, int], keep: Collection[Registration], replaced: Registration | None
+    ) -> list[Registration]:
+        """The least recently used adapters that have to go. None goes unless that makes room."""
+
+        def is_enough(victims: Collection[Registration]) -> bool:
+            blocks = {b for each in victims if each.resident for b in each.resident.blocks.values()}
+            return all(self._arenas[home].has_room(size, blocks) for home, size in sizes.items())
+
+        if is_enough(victims := list[Registration]()):
+            return victims
+        # An adapter that is being replaced goes first, even if it could not be read again.
+        first = [replaced] if replaced in self._recent and replaced else []
+        staying = []
+        for each in dict.fromkeys([*first, *self._recent]):
+            assert each.resident is not None
+            if each in keep or not (each is replaced or each.can_read_again()):
+                staying.append(each.resident)
+            elif not each.resident.readers:
+                victims.append(each)
+                if is_enough(victims):
+                    return victims
+
+        for home, size in sizes.items():
+            held = sum(r.blocks[home].size for r in staying if home in r.blocks)
+            if held + size > len(self._arenas[home].factors):
+                itemsize = self.dtype.itemsize
+                raise Ctx2LoraError(
+                    f"its {size * itemsize:,} bytes do not fit pool_bytes={self._budget_bytes:,}"
+                    + (
+                        f" beside {held * itemsize:,} for the batch's other adapters and those "
+                        "with no files to read again; use fewer, or raise pool_bytes"
+                        if held
+                        else "; raise it"
+                    )
+                )
+        raise PoolBusy(
+            f"running calls use too much of pool_bytes={self._budget_bytes:,}; "
+            "try again, or raise it"
+        )
+
+    def _retire(self, registration: Registration) -> None:
+        if (resident := registration.resident) is not None:
+            del self._recent[registration]
+            registration.resident, resident.is_retired = None, True
+            self._count_reader(resident, 0)
+
+    def _count_reader(self, resident: Resident, change: int) -> None:
+        resident.readers += change
+        for home, block in resident.blocks.items():
+            block.readers = resident.readers
+            if resident.is_retired and not resident.readers:
+                self._arenas[home].free(block)

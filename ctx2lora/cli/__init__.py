@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ctx2lora.cli import bench, demo, doctor, experts, generate
+from ctx2lora.cli import adapters, bench, demo, doctor, experts, generate
 from ctx2lora.cli.console import as_text
 from ctx2lora.errors import Ctx2LoraError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(generate.generate)
 app.command()(doctor.doctor)
+app.add_typer(adapters.app, name="adapters")
 app.add_typer(experts.app, name="experts")
 app.add_typer(bench.app, name="bench")
 

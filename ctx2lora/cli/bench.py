@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,8 @@ from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
 if TYPE_CHECKING:
     from ctx2lora.bench.report import Report
     from ctx2lora.bench.targets import Target
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 app = typer.Typer(help="Time the kernels against their peers and the roofline.")
 
@@ -36,6 +39,9 @@ def lora(
         list[str] | None,
         typer.Option(help="Such as smollm2-up or mistral-down. Repeatable. Default: all."),
     ] = None,
+    lowra: Annotated[
+        Path | None, typer.Option(help="A subset of LoWRA-Bench, in place of random weights.")
+    ] = None,
     delta_only: Annotated[
         bool, typer.Option("--delta-only", help="Leave out the base product.")
     ] = False,
@@ -46,11 +52,14 @@ def lora(
     plot: PlotOption = None,
 ) -> None:
     """The batched LoRA op on one layer."""
+    if lowra is not None and shape:
+        raise typer.BadParameter("--lowra brings its own shapes")
     target = start_torch(device)
-    from ctx2lora.bench.lora import run
+    from ctx2lora.bench.lora import run as on_shapes
+    from ctx2lora.bench.lowra import run as on_subset
 
+    run = partial(on_shapes, shape or []) if lowra is None else partial(on_subset, lowra)
     report = run(
-        shape or [],
         dtype=dtype.resolve(),
         device=target,
         delta_only=delta_only,
@@ -134,6 +143,24 @@ def model(
         progress=progress,
     )
     _show(report, as_json, plot)
+
+
+@app.command()
+def adapters(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
+    loads: Annotated[int, typer.Option(min=1, help="Adapters to page through the pool.")] = 10_000,
+    dtype: Dtype = Dtype.bfloat16,
+    device: DeviceOption = None,
+    rounds: RoundsOption = 5,
+    as_json: JsonOption = False,
+) -> None:
+    """Loading adapters, and having thousands of them."""
+    target = start_torch(device)
+    from ctx2lora.bench.adapter_pool import run
+
+    with activity() as show:
+        targets = run(model, dtype.resolve(), target, loads, rounds, show)
+    _show_targets(targets, as_json)
 
 
 @app.command()

@@ -12,8 +12,10 @@ from torch import Tensor
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.sites import Site
-from ctx2lora_kernels.pool import empty_table
+from ctx2lora_kernels.pool import Entry, empty_table
 from ctx2lora_kernels.rows import LoraArgs, group_rows
+
+Index = tuple[Any, ...]
 
 _latest = threading.local()
 
@@ -35,6 +37,18 @@ class Batch(ABC):
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
         """The op's arguments for consecutive sites on `x`, or None if no adapter touches them."""
 
+    @abstractmethod
+    def has_extras(self, path: str) -> bool:
+        """Whether the module's hook has anything to do."""
+
+    @abstractmethod
+    def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
+        """For each adapter with tensors for the module: its part of `x`, and those tensors."""
+
+    def shared_by(self, x: Tensor) -> int:
+        """The number of rows, if `x` is a single row that stands for all of them. Otherwise 0."""
+        return 0
+
 
 class AdaptedBatch(Batch):
     """`ids[row]` indexes the pinned adapters, or is -1. `generate` makes `copies` of each row.
@@ -50,9 +64,14 @@ class AdaptedBatch(Batch):
         self._row_counts = (len(ids), len(ids) * copies)
         self._tokens = -1  # in the last input that had its rows on the first axis
         self._pinned = pinned
+        self._ids = ids
         self._ranks = [0] * len(pinned.homes)
+        self.paths_with_extras = {path for each in pinned.residents for path in each.extras}
+        self._extras: dict[tuple[str, int], list[tuple[Index, dict[str, Tensor]]]] = {}
         if len(pinned.table):
-            self._ranks = pinned.table[:, :, 0].amax(dim=0).tolist()
+            most = dict(zip(Entry._fields, pinned.table.amax(dim=0).unbind(1), strict=True))
+            has_vectors = torch.maximum(most["gain"], most["bias"]) >= 0
+            self._ranks = torch.maximum(most["rank"], has_vectors).tolist()
             # With one adapter for all, the batch is one row, whatever the model does to its axes.
             self._tables = _tables(pinned, pinned.table, ids if self._is_mixed else ids[:1])
         self._fixed_tables = None
@@ -71,10 +90,7 @@ class AdaptedBatch(Batch):
             if rank == 0:
                 return None
             if not has_rows:
-                raise Ctx2LoraError(
-                    f"{sites[0].path} got an input of shape {list(x.shape)}, which does not hold "
-                    f"the batch's {self._row_counts[0]} rows in order; use one adapter a call"
-                )
+                raise self._lost_rows(sites[0], x)
             tables = self._tables
         factors, table, ids, order, starts = tables[self._pinned.homes[first]]
         if factors.device != x.device:
@@ -83,6 +99,35 @@ class AdaptedBatch(Batch):
                 "move the MultiLoraModel, not the model inside it"
             )
         return LoraArgs(factors, table, first, ids, order, starts, rank)
+
+    def has_extras(self, path: str) -> bool:
+        return path in self.paths_with_extras
+
+    def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
+        if self._is_mixed and not self._follow_rows(site, x):
+            raise self._lost_rows(site, x)
+        key = site.path, len(x) if self._is_mixed else 0
+        if key not in self._extras:
+            ids = torch.tensor(self._ids, device="cpu").repeat_interleave(key[1] // len(self._ids))
+            self._extras[key] = [
+                (
+                    ((ids == slot).nonzero()[:, 0].to(site.device),) if self._is_mixed else (),
+                    resident.extra(site.path, self._pinned.factors),
+                )
+                for slot, resident in enumerate(self._pinned.residents)
+                if site.path in resident.extras
+            ]
+        return self._extras[key]
+
+    def shared_by(self, x: Tensor) -> int:
+        rows, copied = self._row_counts
+        return rows if self._is_mixed and rows == copied and x.dim() > 1 and len(x) == 1 else 0
+
+    def _lost_rows(self, site: Site, x: Tensor) -> Ctx2LoraError:
+        return Ctx2LoraError(
+            f"{site.path} got an input of shape {list(x.shape)}, which does not hold "
+            f"the batch's {self._row_counts[0]} rows in order; use one adapter a call"
+        )
 
     def _follow_rows(self, site: Site, x: Tensor) -> bool:
         """Whether `x` holds the batch's rows. Being divisible by them is not evidence enough."""
@@ -115,6 +160,14 @@ class AxisProbe(Batch):
             for site in sites:
                 site.sees_rows_in_order = False
 
+    def has_extras(self, path: str) -> bool:
+        return True
+
+    def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
+        if len(x) != 1:
+            self.lora_for([site], x)
+        return []
+
 
 class CurrentBatch(threading.local):
     """Each thread's batch on one model."""
@@ -124,7 +177,7 @@ class CurrentBatch(threading.local):
         self.batch: Batch | None = None
 
     @contextmanager
-    def set(self, batch: Batch) -> Iterator[None]:
+    def set(self, batch: Batch | None) -> Iterator[None]:
         outer, self.batch = self.batch, batch
         try:
             yield

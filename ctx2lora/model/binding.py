@@ -1,18 +1,28 @@
-"""Fitting an adapter's tensors to a model's sites: all of them, or not at all."""
+"""Fitting an adapter's tensors to a model: all of them, or not at all."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 
-from ctx2lora.adapters.adapter import BASE_BIAS, BASE_WEIGHT, A, Adapter, B
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.keys import (
+    B_BIAS,
+    EMBEDDING_A,
+    EMBEDDING_B,
+    LORA_PARTS,
+    MAGNITUDE,
+    TOKENS,
+    A,
+    B,
+    Parts,
+)
+from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.model.base_tensors import affine_form, check_finite, dora_gain, own_tensors
 from ctx2lora.model.expert_factors import (
     PER_EXPERT_PATH,
     Share,
@@ -20,85 +30,80 @@ from ctx2lora.model.expert_factors import (
     stack_shares,
     unpack_parameter,
 )
+from ctx2lora.model.extras import TOKEN_IDS, is_lookup, lora_tensors
 from ctx2lora.model.linear import weight_shape
+from ctx2lora.model.paths import Paths
+from ctx2lora.model.replacements import Replacements, check_replaceable
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.pool import MAX_RANK, LoraWeights
 
-Parts = dict[str, Tensor]
+_NO_SITE = -1
 
 
 def bind(
-    adapter: Adapter, model: nn.Module, sites: Sequence[Site], dtype: torch.dtype
-) -> list[LoraWeights | None]:
-    """The adapter's weights for each site, checked to be finite in `dtype`."""
-    binder = _Binder(adapter, model, sites, dtype)
-    for path, parts in adapter._modules.items():
-        with prefixed(path):
-            binder.add(path, parts)
-    return binder.finish()
+    adapter: Adapter,
+    model: nn.Module,
+    sites: Sequence[Site],
+    dtype: torch.dtype,
+    *,
+    has_weights: bool = True,
+) -> Fitted:
+    """Checked to be finite in `dtype`. Without `has_weights`, the result is good for its sizes."""
+    binder = _Binder(adapter, model, sites, dtype, has_weights)
+    with torch.no_grad():
+        for path, parts in adapter._modules.items():
+            with prefixed(path):
+                binder.add(path, parts)
+        return binder.finish()
 
 
 class _Binder:
-    """The config speaks of paths as the adapter has them, which may be transformers 4's."""
+    """The config speaks of paths as the adapter has them, which may not be the model's."""
 
     def __init__(
-        self, adapter: Adapter, model: nn.Module, sites: Sequence[Site], dtype: torch.dtype
+        self,
+        adapter: Adapter,
+        model: nn.Module,
+        sites: Sequence[Site],
+        dtype: torch.dtype,
+        has_weights: bool,
     ) -> None:
         self._adapter, self._config = adapter, adapter._config
         self._model, self._sites, self._dtype = model, sites, dtype
-        self._modules = dict(model.named_modules())
+        self._has_weights = has_weights
+        self._modules: dict[str, Any] = dict(model.named_modules())
+        adapted = (p for p, parts in adapter._modules.items() if A in parts or EMBEDDING_A in parts)
+        example = max(adapted, key=len).replace(".base_layer", "")
+        self._paths = Paths(model, self._modules, example)
         self._sites_of: dict[str, dict[str, Site]] = defaultdict(dict)
         for site in sites:
             self._sites_of[site.path][site.parameter] = site
         self._bound: dict[Site, LoraWeights] = {}
+        self._magnitudes: dict[Site, Tensor] = {}
+        self._replacements = Replacements(self._config, self._modules)
+        self._seen: set[str] = set()
         self._shares: dict[Site, dict[Share, LoraWeights]] = defaultdict(dict)
         self._per_expert_forms: set[tuple[str, str, int]] = set()
         base = self._config.fields.get("base_model_name_or_path")
-        self._hint = f" (the adapter was trained on {base!r})" if base else ""
+        self._hint = f"; it needs the model that it was trained on{f', {base!r}' if base else ''}"
 
     def add(self, written: str, parts: Parts) -> None:
         # PEFT nests one wrapper for each targeted parameter of a module, the first innermost.
         depth = 0
         while written.endswith(".base_layer"):
             written, depth = written.removesuffix(".base_layer"), depth + 1
-        path = self._renamed(written)
+        path = self._paths.resolve(written)
         if path not in self._modules:
             return self._add_share(written, path, parts)
-        module = self._modules[path]
-        _check_saved_base(module, parts)
-        if A not in parts and B not in parts:
-            return None
-        targeted = [
-            name
-            for name in module._parameters
-            if self._config.targets_parameter(f"{written}.{name}")
-        ]
-        if depth >= max(len(targeted), 1):
-            raise Ctx2LoraError("the adapter has more factors for it than its config targets")
-        parameter = targeted[-1 - depth] if targeted else "weight"
-        if (site := self._sites_of[path].get(parameter)) is None:
-            raise Ctx2LoraError(
-                f"LoRA on the {parameter} of this {type(module).__name__} is not supported"
-            )
-        if targeted and weight_shape(module):
-            # Some models read such a weight and never call its layer, which we could not notice.
-            raise Ctx2LoraError(
-                "target_parameters on a linear layer is not supported; use target_modules"
-            )
-        if site in self._bound:
-            raise Ctx2LoraError("the adapter has factors for it under two names")
-        name = f"{written}.{parameter}" if targeted else self._targeted(written)
-        if len(site.shape) == 2:
-            self._bound[site] = self._pair(name, parts, *site.shape)
-            return None
-        experts, outputs, inputs = site.shape
-        if A in parts and parts[A].shape[-1:] == (outputs,):
-            outputs, inputs = inputs, outputs
-        packed = self._factors(self._config.rank(name), parts, outputs, inputs, experts)
-        self._bound[site] = unpack_parameter(self._config, site, *packed, self._config.scale(name))
+        self._seen.add(path)
+        for part, tensor in parts.items():
+            if part not in LORA_PARTS:
+                self._replacements.add(written, path, part, tensor)
+        if lora := {part: tensor for part, tensor in parts.items() if part in LORA_PARTS}:
+            self._add_lora(written, path, depth, lora)
         return None
 
-    def finish(self) -> list[LoraWeights | None]:
+    def finish(self) -> Fitted:
         for site, shares in self._shares.items():
             with prefixed(f"{site.path}.{site.parameter}"):
                 if site in self._bound:
@@ -107,29 +112,157 @@ class _Binder:
                     self._bound[site] = stack_shares(site, shares)
                 except ValueError as error:
                     raise Ctx2LoraError(f"gate and up together: {error}") from error
-        for missing in self._targeted_without_factors():
-            raise Ctx2LoraError(
-                f"{missing}: the config targets it, but the adapter has no factors for it"
-                + self._hint
-            )
-        return [self._bound.get(site) for site in self._sites]
+        self._check_nothing_is_missing()
+        replaced, extras = self._replacements.finish(), {}
+        on_modules = {site.path: site for site in self._bound if len(site.shape) == 2}
+        special = [p for p, s in on_modules.items() if s in self._magnitudes or s.index == _NO_SITE]
+        for path in dict.fromkeys([*special, *sorted(replaced)]):
+            with prefixed(path):
+                site = on_modules.get(path) or self._sites_of[path].get("weight")
+                if tensors := self._settle(path, site, replaced.get(path, {})):
+                    extras[path] = Extra(self._stand_in(path).device, tensors)
+        return Fitted([self._bound.get(site) for site in self._sites], extras)
 
-    def _targeted_without_factors(self) -> list[str]:
+    def _add_lora(self, written: str, path: str, depth: int, parts: Parts) -> None:
+        module = self._modules[path]
+        targeted = [
+            name
+            for name in module._parameters
+            if self._config.targets_parameter(f"{written}.{name}")
+        ]
+        if depth >= max(len(targeted), 1):
+            raise Ctx2LoraError("the adapter has more factors for it than its config targets")
+        parameter = targeted[-1 - depth] if targeted else "weight"
+        if is_lookup(module) and not targeted:
+            self._sites_of[path].setdefault(
+                "weight", self._stand_in(path, module.weight.shape[::-1])
+            )
+        if (site := self._sites_of[path].get(parameter)) is None:
+            raise Ctx2LoraError(
+                f"LoRA on the {parameter} of this {type(module).__name__} is not supported; "
+                "merge this adapter into the model"
+            )
+        if targeted and weight_shape(module):
+            # Some models read such a weight and never call its layer, which we could not notice.
+            raise Ctx2LoraError(
+                "target_parameters on a linear layer is not supported; use target_modules"
+            )
+        if site in self._bound:
+            raise Ctx2LoraError("the adapter has factors for it under two names")
+        name = f"{written}.{parameter}" if targeted else self._targeted(written, path)
+        if len(site.shape) == 2:
+            self._bound[site] = self._with_vectors(site, name, parts)
+            return
+        _check_only(parts, (A, B))
+        experts, outputs, inputs = site.shape
+        if A in parts and parts[A].shape[-1:] == (outputs,):
+            outputs, inputs = inputs, outputs
+        packed = self._factors(self._config.rank(name), parts, outputs, inputs, experts)
+        self._bound[site] = unpack_parameter(self._config, site, *packed, self._config.scale(name))
+
+    def _with_vectors(self, site: Site, name: str, parts: Parts) -> LoraWeights:
+        keys = (EMBEDDING_A, EMBEDDING_B) if site.index == _NO_SITE else (A, B)
+        fields = {MAGNITUDE: "use_dora", B_BIAS: "lora_bias"}
+        vectors = [part for part, field in fields.items() if self._config.fields.get(field)]
+        _check_only(parts, (*keys, *vectors))
+        outputs, inputs = site.shape
+        factors = self._factors(self._config.rank(name), parts, outputs, inputs, keys=keys)
+        scale = self._config.scale(name)
+        for part in vectors:
+            if part not in parts or parts[part].numel() != outputs:
+                raise Ctx2LoraError(f"{fields[part]} calls for a {part} of {outputs} numbers")
+            check_finite(part, parts[part], self._dtype if part == B_BIAS else torch.float32)
+        if MAGNITUDE in parts:
+            self._magnitudes[site] = parts[MAGNITUDE]
+        bias = scale * parts[B_BIAS].float().flatten() if B_BIAS in parts else None
+        return LoraWeights(*factors, scale, bias=bias)
+
+    def _settle(self, path: str, site: Site | None, replaced: Parts) -> dict[str, Tensor]:
+        """Puts into the module's LoraWeights what the op can do, and returns the rest."""
+        module = self._modules[path]
+        if site is not None and site.index != _NO_SITE and replaced.keys() <= {"bias"}:
+            self._bound[site] = self._with_gain_and_bias(site, replaced, has_new_bias=False)
+            return {}
+        if replaced and any(
+            len(s.shape) == 3 and s in self._bound for s in self._sites_of[path].values()
+        ):
+            raise Ctx2LoraError("its tensors cannot be both replaced and adapted")
+        if TOKEN_IDS in replaced and not (is_lookup(module) or isinstance(module, nn.Linear)):
+            raise Ctx2LoraError(f"{TOKENS} on a {type(module).__name__} is not supported")
+        check_replaceable(module, replaced, self._has_weights)
+        own = own_tensors(module)
+        tensors = {n: t.to(own[n].dtype) if n in own else t for n, t in replaced.items()}
+        if site in self._bound and site is not None:
+            if not (weight_shape(module) or is_lookup(module)) or (
+                TOKEN_IDS in replaced and site in self._magnitudes
+            ):
+                raise Ctx2LoraError("its tensors cannot be both replaced and adapted")
+            weights = self._with_gain_and_bias(site, replaced, has_new_bias=True)
+            tensors |= lora_tensors(weights, self._dtype)
+            del self._bound[site]
+        return tensors
+
+    def _with_gain_and_bias(self, site: Site, replaced: Parts, has_new_bias: bool) -> LoraWeights:
+        """`has_new_bias` tells whether the base output will be computed with the replaced bias."""
+        outputs, inputs = site.shape
+        weights = self._bound.get(site) or LoraWeights(
+            torch.empty(0, inputs), torch.empty(outputs, 0)
+        )
+        if site not in self._magnitudes and ("bias" not in replaced or has_new_bias):
+            return weights
+        if not self._has_weights:
+            return replace(weights, gain=torch.ones(outputs), bias=torch.zeros(outputs))
+        model_dtype = next(p.dtype for p in self._model.parameters() if p.is_floating_point())
+        weight, old_bias = affine_form(site.module, inputs, model_dtype)
+        gain, bias = None, weights.bias
+        if site in self._magnitudes:
+            if "weight" in replaced:
+                new = replaced["weight"]
+                weight = new.T if hasattr(site.module, "nf") else new
+            weight = weight.T if site.index == _NO_SITE else weight
+            gain = dora_gain(weight, weights, self._magnitudes[site])
+            check_finite("DoRA's gain", gain, self._dtype)
+        if old_bias is not None:
+            # The op scales the bias with the rest of the base output, and DoRA does not.
+            old_bias = old_bias.float().cpu()
+            new_bias = replaced["bias"].float() if "bias" in replaced else old_bias
+            change = new_bias - (new_bias if has_new_bias else old_bias) * (
+                1 if gain is None else gain
+            )
+            bias = change if bias is None else bias + change
+            check_finite("the bias", bias, self._dtype)
+        return replace(weights, gain=gain, bias=bias)
+
+    def _stand_in(self, path: str, shape: Sequence[int] = ()) -> Site:
+        return Site(_NO_SITE, path, self._modules[path], "weight", tuple(shape))
+
+    def _check_nothing_is_missing(self) -> None:
+        config = self._config
+        unbound = [site for site in self._sites if site not in self._bound]
         missing = [
             site.path
-            for site in self._sites
-            if site not in self._bound
-            and (
-                self._config.targets_parameter(f"{site.path}.{site.parameter}")
-                or (len(site.shape) == 2 and self._config.targets(site.path))
-            )
+            for site in unbound
+            if config.targets_parameter(f"{site.path}.{site.parameter}")
+            or (len(site.shape) == 2 and config.targets(site.path))
         ]
         for experts, name, count in self._per_expert_forms:
             paths = (f"{experts}.{number}.{name}" for number in range(count))
-            missing += [
-                p for p in paths if p not in self._adapter._modules and self._config.targets(p)
-            ]
-        return missing
+            missing += [p for p in paths if p not in self._adapter._modules and config.targets(p)]
+        bound = {site.path for site in self._bound}
+        lookups = (p for p, module in self._modules.items() if isinstance(module, nn.Embedding))
+        missing += [path for path in lookups if path not in bound and config.targets(path)]
+        for path in missing:
+            raise Ctx2LoraError(
+                f"{path}: the config targets it, but the adapter has no factors for it{self._hint}"
+            )
+        for path, module in self._modules.items() if config.fields.get("modules_to_save") else ():
+            if module._parameters and path not in self._seen and config.saves(path):
+                raise Ctx2LoraError(
+                    f"{path}: modules_to_save lists it, but its tensors are missing"
+                )
+        has_tokens = any(TOKENS in parts for parts in self._adapter._modules.values())
+        if config.fields.get("trainable_token_indices") and not has_tokens:
+            raise Ctx2LoraError(f"trainable_token_indices is set, but there is no {TOKENS}")
 
     def _add_share(self, written: str, path: str, parts: Parts) -> None:
         match = PER_EXPERT_PATH.fullmatch(path)
@@ -137,73 +270,54 @@ class _Binder:
             raise Ctx2LoraError(f"the model has no such module{self._hint}")
         site, share = found
         if share in self._shares[site] or parts.keys() - {A, B}:
-            raise Ctx2LoraError("the adapter has more for it than one pair of factors")
-        self._shares[site][share] = self._pair(
-            self._targeted(written), parts, len(share.outputs), site.shape[2]
-        )
+            raise Ctx2LoraError("an expert takes one pair of factors, and no DoRA, bias or copy")
+        name = self._targeted(written, path)
+        factors = self._factors(self._config.rank(name), parts, len(share.outputs), site.shape[2])
+        self._shares[site][share] = LoraWeights(*factors, self._config.scale(name))
         experts, _, name = written.rsplit(".", 2)
         self._per_expert_forms.add((experts, name, site.shape[0]))
 
-    def _targeted(self, written: str) -> str:
-        if self._config.targets(written) is False:
-            raise Ctx2LoraError("the adapter has factors for it, but its config does not target it")
-        return written
-
-    def _pair(self, name: str, parts: Parts, outputs: int, inputs: int) -> LoraWeights:
-        a, b = self._factors(self._config.rank(name), parts, outputs, inputs)
-        return LoraWeights(a, b, self._config.scale(name))
+    def _targeted(self, written: str, path: str) -> str:
+        """The name under which the config knows the module."""
+        for name in (written, path):
+            if self._config.targets(name) is not False:
+                return name
+        # With this option PEFT adapts the head along with the embedding.
+        if self._config.fields.get("ensure_weight_tying") and path in self._modules:
+            head = getattr(self._model, "get_output_embeddings", lambda: None)()
+            if self._modules[path] is head:
+                return written
+        raise Ctx2LoraError("the adapter has factors for it, but its config does not target it")
 
     def _factors(
-        self, rank: int, parts: Parts, outputs: int, inputs: int, experts: int = 1
+        self,
+        rank: int,
+        parts: Parts,
+        outputs: int,
+        inputs: int,
+        experts: int = 1,
+        keys: tuple[str, str] = (A, B),
     ) -> tuple[Tensor, Tensor]:
         if rank > MAX_RANK:
             raise Ctx2LoraError(f"rank {rank} is above the limit of {MAX_RANK}")
-        for name, shape in ((A, (experts * rank, inputs)), (B, (outputs, experts * rank))):
-            if name not in parts:
+        factors = []
+        for name, shape in zip(
+            keys, ((experts * rank, inputs), (outputs, experts * rank)), strict=True
+        ):
+            if (factor := parts.get(name)) is None:
                 raise Ctx2LoraError(f"{name} is missing")
-            if parts[name].shape != shape:
+            if factor.dim() > 2 and factor.shape[2:].numel() == 1:  # of a 1x1 convolution
+                factor = factor.flatten(1)
+            if factor.shape != shape:
                 raise Ctx2LoraError(
-                    f"{name} is {list(parts[name].shape)}, but the layer and the config's rank "
+                    f"{name} is {list(factor.shape)}, but the layer and the config's rank "
                     f"call for {list(shape)}{self._hint}"
                 )
-            _check_finite(name, parts[name], self._dtype)
-        return parts[A], parts[B]
-
-    def _renamed(self, path: str) -> str:
-        if path in self._modules:
-            return path
-        key = f"{path}.weight"
-        for renaming in self._renamings:
-            key, _ = renaming.rename_source_key(key)
-        return key.removesuffix(".weight")
-
-    @cached_property
-    def _renamings(self) -> list[Any]:
-        """What transformers applies to the keys of this model's older checkpoints."""
-        if not isinstance(self._model, PreTrainedModel):
-            return []
-        return [
-            c for c in get_model_conversion_mapping(self._model) if isinstance(c, WeightRenaming)
-        ]
+            check_finite(name, factor, self._dtype)
+            factors.append(factor)
+        return factors[0], factors[1]
 
 
-def _check_finite(name: str, factor: Tensor, dtype: torch.dtype) -> None:
-    lowest, highest = map(float, (factor.float() if factor.itemsize == 1 else factor).aminmax())
-    if not -torch.inf < lowest <= highest < torch.inf:
-        raise Ctx2LoraError(f"{name} holds NaN or infinity")
-    if max(-lowest, highest) > torch.finfo(dtype).max:
-        raise Ctx2LoraError(f"{name} overflows {dtype}; pass adapter_dtype=torch.float32")
-
-
-def _check_saved_base(module: nn.Module, parts: dict[str, Tensor]) -> None:
-    """PEFT saves a copy of an adapted head or embedding, and overwrites the base with it."""
-    for key, name in ((BASE_WEIGHT, "weight"), (BASE_BIAS, "bias")):
-        if key not in parts:
-            continue
-        saved, base = parts[key], getattr(module, name, None)
-        if base is not None and not base.is_meta:
-            # Either may be the other, rounded.
-            base = base.cpu()
-            if torch.equal(saved.to(base.dtype), base) or torch.equal(base.to(saved.dtype), saved):
-                continue
-        raise Ctx2LoraError(f"{key} differs from the model's, and replacing it is not supported")
+def _check_only(parts: Parts, allowed: Sequence[str]) -> None:
+    for part in sorted(parts.keys() - set(allowed)):
+        raise Ctx2LoraError(f"neither this kind of layer nor the config calls for a {part}")

@@ -30,6 +30,12 @@ def weight_shape(module: nn.Module) -> tuple[int, int] | None:
         return module.out_features, module.in_features
     if isinstance(module, Conv1D):
         return module.nf, module.nx
+    # Quantised layers, as GPTQ and AWQ have them.
+    if "Linear" in type(module).__name__ and not any(map(weight_shape, module.children())):
+        for names in (("out_features", "in_features"), ("outfeatures", "infeatures")):
+            outputs, inputs = (getattr(module, name, None) for name in names)
+            if isinstance(outputs, int) and isinstance(inputs, int):
+                return outputs, inputs
     return None
 
 

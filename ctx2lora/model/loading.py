@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 import transformers
 
 from ctx2lora.errors import Ctx2LoraError, first_line
@@ -15,6 +16,18 @@ def load_model(name: str | os.PathLike[str], **kwargs: Any) -> Any:
         if not isinstance(config, transformers.PreTrainedConfig):
             config = transformers.AutoConfig.from_pretrained(config or name, **_hub_options(kwargs))
         return _model_class(config).from_pretrained(name, **kwargs)
+    except Exception as error:  # damaged files and missing libraries each fail in their own way
+        raise Ctx2LoraError(f"cannot load the model {name}: {first_line(error)}") from error
+
+
+def empty_model(name: str, auto_class: str | None, labels: int | None) -> Any:
+    """The model's modules on the meta device, from its config alone."""
+    try:
+        options = {} if labels is None else {"num_labels": labels}
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
+        with torch.device("meta"):
+            kind = getattr(transformers, auto_class) if auto_class else _model_class(config)
+            return (getattr(kind, "from_config", None) or kind._from_config)(config).eval()
     except Exception as error:  # damaged files and missing libraries each fail in their own way
         raise Ctx2LoraError(f"cannot load the model {name}: {first_line(error)}") from error
 

@@ -1,6 +1,7 @@
 """Putting our kernels into a model, and taking them out."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.attention import fuse_attention, unfuse_attention
 from ctx2lora.model.batch import Batch, CurrentBatch
+from ctx2lora.model.convolution import PointwiseForward, is_pointwise
 from ctx2lora.model.experts import (
     ExpertsForward,
     find_experts,
@@ -16,12 +18,14 @@ from ctx2lora.model.experts import (
     stacks_of,
     weight_names,
 )
+from ctx2lora.model.extras import ExtrasHook
 from ctx2lora.model.linear import SHARED_INPUT_NAMES, LinearForward, weight_shape
 from ctx2lora.model.norm import fuse_rms_norm
 from ctx2lora.model.router import RouterForward, find_routers
 from ctx2lora.model.sites import Site
 
 _ATTRIBUTE = "_ctx2lora_patch"
+_hooking = threading.Lock()
 
 
 def patch(model: nn.Module) -> None:
@@ -68,9 +72,17 @@ class Patch:
                 path, modules[path], "weight", modules[path].get_parameter("weight").shape
             )
             self._overrides.append(RouterForward(site, router, self._current).override)
+        for path, module in modules.items():
+            if is_pointwise(module):
+                site = self._add_site(
+                    path, module, "weight", module.get_parameter("weight").shape[:2]
+                )
+                self._overrides.append(PointwiseForward(site, self._current).override)
         self._overrides += filter(None, map(fuse_rms_norm, modules.values()))
         self._attention_layers = fuse_attention(modules.values())
-        towers = _side_inputs(model)
+        self.hooks: dict[str, ExtrasHook] = {}
+        self._modules = modules
+        self._towers = towers = _side_inputs(model)
         for site in self.sites:
             site.sees_rows_in_order &= not site.path.startswith(towers)
         adapted = {site.path for site in self.sites}
@@ -92,17 +104,29 @@ class Patch:
                 return f"the module {path} was replaced"
         return None
 
+    def hook(self, paths: Iterable[str]) -> None:
+        """Let adapters change these modules in ways that the LoRA op cannot."""
+        with _hooking:
+            for path in set(paths) - self.hooks.keys():
+                site = Site(-1, path, self._modules[path], "", ())
+                site.sees_rows_in_order &= not path.startswith(self._towers)
+                parent, _, name = path.rpartition(".")
+                self._links.append((self._modules[parent]._modules, name, path, site.module))
+                self.hooks[path] = ExtrasHook(site, self._current)
+
     @contextmanager
-    def running(self, batch: Batch) -> Iterator[None]:
+    def running(self, batch: Batch | None) -> Iterator[None]:
         with self._current.set(batch):
             yield
-        for index in batch.ahead:
+        for index in batch.ahead if batch else ():
             self._linears[index].dissolve_group()
 
     def remove(self) -> None:
         self._is_removed = True
         for override in self._overrides:
             override.remove()
+        for hook in self.hooks.values():
+            hook.handle.remove()
         for experts in self._experts:
             experts.remove()
         unfuse_attention(self._attention_layers)

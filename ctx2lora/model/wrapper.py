@@ -1,21 +1,24 @@
 """A transformers model whose every row can use its own adapter."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import CompileConfig
 
-from ctx2lora.adapters.adapter import Adapter
-from ctx2lora.adapters.pool import AdapterPool
+from ctx2lora.adapters.adapter import Adapter, StoredAdapter
+from ctx2lora.adapters.pool import AdapterPool, Registration
+from ctx2lora.adapters.residents import Fitted
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.batch import AdaptedBatch, AxisProbe
 from ctx2lora.model.binding import bind
 from ctx2lora.model.loading import load_model
-from ctx2lora.model.patching import patch_of
+from ctx2lora.model.patching import Patch, patch_of
 from ctx2lora.prompts import BASE_NAME
 from ctx2lora_kernels.backends import KERNEL_DTYPES
 
@@ -25,8 +28,9 @@ AdapterNames = Sequence[str | None] | None
 class MultiLoraModel(nn.Module):
     """Wraps and patches a loaded model, for inference. Any thread may call any method.
 
-    `pool_bytes` reserves that much for adapters on each of the model's devices; without it the pool
-    grows as needed. `adapter_dtype` is the pool's dtype, by default the model's.
+    `pool_bytes` reserves that much for adapters on each of the model's devices, and the least
+    recently used ones make room for others; without it the pool grows as needed.
+    `adapter_dtype` is the pool's dtype, by default the model's.
     """
 
     def __init__(
@@ -51,7 +55,7 @@ class MultiLoraModel(nn.Module):
         self.training = model.training
         devices = [site.device for site in self._patch.sites]
         self._pool = AdapterPool(devices, adapter_dtype or self.dtype, pool_bytes)
-        self._has_probed_axes = False
+        self._hooks_when_probed: int | None = None
         self._compiled: Callable[..., Any] | None = None
         self._compile_config: Any = None
 
@@ -80,22 +84,46 @@ class MultiLoraModel(nn.Module):
         return next(p.dtype for p in self.parameters() if p.is_floating_point())
 
     @property
-    def loaded_adapters(self) -> tuple[str, ...]:
+    def adapters(self) -> tuple[str, ...]:
+        """Every name that a call may use."""
         return self._pool.names
 
-    def load_adapter(self, source: str | os.PathLike[str] | Adapter, adapter_name: str) -> None:
+    @property
+    def loaded_adapters(self) -> tuple[str, ...]:
+        """Those that are in the pool now."""
+        return self._pool.resident_names
+
+    def load_adapter(
+        self,
+        source: str | os.PathLike[str] | Adapter,
+        adapter_name: str,
+        *,
+        subfolder: str | None = None,
+        revision: str | None = None,
+    ) -> None:
         """Load a PEFT folder, hub id or `Adapter`, replacing any adapter of that name.
 
         An adapter that cannot be applied in full is refused, and nothing changes.
         """
-        if not isinstance(adapter_name, str) or adapter_name in ("", BASE_NAME):
-            raise Ctx2LoraError(f"{adapter_name!r} cannot name an adapter")
-        with prefixed(f"cannot load the adapter {adapter_name!r}"):
-            self._check_patch()
-            adapter = source if isinstance(source, Adapter) else Adapter.load(source)
-            self._pool.put(
-                adapter_name, bind(adapter, self.model, self._patch.sites, self._pool.dtype)
-            )
+        with self._adding(adapter_name):
+            registration = self._registration(source, subfolder, revision)
+            fitted = registration.read()
+            if isinstance(source, Adapter):  # not kept, so that it costs only its place in the pool
+                registration = Registration(_forgotten, lambda: False)
+            self._pool.put(adapter_name, registration, fitted)
+
+    def register_adapter(
+        self,
+        source: str | os.PathLike[str] | Adapter,
+        adapter_name: str,
+        *,
+        subfolder: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        """Like `load_adapter`, but the weights are read and checked on first use."""
+        with self._adding(adapter_name):
+            registration = self._registration(source, subfolder, revision, check=True)
+            self._pool.register(adapter_name, registration)
 
     def delete_adapter(self, adapter_name: str) -> None:
         """Forget an adapter. Calls that are using it finish with it."""
@@ -114,8 +142,11 @@ class MultiLoraModel(nn.Module):
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's forward, with an adapter name a row; None or "__base__" is no adapter."""
         main_input = self._main_input(args, kwargs)
-        with self._using(adapter_names, main_input, may_compile=self._compiled is not None):
-            return (self._compiled or self.model)(*args, **kwargs)
+        compiled = self._compiled
+        with self._using(
+            adapter_names, main_input, may_compile=compiled is not None
+        ) as can_compile:
+            return (compiled if compiled and can_compile else self.model)(*args, **kwargs)
 
     def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's `generate`, with one adapter name a prompt, however many beams it gets."""
@@ -137,7 +168,11 @@ class MultiLoraModel(nn.Module):
             if not {"cache", "past_key_values"} & kwargs.keys():
                 kwargs.setdefault("cache_implementation", "static")
         # Given a static cache, transformers may compile the decode step of its own accord.
-        with self._using(adapter_names, self._main_input(args, kwargs), copies, may_compile=True):
+        with self._using(
+            adapter_names, self._main_input(args, kwargs), copies, may_compile=True
+        ) as can_compile:
+            if not can_compile:
+                kwargs["disable_compile"] = True
             return self.model.generate(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -148,8 +183,9 @@ class MultiLoraModel(nn.Module):
     @contextmanager
     def _using(
         self, names: AdapterNames, main_input: Tensor | None, copies: int = 1, *, may_compile: bool
-    ) -> Iterator[None]:
-        self._check_patch()
+    ) -> Iterator[bool]:
+        """Yields whether the batch can run in a compiled graph."""
+        _check_patch(self._patch)
         rows = _checked_names(names, main_input)
         slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
         if slots and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -161,12 +197,40 @@ class MultiLoraModel(nn.Module):
             if len(set(rows)) > 1:
                 self._probe_axes_if_square(main_input, copies)
             ids = [-1 if name is None else slots[name] for name in rows]
-            with self._patch.running(AdaptedBatch(pinned, ids, copies, may_compile)):
-                yield
+            batch = AdaptedBatch(pinned, ids, copies, may_compile)
+            if batch.paths_with_extras and self._compiled is not None:
+                warnings.warn(
+                    "a batch with LoRA on embeddings, saved modules or trainable tokens runs "
+                    "without compilation",
+                    stacklevel=1,
+                )
+            with self._patch.running(batch):
+                yield not batch.paths_with_extras
 
-    def _check_patch(self) -> None:
-        if problem := self._patch.problem():
-            raise Ctx2LoraError(f"{problem} after this MultiLoraModel was made; make a new one")
+    @contextmanager
+    def _adding(self, name: str) -> Iterator[None]:
+        if not isinstance(name, str) or name in ("", BASE_NAME):
+            raise Ctx2LoraError(f"{name!r} cannot name an adapter")
+        with prefixed(f"cannot load the adapter {name!r}"):
+            yield
+
+    def _registration(
+        self,
+        source: str | os.PathLike[str] | Adapter,
+        subfolder: str | None,
+        revision: str | None,
+        check: bool = False,
+    ) -> Registration:
+        # Not a method of self: a cycle would keep a dropped model's memory until a collection.
+        fit = partial(_fit, self.model, self._patch, self._pool.dtype)
+        if isinstance(source, Adapter):
+            if subfolder or revision:
+                raise Ctx2LoraError("an Adapter has no subfolder or revision")
+            return Registration(partial(fit, lambda: source), lambda: True)
+        stored = StoredAdapter(source, subfolder, revision)
+        if check:
+            stored.check()
+        return Registration(partial(fit, stored.read), stored.is_unchanged)
 
     def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         names = (
@@ -180,14 +244,32 @@ class MultiLoraModel(nn.Module):
 
     def _probe_axes_if_square(self, main_input: Tensor | None, copies: int) -> None:
         """With as many rows as tokens, shapes cannot show a model that puts time first."""
-        if self._has_probed_axes or main_input is None:
+        hooks = len(self._patch.hooks)
+        if self._hooks_when_probed == hooks or main_input is None:
             return
         if main_input.shape[1] in (len(main_input), len(main_input) * copies):
             ids = torch.ones(AxisProbe.ROWS, AxisProbe.LENGTH, dtype=torch.long, device=self.device)
             # A model that needs more than token ids stops early, having shown what it could.
             with suppress(Exception), self._patch.running(AxisProbe()):
                 self.model(input_ids=ids)
-            self._has_probed_axes = True
+            self._hooks_when_probed = hooks
+
+
+def _check_patch(patch: Patch) -> None:
+    if problem := patch.problem():
+        raise Ctx2LoraError(f"{problem} after this MultiLoraModel was made; make a new one")
+
+
+def _fit(model: nn.Module, patch: Patch, dtype: torch.dtype, read: Callable[[], Adapter]) -> Fitted:
+    _check_patch(patch)
+    with patch.running(None):  # fitting may call a layer, and this thread may be inside a call
+        fitted = bind(read(), model, patch.sites, dtype)
+    patch.hook(fitted.extras)
+    return fitted
+
+
+def _forgotten() -> Fitted:
+    raise Ctx2LoraError("it was being replaced, and that failed; load it again")
 
 
 def _checked_names(names: AdapterNames, main_input: Tensor | None) -> list[str | None]:

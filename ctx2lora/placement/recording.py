@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
-from ctx2lora.files import replacing
+from ctx2lora.files import file_name, replacing
 from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.prompt_sets import LabelledPrompt, read_prompt_set
@@ -88,7 +87,7 @@ def record(
         "num_layers": getattr(config, "num_hidden_layers", None),
         "num_experts": next(iter(taps.values())).experts,
     }
-    keys, folder = list(map(str, taps)), _file_name(Path(model.name_or_path).name or "model")
+    keys, folder = list(map(str, taps)), file_name(Path(model.name_or_path).name or "model")
     with _writer(Path(output), folder) as write:
         for start in progress(range(0, len(requests), size)):
             batch = requests[start : start + size]
@@ -100,7 +99,7 @@ def record(
                     "prefill_steps": tokens[: len(request.ids)],
                     "decode_steps": tokens[len(request.ids) :],
                 }
-                write(f"{_file_name(request.label)}_req{number:05}.json", dumps(stated | fields))
+                write(f"{file_name(request.label)}_req{number:05}.json", dumps(stated | fields))
     return len(requests)
 
 
@@ -172,10 +171,6 @@ def _run(model: Any, taps: dict[int, Tap], prompts: Sequence[Ints], steps: int) 
         row[width - len(prompt) : width + np.count_nonzero(~ended)]
         for row, prompt, ended in zip(choices, prompts, has_ended, strict=True)
     ]
-
-
-def _file_name(text: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:48] or "request"
 
 
 @contextmanager

@@ -93,14 +93,15 @@ def _members(path: Path, file: IO[bytes] | gzip.GzipFile) -> Iterator[Entry]:
         while (member := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]  # it would grow with the archive
             inner = PurePosixPath(member.name)
-            is_record = inner.suffix.lower() in RECORD_SUFFIXES and not inner.name.startswith(".")
+            is_record = inner.name.lower().endswith(FILE_SUFFIXES) and inner.name[0] != "."
             if is_record and not member.isdir():
                 name = f"{path}: {member.name}"
-                if member.isfile():
+                if member.isfile() and inner.suffix.lower() in RECORD_SUFFIXES:
                     data = file.read(min(member.size, MAX_RECORD_BYTES + 1))
                     yield _entry(name, data, _label(inner))
                 else:
-                    yield Entry(name, partial(_raise, Ctx2LoraError(f"{name}: it is a link")))
+                    error = Ctx2LoraError(f"{name}: an archive must hold plain .json or .npy files")
+                    yield Entry(name, partial(_raise, error))
     # tarfile takes a damaged header for the end. Reading on also checks gzip's checksum.
     padding = 0
     while block := file.read(1 << 20):

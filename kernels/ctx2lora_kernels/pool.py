@@ -115,7 +115,7 @@ def empty_table(slots: int, sites: int) -> Tensor:
 def packed_size(sites: Sequence[LoraWeights | None]) -> int:
     """How many pool elements `write_entries` fills."""
     parts = (part for w in sites if w is not None for part in (w.a, w.b, w.gain, w.bias))
-    return sum(_aligned(part.numel()) for part in parts if part is not None)
+    return sum(aligned(part.numel()) for part in parts if part is not None)
 
 
 def write_entries(factors: Tensor, offset: int, sites: Sequence[LoraWeights | None]) -> Tensor:
@@ -125,7 +125,7 @@ def write_entries(factors: Tensor, offset: int, sites: Sequence[LoraWeights | No
         nonlocal offset
         if part is None:
             return -1
-        start, offset = offset, offset + _aligned(part.numel())
+        start, offset = offset, offset + aligned(part.numel())
         factors[start : start + part.numel()].view(part.shape).copy_(part)
         return start
 
@@ -156,7 +156,7 @@ def read_entry(factors: Tensor, entry: Entry, shape: Sequence[int]) -> LoraWeigh
     )
 
 
-def _aligned(count: int) -> int:
+def aligned(count: int) -> int:
     return -(-count // ALIGNMENT) * ALIGNMENT
 
 

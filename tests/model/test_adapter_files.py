@@ -7,13 +7,10 @@ from fractions import Fraction
 import pytest
 import torch
 from huggingface_hub.errors import EntryNotFoundError
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from tiny_models import assert_same_logits, forward_inputs, save_adapter, tiny_model
 
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
-from ctx2lora.adapters.arena import Arena
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -43,6 +40,10 @@ def tensor(key, value):
     return tensors(lambda old: old | {key: value})
 
 
+def renamed(change):
+    return tensors(lambda old: {change(key): value for key, value in old.items()})
+
+
 def rewrite(name, change):
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
@@ -61,11 +62,29 @@ def made_by_peft(model=lambda: tiny_model("llama"), **options):
 
 REFUSALS = {
     "not LoRA": (config(peft_type="IA3"), "peft_type is 'IA3'"),
-    "DoRA": (made_by_peft(use_dora=True), "use_dora"),
-    "lora_bias": (config(lora_bias=True), "lora_bias"),
-    "biases": (config(bias="all"), "bias='all'"),
-    "modules_to_save": (made_by_peft(modules_to_save=["norm"]), "modules_to_save"),
-    "embedding": (made_by_peft(target_modules=["embed_tokens"]), "lora_embedding_"),
+    "DoRA without magnitudes": (config(use_dora=True), "use_dora calls for a lora_magnitude"),
+    "magnitudes without DoRA": (tensor(f"{Q}.lora_magnitude_vector", torch.ones(32)), "calls for"),
+    "lora_bias without biases": (config(lora_bias=True), "lora_bias calls for"),
+    "a bias that the layer lacks": (tensor(f"{Q}.base_layer.bias", torch.ones(32)), "has no"),
+    "a saved module is missing": (config(modules_to_save=["norm"]), "norm: modules_to_save"),
+    "tokens are missing": (config(trainable_token_indices=[1]), "there is no token_adapter"),
+    "a larger vocabulary": (
+        made_by_peft(lambda: tiny_model("llama", vocab_size=99), modules_to_save=["lm_head"]),
+        "resize_token_embeddings",
+    ),
+    "two adapters": (
+        tensors(
+            lambda old: {
+                k.replace(".weight", f".{n}.weight"): v.clone()
+                for n in "ab"
+                for k, v in old.items()
+            }
+        ),
+        "the adapters 'a' and 'b'",
+    ),
+    "KaSA": (config(kasa_config={"beta": 1}), "kasa_config.*PEFT"),
+    "OLoRA": (config(init_lora_weights="olora"), "olora.*convert"),
+    "LoftQ": (config(init_lora_weights="loftq"), "loftq.*convert"),
     "parameter of a linear layer": (
         made_by_peft(target_modules=[], target_parameters=["q_proj.weight"]),
         "use target_modules",
@@ -88,15 +107,15 @@ REFUSALS = {
         made_by_peft(lambda: tiny_model("llama", num_hidden_layers=1), target_modules=["q_proj"]),
         "layers.1.*no factors",
     ),
-    "other prefix": (
-        tensors(lambda old: {f"wrapper.{k}": v for k, v in old.items()}),
-        "wrapper.base_model",
+    "another network": (
+        renamed(lambda key: key.replace("model.layers", "vision_tower.layers")),
+        "vision_tower.*no such module",
     ),
     "no tensors": (tensors(lambda old: {}), "no LoRA factors"),
     "half a pair": (tensor(f"{Q}.lora_B.weight", None), "q_proj: lora_B.weight is missing"),
     "NaN": (tensor(f"{Q}.lora_A.weight", torch.full((4, 32), torch.nan)), "q_proj.*NaN"),
     "integers": (tensor(f"{Q}.lora_A.weight", torch.ones(4, 32).int()), "not floats"),
-    "other base weight": (tensor(f"{Q}.base_layer.weight", torch.ones(32, 32)), "differs"),
+    "other base weight": (tensor(f"{Q}.base_layer.weight", torch.ones(32, 9)), "model's is"),
     "on a norm": (
         tensor("base_model.model.model.norm.lora_A.weight", torch.ones(4, 32)),
         "LlamaRMSNorm",
@@ -117,6 +136,22 @@ HARMLESS = {
     "UTF-16": rewrite(CONFIG, lambda data: data.decode().encode("utf-16")),
     "float64": tensors(lambda old: {k: v.double() for k, v in old.items()}),
     "pickle": as_pickle(dict),
+    "a wrapper's prefix": renamed(lambda key: f"module.wrapper.{key}"),
+    "wrapped twice": renamed(lambda key: f"base_model.model.{key}"),
+    "no prefix": renamed(lambda key: key.removeprefix("base_model.model.")),
+    "trained without the head": renamed(lambda key: key.replace("model.layers", "layers")),
+    "inside a multimodal model": renamed(
+        lambda key: key.replace("model.layers", "language_model.model.layers")
+    ),
+    "compiled": renamed(lambda key: key.replace(".mlp.", "._orig_mod.mlp.")),
+    "the adapter's name": renamed(lambda key: key.replace(".weight", ".default.weight")),
+    "PEFT 0.2": rewrite(
+        CONFIG,
+        lambda _: (
+            b'{"peft_type": "LORA", "r": 4, "lora_alpha": 8, "enable_lora": null,'
+            b'"merge_weights": true, "bias": "none", "target_modules": ".*_proj"}'
+        ),
+    ),
 }
 
 
@@ -161,9 +196,10 @@ def test_an_adapter_outlives_its_files(served, folder):
 
 
 def test_hub_id(served, folder, monkeypatch):
-    def download(repository, name):
-        if repository != "someone/adapter":
+    def download(repository, name, revision):
+        if (repository, name[:6], revision) != ("someone/adapter", "run/7/", "v2"):
             raise OSError("404")
+        name = name[6:]
         if not (folder / name).exists():
             raise EntryNotFoundError(name)
         return str(folder / name)
@@ -171,7 +207,8 @@ def test_hub_id(served, folder, monkeypatch):
     s = served("llama")
     as_pickle(dict)(folder)
     monkeypatch.setattr("ctx2lora.adapters.sources.hf_hub_download", download)
-    s.model.load_adapter("someone/adapter", "new")
+    s.model.load_adapter("someone/adapter", "new", subfolder="run/7", revision="v2")
+    s.model.register_adapter("someone/adapter/run/7@v2", "new")
     assert_same_logits(
         s.model(**INPUTS, adapter_names=["new"]).logits, s.expected(["plain"], INPUTS)
     )
@@ -183,23 +220,6 @@ def test_hub_id(served, folder, monkeypatch):
 def test_reserved_names(served, folder, name):
     with pytest.raises(Ctx2LoraError, match="cannot name an adapter"):
         served("llama").model.load_adapter(folder, name)
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.integers(-9, 9).filter(bool), max_size=40))
-def test_the_arena_keeps_what_is_allocated_and_reuses_the_rest(steps):
-    arena, live = Arena(torch.float32, torch.device("cpu"), None), []
-    for mark, step in enumerate(steps):
-        if step > 0:
-            extent = arena.allocate(step)
-            arena.factors[extent.start : extent.stop] = mark
-            live.append((extent, mark))
-        elif live:
-            arena.free(live.pop(step % len(live))[0])
-    for extent, mark in live:
-        assert arena.factors[extent.start : extent.stop].tolist() == [mark] * len(extent)
-        arena.free(extent)
-    assert arena.allocate(1000).start == 0
 
 
 def test_a_saved_head_may_have_been_rounded_since(tmp_path):

@@ -62,15 +62,12 @@ def test_a_failed_call_leaves_nothing_behind(adapter_folders):
     with pytest.raises(ZeroDivisionError):
         model(**INPUTS, adapter_names=["plain", None])
     hook.remove()
-    with pytest.raises(Ctx2LoraError, match="no adapter is named 'gone'; loaded: 'plain'"):
+    with pytest.raises(Ctx2LoraError, match="no adapter is named 'gone'; there are: 'plain'"):
         model(**INPUTS, adapter_names=["plain", "gone"])
     with torch.no_grad():
         assert_same_logits(model.model(**INPUTS).logits, tiny_model("llama")(**INPUTS).logits)
 
-    with pytest.raises(Ctx2LoraError, match="pool_bytes"):
-        model.load_adapter(folders["plain"], "second")
-    model.delete_adapter("plain")
-    model.load_adapter(folders["plain"], "second")
+    model.load_adapter(folders["plain"], "second")  # which it could not, were the first in use
     assert model.loaded_adapters == ("second",)
 
 

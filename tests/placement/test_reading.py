@@ -193,6 +193,12 @@ def test_an_archive_cut_or_damaged_anywhere_is_noticed(name, tmp_path):
             Trace.load(path)
 
 
+def test_a_member_that_cannot_be_streamed_is_not_passed_over(tmp_path):
+    members = {"a.json": json.dumps(REQUESTS[0]).encode(), "b.parquet": b""}
+    with pytest.raises(Ctx2LoraError, match=r"b\.parquet: an archive must hold"):
+        Trace.load(write_archive(tmp_path / "a.tar", members))
+
+
 def samples():
     array, table = io.BytesIO(), io.BytesIO()
     np.save(array, choices(0).astype(np.uint8))

@@ -1,0 +1,92 @@
+"""What it costs to load adapters, and to have thousands of them."""
+
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import peft
+import psutil
+import torch
+
+from ctx2lora.bench.adapters import random_adapter
+from ctx2lora.bench.generation import generating
+from ctx2lora.bench.targets import Target
+from ctx2lora.bench.timing import OURS, compare
+from ctx2lora.model.loading import load_model
+from ctx2lora.model.wrapper import MultiLoraModel
+
+BATCH, RANK, REGISTERED = 32, 16, 10_000
+CHURN_RANKS = (4, 8, 16, 32)
+CHURN_BUDGET = 128 * 2**20
+
+
+def run(
+    name: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    loads: int,
+    rounds: int,
+    show: Callable[[str], object],
+) -> list[Target]:
+    base = load_model(name, dtype=dtype).to(device)
+    head = base.get_output_embeddings()
+    sites = [site for site in MultiLoraModel(base)._patch.sites if site.module is not head]
+    with tempfile.TemporaryDirectory() as temporary:
+        folders = {rank: Path(temporary, str(rank)) for rank in CHURN_RANKS}
+        for rank, folder in folders.items():
+            random_adapter(sites, rank, rank).save(folder)
+        show("Loading")
+        targets = list(_loading(base, name, folders[RANK], rounds))
+        show("Decoding")
+        targets.append(_registered(base, folders[RANK], rounds))
+        return targets + list(_churn(base, list(folders.values()), loads, show))
+
+
+def _loading(base: torch.nn.Module, name: str, folder: Path, rounds: int) -> Iterator[Target]:
+    ours = MultiLoraModel(base, pool_bytes=CHURN_BUDGET)
+    seconds: tuple[list[float], list[float]] = ([], [])
+    with warnings.catch_warnings(action="ignore"):
+        theirs = peft.PeftModel.from_pretrained(load_model(name, dtype=ours.dtype), folder)
+        for turn in range(rounds):
+            for model, times, repeats in zip((ours, theirs), seconds, (5, 1), strict=True):
+                for _ in range(repeats):
+                    start = time.perf_counter()
+                    model.load_adapter(folder, f"adapter_{turn}")
+                    times.append(1e3 * (time.perf_counter() - start))
+    yield Target(f"ms to load a rank-{RANK} adapter", statistics.median(seconds[0]), 50, True)
+    yield Target("ms for PEFT to add one", statistics.median(seconds[1]))
+
+
+def _registered(base: torch.nn.Module, folder: Path, rounds: int) -> Target:
+    peers = {}
+    for peer, count in ((OURS, BATCH), ("many", REGISTERED)):
+        model = MultiLoraModel(base)
+        for number in range(count):
+            model.register_adapter(folder, str(number))
+        names = [str(number) for number in range(0, count, count // BATCH)][:BATCH]
+        ids = torch.ones(BATCH, 4, dtype=torch.long, device=model.device)
+        inputs = {"input_ids": ids, "attention_mask": ids, "adapter_names": names}
+        peers[peer] = {"": generating(model, inputs, 6)}
+    ratio = compare(peers, 2 * rounds)["decode"]["many"].times_ours
+    return Target(f"a decode step with {REGISTERED:,} registered, over {BATCH}", ratio, 1.05, True)
+
+
+def _churn(
+    base: torch.nn.Module, folders: list[Path], loads: int, show: Callable[[str], object]
+) -> Iterator[Target]:
+    model, process = MultiLoraModel(base, pool_bytes=CHURN_BUDGET), psutil.Process()
+    for number in range(loads):
+        model.register_adapter(folders[number * number // 3 % len(folders)], str(number))
+    sizes = []
+    for number in range(loads):
+        show(f"Loading and evicting, {number} of {loads}")
+        with model._pool.pin([str(number)]):
+            sizes.append(process.memory_info().rss)
+    held = max(arena.factors.nbytes for arena in model._pool._arenas)
+    yield Target(f"the pool over its budget after {loads:,} loads", held / CHURN_BUDGET, 1, True)
+    tenth = max(loads // 10, 1)
+    growth = statistics.median(sizes[-tenth:]) - statistics.median(sizes[tenth:][:tenth] or sizes)
+    yield Target("MB that the process grew, from the second tenth to the last", growth / 1e6)

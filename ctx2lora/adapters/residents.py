@@ -1,0 +1,110 @@
+"""An adapter that is fitted to a model, and how it lies in the pool."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora.adapters.arena import Arena, Block
+from ctx2lora_kernels.pool import (
+    Entry,
+    LoraWeights,
+    aligned,
+    empty_table,
+    packed_size,
+    write_entries,
+)
+
+_IS_OFFSET = torch.tensor([name in ("a", "b", "gain", "bias") for name in Entry._fields])
+
+
+class Extra(NamedTuple):
+    """Tensors for a module that the LoRA op cannot adapt. They keep their dtypes."""
+
+    device: torch.device
+    tensors: dict[str, Tensor]
+
+
+class Fitted(NamedTuple):
+    sites: Sequence[LoraWeights | None]
+    extras: Mapping[str, Extra]  # by module path
+
+
+class _Placed(NamedTuple):
+    home: int
+    offset: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Resident:
+    """Offsets count from the start of a block, so that the block can move."""
+
+    entries: Tensor  # [sites, fields]
+    max_rank: int
+    blocks: dict[int, Block]  # by home
+    extras: dict[str, dict[str, _Placed]] = field(default_factory=dict)
+    readers: int = 0
+    is_retired: bool = False  # its space is freed when the last reader is done
+
+    def extra(self, path: str, factors: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {
+            name: _view(factors[placed.home], self.blocks[placed.home].start, placed)
+            for name, placed in self.extras[path].items()
+        }
+
+
+class Packing:
+    """Splits a fitted adapter among the arenas. `homes[site]` is the arena of a site."""
+
+    def __init__(self, fitted: Fitted, homes: Sequence[int], arenas: Sequence[Arena]) -> None:
+        self._fitted, self._arenas = fitted, arenas
+        self._sites: dict[int, list[int]] = {}
+        for site, weights in enumerate(fitted.sites):
+            if weights is not None:
+                self._sites.setdefault(homes[site], []).append(site)
+        self.sizes = {home: packed_size(self._weights(home)) for home in self._sites}
+        self._extras: dict[str, dict[str, _Placed]] = {path: {} for path in fitted.extras}
+        devices = [arena.factors.device for arena in arenas]
+        for path, (device, tensors) in fitted.extras.items():
+            home = devices.index(device) if device in devices else 0
+            for name, tensor in tensors.items():
+                offset = self.sizes.get(home, 0)
+                self._extras[path][name] = _Placed(home, offset, tensor.shape, tensor.dtype)
+                elements = -(-tensor.nbytes // arenas[home].factors.itemsize)
+                self.sizes[home] = offset + aligned(elements)
+
+    def write(self, blocks: dict[int, Block]) -> Resident:
+        ranks = [weights.rank for weights in self._fitted.sites if weights is not None]
+        entries = empty_table(1, len(self._fitted.sites))[0]
+        resident = Resident(entries, max(ranks, default=0), blocks, self._extras)
+        factors = [arena.factors for arena in self._arenas]
+        for home, sites in self._sites.items():
+            block = factors[home][blocks[home].start :]
+            entries[sites] = write_entries(block, 0, self._weights(home))
+        for path, (_, tensors) in self._fitted.extras.items():
+            for name, view in resident.extra(path, factors).items():
+                view.copy_(tensors[name])
+        return resident
+
+    def _weights(self, home: int) -> list[LoraWeights | None]:
+        return [self._fitted.sites[site] for site in self._sites[home]]
+
+
+def table_of(residents: Sequence[Resident], homes: Tensor, arenas: int) -> Tensor:
+    """[residents, sites, fields], with offsets from the start of the arenas."""
+    if not residents:
+        return empty_table(0, len(homes))
+    table = torch.stack([resident.entries for resident in residents])
+    starts = [[r.blocks[h].start if h in r.blocks else 0 for h in range(arenas)] for r in residents]
+    shifts = torch.tensor(starts, device="cpu")[:, homes, None]
+    return table + shifts * (_IS_OFFSET & (table >= 0))
+
+
+def _view(factors: Tensor, start: int, placed: _Placed) -> Tensor:
+    first = (start + placed.offset) * factors.itemsize
+    data = factors.view(torch.uint8)[first : first + placed.shape.numel() * placed.dtype.itemsize]
+    return data.view(placed.dtype).view(placed.shape)

@@ -1,0 +1,95 @@
+"""Describing an adapter, and trying it on a model that has no weights."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.keys import EMBEDDING_A, LORA_PARTS, A
+from ctx2lora.adapters.pool import AdapterPool
+from ctx2lora.adapters.sources import Location
+from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.model.binding import bind
+from ctx2lora.model.loading import empty_model
+from ctx2lora.model.patching import patch_of
+from ctx2lora_kernels.backends import KERNEL_DTYPES
+
+_FEATURES = ("use_dora", "use_rslora", "lora_bias", "modules_to_save", "trainable_token_indices")
+_HEADS = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
+
+
+def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
+    """`servable` is None if there is no model to try; by default it is the adapter's own."""
+    with prefixed(source):
+        Location.of(source)
+    try:
+        adapter = Adapter.load(source)
+    except Ctx2LoraError as error:
+        return {"servable": False, "reason": str(error)}
+    found = _describe(adapter)
+    name = model or found["base_model"]
+    try:
+        if not isinstance(name, str):
+            raise Ctx2LoraError("the adapter names no base model")
+        empty = empty_model(name, _HEADS.get(found["task_type"]), _label_count(adapter))
+    except Ctx2LoraError as error:
+        if model is not None:
+            raise
+        return found | {"servable": None, "reason": f"{error}; name one with --model"}
+    found |= {"model": name, "model_class": type(empty).__name__}
+    sites, dtype = (
+        patch_of(empty).sites,
+        empty.dtype if empty.dtype in KERNEL_DTYPES else torch.float32,
+    )
+    try:
+        fitted = bind(adapter, empty, sites, dtype, has_weights=False)
+    except Ctx2LoraError as error:
+        return found | {"servable": False, "reason": str(error)}
+    size = AdapterPool([site.device for site in sites], dtype, None).bytes_for(fitted)
+    return found | {"pool_bytes": size, "servable": True, "reason": None}
+
+
+def _describe(adapter: Adapter) -> dict[str, Any]:
+    config, modules = adapter._config, adapter._modules
+    adapted = [path for path, parts in modules.items() if A in parts or EMBEDDING_A in parts]
+    tensors = [tensor for parts in modules.values() for tensor in parts.values()]
+    paths = [re.sub(r"(\.base_layer)+$", "", path) for path in adapted]
+    # The factors of a stack of experts hold all their ranks side by side.
+    parameters = config.fields.get("target_parameters") or []
+    names = [
+        next(
+            (
+                f"{p}.{n}"
+                for t in parameters
+                if config.targets_parameter(f"{p}.{(n := t.rpartition('.')[2])}")
+            ),
+            p,
+        )
+        for p in paths
+    ]
+    features = [name for name in _FEATURES if config.fields.get(name)]
+    task = config.fields.get("task_type")
+    return {
+        "base_model": config.fields.get("base_model_name_or_path"),
+        "task_type": task if isinstance(task, str) else None,
+        "ranks": sorted({config.rank(name) for name in names}),
+        "targets": dict(Counter(path.rpartition(".")[2] for path in paths)),
+        "features": features
+        + (["bias"] if config.fields.get("bias") not in (None, "none") else []),
+        "other_tensors": sum(p not in LORA_PARTS for parts in modules.values() for p in parts),
+        "parameters": sum(tensor.numel() for tensor in tensors),
+        "bytes": sum(tensor.nbytes for tensor in tensors),
+        "dtypes": sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors}),
+    }
+
+
+def _label_count(adapter: Adapter) -> int | None:
+    heads = ("classifier", "classifier.out_proj", "score")
+    weights = (adapter._modules.get(head, {}).get("weight") for head in heads)
+    return next((len(weight) for weight in weights if weight is not None and weight.dim()), None)

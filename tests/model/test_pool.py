@@ -1,0 +1,193 @@
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from tiny_models import assert_same_logits, forward_inputs, tiny_model
+
+from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
+from ctx2lora.adapters import pool as pool_module
+from ctx2lora.adapters.pool import AdapterPool, PoolBusy, Registration
+from ctx2lora.adapters.residents import Extra, Fitted
+from ctx2lora.adapters.sources import read_tensors
+from ctx2lora_kernels.pool import Entry, LoraWeights, read_entry
+
+CPU, UNIT, CAPACITY = torch.device("cpu"), 32, 12  # a unit is the elements of one rank
+NAMES, RANKS = st.sampled_from("abcdef"), st.integers(1, 6)
+
+
+class PoolMachine(RuleBasedStateMachine):
+    """An adapter is filled with its serial number, and takes one unit more than its rank."""
+
+    def __init__(self):
+        super().__init__()
+        self.pool = AdapterPool([CPU], torch.float32, 4 * UNIT * CAPACITY)
+        self.known, self.fixed, self.by_age, self.calls, self.serial = {}, set(), [], [], 0
+
+    def new(self, rank, can_read_again):
+        self.serial += 1
+        weights = LoraWeights(
+            *(torch.full(s, float(self.serial)) for s in ((rank, 16), (16, rank)))
+        )
+        fitted = Fitted([weights], {"m": Extra(CPU, {"t": torch.full((16,), self.serial)})})
+        return Registration(lambda: fitted, lambda: can_read_again), fitted
+
+    def fits(self, names, more=0):
+        return more + sum(self.known[name][1] + 1 for name in {*names}) <= CAPACITY
+
+    def touch(self, before, names):
+        """Whatever was evicted was older than all that could have been, and was not."""
+        now = self.pool.resident_names
+        in_use = {serial for _, expected in self.calls for serial, _ in expected}
+        idle = [n for n in self.by_age if n in before and n not in {*names, *self.fixed}]
+        stayed = [name in now for name in idle if self.known[name][0] not in in_use]
+        assert stayed == sorted(stayed)
+        self.by_age = [name for name in self.by_age if name not in names] + list(names)
+
+    @rule(name=NAMES, rank=RANKS)
+    def register(self, name, rank):
+        self.pool.register(name, self.new(rank, True)[0])
+        self.known[name] = self.serial, rank
+        self.fixed.discard(name)
+
+    @rule(name=NAMES, rank=RANKS, has_files=st.booleans())
+    def load(self, name, rank, has_files):
+        before, fits = self.pool.resident_names, self.fits(self.fixed - {name}, rank + 1)
+        try:
+            self.pool.put(name, *self.new(rank, has_files))
+        except Ctx2LoraError as error:
+            assert isinstance(error, PoolBusy) == fits  # noqa: PT017
+            assert self.calls or not fits
+            assert self.pool.resident_names == before
+            return
+        self.known[name] = self.serial, rank
+        self.fixed = self.fixed - {name} if has_files else self.fixed | {name}
+        self.touch(before, [name])
+
+    @precondition(lambda self: self.known)
+    @rule(data=st.data())
+    def delete(self, data):
+        self.pool.delete(name := data.draw(st.sampled_from(sorted(self.known))))
+        del self.known[name]
+        self.fixed.discard(name)
+
+    @precondition(lambda self: self.known)
+    @rule(data=st.data(), is_short=st.booleans())
+    def start_call(self, data, is_short):
+        names = data.draw(st.lists(st.sampled_from(sorted(self.known)), unique=True, max_size=4))
+        before = self.pool.resident_names
+        try:
+            pinned = self.pool.view(self.pool.acquire(names))
+        except Ctx2LoraError:
+            assert self.calls or not self.fits({*names, *self.fixed})
+            arrived = [n for n in names if n in self.pool.resident_names and n not in before]
+            self.by_age = [name for name in self.by_age if name not in arrived] + arrived
+            return
+        self.touch(before, names)
+        self.calls.append((pinned, [self.known[name] for name in names]))
+        if is_short:
+            self.calls_see_what_they_started_with()
+            self.end_call(-1)
+
+    @precondition(lambda self: self.calls)
+    @rule(which=st.integers(0, 9))
+    def end_call(self, which):
+        self.pool.release(self.calls.pop(which % len(self.calls))[0].residents)
+
+    @invariant()
+    def calls_see_what_they_started_with(self):
+        for pinned, expected in self.calls:
+            for slot, (serial, rank) in enumerate(expected):
+                entry = Entry(*pinned.table[slot, 0].tolist())
+                weights = read_entry(pinned.factors[0], entry, (16, 16))
+                extra = pinned.residents[slot].extra("m", pinned.factors)["t"]
+                assert weights.rank == rank
+                assert all((part == serial).all() for part in (weights.a, weights.b, extra))
+
+    @invariant()
+    def the_budget_holds_and_no_space_leaks(self):
+        arena = self.pool._arenas[0]
+        assert len(arena.factors) == UNIT * CAPACITY
+        assert set(self.pool.names) == set(self.known)
+        assert self.fixed <= set(self.pool.resident_names)
+        live = {self.known[name][0] for name in self.pool.resident_names}
+        assert len(arena._blocks) == len(live | {s for _, each in self.calls for s, _ in each})
+
+
+def test_any_sequence_of_operations(monkeypatch):
+    monkeypatch.setattr(pool_module, "PATIENCE_SECONDS", 0)
+    PoolMachine.TestCase.settings = settings(
+        max_examples=120, stateful_step_count=50, derandomize=True, deadline=None, database=None
+    )
+    PoolMachine.TestCase().runTest()
+
+
+INPUTS = forward_inputs("llama", 2)
+PLAIN_BYTES = 15_872
+
+
+def test_weights_are_read_on_first_use_and_again_after_eviction(served, monkeypatch):
+    s, reads = served("llama"), []
+    monkeypatch.setattr(
+        "ctx2lora.adapters.adapter.read_tensors", lambda path: reads.append(1) or read_tensors(path)
+    )
+    model = MultiLoraModel(tiny_model("llama"), pool_bytes=2 * PLAIN_BYTES + 999)
+    for number in range(200):
+        model.register_adapter(s.folders["plain"], str(number))
+    assert (len(model.adapters), model.loaded_adapters, reads) == (200, (), [])
+    for names in (["0", "1"], ["0", None], ["2", None], ["0", "2"]):
+        logits = model(**INPUTS, adapter_names=names).logits
+    assert (model.loaded_adapters, len(reads)) == (("0", "2"), 3)
+    assert_same_logits(logits, s.expected(["plain"] * 2, INPUTS))
+    with pytest.raises(Ctx2LoraError, match=r"'5', one of the batch's 3: .* pool_bytes"):
+        model(**forward_inputs("llama", 3), adapter_names=["3", "4", "5"])
+
+
+def test_an_adapter_is_never_lost_to_eviction_or_swapped_by_its_files(served, tmp_path):
+    s = served("llama")
+    first, second = (shutil.copytree(s.folders["plain"], tmp_path / name) for name in "ab")
+    model = MultiLoraModel(tiny_model("llama"), pool_bytes=PLAIN_BYTES + 999)
+    model.load_adapter(first, "first")
+    model.load_adapter(second, "second")
+    for folder in (first, second):
+        Adapter.load(s.folders["subset"]).save(folder)
+    with pytest.raises(Ctx2LoraError, match="files have changed"):
+        model(**INPUTS, adapter_names=["first", None])
+    with pytest.raises(Ctx2LoraError, match="no files to read again"):
+        model.load_adapter(s.folders["plain"], "third")
+    expected = s.expected(["plain", None], INPUTS)
+    assert_same_logits(model(**INPUTS, adapter_names=["second", None]).logits, expected)
+    model.load_adapter(Adapter.load(s.folders["plain"]), "second")  # in the space of the old one
+    assert_same_logits(model(**INPUTS, adapter_names=["second", None]).logits, expected)
+    with pytest.raises(Ctx2LoraError, match="no such folder"):
+        model.register_adapter(tmp_path / "missing", "second")
+
+
+def test_threads_share_a_pool_that_holds_one_batch(served):
+    s = served("llama")
+    model = MultiLoraModel(tiny_model("llama"), pool_bytes=48_000)
+    expected = {name: s.expected([name] * 2, INPUTS) for name in s.folders}
+    for name, folder in s.folders.items():
+        model.register_adapter(folder, name)
+
+    def work(seed):
+        draw = random.Random(seed)
+        for _ in range(25):
+            names = draw.sample(sorted(s.folders), 2)
+            if seed == 0:
+                draw.choice([model.load_adapter, model.register_adapter])(
+                    s.folders[names[0]], names[0]
+                )
+                model.load_adapter(s.folders[names[1]], "passing")
+                model.delete_adapter("passing")
+            logits = model(**INPUTS, adapter_names=names).logits
+            for row, name in enumerate(names):
+                assert_same_logits(logits[row], expected[name][row])
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+    assert len(model.loaded_adapters) < 4
