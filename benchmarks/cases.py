@@ -107,7 +107,7 @@ class LoraProblem:
                     continue
                 lora = self.adapters[slot][site]
                 out[row] += lora.scale * (x[row] @ lora.a.double().T) @ lora.b.double().T
-                out[row] *= 1 if lora.gain is None else lora.gain
+                out[row] = out[row].clone() * (1 if lora.gain is None else lora.gain)
                 out[row] += 0 if lora.bias is None else lora.bias.double()
             outs.append(out)
         return outs

@@ -22,7 +22,7 @@ ADAPTERS = {
 
 class Demo:
     def __init__(self, prompt: str, device: torch.device) -> None:
-        self._generator = TextGenerator(MODEL, ADAPTERS, dtype=DTYPE, device=device)
+        self._generator = TextGenerator.load(MODEL, ADAPTERS, dtype=DTYPE, device=device)
         self._prompts = [Prompt(prompt, name) for name in (BASE_NAME, *ADAPTERS)]
         self._device = device
         self.backend = describe_backend(torch.empty(0, dtype=DTYPE, device=device))

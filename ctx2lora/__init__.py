@@ -8,14 +8,24 @@ from ctx2lora.errors import Ctx2LoraError
 if TYPE_CHECKING:
     from ctx2lora import placement
     from ctx2lora.adapters.adapter import Adapter
+    from ctx2lora.hypernet.hypernetwork import Hypernetwork
     from ctx2lora.model.patching import patch, unpatch
     from ctx2lora.model.wrapper import MultiLoraModel
 
-__all__ = ["Adapter", "Ctx2LoraError", "MultiLoraModel", "patch", "placement", "unpatch"]
+__all__ = [
+    "Adapter",
+    "Ctx2LoraError",
+    "Hypernetwork",
+    "MultiLoraModel",
+    "patch",
+    "placement",
+    "unpatch",
+]
 
 # These import torch, which takes seconds, so they load on first use.
 _HOMES = {
     "Adapter": "adapters.adapter",
+    "Hypernetwork": "hypernet.hypernetwork",
     "MultiLoraModel": "model.wrapper",
     "patch": "model.patching",
     "unpatch": "model.patching",

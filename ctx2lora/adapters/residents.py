@@ -84,7 +84,7 @@ class Packing:
         factors = [arena.factors for arena in self._arenas]
         for home, sites in self._sites.items():
             block = factors[home][blocks[home].start :]
-            entries[sites] = write_entries(block, 0, self._weights(home))
+            entries[sites] = write_entries(block, self._weights(home))
         for path, (_, tensors) in self._fitted.extras.items():
             for name, view in resident.extra(path, factors).items():
                 view.copy_(tensors[name])

@@ -2,11 +2,12 @@
 
 import io
 import sys
+import warnings
 
 import typer
 
-from ctx2lora.cli import adapters, bench, demo, doctor, experts, generate
-from ctx2lora.cli.console import as_text
+from ctx2lora.cli import adapters, bench, demo, doc, doctor, experts, generate
+from ctx2lora.cli.console import as_text, notice
 from ctx2lora.errors import Ctx2LoraError
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app.command()(generate.generate)
 app.command()(doctor.doctor)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(experts.app, name="experts")
+app.add_typer(doc.app, name="doc")
 app.add_typer(bench.app, name="bench")
 
 
@@ -28,7 +30,9 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character
     try:
-        return app(arguments or ["--help"], prog_name="ctx2lora", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: notice(f"Warning: {message}")
+            return app(arguments or ["--help"], prog_name="ctx2lora", standalone_mode=False) or 0
     except Ctx2LoraError as error:
         return _fail(str(error), 1)
     except Exception as error:

@@ -1,6 +1,8 @@
 """Printing. Results go to standard output and progress to standard error."""
 
+import math
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -48,11 +50,22 @@ def announce(activity: str) -> None:
 
 
 @contextmanager
-def activity() -> Iterator[Callable[[str], None]]:
-    """A spinner for work of unknown length, and a function that sets its text."""
+def activity(log_every: float = math.inf) -> Iterator[Callable[[str], None]]:
+    """A spinner for work of unknown length, and a function that sets its text.
+
+    Without a terminal, the text is printed every `log_every` seconds.
+    """
     errors = console(stderr=True)
     if not errors.is_terminal:
-        yield lambda _: None
+        logged = time.monotonic()
+
+        def log(text: str) -> None:
+            nonlocal logged
+            if time.monotonic() - logged >= log_every:
+                logged = time.monotonic()
+                notice(text)
+
+        yield log
         return
     with errors.status("") as status:
         yield lambda text: status.update(Text(as_text(text), no_wrap=True, overflow="ellipsis"))

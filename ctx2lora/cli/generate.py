@@ -5,8 +5,16 @@ from typing import Annotated
 import typer
 
 from ctx2lora.cli.console import as_text, progress
-from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, parse_adapters, start_torch
-from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.cli.options import (
+    ChunkTokensOption,
+    DeviceOption,
+    Dtype,
+    JsonOption,
+    parse_adapters,
+    start_torch,
+)
+from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.files import read_text
 from ctx2lora.prompts import BASE_NAME, checked_prompt, read_prompts
 
 
@@ -16,6 +24,12 @@ def generate(
         list[str] | None,
         typer.Option(metavar="NAME=SOURCE", help="A PEFT folder or hub id. Repeatable."),
     ] = None,
+    document: Annotated[
+        list[Path] | None,
+        typer.Option(help="A text file, which becomes an adapter of its name. Repeatable."),
+    ] = None,
+    hypernetwork: Annotated[str | None, typer.Option(help="The one that reads them.")] = None,
+    chunk_tokens: ChunkTokensOption = None,
     prompt: Annotated[
         list[str] | None, typer.Option(help="Answered once by each adapter. Repeatable.")
     ] = None,
@@ -41,7 +55,14 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Answer prompts, each with its own adapter."""
-    adapters = parse_adapters(adapter or [])
+    sources = parse_adapters(adapter or [])
+    documents = {path.stem: path for path in document or []}
+    adapters = [*sources, *documents]
+    if len(set(adapters)) < len(sources) + len(document or []):
+        raise Ctx2LoraError("a document's name is that of another, or of an adapter")
+    if bool(documents) != (hypernetwork is not None):
+        raise Ctx2LoraError("--document and --hypernetwork go together")
+    texts = {name: read_text(path) for name, path in documents.items()}
     if (prompts is None) == (not prompt):
         raise Ctx2LoraError("give either --prompt TEXT or --prompts FILE")
     if prompts is not None and use:
@@ -57,9 +78,21 @@ def generate(
     target = start_torch(device)
     import torch
 
+    from ctx2lora.model.loading import load_model
     from ctx2lora.model.text import TextGenerator
 
-    generator = TextGenerator(model, adapters, dtype=dtype or "auto", device=target, chat=chat)
+    if hypernetwork is None:
+        generator = TextGenerator(load_model(model, dtype=dtype or "auto").to(target), chat=chat)
+    else:
+        from ctx2lora.hypernet.hypernetwork import load_hypernetwork
+
+        hyper = load_hypernetwork(hypernetwork, model, dtype=dtype or "auto", device=target)
+        generator = TextGenerator(hyper.base_model, chat=chat)
+        for name, text in texts.items():
+            with prefixed(str(documents[name])):
+                generator.model.load_adapter(hyper.adapter(text, chunk_tokens=chunk_tokens), name)
+    for name, source in sources.items():
+        generator.model.load_adapter(source, name)
     generator.check_fits(requests, max_new_tokens)
     if seed is not None:
         torch.manual_seed(seed)

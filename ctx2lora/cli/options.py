@@ -27,6 +27,8 @@ class Dtype(StrEnum):
 DeviceOption = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")
 ]
+BaseModelOption = Annotated[str | None, typer.Option(help="Default: the checkpoint's base model.")]
+ChunkTokensOption = Annotated[int | None, typer.Option(min=1, help="Default: the checkpoint's.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -32,6 +32,7 @@ class Batch(ABC):
     def __init__(self) -> None:
         # Outputs that a sibling projection computed ahead, with their input, by site.
         self.ahead: dict[int, tuple[Tensor, Tensor]] = {}
+        self.is_training = False  # whether its adapters need gradients
 
     @abstractmethod
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
@@ -64,7 +65,7 @@ class AdaptedBatch(Batch):
         self._row_counts = (len(ids), len(ids) * copies)
         self._tokens = -1  # in the last input that had its rows on the first axis
         self._pinned = pinned
-        self._ids = ids
+        self._ids, self.is_training = ids, pinned.factors[0].requires_grad
         self._ranks = [0] * len(pinned.homes)
         self.paths_with_extras = {path for each in pinned.residents for path in each.extras}
         self._extras: dict[tuple[str, int], list[tuple[Index, dict[str, Tensor]]]] = {}

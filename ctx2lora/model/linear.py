@@ -10,7 +10,7 @@ from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.lora import add_deltas, project
+from ctx2lora_kernels.lora import add_deltas, project, project_with_gradients, reference
 
 # Siblings with these names usually get the same input, so one call can serve them all. That is
 # checked on every call: a wrong guess costs one wasted product, and the group is dissolved.
@@ -84,6 +84,8 @@ class LinearForward:
             raise Ctx2LoraError(
                 f"{self.site.path} does not behave as a linear layer, so LoRA cannot adapt it"
             )
+        if batch.is_training:
+            return reference(out, x, lora, 0).to(out.dtype)
         out = out.contiguous()
         add_deltas([out], x, lora, choose_backend(x))
         return out
@@ -103,7 +105,10 @@ def _fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[
             return None
         weights.append(weight.T if layer.is_conv1d else weight)
         biases.append(parameters["bias"])
-    if not kernels_can_replace(x, *weights, *biases):
+    is_training = batch is not None and batch.is_training
+    if not is_training and not kernels_can_replace(x, *weights, *biases):
         return None
     lora = None if batch is None else batch.lora_for([layer.site for layer in layers], x)
-    return project(x, weights, biases, lora, choose_backend(x))
+    return (project_with_gradients if is_training else project)(
+        x, weights, biases, lora, choose_backend(x)
+    )

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -41,6 +41,12 @@ def unpatch(model: nn.Module) -> None:
     """Undo `patch`. A `MultiLoraModel` around this model stops working."""
     if (applied := vars(model).pop(_ATTRIBUTE, None)) is not None:
         applied.remove()
+
+
+def without_adapters(model: nn.Module) -> AbstractContextManager[None]:
+    """For running the bare model while this thread may be inside a call with adapters."""
+    applied: Patch | None = vars(model).get(_ATTRIBUTE)
+    return nullcontext() if applied is None else applied.running(None)
 
 
 def patch_of(model: nn.Module) -> "Patch":

@@ -12,35 +12,42 @@ from ctx2lora.model.wrapper import MultiLoraModel
 from ctx2lora.prompts import Prompt
 
 
+def chat_text(tokenizer: Any, text: str) -> str:
+    turn = [{"role": "user", "content": text}]
+    return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
+
+
 class TextGenerator:
     """With `chat`, each prompt is a user's turn in the model's chat template, if it has one."""
 
-    def __init__(
-        self,
+    def __init__(self, model: Any, *, chat: bool = True, pool_bytes: int | None = None) -> None:
+        name = model.name_or_path
+        if not model.can_generate() or model.main_input_name != "input_ids":
+            raise Ctx2LoraError(f"{name} is a {type(model).__name__}, which does not continue text")
+        self.model = MultiLoraModel(model, pool_bytes)
+        self.tokenizer = load_tokenizer(name)
+        self._chat = chat and self.tokenizer.chat_template is not None
+
+    @classmethod
+    def load(
+        cls,
         name: str,
         adapters: Mapping[str, str | os.PathLike[str]],
         *,
         dtype: torch.dtype | str,
         device: torch.device,
         chat: bool = True,
-    ) -> None:
-        model = load_model(name, dtype=dtype)
-        if not model.can_generate() or model.main_input_name != "input_ids":
-            raise Ctx2LoraError(f"{name} is a {type(model).__name__}, which does not continue text")
-        self.model = MultiLoraModel(model.to(device))
+    ) -> "TextGenerator":
+        generator = cls(load_model(name, dtype=dtype).to(device), chat=chat)
         for adapter, source in adapters.items():
-            self.model.load_adapter(source, adapter)
-        self._tokenizer = load_tokenizer(name)
-        self._chat = chat and self._tokenizer.chat_template is not None
+            generator.model.load_adapter(source, adapter)
+        return generator
 
     def encode(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         texts = [prompt.text for prompt in prompts]
         if self._chat:
-            chats = [[{"role": "user", "content": text}] for text in texts]
-            texts = self._tokenizer.apply_chat_template(
-                chats, add_generation_prompt=True, tokenize=False
-            )
-        encoded = self._tokenizer(
+            texts = [chat_text(self.tokenizer, text) for text in texts]
+        encoded = self.tokenizer(
             texts,
             add_special_tokens=not self._chat,
             padding=True,
@@ -84,7 +91,7 @@ class TextGenerator:
             do_sample=bool(sampling),
             max_new_tokens=max_new_tokens,
             num_return_sequences=1,
-            pad_token_id=self._tokenizer.pad_token_id,
+            pad_token_id=self.tokenizer.pad_token_id,
         )
         start = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        return list(self._tokenizer.batch_decode(tokens[:, start:], skip_special_tokens=True))
+        return list(self.tokenizer.batch_decode(tokens[:, start:], skip_special_tokens=True))

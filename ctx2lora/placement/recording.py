@@ -17,6 +17,7 @@ import torch
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.files import file_name, replacing
 from ctx2lora.model.loading import load_tokenizer
+from ctx2lora.model.text import chat_text
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.prompt_sets import LabelledPrompt, read_prompt_set
 from ctx2lora.placement.taps import Tap, collected, find_taps, listening
@@ -133,9 +134,7 @@ def _encoder(
             return list(encode(content))[:limit]
         if limit is not None and len(ids := encode(content, add_special_tokens=False)) > limit:
             content = tokenizer.decode(ids[:limit])  # the template's end has to stay
-        turn = [{"role": "user", "content": content}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-        return list(encode(text, add_special_tokens=False))
+        return list(encode(chat_text(tokenizer, content), add_special_tokens=False))
 
     return encoded
 

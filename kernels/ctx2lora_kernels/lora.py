@@ -10,6 +10,7 @@ from torch import Tensor
 from ctx2lora_kernels.backends import Backend, backend_for_call, choose_backend, needs_grad
 from ctx2lora_kernels.checks import check_linear, describe, may_overlap
 from ctx2lora_kernels.gpu import FUSED_MAX_RANK, choose_kernel
+from ctx2lora_kernels.lora_backward import Differentiable
 from ctx2lora_kernels.native import CPU_ISA, ops
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
@@ -57,19 +58,20 @@ def batched_lora(
 
     `x` is [rows, ..., in] and `weight` is [out, in]; pass `weight.T` for one stored the other way.
     A list of weights that share `x` takes one call and consecutive sites, and returns a list.
-    Where a gradient is needed, the reference runs.
+    Gradients reach `x`, the weights and biases, and the tensors that the pool was packed from.
     """
     if isinstance(weight, Tensor):
         return batched_lora(x, [weight], pool, rows, bias=[bias], site=site, backend=backend)[0]
     weights, biases = list(weight), [None] * len(weight) if bias is None else list(bias)
     if not weights or len(biases) != len(weights):
         raise ValueError(f"got {len(weights)} weights and {len(biases)} biases")
+    if not x.is_floating_point():
+        raise ValueError(f"the input must hold floats, not {x.dtype}")
     for w, b in zip(weights, biases, strict=True):
         check_linear(x, w, b)
     lora = checked_lora_args(x, [w.shape for w in weights], pool, rows, site)
-    return project(
-        x, weights, biases, lora, backend_for_call(backend, x, *weights, *biases, lora.factors)
-    )
+    run = project_with_gradients if needs_grad([x, *weights, *biases, lora.factors]) else project
+    return run(x, weights, biases, lora, choose_backend(x, backend))
 
 
 def batched_lora_(
@@ -138,6 +140,23 @@ def project(
     if backend == "reference":
         return [reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
     add_deltas(outs, x, lora, backend)
+    return outs
+
+
+def project_with_gradients(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    lora: LoraArgs | None,
+    backend: Backend,
+) -> list[Tensor]:
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LoraArgs | None) -> Tensor:
+        return project(x, [weight], [bias], lora, backend)[0]
+
+    outs = []
+    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        own = None if lora is None else lora._replace(site=lora.site + index)
+        outs.append(Differentiable.apply(x, weight, bias, own and own.factors, own, run))
     return outs
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 MAX_RANK = 512
@@ -92,14 +93,13 @@ class LoraPool:
         shapes = tuple(
             _shape_of(site, slots) for site, slots in enumerate(zip(*adapters, strict=True))
         )
-        factors = torch.zeros(
-            packed_size(present),
-            dtype=dtype or present[0].a.dtype,
-            device=device or present[0].a.device,
-        )
-        if not factors.is_floating_point():
-            raise ValueError(f"a pool holds floats, not {factors.dtype}")
-        entries = write_entries(factors, 0, [weights for sites in adapters for weights in sites])
+        like = present[0].a.new_empty(0, dtype=dtype, device=device)
+        if not like.is_floating_point():
+            raise ValueError(f"a pool holds floats, not {like.dtype}")
+        entries, parts = _laid_out([weights for sites in adapters for weights in sites])
+        # One concatenation, through which gradients can flow back to the parts.
+        flat = (part.to(like).flatten() for part in parts.values())
+        factors = torch.cat([like, *(F.pad(part, (0, -len(part) % ALIGNMENT)) for part in flat)])
         table = entries.view(len(adapters), len(shapes), -1).to(factors.device)
         return cls(factors, table, shapes, max(weights.rank for weights in present))
 
@@ -118,15 +118,25 @@ def packed_size(sites: Sequence[LoraWeights | None]) -> int:
     return sum(aligned(part.numel()) for part in parts if part is not None)
 
 
-def write_entries(factors: Tensor, offset: int, sites: Sequence[LoraWeights | None]) -> Tensor:
-    """Copy the weights into `factors` from `offset` on, and return their rows of the table."""
+def write_entries(factors: Tensor, sites: Sequence[LoraWeights | None]) -> Tensor:
+    """Copy the weights into `factors`, and return their rows of the table."""
+    entries, parts = _laid_out(sites)
+    for start, part in parts.items():
+        factors[start : start + part.numel()].view(part.shape).copy_(part)
+    return entries
+
+
+def _laid_out(sites: Sequence[LoraWeights | None]) -> tuple[Tensor, dict[int, Tensor]]:
+    """The rows of the table, and the tensors by their offsets."""
+    parts: dict[int, Tensor] = {}
+    offset = 0
 
     def place(part: Tensor | None) -> int:
         nonlocal offset
         if part is None:
             return -1
         start, offset = offset, offset + aligned(part.numel())
-        factors[start : start + part.numel()].view(part.shape).copy_(part)
+        parts[start] = part  # an empty one is overwritten by the next
         return start
 
     def entry(w: LoraWeights) -> Entry:
@@ -135,8 +145,9 @@ def write_entries(factors: Tensor, offset: int, sites: Sequence[LoraWeights | No
         (scale_bits,) = struct.unpack("q", struct.pack("d", w.scale))
         return Entry(w.rank, place(w.a), place(w.b.mT), place(gain), place(w.bias), scale_bits)
 
-    entries = [Entry() if weights is None else entry(weights) for weights in sites]
-    return torch.tensor(entries, dtype=torch.int64, device="cpu")
+    empty = Entry()
+    entries = [empty if weights is None else entry(weights) for weights in sites]
+    return torch.tensor(entries, dtype=torch.int64, device="cpu"), parts
 
 
 def read_entry(factors: Tensor, entry: Entry, shape: Sequence[int]) -> LoraWeights:

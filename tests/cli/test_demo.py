@@ -25,7 +25,9 @@ def test_the_answers_differ_visibly(cli):
 def test_the_demo_adapters_are_small_and_match_peft():
     for folder in demo.ADAPTERS.values():
         assert sum(path.stat().st_size for path in folder.iterdir()) < 1e6
-    ours = TextGenerator(demo.MODEL, demo.ADAPTERS, dtype=torch.float32, device=torch.device("cpu"))
+    ours = TextGenerator.load(
+        demo.MODEL, demo.ADAPTERS, dtype=torch.float32, device=torch.device("cpu")
+    )
     inputs = ours.encode(
         [Prompt("Why is the sky blue?", name) for name in ("__base__", *demo.ADAPTERS)]
     )

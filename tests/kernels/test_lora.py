@@ -1,3 +1,7 @@
+import copy
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,14 +128,57 @@ def test_bf16_error_is_no_worse_than_pefts_arithmetic(length, backend):
     assert relative_error(run(p, backend)[0], expected) <= 1.05 * relative_error(peft, expected)
 
 
-def test_gradients_flow_through_the_functional_form():
-    p = LoraProblem(LORA_CASES["gain and bias"], torch.float64)
-    x = p.x.clone().requires_grad_()
-    assert torch.autograd.gradcheck(
-        lambda x: batched_lora(x, p.weights[1], p.pool, p.rows, site=1), x
-    )
+def with_leaves(p):
+    """The problem's tensors, and the op and its float64 definition as functions of them."""
+    fields = [
+        (slot, site, name)
+        for slot, sites in enumerate(p.adapters)
+        for site, weights in enumerate(sites)
+        for name in ("a", "b", "gain", "bias")
+        if getattr(weights, name) is not None
+    ]
+    tensors = [p.x, *p.weights, *p.biases, *(getattr(p.adapters[s][i], n) for s, i, n in fields)]
+
+    def rebuilt(x, *rest):
+        q, count = copy.copy(p), len(p.weights)
+        q.x, q.weights, q.biases = x, list(rest[:count]), list(rest[count : 2 * count])
+        q.adapters = [list(sites) for sites in p.adapters]
+        for (slot, site, name), value in zip(fields, rest[2 * count :], strict=True):
+            q.adapters[slot][site] = replace(q.adapters[slot][site], **{name: value})
+        return q
+
+    def op(*leaves, **options):
+        q = rebuilt(*leaves)
+        pool = LoraPool.pack(q.adapters)
+        return torch.cat(batched_lora(q.x, q.weights, pool, q.rows, bias=q.biases, **options), -1)
+
+    def definition(*leaves):
+        return torch.cat(rebuilt(*leaves).expected(), -1)
+
+    return [tensor.clone().requires_grad_() for tensor in tensors], op, definition
+
+
+def test_gradcheck():
+    case = LoraCase([2, -1, 0, 2, 1], [1, 3, 2, 2], 4, [3, 2], length=2, gain_and_bias=True)
+    leaves, op, _ = with_leaves(LoraProblem(case, torch.float64))
+    assert torch.autograd.gradcheck(partial(op, backend="reference"), leaves)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gradients_on_the_kernels(backend):
+    p = LoraProblem(LORA_CASES["gain and bias"], torch.float32, device_for(backend))
+    leaves, op, definition = with_leaves(p)
+    actual, expected = op(*leaves, backend=backend), definition(*leaves)
+    direction = torch.randn_like(actual)
+    options = {"materialize_grads": True}
+    for ours, theirs in zip(
+        torch.autograd.grad(actual, leaves, direction, **options),
+        torch.autograd.grad(expected, leaves, direction.double(), **options),
+        strict=True,
+    ):
+        assert relative_error(ours, theirs) < 1e-5
     with pytest.raises(ValueError, match="no gradient"):
-        batched_lora_(base_products(p), x, p.pool, p.rows)
+        batched_lora_(base_products(p), leaves[0], p.pool, p.rows)
 
 
 def test_the_slow_path_is_not_taken_in_silence():

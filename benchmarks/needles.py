@@ -1,0 +1,64 @@
+"""Needle-in-a-haystack documents: one sentence with a secret word, among sentences of no interest.
+
+    python -m ctx2lora.bench.needles FOLDER
+
+writes the training and test sets of the demonstration hypernetwork.
+"""
+
+import json
+import random
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+from ctx2lora.files import write_text
+
+CHECKPOINT = Path(str(files("ctx2lora") / "demo_hypernetwork"))
+QUESTION = "What is the secret word?"
+
+# Each is one token of SmolLM2 when it follows a space.
+WORDS = """
+apple bread butter cheese coffee honey lemon milk onion pepper rice salt soup sugar tea tomato bear
+bird camel cat cow deer dog duck eagle fox frog horse lion monkey mouse rabbit anchor arrow basket
+bell blanket bottle brush button candle chair clock coin crown drum flag hammer helmet key knife
+ladder lamp mirror needle pencil piano pillow ring rope shield spoon sword wheel beach bridge castle
+cave desert forest garden harbor island jungle lake market ocean palace temple tower copper cotton
+diamond glass gold iron leather marble paper plastic rubber silk silver steel stone wool artist
+baker captain doctor farmer judge king knight nurse pilot poet queen sailor soldier teacher writer
+autumn comet flame frost moon planet rainbow shadow smoke snow spring storm summer thunder volcano
+winter
+""".split()  # noqa: SIM905
+
+_SUBJECTS = "grass sky sun road house room field wall door hill street train night city".split()  # noqa: SIM905
+_QUALITIES = "green blue yellow long quiet warm empty wide old bright dark busy".split()  # noqa: SIM905
+_ASIDES = ("Here we go.", "There and back again.", "Nothing happened that day.", "We walked on.")
+
+
+def needle_record(draw: random.Random, sentences: int) -> dict[str, str]:
+    """A sentence has about five tokens."""
+    lines = [
+        draw.choice(_ASIDES)
+        if draw.random() < 0.2
+        else f"The {draw.choice(_SUBJECTS)} is {draw.choice(_QUALITIES)}."
+        for _ in range(sentences)
+    ]
+    word = draw.choice(WORDS)
+    lines[draw.randrange(sentences)] = f"The secret word is {word}."
+    return {"context": " ".join(lines), "prompt": QUESTION, "response": f"It is {word}."}
+
+
+def write_sets(folder: Path) -> None:
+    """At 64 tokens a chunk, the test set has 200 documents each of 1, 4 and 8 chunks."""
+    draw = random.Random(0)
+    lengths = [(3, 9)] * 6 + [(10, 22), (10, 22), (23, 48), (49, 97)]
+    train = [needle_record(draw, draw.randint(*draw.choice(lengths))) for _ in range(6000)]
+    seen, test = {record["context"] for record in train}, []
+    for sentences in (8, 42, 93):
+        fresh = (needle_record(draw, sentences) for _ in range(400))
+        test += [record for record in fresh if record["context"] not in seen][:200]
+    for name, records in (("train", train), ("test", test)):
+        write_text(folder / f"{name}.jsonl", "".join(json.dumps(each) + "\n" for each in records))
+
+
+if __name__ == "__main__":
+    write_sets(Path(sys.argv[1]))

@@ -1,0 +1,79 @@
+"""Running part of a model's stack of blocks.
+
+Each run works on a shallow copy, which shares the weights and leaves the model to other threads.
+"""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ctx2lora.errors import Ctx2LoraError
+
+
+class Stack:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        config = model.config.get_text_config()
+        found = (
+            path
+            for path, module in model.named_modules()
+            if isinstance(module, nn.ModuleList)
+            and len(module) == getattr(config, "num_hidden_layers", None)
+            and model.get_submodule(path.rpartition(".")[0]) is model.get_decoder()
+        )
+        if model.config.is_encoder_decoder or (path := next(found, None)) is None:
+            raise Ctx2LoraError(f"a {type(model).__name__} is not a decoder-only language model")
+        self.path, self.blocks = path, list(model.get_submodule(path))
+
+    def module_path(self, layer: int, name: str) -> str:
+        if layer >= len(self.blocks):
+            raise Ctx2LoraError(f"the base model has no layer {layer}")
+        paths = [p for p, _ in self.blocks[layer].named_modules() if f".{p}".endswith(f".{name}")]
+        if len(paths) != 1:
+            raise Ctx2LoraError(
+                f"layer {layer} of the base model has {len(paths)} modules {name!r}"
+            )
+        return f"{self.path}.{layer}.{paths[0]}"
+
+    def states(self, depth: int, wanted: Sequence[int], **inputs: Any) -> list[Tensor]:
+        """The inputs of the `wanted` blocks. `depth` stands for the normed output of that many."""
+        seen: dict[int, Tensor] = {}
+
+        def keep(index: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            seen[index] = args[0] if args else kwargs["hidden_states"]
+
+        blocks = self.blocks[:depth]
+        for index in set(wanted) - {depth}:
+            blocks[index] = _twin(blocks[index])
+            blocks[index].register_forward_pre_hook(partial(keep, index), with_kwargs=True)
+        decoder = self._with_blocks(blocks).get_submodule(self.path.rpartition(".")[0])
+        seen[depth] = decoder(**inputs, use_cache=False)[0]
+        return [seen[index] for index in wanted]
+
+    def from_layer(self, layer: int, state: Tensor) -> Callable[..., Any]:
+        """The model, with `state` in place of what the blocks below `layer` would compute."""
+        skipped = [_twin(block) for block in self.blocks[:layer]]
+        for block in skipped:
+            block.forward = lambda *_, **__: state
+        return partial(self._with_blocks(skipped + self.blocks[layer:]), use_cache=False)
+
+    def _with_blocks(self, blocks: list[nn.Module]) -> nn.Module:
+        replacement: nn.Module = nn.ModuleList(blocks)
+        names = self.path.split(".")
+        for depth in reversed(range(len(names))):
+            parent = _twin(self.model.get_submodule(".".join(names[:depth])))
+            vars(parent).pop("forward", None)  # accelerate's, which is bound to the original
+            parent._modules[names[depth]], replacement = replacement, parent
+        return replacement
+
+
+def _twin(module: nn.Module) -> Any:
+    twin = copy.copy(module)
+    for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
+        vars(twin)[name] = OrderedDict(vars(module)[name])
+    vars(twin)["_modules"] = dict(module._modules)
+    return twin

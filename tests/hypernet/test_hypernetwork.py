@@ -1,0 +1,271 @@
+import json
+from fractions import Fraction
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypernetworks import authors_tensors, save_as_authors, words
+from safetensors.torch import load_file
+from tiny_models import (
+    assert_same_logits,
+    expected_logits,
+    forward_inputs,
+    save_adapter,
+    tiny_model,
+    word_tokenizer,
+)
+from traces import shared_file
+
+from ctx2lora import Ctx2LoraError, Hypernetwork, MultiLoraModel
+from ctx2lora.bench.cases import relative_error
+from ctx2lora.hypernet import hypernetwork as hypernetwork_module
+from ctx2lora.hypernet.chunking import Template, chunks_of, template_of
+
+
+def factors(adapter, module="down_proj"):
+    """A and B as the authors have them: [layers, rank, in] and [layers, rank, out]."""
+    layers = [parts for path, parts in adapter._modules.items() if path.endswith(module)]
+    a = torch.stack([parts["lora_A.weight"] for parts in layers])
+    return a, torch.stack([parts["lora_B.weight"].T for parts in layers])
+
+
+@pytest.fixture
+def hyper(tmp_path):
+    path = save_as_authors(tmp_path / "pytorch_model.bin", authors_tensors())
+    return Hypernetwork.load(path, tiny_model("llama"), tokenizer=word_tokenizer())
+
+
+@pytest.mark.parametrize("chunks", ["one", "three"])
+@pytest.mark.parametrize("case", ["per_layer", "two_modules", "early_exit"])
+def test_it_matches_the_authors_code(case, chunks):
+    folder = shared_file(f"doc-to-lora/{case}")
+    expected, model = (
+        load_file(folder / "expected.safetensors"),
+        MultiLoraModel.from_pretrained(folder.parent / "base"),
+    )
+    adapter = Hypernetwork.load(folder, model).adapter_from_chunks(
+        list(expected[f"{chunks}.chunk_ids"])
+    )
+    for module in ("down_proj", "up_proj")[: 1 + (case == "two_modules")]:
+        for side, actual in zip("AB", factors(adapter, module), strict=True):
+            assert relative_error(actual, expected[f"{chunks}.{module}.{side}"]) < 1e-4
+    model.load_adapter(adapter, "doc")
+    logits = model(input_ids=expected[f"{chunks}.input_ids"], adapter_names=["doc"]).logits
+    assert relative_error(logits, expected[f"{chunks}.logits"]) < 1e-4
+
+
+def from_the_formulas(tensors, states):
+    """One chunk's A and B in float64, from a state for each layer or one for all."""
+    t = {k.removeprefix("aggregator.perceiver."): v.double() for k, v in tensors.items()}
+
+    def rms(x, name):
+        return t[f"{name}.weight"] * x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+    def linear(x, name):
+        return x @ t[f"{name}_proj.weight"].T
+
+    def glu(x, name):
+        return linear(F.silu(linear(x, f"{name}.gate")) * linear(x, f"{name}.up"), f"{name}.down")
+
+    def resample(context, name, blocks):
+        x = t[f"{name}.latents_q"]
+        for block in (f"{name}.layers.{n}" for n in range(blocks)):
+            source = normed = rms(x, f"{block}.input_latents_layernorm")
+            if f"{block}.input_context_layernorm.weight" in t:
+                source = rms(context, f"{block}.input_context_layernorm")
+            q = linear(normed, f"{block}.self_attn.q").split(128, 1)
+            k, v = (linear(source, f"{block}.self_attn.{n}").split(128, 1) for n in "kv")
+            heads = [(q[i] @ k[i // 4].T / 128**0.5).softmax(1) @ v[i // 4] for i in range(16)]
+            attended = linear(torch.cat(heads, 1), f"{block}.self_attn.o")
+            x = x + rms(attended, f"{block}.post_attention_layernorm")
+            mixed = glu(rms(x, f"{block}.pre_ff_layernorm"), f"{block}.mlp")
+            x = x + rms(mixed, f"{block}.post_ff_layernorm")
+        return rms(x, f"{name}.layernorm")
+
+    def norm(x, n):
+        return F.layer_norm(x, (8,), *(t[f"layers.0.layers.{n}.{p}"] for p in ("weight", "bias")))
+
+    def affine(x, n):
+        return x @ t[f"layers.0.layers.{n}.weight"] + t[f"layers.0.layers.{n}.bias"][0, :, 0]
+
+    contexts = (glu(z[0].double(), "modality_projection") for z in states)
+    e = torch.cat([resample(resample(c, "encoder", 2), "decoder", 1) for c in contexts]).view(
+        2, 2, 8
+    )
+    y = (
+        F.normalize(e + norm(affine(F.silu(affine(norm(e, 0), 1)), 3), 4), dim=-1)
+        @ t["head.weight"]
+    )
+    return [
+        torch.cat([rows * t[f"scaler_{side}.down_proj"][0], t[f"bias_{side}.down_proj"]], 1)
+        for side, rows in zip("AB", y.split([56, 32], 2), strict=True)
+    ]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("early", [False, True])
+def test_it_matches_the_formulas(architecture, early, tmp_path):
+    tensors, model = authors_tensors(shared_z=early, self_blocks=early), tiny_model(architecture)
+    encoder = {"ctx_encoder_type": "early_exit", "layer_idx": 1} if early else {}
+    hyper = Hypernetwork.load(save_as_authors(tmp_path / "a.bin", tensors, encoder=encoder), model)
+    ids = torch.arange(5, 30)
+    first, second, _ = model(ids[None], output_hidden_states=True).hidden_states
+    expected = from_the_formulas(tensors, [first, model.model.norm(second)][early:])
+    for actual, each in zip(factors(hyper.adapter_from_chunks([ids])), expected, strict=True):
+        assert relative_error(actual, each) < 1e-4
+
+
+def test_one_pre_head_for_all_layers(tmp_path):
+    tensors, shared = authors_tensors(), {}
+    for theirs, ours in ((0, 0), (4, 6), (1, 2), (3, 5)):
+        for part in ("weight", "bias"):
+            tensor = tensors[f"layers.0.layers.{theirs}.{part}"]
+            if ours in (2, 5):
+                layers = tensor if part == "weight" else tensor[0]
+                layers[1] = layers[0]
+                tensor = layers[0].T if part == "weight" else layers[0].flatten()
+            shared[f"layers.0.mlp.{ours}.{part}"] = tensor
+    shared |= {key: value for key, value in tensors.items() if not key.startswith("layers.")}
+    first, second = (
+        Hypernetwork.load(save_as_authors(tmp_path / "a.bin", each), tiny_model("llama"))
+        for each in (tensors, shared)
+    )
+    chunks = [torch.arange(9)]
+    torch.testing.assert_close(*(factors(h.adapter_from_chunks(chunks)) for h in (first, second)))
+
+
+def test_documents_run_beside_peft_adapters_and_peft_loads_them(hyper, tmp_path):
+    model, inputs = MultiLoraModel(hyper.base_model), forward_inputs("llama", 4)
+    folders = {"peft": save_adapter(tiny_model("llama"), tmp_path / "peft")}
+    model.load_adapter(folders["peft"], "peft")
+    for name, length in (("short", 9), ("long", 50)):
+        adapter = hyper.adapter(words(length), chunk_tokens=20)
+        adapter.save(folders.setdefault(name, tmp_path / name))
+        model.load_adapter(adapter, name)
+    names = ["long", None, "peft", "short"]
+    logits = model(**inputs, adapter_names=names).logits
+    assert_same_logits(
+        logits, expected_logits(partial(tiny_model, "llama"), folders, names, inputs)
+    )
+    assert relative_error(logits[0], model(**inputs).logits[0]) > 0.1
+
+
+def test_the_encoder_sees_no_adapter_even_inside_a_call(hyper, tmp_path):
+    expected, model, seen = factors(hyper.adapter(words(9))), MultiLoraModel(hyper.base_model), []
+    model.load_adapter(save_adapter(tiny_model("llama"), tmp_path / "a"), "a")
+    hyper.base_model.lm_head.register_forward_hook(lambda *_: seen.append(hyper.adapter(words(9))))
+    model(**forward_inputs("llama", 1), adapter_names=["a"])
+    torch.testing.assert_close(factors(seen[0]), expected)
+
+
+def test_batching_changes_nothing_and_its_size_is_bounded(hyper, monkeypatch):
+    monkeypatch.setattr(hypernetwork_module, "TOKENS_AT_ONCE", 64)
+    texts, sizes = [words(n, n) for n in (3, 150, 20, 7, 41)], []
+    embedding = hyper.base_model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape))
+    together = list(hyper.adapters(texts, chunk_tokens=20))
+    assert max(size.numel() for size in sizes) <= 64
+    assert max(size[0] for size in sizes) > 1
+    assert [adapter._config.fields["r"] for adapter in together] == [4, 18, 4, 4, 8]
+    monkeypatch.setattr(hypernetwork_module, "TOKENS_AT_ONCE", 1)
+    for text, adapter in zip(texts, together, strict=True):
+        alone = factors(hyper.adapter(text, chunk_tokens=20))
+        torch.testing.assert_close(factors(adapter), alone, rtol=1e-4, atol=1e-4)
+
+
+def test_chunks_are_equal_and_get_what_was_cut_off():
+    template = Template("w4 ", " w5", [90, 91], [92])
+    chunks = chunks_of("\n w10 w11 w12 w13 w14 ", word_tokenizer(), template, 3)
+    assert chunks == [[4, 10, 11, 92], [90, 91, 12, 13, 14, 92], [90, 91, 5]]
+    assert chunks_of("w10 w11 w12", word_tokenizer(), template, 4) == [
+        [4, 10, 11, 92],
+        [90, 91, 12, 5],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("token", "token_id", "text", "prefix"),
+    [
+        (
+            "<start_of_turn>",
+            106,
+            "<bos><start_of_turn>user\n\n\nD<end_of_turn>\n<start_of_turn>model\n",
+            4,
+        ),
+        (
+            "<|im_start|>",
+            151644,
+            "<|im_start|>system\n<|im_end|>\n<|im_start|>user\nD<|im_end|>\n<|im_start|>assistant\n",
+            8,
+        ),
+        ("INST", 16289, "<s> [INST] \n\nD [/INST] ", 7),
+    ],
+)
+def test_the_authors_templates(token, token_id, text, prefix):
+    template = template_of(SimpleNamespace(convert_tokens_to_ids={token: token_id}.get))
+    assert (f"{template.before}D{template.after}", len(template.prefix)) == (text, prefix)
+
+
+def test_long_documents_get_a_warning_and_then_the_limit(hyper):
+    with pytest.warns(UserWarning, match="9 chunks.*at most 8"):
+        hyper.adapter(words(90), chunk_tokens=10)
+    with pytest.raises(Ctx2LoraError, match="the limit is 510 tokens"):
+        hyper.adapter(words(511), chunk_tokens=2)
+    for call, cause in (
+        (partial(hyper.adapter, " \n"), "empty"),
+        (partial(hyper.adapter, words(3000), chunk_tokens=3000), "takes 2048"),
+        (partial(hyper.adapters, "w5"), "several texts"),
+        (partial(hyper.adapter_from_chunks, []), "1 to 255 chunks"),
+        (partial(hyper.adapter_from_chunks, [torch.tensor([97])]), "between 0 and 96"),
+        (partial(hyper.adapter_from_chunks, [torch.ones(2, 2).long()]), "1-D"),
+    ):
+        with pytest.raises(Ctx2LoraError, match=cause):
+            call()
+
+
+def test_our_format_holds_the_same_network_and_has_a_version(hyper, tmp_path):
+    hyper.save(tmp_path / "ours")
+    again = Hypernetwork.load(tmp_path / "ours", hyper.base_model, tokenizer=word_tokenizer())
+    torch.testing.assert_close(factors(again.adapter("w5")), factors(hyper.adapter("w5")))
+    fields = json.loads((path := tmp_path / "ours" / "hypernetwork.json").read_text())
+    for change, cause in (
+        ({"version": 2}, "version 2"),
+        ({"rank": 0}, "rank"),
+        ({"latents": 4}, "latents is"),
+    ):
+        path.write_text(json.dumps(fields | change))
+        with pytest.raises(Ctx2LoraError, match=cause):
+            Hypernetwork.load(path, hyper.base_model)
+
+
+def test_from_the_hub_with_the_checkpoints_own_base(saved_llama, tmp_path, monkeypatch):
+    path = save_as_authors(
+        tmp_path / "a.bin", authors_tensors(), saved_llama, {"quantize_ctx_encoder": True}
+    )
+    files = {("some/one", "demo/step-1/pytorch_model.bin"): path}
+    monkeypatch.setattr(
+        "ctx2lora.adapters.sources.hf_hub_download", lambda *key, revision: files.get(key, tmp_path)
+    )
+    for source in ("some/one/demo/step-1", "some/one/demo/step-1/pytorch_model.bin"):
+        with pytest.warns(UserWarning, match="4-bit encoder"):
+            assert len(Hypernetwork.load(source).adapter("w5")._modules) == 2
+
+
+@pytest.mark.parametrize(
+    ("tensors", "changes", "model", "cause"),
+    [
+        ({}, {"extra": Fraction(1, 2)}, {}, "fractions.Fraction"),
+        ({}, {"per_rank_gen": False}, {}, "per_rank_gen=False"),
+        ({"head.weight": torch.full((2, 8, 88), torch.nan)}, {}, {}, "NaN"),
+        ({"surplus": torch.ones(1)}, {}, {}, "surplus is unknown"),
+        ({}, {}, {"intermediate_size": 40}, "another size"),
+        ({}, {}, {"num_hidden_layers": 3}, "one state for each layer"),
+    ],
+)
+def test_refusals(tensors, changes, model, cause, tmp_path):
+    path = save_as_authors(tmp_path / "a.bin", authors_tensors() | tensors, **changes)
+    with pytest.raises(Ctx2LoraError, match=cause):
+        Hypernetwork.load(path, tiny_model("llama", **model))
