@@ -17,7 +17,7 @@ $(BIN)/python:
 $(VENV)/.built: export PATH := $(abspath $(BIN)):$(PATH)
 $(VENV)/.built: pyproject.toml setup.py $(NATIVE_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet "setuptools>=77" ninja numpy "torch>=2.11"
-	$(BIN)/pip install --quiet --no-build-isolation --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-build-isolation --editable ".[dev,serve]"
 	touch $@
 
 demo: build

@@ -49,9 +49,14 @@ def rotating(calls: Sequence[Callable[[], object]], device: torch.device) -> Sam
     return sample
 
 
-def compare(peers: Peers, rounds: int) -> dict[str, dict[str, Timing]]:
-    """Timings by phase and peer. All peers run in every round, so drift hits them alike."""
-    entrants = [(peer, variant) for peer in peers for variant in _contenders(peers[peer])]
+def compare(peers: Peers, rounds: int, screen: bool = True) -> dict[str, dict[str, Timing]]:
+    """Timings by phase and peer. All peers run in every round, so drift hits them alike.
+
+    Without `screen` there is no warming up, for samples so long that it would not show.
+    """
+    entrants = [
+        (p, variant) for p in peers for variant in (_contenders(peers[p]) if screen else peers[p])
+    ]
     samples: dict[tuple[str, str], list[Mapping[str, float]]] = {each: [] for each in entrants}
     for turn in range(rounds):
         for peer, variant in entrants[:: -1 if turn % 2 else 1]:

@@ -26,6 +26,9 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def(
       "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "
       "Tensor");
+  m.def(
+      "span_attention(Tensor query, Tensor key, Tensor value, Tensor spans, float scale) -> "
+      "Tensor");
 
   // On a GPU, the ops above choose between Triton and these, which the CUDA library implements.
   m.def("cuda_problem() -> str");

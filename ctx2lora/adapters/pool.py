@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import TypeVar
@@ -37,6 +37,7 @@ class Registration:
     read: Callable[[], Fitted]
     can_read_again: Callable[[], bool]
     resident: Resident | None = None
+    sizes: dict[int, int] = field(default_factory=dict)  # by arena, once it has been read
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class AdapterPool:
 
         def attempt() -> None:
             with self._writing:
-                resident = self._admit(fitted, (), self._registrations.get(name))
+                resident = self._admit(registration, fitted, (), self._registrations.get(name))
                 with self._state:
                     self.register(name, registration)
                     registration.resident, self._recent[registration] = resident, None
@@ -183,16 +184,23 @@ class AdapterPool:
                     missing = next(each for each in wanted if each.resident is None)
                 others = f", one of the batch's {len(wanted)}" if len(wanted) > 1 else ""
                 with prefixed(f"cannot load the adapter {wanted[missing]!r}{others}"):
-                    resident = self._admit(missing.read(), wanted, None)
+                    with self._state:  # no use reading it again while there is no room
+                        self._victims(missing.sizes, wanted, None)
+                    resident = self._admit(missing, missing.read(), wanted, None)
                 with self._state:
                     missing.resident, self._recent[missing] = resident, None
                     if self._registrations.get(wanted[missing]) is not missing:
                         self._retire(missing)  # it was deleted or replaced meanwhile
 
     def _admit(
-        self, fitted: Fitted, keep: Collection[Registration], replaced: Registration | None
+        self,
+        arriving: Registration,
+        fitted: Fitted,
+        keep: Collection[Registration],
+        replaced: Registration | None,
     ) -> Resident:
         packing = Packing(fitted, self._homes, self._arenas)
+        arriving.sizes = packing.sizes
         resident = Resident(torch.empty(0), 0, {}, is_retired=True)
         with torch.inference_mode(False), torch.no_grad():
             try:

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from ctx2lora.cli import adapters, bench, demo, doc, doctor, experts, generate
+from ctx2lora.cli import adapters, bench, demo, doc, doctor, experts, generate, serve
 from ctx2lora.cli.console import as_text, notice
 from ctx2lora.errors import Ctx2LoraError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(generate.generate)
+app.command()(serve.serve)
 app.command()(doctor.doctor)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(experts.app, name="experts")

@@ -164,6 +164,46 @@ def adapters(
 
 
 @app.command()
+def serve(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
+    requests: Annotated[int, typer.Option(min=1, help="In the test of endurance.")] = 1000,
+    dtype: Dtype = Dtype.bfloat16,
+    device: DeviceOption = None,
+    rounds: RoundsOption = 3,
+    as_json: JsonOption = False,
+) -> None:
+    """The server under load, on loopback."""
+    target = start_torch(device)
+    from ctx2lora.bench.serving import run
+
+    with activity() as show:
+        targets = run(model, dtype.resolve(), target, requests, rounds, show)
+    _show_targets(targets, as_json)
+
+
+@app.command()
+def doc(
+    checkpoint: Annotated[str | None, typer.Argument(help="Default: the demonstration.")] = None,
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1000 and 10000.")
+    ] = None,
+    dtype: Dtype = Dtype.bfloat16,
+    device: DeviceOption = None,
+    rounds: RoundsOption = 3,
+    as_json: JsonOption = False,
+) -> None:
+    """Turning a document into an adapter, against keeping it in the prompt."""
+    target = start_torch(device)
+    from ctx2lora.bench.documents import run
+    from ctx2lora.bench.needles import CHECKPOINT
+
+    with activity() as show:
+        lengths = tokens or [1000, 10_000]
+        targets = run(checkpoint or str(CHECKPOINT), lengths, dtype.resolve(), target, rounds, show)
+    _show_targets(targets, as_json)
+
+
+@app.command()
 def placement(
     counts: Annotated[
         list[Path] | None, typer.Argument(help="SGLang count dumps to plan on as well.")

@@ -13,16 +13,24 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ctx2lora.model.overrides import kernels_can_replace
-from ctx2lora_kernels.attention import decode_attention
+from ctx2lora_kernels.attention import decode_attention, span_attention
 from ctx2lora_kernels.backends import choose_backend
 
-_MARK = "_ctx2lora_attention"
+_MARK, _SPANS = "_ctx2lora_attention", "_ctx2lora_spans"
 _stock: Callable[..., Any] = sdpa_attention_forward
 
 # With any other option set, the stock function runs.
 _HARMLESS_OPTIONS = frozenset(
     [
         "cache_position",
+        "cu_seq_lens_k",
+        "cu_seq_lens_q",
+        "logits_indices",
+        "logits_processor_args",
+        "max_length_k",
+        "max_length_q",
+        "read_index",
+        "write_index",
         "is_causal",
         "num_items_in_batch",
         "output_hidden_states",
@@ -50,6 +58,17 @@ def unfuse_attention(layers: Iterable[nn.Module]) -> None:
         vars(layer).pop(_MARK, None)
 
 
+def mark_spans(mask: Tensor | None) -> None:
+    """For the additive mask of a packed batch, in which each token sees one run of keys.
+
+    Attention then skips the other requests' keys. Where the mark is lost, the mask does the same.
+    """
+    if mask is not None and mask.is_cpu:
+        is_visible = mask[0, 0] == 0
+        starts = is_visible.max(1).indices
+        setattr(mask, _SPANS, torch.stack([starts, starts + is_visible.sum(1)], 1).int())
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -59,17 +78,20 @@ def _attention(
     *args: Any,
     **options: Any,
 ) -> Any:
+    spans = getattr(attention_mask, _SPANS, None)
     if (
         hasattr(module, _MARK)
         and query.is_cpu
         and not args
         and all(name in _HARMLESS_OPTIONS or _is_off(option) for name, option in options.items())
-        and _is_decode_step(query, key, value, attention_mask)
+        and (spans is not None or _is_decode_step(query, key, value, attention_mask))
         and kernels_can_replace(query, key, value)
         and choose_backend(query) == "cpp"
     ):
         scale = options.get("scaling")
         scale = query.shape[3] ** -0.5 if scale is None else scale
+        if spans is not None:
+            return span_attention(query, key, value, spans, scale), None
         return decode_attention(query, key, value, attention_mask, scale), None
     return _stock(module, query, key, value, attention_mask, *args, **options)
 

@@ -1,17 +1,18 @@
-"""Attention for one new token a row on the CPU, where PyTorch's is slow in half precision."""
+"""Attention on the CPU, where PyTorch's is slow for a few tokens in half precision."""
 
 import torch
 from torch import Tensor
 
 from ctx2lora_kernels.native import ops
 
-decode_attention = ops.decode_attention.default
+decode_attention = ops.decode_attention.default  # one query a row
+span_attention = ops.span_attention.default  # one row, whose query t sees keys `range(*spans[t])`
 
 
 def reference(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    """Takes [rows, heads, tokens, features] and gives [rows, 1, heads, features].
+    """Takes [rows, heads, tokens, features] and gives [rows, tokens, heads, features].
 
     The mask is true where a key is visible. A row that sees no key gives zeros.
     """
@@ -26,6 +27,11 @@ def reference(
     return (weights @ value).transpose(1, 2).to(query.dtype)
 
 
-@torch.library.register_fake("ctx2lora::decode_attention")
-def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    return query.new_empty(query.shape[0], 1, query.shape[1], value.shape[3])
+def _fake(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float
+) -> Tensor:
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+
+
+for _name in ("decode_attention", "span_attention"):
+    torch.library.register_fake(f"ctx2lora::{_name}", _fake)

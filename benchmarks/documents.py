@@ -1,0 +1,103 @@
+"""What it costs to turn a document into an adapter, and what that saves on each question."""
+
+import multiprocessing
+import random
+import statistics
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+import torch
+import transformers
+
+from ctx2lora.bench.generation import generating
+from ctx2lora.bench.needles import QUESTION, needle_record
+from ctx2lora.bench.targets import Target
+from ctx2lora.bench.timing import OURS, clock, compare
+from ctx2lora.hypernet.chunking import token_ids
+from ctx2lora.hypernet.hypernetwork import Hypernetwork, load_hypernetwork
+from ctx2lora.model.text import TextGenerator
+from ctx2lora.prompts import BASE_NAME, Prompt
+
+CHUNK_TOKENS = 1024
+
+
+def run(
+    checkpoint: str,
+    lengths: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    rounds: int,
+    show: Callable[[str], object],
+) -> list[Target]:
+    targets: list[Target] = []
+    for tokens in lengths:
+        show(f"{tokens} tokens")
+        # Each in a new process, whose memory no earlier work has raised.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            targets += process.submit(_measure, checkpoint, tokens, dtype, device, rounds).result()
+    return targets
+
+
+def _measure(
+    checkpoint: str, tokens: int, dtype: torch.dtype, device: torch.device, rounds: int
+) -> list[Target]:
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")  # recall is not measured here
+    hyper = load_hypernetwork(checkpoint, None, dtype=dtype, device=device)
+    text = needle_record(random.Random(0), tokens)["context"]
+    text = hyper._tokenizer.decode(token_ids(hyper._tokenizer, text)[:tokens])
+    hyper.adapter("This brings the weights into memory.")
+    figures = [*_internalizing(hyper, text, device, rounds), *_asking(hyper, text, rounds)]
+    return [Target(f"{tokens:,} tokens: {name}", value) for name, value in figures]
+
+
+def _internalizing(
+    hyper: Hypernetwork, text: str, device: torch.device, rounds: int
+) -> Iterator[tuple[str, float]]:
+    process, done, seconds = psutil.Process(), threading.Event(), []
+
+    def used() -> int:
+        is_gpu = device.type == "cuda"
+        return torch.cuda.max_memory_allocated(device) if is_gpu else int(process.memory_info().rss)
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            sizes.append(used())
+
+    sizes = [used()]
+    (watcher := threading.Thread(target=watch)).start()
+    hyper.adapter(text, chunk_tokens=CHUNK_TOKENS)
+    done.set()
+    watcher.join()
+    for _ in range(rounds):
+        start = time.perf_counter()
+        hyper.adapter(text, chunk_tokens=CHUNK_TOKENS)
+        seconds.append(clock(device) - start)
+    yield "seconds to internalise", statistics.median(seconds)
+    yield "peak MB for that, beyond the models", (max(sizes) - sizes[0]) / 1e6
+
+
+def _asking(hyper: Hypernetwork, text: str, rounds: int) -> Iterator[tuple[str, float]]:
+    generator = TextGenerator(hyper.base_model)
+    generator.model.load_adapter(hyper.adapter(text, chunk_tokens=CHUNK_TOKENS), "document")
+    prompts = {
+        OURS: Prompt(QUESTION, "document"),
+        "prompt": Prompt(f"{text}\n\n{QUESTION}", BASE_NAME),
+    }
+    inputs = {name: generator.encode([prompt]) for name, prompt in prompts.items()}
+    peers = {name: {"": generating(generator.model, each, 1)} for name, each in inputs.items()}
+    timings = compare(peers, rounds, screen=False)["prefill"]
+    output = generator.model(**inputs[OURS], use_cache=True)
+    layers = (output.get("cache") or output["past_key_values"]).layers
+    per_token = (
+        sum(layer.keys.nbytes + layer.values.nbytes for layer in layers) / layers[0].keys.shape[2]
+    )
+    for name, way in ((OURS, "with the adapter"), ("prompt", "with the document in the prompt")):
+        yield f"ms to the first token {way}", timings[name].milliseconds
+        yield f"MB of cache {way}", per_token * inputs[name]["input_ids"].shape[1] / 1e6
+    sizes = generator.model._pool.find("document").sizes.values()
+    yield "MB of adapter", sum(sizes) * generator.model.dtype.itemsize / 1e6

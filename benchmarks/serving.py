@@ -1,0 +1,121 @@
+"""The server under load, against static batches of the same requests."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ctx2lora.bench.adapters import random_adapter
+from ctx2lora.bench.generation import generate_steps, generating, peft_variants
+from ctx2lora.bench.report import dtype_name
+from ctx2lora.bench.server_process import Server, serving
+from ctx2lora.bench.soak import greedy, judge_by, soak
+from ctx2lora.bench.targets import Target
+from ctx2lora.bench.timing import OURS, Sampler, clock, compare
+from ctx2lora.model.wrapper import MultiLoraModel
+
+CLIENTS, RANK, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 16, 64
+
+
+def run(
+    name: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    requests: int,
+    rounds: int,
+    show: Callable[[str], object],
+) -> list[Target]:
+    model = MultiLoraModel.from_pretrained(name, dtype=dtype).to(device)
+    head, vocabulary = (
+        model.model.get_output_embeddings(),
+        model.config.get_text_config().vocab_size,
+    )
+    sites = [site for site in model._patch.sites if site.module is not head]
+    prompts = torch.randint(
+        vocabulary, (CLIENTS, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)
+    )
+    with tempfile.TemporaryDirectory() as root:
+        folders = {str(seed): Path(root, str(seed)) for seed in range(CLIENTS)}
+        for seed, (adapter, folder) in enumerate(folders.items()):
+            random_adapter(sites, RANK, seed).save(folder)
+            model.load_adapter(folder, adapter)
+        arguments = [name, f"--device={device}", f"--adapter-root={root}"]
+        arguments += [f"--adapter={adapter}={folder}" for adapter, folder in folders.items()]
+        show("Timing")
+        with serving([*arguments, f"--dtype={dtype_name(dtype)}"]) as server:
+            targets = list(_throughput(server, model, name, folders, prompts.to(device), rounds))
+        show("Checking answers in float32")
+        exact = MultiLoraModel.from_pretrained(name, dtype=torch.float32).to(device)
+        for adapter, folder in folders.items():
+            exact.load_adapter(folder, adapter)
+        with serving([*arguments, "--dtype=float32"]) as server:
+            return targets + list(_exactness(server, exact, prompts, requests))
+
+
+def _all_at_once(server: Server, prompts: torch.Tensor) -> list[tuple[int, ...]]:
+    def ask(client: int) -> tuple[int, ...]:
+        body = greedy(str(client), prompts[client].tolist(), OUTPUT_TOKENS)
+        return tuple(server.call("/v1/completions", body)[1]["choices"][0]["token_ids"])
+
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        return list(threads.map(ask, range(CLIENTS)))
+
+
+def _throughput(
+    server: Server,
+    model: MultiLoraModel,
+    name: str,
+    folders: Mapping[str, Path],
+    prompts: torch.Tensor,
+    rounds: int,
+) -> Iterator[Target]:
+    inputs = {
+        "input_ids": prompts,
+        "attention_mask": torch.ones_like(prompts),
+        "adapter_names": list(folders),
+    }
+
+    def timed(call: Callable[[], object]) -> Sampler:
+        def sample() -> dict[str, float]:
+            start = time.perf_counter()
+            call()
+            return {"all": clock(prompts.device) - start}
+
+        return sample
+
+    def static(each: Any) -> Sampler:
+        return timed(lambda: generate_steps(each, inputs, OUTPUT_TOKENS, lambda _: None))
+
+    # PEFT takes a minute a round, so its best variant is picked on a few steps.
+    variants = peft_variants(name, folders, model.dtype, prompts.device)
+    trials = {variant: generating(each, inputs, 3)() for variant, each in variants.items()}
+    best = min(trials, key=lambda v: trials[v]["prefill"] + OUTPUT_TOKENS * trials[v]["decode"])
+    peers = {
+        OURS: {"": timed(lambda: _all_at_once(server, prompts))},
+        "static": {"": static(model)},
+        "PEFT": {best: static(variants[best])},
+    }
+    timings = compare(peers, rounds, screen=False)["all"]
+    yield Target("tokens a second", 1e3 * CLIENTS * OUTPUT_TOKENS / timings[OURS].milliseconds)
+    yield Target(f"over PEFT's mixed batch ({best})", timings["PEFT"].times_ours, 6)
+    yield Target("over our static batch", timings["static"].times_ours, 0.8)
+
+
+def _exactness(
+    server: Server, model: MultiLoraModel, prompts: torch.Tensor, requests: int
+) -> Iterator[Target]:
+    judge, listed = judge_by(model), [tuple(prompt) for prompt in prompts.tolist()]
+    answers = _all_at_once(server, prompts)
+    differing = sum(not judge(str(n), listed[n], answer) for n, answer in enumerate(answers))
+    yield Target(
+        f"of {CLIENTS} answers, those that differ from the request alone", differing, 0, True
+    )
+    short = [listed[0][:3], listed[1][:6], listed[2][:9]]
+    outcome = soak(server, judge, model.adapters, short, requests=requests, clients=CLIENTS)
+    yield Target(f"of {requests:,} mixed requests, those lost", outcome.lost, 0, True)
+    yield Target("those answered by the wrong adapter", outcome.wrong, 0, True)
+    yield Target("memory in their last quarter, over the second", outcome.memory_growth, 1.05, True)

@@ -1,0 +1,77 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ctx2lora.cli.console import notice
+from ctx2lora.cli.options import DeviceOption, Dtype, parse_adapters, start_torch
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.serve.settings import Limits
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SOURCE", help="A PEFT folder or hub id. Repeatable."),
+    ] = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    name: Annotated[str | None, typer.Option(help="Of the base model. Default: MODEL.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="CTX2LORA_API_KEY", help="Guards all but /health.")
+    ] = None,
+    adapter_root: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="Let clients load adapters from below it."),
+    ] = None,
+    hypernetwork: Annotated[str | None, typer.Option(help="Let clients post documents.")] = None,
+    pool_mb: Annotated[int, typer.Option(min=1, help="MiB for adapters.")] = 1024,
+    cache_tokens: Annotated[
+        int, typer.Option(min=2, help="Of the key-value cache.")
+    ] = Limits.cache_tokens,
+    batch_size: Annotated[int, typer.Option(min=1, help="Requests a step.")] = Limits.batch_size,
+    batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens a step.")] = Limits.batch_tokens,
+    max_length: Annotated[
+        int | None, typer.Option(min=2, help="Of prompt and answer. Default: what fits.")
+    ] = None,
+    queue: Annotated[int, typer.Option(min=0, help="Requests that may wait.")] = Limits.queue,
+    body_bytes: Annotated[int, typer.Option(min=1, help="Of a request.")] = Limits.body_bytes,
+    drain_seconds: Annotated[int, typer.Option(min=0, help="To finish after SIGTERM.")] = 300,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    device: DeviceOption = None,
+) -> None:
+    """Serve a model and its adapters behind OpenAI's API."""
+    adapters, name = parse_adapters(adapter or []), name or model
+    if name in adapters:
+        raise Ctx2LoraError(f"{name!r} names both the base model and an adapter")
+    if api_key == "":
+        raise Ctx2LoraError("the API key is empty")
+    target = start_torch(device)
+    try:
+        from ctx2lora.serve.server import bind, run
+    except ModuleNotFoundError as error:
+        raise Ctx2LoraError(f"serving needs {error.name}; install ctx2lora[serve]") from error
+    from ctx2lora.hypernet.hypernetwork import load_hypernetwork
+    from ctx2lora.model.loading import load_model
+    from ctx2lora.model.text import TextGenerator
+
+    with bind(host, port) as listener:
+        hyper = None
+        if hypernetwork is not None:
+            hyper = load_hypernetwork(hypernetwork, model, dtype=dtype or "auto", device=target)
+        base = hyper.base_model if hyper else load_model(model, dtype=dtype or "auto").to(target)
+        generator = TextGenerator(base, pool_bytes=pool_mb << 20)
+        for each, source in adapters.items():
+            generator.model.load_adapter(source, each)
+        run(
+            generator,
+            listener,
+            name=name,
+            limits=Limits(batch_size, batch_tokens, cache_tokens, max_length, queue, body_bytes),
+            api_key=api_key,
+            adapter_root=adapter_root,
+            hyper=hyper,
+            drain_seconds=drain_seconds,
+            announce=lambda url: notice(f"Serving on {url}"),
+        )

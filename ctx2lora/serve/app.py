@@ -1,0 +1,124 @@
+"""The routes."""
+
+import hmac
+import json
+import time
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import PlainTextResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ctx2lora.serve import protocol
+from ctx2lora.serve.management import Management
+from ctx2lora.serve.protocol import ApiError, Body
+from ctx2lora.serve.responses import respond
+from ctx2lora.serve.service import Service, no_such_model
+
+
+def make_app(
+    service: Service, management: Management, api_key: str | None, body_bytes: int
+) -> FastAPI:
+    started = int(time.time())
+
+    async def authorise(request: Request) -> None:
+        if api_key is None or request.scope["route"].path == "/health":
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(
+            given.encode("latin-1"), api_key.encode()
+        ):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    async def read(request: Request, kind: type[Body]) -> Body:
+        # A web page can post other types to a local port without the browser asking it first.
+        if (
+            request.headers.get("content-type", "").partition(";")[0].strip().lower()
+            != "application/json"
+        ):
+            raise ApiError(415, "send JSON, with the Content-Type application/json")
+        too_large, data = ApiError(413, f"the body is over {body_bytes} bytes"), bytearray()
+        if int(request.headers.get("content-length", 0)) > body_bytes:
+            raise too_large
+        async for part in request.stream():
+            if len(data := data + part) > body_bytes:
+                raise too_large
+        return protocol.parse(kind, bytes(data))
+
+    async def generate(request: Request, body: protocol.Completion | protocol.Chat) -> Response:
+        async def hung_up() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+
+        return await respond(body, await service.start(body, hung_up))
+
+    def card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "ctx2lora",
+            "parent": None if name == service.base_name else service.base_name,
+            "max_model_len": service.max_length,
+        }
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(error.status_code, error.detail)
+        elif isinstance(error, ClientDisconnect):
+            error = ApiError(499, "the client has gone")
+        elif not isinstance(error, ApiError):
+            error = ApiError(500, "the server failed; see its log")
+        service.metrics.refused.labels(error.status).inc()
+        return Response(json.dumps(error.body), error.status, media_type="application/json")
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(authorise)])
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, refuse)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        if service.engine.failure is not None:
+            raise ApiError(503, "the engine has failed; see the log")
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {
+            "object": "list",
+            "data": list(map(card, (service.base_name, *service.model.adapters))),
+        }
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name not in (service.base_name, *service.model.adapters):
+            raise no_such_model(name)
+        return card(name)
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await generate(request, await read(request, protocol.Completion))
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await generate(request, await read(request, protocol.Chat))
+
+    @app.post("/v1/load_lora_adapter")
+    async def load(request: Request) -> Response:
+        return PlainTextResponse(await management.load(await read(request, protocol.LoadAdapter)))
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload(request: Request) -> Response:
+        return PlainTextResponse(management.unload(await read(request, protocol.UnloadAdapter)))
+
+    @app.post("/v1/documents")
+    async def documents(request: Request) -> dict[str, Any]:
+        return await management.internalize(await read(request, protocol.PostDocument))
+
+    return app

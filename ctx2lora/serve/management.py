@@ -1,0 +1,95 @@
+"""Adding and removing adapters while the server runs."""
+
+import asyncio
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.pool import PoolBusy, UnknownAdapter
+from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.serve.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter
+from ctx2lora.serve.service import Service, no_such_model
+
+
+class Management:
+    def __init__(self, service: Service, root: Path | None, hyper: Hypernetwork | None) -> None:
+        self._service, self._model, self._hyper = service, service.model, hyper
+        self._root = None if root is None else Path(os.path.realpath(root))
+        self._arriving: set[str] = set()
+
+    async def load(self, body: LoadAdapter) -> str:
+        folder = self._below_root(body.lora_path)
+        with self._adding(body.lora_name, body.load_inplace, "lora_name"):
+            await asyncio.to_thread(self._model.load_adapter, folder, body.lora_name)
+        return f"Success: LoRA adapter '{body.lora_name}' added successfully."
+
+    def unload(self, body: UnloadAdapter) -> str:
+        if self._root is None and self._hyper is None:
+            raise _switched_off("--adapter-root")
+        try:
+            self._model.delete_adapter(body.lora_name)
+        except UnknownAdapter:
+            raise no_such_model(body.lora_name, "lora_name") from None
+        return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
+
+    async def internalize(self, body: PostDocument) -> dict[str, Any]:
+        if (hyper := self._hyper) is None:
+            raise _switched_off("--hypernetwork")
+
+        def read() -> tuple[Adapter, list[str]]:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                return hyper.adapter(body.text), [str(each.message) for each in caught or ()]
+
+        with self._adding(body.name, body.load_inplace, "name"):
+            adapter, notes = await asyncio.wrap_future(self._service.engine.between_steps(read))
+            await asyncio.to_thread(self._model.load_adapter, adapter, body.name)
+        rank = adapter._config.fields["r"]
+        return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
+
+    def _below_root(self, path: str) -> Path:
+        """One answer for all that is not there, so that it tells nothing about other folders."""
+        if self._root is None:
+            raise _switched_off("--adapter-root")
+        try:
+            folder = Path(os.path.realpath(self._root / path))
+            files = (os.path.realpath(folder / name) for name in (CONFIG_FILE, *WEIGHTS_FILES))
+            if (
+                all(Path(f).is_relative_to(self._root) for f in (folder, *files))
+                and folder.is_dir()
+            ):
+                return folder
+        except (OSError, ValueError):
+            pass
+        raise ApiError(400, "lora_path is not a folder below the adapter root", "lora_path")
+
+    @contextmanager
+    def _adding(self, name: str, may_replace: bool, param: str) -> Iterator[None]:
+        if name == self._service.base_name:
+            raise ApiError(400, f"{name!r} is the base model's name", param)
+        if name in self._arriving:
+            raise ApiError(409, f"the adapter {name!r} is being loaded", param)
+        if name in self._model.adapters and not may_replace:
+            raise ApiError(
+                400, f"the adapter {name!r} exists; set load_inplace to replace it", param
+            )
+        self._service.take_place()
+        self._arriving.add(name)
+        try:
+            yield
+        except PoolBusy as error:
+            raise ApiError(429, str(error), code="pool_full") from None
+        except Ctx2LoraError as error:
+            raise ApiError(400, str(error)) from None
+        finally:
+            self._arriving.remove(name)
+            self._service.leave_place()
+
+
+def _switched_off(option: str) -> ApiError:
+    return ApiError(403, f"this route is off; start the server with {option}")

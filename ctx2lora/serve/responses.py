@@ -1,0 +1,81 @@
+"""Answers in OpenAI's shapes, whole or as server-sent events."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+
+from ctx2lora.serve.engine import Update
+from ctx2lora.serve.protocol import ApiError, Chat, Generation
+from ctx2lora.serve.service import Answer
+
+
+async def respond(body: Generation, answer: Answer) -> Response:
+    shape = _Shape(body, answer)
+    if body.stream:
+        events = (f"data: {each}\n\n" async for each in _events(shape, body, answer))
+        return StreamingResponse(events, media_type="text/event-stream")
+    updates = [_checked(update) async for update in answer.updates]
+    return JSONResponse(shape.whole(updates))
+
+
+async def _events(shape: "_Shape", body: Generation, answer: Answer) -> AsyncIterator[str]:
+    count, pending, is_first = 0, [], True
+    try:
+        async for update in answer.updates:
+            count += 1
+            pending.append(_checked(update))
+            if update.text or update.finish or is_first:
+                yield json.dumps(shape.chunk(pending, is_first))
+                pending, is_first = [], False
+        if body.stream_options.include_usage:
+            yield json.dumps(shape.head | {"choices": [], "usage": shape.usage(count)})
+    except ApiError as error:  # the status has been sent
+        yield json.dumps(error.body)
+    yield "[DONE]"
+
+
+def _checked(update: Update) -> Update:
+    if update.finish == "error":
+        raise ApiError(500, update.text)
+    if update.finish == "cancelled":
+        raise ApiError(499, "the client has gone")
+    return update
+
+
+class _Shape:
+    def __init__(self, body: Generation, answer: Answer) -> None:
+        self._body, self._prompt_tokens = body, answer.prompt_tokens
+        self._is_chat = isinstance(body, Chat)
+        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+        self.head = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{answer.id}",
+            "object": chat_object if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": body.model,
+        }
+
+    def whole(self, updates: list[Update]) -> dict[str, Any]:
+        choice = self._choice(updates, "message", {"role": "assistant"})
+        return self.head | {"choices": [choice], "usage": self.usage(len(updates))}
+
+    def chunk(self, updates: list[Update], is_first: bool) -> dict[str, Any]:
+        role = {"role": "assistant"} if is_first else {}
+        return self.head | {"choices": [self._choice(updates, "delta", role)]}
+
+    def usage(self, tokens: int) -> dict[str, int]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": tokens,
+            "total_tokens": self._prompt_tokens + tokens,
+        }
+
+    def _choice(self, updates: list[Update], key: str, role: dict[str, str]) -> dict[str, Any]:
+        text = "".join(update.text for update in updates)
+        choice: dict[str, Any] = {"index": 0, "logprobs": None, "finish_reason": updates[-1].finish}
+        choice |= {key: role | {"content": text}} if self._is_chat else {"text": text}
+        if self._body.return_token_ids:
+            choice["token_ids"] = [update.token for update in updates]
+        return choice

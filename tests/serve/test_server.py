@@ -1,0 +1,233 @@
+"""A real server process, with OpenAI's client."""
+
+import json
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import openai
+import pytest
+import torch
+from hypernetworks import authors_tensors, save_as_authors, words
+from tiny_models import oracle, save_adapter, tiny_model, word_tokenizer
+
+from ctx2lora import Hypernetwork, MultiLoraModel
+from ctx2lora.bench.server_process import serving
+from ctx2lora.bench.soak import greedy, judge_by, soak
+
+LONG = 6000  # tokens that take many seconds
+
+
+def make():
+    return tiny_model("llama", max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root, tokenizer = tmp_path_factory.mktemp("served"), word_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}w4 {{ m.content }} {% endfor %}w5"
+    tokenizer.save_pretrained(root / "model")
+    make().save_pretrained(root / "model")
+    for seed, name in enumerate("abcd"):
+        save_adapter(make(), root / "adapters" / name, seed, r=2 + 2 * seed)
+    save_adapter(make(), root / "outside")
+    (root / "adapters" / "link").symlink_to(root / "outside")
+    save_as_authors(root / "hyper.bin", authors_tensors())
+    return root
+
+
+@pytest.fixture(scope="module")
+def served(files):
+    arguments = [files / "model", "--name=base", f"--adapter-root={files / 'adapters'}"]
+    arguments += [f"--adapter={name}={files / 'adapters' / name}" for name in "abcd"]
+    with serving(
+        [*arguments, f"--hypernetwork={files / 'hyper.bin'}", "--body-bytes=99999"]
+    ) as server:
+        yield SimpleNamespace(server=server, client=client_for(server))
+
+
+def client_for(server, key="none"):
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=key, max_retries=0)
+
+
+def text_alone(folder, prompt, tokens):
+    tokenizer = word_tokenizer()
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    out = oracle(make(), folder).generate(ids, max_new_tokens=tokens, do_sample=False)
+    return tokenizer.decode(out[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_completions_and_chat_whole_and_streamed(served, files):
+    client, options = served.client, {"model": "a", "max_tokens": 8, "temperature": 0}
+    expected = text_alone(files / "adapters" / "a", "w4 w30 w31 w5", 8)
+    assert [(m.id, m.parent) for m in client.models.list()][:2] == [("base", None), ("a", "base")]
+
+    done = client.completions.create(prompt="w4 w30 w31 w5", n=1, presence_penalty=0, **options)
+    assert (done.choices[0].text, done.choices[0].finish_reason) == (f" {expected}", "length")
+    assert (done.usage.prompt_tokens, done.usage.completion_tokens, done.usage.total_tokens) == (
+        4,
+        8,
+        12,
+    )
+    messages = [{"role": "user", "content": [{"type": "text", "text": "w30 w31"}]}]
+    assert (
+        client.chat.completions.create(messages=messages, **options).choices[0].message.content
+        == expected
+    )
+
+    *chunks, last = client.chat.completions.create(
+        messages=messages, stream=True, stream_options={"include_usage": True}, **options
+    )
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
+    assert (chunks[0].choices[0].delta.role, len(chunks), last.usage) == (
+        "assistant",
+        8,
+        done.usage,
+    )
+
+    stop = " ".join(expected.split()[3:5])[1:-1]  # it starts and ends inside tokens
+    chunks = list(
+        client.completions.create(prompt=[4, 30, 31, 5], stop=[stop], stream=True, **options)
+    )
+    assert "".join(chunk.choices[0].text for chunk in chunks) == f" {expected.partition(stop)[0]}"
+    assert chunks[-1].choices[0].finish_reason == "stop"
+
+
+def test_an_answer_ends_at_the_end_token_and_a_seed_repeats(served):
+    def sample(seed):
+        options = {"temperature": 2, "top_p": 0.99, "seed": seed, "max_tokens": 2000}
+        return served.client.completions.create(model="base", prompt="w30", **options).choices[0]
+
+    with ThreadPoolExecutor(4) as threads:
+        first, second, again, _ = threads.map(sample, [1, 2, 1, 3])
+    assert first.text == again.text != second.text
+    assert first.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "param"),
+    [
+        ({"model": "nobody"}, 404, "model"),
+        ({"n": 2}, 400, "n"),
+        ({"logprobs": 0}, 400, "logprobs"),
+        ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"max_tokens": 8192}, 400, "prompt"),
+        ({"prompt": ""}, 400, "prompt"),
+        ({"prompt": [97]}, 400, "prompt"),
+        ({"prompt": ["w30", "w31"]}, 400, "prompt"),
+        ({"stop": ""}, 400, "stop"),
+        ({"prompt": "w" * 100_000}, 413, None),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(served, change, status, param):
+    with pytest.raises(openai.APIStatusError) as caught:
+        served.client.completions.create(**{"model": "a", "prompt": "w30"} | change)
+    assert (caught.value.status_code, caught.value.param) == (status, param)
+    assert caught.value.type == "invalid_request_error"
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b'{"model": "a", "prompt": "\\ud800"}']
+)
+def test_broken_bodies_and_unknown_routes_get_an_error_body(served, body):
+    for path, status in (("/v1/completions", 400), ("/v1/embeddings", 404)):
+        answer = served.server.call(path, body)
+        assert (answer[0], set(answer[1]["error"])) == (
+            status,
+            {"message", "type", "param", "code"},
+        )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_frees_its_place(served, stream):
+    server, name = served.server, 'ctx2lora_requests_finished_total{reason="cancelled"}'
+    body, before = json.dumps(greedy("a", [30], LONG) | {"stream": stream}), server.metric(name)
+    with socket.create_connection(("127.0.0.1", server.port)) as link:
+        head = f"Host: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        tokens = server.metric("ctx2lora_generated_tokens_total")
+        link.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: server.metric("ctx2lora_generated_tokens_total") > tokens)
+    wait_until(lambda: server.metric("ctx2lora_requests_in_flight") == 0)
+    assert server.metric(name) == before + 1
+
+
+def test_unloading_lets_a_running_request_finish(served):
+    call, body = served.server.call, greedy("brief", [30], 300)
+    assert call("/v1/load_lora_adapter", {"lora_name": "brief", "lora_path": "b"})[0] == 200
+    assert call("/v1/load_lora_adapter", {"lora_name": "brief", "lora_path": "c"})[0] == 400
+    with served.server.open("/v1/completions", body | {"stream": True}) as response:
+        lines = [response.readline()]
+        assert call("/v1/unload_lora_adapter", {"lora_name": "brief"})[0] == 200
+        assert call("/v1/completions", body)[0] == 404
+        events = [json.loads(line[6:]) for line in lines + response.readlines() if b"{" in line]
+    tokens = [token for event in events for token in event["choices"][0]["token_ids"]]
+    assert tokens == call("/v1/completions", body | {"model": "b"})[1]["choices"][0]["token_ids"]
+    assert call("/v1/unload_lora_adapter", {"lora_name": "brief"})[0] == 404
+
+
+def test_adapters_load_only_from_below_the_root(served, files):
+    for path in ("../outside", str(files / "outside"), "link", "someone/adapter", "a\0"):
+        status, body = served.server.call(
+            "/v1/load_lora_adapter", {"lora_name": "x", "lora_path": path}
+        )
+        assert (status, body["error"]["param"]) == (400, "lora_path")
+    body = {"lora_name": "base", "lora_path": str(files / "adapters" / "a")}
+    assert served.server.call("/v1/load_lora_adapter", body)[0] == 400
+    assert served.server.call("/v1/load_lora_adapter", body | {"lora_name": "x"})[0] == 200
+
+
+def test_a_posted_document_becomes_a_model(served, files, tmp_path):
+    status, body = served.server.call("/v1/documents", {"name": "doc", "text": words(40)})
+    assert (status, body["rank"]) == (200, 4)
+    Hypernetwork.load(files / "hyper.bin", files / "model").adapter(words(40)).save(tmp_path)
+    done = served.client.completions.create(model="doc", prompt="w30", max_tokens=6, temperature=0)
+    assert done.choices[0].text.strip() == text_alone(tmp_path, "w30", 6)
+    assert served.server.call("/v1/documents", {"name": "none", "text": " "})[0] == 400
+
+
+def test_a_thousand_mixed_requests(served, files):
+    model, steps = MultiLoraModel(make()), served.server.metric("ctx2lora_batch_size_count")
+    for name in "abcd":
+        model.load_adapter(files / "adapters" / name, name)
+    prompts = [(30,), (31, 32, 33), tuple(range(10, 90))]
+    outcome = soak(served.server, judge_by(model), "abcd", prompts, requests=1000, clients=16)
+    assert (outcome.lost, outcome.wrong, len(outcome.kinds)) == (0, 0, 5)
+    assert outcome.memory_growth < 1.05
+    assert served.server.metric("ctx2lora_batch_size_count") - steps < 2000  # they shared steps
+
+
+def test_a_key_a_full_queue_and_draining(files):
+    with serving(
+        [files / "model", "--name=base", "--api-key=secret", "--batch-size=1", "--queue=0"]
+    ) as server:
+        assert server.call("/health") == (200, {"status": "ok"})
+        assert [server.call(path)[0] for path in ("/metrics", "/v1/models")] == [401, 401]
+        with pytest.raises(openai.AuthenticationError):
+            client_for(server, "wrong").completions.create(model="base", prompt="w30")
+        client = client_for(server, "secret")
+        for route, body in (
+            ("load_lora_adapter", {"lora_name": "a", "lora_path": "a"}),
+            ("unload_lora_adapter", {"lora_name": "a"}),
+            ("documents", {"name": "a", "text": "w30"}),
+        ):
+            with pytest.raises(openai.PermissionDeniedError):
+                client.post(f"/{route}", cast_to=str, body=body)
+
+        options = {"model": "base", "prompt": "w30", "max_tokens": 1000}
+        running = client.completions.create(**options, stream=True, extra_body={"ignore_eos": True})
+        with pytest.raises(openai.RateLimitError):
+            client.completions.create(**options)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(running)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(30) == 0
