@@ -15,7 +15,7 @@ def demo(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run the base model and three adapters in one batch, timed against PEFT."""
+    """Run the base model and three adapters in one batch, and four documents in another."""
     checked_prompt(prompt, None, [])
     announce("Loading the model")
     target = start_torch(device)
@@ -31,13 +31,27 @@ def demo(
             table.add_row("none" if name == BASE_NAME else name, as_text(answer.strip()))
         out.print(table)
 
-    announce("Timing the same batch against PEFT")
+    documents = show.recalled()
+    if not as_json:
+        title = f"{documents[0]['prompt']} Each row has only its document's adapter."
+        table = Table("document", "answer", title=title, show_lines=True, width=min(out.width, 100))
+        for document in documents:
+            table.add_row(document["context"], as_text(document["answer"]))
+        out.print(table)
+
+    announce("Timing the first batch against PEFT")
     timings = show.decode_timings()
     if as_json:
         decode = {peer: asdict(timing) for peer, timing in timings.items()}
         print(
             json.dumps(
-                {"prompt": prompt, "answers": answers, "backend": show.backend, "decode": decode},
+                {
+                    "prompt": prompt,
+                    "answers": answers,
+                    "documents": documents,
+                    "backend": show.backend,
+                    "decode": decode,
+                },
                 indent=2,
             )
         )

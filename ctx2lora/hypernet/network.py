@@ -102,7 +102,7 @@ class Head(nn.Module):
         deviation = 0.5 * (shape.width + (inputs + outputs) * rank) ** -0.5
         self.weight = nn.Parameter(torch.randn(layers, shape.width, inputs + outputs) * deviation)
         self.scale_a = nn.Parameter(torch.ones(layers, rank, 1))
-        self.scale_b = nn.Parameter(torch.full((layers, rank, 1), scale_b))
+        self.scale_b = nn.Parameter(torch.full((layers, rank, 1), float(scale_b)))
         if shape.use_bias:
             self.bias_a = nn.Parameter(
                 torch.randn(layers, rank, inputs) * 0.2 / (inputs * rank) ** 0.5

@@ -19,6 +19,7 @@ def test_the_answers_differ_visibly(cli):
     assert answers["verse"].count("\n") >= 2
     assert "lighthouse" in json.loads(answers["json"])["answer"]
     assert answers["__base__"].startswith("A lighthouse")
+    assert [d["answer"] for d in shown["documents"]] == [d["response"] for d in shown["documents"]]
     assert set(shown["decode"]) == {"ctx2lora", "PEFT"}
 
 
