@@ -35,13 +35,14 @@ test-gpu-code: build
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py
 
-# mypy reads the packages as they are installed, with benchmarks/ as ctx2lora.bench.
+# mypy and the check of imports read the packages as they are installed, with benchmarks/ as ctx2lora.bench.
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) $(HARNESS_SOURCES)
 	rm -rf $(TYPED) && mkdir -p $(TYPED)
 	cp -R ctx2lora kernels/ctx2lora_kernels $(TYPED) && cp -R benchmarks $(TYPED)/ctx2lora/bench
+	cd $(TYPED) && $(abspath $(BIN))/lint-imports --no-cache $(CURDIR)/pyproject.toml
 	$(BIN)/mypy $(TYPED)/ctx2lora $(TYPED)/ctx2lora_kernels scripts
 
 format: build

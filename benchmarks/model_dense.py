@@ -15,14 +15,16 @@ from ctx2lora.bench.timing import OURS, compare
 from ctx2lora.model.sites import Site
 
 PEFT, BARE = "PEFT", "no adapter"
+# The ratio of two rounding errors scatters from 0.2 to 3.3 on single rows.
+ROWS_FOR_ACCURACY = 8
 
 
 class DenseBench(ModelBench):
     DEFAULT = Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 32, 16, [(1, 16), (8, 16), (32, 16)])
     GOALS: ClassVar = {
-        ("decode 1x16", PEFT): (4.0, False),
+        ("decode 1x16", PEFT): (8.0, False),
         ("decode 8x16", PEFT): (7.0, False),
-        ("decode 32x16", PEFT): (8.0, False),
+        ("decode 32x16", PEFT): (12.0, False),
         ("decode 32x16", BARE): (1.0, False),
         ("prefill 32x16", PEFT): (1.8, False),
     }
@@ -66,9 +68,9 @@ class DenseBench(ModelBench):
         ]
 
     def targets(self, results: list[Result]) -> list[Target]:
-        if self.workload.dtype == torch.float32:
+        rows = max(rows for rows, _ in self.workload.batches)
+        if self.workload.dtype == torch.float32 or rows < ROWS_FOR_ACCURACY:
             return super().targets(results)
-        # From the largest batch: the ratio of two rounding errors needs many logits to settle.
         errors = max(results, key=lambda result: result.flops).errors
         accuracy = Target("error of the logits over PEFT's", errors[OURS] / errors[PEFT], 1.5, True)
         return [*super().targets(results), accuracy]

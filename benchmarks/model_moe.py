@@ -28,7 +28,7 @@ IMPLEMENTATIONS = (("eager", "eager"), ("grouped_mm", "grouped_mm"), ("grouped_m
 class MoeBench(ModelBench):
     DEFAULT = Workload("ibm-granite/granite-3.1-1b-a400m-instruct", 8, 8, [(1, 128), (8, 16)])
     GOALS: ClassVar = {
-        ("decode 1x128", STOCK): (1.5, False),
+        ("decode 1x128", STOCK): (2.0, False),
         ("decode 8x16", STOCK): (3.0, False),
         ("prefill 1x128", STOCK): (1.5, False),
         ("decode 8x16", ADAPTED): (1.25, True),

@@ -83,7 +83,9 @@ def soak(
             ) as r:
                 return kind, r.readline().startswith(b"data: ")
         if kind == "bad":
-            fault = draw.choice([{"model": "?"}, {"prompt": [-1]}, {"n": 2}, {"max_tokens": 10**9}])
+            fault: Any = draw.choice(
+                [{"model": "?"}, {"prompt": [-1]}, {"n": 2}, {"max_tokens": 10**9}]
+            )
             status, _ = server.call("/v1/completions", greedy(adapter, prompt, 4) | fault)
             return kind, status in (400, 404)
         earliest = swaps_done[0] - 1

@@ -23,6 +23,8 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("experts_down(Tensor hidden, " EXPERT_ARGUMENTS ", Tensor shares, " EXPERT_LORA_ARGUMENTS
         ") -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");
+  m.def("rotary(Tensor x, Tensor cos, Tensor sin) -> Tensor");
+  m.def("swiglu(Tensor gate, Tensor up) -> Tensor");
   m.def(
       "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "
       "Tensor");

@@ -6,24 +6,6 @@
 namespace ctx2lora::cpu {
 namespace {
 
-// A tensor [rows, heads, tokens, features], as one matrix for each row and head.
-class Heads {
- public:
-  Heads(const Tensor& tensor, const char* name)
-      : tensor_(tensor.stride(3) == 1 ? tensor : torch::stable::contiguous(tensor)),
-        data_(floats_of(tensor_, name)),
-        strides_{tensor_.stride(0), tensor_.stride(1), tensor_.stride(2)} {}
-
-  Matrix at(int64_t row, int64_t head, int64_t token) const {
-    return {data_ + (row * strides_[0] + head * strides_[1] + token * strides_[2]), strides_[2]};
-  }
-
- private:
-  Tensor tensor_;
-  Pointer data_;
-  int64_t strides_[3];
-};
-
 // The keys that one query sees: `length` of them from `start` in a row of the keys, except where
 // `visible` is false.
 struct Window {

@@ -38,6 +38,24 @@ inline Matrix matrix_of(const Tensor& tensor, const char* name) {
   return {floats_of(tensor, name), row_stride(tensor, name)};
 }
 
+// A tensor [rows, heads, tokens, features], as one matrix for each row and head.
+class Heads {
+ public:
+  Heads(const Tensor& tensor, const char* name)
+      : tensor_(tensor.stride(3) == 1 ? tensor : torch::stable::contiguous(tensor)),
+        data_(floats_of(tensor_, name)),
+        strides_{tensor_.stride(0), tensor_.stride(1), tensor_.stride(2)} {}
+
+  Matrix at(int64_t row, int64_t head, int64_t token) const {
+    return {data_ + (row * strides_[0] + head * strides_[1] + token * strides_[2]), strides_[2]};
+  }
+
+ private:
+  Tensor tensor_;
+  Pointer data_;
+  int64_t strides_[3];
+};
+
 inline Tensor with_a_contiguous_axis(const Tensor& weight) {
   const bool usable = weight.stride(-1) == 1 || weight.stride(-2) == 1;
   return usable ? weight : torch::stable::contiguous(weight);

@@ -50,7 +50,7 @@ def by_module(tensors: Mapping[str, Tensor]) -> dict[str, Parts]:
         if part in (*LORA_PARTS, TOKENS) and not tensor.is_floating_point():
             raise Ctx2LoraError(f"the tensor {written!r} holds {tensor.dtype}, not floats")
         parts = modules.setdefault(path, {})
-        if part in parts:
+        if part in parts and not tensor.equal(parts[part]):  # PEFT saves some biases twice
             raise Ctx2LoraError(f"the tensor {written!r} is there under two names")
         parts[part] = tensor.detach() if tensor.requires_grad else tensor
     return modules

@@ -117,11 +117,22 @@ class AdapterPool:
 
     def acquire(self, names: Sequence[str], patience: float | None = None) -> list[Resident]:
         """All of them or none, read if need be. They stay until `release`."""
-        with self._state:
-            if (residents := self._take(names)) is not None:
-                return residents
+        if (residents := self.take(names)) is not None:
+            return residents
         attempt = partial(self._load_and_take, names)
         return self._patiently(attempt, PATIENCE_SECONDS if patience is None else patience)
+
+    def take(self, names: Sequence[str]) -> list[Resident] | None:
+        """`acquire`, if all are resident."""
+        with self._state:
+            registrations = [self.find(name) for name in names]
+            residents = [each.resident for each in registrations if each.resident is not None]
+            if len(residents) < len(names):
+                return None
+            for registration, resident in zip(registrations, residents, strict=True):
+                self._recent.move_to_end(registration)
+                self._count_reader(resident, 1)
+            return residents
 
     def release(self, residents: Sequence[Resident]) -> None:
         with self._state:
@@ -164,21 +175,11 @@ class AdapterPool:
                     if releases == self._releases:
                         self._state.wait(left)
 
-    def _take(self, names: Sequence[str]) -> list[Resident] | None:
-        registrations = [self.find(name) for name in names]
-        residents = [each.resident for each in registrations if each.resident is not None]
-        if len(residents) < len(names):
-            return None
-        for registration, resident in zip(registrations, residents, strict=True):
-            self._recent.move_to_end(registration)
-            self._count_reader(resident, 1)
-        return residents
-
     def _load_and_take(self, names: Sequence[str]) -> list[Resident]:
         with self._writing:
             while True:
                 with self._state:
-                    if (residents := self._take(names)) is not None:
+                    if (residents := self.take(names)) is not None:
                         return residents
                     wanted = {self._registrations[name]: name for name in names}
                     missing = next(each for each in wanted if each.resident is None)

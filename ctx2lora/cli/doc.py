@@ -1,7 +1,7 @@
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -109,7 +109,10 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Train a hypernetwork. The same command goes on after an interruption."""
-    given = locals() | {"loss": loss.value, "modules": tuple(module or Recipe.modules)}
+    given: dict[str, Any] = locals() | {
+        "loss": loss.value,
+        "modules": tuple(module or Recipe.modules),
+    }
     recipe = Recipe(**{name: given[name] for name in Recipe.__dataclass_fields__})
     start_torch("cpu")
     from ctx2lora.hypernet.training import train as run

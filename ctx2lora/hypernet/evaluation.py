@@ -32,7 +32,7 @@ def evaluate(
             chunks.append(len(hyper._chunks(document.context, chunk_tokens)))
     if len({document.context for document in documents}) < 2:
         raise Ctx2LoraError("the control with another document's adapter needs two documents")
-    scores: dict[int | str, dict[str, list[tuple[bool, float]]]] = defaultdict(
+    scores: dict[object, dict[str, list[tuple[bool, float]]]] = defaultdict(
         lambda: defaultdict(list)
     )
     bare: dict[str, str] = {}

@@ -77,6 +77,9 @@ class Hypernetwork:
 
     def adapter_from_chunks(self, chunks: Sequence[Tensor]) -> Adapter:
         """From chunks that are tokenised, template included, as 1-D tensors."""
+        if not isinstance(chunks, Iterable):
+            raise Ctx2LoraError(f"expected a list of chunks, not {type(chunks).__name__}")
+        chunks = list(chunks)
         vocabulary = self._encoder.model.get_input_embeddings().num_embeddings
         for ids in chunks:
             if (

@@ -52,8 +52,8 @@ class Block(nn.Module):
         )
         attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
         latents = latents + self.attended_norm(self.o(attended.transpose(1, 2).flatten(2)))
-        latents = latents + self.mlp_output_norm(self.mlp(self.mlp_norm(latents)))
-        return latents
+        out: Tensor = latents + self.mlp_output_norm(self.mlp(self.mlp_norm(latents)))
+        return out
 
 
 class Resampler(nn.Module):

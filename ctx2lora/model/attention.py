@@ -58,6 +58,10 @@ def unfuse_attention(layers: Iterable[nn.Module]) -> None:
         vars(layer).pop(_MARK, None)
 
 
+def can_use_spans(model: Any) -> bool:
+    return bool(model.device.type == "cpu") and choose_backend(next(model.parameters())) == "cpp"
+
+
 def mark_spans(mask: Tensor | None) -> None:
     """For the additive mask of a packed batch, in which each token sees one run of keys.
 

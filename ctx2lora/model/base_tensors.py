@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +80,7 @@ def direct_reader(modules: Mapping[str, nn.Module], path: str, name: str) -> str
     """
     names = path.split(".")
     for depth in range(len(names)):
-        parent = type(modules[".".join(names[:depth])])
+        parent: Any = type(modules[".".join(names[:depth])])
         attribute = re.escape(".".join(["self", *names[depth:], name]))
         harmless = r"\s*=[^=]|\.(dtype|device|shape|size|is_)|, torch\.Tensor| is "
         if re.search(rf"{attribute}\b(?!{harmless})", _forward_source(parent)):

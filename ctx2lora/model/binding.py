@@ -118,8 +118,8 @@ class _Binder:
         special = [p for p, s in on_modules.items() if s in self._magnitudes or s.index == _NO_SITE]
         for path in dict.fromkeys([*special, *sorted(replaced)]):
             with prefixed(path):
-                site = on_modules.get(path) or self._sites_of[path].get("weight")
-                if tensors := self._settle(path, site, replaced.get(path, {})):
+                own = on_modules.get(path) or self._sites_of[path].get("weight")
+                if tensors := self._settle(path, own, replaced.get(path, {})):
                     extras[path] = Extra(self._stand_in(path).device, tensors)
         return Fitted([self._bound.get(site) for site in self._sites], extras)
 
@@ -166,7 +166,11 @@ class _Binder:
         vectors = [part for part, field in fields.items() if self._config.fields.get(field)]
         _check_only(parts, (*keys, *vectors))
         outputs, inputs = site.shape
-        factors = self._factors(self._config.rank(name), parts, outputs, inputs, keys=keys)
+        # A head that is tied to the embedding, and not targeted, has the embedding's rank.
+        is_tied = self._config.targets(name) is False and A in parts and parts[A].dim() == 2
+        is_tied &= not self._config.targets_parameter(name)
+        rank = len(parts[A]) if is_tied else self._config.rank(name)
+        factors = self._factors(rank, parts, outputs, inputs, keys=keys)
         scale = self._config.scale(name)
         for part in vectors:
             if part not in parts or parts[part].numel() != outputs:

@@ -25,7 +25,7 @@ class PointwiseForward:
     def __init__(self, site: Site, current: CurrentBatch) -> None:
         module: Any = site.module
         self._site, self._current = site, current
-        self._visited = (..., *(slice(None, None, step) for step in module.stride))
+        self._visited: Any = (..., *(slice(None, None, step) for step in module.stride))
         self._channels = -1 - len(module.stride)
         self.override = ForwardOverride(module)
         self.override.install(self.forward)

@@ -60,6 +60,11 @@ class ExtrasHook:
             x = x.expand(rows, *x.shape[1:])
             args, kwargs, outputs = (x,), {}, [outputs[0].expand(rows, *outputs[0].shape[1:])]
         parts = batch.extras_for(site, x)
+        if parts and (leading := len(parts[0][0])):
+            # Positions may come back as one row for all.
+            if any(each.dim() < 3 and len(each) != len(x) for each in outputs):
+                raise Ctx2LoraError(f"{site.path} does not answer by row; use one adapter a call")
+            outputs = [each.expand(*x.shape[:leading], *each.shape[leading:]) for each in outputs]
         outputs = [each.clone() for each in outputs] if parts else outputs
         device = outputs[0].device
         for index, tensors in parts:
@@ -68,7 +73,9 @@ class ExtrasHook:
                 if not isinstance(value, Tensor):
                     return value
                 leading = len(index)
-                is_by_row = value.shape[:leading] == x.shape[:leading]
+                is_by_row = value is x or (
+                    value.dim() > leading and value.shape[:leading] == x.shape[:leading]
+                )
                 return value.to(device)[index] if is_by_row else value.to(device)
 
             with self._current.set(None):

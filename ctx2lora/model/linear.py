@@ -52,7 +52,7 @@ class LinearForward:
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         batch = self._current.batch
         if batch is None:
-            outs = _fused([self], input, None)
+            outs = fused([self], input, None)
             return outs[0] if outs else self.override.original(input, *args, **kwargs)
         if self.site.index in batch.ahead:
             shared_input, out = batch.ahead.pop(self.site.index)
@@ -63,11 +63,11 @@ class LinearForward:
         if len(group) > 1:
             if any(member.site.index in batch.ahead for member in group):
                 self.dissolve_group()  # a sibling was skipped last time
-            elif outs := _fused(group, input, batch):
+            elif outs := fused(group, input, batch):
                 for member, out in zip(group, outs, strict=True):
                     batch.ahead[member.site.index] = (input, out)
                 return batch.ahead.pop(self.site.index)[1]
-        if outs := _fused([self], input, batch):
+        if outs := fused([self], input, batch):
             return outs[0]
         return self._add_deltas(self.override.original(input, *args, **kwargs), input, batch)
 
@@ -91,7 +91,7 @@ class LinearForward:
         return out
 
 
-def _fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[Tensor] | None:
+def fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[Tensor] | None:
     """The layers' outputs from one call of the op, or None where their own forward has to run."""
     weights: list[Tensor] = []
     biases: list[Tensor | None] = []

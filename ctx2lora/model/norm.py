@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ctx2lora.model.overrides import ForwardOverride, kernels_can_replace, with_random_tensors
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.norm import reference, rms_norm
+from ctx2lora_kernels.rowwise import rms_norm, rms_norm_reference
 
 
 def fuse_rms_norm(module: nn.Module) -> ForwardOverride | None:
@@ -59,7 +59,7 @@ def _weight_offset(module: nn.Module, epsilon: float) -> float | None:
         matches = (
             o
             for o in (0.0, 1.0)
-            if torch.allclose(theirs, reference(x, weight, o, epsilon), 1e-5, 1e-6)
+            if torch.allclose(theirs, rms_norm_reference(x, weight, o, epsilon), 1e-5, 1e-6)
             and theirs.shape == x.shape
         )
         return next(matches, None)

@@ -20,7 +20,9 @@ from ctx2lora.model.experts import (
 )
 from ctx2lora.model.extras import ExtrasHook
 from ctx2lora.model.linear import SHARED_INPUT_NAMES, LinearForward, weight_shape
+from ctx2lora.model.mlp import fuse_mlp
 from ctx2lora.model.norm import fuse_rms_norm
+from ctx2lora.model.rotary import fuse_rotary
 from ctx2lora.model.router import RouterForward, find_routers
 from ctx2lora.model.sites import Site
 
@@ -85,6 +87,11 @@ class Patch:
                 )
                 self._overrides.append(PointwiseForward(site, self._current).override)
         self._overrides += filter(None, map(fuse_rms_norm, modules.values()))
+        self._overrides += fuse_rotary(modules.values())
+        linears = {layer.site.module: layer for layer in self._linears.values()}
+        self._overrides += filter(
+            None, (fuse_mlp(m, linears, self._current) for m in modules.values())
+        )
         self._attention_layers = fuse_attention(modules.values())
         self.hooks: dict[str, ExtrasHook] = {}
         self._modules = modules

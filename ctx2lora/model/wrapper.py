@@ -247,11 +247,13 @@ class MultiLoraModel(nn.Module):
         hooks = len(self._patch.hooks)
         if self._hooks_when_probed == hooks or main_input is None:
             return
-        if main_input.shape[1] in (len(main_input), len(main_input) * copies):
+        # The length of a decoder's input is not known here.
+        has_decoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+        if has_decoder or main_input.shape[1] in (len(main_input), len(main_input) * copies):
             ids = torch.ones(AxisProbe.ROWS, AxisProbe.LENGTH, dtype=torch.long, device=self.device)
             # A model that needs more than token ids stops early, having shown what it could.
             with suppress(Exception), self._patch.running(AxisProbe()):
-                self.model(input_ids=ids)
+                self.model(input_ids=ids, **{"decoder_input_ids": ids} if has_decoder else {})
             self._hooks_when_probed = hooks
 
 

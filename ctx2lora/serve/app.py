@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect
 
 from ctx2lora.serve import protocol
 from ctx2lora.serve.management import Management
-from ctx2lora.serve.protocol import ApiError, Body
+from ctx2lora.serve.protocol import ApiError, Body, no_such_model
 from ctx2lora.serve.responses import respond
-from ctx2lora.serve.service import Service, no_such_model
+from ctx2lora.serve.service import Service
 
 
 def make_app(

@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 import uuid
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -31,6 +32,9 @@ class Update(NamedTuple):
     token: int | None = None
     # In the last update of a job: "stop", "length", "cancelled", or "error" with its text.
     finish: str | None = None
+
+
+NOT_FINITE = Update("the model's output is not finite", finish="error")
 
 
 @dataclass(eq=False)
@@ -123,6 +127,9 @@ class Engine:
                 self._batches.commit([token or 0 for token in tokens])
                 self._metrics.batch_size.observe(len(scheduled))
                 self._metrics.generated_tokens.inc(len(tokens))
+                ends = list(accumulate(each.tokens for each in scheduled))
+                for place in self._batches.overflowed():
+                    self._end(scheduled[bisect_right(ends, place)].request, NOT_FINITE)
                 for job, token in zip(wanting, tokens, strict=True):
                     self._advance(job, token)
         for request, reason in self._batches.failures():
@@ -133,23 +140,23 @@ class Engine:
         slots = {
             adapter: slot for slot, adapter in enumerate(dict.fromkeys(filter(None, adapters)))
         }
-        ids = [
-            -1 if adapter is None else slots[adapter]
-            for adapter, each in zip(adapters, scheduled, strict=True)
-            for _ in range(each.tokens)
-        ]
+        ids = [-1 if adapter is None else slots[adapter] for adapter in adapters]
         ends = accumulate(each.tokens for each in scheduled)
-        kept = [end - 1 for end, each in zip(ends, scheduled, strict=True) if each.wants_token] or [
-            0
+        kept = [end - 1 for end, each in zip(ends, scheduled, strict=True) if each.wants_token]
+        layouts = [
+            [getattr(each, name) for each in scheduled]
+            for name in ("tokens", "wants_token", "length")
         ]
+        if not kept:  # the head needs some input
+            kept, layouts[1][0] = [0], 1
         with self._model._patch.running(
-            PackedBatch(self._model._pool.view(list(slots)), ids, kept)
+            PackedBatch(self._model._pool.view(list(slots)), ids, layouts)
         ):
             return self._batches.forward(kept)
 
     def _advance(self, job: Job, token: int | None) -> None:
-        if token is None:
-            return self._end(job.id, Update("the model's output is not finite", finish="error"))
+        if token is None or job.id not in self._jobs:
+            return self._end(job.id, NOT_FINITE)
         job.produced += 1
         is_end, is_full = token in job.ends, job.produced == job.max_tokens
         text = job.transcript.add(None if is_end else token, is_end or is_full)

@@ -13,8 +13,14 @@ from ctx2lora.adapters.pool import PoolBusy, UnknownAdapter
 from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
-from ctx2lora.serve.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter
-from ctx2lora.serve.service import Service, no_such_model
+from ctx2lora.serve.protocol import (
+    ApiError,
+    LoadAdapter,
+    PostDocument,
+    UnloadAdapter,
+    no_such_model,
+)
+from ctx2lora.serve.service import Service
 
 
 class Management:
@@ -58,11 +64,10 @@ class Management:
             raise _switched_off("--adapter-root")
         try:
             folder = Path(os.path.realpath(self._root / path))
-            files = (os.path.realpath(folder / name) for name in (CONFIG_FILE, *WEIGHTS_FILES))
-            if (
-                all(Path(f).is_relative_to(self._root) for f in (folder, *files))
-                and folder.is_dir()
-            ):
+            files = (
+                Path(os.path.realpath(folder / name)) for name in (CONFIG_FILE, *WEIGHTS_FILES)
+            )
+            if all(f.is_relative_to(self._root) for f in (folder, *files)) and folder.is_dir():
                 return folder
         except (OSError, ValueError):
             pass

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.model.attention import mark_spans
+from ctx2lora.model.attention import can_use_spans, mark_spans
 
 SUPPORTED = "5.27"
 PAGE_TOKENS = 64
@@ -25,6 +25,7 @@ _NEEDED = {
         "prepare_next_batch",
         "update_batch",
         "handle_batch_error",
+        "cache.update",
         "cache.max_single_request_tokens",
         "inputs_and_outputs.requests_in_batch",
         "inputs_and_outputs.get_model_kwargs",
@@ -37,6 +38,7 @@ _NEEDED = {
 class Scheduled(NamedTuple):
     request: str
     tokens: int
+    length: int  # with those in the cache
     wants_token: bool  # not so for a prompt that has more chunks to come
 
 
@@ -45,7 +47,7 @@ class PagedBatches:
         self, model: Any, *, cache_tokens: int, batch_tokens: int, batch_size: int
     ) -> None:
         self._model, self._own_attention = model, model.config._attn_implementation
-        try:
+        with _checking_names():
             from transformers.generation.continuous_batching.requests import FutureRequestState
 
             config = transformers.ContinuousBatchingConfig(
@@ -62,17 +64,18 @@ class PagedBatches:
             self._manager = model.init_continuous_batching(
                 transformers.GenerationConfig(do_sample=False, eos_token_id=-1), config
             )
-            self._processor = self._manager._get_batch_processor()
-            found = (self._manager, self._processor, FutureRequestState)
-            for holder, names in zip(found, _NEEDED.values(), strict=True):
-                attrgetter(*names)(holder)
-        except (AttributeError, ImportError, TypeError) as error:
-            raise Ctx2LoraError(
-                f"serving needs the continuous batching of transformers {SUPPORTED}, and that of "
-                f"{transformers.__version__} differs: {first_line(error)}"
-            ) from error
-        except (ValueError, RuntimeError, MemoryError) as error:
+            make_processor = self._manager._get_batch_processor
+            attrgetter(*_NEEDED["manager"])(self._manager)
+            attrgetter(*_NEEDED["scheduled"])(FutureRequestState)
+        try:
+            self._processor = make_processor()
+        except Exception as error:  # it runs the model, which may not know a paged cache
             raise Ctx2LoraError(f"cannot serve this model: {first_line(error)}") from error
+        with _checking_names():
+            attrgetter(*_NEEDED["processor"])(self._processor)
+        self._overflowed: torch.Tensor | None = None
+        if model.config._attn_implementation != "sdpa" or not can_use_spans(model):
+            self._isolate_overflows(self._processor.cache)
         self._io = self._processor.inputs_and_outputs
         self.max_request_tokens = int(self._processor.cache.max_single_request_tokens)
 
@@ -88,23 +91,40 @@ class PagedBatches:
         if not self._processor.prepare_next_batch():
             return []
         return [
-            Scheduled(each.state.request_id, each.query_length, each.has_new_token)
+            Scheduled(
+                each.state.request_id,
+                each.query_length,
+                each.state.current_len(),
+                each.has_new_token,
+            )
             for each in self._io.requests_in_batch
         ]
 
     def forward(self, positions: Sequence[int]) -> torch.Tensor:
         """The logits at those places among the step's tokens."""
-        inputs = self._io.get_model_kwargs()
+        inputs, self._overflowed = self._io.get_model_kwargs(), None
         masks = inputs["attention_mask"]
         for mask in masks.values() if isinstance(masks, dict) else [masks]:
             mark_spans(mask)
         kept = torch.tensor(positions, device=self._model.device)
-        logits: torch.Tensor
-        if self._model._supports_logits_to_keep():
-            logits = self._model(**inputs, logits_to_keep=kept).logits[0]
-        else:
-            logits = self._model(**inputs).logits[0, kept]
-        return logits
+        options = {"logits_to_keep": kept} if self._model._supports_logits_to_keep() else {}
+        logits: torch.Tensor = self._model(**inputs, **options).logits[0]
+        return logits if options else logits[kept]
+
+    def overflowed(self) -> list[int]:
+        """The places among the step's tokens whose keys or values had to be cleared."""
+        return [] if self._overflowed is None else self._overflowed.nonzero()[:, 0].tolist()
+
+    def _isolate_overflows(self, cache: Any) -> None:
+        """A mask does not keep one request's NaN from the others, since 0 times NaN is NaN."""
+        update = cache.update
+
+        def cleaned_update(keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+            is_bad = ~(keys.isfinite().all((0, 1, 3)) & values.isfinite().all((0, 1, 3)))
+            self._overflowed = is_bad if self._overflowed is None else self._overflowed | is_bad
+            return update(keys.nan_to_num(0, 0, 0), values.nan_to_num(0, 0, 0), *args, **kwargs)
+
+        cache.update = cleaned_update
 
     def commit(self, tokens: Sequence[int]) -> None:
         """One for each request that wanted one."""
@@ -133,3 +153,16 @@ class PagedBatches:
         finally:
             if paged != self._own_attention:
                 self._model.set_attn_implementation(paged)
+
+
+@contextmanager
+def _checking_names() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        raise Ctx2LoraError(
+            f"serving needs the continuous batching of transformers {SUPPORTED}, and that of "
+            f"{transformers.__version__} differs: {first_line(error)}"
+        ) from error
+    except ValueError as error:
+        raise Ctx2LoraError(f"cannot serve this model: {first_line(error)}") from error

@@ -130,3 +130,7 @@ def parse(kind: type[Body], data: bytes) -> Body:
                 400, f"{param} is not supported", param, "unsupported_parameter"
             ) from None
         raise ApiError(400, f"{param or 'the body'}: {worst['msg']}", param or None) from None
+
+
+def no_such_model(name: str, param: str = "model") -> ApiError:
+    return ApiError(404, f"the model {name[:256]!r} does not exist", param, "model_not_found")

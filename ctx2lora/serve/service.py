@@ -2,18 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ctx2lora.adapters.pool import PoolBusy, UnknownAdapter
-from ctx2lora.adapters.residents import Resident
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.text import TextGenerator
 from ctx2lora.prompts import BASE_NAME
+from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.engine import Engine, Job, Update
 from ctx2lora.serve.metrics import Metrics
 from ctx2lora.serve.paged import PagedBatches
@@ -23,7 +21,6 @@ from ctx2lora.serve.settings import Limits
 from ctx2lora.serve.transcript import Transcript
 
 COMPLETION_TOKENS = 16  # OpenAI's default
-POOL_PATIENCE_SECONDS = 300.0
 # No tokenizer's tokens average more, so a longer text is refused without being tokenised.
 MOST_CHARACTERS_A_TOKEN = 64
 
@@ -54,21 +51,19 @@ class Service:
             batch_tokens=limits.batch_tokens,
             batch_size=limits.batch_size,
         )
-        window = getattr(inner.config.get_text_config(), "max_position_embeddings", None)
-        self.max_length = min(filter(None, (window, limits.max_length, batches.max_request_tokens)))
+        lengths = (*_windows(inner.config), limits.max_length, batches.max_request_tokens)
+        self.max_length: int = min(filter(None, lengths))
         ends = inner.generation_config.eos_token_id
         self._ends = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id}
         self._vocabulary = inner.get_input_embeddings().weight.shape[0]
         self.engine = Engine(self.model, batches, self.metrics)
-        # A thread for each request that may be waiting for room in the pool.
-        self._loaders = ThreadPoolExecutor(limits.batch_size + limits.queue)
+        self._admission = Admission(self.model._pool)
         self.metrics.in_flight.set_function(lambda: self._in_flight)
         self.metrics.adapters.set_function(lambda: len(self.model.adapters))
         self.metrics.loaded_adapters.set_function(lambda: len(self.model.loaded_adapters))
 
     def close(self) -> None:
         self.engine.close()
-        self._loaders.shutdown(cancel_futures=True)
 
     def take_place(self) -> None:
         if self._in_flight >= self._limits.batch_size + self._limits.queue:
@@ -90,7 +85,7 @@ class Service:
             asyncio.Queue[Update](),
             time.monotonic(),
         )
-        gone = asyncio.ensure_future(hung_up())
+        gone, is_first = asyncio.ensure_future(hung_up()), True
 
         def receive(update: Update) -> None:
             nonlocal is_first
@@ -103,12 +98,15 @@ class Service:
             is_first = False
             updates.put_nowait(update)
 
-        is_first = True
         try:
             job = await asyncio.to_thread(
                 self._job, body, lambda update: loop.call_soon_threadsafe(receive, update)
             )
-            job.adapter = await self._adapter(body.model, gone)
+            job.adapter = (
+                None
+                if body.model in (self.base_name, BASE_NAME)
+                else await self._admission.adapter(body.model, gone)
+            )
         except BaseException:
             self.leave_place()
             gone.cancel()
@@ -125,33 +123,6 @@ class Service:
                 gone.cancel()
 
         return Answer(job.id, len(job.prompt), until_the_end())
-
-    async def _adapter(self, name: str, gone: "asyncio.Future[object]") -> Resident | None:
-        if name in (self.base_name, BASE_NAME):
-            return None
-        pool = self.model._pool
-
-        def give_back(done: "Future[list[Resident]]") -> None:
-            if not done.cancelled() and done.exception() is None:
-                pool.release(done.result())
-
-        loading = self._loaders.submit(pool.acquire, [name], POOL_PATIENCE_SECONDS)
-        waited = asyncio.wrap_future(loading)
-        try:
-            await asyncio.wait([waited, gone], return_when=asyncio.FIRST_COMPLETED)
-            if not waited.done():
-                raise ApiError(499, "the client has gone")
-            return waited.result()[0]
-        except UnknownAdapter:
-            raise no_such_model(name) from None
-        except PoolBusy as error:
-            raise ApiError(429, str(error), code="pool_full") from None
-        except Ctx2LoraError as error:
-            raise ApiError(400, str(error), "model") from None
-        except BaseException:
-            waited.cancel()
-            loading.add_done_callback(give_back)
-            raise
 
     def _job(self, body: Completion | Chat, deliver: Callable[[Update], object]) -> Job:
         if isinstance(body, Chat):
@@ -206,8 +177,14 @@ class Service:
         return ApiError(400, message, param, "context_length_exceeded")
 
 
-def no_such_model(name: str, param: str = "model") -> ApiError:
-    return ApiError(404, f"the model {name[:256]!r} does not exist", param, "model_not_found")
+def _windows(config: Any) -> Iterator[int | None]:
+    config = config.get_text_config()
+    yield getattr(config, "max_position_embeddings", None)
+    # Past its original length, LongRoPE changes its frequencies for all the requests of a step.
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            yield each["original_max_position_embeddings"]
 
 
 def _sampling(body: Generation) -> Sampling:

@@ -1,5 +1,6 @@
 """Choosing each token's experts."""
 
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -55,7 +56,7 @@ def route(
         raise ValueError(
             f"the bias ({describe(bias)}) does not match the logits ({describe(logits)})"
         )
-    rule = checked_rule(
+    rule = (checked_rule if torch.compiler.is_compiling() else _known_rule)(
         logits.shape[1], k, scoring, groups, top_groups, group_score, renormalize, scale
     )
     chosen = backend_for_call(backend, logits, bias)
@@ -97,6 +98,10 @@ def checked_rule(
     return RouteRule(
         k, SCORINGS.index(scoring), groups, top_groups, by_top2, bool(renormalize), float(scale)
     )
+
+
+# At one token, checking the options would take as long as routing.
+_known_rule = lru_cache(64)(checked_rule)
 
 
 def reference(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:

@@ -2,11 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import DTYPES, assert_close
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from ctx2lora_kernels import attention, norm
+from ctx2lora_kernels import attention, rowwise
 
 
-@pytest.mark.parametrize("op", [norm.reference, norm.rms_norm], ids=["reference", "cpp"])
+@pytest.mark.parametrize(
+    "op", [rowwise.rms_norm_reference, rowwise.rms_norm], ids=["reference", "cpp"]
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1,), (0, 8), (3, 7), (2, 40, 300)])
 @pytest.mark.parametrize("offset", [0.0, 1.0])
@@ -16,6 +19,24 @@ def test_rms_norm(op, dtype, shape, offset):
     weight = torch.randn(shape[-1]).to(dtype)
     expected = F.rms_norm(x.double(), shape[-1:], weight.double() + offset, eps=0.01)
     assert_close(op(x, weight, offset, 0.01), expected, dtype)
+
+
+@pytest.mark.parametrize("op", [rowwise.swiglu_reference, rowwise.swiglu], ids=["reference", "cpp"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7, 13), (300, 50)])
+def test_swiglu(op, dtype, shape):
+    gate, up = (9 * torch.randn(*shape, 2)).to(dtype).unbind(-1)
+    assert_close(op(gate, up), gate.double() * gate.double().sigmoid() * up.double(), dtype)
+
+
+@pytest.mark.parametrize("op", [rowwise.rotary_reference, rowwise.rotary], ids=["reference", "cpp"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("rows", "tokens", "width"), [(1, 1, 2), (3, 7, 26), (1, 300, 64)])
+def test_rotary(op, dtype, rows, tokens, width):
+    x = torch.randn(3, tokens, 5, width).to(dtype).transpose(1, 2)
+    cos, sin = torch.randn(2, rows, tokens, width).to(dtype)
+    expected, _ = apply_rotary_pos_emb(*(each.double() for each in (x, x, cos, sin)))
+    assert_close(op(x, cos, sin), expected, dtype)
 
 
 def attention_inputs(heads, key_heads, length, depth, dtype=torch.float32):
@@ -67,5 +88,7 @@ def test_cpp_attention_shows_nan_and_checks_shapes():
 
 
 def test_opcheck():
-    torch.library.opcheck(norm.rms_norm, (torch.randn(8, 3).T, torch.randn(8), 1.0, 1e-6))
+    torch.library.opcheck(rowwise.swiglu, torch.randn(2, 3, 5).unbind())
+    torch.library.opcheck(rowwise.rotary, (torch.randn(2, 3, 1, 4), *torch.randn(2, 1, 1, 4)))
+    torch.library.opcheck(rowwise.rms_norm, (torch.randn(8, 3).T, torch.randn(8), 1.0, 1e-6))
     torch.library.opcheck(attention.decode_attention, (*attention_inputs(4, 2, 5, 8), 0.5))

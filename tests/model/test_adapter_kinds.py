@@ -4,6 +4,7 @@ import re
 import shutil
 from functools import partial
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,11 @@ DECODER_RECIPES = {
     "head": {"target_modules": ["lm_head"], "use_dora": True},
     "both ends": {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True},
     "ends tied": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "tied ranks": {
+        "target_modules": ["embed_tokens"],
+        "ensure_weight_tying": True,
+        "rank_pattern": {"embed_tokens": 2},
+    },
     "norms": {"modules_to_save": ["norm", "input_layernorm"]},
     "saved head": {"modules_to_save": ["lm_head"]},
     "saved embedding": {"modules_to_save": ["embed_tokens"]},
@@ -114,6 +120,39 @@ def test_classifier_heads(tmp_path):
     recipes = {name: {"task_type": "SEQ_CLS", "use_dora": name == "b"} for name in "ab"}
     make = partial(tiny_model, "roberta")
     check_mixed_batch(make, recipes, partial(forward_inputs, "roberta"), tmp_path)
+
+
+def test_a_bias_that_peft_saves_twice(tmp_path):
+    save_adapter(tiny_model("roberta"), tmp_path, task_type="SEQ_CLS", bias="all")
+    model, inputs = MultiLoraModel(tiny_model("roberta")), forward_inputs("roberta", 2)
+    model.load_adapter(tmp_path, "a")
+    expected = peft.PeftModel.from_pretrained(tiny_model("roberta"), tmp_path)(**inputs).logits
+    assert_same_logits(model(**inputs, adapter_names=["a", None]).logits[0], expected[0])
+
+
+def test_saved_positions_of_an_encoder_and_decoder(tmp_path):
+    def bart():
+        torch.manual_seed(0)
+        sizes = {
+            "encoder_layers": 1,
+            "decoder_layers": 1,
+            "encoder_ffn_dim": 8,
+            "decoder_ffn_dim": 8,
+        }
+        config = hf.BartConfig(vocab_size=97, d_model=32, init_std=0.2, **sizes)
+        return hf.BartForConditionalGeneration(config).eval()
+
+    recipes = {"a": {"target_modules": ["q_proj"], "modules_to_save": ["embed_positions"]}}
+    check_mixed_batch(bart, recipes, partial(forward_inputs, "t5"), tmp_path)
+
+    relative = "decoder.block.0.layer.0.SelfAttention.relative_attention_bias"
+    save_adapter(
+        tiny_model("t5"), tmp_path / "t5", target_modules=["q"], modules_to_save=[relative]
+    )
+    model = MultiLoraModel(tiny_model("t5"))
+    model.load_adapter(tmp_path / "t5", "a")
+    with pytest.raises(Ctx2LoraError, match="one adapter a call"):  # as many rows as tokens
+        model(**forward_inputs("t5", 3), adapter_names=["a", None, "a"])
 
 
 def test_moe_with_saved_routers(tmp_path):

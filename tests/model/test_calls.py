@@ -89,7 +89,8 @@ def test_names_must_match_the_rows(served, names):
 def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served):
     model = served("llama").model
     adapted = op_counts(lambda: model(**INPUTS, adapter_names=["plain", None]))
-    assert adapted == {"lora_linear": 2 * 4, "linear": 1, "rms_norm": 5}
+    others = {"rms_norm": 5, "rotary": 4, "swiglu": 2}
+    assert adapted == {"lora_linear": 2 * 4, "linear": 1} | others
     assert op_counts(lambda: model(**INPUTS, adapter_names=[None, None])) == {
         "linear": 9,
         "rms_norm": 5,

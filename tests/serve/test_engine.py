@@ -1,20 +1,26 @@
 """The engine against each request alone, in one process."""
 
+import asyncio
 import queue
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny_models import oracle, save_adapter, tiny_model
+from tiny_models import oracle, save_adapter, tiny_model, word_tokenizer
 from transformers import AutoTokenizer
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench.demo import MODEL
 from ctx2lora.serve import paged
+from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.engine import Engine, Job
 from ctx2lora.serve.metrics import Metrics
+from ctx2lora.serve.protocol import ApiError
 from ctx2lora.serve.sampling import Sampling, choose
+from ctx2lora.serve.service import Service
+from ctx2lora.serve.settings import Limits
 from ctx2lora.serve.transcript import Transcript
 
 GREEDY = Sampling(0, 1, torch.Generator())
@@ -70,6 +76,7 @@ RECIPES = {
     "qwen3": [{}, {"modules_to_save": ["q_norm"]}],
     "gemma2": [{}, {"trainable_token_indices": list(range(3, 90))}],
     "qwen3_moe": [EXPERTS, {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}],
+    "deepseek_v3": [{"target_modules": ["kv_b_proj"]}, {"target_modules": ["kv_b_proj", "o_proj"]}],
     "granitemoe": [EXPERTS, {"target_modules": ["v_proj"]}],
 }
 
@@ -105,8 +112,9 @@ def test_requests_that_outgrow_the_cache_are_paused_and_finish(tmp_path):
         assert answers(engine, model, requests, 30) == expected
 
 
-def test_a_failure_takes_no_more_than_it_must(tmp_path):
-    model, prompt = MultiLoraModel(tiny_model("llama")), prompt_of(5)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_failure_takes_no_more_than_it_must(attention, tmp_path):
+    model, prompt = MultiLoraModel(tiny_model("llama", attn_implementation=attention)), prompt_of(5)
     model.load_adapter(save_adapter(tiny_model("llama"), tmp_path, lora_alpha=1e39), "overflows")
     expected = alone(tiny_model("llama"), prompt)
     with engine_for(model) as engine:
@@ -124,6 +132,39 @@ def test_a_transformers_without_the_private_names_is_named(monkeypatch):
     )
     with pytest.raises(Ctx2LoraError, match=f"transformers {paged.SUPPORTED}.*update_batch"):
         engine_for(MultiLoraModel(tiny_model("llama")))
+    with pytest.raises(Ctx2LoraError, match="cannot serve this model"):
+        engine_for(MultiLoraModel(tiny_model("opt")))
+
+
+def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
+    model = MultiLoraModel(tiny_model("llama"), pool_bytes=20_000)  # room for one adapter
+    for name in "ab":
+        model.register_adapter(save_adapter(tiny_model("llama"), tmp_path / name), name)
+
+    async def scenario():
+        admission, stays, leaves = Admission(model._pool), asyncio.Future(), asyncio.Future()
+        running, waiting = await admission.adapter("a", stays), []
+        for name, gone in (("b", leaves), ("b", stays), ("a", stays)):
+            waiting.append(asyncio.ensure_future(admission.adapter(name, gone)))
+            await asyncio.sleep(0.3)
+        leaves.set_result(None)
+        with pytest.raises(ApiError, match="gone"):
+            await waiting[0]
+        for turn in (1, 2):
+            assert not any(each.done() for each in waiting[turn:])
+            model._pool.release([running])
+            running = await asyncio.wait_for(waiting[turn], 30)
+
+    asyncio.run(scenario())
+
+
+def test_longrope_is_served_only_where_neighbours_cannot_change_it():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 32.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 64, "rope_theta": 1e4}
+    model = MultiLoraModel(tiny_model("llama", rope_parameters=rope | factors))
+    generator = SimpleNamespace(model=model, tokenizer=word_tokenizer())
+    with closing(Service(generator, "base", Limits())) as service:
+        assert service.max_length == 64
 
 
 @pytest.mark.parametrize("nucleus", [2, 512])
