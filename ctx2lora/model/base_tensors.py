@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.pool import LoraWeights
 
-ROWS_AT_ONCE = 1024
 _NOT_IN_A_FORWARD = re.compile(r"init|tie|resize|[gs]et_|reset")
 
 
@@ -45,32 +42,6 @@ def check_finite(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
         raise Ctx2LoraError(f"{name} holds NaN or infinity; use an earlier checkpoint")
     if max(-lowest, highest) > torch.finfo(dtype).max:
         raise Ctx2LoraError(f"{name} overflows {dtype}; pass adapter_dtype=torch.float32")
-
-
-def affine_form(module: nn.Module, inputs: int, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The weight as [out, in], and the bias. `dtype` is what the layer computes in."""
-    weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
-    if weight is not None and is_plain(weight):
-        return (weight.T if isinstance(module, Conv1D) else weight.flatten(1)), bias
-    if isinstance(module, nn.modules.conv._ConvNd | nn.Embedding):
-        raise Ctx2LoraError("DoRA and biases need its weight, which is offloaded or quantised")
-    # However a layer stores its weight, its answers to zero and to the unit vectors give it away.
-    device = next(iter([*module.parameters(), *module.buffers()])).device
-    units = torch.eye(
-        inputs + 1, inputs, dtype=dtype, device="cpu" if device.type == "meta" else device
-    )
-    answers = torch.cat([module(part).float() for part in units.split(ROWS_AT_ONCE)])
-    return (answers[:-1] - answers[-1]).T, answers[-1]
-
-
-def dora_gain(weight: Tensor, lora: LoraWeights, magnitude: Tensor) -> Tensor:
-    """Each output's magnitude over the norm of its row of the merged weight."""
-    a, b = lora.a.to(weight.device, torch.float32), lora.b.to(weight.device, torch.float32)
-    norms = [
-        torch.addmm(rows.float(), b_rows, a, alpha=lora.scale).norm(dim=1)
-        for rows, b_rows in zip(weight.split(ROWS_AT_ONCE), b.split(ROWS_AT_ONCE), strict=True)
-    ]
-    return magnitude.float().flatten() / torch.cat(norms).cpu()
 
 
 def direct_reader(modules: Mapping[str, nn.Module], path: str, name: str) -> str | None:

@@ -22,7 +22,7 @@ from ctx2lora.adapters.keys import (
 )
 from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.model.base_tensors import affine_form, check_finite, dora_gain, own_tensors
+from ctx2lora.model.base_tensors import check_finite, own_tensors
 from ctx2lora.model.expert_factors import (
     PER_EXPERT_PATH,
     Share,
@@ -31,6 +31,7 @@ from ctx2lora.model.expert_factors import (
     unpack_parameter,
 )
 from ctx2lora.model.extras import TOKEN_IDS, is_lookup, lora_tensors
+from ctx2lora.model.folding import folded
 from ctx2lora.model.linear import weight_shape
 from ctx2lora.model.paths import Paths
 from ctx2lora.model.replacements import Replacements, check_replaceable
@@ -114,11 +115,10 @@ class _Binder:
                     raise Ctx2LoraError(f"gate and up together: {error}") from error
         self._check_nothing_is_missing()
         replaced, extras = self._replacements.finish(), {}
-        on_modules = {site.path: site for site in self._bound if len(site.shape) == 2}
-        special = [p for p, s in on_modules.items() if s in self._magnitudes or s.index == _NO_SITE]
+        special = [s.path for s in self._bound if s in self._magnitudes or s.index == _NO_SITE]
         for path in dict.fromkeys([*special, *sorted(replaced)]):
             with prefixed(path):
-                own = on_modules.get(path) or self._sites_of[path].get("weight")
+                own = self._sites_of[path].get("weight")
                 if tensors := self._settle(path, own, replaced.get(path, {})):
                     extras[path] = Extra(self._stand_in(path).device, tensors)
         return Fitted([self._bound.get(site) for site in self._sites], extras)
@@ -185,57 +185,38 @@ class _Binder:
         """Puts into the module's LoraWeights what the op can do, and returns the rest."""
         module = self._modules[path]
         if site is not None and site.index != _NO_SITE and replaced.keys() <= {"bias"}:
-            self._bound[site] = self._with_gain_and_bias(site, replaced, has_new_bias=False)
+            self._bound[site] = self._folded(site, replaced, base_is_replaced=False)
             return {}
-        if replaced and any(
-            len(s.shape) == 3 and s in self._bound for s in self._sites_of[path].values()
-        ):
-            raise Ctx2LoraError("its tensors cannot be both replaced and adapted")
         if TOKEN_IDS in replaced and not (is_lookup(module) or isinstance(module, nn.Linear)):
             raise Ctx2LoraError(f"{TOKENS} on a {type(module).__name__} is not supported")
         check_replaceable(module, replaced, self._has_weights)
         own = own_tensors(module)
         tensors = {n: t.to(own[n].dtype) if n in own else t for n, t in replaced.items()}
-        if site in self._bound and site is not None:
-            if not (weight_shape(module) or is_lookup(module)) or (
-                TOKEN_IDS in replaced and site in self._magnitudes
-            ):
+        for adapted in (each for each in self._sites_of[path].values() if each in self._bound):
+            is_matrix = weight_shape(module) or is_lookup(module)
+            if not is_matrix or (TOKEN_IDS in replaced and adapted in self._magnitudes):
                 raise Ctx2LoraError("its tensors cannot be both replaced and adapted")
-            weights = self._with_gain_and_bias(site, replaced, has_new_bias=True)
+            weights = self._folded(adapted, replaced, base_is_replaced=True)
             tensors |= lora_tensors(weights, self._dtype)
-            del self._bound[site]
+            del self._bound[adapted]
         return tensors
 
-    def _with_gain_and_bias(self, site: Site, replaced: Parts, has_new_bias: bool) -> LoraWeights:
-        """`has_new_bias` tells whether the base output will be computed with the replaced bias."""
+    def _folded(self, site: Site, replaced: Parts, base_is_replaced: bool) -> LoraWeights:
         outputs, inputs = site.shape
-        weights = self._bound.get(site) or LoraWeights(
-            torch.empty(0, inputs), torch.empty(outputs, 0)
-        )
-        if site not in self._magnitudes and ("bias" not in replaced or has_new_bias):
-            return weights
+        lora = self._bound.get(site) or LoraWeights(torch.empty(0, inputs), torch.empty(outputs, 0))
+        if site not in self._magnitudes and ("bias" not in replaced or base_is_replaced):
+            return lora
         if not self._has_weights:
-            return replace(weights, gain=torch.ones(outputs), bias=torch.zeros(outputs))
-        model_dtype = next(p.dtype for p in self._model.parameters() if p.is_floating_point())
-        weight, old_bias = affine_form(site.module, inputs, model_dtype)
-        gain, bias = None, weights.bias
-        if site in self._magnitudes:
-            if "weight" in replaced:
-                new = replaced["weight"]
-                weight = new.T if hasattr(site.module, "nf") else new
-            weight = weight.T if site.index == _NO_SITE else weight
-            gain = dora_gain(weight, weights, self._magnitudes[site])
-            check_finite("DoRA's gain", gain, self._dtype)
-        if old_bias is not None:
-            # The op scales the bias with the rest of the base output, and DoRA does not.
-            old_bias = old_bias.float().cpu()
-            new_bias = replaced["bias"].float() if "bias" in replaced else old_bias
-            change = new_bias - (new_bias if has_new_bias else old_bias) * (
-                1 if gain is None else gain
-            )
-            bias = change if bias is None else bias + change
-            check_finite("the bias", bias, self._dtype)
-        return replace(weights, gain=gain, bias=bias)
+            return replace(lora, gain=torch.ones(outputs), bias=torch.zeros(outputs))
+        return folded(
+            site.module,
+            lora,
+            self._magnitudes.get(site),
+            replaced,
+            base_is_replaced=base_is_replaced,
+            model_dtype=next(p.dtype for p in self._model.parameters() if p.is_floating_point()),
+            pool_dtype=self._dtype,
+        )
 
     def _stand_in(self, path: str, shape: Sequence[int] = ()) -> Site:
         return Site(_NO_SITE, path, self._modules[path], "weight", tuple(shape))

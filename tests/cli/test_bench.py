@@ -79,12 +79,12 @@ def test_a_wrong_result_is_not_timed(cli, monkeypatch):
 
 def test_bench_model(cli, saved):
     result = cli(
-        "bench", "model", saved.model, "--adapters=2", "--rank=2", "--batch=3x5", "--rounds=1"
+        "bench", "model", saved.model, "--adapters=2", "--rank=2", "--batch=8x5", "--rounds=1"
     )
     assert result.status == 0, result.err
     for expected in (
-        "prefill 3x5",
-        "decode 3x5",
+        "prefill 8x5",
+        "decode 8x5",
         "PEFT",
         "no adapter",
         "error of the logits",
@@ -120,3 +120,10 @@ def test_the_graph_benchmark_runs_its_calls_on_a_cpu(monkeypatch):
         "qkv, 32 rows, rank 64: share of the bandwidth"
     ]
     assert len(report.targets) == 1 + len(graphs.WORKLOADS)
+
+
+def test_bench_adapters(cli, saved):
+    result = cli("bench", "adapters", saved.model, "--loads=20", "--rounds=1", "--json")
+    figures = [target["measured"] for target in json.loads(result.out)]
+    assert len(figures) == 5
+    assert min(figures[:4]) > 0
