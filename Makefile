@@ -23,8 +23,9 @@ $(VENV)/.built: pyproject.toml setup.py $(NATIVE_SOURCES) | $(BIN)/python
 demo: build
 	$(BIN)/ctx2lora demo
 
+# Threads that spin while they wait would take the cores from the other process.
 test: build
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
 
 # Compiles the GPU kernels and runs the CUDA ones in emulation. Needs nvcc, and no GPU.
 test-gpu-code: build
