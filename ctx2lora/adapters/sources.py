@@ -86,7 +86,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()
     ):
         raise Ctx2LoraError(f"{path.name} is not a map from names to tensors")
-    return tensors
+    return dict(sorted(tensors.items()))  # safetensors' order varies, and with it the first error
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -93,7 +93,7 @@ def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served):
     assert adapted == {"lora_linear": 2 * 4, "linear": 1} | others
     assert op_counts(lambda: model(**INPUTS, adapter_names=[None, None])) == {
         "linear": 9,
-        "rms_norm": 5,
+        **others,
     }
 
 

@@ -155,8 +155,6 @@ def test_an_adapter_is_never_lost_to_eviction_or_swapped_by_its_files(served, tm
     model.load_adapter(second, "second")
     for folder in (first, second):
         Adapter.load(s.folders["subset"]).save(folder)
-    with pytest.raises(Ctx2LoraError, match="files have changed"):
-        model(**INPUTS, adapter_names=["first", None])
     with pytest.raises(Ctx2LoraError, match="no files to read again"):
         model.load_adapter(s.folders["plain"], "third")
     expected = s.expected(["plain", None], INPUTS)
@@ -165,6 +163,9 @@ def test_an_adapter_is_never_lost_to_eviction_or_swapped_by_its_files(served, tm
     assert_same_logits(model(**INPUTS, adapter_names=["second", None]).logits, expected)
     with pytest.raises(Ctx2LoraError, match="no such folder"):
         model.register_adapter(tmp_path / "missing", "second")
+    model.delete_adapter("second")
+    with pytest.raises(Ctx2LoraError, match="files have changed"):
+        model(**INPUTS, adapter_names=["first", None])
 
 
 def test_threads_share_a_pool_that_holds_one_batch(served):
