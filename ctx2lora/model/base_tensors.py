@@ -55,7 +55,7 @@ def direct_reader(modules: Mapping[str, nn.Module], path: str, name: str) -> str
         attribute = re.escape(".".join(["self", *names[depth:], name]))
         harmless = r"\s*=[^=]|\.(dtype|device|shape|size|is_)|, torch\.Tensor| is "
         if re.search(rf"{attribute}\b(?!{harmless})", _forward_source(parent)):
-            return parent.__name__
+            return str(parent.__name__)
     return None
 
 
