@@ -17,7 +17,7 @@ from ctx2lora.hypernet.documents import Document
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.stacks import Stack
-from ctx2lora.model.text import chat_text
+from ctx2lora.model.text import chat_text, end_tokens
 
 SHARD_DOCUMENTS = 128
 TEACHER_PROMPT = (
@@ -44,9 +44,8 @@ class Preparer:
         self._model, self._tokenizer = hyper.base_model, hyper._tokenizer
         self._stack, self._first_layer = Stack(self._model), min(hyper._shape.layers)
         self._state = lru_cache(1024)(self._state_of)  # questions and answers often recur
-        ends = self._model.generation_config.eos_token_id
-        listed = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
-        self._ends = [end for end in [self._end_of_turn(), *listed] if end is not None]
+        ends = [self._end_of_turn(), *end_tokens(self._model, self._tokenizer)]
+        self._ends = [end for end in ends if end is not None]
         if not self._ends:
             raise Ctx2LoraError("the model has no token that ends an answer")
 

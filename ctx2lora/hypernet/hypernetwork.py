@@ -22,6 +22,7 @@ from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.model.linear import weight_shape
 from ctx2lora.model.loading import load_model, load_tokenizer
 from ctx2lora.model.patching import patch, without_adapters
+from ctx2lora.model.text import context_window
 from ctx2lora.model.wrapper import MultiLoraModel
 from ctx2lora.tables import checked_text
 
@@ -107,9 +108,7 @@ class Hypernetwork:
 
     @property
     def _window(self) -> int | None:
-        return getattr(
-            self._encoder.model.config.get_text_config(), "max_position_embeddings", None
-        )
+        return context_window(self._encoder.model.config)
 
     def _chunks(self, text: str, chunk_tokens: int | None = None) -> list[Tensor]:
         template = self._template

@@ -17,6 +17,17 @@ def chat_text(tokenizer: Any, text: str) -> str:
     return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
 
 
+def context_window(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """The generation config's, and then the tokenizer's."""
+    ends = model.generation_config.eos_token_id
+    listed = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+    return [end for end in listed if end is not None]
+
+
 class TextGenerator:
     """With `chat`, each prompt is a user's turn in the model's chat template, if it has one."""
 
@@ -60,7 +71,7 @@ class TextGenerator:
     def check_fits(self, prompts: Sequence[Prompt], max_new_tokens: int) -> None:
         """Before any work is done, so that a long prompt does not end a run halfway."""
         config = self.model.config
-        limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+        limit = context_window(config)
         added = 0 if config.is_encoder_decoder else max_new_tokens
         for number, prompt in enumerate(prompts, 1):
             length = self.encode([prompt])["input_ids"].shape[1]

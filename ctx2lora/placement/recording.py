@@ -17,7 +17,7 @@ import torch
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.files import file_name, replacing
 from ctx2lora.model.loading import load_tokenizer
-from ctx2lora.model.text import chat_text
+from ctx2lora.model.text import chat_text, context_window
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.prompt_sets import LabelledPrompt, read_prompt_set
 from ctx2lora.placement.taps import Tap, collected, find_taps, listening
@@ -68,7 +68,7 @@ def record(
     for name, value in (("limit", limit), ("max_prompt_tokens", max_prompt_tokens)):
         require_whole(name, 1 if value is None else value)
     config = model.config.get_text_config()
-    room = getattr(config, "max_position_embeddings", None)
+    room = context_window(model.config)
     encode = _encoder(tokenizer, chat, shard_tokenizer, max_prompt_tokens)
     requests = []
     for prompt in islice(_labelled(prompts), limit):  # all are checked before any is run

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.model.text import TextGenerator
+from ctx2lora.model.text import TextGenerator, context_window, end_tokens
 from ctx2lora.prompts import BASE_NAME
 from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.engine import Engine, Job, Update
@@ -53,8 +53,7 @@ class Service:
         )
         lengths = (*_windows(inner.config), limits.max_length, batches.max_request_tokens)
         self.max_length: int = min(filter(None, lengths))
-        ends = inner.generation_config.eos_token_id
-        self._ends = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id}
+        self._ends = set(end_tokens(inner, self._tokenizer))
         self._vocabulary = inner.get_input_embeddings().weight.shape[0]
         self.engine = Engine(self.model, batches, self.metrics)
         self._admission = Admission(self.model._pool)
@@ -178,10 +177,9 @@ class Service:
 
 
 def _windows(config: Any) -> Iterator[int | None]:
-    config = config.get_text_config()
-    yield getattr(config, "max_position_embeddings", None)
+    yield context_window(config)
     # Past its original length, LongRoPE changes its frequencies for all the requests of a step.
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     for each in (rope, *rope.values()):
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
             yield each["original_max_position_embeddings"]

@@ -49,7 +49,7 @@ def backend_for_call(requested: Backend | None, x: Tensor, *others: Tensor | Non
     """`choose_backend` for a public op. Only the reference has gradients."""
     if not x.is_floating_point():
         raise ValueError(f"the input must hold floats, not {x.dtype}")
-    if not torch.is_grad_enabled() or not needs_grad((x, *others)):
+    if not needs_grad((x, *others)):
         return choose_backend(x, requested)
     if requested not in (None, "reference"):
         raise ValueError(f"back end {requested!r} has no gradient: use torch.no_grad()")
