@@ -5,6 +5,10 @@
   "Tensor factors, Tensor table, int site, Tensor ids, Tensor order, Tensor starts, int rank_hint"
 #define EXPERT_ARGUMENTS "Tensor weight, Tensor? bias, Tensor ids, Tensor order, Tensor offsets"
 #define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int site, Tensor? slots"
+#define DECODER_ARGUMENTS                                                                       \
+  "Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] norms, float epsilon, Tensor cos, "  \
+  "Tensor sin, Tensor? factors, Tensor? table, int site, Tensor? order, Tensor? starts, float " \
+  "scale"
 #define ROUTE                                                                           \
   "(Tensor logits, Tensor? bias, int k, int scoring, int groups, int top_groups, bool " \
   "group_by_top2, bool renormalize, float scale) -> (Tensor, Tensor)"
@@ -31,6 +35,10 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def(
       "span_attention(Tensor query, Tensor key, Tensor value, Tensor spans, float scale) -> "
       "Tensor");
+  m.def("decoder_layers(" DECODER_ARGUMENTS
+        ", Tensor[] cache, Tensor? mask) -> (Tensor[], Tensor[])");
+  m.def("paged_decoder_layers_(" DECODER_ARGUMENTS
+        ", Tensor(a!)[] cache, Tensor writes, Tensor reads, Tensor spans) -> Tensor");
 
   // On a GPU, the ops above choose between Triton and these, which the CUDA library implements.
   m.def("cuda_problem() -> str");

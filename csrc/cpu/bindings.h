@@ -28,33 +28,16 @@ inline const int32_t* indices_of(const Tensor& tensor, const char* name) {
   return static_cast<const int32_t*>(tensor.data_ptr());
 }
 
-inline const int64_t* expert_ids_of(const Tensor& ids) {
-  STD_TORCH_CHECK(ids.is_cpu() && ids.scalar_type() == ScalarType::Long && ids.is_contiguous(),
-                  "expert ids must be a contiguous int64 tensor on the CPU");
-  return static_cast<const int64_t*>(ids.data_ptr());
+inline const int64_t* longs_of(const Tensor& tensor, const char* name) {
+  STD_TORCH_CHECK(
+      tensor.is_cpu() && tensor.scalar_type() == ScalarType::Long && tensor.is_contiguous(), name,
+      " must be a contiguous int64 tensor on the CPU");
+  return static_cast<const int64_t*>(tensor.data_ptr());
 }
 
 inline Matrix matrix_of(const Tensor& tensor, const char* name) {
   return {floats_of(tensor, name), row_stride(tensor, name)};
 }
-
-// A tensor [rows, heads, tokens, features], as one matrix for each row and head.
-class Heads {
- public:
-  Heads(const Tensor& tensor, const char* name)
-      : tensor_(tensor.stride(3) == 1 ? tensor : torch::stable::contiguous(tensor)),
-        data_(floats_of(tensor_, name)),
-        strides_{tensor_.stride(0), tensor_.stride(1), tensor_.stride(2)} {}
-
-  Matrix at(int64_t row, int64_t head, int64_t token) const {
-    return {data_ + (row * strides_[0] + head * strides_[1] + token * strides_[2]), strides_[2]};
-  }
-
- private:
-  Tensor tensor_;
-  Pointer data_;
-  int64_t strides_[3];
-};
 
 inline Tensor with_a_contiguous_axis(const Tensor& weight) {
   const bool usable = weight.stride(-1) == 1 || weight.stride(-2) == 1;
@@ -68,8 +51,8 @@ inline Tensor empty(const std::vector<int64_t>& sizes, ScalarType type) {
 
 // The weight is [out, in], or a stack of those with a bias for each; either axis may be the
 // contiguous one.
-inline Projection projection_of(const Tensor& weight, const std::optional<Tensor>& bias, int64_t in,
-                                const Tensor& out) {
+inline Projection projection_of(const Tensor& weight, const std::optional<Tensor>& bias,
+                                int64_t in) {
   const int64_t width = weight.size(-2);
   const bool stacked = weight.dim() == 3;
   STD_TORCH_CHECK(weight.size(-1) == in, "a weight takes ", weight.size(-1),
@@ -77,7 +60,7 @@ inline Projection projection_of(const Tensor& weight, const std::optional<Tensor
   const bool transposed = weight.stride(-1) != 1 && in != 1;
   STD_TORCH_CHECK(!transposed || weight.stride(-2) == 1 || width == 1 || weight.numel() == 0,
                   "a weight must be contiguous along one of its last two axes");
-  Projection projection{matrix_of(out, "out"),
+  Projection projection{{},
                         width,
                         {floats_of(weight, "weight"), weight.stride(transposed ? -1 : -2)},
                         transposed,
@@ -90,6 +73,52 @@ inline Projection projection_of(const Tensor& weight, const std::optional<Tensor
     projection.bias = matrix_of(*bias, "bias");
   }
   return projection;
+}
+
+// It may replace the tensors with copies, which have to outlive the result. So may the next one.
+inline Projection linear_of(Tensor& weight, std::optional<Tensor>& bias, int64_t in) {
+  STD_TORCH_CHECK(weight.dim() == 2, "a weight must be a matrix");
+  weight = with_a_contiguous_axis(weight);
+  if (bias) bias = with_contiguous_rows(*bias);
+  return projection_of(weight, bias, in);
+}
+
+inline Pointer norm_weight_of(Tensor& weight, int64_t width) {
+  STD_TORCH_CHECK(weight.dim() == 1 && weight.size(0) == width,
+                  "the weight must have one element for each feature");
+  weight = with_contiguous_rows(weight);
+  return floats_of(weight, "weight");
+}
+
+inline std::vector<Row> bare_rows(int64_t tokens) {
+  std::vector<Row> rows(tokens);
+  for (int64_t token = 0; token < tokens; ++token) rows[token] = {token, token, 0, -1};
+  return rows;
+}
+
+// Tokens grouped by slot, and then, if wanted, those with no adapter.
+inline std::vector<Row> rows_by_slot(int64_t tokens, int64_t slots, const Tensor& order,
+                                     const Tensor& starts, bool keep_bare) {
+  const int32_t* sorted = indices_of(order, "the row order");
+  const int32_t* start = indices_of(starts, "the slots' starts");
+  const int64_t count = order.numel();
+  STD_TORCH_CHECK(starts.numel() == slots + 1, "the row table is for ", starts.numel() - 1,
+                  " slots, but the pool has ", slots);
+  const int64_t length = tokens_per_row(tokens, count);
+
+  std::vector<Row> rows;
+  rows.reserve(tokens);
+  int64_t slot = 0;
+  for (int64_t position = 0; position < count; ++position) {
+    while (slot < slots && position >= start[slot + 1]) ++slot;
+    if (slot == slots && !keep_bare) break;
+    const int64_t row = sorted[position];
+    STD_TORCH_CHECK(row >= 0 && row < count, "the row order names row ", row, " of ", count);
+    for (int64_t token = row * length; token < (row + 1) * length; ++token) {
+      rows.push_back({token, token, 0, static_cast<int32_t>(slot < slots ? slot : -1)});
+    }
+  }
+  return rows;
 }
 
 inline LoraPool pool_of(const Tensor& factors, const Tensor& table, int64_t site,

@@ -17,7 +17,7 @@ struct Adapters {
 std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t experts,
                                 int64_t pairs_per_input, const Adapters& adapters) {
   const int64_t pairs = ids.numel();
-  const int64_t* expert_of = expert_ids_of(ids);
+  const int64_t* expert_of = longs_of(ids, "expert ids");
   const int32_t* sorted = indices_of(order, "the order");
   STD_TORCH_CHECK(order.numel() == pairs, "the order must list every pair");
   const int32_t* slot_of = adapters.slots ? indices_of(*adapters.slots, "the row ids") : nullptr;
@@ -49,11 +49,13 @@ Tensor project_pairs(Tensor x, Tensor weight, OptionalTensor bias, const Tensor&
   x = with_contiguous_rows(x), weight = with_a_contiguous_axis(weight);
   if (bias) bias = with_contiguous_rows(*bias);
   const Tensor out = empty({ids.numel(), weight.size(1)}, x.scalar_type());
+  Projection projection = projection_of(weight, bias, x.size(1));
+  projection.out = matrix_of(out, "out");
   const Layer layer{
       matrix_of(x, "x"),
       x.size(1),
       weight.size(0),
-      {projection_of(weight, bias, x.size(1), out)},
+      {projection},
       adapters.slots ? pool_of(*adapters.factors, *adapters.table, adapters.site, 1) : LoraPool{}};
   project(layer, rows_by_expert(ids, order, layer.experts, pairs_per_input, adapters),
           torch_threads());
@@ -70,7 +72,7 @@ Tensor experts_up(Tensor x, Tensor weight, OptionalTensor bias, Tensor ids, Tens
   const int64_t width = projected.size(1) / (swiglu ? 2 : 1), experts = weight.size(0);
   const Tensor out = swiglu ? empty({ids.numel(), width}, x.scalar_type()) : projected;
   const Matrix from = matrix_of(projected, "out"), to = matrix_of(out, "out");
-  const int64_t* expert_of = expert_ids_of(ids);
+  const int64_t* expert_of = longs_of(ids, "expert ids");
   const Isa& isa = active_isa();
   torch_threads().for_each(ids.numel(), swiglu ? width : 1, [&](int64_t pair) {
     if (expert_of[pair] < 0 || expert_of[pair] >= experts) {
@@ -101,7 +103,7 @@ Tensor experts_down(Tensor hidden, Tensor weight, OptionalTensor bias, Tensor id
   shares = with_contiguous_rows(shares);
   const Matrix from = matrix_of(projected, "out"), to = matrix_of(out, "out"),
                share_rows = matrix_of(shares, "the weights");
-  const int64_t* expert_of = expert_ids_of(ids);
+  const int64_t* expert_of = longs_of(ids, "expert ids");
   const Isa& isa = active_isa();
   torch_threads().for_each(ids.size(0), k * width / 4, [&](int64_t token) {
     thread_local Scratch scratch;

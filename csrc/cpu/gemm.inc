@@ -7,8 +7,8 @@
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;  // the sums fill 3/4 of the vector registers
 constexpr int kTileVectors = 3;
 constexpr int kPanelWidth = kTileVectors * kLanes;
-constexpr int kPanelDepth = kLanes == 16 ? 128 : 256;  // 24 KB, of a cache of 32
-constexpr int kMinPanelRows = 24;  // below this, packing costs more than it saves
+constexpr int kPanelDepth = kLanes == 16 ? 128 : 192;  // 24 or 18 KB, of a cache of 32
+constexpr int kMinPanelRows = 20;  // below this, packing costs more than it saves
 
 // Prefetching cannot fault, so the address may lie past the end of the weight.
 CTX2LORA_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
@@ -107,10 +107,14 @@ CTX2LORA_INLINE void outer_step(const Tile<T>& t, int64_t k, [[maybe_unused]] in
     const T* from = t.w + k * (kStreaming ? t.w_stride : kPanelWidth) + j * kLanes;
     if (kStreaming && j * kLanes * sizeof(T) % kCacheLine == 0) prefetch(from, t.bytes_ahead);
     w[j] = kWhole ? load(from) : load_first(from, columns);
+    if (!kStreaming) keep_in_register(w[j]);
   }
   CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
     const Vec x = splat(t.x[i * t.x_stride + k]);
-    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += x * w[j];
+    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
+      sums[i][j] += x * w[j];
+      if (!kStreaming) keep_in_register(sums[i][j]);
+    }
   }
 }
 

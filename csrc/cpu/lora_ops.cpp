@@ -9,31 +9,6 @@ namespace {
 using Tensors = std::vector<Tensor>;
 using Biases = std::vector<std::optional<Tensor>>;
 
-// Tokens grouped by slot, and then, if wanted, those with no adapter.
-std::vector<Row> rows_by_slot(int64_t tokens, int64_t slots, const Tensor& order,
-                              const Tensor& starts, bool keep_bare) {
-  const int32_t* sorted = indices_of(order, "the row order");
-  const int32_t* start = indices_of(starts, "the slots' starts");
-  const int64_t count = order.numel();
-  STD_TORCH_CHECK(starts.numel() == slots + 1, "the row table is for ", starts.numel() - 1,
-                  " slots, but the pool has ", slots);
-  const int64_t length = tokens_per_row(tokens, count);
-
-  std::vector<Row> rows;
-  rows.reserve(tokens);
-  int64_t slot = 0;
-  for (int64_t position = 0; position < count; ++position) {
-    while (slot < slots && position >= start[slot + 1]) ++slot;
-    if (slot == slots && !keep_bare) break;
-    const int64_t row = sorted[position];
-    STD_TORCH_CHECK(row >= 0 && row < count, "the row order names row ", row, " of ", count);
-    for (int64_t token = row * length; token < (row + 1) * length; ++token) {
-      rows.push_back({token, token, 0, static_cast<int32_t>(slot < slots ? slot : -1)});
-    }
-  }
-  return rows;
-}
-
 Tensors run_linear(const Tensor& x, Tensors& weights, Biases& biases, const LoraPool& pool,
                    const std::vector<Row>& rows) {
   STD_TORCH_CHECK(weights.size() == biases.size(), "each weight needs a bias or None");
@@ -43,23 +18,17 @@ Tensors run_linear(const Tensor& x, Tensors& weights, Biases& biases, const Lora
   std::vector<int64_t> sizes = x.sizes().vec();
   Tensors outs;
   for (size_t p = 0; p < weights.size(); ++p) {
-    STD_TORCH_CHECK(weights[p].dim() == 2, "a weight must be a matrix");
-    weights[p] = with_a_contiguous_axis(weights[p]);
-    if (biases[p]) biases[p] = with_contiguous_rows(*biases[p]);
-    sizes.back() = weights[p].size(0);
-    outs.push_back(empty(sizes, x.scalar_type()));
-    layer.projections.push_back(projection_of(weights[p], biases[p], layer.in, outs.back()));
+    Projection& projection =
+        layer.projections.emplace_back(linear_of(weights[p], biases[p], layer.in));
+    sizes.back() = projection.width;
+    projection.out = matrix_of(outs.emplace_back(empty(sizes, x.scalar_type())), "out");
   }
   project(layer, rows, torch_threads());
   return outs;
 }
 
 Tensors linear(Tensor x, Tensors weights, Biases biases) {
-  std::vector<Row> rows(row_count(x, "x"));
-  for (int64_t token = 0; token < static_cast<int64_t>(rows.size()); ++token) {
-    rows[token] = {token, token, 0, -1};
-  }
-  return run_linear(x, weights, biases, {}, rows);
+  return run_linear(x, weights, biases, {}, bare_rows(row_count(x, "x")));
 }
 
 Tensors lora_linear(Tensor x, Tensors weights, Biases biases, Tensor factors, Tensor table,

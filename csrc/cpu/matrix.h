@@ -32,4 +32,15 @@ struct Matrix {
   }
 };
 
+// [rows, heads, tokens, width], as one matrix for each row and head.
+struct Heads {
+  Pointer data;
+  int64_t rows, heads, tokens, width;
+  int64_t row_stride, head_stride, token_stride;
+
+  Matrix at(int64_t row, int64_t head, int64_t token) const {
+    return {data + (row * row_stride + head * head_stride + token * token_stride), token_stride};
+  }
+};
+
 }  // namespace ctx2lora::cpu

@@ -127,95 +127,126 @@ class Plan {
   const std::vector<Row>& rows_;
 };
 
-// One thread's share of one phase.
+// A tile's columns in one projection, and their sums.
+struct Piece {
+  int64_t projection;
+  Span columns;
+  float* sums;
+};
+
+// One thread's share of the tiles. Its first base product comes before the shrinks, so that the
+// factors arrive from memory behind that arithmetic, and a thread that is ahead takes more of them.
 class Worker {
  public:
-  Worker(const Layer& layer, const std::vector<Row>& rows, const Plan& plan, float* shrunk)
+  Worker(const Layer& layer, const std::vector<Row>& rows, const Plan& plan, float* shrunk,
+         Chores& shrinks, int64_t threads)
       : isa_(active_isa()),
         layer_(layer),
         rows_(rows),
         plan_(plan),
         shrunk_(shrunk),
+        shrinks_(shrinks),
+        threads_(std::min<int64_t>(threads, plan.tiles.size())),
         x_stride_(padded(layer.in)) {}
 
-  void shrink(const ShrinkTask& task) {
-    const Run& run = plan_.runs[task.run];
-    const LoraEntry& entry = run.entries[task.projection];
-    const Matrix a{layer_.pool.factors + entry.a, layer_.in};
-    float* shrunk = shrunk_of(run, task.projection) + task.ranks.first;
-    for (int64_t i = 0; i < run.rows.count; ++i) {
-      std::fill_n(shrunk + i * run.rank_stride, round_up(task.ranks.count, kMaxLanes), 0.0f);
-    }
-    isa_.gemm_nk({gather(run.rows), x_stride_,
-                  a.from(run.expert * entry.rank + task.ranks.first, 0), shrunk, run.rank_stride,
-                  run.rows.count, task.ranks.count, layer_.in});
-    const float scale = entry.scale;
-    for (int64_t i = 0; i < run.rows.count; ++i) {
-      for (int64_t r = 0; r < task.ranks.count; ++r) shrunk[i * run.rank_stride + r] *= scale;
-    }
+  void operator()(int64_t tile) {
+    const Block& block = plan_.blocks[plan_.tiles[tile].block];
+    const Span columns = plan_.tiles[tile].columns;
+    const int64_t stride = padded(columns.count) + kMaxLanes * (layer_.projections.size() - 1);
+    thread_local Scratch scratch;
+    float* sums = scratch.reserve((block.rows.count + 1) * stride);
+    cut(columns, sums);
+
+    const int64_t total = plan_.shrinks.size(), share = std::min(tile, threads_);
+    const int64_t first = total * share / threads_;
+    list_factors(block, {first, std::min(total * (share + 1) / threads_, total) - first});
+    Prefetcher afterwards(factors_.data(), factors_.size());
+    for (const Piece& piece : pieces_) start(block, piece, stride, afterwards);
+    shrinks_.finish(first, [&](int64_t task) { shrink(plan_.shrinks[task]); });
+    for (const Piece& piece : pieces_)
+      finish(block, piece, stride, sums + block.rows.count * stride);
   }
 
-  void compute(const TileTask& task) {
-    int64_t first = task.columns.first, end = first + task.columns.count;
+ private:
+  void cut(Span columns, float* sums) {
+    pieces_.clear();
+    int64_t first = columns.first, end = first + columns.count;
     for (size_t p = 0; p < layer_.projections.size(); ++p) {
       const int64_t width = layer_.projections[p].width, from = std::max<int64_t>(first, 0);
-      if (from < std::min(end, width)) {
-        compute_tile(plan_.blocks[task.block], p, {from, std::min(end, width) - from});
+      if (const int64_t count = std::min(end, width) - from; count > 0) {
+        pieces_.push_back({static_cast<int64_t>(p), {from, count}, sums});
+        sums += round_up(count, kMaxLanes);
       }
       first -= width, end -= width;
     }
   }
 
- private:
-  void compute_tile(const Block& block, int64_t p, Span columns) {
-    thread_local Scratch scratch;
-    const Projection& projection = layer_.projections[p];
-    const int64_t stride = padded(columns.count);
-    float* tile = scratch.reserve((block.rows.count + 1) * stride);
-    float* spare_row = tile + block.rows.count * stride;
-    const Row* rows = &rows_[block.rows.first];
-    const auto out = [&](int64_t i) { return projection.out.row(rows[i].output) + columns.first; };
-
-    for (int64_t i = 0; i < block.rows.count; ++i) {
-      if (!projection.weight.data) {
-        isa_.widen(out(i), tile + i * stride, columns.count);
-      } else if (projection.bias.data) {
-        isa_.widen(projection.bias.row(rows->expert) + columns.first, tile + i * stride,
-                   columns.count);
-      } else {
-        std::fill_n(tile + i * stride, stride, 0.0f);
+  // Those that the tile reads after its base product.
+  void list_factors(const Block& block, Span shrinks) {
+    factors_.clear();
+    for (int64_t s = shrinks.first; s < shrinks.first + shrinks.count; ++s) {
+      const ShrinkTask& task = plan_.shrinks[s];
+      factors_.push_back({a_of(task), 1, task.ranks.count * layer_.in});
+    }
+    for (const Piece& piece : pieces_) {
+      for (int64_t r = block.runs.first; r < block.runs.first + block.runs.count; ++r) {
+        const Run& run = plan_.runs[r];
+        if (const int64_t rank = run.entries[piece.projection].rank; rank > 0) {
+          factors_.push_back(
+              {b_of(run, piece.projection, piece.columns), rank, piece.columns.count});
+        }
       }
-    }
-    if (projection.weight.data) add_base(block, p, columns, tile, stride);
-    for (int64_t r = block.runs.first, end = r + block.runs.count; r < end; ++r) {
-      const Run& run = plan_.runs[r];
-      adapt(run, p, columns, tile + (run.rows.first - block.rows.first) * stride, stride,
-            spare_row);
-    }
-    for (int64_t i = 0; i < block.rows.count; ++i) {
-      isa_.narrow(tile + i * stride, out(i), columns.count);
     }
   }
 
-  void add_base(const Block& block, int64_t p, Span columns, float* tile, int64_t stride) {
-    Region strips_of_b[kMaxBlockRows];
-    int64_t strips = 0;
-    for (int64_t r = block.runs.first; r < block.runs.first + block.runs.count; ++r) {
-      const Run& run = plan_.runs[r];
-      const int64_t rank = run.entries[p].rank;
-      if (rank > 0) strips_of_b[strips++] = {b_of(run, p, columns), rank, columns.count};
+  void start(const Block& block, const Piece& piece, int64_t stride, Prefetcher& afterwards) {
+    const Projection& projection = layer_.projections[piece.projection];
+    const Span rows = block.rows, columns = piece.columns;
+    const int64_t expert = rows_[rows.first].expert;
+    for (int64_t i = 0; i < rows.count; ++i) {
+      float* sums = piece.sums + i * stride;
+      if (!projection.weight.data) {
+        isa_.widen(out_of(piece, rows.first + i), sums, columns.count);
+      } else if (projection.bias.data) {
+        isa_.widen(projection.bias.row(expert) + columns.first, sums, columns.count);
+      } else {
+        std::fill_n(sums, round_up(columns.count, kMaxLanes), 0.0f);
+      }
     }
-    Prefetcher afterwards(strips_of_b, strips);
-    const Projection& projection = layer_.projections[p];
-    const Span rows = block.rows;
-    const Matrix weight{
-        projection.weight.data + rows_[rows.first].expert * projection.expert_stride,
-        projection.weight.stride};
+    if (!projection.weight.data) return;
+    const Matrix weight{projection.weight.data + expert * projection.expert_stride,
+                        projection.weight.stride};
     const bool transposed = projection.is_transposed;
     (transposed ? isa_.gemm_kn : isa_.gemm_nk)(
         {gather(rows), x_stride_,
-         transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0), tile, stride,
-         rows.count, columns.count, layer_.in, &afterwards});
+         transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0), piece.sums,
+         stride, rows.count, columns.count, layer_.in, &afterwards});
+  }
+
+  void shrink(const ShrinkTask& task) {
+    const Run& run = plan_.runs[task.run];
+    float* shrunk = shrunk_of(run, task.projection) + task.ranks.first;
+    for (int64_t i = 0; i < run.rows.count; ++i) {
+      std::fill_n(shrunk + i * run.rank_stride, round_up(task.ranks.count, kMaxLanes), 0.0f);
+    }
+    isa_.gemm_nk({gather(run.rows), x_stride_, a_of(task), shrunk, run.rank_stride, run.rows.count,
+                  task.ranks.count, layer_.in});
+    const float scale = run.entries[task.projection].scale;
+    for (int64_t i = 0; i < run.rows.count; ++i) {
+      for (int64_t r = 0; r < task.ranks.count; ++r) shrunk[i * run.rank_stride + r] *= scale;
+    }
+  }
+
+  void finish(const Block& block, const Piece& piece, int64_t stride, float* spare_row) {
+    for (int64_t r = block.runs.first; r < block.runs.first + block.runs.count; ++r) {
+      const Run& run = plan_.runs[r];
+      adapt(run, piece.projection, piece.columns,
+            piece.sums + (run.rows.first - block.rows.first) * stride, stride, spare_row);
+    }
+    for (int64_t i = 0; i < block.rows.count; ++i) {
+      isa_.narrow(piece.sums + i * stride, out_of(piece, block.rows.first + i),
+                  piece.columns.count);
+    }
   }
 
   void adapt(const Run& run, int64_t p, Span columns, float* tile, int64_t stride,
@@ -236,6 +267,17 @@ class Worker {
     combine(entry.bias, [](float sum, float bias) { return sum + bias; });
   }
 
+  Pointer out_of(const Piece& piece, int64_t row) const {
+    return layer_.projections[piece.projection].out.row(rows_[row].output) + piece.columns.first;
+  }
+
+  Matrix a_of(const ShrinkTask& task) const {
+    const Run& run = plan_.runs[task.run];
+    const LoraEntry& entry = run.entries[task.projection];
+    const Matrix a{layer_.pool.factors + entry.a, layer_.in};
+    return a.from(run.expert * entry.rank + task.ranks.first, 0);
+  }
+
   Matrix b_of(const Run& run, int64_t p, Span columns) const {
     const Matrix b{layer_.pool.factors + run.entries[p].b, layer_.projections[p].width};
     return b.from(run.expert * run.entries[p].rank, columns.first);
@@ -245,17 +287,18 @@ class Worker {
     return shrunk_ + run.shrunk + p * run.rows.count * run.rank_stride;
   }
 
-  // The rows of x in fp32. Consecutive tasks often want the same ones.
+  // The rows of x in fp32. Consecutive tasks often want the same ones, or some of them.
   const float* gather(Span rows) {
-    thread_local Scratch scratch;
-    float* x = scratch.reserve(rows.count * x_stride_);
-    if (rows.first != gathered_.first || rows.count != gathered_.count) {
+    if (rows.first < gathered_.first ||
+        rows.first + rows.count > gathered_.first + gathered_.count) {
+      thread_local Scratch scratch;
+      x_ = scratch.reserve(rows.count * x_stride_);
       for (int64_t i = 0; i < rows.count; ++i) {
-        isa_.widen(layer_.x.row(rows_[rows.first + i].input), x + i * x_stride_, layer_.in);
+        isa_.widen(layer_.x.row(rows_[rows.first + i].input), x_ + i * x_stride_, layer_.in);
       }
       gathered_ = rows;
     }
-    return x;
+    return x_ + (rows.first - gathered_.first) * x_stride_;
   }
 
   const Isa& isa_;
@@ -263,8 +306,12 @@ class Worker {
   const std::vector<Row>& rows_;
   const Plan& plan_;
   float* shrunk_;
-  int64_t x_stride_;
+  Chores& shrinks_;
+  int64_t threads_, x_stride_;
+  float* x_ = nullptr;
   Span gathered_{0, 0};
+  std::vector<Piece> pieces_;
+  std::vector<Region> factors_;
 };
 
 }  // namespace
@@ -272,13 +319,9 @@ class Worker {
 void project(const Layer& layer, const std::vector<Row>& rows, const Threads& threads) {
   const Plan plan(layer, rows, threads.count);
   const std::unique_ptr<float[]> shrunk(new float[plan.shrunk_floats]);
-  const Worker fresh(layer, rows, plan, shrunk.get());
-  threads.share(plan.shrinks.size(), [&] {
-    return [&, worker = fresh](int64_t task) mutable { worker.shrink(plan.shrinks[task]); };
-  });
-  threads.share(plan.tiles.size(), [&] {
-    return [&, worker = fresh](int64_t task) mutable { worker.compute(plan.tiles[task]); };
-  });
+  Chores shrinks(plan.shrinks.size());
+  threads.share(plan.tiles.size(),
+                [&] { return Worker(layer, rows, plan, shrunk.get(), shrinks, threads.count); });
 }
 
 }  // namespace ctx2lora::cpu

@@ -40,7 +40,7 @@ std::tuple<Tensor, Tensor, Tensor> sort_pairs(Tensor ids, int64_t experts) {
                counts = empty({experts}, ScalarType::Int),
                offsets = empty({experts + 1}, ScalarType::Int);
   const auto data = [](const Tensor& tensor) { return static_cast<int32_t*>(tensor.data_ptr()); };
-  sort_by_expert(expert_ids_of(ids), ids.numel(), experts, data(order), data(counts),
+  sort_by_expert(longs_of(ids, "expert ids"), ids.numel(), experts, data(order), data(counts),
                  data(offsets));
   return {order, counts, offsets};
 }

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <thread>
+#include <vector>
 
 namespace ctx2lora::cpu {
 
@@ -39,6 +41,39 @@ struct Threads {
       };
     });
   }
+};
+
+// Tasks that all threads depend on, and that whoever gets there first does.
+class Chores {
+ public:
+  explicit Chores(int64_t count) : is_taken_(count), left_(count) {}
+
+  // Does those that are still free, from `first` on and around, and waits for the others. It waits
+  // only for a task that is running, so a pool that runs its workers in turn cannot block it.
+  template <class Task>
+  void finish(int64_t first, const Task& task) {
+    const int64_t count = is_taken_.size();
+    for (int64_t i = 0; i < count && left_.load(std::memory_order_relaxed) > 0; ++i) {
+      const int64_t index = (first + i) % count;
+      if (is_taken_[index].exchange(true, std::memory_order_relaxed)) continue;
+      const Done done{left_};
+      task(index);
+    }
+    for (int spins = 0; left_.load(std::memory_order_acquire) > 0; ++spins) {
+      if (spins > kSpins) std::this_thread::yield();
+    }
+  }
+
+ private:
+  static constexpr int kSpins = 20000;  // some microseconds, as long as a small task takes
+
+  struct Done {  // even if the task throws
+    std::atomic<int64_t>& left;
+    ~Done() { left.fetch_sub(1, std::memory_order_release); }
+  };
+
+  std::vector<std::atomic<bool>> is_taken_;
+  std::atomic<int64_t> left_;
 };
 
 }  // namespace ctx2lora::cpu

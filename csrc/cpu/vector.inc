@@ -24,6 +24,13 @@ CTX2LORA_INLINE void write(void* to, V value) {
 
 CTX2LORA_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// In a loop that fills every register, GCC otherwise reorders the steps and reloads their operands.
+CTX2LORA_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
+#if defined(CTX2LORA_AVX2) || defined(CTX2LORA_AVX512)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 CTX2LORA_INLINE Bits load_halves(const void* from) {
 #if defined(CTX2LORA_AVX512)
   return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from));

@@ -4,8 +4,8 @@ We wrap that entry of its attention table, and act only for the layers of patche
 under a new name would not do: model code compares the name with "sdpa".
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,21 +16,13 @@ from ctx2lora.model.overrides import kernels_can_replace
 from ctx2lora_kernels.attention import decode_attention, span_attention
 from ctx2lora_kernels.backends import choose_backend
 
-_MARK, _SPANS = "_ctx2lora_attention", "_ctx2lora_spans"
+_MARK, _PACKING = "_ctx2lora_attention", "_ctx2lora_packing"
 _stock: Callable[..., Any] = sdpa_attention_forward
 
 # With any other option set, the stock function runs.
 _HARMLESS_OPTIONS = frozenset(
     [
         "cache_position",
-        "cu_seq_lens_k",
-        "cu_seq_lens_q",
-        "logits_indices",
-        "logits_processor_args",
-        "max_length_k",
-        "max_length_q",
-        "read_index",
-        "write_index",
         "is_causal",
         "num_items_in_batch",
         "output_hidden_states",
@@ -42,6 +34,20 @@ _HARMLESS_OPTIONS = frozenset(
         "use_cache",
     ]
 )
+
+
+class Pages(NamedTuple):
+    """A paged cache, as `paged_decoder_layers_` takes it."""
+
+    by_layer: Mapping[int, list[Tensor]]
+    writes: Tensor
+    reads: Tensor
+
+
+class Packing(NamedTuple):
+    spans: Tensor
+    options: Collection[str]  # those that only serve the cache
+    pages: Pages | None
 
 
 def fuse_attention(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -62,7 +68,7 @@ def can_use_spans(model: Any) -> bool:
     return bool(model.device.type == "cpu") and choose_backend(next(model.parameters())) == "cpp"
 
 
-def mark_spans(mask: Tensor | None) -> None:
+def mark_packed(mask: Tensor | None, options: Collection[str], pages: Pages | None) -> None:
     """For the additive mask of a packed batch, in which each token sees one run of keys.
 
     Attention then skips the other requests' keys. Where the mark is lost, the mask does the same.
@@ -70,7 +76,18 @@ def mark_spans(mask: Tensor | None) -> None:
     if mask is not None and mask.is_cpu:
         is_visible = mask[0, 0] == 0
         starts = is_visible.max(1).indices
-        setattr(mask, _SPANS, torch.stack([starts, starts + is_visible.sum(1)], 1).int())
+        spans = torch.stack([starts, starts + is_visible.sum(1)], 1).int()
+        setattr(mask, _PACKING, Packing(spans, options, pages))
+
+
+def packing_of(mask: Tensor | None) -> Packing | None:
+    return getattr(mask, _PACKING, None)
+
+
+def is_plain_sdpa(config: Any, mask: Tensor | None, options: Mapping[str, Any]) -> bool:
+    """Whether a layer would come to our entry, and these options would not turn it away."""
+    is_ours = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation) is _attention
+    return is_ours and _are_harmless(options, packing_of(mask))
 
 
 def _attention(
@@ -82,22 +99,27 @@ def _attention(
     *args: Any,
     **options: Any,
 ) -> Any:
-    spans = getattr(attention_mask, _SPANS, None)
+    packing = packing_of(attention_mask)
     if (
         hasattr(module, _MARK)
         and query.is_cpu
         and not args
-        and all(name in _HARMLESS_OPTIONS or _is_off(option) for name, option in options.items())
-        and (spans is not None or _is_decode_step(query, key, value, attention_mask))
+        and _are_harmless(options, packing)
+        and (packing is not None or _is_decode_step(query, key, value, attention_mask))
         and kernels_can_replace(query, key, value)
         and choose_backend(query) == "cpp"
     ):
         scale = options.get("scaling")
         scale = query.shape[3] ** -0.5 if scale is None else scale
-        if spans is not None:
-            return span_attention(query, key, value, spans, scale), None
+        if packing is not None:
+            return span_attention(query, key, value, packing.spans, scale), None
         return decode_attention(query, key, value, attention_mask, scale), None
     return _stock(module, query, key, value, attention_mask, *args, **options)
+
+
+def _are_harmless(options: Mapping[str, Any], packing: Packing | None) -> bool:
+    others = options.keys() - _HARMLESS_OPTIONS - set(packing.options if packing else ())
+    return all(_is_off(options[name]) for name in others)
 
 
 def _is_off(option: Any) -> bool:

@@ -2,9 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,12 +26,22 @@ def _rank_when_compiled() -> int:
     return int(_latest.max_rank)
 
 
+class Ahead(NamedTuple):
+    """What a decoder layer gives, if it is called with `x` and `options`."""
+
+    x: Tensor
+    options: Mapping[str, Any]
+    out: Tensor
+    grown: list[Tensor]  # its keys and values, unless the cache is paged
+
+
 class Batch(ABC):
     """One call of the model."""
 
     def __init__(self) -> None:
         # Outputs that a sibling projection computed ahead, with their input, by site.
         self.ahead: dict[int, tuple[Tensor, Tensor]] = {}
+        self.layers_ahead: dict[object, Ahead] = {}
         self.is_training = False  # whether its adapters need gradients
 
     @abstractmethod

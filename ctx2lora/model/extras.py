@@ -16,6 +16,7 @@ from ctx2lora.model.base_tensors import own_tensors
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.overrides import kernels_can_replace
 from ctx2lora.model.sites import Site
+from ctx2lora.model.watch import OwnHook
 from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.lora import project
 from ctx2lora_kernels.pool import LoraWeights
@@ -43,14 +44,18 @@ def is_lookup(module: nn.Module) -> bool:
     return is_scaled or type(module).forward is nn.Embedding.forward
 
 
-class ExtrasHook:
+class ExtrasHook(OwnHook):
     def __init__(self, site: Site, current: CurrentBatch) -> None:
         self._site, self._current = site, current
         self.handle = site.module.register_forward_hook(self._after, prepend=True, with_kwargs=True)
 
+    def is_idle(self) -> bool:
+        batch = self._current.batch
+        return batch is None or not batch.has_extras(self._site.path)
+
     def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         batch, site = self._current.batch, self._site
-        if batch is None or not batch.has_extras(site.path):
+        if batch is None or self.is_idle():
             return None
         outputs = list(output) if isinstance(output, tuple) else [output]
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)

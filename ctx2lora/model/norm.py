@@ -19,16 +19,16 @@ def fuse_rms_norm(module: nn.Module) -> ForwardOverride | None:
         return None
     if (offset := _weight_offset(module, epsilon)) is None:
         return None
-    override.install(_FusedNorm(module, override, offset, epsilon).forward)
+    override.install(FusedNorm(module, override, offset, epsilon).forward)
     return override
 
 
-class _FusedNorm:
+class FusedNorm:
     def __init__(
         self, module: nn.Module, override: ForwardOverride, offset: float, epsilon: float
     ) -> None:
         self._module, self._override = module, override
-        self._offset, self._epsilon = offset, epsilon
+        self.offset, self.epsilon = offset, epsilon
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # A compiler does better with the original, which it can fuse with its neighbours.
@@ -41,7 +41,7 @@ class _FusedNorm:
                 and kernels_can_replace(x, weight)
                 and choose_backend(x) == "cpp"
             ):
-                return rms_norm(x, weight, self._offset, self._epsilon)
+                return rms_norm(x, weight, self.offset, self.epsilon)
         return self._override.original(*args, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,11 @@ class ForwardOverride:
                     delattr(self._module, attribute)
 
 
+def installed_on(module: nn.Module) -> Any:
+    """The object whose method has replaced the module's forward, if any."""
+    return getattr(vars(module).get("forward"), "__self__", None)
+
+
 def kernels_can_replace(x: Tensor, *operands: Any) -> bool:
     """Whether an inference kernel gives what PyTorch would, here and now."""
     return (
@@ -45,6 +51,13 @@ def kernels_can_replace(x: Tensor, *operands: Any) -> bool:
         and not torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
         and not needs_grad((x, *operands))
     )
+
+
+def with_stand_ins(module: nn.Module, children: dict[str, Any]) -> Callable[..., Any]:
+    """The class's forward on a twin, in which functions stand for the children."""
+    twin = copy.copy(module)
+    vars(twin).update(training=False, _modules={name: children[name] for name in module._modules})
+    return partial(type(module).forward, twin)
 
 
 def with_random_tensors(module: nn.Module) -> Any:

@@ -11,6 +11,7 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.attention import fuse_attention, unfuse_attention
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.convolution import PointwiseForward, is_pointwise
+from ctx2lora.model.decoder import fuse_decoder_layers
 from ctx2lora.model.experts import (
     ExpertsForward,
     find_experts,
@@ -52,9 +53,9 @@ def without_adapters(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def patch_of(model: nn.Module) -> "Patch":
+    _check_patchable(model)
     applied: Patch | None = vars(model).get(_ATTRIBUTE)
     if applied is None or applied.problem() is not None:
-        _check_patchable(model)
         unpatch(model)
         _check_no_overlap(model)
         applied = vars(model)[_ATTRIBUTE] = Patch(model)
@@ -93,6 +94,7 @@ class Patch:
             None, (fuse_mlp(m, linears, self._current) for m in modules.values())
         )
         self._attention_layers = fuse_attention(modules.values())
+        self._overrides += fuse_decoder_layers(modules.values(), self._current)
         self.hooks: dict[str, ExtrasHook] = {}
         self._modules = modules
         self._towers = towers = _side_inputs(model)

@@ -21,16 +21,30 @@ _FUNCTION, _MARK = "apply_rotary_pos_emb", "_ctx2lora_rotary"
 def fuse_rotary(modules: Iterable[nn.Module]) -> list[ForwardOverride]:
     overrides = []
     for module in modules:
-        file = sys.modules.get(type(module).__module__)
-        stock = getattr(file, _FUNCTION, None)
-        if stock is None or not type(module).__name__.endswith("RotaryEmbedding"):
-            continue
-        if not hasattr(stock, _MARK):
-            if not _rotates_halves(stock):
-                continue
-            setattr(file, _FUNCTION, _wrapped(stock))
-        overrides.append(_Marking(module).override)
+        file = type(module).__module__
+        if type(module).__name__.endswith("RotaryEmbedding") and _wrap_rotation(file):
+            overrides.append(_Marking(module).override)
     return overrides
+
+
+def has_our_rotation(file: str) -> bool:
+    """Whether that modelling file's function is our wrapper, and not someone's wrapper of that."""
+    function = getattr(*_home_of_rotation(file), None)
+    return function is not None and getattr(function, _MARK, None) is function
+
+
+def _home_of_rotation(file: str) -> tuple[Any, str]:
+    """transformers may have made the function a module, whose class unpickling then looks up."""
+    holder = sys.modules.get(file)
+    function = getattr(holder, _FUNCTION, None)
+    return (function, "forward") if isinstance(function, nn.Module) else (holder, _FUNCTION)
+
+
+def _wrap_rotation(file: str) -> bool:
+    home = _home_of_rotation(file)
+    if not has_our_rotation(file) and _rotates_halves(stock := getattr(*home, None)):
+        setattr(*home, _wrapped(stock))
+    return has_our_rotation(file)
 
 
 class _Marking:
@@ -51,7 +65,7 @@ class _Marking:
         return output
 
 
-def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(stock: Any) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 4 and not kwargs and not torch.compiler.is_compiling():
             q, k, cos, sin = args
@@ -64,7 +78,7 @@ def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
                 return rotary(q, cos, sin), rotary(k, cos, sin)
         return stock(*args, **kwargs)
 
-    setattr(apply, _MARK, True)
+    setattr(apply, _MARK, apply)
     return apply
 
 
@@ -75,7 +89,7 @@ def _fits(x: Tensor, cos: Tensor) -> bool:
     return is_whole and x.dtype == dtype and x.is_cpu
 
 
-def _rotates_halves(function: Callable[..., Any]) -> bool:
+def _rotates_halves(function: Any) -> bool:
     generator = torch.Generator().manual_seed(0)
     q, k, cos, sin = (
         torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
@@ -86,5 +100,5 @@ def _rotates_halves(function: Callable[..., Any]) -> bool:
         return all(
             torch.allclose(theirs, rotary_reference(x, cos, sin), atol=1e-6) for theirs, x in pairs
         )
-    except Exception:  # it takes other arguments or shapes
+    except Exception:  # there is none, or it takes other arguments or shapes
         return False

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.model.attention import can_use_spans, mark_spans
+from ctx2lora.model.attention import Pages, can_use_spans, mark_packed
 
 SUPPORTED = "5.27"
 PAGE_TOKENS = 64
@@ -26,12 +26,14 @@ _NEEDED = {
         "update_batch",
         "handle_batch_error",
         "cache.update",
+        "cache.layer_to_allocator",
         "cache.max_single_request_tokens",
         "inputs_and_outputs.requests_in_batch",
         "inputs_and_outputs.get_model_kwargs",
         "inputs_and_outputs.output_ids",
     ),
     "scheduled": ("state", "query_length", "has_new_token"),
+    "state": ("current_len",),
 }
 
 
@@ -48,7 +50,10 @@ class PagedBatches:
     ) -> None:
         self._model, self._own_attention = model, model.config._attn_implementation
         with _checking_names():
-            from transformers.generation.continuous_batching.requests import FutureRequestState
+            from transformers.generation.continuous_batching.requests import (
+                FutureRequestState,
+                RequestState,
+            )
 
             config = transformers.ContinuousBatchingConfig(
                 page_size=PAGE_TOKENS,
@@ -67,12 +72,15 @@ class PagedBatches:
             make_processor = self._manager._get_batch_processor
             attrgetter(*_NEEDED["manager"])(self._manager)
             attrgetter(*_NEEDED["scheduled"])(FutureRequestState)
+            attrgetter(*_NEEDED["state"])(RequestState)
+            self._can_keep_logits = model._supports_logits_to_keep()
         try:
             self._processor = make_processor()
         except Exception as error:  # it runs the model, which may not know a paged cache
             raise Ctx2LoraError(f"cannot serve this model: {first_line(error)}") from error
         with _checking_names():
             attrgetter(*_NEEDED["processor"])(self._processor)
+            self._pages = _full_attention_pages(self._processor.cache)
         self._overflowed: torch.Tensor | None = None
         if model.config._attn_implementation != "sdpa" or not can_use_spans(model):
             self._isolate_overflows(self._processor.cache)
@@ -103,11 +111,15 @@ class PagedBatches:
     def forward(self, positions: Sequence[int]) -> torch.Tensor:
         """The logits at those places among the step's tokens."""
         inputs, self._overflowed = self._io.get_model_kwargs(), None
-        masks = inputs["attention_mask"]
+        masks, pages = inputs["attention_mask"], None
+        if self._pages:
+            (writes,), (reads,) = inputs["write_index"], inputs["read_index"]
+            # When no request has a past, transformers lists nothing to read.
+            pages = Pages(self._pages, writes, reads if len(reads) else writes)
         for mask in masks.values() if isinstance(masks, dict) else [masks]:
-            mark_spans(mask)
+            mark_packed(mask, inputs.keys(), pages)
         kept = torch.tensor(positions, device=self._model.device)
-        options = {"logits_to_keep": kept} if self._model._supports_logits_to_keep() else {}
+        options = {"logits_to_keep": kept} if self._can_keep_logits else {}
         logits: torch.Tensor = self._model(**inputs, **options).logits[0]
         return logits if options else logits[kept]
 
@@ -153,6 +165,25 @@ class PagedBatches:
         finally:
             if paged != self._own_attention:
                 self._model.set_attn_implementation(paged)
+
+
+def _full_attention_pages(cache: Any) -> dict[int, list[torch.Tensor]]:
+    """Each layer's keys and values as [1, heads, places, features], if all see every token."""
+    from transformers.generation.continuous_batching.cache_allocators.full_attention import (
+        FullAttentionCacheAllocator,
+    )
+
+    allocators = cache.layer_to_allocator
+    kinds = [type(each) for each in set(allocators.values())]
+    if kinds != [FullAttentionCacheAllocator]:
+        return {}
+    return {
+        layer: [
+            pages.view(1, -1, *pages.shape[2:]).transpose(1, 2)
+            for pages in allocator.get_cache_for_block_table(layer)
+        ]
+        for layer, allocator in allocators.items()
+    }
 
 
 @contextmanager

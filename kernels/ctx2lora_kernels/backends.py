@@ -9,6 +9,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from ctx2lora_kernels.checks import check_floats
 from ctx2lora_kernels.native import CPU_ISA, cuda_problem
 
 # "gpu" leaves the choice between "cuda" and "triton" to the table in gpu.py.
@@ -47,8 +48,7 @@ def choose_backend(x: Tensor, requested: str | None = None) -> Backend:
 
 def backend_for_call(requested: Backend | None, x: Tensor, *others: Tensor | None) -> Backend:
     """`choose_backend` for a public op. Only the reference has gradients."""
-    if not x.is_floating_point():
-        raise ValueError(f"the input must hold floats, not {x.dtype}")
+    check_floats(x)
     if not needs_grad((x, *others)):
         return choose_backend(x, requested)
     if requested not in (None, "reference"):

@@ -8,6 +8,11 @@ def describe(tensor: Tensor) -> str:
     return f"{list(tensor.shape)}, {tensor.dtype}, {tensor.device}"
 
 
+def check_floats(x: Tensor) -> None:
+    if not x.is_floating_point():
+        raise ValueError(f"the input must hold floats, not {x.dtype}")
+
+
 def check_linear(
     like: Tensor,
     weight: Tensor,

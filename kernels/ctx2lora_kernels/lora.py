@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, backend_for_call, choose_backend, needs_grad
-from ctx2lora_kernels.checks import check_linear, describe, may_overlap
+from ctx2lora_kernels.checks import check_floats, check_linear, describe, may_overlap
 from ctx2lora_kernels.gpu import FUSED_MAX_RANK, choose_kernel
 from ctx2lora_kernels.lora_backward import Differentiable
 from ctx2lora_kernels.native import CPU_ISA, ops
@@ -65,8 +65,7 @@ def batched_lora(
     weights, biases = list(weight), [None] * len(weight) if bias is None else list(bias)
     if not weights or len(biases) != len(weights):
         raise ValueError(f"got {len(weights)} weights and {len(biases)} biases")
-    if not x.is_floating_point():
-        raise ValueError(f"the input must hold floats, not {x.dtype}")
+    check_floats(x)
     for w, b in zip(weights, biases, strict=True):
         check_linear(x, w, b)
     lora = checked_lora_args(x, [w.shape for w in weights], pool, rows, site)
@@ -131,7 +130,7 @@ def project(
     backend: Backend,
 ) -> list[Tensor]:
     """`batched_lora` for callers that have checked their arguments."""
-    if backend == "cpp" and not _torch_is_faster(x):
+    if backend == "cpp" and not torch_is_faster(x):
         op = _linear if lora is None else _lora_linear
         return list(op(x, weights, biases, *lora or ()))
     outs = _base_products(x, weights, biases)
@@ -190,7 +189,7 @@ def _min_tokens_for_torch() -> dict[torch.dtype, int]:
 _MIN_TOKENS_FOR_TORCH = _min_tokens_for_torch()
 
 
-def _torch_is_faster(x: Tensor) -> bool:
+def torch_is_faster(x: Tensor) -> bool:
     threshold = _MIN_TOKENS_FOR_TORCH.get(x.dtype)
     return threshold is not None and x.numel() >= threshold * x.shape[-1]
 

@@ -1,0 +1,71 @@
+"""Noticing when someone takes an interest in modules whose work we do without calling them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+_hooks_of = itemgetter("_forward_hooks", "_forward_pre_hooks")
+_class_forward = attrgetter("__class__.forward")
+
+
+class OwnHook(ABC):
+    """The owner of a hook that most calls do not need."""
+
+    @abstractmethod
+    def is_idle(self) -> bool: ...
+
+
+class Watch:
+    """Over a module and all below it. Of those with children, every public attribute counts.
+
+    It is asked at every step, so it leaves the loops to `map`.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = list(root.modules())
+        self._parents = [each for each in self._modules if each._modules]
+        self._settings = [[n for n in vars(each) if _is_setting(n)] for each in self._parents]
+        self._state = list(self._current_state(list(map(vars, self._modules))))
+
+    def is_quiet(self) -> bool:
+        """Whether it is in eval mode, and nothing has been hooked, replaced or changed."""
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            return False
+        fields = list(map(vars, self._modules))
+        tables = filter(None, chain.from_iterable(map(_hooks_of, fields)))
+        try:
+            return (
+                all(_can_be_skipped(hook) for table in tables for hook in table.values())
+                and not any(each.training for each in self._parents)
+                and list(self._current_state(fields)) == self._state
+            )
+        except (RuntimeError, ValueError):  # a setting is another array, so == has no one answer
+            return False
+
+    def _current_state(self, fields: list[Any]) -> Iterator[Any]:
+        return chain(
+            *(each._modules.values() for each in self._parents),
+            *(
+                map(vars(m).get, names)
+                for m, names in zip(self._parents, self._settings, strict=True)
+            ),
+            map(dict.get, fields, repeat("forward")),
+            map(_class_forward, self._modules),
+        )
+
+
+def _is_setting(name: str) -> bool:
+    return not name.startswith("_") and name != "training"
+
+
+def _can_be_skipped(hook: Callable[..., Any]) -> bool:
+    if isinstance(owner := getattr(hook, "__self__", None), OwnHook):
+        return owner.is_idle()
+    # transformers never removes its own. They are on decoder layers, which are still called, and
+    # on attention for its weights, of which SDPA has none.
+    return getattr(hook, "__name__", None) == "output_capturing_hook"
