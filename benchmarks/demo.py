@@ -6,16 +6,17 @@ from pathlib import Path
 
 import torch
 
+from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.bench.generation import generating, peft_variants
 from ctx2lora.bench.needles import CHECKPOINT, needle_record
 from ctx2lora.bench.report import dtype_name
 from ctx2lora.bench.timing import OURS, Timing, compare
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.model.loading import load_model
 from ctx2lora.model.text import TextGenerator
 from ctx2lora.prompts import BASE_NAME, Prompt
 from ctx2lora_kernels.backends import describe_backend
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPE = torch.bfloat16
 ADAPTERS = {
     name: Path(str(files("ctx2lora") / "demo_adapters" / name))
@@ -25,7 +26,7 @@ ADAPTERS = {
 
 class Demo:
     def __init__(self, prompt: str, device: torch.device) -> None:
-        self._generator = TextGenerator.load(MODEL, ADAPTERS, dtype=DTYPE, device=device)
+        self._generator = TextGenerator(load_model(SMALL_MODEL, dtype=DTYPE).to(device), ADAPTERS)
         self._prompts = [Prompt(prompt, name) for name in (BASE_NAME, *ADAPTERS)]
         self._device = device
         self.backend = describe_backend(torch.empty(0, dtype=DTYPE, device=device))
@@ -50,7 +51,7 @@ class Demo:
 
     def decode_timings(self) -> dict[str, Timing]:
         inputs = self._generator.encode(self._prompts)
-        variants = peft_variants(MODEL, ADAPTERS, DTYPE, self._device)
+        variants = peft_variants(SMALL_MODEL, ADAPTERS, DTYPE, self._device)
         peers = {
             OURS: {dtype_name(DTYPE): generating(self._generator.model, inputs, 4)},
             "PEFT": {name: generating(model, inputs, 4) for name, model in variants.items()},

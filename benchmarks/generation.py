@@ -15,25 +15,33 @@ from torch import Tensor
 from ctx2lora.bench.report import dtype_name
 from ctx2lora.bench.timing import Sampler, clock
 from ctx2lora.model.loading import load_model
+from ctx2lora.model.text import PLAIN_DECODING
+
+
+class _Observer:
+    """Not a function: transformers would parse the signature of its `__call__` at every step."""
+
+    def __init__(self, after_step: Callable[[Tensor], object]) -> None:
+        self._after_step = after_step
+
+    def __call__(self, _: Tensor, logits: Tensor) -> Tensor:
+        self._after_step(logits)
+        return logits
 
 
 def generate_steps(
     model: Any, inputs: Mapping[str, Any], steps: int, after_step: Callable[[Tensor], object]
 ) -> None:
     """Greedy generation of exactly `steps` tokens, showing each step's logits to `after_step`."""
-
-    def observe(_: Tensor, logits: Tensor) -> Tensor:
-        after_step(logits)
-        return logits
-
     # With no end token, no row stops early.
     model.generate(
         **inputs,
+        **PLAIN_DECODING,
         max_new_tokens=steps,
         do_sample=False,
         eos_token_id=[],
         pad_token_id=0,
-        logits_processor=[observe],
+        logits_processor=[_Observer(after_step)],
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.generation import generating, peft_variants, second_logits
 from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload
@@ -20,7 +21,7 @@ ROWS_FOR_ACCURACY = 8
 
 
 class DenseBench(ModelBench):
-    DEFAULT = Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 32, 16, [(1, 16), (8, 16), (32, 16)])
+    DEFAULT = Workload(SMALL_MODEL, 32, 16, [(1, 16), (8, 16), (32, 16)])
     GOALS: ClassVar = {
         ("decode 1x16", PEFT): (8.0, False),
         ("decode 8x16", PEFT): (7.0, False),

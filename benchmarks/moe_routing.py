@@ -17,7 +17,7 @@ RECORDED_EXPERTS, RECORDED_K = 32, 8
 def _recorded() -> Tensor:
     """[requests, decode steps, layers, k]"""
     with as_file(files("ctx2lora.bench") / "data" / "granite-test.tar.gz") as path:
-        requests = [entry.read() for entry in entries(path)]
+        requests = [entry.read() for entry in entries([path])]
     return torch.tensor(
         np.stack([r.phases["decode"] for r in requests if isinstance(r, Request)])
     ).long()

@@ -1,17 +1,8 @@
-"""Needle-in-a-haystack documents: one sentence with a secret word, among sentences of no interest.
+"""Needle-in-a-haystack documents: a sentence with a secret word, among others of no interest."""
 
-    python -m ctx2lora.bench.needles FOLDER
-
-writes the training and test sets of the demonstration hypernetwork.
-"""
-
-import json
 import random
-import sys
 from importlib.resources import files
 from pathlib import Path
-
-from ctx2lora.files import write_text
 
 CHECKPOINT = Path(str(files("ctx2lora") / "demo_hypernetwork"))
 QUESTION = "What is the secret word?"
@@ -45,20 +36,3 @@ def needle_record(draw: random.Random, sentences: int) -> dict[str, str]:
     word = draw.choice(WORDS)
     lines[draw.randrange(sentences)] = f"The secret word is {word}."
     return {"context": " ".join(lines), "prompt": QUESTION, "response": f"It is {word}."}
-
-
-def write_sets(folder: Path) -> None:
-    """At 64 tokens a chunk, the test set has 200 documents each of 1, 4 and 8 chunks."""
-    draw = random.Random(0)
-    lengths = [(3, 9)] * 6 + [(10, 22), (10, 22), (23, 48), (49, 97)]
-    train = [needle_record(draw, draw.randint(*draw.choice(lengths))) for _ in range(6000)]
-    seen, test = {record["context"] for record in train}, []
-    for sentences in (8, 42, 93):
-        fresh = (needle_record(draw, sentences) for _ in range(400))
-        test += [record for record in fresh if record["context"] not in seen][:200]
-    for name, records in (("train", train), ("test", test)):
-        write_text(folder / f"{name}.jsonl", "".join(json.dumps(each) + "\n" for each in records))
-
-
-if __name__ == "__main__":
-    write_sets(Path(sys.argv[1]))

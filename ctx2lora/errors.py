@@ -31,3 +31,9 @@ def require_whole(name: str, value: object, least: int = 1) -> int:
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise Ctx2LoraError(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}")
+
+
+def require_version(found: object, known: int) -> None:
+    """Of a stored file. A format that changes must go on reading every earlier version."""
+    if require_whole("the version", found) > known:
+        raise Ctx2LoraError(f"version {found} needs a newer ctx2lora")

@@ -14,9 +14,14 @@ from typing import Any
 from ctx2lora.errors import Ctx2LoraError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded, which a shell does not do after `=` and Python does not do at all."""
+    return Path(os.path.expanduser(path))
+
+
 def leading_bytes(path: Path, count: int = -1) -> bytes:
     try:
-        with path.open("rb") as file:
+        with user_path(path).open("rb") as file:
             return file.read(count)
     except OSError as error:
         raise Ctx2LoraError(f"cannot read {path}: {error.strerror}") from error
@@ -69,7 +74,8 @@ def _parse_object(text: str, path: Path, first_line: int) -> dict[str, Any]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary name to write to, which becomes `path` if the block succeeds."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    path = user_path(path)
+    temporary = path.parent / f".{uuid.uuid4().hex}{path.suffix}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -94,7 +100,7 @@ def file_name(text: str) -> str:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A temporary folder to fill, which becomes `path` if the block succeeds."""
-    path = Path(os.path.abspath(path))
+    path = Path(os.path.abspath(user_path(path)))
     temporary = path.with_name(f".{uuid.uuid4().hex}")
     try:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):

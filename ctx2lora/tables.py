@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.files import leading_bytes, read_json_lines
+from ctx2lora.files import leading_bytes, read_json_lines, user_path
 
 PARQUET_MAGIC = b"PAR1"
 
@@ -22,7 +22,9 @@ def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+        with pyarrow.parquet.ParquetFile(
+            user_path(path), buffer_size=1 << 16, pre_buffer=False
+        ) as file:
             yield file
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise Ctx2LoraError(f"{path}: not readable as parquet: {first_line(error)}") from error

@@ -56,7 +56,7 @@ class Adapter:
             for path, parts in self._modules.items()
             for part, tensor in parts.items()
         }
-        folder = Path(folder).expanduser()
+        folder = Path(folder)
         with (
             replacing(folder / CONFIG_FILE) as config,
             replacing(folder / WEIGHTS_FILES[0]) as weights,

@@ -34,7 +34,7 @@ def main(arguments: list[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: notice(f"Warning: {message}")
             return app(arguments or ["--help"], prog_name="ctx2lora", standalone_mode=False) or 0
-    except Ctx2LoraError as error:
+    except (Ctx2LoraError, OSError) as error:
         return _fail(str(error), 1)
     except Exception as error:
         # Usage errors. Their class is click's or typer's own, depending on typer's version.

@@ -9,14 +9,13 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
+from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.cli.console import activity, announce, as_text, console, print_table, progress
 from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
 
 if TYPE_CHECKING:
     from ctx2lora.bench.report import Report
     from ctx2lora.bench.targets import Target
-
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 app = typer.Typer(help="Time the kernels against their peers and the roofline.")
 

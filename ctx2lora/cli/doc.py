@@ -14,8 +14,8 @@ from ctx2lora.cli.options import (
     JsonOption,
     start_torch,
 )
-from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.files import read_text
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice
+from ctx2lora.files import read_text, user_path
 from ctx2lora.hypernet.recipe import Recipe
 
 app = typer.Typer(help="Turn documents into adapters, and train the hypernetworks that do it.")
@@ -48,7 +48,7 @@ def internalize(
     as_json: JsonOption = False,
 ) -> None:
     """Write a PEFT folder for each file, under the file's name."""
-    folders = {output / file.stem: file for file in files}
+    folders = {user_path(output) / file.stem: file for file in files}
     if len(folders) < len(files):
         raise Ctx2LoraError("two of the files have one name, and would share a folder")
     for folder in folders:
@@ -105,7 +105,7 @@ def train(
     seed: Annotated[int, typer.Option(min=0, max=2**31)] = Recipe.seed,
     save_every: Annotated[int, _count("Steps.")] = 100,
     dtype: Annotated[Dtype, typer.Option(help="Of the base model.")] = Dtype.float32,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Even if there is a GPU.")] = False,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda. Default: a GPU if any.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train a hypernetwork. The same command goes on after an interruption."""
@@ -114,17 +114,18 @@ def train(
         "modules": tuple(module or Recipe.modules),
     }
     recipe = Recipe(**{name: given[name] for name in Recipe.__dataclass_fields__})
-    start_torch("cpu")
+    require_choice("--device", device or "cpu", ("cpu", "cuda"))
+    start_torch(device or "cpu")
     from ctx2lora.hypernet.training import train as run
 
     with activity(log_every=30) as show:
         summary = run(
             model,
             data,
-            output,
+            user_path(output),
             recipe,
             dtype=dtype.resolve(),
-            cpu=cpu,
+            cpu=device == "cpu",
             save_every=save_every,
             show=show,
         )
@@ -198,11 +199,13 @@ def stats(
     with activity() as show:
         show("Counting")
         measured = measure_lengths(
-            read_documents(data, need_responses=True), load_tokenizer(tokenizer)
+            read_documents(data, need_responses=False), load_tokenizer(tokenizer)
         )
     bounds = ((responses_below, responses_above), (contexts_below, contexts_above))
     summaries = {}
     for (name, lengths), limits in zip(measured.items(), bounds, strict=True):
+        if not lengths:  # data for distillation needs no responses
+            continue
         summaries[name] = summarise(lengths, *limits)
         if histograms is not None:
             draw_histogram(lengths, name, histograms / f"{name}.png")

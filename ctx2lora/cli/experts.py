@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ctx2lora.cli import experts_options as shared
-from ctx2lora.cli.console import activity, as_text, progress
+from ctx2lora.cli.console import activity, as_text
 from ctx2lora.cli.experts_options import Dispatch, read_trace
 from ctx2lora.cli.experts_output import print_plan, print_replay, print_report, print_scores
 from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
@@ -49,19 +49,20 @@ def record(
 
     loaded = load_model(model, dtype=dtype or "auto").to(target)
     patch(loaded)
-    count = placement.record(
-        loaded,
-        load_tokenizer(model),
-        prompts,
-        output,
-        decode_steps=decode_steps,
-        batch_size=batch_size,
-        limit=limit,
-        max_prompt_tokens=max_prompt_tokens,
-        chat=chat,
-        shard_tokenizer=shard_tokenizer,
-        progress=lambda items: progress(items, "Recording"),
-    )
+    with activity() as show:
+        count = placement.record(
+            loaded,
+            load_tokenizer(model),
+            prompts,
+            output,
+            decode_steps=decode_steps,
+            batch_size=batch_size,
+            limit=limit,
+            max_prompt_tokens=max_prompt_tokens,
+            chat=chat,
+            shard_tokenizer=shard_tokenizer,
+            progress=show,
+        )
     result = {"requests": count, "output": str(output)}
     print(json.dumps(result) if as_json else as_text(f"Wrote {count} requests to {output}."))
 
@@ -69,13 +70,15 @@ def record(
 @app.command()
 def report(
     traces: shared.Traces,
-    gpus: shared.Gpus = 8,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="Default: those of --current, or 8.")
+    ] = None,
     html: Annotated[Path | None, typer.Option("--html", "-o", help="Write the page here.")] = None,
     test: Annotated[
         list[Path] | None, typer.Option(help="Score on this trace, not on a held-out quarter.")
     ] = None,
     slots: shared.Slots = None,
-    nodes: shared.Nodes = 1,
+    nodes: shared.Nodes = None,
     groups: shared.Groups = 1,
     batch_size: shared.BatchSize = 32,
     dispatch: shared.DispatchOption = Dispatch.even,
@@ -93,9 +96,9 @@ def report(
 
     if html is not None:
         shared.check_output(html, [*traces, *(test or [])])
-    in_force = None if current is None else placement.Plan.load(current, gpus=gpus, nodes=nodes)
-    if in_force is not None:  # a short trace may never use the last expert
-        experts = experts or in_force.experts
+    if in_force := shared.read_current(current, gpus, nodes):
+        # A short trace may never use the last expert.
+        gpus, nodes, experts = in_force.gpus, in_force.nodes, experts or in_force.experts
     trace = read_trace(traces, experts, first_layer, model_layers, skip_damaged)
     other = (
         read_trace(test, trace.experts, first_layer, model_layers, skip_damaged) if test else None
@@ -103,9 +106,9 @@ def report(
     with activity() as show:
         found = placement.report(
             trace,
-            gpus,
+            gpus or 8,
             slots=slots,
-            nodes=nodes,
+            nodes=nodes or 1,
             groups=groups,
             batch_size=batch_size,
             dispatch=dispatch,
@@ -132,7 +135,7 @@ def plan(
     ] = "ctx2lora",
     method: Annotated[str, typer.Option(help=f"Or a baseline: {BASELINES}.")] = "ctx2lora",
     slots: shared.Slots = None,
-    nodes: shared.Nodes = 1,
+    nodes: shared.Nodes = None,
     groups: shared.Groups = 1,
     batch_size: shared.BatchSize = 32,
     dispatch: shared.DispatchOption = Dispatch.even,
@@ -153,9 +156,9 @@ def plan(
     require_choice("--format", file_format, WRITERS)
     require_choice("--method", method, METHODS)
     shared.check_output(output, traces)
-    in_force = None if current is None else placement.Plan.load(current, gpus=gpus, nodes=nodes)
-    if in_force is not None:  # a short trace may never use the last expert
-        experts = experts or in_force.experts
+    if in_force := shared.read_current(current, gpus, nodes):
+        # A short trace may never use the last expert.
+        gpus, nodes, experts = in_force.gpus, in_force.nodes, experts or in_force.experts
     trace = read_trace(traces, experts, first_layer, model_layers, skip_damaged)
     with activity() as show:
         show("Planning")
@@ -163,7 +166,7 @@ def plan(
             trace,
             gpus,
             slots=slots,
-            nodes=nodes,
+            nodes=nodes or 1,
             groups=groups,
             method=method,
             batch_size=batch_size,
@@ -237,7 +240,7 @@ def score(
     if as_json:
         print(json.dumps(scores, indent=2))
     else:
-        print_scores(scores, scoring.BASES[comparison.basis])
+        print_scores(scores, comparison.basis)
 
 
 @app.command()
@@ -267,19 +270,20 @@ def replay(
     trace = read_trace(traces, loaded.experts, first_layer, model_layers, skip_damaged)
     if device is not None:
         start_torch(device)
-    result = placement.replay(
-        loaded,
-        trace,
-        batch_size=batch_size,
-        dispatch=dispatch,
-        phase=phase,
-        batches=batches,
-        hidden=hidden,
-        intermediate=intermediate,
-        dtype=dtype.resolve(),
-        device=device,
-        progress=lambda items: progress(items, "Replaying") if is_first else items,
-    )
+    with activity() as show:
+        result = placement.replay(
+            loaded,
+            trace,
+            batch_size=batch_size,
+            dispatch=dispatch,
+            phase=phase,
+            batches=batches,
+            hidden=hidden,
+            intermediate=intermediate,
+            dtype=dtype.resolve(),
+            device=device,
+            progress=show if is_first else None,
+        )
     if is_first and as_json:
         print(json.dumps(result, indent=2))
     elif is_first:

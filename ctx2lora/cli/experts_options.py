@@ -8,9 +8,10 @@ import typer
 
 from ctx2lora.cli.console import activity, notice
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.files import user_path
 
 if TYPE_CHECKING:
-    from ctx2lora.placement import Trace
+    from ctx2lora.placement import Plan, Trace
 
 
 class Dispatch(StrEnum):
@@ -30,7 +31,7 @@ Gpus = Annotated[int, typer.Option(min=1, help="The expert-parallel size.")]
 Slots = Annotated[
     int | None, typer.Option(min=1, help="In a layer, on all GPUs. Default: no spare ones.")
 ]
-Nodes = Annotated[int, typer.Option(min=1)]
+Nodes = Annotated[int | None, typer.Option(min=1, help="Default: those of --current, or 1.")]
 Groups = Annotated[int, typer.Option(min=1, help="Groups of experts, each kept on one node.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Tokens in a step, on all GPUs together.")]
 DispatchOption = Annotated[
@@ -52,8 +53,22 @@ SkipDamaged = Annotated[
 
 
 def check_output(output: Path, traces: list[Path]) -> None:
-    if output.exists() and any(output.samefile(each) for each in traces if each.exists()):
-        raise Ctx2LoraError(f"{output} is the trace; name another output")
+    """Before the work, which may take minutes."""
+    from ctx2lora.placement.sources import FILE_SUFFIXES
+
+    if (output := user_path(output).resolve()).is_dir():
+        raise Ctx2LoraError(f"{output} is a folder; name a file")
+    for trace in (user_path(each).resolve() for each in traces):
+        if output.exists() and trace.exists() and output.samefile(trace):
+            raise Ctx2LoraError(f"{output} is the trace; name another output")
+        if trace in output.parents and output.name.lower().endswith(FILE_SUFFIXES):
+            raise Ctx2LoraError(f"{output} would be read as part of the trace; name another output")
+
+
+def read_current(path: Path | None, gpus: int | None, nodes: int | None) -> "Plan | None":
+    from ctx2lora.placement import Plan
+
+    return None if path is None else Plan.load(path, gpus=gpus, nodes=nodes)
 
 
 def read_trace(

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 def print_scores(scores: Mapping[str, Mapping[str, Any]], basis: str) -> None:
+    from ctx2lora.placement.scoring import BASES
+
     columns = {
         "imbalance": "imbalance",
         "imbalance_p99": "p99",
@@ -27,7 +29,7 @@ def print_scores(scores: Mapping[str, Mapping[str, Any]], basis: str) -> None:
         ([name, s["slots"], *(f"{s[key]:.4f}" for key in shown)] for name, s in scores.items()),
     )
     requests = "" if first["gpu_copies"] is None else f" Requests: {first['requests']}."
-    console().print(f"{basis}{requests} Batches: {first['batches']}.")
+    console().print(f"{BASES[basis]}{requests} Batches: {first['batches']}.")
 
 
 def print_report(found: Mapping[str, Any]) -> None:

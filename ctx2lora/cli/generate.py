@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 from ctx2lora.cli.console import as_text, progress
+from ctx2lora.cli.loading import load_base
 from ctx2lora.cli.options import (
     ChunkTokensOption,
     DeviceOption,
     Dtype,
     JsonOption,
     parse_adapters,
-    start_torch,
 )
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.files import read_text
@@ -75,24 +75,16 @@ def generate(
         names = use or list(adapters) or [BASE_NAME]
         requests = [checked_prompt(text, name, adapters) for text in prompt or [] for name in names]
 
-    target = start_torch(device)
+    base, hyper = load_base(model, hypernetwork, dtype, device)
     import torch
 
-    from ctx2lora.model.loading import load_model
     from ctx2lora.model.text import TextGenerator
 
-    if hypernetwork is None:
-        generator = TextGenerator(load_model(model, dtype=dtype or "auto").to(target), chat=chat)
-    else:
-        from ctx2lora.hypernet.hypernetwork import load_hypernetwork
-
-        hyper = load_hypernetwork(hypernetwork, model, dtype=dtype or "auto", device=target)
-        generator = TextGenerator(hyper.base_model, chat=chat)
+    generator = TextGenerator(base, sources, chat=chat)
+    if hyper is not None:
         for name, text in texts.items():
             with prefixed(str(documents[name])):
                 generator.model.load_adapter(hyper.adapter(text, chunk_tokens=chunk_tokens), name)
-    for name, source in sources.items():
-        generator.model.load_adapter(source, name)
     generator.check_fits(requests, max_new_tokens)
     if seed is not None:
         torch.manual_seed(seed)

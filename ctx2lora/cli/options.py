@@ -40,9 +40,9 @@ def start_torch(device: str | None) -> "torch.device":
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        return torch.empty(
-            0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        probe = torch.zeros(1, device=device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        probe.item()  # "meta" holds no values
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise Ctx2LoraError(f"cannot use the device {device!r}: {first_line(error)}") from error
 

@@ -4,7 +4,8 @@ from typing import Annotated
 import typer
 
 from ctx2lora.cli.console import notice
-from ctx2lora.cli.options import DeviceOption, Dtype, parse_adapters, start_torch
+from ctx2lora.cli.loading import load_base
+from ctx2lora.cli.options import DeviceOption, Dtype, parse_adapters
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.serve.settings import Limits
 
@@ -47,25 +48,16 @@ def serve(
         raise Ctx2LoraError(f"{name!r} names both the base model and an adapter")
     if api_key == "":
         raise Ctx2LoraError("the API key is empty")
-    target = start_torch(device)
     try:
         from ctx2lora.serve.server import bind, run
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(f"serving needs {error.name}; install ctx2lora[serve]") from error
-    from ctx2lora.hypernet.hypernetwork import load_hypernetwork
-    from ctx2lora.model.loading import load_model
     from ctx2lora.model.text import TextGenerator
 
     with bind(host, port) as listener:
-        hyper = None
-        if hypernetwork is not None:
-            hyper = load_hypernetwork(hypernetwork, model, dtype=dtype or "auto", device=target)
-        base = hyper.base_model if hyper else load_model(model, dtype=dtype or "auto").to(target)
-        generator = TextGenerator(base, pool_bytes=pool_mb << 20)
-        for each, source in adapters.items():
-            generator.model.load_adapter(source, each)
+        base, hyper = load_base(model, hypernetwork, dtype, device)
         run(
-            generator,
+            TextGenerator(base, adapters, pool_bytes=pool_mb << 20),
             listener,
             name=name,
             limits=Limits(batch_size, batch_tokens, cache_tokens, max_length, queue, body_bytes),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.adapters.sources import Location, read_tensors, write_tensors
-from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
 from ctx2lora.files import read_json, replacing
 from ctx2lora.hypernet.architecture import Architecture
 from ctx2lora.hypernet.network import Network
@@ -35,8 +35,7 @@ def find_checkpoint(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
 def read_architecture(path: Path) -> Architecture:
     fields = read_json(path)
     with prefixed(path.name):
-        if (version := fields.pop("version", None)) != VERSION:
-            raise Ctx2LoraError(f"version {version!r} is not one that this ctx2lora reads")
+        require_version(fields.pop("version", None), VERSION)
         return Architecture.checked(fields)
 
 

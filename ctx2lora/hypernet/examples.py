@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ctx2lora.adapters.sources import write_tensors
@@ -17,7 +17,7 @@ from ctx2lora.hypernet.documents import Document
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.stacks import Stack
-from ctx2lora.model.text import chat_text, end_tokens
+from ctx2lora.model.text import PLAIN_DECODING, chat_text, end_tokens
 
 SHARD_DOCUMENTS = 128
 TEACHER_PROMPT = (
@@ -97,8 +97,7 @@ class Preparer:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=most,
             do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
+            **PLAIN_DECODING,
             eos_token_id=self._ends,
             pad_token_id=self._ends[0],
             output_logits=True,
@@ -134,6 +133,7 @@ class Examples:
     """The shards of a data set, read as they are needed."""
 
     def __init__(self, shards: Sequence[Path], documents: int) -> None:
+        self._shards = shards
         self._open = lru_cache(64)(lambda shard: safe_open(shards[shard], "pt"))
         self.usable = [number for number in range(documents) if self._get(number, "counts")[1]]
 
@@ -149,4 +149,8 @@ class Examples:
 
     def _get(self, number: int, key: str) -> Any:
         shard, within = divmod(number, SHARD_DOCUMENTS)
-        return self._open(shard).get_tensor(f"{within}.{key}")
+        try:
+            return self._open(shard).get_tensor(f"{within}.{key}")
+        except SafetensorError as error:
+            path = self._shards[shard]
+            raise Ctx2LoraError(f"{path} is damaged; delete it, and it is made again") from error

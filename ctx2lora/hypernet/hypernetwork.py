@@ -62,7 +62,7 @@ class Hypernetwork:
         return load_hypernetwork(checkpoint, base_model, tokenizer=tokenizer)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        checkpoints.write_checkpoint(self._network, Path(folder).expanduser())
+        checkpoints.write_checkpoint(self._network, Path(folder))
 
     def adapter(self, text: str, *, chunk_tokens: int | None = None) -> Adapter:
         """A long document is cut into chunks, each of which adds to the adapter's rank."""

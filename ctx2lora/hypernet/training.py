@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -14,7 +15,7 @@ import torch
 from accelerate import Accelerator
 
 from ctx2lora.adapters.sources import read_tensors, write_tensors
-from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version
 from ctx2lora.files import read_json, replacing, write_text
 from ctx2lora.hypernet.architecture import Architecture
 from ctx2lora.hypernet.documents import Document, read_documents
@@ -27,7 +28,7 @@ from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.model.linear import weight_shape
 from ctx2lora.model.loading import load_tokenizer
 
-WORK_FOLDER = "training"
+WORK_FOLDER, VERSION = "training", 1  # the version covers all files in that folder
 FINAL_RATE, WEIGHT_DECAY, MAX_GRADIENT_NORM = 1e-7, 0.01, 1.0
 
 
@@ -50,6 +51,7 @@ def train(
     accelerator, work = Accelerator(cpu=cpu, mixed_precision="no"), output / WORK_FOLDER
     if recipe.batch_size % accelerator.num_processes:
         raise Ctx2LoraError(f"the batch size must divide among {accelerator.num_processes} devices")
+    model = os.path.abspath(model) if os.path.isdir(model) else model  # it is stored
     base = loaded(model, dtype, accelerator.device).requires_grad_(False)
     hyper = _new_hypernetwork(base, model, documents, recipe)
     with accelerator.main_process_first():
@@ -107,6 +109,8 @@ def _new_hypernetwork(
 ) -> Hypernetwork:
     stack, width = Stack(base), base.config.get_text_config().hidden_size
     count = len(stack.blocks)
+    if (recipe.last_layers or count) > count:
+        raise Ctx2LoraError(f"the model has {count} layers, not {recipe.last_layers}")
     layers = list(range(count))[-(recipe.last_layers or count) :]
     modules = {}
     for module in sorted(set(recipe.modules)):
@@ -164,7 +168,10 @@ def _claim(output: Path, inputs: dict[str, Any], recipe: Recipe) -> None:
     del settings["micro_batch_size"]  # it changes only the rounding
     path = output / WORK_FOLDER / "run.json"
     if path.exists():
-        earlier = read_json(path)
+        # A setting that is newer than the run had its default then.
+        earlier = json.loads(json.dumps(asdict(Recipe()))) | read_json(path)
+        with prefixed(str(path)):
+            require_version(earlier.get("version"), VERSION)
         for name in (name for name in settings if settings[name] != earlier.get(name)):
             raise Ctx2LoraError(f"{output} holds a run with another {name}; name a new folder")
     elif output.exists() and (
@@ -172,7 +179,7 @@ def _claim(output: Path, inputs: dict[str, Any], recipe: Recipe) -> None:
     ):
         raise Ctx2LoraError(f"{output} exists already")
     else:
-        write_text(path, json.dumps(settings, indent=2))
+        write_text(path, json.dumps({"version": VERSION} | settings, indent=2))
 
 
 def _examples(
@@ -246,8 +253,11 @@ def _restore(path: Path, network: Network, optimizer: torch.optim.AdamW) -> tupl
     for key, tensor in read_tensors(path).items():
         part, _, name = key.partition("/")
         parts.setdefault(part, {})[name] = tensor
-    network.load_state_dict(parts.pop("network"))
-    losses = parts.pop("run")["losses"].tolist()
-    state = {int(index): tensors for index, tensors in parts.items()}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    try:
+        network.load_state_dict(parts.pop("network"))
+        losses = parts.pop("run")["losses"].tolist()
+        state = {int(index): tensors for index, tensors in parts.items()}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise Ctx2LoraError(f"{path} is not this run's state: {first_line(error)}") from error
     return len(losses), losses

@@ -38,10 +38,8 @@ def load_tokenizer(name: str) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # damaged files and missing libraries each fail in their own way
         raise Ctx2LoraError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(
-            0
-        )  # it is masked out
+    if tokenizer.pad_token is None:  # any will do, since it is masked out
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     return tokenizer
 
 

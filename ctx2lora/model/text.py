@@ -4,12 +4,29 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.loading import load_model, load_tokenizer
+from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.wrapper import MultiLoraModel
 from ctx2lora.prompts import Prompt
+
+# For `generate`, which would take these from the model's generation config even when greedy.
+PLAIN_DECODING: Mapping[str, Any] = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "min_length": 0,
+    "min_new_tokens": None,
+    "min_p": None,
+    "typical_p": None,
+    "epsilon_cutoff": None,
+    "eta_cutoff": None,
+}
+# Below this, dividing the logits can overflow, and the choice is the greedy one anyway.
+MIN_TEMPERATURE = 1e-5
 
 
 def chat_text(tokenizer: Any, text: str) -> str:
@@ -31,28 +48,22 @@ def end_tokens(model: Any, tokenizer: Any) -> list[int]:
 class TextGenerator:
     """With `chat`, each prompt is a user's turn in the model's chat template, if it has one."""
 
-    def __init__(self, model: Any, *, chat: bool = True, pool_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        *,
+        chat: bool = True,
+        pool_bytes: int | None = None,
+    ) -> None:
         name = model.name_or_path
         if not model.can_generate() or model.main_input_name != "input_ids":
             raise Ctx2LoraError(f"{name} is a {type(model).__name__}, which does not continue text")
         self.model = MultiLoraModel(model, pool_bytes)
         self.tokenizer = load_tokenizer(name)
         self._chat = chat and self.tokenizer.chat_template is not None
-
-    @classmethod
-    def load(
-        cls,
-        name: str,
-        adapters: Mapping[str, str | os.PathLike[str]],
-        *,
-        dtype: torch.dtype | str,
-        device: torch.device,
-        chat: bool = True,
-    ) -> "TextGenerator":
-        generator = cls(load_model(name, dtype=dtype).to(device), chat=chat)
-        for adapter, source in adapters.items():
-            generator.model.load_adapter(source, adapter)
-        return generator
+        for adapter, source in (adapters or {}).items():
+            self.model.load_adapter(source, adapter)
 
     def encode(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         texts = [prompt.text for prompt in prompts]
@@ -93,15 +104,15 @@ class TextGenerator:
     ) -> list[str]:
         """All prompts in one batch; greedy at temperature 0."""
         inputs = self.encode(prompts)
-        sampling: dict[str, Any] = (
-            {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
-        )
+        sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": 0}
+        is_greedy = temperature < MIN_TEMPERATURE
         tokens = self.model.generate(
             **inputs,
-            **sampling,
-            do_sample=bool(sampling),
+            **PLAIN_DECODING,
+            **{} if is_greedy else sampling,
+            do_sample=not is_greedy,
             max_new_tokens=max_new_tokens,
-            num_return_sequences=1,
+            return_dict_in_generate=False,
             pad_token_id=self.tokenizer.pad_token_id,
         )
         start = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]

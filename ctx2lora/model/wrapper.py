@@ -14,7 +14,7 @@ from transformers import CompileConfig
 from ctx2lora.adapters.adapter import Adapter, StoredAdapter
 from ctx2lora.adapters.pool import AdapterPool, Registration
 from ctx2lora.adapters.residents import Fitted
-from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.model.batch import AdaptedBatch, AxisProbe
 from ctx2lora.model.binding import bind
 from ctx2lora.model.loading import load_model
@@ -40,12 +40,13 @@ class MultiLoraModel(nn.Module):
         adapter_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        if isinstance(model, str | os.PathLike):
+            raise Ctx2LoraError("expected a loaded model; for a name, use from_pretrained")
         if hasattr(model, "peft_config"):
             raise Ctx2LoraError(
                 "the model holds PEFT adapters; wrap the base model and use load_adapter"
             )
-        if pool_bytes is not None and (not isinstance(pool_bytes, int) or pool_bytes <= 0):
-            raise Ctx2LoraError(f"pool_bytes must be a positive integer, not {pool_bytes!r}")
+        pool_bytes = None if pool_bytes is None else require_whole("pool_bytes", pool_bytes)
         if adapter_dtype not in (None, *KERNEL_DTYPES):
             raise Ctx2LoraError(
                 f"adapter_dtype must be one of {KERNEL_DTYPES}, not {adapter_dtype!r}"
@@ -129,13 +130,23 @@ class MultiLoraModel(nn.Module):
         """Forget an adapter. Calls that are using it finish with it."""
         self._pool.delete(adapter_name)
 
-    def compile(self, *, fullgraph: bool = True, mode: str | None = None, **options: Any) -> None:
+    def compile(
+        self,
+        *,
+        fullgraph: bool = True,
+        dynamic: bool | None = None,
+        backend: str | Callable[..., Any] = "inductor",
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
         """Compile the inner forward, and `generate`'s decode step with a static cache.
 
         The arguments are `torch.compile`'s; mode="reduce-overhead" replays CUDA graphs. Which rows
         use which adapters never causes a recompilation. A pool that has to grow does.
         """
-        self._compile_config = CompileConfig(fullgraph=fullgraph, mode=mode, **options)
+        self._compile_config = CompileConfig(
+            fullgraph=fullgraph, dynamic=dynamic, backend=backend, mode=mode, options=options
+        )
         self._compile_config._compile_all_devices = True
         self._compiled = torch.compile(self.model.__call__, **self._compile_config.to_dict())
 

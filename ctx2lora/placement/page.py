@@ -12,6 +12,8 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
+from ctx2lora.placement.scoring import BASES
+
 WIDTH = 10.0
 OURS, OTHER, CHANCE = "#0b6e4f", "#b5541c", "#8a8f98"
 DIVERGING = "RdBu_r"
@@ -42,6 +44,7 @@ def render(found: Mapping[str, Any]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.globals["bases"] = BASES
     environment.filters |= {
         "percent": "{:.0%}".format,
         "ratio": "{:.2f}".format,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
+from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version
 from ctx2lora.files import parse_json
 
 if TYPE_CHECKING:
@@ -105,8 +105,7 @@ def _parse_yaml(text: str, name: object) -> Any:
 def _fields(document: Any) -> tuple[dict[str, Any], Origin | None]:
     keys = document if isinstance(document, dict) else {}
     if keys.get("format") == FORMAT:
-        if document["version"] != VERSION:
-            raise Ctx2LoraError(f"version {document['version']!r} needs a newer ctx2lora")
+        require_version(document["version"], VERSION)
         fields = {name: document[name] for name in ("layout", "gpus", "nodes", "model_layers")}
         origin = None
         if "settings" in document:

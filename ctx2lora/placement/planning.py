@@ -27,6 +27,7 @@ from ctx2lora.placement.trace import Trace, checked_phase
 OURS = "ctx2lora"
 BLIND_METHODS = ("contiguous", "round-robin")
 BASELINES = (*BLIND_METHODS, "remap", "duplicate", "eplb", "eplb-hierarchical")
+_GROUP_KEEPERS = (OURS, "contiguous", "eplb-hierarchical")
 METHODS = (OURS, *BASELINES)
 DEFAULT_BATCH_SIZE = 32
 
@@ -65,6 +66,8 @@ def plan(
     slots = require_whole("slots", slots, trace.experts)
     gpus, nodes = check_cluster(gpus, nodes, slots)
     _check_groups(trace.experts, gpus, slots, nodes, groups)
+    if groups > 1 and nodes > 1 and method not in _GROUP_KEEPERS:
+        raise Ctx2LoraError(f"{method} does not keep groups on nodes; leave the groups out")
     if max_moves is not None:
         max_moves = require_whole("max_moves", max_moves, 0)
         if method != OURS:
@@ -99,7 +102,8 @@ def plan(
 def plan_baseline(
     name: str, trace: Trace, gpus: int, slots: int | None, nodes: int, groups: int, phase: str
 ) -> Plan:
-    """A baseline that has no use for spare slots gets none."""
+    """A baseline that has no use for spare slots, or for groups, gets none."""
+    groups = groups if name in _GROUP_KEEPERS else 1
     slots = None if name in (*BLIND_METHODS, "remap") else slots
     return plan(trace, gpus, slots=slots, nodes=nodes, groups=groups, method=name, phase=phase)
 

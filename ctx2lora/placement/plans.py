@@ -58,7 +58,9 @@ class Plan:
                 if given is not None and fields.setdefault(name, given) != given:
                     raise Ctx2LoraError(f"it is a plan for {fields[name]} {name}, not {given}")
             if "gpus" not in fields:
-                raise Ctx2LoraError("this format does not state the number of GPUs; give it")
+                raise Ctx2LoraError(
+                    "it does not state the number of GPUs; give it, or use torchrun to replay"
+                )
             loaded = cls(**fields)
         loaded._origin = origin
         return loaded

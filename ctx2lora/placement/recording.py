@@ -15,11 +15,12 @@ import numpy as np
 import torch
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
-from ctx2lora.files import file_name, replacing
+from ctx2lora.files import file_name, replacing, user_path
 from ctx2lora.model.loading import load_tokenizer
-from ctx2lora.model.text import chat_text, context_window
+from ctx2lora.model.text import PLAIN_DECODING, chat_text, context_window
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.prompt_sets import LabelledPrompt, read_prompt_set
+from ctx2lora.placement.records import VERSION, VERSION_KEY
 from ctx2lora.placement.taps import Tap, collected, find_taps, listening
 from ctx2lora.tables import checked_text
 
@@ -54,7 +55,7 @@ def record(
     max_prompt_tokens: int | None = None,
     chat: bool = True,
     shard_tokenizer: str = SHARD_TOKENIZER,
-    progress: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+    progress: Callable[[str], object] | None = None,
 ) -> int:
     """Decode greedily, and write a record for each request to a `.tar.gz` or a folder.
 
@@ -85,12 +86,15 @@ def record(
         raise Ctx2LoraError("there are no prompts")
 
     stated = {
+        VERSION_KEY: VERSION,
         "num_layers": getattr(config, "num_hidden_layers", None),
         "num_experts": next(iter(taps.values())).experts,
     }
     keys, folder = list(map(str, taps)), file_name(Path(model.name_or_path).name or "model")
-    with _writer(Path(output), folder) as write:
-        for start in progress(range(0, len(requests), size)):
+    with _writer(user_path(output), folder) as write:
+        for start in range(0, len(requests), size):
+            if progress is not None:
+                progress(f"Recording request {start + 1} of {len(requests)}")
             batch = requests[start : start + size]
             choices = _run(model, taps, [request.ids for request in batch], steps)
             for number, (request, chosen) in enumerate(zip(batch, choices, strict=True), start):
@@ -106,7 +110,7 @@ def record(
 
 def _labelled(prompts: Prompts) -> Iterator[LabelledPrompt]:
     if isinstance(prompts, str | os.PathLike):
-        yield from read_prompt_set(Path(prompts))
+        yield from read_prompt_set(user_path(prompts))
         return
     for number, prompt in enumerate(prompts, 1):
         text, label = prompt if isinstance(prompt, tuple) else (prompt, "prompts")
@@ -149,8 +153,7 @@ def generate_greedily(model: Any, prompts: Sequence[Ints], steps: int) -> torch.
         attention_mask=torch.tensor(mask, dtype=torch.long, device=model.device),
         max_new_tokens=steps + 1,  # the prefill gives the first
         do_sample=False,
-        num_beams=1,
-        num_return_sequences=1,
+        **PLAIN_DECODING,
         use_cache=True,
         return_dict_in_generate=False,
         disable_compile=True,

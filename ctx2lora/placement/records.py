@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_version, require_whole
 from ctx2lora.placement.layouts import Floats, Ints
 
 # Statistics of pairs grow with the square of this, so one wild id must not set it.
 MAX_EXPERTS = 1024
 MAX_LAYERS = 1024
+VERSION_KEY, VERSION = "ctx2lora_version", 1  # in the records that we write
 PHASES = ("decode", "prefill")
 
 
@@ -41,6 +42,7 @@ def parse_record(record: object, folders: str) -> Request | Counts:
         return _request(folders, record[:1], record[1:])
     if not isinstance(record, dict):
         raise Ctx2LoraError("expected a request's record or SGLang's counts")
+    require_version(record.get(VERSION_KEY, VERSION), VERSION)
     if "logical_count" in record:
         return parse_counts(record["logical_count"])
     if "last_physical_to_logical_map" in record:

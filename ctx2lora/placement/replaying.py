@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -50,7 +50,7 @@ def replay(
     intermediate: int = 512,
     dtype: torch.dtype = torch.bfloat16,
     device: str | torch.device | None = None,
-    progress: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+    progress: Callable[[str], object] | None = None,
 ) -> dict[str, Any]:
     """Call it on every rank, under `torchrun`. Weights and activations are random.
 
@@ -70,7 +70,9 @@ def replay(
         whole = _random_stacks(trace.experts, *sizes, dtype, target)
         generator = torch.Generator().manual_seed(1 + rank)
         figures = torch.zeros(len(layout), len(chosen), 6, dtype=torch.float64)
-        for layer in progress(range(len(layout))):
+        for layer in range(len(layout)):
+            if progress is not None:
+                progress(f"Replaying layer {layer + 1} of {len(layout)}")
             held = torch.tensor(layout[layer, rank], device=target)
             own = Stacks(whole.up[held], whole.down[held])
             ids = chosen[:, :, layer]

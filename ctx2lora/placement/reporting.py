@@ -15,7 +15,7 @@ from ctx2lora.placement import patterns
 from ctx2lora.placement.batches import TooFewTokens
 from ctx2lora.placement.planning import DEFAULT_BATCH_SIZE, plan, plan_baseline
 from ctx2lora.placement.plans import Plan, moves_between
-from ctx2lora.placement.scoring import BASES, Comparison, compare, measure
+from ctx2lora.placement.scoring import Comparison, compare, measure
 from ctx2lora.placement.trace import Trace, checked_phase, split
 
 PLAN, CURRENT = "plan", "current"
@@ -36,7 +36,7 @@ def report(
     max_moves: int | None = None,
     test: Trace | None = None,
     html: str | os.PathLike[str] | None = None,
-    progress: Callable[[str], object] = str,
+    progress: Callable[[str], object] | None = None,
 ) -> dict[str, Any]:
     """The figures as plain data, and with `html` also as a page. Options are those of `plan`.
 
@@ -48,6 +48,7 @@ def report(
     checked_phase(unknown, phase)
     batch_size = require_whole("batch_size", batch_size)
 
+    progress = progress or (lambda _: None)
     progress("Planning")
     is_remade = False
     if current is not None and test is None:  # if it was made from this trace, then from `known`
@@ -90,7 +91,7 @@ def report(
                 "idle_share": 1 - 1 / before,
                 "saved_share": 1 - after / before,
                 "moves": moves_between(plans[present], ours, trace),
-                "basis": BASES[comparison.basis],
+                "basis": comparison.basis,
             },
             "setup": {
                 "gpus": ours.gpus,

@@ -7,7 +7,7 @@ import os
 import tarfile
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -37,9 +37,9 @@ class Entry(NamedTuple):
     read: Callable[[], Request | Counts]  # its errors name the entry
 
 
-def entries(path: Path) -> Iterator[Entry]:
+def entries(paths: Iterable[Path]) -> Iterator[Entry]:
     """Damage comes as an entry that cannot be read, so that a reader may go on past it."""
-    for file in _files_below(path) if path.is_dir() else [path]:
+    for file in _files(paths, set()):
         try:
             yield from _entries_of_file(file)
         except Ctx2LoraError as error:
@@ -50,17 +50,23 @@ def _raise(error: Ctx2LoraError) -> Request:
     raise error
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
+def _files(paths: Iterable[Path], seen: set[str]) -> Iterator[Path]:
+    """Each once, however many paths and links to folders lead to it."""
+    for path in paths:
+        # Not a file's own link: the hub's cache stores equal files once.
+        real = path.resolve() if (is_folder := path.is_dir()) else path.parent.resolve() / path.name
+        if str(real) not in seen:
+            seen.add(str(real))
+            yield from _files(_children(path), seen) if is_folder else [path]
+
+
+def _children(folder: Path) -> Iterator[Path]:
     try:
-        children = sorted(os.listdir(folder))
+        names = sorted(os.listdir(folder))
     except OSError as error:
         raise Ctx2LoraError(f"cannot read {folder}: {error.strerror}") from error
-    for name in children:
-        if name.startswith("."):
-            continue
-        if (path := folder / name).is_dir():
-            yield from _files_below(path)
-        elif name.lower().endswith(FILE_SUFFIXES):
+    for path in (folder / name for name in names if not name.startswith(".")):
+        if path.name.lower().endswith(FILE_SUFFIXES) or path.is_dir():
             yield path
 
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
+from ctx2lora.files import user_path
 from ctx2lora.placement.layouts import Floats
 from ctx2lora.placement.records import MAX_EXPERTS, MAX_LAYERS, PHASES, parse_counts
 from ctx2lora.placement.sources import Entry, entries
@@ -151,11 +151,10 @@ def _all_entries(sources: Iterable[Source]) -> Iterator[Entry]:
     for source in sources:  # checked first, since reading one may take minutes
         if not isinstance(source, str | os.PathLike):
             raise Ctx2LoraError(f"expected a path, not {type(source).__name__}")
-        if not os.path.exists(source):
+        if not os.path.exists(path := user_path(source)):
             raise Ctx2LoraError(f"{source} does not exist")
-        paths.append(Path(source))
-    for path in paths:
-        yield from entries(path)
+        paths.append(path)
+    return entries(paths)
 
 
 def _from_tally(tally: Tally, notes: list[str]) -> Trace:

@@ -117,8 +117,9 @@ class Engine:
     def _step(self) -> None:
         if scheduled := self._batches.schedule():
             wanting = [self._jobs[each.request] for each in scheduled if each.wants_token]
+            ends = list(accumulate(each.tokens for each in scheduled))
             try:
-                logits = self._forward(scheduled)
+                logits = self._forward(scheduled, ends)
                 tokens = choose(logits[: len(wanting)], [job.sampling for job in wanting])
             except Exception as error:
                 logger.exception("a step failed")
@@ -127,7 +128,6 @@ class Engine:
                 self._batches.commit([token or 0 for token in tokens])
                 self._metrics.batch_size.observe(len(scheduled))
                 self._metrics.generated_tokens.inc(len(tokens))
-                ends = list(accumulate(each.tokens for each in scheduled))
                 for place in self._batches.overflowed():
                     self._end(scheduled[bisect_right(ends, place)].request, NOT_FINITE)
                 for job, token in zip(wanting, tokens, strict=True):
@@ -135,20 +135,17 @@ class Engine:
         for request, reason in self._batches.failures():
             self._end(request, Update(reason, finish="error"))
 
-    def _forward(self, scheduled: Sequence[Scheduled]) -> torch.Tensor:
+    def _forward(self, scheduled: Sequence[Scheduled], ends: Sequence[int]) -> torch.Tensor:
         adapters = [self._jobs[each.request].adapter for each in scheduled]
         slots = {
             adapter: slot for slot, adapter in enumerate(dict.fromkeys(filter(None, adapters)))
         }
         ids = [-1 if adapter is None else slots[adapter] for adapter in adapters]
-        ends = accumulate(each.tokens for each in scheduled)
         kept = [end - 1 for end, each in zip(ends, scheduled, strict=True) if each.wants_token]
-        layouts = [
-            [getattr(each, name) for each in scheduled]
-            for name in ("tokens", "wants_token", "length")
-        ]
+        at_head = [int(each.wants_token) for each in scheduled]
         if not kept:  # the head needs some input
-            kept, layouts[1][0] = [0], 1
+            kept, at_head[0] = [0], 1
+        layouts = [each.tokens for each in scheduled], at_head, [each.length for each in scheduled]
         with self._model._patch.running(
             PackedBatch(self._model._pool.view(list(slots)), ids, layouts)
         ):

@@ -15,6 +15,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "presence_penalty": (0,),
     "repetition_penalty": (1,),
     "top_k": (0, -1),
+    "top_logprobs": (0,),
     "logit_bias": ({},),
     "parallel_tool_calls": (False, True),
     "response_format": ({"type": "text"},),

@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
+from hypernetworks import authors_tensors, save_as_authors
 from tiny_models import tiny_model
 
-from ctx2lora.bench import graphs, lora, lora_peers, moe
+from ctx2lora.bench import graphs, lora, lora_peers, moe, placement, serving
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, compare
 
@@ -127,3 +128,39 @@ def test_bench_adapters(cli, saved):
     figures = [target["measured"] for target in json.loads(result.out)]
     assert len(figures) == 5
     assert min(figures[:4]) > 0
+
+
+def figures_of(result):
+    assert result.status == 0, result.err
+    return {target["name"]: target["measured"] for target in json.loads(result.out)}
+
+
+def test_bench_serve(cli, saved, monkeypatch):
+    monkeypatch.setattr(serving, "CLIENTS", 3)
+    monkeypatch.setattr(serving, "OUTPUT_TOKENS", 4)
+    figures = figures_of(
+        cli("bench", "serve", saved.model, "--requests=12", "--rounds=1", "--json")
+    )
+    assert figures["over our static batch"] > 0
+    assert figures["of 3 answers, those that differ from the request alone"] == 0
+    assert figures["those answered by the wrong adapter"] == 0
+
+
+def test_bench_doc(cli, saved, tmp_path):
+    checkpoint = save_as_authors(tmp_path / "a.bin", authors_tensors(), saved.model)
+    figures = figures_of(cli("bench", "doc", checkpoint, "--tokens=40", "--rounds=1", "--json"))
+    adapter, prompt = (size for name, size in figures.items() if "of cache" in name)
+    assert 0 < adapter < prompt
+
+
+def test_bench_placement(cli, monkeypatch):
+    write = placement.write_synthetic
+    monkeypatch.setattr(
+        placement, "EPLB_ON_GRANITE", dict([*placement.EPLB_ON_GRANITE.items()][:1])
+    )
+    monkeypatch.setattr(
+        placement, "write_synthetic", lambda path, _, layers, experts: write(path, 4, 1, experts)
+    )
+    figures = figures_of(cli("bench", "placement", "--json"))
+    assert figures["our EPLB against DeepSeek's, Granite"] < placement.REPRODUCED_WITHIN
+    assert len(figures) == 8

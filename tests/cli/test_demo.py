@@ -5,7 +5,7 @@ import json
 import torch
 from tiny_models import expected_logits
 
-from ctx2lora.bench import demo
+from ctx2lora.bench import SMALL_MODEL, demo
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.text import TextGenerator
@@ -26,15 +26,13 @@ def test_the_answers_differ_visibly(cli):
 def test_the_demo_adapters_are_small_and_match_peft():
     for folder in demo.ADAPTERS.values():
         assert sum(path.stat().st_size for path in folder.iterdir()) < 1e6
-    ours = TextGenerator.load(
-        demo.MODEL, demo.ADAPTERS, dtype=torch.float32, device=torch.device("cpu")
-    )
+    ours = TextGenerator(load_model(SMALL_MODEL, dtype=torch.float32), demo.ADAPTERS)
     inputs = ours.encode(
         [Prompt("Why is the sky blue?", name) for name in ("__base__", *demo.ADAPTERS)]
     )
     logits = ours.model(**inputs).logits
     names = inputs.pop("adapter_names")
     expected = expected_logits(
-        lambda: load_model(demo.MODEL, dtype=torch.float32), demo.ADAPTERS, names, inputs
+        lambda: load_model(SMALL_MODEL, dtype=torch.float32), demo.ADAPTERS, names, inputs
     )
     assert relative_error(logits, expected) < 1e-4

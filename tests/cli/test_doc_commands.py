@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypernetworks import authors_tensors, save_as_authors, words
 
-from ctx2lora.bench import demo, needles
+from ctx2lora.bench import SMALL_MODEL, needles
 from ctx2lora.hypernet.evaluation import rouge_l
 
 
@@ -86,5 +86,11 @@ def test_the_shipped_hypernetwork_recalls_unseen_needles(cli, tmp_path):
     assert max(every["no adapter"]["exact"], every["another adapter"]["exact"]) <= 0.1
     assert (
         json.loads((needles.CHECKPOINT / "hypernetwork.json").read_text())["base_model"]
-        == demo.MODEL
+        == SMALL_MODEL
     )
+
+
+def test_stats_of_data_without_responses(cli, saved, tmp_path):
+    (data := tmp_path / "data.jsonl").write_text('{"context": "w5 w6", "prompt": "a"}')
+    shown = json.loads(cli("doc", "stats", data, "--tokenizer", saved.model, "--json").out)
+    assert {name: each["mean"] for name, each in shown.items()} == {"context_tokens": 2}

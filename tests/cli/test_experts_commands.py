@@ -6,7 +6,7 @@ import pytest
 from tiny_models import tiny_model, word_tokenizer
 from traces import records, write_archive
 
-from ctx2lora.placement import Plan
+from ctx2lora.placement import Plan, Trace
 
 
 @pytest.fixture
@@ -97,3 +97,35 @@ def test_replay_on_two_ranks(cli, trace, tmp_path, spare, options):
     for rank in result["ranks"]:
         assert rank["load"] == pytest.approx(rank["predicted_load"], rel=0.2 if spare else 1e-9)
         assert rank["expert_ms"] > 0
+
+
+def test_a_plan_in_force_gives_the_cluster(cli, trace, tmp_path):
+    cli("experts", "plan", trace, "--gpus=4", "--nodes=2", "-o", plan := tmp_path / "plan.json")
+    setup = json.loads(cli("experts", "report", trace, "--current", plan, "--json").out)["setup"]
+    assert (setup["gpus"], setup["nodes"]) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["-o", "."], "is a folder"),
+        (["-o", "plan.json"], "part of the trace"),
+        (["-o", "../" + 300 * "x"], "too long"),
+        (["-o", "p.yaml", "--nodes=2", "--groups=2", "--method=eplb"], "does not keep groups"),
+    ],
+)
+def test_a_plan_that_would_mislead_is_refused(cli, trace, monkeypatch, options, cause):
+    monkeypatch.chdir(trace.parent)
+    assert cause in cli("experts", "plan", ".", "--gpus=4", *options).err
+    assert list(trace.parent.iterdir()) == [trace]
+
+
+def test_a_file_counts_once_and_a_tilde_is_the_home_folder(cli, trace, monkeypatch):
+    monkeypatch.setenv("HOME", str(trace.parent))
+    (trace.parent / "latest").symlink_to(trace.parent)
+    assert Trace.load("~", trace).requests == 16
+    assert (
+        "is the trace" in cli("experts", "plan", trace, "--gpus=4", f"--output=~/{trace.name}").err
+    )
+    Plan([[1, 0]], 2).save("~/plan.json")
+    assert Plan.load(trace.parent / "plan.json").gpus == Plan.load("~/plan.json").gpus == 2

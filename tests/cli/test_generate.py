@@ -120,3 +120,19 @@ def test_an_ascii_terminal_gets_escapes(generate, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal)
     assert generate("--prompt=w5 ö").status == 0
     assert b"w5 \\xf6" in terminal.buffer.getvalue()
+
+
+def test_the_models_own_decoding_settings_do_not_apply(cli, saved, tmp_path):
+    model = tiny_model("llama")
+    model.generation_config.update(num_beams=4, repetition_penalty=9.0, no_repeat_ngram_size=1)
+    model.save_pretrained(tmp_path)
+    saved.tokenizer.save_pretrained(tmp_path)
+    for options in [], ["--temperature=1e-45"]:
+        result = cli(
+            "generate", tmp_path, "--prompt=w5 w6", "--max-new-tokens=5", "--json", *options
+        )
+        assert records(result) == [answered_by_peft(saved, "w5 w6", None)]
+
+
+def test_a_device_that_holds_no_values_is_refused(cli, saved):
+    assert "cannot use" in cli("generate", saved.model, "--prompt=w5", "--device=meta").err

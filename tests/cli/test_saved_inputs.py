@@ -20,7 +20,12 @@ from ctx2lora.prompts import read_prompts
 seeded = partial(settings, derandomize=True, deadline=None, database=None)
 TEXT = st.text(min_size=1)
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 2**70) | st.floats() | st.text(max_size=3),
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 2**70)
+    | st.just(10**400)
+    | st.floats()
+    | st.text(max_size=3),
     lambda inner: (
         st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
     ),

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from functools import partial
 
 import pytest
 import torch
@@ -132,7 +133,7 @@ def test_two_processes_with_micro_batches_learn_what_one_does(saved_llama, data,
             *command,
             *options,
             "--micro-batch-size=1",
-            "--cpu",
+            "--device=cpu",
             "--json",
         ],
         capture_output=True,
@@ -144,3 +145,27 @@ def test_two_processes_with_micro_batches_learn_what_one_does(saved_llama, data,
     torch.testing.assert_close(
         weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-4
     )
+
+
+def test_stored_work_is_checked_and_names_its_model_from_anywhere(
+    saved_llama, data, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(saved_llama.parent)
+    run = partial(train, saved_llama.name, data, tmp_path / "out", replace(TINY, steps=1), cpu=True)
+    run()
+    work = tmp_path / "out" / "training"
+    settings = json.loads((work / "run.json").read_text())
+    del settings["seed"]  # as if it were newer than the run
+    for name, content, cause in [
+        ("state.safetensors", (work / "examples-00000.safetensors").read_bytes(), "not this run's"),
+        ("examples-00000.safetensors", b"junk", "is damaged"),
+        ("run.json", json.dumps(settings | {"version": 2}).encode(), "needs a newer"),
+    ]:
+        (work / "run.json").write_text(json.dumps(settings))
+        (work / name).write_bytes(content)
+        with pytest.raises(Ctx2LoraError, match=cause):
+            run()
+    with pytest.raises(Ctx2LoraError, match="has 2 layers"):
+        train(saved_llama.name, data, tmp_path / "deep", replace(TINY, last_layers=3), cpu=True)
+    monkeypatch.chdir(work)
+    assert Hypernetwork.load(tmp_path / "out").base_model.name_or_path == str(saved_llama)

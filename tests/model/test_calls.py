@@ -86,7 +86,8 @@ def test_names_must_match_the_rows(served, names):
         served("llama").model(**INPUTS, adapter_names=names)
 
 
-def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served):
+def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served, monkeypatch):
+    monkeypatch.setattr("ctx2lora.model.decoder.MAX_TOKENS", 0)
     model = served("llama").model
     adapted = op_counts(lambda: model(**INPUTS, adapter_names=["plain", None]))
     others = {"rms_norm": 5, "rotary": 4, "swiglu": 2}
@@ -251,3 +252,8 @@ def test_a_damaged_model_is_named(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"half a download")
     with pytest.raises(Ctx2LoraError, match="cannot load the model"):
         MultiLoraModel.from_pretrained(tmp_path)
+
+
+def test_a_name_is_not_a_model():
+    with pytest.raises(Ctx2LoraError, match="use from_pretrained"):
+        MultiLoraModel("gpt2")

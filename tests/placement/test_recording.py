@@ -125,3 +125,16 @@ def test_refusals_write_nothing(tmp_path):
         with pytest.raises(Ctx2LoraError, match=cause):
             record(model, word_tokenizer(), PROMPTS, tmp_path / output)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_records_are_of_plain_greedy_decoding_and_state_their_version(tmp_path):
+    model = tiny_model("mixtral")
+    record(model, word_tokenizer(), PROMPTS, tmp_path / "plain", decode_steps=30)
+    model.generation_config.update(repetition_penalty=9.0, no_repeat_ngram_size=1)
+    record(model, word_tokenizer(), PROMPTS, tmp_path / "other", decode_steps=30)
+    first, *_ = plain = recorded(tmp_path / "plain")
+    assert recorded(tmp_path / "other") == plain
+    newer = first | {"ctx2lora_version": first["ctx2lora_version"] + 1}
+    (tmp_path / "newer.json").write_text(json.dumps(newer))
+    with pytest.raises(Ctx2LoraError, match="needs a newer"):
+        Trace.load(tmp_path / "newer.json")

@@ -12,7 +12,8 @@ from tiny_models import oracle, save_adapter, tiny_model, word_tokenizer
 from transformers import AutoTokenizer
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
-from ctx2lora.bench.demo import MODEL
+from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.model import decoder
 from ctx2lora.serve import paged
 from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.engine import Engine, Job
@@ -99,6 +100,20 @@ def test_each_request_gets_what_peft_gives_it_alone(architecture, tmp_path):
         model.load_adapter(folders["1"], "0")  # no page of the first load may be used again
         assert answers(engine, model, [("0", requests[2][1])]) == [expected[2]]
     assert not any(block.readers for block in model._pool._arenas[0]._blocks)
+
+
+def test_a_step_runs_all_layers_in_one_call(monkeypatch):
+    model, lengths, run = MultiLoraModel(tiny_model("llama")), [], decoder.paged_decoder_layers_
+
+    def counted(*arguments):
+        outs = run(*arguments)
+        lengths.append(len(outs))
+        return outs
+
+    monkeypatch.setattr(decoder, "paged_decoder_layers_", counted)
+    with engine_for(model) as engine:
+        answers(engine, model, [(None, prompt_of(60))], 3)
+    assert lengths == [2] * 4
 
 
 def test_requests_that_outgrow_the_cache_are_paused_and_finish(tmp_path):
@@ -195,7 +210,7 @@ def test_sampling_follows_the_distribution(temperature, top_p, weights, nucleus,
     ],
 )
 def test_text_comes_in_whole_characters_and_never_past_a_stop(stops, expected):
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     ids, transcript, pieces = (
         tokenizer.encode("Héllo 世界 🙂 and so on"),
         Transcript(tokenizer, stops, [28]),
