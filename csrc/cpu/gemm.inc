@@ -28,6 +28,8 @@ struct Tile {
   Prefetcher* next_panel = nullptr;  // what a panel's tile fetches, in this order
   Prefetcher* afterwards = nullptr;
 
+  CTX2LORA_INLINE bool fetch() const { return next_panel->step() || afterwards->step(); }
+
   CTX2LORA_INLINE Tile below(int64_t rows) const {
     Tile moved = *this;
     moved.x += rows * x_stride, moved.c += rows * c_stride;
@@ -110,9 +112,9 @@ CTX2LORA_INLINE void outer_step(const Tile<T>& t, int64_t k, [[maybe_unused]] in
     if (!kStreaming) keep_in_register(w[j]);
   }
   CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
-    const Vec x = splat(t.x[i * t.x_stride + k]);
+    const Vec x = broadcast(t.x + i * t.x_stride + k);
     CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] += x * w[j];
+      sums[i][j] = multiply_add<T>(sums[i][j], x, w[j]);
       if (!kStreaming) keep_in_register(sums[i][j]);
     }
   }
@@ -130,7 +132,8 @@ CTX2LORA_INLINE void outer_tile(const Tile<T>& t, int64_t columns) {
   bool fetching = !kStreaming;
   const int64_t unrolled = t.depth / 4 * 4;
   for (int64_t k = 0; k < unrolled; k += 4) {
-    if (fetching) fetching = t.next_panel->step() || t.afterwards->step();
+    if (fetching) fetching = t.fetch();
+    if (std::is_same_v<T, Pair> && fetching) fetching = t.fetch();  // twice the weights a step
     CTX2LORA_UNROLL for (int step = 0; step < 4; ++step) {
       outer_step<kRows, kVectors, kWhole, kStreaming>(t, k + step, columns, sums);
     }
@@ -198,7 +201,10 @@ void stream_kn(const Gemm& g, const T* w) {
   }
 }
 
-// ---- Panels: [depth, kPanelWidth] floats, from either layout.
+// ---- Panels: [depth, kPanelWidth] words, from either layout. A word is a float or a Pair.
+
+template <class Word>
+constexpr int kValuesIn = std::is_same_v<Word, Pair> ? 2 : 1;
 
 template <class T>
 void pack_nk(const T* w, int64_t stride, int64_t columns, int64_t depth, float* panel) {
@@ -223,40 +229,47 @@ void pack_nk(const T* w, int64_t stride, int64_t columns, int64_t depth, float* 
   }
 }
 
-template <class T>
+template <class Word, class T>
 void pack_kn(const T* w, int64_t stride, int64_t columns, int64_t depth, float* panel) {
-  for (int64_t k = 0; k < depth; ++k, w += stride, panel += kPanelWidth) {
+  for (int64_t k = 0; k < depth; k += kValuesIn<Word>, panel += kPanelWidth) {
     CTX2LORA_UNROLL for (int n = 0; n < kPanelWidth; n += kLanes) {
-      if (n + kLanes <= columns) {
-        store(panel + n, load(w + n));
-      } else if (n < columns) {
-        store(panel + n, load_first(w + n, columns - n));
+      if (n >= columns) break;
+      const T* from = w + k * stride + n;
+      const bool whole = n + kLanes <= columns;
+      Vec words = whole ? load(from) : load_first(from, columns - n);
+      if constexpr (std::is_same_v<Word, Pair>) {
+        const Vec below = whole ? load(from + stride) : load_first(from + stride, columns - n);
+        words = (Vec)((Bits)words >> 16 | (Bits)below);
       }
+      store(panel + n, words);
     }
   }
 }
 
-template <bool kIsNk, class T>
+template <bool kIsNk, class Word, class T>
 void gemm_by_panels(const Gemm& g, const T* w) {
+  constexpr int kDepth = kPanelDepth * kValuesIn<Word>;
   alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];
   const int64_t stride = g.weight.stride;
   Prefetcher nothing(nullptr, 0);
   for (int64_t n = 0; n < g.n; n += kPanelWidth) {
     const int64_t columns = std::min<int64_t>(kPanelWidth, g.n - n);
-    for (int64_t k = 0; k < g.k; k += kPanelDepth) {
-      const int64_t depth = std::min<int64_t>(kPanelDepth, g.k - k);
+    for (int64_t k = 0; k < g.k; k += kDepth) {
+      const int64_t depth = std::min<int64_t>(kDepth, g.k - k);
       if (kIsNk) pack_nk(w + n * stride + k, stride, columns, depth, panel);
-      if (!kIsNk) pack_kn(w + k * stride + n, stride, columns, depth, panel);
+      if (!kIsNk) pack_kn<Word>(w + k * stride + n, stride, columns, depth, panel);
 
       const int64_t next_k = k + depth < g.k ? k + depth : 0;
       const int64_t next_n = next_k == 0 ? n + columns : n;
-      const int64_t next_depth = std::min<int64_t>(kPanelDepth, g.k - next_k);
+      const int64_t next_depth = std::min<int64_t>(kDepth, g.k - next_k);
       const int64_t next_columns = std::min<int64_t>(kPanelWidth, g.n - next_n);
       const Region next = kIsNk ? Region{g.weight.from(next_n, next_k), next_columns, next_depth}
                                 : Region{g.weight.from(next_k, next_n), next_depth, next_columns};
       Prefetcher next_panel(&next, next_columns > 0);
 
-      Tile<float> t{g.x + k, g.x_stride, panel, kPanelWidth, g.c + n, g.c_stride, depth};
+      const float* x = g.x + k / kValuesIn<Word>;
+      const Word* words = reinterpret_cast<const Word*>(panel);
+      Tile<Word> t{x, g.x_stride, words, kPanelWidth, g.c + n, g.c_stride, depth / kValuesIn<Word>};
       t.next_panel = &next_panel, t.afterwards = g.afterwards ? g.afterwards : &nothing;
       outer_rows<false>(t, g.m, round_up(columns, kLanes));
     }
@@ -266,7 +279,7 @@ void gemm_by_panels(const Gemm& g, const T* w) {
 template <class T>
 void gemm_nk_as(const Gemm& g) {
   const T* w = static_cast<const T*>(g.weight.data.address);
-  if (g.m >= kMinPanelRows) return gemm_by_panels<true>(g, w);
+  if (g.m >= kMinPanelRows) return gemm_by_panels<true, float>(g, w);
   if (g.m <= 2) return stream_nk<4>(g, w);
   stream_nk<kTileRows * kTileVectors / 4>(g, w);
 }
@@ -274,6 +287,6 @@ void gemm_nk_as(const Gemm& g) {
 template <class T>
 void gemm_kn_as(const Gemm& g) {
   const T* w = static_cast<const T*>(g.weight.data.address);
-  if (g.m >= kMinPanelRows) return gemm_by_panels<false>(g, w);
+  if (g.m >= kMinPanelRows) return gemm_by_panels<false, float>(g, w);
   stream_kn<8>(g, w);
 }

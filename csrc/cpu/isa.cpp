@@ -13,6 +13,10 @@ std::vector<const Isa*> supported_best_first() {
 #ifdef __x86_64__
   // Every processor with AVX2 has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    // Only AMD's are measured to multiply pairs faster than floats.
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
+      supported.push_back(&kAvx512Bf16);
+    }
     if (__builtin_cpu_supports("avx512f")) supported.push_back(&kAvx512);
     supported.push_back(&kAvx2);
   }

@@ -35,12 +35,17 @@ struct Isa {
   void (*sigmoid)(float* row, int64_t count);
   void (*swiglu)(float* gate, const float* up, int64_t count);
   void (*rms_norm)(float* row, const float* weight, int64_t count, float epsilon);
+  // The products without widening, where the processor has them. The weight is bf16, k is even, and
+  // each float of x holds the bits of two bf16 values. Subnormal numbers count as zero.
+  void (*paired_nk)(const Gemm&) = nullptr;
+  void (*paired_kn)(const Gemm&) = nullptr;
 };
 
 extern const Isa kPortable;
 #ifdef __x86_64__
 extern const Isa kAvx2;
 extern const Isa kAvx512;
+extern const Isa kAvx512Bf16;
 #endif
 
 // The best that this processor runs, unless CTX2LORA_CPU_ISA names another that it runs.

@@ -14,8 +14,9 @@ namespace {
 constexpr int64_t kMaxBlockRows = 128;         // packing a panel then costs 2% of using it
 constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2 cache
 constexpr int64_t kColumnStep = 48;            // whole panels for every instruction set
-constexpr int64_t kRowsPerRead = 6;  // reading a weight takes as long as this many rows' FMAs
-constexpr int64_t kRankStep = 96;    // lets threads share one high-rank adapter
+constexpr int64_t kRowsPerRead = 6;      // reading a weight takes as long as this many rows' FMAs
+constexpr int64_t kRankStep = 96;        // lets threads share one high-rank adapter
+constexpr int64_t kMinPairedKnRows = 8;  // pairs of a transposed weight must be packed first
 
 struct Span {
   int64_t first, count;
@@ -146,8 +147,7 @@ class Worker {
         plan_(plan),
         shrunk_(shrunk),
         shrinks_(shrinks),
-        threads_(std::min<int64_t>(threads, plan.tiles.size())),
-        x_stride_(padded(layer.in)) {}
+        threads_(std::min<int64_t>(threads, plan.tiles.size())) {}
 
   void operator()(int64_t tile) {
     const Block& block = plan_.blocks[plan_.tiles[tile].block];
@@ -217,10 +217,8 @@ class Worker {
     const Matrix weight{projection.weight.data + expert * projection.expert_stride,
                         projection.weight.stride};
     const bool transposed = projection.is_transposed;
-    (transposed ? isa_.gemm_kn : isa_.gemm_nk)(
-        {gather(rows), x_stride_,
-         transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0), piece.sums,
-         stride, rows.count, columns.count, layer_.in, &afterwards});
+    multiply(rows, transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0),
+             transposed, piece.sums, stride, columns.count, &afterwards);
   }
 
   void shrink(const ShrinkTask& task) {
@@ -229,8 +227,7 @@ class Worker {
     for (int64_t i = 0; i < run.rows.count; ++i) {
       std::fill_n(shrunk + i * run.rank_stride, round_up(task.ranks.count, kMaxLanes), 0.0f);
     }
-    isa_.gemm_nk({gather(run.rows), x_stride_, a_of(task), shrunk, run.rank_stride, run.rows.count,
-                  task.ranks.count, layer_.in});
+    multiply(run.rows, a_of(task), false, shrunk, run.rank_stride, task.ranks.count, nullptr);
     const float scale = run.entries[task.projection].scale;
     for (int64_t i = 0; i < run.rows.count; ++i) {
       for (int64_t r = 0; r < task.ranks.count; ++r) shrunk[i * run.rank_stride + r] *= scale;
@@ -287,16 +284,32 @@ class Worker {
     return shrunk_ + run.shrunk + p * run.rows.count * run.rank_stride;
   }
 
-  // The rows of x in fp32. Consecutive tasks often want the same ones, or some of them.
-  const float* gather(Span rows) {
-    if (rows.first < gathered_.first ||
+  // Adds these rows of x times a weight to `sums`.
+  void multiply(Span rows, Matrix weight, bool transposed, float* sums, int64_t stride,
+                int64_t columns, Prefetcher* afterwards) {
+    const bool paired = isa_.paired_nk && layer_.x.data.dtype == Dtype::kBFloat16 &&
+                        weight.data.dtype == Dtype::kBFloat16 && layer_.in % 2 == 0 &&
+                        (!transposed || rows.count >= kMinPairedKnRows);
+    const auto gemm = paired ? (transposed ? isa_.paired_kn : isa_.paired_nk)
+                             : (transposed ? isa_.gemm_kn : isa_.gemm_nk);
+    const float* x = gather(rows, paired);
+    gemm({x, x_stride_, weight, sums, stride, rows.count, columns, layer_.in, afterwards});
+  }
+
+  // The rows of x in fp32, or in pairs. Consecutive tasks often want the same, or some of them.
+  const float* gather(Span rows, bool paired) {
+    if (paired != is_paired_ || rows.first < gathered_.first ||
         rows.first + rows.count > gathered_.first + gathered_.count) {
       thread_local Scratch scratch;
+      const int64_t words = paired ? layer_.in / 2 : layer_.in;
+      x_stride_ = padded(words);
       x_ = scratch.reserve(rows.count * x_stride_);
       for (int64_t i = 0; i < rows.count; ++i) {
-        isa_.widen(layer_.x.row(rows_[rows.first + i].input), x_ + i * x_stride_, layer_.in);
+        Pointer from = layer_.x.row(rows_[rows.first + i].input);
+        if (paired) from.dtype = Dtype::kFloat32;  // which copies the bits
+        isa_.widen(from, x_ + i * x_stride_, words);
       }
-      gathered_ = rows;
+      gathered_ = rows, is_paired_ = paired;
     }
     return x_ + (rows.first - gathered_.first) * x_stride_;
   }
@@ -307,8 +320,9 @@ class Worker {
   const Plan& plan_;
   float* shrunk_;
   Chores& shrinks_;
-  int64_t threads_, x_stride_;
+  int64_t threads_, x_stride_ = 0;
   float* x_ = nullptr;
+  bool is_paired_ = false;
   Span gathered_{0, 0};
   std::vector<Piece> pieces_;
   std::vector<Region> factors_;

@@ -9,6 +9,8 @@ typedef float Quad __attribute__((vector_size(16)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+// Two bf16 values that follow each other along a dot product, in the place of one float.
+enum class Pair : uint32_t {};
 
 template <class V>
 CTX2LORA_INLINE V read(const void* from) {
@@ -23,6 +25,18 @@ CTX2LORA_INLINE void write(void* to, V value) {
 }
 
 CTX2LORA_INLINE Vec splat(float value) { return value - Vec{}; }
+
+// Keeps the bits, which may be a pair's.
+CTX2LORA_INLINE Vec broadcast(const float* from) { return (Vec)(Bits{} + read<uint32_t>(from)); }
+
+// T is what the weight was loaded from.
+template <class T>
+CTX2LORA_INLINE Vec multiply_add(Vec sum, Vec x, Vec w) {
+#if defined(CTX2LORA_AVX512_BF16)
+  if constexpr (std::is_same_v<T, Pair>) return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
+#endif
+  return sum + x * w;
+}
 
 // In a loop that fills every register, GCC otherwise reorders the steps and reloads their operands.
 CTX2LORA_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
@@ -46,6 +60,8 @@ CTX2LORA_INLINE void store_halves(void* to, Bits bits) {
 }
 
 CTX2LORA_INLINE Vec load(const float* from) { return read<Vec>(from); }
+
+CTX2LORA_INLINE Vec load(const Pair* from) { return read<Vec>(from); }
 
 CTX2LORA_INLINE Vec load(const BFloat16* from) { return (Vec)(load_halves(from) << 16); }
 
@@ -119,16 +135,6 @@ CTX2LORA_INLINE Quad fold(Vec v) {
 #endif
 }
 
-CTX2LORA_INLINE Quad add_pairs(Quad left, Quad right) {
-  return __builtin_shufflevector(left, right, 0, 2, 4, 6) +
-         __builtin_shufflevector(left, right, 1, 3, 5, 7);
-}
-
-// The sums of four vectors' lanes.
-CTX2LORA_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
-  return add_pairs(add_pairs(fold(a), fold(b)), add_pairs(fold(c), fold(d)));
-}
-
 // Sixteen bytes from each of the rows 0, 4, 8 ... of a matrix, side by side.
 template <class T>
 CTX2LORA_INLINE Vec gather_quads(const T* from, [[maybe_unused]] int64_t stride) {
@@ -160,6 +166,15 @@ CTX2LORA_INLINE Vec shuffle_quads(Vec a, Vec b) {
 #else
   return __builtin_shufflevector(a, b, CTX2LORA_QUAD(0));
 #endif
+}
+
+CTX2LORA_INLINE Vec add_neighbours(Vec a, Vec b) {
+  return shuffle_quads<0, 2, 4, 6>(a, b) + shuffle_quads<1, 3, 5, 7>(a, b);
+}
+
+// The sums of four vectors' lanes.
+CTX2LORA_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
+  return fold(add_neighbours(add_neighbours(a, b), add_neighbours(c, d)));
 }
 
 // Reads sixteen bytes of kLanes rows. words[i] gets the i-th 32-bit word of every row.

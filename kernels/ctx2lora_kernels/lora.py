@@ -173,25 +173,30 @@ def has_separate_rows(out: Tensor) -> bool:
     )
 
 
-def _min_tokens_for_torch() -> dict[torch.dtype, int]:
-    """The fewest tokens at which the CPU's base product goes to PyTorch, by dtype."""
-    thresholds = {}
-    # Matrix units multiply bf16 at several times the fp32 rate, which is all that we reach.
+def _min_shapes_for_torch() -> dict[torch.dtype, tuple[int, int]]:
+    """The fewest tokens and inputs at which the CPU's base product goes to PyTorch, by dtype."""
+    if CPU_ISA == "avx512_bf16":
+        # oneDNN's large products are a tenth faster. In narrow layers the deltas' pass eats that.
+        return {torch.bfloat16: (256, 2048)}
+    shapes = {}
+    # Matrix units multiply bf16 at several times the fp32 rate, which is all that we reach here.
     features = torch.cpu.get_capabilities()
     if features.get("amx_bf16") or features.get("avx512_bf16"):
-        thresholds[torch.bfloat16] = 16 if features.get("amx_bf16") else 64
-    # Only the AVX2 loops are measured to keep up with a BLAS on large products.
+        shapes[torch.bfloat16] = (16 if features.get("amx_bf16") else 64, 0)
+    # The other loops are not measured to keep up with Intel's BLAS on large products.
     if CPU_ISA != "avx2":
-        thresholds[torch.float32] = 64
-    return thresholds
+        shapes[torch.float32] = (64, 0)
+    return shapes
 
 
-_MIN_TOKENS_FOR_TORCH = _min_tokens_for_torch()
+_MIN_SHAPES_FOR_TORCH = _min_shapes_for_torch()
 
 
 def torch_is_faster(x: Tensor) -> bool:
-    threshold = _MIN_TOKENS_FOR_TORCH.get(x.dtype)
-    return threshold is not None and x.numel() >= threshold * x.shape[-1]
+    if (shape := _MIN_SHAPES_FOR_TORCH.get(x.dtype)) is None:
+        return False
+    tokens, inputs = shape
+    return x.shape[-1] >= inputs and x.numel() >= tokens * x.shape[-1]
 
 
 def _base_products(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:

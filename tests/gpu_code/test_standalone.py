@@ -6,6 +6,7 @@ import pytest
 import torch
 from kernel_cases import (
     DTYPES,
+    ISAS,
     LORA_CASES,
     ROUTE_CASES,
     SORT_CASES,
@@ -18,10 +19,6 @@ from standalone import CSRC, HARNESS, Crash, Program, build
 
 from ctx2lora.bench.cases import LoraProblem
 from ctx2lora_kernels import route, sort_by_expert
-from ctx2lora_kernels.native import CPU_ISA
-
-ISAS = ["portable", "avx2", "avx512"]
-ISAS = ISAS[: ISAS.index(CPU_ISA) + 1]
 
 
 @pytest.fixture(scope="module")

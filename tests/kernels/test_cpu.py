@@ -9,11 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import LORA_CASES, assert_close
+from kernel_cases import ISAS, LORA_CASES, assert_close
 
 from ctx2lora.bench.cases import LoraCase, LoraProblem
 from ctx2lora_kernels import batched_lora
-from ctx2lora_kernels.native import CPU_ISA, ops
+from ctx2lora_kernels.native import ops
 
 
 @st.composite
@@ -49,6 +49,43 @@ def test_every_half_precision_value_widens_and_rounds_as_in_torch(dtype):
         torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def integers(*shape):
+    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(shape[0])).bfloat16()
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["nk", "kn"])
+@pytest.mark.parametrize("inputs", [2, 30, 32, 33, 258, 2048, 4130])
+def test_every_bf16_product_counts_once(inputs, transposed):
+    """Small integers sum exactly. NaNs surround the weight, whose stride and offset are odd."""
+    for rows, width in [
+        (1, 1),
+        (2, 7),
+        (3, 50),
+        (4, 4),
+        (5, 9),
+        (6, 3),
+        (8, 17),
+        (13, 98),
+        (41, 6),
+    ]:
+        x, values = integers(rows, inputs), integers(width, inputs)
+        stored = values.T if transposed else values
+        room = stored.new_full((len(stored) + 2, stored.shape[1] // 2 * 2 + 3), torch.nan)
+        weight = room[1:-1, : stored.shape[1]].copy_(stored)
+        (out,) = ops.linear(x, [weight.T if transposed else weight], [None])
+        assert torch.equal(out, (x.double() @ values.double().T).bfloat16()), (rows, width)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_non_finite_value_stays_in_its_row_and_column(rows):
+    x, weight = torch.ones(rows + 1, 34).bfloat16(), torch.ones(6, 34).bfloat16()
+    x[-1, 32], weight[5, 33] = torch.nan, torch.inf
+    for stored in (weight, weight.T.contiguous().T):
+        (out,) = ops.linear(x, [stored], [None])
+        expected = (x.double() @ weight.double().T).bfloat16()
+        torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("case", ["low ranks", "prefill", "prefill at high rank"])
 def test_any_thread_count_gives_the_same_bits(case):
     p = LoraProblem(LORA_CASES[case], torch.bfloat16)
@@ -60,6 +97,14 @@ def test_any_thread_count_gives_the_same_bits(case):
     finally:
         torch.set_num_threads(before)
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_product_large_enough_to_go_to_torch(dtype):
+    p = LoraProblem(LoraCase([1, -1, 0, 1], [8, 3], 2048, [40, 24], length=64), dtype)
+    outs = batched_lora(p.x, p.weights, p.pool, p.rows, bias=p.biases, backend="cpp")
+    for out, expected in zip(outs, p.expected(), strict=True):
+        assert_close(out, expected, dtype)
 
 
 def test_offsets_past_32_bits():
@@ -76,9 +121,7 @@ def run_with_isa(isa, *arguments):
     )
 
 
-@pytest.mark.parametrize(
-    "isa", {"avx512": ["avx2", "portable"], "avx2": ["portable"]}.get(CPU_ISA, [])
-)
+@pytest.mark.parametrize("isa", ISAS[:-1])
 def test_lesser_instruction_sets(isa):
     selection = "cpp or (test_cpu and not instruction_set)"
     result = run_with_isa(

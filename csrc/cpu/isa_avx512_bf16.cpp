@@ -1,0 +1,26 @@
+#ifdef __x86_64__
+#include "target.h"
+
+#define CTX2LORA_LANES 16
+#define CTX2LORA_AVX512
+#define CTX2LORA_AVX512_BF16
+
+namespace ctx2lora::cpu {
+namespace {
+CTX2LORA_BEGIN_TARGET("avx512bf16,avx512f,avx2,fma,f16c")
+// clang-format off
+#include "vector.inc"
+#include "gemm.inc"
+#include "paired.inc"
+// clang-format on
+CTX2LORA_END_TARGET
+}  // namespace
+
+const Isa kAvx512Bf16 = [] {
+  Isa isa = kAvx512;
+  isa.name = "avx512_bf16", isa.paired_nk = paired_nk, isa.paired_kn = paired_kn;
+  return isa;
+}();
+
+}  // namespace ctx2lora::cpu
+#endif
