@@ -181,7 +181,7 @@ def _min_shapes_for_torch() -> dict[torch.dtype, tuple[int, int]]:
     shapes = {}
     # Matrix units multiply bf16 at several times the fp32 rate, which is all that we reach here.
     features = torch.cpu.get_capabilities()
-    if features.get("amx_bf16") or features.get("avx512_bf16"):
+    if CPU_ISA == "avx512" and (features.get("amx_bf16") or features.get("avx512_bf16")):
         shapes[torch.bfloat16] = (16 if features.get("amx_bf16") else 64, 0)
     # The other loops are not measured to keep up with Intel's BLAS on large products.
     if CPU_ISA != "avx2":
