@@ -44,7 +44,7 @@ class Server:
 
 @contextmanager
 def serving(arguments: Sequence[object]) -> Iterator[Server]:
-    command = [sys.executable, "-m", "ctx2lora", "serve", *map(str, arguments), "--port", "0"]
+    command = [sys.executable, "-P", "-m", "ctx2lora", "serve", *map(str, arguments), "--port", "0"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not (found := re.search(r"Serving on \S+:(\d+)\n", Path(log.name).read_text())):

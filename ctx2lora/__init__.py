@@ -1,6 +1,7 @@
 """Many LoRA adapters in one batch. Only the names in `__all__` are public."""
 
 from importlib import import_module
+from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
 from ctx2lora.errors import Ctx2LoraError
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from ctx2lora.hypernet.hypernetwork import Hypernetwork
     from ctx2lora.model.patching import patch, unpatch
     from ctx2lora.model.wrapper import MultiLoraModel
+
+# In a clone, Python finds this folder before the installed package, and only that one has `bench`.
+__path__ = extend_path(__path__, __name__)
 
 __all__ = [
     "Adapter",

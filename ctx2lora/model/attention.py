@@ -118,8 +118,12 @@ def _attention(
 
 
 def _are_harmless(options: Mapping[str, Any], packing: Packing | None) -> bool:
-    others = options.keys() - _HARMLESS_OPTIONS - set(packing.options if packing else ())
-    return all(_is_off(options[name]) for name in others)
+    for_cache = packing.options if packing else ()
+    # torch 2.11 cannot compile a difference of sets.
+    return all(
+        name in _HARMLESS_OPTIONS or name in for_cache or _is_off(option)
+        for name, option in options.items()
+    )
 
 
 def _is_off(option: Any) -> bool:

@@ -1,7 +1,10 @@
 import io
 import json
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from tiny_models import oracle, tiny_model
@@ -113,6 +116,23 @@ def test_help_does_not_import_torch():
     code += "; sys.exit('torch' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, "generate" in result.stdout) == (0, True)
+
+
+def test_a_clone_in_the_working_folder_finds_the_installed_benchmarks(tmp_path):
+    clone, installed = Path(__file__).parents[2], tmp_path / "ctx2lora"
+    shutil.copytree(clone / "benchmarks", installed / "bench")
+    shutil.copy(clone / "ctx2lora" / "__init__.py", installed)
+    code = "import ctx2lora.bench; print(ctx2lora.bench.__file__)"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    # Without site-packages, where an editable install would supply them.
+    result = subprocess.run(
+        [sys.executable, "-S", "-c", code],
+        cwd=clone,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.startswith(str(installed)), result.stderr
 
 
 def test_an_ascii_terminal_gets_escapes(generate, monkeypatch):
