@@ -6,6 +6,10 @@
 
 namespace ctx2lora::cpu {
 
+using Tensors = std::vector<Tensor>;
+using OptionalTensor = std::optional<Tensor>;
+using OptionalTensors = std::vector<OptionalTensor>;
+
 inline Threads torch_threads() {
   return {torch::stable::get_num_threads(), [](int64_t workers, const std::function<void()>& work) {
             torch::stable::parallel_for(0, workers, 1, [&](int64_t, int64_t) { work(); });
@@ -48,6 +52,8 @@ inline Tensor empty(const std::vector<int64_t>& sizes, ScalarType type) {
   return torch::stable::empty(sizes, type, std::nullopt,
                               torch::stable::Device(torch::headeronly::DeviceType::CPU));
 }
+
+inline Tensor shaped_like(const Tensor& x) { return empty(x.sizes().vec(), x.scalar_type()); }
 
 // The weight is [out, in], or a stack of those with a bias for each; either axis may be the
 // contiguous one.

@@ -8,10 +8,6 @@
 namespace ctx2lora::cpu {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-using OptionalTensor = std::optional<Tensor>;
-using OptionalTensors = std::vector<OptionalTensor>;
-
 // The arguments that both ops begin with.
 struct Arguments {
   Tensor x;
@@ -139,9 +135,7 @@ std::tuple<Tensors, Tensors> decoder_layers(Tensor x, Tensors weights, OptionalT
   const Threads threads = torch_threads();
 
   Tensors outs, grown;
-  const auto out_of = [&](size_t) {
-    return matrix_of(outs.emplace_back(empty(x.sizes().vec(), x.scalar_type())), "out");
-  };
+  const auto out_of = [&](size_t) { return matrix_of(outs.emplace_back(shaped_like(x)), "out"); };
   const auto extended = [&](const Heads& old, const Heads& added) {
     grown.push_back(empty({rows, old.heads, past + tokens, width}, x.scalar_type()));
     const Heads all = heads_of(grown.back(), "the cache");

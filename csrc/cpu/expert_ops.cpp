@@ -1,11 +1,10 @@
 // The experts' two projections. A pair is one of a token's k choices: pair = token * k + choice.
 #include "bindings.h"
+#include "rowwise.h"
 #include "scratch.h"
 
 namespace ctx2lora::cpu {
 namespace {
-
-using OptionalTensor = std::optional<Tensor>;
 
 struct Adapters {
   const OptionalTensor &factors, &table;
@@ -63,30 +62,23 @@ Tensor project_pairs(Tensor x, Tensor weight, OptionalTensor bias, const Tensor&
 }
 
 Tensor experts_up(Tensor x, Tensor weight, OptionalTensor bias, Tensor ids, Tensor order,
-                  Tensor /*offsets*/, bool swiglu, OptionalTensor factors, OptionalTensor table,
+                  Tensor /*offsets*/, bool is_gated, OptionalTensor factors, OptionalTensor table,
                   int64_t site, OptionalTensor slots) {
   STD_TORCH_CHECK(ids.dim() == 2, "the ids must be [tokens, k]");
   const Tensor projected =
       project_pairs(x, weight, bias, ids, order, ids.size(1), {factors, table, site, slots});
-  STD_TORCH_CHECK(!swiglu || projected.size(1) % 2 == 0, "SwiGLU needs an even width");
-  const int64_t width = projected.size(1) / (swiglu ? 2 : 1), experts = weight.size(0);
-  const Tensor out = swiglu ? empty({ids.numel(), width}, x.scalar_type()) : projected;
-  const Matrix from = matrix_of(projected, "out"), to = matrix_of(out, "out");
+  STD_TORCH_CHECK(!is_gated || projected.size(1) % 2 == 0, "SwiGLU needs an even width");
+  const int64_t pairs = ids.numel(), width = projected.size(1), experts = weight.size(0);
+  const Matrix rows = matrix_of(projected, "out");
   const int64_t* expert_of = longs_of(ids, "expert ids");
-  const Isa& isa = active_isa();
-  torch_threads().for_each(ids.numel(), swiglu ? width : 1, [&](int64_t pair) {
+  torch_threads().for_each(pairs, 1, [&](int64_t pair) {
     if (expert_of[pair] < 0 || expert_of[pair] >= experts) {
-      std::fill_n(static_cast<char*>(to.row(pair).address), width * size_of(to.data.dtype), 0);
-    } else if (swiglu) {
-      thread_local Scratch scratch;
-      float* gate = scratch.reserve(2 * padded(width));
-      float* up = gate + padded(width);
-      isa.widen(from.row(pair), gate, width);
-      isa.widen(from.row(pair) + width, up, width);
-      isa.swiglu(gate, up, width);
-      isa.narrow(gate, to.row(pair), width);
+      std::fill_n(static_cast<char*>(rows.row(pair).address), width * size_of(rows.data.dtype), 0);
     }
   });
+  if (!is_gated) return projected;
+  const Tensor out = empty({pairs, width / 2}, x.scalar_type());
+  swiglu(rows, rows.from(0, width / 2), matrix_of(out, "out"), pairs, width / 2, torch_threads());
   return out;
 }
 

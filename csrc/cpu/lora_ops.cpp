@@ -6,10 +6,7 @@
 namespace ctx2lora::cpu {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-using Biases = std::vector<std::optional<Tensor>>;
-
-Tensors run_linear(const Tensor& x, Tensors& weights, Biases& biases, const LoraPool& pool,
+Tensors run_linear(const Tensor& x, Tensors& weights, OptionalTensors& biases, const LoraPool& pool,
                    const std::vector<Row>& rows) {
   STD_TORCH_CHECK(weights.size() == biases.size(), "each weight needs a bias or None");
   const Tensor input = with_contiguous_rows(x);
@@ -27,11 +24,11 @@ Tensors run_linear(const Tensor& x, Tensors& weights, Biases& biases, const Lora
   return outs;
 }
 
-Tensors linear(Tensor x, Tensors weights, Biases biases) {
+Tensors linear(Tensor x, Tensors weights, OptionalTensors biases) {
   return run_linear(x, weights, biases, {}, bare_rows(row_count(x, "x")));
 }
 
-Tensors lora_linear(Tensor x, Tensors weights, Biases biases, Tensor factors, Tensor table,
+Tensors lora_linear(Tensor x, Tensors weights, OptionalTensors biases, Tensor factors, Tensor table,
                     int64_t site, Tensor /*ids*/, Tensor order, Tensor starts,
                     int64_t /*rank_hint*/) {
   const LoraPool pool = pool_of(factors, table, site, weights.size());

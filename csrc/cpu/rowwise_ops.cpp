@@ -3,8 +3,6 @@
 namespace ctx2lora::cpu {
 namespace {
 
-Tensor shaped_like(const Tensor& x) { return empty(x.sizes().vec(), x.scalar_type()); }
-
 Tensor rms_norm_op(Tensor x, Tensor weight, double offset, double epsilon) {
   const int64_t rows = row_count(x, "x"), width = x.size(-1);
   const Norm norm{norm_weight_of(weight, width), static_cast<float>(offset),

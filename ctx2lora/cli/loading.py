@@ -13,10 +13,11 @@ def load_base(
 ) -> "tuple[Any, Hypernetwork | None]":
     """A hypernetwork loads the model itself, since its encoder may need another attention."""
     target = start_torch(device)
-    from ctx2lora.hypernet.hypernetwork import load_hypernetwork
     from ctx2lora.model.loading import load_model
 
     if hypernetwork is None:
         return load_model(name, dtype=dtype or "auto").to(target), None
+    from ctx2lora.hypernet.hypernetwork import load_hypernetwork
+
     hyper = load_hypernetwork(hypernetwork, name, dtype=dtype or "auto", device=target)
     return hyper.base_model, hyper

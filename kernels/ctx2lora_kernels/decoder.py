@@ -90,13 +90,13 @@ def reference(
         return x if weight is None else rms_norm_reference(x, weight, 0.0, layer.epsilon)
 
     cos, sin = angles
-    q, k, v = (
-        linear(i, norm(0, x)).unflatten(2, (-1, cos.shape[2])).movedim(2, 1) for i in range(3)
-    )
+    normed = norm(0, x)
+    q, k, v = (linear(i, normed).unflatten(2, (-1, cos.shape[2])).movedim(2, 1) for i in range(3))
     q, k = rotary_reference(norm(2, q), cos, sin), rotary_reference(norm(3, k), cos, sin)
     keys, values = (torch.cat(pair, 2) for pair in zip(cache, (k, v), strict=True))
     x = x + linear(3, attention.reference(q, keys, values, mask, layer.scale).flatten(2))
-    hidden = swiglu_reference(linear(4, norm(1, x)), linear(5, norm(1, x)))
+    normed = norm(1, x)
+    hidden = swiglu_reference(linear(4, normed), linear(5, normed))
     return x + linear(6, hidden), [keys, values]
 
 
