@@ -20,7 +20,10 @@ def test_the_answers_differ_visibly(cli):
     assert "lighthouse" in json.loads(answers["json"])["answer"]
     assert answers["__base__"].startswith("A lighthouse")
     assert [d["answer"] for d in shown["documents"]] == [d["response"] for d in shown["documents"]]
+    assert shown.keys() >= {"prompt", "answers", "documents", "backend", "decode"}
+    assert shown["documents"][0].keys() >= {"context", "prompt", "response", "answer"}
     assert set(shown["decode"]) == {"ctx2lora", "PEFT"}
+    assert shown["decode"]["PEFT"].keys() >= {"variant", "milliseconds", "times_ours"}
 
 
 def test_the_demo_adapters_are_small_and_match_peft():
