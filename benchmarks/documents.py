@@ -19,8 +19,8 @@ from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, clock, compare
 from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.hypernetwork import Hypernetwork, load_hypernetwork
+from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.text import TextGenerator
-from ctx2lora.prompts import BASE_NAME, Prompt
 
 CHUNK_TOKENS = 1024
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctx2lora.placement.records import Request
-from ctx2lora.placement.sources import entries
+from ctx2lora.placement.traces.records import Request
+from ctx2lora.placement.traces.sources import entries
 
 RECORDED_EXPERTS, RECORDED_K = 32, 8
 

@@ -19,7 +19,7 @@ import psutil
 
 from ctx2lora.bench.targets import Target
 from ctx2lora.placement import Trace, plan, score
-from ctx2lora.placement.sources import loads
+from ctx2lora.placement.traces.sources import loads
 
 # What DeepSeek's own code (d52c72d, global mode) gives on the Granite traces that ship here, for
 # (GPUs, slots): on mixed batches and on batches of one kind.
@@ -119,7 +119,7 @@ def recording(folder: Path, name: str, rounds: int = 5) -> Iterator[Target]:
 
     from ctx2lora import patch
     from ctx2lora.model.loading import load_model, load_tokenizer
-    from ctx2lora.placement.recording import generate_greedily, record
+    from ctx2lora.placement.traces.recording import generate_greedily, record
 
     transformers.logging.disable_progress_bar()
     model, tokenizer = load_model(name, dtype="bfloat16"), load_tokenizer(name)

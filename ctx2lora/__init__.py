@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ctx2lora import placement
     from ctx2lora.adapters.adapter import Adapter
     from ctx2lora.hypernet.hypernetwork import Hypernetwork
-    from ctx2lora.model.patching import patch, unpatch
+    from ctx2lora.model.patch.registry import patch, unpatch
     from ctx2lora.model.wrapper import MultiLoraModel
 
 # In a clone, Python finds this folder before the installed package, and only that one has `bench`.
@@ -31,8 +31,8 @@ _HOMES = {
     "Adapter": "adapters.adapter",
     "Hypernetwork": "hypernet.hypernetwork",
     "MultiLoraModel": "model.wrapper",
-    "patch": "model.patching",
-    "unpatch": "model.patching",
+    "patch": "model.patch.registry",
+    "unpatch": "model.patch.registry",
 }
 
 

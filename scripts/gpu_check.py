@@ -34,7 +34,7 @@ print(json.dumps({"card": torch.cuda.get_device_name(), "architecture": f"{major
 """
 DOCTOR = """
 import dataclasses, json, sys, torch
-from ctx2lora.bench.doctor import diagnose
+from ctx2lora.diagnostics.doctor import diagnose
 found = diagnose(torch.device("cuda"))
 print(json.dumps(dataclasses.asdict(found)))
 sys.exit(any(check.failure for check in found.checks))

@@ -18,7 +18,7 @@ from ctx2lora.adapters.sources import (
     write_tensors,
 )
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.files import read_json, replacing
+from ctx2lora.io.files import read_json, replacing
 
 
 class Adapter:

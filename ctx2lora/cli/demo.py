@@ -7,7 +7,7 @@ from rich.table import Table
 
 from ctx2lora.cli.console import announce, as_text, console
 from ctx2lora.cli.options import DeviceOption, JsonOption, start_torch
-from ctx2lora.prompts import BASE_NAME, checked_prompt
+from ctx2lora.io.prompts import BASE_NAME, checked_prompt
 
 
 def demo(
@@ -19,7 +19,7 @@ def demo(
     checked_prompt(prompt, None, [])
     announce("Loading the model")
     target = start_torch(device)
-    from ctx2lora.bench.demo import Demo
+    from ctx2lora.diagnostics.demo import Demo
 
     show = Demo(prompt, target)
     answers, out = show.answers(), console()

@@ -15,8 +15,8 @@ from ctx2lora.cli.options import (
     start_torch,
 )
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice
-from ctx2lora.files import read_text, user_path
 from ctx2lora.hypernet.recipe import Recipe
+from ctx2lora.io.files import read_text, user_path
 
 app = typer.Typer(help="Turn documents into adapters, and train the hypernetworks that do it.")
 

@@ -10,13 +10,13 @@ from ctx2lora.cli.options import DeviceOption, JsonOption, start_torch
 from ctx2lora.errors import Ctx2LoraError
 
 if TYPE_CHECKING:
-    from ctx2lora.bench.doctor import Diagnosis
+    from ctx2lora.diagnostics.doctor import Diagnosis
 
 
 def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
     """Show what is installed, and check every back end against the reference."""
     target = start_torch(device)
-    from ctx2lora.bench.doctor import diagnose
+    from ctx2lora.diagnostics.doctor import diagnose
 
     diagnosis = diagnose(target)
     if as_json:

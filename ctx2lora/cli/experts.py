@@ -40,7 +40,7 @@ def record(
     as_json: JsonOption = False,
 ) -> None:
     """Write down the experts that a model chooses."""
-    from ctx2lora.placement.prompt_sets import read_prompt_set
+    from ctx2lora.placement.traces.prompt_sets import read_prompt_set
 
     next(read_prompt_set(prompts), None)  # a wrong file shows before the model is loaded
     target = start_torch(device)
@@ -150,8 +150,8 @@ def plan(
 ) -> None:
     """Make a layout, in our format or an engine's."""
     from ctx2lora import placement
-    from ctx2lora.placement.plan_files import WRITERS
-    from ctx2lora.placement.planning import METHODS
+    from ctx2lora.placement.planner.plan_files import WRITERS
+    from ctx2lora.placement.planner.planning import METHODS
 
     require_choice("--format", file_format, WRITERS)
     require_choice("--method", method, METHODS)
@@ -207,8 +207,9 @@ def score(
     as_json: JsonOption = False,
 ) -> None:
     """Compare plans on a trace."""
-    from ctx2lora.placement import Plan, planning, scoring
-    from ctx2lora.placement.trace import checked_phase
+    from ctx2lora.placement import Plan
+    from ctx2lora.placement.planner import planning, scoring
+    from ctx2lora.placement.traces.trace import checked_phase
 
     paths = [name for name in plan if name not in planning.BASELINES]
     files = {name: Plan.load(name, gpus=gpus, nodes=nodes) for name in paths}

@@ -8,7 +8,7 @@ import typer
 
 from ctx2lora.cli.console import activity, notice
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.files import user_path
+from ctx2lora.io.files import user_path
 
 if TYPE_CHECKING:
     from ctx2lora.placement import Plan, Trace
@@ -54,7 +54,7 @@ SkipDamaged = Annotated[
 
 def check_output(output: Path, traces: list[Path]) -> None:
     """Before the work, which may take minutes."""
-    from ctx2lora.placement.sources import FILE_SUFFIXES
+    from ctx2lora.placement.traces.sources import FILE_SUFFIXES
 
     if (output := user_path(output).resolve()).is_dir():
         raise Ctx2LoraError(f"{output} is a folder; name a file")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def print_scores(scores: Mapping[str, Mapping[str, Any]], basis: str) -> None:
-    from ctx2lora.placement.scoring import BASES
+    from ctx2lora.placement.planner.scoring import BASES
 
     columns = {
         "imbalance": "imbalance",
@@ -83,7 +83,7 @@ def print_plan(
     dispatch: str,
     as_json: bool,
 ) -> None:
-    from ctx2lora.placement.plans import moves_between
+    from ctx2lora.placement.planner.plans import moves_between
 
     spare, moves = plan.slots - plan.experts, moves_between(current, plan, trace)
     if file_format == "sglang" and spare and dispatch == "even":

@@ -14,8 +14,8 @@ from ctx2lora.cli.options import (
     parse_adapters,
 )
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.files import read_text
-from ctx2lora.prompts import BASE_NAME, checked_prompt, read_prompts
+from ctx2lora.io.files import read_text
+from ctx2lora.io.prompts import BASE_NAME, checked_prompt, read_prompts
 
 
 def generate(

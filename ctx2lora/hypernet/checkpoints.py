@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ctx2lora.adapters.sources import Location, read_tensors, write_tensors
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
-from ctx2lora.files import read_json, replacing
 from ctx2lora.hypernet.architecture import Architecture
 from ctx2lora.hypernet.network import Network
+from ctx2lora.io.files import read_json, replacing
 
 CONFIG_FILE, WEIGHTS_FILE = "hypernetwork.json", "hypernetwork.safetensors"
 AUTHORS_FILE = "pytorch_model.bin"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.tables import checked_text, read_rows
+from ctx2lora.io.tables import checked_text, read_rows
 
 # The authors' generated data has two rounds of questions.
 _LISTS = ("s", "s_level_0", "s_level_1")

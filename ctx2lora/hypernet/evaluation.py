@@ -9,8 +9,8 @@ from typing import Any
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.hypernet.documents import Document
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.text import TextGenerator
-from ctx2lora.prompts import BASE_NAME, Prompt
 
 CONDITIONS = ("own adapter", "no adapter", "another adapter")
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ctx2lora.adapters.sources import write_tensors
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.files import replacing
 from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.documents import Document
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.stacks import Stack
+from ctx2lora.io.files import replacing
 from ctx2lora.model.text import PLAIN_DECODING, chat_text, end_tokens
 
 SHARD_DOCUMENTS = 128

@@ -19,12 +19,12 @@ from ctx2lora.hypernet import authors, checkpoints
 from ctx2lora.hypernet.chunking import Template, chunks_of, template_of
 from ctx2lora.hypernet.network import Factors, Network, select
 from ctx2lora.hypernet.stacks import Stack
-from ctx2lora.model.linear import weight_shape
+from ctx2lora.io.tables import checked_text
 from ctx2lora.model.loading import load_model, load_tokenizer
-from ctx2lora.model.patching import patch, without_adapters
+from ctx2lora.model.patch.registry import patch, without_adapters
+from ctx2lora.model.sites import weight_shape
 from ctx2lora.model.text import context_window
 from ctx2lora.model.wrapper import MultiLoraModel
-from ctx2lora.tables import checked_text
 
 # Short chunks are encoded together up to this many tokens, which is enough to be compute-bound.
 TOKENS_AT_ONCE = 1024

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ctx2lora.files import replacing
 from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.documents import Document
+from ctx2lora.io.files import replacing
 
 MEASURES = ("response_characters", "context_tokens")
 EXCERPT = 200

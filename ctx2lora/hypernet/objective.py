@@ -13,7 +13,7 @@ from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.hypernet.network import Factors
 from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.model.batch import AdaptedBatch
-from ctx2lora.model.patching import patch_of
+from ctx2lora.model.patch.registry import patch_of
 from ctx2lora_kernels import LoraPool, LoraWeights
 
 

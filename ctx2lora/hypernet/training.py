@@ -16,7 +16,6 @@ from accelerate import Accelerator
 
 from ctx2lora.adapters.sources import read_tensors, write_tensors
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version
-from ctx2lora.files import read_json, replacing, write_text
 from ctx2lora.hypernet.architecture import Architecture
 from ctx2lora.hypernet.documents import Document, read_documents
 from ctx2lora.hypernet.examples import SHARD_DOCUMENTS, Examples, Preparer
@@ -25,8 +24,9 @@ from ctx2lora.hypernet.network import Network
 from ctx2lora.hypernet.objective import Objective
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.stacks import Stack
-from ctx2lora.model.linear import weight_shape
+from ctx2lora.io.files import read_json, replacing, write_text
 from ctx2lora.model.loading import load_tokenizer
+from ctx2lora.model.sites import weight_shape
 
 WORK_FOLDER, VERSION = "training", 1  # the version covers all files in that folder
 FINAL_RATE, WEIGHT_DECAY, MAX_GRADIENT_NORM = 1e-7, 0.01, 1.0

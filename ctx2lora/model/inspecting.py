@@ -11,9 +11,9 @@ from ctx2lora.adapters.keys import EMBEDDING_A, LORA_PARTS, A
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.adapters.sources import Location
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.model.binding import bind
+from ctx2lora.model.bind.binding import bind
 from ctx2lora.model.loading import empty_model
-from ctx2lora.model.patching import patch_of
+from ctx2lora.model.patch.registry import patch_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
 
 _FEATURES = ("use_dora", "use_rslora", "lora_bias", "modules_to_save", "trainable_token_indices")

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 _IN_NUMBERED_EXPERT = re.compile(r"(^|\.)experts\.(expert_)?\d+\.")
 
@@ -28,3 +29,23 @@ class Site:
         if hooked is not None:
             return torch.empty(0, device=hooked).device
         return next(iter([*self.module.parameters(), *self.module.buffers()])).device
+
+
+def weight_shape(module: nn.Module) -> tuple[int, int] | None:
+    """[out, in] of a layer that LoRA can adapt, else None."""
+    if isinstance(module, nn.Linear):
+        return module.out_features, module.in_features
+    if isinstance(module, Conv1D):
+        return module.nf, module.nx
+    # Quantised layers, as GPTQ and AWQ have them.
+    if "Linear" in type(module).__name__ and not any(map(weight_shape, module.children())):
+        for names in (("out_features", "in_features"), ("outfeatures", "infeatures")):
+            outputs, inputs = (getattr(module, name, None) for name in names)
+            if isinstance(outputs, int) and isinstance(inputs, int):
+                return outputs, inputs
+    return None
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    tensors = module._parameters | module._buffers
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.io.prompts import Prompt
 from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.wrapper import MultiLoraModel
-from ctx2lora.prompts import Prompt
 
 # For `generate`, which would take these from the model's generation config even when greedy.
 PLAIN_DECODING: Mapping[str, Any] = {

@@ -15,11 +15,11 @@ from ctx2lora.adapters.adapter import Adapter, StoredAdapter
 from ctx2lora.adapters.pool import AdapterPool, Registration
 from ctx2lora.adapters.residents import Fitted
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
+from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch, AxisProbe
-from ctx2lora.model.binding import bind
+from ctx2lora.model.bind.binding import bind
 from ctx2lora.model.loading import load_model
-from ctx2lora.model.patching import Patch, patch_of
-from ctx2lora.prompts import BASE_NAME
+from ctx2lora.model.patch.registry import Patch, patch_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
 
 AdapterNames = Sequence[str | None] | None

@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ctx2lora.placement.planning import plan, rebalance_experts
-from ctx2lora.placement.plans import Plan
-from ctx2lora.placement.scoring import Score, score
-from ctx2lora.placement.trace import Trace
+from ctx2lora.placement.planner.planning import plan, rebalance_experts
+from ctx2lora.placement.planner.plans import Plan
+from ctx2lora.placement.planner.scoring import Score, score
+from ctx2lora.placement.traces.trace import Trace
 
 if TYPE_CHECKING:
-    from ctx2lora.placement.recording import record
-    from ctx2lora.placement.replaying import replay
-    from ctx2lora.placement.reporting import report
+    from ctx2lora.placement.planner.replaying import replay
+    from ctx2lora.placement.reports.reporting import report
+    from ctx2lora.placement.traces.recording import record
 
 __all__ = [
     "Plan",
@@ -25,7 +25,11 @@ __all__ = [
     "score",
 ]
 
-_HOMES = {"record": "recording", "replay": "replaying", "report": "reporting"}
+_HOMES = {
+    "record": "traces.recording",
+    "replay": "planner.replaying",
+    "report": "reports.reporting",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.model.attention import Pages, can_use_spans, mark_packed
+from ctx2lora.model.patch.attention import Pages, can_use_spans, mark_packed
 
 SUPPORTED = "5.27"
 PAGE_TOKENS = 64

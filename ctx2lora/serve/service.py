@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.text import TextGenerator, context_window, end_tokens
-from ctx2lora.prompts import BASE_NAME
 from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.engine import Engine, Job, Update
 from ctx2lora.serve.metrics import Metrics

@@ -5,11 +5,12 @@ import json
 import torch
 from tiny_models import expected_logits
 
-from ctx2lora.bench import SMALL_MODEL, demo
+from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.bench.cases import relative_error
+from ctx2lora.diagnostics import demo
+from ctx2lora.io.prompts import Prompt
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.text import TextGenerator
-from ctx2lora.prompts import Prompt
 
 
 def test_the_answers_differ_visibly(cli):

@@ -13,9 +13,9 @@ from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench.needles import CHECKPOINT
 from ctx2lora.hypernet.checkpoints import read_architecture
 from ctx2lora.hypernet.documents import read_documents
+from ctx2lora.io.prompts import read_prompts
 from ctx2lora.placement import Trace
-from ctx2lora.placement.prompt_sets import read_prompt_set
-from ctx2lora.prompts import read_prompts
+from ctx2lora.placement.traces.prompt_sets import read_prompt_set
 
 seeded = partial(settings, derandomize=True, deadline=None, database=None)
 TEXT = st.text(min_size=1)

@@ -87,7 +87,7 @@ def test_names_must_match_the_rows(served, names):
 
 
 def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served, monkeypatch):
-    monkeypatch.setattr("ctx2lora.model.decoder.MAX_TOKENS", 0)
+    monkeypatch.setattr("ctx2lora.model.patch.decoder.MAX_TOKENS", 0)
     model = served("llama").model
     adapted = op_counts(lambda: model(**INPUTS, adapter_names=["plain", None]))
     others = {"rms_norm": 5, "rotary": 4, "swiglu": 2}

@@ -18,7 +18,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 
 import ctx2lora
-from ctx2lora.model import decoder
+from ctx2lora.model.patch import decoder
 
 STEPS = 3
 DEEP = {"num_hidden_layers": 4}

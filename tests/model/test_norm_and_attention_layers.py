@@ -56,7 +56,7 @@ def test_only_an_exact_rms_norm_is_fused(kind, arguments, is_fused):
     ],
 )
 def test_decode_steps_match_the_stock_model(architecture, options, norms, attentions, monkeypatch):
-    monkeypatch.setattr("ctx2lora.model.decoder.MAX_TOKENS", 0)
+    monkeypatch.setattr("ctx2lora.model.patch.decoder.MAX_TOKENS", 0)
     ours, stock = (tiny_model(architecture, **options) for _ in range(2))
     ctx2lora.patch(ours)
 

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from traces import choices, counts_of, records, steps, write_archive
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.placement import Trace, plan, tally
+from ctx2lora.placement import Trace, plan
+from ctx2lora.placement.traces import tally
 
 REQUESTS = records(6, first_layer=1)
 

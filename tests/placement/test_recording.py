@@ -10,7 +10,7 @@ from tiny_models import MOE_ARCHITECTURES, tiny_model, word_tokenizer
 import ctx2lora
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import Trace, record
-from ctx2lora.placement.prompt_sets import read_prompt_set
+from ctx2lora.placement.traces.prompt_sets import read_prompt_set
 
 PROMPTS = ["w5 w6 w7 w8 w9", "w10", "w11 w12 w13"]
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from traces import records, steps, write_archive
 
-from ctx2lora.placement import Trace, patterns, plan, report, score
+from ctx2lora.placement import Trace, plan, report, score
+from ctx2lora.placement.reports import patterns
 
 
 class Page(HTMLParser):

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench import SMALL_MODEL
-from ctx2lora.model import decoder
+from ctx2lora.model.patch import decoder
 from ctx2lora.serve import paged
 from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.engine import Engine, Job

@@ -1,0 +1,59 @@
+"""One prompt answered by the base model and three adapters in one batch, and documents too."""
+
+import random
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+
+from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.bench.generation import generating, peft_variants
+from ctx2lora.bench.needles import CHECKPOINT, needle_record
+from ctx2lora.bench.report import dtype_name
+from ctx2lora.bench.timing import OURS, Timing, compare
+from ctx2lora.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.io.prompts import BASE_NAME, Prompt
+from ctx2lora.model.loading import load_model
+from ctx2lora.model.text import TextGenerator
+from ctx2lora_kernels.backends import describe_backend
+
+DTYPE = torch.bfloat16
+ADAPTERS = {
+    name: Path(str(files("ctx2lora") / "demo_adapters" / name))
+    for name in ("pirate", "verse", "json")
+}
+
+
+class Demo:
+    def __init__(self, prompt: str, device: torch.device) -> None:
+        self._generator = TextGenerator(load_model(SMALL_MODEL, dtype=DTYPE).to(device), ADAPTERS)
+        self._prompts = [Prompt(prompt, name) for name in (BASE_NAME, *ADAPTERS)]
+        self._device = device
+        self.backend = describe_backend(torch.empty(0, dtype=DTYPE, device=device))
+
+    def answers(self) -> dict[str, str]:
+        answers = self._generator.answer(self._prompts, max_new_tokens=48)
+        return {
+            prompt.adapter: answer for prompt, answer in zip(self._prompts, answers, strict=True)
+        }
+
+    def recalled(self) -> list[dict[str, str]]:
+        """Documents of several lengths, each answering from its own adapter in one batch."""
+        model, draw = self._generator.model, random.Random(1)
+        records = [needle_record(draw, sentences) for sentences in (3, 6, 12, 40)]
+        hyper = Hypernetwork.load(CHECKPOINT, model, tokenizer=self._generator.tokenizer)
+        prompts = []
+        for number, adapter in enumerate(hyper.adapters(each["context"] for each in records)):
+            model.load_adapter(adapter, f"document {number}")
+            prompts.append(Prompt(records[number]["prompt"], f"document {number}"))
+        answers = self._generator.answer(prompts, max_new_tokens=8)
+        return [each | {"answer": answer} for each, answer in zip(records, answers, strict=True)]
+
+    def decode_timings(self) -> dict[str, Timing]:
+        inputs = self._generator.encode(self._prompts)
+        variants = peft_variants(SMALL_MODEL, ADAPTERS, DTYPE, self._device)
+        peers = {
+            OURS: {dtype_name(DTYPE): generating(self._generator.model, inputs, 4)},
+            "PEFT": {name: generating(model, inputs, 4) for name, model in variants.items()},
+        }
+        return compare(peers, rounds=3)["decode"]

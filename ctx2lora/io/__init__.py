@@ -1,0 +1,1 @@
+"""Text, tables and prompt files, and atomic writes."""

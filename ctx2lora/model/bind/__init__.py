@@ -1,0 +1,1 @@
+"""From an `Adapter` and a model to factors at the model's sites."""

@@ -1,0 +1,307 @@
+"""Fitting an adapter's tensors to a model: all of them, or not at all."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.keys import (
+    B_BIAS,
+    EMBEDDING_A,
+    EMBEDDING_B,
+    LORA_PARTS,
+    MAGNITUDE,
+    TOKENS,
+    A,
+    B,
+    Parts,
+)
+from ctx2lora.adapters.residents import Extra, Fitted
+from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.model.bind.base_tensors import check_finite
+from ctx2lora.model.bind.expert_factors import (
+    PER_EXPERT_PATH,
+    Share,
+    share_of,
+    stack_shares,
+    unpack_parameter,
+)
+from ctx2lora.model.bind.folding import folded
+from ctx2lora.model.bind.paths import Paths
+from ctx2lora.model.bind.replacements import Replacements, check_replaceable
+from ctx2lora.model.patch.extras import TOKEN_IDS, is_lookup, lora_tensors
+from ctx2lora.model.sites import Site, own_tensors, weight_shape
+from ctx2lora_kernels.pool import MAX_RANK, LoraWeights
+
+_NO_SITE = -1
+
+
+def bind(
+    adapter: Adapter,
+    model: nn.Module,
+    sites: Sequence[Site],
+    dtype: torch.dtype,
+    *,
+    has_weights: bool = True,
+) -> Fitted:
+    """Checked to be finite in `dtype`. Without `has_weights`, the result is good for its sizes."""
+    binder = _Binder(adapter, model, sites, dtype, has_weights)
+    with torch.no_grad():
+        for path, parts in adapter._modules.items():
+            with prefixed(path):
+                binder.add(path, parts)
+        return binder.finish()
+
+
+class _Binder:
+    """The config speaks of paths as the adapter has them, which may not be the model's."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        model: nn.Module,
+        sites: Sequence[Site],
+        dtype: torch.dtype,
+        has_weights: bool,
+    ) -> None:
+        self._adapter, self._config = adapter, adapter._config
+        self._model, self._sites, self._dtype = model, sites, dtype
+        self._has_weights = has_weights
+        self._modules: dict[str, Any] = dict(model.named_modules())
+        adapted = (p for p, parts in adapter._modules.items() if A in parts or EMBEDDING_A in parts)
+        example = max(adapted, key=len).replace(".base_layer", "")
+        self._paths = Paths(model, self._modules, example)
+        self._sites_of: dict[str, dict[str, Site]] = defaultdict(dict)
+        for site in sites:
+            self._sites_of[site.path][site.parameter] = site
+        self._bound: dict[Site, LoraWeights] = {}
+        self._magnitudes: dict[Site, Tensor] = {}
+        self._replacements = Replacements(self._config, self._modules)
+        self._seen: set[str] = set()
+        self._shares: dict[Site, dict[Share, LoraWeights]] = defaultdict(dict)
+        self._per_expert_forms: set[tuple[str, str, int]] = set()
+        base = self._config.fields.get("base_model_name_or_path")
+        self._hint = f"; it needs the model that it was trained on{f', {base!r}' if base else ''}"
+
+    def add(self, written: str, parts: Parts) -> None:
+        # PEFT nests one wrapper for each targeted parameter of a module, the first innermost.
+        depth = 0
+        while written.endswith(".base_layer"):
+            written, depth = written.removesuffix(".base_layer"), depth + 1
+        path = self._paths.resolve(written)
+        if path not in self._modules:
+            return self._add_share(written, path, parts)
+        self._seen.add(path)
+        for part, tensor in parts.items():
+            if part not in LORA_PARTS:
+                self._replacements.add(written, path, part, tensor)
+        if lora := {part: tensor for part, tensor in parts.items() if part in LORA_PARTS}:
+            self._add_lora(written, path, depth, lora)
+        return None
+
+    def finish(self) -> Fitted:
+        for site, shares in self._shares.items():
+            with prefixed(f"{site.path}.{site.parameter}"):
+                if site in self._bound:
+                    raise Ctx2LoraError("the adapter has factors for it in two forms")
+                try:
+                    self._bound[site] = stack_shares(site, shares)
+                except ValueError as error:
+                    raise Ctx2LoraError(f"gate and up together: {error}") from error
+        self._check_nothing_is_missing()
+        replaced, extras = self._replacements.finish(), {}
+        special = [s.path for s in self._bound if s in self._magnitudes or s.index == _NO_SITE]
+        for path in dict.fromkeys([*special, *sorted(replaced)]):
+            with prefixed(path):
+                own = self._sites_of[path].get("weight")
+                if tensors := self._settle(path, own, replaced.get(path, {})):
+                    extras[path] = Extra(self._stand_in(path).device, tensors)
+        return Fitted([self._bound.get(site) for site in self._sites], extras)
+
+    def _add_lora(self, written: str, path: str, depth: int, parts: Parts) -> None:
+        module = self._modules[path]
+        targeted = [
+            name
+            for name in module._parameters
+            if self._config.targets_parameter(f"{written}.{name}")
+        ]
+        if depth >= max(len(targeted), 1):
+            raise Ctx2LoraError("the adapter has more factors for it than its config targets")
+        parameter = targeted[-1 - depth] if targeted else "weight"
+        if is_lookup(module) and not targeted:
+            self._sites_of[path].setdefault(
+                "weight", self._stand_in(path, module.weight.shape[::-1])
+            )
+        if (site := self._sites_of[path].get(parameter)) is None:
+            raise Ctx2LoraError(
+                f"LoRA on the {parameter} of this {type(module).__name__} is not supported; "
+                "merge this adapter into the model"
+            )
+        if targeted and weight_shape(module):
+            # Some models read such a weight and never call its layer, which we could not notice.
+            raise Ctx2LoraError(
+                "target_parameters on a linear layer is not supported; use target_modules"
+            )
+        if site in self._bound:
+            raise Ctx2LoraError("the adapter has factors for it under two names")
+        name = f"{written}.{parameter}" if targeted else self._targeted(written, path)
+        if len(site.shape) == 2:
+            self._bound[site] = self._with_vectors(site, name, parts)
+            return
+        _check_only(parts, (A, B))
+        experts, outputs, inputs = site.shape
+        if A in parts and parts[A].shape[-1:] == (outputs,):
+            outputs, inputs = inputs, outputs
+        packed = self._factors(self._config.rank(name), parts, outputs, inputs, experts)
+        self._bound[site] = unpack_parameter(self._config, site, *packed, self._config.scale(name))
+
+    def _with_vectors(self, site: Site, name: str, parts: Parts) -> LoraWeights:
+        keys = (EMBEDDING_A, EMBEDDING_B) if site.index == _NO_SITE else (A, B)
+        fields = {MAGNITUDE: "use_dora", B_BIAS: "lora_bias"}
+        vectors = [part for part, field in fields.items() if self._config.fields.get(field)]
+        _check_only(parts, (*keys, *vectors))
+        outputs, inputs = site.shape
+        # A head that is tied to the embedding, and not targeted, has the embedding's rank.
+        is_tied = self._config.targets(name) is False and A in parts and parts[A].dim() == 2
+        is_tied &= not self._config.targets_parameter(name)
+        rank = len(parts[A]) if is_tied else self._config.rank(name)
+        factors = self._factors(rank, parts, outputs, inputs, keys=keys)
+        scale = self._config.scale(name)
+        for part in vectors:
+            if part not in parts or parts[part].numel() != outputs:
+                raise Ctx2LoraError(f"{fields[part]} calls for a {part} of {outputs} numbers")
+            check_finite(part, parts[part], self._dtype if part == B_BIAS else torch.float32)
+        if MAGNITUDE in parts:
+            self._magnitudes[site] = parts[MAGNITUDE]
+        bias = scale * parts[B_BIAS].float().flatten() if B_BIAS in parts else None
+        return LoraWeights(*factors, scale, bias=bias)
+
+    def _settle(self, path: str, site: Site | None, replaced: Parts) -> dict[str, Tensor]:
+        """Puts into the module's LoraWeights what the op can do, and returns the rest."""
+        module = self._modules[path]
+        if site is not None and site.index != _NO_SITE and replaced.keys() <= {"bias"}:
+            self._bound[site] = self._folded(site, replaced, base_is_replaced=False)
+            return {}
+        if TOKEN_IDS in replaced and not (is_lookup(module) or isinstance(module, nn.Linear)):
+            raise Ctx2LoraError(f"{TOKENS} on a {type(module).__name__} is not supported")
+        check_replaceable(module, replaced, self._has_weights)
+        own = own_tensors(module)
+        tensors = {n: t.to(own[n].dtype) if n in own else t for n, t in replaced.items()}
+        for adapted in (each for each in self._sites_of[path].values() if each in self._bound):
+            is_matrix = weight_shape(module) or is_lookup(module)
+            if not is_matrix or (TOKEN_IDS in replaced and adapted in self._magnitudes):
+                raise Ctx2LoraError("its tensors cannot be both replaced and adapted")
+            weights = self._folded(adapted, replaced, base_is_replaced=True)
+            tensors |= lora_tensors(weights, self._dtype)
+            del self._bound[adapted]
+        return tensors
+
+    def _folded(self, site: Site, replaced: Parts, base_is_replaced: bool) -> LoraWeights:
+        outputs, inputs = site.shape
+        lora = self._bound.get(site) or LoraWeights(torch.empty(0, inputs), torch.empty(outputs, 0))
+        if site not in self._magnitudes and ("bias" not in replaced or base_is_replaced):
+            return lora
+        if not self._has_weights:
+            return replace(lora, gain=torch.ones(outputs), bias=torch.zeros(outputs))
+        return folded(
+            site.module,
+            lora,
+            self._magnitudes.get(site),
+            replaced,
+            base_is_replaced=base_is_replaced,
+            model_dtype=next(p.dtype for p in self._model.parameters() if p.is_floating_point()),
+            pool_dtype=self._dtype,
+        )
+
+    def _stand_in(self, path: str, shape: Sequence[int] = ()) -> Site:
+        return Site(_NO_SITE, path, self._modules[path], "weight", tuple(shape))
+
+    def _check_nothing_is_missing(self) -> None:
+        config = self._config
+        unbound = [site for site in self._sites if site not in self._bound]
+        missing = [
+            site.path
+            for site in unbound
+            if config.targets_parameter(f"{site.path}.{site.parameter}")
+            or (len(site.shape) == 2 and config.targets(site.path))
+        ]
+        for experts, name, count in self._per_expert_forms:
+            paths = (f"{experts}.{number}.{name}" for number in range(count))
+            missing += [p for p in paths if p not in self._adapter._modules and config.targets(p)]
+        bound = {site.path for site in self._bound}
+        lookups = (p for p, module in self._modules.items() if isinstance(module, nn.Embedding))
+        missing += [path for path in lookups if path not in bound and config.targets(path)]
+        for path in missing:
+            raise Ctx2LoraError(
+                f"{path}: the config targets it, but the adapter has no factors for it{self._hint}"
+            )
+        for path, module in self._modules.items() if config.fields.get("modules_to_save") else ():
+            if module._parameters and path not in self._seen and config.saves(path):
+                raise Ctx2LoraError(
+                    f"{path}: modules_to_save lists it, but its tensors are missing"
+                )
+        has_tokens = any(TOKENS in parts for parts in self._adapter._modules.values())
+        if config.fields.get("trainable_token_indices") and not has_tokens:
+            raise Ctx2LoraError(f"trainable_token_indices is set, but there is no {TOKENS}")
+
+    def _add_share(self, written: str, path: str, parts: Parts) -> None:
+        match = PER_EXPERT_PATH.fullmatch(path)
+        if match is None or (found := share_of(match, self._sites_of[match["experts"]])) is None:
+            raise Ctx2LoraError(f"the model has no such module{self._hint}")
+        site, share = found
+        if share in self._shares[site] or parts.keys() - {A, B}:
+            raise Ctx2LoraError("an expert takes one pair of factors, and no DoRA, bias or copy")
+        name = self._targeted(written, path)
+        factors = self._factors(self._config.rank(name), parts, len(share.outputs), site.shape[2])
+        self._shares[site][share] = LoraWeights(*factors, self._config.scale(name))
+        experts, _, name = written.rsplit(".", 2)
+        self._per_expert_forms.add((experts, name, site.shape[0]))
+
+    def _targeted(self, written: str, path: str) -> str:
+        """The name under which the config knows the module."""
+        for name in (written, path):
+            if self._config.targets(name) is not False:
+                return name
+        # With this option PEFT adapts the head along with the embedding.
+        if self._config.fields.get("ensure_weight_tying") and path in self._modules:
+            head = getattr(self._model, "get_output_embeddings", lambda: None)()
+            if self._modules[path] is head:
+                return written
+        raise Ctx2LoraError("the adapter has factors for it, but its config does not target it")
+
+    def _factors(
+        self,
+        rank: int,
+        parts: Parts,
+        outputs: int,
+        inputs: int,
+        experts: int = 1,
+        keys: tuple[str, str] = (A, B),
+    ) -> tuple[Tensor, Tensor]:
+        if rank > MAX_RANK:
+            raise Ctx2LoraError(f"rank {rank} is above the limit of {MAX_RANK}")
+        factors = []
+        for name, shape in zip(
+            keys, ((experts * rank, inputs), (outputs, experts * rank)), strict=True
+        ):
+            if (factor := parts.get(name)) is None:
+                raise Ctx2LoraError(f"{name} is missing")
+            if factor.dim() > 2 and factor.shape[2:].numel() == 1:  # of a 1x1 convolution
+                factor = factor.flatten(1)
+            if factor.shape != shape:
+                raise Ctx2LoraError(
+                    f"{name} is {list(factor.shape)}, but the layer and the config's rank "
+                    f"call for {list(shape)}{self._hint}"
+                )
+            check_finite(name, factor, self._dtype)
+            factors.append(factor)
+        return factors[0], factors[1]
+
+
+def _check_only(parts: Parts, allowed: Sequence[str]) -> None:
+    for part in sorted(parts.keys() - set(allowed)):
+        raise Ctx2LoraError(f"neither this kind of layer nor the config calls for a {part}")

@@ -1,0 +1,118 @@
+"""An adapter's own versions of base tensors: saved modules, biases, and trainable tokens."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ctx2lora.adapters.config import LoraConfig
+from ctx2lora.adapters.keys import TOKENS, Parts
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.bind.base_tensors import check_finite, direct_reader, is_plain, is_same
+from ctx2lora.model.patch.extras import TOKEN_IDS, TOKEN_ROWS
+from ctx2lora.model.sites import own_tensors
+
+
+class Replacements:
+    """Collects those that differ from the model's, by module path and then by name."""
+
+    def __init__(self, config: LoraConfig, modules: Mapping[str, nn.Module]) -> None:
+        self._config, self._modules = config, modules
+        self._own: dict[str, dict[str, Tensor | None]] = defaultdict(dict)  # None: it is the same
+        self._through_ties: dict[str, Parts] = defaultdict(dict)
+
+    def add(self, written: str, path: str, part: str, tensor: Tensor) -> None:
+        module = self._modules[path]
+        if part == TOKENS:
+            return self._add_tokens(written, path, tensor)
+        name = part.rpartition("base_layer.")[2]
+        if (base := own_tensors(module).get(name)) is None:
+            raise Ctx2LoraError(f"a {type(module).__name__} has no {part}")
+        self._own[path][name] = None
+        if is_same(tensor, base):
+            return None
+        if type(base) not in (Tensor, nn.Parameter) or base.itemsize == 1 != tensor.itemsize:
+            raise Ctx2LoraError(f"{part} cannot replace a quantised tensor; load this layer whole")
+        if tensor.shape != base.shape:
+            raise Ctx2LoraError(
+                f"{part} is {list(tensor.shape)}, but the model's is {list(base.shape)}; load the "
+                "model with the adapter's num_labels, or call its resize_token_embeddings"
+            )
+        check_finite(part, tensor, base.dtype)
+        self._own[path][name] = tensor
+        # PEFT copies a saved module. Anything else it loads in place, and so into its ties.
+        if not self._config.saves(written):
+            for other, other_name in self._holders[id(base)]:
+                self._through_ties[other][other_name] = tensor
+        return None
+
+    def finish(self) -> dict[str, Parts]:
+        replaced = {}
+        for path in {*self._own, *self._through_ties}:
+            merged = self._through_ties[path] | self._own[path]
+            parts = {name: tensor for name, tensor in merged.items() if tensor is not None}
+            if parts := {n: t for n, t in parts.items() if not self._is_alias(path, n)}:
+                replaced[path] = parts
+        for path, parts in replaced.items():
+            for name in parts:
+                stored = "weight" if name in (TOKEN_IDS, TOKEN_ROWS) else name
+                if reader := direct_reader(self._modules, path, stored):
+                    raise Ctx2LoraError(
+                        f"{path}: {reader} reads its {stored} directly, so it cannot differ by "
+                        "row; merge this adapter into the model"
+                    )
+        return replaced
+
+    def _add_tokens(self, written: str, path: str, rows: Tensor) -> None:
+        module: Any = self._modules[path]
+        if not isinstance(module, nn.Embedding | nn.Linear):
+            raise Ctx2LoraError(f"a {type(module).__name__} has no tokens to train")
+        if (indices := self._config.token_indices(written)) is None:
+            raise Ctx2LoraError("it has trainable tokens, but trainable_token_indices lists none")
+        count, width = module.weight.shape
+        if rows.shape != (len(indices), width):
+            raise Ctx2LoraError(f"{TOKENS} is {list(rows.shape)}, not {[len(indices), width]}")
+        if not all(0 <= index < count for index in indices) or len(set(indices)) < len(indices):
+            raise Ctx2LoraError(
+                f"trainable_token_indices must be distinct and below {count}; "
+                "for new tokens, call the model's resize_token_embeddings"
+            )
+        check_finite(TOKENS, rows, module.weight.dtype)
+        parts = {TOKEN_IDS: torch.tensor(indices, device="cpu"), TOKEN_ROWS: rows}
+        self._own[path] |= parts
+        if isinstance(module, nn.Embedding):
+            for other, _ in self._holders[id(module.weight)]:
+                self._through_ties[other] |= parts
+
+    def _is_alias(self, path: str, name: str) -> bool:
+        """As when BERT's head keeps its decoder's bias under a name of its own."""
+        base = own_tensors(self._modules[path]).get(name)
+        return base is not None and any(
+            p.startswith(f"{path}.") for p, _ in self._holders[id(base)]
+        )
+
+    @cached_property
+    def _holders(self) -> dict[int, list[tuple[str, str]]]:
+        holders = defaultdict(list)
+        for path, module in self._modules.items():
+            for name, tensor in own_tensors(module).items():
+                holders[id(tensor)].append((path, name))
+        return holders
+
+
+def check_replaceable(module: nn.Module, parts: Parts, has_weights: bool) -> None:
+    """Whether the module can run again on some rows, with these tensors in place of its own."""
+    tensors = own_tensors(module)
+    if tensors.keys().isdisjoint(parts):
+        return
+    if any(own_tensors(child) for child in module.modules() if child is not module):
+        raise Ctx2LoraError(
+            f"replacing the {min(parts)} of a module that has layers of its own is not supported; "
+            "merge this adapter into the model"
+        )
+    kept = (tensor for name, tensor in tensors.items() if name not in parts)
+    if has_weights and any(t.is_floating_point() and not is_plain(t) for t in kept):
+        raise Ctx2LoraError("part of a module cannot be replaced while the rest is offloaded")

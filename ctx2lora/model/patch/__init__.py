@@ -1,0 +1,1 @@
+"""In-place patches of single modules, for any transformers model."""

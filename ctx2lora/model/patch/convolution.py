@@ -1,0 +1,40 @@
+"""1x1 convolutions, which are linear layers on the channels."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ctx2lora.model.batch import CurrentBatch
+from ctx2lora.model.patch.overrides import ForwardOverride
+from ctx2lora.model.sites import Site
+from ctx2lora_kernels.backends import choose_backend
+from ctx2lora_kernels.lora import add_deltas
+
+
+def is_pointwise(module: Any) -> bool:
+    kinds = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    return (
+        isinstance(module, kinds)
+        and any(type(module).forward is kind.forward for kind in kinds)
+        and (set(module.kernel_size), module.groups) == ({1}, 1)
+        and (isinstance(module.padding, str) or not any(module.padding))
+    )
+
+
+class PointwiseForward:
+    def __init__(self, site: Site, current: CurrentBatch) -> None:
+        module: Any = site.module
+        self._site, self._current = site, current
+        self._visited: Any = (..., *(slice(None, None, step) for step in module.stride))
+        self._channels = -1 - len(module.stride)
+        self.override = ForwardOverride(module)
+        self.override.install(self.forward)
+
+    def forward(self, input: Tensor) -> Tensor:
+        out: Tensor = self.override.original(input)
+        x, batch = input[self._visited].movedim(self._channels, -1), self._current.batch
+        if batch is None or (lora := batch.lora_for([self._site], x)) is None:
+            return out
+        adapted = out.movedim(self._channels, -1).contiguous()
+        add_deltas([adapted], x.to(out.dtype).contiguous(), lora, choose_backend(out))
+        return out.copy_(adapted.movedim(-1, self._channels))

@@ -1,0 +1,145 @@
+"""What the LoRA op cannot express: replaced tensors, trainable tokens, and LoRA on embeddings.
+
+A hook on the module rewrites the output rows of each adapter that has any of these. Only modules
+that some adapter needs it for get one.
+"""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.batch import CurrentBatch
+from ctx2lora.model.patch.overrides import kernels_can_replace
+from ctx2lora.model.patch.watch import OwnHook
+from ctx2lora.model.sites import Site, own_tensors
+from ctx2lora_kernels.backends import choose_backend
+from ctx2lora_kernels.lora import project
+from ctx2lora_kernels.pool import LoraWeights
+
+# Names beside those of the module's own tensors, which cannot hold a dot.
+TOKEN_IDS, TOKEN_ROWS = "tokens.ids", "tokens.rows"
+_DOWN, _UP, _SCALE, _GAIN, _BIAS = (
+    f"lora.{name}" for name in ("down", "up", "scale", "gain", "bias")
+)
+
+
+def lora_tensors(weights: LoraWeights, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The factors are transposed, so that a token's part of an embedding's is one row."""
+    vectors = {_SCALE: torch.tensor(weights.scale), _GAIN: weights.gain, _BIAS: weights.bias}
+    present = {name: vector.float() for name, vector in vectors.items() if vector is not None}
+    return present | {_DOWN: weights.a.T.to(dtype), _UP: weights.b.T.to(dtype)}
+
+
+def is_lookup(module: nn.Module) -> bool:
+    """Whether the module gives the rows of its weight, perhaps times its `embed_scale`."""
+    if not isinstance(module, nn.Embedding) or module.max_norm is not None:
+        return False
+    scale = getattr(module, "embed_scale", None)
+    is_scaled = scale is not None and torch.as_tensor(scale).numel() == 1
+    return is_scaled or type(module).forward is nn.Embedding.forward
+
+
+class ExtrasHook(OwnHook):
+    def __init__(self, site: Site, current: CurrentBatch) -> None:
+        self._site, self._current = site, current
+        self.handle = site.module.register_forward_hook(self._after, prepend=True, with_kwargs=True)
+
+    def is_idle(self) -> bool:
+        batch = self._current.batch
+        return batch is None or not batch.has_extras(self._site.path)
+
+    def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        batch, site = self._current.batch, self._site
+        if batch is None or self.is_idle():
+            return None
+        outputs = list(output) if isinstance(output, tuple) else [output]
+        x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+        if x is None or not all(isinstance(each, Tensor) for each in outputs):
+            raise Ctx2LoraError(f"{site.path} does not map tensors to tensors, so it cannot adapt")
+        if (rows := batch.shared_by(x)) and is_lookup(module):  # positions, given once for all
+            x = x.expand(rows, *x.shape[1:])
+            args, kwargs, outputs = (x,), {}, [outputs[0].expand(rows, *outputs[0].shape[1:])]
+        parts = batch.extras_for(site, x)
+        if parts and (leading := len(parts[0][0])):
+            # Positions may come back as one row for all.
+            if any(each.dim() < 3 and len(each) != len(x) for each in outputs):
+                raise Ctx2LoraError(f"{site.path} does not answer by row; use one adapter a call")
+            outputs = [each.expand(*x.shape[:leading], *each.shape[leading:]) for each in outputs]
+        outputs = [each.clone() for each in outputs] if parts else outputs
+        device = outputs[0].device
+        for index, tensors in parts:
+
+            def select(value: Any, index: Any = index) -> Any:
+                if not isinstance(value, Tensor):
+                    return value
+                leading = len(index)
+                is_by_row = value is x or (
+                    value.dim() > leading and value.shape[:leading] == x.shape[:leading]
+                )
+                return value.to(device)[index] if is_by_row else value.to(device)
+
+            with self._current.set(None):
+                redone = _redo(
+                    module,
+                    {name: tensor.to(device) for name, tensor in tensors.items()},
+                    [select(each) for each in args],
+                    {name: select(each) for name, each in kwargs.items()},
+                    [each[index] for each in outputs],
+                )
+            for whole, part in zip(outputs, redone, strict=True):
+                whole[index] = part.to(whole.dtype)
+        return tuple(outputs) if isinstance(output, tuple) else outputs[0]
+
+
+def _redo(
+    module: Any,
+    tensors: dict[str, Tensor],
+    args: Any,
+    kwargs: dict[str, Any],
+    outputs: list[Tensor],
+) -> list[Tensor]:
+    """The outputs for one adapter's rows, from the base model's."""
+    x = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    own = own_tensors(module)
+    if replaced := {name: tensors[name].to(own[name].dtype) for name in own.keys() & tensors}:
+        own |= replaced
+        outputs = _run_with(module, own, x, args, kwargs)
+    out, is_embedding = outputs[0], isinstance(module, nn.Embedding)
+    embed_scale = getattr(module, "embed_scale", 1.0)
+    if TOKEN_IDS in tensors:
+        ids, rows = tensors[TOKEN_IDS], tensors[TOKEN_ROWS].to(out.dtype)
+        if is_embedding:
+            is_trained, which = (x[..., None] == ids).max(-1)
+            scaled = rows[which] * torch.as_tensor(embed_scale).to(out)
+            out = torch.where(is_trained[..., None], scaled, out)
+        else:
+            bias = own["bias"][ids] if "bias" in own else None
+            out = out.index_copy(-1, ids, F.linear(x, rows, bias))
+    if _DOWN in tensors:
+        down, scale = tensors[_DOWN], tensors[_SCALE]
+        low = down[x].float() * embed_scale if is_embedding else x.float() @ down.float()
+        out = out + (low * scale) @ tensors[_UP].float()
+        out = out * tensors[_GAIN] if _GAIN in tensors else out
+        out = out + tensors[_BIAS] if _BIAS in tensors else out
+    return [out, *outputs[1:]]
+
+
+def _run_with(
+    module: Any, tensors: dict[str, Tensor], x: Tensor, args: Any, kwargs: dict[str, Any]
+) -> list[Tensor]:
+    forward = type(module).forward
+    if (
+        forward is nn.Linear.forward
+        and x.dtype == tensors["weight"].dtype
+        and kernels_can_replace(x)
+    ):
+        return project(x, [tensors["weight"]], [tensors.get("bias")], None, choose_backend(x))
+    twin = copy.copy(module)  # other threads go on using the module itself
+    for kind in ("_parameters", "_buffers"):
+        vars(twin)[kind] = {name: tensors.get(name) for name in vars(module)[kind]}
+    output = forward(twin, *args, **kwargs)
+    return list(output) if isinstance(output, tuple) else [output]

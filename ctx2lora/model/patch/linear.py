@@ -1,0 +1,99 @@
+"""The forward of patched Linear and Conv1D layers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.batch import Batch, CurrentBatch
+from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
+from ctx2lora.model.sites import Site
+from ctx2lora_kernels.backends import choose_backend
+from ctx2lora_kernels.lora import add_deltas, project, project_with_gradients, reference
+
+# Siblings with these names usually get the same input, so one call can serve them all. That is
+# checked on every call: a wrong guess costs one wasted product, and the group is dissolved.
+SHARED_INPUT_NAMES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("q", "k", "v"),
+    ("gate_proj", "up_proj"),
+    ("wi_0", "wi_1"),
+    ("w1", "w3"),
+)
+
+
+class LinearForward:
+    def __init__(self, site: Site, current: CurrentBatch) -> None:
+        self.site = site
+        self.override = ForwardOverride(site.module)
+        self.group = [self]
+        self._current = current
+        self.is_conv1d = self.override.original_is(Conv1D.forward)
+        self.is_plain = self.is_conv1d or self.override.original_is(nn.Linear.forward)
+        self.override.install(self.forward)
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        batch = self._current.batch
+        if batch is None:
+            outs = fused([self], input, None)
+            return outs[0] if outs else self.override.original(input, *args, **kwargs)
+        if self.site.index in batch.ahead:
+            shared_input, out = batch.ahead.pop(self.site.index)
+            if shared_input is input:
+                return out
+            self.dissolve_group()
+        group = self.group
+        if len(group) > 1:
+            if any(member.site.index in batch.ahead for member in group):
+                self.dissolve_group()  # a sibling was skipped last time
+            elif outs := fused(group, input, batch):
+                for member, out in zip(group, outs, strict=True):
+                    batch.ahead[member.site.index] = (input, out)
+                return batch.ahead.pop(self.site.index)[1]
+        if outs := fused([self], input, batch):
+            return outs[0]
+        return self._add_deltas(self.override.original(input, *args, **kwargs), input, batch)
+
+    def dissolve_group(self) -> None:
+        for member in self.group:
+            member.group = [member]
+
+    def _add_deltas(self, out: Any, x: Tensor, batch: Batch) -> Any:
+        if (lora := batch.lora_for([self.site], x)) is None:
+            return out
+        width, inputs = self.site.shape
+        is_linear = isinstance(out, Tensor) and out.shape == (*x.shape[:-1], width)
+        if not is_linear or x.shape[-1] != inputs:
+            raise Ctx2LoraError(
+                f"{self.site.path} does not behave as a linear layer, so LoRA cannot adapt it"
+            )
+        if batch.is_training:
+            return reference(out, x, lora, 0).to(out.dtype)
+        out = out.contiguous()
+        add_deltas([out], x, lora, choose_backend(x))
+        return out
+
+
+def fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[Tensor] | None:
+    """The layers' outputs from one call of the op, or None where their own forward has to run."""
+    weights: list[Tensor] = []
+    biases: list[Tensor | None] = []
+    for layer in layers:
+        parameters = layer.site.module._parameters  # nn.Module's attribute lookup is slow
+        weight = parameters.get("weight")
+        # A subclass of Parameter or Tensor is quantised or sharded, and has its own product.
+        if not layer.is_plain or type(weight) is not nn.Parameter or "bias" not in parameters:
+            return None
+        if weight.dtype != x.dtype or weight.device != x.device:
+            return None
+        weights.append(weight.T if layer.is_conv1d else weight)
+        biases.append(parameters["bias"])
+    is_training = batch is not None and batch.is_training
+    if not is_training and not kernels_can_replace(x, *weights, *biases):
+        return None
+    lora = None if batch is None else batch.lora_for([layer.site for layer in layers], x)
+    return (project_with_gradients if is_training else project)(
+        x, weights, biases, lora, choose_backend(x)
+    )

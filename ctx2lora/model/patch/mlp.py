@@ -1,0 +1,77 @@
+"""Gated MLPs in three calls. Each architecture has its own, so they are known by behaviour."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ctx2lora.model.batch import CurrentBatch
+from ctx2lora.model.patch.linear import LinearForward, fused
+from ctx2lora.model.patch.overrides import ForwardOverride, with_stand_ins
+from ctx2lora.model.patch.watch import Watch
+from ctx2lora_kernels.backends import choose_backend
+from ctx2lora_kernels.rowwise import swiglu, swiglu_reference
+
+MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def fuse_mlp(
+    module: nn.Module, linears: Mapping[nn.Module, LinearForward], current: CurrentBatch
+) -> ForwardOverride | None:
+    children: dict[str, Any] = module._modules
+    if children.keys() != {*MLP_PROJECTIONS, "act_fn"} or not all(
+        children[n] in linears for n in MLP_PROJECTIONS
+    ):
+        return None
+    override, (gate, up, down) = (
+        ForwardOverride(module),
+        (linears[children[n]] for n in MLP_PROJECTIONS),
+    )
+    if gate.group != [gate, up] or "forward" in vars(module):
+        return None
+    if module._parameters or module._buffers or not _is_swiglu(module):
+        return None
+    FusedMlp(module, override, [gate, up], down, current)
+    return override
+
+
+class FusedMlp:
+    def __init__(
+        self,
+        module: nn.Module,
+        override: ForwardOverride,
+        first: list[LinearForward],
+        down: LinearForward,
+        current: CurrentBatch,
+    ) -> None:
+        self._module, self._first, self._down, self._current = module, first, down, current
+        override.install(self.forward)
+        self._watch = Watch(module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and not torch.compiler.is_compiling() and args[0].is_cpu:
+            x, batch = args[0], self._current.batch
+            is_inference = not torch.is_grad_enabled()
+            if is_inference and self._watch.is_quiet() and (outs := fused(self._first, x, batch)):
+                is_ours = choose_backend(x) == "cpp"
+                return self._down.forward((swiglu if is_ours else swiglu_reference)(*outs))
+        return type(self._module).forward(self._module, *args, **kwargs)
+
+
+def _is_swiglu(module: nn.Module) -> bool:
+    activation = module.get_submodule("act_fn")
+    if any(hasattr(m, "_hf_hook") for m in module.children()) or list(activation.parameters()):
+        return False
+    generator = torch.Generator().manual_seed(0)
+    gate, up, down, x = torch.randn(4, 5, 5, generator=generator, device="cpu", dtype=torch.float32)
+    x = x * torch.logspace(-2, 3, 5, device="cpu", dtype=torch.float32)[:, None]  # shows a clamp
+    linears = (partial(F.linear, weight=weight) for weight in (gate, up, down))
+    stand_ins = dict(zip(MLP_PROJECTIONS, linears, strict=True), act_fn=activation.forward)
+    try:
+        theirs: Tensor = with_stand_ins(module, stand_ins)(x[None])[0]
+        return torch.allclose(theirs, swiglu_reference(x @ gate.T, x @ up.T) @ down.T, 1e-5, 1e-9)
+    except Exception:  # it needs more arguments, or its own sizes
+        return False

@@ -1,0 +1,218 @@
+"""Putting our kernels into a model, and taking them out."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.batch import Batch, CurrentBatch
+from ctx2lora.model.patch.attention import fuse_attention, unfuse_attention
+from ctx2lora.model.patch.convolution import PointwiseForward, is_pointwise
+from ctx2lora.model.patch.decoder import fuse_decoder_layers
+from ctx2lora.model.patch.experts import (
+    ExpertsForward,
+    find_experts,
+    is_patched_experts,
+    stacks_of,
+    weight_names,
+)
+from ctx2lora.model.patch.extras import ExtrasHook
+from ctx2lora.model.patch.linear import SHARED_INPUT_NAMES, LinearForward
+from ctx2lora.model.patch.mlp import fuse_mlp
+from ctx2lora.model.patch.norm import fuse_rms_norm
+from ctx2lora.model.patch.rotary import fuse_rotary
+from ctx2lora.model.patch.router import RouterForward, find_routers
+from ctx2lora.model.sites import Site, weight_shape
+
+_ATTRIBUTE = "_ctx2lora_patch"
+_hooking = threading.Lock()
+
+
+def patch(model: nn.Module) -> None:
+    """Run the model on our kernels, in place. Doing it twice changes nothing.
+
+    Parameters, classes and `state_dict` stay as they are. A call that needs gradients, or runs
+    under autocast, takes the layers' own forward.
+    """
+    patch_of(model)
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undo `patch`. A `MultiLoraModel` around this model stops working."""
+    if (applied := vars(model).pop(_ATTRIBUTE, None)) is not None:
+        applied.remove()
+
+
+def without_adapters(model: nn.Module) -> AbstractContextManager[None]:
+    """For running the bare model while this thread may be inside a call with adapters."""
+    applied: Patch | None = vars(model).get(_ATTRIBUTE)
+    return nullcontext() if applied is None else applied.running(None)
+
+
+def patch_of(model: nn.Module) -> "Patch":
+    _check_patchable(model)
+    applied: Patch | None = vars(model).get(_ATTRIBUTE)
+    if applied is None or applied.problem() is not None:
+        unpatch(model)
+        _check_no_overlap(model)
+        applied = vars(model)[_ATTRIBUTE] = Patch(model)
+    return applied
+
+
+class Patch:
+    def __init__(self, model: nn.Module) -> None:
+        self.sites: list[Site] = []
+        self._current = CurrentBatch()
+        self._linears: dict[int, LinearForward] = {}
+        self._is_removed = False
+        modules = dict(model.named_modules())
+        for paths in _linear_groups(modules):
+            group = [self._add_linear(path, modules[path]) for path in paths]
+            if all(layer.is_plain for layer in group):
+                for layer in group:
+                    layer.group = group
+        self._overrides = [layer.override for layer in self._linears.values()]
+        self._experts = self._add_experts(experts := find_experts(modules))
+        for path, router in find_routers(modules, experts).items():
+            site = self._add_site(
+                path, modules[path], "weight", modules[path].get_parameter("weight").shape
+            )
+            self._overrides.append(RouterForward(site, router, self._current).override)
+        for path, module in modules.items():
+            if is_pointwise(module):
+                site = self._add_site(
+                    path, module, "weight", module.get_parameter("weight").shape[:2]
+                )
+                self._overrides.append(PointwiseForward(site, self._current).override)
+        self._overrides += filter(None, map(fuse_rms_norm, modules.values()))
+        self._overrides += fuse_rotary(modules.values())
+        linears = {layer.site.module: layer for layer in self._linears.values()}
+        self._overrides += filter(
+            None, (fuse_mlp(m, linears, self._current) for m in modules.values())
+        )
+        self._attention_layers = fuse_attention(modules.values())
+        self._overrides += fuse_decoder_layers(modules.values(), self._current)
+        self.hooks: dict[str, ExtrasHook] = {}
+        self._modules = modules
+        self._towers = towers = _side_inputs(model)
+        for site in self.sites:
+            site.sees_rows_in_order &= not site.path.startswith(towers)
+        adapted = {site.path for site in self.sites}
+        self._links = [
+            (modules[parent]._modules, name, path, module)
+            for path, module in modules.items()
+            if path and (path in adapted or module._modules)
+            for parent, _, name in [path.rpartition(".")]
+        ]
+
+    def problem(self) -> str | None:
+        """Why the model would now run without our layers, if it would."""
+        if self._is_removed:
+            return "the model was unpatched"
+        if not all(experts.is_selected for experts in self._experts):
+            return "another experts implementation was selected"
+        for children, name, path, module in self._links:
+            if children.get(name) is not module:
+                return f"the module {path} was replaced"
+        return None
+
+    def hook(self, paths: Iterable[str]) -> None:
+        """Let adapters change these modules in ways that the LoRA op cannot."""
+        with _hooking:
+            for path in set(paths) - self.hooks.keys():
+                site = Site(-1, path, self._modules[path], "", ())
+                site.sees_rows_in_order &= not path.startswith(self._towers)
+                parent, _, name = path.rpartition(".")
+                self._links.append((self._modules[parent]._modules, name, path, site.module))
+                self.hooks[path] = ExtrasHook(site, self._current)
+
+    @contextmanager
+    def running(self, batch: Batch | None) -> Iterator[None]:
+        with self._current.set(batch):
+            yield
+        for index in batch.ahead if batch else ():
+            self._linears[index].dissolve_group()
+
+    def remove(self) -> None:
+        self._is_removed = True
+        for override in self._overrides:
+            override.remove()
+        for hook in self.hooks.values():
+            hook.handle.remove()
+        for experts in self._experts:
+            experts.remove()
+        unfuse_attention(self._attention_layers)
+
+    def _add_site(self, path: str, module: nn.Module, parameter: str, shape: Sequence[int]) -> Site:
+        self.sites.append(Site(len(self.sites), path, module, parameter, tuple(shape)))
+        return self.sites[-1]
+
+    def _add_experts(self, modules: dict[str, Any]) -> list[ExpertsForward]:
+        # Read first, because the modules share configs.
+        previous = {path: m.config._experts_implementation for path, m in modules.items()}
+        forwards = []
+        for path, module in modules.items():
+            stacks = stacks_of(module)
+            named = zip(weight_names(module), (stacks.up, stacks.down), strict=True)
+            sites = [self._add_site(path, module, name, stack.shape) for name, stack in named]
+            forwards.append(ExpertsForward(module, sites, self._current, previous[path]))
+        return forwards
+
+    def _add_linear(self, path: str, module: nn.Module) -> LinearForward:
+        site = self._add_site(path, module, "weight", weight_shape(module) or ())
+        self._linears[site.index] = LinearForward(site, self._current)
+        return self._linears[site.index]
+
+
+def _check_patchable(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise Ctx2LoraError(f"expected a loaded model, not {type(model).__name__}")
+    if (getattr(model, "_tp_size", None) or 1) > 1:
+        raise Ctx2LoraError("tensor-parallel models are not supported; spread it with device_map")
+
+
+def _check_no_overlap(model: nn.Module) -> None:
+    """A second patch on the same layers would hide the first one's adapters from them."""
+    for path, module in model.named_modules():
+        forwards = (vars(module).get(name) for name in ("forward", "_old_forward"))
+        if is_patched_experts(module) or any(
+            isinstance(getattr(f, "__self__", None), LinearForward) for f in forwards
+        ):
+            raise Ctx2LoraError(
+                f"{path or 'this module'} is patched already, as part of another model"
+            )
+
+
+def _side_inputs(model: nn.Module) -> tuple[str, ...]:
+    """Path prefixes of a text model's towers for images or sound, of which a row has any number."""
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return ()
+    towers = (
+        path
+        for path, m in model.named_modules()
+        if getattr(m, "main_input_name", "input_ids") != "input_ids"
+    )
+    return tuple(f"{path}." for path in towers)
+
+
+def _linear_groups(modules: dict[str, nn.Module]) -> Iterator[list[str]]:
+    """The paths of all linear layers, with siblings that probably share an input together."""
+    # MultiheadAttention reads its out_proj's weight and never calls it.
+    shapes = {
+        path: shape
+        for path, module in modules.items()
+        if (shape := weight_shape(module))
+        and not isinstance(modules[path.rpartition(".")[0]], nn.MultiheadAttention)
+    }
+    while shapes:
+        path, (_, inputs) = next(iter(shapes.items()))
+        parent, dot, name = path.rpartition(".")
+        names = next((names for names in SHARED_INPUT_NAMES if name in names), [name])
+        siblings = [parent + dot + name for name in names]
+        group = [path for path in siblings if path in shapes and shapes[path][1] == inputs]
+        for path in group:
+            del shapes[path]
+        yield group

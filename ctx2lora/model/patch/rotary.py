@@ -1,0 +1,104 @@
+"""Rotary embeddings in one call for each of the queries and keys.
+
+Attention layers call a function of their modelling file, so we wrap that function. The wrapper acts
+only on the cosines that a patched model's rotary module has marked.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
+from ctx2lora_kernels.backends import choose_backend
+from ctx2lora_kernels.rowwise import rotary, rotary_reference
+
+_FUNCTION, _MARK = "apply_rotary_pos_emb", "_ctx2lora_rotary"
+
+
+def fuse_rotary(modules: Iterable[nn.Module]) -> list[ForwardOverride]:
+    overrides = []
+    for module in modules:
+        file = type(module).__module__
+        if type(module).__name__.endswith("RotaryEmbedding") and _wrap_rotation(file):
+            overrides.append(_Marking(module).override)
+    return overrides
+
+
+def has_our_rotation(file: str) -> bool:
+    """Whether that modelling file's function is our wrapper, and not someone's wrapper of that."""
+    function = getattr(*_home_of_rotation(file), None)
+    return function is not None and getattr(function, _MARK, None) is function
+
+
+def _home_of_rotation(file: str) -> tuple[Any, str]:
+    """transformers may have made the function a module, whose class unpickling then looks up."""
+    holder = sys.modules.get(file)
+    function = getattr(holder, _FUNCTION, None)
+    return (function, "forward") if isinstance(function, nn.Module) else (holder, _FUNCTION)
+
+
+def _wrap_rotation(file: str) -> bool:
+    home = _home_of_rotation(file)
+    if not has_our_rotation(file) and _rotates_halves(stock := getattr(*home, None)):
+        setattr(*home, _wrapped(stock))
+    return has_our_rotation(file)
+
+
+class _Marking:
+    def __init__(self, module: nn.Module) -> None:
+        self.override = ForwardOverride(module)
+        self.override.install(self.forward)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.override.original(*args, **kwargs)
+        # A compiler does better with the original, which it can fuse with its neighbours.
+        if not torch.compiler.is_compiling() and isinstance(output, tuple) and len(output) == 2:
+            cos, sin = output
+            is_usual = (
+                cos.is_cpu and cos.dim() == 3 and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
+            )
+            if is_usual and kernels_can_replace(cos, sin) and choose_backend(cos) == "cpp":
+                setattr(cos, _MARK, (cos.shape, cos.dtype))
+        return output
+
+
+def _wrapped(stock: Any) -> Callable[..., Any]:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 4 and not kwargs and not torch.compiler.is_compiling():
+            q, k, cos, sin = args
+            if (
+                hasattr(cos, _MARK)
+                and _fits(q, cos)
+                and _fits(k, cos)
+                and kernels_can_replace(q, k)
+            ):
+                return rotary(q, cos, sin), rotary(k, cos, sin)
+        return stock(*args, **kwargs)
+
+    setattr(apply, _MARK, apply)
+    return apply
+
+
+def _fits(x: Tensor, cos: Tensor) -> bool:
+    (rows, tokens, features), dtype = getattr(cos, _MARK)
+    shape = x.shape
+    is_whole = shape[2:] == (tokens, features) and rows in (1, shape[0]) and features % 2 == 0
+    return is_whole and x.dtype == dtype and x.is_cpu
+
+
+def _rotates_halves(function: Any) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    q, k, cos, sin = (
+        torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+        for shape in [(2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8)]
+    )
+    try:
+        pairs = zip(function(q, k, cos, sin), (q, k), strict=True)
+        return all(
+            torch.allclose(theirs, rotary_reference(x, cos, sin), atol=1e-6) for theirs, x in pairs
+        )
+    except Exception:  # there is none, or it takes other arguments or shapes
+        return False

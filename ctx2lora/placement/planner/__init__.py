@@ -1,0 +1,1 @@
+"""Making, storing, scoring and replaying plans."""

@@ -1,0 +1,91 @@
+"""The load that a batch puts on each expert, as a mean and a covariance."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ctx2lora.placement.layouts import Floats, Ints, count_in_rows
+from ctx2lora.placement.traces.trace import Trace
+
+# How many more of a batch's tokens share a label than chance would have it. Cross-validation on
+# recorded traces: this much helps batches of one label, and costs mixed ones little.
+LABEL_CLUSTERING = 0.5
+
+
+class Demand(NamedTuple):
+    mean: Floats  # [layers, experts]
+    covariance: Floats | None  # [layers, experts, experts]
+
+    def per_gpu(self, gpus: int) -> "Demand":
+        """In units of the mean load of a GPU."""
+        total = self.mean.sum(1, keepdims=True)
+        scale = gpus / np.where(total > 0, total, 1)
+        if self.covariance is None:
+            return Demand(self.mean * scale, None)
+        squared = np.square(scale[:, :, None]).astype(np.float32)
+        return Demand(self.mean * scale, self.covariance * squared)
+
+    def of_groups(self, groups: int) -> "Demand":
+        layers, experts = self.mean.shape
+        mean = self.mean.reshape(layers, groups, -1).sum(2)
+        if self.covariance is None:
+            return Demand(mean, None)
+        size = experts // groups
+        return Demand(mean, self.covariance.reshape(layers, groups, size, groups, size).sum((2, 4)))
+
+    def of_members(self, members: Ints) -> "Demand":
+        """Each part of [layers, parts, experts of a part] as a layer of its own."""
+        layer, size = np.arange(len(members))[:, None, None], members.shape[2]
+        mean = self.mean[layer, members].reshape(-1, size)
+        if self.covariance is None:
+            return Demand(mean, None)
+        blocks = self.covariance[layer[..., None], members[..., None], members[:, :, None]]
+        return Demand(mean, blocks.reshape(-1, size, size))
+
+
+def demand_of(trace: Trace, phase: str, batch_size: int) -> Demand:
+    counts = trace.counts(phase)
+    if trace.top_k is None:
+        return Demand(counts, None)
+    pieces = trace._sample[phase]
+    tokens = counts[0].sum() / trace.top_k
+    lengths = np.array([len(piece.values) for piece in pieces])
+    ids = np.concatenate([piece.values for piece in pieces])
+    piece_of_token = np.repeat(np.arange(len(pieces)), lengths)
+    _, label_of_piece = np.unique([piece.label for piece in pieces], return_inverse=True)
+
+    # The mean is itself uncertain, by the spread between requests over their number. And a
+    # prefill batch holds runs of tokens from one request.
+    run = min(batch_size, lengths.mean()) if phase == "prefill" else 1
+    request_weight = lengths.mean() / tokens + (run - 1) / batch_size
+    experts = trace.experts
+    covariance = np.empty((len(counts), experts, experts), np.float32)
+    for layer in range(len(counts)):
+        chosen = ids[:, layer].astype(np.intp)
+        mean = count_in_rows(chosen[None], experts)[0] / len(ids)
+        between_tokens = pair_counts(chosen, chosen, experts) / len(ids) - np.outer(mean, mean)
+        between_requests = _spread(chosen, piece_of_token, mean)
+        between_labels = _spread(chosen, label_of_piece[piece_of_token], mean)
+        covariance[layer] = (between_tokens + LABEL_CLUSTERING * between_labels) / batch_size
+        covariance[layer] += request_weight * between_requests
+    return Demand(counts / tokens, covariance)
+
+
+def pair_counts(first: Ints, second: Ints, experts: int) -> Ints:
+    """[experts, experts]: how often one is in a row of `first`, the other in `second`."""
+    places = first.astype(np.intp)[:, :, None] * experts + second[:, None, :]
+    return np.bincount(places.ravel(), minlength=experts**2).reshape(experts, experts)
+
+
+def grouped_counts(chosen: Ints, group: Ints, experts: int) -> Ints:
+    """[groups, experts], from [tokens, k] and each token's group."""
+    places = group[:, None] * experts + chosen
+    return np.bincount(places.ravel(), minlength=(group.max() + 1) * experts).reshape(-1, experts)
+
+
+def _spread(chosen: Ints, group: Ints, mean: Floats) -> Floats:
+    """The covariance of the groups' means, each weighted by its tokens."""
+    sizes = np.bincount(group)[:, None]
+    deviations = (grouped_counts(chosen, group, len(mean)) - sizes * mean) / np.sqrt(sizes)
+    spread: Floats = deviations.T @ deviations / len(group)
+    return spread

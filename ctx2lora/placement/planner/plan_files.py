@@ -1,0 +1,127 @@
+"""Plans as text: our own format and the engines'."""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version
+from ctx2lora.io.files import parse_json
+
+if TYPE_CHECKING:
+    from ctx2lora.placement.planner.plans import Plan
+
+FORMAT, VERSION = "ctx2lora-plan", 1
+
+
+class Origin(NamedTuple):
+    """Enough to tell which requests a plan has seen, and to make it again from others."""
+
+    settings: dict[str, Any]  # keywords of `plan`, with `current` as a bare layout
+    keys: list[int]  # the lowest hashes of those requests
+
+
+def _ours(plan: "Plan") -> str:
+    fields = {
+        "format": FORMAT,
+        "version": VERSION,
+        "gpus": plan.gpus,
+        "nodes": plan.nodes,
+        "model_layers": plan.model_layers,
+        "layers": plan.layers,
+        "layout": plan.layout.tolist(),
+    }
+    if (origin := plan._origin) is not None:
+        fields |= {"settings": origin.settings, "requests": [f"{key:x}" for key in origin.keys]}
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
+    return "{\n  " + ",\n  ".join(lines) + "\n}\n"
+
+
+def _sglang(plan: "Plan") -> str:
+    """SGLang wants a valid row for each dense layer too, and refuses any other key."""
+    rows = np.tile(np.arange(plan.slots) % plan.experts, (plan.model_layers, 1))
+    rows[list(plan.layers)] = plan.layout
+    return json.dumps({"physical_to_logical_map": rows.tolist()}) + "\n"
+
+
+def _tensorrt_llm(plan: "Plan") -> str:
+    import yaml
+
+    config = {
+        "num_slots": plan.slots,
+        "initial_global_assignments": dict(zip(plan.layers, plan.layout.tolist(), strict=True)),
+        "layer_updates_per_iter": 0,
+    }
+    return yaml.safe_dump(config, default_flow_style=None, sort_keys=False, width=1 << 20)
+
+
+def _vllm_ascend(plan: "Plan") -> str:
+    """Only the MoE layers, read by position."""
+    layers = [
+        {
+            "layer_id": row,
+            "device_count": plan.gpus,
+            "device_list": [
+                {"device_id": gpu, "device_expert": ids} for gpu, ids in enumerate(devices)
+            ],
+        }
+        for row, devices in enumerate(plan._by_gpu.tolist())
+    ]
+    return json.dumps({"moe_layer_count": len(layers), "layer_list": layers}) + "\n"
+
+
+WRITERS: dict[str, Callable[["Plan"], str]] = {
+    "ctx2lora": _ours,
+    "sglang": _sglang,
+    "tensorrt-llm": _tensorrt_llm,
+    "vllm-ascend": _vllm_ascend,
+}
+
+
+def parse_plan(text: str, name: object) -> tuple[dict[str, Any], Origin | None]:
+    """The arguments of `Plan` that the text states."""
+    document = parse_json(text, name) if text.lstrip().startswith("{") else _parse_yaml(text, name)
+    with prefixed(str(name)):
+        try:
+            return _fields(document)
+        except KeyError as error:
+            raise Ctx2LoraError(f"the key {error} is missing") from error
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            raise Ctx2LoraError(f"not a valid plan: {first_line(error)}") from error
+
+
+def _parse_yaml(text: str, name: object) -> Any:
+    import yaml
+
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = "" if mark is None else f", line {mark.line + 1}"
+        raise Ctx2LoraError(f"{name}{line}: neither JSON nor YAML") from error
+
+
+def _fields(document: Any) -> tuple[dict[str, Any], Origin | None]:
+    keys = document if isinstance(document, dict) else {}
+    if keys.get("format") == FORMAT:
+        require_version(document["version"], VERSION)
+        fields = {name: document[name] for name in ("layout", "gpus", "nodes", "model_layers")}
+        origin = None
+        if "settings" in document:
+            seen = [int(key, 16) for key in document["requests"]]
+            origin = Origin(dict(document["settings"]), seen)
+        return fields | {"layers": list(document["layers"])}, origin
+    if "physical_to_logical_map" in keys:
+        return {"layout": document["physical_to_logical_map"]}, None
+    if "initial_global_assignments" in keys:
+        rows = {int(layer): row for layer, row in document["initial_global_assignments"].items()}
+        return {"layout": [rows[layer] for layer in sorted(rows)], "layers": sorted(rows)}, None
+    if "layer_list" in keys:
+        devices = [
+            [device["device_expert"] for device in layer["device_list"]]
+            for layer in document["layer_list"]
+        ]
+        layout = np.array(devices)
+        return {"layout": layout.reshape(len(layout), -1), "gpus": layout.shape[1]}, None
+    raise Ctx2LoraError(f"not a plan in any of the formats {', '.join(WRITERS)}")

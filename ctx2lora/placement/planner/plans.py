@@ -1,0 +1,131 @@
+"""Which expert sits in which slot."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
+from ctx2lora.io.files import read_text, write_text
+from ctx2lora.placement.layouts import Ints, copy_numbers, count_in_rows, moves
+from ctx2lora.placement.planner.baselines import contiguous
+from ctx2lora.placement.planner.plan_files import WRITERS, Origin, parse_plan
+from ctx2lora.placement.traces.records import MAX_EXPERTS
+from ctx2lora.placement.traces.trace import Trace
+
+
+class Plan:
+    """`layout[row][slot]` is an expert, and GPU g has the g-th of `gpus` equal runs of slots.
+
+    `layers` are the model's numbers for the rows, and `model_layers` counts dense layers too.
+    """
+
+    def __init__(
+        self,
+        layout: Any,
+        gpus: int,
+        *,
+        nodes: int = 1,
+        layers: Sequence[int] | None = None,
+        model_layers: int | None = None,
+    ) -> None:
+        self.layout = _checked_layout(layout)
+        rows, self.slots = self.layout.shape
+        self.experts = int(self.layout.max()) + 1
+        self.gpus, self.nodes = check_cluster(gpus, nodes, self.slots)
+        numbers = range(rows) if layers is None else layers
+        self.layers = tuple(require_whole("a layer's number", each, 0) for each in numbers)
+        if len(self.layers) != rows or list(self.layers) != sorted(set(self.layers)):
+            raise Ctx2LoraError(f"layers must be {rows} ascending numbers, one for each row")
+        least = self.layers[-1] + 1
+        total = least if model_layers is None else model_layers
+        self.model_layers = require_whole("model_layers", total, least)
+        if len(missing := np.argwhere(count_in_rows(self.layout, self.experts) == 0)):
+            row, expert = missing[0]
+            raise Ctx2LoraError(f"layer {self.layers[row]} has no slot for expert {expert}")
+        self._origin: Origin | None = None
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, gpus: int | None = None, nodes: int | None = None
+    ) -> "Plan":
+        """Any of the formats of `save`. `gpus` and `nodes` supply what the file does not state."""
+        fields, origin = parse_plan(read_text(Path(path)), path)
+        with prefixed(str(path)):
+            for name, given in (("gpus", gpus), ("nodes", nodes)):
+                if given is not None and fields.setdefault(name, given) != given:
+                    raise Ctx2LoraError(f"it is a plan for {fields[name]} {name}, not {given}")
+            if "gpus" not in fields:
+                raise Ctx2LoraError(
+                    "it does not state the number of GPUs; give it, or use torchrun to replay"
+                )
+            loaded = cls(**fields)
+        loaded._origin = origin
+        return loaded
+
+    def save(self, path: str | os.PathLike[str], format: str = "ctx2lora") -> None:
+        """Or as "sglang", "tensorrt-llm" or "vllm-ascend"."""
+        require_choice("format", format, WRITERS)
+        if format == "vllm-ascend" and copy_numbers(self._by_gpu).any():
+            raise Ctx2LoraError("vllm-ascend cannot hold two copies of an expert on one device")
+        write_text(Path(path), WRITERS[format](self))
+
+    @property
+    def _by_gpu(self) -> Ints:
+        return self.layout.reshape(len(self.layout), self.gpus, -1)
+
+    def __repr__(self) -> str:
+        return f"Plan({len(self.layers)} layers, {self.slots} slots, {self.gpus} GPUs)"
+
+
+def check_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
+    gpus, nodes = require_whole("gpus", gpus), require_whole("nodes", nodes)
+    if gpus % nodes:
+        raise Ctx2LoraError(f"{gpus} GPUs do not divide among {nodes} nodes")
+    if slots % gpus:
+        more = slots + -slots % gpus
+        raise Ctx2LoraError(f"{slots} slots do not divide among {gpus} GPUs; {more} slots would")
+    return gpus, nodes
+
+
+def layout_for(plan: Plan, trace: Trace) -> Ints:
+    """The rows of the trace's layers, as [layers, GPUs, slots of a GPU]."""
+    if not isinstance(plan, Plan):
+        raise Ctx2LoraError(f"expected a Plan, not {type(plan).__name__}; see Plan.load")
+    if plan.experts != trace.experts:
+        raise Ctx2LoraError(f"the plan has {plan.experts} experts and the trace {trace.experts}")
+    # vllm-ascend's plans, and some traces, number the MoE layers alone.
+    is_by_position = 0 in (each.model_layers - len(each.layers) for each in (plan, trace))
+    if plan.layers == trace.layers or (is_by_position and len(plan.layers) == len(trace.layers)):
+        return plan._by_gpu
+    if plan.model_layers == trace.model_layers and set(trace.layers) <= set(plan.layers):
+        return plan._by_gpu[[plan.layers.index(layer) for layer in trace.layers]]
+    raise Ctx2LoraError(
+        f"the plan has {len(plan.layers)} of {plan.model_layers} layers and the trace "
+        f"{len(trace.layers)} of {trace.model_layers}; if the trace leaves out dense layers, "
+        "give its first layer and the model's number of layers"
+    )
+
+
+def moves_between(before: Plan | None, after: Plan, trace: Trace) -> int | None:
+    """From `before`, or else from the contiguous layout if there is one."""
+    if before is None and trace.experts % after.gpus:
+        return None
+    start = contiguous(trace.counts(), after.gpus) if before is None else layout_for(before, trace)
+    return int(moves(layout_for(after, trace), start, trace.experts).sum())
+
+
+def _checked_layout(layout: Any) -> Ints:
+    try:
+        array = np.asarray(layout)
+    except (ValueError, TypeError):
+        raise Ctx2LoraError("the layers differ in their number of slots") from None
+    if array.ndim != 2 or array.dtype.kind not in "iu" or not array.size:
+        raise Ctx2LoraError("a layout must be whole numbers, [layers][slots]")
+    if not 0 <= array.min() <= array.max() < MAX_EXPERTS:
+        raise Ctx2LoraError(f"expert ids must be between 0 and {MAX_EXPERTS - 1}")
+    array = array.astype(np.int64)
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,1 @@
+"""The page about a trace. Not named `report`, which is the public function."""

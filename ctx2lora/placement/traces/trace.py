@@ -1,0 +1,205 @@
+"""What is known about a model's routing."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
+from ctx2lora.io.files import user_path
+from ctx2lora.placement.layouts import Floats
+from ctx2lora.placement.traces.records import MAX_EXPERTS, MAX_LAYERS, PHASES, parse_counts
+from ctx2lora.placement.traces.sources import Entry, entries
+from ctx2lora.placement.traces.tally import Piece, Tally, count_choices, widened
+
+Source = str | os.PathLike[str]
+NAMED_DAMAGE = 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """Exact counts of every choice, and a uniform sample of the tokens. Make one with `load`."""
+
+    layers: tuple[int, ...]
+    model_layers: int
+    experts: int
+    top_k: int | None
+    notes: tuple[str, ...]
+    _requests: dict[str, int]  # by label
+    _counts: dict[tuple[str, str], Floats]  # by label and phase
+    _sample: dict[str, list[Piece]]  # by phase
+    _keys: list[int]  # the lowest hashes of its requests
+
+    @classmethod
+    def load(
+        cls,
+        *sources: Source,
+        experts: int | None = None,
+        first_layer: int | None = None,
+        model_layers: int | None = None,
+        skip_damaged: bool = False,
+        progress: Callable[[str], object] | None = None,
+    ) -> "Trace":
+        """Read files, folders and archives in one pass. `progress` gets each record's name."""
+        if experts is not None and require_whole("experts", experts) > MAX_EXPERTS:
+            raise Ctx2LoraError(f"{experts} experts; the limit is {MAX_EXPERTS}")
+        tally, notes, skipped = Tally(experts), [], 0
+        for entry in _all_entries(sources):
+            if progress is not None:
+                progress(entry.name)
+            try:
+                record = entry.read()
+                with prefixed(entry.name):
+                    tally.add(record)
+            except Ctx2LoraError as error:
+                if not skip_damaged:
+                    raise
+                skipped += 1
+                if skipped <= NAMED_DAMAGE:
+                    notes.append(f"Skipped {error}")
+        if skipped > NAMED_DAMAGE:
+            notes.append(f"Skipped {skipped - NAMED_DAMAGE} more damaged records.")
+        if not tally.counts:
+            where = ", ".join(map(str, sources)) or "no files"
+            raise Ctx2LoraError(". ".join([f"found no routing in {where}", *notes[:1]]))
+        return _renumbered(_from_tally(tally, notes), first_layer, model_layers)
+
+    @classmethod
+    def from_counts(cls, counts: Any) -> "Trace":
+        """From [layers, experts] or [steps, layers, experts]. A layer of zeros is a dense one."""
+        tally = Tally(None)
+        tally.add(parse_counts(counts))
+        if not tally.counts:
+            raise Ctx2LoraError("all counts are zero")
+        return _from_tally(tally, [])
+
+    @property
+    def requests(self) -> int:
+        """For counts, the steps."""
+        return sum(self._requests.values())
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(sorted(self._requests))
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return tuple(phase for phase in PHASES if any(phase == p for _, p in self._counts))
+
+    def counts(self, phase: str | None = None, label: str | None = None) -> Floats:
+        """[layers, experts]. The phase defaults to decode, if the trace has any."""
+        phase = checked_phase(self, phase)
+        if label is not None:
+            require_choice("label", label, self.labels)
+        total = np.zeros((len(self.layers), self.experts))
+        for (its_label, its_phase), counts in sorted(self._counts.items(), key=lambda e: e[0]):
+            if its_phase == phase and label in (None, its_label):
+                total += counts
+        return total
+
+    def __repr__(self) -> str:
+        return f"Trace({self.requests} requests, {len(self.layers)} layers, {self.experts} experts)"
+
+
+def checked_phase(trace: Trace, phase: str | None) -> str:
+    if not isinstance(trace, Trace):
+        raise Ctx2LoraError(f"expected a Trace, not {type(trace).__name__}; see Trace.load")
+    if phase is None:
+        return trace.phases[0]
+    require_choice("phase", phase, PHASES)
+    if phase not in trace.phases:
+        raise Ctx2LoraError(f"the trace has no {phase} tokens")
+    return phase
+
+
+def sampled_requests(trace: Trace, phase: str) -> dict[int, str]:
+    """The label of each, by its hash."""
+    return {piece.request: piece.label for piece in trace._sample[phase]}
+
+
+def split(trace: Trace, phase: str) -> tuple[Trace, Trace] | None:
+    """Three quarters of each label's sampled requests, and the rest. None if there are too few."""
+    labels = sampled_requests(trace, phase)
+    if len(labels) < 4:
+        return None
+    held_out = set(sorted(labels, key=lambda key: (labels[key], key))[3::4])
+    everything = {piece.request for pieces in trace._sample.values() for piece in pieces}
+    return subset(trace, everything - held_out), subset(trace, held_out)
+
+
+def subset(trace: Trace, keys: Collection[int]) -> Trace:
+    sample = {
+        phase: [piece for piece in pieces if piece.request in keys]
+        for phase, pieces in trace._sample.items()
+    }
+    counts: dict[tuple[str, str], Floats] = {}
+    for phase, pieces in sample.items():
+        for _, label, values in pieces:
+            added = count_choices(values, trace.experts) if trace.top_k else values
+            counts[label, phase] = counts.get((label, phase), 0) + added
+    labels = {piece.request: piece.label for pieces in sample.values() for piece in pieces}
+    requests = dict(Counter(labels.values()))
+    return replace(trace, _requests=requests, _counts=counts, _sample=sample, _keys=sorted(labels))
+
+
+def _all_entries(sources: Iterable[Source]) -> Iterator[Entry]:
+    paths = []
+    for source in sources:  # checked first, since reading one may take minutes
+        if not isinstance(source, str | os.PathLike):
+            raise Ctx2LoraError(f"expected a path, not {type(source).__name__}")
+        if not os.path.exists(path := user_path(source)):
+            raise Ctx2LoraError(f"{source} does not exist")
+        paths.append(path)
+    return entries(paths)
+
+
+def _from_tally(tally: Tally, notes: list[str]) -> Trace:
+    experts = tally.experts or max(counts.shape[1] for counts in tally.counts.values())
+    if tally.experts is None:
+        notes.append(f"No record states the number of experts; the highest id gives {experts}.")
+    if not tally.has_phases:
+        notes.append("vLLM's arrays do not mark the prompt, so all their tokens count as decode.")
+    counts = {key: widened(each, experts) for key, each in tally.counts.items()}
+    sample = {phase: each.pieces() for phase, each in tally.samples.items()}
+    layers = tally.layers
+    if tally.top_k is None:
+        is_routed = counts["", "decode"].any(1)
+        layers = tuple(np.flatnonzero(is_routed).tolist())
+        counts = {key: each[is_routed] for key, each in counts.items()}
+        sample["decode"] = [p._replace(values=p.values[is_routed]) for p in sample["decode"]]
+    elif tally.top_k == 1 and not tally.has_phases:
+        # In one array, zeros can be real choices. Throughout a trace, they are a dense layer.
+        is_routed = np.any([each[:, 1:].any(1) for each in counts.values()], axis=0)
+        if is_routed.any() and not is_routed.all():
+            layers = tuple(compress(layers, is_routed))
+            notes.append(f"{np.sum(~is_routed)} layers hold only zeros, so they count as dense.")
+            counts = {key: each[is_routed] for key, each in counts.items()}
+            for phase, pieces in sample.items():
+                sample[phase] = [p._replace(values=p.values[:, is_routed]) for p in pieces]
+    return Trace(
+        layers,
+        tally.model_layers,
+        experts,
+        tally.top_k,
+        tuple(notes),
+        dict(tally.requests),
+        counts,
+        sample,
+        tally.keys,
+    )
+
+
+def _renumbered(trace: Trace, first_layer: int | None, model_layers: int | None) -> Trace:
+    shift = 0
+    if first_layer is not None:
+        shift = require_whole("first_layer", first_layer, 0) - trace.layers[0]
+    layers = tuple(layer + shift for layer in trace.layers)
+    if model_layers is None:
+        model_layers = trace.model_layers + shift
+    if require_whole("model_layers", model_layers, layers[-1] + 1) > MAX_LAYERS:
+        raise Ctx2LoraError(f"{model_layers} layers; the limit is {MAX_LAYERS}")
+    return replace(trace, layers=layers, model_layers=model_layers)
