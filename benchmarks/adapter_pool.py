@@ -16,7 +16,7 @@ from ctx2lora.bench.generation import generating
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, compare
 from ctx2lora.model.loading import load_model
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
 BATCH, RANK, REGISTERED = 32, 16, 10_000
 CHURN_RANKS = (4, 8, 16, 32)
@@ -33,7 +33,7 @@ def run(
 ) -> list[Target]:
     base = load_model(name, dtype=dtype).to(device)
     head = base.get_output_embeddings()
-    sites = [site for site in MultiLoraModel(base)._patch.sites if site.module is not head]
+    sites = [site for site in runtime_of(MultiLoraModel(base)).sites if site.module is not head]
     with tempfile.TemporaryDirectory() as temporary:
         folders = {rank: Path(temporary, str(rank)) for rank in CHURN_RANKS}
         for rank, folder in folders.items():
@@ -83,9 +83,9 @@ def _churn(
     sizes = []
     for number in range(loads):
         show(f"Loading and evicting, {number} of {loads}")
-        with model._pool.pin([str(number)]):
+        with runtime_of(model).pool.pin([str(number)]):
             sizes.append(process.memory_info().rss)
-    held = max(arena.factors.nbytes for arena in model._pool._arenas)
+    held = max(factors.nbytes for factors in runtime_of(model).pool.view([]).factors)
     yield Target(f"the pool over its budget after {loads:,} loads", held / CHURN_BUDGET, 1, True)
     tenth = max(loads // 10, 1)
     growth = statistics.median(sizes[-tenth:]) - statistics.median(sizes[tenth:][:tenth] or sizes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import peft
 import torch
 
-from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import KEY_PREFIX, A, B
 from ctx2lora.model.sites import Site
@@ -36,4 +36,4 @@ def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
         "target_modules": modules,
         "target_parameters": parameters or None,
     }
-    return Adapter._from_peft(LoraConfig(config), tensors)
+    return adapter_from_peft(LoraConfig(config), tensors)

@@ -18,9 +18,10 @@ from ctx2lora.bench.needles import QUESTION, needle_record
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, clock, compare
 from ctx2lora.hypernet.chunking import token_ids
-from ctx2lora.hypernet.hypernetwork import Hypernetwork, load_hypernetwork
+from ctx2lora.hypernet.hypernetwork import Hypernetwork, load_hypernetwork, tokenizer_of
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.text import TextGenerator
+from ctx2lora.model.wrapper import runtime_of
 
 CHUNK_TOKENS = 1024
 
@@ -49,7 +50,8 @@ def _measure(
     warnings.simplefilter("ignore")  # recall is not measured here
     hyper = load_hypernetwork(checkpoint, None, dtype=dtype, device=device)
     text = needle_record(random.Random(0), tokens)["context"]
-    text = hyper._tokenizer.decode(token_ids(hyper._tokenizer, text)[:tokens])
+    tokenizer = tokenizer_of(hyper)
+    text = tokenizer.decode(token_ids(tokenizer, text)[:tokens])
     hyper.adapter("This brings the weights into memory.")
     figures = [*_internalizing(hyper, text, device, rounds), *_asking(hyper, text, rounds)]
     return [Target(f"{tokens:,} tokens: {name}", value) for name, value in figures]
@@ -99,5 +101,5 @@ def _asking(hyper: Hypernetwork, text: str, rounds: int) -> Iterator[tuple[str, 
     for name, way in ((OURS, "with the adapter"), ("prompt", "with the document in the prompt")):
         yield f"ms to the first token {way}", timings[name].milliseconds
         yield f"MB of cache {way}", per_token * inputs[name]["input_ids"].shape[1] / 1e6
-    sizes = generator.model._pool.find("document").sizes.values()
+    sizes = runtime_of(generator.model).pool.find("document").sizes.values()
     yield "MB of adapter", sum(sizes) * generator.model.dtype.itemsize / 1e6

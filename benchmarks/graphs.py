@@ -16,6 +16,7 @@ from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
 from ctx2lora_kernels import batched_lora_
 from ctx2lora_kernels.backends import HAS_TRITON, Backend
 from ctx2lora_kernels.native import cuda_problem
+from ctx2lora_kernels.pool import cloned, storage_of
 
 # A layer of Mistral-7B, as groups of projections that share an input.
 LAYER = {
@@ -81,9 +82,9 @@ def run(device: torch.device, rounds: int, dtype: torch.dtype = torch.bfloat16) 
 
 
 def _launch(name: str, p: LoraProblem, rounds: int) -> Result:
-    device, size = p.x.device, p.pool._factors.nbytes
+    device, size = p.x.device, storage_of(p.pool).factors.nbytes
     copies = min(MAX_CALLS, -(-UNCACHED_BYTES // 2 // size))
-    pools = [replace(p.pool, _factors=p.pool._factors.clone()) for _ in range(copies)]
+    pools = [cloned(p.pool) for _ in range(copies)]
     expected, errors, peers = torch.cat(p.expected(), -1), {}, {}
 
     def ours(backend: Backend | None, outs: list[torch.Tensor]) -> list[Call]:
@@ -123,7 +124,7 @@ def _step(name: str, problems: list[LoraProblem], rounds: int) -> tuple[Result, 
     }
     timings = compare(peers, rounds)["call"]
     base = sum(weight.nbytes for p in problems for weight in p.weights)
-    factors = sum(p.pool._factors.nbytes for p in problems)
+    factors = sum(storage_of(p.pool).factors.nbytes for p in problems)
     overhead = (1 / timings[BASE].times_ours - 1) / (factors / base)
     return Result(name, timings, base + factors, 0, {}), Target(
         f"{name}: overhead over the adapters' share of the bytes", overhead, 1.5, True

@@ -13,7 +13,7 @@ from ctx2lora.bench.model_moe import MoeBench
 from ctx2lora.bench.report import Progress, Report, dtype_name
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.loading import load_model
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
 
 @torch.no_grad()
@@ -34,7 +34,7 @@ def run(
     ours = MultiLoraModel(load_model(name, dtype=dtype).to(device))
     if not ours.model.can_generate() or ours.config.is_encoder_decoder:
         raise Ctx2LoraError(f"{name} is not a causal language model")
-    kind = MoeBench if any(len(site.shape) == 3 for site in ours._patch.sites) else DenseBench
+    kind = MoeBench if any(len(site.shape) == 3 for site in runtime_of(ours).sites) else DenseBench
     usual = kind.DEFAULT
     workload = Workload(
         name, adapters or usual.adapters, rank or usual.rank, batches or usual.batches, dtype

@@ -15,7 +15,7 @@ from ctx2lora.bench.report import Result
 from ctx2lora.bench.targets import Target
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.sites import Site
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
 DECODE_STEPS = 5
 
@@ -37,7 +37,7 @@ class ModelBench(ABC):
     def __init__(self, ours: MultiLoraModel, workload: Workload, scratch: Path) -> None:
         self.ours, self.workload, self.device = ours, workload, ours.device
         self.head = ours.model.get_output_embeddings()
-        self.body = [site for site in ours._patch.sites if site.module is not self.head]
+        self.body = [site for site in runtime_of(ours).sites if site.module is not self.head]
         self.adapted = [site for site in self.body if self.adapts(site)]
         self.folders = {f"adapter{i}": scratch / str(i) for i in range(workload.adapters)}
         for seed, (adapter, folder) in enumerate(self.folders.items()):

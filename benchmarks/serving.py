@@ -16,7 +16,7 @@ from ctx2lora.bench.server_process import Server, serving
 from ctx2lora.bench.soak import greedy, judge_by, soak
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, Sampler, clock, compare
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
 CLIENTS, RANK, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 16, 64
 
@@ -34,7 +34,7 @@ def run(
         model.model.get_output_embeddings(),
         model.config.get_text_config().vocab_size,
     )
-    sites = [site for site in model._patch.sites if site.module is not head]
+    sites = [site for site in runtime_of(model).sites if site.module is not head]
     prompts = torch.randint(
         vocabulary, (CLIENTS, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)
     )

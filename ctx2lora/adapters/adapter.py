@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,11 +21,15 @@ from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.files import read_json, replacing
 
 
+class Contents(NamedTuple):
+    config: LoraConfig
+    modules: dict[str, Parts]  # by module path
+
+
 class Adapter:
     """A LoRA adapter in CPU memory, in its file's dtype and tied to no model. Made by `load`."""
 
-    _config: LoraConfig
-    _modules: dict[str, Parts]  # by module path
+    _contents: Contents
 
     def __init__(self) -> None:
         raise TypeError("use Adapter.load(source)")
@@ -41,19 +45,11 @@ class Adapter:
         """Read a PEFT folder or hub id."""
         return StoredAdapter(source, subfolder, revision).read()
 
-    @classmethod
-    def _from_peft(cls, config: LoraConfig, tensors: Mapping[str, Tensor]) -> "Adapter":
-        adapter = cls.__new__(cls)
-        adapter._config, adapter._modules = config, by_module(tensors)
-        if not any(A in parts or EMBEDDING_A in parts for parts in adapter._modules.values()):
-            raise Ctx2LoraError("it holds no LoRA factors")
-        return adapter
-
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that PEFT loads."""
         tensors = {
             f"{KEY_PREFIX}{path}.{part}": tensor
-            for path, parts in self._modules.items()
+            for path, parts in self._contents.modules.items()
             for part, tensor in parts.items()
         }
         folder = Path(folder)
@@ -61,14 +57,29 @@ class Adapter:
             replacing(folder / CONFIG_FILE) as config,
             replacing(folder / WEIGHTS_FILES[0]) as weights,
         ):
-            config.write_text(json.dumps(self._config.fields, indent=2) + "\n", encoding="utf-8")
+            config.write_text(
+                json.dumps(self._contents.config.fields, indent=2) + "\n", encoding="utf-8"
+            )
             write_tensors(weights, tensors)
 
     def __repr__(self) -> str:
-        fields: dict[str, Any] = self._config.fields
-        return (
-            f"<Adapter on {len(self._modules)} modules of {fields.get('base_model_name_or_path')}>"
-        )
+        fields: dict[str, Any] = self._contents.config.fields
+        base = fields.get("base_model_name_or_path")
+        return f"<Adapter on {len(self._contents.modules)} modules of {base}>"
+
+
+def adapter_from_peft(config: LoraConfig, tensors: Mapping[str, Tensor]) -> Adapter:
+    modules = by_module(tensors)
+    if not any(A in parts or EMBEDDING_A in parts for parts in modules.values()):
+        raise Ctx2LoraError("it holds no LoRA factors")
+    adapter = Adapter.__new__(Adapter)
+    adapter._contents = Contents(config, modules)
+    return adapter
+
+
+def contents_of(adapter: Adapter) -> Contents:
+    """For our other packages. An attribute would be public for good."""
+    return adapter._contents
 
 
 class StoredAdapter:
@@ -101,7 +112,7 @@ class StoredAdapter:
             config = LoraConfig(read_json(files[0]))
             files = self._files or (*files, self._location.find(*WEIGHTS_FILES))
             stamps += _stamps(files[1:])
-            adapter = Adapter._from_peft(config, read_tensors(files[1]))
+            adapter = adapter_from_peft(config, read_tensors(files[1]))
             if stamps != _stamps(files):
                 raise Ctx2LoraError("its files changed while they were being read")
         self._files, self._stamps = files, stamps

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import KEY_PREFIX, A, B
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
@@ -137,4 +137,4 @@ def _adapter(layers: dict[str, FineTune], base: object) -> Adapter:
     ):
         fields[usual] = Counter(values.values()).most_common(1)[0][0]
         fields[pattern] = {f"^{re.escape(p)}": v for p, v in values.items() if v != fields[usual]}
-    return Adapter._from_peft(LoraConfig(fields), tensors)
+    return adapter_from_peft(LoraConfig(fields), tensors)

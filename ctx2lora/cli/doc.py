@@ -56,16 +56,17 @@ def internalize(
             raise Ctx2LoraError(f"{folder} exists already")
     texts = [read_text(file) for file in files]
     target = start_torch(device)
-    from ctx2lora.hypernet.hypernetwork import load_hypernetwork
+    from ctx2lora.adapters.adapter import contents_of
+    from ctx2lora.hypernet.hypernetwork import chunk_count, load_hypernetwork
 
     hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=target)
     for file, text in zip(files, texts, strict=True):
         with prefixed(str(file)):
-            hyper._chunks(text, chunk_tokens)
+            chunk_count(hyper, text, chunk_tokens)
     adapters = hyper.adapters(texts, chunk_tokens=chunk_tokens)
     for folder, adapter in zip(progress(list(folders), "Reading"), adapters, strict=True):
         adapter.save(folder)
-        rank = adapter._config.fields["r"]
+        rank = contents_of(adapter).config.fields["r"]
         result = {"file": str(folders[folder]), "adapter": str(folder), "rank": rank}
         print(json.dumps(result) if as_json else as_text(f"{folder}: rank {rank}"), flush=True)
 

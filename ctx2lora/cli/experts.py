@@ -209,6 +209,7 @@ def score(
     """Compare plans on a trace."""
     from ctx2lora.placement import Plan
     from ctx2lora.placement.planner import planning, scoring
+    from ctx2lora.placement.planner.plans import knows_its_origin
     from ctx2lora.placement.traces.trace import checked_phase
 
     paths = [name for name in plan if name not in planning.BASELINES]
@@ -217,7 +218,7 @@ def score(
         # An engine's file does not state the nodes, so it gets those of the others.
         nodes = max(each.nodes for each in files.values())
         for name in paths:
-            if files[name]._origin is None and files[name].nodes == 1 < nodes:
+            if not knows_its_origin(files[name]) and files[name].nodes == 1 < nodes:
                 files[name] = Plan.load(name, gpus=gpus, nodes=nodes)
         gpus, slots, experts = first.gpus, slots or first.slots, experts or first.experts
     if gpus is None:

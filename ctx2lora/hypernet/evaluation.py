@@ -8,7 +8,7 @@ from typing import Any
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.hypernet.documents import Document
-from ctx2lora.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.hypernet.hypernetwork import Hypernetwork, chunk_count
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.text import TextGenerator
 
@@ -29,7 +29,7 @@ def evaluate(
     chunks = []
     for document in documents:
         with prefixed(document.place):
-            chunks.append(len(hyper._chunks(document.context, chunk_tokens)))
+            chunks.append(chunk_count(hyper, document.context, chunk_tokens))
     if len({document.context for document in documents}) < 2:
         raise Ctx2LoraError("the control with another document's adapter needs two documents")
     scores: dict[object, dict[str, list[tuple[bool, float]]]] = defaultdict(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import KEY_PREFIX, A, B
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
@@ -189,7 +189,7 @@ class Hypernetwork:
             "lora_alpha": self._shape.alpha * rank,
             "target_modules": [path for paths in self._paths.values() for path in paths],
         }
-        return Adapter._from_peft(LoraConfig(fields), tensors)
+        return adapter_from_peft(LoraConfig(fields), tensors)
 
     def _check_models(self) -> None:
         shape, config = self._shape, self._encoder.model.config.get_text_config()
@@ -271,3 +271,12 @@ def _groups(chunks: Iterable[tuple[Tensor, bool]]) -> Iterator[list[tuple[Tensor
         group.append(chunk)
     if group:
         yield group
+
+
+def chunk_count(hyper: Hypernetwork, text: str, chunk_tokens: int | None) -> int:
+    """Raises for a document that cannot become an adapter."""
+    return len(hyper._chunks(text, chunk_tokens))
+
+
+def tokenizer_of(hyper: Hypernetwork) -> Any:
+    return hyper._tokenizer

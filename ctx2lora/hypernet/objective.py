@@ -15,6 +15,7 @@ from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.patch.registry import patch_of
 from ctx2lora_kernels import LoraPool, LoraWeights
+from ctx2lora_kernels.pool import storage_of
 
 
 class Objective:
@@ -66,9 +67,9 @@ class Objective:
                     weights = LoraWeights(layer_a, layer_b.T, self._hyper._shape.alpha)
                     sites[self._site_of[path]] = weights
             adapters.append(sites)
-        pool = LoraPool.pack(adapters)
+        pool = storage_of(LoraPool.pack(adapters))
         homes = [0] * len(self._site_of)
-        return Pinned([], pool._table.cpu(), [pool._factors], homes, pool._max_rank)
+        return Pinned([], pool.table.cpu(), [pool.factors], homes, pool.max_rank)
 
     def _logits(self, answers: Sequence[Answer]) -> Tensor:
         """Padded on the left, so that the answers end together and only their logits are made."""

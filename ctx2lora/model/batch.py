@@ -157,7 +157,7 @@ def _tables(pinned: Pinned, table: Tensor, ids: list[int]) -> list[tuple[Tensor,
     for factors in pinned.factors:
         rows = group_rows(torch.tensor(ids, device="cpu"), len(table), factors.device)
         moved = table.to(factors.device, non_blocking=True)
-        tables.append((factors, moved, rows._ids, rows._order, rows._starts))
+        tables.append((factors, moved, *rows))
     return tables
 
 

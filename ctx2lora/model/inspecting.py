@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.adapter import Adapter, contents_of
 from ctx2lora.adapters.keys import EMBEDDING_A, LORA_PARTS, A
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.adapters.sources import Location
@@ -56,7 +56,7 @@ def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
 
 
 def _describe(adapter: Adapter) -> dict[str, Any]:
-    config, modules = adapter._config, adapter._modules
+    config, modules = contents_of(adapter)
     adapted = [path for path, parts in modules.items() if A in parts or EMBEDDING_A in parts]
     tensors = [tensor for parts in modules.values() for tensor in parts.values()]
     paths = [re.sub(r"(\.base_layer)+$", "", path) for path in adapted]
@@ -91,5 +91,5 @@ def _describe(adapter: Adapter) -> dict[str, Any]:
 
 def _label_count(adapter: Adapter) -> int | None:
     heads = ("classifier", "classifier.out_proj", "score")
-    weights = (adapter._modules.get(head, {}).get("weight") for head in heads)
+    weights = (contents_of(adapter).modules.get(head, {}).get("weight") for head in heads)
     return next((len(weight) for weight in weights if weight is not None and weight.dim()), None)

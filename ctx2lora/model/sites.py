@@ -49,3 +49,7 @@ def weight_shape(module: nn.Module) -> tuple[int, int] | None:
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     tensors = module._parameters | module._buffers
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next(p.dtype for p in model.parameters() if p.is_floating_point())

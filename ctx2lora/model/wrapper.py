@@ -3,23 +3,19 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import CompileConfig
 
-from ctx2lora.adapters.adapter import Adapter, StoredAdapter
-from ctx2lora.adapters.pool import AdapterPool, Registration
-from ctx2lora.adapters.residents import Fitted
-from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
+from ctx2lora.errors import Ctx2LoraError, require_whole
 from ctx2lora.io.prompts import BASE_NAME
-from ctx2lora.model.batch import AdaptedBatch, AxisProbe
-from ctx2lora.model.bind.binding import bind
+from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.loading import load_model
-from ctx2lora.model.patch.registry import Patch, patch_of
+from ctx2lora.model.runtime import LoraRuntime, Source
+from ctx2lora.model.sites import dtype_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
 
 AdapterNames = Sequence[str | None] | None
@@ -51,12 +47,9 @@ class MultiLoraModel(nn.Module):
             raise Ctx2LoraError(
                 f"adapter_dtype must be one of {KERNEL_DTYPES}, not {adapter_dtype!r}"
             )
-        self._patch = patch_of(model)
+        self._runtime = LoraRuntime(model, pool_bytes, adapter_dtype)
         self.model: Any = model
         self.training = model.training
-        devices = [site.device for site in self._patch.sites]
-        self._pool = AdapterPool(devices, adapter_dtype or self.dtype, pool_bytes)
-        self._hooks_when_probed: int | None = None
         self._compiled: Callable[..., Any] | None = None
         self._compile_config: Any = None
 
@@ -82,21 +75,21 @@ class MultiLoraModel(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(p.dtype for p in self.parameters() if p.is_floating_point())
+        return dtype_of(self)
 
     @property
     def adapters(self) -> tuple[str, ...]:
         """Every name that a call may use."""
-        return self._pool.names
+        return self._runtime.pool.names
 
     @property
     def loaded_adapters(self) -> tuple[str, ...]:
         """Those that are in the pool now."""
-        return self._pool.resident_names
+        return self._runtime.pool.resident_names
 
     def load_adapter(
         self,
-        source: str | os.PathLike[str] | Adapter,
+        source: Source,
         adapter_name: str,
         *,
         subfolder: str | None = None,
@@ -106,29 +99,22 @@ class MultiLoraModel(nn.Module):
 
         An adapter that cannot be applied in full is refused, and nothing changes.
         """
-        with self._adding(adapter_name):
-            registration = self._registration(source, subfolder, revision)
-            fitted = registration.read()
-            if isinstance(source, Adapter):  # not kept, so that it costs only its place in the pool
-                registration = Registration(_forgotten, lambda: False)
-            self._pool.put(adapter_name, registration, fitted)
+        self._runtime.load(source, adapter_name, subfolder, revision)
 
     def register_adapter(
         self,
-        source: str | os.PathLike[str] | Adapter,
+        source: Source,
         adapter_name: str,
         *,
         subfolder: str | None = None,
         revision: str | None = None,
     ) -> None:
         """Like `load_adapter`, but the weights are read and checked on first use."""
-        with self._adding(adapter_name):
-            registration = self._registration(source, subfolder, revision, check=True)
-            self._pool.register(adapter_name, registration)
+        self._runtime.register(source, adapter_name, subfolder, revision)
 
     def delete_adapter(self, adapter_name: str) -> None:
         """Forget an adapter. Calls that are using it finish with it."""
-        self._pool.delete(adapter_name)
+        self._runtime.pool.delete(adapter_name)
 
     def compile(
         self,
@@ -188,7 +174,7 @@ class MultiLoraModel(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._pool.move(fn)
+        self._runtime.pool.move(fn)
         return self
 
     @contextmanager
@@ -196,7 +182,7 @@ class MultiLoraModel(nn.Module):
         self, names: AdapterNames, main_input: Tensor | None, copies: int = 1, *, may_compile: bool
     ) -> Iterator[bool]:
         """Yields whether the batch can run in a compiled graph."""
-        _check_patch(self._patch)
+        self._runtime.check()
         rows = _checked_names(names, main_input)
         slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
         if slots and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -204,9 +190,9 @@ class MultiLoraModel(nn.Module):
                 "a call's tables do not outlive it; "
                 'for CUDA graphs, use compile(mode="reduce-overhead")'
             )
-        with torch.no_grad(), self._pool.pin(list(slots)) as pinned:
+        with torch.no_grad(), self._runtime.pool.pin(list(slots)) as pinned:
             if len(set(rows)) > 1:
-                self._probe_axes_if_square(main_input, copies)
+                self._runtime.probe_axes_if_square(main_input, copies)
             ids = [-1 if name is None else slots[name] for name in rows]
             batch = AdaptedBatch(pinned, ids, copies, may_compile)
             if batch.paths_with_extras and self._compiled is not None:
@@ -215,33 +201,8 @@ class MultiLoraModel(nn.Module):
                     "without compilation",
                     stacklevel=1,
                 )
-            with self._patch.running(batch):
+            with self._runtime.patch.running(batch):
                 yield not batch.paths_with_extras
-
-    @contextmanager
-    def _adding(self, name: str) -> Iterator[None]:
-        if not isinstance(name, str) or name in ("", BASE_NAME):
-            raise Ctx2LoraError(f"{name!r} cannot name an adapter")
-        with prefixed(f"cannot load the adapter {name!r}"):
-            yield
-
-    def _registration(
-        self,
-        source: str | os.PathLike[str] | Adapter,
-        subfolder: str | None,
-        revision: str | None,
-        check: bool = False,
-    ) -> Registration:
-        # Not a method of self: a cycle would keep a dropped model's memory until a collection.
-        fit = partial(_fit, self.model, self._patch, self._pool.dtype)
-        if isinstance(source, Adapter):
-            if subfolder or revision:
-                raise Ctx2LoraError("an Adapter has no subfolder or revision")
-            return Registration(partial(fit, lambda: source), lambda: True)
-        stored = StoredAdapter(source, subfolder, revision)
-        if check:
-            stored.check()
-        return Registration(partial(fit, stored.read), stored.is_unchanged)
 
     def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         names = (
@@ -253,36 +214,10 @@ class MultiLoraModel(nn.Module):
         candidates = [*args[:1], *map(kwargs.get, names), *kwargs.values()]
         return next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
 
-    def _probe_axes_if_square(self, main_input: Tensor | None, copies: int) -> None:
-        """With as many rows as tokens, shapes cannot show a model that puts time first."""
-        hooks = len(self._patch.hooks)
-        if self._hooks_when_probed == hooks or main_input is None:
-            return
-        # The length of a decoder's input is not known here.
-        has_decoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
-        if has_decoder or main_input.shape[1] in (len(main_input), len(main_input) * copies):
-            ids = torch.ones(AxisProbe.ROWS, AxisProbe.LENGTH, dtype=torch.long, device=self.device)
-            # A model that needs more than token ids stops early, having shown what it could.
-            with suppress(Exception), self._patch.running(AxisProbe()):
-                self.model(input_ids=ids, **{"decoder_input_ids": ids} if has_decoder else {})
-            self._hooks_when_probed = hooks
 
-
-def _check_patch(patch: Patch) -> None:
-    if problem := patch.problem():
-        raise Ctx2LoraError(f"{problem} after this MultiLoraModel was made; make a new one")
-
-
-def _fit(model: nn.Module, patch: Patch, dtype: torch.dtype, read: Callable[[], Adapter]) -> Fitted:
-    _check_patch(patch)
-    with patch.running(None):  # fitting may call a layer, and this thread may be inside a call
-        fitted = bind(read(), model, patch.sites, dtype)
-    patch.hook(fitted.extras)
-    return fitted
-
-
-def _forgotten() -> Fitted:
-    raise Ctx2LoraError("it was being replaced, and that failed; load it again")
+def runtime_of(model: MultiLoraModel) -> LoraRuntime:
+    """For our other packages. An attribute would be public for good."""
+    return model._runtime
 
 
 def _checked_names(names: AdapterNames, main_input: Tensor | None) -> list[str | None]:

@@ -17,7 +17,7 @@ import torch
 from ctx2lora.adapters.residents import Resident
 from ctx2lora.errors import first_line
 from ctx2lora.model.packed import PackedBatch
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 from ctx2lora.serve.metrics import Metrics
 from ctx2lora.serve.paged import PagedBatches, Scheduled
 from ctx2lora.serve.sampling import Sampling, choose
@@ -110,7 +110,7 @@ class Engine:
     def _end(self, request: str, update: Update) -> None:
         if (job := self._jobs.pop(request, None)) is not None:
             self._batches.cancel(request)
-            self._model._pool.release([] if job.adapter is None else [job.adapter])
+            runtime_of(self._model).pool.release([] if job.adapter is None else [job.adapter])
             self._metrics.finished.labels(update.finish).inc()
             job.deliver(update)
 
@@ -146,8 +146,8 @@ class Engine:
         if not kept:  # the head needs some input
             kept, at_head[0] = [0], 1
         layouts = [each.tokens for each in scheduled], at_head, [each.length for each in scheduled]
-        with self._model._patch.running(
-            PackedBatch(self._model._pool.view(list(slots)), ids, layouts)
+        with runtime_of(self._model).patch.running(
+            PackedBatch(runtime_of(self._model).pool.view(list(slots)), ids, layouts)
         ):
             return self._batches.forward(kept)
 

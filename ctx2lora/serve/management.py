@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.adapter import Adapter, contents_of
 from ctx2lora.adapters.pool import PoolBusy, UnknownAdapter
 from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES
 from ctx2lora.errors import Ctx2LoraError
@@ -55,7 +55,7 @@ class Management:
         with self._adding(body.name, body.load_inplace, "name"):
             adapter, notes = await asyncio.wrap_future(self._service.engine.between_steps(read))
             await asyncio.to_thread(self._model.load_adapter, adapter, body.name)
-        rank = adapter._config.fields["r"]
+        rank = contents_of(adapter).config.fields["r"]
         return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
 
     def _below_root(self, path: str) -> Path:

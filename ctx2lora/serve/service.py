@@ -11,6 +11,7 @@ import torch
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.text import TextGenerator, context_window, end_tokens
+from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.engine import Engine, Job, Update
 from ctx2lora.serve.metrics import Metrics
@@ -56,7 +57,7 @@ class Service:
         self._ends = set(end_tokens(inner, self._tokenizer))
         self._vocabulary = inner.get_input_embeddings().weight.shape[0]
         self.engine = Engine(self.model, batches, self.metrics)
-        self._admission = Admission(self.model._pool)
+        self._admission = Admission(runtime_of(self.model).pool)
         self.metrics.in_flight.set_function(lambda: self._in_flight)
         self.metrics.adapters.set_function(lambda: len(self.model.adapters))
         self.metrics.loaded_adapters.set_function(lambda: len(self.model.loaded_adapters))

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -106,6 +106,21 @@ class LoraPool:
     @property
     def num_slots(self) -> int:
         return self._table.shape[0]
+
+
+class Storage(NamedTuple):
+    factors: Tensor
+    table: Tensor
+    max_rank: int
+
+
+def storage_of(pool: LoraPool) -> Storage:
+    """For ctx2lora. Attributes would be public for good."""
+    return Storage(pool._factors, pool._table, pool._max_rank)
+
+
+def cloned(pool: LoraPool) -> LoraPool:
+    return replace(pool, _factors=pool._factors.clone())
 
 
 def empty_table(slots: int, sites: int) -> Tensor:

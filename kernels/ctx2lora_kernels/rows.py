@@ -35,14 +35,15 @@ class RowTable:
             raise ValueError(
                 f"id {int(ids.max())} is out of range: the pool has {pool.num_slots} slots"
             )
-        return group_rows(ids, pool.num_slots, pool._factors.device)
+        return cls(*group_rows(ids, pool.num_slots, pool._factors.device))
 
 
-def group_rows(ids: Tensor, num_slots: int, device: torch.device) -> RowTable:
+def group_rows(ids: Tensor, num_slots: int, device: torch.device) -> tuple[Tensor, ...]:
+    """The fields of a `RowTable`."""
     order, _, starts = sorting.reference(ids, num_slots)
     parts = (torch.where((ids >= 0) & (ids < num_slots), ids, -1), order, starts)
     # A copy to the GPU need not wait. One from it must, or the CPU would read it too early.
-    return RowTable(*(part.to(device, torch.int32, non_blocking=ids.is_cpu) for part in parts))
+    return tuple(part.to(device, torch.int32, non_blocking=ids.is_cpu) for part in parts)
 
 
 class LoraArgs(NamedTuple):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tiny_models import save_adapter, tiny_model
 
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
+from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.bench.needles import CHECKPOINT
 from ctx2lora.hypernet.checkpoints import read_architecture
 from ctx2lora.hypernet.documents import read_documents
@@ -99,9 +100,9 @@ def test_json_files_however_saved(folder, label, save):
 
     trace = Trace.load(write("a trace.json", {"dataset": label, "decode_steps": [{"0": [1]}]}))
     assert trace.labels == (label,)
-    fields = Adapter.load(folder)._config.fields | {"base_model_name_or_path": label}
+    fields = contents_of(Adapter.load(folder)).config.fields | {"base_model_name_or_path": label}
     write("adapter_config.json", fields)
-    assert Adapter.load(folder)._config.fields == fields
+    assert contents_of(Adapter.load(folder)).config.fields == fields
     fields = json.loads((CHECKPOINT / "hypernetwork.json").read_text()) | {"base_model": label}
     assert read_architecture(write("hypernetwork.json", fields)).base_model == label
 

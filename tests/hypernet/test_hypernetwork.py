@@ -19,6 +19,7 @@ from tiny_models import (
 from traces import shared_file
 
 from ctx2lora import Ctx2LoraError, Hypernetwork, MultiLoraModel
+from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.hypernet import hypernetwork as hypernetwork_module
 from ctx2lora.hypernet.chunking import Template, chunks_of, template_of
@@ -26,7 +27,9 @@ from ctx2lora.hypernet.chunking import Template, chunks_of, template_of
 
 def factors(adapter, module="down_proj"):
     """A and B as the authors have them: [layers, rank, in] and [layers, rank, out]."""
-    layers = [parts for path, parts in adapter._modules.items() if path.endswith(module)]
+    layers = [
+        parts for path, parts in contents_of(adapter).modules.items() if path.endswith(module)
+    ]
     a = torch.stack([parts["lora_A.weight"] for parts in layers])
     return a, torch.stack([parts["lora_B.weight"].T for parts in layers])
 
@@ -169,7 +172,7 @@ def test_batching_changes_nothing_and_its_size_is_bounded(hyper, monkeypatch):
     together = list(hyper.adapters(texts, chunk_tokens=20))
     assert max(size.numel() for size in sizes) <= 64
     assert max(size[0] for size in sizes) > 1
-    assert [adapter._config.fields["r"] for adapter in together] == [4, 18, 4, 4, 8]
+    assert [contents_of(adapter).config.fields["r"] for adapter in together] == [4, 18, 4, 4, 8]
     monkeypatch.setattr(hypernetwork_module, "TOKENS_AT_ONCE", 1)
     for text, adapter in zip(texts, together, strict=True):
         alone = factors(hyper.adapter(text, chunk_tokens=20))
@@ -251,7 +254,7 @@ def test_from_the_hub_with_the_checkpoints_own_base(saved_llama, tmp_path, monke
     )
     for source in ("some/one/demo/step-1", "some/one/demo/step-1/pytorch_model.bin"):
         with pytest.warns(UserWarning, match="4-bit encoder"):
-            assert len(Hypernetwork.load(source).adapter("w5")._modules) == 2
+            assert len(contents_of(Hypernetwork.load(source).adapter("w5")).modules) == 2
 
 
 @pytest.mark.parametrize(

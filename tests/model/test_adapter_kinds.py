@@ -24,6 +24,7 @@ from torch import nn
 
 import ctx2lora
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
+from ctx2lora.model.wrapper import runtime_of
 
 TOKENS = list(range(3, 90, 2))
 DECODER_RECIPES = {
@@ -196,7 +197,7 @@ def test_dora_and_biases_cost_no_further_call(tmp_path):
         for names in (["plain", None], ["own biases", "lora_bias"])
     ]
     assert counts[0] == counts[1]
-    assert not model._patch.hooks
+    assert not runtime_of(model).patch.hooks
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -221,7 +222,7 @@ def test_keys_as_a_raw_state_dict_has_them(tmp_path):
     model = MultiLoraModel(tiny_model("llama"))
     model.load_adapter(folder, "a")
     assert_same_logits(model(**inputs, adapter_names=["a"]).logits, peft_model(**inputs).logits)
-    assert set(model._patch.hooks) == {"model.norm", "model.embed_tokens"}
+    assert set(runtime_of(model).patch.hooks) == {"model.norm", "model.embed_tokens"}
 
 
 def test_module_names_of_transformers_4(tmp_path):

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.model.patch import decoder
+from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve import paged
 from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.engine import Engine, Job
@@ -43,7 +44,7 @@ def answers(engine, model, requests, tokens=6):
     """Each request's tokens, or its error."""
     jobs = []
     for name, prompt in requests:
-        updates, adapter = queue.SimpleQueue(), name and model._pool.acquire([name])[0]
+        updates, adapter = queue.SimpleQueue(), name and runtime_of(model).pool.acquire([name])[0]
         jobs.append((Job(prompt, tokens, (), GREEDY, Silent(), updates.put, adapter), updates))
     engine.between_steps(lambda: [engine.submit(job) for job, _ in jobs])
     results = []
@@ -99,7 +100,7 @@ def test_each_request_gets_what_peft_gives_it_alone(architecture, tmp_path):
         assert answers(engine, model, requests) == expected
         model.load_adapter(folders["1"], "0")  # no page of the first load may be used again
         assert answers(engine, model, [("0", requests[2][1])]) == [expected[2]]
-    assert not any(block.readers for block in model._pool._arenas[0]._blocks)
+    assert not any(block.readers for block in runtime_of(model).pool._arenas[0]._blocks)
 
 
 def test_a_step_runs_all_layers_in_one_call(monkeypatch):
@@ -157,7 +158,11 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
         model.register_adapter(save_adapter(tiny_model("llama"), tmp_path / name), name)
 
     async def scenario():
-        admission, stays, leaves = Admission(model._pool), asyncio.Future(), asyncio.Future()
+        admission, stays, leaves = (
+            Admission(runtime_of(model).pool),
+            asyncio.Future(),
+            asyncio.Future(),
+        )
         running, waiting = await admission.adapter("a", stays), []
         for name, gone in (("b", leaves), ("b", stays), ("a", stays)):
             waiting.append(asyncio.ensure_future(admission.adapter(name, gone)))
@@ -167,7 +172,7 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
             await waiting[0]
         for turn in (1, 2):
             assert not any(each.done() for each in waiting[turn:])
-            model._pool.release([running])
+            runtime_of(model).pool.release([running])
             running = await asyncio.wait_for(waiting[turn], 30)
 
     asyncio.run(scenario())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.adapter import Adapter, contents_of
 from ctx2lora.adapters.keys import (
     B_BIAS,
     EMBEDDING_A,
@@ -34,7 +34,7 @@ from ctx2lora.model.bind.folding import folded
 from ctx2lora.model.bind.paths import Paths
 from ctx2lora.model.bind.replacements import Replacements, check_replaceable
 from ctx2lora.model.patch.extras import TOKEN_IDS, is_lookup, lora_tensors
-from ctx2lora.model.sites import Site, own_tensors, weight_shape
+from ctx2lora.model.sites import Site, dtype_of, own_tensors, weight_shape
 from ctx2lora_kernels.pool import MAX_RANK, LoraWeights
 
 _NO_SITE = -1
@@ -51,7 +51,7 @@ def bind(
     """Checked to be finite in `dtype`. Without `has_weights`, the result is good for its sizes."""
     binder = _Binder(adapter, model, sites, dtype, has_weights)
     with torch.no_grad():
-        for path, parts in adapter._modules.items():
+        for path, parts in contents_of(adapter).modules.items():
             with prefixed(path):
                 binder.add(path, parts)
         return binder.finish()
@@ -68,11 +68,11 @@ class _Binder:
         dtype: torch.dtype,
         has_weights: bool,
     ) -> None:
-        self._adapter, self._config = adapter, adapter._config
+        self._config, self._written = contents_of(adapter)
         self._model, self._sites, self._dtype = model, sites, dtype
         self._has_weights = has_weights
         self._modules: dict[str, Any] = dict(model.named_modules())
-        adapted = (p for p, parts in adapter._modules.items() if A in parts or EMBEDDING_A in parts)
+        adapted = (p for p, parts in self._written.items() if A in parts or EMBEDDING_A in parts)
         example = max(adapted, key=len).replace(".base_layer", "")
         self._paths = Paths(model, self._modules, example)
         self._sites_of: dict[str, dict[str, Site]] = defaultdict(dict)
@@ -213,7 +213,7 @@ class _Binder:
             self._magnitudes.get(site),
             replaced,
             base_is_replaced=base_is_replaced,
-            model_dtype=next(p.dtype for p in self._model.parameters() if p.is_floating_point()),
+            model_dtype=dtype_of(self._model),
             pool_dtype=self._dtype,
         )
 
@@ -231,7 +231,7 @@ class _Binder:
         ]
         for experts, name, count in self._per_expert_forms:
             paths = (f"{experts}.{number}.{name}" for number in range(count))
-            missing += [p for p in paths if p not in self._adapter._modules and config.targets(p)]
+            missing += [p for p in paths if p not in self._written and config.targets(p)]
         bound = {site.path for site in self._bound}
         lookups = (p for p, module in self._modules.items() if isinstance(module, nn.Embedding))
         missing += [path for path in lookups if path not in bound and config.targets(path)]
@@ -244,7 +244,7 @@ class _Binder:
                 raise Ctx2LoraError(
                     f"{path}: modules_to_save lists it, but its tensors are missing"
                 )
-        has_tokens = any(TOKENS in parts for parts in self._adapter._modules.values())
+        has_tokens = any(TOKENS in parts for parts in self._written.values())
         if config.fields.get("trainable_token_indices") and not has_tokens:
             raise Ctx2LoraError(f"trainable_token_indices is set, but there is no {TOKENS}")
 

@@ -129,3 +129,8 @@ def _checked_layout(layout: Any) -> Ints:
     array = array.astype(np.int64)
     array.flags.writeable = False
     return array
+
+
+def knows_its_origin(plan: Plan) -> bool:
+    """One that was read from an engine's file does not."""
+    return plan._origin is not None
