@@ -24,6 +24,7 @@ from torch import nn
 
 import ctx2lora
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
+from ctx2lora.model.bind.base_tensors import direct_reader
 from ctx2lora.model.wrapper import runtime_of
 
 TOKENS = list(range(3, 90, 2))
@@ -279,6 +280,33 @@ def test_a_tensor_that_its_parent_reads_directly_is_refused(tmp_path):
     save_adapter(make(), tmp_path, target_modules=["x_proj"], modules_to_save=["dt_proj"])
     with pytest.raises(Ctx2LoraError, match=re.escape("dt_proj: MambaMixer reads its")):
         MultiLoraModel(make()).load_adapter(tmp_path, "a")
+
+
+class Parent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("called", "in_a_helper", "on_two_lines", "unreached"):
+            self.add_module(name, torch.nn.Linear(2, 2))
+
+    def forward(self, x):
+        """self.called.weight is only mentioned here, and asked for its kind."""
+        if self.called.bias is not None and isinstance(self.called.weight, torch.Tensor):
+            x = self.called(x.to(self.called.weight.dtype))
+        return self.get_more(x) @ (self.on_two_lines
+                                   .weight)  # fmt: skip
+
+    def get_more(self, x):
+        return x @ self.in_a_helper.weight.T
+
+    def describe(self):
+        return self.unreached.weight.mean()
+
+
+def test_only_what_a_forward_pass_computes_with_counts_as_read_directly():
+    modules = dict(Parent().named_modules())
+    read = [path for path in modules if path and direct_reader(modules, path, "weight")]
+    assert read == ["in_a_helper", "on_two_lines"]
+    assert direct_reader(modules, "called", "bias") is None
 
 
 def test_a_compiled_model_runs_saved_modules_eagerly_and_says_so(tmp_path):

@@ -1,17 +1,17 @@
 """What fitting an adapter needs to know about the base model's own tensors."""
 
+import ast
 import inspect
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ctx2lora.errors import Ctx2LoraError
-
-_NOT_IN_A_FORWARD = re.compile(r"init|tie|resize|[gs]et_|reset")
 
 
 def is_plain(tensor: Tensor | None) -> bool:
@@ -42,32 +42,50 @@ def check_finite(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
 def direct_reader(modules: Mapping[str, nn.Module], path: str, name: str) -> str | None:
     """The class, if any, that computes with a module's tensor without calling the module.
 
-    Replacing the tensor would not reach it, and a call would give no sign of that.
+    Replacing the tensor would not reach it, and a call would give no sign of that. Running the
+    model would show one branch only, and cannot be done without weights, so the syntax tree decides.
     """
     names = path.split(".")
     for depth in range(len(names)):
         parent: Any = type(modules[".".join(names[:depth])])
-        attribute = re.escape(".".join(["self", *names[depth:], name]))
-        harmless = r"\s*=[^=]|\.(dtype|device|shape|size|is_)|, torch\.Tensor| is "
-        if re.search(rf"{attribute}\b(?!{harmless})", _forward_source(parent)):
+        if ".".join(["self", *names[depth:], name]) in _values_read_by(parent):
             return str(parent.__name__)
     return None
 
 
 @cache
-def _forward_source(kind: type) -> str:
-    sources = []
-    for name, member in (item for base in kind.__mro__[:-2] for item in vars(base).items()):
-        is_inherited_utility = getattr(member, "__module__", "").endswith(
-            ("modeling_utils", ".utils")
-        )
-        if (
-            inspect.isfunction(member)
-            and not is_inherited_utility
-            and not _NOT_IN_A_FORWARD.search(name)
-        ):
-            try:
-                sources.append(inspect.getsource(member))
-            except (OSError, TypeError):
-                continue
-    return "\n".join(sources)
+def _values_read_by(kind: type[nn.Module]) -> set[str]:
+    """The attributes, such as `self.proj.weight`, whose values a forward pass may use."""
+    read: set[str] = set()
+    methods = ["forward"]
+    for method in methods:  # it grows by those that they mention
+        for node in _nodes_of(kind, method):
+            for child in ast.iter_child_nodes(node):
+                if isinstance(child, ast.Attribute) and _uses_value(node, child):
+                    read.add(ast.unparse(child))
+                    if (
+                        ast.unparse(child.value) in ("self", "super()")
+                        and child.attr not in methods
+                    ):
+                        methods.append(child.attr)
+    return read
+
+
+def _nodes_of(kind: type[nn.Module], method: str) -> Iterator[ast.AST]:
+    for base in kind.__mro__:
+        function = vars(base).get(method)
+        if base not in (nn.Module, PreTrainedModel) and inspect.isfunction(function):
+            with suppress(OSError, SyntaxError):  # there is no source, or it is a lambda's
+                source = inspect.getsource(function)
+                # Dedenting fails on a method whose strings reach further left.
+                yield from ast.walk(ast.parse("if 1:\n" * source[0].isspace() + source))
+
+
+def _uses_value(parent: ast.AST, attribute: ast.Attribute) -> bool:
+    """Not so if it is assigned, or only its kind is asked for."""
+    match parent:
+        case ast.Attribute(attr=asked):
+            return asked not in ("dtype", "device", "shape", "size") and not asked.startswith("is_")
+        case ast.Compare(ops=[ast.Is() | ast.IsNot()]) | ast.Call(func=ast.Name("isinstance")):
+            return False
+    return isinstance(attribute.ctx, ast.Load)
