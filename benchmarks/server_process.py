@@ -14,7 +14,7 @@ from typing import Any
 
 from ctx2lora.errors import Ctx2LoraError
 
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 
 class Server:
@@ -24,7 +24,7 @@ class Server:
     @contextmanager
     def open(self, path: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
         """Leaving the block hangs up."""
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE_SECONDS)) as link:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, TIMEOUT_SECONDS)) as link:
             data = body if body is None or isinstance(body, bytes) else json.dumps(body)
             link.request(
                 "GET" if body is None else "POST", path, data, {"Content-Type": "application/json"}

@@ -3,8 +3,9 @@
 
 #define LORA_ARGUMENTS \
   "Tensor factors, Tensor table, int site, Tensor ids, Tensor order, Tensor starts, int rank_hint"
-#define EXPERT_ARGUMENTS "Tensor weight, Tensor? bias, Tensor ids, Tensor order, Tensor offsets"
-#define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int site, Tensor? slots"
+#define EXPERT_ARGUMENTS \
+  "Tensor weight, Tensor? bias, Tensor topk_ids, Tensor order, Tensor offsets"
+#define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int? site, Tensor? slots"
 #define DECODER_ARGUMENTS                                                                       \
   "Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] norms, float epsilon, Tensor cos, "  \
   "Tensor sin, Tensor? factors, Tensor? table, int site, Tensor? order, Tensor? starts, float " \
@@ -24,8 +25,8 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("sort_by_expert" SORT);
   m.def("experts_up(Tensor x, " EXPERT_ARGUMENTS ", bool swiglu, " EXPERT_LORA_ARGUMENTS
         ") -> Tensor");
-  m.def("experts_down(Tensor hidden, " EXPERT_ARGUMENTS ", Tensor shares, " EXPERT_LORA_ARGUMENTS
-        ") -> Tensor");
+  m.def("experts_down(Tensor hidden, " EXPERT_ARGUMENTS
+        ", Tensor topk_weights, " EXPERT_LORA_ARGUMENTS ") -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");
   m.def("rotary(Tensor x, Tensor cos, Tensor sin) -> Tensor");
   m.def("swiglu(Tensor gate, Tensor up) -> Tensor");

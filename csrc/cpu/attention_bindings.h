@@ -1,4 +1,4 @@
-// From PyTorch's tensors to heads, angles and windows, with the checks that takes.
+// From PyTorch's tensors to heads, cos_sin and windows, with the checks that takes.
 #pragma once
 
 #include "attention.h"
@@ -22,7 +22,7 @@ inline Heads heads_of(Tensor& tensor, const char* name) {
           strides[2]};
 }
 
-inline Angles angles_of(Tensor& cos, Tensor& sin, int64_t rows, int64_t tokens) {
+inline CosSin cos_sin_of(Tensor& cos, Tensor& sin, int64_t rows, int64_t tokens) {
   STD_TORCH_CHECK(cos.dim() == 3 && (cos.size(0) == rows || cos.size(0) == 1) &&
                       cos.size(1) == tokens && cos.size(2) % 2 == 0 &&
                       cos.sizes().equals(sin.sizes()),

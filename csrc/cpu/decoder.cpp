@@ -36,7 +36,7 @@ void run_layer(const DecoderLayer& layer, const DecoderStep& step, Matrix x, Mat
     const Heads heads = heads_of(projection);
     const Matrix each{heads.data, head_width};
     if (norm.weight) rms_norm(each, norm, each, count * heads.heads, head_width, threads);
-    rotary(heads, step.angles, heads, threads);
+    rotary(heads, step.cos_sin, heads, threads);
     return heads;
   };
 

@@ -22,7 +22,7 @@ struct DecoderLayer {
 // What all layers of a forward pass share.
 struct DecoderStep {
   int64_t rows, tokens, width, head_width;
-  Angles angles;
+  CosSin cos_sin;
   std::vector<Row> work;
 };
 

@@ -35,12 +35,12 @@ class Stack {
                     "a pool and a row table go together");
     const LoraPool pool =
         a_.factors ? pool_of(*a_.factors, *a_.table, a_.site, a_.weights.size()) : LoraPool{};
-    const Angles angles = angles_of(a_.cos, a_.sin, rows, tokens);
+    const CosSin cos_sin = cos_sin_of(a_.cos, a_.sin, rows, tokens);
     step = {rows,
             tokens,
             a_.x.size(2),
             a_.cos.size(2),
-            angles,
+            cos_sin,
             a_.factors ? rows_by_slot(rows * tokens, a_.table->size(0), *a_.order, *a_.starts, true)
                        : bare_rows(rows * tokens)};
     for (size_t index = 0; index < count; ++index) layers_.push_back(layer_at(index, pool));

@@ -8,7 +8,7 @@ namespace {
 
 struct Adapters {
   const OptionalTensor &factors, &table;
-  int64_t site;
+  std::optional<int64_t> site;
   const OptionalTensor& slots;
 };
 
@@ -43,7 +43,8 @@ Tensor project_pairs(Tensor x, Tensor weight, OptionalTensor bias, const Tensor&
   STD_TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 && x.size(0) * pairs_per_input == ids.numel(),
                   "the shapes of the input, the weight and the ids do not agree");
   STD_TORCH_CHECK(adapters.factors.has_value() == adapters.slots.has_value() &&
-                      adapters.table.has_value() == adapters.slots.has_value(),
+                      adapters.table.has_value() == adapters.slots.has_value() &&
+                      adapters.site.has_value() == adapters.slots.has_value(),
                   "a pool and row ids go together");
   x = with_contiguous_rows(x), weight = with_a_contiguous_axis(weight);
   if (bias) bias = with_contiguous_rows(*bias);
@@ -55,7 +56,7 @@ Tensor project_pairs(Tensor x, Tensor weight, OptionalTensor bias, const Tensor&
       x.size(1),
       weight.size(0),
       {projection},
-      adapters.slots ? pool_of(*adapters.factors, *adapters.table, adapters.site, 1) : LoraPool{}};
+      adapters.slots ? pool_of(*adapters.factors, *adapters.table, *adapters.site, 1) : LoraPool{}};
   project(layer, rows_by_expert(ids, order, layer.experts, pairs_per_input, adapters),
           torch_threads());
   return out;
@@ -63,7 +64,7 @@ Tensor project_pairs(Tensor x, Tensor weight, OptionalTensor bias, const Tensor&
 
 Tensor experts_up(Tensor x, Tensor weight, OptionalTensor bias, Tensor ids, Tensor order,
                   Tensor /*offsets*/, bool is_gated, OptionalTensor factors, OptionalTensor table,
-                  int64_t site, OptionalTensor slots) {
+                  std::optional<int64_t> site, OptionalTensor slots) {
   STD_TORCH_CHECK(ids.dim() == 2, "the ids must be [tokens, k]");
   const Tensor projected =
       project_pairs(x, weight, bias, ids, order, ids.size(1), {factors, table, site, slots});
@@ -83,29 +84,29 @@ Tensor experts_up(Tensor x, Tensor weight, OptionalTensor bias, Tensor ids, Tens
 }
 
 Tensor experts_down(Tensor hidden, Tensor weight, OptionalTensor bias, Tensor ids, Tensor order,
-                    Tensor /*offsets*/, Tensor shares, OptionalTensor factors, OptionalTensor table,
-                    int64_t site, OptionalTensor slots) {
-  STD_TORCH_CHECK(ids.dim() == 2 && shares.dim() == 2 && shares.size(0) == ids.size(0) &&
-                      shares.size(1) == ids.size(1),
+                    Tensor /*offsets*/, Tensor topk_weights, OptionalTensor factors,
+                    OptionalTensor table, std::optional<int64_t> site, OptionalTensor slots) {
+  STD_TORCH_CHECK(ids.dim() == 2 && topk_weights.dim() == 2 &&
+                      topk_weights.size(0) == ids.size(0) && topk_weights.size(1) == ids.size(1),
                   "the ids and their weights must be [tokens, k]");
   const Tensor projected =
       project_pairs(hidden, weight, bias, ids, order, 1, {factors, table, site, slots});
   const int64_t k = ids.size(1), width = weight.size(1), experts = weight.size(0);
   const Tensor out = empty({ids.size(0), width}, hidden.scalar_type());
-  shares = with_contiguous_rows(shares);
+  topk_weights = with_contiguous_rows(topk_weights);
   const Matrix from = matrix_of(projected, "out"), to = matrix_of(out, "out"),
-               share_rows = matrix_of(shares, "the weights");
+               weight_rows = matrix_of(topk_weights, "the weights");
   const int64_t* expert_of = longs_of(ids, "expert ids");
   const Isa& isa = active_isa();
   torch_threads().for_each(ids.size(0), k * width / 4, [&](int64_t token) {
     thread_local Scratch scratch;
     float* sum = scratch.reserve(padded(width) + padded(k));
-    float* share = sum + padded(width);
+    float* factor = sum + padded(width);
     std::fill_n(sum, padded(width), 0.0f);
-    isa.widen(share_rows.row(token), share, k);
-    for (int64_t pair = token * k; pair < (token + 1) * k; ++pair, ++share) {
+    isa.widen(weight_rows.row(token), factor, k);
+    for (int64_t pair = token * k; pair < (token + 1) * k; ++pair, ++factor) {
       if (expert_of[pair] < 0 || expert_of[pair] >= experts) continue;
-      isa.gemm_kn({share, 0, from.from(pair, 0), sum, 0, 1, width, 1});
+      isa.gemm_kn({factor, 0, from.from(pair, 0), sum, 0, 1, width, 1});
     }
     isa.narrow(sum, to.row(token), width);
   });

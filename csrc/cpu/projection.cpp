@@ -140,7 +140,7 @@ struct Piece {
 class Worker {
  public:
   Worker(const Layer& layer, const std::vector<Row>& rows, const Plan& plan, float* shrunk,
-         Chores& shrinks, int64_t threads)
+         SharedTasks& shrinks, int64_t threads)
       : isa_(active_isa()),
         layer_(layer),
         rows_(rows),
@@ -319,7 +319,7 @@ class Worker {
   const std::vector<Row>& rows_;
   const Plan& plan_;
   float* shrunk_;
-  Chores& shrinks_;
+  SharedTasks& shrinks_;
   int64_t threads_, x_stride_ = 0;
   float* x_ = nullptr;
   bool is_paired_ = false;
@@ -333,7 +333,7 @@ class Worker {
 void project(const Layer& layer, const std::vector<Row>& rows, const Threads& threads) {
   const Plan plan(layer, rows, threads.count);
   const std::unique_ptr<float[]> shrunk(new float[plan.shrunk_floats]);
-  Chores shrinks(plan.shrinks.size());
+  SharedTasks shrinks(plan.shrinks.size());
   threads.share(plan.tiles.size(),
                 [&] { return Worker(layer, rows, plan, shrunk.get(), shrinks, threads.count); });
 }

@@ -51,7 +51,7 @@ void add(Matrix left, Matrix right, Matrix out, int64_t rows, int64_t width,
   });
 }
 
-void rotary(const Heads& x, const Angles& angles, const Heads& out, const Threads& threads) {
+void rotary(const Heads& x, const CosSin& cos_sin, const Heads& out, const Threads& threads) {
   const int64_t width = x.width, half = width / 2, stride = padded(width);
   const Isa& isa = active_isa();
   threads.for_each(x.rows * x.tokens, x.heads * width, [&](int64_t task) {
@@ -59,8 +59,8 @@ void rotary(const Heads& x, const Angles& angles, const Heads& out, const Thread
     thread_local Scratch scratch;
     float* c = scratch.reserve(3 * stride);
     float *s = c + stride, *values = s + stride;
-    isa.widen(angles.cos.row(task % angles.count), c, width);
-    isa.widen(angles.sin.row(task % angles.count), s, width);
+    isa.widen(cos_sin.cos.row(task % cos_sin.count), c, width);
+    isa.widen(cos_sin.sin.row(task % cos_sin.count), s, width);
     for (int64_t head = 0; head < x.heads; ++head) {
       isa.widen(x.at(row, head, token).data, values, width);
       for (int64_t i = 0, j = half; i < half; ++i, ++j) {

@@ -12,7 +12,7 @@ struct Norm {
 };
 
 // A row of each for every token. If there are fewer, they repeat.
-struct Angles {
+struct CosSin {
   Matrix cos, sin;
   int64_t count;
 };
@@ -23,6 +23,6 @@ void swiglu(Matrix gate, Matrix up, Matrix out, int64_t rows, int64_t width,
             const Threads& threads);
 void add(Matrix left, Matrix right, Matrix out, int64_t rows, int64_t width,
          const Threads& threads);
-void rotary(const Heads& x, const Angles& angles, const Heads& out, const Threads& threads);
+void rotary(const Heads& x, const CosSin& cos_sin, const Heads& out, const Threads& threads);
 
 }  // namespace ctx2lora::cpu

@@ -25,10 +25,10 @@ Tensor swiglu_op(Tensor gate, Tensor up) {
 
 Tensor rotary_op(Tensor x, Tensor cos, Tensor sin) {
   const Heads heads = heads_of(x, "x");
-  const Angles angles = angles_of(cos, sin, heads.rows, heads.tokens);
+  const CosSin cos_sin = cos_sin_of(cos, sin, heads.rows, heads.tokens);
   STD_TORCH_CHECK(cos.size(2) == heads.width, "cos and sin must have the features of x");
   Tensor out = shaped_like(x);
-  rotary(heads, angles, heads_of(out, "out"), torch_threads());
+  rotary(heads, cos_sin, heads_of(out, "out"), torch_threads());
   return out;
 }
 

@@ -44,9 +44,9 @@ struct Threads {
 };
 
 // Tasks that all threads depend on, and that whoever gets there first does.
-class Chores {
+class SharedTasks {
  public:
-  explicit Chores(int64_t count) : is_taken_(count), left_(count) {}
+  explicit SharedTasks(int64_t count) : is_taken_(count), left_(count) {}
 
   // Does those that are still free, from `first` on and around, and waits for the others. It waits
   // only for a task that is running, so a pool that runs its workers in turn cannot block it.

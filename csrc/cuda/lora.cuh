@@ -148,7 +148,7 @@ template <class T, int kCount>
 __global__ void __launch_bounds__(kLoraWarps* kWarp)
     lora_expand(const __grid_constant__ LoraParams p) {
   __shared__ float shrunk[kMaxRank];
-  __shared__ float shares[kLoraWarps][kCount][kWarp];
+  __shared__ float partial_sums[kLoraWarps][kCount][kWarp];
   const LoraBlock<T, kCount> block(p);
   if (block.entry.is_empty() || blockIdx.y * block.kTile >= block.width) return;
   for (int rank = threadIdx.x; rank < block.entry.rank; rank += kLoraWarps * kWarp) {
@@ -161,11 +161,11 @@ __global__ void __launch_bounds__(kLoraWarps* kWarp)
   const int64_t column = int64_t{blockIdx.y} * block.kTile + lane * kCount;
   float delta[kCount] = {};
   if (column < block.width) block.expand(shrunk, warp, kLoraWarps, column, delta);
-  for (int i = 0; i < kCount; ++i) shares[warp][i][lane] = delta[i];
+  for (int i = 0; i < kCount; ++i) partial_sums[warp][i][lane] = delta[i];
   __syncthreads();
   if (warp > 0 || column >= block.width) return;
   for (int other = 1; other < kLoraWarps; ++other) {
-    for (int i = 0; i < kCount; ++i) delta[i] += shares[other][i][lane];
+    for (int i = 0; i < kCount; ++i) delta[i] += partial_sums[other][i][lane];
   }
   block.add_to_output(column, delta);
 }

@@ -17,7 +17,7 @@ from ctx2lora.adapters.arena import Arena
 from ctx2lora.adapters.residents import Fitted, Packing, Resident, table_of
 from ctx2lora.errors import Ctx2LoraError, prefixed
 
-PATIENCE_SECONDS = 30.0  # for other calls to end, when their adapters fill the pool
+TIMEOUT_SECONDS = 30.0  # for other calls to end, when their adapters fill the pool
 
 Result = TypeVar("Result")
 
@@ -99,7 +99,7 @@ class AdapterPool:
                     self.register(name, registration)
                     registration.resident, self._recent[registration] = resident, None
 
-        self._patiently(attempt, PATIENCE_SECONDS)
+        self._retrying(attempt, TIMEOUT_SECONDS)
 
     def delete(self, name: str) -> None:
         with self._state:
@@ -115,12 +115,12 @@ class AdapterPool:
         others = f" and {more} more" if more > 0 else ""
         raise UnknownAdapter(f"no adapter is named {name!r}; there are: {listed}{others}")
 
-    def acquire(self, names: Sequence[str], patience: float | None = None) -> list[Resident]:
+    def acquire(self, names: Sequence[str], timeout: float | None = None) -> list[Resident]:
         """All of them or none, read if need be. They stay until `release`."""
         if (residents := self.take(names)) is not None:
             return residents
         attempt = partial(self._load_and_take, names)
-        return self._patiently(attempt, PATIENCE_SECONDS if patience is None else patience)
+        return self._retrying(attempt, TIMEOUT_SECONDS if timeout is None else timeout)
 
     def take(self, names: Sequence[str]) -> list[Resident] | None:
         """`acquire`, if all are resident."""
@@ -161,7 +161,7 @@ class AdapterPool:
             for arena in self._arenas:
                 arena.factors = arena.factors.to(convert(arena.factors[:0]).device)
 
-    def _patiently(self, attempt: Callable[[], Result], seconds: float) -> Result:
+    def _retrying(self, attempt: Callable[[], Result], seconds: float) -> Result:
         """The waiting thread holds no lock and no adapter, so it blocks no other."""
         deadline = time.monotonic() + seconds
         while True:

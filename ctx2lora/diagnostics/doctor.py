@@ -21,7 +21,7 @@ from ctx2lora.bench.machine import device_name, versions
 from ctx2lora.errors import first_line
 from ctx2lora_kernels import batched_lora, route, sort_by_expert
 from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, Backend, choose_backend
-from ctx2lora_kernels.gpu import choose_kernel
+from ctx2lora_kernels.dispatch import choose_kernel
 from ctx2lora_kernels.native import CPU_ISA, cuda_problem
 
 
@@ -71,17 +71,17 @@ _DECODE = {"tokens": 3, "length": 1}
 _OPS: dict[str, tuple[Callable[..., list[Tensor]], str, dict[str, int] | None]] = {
     "batched_lora, decode": (
         partial(_lora, LoraCase([1, -1, 0], [4, 16], 256, [512, 64], gain_and_bias=True)),
-        "lora",
+        "lora_add_",
         _DECODE,
     ),
     "batched_lora, high rank": (
         partial(_lora, LoraCase([1, -1, 0], [24, 96], 1024, [256])),
-        "lora",
+        "lora_add_",
         _DECODE,
     ),
     "batched_lora, prefill": (
         partial(_lora, LoraCase([1, -1, 0], [4, 32], 256, [256], length=48)),
-        "lora",
+        "lora_add_",
         {"tokens": 144, "length": 48},
     ),
     "route": (_route, "route", {"tokens": 8}),

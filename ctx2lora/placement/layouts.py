@@ -49,7 +49,7 @@ def slots_of_experts(layout: Ints, experts: int) -> Ints:
     return slots
 
 
-def shares(layout: Ints, experts: int, dispatch: str = "even", nodes: int = 1) -> Floats:
+def traffic_split(layout: Ints, experts: int, dispatch: str = "even", nodes: int = 1) -> Floats:
     """The part of its expert's tokens that each slot gets, if tokens start evenly on all GPUs.
 
     Nearest-copy dispatch takes the copy on the token's GPU, else the first on its node, and

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ctx2lora_kernels.dispatch import Op
 from ctx2lora_kernels.native import ops
 
-decode_attention = ops.decode_attention.default  # one query a row
 span_attention = ops.span_attention.default  # one row, whose query t sees keys `range(*spans[t])`
 
 
@@ -33,5 +33,5 @@ def _fake(
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
-for _name in ("decode_attention", "span_attention"):
-    torch.library.register_fake(f"ctx2lora::{_name}", _fake)
+decode_op = Op("decode_attention", reference, _fake)  # one query a row
+torch.library.register_fake("ctx2lora::span_attention", _fake)

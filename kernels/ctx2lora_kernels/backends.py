@@ -12,7 +12,7 @@ from torch import Tensor
 from ctx2lora_kernels.checks import check_floats
 from ctx2lora_kernels.native import CPU_ISA, cuda_problem
 
-# "gpu" leaves the choice between "cuda" and "triton" to the table in gpu.py.
+# "gpu" leaves the choice between "cuda" and "triton" to the table in tuning.py.
 Backend = Literal["reference", "cpp", "triton", "cuda", "gpu"]
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -38,25 +38,25 @@ class Layers(NamedTuple):
 def decoder_layers(
     x: Tensor,
     layers: Layers,
-    angles: Sequence[Tensor],
+    cos_sin: Sequence[Tensor],
     lora: LoraArgs | None,
     cache: list[Tensor],
     mask: Tensor | None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Every layer's output, and a copy of the cache with the new tokens at its end.
 
-    `x` is [rows, tokens, features], and `angles` the cosines and sines. The cache lists each
+    `x` is [rows, tokens, features], and `cos_sin` the cosines and sines. The cache lists each
     layer's keys and then its values, as [rows, heads, past, features]. The mask is true where a
     key is visible; without one, a token sees the keys up to its own.
     """
-    outs, grown = ops.decoder_layers.default(*_shared(x, layers, angles, lora), cache, mask)
+    outs, grown = ops.decoder_layers.default(*_shared(x, layers, cos_sin, lora), cache, mask)
     return outs, grown
 
 
 def paged_decoder_layers_(
     x: Tensor,
     layers: Layers,
-    angles: Sequence[Tensor],
+    cos_sin: Sequence[Tensor],
     lora: LoraArgs | None,
     cache: list[Tensor],
     writes: Tensor,
@@ -67,14 +67,14 @@ def paged_decoder_layers_(
 
     Token t is stored at `writes[t]`, and sees the places `reads[spans[t, 0]:spans[t, 1]]`.
     """
-    arguments = _shared(x, layers, angles, lora)
+    arguments = _shared(x, layers, cos_sin, lora)
     return list(ops.paged_decoder_layers_.default(*arguments, cache, writes, reads, spans).unbind())
 
 
 def reference(
     x: Tensor,
     layer: Layers,
-    angles: Sequence[Tensor],
+    cos_sin: Sequence[Tensor],
     lora: LoraArgs | None,
     cache: Sequence[Tensor],
     mask: Tensor,
@@ -89,7 +89,7 @@ def reference(
         weight = layer.norms[index]
         return x if weight is None else rms_norm_reference(x, weight, 0.0, layer.epsilon)
 
-    cos, sin = angles
+    cos, sin = cos_sin
     normed = norm(0, x)
     q, k, v = (linear(i, normed).unflatten(2, (-1, cos.shape[2])).movedim(2, 1) for i in range(3))
     q, k = rotary_reference(norm(2, q), cos, sin), rotary_reference(norm(3, k), cos, sin)
@@ -101,10 +101,10 @@ def reference(
 
 
 def _shared(
-    x: Tensor, layers: Layers, angles: Sequence[Tensor], lora: LoraArgs | None
+    x: Tensor, layers: Layers, cos_sin: Sequence[Tensor], lora: LoraArgs | None
 ) -> tuple[Any, ...]:
     adapters = (None, None, 0, None, None) if lora is None else (*lora[:3], lora.order, lora.starts)
-    return x, *layers[:4], *angles, *adapters, layers.scale
+    return x, *layers[:4], *cos_sin, *adapters, layers.scale
 
 
 def _fake(x: Tensor, weights: list[Tensor], *rest: Any) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,51 +1,105 @@
 """Joins an op's back ends under its registered name."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
-from typing import Any
+from inspect import signature
+from itertools import islice
+from typing import Any, NamedTuple, get_args
 
 import torch
+from torch import Tensor
 
-from ctx2lora_kernels.backends import Backend, choose_backend
-from ctx2lora_kernels.gpu import choose_kernel
-from ctx2lora_kernels.native import ops
+from ctx2lora_kernels.backends import HAS_TRITON, Backend, choose_backend
+from ctx2lora_kernels.native import cuda_problem, ops
+from ctx2lora_kernels.tuning import is_within_limits
+
+
+class CudaKernel(NamedTuple):
+    """`cuda_<name>` in the CUDA library. Both functions take the op's arguments."""
+
+    sizes: Callable[..., dict[str, int] | None]  # for `tuning.CUDA_LIMITS`; None if it cannot run
+    options: Callable[..., tuple[Any, ...]] = lambda *_: ()  # its further arguments
 
 
 class Op:
-    """A functional op whose C++ kernel the native library registers for the CPU.
+    """An op whose schema and C++ kernel the native library registers.
 
-    `triton_kernels.<module>.<name>` and `reference` take the same arguments as the schema. So does
-    `cuda_sizes`, which gives the sizes for gpu.py's table, or None if no CUDA kernel fits.
+    `reference` sets the parameters, and `fake` and the function `triton` (as "module.name" in
+    `triton_kernels`) take the same. A schema knows no records, so a parameter that is a NamedTuple
+    stands there as its fields, each None if the record is. An op without `triton` has only its
+    reference off the CPU.
     """
 
     def __init__(
         self,
         name: str,
-        module: str,
         reference: Callable[..., Any],
         fake: Callable[..., Any],
-        cuda_sizes: Callable[..., dict[str, int] | None] = lambda *_: None,
+        triton: str | None = None,
+        cuda: CudaKernel | None = None,
     ) -> None:
         self.registered = getattr(ops, name).default
-        self._name, self._module, self._reference = name, module, reference
-        self._cuda_sizes = cuda_sizes
+        self._name, self._reference, self._triton, self._cuda = name, reference, triton, cuda
+        self._records = [_record_in(p.annotation) for p in signature(reference).parameters.values()]
+        self._widths = [len(record._fields) if record else 0 for record in self._records]
         torch.library.impl(f"ctx2lora::{name}", "CompositeExplicitAutograd", self._on_any_device)
-        torch.library.register_fake(f"ctx2lora::{name}", fake)
+        torch.library.register_fake(f"ctx2lora::{name}", lambda *flat: fake(*self._grouped(flat)))
 
     def __call__(self, backend: Backend, *arguments: Any) -> Any:
         # Eager calls on a GPU skip the dispatcher's round trip to Python.
         if backend == "cpp" or torch.compiler.is_compiling():
-            return self.registered(*arguments)
+            return self.registered(*self.flatten(*arguments))
         return self._in_python(backend, *arguments)
 
-    def _on_any_device(self, *arguments: Any) -> Any:
-        return self._in_python(choose_backend(arguments[0]), *arguments)
+    def flatten(self, *arguments: Any) -> tuple[Any, ...]:
+        """The arguments as the schema has them."""
+        flat: tuple[Any, ...] = ()
+        for argument, width in zip(arguments, self._widths, strict=True):
+            flat += (
+                (argument,) if not width else (None,) * width if argument is None else (*argument,)
+            )
+        return flat
+
+    def _grouped(self, flat: Sequence[Any]) -> Iterator[Any]:
+        rest = iter(flat)
+        for record, width in zip(self._records, self._widths, strict=True):
+            first, *others = islice(rest, width or 1)
+            yield record(first, *others) if record and first is not None else first
+
+    def _on_any_device(self, *flat: Any) -> Any:
+        x = next(each for each in flat if isinstance(each, Tensor))
+        return self._in_python(choose_backend(x), *self._grouped(flat))
 
     def _in_python(self, backend: Backend, *arguments: Any) -> Any:
-        backend = choose_kernel(backend, self._name, self._cuda_sizes(*arguments))
-        if backend == "cuda":
-            return getattr(ops, f"cuda_{self._name}").default(*arguments)
-        if backend == "reference":
-            return self._reference(*arguments)
-        kernels = import_module(f"ctx2lora_kernels.triton_kernels.{self._module}")
-        return getattr(kernels, self._name)(*arguments)
+        if self._triton is not None:
+            backend = choose_kernel(
+                backend, self._name, self._cuda and self._cuda.sizes(*arguments)
+            )
+            if backend == "cuda" and self._cuda:
+                kernel = getattr(ops, f"cuda_{self._name}").default
+                return kernel(*self.flatten(*arguments), *self._cuda.options(*arguments))
+            if backend == "triton":
+                module, name = self._triton.split(".")
+                kernels = import_module(f"ctx2lora_kernels.triton_kernels.{module}")
+                return getattr(kernels, name)(*arguments)
+        return self._reference(*arguments)
+
+
+def choose_kernel(backend: Backend, op: str, sizes: dict[str, int] | None) -> Backend:
+    """Settles "gpu" and "cuda". `sizes` is None for a call that no CUDA kernel takes."""
+    if backend not in ("gpu", "cuda"):
+        return backend
+    has_kernel = sizes is not None and not cuda_problem()
+    if has_kernel and (backend == "cuda" or not HAS_TRITON or is_within_limits(op, **sizes or {})):
+        return "cuda"
+    if HAS_TRITON:
+        return "triton"
+    warnings.warn(f"{op} needs triton here; the slow PyTorch reference runs", stacklevel=1)
+    return "reference"
+
+
+def _record_in(annotation: Any) -> Any:
+    return next(
+        (each for each in (annotation, *get_args(annotation)) if hasattr(each, "_fields")), None
+    )

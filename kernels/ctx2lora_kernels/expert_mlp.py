@@ -24,6 +24,19 @@ class ExpertWeights(NamedTuple):
     down_bias: Tensor | None
 
 
+class SortedPairs(NamedTuple):
+    topk_ids: Tensor
+    order: Tensor  # these two are `sort_by_expert`'s
+    offsets: Tensor
+
+
+class ExpertLora(NamedTuple):
+    factors: Tensor
+    table: Tensor
+    site: int
+    slots: Tensor  # of each row of the batch
+
+
 def experts(
     x: Tensor,
     ids: Tensor,
@@ -88,11 +101,12 @@ def run_experts(
     """`experts` for callers that have checked their arguments."""
     ids = ids.long().contiguous()
     order, _, offsets = sort_op(backend, ids, stacks.up.shape[0])
-    factors, table, site, slots = lora[:4] if lora else (None, None, 0, None)
-    pairs, fused = (ids, order, offsets), isinstance(activation, str)
-    hidden = up_op(
-        backend, x, stacks.up, stacks.up_bias, *pairs, fused, factors, table, site, slots
+    pairs = SortedPairs(ids, order, offsets)
+    up, down = (
+        None if lora is None else ExpertLora(lora.factors, lora.table, lora.site + n, lora.ids)
+        for n in range(2)
     )
+    hidden = up_op(backend, x, stacks.up, stacks.up_bias, pairs, isinstance(activation, str), up)
     if not isinstance(activation, str):
         hidden = activation(hidden).to(x.dtype)
         if hidden.shape != (ids.numel(), stacks.down.shape[2]):
@@ -100,25 +114,13 @@ def run_experts(
                 f"the activation gave {list(hidden.shape)}, which does not feed "
                 f"down {list(stacks.down.shape)}"
             )
-    out: Tensor = down_op(
-        backend,
-        hidden,
-        stacks.down,
-        stacks.down_bias,
-        *pairs,
-        weights,
-        factors,
-        table,
-        site + 1,
-        slots,
-    )
+    out: Tensor = down_op(backend, hidden, stacks.down, stacks.down_bias, pairs, weights, down)
     return out
 
 
 def _reference_projection(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor,
-    factors: Tensor | None, table: Tensor | None, site: int, slots: Tensor | None,
-) -> Tensor:  # fmt: skip
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, lora: ExpertLora | None
+) -> Tensor:
     """Each pair's input through its expert and its adapter; zeros for a placeholder."""
     dtype = torch.promote_types(inputs.dtype, torch.float32)
     inputs, ids = inputs.to(dtype), ids.flatten()
@@ -128,14 +130,14 @@ def _reference_projection(
         out[ids == e] = F.linear(
             inputs[ids == e], weight[e].to(dtype), None if bias is None else bias[e].to(dtype)
         )
-    if factors is None or table is None or slots is None or not used:
+    if lora is None or not used:
         return out
-    slot_of_pair = slots.repeat_interleave(len(ids) // len(slots))
-    for slot, fields in enumerate(table[:, site].tolist()):
-        lora = read_entry(factors, Entry(*fields), weight.shape)
+    slot_of_pair = lora.slots.repeat_interleave(len(ids) // len(lora.slots))
+    for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
+        w = read_entry(lora.factors, Entry(*fields), weight.shape)
         for e in used:
             mine = (ids == e) & (slot_of_pair == slot)
-            out[mine] += lora.scale * inputs[mine] @ lora.a[e].to(dtype).T @ lora.b[e].to(dtype).T
+            out[mine] += w.scale * inputs[mine] @ w.a[e].to(dtype).T @ w.b[e].to(dtype).T
     return out
 
 
@@ -143,13 +145,12 @@ def reference_up(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    ids: Tensor,
-    order: Tensor,
-    offsets: Tensor,
+    pairs: SortedPairs,
     swiglu: bool,
-    *lora: Any,
+    lora: ExpertLora | None,
 ) -> Tensor:
-    out = _reference_projection(x.repeat_interleave(ids.shape[1], dim=0), weight, bias, ids, *lora)
+    ids = pairs.topk_ids
+    out = _reference_projection(x.repeat_interleave(ids.shape[1], dim=0), weight, bias, ids, lora)
     if swiglu:
         gate, up = out.chunk(2, dim=1)
         out = F.silu(gate) * up
@@ -160,33 +161,25 @@ def reference_down(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    ids: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    shares: Tensor,
-    *lora: Any,
+    pairs: SortedPairs,
+    topk_weights: Tensor,
+    lora: ExpertLora | None,
 ) -> Tensor:
-    out = _reference_projection(hidden, weight, bias, ids, *lora).view(*ids.shape, weight.shape[1])
-    shares = shares.masked_fill((ids < 0) | (ids >= len(weight)), 0)
-    return (out * shares[:, :, None]).sum(1).to(hidden.dtype)
+    ids = pairs.topk_ids
+    out = _reference_projection(hidden, weight, bias, ids, lora).view(*ids.shape, weight.shape[1])
+    topk_weights = topk_weights.masked_fill((ids < 0) | (ids >= len(weight)), 0)
+    return (out * topk_weights[:, :, None]).sum(1).to(hidden.dtype)
 
 
 def _fake_up(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    ids: Tensor,
-    order: Any,
-    offsets: Any,
-    swiglu: bool,
-    *_: Any,
+    x: Tensor, weight: Tensor, bias: Any, pairs: SortedPairs, swiglu: bool, lora: Any
 ) -> Tensor:
-    return x.new_empty(ids.numel(), weight.shape[1] // (2 if swiglu else 1))
+    return x.new_empty(pairs.topk_ids.numel(), weight.shape[1] // (2 if swiglu else 1))
 
 
-def _fake_down(hidden: Tensor, weight: Tensor, bias: Any, ids: Tensor, *_: Any) -> Tensor:
-    return hidden.new_empty(ids.shape[0], weight.shape[1])
+def _fake_down(hidden: Tensor, weight: Tensor, bias: Any, pairs: SortedPairs, *_: Any) -> Tensor:
+    return hidden.new_empty(pairs.topk_ids.shape[0], weight.shape[1])
 
 
-up_op = Op("experts_up", "expert_mlp", reference_up, _fake_up)
-down_op = Op("experts_down", "expert_mlp", reference_down, _fake_down)
+up_op = Op("experts_up", reference_up, _fake_up, "expert_mlp.experts_up")
+down_op = Op("experts_down", reference_down, _fake_down, "expert_mlp.experts_down")

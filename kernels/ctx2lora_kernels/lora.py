@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, backend_for_call, choose_backend, needs_grad
 from ctx2lora_kernels.checks import check_floats, check_linear, describe, may_overlap
-from ctx2lora_kernels.gpu import FUSED_MAX_RANK, choose_kernel
+from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.lora_backward import Differentiable
-from ctx2lora_kernels.native import CPU_ISA, ops
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
+from ctx2lora_kernels.tuning import FUSED_MAX_RANK, torch_is_faster
 
 CUDA_MAX_PROJECTIONS = 4  # kMaxProjections in csrc/cuda/lora.cuh
 
@@ -100,7 +100,7 @@ def batched_lora_(
     lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
     if needs_grad([x, *outs, lora.factors]):
         raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")
-    add_deltas(outs, x, lora, backend_for_call(backend, x))
+    add_op(backend_for_call(backend, x), outs, x, lora)
 
 
 def reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tensor:
@@ -131,14 +131,15 @@ def project(
 ) -> list[Tensor]:
     """`batched_lora` for callers that have checked their arguments."""
     if backend == "cpp" and not torch_is_faster(x):
-        op = _linear if lora is None else _lora_linear
-        return list(op(x, weights, biases, *lora or ()))
+        if lora is None:
+            return list(linear_op(backend, x, weights, biases))
+        return list(lora_linear_op(backend, x, weights, biases, lora))
     outs = _base_products(x, weights, biases)
     if lora is None:
         return outs
     if backend == "reference":
         return [reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
-    add_deltas(outs, x, lora, backend)
+    add_op(backend, outs, x, lora)
     return outs
 
 
@@ -159,92 +160,47 @@ def project_with_gradients(
     return outs
 
 
-def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs, backend: Backend) -> None:
-    """`batched_lora_` for callers that have checked their arguments."""
-    if backend == "cpp" or torch.compiler.is_compiling():
-        _lora_add(outs, x, *lora)
-    else:
-        _add_in_python(backend, outs, x, lora)  # skips the dispatcher's round trip to Python
-
-
 def has_separate_rows(out: Tensor) -> bool:
     return out.is_contiguous() or (
         out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1]
     )
 
 
-def _min_shapes_for_torch() -> dict[torch.dtype, tuple[int, int]]:
-    """The fewest tokens and inputs at which the CPU's base product goes to PyTorch, by dtype."""
-    if CPU_ISA == "avx512_bf16":
-        # oneDNN's large products are a tenth faster. In narrow layers the deltas' pass eats that.
-        return {torch.bfloat16: (256, 2048)}
-    shapes = {}
-    # Matrix units multiply bf16 at several times the fp32 rate, which is all that we reach here.
-    features = torch.cpu.get_capabilities()
-    if CPU_ISA == "avx512" and (features.get("amx_bf16") or features.get("avx512_bf16")):
-        shapes[torch.bfloat16] = (16 if features.get("amx_bf16") else 64, 0)
-    # The other loops are not measured to keep up with Intel's BLAS on large products.
-    if CPU_ISA != "avx2":
-        shapes[torch.float32] = (64, 0)
-    return shapes
-
-
-_MIN_SHAPES_FOR_TORCH = _min_shapes_for_torch()
-
-
-def torch_is_faster(x: Tensor) -> bool:
-    if (shape := _MIN_SHAPES_FOR_TORCH.get(x.dtype)) is None:
-        return False
-    tokens, inputs = shape
-    return x.shape[-1] >= inputs and x.numel() >= tokens * x.shape[-1]
-
-
 def _base_products(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
     return [F.linear(x, w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
 
 
-def _add_in_python(backend: Backend, outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
-    tokens = x.shape[:-1].numel()
-    one_dtype = x.dtype == lora.factors.dtype == outs[0].dtype
-    sizes = {"tokens": tokens, "length": tokens // max(len(lora.ids), 1)}
-    backend = choose_kernel(
-        backend, "lora", sizes if one_dtype and len(outs) <= CUDA_MAX_PROJECTIONS else None
-    )
-    if backend == "cuda":
-        ops.cuda_lora_add_.default(outs, x, *lora, lora.rank_hint <= FUSED_MAX_RANK)
-    elif backend == "triton":
-        from ctx2lora_kernels.triton_kernels import lora as kernels
-
-        kernels.add_deltas(outs, x, lora)
-    else:
-        for projection, out in enumerate(outs):
-            out.copy_(reference(out, x, lora, projection))
+def _reference_add(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
+    for projection, out in enumerate(outs):
+        out.copy_(reference(out, x, lora, projection))
 
 
-def _add_on_any_device(outs: list[Tensor], x: Tensor, *lora: Any) -> None:
-    _add_in_python(choose_backend(x), outs, x, LoraArgs(*lora))
-
-
-def _project_on_any_device(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], *lora: Any
+def _reference_lora_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], lora: LoraArgs
 ) -> list[Tensor]:
     outs = _base_products(x, weights, biases)
-    if lora:
-        _add_on_any_device(outs, x, *lora)
+    add_op(choose_backend(x), outs, x, lora)
     return outs
 
 
-def _fake_project(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
+def _fake_linear(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
     return [x.new_empty(*x.shape[:-1], weight.shape[0]) for weight in weights]
 
 
-_linear, _lora_linear, _lora_add = (
-    ops.linear.default,
-    ops.lora_linear.default,
-    ops.lora_add_.default,
+def _cuda_sizes(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> dict[str, int] | None:
+    if len(outs) > CUDA_MAX_PROJECTIONS or not x.dtype == lora.factors.dtype == outs[0].dtype:
+        return None
+    tokens = x.shape[:-1].numel()
+    return {"tokens": tokens, "length": tokens // max(len(lora.ids), 1)}
+
+
+linear_op = Op("linear", _base_products, _fake_linear)
+lora_linear_op = Op("lora_linear", _reference_lora_linear, _fake_linear)
+# `batched_lora_` for callers that have checked their arguments.
+add_op = Op(
+    "lora_add_",
+    _reference_add,
+    lambda *_: None,
+    "lora.add_deltas",
+    CudaKernel(_cuda_sizes, lambda outs, x, lora: (lora.rank_hint <= FUSED_MAX_RANK,)),
 )
-for _name in ("ctx2lora::linear", "ctx2lora::lora_linear"):
-    torch.library.impl(_name, "CompositeExplicitAutograd", _project_on_any_device)
-    torch.library.register_fake(_name, _fake_project)
-torch.library.impl("ctx2lora::lora_add_", "CompositeExplicitAutograd", _add_on_any_device)
-torch.library.register_fake("ctx2lora::lora_add_", lambda *_: None)

@@ -1,14 +1,14 @@
 """Choosing each token's experts."""
 
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, backend_for_call
 from ctx2lora_kernels.checks import describe
-from ctx2lora_kernels.dispatch import Op
+from ctx2lora_kernels.dispatch import CudaKernel, Op
 
 Scoring = Literal["softmax", "sigmoid", "topk_softmax"]
 GroupScore = Literal["max", "top2"]
@@ -61,7 +61,7 @@ def route(
     )
     chosen = backend_for_call(backend, logits, bias)
     weights, ids = route_op(
-        chosen, logits, None if bias is None else bias.float().contiguous(), *rule
+        chosen, logits, None if bias is None else bias.float().contiguous(), rule
     )
     return weights, ids
 
@@ -104,8 +104,8 @@ def checked_rule(
 _known_rule = lru_cache(64)(checked_rule)
 
 
-def reference(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
-    rule, logits = RouteRule(*fields), logits.to(torch.promote_types(logits.dtype, torch.float32))
+def reference(logits: Tensor, bias: Tensor | None, rule: RouteRule) -> tuple[Tensor, Tensor]:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scores = {SOFTMAX: logits.softmax(-1), SIGMOID: logits.sigmoid()}.get(rule.scoring, logits)
     # Where the logits rank as the scores do, they decide: scores round and saturate into ties.
     keys = scores + bias if bias is not None else scores if rule.group_by_top2 else logits
@@ -133,9 +133,15 @@ def _best(keys: Tensor, count: int) -> Tensor:
     return keys.argsort(descending=True, stable=True)[:, :count]
 
 
-def _fake(logits: Tensor, bias: Tensor | None, k: int, *_: Any) -> tuple[Tensor, Tensor]:
-    shape = (logits.shape[0], k)
+def _fake(logits: Tensor, bias: Tensor | None, rule: RouteRule) -> tuple[Tensor, Tensor]:
+    shape = (logits.shape[0], rule.k)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
 
 
-route_op = Op("route", "routing", reference, _fake, lambda logits, *_: {"tokens": len(logits)})
+route_op = Op(
+    "route",
+    reference,
+    _fake,
+    "routing.route",
+    CudaKernel(lambda logits, *_: {"tokens": len(logits)}),
+)

@@ -3,13 +3,13 @@
 All compute in fp32 and round once.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.native import ops
-
-rms_norm, rotary, swiglu = ops.rms_norm.default, ops.rotary.default, ops.swiglu.default
+from ctx2lora_kernels.dispatch import Op
 
 
 def rms_norm_reference(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
@@ -32,5 +32,10 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-for _name in ("rms_norm", "rotary", "swiglu"):
-    torch.library.register_fake(f"ctx2lora::{_name}", lambda x, *_: x.new_empty(x.shape))
+def _fake(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+rms_norm_op = Op("rms_norm", rms_norm_reference, _fake)
+rotary_op = Op("rotary", rotary_reference, _fake)
+swiglu_op = Op("swiglu", swiglu_reference, _fake)

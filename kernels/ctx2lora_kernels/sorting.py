@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, choose_backend
 from ctx2lora_kernels.checks import check_ids
-from ctx2lora_kernels.dispatch import Op
+from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.routing import MAX_EXPERTS
 
 
@@ -42,4 +42,4 @@ def _cuda_sizes(ids: Tensor, num_experts: int) -> dict[str, int] | None:
     return {"pairs": ids.numel()} if num_experts <= MAX_EXPERTS else None
 
 
-sort_op = Op("sort_by_expert", "sorting", reference, _fake, _cuda_sizes)
+sort_op = Op("sort_by_expert", reference, _fake, "sorting.sort_by_expert", CudaKernel(_cuda_sizes))

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ctx2lora_kernels import route, sort_by_expert
+from ctx2lora_kernels.expert_mlp import ExpertLora, SortedPairs
 from ctx2lora_kernels.pool import Entry
 from ctx2lora_kernels.rows import LoraArgs
 from ctx2lora_kernels.triton_kernels import expert_mlp, lora
@@ -133,16 +134,18 @@ def test_triton_lora(compiled, dtype, pool_dtype, tmp_path):
 @pytest.mark.parametrize(("dtype", "pool_dtype"), DTYPE_PAIRS, ids=str)
 def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
     for tokens, transposed, biased, adapted in product([8, 2048], *[[False, True]] * 3):
-        ids, shares = meta(tokens, 8, dtype=torch.int64), meta(tokens, 8, dtype=torch.float32)
-        pairs = (ids, meta(tokens * 8, dtype=torch.int32), meta(129, dtype=torch.int32))
-        pool = adapters(8, pool_dtype, 8)[:4] if adapted else (None, None, 0, None)
+        ids, topk_weights = meta(tokens, 8, dtype=torch.int64), meta(tokens, 8, dtype=torch.float32)
+        pairs = SortedPairs(ids, meta(tokens * 8, dtype=torch.int32), meta(129, dtype=torch.int32))
+        pool = ExpertLora(*adapters(8, pool_dtype, 8)[:4]) if adapted else None
         weight = meta(128, 2048, 2048, dtype=dtype)
         stack = (
             weight.mT if transposed else weight,
             meta(128, 2048, dtype=dtype) if biased else None,
         )
-        expert_mlp.experts_up(meta(tokens, 2048, dtype=dtype), *stack, *pairs, True, *pool)
-        expert_mlp.experts_down(meta(tokens * 8, 2048, dtype=dtype), *stack, *pairs, shares, *pool)
+        expert_mlp.experts_up(meta(tokens, 2048, dtype=dtype), *stack, pairs, True, pool)
+        expert_mlp.experts_down(
+            meta(tokens * 8, 2048, dtype=dtype), *stack, pairs, topk_weights, pool
+        )
     assert_sound(
         compiled,
         pool_dtype,
@@ -170,11 +173,11 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
         outs = [meta(1, length, width, dtype=half) for width in (size, 16, 1)]
         lora.add_deltas(outs, meta(1, length, size, dtype=half), adapters(1, half, rank))
     ids = meta(1, 1, dtype=torch.int64)
-    pairs = (ids, meta(1, dtype=torch.int32), meta(2, dtype=torch.int32))
-    x, pool = meta(1, size, dtype=half), adapters(1, half, 8)[:4]
-    expert_mlp.experts_up(x, meta(1, 2 * size, size, dtype=half), None, *pairs, True, *pool)
+    pairs = SortedPairs(ids, meta(1, dtype=torch.int32), meta(2, dtype=torch.int32))
+    x, pool = meta(1, size, dtype=half), ExpertLora(*adapters(1, half, 8)[:4])
+    expert_mlp.experts_up(x, meta(1, 2 * size, size, dtype=half), None, pairs, True, pool)
     expert_mlp.experts_down(
-        x, meta(1, size, size, dtype=half), None, *pairs, meta(1, 1, dtype=half), *pool
+        x, meta(1, size, size, dtype=half), None, pairs, meta(1, 1, dtype=half), *pool
     )
     assert len({name for name, _ in compiled.values()}) == 8
 

@@ -38,13 +38,13 @@ def problem(dtype, ids, tokens, past):
     return x, layers, (turns.cos().to(dtype), turns.sin().to(dtype)), lora, cache
 
 
-def in_float64(index, x, layers, angles, lora, cache, mask):
+def in_float64(index, x, layers, cos_sin, lora, cache, mask):
     def wide(tensors, count):
         return [t if t is None else t.double() for t in tensors[index * count :][:count]]
 
     layer = decoder.Layers(*map(wide, layers[:3], (7, 7, 4)), *layers[3:])
     lora = lora and lora._replace(site=7 * index)
-    return decoder.reference(x.double(), layer, angles, lora, wide(cache, 2), mask)
+    return decoder.reference(x.double(), layer, cos_sin, lora, wide(cache, 2), mask)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -53,16 +53,16 @@ def in_float64(index, x, layers, angles, lora, cache, mask):
 )
 @pytest.mark.parametrize("variant", ["causal", "masked", "bare"])
 def test_layers_match_float64(dtype, ids, tokens, past, variant):
-    x, layers, angles, lora, cache = problem(dtype, ids, tokens, past)
+    x, layers, cos_sin, lora, cache = problem(dtype, ids, tokens, past)
     lora = None if variant == "bare" else lora
     mask = torch.ones(1, 1, tokens, past + tokens, dtype=torch.bool).tril(past)
     if variant == "masked":
         mask = torch.rand(len(ids), 1, tokens, past + tokens) < 0.6
     outs, grown = decoder.decoder_layers(
-        x, layers, angles, lora, cache, mask if variant == "masked" else None
+        x, layers, cos_sin, lora, cache, mask if variant == "masked" else None
     )
     for index, before in enumerate([x, *outs[:-1]]):
-        out, own = in_float64(index, before, layers, angles, lora, cache, mask)
+        out, own = in_float64(index, before, layers, cos_sin, lora, cache, mask)
         pairs = zip([outs[index], *grown[2 * index :]], [out, *own], strict=False)
         # A layer rounds about ten times on the way.
         assert max(relative_error(*pair) for pair in pairs) < 3 * TOLERANCE[dtype]
@@ -70,34 +70,34 @@ def test_layers_match_float64(dtype, ids, tokens, past, variant):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_paged_cache_gives_the_bits_of_a_growing_one(dtype):
-    x, layers, angles, lora, cache = problem(dtype, [1], 3, 9)
-    expected, grown = decoder.decoder_layers(x, layers, angles, lora, cache, None)
+    x, layers, cos_sin, lora, cache = problem(dtype, [1], 3, 9)
+    expected, grown = decoder.decoder_layers(x, layers, cos_sin, lora, cache, None)
     reads = torch.randperm(40)[:14]
     pages = list(torch.full((4, 1, 40, KEY_HEADS, DEPTH), torch.nan, dtype=dtype).transpose(2, 3))
     for page, past in zip(pages, cache, strict=True):
         page[:, :, reads[2:11]] = past
     spans = torch.tensor([[2, 12], [2, 13], [2, 14]], dtype=torch.int32)
-    outs = decoder.paged_decoder_layers_(x, layers, angles, lora, pages, reads[11:], reads, spans)
+    outs = decoder.paged_decoder_layers_(x, layers, cos_sin, lora, pages, reads[11:], reads, spans)
     assert all(map(torch.equal, outs, expected))
     assert all(map(torch.equal, (page[:, :, reads[2:]] for page in pages), grown))
     for writes, bad in (reads[11:] + 40, reads), (reads[11:], reads - 40):
         with pytest.raises(RuntimeError, match="outside the cache"):
-            decoder.paged_decoder_layers_(x, layers, angles, lora, pages, writes, bad, spans)
+            decoder.paged_decoder_layers_(x, layers, cos_sin, lora, pages, writes, bad, spans)
 
 
 def test_every_tensor_is_checked():
-    x, layers, angles, lora, cache = problem(torch.float32, [0, 1], 2, 3)
+    x, layers, cos_sin, lora, cache = problem(torch.float32, [0, 1], 2, 3)
     for tensors in (*layers[:3], cache):
         for index, tensor in enumerate(list(tensors)):
             for axis in range(0 if tensor is None else tensor.dim()):
                 tensors[index] = tensor.narrow(axis, 0, tensor.shape[axis] - 1)
                 with pytest.raises(RuntimeError):
-                    decoder.decoder_layers(x, layers, angles, lora, cache, None)
+                    decoder.decoder_layers(x, layers, cos_sin, lora, cache, None)
             tensors[index] = tensor
     with pytest.raises(RuntimeError, match="too few"):
-        decoder.decoder_layers(x, layers, angles, lora._replace(site=1), cache, None)
+        decoder.decoder_layers(x, layers, cos_sin, lora._replace(site=1), cache, None)
     with pytest.raises(RuntimeError, match="the mask must be"):
-        decoder.decoder_layers(x, layers, angles, lora, cache, torch.ones(2, 1, 2, 4).bool())
+        decoder.decoder_layers(x, layers, cos_sin, lora, cache, torch.ones(2, 1, 2, 4).bool())
 
 
 def test_opcheck():

@@ -72,7 +72,7 @@ def test_opcheck():
     pairs = (p.ids, order, offsets)
     up = (p.x.flatten(0, 1), p.up, p.up_bias, *pairs, True, factors, table, 0, slots)
     torch.library.opcheck(ops.experts_up.default, up)
-    down = (ops.experts_up(*up), p.down, None, *pairs, p.weights, None, None, 0, None)
+    down = (ops.experts_up(*up), p.down, None, *pairs, p.weights, None, None, None, None)
     torch.library.opcheck(ops.experts_down.default, down)
 
 

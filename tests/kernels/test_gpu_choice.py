@@ -1,6 +1,6 @@
 import pytest
 
-from ctx2lora_kernels import gpu, native
+from ctx2lora_kernels import dispatch, native
 
 DECODE, PREFILL = {"tokens": 32, "length": 1}, {"tokens": 32, "length": 16}
 
@@ -19,15 +19,15 @@ DECODE, PREFILL = {"tokens": 32, "length": 1}, {"tokens": 32, "length": 16}
     ],
 )
 def test_the_table_and_the_setting(monkeypatch, setting, sizes, problem, has_triton, expected):
-    monkeypatch.setattr(gpu, "cuda_problem", lambda: problem)
-    monkeypatch.setattr(gpu, "HAS_TRITON", has_triton)
-    assert gpu.choose_kernel(setting, "lora", sizes) == expected
+    monkeypatch.setattr(dispatch, "cuda_problem", lambda: problem)
+    monkeypatch.setattr(dispatch, "HAS_TRITON", has_triton)
+    assert dispatch.choose_kernel(setting, "lora_add_", sizes) == expected
 
 
 def test_falling_back_to_the_reference_is_announced(monkeypatch):
-    monkeypatch.setattr(gpu, "HAS_TRITON", False)
+    monkeypatch.setattr(dispatch, "HAS_TRITON", False)
     with pytest.warns(UserWarning, match="needs triton"):
-        assert gpu.choose_kernel("gpu", "experts_up", None) == "reference"
+        assert dispatch.choose_kernel("gpu", "experts_up", None) == "reference"
 
 
 def test_the_cuda_library_loads_even_without_a_gpu():

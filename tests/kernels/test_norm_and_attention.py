@@ -5,10 +5,11 @@ from kernel_cases import DTYPES, assert_close
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from ctx2lora_kernels import attention, rowwise
+from ctx2lora_kernels.native import ops
 
 
 @pytest.mark.parametrize(
-    "op", [rowwise.rms_norm_reference, rowwise.rms_norm], ids=["reference", "cpp"]
+    "op", [rowwise.rms_norm_reference, ops.rms_norm.default], ids=["reference", "cpp"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1,), (0, 8), (3, 7), (2, 40, 300)])
@@ -21,7 +22,9 @@ def test_rms_norm(op, dtype, shape, offset):
     assert_close(op(x, weight, offset, 0.01), expected, dtype)
 
 
-@pytest.mark.parametrize("op", [rowwise.swiglu_reference, rowwise.swiglu], ids=["reference", "cpp"])
+@pytest.mark.parametrize(
+    "op", [rowwise.swiglu_reference, ops.swiglu.default], ids=["reference", "cpp"]
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7, 13), (300, 50)])
 def test_swiglu(op, dtype, shape):
@@ -29,7 +32,9 @@ def test_swiglu(op, dtype, shape):
     assert_close(op(gate, up), gate.double() * gate.double().sigmoid() * up.double(), dtype)
 
 
-@pytest.mark.parametrize("op", [rowwise.rotary_reference, rowwise.rotary], ids=["reference", "cpp"])
+@pytest.mark.parametrize(
+    "op", [rowwise.rotary_reference, ops.rotary.default], ids=["reference", "cpp"]
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("rows", "tokens", "width"), [(1, 1, 2), (3, 7, 26), (1, 300, 64)])
 def test_rotary(op, dtype, rows, tokens, width):
@@ -49,7 +54,7 @@ def attention_inputs(heads, key_heads, length, depth, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(
-    "op", [attention.reference, attention.decode_attention], ids=["reference", "cpp"]
+    "op", [attention.reference, ops.decode_attention.default], ids=["reference", "cpp"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (9, 3, 21, 64), (4, 4, 300, 13), (32, 1, 70, 24)])
@@ -79,16 +84,16 @@ def test_span_attention(dtype):
 def test_cpp_attention_shows_nan_and_checks_shapes():
     query, key, value, mask = attention_inputs(2, 1, 9, 8)
     key[1, 0, 3, 0] = torch.nan
-    out = attention.decode_attention(query, key, value, None, 1.0)
+    out = ops.decode_attention.default(query, key, value, None, 1.0)
     assert out.isnan().flatten(1).all(1).tolist() == [False, True, False]
     with pytest.raises(RuntimeError, match="do not agree"):
-        attention.decode_attention(query, key, value[:, :, 1:], None, 1.0)
+        ops.decode_attention.default(query, key, value[:, :, 1:], None, 1.0)
     with pytest.raises(RuntimeError, match="the mask must be"):
-        attention.decode_attention(query, key, value, mask[..., 1:], 1.0)
+        ops.decode_attention.default(query, key, value, mask[..., 1:], 1.0)
 
 
 def test_opcheck():
-    torch.library.opcheck(rowwise.swiglu, torch.randn(2, 3, 5).unbind())
-    torch.library.opcheck(rowwise.rotary, (torch.randn(2, 3, 1, 4), *torch.randn(2, 1, 1, 4)))
-    torch.library.opcheck(rowwise.rms_norm, (torch.randn(8, 3).T, torch.randn(8), 1.0, 1e-6))
-    torch.library.opcheck(attention.decode_attention, (*attention_inputs(4, 2, 5, 8), 0.5))
+    torch.library.opcheck(ops.swiglu.default, torch.randn(2, 3, 5).unbind())
+    torch.library.opcheck(ops.rotary.default, (torch.randn(2, 3, 1, 4), *torch.randn(2, 1, 1, 4)))
+    torch.library.opcheck(ops.rms_norm.default, (torch.randn(8, 3).T, torch.randn(8), 1.0, 1e-6))
+    torch.library.opcheck(ops.decode_attention.default, (*attention_inputs(4, 2, 5, 8), 0.5))

@@ -119,7 +119,7 @@ class PoolMachine(RuleBasedStateMachine):
 
 
 def test_any_sequence_of_operations(monkeypatch):
-    monkeypatch.setattr(pool_module, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(pool_module, "TIMEOUT_SECONDS", 0)
     PoolMachine.TestCase.settings = settings(
         max_examples=120, stateful_step_count=50, derandomize=True, deadline=None, database=None
     )

@@ -8,7 +8,7 @@ from traces import has_repeats, shared_file
 from ctx2lora import Ctx2LoraError
 from ctx2lora.bench import placement as benchmark
 from ctx2lora.placement import Plan, Trace, plan, rebalance_experts, score
-from ctx2lora.placement.layouts import by_gpu, shares
+from ctx2lora.placement.layouts import by_gpu, traffic_split
 from ctx2lora.placement.planner.demand import demand_of
 from ctx2lora.placement.planner.search import start_swaps
 
@@ -72,9 +72,11 @@ def test_swaps_keep_their_books(train, nodes):
     swaps = start_swaps(demand, start, nodes)
     swaps.anneal(60, 1.0, np.random.default_rng(0))
     assert (swaps.layout != start).any()
-    true_shares = shares(swaps.layout, 12, "even" if nodes is None else "nearest", nodes or 1)
-    np.testing.assert_allclose(swaps.shares, true_shares, rtol=1e-6)
-    matrix = by_gpu(swaps.layout, 12, true_shares)
+    true_fractions = traffic_split(
+        swaps.layout, 12, "even" if nodes is None else "nearest", nodes or 1
+    )
+    np.testing.assert_allclose(swaps.fractions, true_fractions, rtol=1e-6)
+    matrix = by_gpu(swaps.layout, 12, true_fractions)
     expected = np.einsum("lge,lef,lgf->lg", matrix, demand.covariance, matrix)
     expected += np.einsum("lge,le->lg", matrix, demand.mean) ** 2
     np.testing.assert_allclose(swaps.gpu_costs(), expected, rtol=1e-4)

@@ -6,7 +6,7 @@ from traces import candidates, records, write_archive
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import Plan, Trace, plan, score
-from ctx2lora.placement.layouts import by_gpu, shares
+from ctx2lora.placement.layouts import by_gpu, traffic_split
 from ctx2lora.placement.planner.batches import batches_of
 from ctx2lora.placement.planner.measures import least_peak
 
@@ -28,13 +28,13 @@ def test_imbalance_equals_a_plain_loop(test, dispatch, nodes):
     assert result.imbalance_p99 == pytest.approx(np.percentile(expected, 99))
     assert 1 <= result.lower_bound <= result.imbalance
 
-    expected_shares = np.zeros((4, 12))
+    expected_fractions = np.zeros((4, 12))
     for expert, home in itertools.product(range(12), range(4)):
         targets = candidates(WITH_REPEATS, expert, home, 4, nodes, dispatch)
-        np.add.at(expected_shares[:, expert], targets, 1 / len(targets) / 4)
+        np.add.at(expected_fractions[:, expert], targets, 1 / len(targets) / 4)
     layout = made._by_gpu[:1]
-    actual = by_gpu(layout, 12, shares(layout, 12, dispatch, nodes))[0]
-    np.testing.assert_allclose(actual, expected_shares)
+    actual = by_gpu(layout, 12, traffic_split(layout, 12, dispatch, nodes))[0]
+    np.testing.assert_allclose(actual, expected_fractions)
 
 
 def test_a_token_crosses_once_to_each_gpu_and_node(test):
@@ -55,7 +55,7 @@ def test_no_layout_beats_the_lower_bound(gpus, slots):
     counts = np.random.default_rng(0).integers(0, 9, (40, 4)) ** 2
     layouts = [x for x in itertools.product(range(4), repeat=slots) if len(set(x)) == 4]
     layouts = np.reshape(layouts, (-1, gpus, slots // gpus))
-    peaks = (by_gpu(layouts, 4, shares(layouts, 4)) @ counts.T).max(1).min(0)
+    peaks = (by_gpu(layouts, 4, traffic_split(layouts, 4)) @ counts.T).max(1).min(0)
     bound = least_peak(counts, gpus, slots)
     assert (bound <= peaks + 1e-9).all()
     assert (bound > counts.sum(1) / gpus).any()

@@ -91,10 +91,9 @@ def record(folder):
         write_model_and_adapter()
         expected = write_trace_and_plans() | write_hypernetwork_and_training()
         save_file(logits_of_the_adapters(), "logits.safetensors")
-    with tempfile.TemporaryDirectory() as scratch:
-        with chdir(shutil.copytree(folder, Path(scratch, "copy"))):
-            expected["json"] = {each: surface.json_keys(each) for each in surface.JSON_COMMANDS}
-            expected["routes"] = surface.routes()
+    with tempfile.TemporaryDirectory() as scratch, chdir(shutil.copytree(folder, f"{scratch}/a")):
+        expected["json"] = {each: surface.json_keys(each) for each in surface.JSON_COMMANDS}
+        expected["routes"] = surface.routes()
     expected |= {"python": surface.python_names(), "commands": surface.command_flags()}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     relocate(folder, folder, "<folder>")

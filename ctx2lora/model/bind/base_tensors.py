@@ -43,7 +43,7 @@ def direct_reader(modules: Mapping[str, nn.Module], path: str, name: str) -> str
     """The class, if any, that computes with a module's tensor without calling the module.
 
     Replacing the tensor would not reach it, and a call would give no sign of that. Running the
-    model would show one branch only, and cannot be done without weights, so the syntax tree decides.
+    model would show one branch only, and needs weights, so the syntax tree decides.
     """
     names = path.split(".")
     for depth in range(len(names)):

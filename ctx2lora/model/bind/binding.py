@@ -25,9 +25,9 @@ from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_tensors import check_finite
 from ctx2lora.model.bind.expert_factors import (
     PER_EXPERT_PATH,
-    Share,
-    share_of,
-    stack_shares,
+    Shard,
+    shard_of,
+    stack_shards,
     unpack_parameter,
 )
 from ctx2lora.model.bind.folding import folded
@@ -82,7 +82,7 @@ class _Binder:
         self._magnitudes: dict[Site, Tensor] = {}
         self._replacements = Replacements(self._config, self._modules)
         self._seen: set[str] = set()
-        self._shares: dict[Site, dict[Share, LoraWeights]] = defaultdict(dict)
+        self._shards: dict[Site, dict[Shard, LoraWeights]] = defaultdict(dict)
         self._per_expert_forms: set[tuple[str, str, int]] = set()
         base = self._config.fields.get("base_model_name_or_path")
         self._hint = f"; it needs the model that it was trained on{f', {base!r}' if base else ''}"
@@ -94,7 +94,7 @@ class _Binder:
             written, depth = written.removesuffix(".base_layer"), depth + 1
         path = self._paths.resolve(written)
         if path not in self._modules:
-            return self._add_share(written, path, parts)
+            return self._add_shard(written, path, parts)
         self._seen.add(path)
         for part, tensor in parts.items():
             if part not in LORA_PARTS:
@@ -104,12 +104,12 @@ class _Binder:
         return None
 
     def finish(self) -> Fitted:
-        for site, shares in self._shares.items():
+        for site, shards in self._shards.items():
             with prefixed(f"{site.path}.{site.parameter}"):
                 if site in self._bound:
                     raise Ctx2LoraError("the adapter has factors for it in two forms")
                 try:
-                    self._bound[site] = stack_shares(site, shares)
+                    self._bound[site] = stack_shards(site, shards)
                 except ValueError as error:
                     raise Ctx2LoraError(f"gate and up together: {error}") from error
         self._check_nothing_is_missing()
@@ -248,16 +248,16 @@ class _Binder:
         if config.fields.get("trainable_token_indices") and not has_tokens:
             raise Ctx2LoraError(f"trainable_token_indices is set, but there is no {TOKENS}")
 
-    def _add_share(self, written: str, path: str, parts: Parts) -> None:
+    def _add_shard(self, written: str, path: str, parts: Parts) -> None:
         match = PER_EXPERT_PATH.fullmatch(path)
-        if match is None or (found := share_of(match, self._sites_of[match["experts"]])) is None:
+        if match is None or (found := shard_of(match, self._sites_of[match["experts"]])) is None:
             raise Ctx2LoraError(f"the model has no such module{self._hint}")
-        site, share = found
-        if share in self._shares[site] or parts.keys() - {A, B}:
+        site, shard = found
+        if shard in self._shards[site] or parts.keys() - {A, B}:
             raise Ctx2LoraError("an expert takes one pair of factors, and no DoRA, bias or copy")
         name = self._targeted(written, path)
-        factors = self._factors(self._config.rank(name), parts, len(share.outputs), site.shape[2])
-        self._shares[site][share] = LoraWeights(*factors, self._config.scale(name))
+        factors = self._factors(self._config.rank(name), parts, len(shard.outputs), site.shape[2])
+        self._shards[site][shard] = LoraWeights(*factors, self._config.scale(name))
         experts, _, name = written.rsplit(".", 2)
         self._per_expert_forms.add((experts, name, site.shape[0]))
 

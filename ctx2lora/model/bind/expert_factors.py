@@ -25,14 +25,14 @@ _ROLES = {
 }
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """The part of a stacked weight that one of those Linears became."""
 
     expert: int
     outputs: range
 
 
-def share_of(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Share] | None:
+def shard_of(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Shard] | None:
     """`sites` are those of the experts module, by parameter name."""
     role, expert = _ROLES[match["name"]], int(match["number"])
     site = sites.get(f"{role}_proj") or (sites.get("gate_up_proj") if role != "down" else None)
@@ -40,22 +40,22 @@ def share_of(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Share]
         return None
     width = site.shape[1]
     if site.parameter != "gate_up_proj":
-        return site, Share(expert, range(width))
+        return site, Shard(expert, range(width))
     is_up = int(role == "up")
     if not site.module.is_concatenated:
-        return site, Share(expert, range(is_up, width, 2))
-    return site, Share(expert, range(is_up * width // 2, (is_up + 1) * width // 2))
+        return site, Shard(expert, range(is_up, width, 2))
+    return site, Shard(expert, range(is_up * width // 2, (is_up + 1) * width // 2))
 
 
-def stack_shares(site: Site, shares: dict[Share, LoraWeights]) -> LoraWeights:
+def stack_shards(site: Site, shards: dict[Shard, LoraWeights]) -> LoraWeights:
     """Gate and up get ranks of their own, so B is block-diagonal. What is absent stays zero."""
     experts, outputs, inputs = site.shape
     ranks = [
-        sum(w.rank for share, w in shares.items() if share.expert == e) for e in range(experts)
+        sum(w.rank for shard, w in shards.items() if shard.expert == e) for e in range(experts)
     ]
-    scale = max((w.scale for w in shares.values()), key=abs) or 1.0
+    scale = max((w.scale for w in shards.values()), key=abs) or 1.0
     a, b = torch.zeros(experts, max(ranks), inputs), torch.zeros(experts, outputs, max(ranks))
-    for (expert, rows), w in shares.items():
+    for (expert, rows), w in shards.items():
         ranks[expert] -= w.rank
         place = slice(ranks[expert], ranks[expert] + w.rank)
         a[expert, place] = w.a

@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ctx2lora.model.patch.overrides import kernels_can_replace
-from ctx2lora_kernels.attention import decode_attention, span_attention
+from ctx2lora_kernels.attention import decode_op, span_attention
 from ctx2lora_kernels.backends import choose_backend
 
 _MARK, _PACKING = "_ctx2lora_attention", "_ctx2lora_packing"
@@ -113,7 +113,7 @@ def _attention(
         scale = query.shape[3] ** -0.5 if scale is None else scale
         if packing is not None:
             return span_attention(query, key, value, packing.spans, scale), None
-        return decode_attention(query, key, value, attention_mask, scale), None
+        return decode_op("cpp", query, key, value, attention_mask, scale), None
     return _stock(module, query, key, value, attention_mask, *args, **options)
 
 

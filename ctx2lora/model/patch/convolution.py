@@ -8,7 +8,7 @@ from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.lora import add_deltas
+from ctx2lora_kernels.lora import add_op
 
 
 def is_pointwise(module: Any) -> bool:
@@ -36,5 +36,5 @@ class PointwiseForward:
         if batch is None or (lora := batch.lora_for([self._site], x)) is None:
             return out
         adapted = out.movedim(self._channels, -1).contiguous()
-        add_deltas([adapted], x.to(out.dtype).contiguous(), lora, choose_backend(out))
+        add_op(choose_backend(out), [adapted], x.to(out.dtype).contiguous(), lora)
         return out.copy_(adapted.movedim(-1, self._channels))

@@ -20,7 +20,7 @@ from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora.model.patch.watch import Watch
 from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.decoder import Layers, decoder_layers, paged_decoder_layers_
-from ctx2lora_kernels.lora import torch_is_faster
+from ctx2lora_kernels.tuning import torch_is_faster
 
 # With more new tokens in a row, PyTorch's blocked attention is the faster one.
 MAX_TOKENS = 32
@@ -116,8 +116,8 @@ class _FusedLayer:
         return first
 
     def _takes(self, x: Any, options: Options) -> bool:
-        angles = options.get("position_embeddings")
-        if type(x) is not Tensor or not x.is_cpu or x.dim() != 3 or type(angles) is not tuple:
+        cos_sin = options.get("position_embeddings")
+        if type(x) is not Tensor or not x.is_cpu or x.dim() != 3 or type(cos_sin) is not tuple:
             return False
         rows, tokens, _ = x.shape
         own = ("attention_mask", "position_embeddings", self.parts.cache_keyword)
@@ -125,10 +125,10 @@ class _FusedLayer:
         return (
             not torch.is_grad_enabled()
             and x.numel() > 0
-            and len(angles) == 2
-            and angles[0].shape == angles[1].shape
-            and angles[0].dtype == angles[1].dtype == x.dtype
-            and _is_for_rows(angles[0], rows, (tokens, self.parts.head_width))
+            and len(cos_sin) == 2
+            and cos_sin[0].shape == cos_sin[1].shape
+            and cos_sin[0].dtype == cos_sin[1].dtype == x.dtype
+            and _is_for_rows(cos_sin[0], rows, (tokens, self.parts.head_width))
             and kernels_can_replace(x)
             and choose_backend(x) == "cpp"
             and not torch_is_faster(x)

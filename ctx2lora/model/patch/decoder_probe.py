@@ -36,10 +36,10 @@ def joins_its_parts_as_usual(layer: Any, cache_keyword: str) -> bool:
         norms += [random(depth) if name in attention._modules else None for name in HEAD_NORMS]
         ours = Layers(weights, [None] * len(weights), norms, _EPSILON, attention.scaling)
 
-        x, angles = random(_ROWS, _TOKENS, _WIDTH), tuple(random(2, _ROWS, _TOKENS, depth))
+        x, cos_sin = random(_ROWS, _TOKENS, _WIDTH), tuple(random(2, _ROWS, _TOKENS, depth))
         cache = list(random(2, _ROWS, keys // depth, _PAST, depth))
         mask = random(_ROWS, 1, _TOKENS, _PAST + _TOKENS) > -0.7
-        expected, grown = reference(x, ours, angles, None, cache, mask)
+        expected, grown = reference(x, ours, cos_sin, None, cache, mask)
 
         def update(key: Tensor, value: Tensor, index: int, *_: Any, **__: Any) -> list[Tensor]:
             if index == attention.layer_idx:
@@ -49,7 +49,7 @@ def joins_its_parts_as_usual(layer: Any, cache_keyword: str) -> bool:
         # A layer that scales by position, or asks the cache for its length, fails on these.
         options = {"position_ids": object(), cache_keyword: SimpleNamespace(update=update)}
         theirs = _twin_of_layer(layer, ours)(
-            x, attention_mask=mask, position_embeddings=angles, use_cache=True, **options
+            x, attention_mask=mask, position_embeddings=cos_sin, use_cache=True, **options
         )
         pairs = zip([theirs, *cache], [expected, *grown], strict=True)
         return all(a.shape == b.shape and torch.allclose(a, b, 1e-7, 1e-7) for a, b in pairs)

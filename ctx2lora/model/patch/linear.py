@@ -10,7 +10,7 @@ from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.lora import add_deltas, project, project_with_gradients, reference
+from ctx2lora_kernels.lora import add_op, project, project_with_gradients, reference
 
 # Siblings with these names usually get the same input, so one call can serve them all. That is
 # checked on every call: a wrong guess costs one wasted product, and the group is dissolved.
@@ -72,7 +72,7 @@ class LinearForward:
         if batch.is_training:
             return reference(out, x, lora, 0).to(out.dtype)
         out = out.contiguous()
-        add_deltas([out], x, lora, choose_backend(x))
+        add_op(choose_backend(x), [out], x, lora)
         return out
 
 

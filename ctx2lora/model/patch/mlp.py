@@ -13,7 +13,7 @@ from ctx2lora.model.patch.linear import LinearForward, fused
 from ctx2lora.model.patch.overrides import ForwardOverride, with_stand_ins
 from ctx2lora.model.patch.watch import Watch
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.rowwise import swiglu, swiglu_reference
+from ctx2lora_kernels.rowwise import swiglu_op, swiglu_reference
 
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -56,8 +56,7 @@ class FusedMlp:
             x, batch = args[0], self._current.batch
             is_inference = not torch.is_grad_enabled()
             if is_inference and self._watch.is_quiet() and (outs := fused(self._first, x, batch)):
-                is_ours = choose_backend(x) == "cpp"
-                return self._down.forward((swiglu if is_ours else swiglu_reference)(*outs))
+                return self._down.forward(swiglu_op(choose_backend(x), *outs))
         return type(self._module).forward(self._module, *args, **kwargs)
 
 

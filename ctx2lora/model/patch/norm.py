@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, with_random_tensors
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.rowwise import rms_norm, rms_norm_reference
+from ctx2lora_kernels.rowwise import rms_norm_op, rms_norm_reference
 
 
 def fuse_rms_norm(module: nn.Module) -> ForwardOverride | None:
@@ -41,7 +41,7 @@ class FusedNorm:
                 and kernels_can_replace(x, weight)
                 and choose_backend(x) == "cpp"
             ):
-                return rms_norm(x, weight, self.offset, self.epsilon)
+                return rms_norm_op("cpp", x, weight, self.offset, self.epsilon)
         return self._override.original(*args, **kwargs)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.rowwise import rotary, rotary_reference
+from ctx2lora_kernels.rowwise import rotary_op, rotary_reference
 
 _FUNCTION, _MARK = "apply_rotary_pos_emb", "_ctx2lora_rotary"
 
@@ -75,7 +75,7 @@ def _wrapped(stock: Any) -> Callable[..., Any]:
                 and _fits(k, cos)
                 and kernels_can_replace(q, k)
             ):
-                return rotary(q, cos, sin), rotary(k, cos, sin)
+                return rotary_op("cpp", q, cos, sin), rotary_op("cpp", k, cos, sin)
         return stock(*args, **kwargs)
 
     setattr(apply, _MARK, apply)

@@ -75,7 +75,7 @@ class RouterForward:
         (logits,) = project(x, [weight], [bias], lora, backend)
         selection_bias = module._buffers.get(SELECTION_BIAS, module._parameters.get(SELECTION_BIAS))
         selection_bias = None if selection_bias is None else selection_bias.float()
-        weights, ids = route_op(backend, logits, selection_bias, *router.rule)
+        weights, ids = route_op(backend, logits, selection_bias, router.rule)
         logits = logits.float() if router.returns_fp32_logits else logits
         weights = weights if router.returns_fp32_weights else weights.to(hidden_states.dtype)
         return (ids, weights, logits) if router.returns_ids_first else (logits, weights, ids)

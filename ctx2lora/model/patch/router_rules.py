@@ -96,7 +96,7 @@ def _agreeing(twin: Any, x: Tensor, rules: Iterable[RouteRule]) -> list[RouteRul
         return torch.zeros_like(logits).scatter(1, ids, weights)
 
     def agrees(rule: RouteRule) -> bool:
-        ours = reference(logits, getattr(twin, SELECTION_BIAS, None), *rule)
+        ours = reference(logits, getattr(twin, SELECTION_BIAS, None), rule)
         same_form = (ours[1].shape, ours[1].dtype) == (ids.shape, ids.dtype)
         return same_form and torch.allclose(by_expert(*ours), by_expert(weights, ids), 1e-5, 1e-12)
 

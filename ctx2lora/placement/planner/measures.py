@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctx2lora.placement.layouts import Floats, Ints, by_gpu, shares
+from ctx2lora.placement.layouts import Floats, Ints, by_gpu, traffic_split
 from ctx2lora.placement.planner.batches import SPREAD, Dispatcher, home_gpus
 from ctx2lora.placement.planner.demand import grouped_counts
 
@@ -18,7 +18,7 @@ def loads_from_counts(
 ) -> Floats:
     """[batches, GPUs], if each expert's tokens start evenly on all GPUs."""
     experts = counts.shape[1]
-    matrix = by_gpu(layer[None], experts, shares(layer[None], experts, dispatch, nodes))[0]
+    matrix = by_gpu(layer[None], experts, traffic_split(layer[None], experts, dispatch, nodes))[0]
     loads: Floats = counts @ matrix.T
     return loads
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctx2lora.placement.layouts import Floats, Ints, at_slots, shares
+from ctx2lora.placement.layouts import Floats, Ints, at_slots, traffic_split
 from ctx2lora.placement.planner.copies import by_need, heaviest_first, need_of, refined
 from ctx2lora.placement.planner.demand import Demand
 from ctx2lora.placement.planner.swaps import Swaps
@@ -69,7 +69,7 @@ def search_within_nodes(
     layout = at_slots(members.reshape(layers * nodes, -1), inner).reshape(layers, gpus, -1)
     if not is_nearest or slots == experts:
         return layout
-    # Tokens from other nodes spread evenly, so the true shares are close to those just planned for.
+    # Tokens from other nodes spread evenly, so the true fractions are close to the planned ones.
     swaps = start_swaps(demand.per_gpu(gpus), layout, nodes)
     swaps.confine(gpus // nodes)
     swaps.anneal(8 * gpus, 0, np.random.default_rng(0))
@@ -79,8 +79,8 @@ def search_within_nodes(
 def start_swaps(demand: Demand, layout: Ints, nodes: int | None) -> Swaps:
     experts, gpus = demand.mean.shape[1], layout.shape[1]
     if nodes is None:
-        return Swaps(demand, layout, shares(layout, experts))
-    return Swaps(demand, layout, shares(layout, experts, "nearest", nodes), gpus // nodes)
+        return Swaps(demand, layout, traffic_split(layout, experts))
+    return Swaps(demand, layout, traffic_split(layout, experts, "nearest", nodes), gpus // nodes)
 
 
 def cost_of(demand: Demand, swaps: Swaps) -> Floats:

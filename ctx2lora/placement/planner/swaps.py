@@ -18,28 +18,28 @@ LEAST_GAIN = 1e-10
 
 
 class Swaps:
-    """`layout` and `shares` are [layers, GPUs, slots of a GPU]. A copy keeps its share as it moves.
+    """`layout` and `fractions` are [layers, GPUs, slots of a GPU]. A copy keeps its fraction.
 
-    With `gpus_per_node`, shares come from nearest-copy dispatch, and a copy of an expert that has
+    With `gpus_per_node`, dispatch is to the nearest copy, and a copy of an expert that has
     several moves only in ways that leave them as they are.
     """
 
     def __init__(
-        self, demand: Demand, layout: Ints, shares: Floats, gpus_per_node: int | None = None
+        self, demand: Demand, layout: Ints, fractions: Floats, gpus_per_node: int | None = None
     ) -> None:
-        self.layout, self.shares = layout.copy(), shares.astype(np.float32)
+        self.layout, self.fractions = layout.copy(), fractions.astype(np.float32)
         self._layer = np.arange(len(layout))[:, None]
         self._mean, self._covariance = demand.mean.astype(np.float32), demand.covariance
         self._gpus_per_node, self._reach = gpus_per_node, layout.shape[1]
         # In one round such copies all move the same way, or two could pass each other.
         self._drift = 0
-        matrix = by_gpu(layout, demand.mean.shape[1], shares).astype(np.float32)
+        matrix = by_gpu(layout, demand.mean.shape[1], fractions).astype(np.float32)
         if self._covariance is not None:
             self._variance = np.einsum("lee->le", self._covariance).copy()
             # The covariance of each GPU's load with each expert's.
             self._coupling = matrix @ self._covariance
         self._holds = matrix > 0
-        self._loads = at_slots(self._mean, layout) * self.shares
+        self._loads = at_slots(self._mean, layout) * self.fractions
 
     def confine(self, gpus: int) -> None:
         """From now on, a copy stays within its run of so many GPUs."""
@@ -48,7 +48,7 @@ class Swaps:
     def gpu_costs(self) -> Floats:
         costs: Floats = np.square(self._loads.sum(2, dtype=np.float64))
         if self._covariance is not None:
-            costs += (np.take_along_axis(self._coupling, self.layout, 2) * self.shares).sum(2)
+            costs += (np.take_along_axis(self._coupling, self.layout, 2) * self.fractions).sum(2)
         return costs
 
     def changes(self, left: Ints, right: Ints) -> Floats:
@@ -63,14 +63,14 @@ class Swaps:
             experts = self._mean.shape[1]
             rows = (layer[:, :, None] * experts + self.layout[layer, left]) * experts
             between = self._covariance.take(rows[..., None] + self.layout[layer, right][:, :, None])
-            between *= 2 * self.shares[layer, left][:, :, :, None]
-            between *= self.shares[layer, right][:, :, None, :]
+            between *= 2 * self.fractions[layer, left][:, :, :, None]
+            between *= self.fractions[layer, right][:, :, None, :]
             change -= between
         return change
 
     def _leaving(self, source: Ints, target: Ints) -> Floats:
         """The terms that depend on one of the two copies alone; infinite if it may not move."""
-        experts, shares = self.layout[self._layer, source], self.shares[self._layer, source]
+        experts, fractions = self.layout[self._layer, source], self.fractions[self._layer, source]
         _, gpus, width = self._holds.shape
         here = ((self._layer * gpus + source) * width)[:, :, None] + experts
         there = here + ((target - source) * width)[:, :, None]
@@ -78,14 +78,14 @@ class Swaps:
             self._holds.take(there) | (source // self._reach != target // self._reach)[..., None]
         )
         if self._gpus_per_node is not None:
-            barred |= (shares < 1) & self._changes_shares(source, target, here)
+            barred |= (fractions < 1) & self._changes_fractions(source, target, here)
         terms = np.where(barred, np.float32(np.inf), np.float32(0))
         if self._covariance is not None:
-            own = shares * self._variance[self._layer[:, :, None], experts]
-            terms += shares * (self._coupling.take(there) - self._coupling.take(here) + own)
+            own = fractions * self._variance[self._layer[:, :, None], experts]
+            terms += fractions * (self._coupling.take(there) - self._coupling.take(here) + own)
         return terms
 
-    def _changes_shares(self, source: Ints, target: Ints, here: Ints) -> Ints:
+    def _changes_fractions(self, source: Ints, target: Ints, here: Ints) -> Ints:
         """Whether a copy would leave its node, or pass another copy of its expert."""
         assert self._gpus_per_node is not None
         changes: Ints = (source // self._gpus_per_node != target // self._gpus_per_node)[:, :, None]
@@ -103,14 +103,14 @@ class Swaps:
         mine, theirs = (layer, left, first), (layer, right, second)
         given, taken = self.layout[mine], self.layout[theirs]
         if self._covariance is not None:
-            gained = self.shares[theirs][:, None] * self._covariance[layer, taken]
-            gained -= self.shares[mine][:, None] * self._covariance[layer, given]
+            gained = self.fractions[theirs][:, None] * self._covariance[layer, taken]
+            gained -= self.fractions[mine][:, None] * self._covariance[layer, given]
             self._coupling[layer, left] += gained
             self._coupling[layer, right] -= gained
         self._holds[layer, left, given] = self._holds[layer, right, taken] = False
         self._holds[layer, left, taken] = self._holds[layer, right, given] = True
         self.layout[mine], self.layout[theirs] = taken, given
-        for values in (self.shares, self._loads):
+        for values in (self.fractions, self._loads):
             values[mine], values[theirs] = values[theirs], values[mine]
 
     def anneal(self, rounds: int, heat: float, random: np.random.Generator) -> None:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctx2lora_kernels import pool
+from ctx2lora_kernels import pool, tuning
 
 MAX_RANK = tl.constexpr(pool.MAX_RANK)
 ALIGNMENT = tl.constexpr(pool.ALIGNMENT)
@@ -17,8 +17,8 @@ ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
 FP32_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 # Without a stated limit, ptxas spills a few registers to reach the next step of occupancy.
 NO_SPILLS: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 255}
-SEARCH_BLOCK = tl.constexpr(128)
-SHRINK_K = tl.constexpr(64)  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
+SEARCH_BLOCK = tl.constexpr(tuning.SEARCH_BLOCK)
+SHRINK_K = tl.constexpr(tuning.SHRINK_K)
 
 # These vary from call to call and say nothing about alignment, so they must not cause a recompile.
 POOL_COUNTS = ("pool_size", "slots", "site", "sites")

@@ -6,6 +6,7 @@ The pairs of a tile may have different adapters, so the low-rank products loop o
 import triton
 import triton.language as tl
 
+from ctx2lora_kernels import tuning
 from ctx2lora_kernels.triton_kernels.common import (
     MAX_RANK,
     POOL_COUNTS,
@@ -16,9 +17,8 @@ from ctx2lora_kernels.triton_kernels.common import (
     shrink_tile,
 )
 
-BLOCK_R = tl.constexpr(16)
-SUM_BLOCK = tl.constexpr(1024)
-SHRINK_PROGRAMS = 2  # for each tile; they share the blocks of ranks
+BLOCK_R = tl.constexpr(tuning.EXPERT_BLOCK_R)
+SUM_BLOCK = tl.constexpr(tuning.SUM_BLOCK)
 NO_SLOT = tl.constexpr(2**30)
 COUNTS = [*POOL_COUNTS, "pairs_per_input", "pairs_per_row", "pairs", "experts"]
 
@@ -151,7 +151,7 @@ def project(
 
 @triton.jit(do_not_specialize=["k", "experts"])
 def weighted_sum(
-    projected: tl.tensor, ids: tl.tensor, shares: tl.tensor,
+    projected: tl.tensor, ids: tl.tensor, topk_weights: tl.tensor,
     out: tl.tensor,
     k: tl.tensor, experts: tl.tensor, width: tl.tensor,
 ) -> None:  # fmt: skip
@@ -161,10 +161,10 @@ def weighted_sum(
     for choice in range(k):
         pair = token * k + choice
         expert = tl.load(ids + pair)
-        share = tl.where(
-            (expert >= 0) & (expert < experts), tl.load(shares + pair).to(tl.float32), 0
+        weight = tl.where(
+            (expert >= 0) & (expert < experts), tl.load(topk_weights + pair).to(tl.float32), 0
         )
-        total += share * tl.load(
+        total += weight * tl.load(
             projected + pair * width + columns, mask=columns < width, other=0
         ).to(tl.float32)
     tl.store(out + token * width + columns, total, mask=columns < width)

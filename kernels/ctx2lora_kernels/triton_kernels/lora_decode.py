@@ -6,6 +6,7 @@ The grid is (token, part of the work, projection).
 import triton
 import triton.language as tl
 
+from ctx2lora_kernels import tuning
 from ctx2lora_kernels.triton_kernels.common import (
     MAX_RANK,
     POOL_COUNTS,
@@ -14,11 +15,10 @@ from ctx2lora_kernels.triton_kernels.common import (
     pick,
 )
 
-# With 8 warps, each thread has four 16-byte loads of a half-precision tile in flight.
-BLOCK_R = tl.constexpr(16)
-BLOCK_K = tl.constexpr(512)
-BLOCK_N = tl.constexpr(512)
-MAX_SPLITS = tl.constexpr(8)
+BLOCK_R = tl.constexpr(tuning.DECODE_BLOCK_R)
+BLOCK_K = tl.constexpr(tuning.DECODE_BLOCK_K)
+BLOCK_N = tl.constexpr(tuning.DECODE_BLOCK_N)
+MAX_SPLITS = tl.constexpr(tuning.DECODE_MAX_SPLITS)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ The grid is (tile of tokens, part of the work, projection).
 import triton
 import triton.language as tl
 
+from ctx2lora_kernels import tuning
 from ctx2lora_kernels.triton_kernels.common import (
     MAX_RANK,
     POOL_COUNTS,
@@ -17,8 +18,7 @@ from ctx2lora_kernels.triton_kernels.common import (
     shrink_tile,
 )
 
-BLOCK_N = tl.constexpr(128)
-MAX_SPLITS = 8  # every block of the expand reads all the partial sums again
+BLOCK_N = tl.constexpr(tuning.PREFILL_BLOCK_N)
 
 
 @triton.jit

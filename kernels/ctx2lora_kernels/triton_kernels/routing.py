@@ -1,13 +1,11 @@
 """Routing in Triton: a program holds one token's experts as [groups, experts in a group]."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctx2lora_kernels import routing
+from ctx2lora_kernels import routing, tuning
 from ctx2lora_kernels.triton_kernels.common import as_matrix, on_device_of
 
 SOFTMAX = tl.constexpr(routing.SOFTMAX)
@@ -17,8 +15,8 @@ MAX_TOP_K = tl.constexpr(routing.MAX_TOP_K)
 NO_ID = tl.constexpr(2**30)
 
 
-def route(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
-    rule, logits = routing.RouteRule(*fields), as_matrix(logits)
+def route(logits: Tensor, bias: Tensor | None, rule: routing.RouteRule) -> tuple[Tensor, Tensor]:
+    logits = as_matrix(logits)
     tokens, experts = logits.shape
     weights = logits.new_empty(tokens, rule.k, dtype=torch.float32)
     ids = logits.new_empty(tokens, rule.k, dtype=torch.int64)
@@ -30,7 +28,7 @@ def route(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Te
             weights, ids,
             rule.k, rule.groups, size, rule.top_groups, rule.scale,
             rule.scoring, rule.group_by_top2, rule.renormalize, *block,
-            num_warps=1 if block[0] * block[1] <= 512 else 4,  # one warp reduces without barriers
+            num_warps=tuning.route_warps(block[0] * block[1]),
         )  # fmt: skip
     return weights, ids
 

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctx2lora_kernels import tuning
 from ctx2lora_kernels.triton_kernels.common import on_device_of
 
-BLOCK = tl.constexpr(1024)
+BLOCK = tl.constexpr(tuning.SORT_BLOCK)
 
 
 def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -17,7 +18,9 @@ def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
         ids.new_empty(size, dtype=torch.int32) for size in (ids.numel(), experts, experts + 1)
     )
     with on_device_of(ids):
-        sort_kernel[(experts + 1,)](ids, order, counts, offsets, ids.numel(), experts, num_warps=4)
+        sort_kernel[(experts + 1,)](
+            ids, order, counts, offsets, ids.numel(), experts, num_warps=tuning.SORT_WARPS
+        )
     return order, counts, offsets
 
 
