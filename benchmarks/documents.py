@@ -17,10 +17,10 @@ from ctx2lora.bench.generation import generating
 from ctx2lora.bench.needles import QUESTION, needle_record
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, clock, compare
+from ctx2lora.engine.text import TextGenerator
 from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.hypernetwork import Hypernetwork, load_hypernetwork, tokenizer_of
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.model.text import TextGenerator
 from ctx2lora.model.wrapper import runtime_of
 
 CHUNK_TOKENS = 1024

@@ -1,8 +1,12 @@
 """What the benchmarks of dense and MoE models share."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.resources import files
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,10 +14,11 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench.adapters import random_adapter
+from ctx2lora.bench.generation import generating
 from ctx2lora.bench.memory import resident_bytes
 from ctx2lora.bench.report import Result
 from ctx2lora.bench.targets import Target
-from ctx2lora.model.loading import load_model
+from ctx2lora.model.loading import load_model, load_tokenizer
 from ctx2lora.model.sites import Site
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
@@ -34,6 +39,10 @@ class ModelBench(ABC):
     # (result, peer): the peer's time over ours on the default workload, and if that is a ceiling
     GOALS: ClassVar[Mapping[tuple[str, str], tuple[float, bool]]]
 
+    @classmethod
+    def usual_workload(cls, model: str) -> Workload:
+        return cls.DEFAULT
+
     def __init__(self, ours: MultiLoraModel, workload: Workload, scratch: Path) -> None:
         self.ours, self.workload, self.device = ours, workload, ours.device
         self.head = ours.model.get_output_embeddings()
@@ -43,10 +52,21 @@ class ModelBench(ABC):
         for seed, (adapter, folder) in enumerate(self.folders.items()):
             random_adapter(self.adapted, workload.rank, seed).save(folder)
             ours.load_adapter(folder, adapter)
-        dtypes = dict.fromkeys([torch.float32, workload.dtype])
-        self.stock = {
-            each: load_model(workload.model, dtype=each).to(self.device) for each in dtypes
+
+    @cached_property
+    def stock(self) -> dict[torch.dtype, Any]:
+        dtypes = dict.fromkeys([torch.float32, self.workload.dtype])
+        return {
+            each: load_model(self.workload.model, dtype=each).to(self.device) for each in dtypes
         }
+
+    @property
+    def path(self) -> str:
+        runner = runtime_of(self.ours).runner.get()
+        return f"patched layers, since {runner}" if isinstance(runner, str) else "the runner"
+
+    def close(self) -> None:  # noqa: B027
+        pass
 
     @abstractmethod
     def adapts(self, site: Site) -> bool: ...
@@ -80,19 +100,59 @@ class ModelBench(ABC):
             if is_usual and name == result.workload
         ]
         if self.device.type == "cpu":
-            targets.append(
-                Target("resident memory over weights and factors", self._memory(), 1.25, True)
-            )
+            memory = self.memory_over_need(on_engine=False)
+            targets.append(Target("resident memory over weights and factors", memory, 1.25, True))
         return targets
 
-    def _memory(self) -> float:
+    def memory_over_need(self, on_engine: bool) -> float:
         w, model = self.workload, self.ours.model
         _, inputs = self.inputs(*max(w.batches))
-        resident = resident_bytes(w.model, type(model).__name__, w.dtype, self.folders, inputs)
+        resident, blocks = resident_bytes(
+            w.model, type(model).__name__, w.dtype, self.folders, inputs, on_engine
+        )
         factors = sum(
-            torch.Size(site.shape[:-2]).numel() * w.rank * sum(site.shape[-2:])
-            for site in self.adapted
+            torch.Size(site.shape[:-2]).numel() * self._factors(site) for site in self.adapted
         )
-        return resident / (
-            sum(p.nbytes for p in model.parameters()) + factors * w.adapters * w.dtype.itemsize
-        )
+        weights = sum(p.nbytes for p in model.parameters())
+        return resident / (weights + factors * w.adapters * w.dtype.itemsize + blocks)
+
+    def work(self, inputs: dict[str, Any], has_adapters: bool) -> dict[str, tuple[float, float]]:
+        """Bytes and FLOPs by phase, of the linear layers and of the experts that this text uses.
+
+        The head sees one token a row. Attention is left out, so the floor is too low for long rows.
+        """
+        experts: dict[Any, list[Tensor]] = {s.module: [] for s in self.body if len(s.shape) == 3}
+        hooks = [
+            m.register_forward_pre_hook(lambda m, args: experts[m].append(args[1])) for m in experts
+        ]
+        if hooks:
+            generating(self.ours, inputs | {"disable_compile": True}, 1)()
+        for hook in hooks:
+            hook.remove()
+        (rows, length), work = inputs["input_ids"].shape, {}
+        for step, (phase, tokens) in enumerate([("prefill", rows * length), ("decode", rows)]):
+            read = self.head.weight.numel()
+            products = rows * read
+            for site in self.body:
+                size = site.shape[-2] * site.shape[-1]
+                factors = self._factors(site) if has_adapters and self.adapts(site) else 0
+                ids = experts[site.module][step] if site.module in experts else torch.zeros(tokens)
+                by_adapter = ids.view(rows, -1)[: self.workload.adapters]
+                read += size * len(ids.unique()) + factors * sum(
+                    len(r.unique()) for r in by_adapter
+                )
+                products += (size + factors) * ids.numel()
+            work[phase] = (read * self.workload.dtype.itemsize, 2.0 * products)
+        return work
+
+    def _factors(self, site: Site) -> int:
+        """Of one adapter, on a layer or on one of its experts."""
+        return self.workload.rank * sum(site.shape[-2:])
+
+
+def real_text(model: str, rows: int, length: int) -> Tensor:
+    """Row i starts at passage i, and runs on into the next if it has to."""
+    text = (files("ctx2lora.bench") / "data" / "passages.json").read_text(encoding="utf-8")
+    passages = load_tokenizer(model)(json.loads(text)).input_ids
+    streams = (chain.from_iterable(islice(cycle(passages), row, None)) for row in range(rows))
+    return torch.tensor([list(islice(stream, length)) for stream in streams])

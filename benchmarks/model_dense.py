@@ -50,6 +50,7 @@ class DenseBench(ModelBench):
         }
         require_accuracy(f"{rows}x{length}", errors, 1e-3 + 3 * errors[PEFT])
         errors[BARE] = relative_error(second_logits(self.stock[torch.float32], bare), expected)
+        work = self.work(bare, has_adapters=True)
         peers = {
             OURS: {dtype: generating(self.ours, inputs, DECODE_STEPS)},
             PEFT: {v: generating(model, inputs, DECODE_STEPS) for v, model in self.peft.items()},
@@ -62,7 +63,7 @@ class DenseBench(ModelBench):
             Result(
                 f"{phase} {rows}x{length}",
                 timings,
-                *self._work(rows, length if phase == "prefill" else 1),
+                *work[phase],
                 errors,
             )
             for phase, timings in compare(peers, rounds).items()
@@ -75,13 +76,3 @@ class DenseBench(ModelBench):
         errors = max(results, key=lambda result: result.flops).errors
         accuracy = Target("error of the logits over PEFT's", errors[OURS] / errors[PEFT], 1.5, True)
         return [*super().targets(results), accuracy]
-
-    def _work(self, rows: int, length: int) -> tuple[float, float]:
-        """Bytes and FLOPs of the linear layers. The head sees one token a row."""
-        body, head = (
-            sum(site.shape[0] * site.shape[1] for site in self.body),
-            self.head.weight.numel(),
-        )
-        factors = sum(self.workload.rank * sum(site.shape) for site in self.body)
-        read = body + head + factors * min(rows, self.workload.adapters)
-        return read * self.workload.dtype.itemsize, 2 * rows * (length * (body + factors) + head)

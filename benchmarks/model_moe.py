@@ -1,10 +1,7 @@
 """A MoE model on real text, against stock transformers, and with adapters on its experts."""
 
-import json
 import warnings
 from collections.abc import Mapping
-from importlib.resources import files
-from itertools import chain, cycle, islice
 from typing import Any, ClassVar
 
 import peft
@@ -13,10 +10,9 @@ from torch import Tensor
 
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.generation import generating, second_logits
-from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload
+from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload, real_text
 from ctx2lora.bench.report import Result, dtype_name, require_accuracy
 from ctx2lora.bench.timing import OURS, Sampler, compare
-from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.sites import Site
 
 STOCK, ADAPTED = "transformers", "ours with adapters"
@@ -38,11 +34,7 @@ class MoeBench(ModelBench):
         return len(site.shape) == 3
 
     def prompts(self, rows: int, length: int) -> Tensor:
-        """Row i starts at passage i, and runs on into the next if it has to."""
-        text = (files("ctx2lora.bench") / "data" / "passages.json").read_text(encoding="utf-8")
-        passages = load_tokenizer(self.workload.model)(json.loads(text)).input_ids
-        streams = (chain.from_iterable(islice(cycle(passages), row, None)) for row in range(rows))
-        return torch.tensor([list(islice(stream, length)) for stream in streams])
+        return real_text(self.workload.model, rows, length)
 
     def measure(self, rows: int, length: int, rounds: int) -> list[Result]:
         (bare, adapted), dtype = self.inputs(rows, length), self.workload.dtype
@@ -60,7 +52,7 @@ class MoeBench(ModelBench):
             STOCK: stock,
             ADAPTED: {dtype_name(dtype): generating(self.ours, adapted, DECODE_STEPS)},
         }
-        work = self._work(bare)
+        work = self.work(bare, has_adapters=False)
         return [
             Result(f"{phase} {rows}x{length}", timings, *work[phase], errors)
             for phase, timings in compare(peers, rounds).items()
@@ -81,28 +73,6 @@ class MoeBench(ModelBench):
             STOCK: relative_error(second_logits(self.stock[self.workload.dtype], bare), expected),
             ADAPTED: relative_error(second_logits(self.ours, adapted)[:1], first_row),
         }
-
-    def _work(self, inputs: dict[str, Any]) -> dict[str, tuple[float, float]]:
-        """Bytes and FLOPs of the linear layers and of the experts that this text really uses."""
-        choices: dict[Any, list[Tensor]] = {site.module: [] for site in self.adapted}
-        hooks = [
-            m.register_forward_pre_hook(lambda m, args: choices[m].append(args[1])) for m in choices
-        ]
-        generating(self.ours, inputs | {"disable_compile": True}, 1)()
-        for hook in hooks:
-            hook.remove()
-        dense = sum(site.shape[0] * site.shape[1] for site in self.body if len(site.shape) == 2)
-        rows, head, work = len(inputs["input_ids"]), self.head.weight.numel(), {}
-        for step, phase in enumerate(("prefill", "decode")):
-            used = [(choices[s.module][step], s.shape[1] * s.shape[2]) for s in self.adapted]
-            read = dense + head + sum(len(ids.unique()) * size for ids, size in used)
-            products = (
-                len(used[0][0]) * dense
-                + rows * head
-                + sum(ids.numel() * size for ids, size in used)
-            )
-            work[phase] = (read * self.workload.dtype.itemsize, 2.0 * products)
-        return work
 
 
 def _generating_with(model: Any, inputs: Mapping[str, Any], prefill: str, decode: str) -> Sampler:

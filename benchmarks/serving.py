@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ctx2lora.bench.server_process import Server, serving
 from ctx2lora.bench.soak import greedy, judge_by, soak
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, Sampler, clock, compare
+from ctx2lora.engine.engine import Engine
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
 CLIENTS, RANK, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 16, 64
@@ -94,8 +96,10 @@ def _throughput(
     variants = peft_variants(name, folders, model.dtype, prompts.device)
     trials = {variant: generating(each, inputs, 3)() for variant, each in variants.items()}
     best = min(trials, key=lambda v: trials[v]["prefill"] + OUTPUT_TOKENS * trials[v]["decode"])
+    generate = partial(Engine(model).generate, max_new_tokens=OUTPUT_TOKENS, ignore_eos=True)
     peers = {
         OURS: {"": timed(lambda: _all_at_once(server, prompts))},
+        "engine": {"": timed(lambda: generate(prompts.tolist(), list(folders)))},
         "static": {"": static(model)},
         "PEFT": {best: static(variants[best])},
     }
@@ -103,6 +107,7 @@ def _throughput(
     yield Target("tokens a second", 1e3 * CLIENTS * OUTPUT_TOKENS / timings[OURS].milliseconds)
     yield Target(f"over PEFT's mixed batch ({best})", timings["PEFT"].times_ours, 6)
     yield Target("over our static batch", timings["static"].times_ours, 0.8)
+    yield Target("over the engine's", timings["engine"].times_ours, 0.9)
 
 
 def _exactness(

@@ -6,10 +6,6 @@
 #define EXPERT_ARGUMENTS \
   "Tensor weight, Tensor? bias, Tensor topk_ids, Tensor order, Tensor offsets"
 #define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int? site, Tensor? slots"
-#define DECODER_ARGUMENTS                                                                       \
-  "Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] norms, float epsilon, Tensor cos, "  \
-  "Tensor sin, Tensor? factors, Tensor? table, int site, Tensor? order, Tensor? starts, float " \
-  "scale"
 #define ROUTE                                                                           \
   "(Tensor logits, Tensor? bias, int k, int scoring, int groups, int top_groups, bool " \
   "group_by_top2, bool renormalize, float scale) -> (Tensor, Tensor)"
@@ -34,12 +30,13 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
       "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "
       "Tensor");
   m.def(
-      "span_attention(Tensor query, Tensor key, Tensor value, Tensor spans, float scale) -> "
-      "Tensor");
-  m.def("decoder_layers(" DECODER_ARGUMENTS
-        ", Tensor[] cache, Tensor? mask) -> (Tensor[], Tensor[])");
-  m.def("paged_decoder_layers_(" DECODER_ARGUMENTS
-        ", Tensor(a!)[] cache, Tensor writes, Tensor reads, Tensor spans) -> Tensor");
+      "decoder_step_(Tensor(a!) cache, Tensor[] tensors, Tensor numbers, Tensor token_ids, "
+      "Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens, Tensor "
+      "block_table, "
+      "Tensor logit_indices, Tensor? factors, Tensor? table, Tensor? adapter_slots, int? "
+      "torch_tokens, "
+      "int? torch_inputs) -> Tensor");
+  m.def("sample(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform) -> Tensor");
 
   // On a GPU, the ops above choose between Triton and these, which the CUDA library implements.
   m.def("cuda_problem() -> str");

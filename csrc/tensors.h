@@ -55,14 +55,17 @@ inline void check_pool(const Tensor& factors, const Tensor& table, int64_t site,
                   table.size(1), " sites, too few for ", projections, " from site ", site);
 }
 
-inline RouteRule checked_rule(const Tensor& logits, const std::optional<Tensor>& bias, int64_t k,
-                              int64_t scoring, int64_t groups, int64_t top_groups,
-                              bool group_by_top2, bool renormalize, double scale) {
+inline int64_t expert_count(const Tensor& logits, const std::optional<Tensor>& bias) {
   STD_TORCH_CHECK(logits.dim() == 2, "the logits must be [tokens, experts]");
-  const int64_t experts = logits.size(1);
-  STD_TORCH_CHECK(experts >= 1 && experts <= kMaxExperts, "the number of experts is out of range");
-  STD_TORCH_CHECK(!bias || (bias->dim() == 1 && bias->size(0) == experts),
+  STD_TORCH_CHECK(!bias || (bias->dim() == 1 && bias->size(0) == logits.size(1)),
                   "the bias must be [experts]");
+  return logits.size(1);
+}
+
+inline RouteRule checked_rule(int64_t experts, int64_t k, int64_t scoring, int64_t groups,
+                              int64_t top_groups, bool group_by_top2, bool renormalize,
+                              double scale) {
+  STD_TORCH_CHECK(experts >= 1 && experts <= kMaxExperts, "the number of experts is out of range");
   STD_TORCH_CHECK(scoring >= 0 && scoring <= int64_t(Scoring::kTopkSoftmax), "unknown scoring");
   STD_TORCH_CHECK(groups >= 1 && experts % groups == 0 && top_groups >= 1 && top_groups <= groups,
                   "the groups do not fit the experts");

@@ -9,6 +9,7 @@ from ctx2lora.errors import Ctx2LoraError
 if TYPE_CHECKING:
     from ctx2lora import placement
     from ctx2lora.adapters.adapter import Adapter
+    from ctx2lora.engine.engine import Engine
     from ctx2lora.hypernet.hypernetwork import Hypernetwork
     from ctx2lora.model.patch.registry import patch, unpatch
     from ctx2lora.model.wrapper import MultiLoraModel
@@ -19,6 +20,7 @@ __path__ = extend_path(__path__, __name__)
 __all__ = [
     "Adapter",
     "Ctx2LoraError",
+    "Engine",
     "Hypernetwork",
     "MultiLoraModel",
     "patch",
@@ -29,6 +31,7 @@ __all__ = [
 # These import torch, which takes seconds, so they load on first use.
 _HOMES = {
     "Adapter": "adapters.adapter",
+    "Engine": "engine.engine",
     "Hypernetwork": "hypernet.hypernetwork",
     "MultiLoraModel": "model.wrapper",
     "patch": "model.patch.registry",

@@ -22,6 +22,15 @@ DECODER = {
     "initializer_range": 0.15,
 }
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+UNTIED = {"tie_word_embeddings": False, "initializer_range": 0.15}
+WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+CAPPED = {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 4.0}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
 
 MOE = DECODER | {"num_experts_per_tok": 2, "experts_implementation": "eager"}
 QWEN_MOE = MOE | {"num_experts": 6, "moe_intermediate_size": 24}
@@ -70,7 +79,39 @@ ARCHITECTURES = MOE_ARCHITECTURES | {
     ),
     "llama": (hf.LlamaForCausalLM, DECODER),
     "qwen3": (hf.Qwen3ForCausalLM, DECODER | {"head_dim": 16}),
-    "gemma2": (hf.Gemma2ForCausalLM, DECODER | {"head_dim": 8, "attn_implementation": "eager"}),
+    "gemma2": (
+        hf.Gemma2ForCausalLM,
+        DECODER | {"head_dim": 8, "attn_implementation": "eager"} | CAPPED,
+    ),
+    "gemma3": (hf.Gemma3ForCausalLM, DECODER | WINDOWED | {"head_dim": 8}),
+    "gemma3n": (
+        hf.Gemma3nForCausalLM,
+        DECODER
+        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 5, "head_dim": 8}
+        | {"layer_types": WINDOWED["layer_types"] * 2, "activation_sparsity_pattern": [0.0] * 4}
+        | {
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+            "laurel_rank": 4,
+        },
+    ),
+    "mistral": (hf.MistralForCausalLM, DECODER | {"sliding_window": 5}),
+    "qwen2": (hf.Qwen2ForCausalLM, DECODER | WINDOWED | {"use_sliding_window": True}),
+    "granite": (hf.GraniteForCausalLM, DECODER | MULTIPLIERS),
+    "mamba": (hf.MambaForCausalLM, TOKENS | {"hidden_size": 32, "num_hidden_layers": 2} | UNTIED),
+    "lfm2": (hf.Lfm2ForCausalLM, DECODER | UNTIED | {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_next": (
+        hf.Qwen3NextForCausalLM,
+        QWEN_MOE
+        | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+        | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+        | {"linear_num_value_heads": 4, "shared_expert_intermediate_size": 16},
+    ),
+    "bloom": (
+        hf.BloomForCausalLM,
+        TOKENS | UNTIED | {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    ),
+    "rwkv": (hf.RwkvForCausalLM, TOKENS | {"hidden_size": 32, "num_hidden_layers": 2}),
     "gpt2": (
         hf.GPT2LMHeadModel,
         TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15},
@@ -116,6 +157,8 @@ ARCHITECTURES = MOE_ARCHITECTURES | {
         TOKENS | {"d_model": 32, "d_inner": 56, "n_layer": 1, "n_head": 4},
     ),
 }
+RUNNER_MODELS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "granite"]
+RUNNER_MODELS += ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"]
 
 
 def tiny_model(architecture, dtype=torch.float32, **overrides):

@@ -1,24 +1,19 @@
-// Attention for a few queries, each of which streams its keys and values once.
+// Attention for one query a row on transformers' own cache, as the patched path needs it.
 #pragma once
-
-#include <functional>
 
 #include "matrix.h"
 #include "threads.h"
 
 namespace ctx2lora::cpu {
 
-// The keys that one query sees: `length` of them from `start` in its row, except where `visible`
-// is false.
-struct Window {
-  int64_t start, length;
-  const bool* visible;
+// True where a key is visible. If null, all are.
+struct Mask {
+  const bool* data = nullptr;
+  int64_t row_stride = 0;
 };
 
-using WindowOf = std::function<Window(int64_t row, int64_t token)>;
-
-// `out` is [rows, tokens, heads, features], and contiguous. A query that sees no key gives zeros.
-void attend(const Heads& queries, const Heads& keys, const Heads& values, float scale,
-            const WindowOf& window_of, Pointer out, const Threads& threads);
+// `out` is [rows, heads, head_dim], and contiguous. A query that sees no key gives zeros.
+void attend(const Heads& queries, const Heads& keys, const Heads& values, float scale, Mask mask,
+            Pointer out, const Threads& threads);
 
 }  // namespace ctx2lora::cpu

@@ -1,35 +1,82 @@
-// A whole Llama-style layer. It takes the separate ops' steps and roundings, and gives their bits.
+// One step of a whole decoder. `decoder.py` defines the meaning of each record and field.
 #pragma once
 
-#include <array>
 #include <functional>
+#include <optional>
+#include <vector>
 
+#include "../route_rule.h"
+#include "paged_attention.h"
 #include "projection.h"
 #include "rowwise.h"
 
 namespace ctx2lora::cpu {
 
-// The order of a layer's projections, and of their sites in the pool.
-enum DecoderProjection { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kDecoderProjections };
-enum DecoderNorm { kBeforeAttention, kBeforeMlp, kOnQueries, kOnKeys, kDecoderNorms };
+struct Linear {
+  Projection projection;  // its `out` is not read
+  int64_t in, experts, site;
+};
+
+struct Rotary {
+  Pointer inv_freq;
+  float scale;
+};
+
+struct SelfAttention {
+  Linear q, k, v, o;  // the first three have consecutive sites
+  std::optional<Norm> q_norm, k_norm;
+  std::optional<Rotary> rotary;
+  AttentionRule rule;
+};
+
+struct Mlp {
+  Linear gate, up, down;  // the first two have consecutive sites
+  Activation activation;
+  std::optional<Linear> output_gate;
+};
+
+struct Moe {
+  Linear router;
+  RouteRule rule;
+  Linear gate_up, down;
+  Activation activation;
+};
 
 struct DecoderLayer {
-  std::array<Projection, kDecoderProjections> projections;  // their `out` is not read
-  std::array<Norm, kDecoderNorms> norms;                    // the last two may have no weight
-  LoraPool pool;
+  Norm attention_norm;
+  SelfAttention attention;
+  std::optional<Norm> attention_output_norm;
+  Norm mlp_norm;
+  std::optional<Mlp> mlp;
+  std::optional<Moe> moe;
+  std::optional<Norm> mlp_output_norm;
+  float residual_scale;
 };
 
-// What all layers of a forward pass share.
-struct DecoderStep {
-  int64_t rows, tokens, width, head_width;
-  CosSin cos_sin;
-  std::vector<Row> work;
+struct Decoder {
+  Matrix embedding;
+  int64_t hidden_size;
+  float embedding_scale;
+  std::vector<DecoderLayer> layers;
+  Norm norm;
+  Linear head;
+  float logit_scale, logit_softcap;
 };
 
-// Gets the step's queries, keys and values, and stores the last two where the cache wants them.
-using CachedAttention = std::function<void(const Heads&, const Heads&, const Heads&, Pointer out)>;
+struct Step {
+  int64_t tokens;
+  const int32_t *token_ids, *positions, *slot_mapping;
+  std::vector<Chunk> chunks;           // they cover the tokens, in order
+  std::vector<int32_t> adapter_slots;  // of each chunk
+  std::vector<int32_t> logit_indices;  // ascending
+  PagedCache cache;                    // of the first layer
+  int64_t layer_stride;
+  LoraPool pool;  // from site 0
+  // May write a projection's base product for that many rows of x, and says whether it has.
+  std::function<bool(const Projection&, Matrix x, int64_t rows, int64_t in)> offload;
+};
 
-void run_layer(const DecoderLayer& layer, const DecoderStep& step, Matrix x, Matrix out,
-               const CachedAttention& attention, const Threads& threads);
+// The caller vouches for every shape and index. `logits` is fp32.
+void run_step(const Decoder& decoder, const Step& step, Matrix logits, const Threads& threads);
 
 }  // namespace ctx2lora::cpu

@@ -79,7 +79,8 @@ Tensor experts_up(Tensor x, Tensor weight, OptionalTensor bias, Tensor ids, Tens
   });
   if (!is_gated) return projected;
   const Tensor out = empty({pairs, width / 2}, x.scalar_type());
-  swiglu(rows, rows.from(0, width / 2), matrix_of(out, "out"), pairs, width / 2, torch_threads());
+  gated(Activation::kSilu, rows, rows.from(0, width / 2), matrix_of(out, "out"), pairs, width / 2,
+        torch_threads());
   return out;
 }
 
@@ -100,15 +101,10 @@ Tensor experts_down(Tensor hidden, Tensor weight, OptionalTensor bias, Tensor id
   const Isa& isa = active_isa();
   torch_threads().for_each(ids.size(0), k * width / 4, [&](int64_t token) {
     thread_local Scratch scratch;
-    float* sum = scratch.reserve(padded(width) + padded(k));
-    float* factor = sum + padded(width);
-    std::fill_n(sum, padded(width), 0.0f);
-    isa.widen(weight_rows.row(token), factor, k);
-    for (int64_t pair = token * k; pair < (token + 1) * k; ++pair, ++factor) {
-      if (expert_of[pair] < 0 || expert_of[pair] >= experts) continue;
-      isa.gemm_kn({factor, 0, from.from(pair, 0), sum, 0, 1, width, 1});
-    }
-    isa.narrow(sum, to.row(token), width);
+    float* wide_weights = scratch.reserve(padded(k));
+    isa.widen(weight_rows.row(token), wide_weights, k);
+    sum_choices(from.from(token * k, 0), expert_of + token * k, wide_weights, k, experts, {},
+                to.row(token), width);
   });
   return out;
 }

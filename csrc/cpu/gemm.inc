@@ -4,11 +4,8 @@
 // With many it is bound by arithmetic, so a panel of the weight is first widened into the L1 cache,
 // where the inner loop needs nothing but loads and FMAs.
 
-constexpr int kTileRows = kLanes == 16 ? 8 : 4;  // the sums fill 3/4 of the vector registers
-constexpr int kTileVectors = 3;
-constexpr int kPanelWidth = kTileVectors * kLanes;
-constexpr int kPanelDepth = kLanes == 16 ? 128 : 192;  // 24 or 18 KB, of a cache of 32
-constexpr int kMinPanelRows = 20;  // below this, packing costs more than it saves
+constexpr int kTileRows = tile_rows(kLanes);
+constexpr int kPanelWidth = kTileVectors * kLanes, kPanelDepth = panel_depth(kLanes);
 
 // Prefetching cannot fault, so the address may lie past the end of the weight.
 CTX2LORA_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
@@ -56,7 +53,6 @@ CTX2LORA_INLINE void dot_step(const Tile<T>& t, int64_t k, Vec (&sums)[kRows][kC
 template <int kRows, int kColumns, class T>
 void dot_tile(const Tile<T>& t, int64_t gap) {
   constexpr int kLine = kCacheLine / sizeof(T);
-  constexpr int kBytesAhead = 768;  // a memory latency's worth, over all the streams
   Vec sums[kRows][kColumns] = {};
   if (t.depth % kLanes) dot_step<kRows, kColumns, false>(t, t.depth / kLanes * kLanes, sums);
   int64_t k = 0;
@@ -151,11 +147,13 @@ CTX2LORA_INLINE void outer_tile(const Tile<T>& t, int64_t columns) {
 // Covers `columns` with the widest tiles that fit.
 template <int kRows, bool kStreaming, class T>
 void outer_columns(Tile<T> t, int64_t columns) {
-  constexpr int kWidest = kRows == 1 ? 8 : kRows == 2 ? 4 : kTileVectors;
+  constexpr int kWidest = kRows == 1 ? 8 : kStreaming && kRows <= kTileRows / 2 ? 4 : kTileVectors;
   while (columns > 0) {
     int64_t done = kLanes;
     if (columns >= kWidest * kLanes) {
       outer_tile<kRows, kWidest, true, kStreaming>(t, done = kWidest * kLanes);
+    } else if (kWidest > 4 && columns >= 4 * kLanes) {
+      outer_tile<kRows, std::min(kWidest, 4), true, kStreaming>(t, done = 4 * kLanes);
     } else if (columns >= 2 * kLanes) {
       outer_tile<kRows, 2, true, kStreaming>(t, done = 2 * kLanes);
     } else if (columns >= kLanes) {

@@ -4,12 +4,19 @@
 #include <cstdint>
 
 #include "matrix.h"
+#include "paged_cache.h"
 #include "prefetcher.h"
+#include "tuning.h"
 
 namespace ctx2lora::cpu {
 
 // The widest vector of any instruction set, in floats.
 constexpr int64_t kMaxLanes = 16;
+
+// One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
+constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
+
+enum class Activation { kSilu, kGeluTanh };
 
 // c[m, n] += x[m, k] times a weight. Rows of x are zero-padded, and rows of c have room, up to a
 // multiple of kMaxLanes. The weight is the user's memory and has no padding.
@@ -31,10 +38,21 @@ struct Isa {
   void (*widen)(Pointer from, float* to, int64_t count);
   void (*narrow)(const float* from, Pointer to, int64_t count);
   // These work in place, on rows with room up to a multiple of kMaxLanes.
-  void (*softmax)(float* row, int64_t count);  // all zeros if every value is -inf
+  // Returns the log of the sum of the exponentials. All zeros if every value is -inf.
+  float (*softmax)(float* row, int64_t count);
+  int64_t (*argmax)(float* row, int64_t count);  // the first, or -1 if a value is NaN
+  float (*sum_from)(const float* row, int64_t count, float least);  // padded with zeros
   void (*sigmoid)(float* row, int64_t count);
-  void (*swiglu)(float* gate, const float* up, int64_t count);
+  void (*softcap)(float* row, int64_t count, float cap);
+  void (*gated)(Activation, float* gate, const float* up, int64_t count);
+  void (*add_scaled)(float* sum, Pointer term, float scale, int64_t count);
   void (*rms_norm)(float* row, const float* weight, int64_t count, float epsilon);
+  void (*rotate)(float* row, const float* cos_sin, int64_t half);
+  // One token on up to kDecodeKeys keys that it sees. Scratch: that many, padded, for each query.
+  void (*decode_attention)(const AttentionTile&);
+  // Up to kMaxPrefillQueries queries on all their keys; it gives no `log_sums`. Scratch: two rows
+  // for each of that many queries, and for each of kPrefillKeys keys.
+  void (*prefill_attention)(const AttentionTile&);
   // The products without widening, where the processor has them. The weight is bf16, k is even, and
   // each float of x holds the bits of two bf16 values. Subnormal numbers count as zero.
   void (*paired_nk)(const Gemm&) = nullptr;

@@ -4,23 +4,8 @@
 #include "vector.inc"
 #include "gemm.inc"
 #include "rowwise.inc"
+#include "attention.inc"
 // clang-format on
-
-template <class T>
-void widen_as(const T* from, float* to, int64_t count) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-  for (; i < round_up(count, kMaxLanes); i += kLanes) {
-    store(to + i, i < count ? load_first(from + i, count - i) : Vec{});
-  }
-}
-
-template <class T>
-void narrow_as(const float* from, T* to, int64_t count) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-  if (i < count) store_first(to + i, load_first(from + i, count - i), count - i);
-}
 
 #define CTX2LORA_WITH_TYPE(dtype, ...)   \
   if (dtype == Dtype::kBFloat16) {       \
@@ -46,7 +31,35 @@ void narrow(const float* from, Pointer to, int64_t count) {
   CTX2LORA_WITH_TYPE(to.dtype, narrow_as(from, static_cast<T*>(to.address), count))
 }
 
+void add_scaled(float* sum, Pointer term, float scale, int64_t count) {
+  CTX2LORA_WITH_TYPE(term.dtype,
+                     add_scaled_as(sum, static_cast<const T*>(term.address), scale, count))
+}
+
+void decode_attention(const AttentionTile& tile) {
+  CTX2LORA_WITH_TYPE(tile.cache.data.dtype, decode_attention_as<T>(tile))
+}
+
+void prefill_attention(const AttentionTile& tile) {
+  CTX2LORA_WITH_TYPE(tile.cache.data.dtype, prefill_attention_as<T>(tile))
+}
+
 // constexpr, so that no code of this instruction set runs when the library loads.
 constexpr Isa make_isa(const char* name) {
-  return {name, gemm_nk, gemm_kn, widen, narrow, softmax, sigmoid, swiglu, rms_norm};
+  return {name,
+          gemm_nk,
+          gemm_kn,
+          widen,
+          narrow,
+          softmax,
+          argmax,
+          sum_from,
+          sigmoid,
+          softcap,
+          gated,
+          add_scaled,
+          rms_norm,
+          rotate,
+          decode_attention,
+          prefill_attention};
 }

@@ -2,9 +2,6 @@
 // and adds both to an fp32 sum. The weight then needs no work of its own, so where it is [n, k],
 // dot products straight from memory serve any number of rows.
 
-constexpr int kPairedRows = 6, kPairedColumns = 4;  // 24 sums, and a row's totals are one Quad
-constexpr int kPairedDepth = 2048;                  // a tile's weights take half of the L1 cache
-
 template <int kRows, bool kWhole>
 CTX2LORA_INLINE void paired_step(const Tile<BFloat16>& t,
                                  const BFloat16* const (&rows)[kPairedColumns], int64_t k,
@@ -49,7 +46,6 @@ __attribute__((noinline)) void paired_tile(const Tile<BFloat16>& t, int64_t colu
 }
 
 void paired_nk(const Gemm& g) {
-  constexpr int64_t kValuesAhead = 4096;  // short rows would otherwise arrive too late
   const bool is_one_pass = g.m <= kPairedRows;
   const int64_t max_depth = is_one_pass ? g.k : kPairedDepth;
   // Enough for a tile's weights, and with time to spare for some of what comes afterwards.
@@ -57,7 +53,7 @@ void paired_nk(const Gemm& g) {
   Prefetcher nothing(nullptr, 0);
   for (int64_t k = 0; k < g.k; k += max_depth) {
     const int64_t depth = std::min(max_depth, g.k - k);
-    const int64_t ahead = round_up(ceil_div(kValuesAhead, depth), kPairedColumns);
+    const int64_t ahead = round_up(ceil_div(kPairedValuesAhead, depth), kPairedColumns);
     for (int64_t n = 0; n < g.n; n += kPairedColumns) {
       const int64_t columns = std::min<int64_t>(kPairedColumns, g.n - n);
       const int64_t next_n = std::min(n + ahead, g.n);

@@ -11,13 +11,6 @@
 namespace ctx2lora::cpu {
 namespace {
 
-constexpr int64_t kMaxBlockRows = 128;         // packing a panel then costs 2% of using it
-constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2 cache
-constexpr int64_t kColumnStep = 48;            // whole panels for every instruction set
-constexpr int64_t kRowsPerRead = 6;      // reading a weight takes as long as this many rows' FMAs
-constexpr int64_t kRankStep = 96;        // lets threads share one high-rank adapter
-constexpr int64_t kMinPairedKnRows = 8;  // pairs of a transposed weight must be packed first
-
 struct Span {
   int64_t first, count;
 };

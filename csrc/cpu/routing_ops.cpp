@@ -11,8 +11,8 @@ namespace {
 std::tuple<Tensor, Tensor> route(Tensor logits, std::optional<Tensor> bias, int64_t k,
                                  int64_t scoring, int64_t groups, int64_t top_groups,
                                  bool group_by_top2, bool renormalize, double scale) {
-  const RouteRule rule =
-      checked_rule(logits, bias, k, scoring, groups, top_groups, group_by_top2, renormalize, scale);
+  const RouteRule rule = checked_rule(expert_count(logits, bias), k, scoring, groups, top_groups,
+                                      group_by_top2, renormalize, scale);
   const int64_t tokens = logits.size(0), experts = rule.experts;
   float wide_bias[kMaxExperts];
   if (bias) {

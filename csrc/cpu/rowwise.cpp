@@ -3,33 +3,20 @@
 #include "scratch.h"
 
 namespace ctx2lora::cpu {
-namespace {
 
-// `operation` leaves its result in the first of its two rows of floats.
-template <class Operation>
-void combine(Matrix left, Matrix right, Matrix out, int64_t rows, int64_t width,
-             const Threads& threads, const Operation& operation) {
-  const Isa& isa = active_isa();
-  threads.for_each(rows, width, [&](int64_t row) {
-    thread_local Scratch scratch;
-    float* values = scratch.reserve(2 * padded(width));
-    isa.widen(left.row(row), values, width);
-    isa.widen(right.row(row), values + padded(width), width);
-    operation(values, values + padded(width), width);
-    isa.narrow(values, out.row(row), width);
-  });
+const float* gain_of(const Norm& norm, float* gain, int64_t width) {
+  active_isa().widen(norm.weight, gain, width);
+  if (norm.offset != 0) {
+    for (int64_t i = 0; i < width; ++i) gain[i] += norm.offset;
+  }
+  return gain;
 }
-
-}  // namespace
 
 void rms_norm(Matrix x, const Norm& norm, Matrix out, int64_t rows, int64_t width,
               const Threads& threads) {
   const Isa& isa = active_isa();
   thread_local Scratch gain_scratch;
-  float* gain = gain_scratch.reserve(padded(width));
-  isa.widen(norm.weight, gain, width);
-  for (int64_t i = 0; i < width; ++i) gain[i] += norm.offset;
-
+  const float* gain = gain_of(norm, gain_scratch.reserve(padded(width)), width);
   threads.for_each(rows, width, [&](int64_t row) {
     thread_local Scratch scratch;
     float* values = scratch.reserve(padded(width));
@@ -39,16 +26,31 @@ void rms_norm(Matrix x, const Norm& norm, Matrix out, int64_t rows, int64_t widt
   });
 }
 
-void swiglu(Matrix gate, Matrix up, Matrix out, int64_t rows, int64_t width,
-            const Threads& threads) {
-  combine(gate, up, out, rows, width, threads, active_isa().swiglu);
+void gated(Activation activation, Matrix gate, Matrix up, Matrix out, int64_t rows, int64_t width,
+           const Threads& threads) {
+  const Isa& isa = active_isa();
+  threads.for_each(rows, width, [&](int64_t row) {
+    thread_local Scratch scratch;
+    float* values = scratch.reserve(2 * padded(width));
+    isa.widen(gate.row(row), values, width);
+    isa.widen(up.row(row), values + padded(width), width);
+    isa.gated(activation, values, values + padded(width), width);
+    isa.narrow(values, out.row(row), width);
+  });
 }
 
-void add(Matrix left, Matrix right, Matrix out, int64_t rows, int64_t width,
-         const Threads& threads) {
-  combine(left, right, out, rows, width, threads, [](float* sum, const float* term, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) sum[i] += term[i];
-  });
+void sum_choices(Matrix outputs, const int64_t* topk_ids, const float* topk_weights, int64_t k,
+                 int64_t experts, Pointer start, Pointer out, int64_t width) {
+  const Isa& isa = active_isa();
+  thread_local Scratch scratch;
+  float* sum = scratch.reserve(padded(width));
+  std::fill_n(sum, padded(width), 0.0f);
+  if (start) isa.widen(start, sum, width);
+  for (int64_t choice = 0; choice < k; ++choice) {
+    if (topk_ids[choice] < 0 || topk_ids[choice] >= experts) continue;
+    isa.add_scaled(sum, outputs.row(choice), topk_weights[choice], width);
+  }
+  isa.narrow(sum, out, width);
 }
 
 void rotary(const Heads& x, const CosSin& cos_sin, const Heads& out, const Threads& threads) {

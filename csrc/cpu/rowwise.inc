@@ -1,8 +1,30 @@
 // Functions of one row of floats.
 
-// Within two ulps. Results below the smallest normal float are zero.
-CTX2LORA_INLINE Vec exp(Vec x) {
-  constexpr float kLowest = -87.3f, kHighest = 88.37f;
+template <class T>
+CTX2LORA_INLINE void widen_as(const T* from, float* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  for (; i < round_up(count, kMaxLanes); i += kLanes) {
+    store(to + i, i < count ? load_first(from + i, count - i) : Vec{});
+  }
+}
+
+template <class T>
+void narrow_as(const float* from, T* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  if (i < count) store_first(to + i, load_first(from + i, count - i), count - i);
+}
+
+template <class T>
+void add_scaled_as(float* sum, const T* term, float scale, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(sum + i, load(sum + i) + scale * load(term + i));
+  if (i < count) store(sum + i, load(sum + i) + scale * load_first(term + i, count - i));
+}
+
+// Within two ulps, up to x = 88. Results below the smallest normal float are zero.
+CTX2LORA_INLINE Vec exp_of_negative(Vec x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Vec shifted = x * 1.44269504f + kRounder;
   const Vec n = shifted - kRounder;
@@ -11,38 +33,76 @@ CTX2LORA_INLINE Vec exp(Vec x) {
   for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = series * r + term;
   }
-  const Vec value = series * (Vec)(((Bits)shifted + 127) << 23);
-  return x < kLowest ? Vec{} : x > kHighest ? splat(INFINITY) : value;
+  return x < -87.3f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
 }
+
+CTX2LORA_INLINE Vec exp(Vec x) { return x > 88.37f ? splat(INFINITY) : exp_of_negative(x); }
 
 CTX2LORA_INLINE float sum(Vec v) { return sum_each(v, v, v, v)[0]; }
 
-void softmax(float* row, int64_t count) {
+// A NaN in `a` is passed over.
+CTX2LORA_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+// Fills the row's padding with -inf.
+CTX2LORA_INLINE float largest_in(float* row, int64_t count) {
   for (int64_t i = count; i < round_up(count, kLanes); ++i) row[i] = -INFINITY;
-  Vec largest = splat(-INFINITY), total = {};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec value = load(row + i);
-    largest = value > largest ? value : largest;
-  }
+  Vec largest = splat(-INFINITY);
+  for (int64_t i = 0; i < count; i += kLanes) largest = max(load(row + i), largest);
   float peak = -INFINITY;
   for (int lane = 0; lane < kLanes; ++lane) peak = largest[lane] > peak ? largest[lane] : peak;
-  const float shift = peak == -INFINITY ? 0 : peak;
+  return peak;
+}
+
+float softmax(float* row, int64_t count) {
+  const float peak = largest_in(row, count), shift = peak == -INFINITY ? 0 : peak;
+  Vec total = {};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec power = exp(load(row + i) - shift);
+    const Vec power = exp_of_negative(load(row + i) - shift);
     store(row + i, power);
     total += power;
   }
   const float divisor = sum(total) == 0 ? 1 : sum(total);
   for (int64_t i = 0; i < count; i += kLanes) store(row + i, load(row + i) / divisor);
+  return peak + __builtin_logf(divisor);
+}
+
+int64_t argmax(float* row, int64_t count) {
+  const float peak = largest_in(row, count);
+  Vec nans = {};
+  Bits first = Bits{} + UINT32_MAX;
+  for (int64_t i = round_up(count, kLanes) - kLanes; i >= 0; i -= kLanes) {
+    const Vec value = load(row + i);
+    nans = value == value ? nans : value, first = value == peak ? Bits{} + uint32_t(i) : first;
+  }
+  int64_t best = count;
+  for (int lane = 0; lane < kLanes; ++lane) best = std::min(best, int64_t(first[lane]) + lane);
+  return sum(nans) == 0 ? best : -1;
+}
+
+float sum_from(const float* row, int64_t count, float least) {
+  Vec total = {};
+  for (int64_t i = 0; i < count; i += kLanes)
+    total += load(row + i) >= least ? load(row + i) : Vec{};
+  return sum(total);
 }
 
 void sigmoid(float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(row + i, 1 / (1 + exp(-load(row + i))));
 }
 
-void swiglu(float* gate, const float* up, int64_t count) {
+void softcap(float* row, int64_t count, float cap) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    store(gate + i, load(gate + i) / (1 + exp(-load(gate + i))) * load(up + i));
+    store(row + i, cap - 2 * cap / (1 + exp(load(row + i) * (2 / cap))));
+  }
+}
+
+void gated(Activation activation, float* gate, const float* up, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    // Both are x times a sigmoid.
+    const Vec x = load(gate + i);
+    const Vec inner =
+        activation == Activation::kSilu ? x : x * (1.59576912f + 0.0713548163f * x * x);
+    store(gate + i, x / (1 + exp(-inner)) * load(up + i));
   }
 }
 
@@ -53,4 +113,12 @@ void rms_norm(float* row, const float* weight, int64_t count, float epsilon) {
   const float scale = 1 / __builtin_sqrtf(sum(squares) / count + epsilon);
   for (int64_t i = 0; i < count; i += kLanes)
     store(row + i, load(row + i) * scale * load(weight + i));
+}
+
+void rotate(float* __restrict row, const float* __restrict cos_sin, int64_t half) {
+  for (int64_t i = 0, j = half; i < half; ++i, ++j) {
+    const float first = row[i], second = row[j];
+    row[i] = first * cos_sin[i] - second * cos_sin[j];
+    row[j] = second * cos_sin[i] + first * cos_sin[j];
+  }
 }

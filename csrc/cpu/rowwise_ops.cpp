@@ -18,8 +18,8 @@ Tensor swiglu_op(Tensor gate, Tensor up) {
   const int64_t rows = row_count(gate, "gate");
   gate = with_contiguous_rows(gate), up = with_contiguous_rows(up);
   const Tensor out = shaped_like(gate);
-  swiglu(matrix_of(gate, "gate"), matrix_of(up, "up"), matrix_of(out, "out"), rows, gate.size(-1),
-         torch_threads());
+  gated(Activation::kSilu, matrix_of(gate, "gate"), matrix_of(up, "up"), matrix_of(out, "out"),
+        rows, gate.size(-1), torch_threads());
   return out;
 }
 

@@ -8,9 +8,6 @@
 
 namespace ctx2lora::cpu {
 
-// One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
-constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
-
 // Grows and never shrinks: a decode step must not pay for page faults.
 class Scratch {
  public:

@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "tuning.h"
+
 namespace ctx2lora::cpu {
 
 struct Threads {
@@ -34,7 +36,7 @@ struct Threads {
   // out in lots that are worth waking a thread for.
   template <class Task>
   void for_each(int64_t tasks, int64_t cost, const Task& task) const {
-    const int64_t lot = std::max<int64_t>(1, 8192 / std::max<int64_t>(cost, 1));
+    const int64_t lot = std::max<int64_t>(1, kLotCost / std::max<int64_t>(cost, 1));
     share((tasks + lot - 1) / lot, [&] {
       return [&](int64_t index) {
         for (int64_t i = index * lot; i < std::min(tasks, (index + 1) * lot); ++i) task(i);
@@ -65,8 +67,6 @@ class SharedTasks {
   }
 
  private:
-  static constexpr int kSpins = 20000;  // some microseconds, as long as a small task takes
-
   struct Done {  // even if the task throws
     std::atomic<int64_t>& left;
     ~Done() { left.fetch_sub(1, std::memory_order_release); }

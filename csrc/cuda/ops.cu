@@ -89,8 +89,8 @@ std::tuple<Tensor, Tensor> route(Tensor logits, std::optional<Tensor> bias, int6
                                  int64_t scoring, int64_t groups, int64_t top_groups,
                                  bool group_by_top2, bool renormalize, double scale) {
   const OnDeviceOf device(logits);
-  const RouteRule rule =
-      checked_rule(logits, bias, k, scoring, groups, top_groups, group_by_top2, renormalize, scale);
+  const RouteRule rule = checked_rule(expert_count(logits, bias), k, scoring, groups, top_groups,
+                                      group_by_top2, renormalize, scale);
   const int64_t tokens = logits.size(0);
   logits = with_contiguous_rows(logits);
   const Tensor weights = empty_beside(logits, {tokens, k}, ScalarType::Float);

@@ -10,7 +10,7 @@ import torch
 class Block:
     start: int
     size: int
-    readers: int = 0  # the calls that use it, during which it cannot move
+    is_pinned: bool = False  # a call uses it, so it cannot move
 
 
 class Arena:
@@ -63,7 +63,8 @@ class Arena:
         return blocks[run.stop]
 
     def free(self, block: Block) -> None:
-        self._blocks.remove(block)
+        if block in self._blocks:
+            self._blocks.remove(block)
 
 
 def _end_of(blocks: list[Block], count: int) -> int:
@@ -76,7 +77,7 @@ def _best_run(blocks: list[Block], capacity: int, size: int) -> range | None:
     holes = [start - _end_of(blocks, index) for index, start in enumerate(starts)]
     best, first, free = None, 0, 0
     for last, hole in enumerate(holes):
-        if last and blocks[last - 1].readers:
+        if last and blocks[last - 1].is_pinned:
             first, free = last, 0
         free += hole
         while first < last and free - holes[first] >= size:

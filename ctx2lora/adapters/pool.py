@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
-from typing import TypeVar
+from itertools import count, islice
 
 import torch
 from torch import Tensor
@@ -18,8 +17,6 @@ from ctx2lora.adapters.residents import Fitted, Packing, Resident, table_of
 from ctx2lora.errors import Ctx2LoraError, prefixed
 
 TIMEOUT_SECONDS = 30.0  # for other calls to end, when their adapters fill the pool
-
-Result = TypeVar("Result")
 
 
 class UnknownAdapter(Ctx2LoraError):
@@ -37,7 +34,17 @@ class Registration:
     read: Callable[[], Fitted]
     can_read_again: Callable[[], bool]
     resident: Resident | None = None
+    load_id: int = field(default_factory=count(1).__next__)
     sizes: dict[int, int] = field(default_factory=dict)  # by arena, once it has been read
+
+
+@dataclass(eq=False)
+class Lease:
+    """Keeps adapters where they are. The caller makes it first and releases it in any case, so
+    that an interrupt at any point leaves nothing pinned.
+    """
+
+    residents: list[Resident] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,8 @@ class AdapterPool:
         self._recent: OrderedDict[Registration, None] = OrderedDict()  # resident, oldest first
         # `_state` guards the fields and is held briefly. `_writing` comes first, and is held by the
         # one thread that evicts, moves or writes. A call on resident adapters never needs it.
-        self._state, self._writing = threading.Condition(), threading.Lock()
+        self._state, self._writing = threading.RLock(), threading.Lock()
+        self._released = threading.Condition(self._state)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -115,31 +123,34 @@ class AdapterPool:
         others = f" and {more} more" if more > 0 else ""
         raise UnknownAdapter(f"no adapter is named {name!r}; there are: {listed}{others}")
 
-    def acquire(self, names: Sequence[str], timeout: float | None = None) -> list[Resident]:
-        """All of them or none, read if need be. They stay until `release`."""
-        if (residents := self.take(names)) is not None:
-            return residents
-        attempt = partial(self._load_and_take, names)
-        return self._retrying(attempt, TIMEOUT_SECONDS if timeout is None else timeout)
+    def acquire(self, names: Sequence[str], lease: Lease, timeout: float | None = None) -> None:
+        """All of them or none, read if need be."""
+        if not self.take(names, lease):
+            attempt = partial(self._load_and_take, names, lease)
+            self._retrying(attempt, TIMEOUT_SECONDS if timeout is None else timeout)
 
-    def take(self, names: Sequence[str]) -> list[Resident] | None:
+    def take(self, names: Sequence[str], lease: Lease) -> bool:
         """`acquire`, if all are resident."""
         with self._state:
             registrations = [self.find(name) for name in names]
             residents = [each.resident for each in registrations if each.resident is not None]
             if len(residents) < len(names):
-                return None
+                return False
+            lease.residents += residents
             for registration, resident in zip(registrations, residents, strict=True):
                 self._recent.move_to_end(registration)
-                self._count_reader(resident, 1)
-            return residents
+                resident.leases.add(lease)
+                self._settle(resident)
+            return True
 
-    def release(self, residents: Sequence[Resident]) -> None:
+    def release(self, lease: Lease) -> None:
+        """Doing it twice changes nothing."""
         with self._state:
-            for resident in residents:
-                self._count_reader(resident, -1)
+            for resident in lease.residents:
+                resident.leases.discard(lease)
+                self._settle(resident)
             self._releases += 1
-            self._state.notify_all()
+            self._released.notify_all()
 
     def view(self, residents: Sequence[Resident]) -> Pinned:
         """Of adapters that the caller has acquired."""
@@ -147,13 +158,23 @@ class AdapterPool:
         factors = [arena.factors for arena in self._arenas]
         return Pinned(residents, table, factors, self._homes, self._max_rank)
 
+    def view_by_row(self, leases: Sequence[Lease]) -> tuple[Pinned, list[int]]:
+        """For rows that hold one adapter or none: the view, and each row's slot in it or -1."""
+        slots: dict[Resident, int] = {}
+        ids = [
+            slots.setdefault(each.residents[0], len(slots)) if each.residents else -1
+            for each in leases
+        ]
+        return self.view(list(slots)), ids
+
     @contextmanager
     def pin(self, names: Sequence[str]) -> Iterator[Pinned]:
-        residents = self.acquire(names)
+        lease = Lease()
         try:
-            yield self.view(residents)
+            self.acquire(names, lease)
+            yield self.view(lease.residents)
         finally:
-            self.release(residents)
+            self.release(lease)
 
     def move(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Follow a model to where `convert` sends its tensors. The dtype stays."""
@@ -161,7 +182,7 @@ class AdapterPool:
             for arena in self._arenas:
                 arena.factors = arena.factors.to(convert(arena.factors[:0]).device)
 
-    def _retrying(self, attempt: Callable[[], Result], seconds: float) -> Result:
+    def _retrying(self, attempt: Callable[[], None], seconds: float) -> None:
         """The waiting thread holds no lock and no adapter, so it blocks no other."""
         deadline = time.monotonic() + seconds
         while True:
@@ -173,14 +194,14 @@ class AdapterPool:
                     if (left := deadline - time.monotonic()) <= 0:
                         raise
                     if releases == self._releases:
-                        self._state.wait(left)
+                        self._released.wait(left)
 
-    def _load_and_take(self, names: Sequence[str]) -> list[Resident]:
+    def _load_and_take(self, names: Sequence[str], lease: Lease) -> None:
         with self._writing:
             while True:
                 with self._state:
-                    if (residents := self.take(names)) is not None:
-                        return residents
+                    if self.take(names, lease):
+                        return
                     wanted = {self._registrations[name]: name for name in names}
                     missing = next(each for each in wanted if each.resident is None)
                 others = f", one of the batch's {len(wanted)}" if len(wanted) > 1 else ""
@@ -214,10 +235,11 @@ class AdapterPool:
                 resident = packing.write(resident.blocks)
             except BaseException:
                 with self._state:
-                    self._count_reader(resident, 0)
+                    self._settle(resident)
                 raise
         for home in resident.blocks:
             self._arenas[home].wait_for_device()
+        resident.load_id = arriving.load_id
         self._max_rank = max(self._max_rank, resident.max_rank)
         return resident
 
@@ -239,7 +261,7 @@ class AdapterPool:
             assert each.resident is not None
             if each in keep or not (each is replaced or each.can_read_again()):
                 staying.append(each.resident)
-            elif not each.resident.readers:
+            elif not each.resident.leases:
                 victims.append(each)
                 if is_enough(victims):
                     return victims
@@ -266,11 +288,10 @@ class AdapterPool:
         if (resident := registration.resident) is not None:
             del self._recent[registration]
             registration.resident, resident.is_retired = None, True
-            self._count_reader(resident, 0)
+            self._settle(resident)
 
-    def _count_reader(self, resident: Resident, change: int) -> None:
-        resident.readers += change
+    def _settle(self, resident: Resident) -> None:
         for home, block in resident.blocks.items():
-            block.readers = resident.readers
-            if resident.is_retired and not resident.readers:
+            block.is_pinned = bool(resident.leases)
+            if resident.is_retired and not resident.leases:
                 self._arenas[home].free(block)

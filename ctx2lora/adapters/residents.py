@@ -47,8 +47,9 @@ class Resident:
     max_rank: int
     blocks: dict[int, Block]  # by home
     extras: dict[str, dict[str, _Placed]] = field(default_factory=dict)
-    readers: int = 0
-    is_retired: bool = False  # its space is freed when the last reader is done
+    load_id: int = 0  # the same after an eviction, and another after a new load under its name
+    leases: set[object] = field(default_factory=set)
+    is_retired: bool = False  # its space is freed when the last lease ends
 
     def extra(self, path: str, factors: Sequence[Tensor]) -> dict[str, Tensor]:
         return {

@@ -118,6 +118,10 @@ def model(
     compiled: Annotated[
         bool, typer.Option("--compile", help="Compile our decode step; the peers stay eager.")
     ] = False,
+    llama_cpp: Annotated[
+        bool,
+        typer.Option("--llama-cpp", help="Time the engine against llama.cpp, in place of PEFT."),
+    ] = False,
     dtype: Dtype = Dtype.bfloat16,
     device: DeviceOption = None,
     rounds: RoundsOption = 5,
@@ -138,6 +142,7 @@ def model(
         dtype=dtype.resolve(),
         device=target,
         compiled=compiled,
+        llama_cpp=llama_cpp,
         rounds=rounds,
         progress=progress,
     )

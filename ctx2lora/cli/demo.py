@@ -50,6 +50,7 @@ def demo(
                     "answers": answers,
                     "documents": documents,
                     "backend": show.backend,
+                    "path": show.path,
                     "decode": decode,
                 },
                 indent=2,
@@ -62,4 +63,4 @@ def demo(
             f"{peer:>8}: {timing.milliseconds:6.1f} ms a step, {rate:4.0f} tokens/s"
             f" ({timing.variant})"
         )
-    out.print(f"{timings['PEFT'].times_ours:.1f}x PEFT's speed, on the {show.backend} back end")
+    out.print(f"{timings['PEFT'].times_ours:.1f}x PEFT's speed, through the engine and {show.path}")

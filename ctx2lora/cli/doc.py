@@ -154,14 +154,14 @@ def evaluate(
 
     documents = list(read_documents(data, need_responses=True))[:limit]
     target = start_torch(device)
+    from ctx2lora.engine.text import TextGenerator
     from ctx2lora.hypernet import evaluation
     from ctx2lora.hypernet.hypernetwork import load_hypernetwork
-    from ctx2lora.model.text import TextGenerator
 
     hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=target)
     rows = evaluation.evaluate(
         hyper,
-        TextGenerator(hyper.base_model),
+        TextGenerator(hyper.base_model, batch_size=batch_size),
         documents,
         batch_size=batch_size,
         max_new_tokens=max_new_tokens,

@@ -78,28 +78,35 @@ def generate(
     base, hyper = load_base(model, hypernetwork, dtype, device)
     import torch
 
-    from ctx2lora.model.text import TextGenerator
+    from ctx2lora.engine.text import TextGenerator
 
-    generator = TextGenerator(base, sources, chat=chat)
+    generator = TextGenerator(base, sources, chat=chat, batch_size=batch_size)
     if hyper is not None:
         for name, text in texts.items():
             with prefixed(str(documents[name])):
                 generator.model.load_adapter(hyper.adapter(text, chunk_tokens=chunk_tokens), name)
-    generator.check_fits(requests, max_new_tokens)
     if seed is not None:
         torch.manual_seed(seed)
-    for start in progress(range(0, len(requests), batch_size), "Generating"):
-        batch = requests[start : start + batch_size]
-        answers = generator.answer(
-            batch, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p
-        )
-        for (text, name), answer in zip(batch, answers, strict=True):
-            if as_json:
-                record = {
-                    "prompt": text,
-                    "adapter": None if name == BASE_NAME else name,
-                    "text": answer,
-                }
-                print(json.dumps(record), flush=True)
-            else:
-                print(as_text(f"[{name}] {text}\n{answer.strip()}\n"), flush=True)
+    bar = iter(progress(requests, "Generating"))
+    next(bar)
+
+    def show(index: int, answer: str) -> None:
+        text, name = requests[index]
+        if as_json:
+            record = {
+                "prompt": text,
+                "adapter": None if name == BASE_NAME else name,
+                "text": answer,
+            }
+            print(json.dumps(record), flush=True)
+        else:
+            print(as_text(f"[{name}] {text}\n{answer.strip()}\n"), flush=True)
+        next(bar, None)
+
+    generator.answer(
+        requests,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        on_answer=show,
+    )

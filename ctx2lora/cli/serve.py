@@ -52,7 +52,7 @@ def serve(
         from ctx2lora.serve.server import bind, run
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(f"serving needs {error.name}; install ctx2lora[serve]") from error
-    from ctx2lora.model.text import TextGenerator
+    from ctx2lora.engine.text import TextGenerator
 
     with bind(host, port) as listener:
         base, hyper = load_base(model, hypernetwork, dtype, device)
@@ -65,5 +65,5 @@ def serve(
             adapter_root=adapter_root,
             hyper=hyper,
             drain_seconds=drain_seconds,
-            announce=lambda url: notice(f"Serving on {url}"),
+            announce=notice,
         )

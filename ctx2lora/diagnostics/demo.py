@@ -7,14 +7,16 @@ from pathlib import Path
 import torch
 
 from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.bench.engine_timing import on_engine
 from ctx2lora.bench.generation import generating, peft_variants
 from ctx2lora.bench.needles import CHECKPOINT, needle_record
 from ctx2lora.bench.report import dtype_name
 from ctx2lora.bench.timing import OURS, Timing, compare
+from ctx2lora.engine.engine import Engine
+from ctx2lora.engine.text import TextGenerator
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.loading import load_model
-from ctx2lora.model.text import TextGenerator
 from ctx2lora_kernels.backends import describe_backend
 
 DTYPE = torch.bfloat16
@@ -28,7 +30,7 @@ class Demo:
     def __init__(self, prompt: str, device: torch.device) -> None:
         self._generator = TextGenerator(load_model(SMALL_MODEL, dtype=DTYPE).to(device), ADAPTERS)
         self._prompts = [Prompt(prompt, name) for name in (BASE_NAME, *ADAPTERS)]
-        self._device = device
+        self._device, self.path = device, self._generator.core.path
         self.backend = describe_backend(torch.empty(0, dtype=DTYPE, device=device))
 
     def answers(self) -> dict[str, str]:
@@ -51,9 +53,10 @@ class Demo:
 
     def decode_timings(self) -> dict[str, Timing]:
         inputs = self._generator.encode(self._prompts)
+        engine, prompts = Engine(self._generator.model), inputs["input_ids"].tolist()
         variants = peft_variants(SMALL_MODEL, ADAPTERS, DTYPE, self._device)
         peers = {
-            OURS: {dtype_name(DTYPE): generating(self._generator.model, inputs, 4)},
+            OURS: {dtype_name(DTYPE): on_engine(engine, prompts, inputs["adapter_names"], 4)},
             "PEFT": {name: generating(model, inputs, 4) for name, model in variants.items()},
         }
         return compare(peers, rounds=3)["decode"]

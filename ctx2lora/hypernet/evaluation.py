@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+from ctx2lora.engine.text import TextGenerator
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.hypernet.documents import Document
 from ctx2lora.hypernet.hypernetwork import Hypernetwork, chunk_count
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.model.text import TextGenerator
 
 CONDITIONS = ("own adapter", "no adapter", "another adapter")
 
@@ -48,10 +48,7 @@ def evaluate(
         questions = [(n, *qa) for n in numbers for qa in zip(*documents[n][2:], strict=True)]
 
         def answers(prompts: list[Prompt]) -> list[str]:
-            parts = (prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size))
-            return [
-                a for part in parts for a in generator.answer(part, max_new_tokens=max_new_tokens)
-            ]
+            return generator.answer(prompts, max_new_tokens=max_new_tokens)
 
         unasked = list({prompt: None for _, prompt, _ in questions if prompt not in bare})
         bare |= zip(unasked, answers([Prompt(text, BASE_NAME) for text in unasked]), strict=True)

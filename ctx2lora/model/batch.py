@@ -2,9 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,22 +26,12 @@ def _rank_when_compiled() -> int:
     return int(_latest.max_rank)
 
 
-class Ahead(NamedTuple):
-    """What a decoder layer gives, if it is called with `x` and `options`."""
-
-    x: Tensor
-    options: Mapping[str, Any]
-    out: Tensor
-    grown: list[Tensor]  # its keys and values, unless the cache is paged
-
-
 class Batch(ABC):
     """One call of the model."""
 
     def __init__(self) -> None:
         # Outputs that a sibling projection computed ahead, with their input, by site.
         self.ahead: dict[int, tuple[Tensor, Tensor]] = {}
-        self.layers_ahead: dict[object, Ahead] = {}
         self.is_training = False  # whether its adapters need gradients
 
     @abstractmethod
@@ -74,8 +64,8 @@ class AdaptedBatch(Batch):
         self._is_mixed = len(set(ids)) > 1
         self._row_counts = (len(ids), len(ids) * copies)
         self._tokens = -1  # in the last input that had its rows on the first axis
-        self._pinned = pinned
-        self._ids, self.is_training = ids, pinned.factors[0].requires_grad
+        self.pinned = pinned
+        self.ids, self.is_training = ids, pinned.factors[0].requires_grad
         self._ranks = [0] * len(pinned.homes)
         self.paths_with_extras = {path for each in pinned.residents for path in each.extras}
         self._extras: dict[tuple[str, int], list[tuple[Index, dict[str, Tensor]]]] = {}
@@ -103,7 +93,7 @@ class AdaptedBatch(Batch):
             if not has_rows:
                 raise self._lost_rows(sites[0], x)
             tables = self._tables
-        factors, table, ids, order, starts = tables[self._pinned.homes[first]]
+        factors, table, ids, order, starts = tables[self.pinned.homes[first]]
         if factors.device != x.device:
             raise Ctx2LoraError(
                 f"{sites[0].path} runs on {x.device}, but its adapters are on {factors.device}; "
@@ -119,13 +109,13 @@ class AdaptedBatch(Batch):
             raise self._lost_rows(site, x)
         key = site.path, len(x) if self._is_mixed else 0
         if key not in self._extras:
-            ids = torch.tensor(self._ids, device="cpu").repeat_interleave(key[1] // len(self._ids))
+            ids = torch.tensor(self.ids, device="cpu").repeat_interleave(key[1] // len(self.ids))
             self._extras[key] = [
                 (
                     ((ids == slot).nonzero()[:, 0].to(site.device),) if self._is_mixed else (),
-                    resident.extra(site.path, self._pinned.factors),
+                    resident.extra(site.path, self.pinned.factors),
                 )
-                for slot, resident in enumerate(self._pinned.residents)
+                for slot, resident in enumerate(self.pinned.residents)
                 if site.path in resident.extras
             ]
         return self._extras[key]

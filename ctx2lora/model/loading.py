@@ -1,5 +1,6 @@
 """Loading a model by name without being told its task."""
 
+import inspect
 import os
 from typing import Any
 
@@ -43,6 +44,20 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def own_tokenizer(model: Any) -> Any:
+    """The one that is stored with the model, or None."""
+    try:
+        tokenizer = load_tokenizer(model.name_or_path) if model.name_or_path else None
+    except Ctx2LoraError:
+        return None
+    # Where there are no files, transformers may make one that knows only its special tokens.
+    return (
+        None
+        if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1
+        else tokenizer
+    )
+
+
 def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     names = (
         "cache_dir",
@@ -72,3 +87,9 @@ def _model_class(config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
+
+
+def cache_keyword(model: Any) -> str | None:
+    """The name of the cache among a forward's arguments and outputs, which has changed."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((n for n in ("cache", "past_key_values", "cache_params") if n in parameters), None)

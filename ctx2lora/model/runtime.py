@@ -17,6 +17,7 @@ from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AxisProbe
 from ctx2lora.model.bind.binding import bind
 from ctx2lora.model.patch.registry import Patch, patch_of
+from ctx2lora.model.runner.runner import RunnerChoice
 from ctx2lora.model.sites import dtype_of
 
 Source = str | os.PathLike[str] | Adapter
@@ -33,6 +34,7 @@ class LoraRuntime:
         self.sites = self.patch.sites
         devices = [site.device for site in self.sites]
         self.pool = AdapterPool(devices, adapter_dtype or dtype_of(model), pool_bytes)
+        self.runner = RunnerChoice(model, self.patch)
         self._hooks_when_probed: int | None = None
 
     def check(self) -> None:

@@ -14,6 +14,7 @@ from ctx2lora.errors import Ctx2LoraError, require_whole
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.loading import load_model
+from ctx2lora.model.runner import generation
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import dtype_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
@@ -140,10 +141,9 @@ class MultiLoraModel(nn.Module):
         """The model's forward, with an adapter name a row; None or "__base__" is no adapter."""
         main_input = self._main_input(args, kwargs)
         compiled = self._compiled
-        with self._using(
-            adapter_names, main_input, may_compile=compiled is not None
-        ) as can_compile:
-            return (compiled if compiled and can_compile else self.model)(*args, **kwargs)
+        with self._using(adapter_names, main_input, may_compile=compiled is not None) as batch:
+            run = self.model if compiled is None or batch.paths_with_extras else compiled
+            return run(*args, **kwargs)
 
     def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's `generate`, with one adapter name a prompt, however many beams it gets."""
@@ -152,8 +152,11 @@ class MultiLoraModel(nn.Module):
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
 
         def setting(name: str) -> Any:
-            default = getattr(self.model.generation_config, name)
+            default = getattr(self.model.generation_config, name, None)
             return kwargs.get(name) or getattr(config, name, None) or default
+
+        def is_set(name: str) -> bool:
+            return kwargs.get(name) is not None or bool(setting(name))  # an empty cache is false
 
         if "paged" in (setting("cache_implementation") or "") and adapter_names is not None:
             raise Ctx2LoraError(
@@ -165,11 +168,18 @@ class MultiLoraModel(nn.Module):
             if not {"cache", "past_key_values"} & kwargs.keys():
                 kwargs.setdefault("cache_implementation", "static")
         # Given a static cache, transformers may compile the decode step of its own accord.
-        with self._using(
-            adapter_names, self._main_input(args, kwargs), copies, may_compile=True
-        ) as can_compile:
-            if not can_compile:
+        main_input = self._main_input(args, kwargs)
+        with self._using(adapter_names, main_input, copies, may_compile=True) as batch:
+            if batch.paths_with_extras:
                 kwargs["disable_compile"] = True
+            elif (
+                len(args) <= 2
+                and not any(map(is_set, generation.SETTINGS_THAT_NEED_A_CACHE))
+                and not isinstance(runner := self._runtime.runner.get(), str)
+            ):
+                return generation.generate(
+                    self.model, runner, batch.pinned, batch.ids, *args, **kwargs
+                )
             return self.model.generate(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -180,10 +190,9 @@ class MultiLoraModel(nn.Module):
     @contextmanager
     def _using(
         self, names: AdapterNames, main_input: Tensor | None, copies: int = 1, *, may_compile: bool
-    ) -> Iterator[bool]:
-        """Yields whether the batch can run in a compiled graph."""
+    ) -> Iterator[AdaptedBatch]:
         self._runtime.check()
-        rows = _checked_names(names, main_input)
+        rows = checked_names(names, None if main_input is None else len(main_input))
         slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
         if slots and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise Ctx2LoraError(
@@ -202,7 +211,7 @@ class MultiLoraModel(nn.Module):
                     stacklevel=1,
                 )
             with self._runtime.patch.running(batch):
-                yield not batch.paths_with_extras
+                yield batch
 
     def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         names = (
@@ -220,13 +229,13 @@ def runtime_of(model: MultiLoraModel) -> LoraRuntime:
     return model._runtime
 
 
-def _checked_names(names: AdapterNames, main_input: Tensor | None) -> list[str | None]:
+def checked_names(names: AdapterNames, rows: int | None) -> list[str | None]:
     if names is None:
-        return [None] * (1 if main_input is None else len(main_input))
+        return [None] * (1 if rows is None else rows)
     # An iterator would be used up by the check, and a set has no order.
     is_list = isinstance(names, Sequence) and not isinstance(names, str)
     if not is_list or not all(name is None or (isinstance(name, str) and name) for name in names):
         raise Ctx2LoraError(f"adapter_names must list a name or None for each row, not {names!r}")
-    if main_input is not None and len(names) != len(main_input):
-        raise Ctx2LoraError(f"got {len(names)} adapter_names for a batch of {len(main_input)} rows")
+    if rows is not None and len(names) != rows:
+        raise Ctx2LoraError(f"got {len(names)} adapter_names for a batch of {rows} rows")
     return [None if name == BASE_NAME else name for name in names]

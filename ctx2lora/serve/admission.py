@@ -3,8 +3,7 @@
 import asyncio
 from typing import Any
 
-from ctx2lora.adapters.pool import AdapterPool, PoolBusy, UnknownAdapter
-from ctx2lora.adapters.residents import Resident
+from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, UnknownAdapter
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.serve.protocol import ApiError, no_such_model
 
@@ -17,18 +16,18 @@ class Admission:
         # While one request waits for room, later ones wait too, or the pool might never empty.
         self._is_short = False
 
-    async def adapter(self, name: str, gone: "asyncio.Future[Any]") -> Resident:
-        """The caller must release it. `gone` is done when the client has hung up."""
+    async def adapter(self, name: str, lease: Lease, gone: "asyncio.Future[Any]") -> None:
+        """The caller must release the lease. `gone` is done when the client has hung up."""
         try:
             self._pool.find(name)
-            if not self._is_short and (residents := self._pool.take([name])):
-                return residents[0]
+            if not self._is_short and self._pool.take([name], lease):
+                return None
             turn = asyncio.ensure_future(self._turn.acquire())
             try:
                 await asyncio.wait([turn, gone], return_when=asyncio.FIRST_COMPLETED)
                 while not gone.done():
                     try:
-                        return (await asyncio.to_thread(self._pool.acquire, [name], 0))[0]
+                        return await asyncio.to_thread(self._pool.acquire, [name], lease, 0)
                     except PoolBusy:
                         self._is_short = True
                         await asyncio.wait([gone], timeout=RETRY_SECONDS)

@@ -7,9 +7,8 @@ from typing import Any
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from ctx2lora.serve.engine import Update
 from ctx2lora.serve.protocol import ApiError, Chat, Generation
-from ctx2lora.serve.service import Answer
+from ctx2lora.serve.service import Answer, Update
 
 
 async def respond(body: Generation, answer: Answer) -> Response:
@@ -22,16 +21,15 @@ async def respond(body: Generation, answer: Answer) -> Response:
 
 
 async def _events(shape: "_Shape", body: Generation, answer: Answer) -> AsyncIterator[str]:
-    count, pending, is_first = 0, [], True
+    pending, is_first = [], True
     try:
         async for update in answer.updates:
-            count += 1
             pending.append(_checked(update))
             if update.text or update.finish or is_first:
                 yield json.dumps(shape.chunk(pending, is_first))
                 pending, is_first = [], False
         if body.stream_options.include_usage:
-            yield json.dumps(shape.head | {"choices": [], "usage": shape.usage(count)})
+            yield json.dumps(shape.head | {"choices": [], "usage": shape.usage()})
     except ApiError as error:  # the status has been sent
         yield json.dumps(error.body)
     yield "[DONE]"
@@ -47,7 +45,7 @@ def _checked(update: Update) -> Update:
 
 class _Shape:
     def __init__(self, body: Generation, answer: Answer) -> None:
-        self._body, self._prompt_tokens = body, answer.prompt_tokens
+        self._body, self._request = body, answer.request
         self._is_chat = isinstance(body, Chat)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self.head = {
@@ -59,17 +57,20 @@ class _Shape:
 
     def whole(self, updates: list[Update]) -> dict[str, Any]:
         choice = self._choice(updates, "message", {"role": "assistant"})
-        return self.head | {"choices": [choice], "usage": self.usage(len(updates))}
+        return self.head | {"choices": [choice], "usage": self.usage()}
 
     def chunk(self, updates: list[Update], is_first: bool) -> dict[str, Any]:
         role = {"role": "assistant"} if is_first else {}
         return self.head | {"choices": [self._choice(updates, "delta", role)]}
 
-    def usage(self, tokens: int) -> dict[str, int]:
+    def usage(self) -> dict[str, Any]:
+        """Once the request has ended."""
+        request = self._request
         return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": tokens,
-            "total_tokens": self._prompt_tokens + tokens,
+            "prompt_tokens": request.prompt_length,
+            "completion_tokens": len(request.new_tokens),
+            "total_tokens": len(request.tokens),
+            "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
         }
 
     def _choice(self, updates: list[Update], key: str, role: dict[str, str]) -> dict[str, Any]:
@@ -77,5 +78,5 @@ class _Shape:
         choice: dict[str, Any] = {"index": 0, "logprobs": None, "finish_reason": updates[-1].finish}
         choice |= {key: role | {"content": text}} if self._is_chat else {"text": text}
         if self._body.return_token_ids:
-            choice["token_ids"] = [update.token for update in updates]
+            choice["token_ids"] = [token for update in updates for token in update.tokens]
         return choice

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import uvicorn
 
+from ctx2lora.engine.text import TextGenerator
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
-from ctx2lora.model.text import TextGenerator
 from ctx2lora.serve.app import make_app
 from ctx2lora.serve.management import Management
 from ctx2lora.serve.protocol import Completion
@@ -56,7 +56,8 @@ def run(
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
-        announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+        announce(f"Running {service.path}")
+        announce(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
         server.run([listener])
 
 

@@ -1,63 +1,64 @@
-"""From a checked request to a job of the engine, within the server's limits."""
+"""From a checked body to a request of the engine, within the server's limits."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-
-from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.engine.background import BackgroundEngine
+from ctx2lora.engine.core import EngineCore
+from ctx2lora.engine.inputs import Inputs, TooLong
+from ctx2lora.engine.request import Request, SamplingParams
+from ctx2lora.engine.text import TextGenerator
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME
-from ctx2lora.model.text import TextGenerator, context_window, end_tokens
 from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.admission import Admission
-from ctx2lora.serve.engine import Engine, Job, Update
 from ctx2lora.serve.metrics import Metrics
-from ctx2lora.serve.paged import PagedBatches
-from ctx2lora.serve.protocol import ApiError, Chat, Completion, Generation
-from ctx2lora.serve.sampling import Sampling
+from ctx2lora.serve.protocol import ApiError, Chat, Completion
 from ctx2lora.serve.settings import Limits
-from ctx2lora.serve.transcript import Transcript
 
 COMPLETION_TOKENS = 16  # OpenAI's default
-# No tokenizer's tokens average more, so a longer text is refused without being tokenised.
-MOST_CHARACTERS_A_TOKEN = 64
+
+
+class Update(NamedTuple):
+    text: str
+    tokens: list[int]
+    finish: str | None  # in the last one. With "error", the text is the cause
 
 
 @dataclass(frozen=True)
 class Answer:
     id: str
-    prompt_tokens: int
-    updates: AsyncIterator[Update]  # the last has a reason
+    request: Request
+    updates: AsyncIterator[Update]  # one for each token of a stream, and otherwise one in all
+
+
+@dataclass
+class _Listener:
+    is_stream: bool
+    arrival: float
+    loop: asyncio.AbstractEventLoop
+    receive: Callable[[Update], None]
+    sent: int = 0  # tokens
 
 
 class Service:
-    """Its methods run in the event loop."""
+    """Its methods run in the event loop, except for `_report`."""
 
     def __init__(self, generator: TextGenerator, base_name: str, limits: Limits) -> None:
-        self.model, self._tokenizer, self.base_name = (
-            generator.model,
-            generator.tokenizer,
-            base_name,
-        )
+        self.model, self.base_name = generator.model, base_name
         self._limits, self.metrics, self._in_flight = limits, Metrics(), 0
-        inner = self.model.model
-        if inner.config.is_encoder_decoder:
-            raise Ctx2LoraError("serving needs a decoder-only model")
-        batches = PagedBatches(
-            inner,
-            cache_tokens=limits.cache_tokens,
-            batch_tokens=limits.batch_tokens,
-            batch_size=limits.batch_size,
-        )
-        lengths = (*_windows(inner.config), limits.max_length, batches.max_request_tokens)
-        self.max_length: int = min(filter(None, lengths))
-        self._ends = set(end_tokens(inner, self._tokenizer))
-        self._vocabulary = inner.get_input_embeddings().weight.shape[0]
-        self.engine = Engine(self.model, batches, self.metrics)
-        self._admission = Admission(runtime_of(self.model).pool)
+        runtime = runtime_of(self.model)
+        core = EngineCore(runtime, limits.cache_tokens, limits.batch_size, limits.batch_tokens)
+        self._inputs = Inputs(core, generator.tokenizer, limits.max_length)
+        self.max_length, self.path = self._inputs.max_length, core.path
+        self._listeners: dict[Request, _Listener] = {}
+        self.engine = BackgroundEngine(core, self._report)
+        self._admission = Admission(runtime.pool)
         self.metrics.in_flight.set_function(lambda: self._in_flight)
         self.metrics.adapters.set_function(lambda: len(self.model.adapters))
         self.metrics.loaded_adapters.set_function(lambda: len(self.model.loaded_adapters))
@@ -80,39 +81,29 @@ class Service:
     ) -> Answer:
         """`hung_up` returns when the client has gone, or has its whole answer."""
         self.take_place()
-        loop, updates, arrival = (
-            asyncio.get_running_loop(),
-            asyncio.Queue[Update](),
-            time.monotonic(),
-        )
-        gone, is_first = asyncio.ensure_future(hung_up()), True
+        updates, arrival = asyncio.Queue[Update](), time.monotonic()
+        gone = asyncio.ensure_future(hung_up())
 
         def receive(update: Update) -> None:
-            nonlocal is_first
-            if update.token is not None and is_first:
-                self.metrics.first_token.observe(time.monotonic() - arrival)
             if update.finish is not None:
-                self.metrics.duration.observe(time.monotonic() - arrival)
                 self.leave_place()
                 gone.cancel()
-            is_first = False
             updates.put_nowait(update)
 
         try:
-            job = await asyncio.to_thread(
-                self._job, body, lambda update: loop.call_soon_threadsafe(receive, update)
-            )
-            job.adapter = (
-                None
-                if body.model in (self.base_name, BASE_NAME)
-                else await self._admission.adapter(body.model, gone)
-            )
+            request = await asyncio.to_thread(self._request, body)
+            if body.model not in (self.base_name, BASE_NAME):
+                await self._admission.adapter(body.model, request.lease, gone)
         except BaseException:
             self.leave_place()
             gone.cancel()
             raise
-        self.engine.submit(job)
-        gone.add_done_callback(lambda _: self.engine.cancel(job))
+        self._listeners[request] = _Listener(
+            body.stream, arrival, asyncio.get_running_loop(), receive
+        )
+        self.metrics.prompt_tokens.inc(request.prompt_length)
+        self.engine.submit(request)
+        gone.add_done_callback(lambda _: self.engine.cancel(request))
 
         async def until_the_end() -> AsyncIterator[Update]:
             try:
@@ -122,74 +113,65 @@ class Service:
             finally:
                 gone.cancel()
 
-        return Answer(job.id, len(job.prompt), until_the_end())
+        return Answer(uuid.uuid4().hex, request, until_the_end())
 
-    def _job(self, body: Completion | Chat, deliver: Callable[[Update], object]) -> Job:
-        if isinstance(body, Chat):
-            param, prompt = "messages", self._chat_ids(body)
-            if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
-                raise ApiError(400, "max_tokens and max_completion_tokens differ", "max_tokens")
-            wanted = body.max_completion_tokens or body.max_tokens
-            max_tokens = wanted or max(self.max_length - len(prompt), 1)
-        else:
-            param, prompt = "prompt", self._completion_ids(body)
-            max_tokens = body.max_tokens or COMPLETION_TOKENS
-        if not prompt:
-            raise ApiError(400, "the prompt has no tokens", param)
-        if len(prompt) + max_tokens > self.max_length:
-            raise self._too_long(f"{len(prompt)} tokens and {max_tokens} new ones", param)
-        if not 0 <= min(prompt) <= max(prompt) < self._vocabulary:
-            raise ApiError(400, f"token ids must be between 0 and {self._vocabulary - 1}", param)
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop
-        transcript = Transcript(self._tokenizer, stops, [] if isinstance(body, Chat) else prompt)
-        ends = () if body.ignore_eos else self._ends
-        return Job(prompt, max_tokens, ends, _sampling(body), transcript, deliver)
+    def _report(self, requests: Sequence[Request], batch_size: int) -> None:
+        """In the engine's thread. The loop takes a core from it, so it is woken sparingly."""
+        metrics, now = self.metrics, time.monotonic()
+        if batch_size:
+            metrics.batch_size.observe(batch_size)
+            metrics.generated_tokens.inc(sum(each.error is None for each in requests))
+        deliveries = []
+        for request in requests:
+            listener, finish = self._listeners[request], request.finish_reason
+            if batch_size and request.error is None and len(request.pieces) == 1:
+                metrics.first_token.observe(now - listener.arrival)
+            if finish is not None:
+                del self._listeners[request]
+                metrics.finished.labels(finish).inc()
+                metrics.duration.observe(now - listener.arrival)
+            if finish is not None or listener.is_stream:
+                text = request.error or "".join(request.pieces[listener.sent :])
+                tokens = request.tokens[request.prompt_length + listener.sent :]
+                listener.sent += len(tokens)
+                deliveries.append((listener, Update(text, tokens, finish)))
+        if deliveries:
+            deliveries[0][0].loop.call_soon_threadsafe(_deliver, deliveries)
 
-    def _completion_ids(self, body: Completion) -> list[int]:
-        prompt: Any = body.prompt
-        if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                raise ApiError(400, "send one prompt a request", "prompt", "unsupported_parameter")
-            prompt = prompt[0]
-        return self._encode(prompt, "prompt", True) if isinstance(prompt, str) else list(prompt)
-
-    def _chat_ids(self, body: Chat) -> list[int]:
-        if self._tokenizer.chat_template is None:
-            raise ApiError(400, "the model has no chat template; use /v1/completions", "messages")
-        turns = [message.as_turn() for message in body.messages]
+    def _request(self, body: Completion | Chat) -> Request:
+        param = "messages" if isinstance(body, Chat) else "prompt"
         try:
-            text = self._tokenizer.apply_chat_template(
-                turns, add_generation_prompt=True, tokenize=False
+            ids = self._inputs.token_ids(_prompt_of(body), "the prompt")
+            max_tokens = body.max_tokens or COMPLETION_TOKENS
+            if isinstance(body, Chat):
+                if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
+                    raise ApiError(400, "max_tokens and max_completion_tokens differ", "max_tokens")
+                wanted = body.max_completion_tokens or body.max_tokens
+                max_tokens = wanted or max(self.max_length - len(ids), 1)
+            ends = () if body.ignore_eos else self._inputs.end_tokens
+            return self._inputs.request(
+                ids,
+                SamplingParams(max_tokens, ends, body.temperature, body.top_p),
+                "the prompt",
+                seed=secrets.randbits(63) if body.seed is None else body.seed,
+                stops=[body.stop] if isinstance(body.stop, str) else body.stop,
+                continues_prompt=not isinstance(body, Chat),
             )
-        except Exception as error:  # a template refuses a conversation by raising what it likes
-            raise ApiError(400, f"the chat template: {first_line(error)}", "messages") from None
-        return self._encode(text, "messages", False)
-
-    def _encode(self, text: str, param: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > MOST_CHARACTERS_A_TOKEN * self.max_length:
-            raise self._too_long(f"{len(text)} characters", param)
-        return list(
-            self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        )
-
-    def _too_long(self, size: str, param: str) -> ApiError:
-        message = f"the request has {size}, but the limit is {self.max_length} tokens"
-        return ApiError(400, message, param, "context_length_exceeded")
+        except Ctx2LoraError as error:
+            code = "context_length_exceeded" if isinstance(error, TooLong) else None
+            raise ApiError(400, str(error), param, code) from None
 
 
-def _windows(config: Any) -> Iterator[int | None]:
-    yield context_window(config)
-    # Past its original length, LongRoPE changes its frequencies for all the requests of a step.
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            yield each["original_max_position_embeddings"]
+def _deliver(deliveries: Sequence[tuple[_Listener, Update]]) -> None:
+    for listener, update in deliveries:
+        listener.receive(update)
 
 
-def _sampling(body: Generation) -> Sampling:
-    generator = torch.Generator()
-    if body.seed is None:
-        generator.seed()
-    else:
-        generator.manual_seed(body.seed)
-    return Sampling(body.temperature, body.top_p, generator)
+def _prompt_of(body: Completion | Chat) -> Any:
+    if isinstance(body, Chat):
+        return [message.as_turn() for message in body.messages]
+    if isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int):
+        return body.prompt
+    if len(body.prompt) > 1:
+        raise ApiError(400, "send one prompt a request", "prompt", "unsupported_parameter")
+    return body.prompt[0]

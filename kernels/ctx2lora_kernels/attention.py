@@ -4,9 +4,6 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.dispatch import Op
-from ctx2lora_kernels.native import ops
-
-span_attention = ops.span_attention.default  # one row, whose query t sees keys `range(*spans[t])`
 
 
 def reference(
@@ -34,4 +31,3 @@ def _fake(
 
 
 decode_op = Op("decode_attention", reference, _fake)  # one query a row
-torch.library.register_fake("ctx2lora::span_attention", _fake)

@@ -1,120 +1,148 @@
-"""Consecutive Llama-style decoder layers in one call on the CPU.
+"""One step of a whole decoder, from packed tokens to logits, on a paged cache.
 
-In a small model's decode step, the calls around the matrix products cost more than the products.
-These ops take the separate ops' steps and roundings, so they give the same bits.
+The cache is [blocks, layers, key heads, keys and then values, block_size, head_dim], and is written
+in place. In each layer all of a step's keys are written before any is read, so one sequence may
+list blocks that another fills in the same step.
 """
 
-from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels import attention
-from ctx2lora_kernels.lora import project
-from ctx2lora_kernels.native import ops
-from ctx2lora_kernels.rows import LoraArgs
-from ctx2lora_kernels.rowwise import rms_norm_reference, rotary_reference, swiglu_reference
+from ctx2lora_kernels import lora as batched_lora
+from ctx2lora_kernels import routing
+from ctx2lora_kernels.decoder_records import (
+    Activation,
+    Attention,
+    Decoder,
+    FlatDecoder,
+    Linear,
+    Mlp,
+    Moe,
+    Norm,
+    unflatten,
+)
+from ctx2lora_kernels.dispatch import Op
+from ctx2lora_kernels.expert_mlp import ExpertLora, reference_projection
+from ctx2lora_kernels.rows import LoraArgs, group_rows
+from ctx2lora_kernels.rowwise import rms_norm_reference, rotary_reference
+from ctx2lora_kernels.tuning import TorchLimits
 
-PROJECTIONS, NORMS = 7, 4
-
-
-class Layers(NamedTuple):
-    """Each list runs through the layers in turn, and so do the adapters' sites."""
-
-    weights: list[Tensor]  # query, key, value, output, gate, up, down
-    biases: list[Tensor | None]
-    norms: list[Tensor | None]  # before attention and the MLP, and on queries and keys if any
-    epsilon: float
-    scale: float
-
-    def extend(self, other: "Layers") -> None:
-        self.weights.extend(other.weights)
-        self.biases.extend(other.biases)
-        self.norms.extend(other.norms)
+ACTIVATIONS = {Activation.SILU: F.silu, Activation.GELU_TANH: partial(F.gelu, approximate="tanh")}
 
 
-def decoder_layers(
-    x: Tensor,
-    layers: Layers,
-    cos_sin: Sequence[Tensor],
-    lora: LoraArgs | None,
-    cache: list[Tensor],
-    mask: Tensor | None,
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Every layer's output, and a copy of the cache with the new tokens at its end.
+class Step(NamedTuple):
+    """All int32. The first three have an element for each token."""
 
-    `x` is [rows, tokens, features], and `cos_sin` the cosines and sines. The cache lists each
-    layer's keys and then its values, as [rows, heads, past, features]. The mask is true where a
-    key is visible; without one, a token sees the keys up to its own.
-    """
-    outs, grown = ops.decoder_layers.default(*_shared(x, layers, cos_sin, lora), cache, mask)
-    return outs, grown
+    token_ids: Tensor
+    positions: Tensor
+    slot_mapping: Tensor  # where its key goes: block * block_size + offset
+    cu_seqlens: Tensor  # where each sequence's tokens begin, and where the last one's end
+    seq_lens: Tensor  # with the tokens that were cached before
+    block_table: Tensor  # [sequences, blocks], padded with any block
+    logit_indices: Tensor  # the tokens whose logits are wanted, ascending
 
 
-def paged_decoder_layers_(
-    x: Tensor,
-    layers: Layers,
-    cos_sin: Sequence[Tensor],
-    lora: LoraArgs | None,
-    cache: list[Tensor],
-    writes: Tensor,
-    reads: Tensor,
-    spans: Tensor,
-) -> list[Tensor]:
-    """As `decoder_layers` for one row, whose cache has places in no order.
-
-    Token t is stored at `writes[t]`, and sees the places `reads[spans[t, 0]:spans[t, 1]]`.
-    """
-    arguments = _shared(x, layers, cos_sin, lora)
-    return list(ops.paged_decoder_layers_.default(*arguments, cache, writes, reads, spans).unbind())
+class StepLora(NamedTuple):
+    factors: Tensor
+    table: Tensor
+    slots: Tensor  # of each sequence, or -1
 
 
-def reference(
-    x: Tensor,
-    layer: Layers,
-    cos_sin: Sequence[Tensor],
-    lora: LoraArgs | None,
-    cache: Sequence[Tensor],
-    mask: Tensor,
-) -> tuple[Tensor, list[Tensor]]:
-    """The definition of one layer."""
-
-    def linear(index: int, x: Tensor) -> Tensor:
-        own = lora and lora._replace(site=lora.site + index)
-        return project(x, [layer.weights[index]], [layer.biases[index]], own, "reference")[0]
-
-    def norm(index: int, x: Tensor) -> Tensor:
-        weight = layer.norms[index]
-        return x if weight is None else rms_norm_reference(x, weight, 0.0, layer.epsilon)
-
-    cos, sin = cos_sin
-    normed = norm(0, x)
-    q, k, v = (linear(i, normed).unflatten(2, (-1, cos.shape[2])).movedim(2, 1) for i in range(3))
-    q, k = rotary_reference(norm(2, q), cos, sin), rotary_reference(norm(3, k), cos, sin)
-    keys, values = (torch.cat(pair, 2) for pair in zip(cache, (k, v), strict=True))
-    x = x + linear(3, attention.reference(q, keys, values, mask, layer.scale).flatten(2))
-    normed = norm(1, x)
-    hidden = swiglu_reference(linear(4, normed), linear(5, normed))
-    return x + linear(6, hidden), [keys, values]
+def reference(cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None) -> Tensor:
+    """The definition, in fp32 or wider. Only the cache rounds."""
+    forward = _Reference(cache, step, lora)
+    x = decoder.embedding[step.token_ids].to(forward.dtype) * decoder.embedding_scale
+    for index, layer in enumerate(decoder.layers):
+        attended = forward.attention(layer.attention, _norm(layer.attention_norm, x), index)
+        x = x + layer.residual_scale * _norm(layer.attention_output_norm, attended)
+        normed, mixed = _norm(layer.mlp_norm, x), torch.zeros_like(x)
+        if layer.mlp:
+            mixed += forward.mlp(layer.mlp, normed)
+        if layer.moe:
+            mixed += forward.moe(layer.moe, normed)
+        x = x + layer.residual_scale * _norm(layer.mlp_output_norm, mixed)
+    logits = forward.linear(decoder.head, _norm(decoder.norm, x))[step.logit_indices]
+    return _softcap(logits * decoder.logit_scale, decoder.logit_softcap)
 
 
-def _shared(
-    x: Tensor, layers: Layers, cos_sin: Sequence[Tensor], lora: LoraArgs | None
-) -> tuple[Any, ...]:
-    adapters = (None, None, 0, None, None) if lora is None else (*lora[:3], lora.order, lora.starts)
-    return x, *layers[:4], *cos_sin, *adapters, layers.scale
+class _Reference:
+    def __init__(self, cache: Tensor, step: Step, lora: StepLora | None) -> None:
+        self.dtype = torch.promote_types(cache.dtype, torch.float32)
+        self._cache, self._step, self._lora = cache, step, None
+        if lora is not None:  # each token is a row
+            slots = lora.slots.repeat_interleave(step.cu_seqlens.diff())
+            ids, order, starts = group_rows(slots, len(lora.table), slots.device)
+            self._lora = LoraArgs(lora.factors, lora.table, 0, ids, order, starts, 0)
+
+    def linear(self, linear: Linear, x: Tensor) -> Tensor:
+        out = F.linear(x, linear.weight.to(x), None if linear.bias is None else linear.bias.to(x))
+        return batched_lora.reference(out, x, self._lora, linear.site) if self._lora else out
+
+    def attention(self, a: Attention, x: Tensor, layer: int) -> Tensor:
+        step, cache = self._step, self._cache[:, layer]
+        block_size, head_dim = cache.shape[-2:]
+        q, k, v = (self.linear(each, x).unflatten(1, (-1, head_dim)) for each in (a.q, a.k, a.v))
+        q, k = _norm(a.q_norm, q), _norm(a.k_norm, k)
+        if a.rotary:
+            turns = (step.positions[:, None].float() * a.rotary.inv_freq.float()).repeat(1, 2)
+            cos, sin = (each[:, None] * a.rotary.scale for each in (turns.cos(), turns.sin()))
+            q, k = (rotary_reference(each[:, :, None], cos, sin)[:, :, 0] for each in (q, k))
+        blocks, offsets = step.slot_mapping // block_size, step.slot_mapping % block_size
+        cache[blocks, :, :, offsets] = torch.stack([k, v], 2).to(cache.dtype)
+
+        out = torch.empty_like(q)
+        spans = pairwise(step.cu_seqlens.tolist())
+        for (first, end), length, table in zip(spans, step.seq_lens, step.block_table, strict=True):
+            stored = cache[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length].to(q)
+            keys, values = stored.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+            scores = _softcap(q[first:end].transpose(0, 1) @ keys.mT * a.scale, a.softcap)
+            places = torch.arange(length, device=q.device)
+            distance = places[length - (end - first) :, None] - places
+            is_hidden = (distance < 0) | (distance >= (a.window or length))
+            weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+            out[first:end] = (weights @ values).transpose(0, 1)
+        return self.linear(a.o, out.flatten(1))
+
+    def mlp(self, m: Mlp, x: Tensor) -> Tensor:
+        hidden = ACTIVATIONS[m.activation](self.linear(m.gate, x)) * self.linear(m.up, x)
+        out = self.linear(m.down, hidden)
+        return out * self.linear(m.output_gate, x).sigmoid() if m.output_gate else out
+
+    def moe(self, m: Moe, x: Tensor) -> Tensor:
+        topk_weights, topk_ids = routing.reference(self.linear(m.router, x), None, m.rule)
+
+        def project(linear: Linear, pairs: Tensor) -> Tensor:
+            lora = self._lora
+            own = lora and ExpertLora(lora.factors, lora.table, linear.site, lora.ids)
+            return reference_projection(pairs, linear.weight, linear.bias, topk_ids, own)
+
+        gate, up = project(m.gate_up, x.repeat_interleave(m.rule.k, dim=0)).chunk(2, dim=1)
+        out = project(m.down, ACTIVATIONS[m.activation](gate) * up)
+        return (out.unflatten(0, topk_ids.shape) * topk_weights[:, :, None]).sum(1)
 
 
-def _fake(x: Tensor, weights: list[Tensor], *rest: Any) -> tuple[list[Tensor], list[Tensor]]:
-    grown = [F.pad(each, (0, 0, 0, x.shape[1])).contiguous() for each in rest[-2]]
-    return [x.new_empty(x.shape) for _ in weights[::PROJECTIONS]], grown
+def _norm(norm: Norm | None, x: Tensor) -> Tensor:
+    return x if norm is None else rms_norm_reference(x, *norm)
 
 
-def _fake_paged(x: Tensor, weights: list[Tensor], *_: Any) -> Tensor:
-    return x.new_empty(len(weights) // PROJECTIONS, *x.shape)
+def _softcap(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap if cap else x
 
 
-torch.library.register_fake("ctx2lora::decoder_layers", _fake)
-torch.library.register_fake("ctx2lora::paged_decoder_layers_", _fake_paged)
+def _flat_reference(
+    cache: Tensor, flat: FlatDecoder, step: Step, lora: StepLora | None, _: TorchLimits | None
+) -> Tensor:
+    return reference(cache, unflatten(flat), step, lora)
+
+
+def _fake(cache: Tensor, flat: FlatDecoder, step: Step, *_: Any) -> Tensor:
+    vocabulary = torch.library.get_ctx().new_dynamic_size()  # which tensor is the head is data
+    return cache.new_empty(len(step.logit_indices), vocabulary, dtype=torch.float32)
+
+
+step_op = Op("decoder_step_", _flat_reference, _fake)

@@ -118,7 +118,7 @@ def run_experts(
     return out
 
 
-def _reference_projection(
+def reference_projection(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, lora: ExpertLora | None
 ) -> Tensor:
     """Each pair's input through its expert and its adapter; zeros for a placeholder."""
@@ -150,7 +150,7 @@ def reference_up(
     lora: ExpertLora | None,
 ) -> Tensor:
     ids = pairs.topk_ids
-    out = _reference_projection(x.repeat_interleave(ids.shape[1], dim=0), weight, bias, ids, lora)
+    out = reference_projection(x.repeat_interleave(ids.shape[1], dim=0), weight, bias, ids, lora)
     if swiglu:
         gate, up = out.chunk(2, dim=1)
         out = F.silu(gate) * up
@@ -166,7 +166,7 @@ def reference_down(
     lora: ExpertLora | None,
 ) -> Tensor:
     ids = pairs.topk_ids
-    out = _reference_projection(hidden, weight, bias, ids, lora).view(*ids.shape, weight.shape[1])
+    out = reference_projection(hidden, weight, bias, ids, lora).view(*ids.shape, weight.shape[1])
     topk_weights = topk_weights.masked_fill((ids < 0) | (ids >= len(weight)), 0)
     return (out * topk_weights[:, :, None]).sum(1).to(hidden.dtype)
 

@@ -39,7 +39,18 @@ EXPERT_SHRINK_PROGRAMS = 2  # for each tile; they share the blocks of ranks
 SUM_BLOCK, SUM_WARPS = 1024, 4
 SORT_BLOCK, SORT_WARPS = 1024, 4
 
+BLOCK_SIZE = 16  # tokens in a block of the cache; a prefix is shared in whole blocks
+BATCH_SIZE = 64  # requests in a step. On a CPU, arithmetic bounds it well before that
+BATCH_TOKENS = 512  # in a step. More would hold up running requests, and be no faster
+
 LoraPath = Literal["fused", "split_k", "segmented"]
+
+
+class TorchLimits(NamedTuple):
+    """The fewest tokens and inputs at which the CPU's base product goes to PyTorch."""
+
+    tokens: int
+    inputs: int
 
 
 class PrefillTile(NamedTuple):
@@ -87,27 +98,30 @@ def route_warps(keys: int) -> int:
     return 1 if keys <= 512 else 4  # one warp reduces without barriers
 
 
-def _min_shapes_for_torch() -> dict[torch.dtype, tuple[int, int]]:
-    """The fewest tokens and inputs at which the CPU's base product goes to PyTorch, by dtype."""
+def _limits_by_dtype() -> dict[torch.dtype, TorchLimits]:
     if CPU_ISA == "avx512_bf16":
         # oneDNN's large products are a tenth faster. In narrow layers the deltas' pass eats that.
-        return {torch.bfloat16: (256, 2048)}
+        return {torch.bfloat16: TorchLimits(256, 2048)}
     shapes = {}
     # Matrix units multiply bf16 at several times the fp32 rate, which is all that we reach here.
     features = torch.cpu.get_capabilities()
     if CPU_ISA == "avx512" and (features.get("amx_bf16") or features.get("avx512_bf16")):
-        shapes[torch.bfloat16] = (16 if features.get("amx_bf16") else 64, 0)
+        shapes[torch.bfloat16] = TorchLimits(16 if features.get("amx_bf16") else 64, 0)
     # The other loops are not measured to keep up with Intel's BLAS on large products.
     if CPU_ISA != "avx2":
-        shapes[torch.float32] = (64, 0)
+        shapes[torch.float32] = TorchLimits(64, 0)
     return shapes
 
 
-_MIN_SHAPES_FOR_TORCH = _min_shapes_for_torch()
+_TORCH_LIMITS = _limits_by_dtype()
+
+
+def torch_limits(dtype: torch.dtype) -> TorchLimits | None:
+    return _TORCH_LIMITS.get(dtype)
 
 
 def torch_is_faster(x: Tensor) -> bool:
-    if (shape := _MIN_SHAPES_FOR_TORCH.get(x.dtype)) is None:
+    if (shape := torch_limits(x.dtype)) is None:
         return False
     tokens, inputs = shape
     return x.shape[-1] >= inputs and x.numel() >= tokens * x.shape[-1]

@@ -111,6 +111,19 @@ def test_bench_model_on_a_moe_model(cli, saved, tmp_path):
     assert max(decode["errors"].values()) < 1e-4
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "granitemoe"])
+def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monkeypatch):
+    pytest.importorskip("llama_cpp", reason="the extra llama-cpp is not installed")
+    monkeypatch.setattr("ctx2lora.bench.model_base.resident_bytes", lambda *_: (1, 0))
+    saved.tokenizer.save_pretrained(tmp_path)
+    tiny_model(architecture, hidden_size=64).save_pretrained(tmp_path)
+    options = ["--batch=2x9", "--rounds=1", "--dtype=float32", "--json"]
+    result = cli("bench", "model", tmp_path, "--llama-cpp", *options)
+    decode = json.loads(result.out)["results"][1]
+    assert set(decode["timings"]) == {OURS, "llama.cpp"}
+    assert decode["errors"]["llama.cpp"] < 1e-2  # its cache is fp16
+
+
 def test_the_graph_benchmark_runs_its_calls_on_a_cpu(monkeypatch):
     monkeypatch.setattr(graphs, "LAYER", {"qkv": (32, [32, 16, 16]), "o": (32, [32])})
     monkeypatch.setattr(graphs, "LARGE_LAUNCH_BYTES", 500_000)

@@ -8,9 +8,9 @@ from tiny_models import expected_logits
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.diagnostics import demo
+from ctx2lora.engine.text import TextGenerator
 from ctx2lora.io.prompts import Prompt
 from ctx2lora.model.loading import load_model
-from ctx2lora.model.text import TextGenerator
 
 
 def test_the_answers_differ_visibly(cli):
@@ -23,6 +23,7 @@ def test_the_answers_differ_visibly(cli):
     assert [d["answer"] for d in shown["documents"]] == [d["response"] for d in shown["documents"]]
     assert shown.keys() >= {"prompt", "answers", "documents", "backend", "decode"}
     assert shown["documents"][0].keys() >= {"context", "prompt", "response", "answer"}
+    assert shown["path"].startswith("the runner on cpp")
     assert set(shown["decode"]) == {"ctx2lora", "PEFT"}
     assert shown["decode"]["PEFT"].keys() >= {"variant", "milliseconds", "times_ours"}
 

@@ -66,21 +66,6 @@ def test_decode_attention(op, dtype, sizes):
         assert_close(op(query, key, value, mask, 0.3), expected.transpose(1, 2), dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_span_attention(dtype):
-    _, key, value, _ = (each[:1] for each in attention_inputs(6, 2, 300, 13, dtype))
-    query = torch.randn(1, 4, 6, 13).to(dtype).transpose(1, 2)
-    spans = torch.tensor([[0, 1], [1, 290], [7, 40], [290, 300]], dtype=torch.int32)
-    mask = (spans[:, :1] <= torch.arange(300)) & (torch.arange(300) < spans[:, 1:])
-    wide = (each.double() for each in (query, key, value))
-    expected = F.scaled_dot_product_attention(*wide, mask, scale=0.3, enable_gqa=True)
-    actual = attention.span_attention(query, key, value, spans, 0.3)
-    assert_close(actual, expected.transpose(1, 2), dtype)
-    torch.library.opcheck(attention.span_attention, (query, key, value, spans, 0.3))
-    with pytest.raises(RuntimeError, match="outside the keys"):
-        attention.span_attention(query, key, value, spans + 1, 0.3)
-
-
 def test_cpp_attention_shows_nan_and_checks_shapes():
     query, key, value, mask = attention_inputs(2, 1, 9, 8)
     key[1, 0, 3, 0] = torch.nan

@@ -86,8 +86,7 @@ def test_names_must_match_the_rows(served, names):
         served("llama").model(**INPUTS, adapter_names=names)
 
 
-def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served, monkeypatch):
-    monkeypatch.setattr("ctx2lora.model.patch.decoder.MAX_TOKENS", 0)
+def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served):
     model = served("llama").model
     adapted = op_counts(lambda: model(**INPUTS, adapter_names=["plain", None]))
     others = {"rms_norm": 5, "rotary": 4, "swiglu": 2}

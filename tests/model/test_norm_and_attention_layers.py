@@ -55,8 +55,7 @@ def test_only_an_exact_rms_norm_is_fused(kind, arguments, is_fused):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, 0, 2),
     ],
 )
-def test_decode_steps_match_the_stock_model(architecture, options, norms, attentions, monkeypatch):
-    monkeypatch.setattr("ctx2lora.model.patch.decoder.MAX_TOKENS", 0)
+def test_decode_steps_match_the_stock_model(architecture, options, norms, attentions):
     ours, stock = (tiny_model(architecture, **options) for _ in range(2))
     ctx2lora.patch(ours)
 

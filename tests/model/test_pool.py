@@ -11,7 +11,7 @@ from tiny_models import assert_same_logits, forward_inputs, tiny_model
 
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
 from ctx2lora.adapters import pool as pool_module
-from ctx2lora.adapters.pool import AdapterPool, PoolBusy, Registration
+from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, Registration
 from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.adapters.sources import read_tensors
 from ctx2lora_kernels.pool import Entry, LoraWeights, read_entry
@@ -27,6 +27,7 @@ class PoolMachine(RuleBasedStateMachine):
         super().__init__()
         self.pool = AdapterPool([CPU], torch.float32, 4 * UNIT * CAPACITY)
         self.known, self.fixed, self.by_age, self.calls, self.serial = {}, set(), [], [], 0
+        self.leases = []
 
     def new(self, rank, can_read_again):
         self.serial += 1
@@ -81,14 +82,15 @@ class PoolMachine(RuleBasedStateMachine):
         names = data.draw(st.lists(st.sampled_from(sorted(self.known)), unique=True, max_size=4))
         before = self.pool.resident_names
         try:
-            pinned = self.pool.view(self.pool.acquire(names))
+            self.pool.acquire(names, lease := Lease())
         except Ctx2LoraError:
             assert self.calls or not self.fits({*names, *self.fixed})
             arrived = [n for n in names if n in self.pool.resident_names and n not in before]
             self.by_age = [name for name in self.by_age if name not in arrived] + arrived
             return
         self.touch(before, names)
-        self.calls.append((pinned, [self.known[name] for name in names]))
+        self.leases.append(lease)
+        self.calls.append((self.pool.view(lease.residents), [self.known[name] for name in names]))
         if is_short:
             self.calls_see_what_they_started_with()
             self.end_call(-1)
@@ -96,7 +98,10 @@ class PoolMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.calls)
     @rule(which=st.integers(0, 9))
     def end_call(self, which):
-        self.pool.release(self.calls.pop(which % len(self.calls))[0].residents)
+        del self.calls[which % len(self.calls)]
+        lease = self.leases.pop(which % len(self.leases))
+        for _ in range(1 + which % 2):
+            self.pool.release(lease)
 
     @invariant()
     def calls_see_what_they_started_with(self):

@@ -102,6 +102,16 @@ def test_completions_and_chat_whole_and_streamed(served, files):
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
+def test_a_second_turn_reports_its_cached_prefix(served):
+    def cached(model):
+        done = served.client.completions.create(
+            model=model, prompt=list(range(3, 43)), max_tokens=1
+        )
+        return done.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(model) for model in ("a", "a", "b")] == [0, 32, 0]
+
+
 def test_an_answer_ends_at_the_end_token_and_a_seed_repeats(served):
     def sample(seed):
         options = {"temperature": 2, "top_p": 0.99, "seed": seed, "max_tokens": 2000}

@@ -15,7 +15,7 @@ class ForwardOverride:
     """Replaces the forward of one module, leaving its class, parameters and hooks as they are."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self.module = module
         # accelerate's hook moves inputs and weights, then calls `_old_forward`.
         self._attribute = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
         self._was_own = self._attribute in vars(module)
@@ -26,16 +26,20 @@ class ForwardOverride:
 
     def install(self, forward: Callable[..., Any]) -> None:
         self._installed = forward
-        setattr(self._module, self._attribute, forward)
+        setattr(self.module, self._attribute, forward)
+
+    def is_the_only_one(self) -> bool:
+        """Whether nobody else has replaced the forward, before or since."""
+        return not self._was_own and vars(self.module).get("forward") == self._installed
 
     def remove(self) -> None:
         # A hook may have come or gone since, and moved our forward to the other attribute.
         for attribute in ("forward", "_old_forward"):
-            if vars(self._module).get(attribute) == self._installed:
+            if vars(self.module).get(attribute) == self._installed:
                 if self._was_own or attribute != "forward":
-                    setattr(self._module, attribute, self.original)
+                    setattr(self.module, attribute, self.original)
                 else:
-                    delattr(self._module, attribute)
+                    delattr(self.module, attribute)
 
 
 def installed_on(module: nn.Module) -> Any:

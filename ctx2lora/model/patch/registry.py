@@ -11,7 +11,6 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.patch.attention import fuse_attention, unfuse_attention
 from ctx2lora.model.patch.convolution import PointwiseForward, is_pointwise
-from ctx2lora.model.patch.decoder import fuse_decoder_layers
 from ctx2lora.model.patch.experts import (
     ExpertsForward,
     find_experts,
@@ -74,27 +73,26 @@ class Patch:
             if all(layer.is_plain for layer in group):
                 for layer in group:
                     layer.group = group
-        self._overrides = [layer.override for layer in self._linears.values()]
+        self.overrides = [layer.override for layer in self._linears.values()]
         self._experts = self._add_experts(experts := find_experts(modules))
         for path, router in find_routers(modules, experts).items():
             site = self._add_site(
                 path, modules[path], "weight", modules[path].get_parameter("weight").shape
             )
-            self._overrides.append(RouterForward(site, router, self._current).override)
+            self.overrides.append(RouterForward(site, router, self._current).override)
         for path, module in modules.items():
             if is_pointwise(module):
                 site = self._add_site(
                     path, module, "weight", module.get_parameter("weight").shape[:2]
                 )
-                self._overrides.append(PointwiseForward(site, self._current).override)
-        self._overrides += filter(None, map(fuse_rms_norm, modules.values()))
-        self._overrides += fuse_rotary(modules.values())
+                self.overrides.append(PointwiseForward(site, self._current).override)
+        self.overrides += filter(None, map(fuse_rms_norm, modules.values()))
+        self.overrides += fuse_rotary(modules.values())
         linears = {layer.site.module: layer for layer in self._linears.values()}
-        self._overrides += filter(
+        self.overrides += filter(
             None, (fuse_mlp(m, linears, self._current) for m in modules.values())
         )
         self._attention_layers = fuse_attention(modules.values())
-        self._overrides += fuse_decoder_layers(modules.values(), self._current)
         self.hooks: dict[str, ExtrasHook] = {}
         self._modules = modules
         self._towers = towers = _side_inputs(model)
@@ -138,7 +136,7 @@ class Patch:
 
     def remove(self) -> None:
         self._is_removed = True
-        for override in self._overrides:
+        for override in self.overrides:
             override.remove()
         for hook in self.hooks.values():
             hook.handle.remove()

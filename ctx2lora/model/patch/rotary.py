@@ -27,7 +27,7 @@ def fuse_rotary(modules: Iterable[nn.Module]) -> list[ForwardOverride]:
     return overrides
 
 
-def has_our_rotation(file: str) -> bool:
+def _has_our_rotation(file: str) -> bool:
     """Whether that modelling file's function is our wrapper, and not someone's wrapper of that."""
     function = getattr(*_home_of_rotation(file), None)
     return function is not None and getattr(function, _MARK, None) is function
@@ -42,9 +42,9 @@ def _home_of_rotation(file: str) -> tuple[Any, str]:
 
 def _wrap_rotation(file: str) -> bool:
     home = _home_of_rotation(file)
-    if not has_our_rotation(file) and _rotates_halves(stock := getattr(*home, None)):
+    if not _has_our_rotation(file) and _rotates_halves(stock := getattr(*home, None)):
         setattr(*home, _wrapped(stock))
-    return has_our_rotation(file)
+    return _has_our_rotation(file)
 
 
 class _Marking:

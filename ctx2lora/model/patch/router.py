@@ -51,13 +51,17 @@ class RouterForward:
         self.override = ForwardOverride(site.module)
         self.override.install(self.forward)
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._site.module
+    def router(self) -> Router | None:
+        module = self._site.module
         if (settings := settings_of(module)) != self._settings:  # someone changed top_k, say
             self._router, self._settings = recognise(module), settings
+        return self._router
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._site.module
         x = hidden_states.flatten(0, -2)
         weight, bias = module._parameters["weight"], module._parameters.get("bias")
-        batch, router = self._current.batch, self._router
+        batch, router = self._current.batch, self.router()
         lora = None if batch is None else batch.lora_for([self._site], x)
         is_ours = router is not None and not args and not kwargs
         if lora is None and not (

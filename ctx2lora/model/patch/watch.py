@@ -34,7 +34,7 @@ class Watch:
 
     def is_quiet(self) -> bool:
         """Whether it is in eval mode, and nothing has been hooked, replaced or changed."""
-        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        if has_global_hooks():
             return False
         fields = list(map(vars, self._modules))
         tables = filter(None, chain.from_iterable(map(_hooks_of, fields)))
@@ -59,13 +59,21 @@ class Watch:
         )
 
 
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
+    """Not ours, and not those through which transformers collects outputs on request."""
+    for hook in chain.from_iterable(table.values() for table in _hooks_of(vars(module))):
+        is_ours = isinstance(getattr(hook, "__self__", None), OwnHook)
+        if not is_ours and getattr(hook, "__name__", None) != "output_capturing_hook":
+            yield hook
+
+
 def _is_setting(name: str) -> bool:
     return not name.startswith("_") and name != "training"
 
 
 def _can_be_skipped(hook: Callable[..., Any]) -> bool:
-    if isinstance(owner := getattr(hook, "__self__", None), OwnHook):
-        return owner.is_idle()
-    # transformers never removes its own. They are on decoder layers, which are still called, and
-    # on attention for its weights, of which SDPA has none.
-    return getattr(hook, "__name__", None) == "output_capturing_hook"
+    return isinstance(owner := getattr(hook, "__self__", None), OwnHook) and owner.is_idle()

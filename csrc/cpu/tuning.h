@@ -1,0 +1,44 @@
+// Every block size and limit of the CPU kernels. Some depend on the floats in a vector, `lanes`.
+#pragma once
+
+#include <cstdint>
+
+namespace ctx2lora::cpu {
+
+// ---- Matrix products
+
+constexpr int tile_rows(int lanes) {
+  return lanes == 16 ? 8 : 4;
+}  // sums fill 3/4 of the registers
+constexpr int kTileVectors = 3;
+constexpr int panel_depth(int lanes) { return lanes == 16 ? 128 : 192; }  // 24 or 18 KB, of 32
+constexpr int kMinPanelRows = 20;  // below this, packing costs more than it saves
+constexpr int kBytesAhead = 768;   // a memory latency's worth, over all the streams
+
+constexpr int kPairedRows = 6, kPairedColumns = 4;  // 24 sums, and a row's totals are one Quad
+constexpr int kPairedDepth = 2048;                  // a tile's weights take half of the L1 cache
+constexpr int64_t kPairedValuesAhead = 4096;        // short rows would otherwise arrive too late
+constexpr int64_t kMinPairedKnRows = 8;  // pairs of a transposed weight must be packed first
+
+// ---- Sharing a projection among threads
+
+constexpr int64_t kMaxBlockRows = 128;         // packing a panel then costs 2% of using it
+constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2 cache
+constexpr int64_t kColumnStep = 48;            // whole panels for every instruction set
+constexpr int64_t kRowsPerRead = 6;  // reading a weight takes as long as this many rows' FMAs
+constexpr int64_t kRankStep = 96;    // lets threads share one high-rank adapter
+
+// ---- Attention. A query is one head of one token.
+
+constexpr int64_t kMinPrefillQueries = 12;   // fewer would leave most of a vector empty
+constexpr int64_t kMaxPrefillQueries = 192;  // whole panels; widening the keys then costs 1%
+constexpr int64_t kPrefillKeys = 64;         // at a time: their scores stay in the L1 cache
+constexpr int64_t kDecodeKeys = 512;         // in one task, so that threads share a long context
+constexpr int64_t kDecodeBlocksAhead = 2;
+
+// ---- Threads
+
+constexpr int64_t kLotCost = 8192;  // simple operations that are worth waking a thread for
+constexpr int kSpins = 20000;       // some microseconds, as long as a small task takes
+
+}  // namespace ctx2lora::cpu

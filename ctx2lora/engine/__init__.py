@@ -1,0 +1,1 @@
+"""Requests in, tokens out: scheduler, blocks, sampling and text. No HTTP."""

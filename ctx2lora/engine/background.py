@@ -1,0 +1,92 @@
+"""The engine in a thread of its own, for requests that arrive at any time."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
+
+from ctx2lora.engine.core import EngineCore
+from ctx2lora.engine.request import Request
+from ctx2lora.errors import first_line
+
+Result = TypeVar("Result")
+logger = logging.getLogger("ctx2lora")
+
+
+class BackgroundEngine:
+    """`report` is called in the thread. It gets the requests that have a new token or have ended,
+    and the size of their step, or 0 if no step ended them.
+    """
+
+    def __init__(
+        self, core: EngineCore, report: Callable[[Sequence[Request], int], object]
+    ) -> None:
+        self._core, self._report = core, report
+        self._unfinished: set[Request] = set()
+        self._orders: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="ctx2lora engine", daemon=True)
+        self.failure: str | None = None  # of the scheduler, after which no request can run
+        self._thread.start()
+
+    def submit(self, request: Request) -> None:
+        """Its lease is released when it ends."""
+        self._orders.put(partial(self._start, request))
+
+    def cancel(self, request: Request) -> None:
+        """Does nothing to a request that has ended."""
+        self._orders.put(partial(self._end, request, "cancelled"))
+
+    def between_steps(self, work: Callable[[], Result]) -> "Future[Result]":
+        """For other work on the model."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._orders.put(run)
+        return future
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                while not self._unfinished or not self._orders.empty():
+                    if (order := self._orders.get()) is None:
+                        return
+                    order()
+                self._publish(self._core.step(), self._core.last_batch_size)
+            except Exception as error:
+                logger.exception("the scheduler failed")
+                self.failure = first_line(error)
+                self._core.clear()
+                for request in list(self._unfinished):
+                    self._end(request, "error", self.failure)
+
+    def _start(self, request: Request) -> None:
+        self._unfinished.add(request)
+        if self.failure is None:
+            self._core.add(request)
+        else:
+            self._end(request, "error", self.failure)
+
+    def _end(self, request: Request, reason: str, error: str | None = None) -> None:
+        if request in self._unfinished:
+            self._core.end(request, reason, error)
+            self._publish([request], 0)
+
+    def _publish(self, requests: Sequence[Request], batch_size: int) -> None:
+        for request in requests:
+            if request.finish_reason is not None:
+                self._unfinished.remove(request)
+                self._core.runtime.pool.release(request.lease)
+        self._report(requests, batch_size)

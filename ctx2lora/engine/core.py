@@ -1,0 +1,166 @@
+"""The engine's loop, one step at a time. One thread at a time may use it."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ctx2lora.engine.memory import affordable_tokens
+from ctx2lora.engine.paged_executor import PagedExecutor
+from ctx2lora.engine.patched_executor import PatchedExecutor
+from ctx2lora.engine.request import Request, Scheduled
+from ctx2lora.engine.scheduler import Scheduler
+from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.model.runner.steps import blocks_for
+from ctx2lora.model.runtime import LoraRuntime
+from ctx2lora.model.text import context_window, continues_text
+from ctx2lora_kernels.backends import choose_backend, describe_backend
+from ctx2lora_kernels.sampling import Sampling, sample_op
+from ctx2lora_kernels.tuning import BATCH_SIZE, BATCH_TOKENS, BLOCK_SIZE
+
+NOT_FINITE = "the model's output is not finite"
+
+logger = logging.getLogger("ctx2lora")
+
+
+class EngineCore:
+    def __init__(
+        self,
+        runtime: LoraRuntime,
+        cache_tokens: int | None = None,
+        batch_size: int | None = None,
+        batch_tokens: int | None = None,
+    ) -> None:
+        self.runtime, model = runtime, runtime.model
+        if not continues_text(model) or model.config.is_encoder_decoder:
+            raise Ctx2LoraError(
+                f"the engine needs a decoder-only model, not {type(model).__name__}"
+            )
+        batch_size = batch_size or BATCH_SIZE
+        if cache_tokens is None:
+            window = context_window(model.config) or torch.inf
+            cache_tokens = (
+                int(min(affordable_tokens(model), batch_size * (window + BLOCK_SIZE))) or 1
+            )
+        self.scheduler = Scheduler(
+            blocks_for(cache_tokens), batch_size, batch_tokens or BATCH_TOKENS
+        )
+        self.cache_tokens = self.scheduler.blocks.count * BLOCK_SIZE
+        self.last_batch_size = 0
+        self._seen: object = None
+        self.refresh()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.scheduler.running and not self.scheduler.waiting
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """While idle: follows changes to the model, which make the cached prefixes worthless."""
+        self.runtime.check()
+        model, runner = self.runtime.model, self.runtime.runner.get()
+        seen = runner, model.dtype if isinstance(runner, str) else runner.weights_version()
+        if seen == self._seen:
+            return
+        self.scheduler.restart()
+        self._paged, backend = None, describe_backend(next(model.parameters()))
+        vars(self).pop("_patched", None)
+        if isinstance(runner, str):
+            mode = self._patched.mode.value
+            self.path = f"patched layers on {backend}, {mode}; no runner, since {runner}"
+        else:
+            self._paged = PagedExecutor(runner, self.runtime.pool, self.scheduler.blocks.count)
+            self.path = f"the runner on {backend}"
+        self._seen = seen
+
+    def add(self, request: Request) -> None:
+        """With its adapter leased. It must fit the cache."""
+        has_extras = request.adapter is not None and bool(request.adapter.extras)
+        if has_extras and self._paged and "_patched" not in vars(self):
+            logger.warning(
+                "adapters with LoRA on embeddings, saved modules or trainable tokens run on the "
+                "patched layers, which are slower than the runner and have no prefix cache"
+            )
+            self._patched.keep_only(())
+        request.shares_blocks = self._paged is not None and not has_extras
+        self.scheduler.waiting.append(request)
+
+    def end(self, request: Request, reason: str, error: str | None = None) -> None:
+        request.finish_reason, request.error = reason, error
+        self.scheduler.remove(request)
+        self._free_caches()
+
+    def clear(self) -> None:
+        """Drops every request and prefix, whatever state an interrupt has left them in."""
+        self.scheduler.restart()
+        self.scheduler.waiting.clear()
+        self._free_caches()
+
+    @torch.inference_mode()
+    def step(self) -> list[Request]:
+        """Returns those that got a token or failed."""
+        step = self.scheduler.schedule()
+        self.last_batch_size = len(step)
+        self._free_caches()
+        try:
+            chosen = self._next_tokens(step)
+        except Exception:
+            return self._one_by_one(step)
+        return self._advance(chosen)
+
+    @cached_property
+    def _patched(self) -> PatchedExecutor:
+        with torch.inference_mode():
+            return PatchedExecutor(self.runtime)
+
+    def _free_caches(self) -> None:
+        if "_patched" in vars(self):
+            self._patched.keep_only(self.scheduler.running)
+
+    def _next_tokens(self, step: Sequence[Scheduled]) -> list[tuple[Request, int]]:
+        paged = [each for each in step if each.request.shares_blocks]
+        patched = [each for each in step if not each.request.shares_blocks]
+        logits = [self._paged.run(paged)] if self._paged and paged else []
+        logits += [row[None] for row in self._patched.run(patched)] if patched else []
+        wanting = [each.request for each in paged + patched if each.wants_logits]
+        if not wanting:
+            return []
+        tokens = _sample(logits[0] if len(logits) == 1 else torch.cat(logits), wanting)
+        return list(zip(wanting, tokens, strict=True))
+
+    def _one_by_one(self, step: Sequence[Scheduled]) -> list[Request]:
+        """Finds the request that made a step fail, if one did."""
+        advanced = []
+        for each in step:
+            try:
+                chosen = self._next_tokens([each])
+            except Exception as error:
+                logger.exception("a request failed")
+                self.end(each.request, "error", first_line(error))
+                self.scheduler.restart()  # others may count on the blocks that it did not fill
+                return [*advanced, each.request]
+            advanced += self._advance(chosen)
+        return advanced
+
+    def _advance(self, chosen: Sequence[tuple[Request, int]]) -> list[Request]:
+        for request, token in chosen:
+            if token < 0:
+                self.end(request, "error", NOT_FINITE)
+                continue
+            request.append(token)
+            if request.finish_reason is not None:
+                self.end(request, request.finish_reason)
+        return [request for request, _ in chosen]
+
+
+def _sample(logits: Tensor, requests: Sequence[Request]) -> list[int]:
+    def draw(request: Request) -> float:
+        options = {"dtype": torch.float64, "generator": request.generator, "device": "cpu"}
+        return float(torch.rand((), **options)) if request.params.temperature else 0.0
+
+    columns = zip(*((r.params.temperature, r.params.top_p, draw(r)) for r in requests), strict=True)
+    sampling = Sampling(*torch.tensor(list(columns), dtype=torch.float64, device="cpu").unbind())
+    tokens: list[int] = sample_op(choose_backend(logits), logits, sampling).tolist()
+    return tokens

@@ -1,0 +1,66 @@
+"""Running a list of requests to their end, in the caller's thread."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+
+from ctx2lora.adapters.pool import Lease, PoolBusy
+from ctx2lora.engine.core import EngineCore
+from ctx2lora.engine.request import Request
+from ctx2lora.errors import Ctx2LoraError
+
+
+def complete(
+    core: EngineCore,
+    requests: Sequence[Request],
+    names: Sequence[str | None],
+    on_finish: Callable[[], object] = lambda: None,
+) -> None:
+    """All adapters that fit the pool are leased at the start, and the rest as room comes free."""
+    pool, leases = core.runtime.pool, {name: Lease() for name in names}
+    for name in filter(None, leases):
+        pool.find(name)
+    for request, name in zip(requests, names, strict=True):
+        request.lease = leases[name]
+    unfinished = Counter(request.lease for request in requests)
+    unleased, unstarted = deque(leases), list(requests)
+
+    def start_what_fits() -> None:
+        errors: dict[Lease, str | None] = {}
+        while unleased:
+            name = unleased[0]
+            is_only_hope = core.is_idle and not errors  # otherwise our own requests will make room
+            try:
+                pool.acquire([name] if name else [], leases[name], None if is_only_hope else 0)
+                errors[leases[name]] = None
+            except Ctx2LoraError as error:
+                if isinstance(error, PoolBusy) and not is_only_hope:
+                    break
+                errors[leases[name]] = str(error)
+            unleased.popleft()
+        for request in unstarted if errors else ():
+            if errors.get(request.lease):
+                core.end(request, "error", errors[request.lease])
+            elif request.lease in errors:
+                core.add(request)
+        unstarted[:] = [each for each in unstarted if each.lease not in errors]
+
+    try:
+        core.refresh()
+        has_room = True
+        while unleased or not core.is_idle:
+            if unleased and (has_room or core.is_idle):
+                start_what_fits()
+            has_room = False
+            for request in core.step():
+                if request.finish_reason is not None:
+                    unfinished[request.lease] -= 1
+                    if not unfinished[request.lease]:
+                        pool.release(request.lease)
+                        has_room = True
+                    on_finish()
+    except BaseException:
+        core.clear()
+        raise
+    finally:
+        for lease in leases.values():
+            pool.release(lease)

@@ -1,0 +1,1 @@
+"""A recognised decoder as plain records, and one step over them."""

@@ -1,0 +1,145 @@
+"""The runner, and finding out whether a model can have one."""
+
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import attrgetter, is_, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, DynamicLayer, PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ctx2lora.adapters.pool import Pinned
+from ctx2lora.errors import first_line
+from ctx2lora.model.patch.registry import Patch
+from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
+from ctx2lora.model.runner.probe import confirm
+from ctx2lora.model.runner.reading import Unsupported, read_decoder
+from ctx2lora.model.runner.steps import Chunk, new_cache, packed
+from ctx2lora_kernels.backends import KERNEL_DTYPES, choose_backend
+from ctx2lora_kernels.decoder import StepLora, step_op
+from ctx2lora_kernels.decoder_records import flatten
+from ctx2lora_kernels.tuning import torch_limits
+
+_tables_of = itemgetter(
+    "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+)
+_class_forward = attrgetter("__class__.forward")
+
+
+class Runner:
+    """Any thread may step it, on a cache of its own."""
+
+    def __init__(self, model: Any, patch: Patch) -> None:
+        self._decoder = read_decoder(model, patch)
+        self._flat = flatten(self._decoder)
+        _check_plain(model, patch, self._decoder.embedding)
+        self._head_dim = model.get_decoder().layers[0].self_attn.head_dim
+        confirm(model, self._head_dim)
+        self._limits = torch_limits(self._decoder.embedding.dtype)
+        try:  # the op checks that the layers' shapes and sites agree
+            self.step(self.new_cache(1), [Chunk([], 0, [0], wants_logits=False)], None)
+        except RuntimeError as error:
+            raise Unsupported(first_line(error)) from error
+
+    def new_cache(self, blocks: int) -> Tensor:
+        return new_cache(self._decoder, blocks, self._head_dim)
+
+    def weights_version(self) -> list[int]:
+        """It differs once a weight has been changed in place."""
+        return [0 if each.is_inference() else each._version for each in self._flat.tensors]
+
+    def step(self, cache: Tensor, chunks: Sequence[Chunk], lora: StepLora | None) -> Tensor:
+        """The fp32 logits of the chunks that want them."""
+        logits: Tensor = step_op("cpp", cache, self._flat, packed(chunks), lora, self._limits)
+        return logits
+
+
+def step_lora(pinned: Pinned, slots: Sequence[int]) -> StepLora | None:
+    if not pinned.residents:
+        return None
+    ids = torch.tensor(slots, dtype=torch.int32, device="cpu")
+    return StepLora(pinned.factors[0], pinned.table, ids)
+
+
+class RunnerChoice:
+    """A model's runner or the reason for having none, worked out anew when the model changes."""
+
+    def __init__(self, model: nn.Module, patch: Patch) -> None:
+        self._model, self._patch, self._lock = model, patch, threading.Lock()
+        self._modules: list[nn.Module] = []
+        self._state: list[Any] = []
+        self._choice: Runner | str = ""
+
+    def get(self) -> Runner | str:
+        weight = next(self._model.parameters())
+        if (
+            not weight.is_cpu
+            or weight.dtype not in KERNEL_DTYPES
+            or choose_backend(weight) != "cpp"
+        ):
+            return "it needs the C++ back end, on a CPU"
+        if torch.is_autocast_enabled("cpu") or has_global_hooks():
+            return "autocast or a global hook is on"
+        with self._lock:
+            state = [weight.dtype, *self._current_state()]
+            if len(state) != len(self._state) or not all(map(is_, state, self._state)):
+                self._state, self._modules = [], list(self._model.modules())
+                try:
+                    with self._patch.running(None):
+                        self._choice = Runner(self._model, self._patch)
+                except Unsupported as reason:
+                    self._choice = str(reason)
+                self._state = [weight.dtype, *self._current_state()]
+            return self._choice
+
+    def _current_state(self) -> Iterator[Any]:
+        """Every object that a forward pass could look at. `map` keeps it to a millisecond."""
+        fields = list(map(vars, self._modules))
+        kinds = set(map(type, self._modules))
+        files = filter(None, map(sys.modules.get, sorted({kind.__module__ for kind in kinds})))
+        config = getattr(self._model, "config", None)
+        owners = [
+            *files,
+            *([config, config.get_text_config()] if isinstance(config, PreTrainedConfig) else []),
+        ]
+        tables = chain(fields, chain.from_iterable(map(_tables_of, fields)), map(vars, owners))
+        return chain(
+            chain.from_iterable(map(dict.values, filter(None, tables))),
+            map(_class_forward, self._modules),
+            [ALL_ATTENTION_FUNCTIONS["sdpa"], *_cache_updates()],
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunnerChoice, (self._model, self._patch)
+
+
+def _cache_updates() -> list[Any]:
+    return [DynamicCache.update, DynamicLayer.update]
+
+
+def _check_plain(model: Any, patch: Patch, embedding: Tensor) -> None:
+    """The probe sees one call of stock code. Anything else may keep state, or want to look on."""
+    implementation = model.config.get_text_config()._attn_implementation
+    if implementation not in ("eager", "sdpa"):
+        raise Unsupported(f"its attention is {implementation!r}")
+    if not all(each.__module__.startswith("transformers.") for each in _cache_updates()):
+        raise Unsupported("transformers' cache has been given another `update`")
+    parts = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    ours = {each.module for each in patch.overrides if each.is_the_only_one()}
+    for path, module in model.named_modules():
+        name, kind = path or "the model", type(module)
+        sources = (getattr(each, "__module__", None) or "" for each in (kind, kind.forward))
+        is_stock = all(source.startswith(("transformers.", "torch.nn.")) for source in sources)
+        if not is_stock or ("forward" in vars(module) and module not in ours):
+            raise Unsupported(f"{name} runs code of its own")
+        if any(foreign_hooks(module)):
+            raise Unsupported(f"{name} has a hook")
+        if module.training:
+            raise Unsupported(f"{name} is in training mode")
+        for weight in module.parameters(recurse=False) if module in parts else ():
+            if (type(weight), weight.dtype, weight.is_cpu) != (nn.Parameter, embedding.dtype, True):
+                raise Unsupported(f"{name} is quantised, offloaded or in another dtype")

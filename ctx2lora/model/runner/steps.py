@@ -1,0 +1,58 @@
+"""From sequences and their blocks to the tensors of a step."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.decoder import Step
+from ctx2lora_kernels.decoder_records import Decoder
+from ctx2lora_kernels.tuning import BLOCK_SIZE
+
+
+class Chunk(NamedTuple):
+    """The tokens that a step adds to one sequence."""
+
+    token_ids: Sequence[int]
+    start: int  # the tokens before them
+    blocks: Sequence[int]
+    wants_logits: bool = True  # of the last token
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def new_cache(decoder: Decoder, blocks: int, head_dim: int) -> Tensor:
+    """A block is contiguous, and takes no memory until it is first written."""
+    heads = len(decoder.layers[0].attention.k.weight) // head_dim
+    with torch.inference_mode(False):
+        return decoder.embedding.new_empty(
+            blocks, len(decoder.layers), heads, 2, BLOCK_SIZE, head_dim
+        )
+
+
+def packed(chunks: Sequence[Chunk]) -> Step:
+    """All parts are views of one tensor, since making one costs as much as filling it."""
+    spans = [range(chunk.start, chunk.start + len(chunk.token_ids)) for chunk in chunks]
+    cu_seqlens = [0, *accumulate(map(len, spans))]
+    width = max(len(chunk.blocks) for chunk in chunks)
+    parts = (
+        [*chain.from_iterable(chunk.token_ids for chunk in chunks)],
+        [*chain.from_iterable(spans)],
+        [
+            chunk.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+            for chunk, span in zip(chunks, spans, strict=True)
+            for position in span
+        ],
+        cu_seqlens,
+        [span.stop for span in spans],
+        [*chain.from_iterable([*c.blocks, *[0] * (width - len(c.blocks))] for c in chunks)],
+        [end - 1 for end, chunk in zip(cu_seqlens[1:], chunks, strict=True) if chunk.wants_logits],
+    )
+    joined = torch.frombuffer(array("i", [*chain.from_iterable(parts)]), dtype=torch.int32)
+    step = Step(*joined.split_with_sizes([*map(len, parts)]))
+    return step._replace(block_table=step.block_table.view(len(chunks), width))

@@ -1,0 +1,54 @@
+import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoTokenizer, ByT5Tokenizer
+
+from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.engine.detokenizer import Detokenizer, decoder_of
+
+TEXT = "Héllo 世界 🙂🚀 and so on"
+
+
+def text_of(decoder, before, ids, stops=()):
+    detokenizer, pieces = Detokenizer(decoder, stops, before), []
+    for count, token in enumerate(ids, 1):
+        if not detokenizer.is_stopped:
+            pieces.append(detokenizer.add(token, count == len(ids)))
+    return "".join(pieces)
+
+
+def byte_fallback():
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {chr(n): 256 + n for n in range(128)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return tokenizer
+
+
+@pytest.mark.parametrize("kind", ["byte level", "byte fallback", "in Python"])
+def test_a_prompt_may_end_anywhere_even_inside_a_character(kind):
+    if kind == "byte fallback":
+        ids = (decoder := byte_fallback()).encode(TEXT).ids
+    else:
+        tokenizer = (
+            ByT5Tokenizer() if kind == "in Python" else AutoTokenizer.from_pretrained(SMALL_MODEL)
+        )
+        decoder, ids = decoder_of(tokenizer), tokenizer.encode(TEXT, add_special_tokens=False)
+    for cut in range(len(ids)):
+        whole = (
+            text for end in range(cut, -1, -1) if TEXT.startswith(text := decoder.decode(ids[:end]))
+        )
+        assert next(whole) + text_of(decoder, ids[:cut], ids[cut:]) == TEXT
+
+
+def test_stray_bytes_lose_nothing():
+    assert (
+        text_of(byte_fallback(), [], [*"世".encode(), 0xFF, 256 + ord("a"), 0xE4])
+        == "世\ufffda\ufffd"
+    )
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"), [(["界 🙂 x", "nd s"], "Héllo 世界 🙂🚀 a"), (["on!"], TEXT)]
+)
+def test_text_never_goes_past_a_stop(stops, expected):
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    assert text_of(decoder_of(tokenizer), [28], tokenizer.encode(TEXT), stops) == expected

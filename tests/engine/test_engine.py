@@ -1,0 +1,349 @@
+"""The engine against PEFT with each request alone."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
+
+import pytest
+import torch
+from tiny_models import (
+    MOE_ARCHITECTURES,
+    RUNNER_MODELS,
+    oracle,
+    save_adapter,
+    tiny_model,
+    word_tokenizer,
+)
+
+from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
+from ctx2lora.engine.engine import core_of
+from ctx2lora.model.wrapper import runtime_of
+
+ONE_ADAPTER = 20_000  # bytes
+
+
+def prompt_of(length, seed=None):
+    generator = torch.Generator().manual_seed(length if seed is None else seed)
+    return torch.randint(3, 97, (length,), generator=generator).tolist()
+
+
+class Served:
+    def __init__(
+        self, folder, architecture="llama", recipes=({}, {"r": 3}), pool_bytes=None, **options
+    ):
+        make = partial(tiny_model, architecture, **options)
+        self.model, self.folders = MultiLoraModel(make(), pool_bytes), {}
+        for seed, (name, recipe) in enumerate(zip("abcde", recipes, strict=False)):
+            self.folders[name] = save_adapter(make(), folder / name, seed, **recipe)
+            self.model.register_adapter(self.folders[name], name)
+        self.oracles = {
+            name: oracle(make(), self.folders.get(name)) for name in (None, *self.folders)
+        }
+
+    @torch.no_grad()
+    def alone(self, prompt, name, tokens):
+        ids = torch.tensor([prompt])
+        for _ in range(tokens):
+            logits = self.oracles[name](input_ids=ids, use_cache=False).logits
+            ids = torch.cat([ids, logits[:, -1:].argmax(2)], 1)
+        return ids[0, len(prompt) :].tolist()
+
+    def check(self, engine, prompts, names, tokens=6):
+        done = engine.generate(prompts, names, max_new_tokens=tokens, ignore_eos=True)
+        expected = [self.alone(*request, tokens) for request in zip(prompts, names, strict=True)]
+        assert [each.token_ids for each in done] == expected
+        self.assert_nothing_is_held(engine)
+        return [each.cached_tokens for each in done]
+
+    def check_ragged(self, **sizes):
+        """The prompts are the same for all adapters, and one is longer than a step."""
+        engine = Engine(self.model, **{"batch_tokens": 24, "batch_size": 5} | sizes)
+        requests = [(prompt_of(n), name) for n in (41, 1, 4) for name in self.oracles]
+        self.check(engine, *zip(*requests, strict=True))
+        return engine.path
+
+    def assert_nothing_is_held(self, engine):
+        blocks = core_of(engine).scheduler.blocks
+        assert (blocks.free, core_of(engine).is_idle) == (blocks.count, True)
+        assert not any(block.is_pinned for block in runtime_of(self.model).pool._arenas[0]._blocks)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return Served(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("architecture", RUNNER_MODELS)
+def test_on_the_runner(architecture, tmp_path):
+    recipes = [
+        {"target_modules": r".*(attn|mlp|shared_expert)\.\w+_proj|lm_head"},
+        {"use_dora": True, "target_modules": ["q_proj", "o_proj"]},
+    ]
+    if architecture in MOE_ARCHITECTURES:
+        parameters = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
+        recipes.append({"target_modules": ["v_proj"], "target_parameters": parameters})
+    served = Served(tmp_path, architecture, recipes, tie_word_embeddings=False)
+    assert served.check_ragged().startswith("the runner on cpp")
+
+
+EXTRAS = {
+    "llama": [
+        {},
+        {"target_modules": ["lm_head", "embed_tokens"]},
+        {"modules_to_save": ["norm", "lm_head"]},
+    ],
+    "qwen3": [{"modules_to_save": ["q_norm"]}],
+    "gemma2": [{"trainable_token_indices": list(range(3, 90))}],
+    "qwen3_moe": [{"target_modules": ["q_proj"], "modules_to_save": ["gate"]}],
+}
+
+
+@pytest.mark.parametrize("architecture", EXTRAS)
+def test_adapters_that_the_runner_cannot_take_run_beside_it(architecture, tmp_path, caplog):
+    Served(tmp_path, architecture, EXTRAS[architecture]).check_ragged()
+    assert caplog.text.count("run on the patched layers") == 1
+
+
+SHARE, ALONE, UNCACHED = "requests share forward passes;", "one request a forward pass;", "no cache"
+OTHERS = {
+    "deepseek_v3": (["kv_b_proj", "o_proj"], SHARE),
+    "gpt_oss": (["q_proj"], SHARE),
+    "gpt2": (["c_attn"], SHARE),
+    "opt": (["fc1"], SHARE),
+    "mamba": (["in_proj", "x_proj"], SHARE),
+    "lfm2": (["in_proj", "q_proj"], SHARE),
+    "qwen3_next": (["in_proj_qkvz", "q_proj"], SHARE),
+    "gemma3n": (["q_proj", "down_proj"], ALONE),
+    "bloom": (["query_key_value"], ALONE),
+    "rwkv": (["key", "value"], UNCACHED),
+}
+
+
+@pytest.mark.parametrize("architecture", OTHERS)
+def test_on_the_patched_layers(architecture, tmp_path):
+    targets, mode = OTHERS[architecture]
+    served = Served(tmp_path, architecture, [{"target_modules": targets}])
+    assert mode in served.check_ragged(cache_tokens=64)
+
+
+def test_longrope_does_not_depend_on_the_neighbours(tmp_path):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 32.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, "rope_theta": 1e4}
+    Served(tmp_path, rope_parameters=rope | factors).check_ragged()
+
+
+def test_a_cache_too_small_for_them_all(llama):
+    prompts = [prompt_of(n) for n in range(26, 32)]
+    llama.check(Engine(llama.model, cache_tokens=96), prompts, ["a", None, "b"] * 2, 25)
+
+
+def test_a_prefix_is_shared_within_one_load_of_one_adapter(tmp_path):
+    s = Served(tmp_path)
+    engine, prefix = Engine(s.model), prompt_of(48)
+    prompts = [[*prefix, 5], [*prefix[:40], 6, 7], prefix, prefix, prefix, [9, *prefix[1:]]]
+    assert s.check(engine, prompts, ["a", "a", "a", "b", None, "a"]) == [0, 32, 32, 0, 0, 0]
+    second_turn = [*prefix, *s.alone(prefix, "b", 20), 8]
+    s.check(engine, [prefix], ["b"], 20)
+    assert s.check(engine, [second_turn], ["b"]) == [64]
+    s.model.load_adapter(s.folders["b"], "a")
+    s.oracles["a"] = s.oracles["b"]
+    assert s.check(engine, [prefix, prefix], ["a", "b"]) == [0, 32]
+
+
+def test_a_changed_model_forgets_its_prefixes(tmp_path):
+    s, prompts = Served(tmp_path, recipes=[]), [prompt_of(40)]
+    engine = Engine(s.model)
+    assert [s.check(engine, prompts, [None]) for _ in range(2)] == [[0], [32]]
+    for model in s.model.model, s.oracles[None]:
+        torch.nn.init.eye_(model.model.layers[0].self_attn.v_proj.weight)
+    assert s.check(engine, prompts, [None]) == [0]
+    for model in s.model.model, s.oracles[None]:
+        model.model.norm.register_forward_hook(lambda *call: -call[-1])
+    s.check(engine, prompts, [None])
+    assert "model.norm has a hook" in engine.path
+
+
+def at_step(engine, number, action, monkeypatch):
+    core, steps = core_of(engine), count()
+    schedule = core.scheduler.schedule
+    monkeypatch.setattr(
+        core.scheduler, "schedule", lambda: (schedule(), next(steps) == number and action())[0]
+    )
+
+
+def test_a_call_keeps_the_adapters_that_it_started_with(tmp_path, monkeypatch):
+    s = Served(tmp_path)
+    engine = Engine(s.model, batch_size=1)
+    at_step(
+        engine,
+        2,
+        lambda: (s.model.load_adapter(s.folders["b"], "a"), s.model.delete_adapter("b")),
+        monkeypatch,
+    )
+    s.check(engine, [prompt_of(20)] * 3, ["a", "b", "a"])
+    s.oracles["a"] = s.oracles["b"]
+    assert s.check(engine, [prompt_of(20)], ["a"]) == [0]
+
+
+def test_more_adapters_than_the_pool_holds(tmp_path):
+    s = Served(tmp_path, recipes=[{}] * 3, pool_bytes=ONE_ADAPTER)
+    engine, names = Engine(s.model), ["a", "b", None, "c", "a"]
+    s.check(engine, [prompt_of(20)] * 5, names)
+    assert s.check(engine, [prompt_of(20)] * 5, names) == [16] * 5  # an eviction is no new load
+
+
+def test_threads_take_turns(llama):
+    engine, prompts = Engine(llama.model), [prompt_of(n) for n in range(15, 23)]
+    with ThreadPoolExecutor(4) as threads:
+        done = threads.map(
+            lambda p: engine.generate([p], ["a"], max_new_tokens=5, ignore_eos=True), prompts
+        )
+    assert [each.token_ids for (each,) in done] == [llama.alone(p, "a", 5) for p in prompts]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_request_fails_alone(architecture, tmp_path):
+    s, prompt = Served(tmp_path, architecture, [{}, {"lora_alpha": 1e39}, {}]), prompt_of(20)
+    (s.folders["c"] / "adapter_model.safetensors").write_bytes(b"damaged")
+    engine = Engine(s.model)
+    with pytest.warns(UserWarning, match=r"2 of the prompts failed; prompts\[0\]: .* not finite"):
+        overflows, fine, unread = engine.generate(
+            [prompt] * 3, ["b", "a", "c"], max_new_tokens=6, ignore_eos=True
+        )
+    assert (overflows.finish_reason, unread.finish_reason) == ("error", "error")
+    assert "cannot load the adapter 'c'" in unread.error
+    assert (fine.token_ids, fine.error) == (s.alone(prompt, "a", 6), None)
+    s.assert_nothing_is_held(engine)
+
+
+def test_a_request_that_raises_fails_alone(tmp_path):
+    s, prompts = Served(tmp_path), [[5, 6, 7], [5, 6, 0], [8, 9, 10]]
+    s.model.model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, ids: (1 / int(ids[0].min()), None)[1]
+    )
+    with pytest.warns(UserWarning, match="division by zero"):
+        done = Engine(s.model).generate(prompts, ["a"] * 3, max_new_tokens=4, ignore_eos=True)
+    assert [each.token_ids for each in done] == [
+        s.alone(prompts[0], "a", 4),
+        [],
+        s.alone(prompts[2], "a", 4),
+    ]
+
+
+def test_blocks_that_a_failed_request_did_not_fill_are_not_used(llama, monkeypatch):
+    engine, prefix = Engine(llama.model), prompt_of(40)
+    run = core_of(engine)._paged.run
+    monkeypatch.setattr(
+        core_of(engine)._paged, "run", lambda step: 1 / step[0].request.tokens[-1] and run(step)
+    )
+    with pytest.warns(UserWarning, match="division by zero"):
+        _, done = engine.generate([[*prefix, 0], prefix], max_new_tokens=1)
+    assert (done.token_ids, done.cached_tokens) == (llama.alone(prefix, None, 1), 0)
+
+
+def test_an_interrupt_anywhere_leaves_nothing_held(llama):
+    engine, prompts, names = Engine(llama.model), [prompt_of(20)] * 2, ["a", "b"]
+    llama.check(engine, prompts, names, 2)
+    for moment in count(0, 7):
+        lines = count()
+
+        def interrupt(frame, event, _, moment=moment, lines=lines):
+            is_ours = frame.f_globals["__name__"].startswith(
+                ("ctx2lora.engine", "ctx2lora.adapters")
+            )
+            # Python never delivers one between a `with` block and its exit, or in `finally` itself.
+            if event == "call" and is_ours and next(lines) == moment:
+                raise KeyboardInterrupt
+
+        sys.settrace(interrupt)
+        try:
+            engine.generate(prompts, names, max_new_tokens=2)
+            break
+        except KeyboardInterrupt:
+            llama.assert_nothing_is_held(engine)
+        finally:
+            sys.settrace(None)
+    assert moment > 50
+    llama.check(engine, prompts, names)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "cause"),
+    [
+        (
+            [[5], [5] * 60],
+            {},
+            r"prompts\[1\] has 60 tokens; .* the cache's 64 tokens; raise cache_tokens",
+        ),
+        ([[5], [5, 97]], {}, r"prompts\[1\] has the token id 97"),
+        ([[-1]], {}, "token id -1"),
+        ([[5.0]], {}, "token id 5.0"),
+        ([[]], {}, "no tokens"),
+        ([5, 6], {}, "must be a text, a chat or token ids"),
+        ("w5", {}, r"pass \[prompt\]"),
+        (["w5"], {}, "no tokenizer"),
+        ([[5], [6]], {"adapter_names": ["a", "nobody"]}, "no adapter is named 'nobody'"),
+        ([[5], [6]], {"adapter_names": ["a"]}, "1 adapter_names"),
+        ([[5]], {"max_new_tokens": 0}, "max_new_tokens"),
+        ([[5]], {"temperature": float("nan")}, "temperature"),
+        ([[5]], {"top_p": 2}, "top_p"),
+        ([[5]], {"seed": [1, 2]}, "2 seeds"),
+        ([[5]], {"stop": "w5"}, "need a tokenizer"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(llama, prompts, options, cause, monkeypatch):
+    engine = Engine(llama.model, cache_tokens=64)
+    monkeypatch.setattr(core_of(engine), "step", None)
+    with pytest.raises(Ctx2LoraError, match=cause):
+        engine.generate(prompts, **{"max_new_tokens": 5} | options)
+    llama.assert_nothing_is_held(engine)
+
+
+def test_what_is_no_causal_model_is_refused():
+    for model in (
+        tiny_model("llama"),
+        MultiLoraModel(tiny_model("t5")),
+        MultiLoraModel(tiny_model("vit")),
+    ):
+        with pytest.raises(Ctx2LoraError, match="the engine"):
+            Engine(model)
+
+
+def test_texts_chats_and_ends(llama, tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}w4 {{ m.content }} {% endfor %}w5"
+    tokenizer.save_pretrained(tmp_path)
+    tokens = llama.alone([4, 30, 5], None, 6)
+    words, model = [f"w{token}" for token in tokens], tiny_model("llama")
+    model.generation_config.eos_token_id = tokens[4]
+    model.save_pretrained(tmp_path)
+    generate = partial(Engine(MultiLoraModel.from_pretrained(tmp_path)).generate, max_new_tokens=6)
+
+    prompts = ["w4 w30 w5", torch.tensor([4, 30, 5]), [{"role": "user", "content": "w30"}]]
+    text = " ".join(words[:4])
+    assert [(d.text, d.token_ids, d.finish_reason) for d in generate(prompts)] == [
+        (each, tokens[:5], "stop") for each in (f" {text}", f" {text}", text)
+    ]
+    assert generate(prompts[:1], ignore_eos=True)[0].finish_reason == "length"
+    assert generate(prompts[2:], stop=f" {words[2]} ")[0].text == " ".join(words[:2])
+    assert generate([]) == []
+
+
+def test_a_seed_does_not_depend_on_the_neighbours(llama):
+    def draw(seed, **sizes):
+        done = Engine(llama.model, **sizes).generate(
+            [[5]] * len(seed), max_new_tokens=20, temperature=1.5, top_p=0.9, seed=seed
+        )
+        return [each.token_ids for each in done]
+
+    first, second, again = draw([1, 2, 1], cache_tokens=48)
+    assert first == again == draw([1])[0] != second
+
+
+def test_it_needs_none_of_the_servers_packages():
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'prometheus_client', 'uvicorn']))"
+    )
+    subprocess.run([sys.executable, "-c", f"{code}; from ctx2lora import Engine"], check=True)

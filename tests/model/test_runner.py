@@ -1,0 +1,262 @@
+"""Which models and calls the runner takes, and that `generate` gives the same either way."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+from tiny_models import (
+    DECODER,
+    RUNNER_MODELS,
+    assert_same_logits,
+    op_counts,
+    oracle,
+    save_adapter,
+    tiny_inputs,
+    tiny_model,
+)
+from torch.nn.utils import prune
+from transformers.models.llama import modeling_llama
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
+
+import ctx2lora
+from ctx2lora.model.loading import cache_keyword
+from ctx2lora.model.wrapper import runtime_of
+
+STEPS = 3
+NAMES = ["plain", None, "patterns"]
+
+
+def generated(model, rows=3, length=7, steps=STEPS, **options):
+    return model.generate(
+        **tiny_inputs("llama", rows, length) | options,
+        min_new_tokens=steps,
+        max_new_tokens=steps,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+
+
+def logits(model, **options):
+    return torch.stack(generated(model, **options).logits)
+
+
+def uses_runner(ours, stock, **options):
+    expected = logits(stock, **options)
+    runtime_of(ours).runner.get()  # which tries an empty step
+    counts = op_counts(lambda: assert_same_logits(logits(ours, **options), expected))
+    return counts["decoder_step_"] > 0
+
+
+def pair(architecture="llama", **options):
+    ours, stock = (tiny_model(architecture, **options) for _ in range(2))
+    return ctx2lora.MultiLoraModel(ours), stock
+
+
+@pytest.mark.parametrize("architecture", RUNNER_MODELS)
+def test_a_step_is_one_call(architecture):
+    ours, stock = pair(architecture)
+    assert_same_logits(logits(ours), logits(stock))
+    assert op_counts(lambda: logits(ours)) == {"decoder_step_": STEPS}
+
+
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+    "rope_theta": 1e4,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("Llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN}, None),
+        ("Llama", {"attn_implementation": "eager", "tie_word_embeddings": True}, None),
+        ("SmolLM3", {"no_rope_layers": [1, 0]}, None),
+        ("Gemma", {"head_dim": 8, "hidden_act": "gelu_pytorch_tanh"}, None),
+        ("Llama", {"hidden_act": "gelu"}, "GELU"),
+        (
+            "Llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "dynamic",
+        ),
+        ("Helium", {"head_dim": 8}, "Helium"),  # rotates neighbours, not halves
+        ("Ministral3", {"head_dim": 8}, "something else"),  # scales queries from position 16,384 on
+        ("Olmo2", {}, "other parts"),
+        (
+            "Olmoe",
+            {"num_experts": 4, "num_experts_per_tok": 2},
+            "does not run",
+        ),  # norms all heads as one
+        ("Phi3", {}, "other parts"),
+    ],
+)
+def test_only_a_model_that_computes_the_same_is_taken(name, options, reason):
+    torch.manual_seed(0)
+    config = getattr(hf, f"{name}Config")(**DECODER | options)
+    stock = getattr(hf, f"{name}ForCausalLM")(config).eval()
+    ours = ctx2lora.MultiLoraModel(copy.deepcopy(stock))
+    assert uses_runner(ours, stock) == (reason is None)
+    assert reason is None or reason in runtime_of(ours).runner.get()
+
+
+def test_the_text_of_a_multimodal_gemma():
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = hf.Gemma3Config(text_config=tiny_model("gemma3").config, vision_config=vision)
+    stock = hf.Gemma3ForConditionalGeneration(config).eval()
+    assert uses_runner(ctx2lora.MultiLoraModel(copy.deepcopy(stock)), stock)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2_moe"])
+def test_each_row_gets_its_adapter(served, architecture):
+    """The prompts take several steps, and the answers outgrow the first cache."""
+    s, sizes = served(architecture), {"length": 200 if architecture == "llama" else 4, "steps": 40}
+    actual = logits(s.model, adapter_names=NAMES, **sizes)
+    for row, name in enumerate(NAMES):
+        expected = logits(oracle(tiny_model(architecture), s.folders.get(name)), **sizes)
+        assert_same_logits(actual[:, row], expected[:, row])
+
+
+def double_in_place(module, args, out):
+    out.mul_(2)
+
+
+def clamp_attention(layer):
+    forward = layer.self_attn.forward
+    layer.self_attn.forward = lambda **options: (forward(**options)[0].clamp(-0.1, 0.1), None)
+
+
+def drop_heads(layer):
+    for name, linear in layer.self_attn.named_children():
+        linear.weight = torch.nn.Parameter(linear.weight.chunk(2, int(name == "o_proj"))[0].clone())
+
+
+def negate(layer):
+    layer.mlp.down_proj.weight = torch.nn.Parameter(-layer.mlp.down_proj.weight)
+
+
+class OddInDecode(LlamaDecoderLayer):
+    def forward(self, x, **options):
+        return super().forward(x, **options) + (x.shape[1] == 1)
+
+
+CHANGES = {
+    "hook on the layer": (False, lambda layer: layer.register_forward_hook(double_in_place)),
+    "hook on a part": (
+        False,
+        lambda layer: layer.self_attn.k_proj.register_forward_hook(double_in_place),
+    ),
+    "wrapped": (False, clamp_attention),
+    "replaced": (False, lambda layer: setattr(layer, "input_layernorm", torch.nn.Tanh())),
+    "another class": (False, lambda layer: setattr(layer, "__class__", OddInDecode)),
+    "pruned": (False, lambda layer: prune.l1_unstructured(layer.mlp.up_proj, "weight", 0.5)),
+    "fewer heads": (False, drop_heads),
+    "training": (False, lambda layer: layer.self_attn.train()),
+    "a setting that it ignores": (False, lambda layer: setattr(layer, "residual_multiplier", 0.5)),
+    "scale": (True, lambda layer: setattr(layer.self_attn, "scaling", 0.01)),
+    "another weight": (True, negate),
+    "in place": (True, lambda layer: layer.mlp.up_proj.weight.data.mul_(2)),
+}
+
+
+@pytest.mark.parametrize(("is_taken", "change"), CHANGES.values(), ids=CHANGES)
+def test_a_change_between_two_calls_is_seen(is_taken, change):
+    ours, stock = pair()
+    assert uses_runner(ours, stock)
+    for model in ours.model, stock:
+        change(model.model.layers[1])
+    assert uses_runner(ours, stock) == is_taken
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (LlamaAttention, "forward", lambda out: (-out[0], None)),
+        (modeling_llama.LlamaMLP, "forward", torch.neg),
+        (modeling_llama, "apply_rotary_pos_emb", lambda out: (-out[0], out[1])),
+        (hf.DynamicLayer, "update", lambda out: (out[0], -out[1])),
+        (hf.DynamicCache, "update", lambda out: (out[0], -out[1])),
+    ],
+)
+def test_a_function_that_is_replaced_later_runs(owner, name, change, monkeypatch):
+    ours, stock = pair()
+    assert uses_runner(ours, stock)
+    function = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: change(function(*args, **options)))
+    assert not uses_runner(ours, stock)
+
+
+HOLE = torch.tensor([[1, 1, 0, 1, 1, 1, 1]] * 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_taken"),
+    [
+        ({"num_beams": 3, "num_return_sequences": 2, "length": 12, "steps": 25}, True),
+        ({"guidance_scale": 1.5, "rows": 1}, True),
+        ({"repetition_penalty": 1.5, "attention_mask": None}, True),
+        ({"prompt_lookup_num_tokens": 3, "rows": 1}, False),
+        ({"prefill_chunk_size": 3}, False),
+        ({"use_cache": False}, False),
+        ({"output_hidden_states": True}, False),
+        ({"cache_implementation": "static"}, False),
+        ({"attention_mask": HOLE}, False),
+        ({"attention_mask": HOLE.cummin(1).values}, False),
+        ({"position_ids": 2 * torch.arange(7).repeat(3, 1)}, False),
+        ({"input_ids": None, "inputs_embeds": torch.randn(3, 7, 32)}, False),
+    ],
+)
+def test_other_ways_to_generate(options, is_taken):
+    assert uses_runner(*pair(), **options) == is_taken
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_the_cache_that_comes_back_is_the_models_own_and_can_go_on(architecture):
+    ours, stock = pair(architecture)
+    keyword, mask = cache_keyword(stock), tiny_inputs("llama", 3, 9)["attention_mask"]
+    mask[:, 0] = 0  # padding that every row has
+
+    def second_turn(model):
+        first = generated(model, length=9, attention_mask=mask)
+        assert type(first[keyword]) is hf.DynamicCache
+        longer = torch.cat([mask, torch.ones(3, STEPS, dtype=torch.long)], 1)
+        return logits(
+            model, input_ids=first.sequences, attention_mask=longer, **{keyword: first[keyword]}
+        )
+
+    expected = second_turn(stock)
+    assert (
+        op_counts(lambda: assert_same_logits(second_turn(ours), expected))["decoder_step_"] >= STEPS
+    )
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_runs_its_own_weights(duplicate):
+    ours, stock = pair()
+    assert uses_runner(ours, stock)
+    twin, stock = ctx2lora.MultiLoraModel(duplicate(ours.model)), duplicate(stock)
+    torch.nn.init.zeros_(ours.model.model.layers[1].mlp.up_proj.weight)
+    assert uses_runner(twin, stock)
+
+
+def test_a_saved_module_costs_only_the_batches_that_use_it(tmp_path):
+    ours, stock = pair()
+    folder = save_adapter(tiny_model("llama"), tmp_path, modules_to_save=["input_layernorm"])
+    ours.load_adapter(folder, "a")
+    assert uses_runner(ours, stock)
+    assert_same_logits(logits(ours, adapter_names=["a"] * 3), logits(oracle(stock, folder)))
+
+
+def test_recognising_a_model_draws_no_random_numbers_and_happens_once():
+    ours, _ = pair("qwen3_moe")
+    state, runner = torch.get_rng_state(), runtime_of(ours).runner.get()
+    assert torch.equal(torch.get_rng_state(), state)
+    logits(ours)
+    assert runtime_of(ours).runner.get() is runner

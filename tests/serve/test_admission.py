@@ -1,0 +1,39 @@
+import asyncio
+
+import pytest
+from tiny_models import save_adapter, tiny_model
+
+from ctx2lora import MultiLoraModel
+from ctx2lora.adapters.pool import Lease
+from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.serve.admission import Admission
+from ctx2lora.serve.protocol import ApiError
+
+
+def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
+    model = MultiLoraModel(tiny_model("llama"), pool_bytes=20_000)  # room for one adapter
+    for name in "ab":
+        model.register_adapter(save_adapter(tiny_model("llama"), tmp_path / name), name)
+
+    async def scenario():
+        admission, stays, leaves = (
+            Admission(runtime_of(model).pool),
+            asyncio.Future(),
+            asyncio.Future(),
+        )
+        await admission.adapter("a", running := Lease(), stays)
+        waiting, leases = [], []
+        for name, gone in (("b", leaves), ("b", stays), ("a", stays)):
+            leases.append(Lease())
+            waiting.append(asyncio.ensure_future(admission.adapter(name, leases[-1], gone)))
+            await asyncio.sleep(0.3)
+        leaves.set_result(None)
+        with pytest.raises(ApiError, match="gone"):
+            await waiting[0]
+        for turn in (1, 2):
+            assert not any(each.done() for each in waiting[turn:])
+            runtime_of(model).pool.release(running)
+            await asyncio.wait_for(waiting[turn], 30)
+            running = leases[turn]
+
+    asyncio.run(scenario())
