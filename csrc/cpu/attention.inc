@@ -19,7 +19,7 @@ template <int kRows, class T>
 void score_keys(const Tile<T>& t, int64_t count) {
   for (int64_t first = 0; first < count; first += 4) {
     Vec sums[kRows][4] = {};
-    const auto step = [&](int64_t d, auto is_whole) __attribute__((always_inline)) {
+    const auto step = [&](int64_t d, auto is_whole) CTX2LORA_INLINED {
       CTX2LORA_UNROLL for (int j = 0; j < 4; ++j) {
         const T* from = t.w + std::min(first + j, count - 1) * t.w_stride + d;
         prefetch(from, t.bytes_ahead);

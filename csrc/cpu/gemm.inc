@@ -36,62 +36,108 @@ struct Tile {
 
 // ---- Dot products: the weight is [n, k] and vectors run along k.
 
-template <int kRows, int kColumns, bool kWhole, class T>
-CTX2LORA_INLINE void dot_step(const Tile<T>& t, int64_t k, Vec (&sums)[kRows][kColumns]) {
+// `load_weight` takes the weight's row.
+template <int kRows, int kColumns, class T, class LoadWeight>
+CTX2LORA_INLINE void dot_step(const Tile<T>& t, int64_t k, const LoadWeight& load_weight,
+                              Vec (&sums)[kRows][kColumns]) {
   Vec w[kColumns];
-  CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
-    const T* from = t.w + j * t.w_stride + k;
-    w[j] = kWhole ? load(from) : load_first(from, t.depth - k);
-  }
+  CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) w[j] = load_weight(t.w + j * t.w_stride);
   CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
-    const Vec x = load(t.x + i * t.x_stride + k);
+    Vec x = load(t.x + k * kRows + i * kLanes);
+    if (kColumns > 1) keep_in_register(x);
     CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) sums[i][j] += x * w[j];
   }
 }
 
-// The tile's columns lie `gap` apart in c.
+// The tile's columns lie `gap` apart in c. x is as `interleave_rows` leaves it.
 template <int kRows, int kColumns, class T>
 void dot_tile(const Tile<T>& t, int64_t gap) {
-  constexpr int kLine = kCacheLine / sizeof(T);
+  constexpr int kStep = 2 * kLanes, kLine = std::max<int>(kCacheLine / sizeof(T), kStep);
+  const int64_t whole = t.depth / kLine * kLine;
   Vec sums[kRows][kColumns] = {};
-  if (t.depth % kLanes) dot_step<kRows, kColumns, false>(t, t.depth / kLanes * kLanes, sums);
-  int64_t k = 0;
-  for (; k + kLine <= t.depth; k += kLine) {
+  for (int64_t k = whole; k < t.depth; k += kLanes) {
+    const int64_t count = std::min<int64_t>(kLanes, t.depth - k);
+    dot_step(t, k, [&](const T* row) CTX2LORA_INLINED { return load_first(row + k, count); }, sums);
+  }
+  for (int64_t k = 0; k < whole; k += kLine) {
     CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
-      prefetch(t.w + j * t.w_stride + k, kBytesAhead);
+      CTX2LORA_UNROLL for (size_t line = 0; line < kLine * sizeof(T); line += kCacheLine) {
+        prefetch(t.w + j * t.w_stride + k, kBytesAhead + line);
+      }
     }
-    CTX2LORA_UNROLL for (int step = 0; step < kLine; step += kLanes) {
-      dot_step<kRows, kColumns, true>(t, k + step, sums);
+    CTX2LORA_UNROLL for (int part = 0; part < kLine / kLanes; ++part) {
+      const auto load_weight = [&](const T* row) CTX2LORA_INLINED {
+        return load_half(row + k + part / 2 * kStep, part % 2);
+      };
+      dot_step(t, k + part * kLanes, load_weight, sums);
     }
   }
-  for (; k + kLanes <= t.depth; k += kLanes) dot_step<kRows, kColumns, true>(t, k, sums);
   CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
-    const Quad totals =
-        sum_each(sums[0][j], sums[1 % kRows][j], sums[2 % kRows][j], sums[3 % kRows][j]);
-    CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) t.c[i * t.c_stride + j * gap] += totals[i];
+    CTX2LORA_UNROLL for (int first = 0; first < kRows; first += 4) {
+      const Quad totals = sum_each(sums[first][j], sums[(first + 1) % kRows][j],
+                                   sums[(first + 2) % kRows][j], sums[(first + 3) % kRows][j]);
+      CTX2LORA_UNROLL for (int i = 0; i < 4; ++i) {
+        if (first + i < kRows) t.c[(first + i) * t.c_stride + j * gap] += totals[i];
+      }
+    }
   }
 }
 
-template <int kColumns, class T>
-CTX2LORA_INLINE void dot_rows(Tile<T> t, int64_t rows, int64_t gap) {
-  for (; rows > 4; rows -= 4, t = t.below(4)) dot_tile<4, kColumns>(t, gap);
-  if (rows == 4) dot_tile<4, kColumns>(t, gap);
-  if (rows == 3) dot_tile<3, kColumns>(t, gap);
-  if (rows == 2) dot_tile<2, kColumns>(t, gap);
-  if (rows == 1) dot_tile<1, kColumns>(t, gap);
+// The rows of the next tile: kMostRows if there are as many, and otherwise up to four.
+template <int kMostRows>
+constexpr int64_t dot_tile_rows(int64_t left) {
+  return left >= kMostRows ? kMostRows : std::min<int64_t>(left, 4);
+}
+
+template <int kMostRows, int kColumns, class T>
+CTX2LORA_INLINE void dot_rows(Tile<T> t, int64_t left, int64_t gap) {
+  for (int64_t rows; left > 0; left -= rows, t = t.below(rows)) {
+    rows = dot_tile_rows<kMostRows>(left);
+    if (rows == kMostRows) dot_tile<kMostRows, kColumns>(t, gap);
+    if constexpr (kMostRows > 4)
+      if (rows == 4) dot_tile<4, kColumns>(t, gap);
+    if constexpr (kMostRows > 3)
+      if (rows == 3) dot_tile<3, kColumns>(t, gap);
+    if constexpr (kMostRows > 2)
+      if (rows == 2) dot_tile<2, kColumns>(t, gap);
+    if (rows == 1) dot_tile<1, kColumns>(t, gap);
+  }
+}
+
+// Copies x into the scratch in the order in which it is read: a tile's rows take turns, a vector
+// each, and their elements come as `load_half` gives the weight's.
+template <int kMostRows, class T>
+CTX2LORA_INLINE void interleave_rows(const Gemm& g, int64_t stride) {
+  constexpr int kLine = kCacheLine / sizeof(T);
+  const int64_t split = std::is_same_v<T, BFloat16> ? g.k / kLine * kLine : 0;
+  for (int64_t first = 0, rows; first < g.m; first += rows) {
+    rows = dot_tile_rows<kMostRows>(g.m - first);
+    for (int64_t i = 0; i < rows; ++i) {
+      const float* from = g.x + (first + i) * g.x_stride;
+      float* to = g.scratch + first * stride + i * kLanes;
+      for (int64_t k = 0; k < split; k += 2 * kLanes) {
+        const Vec low = load(from + k), high = load(from + k + kLanes);
+        store(to + k * rows, every_other<0>(low, high));
+        store(to + (k + kLanes) * rows, every_other<1>(low, high));
+      }
+      for (int64_t k = split; k < g.k; k += kLanes) store(to + k * rows, load(from + k));
+    }
+  }
 }
 
 // A tile takes one weight row from each of kStreams distant stretches. Memory then sees a few long
 // sequential reads; adjacent short rows defeat its prefetcher and lose a third of the bandwidth.
-template <int kStreams, class T>
+template <int kMostRows, int kStreams, class T>
 void stream_nk(const Gemm& g, const T* w) {
-  const int64_t stride = g.weight.stride, gap = g.n / kStreams;
+  const int64_t stride = g.weight.stride, x_stride = round_up(g.k, kLanes), gap = g.n / kStreams;
+  interleave_rows<kMostRows, T>(g, x_stride);
   for (int64_t n = 0; n < gap; ++n) {
-    const Tile<T> t{g.x, g.x_stride, w + n * stride, gap * stride, g.c + n, g.c_stride, g.k};
-    dot_rows<kStreams>(t, g.m, gap);
+    const Tile<T> t{g.scratch, x_stride, w + n * stride, gap * stride, g.c + n, g.c_stride, g.k};
+    dot_rows<kMostRows, kStreams>(t, g.m, gap);
   }
   for (int64_t n = gap * kStreams; n < g.n; ++n) {
-    dot_rows<1>(Tile<T>{g.x, g.x_stride, w + n * stride, 0, g.c + n, g.c_stride, g.k}, g.m, 0);
+    const Tile<T> t{g.scratch, x_stride, w + n * stride, 0, g.c + n, g.c_stride, g.k};
+    dot_rows<kMostRows, 1>(t, g.m, 0);
   }
 }
 
@@ -272,19 +318,4 @@ void gemm_by_panels(const Gemm& g, const T* w) {
       outer_rows<false>(t, g.m, round_up(columns, kLanes));
     }
   }
-}
-
-template <class T>
-void gemm_nk_as(const Gemm& g) {
-  const T* w = static_cast<const T*>(g.weight.data.address);
-  if (g.m >= kMinPanelRows) return gemm_by_panels<true, float>(g, w);
-  if (g.m <= 2) return stream_nk<4>(g, w);
-  stream_nk<kTileRows * kTileVectors / 4>(g, w);
-}
-
-template <class T>
-void gemm_kn_as(const Gemm& g) {
-  const T* w = static_cast<const T*>(g.weight.data.address);
-  if (g.m >= kMinPanelRows) return gemm_by_panels<false, float>(g, w);
-  stream_kn<8>(g, w);
 }

@@ -11,7 +11,7 @@
 namespace ctx2lora::cpu {
 
 // The widest vector of any instruction set, in floats.
-constexpr int64_t kMaxLanes = 16;
+constexpr int64_t kMaxLanes = 16, kMaxStep = 2 * kMaxLanes;
 
 // One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
 constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
@@ -27,8 +27,13 @@ struct Gemm {
   float* c;
   int64_t c_stride;
   int64_t m, n, k;
+  float* scratch = nullptr;          // `gemm_scratch` floats, for gemm_nk
   Prefetcher* afterwards = nullptr;  // stepped whenever memory would otherwise be idle
 };
+
+constexpr int64_t gemm_scratch(int64_t m, int64_t k) {
+  return round_up(m, kTileVectors * kMaxLanes) * (k + kMaxStep);
+}
 
 struct Isa {
   const char* name;

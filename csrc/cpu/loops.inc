@@ -3,9 +3,30 @@
 // clang-format off
 #include "vector.inc"
 #include "gemm.inc"
+#include "broadcast.inc"
 #include "rowwise.inc"
 #include "attention.inc"
 // clang-format on
+
+template <class T>
+void gemm_nk_as(const Gemm& g) {
+  const T* w = static_cast<const T*>(g.weight.data.address);
+  if constexpr (broadcasts_weights(kLanes)) {
+    if (g.m >= kMinPanelRows && g.n >= kBroadcastColumns) return broadcast_nk(g, w);
+    if (g.m >= kTileRows) return stream_nk<kTileRows, kTileVectors>(g, w);
+  } else {
+    if (g.m >= kMinPanelRows) return gemm_by_panels<true, float>(g, w);
+  }
+  if (g.m <= 2) return stream_nk<2, 4>(g, w);
+  stream_nk<4, kTileRows * kTileVectors / 4>(g, w);
+}
+
+template <class T>
+void gemm_kn_as(const Gemm& g) {
+  const T* w = static_cast<const T*>(g.weight.data.address);
+  if (g.m >= kMinPanelRows) return gemm_by_panels<false, float>(g, w);
+  stream_kn<8>(g, w);
+}
 
 #define CTX2LORA_WITH_TYPE(dtype, ...)   \
   if (dtype == Dtype::kBFloat16) {       \

@@ -17,6 +17,15 @@ struct Region {
   int64_t rows, columns;
 };
 
+// Into the L2 cache. It cannot fault, so the address may be any.
+__attribute__((always_inline)) inline void prefetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+struct Lines {
+  uintptr_t first, end;
+};
+
 class Prefetcher {
  public:
   Prefetcher(const Region* regions, int64_t count) : region_(regions), last_(regions + count) {}
@@ -24,9 +33,17 @@ class Prefetcher {
   // False once everything is fetched.
   __attribute__((always_inline)) bool step() {
     if (line_ >= row_end_ && !next_row()) return false;
-    __builtin_prefetch(reinterpret_cast<const void*>(line_), 0, 2);
+    prefetch_line(line_);
     line_ += kCacheLine;
     return true;
+  }
+
+  // Up to `count` adjacent lines, for a loop that has no instructions to spare for `step`.
+  __attribute__((always_inline)) Lines take(int64_t count) {
+    if (line_ >= row_end_ && !next_row()) return {0, 0};
+    const uintptr_t first = line_;
+    line_ += count * kCacheLine;
+    return {first, line_ < row_end_ ? line_ : row_end_};
   }
 
  private:

@@ -286,7 +286,10 @@ class Worker {
     const auto gemm = paired ? (transposed ? isa_.paired_kn : isa_.paired_nk)
                              : (transposed ? isa_.gemm_kn : isa_.gemm_nk);
     const float* x = gather(rows, paired);
-    gemm({x, x_stride_, weight, sums, stride, rows.count, columns, layer_.in, afterwards});
+    thread_local Scratch scratch;
+    float* room =
+        paired || transposed ? nullptr : scratch.reserve(gemm_scratch(rows.count, layer_.in));
+    gemm({x, x_stride_, weight, sums, stride, rows.count, columns, layer_.in, room, afterwards});
   }
 
   // The rows of x in fp32, or in pairs. Consecutive tasks often want the same, or some of them.

@@ -28,4 +28,6 @@
 #endif
 
 #define CTX2LORA_INLINE inline __attribute__((always_inline))
-#define CTX2LORA_UNROLL _Pragma("GCC unroll 16")
+#define CTX2LORA_INLINED __attribute__((always_inline))  // for lambdas
+#define CTX2LORA_NO_UNROLL _Pragma("GCC unroll 1")
+#define CTX2LORA_UNROLL _Pragma("GCC unroll 24")

@@ -13,7 +13,11 @@ constexpr int tile_rows(int lanes) {
 constexpr int kTileVectors = 3;
 constexpr int panel_depth(int lanes) { return lanes == 16 ? 128 : 192; }  // 24 or 18 KB, of 32
 constexpr int kMinPanelRows = 20;  // below this, packing costs more than it saves
-constexpr int kBytesAhead = 768;   // a memory latency's worth, over all the streams
+// Measured on Intel: against panels of the weight, 3-20% faster with 16 lanes and slower with 8.
+constexpr bool broadcasts_weights(int lanes) { return lanes == 16; }
+constexpr int kBroadcastColumns = 12;  // at most; a rank of 16 should not have to be padded
+constexpr int64_t kBroadcastFloats = 80 * 1024;  // of x at a time, which stay in the L2 cache
+constexpr int kBytesAhead = 768;                 // a memory latency's worth, over all the streams
 
 constexpr int kPairedRows = 6, kPairedColumns = 4;  // 24 sums, and a row's totals are one Quad
 constexpr int kPairedDepth = 2048;                  // a tile's weights take half of the L1 cache

@@ -123,6 +123,17 @@ CTX2LORA_INLINE void store_first(T* to, Vec value, int64_t count) {
   std::memcpy(to, padded, count * sizeof(T));
 }
 
+// One of the two vectors of 2 * kLanes elements. bf16 comes as the even elements and the odd ones,
+// which takes one operation for each; the others come in their order.
+template <class T>
+CTX2LORA_INLINE Vec load_half(const T* from, int half) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return (Vec)(half == 0 ? read<Bits>(from) << 16 : read<Bits>(from) & 0xffff0000);
+  } else {
+    return load(from + half * kLanes);
+  }
+}
+
 CTX2LORA_INLINE Quad fold(Vec v) {
 #if CTX2LORA_LANES == 16
   return (__builtin_shufflevector(v, v, 0, 1, 2, 3) + __builtin_shufflevector(v, v, 4, 5, 6, 7)) +
@@ -165,6 +176,20 @@ CTX2LORA_INLINE Vec shuffle_quads(Vec a, Vec b) {
   return __builtin_shufflevector(a, b, CTX2LORA_QUAD(0), CTX2LORA_QUAD(1));
 #else
   return __builtin_shufflevector(a, b, CTX2LORA_QUAD(0));
+#endif
+}
+
+// The even (0) or the odd (1) lanes of `a` and then of `b`.
+template <int kFirst>
+CTX2LORA_INLINE Vec every_other(Vec a, Vec b) {
+#define CTX2LORA_FOUR(i) kFirst + i, kFirst + i + 2, kFirst + i + 4, kFirst + i + 6
+#if CTX2LORA_LANES == 16
+  return __builtin_shufflevector(a, b, CTX2LORA_FOUR(0), CTX2LORA_FOUR(8), CTX2LORA_FOUR(16),
+                                 CTX2LORA_FOUR(24));
+#elif CTX2LORA_LANES == 8
+  return __builtin_shufflevector(a, b, CTX2LORA_FOUR(0), CTX2LORA_FOUR(8));
+#else
+  return __builtin_shufflevector(a, b, CTX2LORA_FOUR(0));
 #endif
 }
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+# malloc would keep a smaller tensor's memory once it is outgrown. Untouched pages cost nothing.
+MIN_GROWN_BYTES = 40 << 20
+
 
 @dataclass(eq=False)
 class Block:
@@ -50,7 +53,8 @@ class Arena:
         if run is None:
             assert self._can_grow
             end = _end_of(blocks, len(blocks))
-            larger = self.factors.new_empty(max(end + size, len(self.factors) * 3 // 2))
+            least = MIN_GROWN_BYTES // self.factors.itemsize if self.factors.is_cpu else 0
+            larger = self.factors.new_empty(max(end + size, len(self.factors) * 3 // 2, least))
             larger[:end] = self.factors[:end]
             self.factors, run = larger, range(len(blocks), len(blocks))
         for index in run:

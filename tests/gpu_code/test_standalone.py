@@ -102,6 +102,47 @@ def test_sort(programs, case, name):
     check_sort(programs[name], case)
 
 
+@pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "head_dim", "block_size", "position", "tokens", "window"),
+    [
+        (1, 1, 1, 1, 0, 1, 0),
+        (7, 1, 26, 16, 1103, 1, 0),
+        (6, 2, 20, 5, 33, 77, 19),
+        (2, 2, 64, 16, 0, 16, 0),
+    ],
+)
+def test_cpu_paged_attention(
+    programs, isa, heads, key_heads, head_dim, block_size, position, tokens, window
+):
+    torch.manual_seed(0)
+    length, dtype = position + tokens, torch.bfloat16
+    table = torch.randperm(-(-length // block_size))
+    cache = torch.randn(len(table), key_heads, 2, block_size, head_dim).to(dtype)
+    queries = torch.randn(tokens, heads, head_dim).to(dtype)
+    out = programs[isa].run(
+        "attention", dtype, heads=heads, key_heads=key_heads, head_dim=head_dim,
+        block_size=block_size, position=position, tokens=tokens, window=window,
+        cache=cache, block_table=table.int(), queries=queries, out=torch.zeros_like(queries),
+    )["out"]  # fmt: skip
+    keys, values = cache[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length].double()
+    distance = torch.arange(position, length)[:, None] - torch.arange(length)
+    mask = (distance >= 0) & (distance < (window or length))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        queries.transpose(0, 1).double(), keys, values, mask, scale=0.25, enable_gqa=True
+    )
+    assert_close(out, expected.transpose(0, 1), dtype)
+
+
+@pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])
+def test_cpu_sampling(programs, isa):
+    for logits in torch.randn(1), torch.randn(16), torch.randn(1003):
+        assert (
+            programs[isa].run("sample", logits=logits, count=len(logits), id=-1)["id"]
+            == logits.argmax()
+        )
+
+
 def planted(folder, file, old, new):
     csrc = shutil.copytree(CSRC, folder / "csrc")
     text = (csrc / "cuda" / file).read_text()

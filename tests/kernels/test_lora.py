@@ -9,7 +9,7 @@ from kernel_cases import BACKENDS, DTYPES, LORA_CASES, assert_close, device_for,
 
 from ctx2lora.bench.cases import LoraCase, LoraProblem, relative_error
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora, batched_lora_
-from ctx2lora_kernels.lora import add_deltas
+from ctx2lora_kernels.lora import add_op
 from ctx2lora_kernels.native import ops
 from ctx2lora_kernels.rows import checked_lora_args
 
@@ -258,5 +258,5 @@ class TestBadInput:
         lora, outs = lora_args(p), base_products(p)
         for tensor in [lora.table[..., 1:5]] if damage == "table" else [lora.ids, lora.order]:
             tensor.fill_(2**30)
-        add_deltas(outs, p.x, lora, "triton")
+        add_op("triton", outs, p.x, lora)
         assert torch.equal(outs[0], base_products(p)[0])

@@ -3,8 +3,10 @@
 
 #include "buffers.h"
 #include "cpu/isa.h"
+#include "cpu/paged_attention.h"
 #include "cpu/projection.h"
 #include "cpu/routing.h"
+#include "cpu/sampling.h"
 
 using namespace ctx2lora;
 using namespace ctx2lora::cpu;
@@ -44,11 +46,29 @@ void run_lora(Buffers& b, Dtype dtype) {
   project(layer, rows, {3, run_on_new_threads});
 }
 
+void run_attention(Buffers& b, Dtype dtype) {
+  const int64_t heads = b.integer("heads"), key_heads = b.integer("key_heads");
+  const int64_t head_dim = b.integer("head_dim"), block_size = b.integer("block_size");
+  const PagedCache cache{{b.data("cache"), dtype},
+                         key_heads * 2 * block_size * head_dim,
+                         key_heads,
+                         block_size,
+                         head_dim};
+  const Chunk chunk{0, b.integer("tokens"), b.integer("position"), b.data<int32_t>("block_table")};
+  paged_attention({{b.data("queries"), dtype}, heads * head_dim}, cache, {chunk},
+                  {heads, 0.25f, 0, b.integer("window")},
+                  {{b.data("out"), dtype}, heads * head_dim}, {3, run_on_new_threads});
+}
+
 int main(int, char** arguments) {
   Buffers b;
   const std::string op = arguments[1];
   const Dtype dtype = Dtype(b.integer("dtype"));
   if (op == "lora") run_lora(b, dtype);
+  if (op == "attention") run_attention(b, dtype);
+  if (op == "sample") {
+    *b.data<int64_t>("id") = sample({b.data("logits"), dtype}, b.integer("count"), 1, 0, 0.5);
+  }
   if (op == "sort") {
     sort_by_expert(b.data<int64_t>("ids"), b.integer("pairs"), b.integer("experts"),
                    b.data<int32_t>("order"), b.data<int32_t>("counts"), b.data<int32_t>("offsets"));
