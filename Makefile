@@ -6,7 +6,7 @@ NATIVE_SOURCES := $(shell find csrc -type f)
 HARNESS_SOURCES := $(wildcard tests/gpu_code/harness/*)
 TYPED := build/typecheck
 
-.PHONY: build demo test test-gpu-code gpu-check lint format clean
+.PHONY: build demo test test-slow test-gpu-code gpu-check lint format clean
 
 build: $(VENV)/.built
 
@@ -25,7 +25,10 @@ demo: build
 
 # Threads that spin while they wait would take the cores from the other process.
 test: build
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: build
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m slow
 
 # Compiles the GPU kernels and runs the CUDA ones in emulation. Needs nvcc, and no GPU.
 test-gpu-code: build

@@ -84,7 +84,11 @@ class LlamaCppBench(ModelBench):
             return lambda: theirs(flash_attention)[0]
 
         # That the two run the same model. The other benchmarks hold our adapters against PEFT's.
-        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        options: dict[str, Any] = {
+            "max_new_tokens": 1,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
         ours = self.ours.generate(**bare, **options, pad_token_id=0).logits[0]
         errors = {PEER: relative_error(torch.from_numpy(theirs(False)[1]), ours)}
         require_accuracy(f"{rows}x{length}", errors, 0.1)

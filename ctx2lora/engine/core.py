@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,13 +50,14 @@ class EngineCore:
         self.cache_tokens = self.scheduler.blocks.count * BLOCK_SIZE
         self.last_batch_size = 0
         self._seen: object = None
+        self._paged: PagedExecutor | None = None
+        self._patched: PatchedExecutor | None = None  # beside the runner, made on first need
         self.refresh()
 
     @property
     def is_idle(self) -> bool:
         return not self.scheduler.running and not self.scheduler.waiting
 
-    @torch.no_grad()
     def refresh(self) -> None:
         """While idle: follows changes to the model, which make the cached prefixes worthless."""
         self.runtime.check()
@@ -65,9 +66,10 @@ class EngineCore:
         if seen == self._seen:
             return
         self.scheduler.restart()
-        self._paged, backend = None, describe_backend(next(model.parameters()))
-        vars(self).pop("_patched", None)
+        self._seen = self._paged = self._patched = None
+        backend = describe_backend(next(model.parameters()))
         if isinstance(runner, str):
+            self._patched = PatchedExecutor(self.runtime)
             mode = self._patched.mode.value
             self.path = f"patched layers on {backend}, {mode}; no runner, since {runner}"
         else:
@@ -78,12 +80,12 @@ class EngineCore:
     def add(self, request: Request) -> None:
         """With its adapter leased. It must fit the cache."""
         has_extras = request.adapter is not None and bool(request.adapter.extras)
-        if has_extras and self._paged and "_patched" not in vars(self):
+        if has_extras and self._patched is None:
             logger.warning(
                 "adapters with LoRA on embeddings, saved modules or trainable tokens run on the "
                 "patched layers, which are slower than the runner and have no prefix cache"
             )
-            self._patched.keep_only(())
+            self._patched = PatchedExecutor(self.runtime)
         request.shares_blocks = self._paged is not None and not has_extras
         self.scheduler.waiting.append(request)
 
@@ -110,20 +112,15 @@ class EngineCore:
             return self._one_by_one(step)
         return self._advance(chosen)
 
-    @cached_property
-    def _patched(self) -> PatchedExecutor:
-        with torch.inference_mode():
-            return PatchedExecutor(self.runtime)
-
     def _free_caches(self) -> None:
-        if "_patched" in vars(self):
+        if self._patched is not None:
             self._patched.keep_only(self.scheduler.running)
 
     def _next_tokens(self, step: Sequence[Scheduled]) -> list[tuple[Request, int]]:
         paged = [each for each in step if each.request.shares_blocks]
         patched = [each for each in step if not each.request.shares_blocks]
         logits = [self._paged.run(paged)] if self._paged and paged else []
-        logits += [row[None] for row in self._patched.run(patched)] if patched else []
+        logits += [row[None] for row in self._patched.run(patched)] if self._patched else []
         wanting = [each.request for each in paged + patched if each.wants_logits]
         if not wanting:
             return []
@@ -132,7 +129,7 @@ class EngineCore:
 
     def _one_by_one(self, step: Sequence[Scheduled]) -> list[Request]:
         """Finds the request that made a step fail, if one did."""
-        advanced = []
+        advanced: list[Request] = []
         for each in step:
             try:
                 chosen = self._next_tokens([each])
@@ -157,7 +154,11 @@ class EngineCore:
 
 def _sample(logits: Tensor, requests: Sequence[Request]) -> list[int]:
     def draw(request: Request) -> float:
-        options = {"dtype": torch.float64, "generator": request.generator, "device": "cpu"}
+        options: dict[str, Any] = {
+            "dtype": torch.float64,
+            "generator": request.generator,
+            "device": "cpu",
+        }
         return float(torch.rand((), **options)) if request.params.temperature else 0.0
 
     columns = zip(*((r.params.temperature, r.params.top_p, draw(r)) for r in requests), strict=True)

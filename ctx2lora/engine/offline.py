@@ -17,8 +17,8 @@ def complete(
 ) -> None:
     """All adapters that fit the pool are leased at the start, and the rest as room comes free."""
     pool, leases = core.runtime.pool, {name: Lease() for name in names}
-    for name in filter(None, leases):
-        pool.find(name)
+    for adapter in filter(None, leases):
+        pool.find(adapter)
     for request, name in zip(requests, names, strict=True):
         request.lease = leases[name]
     unfinished = Counter(request.lease for request in requests)

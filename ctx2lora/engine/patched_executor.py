@@ -100,6 +100,7 @@ class PatchedExecutor:
         logits: Tensor = output.logits[:, -1]
         return logits.float()
 
+    @torch.inference_mode()
     def _choose_mode(self) -> None:
         """The fastest in which requests of two lengths get what they get with no cache."""
         self.mode, self._has_keys = Mode.UNCACHED, True

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -83,19 +84,17 @@ class TextGenerator:
             on_answer(len(answers) - 1, answers[-1])
 
         run = self._in_batches if self.model.config.is_encoder_decoder else self._on_engine
-        run(prompts, max_new_tokens, temperature, top_p, deliver)
+        run(prompts, SamplingParams(max_new_tokens, (), temperature, top_p), deliver)
         return answers
 
     def _on_engine(
         self,
         prompts: Sequence[Prompt],
-        max_new_tokens: int,
-        temperature: float,
-        top_p: float,
+        params: SamplingParams,
         deliver: Callable[[Sequence[int]], None],
     ) -> None:
         inputs = Inputs(self.core, self.tokenizer)
-        params = SamplingParams(max_new_tokens, inputs.end_tokens, temperature, top_p)
+        params = replace(params, end_tokens=inputs.end_tokens)
         requests: list[Request] = []
         for number, (text, _) in enumerate(prompts, 1):
             subject = f"prompt {number}"
@@ -103,7 +102,7 @@ class TextGenerator:
                 [{"role": "user", "content": text}] if self._chat else text, subject
             )
             # A seed for each, so that the batch size does not change the answers.
-            seed = int(torch.randint(2**62, (), device="cpu")) if temperature else None
+            seed = int(torch.randint(2**62, (), device="cpu")) if params.temperature else None
             requests.append(
                 inputs.request(ids, params, subject, seed=seed, stops=(), continues_prompt=False)
             )
@@ -124,9 +123,7 @@ class TextGenerator:
     def _in_batches(
         self,
         prompts: Sequence[Prompt],
-        max_new_tokens: int,
-        temperature: float,
-        top_p: float,
+        params: SamplingParams,
         deliver: Callable[[Sequence[int]], None],
     ) -> None:
         """A model with an encoder is not the engine's."""
@@ -136,9 +133,11 @@ class TextGenerator:
                 raise Ctx2LoraError(
                     f"prompt {number} has {length} tokens, but the model takes 1 to {limit}"
                 )
-        is_greedy = temperature < MIN_TEMPERATURE
+        is_greedy = params.temperature < MIN_TEMPERATURE
         sampling: dict[str, Any] = (
-            {} if is_greedy else {"temperature": temperature, "top_p": top_p, "top_k": 0}
+            {}
+            if is_greedy
+            else {"temperature": params.temperature, "top_p": params.top_p, "top_k": 0}
         )
         for start in range(0, len(prompts), self._batch_size):
             tokens = self.model.generate(
@@ -146,7 +145,7 @@ class TextGenerator:
                 **PLAIN_DECODING,
                 **sampling,
                 do_sample=not is_greedy,
-                max_new_tokens=max_new_tokens,
+                max_new_tokens=params.max_new_tokens,
                 return_dict_in_generate=False,
                 pad_token_id=self.tokenizer.pad_token_id,
             )

@@ -5,6 +5,7 @@ in place. In each layer all of a step's keys are written before any is read, so 
 list blocks that another fills in the same step.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -32,7 +33,10 @@ from ctx2lora_kernels.rows import LoraArgs, group_rows
 from ctx2lora_kernels.rowwise import rms_norm_reference, rotary_reference
 from ctx2lora_kernels.tuning import TorchLimits
 
-ACTIVATIONS = {Activation.SILU: F.silu, Activation.GELU_TANH: partial(F.gelu, approximate="tanh")}
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: F.silu,
+    Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+}
 
 
 class Step(NamedTuple):

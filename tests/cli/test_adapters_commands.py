@@ -69,6 +69,7 @@ def write_subset(folder, layers, alpha_type=int):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_fifteen_imported_adapters_classify_in_one_batch(cli, tmp_path):
     vit = ViTForImageClassification.from_pretrained(VIT).eval()
     weights = {

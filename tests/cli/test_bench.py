@@ -78,6 +78,7 @@ def test_a_wrong_result_is_not_timed(cli, monkeypatch):
     assert "ctx2lora bfloat16 is off by" in result.err
 
 
+@pytest.mark.slow
 def test_bench_model(cli, saved):
     result = cli(
         "bench", "model", saved.model, "--adapters=2", "--rank=2", "--batch=8x5", "--rounds=1"
@@ -100,6 +101,7 @@ def test_bench_moe(cli):
     assert peers["experts tiny 30 real"] == {OURS, "eager", "grouped_mm", "batched_mm"}
 
 
+@pytest.mark.slow
 def test_bench_model_on_a_moe_model(cli, saved, tmp_path):
     saved.tokenizer.save_pretrained(tmp_path)
     tiny_model("granitemoe").save_pretrained(tmp_path)
@@ -112,6 +114,7 @@ def test_bench_model_on_a_moe_model(cli, saved, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "granitemoe"])
+@pytest.mark.slow
 def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monkeypatch):
     pytest.importorskip("llama_cpp", reason="the extra llama-cpp is not installed")
     monkeypatch.setattr("ctx2lora.bench.model_base.resident_bytes", lambda *_: (1, 0))
@@ -148,6 +151,7 @@ def figures_of(result):
     return {target["name"]: target["measured"] for target in json.loads(result.out)}
 
 
+@pytest.mark.slow
 def test_bench_serve(cli, saved, monkeypatch):
     monkeypatch.setattr(serving, "CLIENTS", 3)
     monkeypatch.setattr(serving, "OUTPUT_TOKENS", 4)
@@ -159,6 +163,7 @@ def test_bench_serve(cli, saved, monkeypatch):
     assert figures["those answered by the wrong adapter"] == 0
 
 
+@pytest.mark.slow
 def test_bench_doc(cli, saved, tmp_path):
     checkpoint = save_as_authors(tmp_path / "a.bin", authors_tensors(), saved.model)
     figures = figures_of(cli("bench", "doc", checkpoint, "--tokens=40", "--rounds=1", "--json"))
@@ -166,6 +171,7 @@ def test_bench_doc(cli, saved, tmp_path):
     assert 0 < adapter < prompt
 
 
+@pytest.mark.slow
 def test_bench_placement(cli, monkeypatch):
     write = placement.write_synthetic
     monkeypatch.setattr(

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from tiny_models import expected_logits
 
@@ -13,6 +14,7 @@ from ctx2lora.io.prompts import Prompt
 from ctx2lora.model.loading import load_model
 
 
+@pytest.mark.slow
 def test_the_answers_differ_visibly(cli):
     shown = json.loads(cli("demo", "--json").out)
     answers = shown["answers"]

@@ -83,6 +83,7 @@ def test_bad_input_gets_one_line(cli, trace, tmp_path, arguments, cause):
     ("spare", "options"),
     [(0, "--dtype float32 --batch-size 1"), (4, "--dispatch nearest --batch-size 7")],
 )
+@pytest.mark.slow
 def test_replay_on_two_ranks(cli, trace, tmp_path, spare, options):
     plan = tmp_path / "plan.json"
     cli("experts", "plan", trace, "--gpus", 2, "--slots", 12 + spare, "-o", plan)

@@ -121,6 +121,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(saved_llama, data, tmp_path
         run(".")
 
 
+@pytest.mark.slow
 def test_two_processes_with_micro_batches_learn_what_one_does(saved_llama, data, tmp_path):
     alone = train(str(saved_llama), data, tmp_path / "one", TINY, cpu=True)
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"

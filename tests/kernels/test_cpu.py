@@ -122,6 +122,7 @@ def run_with_isa(isa, *arguments):
 
 
 @pytest.mark.parametrize("isa", ISAS[:-1])
+@pytest.mark.slow
 def test_lesser_instruction_sets(isa):
     selection = "cpp or (test_cpu and not instruction_set)"
     result = run_with_isa(

@@ -24,6 +24,7 @@ def moved(after, before):
     ]
 
 
+@pytest.mark.slow
 def test_the_targets_on_recorded_routing():
     targets = list(benchmark.held_out())
     assert len(targets) == 7
@@ -41,6 +42,7 @@ def test_the_targets_on_public_counts(name):
     ("gpus", "slots", "nodes", "groups"),
     [(1, 12, 1, 1), (3, 15, 1, 1), (4, 20, 2, 1), (4, 16, 2, 4), (12, 24, 3, 1), (2, 24, 1, 1)],
 )
+@pytest.mark.slow
 def test_plans_are_valid_and_repeatable(train, gpus, slots, nodes, groups, dispatch):
     options = {"slots": slots, "nodes": nodes, "groups": groups, "dispatch": dispatch}
     for trace in (train, Trace.from_counts(train.counts())):
@@ -90,6 +92,7 @@ def test_planning_for_the_dispatch_pays(train, test):
 
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("slots", [12, 16])
+@pytest.mark.slow
 def test_a_limit_on_moves_holds_and_more_moves_help(train, slots, groups):
     start = plan(train, 4, method="contiguous", nodes=2)
     options = {"slots": slots, "nodes": 2, "groups": groups}

@@ -41,6 +41,7 @@ def test_names_and_parameters(released, part, describe):
     assert {name: causes for name, causes in found.items() if causes} == {}
 
 
+@pytest.mark.slow
 def test_json_keys(released):
     missing = {c: set(keys) - set(surface.json_keys(c)) for c, keys in released["json"].items()}
     assert {command: keys for command, keys in missing.items() if keys} == {}

@@ -63,9 +63,13 @@ def generate(
     return result
 
 
+def _is_unset(value: Any) -> bool:
+    return value is None or value is False or (isinstance(value, dict) and not value)
+
+
 def _plain_prompts(inputs: Mapping[str, Any], keyword: str) -> list[list[int]] | None:
     """Each row's tokens, if they are padded on the left and only the next logits are wanted."""
-    others = {name: value for name, value in inputs.items() if value is not None}
+    others = {name: value for name, value in inputs.items() if not _is_unset(value)}
     ids, cache = others.pop("input_ids", None), others.pop(keyword, None)
     if ids is None or type(cache) is not DynamicCache or not ids.numel():
         return None
@@ -76,8 +80,7 @@ def _plain_prompts(inputs: Mapping[str, Any], keyword: str) -> list[list[int]] |
     is_token = mask != 0
     places = is_token.cumsum(1) - 1
     is_plain = (
-        {name: value for name, value in others.items() if value is not False}.keys()
-        == _PLAIN_OPTIONS.keys()
+        others.keys() == _PLAIN_OPTIONS.keys()
         and all(others[name] is value for name, value in _PLAIN_OPTIONS.items())
         and is_token[:, -1].all()
         and torch.equal(is_token, places >= 0)

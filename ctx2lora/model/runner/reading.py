@@ -6,7 +6,7 @@ What is read is a guess until `probe.py` has confirmed it.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ctx2lora.model.patch.experts import is_patched_experts, stacks_of, weight_names
 from ctx2lora.model.patch.norm import FusedNorm
@@ -113,7 +113,7 @@ class _Reader:
             *(getattr(rotary, prefix + name) for name in ("inv_freq", "attention_scaling"))
         )
 
-    def _mlp(self, mlp: Any, output_gate: nn.Module | None) -> Mlp:
+    def _mlp(self, mlp: Any, output_gate: Any) -> Mlp:
         gate, up, down = map(self._linear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
         return Mlp(
             gate, up, down, _activation(mlp.act_fn), output_gate and self._linear(output_gate)

@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version
 from ctx2lora.io.files import parse_json
-
-if TYPE_CHECKING:
-    from ctx2lora.placement.planner.plans import Plan
+from ctx2lora.placement.layouts import Ints
 
 FORMAT, VERSION = "ctx2lora-plan", 1
 
@@ -22,7 +20,20 @@ class Origin(NamedTuple):
     keys: list[int]  # the lowest hashes of those requests
 
 
-def _ours(plan: "Plan") -> str:
+class Writable(Protocol):
+    """What the writers need of a `Plan`."""
+
+    layout: Ints
+    layers: tuple[int, ...]
+    model_layers: int
+    experts: int
+    slots: int
+    gpus: int
+    nodes: int
+    _origin: Origin | None
+
+
+def _ours(plan: Writable) -> str:
     fields = {
         "format": FORMAT,
         "version": VERSION,
@@ -38,14 +49,14 @@ def _ours(plan: "Plan") -> str:
     return "{\n  " + ",\n  ".join(lines) + "\n}\n"
 
 
-def _sglang(plan: "Plan") -> str:
+def _sglang(plan: Writable) -> str:
     """SGLang wants a valid row for each dense layer too, and refuses any other key."""
     rows = np.tile(np.arange(plan.slots) % plan.experts, (plan.model_layers, 1))
     rows[list(plan.layers)] = plan.layout
     return json.dumps({"physical_to_logical_map": rows.tolist()}) + "\n"
 
 
-def _tensorrt_llm(plan: "Plan") -> str:
+def _tensorrt_llm(plan: Writable) -> str:
     import yaml
 
     config = {
@@ -56,7 +67,7 @@ def _tensorrt_llm(plan: "Plan") -> str:
     return yaml.safe_dump(config, default_flow_style=None, sort_keys=False, width=1 << 20)
 
 
-def _vllm_ascend(plan: "Plan") -> str:
+def _vllm_ascend(plan: Writable) -> str:
     """Only the MoE layers, read by position."""
     layers = [
         {
@@ -66,12 +77,12 @@ def _vllm_ascend(plan: "Plan") -> str:
                 {"device_id": gpu, "device_expert": ids} for gpu, ids in enumerate(devices)
             ],
         }
-        for row, devices in enumerate(plan._by_gpu.tolist())
+        for row, devices in enumerate(plan.layout.reshape(len(plan.layers), plan.gpus, -1).tolist())
     ]
     return json.dumps({"moe_layer_count": len(layers), "layer_list": layers}) + "\n"
 
 
-WRITERS: dict[str, Callable[["Plan"], str]] = {
+WRITERS: dict[str, Callable[[Writable], str]] = {
     "ctx2lora": _ours,
     "sglang": _sglang,
     "tensorrt-llm": _tensorrt_llm,
