@@ -7,6 +7,7 @@
 
 #include "routing.h"
 #include "scratch.h"
+#include "team.h"
 
 namespace ctx2lora::cpu {
 namespace {
@@ -298,7 +299,10 @@ class Forward {
 }  // namespace
 
 void run_step(const Decoder& decoder, const Step& step, Matrix logits, const Threads& threads) {
-  if (step.tokens > 0) Forward(decoder, step, threads).run(logits);
+  const auto run = [&](const Threads& own) { Forward(decoder, step, own).run(logits); };
+  if (step.tokens == 0) return;
+  if (step.offload) return run(threads);  // inside a team, PyTorch would have one thread
+  Team::run(threads, run);
 }
 
 }  // namespace ctx2lora::cpu

@@ -96,7 +96,12 @@ Tensor decoder_step_(Tensor cache, Tensors tensors, Tensor numbers, Tensor token
         "each sequence needs a slot of the pool, or a negative one");
     step.adapter_slots.assign(slots, slots + sequences);
   }
-  if (torch_tokens && torch_inputs) {
+  // The widest input of a dense layer is that of its last projection.
+  const auto is_wide = [&](const DecoderLayer& layer) {
+    return std::max(decoder.hidden_size, layer.mlp ? layer.mlp->down.in : 0) >= *torch_inputs;
+  };
+  if (torch_tokens && torch_inputs && tokens >= *torch_tokens &&
+      std::any_of(decoder.layers.begin(), decoder.layers.end(), is_wide)) {
     step.offload = [&](const Projection& projection, Matrix x, int64_t rows, int64_t in) {
       if (rows < *torch_tokens || in < *torch_inputs) return false;
       return multiply_in_torch(projection, x, rows, in), true;

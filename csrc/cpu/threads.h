@@ -12,10 +12,17 @@
 
 namespace ctx2lora::cpu {
 
+template <class Condition>
+void spin_until(const Condition& is_met) {
+  for (int64_t spins = 0; !is_met(); ++spins) {
+    if (spins > kSpins) std::this_thread::yield();
+  }
+}
+
 struct Threads {
   int64_t count;
   // Calls `work` on `workers` threads at once and waits for them.
-  void (*run)(int64_t workers, const std::function<void()>& work);
+  std::function<void(int64_t workers, const std::function<void()>& work)> run;
 
   // Each thread gets a worker from `make_worker`, and feeds it the next free task until none is
   // left. That balances uneven tasks, and a result never depends on which thread computed it.
@@ -61,9 +68,7 @@ class SharedTasks {
       const Done done{left_};
       task(index);
     }
-    for (int spins = 0; left_.load(std::memory_order_acquire) > 0; ++spins) {
-      if (spins > kSpins) std::this_thread::yield();
-    }
+    spin_until([&] { return left_.load(std::memory_order_acquire) == 0; });
   }
 
  private:
