@@ -126,8 +126,8 @@ class _Reference:
             return reference_projection(pairs, linear.weight, linear.bias, topk_ids, own)
 
         gate, up = project(m.gate_up, x.repeat_interleave(m.rule.k, dim=0)).chunk(2, dim=1)
-        out = project(m.down, ACTIVATIONS[m.activation](gate) * up)
-        return (out.unflatten(0, topk_ids.shape) * topk_weights[:, :, None]).sum(1)
+        out = project(m.down, ACTIVATIONS[m.activation](gate) * up).view(*topk_ids.shape, -1)
+        return (out * topk_weights[:, :, None]).sum(1)
 
 
 def _norm(norm: Norm | None, x: Tensor) -> Tensor:

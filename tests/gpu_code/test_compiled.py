@@ -177,7 +177,7 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     x, pool = meta(1, size, dtype=half), ExpertLora(*adapters(1, half, 8)[:4])
     expert_mlp.experts_up(x, meta(1, 2 * size, size, dtype=half), None, pairs, True, pool)
     expert_mlp.experts_down(
-        x, meta(1, size, size, dtype=half), None, pairs, meta(1, 1, dtype=half), *pool
+        x, meta(1, size, size, dtype=half), None, pairs, meta(1, 1, dtype=half), pool
     )
     assert len({name for name, _ in compiled.values()}) == 8
 
