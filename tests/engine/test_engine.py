@@ -115,7 +115,7 @@ OTHERS = {
     "mamba": (["in_proj", "x_proj"], SHARE),
     "lfm2": (["in_proj", "q_proj"], SHARE),
     "qwen3_next": (["in_proj_qkvz", "q_proj"], SHARE),
-    "gemma3n": (["q_proj", "down_proj"], ALONE),
+    "gemma3n": (["q_proj", "down_proj"], "forward pass"),  # which, depends on the version
     "bloom": (["query_key_value"], ALONE),
     "rwkv": (["key", "value"], UNCACHED),
 }
