@@ -2,6 +2,8 @@ import pytest
 import torch
 import transformers as hf
 from tiny_models import DECODER, assert_same_logits, op_counts, tiny_inputs, tiny_model
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 import ctx2lora
@@ -104,3 +106,19 @@ def test_a_rotation_of_interleaved_pairs_is_left_alone():
     expected = model(**inputs).logits
     ctx2lora.patch(model)
     assert "rotary" not in op_counts(lambda: assert_same_logits(model(**inputs).logits, expected))
+
+
+def test_the_last_unpatch_restores_the_functions_of_transformers(monkeypatch):
+    def homes():
+        rotation = modeling_llama.apply_rotary_pos_emb
+        functions = ALL_ATTENTION_FUNCTIONS["sdpa"], getattr(rotation, "forward", rotation)
+        return [each.__module__.partition(".")[0] for each in functions]
+
+    monkeypatch.setattr("ctx2lora.model.patch.registry._applied", set())  # other tests' models
+    first, second = tiny_model("llama"), tiny_model("llama")
+    for model in first, second:
+        ctx2lora.patch(model)
+    ctx2lora.unpatch(first)
+    assert homes() == ["ctx2lora"] * 2
+    ctx2lora.unpatch(second)
+    assert "ctx2lora" not in homes()

@@ -45,6 +45,11 @@ def fuse_attention(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return layers
 
 
+def restore_attention_table() -> None:
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is _attention:
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = _stock
+
+
 def unfuse_attention(layers: Iterable[nn.Module]) -> None:
     for layer in layers:
         vars(layer).pop(_MARK, None)

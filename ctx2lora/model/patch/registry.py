@@ -4,12 +4,13 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
-from ctx2lora.model.patch.attention import fuse_attention, unfuse_attention
+from ctx2lora.model.patch.attention import fuse_attention, restore_attention_table, unfuse_attention
 from ctx2lora.model.patch.convolution import PointwiseForward, is_pointwise
 from ctx2lora.model.patch.experts import (
     ExpertsForward,
@@ -22,12 +23,13 @@ from ctx2lora.model.patch.extras import ExtrasHook
 from ctx2lora.model.patch.linear import SHARED_INPUT_NAMES, LinearForward
 from ctx2lora.model.patch.mlp import fuse_mlp
 from ctx2lora.model.patch.norm import fuse_rms_norm
-from ctx2lora.model.patch.rotary import fuse_rotary
+from ctx2lora.model.patch.rotary import fuse_rotary, restore_rotations
 from ctx2lora.model.patch.router import RouterForward, find_routers
 from ctx2lora.model.sites import Site, weight_shape
 
 _ATTRIBUTE = "_ctx2lora_patch"
 _hooking = threading.Lock()
+_applied: "WeakSet[Patch]" = WeakSet()  # the last to go restores transformers' own functions
 
 
 def patch(model: nn.Module) -> None:
@@ -67,6 +69,7 @@ class Patch:
         self._current = CurrentBatch()
         self._linears: dict[int, LinearForward] = {}
         self._is_removed = False
+        _applied.add(self)
         modules = dict(model.named_modules())
         for paths in _linear_groups(modules):
             group = [self._add_linear(path, modules[path]) for path in paths]
@@ -143,6 +146,10 @@ class Patch:
         for experts in self._experts:
             experts.remove()
         unfuse_attention(self._attention_layers)
+        _applied.discard(self)
+        if not _applied:
+            restore_attention_table()
+            restore_rotations()
 
     def _add_site(self, path: str, module: nn.Module, parameter: str, shape: Sequence[int]) -> Site:
         self.sites.append(Site(len(self.sites), path, module, parameter, tuple(shape)))

@@ -16,6 +16,7 @@ from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.rowwise import rotary_op, rotary_reference
 
 _FUNCTION, _MARK = "apply_rotary_pos_emb", "_ctx2lora_rotary"
+_stock_rotations: dict[str, Any] = {}  # by modelling file
 
 
 def fuse_rotary(modules: Iterable[nn.Module]) -> list[ForwardOverride]:
@@ -25,6 +26,12 @@ def fuse_rotary(modules: Iterable[nn.Module]) -> list[ForwardOverride]:
         if type(module).__name__.endswith("RotaryEmbedding") and _wrap_rotation(file):
             overrides.append(_Marking(module).override)
     return overrides
+
+
+def restore_rotations() -> None:
+    for file, stock in list(_stock_rotations.items()):
+        if _has_our_rotation(file):
+            setattr(*_home_of_rotation(file), stock)
 
 
 def _has_our_rotation(file: str) -> bool:
@@ -43,6 +50,7 @@ def _home_of_rotation(file: str) -> tuple[Any, str]:
 def _wrap_rotation(file: str) -> bool:
     home = _home_of_rotation(file)
     if not _has_our_rotation(file) and _rotates_halves(stock := getattr(*home, None)):
+        _stock_rotations[file] = stock
         setattr(*home, _wrapped(stock))
     return _has_our_rotation(file)
 
