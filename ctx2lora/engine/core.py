@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -154,12 +153,9 @@ class EngineCore:
 
 def _sample(logits: Tensor, requests: Sequence[Request]) -> list[int]:
     def draw(request: Request) -> float:
-        options: dict[str, Any] = {
-            "dtype": torch.float64,
-            "generator": request.generator,
-            "device": "cpu",
-        }
-        return float(torch.rand((), **options)) if request.params.temperature else 0.0
+        if not request.params.temperature:
+            return 0.0
+        return float(torch.rand((), dtype=torch.float64, generator=request.generator, device="cpu"))
 
     columns = zip(*((r.params.temperature, r.params.top_p, draw(r)) for r in requests), strict=True)
     sampling = Sampling(*torch.tensor(list(columns), dtype=torch.float64, device="cpu").unbind())

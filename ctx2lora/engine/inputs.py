@@ -11,7 +11,7 @@ from ctx2lora.engine.detokenizer import Detokenizer, decoder_of
 from ctx2lora.engine.request import Request, SamplingParams
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.tables import checked_text
-from ctx2lora.model.text import context_window, end_tokens
+from ctx2lora.model.text import context_window, end_tokens, templated
 
 # No tokenizer's tokens average more, so a longer text is refused without being tokenised.
 MOST_CHARACTERS_A_TOKEN = 64
@@ -94,11 +94,7 @@ class Inputs:
         if getattr(self._tokenizer, "chat_template", None) is None:
             raise Ctx2LoraError(f"{subject} is a chat, but the model has no chat template")
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    turns, add_generation_prompt=True, tokenize=False
-                )
-            )
+            return templated(self._tokenizer, turns)
         except Exception as error:  # a template refuses a conversation by raising what it likes
             raise Ctx2LoraError(f"{subject}: the chat template: {first_line(error)}") from error
 

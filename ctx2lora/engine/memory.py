@@ -7,9 +7,8 @@ from typing import Any
 import psutil
 import torch
 
-CACHE_FRACTION = (
-    0.25  # of the free memory. The rest is for adapters, activations and other programs
-)
+# Of the free memory. The rest is for adapters, activations and other programs.
+CACHE_FRACTION = 0.25
 
 
 def affordable_tokens(model: Any) -> int:

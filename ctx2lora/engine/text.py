@@ -13,10 +13,10 @@ from ctx2lora.engine.inputs import Inputs
 from ctx2lora.engine.offline import complete
 from ctx2lora.engine.request import Request, SamplingParams
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.io.prompts import BASE_NAME, Prompt
+from ctx2lora.io.prompts import Prompt
 from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.text import PLAIN_DECODING, chat_text, context_window, continues_text
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.model.wrapper import MultiLoraModel, checked_names, runtime_of
 from ctx2lora_kernels.tuning import BATCH_SIZE
 
 # Below this, dividing the logits can overflow, and the choice is the greedy one anyway.
@@ -116,7 +116,7 @@ class TextGenerator:
                     raise Ctx2LoraError(f"prompt {delivered}: {request.error}")
                 deliver(request.new_tokens)
 
-        names = [None if each.adapter == BASE_NAME else each.adapter for each in prompts]
+        names = checked_names([each.adapter for each in prompts], len(prompts))
         complete(self.core, requests, names, deliver_in_order)
         deliver_in_order()
 

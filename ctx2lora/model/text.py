@@ -22,8 +22,11 @@ PLAIN_DECODING: Mapping[str, Any] = {
 
 
 def chat_text(tokenizer: Any, text: str) -> str:
-    turn = [{"role": "user", "content": text}]
-    return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
+    return templated(tokenizer, [{"role": "user", "content": text}])
+
+
+def templated(tokenizer: Any, turns: Any) -> str:
+    return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
 
 
 def context_window(config: Any) -> int | None:

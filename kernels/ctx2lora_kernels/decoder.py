@@ -57,6 +57,11 @@ class StepLora(NamedTuple):
     slots: Tensor  # of each sequence, or -1
 
 
+def keys_and_values(blocks: Tensor, length: int | Tensor) -> Tensor:
+    """From one layer's share of a sequence's blocks to [2, key heads, length, head_dim]."""
+    return blocks.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+
+
 def reference(cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None) -> Tensor:
     """The definition, in fp32 or wider. Only the cache rounds."""
     forward = _Reference(cache, step, lora)
@@ -102,7 +107,7 @@ class _Reference:
         out = torch.empty_like(q)
         spans = pairwise(step.cu_seqlens.tolist())
         for (first, end), length, table in zip(spans, step.seq_lens, step.block_table, strict=True):
-            stored = cache[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length].to(q)
+            stored = keys_and_values(cache[table], length).to(q)
             keys, values = stored.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
             scores = _softcap(q[first:end].transpose(0, 1) @ keys.mT * a.scale, a.softcap)
             places = torch.arange(length, device=q.device)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 _hooks_of = itemgetter("_forward_hooks", "_forward_pre_hooks")
-_class_forward = attrgetter("__class__.forward")
+class_forward = attrgetter("__class__.forward")
 
 
 class OwnHook(ABC):
@@ -55,7 +55,7 @@ class Watch:
                 for m, names in zip(self._parents, self._settings, strict=True)
             ),
             map(dict.get, fields, repeat("forward")),
-            map(_class_forward, self._modules),
+            map(class_forward, self._modules),
         )
 
 

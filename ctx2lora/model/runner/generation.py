@@ -15,6 +15,7 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.model.loading import cache_keyword
 from ctx2lora.model.runner.runner import Runner, step_lora
 from ctx2lora.model.runner.steps import Chunk, blocks_for
+from ctx2lora_kernels.decoder import keys_and_values
 from ctx2lora_kernels.tuning import BATCH_TOKENS, BLOCK_SIZE
 
 # With any of these, `generate` does more with the cache than to extend and reorder it.
@@ -149,7 +150,7 @@ class _Rows:
         width = self._padding + max(self._lengths)
         for layer in range(self._cache.shape[1]):
             rows = (
-                self._cache[table, layer].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+                keys_and_values(self._cache[table, layer], length)
                 for table, length in zip(self._tables, self._lengths, strict=True)
             )
             padded = [F.pad(row, (0, 0, width - row.shape[2], 0)) for row in rows]

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from operator import attrgetter, is_, itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import first_line
 from ctx2lora.model.patch.registry import Patch
-from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
+from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_hooks
 from ctx2lora.model.runner.probe import confirm
 from ctx2lora.model.runner.reading import Unsupported, read_decoder
 from ctx2lora.model.runner.steps import Chunk, new_cache, packed
@@ -27,7 +27,6 @@ from ctx2lora_kernels.tuning import torch_limits
 _tables_of = itemgetter(
     "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
 )
-_class_forward = attrgetter("__class__.forward")
 
 
 class Runner:
@@ -109,12 +108,9 @@ class RunnerChoice:
         tables = chain(fields, chain.from_iterable(map(_tables_of, fields)), map(vars, owners))
         return chain(
             chain.from_iterable(map(dict.values, filter(None, tables))),
-            map(_class_forward, self._modules),
+            map(class_forward, self._modules),
             [ALL_ATTENTION_FUNCTIONS["sdpa"], *_cache_updates()],
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RunnerChoice, (self._model, self._patch)
 
 
 def _cache_updates() -> list[Any]:
