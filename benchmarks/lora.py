@@ -96,7 +96,7 @@ def measure(name: str, p: LoraProblem, delta_only: bool, rounds: int) -> Result:
         errors.update(error)
         peers.setdefault(peer, {})[dtype_name(dtype)] = rotating(calls, p.x.device)
 
-    enter(OURS, dtype, [lora_peers.ours(p, dtype, delta_only) for _ in range(copies(dtype))])
+    enter(OURS, dtype, lora_peers.ours(p, dtype, delta_only, copies(dtype)))
     for each in dict.fromkeys([torch.float32, dtype]):
         if not delta_only:  # PEFT's layer always includes the base product
             enter("PEFT", each, lora_peers.peft_layer(p, each, copies(each)))
@@ -104,7 +104,7 @@ def measure(name: str, p: LoraProblem, delta_only: bool, rounds: int) -> Result:
             ("gather + bmm", lora_peers.gather_bmm),
             ("segment loop", lora_peers.segment_loop),
         ):
-            enter(peer, each, [make(p, each, delta_only) for _ in range(copies(each))])
+            enter(peer, each, make(p, each, delta_only, copies(each)))
 
     activations = tokens * (inputs + outputs * (2 if delta_only else 1))
     work = ((parameters + activations) * dtype.itemsize, 2 * tokens * (base + factors))

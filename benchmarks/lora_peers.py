@@ -1,4 +1,4 @@
-"""Ways to run one adapted layer. Each takes a problem and returns a call on its own copy of it.
+"""Ways to run one adapted layer. Each takes a problem and returns calls on copies of its weights.
 
 Grouping the rows is left out of every peer's time where it can be done once for all layers.
 """
@@ -7,6 +7,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 
 import peft
 import torch
@@ -20,26 +21,24 @@ from ctx2lora_kernels import LoraPool, batched_lora, batched_lora_
 Call = Callable[[], Tensor]
 
 
-def _base(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> tuple[Tensor, Call]:
-    x, weight = p.x.to(dtype), p.weights[0].to(dtype, copy=not delta_only)
+def _bases(p: LoraProblem, x: Tensor, delta_only: bool, copies: int) -> list[Call]:
+    """The copies differ in their weights alone, as a model's layers do."""
+    if delta_only:
+        out = x.new_zeros(*x.shape[:-1], len(p.weights[0]))
+        return [lambda: out] * copies
+    return [partial(F.linear, x, p.weights[0].to(x.dtype, copy=True)) for _ in range(copies)]
+
+
+def ours(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int) -> list[Call]:
+    pools = [LoraPool.pack(p.adapters, dtype=dtype) for _ in range(copies)]
     if not delta_only:
-        return x, lambda: F.linear(x, weight)
-    out = x.new_zeros(*x.shape[:-1], len(weight))
-    return x, lambda: out
+        return [partial(batched_lora, p.x, p.weights[0].clone(), pool, p.rows) for pool in pools]
 
-
-def ours(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> Call:
-    pool = LoraPool.pack(p.adapters, dtype=dtype)
-    if not delta_only:
-        weight = p.weights[0].clone()
-        return lambda: batched_lora(p.x, weight, pool, p.rows)
-    x, base = _base(p, dtype, delta_only)
-
-    def call() -> Tensor:
-        batched_lora_(out := base(), x, pool, p.rows)
+    def call(base: Call, pool: LoraPool) -> Tensor:
+        batched_lora_(out := base(), p.x, pool, p.rows)
         return out
 
-    return call
+    return list(map(partial, repeat(call), _bases(p, p.x, delta_only, copies), pools))
 
 
 def _stacked(p: LoraProblem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -51,27 +50,30 @@ def _stacked(p: LoraProblem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return a.to(dtype), b.mT.contiguous().to(dtype)
 
 
-def gather_bmm(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> Call:
-    (x, base), (a, b) = _base(p, dtype, delta_only), _stacked(p, dtype)
-    ids = torch.tensor(p.case.ids, device=x.device)
-    return lambda: base().baddbmm_(
-        torch.bmm(x, a.index_select(0, ids).mT), b.index_select(0, ids).mT
-    )
+def gather_bmm(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int) -> list[Call]:
+    x, ids = p.x.to(dtype), torch.tensor(p.case.ids, device=p.x.device)
+
+    def call(base: Call, a: Tensor, b: Tensor) -> Tensor:
+        return base().baddbmm_(torch.bmm(x, a.index_select(0, ids).mT), b.index_select(0, ids).mT)
+
+    return [partial(call, base, *_stacked(p, dtype)) for base in _bases(p, x, delta_only, copies)]
 
 
-def segment_loop(p: LoraProblem, dtype: torch.dtype, delta_only: bool) -> Call:
+def segment_loop(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int) -> list[Call]:
     """Needs the rows sorted by slot, which the workloads are for its sake."""
-    (x, base), (a, b) = _base(p, dtype, delta_only), _stacked(p, dtype)
-    counts = torch.tensor(p.case.ids).bincount().mul(p.case.length).tolist()
-    segments = list(zip(x.flatten(0, 1).split(counts), a.mT, b.mT, strict=True))
+    x, counts = p.x.to(dtype), torch.tensor(p.case.ids).bincount().mul(p.case.length).tolist()
 
-    def call() -> Tensor:
+    def segments(a: Tensor, b: Tensor) -> list[tuple[Tensor, ...]]:
+        return list(zip(x.flatten(0, 1).split(counts), a.mT, b.mT, strict=True))
+
+    def call(base: Call, parts: list[tuple[Tensor, ...]]) -> Tensor:
         out = base()
-        for part, (tokens, down, up) in zip(out.flatten(0, 1).split(counts), segments, strict=True):
+        for part, (tokens, down, up) in zip(out.flatten(0, 1).split(counts), parts, strict=True):
             part.addmm_(tokens @ down, up)
         return out
 
-    return call
+    bases = _bases(p, x, delta_only, copies)
+    return [partial(call, base, segments(*_stacked(p, dtype))) for base in bases]
 
 
 def peft_layer(p: LoraProblem, dtype: torch.dtype, copies: int) -> list[Call]:

@@ -11,7 +11,7 @@ from ctx2lora.bench.machine import Machine
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, Timing
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.io.files import replacing
+from ctx2lora.io.writing import replacing
 
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
 

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 from ctx2lora.bench.needles import needle_record
-from ctx2lora.io.files import write_text
+from ctx2lora.io.writing import write_text
 
 
 def write_sets(folder: Path) -> None:

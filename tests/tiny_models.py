@@ -181,7 +181,7 @@ def word_tokenizer(reverse=False):
     return hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2")
 
 
-def save_adapter(model, folder, seed=0, **options):
+def save_adapter(model, folder, seed=0, saves_tables="auto", **options):
     """Let PEFT make and save an adapter that changes the output a lot. `model` is used up."""
     torch.manual_seed(seed)
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options
@@ -193,7 +193,7 @@ def save_adapter(model, folder, seed=0, **options):
                 parameter.normal_(std=0.1)
             elif parameter.requires_grad and "lora_A" not in name:
                 parameter += 0.1 * torch.randn_like(parameter)
-        adapted.save_pretrained(folder)
+        adapted.save_pretrained(folder, save_embedding_layers=saves_tables)
     return folder
 
 

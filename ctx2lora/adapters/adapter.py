@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +18,10 @@ from ctx2lora.adapters.sources import (
     read_tensors,
     write_tensors,
 )
+from ctx2lora.adapters.text_files import TextFiles, read_text_files
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.io.files import read_json, replacing
+from ctx2lora.io.files import read_json
+from ctx2lora.io.writing import adding_to
 
 
 class Contents(NamedTuple):
@@ -30,6 +33,7 @@ class Adapter:
     """A LoRA adapter in CPU memory, in its file's dtype and tied to no model. Made by `load`."""
 
     _contents: Contents
+    _text_files: TextFiles
 
     def __init__(self) -> None:
         raise TypeError("use Adapter.load(source)")
@@ -46,21 +50,18 @@ class Adapter:
         return StoredAdapter(source, subfolder, revision).read()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that PEFT loads."""
+        """Write a folder that PEFT loads. If that fails, the folder is as it was."""
         tensors = {
             f"{KEY_PREFIX}{path}.{part}": tensor
             for path, parts in self._contents.modules.items()
             for part, tensor in parts.items()
         }
-        folder = Path(folder)
-        with (
-            replacing(folder / CONFIG_FILE) as config,
-            replacing(folder / WEIGHTS_FILES[0]) as weights,
-        ):
-            config.write_text(
-                json.dumps(self._contents.config.fields, indent=2) + "\n", encoding="utf-8"
-            )
-            write_tensors(weights, tensors)
+        config = json.dumps(self._contents.config.fields, indent=2) + "\n"
+        with adding_to(Path(folder), CONFIG_FILE) as new:
+            (new / CONFIG_FILE).write_text(config, encoding="utf-8")
+            write_tensors(new / WEIGHTS_FILES[0], tensors)
+            for name, blob in self._text_files.items():
+                (new / name).write_bytes(blob.data)
 
     def __repr__(self) -> str:
         fields: dict[str, Any] = self._contents.config.fields
@@ -68,12 +69,14 @@ class Adapter:
         return f"<Adapter on {len(self._contents.modules)} modules of {base}>"
 
 
-def adapter_from_peft(config: LoraConfig, tensors: Mapping[str, Tensor]) -> Adapter:
+def adapter_from_peft(
+    config: LoraConfig, tensors: Mapping[str, Tensor], text_files: TextFiles | None = None
+) -> Adapter:
     modules = by_module(tensors)
     if not any(A in parts or EMBEDDING_A in parts for parts in modules.values()):
         raise Ctx2LoraError("it holds no LoRA factors")
     adapter = Adapter.__new__(Adapter)
-    adapter._contents = Contents(config, modules)
+    adapter._contents, adapter._text_files = Contents(config, modules), text_files or {}
     return adapter
 
 
@@ -82,10 +85,14 @@ def contents_of(adapter: Adapter) -> Contents:
     return adapter._contents
 
 
+def text_files_of(adapter: Adapter) -> TextFiles:
+    return adapter._text_files
+
+
 class StoredAdapter:
     """An adapter's files. Every read gives what the first gave, or fails."""
 
-    __slots__ = ("_files", "_location", "_name", "_stamps")
+    __slots__ = ("_checksum", "_files", "_last_seen", "_location", "_name", "_text_files")
 
     def __init__(
         self, source: str | os.PathLike[str], subfolder: str | None, revision: str | None
@@ -94,7 +101,9 @@ class StoredAdapter:
         with prefixed(self._name):
             self._location = Location.of(source, subfolder, revision)
         self._files: tuple[Path, ...] = ()
-        self._stamps: object = None
+        self._text_files: TextFiles | None = None
+        self._checksum: int | None = None  # of the first read
+        self._last_seen: tuple[object, int | None] = None, None  # stamps, and their checksum
 
     def check(self) -> None:
         """What can be refused without reading or downloading the weights."""
@@ -105,25 +114,53 @@ class StoredAdapter:
 
     def read(self) -> Adapter:
         with prefixed(self._name):
+            files = self._files or (self._location.find(CONFIG_FILE),)
+            stamps = _stamps(files)
             if self._files and not self.is_unchanged():
                 raise Ctx2LoraError("its files have changed since they were read; load it again")
-            files = self._files or (self._location.find(CONFIG_FILE),)
-            stamps = _stamps(files[:1])
             config = LoraConfig(read_json(files[0]))
-            files = self._files or (*files, self._location.find(*WEIGHTS_FILES))
-            stamps += _stamps(files[1:])
-            adapter = adapter_from_peft(config, read_tensors(files[1]))
-            if stamps != _stamps(files):
+            if not self._files:
+                files = (*files, self._location.find(*WEIGHTS_FILES))
+                stamps += _stamps(files[1:])
+            adapter = adapter_from_peft(config, read_tensors(files[1]), self.text_files())
+            checksum = self._checksum_of(files)
+            if checksum is None or stamps != _stamps(files):
                 raise Ctx2LoraError("its files changed while they were being read")
-        self._files, self._stamps = files, stamps
+        self._files, self._checksum = files, checksum
         return adapter
 
+    def text_files(self) -> TextFiles:
+        """They are read once, and kept."""
+        if self._text_files is None:
+            self._text_files = read_text_files(self._location)
+        return self._text_files
+
     def is_unchanged(self) -> bool:
-        return self._stamps == _stamps(self._files)
+        return self._checksum == self._checksum_of(self._files)
+
+    def _checksum_of(self, files: tuple[Path, ...]) -> int | None:
+        """Bytes decide, not dates; but they are read only when a date or a size is new."""
+        seen, checksum = self._last_seen
+        if (stamps := _stamps(files)) != seen:
+            self._last_seen = stamps, (checksum := _checksum(files))
+        return checksum
 
 
 def _stamps(files: tuple[Path, ...]) -> list[tuple[int, ...]]:
     try:
-        return [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, files)]
+        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
     except OSError:
         return []
+
+
+def _checksum(files: tuple[Path, ...]) -> int | None:
+    """Against accidents, not forgery. A cryptographic hash would take longer than the load."""
+    checksum = 0
+    try:
+        for path in files:
+            with path.open("rb") as file:
+                while block := file.read(1 << 18):
+                    checksum = zlib.crc32(block, checksum)
+    except OSError:
+        return None
+    return checksum

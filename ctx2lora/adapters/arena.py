@@ -13,7 +13,7 @@ MIN_GROWN_BYTES = 40 << 20
 class Block:
     start: int
     size: int
-    is_pinned: bool = False  # a call uses it, so it cannot move
+    leases: Collection[object]  # its adapter's. While there is one, it can neither move nor go
 
 
 class Arena:
@@ -46,7 +46,7 @@ class Arena:
         blocks = [block for block in self._blocks if block not in without]
         return self._can_grow or _best_run(blocks, len(self.factors), size) is not None
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int, leases: Collection[object]) -> Block:
         """Slides blocks together if no hole is large enough. There must be room."""
         blocks = self._blocks
         run = _best_run(blocks, len(self.factors), size)
@@ -63,12 +63,12 @@ class Arena:
             self.factors[start : start + block.size], block.start = moved, start
         if run:
             self.wait_for_device()
-        blocks.insert(run.stop, Block(_end_of(blocks, run.stop), size))
+        blocks.insert(run.stop, Block(_end_of(blocks, run.stop), size, leases))
         return blocks[run.stop]
 
-    def free(self, block: Block) -> None:
-        if block in self._blocks:
-            self._blocks.remove(block)
+    def keep_only(self, blocks: Collection[Block]) -> None:
+        """And those that are leased."""
+        self._blocks = [block for block in self._blocks if block in blocks or block.leases]
 
 
 def _end_of(blocks: list[Block], count: int) -> int:
@@ -81,7 +81,7 @@ def _best_run(blocks: list[Block], capacity: int, size: int) -> range | None:
     holes = [start - _end_of(blocks, index) for index, start in enumerate(starts)]
     best, first, free = None, 0, 0
     for last, hole in enumerate(holes):
-        if last and blocks[last - 1].is_pinned:
+        if last and blocks[last - 1].leases:
             first, free = last, 0
         free += hole
         while first < last and free - holes[first] >= size:

@@ -14,11 +14,12 @@ from ctx2lora.errors import Ctx2LoraError
 _HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config",
     "fan_in_fan_out", "inference_mode", "lora_dropout", "megatron_core", "merge_weights",
-    "monteclora_config",
-    "peft_version", "qalora_group_size", "revision", "runtime_config", "task_type", "velora_config",
+    "monteclora_config", "peft_type", "peft_version", "qalora_group_size", "revision",
+    "runtime_config", "task_type", "transformers_version", "velora_config",
     # These configure an initialisation, and `init_lora_weights` says whether it was used.
     "astra_config", "corda_config", "loftq_config", "lora_ga_config",
 }  # fmt: skip
+_NOTES = "unsloth_"  # how the fields begin in which Unsloth says how it trained
 
 _UNSUPPORTED = {
     "alora_invocation_tokens": "activated LoRA",
@@ -85,6 +86,8 @@ class LoraConfig:
     """A config that we can honour in full. Module paths have no `base_model.model.` prefix."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
+        if "peft_type" not in fields and fields.keys() & {"lora_parameters", "fine_tune_type"}:
+            raise Ctx2LoraError("this is mlx-lm's format; convert it to PEFT's")
         if fields.get("peft_type") != "LORA":
             raise Ctx2LoraError(
                 f"peft_type is {fields.get('peft_type')!r}; only 'LORA' is supported"
@@ -138,6 +141,13 @@ class LoraConfig:
             )
         return listed or None
 
+    @property
+    def trained_tokens(self) -> int:
+        """One past the highest of `trainable_token_indices`."""
+        listed = self.fields.get("trainable_token_indices") or []
+        lists = listed.values() if isinstance(listed, dict) else [listed]
+        return max((index + 1 for indices in lists for index in indices or ()), default=0)
+
     def _overrides(self, field: str) -> list[tuple[re.Pattern[str], float]]:
         patterns = self.fields.get(field) or {}
         return [(_compile(field, rf"(.*\.)?({key})$"), value) for key, value in patterns.items()]
@@ -170,7 +180,7 @@ def _check_field(name: str, value: Any) -> None:
             )
     elif value and name in _UNSUPPORTED:
         raise Ctx2LoraError(f"{name} ({_UNSUPPORTED[name]}) is not supported; run it with PEFT")
-    elif value and name not in _HARMLESS and name != "peft_type":
+    elif value and name not in _HARMLESS and not name.startswith(_NOTES):
         raise Ctx2LoraError(
             f"the unknown field {name!r} is switched on, and may change the result; "
             "if it does not, remove it from the config"

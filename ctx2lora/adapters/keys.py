@@ -26,6 +26,8 @@ _FORMS = [
     re.compile(r"\.([^.]+)$"),
 ]
 _SAVED_COPY = re.compile(r"\.modules_to_save\.(?:(?P<name>[^.]+)\.)?(?=.)")
+# What a module was before `modules_to_save` copied it, and what only training uses.
+_UNUSED = re.compile(r"\.(original_module|lora_velora_[a-z_]+|lora_monteclora_sampler)(\.|$)")
 
 
 def by_module(tensors: Mapping[str, Tensor]) -> dict[str, Parts]:
@@ -34,7 +36,7 @@ def by_module(tensors: Mapping[str, Tensor]) -> dict[str, Parts]:
     names: set[str | None] = {None}
     for written, tensor in tensors.items():
         key = _WRAPPERS.sub("", written).rpartition(KEY_PREFIX)[2]
-        if ".original_module." in key:  # what a module was before `modules_to_save` copied it
+        if _UNUSED.search(key):
             continue
         if copy := _SAVED_COPY.search(key):
             names.add(copy["name"])
@@ -49,6 +51,11 @@ def by_module(tensors: Mapping[str, Tensor]) -> dict[str, Parts]:
             raise Ctx2LoraError(f"it holds the adapters {listed}; save each on its own")
         if part in (*LORA_PARTS, TOKENS) and not tensor.is_floating_point():
             raise Ctx2LoraError(f"the tensor {written!r} holds {tensor.dtype}, not floats")
+        if part in (A, B, EMBEDDING_A, EMBEDDING_B) and (tensor.dim() < 2 or not tensor.numel()):
+            raise Ctx2LoraError(
+                f"the tensor {written!r} is {list(tensor.shape)}, which is no matrix: DeepSpeed "
+                "ZeRO-3 and FSDP leave that unless the weights are gathered for saving"
+            )
         parts = modules.setdefault(path, {})
         if part in parts and not tensor.equal(parts[part]):  # PEFT saves some biases twice
             raise Ctx2LoraError(f"the tensor {written!r} is there under two names")

@@ -15,8 +15,8 @@ from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import KEY_PREFIX, A, B
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
-from ctx2lora.io.files import file_name, new_folder
 from ctx2lora.io.tables import checked_text, open_parquet
+from ctx2lora.io.writing import file_name, new_folder
 
 Row = dict[str, Any]
 _FIELDS = ("name", "A_weight", "B_weight", "rank", "alpha")

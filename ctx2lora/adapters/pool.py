@@ -1,19 +1,22 @@
 """Adapters by name, paged in and out of a memory budget. Safe to use from many threads."""
 
+import secrets
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
+from itertools import islice
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena
 from ctx2lora.adapters.residents import Fitted, Packing, Resident, table_of
+from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, prefixed
 
 TIMEOUT_SECONDS = 30.0  # for other calls to end, when their adapters fill the pool
@@ -27,15 +30,27 @@ class PoolBusy(Ctx2LoraError):
     """There would be room, if the calls that are running had ended."""
 
 
+class Origin(Protocol):
+    """Where an adapter comes from."""
+
+    def read(self) -> Fitted: ...
+
+    def can_read_again(self) -> bool: ...
+
+    def text_files(self) -> TextFiles: ...
+
+
 @dataclass(eq=False)
 class Registration:
     """One load under a name. It outlasts evictions, and a new load under the name is a new one."""
 
-    read: Callable[[], Fitted]
-    can_read_again: Callable[[], bool]
+    origin: Origin
     resident: Resident | None = None
-    load_id: int = field(default_factory=count(1).__next__)
-    sizes: dict[int, int] = field(default_factory=dict)  # by arena, once it has been read
+    # Drawn, since a count would start again in the process that unpickles a model.
+    load_id: int = field(default_factory=partial(secrets.randbits, 64))
+    # Once it has been read:
+    sizes: dict[int, int] = field(default_factory=dict)  # by arena
+    vocabulary: int | None = None
 
 
 @dataclass(eq=False)
@@ -97,8 +112,13 @@ class AdapterPool:
                 self._retire(old)
             self._registrations[name] = registration
 
-    def put(self, name: str, registration: Registration, fitted: Fitted) -> None:
-        """Register an adapter and make it resident. If that fails, the name keeps its adapter."""
+    def put(
+        self, name: str, registration: Registration, fitted: Fitted, *, wait: bool = True
+    ) -> None:
+        """Register an adapter and make it resident. If that fails, the name keeps its adapter.
+
+        Without `wait`, it stays outside while running calls hold the room.
+        """
 
         def attempt() -> None:
             with self._writing:
@@ -107,7 +127,12 @@ class AdapterPool:
                     self.register(name, registration)
                     registration.resident, self._recent[registration] = resident, None
 
-        self._retrying(attempt, TIMEOUT_SECONDS)
+        try:
+            self._retrying(attempt, TIMEOUT_SECONDS if wait else 0)
+        except PoolBusy:
+            if wait:
+                raise
+            self.register(name, registration)
 
     def delete(self, name: str) -> None:
         with self._state:
@@ -140,7 +165,6 @@ class AdapterPool:
             for registration, resident in zip(registrations, residents, strict=True):
                 self._recent.move_to_end(registration)
                 resident.leases.add(lease)
-                self._settle(resident)
             return True
 
     def release(self, lease: Lease) -> None:
@@ -148,7 +172,6 @@ class AdapterPool:
         with self._state:
             for resident in lease.residents:
                 resident.leases.discard(lease)
-                self._settle(resident)
             self._releases += 1
             self._released.notify_all()
 
@@ -173,14 +196,42 @@ class AdapterPool:
         try:
             self.acquire(names, lease)
             yield self.view(lease.residents)
-        finally:
+            self.release(lease)  # in the block, since an interrupt may strike here too
+        except BaseException:
             self.release(lease)
+            raise
 
     def move(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Follow a model to where `convert` sends its tensors. The dtype stays."""
         with self._writing, self._state, torch.inference_mode(False):
             for arena in self._arenas:
                 arena.factors = arena.factors.to(convert(arena.factors[:0]).device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the adapters, and neither the calls in progress nor the unused space."""
+        with self._writing, self._state:
+            registrations = {n: replace(r, resident=None) for n, r in self._registrations.items()}
+            names = {registration: name for name, registration in self._registrations.items()}
+            residents = {names[each]: each.resident for each in self._recent if each.resident}
+            return {
+                "arguments": (
+                    [self._arenas[home].factors.device for home in self._homes],
+                    self.dtype,
+                    self._budget_bytes,
+                ),
+                "registrations": registrations,
+                "residents": {n: each.taken_out(self._arenas) for n, each in residents.items()},
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        AdapterPool.__init__(self, *state["arguments"])
+        self._registrations = state["registrations"]
+        for name, (resident, contents) in state["residents"].items():
+            with torch.inference_mode(False):
+                resident.put_back(self._arenas, contents)
+            self._registrations[name].resident = resident
+            self._recent[self._registrations[name]] = None
+            self._max_rank = max(self._max_rank, resident.max_rank)
 
     def _retrying(self, attempt: Callable[[], None], seconds: float) -> None:
         """The waiting thread holds no lock and no adapter, so it blocks no other."""
@@ -208,11 +259,11 @@ class AdapterPool:
                 with prefixed(f"cannot load the adapter {wanted[missing]!r}{others}"):
                     with self._state:  # no use reading it again while there is no room
                         self._victims(missing.sizes, wanted, None)
-                    resident = self._admit(missing, missing.read(), wanted, None)
+                    resident = self._admit(missing, missing.origin.read(), wanted, None)
                 with self._state:
-                    missing.resident, self._recent[missing] = resident, None
-                    if self._registrations.get(wanted[missing]) is not missing:
-                        self._retire(missing)  # it was deleted or replaced meanwhile
+                    # Unless it was deleted or replaced meanwhile.
+                    if self._registrations.get(wanted[missing]) is missing:
+                        missing.resident, self._recent[missing] = resident, None
 
     def _admit(
         self,
@@ -222,24 +273,14 @@ class AdapterPool:
         replaced: Registration | None,
     ) -> Resident:
         packing = Packing(fitted, self._homes, self._arenas)
-        arriving.sizes = packing.sizes
-        resident = Resident(torch.empty(0), 0, {}, is_retired=True)
+        arriving.sizes, arriving.vocabulary = packing.sizes, fitted.vocabulary
         with torch.inference_mode(False), torch.no_grad():
-            try:
-                with self._state:
-                    for victim in self._victims(packing.sizes, keep, replaced):
-                        self._retire(victim)
-                    for home, size in packing.sizes.items():
-                        self._arenas[home].wait_for_device()
-                        resident.blocks[home] = self._arenas[home].allocate(size)
-                resident = packing.write(resident.blocks)
-            except BaseException:
-                with self._state:
-                    self._settle(resident)
-                raise
-        for home in resident.blocks:
-            self._arenas[home].wait_for_device()
-        resident.load_id = arriving.load_id
+            with self._state:
+                for victim in self._victims(packing.sizes, keep, replaced):
+                    self._retire(victim)
+                self._reclaim()
+                resident = packing.allocate(arriving.load_id, arriving.origin.text_files())
+            packing.write(resident)
         self._max_rank = max(self._max_rank, resident.max_rank)
         return resident
 
@@ -252,6 +293,7 @@ class AdapterPool:
             blocks = {b for each in victims if each.resident for b in each.resident.blocks.values()}
             return all(self._arenas[home].has_room(size, blocks) for home, size in sizes.items())
 
+        self._reclaim()
         if is_enough(victims := list[Registration]()):
             return victims
         # An adapter that is being replaced goes first, even if it could not be read again.
@@ -259,7 +301,7 @@ class AdapterPool:
         staying = []
         for each in dict.fromkeys([*first, *self._recent]):
             assert each.resident is not None
-            if each in keep or not (each is replaced or each.can_read_again()):
+            if each in keep or not (each is replaced or each.origin.can_read_again()):
                 staying.append(each.resident)
             elif not each.resident.leases:
                 victims.append(each)
@@ -285,13 +327,13 @@ class AdapterPool:
         )
 
     def _retire(self, registration: Registration) -> None:
-        if (resident := registration.resident) is not None:
+        if registration.resident is not None:
             del self._recent[registration]
-            registration.resident, resident.is_retired = None, True
-            self._settle(resident)
+            registration.resident = None
 
-    def _settle(self, resident: Resident) -> None:
-        for home, block in resident.blocks.items():
-            block.is_pinned = bool(resident.leases)
-            if resident.is_retired and not resident.leases:
-                self._arenas[home].free(block)
+    def _reclaim(self) -> None:
+        """Frees all that no name and no call holds, so that no interrupt can lose space."""
+        residents = (each.resident for each in self._recent)
+        held = {block for each in residents if each for block in each.blocks.values()}
+        for arena in self._arenas:
+            arena.keep_only(held)

@@ -1,13 +1,14 @@
 """An adapter that is fitted to a model, and how it lies in the pool."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena, Block
+from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora_kernels.pool import (
     Entry,
     LoraWeights,
@@ -30,6 +31,7 @@ class Extra(NamedTuple):
 class Fitted(NamedTuple):
     sites: Sequence[LoraWeights | None]
     extras: Mapping[str, Extra]  # by module path
+    vocabulary: int | None = None  # its number of tokens, if that is not the model's
 
 
 class _Placed(NamedTuple):
@@ -49,13 +51,27 @@ class Resident:
     extras: dict[str, dict[str, _Placed]] = field(default_factory=dict)
     load_id: int = 0  # the same after an eviction, and another after a new load under its name
     leases: set[object] = field(default_factory=set)
-    is_retired: bool = False  # its space is freed when the last lease ends
+    vocabulary: int | None = None
+    text_files: TextFiles = field(default_factory=dict)
 
     def extra(self, path: str, factors: Sequence[Tensor]) -> dict[str, Tensor]:
         return {
             name: _view(factors[placed.home], self.blocks[placed.home].start, placed)
             for name, placed in self.extras[path].items()
         }
+
+    def taken_out(self, arenas: Sequence[Arena]) -> "tuple[Resident, dict[int, Tensor]]":
+        """A twin that lies nowhere, and what `put_back` needs."""
+        contents = {
+            home: arenas[home].factors[block.start :][: block.size].clone()
+            for home, block in self.blocks.items()
+        }
+        return replace(self, blocks={}, leases=set()), contents
+
+    def put_back(self, arenas: Sequence[Arena], contents: Mapping[int, Tensor]) -> None:
+        for home, tensor in contents.items():
+            self.blocks[home] = block = arenas[home].allocate(len(tensor), self.leases)
+            arenas[home].factors[block.start :][: block.size] = tensor
 
 
 class Packing:
@@ -78,18 +94,27 @@ class Packing:
                 elements = -(-tensor.nbytes // arenas[home].factors.itemsize)
                 self.sizes[home] = offset + aligned(elements)
 
-    def write(self, blocks: dict[int, Block]) -> Resident:
+    def allocate(self, load_id: int, text_files: TextFiles) -> Resident:
+        """There must be room."""
         ranks = [weights.rank for weights in self._fitted.sites if weights is not None]
         entries = empty_table(1, len(self._fitted.sites))[0]
-        resident = Resident(entries, max(ranks, default=0), blocks, self._extras)
+        resident = Resident(entries, max(ranks, default=0), {}, self._extras, load_id)
+        resident.vocabulary, resident.text_files = self._fitted.vocabulary, text_files
+        for home, size in self.sizes.items():
+            self._arenas[home].wait_for_device()
+            resident.blocks[home] = self._arenas[home].allocate(size, resident.leases)
+        return resident
+
+    def write(self, resident: Resident) -> None:
         factors = [arena.factors for arena in self._arenas]
         for home, sites in self._sites.items():
-            block = factors[home][blocks[home].start :]
-            entries[sites] = write_entries(block, self._weights(home))
+            block = factors[home][resident.blocks[home].start :]
+            resident.entries[sites] = write_entries(block, self._weights(home))
         for path, (_, tensors) in self._fitted.extras.items():
             for name, view in resident.extra(path, factors).items():
                 view.copy_(tensors[name])
-        return resident
+        for home in resident.blocks:
+            self._arenas[home].wait_for_device()
 
     def _weights(self, home: int) -> list[LoraWeights | None]:
         return [self._fitted.sites[site] for site in self._sites[home]]

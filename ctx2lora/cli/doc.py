@@ -1,11 +1,13 @@
 import json
 from enum import StrEnum
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ctx2lora.cli.console import activity, as_text, print_table, progress
+from ctx2lora.cli.loading import load_hyper
 from ctx2lora.cli.options import (
     BaseModelOption,
     ChunkTokensOption,
@@ -17,11 +19,12 @@ from ctx2lora.cli.options import (
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.io.files import read_text, user_path
+from ctx2lora.io.writing import adding_to
 
 app = typer.Typer(help="Turn documents into adapters, and train the hypernetworks that do it.")
 
 Checkpoint = Annotated[str, typer.Argument(help="A file, a folder or a hub id.")]
-Data = Annotated[Path, typer.Argument(help="JSON lines or parquet.")]
+Data = Annotated[Path, typer.Argument(help="JSON lines, CSV, TSV or parquet.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="A folder.")]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="Default: the base model's.")]
 
@@ -57,18 +60,21 @@ def internalize(
     texts = [read_text(file) for file in files]
     target = start_torch(device)
     from ctx2lora.adapters.adapter import contents_of
-    from ctx2lora.hypernet.hypernetwork import chunk_count, load_hypernetwork
+    from ctx2lora.hypernet.hypernetwork import chunk_count
 
-    hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=target)
+    hyper = load_hyper(checkpoint, model, dtype, target)
     for file, text in zip(files, texts, strict=True):
         with prefixed(str(file)):
             chunk_count(hyper, text, chunk_tokens)
     adapters = hyper.adapters(texts, chunk_tokens=chunk_tokens)
-    for folder, adapter in zip(progress(list(folders), "Reading"), adapters, strict=True):
-        adapter.save(folder)
-        rank = contents_of(adapter).config.fields["r"]
+    ranks = {}
+    with adding_to(output) as new:  # all or none, so that the same command can be tried again
+        for folder, adapter in zip(progress(list(folders), "Reading"), adapters, strict=True):
+            adapter.save(new / folder.name)
+            ranks[folder] = contents_of(adapter).config.fields["r"]
+    for folder, rank in ranks.items():
         result = {"file": str(folders[folder]), "adapter": str(folder), "rank": rank}
-        print(json.dumps(result) if as_json else as_text(f"{folder}: rank {rank}"), flush=True)
+        print(json.dumps(result) if as_json else as_text(f"{folder}: rank {rank}"))
 
 
 @app.command()
@@ -152,13 +158,12 @@ def evaluate(
     """Answer each document's questions from its adapter, from none, and from another's."""
     from ctx2lora.hypernet.documents import read_documents
 
-    documents = list(read_documents(data, need_responses=True))[:limit]
+    documents = list(islice(read_documents(data, need_responses=True), limit))
     target = start_torch(device)
     from ctx2lora.engine.text import TextGenerator
     from ctx2lora.hypernet import evaluation
-    from ctx2lora.hypernet.hypernetwork import load_hypernetwork
 
-    hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=target)
+    hyper = load_hyper(checkpoint, model, dtype, target)
     rows = evaluation.evaluate(
         hyper,
         TextGenerator(hyper.base_model, batch_size=batch_size),

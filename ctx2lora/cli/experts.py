@@ -24,7 +24,8 @@ StatedNodes = Annotated[int | None, typer.Option(min=1, help="If a plan's file d
 def record(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     prompts: Annotated[
-        Path, typer.Option(help="Text (one a line), JSON lines, parquet, or a position index.")
+        Path,
+        typer.Option(help="Text (one a line), JSON lines, CSV, TSV, parquet, or a position index."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="A .tar.gz or a folder.")],
     decode_steps: Annotated[int, typer.Option(min=0)] = 64,
@@ -42,7 +43,8 @@ def record(
     """Write down the experts that a model chooses."""
     from ctx2lora.placement.traces.prompt_sets import read_prompt_set
 
-    next(read_prompt_set(prompts), None)  # a wrong file shows before the model is loaded
+    if not prompts.is_fifo():  # a pipe can be read only once
+        next(read_prompt_set(prompts), None)  # a wrong file shows before the model is loaded
     target = start_torch(device)
     from ctx2lora import patch, placement
     from ctx2lora.model.loading import load_model, load_tokenizer

@@ -40,7 +40,8 @@ def generate(
         ),
     ] = None,
     prompts: Annotated[
-        Path | None, typer.Option(help='JSON lines of {"prompt": ..., "adapter": NAME or null}.')
+        Path | None,
+        typer.Option(help='JSON lines, CSV, TSV or parquet, with "prompt" and "adapter".'),
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
     batch_size: Annotated[int, typer.Option(min=1)] = 32,

@@ -1,10 +1,13 @@
-"""The model that `generate` and `serve` run."""
+"""The models and hypernetworks that commands run."""
 
 from typing import TYPE_CHECKING, Any
 
+from ctx2lora.cli.console import notice
 from ctx2lora.cli.options import Dtype, start_torch
 
 if TYPE_CHECKING:
+    import torch
+
     from ctx2lora.hypernet.hypernetwork import Hypernetwork
 
 
@@ -17,7 +20,16 @@ def load_base(
 
     if hypernetwork is None:
         return load_model(name, dtype=dtype or "auto").to(target), None
-    from ctx2lora.hypernet.hypernetwork import load_hypernetwork
-
-    hyper = load_hypernetwork(hypernetwork, name, dtype=dtype or "auto", device=target)
+    hyper = load_hyper(hypernetwork, name, dtype, target)
     return hyper.base_model, hyper
+
+
+def load_hyper(
+    checkpoint: str, model: str | None, dtype: Dtype | None, device: "torch.device"
+) -> "Hypernetwork":
+    from ctx2lora.hypernet.hypernetwork import load_hypernetwork, notes_on
+
+    hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=device)
+    for note in notes_on(hyper):
+        notice(f"Warning: {note}")
+    return hyper

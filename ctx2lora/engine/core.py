@@ -12,6 +12,7 @@ from ctx2lora.engine.patched_executor import PatchedExecutor
 from ctx2lora.engine.request import Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.model.patch.extras import widened
 from ctx2lora.model.runner.steps import blocks_for
 from ctx2lora.model.runtime import LoraRuntime
 from ctx2lora.model.text import context_window, continues_text
@@ -60,6 +61,7 @@ class EngineCore:
     def refresh(self) -> None:
         """While idle: follows changes to the model, which make the cached prefixes worthless."""
         self.runtime.check()
+        self._vocabulary = self.runtime.vocabulary
         model, runner = self.runtime.model, self.runtime.runner.get()
         seen = runner, model.dtype if isinstance(runner, str) else runner.weights_version()
         if seen == self._seen:
@@ -75,6 +77,16 @@ class EngineCore:
             self._paged = PagedExecutor(runner, self.runtime.pool, self.scheduler.blocks.count)
             self.path = f"the runner on {backend}"
         self._seen = seen
+
+    def misfit(self, request: Request) -> str | None:
+        """Why it cannot run with the adapter that it has leased. Any thread may ask."""
+        if (adapter := request.adapter) is None:
+            return None
+        if adapter.text_files != request.text_files:
+            return "the adapter was replaced by one that reads text differently; send this again"
+        if max(request.tokens) >= (size := adapter.vocabulary or self._vocabulary):
+            return f"with this adapter, token ids must be between 0 and {size - 1}"
+        return None
 
     def add(self, request: Request) -> None:
         """With its adapter leased. It must fit the cache."""
@@ -123,7 +135,7 @@ class EngineCore:
         wanting = [each.request for each in paged + patched if each.wants_logits]
         if not wanting:
             return []
-        tokens = _sample(logits[0] if len(logits) == 1 else torch.cat(logits), wanting)
+        tokens = _sample(logits[0] if len(logits) == 1 else _joined(logits), wanting)
         return list(zip(wanting, tokens, strict=True))
 
     def _one_by_one(self, step: Sequence[Scheduled]) -> list[Request]:
@@ -149,6 +161,12 @@ class EngineCore:
             if request.finish_reason is not None:
                 self.end(request, request.finish_reason)
         return [request for request, _ in chosen]
+
+
+def _joined(logits: Sequence[Tensor]) -> Tensor:
+    """Adapters may differ in their vocabulary."""
+    width = max(each.shape[1] for each in logits)
+    return torch.cat([widened(each, width) for each in logits])
 
 
 def _sample(logits: Tensor, requests: Sequence[Request]) -> list[int]:

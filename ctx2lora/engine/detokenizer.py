@@ -1,8 +1,8 @@
 """From tokens to text as they come, up to a stop string."""
 
-from collections.abc import Sequence
-from itertools import product
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import product, repeat
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, decoders, models
 
@@ -10,13 +10,20 @@ _BROKEN = "\ufffd"
 _CHARACTER_TOKENS = 4  # at most, where a tokenizer spells a character in bytes
 
 
-def decoder_of(tokenizer: Any) -> Tokenizer:
-    """What `DecodeStream` takes. A tokenizer that is written in Python gets a shell around it."""
+class Spelling(NamedTuple):
+    decoder: Tokenizer  # what `DecodeStream` takes
+    hidden: Mapping[int, str]  # the special tokens, which the text leaves out
+
+
+def spelling_of(tokenizer: Any) -> Spelling:
+    """A tokenizer that is written in Python gets a shell around it."""
+    added = tokenizer.added_tokens_decoder.items()
+    hidden = {number: token.content for number, token in added if token.special}
     if isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
-        return backend
+        return Spelling(backend, hidden)
     shell = Tokenizer(models.WordLevel({str(n): n for n in range(len(tokenizer))}, "0"))
     shell.decoder = decoders.Decoder.custom(_PythonDecoder(tokenizer))
-    return shell
+    return Spelling(shell, hidden)
 
 
 class _PythonDecoder:
@@ -29,30 +36,44 @@ class _PythonDecoder:
 
 
 class Detokenizer:
-    def __init__(self, decoder: Tokenizer, stops: Sequence[str], before: Sequence[int]) -> None:
+    """A stop string is looked for in the text, and in the text with its special tokens spelt."""
+
+    def __init__(self, spelling: Spelling, stops: Sequence[str], before: Sequence[int]) -> None:
         """`before` are the tokens that the text continues, if it does."""
-        self._decoder, self._stops = decoder, stops
-        context, self._pending = _context(decoder, before)  # pending tokens have given no text yet
+        (self._decoder, self._hidden), self._stops = spelling, stops
+        context, self._pending = _context(self._decoder, before)  # pending: no text yet
         self._stream = decoders.DecodeStream(ids=context, skip_special_tokens=True)
         self._unsent = list(self._pending)
-        self._held = ""  # text that may be the beginning of a stop string
+        # What may be the beginning of a stop string: characters, and whether each is shown.
+        self._held: list[tuple[str, bool]] = []
         self.is_stopped = False
 
-    def add(self, token: int | None, is_last: bool) -> str:
-        """The text that is now certain."""
-        if token is not None:
-            self._held += self._step(token)
-        if is_last:
-            self._held += self._decoder.decode(self._pending)
-        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-            self.is_stopped = True
-            return self._held[: min(found)]
-        end = len(self._held)
-        if self._stops and not is_last:
-            starts = (at for at in range(end) for s in self._stops if s.startswith(self._held[at:]))
-            end = next(starts, end)
+    def add(self, token: int, is_last: bool, is_end: bool = False) -> str:
+        """The text that is now certain. An end token is never part of it."""
+        text = "" if is_end else self._step(token)
+        if is_last or is_end:
+            text += self._decoder.decode(self._pending)
+        if not self._stops:
+            return text
+        hidden = self._hidden.get(token) or (self._decoder.decode([token]) if is_end else "")
+        self._held += [*zip(text, repeat(True)), *zip(hidden, repeat(False))]
+        spelt = range(len(self._held))
+        shown = [at for at in spelt if self._held[at][1]]
+        views = [(places, "".join(self._held[at][0] for at in places)) for places in (shown, spelt)]
+        ends = [
+            places[at] for places, view in views for s in self._stops if (at := view.find(s)) >= 0
+        ]
+        self.is_stopped = bool(ends)
+        if not (ends or is_last or is_end):
+            ends = [
+                place
+                for places, view in views
+                for at, place in enumerate(places)
+                if any(stop.startswith(view[at:]) for stop in self._stops)
+            ]
+        end = min(ends, default=len(self._held))
         certain, self._held = self._held[:end], self._held[end:]
-        return certain
+        return "".join(character for character, is_shown in certain if is_shown)
 
     def _step(self, token: int) -> str:
         self._pending.append(token)

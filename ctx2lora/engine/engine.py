@@ -5,11 +5,12 @@ import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 from typing import Any
 
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.inputs import Inputs, is_chat
+from ctx2lora.engine.inputs import InputsByAdapter, is_chat
 from ctx2lora.engine.offline import complete
 from ctx2lora.engine.request import SamplingParams
 from ctx2lora.errors import Ctx2LoraError, require_whole
@@ -59,9 +60,8 @@ class Engine:
             name: require_whole(name, size) for name, size in sizes.items() if size is not None
         }
         self._core = EngineCore(runtime_of(model), **given)
-        self._inputs = Inputs(
-            self._core, own_tokenizer(model.model) if tokenizer is None else tokenizer
-        )
+        tokenizer = own_tokenizer(model.model) if tokenizer is None else tokenizer
+        self._inputs = InputsByAdapter(runtime_of(model), tokenizer, self._core.cache_tokens)
         self._lock = threading.Lock()
 
     @property
@@ -92,22 +92,21 @@ class Engine:
         names = checked_names(adapter_names, len(prompts))
         params = SamplingParams(
             require_whole("max_new_tokens", max_new_tokens),
-            () if ignore_eos else self._inputs.end_tokens,
-            _number("temperature", temperature, math.inf),
-            _number("top_p", top_p, 1),
+            temperature=_number("temperature", temperature, math.inf),
+            top_p=_number("top_p", top_p, 1),
         )
         seeds, stops = _seeds(seed, len(prompts)), _stops(stop)
-        requests = []
+        requests, inputs_of = [], cache(self._inputs.of)
         for index, prompt in enumerate(prompts):
-            subject = f"prompts[{index}]"
-            ids = self._inputs.token_ids(prompt, subject)
+            subject, inputs = f"prompts[{index}]", inputs_of(names[index])
             requests.append(
-                self._inputs.request(
-                    ids,
+                inputs.request(
+                    inputs.token_ids(prompt, subject),
                     params,
                     subject,
                     seed=seeds[index],
                     stops=stops,
+                    ignore_eos=ignore_eos,
                     continues_prompt=not is_chat(prompt),
                 )
             )

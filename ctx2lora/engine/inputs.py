@@ -1,17 +1,21 @@
 """From a prompt as the user gives it to a request that the engine can take."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.detokenizer import Detokenizer, decoder_of
+from ctx2lora.adapters.text_files import TextFiles
+from ctx2lora.engine.detokenizer import Detokenizer
 from ctx2lora.engine.request import Request, SamplingParams
-from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.engine.text_rules import RuleBook, TextRules
+from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.tables import checked_text
-from ctx2lora.model.text import context_window, end_tokens, templated
+from ctx2lora.model.runtime import LoraRuntime
+from ctx2lora.model.text import context_window, templated
 
 # No tokenizer's tokens average more, so a longer text is refused without being tokenised.
 MOST_CHARACTERS_A_TOKEN = 64
@@ -21,20 +25,55 @@ class TooLong(Ctx2LoraError):
     pass
 
 
-class Inputs:
-    """Errors speak of `subject`, such as "prompt 3". The tokenizer may be None."""
+class InputsByAdapter:
+    """The tokenizer is the model's, and may be None."""
 
-    def __init__(self, core: EngineCore, tokenizer: Any, max_length: int | None = None) -> None:
-        model, self._tokenizer = core.runtime.model, tokenizer
-        self._decoder = None if tokenizer is None else decoder_of(tokenizer)
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        self.end_tokens = frozenset(end_tokens(model, tokenizer))
+    def __init__(
+        self,
+        runtime: LoraRuntime,
+        tokenizer: Any,
+        cache_tokens: int | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        self._runtime, self.rule_book = runtime, RuleBook(runtime.model, tokenizer)
         limits = {
-            "the model's": context_window(model.config),
+            "the model's": context_window(runtime.model.config),
             "the limit of": max_length,
-            "the cache's": core.cache_tokens,
+            "the cache's": cache_tokens,
         }
-        self.max_length, self._limit = min((size, name) for name, size in limits.items() if size)
+        named = (Limit(size, name) for name, size in limits.items() if size)
+        self.limit = min(named, default=Limit(sys.maxsize, ""))
+
+    def of(self, name: str | None) -> "Inputs":
+        base = self._runtime.vocabulary
+        if name is None:
+            return Inputs(self.rule_book.rules_for({}), {}, self.limit, lambda _: base)
+        registration = self._runtime.pool.find(name)
+
+        def vocabulary(highest: int) -> int:
+            if highest >= base and not registration.sizes:  # only the weights can tell
+                return registration.origin.read().vocabulary or base
+            return registration.vocabulary or base
+
+        with prefixed(f"the adapter {name!r}"):
+            files = registration.origin.text_files()
+            return Inputs(self.rule_book.rules_for(files), files, self.limit, vocabulary)
+
+
+class Limit(NamedTuple):
+    tokens: int  # of a prompt with its answer
+    whose: str
+
+
+class Inputs:
+    """Those of one adapter. Errors speak of `subject`, such as "prompt 3"."""
+
+    def __init__(
+        self, rules: TextRules, files: TextFiles, limit: Limit, vocabulary: Callable[[int], int]
+    ) -> None:
+        """`vocabulary` takes the highest id in a prompt."""
+        self.rules, self._files, self._vocabulary = rules, files, vocabulary
+        self._tokenizer, (self.max_length, self._limit) = rules.tokenizer, limit
 
     def token_ids(self, prompt: Any, subject: str) -> list[int]:
         """Of a text, a chat, or ids."""
@@ -51,9 +90,15 @@ class Inputs:
             )
         if not ids:
             raise Ctx2LoraError(f"{subject} has no tokens")
-        if {*map(type, ids)} != {int} or not 0 <= min(ids) <= max(ids) < self._vocabulary:
-            ids = [self._checked_id(each, subject) for each in ids]
-        return ids
+        whole = ids if {*map(type, ids)} == {int} else [n for n in ids if _is_whole(n)]
+        size = self._vocabulary(max(whole, default=0))
+        if len(whole) < len(ids) or not 0 <= min(whole) <= max(whole) < size:
+            wrong = next(n for n in ids if not _is_whole(n) or not 0 <= n < size)
+            raise Ctx2LoraError(
+                f"{subject} has the token id {wrong!r:.40}, "
+                f"but token ids must be between 0 and {size - 1}"
+            )
+        return list(map(int, ids))
 
     def request(
         self,
@@ -62,39 +107,30 @@ class Inputs:
         subject: str,
         *,
         seed: int | None,
-        stops: Sequence[str],
-        continues_prompt: bool,
+        stops: Sequence[str] = (),
+        ignore_eos: bool = False,
+        continues_prompt: bool = False,
     ) -> Request:
         if len(ids) + params.max_new_tokens > self.max_length:
             raise self._too_long(
                 f"{subject} has {len(ids)} tokens; with {params.max_new_tokens} new ones that"
             )
-        request = Request(ids, params)
+        ends = () if ignore_eos else self.rules.end_tokens
+        request = Request(ids, replace(params, end_tokens=ends), text_files=self._files)
         if seed is not None:
             request.generator = torch.Generator().manual_seed(seed)
-        if self._decoder is not None:
-            request.detokenizer = Detokenizer(self._decoder, stops, ids if continues_prompt else [])
+        if (spelling := self.rules.spelling) is not None:
+            stops = [*stops, *(() if ignore_eos else self.rules.stops)]
+            request.detokenizer = Detokenizer(spelling, stops, ids if continues_prompt else [])
         elif stops:
             raise Ctx2LoraError("stop strings need a tokenizer")
         return request
 
-    def _checked_id(self, token: Any, subject: str) -> int:
-        if (
-            isinstance(token, bool)
-            or not isinstance(token, Integral)
-            or not 0 <= int(token) < self._vocabulary
-        ):
-            raise Ctx2LoraError(
-                f"{subject} has the token id {token!r:.40}, "
-                f"but token ids must be between 0 and {self._vocabulary - 1}"
-            )
-        return int(token)
-
     def _chat_text(self, turns: Any, subject: str) -> str:
-        if getattr(self._tokenizer, "chat_template", None) is None:
+        if self._tokenizer is None or self.rules.chat_template is None:
             raise Ctx2LoraError(f"{subject} is a chat, but the model has no chat template")
         try:
-            return templated(self._tokenizer, turns)
+            return templated(self._tokenizer, turns, self.rules.chat_template)
         except Exception as error:  # a template refuses a conversation by raising what it likes
             raise Ctx2LoraError(f"{subject}: the chat template: {first_line(error)}") from error
 
@@ -111,6 +147,10 @@ class Inputs:
     def _too_long(self, size: str) -> TooLong:
         advice = "; raise cache_tokens" if self._limit == "the cache's" else ""
         return TooLong(f"{size} is over {self._limit} {self.max_length} tokens{advice}")
+
+
+def _is_whole(token: Any) -> bool:
+    return isinstance(token, Integral) and not isinstance(token, bool)
 
 
 def is_chat(prompt: Any) -> bool:

@@ -24,6 +24,13 @@ def complete(
     unfinished = Counter(request.lease for request in requests)
     unleased, unstarted = deque(leases), list(requests)
 
+    def count_as_finished(request: Request) -> bool:
+        """Whether it was the last on its adapter."""
+        unfinished[request.lease] -= 1
+        if is_last := not unfinished[request.lease]:
+            pool.release(request.lease)
+        return is_last
+
     def start_what_fits() -> None:
         errors: dict[Lease, str | None] = {}
         while unleased:
@@ -38,9 +45,12 @@ def complete(
                 errors[leases[name]] = str(error)
             unleased.popleft()
         for request in unstarted if errors else ():
-            if errors.get(request.lease):
-                core.end(request, "error", errors[request.lease])
-            elif request.lease in errors:
+            if request.lease not in errors:
+                continue
+            if cause := errors[request.lease] or core.misfit(request):
+                core.end(request, "error", cause)
+                count_as_finished(request)
+            else:
                 core.add(request)
         unstarted[:] = [each for each in unstarted if each.lease not in errors]
 
@@ -53,10 +63,7 @@ def complete(
             has_room = False
             for request in core.step():
                 if request.finish_reason is not None:
-                    unfinished[request.lease] -= 1
-                    if not unfinished[request.lease]:
-                        pool.release(request.lease)
-                        has_room = True
+                    has_room |= count_as_finished(request)
                     on_finish()
     except BaseException:
         core.clear()

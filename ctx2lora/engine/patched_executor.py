@@ -58,7 +58,11 @@ class PatchedExecutor:
         logits: dict[Request, Tensor] = {}
         for group in groups.values():
             logits |= zip((each.request for each in group), self._forward(group), strict=True)
-        return [logits[each.request] for each in step if each.wants_logits]
+        wanting = (each.request for each in step if each.wants_logits)
+        return [logits[request][: self._vocabulary_of(request)] for request in wanting]
+
+    def _vocabulary_of(self, request: Request) -> int:
+        return (request.adapter and request.adapter.vocabulary) or self._runtime.vocabulary
 
     def _regime(self, length: int) -> int:
         return sum(length > switch for switch in self._rope_switches)

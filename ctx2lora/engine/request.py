@@ -8,6 +8,7 @@ import torch
 
 from ctx2lora.adapters.pool import Lease
 from ctx2lora.adapters.residents import Resident
+from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.engine.detokenizer import Detokenizer
 
 
@@ -26,6 +27,7 @@ class Request:
     generator: torch.Generator | None = None  # its own, so that neighbours do not change a draw
     detokenizer: Detokenizer | None = None
     lease: Lease = field(default_factory=Lease)  # whoever adds the request fills and releases it
+    text_files: TextFiles = field(default_factory=dict)  # the adapter's, when the prompt was read
 
     pieces: list[str] = field(default_factory=list)  # the text that each new token made certain
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
@@ -53,7 +55,7 @@ class Request:
         is_end = token in self.params.end_tokens
         is_full = len(self.tokens) - self.prompt_length == self.params.max_new_tokens
         if self.detokenizer is not None:
-            self.pieces.append(self.detokenizer.add(None if is_end else token, is_end or is_full))
+            self.pieces.append(self.detokenizer.add(token, is_full, is_end))
             is_end |= self.detokenizer.is_stopped
         self.finish_reason = "stop" if is_end else "length" if is_full else None
 

@@ -1,21 +1,20 @@
 """Text in, text out, for our commands."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.inputs import Inputs
+from ctx2lora.engine.inputs import Inputs, InputsByAdapter
 from ctx2lora.engine.offline import complete
-from ctx2lora.engine.request import Request, SamplingParams
+from ctx2lora.engine.request import SamplingParams
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.io.prompts import Prompt
+from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.loading import load_tokenizer
-from ctx2lora.model.text import PLAIN_DECODING, chat_text, context_window, continues_text
+from ctx2lora.model.text import PLAIN_DECODING, continues_text
 from ctx2lora.model.wrapper import MultiLoraModel, checked_names, runtime_of
 from ctx2lora_kernels.tuning import BATCH_SIZE
 
@@ -24,7 +23,7 @@ MIN_TEMPERATURE = 1e-5
 
 
 class TextGenerator:
-    """With `chat`, each prompt is a user's turn in the model's chat template, if it has one."""
+    """With `chat`, each prompt is a user's turn in its adapter's chat template, or the model's."""
 
     def __init__(
         self,
@@ -40,8 +39,7 @@ class TextGenerator:
             raise Ctx2LoraError(f"{name} is a {type(model).__name__}, which does not continue text")
         self.model = MultiLoraModel(model, pool_bytes)
         self.tokenizer = load_tokenizer(name)
-        self._chat = chat and self.tokenizer.chat_template is not None
-        self._batch_size = batch_size
+        self._chat, self._batch_size = chat, batch_size
         for adapter, source in (adapters or {}).items():
             self.model.load_adapter(source, adapter)
 
@@ -49,20 +47,14 @@ class TextGenerator:
     def core(self) -> EngineCore:
         return EngineCore(runtime_of(self.model), batch_size=self._batch_size)
 
+    @cached_property
+    def _inputs(self) -> InputsByAdapter:
+        cache_tokens = None if self.model.config.is_encoder_decoder else self.core.cache_tokens
+        return InputsByAdapter(runtime_of(self.model), self.tokenizer, cache_tokens)
+
     def encode(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         """As one padded batch, for the wrapper."""
-        texts = [prompt.text for prompt in prompts]
-        if self._chat:
-            texts = [chat_text(self.tokenizer, text) for text in texts]
-        encoded = self.tokenizer(
-            texts,
-            add_special_tokens=not self._chat,
-            padding=True,
-            padding_side="right" if self.model.config.is_encoder_decoder else "left",
-            return_tensors="pt",
-            return_token_type_ids=False,
-        )
-        return {**encoded.to(self.model.device), "adapter_names": [p.adapter for p in prompts]}
+        return self._padded([ids for _, ids in self._read(prompts)], prompts)
 
     def answer(
         self,
@@ -77,61 +69,58 @@ class TextGenerator:
 
         All prompts are checked before any work, so that a long one does not end a run halfway.
         """
-        answers: list[str] = []
-
-        def deliver(tokens: Sequence[int]) -> None:
-            answers.append(self.tokenizer.decode(tokens, skip_special_tokens=True))
-            on_answer(len(answers) - 1, answers[-1])
-
-        run = self._in_batches if self.model.config.is_encoder_decoder else self._on_engine
-        run(prompts, SamplingParams(max_new_tokens, (), temperature, top_p), deliver)
-        return answers
-
-    def _on_engine(
-        self,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-        deliver: Callable[[Sequence[int]], None],
-    ) -> None:
-        inputs = Inputs(self.core, self.tokenizer)
-        params = replace(params, end_tokens=inputs.end_tokens)
-        requests: list[Request] = []
-        for number, (text, _) in enumerate(prompts, 1):
-            subject = f"prompt {number}"
-            ids = inputs.token_ids(
-                [{"role": "user", "content": text}] if self._chat else text, subject
-            )
+        params = SamplingParams(max_new_tokens, (), temperature, top_p)
+        has_encoder = self.model.config.is_encoder_decoder
+        read, requests, answers = list(self._read(prompts)), [], list[str]()
+        for number, (inputs, ids) in enumerate(read, 1):
             # A seed for each, so that the batch size does not change the answers.
-            seed = int(torch.randint(2**62, (), device="cpu")) if params.temperature else None
-            requests.append(
-                inputs.request(ids, params, subject, seed=seed, stops=(), continues_prompt=False)
-            )
-        delivered = 0
+            seed = int(torch.randint(2**62, (), device="cpu")) if temperature else None
+            start = [] if has_encoder else ids
+            requests.append(inputs.request(start, params, f"prompt {number}", seed=seed))
 
         def deliver_in_order() -> None:
-            nonlocal delivered
-            while delivered < len(requests) and (request := requests[delivered]).finish_reason:
-                delivered += 1
-                if request.error is not None:
-                    raise Ctx2LoraError(f"prompt {delivered}: {request.error}")
-                deliver(request.new_tokens)
+            while (index := len(answers)) < len(requests) and requests[index].finish_reason:
+                if (error := requests[index].error) is not None:
+                    raise Ctx2LoraError(f"prompt {index + 1}: {error}")
+                answers.append("".join(requests[index].pieces))
+                on_answer(index, answers[-1])
 
-        names = checked_names([each.adapter for each in prompts], len(prompts))
-        complete(self.core, requests, names, deliver_in_order)
-        deliver_in_order()
+        if has_encoder:
+            rows = self._in_batches([ids for _, ids in read], prompts, params)
+            for request, tokens in zip(requests, rows, strict=True):
+                for token in tokens:
+                    if request.finish_reason is None:
+                        request.append(token)
+                request.finish_reason = request.finish_reason or "stop"
+                deliver_in_order()
+        else:
+            names = checked_names([each.adapter for each in prompts], len(prompts))
+            complete(self.core, requests, names, deliver_in_order)
+            deliver_in_order()
+        return answers
+
+    def _read(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Inputs, list[int]]]:
+        inputs_of = cache(self._inputs.of)
+        for number, (text, name) in enumerate(prompts, 1):
+            inputs = inputs_of(None if name == BASE_NAME else name)
+            is_chat = self._chat and inputs.rules.chat_template is not None
+            prompt = [{"role": "user", "content": text}] if is_chat else text
+            yield inputs, inputs.token_ids(prompt, f"prompt {number}")
+
+    def _padded(self, rows: Sequence[list[int]], prompts: Sequence[Prompt]) -> dict[str, Any]:
+        side = "right" if self.model.config.is_encoder_decoder else "left"
+        padded = self.tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt")
+        return {**padded.to(self.model.device), "adapter_names": [p.adapter for p in prompts]}
 
     def _in_batches(
-        self,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-        deliver: Callable[[Sequence[int]], None],
-    ) -> None:
+        self, rows: Sequence[list[int]], prompts: Sequence[Prompt], params: SamplingParams
+    ) -> Iterator[list[int]]:
         """A model with an encoder is not the engine's."""
-        limit = context_window(self.model.config) or torch.inf
-        for number, prompt in enumerate(prompts, 1):
-            if not 0 < (length := self.encode([prompt])["input_ids"].shape[1]) <= limit:
+        limit = self._inputs.limit.tokens
+        for number, ids in enumerate(rows, 1):
+            if len(ids) > limit:
                 raise Ctx2LoraError(
-                    f"prompt {number} has {length} tokens, but the model takes 1 to {limit}"
+                    f"prompt {number} has {len(ids)} tokens, but the model takes 1 to {limit}"
                 )
         is_greedy = params.temperature < MIN_TEMPERATURE
         sampling: dict[str, Any] = (
@@ -140,8 +129,9 @@ class TextGenerator:
             else {"temperature": params.temperature, "top_p": params.top_p, "top_k": 0}
         )
         for start in range(0, len(prompts), self._batch_size):
+            batch = slice(start, start + self._batch_size)
             tokens = self.model.generate(
-                **self.encode(prompts[start : start + self._batch_size]),
+                **self._padded(rows[batch], prompts[batch]),
                 **PLAIN_DECODING,
                 **sampling,
                 do_sample=not is_greedy,
@@ -149,5 +139,4 @@ class TextGenerator:
                 return_dict_in_generate=False,
                 pad_token_id=self.tokenizer.pad_token_id,
             )
-            for row in tokens.tolist():
-                deliver(row)
+            yield from tokens[:, 1:].tolist()  # after the decoder's start token

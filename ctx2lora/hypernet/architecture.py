@@ -41,6 +41,10 @@ class Architecture:
     chunk_tokens: PositiveInt
     trained_chunks: PositiveInt
 
+    # A file holds these only where they are set.
+    asks_with_system_turn: bool = False  # an empty one before a question, as before a document
+    note: str = ""  # what the commands tell whoever uses it
+
     def __post_init__(self) -> None:
         states = self.encoder_states
         if not self.layers or not self.modules or min(self.layers) < 0:

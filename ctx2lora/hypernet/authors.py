@@ -10,8 +10,9 @@ from torch import Tensor
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.hypernet.architecture import Architecture
 
-# The checkpoints do not state these. They are the authors' for questions, and for training.
-CHUNK_TOKENS, TRAINED_CHUNKS = 8192, 8
+# The checkpoints do not state these. The first is the authors' for questions. Their first stage of
+# training, from which the released checkpoint-80000 files come, saw one chunk only.
+CHUNK_TOKENS, TRAINED_CHUNKS = 8192, 1
 HEAD_SIZE = 128
 
 
@@ -151,6 +152,7 @@ def _fields(
         "use_bias": getattr(config, "use_bias", True),
         "chunk_tokens": CHUNK_TOKENS,
         "trained_chunks": TRAINED_CHUNKS,
+        "asks_with_system_turn": True,
     }
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import asdict
+from dataclasses import fields as dataclass_fields
 from pathlib import Path
 
 import torch
@@ -12,7 +13,8 @@ from ctx2lora.adapters.sources import Location, read_tensors, write_tensors
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
 from ctx2lora.hypernet.architecture import Architecture
 from ctx2lora.hypernet.network import Network
-from ctx2lora.io.files import read_json, replacing
+from ctx2lora.io.files import read_json
+from ctx2lora.io.writing import adding_to
 
 CONFIG_FILE, WEIGHTS_FILE = "hypernetwork.json", "hypernetwork.safetensors"
 AUTHORS_FILE = "pytorch_model.bin"
@@ -57,7 +59,11 @@ def read_network(shape: Architecture, weights: Path | dict[str, Tensor]) -> Netw
 
 def write_checkpoint(network: Network, folder: Path) -> None:
     fields = {"version": VERSION} | asdict(network.shape)
+    for field in dataclass_fields(Architecture):
+        if fields[field.name] == field.default:
+            del fields[field.name]
     lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
-    with replacing(folder / CONFIG_FILE) as config, replacing(folder / WEIGHTS_FILE) as weights:
-        config.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
-        write_tensors(weights, {key: value.cpu() for key, value in network.state_dict().items()})
+    tensors = {key: value.cpu() for key, value in network.state_dict().items()}
+    with adding_to(folder, CONFIG_FILE) as new:
+        (new / CONFIG_FILE).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+        write_tensors(new / WEIGHTS_FILE, tensors)

@@ -4,8 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.text import templated
 
 _MARK = "\ue000"  # of private use, so no template holds it
+_MARKED = [{"role": "user", "content": _MARK}]
+_EMPTY_SYSTEM_TURN = (
+    "{% if messages[0]['role'] != 'system' %}"
+    "{% set messages = [{'role': 'system', 'content': ''}] + messages | list %}{% endif %}\n"
+)
 
 
 class Template(NamedTuple):
@@ -42,21 +48,62 @@ _AUTHORS = {
 }
 
 
+def _chat(start: str, user: tuple[str, str], answer: tuple[str, str]) -> str:
+    """A template in which the system's text is the first paragraph of the first turn."""
+    return (
+        f"{{{{ {start!r} }}}}{{% for turn in messages[1:] %}}"
+        f"{{% set around = {answer!r} if turn['role'] == 'assistant' else {user!r} %}}"
+        "{{ around[0] + (messages[0]['content'] + '\\n\\n' if loop.first else '') }}"
+        "{{ turn['content'] | trim + around[1] }}{% endfor %}"
+        f"{{% if add_generation_prompt %}}{{{{ {answer[0]!r} }}}}{{% endif %}}"
+    )
+
+
+# The same, for whole chats that begin with a system turn.
+_AUTHORS_CHATS = {
+    "<start_of_turn>": _chat(
+        "<bos>",
+        ("<start_of_turn>user\n", "<end_of_turn>\n"),
+        ("<start_of_turn>model\n", "<end_of_turn>\n"),
+    ),
+    "<|im_start|>": (
+        "{% for turn in messages %}{{ '<|im_start|>' + turn['role'] + '\\n' }}"
+        "{{ turn['content'] + '<|im_end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+    "INST": _chat("<s>", (" [INST] ", " [/INST] "), ("", "</s>")),
+}
+
+
 def template_of(tokenizer: Any) -> Template:
-    for (token, token_id), template in _AUTHORS.items():
-        if tokenizer.convert_tokens_to_ids(token) == token_id:
-            return template
+    if (family := _family_of(tokenizer)) is not None:
+        return _AUTHORS[family]
     before, after = tokenizer.bos_token or "", ""
     if tokenizer.chat_template is not None:
-        turns = [{"role": "system", "content": ""}, {"role": "user", "content": _MARK}]
-        try:
-            text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-        except Exception:  # a template refuses a system turn by raising what it likes
-            text = tokenizer.apply_chat_template(
-                turns[1:], add_generation_prompt=True, tokenize=False
-            )
-        before, _, after = text.partition(_MARK)
+        before, _, after = templated(tokenizer, _MARKED, question_template(tokenizer)).partition(
+            _MARK
+        )
     return Template(before, after, token_ids(tokenizer, before), token_ids(tokenizer, after))
+
+
+def question_template(tokenizer: Any) -> str | None:
+    """A chat template that asks as the authors do, with an empty system turn if none is given."""
+    stock = tokenizer.get_chat_template() if tokenizer.chat_template is not None else None
+    if (family := _family_of(tokenizer)) is not None:
+        return _EMPTY_SYSTEM_TURN + _AUTHORS_CHATS[family[0]]
+    if stock is None:
+        return None
+    try:
+        templated(tokenizer, _MARKED, _EMPTY_SYSTEM_TURN + stock)
+    except Exception:  # a template refuses a system turn by raising what it likes
+        return str(stock)
+    return _EMPTY_SYSTEM_TURN + str(stock)
+
+
+def _family_of(tokenizer: Any) -> tuple[str, int] | None:
+    return next(
+        (key for key in _AUTHORS if tokenizer.convert_tokens_to_ids(key[0]) == key[1]), None
+    )
 
 
 def token_ids(tokenizer: Any, text: str) -> list[int]:

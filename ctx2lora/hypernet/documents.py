@@ -9,10 +9,7 @@ from ctx2lora.io.tables import checked_text, read_rows
 
 # The authors' generated data has two rounds of questions.
 _LISTS = ("s", "s_level_0", "s_level_1")
-_COLUMNS = [
-    "context",
-    *(f"{kind}{end}" for kind in ("prompt", "response") for end in ("", *_LISTS)),
-]
+_COLUMNS = [f"{kind}{end}" for kind in ("prompt", "response") for end in ("", *_LISTS)]
 
 
 class Document(NamedTuple):
@@ -23,9 +20,9 @@ class Document(NamedTuple):
 
 
 def read_documents(path: Path, *, need_responses: bool) -> Iterator[Document]:
-    """JSON lines or parquet: `context`, with `prompt` and `response` or their plurals."""
+    """Rows of a `context`, with `prompt` and `response` or their plurals."""
     is_empty = True
-    for place, row in read_rows(path, _COLUMNS):
+    for place, row in read_rows(path, ["context"], _COLUMNS):
         with prefixed(place):
             context = checked_text(row.get("context"), "context")
             prompts, responses = _texts(row, "prompt"), _texts(row, "response")
@@ -43,6 +40,6 @@ def _texts(row: dict[str, Any], kind: str) -> list[str]:
     texts = [] if row.get(kind) is None else [row[kind]]
     for column in (kind + end for end in _LISTS):
         if not isinstance(listed := row.get(column), list | None):
-            raise Ctx2LoraError(f"{column} must be a list of texts")
+            raise Ctx2LoraError(f"{column} must be a list of texts; for one, name it {kind}")
         texts += listed or []
     return [checked_text(text, kind) for text in texts]

@@ -16,7 +16,7 @@ from ctx2lora.hypernet.documents import Document
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.stacks import Stack
-from ctx2lora.io.files import replacing
+from ctx2lora.io.writing import replacing
 from ctx2lora.model.text import PLAIN_DECODING, chat_text, end_tokens
 
 SHARD_DOCUMENTS = 128

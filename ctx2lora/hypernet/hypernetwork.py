@@ -14,13 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import KEY_PREFIX, A, B
+from ctx2lora.adapters.text_files import TEMPLATE_FILE, TextFiles, blob_of
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.hypernet import authors, checkpoints
-from ctx2lora.hypernet.chunking import Template, chunks_of, template_of
+from ctx2lora.hypernet.chunking import Template, chunks_of, question_template, template_of
 from ctx2lora.hypernet.network import Factors, Network, select
 from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.io.tables import checked_text
-from ctx2lora.model.loading import load_model, load_tokenizer
+from ctx2lora.model.loading import load_model, load_tokenizer, own_tokenizer
 from ctx2lora.model.patch.registry import patch, without_adapters
 from ctx2lora.model.sites import weight_shape
 from ctx2lora.model.text import context_window
@@ -106,6 +107,16 @@ class Hypernetwork:
     def _template(self) -> Template:
         return template_of(self._tokenizer)
 
+    @cached_property
+    def _text_files(self) -> TextFiles:
+        """What makes the engine ask an adapter in the way that it was trained."""
+        if not self._shape.asks_with_system_turn:
+            return {}
+        tokenizer = self._given_tokenizer
+        tokenizer = own_tokenizer(self.base_model) if tokenizer is None else tokenizer
+        template = None if tokenizer is None else question_template(tokenizer)
+        return {} if template is None else {TEMPLATE_FILE: blob_of(template.encode())}
+
     @property
     def _window(self) -> int | None:
         return context_window(self._encoder.model.config)
@@ -143,8 +154,8 @@ class Hypernetwork:
             )
         if len(lengths) > shape.trained_chunks:
             warnings.warn(
-                f"the document has {len(lengths)} chunks, but the hypernetwork was trained on at "
-                f"most {shape.trained_chunks}, so it may recall less",
+                f"the document has {len(lengths)} chunks, but the hypernetwork is known to be "
+                f"trained on at most {shape.trained_chunks}, so it may recall less",
                 stacklevel=4,
             )
 
@@ -184,12 +195,12 @@ class Hypernetwork:
         fields = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self._shape.base_model,
+            "base_model_name_or_path": self.base_model.name_or_path or self._shape.base_model,
             "r": rank,
             "lora_alpha": self._shape.alpha * rank,
             "target_modules": [path for paths in self._paths.values() for path in paths],
         }
-        return adapter_from_peft(LoraConfig(fields), tensors)
+        return adapter_from_peft(LoraConfig(fields), tensors, self._text_files)
 
     def _check_models(self) -> None:
         shape, config = self._shape, self._encoder.model.config.get_text_config()
@@ -229,7 +240,13 @@ def load_hypernetwork(
         else:
             shape = checkpoints.read_architecture(first)
             base_name, encoder_name = shape.base_model, shape.encoder_model
-        base = loaded(base_name if base_model is None else base_model, dtype, device)
+        try:
+            base = loaded(base_name if base_model is None else base_model, dtype, device)
+        except Ctx2LoraError as error:
+            if base_model is not None:
+                raise
+            advice = "if it has moved, name it with --model, or in Python as base_model"
+            raise Ctx2LoraError(f"{error}; {advice}") from error
         encoder = base if encoder_name is None else loaded(encoder_name, dtype, base.device)
         if weights is None:
             shape, tensors = authors.convert(entries, tensors, len(Stack(encoder).blocks))
@@ -276,6 +293,10 @@ def _groups(chunks: Iterable[tuple[Tensor, bool]]) -> Iterator[list[tuple[Tensor
 def chunk_count(hyper: Hypernetwork, text: str, chunk_tokens: int | None) -> int:
     """Raises for a document that cannot become an adapter."""
     return len(hyper._chunks(text, chunk_tokens))
+
+
+def notes_on(hyper: Hypernetwork) -> list[str]:
+    return [hyper._shape.note] if hyper._shape.note else []
 
 
 def tokenizer_of(hyper: Hypernetwork) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.documents import Document
-from ctx2lora.io.files import replacing
+from ctx2lora.io.writing import replacing
 
 MEASURES = ("response_characters", "context_tokens")
 EXCERPT = 200

@@ -24,7 +24,8 @@ from ctx2lora.hypernet.network import Network
 from ctx2lora.hypernet.objective import Objective
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.stacks import Stack
-from ctx2lora.io.files import read_json, replacing, write_text
+from ctx2lora.io.files import read_json
+from ctx2lora.io.writing import replacing, require_unused, write_text
 from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.sites import weight_shape
 
@@ -174,11 +175,8 @@ def _claim(output: Path, inputs: dict[str, Any], recipe: Recipe) -> None:
             require_version(earlier.get("version"), VERSION)
         for name in (name for name in settings if settings[name] != earlier.get(name)):
             raise Ctx2LoraError(f"{output} holds a run with another {name}; name a new folder")
-    elif output.exists() and (
-        not output.is_dir() or any(p != path.parent for p in output.iterdir())
-    ):
-        raise Ctx2LoraError(f"{output} exists already")
     else:
+        require_unused(output, WORK_FOLDER)
         write_text(path, json.dumps({"version": VERSION} | settings, indent=2))
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.io.files import read_json_lines
-from ctx2lora.io.tables import checked_text
+from ctx2lora.io.tables import checked_text, read_rows
 
 BASE_NAME = "__base__"  # PEFT's name for no adapter
 
@@ -25,15 +24,17 @@ def checked_prompt(text: object, adapter: object, adapters: Collection[str]) -> 
 
 
 def read_prompts(path: Path, adapters: Collection[str]) -> list[Prompt]:
-    """JSON lines of {"prompt": text, "adapter": name or null}. Other keys are ignored."""
+    """Rows with a "prompt", and an "adapter" that is null or empty for none."""
     prompts = []
-    for line, record in read_json_lines(path):
-        with prefixed(f"{path}, line {line}"):
+    for place, record in read_rows(path, ["prompt"], ["adapter"]):
+        with prefixed(place):
             if "prompt" not in record:
                 raise Ctx2LoraError('the key "prompt" is missing')
             # Otherwise a misspelt key would quietly get the base model's answer.
             if adapters and "adapter" not in record:
-                raise Ctx2LoraError('the key "adapter" is missing; use null for the base model')
+                raise Ctx2LoraError(
+                    'the key "adapter" is missing; use null or an empty cell for the base model'
+                )
             prompts.append(checked_prompt(record["prompt"], record.get("adapter"), adapters))
     if not prompts:
         raise Ctx2LoraError(f"{path} holds no prompts")

@@ -1,18 +1,23 @@
-"""Rows of a data set, from JSON lines or parquet."""
+"""Rows of a data set, from JSON lines, CSV, TSV or parquet."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.io.files import leading_bytes, read_json_lines, user_path
+from ctx2lora.io.delimited import is_delimited, read_delimited
+from ctx2lora.io.files import leading_bytes, parse_json_lines, read_lines, user_path
 
 PARQUET_MAGIC = b"PAR1"
+_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 
 
 def is_parquet(path: Path) -> bool:
-    return leading_bytes(path, 4) == PARQUET_MAGIC or path.suffix.lower() == ".parquet"
+    if path.suffix.lower() == ".parquet":
+        return True
+    return user_path(path).is_file() and leading_bytes(path, 4) == PARQUET_MAGIC  # not of a pipe
 
 
 @contextmanager
@@ -30,11 +35,31 @@ def open_parquet(path: Path) -> Iterator[Any]:
         raise Ctx2LoraError(f"{path}: not readable as parquet: {first_line(error)}") from error
 
 
-def read_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place in the file. Of a parquet file, only `columns` are read."""
-    if not is_parquet(path):
-        yield from ((f"{path}, line {line}", row) for line, row in read_json_lines(path))
+def read_rows(
+    path: Path, texts: Sequence[str], others: Sequence[str], *, may_be_plain: bool = False
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with its place in the file, read as it is needed. Other columns may be left out.
+
+    A table has one of the columns `texts`. In a plain file, each line is the first of those.
+    """
+    columns = [*texts, *others]
+    if is_parquet(path):
+        yield from _parquet_rows(path, columns)
         return
+    lines = read_lines(path)
+    head = list(islice(lines, 1))
+    lines = chain(head, lines)
+    rows: Iterator[tuple[int, dict[str, Any]]]
+    if is_delimited(path, "".join(head), texts):
+        rows = read_delimited(path, lines, columns, texts)
+    elif may_be_plain and path.suffix.lower() not in _JSON_SUFFIXES:
+        rows = ((n, {texts[0]: line.strip()}) for n, line in enumerate(lines, 1) if line.strip())
+    else:
+        rows = parse_json_lines(lines, path)
+    yield from ((f"{path}, line {line}", row) for line, row in rows)
+
+
+def _parquet_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     with open_parquet(path) as file:
         present = [name for name in columns if name in file.schema_arrow.names]
         batches = file.iter_batches(64, columns=present or None)

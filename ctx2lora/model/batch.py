@@ -30,9 +30,10 @@ class Batch(ABC):
     """One call of the model."""
 
     def __init__(self) -> None:
-        # Outputs that a sibling projection computed ahead, with their input, by site.
-        self.ahead: dict[int, tuple[Tensor, Tensor]] = {}
+        # By site: an input, its version, and the output that a sibling computed from it ahead.
+        self.ahead: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.is_training = False  # whether its adapters need gradients
+        self.vocabulary = 0  # the largest, of those adapters that have their own
 
     @abstractmethod
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
@@ -46,7 +47,7 @@ class Batch(ABC):
     def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
         """For each adapter with tensors for the module: its part of `x`, and those tensors."""
 
-    def shared_by(self, x: Tensor) -> int:
+    def shared_by(self, site: Site, x: Tensor) -> int:
         """The number of rows, if `x` is a single row that stands for all of them. Otherwise 0."""
         return 0
 
@@ -61,8 +62,9 @@ class AdaptedBatch(Batch):
 
     def __init__(self, pinned: Pinned, ids: list[int], copies: int, may_compile: bool) -> None:
         super().__init__()
-        self._is_mixed = len(set(ids)) > 1
-        self._row_counts = (len(ids), len(ids) * copies)
+        self.is_mixed = len(set(ids)) > 1
+        self.vocabulary = max((each.vocabulary or 0 for each in pinned.residents), default=0)
+        self.row_counts = (len(ids), len(ids) * copies)
         self._tokens = -1  # in the last input that had its rows on the first axis
         self.pinned = pinned
         self.ids, self.is_training = ids, pinned.factors[0].requires_grad
@@ -70,11 +72,9 @@ class AdaptedBatch(Batch):
         self.paths_with_extras = {path for each in pinned.residents for path in each.extras}
         self._extras: dict[tuple[str, int], list[tuple[Index, dict[str, Tensor]]]] = {}
         if len(pinned.table):
-            most = dict(zip(Entry._fields, pinned.table.amax(dim=0).unbind(1), strict=True))
-            has_vectors = torch.maximum(most["gain"], most["bias"]) >= 0
-            self._ranks = torch.maximum(most["rank"], has_vectors).tolist()
+            self._ranks = _ranks_of(pinned.table.amax(dim=0)).tolist()
             # With one adapter for all, the batch is one row, whatever the model does to its axes.
-            self._tables = _tables(pinned, pinned.table, ids if self._is_mixed else ids[:1])
+            self._tables = _tables(pinned, pinned.table, ids if self.is_mixed else ids[:1])
         self._fixed_tables = None
         if may_compile:
             _latest.max_rank = pinned.max_rank
@@ -86,7 +86,7 @@ class AdaptedBatch(Batch):
         if torch.compiler.is_compiling() and self._fixed_tables and self._follow_rows(sites[0], x):
             tables, rank = self._fixed_tables, _rank_when_compiled()
         else:
-            has_rows = not self._is_mixed or self._follow_rows(sites[0], x)
+            has_rows = not self.is_mixed or self._follow_rows(sites[0], x)
             rank = max(self._ranks[first : first + len(sites)])
             if rank == 0:
                 return None
@@ -101,44 +101,57 @@ class AdaptedBatch(Batch):
             )
         return LoraArgs(factors, table, first, ids, order, starts, rank)
 
+    def regrouped(self, ids: list[int], copies: int) -> "AdaptedBatch":
+        """Other rows, on the same adapters."""
+        return AdaptedBatch(self.pinned, ids, copies, may_compile=False)
+
+    def adapts(self, slot: int, sites: list[int]) -> bool:
+        return bool(_ranks_of(self.pinned.table[slot, sites]).any())
+
     def has_extras(self, path: str) -> bool:
         return path in self.paths_with_extras
 
     def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
-        if self._is_mixed and not self._follow_rows(site, x):
+        if self.is_mixed and not self._follow_rows(site, x):
             raise self._lost_rows(site, x)
-        key = site.path, len(x) if self._is_mixed else 0
+        key = site.path, len(x) if self.is_mixed else 0
         if key not in self._extras:
             ids = torch.tensor(self.ids, device="cpu").repeat_interleave(key[1] // len(self.ids))
             self._extras[key] = [
                 (
-                    ((ids == slot).nonzero()[:, 0].to(site.device),) if self._is_mixed else (),
+                    ((ids == slot).nonzero()[:, 0].to(site.device),) if self.is_mixed else (),
                     resident.extra(site.path, self.pinned.factors),
                 )
                 for slot, resident in enumerate(self.pinned.residents)
-                if site.path in resident.extras
+                if site.path in resident.extras and slot in self.ids
             ]
         return self._extras[key]
 
-    def shared_by(self, x: Tensor) -> int:
-        rows, copied = self._row_counts
-        return rows if self._is_mixed and rows == copied and x.dim() > 1 and len(x) == 1 else 0
+    def shared_by(self, site: Site, x: Tensor) -> int:
+        rows, copied = self.row_counts
+        return rows if self.is_mixed and rows == copied and x.dim() > 1 and len(x) == 1 else 0
 
     def _lost_rows(self, site: Site, x: Tensor) -> Ctx2LoraError:
         return Ctx2LoraError(
             f"{site.path} got an input of shape {list(x.shape)}, which does not hold "
-            f"the batch's {self._row_counts[0]} rows in order; use one adapter a call"
+            f"the batch's {self.row_counts[0]} rows in order; use one adapter a call"
         )
 
     def _follow_rows(self, site: Site, x: Tensor) -> bool:
         """Whether `x` holds the batch's rows. Being divisible by them is not evidence enough."""
         if not site.sees_rows_in_order:
             return False
-        if x.shape[0] not in self._row_counts:
+        if x.shape[0] not in self.row_counts:
             return x.dim() == 2 and x.shape[0] == self._tokens
         if x.dim() > 2:
             self._tokens = x.shape[:-1].numel()
         return x.dim() > 1
+
+
+def _ranks_of(entries: Tensor) -> Tensor:
+    """At least 1 for an entry that has a gain or a bias."""
+    fields = dict(zip(Entry._fields, entries.unbind(1), strict=True))
+    return torch.maximum(fields["rank"], torch.maximum(fields["gain"], fields["bias"]) >= 0)
 
 
 def _tables(pinned: Pinned, table: Tensor, ids: list[int]) -> list[tuple[Tensor, ...]]:
@@ -149,6 +162,29 @@ def _tables(pinned: Pinned, table: Tensor, ids: list[int]) -> list[tuple[Tensor,
         moved = table.to(factors.device, non_blocking=True)
         tables.append((factors, moved, *rows))
     return tables
+
+
+class Relay(Batch):
+    """For a model whose layers do not all see the same rows."""
+
+    def __init__(self, whole: AdaptedBatch) -> None:
+        super().__init__()
+        self.whole, self.vocabulary = whole, whole.vocabulary
+
+    @abstractmethod
+    def batch_for(self, path: str, x: Tensor | None) -> Batch: ...
+
+    def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
+        return self.batch_for(sites[0].path, x).lora_for(sites, x)
+
+    def has_extras(self, path: str) -> bool:
+        return self.batch_for(path, None).has_extras(path)
+
+    def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
+        return self.batch_for(site.path, x).extras_for(site, x)
+
+    def shared_by(self, site: Site, x: Tensor) -> int:
+        return self.batch_for(site.path, x).shared_by(site, x)
 
 
 class AxisProbe(Batch):

@@ -2,43 +2,41 @@
 
 import inspect
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 
+from ctx2lora.adapters.sources import CONFIG_FILE, Location, hub_cause, is_hub_id
 from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.io.files import read_json
 
 
 def load_model(name: str | os.PathLike[str], **kwargs: Any) -> Any:
     """The class that the checkpoint was saved from, with its head."""
-    try:
+    with _loading("the model", name, kwargs):
         config = kwargs.get("config")
         if not isinstance(config, transformers.PreTrainedConfig):
             config = transformers.AutoConfig.from_pretrained(config or name, **_hub_options(kwargs))
         return _model_class(config).from_pretrained(name, **kwargs)
-    except Exception as error:  # damaged files and missing libraries each fail in their own way
-        raise Ctx2LoraError(f"cannot load the model {name}: {first_line(error)}") from error
 
 
 def empty_model(name: str, auto_class: str | None, labels: int | None) -> Any:
     """The model's modules on the meta device, from its config alone."""
-    try:
+    with _loading("the model", name, {}):
         options = {} if labels is None else {"num_labels": labels}
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
         with torch.device("meta"):
             kind = getattr(transformers, auto_class) if auto_class else _model_class(config)
             return (getattr(kind, "from_config", None) or kind._from_config)(config).eval()
-    except Exception as error:  # damaged files and missing libraries each fail in their own way
-        raise Ctx2LoraError(f"cannot load the model {name}: {first_line(error)}") from error
 
 
 def load_tokenizer(name: str) -> Any:
     """A tokenizer that can pad a batch."""
-    try:
+    with _loading("the tokenizer of", name, {}):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # damaged files and missing libraries each fail in their own way
-        raise Ctx2LoraError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
     if tokenizer.pad_token is None:  # any will do, since it is masked out
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     return tokenizer
@@ -55,6 +53,34 @@ def own_tokenizer(model: Any) -> Any:
         None
         if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1
         else tokenizer
+    )
+
+
+@contextmanager
+def _loading(what: str, name: str | os.PathLike[str], kwargs: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # damaged files and missing libraries each fail in their own way
+        if not os.path.exists(str(name)) and not is_hub_id(str(name)):
+            cause = "no such folder"
+        else:
+            cause = _is_an_adapter(name, kwargs) or hub_cause(error) or first_line(error)
+        raise Ctx2LoraError(f"cannot load {what} {name}: {cause}") from error
+
+
+def _is_an_adapter(name: str | os.PathLike[str], kwargs: dict[str, Any]) -> str | None:
+    try:
+        location = Location.of(name, kwargs.get("subfolder"), kwargs.get("revision"))
+        if kwargs.get("local_files_only") and location.repository is not None:
+            return None
+        base = read_json(location.find(CONFIG_FILE)).get("base_model_name_or_path")
+        if location.optional("config.json"):
+            return None
+    except Ctx2LoraError:
+        return None
+    return (
+        f"it is an adapter, not a model; name its base model{f', {base!r},' if base else ''} "
+        "here, and give this to load_adapter or --adapter"
     )
 
 

@@ -1,17 +1,18 @@
 """What a model needs to run adapters: its sites, their pool, and the batch in hand."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.adapters.adapter import Adapter, StoredAdapter
+from ctx2lora.adapters.adapter import Adapter, StoredAdapter, text_files_of
 from ctx2lora.adapters.pool import AdapterPool, Registration
 from ctx2lora.adapters.residents import Fitted
+from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AxisProbe
@@ -37,22 +38,43 @@ class LoraRuntime:
         self.runner = RunnerChoice(model, self.patch)
         self._hooks_when_probed: int | None = None
 
+    @property
+    def vocabulary(self) -> int:
+        """The model's. An adapter may have its own."""
+        return int(self.model.get_input_embeddings().weight.shape[0])
+
     def check(self) -> None:
         _check_patch(self.patch)
 
-    def load(self, source: Source, name: str, subfolder: str | None, revision: str | None) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.patch.restore()
+
+    def load(
+        self,
+        source: Source,
+        name: str,
+        subfolder: str | None = None,
+        revision: str | None = None,
+        *,
+        wait: bool = True,
+    ) -> None:
         with _adding(name):
-            registration = self._registration(source, subfolder, revision)
-            fitted = registration.read()
+            origin = self._origin(source, subfolder, revision)
+            fitted = origin.read()
             if isinstance(source, Adapter):  # not kept, so that it costs only its place in the pool
-                registration = Registration(_forgotten, lambda: False)
-            self.pool.put(name, registration, fitted)
+                self.pool.put(name, Registration(_Forgotten(origin.text_files())), fitted)
+            else:
+                self.pool.put(name, Registration(origin), fitted, wait=wait)
 
     def register(
         self, source: Source, name: str, subfolder: str | None, revision: str | None
     ) -> None:
         with _adding(name):
-            self.pool.register(name, self._registration(source, subfolder, revision, check=True))
+            origin = self._origin(source, subfolder, revision)
+            if isinstance(origin.source, StoredAdapter):
+                origin.source.check()
+            self.pool.register(name, Registration(origin))
 
     def probe_axes_if_square(self, main_input: Tensor | None, copies: int) -> None:
         """With as many rows as tokens, shapes cannot show a model that puts time first."""
@@ -69,19 +91,50 @@ class LoraRuntime:
                 self.model(input_ids=ids, **{"decoder_input_ids": ids} if has_decoder else {})
             self._hooks_when_probed = hooks
 
-    def _registration(
-        self, source: Source, subfolder: str | None, revision: str | None, check: bool = False
-    ) -> Registration:
-        # Not a method of self: a cycle would keep a dropped model's memory until a collection.
-        fit = partial(_fit, self.model, self.patch, self.pool.dtype)
-        if isinstance(source, Adapter):
-            if subfolder or revision:
-                raise Ctx2LoraError("an Adapter has no subfolder or revision")
-            return Registration(partial(fit, lambda: source), lambda: True)
-        stored = StoredAdapter(source, subfolder, revision)
-        if check:
-            stored.check()
-        return Registration(partial(fit, stored.read), stored.is_unchanged)
+    def _origin(self, source: Source, subfolder: str | None, revision: str | None) -> "_Origin":
+        if isinstance(source, Adapter) and (subfolder or revision):
+            raise Ctx2LoraError("an Adapter has no subfolder or revision")
+        kept = source if isinstance(source, Adapter) else StoredAdapter(source, subfolder, revision)
+        return _Origin(kept, self.model, self.patch, self.pool.dtype)
+
+
+@dataclass(eq=False, slots=True)
+class _Origin:
+    """It does not hold the runtime: a cycle would keep a dropped model until a collection."""
+
+    source: Adapter | StoredAdapter
+    model: nn.Module
+    patch: Patch
+    dtype: torch.dtype
+
+    def read(self) -> Fitted:
+        _check_patch(self.patch)
+        adapter = self.source if isinstance(self.source, Adapter) else self.source.read()
+        with self.patch.running(None):  # fitting may call a layer, and we may be inside a call
+            fitted = bind(adapter, self.model, self.patch.sites, self.dtype)
+        self.patch.prepare_for(fitted)
+        return fitted
+
+    def can_read_again(self) -> bool:
+        return isinstance(self.source, Adapter) or self.source.is_unchanged()
+
+    def text_files(self) -> TextFiles:
+        source = self.source
+        return text_files_of(source) if isinstance(source, Adapter) else source.text_files()
+
+
+@dataclass(eq=False)
+class _Forgotten:
+    files: TextFiles
+
+    def read(self) -> Fitted:
+        raise Ctx2LoraError("it was being replaced, and that failed; load it again")
+
+    def can_read_again(self) -> bool:
+        return False
+
+    def text_files(self) -> TextFiles:
+        return self.files
 
 
 @contextmanager
@@ -95,15 +148,3 @@ def _adding(name: str) -> Iterator[None]:
 def _check_patch(patch: Patch) -> None:
     if problem := patch.problem():
         raise Ctx2LoraError(f"{problem} after this MultiLoraModel was made; make a new one")
-
-
-def _fit(model: nn.Module, patch: Patch, dtype: torch.dtype, read: Callable[[], Adapter]) -> Fitted:
-    _check_patch(patch)
-    with patch.running(None):  # fitting may call a layer, and this thread may be inside a call
-        fitted = bind(read(), model, patch.sites, dtype)
-    patch.hook(fitted.extras)
-    return fitted
-
-
-def _forgotten() -> Fitted:
-    raise Ctx2LoraError("it was being replaced, and that failed; load it again")

@@ -1,7 +1,9 @@
 """A site is a weight of the model that adapters can change."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +51,21 @@ def weight_shape(module: nn.Module) -> tuple[int, int] | None:
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     tensors = module._parameters | module._buffers
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def token_tables(model: Any) -> dict[str, Any]:
+    """The embedding, the head, and what is tied to them, by path. Empty if there are no tokens."""
+    ends = []
+    with suppress(AttributeError, NotImplementedError):
+        ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if not ends or not isinstance(ends[0], nn.Embedding):
+        return {}
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.Linear)
+        and (module in ends or getattr(module, "weight", None) is ends[0].weight)
+    }
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:

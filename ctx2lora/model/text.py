@@ -25,8 +25,10 @@ def chat_text(tokenizer: Any, text: str) -> str:
     return templated(tokenizer, [{"role": "user", "content": text}])
 
 
-def templated(tokenizer: Any, turns: Any) -> str:
-    return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+def templated(tokenizer: Any, turns: Any, template: Any = None) -> str:
+    template = template.get("default") if isinstance(template, dict) else template
+    options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+    return str(tokenizer.apply_chat_template(turns, **options))
 
 
 def context_window(config: Any) -> int | None:

@@ -1,7 +1,6 @@
 """A transformers model whose every row can use its own adapter."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -13,13 +12,16 @@ from transformers import CompileConfig
 from ctx2lora.errors import Ctx2LoraError, require_whole
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.model.call import Call
 from ctx2lora.model.loading import load_model
+from ctx2lora.model.patch.whisper import drops_rows
 from ctx2lora.model.runner import generation
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import dtype_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
 
 AdapterNames = Sequence[str | None] | None
+_SETTINGS_METHODS = ("can_generate", "_prepare_generation_config")
 
 
 class MultiLoraModel(nn.Module):
@@ -135,15 +137,17 @@ class MultiLoraModel(nn.Module):
             fullgraph=fullgraph, dynamic=dynamic, backend=backend, mode=mode, options=options
         )
         self._compile_config._compile_all_devices = True
-        self._compiled = torch.compile(self.model.__call__, **self._compile_config.to_dict())
+        self._compiled = self._compile()
 
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's forward, with an adapter name a row; None or "__base__" is no adapter."""
         main_input = self._main_input(args, kwargs)
         compiled = self._compiled
         with self._using(adapter_names, main_input, may_compile=compiled is not None) as batch:
-            run = self.model if compiled is None or batch.paths_with_extras else compiled
-            return run(*args, **kwargs)
+            call = Call(self._runtime, batch, main_input, kwargs, compiled is not None)
+            if compiled is not None and call.is_plain:
+                return compiled(*args, **kwargs)
+            return call.forward(args, kwargs)
 
     def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's `generate`, with one adapter name a prompt, however many beams it gets."""
@@ -170,9 +174,10 @@ class MultiLoraModel(nn.Module):
         # Given a static cache, transformers may compile the decode step of its own accord.
         main_input = self._main_input(args, kwargs)
         with self._using(adapter_names, main_input, copies, may_compile=True) as batch:
-            if batch.paths_with_extras:
-                kwargs["disable_compile"] = True
-            elif (
+            call = Call(self._runtime, batch, main_input, kwargs, self._compiled is not None)
+            if not call.is_plain or (batch.is_mixed and drops_rows(self.model)):
+                return call.generate(args, kwargs, setting("num_return_sequences") or 1)
+            if (
                 len(args) <= 2
                 and not any(map(is_set, generation.SETTINGS_THAT_NEED_A_CACHE))
                 and not isinstance(runner := self._runtime.runner.get(), str)
@@ -181,6 +186,27 @@ class MultiLoraModel(nn.Module):
                     self.model, runner, batch.pinned, batch.ids, *args, **kwargs
                 )
             return self.model.generate(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The model's settings, which pipelines read. Its methods would run with no adapter."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "model" or name.startswith("__") or not hasattr(self.model, name):
+                raise
+            if callable(found := getattr(self.model, name)) and name not in _SETTINGS_METHODS:
+                raise
+            return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_compiled": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._compiled = self._compile_config and self._compile()
+
+    def _compile(self) -> Callable[..., Any]:
+        return torch.compile(self.model.__call__, **self._compile_config.to_dict())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -203,14 +229,9 @@ class MultiLoraModel(nn.Module):
             if len(set(rows)) > 1:
                 self._runtime.probe_axes_if_square(main_input, copies)
             ids = [-1 if name is None else slots[name] for name in rows]
-            batch = AdaptedBatch(pinned, ids, copies, may_compile)
-            if batch.paths_with_extras and self._compiled is not None:
-                warnings.warn(
-                    "a batch with LoRA on embeddings, saved modules or trainable tokens runs "
-                    "without compilation",
-                    stacklevel=1,
-                )
-            with self._runtime.patch.running(batch):
+            with self._runtime.patch.running(
+                batch := AdaptedBatch(pinned, ids, copies, may_compile)
+            ):
                 yield batch
 
     def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

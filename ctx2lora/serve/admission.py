@@ -17,7 +17,7 @@ class Admission:
         self._is_short = False
 
     async def adapter(self, name: str, lease: Lease, gone: "asyncio.Future[Any]") -> None:
-        """The caller must release the lease. `gone` is done when the client has hung up."""
+        """The caller must release the lease. It stays empty if `gone` is done first."""
         try:
             self._pool.find(name)
             if not self._is_short and self._pool.take([name], lease):
@@ -39,4 +39,4 @@ class Admission:
             raise no_such_model(name) from None
         except Ctx2LoraError as error:
             raise ApiError(400, str(error), "model") from None
-        raise ApiError(499, "the client has gone")
+        return None

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ctx2lora.serve import protocol
+from ctx2lora.serve.drain import unless
 from ctx2lora.serve.management import Management
 from ctx2lora.serve.protocol import ApiError, Body, no_such_model
 from ctx2lora.serve.responses import respond
@@ -21,7 +22,7 @@ from ctx2lora.serve.service import Service
 def make_app(
     service: Service, management: Management, api_key: str | None, body_bytes: int
 ) -> FastAPI:
-    started = int(time.time())
+    started, drain = int(time.time()), service.drain
 
     async def authorise(request: Request) -> None:
         if api_key is None or request.scope["route"].path == "/health":
@@ -42,9 +43,14 @@ def make_app(
         too_large, data = ApiError(413, f"the body is over {body_bytes} bytes"), bytearray()
         if int(request.headers.get("content-length", 0)) > body_bytes:
             raise too_large
-        async for part in request.stream():
-            if len(data := data + part) > body_bytes:
-                raise too_large
+
+        async def receive() -> None:
+            async for part in request.stream():
+                data.extend(part)
+                if len(data) > body_bytes:
+                    raise too_large
+
+        await unless(drain.begun, receive())  # without its body, a request is not yet accepted
         return protocol.parse(kind, bytes(data))
 
     async def generate(request: Request, body: protocol.Completion | protocol.Chat) -> Response:
@@ -111,7 +117,8 @@ def make_app(
 
     @app.post("/v1/load_lora_adapter")
     async def load(request: Request) -> Response:
-        return PlainTextResponse(await management.load(await read(request, protocol.LoadAdapter)))
+        body = await read(request, protocol.LoadAdapter)
+        return PlainTextResponse(await unless(drain.over, management.load(body)))
 
     @app.post("/v1/unload_lora_adapter")
     async def unload(request: Request) -> Response:
@@ -119,6 +126,7 @@ def make_app(
 
     @app.post("/v1/documents")
     async def documents(request: Request) -> dict[str, Any]:
-        return await management.internalize(await read(request, protocol.PostDocument))
+        body = await read(request, protocol.PostDocument)
+        return await unless(drain.over, management.internalize(body))
 
     return app

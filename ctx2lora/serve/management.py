@@ -4,15 +4,19 @@ import asyncio
 import os
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ctx2lora.adapters.adapter import Adapter, contents_of
-from ctx2lora.adapters.pool import PoolBusy, UnknownAdapter
-from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES
-from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.adapters.pool import UnknownAdapter
+from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, Location
+from ctx2lora.adapters.text_files import TEXT_FILES, read_text_files
+from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.hypernet.hypernetwork import Hypernetwork, notes_on
+from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.protocol import (
     ApiError,
     LoadAdapter,
@@ -28,11 +32,21 @@ class Management:
         self._service, self._model, self._hyper = service, service.model, hyper
         self._root = None if root is None else Path(os.path.realpath(root))
         self._arriving: set[str] = set()
+        # One load at a time, and never on the threads that read prompts.
+        self._loader = ThreadPoolExecutor(1, "ctx2lora loader")
+        # A document's adapter lies in a folder, so that it can leave the pool and come back.
+        self._documents: dict[str, TemporaryDirectory[str]] = {}
+
+    def close(self) -> None:
+        self._loader.shutdown(cancel_futures=True)
+        for name in list(self._documents):
+            self._forget_document(name)
 
     async def load(self, body: LoadAdapter) -> str:
         folder = self._below_root(body.lora_path)
         with self._adding(body.lora_name, body.load_inplace, "lora_name"):
-            await asyncio.to_thread(self._model.load_adapter, folder, body.lora_name)
+            await asyncio.wrap_future(self._loader.submit(self._load, folder, body.lora_name))
+            self._forget_document(body.lora_name)
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
     def unload(self, body: UnloadAdapter) -> str:
@@ -42,6 +56,7 @@ class Management:
             self._model.delete_adapter(body.lora_name)
         except UnknownAdapter:
             raise no_such_model(body.lora_name, "lora_name") from None
+        self._forget_document(body.lora_name)
         return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
     async def internalize(self, body: PostDocument) -> dict[str, Any]:
@@ -54,9 +69,33 @@ class Management:
 
         with self._adding(body.name, body.load_inplace, "name"):
             adapter, notes = await asyncio.wrap_future(self._service.engine.between_steps(read))
-            await asyncio.to_thread(self._model.load_adapter, adapter, body.name)
+            folder = await asyncio.wrap_future(self._loader.submit(self._keep, adapter, body.name))
+            self._forget_document(body.name)
+            self._documents[body.name] = folder
         rank = contents_of(adapter).config.fields["r"]
-        return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
+        return {
+            "id": body.name,
+            "object": "model",
+            "rank": rank,
+            "warnings": notes + notes_on(hyper),
+        }
+
+    def _load(self, folder: Path, name: str) -> None:
+        """It never waits for room: an adapter that finds none is read again on first use."""
+        with prefixed(f"cannot load the adapter {name!r}"):
+            self._service.inputs.rule_book.rules_for(read_text_files(Location(folder)))
+        runtime_of(self._model).load(folder, name, wait=False)
+
+    def _keep(self, adapter: Adapter, name: str) -> "TemporaryDirectory[str]":
+        """If this fails, the folder goes with its object."""
+        folder = TemporaryDirectory(prefix="ctx2lora-document-")
+        adapter.save(folder.name)
+        self._load(Path(folder.name), name)
+        return folder
+
+    def _forget_document(self, name: str) -> None:
+        if (folder := self._documents.pop(name, None)) is not None:
+            folder.cleanup()
 
     def _below_root(self, path: str) -> Path:
         """One answer for all that is not there, so that it tells nothing about other folders."""
@@ -64,9 +103,8 @@ class Management:
             raise _switched_off("--adapter-root")
         try:
             folder = Path(os.path.realpath(self._root / path))
-            files = (
-                Path(os.path.realpath(folder / name)) for name in (CONFIG_FILE, *WEIGHTS_FILES)
-            )
+            names = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES)
+            files = (Path(os.path.realpath(folder / name)) for name in names)
             if all(f.is_relative_to(self._root) for f in (folder, *files)) and folder.is_dir():
                 return folder
         except (OSError, ValueError):
@@ -87,8 +125,6 @@ class Management:
         self._arriving.add(name)
         try:
             yield
-        except PoolBusy as error:
-            raise ApiError(429, str(error), code="pool_full") from None
         except Ctx2LoraError as error:
             raise ApiError(400, str(error)) from None
         finally:

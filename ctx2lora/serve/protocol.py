@@ -1,29 +1,12 @@
 """The requests that we take, and OpenAI's error bodies."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+from ctx2lora.serve import neutral
 
-# Parameters that we do not implement, with the values at which they ask for nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "top_k": (0, -1),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
-    "parallel_tool_calls": (False, True),
-    "response_format": ({"type": "text"},),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none",),
-    "tools": ([],),
-}
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
@@ -43,6 +26,7 @@ class ApiError(Exception):
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    NEUTRAL: ClassVar[neutral.Neutral] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -53,13 +37,12 @@ class _Strict(BaseModel):
         return {
             name: value
             for name, value in fields.items()
-            if value is not None
-            and value not in _NEUTRAL.get(name, ())
-            and not (name == "logprobs" and value is False)  # 0 asks for the chosen token's
+            if value is not None and value not in cls.NEUTRAL.get(name, ())
         }
 
 
 class StreamOptions(_Strict):
+    NEUTRAL = neutral.STREAM_OPTIONS
     include_usage: bool = False
 
 
@@ -78,6 +61,7 @@ class Generation(_Strict):
 
 
 class Completion(Generation):
+    NEUTRAL = neutral.COMPLETION
     prompt: str | list[int] | list[str] | list[list[int]]
 
 
@@ -87,6 +71,7 @@ class TextPart(_Strict):
 
 
 class Message(_Strict):
+    NEUTRAL = neutral.MESSAGE
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
 
@@ -96,17 +81,20 @@ class Message(_Strict):
 
 
 class Chat(Generation):
+    NEUTRAL = neutral.CHAT
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
 
 
 class LoadAdapter(_Strict):
+    NEUTRAL = neutral.LOAD_ADAPTER
     lora_name: Name
     lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
     load_inplace: bool = False
 
 
 class UnloadAdapter(_Strict):
+    NEUTRAL = neutral.UNLOAD_ADAPTER
     lora_name: Name
 
 

@@ -16,7 +16,7 @@ async def respond(body: Generation, answer: Answer) -> Response:
     if body.stream:
         events = (f"data: {each}\n\n" async for each in _events(shape, body, answer))
         return StreamingResponse(events, media_type="text/event-stream")
-    updates = [_checked(update) async for update in answer.updates]
+    updates = [update async for update in answer.updates]
     return JSONResponse(shape.whole(updates))
 
 
@@ -24,7 +24,7 @@ async def _events(shape: "_Shape", body: Generation, answer: Answer) -> AsyncIte
     pending, is_first = [], True
     try:
         async for update in answer.updates:
-            pending.append(_checked(update))
+            pending.append(update)
             if update.text or update.finish or is_first:
                 yield json.dumps(shape.chunk(pending, is_first))
                 pending, is_first = [], False
@@ -33,14 +33,6 @@ async def _events(shape: "_Shape", body: Generation, answer: Answer) -> AsyncIte
     except ApiError as error:  # the status has been sent
         yield json.dumps(error.body)
     yield "[DONE]"
-
-
-def _checked(update: Update) -> Update:
-    if update.finish == "error":
-        raise ApiError(500, update.text)
-    if update.finish == "cancelled":
-        raise ApiError(499, "the client has gone")
-    return update
 
 
 class _Shape:
@@ -61,7 +53,8 @@ class _Shape:
 
     def chunk(self, updates: list[Update], is_first: bool) -> dict[str, Any]:
         role = {"role": "assistant"} if is_first else {}
-        return self.head | {"choices": [self._choice(updates, "delta", role)]}
+        usage = {"usage": None} if self._body.stream_options.include_usage else {}
+        return self.head | {"choices": [self._choice(updates, "delta", role)]} | usage
 
     def usage(self) -> dict[str, Any]:
         """Once the request has ended."""

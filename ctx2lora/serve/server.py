@@ -13,10 +13,23 @@ from ctx2lora.engine.text import TextGenerator
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.serve.app import make_app
+from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.management import Management
-from ctx2lora.serve.protocol import Completion
+from ctx2lora.serve.protocol import ApiError, Completion
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Limits
+
+FAREWELL_SECONDS = 5  # after the drain, to end the step in hand and tell the clients
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, drain: Drain) -> None:
+        super().__init__(config)
+        self._drain = drain
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._drain.begin()
+        await super().shutdown(sockets)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -45,24 +58,29 @@ def run(
     drain_seconds: int,
     announce: Callable[[str], object],
 ) -> None:
-    with closing(Service(generator, name, limits)) as service:
-        asyncio.run(_try_a_request(service))
-        app = make_app(
-            service, Management(service, adapter_root, hyper), api_key, limits.body_bytes
-        )
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds)
-        server = uvicorn.Server(config)
+    with (
+        closing(Service(generator, name, limits, Drain(drain_seconds))) as service,
+        closing(Management(service, adapter_root, hyper)) as management,
+        asyncio.Runner() as loop,
+    ):
+        loop.run(_try_a_request(service))
+        app = make_app(service, management, api_key, limits.body_bytes)
+        patience = drain_seconds + FAREWELL_SECONDS
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=patience)
+        server = _Server(config, service.drain)
         # uvicorn drains, puts this handler back, and raises the signal again.
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
         announce(f"Running {service.path}")
         announce(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
-        server.run([listener])
+        loop.run(server.serve([listener]))
 
 
 async def _try_a_request(service: Service) -> None:
     body = Completion(model=service.base_name, prompt=[0], max_tokens=1, temperature=0)
-    async for update in (await service.start(body, asyncio.Event().wait)).updates:
-        if update.finish == "error":
-            raise Ctx2LoraError(f"cannot serve this model: {update.text}")
+    try:
+        async for _ in (await service.start(body, asyncio.Event().wait)).updates:
+            pass
+    except ApiError as error:
+        raise Ctx2LoraError(f"cannot serve this model: {error}") from error

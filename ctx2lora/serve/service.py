@@ -5,20 +5,23 @@ import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ctx2lora.adapters.pool import UnknownAdapter
 from ctx2lora.engine.background import BackgroundEngine
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.inputs import Inputs, TooLong
+from ctx2lora.engine.inputs import InputsByAdapter, TooLong
 from ctx2lora.engine.request import Request, SamplingParams
 from ctx2lora.engine.text import TextGenerator
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.admission import Admission
+from ctx2lora.serve.drain import Drain, unless
 from ctx2lora.serve.metrics import Metrics
-from ctx2lora.serve.protocol import ApiError, Chat, Completion
+from ctx2lora.serve.protocol import ApiError, Chat, Completion, no_such_model
 from ctx2lora.serve.settings import Limits
 
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -27,7 +30,9 @@ COMPLETION_TOKENS = 16  # OpenAI's default
 class Update(NamedTuple):
     text: str
     tokens: list[int]
-    finish: str | None  # in the last one. With "error", the text is the cause
+    finish: (
+        str | None
+    )  # in the last one. With "error" the text is the cause, and `Answer` raises it
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,19 @@ class _Listener:
 class Service:
     """Its methods run in the event loop, except for `_report`."""
 
-    def __init__(self, generator: TextGenerator, base_name: str, limits: Limits) -> None:
-        self.model, self.base_name = generator.model, base_name
+    def __init__(
+        self, generator: TextGenerator, base_name: str, limits: Limits, drain: Drain
+    ) -> None:
+        self.model, self.base_name, self.drain = generator.model, base_name, drain
         self._limits, self.metrics, self._in_flight = limits, Metrics(), 0
         runtime = runtime_of(self.model)
         core = EngineCore(runtime, limits.cache_tokens, limits.batch_size, limits.batch_tokens)
-        self._inputs = Inputs(core, generator.tokenizer, limits.max_length)
-        self.max_length, self.path = self._inputs.max_length, core.path
+        self.inputs = InputsByAdapter(
+            runtime, generator.tokenizer, core.cache_tokens, limits.max_length
+        )
+        for name in self.model.adapters:  # so that a tokenizer that does not load shows at once
+            self.inputs.of(name)
+        self._core, self.max_length, self.path = core, self.inputs.limit.tokens, core.path
         self._listeners: dict[Request, _Listener] = {}
         self.engine = BackgroundEngine(core, self._report)
         self._admission = Admission(runtime.pool)
@@ -82,7 +93,7 @@ class Service:
         """`hung_up` returns when the client has gone, or has its whole answer."""
         self.take_place()
         updates, arrival = asyncio.Queue[Update](), time.monotonic()
-        gone = asyncio.ensure_future(hung_up())
+        gone = asyncio.ensure_future(self._given_up(hung_up))
 
         def receive(update: Update) -> None:
             if update.finish is not None:
@@ -91,9 +102,11 @@ class Service:
             updates.put_nowait(update)
 
         try:
-            request = await asyncio.to_thread(self._request, body)
-            if body.model not in (self.base_name, BASE_NAME):
-                await self._admission.adapter(body.model, request.lease, gone)
+            name = None if body.model in (self.base_name, BASE_NAME) else body.model
+            request = await asyncio.to_thread(self._request, body, name)
+            if name is not None:
+                await self._admission.adapter(name, request.lease, gone)
+                self._check_adapter(request)
         except BaseException:
             self.leave_place()
             gone.cancel()
@@ -109,11 +122,26 @@ class Service:
             try:
                 while (update := await updates.get()).finish is None:
                     yield update
+                if update.finish == "error":
+                    raise ApiError(500, update.text)
+                if update.finish == "cancelled":
+                    raise self.drain.cancellation()
                 yield update
             finally:
                 gone.cancel()
 
         return Answer(uuid.uuid4().hex, request, until_the_end())
+
+    async def _given_up(self, hung_up: Callable[[], Awaitable[object]]) -> None:
+        with suppress(ApiError):
+            await unless(self.drain.over, hung_up())
+
+    def _check_adapter(self, request: Request) -> None:
+        if request.adapter is None:
+            raise self.drain.cancellation()
+        if misfit := self._core.misfit(request):
+            self._core.runtime.pool.release(request.lease)
+            raise ApiError(409, misfit, "model")
 
     def _report(self, requests: Sequence[Request], batch_size: int) -> None:
         """In the engine's thread. The loop takes a core from it, so it is woken sparingly."""
@@ -138,25 +166,28 @@ class Service:
         if deliveries:
             deliveries[0][0].loop.call_soon_threadsafe(_deliver, deliveries)
 
-    def _request(self, body: Completion | Chat) -> Request:
+    def _request(self, body: Completion | Chat, name: str | None) -> Request:
         param = "messages" if isinstance(body, Chat) else "prompt"
         try:
-            ids = self._inputs.token_ids(_prompt_of(body), "the prompt")
+            inputs = self.inputs.of(name)
+            ids = inputs.token_ids(_prompt_of(body), "the prompt")
             max_tokens = body.max_tokens or COMPLETION_TOKENS
             if isinstance(body, Chat):
                 if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
                     raise ApiError(400, "max_tokens and max_completion_tokens differ", "max_tokens")
                 wanted = body.max_completion_tokens or body.max_tokens
                 max_tokens = wanted or max(self.max_length - len(ids), 1)
-            ends = () if body.ignore_eos else self._inputs.end_tokens
-            return self._inputs.request(
+            return inputs.request(
                 ids,
-                SamplingParams(max_tokens, ends, body.temperature, body.top_p),
+                SamplingParams(max_tokens, (), body.temperature, body.top_p),
                 "the prompt",
                 seed=secrets.randbits(63) if body.seed is None else body.seed,
                 stops=[body.stop] if isinstance(body.stop, str) else body.stop,
+                ignore_eos=body.ignore_eos,
                 continues_prompt=not isinstance(body, Chat),
             )
+        except UnknownAdapter:
+            raise no_such_model(body.model) from None
         except Ctx2LoraError as error:
             code = "context_length_exceeded" if isinstance(error, TooLong) else None
             raise ApiError(400, str(error), param, code) from None

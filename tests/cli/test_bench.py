@@ -8,6 +8,7 @@ from hypernetworks import authors_tensors, save_as_authors
 from tiny_models import tiny_model
 
 from ctx2lora.bench import graphs, lora, lora_peers, moe, placement, serving
+from ctx2lora.bench.cases import LoraCase, LoraProblem
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, compare
 
@@ -69,6 +70,12 @@ def test_bench_lora(cli, tmp_path, options):
     }
     assert [target["met"] for target in report["targets"]] == [True, True]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("peer", [lora_peers.ours, lora_peers.gather_bmm, lora_peers.segment_loop])
+def test_rotating_copies_share_their_output(peer):
+    problem = LoraProblem(LoraCase([0, 1], [2, 2], 8, [8]), torch.float32, zero_base=True)
+    assert len({call().data_ptr() for call in peer(problem, torch.float32, True, 3)}) == 1
 
 
 def test_a_wrong_result_is_not_timed(cli, monkeypatch):

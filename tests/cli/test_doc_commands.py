@@ -1,3 +1,5 @@
+import errno
+import itertools
 import json
 import random
 
@@ -6,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypernetworks import authors_tensors, save_as_authors, words
 
+from ctx2lora.adapters.sources import write_tensors
 from ctx2lora.bench import SMALL_MODEL, needles
 from ctx2lora.hypernet.evaluation import rouge_l
 
@@ -29,6 +32,42 @@ def test_a_document_answers_the_same_directly_and_from_its_folder(cli, saved, tm
     assert "exists" in cli("doc", "internalize", checkpoint, first, "-o", tmp_path / "out").err
     long = cli("doc", "internalize", checkpoint, second, "-o", tmp_path / "o", "--chunk-tokens", 9)
     assert long.err.startswith("Warning: the document has 23 chunks")
+
+
+def test_after_a_failure_the_same_command_writes_all(cli, saved, tmp_path, monkeypatch):
+    def full_disk(path, tensors):
+        if next(writes):  # from the second on
+            raise OSError(errno.ENOSPC, "No space left")
+        write_tensors(path, tensors)
+
+    checkpoint = save_as_authors(tmp_path / "a.bin", authors_tensors(), tmp_path / "moved")
+    for name in "ab":
+        (tmp_path / name).write_text(words(9))
+    command = (
+        "doc",
+        "internalize",
+        checkpoint,
+        tmp_path / "a",
+        tmp_path / "b",
+        "-o",
+        tmp_path / "o",
+    )
+    assert "moved: no such folder; if it has moved, name it with --model" in cli(*command).err
+    with monkeypatch.context() as patch:
+        writes = itertools.count()
+        patch.setattr("ctx2lora.adapters.adapter.write_tensors", full_disk)
+        assert "No space left" in cli(*command, "--model", saved.model).err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "a.bin", "b"]
+    assert cli(*command, "--model", saved.model).status == 0
+    for name in "ab":
+        config = json.loads((tmp_path / "o" / name / "adapter_config.json").read_text())
+        assert config["base_model_name_or_path"] == str(saved.model)
+
+
+def test_the_demonstration_checkpoint_says_what_it_is(cli, tmp_path):
+    (document := tmp_path / "report.txt").write_text("Sales rose in March.")
+    done = cli("doc", "internalize", needles.CHECKPOINT, document, "-o", tmp_path)
+    assert (done.status, "is a demonstration" in done.err) == (0, True)
 
 
 ROWS = [

@@ -3,13 +3,13 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from ctx2lora.bench import SMALL_MODEL
-from ctx2lora.engine.detokenizer import Detokenizer, decoder_of
+from ctx2lora.engine.detokenizer import Detokenizer, Spelling, spelling_of
 
 TEXT = "Héllo 世界 🙂🚀 and so on"
 
 
-def text_of(decoder, before, ids, stops=()):
-    detokenizer, pieces = Detokenizer(decoder, stops, before), []
+def text_of(decoder, before, ids, stops=(), hidden=None):
+    detokenizer, pieces = Detokenizer(Spelling(decoder, hidden or {}), stops, before), []
     for count, token in enumerate(ids, 1):
         if not detokenizer.is_stopped:
             pieces.append(detokenizer.add(token, count == len(ids)))
@@ -31,7 +31,10 @@ def test_a_prompt_may_end_anywhere_even_inside_a_character(kind):
         tokenizer = (
             ByT5Tokenizer() if kind == "in Python" else AutoTokenizer.from_pretrained(SMALL_MODEL)
         )
-        decoder, ids = decoder_of(tokenizer), tokenizer.encode(TEXT, add_special_tokens=False)
+        decoder, ids = (
+            spelling_of(tokenizer).decoder,
+            tokenizer.encode(TEXT, add_special_tokens=False),
+        )
     for cut in range(len(ids)):
         whole = (
             text for end in range(cut, -1, -1) if TEXT.startswith(text := decoder.decode(ids[:end]))
@@ -51,4 +54,21 @@ def test_stray_bytes_lose_nothing():
 )
 def test_text_never_goes_past_a_stop(stops, expected):
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    assert text_of(decoder_of(tokenizer), [28], tokenizer.encode(TEXT), stops) == expected
+    assert text_of(spelling_of(tokenizer).decoder, [28], tokenizer.encode(TEXT), stops) == expected
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|im_end|>", "Let me see."),
+        (".<|im_end|>It", "Let me see"),
+        ("end|>", "Let me see."),
+        ("Let me", ""),  # as the reader sees it
+        ("<|im_end|>No", "Let me see.It rains"),
+    ],
+)
+def test_a_stop_may_hold_special_tokens(stop, expected):
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    ids = tokenizer.encode("Let<|im_start|> me see.<|im_end|>It rains")
+    decoder, hidden = spelling_of(tokenizer)
+    assert text_of(decoder, [], ids, [stop], hidden) == expected

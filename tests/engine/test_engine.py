@@ -67,7 +67,7 @@ class Served:
     def assert_nothing_is_held(self, engine):
         blocks = core_of(engine).scheduler.blocks
         assert (blocks.free, core_of(engine).is_idle) == (blocks.count, True)
-        assert not any(block.is_pinned for block in runtime_of(self.model).pool._arenas[0]._blocks)
+        assert not any(block.leases for block in runtime_of(self.model).pool._arenas[0]._blocks)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 import json
 from fractions import Fraction
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,11 +17,12 @@ from tiny_models import (
 )
 from traces import shared_file
 
-from ctx2lora import Ctx2LoraError, Hypernetwork, MultiLoraModel
+from ctx2lora import Ctx2LoraError, Engine, Hypernetwork, MultiLoraModel
 from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.hypernet import hypernetwork as hypernetwork_module
-from ctx2lora.hypernet.chunking import Template, chunks_of, template_of
+from ctx2lora.hypernet.chunking import Template, chunks_of, question_template, template_of
+from ctx2lora.model.text import templated
 
 
 def factors(adapter, module="down_proj"):
@@ -208,13 +208,41 @@ def test_chunks_are_equal_and_get_what_was_cut_off():
     ],
 )
 def test_the_authors_templates(token, token_id, text, prefix):
-    template = template_of(SimpleNamespace(convert_tokens_to_ids={token: token_id}.get))
+    tokenizer = word_tokenizer()
+    tokenizer.convert_tokens_to_ids = {token: token_id}.get
+    question = [{"role": "user", "content": "D"}]
+    assert templated(tokenizer, question, question_template(tokenizer)) == text
+    template = template_of(tokenizer)
     assert (f"{template.before}D{template.after}", len(template.prefix)) == (text, prefix)
 
 
+def test_the_authors_adapters_are_asked_after_an_empty_system_turn(tmp_path):
+    def asked(hyper, turns):
+        model = MultiLoraModel(hyper.base_model)
+        model.load_adapter(hyper.adapter(words(9)), "a")
+        return Engine(model, tokenizer)._inputs.of("a").token_ids(turns, "")
+
+    tokenizer, question = word_tokenizer(), [{"role": "user", "content": "w30"}]
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ 'w8' if m.role == 'system' else 'w4' }} {{ m.content }} "
+        "{% endfor %}w5"
+    )
+    path, model = save_as_authors(tmp_path / "a.bin", authors_tensors()), tiny_model("llama")
+    Hypernetwork.load(path, model).save(tmp_path / "ours")
+    for source in (path, tmp_path / "ours"):
+        hyper = Hypernetwork.load(source, model, tokenizer=tokenizer)
+        assert asked(hyper, question) == [8, 4, 30, 5]
+        assert asked(hyper, [{"role": "system", "content": "w9"}, *question]) == [8, 9, 4, 30, 5]
+    config = tmp_path / "ours" / "hypernetwork.json"
+    fields = json.loads(config.read_text())
+    del fields["asks_with_system_turn"]  # as in all that we train
+    config.write_text(json.dumps(fields))
+    assert asked(Hypernetwork.load(config, model, tokenizer=tokenizer), question) == [4, 30, 5]
+
+
 def test_long_documents_get_a_warning_and_then_the_limit(hyper):
-    with pytest.warns(UserWarning, match="9 chunks.*at most 8"):
-        hyper.adapter(words(90), chunk_tokens=10)
+    with pytest.warns(UserWarning, match="2 chunks.*at most 1"):
+        hyper.adapter(words(20), chunk_tokens=10)
     with pytest.raises(Ctx2LoraError, match="the limit is 510 tokens"):
         hyper.adapter(words(511), chunk_tokens=2)
     for call, cause in (

@@ -2,15 +2,24 @@
 
 import json
 import shutil
+import threading
 from fractions import Fraction
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
+import peft
 import pytest
 import torch
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file, save_file
-from tiny_models import assert_same_logits, forward_inputs, save_adapter, tiny_model
+from tiny_models import (
+    assert_same_logits,
+    forward_inputs,
+    save_adapter,
+    tiny_model,
+)
 
-from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
+from ctx2lora import Adapter, Ctx2LoraError, Hypernetwork, MultiLoraModel
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -125,9 +134,15 @@ REFUSALS = {
     "pickled object": (as_pickle(lambda old: old | {"x": Fraction(1, 2)}), "not plain tensors"),
     "no weights": (lambda folder: (folder / WEIGHTS).unlink(), "found no adapter_model"),
     "no folder": (shutil.rmtree, "no such folder"),
+    "left empty by ZeRO-3": (tensor(f"{Q}.lora_A.weight", torch.empty(0)), "ZeRO-3"),
+    "left flat by FSDP": (tensor(f"{Q}.lora_B.weight", torch.ones(64)), "FSDP"),
+    "mlx-lm": (rewrite(CONFIG, lambda _: b'{"lora_parameters": {"rank": 8}}'), "mlx-lm"),
+    "Git LFS": (rewrite(WEIGHTS, lambda _: b"version https://git-lfs.github.com/spec/v1"), "LFS"),
+    "a model": (lambda folder: (folder / CONFIG).rename(folder / "config.json"), "whole model"),
 }
 
 HARMLESS = {
+    "Unsloth's notes": config(unsloth_training_method="lora", unsloth_version="2026.1"),
     "unknown fields that are off": config(a=None, b=False, c={}, d=[]),
     "all-linear left unexpanded": config(target_modules="all-linear"),
     "byte-order mark and CRLF": rewrite(
@@ -227,3 +242,81 @@ def test_a_saved_head_may_have_been_rounded_since(tmp_path):
     model = MultiLoraModel(tiny_model("llama", torch.float16).bfloat16())
     model.load_adapter(tmp_path, "head")
     assert model.loaded_adapters == ("head",)
+
+
+def assert_runs_as(folder, make, original=None):
+    model = MultiLoraModel(make())
+    model.load_adapter(folder, "a")
+    with torch.no_grad():
+        expected = peft.PeftModel.from_pretrained(make(), original or folder).eval()(**INPUTS)
+    assert_same_logits(model(**INPUTS, adapter_names=["a"]).logits, expected.logits)
+
+
+@pytest.mark.parametrize("variant", ["Velora", "Monteclora"])
+def test_what_only_training_uses_is_left_out(variant, tmp_path):
+    if not hasattr(peft, f"{variant}Config"):
+        pytest.skip("this PEFT lacks it")
+    options = {f"{variant.lower()}_config": getattr(peft, f"{variant}Config")()}
+    save_adapter(tiny_model("llama"), tmp_path, **options)
+    assert_runs_as(tmp_path, lambda: tiny_model("llama"))
+
+
+def test_a_head_may_have_tinkers_name(tmp_path):
+    plain = save_adapter(tiny_model("llama"), tmp_path / "a", target_modules=["q_proj", "lm_head"])
+    theirs = shutil.copytree(plain, tmp_path / "b")
+    renamed(lambda key: key.replace("lm_head", "model.unembed_tokens"))(theirs)
+    config(target_modules="all-linear")(theirs)
+    assert_runs_as(theirs, lambda: tiny_model("llama"), plain)
+
+
+@pytest.mark.filterwarnings("ignore:.*(missing|unexpected|keys)")
+def test_layers_that_share_keys_ignore_their_own_factors(tmp_path):
+    targets = ["q_proj", "k_proj", "v_proj"]
+    save_adapter(tiny_model("gemma3n", num_kv_shared_layers=0), tmp_path, target_modules=targets)
+    assert_runs_as(tmp_path, lambda: tiny_model("gemma3n"))
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("edit", [config(), as_pickle(dict)], ids=["safetensors", "pickle"])
+def test_offline_the_cache_serves_either_format(folder, edit, hub_cache, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, commit = hub_cache / "models--someone--adapter", "a" * 40
+    edit(shutil.copytree(folder, repository / "snapshots" / commit))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    assert_runs_as("someone/adapter", lambda: tiny_model("llama"), folder)
+    with pytest.raises(Ctx2LoraError, match=r"not in the cache.*HF_HUB_OFFLINE"):
+        Adapter.load("someone/else")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "cause"),
+    [
+        (403, "GatedRepo", "gated"),
+        (401, "RepoNotFound", "no such repository, or it is private"),
+        (404, "RevisionNotFound", "no such revision"),
+    ],
+)
+def test_the_hubs_refusal_is_explained(status, code, cause, hub_cache, monkeypatch):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        for load in (Adapter.load, MultiLoraModel.from_pretrained, Hypernetwork.load):
+            with pytest.raises(Ctx2LoraError, match=cause):
+                load("someone/thing")
+        server.shutdown()

@@ -1,6 +1,7 @@
 """The state around a call: threads, failures, patching, and models that rearrange their batch."""
 
 import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +14,10 @@ from tiny_models import (
     expected_logits,
     forward_inputs,
     op_counts,
+    oracle,
     save_adapter,
     tiny_model,
+    word_tokenizer,
 )
 
 import ctx2lora
@@ -222,29 +225,80 @@ def test_overlapping_patches_are_refused(served):
     assert_same_logits(s.model(**INPUTS, adapter_names=names).logits, s.expected(names, INPUTS))
 
 
-def test_an_image_never_gets_another_rows_adapter(tmp_path):
-    def llava():
-        vision = transformers.CLIPVisionConfig(
-            hidden_size=16,
-            intermediate_size=16,
-            num_hidden_layers=2,
-            num_attention_heads=2,
-            image_size=8,
-            patch_size=8,
-        )
-        config = transformers.LlavaConfig(
-            vision_config=vision, text_config=tiny_model("llama").config, image_token_index=5
-        )
-        return transformers.LlavaForConditionalGeneration(config).eval()
+@pytest.mark.parametrize("name", ["q_proj", "v_proj", "up_proj"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_hook_may_change_a_shared_input_in_place(served, name, mode):
+    def triple(module, args, *_):
+        args[0].data.mul_(3)
 
-    model = MultiLoraModel(llava())
-    model.load_adapter(save_adapter(llava(), tmp_path, target_modules=["v_proj"]), "a")
-    both_images_in_row_0 = {
-        "input_ids": torch.tensor([[5, 5, 7], [7, 8, 9]]),
-        "pixel_values": torch.randn(2, 3, 8, 8),
-    }
-    with pytest.raises(Ctx2LoraError, match=r"vision_tower.*one adapter a call"):
-        model(**both_images_in_row_0, adapter_names=["a", None])
+    def hooked(model):
+        for path, module in model.named_modules():
+            if path.endswith(name):
+                module.register_forward_pre_hook(triple)
+                module.register_forward_hook(triple)
+        return model
+
+    s = served("llama")
+    with mode():
+        logits = hooked(s.model)(**INPUTS, adapter_names=["plain", None]).logits
+        for row, folder in enumerate([s.folders["plain"], None]):
+            expected = hooked(oracle(tiny_model("llama"), folder))(**INPUTS).logits
+            assert_same_logits(logits[row], expected[row])
+
+
+def test_a_model_may_change_a_shared_input_in_place():
+    class Block(torch.nn.ModuleDict):
+        def forward(self, x):
+            return self["q"](x) + self["k"](x.mul_(2))
+
+    block, x = Block({name: torch.nn.Linear(8, 8) for name in "qk"}), torch.randn(2, 8)
+    expected = block(x.clone()).detach()
+    assert_same_logits(MultiLoraModel(block)(x), expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral", "gpt2"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_has_the_adapters_and_shares_nothing(served, architecture, duplicate, tmp_path):
+    s, names = served(architecture, pool_bytes=1 << 20), ["tables", "rslora", "plain"]
+    table = "wte" if architecture == "gpt2" else "embed_tokens"
+    folder = save_adapter(tiny_model(architecture), tmp_path, target_modules=[table])
+    s.model.load_adapter(ctx2lora.Adapter.load(folder), "tables")
+    s.model.register_adapter(s.folders["rslora"], "rslora")
+    inputs = forward_inputs(architecture, 3)
+    expected = expected_logits(
+        lambda: tiny_model(architecture), s.folders | {"tables": folder}, names, inputs
+    )
+    tokens = s.model.generate(**inputs, adapter_names=["plain"] * 3, max_new_tokens=2)
+    twin = duplicate(s.model)
+    s.model.load_adapter(s.folders["subset"], "plain")
+    ctx2lora.unpatch(s.model.model)
+    for parameter in s.model.parameters():
+        parameter.data.zero_()
+    assert_same_logits(twin(**inputs, adapter_names=names).logits, expected)
+    assert twin.generate(**inputs, adapter_names=["plain"] * 3, max_new_tokens=2).equal(tokens)
+    # With gradients, each layer takes the forward that it had before it was patched.
+    assert_same_logits(twin.model(**inputs).logits, tiny_model(architecture)(**inputs).logits)
+
+
+def test_pipelines_take_the_wrapper(served):
+    def text(model, **options):
+        run = transformers.pipeline("text-generation", model, tokenizer=word_tokenizer())
+        return run("w11 w12 w13", max_new_tokens=6, do_sample=False, **options)
+
+    s = served("llama")
+    expected = text(oracle(tiny_model("llama"), s.folders["plain"]))
+    assert text(s.model, adapter_names=["plain"]) == expected != text(s.model)
+    assert not hasattr(s.model, "get_decoder")  # it would run with no adapter
+
+
+def test_a_missing_folder_or_an_adapter_is_not_a_model(served, tmp_path):
+    for missing in (tmp_path / "gone", "./models/gone", "~/gone"):
+        with pytest.raises(Ctx2LoraError, match=r"gone: no such folder$"):
+            MultiLoraModel.from_pretrained(missing)
+    model = tiny_model("llama")
+    model.name_or_path = "someone/base"
+    with pytest.raises(Ctx2LoraError, match=r"is an adapter, not a model.*'someone/base'"):
+        MultiLoraModel.from_pretrained(save_adapter(model, tmp_path, saves_tables=False))
 
 
 def test_a_damaged_model_is_named(tmp_path):

@@ -1,13 +1,24 @@
+import inspect
+import itertools
+import os
 import random
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
-from tiny_models import assert_same_logits, forward_inputs, tiny_model
+from tiny_models import (
+    assert_same_logits,
+    expected_logits,
+    forward_inputs,
+    save_adapter,
+    tiny_model,
+)
 
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
 from ctx2lora.adapters import pool as pool_module
@@ -35,7 +46,10 @@ class PoolMachine(RuleBasedStateMachine):
             *(torch.full(s, float(self.serial)) for s in ((rank, 16), (16, rank)))
         )
         fitted = Fitted([weights], {"m": Extra(CPU, {"t": torch.full((16,), self.serial)})})
-        return Registration(lambda: fitted, lambda: can_read_again), fitted
+        origin = SimpleNamespace(
+            read=lambda: fitted, can_read_again=lambda: can_read_again, text_files=dict
+        )
+        return Registration(origin), fitted
 
     def fits(self, names, more=0):
         return more + sum(self.known[name][1] + 1 for name in {*names}) <= CAPACITY
@@ -116,6 +130,7 @@ class PoolMachine(RuleBasedStateMachine):
     @invariant()
     def the_budget_holds_and_no_space_leaks(self):
         arena = self.pool._arenas[0]
+        self.pool._reclaim()
         assert len(arena.factors) == UNIT * CAPACITY
         assert set(self.pool.names) == set(self.known)
         assert self.fixed <= set(self.pool.resident_names)
@@ -197,3 +212,70 @@ def test_threads_share_a_pool_that_holds_one_batch(served):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
     assert len(model.loaded_adapters) < 4
+
+
+def test_bytes_tell_whether_a_file_has_changed_and_dates_do_not(served, tmp_path):
+    s, model = served("llama"), MultiLoraModel(tiny_model("llama"), pool_bytes=PLAIN_BYTES + 999)
+    weights = shutil.copytree(s.folders["plain"], tmp_path / "a") / "adapter_model.safetensors"
+    model.load_adapter(weights.parent, "a")
+    model.register_adapter(s.folders["plain"], "b")
+    for name in "bab":  # each evicts the other
+        os.replace(shutil.copy(weights, tmp_path / "new"), weights)
+        logits = model(**INPUTS, adapter_names=[name, None]).logits
+        assert_same_logits(logits, s.expected(["plain", None], INPUTS))
+    before = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(Ctx2LoraError, match="files have changed"):
+        model(**INPUTS, adapter_names=["a", None])
+
+
+def is_interrupted(call, step):
+    """On entering that function of the pool, or of what hooks a module."""
+    entered = itertools.count(1)
+
+    def trace(frame, *_):
+        is_ours = frame.f_globals["__name__"].endswith(("pool", "arena", "residents", "registry"))
+        is_function = not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_ours and is_function and next(entered) == step:
+            raise KeyboardInterrupt
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.mark.parametrize("how", ["load", "replace", "first use"])
+def test_an_interrupt_loses_no_space(how, tmp_path, monkeypatch):
+    def make():
+        return tiny_model("llama", num_hidden_layers=1)
+
+    def arrive():
+        if how == "first use":
+            model.register_adapter(tmp_path, "a")
+            model(**INPUTS, adapter_names=["a", None])
+        else:
+            model.load_adapter(tmp_path, "a")
+
+    monkeypatch.setattr(pool_module, "TIMEOUT_SECONDS", 0)
+    save_adapter(make(), tmp_path, target_modules=["q_proj", "embed_tokens"])
+    expected = expected_logits(make, {"b": tmp_path}, ["b", None], INPUTS)
+    model = MultiLoraModel(make(), pool_bytes=4000)  # for one
+    for step in itertools.count(1):
+        if how == "replace":
+            arrive()
+        was_interrupted = is_interrupted(arrive, step)
+        for name in model.adapters:
+            model.delete_adapter(name)
+        model.load_adapter(tmp_path, "b")
+        assert_same_logits(model(**INPUTS, adapter_names=["b", None]).logits, expected)
+        model.delete_adapter("b")
+        if not was_interrupted:
+            break
+    assert step > 20

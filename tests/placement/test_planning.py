@@ -185,3 +185,15 @@ def test_rebalance_experts_answers_as_eplb_does(groups, nodes):
 def test_impossible_requests_name_the_cause(train, options, cause):
     with pytest.raises(Ctx2LoraError, match=cause):
         plan(train, **options)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "slots", "cause"),
+    [(10**6, 10**6, "1,000,000 GPUs; the limit is 4,096"), (4096, 4096 * 8, "32,768 slots; the")],
+)
+def test_an_absurd_cluster_is_refused(gpus, slots, cause):
+    counts = np.ones((2, 32))
+    with pytest.raises(Ctx2LoraError, match=cause):
+        plan(Trace.from_counts(counts), gpus, slots=slots, method="eplb")
+    with pytest.raises(Ctx2LoraError, match=cause):
+        rebalance_experts(counts, slots, 1, 1, gpus)

@@ -4,7 +4,9 @@ import json
 import pickle
 import subprocess
 import sys
+import tarfile
 import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
@@ -266,3 +268,17 @@ def test_planning_does_not_load_torch(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
     assert (tmp_path / "a.html").exists()
+
+
+@pytest.mark.parametrize("name", ["counts.json", "counts.json.gz", "cut.tar"])
+def test_memory_follows_the_file(name, tmp_path):
+    data, member = b'{"logical_count": [[1, 2], [3, 4]]}', tarfile.TarInfo("a.json")
+    member.size = 900 << 20  # only its header says so
+    forms = {".json": data, ".gz": gzip.compress(data), ".tar": member.tobuf() + data}
+    (path := tmp_path / name).write_bytes(forms[path.suffix])
+    tracemalloc.start()
+    with pytest.raises(Ctx2LoraError, match="cut short") if "cut" in name else nullcontext():
+        assert Trace.load(path).counts().tolist() == [[1, 2], [3, 4]]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 << 20

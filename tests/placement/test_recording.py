@@ -138,3 +138,20 @@ def test_records_are_of_plain_greedy_decoding_and_state_their_version(tmp_path):
     (tmp_path / "newer.json").write_text(json.dumps(newer))
     with pytest.raises(Ctx2LoraError, match="needs a newer"):
         Trace.load(tmp_path / "newer.json")
+
+
+@pytest.mark.parametrize("name", ["trace", "trace.tar.gz", "empty"])
+def test_a_stopped_recording_leaves_nothing_to_read(name, tmp_path):
+    def progress(text):
+        with pytest.raises(Ctx2LoraError, match=r"does not exist|found no routing"):
+            Trace.load(tmp_path / name)
+        if "request 3" in text:
+            raise KeyboardInterrupt
+
+    (tmp_path / "empty").mkdir()
+    arguments = (tiny_model("mixtral"), word_tokenizer(), PROMPTS, tmp_path / name)
+    with pytest.raises(KeyboardInterrupt):
+        record(*arguments, decode_steps=1, batch_size=1, progress=progress)
+    assert list(tmp_path.rglob("*")) == [tmp_path / "empty"]
+    record(*arguments, decode_steps=1)
+    assert Trace.load(tmp_path / name).requests == 3

@@ -1,13 +1,11 @@
 import asyncio
 
-import pytest
 from tiny_models import save_adapter, tiny_model
 
 from ctx2lora import MultiLoraModel
 from ctx2lora.adapters.pool import Lease
 from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.admission import Admission
-from ctx2lora.serve.protocol import ApiError
 
 
 def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
@@ -28,8 +26,8 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
             waiting.append(asyncio.ensure_future(admission.adapter(name, leases[-1], gone)))
             await asyncio.sleep(0.3)
         leaves.set_result(None)
-        with pytest.raises(ApiError, match="gone"):
-            await waiting[0]
+        await waiting[0]
+        assert not leases[0].residents
         for turn in (1, 2):
             assert not any(each.done() for each in waiting[turn:])
             runtime_of(model).pool.release(running)

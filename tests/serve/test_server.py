@@ -1,6 +1,7 @@
 """A real server process, with OpenAI's client."""
 
 import json
+import shutil
 import signal
 import socket
 import time
@@ -34,6 +35,8 @@ def files(tmp_path_factory):
         save_adapter(make(), root / "adapters" / name, seed, r=2 + 2 * seed)
     save_adapter(make(), root / "outside")
     (root / "adapters" / "link").symlink_to(root / "outside")
+    (root / "adapters" / "linked template").mkdir()
+    (root / "adapters" / "linked template" / "chat_template.jinja").symlink_to(root / "hyper.bin")
     save_as_authors(root / "hyper.bin", authors_tensors())
     return root
 
@@ -102,6 +105,43 @@ def test_completions_and_chat_whole_and_streamed(served, files):
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
+def test_fields_that_ask_for_nothing_change_nothing(served):
+    turns = [{"role": role, "content": "w30"} for role in ("user", "assistant", "user")]
+    body = {"model": "a", "messages": turns, "max_tokens": 4, "temperature": 0}
+    expected = served.server.call("/v1/chat/completions", body)[1]["choices"]
+    turns[1] |= {"tool_calls": [], "annotations": [], "refusal": None}
+    body |= {"min_p": 0.0, "stop_token_ids": [], "tool_choice": "auto", "logprobs": False}
+    body |= {"metadata": {"run": "7"}, "service_tier": "flex", "add_special_tokens": False}
+    assert served.server.call("/v1/chat/completions", body)[1]["choices"] == expected
+
+    options = {"include_usage": True, "continuous_usage_stats": False}
+    body |= {"stream": True, "stream_options": options}
+    lines = served.server.call("/v1/chat/completions", body)[1].splitlines()
+    *chunks, last = (json.loads(line[6:]) for line in lines if "{" in line)
+    assert [chunk["usage"] for chunk in chunks] == [None] * 4
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 4)
+
+
+def test_an_adapter_brings_its_template_and_end_token(served, files):
+    folder = shutil.copytree(files / "adapters" / "a", files / "adapters" / "own")
+    first, *rest = text_alone(folder, "w6 w30", 8).split()
+    second = next(word for word in rest if word != first)
+    (folder / "chat_template.jinja").write_text("w6 {{ messages[0].content }}")
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": {second[1:]}}}')
+    body = {"lora_name": "own", "lora_path": "own", "load_inplace": True}
+    assert served.server.call("/v1/load_lora_adapter", body)[0] == 200
+    (folder / "tokenizer.json").write_text("{")
+    status, refusal = served.server.call("/v1/load_lora_adapter", body)
+    assert (status, "its tokenizer" in refusal["error"]["message"]) == (400, True)
+    (choice,) = served.client.chat.completions.create(
+        model="own", messages=[{"role": "user", "content": "w30"}], temperature=0
+    ).choices
+    assert (choice.message.content, choice.finish_reason) == (
+        " ".join([first, *rest[: rest.index(second)]]),
+        "stop",
+    )
+
+
 def test_a_second_turn_reports_its_cached_prefix(served):
     def cached(model):
         done = served.client.completions.create(
@@ -128,6 +168,8 @@ def test_an_answer_ends_at_the_end_token_and_a_seed_repeats(served):
     [
         ({"model": "nobody"}, 404, "model"),
         ({"n": 2}, 400, "n"),
+        ({"extra_body": {"min_tokens": 1}}, 400, "min_tokens"),
+        ({"extra_body": {"add_special_tokens": False}}, 400, "add_special_tokens"),
         ({"logprobs": 0}, 400, "logprobs"),
         ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
         ({"temperature": -1}, 400, "temperature"),
@@ -187,7 +229,14 @@ def test_unloading_lets_a_running_request_finish(served):
 
 
 def test_adapters_load_only_from_below_the_root(served, files):
-    for path in ("../outside", str(files / "outside"), "link", "someone/adapter", "a\0"):
+    for path in (
+        "../outside",
+        str(files / "outside"),
+        "link",
+        "linked template",
+        "someone/adapter",
+        "a\0",
+    ):
         status, body = served.server.call(
             "/v1/load_lora_adapter", {"lora_name": "x", "lora_path": path}
         )
@@ -240,4 +289,51 @@ def test_a_key_a_full_queue_and_draining(files):
             client.completions.create(**options)
         server.process.send_signal(signal.SIGTERM)
         assert list(running)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(30) == 0
+
+
+def test_a_full_pool_and_the_end_of_the_drain(files, tmp_path):
+    for seed, name in enumerate("ab"):  # the pool holds one
+        save_adapter(make(), tmp_path / name, seed, r=128)
+    hyper = save_as_authors(tmp_path / "hyper.bin", authors_tensors(rank=200))
+    options = ["--pool-mb=1", "--drain-seconds=1", f"--hypernetwork={hyper}"]
+    with (
+        serving([files / "model", f"--adapter-root={tmp_path}", *options]) as server,
+        socket.create_connection(("127.0.0.1", server.port)) as upload,
+        ThreadPoolExecutor(8) as threads,
+    ):
+
+        def load(name, path="b"):
+            return server.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})[0]
+
+        def text(name):
+            return server.call("/v1/completions", greedy(name, [30], 4))[1]["choices"][0]["text"]
+
+        assert load("a", "a") == 200
+        with server.open("/v1/completions", greedy("a", [30], LONG) | {"stream": True}):
+            assert set(threads.map(load, map(str, range(16)))) == {200}
+            for number in range(5):  # together they are larger than the pool
+                body = {"name": f"doc{number}", "text": words(9, number)}
+                assert server.call("/v1/documents", body)[0] == 200
+            assert server.metric("ctx2lora_requests_in_flight") == 1
+        assert text("15").strip() == text_alone(tmp_path / "b", "w30", 4)
+        reader = Hypernetwork.load(hyper, files / "model")
+        for number in (*range(5), 0):
+            reader.adapter(words(9, number)).save(tmp_path / "doc")
+            assert text(f"doc{number}").strip() == text_alone(tmp_path / "doc", "w30", 4)
+
+        head = "Host: x\r\nContent-Type: application/json\r\nContent-Length: 99"
+        upload.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{{".encode())
+        with server.open("/v1/completions", greedy("a", [30], LONG) | {"stream": True}) as stream:
+            others = [  # one runs, and one waits for room
+                threads.submit(server.call, "/v1/completions", greedy(name, [30], LONG))
+                for name in ("__base__", "0")
+            ]
+            wait_until(lambda: server.metric("ctx2lora_requests_in_flight") == 3)
+            server.process.send_signal(signal.SIGTERM)
+            assert upload.recv(99).startswith(b"HTTP/1.1 503")
+            *_, error, end = filter(None, stream.read().decode().splitlines())
+        assert end == "data: [DONE]"
+        for status, body in (each.result() for each in others):
+            assert (status, body) == (503, json.loads(error[6:]))
         assert server.process.wait(30) == 0

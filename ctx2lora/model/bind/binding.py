@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ from ctx2lora.model.bind.expert_factors import (
 from ctx2lora.model.bind.folding import folded
 from ctx2lora.model.bind.paths import Paths
 from ctx2lora.model.bind.replacements import Replacements, check_replaceable
+from ctx2lora.model.bind.vocabulary import Vocabulary
 from ctx2lora.model.patch.extras import TOKEN_IDS, is_lookup, lora_tensors
 from ctx2lora.model.sites import Site, dtype_of, own_tensors, weight_shape
 from ctx2lora_kernels.pool import MAX_RANK, LoraWeights
@@ -72,15 +74,21 @@ class _Binder:
         self._model, self._sites, self._dtype = model, sites, dtype
         self._has_weights = has_weights
         self._modules: dict[str, Any] = dict(model.named_modules())
-        adapted = (p for p, parts in self._written.items() if A in parts or EMBEDDING_A in parts)
-        example = max(adapted, key=len).replace(".base_layer", "")
-        self._paths = Paths(model, self._modules, example)
+        adapted = [p for p, parts in self._written.items() if A in parts or EMBEDDING_A in parts]
+        self._paths = Paths(model, self._modules, adapted)
+        self._resolved = {path: self._paths.resolve(_unnested(path)[0]) for path in self._written}
+        if all(self._paths.is_unused(self._resolved[path]) for path in adapted):
+            raise Ctx2LoraError(f"{adapted[0]}: the model has no such module, nor any of the rest")
+        by_path = {self._resolved[path]: parts for path, parts in self._written.items()}
+        self._vocabulary = Vocabulary(model, by_path, self._config.trained_tokens, has_weights)
         self._sites_of: dict[str, dict[str, Site]] = defaultdict(dict)
         for site in sites:
+            if site.path in self._vocabulary.tables:
+                site = replace(site, shape=self._vocabulary.shape_of(site.path, site.shape))
             self._sites_of[site.path][site.parameter] = site
         self._bound: dict[Site, LoraWeights] = {}
         self._magnitudes: dict[Site, Tensor] = {}
-        self._replacements = Replacements(self._config, self._modules)
+        self._replacements = Replacements(self._config, self._modules, self._vocabulary)
         self._seen: set[str] = set()
         self._shards: dict[Site, dict[Shard, LoraWeights]] = defaultdict(dict)
         self._per_expert_forms: set[tuple[str, str, int]] = set()
@@ -88,11 +96,9 @@ class _Binder:
         self._hint = f"; it needs the model that it was trained on{f', {base!r}' if base else ''}"
 
     def add(self, written: str, parts: Parts) -> None:
-        # PEFT nests one wrapper for each targeted parameter of a module, the first innermost.
-        depth = 0
-        while written.endswith(".base_layer"):
-            written, depth = written.removesuffix(".base_layer"), depth + 1
-        path = self._paths.resolve(written)
+        path, (written, depth) = self._resolved[written], _unnested(written)
+        if self._paths.is_unused(path):
+            return None
         if path not in self._modules:
             return self._add_shard(written, path, parts)
         self._seen.add(path)
@@ -119,8 +125,11 @@ class _Binder:
             with prefixed(path):
                 own = self._sites_of[path].get("weight")
                 if tensors := self._settle(path, own, replaced.get(path, {})):
-                    extras[path] = Extra(self._stand_in(path).device, tensors)
-        return Fitted([self._bound.get(site) for site in self._sites], extras)
+                    extras[path] = Extra(
+                        self._stand_in(path).device, self._vocabulary.compact(path, tensors)
+                    )
+        weights = [self._bound.get(site) for site in self._sites]
+        return Fitted(weights, extras, self._vocabulary.size)
 
     def _add_lora(self, written: str, path: str, depth: int, parts: Parts) -> None:
         module = self._modules[path]
@@ -133,9 +142,8 @@ class _Binder:
             raise Ctx2LoraError("the adapter has more factors for it than its config targets")
         parameter = targeted[-1 - depth] if targeted else "weight"
         if is_lookup(module) and not targeted:
-            self._sites_of[path].setdefault(
-                "weight", self._stand_in(path, module.weight.shape[::-1])
-            )
+            shape = self._vocabulary.shape_of(path, module.weight.shape)
+            self._sites_of[path].setdefault("weight", self._stand_in(path, shape[::-1]))
         if (site := self._sites_of[path].get(parameter)) is None:
             raise Ctx2LoraError(
                 f"LoRA on the {parameter} of this {type(module).__name__} is not supported; "
@@ -222,7 +230,7 @@ class _Binder:
 
     def _check_nothing_is_missing(self) -> None:
         config = self._config
-        unbound = [site for site in self._sites if site not in self._bound]
+        unbound = [s for s in self._sites if self._sites_of[s.path][s.parameter] not in self._bound]
         missing = [
             site.path
             for site in unbound
@@ -235,12 +243,13 @@ class _Binder:
         bound = {site.path for site in self._bound}
         lookups = (p for p, module in self._modules.items() if isinstance(module, nn.Embedding))
         missing += [path for path in lookups if path not in bound and config.targets(path)]
-        for path in missing:
+        for path in filterfalse(self._paths.may_be_missing, missing):
             raise Ctx2LoraError(
                 f"{path}: the config targets it, but the adapter has no factors for it{self._hint}"
             )
         for path, module in self._modules.items() if config.fields.get("modules_to_save") else ():
-            if module._parameters and path not in self._seen and config.saves(path):
+            is_missing = module._parameters and path not in self._seen and config.saves(path)
+            if is_missing and not self._paths.may_be_missing(path):
                 raise Ctx2LoraError(
                     f"{path}: modules_to_save lists it, but its tensors are missing"
                 )
@@ -300,6 +309,14 @@ class _Binder:
             check_finite(name, factor, self._dtype)
             factors.append(factor)
         return factors[0], factors[1]
+
+
+def _unnested(written: str) -> tuple[str, int]:
+    """PEFT nests one wrapper for each targeted parameter of a module, the first innermost."""
+    depth = 0
+    while written.endswith(".base_layer"):
+        written, depth = written.removesuffix(".base_layer"), depth + 1
+    return written, depth
 
 
 def _check_only(parts: Parts, allowed: Sequence[str]) -> None:

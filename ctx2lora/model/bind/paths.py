@@ -1,5 +1,6 @@
 """From the module paths in an adapter's file to those of the model."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -15,14 +16,21 @@ from ctx2lora.model.bind.expert_factors import PER_EXPERT_PATH
 # a vision tower, whose layers must not be taken for the model's.
 _WRAPPER_NAMES = {
     "backbone", "base_model", "language_model", "llm", "model", "module", "policy",
-    "pretrained_model", "transformer",
+    "pretrained_model", "text_model", "transformer",
 }  # fmt: skip
+# The parts of a multimodal model: that which its text-only twin has too, and the others.
+_TEXT_MODEL = re.compile(r"(^|\.)(language_model|text_model)\.")
+_TOWER = re.compile(r"(^|[._])(vision|visual|image|video|audio|projector|connector)([._]|$)")
+_HEAD_ALIAS = re.compile(r"(model\.)?unembed_tokens")  # Tinker's name
+_SHARED_KV = ("k_proj", "v_proj", "k_norm", "v_norm")
 
 
 class Paths:
-    """`example` is one of the adapter's paths. It shows the prefix that they all have."""
+    """`adapted` are the adapter's paths that have factors. They show its prefix."""
 
-    def __init__(self, model: nn.Module, modules: Mapping[str, nn.Module], example: str) -> None:
+    def __init__(self, model: Any, modules: Mapping[str, nn.Module], adapted: list[str]) -> None:
+        text = [path for path in adapted if not _TOWER.search(path)]
+        example = max(text or adapted, key=len).replace(".base_layer", "")
         self._model, self._modules = model, modules
         base = getattr(model, "base_model_prefix", "")
         names = example.split(".")
@@ -31,13 +39,30 @@ class Paths:
         )
         prefixes = [
             ("".join(f"{name}." for name in names[:count]), added)
-            for added in ("", f"{base}.", f"{base}.language_model.")
+            for added in ("", f"{base}.", f"{base}.language_model.", f"{base}.text_model.")
             for count in range(wrappers + 1)
         ]
         fitting = (p for p in prefixes if self._exists(self._with_prefix(example, *p)))
         self._surplus, self._lacking = next(fitting, ("", ""))
+        written_for_both, runs_on_both = (
+            bool(_TEXT_MODEL.search(path)) for path in (example, self.resolve(example))
+        )
+        self._model_lacks_towers = written_for_both and not any(map(_TOWER.search, modules))
+        self._adapter_lacks_towers = runs_on_both and not written_for_both and text == adapted
+
+    def is_unused(self, path: str) -> bool:
+        """Whether the adapter's tensors for a module that the model lacks could play no part."""
+        is_tower = self._model_lacks_towers and bool(_TOWER.search(path))
+        return path not in self._modules and (is_tower or self._is_shared_kv(path))
+
+    def may_be_missing(self, path: str) -> bool:
+        """Whether the model that the adapter was made for may have lacked this module."""
+        is_tower = self._adapter_lacks_towers and bool(_TOWER.search(path))
+        return is_tower or self._is_shared_kv(path)
 
     def resolve(self, written: str) -> str:
+        if written not in self._modules and _HEAD_ALIAS.fullmatch(written):
+            written = "lm_head"
         # A head lies beside the network that has the other prefix, or below the same wrapper.
         options = [self._with_prefix(written, self._surplus, self._lacking)]
         if not self._exists(options[0]):
@@ -45,6 +70,12 @@ class Paths:
             outer = ("".join(f"{name}." for name in names[:n]) for n in range(len(names) + 1))
             options += [self._with_prefix(written, surplus, "") for surplus in outer]
         return next(filter(self._exists, options), options[0])
+
+    def _is_shared_kv(self, path: str) -> bool:
+        """Such a layer takes an earlier one's keys and values, whether or not it has these."""
+        attention, _, name = path.rpartition(".")
+        is_sharing = getattr(self._modules.get(attention), "is_kv_shared_layer", False)
+        return name in _SHARED_KV and bool(is_sharing)
 
     def _exists(self, path: str) -> bool:
         match = None if path in self._modules else PER_EXPERT_PATH.fullmatch(path)

@@ -12,6 +12,7 @@ from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import TOKENS, Parts
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.bind.base_tensors import check_finite, direct_reader, is_plain, is_same
+from ctx2lora.model.bind.vocabulary import Vocabulary
 from ctx2lora.model.patch.extras import TOKEN_IDS, TOKEN_ROWS
 from ctx2lora.model.sites import own_tensors
 
@@ -19,8 +20,10 @@ from ctx2lora.model.sites import own_tensors
 class Replacements:
     """Collects those that differ from the model's, by module path and then by name."""
 
-    def __init__(self, config: LoraConfig, modules: Mapping[str, nn.Module]) -> None:
-        self._config, self._modules = config, modules
+    def __init__(
+        self, config: LoraConfig, modules: Mapping[str, nn.Module], vocabulary: Vocabulary
+    ) -> None:
+        self._config, self._modules, self._vocabulary = config, modules, vocabulary
         self._own: dict[str, dict[str, Tensor | None]] = defaultdict(dict)  # None: it is the same
         self._through_ties: dict[str, Parts] = defaultdict(dict)
 
@@ -36,10 +39,10 @@ class Replacements:
             return None
         if type(base) not in (Tensor, nn.Parameter) or base.itemsize == 1 != tensor.itemsize:
             raise Ctx2LoraError(f"{part} cannot replace a quantised tensor; load this layer whole")
-        if tensor.shape != base.shape:
+        if tensor.shape != self._vocabulary.shape_of(path, base.shape):
             raise Ctx2LoraError(
                 f"{part} is {list(tensor.shape)}, but the model's is {list(base.shape)}; load the "
-                "model with the adapter's num_labels, or call its resize_token_embeddings"
+                "model that the adapter was trained on, with its num_labels"
             )
         check_finite(part, tensor, base.dtype)
         self._own[path][name] = tensor
@@ -56,6 +59,7 @@ class Replacements:
             parts = {name: tensor for name, tensor in merged.items() if tensor is not None}
             if parts := {n: t for n, t in parts.items() if not self._is_alias(path, n)}:
                 replaced[path] = parts
+        self._vocabulary.complete(replaced)
         for path, parts in replaced.items():
             for name in parts:
                 stored = "weight" if name in (TOKEN_IDS, TOKEN_ROWS) else name
@@ -72,14 +76,11 @@ class Replacements:
             raise Ctx2LoraError(f"a {type(module).__name__} has no tokens to train")
         if (indices := self._config.token_indices(written)) is None:
             raise Ctx2LoraError("it has trainable tokens, but trainable_token_indices lists none")
-        count, width = module.weight.shape
+        count, width = self._vocabulary.shape_of(path, module.weight.shape)
         if rows.shape != (len(indices), width):
             raise Ctx2LoraError(f"{TOKENS} is {list(rows.shape)}, not {[len(indices), width]}")
         if not all(0 <= index < count for index in indices) or len(set(indices)) < len(indices):
-            raise Ctx2LoraError(
-                f"trainable_token_indices must be distinct and below {count}; "
-                "for new tokens, call the model's resize_token_embeddings"
-            )
+            raise Ctx2LoraError(f"trainable_token_indices must be distinct and below {count}")
         check_finite(TOKENS, rows, module.weight.dtype)
         parts = {TOKEN_IDS: torch.tensor(indices, device="cpu"), TOKEN_ROWS: rows}
         self._own[path] |= parts

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import CurrentBatch
-from ctx2lora.model.patch.overrides import kernels_can_replace
+from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora.model.patch.watch import OwnHook
 from ctx2lora.model.sites import Site, own_tensors
 from ctx2lora_kernels.backends import choose_backend
@@ -22,6 +22,8 @@ from ctx2lora_kernels.pool import LoraWeights
 
 # Names beside those of the module's own tensors, which cannot hold a dot.
 TOKEN_IDS, TOKEN_ROWS = "tokens.ids", "tokens.rows"
+# For a vocabulary of another size: a tensor that long and empty, and the rows past the model's.
+SIZE, NEW_ROWS = "vocabulary.size", "vocabulary.rows"
 _DOWN, _UP, _SCALE, _GAIN, _BIAS = (
     f"lora.{name}" for name in ("down", "up", "scale", "gain", "bias")
 )
@@ -43,10 +45,25 @@ def is_lookup(module: nn.Module) -> bool:
     return is_scaled or type(module).forward is nn.Embedding.forward
 
 
+class NewTokensForward:
+    """Lets an embedding pass over the tokens that it lacks. Its hook then gives their rows."""
+
+    def __init__(self, module: nn.Embedding, current: CurrentBatch) -> None:
+        self._last, self._current = module.num_embeddings - 1, current
+        self.override = ForwardOverride(module)
+
+    def forward(self, ids: Tensor) -> Any:
+        batch = self._current.batch
+        is_wider = batch is not None and batch.vocabulary > self._last
+        return self.override.original(ids.clamp(max=self._last) if is_wider else ids)
+
+
 class ExtrasHook(OwnHook):
     def __init__(self, site: Site, current: CurrentBatch) -> None:
-        self._site, self._current = site, current
-        self.handle = site.module.register_forward_hook(self._after, prepend=True, with_kwargs=True)
+        self.module, self._site, self._current = site.module, site, current
+
+    def register(self) -> object:
+        return self.module.register_forward_hook(self._after, prepend=True, with_kwargs=True)
 
     def is_idle(self) -> bool:
         batch = self._current.batch
@@ -60,7 +77,9 @@ class ExtrasHook(OwnHook):
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
         if x is None or not all(isinstance(each, Tensor) for each in outputs):
             raise Ctx2LoraError(f"{site.path} does not map tensors to tensors, so it cannot adapt")
-        if (rows := batch.shared_by(x)) and is_lookup(module):  # positions, given once for all
+        if (rows := batch.shared_by(site, x)) and is_lookup(
+            module
+        ):  # positions, given once for all
             x = x.expand(rows, *x.shape[1:])
             args, kwargs, outputs = (x,), {}, [outputs[0].expand(rows, *outputs[0].shape[1:])]
         parts = batch.extras_for(site, x)
@@ -69,8 +88,10 @@ class ExtrasHook(OwnHook):
             if any(each.dim() < 3 and len(each) != len(x) for each in outputs):
                 raise Ctx2LoraError(f"{site.path} does not answer by row; use one adapter a call")
             outputs = [each.expand(*x.shape[:leading], *each.shape[leading:]) for each in outputs]
+        base, device = outputs, outputs[0].device
         outputs = [each.clone() for each in outputs] if parts else outputs
-        device = outputs[0].device
+        if is_head := isinstance(module, nn.Linear) and any(SIZE in each for _, each in parts):
+            outputs = [widened(outputs[0], max(batch.vocabulary, module.out_features))]
         for index, tensors in parts:
 
             def select(value: Any, index: Any = index) -> Any:
@@ -88,11 +109,19 @@ class ExtrasHook(OwnHook):
                     {name: tensor.to(device) for name, tensor in tensors.items()},
                     [select(each) for each in args],
                     {name: select(each) for name, each in kwargs.items()},
-                    [each[index] for each in outputs],
+                    [each[index] for each in base],
                 )
+            if is_head:
+                redone = [widened(redone[0], outputs[0].shape[-1])]
             for whole, part in zip(outputs, redone, strict=True):
                 whole[index] = part.to(whole.dtype)
         return tuple(outputs) if isinstance(output, tuple) else outputs[0]
+
+
+def widened(logits: Tensor, width: int) -> Tensor:
+    """A row never picks a token that it lacks."""
+    lacking = width - logits.shape[-1]
+    return F.pad(logits, (0, lacking), value=-torch.inf) if lacking else logits
 
 
 def _redo(
@@ -104,12 +133,21 @@ def _redo(
 ) -> list[Tensor]:
     """The outputs for one adapter's rows, from the base model's."""
     x = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-    own = own_tensors(module)
+    own, is_embedding = own_tensors(module), isinstance(module, nn.Embedding)
+    if SIZE in tensors and is_embedding:  # padding may be another adapter's token
+        args, kwargs = [x := x.clamp(max=len(tensors[SIZE]) - 1)], {}
     if replaced := {name: tensors[name].to(own[name].dtype) for name in own.keys() & tensors}:
         own |= replaced
         outputs = _run_with(module, own, x, args, kwargs)
-    out, is_embedding = outputs[0], isinstance(module, nn.Embedding)
-    embed_scale = getattr(module, "embed_scale", 1.0)
+    out, embed_scale = outputs[0], getattr(module, "embed_scale", 1.0)
+    if NEW_ROWS in tensors:
+        rows = tensors[NEW_ROWS].to(out.dtype)
+        shared = len(tensors[SIZE]) - len(rows)
+        if not is_embedding:
+            out = torch.cat([out[..., :shared], F.linear(x, rows)], -1)
+        elif len(rows):
+            scaled = rows[(x - shared).clamp(min=0)] * torch.as_tensor(embed_scale).to(out)
+            out = torch.where((x >= shared)[..., None], scaled, out)
     if TOKEN_IDS in tensors:
         ids, rows = tensors[TOKEN_IDS], tensors[TOKEN_ROWS].to(out.dtype)
         if is_embedding:
@@ -141,5 +179,7 @@ def _run_with(
     twin = copy.copy(module)  # other threads go on using the module itself
     for kind in ("_parameters", "_buffers"):
         vars(twin)[kind] = {name: tensors.get(name) for name in vars(module)[kind]}
+    if is_lookup(twin):
+        twin.padding_idx = None  # it only matters to gradients, and may lie past a shorter table
     output = forward(twin, *args, **kwargs)
     return list(output) if isinstance(output, tuple) else [output]

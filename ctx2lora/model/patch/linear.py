@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
+from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.lora import add_op, project, project_with_gradients, reference
@@ -40,18 +42,19 @@ class LinearForward:
             outs = fused([self], input, None)
             return outs[0] if outs else self.override.original(input, *args, **kwargs)
         if self.site.index in batch.ahead:
-            shared_input, out = batch.ahead.pop(self.site.index)
-            if shared_input is input:
+            shared_input, version, out = batch.ahead.pop(self.site.index)
+            if shared_input is input and version == _version_of(input):
                 return out
             self.dissolve_group()
         group = self.group
         if len(group) > 1:
             if any(member.site.index in batch.ahead for member in group):
                 self.dissolve_group()  # a sibling was skipped last time
-            elif outs := fused(group, input, batch):
+            elif not _is_hooked(group) and (outs := fused(group, input, batch)):
+                version = _version_of(input)
                 for member, out in zip(group, outs, strict=True):
-                    batch.ahead[member.site.index] = (input, out)
-                return batch.ahead.pop(self.site.index)[1]
+                    batch.ahead[member.site.index] = (input, version, out)
+                return batch.ahead.pop(self.site.index)[2]
         if outs := fused([self], input, batch):
             return outs[0]
         return self._add_deltas(self.override.original(input, *args, **kwargs), input, batch)
@@ -74,6 +77,21 @@ class LinearForward:
         out = out.contiguous()
         add_op(choose_backend(x), [out], x, lora)
         return out
+
+
+def _is_hooked(layers: list[LinearForward]) -> bool:
+    """A hook may change the input or a weight in place, in ways that PyTorch does not count."""
+    modules = [layer.site.module for layer in layers]
+    return has_global_hooks() or any(
+        any(foreign_hooks(each))
+        for each in modules
+        if each._forward_pre_hooks or each._forward_hooks
+    )
+
+
+def _version_of(x: Tensor) -> int:
+    """It rises with each change in place, where PyTorch keeps count."""
+    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
 def fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[Tensor] | None:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,8 +19,19 @@ class ForwardOverride:
         self.module = module
         # accelerate's hook moves inputs and weights, then calls `_old_forward`.
         self._attribute = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+        self._installed: object = NotImplemented
         self._was_own = self._attribute in vars(module)
         self.original: Callable[..., Any] = getattr(module, self._attribute)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A method is pickled as its name, under which the module now has ours."""
+        is_stock = self.original_is(type(self.module).forward)
+        return vars(self) | {"original": None} if is_stock else vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["original"] is None:
+            self.original = MethodType(type(self.module).forward, self.module)
 
     def original_is(self, function: Callable[..., Any]) -> bool:
         return getattr(self.original, "__func__", None) is function
@@ -45,6 +57,12 @@ class ForwardOverride:
 def installed_on(module: nn.Module) -> Any:
     """The object whose method has replaced the module's forward, if any."""
     return getattr(vars(module).get("forward"), "__self__", None)
+
+
+def is_installed(kind: type, module: nn.Module) -> bool:
+    """Whether a method of that class is the module's forward, even below accelerate's hook."""
+    forwards = (vars(module).get(name) for name in ("forward", "_old_forward"))
+    return any(isinstance(getattr(each, "__self__", None), kind) for each in forwards)
 
 
 def kernels_can_replace(x: Tensor, *operands: Any) -> bool:

@@ -1,13 +1,14 @@
 """Putting our kernels into a model, and taking them out."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
 from torch import nn
 
+from ctx2lora.adapters.residents import Fitted
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.patch.attention import fuse_attention, restore_attention_table, unfuse_attention
@@ -19,12 +20,14 @@ from ctx2lora.model.patch.experts import (
     stacks_of,
     weight_names,
 )
-from ctx2lora.model.patch.extras import ExtrasHook
+from ctx2lora.model.patch.extras import SIZE, ExtrasHook, NewTokensForward
 from ctx2lora.model.patch.linear import SHARED_INPUT_NAMES, LinearForward
 from ctx2lora.model.patch.mlp import fuse_mlp
 from ctx2lora.model.patch.norm import fuse_rms_norm
-from ctx2lora.model.patch.rotary import fuse_rotary, restore_rotations
+from ctx2lora.model.patch.overrides import is_installed
+from ctx2lora.model.patch.rotary import fuse_rotary, restore_rotations, wrap_rotations
 from ctx2lora.model.patch.router import RouterForward, find_routers
+from ctx2lora.model.patch.towers import Towers, tower_prefixes
 from ctx2lora.model.sites import Site, weight_shape
 
 _ATTRIBUTE = "_ctx2lora_patch"
@@ -66,7 +69,7 @@ def patch_of(model: nn.Module) -> "Patch":
 class Patch:
     def __init__(self, model: nn.Module) -> None:
         self.sites: list[Site] = []
-        self._current = CurrentBatch()
+        self.current = CurrentBatch()
         self._linears: dict[int, LinearForward] = {}
         self._is_removed = False
         _applied.add(self)
@@ -82,25 +85,26 @@ class Patch:
             site = self._add_site(
                 path, modules[path], "weight", modules[path].get_parameter("weight").shape
             )
-            self.overrides.append(RouterForward(site, router, self._current).override)
+            self.overrides.append(RouterForward(site, router, self.current).override)
         for path, module in modules.items():
             if is_pointwise(module):
                 site = self._add_site(
                     path, module, "weight", module.get_parameter("weight").shape[:2]
                 )
-                self.overrides.append(PointwiseForward(site, self._current).override)
+                self.overrides.append(PointwiseForward(site, self.current).override)
         self.overrides += filter(None, map(fuse_rms_norm, modules.values()))
         self.overrides += fuse_rotary(modules.values())
         linears = {layer.site.module: layer for layer in self._linears.values()}
         self.overrides += filter(
-            None, (fuse_mlp(m, linears, self._current) for m in modules.values())
+            None, (fuse_mlp(m, linears, self.current) for m in modules.values())
         )
         self._attention_layers = fuse_attention(modules.values())
         self.hooks: dict[str, ExtrasHook] = {}
         self._modules = modules
-        self._towers = towers = _side_inputs(model)
+        self.towers = Towers.of(model, self.current)
+        self._tower_prefixes = tower_prefixes(model)
         for site in self.sites:
-            site.sees_rows_in_order &= not site.path.startswith(towers)
+            site.sees_rows_in_order &= not site.path.startswith(self._tower_prefixes)
         adapted = {site.path for site in self.sites}
         self._links = [
             (modules[parent]._modules, name, path, module)
@@ -108,6 +112,18 @@ class Patch:
             if path and (path in adapted or module._modules)
             for parent, _, name in [path.rpartition(".")]
         ]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Of a copy. Its modules may not be whole yet, so `restore` does the rest."""
+        vars(self).update(state)
+        if not self._is_removed:
+            _applied.add(self)
+
+    def restore(self) -> None:
+        """In another process, transformers' functions are not wrapped yet."""
+        if not self._is_removed:
+            fuse_attention(self._attention_layers)
+            wrap_rotations(self._modules.values())
 
     def problem(self) -> str | None:
         """Why the model would now run without our layers, if it would."""
@@ -120,19 +136,21 @@ class Patch:
                 return f"the module {path} was replaced"
         return None
 
-    def hook(self, paths: Iterable[str]) -> None:
-        """Let adapters change these modules in ways that the LoRA op cannot."""
+    def prepare_for(self, fitted: Fitted) -> None:
+        """Hooks the modules that the adapter changes in ways that the LoRA op cannot."""
         with _hooking:
-            for path in set(paths) - self.hooks.keys():
-                site = Site(-1, path, self._modules[path], "", ())
-                site.sees_rows_in_order &= not path.startswith(self._towers)
-                parent, _, name = path.rpartition(".")
-                self._links.append((self._modules[parent]._modules, name, path, site.module))
-                self.hooks[path] = ExtrasHook(site, self._current)
+            for path, (_, tensors) in fitted.extras.items():
+                self._hook(path).install()
+                module = self._modules[path]
+                if SIZE in tensors and isinstance(module, nn.Embedding):
+                    self._pass_over_new_tokens(module)
+            adapted = (s.path for s, w in zip(self.sites, fitted.sites, strict=True) if w)
+            if self.towers and any(map(self.towers.may_hold, [*adapted, *fitted.extras])):
+                self.towers.install()
 
     @contextmanager
     def running(self, batch: Batch | None) -> Iterator[None]:
-        with self._current.set(batch):
+        with self.current.set(batch):
             yield
         for index in batch.ahead if batch else ():
             self._linears[index].dissolve_group()
@@ -142,7 +160,9 @@ class Patch:
         for override in self.overrides:
             override.remove()
         for hook in self.hooks.values():
-            hook.handle.remove()
+            hook.remove()
+        if self.towers is not None:
+            self.towers.remove()
         for experts in self._experts:
             experts.remove()
         unfuse_attention(self._attention_layers)
@@ -150,6 +170,21 @@ class Patch:
         if not _applied:
             restore_attention_table()
             restore_rotations()
+
+    def _hook(self, path: str) -> ExtrasHook:
+        if path not in self.hooks:
+            site = Site(-1, path, self._modules[path], "", ())
+            site.sees_rows_in_order &= not path.startswith(self._tower_prefixes)
+            parent, _, name = path.rpartition(".")
+            self._links.append((self._modules[parent]._modules, name, path, site.module))
+            self.hooks[path] = ExtrasHook(site, self.current)
+        return self.hooks[path]
+
+    def _pass_over_new_tokens(self, embedding: nn.Embedding) -> None:
+        if not is_installed(NewTokensForward, embedding):
+            forward = NewTokensForward(embedding, self.current)
+            self.overrides.append(forward.override)
+            forward.override.install(forward.forward)
 
     def _add_site(self, path: str, module: nn.Module, parameter: str, shape: Sequence[int]) -> Site:
         self.sites.append(Site(len(self.sites), path, module, parameter, tuple(shape)))
@@ -163,12 +198,12 @@ class Patch:
             stacks = stacks_of(module)
             named = zip(weight_names(module), (stacks.up, stacks.down), strict=True)
             sites = [self._add_site(path, module, name, stack.shape) for name, stack in named]
-            forwards.append(ExpertsForward(module, sites, self._current, previous[path]))
+            forwards.append(ExpertsForward(module, sites, self.current, previous[path]))
         return forwards
 
     def _add_linear(self, path: str, module: nn.Module) -> LinearForward:
         site = self._add_site(path, module, "weight", weight_shape(module) or ())
-        self._linears[site.index] = LinearForward(site, self._current)
+        self._linears[site.index] = LinearForward(site, self.current)
         return self._linears[site.index]
 
 
@@ -182,25 +217,10 @@ def _check_patchable(model: nn.Module) -> None:
 def _check_no_overlap(model: nn.Module) -> None:
     """A second patch on the same layers would hide the first one's adapters from them."""
     for path, module in model.named_modules():
-        forwards = (vars(module).get(name) for name in ("forward", "_old_forward"))
-        if is_patched_experts(module) or any(
-            isinstance(getattr(f, "__self__", None), LinearForward) for f in forwards
-        ):
+        if is_patched_experts(module) or is_installed(LinearForward, module):
             raise Ctx2LoraError(
                 f"{path or 'this module'} is patched already, as part of another model"
             )
-
-
-def _side_inputs(model: nn.Module) -> tuple[str, ...]:
-    """Path prefixes of a text model's towers for images or sound, of which a row has any number."""
-    if getattr(model, "main_input_name", None) != "input_ids":
-        return ()
-    towers = (
-        path
-        for path, m in model.named_modules()
-        if getattr(m, "main_input_name", "input_ids") != "input_ids"
-    )
-    return tuple(f"{path}." for path in towers)
 
 
 def _linear_groups(modules: dict[str, nn.Module]) -> Iterator[list[str]]:

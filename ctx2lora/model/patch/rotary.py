@@ -20,12 +20,13 @@ _stock_rotations: dict[str, Any] = {}  # by modelling file
 
 
 def fuse_rotary(modules: Iterable[nn.Module]) -> list[ForwardOverride]:
-    overrides = []
-    for module in modules:
-        file = type(module).__module__
-        if type(module).__name__.endswith("RotaryEmbedding") and _wrap_rotation(file):
-            overrides.append(_Marking(module).override)
-    return overrides
+    return [_Marking(module).override for module in wrap_rotations(modules)]
+
+
+def wrap_rotations(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Returns the rotary modules whose file now has our function."""
+    rotaries = (each for each in modules if type(each).__name__.endswith("RotaryEmbedding"))
+    return [each for each in rotaries if _wrap_rotation(type(each).__module__)]
 
 
 def restore_rotations() -> None:

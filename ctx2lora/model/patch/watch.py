@@ -16,8 +16,28 @@ class_forward = attrgetter("__class__.forward")
 class OwnHook(ABC):
     """The owner of a hook that most calls do not need."""
 
+    module: nn.Module
+
     @abstractmethod
     def is_idle(self) -> bool: ...
+
+    @abstractmethod
+    def register(self) -> object: ...
+
+    def install(self) -> None:
+        """Doing it again, as after an interrupt, changes nothing."""
+        if not self._places():
+            self.register()
+
+    def remove(self) -> None:
+        for key in self._places():
+            for name in ("_forward_hooks", "_forward_pre_hooks"):
+                for table in (name, f"{name}_with_kwargs"):
+                    vars(self.module)[table].pop(key, None)
+
+    def _places(self) -> list[int]:
+        hooks = chain.from_iterable(table.items() for table in _hooks_of(vars(self.module)))
+        return [key for key, hook in hooks if getattr(hook, "__self__", None) is self]
 
 
 class Watch:

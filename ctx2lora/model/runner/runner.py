@@ -73,6 +73,9 @@ class RunnerChoice:
         self._state: list[Any] = []
         self._choice: Runner | str = ""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunnerChoice, (self._model, self._patch)  # a copy chooses anew
+
     def get(self) -> Runner | str:
         weight = next(self._model.parameters())
         if (

@@ -30,6 +30,8 @@ BASELINES = (*BLIND_METHODS, "remap", "duplicate", "eplb", "eplb-hierarchical")
 _GROUP_KEEPERS = (OURS, "contiguous", "eplb-hierarchical")
 METHODS = (OURS, *BASELINES)
 DEFAULT_BATCH_SIZE = 32
+# Far above any expert-parallel group. The search grows with the square of the slots.
+MAX_GPUS, MAX_SLOTS = 4096, 16_384
 
 
 def plan(
@@ -64,7 +66,7 @@ def plan(
     if slots is None:
         slots = trace.experts if current is None else current.slots
     slots = require_whole("slots", slots, trace.experts)
-    gpus, nodes = check_cluster(gpus, nodes, slots)
+    gpus, nodes = _plannable_cluster(gpus, nodes, slots)
     _check_groups(trace.experts, gpus, slots, nodes, groups)
     if groups > 1 and nodes > 1 and method not in _GROUP_KEEPERS:
         raise Ctx2LoraError(f"{method} does not keep groups on nodes; leave the groups out")
@@ -138,7 +140,7 @@ def rebalance_experts(
     slots = require_whole("num_replicas", num_replicas, experts)
     groups, nodes = require_whole("num_groups", num_groups), require_whole("num_nodes", num_nodes)
     groups, nodes = (1, 1) if groups % nodes else (groups, nodes)
-    gpus, nodes = check_cluster(num_gpus, nodes, slots)
+    gpus, nodes = _plannable_cluster(num_gpus, nodes, slots)
     _check_groups(experts, gpus, slots, nodes, groups)
     layout = _search(Demand(steps[0].astype(np.float64), None), gpus, slots, nodes, groups, "even")
     results = (
@@ -158,6 +160,16 @@ def _plan_of(layout: Ints, trace: Trace, nodes: int) -> Plan:
         layers=trace.layers,
         model_layers=trace.model_layers,
     )
+
+
+def _plannable_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
+    for name, count, most in (
+        ("GPUs", require_whole("gpus", gpus), MAX_GPUS),
+        ("slots", slots, MAX_SLOTS),
+    ):
+        if count > most:
+            raise Ctx2LoraError(f"{count:,} {name}; the limit is {most:,}")
+    return check_cluster(gpus, nodes, slots)
 
 
 def _check_groups(experts: int, gpus: int, slots: int, nodes: int, groups: int) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
-from ctx2lora.io.files import read_text, write_text
+from ctx2lora.io.files import read_text
+from ctx2lora.io.writing import write_text
 from ctx2lora.placement.layouts import Ints, copy_numbers, count_in_rows, moves
 from ctx2lora.placement.planner.baselines import contiguous
 from ctx2lora.placement.planner.plan_files import WRITERS, Origin, parse_plan

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ctx2lora.errors import require_whole
-from ctx2lora.io.files import write_text
+from ctx2lora.io.writing import write_text
 from ctx2lora.placement.planner.batches import TooFewTokens
 from ctx2lora.placement.planner.planning import DEFAULT_BATCH_SIZE, plan, plan_baseline
 from ctx2lora.placement.planner.plans import Plan, moves_between

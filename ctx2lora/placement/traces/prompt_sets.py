@@ -1,13 +1,11 @@
-"""Prompts to record, from text, JSON lines, parquet, or token shards with a position index."""
+"""Prompts to record, from text, a table, or token shards with a position index."""
 
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
-from ctx2lora.io.files import read_text
-from ctx2lora.io.tables import checked_text, is_parquet, read_rows
+from ctx2lora.io.tables import checked_text, read_rows
 from ctx2lora.placement.traces.sources import load_array
 
 TEXT_COLUMNS, LABEL_COLUMNS = ("prompt", "text"), ("label", "dataset")
@@ -22,14 +20,10 @@ class LabelledPrompt(NamedTuple):
 
 def read_prompt_set(path: Path) -> Iterator[LabelledPrompt]:
     """A prompt without a label takes the file's name."""
-    if not is_parquet(path) and path.suffix.lower() not in (".jsonl", ".json", ".ndjson"):
-        if path.suffix.lower() == ".npy":
-            raise Ctx2LoraError(f"{path}: give the position index of the shards, not a shard")
-        for number, line in enumerate(read_text(path).split("\n"), 1):
-            if line.strip():
-                yield LabelledPrompt(f"{path}, line {number}", line.strip(), path.stem)
-        return
-    for place, row in read_rows(path, [*chain(TEXT_COLUMNS, LABEL_COLUMNS, INDEX_COLUMNS)]):
+    if path.suffix.lower() == ".npy":
+        raise Ctx2LoraError(f"{path}: give the position index of the shards, not a shard")
+    others = [*LABEL_COLUMNS, *INDEX_COLUMNS]
+    for place, row in read_rows(path, TEXT_COLUMNS, others, may_be_plain=True):
         with prefixed(place):
             label = next(
                 (row[c] for c in (*LABEL_COLUMNS, "split") if row.get(c) is not None), None

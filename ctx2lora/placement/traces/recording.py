@@ -15,8 +15,9 @@ import numpy as np
 import torch
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
-from ctx2lora.io.files import file_name, replacing, user_path
+from ctx2lora.io.files import user_path
 from ctx2lora.io.tables import checked_text
+from ctx2lora.io.writing import file_name, new_folder, replacing, require_unused
 from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.text import PLAIN_DECODING, chat_text, context_window
 from ctx2lora.placement.layouts import Ints
@@ -176,22 +177,18 @@ def _run(model: Any, taps: dict[int, Tap], prompts: Sequence[Ints], steps: int) 
 
 
 @contextmanager
-def _writer(output: Path, folder: str) -> Iterator[Callable[[str, bytes], None]]:
-    if output.is_file() or (output.is_dir() and any(output.iterdir())):
-        raise Ctx2LoraError(f"{output} exists already")
+def _writer(output: Path, folder: str) -> Iterator[Callable[[str, bytes], object]]:
+    """Nothing appears before the end, since a part of a trace would read as a whole one."""
     if not output.name.lower().endswith((".tar.gz", ".tgz")):
-
-        def write_file(name: str, data: bytes) -> None:
-            with replacing(output / name) as temporary:
-                temporary.write_bytes(data)
-
-        yield write_file
+        with new_folder(output) as temporary:
+            yield lambda name, data: (temporary / name).write_bytes(data)
         return
 
     with (
         replacing(output) as temporary,
         tarfile.open(temporary, "w:gz", compresslevel=3) as archive,
     ):
+        require_unused(output)
 
         def write_member(name: str, data: bytes) -> None:
             member = tarfile.TarInfo(f"{folder}/{name}")

@@ -17,6 +17,7 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.files import decode_text, leading_bytes, parse_json
 from ctx2lora.io.tables import is_parquet, open_parquet
+from ctx2lora.io.writing import is_half_written
 from ctx2lora.placement.traces.records import Counts, Request, parse_array, parse_record
 
 try:
@@ -28,6 +29,7 @@ RECORD_SUFFIXES = (".json", ".npy")
 FILE_SUFFIXES = (*RECORD_SUFFIXES, ".pt", ".parquet", ".tar", ".tar.gz", ".tgz", ".json.gz")
 # Parsed JSON takes about ten times its size.
 MAX_RECORD_BYTES = 1 << 30
+_READ_BYTES = 1 << 20
 
 _GZIP_ERRORS = (OSError, EOFError, zlib.error)
 
@@ -61,6 +63,8 @@ def _files(paths: Iterable[Path], seen: set[str]) -> Iterator[Path]:
 
 
 def _children(folder: Path) -> Iterator[Path]:
+    if is_half_written(folder):
+        raise Ctx2LoraError(f"{folder} holds only a part of a recording; empty it and record again")
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
@@ -84,9 +88,17 @@ def _entries_of_file(path: Path) -> Iterator[Entry]:
                 if is_tar:
                     yield from _members(path, file)
                 else:
-                    yield _entry(str(path), file.read(MAX_RECORD_BYTES + 1), label)
+                    yield _entry(str(path), _read_up_to(file, MAX_RECORD_BYTES + 1), label)
         except (*_GZIP_ERRORS, tarfile.TarError) as error:
             raise Ctx2LoraError(f"{path}: cut short or damaged: {first_line(error)}") from error
+
+
+def _read_up_to(file: IO[bytes] | gzip.GzipFile, limit: int) -> bytes:
+    """`read(limit)` would allocate the limit, however little there is."""
+    data = io.BytesIO()
+    while data.write(file.read(min(limit - data.tell(), _READ_BYTES))):
+        pass
+    return data.getvalue()
 
 
 def _label(path: PurePath) -> str:
@@ -103,14 +115,14 @@ def _members(path: Path, file: IO[bytes] | gzip.GzipFile) -> Iterator[Entry]:
             if is_record and not member.isdir():
                 name = f"{path}: {member.name}"
                 if member.isfile() and inner.suffix.lower() in RECORD_SUFFIXES:
-                    data = file.read(min(member.size, MAX_RECORD_BYTES + 1))
+                    data = _read_up_to(file, min(member.size, MAX_RECORD_BYTES + 1))
                     yield _entry(name, data, _label(inner))
                 else:
                     error = Ctx2LoraError(f"{name}: an archive must hold plain .json or .npy files")
                     yield Entry(name, partial(_raise, error))
     # tarfile takes a damaged header for the end. Reading on also checks gzip's checksum.
     padding = 0
-    while block := file.read(1 << 20):
+    while block := file.read(_READ_BYTES):
         padding += len(block)
         if block.strip(b"\0"):
             raise tarfile.ReadError("a member's header is unreadable")

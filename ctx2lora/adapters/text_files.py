@@ -1,0 +1,42 @@
+"""The files beside an adapter's weights that say how it reads and writes text."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from ctx2lora.adapters.sources import Location
+from ctx2lora.io.files import leading_bytes
+
+TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
+TOKENIZER_CONFIG, WHOLE_TOKENIZER = "tokenizer_config.json", "tokenizer.json"
+_OLDER_VOCABULARIES = (
+    "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt",
+)  # fmt: skip
+VOCABULARY_FILES = (WHOLE_TOKENIZER, *_OLDER_VOCABULARIES)
+_MAIN_FILES = (TEMPLATE_FILE, GENERATION_FILE, TOKENIZER_CONFIG, WHOLE_TOKENIZER)
+_TOKENIZER_PARTS = ("merges.txt", "added_tokens.json", "special_tokens_map.json")
+TEXT_FILES = (*_MAIN_FILES, *_OLDER_VOCABULARIES, *_TOKENIZER_PARTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Blob:
+    """Equal files share one, since a thousand adapters often carry the same tokenizer."""
+
+    data: bytes
+
+
+TextFiles = Mapping[str, Blob]  # by name
+
+_blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
+
+
+def blob_of(data: bytes) -> Blob:
+    return _blobs.setdefault(hashlib.blake2b(data).digest(), Blob(data))
+
+
+def read_text_files(location: Location) -> TextFiles:
+    # On the hub, each name costs a request.
+    has_more = location.repository is None or location.optional(TOKENIZER_CONFIG)
+    paths = {name: location.optional(name) for name in (TEXT_FILES if has_more else _MAIN_FILES)}
+    return {name: blob_of(leading_bytes(path)) for name, path in paths.items() if path}

@@ -1,0 +1,146 @@
+"""Writing files and folders so that no failure or signal leaves one half done."""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.io.files import user_path
+
+_STAGE = ".ctx2lora-partial"
+_OLD = "old"  # in a stage, for as long as its target is neither as it was nor complete
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to, which becomes `path` if the block succeeds."""
+    path = user_path(path)
+    with _staging(_stage_beside(path), path) as stage:
+        yield stage / path.name
+        os.replace(stage / path.name, path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def adding_to(folder: Path, index: str | None = None) -> Iterator[Path]:
+    """A temporary folder to fill. If the block succeeds, all of it goes into `folder`, or none.
+
+    `index` is the file without which readers refuse the folder. It is the first to go and the last
+    to come, so that a process which is killed in between leaves no mix of old and new.
+    """
+    folder = Path(os.path.abspath(user_path(folder)))
+    # A folder that exists may be a mount point, or someone's working folder, so it stays.
+    with _staging(folder / _STAGE if folder.is_dir() else _stage_beside(folder), folder) as stage:
+        (new := stage / "new").mkdir()
+        yield new
+        if not folder.is_dir():
+            os.replace(new, folder)
+            return
+        names = sorted(os.listdir(new), key=lambda name: name == index)
+        present = [name for name in reversed(names) if os.path.lexists(folder / name)]
+        for name in (name for name in present if (folder / name).is_dir()):
+            raise Ctx2LoraError(f"{folder / name} exists already")
+        moves = [(folder / name, stage / _OLD / name) for name in present]
+        _move_all(moves + [(new / name, folder / name) for name in names], stage / _OLD)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """`adding_to`, for a folder that is missing or empty."""
+    with adding_to(path) as temporary:
+        require_unused(path)
+        yield temporary
+
+
+def require_unused(path: Path, *but: str) -> None:
+    folder = user_path(path)
+    names = os.listdir(folder) if folder.is_dir() else []
+    if folder.is_file() or any(n not in but and not n.startswith(_STAGE) for n in names):
+        raise Ctx2LoraError(f"{path} exists already")
+
+
+def is_half_written(folder: Path) -> bool:
+    """Whether `adding_to` is moving files into it, or was killed at that."""
+    return (folder / _STAGE / _OLD).exists()
+
+
+def file_name(text: str) -> str:
+    """Text from a user's file, made safe as one part of a path."""
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:48] or "unnamed"
+
+
+def _move_all(moves: list[tuple[Path, Path]], old: Path) -> None:
+    started = 0
+    try:
+        old.mkdir()
+        for source, target in moves:
+            started += 1
+            os.replace(source, target)
+    except BaseException:
+        for source, target in reversed(moves[:started]):
+            if not os.path.lexists(source):
+                os.replace(target, source)
+        shutil.rmtree(old, ignore_errors=True)
+        raise
+    shutil.rmtree(old)
+
+
+def _stage_beside(path: Path) -> Path:
+    return path.parent / f"{_STAGE}-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}"
+
+
+@contextmanager
+def _staging(stage: Path, target: Path) -> Iterator[Path]:
+    """A target always has the same stage, so the next writer clears what a killed one has left."""
+    try:
+        stage.parent.mkdir(parents=True, exist_ok=True)
+        with _unwinding_on_sigterm(), _locked(stage.with_name(f"{stage.name}.lock")):
+            try:
+                shutil.rmtree(stage, ignore_errors=True)
+                stage.mkdir()
+                yield stage
+            finally:
+                if not (stage / _OLD).exists():  # or it holds files that could not be put back
+                    shutil.rmtree(stage, ignore_errors=True)
+    except OSError as error:
+        raise Ctx2LoraError(f"cannot write {target}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    while True:
+        with path.open("a") as file:
+            with suppress(OSError):  # some clusters' file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink:  # or the writer before us has removed it
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default Python ends at once, and runs no `finally`."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

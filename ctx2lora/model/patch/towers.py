@@ -1,0 +1,176 @@
+"""Images and sound in a batch with several adapters.
+
+A row has any number of them, and each model packs them in its own way. So what comes before the
+text model runs once for each adapter that changes it, and a row takes the result of its own.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
+from ctx2lora.model.patch.watch import OwnHook
+from ctx2lora.model.sites import Site
+
+_PLACEHOLDERS = [f"{k}_token_{end}" for k in ("image", "video", "audio") for end in ("id", "index")]
+Arguments = dict[int | str, Any]  # of the text model, by position or keyword
+
+
+def tower_prefixes(model: Any) -> tuple[str, ...]:
+    """Of a text model's towers, each with the largest module around it that holds no text."""
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return ()
+    modules = dict(model.named_modules())
+    texts = [p for p, m in modules.items() if isinstance(m, nn.Embedding) and "token" in p]
+    prefixes = []
+    for path in (path for path, module in modules.items() if _is_tower(module)):
+        names = path.split(".")
+        around = (".".join(names[:count]) + "." for count in range(1, len(names)))
+        textless = (p for p in around if texts and not any(t.startswith(p) for t in texts))
+        prefixes.append(next(textless, f"{path}."))
+    return tuple(prefixes)
+
+
+def _is_tower(module: nn.Module) -> bool:
+    return getattr(module, "main_input_name", "input_ids") != "input_ids"
+
+
+def _has_tower(module: nn.Module) -> bool:
+    return any(map(_is_tower, module.modules()))
+
+
+def _has_placeholders(module: nn.Module) -> bool:
+    config = getattr(module, "config", None)
+    return any(getattr(config, name, None) is not None for name in _PLACEHOLDERS)
+
+
+class Towers(OwnHook):
+    """Of a model that puts the features of images or sound in the places of some tokens."""
+
+    def __init__(self, text: nn.Module, paths: Sequence[str], current: CurrentBatch) -> None:
+        """`paths` are the text model's, and then those of other parts that keep the rows."""
+        self.module, self._current = text, current
+        self._text, self._by_row = f"{paths[0]}.", tuple(f"{path}." for path in paths)
+
+    @classmethod
+    def of(cls, model: Any, current: CurrentBatch) -> "Towers | None":
+        owner: Any = next(filter(_has_placeholders, model.modules()), None)
+        if not hasattr(owner, "get_decoder") or _is_tower(model):
+            return None
+        decoder = text = owner.get_decoder()
+        if owner.config.is_encoder_decoder and _has_tower(text := owner.get_encoder()):
+            text = text.get_decoder()
+        if text is owner or text is owner.base_model or _has_tower(text):
+            return None
+        paths = {module: path for path, module in model.named_modules()}
+        parts = (text, decoder, owner.get_output_embeddings())
+        return cls(text, [paths[part] for part in parts if part in paths], current)
+
+    def may_hold(self, path: str) -> bool:
+        return not f"{path}.".startswith(self._by_row)
+
+    def register(self) -> Any:
+        return self.module.register_forward_pre_hook(self.hook, prepend=True, with_kwargs=True)
+
+    def is_idle(self) -> bool:
+        return not isinstance(self._current.batch, _Pass)
+
+    def hook(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(batch := self._current.batch, _Pass) or batch.has_reached_text:
+            return None
+        merged = batch.at_text(dict(chain(enumerate(args), kwargs.items())))
+        batch.has_reached_text = True
+        return tuple(merged[n] for n in range(len(args))), {name: merged[name] for name in kwargs}
+
+    def slots_by_row(self, batch: AdaptedBatch, sites: Sequence[Site]) -> list[int]:
+        """-1 also for a row whose adapter leaves the towers alone."""
+        outside = [site.index for site in sites if self.may_hold(site.path)]
+        changing = {
+            slot
+            for slot, resident in enumerate(batch.pinned.residents)
+            if batch.adapts(slot, outside) or any(map(self.may_hold, resident.extras))
+        }
+        return [slot if slot in changing else -1 for slot in batch.ids]
+
+    def run(self, batch: AdaptedBatch, slots: list[int], call: Callable[[bool], Any]) -> Any:
+        """`call(is_rehearsal)` runs the model. A rehearsal ends where the text model begins."""
+        first, *others = dict.fromkeys(slots)
+
+        def merge(ours: Arguments) -> Arguments:
+            for slot in others if real.has_run_towers else ():
+                rehearsal = _Pass(batch, slot, self._text, _stop)
+                with suppress(_Reached), self._current.set(rehearsal):
+                    call(True)
+                is_theirs = torch.tensor(slots, device="cpu") == slot
+                ours = _with_rows(ours, rehearsal.arguments, is_theirs)
+            return ours
+
+        real = _Pass(batch, first, self._text, merge)
+        with self._current.set(real):
+            result = call(False)
+        if real.has_run_towers and not real.has_reached_text:
+            raise _lost_rows("their features")
+        return result
+
+
+class _Reached(BaseException):
+    """No Exception, so that the model does not catch it."""
+
+
+def _stop(_: Arguments) -> Arguments:
+    raise _Reached
+
+
+class _Pass(Relay):
+    """Until the text model is reached, one adapter serves all that lies outside it."""
+
+    def __init__(
+        self, whole: AdaptedBatch, slot: int, text: str, then: Callable[[Arguments], Arguments]
+    ) -> None:
+        super().__init__(whole)
+        self._alone, self._text, self._then = whole.regrouped([slot], 1), text, then
+        self.has_run_towers = self.has_reached_text = False
+        self.arguments: Arguments = {}
+
+    def at_text(self, arguments: Arguments) -> Arguments:
+        self.arguments = arguments
+        return self._then(arguments)
+
+    def batch_for(self, path: str, x: Tensor | None) -> Batch:
+        if self.has_reached_text or path.startswith(self._text):
+            return self.whole
+        self.has_run_towers = True
+        return self._alone
+
+
+def _with_rows(ours: Arguments, theirs: Arguments, is_theirs: Tensor) -> Arguments:
+    def of_rows(count: int) -> Tensor:  # `generate` may have made copies of each
+        return is_theirs.repeat_interleave(count // len(is_theirs))
+
+    def mixed(name: int | str, mine: Any, other: Any) -> Any:
+        if isinstance(mine, list):
+            return [mixed(name, *pair) for pair in zip(mine, other, strict=True)]
+        if not isinstance(mine, Tensor) or mine.equal(other):
+            return mine
+        if name == "deepstack_visual_embeds":  # a row of it for each placeholder
+            places = ours["visual_pos_masks"].cpu()
+            chosen = of_rows(len(places))[places.nonzero()[:, 0]]
+        elif name in ("inputs_embeds", "per_layer_inputs", "cross_attention_states"):
+            chosen = of_rows(len(mine))
+        else:
+            raise _lost_rows(str(name))
+        return torch.where(chosen.to(mine.device).view(-1, *[1] * (mine.dim() - 1)), other, mine)
+
+    return {name: mixed(name, mine, theirs[name]) for name, mine in ours.items()}
+
+
+def _lost_rows(what: str) -> Ctx2LoraError:
+    return Ctx2LoraError(
+        f"the adapters change images or sound, and this model does not show which row {what} "
+        "belong to; use one adapter a call"
+    )

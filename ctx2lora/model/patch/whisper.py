@@ -1,0 +1,56 @@
+"""Following rows through Whisper's `generate`, which drops those that are done.
+
+It transcribes a window at a time, and tries some rows of a window again at a higher temperature.
+"""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
+
+
+def drops_rows(model: Any) -> bool:
+    return hasattr(model, "generate_with_fallback")
+
+
+def following_rows(model: Any, batch: AdaptedBatch, current: CurrentBatch, samples: int) -> Any:
+    """A twin whose `generate` keeps each row's adapter. It makes `samples` of each at the start."""
+    twin = copy.copy(model)  # other threads go on using the model itself
+
+    def transcribe_window(**inputs: Any) -> Any:
+        config = inputs["generation_config"]
+        padded = inputs["batch_size"] if config.cache_implementation == "static" else 0
+        beams = inputs["kwargs"].get("num_beams") or config.num_beams or 1
+        copies = iter([1 if each else beams for each in inputs["temperatures"]])
+        trying, again = [batch.ids[row // samples] for row in inputs["batch_idx_map"]], []
+
+        def attempt() -> AdaptedBatch:
+            return batch.regrouped(trying + [-1] * (padded - len(trying)), next(copies, 1))
+
+        def need_fallback(sequence: Any, outputs: Any, index: int, *others: Any) -> Any:
+            nonlocal trying, again
+            verdict = model._need_fallback(sequence, outputs, index, *others)
+            again += [trying[index]] if verdict[0] else []
+            if index == len(trying) - 1 and again:
+                trying, again = again, []
+                window.attempt = attempt()
+            return verdict
+
+        window, twin._need_fallback = _Window(attempt()), need_fallback
+        with current.set(window):
+            return type(model).generate_with_fallback(twin, **inputs)
+
+    twin.generate_with_fallback = transcribe_window
+    return twin
+
+
+class _Window(Relay):
+    def __init__(self, whole: AdaptedBatch) -> None:
+        super().__init__(whole)
+        self.attempt = whole
+
+    def batch_for(self, path: str, x: Tensor | None) -> Batch:
+        # In every attempt, the test for silence runs all the window's rows.
+        return self.whole if x is None or len(x) not in self.attempt.row_counts else self.attempt
