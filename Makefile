@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc -type f)
 HARNESS_SOURCES := $(wildcard tests/gpu_code/harness/*)
 TYPED := build/typecheck
+OLDEST := build/oldest
 
-.PHONY: build demo test test-slow test-gpu-code gpu-check lint format clean
+.PHONY: build demo test test-slow test-oldest test-gpu-code gpu-check lint format clean
 
 build: $(VENV)/.built
 
@@ -29,6 +30,18 @@ test: build
 
 test-slow: build
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m slow
+
+# These come before the environment's own packages. That torch uses the environment's CUDA libraries.
+$(OLDEST)/.installed: pyproject.toml | build
+	rm -rf $(OLDEST)
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(OLDEST) --no-deps \
+		$$($(BIN)/python scripts/oldest_requirements.py torch triton peft)
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(OLDEST) \
+		$$($(BIN)/python scripts/oldest_requirements.py transformers)
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST)) OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 @tests/oldest.txt
 
 # Compiles the GPU kernels and runs the CUDA ones in emulation. Needs nvcc, and no GPU.
 test-gpu-code: build
