@@ -43,14 +43,15 @@ $(OLDEST)/.installed: pyproject.toml | build
 test-oldest: $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 @tests/oldest.txt
 
-# Compiles the GPU kernels and runs the CUDA ones in emulation. Needs nvcc, and no GPU.
+# Compiles the GPU kernels, runs the CUDA ones in emulation, and rehearses gpu-check. Needs nvcc, and no GPU.
 test-gpu-code: build
 	TRITON_INTERPRET=0 $(BIN)/pytest tests/gpu_code/test_standalone.py
 	seq 0 1 | TRITON_INTERPRET=0 xargs -P 2 -I % $(BIN)/pytest -q tests/gpu_code/test_compiled.py --shard=%/2
+	$(BIN)/python scripts/gpu_check.py --rehearse --output build/rehearsal/gpu-check.jsonl
 
 # For a machine with a card. Uses the Python that it finds, and no network.
 gpu-check:
-	$(PYTHON) scripts/gpu_check.py
+	$(PYTHON) scripts/gpu_check.py --output "$(or $(OUT),.)/gpu-check.jsonl" $(if $(VLLM),--vllm "$(VLLM)")
 
 # mypy and the check of imports read the packages as they are installed, with benchmarks/ as ctx2lora.bench.
 lint: build

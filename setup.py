@@ -61,6 +61,8 @@ extensions: list[Extension] = [
         py_limited_api=True,
     )
 ]
+if os.environ.get("CTX2LORA_BUILD_CPU") == "0":  # `make gpu-check` builds the two apart
+    extensions = []
 if without_cuda:
     print(f"warning: building without the CUDA kernels: {without_cuda}", file=sys.stderr)
 else:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import peft
 import torch
 
 from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
@@ -29,7 +28,7 @@ def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
         )
     config = {
         "peft_type": "LORA",
-        "peft_version": peft.__version__,
+        "peft_version": "0.22.0",
         "task_type": "CAUSAL_LM",
         "r": rank,
         "lora_alpha": 2 * rank,

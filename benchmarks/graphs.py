@@ -1,34 +1,43 @@
-"""Decode under CUDA graph replay, where launches cost what the GPU makes them cost and no more."""
+"""The ops under CUDA graph replay, where launches cost what the GPU makes them cost and no more."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ctx2lora.bench import vllm_peers
-from ctx2lora.bench.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
+from ctx2lora.bench.cases import (
+    EXPERT_TOLERANCE,
+    TOLERANCE,
+    ExpertCase,
+    ExpertProblem,
+    LoraCase,
+    LoraProblem,
+    relative_error,
+)
 from ctx2lora.bench.machine import UNCACHED_BYTES, measure_machine
-from ctx2lora.bench.report import Report, Result, require_accuracy
+from ctx2lora.bench.report import Result, require_accuracy
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
-from ctx2lora_kernels import batched_lora_
-from ctx2lora_kernels.backends import HAS_TRITON, Backend
+from ctx2lora_kernels import LoraPool, batched_lora_, experts
+from ctx2lora_kernels.backends import Backend
 from ctx2lora_kernels.native import cuda_problem
 from ctx2lora_kernels.pool import cloned, storage_of
 
-# A layer of Mistral-7B, as groups of projections that share an input.
+# A layer of Llama-8B, as groups of projections that share an input.
 LAYER = {
     "qkv": (4096, [4096, 1024, 1024]),
     "o": (4096, [4096]),
     "gate-up": (4096, [14336, 14336]),
     "down": (14336, [4096]),
 }
-WORKLOADS = ((1, 16), (32, 16), (1, 64), (32, 64))  # rows, each with its own adapter, and rank
-LARGE_LAUNCH_BYTES = 32e6
-MAX_CALLS = 512  # in one graph
-BASE = "no adapter"
+# Rows, adapters and rank. The first is the one that the goal is for.
+BATCHES = ((32, 32, 16), (32, 1, 16), (128, 4, 16), (1, 1, 16), (32, 32, 64))
+EXPERTS, EXPERT_TOKENS = (128, 8, 2048, 768), (32, 1, 2048)  # Qwen3-30B-A3B
+VLLM_GOALS = {"vLLM's time over ours, LoRA": 1.2, "vLLM's time over ours, experts": 1.2}
+MAX_CALLS, ROUNDS = 128, 5  # calls in one graph
 
 Call = Callable[[], object]
 
@@ -55,46 +64,60 @@ def _replay(graph: torch.cuda.CUDAGraph, _keeps_memory_alive: Sequence[Call]) ->
     graph.replay()
 
 
+def lora_copies(p: LoraProblem) -> list[LoraPool]:
+    """Enough that none is still in the GPU's cache when its turn comes again."""
+    copies = min(MAX_CALLS, -(-UNCACHED_BYTES // 2 // storage_of(p.pool).factors.nbytes))
+    return [cloned(p.pool) for _ in range(copies if p.x.is_cuda else 1)]
+
+
 @torch.no_grad()
-def run(device: torch.device, rounds: int, dtype: torch.dtype = torch.bfloat16) -> Report:
-    machine, results, steps = measure_machine(device, dtype), [], []
-    for rows, rank in WORKLOADS:
-        problems = {
-            name: LoraProblem(
-                LoraCase(range(rows), [rank] * rows, inputs, widths), dtype, str(device)
+def run(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> Iterator[Result | Target]:
+    """The workloads that have a goal come first."""
+    machine = measure_machine(device, dtype)
+    layer = {"qkv": (32, [32, 16, 16])} if is_tiny else LAYER
+
+    def lora(rows: int, adapters: int, rank: int) -> Iterator[Result]:
+        ids = [row % adapters for row in range(rows)]
+        for name, sizes in layer.items():
+            problem = LoraProblem(LoraCase(ids, [rank] * adapters, *sizes), dtype, str(device))
+            yield _lora(f"{name}, {rows} rows on {adapters} adapters of rank {rank}", problem)
+
+    def moe(tokens: int) -> Iterator[Result]:
+        case = ExpertCase([-1] * tokens, *((2, 2, 32, 16) if is_tiny else EXPERTS))
+        yield _experts(f"experts, {tokens} tokens", ExpertProblem(case, dtype, str(device)))
+
+    batches, tokens = ([(2, 2, 16)], [2]) if is_tiny else (BATCHES, EXPERT_TOKENS)
+    others = [*(lora(*each) for each in batches[1:]), *map(moe, tokens[1:])]
+    goals = [*VLLM_GOALS, *[""] * len(others)]
+    for goal, workload in zip(goals, [lora(*batches[0]), moe(tokens[0]), *others], strict=True):
+        ours = theirs = 0.0
+        for result in workload:
+            yield result
+            timings, floor = (
+                result.timings,
+                machine.floor_milliseconds(result.bytes_moved, result.flops),
             )
-            for name, (inputs, widths) in LAYER.items()
-        }
-        results += [
-            _launch(f"{name}, {rows} rows, rank {rank}", p, rounds) for name, p in problems.items()
-        ]
-        steps.append(_step(f"layer, {rows} rows, rank {rank}", list(problems.values()), rounds))
-    title = "Decode at Mistral-7B's shapes under graph replay"
-    report = Report(
-        title, measure_machine(device, dtype, machine), results + [r for r, _ in steps], []
-    )
-    large = [result for result in results if result.bytes_moved >= LARGE_LAUNCH_BYTES]
-    targets = [
-        Target(f"{r.workload}: share of the bandwidth", report.share_of_roofline(r), 0.7)
-        for r in large
-    ]
-    return replace(report, targets=targets + [target for _, target in steps])
+            yield Target(
+                f"{result.workload}: share of the roofline", floor / timings[OURS].milliseconds
+            )
+            ours += timings[OURS].milliseconds
+            theirs += timings["vLLM"].milliseconds if "vLLM" in timings else torch.nan
+        if goal and theirs > 0 and "H100" in machine.device:
+            yield Target(goal, theirs / ours, VLLM_GOALS[goal])
 
 
-def _launch(name: str, p: LoraProblem, rounds: int) -> Result:
-    device, size = p.x.device, storage_of(p.pool).factors.nbytes
-    copies = min(MAX_CALLS, -(-UNCACHED_BYTES // 2 // size))
-    pools = [cloned(p.pool) for _ in range(copies)]
+def _lora(name: str, p: LoraProblem) -> Result:
+    device, size, pools = p.x.device, storage_of(p.pool).factors.nbytes, lora_copies(p)
     expected, errors, peers = torch.cat(p.expected(), -1), {}, {}
 
-    def ours(backend: Backend | None, outs: list[torch.Tensor]) -> list[Call]:
+    def ours(backend: Backend | None, outs: list[Tensor]) -> list[Call]:
         return [partial(batched_lora_, outs, p.x, pool, p.rows, backend=backend) for pool in pools]
 
-    makers: dict[str, Callable[[list[torch.Tensor]], list[Call]]] = {OURS: partial(ours, None)}
-    if device.type == "cuda":
-        makers |= {"triton": partial(ours, "triton")} if HAS_TRITON else {}
-        makers |= {} if cuda_problem() else {"cuda": partial(ours, "cuda")}
-        makers |= {"vLLM": partial(vllm_peers.lora, p, copies)} if vllm_peers.is_usable() else {}
+    makers: dict[str, Callable[[list[Tensor]], list[Call]]] = {OURS: partial(ours, None)}
+    if device.type == "cuda" and not cuda_problem():
+        makers |= {"triton": partial(ours, "triton"), "cuda": partial(ours, "cuda")}
+    if not vllm_peers.lora_problem(device):
+        makers["vLLM"] = partial(vllm_peers.lora, p, len(pools))
     for peer, make in makers.items():
         # One buffer, as vLLM needs; its column ranges are the projections' outputs.
         joined = torch.cat([F.linear(p.x[:, 0], weight) for weight in p.weights], -1)
@@ -105,27 +128,26 @@ def _launch(name: str, p: LoraProblem, rounds: int) -> Result:
         require_accuracy(name, errors, 2 * TOLERANCE[p.x.dtype])
         peers[peer] = {"graph": replaying(calls, device)}
     peers["empty launch"] = {"graph": replaying([p.x.new_zeros(1).zero_] * MAX_CALLS, device)}
-    return Result(name, compare(peers, rounds)["call"], size, 2 * size / p.x.itemsize, errors)
+    flops = 2 * len(p.x) * size / len(p.adapters) / p.x.itemsize
+    return Result(name, compare(peers, ROUNDS)["call"], size, flops, errors)
 
 
-def _step(name: str, problems: list[LoraProblem], rounds: int) -> tuple[Result, Target]:
-    """A layer's weights are several times the cache, so they push the factors out of it too."""
-
-    def layer(adapted: bool) -> None:
-        for p in problems:
-            outs = [F.linear(p.x, weight) for weight in p.weights]
-            if adapted:
-                batched_lora_(outs, p.x, p.pool, p.rows)
-
-    device = problems[0].x.device
-    peers = {
-        peer: {"graph": replaying([partial(layer, peer == OURS)] * 8, device)}
-        for peer in (OURS, BASE)
-    }
-    timings = compare(peers, rounds)["call"]
-    base = sum(weight.nbytes for p in problems for weight in p.weights)
-    factors = sum(storage_of(p.pool).factors.nbytes for p in problems)
-    overhead = (1 / timings[BASE].times_ours - 1) / (factors / base)
-    return Result(name, timings, base + factors, 0, {}), Target(
-        f"{name}: overhead over the adapters' share of the bytes", overhead, 1.5, True
-    )
+def _experts(name: str, p: ExpertProblem) -> Result:
+    """Each call of a graph has other experts, so that it finds none in the cache."""
+    device, count, expected = p.x.device, len(p.up), p.expected()[:, 0]
+    routings = [(p.ids + turn * count // 8) % count for turn in range(8 if p.x.is_cuda else 1)]
+    functions: dict[str, Callable[..., Tensor]] = {OURS: experts}
+    if not vllm_peers.experts_problem(device):
+        functions["vLLM"] = vllm_peers.experts
+    errors, peers = {}, {}
+    for peer, function in functions.items():
+        kind = torch.int32 if peer == "vLLM" else torch.int64
+        calls = [
+            partial(function, p.x[:, 0], i.to(kind), p.weights, p.up, p.down) for i in routings
+        ]
+        errors[peer] = relative_error(calls[0](), expected)
+        require_accuracy(name, errors, 2 * EXPERT_TOLERANCE[p.x.dtype])
+        peers[peer] = {"graph": replaying(calls, device)}
+    size = p.up[0].numel() + p.down[0].numel()
+    work = (len(p.ids.unique()) * size * p.x.itemsize, 2 * p.ids.numel() * size)
+    return Result(name, compare(peers, ROUNDS)["call"], *work, errors)

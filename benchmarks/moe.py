@@ -174,7 +174,7 @@ class Layer:
                 or pairs * self._expert_size * dtype.itemsize <= MAX_COPIED_BYTES
             ):
                 enter(peer, dtype, [self._stock_module(peer, *weights) for weights in copies])
-        if self._device.type == "cuda" and vllm_peers.is_usable():
+        if self._device.type == "cuda" and not vllm_peers.experts_problem(self._device):
             enter(
                 "vLLM",
                 self._dtype,

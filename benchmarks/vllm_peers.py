@@ -1,41 +1,69 @@
-"""vLLM's kernels as peers, where it is installed. They are not a stable interface."""
+"""vLLM's kernels as peers, from the wheel that CTX2LORA_VLLM_WHEEL names, or else as installed.
+
+They are not a stable interface, so each is tried once, and left out with the cause if it fails.
+"""
 
 import inspect
-import warnings
+import os
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ctx2lora.bench import vllm_wheel
 from ctx2lora.bench.cases import ExpertCase, ExpertProblem, LoraCase, LoraProblem
 from ctx2lora.errors import first_line
 
 
 @cache
-def problem() -> str:
-    """Why vLLM is left out, or "" if it is not."""
-    if find_spec("vllm") is None:
-        return "vLLM is not installed"
+def lora_problem(device: torch.device) -> str:
+    """Why vLLM's LoRA is left out, or "" if it is not."""
+
+    def attempt(_: Path | None) -> None:
+        p = LoraProblem(LoraCase([0], [16], 128, [128]), torch.float16, str(device))
+        lora(p, 1, [p.x[:, 0].clone()])[0]()
+
+    return _problem(attempt)
+
+
+@cache
+def experts_problem(device: torch.device) -> str:
+    def attempt(wheel: Path | None) -> None:
+        if wheel is not None:
+            vllm_wheel.load_libraries(wheel)
+        p = ExpertProblem(ExpertCase([-1], 8, 2, 128, 128), torch.float16, str(device))
+        experts(p.x[:, 0], p.ids, p.weights, p.up, p.down)
+
+    return _problem(attempt)
+
+
+def _problem(attempt: Callable[[Path | None], None]) -> str:
     try:
-        dense = LoraProblem(LoraCase([0], [16], 128, [128]), torch.bfloat16, "cuda")
-        lora(dense, 1, [dense.x[:, 0].clone()])[0]()
-        moe = ExpertProblem(ExpertCase([-1], 8, 2, 128, 128), torch.bfloat16, "cuda")
-        experts(moe.x[:, 0], moe.ids, moe.weights, moe.up, moe.down)
+        attempt(_source())
     except Exception as error:  # another release, with other names or arguments
-        warnings.warn(f"vLLM is left out: {first_line(error)}", stacklevel=1)
         return first_line(error)
     return ""
 
 
-def is_usable() -> bool:
-    return not problem()
+@cache
+def _source() -> Path | None:
+    if named := os.environ.get("CTX2LORA_VLLM_WHEEL"):
+        vllm_wheel.mount(Path(named))
+        return Path(named)
+    if find_spec("vllm") is None:
+        raise ModuleNotFoundError("vLLM is not installed, and no wheel of it is given")
+    return None
 
 
 def lora(p: LoraProblem, copies: int, outs: list[Tensor]) -> list[Callable[[], object]]:
     """Adds the deltas to `outs[0]`, which holds all projections side by side."""
-    from vllm.lora.ops.triton_ops import LoRAKernelMeta, lora_expand, lora_shrink, utils
+    from vllm.lora.ops.triton_ops import utils
+    from vllm.lora.ops.triton_ops.lora_expand_op import lora_expand
+    from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
+    from vllm.lora.ops.triton_ops.lora_shrink_op import lora_shrink
 
     # It remembers strides by address, and freed addresses come back with other shapes.
     utils._LORA_A_PTR_DICT.clear()
@@ -58,7 +86,7 @@ def lora(p: LoraProblem, copies: int, outs: list[Tensor]) -> list[Callable[[], o
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    from vllm.model_executor.layers.fused_moe import fused_experts
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts_impl
 
-    out: Tensor = fused_experts(x, up, down, weights.float(), ids.int())
+    out: Tensor = fused_experts_impl(x, up, down, weights.float(), ids.int())
     return out

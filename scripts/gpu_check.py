@@ -1,8 +1,9 @@
-"""Build, test and benchmark on this machine's card, within eight minutes and with no network.
+"""Check, time and tune on this machine's card, in ten minutes, with no network and no weights.
 
-    python scripts/gpu_check.py [--output gpu-check.json]
+    python scripts/gpu_check.py [--output gpu-check.jsonl] [--vllm UNPACKED_WHEEL] [--rehearse]
 
-It installs nothing: the build goes to build/gpu-check. The file is rewritten after every stage.
+It installs nothing: the build goes to build/gpu-check. The most valuable stage comes first, and
+each result is a line of the output as soon as it is known.
 """
 
 import argparse
@@ -12,204 +13,219 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "gpu-check"
-TOTAL_SECONDS = 470
+# They add up to 570, which leaves room to start and to stop. What a stage saves goes to the next.
+SECONDS = {
+    "card": 15,
+    "build": 90,
+    "check": 60,
+    "dense model": 120,
+    "MoE model": 70,
+    "ops": 70,
+    "tune": 80,
+    "tests": 45,
+    "compute-sanitizer": 20,
+}
 # -P keeps the checkout's own ctx2lora, which has no library built, off the path.
 PYTHON = [sys.executable, "-P"]
+STAGE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"]
 PYTEST = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-TEST_FILES = [f"tests/kernels/test_{name}.py" for name in ("lora", "routing", "experts", "on_gpu")]
 SANITIZER_REFUSALS = ("Device not supported", "Error: Failed to", "not supported on this")
+NOT_ON_A_RENTED_MACHINE = ("pydantic", "fastapi", "orjson")
 
 DESCRIBE = """
-import json, torch
-major, minor = torch.cuda.get_device_capability()
-print(json.dumps({"card": torch.cuda.get_device_name(), "architecture": f"{major}.{minor}"}))
+import json, os, torch
+is_real = "TRITON_INTERPRET" not in os.environ
+major, minor = torch.cuda.get_device_capability() if is_real else (9, 0)
+name = torch.cuda.get_device_name() if is_real else "none: this is a rehearsal"
+print(json.dumps({"card": name, "architecture": f"{major}.{minor}"}))
 """
-DOCTOR = """
-import dataclasses, json, sys, torch
-from ctx2lora.diagnostics.doctor import diagnose
-found = diagnose(torch.device("cuda"))
-print(json.dumps(dataclasses.asdict(found)))
-sys.exit(any(check.failure for check in found.checks))
-"""
-BENCHMARK = """
-import json, torch
-from ctx2lora.bench import {0}, vllm_peers
-device = torch.device("cuda")
-options = dict(dtype=torch.bfloat16, device=device, rounds=5, progress=iter)
-print(json.dumps({0}.run({1}).as_dict() | dict(vllm=vllm_peers.problem() or "measured")))
-"""
-# stage: (module, arguments, the libraries that it needs, seconds)
-BENCHMARKS = {
-    "graph replay, Mistral-7B": ("graphs", "device, 5", [], 60),
-    "experts, Qwen3-235B": ("moe", '["qwen3-235b-a22b"], [1, 32, 2048], **options', [], 70),
-    "against PEFT, Mistral-7B": (
-        "lora",
-        '["mistral-attention", "mistral-up"], delta_only=False, **options',
-        ["peft"],
-        60,
-    ),
-}
-FIRST_BENCHMARK, *OTHER_BENCHMARKS = BENCHMARKS
+
+Command = list[str]
 
 
 class Checker:
-    def __init__(self, output: Path) -> None:
-        self.stages: dict[str, dict[str, Any]] = {}
+    def __init__(self, output: Path, patience: float = 1) -> None:
+        self.lines: list[dict[str, Any]] = []
         self.environment = os.environ | {"PYTHONPATH": str(WORK / "lib"), "HF_HUB_OFFLINE": "1"}
-        self._output, self._deadline = output, time.monotonic() + TOTAL_SECONDS
+        self._output, self._patience, self._writing = output, patience, threading.Lock()
+        self._deadline = time.monotonic()
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text("")
 
-    def stage(
-        self, name: str, commands: list[list[str]], seconds: float, needs: list[str]
-    ) -> dict[str, Any]:
-        """Run the commands side by side. What the last one prints last is kept if it is JSON."""
+    def grant(self, seconds: float) -> float:
+        """Adds to the time that stages may take, and returns what is left of it."""
+        self._deadline += seconds * self._patience
+        return self._deadline - time.monotonic()
+
+    def stage(self, name: str, commands: list[Command], *needs: str) -> bool:
+        """Runs the commands side by side. Each JSON object that they print is a result."""
         start = time.monotonic()
-        seconds = min(seconds, self._deadline - start)
         if missing := [need for need in needs if not (shutil.which(need) or find_spec(need))]:
-            return self.record(name, status="skipped", reason=f"{missing[0]} is missing")
-        if seconds < 5:
-            return self.record(name, status="timed out", reason="no time was left")
-        codes, logs = self._run(commands, start + seconds)
-        status = "timed out" if None in codes else "failed" if any(codes) else "passed"
-        if "compute-sanitizer" in needs and any(text in logs[0] for text in SANITIZER_REFUSALS):
-            return self.record(
-                name, status="skipped", reason="it refuses this device", log=logs[0][:1000]
+            return self.end(name, "skipped", reason=f"{missing[0]} is missing")
+        with ThreadPoolExecutor(len(commands)) as threads:
+            codes, logs = zip(
+                *threads.map(lambda each: self._run(name, each), commands), strict=True
             )
-        details: dict[str, Any] = {
-            "log": [
-                log[-(300 if code == 0 else 6000) :] for code, log in zip(codes, logs, strict=True)
-            ]
-        }
-        for line in logs[-1].splitlines():
-            with suppress(ValueError):
-                if line.startswith("{"):
-                    details = {"result": json.loads(line)}
-        return self.record(name, status=status, seconds=round(time.monotonic() - start), **details)
+        if "compute-sanitizer" in needs and any(text in logs[0] for text in SANITIZER_REFUSALS):
+            return self.end(name, "skipped", reason="it refuses this device", log=logs[0][:1000])
+        has_failed = any(code not in (0, None) for code in codes)
+        status = "failed" if has_failed else "timed out" if None in codes else "passed"
+        tails = [
+            log[-(300 if code == 0 else 6000) :] for code, log in zip(codes, logs, strict=True)
+        ]
+        return self.end(name, status, seconds=round(time.monotonic() - start), log=tails)
 
-    def record(self, name: str, **outcome: Any) -> dict[str, Any]:
-        self.stages[name] = outcome
-        print(f"{name}: {outcome['status']} {outcome.get('reason', '')}", flush=True)
-        temporary = self._output.with_suffix(".tmp")
-        temporary.write_text(json.dumps(self.stages, indent=2) + "\n")
-        temporary.replace(self._output)
-        return outcome
+    def end(self, name: str, status: str, **details: Any) -> bool:
+        self.record({"stage": name, "status": status, **details})
+        print(f"{name}: {status} {details.get('reason', '')}".strip(), flush=True)
+        return status == "passed"
 
-    def _run(
-        self, commands: list[list[str]], deadline: float
-    ) -> tuple[list[int | None], list[str]]:
-        paths = [WORK / f"log-{index}.txt" for index in range(len(commands))]
-        with ExitStack() as stack:
-            processes = []
-            for command, path in zip(commands, paths, strict=True):
-                log = stack.enter_context(path.open("w"))
-                process = subprocess.Popen(
-                    command,
-                    cwd=ROOT,
-                    env=self.environment,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-                stack.callback(_stop, process)
-                processes.append(process)
-            for process in processes:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(max(0, deadline - time.monotonic()))
-            codes = [process.poll() for process in processes]
-        return codes, [path.read_text(errors="replace") for path in paths]
+    def record(self, line: dict[str, Any]) -> None:
+        with self._writing, self._output.open("a") as file:
+            self.lines.append(line)
+            print(json.dumps(line), file=file)
+
+    def results(self) -> list[dict[str, Any]]:
+        return [line["result"] for line in self.lines if "result" in line]
+
+    def _run(self, name: str, command: Command) -> tuple[int | None, str]:
+        """No code if it was stopped."""
+        with subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            timer = threading.Timer(self.grant(0), _stop, [process])
+            timer.start()
+            log = []
+            for line in process.stdout or ():
+                try:
+                    self.record({"stage": name, "result": {**json.loads(line)}})
+                except (ValueError, TypeError):
+                    log.append(line)
+            code = process.wait()
+            timer.cancel()
+        return None if code == -signal.SIGKILL and self.grant(0) <= 0 else code, "".join(log)
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
+def _stop(process: "subprocess.Popen[str]") -> None:
     """With its children: a compiler that ran on would disturb the next stage's timings."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
 
 
-def check(checker: Checker) -> None:
-    card = checker.stage("card", [[*PYTHON, "-c", DESCRIBE]], 30, ["torch"])
-    if card["status"] != "passed":
+def build(checker: Checker, is_rehearsal: bool) -> bool:
+    """Triton needs only the CPU library, which declares the ops. The CUDA one builds beside it."""
+    if is_rehearsal:  # the build then finds its libraries up to date
+        for library in (ROOT / "kernels").rglob("*.so"):
+            folder = WORK / ("cuda" if "cuda" in library.name else "lib") / "ctx2lora_kernels"
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(library, folder)
+
+    def setup(command: str, name: str, only: str) -> Command:
+        folders = ["--build-temp", str(WORK / f"{name}-objects"), "--build-lib", str(WORK / name)]
+        return ["env", only, *PYTHON, "setup.py", command, *folders]
+
+    with ThreadPoolExecutor(1) as thread:
+        command = setup("build_ext", "cuda", "CTX2LORA_BUILD_CPU=0")
+        cuda = thread.submit(checker.stage, "CUDA build", [command], "nvcc")
+        is_built = checker.stage("build", [setup("build", "lib", "CTX2LORA_BUILD_CUDA=0")])
+    for library in (WORK / "cuda").rglob("_cuda*.so") if is_built and cuda.result() else ():
+        shutil.copy(library, WORK / "lib" / "ctx2lora_kernels")
+    return is_built
+
+
+def check(checker: Checker, table: Path, is_rehearsal: bool) -> None:
+    def stage(name: str, commands: list[Command], *needs: str) -> bool:
+        checker.grant(SECONDS[name])
+        return checker.stage(name, commands, *needs)
+
+    if not stage("card", [[*PYTHON, "-c", DESCRIBE]], "torch", "triton"):
         return
-    checker.environment["TORCH_CUDA_ARCH_LIST"] = card["result"]["architecture"]
-    shutil.rmtree(WORK / "lib", ignore_errors=True)
-    build = [
-        *PYTHON,
-        "setup.py",
-        "build",
-        "--build-base",
-        str(WORK),
-        "--build-lib",
-        str(WORK / "lib"),
-    ]
-    if checker.stage("build", [build], 120, ["setuptools"])["status"] != "passed":
+    checker.environment["TORCH_CUDA_ARCH_LIST"] = checker.results()[0]["architecture"]
+    checker.grant(SECONDS["build"])
+    if not build(checker, is_rehearsal):
         return
-    checker.stage("doctor", [[*PYTHON, "-c", DOCTOR]], 60, [])
-    benchmark(checker, FIRST_BENCHMARK)  # the main figures, before slow tests can use up the time
-
     # Compiling Triton kernels takes most of the time, and each process does one at a time.
-    shards = min(12, os.cpu_count() or 1)
-    tests = [
-        [*PYTEST, *TEST_FILES, "-k", "triton or cuda or on_gpu", f"--shard={i}/{shards}"]
-        for i in range(shards)
-    ]
-    checker.stage("kernel tests", tests, 110, ["pytest"])
-    model_tests = [
-        *PYTEST,
-        "tests/model/test_launches.py",
-        "tests/model/test_against_peft.py",
-        "-k",
-        "on_gpu or other_back_ends",
-    ]
-    checker.stage(
-        "model tests", [[*model_tests, f"--shard={i}/4"] for i in range(4)], 70, ["pytest", "peft"]
-    )
+    shards = [f"{n}/{count}" for count in [min(12, os.cpu_count() or 1)] for n in range(count)]
+    stage("check", [[*STAGE, "check", shard] for shard in shards])
+    stage("dense model", [[*STAGE, "dense"]])
+    stage("MoE model", [[*STAGE, "moe"]])
+    stage("ops", [[*STAGE, "ops"]])
+    left = checker.grant(SECONDS["tune"])
+    checker.stage("tune", [[*STAGE, "tune", str(8 if is_rehearsal else left - 20), str(table)]])
 
+    files = ["tests/engine/test_gpu_engine.py", "tests/model/test_launches.py", "tests/kernels"]
+    chosen = [*PYTEST, *files, "-k", "triton or cuda or on_gpu"]
+    tests = [[*chosen, f"--shard={shard}"] for shard in shards]
+    stage("tests", [[*chosen, "--collect-only"]] if is_rehearsal else tests, "pytest", "peft")
+    if is_rehearsal or not any((WORK / "lib").rglob("_cuda*.so")):
+        checker.end("compute-sanitizer", "skipped", reason="no CUDA kernel runs")
+        return
     # Without the caching allocator, each tensor has an end that memcheck knows.
-    sanitized = [*PYTEST, *TEST_FILES[:2], "-k", "cuda and (bfloat16 and not delta or sort)"]
-    tools = [
-        [
-            "env",
-            "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
-            "compute-sanitizer",
-            "--tool",
-            tool,
-            "--error-exitcode",
-            "1",
-            "--kernel-name",
-            "kns=ctx2lora",
-            *sanitized,
-        ]
-        for tool in ("memcheck", "racecheck", "synccheck")
-    ]
-    if any((WORK / "lib").rglob("_cuda*.so")):
-        checker.stage("compute-sanitizer", tools, 60, ["compute-sanitizer", "pytest"])
-    else:
-        checker.record("compute-sanitizer", status="skipped", reason="there is no matching nvcc")
-    benchmark(checker, *OTHER_BENCHMARKS)
+    sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
+    sanitizer += ["--error-exitcode", "1", "--kernel-name", "kns=ctx2lora", "--tool"]
+    files = ["tests/kernels/test_lora.py", "tests/kernels/test_routing.py"]
+    chosen = [*PYTEST, *files, "-k", "cuda and (bfloat16 and not delta or sort)"]
+    tools = [[*sanitizer, tool, *chosen] for tool in ("memcheck", "racecheck", "synccheck")]
+    stage("compute-sanitizer", tools, "compute-sanitizer", "pytest")
 
 
-def benchmark(checker: Checker, *names: str) -> None:
-    for name in names:
-        module, arguments, needs, seconds = BENCHMARKS[name]
-        checker.stage(name, [[*PYTHON, "-c", BENCHMARK.format(module, arguments)]], seconds, needs)
+def summarise(checker: Checker) -> None:
+    results = checker.results()
+    figures = {each["name"]: each for each in results if "measured" in each}
+    goals = next((each["goals"] for each in results if "goals" in each), [])
+    for name in (name for name in figures if name not in goals):
+        print(f"  {name}: {figures[name]['measured']:.3g}")
+    for name in goals:
+        found = figures.get(name)
+        verdict = "not measured" if found is None else "met" if found["met"] else "missed"
+        checker.record({"target": name, "verdict": verdict})
+        figure = f", {found['measured']:.3g} against {found['goal']}" if found else ""
+        print(f"  {name}: {verdict}{figure}")
+
+
+def rehearsing(environment: dict[str, str]) -> None:
+    absent = WORK / "absent"
+    absent.mkdir(exist_ok=True)
+    lines = f"import sys\nsys.modules.update(dict.fromkeys({NOT_ON_A_RENTED_MACHINE}))\n"
+    (absent / "sitecustomize.py").write_text(lines)
+    environment |= {"TRITON_INTERPRET": "1", "CTX2LORA_BACKEND": "triton"}
+    environment["PYTHONPATH"] += f"{os.pathsep}{absent}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Check ctx2lora on this machine's GPU.")
-    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
-    output = parser.parse_args().output
-    WORK.mkdir(parents=True, exist_ok=True)
-    checker = Checker(output)
-    check(checker)
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.jsonl"))
+    parser.add_argument("--vllm", type=Path, help="Its unpacked wheel, whose kernels are peers.")
+    parser.add_argument("--rehearse", action="store_true", help="On a CPU, with tiny shapes.")
+    options = parser.parse_args()
+    output = options.output.resolve()
+    shutil.rmtree(WORK, ignore_errors=True)
+    WORK.mkdir(parents=True)
+    checker = Checker(output, patience=10 if options.rehearse else 1)
+    if options.vllm:
+        checker.environment["CTX2LORA_VLLM_WHEEL"] = str(options.vllm.resolve())
+    if options.rehearse:
+        rehearsing(checker.environment)
+    check(checker, output.with_name("tuning.json"), options.rehearse)
+    summarise(checker)
     print(f"details are in {output}")
-    return int(any(s["status"] not in ("passed", "skipped") for s in checker.stages.values()))
+    return int(any(line.get("status") in ("failed", "timed out") for line in checker.lines))
 
 
 if __name__ == "__main__":

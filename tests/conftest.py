@@ -6,11 +6,11 @@ import torch
 # Triton reads this when a kernel is defined, so it comes before any import of ours.
 if os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1") == "1":
     try:
-        import interpreter_bf16
+        import interpreter
     except ModuleNotFoundError:
         pass
     else:
-        interpreter_bf16.install()
+        interpreter.install()
 
 
 def pytest_addoption(parser):

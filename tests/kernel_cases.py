@@ -14,7 +14,8 @@ ISAS = ["portable", "avx2", "avx512", "avx512_bf16"]
 ISAS = ISAS[: ISAS.index(CPU_ISA) + 1]  # those that this processor runs
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-BACKENDS = ["reference", "cpp", pytest.param("triton", marks=[needs_triton, pytest.mark.slow])]
+TRITON = [pytest.param("triton", marks=[needs_triton, pytest.mark.slow])]
+BACKENDS = ["reference", "cpp", *TRITON]
 # A library that is built but does not load has to fail, so this asks only whether it is there.
 CUDA_BACKEND = ["cuda"] if find_spec("ctx2lora_kernels._cuda") else []
 BACKENDS += CUDA_BACKEND if torch.cuda.is_available() else []

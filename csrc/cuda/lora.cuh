@@ -13,6 +13,9 @@ constexpr int kMaxSplits = 8;
 constexpr int kLoraWarps = 8;
 constexpr int kRanksPerWarp = 2;  // they share each load of x
 constexpr int kRankBlock = kLoraWarps * kRanksPerWarp;
+// Loads go out in batches before their first use. Past the end a batch reads its first place again,
+// since a branch between the loads would make each wait for the one before.
+constexpr int kShrinkBatch = 4, kExpandBatch = 8;
 constexpr int64_t kTargetBlocks = 256;  // about two for each multiprocessor of a large GPU
 
 // x, the outputs and the pool have one dtype.
@@ -63,12 +66,23 @@ class LoraBlock {
       rows[r] = at(entry.a) + (rank + r < entry.rank ? rank + r : rank) * p_.inputs;
     }
     float sums[kRanksPerWarp] = {};
-#pragma unroll 4
-    for (int64_t k = split * kTile + lane * kCount; k < p_.inputs; k += splits * kTile) {
-      const Vector input = Vector::load(x + k);
-      for (int r = 0; r < kRanksPerWarp; ++r) {
-        const Vector factor = Vector::load(rows[r] + k);
-        for (int i = 0; i < kCount; ++i) sums[r] += input[i] * factor[i];
+    const int64_t step = splits * kTile;
+    for (int64_t first = split * kTile + lane * kCount; first < p_.inputs;
+         first += kShrinkBatch * step) {
+      Vector inputs[kShrinkBatch], factors[kShrinkBatch][kRanksPerWarp];
+#pragma unroll
+      for (int n = 0; n < kShrinkBatch; ++n) {
+        const int64_t k = first + n * step < p_.inputs ? first + n * step : first;
+        inputs[n] = Vector::load(x + k);
+        for (int r = 0; r < kRanksPerWarp; ++r) factors[n][r] = Vector::load(rows[r] + k);
+      }
+#pragma unroll
+      for (int n = 0; n < kShrinkBatch; ++n) {
+        for (int r = 0; r < kRanksPerWarp; ++r) {
+          float sum = sums[r];
+          for (int i = 0; i < kCount; ++i) sum += inputs[n][i] * factors[n][r][i];
+          sums[r] = first + n * step < p_.inputs ? sum : sums[r];
+        }
       }
     }
     for (int r = 0; r < kRanksPerWarp; ++r) {
@@ -80,10 +94,18 @@ class LoraBlock {
   // Adds every `step`-th rank's share of B times `shrunk`, for the columns from `column` on.
   __device__ void expand(const float* shrunk, int first, int step, int64_t column,
                          float (&delta)[kCount]) const {
-#pragma unroll 8
-    for (int rank = first; rank < entry.rank; rank += step) {
-      const Vector factor = Vector::load(at(entry.b) + rank * width + column);
-      for (int i = 0; i < kCount; ++i) delta[i] += shrunk[rank] * factor[i];
+    for (; first < entry.rank; first += kExpandBatch * step) {
+      Vector factors[kExpandBatch];
+#pragma unroll
+      for (int n = 0; n < kExpandBatch; ++n) {
+        const int rank = first + n * step < entry.rank ? first + n * step : first;
+        factors[n] = Vector::load(at(entry.b) + rank * width + column);
+      }
+#pragma unroll
+      for (int n = 0; n < kExpandBatch; ++n) {
+        const float weight = first + n * step < entry.rank ? shrunk[first + n * step] : 0;
+        for (int i = 0; i < kCount; ++i) delta[i] += weight * factors[n][i];
+      }
     }
   }
 

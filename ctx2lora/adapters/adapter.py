@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,9 +19,9 @@ from ctx2lora.adapters.sources import (
     read_tensors,
     write_tensors,
 )
-from ctx2lora.adapters.text_files import TextFiles, read_text_files
+from ctx2lora.adapters.text_files import TEXT_FILES, TextFiles, read_text_files
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.io.files import read_json
+from ctx2lora.io.files import read_json, user_path
 from ctx2lora.io.writing import adding_to
 
 
@@ -57,7 +58,15 @@ class Adapter:
             for part, tensor in parts.items()
         }
         config = json.dumps(self._contents.config.fields, indent=2) + "\n"
-        with adding_to(Path(folder), CONFIG_FILE) as new:
+        folder = user_path(folder)
+        others = [n for n in TEXT_FILES if n not in self._text_files and (folder / n).exists()]
+        if others and (folder / CONFIG_FILE).exists():  # they may be the user's, so they stay
+            warnings.warn(
+                f"{folder} keeps {', '.join(others)} from before, which will apply to this "
+                "adapter; delete what was the old one's",
+                stacklevel=2,
+            )
+        with adding_to(folder, CONFIG_FILE) as new:
             (new / CONFIG_FILE).write_text(config, encoding="utf-8")
             write_tensors(new / WEIGHTS_FILES[0], tensors)
             for name, blob in self._text_files.items():

@@ -1,6 +1,7 @@
 """One device's share of the pool: a flat tensor, and the blocks that lie in it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,7 @@ class Arena:
         size = (budget_bytes or 0) // dtype.itemsize
         self.factors = torch.empty(size, dtype=dtype, device=device)
         self._blocks: list[Block] = []  # by address
+        self._readers: set[torch.cuda.Stream] = set()
 
     @property
     def factors(self) -> torch.Tensor:
@@ -34,13 +36,40 @@ class Arena:
     @factors.setter
     def factors(self, tensor: torch.Tensor) -> None:
         # Otherwise a CUDA graph would copy the whole pool into a buffer of its own at each replay.
-        torch._dynamo.mark_static_address(tensor, guard=True)
+        torch._dynamo.mark_static_address(tensor, guard=False)
         self._factors = tensor
 
-    def wait_for_device(self) -> None:
-        """Calls on other streams may still read freed space, and must see what is written next."""
+    def add_reader(self) -> None:
+        """The calling thread's stream may still read a block when the host has let go of it."""
         if self.factors.is_cuda:
-            torch.cuda.synchronize(self.factors.device)
+            self._readers.add(torch.cuda.current_stream(self.factors.device))
+
+    @contextmanager
+    def filling(self, block: Block) -> Iterator[torch.Tensor]:
+        """Memory for the block's contents. For a GPU it is the host's, and is copied after."""
+        own = self.factors[block.start :][: block.size]
+        if not own.is_cuda:
+            yield own
+            return
+        yield (staged := torch.empty_like(own, device="cpu", pin_memory=True))
+        with self._writing():
+            own.copy_(staged, non_blocking=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """On a stream of its own, after the queued reads. Only this thread waits for it."""
+        if not self.factors.is_cuda:
+            yield
+            return
+        self.add_reader()
+        stream = torch.cuda.Stream(self.factors.device)
+        for reader in self._readers.copy():
+            stream.wait_stream(reader)
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            stream.synchronize()
 
     def has_room(self, size: int, without: Collection[Block] = ()) -> bool:
         blocks = [block for block in self._blocks if block not in without]
@@ -55,14 +84,14 @@ class Arena:
             end = _end_of(blocks, len(blocks))
             least = MIN_GROWN_BYTES // self.factors.itemsize if self.factors.is_cpu else 0
             larger = self.factors.new_empty(max(end + size, len(self.factors) * 3 // 2, least))
-            larger[:end] = self.factors[:end]
+            with self._writing():
+                larger[:end] = self.factors[:end]
             self.factors, run = larger, range(len(blocks), len(blocks))
         for index in run:
             block, start = blocks[index], _end_of(blocks, index)
-            moved = self.factors[block.start : block.start + block.size].clone()  # they may overlap
-            self.factors[start : start + block.size], block.start = moved, start
-        if run:
-            self.wait_for_device()
+            with self._writing():
+                moved = self.factors[block.start :][: block.size].clone()  # they may overlap
+                self.factors[start : start + block.size], block.start = moved, start
         blocks.insert(run.stop, Block(_end_of(blocks, run.stop), size, leases))
         return blocks[run.stop]
 

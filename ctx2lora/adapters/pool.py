@@ -179,6 +179,8 @@ class AdapterPool:
         """Of adapters that the caller has acquired."""
         table = table_of(residents, self._home_tensor, len(self._arenas))
         factors = [arena.factors for arena in self._arenas]
+        for arena in self._arenas:
+            arena.add_reader()
         return Pinned(residents, table, factors, self._homes, self._max_rank)
 
     def view_by_row(self, leases: Sequence[Lease]) -> tuple[Pinned, list[int]]:

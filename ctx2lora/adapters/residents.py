@@ -101,20 +101,19 @@ class Packing:
         resident = Resident(entries, max(ranks, default=0), {}, self._extras, load_id)
         resident.vocabulary, resident.text_files = self._fitted.vocabulary, text_files
         for home, size in self.sizes.items():
-            self._arenas[home].wait_for_device()
             resident.blocks[home] = self._arenas[home].allocate(size, resident.leases)
         return resident
 
     def write(self, resident: Resident) -> None:
-        factors = [arena.factors for arena in self._arenas]
-        for home, sites in self._sites.items():
-            block = factors[home][resident.blocks[home].start :]
-            resident.entries[sites] = write_entries(block, self._weights(home))
-        for path, (_, tensors) in self._fitted.extras.items():
-            for name, view in resident.extra(path, factors).items():
-                view.copy_(tensors[name])
-        for home in resident.blocks:
-            self._arenas[home].wait_for_device()
+        for home, block in resident.blocks.items():
+            with self._arenas[home].filling(block) as memory:
+                if home in self._sites:
+                    resident.entries[self._sites[home]] = write_entries(memory, self._weights(home))
+                for path, places in self._extras.items():
+                    for name in (name for name, placed in places.items() if placed.home == home):
+                        _view(memory, 0, places[name]).copy_(
+                            self._fitted.extras[path].tensors[name]
+                        )
 
     def _weights(self, home: int) -> list[LoraWeights | None]:
         return [self._fitted.sites[site] for site in self._sites[home]]

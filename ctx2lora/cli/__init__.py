@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from ctx2lora.cli import adapters, bench, demo, doc, doctor, experts, generate, serve
+from ctx2lora.cli import adapters, bench, demo, doc, doctor, experts, generate, serve, tune
 from ctx2lora.cli.console import as_text, notice
 from ctx2lora.errors import Ctx2LoraError
 
@@ -20,6 +20,7 @@ app.command()(demo.demo)
 app.command()(generate.generate)
 app.command()(serve.serve)
 app.command()(doctor.doctor)
+app.command()(tune.tune)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(experts.app, name="experts")
 app.add_typer(doc.app, name="doc")

@@ -33,6 +33,7 @@ def _print(diagnosis: "Diagnosis") -> None:
         ", ".join(f"{name} {version or 'missing'}" for name, version in diagnosis.versions.items())
     )
     out.print(f"device: {diagnosis.device}; CPU kernels: {diagnosis.cpu_instructions}")
+    out.print(f"GPU tiles: {diagnosis.tuning}")
     for backend, reason in diagnosis.unavailable.items():
         out.print(f"{backend} is not used: {reason}")
     table = Table("op", "back end", "against the reference", box=box.SIMPLE_HEAD)

@@ -11,6 +11,7 @@ from ctx2lora.serve.settings import Limits
 
 
 def serve(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     adapter: Annotated[
         list[str] | None,
@@ -29,7 +30,7 @@ def serve(
     hypernetwork: Annotated[str | None, typer.Option(help="Let clients post documents.")] = None,
     pool_mb: Annotated[int, typer.Option(min=1, help="MiB for adapters.")] = 1024,
     cache_tokens: Annotated[
-        int, typer.Option(min=2, help="Of the key-value cache.")
+        int | None, typer.Option(min=2, help="Of the key-value cache.")
     ] = Limits.cache_tokens,
     batch_size: Annotated[int, typer.Option(min=1, help="Requests a step.")] = Limits.batch_size,
     batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens a step.")] = Limits.batch_tokens,
@@ -42,25 +43,34 @@ def serve(
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
     device: DeviceOption = None,
 ) -> None:
-    """Serve a model and its adapters behind OpenAI's API."""
+    """Serve a model and its adapters behind OpenAI's API.
+
+    On a GPU, the pool, the cache and the batch follow the free memory unless they are given.
+    """
     adapters, name = parse_adapters(adapter or []), name or model
     if name in adapters:
         raise Ctx2LoraError(f"{name!r} names both the base model and an adapter")
     if api_key == "":
         raise Ctx2LoraError("the API key is empty")
     try:
-        from ctx2lora.serve.server import bind, run
+        from ctx2lora.serve.server import bind, for_device, run
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(f"serving needs {error.name}; install ctx2lora[serve]") from error
     from ctx2lora.engine.text import TextGenerator
 
     with bind(host, port) as listener:
         base, hyper = load_base(model, hypernetwork, dtype, device)
+        limits = Limits(
+            batch_size, batch_tokens, cache_tokens, max_length, queue, body_bytes, pool_mb << 20
+        )
+        sources = {name: context.get_parameter_source(name) for name in context.params}
+        unset = {name for name, source in sources.items() if source and source.name == "DEFAULT"}
+        limits = for_device(limits, base, unset)
         run(
-            TextGenerator(base, adapters, pool_bytes=pool_mb << 20),
+            TextGenerator(base, adapters, pool_bytes=limits.pool_bytes),
             listener,
             name=name,
-            limits=Limits(batch_size, batch_tokens, cache_tokens, max_length, queue, body_bytes),
+            limits=limits,
             api_key=api_key,
             adapter_root=adapter_root,
             hyper=hyper,

@@ -1,10 +1,10 @@
 """What is installed, and whether every back end that is available agrees with the reference."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,18 @@ from ctx2lora.bench.cases import (
     relative_error,
 )
 from ctx2lora.bench.machine import device_name, versions
+from ctx2lora.bench.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 from ctx2lora.errors import first_line
 from ctx2lora_kernels import batched_lora, route, sort_by_expert
+from ctx2lora_kernels.attention import decode_op
 from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, Backend, choose_backend
+from ctx2lora_kernels.decoder import step_op
+from ctx2lora_kernels.decoder_records import flatten
 from ctx2lora_kernels.dispatch import choose_kernel
 from ctx2lora_kernels.native import CPU_ISA, cuda_problem
+from ctx2lora_kernels.rowwise import rms_norm_op, rotary_op, swiglu_op
+from ctx2lora_kernels.sampling import Sampling, sample_op
+from ctx2lora_kernels.tuning_table import current_card, table_for
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Diagnosis:
     cpu_instructions: str
     unavailable: dict[str, str]
     checks: list[Check]
+    tuning: str  # of the GPU kernels
 
 
 def _lora(case: LoraCase, dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
@@ -66,68 +74,128 @@ def _experts(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
     return [ExpertProblem(case, dtype, device).run(backend)]
 
 
-_DECODE = {"tokens": 3, "length": 1}
-# name: (the check, its row in the table of GPU kernels and its sizes there)
-_OPS: dict[str, tuple[Callable[..., list[Tensor]], str, dict[str, int] | None]] = {
-    "batched_lora, decode": (
-        partial(_lora, LoraCase([1, -1, 0], [4, 16], 256, [512, 64], gain_and_bias=True)),
-        "lora_add_",
-        _DECODE,
+def _sample(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
+    settings = torch.tensor([[0, 1, 0.7, 1.3], [1, 1, 0.8, 0.3], [0, 0.31, 0.62, 0.9]]).double()
+    return [sample_op(backend, _logits(dtype, device)[:4], Sampling(*settings))]
+
+
+def _step(
+    case: StepCase, spans: Spans, dtype: torch.dtype, device: str, backend: Backend
+) -> list[Tensor]:
+    """The logits, and the cache."""
+    problem = StepProblem(case, dtype, device)
+    cache, step, lora = problem.arguments(spans)
+    if backend == "triton":  # as the runner calls it
+        from ctx2lora_kernels.triton_kernels import decoder
+
+        options = decoder.Options(is_decode=len(step.token_ids) == len(spans))
+        logits = decoder.run(cache, problem.decoder, step, lora, options)
+    else:
+        logits = step_op(backend, cache, flatten(problem.decoder), step, lora, None)
+    return [logits.float(), cache.nan_to_num()]
+
+
+def _rowwise(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
+    x = _logits(dtype, device)
+    heads, turns = x.view(2, 2, 2, 64), x.view(4, 2, 64)
+    return [
+        rms_norm_op(backend, x, x[0], 1.0, 1e-5),
+        rotary_op(backend, heads, turns[:2].cos(), turns[:2].sin()),
+        swiglu_op(backend, x, x.flip(0)),
+        decode_op(backend, heads[:, :, :1], heads, heads.flip(2), None, 0.1),
+    ]
+
+
+class _Op(NamedTuple):
+    run: Callable[..., list[Tensor]]
+    cuda_is_faster: bool | None = None  # None where there is no CUDA kernel
+    is_on_gpu: bool = True
+    tolerance: dict[torch.dtype, float] = EXPERT_TOLERANCE  # both sides round, so the looser one
+
+
+def _step_op(spans: Spans, **changes: Any) -> _Op:
+    case = StepCase(2, 1, hidden=64, width=48, expert_width=16, layers=1)
+    return _Op(partial(_step, replace(case, **changes), spans), tolerance=STEP_TOLERANCE)
+
+
+_ROWS = [1, -1, 0]
+_OPS = {
+    "batched_lora, decode": _Op(
+        partial(_lora, LoraCase(_ROWS, [4, 16], 256, [512, 64], gain_and_bias=True)), True
     ),
-    "batched_lora, high rank": (
-        partial(_lora, LoraCase([1, -1, 0], [24, 96], 1024, [256])),
-        "lora_add_",
-        _DECODE,
+    "batched_lora, high rank": _Op(partial(_lora, LoraCase(_ROWS, [24, 96], 1024, [256])), True),
+    "batched_lora, prefill": _Op(
+        partial(_lora, LoraCase(_ROWS, [4, 32], 256, [256], length=48)), False
     ),
-    "batched_lora, prefill": (
-        partial(_lora, LoraCase([1, -1, 0], [4, 32], 256, [256], length=48)),
-        "lora_add_",
-        {"tokens": 144, "length": 48},
-    ),
-    "route": (_route, "route", {"tokens": 8}),
-    "sort_by_expert": (_sort, "sort_by_expert", {"pairs": 48}),
-    "experts": (_experts, "experts", None),
+    "route": _Op(_route, True),
+    "sort_by_expert": _Op(_sort, True),
+    "experts": _Op(_experts),
+    "sample": _Op(_sample),
+    "step in decode: attention, norms, rotary, gate": _step_op([(9, 1), (0, 1), (16, 1)]),
+    "step in decode: attention split over a long context": _step_op([(600, 1)], is_plain=True),
+    "step in prefill: attention, norms, rotary, gate": _step_op([(0, 14), (20, 4)]),
+    "step in prefill: a window and a soft cap": _step_op([(9, 16)], window=7, softcap=3.0),
+    "step with experts": _step_op([(4, 1), (0, 1)], experts=2),
+    "patched layers: norm, rotary, gate, attention": _Op(_rowwise, is_on_gpu=False),
 }
 
 
-@torch.no_grad()
 def diagnose(device: torch.device) -> Diagnosis:
-    gpu_problems = {"triton": "" if HAS_TRITON else "triton is not installed", "cuda": ""}
+    unavailable = _unavailable(device)
     if device.type == "cuda":
-        gpu_problems["cuda"] = cuda_problem()
-    else:
-        gpu_problems = dict.fromkeys(gpu_problems, "the device is not a GPU")
-    unavailable = {name: problem for name, problem in gpu_problems.items() if problem}
-    places: dict[Any, str] = {"cpp": "cpu"} | {
-        name: str(device) for name in gpu_problems if name not in unavailable
-    }
-    return Diagnosis(
-        versions(), device_name(device), CPU_ISA, unavailable, list(_checks(places, device))
-    )
+        torch.cuda.set_device(torch.empty(0, device=device).device)
+    tuning = table_for(current_card().name).origin
+    found = list(checks(device))
+    return Diagnosis(versions(), device_name(device), CPU_ISA, unavailable, found, tuning)
 
 
-def _checks(places: dict[Backend, str], device: torch.device) -> Iterator[Check]:
-    for (op, (run, row, sizes)), (backend, place) in product(_OPS.items(), places.items()):
-        if backend != "cuda" or sizes is not None:
-            default = choose_kernel(choose_backend(torch.empty(0, device=device)), row, sizes)
-            yield Check(op, backend, backend == default, *_compare(run, place, backend))
+def checks(
+    device: torch.device,
+    dtypes: Sequence[torch.dtype] = KERNEL_DTYPES,
+    part: slice = slice(None),
+    on_cpu: bool = True,
+) -> Iterator[Check]:
+    chosen = choose_backend(torch.empty(0, device=device))
+    on_gpu = [name for name in ("triton", "cuda") if name not in _unavailable(device)]
+    backends: list[Any] = ["cpp"] * on_cpu + on_gpu
+    for (name, op), backend in product(list(_OPS.items())[part], backends):
+        has_kernel = op.is_on_gpu and (backend == "triton" or op.cuda_is_faster is not None)
+        if backend == "cpp" or has_kernel:
+            is_default = backend == choose_kernel(chosen, name, op.cuda_is_faster)
+            place = "cpu" if backend == "cpp" else str(device)
+            yield Check(name, backend, is_default, *_compare(op, place, backend, dtypes))
 
 
+def _unavailable(device: torch.device) -> dict[str, str]:
+    problems = dict.fromkeys(("triton", "cuda"), "the device is not a GPU")
+    if device.type == "cuda":
+        problems = {
+            "triton": "" if HAS_TRITON else "triton is not installed",
+            "cuda": cuda_problem(),
+        }
+    elif choose_backend(torch.empty(0)) == "triton":  # in its interpreter
+        del problems["triton"]
+    return {name: problem for name, problem in problems.items() if problem}
+
+
+@torch.no_grad()
 def _compare(
-    run: Callable[..., list[Tensor]], place: str, backend: Backend
+    op: _Op, place: str, backend: Backend, dtypes: Sequence[torch.dtype]
 ) -> tuple[float | None, str | None]:
     worst = 0.0
-    for dtype in KERNEL_DTYPES:
+    for dtype in dtypes:
+        if (place, backend, dtype) == ("cpu", "triton", torch.bfloat16):
+            continue  # the interpreter multiplies the bits of bf16 as integers
         try:
             pairs = list(
-                zip(run(dtype, place, backend), run(dtype, place, "reference"), strict=True)
+                zip(op.run(dtype, place, backend), op.run(dtype, place, "reference"), strict=True)
             )
         except Exception as error:  # a kernel that does not compile or launch is a finding too
             return None, f"{dtype}: {first_line(error)}"
         for ours, expected in pairs:
             difference = relative_error(ours, expected)
-            # Both sides round, so this is the looser of the tolerances against float64.
-            if not difference <= EXPERT_TOLERANCE.get(expected.dtype, 0):
+            is_step = op.tolerance is STEP_TOLERANCE  # whose logits are fp32 in any case
+            if not difference <= op.tolerance.get(dtype if is_step else expected.dtype, 0):
                 return None, f"{dtype}: differs from the reference by {difference:.2g}"
             worst = max(worst, difference)
     return worst, None

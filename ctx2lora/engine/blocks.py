@@ -47,6 +47,12 @@ class BlockManager:
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
 
+    def withdraw(self, blocks: Sequence[int]) -> None:
+        """Of blocks that are held: nobody else will find them."""
+        for block in blocks:
+            if (key := self._key_of.pop(block, None)) is not None:
+                del self._block_of[key]
+
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix is worth more than what follows it
             self._holders[block] -= 1

@@ -4,21 +4,19 @@ import logging
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from ctx2lora.engine.memory import affordable_tokens
+from ctx2lora.engine.memory import affordable_tokens, default_batch
 from ctx2lora.engine.paged_executor import PagedExecutor
 from ctx2lora.engine.patched_executor import PatchedExecutor
 from ctx2lora.engine.request import Request, Scheduled
+from ctx2lora.engine.sampling import Chosen
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.model.patch.extras import widened
 from ctx2lora.model.runner.steps import blocks_for
 from ctx2lora.model.runtime import LoraRuntime
 from ctx2lora.model.text import context_window, continues_text
-from ctx2lora_kernels.backends import choose_backend, describe_backend
-from ctx2lora_kernels.sampling import Sampling, sample_op
-from ctx2lora_kernels.tuning import BATCH_SIZE, BATCH_TOKENS, BLOCK_SIZE
+from ctx2lora_kernels.backends import describe_backend
+from ctx2lora_kernels.tuning import BLOCK_SIZE
 
 NOT_FINITE = "the model's output is not finite"
 
@@ -38,14 +36,14 @@ class EngineCore:
             raise Ctx2LoraError(
                 f"the engine needs a decoder-only model, not {type(model).__name__}"
             )
-        batch_size = batch_size or BATCH_SIZE
+        usual_size, usual_tokens = default_batch(model.device)
+        batch_size = batch_size or usual_size
+        self._window = context_window(model.config) or torch.inf
         if cache_tokens is None:
-            window = context_window(model.config) or torch.inf
-            cache_tokens = (
-                int(min(affordable_tokens(model), batch_size * (window + BLOCK_SIZE))) or 1
-            )
+            affordable = affordable_tokens(model, not isinstance(runtime.runner.get(), str))
+            cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
         self.scheduler = Scheduler(
-            blocks_for(cache_tokens), batch_size, batch_tokens or BATCH_TOKENS
+            blocks_for(cache_tokens), batch_size, batch_tokens or usual_tokens
         )
         self.cache_tokens = self.scheduler.blocks.count * BLOCK_SIZE
         self.last_batch_size = 0
@@ -73,6 +71,14 @@ class EngineCore:
             self._patched = PatchedExecutor(self.runtime)
             mode = self._patched.mode.value
             self.path = f"patched layers on {backend}, {mode}; no runner, since {runner}"
+        elif runner.is_on_triton:
+            from ctx2lora.engine.gpu_executor import GpuExecutor  # which needs triton
+
+            context = blocks_for(int(min(self.cache_tokens, self._window)))
+            sizes = (self.scheduler.blocks.count, self.scheduler.batch_size, context)
+            self._paged = GpuExecutor(runner, self.runtime.pool, *sizes)
+            graphs = "captured graphs" if model.device.type == "cuda" else "Triton's interpreter"
+            self.path = f"the runner on {backend}, with {graphs}"
         else:
             self._paged = PagedExecutor(runner, self.runtime.pool, self.scheduler.blocks.count)
             self.path = f"the runner on {backend}"
@@ -120,28 +126,27 @@ class EngineCore:
         try:
             chosen = self._next_tokens(step)
         except Exception:
+            if not step:  # the GPU has failed in the step before
+                raise
             return self._one_by_one(step)
+        self.last_batch_size = len(step) or len(chosen)
         return self._advance(chosen)
 
     def _free_caches(self) -> None:
         if self._patched is not None:
             self._patched.keep_only(self.scheduler.running)
 
-    def _next_tokens(self, step: Sequence[Scheduled]) -> list[tuple[Request, int]]:
+    def _next_tokens(self, step: Sequence[Scheduled]) -> Chosen:
         paged = [each for each in step if each.request.shares_blocks]
         patched = [each for each in step if not each.request.shares_blocks]
-        logits = [self._paged.run(paged)] if self._paged and paged else []
-        logits += [row[None] for row in self._patched.run(patched)] if self._patched else []
-        wanting = [each.request for each in paged + patched if each.wants_logits]
-        if not wanting:
-            return []
-        tokens = _sample(logits[0] if len(logits) == 1 else _joined(logits), wanting)
-        return list(zip(wanting, tokens, strict=True))
+        chosen = self._patched.run(patched) if self._patched else []
+        # Last, since it may hand over the tokens of the step before, which a failure would lose.
+        return chosen + (self._paged.run(paged) if self._paged else [])
 
     def _one_by_one(self, step: Sequence[Scheduled]) -> list[Request]:
         """Finds the request that made a step fail, if one did."""
         advanced: list[Request] = []
-        for each in step:
+        for each in (each for each in step if each.request.finish_reason is None):
             try:
                 chosen = self._next_tokens([each])
             except Exception as error:
@@ -152,30 +157,16 @@ class EngineCore:
             advanced += self._advance(chosen)
         return advanced
 
-    def _advance(self, chosen: Sequence[tuple[Request, int]]) -> list[Request]:
+    def _advance(self, chosen: Chosen) -> list[Request]:
         for request, token in chosen:
             if token < 0:
+                # On tensor cores, a value that is not finite also spoils the tokens before it.
+                self.scheduler.blocks.withdraw(
+                    request.blocks[request.cached_tokens // BLOCK_SIZE :]
+                )
                 self.end(request, "error", NOT_FINITE)
                 continue
             request.append(token)
             if request.finish_reason is not None:
                 self.end(request, request.finish_reason)
         return [request for request, _ in chosen]
-
-
-def _joined(logits: Sequence[Tensor]) -> Tensor:
-    """Adapters may differ in their vocabulary."""
-    width = max(each.shape[1] for each in logits)
-    return torch.cat([widened(each, width) for each in logits])
-
-
-def _sample(logits: Tensor, requests: Sequence[Request]) -> list[int]:
-    def draw(request: Request) -> float:
-        if not request.params.temperature:
-            return 0.0
-        return float(torch.rand((), dtype=torch.float64, generator=request.generator, device="cpu"))
-
-    columns = zip(*((r.params.temperature, r.params.top_p, draw(r)) for r in requests), strict=True)
-    sampling = Sampling(*torch.tensor(list(columns), dtype=torch.float64, device="cpu").unbind())
-    tokens: list[int] = sample_op(choose_backend(logits), logits, sampling).tolist()
-    return tokens

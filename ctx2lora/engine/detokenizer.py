@@ -1,7 +1,7 @@
 """From tokens to text as they come, up to a stop string."""
 
 from collections.abc import Mapping, Sequence
-from itertools import product, repeat
+from itertools import islice, product, repeat
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, decoders, models
@@ -41,7 +41,8 @@ class Detokenizer:
     def __init__(self, spelling: Spelling, stops: Sequence[str], before: Sequence[int]) -> None:
         """`before` are the tokens that the text continues, if it does."""
         (self._decoder, self._hidden), self._stops = spelling, stops
-        context, self._pending = _context(self._decoder, before)  # pending: no text yet
+        shown = islice((token for token in reversed(before) if token not in self._hidden), 16)
+        context, self._pending = _context(self._decoder, [*shown][::-1])  # pending: no text yet
         self._stream = decoders.DecodeStream(ids=context, skip_special_tokens=True)
         self._unsent = list(self._pending)
         # What may be the beginning of a stop string: characters, and whether each is shown.
@@ -92,10 +93,16 @@ def _context(decoder: Tokenizer, before: Sequence[int]) -> tuple[list[int], list
     """A token may be spelt differently at the start of a text, so some whole characters go before
     it. Those tokens, and the ones after them, which begin a character and do not finish it.
     """
+    text = decoder.decode(list(before))
+    # A prompt may hold that very character, and then it is spelt as the tokenizer would spell it.
+    is_whole = (
+        text[-1:] == _BROKEN
+        and decoder.encode(text, add_special_tokens=False).ids[-2:] == before[-2:]
+    )
     for cut, extra in product(range(_CHARACTER_TOKENS), repeat=2):
         end = max(len(before) - cut, 0)
         context = list(before[max(end - _CHARACTER_TOKENS - extra, 0) : end])
         text = decoder.decode(context)
         if _BROKEN not in (text[:1], text[-1:]):
-            return context, list(before[end:])
+            return context, [] if is_whole else list(before[end:])
     return [], []

@@ -32,8 +32,8 @@ class Completion:
 class Engine:
     """Continues many prompts at once, each with its own adapter. Calls from threads take turns.
 
-    The cache holds `cache_tokens` for all running prompts and cached prefixes, by default a quarter
-    of the free memory. A step takes up to `batch_size` prompts and `batch_tokens` tokens.
+    The cache holds `cache_tokens` for all running prompts and cached prefixes, and a step takes up
+    to `batch_size` prompts and `batch_tokens` tokens. The defaults follow the free memory.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""How large a cache the free memory allows."""
+"""The sizes that the free memory allows."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,16 +7,30 @@ from typing import Any
 import psutil
 import torch
 
-# Of the free memory. The rest is for adapters, activations and other programs.
-CACHE_FRACTION = 0.25
+from ctx2lora_kernels.tuning import BATCH_SIZE, BATCH_TOKENS
+
+# Of the free memory. The rest is for adapters, activations and, on a CPU, other programs.
+CACHE_FRACTION, GPU_CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.8, 0.15
+# By the least free memory of a card: the requests and the tokens in a step.
+_GPU_BATCHES = {32 << 30: (256, 8192), 8 << 30: (128, 2048)}
 
 
-def affordable_tokens(model: Any) -> int:
-    return int(CACHE_FRACTION * _free_bytes(model.device)) // bytes_per_token(model)
+def affordable_tokens(model: Any, has_runner: bool) -> int:
+    """transformers' own cache copies itself as it grows, so it gets the smaller share."""
+    is_fixed = has_runner and model.device.type == "cuda"
+    fraction = GPU_CACHE_FRACTION if is_fixed else CACHE_FRACTION
+    return int(fraction * free_bytes(model.device)) // bytes_per_token(model)
 
 
-def _free_bytes(device: torch.device) -> int:
+def default_batch(device: torch.device) -> tuple[int, int]:
+    free = free_bytes(device) if device.type == "cuda" else 0
+    fitting = (sizes for least, sizes in _GPU_BATCHES.items() if free >= least)
+    return next(fitting, (BATCH_SIZE, BATCH_TOKENS))
+
+
+def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # what PyTorch has kept from loading counts as free
         return torch.cuda.mem_get_info(device)[0]
     free = int(psutil.virtual_memory().available)
     with suppress(OSError, ValueError):  # a container's limit, which may be "max"

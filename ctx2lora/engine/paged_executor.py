@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from ctx2lora.adapters.pool import AdapterPool, Lease
 from ctx2lora.engine.request import Scheduled
+from ctx2lora.engine.sampling import Chosen, sample
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.runner.runner import Runner, step_lora
+from ctx2lora.model.runner.runner import RankedLora, Runner, step_lora
 from ctx2lora.model.runner.steps import Chunk
-from ctx2lora_kernels.decoder import StepLora
 
 
 class PagedExecutor:
@@ -20,16 +18,27 @@ class PagedExecutor:
         except RuntimeError as error:
             raise Ctx2LoraError("the cache does not fit the memory; lower cache_tokens") from error
         self._leases: list[Lease] = []
-        self._lora: StepLora | None = None
+        self._pinned, self._slots = pool.view_by_row([])
+        self._step_lora: RankedLora | None = None
 
-    def run(self, step: Sequence[Scheduled]) -> Tensor:
-        # The tables hold for as long as the leases do, which is for many steps.
+    def run(self, step: Sequence[Scheduled]) -> Chosen:
+        if not step:
+            return []
+        self._follow_adapters(step)
+        logits = self._runner.step(self._cache, [self._chunk(each) for each in step], self._lora())
+        return sample(logits, [each.request for each in step if each.wants_logits])
+
+    def _follow_adapters(self, step: Sequence[Scheduled]) -> None:
+        """The tables hold for as long as the leases do, which is for many steps."""
         if (leases := [each.request.lease for each in step]) != self._leases:
-            self._leases = []
-            self._lora = step_lora(*self._pool.view_by_row(leases))
+            self._leases, self._step_lora = [], None
+            self._pinned, self._slots = self._pool.view_by_row(leases)
             self._leases = leases
-        chunks = [
-            Chunk(request.tokens[start:end], start, request.blocks, end == len(request.tokens))
-            for request, start, end in step
-        ]
-        return self._runner.step(self._cache, chunks, self._lora)
+
+    def _lora(self) -> RankedLora | None:
+        self._step_lora = self._step_lora or step_lora(self._pinned, self._slots)
+        return self._step_lora
+
+    def _chunk(self, scheduled: Scheduled) -> Chunk:
+        request, start, end = scheduled
+        return Chunk(request.tokens[start:end], start, request.blocks, scheduled.wants_logits)

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora.engine import caches
 from ctx2lora.engine.caches import CacheRow
 from ctx2lora.engine.request import Request, SamplingParams, Scheduled
+from ctx2lora.engine.sampling import Chosen, sample
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.loading import cache_keyword
@@ -42,8 +44,15 @@ class PatchedExecutor:
     def keep_only(self, requests: Sequence[Request]) -> None:
         self._rows = {request: self._rows[request] for request in requests if request in self._rows}
 
-    def run(self, step: Sequence[Scheduled]) -> list[Tensor]:
-        """A row of logits for each that wants one."""
+    def run(self, step: Sequence[Scheduled]) -> Chosen:
+        if not (logits := self._logits(step)):
+            return []
+        # Adapters may differ in their vocabulary.
+        padded = pad_sequence(logits, batch_first=True, padding_value=-torch.inf)
+        return sample(padded, [each.request for each in step if each.wants_logits])
+
+    def _logits(self, step: Sequence[Scheduled]) -> list[Tensor]:
+        """A row for each that wants one."""
         groups: dict[Hashable, list[Scheduled]] = defaultdict(list)
         for request, start, end in step:
             if request not in self._rows or self._rows[request].length != start:
@@ -136,11 +145,11 @@ class PatchedExecutor:
     def _trial(self) -> Tensor:
         self._rows = {}
         requests = [Request(prompt, SamplingParams(2)) for prompt in ([5, 6], [4, 8, 7, 5, 3])]
-        self.run([Scheduled(each, 0, len(each.tokens)) for each in requests])
+        self._logits([Scheduled(each, 0, len(each.tokens)) for each in requests])
         for request in requests:
             request.tokens.append(4)
         step = [Scheduled(each, each.prompt_length, len(each.tokens)) for each in requests]
-        logits = torch.stack(self.run(step))
+        logits = torch.stack(self._logits(step))
         return logits - logits.mean(1, keepdim=True)
 
 

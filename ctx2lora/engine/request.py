@@ -35,6 +35,7 @@ class Request:
     cached_tokens: int = 0  # of the prompt, that were found in the prefix cache
 
     computed: int = 0  # tokens whose keys and values are stored
+    pending: int | None = None  # the row, in the step that a GPU is running, of its next token
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
     shares_blocks: bool = True
@@ -45,6 +46,14 @@ class Request:
     @property
     def adapter(self) -> Resident | None:
         return self.lease.residents[0] if self.lease.residents else None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + (self.pending is not None)
+
+    @property
+    def awaits_its_last_token(self) -> bool:
+        return self.length - self.prompt_length == self.params.max_new_tokens
 
     @property
     def new_tokens(self) -> list[int]:
@@ -70,4 +79,4 @@ class Scheduled(NamedTuple):
     @property
     def wants_logits(self) -> bool:
         """Not so for a prompt that has more chunks to come."""
-        return self.end == len(self.request.tokens)
+        return self.end == self.request.length

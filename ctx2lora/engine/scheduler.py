@@ -13,20 +13,22 @@ class Scheduler:
 
     def __init__(self, blocks: int, batch_size: int, batch_tokens: int) -> None:
         self.blocks = BlockManager(blocks)
-        self._batch_size, self._batch_tokens = batch_size, max(batch_tokens, batch_size)
+        self.batch_size, self._batch_tokens = batch_size, max(batch_tokens, batch_size)
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
 
     def schedule(self) -> list[Scheduled]:
         """The tokens count as computed from here on. If they are not, call `restart`."""
         step: list[Scheduled] = []
-        room = self._batch_tokens
-        while room and (len(step) < len(self.running) or self._admit()):
-            request = self.running[len(step)]
+        room, seen = self._batch_tokens, 0
+        while room and (seen < len(self.running) or self._admit()):
+            request, seen = self.running[seen], seen + 1
+            if request.pending is not None and request.awaits_its_last_token:
+                continue
             if not self._grow(request):
                 break
             start = request.computed
-            request.computed = min(len(request.tokens), start + room)
+            request.computed = min(request.length, start + room)
             self._publish(request, start)
             step.append(Scheduled(request, start, request.computed))
             room -= request.computed - start
@@ -48,9 +50,11 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """It gets blocks for all its tokens at once, or it would soon be preempted for them."""
-        if not self.waiting or len(self.running) == self._batch_size:
+        if not self.waiting or len(self.running) == self.batch_size:
             return False
         request = self.waiting[0]
+        if request.pending is not None:  # it was paused in this very step
+            return False
         length = len(request.tokens)
         shared = self.blocks.find(self._keys(request, length - 1))  # the last token gives logits
         if (blocks := self.blocks.take(shared, blocks_for(length) - len(shared))) is None:
@@ -63,7 +67,7 @@ class Scheduler:
 
     def _grow(self, request: Request) -> bool:
         """Preempts the newest requests, itself included, until its last token has a place."""
-        while len(request.blocks) * BLOCK_SIZE < len(request.tokens):
+        while len(request.blocks) * BLOCK_SIZE < request.length:
             if block := self.blocks.take((), 1):
                 request.blocks += block
                 continue
@@ -80,9 +84,10 @@ class Scheduler:
 
     def _publish(self, request: Request, start: int) -> None:
         """A step writes all keys before it reads any, so its later requests can share these."""
-        first = start // BLOCK_SIZE
-        if first < request.computed // BLOCK_SIZE:
-            keys = self._keys(request, request.computed)[first:]
+        # The token before `start` may have been pending, and so left its block without a key.
+        first, known = max(start - 1, 0) // BLOCK_SIZE, min(request.computed, len(request.tokens))
+        if first < known // BLOCK_SIZE:
+            keys = self._keys(request, known)[first:]
             for block, key in zip(request.blocks[first:], keys, strict=False):
                 self.blocks.publish(block, key)
 

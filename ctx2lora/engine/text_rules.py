@@ -43,7 +43,9 @@ class RuleBook:
             frozenset(end_tokens(model, tokenizer)),
             (),
         )
-        self._with_tokenizer = lru_cache(TOKENIZERS_KEPT)(partial(_with_tokenizer, self._base))
+        self._with_tokenizer = lru_cache(TOKENIZERS_KEPT)(
+            partial(_with_tokenizer, self._base, model.config)
+        )
 
     def rules_for(self, files: TextFiles) -> TextRules:
         """An adapter's end tokens count beside the model's."""
@@ -54,7 +56,7 @@ class RuleBook:
         if GENERATION_FILE in files:
             config = parse_object(_text(files, GENERATION_FILE), GENERATION_FILE)
             with prefixed(GENERATION_FILE):
-                ends = (require_whole("eos_token_id", n, 0) for n in _all(config, "eos_token_id"))
+                ends = (require_whole("eos_token_id", n, -1) for n in _all(config, "eos_token_id"))
                 stops = (checked_text(s, "a stop string") for s in _all(config, "stop_strings"))
                 rules = rules._replace(end_tokens=rules.end_tokens.union(ends), stops=tuple(stops))
         return rules
@@ -69,13 +71,16 @@ def _all(config: Mapping[str, Any], name: str) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _with_tokenizer(base: TextRules, files: tuple[tuple[str, Blob], ...]) -> TextRules:
+def _with_tokenizer(base: TextRules, config: Any, files: tuple[tuple[str, Blob], ...]) -> TextRules:
     if base.tokenizer is None and dict(files).keys().isdisjoint(VOCABULARY_FILES):
         return base
     try:
         with tempfile.TemporaryDirectory() as folder:
             _write_over(base.tokenizer, dict(files), Path(folder))
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # The config has a say in the tokenizer's class, as it had for the model's.
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False
+            )
             tokenizer.encode("")  # drops the saved truncation, which threads could not do at once
     except Exception as error:  # damaged files and missing libraries each fail in their own way
         raise Ctx2LoraError(

@@ -1,6 +1,7 @@
 """CSV and TSV, as spreadsheets and people write them."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -14,9 +15,10 @@ _CELL_CHARACTERS = 1 << 30  # a cell may hold a whole document; the module's own
 
 
 def is_delimited(path: Path, first_line: str, columns: Collection[str]) -> bool:
-    """Spreadsheets also save tables as .txt, with tabs."""
-    names = _names(first_line, "\t")
-    return path.suffix.lower() in SUFFIXES or (len(names) > 1 and any(n in columns for n in names))
+    """Tables also come as .txt, or through a pipe. Unlike a sentence, a header has no spaces."""
+    headers = (_names(first_line, d) for d in ("\t" if " " in first_line.strip() else _DELIMITERS))
+    has_header = any(len(names) > 1 and not set(names).isdisjoint(columns) for names in headers)
+    return has_header or path.suffix.lower() in SUFFIXES
 
 
 def read_delimited(
@@ -31,31 +33,52 @@ def read_delimited(
     for name in (name for name in columns if names.count(name) > 1):
         raise Ctx2LoraError(f"{path}, line {header_line}: there are two columns {name!r}")
     csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS))
-    is_padded = f"{delimiter} " in text
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
-    line = header_line + 1
-    try:
-        for cells in reader:
-            cells = [cell.strip(" ") if is_padded or cell.isspace() else cell for cell in cells]
-            if any(cells[len(names) :]):
-                raise csv.Error(f"{len(cells)} cells under {len(names)} columns")
-            if any(cells) and [cell.strip().lower() for cell in cells] != names:
-                named = zip(names, chain(cells, [""] * len(names)), strict=False)
-                yield line, {name: cell or None for name, cell in named if name in columns}
-            line = header_line + reader.line_num + 1
-    except csv.Error as error:
-        raise Ctx2LoraError(
-            f"{path}, line {line}: {error}; put a text that holds {delimiter!r} or quotes "
-            "between quotes, and double those inside it"
-        ) from error
+    is_padded = f"{delimiter} " in re.sub('"[^"]*"', "", text)
+    header = next(csv.reader([text], delimiter=delimiter, skipinitialspace=is_padded))
+    for line, cells in _records(path, lines, header_line + 1, delimiter, is_padded):
+        is_repeated_header = cells == header  # as in files that were joined
+        cells = [cell.strip(" ") if is_padded or cell.isspace() else cell for cell in cells]
+        if any(cells[len(names) :]):
+            raise _misquoted(
+                path, line, f"{len(cells)} cells under {len(names)} columns", delimiter
+            )
+        if any(cells) and not is_repeated_header:
+            named = zip(names, chain(cells, [""] * len(names)), strict=False)
+            yield line, {name: cell or None for name, cell in named if name in columns}
+
+
+def _records(
+    path: Path, lines: Iterator[str], line: int, delimiter: str, is_padded: bool
+) -> Iterator[tuple[int, list[str]]]:
+    for first in lines:
+        source = chain([first], lines)
+        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            if delimiter != "\t" or reader.line_num > 1:
+                raise _misquoted(path, line, str(error), delimiter) from error
+            cells = first.rstrip("\n").split("\t")  # between tabs, people type quotes as text
+        yield line, cells
+        line += reader.line_num
+
+
+def _misquoted(path: Path, line: int, cause: str, delimiter: str) -> Ctx2LoraError:
+    return Ctx2LoraError(
+        f"{path}, line {line}: {cause}; put a text that holds {delimiter!r} or quotes "
+        "between quotes, and double those inside it"
+    )
 
 
 def _find_header(path: Path, lines: Iterator[str], wanted: Collection[str]) -> tuple[int, str, str]:
-    usual = SUFFIXES.get(path.suffix.lower(), "\t")
+    usual, above = SUFFIXES.get(path.suffix.lower(), "\t"), ""
     for number, text in enumerate(islice(lines, _TITLE_LINES + 1), 1):
         for delimiter in usual + _DELIMITERS:
-            if any(name in wanted for name in _names(text, delimiter)):
+            names, title = (list(filter(None, _names(each, delimiter))) for each in (text, above))
+            # Right below a full row, such a word is more likely a cell of a table with no header.
+            if any(name in wanted for name in names) and not 1 < len(names) == len(title):
                 return number, text, delimiter
+        above = text
     raise Ctx2LoraError(f"{path}: found no header with a column {' or '.join(map(repr, wanted))}")
 
 

@@ -64,7 +64,7 @@ class AdaptedBatch(Batch):
         super().__init__()
         self.is_mixed = len(set(ids)) > 1
         self.vocabulary = max((each.vocabulary or 0 for each in pinned.residents), default=0)
-        self.row_counts = (len(ids), len(ids) * copies)
+        self._rows, self._copies = len(ids), copies  # no tuple, which a compiler holds constant
         self._tokens = -1  # in the last input that had its rows on the first axis
         self.pinned = pinned
         self.ids, self.is_training = ids, pinned.factors[0].requires_grad
@@ -128,20 +128,25 @@ class AdaptedBatch(Batch):
         return self._extras[key]
 
     def shared_by(self, site: Site, x: Tensor) -> int:
-        rows, copied = self.row_counts
-        return rows if self.is_mixed and rows == copied and x.dim() > 1 and len(x) == 1 else 0
+        is_shared = self.is_mixed and self._copies == 1 and x.dim() > 1 and len(x) == 1
+        return self._rows if is_shared else 0
+
+    def has_rows(self, count: int) -> bool:
+        return count == self._rows or count == self._rows * self._copies
 
     def _lost_rows(self, site: Site, x: Tensor) -> Ctx2LoraError:
         return Ctx2LoraError(
             f"{site.path} got an input of shape {list(x.shape)}, which does not hold "
-            f"the batch's {self.row_counts[0]} rows in order; use one adapter a call"
+            f"the batch's {self._rows} rows in order; use one adapter a call"
         )
 
     def _follow_rows(self, site: Site, x: Tensor) -> bool:
         """Whether `x` holds the batch's rows. Being divisible by them is not evidence enough."""
         if not site.sees_rows_in_order:
             return False
-        if x.shape[0] not in self.row_counts:
+        if site.sees_equal_shares and x.dim() == 3 and x.shape[0] % len(self.ids) == 0:
+            return True
+        if not self.has_rows(x.shape[0]):
             return x.dim() == 2 and x.shape[0] == self._tokens
         if x.dim() > 2:
             self._tokens = x.shape[:-1].numel()

@@ -23,6 +23,11 @@ def load_model(name: str | os.PathLike[str], **kwargs: Any) -> Any:
         return _model_class(config).from_pretrained(name, **kwargs)
 
 
+def load_config(name: str) -> Any:
+    with _loading("the model", name, {}):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
 def empty_model(name: str, auto_class: str | None, labels: int | None) -> Any:
     """The model's modules on the meta device, from its config alone."""
     with _loading("the model", name, {}):

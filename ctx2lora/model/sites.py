@@ -23,6 +23,8 @@ class Site:
     def __post_init__(self) -> None:
         # An expert gets a selection of the tokens, which their count may not reveal.
         self.sees_rows_in_order = _IN_NUMBERED_EXPERT.search(self.path) is None
+        # Mllama pads every row's images to one count, and puts their tiles on the first axis.
+        self.sees_equal_shares = self.path.endswith((".cross_attn.k_proj", ".cross_attn.v_proj"))
 
     @property
     def device(self) -> torch.device:

@@ -1,18 +1,21 @@
 """A transformers model whose every row can use its own adapter."""
 
 import os
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import CompileConfig
 
 from ctx2lora.errors import Ctx2LoraError, require_whole
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.call import Call
+from ctx2lora.model.compiled import Compiled
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.patch.whisper import drops_rows
 from ctx2lora.model.runner import generation
@@ -53,8 +56,7 @@ class MultiLoraModel(nn.Module):
         self._runtime = LoraRuntime(model, pool_bytes, adapter_dtype)
         self.model: Any = model
         self.training = model.training
-        self._compiled: Callable[..., Any] | None = None
-        self._compile_config: Any = None
+        self._compiled: Compiled | None = None
 
     @classmethod
     def from_pretrained(
@@ -71,6 +73,14 @@ class MultiLoraModel(nn.Module):
     @property
     def config(self) -> Any:
         return self.model.config
+
+    @property
+    def generation_config(self) -> Any:
+        return self.model.generation_config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        self.model.generation_config = config
 
     @property
     def device(self) -> torch.device:
@@ -131,22 +141,25 @@ class MultiLoraModel(nn.Module):
         """Compile the inner forward, and `generate`'s decode step with a static cache.
 
         The arguments are `torch.compile`'s; mode="reduce-overhead" replays CUDA graphs. Which rows
-        use which adapters never causes a recompilation. A pool that has to grow does.
+        use which adapters never causes a recompilation, and sizes that vary soon turn symbolic.
         """
-        self._compile_config = CompileConfig(
-            fullgraph=fullgraph, dynamic=dynamic, backend=backend, mode=mode, options=options
-        )
-        self._compile_config._compile_all_devices = True
-        self._compiled = self._compile()
+        given = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend, "mode": mode}
+        self._compiled = Compiled(self.model, given | {"options": options})
 
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's forward, with an adapter name a row; None or "__base__" is no adapter."""
+        if adapter_names is None and _is_called_by_a_pipeline() and self.adapters:
+            warnings.warn(
+                "this pipeline does not pass adapter_names on, so the base model answers; call "
+                "the model directly to use an adapter",
+                stacklevel=1,
+            )
         main_input = self._main_input(args, kwargs)
         compiled = self._compiled
         with self._using(adapter_names, main_input, may_compile=compiled is not None) as batch:
             call = Call(self._runtime, batch, main_input, kwargs, compiled is not None)
             if compiled is not None and call.is_plain:
-                return compiled(*args, **kwargs)
+                return compiled.forward(args, kwargs)
             return call.forward(args, kwargs)
 
     def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
@@ -167,14 +180,12 @@ class MultiLoraModel(nn.Module):
                 "paged generation regroups the rows, so it cannot take adapter_names"
             )
         copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
-        if self._compile_config is not None:
-            kwargs.setdefault("compile_config", self._compile_config)
-            if not {"cache", "past_key_values"} & kwargs.keys():
-                kwargs.setdefault("cache_implementation", "static")
+        if (compiled := self._compiled) and not {"cache", "past_key_values"} & kwargs.keys():
+            kwargs.setdefault("cache_implementation", "static")
         # Given a static cache, transformers may compile the decode step of its own accord.
         main_input = self._main_input(args, kwargs)
         with self._using(adapter_names, main_input, copies, may_compile=True) as batch:
-            call = Call(self._runtime, batch, main_input, kwargs, self._compiled is not None)
+            call = Call(self._runtime, batch, main_input, kwargs, compiled is not None)
             if not call.is_plain or (batch.is_mixed and drops_rows(self.model)):
                 return call.generate(args, kwargs, setting("num_return_sequences") or 1)
             if (
@@ -185,6 +196,8 @@ class MultiLoraModel(nn.Module):
                 return generation.generate(
                     self.model, runner, batch.pinned, batch.ids, *args, **kwargs
                 )
+            if compiled is not None:
+                return compiled.generate(args, kwargs)
             return self.model.generate(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -197,16 +210,6 @@ class MultiLoraModel(nn.Module):
             if callable(found := getattr(self.model, name)) and name not in _SETTINGS_METHODS:
                 raise
             return found
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_compiled": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._compiled = self._compile_config and self._compile()
-
-    def _compile(self) -> Callable[..., Any]:
-        return torch.compile(self.model.__call__, **self._compile_config.to_dict())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -243,6 +246,11 @@ class MultiLoraModel(nn.Module):
         )
         candidates = [*args[:1], *map(kwargs.get, names), *kwargs.values()]
         return next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
+
+
+def _is_called_by_a_pipeline() -> bool:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("transformers.pipelines.") for name in islice(callers, 6))
 
 
 def runtime_of(model: MultiLoraModel) -> LoraRuntime:

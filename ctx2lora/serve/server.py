@@ -3,12 +3,15 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 
+from ctx2lora.engine.memory import GPU_POOL_FRACTION, default_batch, free_bytes
 from ctx2lora.engine.text import TextGenerator
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
@@ -44,6 +47,23 @@ def bind(host: str, port: int) -> socket.socket:
         listener.close()
         raise Ctx2LoraError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
     return listener
+
+
+def for_device(limits: Limits, model: Any, unset: Collection[str]) -> Limits:
+    """The usual limits suit a CPU. On a GPU, the options that are `unset` follow its memory."""
+    if model.device.type != "cuda":
+        return limits
+    batch_size, batch_tokens = default_batch(model.device)
+    pool_bytes = max(int(GPU_POOL_FRACTION * free_bytes(model.device)), limits.pool_bytes)
+    changes: dict[str, dict[str, Any]] = {
+        "batch_size": {"batch_size": batch_size},
+        "batch_tokens": {"batch_tokens": batch_tokens},
+        "cache_tokens": {"cache_tokens": None},
+        "pool_mb": {"pool_bytes": pool_bytes},
+    }
+    for option in changes.keys() & unset:
+        limits = replace(limits, **changes[option])
+    return limits
 
 
 def run(

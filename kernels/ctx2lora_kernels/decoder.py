@@ -25,13 +25,14 @@ from ctx2lora_kernels.decoder_records import (
     Mlp,
     Moe,
     Norm,
+    Rotary,
     unflatten,
 )
 from ctx2lora_kernels.dispatch import Op
 from ctx2lora_kernels.expert_mlp import ExpertLora, reference_projection
 from ctx2lora_kernels.rows import LoraArgs, group_rows
 from ctx2lora_kernels.rowwise import rms_norm_reference, rotary_reference
-from ctx2lora_kernels.tuning import TorchLimits
+from ctx2lora_kernels.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN, TorchLimits
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
@@ -143,6 +144,40 @@ def _softcap(x: Tensor, cap: float) -> Tensor:
     return torch.tanh(x / cap) * cap if cap else x
 
 
+def gpu_obstacle(decoder: Decoder, head_dim: int) -> str | None:
+    """Why the Triton kernels cannot take the decoder. They trust all that this checks."""
+    first, hidden = decoder.layers[0].attention, decoder.embedding.shape[1]
+    heads, key_heads = (len(each.weight) // head_dim for each in (first.q, first.k))
+    if head_dim % 2 or head_dim > MAX_HEAD_DIM:
+        return f"its heads have {head_dim} features; the GPU takes even sizes to {MAX_HEAD_DIM}"
+    if not key_heads or heads % key_heads or heads // key_heads > MAX_GROUP:
+        return (
+            f"{heads} heads share {key_heads} keys; the GPU takes equal groups of up to {MAX_GROUP}"
+        )
+    if hidden > MAX_HIDDEN:
+        return f"it is {hidden} wide; the GPU takes up to {MAX_HIDDEN}"
+    widths = [count * head_dim for count in (heads, key_heads, key_heads)]
+    vectors: list[tuple[Norm | Rotary | None, int]] = [(decoder.norm, hidden)]
+    for index, layer in enumerate(decoder.layers):
+        a, m = layer.attention, layer.mlp
+        vectors += [(a.q_norm, head_dim), (a.k_norm, head_dim), (a.rotary, head_dim // 2)]
+        vectors += [(each, hidden) for each in layer if isinstance(each, Norm)]
+        outputs = [a.o, *(each.down for each in (m, layer.moe) if each)]
+        if (
+            [(len(each.weight), each.site - a.q.site) for each in a[:3]]
+            != [*zip(widths, range(3), strict=True)]
+            or (m and (m.up.weight.shape, m.up.site) != (m.gate.weight.shape, m.gate.site + 1))
+            or any(each.weight.shape[-2] != hidden for each in outputs)
+        ):
+            return f"layer {index} has other sizes than the first"
+    tensors = [(record[0], (size,)) for record, size in vectors if record]
+    if not decoder.embedding.is_contiguous() or any(
+        each.shape != shape or not each.is_contiguous() for each, shape in tensors
+    ):
+        return "a norm, the rotary rule or the embedding has another size or layout"
+    return None
+
+
 def _flat_reference(
     cache: Tensor, flat: FlatDecoder, step: Step, lora: StepLora | None, _: TorchLimits | None
 ) -> Tensor:
@@ -154,4 +189,4 @@ def _fake(cache: Tensor, flat: FlatDecoder, step: Step, *_: Any) -> Tensor:
     return cache.new_empty(len(step.logit_indices), vocabulary, dtype=torch.float32)
 
 
-step_op = Op("decoder_step_", _flat_reference, _fake)
+step_op = Op("decoder_step_", _flat_reference, _fake, "decoder.flat_step")

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from ctx2lora_kernels.backends import HAS_TRITON, Backend, choose_backend
 from ctx2lora_kernels.native import cuda_problem, ops
-from ctx2lora_kernels.tuning import is_within_limits
 
 
 class CudaKernel(NamedTuple):
     """`cuda_<name>` in the CUDA library. Both functions take the op's arguments."""
 
-    sizes: Callable[..., dict[str, int] | None]  # for `tuning.CUDA_LIMITS`; None if it cannot run
+    is_faster: Callable[..., bool | None]  # than Triton's; None if it cannot run
     options: Callable[..., tuple[Any, ...]] = lambda *_: ()  # its further arguments
 
 
@@ -74,24 +73,28 @@ class Op:
     def _in_python(self, backend: Backend, *arguments: Any) -> Any:
         if self._triton is not None:
             backend = choose_kernel(
-                backend, self._name, self._cuda and self._cuda.sizes(*arguments)
+                backend, self._name, self._cuda and self._cuda.is_faster(*arguments)
             )
             if backend == "cuda" and self._cuda:
                 kernel = getattr(ops, f"cuda_{self._name}").default
                 return kernel(*self.flatten(*arguments), *self._cuda.options(*arguments))
             if backend == "triton":
-                module, name = self._triton.split(".")
-                kernels = import_module(f"ctx2lora_kernels.triton_kernels.{module}")
-                return getattr(kernels, name)(*arguments)
+                return on_triton(self._triton)(*arguments)
         return self._reference(*arguments)
 
 
-def choose_kernel(backend: Backend, op: str, sizes: dict[str, int] | None) -> Backend:
-    """Settles "gpu" and "cuda". `sizes` is None for a call that no CUDA kernel takes."""
+def on_triton(function: str) -> Any:
+    """Imported on first use, since triton may be missing."""
+    module, name = function.split(".")
+    return getattr(import_module(f"ctx2lora_kernels.triton_kernels.{module}"), name)
+
+
+def choose_kernel(backend: Backend, op: str, cuda_is_faster: bool | None) -> Backend:
+    """Settles "gpu" and "cuda". None is for a call that no CUDA kernel takes."""
     if backend not in ("gpu", "cuda"):
         return backend
-    has_kernel = sizes is not None and not cuda_problem()
-    if has_kernel and (backend == "cuda" or not HAS_TRITON or is_within_limits(op, **sizes or {})):
+    has_kernel = cuda_is_faster is not None and not cuda_problem()
+    if has_kernel and (backend == "cuda" or not HAS_TRITON or cuda_is_faster):
         return "cuda"
     if HAS_TRITON:
         return "triton"

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.backends import Backend, backend_for_call
+from ctx2lora_kernels.backends import HAS_TRITON, Backend, backend_for_call
 from ctx2lora_kernels.checks import check_ids, check_linear, describe
-from ctx2lora_kernels.dispatch import Op
+from ctx2lora_kernels.dispatch import Op, on_triton
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
 from ctx2lora_kernels.sorting import sort_op
+from ctx2lora_kernels.tuning import SMALL_EXPERT_TILE
 
 Activation = Literal["swiglu"] | Callable[[Tensor], Tensor]
 
@@ -99,9 +100,7 @@ def run_experts(
     backend: Backend,
 ) -> Tensor:
     """`experts` for callers that have checked their arguments."""
-    ids = ids.long().contiguous()
-    order, _, offsets = sort_op(backend, ids, stacks.up.shape[0])
-    pairs = SortedPairs(ids, order, offsets)
+    pairs = sorted_pairs(ids.long().contiguous(), stacks.up.shape[0], lora, backend)
     up, down = (
         None if lora is None else ExpertLora(lora.factors, lora.table, lora.site + n, lora.ids)
         for n in range(2)
@@ -116,6 +115,19 @@ def run_experts(
             )
     out: Tensor = down_op(backend, hidden, stacks.down, stacks.down_bias, pairs, weights, down)
     return out
+
+
+def sorted_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backend) -> SortedPairs:
+    """On a GPU, by expert and then by adapter, once an expert's pairs fill several tiles.
+
+    A tile takes a pass for each adapter among its pairs, and then meets as few as it can.
+    """
+    is_eager_gpu = backend in ("gpu", "triton") and HAS_TRITON and not torch.compiler.is_compiling()
+    if is_eager_gpu and lora and len(lora.table) > 1 and ids.numel() > SMALL_EXPERT_TILE * count:
+        order, _, offsets = on_triton("sorting.sort_by_expert")(ids, count, lora.order)
+    else:
+        order, _, offsets = sort_op(backend, ids, count)
+    return SortedPairs(ids, order, offsets)
 
 
 def reference_projection(

@@ -13,7 +13,7 @@ from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.lora_backward import Differentiable
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
-from ctx2lora_kernels.tuning import FUSED_MAX_RANK, torch_is_faster
+from ctx2lora_kernels.tuning import LoraKernel, lora_kernel, torch_is_faster
 
 CUDA_MAX_PROJECTIONS = 4  # kMaxProjections in csrc/cuda/lora.cuh
 
@@ -187,11 +187,16 @@ def _fake_linear(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
     return [x.new_empty(*x.shape[:-1], weight.shape[0]) for weight in weights]
 
 
-def _cuda_sizes(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> dict[str, int] | None:
+def kernel_for(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> LoraKernel:
+    tokens, outputs = x.shape[:-1].numel(), sum(out.shape[-1] for out in outs)
+    adapters = max(min(len(lora.table), len(lora.ids)), 1)  # at most
+    return lora_kernel(tokens, adapters, x.shape[-1], outputs, lora.rank_hint, lora.factors.dtype)
+
+
+def _cuda_is_faster(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> bool | None:
     if len(outs) > CUDA_MAX_PROJECTIONS or not x.dtype == lora.factors.dtype == outs[0].dtype:
         return None
-    tokens = x.shape[:-1].numel()
-    return {"tokens": tokens, "length": tokens // max(len(lora.ids), 1)}
+    return kernel_for(outs, x, lora).path != "segmented"
 
 
 linear_op = Op("linear", _base_products, _fake_linear)
@@ -202,5 +207,5 @@ add_op = Op(
     _reference_add,
     lambda *_: None,
     "lora.add_deltas",
-    CudaKernel(_cuda_sizes, lambda outs, x, lora: (lora.rank_hint <= FUSED_MAX_RANK,)),
+    CudaKernel(_cuda_is_faster, lambda *arguments: (kernel_for(*arguments).path == "fused",)),
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 from ctx2lora_kernels.backends import Backend, backend_for_call
 from ctx2lora_kernels.checks import describe
 from ctx2lora_kernels.dispatch import CudaKernel, Op
+from ctx2lora_kernels.tuning import CUDA_ROUTE_TOKENS
 
 Scoring = Literal["softmax", "sigmoid", "topk_softmax"]
 GroupScore = Literal["max", "top2"]
@@ -143,5 +144,5 @@ route_op = Op(
     reference,
     _fake,
     "routing.route",
-    CudaKernel(lambda logits, *_: {"tokens": len(logits)}),
+    CudaKernel(lambda logits, *_: len(logits) <= CUDA_ROUTE_TOKENS),
 )

@@ -40,4 +40,4 @@ def _fake(logits: Tensor, _: Any) -> Tensor:
     return logits.new_empty(len(logits), dtype=torch.int64)
 
 
-sample_op = Op("sample", reference, _fake)
+sample_op = Op("sample", reference, _fake, "sampling.sample")

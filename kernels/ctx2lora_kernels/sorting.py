@@ -7,6 +7,7 @@ from ctx2lora_kernels.backends import Backend, choose_backend
 from ctx2lora_kernels.checks import check_ids
 from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.routing import MAX_EXPERTS
+from ctx2lora_kernels.tuning import CUDA_SORT_PAIRS
 
 
 def sort_by_expert(
@@ -38,8 +39,10 @@ def _fake(ids: Tensor, num_experts: int) -> tuple[Tensor, ...]:
     return tuple(ids.new_empty(size, dtype=torch.int32) for size in sizes)
 
 
-def _cuda_sizes(ids: Tensor, num_experts: int) -> dict[str, int] | None:
-    return {"pairs": ids.numel()} if num_experts <= MAX_EXPERTS else None
+def _cuda_is_faster(ids: Tensor, num_experts: int) -> bool | None:
+    return ids.numel() <= CUDA_SORT_PAIRS if num_experts <= MAX_EXPERTS else None
 
 
-sort_op = Op("sort_by_expert", reference, _fake, "sorting.sort_by_expert", CudaKernel(_cuda_sizes))
+sort_op = Op(
+    "sort_by_expert", reference, _fake, "sorting.sort_by_expert", CudaKernel(_cuda_is_faster)
+)

@@ -7,7 +7,7 @@ import torch
 from hypernetworks import authors_tensors, save_as_authors
 from tiny_models import tiny_model
 
-from ctx2lora.bench import graphs, lora, lora_peers, moe, placement, serving
+from ctx2lora.bench import lora, lora_peers, moe, placement, serving
 from ctx2lora.bench.cases import LoraCase, LoraProblem
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, compare
@@ -132,18 +132,6 @@ def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monke
     decode = json.loads(result.out)["results"][1]
     assert set(decode["timings"]) == {OURS, "llama.cpp"}
     assert decode["errors"]["llama.cpp"] < 1e-2  # its cache is fp16
-
-
-def test_the_graph_benchmark_runs_its_calls_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(graphs, "LAYER", {"qkv": (32, [32, 16, 16]), "o": (32, [32])})
-    monkeypatch.setattr(graphs, "LARGE_LAUNCH_BYTES", 500_000)
-    monkeypatch.setattr(graphs, "MAX_CALLS", 2)
-    report = graphs.run(torch.device("cpu"), rounds=1)
-    assert set(report.results[0].timings) == {OURS, "empty launch"}
-    assert [t.name for t in report.targets if "bandwidth" in t.name] == [
-        "qkv, 32 rows, rank 64: share of the bandwidth"
-    ]
-    assert len(report.targets) == 1 + len(graphs.WORKLOADS)
 
 
 def test_bench_adapters(cli, saved):

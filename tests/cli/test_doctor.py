@@ -15,7 +15,8 @@ def test_doctor_checks_every_op(cli):
     assert (result.status, found["versions"]["torch"] in torch.__version__) == (0, True)
     defaults = [check["op"] for check in found["checks"] if check["is_default"]]
     assert defaults == list(dict.fromkeys(check["op"] for check in found["checks"]))
-    assert len(defaults) == 6
+    assert len(defaults) == 13
+    assert "reasoned defaults" in found["tuning"]
 
 
 def test_doctor_fails_on_a_mismatch(cli, monkeypatch):
@@ -32,18 +33,16 @@ def test_doctor_fails_on_a_mismatch(cli, monkeypatch):
     [
         ("print('{\"a\": 1}')", [], "passed"),
         ("raise SystemExit(3)", [], "failed"),
-        ("import time; time.sleep(60)", [], "timed out"),
+        ("print('{\"a\": 1}', flush=True); import time; time.sleep(60)", [], "timed out"),
         ("", ["no_such_tool"], "skipped"),
     ],
 )
 def test_gpu_check_records_every_outcome_at_once(tmp_path, code, needs, status):
     script = run_path(str(Path(__file__).parents[2] / "scripts" / "gpu_check.py"))
-    script["WORK"].mkdir(parents=True, exist_ok=True)
-    script["Checker"](tmp_path / "out.json").stage(
-        "stage", [[sys.executable, "-c", code]], 5, needs
-    )
-    recorded = json.loads((tmp_path / "out.json").read_text())["stage"]
-    assert (recorded["status"], recorded.get("result")) == (
-        status,
-        {"a": 1} if status == "passed" else None,
-    )
+    checker = script["Checker"](tmp_path / "out.jsonl")
+    checker.grant(2 if status == "timed out" else 60)
+    checker.stage("stage", [[sys.executable, "-c", code]], *needs)
+    *results, end = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert end["status"] == status
+    assert results == [{"stage": "stage", "result": {"a": 1}}] * ("print" in code)
+    assert sum(script["SECONDS"].values()) < 600

@@ -72,3 +72,8 @@ def test_a_stop_may_hold_special_tokens(stop, expected):
     ids = tokenizer.encode("Let<|im_start|> me see.<|im_end|>It rains")
     decoder, hidden = spelling_of(tokenizer)
     assert text_of(decoder, [], ids, [stop], hidden) == expected
+
+
+def test_a_prompt_may_end_in_the_replacement_character():
+    for decoder in byte_fallback(), AutoTokenizer.from_pretrained(SMALL_MODEL).backend_tokenizer:
+        assert text_of(decoder, decoder.encode("ab\ufffd").ids, decoder.encode("c").ids) == "c"

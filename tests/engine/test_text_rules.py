@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from tiny_models import VOCABULARY, oracle, save_adapter, tiny_model, word_tokenizer
+from transformers import AutoTokenizer
 
 from ctx2lora import Adapter, Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.cli import main
@@ -141,3 +142,22 @@ def test_the_command_reads_and_writes_the_adapters_tokens(architecture, tmp_path
     assert main([*arguments, "--prompt=w30 <city>", "--max-new-tokens=5"]) == 0
     new = tokens[0, len(prompt) if architecture == "llama" else 1 :]
     assert json.loads(capsys.readouterr().out)["text"] == mine.decode(new, skip_special_tokens=True)
+
+
+def test_the_models_config_has_a_say_in_the_adapters_tokenizer(own, plain, monkeypatch):
+    tokenizer().save_pretrained(own)
+    load, configs = AutoTokenizer.from_pretrained, []
+    monkeypatch.setattr(
+        AutoTokenizer,
+        "from_pretrained",
+        lambda *a, **k: configs.append(k["config"]) or load(*a, **k),
+    )
+    answers(own, plain, CHAT)
+    assert [config.model_type for config in configs] == ["llama"]  # equal files load once
+
+
+def test_a_save_over_another_adapter_names_the_text_files_that_stay(own, plain):
+    write("chat_template.jinja", OWN)(own)
+    with pytest.warns(UserWarning, match="keeps chat_template.jinja"):
+        Adapter.load(plain).save(own)
+    assert (own / "chat_template.jinja").exists()

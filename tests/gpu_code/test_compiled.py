@@ -2,6 +2,8 @@
 
 import re
 import subprocess
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
 
@@ -13,11 +15,14 @@ from kernel_cases import DTYPES, ROUTE_CASES
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from ctx2lora_kernels import route, sort_by_expert
+from ctx2lora.bench.step_cases import StepCase, StepProblem
+from ctx2lora_kernels import route, sort_by_expert, tuning
 from ctx2lora_kernels.expert_mlp import ExpertLora, SortedPairs
 from ctx2lora_kernels.pool import Entry
 from ctx2lora_kernels.rows import LoraArgs
-from ctx2lora_kernels.triton_kernels import expert_mlp, lora
+from ctx2lora_kernels.sampling import Sampling
+from ctx2lora_kernels.triton_kernels import decoder, expert_mlp, lora, sampling
+from ctx2lora_kernels.tuning_table import Card, trying
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="run `make test-gpu-code`")
 
@@ -26,6 +31,8 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 ON_TENSOR_CORES = {
     "lora_prefill.shrink",
     "lora_prefill.expand",
+    "lora_prefill.fused",
+    "attention.paged_attention",
     "expert_kernels.shrink",
     "expert_kernels.project",
 }
@@ -55,6 +62,9 @@ def compiled(request, monkeypatch):
 
     monkeypatch.setattr(JITFunction, "run", compile_only)
     monkeypatch.setattr(triton.runtime.driver, "_active", NoDevice(request.param))
+    monkeypatch.setattr(tuning, "current_card", lambda: Card("", 132, SHARED_MEMORY[request.param]))
+    monkeypatch.setattr("ctx2lora_kernels.backends._INTERPRETED", True)  # admits meta tensors
+    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
     return kernels
 
 
@@ -109,54 +119,87 @@ def adapters(rows, dtype, rank):
     return LoraArgs(meta(1 << 24, dtype=dtype), table, 1, ids, order, starts, rank)
 
 
+def with_every_choice(call):
+    """Once for each candidate that `ctx2lora tune` could pick."""
+    with trying({}) as trial:
+        call()
+    for key, candidates in trial.asked.items():
+        for candidate in candidates[1:]:
+            with trying({key: candidate}):
+                call()
+
+
 # The pool has the model's dtype, or fp32 on request.
 DTYPE_PAIRS = [*zip(DTYPES, DTYPES, strict=True), (torch.bfloat16, torch.float32)]
 
 
 @pytest.mark.parametrize(("dtype", "pool_dtype"), DTYPE_PAIRS, ids=str)
 def test_triton_lora(compiled, dtype, pool_dtype, tmp_path):
-    groups = [[4096], [14336, 14336], [4096, 1024, 1024]]
-    for (rows, length), rank, widths in product([(8, 1), (32, 16), (4, 512)], [16, 64], groups):
-        outs = [meta(rows, length, width, dtype=dtype) for width in widths]
-        lora.add_deltas(
-            outs, meta(rows, length, 4096, dtype=dtype), adapters(rows, pool_dtype, rank)
-        )
+    groups = [[4096, 1024, 1024], [4096], [14336, 14336]]
+    for rank, widths in product([16, 64], groups if pool_dtype == torch.bfloat16 else groups[:1]):
+        x, *outs = (meta(4, 16, width, dtype=dtype) for width in (4096, *widths))
+        with_every_choice(partial(lora.add_deltas, outs, x, adapters(4, pool_dtype, rank)))
     expected = [
-        "lora_decode.fused",
-        "lora_decode.shrink",
-        "lora_decode.expand",
-        "lora_prefill.shrink",
-        "lora_prefill.expand",
+        f"lora_{path}.{part}" for path in ("decode", "prefill") for part in ("shrink", "expand")
     ]
-    assert_sound(compiled, pool_dtype, tmp_path, expected)
+    assert_sound(compiled, pool_dtype, tmp_path, ["lora_decode.fused", *expected])
 
 
 @pytest.mark.parametrize(("dtype", "pool_dtype"), DTYPE_PAIRS, ids=str)
 def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
-    for tokens, transposed, biased, adapted in product([8, 2048], *[[False, True]] * 3):
-        ids, topk_weights = meta(tokens, 8, dtype=torch.int64), meta(tokens, 8, dtype=torch.float32)
-        pairs = SortedPairs(ids, meta(tokens * 8, dtype=torch.int32), meta(129, dtype=torch.int32))
-        pool = ExpertLora(*adapters(8, pool_dtype, 8)[:4]) if adapted else None
-        weight = meta(128, 2048, 2048, dtype=dtype)
-        stack = (
-            weight.mT if transposed else weight,
-            meta(128, 2048, dtype=dtype) if biased else None,
-        )
-        expert_mlp.experts_up(meta(tokens, 2048, dtype=dtype), *stack, pairs, True, pool)
-        expert_mlp.experts_down(
-            meta(tokens * 8, 2048, dtype=dtype), *stack, pairs, topk_weights, pool
-        )
-    assert_sound(
-        compiled,
-        pool_dtype,
-        tmp_path,
-        ["expert_kernels.shrink", "expert_kernels.project", "expert_kernels.weighted_sum"],
-    )
+    """Transposed weights come with a bias, as in gpt-oss."""
+    ids, topk_weights = meta(64, 8, dtype=torch.int64), meta(64, 8, dtype=torch.float32)
+    pairs = SortedPairs(ids, meta(512, dtype=torch.int32), meta(129, dtype=torch.int32))
+    weight, x = meta(128, 2048, 2048, dtype=dtype), meta(512, 2048, dtype=dtype)
+    stacks = [(weight, None), (weight.mT, meta(128, 2048, dtype=dtype))]
+    pools = [ExpertLora(*adapters(8, pool_dtype, 8)[:4]), *[None] * (dtype == pool_dtype)]
+    for stack, pool in product(stacks, pools):
+        with_every_choice(partial(expert_mlp.experts_up, x[:64], *stack, pairs, True, pool))
+        with_every_choice(partial(expert_mlp.experts_down, x, *stack, pairs, topk_weights, pool))
+    expected = [f"expert_kernels.{name}" for name in ("shrink", "project", "weighted_sum")]
+    assert_sound(compiled, pool_dtype, tmp_path, expected)
+
+
+LLAMA = StepCase(
+    32, 8, 128, 4096, 14336, layers=1, vocabulary=128_256, ranks=[16] * 4, is_plain=True
+)
+GEMMA = StepCase(8, 4, 256, 2560, 10240, 1024, 50.0, layers=1, vocabulary=256_000, ranks=[16] * 4)
+STEPS = {
+    "llama": (LLAMA, torch.bfloat16),
+    "gemma": (GEMMA, torch.bfloat16),
+    "qwen, in fp16": (
+        replace(LLAMA, heads=14, key_heads=2, head_dim=64, hidden=896),
+        torch.float16,
+    ),
+    "llama, in fp32": (LLAMA, torch.float32),
+}
+STEP_KERNELS = ["rowwise.embed_norm", "rowwise.add_norm", "rowwise.rotate_and_store"]
+STEP_KERNELS += ["rowwise.gated_activation", "attention.paged_attention", "sampling.sample_kernel"]
+STEP_KERNELS += [
+    "sorting.sort_kernel",
+    *(f"lora_prefill.{n}" for n in ("shrink", "expand", "fused")),
+]
+
+
+@pytest.mark.parametrize("model", STEPS)
+def test_triton_step(compiled, model, tmp_path):
+    case, dtype = STEPS[model]
+    problem, earlier = StepProblem(case, dtype, "meta"), meta(64, dtype=torch.int64)
+    for spans, has_adapters in product([[(40, 1)] * 16, [(0, 1024)] * 4], [True, False]):
+        cache, step, pool = problem.arguments(spans)
+        is_decode = spans[0][1] == 1
+        options = decoder.Options(is_decode, earlier, earlier[:2] if is_decode else None)
+        arguments = (cache, problem.decoder, step, pool if has_adapters else None, options)
+        call = partial(decoder.run, *arguments)
+        if dtype == torch.bfloat16:
+            with_every_choice(call)
+        logits = call()
+        sampling.sample(logits, Sampling(*meta(3, len(logits), dtype=torch.float64)))
+    assert_sound(compiled, dtype, tmp_path, STEP_KERNELS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_triton_routing(compiled, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("ctx2lora_kernels.backends._INTERPRETED", True)  # admits meta tensors
+def test_triton_routing(compiled, dtype, tmp_path):
     for count, k, options in ROUTE_CASES.values():
         bias = meta(count, dtype=torch.float32) if options.get("bias") else None
         ids = route(meta(5, count, dtype=dtype), k, **options | {"bias": bias}, backend="triton")[1]
@@ -179,7 +222,14 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     expert_mlp.experts_down(
         x, meta(1, size, size, dtype=half), None, pairs, meta(1, 1, dtype=half), pool
     )
-    assert len({name for name, _ in compiled.values()}) == 8
+    case = StepCase(
+        1, 1, 2 * size, size, size, 1, 3.0, 1, size, layers=1, vocabulary=size, ranks=[1]
+    )
+    problem = StepProblem(case, half, "meta")
+    cache, step, pool = problem.arguments([(0, 1)])
+    logits = decoder.run(cache, problem.decoder, step, pool, decoder.Options(size == 1))
+    sampling.sample(logits, Sampling(*meta(3, 1, dtype=torch.float64)))
+    assert len({name for name, _ in compiled.values()}) == 16
 
 
 def test_the_checks_catch_scalar_loads_and_plain_tf32(compiled, tmp_path, monkeypatch):
@@ -199,6 +249,11 @@ def plain_dot(data):
     tl.store(square, tl.dot(tl.load(square), tl.load(square)))
 
 
+def loads_in_flight(code):
+    """The most 16-byte loads with no arithmetic or branch between them."""
+    return max(part.count("LDG.E.128") for part in re.split(r"\b(?:FFMA|BRA)\b", code))
+
+
 @pytest.mark.parametrize("architecture", SHARED_MEMORY, ids="sm_{}".format)
 def test_cuda_kernels(architecture):
     library = find_spec("ctx2lora_kernels._cuda")
@@ -215,5 +270,5 @@ def test_cuda_kernels(architecture):
     aligned = [code for code in functions if re.match(r"\S*lora_\S*Li[48]E", code)]
     assert len(aligned) == 3 * 3
     for code in aligned:
-        assert re.search(r"LDG\.E\.128", code), code.split()[0]
+        assert loads_in_flight(code) >= 4, code.split()[0]
         assert not re.search(r"(LDG|STG)\.E\.U16", code), code.split()[0]

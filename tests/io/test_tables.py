@@ -21,6 +21,8 @@ FORMS = {
     "titled.csv": f"My prompts,,\n\nid,Prompt ,ADAPTER\n1,{QUOTED},a\n,,\n\n2,007\n".encode(),
     "padded.csv": f"adapter, prompt,\na , {QUOTED},\n , 007 ,\n".encode(),
     "joined.csv": CLEAN.replace("007", "prompt,adapter\n007").encode(),
+    "no suffix": CLEAN.encode(),
+    "quoted header.csv": CLEAN.replace("adapter", 'adapter,"a, b"').encode(),
     "tabs.tsv": f"prompt\tadapter\n{QUOTED}\ta\n007\t".encode(),
     "unicode text.txt": f"prompt\tadapter\r\n{QUOTED}\ta\r\n007\t\r\n".encode("utf-16"),
 }
@@ -42,6 +44,7 @@ def test_a_table_reads_the_same_however_it_was_saved(name, tmp_path):
             "line 3: 2 cells under 1 columns; put a text that holds ','",
         ),
         (b'prompt,label\n"a\nb",x\n"open,y\nc,z\n', "line 4: unexpected end"),
+        (b"Hello,code\nWhy,text\nSo,math\n", "no header"),
         (b"prompt,Prompt\na,b\n", "two columns 'prompt'"),
         (b"prompt,label\n,x\n", "line 2: the prompt must be text"),
         (b"prompt\na\ncaf\xe9\n", "line 3: not UTF-8"),
@@ -51,6 +54,14 @@ def test_an_ambiguous_table_is_refused_with_its_line(data, cause, tmp_path):
     (path := tmp_path / "p.csv").write_bytes(data)
     with pytest.raises(Ctx2LoraError, match=cause):
         list(read_prompt_set(path))
+
+
+def test_between_tabs_quotes_may_be_text(tmp_path):
+    (path := tmp_path / "p.tsv").write_text('prompt\tlabel\n"Hamlet" is by whom?\ta\nText\tb\n')
+    assert [each[1:] for each in read_prompt_set(path)] == [
+        ('"Hamlet" is by whom?', "a"),
+        ("Text", "b"),
+    ]
 
 
 def test_a_cell_may_hold_a_whole_document(tmp_path):

@@ -1,94 +1,34 @@
 """The step's op against its reference in float64. tests/model holds both against transformers."""
 
-from itertools import count
-
 import pytest
 import torch
-from kernel_cases import DTYPES
+from kernel_cases import DTYPES, TRITON, device_for
 
 from ctx2lora.bench.cases import relative_error
-from ctx2lora.model.runner.steps import Chunk, blocks_for, new_cache, packed
-from ctx2lora_kernels import LoraPool, LoraWeights
+from ctx2lora.bench.step_cases import STEP_TOLERANCE, StepCase, StepProblem
 from ctx2lora_kernels import decoder_records as records
-from ctx2lora_kernels.decoder import StepLora, reference, step_op
-from ctx2lora_kernels.pool import storage_of
-from ctx2lora_kernels.routing import checked_rule
+from ctx2lora_kernels import tuning
+from ctx2lora_kernels.decoder import gpu_obstacle, reference, step_op
 from ctx2lora_kernels.tuning import TorchLimits
 
-HIDDEN, VOCABULARY = 40, 53
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-
-class Problem:
-    def __init__(
-        self, dtype, heads=4, key_heads=2, head_dim=16, window=0, softcap=0.0, experts=0, layers=2
-    ):
-        torch.manual_seed(0)
-        self.dtype, self.head_dim, self.shapes = dtype, head_dim, []
-        rotary = records.Rotary(0.6 ** torch.arange(head_dim // 2), 1.1)
-        gelu = records.Activation.GELU_TANH if softcap else records.Activation.SILU
-
-        def layer():
-            q, k, v = (self.linear(n * head_dim, HIDDEN) for n in (heads, key_heads, key_heads))
-            o, norms = self.linear(HIDDEN, heads * head_dim), [self.norm(head_dim) for _ in "qk"]
-            attention = records.Attention(
-                q, k, v, o, *norms, rotary, 2 / head_dim**0.5, softcap, window
-            )
-            parts = self.linear(27, HIDDEN), self.linear(27, HIDDEN), self.linear(HIDDEN, 27)
-            mlp, moe = records.Mlp(*parts, gelu, self.linear(1, HIDDEN) if experts else None), None
-            if experts:  # all are chosen, since rounding would otherwise flip near-ties
-                rule = checked_rule(experts, experts, "softmax", 1, 1, "max", False, 1.0)
-                stacks = self.linear(experts, 22, HIDDEN), self.linear(experts, HIDDEN, 11)
-                moe = records.Moe(self.linear(experts, HIDDEN), rule, *stacks, gelu)
-            first, second, third, fourth = (self.norm(HIDDEN) for _ in range(4))
-            return records.Layer(first, attention, second, third, mlp, moe, fourth, 0.5)
-
-        self.decoder = records.Decoder(
-            torch.randn(VOCABULARY, HIDDEN).to(dtype), 1.5, [layer() for _ in range(layers)],
-            self.norm(HIDDEN), self.linear(VOCABULARY, HIDDEN), 0.7, softcap,
-        )  # fmt: skip
-        adapters = [[self.factors(rank, *shape) for shape in self.shapes] for rank in (3, 17)]
-        self.pool = storage_of(LoraPool.pack(adapters, dtype=dtype))
-
-    def linear(self, *shape):
-        self.shapes.append(shape)
-        weight, bias = torch.randn(shape) / shape[-1] ** 0.5, 0.1 * torch.randn(shape[:-1])
-        return records.Linear(weight.to(self.dtype), bias.to(self.dtype), len(self.shapes) - 1)
-
-    def norm(self, width):
-        return records.Norm((0.1 * torch.randn(width)).to(self.dtype), 1.0, 0.01)
-
-    def factors(self, rank, *shape):
-        *stack, outputs, inputs = shape
-        a, b = torch.randn(*stack, rank, inputs), torch.randn(*stack, outputs, rank)
-        return LoraWeights(a, b, 0.5 / (rank * inputs) ** 0.5)
+class Problem(StepProblem):
+    def __init__(self, dtype, device="cpu", **options):
+        super().__init__(StepCase(**options), dtype, device)
 
     def arguments(self, spans):
-        """For sequences of (cached, new) tokens, on shuffled blocks. Other places hold NaN."""
-        sizes = [blocks_for(cached + new) for cached, new in spans]
-        tables = [each.tolist() for each in (1 + torch.randperm(sum(sizes))).split(sizes)]
-        cache = new_cache(self.decoder, 1 + sum(sizes), self.head_dim).fill_(torch.nan)
-        chunks = []
-        for (cached, new), table, number in zip(spans, tables, count(), strict=False):
-            places = packed([Chunk([0] * cached, 0, table)]).slot_mapping.long()
-            stored = cache[places // 16, :, :, :, places % 16]
-            cache[places // 16, :, :, :, places % 16] = torch.randn_like(stored)
-            chunks.append(
-                Chunk(torch.randint(VOCABULARY, (new,)).tolist(), cached, table, number != 1)
-            )
-        slots = torch.tensor([n % 3 - 1 for n in range(1, 1 + len(spans))], dtype=torch.int32)
-        lora = StepLora(self.pool.factors, self.pool.table, slots)
-        return cache, records.flatten(self.decoder), packed(chunks), lora
+        cache, step, lora = super().arguments(spans)
+        return cache, records.flatten(self.decoder), step, lora
 
-    def check(self, spans, every_token=False, limits=None):
+    def check(self, spans, every_token=False, limits=None, run=None):
         cache, flat, step, lora = self.arguments(spans)
         if every_token:
             step = step._replace(logit_indices=torch.arange(len(step.token_ids), dtype=torch.int32))
         expected = reference(wide := cache.double(), self.decoder, step, lora)
-        logits = step_op("cpp", cache, flat, step, lora, limits)
-        assert max(map(relative_error, logits, expected)) <= TOLERANCE[self.dtype]
+        logits = run(cache, step, lora) if run else step_op("cpp", cache, flat, step, lora, limits)
+        assert max(map(relative_error, logits, expected)) <= STEP_TOLERANCE[self.dtype]
         assert torch.equal(cache.isnan(), wide.isnan())
-        assert relative_error(cache.nan_to_num(), wide.nan_to_num()) <= TOLERANCE[self.dtype]
+        assert relative_error(cache.nan_to_num(), wide.nan_to_num()) <= STEP_TOLERANCE[self.dtype]
 
 
 MIXED = [(0, 1), (5, 70), (37, 1), (16, 2), (0, 17), (90, 5)]
@@ -113,6 +53,72 @@ def test_cpp_step(case, dtype):
     problem = Problem(dtype, **options)
     problem.check(spans)
     problem.check(spans, every_token=True)
+
+
+SHORT, DECODE = [(0, 1), (5, 37), (16, 2)], [(0, 1), (37, 1), (16, 1)]
+ONE_LAYER = {"layers": 1, "heads": 2, "key_heads": 1}
+TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
+    "mixed": (torch.float32, {}, SHORT),
+    "decode": (torch.bfloat16, {}, DECODE),
+    "plain": (torch.float16, {"is_plain": True, "layers": 1}, SHORT),
+    "seven in a group": (torch.float32, ONE_LAYER | {"heads": 7, "head_dim": 26}, SHORT),
+    "narrow heads": (torch.float32, ONE_LAYER | {"head_dim": 2, "window": 1}, SHORT),
+    "wide heads": (torch.bfloat16, ONE_LAYER | {"head_dim": 160}, SHORT),
+    "window and soft cap": (torch.float32, ONE_LAYER | {"window": 21, "softcap": 3.0}, [(70, 50)]),
+    "split in decode": (torch.float32, {"heads": 2, "key_heads": 1}, [(700, 1), (3, 1), (256, 1)]),
+    "split in prefill": (torch.float32, ONE_LAYER | {"window": 1100}, [(2100, 3), (0, 3)]),
+    "experts": (torch.float32, ONE_LAYER | {"experts": 3}, SHORT),
+    "experts alone": (
+        torch.bfloat16,
+        ONE_LAYER | {"experts": 2, "width": 0, "softcap": 3.0},
+        DECODE,
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("case", TRITON_CASES)
+def test_triton_step(case, backend):
+    from ctx2lora_kernels.triton_kernels import decoder
+
+    dtype, options, spans = TRITON_CASES[case]
+    problem, is_decode = (
+        Problem(dtype, device_for(backend), **options),
+        {n for _, n in spans} == {1},
+    )
+
+    def run(cache, step, lora):
+        # As after a capture: the pool is found through its address, and the rank was not known.
+        location = torch.tensor([len(lora.factors), lora.factors.data_ptr()], device=cache.device)
+        moved = lora._replace(factors=torch.zeros_like(lora.factors[:16]))
+        options = decoder.Options(is_decode, pool_location=location)
+        return decoder.run(cache, problem.decoder, step, moved, options)
+
+    problem.check(spans, run=run)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_triton_step_as_an_op_and_with_a_launch_for_what_the_norm_would_expand(
+    backend, monkeypatch
+):
+    monkeypatch.setattr(tuning, "MOST_RANKS_IN_NORM", 0)
+    problem = Problem(torch.float32, device_for(backend), **ONE_LAYER)
+    flat = records.flatten(problem.decoder)
+    problem.check(SHORT, run=lambda cache, *rest: step_op(backend, cache, flat, *rest, None))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"head_dim": 258}, "258 features"),
+        ({"heads": 65, "key_heads": 1}, "65 heads share 1"),
+        ({"hidden": 16_385, "width": 1}, "16385 wide"),
+    ],
+)
+def test_what_the_gpu_cannot_take_is_named(options, cause):
+    problem = Problem(torch.float32, "meta", **options)
+    assert cause in gpu_obstacle(problem.decoder, problem.case.head_dim)
+    assert gpu_obstacle(Problem(torch.float32, "meta", experts=2).decoder, 16) is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,11 +1,13 @@
 import pytest
 import torch
-from kernel_cases import BACKENDS, DTYPES, EXPERT_CASES, device_for
+from kernel_cases import BACKENDS, DTYPES, EXPERT_CASES, TRITON, device_for
 
 from ctx2lora.bench.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem, relative_error
 from ctx2lora_kernels import LoraPool, LoraWeights, experts, sort_by_expert
+from ctx2lora_kernels.expert_mlp import sorted_pairs
 from ctx2lora_kernels.native import ops
-from ctx2lora_kernels.rows import checked_lora_args
+from ctx2lora_kernels.rows import LoraArgs, checked_lora_args, group_rows
+from ctx2lora_kernels.tuning_table import trying
 
 
 def assert_solves(out, problem):
@@ -104,3 +106,25 @@ def test_bad_arguments(change, message):
 def test_expert_adapters_take_no_gain():
     with pytest.raises(ValueError, match="takes no gain"):
         LoraWeights(torch.zeros(2, 1, 3), torch.zeros(2, 4, 1), gain=torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_pairs_are_sorted_by_expert_and_then_by_adapter(backend):
+    device = device_for(backend)
+    slots = torch.tensor([2, 0, -1, 1, 0, 2] * 4, device=device)
+    ids = torch.randint(2, (48, 2), generator=torch.Generator().manual_seed(0)).to(device)
+    lora = LoraArgs(None, torch.empty(3), 0, *group_rows(slots, 3, device), 16)
+    order = sorted_pairs(ids, 2, lora, backend).order.tolist()
+    keys = [(int(ids.flatten()[pair]), int(slots[pair // 4]) % 4) for pair in order]
+    assert (sorted(order), keys) == (list(range(96)), sorted(keys))
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("case", ["prefill", "adapters in prefill"])
+def test_every_tile(case, backend):
+    p = ExpertProblem(EXPERT_CASES[case], torch.float16, device_for(backend))
+    with trying({}) as trial:
+        p.run(backend)
+    for others in list(zip(*trial.asked.values(), strict=True))[1:]:
+        with trying(dict(zip(trial.asked, others, strict=True))):
+            assert_solves(p.run(backend), p)

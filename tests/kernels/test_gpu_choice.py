@@ -2,7 +2,7 @@ import pytest
 
 from ctx2lora_kernels import dispatch, native
 
-DECODE, PREFILL = {"tokens": 32, "length": 1}, {"tokens": 32, "length": 16}
+DECODE, PREFILL = True, False  # whether the CUDA kernel is the faster
 
 
 @pytest.mark.parametrize(

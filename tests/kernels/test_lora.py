@@ -9,9 +9,10 @@ from kernel_cases import BACKENDS, DTYPES, LORA_CASES, assert_close, device_for,
 
 from ctx2lora.bench.cases import LoraCase, LoraProblem, relative_error
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora, batched_lora_
-from ctx2lora_kernels.lora import add_op
+from ctx2lora_kernels.lora import add_op, kernel_for
 from ctx2lora_kernels.native import ops
 from ctx2lora_kernels.rows import checked_lora_args
+from ctx2lora_kernels.tuning_table import trying
 
 
 def run(p, backend=None):
@@ -77,15 +78,20 @@ def test_inputs_of_any_strides(backend):
 
 
 @needs_triton
-@pytest.mark.parametrize("path", ["fused", "split_k", "segmented"])
-def test_every_triton_path_is_right_above_the_hinted_rank(path):
+@pytest.mark.parametrize("number", range(5))
+def test_every_triton_path_is_right_above_the_hinted_rank(number):
     from ctx2lora_kernels.triton_kernels.lora import add_deltas
 
     p = LoraProblem(
         LoraCase([1, -1, 0], [70, 3], 600, [40], length=2), torch.float32, device_for("triton")
     )
-    outs = base_products(p)
-    add_deltas(outs, p.x, lora_args(p)._replace(rank_hint=1), path)
+    outs, lora = base_products(p), lora_args(p)._replace(rank_hint=1)
+    with trying({}) as trial:
+        kernel_for(outs, p.x, lora)
+    ((key, candidates),) = trial.asked.items()
+    assert len(candidates) == 5
+    with trying({key: candidates[number]}):
+        add_deltas(outs, p.x, lora)
     assert_solves(outs, p)
 
 

@@ -1,10 +1,11 @@
 import pytest
 import torch
+from kernel_cases import TRITON, device_for
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
 from ctx2lora_kernels.sampling import Sampling, sample_op
 
-pytestmark = pytest.mark.parametrize("backend", ["reference", "cpp"])
+every_backend = pytest.mark.parametrize("backend", ["reference", "cpp", *TRITON])
 
 
 def sampling(rows, temperature, top_p):
@@ -13,7 +14,25 @@ def sampling(rows, temperature, top_p):
     return Sampling(*settings, (torch.arange(rows, dtype=torch.float64) + 0.5) / rows)
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1), (0.5, 1), (1.5, 0.75), (1.0, 0)])
+SETTINGS = pytest.mark.parametrize(
+    ("temperature", "top_p"), [(1.0, 1), (0.5, 1), (1.5, 0.75), (1.0, 0)]
+)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@SETTINGS
+def test_triton_draws_what_the_reference_draws(backend, temperature, top_p, monkeypatch):
+    monkeypatch.setattr("ctx2lora_kernels.tuning.SAMPLE_BLOCK", 32)
+    logits = 2 * torch.randn(12, 101, generator=torch.Generator().manual_seed(0))
+    logits[:, [0, 50, 100]] = logits[:, 64:96] = -torch.inf
+    settings = sampling(12, temperature, top_p)
+    settings.uniform[[0, -1]] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    ids = sample_op(backend, logits.to(device_for(backend)), settings)
+    assert ids.tolist() == sample_op("reference", logits, settings).tolist()
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpp"])
+@SETTINGS
 def test_draws_follow_the_distribution_of_transformers(backend, temperature, top_p):
     logits = 2 * torch.randn(1, 101, generator=torch.Generator().manual_seed(0))
     logits[0, [0, 50, 100]] = -torch.inf
@@ -25,13 +44,15 @@ def test_draws_follow_the_distribution_of_transformers(backend, temperature, top
     assert expected[0, ids].isfinite().all()
 
 
+@every_backend
 @pytest.mark.parametrize("temperature", [0, 1e-300])
 @pytest.mark.parametrize("width", [1, 16, 1003])
 def test_greedy(backend, temperature, width):
-    logits = torch.randn(9, width)
+    logits = torch.randn(9, width, device=device_for(backend))
     assert torch.equal(sample_op(backend, logits, sampling(9, temperature, 1)), logits.argmax(1))
 
 
+@every_backend
 def test_the_first_of_equals_wins_and_a_broken_row_is_marked(backend):
     logits = torch.zeros(4, 70)
     logits[0, [37, 21, 53]], logits[1, 69], logits[2, 3], logits[3] = (
@@ -40,6 +61,7 @@ def test_the_first_of_equals_wins_and_a_broken_row_is_marked(backend):
         torch.inf,
         -torch.inf,
     )
+    logits = logits.to(device_for(backend))
     assert sample_op(backend, logits, sampling(4, 0, 1)).tolist() == [21, -1, -1, -1]
     assert sample_op(backend, logits, sampling(4, 1, 0.01)).tolist() == [21, -1, -1, -1]
     torch.library.opcheck(sample_op.registered, (logits, *sampling(4, 1, 0.5)))

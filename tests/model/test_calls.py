@@ -288,6 +288,11 @@ def test_pipelines_take_the_wrapper(served):
     s = served("llama")
     expected = text(oracle(tiny_model("llama"), s.folders["plain"]))
     assert text(s.model, adapter_names=["plain"]) == expected != text(s.model)
+    s.model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
+    assert s.model.generate(torch.tensor([[5]])).shape == (1, 3)
+    features = transformers.pipeline("feature-extraction", s.model, tokenizer=word_tokenizer())
+    with pytest.warns(UserWarning, match="the base model answers"):
+        features("w11", adapter_names=["plain"])
     assert not hasattr(s.model, "get_decoder")  # it would run with no adapter
 
 

@@ -3,8 +3,18 @@ from functools import partial
 
 import pytest
 import torch
-from tiny_models import assert_same_logits, forward_inputs, tiny_inputs
-from torch._dynamo.testing import CompileCounterWithBackend
+from tiny_models import (
+    assert_same_logits,
+    forward_inputs,
+    oracle,
+    save_adapter,
+    tiny_inputs,
+    tiny_model,
+)
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
+from transformers import StaticCache
+
+from ctx2lora import MultiLoraModel
 
 BATCHES = [["plain", None, "subset"], ["subset"] * 3, [None] * 3, ["later", "patterns", "rslora"]]
 
@@ -62,3 +72,33 @@ def test_another_thread_gets_its_own_adapters_from_the_same_graph(served):
     with ThreadPoolExecutor(1) as thread:
         logits = thread.submit(call, adapter_names=BATCHES[1]).result().logits
     assert_same_logits(logits, s.expected(BATCHES[1], inputs))
+
+
+def test_batch_sizes_and_a_growing_pool_need_a_few_graphs_in_all(tmp_path, monkeypatch):
+    monkeypatch.setattr("ctx2lora.adapters.arena.MIN_GROWN_BYTES", 0)
+    make = partial(tiny_model, "llama", num_hidden_layers=1)
+    model, folder, counter = (
+        MultiLoraModel(make()),
+        save_adapter(make(), tmp_path),
+        CompileCounter(),
+    )
+    model.compile(backend=lambda graph, inputs: counter(graph, inputs))
+    for number in range(24):
+        model.load_adapter(folder, str(number))
+        rows = 2 + number // 2
+        inputs = tiny_inputs("llama", rows) | {"max_new_tokens": 2}
+        tokens = model.generate(**inputs, adapter_names=[str(number)] * rows)
+    assert torch.equal(tokens, oracle(make(), folder).generate(**inputs))
+    assert counter.frame_count <= 4
+
+
+@torch.compiler.set_stance("force_eager")
+def test_calls_of_one_size_share_a_static_cache(served, monkeypatch):
+    s, made, init = served("llama"), [], StaticCache.__init__
+    monkeypatch.setattr(StaticCache, "__init__", lambda *a, **k: made.append(init(*a, **k)))
+    calls = [tiny_inputs("llama", 3, length) | {"max_new_tokens": 2} for length in (9, 5, 7)]
+    expected = [s.model.generate(**call, adapter_names=BATCHES[0]) for call in calls]
+    s.model.compile()
+    for call, tokens in zip(calls, expected, strict=True):
+        assert torch.equal(s.model.generate(**call, adapter_names=BATCHES[0]), tokens)
+    assert len(made) == 1

@@ -8,6 +8,9 @@ from kernel_cases import needs_gpu
 from tiny_models import assert_same_logits, tiny_model
 from torch._dynamo.utils import counters
 
+from ctx2lora.bench.step_cases import StepCase, StepProblem
+from ctx2lora_kernels.sampling import Sampling
+
 IDS, NAMES = torch.tensor([[5], [6], [7]]), ["plain", None, "patterns"]
 
 
@@ -42,6 +45,44 @@ def test_a_decode_step_reads_nothing_back(served, launches, architecture):
         architecture == "llama"
         or min(launches[m] for m in ("routing", "sorting", "expert_kernels")) > 0
     )
+
+
+def step_launches(spans, has_adapters=True, **changes):
+    """Of the runner's step on Llama-8B's shapes. A meta tensor cannot be read back."""
+    from graph_replay import Graph
+
+    from ctx2lora_kernels.triton_kernels import decoder, sampling
+
+    case = {"width": 14336, "ranks": [16] * 32, "is_plain": True} | changes
+    p = StepProblem(StepCase(32, 8, 128, 4096, **case), torch.bfloat16, "meta")
+    cache, step, lora = p.arguments(spans)
+    options = decoder.Options(is_decode=spans[0][1] == 1)
+    settings = Sampling(
+        *torch.empty(3, len(step.logit_indices), dtype=torch.float64, device="meta")
+    )
+
+    def call():
+        logits = decoder.run(cache, p.decoder, step, lora if has_adapters else None, options)
+        sampling.sample(logits, settings)
+
+    return Counter(Graph(call).launches)
+
+
+STEPS = {"decode": [(64, 1)] * 32, "shared": [(64, 1)] * 256, "prefill": [(0, 2048)] * 4}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("has_adapters", "count"), [(True, 16), (False, 12)])
+def test_launches_in_a_dense_layer_of_the_step(launches, step, has_adapters, count):
+    one, two = (step_launches(STEPS[step], has_adapters, layers=n) for n in (1, 2))
+    assert ((two - one).total(), (two - one)["mm.default"]) == (count, 7)
+    assert has_adapters == any(name.startswith(("lora", "sorting")) for name in two)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_step_with_experts_reads_nothing_back(launches, step):
+    counts = step_launches(STEPS[step], experts=128, top_k=8, expert_width=768, is_plain=False)
+    assert counts["expert_kernels.project"] == counts["expert_kernels.shrink"] == 4
 
 
 @needs_gpu

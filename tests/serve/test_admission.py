@@ -1,11 +1,17 @@
 import asyncio
+from dataclasses import astuple
+from types import SimpleNamespace
 
+import pytest
+import torch
 from tiny_models import save_adapter, tiny_model
 
 from ctx2lora import MultiLoraModel
 from ctx2lora.adapters.pool import Lease
 from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.admission import Admission
+from ctx2lora.serve.server import for_device
+from ctx2lora.serve.settings import Limits
 
 
 def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
@@ -35,3 +41,28 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
             running = leases[turn]
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("device", "gibibytes", "unset", "expected"),
+    [
+        (
+            "cpu",
+            60,
+            ["batch_size", "batch_tokens", "cache_tokens", "pool_mb"],
+            (64, 512, 16_384, 1),
+        ),
+        (
+            "cuda",
+            60,
+            ["batch_size", "batch_tokens", "cache_tokens", "pool_mb"],
+            (256, 8192, None, 9),
+        ),
+        ("cuda", 20, ["batch_tokens", "pool_mb", "port"], (64, 2048, 16_384, 3)),
+        ("cuda", 60, [], (64, 512, 16_384, 1)),
+    ],
+)
+def test_limits_that_are_not_given_follow_the_card(device, gibibytes, unset, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gibibytes << 30, 80 << 30))
+    found = for_device(Limits(), SimpleNamespace(device=torch.device(device)), unset)
+    assert (*astuple(found)[:3], found.pool_bytes / 2**30) == expected

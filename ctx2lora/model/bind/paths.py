@@ -37,9 +37,10 @@ class Paths:
         wrappers = next(
             (n for n, name in enumerate(names) if name not in {*_WRAPPER_NAMES, base}), 0
         )
+        texts = [f"{base}.language_model.", f"{base}.text_model."]
         prefixes = [
             ("".join(f"{name}." for name in names[:count]), added)
-            for added in ("", f"{base}.", f"{base}.language_model.", f"{base}.text_model.")
+            for added in dict.fromkeys(["", f"{base}.", *texts, "language_model.", "model."])
             for count in range(wrappers + 1)
         ]
         fitting = (p for p in prefixes if self._exists(self._with_prefix(example, *p)))

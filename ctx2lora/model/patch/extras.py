@@ -91,7 +91,7 @@ class ExtrasHook(OwnHook):
         base, device = outputs, outputs[0].device
         outputs = [each.clone() for each in outputs] if parts else outputs
         if is_head := isinstance(module, nn.Linear) and any(SIZE in each for _, each in parts):
-            outputs = [widened(outputs[0], max(batch.vocabulary, module.out_features))]
+            outputs = [_widened(outputs[0], max(batch.vocabulary, module.out_features))]
         for index, tensors in parts:
 
             def select(value: Any, index: Any = index) -> Any:
@@ -112,16 +112,15 @@ class ExtrasHook(OwnHook):
                     [each[index] for each in base],
                 )
             if is_head:
-                redone = [widened(redone[0], outputs[0].shape[-1])]
+                redone = [_widened(redone[0], outputs[0].shape[-1])]
             for whole, part in zip(outputs, redone, strict=True):
                 whole[index] = part.to(whole.dtype)
         return tuple(outputs) if isinstance(output, tuple) else outputs[0]
 
 
-def widened(logits: Tensor, width: int) -> Tensor:
+def _widened(logits: Tensor, width: int) -> Tensor:
     """A row never picks a token that it lacks."""
-    lacking = width - logits.shape[-1]
-    return F.pad(logits, (0, lacking), value=-torch.inf) if lacking else logits
+    return F.pad(logits, (0, width - logits.shape[-1]), value=-torch.inf)
 
 
 def _redo(

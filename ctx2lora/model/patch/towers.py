@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
 from ctx2lora.model.patch.watch import OwnHook
-from ctx2lora.model.sites import Site
+from ctx2lora.model.sites import Site, token_tables
 
 _PLACEHOLDERS = [f"{k}_token_{end}" for k in ("image", "video", "audio") for end in ("id", "index")]
 Arguments = dict[int | str, Any]  # of the text model, by position or keyword
@@ -25,10 +25,8 @@ def tower_prefixes(model: Any) -> tuple[str, ...]:
     """Of a text model's towers, each with the largest module around it that holds no text."""
     if getattr(model, "main_input_name", None) != "input_ids":
         return ()
-    modules = dict(model.named_modules())
-    texts = [p for p, m in modules.items() if isinstance(m, nn.Embedding) and "token" in p]
-    prefixes = []
-    for path in (path for path, module in modules.items() if _is_tower(module)):
+    texts, prefixes = token_tables(model), []
+    for path in (path for path, module in model.named_modules() if _is_tower(module)):
         names = path.split(".")
         around = (".".join(names[:count]) + "." for count in range(1, len(names)))
         textless = (p for p in around if texts and not any(t.startswith(p) for t in texts))

@@ -53,4 +53,4 @@ class _Window(Relay):
 
     def batch_for(self, path: str, x: Tensor | None) -> Batch:
         # In every attempt, the test for silence runs all the window's rows.
-        return self.whole if x is None or len(x) not in self.attempt.row_counts else self.attempt
+        return self.attempt if x is not None and self.attempt.has_rows(len(x)) else self.whole

@@ -15,6 +15,8 @@ from ctx2lora.model.runner.reading import Unsupported, read_decoder
 from ctx2lora.model.runner.steps import Chunk, new_cache, packed
 from ctx2lora_kernels.decoder import reference
 
+FLASH_ATTENTION = ("flash_attention_2", "flash_attention_3")  # they compute what "eager" does
+
 _TOKENS, _WINDOW = 7, 3
 _SIZES = {
     "vocab_size": _TOKENS,
@@ -71,6 +73,8 @@ def _twin_of(model: Any, head_dim: int) -> Any:
     sizes |= {"sliding_window": _WINDOW} if getattr(text, "sliding_window", None) else {}
     vars(text).update(sizes, head_dim=head_dim, pad_token_id=None)
     config._experts_implementation = "eager"
+    if text._attn_implementation in FLASH_ATTENTION:
+        config._attn_implementation = "eager"
     with torch.device("meta"):
         twin = type(model)(config).eval()
     for get in ("get_decoder", "get_output_embeddings"):
@@ -90,4 +94,6 @@ def _take_settings(twin: nn.Module, original: nn.Module) -> None:
             vars(twin)[name] = value
     for name, buffer in original.named_buffers(recurse=False):
         ramp = torch.linspace(0, 1, buffer.numel(), device="cpu").view(buffer.shape)
-        setattr(twin, name, buffer.clone() if buffer.any() else ramp)  # zeros would hide a bias
+        setattr(
+            twin, name, buffer.to("cpu", copy=True) if buffer.any() else ramp
+        )  # zeros would hide a bias

@@ -16,13 +16,15 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import first_line
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_hooks
-from ctx2lora.model.runner.probe import confirm
+from ctx2lora.model.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.model.runner.reading import Unsupported, read_decoder
-from ctx2lora.model.runner.steps import Chunk, new_cache, packed
-from ctx2lora_kernels.backends import KERNEL_DTYPES, choose_backend
-from ctx2lora_kernels.decoder import StepLora, step_op
+from ctx2lora.model.runner.steps import Chunk, new_cache, packed, uploaded
+from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
+from ctx2lora_kernels.decoder import StepLora, gpu_obstacle, step_op
 from ctx2lora_kernels.decoder_records import flatten
 from ctx2lora_kernels.tuning import torch_limits
+
+RankedLora = tuple[StepLora, int]  # with the highest rank in it
 
 _tables_of = itemgetter(
     "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
@@ -33,35 +35,55 @@ class Runner:
     """Any thread may step it, on a cache of its own."""
 
     def __init__(self, model: Any, patch: Patch) -> None:
-        self._decoder = read_decoder(model, patch)
-        self._flat = flatten(self._decoder)
-        _check_plain(model, patch, self._decoder.embedding)
+        self.decoder = read_decoder(model, patch)
+        self._flat, embedding = flatten(self.decoder), self.decoder.embedding
+        _check_plain(model, patch, embedding)
         self._head_dim = model.get_decoder().layers[0].self_attn.head_dim
         confirm(model, self._head_dim)
-        self._limits = torch_limits(self._decoder.embedding.dtype)
+        self._limits = torch_limits(embedding.dtype)
+        self.is_on_triton = choose_backend(embedding) != "cpp"
+        if self.is_on_triton:
+            if obstacle := gpu_obstacle(self.decoder, self._head_dim):
+                raise Unsupported(obstacle)
+            return
         try:  # the op checks that the layers' shapes and sites agree
             self.step(self.new_cache(1), [Chunk([], 0, [0], wants_logits=False)], None)
         except RuntimeError as error:
             raise Unsupported(first_line(error)) from error
 
     def new_cache(self, blocks: int) -> Tensor:
-        return new_cache(self._decoder, blocks, self._head_dim)
+        return new_cache(self.decoder, blocks, self._head_dim, self.is_on_triton)
 
-    def weights_version(self) -> list[int]:
-        """It differs once a weight has been changed in place."""
-        return [0 if each.is_inference() else each._version for each in self._flat.tensors]
+    def weights_version(self) -> list[tuple[int, int]]:
+        """It differs once a weight has been changed in place, or has moved."""
+        return [(0 if t.is_inference() else t._version, t.data_ptr()) for t in self._flat.tensors]
 
-    def step(self, cache: Tensor, chunks: Sequence[Chunk], lora: StepLora | None) -> Tensor:
-        """The fp32 logits of the chunks that want them."""
-        logits: Tensor = step_op("cpp", cache, self._flat, packed(chunks), lora, self._limits)
+    def step(
+        self,
+        cache: Tensor,
+        chunks: Sequence[Chunk],
+        lora: RankedLora | None,
+        earlier: Tensor | None = None,
+    ) -> Tensor:
+        """The fp32 logits of the chunks that want them. On a GPU, id -1 - n is `earlier[n]`."""
+        adapters, rank = lora or (None, 0)
+        if self.is_on_triton:
+            from ctx2lora_kernels.triton_kernels import decoder
+
+            is_decode = all(len(each.token_ids) == 1 and each.wants_logits for each in chunks)
+            options = decoder.Options(is_decode, earlier, rank_hint=rank)
+            step = packed(chunks, cache.device)
+            return decoder.run(cache, self.decoder, step, adapters, options).float()
+        logits: Tensor = step_op("cpp", cache, self._flat, packed(chunks), adapters, self._limits)
         return logits
 
 
-def step_lora(pinned: Pinned, slots: Sequence[int]) -> StepLora | None:
+def step_lora(pinned: Pinned, slots: Sequence[int]) -> RankedLora | None:
     if not pinned.residents:
         return None
-    ids = torch.tensor(slots, dtype=torch.int32, device="cpu")
-    return StepLora(pinned.factors[0], pinned.table, ids)
+    factors, ids = pinned.factors[0], torch.tensor(slots, dtype=torch.int32, device="cpu")
+    lora = StepLora(factors, *(uploaded(each, factors.device) for each in (pinned.table, ids)))
+    return lora, max(each.max_rank for each in pinned.residents)
 
 
 class RunnerChoice:
@@ -78,16 +100,15 @@ class RunnerChoice:
 
     def get(self) -> Runner | str:
         weight = next(self._model.parameters())
-        if (
-            not weight.is_cpu
-            or weight.dtype not in KERNEL_DTYPES
-            or choose_backend(weight) != "cpp"
-        ):
-            return "it needs the C++ back end, on a CPU"
-        if torch.is_autocast_enabled("cpu") or has_global_hooks():
+        backend = choose_backend(weight)
+        if weight.dtype not in KERNEL_DTYPES or backend == "reference":
+            return "it needs our kernels, on a CPU or a GPU"
+        if backend != "cpp" and not HAS_TRITON:
+            return "on a GPU it needs triton"
+        if torch.is_autocast_enabled("cuda" if weight.is_cuda else "cpu") or has_global_hooks():
             return "autocast or a global hook is on"
         with self._lock:
-            state = [weight.dtype, *self._current_state()]
+            state = [weight.dtype, backend, *self._current_state()]
             if len(state) != len(self._state) or not all(map(is_, state, self._state)):
                 self._state, self._modules = [], list(self._model.modules())
                 try:
@@ -95,7 +116,7 @@ class RunnerChoice:
                         self._choice = Runner(self._model, self._patch)
                 except Unsupported as reason:
                     self._choice = str(reason)
-                self._state = [weight.dtype, *self._current_state()]
+                self._state = [weight.dtype, backend, *self._current_state()]
             return self._choice
 
     def _current_state(self) -> Iterator[Any]:
@@ -123,7 +144,7 @@ def _cache_updates() -> list[Any]:
 def _check_plain(model: Any, patch: Patch, embedding: Tensor) -> None:
     """The probe sees one call of stock code. Anything else may keep state, or want to look on."""
     implementation = model.config.get_text_config()._attn_implementation
-    if implementation not in ("eager", "sdpa"):
+    if implementation not in ("eager", "sdpa", *FLASH_ATTENTION):
         raise Unsupported(f"its attention is {implementation!r}")
     if not all(each.__module__.startswith("transformers.") for each in _cache_updates()):
         raise Unsupported("transformers' cache has been given another `update`")
@@ -140,5 +161,9 @@ def _check_plain(model: Any, patch: Patch, embedding: Tensor) -> None:
         if module.training:
             raise Unsupported(f"{name} is in training mode")
         for weight in module.parameters(recurse=False) if module in parts else ():
-            if (type(weight), weight.dtype, weight.is_cpu) != (nn.Parameter, embedding.dtype, True):
-                raise Unsupported(f"{name} is quantised, offloaded or in another dtype")
+            if (type(weight), weight.dtype, weight.device) != (
+                nn.Parameter,
+                embedding.dtype,
+                embedding.device,
+            ):
+                raise Unsupported(f"{name} is quantised, on another device or in another dtype")

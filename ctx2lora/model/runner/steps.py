@@ -26,16 +26,32 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def new_cache(decoder: Decoder, blocks: int, head_dim: int) -> Tensor:
-    """A block is contiguous, and takes no memory until it is first written."""
+def new_cache(decoder: Decoder, blocks: int, head_dim: int, is_by_layer: bool = False) -> Tensor:
+    """For a CPU a block is contiguous, and takes no memory until it is first written. For a GPU a
+    layer is, so that its attention touches few pages.
+    """
     heads = len(decoder.layers[0].attention.k.weight) // head_dim
+    new, layers, block = (
+        decoder.embedding.new_empty,
+        len(decoder.layers),
+        (heads, 2, BLOCK_SIZE, head_dim),
+    )
     with torch.inference_mode(False):
-        return decoder.embedding.new_empty(
-            blocks, len(decoder.layers), heads, 2, BLOCK_SIZE, head_dim
-        )
+        if is_by_layer:
+            return new(layers, blocks, *block).transpose(0, 1)
+        return new(blocks, layers, *block)
 
 
-def packed(chunks: Sequence[Chunk]) -> Step:
+def staged(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU goes on without the host only if it starts from pinned memory."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    return staged(tensor, device).to(device, non_blocking=True)
+
+
+def packed(chunks: Sequence[Chunk], device: torch.device | None = None) -> Step:
     """All parts are views of one tensor, since making one costs as much as filling it."""
     spans = [range(chunk.start, chunk.start + len(chunk.token_ids)) for chunk in chunks]
     cu_seqlens = [0, *accumulate(map(len, spans))]
@@ -54,5 +70,6 @@ def packed(chunks: Sequence[Chunk]) -> Step:
         [end - 1 for end, chunk in zip(cu_seqlens[1:], chunks, strict=True) if chunk.wants_logits],
     )
     joined = torch.frombuffer(array("i", [*chain.from_iterable(parts)]), dtype=torch.int32)
+    joined = joined if device is None else uploaded(joined, device)
     step = Step(*joined.split_with_sizes([*map(len, parts)]))
     return step._replace(block_table=step.block_table.view(len(chunks), width))

@@ -17,6 +17,7 @@ ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
 FP32_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 # Without a stated limit, ptxas spills a few registers to reach the next step of occupancy.
 NO_SPILLS: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 255}
+FEW_REGISTERS: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 128}  # for 16 warps
 SEARCH_BLOCK = tl.constexpr(tuning.SEARCH_BLOCK)
 SHRINK_K = tl.constexpr(tuning.SHRINK_K)
 
@@ -27,6 +28,13 @@ POOL_COUNTS = ("pool_size", "slots", "site", "sites")
 def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
     """Triton launches on the current device, which need not be the tensors'."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+def pool_arguments(
+    factors: Tensor, table: Tensor, site: int, location: Tensor | None = None
+) -> tuple[Any, ...]:
+    slots, sites, _ = table.shape
+    return factors, len(factors) if location is None else location, table, slots, site, sites
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -45,11 +53,23 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def locate(factors: tl.tensor, pool_size: tl.tensor) -> tl.tuple:
+    """`pool_size` may point to the pool's size and address, so that a graph outlives its growth."""
+    if pool_size.dtype.is_ptr():
+        return tl.multiple_of(tl.load(pool_size + 1).to(factors.dtype), 16), tl.load(pool_size)
+    else:
+        return factors, pool_size
+
+
+@triton.jit
 def load_entry(
     table: tl.tensor, slot: tl.tensor, slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
     pool_size: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, stack: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    """The fields of `pool.Entry`. A slot or an entry that is out of range reads as empty."""
+    """The fields of `pool.Entry`. A slot or an entry that is out of range reads as empty.
+
+    A kernel that does not read A may give 0 inputs.
+    """
     known = (slot >= 0) & (slot < slots)
     entry = table + (slot.to(tl.int64) * sites + site) * ENTRY_FIELDS
     rank = tl.load(entry, mask=known, other=0)

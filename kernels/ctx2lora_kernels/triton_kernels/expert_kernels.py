@@ -14,6 +14,7 @@ from ctx2lora_kernels.triton_kernels.common import (
     dot_shrunk,
     find_segment,
     load_entry,
+    locate,
     shrink_tile,
 )
 
@@ -21,6 +22,7 @@ BLOCK_R = tl.constexpr(tuning.EXPERT_BLOCK_R)
 SUM_BLOCK = tl.constexpr(tuning.SUM_BLOCK)
 NO_SLOT = tl.constexpr(2**30)
 COUNTS = [*POOL_COUNTS, "pairs_per_input", "pairs_per_row", "pairs", "experts"]
+_jit = triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["row_slots"])
 
 
 @triton.jit
@@ -42,7 +44,7 @@ def _slots_of(
     return tl.where(slot >= 0, slot, NO_SLOT)
 
 
-@triton.jit(do_not_specialize=COUNTS)
+@_jit
 def shrink(
     x: tl.tensor, x_stride: tl.tensor, pairs_per_input: tl.tensor,
     order: tl.tensor, offsets: tl.tensor, pairs: tl.tensor,
@@ -51,28 +53,31 @@ def shrink(
     shrunk: tl.tensor,
     experts: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
-    """scale * A x for each pair that has an adapter."""
+    """scale * A x for each pair that has an adapter. A tile's programs take turns at its blocks."""
     expert, first, end = find_segment(tl.program_id(0), offsets, experts + 1, 1, pairs, BLOCK_M)
     if (first >= end) | (expert == experts):
         return
     pair, live = _tile_pairs(order, first, end, pairs, BLOCK_M)
     pair_slots = _slots_of(pair, live, row_slots, pairs_per_row)
-    slot = tl.min(pair_slots)
+    slot, turn, programs = tl.min(pair_slots), tl.program_id(1), tl.num_programs(1)
+    pool, size = locate(factors, pool_size)
     while slot < NO_SLOT:
         rank, a, _b, _gain, _bias, scale = load_entry(
-            table, slot, slots, site, sites, pool_size, inputs, outputs, experts
+            table, slot, slots, site, sites, size, inputs, outputs, experts
         )
         a += expert.to(tl.int64) * rank * inputs
-        for block in range(tl.program_id(1), tl.cdiv(rank, BLOCK_R), tl.num_programs(1)):
+        blocks = tl.cdiv(rank, BLOCK_R)
+        for block in range(turn, blocks, programs):
             ranks = block * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
             sums = shrink_tile(
-                x + pair // pairs_per_input * x_stride, live, factors + a, ranks, rank, inputs, 0, 1
+                x + pair // pairs_per_input * x_stride, live, pool + a, ranks, rank, inputs, 0, 1
             )
             tl.store(shrunk + pair * MAX_RANK + ranks, sums * scale, mask=pair_slots == slot)
+        turn = (turn + programs - blocks % programs) % programs
         slot = tl.min(tl.where(pair_slots > slot, pair_slots, NO_SLOT))
 
 
-@triton.jit(do_not_specialize=COUNTS)
+@_jit
 def project(
     x: tl.tensor, x_stride: tl.tensor, pairs_per_input: tl.tensor,
     order: tl.tensor, offsets: tl.tensor, pairs: tl.tensor,
@@ -122,15 +127,16 @@ def project(
     if shrunk is not None:
         pair_slots = _slots_of(pair, live, row_slots, pairs_per_row)
         slot = tl.min(pair_slots)
+        pool, size = locate(factors, pool_size)
         while slot < NO_SLOT:
             rank, _a, b, _gain, _bias, _scale = load_entry(
-                table, slot, slots, site, sites, pool_size, inputs, outputs, experts
+                table, slot, slots, site, sites, size, inputs, outputs, experts
             )
             mine = pair_slots == slot
             for block in tl.range(tl.cdiv(rank, BLOCK_R), num_stages=1):
                 ranks = block * BLOCK_R + tl.arange(0, BLOCK_R)
                 small = tl.load(shrunk + pair * MAX_RANK + ranks[None, :], mask=mine, other=0)
-                factor = factors + b + (expert * rank + ranks[:, None]) * outputs + columns
+                factor = pool + b + (expert * rank + ranks[:, None]) * outputs + columns
                 held = (ranks[:, None] < rank) & (columns < width)
                 # Zeros in the other rows would not protect them from an infinite factor.
                 sums = tl.where(

@@ -10,7 +10,13 @@ from ctx2lora_kernels import tuning
 from ctx2lora_kernels.expert_mlp import ExpertLora, SortedPairs
 from ctx2lora_kernels.pool import MAX_RANK
 from ctx2lora_kernels.triton_kernels import expert_kernels
-from ctx2lora_kernels.triton_kernels.common import NO_SPILLS, as_matrix, on_device_of, segment_tiles
+from ctx2lora_kernels.triton_kernels.common import (
+    NO_SPILLS,
+    as_matrix,
+    on_device_of,
+    pool_arguments,
+    segment_tiles,
+)
 
 
 def experts_up(
@@ -20,9 +26,12 @@ def experts_up(
     pairs: SortedPairs,
     swiglu: bool,
     lora: ExpertLora | None,
+    pool_location: Tensor | None = None,
 ) -> Tensor:
     with on_device_of(x):
-        return _project(x, pairs.topk_ids.shape[1], weight, bias, pairs, swiglu, lora)
+        return _project(
+            x, pairs.topk_ids.shape[1], weight, bias, pairs, swiglu, lora, pool_location
+        )
 
 
 def experts_down(
@@ -32,11 +41,12 @@ def experts_down(
     pairs: SortedPairs,
     topk_weights: Tensor,
     lora: ExpertLora | None,
+    pool_location: Tensor | None = None,
 ) -> Tensor:
     (tokens, k), (experts, width, _) = pairs.topk_ids.shape, weight.shape
     out = hidden.new_empty(tokens, width)
     with on_device_of(hidden):
-        projected = _project(hidden, 1, weight, bias, pairs, False, lora)
+        projected = _project(hidden, 1, weight, bias, pairs, False, lora, pool_location)
         expert_kernels.weighted_sum[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
             projected, pairs.topk_ids, topk_weights.contiguous(), out, k, experts, width,
             num_warps=tuning.SUM_WARPS,
@@ -46,32 +56,24 @@ def experts_down(
 
 def _project(
     x: Tensor, pairs_per_input: int, weight: Tensor, bias: Tensor | None,
-    sorted_pairs: SortedPairs, swiglu: bool, lora: ExpertLora | None,
+    sorted_pairs: SortedPairs, swiglu: bool, lora: ExpertLora | None, location: Tensor | None,
 ) -> Tensor:  # fmt: skip
     _, order, offsets = sorted_pairs
     x, pairs, (experts, outputs, inputs) = as_matrix(x), order.shape[0], weight.shape
     out = x.new_empty(pairs, outputs // 2 if swiglu else outputs)
     if pairs == 0:
         return out
-    block_m, block_n, block_k, warps = tuning.expert_tile(pairs, experts, x.dtype)
+    tokens, is_adapted = len(sorted_pairs.topk_ids), lora is not None
+    tile = tuning.expert_tile(tokens, pairs, weight.shape, x.dtype, is_adapted)
+    block_m, block_n, block_k, warps, stages = tile
     block_n //= 2 if swiglu else 1  # it holds a tile of the gate too
     tiles = segment_tiles(pairs, experts + 1, block_m)
     source = (x, x.stride(0), pairs_per_input, order, offsets, pairs)
     shrunk = None
     adapters: tuple[Any, ...] = (None, 1, None, 0, None, 0, 0, 0)
     if lora is not None:
-        factors, table, site, slots = lora
         shrunk = x.new_empty(pairs, MAX_RANK, dtype=torch.float32)
-        adapters = (
-            slots,
-            pairs // len(slots),
-            factors,
-            len(factors),
-            table,
-            len(table),
-            site,
-            table.shape[1],
-        )
+        adapters = (lora.slots, pairs // len(lora.slots), *pool_arguments(*lora[:3], location))
         expert_kernels.shrink[tiles, tuning.EXPERT_SHRINK_PROGRAMS](
             *source,
             *adapters,
@@ -88,6 +90,6 @@ def _project(
         *source, weight, *weight.stride(), None if bias is None else bias.contiguous(),
         *adapters, shrunk, out, experts, inputs, outputs, out.shape[1],
         swiglu, block_m, block_n, block_k,
-        num_warps=warps, num_stages=tuning.EXPERT_STAGES, **NO_SPILLS,
+        num_warps=warps, num_stages=stages, **NO_SPILLS,
     )  # fmt: skip
     return out

@@ -3,11 +3,14 @@
 Grids depend on shapes alone, so a captured graph replays with other adapters.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 from torch import Tensor
 
 from ctx2lora_kernels import tuning
+from ctx2lora_kernels.lora import kernel_for
 from ctx2lora_kernels.pool import MAX_RANK
 from ctx2lora_kernels.rows import LoraArgs
 from ctx2lora_kernels.triton_kernels import lora_decode, lora_prefill
@@ -16,22 +19,76 @@ from ctx2lora_kernels.triton_kernels.common import (
     SHRINK_K,
     as_matrix,
     on_device_of,
+    pool_arguments,
     segment_tiles,
 )
 
 
-def add_deltas(
-    outs: list[Tensor], x: Tensor, lora: LoraArgs, path: tuning.LoraPath | None = None
-) -> None:
+def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
     if x.numel() == 0:
         return
     x = as_matrix(x)
     matrices = tuple(out.view(-1, out.shape[-1]) for out in outs)
-    length = x.shape[0] // lora.ids.shape[0]
-    path = path or tuning.lora_path(x.shape[0], length, lora.rank_hint)
-    launch = {"fused": _fused, "split_k": _split_k, "segmented": _segmented}[path]
     with on_device_of(x):
-        launch(matrices, x, lora, length)
+        path, *tile = kernel_for(matrices, x, lora)
+        if path == "segmented":
+            grouped = Grouped(x, _widths(matrices), lora, tuning.LoraTile(*tile))
+            grouped.shrink()
+            grouped.expand(matrices)
+        else:
+            launch = _fused if path == "fused" else _split_k
+            launch(matrices, x, lora, len(x) // len(lora.ids))
+
+
+class Grouped:
+    """Projections of one input, on tiles of tokens that share an adapter."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        widths: Sequence[int],
+        lora: LoraArgs,
+        tile: tuning.LoraTile,
+        pool_location: Tensor | None = None,
+        is_split: bool = True,
+    ) -> None:
+        (tokens, inputs), slots = x.shape, len(lora.table)
+        self.args, self.pool = lora, pool_arguments(*lora[:3], pool_location)
+        self._x, self._widths, self._tile = x, tuple(widths), tile
+        self._rows = (lora.order, lora.starts, len(lora.order))
+        self._sizes = (tokens // len(lora.order), inputs)
+        self._tiles = segment_tiles(tokens, slots, tile.block_m)
+        self._shrink_r, self._expand_r = tuning.rank_blocks(lora.rank_hint, lora.factors.dtype)
+        self._rank_blocks = triton.cdiv(max(lora.rank_hint, 1), self._shrink_r)
+        most = min(triton.cdiv(inputs, 4 * SHRINK_K.value), tuning.SPLIT_ROWS // tile.block_m)
+        programs = triton.cdiv(tokens, tile.block_m) * self._rank_blocks * len(widths)
+        self.splits = _splits(programs, most) if is_split else 1
+        self.partial = _partial_sums(x, len(widths), self.splits)
+
+    def shrink(self) -> None:
+        lora_prefill.shrink[self._tiles, self._rank_blocks * self.splits, len(self._widths)](
+            self._x, self._x.stride(0), *self._rows, *self.pool, self.partial,
+            *self._sizes, self._widths, self.splits, self._tile.block_m, self._shrink_r,
+            num_warps=tuning.SHRINK_WARPS, num_stages=tuning.SHRINK_STAGES, **NO_SPILLS,
+        )  # fmt: skip
+
+    def expand(self, outs: tuple[Tensor, ...]) -> None:
+        block_m, block_n, warps = self._tile
+        blocks = min(triton.cdiv(max(self._widths), block_n), tuning.MOST_EXPAND_BLOCKS)
+        lora_prefill.expand[self._tiles, blocks, len(outs)](
+            self.partial, *self._rows, *self.pool, outs, _strides(outs),
+            *self._sizes, self._widths, self.splits, block_m, block_n, self._expand_r,
+            num_warps=warps, num_stages=1, **NO_SPILLS,
+        )  # fmt: skip
+
+    def shrink_and_expand(self, outs: tuple[Tensor]) -> None:
+        block_m, block_n, warps = tuning.FUSED_TILE
+        lora_prefill.fused[(segment_tiles(len(self._x), len(self.args.table), block_m),)](
+            self._x, self._x.stride(0), *self._rows, *self.pool, self.partial,
+            *outs, *_strides(outs), *self._sizes, *self._widths,
+            block_m, block_n, self._shrink_r, self._expand_r,
+            num_warps=warps, num_stages=tuning.SHRINK_STAGES, **NO_SPILLS,
+        )  # fmt: skip
 
 
 def _fused(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int) -> None:
@@ -42,7 +99,7 @@ def _fused(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int) -> 
         x,
         x.stride(0),
         lora.ids,
-        *_pool(lora),
+        *pool_arguments(*lora[:3]),
         outs,
         _strides(outs),
         length,
@@ -60,13 +117,19 @@ def _split_k(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int) -
     partial = _partial_sums(x, len(outs), splits)
     shapes = (length, inputs, _widths(outs), splits)
     lora_decode.shrink[tokens, rank_blocks * splits, len(outs)](
-        x, x.stride(0), lora.ids, *_pool(lora), partial, *shapes, num_warps=tuning.DECODE_WARPS
+        x,
+        x.stride(0),
+        lora.ids,
+        *pool_arguments(*lora[:3]),
+        partial,
+        *shapes,
+        num_warps=tuning.DECODE_WARPS,
     )
     blocks = triton.cdiv(max(_widths(outs)), lora_decode.BLOCK_N.value)
     lora_decode.expand[tokens, blocks, len(outs)](
         partial,
         lora.ids,
-        *_pool(lora),
+        *pool_arguments(*lora[:3]),
         outs,
         _strides(outs),
         *shapes,
@@ -74,62 +137,14 @@ def _split_k(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int) -
     )
 
 
-def _segmented(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int) -> None:
-    tokens, inputs = x.shape
-    slots = lora.table.shape[0]
-    tile = tuning.prefill_tile(
-        tokens, min(slots, len(lora.ids)), lora.rank_hint, lora.factors.dtype
-    )
-    block_m, block_r = tile.block_m, tile.shrink_block_r
-    tiles = segment_tiles(tokens, slots, block_m)
-    rank_blocks = triton.cdiv(max(lora.rank_hint, 1), block_r)
-    steps = min(triton.cdiv(inputs, 4 * SHRINK_K.value), tuning.PREFILL_MAX_SPLITS)
-    splits = _splits(triton.cdiv(tokens, block_m) * rank_blocks * len(outs), steps)
-    partial = _partial_sums(x, len(outs), splits)
-    rows = (lora.order, lora.starts, lora.order.shape[0])
-    shapes = (length, inputs, _widths(outs), splits)
-    lora_prefill.shrink[tiles, rank_blocks * splits, len(outs)](
-        x,
-        x.stride(0),
-        *rows,
-        *_pool(lora),
-        partial,
-        *shapes,
-        block_m,
-        block_r,
-        num_warps=tuning.SHRINK_WARPS,
-        num_stages=tuning.SHRINK_STAGES,
-        **NO_SPILLS,
-    )
-    blocks = triton.cdiv(max(_widths(outs)), lora_prefill.BLOCK_N.value)
-    lora_prefill.expand[tiles, blocks, len(outs)](
-        partial,
-        *rows,
-        *_pool(lora),
-        outs,
-        _strides(outs),
-        *shapes,
-        block_m,
-        tile.expand_block_r,
-        num_warps=tile.expand_warps,
-        num_stages=1,
-        **NO_SPILLS,
-    )
-
-
 def _splits(programs: int, most: int) -> int:
     """Into how many parts to cut each program's work so that the GPU is full."""
-    return max(1, min(most, tuning.TARGET_PROGRAMS // programs))
+    return max(1, min(most, tuning.target_programs() // programs))
 
 
 def _partial_sums(x: Tensor, projections: int, splits: int) -> Tensor:
     """Sized for the highest rank; only the true ranks are written or read."""
     return x.new_empty(x.shape[0], projections, splits, MAX_RANK, dtype=torch.float32)
-
-
-def _pool(lora: LoraArgs) -> tuple[Tensor, int, Tensor, int, int, int]:
-    slots, sites, _ = lora.table.shape
-    return lora.factors, lora.factors.shape[0], lora.table, slots, lora.site, sites
 
 
 def _widths(outs: tuple[Tensor, ...]) -> tuple[int, ...]:

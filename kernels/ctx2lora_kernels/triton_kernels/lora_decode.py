@@ -18,7 +18,7 @@ from ctx2lora_kernels.triton_kernels.common import (
 BLOCK_R = tl.constexpr(tuning.DECODE_BLOCK_R)
 BLOCK_K = tl.constexpr(tuning.DECODE_BLOCK_K)
 BLOCK_N = tl.constexpr(tuning.DECODE_BLOCK_N)
-MAX_SPLITS = tl.constexpr(tuning.DECODE_MAX_SPLITS)
+MAX_SPLITS = tl.constexpr(tuning.MAX_SPLITS)
 
 
 @triton.jit
@@ -46,6 +46,21 @@ def _expand_block(
         b + ranks[:, None].to(tl.int64) * width + columns[None, :], mask=inside, other=0
     )
     return tl.sum(shrunk[:, None] * factor.to(tl.float32), axis=0)
+
+
+@triton.jit
+def token_delta(
+    partial: tl.tensor, splits: tl.tensor, b: tl.tensor, rank: tl.tensor,
+    columns: tl.tensor, width: tl.tensor, RANKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Adds up a token's partial sums in a fixed order, and multiplies by B."""
+    split = tl.arange(0, MAX_SPLITS)[:, None]
+    delta = tl.zeros(columns.shape, tl.float32)
+    for first in range(0, rank, RANKS):
+        ranks = first + tl.arange(0, RANKS)
+        parts = tl.load(partial + split * MAX_RANK + ranks[None, :], mask=split < splits, other=0)
+        delta += _expand_block(tl.sum(parts, axis=0), b, ranks, rank, columns, width)
+    return delta
 
 
 @triton.jit
@@ -120,7 +135,6 @@ def expand(
     outs: tl.tuple, out_strides: tl.tuple,
     length: tl.tensor, inputs: tl.tensor, widths: tl.tuple, splits: tl.tensor,
 ) -> None:  # fmt: skip
-    """Adds up the partial sums in a fixed order and multiplies by B."""
     token, projection = tl.program_id(0).to(tl.int64), tl.program_id(2)
     width, slot = pick(widths, projection), tl.load(ids + token // length)
     rank, _a, b, gain, bias, scale = load_entry(
@@ -128,13 +142,8 @@ def expand(
     )
     if (tl.program_id(1) * BLOCK_N >= width) | ((rank == 0) & (gain < 0) & (bias < 0)):
         return
-    split = tl.arange(0, MAX_SPLITS)[:, None]
-    partial += ((token * len(widths) + projection) * splits + split) * MAX_RANK
+    partial += (token * len(widths) + projection) * splits * MAX_RANK
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    delta = tl.zeros((BLOCK_N,), tl.float32)
-    for first in range(0, rank, BLOCK_R):
-        ranks = first + tl.arange(0, BLOCK_R)
-        parts = tl.load(partial + ranks[None, :], mask=split < splits, other=0)
-        delta += _expand_block(tl.sum(parts, axis=0), factors + b, ranks, rank, columns, width)
+    delta = token_delta(partial, splits, factors + b, rank, columns, width, BLOCK_R)
     out = pick(outs, projection) + token * pick(out_strides, projection)
     _add_to_output(out, delta * scale, factors, gain, bias, columns, width)

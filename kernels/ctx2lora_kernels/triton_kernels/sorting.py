@@ -13,14 +13,19 @@ from ctx2lora_kernels.triton_kernels.common import on_device_of
 BLOCK = tl.constexpr(tuning.SORT_BLOCK)
 
 
-def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def sort_by_expert(
+    ids: Tensor, experts: int, row_order: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With `row_order`, an expert's pairs come in that order of the batch's rows."""
     order, counts, offsets = (
         ids.new_empty(size, dtype=torch.int32) for size in (ids.numel(), experts, experts + 1)
     )
     with on_device_of(ids):
         sort_kernel[(experts + 1,)](
-            ids, order, counts, offsets, ids.numel(), experts, num_warps=tuning.SORT_WARPS
-        )
+            ids, order, counts, offsets, ids.numel(), experts,
+            row_order, 1 if row_order is None else ids.numel() // len(row_order),
+            num_warps=tuning.SORT_WARPS,
+        )  # fmt: skip
     return order, counts, offsets
 
 
@@ -33,10 +38,12 @@ def _buckets(ids: tl.tensor, pair: tl.tensor, pairs: tl.tensor, experts: tl.tens
     )
 
 
-@triton.jit(do_not_specialize=["pairs", "experts"])
+@triton.jit(
+    do_not_specialize=["pairs", "experts", "pairs_per_row"], do_not_specialize_on_alignment=["ids"]
+)
 def sort_kernel(
     ids: tl.tensor, order: tl.tensor, counts: tl.tensor, offsets: tl.tensor,
-    pairs: tl.tensor, experts: tl.tensor,
+    pairs: tl.tensor, experts: tl.tensor, row_order: tl.tensor, pairs_per_row: tl.tensor,
 ) -> None:  # fmt: skip
     mine, blocks = tl.program_id(0), tl.cdiv(pairs.to(tl.int64), BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
@@ -48,8 +55,14 @@ def sort_kernel(
     end = start
     for block in range(blocks):
         pair = tl.arange(0, BLOCK) + block * BLOCK
+        if row_order is not None:
+            row = tl.load(row_order + pair // pairs_per_row, mask=pair < pairs, other=-1)
+            pair = tl.where(row >= 0, row * pairs_per_row + pair % pairs_per_row, pairs).to(
+                pair.dtype
+            )
         is_mine = (_buckets(ids, pair, pairs, experts) == mine).to(tl.int32)
-        tl.store(order + end + tl.cumsum(is_mine) - 1, pair, mask=is_mine == 1)
+        place = end + tl.cumsum(is_mine) - 1
+        tl.store(order + place, pair, mask=(is_mine == 1) & (place < pairs))
         end += tl.sum(is_mine)
     tl.store(offsets + mine, start)
     tl.store(counts + mine, end - start, mask=mine < experts)

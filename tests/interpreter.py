@@ -1,11 +1,14 @@
-"""Makes Triton's interpreter treat bf16 as a GPU does.
+"""Makes Triton's interpreter treat bf16 as a GPU does, and takes out work that it repeats.
 
 It holds bf16 as uint16, multiplies those integers in `tl.dot`, and truncates when it casts.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
@@ -16,6 +19,26 @@ def widened(handle):
 
 
 def install():
+    mend_bf16()
+    save_time()
+
+
+def save_time():
+    # It computes every integer sum twice, for an assertion that is off.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    # It patches the language again at each call of a device function.
+    call, seen = interpreter.InterpretedFunction.__call__, set()
+
+    def call_patched_once(self, *args, **kwargs):
+        is_new = self.fn not in seen
+        seen.add(self.fn)
+        return call(self, *args, **kwargs) if is_new else self.rewrite()(*args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_patched_once
+
+
+def mend_bf16():
     cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 
     def rounding_cast(self, source, target):

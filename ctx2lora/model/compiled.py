@@ -1,0 +1,87 @@
+"""The model under `torch.compile`."""
+
+import copy
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import CompileConfig
+
+# PyTorch's own is 8. Sizes turn symbolic once they vary, but a cache of a fixed address does not.
+RECOMPILE_LIMIT = 256
+CACHE_STEP, CACHES_KEPT = 128, 4  # calls of about one length share a static cache
+_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+class Compiled:
+    """`options` are `torch.compile`'s."""
+
+    def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
+        self._model, self._options, self._thread = model, options, threading.get_ident()
+        self._own = self._others = self._compile(options)
+        if options["mode"] in _WITHOUT_GRAPHS:
+            self._others = self._compile({**options, "mode": _WITHOUT_GRAPHS[options["mode"]]})
+        self._idle_caches: dict[Hashable, Any] = {}  # the least recently used first
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self._model, self._options)
+
+    def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with _patient():
+            return self._for_this_thread()[1](*args, **kwargs)
+
+    def generate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        model, twin, taken = self._model, copy.copy(self._model), {}
+        config, call = self._for_this_thread()
+
+        def static_cache(
+            cache_implementation: str, batch_size: int, max_cache_len: int, **others: Any
+        ) -> Any:
+            sizes = (cache_implementation, batch_size, max_cache_len + -max_cache_len % CACHE_STEP)
+            key = (*sizes, model.device, model.dtype)
+            if (cache := self._idle_caches.pop(key, None)) is None:
+                cache = type(model)._prepare_static_cache(twin, *sizes, **others)
+            else:
+                cache.reset()
+            taken[key] = cache
+            return cache
+
+        if not model.config.is_encoder_decoder:  # whose cache also follows the input's length
+            twin._prepare_static_cache = static_cache
+        if "compile_config" not in kwargs:
+            kwargs, twin.get_compiled_call = kwargs | {"compile_config": config}, lambda _: call
+        with _patient():
+            result = twin.generate(*args, **kwargs)
+        if not isinstance(result, Mapping):  # or the caller has the cache now
+            self._idle_caches |= taken
+            for key in list(self._idle_caches)[:-CACHES_KEPT]:
+                self._idle_caches.pop(key, None)
+        return result
+
+    def _compile(self, options: Mapping[str, Any]) -> tuple[Any, Callable[..., Any]]:
+        config = CompileConfig(**options)
+        config._compile_all_devices = True
+        return config, torch.compile(self._model.__call__, **config.to_dict())
+
+    def _for_this_thread(self) -> tuple[Any, Callable[..., Any]]:
+        if threading.get_ident() == self._thread or self._others is self._own:
+            return self._own
+        warnings.warn(
+            "PyTorch's CUDA graphs serve only the thread that called compile(); this one runs "
+            "without them. The Engine's graphs serve any thread",
+            stacklevel=1,
+        )
+        return self._others
+
+
+def _patient() -> Any:
+    config = torch._dynamo.config
+    return config.patch(
+        # The layers reach the batch through the model, and what is reached so counts as constant.
+        force_nn_module_property_static_shapes=False,
+        allow_unspec_int_on_nn_module=True,
+        recompile_limit=max(config.recompile_limit, RECOMPILE_LIMIT),
+        accumulated_recompile_limit=max(config.accumulated_recompile_limit, RECOMPILE_LIMIT),
+    )

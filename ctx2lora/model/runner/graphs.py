@@ -1,0 +1,135 @@
+"""Decode steps on a GPU as captured graphs: for each size of batch, one that takes any adapters.
+
+All that varies lies in buffers that never move: the tokens, the block table, the adapters' table,
+and even the address of the pool. Without a card, a replay calls the step on those same buffers.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora.adapters.pool import Pinned
+from ctx2lora.model.runner.runner import Runner
+from ctx2lora.model.runner.steps import Chunk, staged
+from ctx2lora_kernels.decoder import Step, StepLora
+from ctx2lora_kernels.pool import ALIGNMENT, empty_table
+from ctx2lora_kernels.sampling import Sampling
+from ctx2lora_kernels.triton_kernels import decoder, sampling
+from ctx2lora_kernels.tuning import BLOCK_SIZE, adapter_counts, graph_sizes
+
+Replay = Callable[[], object]
+_SETTINGS, _NUMBERS = 6, 5  # the int32 places of a row: three float64, and then five int32
+
+
+class _Inputs(NamedTuple):
+    """Views of one buffer, so that a step takes one copy."""
+
+    settings: Tensor  # [fields of Sampling, rows]
+    numbers: Tensor  # [token id, position, place in the cache, length, adapter's slot; rows]
+    block_table: Tensor  # [blocks, rows]: this way round, short contexts fill only its beginning
+
+    @classmethod
+    def of(cls, buffer: Tensor, rows: int, blocks: int) -> "_Inputs":
+        settings, numbers, table = (
+            buffer[: (_SETTINGS + _NUMBERS + blocks) * rows]
+            .view(-1, rows)
+            .split([_SETTINGS, _NUMBERS, blocks])
+        )
+        return cls(settings.view(-1).view(torch.float64).view(-1, rows), numbers, table)
+
+
+class DecodeGraphs:
+    """A replay writes each row's next token to `sampled`, where the next step can find it."""
+
+    def __init__(
+        self, runner: Runner, cache: Tensor, pool: Pinned, batch_size: int, context_blocks: int
+    ) -> None:
+        self._runner, self._cache, self._blocks = runner, cache, context_blocks
+        self._sizes, device = graph_sizes(batch_size), cache.device
+        size = (_SETTINGS + _NUMBERS + context_blocks) * batch_size
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        self._table = empty_table(batch_size, len(pool.homes)).to(device)
+        self._location = torch.zeros(2, dtype=torch.int64, device=device)
+        self._like_factors = pool.factors[0].new_empty(ALIGNMENT)
+        self._adapters: Pinned | None = None  # whose table is on the device
+        self.sampled = torch.zeros(batch_size, dtype=torch.int64, device=device)
+        capture = CudaCapture(device) if cache.is_cuda else None
+        self._side_stream = torch.cuda.Stream(device) if cache.is_cuda else None
+        self._replays: dict[tuple[int, int], Replay] = {}  # by rows and most adapters
+        for rows in reversed(self._sizes):  # the largest first, so that the others reuse its memory
+            self._fill(rows, [], [], torch.empty(3, 0))
+            for adapters in reversed(adapter_counts(rows)):
+                call = self._call(rows, adapters)
+                self._replays[rows, adapters] = capture(call) if capture else call
+
+    def run(
+        self, chunks: Sequence[Chunk], pinned: Pinned, slots: Sequence[int], settings: Tensor
+    ) -> None:
+        """Each chunk has one token. `settings` is [fields of Sampling, chunks]."""
+        rows = next(size for size in self._sizes if size >= len(chunks))
+        if pinned.residents and pinned is not self._adapters:
+            factors, device = pinned.factors[0], self._table.device
+            location = torch.tensor([len(factors), factors.data_ptr()], device="cpu")
+            self._table[: len(pinned.table)].copy_(staged(pinned.table, device), non_blocking=True)
+            self._location.copy_(staged(location, device), non_blocking=True)
+            self._adapters = pinned
+        self._fill(rows, chunks, slots, settings)
+        adapters = next(most for most in adapter_counts(rows) if most >= len(pinned.residents))
+        self._replays[rows, adapters]()
+
+    def _fill(
+        self, rows: int, chunks: Sequence[Chunk], slots: Sequence[int], settings: Tensor
+    ) -> None:
+        blocks = max((len(chunk.blocks) for chunk in chunks), default=0)
+        size, is_pinned = (_SETTINGS + _NUMBERS + blocks) * rows, self._buffer.is_cuda
+        host = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=is_pinned)
+        inputs = _Inputs.of(host, rows, blocks)
+        inputs.settings[:, : len(chunks)] = settings
+        numbers, table = inputs.numbers.numpy().T, inputs.block_table.numpy().T
+        numbers[len(chunks) :] = 0, 0, -1, 0, -1  # padding stores no key, sees none, has no adapter
+        for row, ((token,), start, own, _) in enumerate(chunks):
+            place = own[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE
+            numbers[row], table[row, : len(own)] = (token, start, place, start + 1, slots[row]), own
+        self._buffer[:size].copy_(host, non_blocking=True)
+
+    def _call(self, rows: int, adapters: int) -> Replay:
+        inputs = _Inputs.of(self._buffer, rows, self._blocks)
+        token_ids, positions, slot_mapping, seq_lens, slots = inputs.numbers
+        count = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
+        step = Step(
+            token_ids, positions, slot_mapping, count, seq_lens, inputs.block_table.T, count[:-1]
+        )
+        lora = StepLora(self._like_factors, self._table[:adapters], slots) if adapters else None
+        options = decoder.Options(True, self.sampled, self._location, side_stream=self._side_stream)
+        logits = partial(decoder.run, self._cache, self._runner.decoder, step, lora, options)
+        settings, sampled = Sampling(*inputs.settings), self.sampled
+        return lambda: sampling.sample(logits(), settings, sampled)
+
+
+class CudaCapture:
+    """Its graphs share their working memory, so only one may run at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def __call__(self, call: Replay) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            call()  # compiles, which a capture must not
+            self._stream.synchronize()
+            # Other threads may go on loading adapters.
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                call()
+            finally:
+                graph.capture_end()
+        return partial(_replay, graph, call)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, _keeps_its_tensors_alive: Replay) -> None:
+    graph.replay()

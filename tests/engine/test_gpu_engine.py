@@ -1,0 +1,192 @@
+"""The engine's GPU step against PEFT: on a card if there is one, else in Triton's interpreter."""
+
+import ctypes
+import random
+
+import pytest
+import torch
+from engine_cases import Served, at_step, prompt_of
+from kernel_cases import device_for, needs_gpu
+
+from ctx2lora import Engine
+from ctx2lora.engine.engine import core_of
+from ctx2lora.model.wrapper import runtime_of
+from ctx2lora_kernels.decoder import Step, StepLora, reference
+from ctx2lora_kernels.sampling import sample_op
+
+graphs = pytest.importorskip("ctx2lora.model.runner.graphs")
+
+DEVICE = device_for("triton")
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
+EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]}
+DORA = {"use_dora": True, "r": 17, "target_modules": ["k_proj", "down_proj", "lm_head"]}
+
+
+@pytest.fixture
+def on_triton(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
+
+
+@pytest.fixture
+def captures(on_triton, monkeypatch):
+    """Lists the graphs. Without a card they replay their first call's launches on its tensors."""
+    from graph_replay import Graph
+
+    made, call = [], graphs.DecodeGraphs._call
+
+    def capture(self, *size):
+        made.append(size)
+        return Graph(call(self, *size)) if DEVICE == "cpu" else call(self, *size)
+
+    monkeypatch.setattr(graphs.DecodeGraphs, "_call", capture)
+    return made
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "recipes", "options"),
+    [
+        ("llama", [{}, DORA], {"tie_word_embeddings": False}),
+        ("gemma2", [{}], {}),
+        (
+            "qwen3_moe",
+            [{"target_modules": ["v_proj"]} | EXPERTS],
+            {"num_hidden_layers": 1, "num_experts": 3},
+        ),
+    ],
+    ids=["dense", "windowed", "experts"],
+)
+def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp_path):
+    """The batch is padded and then shrinks, and the first prompt takes two steps."""
+    s = Served(tmp_path, architecture, recipes, device=DEVICE, **SMALL | options)
+    engine = Engine(s.model, batch_size=4, batch_tokens=12, cache_tokens=128)
+    assert engine.path.startswith("the runner on") and "triton" in engine.path
+    names = list(s.oracles)[::-1]
+    s.check(engine, [prompt_of(n) for n in (15, 1, 3)[: len(names)]], names, 3)
+    assert sorted(captures) == [(rows, n) for rows in (1, 2, 4) for n in (0, rows)]
+
+
+@pytest.mark.slow
+def test_triton_graphs_outlive_loads_that_move_the_pool(captures, tmp_path, monkeypatch):
+    monkeypatch.setattr("ctx2lora.adapters.arena.MIN_GROWN_BYTES", 0)
+    s = Served(tmp_path, recipes=[{"r": 1}, {"r": 40}], device=DEVICE, num_hidden_layers=1, **SMALL)
+    engine, arena = Engine(s.model, batch_size=1), runtime_of(s.model).pool._arenas[0]
+    s.check(engine, [[5]], ["a"], 1)
+    before = arena.factors
+    s.check(engine, [[5]] * 3, ["b", None, "a"], 1)
+    assert arena.factors.data_ptr() != before.data_ptr()
+    assert len(captures) == 2
+
+
+@pytest.mark.slow
+def test_triton_leaves_what_it_cannot_take_to_the_patched_layers(on_triton, tmp_path):
+    s = Served(tmp_path, recipes=[{}], device=DEVICE, num_hidden_layers=1, head_dim=258, **SMALL)
+    engine = Engine(s.model)
+    s.check(engine, [[5, 6]], ["a"], 1)
+    assert "no runner, since its heads have 258 features" in engine.path
+
+
+@needs_gpu
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen2_moe"])
+def test_ragged_batches_wait_only_for_their_tokens_on_gpu(architecture, tmp_path):
+    s = Served(tmp_path, architecture, [{"target_modules": ["q_proj", "o_proj"]}], device="cuda")
+    s.check_ragged(cache_tokens=96)
+    engine = Engine(s.model, cache_tokens=96, batch_size=2)
+    torch.cuda.set_sync_debug_mode("error")  # which lets a wait for an event pass
+    try:
+        engine.generate([prompt_of(20), [5]], ["a", None], max_new_tokens=4, temperature=1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def defined_step(cache, decoder, step, lora, options):
+    """What the kernels compute, at a speed that lets the schedule be tested at length."""
+    ids = step.token_ids.long()
+    ids[ids < 0] = options.earlier[-1 - ids[ids < 0]].clamp(min=0)
+    step, rows = step._replace(token_ids=ids), len(step.logit_indices)
+    if (location := options.pool_location) is not None:  # a graph, whose padding comes last
+        real = int((step.seq_lens > 0).sum())
+        step = Step(*(each[:real] for each in step))._replace(
+            cu_seqlens=step.cu_seqlens[: real + 1]
+        )
+        if lora is not None:
+            memory = (ctypes.c_float * int(location[0])).from_address(int(location[1]))
+            factors = torch.frombuffer(memory, dtype=torch.float32)
+            lora = StepLora(factors, lora.table, lora.slots[:real])
+    table = step.block_table.clamp(0, len(cache) - 1)  # past a sequence's end it holds leftovers
+    logits = reference(cache, decoder, step._replace(block_table=table), lora)
+    return torch.cat([logits, logits.new_zeros(rows - len(logits), logits.shape[1])])
+
+
+@pytest.fixture
+def ahead(tmp_path, monkeypatch):
+    """A model whose engine launches each step before it has read the one before."""
+
+    def sample(logits, settings, out):
+        out[: len(logits)] = sample_op("cpp", logits, settings)
+
+    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
+    monkeypatch.setattr("ctx2lora_kernels.backends._INTERPRETED", True)
+    monkeypatch.setattr("ctx2lora_kernels.triton_kernels.decoder.run", defined_step)
+    monkeypatch.setattr("ctx2lora_kernels.triton_kernels.sampling.sample", sample)
+    monkeypatch.setattr("ctx2lora.engine.gpu_executor.sample", sample)
+    return Served(tmp_path, recipes=[{}, {"r": 3}, {"lora_alpha": 1e39}], num_hidden_layers=1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_ahead_with_preemption_shared_prefixes_and_end_tokens(ahead, seed):
+    draw, ends = random.Random(seed), list(range(3, 9))
+    ahead.model.generation_config.eos_token_id = ends
+    engine = Engine(ahead.model, cache_tokens=80, batch_size=3 + seed, batch_tokens=7 + 9 * seed)
+    prompts = [
+        prompt_of(40, draw.randrange(2))[: draw.choice([1, 15, 16, 31, 33])] for _ in "1234567"
+    ]
+    names = draw.choices(["a", "b", None], k=len(prompts))
+    for _ in range(2):  # the second turn finds blocks that hold generated tokens
+        done = engine.generate(prompts, names, max_new_tokens=19)
+        for each, prompt, name in zip(done, prompts, names, strict=True):
+            expected = ahead.alone(prompt, name, 19)
+            last = next((n for n, token in enumerate(expected) if token in ends), 18)
+            assert each.token_ids == expected[: last + 1]
+            prompt += each.token_ids
+        ahead.assert_nothing_is_held(engine)
+
+
+def test_a_step_is_launched_before_the_one_before_is_read(ahead, monkeypatch):
+    engine, known = Engine(ahead.model), []
+    executor, launch = core_of(engine)._paged, core_of(engine)._paged._launch
+    monkeypatch.setattr(
+        executor, "_launch", lambda step: known.append(len(step[0].request.tokens)) or launch(step)
+    )
+    ahead.check(engine, [[5, 6]], ["a"], 4)
+    assert known == [2, 2, 3, 4]
+
+
+def test_steps_ahead_sample_as_the_cpu_does(ahead, monkeypatch):
+    prompts, options = [[5, 6], prompt_of(20), [7]], {"temperature": 1.5, "seed": [1, 2, 3]}
+    options |= {"top_p": 0.9, "max_new_tokens": 8, "ignore_eos": True}
+    done = Engine(ahead.model, batch_tokens=9).generate(prompts, ["a", None, "b"], **options)
+    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", None)
+    assert done == Engine(ahead.model).generate(prompts, ["a", None, "b"], **options)
+
+
+def test_steps_ahead_fail_alone(ahead):
+    engine, prompt = Engine(ahead.model), prompt_of(20)
+    with pytest.warns(UserWarning, match="not finite"):
+        overflows, fine = engine.generate(
+            [prompt] * 2, ["c", "a"], max_new_tokens=4, ignore_eos=True
+        )
+    assert (overflows.finish_reason, fine.token_ids) == ("error", ahead.alone(prompt, "a", 4))
+    ahead.assert_nothing_is_held(engine)
+
+
+def test_an_interrupt_drops_the_step_ahead(ahead, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    engine = Engine(ahead.model)
+    at_step(engine, 2, interrupt, monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate([[5], [6]], ["a", "b"], max_new_tokens=6)
+    ahead.check(engine, [[7]], ["b"])

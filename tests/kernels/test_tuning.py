@@ -1,0 +1,96 @@
+"""The reasoned defaults, and the table that overrides them."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from kernel_cases import needs_triton
+
+from ctx2lora.cli import main
+from ctx2lora_kernels import tuning, tuning_table
+from ctx2lora_kernels.tuning_table import Key, choose, current_card, table_for, table_text
+
+CANDIDATES = ((16, "a"), (32, "b"), (64, "c"))
+MEASURED = {Key("kernel", "shape", 32): (32, "b"), Key("kernel", "shape", 128): (64, "c")}
+
+
+@pytest.fixture(autouse=True)
+def table(tmp_path, monkeypatch):
+    monkeypatch.setenv("CTX2LORA_TUNING", str(path := tmp_path / "table.json"))
+    path.write_text(table_text(current_card().name, {}))
+    tuning_table.forget_tables()
+    yield path
+    tuning_table.forget_tables()
+
+
+@pytest.mark.parametrize(
+    ("rows", "adapters", "rank", "path"),
+    [
+        (32, 32, 16, "fused"),
+        (32, 32, 64, "split_k"),
+        (128, 4, 16, "segmented"),
+        (32, 1, 16, "segmented"),
+    ],
+)
+def test_rows_that_share_an_adapter_go_to_tensor_cores(rows, adapters, rank, path):
+    assert tuning.lora_kernel(rows, adapters, 4096, 4096, rank, torch.bfloat16).path == path
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens", "chosen"),
+    [("shape", 20, 1), ("shape", 70, 2), ("shape", 256, 2), ("shape", 257, 0), ("other", 32, 0)],
+)
+def test_the_nearest_measurement_counts_if_it_is_near(table, shape, tokens, chosen):
+    table.write_text(table_text(current_card().name, MEASURED))
+    assert choose(Key("kernel", shape, tokens), CANDIDATES) == CANDIDATES[chosen]
+    assert table_for(current_card().name).origin == f"2 measured choices from {table}"
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:-20], "damaged"),
+        (lambda text: "[]", "damaged"),
+        (lambda text: text.replace('"tokens": 32', '"tokens": "32"'), "damaged"),
+        (lambda text: text.replace('"tokens": 32', '"tokens": 0'), "damaged"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "newer"),
+        (lambda text: text.replace('"card": "', '"card": "T4, '), "another card, 'T4"),
+        (lambda text: text.replace('[32, "b"]', '[1000000, "b"]'), "unknown"),
+    ],
+)
+def test_a_table_that_cannot_be_trusted_is_ignored_with_a_warning(table, damage, cause):
+    table.write_text(damage(table_text(current_card().name, MEASURED)))
+    with pytest.warns(UserWarning, match=f"is ignored: .*{cause}"):
+        assert choose(Key("kernel", "shape", 32), CANDIDATES) == CANDIDATES[0]
+
+
+def test_without_a_card_there_is_nothing_to_tune(capsys):
+    assert main(["tune", "--device", "cpu"]) == 1
+    assert "tuning needs a GPU" in capsys.readouterr().err
+
+
+@needs_triton
+@pytest.mark.slow
+def test_tune_writes_what_the_kernels_then_use_and_keeps_to_its_time(table, monkeypatch, capsys):
+    """The clock moves by a second a look, and the last candidate is made the fastest."""
+    from ctx2lora.bench import tune
+    from ctx2lora.bench.timing import Timing
+
+    def compare(peers, *_, **__):
+        return {"call": {name: Timing("", 1, 1 / (1 + n)) for n, name in enumerate(peers)}}
+
+    seconds = iter(range(1000))
+    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
+    monkeypatch.setattr(tune, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
+    monkeypatch.setattr(tune, "compare", compare)
+    table.write_text(table_text(current_card().name, MEASURED))
+    assert main(["tune", "--seconds", "9", "--json"]) == 0
+    choices = json.loads(capsys.readouterr().out)["choices"]
+    assert [(c["kernel"], c["gain"], c["rejected"]) for c in choices] == [
+        ("attention in decode", 3, {}),
+        ("step", 4, {}),
+    ]
+    assert len(table_for(current_card().name).entries) == 4
+    tokens, hidden = choices[1]["tokens"], int(choices[1]["shape"].split()[0])
+    assert [*tuning.step_tile(tokens, tokens, hidden, torch.bfloat16)] == choices[1]["choice"]
