@@ -31,17 +31,19 @@ test: build
 test-slow: build
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# These come before the environment's own packages. That torch uses the environment's CUDA libraries.
+# These come before the environment's own packages. That torch uses the environment's CUDA libraries,
+# and that triton's interpreter needs the older NumPy.
 $(OLDEST)/.installed: pyproject.toml | build
 	rm -rf $(OLDEST)
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(OLDEST) --no-deps \
 		$$($(BIN)/python scripts/oldest_requirements.py torch triton peft)
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(OLDEST) \
-		$$($(BIN)/python scripts/oldest_requirements.py transformers)
+		$$($(BIN)/python scripts/oldest_requirements.py transformers) "numpy<2.4"
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	PYTHONPATH=$(abspath $(OLDEST)) OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 @tests/oldest.txt
+	PYTHONPATH=$(abspath $(OLDEST)) OMP_WAIT_POLICY=PASSIVE PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p xdist.plugin -n 2 @tests/oldest.txt
 
 # Compiles the GPU kernels, runs the CUDA ones in emulation, and rehearses gpu-check. Needs nvcc, and no GPU.
 test-gpu-code: build

@@ -52,7 +52,9 @@ def run(name: str, device: torch.device, dtype: torch.dtype, is_tiny: bool) -> I
 
     model = MultiLoraModel(base)
     options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-    error = relative_error(model.generate(prompts[:2].to(device), **options).logits[0], expected)
+    ids = prompts[:2].to(device)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    error = relative_error(output.logits[0], expected)
     require_accuracy(name, {"the runner": error}, LOGIT_TOLERANCE)
     yield Target(f"{name}: relative error of the logits against transformers", error)
     engine = Engine(model, cache_tokens=rows * (context + steps + 32), batch_size=rows)

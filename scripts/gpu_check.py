@@ -35,6 +35,7 @@ SECONDS = {
     "tests": 45,
     "compute-sanitizer": 20,
 }
+BUILD_LOAN = 150  # from the last stages, since none can run without the build
 # -P keeps the checkout's own ctx2lora, which has no library built, off the path.
 PYTHON = [sys.executable, "-P"]
 STAGE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"]
@@ -59,12 +60,17 @@ class Checker:
         self.environment = os.environ | {"PYTHONPATH": str(WORK / "lib"), "HF_HUB_OFFLINE": "1"}
         self._output, self._patience, self._writing = output, patience, threading.Lock()
         self._deadline = time.monotonic()
+        self._end = self._deadline + sum(SECONDS.values()) * patience
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text("")
 
     def grant(self, seconds: float) -> float:
         """Adds to the time that stages may take, and returns what is left of it."""
-        self._deadline += seconds * self._patience
+        own = max(self._deadline, time.monotonic()) + seconds * self._patience
+        self._deadline = min(own, self._end)
+        return self.seconds_left()
+
+    def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
     def stage(self, name: str, commands: list[Command], *needs: str) -> bool:
@@ -109,7 +115,7 @@ class Checker:
             errors="replace",
             start_new_session=True,
         ) as process:
-            timer = threading.Timer(self.grant(0), _stop, [process])
+            timer = threading.Timer(self.seconds_left(), _stop, [process])
             timer.start()
             log = []
             for line in process.stdout or ():
@@ -119,7 +125,8 @@ class Checker:
                     log.append(line)
             code = process.wait()
             timer.cancel()
-        return None if code == -signal.SIGKILL and self.grant(0) <= 0 else code, "".join(log)
+        is_late = code == -signal.SIGKILL and self.seconds_left() <= 0
+        return None if is_late else code, "".join(log)
 
 
 def _stop(process: "subprocess.Popen[str]") -> None:
@@ -157,9 +164,10 @@ def check(checker: Checker, table: Path, is_rehearsal: bool) -> None:
     if not stage("card", [[*PYTHON, "-c", DESCRIBE]], "torch", "triton"):
         return
     checker.environment["TORCH_CUDA_ARCH_LIST"] = checker.results()[0]["architecture"]
-    checker.grant(SECONDS["build"])
+    checker.grant(SECONDS["build"] + BUILD_LOAN)
     if not build(checker, is_rehearsal):
         return
+    checker.grant(-BUILD_LOAN)
     # Compiling Triton kernels takes most of the time, and each process does one at a time.
     shards = [f"{n}/{count}" for count in [min(12, os.cpu_count() or 1)] for n in range(count)]
     stage("check", [[*STAGE, "check", shard] for shard in shards])
@@ -204,6 +212,8 @@ def rehearsing(environment: dict[str, str]) -> None:
     absent.mkdir(exist_ok=True)
     lines = f"import sys\nsys.modules.update(dict.fromkeys({NOT_ON_A_RENTED_MACHINE}))\n"
     (absent / "sitecustomize.py").write_text(lines)
+    (absent / "ninja").symlink_to(shutil.which("false") or "")  # with it, all is built again
+    environment["PATH"] = f"{absent}{os.pathsep}{environment['PATH']}"
     environment |= {"TRITON_INTERPRET": "1", "CTX2LORA_BACKEND": "triton"}
     environment["PYTHONPATH"] += f"{os.pathsep}{absent}"
 

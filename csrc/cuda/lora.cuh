@@ -17,6 +17,8 @@ constexpr int kRankBlock = kLoraWarps * kRanksPerWarp;
 // since a branch between the loads would make each wait for the one before.
 constexpr int kShrinkBatch = 4, kExpandBatch = 8;
 constexpr int64_t kTargetBlocks = 256;  // about two for each multiprocessor of a large GPU
+// Without this bound ptxas aims at more, and saves registers by breaking up the batches.
+constexpr int kResidentBlocks = 2;
 
 // x, the outputs and the pool have one dtype.
 struct LoraParams {
@@ -138,7 +140,7 @@ class LoraBlock {
 
 // Each block repeats the shrink, and then each of its warps takes tiles of columns.
 template <class T, int kCount>
-__global__ void __launch_bounds__(kLoraWarps* kWarp)
+__global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
     lora_fused(const __grid_constant__ LoraParams p) {
   __shared__ float shrunk[kMaxRank];
   const LoraBlock<T, kCount> block(p);
@@ -156,7 +158,7 @@ __global__ void __launch_bounds__(kLoraWarps* kWarp)
 }
 
 template <class T, int kCount>
-__global__ void __launch_bounds__(kLoraWarps* kWarp)
+__global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
     lora_shrink(const __grid_constant__ LoraParams p) {
   const LoraBlock<T, kCount> block(p);
   const int split = blockIdx.y % p.splits, step = gridDim.y / p.splits * kRankBlock;
@@ -167,7 +169,7 @@ __global__ void __launch_bounds__(kLoraWarps* kWarp)
 
 // A block takes one tile of columns, and its warps share the ranks. All sums have a fixed order.
 template <class T, int kCount>
-__global__ void __launch_bounds__(kLoraWarps* kWarp)
+__global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
     lora_expand(const __grid_constant__ LoraParams p) {
   __shared__ float shrunk[kMaxRank];
   __shared__ float partial_sums[kLoraWarps][kCount][kWarp];

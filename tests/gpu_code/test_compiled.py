@@ -1,5 +1,6 @@
 """What the compilers make of the GPU kernels. Nothing here runs them."""
 
+import math
 import re
 import subprocess
 from dataclasses import replace
@@ -86,7 +87,7 @@ def faults(name, kernel, dtype, folder):
     usage = cuobjdump("-res-usage", folder / "kernel.cubin")
     if "STACK:0 " not in usage:
         yield f"spills: {usage.split()[-7:]}"
-    if name not in INDEX_KERNELS and (narrow := narrow_loads(ptx)):
+    if name not in INDEX_KERNELS and (narrow := narrow_loads(ptx)) > short_loads(kernel):
         yield f"{narrow} scalar loads"
     if name in ON_TENSOR_CORES and not re.search(
         r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx
@@ -97,6 +98,13 @@ def faults(name, kernel, dtype, folder):
 def narrow_loads(ptx):
     """Loads of one 16-bit value. Wider scalars are the tables' entries."""
     return len(re.findall(r"ld\.global(?:\.[a-zA-Z][\w:]*)*?(?<!\.v2)(?<!\.v4)\.[bu]16\b", ptx))
+
+
+def short_loads(kernel):
+    """Those with at most a value for each thread, which cannot be wider."""
+    shapes = re.findall(r"tt\.load .*: tensor<([\dx]+)x!tt\.ptr<b?f16>", kernel.asm["ttgir"])
+    threads = 32 * kernel.metadata.num_warps
+    return sum(math.prod(map(int, shape.split("x"))) <= threads for shape in shapes)
 
 
 def assert_sound(kernels, dtype, folder, expected):
@@ -270,5 +278,5 @@ def test_cuda_kernels(architecture):
     aligned = [code for code in functions if re.match(r"\S*lora_\S*Li[48]E", code)]
     assert len(aligned) == 3 * 3
     for code in aligned:
-        assert loads_in_flight(code) >= 4, code.split()[0]
+        assert loads_in_flight(code) >= 8, code.split()[0]
         assert not re.search(r"(LDG|STG)\.E\.U16", code), code.split()[0]
