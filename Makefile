@@ -7,7 +7,7 @@ HARNESS_SOURCES := $(wildcard tests/gpu_code/harness/*)
 TYPED := build/typecheck
 OLDEST := build/oldest
 
-.PHONY: build demo test test-slow test-oldest test-gpu-code gpu-check lint format clean
+.PHONY: build demo test test-slow test-oldest test-gpu-code emulate rehearse gpu-check lint format clean
 
 build: $(VENV)/.built
 
@@ -47,8 +47,15 @@ test-oldest: $(OLDEST)/.installed
 
 # Compiles the GPU kernels, runs the CUDA ones in emulation, and rehearses gpu-check. Needs nvcc, and no GPU.
 test-gpu-code: build
-	TRITON_INTERPRET=0 $(BIN)/pytest tests/gpu_code/test_standalone.py
-	seq 0 1 | TRITON_INTERPRET=0 xargs -P 2 -I % $(BIN)/pytest -q tests/gpu_code/test_compiled.py --shard=%/2
+	$(MAKE) -j 2 --output-sync compile-0 compile-1 compile-2 emulate rehearse
+
+compile-%:
+	TRITON_INTERPRET=0 TRITON_DISABLE_LINE_INFO=1 $(BIN)/pytest -q tests/gpu_code/test_compiled.py --shard=$*/3
+
+emulate:
+	TRITON_INTERPRET=0 $(BIN)/pytest -q tests/gpu_code/test_standalone.py
+
+rehearse:
 	$(BIN)/python scripts/gpu_check.py --rehearse --output build/rehearsal/gpu-check.jsonl
 
 # For a machine with a card. Uses the Python that it finds, and no network.

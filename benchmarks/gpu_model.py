@@ -51,9 +51,9 @@ def run(name: str, device: torch.device, dtype: torch.dtype, is_tiny: bool) -> I
     yield Target(f"{name}: ms a step in transformers, with no adapter", theirs)
 
     model = MultiLoraModel(base)
-    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    options: dict[str, Any] = {"output_logits": True, "return_dict_in_generate": True}
     ids = prompts[:2].to(device)
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, **options)
     error = relative_error(output.logits[0], expected)
     require_accuracy(name, {"the runner": error}, LOGIT_TOLERANCE)
     yield Target(f"{name}: relative error of the logits against transformers", error)

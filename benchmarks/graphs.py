@@ -49,19 +49,10 @@ def replaying(calls: Sequence[Call], device: torch.device) -> Sampler:
         for call in calls:
             call()
 
-    run_all()  # compiles, which a capture must not
-    replay = run_all
-    if device.type == "cuda":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run_all()
-        replay = partial(_replay, graph, calls)
-    sample = rotating([replay], device)
+    from ctx2lora.model.runner.graphs import CudaCapture  # which needs triton
+
+    sample = rotating([CudaCapture(device)(run_all) if device.type == "cuda" else run_all], device)
     return lambda: {"call": sample()["call"] / len(calls)}
-
-
-def _replay(graph: torch.cuda.CUDAGraph, _keeps_memory_alive: Sequence[Call]) -> None:
-    graph.replay()
 
 
 def lora_copies(p: LoraProblem) -> list[LoraPool]:

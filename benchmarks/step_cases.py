@@ -74,8 +74,8 @@ class StepProblem:
         cache.fill_(torch.nan)[index] = self._normal(cache[index].shape).to(self.dtype)
         count = len(self.case.ranks) + (not self.case.is_plain)
         slots = [n % count if n % count < len(self.case.ranks) else -1 for n in range(len(spans))]
-        ids = torch.tensor(slots, dtype=torch.int32, device=device)
-        return cache, packed(chunks, device), StepLora(self.pool.factors, self.pool.table, ids)
+        rows = torch.tensor(slots, dtype=torch.int32, device=device)
+        return cache, packed(chunks, device), StepLora(self.pool.factors, self.pool.table, rows)
 
     def _layer(self) -> records.Layer:
         c, linear = self.case, self._linear

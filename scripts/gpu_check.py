@@ -35,7 +35,7 @@ SECONDS = {
     "tests": 45,
     "compute-sanitizer": 20,
 }
-BUILD_LOAN = 150  # from the last stages, since none can run without the build
+LOAN = 150  # from the last stages to the first two, without which none can run
 # -P keeps the checkout's own ctx2lora, which has no library built, off the path.
 PYTHON = [sys.executable, "-P"]
 STAGE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"]
@@ -125,13 +125,16 @@ class Checker:
                     log.append(line)
             code = process.wait()
             timer.cancel()
-        is_late = code == -signal.SIGKILL and self.seconds_left() <= 0
+        is_late = code != 0 and self.seconds_left() <= 0
         return None if is_late else code, "".join(log)
 
 
 def _stop(process: "subprocess.Popen[str]") -> None:
     """With its children: a compiler that ran on would disturb the next stage's timings."""
     with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGINT)  # at which pytest prints its failures
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(3)
         os.killpg(process.pid, signal.SIGKILL)
 
 
@@ -161,13 +164,14 @@ def check(checker: Checker, table: Path, is_rehearsal: bool) -> None:
         checker.grant(SECONDS[name])
         return checker.stage(name, commands, *needs)
 
+    checker.grant(LOAN)
     if not stage("card", [[*PYTHON, "-c", DESCRIBE]], "torch", "triton"):
         return
     checker.environment["TORCH_CUDA_ARCH_LIST"] = checker.results()[0]["architecture"]
-    checker.grant(SECONDS["build"] + BUILD_LOAN)
+    checker.grant(SECONDS["build"])
     if not build(checker, is_rehearsal):
         return
-    checker.grant(-BUILD_LOAN)
+    checker.grant(-LOAN)
     # Compiling Triton kernels takes most of the time, and each process does one at a time.
     shards = [f"{n}/{count}" for count in [min(12, os.cpu_count() or 1)] for n in range(count)]
     stage("check", [[*STAGE, "check", shard] for shard in shards])
@@ -196,7 +200,7 @@ def check(checker: Checker, table: Path, is_rehearsal: bool) -> None:
 def summarise(checker: Checker) -> None:
     results = checker.results()
     figures = {each["name"]: each for each in results if "measured" in each}
-    goals = next((each["goals"] for each in results if "goals" in each), [])
+    goals = [name for each in results for name in each.get("goals", ())]
     for name in (name for name in figures if name not in goals):
         print(f"  {name}: {figures[name]['measured']:.3g}")
     for name in goals:

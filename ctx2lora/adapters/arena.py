@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ctx2lora.errors import Ctx2LoraError
+
 # malloc would keep a smaller tensor's memory once it is outgrown. Untouched pages cost nothing.
 MIN_GROWN_BYTES = 40 << 20
 
@@ -62,7 +64,8 @@ class Arena:
             yield
             return
         self.add_reader()
-        stream = torch.cuda.Stream(self.factors.device)
+        # Streams are handed out in turn, and one of the usual priority may be in a capture.
+        stream = torch.cuda.Stream(self.factors.device, priority=-1)
         for reader in self._readers.copy():
             stream.wait_stream(reader)
         try:
@@ -81,19 +84,30 @@ class Arena:
         run = _best_run(blocks, len(self.factors), size)
         if run is None:
             assert self._can_grow
-            end = _end_of(blocks, len(blocks))
-            least = MIN_GROWN_BYTES // self.factors.itemsize if self.factors.is_cpu else 0
-            larger = self.factors.new_empty(max(end + size, len(self.factors) * 3 // 2, least))
+            self._grow(size)
+            run = range(len(blocks), len(blocks))
+        if run:
             with self._writing():
-                larger[:end] = self.factors[:end]
-            self.factors, run = larger, range(len(blocks), len(blocks))
-        for index in run:
-            block, start = blocks[index], _end_of(blocks, index)
-            with self._writing():
-                moved = self.factors[block.start :][: block.size].clone()  # they may overlap
-                self.factors[start : start + block.size], block.start = moved, start
+                for index in run:
+                    block, start = blocks[index], _end_of(blocks, index)
+                    moved = self.factors[block.start :][: block.size].clone()  # they may overlap
+                    self.factors[start : start + block.size], block.start = moved, start
         blocks.insert(run.stop, Block(_end_of(blocks, run.stop), size, leases))
         return blocks[run.stop]
+
+    def _grow(self, size: int) -> None:
+        old, end = self.factors, _end_of(self._blocks, len(self._blocks))
+        least = MIN_GROWN_BYTES // old.itemsize if old.is_cpu else 0
+        try:
+            larger = old.new_empty(max(end + size, len(old) * 3 // 2, least))
+        except torch.OutOfMemoryError as error:
+            raise Ctx2LoraError(
+                f"the pool cannot grow past {old.nbytes:,} bytes on {old.device}; set pool_bytes, "
+                "so that adapters are evicted, or lower the engine's cache_tokens"
+            ) from error
+        with self._writing():
+            larger[:end] = old[:end]
+        self.factors = larger
 
     def keep_only(self, blocks: Collection[Block]) -> None:
         """And those that are leased."""

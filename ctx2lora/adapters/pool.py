@@ -79,7 +79,7 @@ class AdapterPool:
     def __init__(
         self, devices: Sequence[torch.device], dtype: torch.dtype, budget_bytes: int | None
     ) -> None:
-        self.dtype, self._budget_bytes = dtype, budget_bytes
+        self.dtype, self.budget_bytes = dtype, budget_bytes
         distinct = list(dict.fromkeys(devices)) or [torch.device("cpu")]
         self._homes = [distinct.index(device) for device in devices]
         with torch.inference_mode(False):  # or only code in that mode could write to it
@@ -219,7 +219,7 @@ class AdapterPool:
                 "arguments": (
                     [self._arenas[home].factors.device for home in self._homes],
                     self.dtype,
-                    self._budget_bytes,
+                    self.budget_bytes,
                 ),
                 "registrations": registrations,
                 "residents": {n: each.taken_out(self._arenas) for n, each in residents.items()},
@@ -315,7 +315,7 @@ class AdapterPool:
             if held + size > len(self._arenas[home].factors):
                 itemsize = self.dtype.itemsize
                 raise Ctx2LoraError(
-                    f"its {size * itemsize:,} bytes do not fit pool_bytes={self._budget_bytes:,}"
+                    f"its {size * itemsize:,} bytes do not fit pool_bytes={self.budget_bytes:,}"
                     + (
                         f" beside {held * itemsize:,} for the batch's other adapters and those "
                         "with no files to read again; use fewer, or raise pool_bytes"
@@ -324,7 +324,7 @@ class AdapterPool:
                     )
                 )
         raise PoolBusy(
-            f"running calls use too much of pool_bytes={self._budget_bytes:,}; "
+            f"running calls use too much of pool_bytes={self.budget_bytes:,}; "
             "try again, or raise it"
         )
 

@@ -40,7 +40,7 @@ class EngineCore:
         batch_size = batch_size or usual_size
         self._window = context_window(model.config) or torch.inf
         if cache_tokens is None:
-            affordable = affordable_tokens(model, not isinstance(runtime.runner.get(), str))
+            affordable = affordable_tokens(runtime)
             cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
         self.scheduler = Scheduler(
             blocks_for(cache_tokens), batch_size, batch_tokens or usual_tokens

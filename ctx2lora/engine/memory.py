@@ -7,18 +7,21 @@ from typing import Any
 import psutil
 import torch
 
+from ctx2lora.model.runtime import LoraRuntime
 from ctx2lora_kernels.tuning import BATCH_SIZE, BATCH_TOKENS
 
 # Of the free memory. The rest is for adapters, activations and, on a CPU, other programs.
-CACHE_FRACTION, GPU_CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.8, 0.15
+CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.15
+GPU_CACHE_FRACTION, BESIDE_A_GROWING_POOL = 0.8, 0.5
 # By the least free memory of a card: the requests and the tokens in a step.
 _GPU_BATCHES = {32 << 30: (256, 8192), 8 << 30: (128, 2048)}
 
 
-def affordable_tokens(model: Any, has_runner: bool) -> int:
+def affordable_tokens(runtime: LoraRuntime) -> int:
     """transformers' own cache copies itself as it grows, so it gets the smaller share."""
-    is_fixed = has_runner and model.device.type == "cuda"
-    fraction = GPU_CACHE_FRACTION if is_fixed else CACHE_FRACTION
+    model, fraction = runtime.model, CACHE_FRACTION
+    if model.device.type == "cuda" and not isinstance(runtime.runner.get(), str):
+        fraction = GPU_CACHE_FRACTION if runtime.pool.budget_bytes else BESIDE_A_GROWING_POOL
     return int(fraction * free_bytes(model.device)) // bytes_per_token(model)
 
 

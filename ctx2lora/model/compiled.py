@@ -55,7 +55,7 @@ class Compiled:
         with _patient():
             result = twin.generate(*args, **kwargs)
         if not isinstance(result, Mapping):  # or the caller has the cache now
-            self._idle_caches |= taken
+            self._idle_caches.update(taken.items())
             for key in list(self._idle_caches)[:-CACHES_KEPT]:
                 self._idle_caches.pop(key, None)
         return result

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import re
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp
     """The batch is padded and then shrinks, and the first prompt takes two steps."""
     s = Served(tmp_path, architecture, recipes, device=DEVICE, **SMALL | options)
     engine = Engine(s.model, batch_size=4, batch_tokens=12, cache_tokens=128)
-    assert engine.path.startswith("the runner on") and "triton" in engine.path
+    assert re.match("the runner on .*triton", engine.path)
     names = list(s.oracles)[::-1]
     s.check(engine, [prompt_of(n) for n in (15, 1, 3)[: len(names)]], names, 3)
     assert sorted(captures) == [(rows, n) for rows in (1, 2, 4) for n in (0, rows)]

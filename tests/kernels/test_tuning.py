@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_cases import needs_triton
+from kernel_cases import device_for, needs_triton
 
 from ctx2lora.cli import main
 from ctx2lora_kernels import tuning, tuning_table
@@ -17,6 +17,7 @@ MEASURED = {Key("kernel", "shape", 32): (32, "b"), Key("kernel", "shape", 128): 
 
 @pytest.fixture(autouse=True)
 def table(tmp_path, monkeypatch):
+    torch.empty(1, device=device_for("triton"))  # a card has a name once it is in use
     monkeypatch.setenv("CTX2LORA_TUNING", str(path := tmp_path / "table.json"))
     path.write_text(table_text(current_card().name, {}))
     tuning_table.forget_tables()

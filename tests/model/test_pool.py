@@ -279,3 +279,16 @@ def test_an_interrupt_loses_no_space(how, tmp_path, monkeypatch):
         if not was_interrupted:
             break
     assert step > 20
+
+
+def test_a_pool_that_cannot_grow_says_what_to_set(tmp_path, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    model, folder = MultiLoraModel(tiny_model("llama")), save_adapter(tiny_model("llama"), tmp_path)
+    monkeypatch.setattr(torch.Tensor, "new_empty", out_of_memory)
+    with pytest.raises(Ctx2LoraError, match="set pool_bytes"):
+        model.load_adapter(folder, "a")
+    monkeypatch.undo()
+    model.load_adapter(folder, "a")
+    assert list(model.adapters) == ["a"]

@@ -4,7 +4,9 @@ All that varies lies in buffers that never move: the tokens, the block table, th
 and even the address of the pool. Without a card, a replay calls the step on those same buffers.
 """
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -122,13 +124,30 @@ class CudaCapture:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             call()  # compiles, which a capture must not
             self._stream.synchronize()
-            # Other threads may go on loading adapters.
-            graph.capture_begin(self._memory, capture_error_mode="thread_local")
-            try:
-                call()
-            finally:
-                graph.capture_end()
+            with _undisturbed():
+                # Other threads may go on loading adapters.
+                graph.capture_begin(self._memory, capture_error_mode="thread_local")
+                try:
+                    call()
+                finally:
+                    graph.capture_end()
         return partial(_replay, graph, call)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Collecting an old graph would break the capture. And cuBLAS must take a new workspace, in the
+    graphs' memory, since `torch.compile` frees any other.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if was_collecting:
+            gc.enable()
 
 
 def _replay(graph: torch.cuda.CUDAGraph, _keeps_its_tensors_alive: Replay) -> None:
