@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import transformers
 from ctx2lora.adapters.sources import CONFIG_FILE, Location, hub_cause, is_hub_id
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.files import read_json
+from ctx2lora.model.block_fp8 import check_whole_blocks, fp8_block
 
 
 def load_model(name: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -20,7 +22,11 @@ def load_model(name: str | os.PathLike[str], **kwargs: Any) -> Any:
         config = kwargs.get("config")
         if not isinstance(config, transformers.PreTrainedConfig):
             config = transformers.AutoConfig.from_pretrained(config or name, **_hub_options(kwargs))
-        return _model_class(config).from_pretrained(name, **kwargs)
+        block = fp8_block(config)
+        model = _model_class(config).from_pretrained(name, **kwargs)
+        if block and all(p.dtype != torch.float8_e4m3fn for p in model.parameters()):
+            check_whole_blocks(_folder(name, kwargs), block)
+        return model
 
 
 def load_config(name: str) -> Any:
@@ -103,6 +109,15 @@ def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     )
     # Left unset, transformers would ask on the terminal whether to run remote code.
     return {"trust_remote_code": False} | {name: kwargs[name] for name in names if name in kwargs}
+
+
+def _folder(name: str | os.PathLike[str], kwargs: dict[str, Any]) -> Path:
+    """Where the files of a model that has been loaded lie."""
+    if os.path.isdir(name):
+        return Path(name, kwargs.get("subfolder") or "")
+    options = {key: kwargs[key] for key in ("cache_dir", "revision", "subfolder") if key in kwargs}
+    found = transformers.utils.cached_file(name, "config.json", local_files_only=True, **options)
+    return Path(str(found)).parent
 
 
 def _model_class(config: Any) -> Any:
