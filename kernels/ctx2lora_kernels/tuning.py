@@ -185,12 +185,11 @@ def attention_tile(
         ]
     else:
         rows = max(min(16_384 // (width * dtype.itemsize), 64), least)
+        is_large = _takes_large_tiles()
+        if not is_large and rows * width >= 8192:
+            keys = min(keys, 32)
         candidates = [AttentionTile(rows, keys, 1024, 4 if rows * width <= 8192 else 8, 2)]
-        if (
-            rows * width <= 8192
-            and dtype.itemsize == 2
-            and current_card().shared_memory > 128 << 10
-        ):
+        if is_large and rows * width <= 8192 and dtype.itemsize == 2:
             candidates.insert(0 if tokens >= 1024 else 1, AttentionTile(2 * rows, keys, 1024, 8, 3))
     kernel = "attention in decode" if is_decode else "attention in prefill"
     return choose(Key(kernel, _shape(dtype, key_heads, group, width), tokens), tuple(candidates))
@@ -215,12 +214,16 @@ def expert_tile(
     ]
     # The adapters' products need a second set of sums, for which a larger tile leaves no room.
     if dtype.itemsize == 2 and not is_adapted:
-        is_large = current_card().shared_memory >= 160 << 10
-        tiles.append(ExpertTile(128, 256 if is_large else 128, block_k, 8, 3))
+        tiles.append(ExpertTile(128, 256 if _takes_large_tiles() else 128, block_k, 8, 3))
     size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs < 128 * shape[0] else -1
     tiles.insert(0, tiles.pop(size))
     key = Key("experts", _shape(dtype, *shape, "adapted" if is_adapted else "plain"), tokens)
     return choose(key, tuple(tiles))
+
+
+def _takes_large_tiles() -> bool:
+    """From the H100 on. An A100 has the shared memory for them, but would spill registers."""
+    return current_card().shared_memory > 200 << 10
 
 
 def _next_power_of_2(count: int) -> int:

@@ -206,6 +206,20 @@ def test_triton_step(compiled, model, tmp_path):
     assert_sound(compiled, dtype, tmp_path, STEP_KERNELS)
 
 
+def test_an_a100_gets_the_tiles_that_are_compiled_for_sm_80(monkeypatch):
+    """It has more shared memory than the other cards of its architecture."""
+
+    def candidates(shared_memory):
+        monkeypatch.setattr(tuning, "current_card", lambda: Card("", 132, shared_memory))
+        with trying({}) as trial:
+            for width in (64, 128, 256):
+                tuning.attention_tile(4096, False, 8, 4, width, torch.bfloat16)
+            tuning.expert_tile(4096, 32_768, torch.Size([128, 2048, 2048]), torch.bfloat16, False)
+        return trial.asked
+
+    assert candidates(163 * 1024) == candidates(SHARED_MEMORY[80])
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_triton_routing(compiled, dtype, tmp_path):
     for count, k, options in ROUTE_CASES.values():
