@@ -3,8 +3,14 @@
 
 #define LORA_ARGUMENTS \
   "Tensor factors, Tensor table, int site, Tensor ids, Tensor order, Tensor starts, int rank_hint"
-#define EXPERT_ARGUMENTS \
-  "Tensor weight, Tensor? bias, Tensor topk_ids, Tensor order, Tensor offsets"
+#define SLOT_ARGUMENTS                                                                           \
+  "Tensor groups, Tensor? order, Tensor? starts, Tensor? ranks, Tensor? scales, int num_slots, " \
+  "int experts"
+#define WEIGHT                                                                                 \
+  "Tensor values, Tensor? scales, Tensor? weight_offsets, Tensor? units, Tensor? code_table, " \
+  "Tensor? column_order, "                                                                     \
+  "int form, int rows, int inputs, int group, bool rounds_input"
+#define EXPERT_ARGUMENTS WEIGHT ", Tensor? bias, Tensor topk_ids, Tensor order, Tensor offsets"
 #define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int? site, Tensor? slots"
 #define ROUTE                                                                           \
   "(Tensor logits, Tensor? bias, int k, int scoring, int groups, int top_groups, bool " \
@@ -14,15 +20,25 @@
 STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("cpu_isa() -> str");
   m.def("linear(Tensor x, Tensor[] weights, Tensor?[] biases) -> Tensor[]");
+  m.def("packed_linear(Tensor x, " WEIGHT ", Tensor? bias) -> Tensor");
+  m.def("packed_rows(Tensor ids, " WEIGHT ", ScalarType dtype) -> Tensor");
   m.def("lora_linear(Tensor x, Tensor[] weights, Tensor?[] biases, " LORA_ARGUMENTS
         ") -> Tensor[]");
   m.def("lora_add_(Tensor(a!)[] outs, Tensor x, " LORA_ARGUMENTS ") -> ()");
+  m.def("lora_shrink_(Tensor(a!) shrunk, Tensor x, Tensor[] a, " SLOT_ARGUMENTS ") -> ()");
+  m.def("lora_expand_(Tensor(a!) out, Tensor shrunk, Tensor[] b, int offset, " SLOT_ARGUMENTS
+        ") -> ()");
+  m.def(
+      "stacked_lora_(Tensor(a!) out, Tensor x, Tensor[] a, Tensor[] b, int offset, " SLOT_ARGUMENTS
+      ") -> ()");
   m.def("route" ROUTE);
   m.def("sort_by_expert" SORT);
   m.def("experts_up(Tensor x, " EXPERT_ARGUMENTS ", bool swiglu, " EXPERT_LORA_ARGUMENTS
         ") -> Tensor");
   m.def("experts_down(Tensor hidden, " EXPERT_ARGUMENTS
         ", Tensor topk_weights, " EXPERT_LORA_ARGUMENTS ") -> Tensor");
+  m.def(
+      "sum_choices(Tensor projected, Tensor topk_ids, Tensor topk_weights, int experts) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");
   m.def("rotary(Tensor x, Tensor cos, Tensor sin) -> Tensor");
   m.def("swiglu(Tensor gate, Tensor up) -> Tensor");
@@ -35,7 +51,7 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
       "block_table, "
       "Tensor logit_indices, Tensor? factors, Tensor? table, Tensor? adapter_slots, int? "
       "torch_tokens, "
-      "int? torch_inputs) -> Tensor");
+      "int? torch_inputs, bool is_invariant) -> Tensor");
   m.def("sample(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform) -> Tensor");
 
   // On a GPU, the ops above choose between Triton and these, which the CUDA library implements.

@@ -67,6 +67,9 @@ EXPERT_CASES = {
     "adapters, gpt-oss": ExpertCase(
         [0, 1], 3, 2, 24, 16, ranks=[4, 2], activation="interleaved", transposed=True
     ),
+    "block FP8": ExpertCase([0, -1], 3, 2, 160, 40, ranks=[4], biased=True, scheme="block FP8"),
+    "GPTQ in prefill": ExpertCase([0, -1], 2, 2, 136, 21, length=20, ranks=[3], scheme="GPTQ"),
+    "Q4_K": ExpertCase([-1], 3, 2, 256, 256, scheme="Q4_K"),
 }
 
 # name: (experts, k, options); a true "bias" stands for a random one

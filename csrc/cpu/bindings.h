@@ -1,6 +1,9 @@
 // From PyTorch's tensors and threads to the kernels' own types, with the checks that takes.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "../tensors.h"
 #include "projection.h"
 
@@ -55,26 +58,103 @@ inline Tensor empty(const std::vector<int64_t>& sizes, ScalarType type) {
 
 inline Tensor shaped_like(const Tensor& x) { return empty(x.sizes().vec(), x.scalar_type()); }
 
-// The weight is [out, in], or a stack of those with a bias for each; either axis may be the
-// contiguous one.
-inline Projection projection_of(const Tensor& weight, const std::optional<Tensor>& bias,
-                                int64_t in) {
-  const int64_t width = weight.size(-2);
-  const bool stacked = weight.dim() == 3;
-  STD_TORCH_CHECK(weight.size(-1) == in, "a weight takes ", weight.size(-1),
-                  " features, but the input has ", in);
+// The record of `weight.py`: [out, in], or a stack of those.
+struct Weight {
+  Tensor values;
+  OptionalTensor scales = {}, offsets = {}, units = {}, table = {}, order = {};
+  int64_t form = 0, rows = 0, inputs = 0, group = 0;
+  bool rounds_input = false;
+
+  int64_t dim() const { return values.dim() - (form != 0); }
+  int64_t out() const { return form ? rows : values.size(-2); }
+  int64_t in() const { return form ? inputs : values.size(-1); }
+  int64_t experts() const { return dim() == 3 ? values.size(0) : 1; }
+};
+
+// A schema knows no records.
+#define CTX2LORA_WEIGHT_PARAMETERS                                                               \
+  Tensor values, OptionalTensor scales, OptionalTensor weight_offsets, OptionalTensor units,     \
+      OptionalTensor code_table, OptionalTensor column_order, int64_t form, int64_t weight_rows, \
+      int64_t inputs, int64_t group, bool rounds_input
+#define CTX2LORA_WEIGHT                                                                         \
+  Weight {                                                                                      \
+    values, scales, weight_offsets, units, code_table, column_order, form, weight_rows, inputs, \
+        group, rounds_input                                                                     \
+  }
+
+inline Packed packed_of(const Weight& w) {
+  STD_TORCH_CHECK(w.form > 0 && w.form <= int64_t(Form::kFloat8), "unknown form of a weight");
+  STD_TORCH_CHECK(w.rows > 0 && w.inputs > 0 && w.group > 0 && w.group % 8 == 0 &&
+                      std::max({w.rows, w.inputs, w.group}) < INT32_MAX,
+                  "a packed weight's sizes are out of range");
+  Packed packed{Form(w.form), reinterpret_cast<const uint32_t*>(indices_of(w.values, "the codes"))};
+  packed.tiles = ceil_div(w.rows, kPackedRows), packed.columns = round_up(w.inputs, kBlockColumns);
+  packed.group = w.group, packed.rounds_input = w.rounds_input;
+  const auto checked = [&](const OptionalTensor& part, int64_t size, const char* name) {
+    STD_TORCH_CHECK(part && part->is_contiguous() && part->numel() == size, name,
+                    " of a packed weight do not fit its shape");
+    return *part;
+  };
+  const int64_t rows = w.experts() * packed.tiles * kPackedRows;
+  checked(w.values, rows * packed.words(), "the codes");
+  const Tensor scales = checked(w.scales, rows * packed.groups(), "the scales");
+  if (w.offsets) checked(w.offsets, rows * packed.groups(), "the offsets");
+  if (w.units) {
+    STD_TORCH_CHECK(w.inputs % kUnitColumns == 0 && kUnitColumns % w.group == 0,
+                    "a packed weight's groups do not fit its units");
+    const Pointer units =
+        floats_of(checked(w.units, 2 * rows * (w.inputs / kUnitColumns), "the units"), "the units");
+    const auto counts = [&](const Tensor& part) {
+      STD_TORCH_CHECK(
+          part.is_cpu() && part.scalar_type() == ScalarType::Char && units.dtype == Dtype::kFloat16,
+          "units must be float16, and be counted in int8");
+      return static_cast<const int8_t*>(part.data_ptr());
+    };
+    packed.units = static_cast<const uint16_t*>(units.address);
+    packed.unit_shift = std::countr_zero<uint64_t>(kUnitColumns / w.group);
+    packed.scale_counts = counts(scales);
+    if (w.offsets) packed.offset_counts = counts(*w.offsets);
+  } else {
+    packed.scales = floats_of(scales, "the scales");
+    if (w.offsets) packed.offsets = floats_of(*w.offsets, "the offsets");
+  }
+  const bool is_halved = packed.form == Form::kInt8 && 2 * w.group == kBlockColumns && !w.offsets;
+  STD_TORCH_CHECK(!w.rounds_input || is_halved ||
+                      (w.group % kBlockColumns == 0 &&
+                       (packed.form == Form::kInt4 || packed.form == Form::kInt8)),
+                  "this packed weight has no product with a rounded input");
+  if (packed.form == Form::kTable4) {
+    const Pointer table = floats_of(checked(w.table, 16, "the table's entries"), "the table");
+    STD_TORCH_CHECK(table.dtype == Dtype::kFloat32, "a packed weight's table must be float32");
+    packed.table = static_cast<const float*>(table.address);
+  }
+  if (w.order) {
+    packed.order = indices_of(checked(w.order, w.experts() * w.inputs, "the columns"), "the order");
+    packed.order_stride = w.inputs;
+  }
+  return packed;
+}
+
+// Either axis may be the contiguous one.
+inline Projection float_projection(const Tensor& weight) {
+  const int64_t width = weight.size(-2), in = weight.size(-1);
   const bool transposed = weight.stride(-1) != 1 && in != 1;
   STD_TORCH_CHECK(!transposed || weight.stride(-2) == 1 || width == 1 || weight.numel() == 0,
                   "a weight must be contiguous along one of its last two axes");
-  Projection projection{{},
-                        width,
-                        {floats_of(weight, "weight"), weight.stride(transposed ? -1 : -2)},
-                        transposed,
-                        stacked ? weight.stride(0) : 0,
-                        {}};
+  const Matrix matrix{floats_of(weight, "weight"), weight.stride(transposed ? -1 : -2)};
+  return {{}, width, matrix, transposed, weight.dim() == 3 ? weight.stride(0) : 0, {}};
+}
+
+// A stack has a bias for each of its weights.
+inline Projection projection_of(const Weight& weight, const OptionalTensor& bias, int64_t in) {
+  STD_TORCH_CHECK(weight.in() == in, "a weight takes ", weight.in(),
+                  " features, but the input has ", in);
+  Projection projection = weight.form
+                              ? Projection{{}, weight.rows, {}, false, 0, {}, packed_of(weight)}
+                              : float_projection(weight.values);
   if (bias) {
-    STD_TORCH_CHECK(bias->dim() == weight.dim() - 1 && bias->size(-1) == width &&
-                        (!stacked || bias->size(0) == weight.size(0)),
+    STD_TORCH_CHECK(bias->dim() == weight.dim() - 1 && bias->size(-1) == projection.width &&
+                        (weight.dim() == 2 || bias->size(0) == weight.experts()),
                     "a bias does not match its weight's shape");
     projection.bias = matrix_of(*bias, "bias");
   }
@@ -86,7 +166,7 @@ inline Projection linear_of(Tensor& weight, std::optional<Tensor>& bias, int64_t
   STD_TORCH_CHECK(weight.dim() == 2, "a weight must be a matrix");
   weight = with_a_contiguous_axis(weight);
   if (bias) bias = with_contiguous_rows(*bias);
-  return projection_of(weight, bias, in);
+  return projection_of({weight}, bias, in);
 }
 
 inline Pointer norm_weight_of(Tensor& weight, int64_t width) {

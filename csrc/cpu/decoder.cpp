@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include "packed_products.h"
 #include "routing.h"
 #include "scratch.h"
 #include "team.h"
@@ -52,7 +53,9 @@ class Forward {
       if (is_last) keep_wanted(queries, layer.attention.q.projection.width);
       if (tokens_ == 0) return;
       const Matrix attended = buffer(kNarrow, tokens_, layer.attention.o.in);
-      paged_attention(queries, cache, chunks_, layer.attention.rule, attended, threads_);
+      AttentionRule rule = layer.attention.rule;
+      rule.is_by_token = step_.is_invariant;
+      paged_attention(queries, cache, chunks_, rule, attended, threads_);
       linear({&layer.attention.o}, attended, branch_, rows_);
       add_and_norm(layer.attention_output_norm, layer.residual_scale, layer.mlp_norm);
 
@@ -70,7 +73,7 @@ class Forward {
   // What the buffer held before is lost.
   Matrix buffer(Buffer which, int64_t rows, int64_t width, std::optional<Dtype> wanted = {}) const {
     thread_local Scratch buffers[kBuffers];
-    const Dtype dtype = wanted.value_or(decoder_.embedding.data.dtype);
+    const Dtype dtype = wanted.value_or(step_.cache.data.dtype);
     const int64_t stride = padded(width);
     return {{buffers[which].reserve(rows * stride * size_of(dtype) / 4), dtype}, stride};
   }
@@ -99,7 +102,7 @@ class Forward {
   void linear(std::initializer_list<const Linear*> linears, Matrix x, Matrix out,
               const std::vector<Row>& rows) const {
     const Linear& first = **linears.begin();
-    Layer layer{x, first.in, first.experts, {}, step_.pool};
+    Layer layer{x, first.in, first.experts, {}, step_.pool, step_.is_invariant};
     if (layer.pool.entries) layer.pool.entries += first.site;
     const bool may_offload = step_.offload && &rows == &rows_ && out.data.dtype == x.data.dtype;
     for (const Linear* each : linears) {
@@ -111,10 +114,16 @@ class Forward {
   }
 
   void embed(const Norm& norm) const {
+    const Projection& table = decoder_.embedding;
     const float* gain = gains(&norm, nullptr, hidden_).first;
     threads_.for_each(tokens_, hidden_, [&](int64_t token) {
       float* x = floats(residual_, token);
-      isa_.widen(decoder_.embedding.row(step_.token_ids[token]), x, hidden_);
+      if (table.packed) {
+        std::fill(x + hidden_, x + round_up(hidden_, kMaxLanes), 0.0f);
+        PackedRows(table.packed, hidden_).read(step_.token_ids[token], x);
+      } else {
+        isa_.widen(table.weight.row(step_.token_ids[token]), x, hidden_);
+      }
       for (int64_t i = 0; i < hidden_; ++i) x[i] *= decoder_.embedding_scale;
       write_normed(token, gain, norm.epsilon);
     });

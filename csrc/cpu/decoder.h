@@ -54,7 +54,7 @@ struct DecoderLayer {
 };
 
 struct Decoder {
-  Matrix embedding;
+  Projection embedding;
   int64_t hidden_size;
   float embedding_scale;
   std::vector<DecoderLayer> layers;
@@ -71,7 +71,8 @@ struct Step {
   std::vector<int32_t> logit_indices;  // ascending
   PagedCache cache;                    // of the first layer
   int64_t layer_stride;
-  LoraPool pool;  // from site 0
+  LoraPool pool;      // from site 0
+  bool is_invariant;  // a token's bits depend on no other sequence, nor on where its chunk begins
   // May write a projection's base product for that many rows of x, and says whether it has.
   std::function<bool(const Projection&, Matrix x, int64_t rows, int64_t in)> offload;
 };

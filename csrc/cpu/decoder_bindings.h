@@ -20,12 +20,13 @@ class DecoderReader {
 
   Decoder decoder() {
     start_record();
-    const Tensor& embedding = tensor();
-    STD_TORCH_CHECK(embedding.dim() == 2 && embedding.numel() > 0,
+    const Weight embedding = weight();
+    STD_TORCH_CHECK(embedding.dim() == 2 && embedding.values.numel() > 0,
                     "the embedding must be a matrix");
-    hidden_ = embedding.size(1), vocabulary = embedding.size(0);
-    Decoder decoder{matrix_of(embedding, "the embedding"), hidden_, real()};
-    STD_TORCH_CHECK(decoder.embedding.data.dtype == cache_.data.dtype,
+    hidden_ = embedding.in(), vocabulary = embedding.out();
+    Decoder decoder{projection_of(embedding, {}, hidden_), hidden_, real()};
+    STD_TORCH_CHECK(!decoder.embedding.is_transposed, "the embedding must have contiguous rows");
+    STD_TORCH_CHECK(embedding.form || decoder.embedding.weight.data.dtype == cache_.data.dtype,
                     "the cache must have the model's dtype");
     const int64_t layers = integer();
     STD_TORCH_CHECK(layers > 0, "the decoder has no layers");
@@ -39,7 +40,7 @@ class DecoderReader {
   int64_t vocabulary = 0;
 
  private:
-  static constexpr int64_t kAny = -1, kNone = -1;
+  static constexpr int64_t kAny = -1, kNone = -1, kPacked = -2;
 
   double peek() const {
     STD_TORCH_CHECK(next_ < end_, "the decoder has too few numbers");
@@ -72,6 +73,14 @@ class DecoderReader {
     return ++next_, std::nullopt;
   }
 
+  Weight weight() {
+    if (peek() != kPacked) return {tensor()};
+    ++next_, start_record();
+    const auto part = [&] { return optional([&] { return tensor(); }); };
+    return {tensor(),  part(),    part(),    part(),    part(),        part(),
+            integer(), integer(), integer(), integer(), integer() != 0};
+  }
+
   Pointer vector(int64_t size) {
     const Tensor& values = tensor();
     STD_TORCH_CHECK(values.dim() == 1 && values.size(0) == size && values.is_contiguous(),
@@ -91,10 +100,10 @@ class DecoderReader {
   // With `experts`, the weight is a stack.
   Linear linear(int64_t in, int64_t out, int64_t experts = 0) {
     start_record();
-    const Tensor& weight = tensor();
-    STD_TORCH_CHECK(weight.dim() == (experts ? 3 : 2) && weight.numel() > 0 &&
-                        (!experts || weight.size(0) == experts) &&
-                        (out == kAny || weight.size(-2) == out),
+    const Weight weight = this->weight();
+    STD_TORCH_CHECK(weight.dim() == (experts ? 3 : 2) && weight.values.numel() > 0 &&
+                        (!experts || weight.experts() == experts) &&
+                        (out == kAny || weight.out() == out),
                     "the shapes of a layer's weights do not agree");
     const Linear linear{projection_of(weight, optional([&] { return tensor(); }), in), in,
                         std::max<int64_t>(experts, 1), integer()};

@@ -64,12 +64,14 @@ Tensor decoder_step_(Tensor cache, Tensors tensors, Tensor numbers, Tensor token
                      Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens,
                      Tensor block_table, Tensor logit_indices, OptionalTensor factors,
                      OptionalTensor table, OptionalTensor adapter_slots,
-                     std::optional<int64_t> torch_tokens, std::optional<int64_t> torch_inputs) {
+                     std::optional<int64_t> torch_tokens, std::optional<int64_t> torch_inputs,
+                     bool is_invariant) {
   STD_TORCH_CHECK(!factors == !table && !table == !adapter_slots,
                   "a pool and its slots go together");
   const int64_t tokens = token_ids.numel(), sequences = seq_lens.numel(),
                 wanted = logit_indices.numel();
   Step step{tokens};
+  step.is_invariant = is_invariant;
   step.cache = cache_of(cache), step.layer_stride = step.cache.block_stride / cache.size(1);
   if (factors) step.pool = pool_of(*factors, *table, 0, 0);
   DecoderReader reader(tensors, numbers, step.cache, factors ? table->size(1) : INT64_MAX);
@@ -98,12 +100,13 @@ Tensor decoder_step_(Tensor cache, Tensors tensors, Tensor numbers, Tensor token
   }
   // The widest input of a dense layer is that of its last projection.
   const auto is_wide = [&](const DecoderLayer& layer) {
-    return std::max(decoder.hidden_size, layer.mlp ? layer.mlp->down.in : 0) >= *torch_inputs;
+    const int64_t widest = std::max(decoder.hidden_size, layer.mlp ? layer.mlp->down.in : 0);
+    return !layer.attention.o.projection.packed && widest >= *torch_inputs;
   };
-  if (torch_tokens && torch_inputs && tokens >= *torch_tokens &&
+  if (!is_invariant && torch_tokens && torch_inputs && tokens >= *torch_tokens &&
       std::any_of(decoder.layers.begin(), decoder.layers.end(), is_wide)) {
     step.offload = [&](const Projection& projection, Matrix x, int64_t rows, int64_t in) {
-      if (rows < *torch_tokens || in < *torch_inputs) return false;
+      if (projection.packed || rows < *torch_tokens || in < *torch_inputs) return false;
       return multiply_in_torch(projection, x, rows, in), true;
     };
   }

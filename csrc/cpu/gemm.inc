@@ -319,3 +319,24 @@ void gemm_by_panels(const Gemm& g, const T* w) {
     }
   }
 }
+
+// Dot products as short as a rank would spend their time summing lanes, so even one row takes
+// panels.
+template <class T>
+void shallow_nk_as(const Gemm& g) {
+  alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];
+  const T* w = static_cast<const T*>(g.weight.data.address);
+  const int64_t stride = g.weight.stride;
+  Prefetcher nothing(nullptr, 0);
+  for (int64_t n = 0; n < g.n; n += kPanelWidth) {
+    const int64_t columns = std::min<int64_t>(kPanelWidth, g.n - n);
+    for (int64_t k = 0; k < g.k; k += kPanelDepth) {
+      const int64_t depth = std::min<int64_t>(kPanelDepth, g.k - k);
+      const int64_t in_whole_loads = std::min(round_up(depth, 16 / sizeof(T)), stride - k);
+      pack_nk(w + n * stride + k, stride, columns, in_whole_loads, panel);
+      Tile<float> t{g.x + k, g.x_stride, panel, kPanelWidth, g.c + n, g.c_stride, depth};
+      t.next_panel = t.afterwards = &nothing;
+      outer_rows<false>(t, g.m, round_up(columns, kLanes));
+    }
+  }
+}

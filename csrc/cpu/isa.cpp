@@ -8,31 +8,34 @@
 namespace ctx2lora::cpu {
 namespace {
 
-std::vector<const Isa*> supported_best_first() {
-  std::vector<const Isa*> supported;
+std::vector<Isa> supported_best_first() {
+  std::vector<Isa> supported;
 #ifdef __x86_64__
   // Every processor with AVX2 has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     // Only AMD's are measured to multiply pairs faster than floats.
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
-      supported.push_back(&kAvx512Bf16);
+      supported.push_back(kAvx512Bf16);
     }
-    if (__builtin_cpu_supports("avx512f")) supported.push_back(&kAvx512);
-    supported.push_back(&kAvx2);
+    if (__builtin_cpu_supports("avx512bw")) supported.push_back(kAvx512);
+    if (__builtin_cpu_supports("avx512vnni")) {
+      for (Isa& isa : supported) isa.rounded_nk = kVnniRoundedNk;
+    }
+    supported.push_back(kAvx2);
   }
 #endif
-  supported.push_back(&kPortable);
+  supported.push_back(kPortable);
   return supported;
 }
 
-const Isa& choose_isa() {
+Isa choose_isa() {
   const auto supported = supported_best_first();
   const char* requested = std::getenv("CTX2LORA_CPU_ISA");
-  if (requested == nullptr || *requested == '\0') return *supported.front();
+  if (requested == nullptr || *requested == '\0') return supported.front();
   std::string names;
-  for (const Isa* isa : supported) {
-    if (std::string(requested) == isa->name) return *isa;
-    names += std::string(names.empty() ? "" : ", ") + isa->name;
+  for (const Isa& isa : supported) {
+    if (std::string(requested) == isa.name) return isa;
+    names += std::string(names.empty() ? "" : ", ") + isa.name;
   }
   throw std::runtime_error("CTX2LORA_CPU_ISA is '" + std::string(requested) +
                            "', but this processor runs only: " + names);
@@ -41,7 +44,7 @@ const Isa& choose_isa() {
 }  // namespace
 
 const Isa& active_isa() {
-  static const Isa& isa = choose_isa();
+  static const Isa isa = choose_isa();
   return isa;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "matrix.h"
+#include "packed.h"
 #include "paged_cache.h"
 #include "prefetcher.h"
 #include "tuning.h"
@@ -35,10 +36,35 @@ constexpr int64_t gemm_scratch(int64_t m, int64_t k) {
   return round_up(m, kTileVectors * kMaxLanes) * (k + kMaxStep);
 }
 
+// The same with a packed weight and up to kMaxBlockRows rows. x has the weight's columns, in their
+// order and with zeros for their padding.
+struct PackedGemm {
+  const float* x;
+  int64_t x_stride;
+  const float* x_sums;          // [m, groups], for exact products with offsets
+  const RoundedBlock* rounded;  // [blocks, m], for the integer products
+  Packed weight;
+  float* c;
+  int64_t c_stride;
+  int64_t m, n;
+  Prefetcher* afterwards;
+
+  PackedGemm below(int64_t rows) const {
+    PackedGemm rest = *this;
+    if ((rest.m -= rows) <= 0) return rest;
+    rest.x += rows * x_stride, rest.c += rows * c_stride;
+    if (x_sums) rest.x_sums += rows * weight.groups();
+    return rest;
+  }
+};
+
+using PackedProduct = void (*)(const PackedGemm&);
+
 struct Isa {
   const char* name;
-  void (*gemm_nk)(const Gemm&);  // the weight is [n, k]
-  void (*gemm_kn)(const Gemm&);  // the weight is [k, n]
+  void (*gemm_nk)(const Gemm&);     // the weight is [n, k]
+  void (*gemm_kn)(const Gemm&);     // the weight is [k, n]
+  void (*shallow_nk)(const Gemm&);  // for a small k. It may read its rows up to their stride
   // Fills `to` with zeros from `count` up to a multiple of kMaxLanes.
   void (*widen)(Pointer from, float* to, int64_t count);
   void (*narrow)(const float* from, Pointer to, int64_t count);
@@ -58,10 +84,15 @@ struct Isa {
   // Up to kMaxPrefillQueries queries on all their keys; it gives no `log_sums`. Scratch: two rows
   // for each of that many queries, and for each of kPrefillKeys keys.
   void (*prefill_attention)(const AttentionTile&);
+  PackedProduct packed_nk;
+  void (*unpack_tile)(const Packed&, float* to);  // the first, as [columns, kPackedRows]
+  void (*round_row)(const float* x, int64_t blocks, RoundedBlock* to, int64_t stride);
+  PackedProduct rounded_nk;
   // The products without widening, where the processor has them. The weight is bf16, k is even, and
   // each float of x holds the bits of two bf16 values. Subnormal numbers count as zero.
   void (*paired_nk)(const Gemm&) = nullptr;
   void (*paired_kn)(const Gemm&) = nullptr;
+  PackedProduct packed_paired_nk = nullptr;  // a pair is columns 0 and 2, or 1 and 3, of four
 };
 
 extern const Isa kPortable;
@@ -69,6 +100,7 @@ extern const Isa kPortable;
 extern const Isa kAvx2;
 extern const Isa kAvx512;
 extern const Isa kAvx512Bf16;
+extern const PackedProduct kVnniRoundedNk;
 #endif
 
 // The best that this processor runs, unless CTX2LORA_CPU_ISA names another that it runs.

@@ -6,7 +6,7 @@
 
 namespace ctx2lora::cpu {
 namespace {
-CTX2LORA_BEGIN_TARGET("avx512f,avx2,fma,f16c")
+CTX2LORA_BEGIN_TARGET("avx512bw,avx512f,avx2,fma,f16c")
 #include "loops.inc"
 CTX2LORA_END_TARGET
 }  // namespace

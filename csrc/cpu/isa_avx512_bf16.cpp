@@ -7,11 +7,14 @@
 
 namespace ctx2lora::cpu {
 namespace {
-CTX2LORA_BEGIN_TARGET("avx512bf16,avx512f,avx2,fma,f16c")
+CTX2LORA_BEGIN_TARGET("avx512bf16,avx512bw,avx512f,avx2,fma,f16c")
 // clang-format off
 #include "vector.inc"
 #include "gemm.inc"
 #include "paired.inc"
+#include "unpack.inc"
+#include "packed_stream.inc"
+#include "packed_paired.inc"
 // clang-format on
 CTX2LORA_END_TARGET
 }  // namespace
@@ -19,6 +22,7 @@ CTX2LORA_END_TARGET
 const Isa kAvx512Bf16 = [] {
   Isa isa = kAvx512;
   isa.name = "avx512_bf16", isa.paired_nk = paired_nk, isa.paired_kn = paired_kn;
+  isa.packed_paired_nk = packed_paired_nk;
   return isa;
 }();
 

@@ -4,6 +4,10 @@
 #include "vector.inc"
 #include "gemm.inc"
 #include "broadcast.inc"
+#include "unpack.inc"
+#include "packed_stream.inc"
+#include "packed.inc"
+#include "rounded.inc"
 #include "rowwise.inc"
 #include "attention.inc"
 // clang-format on
@@ -44,6 +48,10 @@ void gemm_nk(const Gemm& gemm) { CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, gemm
 
 void gemm_kn(const Gemm& gemm) { CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, gemm_kn_as<T>(gemm)) }
 
+void shallow_nk(const Gemm& gemm) {
+  CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, shallow_nk_as<T>(gemm))
+}
+
 void widen(Pointer from, float* to, int64_t count) {
   CTX2LORA_WITH_TYPE(from.dtype, widen_as(static_cast<const T*>(from.address), to, count))
 }
@@ -67,20 +75,8 @@ void prefill_attention(const AttentionTile& tile) {
 
 // constexpr, so that no code of this instruction set runs when the library loads.
 constexpr Isa make_isa(const char* name) {
-  return {name,
-          gemm_nk,
-          gemm_kn,
-          widen,
-          narrow,
-          softmax,
-          argmax,
-          sum_from,
-          sigmoid,
-          softcap,
-          gated,
-          add_scaled,
-          rms_norm,
-          rotate,
-          decode_attention,
-          prefill_attention};
+  return {
+      name,   gemm_nk,          gemm_kn,           shallow_nk, widen,       narrow,     softmax,
+      argmax, sum_from,         sigmoid,           softcap,    gated,       add_scaled, rms_norm,
+      rotate, decode_attention, prefill_attention, packed_nk,  unpack_tile, round_row,  rounded_nk};
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "isa.h"
+#include "packed_products.h"
 #include "scratch.h"
 
 namespace ctx2lora::cpu {
@@ -33,20 +34,29 @@ struct ShrinkTask {
   Span ranks;
 };
 
-// The columns count through all projections, as if they were one wide layer.
+// The columns count through all projections, as if they were one wide layer. Each projection begins
+// at a multiple of kPackedRows, and so does every piece of it.
 struct TileTask {
   int64_t block;
   Span columns;
 };
 
+// Invariant blocks stay below the sizes from which another kernel takes over.
+int64_t most_block_rows(const Layer& layer) {
+  if (!layer.is_invariant) return kMaxBlockRows;
+  const auto unpacks = [](const Projection& p) { return p.packed && !p.packed.rounds_input; };
+  const bool is_unpacked = std::any_of(layer.projections.begin(), layer.projections.end(), unpacks);
+  return ((is_unpacked ? kMinPackedPanelRows : kMinPanelRows) - 1) / 8 * 8;
+}
+
 class Plan {
  public:
   Plan(const Layer& layer, const std::vector<Row>& rows, int64_t threads)
       : layer_(layer), rows_(rows) {
-    const int64_t total = rows.size();
+    const int64_t total = rows.size(), most = most_block_rows(layer);
     for (int64_t first = 0, end = 0; first < total; first = end) {
       while (end < total && rows[end].expert == rows[first].expert) ++end;
-      const int64_t step = round_up(ceil_div(end - first, ceil_div(end - first, kMaxBlockRows)), 8);
+      const int64_t step = round_up(ceil_div(end - first, ceil_div(end - first, most)), 8);
       for (int64_t row = first; row < end; row += step) add_block({row, std::min(step, end - row)});
     }
     // Largest first, so that the last tasks, which decide how long threads idle, are small.
@@ -96,7 +106,7 @@ class Plan {
 
   void add_tiles(int64_t threads) {
     int64_t width = 0;
-    for (const Projection& projection : layer_.projections) width += projection.width;
+    for (const Projection& each : layer_.projections) width += round_up(each.width, kPackedRows);
     const int64_t steps = ceil_div(width, kColumnStep), block_count = blocks.size();
     const auto cost = [](const Block& block) { return std::max(block.rows.count, kRowsPerRead); };
     int64_t total_cost = 0;
@@ -140,6 +150,7 @@ class Worker {
         plan_(plan),
         shrunk_(shrunk),
         shrinks_(shrinks),
+        packed_(layer),
         threads_(std::min<int64_t>(threads, plan.tiles.size())) {}
 
   void operator()(int64_t tile) {
@@ -170,7 +181,7 @@ class Worker {
         pieces_.push_back({static_cast<int64_t>(p), {from, count}, sums});
         sums += round_up(count, kMaxLanes);
       }
-      first -= width, end -= width;
+      first -= round_up(width, kPackedRows), end -= round_up(width, kPackedRows);
     }
   }
 
@@ -198,7 +209,7 @@ class Worker {
     const int64_t expert = rows_[rows.first].expert;
     for (int64_t i = 0; i < rows.count; ++i) {
       float* sums = piece.sums + i * stride;
-      if (!projection.weight.data) {
+      if (!projection.has_weight()) {
         isa_.widen(out_of(piece, rows.first + i), sums, columns.count);
       } else if (projection.bias.data) {
         isa_.widen(projection.bias.row(expert) + columns.first, sums, columns.count);
@@ -206,7 +217,12 @@ class Worker {
         std::fill_n(sums, round_up(columns.count, kMaxLanes), 0.0f);
       }
     }
-    if (!projection.weight.data) return;
+    if (!projection.has_weight()) return;
+    if (projection.packed) {
+      const Packed weight = projection.packed.from(expert, columns.first);
+      return packed_.multiply(&rows_[rows.first], rows.count, weight, piece.sums, stride,
+                              columns.count, afterwards);
+    }
     const Matrix weight{projection.weight.data + expert * projection.expert_stride,
                         projection.weight.stride};
     const bool transposed = projection.is_transposed;
@@ -282,14 +298,19 @@ class Worker {
                 int64_t columns, Prefetcher* afterwards) {
     const bool paired = isa_.paired_nk && layer_.x.data.dtype == Dtype::kBFloat16 &&
                         weight.data.dtype == Dtype::kBFloat16 && layer_.in % 2 == 0 &&
-                        (!transposed || rows.count >= kMinPairedKnRows);
+                        (!transposed || (rows.count >= kMinPairedKnRows && !layer_.is_invariant));
     const auto gemm = paired ? (transposed ? isa_.paired_kn : isa_.paired_nk)
                              : (transposed ? isa_.gemm_kn : isa_.gemm_nk);
     const float* x = gather(rows, paired);
     thread_local Scratch scratch;
     float* room =
         paired || transposed ? nullptr : scratch.reserve(gemm_scratch(rows.count, layer_.in));
-    gemm({x, x_stride_, weight, sums, stride, rows.count, columns, layer_.in, room, afterwards});
+    // Pairs are summed in stretches, but by themselves only for many rows.
+    const int64_t depth = paired && layer_.is_invariant ? kPairedDepth : layer_.in;
+    for (int64_t k = 0; k < layer_.in; k += depth) {
+      gemm({x + k / 2, x_stride_, weight.from(0, k), sums, stride, rows.count, columns,
+            std::min(depth, layer_.in - k), room, afterwards});
+    }
   }
 
   // The rows of x in fp32, or in pairs. Consecutive tasks often want the same, or some of them.
@@ -316,6 +337,7 @@ class Worker {
   const Plan& plan_;
   float* shrunk_;
   SharedTasks& shrinks_;
+  PackedProducts packed_;
   int64_t threads_, x_stride_ = 0;
   float* x_ = nullptr;
   bool is_paired_ = false;

@@ -6,6 +6,7 @@
 
 #include "../lora_table.h"
 #include "matrix.h"
+#include "packed.h"
 #include "threads.h"
 
 namespace ctx2lora::cpu {
@@ -22,10 +23,14 @@ struct Row {
 struct Projection {
   Matrix out;
   int64_t width;
-  Matrix weight;       // [width, in]. If null, `out` holds the base product already
+  Matrix weight;       // [width, in]
   bool is_transposed;  // the weight is [in, width]
   int64_t expert_stride;
-  Matrix bias;  // a row for each expert; may be null
+  Matrix bias;         // a row for each expert; may be null
+  Packed packed = {};  // in the place of `weight`
+
+  // If not, `out` holds the base product already.
+  bool has_weight() const { return weight.data || packed; }
 };
 
 struct LoraPool {
@@ -41,6 +46,7 @@ struct Layer {
   int64_t experts;
   std::vector<Projection> projections;
   LoraPool pool;
+  bool is_invariant = false;  // a row's sums take one order, however many rows there are
 };
 
 // out = gain * (weight x + bias + scale * B A x) + adapter's bias, summed in fp32.

@@ -24,6 +24,17 @@ constexpr int kPairedDepth = 2048;                  // a tile's weights take hal
 constexpr int64_t kPairedValuesAhead = 4096;        // short rows would otherwise arrive too late
 constexpr int64_t kMinPairedKnRows = 8;  // pairs of a transposed weight must be packed first
 
+// ---- Packed weights
+
+constexpr int kCodeBytesAhead = 4096, kScaleBytesAhead = 1024;           // in each stream
+constexpr int packed_streams(int lanes) { return lanes == 16 ? 4 : 1; }  // 16 or 8 sums
+constexpr int64_t kMinPackedPanelRows = 9;    // up to here, unpacking twice is cheaper than a panel
+constexpr int64_t kMinPackedPairedRows = 3;   // with fewer, a tile of pairs waits on its own sums
+constexpr int kPackedPairedDepth = 256;       // 24 KB of pairs
+constexpr int kRoundedTiles = 2;              // streams of an integer product; 4 measure the same
+constexpr int64_t kMostRoundedBlocks = 8192;  // of x at a time, which stay in the L2 cache
+constexpr int64_t kMinPrefetchingRows = 4;    // with fewer, memory is never idle
+
 // ---- Sharing a projection among threads
 
 constexpr int64_t kMaxBlockRows = 128;         // packing a panel then costs 2% of using it
@@ -31,6 +42,8 @@ constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2
 constexpr int64_t kColumnStep = 48;            // whole panels for every instruction set
 constexpr int64_t kRowsPerRead = 6;  // reading a weight takes as long as this many rows' FMAs
 constexpr int64_t kRankStep = 96;    // lets threads share one high-rank adapter
+// Of a stacked B in one task, so that threads can share a row.
+constexpr int64_t kMaxExpandColumns = 768;
 
 // ---- Attention. A query is one head of one token.
 
@@ -43,6 +56,7 @@ constexpr int64_t kDecodeBlocksAhead = 2;
 // ---- Threads
 
 constexpr int64_t kLotCost = 8192;  // simple operations that are worth waking a thread for
-constexpr int kSpins = 20000;       // some microseconds, as long as a small task takes
+constexpr int64_t kProductsPerOperation = 4;  // in a LoRA product, which memory bounds
+constexpr int kSpins = 20000;                 // some microseconds, as long as a small task takes
 
 }  // namespace ctx2lora::cpu

@@ -39,7 +39,8 @@ CTX2LORA_INLINE Vec multiply_add(Vec sum, Vec x, Vec w) {
 }
 
 // In a loop that fills every register, GCC otherwise reorders the steps and reloads their operands.
-CTX2LORA_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
+template <class V>
+CTX2LORA_INLINE void keep_in_register([[maybe_unused]] V& value) {
 #if defined(CTX2LORA_AVX2) || defined(CTX2LORA_AVX512)
   asm volatile("" : "+v"(value));
 #endif

@@ -30,9 +30,12 @@ from ctx2lora_kernels.decoder_records import (
 )
 from ctx2lora_kernels.dispatch import Op
 from ctx2lora_kernels.expert_mlp import ExpertLora, reference_projection
+from ctx2lora_kernels.packed import reference_product
+from ctx2lora_kernels.packed_tensor import weight_of
 from ctx2lora_kernels.rows import LoraArgs, group_rows
 from ctx2lora_kernels.rowwise import rms_norm_reference, rotary_reference
 from ctx2lora_kernels.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN, TorchLimits
+from ctx2lora_kernels.weight import floats_of
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
@@ -66,7 +69,8 @@ def keys_and_values(blocks: Tensor, length: int | Tensor) -> Tensor:
 def reference(cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None) -> Tensor:
     """The definition, in fp32 or wider. Only the cache rounds."""
     forward = _Reference(cache, step, lora)
-    x = decoder.embedding[step.token_ids].to(forward.dtype) * decoder.embedding_scale
+    x = floats_of(weight_of(decoder.embedding))[step.token_ids].to(forward.dtype)
+    x = x * decoder.embedding_scale
     for index, layer in enumerate(decoder.layers):
         attended = forward.attention(layer.attention, _norm(layer.attention_norm, x), index)
         x = x + layer.residual_scale * _norm(layer.attention_output_norm, attended)
@@ -90,7 +94,7 @@ class _Reference:
             self._lora = LoraArgs(lora.factors, lora.table, 0, ids, order, starts, 0)
 
     def linear(self, linear: Linear, x: Tensor) -> Tensor:
-        out = F.linear(x, linear.weight.to(x), None if linear.bias is None else linear.bias.to(x))
+        out = reference_product(x, weight_of(linear.weight), linear.bias)
         return batched_lora.reference(out, x, self._lora, linear.site) if self._lora else out
 
     def attention(self, a: Attention, x: Tensor, layer: int) -> Tensor:
@@ -129,7 +133,7 @@ class _Reference:
         def project(linear: Linear, pairs: Tensor) -> Tensor:
             lora = self._lora
             own = lora and ExpertLora(lora.factors, lora.table, linear.site, lora.ids)
-            return reference_projection(pairs, linear.weight, linear.bias, topk_ids, own)
+            return reference_projection(pairs, weight_of(linear.weight), linear.bias, topk_ids, own)
 
         gate, up = project(m.gate_up, x.repeat_interleave(m.rule.k, dim=0)).chunk(2, dim=1)
         out = project(m.down, ACTIVATIONS[m.activation](gate) * up).view(*topk_ids.shape, -1)
@@ -156,6 +160,8 @@ def gpu_obstacle(decoder: Decoder, head_dim: int) -> str | None:
         )
     if hidden > MAX_HIDDEN:
         return f"it is {hidden} wide; the GPU takes up to {MAX_HIDDEN}"
+    if weight_of(decoder.embedding).order is not None:
+        return "its embedding has a group index, which the GPU does not take there"
     widths = [count * head_dim for count in (heads, key_heads, key_heads)]
     vectors: list[tuple[Norm | Rotary | None, int]] = [(decoder.norm, hidden)]
     for index, layer in enumerate(decoder.layers):
@@ -179,9 +185,14 @@ def gpu_obstacle(decoder: Decoder, head_dim: int) -> str | None:
 
 
 def _flat_reference(
-    cache: Tensor, flat: FlatDecoder, step: Step, lora: StepLora | None, _: TorchLimits | None
+    cache: Tensor,
+    flat: FlatDecoder,
+    step: Step,
+    lora: StepLora | None,
+    _limits: TorchLimits | None,
+    _is_invariant: bool,
 ) -> Tensor:
-    return reference(cache, unflatten(flat), step, lora)
+    return reference(cache, unflatten(flat, cache.dtype), step, lora)
 
 
 def _fake(cache: Tensor, flat: FlatDecoder, step: Step, *_: Any) -> Tensor:

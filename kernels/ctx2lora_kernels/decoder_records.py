@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, get_args, get_origin
 import torch
 from torch import Tensor
 
+from ctx2lora_kernels.packed_tensor import PackedTensor
 from ctx2lora_kernels.routing import RouteRule
+from ctx2lora_kernels.weight import Weight
 
-_NONE = -1
+_NONE, _PACKED = -1, -2
 
 
 class Activation(IntEnum):
@@ -88,7 +90,8 @@ class Decoder(NamedTuple):
 class FlatDecoder(NamedTuple):
     """`numbers` lists the fields depth first, as csrc/cpu/decoder_bindings.h reads them.
 
-    A record or a list begins with its length, a tensor is its index, and None is -1.
+    A record or a list begins with its length, a tensor is its index, and None is -1. A packed
+    tensor is -2, and then its `Weight`.
     """
 
     tensors: list[Tensor]
@@ -103,6 +106,9 @@ def flatten(decoder: Decoder) -> FlatDecoder:
             yield len(value)
             for field in value:
                 yield from numbers(field)
+        elif isinstance(value, PackedTensor):
+            yield _PACKED
+            yield from numbers(value.weight)
         elif isinstance(value, Tensor):
             yield indices.setdefault(value, len(indices))
         else:
@@ -112,7 +118,7 @@ def flatten(decoder: Decoder) -> FlatDecoder:
     return FlatDecoder(list(indices), listed)
 
 
-def unflatten(flat: FlatDecoder) -> Decoder:
+def unflatten(flat: FlatDecoder, dtype: torch.dtype) -> Decoder:
     numbers = iter(flat.numbers.tolist())
 
     def read(kind: Any) -> Any:
@@ -125,6 +131,8 @@ def unflatten(flat: FlatDecoder) -> Decoder:
             return [read(*get_args(kind)) for _ in range(int(number))]
         if issubclass(kind, tuple):
             return kind(*map(read, kind.__annotations__.values()))
+        if kind is Tensor and number == _PACKED:
+            return PackedTensor(read(Weight), dtype)
         return flat.tensors[int(number)] if kind is Tensor else kind(number)
 
     decoder: Decoder = read(Decoder)

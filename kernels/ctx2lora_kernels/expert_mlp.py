@@ -10,12 +10,17 @@ from torch import Tensor
 from ctx2lora_kernels.backends import HAS_TRITON, Backend, backend_for_call
 from ctx2lora_kernels.checks import check_ids, check_linear, describe
 from ctx2lora_kernels.dispatch import Op, on_triton
+from ctx2lora_kernels.packed import reference_product
+from ctx2lora_kernels.packed_tensor import weight_of
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
-from ctx2lora_kernels.sorting import sort_op
+from ctx2lora_kernels.rowwise import swiglu_op
+from ctx2lora_kernels.sorting import local_ids, sort_op
 from ctx2lora_kernels.tuning import SMALL_EXPERT_TILE
+from ctx2lora_kernels.weight import Weight
 
 Activation = Literal["swiglu"] | Callable[[Tensor], Tensor]
+Hook = Callable[[Tensor, Tensor], object]
 
 
 class ExpertWeights(NamedTuple):
@@ -51,6 +56,9 @@ def experts(
     pool: LoraPool | None = None,
     rows: RowTable | None = None,
     site: int = 0,
+    expert_map: Tensor | None = None,
+    after_up: Hook | None = None,
+    after_down: Hook | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
     """For each token, the sum over its `ids` of `weights * down[e] @ activation(up[e] @ x)`.
@@ -59,6 +67,10 @@ def experts(
     is skipped. `up` and `down` are [experts, out, in]; pass `.mT` for a stack stored the other way.
     "swiglu" is `silu(first half) * second half`, fused. Any other layout or gate is a function from
     up's output to down's input, one pair a row. A `pool` adapts `up` at `site`, `down` at the next.
+
+    `expert_map[id]` is an expert's place in the stacks, or -1 if another rank holds it. `after_up`
+    and `after_down` get that projection's output, one pair a row, and its input. They may change
+    the output in place, as `stacked_lora_` does.
     """
     check_ids(ids, 2)
     if x.dim() < 2 or ids.shape[0] != x.shape[:-1].numel() or ids.device != x.device:
@@ -86,7 +98,8 @@ def experts(
     chosen = backend_for_call(backend, x, weights, *stacks, lora.factors if lora else None)
     if weights.dtype == torch.float64:
         weights = weights.to(torch.promote_types(x.dtype, torch.float32))
-    out = run_experts(x.flatten(0, -2), ids, weights, stacks, activation, lora, chosen)
+    ids, hooks = local_ids(ids, expert_map), (after_up, after_down)
+    out = run_experts(x.flatten(0, -2), ids, weights, stacks, activation, lora, chosen, *hooks)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
@@ -98,6 +111,8 @@ def run_experts(
     activation: Activation,
     lora: LoraArgs | None,
     backend: Backend,
+    after_up: Hook | None = None,
+    after_down: Hook | None = None,
 ) -> Tensor:
     """`experts` for callers that have checked their arguments."""
     pairs = sorted_pairs(ids.long().contiguous(), stacks.up.shape[0], lora, backend)
@@ -105,7 +120,12 @@ def run_experts(
         None if lora is None else ExpertLora(lora.factors, lora.table, lora.site + n, lora.ids)
         for n in range(2)
     )
-    hidden = up_op(backend, x, stacks.up, stacks.up_bias, pairs, isinstance(activation, str), up)
+    is_fused = isinstance(activation, str) and after_up is None
+    hidden = up_op(backend, x, weight_of(stacks.up), stacks.up_bias, pairs, is_fused, up)
+    if after_up is not None:
+        after_up(hidden, x)
+        if isinstance(activation, str):
+            hidden = swiglu_op(backend, *hidden.chunk(2, dim=1))
     if not isinstance(activation, str):
         hidden = activation(hidden).to(x.dtype)
         if hidden.shape != (ids.numel(), stacks.down.shape[2]):
@@ -113,8 +133,15 @@ def run_experts(
                 f"the activation gave {list(hidden.shape)}, which does not feed "
                 f"down {list(stacks.down.shape)}"
             )
-    out: Tensor = down_op(backend, hidden, stacks.down, stacks.down_bias, pairs, weights, down)
-    return out
+    layer = weight_of(stacks.down), stacks.down_bias
+    if after_down is None:
+        out: Tensor = down_op(backend, hidden, *layer, pairs, weights, down)
+        return out
+    singly = pairs._replace(topk_ids=pairs.topk_ids.view(-1, 1))
+    projected = up_op(backend, hidden, *layer, singly, False, down)
+    after_down(projected, hidden)
+    summed: Tensor = sum_op(backend, projected, pairs.topk_ids, weights, stacks.down.shape[0])
+    return summed
 
 
 def sorted_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backend) -> SortedPairs:
@@ -131,16 +158,16 @@ def sorted_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backen
 
 
 def reference_projection(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, lora: ExpertLora | None
+    inputs: Tensor, weight: Weight, bias: Tensor | None, ids: Tensor, lora: ExpertLora | None
 ) -> Tensor:
     """Each pair's input through its expert and its adapter; zeros for a placeholder."""
     dtype = torch.promote_types(inputs.dtype, torch.float32)
     inputs, ids = inputs.to(dtype), ids.flatten()
     out = inputs.new_zeros(len(ids), weight.shape[1])
-    used = [expert for expert in ids.unique().tolist() if 0 <= expert < len(weight)]
+    used = [expert for expert in ids.unique().tolist() if 0 <= expert < weight.shape[0]]
     for e in used:
-        out[ids == e] = F.linear(
-            inputs[ids == e], weight[e].to(dtype), None if bias is None else bias[e].to(dtype)
+        out[ids == e] = reference_product(
+            inputs[ids == e], weight.expert(e), None if bias is None else bias[e]
         )
     if lora is None or not used:
         return out
@@ -155,7 +182,7 @@ def reference_projection(
 
 def reference_up(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     pairs: SortedPairs,
     swiglu: bool,
@@ -171,27 +198,39 @@ def reference_up(
 
 def reference_down(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     pairs: SortedPairs,
     topk_weights: Tensor,
     lora: ExpertLora | None,
 ) -> Tensor:
-    ids = pairs.topk_ids
-    out = reference_projection(hidden, weight, bias, ids, lora).view(*ids.shape, weight.shape[1])
-    topk_weights = topk_weights.masked_fill((ids < 0) | (ids >= len(weight)), 0)
-    return (out * topk_weights[:, :, None]).sum(1).to(hidden.dtype)
+    projected = reference_projection(hidden, weight, bias, pairs.topk_ids, lora)
+    return reference_sum(projected, pairs.topk_ids, topk_weights, weight.shape[0]).to(hidden.dtype)
+
+
+def reference_sum(
+    projected: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: int
+) -> Tensor:
+    topk_weights = topk_weights.masked_fill((topk_ids < 0) | (topk_ids >= experts), 0)
+    wide = projected.to(torch.promote_types(projected.dtype, torch.float32))
+    by_token = wide.view(*topk_ids.shape, projected.shape[1])
+    return (by_token * topk_weights[:, :, None]).sum(1).to(projected.dtype)
 
 
 def _fake_up(
-    x: Tensor, weight: Tensor, bias: Any, pairs: SortedPairs, swiglu: bool, lora: Any
+    x: Tensor, weight: Weight, bias: Any, pairs: SortedPairs, swiglu: bool, lora: Any
 ) -> Tensor:
     return x.new_empty(pairs.topk_ids.numel(), weight.shape[1] // (2 if swiglu else 1))
 
 
-def _fake_down(hidden: Tensor, weight: Tensor, bias: Any, pairs: SortedPairs, *_: Any) -> Tensor:
+def _fake_down(hidden: Tensor, weight: Weight, bias: Any, pairs: SortedPairs, *_: Any) -> Tensor:
     return hidden.new_empty(pairs.topk_ids.shape[0], weight.shape[1])
 
 
+def _fake_sum(projected: Tensor, topk_ids: Tensor, *_: Any) -> Tensor:
+    return projected.new_empty(topk_ids.shape[0], projected.shape[1])
+
+
+sum_op = Op("sum_choices", reference_sum, _fake_sum, "expert_mlp.sum_choices")
 up_op = Op("experts_up", reference_up, _fake_up, "expert_mlp.experts_up")
 down_op = Op("experts_down", reference_down, _fake_down, "expert_mlp.experts_down")

@@ -11,6 +11,7 @@ from ctx2lora_kernels.backends import Backend, backend_for_call, choose_backend,
 from ctx2lora_kernels.checks import check_floats, check_linear, describe, may_overlap
 from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.lora_backward import Differentiable
+from ctx2lora_kernels.packed_tensor import PackedTensor, packed_linear
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
 from ctx2lora_kernels.tuning import LoraKernel, lora_kernel, torch_is_faster
@@ -130,7 +131,8 @@ def project(
     backend: Backend,
 ) -> list[Tensor]:
     """`batched_lora` for callers that have checked their arguments."""
-    if backend == "cpp" and not torch_is_faster(x):
+    is_packed = any(isinstance(each, PackedTensor) for each in weights)
+    if backend == "cpp" and not is_packed and not torch_is_faster(x):
         if lora is None:
             return list(linear_op(backend, x, weights, biases))
         return list(lora_linear_op(backend, x, weights, biases, lora))
@@ -160,6 +162,13 @@ def project_with_gradients(
     return outs
 
 
+def base_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` without gradients. A packed weight is spared the way through the dispatcher."""
+    if isinstance(weight, PackedTensor) and not weight.is_transposed:
+        return packed_linear(x, weight.weight, bias)
+    return F.linear(x, weight, bias)
+
+
 def has_separate_rows(out: Tensor) -> bool:
     return out.is_contiguous() or (
         out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1]
@@ -167,7 +176,7 @@ def has_separate_rows(out: Tensor) -> bool:
 
 
 def _base_products(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
-    return [F.linear(x, w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
+    return [base_product(x, w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
 
 
 def _reference_add(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:

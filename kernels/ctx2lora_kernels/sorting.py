@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, choose_backend
-from ctx2lora_kernels.checks import check_ids
+from ctx2lora_kernels.checks import check_ids, describe
 from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.routing import MAX_EXPERTS
 from ctx2lora_kernels.tuning import CUDA_SORT_PAIRS
@@ -25,6 +25,17 @@ def sort_by_expert(
         choose_backend(ids, backend), ids.long().contiguous(), num_experts
     )
     return order, counts, offsets
+
+
+def local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """`expert_map[id]`, and -1 for an id that it does not have."""
+    if expert_map is None:
+        return ids
+    check_ids(expert_map, 1)
+    if expert_map.device != ids.device or expert_map.shape[0] == 0:
+        raise ValueError(f"expert_map ({describe(expert_map)}) cannot map ids on {ids.device}")
+    known = ids.clamp(0, expert_map.shape[0] - 1)
+    return torch.where(ids == known, expert_map[known], -1)
 
 
 def reference(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:

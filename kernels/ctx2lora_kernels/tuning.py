@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.native import CPU_ISA
 from ctx2lora_kernels.tuning_table import Key, choose, current_card
+from ctx2lora_kernels.weight import Form, Weight
 
 # Up to these the CUDA kernel runs, and beyond them Triton's. CTX2LORA_BACKEND overrides that.
 CUDA_ROUTE_TOKENS = 1024  # a warp for each token has the lowest latency
@@ -35,6 +36,9 @@ MOST_EXPAND_BLOCKS = 64  # of columns. A head has a thousand, and mostly no adap
 EXPERT_BLOCK_R, SMALL_EXPERT_TILE = 16, 16
 EXPERT_SHRINK_PROGRAMS = 4  # for each tile; they share its adapters and their blocks of ranks
 SUM_BLOCK, SUM_WARPS = 1024, 4
+UNPACK_BLOCK = 32, 128  # rows and columns
+# From here on cuBLAS's lead over our product pays for writing the floats out and reading them.
+UNPACK_FIRST_TOKENS = 256
 SORT_BLOCK, SORT_WARPS = 1024, 4
 SAMPLE_BLOCK, SAMPLE_WARPS = 8192, 16
 # What the step's kernels can hold in registers.
@@ -81,8 +85,8 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-class ExpertTile(NamedTuple):
-    block_m: int  # pairs
+class ProductTile(NamedTuple):
+    block_m: int  # tokens, or pairs
     block_n: int
     block_k: int
     warps: int
@@ -93,6 +97,7 @@ class ExpertTile(NamedTuple):
 _SHORT, _TALL, _WIDE = LoraTile(16, 128, 4), LoraTile(32, 64, 4), LoraTile(16, 256, 8)
 FUSED_TILE = _WIDE
 _ONE_TOKEN = LoraTile(1, 1024, 4)
+UNPACK_FIRST = ProductTile(0, 0, 0, 0, 0)
 
 
 def target_programs() -> int:
@@ -114,6 +119,14 @@ def _tiles(tokens: int, adapters: int) -> tuple[LoraTile, ...]:
     return (_TALL, _SHORT, _WIDE) if tokens >= max(32 * adapters, 256) else (_SHORT, _TALL, _WIDE)
 
 
+def is_tokenwise(tokens: int, adapters: int) -> bool:
+    return tokens <= min(TOKENWISE_TOKENS, TOKENWISE_SHARING * adapters)
+
+
+def stacked_tile(rows: int, groups: int) -> LoraTile:
+    return _tiles(rows, groups)[0]
+
+
 def lora_kernel(
     tokens: int, adapters: int, inputs: int, outputs: int, rank_hint: int, dtype: torch.dtype
 ) -> LoraKernel:
@@ -121,9 +134,7 @@ def lora_kernel(
     grouped = [LoraKernel("segmented", *tile) for tile in _tiles(tokens, adapters)]
     paths: list[LoraPath] = ["fused", "split_k"] if rank_hint <= FUSED_MAX_RANK else ["split_k"]
     tokenwise = [LoraKernel(path, *_SHORT) for path in paths]
-    candidates = (
-        grouped + tokenwise if is_shared or tokens > TOKENWISE_TOKENS else tokenwise + grouped
-    )
+    candidates = tokenwise + grouped if is_tokenwise(tokens, adapters) else grouped + tokenwise
     rank = f"rank {max(_next_power_of_2(rank_hint), FUSED_MAX_RANK)}"
     shape = _shape(dtype, inputs, outputs, rank, "shared" if is_shared else "distinct")
     return choose(Key("lora", shape, tokens), tuple(candidates))
@@ -203,22 +214,45 @@ def attention_splits(programs: int, is_decode: bool) -> int:
 
 
 def expert_tile(
-    tokens: int, pairs: int, shape: torch.Size, dtype: torch.dtype, is_adapted: bool
-) -> ExpertTile:
+    tokens: int, pairs: int, weight: Weight, dtype: torch.dtype, is_adapted: bool
+) -> ProductTile:
     """The tile whose height suits the pairs of an expert comes first."""
-    block_k = 128 // dtype.itemsize
+    block_k, shape = 128 // dtype.itemsize, weight.shape
     # With few pairs for each expert memory is the limit, and narrow tiles keep more loads going.
     tiles = [
-        ExpertTile(SMALL_EXPERT_TILE, 64, 2 * block_k, 4, 3),
-        ExpertTile(64, 128, block_k, 8, 3),
+        ProductTile(SMALL_EXPERT_TILE, 64, 2 * block_k, 4, 3),
+        ProductTile(64, 128, block_k, 8, 3),
     ]
     # The adapters' products need a second set of sums, for which a larger tile leaves no room.
-    if dtype.itemsize == 2 and not is_adapted:
-        tiles.append(ExpertTile(128, 256 if _takes_large_tiles() else 128, block_k, 8, 3))
+    # Nor does it for unpacking.
+    if dtype.itemsize == 2 and not is_adapted and weight.form == Form.FLOAT:
+        tiles.append(ProductTile(128, 256 if _takes_large_tiles() else 128, block_k, 8, 3))
     size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs < 128 * shape[0] else -1
     tiles.insert(0, tiles.pop(size))
-    key = Key("experts", _shape(dtype, *shape, "adapted" if is_adapted else "plain"), tokens)
-    return choose(key, tuple(tiles))
+    sizes = _sizes_of(weight), "adapted" if is_adapted else "plain"
+    return choose(Key("experts", _shape(dtype, *sizes), tokens), tuple(tiles))
+
+
+def packed_tile(tokens: int, weight: Weight, dtype: torch.dtype) -> ProductTile:
+    """Every tile of tokens unpacks the weight again, so one should hold them all."""
+    block_k = 128 // dtype.itemsize
+    tiles = [
+        ProductTile(16, 64, 2 * block_k, 4, 3),
+        ProductTile(64, 64, block_k, 4, 3),
+        UNPACK_FIRST,
+    ]
+    tiles.insert(0, tiles.pop((tokens > 16) + (tokens >= UNPACK_FIRST_TOKENS)))
+    return choose(Key("packed", _shape(dtype, _sizes_of(weight)), tokens), tuple(tiles))
+
+
+def packed_splits(programs: int, steps: int) -> int:
+    """Until the GPU is full, while each has enough steps to overlap its loads."""
+    return max(min(target_programs() // programs, steps // 4, MAX_SPLITS), 1)
+
+
+def _sizes_of(weight: Weight) -> str:
+    form = [] if weight.form == Form.FLOAT else [Form(weight.form).name.lower()]
+    return " ".join(map(str, [*weight.shape, *form]))
 
 
 def _takes_large_tiles() -> bool:

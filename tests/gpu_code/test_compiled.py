@@ -16,14 +16,17 @@ from kernel_cases import DTYPES, ROUTE_CASES
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from ctx2lora.bench.packed_cases import SCHEMES, random_codes
 from ctx2lora.bench.step_cases import StepCase, StepProblem
-from ctx2lora_kernels import route, sort_by_expert, tuning
+from ctx2lora_kernels import SlotTable, route, sort_by_expert, tuning
 from ctx2lora_kernels.expert_mlp import ExpertLora, SortedPairs
 from ctx2lora_kernels.pool import Entry
 from ctx2lora_kernels.rows import LoraArgs
 from ctx2lora_kernels.sampling import Sampling
-from ctx2lora_kernels.triton_kernels import decoder, expert_mlp, lora, sampling
+from ctx2lora_kernels.slots import args_of
+from ctx2lora_kernels.triton_kernels import decoder, expert_mlp, lora, packed, sampling, stacked
 from ctx2lora_kernels.tuning_table import Card, trying
+from ctx2lora_kernels.weight import PARTS, Weight, pack, stack
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="run `make test-gpu-code`")
 
@@ -36,6 +39,9 @@ ON_TENSOR_CORES = {
     "attention.paged_attention",
     "expert_kernels.shrink",
     "expert_kernels.project",
+    "packed.product",
+    "stacked.shrink_kernel",
+    "stacked.expand_kernel",
 }
 INDEX_KERNELS = {"routing.route_kernel", "sorting.sort_kernel"}
 
@@ -87,7 +93,8 @@ def faults(name, kernel, dtype, folder):
     usage = cuobjdump("-res-usage", folder / "kernel.cubin")
     if "STACK:0 " not in usage:
         yield f"spills: {usage.split()[-7:]}"
-    if name not in INDEX_KERNELS and (narrow := narrow_loads(ptx)) > short_loads(kernel):
+    is_gather = name in INDEX_KERNELS or name == "packed.reorder"
+    if not is_gather and (narrow := narrow_loads(ptx)) > short_loads(kernel):
         yield f"{narrow} scalar loads"
     if name in ON_TENSOR_CORES and not re.search(
         r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx
@@ -101,10 +108,12 @@ def narrow_loads(ptx):
 
 
 def short_loads(kernel):
-    """Those with at most a value for each thread, which cannot be wider."""
-    shapes = re.findall(r"tt\.load .*: tensor<([\dx]+)x!tt\.ptr<b?f16>", kernel.asm["ttgir"])
-    threads = 32 * kernel.metadata.num_warps
-    return sum(math.prod(map(int, shape.split("x"))) <= threads for shape in shapes)
+    """Those with at most 16 bits for each thread, which cannot be wider."""
+    loads = re.findall(
+        r"tt\.load .*: tensor<([\dx]+)x!tt\.ptr<(?:b?f|i)(16|8)>", kernel.asm["ttgir"]
+    )
+    most = 16 * 32 * kernel.metadata.num_warps
+    return sum(math.prod(map(int, shape.split("x"))) * int(bits) <= most for shape, bits in loads)
 
 
 def assert_sound(kernels, dtype, folder, expected):
@@ -159,13 +168,55 @@ def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
     ids, topk_weights = meta(64, 8, dtype=torch.int64), meta(64, 8, dtype=torch.float32)
     pairs = SortedPairs(ids, meta(512, dtype=torch.int32), meta(129, dtype=torch.int32))
     weight, x = meta(128, 2048, 2048, dtype=dtype), meta(512, 2048, dtype=dtype)
-    stacks = [(weight, None), (weight.mT, meta(128, 2048, dtype=dtype))]
+    stacks = [(Weight(weight), None), (Weight(weight.mT), meta(128, 2048, dtype=dtype))]
     pools = [ExpertLora(*adapters(8, pool_dtype, 8)[:4]), *[None] * (dtype == pool_dtype)]
-    for stack, pool in product(stacks, pools):
-        with_every_choice(partial(expert_mlp.experts_up, x[:64], *stack, pairs, True, pool))
-        with_every_choice(partial(expert_mlp.experts_down, x, *stack, pairs, topk_weights, pool))
+    for layer, pool in product(stacks, pools):
+        with_every_choice(partial(expert_mlp.experts_up, x[:64], *layer, pairs, True, pool))
+        with_every_choice(partial(expert_mlp.experts_down, x, *layer, pairs, topk_weights, pool))
     expected = [f"expert_kernels.{name}" for name in ("shrink", "project", "weighted_sum")]
     assert_sound(compiled, pool_dtype, tmp_path, expected)
+
+
+def run_stacked(tokens, rank, inputs, widths, dtype):
+    slots = args_of(SlotTable(tokens, 8, device="meta"))
+    a = [meta(8, 1, rank, inputs, dtype=dtype) for _ in widths]
+    b = [meta(8, 1, width, rank, dtype=dtype) for width in widths]
+    out, x = meta(tokens, sum(widths), dtype=dtype), meta(tokens, inputs, dtype=dtype)
+    stacked.shrink_and_expand(out, x, a, b, 0, slots)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_triton_stacked(compiled, dtype, tmp_path):
+    for tokens, rank in product([4, 4096], [16, 64] if dtype == torch.bfloat16 else [16]):
+        with_every_choice(partial(run_stacked, tokens, rank, 4096, [4096, 1024, 1024], dtype))
+    assert_sound(compiled, dtype, tmp_path, ["stacked.shrink_kernel", "stacked.expand_kernel"])
+
+
+def packed_on_meta(scheme, rows, inputs):
+    return pack(random_codes(SCHEMES[scheme], rows, inputs, 0)).map(lambda t: t.to("meta"), PARTS)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [
+        *product(["Q4_K", "NF4", "block FP8"], [torch.bfloat16]),
+        ("GPTQ", torch.float16),
+        ("Q6_K", torch.float32),
+    ],
+    ids=str,
+)
+def test_triton_packed(compiled, scheme, dtype, tmp_path):
+    weight, x = packed_on_meta(scheme, 1024, 2048), meta(512, 2048, dtype=dtype)
+    with_every_choice(partial(packed.linear, x[:8], weight, meta(1024, dtype=dtype)))
+    ids, pool = meta(64, 8, dtype=torch.int64), ExpertLora(*adapters(8, dtype, 8)[:4])
+    pairs = SortedPairs(ids, meta(512, dtype=torch.int32), meta(3, dtype=torch.int32))
+    experts = stack([weight._replace(table=None)] * 2)._replace(table=weight.table)
+    with_every_choice(partial(expert_mlp.experts_up, x[:64], experts, None, pairs, True, pool))
+    expected = [f"packed.{name}" for name in ("product", "add_splits", "unpack_rows")]
+    expected += [] if weight.order is None else ["packed.reorder"]
+    assert_sound(
+        compiled, dtype, tmp_path, [*expected, "expert_kernels.shrink", "expert_kernels.project"]
+    )
 
 
 LLAMA = StepCase(
@@ -214,7 +265,8 @@ def test_an_a100_gets_the_tiles_that_are_compiled_for_sm_80(monkeypatch):
         with trying({}) as trial:
             for width in (64, 128, 256):
                 tuning.attention_tile(4096, False, 8, 4, width, torch.bfloat16)
-            tuning.expert_tile(4096, 32_768, torch.Size([128, 2048, 2048]), torch.bfloat16, False)
+            weight = Weight(meta(128, 2048, 2048, dtype=torch.bfloat16))
+            tuning.expert_tile(4096, 32_768, weight, torch.bfloat16, False)
         return trial.asked
 
     assert candidates(163 * 1024) == candidates(SHARED_MEMORY[80])
@@ -237,13 +289,16 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     for length, rank in [(1, 8), (1, 64), (40, 8)]:
         outs = [meta(1, length, width, dtype=half) for width in (size, 16, 1)]
         lora.add_deltas(outs, meta(1, length, size, dtype=half), adapters(1, half, rank))
+    run_stacked(size, size, size, [size, 16, 1], half)
     ids = meta(1, 1, dtype=torch.int64)
     pairs = SortedPairs(ids, meta(1, dtype=torch.int32), meta(2, dtype=torch.int32))
     x, pool = meta(1, size, dtype=half), ExpertLora(*adapters(1, half, 8)[:4])
-    expert_mlp.experts_up(x, meta(1, 2 * size, size, dtype=half), None, pairs, True, pool)
+    expert_mlp.experts_up(x, Weight(meta(1, 2 * size, size, dtype=half)), None, pairs, True, pool)
     expert_mlp.experts_down(
-        x, meta(1, size, size, dtype=half), None, pairs, meta(1, 1, dtype=half), pool
+        x, Weight(meta(1, size, size, dtype=half)), None, pairs, meta(1, 1, dtype=half), pool
     )
+    packed.linear(x, packed_on_meta("W8A8", size, size), meta(size, dtype=half))
+    packed.rows(ids[0], packed_on_meta("GPTQ", size, size), half)
     case = StepCase(
         1, 1, 2 * size, size, size, 1, 3.0, 1, size, layers=1, vocabulary=size, ranks=[1]
     )
@@ -251,7 +306,7 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     cache, step, pool = problem.arguments([(0, 1)])
     logits = decoder.run(cache, problem.decoder, step, pool, decoder.Options(size == 1))
     sampling.sample(logits, Sampling(*meta(3, 1, dtype=torch.float64)))
-    assert len({name for name, _ in compiled.values()}) == 16
+    assert len({name for name, _ in compiled.values()}) == 20
 
 
 def test_the_checks_catch_scalar_loads_and_plain_tf32(compiled, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The CUDA sources in emulation and the CPU kernels, on the shared cases, under sanitizers."""
 
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -18,7 +19,10 @@ from kernel_cases import (
 from standalone import CSRC, HARNESS, Crash, Program, build
 
 from ctx2lora.bench.cases import LoraProblem
+from ctx2lora.bench.packed_cases import SCHEMES, random_codes
 from ctx2lora_kernels import route, sort_by_expert
+from ctx2lora_kernels.packed import reference_product
+from ctx2lora_kernels.weight import pack
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +88,42 @@ def test_cuda_lora_with_a_damaged_table_touches_nothing(programs, damage, fused)
 def test_cpu_lora(programs, case, isa):
     for dtype in DTYPES:
         check_lora(programs[isa], case, dtype)
+
+
+@pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])
+@pytest.mark.parametrize(("rank", "max_rank"), [(1, 1), (13, 13), (5, 16), (16, 16), (70, 70)])
+def test_cpu_stacked(programs, isa, rank, max_rank):
+    torch.manual_seed(0)
+    for dtype, (rows, inputs, width) in product(DTYPES, [(1, 13, 7), (3, 64, 48), (41, 130, 69)]):
+        a, b = torch.randn(2, max_rank, inputs).to(dtype), torch.randn(2, width, max_rank).to(dtype)
+        x = torch.randn(rows, inputs).to(dtype)
+        out = programs[isa].run(
+            "stacked", dtype, x=x, a=a, b=b, rows=rows, inputs=inputs, width=width, rank=rank,
+            max_rank=max_rank, order=torch.randperm(rows).int(), out=x.new_zeros(rows, width),
+            shrunk=torch.zeros(rows, max_rank),
+        )["out"]  # fmt: skip
+        assert_close(
+            out, x.double() @ a[1, :rank].double().T @ b[1, :, :rank].double().T / 2, dtype
+        )
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("isa", ISAS)
+def test_cpu_packed(programs, scheme, isa):
+    inputs = 256 if SCHEMES[scheme].scales == torch.int8 else 269
+    codes = random_codes(SCHEMES[scheme], 83, inputs, 0)
+    kind = DTYPES.index(codes.scales.dtype) if codes.units is None else 0
+    for tokens, rounds in product((1, 6, 13), {False, pack(codes).can_round_input}):
+        x, weight = (
+            torch.randn(tokens, inputs).bfloat16(),
+            pack(codes)._replace(rounds_input=rounds),
+        )
+        done = programs[isa].run(
+            "packed", x.dtype, **weight._asdict(), scale_dtype=kind, x=x, tokens=tokens,
+            out=x.new_zeros(tokens, 83), last_row=torch.zeros(inputs),
+        )  # fmt: skip
+        assert_close(done["out"], reference_product(x.double(), weight, None), x.dtype)
+        torch.testing.assert_close(done["last_row"], codes.floats()[-1])
 
 
 @pytest.mark.parametrize("case", ROUTE_CASES)

@@ -25,7 +25,11 @@ class Problem(StepProblem):
         if every_token:
             step = step._replace(logit_indices=torch.arange(len(step.token_ids), dtype=torch.int32))
         expected = reference(wide := cache.double(), self.decoder, step, lora)
-        logits = run(cache, step, lora) if run else step_op("cpp", cache, flat, step, lora, limits)
+        logits = (
+            run(cache, step, lora)
+            if run
+            else step_op("cpp", cache, flat, step, lora, limits, False)
+        )
         assert max(map(relative_error, logits, expected)) <= STEP_TOLERANCE[self.dtype]
         assert torch.equal(cache.isnan(), wide.isnan())
         assert relative_error(cache.nan_to_num(), wide.nan_to_num()) <= STEP_TOLERANCE[self.dtype]
@@ -43,6 +47,7 @@ CASES = {
     "long": ({"layers": 1}, [(1500, 1), (0, 3), (511, 2), (700, 250)]),
     "long with a window": ({"layers": 1, "window": 600}, [(1500, 1), (0, 3), (650, 130)]),
     "experts": ({"experts": 3}, MIXED),
+    "packed": ({"experts": 3, "schemes": ["GPTQ", "Q4_0", "NF4", "block FP8", "Q5_1"]}, MIXED),
 }
 
 
@@ -68,6 +73,7 @@ TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
     "split in decode": (torch.float32, {"heads": 2, "key_heads": 1}, [(700, 1), (3, 1), (256, 1)]),
     "split in prefill": (torch.float32, ONE_LAYER | {"window": 1100}, [(2100, 3), (0, 3)]),
     "experts": (torch.float32, ONE_LAYER | {"experts": 3}, SHORT),
+    "packed": (torch.float32, ONE_LAYER | {"experts": 2, "schemes": ["Q4_0", "GPTQ"]}, DECODE),
     "experts alone": (
         torch.bfloat16,
         ONE_LAYER | {"experts": 2, "width": 0, "softcap": 3.0},
@@ -104,7 +110,7 @@ def test_triton_step_as_an_op_and_with_a_launch_for_what_the_norm_would_expand(
     monkeypatch.setattr(tuning, "MOST_RANKS_IN_NORM", 0)
     problem = Problem(torch.float32, device_for(backend), **ONE_LAYER)
     flat = records.flatten(problem.decoder)
-    problem.check(SHORT, run=lambda cache, *rest: step_op(backend, cache, flat, *rest, None))
+    problem.check(SHORT, run=lambda cache, *rest: step_op(backend, cache, flat, *rest, None, False))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +143,7 @@ def test_cpp_a_fault_does_not_reach_earlier_tokens():
     step = step._replace(logit_indices=torch.arange(40, dtype=torch.int32))
     step.token_ids.clamp_(min=1)[20] = 0
     problem.decoder.embedding[0] = torch.inf
-    logits = step_op("cpp", cache, flat, step, None, None)
+    logits = step_op("cpp", cache, flat, step, None, None, False)
     assert logits.isfinite().all(1).tolist() == [True] * 20 + [False] * 20
 
 
@@ -149,7 +155,7 @@ def test_no_index_leads_out_of_bounds(field, value):
     cache, flat, step, lora = Problem(torch.float32).arguments(MIXED)
     getattr(step, field).view(-1)[1] = value
     with pytest.raises(RuntimeError, match=field):
-        step_op("cpp", cache, flat, step, lora, None)
+        step_op("cpp", cache, flat, step, lora, None, False)
 
 
 def test_damaged_records_are_refused():
@@ -165,13 +171,17 @@ def test_damaged_records_are_refused():
         ((cache, flat, step, lora._replace(table=lora.table[:, :3].contiguous())), "no site 3"),
     ]:
         with pytest.raises(RuntimeError, match=cause):
-            step_op("cpp", *arguments, None)
+            step_op("cpp", *arguments, None, False)
 
 
 def test_the_flat_form_loses_nothing_and_passes_opcheck():
     problem = Problem(torch.float32, experts=2)
     cache, *rest = problem.arguments(MIXED[:3])
-    assert records.unflatten(rest[0]) == problem.decoder
-    expected = step_op("reference", cache.clone(), *rest, None)
-    torch.testing.assert_close(step_op("cpp", cache, *rest, None), expected, rtol=1e-4, atol=1e-4)
-    torch.library.opcheck(step_op.registered, step_op.flatten(cache.nan_to_num(), *rest, None))
+    assert records.unflatten(rest[0], torch.float32) == problem.decoder
+    expected = step_op("reference", cache.clone(), *rest, None, False)
+    torch.testing.assert_close(
+        step_op("cpp", cache, *rest, None, False), expected, rtol=1e-4, atol=1e-4
+    )
+    torch.library.opcheck(
+        step_op.registered, step_op.flatten(cache.nan_to_num(), *rest, None, False)
+    )

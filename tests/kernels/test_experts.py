@@ -8,6 +8,7 @@ from ctx2lora_kernels.expert_mlp import sorted_pairs
 from ctx2lora_kernels.native import ops
 from ctx2lora_kernels.rows import LoraArgs, checked_lora_args, group_rows
 from ctx2lora_kernels.tuning_table import trying
+from ctx2lora_kernels.weight import Weight
 
 
 def assert_solves(out, problem):
@@ -72,9 +73,9 @@ def test_opcheck():
     order, _, offsets = sort_by_expert(p.ids, len(p.up))
     factors, table, _, slots = checked_lora_args(p.x, [p.up.shape], p.pool, p.rows, 0)[:4]
     pairs = (p.ids, order, offsets)
-    up = (p.x.flatten(0, 1), p.up, p.up_bias, *pairs, True, factors, table, 0, slots)
+    up = (p.x.flatten(0, 1), *Weight(p.up), p.up_bias, *pairs, True, factors, table, 0, slots)
     torch.library.opcheck(ops.experts_up.default, up)
-    down = (ops.experts_up(*up), p.down, None, *pairs, p.weights, None, None, None, None)
+    down = (ops.experts_up(*up), *Weight(p.down), None, *pairs, p.weights, None, None, None, None)
     torch.library.opcheck(ops.experts_down.default, down)
 
 

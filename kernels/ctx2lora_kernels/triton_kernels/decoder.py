@@ -1,4 +1,4 @@
-"""A decoder's step on a GPU: cuBLAS for the base products, and our kernels between them.
+"""A decoder's step on a GPU: cuBLAS for the float base products, and our kernels for the rest.
 
 Nothing here reads a tensor back, and grids follow from shapes, so a captured step replays with any
 tokens, blocks and adapters.
@@ -29,9 +29,10 @@ from ctx2lora_kernels.decoder_records import (
     unflatten,
 )
 from ctx2lora_kernels.expert_mlp import ExpertLora, sorted_pairs
+from ctx2lora_kernels.packed_tensor import PackedTensor, weight_of
 from ctx2lora_kernels.routing import route_op
 from ctx2lora_kernels.rows import LoraArgs
-from ctx2lora_kernels.triton_kernels import expert_mlp, rowwise
+from ctx2lora_kernels.triton_kernels import expert_mlp, packed, rowwise
 from ctx2lora_kernels.triton_kernels.attention import PagedAttention
 from ctx2lora_kernels.triton_kernels.common import (
     FEW_REGISTERS,
@@ -41,6 +42,8 @@ from ctx2lora_kernels.triton_kernels.common import (
 )
 from ctx2lora_kernels.triton_kernels.lora import Grouped
 from ctx2lora_kernels.triton_kernels.sorting import sort_by_expert
+from ctx2lora_kernels.triton_kernels.unpacking import weight_arguments
+from ctx2lora_kernels.weight import Weight
 
 
 class Options(NamedTuple):
@@ -59,9 +62,9 @@ class _Product(NamedTuple):
 
 
 def flat_step(
-    cache: Tensor, flat: FlatDecoder, step: Step, lora: StepLora | None, _: Any
+    cache: Tensor, flat: FlatDecoder, step: Step, lora: StepLora | None, *_: Any
 ) -> Tensor:
-    return run(cache, unflatten(flat), step, lora, Options()).float()
+    return run(cache, unflatten(flat, cache.dtype), step, lora, Options()).float()
 
 
 def run(
@@ -118,9 +121,10 @@ class _Forward:
 
     def _embed(self, norm: Norm) -> Tensor:
         embedding, tile = self._decoder.embedding, tuning.norm_tile(self._hidden)
-        out = embedding.new_empty(self._tokens, self._hidden)
+        out = self._cache.new_empty(self._tokens, self._hidden)
         rowwise.embed_norm[(self._tokens,)](
-            self._step.token_ids, self._options.earlier, embedding, len(embedding),
+            self._step.token_ids, self._options.earlier, len(embedding),
+            *weight_arguments(weight_of(embedding)),
             float(self._decoder.embedding_scale), self._residual, out, _plain(norm),
             self._hidden, tile.block, num_warps=tile.warps,
         )  # fmt: skip
@@ -181,10 +185,10 @@ class _Forward:
             for each in (m.gate_up, m.down)
         )
         is_silu = m.activation == Activation.SILU
-        hidden = expert_mlp.experts_up(x, *m.gate_up[:2], pairs, is_silu, up, location)
+        hidden = expert_mlp.experts_up(x, *_operands(m.gate_up), pairs, is_silu, up, location)
         if not is_silu:
             hidden = self._activate(_Product(hidden.chunk(2, dim=1)), m.activation)
-        return expert_mlp.experts_down(hidden, *m.down[:2], pairs, weights, down, location)
+        return expert_mlp.experts_down(hidden, *_operands(m.down), pairs, weights, down, location)
 
     def _add_norm(
         self,
@@ -217,7 +221,7 @@ class _Forward:
                 lora.shrink()
         elif lora is not None:
             lora.shrink()
-        outs = tuple(F.linear(x, each.weight, each.bias) for each in linears)
+        outs = tuple(_base_product(x, each) for each in linears)
         if lora is not None and side is not None:
             torch.cuda.current_stream().wait_stream(side)
         return _Product(outs, lora)
@@ -226,7 +230,7 @@ class _Forward:
         """The norm takes a token at a time, so in a large step it would read B too often."""
         if self._tokens * self._options.rank_hint <= tuning.MOST_RANKS_IN_NORM:
             return self._project([linear], x)
-        out = F.linear(x, linear.weight, linear.bias)
+        out = _base_product(x, linear)
         if (lora := self._plan([linear], x, is_split=False)) is not None:
             lora.shrink_and_expand((out,))
         return _Product((out,))
@@ -244,6 +248,16 @@ class _Forward:
         return Grouped(
             x, widths, lora, tuning.grouped_tile(self._tile), self._options.pool_location, is_split
         )
+
+
+def _base_product(x: Tensor, linear: Linear) -> Tensor:
+    if isinstance(linear.weight, PackedTensor):
+        return packed.linear(x, *_operands(linear))
+    return F.linear(x, linear.weight, linear.bias)
+
+
+def _operands(linear: Linear) -> tuple[Weight, Tensor | None]:
+    return weight_of(linear.weight), linear.bias
 
 
 def _by_tile(lora: Grouped | None, rows: int, block_m: int) -> tuple[int, tuple[Any, ...]]:

@@ -17,6 +17,7 @@ from ctx2lora_kernels.triton_kernels.common import (
     locate,
     shrink_tile,
 )
+from ctx2lora_kernels.triton_kernels.unpacking import FLOAT, unpack
 
 BLOCK_R = tl.constexpr(tuning.EXPERT_BLOCK_R)
 SUM_BLOCK = tl.constexpr(tuning.SUM_BLOCK)
@@ -77,12 +78,24 @@ def shrink(
         slot = tl.min(tl.where(pair_slots > slot, pair_slots, NO_SLOT))
 
 
+@triton.jit
+def _weight_tile(
+    weight: tl.tuple, expert: tl.tensor, rows: tl.tensor, live: tl.tensor, start: tl.tensor,
+    inputs: tl.tensor, FORM: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if FORM == FLOAT:
+        k = (start + tl.arange(0, BLOCK_K))[:, None]
+        places = expert * weight[1] + rows.to(tl.int64) * weight[2] + k.to(tl.int64) * weight[3]
+        return tl.load(weight[0] + places, mask=live & (k < inputs), other=0)
+    else:
+        return unpack(weight, expert, rows, live, start, FORM, GROUP, BLOCK_K)
+
+
 @_jit
 def project(
     x: tl.tensor, x_stride: tl.tensor, pairs_per_input: tl.tensor,
     order: tl.tensor, offsets: tl.tensor, pairs: tl.tensor,
-    weight: tl.tensor, expert_stride: tl.tensor, out_stride: tl.tensor, in_stride: tl.tensor,
-    bias: tl.tensor,
+    weight: tl.tuple, FORM: tl.constexpr, GROUP: tl.constexpr, bias: tl.tensor,
     row_slots: tl.tensor, pairs_per_row: tl.tensor, factors: tl.tensor, pool_size: tl.tensor,
     table: tl.tensor, slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
     shrunk: tl.tensor, out: tl.tensor,
@@ -104,19 +117,26 @@ def project(
     ups = sums
     expert = expert.to(tl.int64)
     x += pair // pairs_per_input * x_stride
-    weight += expert * expert_stride + columns.to(tl.int64) * out_stride
     for start in range(0, inputs, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
-        left = tl.load(x + k[None, :], mask=live & (k[None, :] < inputs), other=0)
-        right = weight + k[:, None].to(tl.int64) * in_stride
-        inside = (k[:, None] < inputs) & (columns < width)
-        sums = dot(left, tl.load(right, mask=inside, other=0), sums)
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        left = tl.load(x + k, mask=live & (k < inputs), other=0)
+        right = _weight_tile(
+            weight, expert, columns, columns < width, start, inputs, FORM, GROUP, BLOCK_K
+        )
+        sums = dot(left, right.to(left.dtype), sums)
         if SWIGLU:
-            ups = dot(
-                left,
-                tl.load(right + tl.cast(width, tl.int64) * out_stride, mask=inside, other=0),
-                ups,
+            right = _weight_tile(
+                weight,
+                expert,
+                columns + width,
+                columns < width,
+                start,
+                inputs,
+                FORM,
+                GROUP,
+                BLOCK_K,
             )
+            ups = dot(left, right.to(left.dtype), ups)
 
     if bias is not None:
         bias += expert * outputs + columns

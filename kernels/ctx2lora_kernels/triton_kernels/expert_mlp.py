@@ -17,11 +17,14 @@ from ctx2lora_kernels.triton_kernels.common import (
     pool_arguments,
     segment_tiles,
 )
+from ctx2lora_kernels.triton_kernels.packed import in_order
+from ctx2lora_kernels.triton_kernels.unpacking import weight_arguments
+from ctx2lora_kernels.weight import Weight
 
 
 def experts_up(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     pairs: SortedPairs,
     swiglu: bool,
@@ -36,26 +39,31 @@ def experts_up(
 
 def experts_down(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     pairs: SortedPairs,
     topk_weights: Tensor,
     lora: ExpertLora | None,
     pool_location: Tensor | None = None,
 ) -> Tensor:
-    (tokens, k), (experts, width, _) = pairs.topk_ids.shape, weight.shape
-    out = hidden.new_empty(tokens, width)
     with on_device_of(hidden):
         projected = _project(hidden, 1, weight, bias, pairs, False, lora, pool_location)
+    return sum_choices(projected, pairs.topk_ids, topk_weights, weight.shape[0])
+
+
+def sum_choices(projected: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: int) -> Tensor:
+    (tokens, k), width = topk_ids.shape, projected.shape[1]
+    out = projected.new_empty(tokens, width)
+    with on_device_of(projected):
         expert_kernels.weighted_sum[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
-            projected, pairs.topk_ids, topk_weights.contiguous(), out, k, experts, width,
+            projected, topk_ids, topk_weights.contiguous(), out, k, experts, width,
             num_warps=tuning.SUM_WARPS,
         )  # fmt: skip
     return out
 
 
 def _project(
-    x: Tensor, pairs_per_input: int, weight: Tensor, bias: Tensor | None,
+    x: Tensor, pairs_per_input: int, weight: Weight, bias: Tensor | None,
     sorted_pairs: SortedPairs, swiglu: bool, lora: ExpertLora | None, location: Tensor | None,
 ) -> Tensor:  # fmt: skip
     _, order, offsets = sorted_pairs
@@ -64,7 +72,7 @@ def _project(
     if pairs == 0:
         return out
     tokens, is_adapted = len(sorted_pairs.topk_ids), lora is not None
-    tile = tuning.expert_tile(tokens, pairs, weight.shape, x.dtype, is_adapted)
+    tile = tuning.expert_tile(tokens, pairs, weight, x.dtype, is_adapted)
     block_m, block_n, block_k, warps, stages = tile
     block_n //= 2 if swiglu else 1  # it holds a tile of the gate too
     tiles = segment_tiles(pairs, experts + 1, block_m)
@@ -86,8 +94,12 @@ def _project(
             num_stages=tuning.SHRINK_STAGES,
             **NO_SPILLS,
         )
+    if weight.order is not None:
+        x = in_order(x, weight.order, sorted_pairs.topk_ids)
+        source = (x, inputs, 1, *source[3:])
     expert_kernels.project[tiles, triton.cdiv(out.shape[1], block_n)](
-        *source, weight, *weight.stride(), None if bias is None else bias.contiguous(),
+        *source, *weight_arguments(weight),
+        None if bias is None else bias.contiguous(),
         *adapters, shrunk, out, experts, inputs, outputs, out.shape[1],
         swiglu, block_m, block_n, block_k,
         num_warps=warps, num_stages=stages, **NO_SPILLS,

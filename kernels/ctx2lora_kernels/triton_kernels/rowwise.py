@@ -17,6 +17,7 @@ from ctx2lora_kernels.triton_kernels.common import (
 )
 from ctx2lora_kernels.triton_kernels.lora_decode import token_delta
 from ctx2lora_kernels.triton_kernels.lora_prefill import adapted_tile, tile_of_all
+from ctx2lora_kernels.triton_kernels.unpacking import FLOAT, unpack
 
 _COUNTS = [*POOL_COUNTS, "splits", "rows", "vocabulary", "places"]
 _INDICES = [
@@ -38,7 +39,8 @@ def _normed(x: tl.tensor, norm: tl.tuple, columns: tl.tensor, WIDTH: tl.constexp
 
 @_jit
 def embed_norm(
-    token_ids: tl.tensor, earlier: tl.tensor, embedding: tl.tensor, vocabulary: tl.tensor,
+    token_ids: tl.tensor, earlier: tl.tensor, vocabulary: tl.tensor,
+    embedding: tl.tuple, FORM: tl.constexpr, GROUP: tl.constexpr,
     scale: tl.tensor, residual: tl.tensor, out: tl.tensor, norm: tl.tuple,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -47,8 +49,14 @@ def embed_norm(
     row = tl.load(token_ids + token).to(tl.int64)
     if earlier is not None:
         row = tl.where(row < 0, tl.load(earlier - 1 - row, mask=row < 0, other=0), row)
-    inside = (columns < WIDTH) & (row >= 0) & (row < vocabulary)
-    x = tl.load(embedding + row * WIDTH + columns, mask=inside, other=0).to(tl.float32) * scale
+    if FORM == FLOAT:
+        inside = (columns < WIDTH) & (row >= 0) & (row < vocabulary)
+        x = tl.load(embedding[0] + row * WIDTH + columns, mask=inside, other=0).to(tl.float32)
+    else:
+        row += tl.zeros((1, 1), tl.int64)
+        x = unpack(embedding, 0, row, (row >= 0) & (row < vocabulary), 0, FORM, GROUP, BLOCK)
+        x = tl.where(columns < WIDTH, tl.reshape(x, (BLOCK,)), 0)
+    x *= scale
     tl.store(residual + token * WIDTH + columns, x, mask=columns < WIDTH)
     tl.store(out + token * WIDTH + columns, _normed(x, norm, columns, WIDTH), mask=columns < WIDTH)
 

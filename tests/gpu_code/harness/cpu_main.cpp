@@ -3,10 +3,12 @@
 
 #include "buffers.h"
 #include "cpu/isa.h"
+#include "cpu/packed_products.h"
 #include "cpu/paged_attention.h"
 #include "cpu/projection.h"
 #include "cpu/routing.h"
 #include "cpu/sampling.h"
+#include "cpu/stacked.h"
 
 using namespace ctx2lora;
 using namespace ctx2lora::cpu;
@@ -46,6 +48,41 @@ void run_lora(Buffers& b, Dtype dtype) {
   project(layer, rows, {3, run_on_new_threads});
 }
 
+void run_packed(Buffers& b, Dtype dtype) {
+  const int64_t inputs = b.integer("inputs"), width = b.integer("rows");
+  Packed w{Form(b.integer("form")), b.data<uint32_t>("values")};
+  w.tiles = ceil_div(width, kPackedRows), w.columns = round_up(inputs, kBlockColumns);
+  w.group = b.integer("group"), w.rounds_input = b.integer("rounds_input");
+  w.table = b.data<float>("table"), w.order = b.data<int32_t>("order");
+  if ((w.units = b.data<uint16_t>("units"))) {
+    w.scale_counts = b.data<int8_t>("scales"), w.offset_counts = b.data<int8_t>("offsets");
+    w.unit_shift = std::countr_zero<uint64_t>(kUnitColumns / w.group);
+  } else {
+    const Dtype kind = Dtype(b.integer("scale_dtype"));
+    w.scales = {b.data("scales"), kind}, w.offsets = {b.data("offsets"), kind};
+  }
+  const Projection projection{{{b.data("out"), dtype}, width}, width, {}, false, 0, {}, w};
+  std::vector<Row> rows;
+  for (int64_t token = 0; token < b.integer("tokens"); ++token)
+    rows.push_back({token, token, 0, -1});
+  project({{{b.data("x"), dtype}, inputs}, inputs, 1, {projection}, {}}, rows,
+          {3, run_on_new_threads});
+  PackedRows(w, inputs).read(width - 1, b.data<float>("last_row"));
+}
+
+// All rows have the last slot, whose matrices end where their buffers do.
+void run_stacked(Buffers& b, Dtype dtype) {
+  const int64_t inputs = b.integer("inputs"), width = b.integer("width"), rows = b.integer("rows");
+  const int64_t max_rank = b.integer("max_rank");
+  const std::vector<SlotRun> runs{{b.data<int32_t>("order"), rows, 1, 0, b.integer("rank"), 0.5f}};
+  const Shrunk shrunk{{b.data("shrunk"), Dtype::kFloat32}, rows, max_rank};
+  const Threads threads{3, run_on_new_threads};
+  shrink(shrunk, {{b.data("x"), dtype}, inputs}, 1,
+         {{{b.data("a"), dtype}, max_rank * inputs, 0, inputs}}, runs, threads);
+  expand({{b.data("out"), dtype}, width}, shrunk,
+         {{{b.data("b"), dtype}, max_rank * width, 0, width}}, runs, threads);
+}
+
 void run_attention(Buffers& b, Dtype dtype) {
   const int64_t heads = b.integer("heads"), key_heads = b.integer("key_heads");
   const int64_t head_dim = b.integer("head_dim"), block_size = b.integer("block_size");
@@ -65,6 +102,8 @@ int main(int, char** arguments) {
   const std::string op = arguments[1];
   const Dtype dtype = Dtype(b.integer("dtype"));
   if (op == "lora") run_lora(b, dtype);
+  if (op == "packed") run_packed(b, dtype);
+  if (op == "stacked") run_stacked(b, dtype);
   if (op == "attention") run_attention(b, dtype);
   if (op == "sample") {
     *b.data<int64_t>("id") = sample({b.data("logits"), dtype}, b.integer("count"), 1, 0, 0.5);

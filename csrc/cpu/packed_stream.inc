@@ -1,0 +1,83 @@
+// Exact products of a few rows with a packed weight, which passes through the registers once.
+
+// How a stream multiplies: a word of codes meets kPerWord words of x.
+template <Form kForm>
+struct FloatInput {
+  static constexpr int kPerWord = Unpacker<kForm>::kPerWord;
+  CTX2LORA_INLINE Vec value(Bits packed, int column) const {
+    return unpacker.value(packed, column);
+  }
+  static CTX2LORA_INLINE Vec add(Vec sum, const float* x, Vec value) {
+    return sum + splat(*x) * value;
+  }
+  const Unpacker<kForm>& unpacker;
+};
+
+// With few rows of x, a group's products are scaled together. kTiles tiles lie `gap` rows apart,
+// for the reason that `stream_nk` gives, and the last ones may be past the end.
+template <Form kForm, typename Input, int kRows, int kTiles>
+void stream_packed_tiles(const PackedGemm& g, int64_t first, int64_t gap) {
+  constexpr int kParts = kPackedRows / kLanes, kVectors = kTiles * kParts;
+  constexpr int kPerWord = Input::kPerWord;
+  const Packed w = g.weight;
+  const Unpacker<kForm> unpacker(w);
+  const Input input{unpacker};
+  const int64_t words = w.words(), groups = w.groups(), group_words = w.group / unpacker.kPerWord;
+  const auto row_of = [&](int v) { return first + v / kParts * gap + v % kParts * kLanes; };
+  const uint32_t* codes[kVectors];
+  int64_t scales[kVectors];
+  Vec totals[kRows][kVectors] = {};
+  CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const int64_t row = row_of(v) < g.n ? row_of(v) : first;
+    codes[v] = w.codes + place_of(row, 0, words), scales[v] = place_of(row, 0, groups);
+  }
+  for (int64_t group = 0, word = 0; group < groups; ++group) {
+    Vec sums[kRows][kVectors] = {};
+    for (const int64_t end = std::min(word + group_words, words); word < end; ++word) {
+      Bits packed[kVectors];
+      CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+        if (v % kParts == 0) prefetch_far(codes[v] + word * kPackedRows, kCodeBytesAhead);
+        packed[v] = read<Bits>(codes[v] + word * kPackedRows);
+      }
+      CTX2LORA_UNROLL for (int column = 0; column < kPerWord; ++column) {
+        CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Vec value = input.value(packed[v], column);
+          CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+            sums[i][v] =
+                input.add(sums[i][v], g.x + i * g.x_stride + word * kPerWord + column, value);
+            keep_in_register(sums[i][v]);
+          }
+        }
+      }
+    }
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      Vec scale, offset;
+      unpacker.load_group(w, scales[v] + group * kPackedRows, scale, offset);
+      CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+        totals[i][v] += sums[i][v] * scale;
+        if (g.x_sums) totals[i][v] += g.x_sums[i * groups + group] * offset;
+      }
+    }
+  }
+  for (int v = 0; v < kVectors && row_of(v) < g.n; ++v) {
+    for (int i = 0; i < kRows; ++i) {
+      float* c = g.c + i * g.c_stride + row_of(v);
+      store(c, load(c) + totals[i][v]);
+    }
+  }
+}
+
+// Rows of x after the first four find the codes in the cache.
+template <Form kForm, typename Input = FloatInput<kForm>>
+void stream_packed(const PackedGemm& g) {
+  constexpr int kTiles = packed_streams(kLanes);
+  const int64_t gap = round_up(ceil_div(g.n, kTiles), kPackedRows);
+  for (int64_t n = 0; n < gap; n += kPackedRows) {
+    for (PackedGemm left = g; left.m > 0; left = left.below(4)) {
+      (left.m == 1   ? stream_packed_tiles<kForm, Input, 1, kTiles>
+       : left.m == 2 ? stream_packed_tiles<kForm, Input, 2, kTiles>
+       : left.m == 3 ? stream_packed_tiles<kForm, Input, 3, kTiles>
+                     : stream_packed_tiles<kForm, Input, 4, kTiles>)(left, n, gap);
+    }
+  }
+}

@@ -1,0 +1,182 @@
+// Products of integer codes with an x that is rounded to int8, in blocks.
+//
+// A block of the weight stays in registers while all rows of x pass, so one loop serves any batch.
+
+#if defined(CTX2LORA_VNNI) || !(defined(CTX2LORA_AVX2) || defined(CTX2LORA_AVX512))
+constexpr bool kMultipliesBytes = true;
+
+// Adds, in each lane, four unsigned bytes of `w` times four signed ones of `x`.
+CTX2LORA_INLINE Ints add_products(Ints sums, Bits w, Bits x) {
+#if defined(CTX2LORA_VNNI)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
+#else
+  for (int i = 0; i < 32; i += 8) sums += (Ints)(w >> i & 0xff) * ((Ints)(x << (24 - i)) >> 24);
+  return sums;
+#endif
+}
+
+CTX2LORA_INLINE Ints total_of(Ints sums, int factor) { return sums * factor; }
+#else
+// Sums are pairs of int16. A block of 4-bit codes fits them, so a byte goes as two of those.
+constexpr bool kMultipliesBytes = false;
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+
+CTX2LORA_INLINE Ints add_products(Ints sums, Bits w, Bits x) {
+#if defined(CTX2LORA_AVX512)
+  return (Ints)((Shorts)sums + (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x));
+#else
+  return (Ints)((Shorts)sums + (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+#endif
+}
+
+CTX2LORA_INLINE Ints total_of(Ints sums, int factor) {
+#if defined(CTX2LORA_AVX512)
+  return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(factor));
+#else
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
+#endif
+}
+#endif
+
+[[maybe_unused]] void round_row(const float* x, int64_t blocks, RoundedBlock* to, int64_t stride) {
+  constexpr int kVectors = kBlockColumns / kLanes;
+  constexpr float kShifter = 0x1.8p23f;  // a sum with it has the nearest integer in its low bits
+  for (const float* end = x + blocks * kBlockColumns; x < end; x += kBlockColumns, to += stride) {
+    uint32_t largest = 0;  // as bits, so that a NaN wins, and then spoils the scale
+    for (int i = 0; i < kBlockColumns; ++i) {
+      largest = std::max(largest, read<uint32_t>(x + i) & 0x7fffffff);
+    }
+    const float peak = read<float>(&largest), inverse = peak > 1e-30f ? 127 / peak : 0;
+    Vec sums[2] = {};
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vec shifted = load(x + v * kLanes) * inverse + kShifter;
+      write(to->words + v * kLanes / 4, __builtin_convertvector((Ints)shifted, LaneBytes));
+      sums[2 * v / kVectors] += shifted - kShifter;
+    }
+    const Quad totals =
+        sum_each(sums[0], sums[1], sums[0] + sums[1], Vec{}) * (to->scale = peak / 127);
+    to->half_sums[0] = totals[0], to->half_sums[1] = totals[1], to->sum = totals[2];
+  }
+}
+
+// kGroups lie in a block: one, or two without offsets.
+template <Form kForm_, bool kHasOffsets_, int kGroups_ = 1>
+struct Scheme {
+  static constexpr Form kForm = kForm_;
+  static constexpr bool kHasOffsets = kHasOffsets_;
+  static constexpr int kGroups = kGroups_;
+};
+
+// One group's share of a block, for kHeld vectors of the weight's rows and every row of x.
+template <class S, int kHeld>
+CTX2LORA_INLINE void rounded_group(const uint32_t* const* codes, int group, const Vec* scales,
+                                   const Vec* offsets, const RoundedBlock* x, int64_t rows,
+                                   float* totals, int64_t stride) {
+  constexpr int kQuads = kBlockColumns / 4 / S::kGroups;
+  constexpr int kPlanes = S::kForm == Form::kInt8 && !kMultipliesBytes ? 2 : 1;
+  Bits w[kHeld][kQuads][kPlanes];
+  CTX2LORA_UNROLL for (int v = 0; v < kHeld; ++v) {
+    CTX2LORA_UNROLL for (int q = 0; q < kQuads * kPlanes; ++q) {
+      const int at = group * kQuads * kPlanes + q;
+      w[v][q / kPlanes][q % kPlanes] =
+          S::kForm == Form::kInt8 && kMultipliesBytes
+              ? read<Bits>(codes[v] + at * kPackedRows)
+              : read<Bits>(codes[v] + at / 2 * kPackedRows) >> at % 2 * 4 & 0x0f0f0f0f;
+    }
+  }
+  CTX2LORA_NO_UNROLL for (const RoundedBlock* end = x + rows; x < end; ++x, totals += stride) {
+    Ints sums[kHeld][kPlanes] = {};
+    CTX2LORA_UNROLL for (int q = 0; q < kQuads; ++q) {
+      const Bits values = Bits{} + x->words[group * kQuads + q];
+      CTX2LORA_UNROLL for (int i = 0; i < kHeld * kPlanes; ++i) {
+        Ints& sum = sums[i / kPlanes][i % kPlanes];
+        sum = add_products(sum, w[i / kPlanes][q][i % kPlanes], values);
+        keep_in_register(sum);
+      }
+    }
+    const Vec scale = splat(x->scale), sum = splat(S::kGroups == 1 ? x->sum : x->half_sums[group]);
+    CTX2LORA_UNROLL for (int v = 0; v < kHeld; ++v) {
+      Ints whole = total_of(sums[v][0], 1);
+      if constexpr (kPlanes == 2) whole += total_of(sums[v][1], 16);
+      const Vec dot = __builtin_convertvector(whole, Vec) * scale;
+      const Vec total = load(totals + v * kLanes);
+      store(totals + v * kLanes, S::kHasOffsets
+                                     ? total + dot * scales[v] + sum * offsets[v]
+                                     : total + (dot - centre_of(S::kForm) * sum) * scales[v]);
+    }
+  }
+}
+
+// Blocks `first` to `end` of kTiles tiles, which lie `gap` rows apart.
+template <class S, int kTiles>
+void rounded_tiles(const PackedGemm& g, int64_t row, int64_t gap, int64_t first, int64_t end) {
+  constexpr int kParts = kPackedRows / kLanes, kVectors = kTiles * kParts;
+  constexpr int kHeld = kLanes == 16 ? std::min(kTiles, 2) : 1, kWords = bits_of(S::kForm);
+  const Packed w = g.weight;
+  const int64_t rows = g.m, group_blocks = ceil_div(w.group, kBlockColumns);
+  const auto row_of = [&](int v) { return row + v / kParts * gap + v % kParts * kLanes; };
+  alignas(kCacheLine) float totals[kMaxBlockRows][kVectors * kLanes];
+  std::fill_n(totals[0], rows * kVectors * kLanes, 0.0f);
+  const uint32_t* codes[kVectors];
+  int64_t groups[kVectors];
+  CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+    codes[v] = w.codes + place_of(row_of(v), first * kWords, w.words());
+    groups[v] = place_of(row_of(v), first * kBlockColumns / w.group, w.groups());
+  }
+  for (int64_t block = first, left = group_blocks - first % group_blocks; block < end; ++block) {
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; v += kHeld) {
+      CTX2LORA_UNROLL for (int line = 0; line < kHeld * kWords; ++line) {
+        if (line % kParts != v % kParts) continue;  // the parts of a tile share its lines
+        prefetch_far(codes[v + line / kWords] + line % kWords * kPackedRows, kCodeBytesAhead);
+      }
+      CTX2LORA_UNROLL for (int group = 0; group < S::kGroups; ++group) {
+        Vec scales[kHeld], offsets[kHeld];
+        CTX2LORA_UNROLL for (int h = 0; h < kHeld; ++h) {
+          scales[h] = load_of_group<0>(w, groups[v + h] + group * kPackedRows);
+          offsets[h] = S::kHasOffsets ? load_of_group<1>(w, groups[v + h]) : Vec{};
+        }
+        rounded_group<S, kHeld>(codes + v, group, scales, offsets, g.rounded + block * rows, rows,
+                                totals[0] + v * kLanes, kVectors * kLanes);
+      }
+    }
+    if (rows >= kMinPrefetchingRows) g.afterwards->step();
+    const bool is_last = --left == 0;
+    left = is_last ? group_blocks : left;
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      codes[v] += kWords * kPackedRows, groups[v] += is_last * S::kGroups * kPackedRows;
+    }
+  }
+  for (int64_t i = 0; i < rows; ++i) {
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* c = g.c + i * g.c_stride + row_of(v);
+      store(c, load(c) + load(totals[i] + v * kLanes));
+    }
+  }
+}
+
+template <class S>
+void rounded_nk_as(const PackedGemm& g) {
+  const int64_t blocks = g.weight.columns / kBlockColumns;
+  const int64_t step = ceil_div(blocks, ceil_div(blocks * g.m, kMostRoundedBlocks));
+  const int64_t gap = ceil_div(g.n, kPackedRows) / kRoundedTiles * kPackedRows;
+  for (int64_t first = 0; first < blocks; first += step) {
+    const int64_t end = std::min(first + step, blocks);
+    for (int64_t n = 0; n < gap; n += kPackedRows) {
+      rounded_tiles<S, kRoundedTiles>(g, n, gap, first, end);
+    }
+    for (int64_t n = gap * kRoundedTiles; n < g.n; n += kPackedRows) {
+      rounded_tiles<S, 1>(g, n, 0, first, end);
+    }
+  }
+}
+
+void rounded_nk(const PackedGemm& g) {
+  const Packed& w = g.weight;
+  if (w.group < kBlockColumns) return rounded_nk_as<Scheme<Form::kInt8, false, 2>>(g);
+  if (w.form == Form::kInt4) {
+    if (w.has_offsets()) return rounded_nk_as<Scheme<Form::kInt4, true>>(g);
+    return rounded_nk_as<Scheme<Form::kInt4, false>>(g);
+  }
+  if (w.has_offsets()) return rounded_nk_as<Scheme<Form::kInt8, true>>(g);
+  rounded_nk_as<Scheme<Form::kInt8, false>>(g);
+}

@@ -1,0 +1,113 @@
+// From a packed weight's codes to floats, in registers. Vectors run across its rows, so that no sum
+// of products needs a reduction.
+
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
+
+// Into the L2 cache, which keeps more misses in flight: a third faster than into the L1 on a Zen.
+CTX2LORA_INLINE void prefetch_far(const void* address, int64_t bytes_ahead) {
+  prefetch_line(reinterpret_cast<uintptr_t>(address) + bytes_ahead);
+}
+
+// The one word, scale or offset of kLanes rows, where each row has `count`.
+CTX2LORA_INLINE int64_t place_of(int64_t row, int64_t index, int64_t count) {
+  return (row / kPackedRows * count + index) * kPackedRows + row % kPackedRows;
+}
+
+CTX2LORA_INLINE Vec load_any(Pointer from, int64_t at) {
+  if (from.dtype == Dtype::kFloat16) return load(static_cast<const Float16*>(from.address) + at);
+  if (from.dtype == Dtype::kBFloat16) return load(static_cast<const BFloat16*>(from.address) + at);
+  return load(static_cast<const float*>(from.address) + at);
+}
+
+CTX2LORA_INLINE Vec load(const int8_t* from) {
+#if defined(CTX2LORA_AVX512)
+  return __builtin_convertvector((Ints)_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)),
+                                 Vec);
+#elif defined(CTX2LORA_AVX2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+  return __builtin_convertvector(read<LaneBytes>(from), Vec);
+#endif
+}
+
+// The scales (0) or the offsets (1) at a place among the groups. Those of later groups are fetched.
+template <int kWhich>
+CTX2LORA_INLINE Vec load_of_group(const Packed& w, int64_t at) {
+  if (!w.units) {
+    const Pointer floats = kWhich ? w.offsets : w.scales;
+    prefetch_far((floats + at).address, kScaleBytesAhead);
+    return load_any(floats, at);
+  }
+  const uint64_t place = at, pair = place / kPackedRows >> w.unit_shift;
+  const uint16_t* units = w.units + (2 * pair + kWhich) * kPackedRows + place % kPackedRows;
+  const int8_t* counts = (kWhich ? w.offset_counts : w.scale_counts) + at;
+  prefetch_far(counts, kScaleBytesAhead), prefetch_far(units, kScaleBytesAhead / 2);
+  return load(counts) * load(reinterpret_cast<const Float16*>(units));
+}
+
+constexpr float centre_of(Form form) {
+  return form == Form::kInt4 ? 8 : form == Form::kInt8 ? 128 : 0;
+}
+
+// A weight is `value * scale + offset`. Integers are centred here, whether or not they have
+// offsets.
+template <Form kForm>
+class Unpacker {
+ public:
+  static constexpr int kPerWord = 32 / bits_of(kForm);
+
+  CTX2LORA_INLINE explicit Unpacker(const Packed& w) {
+    if constexpr (bits_of(kForm) == 4) {
+      float table[16];
+      for (int i = 0; i < 16; ++i) table[i] = kForm == Form::kTable4 ? w.table[i] : i - 8;
+      std::memcpy(table_, table, sizeof(table));
+    }
+  }
+
+  static CTX2LORA_INLINE void load_group(const Packed& w, int64_t at, Vec& scale, Vec& offset) {
+    scale = load_of_group<0>(w, at);
+    offset = w.has_offsets() ? load_of_group<1>(w, at) + centre_of(kForm) * scale : Vec{};
+  }
+
+  CTX2LORA_INLINE Vec value(Bits words, int column) const {
+    const Bits low = words >> shift_of(kForm, column);
+    if constexpr (kForm == Form::kFloat8) {
+      // Read as if it were normal, a subnormal number is too large, and the second term is right.
+      const Vec normal = (Vec)(((low & 0x7f) << 20) + ((127 - 7) << 23));
+      const Vec subnormal = 2 * normal - 0x1p-6f;
+      return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (low << 24 & 0x80000000));
+    } else if constexpr (kForm == Form::kInt8 || (kForm == Form::kInt4 && kLanes < 16)) {
+      constexpr int kRest = 32 - bits_of(kForm);
+      const Bits negated_tops = words ^ (kForm == Form::kInt8 ? 0x80808080 : 0x88888888);
+      return __builtin_convertvector(
+          (Ints)(negated_tops << (kRest - shift_of(kForm, column))) >> kRest, Vec);
+    } else {
+      return look_up(low);
+    }
+  }
+
+ private:
+  // By the low four bits.
+  CTX2LORA_INLINE Vec look_up(Bits codes) const {
+#if defined(CTX2LORA_AVX512)
+    return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, table_[0]);
+#elif defined(CTX2LORA_AVX2)
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table_[0], (__m256i)codes),
+                            _mm256_permutevar8x32_ps(table_[1], (__m256i)codes),
+                            (Vec)(codes << 28));
+#else
+    Vec values;
+    for (int i = 0; i < kLanes; ++i) values[i] = table_[codes[i] % 16 / kLanes][codes[i] % kLanes];
+    return values;
+#endif
+  }
+
+  Vec table_[16 / kLanes];
+};
+
+#define CTX2LORA_FOR_FORM(form, function)            \
+  (form == Form::kInt4     ? function<Form::kInt4>   \
+   : form == Form::kTable4 ? function<Form::kTable4> \
+   : form == Form::kInt8   ? function<Form::kInt8>   \
+                           : function<Form::kFloat8>)
