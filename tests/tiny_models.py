@@ -6,7 +6,7 @@ from collections import Counter
 import peft
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 97
 DECODER = {
@@ -179,6 +179,28 @@ def word_tokenizer(reverse=False):
     words = Tokenizer(models.WordLevel({f"w{n}": i for n, i in enumerate(ids)}, unk_token="w3"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     return hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2")
+
+
+BYTE_VOCABULARY = 272  # a model's, which is a little wider than `byte_tokenizer`
+
+
+def byte_tokenizer(**options):
+    """It spells any text. Its template shows every role, call and tool."""
+    merges = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("{", '"'), ('"', ":"), ('"', "}"), ("}", "}")]
+    special = ["<pad>", "<s>", "</s>"]
+    names = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    spelt = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, merges))
+    spelt.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    spelt.decoder = decoders.ByteLevel()
+    tokens = dict(zip(("pad_token", "bos_token", "eos_token"), special, strict=True))
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=spelt, **tokens, **options)
+    tokenizer.chat_template = (
+        "{{ greeting }}{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
+        "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}</s>"
+        "{% endfor %}{% if add_generation_prompt %}<s>assistant: {% endif %}"
+    )
+    return tokenizer
 
 
 def save_adapter(model, folder, seed=0, saves_tables="auto", **options):

@@ -8,18 +8,22 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from hashlib import blake2b
 from itertools import islice
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena
+from ctx2lora.adapters.mixture import Mixture, Name, mixed
 from ctx2lora.adapters.residents import Fitted, Packing, Resident, table_of
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, prefixed
 
 TIMEOUT_SECONDS = 30.0  # for other calls to end, when their adapters fill the pool
+IDLE_MIXTURES = 16  # that stay resident. Weights that keep changing would otherwise fill any pool
 
 
 class UnknownAdapter(Ctx2LoraError):
@@ -51,6 +55,30 @@ class Registration:
     # Once it has been read:
     sizes: dict[int, int] = field(default_factory=dict)  # by arena
     vocabulary: int | None = None
+
+
+@dataclass(eq=False)
+class _Mixed:
+    """The origin of a mixture. Reading it needs the pool's `_writing`."""
+
+    mixture: Mixture
+    parts: list[Registration]
+    arenas: list[Arena]
+    homes: list[int]
+
+    def read(self) -> Fitted:
+        factors, fitted = [arena.factors for arena in self.arenas], []
+        for (name, _), part in zip(self.mixture, self.parts, strict=True):
+            with prefixed(repr(name)):
+                own = part.resident
+                fitted.append(own.read_back(factors, self.homes) if own else part.origin.read())
+        return mixed(self.mixture, fitted, factors[0].dtype)
+
+    def can_read_again(self) -> bool:
+        return True
+
+    def text_files(self) -> TextFiles:
+        return next(filter(None, (part.origin.text_files() for part in self.parts)), {})
 
 
 @dataclass(eq=False)
@@ -86,7 +114,9 @@ class AdapterPool:
             self._arenas = [Arena(dtype, device, budget_bytes) for device in distinct]
         self._home_tensor = torch.tensor(self._homes, dtype=torch.long, device="cpu")
         self._max_rank = self._releases = 0
+        self.misses = 0  # adapters that were read for a call
         self._registrations: dict[str, Registration] = {}
+        self._mixtures = WeakValueDictionary[int, Registration]()  # by load
         self._recent: OrderedDict[Registration, None] = OrderedDict()  # resident, oldest first
         # `_state` guards the fields and is held briefly. `_writing` comes first, and is held by the
         # one thread that evicts, moves or writes. A call on resident adapters never needs it.
@@ -109,7 +139,7 @@ class AdapterPool:
     def register(self, name: str, registration: Registration) -> None:
         with self._state:
             if (old := self._registrations.get(name)) is not None:
-                self._retire(old)
+                self._forget(old)
             self._registrations[name] = registration
 
     def put(
@@ -136,11 +166,16 @@ class AdapterPool:
 
     def delete(self, name: str) -> None:
         with self._state:
-            self._retire(self.find(name))
+            self._forget(self.find(name))
             del self._registrations[name]
 
-    def find(self, name: str) -> Registration:
+    def get(self, name: str) -> Registration | None:
+        return self._registrations.get(name)
+
+    def find(self, name: Name) -> Registration:
         with self._state:
+            if isinstance(name, Mixture):
+                return self._mixture(name)
             if name in self._registrations:
                 return self._registrations[name]
             listed = ", ".join(map(repr, islice(self._registrations, 8))) or "none"
@@ -148,13 +183,19 @@ class AdapterPool:
         others = f" and {more} more" if more > 0 else ""
         raise UnknownAdapter(f"no adapter is named {name!r}; there are: {listed}{others}")
 
-    def acquire(self, names: Sequence[str], lease: Lease, timeout: float | None = None) -> None:
+    def check(self, mixture: Mixture) -> None:
+        """Refuses one that cannot be made."""
+        if (registration := self.find(mixture)).resident is None:
+            with self._writing, torch.no_grad(), prefixed(f"cannot mix {mixture!r}"):
+                registration.origin.read()
+
+    def acquire(self, names: Sequence[Name], lease: Lease, timeout: float | None = None) -> None:
         """All of them or none, read if need be."""
         if not self.take(names, lease):
             attempt = partial(self._load_and_take, names, lease)
             self._retrying(attempt, TIMEOUT_SECONDS if timeout is None else timeout)
 
-    def take(self, names: Sequence[str], lease: Lease) -> bool:
+    def take(self, names: Sequence[Name], lease: Lease) -> bool:
         """`acquire`, if all are resident."""
         with self._state:
             registrations = [self.find(name) for name in names]
@@ -166,6 +207,13 @@ class AdapterPool:
                 self._recent.move_to_end(registration)
                 resident.leases.add(lease)
             return True
+
+    def share(self, held: Lease, lease: Lease) -> None:
+        """Gives another lease the same adapters, even if their names have changed hands."""
+        with self._state:
+            lease.residents += held.residents
+            for resident in held.residents:
+                resident.leases.add(lease)
 
     def release(self, lease: Lease) -> None:
         """Doing it twice changes nothing."""
@@ -193,7 +241,7 @@ class AdapterPool:
         return self.view(list(slots)), ids
 
     @contextmanager
-    def pin(self, names: Sequence[str]) -> Iterator[Pinned]:
+    def pin(self, names: Sequence[Name]) -> Iterator[Pinned]:
         lease = Lease()
         try:
             self.acquire(names, lease)
@@ -214,7 +262,7 @@ class AdapterPool:
         with self._writing, self._state:
             registrations = {n: replace(r, resident=None) for n, r in self._registrations.items()}
             names = {registration: name for name, registration in self._registrations.items()}
-            residents = {names[each]: each.resident for each in self._recent if each.resident}
+            residents = {names[r]: r.resident for r in self._recent if r.resident and r in names}
             return {
                 "arguments": (
                     [self._arenas[home].factors.device for home in self._homes],
@@ -249,23 +297,38 @@ class AdapterPool:
                     if releases == self._releases:
                         self._released.wait(left)
 
-    def _load_and_take(self, names: Sequence[str], lease: Lease) -> None:
+    def _mixture(self, mixture: Mixture) -> Registration:
+        """Its load follows from theirs, so that its cached prefixes outlast it."""
+        parts = [self.find(name) for name, _ in mixture]
+        identity = repr((mixture, [part.load_id for part in parts])).encode()
+        load_id = int.from_bytes(blake2b(identity, digest_size=8).digest())
+        origin = _Mixed(mixture, parts, self._arenas, self._homes)
+        return self._mixtures.setdefault(load_id, Registration(origin, load_id=load_id))
+
+    def _load_and_take(self, names: Sequence[Name], lease: Lease) -> None:
         with self._writing:
             while True:
                 with self._state:
                     if self.take(names, lease):
                         return
-                    wanted = {self._registrations[name]: name for name in names}
+                    wanted = {self.find(name): name for name in names}
                     missing = next(each for each in wanted if each.resident is None)
                 others = f", one of the batch's {len(wanted)}" if len(wanted) > 1 else ""
                 with prefixed(f"cannot load the adapter {wanted[missing]!r}{others}"):
                     with self._state:  # no use reading it again while there is no room
+                        self._drop_idle_mixtures(wanted)
                         self._victims(missing.sizes, wanted, None)
                     resident = self._admit(missing, missing.origin.read(), wanted, None)
                 with self._state:
-                    # Unless it was deleted or replaced meanwhile.
-                    if self._registrations.get(wanted[missing]) is missing:
+                    self.misses += 1
+                    if self.find(wanted[missing]) is missing:  # or it was replaced meanwhile
                         missing.resident, self._recent[missing] = resident, None
+
+    def _drop_idle_mixtures(self, keep: Collection[Registration]) -> None:
+        mixtures = (r for r in self._recent if isinstance(r.origin, _Mixed) and r not in keep)
+        idle = [each for each in mixtures if each.resident and not each.resident.leases]
+        for each in idle[:-IDLE_MIXTURES]:
+            self._retire(each)
 
     def _admit(
         self,
@@ -327,6 +390,12 @@ class AdapterPool:
             f"running calls use too much of pool_bytes={self.budget_bytes:,}; "
             "try again, or raise it"
         )
+
+    def _forget(self, registration: Registration) -> None:
+        self._retire(registration)
+        for each in list(self._mixtures.values()):
+            if isinstance(each.origin, _Mixed) and registration in each.origin.parts:
+                self._retire(each)
 
     def _retire(self, registration: Registration) -> None:
         if registration.resident is not None:

@@ -15,10 +15,13 @@ from ctx2lora_kernels.pool import (
     aligned,
     empty_table,
     packed_size,
+    read_entry,
     write_entries,
 )
 
 _IS_OFFSET = torch.tensor([name in ("a", "b", "gain", "bias") for name in Entry._fields])
+# Among an Extra's tensors: both factors, transposed, and the scale.
+EXTRA_LORA = ("lora.down", "lora.up", "lora.scale")
 
 
 class Extra(NamedTuple):
@@ -53,12 +56,24 @@ class Resident:
     leases: set[object] = field(default_factory=set)
     vocabulary: int | None = None
     text_files: TextFiles = field(default_factory=dict)
+    shapes: Sequence[tuple[int, ...] | None] = ()  # by site, of those that it adapts
 
     def extra(self, path: str, factors: Sequence[Tensor]) -> dict[str, Tensor]:
         return {
             name: _view(factors[placed.home], self.blocks[placed.home].start, placed)
             for name, placed in self.extras[path].items()
         }
+
+    def read_back(self, factors: Sequence[Tensor], homes: Sequence[int]) -> Fitted:
+        """Good for as long as nothing writes to the pool."""
+        own = {home: factors[home][block.start :] for home, block in self.blocks.items()}
+        sites = [
+            None if shape is None else read_entry(own[home], Entry(*entry), shape)
+            for shape, home, entry in zip(self.shapes, homes, self.entries.tolist(), strict=True)
+        ]
+        extras = {path: self.extra(path, factors) for path in self.extras}
+        placed = {path: Extra(next(iter(t.values())).device, t) for path, t in extras.items()}
+        return Fitted(sites, placed, self.vocabulary)
 
     def taken_out(self, arenas: Sequence[Arena]) -> "tuple[Resident, dict[int, Tensor]]":
         """A twin that lies nowhere, and what `put_back` needs."""
@@ -100,6 +115,7 @@ class Packing:
         entries = empty_table(1, len(self._fitted.sites))[0]
         resident = Resident(entries, max(ranks, default=0), {}, self._extras, load_id)
         resident.vocabulary, resident.text_files = self._fitted.vocabulary, text_files
+        resident.shapes = [None if each is None else each.shape for each in self._fitted.sites]
         for home, size in self.sizes.items():
             resident.blocks[home] = self._arenas[home].allocate(size, resident.leases)
         return resident

@@ -18,6 +18,7 @@ from ctx2lora.bench.cases import (
     relative_error,
 )
 from ctx2lora.bench.machine import device_name, versions
+from ctx2lora.bench.packed_cases import random_packed
 from ctx2lora.bench.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 from ctx2lora.errors import first_line
 from ctx2lora_kernels import batched_lora, route, sort_by_expert
@@ -27,6 +28,8 @@ from ctx2lora_kernels.decoder import step_op
 from ctx2lora_kernels.decoder_records import flatten
 from ctx2lora_kernels.dispatch import choose_kernel
 from ctx2lora_kernels.native import CPU_ISA, cuda_problem
+from ctx2lora_kernels.packed import packed_linear_op
+from ctx2lora_kernels.packed_tensor import weight_of
 from ctx2lora_kernels.rowwise import rms_norm_op, rotary_op, swiglu_op
 from ctx2lora_kernels.sampling import Sampling, sample_op
 from ctx2lora_kernels.tuning_table import current_card, table_for
@@ -69,9 +72,20 @@ def _sort(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
     return [*sort_by_expert(_logits(dtype, device).topk(6).indices - 1, 60, backend=backend)]
 
 
-def _experts(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
-    case = ExpertCase([0, -1, 1], 8, 2, 128, 64, length=5, ranks=[4, 16], biased=True)
+def _experts(case: ExpertCase, dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
     return [ExpertProblem(case, dtype, device).run(backend)]
+
+
+def _packed(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
+    """Each form, at sizes that take each of the GPU's tiles."""
+    x = torch.randn(256, 512, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    sizes = {"Q4_K": 3, "NF4": 20, "block FP8": 1, "Q6_K": 16, "GPTQ": 256}
+    return [
+        packed_linear_op(
+            backend, x[:tokens], weight_of(random_packed(name, (40, 512), dtype, device)), None
+        )
+        for name, tokens in sizes.items()
+    ]
 
 
 def _sample(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
@@ -91,7 +105,7 @@ def _step(
         options = decoder.Options(is_decode=len(step.token_ids) == len(spans))
         logits = decoder.run(cache, problem.decoder, step, lora, options)
     else:
-        logits = step_op(backend, cache, flatten(problem.decoder), step, lora, None)
+        logits = step_op(backend, cache, flatten(problem.decoder), step, lora, None, False)
     return [logits.float(), cache.nan_to_num()]
 
 
@@ -129,13 +143,22 @@ _OPS = {
     ),
     "route": _Op(_route, True),
     "sort_by_expert": _Op(_sort, True),
-    "experts": _Op(_experts),
+    "experts": _Op(
+        partial(
+            _experts, ExpertCase([0, -1, 1], 8, 2, 128, 64, length=5, ranks=[4, 16], biased=True)
+        )
+    ),
+    "experts in block FP8": _Op(
+        partial(_experts, ExpertCase([0, -1], 2, 2, 160, 32, ranks=[4], scheme="block FP8"))
+    ),
+    "packed products": _Op(_packed),
     "sample": _Op(_sample),
     "step in decode: attention, norms, rotary, gate": _step_op([(9, 1), (0, 1), (16, 1)]),
     "step in decode: attention split over a long context": _step_op([(600, 1)], is_plain=True),
     "step in prefill: attention, norms, rotary, gate": _step_op([(0, 14), (20, 4)]),
     "step in prefill: a window and a soft cap": _step_op([(9, 16)], window=7, softcap=3.0),
     "step with experts": _step_op([(4, 1), (0, 1)], experts=2),
+    "step with packed weights": _step_op([(4, 1)], is_plain=True, schemes=["Q4_0", "Q8_0"]),
     "patched layers: norm, rotary, gate, attention": _Op(_rowwise, is_on_gpu=False),
 }
 

@@ -19,6 +19,7 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.hypernet import authors, checkpoints
 from ctx2lora.hypernet.chunking import Template, chunks_of, question_template, template_of
 from ctx2lora.hypernet.network import Factors, Network, select
+from ctx2lora.hypernet.nf4_encoder import in_nf4
 from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.io.tables import checked_text
 from ctx2lora.model.loading import load_model, load_tokenizer, own_tokenizer
@@ -40,6 +41,7 @@ class Hypernetwork:
         self.base_model = base_model
         self._network, self._shape = network.to(encoder.device), network.shape
         self._encoder, self._given_tokenizer = Stack(encoder), tokenizer
+        self._encoder_tokenizer = tokenizer if encoder is base_model else None
         base = Stack(base_model)
         self._paths = {
             name: [base.module_path(layer, name) for layer in self._shape.layers]
@@ -54,13 +56,17 @@ class Hypernetwork:
         base_model: Model | None = None,
         *,
         tokenizer: Any = None,
+        quantize_encoder: bool | None = None,
     ) -> "Hypernetwork":
         """Read our format or the authors', from a file, a folder or the hub.
 
         The encoder shares the weights of `base_model`: a loaded model, or a name, by default the
-        checkpoint's. `tokenizer` defaults to the one stored with that model.
+        checkpoint's. `tokenizer` defaults to the one stored with that model. With
+        `quantize_encoder`, by default if it was trained so, the encoder has an NF4 copy of them.
         """
-        return load_hypernetwork(checkpoint, base_model, tokenizer=tokenizer)
+        return load_hypernetwork(
+            checkpoint, base_model, tokenizer=tokenizer, quantize_encoder=quantize_encoder
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         checkpoints.write_checkpoint(self._network, Path(folder))
@@ -99,8 +105,8 @@ class Hypernetwork:
     @cached_property
     def _tokenizer(self) -> Any:
         """The encoder's."""
-        if self._given_tokenizer is not None and self._encoder.model is self.base_model:
-            return self._given_tokenizer
+        if self._encoder_tokenizer is not None:
+            return self._encoder_tokenizer
         return load_tokenizer(self._encoder.model.name_or_path)
 
     @cached_property
@@ -230,8 +236,10 @@ def load_hypernetwork(
     tokenizer: Any = None,
     dtype: torch.dtype | str = "auto",
     device: torch.device | None = None,
+    quantize_encoder: bool | None = None,
+    **options: Any,
 ) -> Hypernetwork:
-    """`dtype` and `device` are for a model that is given by name."""
+    """`dtype`, `device` and `load_model`'s options are for a model that is given by name."""
     with prefixed(f"cannot load the hypernetwork {checkpoint}"):
         first, weights = checkpoints.find_checkpoint(checkpoint)
         if weights is None:
@@ -241,7 +249,7 @@ def load_hypernetwork(
             shape = checkpoints.read_architecture(first)
             base_name, encoder_name = shape.base_model, shape.encoder_model
         try:
-            base = loaded(base_name if base_model is None else base_model, dtype, device)
+            base = loaded(base_name if base_model is None else base_model, dtype, device, **options)
         except Ctx2LoraError as error:
             if base_model is not None:
                 raise
@@ -252,16 +260,14 @@ def load_hypernetwork(
             shape, tensors = authors.convert(entries, tensors, len(Stack(encoder).blocks))
         network = checkpoints.read_network(shape, weights or tensors)
         hypernetwork = Hypernetwork(network.requires_grad_(False), base, encoder, tokenizer)
-    if shape.encoder_was_quantized:
-        warnings.warn(
-            "this hypernetwork was trained with a 4-bit encoder; ours shares the base model's "
-            "weights, so its adapters differ somewhat from the authors'",
-            stacklevel=3,
-        )
+    if shape.encoder_was_quantized if quantize_encoder is None else quantize_encoder:
+        hypernetwork._encoder = in_nf4(hypernetwork._encoder, shape.encoder_depth)
     return hypernetwork
 
 
-def loaded(model: Model, dtype: torch.dtype | str, device: torch.device | None) -> Any:
+def loaded(
+    model: Model, dtype: torch.dtype | str, device: torch.device | None, **options: Any
+) -> Any:
     """A model that is loaded here runs on our kernels, and with soft-capping if it has that."""
     if isinstance(model, MultiLoraModel):
         return model.model
@@ -269,7 +275,7 @@ def loaded(model: Model, dtype: torch.dtype | str, device: torch.device | None) 
         if hasattr(model, "peft_config") or not hasattr(model, "get_decoder"):
             raise Ctx2LoraError("base_model must be a transformers model without PEFT adapters")
         return model
-    made = load_model(model, dtype=dtype).to(device)
+    made = load_model(model, dtype=dtype, **options).to(device)
     if getattr(made.config.get_text_config(), "attn_logit_softcapping", None):
         made.set_attn_implementation("eager")
     patch(made)

@@ -68,13 +68,24 @@ class LoraRuntime:
                 self.pool.put(name, Registration(origin), fitted, wait=wait)
 
     def register(
-        self, source: Source, name: str, subfolder: str | None, revision: str | None
+        self,
+        source: Source,
+        name: str,
+        subfolder: str | None = None,
+        revision: str | None = None,
+        *,
+        follows_its_files: bool = False,
     ) -> None:
+        """An adapter that `follows_its_files` is not kept in the pool for their having changed."""
         with _adding(name):
             origin = self._origin(source, subfolder, revision)
+            origin.is_dispensable = follows_its_files
             if isinstance(origin.source, StoredAdapter):
                 origin.source.check()
             self.pool.register(name, Registration(origin))
+
+    def bytes_for(self, adapter: Adapter) -> int:
+        return self.pool.bytes_for(self._origin(adapter, None, None).read())
 
     def probe_axes_if_square(self, main_input: Tensor | None, copies: int) -> None:
         """With as many rows as tokens, shapes cannot show a model that puts time first."""
@@ -106,6 +117,7 @@ class _Origin:
     model: nn.Module
     patch: Patch
     dtype: torch.dtype
+    is_dispensable: bool = False
 
     def read(self) -> Fitted:
         _check_patch(self.patch)
@@ -116,7 +128,8 @@ class _Origin:
         return fitted
 
     def can_read_again(self) -> bool:
-        return isinstance(self.source, Adapter) or self.source.is_unchanged()
+        source = self.source
+        return self.is_dispensable or isinstance(source, Adapter) or source.is_unchanged()
 
     def text_files(self) -> TextFiles:
         source = self.source

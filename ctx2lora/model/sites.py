@@ -3,11 +3,13 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from ctx2lora_kernels.packed_tensor import PackedTensor
 
 _IN_NUMBERED_EXPERT = re.compile(r"(^|\.)experts\.(expert_)?\d+\.")
 
@@ -48,6 +50,16 @@ def weight_shape(module: nn.Module) -> tuple[int, int] | None:
             if isinstance(outputs, int) and isinstance(inputs, int):
                 return outputs, inputs
     return None
+
+
+def has_stacked_experts(module: nn.Module) -> bool:
+    """Whether it uses transformers' experts interface."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
+
+
+def is_kernel_weight(weight: object) -> TypeGuard[Tensor]:
+    """Another subclass of Parameter or Tensor is quantised or sharded, and has its own product."""
+    return type(weight) in (nn.Parameter, PackedTensor)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

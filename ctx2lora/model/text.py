@@ -1,8 +1,12 @@
 """What a text model's config and tokenizer say about generating."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from ctx2lora.errors import Ctx2LoraError
+
+_TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents", "tools"}
 # For `generate`, which would take these from the model's generation config even when greedy.
 PLAIN_DECODING: Mapping[str, Any] = {
     "num_beams": 1,
@@ -25,10 +29,20 @@ def chat_text(tokenizer: Any, text: str) -> str:
     return templated(tokenizer, [{"role": "user", "content": text}])
 
 
-def templated(tokenizer: Any, turns: Any, template: Any = None) -> str:
-    template = template.get("default") if isinstance(template, dict) else template
-    options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
-    return str(tokenizer.apply_chat_template(turns, **options))
+def templated(
+    tokenizer: Any, turns: Any, template: Any = None, options: Mapping[str, Any] | None = None
+) -> str:
+    """`options` are the template's variables, and those of `_TEMPLATE_OPTIONS`."""
+    options = dict(options or {})
+    own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+    for name in sorted(options.keys() & own - _TEMPLATE_OPTIONS):
+        raise Ctx2LoraError(f"{name} is not one of its options")
+    if isinstance(template, dict):
+        template = (options.get("tools") and template.get("tool_use")) or template.get("default")
+    options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+    return str(
+        tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False, **options)
+    )
 
 
 def context_window(config: Any) -> int | None:

@@ -3,14 +3,15 @@
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from ctx2lora.adapters.mixture import Name, mixture_of
 from ctx2lora.errors import Ctx2LoraError, require_whole
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch
@@ -23,7 +24,7 @@ from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import dtype_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
 
-AdapterNames = Sequence[str | None] | None
+AdapterNames = Sequence[str | Mapping[str, float] | None] | None
 _SETTINGS_METHODS = ("can_generate", "_prepare_generation_config")
 
 
@@ -65,10 +66,17 @@ class MultiLoraModel(nn.Module):
         *,
         pool_bytes: int | None = None,
         adapter_dtype: torch.dtype | None = None,
+        quantize: Literal["int8", "int4"] | None = None,
+        activations: Literal["int8"] | None = None,
         **transformers_kwargs: Any,
     ) -> Self:
-        """Load a model as the class that it was saved from, and wrap it."""
-        return cls(load_model(name, **transformers_kwargs), pool_bytes, adapter_dtype)
+        """Load a model as the class that it was saved from, and wrap it.
+
+        A quantised checkpoint stays packed, and `quantize` packs a float one. `activations` rounds
+        the input of the packed weights on a CPU, which is faster and no longer exact.
+        """
+        model = load_model(name, quantize=quantize, activations=activations, **transformers_kwargs)
+        return cls(model, pool_bytes, adapter_dtype)
 
     @property
     def config(self) -> Any:
@@ -147,7 +155,7 @@ class MultiLoraModel(nn.Module):
         self._compiled = Compiled(self.model, given | {"options": options})
 
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
-        """The model's forward, with an adapter name a row; None or "__base__" is no adapter."""
+        """The model's forward. Each row names an adapter, weighs several, or has None."""
         if adapter_names is None and _is_called_by_a_pipeline() and self.adapters:
             warnings.warn(
                 "this pipeline does not pass adapter_names on, so the base model answers; call "
@@ -258,13 +266,18 @@ def runtime_of(model: MultiLoraModel) -> LoraRuntime:
     return model._runtime
 
 
-def checked_names(names: AdapterNames, rows: int | None) -> list[str | None]:
+def checked_names(names: AdapterNames, rows: int | None) -> list[Name | None]:
     if names is None:
         return [None] * (1 if rows is None else rows)
     # An iterator would be used up by the check, and a set has no order.
     is_list = isinstance(names, Sequence) and not isinstance(names, str)
-    if not is_list or not all(name is None or (isinstance(name, str) and name) for name in names):
-        raise Ctx2LoraError(f"adapter_names must list a name or None for each row, not {names!r}")
+    if not is_list or not all(
+        isinstance(name, str | Mapping | None) and name != "" for name in names
+    ):
+        raise Ctx2LoraError(
+            f"adapter_names must list a name, a mixture or None for each row, not {names!r}"
+        )
     if rows is not None and len(names) != rows:
         raise Ctx2LoraError(f"got {len(names)} adapter_names for a batch of {rows} rows")
-    return [None if name == BASE_NAME else name for name in names]
+    named = (mixture_of(name) if isinstance(name, Mapping) else name for name in names)
+    return [None if name == BASE_NAME else name for name in named]

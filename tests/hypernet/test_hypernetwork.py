@@ -23,6 +23,7 @@ from ctx2lora.bench.cases import relative_error
 from ctx2lora.hypernet import hypernetwork as hypernetwork_module
 from ctx2lora.hypernet.chunking import Template, chunks_of, question_template, template_of
 from ctx2lora.model.text import templated
+from ctx2lora.model.weights.rounding import to_nf4
 
 
 def factors(adapter, module="down_proj"):
@@ -281,8 +282,28 @@ def test_from_the_hub_with_the_checkpoints_own_base(saved_llama, tmp_path, monke
         "ctx2lora.adapters.sources.hf_hub_download", lambda *key, revision: files.get(key, tmp_path)
     )
     for source in ("some/one/demo/step-1", "some/one/demo/step-1/pytorch_model.bin"):
-        with pytest.warns(UserWarning, match="4-bit encoder"):
-            assert len(contents_of(Hypernetwork.load(source).adapter("w5")).modules) == 2
+        assert len(contents_of(Hypernetwork.load(source).adapter("w5")).modules) == 2
+
+
+def test_the_encoder_is_in_nf4_if_it_was_trained_so(saved_llama, tmp_path):
+    """tests/oracles holds its values against bitsandbytes'."""
+    settings, base = {"quantize_ctx_encoder": True}, MultiLoraModel(tiny_model("llama"))
+    path = save_as_authors(tmp_path / "a.bin", authors_tensors(), saved_llama, settings)
+
+    def made(model, **options):
+        hyper = Hypernetwork.load(path, model, tokenizer=word_tokenizer(), **options)
+        return factors(hyper.adapter("w5 w9 w7"))
+
+    rounded = tiny_model("llama").requires_grad_(False)
+    for name, weight in rounded.named_parameters():
+        if "_proj" in name:
+            weight.copy_(to_nf4(weight, weight.dtype))
+    torch.testing.assert_close(made(base), made(rounded, quantize_encoder=False))
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(made(base), made(base, quantize_encoder=False))
+    torch.testing.assert_close(base.model.state_dict(), tiny_model("llama").state_dict())
+    with pytest.warns(UserWarning, match="quantised already"):
+        made(MultiLoraModel.from_pretrained(saved_llama, quantize="int8"))
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,15 @@ import pytest
 import torch
 from tiny_models import MOE_ARCHITECTURES, assert_same_logits, forward_inputs, op_counts, tiny_model
 from transformers.integrations.moe import use_experts_implementation
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
+    DeepseekV3Config,
+    DeepseekV3TopkRouter,
+)
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 import ctx2lora
 from ctx2lora.bench.cases import relative_error
+from ctx2lora.model.patch.router_rules import recognise
 
 INPUTS = forward_inputs("llama", 4)
 
@@ -175,3 +180,11 @@ def test_groups_masked_with_zero_are_not_taken_for_ours(caplog):
     router_of(model).__class__ = ZeroMasked
     ctx2lora.patch(model)
     assert "ZeroMasked keeps its own routing" in caplog.text
+
+
+@pytest.mark.parametrize(("experts", "groups", "top_groups"), [(12, 4, 2), (16, 2, 1), (256, 8, 4)])
+def test_the_probe_tells_the_ways_of_scoring_groups_apart(experts, groups, top_groups):
+    for hidden in range(16, 272, 16):
+        sizes = {"n_routed_experts": experts, "n_group": groups, "topk_group": top_groups}
+        config = DeepseekV3Config(hidden_size=hidden, num_experts_per_tok=3, **sizes)
+        assert recognise(DeepseekV3TopkRouter(config)).rule.group_by_top2

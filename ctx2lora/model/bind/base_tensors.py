@@ -12,11 +12,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora_kernels.packed_tensor import PackedTensor
+
+READABLE = (Tensor, nn.Parameter, PackedTensor)
 
 
 def is_plain(tensor: Tensor | None) -> bool:
-    """Not quantised, sharded or offloaded."""
-    if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
+    """Whether its values can be read: not sharded, offloaded or in another library's layout."""
+    if tensor is None or type(tensor) not in READABLE or tensor.is_meta:
         return False
     return tensor.is_floating_point() and tensor.itemsize > 1
 

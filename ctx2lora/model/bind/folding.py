@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from ctx2lora.adapters.keys import Parts
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.bind.base_tensors import check_finite, is_plain
+from ctx2lora_kernels.packed_tensor import PackedTensor
 from ctx2lora_kernels.pool import LoraWeights
 
 ROWS_AT_ONCE = 1024
@@ -53,7 +54,9 @@ def _affine_form(
     """The weight as [out, in], and the bias. `dtype` is what the layer computes in."""
     weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
     if weight is not None and is_plain(weight):
-        return _as_outputs_by_inputs(module, weight), bias
+        # Packed values are not rounded to the model's dtype in the product, so not here either.
+        exact = weight.float() if isinstance(weight, PackedTensor) else weight
+        return _as_outputs_by_inputs(module, exact), bias
     if isinstance(module, nn.modules.conv._ConvNd | nn.Embedding):
         raise Ctx2LoraError("DoRA and biases need its weight, which is offloaded or quantised")
     # However a layer stores its weight, its answers to zero and to the unit vectors give it away.

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import TOKENS, Parts
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.bind.base_tensors import check_finite, direct_reader, is_plain, is_same
+from ctx2lora.model.bind.base_tensors import (
+    READABLE,
+    check_finite,
+    direct_reader,
+    is_plain,
+    is_same,
+)
 from ctx2lora.model.bind.vocabulary import Vocabulary
 from ctx2lora.model.patch.extras import TOKEN_IDS, TOKEN_ROWS
 from ctx2lora.model.sites import own_tensors
@@ -37,7 +43,7 @@ class Replacements:
         self._own[path][name] = None
         if is_same(tensor, base):
             return None
-        if type(base) not in (Tensor, nn.Parameter) or base.itemsize == 1 != tensor.itemsize:
+        if type(base) not in READABLE or base.itemsize == 1 != tensor.itemsize:
             raise Ctx2LoraError(f"{part} cannot replace a quantised tensor; load this layer whole")
         if tensor.shape != self._vocabulary.shape_of(path, base.shape):
             raise Ctx2LoraError(

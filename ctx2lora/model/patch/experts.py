@@ -11,7 +11,7 @@ from transformers.integrations import moe
 
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import kernels_can_replace
-from ctx2lora.model.sites import Site
+from ctx2lora.model.sites import Site, has_stacked_experts, is_kernel_weight
 from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.expert_mlp import Activation, ExpertWeights, run_experts
 from ctx2lora_kernels.rows import LoraArgs
@@ -33,11 +33,7 @@ def is_patched_experts(module: nn.Module) -> bool:
 
 def find_experts(modules: dict[str, Any]) -> dict[str, Any]:
     """The experts modules that we can run. The others are named in a notice."""
-    found = {
-        path: m
-        for path, m in modules.items()
-        if hasattr(m, "_apply_gate") and hasattr(m, "has_gate")
-    }
+    found = {path: module for path, module in modules.items() if has_stacked_experts(module)}
     # One setting serves all the experts of a config, so one that we cannot run rules out the rest.
     obstacles = {id(m.config): reason for m in found.values() if (reason := _obstacle(m))}
     kept = {}
@@ -57,12 +53,12 @@ def _obstacle(module: Any) -> str | None:
     for name in weight_names(module):
         weight = getattr(module, name, None)
         if (
-            type(weight) is not nn.Parameter
+            not is_kernel_weight(weight)
             or weight.dim() != 3
             or not weight.is_floating_point()
             or weight.itemsize < 2
         ):
-            return "its weights are quantised or sharded"
+            return "its weights are sharded, or quantised by another library"
     return None
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ctx2lora.adapters.residents import EXTRA_LORA
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
@@ -24,9 +25,7 @@ from ctx2lora_kernels.pool import LoraWeights
 TOKEN_IDS, TOKEN_ROWS = "tokens.ids", "tokens.rows"
 # For a vocabulary of another size: a tensor that long and empty, and the rows past the model's.
 SIZE, NEW_ROWS = "vocabulary.size", "vocabulary.rows"
-_DOWN, _UP, _SCALE, _GAIN, _BIAS = (
-    f"lora.{name}" for name in ("down", "up", "scale", "gain", "bias")
-)
+(_DOWN, _UP, _SCALE), _GAIN, _BIAS = EXTRA_LORA, "lora.gain", "lora.bias"
 
 
 def lora_tensors(weights: LoraWeights, dtype: torch.dtype) -> dict[str, Tensor]:

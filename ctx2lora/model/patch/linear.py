@@ -10,7 +10,8 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
-from ctx2lora.model.sites import Site
+from ctx2lora.model.sites import Site, is_kernel_weight
+from ctx2lora.model.weights.bitsandbytes import PackedCopy
 from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.lora import add_op, project, project_with_gradients, reference
 
@@ -33,7 +34,11 @@ class LinearForward:
         self.group = [self]
         self._current = current
         self.is_conv1d = self.override.original_is(Conv1D.forward)
-        self.is_plain = self.is_conv1d or self.override.original_is(nn.Linear.forward)
+        is_stock = self.override.original_is(type(site.module).forward)
+        is_copied = is_stock and PackedCopy.suits(site.module)
+        self.packed_copy = PackedCopy(site.module) if is_copied else None
+        is_linear = is_copied or self.override.original_is(nn.Linear.forward)
+        self.is_plain = self.is_conv1d or is_linear
         self.override.install(self.forward)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -100,14 +105,16 @@ def fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[T
     biases: list[Tensor | None] = []
     for layer in layers:
         parameters = layer.site.module._parameters  # nn.Module's attribute lookup is slow
-        weight = parameters.get("weight")
-        # A subclass of Parameter or Tensor is quantised or sharded, and has its own product.
-        if not layer.is_plain or type(weight) is not nn.Parameter or "bias" not in parameters:
+        weight: Tensor | None = parameters.get("weight")
+        if layer.packed_copy is not None:
+            weight = None if (packed := layer.packed_copy.get()) is None else packed.to(x.dtype)
+        if not layer.is_plain or not is_kernel_weight(weight) or "bias" not in parameters:
             return None
         if weight.dtype != x.dtype or weight.device != x.device:
             return None
         weights.append(weight.T if layer.is_conv1d else weight)
-        biases.append(parameters["bias"])
+        bias = parameters["bias"]
+        biases.append(bias if bias is None or layer.packed_copy is None else bias.to(x.dtype))
     is_training = batch is not None and batch.is_training
     if not is_training and not kernels_can_replace(x, *weights, *biases):
         return None

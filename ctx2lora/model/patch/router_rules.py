@@ -65,8 +65,10 @@ def _match(twin: Any) -> Router | None:
     torch.testing.assert_close(_outputs(twin, 1e3 * x)[0], uncapped, rtol=1e-6, atol=0)
     rules = _agreeing(twin, x, _candidates(twin))
     if (selection_bias := getattr(twin, SELECTION_BIAS, None)) is not None:
-        selection_bias -= 10  # negative keys show groups that are masked with 0
-        rules = _agreeing(twin, x, rules)
+        # A large bias picks the same groups under any rule. Negative keys show a mask of 0.
+        for other in (0 * selection_bias, 0.1 * selection_bias, selection_bias - 10):
+            selection_bias.copy_(other)
+            rules = _agreeing(twin, x, rules)
     if not rules:
         return None
     twin._parameters.update({k: v.bfloat16() for k, v in twin._parameters.items() if v is not None})

@@ -5,6 +5,7 @@ and even the address of the pool. Without a card, a replay calls the step on tho
 """
 
 import gc
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -58,19 +59,34 @@ class DecodeGraphs:
         self._like_factors = pool.factors[0].new_empty(ALIGNMENT)
         self._adapters: Pinned | None = None  # whose table is on the device
         self.sampled = torch.zeros(batch_size, dtype=torch.int64, device=device)
-        capture = CudaCapture(device) if cache.is_cuda else None
+        self._capture = CudaCapture(device) if cache.is_cuda else lambda call: call
         self._side_stream = torch.cuda.Stream(device) if cache.is_cuda else None
         self._replays: dict[tuple[int, int], Replay] = {}  # by rows and most adapters
+        self._unsampled: dict[tuple[int, int], tuple[Replay, list[Tensor]]] = {}
         for rows in reversed(self._sizes):  # the largest first, so that the others reuse its memory
             self._fill(rows, [], [], torch.empty(3, 0))
             for adapters in reversed(adapter_counts(rows)):
-                call = self._call(rows, adapters)
-                self._replays[rows, adapters] = capture(call) if capture else call
+                self._replays[rows, adapters] = self._capture(self._call(rows, adapters))
 
     def run(
         self, chunks: Sequence[Chunk], pinned: Pinned, slots: Sequence[int], settings: Tensor
     ) -> None:
         """Each chunk has one token. `settings` is [fields of Sampling, chunks]."""
+        self._replays[self._prepare(chunks, pinned, slots, settings)]()
+
+    def logits(self, chunks: Sequence[Chunk], pinned: Pinned, slots: Sequence[int]) -> Tensor:
+        """A step that does not sample. Its graph holds on to logits, so it is made on demand."""
+        size = self._prepare(chunks, pinned, slots, torch.zeros(3, len(chunks), device="cpu"))
+        if size not in self._unsampled:
+            kept: list[Tensor] = []
+            self._unsampled[size] = self._capture(self._call(*size, kept)), kept
+        replay, kept = self._unsampled[size]
+        replay()
+        return kept[0][: len(chunks)].to(torch.float32, copy=True)
+
+    def _prepare(
+        self, chunks: Sequence[Chunk], pinned: Pinned, slots: Sequence[int], settings: Tensor
+    ) -> tuple[int, int]:
         rows = next(size for size in self._sizes if size >= len(chunks))
         if pinned.residents and pinned is not self._adapters:
             factors, device = pinned.factors[0], self._table.device
@@ -79,8 +95,7 @@ class DecodeGraphs:
             self._location.copy_(staged(location, device), non_blocking=True)
             self._adapters = pinned
         self._fill(rows, chunks, slots, settings)
-        adapters = next(most for most in adapter_counts(rows) if most >= len(pinned.residents))
-        self._replays[rows, adapters]()
+        return rows, next(most for most in adapter_counts(rows) if most >= len(pinned.residents))
 
     def _fill(
         self, rows: int, chunks: Sequence[Chunk], slots: Sequence[int], settings: Tensor
@@ -92,12 +107,12 @@ class DecodeGraphs:
         inputs.settings[:, : len(chunks)] = settings
         numbers, table = inputs.numbers.numpy().T, inputs.block_table.numpy().T
         numbers[len(chunks) :] = 0, 0, -1, 0, -1  # padding stores no key, sees none, has no adapter
-        for row, ((token,), start, own, _) in enumerate(chunks):
+        for row, ((token,), start, own, *_) in enumerate(chunks):
             place = own[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE
             numbers[row], table[row, : len(own)] = (token, start, place, start + 1, slots[row]), own
         self._buffer[:size].copy_(host, non_blocking=True)
 
-    def _call(self, rows: int, adapters: int) -> Replay:
+    def _call(self, rows: int, adapters: int, kept: list[Tensor] | None = None) -> Replay:
         inputs = _Inputs.of(self._buffer, rows, self._blocks)
         token_ids, positions, slot_mapping, seq_lens, slots = inputs.numbers
         count = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
@@ -107,6 +122,8 @@ class DecodeGraphs:
         lora = StepLora(self._like_factors, self._table[:adapters], slots) if adapters else None
         options = decoder.Options(True, self.sampled, self._location, side_stream=self._side_stream)
         logits = partial(decoder.run, self._cache, self._runner.decoder, step, lora, options)
+        if kept is not None:
+            return lambda: operator.setitem(kept, slice(None), [logits()])
         settings, sampled = Sampling(*inputs.settings), self.sampled
         return lambda: sampling.sample(logits(), settings, sampled)
 

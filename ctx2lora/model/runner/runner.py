@@ -19,6 +19,7 @@ from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_
 from ctx2lora.model.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.model.runner.reading import Unsupported, read_decoder
 from ctx2lora.model.runner.steps import Chunk, new_cache, packed, uploaded
+from ctx2lora.model.sites import is_kernel_weight
 from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
 from ctx2lora_kernels.decoder import StepLora, gpu_obstacle, step_op
 from ctx2lora_kernels.decoder_records import flatten
@@ -64,17 +65,22 @@ class Runner:
         chunks: Sequence[Chunk],
         lora: RankedLora | None,
         earlier: Tensor | None = None,
+        is_invariant: bool = False,
     ) -> Tensor:
-        """The fp32 logits of the chunks that want them. On a GPU, id -1 - n is `earlier[n]`."""
+        """The fp32 logits of the chunks that want them. On a GPU, id -1 - n is `earlier[n]`.
+
+        On a CPU, `is_invariant` gives a token the same bits in any batch, and is slower.
+        """
         adapters, rank = lora or (None, 0)
         if self.is_on_triton:
             from ctx2lora_kernels.triton_kernels import decoder
 
             is_decode = all(len(each.token_ids) == 1 and each.wants_logits for each in chunks)
-            options = decoder.Options(is_decode, earlier, rank_hint=rank)
+            settings = decoder.Options(is_decode, earlier, rank_hint=rank)
             step = packed(chunks, cache.device)
-            return decoder.run(cache, self.decoder, step, adapters, options).float()
-        logits: Tensor = step_op("cpp", cache, self._flat, packed(chunks), adapters, self._limits)
+            return decoder.run(cache, self.decoder, step, adapters, settings).float()
+        options = self._limits, is_invariant
+        logits: Tensor = step_op("cpp", cache, self._flat, packed(chunks), adapters, *options)
         return logits
 
 
@@ -161,9 +167,6 @@ def _check_plain(model: Any, patch: Patch, embedding: Tensor) -> None:
         if module.training:
             raise Unsupported(f"{name} is in training mode")
         for weight in module.parameters(recurse=False) if module in parts else ():
-            if (type(weight), weight.dtype, weight.device) != (
-                nn.Parameter,
-                embedding.dtype,
-                embedding.device,
-            ):
-                raise Unsupported(f"{name} is quantised, on another device or in another dtype")
+            is_alike = (weight.dtype, weight.device) == (embedding.dtype, embedding.device)
+            if not is_kernel_weight(weight) or not is_alike:
+                raise Unsupported(f"{name} has another kind of tensor, device or dtype")

@@ -20,6 +20,7 @@ class Chunk(NamedTuple):
     start: int  # the tokens before them
     blocks: Sequence[int]
     wants_logits: bool = True  # of the last token
+    scored: int = 0  # how many more tokens at its end get logits
 
 
 def blocks_for(tokens: int) -> int:
@@ -67,7 +68,11 @@ def packed(chunks: Sequence[Chunk], device: torch.device | None = None) -> Step:
         cu_seqlens,
         [span.stop for span in spans],
         [*chain.from_iterable([*c.blocks, *[0] * (width - len(c.blocks))] for c in chunks)],
-        [end - 1 for end, chunk in zip(cu_seqlens[1:], chunks, strict=True) if chunk.wants_logits],
+        [
+            index
+            for end, chunk in zip(cu_seqlens[1:], chunks, strict=True)
+            for index in range(end - chunk.wants_logits - chunk.scored, end)
+        ],
     )
     joined = torch.frombuffer(array("i", [*chain.from_iterable(parts)]), dtype=torch.int32)
     joined = joined if device is None else uploaded(joined, device)

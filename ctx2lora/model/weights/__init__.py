@@ -1,0 +1,1 @@
+"""Quantised checkpoints, read into packed weights."""

@@ -1,0 +1,34 @@
+"""`device_map` for a model whose weights are smaller than their shapes say."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from accelerate.utils import get_balanced_memory, infer_auto_device_map
+
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def device_map_for(
+    empty: Any, dtype: torch.dtype, sizes: Mapping[str, int], options: Mapping[str, Any]
+) -> Any:
+    """`sizes` are the packed parameters' bytes. The model, on the meta device, is used up."""
+    if (asked := options.get("device_map")) not in _STRATEGIES:
+        return asked
+    empty.to(dtype).requires_grad_(False)
+    for path, size in sizes.items():
+        empty.get_parameter(path).data = torch.empty(size, dtype=torch.uint8, device="meta")
+    whole, room = list(empty._no_split_modules or ()), options.get("max_memory")
+    if asked != "sequential":
+        room = get_balanced_memory(empty, room, whole, low_zero=asked == "balanced_low_0")
+    return infer_auto_device_map(empty, room, whole)
+
+
+def offloaded(device_map: Any, paths: Collection[str]) -> set[str]:
+    """accelerate makes these weights anew for each call, which it can do only with floats."""
+    if not isinstance(device_map, Mapping):
+        return set()
+    places = {f"{module}.".lstrip("."): str(place) for module, place in device_map.items()}
+    idle = {"disk"} if set(places.values()) <= {"cpu", "disk"} else {"cpu", "disk"}
+    prefixes = tuple(prefix for prefix, place in places.items() if place in idle)
+    return {path for path in paths if f"{path}.".startswith(prefixes)}

@@ -1,0 +1,109 @@
+"""Where a checkpoint's tensors go in a model, and which of those places take packed ones."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.pytorch_utils import Conv1D
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.sites import has_stacked_experts, token_tables
+
+# Small, and a rounding error in them changes which expert or label wins.
+_DECIDING = {"gate", "router", "shared_expert_gate", "score", "classifier"}
+
+
+def takes_transposed(module: nn.Module, parameter: str) -> bool | None:
+    """Whether the kernels want the last two axes the other way round. None if they never see it."""
+    if has_stacked_experts(module):
+        return bool(module.is_transposed) if parameter.endswith("_proj") else None
+    if parameter == "weight" and isinstance(module, nn.Linear | nn.Embedding | Conv1D):
+        return None if getattr(module, "max_norm", None) else isinstance(module, Conv1D)
+    return None
+
+
+def parameters_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """The path, the module and the name of each. Tied ones come once for each holder."""
+    for path, _ in model.named_parameters(remove_duplicate=False):
+        parent, _, name = path.rpartition(".")
+        yield path, model.get_submodule(parent), name
+
+
+def unpackable_experts(model: nn.Module) -> Iterator[str]:
+    """Stacks outside transformers' experts interface."""
+    for path, module, name in parameters_of(model):
+        is_stack = "Expert" in type(module).__name__ and getattr(module, name).dim() == 3
+        if is_stack and not has_stacked_experts(module):
+            yield path
+
+
+class Places:
+    """Of a model on the meta device."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._state = model, model.state_dict()
+        self._tables = token_tables(model).values()
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [each for each in rules if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in rules if isinstance(each, WeightConverter)]
+        self._splitting = {
+            p
+            for each in self._converters
+            if len(each.target_patterns) > 1
+            for p in each.source_patterns
+        }
+
+    def target(self, key: str) -> str | None:
+        return self._renamed(key)[0]
+
+    def holder(self, target: str) -> tuple[nn.Module, str]:
+        parent, _, name = target.rpartition(".")
+        return self._model.get_submodule(parent), name
+
+    def is_turned(self, target: str, shape: Sequence[int]) -> bool:
+        """Whether a stored tensor of that shape is [..., in, out]."""
+        wanted = tuple(self._state[target].shape)
+        is_converted = tuple(shape) != wanted and (*shape[:-2], *shape[:-3:-1]) == wanted
+        return bool(takes_transposed(*self.holder(target))) != is_converted
+
+    def bits(self, target: str, wanted: int) -> int | None:
+        """For `quantize`. Four bits cost the head and the embedding too much accuracy."""
+        module, name = self.holder(target)
+        if module in self._tables:
+            return 8 if name == "weight" else None
+        is_deciding = not _DECIDING.isdisjoint(target.split("."))
+        is_kept = is_deciding or isinstance(module, nn.Embedding)
+        return None if is_kept or takes_transposed(module, name) is None else wanted
+
+    def check_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """transformers would only point to a table that it has logged."""
+        merged: dict[str, dict[str, tuple[int, ...]]] = {}
+        for key, shape in shapes.items():
+            target, pattern = self._renamed(key)
+            if target is None or pattern in self._splitting:
+                continue
+            if pattern is not None:
+                merged.setdefault(target, {})[key] = shape
+            elif shape != (wanted := self._state[target].shape):
+                raise Ctx2LoraError(f"{key} is {list(shape)}, but the model's is {list(wanted)}")
+        for target, parts in merged.items():
+            if sum(map(math.prod, parts.values())) != (wanted := self._state[target].shape).numel():
+                counts = Counter(parts.values())
+                odd = min(parts, key=lambda key: counts[parts[key]])
+                raise Ctx2LoraError(
+                    f"{len(parts)} tensors such as {odd}, {list(parts[odd])}, do not make up "
+                    f"{target}, {list(wanted)}"
+                )
+
+    def _renamed(self, key: str) -> tuple[str | None, str | None]:
+        """The target, and the pattern of the converter that makes it."""
+        prefix = self._model.base_model_prefix
+        for rules in ((self._renamings, self._converters), ([], [])):
+            target, pattern = rename_source_key(key, *rules, prefix, self._state)
+            if target in self._state:
+                return target, pattern
+        return None, None

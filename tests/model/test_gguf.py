@@ -1,0 +1,136 @@
+"""GGUF files against the float models that gguf's own dequantisation gives."""
+
+import copy
+from functools import partial
+
+import gguf
+import pytest
+import torch
+import transformers as hf
+from gguf_files import MODELS, TYPES, save_gguf
+from quantised import check_against_peft, packed_names
+from tiny_models import tiny_model
+
+from ctx2lora import Ctx2LoraError, MultiLoraModel
+from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.bench.cases import relative_error
+from ctx2lora.bench.gguf_writer import write_gguf
+from ctx2lora.model.loading import load_config, load_model, load_tokenizer, own_tokenizer
+
+IDS = torch.arange(3, 43)[None]
+F32 = gguf.GGMLQuantizationType.F32
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_each_type_stays_packed_near_its_size_and_is_exact(kind, path):
+    floats = save_gguf(path, "llama", [kind])
+    model = MultiLoraModel.from_pretrained(path.parent, gguf_file=path.name)
+    assert len(packed_names(model)) == 16
+    torch.testing.assert_close(model.model.state_dict(), floats.state_dict(), rtol=1e-6, atol=1e-8)
+    most = 1.15 if kind[1] in "48" else 1.65  # five and six bits take eight
+    assert sum(p.nbytes for p in model.parameters()) < most * path.stat().st_size
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_architecture_in_a_mixture_of_types(name, path, caplog):
+    floats = save_gguf(path, name, TYPES)
+    model = MultiLoraModel.from_pretrained(path, attn_implementation="eager")
+    assert (type(model.model), caplog.text) == (type(floats), "")
+    with torch.no_grad():
+        assert relative_error(model(IDS).logits, floats(IDS).logits) < 2e-5
+    check_against_peft(
+        model, partial(copy.deepcopy, floats), path.parent, target_modules=["q_proj"]
+    )
+
+
+def test_transformers_reads_the_same_weights(path):
+    save_gguf(path, "llama 3", TYPES, lambda _, tensors: tensors.pop("rope_freqs.weight"))
+    theirs = hf.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name)
+    torch.testing.assert_close(load_model(path).state_dict(), theirs.state_dict())
+
+
+def test_floats_keep_their_dtype_and_can_be_quantised(path):
+    save_gguf(path, "qwen3", ["BF16"])
+    assert load_config(str(path)).head_dim == 192
+    assert load_model(path).dtype == torch.bfloat16
+    assert len(packed_names(MultiLoraModel.from_pretrained(path, quantize="int8"))) == 15
+
+
+def test_fewer_layers_on_request(path):
+    save_gguf(path, "llama", ["Q4_0"])
+    assert len(packed_names(MultiLoraModel.from_pretrained(path, num_hidden_layers=1))) == 9
+
+
+def test_a_file_in_several_parts(path):
+    floats = save_gguf(path, "llama", TYPES, split_max_tensors=12)
+    first, *_, last = sorted(path.parent.iterdir())
+    torch.testing.assert_close(load_model(first).state_dict(), floats.state_dict())
+    last.unlink()
+    with pytest.raises(Ctx2LoraError, match=f"no file .*{last.name}"):
+        load_model(first)
+
+
+def test_another_type_is_widened_with_a_notice(path, caplog):
+    floats = save_gguf(path, "llama", ["Q4_0", "TQ2_0"])
+    torch.testing.assert_close(load_model(path).state_dict(), floats.state_dict())
+    assert "8 weights" in caplog.text
+
+
+def test_another_architecture_is_left_to_transformers_with_a_notice(path, caplog, monkeypatch):
+    floats = save_gguf(path, "qwen2", ["Q8_0"])
+    monkeypatch.setattr("ctx2lora.model.weights.gguf_model._MODEL_TYPES", {})
+    torch.testing.assert_close(load_model(path).state_dict(), floats.state_dict())
+    assert "architecture 'qwen2'" in caplog.text
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
+def test_the_tokenizer_comes_from_the_file(architecture, path):
+    theirs, text = load_tokenizer(SMALL_MODEL), "<|im_start|>Naïve  12345 cats' 🐈\n\nend"
+    write_gguf(tiny_model(architecture, vocab_size=len(theirs)), path, theirs)
+    ours = own_tokenizer(load_model(path.parent, gguf_file=path.name))
+    assert (ours.encode(text), ours.eos_token) == (theirs.encode(text), theirs.eos_token)
+    assert (ours.decode(ours.encode(text)), ours.chat_template) == (text, theirs.chat_template)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda s, t: t.pop("blk.1.ffn_up.weight"), "blk.1.ffn_up.weight is missing"),
+        (
+            lambda s, t: t.update({"blk.0.extra": t["output_norm.weight"]}),
+            "no place for blk.0.extra",
+        ),
+        (lambda s, t: s.update(feed_forward_length=512), r"ffn_gate.weight is \[256, 256\], not"),
+        (lambda s, t: s.pop("embedding_length"), "llama.embedding_length is missing"),
+        (lambda s, t: s.update(block_count=10**9), "too few for 1000000000 layers"),
+        (lambda s, t: s.update({"rope.scaling.type": "longrope"}), "longrope"),
+        (lambda s, t: s.update({"rope.dimension_count": 8}), "rope.dimension_count"),
+        (lambda s, t: s.update({"general.type": "adapter"}), "adapter"),
+        (
+            lambda s, t: t.update({"rope_freqs.weight": (torch.rand(32).numpy() + 1, F32)}),
+            "Llama 3's rule",
+        ),
+    ],
+)
+def test_what_does_not_fit_is_refused_by_name(edit, cause, path):
+    save_gguf(path, "llama", ["Q4_0"], edit)
+    with pytest.raises(Ctx2LoraError, match=cause):
+        load_model(path)
+
+
+def test_a_file_that_is_missing_cut_short_or_quantised_already(path):
+    with pytest.raises(Ctx2LoraError, match="no file"):
+        load_model(path)
+    save_gguf(path, "llama", ["Q4_0"])
+    with pytest.raises(Ctx2LoraError, match="quantised already"):
+        load_model(path, quantize="int8")
+    whole = path.read_bytes()
+    for length in (len(whole) - 64, len(whole) // 2, 300, 10, 0):
+        path.write_bytes(whole[:length])
+        with pytest.raises(Ctx2LoraError, match=r"model\.gguf is cut short"):
+            load_model(path)
