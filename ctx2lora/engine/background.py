@@ -31,13 +31,13 @@ class BackgroundEngine:
         self.failure: str | None = None  # of the scheduler, after which no request can run
         self._thread.start()
 
-    def submit(self, request: Request) -> None:
-        """Its lease is released when it ends."""
-        self._orders.put(partial(self._start, request))
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Each one's lease is released when it ends."""
+        self._orders.put(partial(self._start, requests))
 
-    def cancel(self, request: Request) -> None:
-        """Does nothing to a request that has ended."""
-        self._orders.put(partial(self._end, request, "cancelled"))
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """Does nothing to those that have ended."""
+        self._orders.put(partial(self._end, requests, "cancelled"))
 
     def between_steps(self, work: Callable[[], Result]) -> "Future[Result]":
         """For other work on the model."""
@@ -69,18 +69,17 @@ class BackgroundEngine:
                 logger.exception("the scheduler failed")
                 self.failure = first_line(error)
                 self._core.clear()
-                for request in list(self._unfinished):
-                    self._end(request, "error", self.failure)
+                self._end(list(self._unfinished), "error", self.failure)
 
-    def _start(self, request: Request) -> None:
-        self._unfinished.add(request)
-        if self.failure is None:
+    def _start(self, requests: Sequence[Request]) -> None:
+        self._unfinished.update(requests)
+        if self.failure is not None:
+            return self._end(requests, "error", self.failure)
+        for request in requests:
             self._core.add(request)
-        else:
-            self._end(request, "error", self.failure)
 
-    def _end(self, request: Request, reason: str, error: str | None = None) -> None:
-        if request in self._unfinished:
+    def _end(self, requests: Sequence[Request], reason: str, error: str | None = None) -> None:
+        for request in filter(self._unfinished.__contains__, requests):
             self._core.end(request, reason, error)
             self._publish([request], 0)
 

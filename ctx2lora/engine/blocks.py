@@ -4,7 +4,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
-from itertools import takewhile
+from itertools import chain, takewhile
 
 
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -33,9 +33,18 @@ class BlockManager:
         """The blocks of as many of the first keys as are there."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
+    def has_room(
+        self, shared: Sequence[int], new: int, released: Iterable[Sequence[int]] = ()
+    ) -> bool:
+        """As it would be once those lists had been released."""
+        holds = Counter(chain.from_iterable(released))
+        freed = {block for block, count in holds.items() if count == self._holders[block]}
+        taken = sum(block in self._idle or block in freed for block in shared)
+        return new + taken <= self.free + len(freed)
+
     def take(self, shared: Sequence[int], new: int) -> list[int] | None:
         """The shared blocks and that many others, or None if there is no room."""
-        if new + sum(block in self._idle for block in shared) > self.free:
+        if not self.has_room(shared, new):
             return None
         for block in shared:
             self._idle.pop(block, None)

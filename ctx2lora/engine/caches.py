@@ -46,6 +46,12 @@ def merged(rows: Sequence[CacheRow]) -> Any:
     return cache
 
 
+def alone(row: CacheRow) -> CacheRow:
+    """A copy that shares nothing."""
+    cache = copy.deepcopy(row.cache) if row.rows == 1 else merged([row])
+    return CacheRow(cache, 0, 1, row.length)
+
+
 def _merged_layer(rows: Sequence[CacheRow], index: int) -> Any:
     layers = [row.cache.layers[index] for row in rows]
     layer, longest = copy.copy(layers[0]), max(row.length for row in rows)

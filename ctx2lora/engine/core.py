@@ -8,17 +8,18 @@ import torch
 from ctx2lora.engine.memory import affordable_tokens, default_batch
 from ctx2lora.engine.paged_executor import PagedExecutor
 from ctx2lora.engine.patched_executor import PatchedExecutor
-from ctx2lora.engine.request import Request, Scheduled
-from ctx2lora.engine.sampling import Chosen
+from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.runner.steps import blocks_for
 from ctx2lora.model.runtime import LoraRuntime
 from ctx2lora.model.text import context_window, continues_text
+from ctx2lora.model.weights.settling import describe_weights
 from ctx2lora_kernels.backends import describe_backend
 from ctx2lora_kernels.tuning import BLOCK_SIZE
 
 NOT_FINITE = "the model's output is not finite"
+MOST_LOGITS = 1 << 29  # of a prompt that is scored in one piece
 
 logger = logging.getLogger("ctx2lora")
 
@@ -30,6 +31,7 @@ class EngineCore:
         cache_tokens: int | None = None,
         batch_size: int | None = None,
         batch_tokens: int | None = None,
+        is_fair: bool = False,
     ) -> None:
         self.runtime, model = runtime, runtime.model
         if not continues_text(model) or model.config.is_encoder_decoder:
@@ -43,7 +45,7 @@ class EngineCore:
             affordable = affordable_tokens(runtime)
             cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
         self.scheduler = Scheduler(
-            blocks_for(cache_tokens), batch_size, batch_tokens or usual_tokens
+            blocks_for(cache_tokens), batch_size, batch_tokens or usual_tokens, is_fair
         )
         self.cache_tokens = self.scheduler.blocks.count * BLOCK_SIZE
         self.last_batch_size = 0
@@ -66,7 +68,7 @@ class EngineCore:
             return
         self.scheduler.restart()
         self._seen = self._paged = self._patched = None
-        backend = describe_backend(next(model.parameters()))
+        backend = describe_backend(next(model.parameters())) + describe_weights(model)
         if isinstance(runner, str):
             self._patched = PatchedExecutor(self.runtime)
             mode = self._patched.mode.value
@@ -84,13 +86,25 @@ class EngineCore:
             self.path = f"the runner on {backend}"
         self._seen = seen
 
+    def check_scoring(self, requests: Sequence[Request]) -> None:
+        """Any thread may ask."""
+        if self._paged is None and self._patched is not None and not self._patched.takes_chunks:
+            most = MOST_LOGITS // self._vocabulary
+            if any(each.is_scoring and each.prompt_length > most for each in requests):
+                raise Ctx2LoraError(
+                    f"this model takes a prompt in one piece, so only one of up to {most} tokens "
+                    "can get logprobs"
+                )
+
     def misfit(self, request: Request) -> str | None:
         """Why it cannot run with the adapter that it has leased. Any thread may ask."""
         if (adapter := request.adapter) is None:
             return None
         if adapter.text_files != request.text_files:
             return "the adapter was replaced by one that reads text differently; send this again"
-        if max(request.tokens) >= (size := adapter.vocabulary or self._vocabulary):
+        if max(*request.tokens, *request.params.logit_bias, 0) >= (
+            size := adapter.vocabulary or self._vocabulary
+        ):
             return f"with this adapter, token ids must be between 0 and {size - 1}"
         return None
 
@@ -136,7 +150,7 @@ class EngineCore:
         if self._patched is not None:
             self._patched.keep_only(self.scheduler.running)
 
-    def _next_tokens(self, step: Sequence[Scheduled]) -> Chosen:
+    def _next_tokens(self, step: Sequence[Scheduled]) -> list[Choice]:
         paged = [each for each in step if each.request.shares_blocks]
         patched = [each for each in step if not each.request.shares_blocks]
         chosen = self._patched.run(patched) if self._patched else []
@@ -153,20 +167,27 @@ class EngineCore:
                 logger.exception("a request failed")
                 self.end(each.request, "error", first_line(error))
                 self.scheduler.restart()  # others may count on the blocks that it did not fill
-                return [*advanced, each.request]
+                return list(dict.fromkeys([*advanced, each.request]))
             advanced += self._advance(chosen)
-        return advanced
+        return list(dict.fromkeys(advanced))
 
-    def _advance(self, chosen: Chosen) -> list[Request]:
-        for request, token in chosen:
-            if token < 0:
+    def _advance(self, chosen: Sequence[Choice]) -> list[Request]:
+        """On a GPU, a request may have a token of the step before too, or have ended since."""
+        advanced = dict.fromkeys(each.request for each in chosen if not each.request.finish_reason)
+        for request, token, logprobs in chosen:
+            if request.finish_reason is not None:
+                continue
+            token = -1 if (request.original or request).has_nan_scores else token
+            if token >= 0:
+                request.append(token, logprobs)
+            if error := request.matcher and request.matcher.error:
+                self.end(request, "error", error)
+            elif token < 0:
                 # On tensor cores, a value that is not finite also spoils the tokens before it.
                 self.scheduler.blocks.withdraw(
                     request.blocks[request.cached_tokens // BLOCK_SIZE :]
                 )
                 self.end(request, "error", NOT_FINITE)
-                continue
-            request.append(token)
-            if request.finish_reason is not None:
+            elif request.finish_reason is not None:
                 self.end(request, request.finish_reason)
-        return [request for request, _ in chosen]
+        return list(advanced)

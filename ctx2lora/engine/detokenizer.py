@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, decoders, models
 
-_BROKEN = "\ufffd"
+BROKEN = "\ufffd"
 _CHARACTER_TOKENS = 4  # at most, where a tokenizer spells a character in bytes
 
 
@@ -38,25 +38,33 @@ class _PythonDecoder:
 class Detokenizer:
     """A stop string is looked for in the text, and in the text with its special tokens spelt."""
 
-    def __init__(self, spelling: Spelling, stops: Sequence[str], before: Sequence[int]) -> None:
+    def __init__(
+        self,
+        spelling: Spelling,
+        stops: Sequence[str],
+        before: Sequence[int],
+        skips_special: bool = True,
+    ) -> None:
         """`before` are the tokens that the text continues, if it does."""
         (self._decoder, self._hidden), self._stops = spelling, stops
+        self._skips_special = skips_special
         shown = islice((token for token in reversed(before) if token not in self._hidden), 16)
         context, self._pending = _context(self._decoder, [*shown][::-1])  # pending: no text yet
-        self._stream = decoders.DecodeStream(ids=context, skip_special_tokens=True)
+        self._stream = decoders.DecodeStream(ids=context, skip_special_tokens=skips_special)
         self._unsent = list(self._pending)
         # What may be the beginning of a stop string: characters, and whether each is shown.
         self._held: list[tuple[str, bool]] = []
         self.is_stopped = False
 
-    def add(self, token: int, is_last: bool, is_end: bool = False) -> str:
+    def add(self, token: int, is_last: bool, is_end: bool = False, may_stop: bool = True) -> str:
         """The text that is now certain. An end token is never part of it."""
         text = "" if is_end else self._step(token)
         if is_last or is_end:
             text += self._decoder.decode(self._pending)
-        if not self._stops:
+        if not self._stops or not may_stop:
             return text
         hidden = self._hidden.get(token) or (self._decoder.decode([token]) if is_end else "")
+        hidden = hidden if is_end or self._skips_special else ""
         self._held += [*zip(text, repeat(True)), *zip(hidden, repeat(False))]
         spelt = range(len(self._held))
         shown = [at for at in spelt if self._held[at][1]]
@@ -82,7 +90,7 @@ class Detokenizer:
         try:
             text: str | None = self._stream.step(self._decoder, tokens)
         except Exception:  # a stray byte has changed how the bytes before it are spelt
-            self._stream = decoders.DecodeStream(skip_special_tokens=True)
+            self._stream = decoders.DecodeStream(skip_special_tokens=self._skips_special)
             text = self._stream.step(self._decoder, self._pending)
         if text is not None:
             self._pending = []
@@ -96,13 +104,13 @@ def _context(decoder: Tokenizer, before: Sequence[int]) -> tuple[list[int], list
     text = decoder.decode(list(before))
     # A prompt may hold that very character, and then it is spelt as the tokenizer would spell it.
     is_whole = (
-        text[-1:] == _BROKEN
+        text[-1:] == BROKEN
         and decoder.encode(text, add_special_tokens=False).ids[-2:] == before[-2:]
     )
     for cut, extra in product(range(_CHARACTER_TOKENS), repeat=2):
         end = max(len(before) - cut, 0)
         context = list(before[max(end - _CHARACTER_TOKENS - extra, 0) : end])
         text = decoder.decode(context)
-        if _BROKEN not in (text[:1], text[-1:]):
+        if BROKEN not in (text[:1], text[-1:]):
             return context, [] if is_whole else list(before[end:])
     return [], []

@@ -1,19 +1,20 @@
 """The engine as its users see it."""
 
-import math
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from numbers import Real
 from typing import Any
 
+from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.inputs import InputsByAdapter, is_chat
+from ctx2lora.engine.grammar import grammar_of
+from ctx2lora.engine.inputs import Answering, Inputs, InputsByAdapter, is_chat
 from ctx2lora.engine.offline import complete
-from ctx2lora.engine.request import SamplingParams
-from ctx2lora.errors import Ctx2LoraError, require_whole
+from ctx2lora.engine.params import MAX_CHOICES, SamplingParams
+from ctx2lora.engine.request import Request
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.model.loading import own_tokenizer
 from ctx2lora.model.wrapper import AdapterNames, MultiLoraModel, checked_names, runtime_of
 
@@ -27,6 +28,9 @@ class Completion:
     finish_reason: str  # "stop", "length" or "error"
     cached_tokens: int  # of the prompt, that did not have to be computed
     error: str | None
+    # If asked for: for each token, by id, the likeliest in order and then the token itself.
+    logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[dict[int, float] | None] | None = None  # the first token has none
 
 
 class Engine:
@@ -59,7 +63,7 @@ class Engine:
         given = {
             name: require_whole(name, size) for name, size in sizes.items() if size is not None
         }
-        self._core = EngineCore(runtime_of(model), **given)
+        self._core = EngineCore(runtime_of(model), **given, is_fair=False)
         tokenizer = own_tokenizer(model.model) if tokenizer is None else tokenizer
         self._inputs = InputsByAdapter(runtime_of(model), tokenizer, self._core.cache_tokens)
         self._lock = threading.Lock()
@@ -75,52 +79,83 @@ class Engine:
         adapter_names: AdapterNames = None,
         *,
         max_new_tokens: int,
+        n: int = 1,
         temperature: float = 0,
         top_p: float = 1,
+        top_k: int = 0,
+        min_p: float = 0,
+        repetition_penalty: float = 1,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        logit_bias: Mapping[int, float] | None = None,
         seed: int | Sequence[int] | None = None,
+        min_tokens: int = 0,
         stop: str | Sequence[str] = (),
+        stop_token_ids: Sequence[int] = (),
         ignore_eos: bool = False,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        structured_outputs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str = "",
     ) -> list[Completion]:
-        """One completion for each text, chat or list of token ids, in order. Greedy by default.
+        """`n` completions for each text, chat or list of token ids, in order. Greedy by default.
 
         Bad input is refused before any work. A prompt that fails later gets the `finish_reason`
         "error" and a warning, and the others go on. `seed` is one for all prompts, or one for each.
+        The other options mean what they do in vLLM.
         """
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise Ctx2LoraError("prompts must be a list; for one prompt, pass [prompt]")
+        if require_whole("n", n) > MAX_CHOICES:
+            raise Ctx2LoraError(f"n is over the limit of {MAX_CHOICES}")
+        if not isinstance(cache_salt, str):
+            raise Ctx2LoraError(f"cache_salt must be a text, not {cache_salt!r:.40}")
         prompts = list(prompts)
-        names = checked_names(adapter_names, len(prompts))
+        names, seeds = checked_names(adapter_names, len(prompts)), _seeds(seed, len(prompts))
         params = SamplingParams(
-            require_whole("max_new_tokens", max_new_tokens),
-            temperature=_number("temperature", temperature, math.inf),
-            top_p=_number("top_p", top_p, 1),
+            require_whole("max_new_tokens", max_new_tokens, int(prompt_logprobs is None)),
+            () if stop_token_ids is None else stop_token_ids,
+            temperature,
+            top_p,
+            top_k,
+            min_p,
+            repetition_penalty,
+            presence_penalty,
+            frequency_penalty,
+            {} if logit_bias is None else logit_bias,
+            min_tokens,
+            logprobs,
+            prompt_logprobs,
         )
-        seeds, stops = _seeds(seed, len(prompts)), _stops(stop)
-        requests, inputs_of = [], cache(self._inputs.of)
+        asked = Answering(params, n, _stops(stop), cache_salt=cache_salt)
+        with prefixed("structured_outputs"):
+            grammar = None if structured_outputs is None else grammar_of(structured_outputs)
+
+        @cache
+        def prepared(name: Name | None) -> tuple[Inputs, Answering]:
+            inputs = self._inputs.of(name)
+            if isinstance(name, Mixture):
+                self._core.runtime.pool.check(name)
+            with prefixed("structured_outputs"):
+                matcher = None if grammar is None else inputs.rules.grammars.matcher(grammar)
+            return inputs, inputs.completed(asked._replace(matcher=matcher), ignore_eos)
+
+        requests = []
         for index, prompt in enumerate(prompts):
-            subject, inputs = f"prompts[{index}]", inputs_of(names[index])
-            requests.append(
-                inputs.request(
-                    inputs.token_ids(prompt, subject),
-                    params,
-                    subject,
-                    seed=seeds[index],
-                    stops=stops,
-                    ignore_eos=ignore_eos,
-                    continues_prompt=not is_chat(prompt),
-                )
+            subject, (inputs, answering) = f"prompts[{index}]", prepared(names[index])
+            ids = inputs.token_ids(prompt, subject, chat_template_kwargs)
+            answering = answering._replace(
+                continues_prompt=not is_chat(prompt), has_users_seed=seeds[index] is not None
             )
+            requests += inputs.requests(ids, answering, subject, seeds[index])
+        self._core.check_scoring(requests)
         with self._lock:
-            complete(self._core, requests, names)
-        if failed := [(index, each.error) for index, each in enumerate(requests) if each.error]:
-            message = "{} of the prompts failed; prompts[{}]: {}".format(len(failed), *failed[0])
-            warnings.warn(message, stacklevel=2)
-        return [
-            Completion(
-                "".join(r.pieces), r.new_tokens, str(r.finish_reason), r.cached_tokens, r.error
-            )
-            for r in requests
-        ]
+            complete(self._core, requests, [name for name in names for _ in range(n)])
+        if failed := {index // n: each.error for index, each in enumerate(requests) if each.error}:
+            message = "{} of the prompts failed; prompts[{}]: {}"
+            warnings.warn(message.format(len(failed), *min(failed.items())), stacklevel=2)
+        return list(map(_completion, requests))
 
 
 def core_of(engine: Engine) -> EngineCore:
@@ -128,11 +163,18 @@ def core_of(engine: Engine) -> EngineCore:
     return engine._core
 
 
-def _number(name: str, value: object, most: float) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value) or not 0 <= float(value) <= most:
-        limit = "or more" if most == math.inf else f"to {most}"
-        raise Ctx2LoraError(f"{name} must be a number, 0 {limit}, not {value!r:.40}")
-    return float(value)
+def _completion(request: Request) -> Completion:
+    params, scored = request.params, request.original or request
+    has_scores = params.prompt_logprobs is not None and not (scored.is_scoring or scored.error)
+    return Completion(
+        "".join(request.pieces),
+        request.new_tokens,
+        str(request.finish_reason),
+        request.cached_tokens,
+        request.error,
+        None if params.logprobs is None else request.logprobs,
+        [None, *scored.prompt_logprobs] if has_scores else None,
+    )
 
 
 def _seeds(seed: Any, count: int) -> list[int | None]:

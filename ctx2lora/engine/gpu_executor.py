@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.engine.paged_executor import PagedExecutor
-from ctx2lora.engine.request import Request, Scheduled
-from ctx2lora.engine.sampling import Chosen, settings_of
+from ctx2lora.engine.request import Choice, Request, Scheduled
+from ctx2lora.engine.sampling import settings_of
 from ctx2lora.model.runner.graphs import DecodeGraphs
 from ctx2lora.model.runner.runner import Runner
 from ctx2lora.model.runner.steps import Chunk, staged
@@ -22,17 +22,18 @@ class _Launched(NamedTuple):
     tokens: Tensor | None = None  # on the host, once `done` has passed
     done: torch.cuda.Event | None = None
 
-    def read(self) -> Chosen:
+    def read(self) -> list[Choice]:
         if self.done is not None:
             self.done.synchronize()
         tokens = [] if self.tokens is None else self.tokens.tolist()
-        return list(zip(self.requests, tokens, strict=True))
+        return [Choice(*each) for each in zip(self.requests, tokens, strict=True)]
 
 
 class GpuExecutor(PagedExecutor):
     """`run` gives the tokens of the step before. Until then a request's is `pending`.
 
-    A request that ends on such a token has computed one more, which is dropped.
+    A request that ends on such a token has computed one more, which is dropped. A step with a
+    request that is not plain needs the host, and gives its own tokens too.
     """
 
     def __init__(
@@ -42,15 +43,26 @@ class GpuExecutor(PagedExecutor):
         self._graphs = DecodeGraphs(runner, self._cache, pool.view([]), batch_size, context_blocks)
         self._launched = _Launched()
 
-    def run(self, step: Sequence[Scheduled]) -> Chosen:
-        launched = self._launch(step) if step else _Launched()
+    def run(self, step: Sequence[Scheduled]) -> list[Choice]:
+        launched, own = _Launched(), []
+        if any(not each.request.is_plain and (each.wants_logits or each.scored) for each in step):
+            own = self._choose(step, self._logits(step))
+        elif step:
+            launched = self._launch(step)
         chosen = self._launched.read()
         for request in self._launched.requests:
             request.pending = None
         for row, request in enumerate(launched.requests):
             request.pending = row
         self._launched = launched
-        return [(request, token) for request, token in chosen if request.finish_reason is None]
+        return chosen + own
+
+    def _logits(self, step: Sequence[Scheduled]) -> Tensor:
+        self._follow_adapters(step)
+        chunks = [self._chunk(each) for each in step]
+        if all(len(chunk.token_ids) == 1 and chunk.wants_logits for chunk in chunks):
+            return self._graphs.logits(chunks, self._pinned, self._slots)
+        return self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)
 
     def _launch(self, step: Sequence[Scheduled]) -> _Launched:
         self._follow_adapters(step)

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.engine.detokenizer import Detokenizer
-from ctx2lora.engine.request import Request, SamplingParams
+from ctx2lora.engine.grammar import Matcher
+from ctx2lora.engine.params import BadOption, SamplingParams
+from ctx2lora.engine.request import Request
 from ctx2lora.engine.text_rules import RuleBook, TextRules
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.tables import checked_text
@@ -44,14 +47,15 @@ class InputsByAdapter:
         named = (Limit(size, name) for name, size in limits.items() if size)
         self.limit = min(named, default=Limit(sys.maxsize, ""))
 
-    def of(self, name: str | None) -> "Inputs":
+    def of(self, name: Name | None) -> "Inputs":
         base = self._runtime.vocabulary
         if name is None:
             return Inputs(self.rule_book.rules_for({}), {}, self.limit, lambda _: base)
         registration = self._runtime.pool.find(name)
 
         def vocabulary(highest: int) -> int:
-            if highest >= base and not registration.sizes:  # only the weights can tell
+            # Only the weights can tell, and a mixture's parts have no tokens of their own.
+            if highest >= base and not registration.sizes and not isinstance(name, Mixture):
                 return registration.origin.read().vocabulary or base
             return registration.vocabulary or base
 
@@ -65,6 +69,19 @@ class Limit(NamedTuple):
     whose: str
 
 
+class Answering(NamedTuple):
+    """How to answer a prompt."""
+
+    params: SamplingParams
+    n: int = 1
+    stops: Sequence[str] = ()
+    matcher: Matcher | None = None
+    cache_salt: str = ""
+    continues_prompt: bool = False
+    skips_special: bool = True
+    has_users_seed: bool = False
+
+
 class Inputs:
     """Those of one adapter. Errors speak of `subject`, such as "prompt 3"."""
 
@@ -75,13 +92,24 @@ class Inputs:
         self.rules, self._files, self._vocabulary = rules, files, vocabulary
         self._tokenizer, (self.max_length, self._limit) = rules.tokenizer, limit
 
-    def token_ids(self, prompt: Any, subject: str) -> list[int]:
+    def token_ids(
+        self,
+        prompt: Any,
+        subject: str,
+        template_options: Mapping[str, Any] | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> list[int]:
         """Of a text, a chat, or ids."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if isinstance(prompt, str):
-            ids = self._encode(prompt, subject, add_special_tokens=True)
-        elif is_chat(prompt):
-            ids = self._encode(self._chat_text(prompt, subject), subject, add_special_tokens=False)
+        if isinstance(prompt, str) or is_chat(prompt):
+            text, is_plain = (
+                self.text_of(prompt, subject, template_options),
+                isinstance(prompt, str),
+            )
+            if len(text) > MOST_CHARACTERS_A_TOKEN * self.max_length:
+                raise self._too_long(f"{subject} has {len(text)} characters, which")
+            adds = is_plain if add_special_tokens is None else add_special_tokens
+            ids = self.encode(text, subject, adds)
         elif isinstance(prompt, list | tuple | range):
             ids = list(prompt)
         else:
@@ -90,6 +118,9 @@ class Inputs:
             )
         if not ids:
             raise Ctx2LoraError(f"{subject} has no tokens")
+        return self._known(ids, subject)
+
+    def _known(self, ids: Sequence[Any], subject: str) -> list[int]:
         whole = ids if {*map(type, ids)} == {int} else [n for n in ids if _is_whole(n)]
         size = self._vocabulary(max(whole, default=0))
         if len(whole) < len(ids) or not 0 <= min(whole) <= max(whole) < size:
@@ -100,49 +131,73 @@ class Inputs:
             )
         return list(map(int, ids))
 
-    def request(
-        self,
-        ids: list[int],
-        params: SamplingParams,
-        subject: str,
-        *,
-        seed: int | None,
-        stops: Sequence[str] = (),
-        ignore_eos: bool = False,
-        continues_prompt: bool = False,
-    ) -> Request:
+    def requests(
+        self, ids: list[int], answering: Answering, subject: str, seed: int | None
+    ) -> list[Request]:
+        """One for each answer. The k-th has the seed plus k."""
+        params, matcher, spelling = answering.params, answering.matcher, self.rules.spelling
         if len(ids) + params.max_new_tokens > self.max_length:
             raise self._too_long(
                 f"{subject} has {len(ids)} tokens; with {params.max_new_tokens} new ones that"
             )
-        ends = () if ignore_eos else self.rules.end_tokens
-        request = Request(ids, replace(params, end_tokens=ends), text_files=self._files)
-        if seed is not None:
-            request.generator = torch.Generator().manual_seed(seed)
-        if (spelling := self.rules.spelling) is not None:
-            stops = [*stops, *(() if ignore_eos else self.rules.stops)]
-            request.detokenizer = Detokenizer(spelling, stops, ids if continues_prompt else [])
-        elif stops:
+        if answering.stops and spelling is None:
             raise Ctx2LoraError("stop strings need a tokenizer")
-        return request
+        # A grammar speaks of the text as its tokens spell it, with any space at the start.
+        before = ids if answering.continues_prompt or matcher else []
+        requests: list[Request] = []
+        for number in range(answering.n):
+            request = Request(list(ids), params, text_files=self._files)
+            request.matcher, request.cache_salt = matcher and matcher.copy(), answering.cache_salt
+            request.is_invariant = answering.has_users_seed
+            if seed is not None:
+                request.generator = torch.Generator().manual_seed((seed + number) % 2**64)
+            if spelling is not None:
+                request.detokenizer = Detokenizer(
+                    spelling, answering.stops, before, answering.skips_special
+                )
+            requests.append(request)
+        requests[0].copies = len(requests) - 1
+        for each in requests[1:]:
+            each.original = requests[0]
+        return requests
 
-    def _chat_text(self, turns: Any, subject: str) -> str:
+    def completed(self, asked: Answering, ignore_eos: bool = False) -> Answering:
+        """Checked against the vocabulary, and with the adapter's own ends."""
+        params = asked.params
+        for name, ids in (("logit_bias", params.logit_bias), ("stop_token_ids", params.end_tokens)):
+            try:
+                self._known(list(ids) or [0], name)
+            except Ctx2LoraError as error:
+                raise BadOption(name, str(error)) from None
+        if ignore_eos:
+            return asked
+        ends = self.rules.end_tokens.union(map(int, params.end_tokens))
+        stops = [*asked.stops, *(() if asked.matcher else self.rules.stops)]
+        return asked._replace(params=replace(params, end_tokens=ends), stops=stops)
+
+    def text_of(self, prompt: Any, subject: str, options: Mapping[str, Any] | None) -> str:
+        """Of a text or a chat."""
+        if isinstance(prompt, str):
+            return prompt
         if self._tokenizer is None or self.rules.chat_template is None:
             raise Ctx2LoraError(f"{subject} is a chat, but the model has no chat template")
         try:
-            return templated(self._tokenizer, turns, self.rules.chat_template)
+            return templated(self._tokenizer, prompt, self.rules.chat_template, options)
         except Exception as error:  # a template refuses a conversation by raising what it likes
             raise Ctx2LoraError(f"{subject}: the chat template: {first_line(error)}") from error
 
-    def _encode(self, text: str, subject: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, subject: str, add_special_tokens: bool) -> list[int]:
         if self._tokenizer is None:
             raise Ctx2LoraError(f"{subject} is a text, but the model has no tokenizer; pass one")
-        if len(text) > MOST_CHARACTERS_A_TOKEN * self.max_length:
-            raise self._too_long(f"{subject} has {len(text)} characters, which")
         text = text and checked_text(text, subject)
         return list(
             self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         )
+
+    def decode(self, ids: Sequence[int], subject: str) -> str:
+        """With its special tokens."""
+        known = self._known(ids, subject) if ids else []
+        return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
     def _too_long(self, size: str) -> TooLong:
         advice = "; raise cache_tokens" if self._limit == "the cache's" else ""

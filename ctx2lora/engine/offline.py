@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
+from ctx2lora.adapters.mixture import Name
 from ctx2lora.adapters.pool import Lease, PoolBusy
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.request import Request
@@ -12,13 +13,12 @@ from ctx2lora.errors import Ctx2LoraError
 def complete(
     core: EngineCore,
     requests: Sequence[Request],
-    names: Sequence[str | None],
+    names: Sequence[Name | None],
     on_finish: Callable[[], object] = lambda: None,
 ) -> None:
     """All adapters that fit the pool are leased at the start, and the rest as room comes free."""
     pool, leases = core.runtime.pool, {name: Lease() for name in names}
-    for adapter in filter(None, leases):
-        pool.find(adapter)
+    _found = [pool.find(name) for name in filter(None, leases)]  # so a mixture remembers its size
     for request, name in zip(requests, names, strict=True):
         request.lease = leases[name]
     unfinished = Counter(request.lease for request in requests)

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from ctx2lora.adapters.pool import AdapterPool, Lease
-from ctx2lora.engine.request import Scheduled
-from ctx2lora.engine.sampling import Chosen, sample
+from ctx2lora.engine.request import Choice, Scheduled
+from ctx2lora.engine.sampling import after_scoring, sample
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.runner.runner import RankedLora, Runner, step_lora
 from ctx2lora.model.runner.steps import Chunk
@@ -21,11 +24,19 @@ class PagedExecutor:
         self._pinned, self._slots = pool.view_by_row([])
         self._step_lora: RankedLora | None = None
 
-    def run(self, step: Sequence[Scheduled]) -> Chosen:
+    def run(self, step: Sequence[Scheduled]) -> list[Choice]:
         if not step:
             return []
         self._follow_adapters(step)
-        logits = self._runner.step(self._cache, [self._chunk(each) for each in step], self._lora())
+        chunks = [self._chunk(each) for each in step]
+        is_invariant = any(each.request.is_invariant for each in step)
+        logits = self._runner.step(self._cache, chunks, self._lora(), is_invariant=is_invariant)
+        return self._choose(step, logits)
+
+    def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[Choice]:
+        if any(each.scored for each in step):
+            parts = logits.split([each.scored + each.wants_logits for each in step])
+            logits = torch.cat([after_scoring(*each) for each in zip(step, parts, strict=True)])
         return sample(logits, [each.request for each in step if each.wants_logits])
 
     def _follow_adapters(self, step: Sequence[Scheduled]) -> None:
@@ -41,4 +52,5 @@ class PagedExecutor:
 
     def _chunk(self, scheduled: Scheduled) -> Chunk:
         request, start, end = scheduled
-        return Chunk(request.tokens[start:end], start, request.blocks, scheduled.wants_logits)
+        wanted = scheduled.wants_logits, scheduled.scored
+        return Chunk(request.tokens[start:end], start, request.blocks, *wanted)

@@ -1,11 +1,13 @@
 """Steps through the model's own forward and transformers' cache, for what the runner cannot run."""
 
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from enum import Enum
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,8 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora.engine import caches
 from ctx2lora.engine.caches import CacheRow
-from ctx2lora.engine.request import Request, SamplingParams, Scheduled
-from ctx2lora.engine.sampling import Chosen, sample
+from ctx2lora.engine.params import SamplingParams
+from ctx2lora.engine.request import Choice, Request, Scheduled
+from ctx2lora.engine.sampling import after_scoring, sample
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.loading import cache_keyword
@@ -38,13 +41,17 @@ class PatchedExecutor:
         self._keyword = cache_keyword(self._model) or "cache"
         self._rope_switches = _rope_switches(self._model.config.get_text_config())
         self._rows: dict[Request, CacheRow] = {}
-        self._mixes_adapters, self._takes_chunks = True, False
+        # By original: its cache and logits at the end of the prompt, for its copies.
+        self._prompts: WeakKeyDictionary[Request, tuple[CacheRow | None, Tensor]] = (
+            WeakKeyDictionary()
+        )
+        self._mixes_adapters, self.takes_chunks = True, False
         self._choose_mode()
 
     def keep_only(self, requests: Sequence[Request]) -> None:
         self._rows = {request: self._rows[request] for request in requests if request in self._rows}
 
-    def run(self, step: Sequence[Scheduled]) -> Chosen:
+    def run(self, step: Sequence[Scheduled]) -> list[Choice]:
         if not (logits := self._logits(step)):
             return []
         # Adapters may differ in their vocabulary.
@@ -53,6 +60,25 @@ class PatchedExecutor:
 
     def _logits(self, step: Sequence[Scheduled]) -> list[Tensor]:
         """A row for each that wants one."""
+        copies = [each for each in step if each.request.original and not each.request.generated]
+        logits = self._computed([each for each in step if each not in copies])
+        for request in (each for each in logits if each.copies and not each.generated):
+            row = self._rows.get(request)
+            self._prompts[request] = row and caches.alone(row), logits[request].clone()
+        for request in (each.request for each in copies if each.wants_logits):
+            logits[request] = self._copied(request)
+        return [logits[each.request] for each in step if each.wants_logits]
+
+    def _copied(self, request: Request) -> Tensor:
+        if (original := request.original) is None or original not in self._prompts:
+            return self._computed([Scheduled(request, 0, request.length)])[request]
+        original.copies -= 1
+        row, logits = self._prompts[original] if original.copies else self._prompts.pop(original)
+        if row is not None:
+            self._rows[request] = copy.deepcopy(row)
+        return logits
+
+    def _computed(self, step: Sequence[Scheduled]) -> dict[Request, Tensor]:
         groups: dict[Hashable, list[Scheduled]] = defaultdict(list)
         for request, start, end in step:
             if request not in self._rows or self._rows[request].length != start:
@@ -60,15 +86,20 @@ class PatchedExecutor:
             if self._regime(start) != self._regime(end):  # the cached keys have other frequencies
                 start = 0
             each = Scheduled(request, start, end)
-            if each.wants_logits or self._takes_chunks:
+            if each.wants_logits or self.takes_chunks:
                 adapter = None if self._mixes_adapters else request.adapter
                 alike = end - start, start == 0, self._regime(end), adapter
                 groups[alike if self.mode is Mode.BATCHED else request].append(each)
         logits: dict[Request, Tensor] = {}
         for group in groups.values():
-            logits |= zip((each.request for each in group), self._forward(group), strict=True)
-        wanting = (each.request for each in step if each.wants_logits)
-        return [logits[request][: self._vocabulary_of(request)] for request in wanting]
+            counts = [each.scored + each.wants_logits for each in group]
+            for each, count, rows in zip(
+                group, counts, self._forward(group, max(counts)), strict=True
+            ):
+                own = rows[len(rows) - count :, : self._vocabulary_of(each.request)]
+                for row in after_scoring(each, own):
+                    logits[each.request] = row.float()
+        return logits
 
     def _vocabulary_of(self, request: Request) -> int:
         return (request.adapter and request.adapter.vocabulary) or self._runtime.vocabulary
@@ -76,7 +107,7 @@ class PatchedExecutor:
     def _regime(self, length: int) -> int:
         return sum(length > switch for switch in self._rope_switches)
 
-    def _forward(self, group: Sequence[Scheduled]) -> Tensor:
+    def _forward(self, group: Sequence[Scheduled], wanted: int) -> Tensor:
         requests, starts, ends = zip(*group, strict=True)
         # A forward pass changes its cache in place, so after a failure these must not be found.
         rows = [self._rows.pop(request, None) for request in requests]
@@ -89,7 +120,7 @@ class PatchedExecutor:
         options = {
             "attention_mask": (places >= 0).long(),
             "position_ids": places[:, -ids.shape[1] :],
-            "logits_to_keep": 1,
+            "logits_to_keep": max(wanted, 1),
             "use_cache": self.mode is not Mode.UNCACHED,
         }
         if len(set(ends)) == 1 or not self._has_keys:  # there is no padding to hide
@@ -110,8 +141,8 @@ class PatchedExecutor:
         if self.mode is not Mode.UNCACHED:
             for row, (request, end) in enumerate(zip(requests, ends, strict=True)):
                 self._rows[request] = CacheRow(output[self._keyword], row, len(group), end)
-        logits: Tensor = output.logits[:, -1]
-        return logits.float()
+        logits: Tensor = output.logits
+        return logits
 
     @torch.inference_mode()
     def _choose_mode(self) -> None:
@@ -127,7 +158,7 @@ class PatchedExecutor:
             if caches.can_merge(cache):
                 self._has_keys = caches.has_keys(cache)
                 # Some recurrent layers take several tokens only at the start.
-                self._takes_chunks = not caches.is_recurrent(cache) and not self._rope_switches
+                self.takes_chunks = not caches.is_recurrent(cache) and not self._rope_switches
                 if "position_ids" in self._parameters or not self._has_keys:
                     self._works_in(Mode.BATCHED, expected)
         self._rows = {}

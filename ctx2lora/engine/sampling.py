@@ -1,31 +1,109 @@
-"""From requests to the sampling op's arguments."""
+"""From logits to tokens and logprobs. The rules apply in vLLM's order."""
 
-from collections.abc import Sequence
+import math
+from array import array
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from ctx2lora.engine.request import Request
+from ctx2lora.engine.request import Choice, Logprobs, Request, Scheduled
 from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.sampling import Sampling, sample_op
 
-Chosen = list[tuple[Request, int]]  # a token of -1 stands for logits that are not finite
+_ROWS_AT_ONCE = 16  # so that their softmax stays in the cache
 
 
 def settings_of(requests: Sequence[Request]) -> Tensor:
-    """[fields of Sampling, requests], on the CPU. Each request that samples makes one draw."""
-
-    def draw(request: Request) -> float:
-        if not request.params.temperature:
-            return 0.0
-        return float(torch.rand((), dtype=torch.float64, generator=request.generator, device="cpu"))
-
-    columns = zip(*((r.params.temperature, r.params.top_p, draw(r)) for r in requests), strict=True)
-    return torch.tensor(list(columns), dtype=torch.float64, device="cpu")
+    """[fields of Sampling, requests], on the CPU."""
+    rows = (
+        (each.params.temperature, each.params.top_p, each.params.temperature and each.uniform())
+        for each in requests
+    )
+    columns = [[*map(float, column)] for column in zip(*rows, strict=True)]
+    return torch.tensor(columns, dtype=torch.float64, device="cpu")
 
 
-def sample(logits: Tensor, requests: Sequence[Request]) -> Chosen:
+def sample(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
+    """It overwrites the logits, which are fp32."""
     if not requests:
         return []
-    tokens = sample_op(choose_backend(logits), logits, Sampling(*settings_of(requests)))
-    return list(zip(requests, tokens.tolist(), strict=True))
+    raw: dict[Request, Tensor] = {}
+    for row, request in enumerate(requests):
+        if request.is_plain:
+            continue
+        own = logits[row]
+        if request.matcher is not None:
+            barred = request.matcher.barred(len(own), request.params.end_tokens)
+            own.masked_fill_(barred.to(own.device), -torch.inf)
+        if request.params.logprobs is not None:
+            raw[request] = own.log_softmax(0)
+        _penalise(own, request)
+        _cut_the_tail(own, request)
+    tokens = sample_op(choose_backend(logits), logits, Sampling(*settings_of(requests))).tolist()
+
+    def logprobs(request: Request, token: int) -> Logprobs | None:
+        if request not in raw or token < 0:
+            return None
+        return _with_the_likeliest(raw[request][None], [token], request.params.logprobs or 0)[0]
+
+    return [Choice(r, token, logprobs(r, token)) for r, token in zip(requests, tokens, strict=True)]
+
+
+def after_scoring(each: Scheduled, logits: Tensor) -> Tensor:
+    """Records what the first rows say about the prompt, and returns the row left, if any."""
+    request, count = each.request, each.scored
+    for rows in logits[:count].split(_ROWS_AT_ONCE) if count else ():
+        tokens = request.tokens[len(request.prompt_logprobs) + 1 :][: len(rows)]
+        logprobs = rows.float().log_softmax(1)
+        request.has_nan_scores |= bool(logprobs[:, 0].isnan().any())
+        best = request.params.prompt_logprobs or 0
+        request.prompt_logprobs += _with_the_likeliest(logprobs, tokens, best)
+    return logits[count:]
+
+
+def _with_the_likeliest(logprobs: Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:
+    best = logprobs.topk(min(count, logprobs.shape[1])).indices
+    ids = torch.cat([best, _ids(tokens, logprobs)[:, None]], 1)
+    rows = zip(ids.tolist(), logprobs.gather(1, ids).tolist(), tokens, strict=True)
+    return [
+        {
+            token: value
+            for token, value in zip(*row, strict=True)
+            if value > -math.inf or token == own
+        }
+        for *row, own in rows
+    ]
+
+
+def _penalise(logits: Tensor, request: Request) -> None:
+    params = request.params
+    if params.logit_bias:
+        biases = logits.new_tensor([*map(float, params.logit_bias.values())])
+        logits[_ids(params.logit_bias, logits)] += biases
+    ends = [token for token in params.end_tokens if token < len(logits)]
+    if request.generated < params.min_tokens and ends:
+        barred = logits.index_fill(0, _ids(ends, logits), -torch.inf)
+        # A grammar may allow nothing else.
+        logits.copy_(torch.where(barred.max() > -torch.inf, barred, logits))
+    if (penalty := float(params.repetition_penalty)) != 1:
+        seen = _ids({token for token in request.tokens if token < len(logits)}, logits)
+        values = logits[seen]
+        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+    if (params.presence_penalty or params.frequency_penalty) and request.generated:
+        said, counts = _ids(request.new_tokens, logits).unique(return_counts=True)
+        logits[said] -= float(params.frequency_penalty) * counts + float(params.presence_penalty)
+
+
+def _cut_the_tail(logits: Tensor, request: Request) -> None:
+    """Tokens as likely as the last one kept stay too."""
+    params = request.params
+    if params.temperature and params.min_p:
+        floor = logits.max() + params.temperature * math.log(params.min_p)
+        logits.masked_fill_(logits < floor, -torch.inf)
+    if params.temperature and 0 < params.top_k < len(logits):
+        logits.masked_fill_(logits < logits.topk(params.top_k).values[-1], -torch.inf)
+
+
+def _ids(tokens: Iterable[int], like: Tensor) -> Tensor:
+    return torch.frombuffer(array("q", tokens), dtype=torch.int64).to(like.device)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.inputs import Inputs, InputsByAdapter
+from ctx2lora.engine.inputs import Answering, Inputs, InputsByAdapter
 from ctx2lora.engine.offline import complete
-from ctx2lora.engine.request import SamplingParams
+from ctx2lora.engine.params import SamplingParams
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.loading import load_tokenizer
@@ -76,7 +76,9 @@ class TextGenerator:
             # A seed for each, so that the batch size does not change the answers.
             seed = int(torch.randint(2**62, (), device="cpu")) if temperature else None
             start = [] if has_encoder else ids
-            requests.append(inputs.request(start, params, f"prompt {number}", seed=seed))
+            requests += inputs.requests(
+                start, inputs.completed(Answering(params)), f"prompt {number}", seed
+            )
 
         def deliver_in_order() -> None:
             while (index := len(answers)) < len(requests) and requests[index].finish_reason:

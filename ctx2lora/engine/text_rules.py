@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import threading
 from collections.abc import Mapping
 from functools import lru_cache, partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from ctx2lora.adapters.text_files import (
     TextFiles,
 )
 from ctx2lora.engine.detokenizer import Spelling, spelling_of
+from ctx2lora.engine.grammar import GrammarCompiler
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_whole
 from ctx2lora.io.files import decode_text, parse_object
 from ctx2lora.io.tables import checked_text
@@ -32,17 +34,21 @@ class TextRules(NamedTuple):
     chat_template: Any
     end_tokens: frozenset[int]
     stops: tuple[str, ...]
+    grammars: GrammarCompiler
 
 
 class RuleBook:
     def __init__(self, model: Any, tokenizer: Any) -> None:
+        ends = frozenset(token for token in end_tokens(model, tokenizer) if token >= 0)
         self._base = TextRules(
             tokenizer,
             None if tokenizer is None else spelling_of(tokenizer),
             getattr(tokenizer, "chat_template", None),
-            frozenset(end_tokens(model, tokenizer)),
+            ends,
             (),
+            GrammarCompiler(tokenizer, ends),
         )
+        self._loading = threading.Lock()
         self._with_tokenizer = lru_cache(TOKENIZERS_KEPT)(
             partial(_with_tokenizer, self._base, model.config)
         )
@@ -50,7 +56,10 @@ class RuleBook:
     def rules_for(self, files: TextFiles) -> TextRules:
         """An adapter's end tokens count beside the model's."""
         others = tuple(f for f in files.items() if f[0] not in (TEMPLATE_FILE, GENERATION_FILE))
-        rules = self._with_tokenizer(others) if others else self._base
+        rules = self._base
+        if others:
+            with self._loading:  # or each request of a burst would load it
+                rules = self._with_tokenizer(others)
         if TEMPLATE_FILE in files and (template := _text(files, TEMPLATE_FILE)):
             rules = rules._replace(chat_template=template)
         if GENERATION_FILE in files:
@@ -58,7 +67,9 @@ class RuleBook:
             with prefixed(GENERATION_FILE):
                 ends = (require_whole("eos_token_id", n, -1) for n in _all(config, "eos_token_id"))
                 stops = (checked_text(s, "a stop string") for s in _all(config, "stop_strings"))
-                rules = rules._replace(end_tokens=rules.end_tokens.union(ends), stops=tuple(stops))
+                rules = rules._replace(
+                    end_tokens=rules.end_tokens.union(ends) - {-1}, stops=tuple(stops)
+                )
         return rules
 
 
@@ -87,12 +98,14 @@ def _with_tokenizer(base: TextRules, config: Any, files: tuple[tuple[str, Blob],
             f"cannot load its tokenizer: {first_line(error).replace(folder, '.')}; to use the "
             f"model's, take {', '.join(dict(files))} out of its folder"
         ) from error
+    ends = base.end_tokens | ({tokenizer.eos_token_id} - {None})
     return TextRules(
         tokenizer,
         spelling_of(tokenizer),
         tokenizer.chat_template or base.chat_template,
-        base.end_tokens | ({tokenizer.eos_token_id} - {None}),
+        ends,
         (),
+        GrammarCompiler(tokenizer, ends),
     )
 
 

@@ -1,36 +1,50 @@
 """The routes."""
 
+import asyncio
 import hmac
 import json
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
-from fastapi.responses import PlainTextResponse, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ctx2lora.serve import protocol
+from ctx2lora.engine.inputs import Inputs
+from ctx2lora.serve import protocol, tokens
 from ctx2lora.serve.drain import unless
 from ctx2lora.serve.management import Management
-from ctx2lora.serve.protocol import ApiError, Body, no_such_model
+from ctx2lora.serve.protocol import ApiError, Body, Model, model_name, no_such_model
 from ctx2lora.serve.responses import respond
 from ctx2lora.serve.service import Service
+from ctx2lora.serve.settings import Access
+
+_ADMIN_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/documents")
 
 
-def make_app(
-    service: Service, management: Management, api_key: str | None, body_bytes: int
-) -> FastAPI:
-    started, drain = int(time.time()), service.drain
+def make_app(service: Service, management: Management, access: Access, body_bytes: int) -> FastAPI:
+    started, drain, catalog = int(time.time()), service.drain, service.catalog
+
+    lister = ThreadPoolExecutor(1, "ctx2lora list")  # ten thousand folders take a second
 
     async def authorise(request: Request) -> None:
-        if api_key is None or request.scope["route"].path == "/health":
-            return
+        route = request.scope["route"].path
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(
-            given.encode("latin-1"), api_key.encode()
-        ):
+        is_user, is_admin = (
+            key is not None
+            and scheme.lower() == "bearer"
+            and hmac.compare_digest(given.encode("latin-1"), key.encode())
+            for key in (access.api_key, access.admin_key)
+        )
+        if route in _ADMIN_ROUTES and access.admin_key is not None and not is_admin:
+            status = 403 if is_user else 401
+            raise ApiError(status, "this route needs the admin key", code="invalid_api_key")
+        if route != "/health" and access.api_key is not None and not (is_user or is_admin):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def read(request: Request, kind: type[Body]) -> Body:
@@ -58,7 +72,12 @@ def make_app(
             while (await request.receive())["type"] != "http.disconnect":
                 pass
 
-        return await respond(body, await service.start(body, hung_up))
+        request.state.notes["model"] = model_name(body.model)
+        return await respond(body, await service.start(body, hung_up), request.state.notes)
+
+    async def with_tokenizer(model: Model | None, work: Callable[[Inputs], Any]) -> Response:
+        with service.places.one():
+            return (await service.with_inputs(model, lambda each: JSONResponse(work(each))))[1]
 
     def card(name: str) -> dict[str, Any]:
         return {
@@ -66,7 +85,7 @@ def make_app(
             "object": "model",
             "created": started,
             "owned_by": "ctx2lora",
-            "parent": None if name == service.base_name else service.base_name,
+            "parent": None if name == catalog.base_name else catalog.base_name,
             "max_model_len": service.max_length,
         }
 
@@ -95,15 +114,13 @@ def make_app(
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {
-            "object": "list",
-            "data": list(map(card, (service.base_name, *service.model.adapters))),
-        }
+    async def models() -> Response:
+        names = await asyncio.wrap_future(lister.submit(catalog.names))
+        return JSONResponse({"object": "list", "data": list(map(card, names))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        if name not in (service.base_name, *service.model.adapters):
+        if not await asyncio.to_thread(catalog.has, name):
             raise no_such_model(name)
         return card(name)
 
@@ -115,6 +132,20 @@ def make_app(
     async def chat(request: Request) -> Response:
         return await generate(request, await read(request, protocol.Chat))
 
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = await read(request, protocol.Tokenize)
+        return await with_tokenizer(body.model, partial(tokens.tokenize, body))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read(request, protocol.Detokenize)
+        return await with_tokenizer(body.model, partial(tokens.detokenize, body))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(model: str | None = None) -> Response:
+        return await with_tokenizer(model, tokens.tokenizer_info)
+
     @app.post("/v1/load_lora_adapter")
     async def load(request: Request) -> Response:
         body = await read(request, protocol.LoadAdapter)
@@ -122,7 +153,8 @@ def make_app(
 
     @app.post("/v1/unload_lora_adapter")
     async def unload(request: Request) -> Response:
-        return PlainTextResponse(management.unload(await read(request, protocol.UnloadAdapter)))
+        body = await read(request, protocol.UnloadAdapter)
+        return PlainTextResponse(await unless(drain.over, management.unload(body)))
 
     @app.post("/v1/documents")
     async def documents(request: Request) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Adding and removing adapters while the server runs."""
 
 import asyncio
-import os
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,30 +10,26 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ctx2lora.adapters.adapter import Adapter, contents_of
-from ctx2lora.adapters.pool import UnknownAdapter
-from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, Location
-from ctx2lora.adapters.text_files import TEXT_FILES, read_text_files
+from ctx2lora.adapters.directory import AdapterDirectory
+from ctx2lora.adapters.sources import Location
+from ctx2lora.adapters.text_files import read_text_files
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.hypernet.hypernetwork import Hypernetwork, notes_on
+from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.wrapper import runtime_of
-from ctx2lora.serve.protocol import (
-    ApiError,
-    LoadAdapter,
-    PostDocument,
-    UnloadAdapter,
-    no_such_model,
-)
+from ctx2lora.serve.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter
 from ctx2lora.serve.service import Service
 
 
 class Management:
     def __init__(self, service: Service, root: Path | None, hyper: Hypernetwork | None) -> None:
         self._service, self._model, self._hyper = service, service.model, hyper
-        self._root = None if root is None else Path(os.path.realpath(root))
+        self._root = None if root is None else AdapterDirectory(root)
+        self._catalog = service.catalog
         self._arriving: set[str] = set()
         # One load at a time, and never on the threads that read prompts.
         self._loader = ThreadPoolExecutor(1, "ctx2lora loader")
-        # A document's adapter lies in a folder, so that it can leave the pool and come back.
+        # A document's adapter that is not kept lies in a folder too, so that it can be evicted.
         self._documents: dict[str, TemporaryDirectory[str]] = {}
 
     def close(self) -> None:
@@ -49,13 +44,10 @@ class Management:
             self._forget_document(body.lora_name)
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
-    def unload(self, body: UnloadAdapter) -> str:
+    async def unload(self, body: UnloadAdapter) -> str:
         if self._root is None and self._hyper is None:
             raise _switched_off("--adapter-root")
-        try:
-            self._model.delete_adapter(body.lora_name)
-        except UnknownAdapter:
-            raise no_such_model(body.lora_name, "lora_name") from None
+        await asyncio.wrap_future(self._loader.submit(self._catalog.remove, body.lora_name))
         self._forget_document(body.lora_name)
         return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
@@ -67,11 +59,18 @@ class Management:
             with warnings.catch_warnings(record=True, action="always") as caught:
                 return hyper.adapter(body.text), [str(each.message) for each in caught or ()]
 
+        if body.keep and self._catalog.directory is None:
+            raise ApiError(400, "keep needs a server that has --adapter-dir", "keep")
+        is_kept = self._catalog.directory is not None and body.keep is not False
         with self._adding(body.name, body.load_inplace, "name"):
+            if is_kept:
+                self._catalog.check_can_keep(body.name)
             adapter, notes = await asyncio.wrap_future(self._service.engine.between_steps(read))
-            folder = await asyncio.wrap_future(self._loader.submit(self._keep, adapter, body.name))
+            store = self._catalog.keep if is_kept else self._hold
+            folder = await asyncio.wrap_future(self._loader.submit(store, adapter, body.name))
             self._forget_document(body.name)
-            self._documents[body.name] = folder
+            if folder is not None:
+                self._documents[body.name] = folder
         rank = contents_of(adapter).config.fields["r"]
         return {
             "id": body.name,
@@ -86,7 +85,7 @@ class Management:
             self._service.inputs.rule_book.rules_for(read_text_files(Location(folder)))
         runtime_of(self._model).load(folder, name, wait=False)
 
-    def _keep(self, adapter: Adapter, name: str) -> "TemporaryDirectory[str]":
+    def _hold(self, adapter: Adapter, name: str) -> "TemporaryDirectory[str]":
         """If this fails, the folder goes with its object."""
         folder = TemporaryDirectory(prefix="ctx2lora-document-")
         adapter.save(folder.name)
@@ -101,35 +100,28 @@ class Management:
         """One answer for all that is not there, so that it tells nothing about other folders."""
         if self._root is None:
             raise _switched_off("--adapter-root")
-        try:
-            folder = Path(os.path.realpath(self._root / path))
-            names = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES)
-            files = (Path(os.path.realpath(folder / name)) for name in names)
-            if all(f.is_relative_to(self._root) for f in (folder, *files)) and folder.is_dir():
-                return folder
-        except (OSError, ValueError):
-            pass
+        if (folder := self._root.below(path)) is not None:
+            return folder
         raise ApiError(400, "lora_path is not a folder below the adapter root", "lora_path")
 
     @contextmanager
     def _adding(self, name: str, may_replace: bool, param: str) -> Iterator[None]:
-        if name == self._service.base_name:
+        if name in (self._catalog.base_name, BASE_NAME):
             raise ApiError(400, f"{name!r} is the base model's name", param)
         if name in self._arriving:
             raise ApiError(409, f"the adapter {name!r} is being loaded", param)
-        if name in self._model.adapters and not may_replace:
+        if self._catalog.has(name) and not may_replace:
             raise ApiError(
                 400, f"the adapter {name!r} exists; set load_inplace to replace it", param
             )
-        self._service.take_place()
-        self._arriving.add(name)
-        try:
-            yield
-        except Ctx2LoraError as error:
-            raise ApiError(400, str(error)) from None
-        finally:
-            self._arriving.remove(name)
-            self._service.leave_place()
+        with self._service.places.one():
+            self._arriving.add(name)
+            try:
+                yield
+            except Ctx2LoraError as error:
+                raise ApiError(400, str(error)) from None
+            finally:
+                self._arriving.remove(name)
 
 
 def _switched_off(option: str) -> ApiError:

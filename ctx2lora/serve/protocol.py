@@ -1,15 +1,25 @@
 """The requests that we take, and OpenAI's error bodies."""
 
+import json
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from ctx2lora.adapters.mixture import MAX_PARTS
+from ctx2lora.engine.params import MAX_CHOICES, MAX_LOGPROBS
 from ctx2lora.serve import neutral
 
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_ANSWERS, MAX_TOKEN_IDS, MAX_TOOLS = 256, 1024, 128  # in one request
 
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+Model = str | Annotated[dict[Name, float], Field(min_length=1, max_length=MAX_PARTS)]
+Count = Annotated[int, Field(ge=0)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,12}$")]
+_UNION_ARMS = ("str", "constrained-str", "NamedTool")  # which pydantic puts into an error's path
 Body = TypeVar("Body", bound=BaseModel)
 
 
@@ -44,25 +54,69 @@ class _Strict(BaseModel):
 class StreamOptions(_Strict):
     NEUTRAL = neutral.STREAM_OPTIONS
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(_Strict):
+    name: str = ""
+    description: str = ""
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool = True  # it always is
+
+
+class ResponseFormat(_Strict):
+    type: Literal["json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class Generation(_Strict):
-    model: str
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    """The engine checks the ranges that are not given here."""
+
+    model: Model
+    max_tokens: Count | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Annotated[dict[TokenId, float], Field(max_length=MAX_TOKEN_IDS)] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str = ""  # only names the caller
-    ignore_eos: bool = False  # these two are vLLM's
+    # The rest are vLLM's.
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: Count = 0
+    stop_token_ids: Annotated[list[Count], Field(max_length=MAX_TOKEN_IDS)] = []
+    ignore_eos: bool = False
+    structured_outputs: dict[str, Any] = {}
+    add_special_tokens: bool | None = None
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
     return_token_ids: bool = False
+
+    def choices(self) -> int:
+        return self.n
 
 
 class Completion(Generation):
     NEUTRAL = neutral.COMPLETION
     prompt: str | list[int] | list[str] | list[list[int]]
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+    def choices(self) -> int:
+        if (count := self.n * len(self.prompts())) > MAX_ANSWERS:
+            message = f"the prompts times n are {count}, over the limit of {MAX_ANSWERS}"
+            raise ApiError(400, message, "prompt")
+        return count
 
 
 class TextPart(_Strict):
@@ -70,20 +124,127 @@ class TextPart(_Strict):
     text: str
 
 
+class Call(_Strict):
+    NEUTRAL = neutral.TOOL_CALL
+    name: str
+    arguments: str = "{}"
+
+
+class ToolCall(_Strict):
+    NEUTRAL = neutral.TOOL_CALL
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Call
+
+    def as_in_a_turn(self) -> dict[str, Any]:
+        """Templates take the arguments as an object. Those of a cut-off call stay a text."""
+        call = self.model_dump()
+        with suppress(ValueError, RecursionError):
+            call["function"]["arguments"] = json.loads(self.function.arguments or "{}")
+        return call
+
+
 class Message(_Strict):
     NEUTRAL = neutral.MESSAGE
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] = ""
+    name: str = ""
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
 
-    def as_turn(self) -> dict[str, str]:
+    @model_validator(mode="after")
+    def _says_something(self) -> "Message":
+        if "content" not in self.model_fields_set and not any(
+            (self.tool_calls, self.reasoning, self.reasoning_content)
+        ):
+            raise ValueError("content is missing")
+        return self
+
+    def as_turn(self) -> dict[str, Any]:
         parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
-        return {"role": self.role.replace("developer", "system"), "content": "\n".join(parts)}
+        others = {
+            "name": self.name,
+            "tool_calls": [call.as_in_a_turn() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning or self.reasoning_content,
+        }
+        turn = {"role": self.role.replace("developer", "system"), "content": "\n".join(parts)}
+        return turn | {name: value for name, value in others.items() if value}
 
 
-class Chat(Generation):
+class Function(_Strict):
+    name: Name
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Tool(_Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedTool(Tool):
+    """As `tool_choice`."""
+
+
+class Templated(_Strict):
+    """What a chat template gets beside the messages."""
+
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    documents: list[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def tools_as_sent(self) -> list[dict[str, Any]]:
+        return [tool.model_dump(exclude_unset=True) for tool in self.tools]
+
+    def functions_by_name(self) -> dict[str, dict[str, Any]]:
+        functions = {tool.function.name: tool.function.model_dump() for tool in self.tools}
+        if len(functions) < len(self.tools):
+            raise ApiError(400, "two tools have the same name", "tools")
+        return functions
+
+    def template_options(self) -> dict[str, Any]:
+        own = {
+            "tools": self.tools_as_sent() or None,
+            "documents": self.documents or None,
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message or None,
+        }
+        return self.chat_template_kwargs | {
+            n: value for n, value in own.items() if value is not None
+        }
+
+
+class Chat(Generation, Templated):
     NEUTRAL = neutral.CHAT
     messages: Annotated[list[Message], Field(min_length=1)]
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+
+    def prompts(self) -> list[Any]:
+        return [[message.as_turn() for message in self.messages]]
+
+
+class Tokenize(Templated):
+    model: Model | None = None
+    prompt: str | None = None
+    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class Detokenize(_Strict):
+    model: Model | None = None
+    tokens: list[int]
 
 
 class LoadAdapter(_Strict):
@@ -102,6 +263,7 @@ class PostDocument(_Strict):
     name: Name
     text: str
     load_inplace: bool = False
+    keep: bool | None = None  # in the adapter folder. By default if there is one
 
 
 def parse(kind: type[Body], data: bytes) -> Body:
@@ -113,12 +275,18 @@ def parse(kind: type[Body], data: bytes) -> Body:
         same = (each for each in error.errors() if each["loc"][:1] == first["loc"][:1])
         worst = max(same, key=lambda each: len(each["loc"]))
         names = [str(part) for part in worst["loc"] if isinstance(part, int) or "[" not in part]
-        param = ".".join(name for name in names if name not in ("str", "constrained-str"))[:200]
+        param = ".".join(name for name in names if name not in _UNION_ARMS)[:200]
         if worst["type"] == "extra_forbidden":
             raise ApiError(
                 400, f"{param} is not supported", param, "unsupported_parameter"
             ) from None
         raise ApiError(400, f"{param or 'the body'}: {worst['msg']}", param or None) from None
+
+
+def model_name(model: Model | None) -> str:
+    if isinstance(model, dict):
+        return " + ".join(f"{weight:g}*{name}" for name, weight in model.items())
+    return model or ""
 
 
 def no_such_model(name: str, param: str = "model") -> ApiError:

@@ -1,75 +1,156 @@
 """Answers in OpenAI's shapes, whole or as server-sent events."""
 
+import asyncio
 import json
 import time
+import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from ctx2lora.serve.protocol import ApiError, Chat, Generation
+from ctx2lora.engine.tools import Part
+from ctx2lora.serve.logprobs import LogprobsWriter
+from ctx2lora.serve.protocol import ApiError, Chat, Completion, NamedTool, model_name
 from ctx2lora.serve.service import Answer, Update
 
 
-async def respond(body: Generation, answer: Answer) -> Response:
+async def respond(body: Completion | Chat, answer: Answer, notes: dict[str, Any]) -> Response:
+    """`notes` are for the log."""
     shape = _Shape(body, answer)
+    notes["id"] = shape.head["id"]
     if body.stream:
-        events = (f"data: {each}\n\n" async for each in _events(shape, body, answer))
+        events = (f"data: {each}\n\n" async for each in _events(shape, body, answer, notes))
         return StreamingResponse(events, media_type="text/event-stream")
-    updates = [update async for update in answer.updates]
-    return JSONResponse(shape.whole(updates))
+    updates = sorted([update async for update in answer.updates])
+
+    def whole() -> Response:
+        choices = list(map(shape.choice, updates))
+        return JSONResponse(shape.head | {"choices": choices, "usage": shape.usage()})
+
+    response = await asyncio.to_thread(whole) if shape.is_large else whole()
+    notes |= shape.notes()
+    return response
 
 
-async def _events(shape: "_Shape", body: Generation, answer: Answer) -> AsyncIterator[str]:
-    pending, is_first = [], True
+async def _events(
+    shape: "_Shape", body: Completion | Chat, answer: Answer, notes: dict[str, Any]
+) -> AsyncIterator[str]:
+    options = body.stream_options
+
+    def event(update: Update) -> str | None:
+        if (choice := shape.choice(update)) is None:
+            return None
+        chunk = shape.head | {"choices": [choice]}
+        if options.continuous_usage_stats or options.include_usage:
+            chunk["usage"] = shape.usage() if options.continuous_usage_stats else None
+        return json.dumps(chunk)
+
     try:
         async for update in answer.updates:
-            pending.append(update)
-            if update.text or update.finish or is_first:
-                yield json.dumps(shape.chunk(pending, is_first))
-                pending, is_first = [], False
-        if body.stream_options.include_usage:
+            is_large = shape.is_large and update.tokens <= 1  # it may hold the prompt's logprobs
+            if data := await asyncio.to_thread(event, update) if is_large else event(update):
+                yield data
+        if options.include_usage:
             yield json.dumps(shape.head | {"choices": [], "usage": shape.usage()})
     except ApiError as error:  # the status has been sent
+        notes["failed"] = error.status
         yield json.dumps(error.body)
+    finally:
+        notes |= shape.notes()
     yield "[DONE]"
 
 
+class _Choice:
+    def __init__(self, answer: Answer) -> None:
+        self.reader, self.calls = answer.job.new_reader(), 0
+        self.read = self.sent = 0  # tokens
+        self.is_begun = False
+        self.finish = "cancelled"
+
+
 class _Shape:
-    def __init__(self, body: Generation, answer: Answer) -> None:
-        self._body, self._request = body, answer.request
-        self._is_chat = isinstance(body, Chat)
+    def __init__(self, body: Completion | Chat, answer: Answer) -> None:
+        self._body, self._job = body, answer.job
+        self._choices = [_Choice(answer) for _ in answer.job.requests]
+        spelling, self._logprobs = answer.job.inputs.rules.spelling, None
+        if spelling is not None and answer.job.requests[0].params.logprobs is not None:
+            self._logprobs = LogprobsWriter(spelling)
+        self.is_large = self._logprobs is not None
+        is_chat = isinstance(body, Chat)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self.head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{answer.id}",
-            "object": chat_object if self._is_chat else "text_completion",
+        self.head: dict[str, Any] = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{answer.id}",
+            "object": chat_object if is_chat else "text_completion",
             "created": int(time.time()),
-            "model": body.model,
+            "model": model_name(body.model),
         }
-
-    def whole(self, updates: list[Update]) -> dict[str, Any]:
-        choice = self._choice(updates, "message", {"role": "assistant"})
-        return self.head | {"choices": [choice], "usage": self.usage()}
-
-    def chunk(self, updates: list[Update], is_first: bool) -> dict[str, Any]:
-        role = {"role": "assistant"} if is_first else {}
-        usage = {"usage": None} if self._body.stream_options.include_usage else {}
-        return self.head | {"choices": [self._choice(updates, "delta", role)]} | usage
 
     def usage(self) -> dict[str, Any]:
-        """Once the request has ended."""
-        request = self._request
+        originals = self._job.requests[:: self._body.n]
+        prompts = sum(each.prompt_length for each in originals)
+        answers = sum(each.read for each in self._choices)
         return {
-            "prompt_tokens": request.prompt_length,
-            "completion_tokens": len(request.new_tokens),
-            "total_tokens": len(request.tokens),
-            "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
+            "prompt_tokens": prompts,
+            "completion_tokens": answers,
+            "total_tokens": prompts + answers,
+            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in originals)},
         }
 
-    def _choice(self, updates: list[Update], key: str, role: dict[str, str]) -> dict[str, Any]:
-        text = "".join(update.text for update in updates)
-        choice: dict[str, Any] = {"index": 0, "logprobs": None, "finish_reason": updates[-1].finish}
-        choice |= {key: role | {"content": text}} if self._is_chat else {"text": text}
-        if self._body.return_token_ids:
-            choice["token_ids"] = [token for update in updates for token in update.tokens]
+    def notes(self) -> dict[str, Any]:
+        usage, finish = self.usage(), ",".join(sorted({each.finish for each in self._choices}))
+        return {name: usage[name] for name in ("prompt_tokens", "completion_tokens")} | {
+            "finish": finish
+        }
+
+    def choice(self, update: Update) -> dict[str, Any] | None:
+        """What is new. None while that is only tokens whose text is not yet certain."""
+        body, state = self._body, self._choices[update.choice]
+        request, echo = self._job.requests[update.choice], self._job.echoes[update.choice // body.n]
+        parts = [
+            part
+            for at in range(state.read, update.tokens)
+            for part in state.reader.feed(
+                request.pieces[at], update.finish is not None and at == update.tokens - 1
+            )
+            if part.text
+        ]
+        state.read, is_first = update.tokens, not state.is_begun
+        if not (parts or update.finish or is_first):
+            return None
+        new, state.sent, state.is_begun = slice(state.sent, update.tokens), update.tokens, True
+        choice: dict[str, Any] = {"index": update.choice, "logprobs": None}
+        if isinstance(body, Chat):
+            choice["delta" if body.stream else "message"] = self._message(state, parts, is_first)
+            if self._logprobs is not None:
+                choice["logprobs"] = self._logprobs.for_chat(request, new)
+        else:
+            choice["text"] = echo * is_first + "".join(part.text for part in parts)
+            if self._logprobs is not None:
+                choice["logprobs"] = self._logprobs.for_completion(request, new, echo)
+        is_named = isinstance(body, Chat) and isinstance(body.tool_choice, NamedTool)
+        has_called = update.finish == "stop" and state.calls and not is_named
+        choice["finish_reason"] = "tool_calls" if has_called else update.finish
+        state.finish = choice["finish_reason"] or state.finish
+        if body.return_token_ids:
+            choice["token_ids"] = request.new_tokens[new]
         return choice
+
+    def _message(self, state: _Choice, parts: list[Part], is_first: bool) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant"} if is_first else {}
+        calls: dict[int, dict[str, Any]] = {}
+        for kind, text in parts:
+            if kind == "name":
+                head = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                calls[state.calls] = head | {"function": {"name": text, "arguments": ""}}
+                state.calls += 1
+            elif kind == "arguments":
+                call = calls.setdefault(state.calls - 1, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+            else:
+                message[kind] = message.get(kind, "") + text
+        message.setdefault("content", None if state.calls else "")
+        if calls:
+            numbered = [{"index": index} | call for index, call in calls.items()]
+            message["tool_calls"] = numbered if self._body.stream else list(calls.values())
+        return message

@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -17,10 +16,11 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.serve.app import make_app
 from ctx2lora.serve.drain import Drain
+from ctx2lora.serve.log import RequestLog
 from ctx2lora.serve.management import Management
 from ctx2lora.serve.protocol import ApiError, Completion
 from ctx2lora.serve.service import Service
-from ctx2lora.serve.settings import Limits
+from ctx2lora.serve.settings import Access, Limits
 
 FAREWELL_SECONDS = 5  # after the drain, to end the step in hand and tell the clients
 
@@ -72,19 +72,21 @@ def run(
     *,
     name: str,
     limits: Limits,
-    api_key: str | None,
-    adapter_root: Path | None,
+    access: Access,
     hyper: Hypernetwork | None,
     drain_seconds: int,
     announce: Callable[[str], object],
 ) -> None:
     with (
-        closing(Service(generator, name, limits, Drain(drain_seconds))) as service,
-        closing(Management(service, adapter_root, hyper)) as management,
+        closing(RequestLog()) as log,
+        closing(
+            Service(generator, name, limits, Drain(drain_seconds), access.adapter_dir)
+        ) as service,
+        closing(Management(service, access.adapter_root, hyper)) as management,
         asyncio.Runner() as loop,
     ):
         loop.run(_try_a_request(service))
-        app = make_app(service, management, api_key, limits.body_bytes)
+        app = log.around(make_app(service, management, access, limits.body_bytes))
         patience = drain_seconds + FAREWELL_SECONDS
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=patience)
         server = _Server(config, service.drain)
@@ -98,7 +100,7 @@ def run(
 
 
 async def _try_a_request(service: Service) -> None:
-    body = Completion(model=service.base_name, prompt=[0], max_tokens=1, temperature=0)
+    body = Completion(model=service.catalog.base_name, prompt=[0], max_tokens=1, temperature=0)
     try:
         async for _ in (await service.start(body, asyncio.Event().wait)).updates:
             pass

@@ -1,146 +1,202 @@
-"""From a checked body to a request of the engine, within the server's limits."""
+"""Running a request's answers on the engine, within the server's limits."""
 
 import asyncio
-import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
+from ctx2lora.adapters.mixture import Name
 from ctx2lora.adapters.pool import UnknownAdapter
 from ctx2lora.engine.background import BackgroundEngine
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.inputs import InputsByAdapter, TooLong
-from ctx2lora.engine.request import Request, SamplingParams
+from ctx2lora.engine.inputs import Inputs, InputsByAdapter
+from ctx2lora.engine.request import Request
 from ctx2lora.engine.text import TextGenerator
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.admission import Admission
+from ctx2lora.serve.catalog import Catalog, being_written
 from ctx2lora.serve.drain import Drain, unless
+from ctx2lora.serve.jobs import Job, about, job_for
 from ctx2lora.serve.metrics import Metrics
-from ctx2lora.serve.protocol import ApiError, Chat, Completion, no_such_model
+from ctx2lora.serve.places import Places
+from ctx2lora.serve.protocol import ApiError, Chat, Completion, Model, model_name, no_such_model
 from ctx2lora.serve.settings import Limits
 
-COMPLETION_TOKENS = 16  # OpenAI's default
+Result = TypeVar("Result")
+ATTEMPTS = 3
 
 
 class Update(NamedTuple):
-    text: str
-    tokens: list[int]
-    finish: (
-        str | None
-    )  # in the last one. With "error" the text is the cause, and `Answer` raises it
+    choice: int
+    tokens: int  # the new ones so far. The engine does not touch what its request says of these
+    finish: str | None  # in a choice's last update
 
 
 @dataclass(frozen=True)
 class Answer:
     id: str
-    request: Request
-    updates: AsyncIterator[Update]  # one for each token of a stream, and otherwise one in all
+    job: Job
+    updates: AsyncIterator[Update]  # of a stream for each token, and otherwise for each choice
 
 
 @dataclass
 class _Listener:
+    choice: int
     is_stream: bool
     arrival: float
     loop: asyncio.AbstractEventLoop
     receive: Callable[[Update], None]
-    sent: int = 0  # tokens
+    tokens: int = 0
+    last_token: float = 0.0
 
 
 class Service:
     """Its methods run in the event loop, except for `_report`."""
 
     def __init__(
-        self, generator: TextGenerator, base_name: str, limits: Limits, drain: Drain
+        self,
+        generator: TextGenerator,
+        base_name: str,
+        limits: Limits,
+        drain: Drain,
+        adapter_dir: Path | None,
     ) -> None:
-        self.model, self.base_name, self.drain = generator.model, base_name, drain
-        self._limits, self.metrics, self._in_flight = limits, Metrics(), 0
-        runtime = runtime_of(self.model)
-        core = EngineCore(runtime, limits.cache_tokens, limits.batch_size, limits.batch_tokens)
+        self.model, self.drain, self.places = generator.model, drain, Places(limits)
+        runtime, sizes = runtime_of(self.model), (limits.batch_size, limits.batch_tokens)
+        self._core = core = EngineCore(runtime, limits.cache_tokens, *sizes, is_fair=True)
         self.inputs = InputsByAdapter(
             runtime, generator.tokenizer, core.cache_tokens, limits.max_length
         )
         for name in self.model.adapters:  # so that a tokenizer that does not load shows at once
             self.inputs.of(name)
-        self._core, self.max_length, self.path = core, self.inputs.limit.tokens, core.path
+        with suppress(Ctx2LoraError):  # later it would hold up the streams
+            self.inputs.of(None).rules.grammars.tokenizer()
+        self.catalog = Catalog(runtime, base_name, adapter_dir)
+        self.max_length, self.path = self.inputs.limit.tokens, core.path
+        self.metrics = Metrics(core, self.places)
         self._listeners: dict[Request, _Listener] = {}
         self.engine = BackgroundEngine(core, self._report)
         self._admission = Admission(runtime.pool)
-        self.metrics.in_flight.set_function(lambda: self._in_flight)
-        self.metrics.adapters.set_function(lambda: len(self.model.adapters))
-        self.metrics.loaded_adapters.set_function(lambda: len(self.model.loaded_adapters))
+        # One for each place, so that a schema or a folder holds up only those who need it.
+        self._readers = ThreadPoolExecutor(self.places.count + self.places.reserve, "ctx2lora read")
 
     def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
         self.engine.close()
 
-    def take_place(self) -> None:
-        if self._in_flight >= self._limits.batch_size + self._limits.queue:
-            raise ApiError(
-                429, f"{self._in_flight} requests are running or waiting", code="queue_full"
-            )
-        self._in_flight += 1
+    async def with_inputs(
+        self, model: Model | None, work: Callable[[Inputs], Result]
+    ) -> tuple[Name | None, Result]:
+        """Does the work in a thread. The caller holds a place."""
 
-    def leave_place(self) -> None:
-        self._in_flight -= 1
+        def run() -> tuple[Name | None, Result]:
+            try:
+                name = self.catalog.resolve(model)
+                with about("model"):
+                    return name, work(self.inputs.of(name))
+            except UnknownAdapter:
+                raise no_such_model(model_name(model)) from None
+
+        return await self._in_a_thread(run)
+
+    async def _in_a_thread(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._readers.submit(work))
 
     async def start(
         self, body: Completion | Chat, hung_up: Callable[[], Awaitable[object]]
     ) -> Answer:
         """`hung_up` returns when the client has gone, or has its whole answer."""
-        self.take_place()
+        model, unfinished = model_name(body.model), body.choices()
+        self.places.take(model, unfinished)
         updates, arrival = asyncio.Queue[Update](), time.monotonic()
         gone = asyncio.ensure_future(self._given_up(hung_up))
 
         def receive(update: Update) -> None:
+            nonlocal unfinished
             if update.finish is not None:
-                self.leave_place()
+                unfinished -= 1
+                self.places.leave(model, is_last=not unfinished)
+            if not unfinished or update.finish == "error":
                 gone.cancel()
             updates.put_nowait(update)
 
         try:
-            name = None if body.model in (self.base_name, BASE_NAME) else body.model
-            request = await asyncio.to_thread(self._request, body, name)
-            if name is not None:
-                await self._admission.adapter(name, request.lease, gone)
-                self._check_adapter(request)
+            job = await self._job_with_its_adapter(body, gone)
         except BaseException:
-            self.leave_place()
+            self.places.leave(model, is_last=True, answers=unfinished)
             gone.cancel()
             raise
-        self._listeners[request] = _Listener(
-            body.stream, arrival, asyncio.get_running_loop(), receive
-        )
-        self.metrics.prompt_tokens.inc(request.prompt_length)
-        self.engine.submit(request)
-        gone.add_done_callback(lambda _: self.engine.cancel(request))
+        loop, requests = asyncio.get_running_loop(), job.requests
+        for choice, request in enumerate(requests):
+            self._listeners[request] = _Listener(choice, body.stream, arrival, loop, receive)
+        self.metrics.prompt_tokens.inc(sum(each.prompt_length for each in requests[:: body.n]))
+        self.engine.submit(requests)
+        gone.add_done_callback(lambda _: self.engine.cancel(requests))
 
         async def until_the_end() -> AsyncIterator[Update]:
             try:
-                while (update := await updates.get()).finish is None:
+                while unfinished or not updates.empty():
+                    if (update := await updates.get()).finish == "error":
+                        raise ApiError(500, str(requests[update.choice].error))
+                    if update.finish == "cancelled":
+                        raise self.drain.cancellation()
                     yield update
-                if update.finish == "error":
-                    raise ApiError(500, update.text)
-                if update.finish == "cancelled":
-                    raise self.drain.cancellation()
-                yield update
             finally:
                 gone.cancel()
 
-        return Answer(uuid.uuid4().hex, request, until_the_end())
+        return Answer(uuid.uuid4().hex, job, until_the_end())
+
+    async def _job_with_its_adapter(
+        self, body: Completion | Chat, gone: "asyncio.Future[None]"
+    ) -> Job:
+        """A folder may be replaced while the request waits for room. Then it starts again."""
+
+        def read(inputs: Inputs) -> Job:
+            job = job_for(body, inputs, self.model.config)
+            with about("logprobs"):
+                self._core.check_scoring(job.requests)
+            return job
+
+        for _ in range(ATTEMPTS):
+            name, job = await self.with_inputs(body.model, read)
+            if name is None:
+                return job
+            pool, lease, refusal = self._core.runtime.pool, job.requests[0].lease, None
+            misses = pool.misses
+            try:
+                await self._admission.adapter(name, lease, gone)
+            except ApiError as error:
+                refusal = error
+            has_read = refusal is not None or pool.misses > misses
+            if not has_read or not await self._in_a_thread(partial(self.catalog.has_changed, name)):
+                if refusal is not None:
+                    raise refusal
+                self._share_the_adapter(job.requests)
+                return job
+            pool.release(lease)
+        raise being_written(model_name(body.model))
 
     async def _given_up(self, hung_up: Callable[[], Awaitable[object]]) -> None:
         with suppress(ApiError):
             await unless(self.drain.over, hung_up())
 
-    def _check_adapter(self, request: Request) -> None:
-        if request.adapter is None:
+    def _share_the_adapter(self, requests: Sequence[Request]) -> None:
+        pool, held = self._core.runtime.pool, requests[0].lease
+        if not held.residents:
             raise self.drain.cancellation()
-        if misfit := self._core.misfit(request):
-            self._core.runtime.pool.release(request.lease)
+        for request in requests[1:]:
+            pool.share(held, request.lease)
+        originals = (each for each in requests if each.original is None)
+        if misfit := next(filter(None, map(self._core.misfit, originals)), None):
+            for request in requests:
+                pool.release(request.lease)
             raise ApiError(409, misfit, "model")
 
     def _report(self, requests: Sequence[Request], batch_size: int) -> None:
@@ -148,61 +204,28 @@ class Service:
         metrics, now = self.metrics, time.monotonic()
         if batch_size:
             metrics.batch_size.observe(batch_size)
-            metrics.generated_tokens.inc(sum(each.error is None for each in requests))
-        deliveries = []
+        deliveries, generated = [], 0
         for request in requests:
             listener, finish = self._listeners[request], request.finish_reason
-            if batch_size and request.error is None and len(request.pieces) == 1:
-                metrics.first_token.observe(now - listener.arrival)
+            if new := len(request.tokens) - request.prompt_length - listener.tokens:
+                if listener.tokens:
+                    metrics.between_tokens.observe(now - listener.last_token)
+                else:
+                    metrics.first_token.observe(now - listener.arrival)
+                    metrics.queued.observe((request.admitted_at or now) - listener.arrival)
+                listener.tokens, listener.last_token = listener.tokens + new, now
+                generated += new
             if finish is not None:
                 del self._listeners[request]
                 metrics.finished.labels(finish).inc()
                 metrics.duration.observe(now - listener.arrival)
             if finish is not None or listener.is_stream:
-                text = request.error or "".join(request.pieces[listener.sent :])
-                tokens = request.tokens[request.prompt_length + listener.sent :]
-                listener.sent += len(tokens)
-                deliveries.append((listener, Update(text, tokens, finish)))
+                deliveries.append((listener, Update(listener.choice, listener.tokens, finish)))
+        metrics.generated_tokens.inc(generated)
         if deliveries:
             deliveries[0][0].loop.call_soon_threadsafe(_deliver, deliveries)
-
-    def _request(self, body: Completion | Chat, name: str | None) -> Request:
-        param = "messages" if isinstance(body, Chat) else "prompt"
-        try:
-            inputs = self.inputs.of(name)
-            ids = inputs.token_ids(_prompt_of(body), "the prompt")
-            max_tokens = body.max_tokens or COMPLETION_TOKENS
-            if isinstance(body, Chat):
-                if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
-                    raise ApiError(400, "max_tokens and max_completion_tokens differ", "max_tokens")
-                wanted = body.max_completion_tokens or body.max_tokens
-                max_tokens = wanted or max(self.max_length - len(ids), 1)
-            return inputs.request(
-                ids,
-                SamplingParams(max_tokens, (), body.temperature, body.top_p),
-                "the prompt",
-                seed=secrets.randbits(63) if body.seed is None else body.seed,
-                stops=[body.stop] if isinstance(body.stop, str) else body.stop,
-                ignore_eos=body.ignore_eos,
-                continues_prompt=not isinstance(body, Chat),
-            )
-        except UnknownAdapter:
-            raise no_such_model(body.model) from None
-        except Ctx2LoraError as error:
-            code = "context_length_exceeded" if isinstance(error, TooLong) else None
-            raise ApiError(400, str(error), param, code) from None
 
 
 def _deliver(deliveries: Sequence[tuple[_Listener, Update]]) -> None:
     for listener, update in deliveries:
         listener.receive(update)
-
-
-def _prompt_of(body: Completion | Chat) -> Any:
-    if isinstance(body, Chat):
-        return [message.as_turn() for message in body.messages]
-    if isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int):
-        return body.prompt
-    if len(body.prompt) > 1:
-        raise ApiError(400, "send one prompt a request", "prompt", "unsupported_parameter")
-    return body.prompt[0]

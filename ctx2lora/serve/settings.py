@@ -1,6 +1,15 @@
-"""The server's limits."""
+"""The server's limits, and who may do what."""
 
 from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    admin_key: str | None = None  # for the routes that change adapters
+    adapter_root: Path | None = None  # from which clients may load
+    adapter_dir: Path | None = None  # whose folders are all served
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,20 @@ def test_triton_graphs_outlive_loads_that_move_the_pool(captures, tmp_path, monk
 
 
 @pytest.mark.slow
+def test_triton_gives_logits_to_the_host_from_a_graph(captures, tmp_path):
+    s = Served(tmp_path, recipes=[{}], device=DEVICE, num_hidden_layers=1, **SMALL)
+    options = {"max_new_tokens": 3, "logprobs": 0, "prompt_logprobs": 0, "ignore_eos": True}
+    (done,) = Engine(s.model, batch_size=1).generate([[5, 6, 7]], ["a"], **options)
+    ids = [5, 6, 7, *done.token_ids]
+    expected = s.oracles["a"](input_ids=torch.tensor([ids])).logits[0].log_softmax(1)
+    found = [
+        each[n] for each, n in zip(done.prompt_logprobs[1:] + done.logprobs, ids[1:], strict=True)
+    ]
+    assert found == pytest.approx(expected[range(5), ids[1:]].tolist(), abs=1e-4)
+    assert (done.token_ids, len(captures)) == (s.alone([5, 6, 7], "a", 3), 3)
+
+
+@pytest.mark.slow
 def test_triton_leaves_what_it_cannot_take_to_the_patched_layers(on_triton, tmp_path):
     s = Served(tmp_path, recipes=[{}], device=DEVICE, num_hidden_layers=1, head_dim=258, **SMALL)
     engine = Engine(s.model)
@@ -124,8 +138,9 @@ def defined_step(cache, decoder, step, lora, options):
 def ahead(tmp_path, monkeypatch):
     """A model whose engine launches each step before it has read the one before."""
 
-    def sample(logits, settings, out):
-        out[: len(logits)] = sample_op("cpp", logits, settings)
+    def sample(logits, settings, out=None):
+        tokens = sample_op("cpp", logits, settings)
+        return tokens if out is None else out[: len(logits)].copy_(tokens)
 
     monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
     monkeypatch.setattr("ctx2lora_kernels.backends._INTERPRETED", True)
@@ -170,6 +185,31 @@ def test_steps_ahead_sample_as_the_cpu_does(ahead, monkeypatch):
     done = Engine(ahead.model, batch_tokens=9).generate(prompts, ["a", None, "b"], **options)
     monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", None)
     assert done == Engine(ahead.model).generate(prompts, ["a", None, "b"], **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_tokens": 3, "stop_token_ids": list(range(3, 40))},
+        {"frequency_penalty": 1, "top_k": 5, "logprobs": 0, "prompt_logprobs": 0, "n": 2},
+    ],
+    ids=["for a while", "throughout"],
+)
+def test_steps_that_need_the_host_give_what_the_cpu_does(ahead, options, monkeypatch):
+    """With `min_tokens`, later prompts start while the earlier ones run a step ahead."""
+
+    def run():
+        engine = Engine(ahead.model, batch_tokens=6, batch_size=3, cache_tokens=96)
+        prompts, names = [[5, 6], prompt_of(30), [7], prompt_of(17)], ["a", None, "b", "a"]
+        return engine.generate(prompts, names, max_new_tokens=9, temperature=1, seed=3, **options)
+
+    done = run()
+    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", None)
+    for ours, cpu in zip(done, run(), strict=True):
+        assert ours.token_ids == cpu.token_ids
+        for name in ("logprobs", "prompt_logprobs"):
+            maps = (filter(None, getattr(each, name) or ()) for each in (ours, cpu))
+            assert all(a == pytest.approx(b, abs=1e-4) for a, b in zip(*maps, strict=True))
 
 
 def test_steps_ahead_fail_alone(ahead):

@@ -8,7 +8,8 @@ import pytest
 
 from ctx2lora.adapters.pool import Lease
 from ctx2lora.engine.blocks import BlockManager
-from ctx2lora.engine.request import Request, SamplingParams
+from ctx2lora.engine.params import SamplingParams
+from ctx2lora.engine.request import Request
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora_kernels.tuning import BLOCK_SIZE
 
@@ -29,11 +30,12 @@ def place_and_content(request, position):
     return place, (request.adapter and request.adapter.load_id, request.tokens[: position + 1])
 
 
+@pytest.mark.parametrize("is_fair", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_every_request_reads_its_own_keys_and_finishes(seed):
+def test_every_request_reads_its_own_keys_and_finishes(seed, is_fair):
     draw = random.Random(seed)
     blocks, batch_size, batch_tokens = draw.randint(1, 12), draw.randint(1, 6), draw.randint(1, 70)
-    scheduler, cache = Scheduler(blocks, batch_size, batch_tokens), {}
+    scheduler, cache = Scheduler(blocks, batch_size, batch_tokens, is_fair), {}
     requests = [new_request(draw, blocks * BLOCK_SIZE) for _ in range(25)]
     arriving, started = requests[::-1], []
     while arriving or scheduler.running or scheduler.waiting:
@@ -45,7 +47,8 @@ def test_every_request_reads_its_own_keys_and_finishes(seed):
         oldest = next(iter([*scheduler.running, *scheduler.waiting]), None)
 
         step = scheduler.schedule()
-        assert (step[0].request if step else None) is oldest
+        assert oldest is None or (step if is_fair else oldest in [each.request for each in step])
+        assert len({each.request for each in step}) == len(step)
         assert len(step) <= batch_size
         assert sum(end - start for _, start, end in step) <= max(batch_tokens, batch_size)
         holders = Counter(block for request in scheduler.running for block in request.blocks)
@@ -66,10 +69,61 @@ def test_every_request_reads_its_own_keys_and_finishes(seed):
                 each.request.append(draw.randrange(2))
             if each.request.finish_reason:
                 scheduler.remove(each.request)
-    assert started == [request for request in requests if request in started]
+    assert is_fair or started == [request for request in requests if request in started]
     assert all(request.finish_reason for request in requests)
     assert all(request.shares_blocks or not request.cached_tokens for request in requests)
     assert scheduler.blocks.free == blocks
+
+
+def waiting(scheduler, length, load=0, token=5, new=100):
+    lease = Lease([SimpleNamespace(load_id=load)] if load else [])
+    scheduler.waiting.append(request := Request([token] * length, SamplingParams(new), lease=lease))
+    return request
+
+
+def run_step(scheduler):
+    for each in (step := scheduler.schedule()):
+        if each.wants_logits:
+            each.request.append(9)
+    return {each.request: each.end - each.start for each in step}
+
+
+@pytest.mark.parametrize(("blocks", "batch_size"), [(99, 4), (4, 99)], ids=["rows", "blocks"])
+def test_a_busy_adapter_gives_up_half_of_a_full_batch(blocks, batch_size):
+    scheduler = Scheduler(blocks, batch_size, 99, is_fair=True)
+    for _ in range(9):
+        waiting(scheduler, 3, load=1)
+    run_step(scheduler)
+    others = [waiting(scheduler, 3, load=2) for _ in range(3)]
+    assert others[0] in run_step(scheduler)
+    for _ in range(5):
+        assert sorted(each.load_id for each in run_step(scheduler)) == [1, 1, 2, 2]
+    assert scheduler.totals.preemptions == 2
+
+
+def test_a_prompt_that_waits_for_room_is_passed_and_starts_no_later_for_it():
+    scheduler = Scheduler(20, 8, 999, is_fair=True)
+    first, *streams = (waiting(scheduler, n, load=1, token=n) for n in (100, 2, 3))
+    run_step(scheduler)
+    long, short = waiting(scheduler, 300, load=2), waiting(scheduler, 20, load=3)
+    assert (run_step(scheduler).keys(), scheduler.totals.preemptions) == (
+        {first, *streams, short},
+        0,
+    )
+    scheduler.remove(first)
+    assert run_step(scheduler).keys() == {streams[0], long}
+
+
+def test_shorter_prompts_get_half_of_a_long_ones_steps():
+    scheduler = Scheduler(999, 8, 64, is_fair=True)
+    long, alike = waiting(scheduler, 1000), waiting(scheduler, 1001)
+    assert run_step(scheduler) == {long: 64}
+    medium, short = waiting(scheduler, 200, token=6), waiting(scheduler, 10, token=7)
+    assert run_step(scheduler) == {short: 10, medium: 22, long: 32}
+    assert run_step(scheduler) == {short: 1, medium: 31, long: 32}
+    while not alike.new_tokens:
+        run_step(scheduler)
+    assert alike.cached_tokens == 992
 
 
 def test_prefixes_go_last_and_from_their_end():

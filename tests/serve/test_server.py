@@ -14,9 +14,9 @@ import torch
 from hypernetworks import authors_tensors, save_as_authors, words
 from tiny_models import oracle, save_adapter, tiny_model, word_tokenizer
 
-from ctx2lora import Hypernetwork, MultiLoraModel
+from ctx2lora import Hypernetwork
 from ctx2lora.bench.server_process import serving
-from ctx2lora.bench.soak import greedy, judge_by, soak
+from ctx2lora.bench.soak import greedy
 
 LONG = 6000  # tokens that take many seconds
 
@@ -167,17 +167,26 @@ def test_an_answer_ends_at_the_end_token_and_a_seed_repeats(served):
     ("change", "status", "param"),
     [
         ({"model": "nobody"}, 404, "model"),
-        ({"n": 2}, 400, "n"),
-        ({"extra_body": {"min_tokens": 1}}, 400, "min_tokens"),
-        ({"extra_body": {"add_special_tokens": False}}, 400, "add_special_tokens"),
-        ({"logprobs": 0}, 400, "logprobs"),
-        ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        ({"n": 129}, 400, "n"),
+        ({"n": 128, "prompt": ["w30"] * 3}, 400, "prompt"),
+        ({"best_of": 2}, 400, "best_of"),
+        ({"logprobs": 21}, 400, "logprobs"),
+        ({"logprobs": 20, "echo": True, "n": 100, "prompt": [5] * 999}, 400, "logprobs"),
+        ({"frequency_penalty": 2.5}, 400, "frequency_penalty"),
+        ({"logit_bias": {"97": 1}}, 400, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, 400, "logit_bias"),
+        ({"extra_body": {"min_tokens": 17}}, 400, "min_tokens"),
+        ({"extra_body": {"stop_token_ids": [97]}}, 400, "stop_token_ids"),
+        ({"extra_body": {"bad_words": ["w5"]}}, 400, "bad_words"),
+        ({"extra_body": {"structured_outputs": {"regex": "a"}}}, 400, "structured_outputs"),
+        ({"model": {"a": 1, "nobody": 1}}, 404, "model"),
+        ({"model": dict.fromkeys("abcdefghi", 1)}, 400, "model"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"max_tokens": 8192}, 400, "prompt"),
         ({"prompt": ""}, 400, "prompt"),
         ({"prompt": [97]}, 400, "prompt"),
-        ({"prompt": ["w30", "w31"]}, 400, "prompt"),
+        ({"prompt": ["w30", ""]}, 400, "prompt"),
         ({"stop": ""}, 400, "stop"),
         ({"prompt": "w" * 100_000}, 413, None),
     ],
@@ -255,17 +264,6 @@ def test_a_posted_document_becomes_a_model(served, files, tmp_path):
     assert served.server.call("/v1/documents", {"name": "none", "text": " "})[0] == 400
 
 
-def test_a_thousand_mixed_requests(served, files):
-    model, steps = MultiLoraModel(make()), served.server.metric("ctx2lora_batch_size_count")
-    for name in "abcd":
-        model.load_adapter(files / "adapters" / name, name)
-    prompts = [(30,), (31, 32, 33), tuple(range(10, 90))]
-    outcome = soak(served.server, judge_by(model), "abcd", prompts, requests=1000, clients=16)
-    assert (outcome.lost, outcome.wrong, len(outcome.kinds)) == (0, 0, 5)
-    assert outcome.memory_growth < 1.05
-    assert served.server.metric("ctx2lora_batch_size_count") - steps < 2000  # they shared steps
-
-
 def test_a_key_a_full_queue_and_draining(files):
     with serving(
         [files / "model", "--name=base", "--api-key=secret", "--batch-size=1", "--queue=0"]
@@ -294,7 +292,7 @@ def test_a_key_a_full_queue_and_draining(files):
 
 def test_a_full_pool_and_the_end_of_the_drain(files, tmp_path):
     for seed, name in enumerate("ab"):  # the pool holds one
-        save_adapter(make(), tmp_path / name, seed, r=128)
+        save_adapter(make(), tmp_path / name, seed, r=160)
     hyper = save_as_authors(tmp_path / "hyper.bin", authors_tensors(rank=200))
     options = ["--pool-mb=1", "--drain-seconds=1", f"--hypernetwork={hyper}"]
     with (

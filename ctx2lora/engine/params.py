@@ -1,0 +1,83 @@
+"""How the next token is chosen, and where an answer ends."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Real
+
+from ctx2lora.errors import Ctx2LoraError, require_whole
+
+MAX_LOGPROBS, MAX_CHOICES = 20, 128
+RANGES = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+MAX_BIAS = 100
+
+
+class BadOption(Ctx2LoraError):
+    def __init__(self, option: str, message: str) -> None:
+        super().__init__(message)
+        self.option = option
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_new_tokens: int
+    end_tokens: Collection[int] = ()
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 are off
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many of the likeliest to give, beside the token itself
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in RANGES.items():
+            _require_number(name, getattr(self, name), least, most)
+        require_whole("max_new_tokens", self.max_new_tokens, 0)
+        require_whole("top_k", self.top_k, -1)
+        if require_whole("min_tokens", self.min_tokens, 0) > self.max_new_tokens:
+            raise BadOption("min_tokens", f"min_tokens is over the {self.max_new_tokens} allowed")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                _require_number(name, require_whole(name, count, 0), 0, MAX_LOGPROBS)
+        if not isinstance(self.logit_bias, Mapping):
+            raise Ctx2LoraError("logit_bias must map token ids to numbers")
+        for token, bias in self.logit_bias.items():
+            require_whole("a token id in logit_bias", token, 0)
+            _require_number("logit_bias", bias, -MAX_BIAS, MAX_BIAS)
+        if not isinstance(self.end_tokens, Collection):
+            raise Ctx2LoraError("stop_token_ids must list token ids")
+        for token in self.end_tokens:
+            require_whole("a token id in stop_token_ids", token, 0)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the sampling op does it all, from logits that nothing else reads."""
+        return not (
+            self.logit_bias
+            or self.repetition_penalty != 1
+            or self.presence_penalty
+            or self.frequency_penalty
+            or (self.temperature and (self.top_k > 0 or self.min_p))
+            or self.logprobs is not None
+            or self.prompt_logprobs is not None
+            or not self.max_new_tokens
+        )
+
+
+def _require_number(name: str, value: object, least: float, most: float) -> None:
+    if not isinstance(value, Real) or not least <= float(value) <= most or value == math.inf:
+        limit = "or more" if most == math.inf else f"to {most}"
+        raise BadOption(name, f"{name} must be a number, {least} {limit}, not {value!r:.40}")
