@@ -3,7 +3,7 @@
     python scripts/gpu_check.py [--output gpu-check.jsonl] [--vllm UNPACKED_WHEEL] [--rehearse]
 
 It installs nothing: the build goes to build/gpu-check. The most valuable stage comes first, and
-each result is a line of the output as soon as it is known.
+each result is a line of the output as soon as it is known. An installed vLLM adds a last stage.
 """
 
 import argparse
@@ -35,13 +35,14 @@ SECONDS = {
     "tests": 45,
     "compute-sanitizer": 20,
 }
+VLLM_SECONDS = 300  # on top of those, where vLLM is installed
 LOAN = 150  # from the last stages to the first two, without which none can run
 # -P keeps the checkout's own ctx2lora, which has no library built, off the path.
 PYTHON = [sys.executable, "-P"]
 STAGE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"]
 PYTEST = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SANITIZER_REFUSALS = ("Device not supported", "Error: Failed to", "not supported on this")
-NOT_ON_A_RENTED_MACHINE = ("pydantic", "fastapi", "orjson")
+NOT_ON_A_RENTED_MACHINE = ("pydantic", "fastapi", "orjson", "gguf")
 
 DESCRIBE = """
 import json, os, torch
@@ -69,6 +70,9 @@ class Checker:
         own = max(self._deadline, time.monotonic()) + seconds * self._patience
         self._deadline = min(own, self._end)
         return self.seconds_left()
+
+    def prolong(self, seconds: float) -> None:
+        self._deadline = self._end = time.monotonic() + seconds * self._patience
 
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
@@ -187,14 +191,26 @@ def check(checker: Checker, table: Path, is_rehearsal: bool) -> None:
     stage("tests", [[*chosen, "--collect-only"]] if is_rehearsal else tests, "pytest", "peft")
     if is_rehearsal or not any((WORK / "lib").rglob("_cuda*.so")):
         checker.end("compute-sanitizer", "skipped", reason="no CUDA kernel runs")
-        return
+    else:
+        stage("compute-sanitizer", sanitizer_commands(), "compute-sanitizer", "pytest")
+    check_plugins(checker)
+
+
+def check_plugins(checker: Checker) -> None:
+    checker.prolong(VLLM_SECONDS)
+    entry_points = [*PYTHON, "setup.py", "egg_info", "--egg-base", str(WORK / "lib")]
+    if checker.stage("vLLM entry point", [entry_points], "vllm"):
+        test = [*PYTEST, "tests/integrations/vllm/test_engine_with_plugins.py", "-k"]
+        checker.stage("vLLM plug-ins", [[*test, "dense"], [*test, "MoE"]], "pytest", "peft")
+
+
+def sanitizer_commands() -> list[Command]:
     # Without the caching allocator, each tensor has an end that memcheck knows.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
     sanitizer += ["--error-exitcode", "1", "--kernel-name", "kns=ctx2lora", "--tool"]
     files = ["tests/kernels/test_lora.py", "tests/kernels/test_routing.py"]
     chosen = [*PYTEST, *files, "-k", "cuda and (bfloat16 and not delta or sort)"]
-    tools = [[*sanitizer, tool, *chosen] for tool in ("memcheck", "racecheck", "synccheck")]
-    stage("compute-sanitizer", tools, "compute-sanitizer", "pytest")
+    return [[*sanitizer, tool, *chosen] for tool in ("memcheck", "racecheck", "synccheck")]
 
 
 def summarise(checker: Checker) -> None:

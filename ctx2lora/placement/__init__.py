@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ctx2lora.placement.planner.planning import plan, rebalance_experts
+from ctx2lora.placement.planner.planning import plan
 from ctx2lora.placement.planner.plans import Plan
+from ctx2lora.placement.planner.rebalancing import rebalance_experts
 from ctx2lora.placement.planner.scoring import Score, score
 from ctx2lora.placement.traces.trace import Trace
 

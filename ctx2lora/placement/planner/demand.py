@@ -25,6 +25,11 @@ class Demand(NamedTuple):
         squared = np.square(scale[:, :, None]).astype(np.float32)
         return Demand(self.mean * scale, self.covariance * squared)
 
+    def of_layers(self, layers: Ints) -> "Demand":
+        return Demand(
+            self.mean[layers], None if self.covariance is None else self.covariance[layers]
+        )
+
     def of_groups(self, groups: int) -> "Demand":
         layers, experts = self.mean.shape
         mean = self.mean.reshape(layers, groups, -1).sum(2)
@@ -69,6 +74,22 @@ def demand_of(trace: Trace, phase: str, batch_size: int) -> Demand:
         covariance[layer] = (between_tokens + LABEL_CLUSTERING * between_labels) / batch_size
         covariance[layer] += request_weight * between_requests
     return Demand(counts / tokens, covariance)
+
+
+def demand_of_steps(steps: Floats) -> Demand:
+    """From counts of [steps, layers, experts]. A step weighs as much as it has tokens."""
+    count, layers, experts = steps.shape
+    totals = steps.sum(0, dtype=np.float64)
+    if count == 1:
+        return Demand(totals, None)
+    covariance = np.empty((layers, experts, experts), np.float32)
+    # With few steps, most of what two experts seem to have in common is chance.
+    trust = np.where(np.eye(experts), 1, count / (count + experts))
+    for layer, total in enumerate(totals):
+        sizes, tokens = steps[:, layer].sum(1, np.float64, keepdims=True), total.sum() or 1
+        deviations = (steps[:, layer] - sizes * total / tokens) / np.sqrt(np.maximum(sizes, 1))
+        covariance[layer] = trust * (deviations.T @ deviations) * tokens
+    return Demand(totals, covariance)
 
 
 def pair_counts(first: Ints, second: Ints, experts: int) -> Ints:

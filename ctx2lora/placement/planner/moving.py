@@ -13,7 +13,13 @@ FREE = -1
 
 
 def improve(
-    demand: Demand, before: Ints, slots: int, limit: int, nodes: int | None, reach: int
+    demand: Demand,
+    before: Ints,
+    slots: int,
+    limit: int,
+    nodes: int | None,
+    reach: int,
+    rounds: int | None = None,
 ) -> tuple[Ints, Floats]:
     """A layout and its cost. No copy leaves its run of `reach` GPUs; `nodes` as in `search`."""
     _, gpus, width = before.shape
@@ -33,7 +39,8 @@ def improve(
         layers = zip(start, need, demand.mean, allowed, strict=True)
         swaps = start_swaps(demand, np.stack([_refilled(*each, reach) for each in layers]), nodes)
         swaps.confine(reach)
-        _descend(swaps, by_gpu(before, experts) > 0, limit - moves(swaps.layout, before, experts))
+        spare_moves = limit - moves(swaps.layout, before, experts)
+        _descend(swaps, by_gpu(before, experts) > 0, spare_moves, rounds or 4 * slots)
         results.append((swaps.layout, cost_of(demand, swaps)))
     layouts, costs = map(np.stack, zip(*results, strict=True))
     return layouts[costs.argmin(0), np.arange(len(before))], costs.min(0)
@@ -69,7 +76,7 @@ def _refilled(start: Ints, need: Floats, load: Floats, changes: int, reach: int)
     return layout
 
 
-def _descend(swaps: Swaps, was_there: Ints, spare_moves: Ints) -> None:
+def _descend(swaps: Swaps, was_there: Ints, spare_moves: Ints, rounds: int) -> None:
     """The best swap of the costliest GPU that has one, again and again, while moves are left."""
     layers, gpus, slots = swaps.layout.shape
     layer, others = np.arange(layers), np.arange(1, gpus)
@@ -81,7 +88,7 @@ def _descend(swaps: Swaps, was_there: Ints, spare_moves: Ints) -> None:
         added: Ints = stayed - was_there[rows, target[..., None], experts]
         return added
 
-    for _ in range(4 * gpus * slots if gpus > 1 else 0):
+    for _ in range(rounds if gpus > 1 else 0):
         if (failures >= gpus).all():
             return
         ranking = np.argsort(-swaps.gpu_costs(), axis=1, kind="stable")
@@ -96,6 +103,22 @@ def _descend(swaps: Swaps, was_there: Ints, spare_moves: Ints) -> None:
         swaps.swap(layer[gains], left[gains, pair], right[gains, pair], choice)
         spare_moves = spare_moves - np.where(gains, price[layer, best], 0)
         failures = np.where(gains, 0, failures + 1)
+
+
+def renumbered(layout: Ints, before: Ints, experts: int, nodes: int) -> Ints:
+    """The nodes, and then the GPUs of each, in an order that lets many experts stay."""
+    layers, gpus, width = layout.shape
+    for shape in ((layers, nodes, gpus * width // nodes), (layers * nodes, gpus // nodes, width)):
+        new, rows = layout.reshape(shape), np.arange(shape[0])
+        had = by_gpu(before.reshape(shape), experts) > 0
+        # [rows, a place before, a place in the new layout]
+        kept = np.stack([old[:, own].sum(2) for old, own in zip(had, new, strict=True)])
+        layout = np.empty_like(new)
+        for _ in range(shape[1]):
+            place, source = np.divmod(kept.reshape(len(rows), -1).argmax(1), shape[1])
+            layout[rows, place] = new[rows, source]
+            kept[rows, place] = kept[rows, :, source] = -1
+    return layout.reshape(before.shape)
 
 
 def keeping_slots(layout: Ints, before: Ints) -> Ints:

@@ -1,8 +1,5 @@
 """From a trace to a plan, by our method or by a baseline."""
 
-import sys
-from typing import Any
-
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
@@ -11,9 +8,7 @@ from ctx2lora.placement.layouts import (
     Floats,
     Ints,
     by_gpu,
-    count_in_rows,
     moves,
-    slots_of_experts,
 )
 from ctx2lora.placement.planner import baselines
 from ctx2lora.placement.planner.demand import Demand, demand_of
@@ -21,7 +16,6 @@ from ctx2lora.placement.planner.moving import improve, keeping_slots
 from ctx2lora.placement.planner.plan_files import Origin
 from ctx2lora.placement.planner.plans import Plan, check_cluster, layout_for
 from ctx2lora.placement.planner.search import cost_of, search, search_within_nodes, start_swaps
-from ctx2lora.placement.traces.records import parse_counts
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 
 OURS = "ctx2lora"
@@ -66,8 +60,8 @@ def plan(
     if slots is None:
         slots = trace.experts if current is None else current.slots
     slots = require_whole("slots", slots, trace.experts)
-    gpus, nodes = _plannable_cluster(gpus, nodes, slots)
-    _check_groups(trace.experts, gpus, slots, nodes, groups)
+    gpus, nodes = plannable_cluster(gpus, nodes, slots)
+    check_groups(trace.experts, gpus, slots, nodes, groups)
     if groups > 1 and nodes > 1 and method not in _GROUP_KEEPERS:
         raise Ctx2LoraError(f"{method} does not keep groups on nodes; leave the groups out")
     if max_moves is not None:
@@ -79,7 +73,7 @@ def plan(
         layout = _baseline(method, trace.counts(phase), gpus, slots, nodes, groups)
     else:
         demand = demand_of(trace, phase, batch_size)
-        layout = _search(demand, gpus, slots, nodes, groups, dispatch)
+        layout = search_cluster(demand, gpus, slots, nodes, groups, dispatch)
         if max_moves is not None:
             before = baselines.contiguous(demand.mean, gpus) if before is None else before
             layout = _limited(layout, demand, before, max_moves, nodes, groups, dispatch)
@@ -122,36 +116,6 @@ def plan_again(made: Plan, trace: Trace) -> Plan:
         raise Ctx2LoraError(f"the plan's settings are damaged: {error}") from error
 
 
-def rebalance_experts(
-    weight: Any, num_replicas: int, num_groups: int, num_nodes: int, num_gpus: int
-) -> tuple[Any, Any, Any]:
-    """A stand-in for EPLB's function: `phy2log`, `log2phy` and `logcnt`, from [layers, experts].
-
-    Like EPLB it keeps groups on nodes if they divide among them, and returns CPU tensors. Given an
-    array, it returns arrays.
-    """
-    torch: Any = sys.modules.get("torch")
-    is_tensor = torch is not None and isinstance(weight, torch.Tensor)
-    load = weight.detach().cpu().double().numpy() if is_tensor else weight
-    steps = parse_counts(load).steps
-    if np.ndim(load) != 2:
-        raise Ctx2LoraError("weight must be [layers, experts]")
-    experts = steps.shape[2]
-    slots = require_whole("num_replicas", num_replicas, experts)
-    groups, nodes = require_whole("num_groups", num_groups), require_whole("num_nodes", num_nodes)
-    groups, nodes = (1, 1) if groups % nodes else (groups, nodes)
-    gpus, nodes = _plannable_cluster(num_gpus, nodes, slots)
-    _check_groups(experts, gpus, slots, nodes, groups)
-    layout = _search(Demand(steps[0].astype(np.float64), None), gpus, slots, nodes, groups, "even")
-    results = (
-        layout.reshape(len(layout), slots),
-        slots_of_experts(layout, experts),
-        count_in_rows(layout, experts),
-    )
-    phy2log, log2phy, logcnt = map(torch.from_numpy, results) if is_tensor else results
-    return phy2log, log2phy, logcnt
-
-
 def _plan_of(layout: Ints, trace: Trace, nodes: int) -> Plan:
     return Plan(
         layout.reshape(len(layout), -1),
@@ -162,7 +126,7 @@ def _plan_of(layout: Ints, trace: Trace, nodes: int) -> Plan:
     )
 
 
-def _plannable_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
+def plannable_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
     for name, count, most in (
         ("GPUs", require_whole("gpus", gpus), MAX_GPUS),
         ("slots", slots, MAX_SLOTS),
@@ -172,7 +136,7 @@ def _plannable_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
     return check_cluster(gpus, nodes, slots)
 
 
-def _check_groups(experts: int, gpus: int, slots: int, nodes: int, groups: int) -> None:
+def check_groups(experts: int, gpus: int, slots: int, nodes: int, groups: int) -> None:
     if experts % groups:
         raise Ctx2LoraError(f"{experts} experts do not divide into {groups} groups")
     if groups > 1 and groups % nodes:
@@ -202,10 +166,14 @@ def _baseline(method: str, load: Floats, gpus: int, slots: int, nodes: int, grou
         return without_copies[method](load, gpus)
 
 
-def _search(demand: Demand, gpus: int, slots: int, nodes: int, groups: int, dispatch: str) -> Ints:
+def search_cluster(
+    demand: Demand, gpus: int, slots: int, nodes: int, groups: int, dispatch: str, effort: float = 1
+) -> Ints:
     if groups > 1 and nodes > 1:
-        return search_within_nodes(demand, gpus, slots, nodes, groups, dispatch == "nearest")
-    return search(demand, gpus, slots, nodes if dispatch == "nearest" else None)
+        return search_within_nodes(
+            demand, gpus, slots, nodes, groups, dispatch == "nearest", effort
+        )
+    return search(demand, gpus, slots, nodes if dispatch == "nearest" else None, effort)
 
 
 def _limited(

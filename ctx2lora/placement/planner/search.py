@@ -19,7 +19,7 @@ FEW_SLOTS = 4
 REFINING_STEPS = 300
 
 
-def search(demand: Demand, gpus: int, slots: int, nodes: int | None, effort: float = 1) -> Ints:
+def search(demand: Demand, gpus: int, slots: int, nodes: int | None, effort: float) -> Ints:
     """The best of several attempts, layer by layer. `nodes` is given for nearest-copy dispatch."""
     demand = demand.per_gpu(gpus)
     layers, experts = demand.mean.shape
@@ -58,14 +58,14 @@ def search(demand: Demand, gpus: int, slots: int, nodes: int | None, effort: flo
 
 
 def search_within_nodes(
-    demand: Demand, gpus: int, slots: int, nodes: int, groups: int, is_nearest: bool
+    demand: Demand, gpus: int, slots: int, nodes: int, groups: int, is_nearest: bool, effort: float
 ) -> Ints:
     """Keeps each group of experts, with its copies, on one node."""
     layers, experts = demand.mean.shape
     size = experts // groups
-    packed = search(demand.of_groups(groups), nodes, groups, None, effort=0.05)
+    packed = search(demand.of_groups(groups), nodes, groups, None, 0.05 * effort)
     members = (packed[..., None] * size + np.arange(size)).reshape(layers, nodes, -1)
-    inner = search(demand.of_members(members), gpus // nodes, slots // nodes, None)
+    inner = search(demand.of_members(members), gpus // nodes, slots // nodes, None, effort)
     layout = at_slots(members.reshape(layers * nodes, -1), inner).reshape(layers, gpus, -1)
     if not is_nearest or slots == experts:
         return layout

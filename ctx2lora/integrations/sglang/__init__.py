@@ -1,0 +1,11 @@
+"""The entry point that SGLang calls in each of its processes."""
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.integrations.activation import activate
+
+
+def register() -> None:
+    try:
+        activate("sglang", "1.0")
+    except Ctx2LoraError as error:
+        raise SystemExit(str(error)) from error  # it would log an exception, and go on without us

@@ -1,0 +1,20 @@
+"""SGLang's hooks. It only logs one that fails to apply, so each is checked first."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from ctx2lora.integrations.seams import check_parameters, parameters_of
+
+
+def replace(target: str, function: Callable[..., Any]) -> None:
+    check_parameters(resolve_name(f"sglang.srt.{target}"), parameters_of(function))
+    HookRegistry.register(f"sglang.srt.{target}", function, HookType.REPLACE)
+
+
+def follow(target: str, function: Callable[..., None]) -> None:
+    """The function gets the target's result, and then its arguments."""
+    resolve_name(f"sglang.srt.{target}")
+    HookRegistry.register(f"sglang.srt.{target}", function, HookType.AFTER)

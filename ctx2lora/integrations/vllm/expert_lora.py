@@ -1,0 +1,77 @@
+"""The deltas of one MoE layer, whichever kernels compute its experts."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
+
+from ctx2lora_kernels.backends import choose_backend
+from ctx2lora_kernels.slots import ANY_RANK, SlotArgs, pair_args
+from ctx2lora_kernels.sorting import local_ids
+from ctx2lora_kernels.stacked import expand_op, fused_op, shrink_op
+
+
+class ExpertDeltas(NamedTuple):
+    """Outputs have a row for each pair of a token and an expert."""
+
+    pairs: SlotArgs
+
+    @classmethod
+    def of(
+        cls,
+        wrapper: Any,
+        dispatched_slots: Tensor | None,
+        adapter_enabled: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        experts: int,
+    ) -> "ExpertDeltas | None":
+        """None for a batch with no adapter, which has its own graph. The wrapper may be vLLM's."""
+        slots = dispatched_slots
+        if slots is None:
+            if (mapping := getattr(wrapper, "token_mapping_meta", None)) is None:
+                slots = wrapper.token_lora_indices
+            elif mapping.no_lora_flag_cpu.item():
+                return None
+            else:
+                slots = mapping.token_lora_mapping
+        ranks = adapter_enabled[:-1] * getattr(wrapper, "slot_ranks", ANY_RANK)
+        tokens = SlotArgs(slots, None, None, ranks, None, len(ranks), 1)
+        return cls(pair_args(tokens, local_ids(topk_ids, expert_map), experts))
+
+    def add_up(
+        self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], is_sharded: bool
+    ) -> None:
+        """Fully sharded, each rank holds some rows of A."""
+        if is_sharded:
+            shrunk = tensor_model_parallel_all_gather(self._shrunk(len(y), x, a))
+            expand_op(choose_backend(y), y, shrunk, [*b], 0, self.pairs)
+        else:
+            fused_op(choose_backend(y), y, x, [*a], [*b], 0, self.pairs)
+
+    def add_down(
+        self,
+        y: Tensor,
+        x: Tensor,
+        a: Sequence[Tensor],
+        b: Sequence[Tensor],
+        shard: int | None,
+        topk_weights: Tensor | None = None,
+    ) -> None:
+        """Fully sharded, each rank holds the `shard`-th part of B's outputs."""
+        if shard is None and topk_weights is None:
+            fused_op(choose_backend(y), y, x, [*a], [*b], 0, self.pairs)
+            return
+        shrunk = self._shrunk(len(y), x, a)
+        if shard is not None:
+            shrunk = tensor_model_parallel_all_reduce(shrunk)
+        if topk_weights is not None:
+            shrunk *= topk_weights.reshape(-1, 1)
+        expand_op(choose_backend(y), y, shrunk, [*b], (shard or 0) * b[0].shape[-2], self.pairs)
+
+    def _shrunk(self, rows: int, x: Tensor, a: Sequence[Tensor]) -> Tensor:
+        shrunk = x.new_empty(len(a), rows, a[0].shape[-2], dtype=torch.float32)
+        shrink_op(choose_backend(x), shrunk, x, [*a], self.pairs)
+        return shrunk

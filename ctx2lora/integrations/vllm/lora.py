@@ -1,0 +1,214 @@
+"""Our punica wrapper: the LoRA of vLLM's linear layers, embeddings and logits.
+
+On a GPU the `add_*` methods are traced once, with no guards, so they must not branch on the batch.
+"""
+
+from collections.abc import Sequence
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.lora.model_manager import LoRAModelManager
+from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.platforms import current_platform
+
+from ctx2lora.integrations.seams import check_overrides, check_parameters
+from ctx2lora.integrations.vllm.expert_lora import ExpertDeltas
+from ctx2lora_kernels.backends import choose_backend
+from ctx2lora_kernels.slots import ANY_RANK, SlotArgs, SlotTable, args_of
+from ctx2lora_kernels.stacked import expand_op, fused_op, shrink_op
+
+
+class TokenMapping(NamedTuple):
+    """What vLLM's expert code reads of its own wrapper's `token_mapping_meta`."""
+
+    token_lora_mapping: Tensor
+    no_lora_flag_cpu: Tensor
+
+
+class PunicaWrapper(PunicaWrapperBase):
+    def __init__(
+        self,
+        max_num_batched_tokens: int,
+        max_batches: int,
+        device: torch.device | str,
+        *,
+        lora_config: Any,
+    ) -> None:
+        super().__init__(max_num_batched_tokens, max_batches, device)
+        sizes = max_num_batched_tokens, lora_config.max_loras
+        self.tokens, self.logits = (SlotTable(*sizes, device=device) for _ in range(2))
+        self._token_args, self._logit_args = args_of(self.tokens), args_of(self.logits)
+        self.slot_ranks = self.tokens.ranks
+        is_bare = torch.ones(1, dtype=torch.bool, device="cpu")
+        self.token_mapping_meta = TokenMapping(self._token_args.groups, is_bare)
+
+    def update_metadata(
+        self, mapping: Any, lora_index_to_id: list[int | None], max_loras: int, vocab_size: int
+    ) -> None:
+        self.is_prefill = mapping.is_prefill
+        self._update_base_metadata(mapping, lora_index_to_id, max_loras, vocab_size)
+        slots = {lora_id: slot for slot, lora_id in enumerate(lora_index_to_id)} | {0: -1}
+        # From the host's lists, which costs a GPU no launches.
+        self.tokens.plan([slots[lora_id] for lora_id in mapping.index_mapping])
+        self.logits.plan([slots[lora_id] for lora_id in mapping.prompt_mapping])
+        self.no_lora = not any(mapping.index_mapping)
+        self.token_mapping_meta.no_lora_flag_cpu.fill_(self.no_lora)
+
+    def add_lora_linear(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Sequence[Tensor],
+        lora_b_stacked: Sequence[Tensor],
+        scale: float,
+        output_slices: Sequence[int],
+        *,
+        buffer: object = None,
+        add_inputs: bool = True,
+    ) -> None:
+        if not add_inputs:
+            y[..., : sum(output_slices)] = 0
+        arguments = _rows(y), _rows(x, scale), [*lora_a_stacked], [*lora_b_stacked]
+        if torch.compiler.is_compiling():
+            _add_unless(self.token_mapping_meta.no_lora_flag_cpu, *arguments, *self._token_args)
+        elif not self.no_lora:
+            fused_op(choose_backend(y), *arguments, 0, self._token_args)
+
+    def add_shrink(
+        self, y: Tensor, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float
+    ) -> None:
+        shrink_op(choose_backend(y), y, _rows(x, scale), [*lora_a_stacked], self._token_args)
+
+    def add_expand(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_b_stacked: Sequence[Tensor],
+        output_slices: Sequence[int],
+        offset_start: int = 0,
+        add_inputs: bool = True,
+        add_input: bool = True,  # vLLM's layers misspell it, and its own wrappers ignore that
+    ) -> None:
+        if not add_inputs:
+            y[..., offset_start : offset_start + sum(output_slices)] = 0
+        expand_op(choose_backend(y), _rows(y), x, [*lora_b_stacked], offset_start, self._token_args)
+
+    def add_lora_embedding(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_b_stacked: Tensor,
+        add_inputs: bool = True,
+        add_input: bool = True,
+    ) -> None:
+        self.add_expand(y, x[None], [lora_b_stacked], [lora_b_stacked.shape[-2]], 0, add_inputs)
+
+    def add_lora_logits(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Tensor,
+        lora_b_stacked: Tensor,
+        scale: float,
+        *,
+        buffer: object = None,
+    ) -> None:
+        factors = [lora_a_stacked], [lora_b_stacked]
+        fused_op(choose_backend(y), _rows(y), _rows(x, scale), *factors, 0, self._logit_args)
+
+    def apply_lora_full_linear(
+        self,
+        y: Tensor,
+        x: Tensor,
+        weight_stacked: Tensor,
+        bias_stacked: Tensor,
+        module_enabled: Tensor,
+    ) -> None:
+        own = x.new_empty(1, len(x), weight_stacked.shape[-2], dtype=torch.float32)
+        shrink_op(choose_backend(y), own, x, [weight_stacked], self._logit_args)
+        y.copy_(self._select_full_linear_output(y, own[0], bias_stacked, module_enabled))
+
+    # vLLM's own expert kernels call these two, and hand the first one's results to the second.
+
+    def add_lora_w13(
+        self, y: Tensor, x: Tensor, lora_a_stacked: Sequence[Tensor],
+        lora_b_stacked: Sequence[Tensor], topk_ids: Tensor, topk_weights: Tensor,
+        expert_map: Tensor | None, w1: Tensor, w2: Tensor, num_tokens: int, top_k_num: int,
+        max_loras: int, adapter_enabled: Tensor, local_num_experts: int, top_k: int,
+        num_slices: int, fully_sharded: bool, use_tuned_config: bool, add_inputs: bool = True,
+        token_lora_mapping: Tensor | None = None,
+    ) -> tuple[ExpertDeltas | None, None, None, None]:  # fmt: skip
+        if not add_inputs:
+            y.zero_()
+        deltas = ExpertDeltas.of(
+            self, token_lora_mapping, adapter_enabled, topk_ids, expert_map, local_num_experts
+        )
+        if deltas is not None:
+            deltas.add_up(_rows(y), _rows(x), lora_a_stacked, lora_b_stacked, fully_sharded)
+        return deltas, None, None, None
+
+    def add_lora_w2(
+        self, y: Tensor, x: Tensor, lora_a_stacked: Sequence[Tensor],
+        lora_b_stacked: Sequence[Tensor], topk_weights: Tensor,
+        sorted_token_ids_lora: ExpertDeltas | None, expert_ids_lora: None,
+        num_tokens_post_padded_lora: None, token_lora_mapping: None, num_tokens: int, w1: Tensor,
+        w2: Tensor, top_k_num: int, max_loras: int, adapter_enabled: Tensor, top_k: int,
+        fully_sharded: bool, tp_rank: int, use_tuned_config: bool, add_inputs: bool = True,
+    ) -> None:  # fmt: skip
+        if not add_inputs:
+            y.zero_()
+        if (deltas := sorted_token_ids_lora) is not None:
+            shard, factors = tp_rank if fully_sharded else None, (lora_a_stacked, lora_b_stacked)
+            deltas.add_down(_rows(y), _rows(x), *factors, shard, topk_weights)
+
+
+def _rows(tensor: Tensor, scale: float = 1) -> Tensor:
+    rows = tensor if tensor.dim() == 2 else tensor.view(-1, tensor.shape[-1])
+    return rows if scale == 1 else rows * scale
+
+
+@torch.library.custom_op("ctx2lora_vllm::add_unless", mutates_args=["y"])
+def _add_unless(
+    is_bare: Tensor, y: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], groups: Tensor,
+    order: Tensor | None, starts: Tensor | None, ranks: Tensor | None, scales: Tensor | None,
+    num_slots: int, experts: int,
+) -> None:  # fmt: skip
+    """Hides a branch from the trace: vLLM captures batches with no adapter in their own graphs."""
+    if not is_bare.item():
+        slots = SlotArgs(groups, order, starts, ranks, scales, num_slots, experts)
+        fused_op(choose_backend(y), y, x, a, b, 0, slots)
+
+
+def _record_ranks(manager: Any, lora_id: int) -> None:
+    """vLLM pads a slot to the largest rank, and tells a wrapper nothing."""
+    adapter, ranks = manager.get_adapter(lora_id), {}
+    for name, weights in adapter.loras.items():
+        slices = weights.lora_a if isinstance(weights.lora_a, list) else [weights.lora_a]
+        ranks[name] = max((a.shape[-2] for a in slices if a is not None), default=0)
+    rank = max(adapter.rank, *ranks.values(), 0)
+    has_head = manager.is_pooling_model or any("lm_head" in name for name in ranks)
+    if adapter.modules_to_save:  # a saved classifier runs as a shrink, with a rank for each label
+        rank, has_head = ANY_RANK, True
+    slot = manager.lora_index_to_id.index(lora_id)
+    for wrapper in manager.punica_wrapper_mapping.values():
+        wrapper.tokens.ranks[slot], wrapper.logits.ranks[slot] = rank, rank * has_head
+
+
+def install() -> str:
+    check_overrides(PunicaWrapper)
+    check_parameters(current_platform.get_punica_wrapper, [])
+    check_parameters(activate := LoRAModelManager.activate_adapter, ["lora_id"])
+
+    @wraps(activate)
+    def activate_adapter(manager: Any, lora_id: int) -> bool:
+        is_new: bool = activate(manager, lora_id)
+        if is_new:
+            _record_ranks(manager, lora_id)
+        return is_new
+
+    LoRAModelManager.activate_adapter = activate_adapter
+    name = f"{__name__}.{PunicaWrapper.__name__}"
+    type(current_platform).get_punica_wrapper = classmethod(lambda _: name)
+    return "our kernels run the LoRA layers"

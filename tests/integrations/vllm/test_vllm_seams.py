@@ -1,0 +1,151 @@
+"""vLLM's real classes around ours, for what an engine on a CPU does not reach. Also run on 0.35."""
+
+import os
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm import envs
+from vllm.distributed.eplb import policy as policies
+from vllm.lora.layers import LoRAMapping
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from ctx2lora import Ctx2LoraError
+
+IDS = [7, 9, 4]  # of the adapter in each slot
+RANK, WIDTH = 8, 16
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _plugins():
+    os.environ["CTX2LORA_PLUGINS"] = "lora,experts,placement"
+    load_general_plugins()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def wrapper(monkeypatch):
+    monkeypatch.setattr("vllm.utils.torch_utils.PIN_MEMORY", False)
+    kind = resolve_obj_by_qualname(current_platform.get_punica_wrapper())
+    assert kind.__module__.startswith("ctx2lora")
+    return kind(32, max_batches=8, device="cpu", lora_config=SimpleNamespace(max_loras=len(IDS)))
+
+
+def plan(wrapper, slots):
+    ids = [0 if slot < 0 else IDS[slot] for slot in slots]
+    wrapper.update_metadata(LoRAMapping(ids, ids, is_prefill=True), IDS, len(IDS), 100)
+
+
+def factors(experts=1, outputs=WIDTH):
+    return torch.randn(3, experts, RANK, WIDTH) / 4, torch.randn(3, experts, outputs, RANK) / 4
+
+
+def delta(x, slots, a, b, experts=None):
+    rows = zip(x.double(), slots, experts or [0] * len(x), strict=True)
+    return torch.stack(
+        [(s >= 0) * b[s, e].double() @ a[s, e].double() @ row for row, s, e in rows]
+    ).float()
+
+
+def test_the_parts_are_in_the_key_of_the_compile_cache(monkeypatch):
+    with_all = envs.compile_factors()
+    monkeypatch.setenv("CTX2LORA_PLUGINS", "experts")
+    assert envs.compile_factors() != with_all
+
+
+def test_a_trace_of_a_bare_batch_serves_batches_with_adapters(wrapper):
+    (a, b), (other_a, other_b) = factors(), factors(outputs=4)
+
+    def layer(x):
+        y = x.new_ones(x.shape[0], WIDTH + 4)
+        wrapper.add_lora_linear(y, x, (a, other_a), (b, other_b), 1.0, (WIDTH, 4))
+        return y
+
+    drop = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    backend = torch._dynamo.lookup_backend("aot_eager")
+    compiled = torch.compile(
+        layer, backend=lambda graph, inputs: backend(graph, inputs), fullgraph=True, options=drop
+    )
+    for slots in ([-1] * 9, [2, -1, 0, 2, 1], [1], [-1, -1]):
+        plan(wrapper, slots)
+        torch._dynamo.maybe_mark_dynamic(x := torch.randn(len(slots), WIDTH), 0)
+        expected = torch.cat([delta(x, slots, a, b), delta(x, slots, other_a, other_b)], 1)
+        torch.testing.assert_close(compiled(x), 1 + expected)
+
+
+@pytest.mark.parametrize("slots", [[1, -1, 0], [-1]])
+def test_a_second_stream_gets_the_deltas_alone(wrapper, slots):
+    (a, b), x = factors(), torch.randn(len(slots), WIDTH)
+    plan(wrapper, slots)
+    y = torch.full_like(x, torch.nan)
+    wrapper.add_lora_linear(y, x, (a,), (b,), 1.0, (WIDTH,), add_inputs=False)
+    torch.testing.assert_close(y, delta(x, slots, a, b))
+
+
+def test_a_saved_classifier_replaces_the_models_own(wrapper):
+    weight, bias, x = torch.randn(3, 1, 5, WIDTH), torch.randn(3, 5), torch.randn(3, WIDTH)
+    plan(wrapper, [2, -1, 0])
+    y = torch.ones(3, 5)
+    wrapper.apply_lora_full_linear(y, x, weight, bias, torch.tensor([False, True, True]))
+    torch.testing.assert_close(y[0], weight[2, 0] @ x[0] + bias[2])
+    assert (y[1:] == 1).all()
+
+
+def test_vllms_own_experts_get_their_deltas_from_our_wrapper(wrapper):
+    slots, ids = [1, -1, 0, 2], torch.tensor([[0, 3], [1, 2], [3, 2], [1, 0]])
+    expert_map, enabled = torch.tensor([1, -1, 2, 0]), torch.tensor([1, 1, 0, 0], dtype=torch.int32)
+    gate, up, down = factors(3), factors(3), factors(3)
+    context = MoELoRAContext(
+        *zip(gate, up, strict=True), *zip(down), enabled, 3, 2, 2, False, 0, 1, 3, wrapper, False
+    )
+    stock = LoRAExpertsMixin()
+    stock.moe_config = SimpleNamespace(activation=MoEActivation.SILU)
+    plan(wrapper, slots)
+    x, hidden, weights = torch.randn(4, WIDTH), torch.randn(8, WIDTH), torch.rand(4, 2)
+    first, second = torch.zeros(4, 2, 2 * WIDTH), torch.zeros(4, 2, WIDTH)
+    common = {"topk_weights": weights, "w1": None, "w2": None, "num_tokens": 4, "top_k_num": 2}
+    handed = stock.apply_w13_lora(
+        context, y=first, x=x, topk_ids=ids, expert_map=expert_map, **common
+    )
+    names = "sorted_token_ids_lora expert_ids_lora num_tokens_post_padded_lora token_lora_mapping"
+    handed = dict(zip(names.split(), handed, strict=True))
+    stock.apply_w2_lora(context, y=second, x=hidden, **handed, **common)
+
+    local = expert_map[ids].flatten().tolist()
+    pairs = [
+        slots[i // 2] if e >= 0 and enabled[slots[i // 2]] else -1 for i, e in enumerate(local)
+    ]
+    halves = [delta(x.repeat_interleave(2, 0), pairs, *own, local) for own in (gate, up)]
+    torch.testing.assert_close(first.flatten(0, 1), torch.cat(halves, 1))
+    expected = weights.view(-1, 1) * delta(hidden, pairs, *down, local)
+    torch.testing.assert_close(second.flatten(0, 1), expected)
+
+
+def test_another_expert_backend_is_refused():
+    select = unquantized_fused_moe_method.select_unquantized_moe_backend
+    with pytest.raises(Ctx2LoraError, match="--moe-backend asks for triton"):
+        select(moe_config=SimpleNamespace(moe_backend="triton"))
+
+
+def test_the_policy_balances_with_few_moves():
+    load = torch.ones(2, 16, dtype=torch.int32)
+    load[0, :2] = 4  # on the first of 4 GPUs
+    old, policy = torch.arange(16).repeat(2, 1), policies.EPLB_POLICIES["default"]
+    if find_spec("vllm.distributed.eplb.policy_process"):
+        from vllm.distributed.eplb.policy.abstract import EplbStats
+        from vllm.distributed.eplb.policy_process import EplbPolicyProcess
+
+        stats = EplbStats(load, num_replicas=16, num_groups=1, num_nodes=1, num_gpus=4)
+        new = EplbPolicyProcess(policy()).rebalance_experts(stats, old)
+    else:
+        new = policy.rebalance_experts(load, 16, 1, 1, 4, old)
+    assert torch.equal(new.sort().values, old)
+    assert load.gather(1, new).view(2, 4, 4).sum(2).amax(1).tolist() == [7, 4]
+    assert (new != old).sum(1).tolist() == [2, 0]
