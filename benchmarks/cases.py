@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctx2lora.bench.packed_cases import random_packed
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, experts
 from ctx2lora_kernels.backends import Backend
 
@@ -140,6 +141,7 @@ class ExpertCase:
     transposed: bool = False
     biased: bool = False
     placeholders: bool = False
+    scheme: str | None = None  # of packed weights
 
 
 class ExpertProblem:
@@ -153,6 +155,8 @@ class ExpertProblem:
 
         def stack(outputs: int, inputs: int) -> Tensor:
             std = 0.0 if zero_base else inputs**-0.5
+            if case.scheme and not zero_base:
+                return random_packed(case.scheme, (case.experts, outputs, inputs), dtype, device)
             if case.transposed:
                 return normal(case.experts, inputs, outputs, std=std).mT
             return normal(case.experts, outputs, inputs, std=std)

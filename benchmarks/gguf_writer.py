@@ -1,5 +1,6 @@
-"""A loaded model as a GGUF file for llama.cpp, with the same weights and no vocabulary."""
+"""A loaded model as a GGUF file for llama.cpp, with the same weights."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ ARCHITECTURES = {"llama": True, "granite": True, "granitemoe": True, "qwen2": Fa
 _KINDS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
     config = model.config
     if config.model_type not in ARCHITECTURES or config.rope_parameters["rope_type"] != "default":
         raise Ctx2LoraError(
@@ -23,6 +24,7 @@ def write_gguf(model: Any, path: Path) -> None:
         )
     writer = gguf.GGUFWriter(path, config.model_type)
     _describe(writer, config, model.get_decoder().layers[0].self_attn.head_dim)
+    _add_vocabulary(writer, tokenizer, config.vocab_size)
     for name, tensor in _tensors(model):
         # As in llama.cpp's own converter, vectors and routers are fp32.
         tensor = tensor.float() if tensor.dim() == 1 or "gate_inp" in name else tensor
@@ -35,7 +37,6 @@ def write_gguf(model: Any, path: Path) -> None:
 
 
 def _describe(writer: Any, config: Any, head_dim: int) -> None:
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -56,6 +57,26 @@ def _describe(writer: Any, config: Any, head_dim: int) -> None:
     if config.model_type == "granitemoe":
         writer.add_expert_count(config.num_local_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
+
+
+def _add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
+    """Of a byte-level BPE tokenizer that splits text as SmolLM2's and Granite's do."""
+    writer.add_tokenizer_model("none" if tokenizer is None else "gpt2")
+    if tokenizer is None:
+        return
+    special, kinds = tokenizer.added_tokens_decoder, gguf.TokenType
+    tokens = [*tokenizer.convert_ids_to_tokens(range(len(tokenizer)))]
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens + [f"[PAD{n}]" for n in range(len(tokens), size)])
+    writer.add_token_types([kinds.CONTROL if n in special else kinds.NORMAL for n in range(size)])
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    for kind in ("bos", "eos", "unk", "pad"):
+        if (token := getattr(tokenizer, f"{kind}_token_id")) is not None:
+            getattr(writer, f"add_{kind}_token_id")(token)
+    writer.add_add_bos_token(False)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def _tensors(model: Any) -> Iterator[tuple[str, Tensor]]:

@@ -12,16 +12,15 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError
 
 _quiet = llama_cpp.llama_log_callback(lambda *_: None)
-_contexts: dict[tuple[int, int], dict[bool, Any]] = {}  # of the latest workload only
+_contexts: dict[tuple[str, int, int], dict[bool, Any]] = {}  # of the latest workload only
 
 
 def generate(
     path: str, prompts: list[list[int]], steps: int, flash_attention: bool, threads: int
 ) -> tuple[dict[str, float], Any]:
     """Greedy. The seconds of the prefill and of a decode step, and the prefill's logits."""
-    model, rows, length = _model(path), len(prompts), len(prompts[0])
-    context = _context(model, rows, length + steps, flash_attention, threads)
-    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+    rows, length = len(prompts), len(prompts[0])
+    context = _context(path, rows, length + steps, flash_attention, threads)
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
     batch, tokens, seconds, first = (
         llama_cpp.llama_batch_init(rows * length, 0, 1),
@@ -32,14 +31,34 @@ def generate(
     for start, end in pairwise([0, *range(length, length + steps + 1)]):
         _fill(batch, tokens, start)  # not timed, since C would do it in no time
         began = time.perf_counter()
-        if status := llama_cpp.llama_decode(context, batch):
-            raise Ctx2LoraError(f"llama.cpp failed with status {status}")
-        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (rows, vocabulary))
+        logits = _decode(path, context, batch, rows)
         tokens = logits.argmax(1)[:, None].tolist()
         seconds.append(time.perf_counter() - began)
         first = logits.copy() if end == length else first
     llama_cpp.llama_batch_free(batch)
     return {"prefill": seconds[0], "decode": statistics.median(seconds[1:])}, first
+
+
+def all_logits(path: str, prompts: list[list[int]], threads: int) -> Any:
+    """[rows, tokens, vocabulary]"""
+    rows, length = len(prompts), len(prompts[0])
+    context, batch = (
+        _context(path, rows, length, False, threads),
+        llama_cpp.llama_batch_init(rows * length, 0, 1),
+    )
+    _fill(batch, prompts, 0)
+    for token in range(rows * length):
+        batch.logits[token] = True
+    logits = _decode(path, context, batch, rows * length).reshape(rows, length, -1).copy()
+    llama_cpp.llama_batch_free(batch)
+    return logits
+
+
+def _decode(path: str, context: Any, batch: Any, outputs: int) -> Any:
+    if status := llama_cpp.llama_decode(context, batch):
+        raise Ctx2LoraError(f"llama.cpp failed with status {status}")
+    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(_model(path)))
+    return np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (outputs, vocabulary))
 
 
 @cache
@@ -53,11 +72,12 @@ def _model(path: str) -> Any:
     return model
 
 
-def _context(model: Any, rows: int, length: int, flash_attention: bool, threads: int) -> Any:
-    if (rows, length) not in _contexts:
+def _context(path: str, rows: int, length: int, flash_attention: bool, threads: int) -> Any:
+    model = _model(path)
+    if (path, rows, length) not in _contexts:
         for context in _contexts.popitem()[1].values() if _contexts else ():
             llama_cpp.llama_free(context)
-    contexts = _contexts.setdefault((rows, length), {})
+    contexts = _contexts.setdefault((path, rows, length), {})
     if flash_attention not in contexts:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = parameters.n_batch = rows * -(-length // 256) * 256

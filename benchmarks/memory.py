@@ -8,7 +8,6 @@ from typing import Any
 from unittest import mock
 
 import psutil
-import torch
 import transformers
 
 from ctx2lora.bench.generation import generate_steps
@@ -23,7 +22,7 @@ STEPS = 16
 def resident_bytes(
     name: str,
     model_class: str,
-    dtype: torch.dtype,
+    options: Mapping[str, Any],
     adapters: Mapping[str, Path],
     inputs: Mapping[str, Any],
     on_engine: bool,
@@ -33,14 +32,14 @@ def resident_bytes(
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(
-            _measure, name, model_class, dtype, adapters, inputs, on_engine
+            _measure, name, model_class, options, adapters, inputs, on_engine
         ).result()
 
 
 def _measure(
     name: str,
     model_class: str,
-    dtype: torch.dtype,
+    options: Mapping[str, Any],
     adapters: Mapping[str, Path],
     inputs: Mapping[str, Any],
     on_engine: bool,
@@ -49,7 +48,7 @@ def _measure(
     getattr(transformers, model_class)  # imports its modelling code
     process = psutil.Process()
     imported = process.memory_info().rss
-    model = MultiLoraModel.from_pretrained(name, dtype=dtype)
+    model = MultiLoraModel.from_pretrained(name, **options)
     for adapter, folder in adapters.items():
         model.load_adapter(folder, adapter)
     sizes: list[int] = []

@@ -10,6 +10,7 @@ import torch
 from ctx2lora.bench.machine import measure_machine
 from ctx2lora.bench.model_base import ModelBench, Workload
 from ctx2lora.bench.model_dense import DenseBench
+from ctx2lora.bench.model_engine import EngineBench, packed_bits
 from ctx2lora.bench.model_moe import MoeBench
 from ctx2lora.bench.report import Progress, Report, dtype_name
 from ctx2lora.errors import Ctx2LoraError
@@ -25,6 +26,8 @@ def run(
     rank: int | None,
     batches: Sequence[tuple[int, int]],
     dtype: torch.dtype,
+    quantize: str | None,
+    activations: str | None,
     device: torch.device,
     compiled: bool,
     llama_cpp: bool,
@@ -34,16 +37,26 @@ def run(
     """What is not given is as in the default workload for that kind of model."""
     peer_bench = _llama_cpp_bench(device, compiled) if llama_cpp else None
     name = name or DenseBench.DEFAULT.model
-    ours = MultiLoraModel(load_model(name, dtype=dtype).to(device))
+    ours = MultiLoraModel(
+        load_model(name, dtype=dtype, quantize=quantize, activations=activations).to(device)
+    )
     if not ours.model.can_generate() or ours.config.is_encoder_decoder:
         raise Ctx2LoraError(f"{name} is not a causal language model")
     kind: type[ModelBench] = (
         MoeBench if any(len(site.shape) == 3 for site in runtime_of(ours).sites) else DenseBench
     )
-    kind = peer_bench or kind
+    if packed_bits(ours) and compiled:
+        raise Ctx2LoraError("a quantised model is timed on the engine, so without --compile")
+    kind = peer_bench or (EngineBench if packed_bits(ours) else kind)
     usual = kind.usual_workload(name)
     workload = Workload(
-        name, adapters or usual.adapters, rank or usual.rank, batches or usual.batches, dtype
+        name,
+        adapters or usual.adapters,
+        rank or usual.rank,
+        batches or usual.batches,
+        dtype,
+        quantize,
+        activations,
     )
     machine = measure_machine(device, dtype)
     with (
@@ -58,7 +71,8 @@ def run(
             for r in bench.measure(rows, length, rounds)
         ]
         targets = bench.targets(results)
-    title = f"{name}, {dtype_name(dtype)}, {workload.adapters} adapters of rank {workload.rank}"
+    title = f"{name} in {quantize}" if quantize else name
+    title += f", {dtype_name(dtype)}, {workload.adapters} adapters of rank {workload.rank}"
     title += "; ours compiled" if compiled else f"; {bench.path}"
     return Report(title, measure_machine(device, dtype, machine), results, targets)
 

@@ -18,7 +18,7 @@ from ctx2lora.bench.generation import generating
 from ctx2lora.bench.memory import resident_bytes
 from ctx2lora.bench.report import Result
 from ctx2lora.bench.targets import Target
-from ctx2lora.model.loading import load_model, load_tokenizer
+from ctx2lora.model.loading import gguf_path, load_model, load_tokenizer
 from ctx2lora.model.sites import Site
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
@@ -32,6 +32,8 @@ class Workload:
     rank: int
     batches: Sequence[tuple[int, int]]  # rows, and tokens in each prompt
     dtype: torch.dtype = torch.bfloat16
+    quantize: str | None = None
+    activations: str | None = None
 
 
 class ModelBench(ABC):
@@ -107,13 +109,15 @@ class ModelBench(ABC):
     def memory_over_need(self, on_engine: bool) -> float:
         w, model = self.workload, self.ours.model
         _, inputs = self.inputs(*max(w.batches))
+        options = {"dtype": w.dtype, "quantize": w.quantize, "activations": w.activations}
         resident, blocks = resident_bytes(
-            w.model, type(model).__name__, w.dtype, self.folders, inputs, on_engine
+            w.model, type(model).__name__, options, self.folders, inputs, on_engine
         )
         factors = sum(
             torch.Size(site.shape[:-2]).numel() * self._factors(site) for site in self.adapted
         )
-        weights = sum(p.nbytes for p in model.parameters())
+        file = None if w.quantize else gguf_path(model)
+        weights = file.stat().st_size if file else sum(p.nbytes for p in model.parameters())
         return resident / (weights + factors * w.adapters * w.dtype.itemsize + blocks)
 
     def work(self, inputs: dict[str, Any], has_adapters: bool) -> dict[str, tuple[float, float]]:
@@ -131,18 +135,18 @@ class ModelBench(ABC):
             hook.remove()
         (rows, length), work = inputs["input_ids"].shape, {}
         for step, (phase, tokens) in enumerate([("prefill", rows * length), ("decode", rows)]):
-            read = self.head.weight.numel()
-            products = rows * read
+            read, products = self.head.weight.nbytes, rows * self.head.weight.numel()
             for site in self.body:
                 size = site.shape[-2] * site.shape[-1]
                 factors = self._factors(site) if has_adapters and self.adapts(site) else 0
                 ids = experts[site.module][step] if site.module in experts else torch.zeros(tokens)
                 by_adapter = ids.view(rows, -1)[: self.workload.adapters]
-                read += size * len(ids.unique()) + factors * sum(
-                    len(r.unique()) for r in by_adapter
-                )
+                weight = getattr(site.module, site.parameter)
+                read += size * len(ids.unique()) * weight.nbytes / weight.numel()
+                used = sum(len(row.unique()) for row in by_adapter)
+                read += factors * used * self.workload.dtype.itemsize
                 products += (size + factors) * ids.numel()
-            work[phase] = (read * self.workload.dtype.itemsize, 2.0 * products)
+            work[phase] = (read, 2.0 * products)
         return work
 
     def _factors(self, site: Site) -> int:

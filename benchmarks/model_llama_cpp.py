@@ -3,7 +3,6 @@
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -13,20 +12,21 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import SMALL_MODEL, llama_cpp_process
-from ctx2lora.bench.cases import relative_error
-from ctx2lora.bench.engine_timing import first_token_seconds, on_engine
+from ctx2lora.bench.engine_timing import first_token_seconds
 from ctx2lora.bench.gguf_writer import write_gguf
-from ctx2lora.bench.model_base import ModelBench, Workload, real_text
+from ctx2lora.bench.model_base import Workload
+from ctx2lora.bench.model_engine import DECODE_STEPS, RANK, EngineBench, packed_bits
 from ctx2lora.bench.model_moe import MoeBench
-from ctx2lora.bench.report import Result, dtype_name, require_accuracy
+from ctx2lora.bench.report import Result
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, Sampler, compare
-from ctx2lora.engine.engine import Engine, core_of
-from ctx2lora.model.sites import Site
+from ctx2lora.bench.timing import OURS, Sampler
+from ctx2lora.engine.engine import core_of
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.loading import gguf_path
 from ctx2lora.model.text import context_window
 from ctx2lora.model.wrapper import MultiLoraModel
 
-PEER, RANK, DECODE_STEPS = "llama.cpp", 16, 12
+PEER = "llama.cpp"
 FIRST_TURN, ANSWER, SECOND_TURN = 2000, 16, 16
 SETTLE_SECONDS = 0.05  # until the other process's idle threads have stopped spinning
 
@@ -42,76 +42,56 @@ GOALS = {
     MoeBench.DEFAULT.model: {(1, 128): (1.5, 1.0), (8, 16): (1.5, 1.3)},
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": {(1, 128): (1.2, 1.0), (8, 16): (1.3, 1.5)},
 }
+# For a large quantised model, with activations rounded as llama.cpp rounds them.
+ROUNDED_GOALS = {(1, 128): (1.5, 0.95), (8, 16): (1.5, 1.5)}
 
 
-class LlamaCppBench(ModelBench):
+class LlamaCppBench(EngineBench):
     @classmethod
     def usual_workload(cls, model: str) -> Workload:
         batches = list(GOALS.get(model, [(1, 128), (8, 16)]))
         return Workload(model, max(rows for rows, _ in batches), RANK, batches)
 
     def __init__(self, ours: MultiLoraModel, workload: Workload, scratch: Path) -> None:
-        self._gguf = scratch / "model.gguf"
-        write_gguf(ours.model, self._gguf)
+        given = None if workload.quantize else gguf_path(ours.model)
+        if given is None and packed_bits(ours):
+            raise Ctx2LoraError("llama.cpp needs the same weights, so give a quantised GGUF file")
+        self._gguf = given or scratch / "model.gguf"
+        if given is None:
+            write_gguf(ours.model, self._gguf)
         super().__init__(ours, workload, scratch)
-        self._engine = Engine(ours, batch_size=max(rows for rows, _ in workload.batches))
+        self._engine = self.engines[OURS]
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
     @property
     def path(self) -> str:
-        return f"{self._engine.path}; llama-cpp-python {version('llama-cpp-python')}"
+        return f"{super().path}; llama-cpp-python {version('llama-cpp-python')}"
 
     def close(self) -> None:
         self._process.shutdown()
 
-    def adapts(self, site: Site) -> bool:
-        return not site.path.endswith("router")
+    def error_limit(self, peer: str) -> float:
+        """On K-quants llama.cpp rounds 256 activations together, and is 0.13 from exact itself."""
+        return 0.2 if peer == PEER and self.bits else super().error_limit(peer)
 
-    def prompts(self, rows: int, length: int) -> Tensor:
-        return real_text(self.workload.model, rows, length)
+    def first_logits(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        theirs = self._generate(inputs["input_ids"].tolist(), flash_attention=False)[1]
+        return super().first_logits(inputs) | {PEER: torch.from_numpy(theirs)}
 
-    def measure(self, rows: int, length: int, rounds: int) -> list[Result]:
-        bare, adapted = self.inputs(rows, length)
-        prompts, names = bare["input_ids"].tolist(), adapted["adapter_names"]
-
-        def theirs(flash_attention: bool) -> Any:
-            options = DECODE_STEPS, flash_attention, torch.get_num_threads()
-            return self._in_its_process(
-                llama_cpp_process.generate, str(self._gguf), prompts, *options
-            )
-
+    def peers(self, prompts: list[list[int]], names: list[str]) -> dict[str, dict[str, Sampler]]:
         def sampler(flash_attention: bool) -> Sampler:
-            return lambda: theirs(flash_attention)[0]
+            return lambda: self._generate(prompts, flash_attention)[0]
 
-        # That the two run the same model. The other benchmarks hold our adapters against PEFT's.
-        options: dict[str, Any] = {
-            "max_new_tokens": 1,
-            "output_logits": True,
-            "return_dict_in_generate": True,
-        }
-        ours = self.ours.generate(**bare, **options, pad_token_id=0).logits[0]
-        errors = {PEER: relative_error(torch.from_numpy(theirs(False)[1]), ours)}
-        require_accuracy(f"{rows}x{length}", errors, 0.1)
-        work = self.work(bare, has_adapters=True)
-        peers = {
-            OURS: {
-                dtype_name(self.workload.dtype): on_engine(
-                    self._engine, prompts, names, DECODE_STEPS
-                )
-            },
-            PEER: {"flash attention": sampler(True), "plain attention": sampler(False)},
-        }
-        return [
-            Result(f"{phase} {rows}x{length}", timings, *work[phase], errors)
-            for phase, timings in compare(peers, rounds).items()
-        ]
+        theirs = {"flash attention": sampler(True), "plain attention": sampler(False)}
+        return super().peers(prompts, names) | {PEER: theirs}
 
     def targets(self, results: list[Result]) -> list[Target]:
         w, ratios = self.workload, {r.workload: r.timings[PEER].times_ours for r in results}
         is_usual = (w.rank, w.dtype) == (RANK, torch.bfloat16)
+        by_batch = ROUNDED_GOALS if w.activations and self.is_large else GOALS.get(w.model, {})
         targets = [
             Target(f"{name}: {PEER} over ours", ratios[name], goal)
-            for (rows, length), goals in GOALS.get(w.model, {}).items()
+            for (rows, length), goals in by_batch.items()
             for phase, goal in zip(("prefill", "decode"), goals, strict=True)
             if is_usual and rows <= w.adapters and (name := f"{phase} {rows}x{length}") in ratios
         ]
@@ -124,11 +104,7 @@ class LlamaCppBench(ModelBench):
             targets.append(
                 Target("time to a second turn's first token, over the first's", ratio, 0.1, True)
             )
-        memory = self.memory_over_need(on_engine=True)
-        return [
-            *targets,
-            Target("resident memory over weights, factors and blocks", memory, 1.15, True),
-        ]
+        return targets + super().targets(results)
 
     def _second_turn(self) -> float:
         text, names = self.prompts(1, FIRST_TURN + SECOND_TURN)[0].tolist(), ["adapter0"]
@@ -138,8 +114,9 @@ class LlamaCppBench(ModelBench):
         (done,) = self._engine.generate([first], names, max_new_tokens=ANSWER, ignore_eos=True)
         return first_token_seconds(self._engine, [first + done.token_ids + second], names) / seconds
 
-    def _in_its_process(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _generate(self, prompts: list[list[int]], flash_attention: bool) -> Any:
+        arguments = str(self._gguf), prompts, DECODE_STEPS, flash_attention, torch.get_num_threads()
         time.sleep(SETTLE_SECONDS)
-        result = self._process.submit(function, *arguments).result()
+        result = self._process.submit(llama_cpp_process.generate, *arguments).result()
         time.sleep(SETTLE_SECONDS)
         return result

@@ -19,6 +19,7 @@ import psutil
 
 from ctx2lora.bench.targets import Target
 from ctx2lora.placement import Trace, plan, score
+from ctx2lora.placement.planner.rebalancing import rebalance
 from ctx2lora.placement.traces.sources import loads
 
 # What DeepSeek's own code (d52c72d, global mode) gives on the Granite traces that ship here, for
@@ -100,6 +101,20 @@ def planning_time(folder: Path) -> Iterator[Target]:
         yield Target(f"seconds to plan 75 x 256 on 32 GPUs, from {name}", seconds, goal, True)
 
 
+def rebalancing_time(layers: int = 58) -> Iterator[Target]:
+    """As the plug-ins call it, after each expert's load has drifted by about 15%."""
+    random = np.random.default_rng(0)
+    load = random.lognormal(5, 0.8, (1, layers, 256))
+    for slots, gpus in (288, 32), (320, 320):
+        in_force = rebalance(load, slots, 1, 1, gpus).reshape(layers, -1)
+        drifted, start = load * random.lognormal(0, 0.15, load.shape), time.perf_counter()
+        layout = rebalance(drifted, slots, 1, 1, gpus, in_force).reshape(layers, -1)
+        seconds = time.perf_counter() - start
+        yield Target(f"seconds to rebalance {layers} x 256 on {gpus} GPUs", seconds, 60, True)
+        changed = float((layout != in_force).mean())
+        yield Target(f"part of the {slots} slots that it changes", changed)
+
+
 def reading(folder: Path, requests: int = 300) -> Iterator[Target]:
     small, large = folder / "small.tar.gz", folder / "tenfold.tar.gz"
     write_synthetic(small, requests, layers=94, experts=128)
@@ -142,6 +157,7 @@ def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]
             "Planning on counts": on_counts(counts),
             "Planning on Granite": held_out(),
             "Timing the planner": planning_time(Path(name)),
+            "Timing the plug-ins' planner": rebalancing_time(),
             "Timing the reader": reading(Path(name)),
             "Timing the recorder": recording(Path(name), model) if model else iter(()),
         }

@@ -18,8 +18,8 @@ TIMEOUT_SECONDS = 600
 
 
 class Server:
-    def __init__(self, process: "subprocess.Popen[bytes]", port: int) -> None:
-        self.process, self.port = process, port
+    def __init__(self, process: "subprocess.Popen[bytes]", port: int, log: Path) -> None:
+        self.process, self.port, self.log = process, port, log
 
     @contextmanager
     def open(self, path: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
@@ -51,6 +51,6 @@ def serving(arguments: Sequence[object]) -> Iterator[Server]:
                 if process.poll() is not None:
                     raise Ctx2LoraError(f"the server did not start: {Path(log.name).read_text()}")
                 time.sleep(0.1)
-            yield Server(process, int(found[1]))
+            yield Server(process, int(found[1]), Path(log.name))
         finally:
             process.kill()

@@ -1,26 +1,30 @@
 """The server under load, against static batches of the same requests."""
 
+import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ctx2lora.bench import traffic
 from ctx2lora.bench.adapters import random_adapter
 from ctx2lora.bench.generation import generate_steps, generating, peft_variants
 from ctx2lora.bench.report import dtype_name
 from ctx2lora.bench.server_process import Server, serving
-from ctx2lora.bench.soak import greedy, judge_by, soak
+from ctx2lora.bench.soak import greedy, judge_by, soak, takes_grammars
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, Sampler, clock, compare
 from ctx2lora.engine.engine import Engine
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
 CLIENTS, RANK, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 16, 64
+TURNS = 3  # the requests of each client in a round of traffic
+USUAL_LOAD = 0.5  # of what the server can take, for arrivals at no given rate
 
 
 def run(
@@ -29,6 +33,8 @@ def run(
     device: torch.device,
     requests: int,
     rounds: int,
+    fleet: int,
+    rate: float | None,
     show: Callable[[str], object],
 ) -> list[Target]:
     model = MultiLoraModel.from_pretrained(name, dtype=dtype).to(device)
@@ -45,26 +51,74 @@ def run(
         for seed, (adapter, folder) in enumerate(folders.items()):
             random_adapter(sites, RANK, seed).save(folder)
             model.load_adapter(folder, adapter)
-        arguments = [name, f"--device={device}", f"--adapter-root={root}"]
+        bare = [name, f"--device={device}", f"--dtype={dtype_name(dtype)}"]
+        arguments = [*bare, f"--adapter-root={root}", f"--adapter-dir={root}"]
         arguments += [f"--adapter={adapter}={folder}" for adapter, folder in folders.items()]
         show("Timing")
-        with serving([*arguments, f"--dtype={dtype_name(dtype)}"]) as server:
+        with serving(arguments) as server:
             targets = list(_throughput(server, model, name, folders, prompts.to(device), rounds))
+            show("Timing a folder of adapters, and schemas")
+            size = runtime_of(model).bytes_for(random_adapter(sites, RANK, 0))
+            bare.append(f"--pool-mb={math.ceil(size * max(fleet // 10, 1) / 2**20)}")
+            targets += _traffic(server, bare, [*folders.values()], fleet, rounds, rate, vocabulary)
         show("Checking answers in float32")
         exact = MultiLoraModel.from_pretrained(name, dtype=torch.float32).to(device)
         for adapter, folder in folders.items():
             exact.load_adapter(folder, adapter)
         with serving([*arguments, "--dtype=float32"]) as server:
-            return targets + list(_exactness(server, exact, prompts, requests))
+            return targets + list(_exactness(server, exact, Path(root), prompts, requests))
 
 
 def _all_at_once(server: Server, prompts: torch.Tensor) -> list[tuple[int, ...]]:
-    def ask(client: int) -> tuple[int, ...]:
-        body = greedy(str(client), prompts[client].tolist(), OUTPUT_TOKENS)
-        return tuple(server.call("/v1/completions", body)[1]["choices"][0]["token_ids"])
+    bodies = [greedy(str(n), prompt, OUTPUT_TOKENS) for n, prompt in enumerate(prompts.tolist())]
+    return list(map(tuple, traffic.answer_all(server, bodies, CLIENTS)))
 
-    with ThreadPoolExecutor(CLIENTS) as threads:
-        return list(threads.map(ask, range(CLIENTS)))
+
+def _traffic(
+    resident: Server,
+    arguments: Sequence[str],
+    sources: Sequence[Path],
+    fleet: int,
+    rounds: int,
+    rate: float | None,
+    vocabulary: int,
+) -> Iterator[Target]:
+    """`arguments` are for a second server, whose pool holds a tenth of the `fleet`."""
+    size, generator = CLIENTS * TURNS, torch.Generator().manual_seed(1)
+    warming = fleet // 4  # requests, which fill the pool
+    zipf = traffic.zipf_names(fleet, warming + size * rounds)
+    own = [str(number % CLIENTS) for number in range(size)]
+
+    def bodies(names: Sequence[str], **options: Any) -> list[traffic.Body]:
+        """With new prompts each time, so that none is cached."""
+        prompts = torch.randint(vocabulary, (len(names), PROMPT_TOKENS), generator=generator)
+        pairs = zip(names, prompts.tolist(), strict=True)
+        return [greedy(name, prompt, OUTPUT_TOKENS) | options for name, prompt in pairs]
+
+    def peer(server: Server, names: Iterator[Sequence[str]], **options: Any) -> dict[str, Sampler]:
+        return {"": traffic.seconds_a_token(server, (bodies(n, **options) for n in names), CLIENTS)}
+
+    with tempfile.TemporaryDirectory() as root:
+        traffic.fill_folder(Path(root), fleet, sources, zipf)
+        with serving([*arguments, f"--adapter-dir={root}"]) as server:
+            traffic.answer_all(server, bodies(zipf[:warming], max_tokens=1), CLIENTS)
+            misses = server.metric("ctx2lora_pool_misses_total")
+            by_round = (zipf[start : start + size] for start in range(warming, len(zipf), size))
+            peers = {OURS: peer(resident, repeat(own)), "folder": peer(server, by_round)}
+            peers["seed"] = peer(resident, repeat(own), seed=1)
+            if takes_grammars(resident):
+                schema = {"json": traffic.SCHEMA}
+                peers["schema"] = peer(resident, repeat(own), structured_outputs=schema)
+            timings = compare(peers, rounds, screen=False)["token"]
+            misses = server.metric("ctx2lora_pool_misses_total") - misses
+    name = f"{fleet:,} adapters in a folder, over {CLIENTS} resident ones"
+    yield Target(name, 1 / timings["folder"].times_ours, 0.85)
+    yield Target("the share of those requests that missed the pool", misses / (size * rounds))
+    if "schema" in timings:
+        yield Target("a schema on each request, over none", 1 / timings["schema"].times_ours, 0.85)
+    yield Target("a seed on each request, over none", 1 / timings["seed"].times_ours)
+    capacity = 1e3 / timings[OURS].milliseconds / OUTPUT_TOKENS
+    yield from traffic.latencies(resident, bodies(own), rate or USUAL_LOAD * capacity)
 
 
 def _throughput(
@@ -111,7 +165,7 @@ def _throughput(
 
 
 def _exactness(
-    server: Server, model: MultiLoraModel, prompts: torch.Tensor, requests: int
+    server: Server, model: MultiLoraModel, root: Path, prompts: torch.Tensor, requests: int
 ) -> Iterator[Target]:
     judge, listed = judge_by(model), [tuple(prompt) for prompt in prompts.tolist()]
     answers = _all_at_once(server, prompts)
@@ -120,7 +174,7 @@ def _exactness(
         f"of {CLIENTS} answers, those that differ from the request alone", differing, 0, True
     )
     short = [listed[0][:3], listed[1][:6], listed[2][:9]]
-    outcome = soak(server, judge, model.adapters, short, requests=requests, clients=CLIENTS)
+    outcome = soak(server, judge, root, model.adapters, short, requests=requests, clients=CLIENTS)
     yield Target(f"of {requests:,} mixed requests, those lost", outcome.lost, 0, True)
     yield Target("those answered by the wrong adapter", outcome.wrong, 0, True)
     yield Target("memory in their last quarter, over the second", outcome.memory_growth, 1.05, True)

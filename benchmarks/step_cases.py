@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ctx2lora.bench.packed_cases import random_packed
 from ctx2lora.model.runner.steps import Chunk, blocks_for, new_cache, packed
 from ctx2lora_kernels import LoraPool, LoraWeights
 from ctx2lora_kernels import decoder_records as records
@@ -37,18 +38,22 @@ class StepCase:
     vocabulary: int = 53
     ranks: Sequence[int] = (3, 17)
     is_plain: bool = False  # like Llama: no biases, gains, or norms on heads and branches
+    schemes: Sequence[str] = ()  # of packed weights, which take turns
 
 
 class StepProblem:
     def __init__(self, case: StepCase, dtype: torch.dtype, device: str = "cpu") -> None:
         self.case, self.dtype, self._shapes = case, dtype, list[tuple[int, ...]]()
+        self._device = device
         self._generator = torch.Generator("cpu" if device == "meta" else device).manual_seed(0)
         self._normal = partial(torch.randn, generator=self._generator, device=device)
         pairs = torch.arange(case.head_dim // 2, device=device)
         self._rotary = records.Rotary(0.6**pairs, 1.1)
         self.decoder = records.Decoder(
-            self._normal(case.vocabulary, case.hidden).to(dtype),
-            1.5,
+            self._packed(case.vocabulary, case.hidden)
+            if case.schemes
+            else self._normal(case.vocabulary, case.hidden).to(dtype),
+            1.5 * case.hidden**0.5 if case.schemes else 1.5,  # packed values are that much smaller
             [self._layer() for _ in range(case.layers)],
             self._norm(case.hidden),
             self._linear(case.vocabulary, case.hidden),
@@ -103,9 +108,17 @@ class StepProblem:
 
     def _linear(self, *shape: int) -> records.Linear:
         self._shapes.append(shape)
-        weight = self._normal(shape, dtype=self.dtype).mul_(shape[-1] ** -0.5)
+        weight = (
+            self._packed(*shape)
+            if self.case.schemes
+            else self._normal(shape, dtype=self.dtype).mul_(shape[-1] ** -0.5)
+        )
         bias = None if self.case.is_plain else 0.1 * self._normal(shape[:-1], dtype=self.dtype)
         return records.Linear(weight, bias, len(self._shapes) - 1)
+
+    def _packed(self, *shape: int) -> Tensor:
+        schemes, count = self.case.schemes, len(self._shapes)
+        return random_packed(schemes[count % len(schemes)], shape, self.dtype, self._device, count)
 
     def _norm(self, width: int) -> records.Norm:
         return records.Norm(0.1 * self._normal(width, dtype=self.dtype), 1.0, 0.01)

@@ -17,7 +17,9 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench.cases import LoraCase, LoraProblem, relative_error
-from ctx2lora.bench.graphs import lora_copies, replaying
+from ctx2lora.bench.graphs import MAX_CALLS, lora_copies, replaying
+from ctx2lora.bench.machine import UNCACHED_BYTES
+from ctx2lora.bench.packed_cases import random_packed
 from ctx2lora.bench.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 from ctx2lora.bench.timing import OURS, compare
 from ctx2lora.errors import Ctx2LoraError, first_line
@@ -25,7 +27,9 @@ from ctx2lora.io.writing import write_text
 from ctx2lora_kernels import batched_lora_, tuning_table
 from ctx2lora_kernels.backends import HAS_TRITON, choose_backend
 from ctx2lora_kernels.decoder import gpu_obstacle
+from ctx2lora_kernels.packed_tensor import packed_linear, weight_of
 from ctx2lora_kernels.tuning_table import Key, trying
+from ctx2lora_kernels.weight import PARTS
 
 LEAST_GAIN = 1.01  # below that, a difference may be noise, and the default stays
 ROUNDS = 5
@@ -155,6 +159,8 @@ def _workloads(
     for rows, is_shared, (inputs, outputs) in product(sizes.decode_rows, (False, True), groups):
         ids = [0] * rows if is_shared else range(rows)
         yield partial(_lora, LoraCase(ids, [16] * len(set(ids)), inputs, outputs), device, dtype)
+    for tokens, (inputs, outputs) in product([*sizes.decode_rows, sizes.prefill_tokens[0]], groups):
+        yield partial(_packed, tokens, (outputs[0], inputs), device, dtype)
 
 
 def _one_layer(config: Any) -> StepCase:
@@ -193,6 +199,17 @@ def _step(
     options = decoder.Options(is_decode, side_stream=side_stream)
     call = partial(decoder.run, cache, problem.decoder, step, lora if adapters else None, options)
     return Workload(call, [call])  # a layer's weights are several times the L2 cache
+
+
+def _packed(
+    tokens: int, shape: tuple[int, int], device: torch.device, dtype: torch.dtype
+) -> Workload:
+    weight = random_packed("Q4_0", shape, dtype, device)
+    x = torch.randn(tokens, shape[1], device=device, dtype=dtype)
+    count = min(MAX_CALLS, -(-UNCACHED_BYTES // 2 // weight.nbytes)) if x.is_cuda else 1
+    copies = [weight_of(weight).map(torch.clone, PARTS) for _ in range(count)]
+    calls = [partial(packed_linear, x, each, None) for each in copies]
+    return Workload(calls[0], calls)
 
 
 def _lora(case: LoraCase, device: torch.device, dtype: torch.dtype) -> Workload:

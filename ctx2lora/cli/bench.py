@@ -11,7 +11,15 @@ from rich.table import Column, Table
 
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.cli.console import activity, announce, as_text, console, print_table, progress
-from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
+from ctx2lora.cli.options import (
+    MODEL_HELP,
+    ActivationsOption,
+    DeviceOption,
+    Dtype,
+    JsonOption,
+    QuantizeOption,
+    start_torch,
+)
 
 if TYPE_CHECKING:
     from ctx2lora.bench.report import Report
@@ -100,7 +108,7 @@ def moe(
 @app.command()
 def model(
     model: Annotated[
-        str | None, typer.Argument(help="A hub id or a folder. Default: SmolLM2-135M-Instruct.")
+        str | None, typer.Argument(help=f"{MODEL_HELP} Default: SmolLM2-135M-Instruct.")
     ] = None,
     adapters: Annotated[
         int | None, typer.Option(min=1, help="Random adapters to load. Default: 32, or 8 for MoE.")
@@ -123,6 +131,8 @@ def model(
         typer.Option("--llama-cpp", help="Time the engine against llama.cpp, in place of PEFT."),
     ] = False,
     dtype: Dtype = Dtype.bfloat16,
+    quantize: QuantizeOption = None,
+    activations: ActivationsOption = None,
     device: DeviceOption = None,
     rounds: RoundsOption = 5,
     as_json: JsonOption = False,
@@ -141,6 +151,8 @@ def model(
         batches=batches,
         dtype=dtype.resolve(),
         device=target,
+        quantize=quantize,
+        activations=activations,
         compiled=compiled,
         llama_cpp=llama_cpp,
         rounds=rounds,
@@ -171,6 +183,10 @@ def adapters(
 def serve(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
     requests: Annotated[int, typer.Option(min=1, help="In the test of endurance.")] = 1000,
+    adapters: Annotated[int, typer.Option(min=1, help="In the folder.")] = 1000,
+    rate: Annotated[
+        float | None, typer.Option(min=0.01, help="Arrivals a second. Default: half the most.")
+    ] = None,
     dtype: Dtype = Dtype.bfloat16,
     device: DeviceOption = None,
     rounds: RoundsOption = 3,
@@ -181,7 +197,25 @@ def serve(
     from ctx2lora.bench.serving import run
 
     with activity() as show:
-        targets = run(model, dtype.resolve(), target, requests, rounds, show)
+        targets = run(model, dtype.resolve(), target, requests, rounds, adapters, rate, show)
+    _show_targets(targets, as_json)
+
+
+@app.command()
+def vllm(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
+    rows: Annotated[
+        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, 8 and 32.")
+    ] = None,
+    dtype: Dtype = Dtype.bfloat16,
+    rounds: RoundsOption = 5,
+    as_json: JsonOption = False,
+) -> None:
+    """A decode step inside vLLM, with our LoRA kernels and with its own."""
+    from ctx2lora.bench.vllm_engine import run
+
+    with activity() as show:
+        targets = run(model, rows or [1, 8, 32], dtype.resolve(), rounds, show)
     _show_targets(targets, as_json)
 
 

@@ -9,11 +9,13 @@ import typer
 from ctx2lora.cli.console import activity, as_text, print_table, progress
 from ctx2lora.cli.loading import load_hyper
 from ctx2lora.cli.options import (
+    ActivationsOption,
     BaseModelOption,
     ChunkTokensOption,
     DeviceOption,
     Dtype,
     JsonOption,
+    QuantizeOption,
     start_torch,
 )
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice
@@ -47,6 +49,8 @@ def internalize(
     model: BaseModelOption = None,
     chunk_tokens: ChunkTokensOption = None,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
+    activations: ActivationsOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -62,7 +66,7 @@ def internalize(
     from ctx2lora.adapters.adapter import contents_of
     from ctx2lora.hypernet.hypernetwork import chunk_count
 
-    hyper = load_hyper(checkpoint, model, dtype, target)
+    hyper = load_hyper(checkpoint, model, dtype, target, quantize=quantize, activations=activations)
     for file, text in zip(files, texts, strict=True):
         with prefixed(str(file)):
             chunk_count(hyper, text, chunk_tokens)
@@ -152,6 +156,8 @@ def evaluate(
     batch_size: Annotated[int, _count()] = 32,
     chunk_tokens: ChunkTokensOption = None,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
+    activations: ActivationsOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -163,7 +169,7 @@ def evaluate(
     from ctx2lora.engine.text import TextGenerator
     from ctx2lora.hypernet import evaluation
 
-    hyper = load_hyper(checkpoint, model, dtype, target)
+    hyper = load_hyper(checkpoint, model, dtype, target, quantize=quantize, activations=activations)
     rows = evaluation.evaluate(
         hyper,
         TextGenerator(hyper.base_model, batch_size=batch_size),

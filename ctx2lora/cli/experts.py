@@ -10,7 +10,15 @@ from ctx2lora.cli import experts_options as shared
 from ctx2lora.cli.console import activity, as_text
 from ctx2lora.cli.experts_options import Dispatch, read_trace
 from ctx2lora.cli.experts_output import print_plan, print_replay, print_report, print_scores
-from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
+from ctx2lora.cli.options import (
+    MODEL_HELP,
+    ActivationsOption,
+    DeviceOption,
+    Dtype,
+    JsonOption,
+    QuantizeOption,
+    start_torch,
+)
 from ctx2lora.errors import Ctx2LoraError, require_choice
 
 app = typer.Typer(help="Profile and plan where MoE experts sit on GPUs.")
@@ -22,7 +30,7 @@ StatedNodes = Annotated[int | None, typer.Option(min=1, help="If a plan's file d
 
 @app.command()
 def record(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompts: Annotated[
         Path,
         typer.Option(help="Text (one a line), JSON lines, CSV, TSV, parquet, or a position index."),
@@ -37,6 +45,8 @@ def record(
         str, typer.Option(help="The tokenizer that token shards were made with.")
     ] = "openai-community/gpt2",
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    quantize: QuantizeOption = None,
+    activations: ActivationsOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -49,7 +59,9 @@ def record(
     from ctx2lora import patch, placement
     from ctx2lora.model.loading import load_model, load_tokenizer
 
-    loaded = load_model(model, dtype=dtype or "auto").to(target)
+    loaded = load_model(
+        model, dtype=dtype or "auto", quantize=quantize, activations=activations
+    ).to(target)
     patch(loaded)
     with activity() as show:
         count = placement.record(

@@ -7,10 +7,13 @@ import typer
 from ctx2lora.cli.console import as_text, progress
 from ctx2lora.cli.loading import load_base
 from ctx2lora.cli.options import (
+    MODEL_HELP,
+    ActivationsOption,
     ChunkTokensOption,
     DeviceOption,
     Dtype,
     JsonOption,
+    QuantizeOption,
     parse_adapters,
 )
 from ctx2lora.errors import Ctx2LoraError, prefixed
@@ -19,7 +22,7 @@ from ctx2lora.io.prompts import BASE_NAME, checked_prompt, read_prompts
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     adapter: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=SOURCE", help="A PEFT folder or hub id. Repeatable."),
@@ -52,6 +55,8 @@ def generate(
         bool, typer.Option(help="Use the model's chat template, if it has one.")
     ] = True,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    quantize: QuantizeOption = None,
+    activations: ActivationsOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -76,7 +81,9 @@ def generate(
         names = use or list(adapters) or [BASE_NAME]
         requests = [checked_prompt(text, name, adapters) for text in prompt or [] for name in names]
 
-    base, hyper = load_base(model, hypernetwork, dtype, device)
+    base, hyper = load_base(
+        model, hypernetwork, dtype, device, quantize=quantize, activations=activations
+    )
     import torch
 
     from ctx2lora.engine.text import TextGenerator

@@ -12,24 +12,24 @@ if TYPE_CHECKING:
 
 
 def load_base(
-    name: str, hypernetwork: str | None, dtype: Dtype | None, device: str | None
+    name: str, hypernetwork: str | None, dtype: Dtype | None, device: str | None, **options: Any
 ) -> "tuple[Any, Hypernetwork | None]":
     """A hypernetwork loads the model itself, since its encoder may need another attention."""
     target = start_torch(device)
     from ctx2lora.model.loading import load_model
 
     if hypernetwork is None:
-        return load_model(name, dtype=dtype or "auto").to(target), None
-    hyper = load_hyper(hypernetwork, name, dtype, target)
+        return load_model(name, dtype=dtype or "auto", **options).to(target), None
+    hyper = load_hyper(hypernetwork, name, dtype, target, **options)
     return hyper.base_model, hyper
 
 
 def load_hyper(
-    checkpoint: str, model: str | None, dtype: Dtype | None, device: "torch.device"
+    checkpoint: str, model: str | None, dtype: Dtype | None, device: "torch.device", **options: Any
 ) -> "Hypernetwork":
     from ctx2lora.hypernet.hypernetwork import load_hypernetwork, notes_on
 
-    hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=device)
+    hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=device, **options)
     for note in notes_on(hyper):
         notice(f"Warning: {note}")
     return hyper

@@ -24,6 +24,20 @@ class Dtype(StrEnum):
         return dtype
 
 
+class Quantize(StrEnum):
+    int8 = "int8"
+    int4 = "int4"
+
+
+class Activations(StrEnum):
+    int8 = "int8"
+
+
+MODEL_HELP = "A hub id, a folder or a GGUF file."
+QuantizeOption = Annotated[Quantize | None, typer.Option(help="Pack a float model as it loads.")]
+ActivationsOption = Annotated[
+    Activations | None, typer.Option(help="Round the input of packed weights: faster, not exact.")
+]
 DeviceOption = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")
 ]

@@ -5,14 +5,21 @@ import typer
 
 from ctx2lora.cli.console import notice
 from ctx2lora.cli.loading import load_base
-from ctx2lora.cli.options import DeviceOption, Dtype, parse_adapters
+from ctx2lora.cli.options import (
+    MODEL_HELP,
+    ActivationsOption,
+    DeviceOption,
+    Dtype,
+    QuantizeOption,
+    parse_adapters,
+)
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.serve.settings import Limits
+from ctx2lora.serve.settings import Access, Limits
 
 
 def serve(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     adapter: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=SOURCE", help="A PEFT folder or hub id. Repeatable."),
@@ -22,6 +29,14 @@ def serve(
     name: Annotated[str | None, typer.Option(help="Of the base model. Default: MODEL.")] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="CTX2LORA_API_KEY", help="Guards all but /health.")
+    ] = None,
+    admin_key: Annotated[
+        str | None,
+        typer.Option(envvar="CTX2LORA_ADMIN_KEY", help="Guards the routes that change adapters."),
+    ] = None,
+    adapter_dir: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="Serve each folder in it, under its name."),
     ] = None,
     adapter_root: Annotated[
         Path | None,
@@ -41,6 +56,8 @@ def serve(
     body_bytes: Annotated[int, typer.Option(min=1, help="Of a request.")] = Limits.body_bytes,
     drain_seconds: Annotated[int, typer.Option(min=0, help="To finish after SIGTERM.")] = 300,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    quantize: QuantizeOption = None,
+    activations: ActivationsOption = None,
     device: DeviceOption = None,
 ) -> None:
     """Serve a model and its adapters behind OpenAI's API.
@@ -50,8 +67,8 @@ def serve(
     adapters, name = parse_adapters(adapter or []), name or model
     if name in adapters:
         raise Ctx2LoraError(f"{name!r} names both the base model and an adapter")
-    if api_key == "":
-        raise Ctx2LoraError("the API key is empty")
+    if "" in (api_key, admin_key):
+        raise Ctx2LoraError(f"the {'API' if api_key == '' else 'admin'} key is empty")
     try:
         from ctx2lora.serve.server import bind, for_device, run
     except ModuleNotFoundError as error:
@@ -59,7 +76,9 @@ def serve(
     from ctx2lora.engine.text import TextGenerator
 
     with bind(host, port) as listener:
-        base, hyper = load_base(model, hypernetwork, dtype, device)
+        base, hyper = load_base(
+            model, hypernetwork, dtype, device, quantize=quantize, activations=activations
+        )
         limits = Limits(
             batch_size, batch_tokens, cache_tokens, max_length, queue, body_bytes, pool_mb << 20
         )
@@ -71,8 +90,7 @@ def serve(
             listener,
             name=name,
             limits=limits,
-            api_key=api_key,
-            adapter_root=adapter_root,
+            access=Access(api_key, admin_key, adapter_root, adapter_dir),
             hyper=hyper,
             drain_seconds=drain_seconds,
             announce=notice,

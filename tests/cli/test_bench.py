@@ -1,6 +1,7 @@
 """That the benchmarks run and judge fairly. How fast anything is, they alone say."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -151,9 +152,11 @@ def test_bench_serve(cli, saved, monkeypatch):
     monkeypatch.setattr(serving, "CLIENTS", 3)
     monkeypatch.setattr(serving, "OUTPUT_TOKENS", 4)
     figures = figures_of(
-        cli("bench", "serve", saved.model, "--requests=12", "--rounds=1", "--json")
+        cli("bench", "serve", saved.model, "--requests=12", "--adapters=20", "--rounds=1", "--json")
     )
     assert figures["over our static batch"] > 0
+    assert figures["20 adapters in a folder, over 3 resident ones"] > 0
+    assert 0 < figures["ms between tokens, p50"] <= figures["ms between tokens, p99"]
     assert figures["of 3 answers, those that differ from the request alone"] == 0
     assert figures["those answered by the wrong adapter"] == 0
 
@@ -175,6 +178,8 @@ def test_bench_placement(cli, monkeypatch):
     monkeypatch.setattr(
         placement, "write_synthetic", lambda path, _, layers, experts: write(path, 4, 1, experts)
     )
+    monkeypatch.setattr(placement, "rebalancing_time", partial(placement.rebalancing_time, 1))
     figures = figures_of(cli("bench", "placement", "--json"))
+    assert 0 < figures["part of the 288 slots that it changes"] < 0.5
     assert figures["our EPLB against DeepSeek's, Granite"] < placement.REPRODUCED_WITHIN
-    assert len(figures) == 8
+    assert len(figures) == 12

@@ -1,0 +1,112 @@
+"""The engine with an adapter on every row. A quantised model runs against the same in floats."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctx2lora.bench.cases import relative_error
+from ctx2lora.bench.engine_timing import on_engine
+from ctx2lora.bench.model_base import ModelBench, Workload, real_text
+from ctx2lora.bench.report import Result, dtype_name, require_accuracy
+from ctx2lora.bench.targets import Target
+from ctx2lora.bench.timing import OURS, Sampler, compare
+from ctx2lora.engine.engine import Engine
+from ctx2lora.model.sites import Site
+from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora_kernels.packed_tensor import PackedTensor
+from ctx2lora_kernels.weight import bits_of
+
+FLOATS, RANK, DECODE_STEPS = "ours in floats", 16, 12
+# For exact products with four bits, on a model that is too large for the caches.
+FLOAT_GOALS = {"decode 1x128": 2.0, "prefill 1x128": 0.9, "prefill 8x16": 0.9}
+LARGE = 10**9  # parameters
+
+
+def packed_bits(model: Any) -> int | None:
+    """The fewest that a weight has, or None if none is packed."""
+    packed = (each for each in model.parameters() if isinstance(each, PackedTensor))
+    return min((bits_of(each.weight.form) for each in packed), default=None)
+
+
+class EngineBench(ModelBench):
+    @classmethod
+    def usual_workload(cls, model: str) -> Workload:
+        return Workload(model, 8, RANK, [(1, 128), (8, 16)])
+
+    def __init__(self, ours: MultiLoraModel, workload: Workload, scratch: Path) -> None:
+        super().__init__(ours, workload, scratch)
+        self.bits, rows = packed_bits(ours), max(rows for rows, _ in workload.batches)
+        self.is_large = ours.model.num_parameters() >= LARGE
+        self._models = {OURS: ours}
+        if self.bits:
+            options: dict[str, Any] = {
+                "quantize": workload.quantize,
+                "quantization_config": {"dequantize": True},
+            }
+            floats = MultiLoraModel.from_pretrained(workload.model, dtype=workload.dtype, **options)
+            self._models[FLOATS] = floats.to(self.device)
+            for adapter, folder in self.folders.items():
+                floats.load_adapter(folder, adapter)
+        self.engines = {peer: Engine(m, batch_size=rows) for peer, m in self._models.items()}
+
+    @property
+    def path(self) -> str:
+        return self.engines[OURS].path
+
+    def adapts(self, site: Site) -> bool:
+        return not site.path.endswith("router")
+
+    def prompts(self, rows: int, length: int) -> Tensor:
+        return real_text(self.workload.model, rows, length)
+
+    def measure(self, rows: int, length: int, rounds: int) -> list[Result]:
+        bare, adapted = self.inputs(rows, length)
+        # That all run the same model. The other benchmarks hold our adapters against PEFT's.
+        logits = self.first_logits(bare)
+        ours = logits.pop(OURS)
+        errors = {peer: relative_error(each.to(ours.device), ours) for peer, each in logits.items()}
+        for peer, error in errors.items():
+            require_accuracy(f"{rows}x{length}", {peer: error}, self.error_limit(peer))
+        work = self.work(bare, has_adapters=True)
+        peers = self.peers(bare["input_ids"].tolist(), adapted["adapter_names"])
+        return [
+            Result(f"{phase} {rows}x{length}", timings, *work[phase], errors)
+            for phase, timings in compare(peers, rounds).items()
+        ]
+
+    def error_limit(self, peer: str) -> float:
+        return 0.1
+
+    def first_logits(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        options: dict[str, Any] = {"output_logits": True, "return_dict_in_generate": True}
+        return {
+            peer: model.generate(**inputs, **options, max_new_tokens=1, pad_token_id=0).logits[0]
+            for peer, model in self._models.items()
+        }
+
+    def peers(self, prompts: list[list[int]], names: list[str]) -> dict[str, dict[str, Sampler]]:
+        dtype = dtype_name(self.workload.dtype)
+        return {
+            peer: {dtype: on_engine(engine, prompts, names, DECODE_STEPS)}
+            for peer, engine in self.engines.items()
+        }
+
+    def targets(self, results: list[Result]) -> list[Target]:
+        w = self.workload
+        if self.device.type != "cpu":
+            return []
+        is_usual = self.is_large and (self.bits, w.activations, w.dtype) == (
+            4,
+            None,
+            torch.bfloat16,
+        )
+        targets = [
+            Target(f"{r.workload}: {FLOATS} over ours", r.timings[FLOATS].times_ours, goal)
+            for r in results
+            if is_usual and (goal := FLOAT_GOALS.get(r.workload))
+        ]
+        memory, limit = self.memory_over_need(on_engine=True), 1.2 if self.bits else 1.15
+        name = "resident memory over weights, factors and blocks"
+        return [*targets, Target(name, memory, limit, True)]
