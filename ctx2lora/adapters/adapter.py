@@ -12,16 +12,11 @@ from torch import Tensor
 
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import EMBEDDING_A, KEY_PREFIX, A, Parts, by_module
-from ctx2lora.adapters.sources import (
-    CONFIG_FILE,
-    WEIGHTS_FILES,
-    Location,
-    read_tensors,
-    write_tensors,
-)
+from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, read_tensors, write_tensors
 from ctx2lora.adapters.text_files import TEXT_FILES, TextFiles, read_text_files
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.files import read_json, user_path
+from ctx2lora.io.locations import Location
 from ctx2lora.io.writing import adding_to
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from ctx2lora.adapters.sources import Location
 from ctx2lora.io.files import leading_bytes
+from ctx2lora.io.locations import Location
 
 TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
 TOKENIZER_CONFIG, WHOLE_TOKENIZER = "tokenizer_config.json", "tokenizer.json"

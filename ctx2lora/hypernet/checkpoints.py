@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ctx2lora.adapters.sources import Location, read_tensors, write_tensors
+from ctx2lora.adapters.sources import read_tensors, write_tensors
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
 from ctx2lora.hypernet.architecture import Architecture
 from ctx2lora.hypernet.network import Network
 from ctx2lora.io.files import read_json
+from ctx2lora.io.locations import Location
 from ctx2lora.io.writing import adding_to
 
 CONFIG_FILE, WEIGHTS_FILE = "hypernetwork.json", "hypernetwork.safetensors"

@@ -15,9 +15,10 @@ import transformers
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
-from ctx2lora.adapters.sources import CONFIG_FILE, Location, hub_cause, is_hub_id
+from ctx2lora.adapters.sources import CONFIG_FILE
 from ctx2lora.errors import Ctx2LoraError, first_line, require_choice
 from ctx2lora.io.files import read_json
+from ctx2lora.io.locations import Location, hub_cause, is_hub_id
 from ctx2lora.model.weights.assembly import Checkpoint, Packing, assemble, check_nothing_is_dropped
 from ctx2lora.model.weights.checkpoint import read_checkpoint
 from ctx2lora.model.weights.formats import LeftToTransformers

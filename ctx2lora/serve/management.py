@@ -11,10 +11,10 @@ from typing import Any
 
 from ctx2lora.adapters.adapter import Adapter, contents_of
 from ctx2lora.adapters.directory import AdapterDirectory
-from ctx2lora.adapters.sources import Location
 from ctx2lora.adapters.text_files import read_text_files
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.hypernet.hypernetwork import Hypernetwork, notes_on
+from ctx2lora.io.locations import Location
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter

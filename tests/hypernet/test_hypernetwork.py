@@ -279,7 +279,7 @@ def test_from_the_hub_with_the_checkpoints_own_base(saved_llama, tmp_path, monke
     )
     files = {("some/one", "demo/step-1/pytorch_model.bin"): path}
     monkeypatch.setattr(
-        "ctx2lora.adapters.sources.hf_hub_download", lambda *key, revision: files.get(key, tmp_path)
+        "ctx2lora.io.locations.hf_hub_download", lambda *key, revision: files.get(key, tmp_path)
     )
     for source in ("some/one/demo/step-1", "some/one/demo/step-1/pytorch_model.bin"):
         assert len(contents_of(Hypernetwork.load(source).adapter("w5")).modules) == 2

@@ -221,7 +221,7 @@ def test_hub_id(served, folder, monkeypatch):
 
     s = served("llama")
     as_pickle(dict)(folder)
-    monkeypatch.setattr("ctx2lora.adapters.sources.hf_hub_download", download)
+    monkeypatch.setattr("ctx2lora.io.locations.hf_hub_download", download)
     s.model.load_adapter("someone/adapter", "new", subfolder="run/7", revision="v2")
     s.model.register_adapter("someone/adapter/run/7@v2", "new")
     assert_same_logits(
