@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ctx2lora.placement.traces.reading import Reading
 from ctx2lora.placement.traces.records import Request
 from ctx2lora.placement.traces.sources import entries
 
@@ -17,7 +18,7 @@ RECORDED_EXPERTS, RECORDED_K = 32, 8
 def _recorded() -> Tensor:
     """[requests, decode steps, layers, k]"""
     with as_file(files("ctx2lora.bench") / "data" / "granite-test.tar.gz") as path:
-        requests = [entry.read() for entry in entries([path])]
+        requests = [entry.record for entry in entries([path], Reading())]
     return torch.tensor(
         np.stack([r.phases["decode"] for r in requests if isinstance(r, Request)])
     ).long()

@@ -20,7 +20,7 @@ import psutil
 from ctx2lora.bench.targets import Target
 from ctx2lora.placement import Trace, plan, score
 from ctx2lora.placement.planner.rebalancing import rebalance
-from ctx2lora.placement.traces.sources import loads
+from ctx2lora.placement.traces.texts import loads
 
 # What DeepSeek's own code (d52c72d, global mode) gives on the Granite traces that ship here, for
 # (GPUs, slots): on mixed batches and on batches of one kind.

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Collection, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 from ctx2lora.errors import Ctx2LoraError
@@ -35,16 +35,24 @@ def read_delimited(
     csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS))
     is_padded = f"{delimiter} " in re.sub('"[^"]*"', "", text)
     header = next(csv.reader([text], delimiter=delimiter, skipinitialspace=is_padded))
-    for line, cells in _records(path, lines, header_line + 1, delimiter, is_padded):
-        is_repeated_header = cells == header  # as in files that were joined
-        cells = [cell.strip(" ") if is_padded or cell.isspace() else cell for cell in cells]
-        if any(cells[len(names) :]):
-            raise _misquoted(
-                path, line, f"{len(cells)} cells under {len(names)} columns", delimiter
-            )
-        if any(cells) and not is_repeated_header:
-            named = zip(names, chain(cells, [""] * len(names)), strict=False)
-            yield line, {name: cell or None for name, cell in named if name in columns}
+
+    def rows() -> Iterator[tuple[int, dict[str, str | None]]]:
+        for line, cells in _records(path, lines, header_line + 1, delimiter, is_padded):
+            is_repeated_header = cells == header  # as in files that were joined
+            cells = [cell.strip(" ") if is_padded or cell.isspace() else cell for cell in cells]
+            if any(cells[len(names) :]):
+                raise _misquoted(
+                    path, line, f"{len(cells)} cells under {len(names)} columns", delimiter
+                )
+            if any(cells) and not is_repeated_header:
+                named = zip(names, chain(cells, [""] * len(names)), strict=False)
+                yield line, {name: cell or None for name, cell in named if name in columns}
+
+    return rows()
+
+
+def column_name(text: str) -> str:
+    return text.strip().lower().replace(" ", "_")
 
 
 def _records(
@@ -72,7 +80,10 @@ def _misquoted(path: Path, line: int, cause: str, delimiter: str) -> Ctx2LoraErr
 
 def _find_header(path: Path, lines: Iterator[str], wanted: Collection[str]) -> tuple[int, str, str]:
     usual, above = SUFFIXES.get(path.suffix.lower(), "\t"), ""
-    for number, text in enumerate(islice(lines, _TITLE_LINES + 1), 1):
+    titles = 0
+    for number, text in enumerate(lines, 1):
+        if (titles := titles + bool(text.strip())) > _TITLE_LINES + 1:
+            break
         for delimiter in usual + _DELIMITERS:
             names, title = (list(filter(None, _names(each, delimiter))) for each in (text, above))
             # Right below a full row, such a word is more likely a cell of a table with no header.
@@ -87,4 +98,4 @@ def _names(line: str, delimiter: str) -> list[str]:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
-    return [cell.strip().lower() for cell in cells]
+    return list(map(column_name, cells))

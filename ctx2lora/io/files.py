@@ -33,7 +33,7 @@ def leading_bytes(path: Path, count: int = -1) -> bytes:
 
 def read_lines(path: Path) -> Iterator[str]:
     with _opened(path) as file:
-        yield from _lines(file, path)
+        yield from decode_lines(file, path)
 
 
 def read_text(path: Path) -> str:
@@ -41,17 +41,19 @@ def read_text(path: Path) -> str:
 
 
 def decode_text(data: bytes, name: object) -> str:
-    return "".join(_lines(io.BufferedReader(io.BytesIO(data)), name))
+    return "".join(decode_lines(io.BufferedReader(io.BytesIO(data)), name))
 
 
-def _lines(file: io.BufferedReader, name: object) -> Iterator[str]:
+def decode_lines(file: io.BufferedReader, name: object, longest: int = -1) -> Iterator[str]:
     """UTF-8 with or without a byte-order mark, or UTF-16 with one. They end in a bare newline."""
     is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Escaped, because an error would come with its whole buffer, and not with its line.
     text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
     number = 1
     try:
-        for line in text:
+        while line := text.readline(longest):
+            if len(line) == longest:
+                raise Ctx2LoraError(f"{name}, line {number}: {longest:,} characters or more")
             line.encode()
             yield line
             number += 1

@@ -148,7 +148,7 @@ def test_pickled_objects_are_not_loaded(tmp_path):
 GOOD = {"1": [0, 1, 2], "2": [3, 4, 5]}
 DAMAGE = {
     b'{"decode_steps": [\n{"1": [1, 2': "line 2: not JSON",
-    b"{}": "neither",
+    b"{}": "neither a record",
     b'{"decode_steps": []}': "no tokens",
     b'{"logical_count": [[1, 2]]}': "cannot be mixed",
     **{

@@ -11,9 +11,9 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_who
 from ctx2lora.io.files import read_text
 from ctx2lora.io.writing import write_text
 from ctx2lora.placement.layouts import Ints, copy_numbers, count_in_rows, moves
+from ctx2lora.placement.models import MAX_EXPERTS
 from ctx2lora.placement.planner.baselines import contiguous
 from ctx2lora.placement.planner.plan_files import WRITERS, Origin, parse_plan
-from ctx2lora.placement.traces.records import MAX_EXPERTS
 from ctx2lora.placement.traces.trace import Trace
 
 

@@ -10,10 +10,8 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_version, require_whole
 from ctx2lora.placement.layouts import Floats, Ints
+from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
 
-# Statistics of pairs grow with the square of this, so one wild id must not set it.
-MAX_EXPERTS = 1024
-MAX_LAYERS = 1024
 VERSION_KEY, VERSION = "ctx2lora_version", 1  # in the records that we write
 PHASES = ("decode", "prefill")
 
@@ -30,10 +28,16 @@ class Request(NamedTuple):
     model_layers: int | None = None
     experts: int | None = None
     has_phases: bool = True
+    pads_with_zeros: bool = False  # its dense layers
 
 
 class Counts(NamedTuple):
     steps: Floats  # [steps, layers, experts]
+    top_k: int | None = None
+
+
+def is_record(value: object) -> bool:
+    return isinstance(value, dict) and ("decode_steps" in value or "logical_count" in value)
 
 
 def parse_record(record: object, folders: str) -> Request | Counts:
@@ -46,7 +50,7 @@ def parse_record(record: object, folders: str) -> Request | Counts:
     if "logical_count" in record:
         return parse_counts(record["logical_count"])
     if "last_physical_to_logical_map" in record:
-        raise Ctx2LoraError("this is one of SGLang's detail dumps; record in its mode 'stat'")
+        raise Ctx2LoraError("SGLang's per_token and per_pass dumps are read only as .pt files")
     prefills = [
         value
         for key, value in record.items()
@@ -59,7 +63,10 @@ def parse_record(record: object, folders: str) -> Request | Counts:
     if len(prefills) > 1:
         raise Ctx2LoraError("several keys that start with 'prefill' hold choices")
     if "decode_steps" not in record:
-        raise Ctx2LoraError("neither 'decode_steps' nor 'logical_count' is among its keys")
+        raise Ctx2LoraError(
+            "its keys are neither a record's ('decode_steps'), nor counts' ('logical_count'), nor "
+            "a response's, nor a token's ('layer' and 'experts')"
+        )
     label = record.get("dataset")
     request = _request(
         "" if label is None else str(label),
@@ -68,14 +75,16 @@ def parse_record(record: object, folders: str) -> Request | Counts:
     )
     if record.get("num_layers") is not None:
         least = request.layers[-1] + 1
-        request = request._replace(model_layers=_stated(record, "num_layers", least, MAX_LAYERS))
+        request = request._replace(
+            model_layers=stated_size(record, "num_layers", least, MAX_LAYERS)
+        )
     if record.get("num_experts") is not None:
-        request = request._replace(experts=_stated(record, "num_experts", 1, MAX_EXPERTS))
+        request = request._replace(experts=stated_size(record, "num_experts", 1, MAX_EXPERTS))
     return request
 
 
-def _stated(record: Mapping[str, Any], key: str, least: int, most: int) -> int:
-    if (value := require_whole(key, record[key], least)) > most:
+def stated_size(record: Mapping[str, Any], key: str, least: int, most: int) -> int:
+    if (value := require_whole(key, record.get(key), least)) > most:
         raise Ctx2LoraError(f"{key} is {value}; the limit is {most}")
     return value
 
@@ -94,8 +103,8 @@ def parse_counts(values: Any) -> Counts:
     return Counts(counts.reshape(-1, *counts.shape[-2:]))
 
 
-def parse_array(ids: Ints) -> Request:
-    """vLLM's `routed_experts`, in which a dense layer is all zeros or all -1."""
+def parse_array(ids: Ints, prompt_rows: int | None = None) -> Request:
+    """An engine's `routed_experts`, in which a dense layer is all zeros or all -1."""
     if ids.ndim != 3 or ids.dtype.kind not in "iu" or not ids.size:
         raise Ctx2LoraError(
             f"expected integers of shape [tokens, layers, k], not {ids.dtype} {list(ids.shape)}"
@@ -106,8 +115,10 @@ def parse_array(ids: Ints) -> Request:
     if not is_routed.any():
         raise Ctx2LoraError("no layer holds any choices")
     layers = tuple(np.flatnonzero(is_routed).tolist())
-    phases = {"decode": _checked(Choices(layers, ids if is_routed.all() else ids[:, is_routed]))}
-    return Request("", layers, phases, ids.shape[1], has_phases=False)
+    routed = ids if is_routed.all() else ids[:, is_routed]
+    parts = zip(PHASES, (routed[prompt_rows:], routed[: prompt_rows or 0]), strict=True)
+    phases = {phase: checked_ids(Choices(layers, part)) for phase, part in parts if len(part)}
+    return Request("", layers, phases, ids.shape[1], None, prompt_rows is not None, True)
 
 
 def _as_steps(value: object) -> Sequence[Any]:
@@ -122,7 +133,7 @@ def _request(label: str, prefill: Sequence[Any], decode: Sequence[Any]) -> Reque
         k = found["decode"].ids.shape[2] if found else None
         with prefixed(phase):
             if steps and (choices := _uniform_steps(steps, k) or _any_steps(steps, k)):
-                found[phase] = choices._replace(ids=_checked(choices))
+                found[phase] = choices._replace(ids=checked_ids(choices))
     if not found:
         raise Ctx2LoraError("it holds no tokens")
     if len({(layers, ids.shape[2]) for layers, ids in found.values()}) > 1:
@@ -206,7 +217,7 @@ def _matrix(key: object, ids: Any, k: int | None) -> Ints:
     raise Ctx2LoraError(f"layer {key}: expected whole numbers, [k] or [tokens][k], not {ids!r:.40}")
 
 
-def _checked(choices: Choices) -> Ints:
+def checked_ids(choices: Choices) -> Ints:
     layers, ids = choices
     if len(set(layers)) < len(layers):
         raise Ctx2LoraError("a layer is listed twice")

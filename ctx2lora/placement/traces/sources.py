@@ -2,54 +2,64 @@
 
 import gzip
 import io
-import json
 import os
 import tarfile
-import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
-from ctx2lora.io.files import decode_text, leading_bytes, parse_json
+from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.io.files import decode_lines, leading_bytes
 from ctx2lora.io.tables import is_parquet, open_parquet
 from ctx2lora.io.writing import is_half_written
-from ctx2lora.placement.traces.records import Counts, Request, parse_array, parse_record
-
-try:
-    from orjson import loads
-except ImportError:  # `make gpu-check` runs on whatever is installed
-    loads = json.loads  # type: ignore[assignment]
+from ctx2lora.placement.traces.reading import Entry, NotRouting, Reading, attempted
+from ctx2lora.placement.traces.records import Request, parse_array, parse_record
+from ctx2lora.placement.traces.responses import load_array
+from ctx2lora.placement.traces.sglang_dumps import Dumps
+from ctx2lora.placement.traces.tensorrt_statistics import is_part_of_statistics, read_statistics
+from ctx2lora.placement.traces.texts import LINES_SUFFIXES, MAX_RECORD_BYTES, read_routing
 
 RECORD_SUFFIXES = (".json", ".npy")
 FILE_SUFFIXES = (*RECORD_SUFFIXES, ".pt", ".parquet", ".tar", ".tar.gz", ".tgz", ".json.gz")
-# Parsed JSON takes about ten times its size.
-MAX_RECORD_BYTES = 1 << 30
+# Beside a trace, these may as well hold its prompts or results.
+_TABLE_SUFFIXES = (*LINES_SUFFIXES, ".csv", ".tsv", ".csv.gz")
 _READ_BYTES = 1 << 20
 
 _GZIP_ERRORS = (OSError, EOFError, zlib.error)
 
 
-class Entry(NamedTuple):
-    name: str
-    read: Callable[[], Request | Counts]  # its errors name the entry
+def entries(paths: Iterable[Path], reading: Reading) -> Iterator[Entry]:
+    named, dumps, statistics = dict.fromkeys(paths), Dumps(reading), set()
+    for path in _files(named, set()):
+        if not is_part_of_statistics(path):
+            found = _entries_of_file(path, reading, dumps)
+        elif (folder := path.parent.resolve()) not in statistics:
+            statistics.add(folder)
+            found = read_statistics(path.parent, reading)
+        else:
+            continue
+        yield from _guarded(str(path), found, reading, is_named=path in named)
+    yield from dumps.steps()
 
 
-def entries(paths: Iterable[Path]) -> Iterator[Entry]:
-    """Damage comes as an entry that cannot be read, so that a reader may go on past it."""
-    for file in _files(paths, set()):
-        try:
-            yield from _entries_of_file(file)
-        except Ctx2LoraError as error:
-            yield Entry(str(file), partial(_raise, error))
-
-
-def _raise(error: Ctx2LoraError) -> Request:
-    raise error
+def _guarded(
+    name: str, found: Iterator[Entry], reading: Reading, is_named: bool = False
+) -> Iterator[Entry]:
+    """An error that ends a file becomes its last entry."""
+    may_be_other = not is_named and name.lower().endswith(_TABLE_SUFFIXES)
+    try:
+        for entry in found:
+            if may_be_other and isinstance(entry.record, NotRouting):
+                raise entry.record
+            yield entry
+    except Ctx2LoraError as error:
+        if may_be_other and isinstance(error, NotRouting):
+            reading.left_out["tables that hold no routing; name one to see why"] += 1
+        else:
+            yield Entry(name, error)
 
 
 def _files(paths: Iterable[Path], seen: set[str]) -> Iterator[Path]:
@@ -70,35 +80,43 @@ def _children(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise Ctx2LoraError(f"cannot read {folder}: {error.strerror}") from error
     for path in (folder / name for name in names if not name.startswith(".")):
-        if path.name.lower().endswith(FILE_SUFFIXES) or path.is_dir():
+        if path.name.lower().endswith(FILE_SUFFIXES + _TABLE_SUFFIXES) or path.is_dir():
             yield path
 
 
-def _entries_of_file(path: Path) -> Iterator[Entry]:
+def _entries_of_file(path: Path, reading: Reading, dumps: Dumps) -> Iterator[Entry]:
     head, label = leading_bytes(path, 512), _label(Path(os.path.abspath(path)))
     if is_parquet(path):
-        yield from _parquet_rows(path)
+        yield from _parquet_rows(path, reading)
     elif head.startswith((b"PK\x03\x04", b"\x80\x02")):
-        yield Entry(str(path), partial(_read_torch, path))
+        yield from dumps.read(path)
     else:
         try:
             with gzip.open(path) if head.startswith(b"\x1f\x8b") else path.open("rb") as file:
                 is_tar = file.read(512)[257:262] == b"ustar"
                 file.seek(0)
                 if is_tar:
-                    yield from _members(path, file)
+                    yield from _members(path, file, reading)
                 else:
-                    yield _entry(str(path), _read_up_to(file, MAX_RECORD_BYTES + 1), label)
+                    yield from _entries_of_stream(str(path), file, label, reading)
         except (*_GZIP_ERRORS, tarfile.TarError) as error:
             raise Ctx2LoraError(f"{path}: cut short or damaged: {first_line(error)}") from error
 
 
-def _read_up_to(file: IO[bytes] | gzip.GzipFile, limit: int) -> bytes:
-    """`read(limit)` would allocate the limit, however little there is."""
-    data = io.BytesIO()
-    while data.write(file.read(min(limit - data.tell(), _READ_BYTES))):
-        pass
-    return data.getvalue()
+def _entries_of_stream(name: str, file: Any, label: str, reading: Reading) -> Iterator[Entry]:
+    if file.peek(8).startswith(np.lib.format.MAGIC_PREFIX):
+        yield from attempted(name, _read_array, file)
+    else:
+        yield from read_routing(name, decode_lines(file, name, MAX_RECORD_BYTES), label, reading)
+
+
+def _read_array(file: IO[bytes]) -> list[Request]:
+    data = io.BytesIO()  # `read(limit)` would allocate the limit, however little there is
+    while data.write(file.read(_READ_BYTES)):
+        if data.tell() > MAX_RECORD_BYTES:
+            raise Ctx2LoraError(f"one record of over {MAX_RECORD_BYTES >> 30} GiB")
+    data.seek(0)
+    return [parse_array(load_array(data))]
 
 
 def _label(path: PurePath) -> str:
@@ -106,20 +124,20 @@ def _label(path: PurePath) -> str:
     return "/".join(filter(None, (path.parent.parent.name, path.parent.name)))
 
 
-def _members(path: Path, file: IO[bytes] | gzip.GzipFile) -> Iterator[Entry]:
+def _members(path: Path, file: IO[bytes] | gzip.GzipFile, reading: Reading) -> Iterator[Entry]:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while (member := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]  # it would grow with the archive
-            inner = PurePosixPath(member.name)
-            is_record = inner.name.lower().endswith(FILE_SUFFIXES) and inner.name[0] != "."
-            if is_record and not member.isdir():
-                name = f"{path}: {member.name}"
-                if member.isfile() and inner.suffix.lower() in RECORD_SUFFIXES:
-                    data = _read_up_to(file, min(member.size, MAX_RECORD_BYTES + 1))
-                    yield _entry(name, data, _label(inner))
-                else:
-                    error = Ctx2LoraError(f"{name}: an archive must hold plain .json or .npy files")
-                    yield Entry(name, partial(_raise, error))
+            inner, name = PurePosixPath(member.name), f"{path}: {member.name}"
+            if inner.name.startswith(".") or member.isdir():
+                continue
+            if member.isfile() and inner.suffix.lower() in RECORD_SUFFIXES + _TABLE_SUFFIXES:
+                content = archive.extractfile(member)
+                found = _entries_of_stream(name, content, _label(inner), reading)
+                yield from _guarded(name, found, reading)
+            elif inner.name.lower().endswith(FILE_SUFFIXES):
+                cause = "an archive must hold plain text or .npy files; unpack it"
+                yield Entry(name, Ctx2LoraError(f"{name}: {cause}"))
     # tarfile takes a damaged header for the end. Reading on also checks gzip's checksum.
     padding = 0
     while block := file.read(_READ_BYTES):
@@ -130,50 +148,7 @@ def _members(path: Path, file: IO[bytes] | gzip.GzipFile) -> Iterator[Entry]:
         raise tarfile.ReadError("the archive has no end")
 
 
-def _entry(name: str, data: bytes, label: str) -> Entry:
-    return Entry(name, partial(_read_bytes, name, data, label))
-
-
-def _read_bytes(name: str, data: bytes, label: str) -> Request | Counts:
-    if len(data) > MAX_RECORD_BYTES:
-        raise Ctx2LoraError(f"{name}: one record of over {MAX_RECORD_BYTES >> 30} GiB")
-    if data.startswith(np.lib.format.MAGIC_PREFIX):
-        with prefixed(name):
-            return parse_array(load_array(io.BytesIO(data)))
-    try:
-        record = loads(data)
-    except (ValueError, RecursionError):  # another encoding, or an error to be given its line
-        record = parse_json(decode_text(data, name), name)
-    return _read_parsed(name, record, label)
-
-
-def load_array(file: Path | IO[bytes]) -> Any:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of Python's parser, on a damaged header
-            return np.load(file, mmap_mode="r" if isinstance(file, Path) else None)
-    except Exception as error:  # the header is Python source, which fails in many ways
-        raise Ctx2LoraError(f"not readable as a NumPy array: {first_line(error)}") from error
-
-
-def _read_parsed(name: str, record: object, label: str) -> Request | Counts:
-    with prefixed(name):
-        return parse_record(record, label)
-
-
-def _read_torch(path: Path) -> Request | Counts:
-    import torch
-
-    try:
-        record = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle fails in many ways
-        raise Ctx2LoraError(f"{path}: not a file of plain tensors: {first_line(error)}") from error
-    if isinstance(record, dict) and isinstance(counts := record.get("logical_count"), torch.Tensor):
-        counts = counts.detach().double() if counts.is_floating_point() else counts
-        record = {"logical_count": counts.numpy()}
-    return _read_parsed(str(path), record, "")
-
-
-def _parquet_rows(path: Path) -> Iterator[Entry]:
+def _parquet_rows(path: Path, reading: Reading) -> Iterator[Entry]:
     with open_parquet(path) as file:
         names = file.schema_arrow.names
         if "json" not in names:
@@ -186,9 +161,11 @@ def _parquet_rows(path: Path) -> Iterator[Entry]:
             name, label = f"{path}, row {number} {key}".rstrip(), _label(PurePosixPath(key))
             record = _from_arrow(batch["json"][row])
             if isinstance(record, str | bytes):
-                yield _entry(name, record.encode() if isinstance(record, str) else record, label)
+                data = io.BytesIO(record.encode() if isinstance(record, str) else record)
+                found = _entries_of_stream(name, io.BufferedReader(data), label, reading)
+                yield from _guarded(name, found, reading)
             else:
-                yield Entry(name, partial(_read_parsed, name, record, label))
+                yield from attempted(name, lambda *row: [parse_record(*row)], record, label)
 
 
 def _from_arrow(value: Any) -> Any:

@@ -15,7 +15,7 @@ from ctx2lora.placement.traces.records import PHASES, Counts, Request
 SAMPLE_TOKENS = 32_768
 # A long request is sampled in pieces, so that a few of them cannot fill the sample.
 PIECE_TOKENS = 128
-SAMPLE_STEPS = 256
+SAMPLE_STEPS = 1024
 KEPT_KEYS = 1024
 MAX_LABELS = 128
 OTHER_LABELS = "(other labels)"
@@ -57,7 +57,8 @@ class Tally:
         self.experts, self.model_layers = experts, 0
         self.layers: tuple[int, ...] = ()
         self.top_k: int | None = None
-        self.has_phases = True
+        self.top_k_of_counts: int | None = None
+        self.has_phases, self.pads_with_zeros = True, False
         self.requests: Counter[str] = Counter()
         self.counts: dict[tuple[str, str], Floats] = {}  # by label and phase
         self.samples = {phase: Sample(SAMPLE_TOKENS) for phase in PHASES}
@@ -74,6 +75,7 @@ class Tally:
             raise Ctx2LoraError("counts and per-request records cannot be mixed")
         if isinstance(record, Counts):
             self._add_counts(record.steps)
+            self.top_k_of_counts = self.top_k_of_counts or record.top_k
         else:
             self._add_request(record)
 
@@ -93,7 +95,8 @@ class Tally:
                 key = self._note(step)
                 self.requests[""] += 1
                 self.counts["", "decode"] = self.counts.get(("", "decode"), 0) + step
-                self.samples["decode"].add(key, Piece(key, "", step), 1)
+                # Some formats leave dense layers out, which must not change the sample.
+                self.samples["decode"].add(_hash(step[step.any(1)]), Piece(key, "", step), 1)
 
     def _add_request(self, request: Request) -> None:
         top_k = next(iter(request.phases.values())).shape[2]
@@ -103,6 +106,7 @@ class Tally:
         self.experts = self.experts or request.experts
         self.model_layers = max(self.model_layers, request.model_layers or 0)
         self.has_phases &= request.has_phases
+        self.pads_with_zeros |= request.pads_with_zeros
         is_listed = request.label in self.requests or len(self.requests) < MAX_LABELS
         label = request.label if is_listed else OTHER_LABELS
         self.requests[label] += 1

@@ -5,19 +5,28 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
 from ctx2lora.io.files import user_path
-from ctx2lora.placement.layouts import Floats
-from ctx2lora.placement.traces.records import MAX_EXPERTS, MAX_LAYERS, PHASES, parse_counts
-from ctx2lora.placement.traces.sources import Entry, entries
+from ctx2lora.placement.layouts import Floats, Ints
+from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, MoeModel, read_model
+from ctx2lora.placement.traces.reading import Entry, Reading
+from ctx2lora.placement.traces.records import PHASES, parse_counts
+from ctx2lora.placement.traces.sources import entries
 from ctx2lora.placement.traces.tally import Piece, Tally, count_choices, widened
 
 Source = str | os.PathLike[str]
 NAMED_DAMAGE = 20
+
+
+class Layout(Protocol):
+    """What reading needs of a `Plan`."""
+
+    layout: Ints
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +42,8 @@ class Trace:
     _counts: dict[tuple[str, str], Floats]  # by label and phase
     _sample: dict[str, list[Piece]]  # by phase
     _keys: list[int]  # the lowest hashes of its requests
+    _top_k_of_counts: int | None = None
+    _model: MoeModel | None = None
 
     @classmethod
     def load(
@@ -41,19 +52,26 @@ class Trace:
         experts: int | None = None,
         first_layer: int | None = None,
         model_layers: int | None = None,
+        top_k: int | None = None,
+        model: Source | None = None,
+        recorded_under: Layout | None = None,
         skip_damaged: bool = False,
         progress: Callable[[str], object] | None = None,
     ) -> "Trace":
-        """Read files, folders and archives in one pass. `progress` gets each record's name."""
-        if experts is not None and require_whole("experts", experts) > MAX_EXPERTS:
-            raise Ctx2LoraError(f"{experts} experts; the limit is {MAX_EXPERTS}")
-        tally, notes, skipped = Tally(experts), [], 0
-        for entry in _all_entries(sources):
+        """Read files, folders and archives in one pass. `progress` gets each record's name.
+
+        `model`, a hub id or a folder, gives the sizes that the files do not state.
+        """
+        config = None if model is None else read_model(model)
+        reading = _reading(experts, model_layers, top_k, config, recorded_under)
+        tally, notes, skipped = Tally(reading.experts), [], 0
+        for name, record in _all_entries(sources, reading):
             if progress is not None:
-                progress(entry.name)
+                progress(name)
             try:
-                record = entry.read()
-                with prefixed(entry.name):
+                if isinstance(record, Ctx2LoraError):
+                    raise record
+                with prefixed(name):
                     tally.add(record)
             except Ctx2LoraError as error:
                 if not skip_damaged:
@@ -63,10 +81,17 @@ class Trace:
                     notes.append(f"Skipped {error}")
         if skipped > NAMED_DAMAGE:
             notes.append(f"Skipped {skipped - NAMED_DAMAGE} more damaged records.")
+        notes += [f"Left out {what}: {count:,}." for what, count in (+reading.left_out).items()]
         if not tally.counts:
             where = ", ".join(map(str, sources)) or "no files"
             raise Ctx2LoraError(". ".join([f"found no routing in {where}", *notes[:1]]))
-        return _renumbered(_from_tally(tally, notes), first_layer, model_layers)
+        if top_k is not None and (found := tally.top_k or tally.top_k_of_counts or top_k) != top_k:
+            raise Ctx2LoraError(f"the trace has {found} experts a token, not {top_k}")
+        tally.top_k_of_counts = tally.top_k_of_counts or reading.top_k
+        trace = _from_tally(tally, notes)
+        if config is None:
+            return _renumbered(trace, first_layer, model_layers)
+        return _fitted(_renumbered(trace, first_layer, None), config)
 
     @classmethod
     def from_counts(cls, counts: Any) -> "Trace":
@@ -146,7 +171,7 @@ def subset(trace: Trace, keys: Collection[int]) -> Trace:
     return replace(trace, _requests=requests, _counts=counts, _sample=sample, _keys=sorted(labels))
 
 
-def _all_entries(sources: Iterable[Source]) -> Iterator[Entry]:
+def _all_entries(sources: Iterable[Source], reading: Reading) -> Iterator[Entry]:
     paths = []
     for source in sources:  # checked first, since reading one may take minutes
         if not isinstance(source, str | os.PathLike):
@@ -154,7 +179,33 @@ def _all_entries(sources: Iterable[Source]) -> Iterator[Entry]:
         if not os.path.exists(path := user_path(source)):
             raise Ctx2LoraError(f"{source} does not exist")
         paths.append(path)
-    return entries(paths)
+    return entries(paths, reading)
+
+
+def _reading(
+    experts: int | None,
+    model_layers: int | None,
+    top_k: int | None,
+    model: MoeModel | None,
+    recorded_under: Layout | None,
+) -> Reading:
+    for name, given, most, stated in (
+        ("experts", experts, MAX_EXPERTS, model and model.experts),
+        ("layers", model_layers, MAX_LAYERS, model and model.layers),
+        ("experts a token", top_k, MAX_EXPERTS, None),  # an engine may run with fewer
+    ):
+        if given is not None and require_whole(f"the number of {name}", given) > most:
+            raise Ctx2LoraError(f"{given} {name}; the limit is {most}")
+        if given and stated and given != stated:
+            raise Ctx2LoraError(f"the model has {stated} {name}, not {given}")
+    reading = Reading(experts, model_layers, top_k)
+    if model is not None:
+        reading = Reading(model.experts, model.layers, top_k or model.top_k)
+    if recorded_under is not None:
+        if not hasattr(recorded_under, "layout"):
+            raise Ctx2LoraError(f"expected a Plan, not {type(recorded_under).__name__}")
+        reading.slots = dict(zip(recorded_under.layers, recorded_under.layout, strict=True))
+    return reading
 
 
 def _from_tally(tally: Tally, notes: list[str]) -> Trace:
@@ -162,35 +213,67 @@ def _from_tally(tally: Tally, notes: list[str]) -> Trace:
     if tally.experts is None:
         notes.append(f"No record states the number of experts; the highest id gives {experts}.")
     if not tally.has_phases:
-        notes.append("vLLM's arrays do not mark the prompt, so all their tokens count as decode.")
+        notes.append("Where a file does not mark the prompt, all its tokens count as decode.")
     counts = {key: widened(each, experts) for key, each in tally.counts.items()}
-    sample = {phase: each.pieces() for phase, each in tally.samples.items()}
-    layers = tally.layers
+    is_routed = np.ones(len(tally.layers), bool)
     if tally.top_k is None:
         is_routed = counts["", "decode"].any(1)
-        layers = tuple(np.flatnonzero(is_routed).tolist())
-        counts = {key: each[is_routed] for key, each in counts.items()}
-        sample["decode"] = [p._replace(values=p.values[is_routed]) for p in sample["decode"]]
-    elif tally.top_k == 1 and not tally.has_phases:
+    elif tally.top_k == 1 and tally.pads_with_zeros:
         # In one array, zeros can be real choices. Throughout a trace, they are a dense layer.
-        is_routed = np.any([each[:, 1:].any(1) for each in counts.values()], axis=0)
-        if is_routed.any() and not is_routed.all():
-            layers = tuple(compress(layers, is_routed))
+        is_used = np.any([each[:, 1:].any(1) for each in counts.values()], axis=0)
+        if is_used.any() and not is_used.all():
+            is_routed = is_used
             notes.append(f"{np.sum(~is_routed)} layers hold only zeros, so they count as dense.")
-            counts = {key: each[is_routed] for key, each in counts.items()}
-            for phase, pieces in sample.items():
-                sample[phase] = [p._replace(values=p.values[:, is_routed]) for p in pieces]
-    return Trace(
-        layers,
+    trace = Trace(
+        tally.layers,
         tally.model_layers,
         experts,
         tally.top_k,
         tuple(notes),
         dict(tally.requests),
         counts,
-        sample,
+        {phase: each.pieces() for phase, each in tally.samples.items()},
         tally.keys,
+        tally.top_k_of_counts,
     )
+    return _with_layers(trace, is_routed)
+
+
+def _with_layers(trace: Trace, is_kept: Ints) -> Trace:
+    if is_kept.all():
+        return trace
+    axis = 0 if trace.top_k is None else 1
+    sample = {
+        phase: [piece._replace(values=piece.values.compress(is_kept, axis)) for piece in pieces]
+        for phase, pieces in trace._sample.items()
+    }
+    counts = {key: each[is_kept] for key, each in trace._counts.items()}
+    layers = tuple(compress(trace.layers, is_kept))
+    return replace(trace, layers=layers, _counts=counts, _sample=sample)
+
+
+def _fitted(trace: Trace, model: MoeModel) -> Trace:
+    """With the model's numbers for its layers."""
+    routed, notes = model.moe_layers, []
+    drafts = tuple(range(model.layers, model.layers + model.draft_layers))
+    if trace.layers == tuple(range(len(routed))):  # it numbers the MoE layers alone
+        trace = replace(trace, layers=routed)
+    if odd := sorted(set(trace.layers) - {*routed, *drafts}):
+        raise Ctx2LoraError(
+            f"the trace has experts in layer {odd[0]}, and the model has none there; if the trace "
+            "is of this model, give its first layer"
+        )
+    if (is_draft := np.isin(trace.layers, drafts)).all():
+        raise Ctx2LoraError("the trace has only the model's MTP layers")
+    if is_draft.any():
+        notes.append("Left out the MTP layers, which keep their experts in order.")
+    trace = _with_layers(trace, ~is_draft)
+    if len(trace.layers) < len(routed):
+        notes.append(
+            f"The trace has {len(trace.layers)} of the model's {len(routed)} MoE layers, from "
+            f"{trace.layers[0]} to {trace.layers[-1]}. The others keep their experts in order."
+        )
+    return replace(trace, model_layers=model.layers, notes=(*trace.notes, *notes), _model=model)
 
 
 def _renumbered(trace: Trace, first_layer: int | None, model_layers: int | None) -> Trace:

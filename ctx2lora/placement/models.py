@@ -1,0 +1,143 @@
+"""What placement needs of a model, from its config.json alone, so that torch stays unloaded."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_whole
+from ctx2lora.io.files import read_json, user_path
+
+# Statistics of pairs grow with the square of this, so one wild id must not set it.
+MAX_EXPERTS = 1024
+MAX_LAYERS = 1024
+MAX_DRAFT_LAYERS = 8
+WEIGHT_BYTES = {
+    "float32": 4,
+    "bfloat16": 2,
+    "float16": 2,
+    "fp8": 1,
+    "int8": 1,
+    "fp4": 0.5,
+    "int4": 0.5,
+}
+
+# What the families call each size. The first that a config has counts.
+_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_TOP_K = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+)
+_GROUPS = ("n_group", "num_expert_group")
+_HIDDEN = ("moe_latent_size", "hidden_size")
+_INTERMEDIATE = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size")
+_DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+_LEADING_DENSE_LAYERS = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+_KINDS_OF_LAYERS = (
+    "mlp_layer_types",
+    "hybrid_override_pattern",
+    "layers_block_type",
+    "moe_layer_freq",
+)
+_ROUTED_KINDS = ("sparse", "moe", "hash_moe", "E", 1)
+
+
+class MoeModel(NamedTuple):
+    architecture: str | None
+    layers: int
+    moe_layers: tuple[int, ...]
+    draft_layers: int  # for multi-token prediction; they are numbered on from `layers`
+    experts: int
+    top_k: int | None
+    groups: int
+    hidden: int | None
+    intermediate: int | None
+    matrices: int  # of an expert: 3 with a gate
+    dtype: str  # of the experts' weights; a key of WEIGHT_BYTES
+
+
+def read_model(source: str | os.PathLike[str]) -> MoeModel:
+    """From a hub id, a folder or the config's file."""
+    from ctx2lora.io.locations import Location
+
+    if not isinstance(source, str | os.PathLike):
+        raise Ctx2LoraError(f"expected a model's folder or hub id, not {type(source).__name__}")
+    if not (path := user_path(source)).is_file():
+        with prefixed(str(source)):
+            path = Location.of(source).find("config.json")
+    config = read_json(path)
+    with prefixed(str(source)):
+        try:
+            return _model_of(config)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise Ctx2LoraError(f"not a model's config: {first_line(error)}") from error
+
+
+def _model_of(whole: Mapping[str, Any]) -> MoeModel:
+    config = {**whole, **(whole.get("text_config") or {})}
+    if (experts := _size(config, _EXPERTS, MAX_EXPERTS)) is None:
+        raise Ctx2LoraError("its config states no routed experts")
+    is_routed = _routed_layers(config)
+    if not any(is_routed):
+        raise Ctx2LoraError("its config states no layer with experts")
+    return MoeModel(
+        str(whole["architectures"][0]) if whole.get("architectures") else None,
+        len(is_routed),
+        tuple(layer for layer, routed in enumerate(is_routed) if routed),
+        _size(config, _DRAFT_LAYERS, MAX_DRAFT_LAYERS) or 0,
+        experts,
+        _size(config, _TOP_K, experts),
+        _size(config, _GROUPS, experts) or 1,
+        _size(config, _HIDDEN),
+        _size(config, _INTERMEDIATE),
+        2 if config.get("mlp_hidden_act") == "relu2" else 3,
+        _dtype(config),
+    )
+
+
+def _size(config: Mapping[str, Any], names: tuple[str, ...], most: int = 1 << 24) -> int | None:
+    for name in (name for name in names if config.get(name)):
+        if (size := require_whole(name, config[name])) > most:
+            raise Ctx2LoraError(f"{name} is {size}; the limit is {most}")
+        return size
+    return None
+
+
+def _routed_layers(config: Mapping[str, Any]) -> list[bool]:
+    count = _size(config, ("num_hidden_layers", "num_layers"), MAX_LAYERS)
+    for kinds in map(config.get, _KINDS_OF_LAYERS):
+        if isinstance(kinds, list | str) and any(kind in _ROUTED_KINDS for kind in kinds):
+            return [kind in _ROUTED_KINDS for kind in kinds[: count or MAX_LAYERS]]
+    if count is None:
+        raise Ctx2LoraError("its config states no number of layers")
+    if (listed := config.get("moe_layers")) is not None:
+        return [layer in listed for layer in range(count)]
+    first = _size(config, _LEADING_DENSE_LAYERS) or 0
+    # These count the layers from 1, and the others from 0.
+    step = _size(config, ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval"))
+    period = _size(config, ("moe_layer_freq", "expert_layer_period")) or 1
+    return [
+        layer >= first
+        and (layer + 1) % (step or 1) == 0
+        and layer % period == config.get("expert_layer_offset", 0)
+        and layer not in (config.get("mlp_only_layers") or ())
+        for layer in range(count)
+    ]
+
+
+def _dtype(config: Mapping[str, Any]) -> str:
+    packing = config.get("quantization_config") or {}
+    names = [config.get("expert_dtype"), *map(packing.get, ("quant_algo", "quant_method"))]
+    for name in names:
+        for dtype in ("fp4", "fp8"):
+            if dtype in str(name).lower():
+                return dtype
+    weights = next(iter((packing.get("config_groups") or {}).values()), {}).get("weights") or {}
+    bits = packing.get("bits") or weights.get("num_bits") or 4 * bool(packing.get("load_in_4bit"))
+    if bits in (4, 8):
+        return f"{'fp' if weights.get('type') == 'float' else 'int'}{bits}"
+    stated = config.get("dtype") or config.get("torch_dtype")
+    return stated if stated in WEIGHT_BYTES else "bfloat16"

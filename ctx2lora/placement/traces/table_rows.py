@@ -1,0 +1,145 @@
+"""One row of a table of tokens, as loggers name its columns and write its cells."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.io.delimited import column_name
+from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
+
+LAYER = ("layer", "layer_id", "layer_idx", "layer_index")
+_EXPERTS = (
+    *("experts", "expert_ids", "topk_ids", "topk_indices", "topk_experts", "selected_experts"),
+    *("expert_indices", "routed_experts", "expert", "expert_id", "expert_idx"),
+)
+_NUMBERED_EXPERTS = {
+    f"{stem}{gap}{number}": number
+    for stem in ("expert", "expert_id", "e", "top")
+    for gap in ("", "_")
+    for number in range(33)
+}
+_REQUEST = ("request", "request_id", "req_id", "rid", "turn", "seq_id", "sequence", "prompt_id")
+# Together they name a token. In this order they sort a request's tokens.
+_POSITION = (
+    *("step", "iteration", "batch", "position", "pos", "token_pos", "token_position"),
+    *("token_idx", "token_index", "token", "token_id"),
+)
+_LABEL = ("label", "dataset")
+_COUNT = ("count", "counts", "hits")
+COLUMNS = frozenset(
+    [*LAYER, *_EXPERTS, *_NUMBERED_EXPERTS, *_REQUEST, *_POSITION, *_LABEL, *_COUNT]
+) | {"phase", "slot"}
+_PHASES = {"0": "prefill", "prefill": "prefill", "prompt": "prefill"}
+_PHASES |= {"1": "decode", "decode": "decode", "generation": "decode"}
+_WHOLE = re.compile(r"-?[0-9]{1,18}(\.0*)?")
+_NAMED_LAYER = re.compile(r"[A-Za-z_. ]+([0-9]{1,9})[A-Za-z_.]*")  # such as model.layers.3.mlp
+_BETWEEN_IDS = re.compile(r"[\s,;|\[\](){}]+")
+
+
+class Token(NamedTuple):
+    """Rows with the same one are of one token, or, where a layer comes again, of the next."""
+
+    label: str
+    request: str
+    phase: str | None
+    position: tuple[int | str, ...]
+
+
+class Row(NamedTuple):
+    token: Token
+    layer: int
+    slot: int | None  # the router's rank of a single choice
+    choices: list[list[int]]  # for each token; none in a dense layer
+
+
+class _Columns(NamedTuple):
+    layer: str
+    experts: list[str]
+    position: list[str]
+    request: str | None
+    label: str | None
+    phase: str | None
+    slot: str | None
+
+
+def is_row(value: Mapping[str, Any]) -> bool:
+    return _columns(tuple(value)) is not None
+
+
+def parse_row(row: Mapping[str, Any]) -> Row:
+    if (columns := _columns(tuple(row))) is None:
+        raise Ctx2LoraError("expected a column 'layer', and 'experts' or 'expert'")
+    phase = None
+    if columns.phase and not (phase := _PHASES.get(str(_key(row[columns.phase])).lower())):
+        raise Ctx2LoraError(
+            f"the phase {row[columns.phase]!r:.40} is not prefill (0) or decode (1)"
+        )
+    token = Token(
+        str(row[columns.label] or "") if columns.label else "",
+        str(_key(row[columns.request])) if columns.request else "",
+        phase,
+        tuple(_key(row[name]) for name in columns.position),
+    )
+    layer = row[columns.layer]
+    if isinstance(layer, str) and (match := _NAMED_LAYER.fullmatch(layer)):
+        layer = match[1]
+    cells = [row[name] for name in columns.experts]
+    return Row(
+        token,
+        _number("layer", layer, MAX_LAYERS),
+        _number("slot", row[columns.slot], MAX_EXPERTS) if columns.slot else None,
+        _choices(cells if len(cells) > 1 else cells[0]),
+    )
+
+
+@lru_cache(16)
+def _columns(keys: tuple[str, ...]) -> _Columns | None:
+    named = {column_name(key): key for key in keys}
+
+    def first(*names: str) -> str | None:
+        return next((named[name] for name in names if name in named), None)
+
+    numbered = sorted(named.keys() & _NUMBERED_EXPERTS.keys(), key=_NUMBERED_EXPERTS.__getitem__)
+    experts = [named[name] for name in numbered] or list(filter(None, [first(*_EXPERTS)]))
+    if (layer := first(*LAYER)) is None or not experts:
+        return None
+    if count := first(*_COUNT):
+        raise Ctx2LoraError(
+            f"the column {count!r} makes it a table of counts, and not of tokens; save counts as "
+            '{"logical_count": [layers][experts]}'
+        )
+    position = [named[name] for name in _POSITION if name in named]
+    others = first(*_REQUEST), first(*_LABEL), first("phase"), first("slot")
+    return _Columns(layer, experts, position, *others)
+
+
+def _key(cell: object) -> int | str:
+    """A number is the same however it is written."""
+    if type(cell) is int:
+        return cell
+    text = str(cell).strip()
+    return int(text.partition(".")[0]) if _WHOLE.fullmatch(text) else text
+
+
+def _number(what: str, cell: object, limit: int) -> int:
+    if not isinstance(number := _key(cell), int) or not 0 <= number < limit:
+        raise Ctx2LoraError(f"the {what} {cell!r:.40} is not a whole number from 0 to {limit - 1}")
+    return number
+
+
+def _choices(cell: Any) -> list[list[int]]:
+    if isinstance(cell, str):
+        if cell.lstrip().startswith("[["):
+            cell = [_BETWEEN_IDS.split(part) for part in cell.split("]")]
+        else:
+            cell = _BETWEEN_IDS.split(cell)
+    cell = cell if isinstance(cell, list) else [cell]
+    tokens = cell if all(isinstance(each, list) for each in cell) else [cell]
+    # Engines pad with -1, and fill a dense layer with that or with zeros.
+    choices = (
+        [_number("expert", each, MAX_EXPERTS) for each in ids if each not in (None, "", -1, "-1")]
+        for ids in tokens
+    )
+    return [ids for ids in choices if len(ids) == 1 or any(ids)]
