@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from traces import choices, steps
 
 # Two of them are at the same position in every step.
-LENGTHS = [(4, 9), (6, 12), (4, 11), (2, 5), (7, 8), (3, 0)]
+LENGTHS = [(4, 9), (6, 12), (4, 9), (2, 5), (7, 8), (3, 0)]
 ROUTING = [(choices(100 + n, a), choices(n, b)) for n, (a, b) in enumerate(LENGTHS)]
 SLOTS = np.array([[*np.random.default_rng(n).permutation(12), 3, 5, 5, 0] for n in range(3)])
 CONFIG = {

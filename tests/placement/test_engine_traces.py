@@ -143,7 +143,7 @@ def test_several_choices_share_their_usage(tmp_path):
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": tokens}
         return write_lines(tmp_path / "a.jsonl", [{"choices": made, "usage": usage}])
 
-    assert phase_sizes(response(ROUTING[0:3:2], 4, False)) == {"prefill": 8, "decode": 20}
+    assert phase_sizes(response(ROUTING[0:3:2], 4, False)) == {"prefill": 8, "decode": 18}
     assert phase_sizes(response(ROUTING[:2], 10, True)) == {"prefill": 10, "decode": 21}
     with pytest.raises(Ctx2LoraError, match="return_token_ids"):
         Trace.load(response(ROUTING[:2], 10, False))
