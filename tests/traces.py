@@ -69,9 +69,9 @@ def candidates(row, expert, home, gpus, nodes, dispatch):
     if dispatch == "nearest":
         if home in holders:
             return [home]
-        for gpu in holders:
-            if gpu // (gpus // nodes) == home // (gpus // nodes):
-                return [gpu]
+        near = [gpu for gpu in holders if gpu // (gpus // nodes) == home // (gpus // nodes)]
+        if 0 < len(near) < len(holders):
+            return near[:1]
     return holders
 
 

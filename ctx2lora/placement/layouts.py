@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 Ints = NDArray[Any]
 Floats = NDArray[Any]
 
-DISPATCHES = ("even", "nearest")
+DISPATCHES = ("even", "nearest", "lp")
+FREE = -1  # a slot that has no expert yet
 
 
 def count_in_rows(values: Ints, width: int, weights: Floats | None = None) -> Ints:
@@ -52,8 +53,8 @@ def slots_of_experts(layout: Ints, experts: int) -> Ints:
 def traffic_split(layout: Ints, experts: int, dispatch: str = "even", nodes: int = 1) -> Floats:
     """The part of its expert's tokens that each slot gets, if tokens start evenly on all GPUs.
 
-    Nearest-copy dispatch takes the copy on the token's GPU, else the first on its node, and
-    otherwise spreads over all copies.
+    Nearest-copy dispatch takes the copy on the token's GPU, else the first on its node if another
+    node has one too, and otherwise spreads over all copies.
     """
     copies = at_slots(count_in_rows(layout, experts), layout)
     if dispatch == "even":
@@ -62,8 +63,10 @@ def traffic_split(layout: Ints, experts: int, dispatch: str = "even", nodes: int
     per_node = gpus // nodes
     holders = (by_gpu(layout, experts) > 0).reshape(layers, nodes, per_node, experts).sum(2)
     in_nodes = layout.reshape(layers, nodes, -1)
-    neighbours = (copy_numbers(in_nodes) == 0) * np.take_along_axis(per_node - holders, in_nodes, 2)
-    strangers = per_node * at_slots((holders == 0).sum(1), layout)
+    is_near = (holders > 0) & ((holders > 0).sum(1, keepdims=True) > 1)
+    others = per_node - holders
+    neighbours = (copy_numbers(in_nodes) == 0) * np.take_along_axis(is_near * others, in_nodes, 2)
+    strangers = at_slots((~is_near * others).sum(1), layout)
     sources = (copy_numbers(layout) == 0) + neighbours.reshape(layout.shape) + strangers / copies
     result: Floats = sources / gpus
     return result

@@ -85,7 +85,7 @@ def test_swaps_keep_their_books(train, nodes):
 
 
 def test_planning_for_the_dispatch_pays(train, test):
-    plans = [plan(train, 4, slots=16, dispatch=each) for each in ("even", "nearest")]
+    plans = [plan(train, 4, slots=16, nodes=2, dispatch=each) for each in ("even", "nearest")]
     even, nearest = (score(each, test, dispatch="nearest").imbalance for each in plans)
     assert nearest < even
 

@@ -64,6 +64,8 @@ class Dispatcher(NamedTuple):
                 first = slots_of_experts(places, experts)[:, :, 0]
                 first += np.arange(len(places))[:, None] * span * width
                 is_held = by_gpu(places[None], experts)[0] > 0
+                if span > 1:  # where one node has all the copies, none is nearer than another
+                    is_held &= is_held.sum(0) > 1
                 nearest = np.where(is_held.repeat(span, 0), first.repeat(span, 0), nearest)
         return cls(nearest, slots, count_in_rows(layer[None], experts)[0])
 

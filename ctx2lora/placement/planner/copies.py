@@ -38,8 +38,7 @@ def by_need(need: Floats, gpus: int, slots: int, nodes: int | None) -> Ints:
 
 def need_of(demand: Demand) -> Floats:
     """Load, and the part of an expert's fluctuation that no neighbour can cancel."""
-    if demand.covariance is None:
-        return demand.mean
+    assert demand.covariance is not None
     # The diagonal of the matrix's root: low where two experts stand in for each other.
     values, vectors = np.linalg.eigh(demand.covariance)
     own = np.einsum("lev,lv->le", np.square(vectors), np.sqrt(np.maximum(values, 0)))

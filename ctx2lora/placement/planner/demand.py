@@ -50,9 +50,9 @@ class Demand(NamedTuple):
 
 def demand_of(trace: Trace, phase: str, batch_size: int) -> Demand:
     counts = trace.counts(phase)
-    if trace.top_k is None:
-        return Demand(counts, None)
     pieces = trace._sample[phase]
+    if trace.top_k is None:
+        return demand_of_steps(np.stack([piece.values for piece in pieces]), counts)
     tokens = counts[0].sum() / trace.top_k
     lengths = np.array([len(piece.values) for piece in pieces])
     ids = np.concatenate([piece.values for piece in pieces])
@@ -76,19 +76,26 @@ def demand_of(trace: Trace, phase: str, batch_size: int) -> Demand:
     return Demand(counts / tokens, covariance)
 
 
-def demand_of_steps(steps: Floats) -> Demand:
-    """From counts of [steps, layers, experts]. A step weighs as much as it has tokens."""
+def demand_of_steps(steps: Floats, totals: Floats | None = None) -> Demand:
+    """From counts of [steps, layers, experts], which may be a sample of those in `totals`.
+
+    A step weighs as much as it has tokens.
+    """
     count, layers, experts = steps.shape
-    totals = steps.sum(0, dtype=np.float64)
+    sums = steps.sum(0, dtype=np.float64)
+    totals = sums if totals is None else totals
     if count == 1:
         return Demand(totals, None)
     covariance = np.empty((layers, experts, experts), np.float32)
-    # With few steps, most of what two experts seem to have in common is chance.
-    trust = np.where(np.eye(experts), 1, count / (count + experts))
-    for layer, total in enumerate(totals):
+    for layer, total in enumerate(sums):
         sizes, tokens = steps[:, layer].sum(1, np.float64, keepdims=True), total.sum() or 1
         deviations = (steps[:, layer] - sizes * total / tokens) / np.sqrt(np.maximum(sizes, 1))
-        covariance[layer] = trust * (deviations.T @ deviations) * tokens
+        products = deviations.T @ deviations
+        # Between few steps, much of what two experts seem to have in common is the chance of
+        # drawing tokens, which adds about 1 a step to this trace. Shares of a whole have none.
+        chance = (count - 1) * (steps[:, layer] % 1 == 0).all() / (np.trace(products) or 1)
+        trust = np.where(np.eye(experts), 1, max(count / (count + experts), 1 - chance))
+        covariance[layer] = trust * products * totals[layer].sum() ** 2 / tokens
     return Demand(totals, covariance)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from ctx2lora.placement.layouts import Floats, Ints, by_gpu, traffic_split
 from ctx2lora.placement.planner.batches import SPREAD, Dispatcher, home_gpus
 from ctx2lora.placement.planner.demand import grouped_counts
+from ctx2lora.placement.planner.splitting import best_loads
 
 
 def batch_counts(ids: Ints, experts: int) -> Ints:
@@ -17,6 +18,8 @@ def loads_from_counts(
     counts: Floats, layer: Ints, dispatch: str = "even", nodes: int = 1
 ) -> Floats:
     """[batches, GPUs], if each expert's tokens start evenly on all GPUs."""
+    if dispatch == "lp":
+        return best_loads(counts, layer)
     experts = counts.shape[1]
     matrix = by_gpu(layer[None], experts, traffic_split(layer[None], experts, dispatch, nodes))[0]
     loads: Floats = counts @ matrix.T

@@ -3,13 +3,10 @@
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.placement.layouts import Floats, Ints, by_gpu, copy_numbers, moves
-from ctx2lora.placement.planner.copies import need_of
+from ctx2lora.placement.layouts import FREE, Floats, Ints, by_gpu, copy_numbers, moves
 from ctx2lora.placement.planner.demand import Demand
-from ctx2lora.placement.planner.search import cost_of, start_swaps
+from ctx2lora.placement.planner.search import cost_of, fitting_need, start_swaps
 from ctx2lora.placement.planner.swaps import LEAST_GAIN, Swaps
-
-FREE = -1
 
 
 def improve(
@@ -24,7 +21,7 @@ def improve(
     """A layout and its cost. No copy leaves its run of `reach` GPUs; `nodes` as in `search`."""
     _, gpus, width = before.shape
     demand, experts = demand.per_gpu(gpus), demand.mean.shape[1]
-    need = need_of(demand)
+    need = fitting_need(demand, gpus, slots, nodes)
     start = np.where(copy_numbers(before) == 0, before, FREE)
     start = np.pad(start, ((0, 0), (0, 0), (0, slots // gpus - width)), constant_values=FREE)
     if (required := (start == FREE).sum((1, 2)).max()) > limit:

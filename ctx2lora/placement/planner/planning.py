@@ -7,7 +7,9 @@ from ctx2lora.placement.layouts import (
     DISPATCHES,
     Floats,
     Ints,
+    at_slots,
     by_gpu,
+    copy_numbers,
     moves,
 )
 from ctx2lora.placement.planner import baselines
@@ -15,7 +17,8 @@ from ctx2lora.placement.planner.demand import Demand, demand_of
 from ctx2lora.placement.planner.moving import improve, keeping_slots
 from ctx2lora.placement.planner.plan_files import Origin
 from ctx2lora.placement.planner.plans import Plan, check_cluster, layout_for
-from ctx2lora.placement.planner.search import cost_of, search, search_within_nodes, start_swaps
+from ctx2lora.placement.planner.rings import expected_peaks, search_rings
+from ctx2lora.placement.planner.search import cost_of, search, start_swaps
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 
 OURS = "ctx2lora"
@@ -169,11 +172,22 @@ def _baseline(method: str, load: Floats, gpus: int, slots: int, nodes: int, grou
 def search_cluster(
     demand: Demand, gpus: int, slots: int, nodes: int, groups: int, dispatch: str, effort: float = 1
 ) -> Ints:
-    if groups > 1 and nodes > 1:
-        return search_within_nodes(
-            demand, gpus, slots, nodes, groups, dispatch == "nearest", effort
-        )
-    return search(demand, gpus, slots, nodes if dispatch == "nearest" else None, effort)
+    if groups == 1 or nodes == 1:
+        if dispatch == "lp":
+            return search_rings(demand, gpus, slots, effort)
+        return search(demand, gpus, slots, _nearest_nodes(dispatch, nodes, groups), effort)
+    # Each group goes to one node with its copies, and then each node is a cluster of its own.
+    layers, size = len(demand.mean), demand.mean.shape[1] // groups
+    packed = search(demand.of_groups(groups), nodes, groups, None, 0.05 * effort)
+    members = (packed[..., None] * size + np.arange(size)).reshape(layers, nodes, -1)
+    inner = demand.of_members(members)
+    layout = search_cluster(inner, gpus // nodes, slots // nodes, 1, 1, dispatch, effort)
+    return at_slots(members.reshape(layers * nodes, -1), layout).reshape(layers, gpus, -1)
+
+
+def _nearest_nodes(dispatch: str, nodes: int, groups: int) -> int | None:
+    """None where copies share evenly, as the nearest do when they all lie on one node."""
+    return nodes if dispatch == "nearest" and nodes > 1 and groups == 1 else None
 
 
 def _limited(
@@ -192,10 +206,17 @@ def _limited(
             f"under the layout in force a node has too few experts for a GPU's {width} slots; "
             "leave the groups out"
         )
-    nearest = nodes if dispatch == "nearest" else None
+    nearest = _nearest_nodes(dispatch, nodes, groups)
     layout, cost = improve(demand, before, gpus * width, limit, nearest, reach)
     demand = demand.per_gpu(gpus)
-    is_cheaper = cost_of(demand, start_swaps(demand, free, nearest)) < cost
+    if dispatch == "lp":  # swaps that suit an even split can break a ring
+        kept = before if before.shape == layout.shape else layout
+        options = [layout, np.where(copy_numbers(kept).any((1, 2), keepdims=True), layout, kept)]
+        *peaks, free_cost = expected_peaks(demand, [*options, free])
+        layout, cost = np.choose(np.argmin(peaks, 0)[:, None, None], options), np.min(peaks, 0)
+    else:
+        free_cost = cost_of(demand, start_swaps(demand, free, nearest))
+    is_cheaper = free_cost < cost
     return np.where(
         (is_cheaper & (moves(free, before, experts) <= limit))[:, None, None], free, layout
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctx2lora.placement.layouts import Floats, Ints, at_slots, traffic_split
+from ctx2lora.placement.layouts import Floats, Ints, traffic_split
 from ctx2lora.placement.planner.copies import by_need, heaviest_first, need_of, refined
 from ctx2lora.placement.planner.demand import Demand
 from ctx2lora.placement.planner.swaps import Swaps
@@ -14,6 +14,7 @@ ROUND_OVERHEAD = 4e4
 MAX_ATTEMPTS = 12
 HEAT = 0.04
 NEED_JITTER = 0.1
+CLEARLY_LESS = 0.8  # for a quick search to tell two choices of copies apart
 # Up to this many slots a GPU, the sizes of the copies limit the balance more than the search does.
 FEW_SLOTS = 4
 REFINING_STEPS = 300
@@ -24,16 +25,9 @@ def search(demand: Demand, gpus: int, slots: int, nodes: int | None, effort: flo
     demand = demand.per_gpu(gpus)
     layers, experts = demand.mean.shape
     has_covariance = demand.covariance is not None
-    budget = effort * (EFFORT_WITH_COVARIANCE if has_covariance else EFFORT_WITH_COUNTS)
-    affordable = int(budget / (layers * slots**2 / (2 * gpus) + ROUND_OVERHEAD))
-    # Enough for each pair of GPUs to meet a few times, and for each copy to move.
-    least = max(4 * gpus, slots // gpus)
-    wanted = 20 * slots if has_covariance else 3 * least
-    attempts = int(np.clip(affordable // wanted, 1, MAX_ATTEMPTS))
-    rounds = max(min(affordable // attempts, 2 * wanted), least)
-
+    attempts, rounds = attempts_and_rounds(demand, gpus, slots, effort)
     random = np.random.default_rng(0)
-    need = need_of(demand) if slots > experts else demand.mean
+    need = fitting_need(demand, gpus, slots, nodes)
     candidates = [by_need(need, gpus, slots, nodes)]
     if nodes is not None and slots > experts:
         candidates.append(by_need(need, gpus, slots, None))
@@ -57,23 +51,29 @@ def search(demand: Demand, gpus: int, slots: int, nodes: int | None, effort: flo
     return np.sort(best, axis=2)
 
 
-def search_within_nodes(
-    demand: Demand, gpus: int, slots: int, nodes: int, groups: int, is_nearest: bool, effort: float
-) -> Ints:
-    """Keeps each group of experts, with its copies, on one node."""
-    layers, experts = demand.mean.shape
-    size = experts // groups
-    packed = search(demand.of_groups(groups), nodes, groups, None, 0.05 * effort)
-    members = (packed[..., None] * size + np.arange(size)).reshape(layers, nodes, -1)
-    inner = search(demand.of_members(members), gpus // nodes, slots // nodes, None, effort)
-    layout = at_slots(members.reshape(layers * nodes, -1), inner).reshape(layers, gpus, -1)
-    if not is_nearest or slots == experts:
-        return layout
-    # Tokens from other nodes spread evenly, so the true fractions are close to the planned ones.
-    swaps = start_swaps(demand.per_gpu(gpus), layout, nodes)
-    swaps.confine(gpus // nodes)
-    swaps.anneal(8 * gpus, 0, np.random.default_rng(0))
-    return np.sort(swaps.layout, axis=2)
+def fitting_need(demand: Demand, gpus: int, slots: int, nodes: int | None) -> Floats:
+    """What earns an expert a copy. Where loads vary little, or only together, its load alone."""
+    if demand.covariance is None or slots == demand.mean.shape[1]:
+        return demand.mean
+    needs = need_of(demand), demand.mean + np.sqrt(np.einsum("lee->le", demand.covariance))
+    excess = []
+    for need in needs:
+        start = _dealt(by_need(need, gpus, slots, nodes), demand.mean, gpus, nodes or 1)
+        swaps = start_swaps(demand, start, nodes)
+        swaps.anneal(2 * gpus, 0, np.random.default_rng(0))
+        excess.append(cost_of(demand, swaps) - 1)
+    return np.where((excess[1] < CLEARLY_LESS * excess[0])[:, None], needs[1], needs[0])
+
+
+def attempts_and_rounds(demand: Demand, gpus: int, slots: int, effort: float) -> tuple[int, int]:
+    has_covariance = demand.covariance is not None
+    budget = effort * (EFFORT_WITH_COVARIANCE if has_covariance else EFFORT_WITH_COUNTS)
+    affordable = int(budget / (len(demand.mean) * slots**2 / (2 * gpus) + ROUND_OVERHEAD))
+    # Enough for each pair of GPUs to meet a few times, and for each copy to move.
+    least = max(4 * gpus, slots // gpus)
+    wanted = 20 * slots if has_covariance else 3 * least
+    attempts = int(np.clip(affordable // wanted, 1, MAX_ATTEMPTS))
+    return attempts, max(min(affordable // attempts, 2 * wanted), least)
 
 
 def start_swaps(demand: Demand, layout: Ints, nodes: int | None) -> Swaps:

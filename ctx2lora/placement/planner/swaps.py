@@ -40,10 +40,16 @@ class Swaps:
             self._coupling = matrix @ self._covariance
         self._holds = matrix > 0
         self._loads = at_slots(self._mean, layout) * self.fractions
+        self._surcharges: Floats | None = None
 
     def confine(self, gpus: int) -> None:
         """From now on, a copy stays within its run of so many GPUs."""
         self._reach = gpus
+
+    def hold_copies(self, surcharges: Floats) -> None:
+        """From now on only experts with one copy move, and each adds to the cost by its GPU:
+        [layers, GPUs, experts]."""
+        self._surcharges = (surcharges / 2).astype(np.float32)
 
     def gpu_costs(self) -> Floats:
         costs: Floats = np.square(self._loads.sum(2, dtype=np.float64))
@@ -80,6 +86,9 @@ class Swaps:
         if self._gpus_per_node is not None:
             barred |= (fractions < 1) & self._changes_fractions(source, target, here)
         terms = np.where(barred, np.float32(np.inf), np.float32(0))
+        if self._surcharges is not None:
+            added = self._surcharges.take(there) - self._surcharges.take(here)
+            terms += np.where(fractions < 1, np.float32(np.inf), added)
         if self._covariance is not None:
             own = fractions * self._variance[self._layer[:, :, None], experts]
             terms += fractions * (self._coupling.take(there) - self._coupling.take(here) + own)
