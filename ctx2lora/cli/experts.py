@@ -8,8 +8,9 @@ import typer
 
 from ctx2lora.cli import experts_options as shared
 from ctx2lora.cli.console import activity, as_text
-from ctx2lora.cli.experts_options import Dispatch, read_trace
+from ctx2lora.cli.experts_options import Dispatch, Objective
 from ctx2lora.cli.experts_output import print_plan, print_replay, print_report, print_scores
+from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import (
     MODEL_HELP,
     ActivationsOption,
@@ -82,7 +83,10 @@ def record(
 
 
 @app.command()
+@with_groups
 def report(
+    *,
+    context: typer.Context,
     traces: shared.Traces,
     gpus: Annotated[
         int | None, typer.Option(min=1, help="Default: those of --current, or 8.")
@@ -99,10 +103,9 @@ def report(
     phase: shared.PhaseOption = None,
     current: shared.Current = None,
     max_moves: shared.MaxMoves = None,
-    experts: shared.Experts = None,
-    first_layer: shared.FirstLayer = None,
-    model_layers: shared.ModelLayers = None,
-    skip_damaged: shared.SkipDamaged = False,
+    objective: shared.ObjectiveOption = Objective.load,
+    reading: shared.Reading,
+    timing: shared.Timing,
     as_json: JsonOption = False,
 ) -> None:
     """What the present layout costs, and what a plan would save."""
@@ -110,13 +113,12 @@ def report(
 
     if html is not None:
         shared.check_output(html, [*traces, *(test or [])])
+    time_model = timing.model()
     if in_force := shared.read_current(current, gpus, nodes):
-        # A short trace may never use the last expert.
-        gpus, nodes, experts = in_force.gpus, in_force.nodes, experts or in_force.experts
-    trace = read_trace(traces, experts, first_layer, model_layers, skip_damaged)
-    other = (
-        read_trace(test, trace.experts, first_layer, model_layers, skip_damaged) if test else None
-    )
+        gpus, nodes = in_force.gpus, in_force.nodes
+    trace = reading.read(traces, in_force.experts if in_force else None)
+    groups = shared.groups_for(context, trace, nodes or 1)
+    other = reading.read(test, trace.experts) if test else None
     with activity() as show:
         found = placement.report(
             trace,
@@ -129,6 +131,8 @@ def report(
             phase=phase,
             current=in_force,
             max_moves=max_moves,
+            objective=objective,
+            time_model=time_model,
             test=other,
             html=html,
             progress=show,
@@ -140,7 +144,10 @@ def report(
 
 
 @app.command()
+@with_groups
 def plan(
+    *,
+    context: typer.Context,
     traces: shared.Traces,
     gpus: shared.Gpus,
     output: Annotated[Path, typer.Option("--output", "-o")],
@@ -156,24 +163,25 @@ def plan(
     phase: shared.PhaseOption = None,
     current: shared.Current = None,
     max_moves: shared.MaxMoves = None,
-    experts: shared.Experts = None,
-    first_layer: shared.FirstLayer = None,
-    model_layers: shared.ModelLayers = None,
-    skip_damaged: shared.SkipDamaged = False,
+    objective: shared.ObjectiveOption = Objective.load,
+    reading: shared.Reading,
+    timing: shared.Timing,
     as_json: JsonOption = False,
 ) -> None:
     """Make a layout, in our format or an engine's."""
     from ctx2lora import placement
     from ctx2lora.placement.planner.plan_files import WRITERS
-    from ctx2lora.placement.planner.planning import METHODS
+    from ctx2lora.placement.planner.planning import GROUP_KEEPERS, METHODS
 
     require_choice("--format", file_format, WRITERS)
     require_choice("--method", method, METHODS)
     shared.check_output(output, traces)
+    time_model = timing.model()
     if in_force := shared.read_current(current, gpus, nodes):
-        # A short trace may never use the last expert.
-        gpus, nodes, experts = in_force.gpus, in_force.nodes, experts or in_force.experts
-    trace = read_trace(traces, experts, first_layer, model_layers, skip_damaged)
+        gpus, nodes = in_force.gpus, in_force.nodes
+    trace = reading.read(traces, in_force.experts if in_force else None)
+    if method in GROUP_KEEPERS:
+        groups = shared.groups_for(context, trace, nodes or 1)
     with activity() as show:
         show("Planning")
         made = placement.plan(
@@ -188,13 +196,18 @@ def plan(
             phase=phase,
             current=in_force,
             max_moves=max_moves,
+            objective=objective,
+            time_model=time_model,
         )
     made.save(output, file_format)
     print_plan(made, trace, in_force, output, file_format, dispatch, as_json)
 
 
 @app.command()
+@with_groups
 def score(
+    *,
+    context: typer.Context,
     traces: shared.Traces,
     plan: Annotated[
         list[str],
@@ -214,16 +227,15 @@ def score(
     batch_size: shared.BatchSize = 32,
     dispatch: shared.DispatchOption = Dispatch.even,
     phase: shared.PhaseOption = None,
-    experts: shared.Experts = None,
-    first_layer: shared.FirstLayer = None,
-    model_layers: shared.ModelLayers = None,
-    skip_damaged: shared.SkipDamaged = False,
+    reading: shared.Reading,
+    timing: shared.Timing,
     as_json: JsonOption = False,
 ) -> None:
     """Compare plans on a trace."""
     from ctx2lora.placement import Plan
     from ctx2lora.placement.planner import planning, scoring
     from ctx2lora.placement.planner.plans import knows_its_origin
+    from ctx2lora.placement.planner.timing import costs_of
     from ctx2lora.placement.traces.trace import checked_phase
 
     paths = [name for name in plan if name not in planning.BASELINES]
@@ -234,13 +246,14 @@ def score(
         for name in paths:
             if not knows_its_origin(files[name]) and files[name].nodes == 1 < nodes:
                 files[name] = Plan.load(name, gpus=gpus, nodes=nodes)
-        gpus, slots, experts = first.gpus, slots or first.slots, experts or first.experts
+        gpus, slots = first.gpus, slots or first.slots
     if gpus is None:
         raise Ctx2LoraError("baselines need --gpus")
-    reading = (first_layer, model_layers, skip_damaged)
-    known = read_trace(train or traces, experts, *reading)
-    trace = read_trace(traces, known.experts, *reading) if train else known
-    chosen = checked_phase(trace, phase)
+    time_model = timing.model()
+    known = reading.read(train or traces, first.experts if first else None)
+    trace = reading.read(traces, known.experts) if train else known
+    chosen, costs = checked_phase(trace, phase), costs_of(time_model, trace)
+    groups = shared.groups_for(context, trace, nodes or 1)
     with activity() as show:
         show("Scoring")
         plans = {
@@ -249,18 +262,26 @@ def score(
             for name in plan
         }
         comparison = scoring.compare(plans, trace, chosen, held_out)
-        measured = scoring.measure(comparison, chosen, batch_size, dispatch, by_label)
+        measured = scoring.measure(comparison, chosen, batch_size, dispatch, costs, by_label)
+        by_size = scoring.by_batch_size(comparison, chosen, batch_size, dispatch, costs, by_label)
     scores = {
         name: asdict(each) | {"slots": plans[name].slots} for name, (each, _) in measured.items()
     }
     if as_json:
+        for name, each in scores.items():
+            each["batch_sizes"] = [
+                row | {key: row[key][name] for key in ("imbalance", "time_ms")} for row in by_size
+            ]
         print(json.dumps(scores, indent=2))
     else:
-        print_scores(scores, comparison.basis)
+        print_scores(scores, comparison.basis, by_size, costs.assumptions)
 
 
 @app.command()
+@with_groups
 def replay(
+    *,
+    context: typer.Context,
     traces: shared.Traces,
     plan: Annotated[Path, typer.Option(help="A file in any format.")],
     nodes: StatedNodes = None,
@@ -272,9 +293,7 @@ def replay(
     intermediate: Annotated[int, typer.Option(min=1, help="An expert's width.")] = 512,
     dtype: Dtype = Dtype.bfloat16,
     device: Annotated[str | None, typer.Option(help="cpu or cuda.")] = None,
-    first_layer: shared.FirstLayer = None,
-    model_layers: shared.ModelLayers = None,
-    skip_damaged: shared.SkipDamaged = False,
+    reading: shared.Reading,
     as_json: JsonOption = False,
 ) -> None:
     """Run a trace under a plan: torchrun --nproc-per-node GPUS -m ctx2lora experts replay ..."""
@@ -283,7 +302,11 @@ def replay(
     ranks = os.environ.get("WORLD_SIZE")
     is_first = os.environ.get("RANK", "0") == "0"
     loaded = placement.Plan.load(plan, gpus=int(ranks) if ranks else None, nodes=nodes)
-    trace = read_trace(traces, loaded.experts, first_layer, model_layers, skip_damaged)
+    trace = reading.read(traces, loaded.experts)
+    if (model := trace._model) is not None and not shared.is_given(context, "hidden"):
+        hidden = model.hidden or hidden
+    if model is not None and not shared.is_given(context, "intermediate"):
+        intermediate = model.intermediate or intermediate
     if device is not None:
         start_torch(device)
     with activity() as show:

@@ -1,7 +1,8 @@
 """What the `experts` commands print."""
 
 import json
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -12,13 +13,20 @@ if TYPE_CHECKING:
     from ctx2lora.placement import Plan, Trace
 
 
-def print_scores(scores: Mapping[str, Mapping[str, Any]], basis: str) -> None:
+def print_scores(
+    scores: Mapping[str, Mapping[str, Any]],
+    basis: str,
+    by_size: Sequence[Mapping[str, Any]],
+    assumptions: str,
+) -> None:
     from ctx2lora.placement.planner.scoring import BASES
+    from ctx2lora.placement.reports.wording import milliseconds
 
     columns = {
         "imbalance": "imbalance",
         "imbalance_p99": "p99",
         "lower_bound": "lower bound",
+        "time_ms": "time, ms",
         "gpu_copies": "to other GPUs",
         "node_copies": "to other nodes",
     }
@@ -30,27 +38,33 @@ def print_scores(scores: Mapping[str, Mapping[str, Any]], basis: str) -> None:
     )
     requests = "" if first["gpu_copies"] is None else f" Requests: {first['requests']}."
     console().print(f"{BASES[basis]}{requests} Batches: {first['batches']}.")
+    print_table(
+        ["ms and imbalance", "tokens", *map(as_text, scores)],
+        (
+            [
+                "of one label" if row["by_label"] else "drawn" if row["drawn"] else "mixed",
+                row["batch_size"],
+                *(f"{milliseconds(row['time_ms'][n])} {row['imbalance'][n]:.2f}x" for n in scores),
+            ]
+            for row in by_size
+        ),
+    )
+    console().print(assumptions)
 
 
 def print_report(found: Mapping[str, Any]) -> None:
-    out, answer, setup, skew = console(), found["answer"], found["setup"], found["skew"]
-    out.print(
-        f"On {setup['gpus']} GPUs the {answer['present']} layout gives the busiest one "
-        f"{answer['present_imbalance']:.2f}x the mean load, so they wait for "
-        f"{answer['idle_share']:.0%} of expert time. The plan gives it "
-        f"{answer['plan_imbalance']:.2f}x, which would save {answer['saved_share']:.0%}.",
-        style="bold",
-    )
-    print_scores(found["layouts"], answer["basis"])
-    if rows := found["batch_sizes"]:
-        print_table(
-            ["batches", "tokens", *found["layouts"]],
-            (
-                ["of one label" if row["by_label"] else "mixed", row["batch_size"]]
-                + [f"{value:.3f}" for value in row["imbalance"].values()]
-                for row in rows
-            ),
-        )
+    from ctx2lora.placement.reports import wording
+
+    out, answer, skew = console(), found["answer"], found["skew"]
+    worth, *others = wording.answers(found).items()
+    out.print(f"{wording.verdict(found)} {worth[1]}", style="bold", soft_wrap=True)
+    for question, text in others:
+        out.print(f"{question} {text}", soft_wrap=True)
+    for engine, each in found["loading"].items():
+        text = f"For --format {engine}: {each['flags']}. {each['warning'] or ''}"
+        out.print(as_text(text.rstrip()), soft_wrap=True)
+    by_size = wording.mixed_batches(found) + [r for r in found["batch_sizes"] if r["by_label"]]
+    print_scores(found["layouts"], answer["basis"], by_size, found["setup"]["time_model"])
     hottest = skew["hottest_over_mean"]
     out.print(
         f"A layer's hottest expert: {fmean(hottest):.1f}x the mean, up to {max(hottest):.1f}x"
@@ -83,27 +97,32 @@ def print_plan(
     dispatch: str,
     as_json: bool,
 ) -> None:
+    from ctx2lora.placement.planner.engines import ENGINES, loading_flags, other_dispatch
     from ctx2lora.placement.planner.plans import moves_between
 
     spare, moves = plan.slots - plan.experts, moves_between(current, plan, trace)
-    if file_format == "sglang" and spare and dispatch == "even":
-        notice("With an all-to-all back end SGLang picks the nearest copy; see --dispatch nearest.")
+    architecture, usage = plan._target.architecture, ""
+    if file_format in ENGINES:
+        flags = loading_flags(file_format, plan.gpus, spare, dispatch, shlex.quote(str(output)))
+        usage = f"Give {ENGINES[file_format].name}: {flags}"
+        if spare and (warning := other_dispatch(file_format, dispatch, plan.nodes, architecture)):
+            notice(warning)
+        if architecture is None and ENGINES[file_format].models:
+            lacks_drafts = file_format == "tensorrt-llm" and not plan._target.other_layers
+            notice(
+                "The engine silently ignores a plan for a model that is not on its list. --model "
+                f"checks that{', and adds the rows that MTP needs' * lacks_drafts}."
+            )
     if as_json:
         facts = {name: getattr(plan, name) for name in ("gpus", "slots", "experts", "model_layers")}
         print(json.dumps(facts | {"layers": plan.layers, "moves": moves, "output": str(output)}))
         return
-    usage = {
-        "sglang": f"Give it to SGLang as --init-expert-location, with "
-        f"--ep-num-redundant-experts {spare}.",
-        "tensorrt-llm": "Give it to TensorRT-LLM as moe_config.load_balancer.",
-        "vllm-ascend": "Give it to vllm-ascend as eplb_config.expert_map_path.",
-    }
     moved = "" if moves is None else f" It moves {moves} experts."
     print(
         as_text(
             f"Wrote {output}: {plan.slots} slots on {plan.gpus} GPUs, for {len(plan.layers)} MoE "
             f"layers of {plan.model_layers}, from layer {plan.layers[0]}.{moved} "
-            f"{usage.get(file_format, '')}".rstrip()
+            f"{usage}".rstrip()
         )
     )
 

@@ -7,6 +7,7 @@ from ctx2lora.placement.planner.planning import plan
 from ctx2lora.placement.planner.plans import Plan
 from ctx2lora.placement.planner.rebalancing import rebalance_experts
 from ctx2lora.placement.planner.scoring import Score, score
+from ctx2lora.placement.planner.timing import TimeModel
 from ctx2lora.placement.traces.trace import Trace
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Plan",
     "Score",
+    "TimeModel",
     "Trace",
     "plan",
     "rebalance_experts",

@@ -7,10 +7,15 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.layouts import Ints, by_gpu, count_in_rows, slots_of_experts
+from ctx2lora.placement.planner.splitting import best_weights
 from ctx2lora.placement.traces.tally import Piece
 from ctx2lora.placement.traces.trace import Trace
 
 SPREAD = -1
+MAX_DRAWN_SIZE = 1 << 20
+ASSUMED_TOP_K = 8
+# Enough for a mean time to within half a percent.
+TIMED_TOKENS, LEAST_TIMED_BATCHES = 4096, 4
 
 
 class TooFewTokens(Ctx2LoraError):
@@ -27,6 +32,32 @@ def batches_of(trace: Trace, phase: str, size: int, by_label: bool) -> Ints:
         most = max(sum(len(piece.values) for piece in pieces) for pieces in streams.values())
         raise TooFewTokens(f"{most} {phase} tokens are too few to score batches of {size}")
     return batches
+
+
+def drawn_batches(trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKENS) -> Ints:
+    """The same, with each choice drawn on its own, by the counts of a step or of the trace."""
+    random, count = np.random.default_rng(0), max(tokens // size, LEAST_TIMED_BATCHES)
+    if size > MAX_DRAWN_SIZE:
+        raise Ctx2LoraError(f"batches of {size:,} tokens; the limit is {MAX_DRAWN_SIZE:,}")
+    k = trace.top_k or trace._top_k_of_counts or min(ASSUMED_TOP_K, trace.experts)
+    total = trace.counts(phase)
+    steps = [total] if trace.top_k else [piece.values for piece in trace._sample[phase]]
+    batches = np.empty((len(total), count, size * k), np.uint16)
+    for layer, drawn in enumerate(batches):
+        loads = np.stack([steps[batch % len(steps)][layer] for batch in range(count)])
+        loads = np.where(
+            loads.any(1, keepdims=True), loads, total[layer] + (not total[layer].any())
+        )
+        counts = random.multinomial(size * k, loads / loads.sum(1, keepdims=True))
+        ids = np.tile(np.arange(trace.experts), count).repeat(counts.ravel())
+        drawn[:] = random.permuted(ids.reshape(count, -1), axis=1)
+    return batches.reshape(-1, count, size, k).transpose(1, 2, 0, 3)
+
+
+def thinned(batches: Ints, tokens: int = TIMED_TOKENS) -> Ints:
+    """Some of them, from the first to the last."""
+    count = max(tokens // batches.shape[1], LEAST_TIMED_BATCHES)
+    return batches[:: -(-len(batches) // count)]
 
 
 def _cut(pieces: Sequence[Piece], phase: str, size: int) -> Ints:
@@ -74,9 +105,20 @@ class Dispatcher(NamedTuple):
         slots: Ints = self.nearest.take(homes[:, None] * self.nearest.shape[1] + ids)
         return slots
 
-    def chosen_slots(self, ids: Ints, homes: Ints) -> Ints:
-        """The same, with a copy drawn for each token that is spread."""
-        draws = np.random.default_rng(0).integers(1 << 30, size=(len(ids), 1))
-        drawn = self.slots[ids, draws % self.copies[ids]]
-        fixed = self.fixed_slots(ids, homes)
-        return np.where(fixed == SPREAD, drawn, fixed)
+
+def slots_of_choices(ids: Ints, layer: Ints, dispatch: str, nodes: int) -> Ints:
+    """From one layer's [batches, size, k]. Where any copy will do, each token draws one."""
+    (batches, size, k), (gpus, width), experts = ids.shape, layer.shape, int(layer.max()) + 1
+    ids = ids.astype(np.intp)
+    dispatcher = Dispatcher.of(layer, experts, dispatch, nodes)
+    draws = np.random.default_rng(0).integers(1 << 30, size=(batches, size, 1))
+    copy = draws % dispatcher.copies[ids]
+    if dispatch == "lp":
+        weights = best_weights(count_in_rows(ids, experts), layer)
+        batch, place, _ = shared = np.nonzero(dispatcher.copies[ids] > 1)
+        options = dispatcher.slots[ids[shared]]
+        shares = np.where(options < 0, 0, weights[batch[:, None], options // width]).cumsum(1)
+        copy[shared] = (shares <= shares[:, -1:] * draws[batch, place] / (1 << 30)).sum(1)
+    fixed = dispatcher.fixed_slots(ids.reshape(-1, k), home_gpus(batches, size, gpus).ravel())
+    fixed = fixed.reshape(ids.shape)
+    return np.where(fixed == SPREAD, dispatcher.slots[ids, copy], fixed)

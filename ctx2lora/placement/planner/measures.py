@@ -3,15 +3,9 @@
 import numpy as np
 
 from ctx2lora.placement.layouts import Floats, Ints, by_gpu, traffic_split
-from ctx2lora.placement.planner.batches import SPREAD, Dispatcher, home_gpus
+from ctx2lora.placement.planner.batches import SPREAD, Dispatcher, home_gpus, slots_of_choices
 from ctx2lora.placement.planner.demand import grouped_counts
 from ctx2lora.placement.planner.splitting import best_loads
-
-
-def batch_counts(ids: Ints, experts: int) -> Ints:
-    """From one layer's [batches, size, k] to [batches, experts]."""
-    batches, size, k = ids.shape
-    return grouped_counts(ids.reshape(-1, k), np.arange(batches).repeat(size), experts)
 
 
 def loads_from_counts(
@@ -40,12 +34,11 @@ def nearest_loads(ids: Ints, layer: Ints, experts: int, nodes: int) -> Floats:
     return loads
 
 
-def crossings(ids: Ints, layer: Ints, experts: int, dispatch: str, nodes: int) -> Floats:
+def crossings(ids: Ints, layer: Ints, dispatch: str, nodes: int) -> Floats:
     """To how many other GPUs, and other nodes, a token is sent on average."""
     (batches, size, k), (gpus, width) = ids.shape, layer.shape
     homes = home_gpus(batches, size, gpus).ravel()
-    dispatcher = Dispatcher.of(layer, experts, dispatch, nodes)
-    targets = np.sort(dispatcher.chosen_slots(ids.reshape(-1, k), homes) // width, axis=1)
+    targets = np.sort(slots_of_choices(ids, layer, dispatch, nodes).reshape(-1, k) // width, axis=1)
 
     def others(places: Ints, home: Ints) -> float:
         is_new = np.diff(places, axis=1, prepend=-1) != 0

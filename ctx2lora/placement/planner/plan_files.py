@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version
+from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version, require_whole
 from ctx2lora.io.files import parse_json
-from ctx2lora.placement.layouts import Ints
+from ctx2lora.placement.layouts import Floats, Ints
 
 FORMAT, VERSION = "ctx2lora-plan", 1
+PARTS = 100_000  # of a layer's load
 
 
 class Origin(NamedTuple):
@@ -18,6 +19,21 @@ class Origin(NamedTuple):
 
     settings: dict[str, Any]  # keywords of `plan`, with `current` as a bare layout
     keys: list[int]  # the lowest hashes of those requests
+    shares: Ints | None = None  # of the load, [layers, experts], to tell how far it has drifted
+
+
+class Target(NamedTuple):
+    """What an export needs of the model."""
+
+    architecture: str | None = None
+    # MTP layers, and MoE layers that the trace lacked. TensorRT-LLM stops if one has no row.
+    other_layers: tuple[int, ...] = ()
+    # A file of TensorRT-LLM's does not say which of its last rows are MTP layers.
+    may_end_in_drafts: bool = False
+
+
+def shares_of(counts: Floats) -> Ints:
+    return np.rint(PARTS * counts / np.maximum(counts.sum(1, keepdims=True), 1e-300)).astype(int)
 
 
 class Writable(Protocol):
@@ -31,6 +47,7 @@ class Writable(Protocol):
     gpus: int
     nodes: int
     _origin: Origin | None
+    _target: Target
 
 
 def _ours(plan: Writable) -> str:
@@ -45,13 +62,21 @@ def _ours(plan: Writable) -> str:
     }
     if (origin := plan._origin) is not None:
         fields |= {"settings": origin.settings, "requests": [f"{key:x}" for key in origin.keys]}
+        if origin.shares is not None:
+            fields["load"] = origin.shares.tolist()
+    if (target := plan._target).architecture or target.other_layers:
+        fields |= {"architecture": target.architecture, "other_layers": target.other_layers}
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     return "{\n  " + ",\n  ".join(lines) + "\n}\n"
 
 
+def _in_order(plan: Writable) -> Ints:
+    return np.arange(plan.slots) % plan.experts
+
+
 def _sglang(plan: Writable) -> str:
     """SGLang wants a valid row for each dense layer too, and refuses any other key."""
-    rows = np.tile(np.arange(plan.slots) % plan.experts, (plan.model_layers, 1))
+    rows = np.tile(_in_order(plan), (plan.model_layers, 1))
     rows[list(plan.layers)] = plan.layout
     return json.dumps({"physical_to_logical_map": rows.tolist()}) + "\n"
 
@@ -59,12 +84,14 @@ def _sglang(plan: Writable) -> str:
 def _tensorrt_llm(plan: Writable) -> str:
     import yaml
 
+    rows = {layer: _in_order(plan).tolist() for layer in plan._target.other_layers}
     config = {
         "num_slots": plan.slots,
-        "initial_global_assignments": dict(zip(plan.layers, plan.layout.tolist(), strict=True)),
+        "initial_global_assignments": rows
+        | dict(zip(plan.layers, plan.layout.tolist(), strict=True)),
         "layer_updates_per_iter": 0,
     }
-    return yaml.safe_dump(config, default_flow_style=None, sort_keys=False, width=1 << 20)
+    return yaml.safe_dump(config, default_flow_style=None, width=1 << 20)
 
 
 def _vllm_ascend(plan: Writable) -> str:
@@ -90,7 +117,7 @@ WRITERS: dict[str, Callable[[Writable], str]] = {
 }
 
 
-def parse_plan(text: str, name: object) -> tuple[dict[str, Any], Origin | None]:
+def parse_plan(text: str, name: object) -> tuple[dict[str, Any], Origin | None, Target]:
     """The arguments of `Plan` that the text states."""
     document = parse_json(text, name) if text.lstrip().startswith("{") else _parse_yaml(text, name)
     with prefixed(str(name)):
@@ -98,7 +125,7 @@ def parse_plan(text: str, name: object) -> tuple[dict[str, Any], Origin | None]:
             return _fields(document)
         except KeyError as error:
             raise Ctx2LoraError(f"the key {error} is missing") from error
-        except (AttributeError, IndexError, TypeError, ValueError) as error:
+        except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
             raise Ctx2LoraError(f"not a valid plan: {first_line(error)}") from error
 
 
@@ -113,7 +140,7 @@ def _parse_yaml(text: str, name: object) -> Any:
         raise Ctx2LoraError(f"{name}{line}: neither JSON nor YAML") from error
 
 
-def _fields(document: Any) -> tuple[dict[str, Any], Origin | None]:
+def _fields(document: Any) -> tuple[dict[str, Any], Origin | None, Target]:
     keys = document if isinstance(document, dict) else {}
     if keys.get("format") == FORMAT:
         require_version(document["version"], VERSION)
@@ -121,18 +148,22 @@ def _fields(document: Any) -> tuple[dict[str, Any], Origin | None]:
         origin = None
         if "settings" in document:
             seen = [int(key, 16) for key in document["requests"]]
-            origin = Origin(dict(document["settings"]), seen)
-        return fields | {"layers": list(document["layers"])}, origin
+            shares = np.array(document["load"], np.int64) if "load" in document else None
+            origin = Origin(dict(document["settings"]), seen, shares)
+        others = (require_whole("a layer's number", n, 0) for n in document.get("other_layers", ()))
+        target = Target(str(document.get("architecture") or "") or None, tuple(others))
+        return fields | {"layers": list(document["layers"])}, origin, target
     if "physical_to_logical_map" in keys:
-        return {"layout": document["physical_to_logical_map"]}, None
+        return {"layout": document["physical_to_logical_map"]}, None, Target()
     if "initial_global_assignments" in keys:
         rows = {int(layer): row for layer, row in document["initial_global_assignments"].items()}
-        return {"layout": [rows[layer] for layer in sorted(rows)], "layers": sorted(rows)}, None
+        fields = {"layout": [rows[layer] for layer in sorted(rows)], "layers": sorted(rows)}
+        return fields, None, Target(may_end_in_drafts=True)
     if "layer_list" in keys:
         devices = [
             [device["device_expert"] for device in layer["device_list"]]
             for layer in document["layer_list"]
         ]
         layout = np.array(devices)
-        return {"layout": layout.reshape(len(layout), -1), "gpus": layout.shape[1]}, None
+        return {"layout": layout.reshape(len(layout), -1), "gpus": layout.shape[1]}, None, Target()
     raise Ctx2LoraError(f"not a plan in any of the formats {', '.join(WRITERS)}")

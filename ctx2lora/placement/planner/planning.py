@@ -1,34 +1,55 @@
 """From a trace to a plan, by our method or by a baseline."""
 
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
-from ctx2lora.placement.layouts import (
-    DISPATCHES,
-    Floats,
-    Ints,
-    at_slots,
-    by_gpu,
-    copy_numbers,
-    moves,
+from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints
+from ctx2lora.placement.planner import baselines, clusters, for_time
+from ctx2lora.placement.planner.batches import TooFewTokens, batches_of, drawn_batches, thinned
+from ctx2lora.placement.planner.clusters import Cluster
+from ctx2lora.placement.planner.demand import demand_of
+from ctx2lora.placement.planner.moving import keeping_slots, renumbered
+from ctx2lora.placement.planner.plan_files import Origin, shares_of
+from ctx2lora.placement.planner.plans import (
+    Plan,
+    check_cluster,
+    inherited_target,
+    layout_for,
+    plan_of,
 )
-from ctx2lora.placement.planner import baselines
-from ctx2lora.placement.planner.demand import Demand, demand_of
-from ctx2lora.placement.planner.moving import improve, keeping_slots
-from ctx2lora.placement.planner.plan_files import Origin
-from ctx2lora.placement.planner.plans import Plan, check_cluster, layout_for
-from ctx2lora.placement.planner.rings import expected_peaks, search_rings
-from ctx2lora.placement.planner.search import cost_of, search, start_swaps
+from ctx2lora.placement.planner.timing import TimeModel, costs_of
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 
 OURS = "ctx2lora"
 BLIND_METHODS = ("contiguous", "round-robin")
 BASELINES = (*BLIND_METHODS, "remap", "duplicate", "eplb", "eplb-hierarchical")
-_GROUP_KEEPERS = (OURS, "contiguous", "eplb-hierarchical")
+GROUP_KEEPERS = (OURS, "contiguous", "eplb-hierarchical")
 METHODS = (OURS, *BASELINES)
+OBJECTIVES = ("load", "time")
 DEFAULT_BATCH_SIZE = 32
+PLANNED_TOKENS = 16_384  # in the batches whose time is lowered
 # Far above any expert-parallel group. The search grows with the square of the slots.
 MAX_GPUS, MAX_SLOTS = 4096, 16_384
+
+
+class Request(NamedTuple):
+    """The options of `plan`."""
+
+    slots: int | None
+    nodes: int
+    groups: int
+    method: str
+    batch_size: int
+    dispatch: str
+    phase: str | None
+    current: Plan | None
+    max_moves: int | None
+    objective: str
+    time_model: TimeModel | None
 
 
 def plan(
@@ -44,13 +65,38 @@ def plan(
     phase: str | None = None,
     current: Plan | None = None,
     max_moves: int | None = None,
+    objective: str = "load",
+    time_model: TimeModel | None = None,
 ) -> Plan:
     """A layout for batches of `batch_size` tokens. The same arguments give the same plan.
 
     With `groups`, each group of experts stays on one node. `max_moves` limits, in each layer, the
     copies that arrive on a GPU which lacks them under `current`, by default the contiguous layout.
+    The `objective` "time" lowers the time that `time_model` estimates.
     """
-    phase = checked_phase(trace, phase)
+    request = Request(
+        slots,
+        nodes,
+        groups,
+        method,
+        batch_size,
+        dispatch,
+        phase,
+        current,
+        max_moves,
+        objective,
+        time_model,
+    )
+    return plan_with_effort(trace, gpus, request, 1)
+
+
+def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -> Plan:
+    slots, nodes, groups, method, batch_size, dispatch, phase, current, max_moves, *_ = request
+    phase, is_timed = checked_phase(trace, phase), request.objective == "time"
+    require_choice("objective", request.objective, OBJECTIVES)
+    if is_timed and method != OURS:
+        raise Ctx2LoraError(f"{method} cannot plan for time")
+    costs = costs_of(request.time_model, trace)
     require_choice("method", method, METHODS)
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size, groups = require_whole("batch_size", batch_size), require_whole("groups", groups)
@@ -65,7 +111,7 @@ def plan(
     slots = require_whole("slots", slots, trace.experts)
     gpus, nodes = plannable_cluster(gpus, nodes, slots)
     check_groups(trace.experts, gpus, slots, nodes, groups)
-    if groups > 1 and nodes > 1 and method not in _GROUP_KEEPERS:
+    if groups > 1 and nodes > 1 and method not in GROUP_KEEPERS:
         raise Ctx2LoraError(f"{method} does not keep groups on nodes; leave the groups out")
     if max_moves is not None:
         max_moves = require_whole("max_moves", max_moves, 0)
@@ -75,16 +121,27 @@ def plan(
     if method != OURS:
         layout = _baseline(method, trace.counts(phase), gpus, slots, nodes, groups)
     else:
+        cluster = Cluster(gpus, slots, nodes, groups, dispatch)
+        if max_moves is not None and before is None:
+            before = baselines.contiguous(trace.counts(phase), gpus)
         demand = demand_of(trace, phase, batch_size)
-        layout = search_cluster(demand, gpus, slots, nodes, groups, dispatch)
-        if max_moves is not None:
-            before = baselines.contiguous(demand.mean, gpus) if before is None else before
-            layout = _limited(layout, demand, before, max_moves, nodes, groups, dispatch)
+        layout = clusters.search_cluster(demand, cluster, effort / 4 if is_timed else effort)
+        if before is not None and max_moves is not None:
+            layout = clusters.limited(layout, demand, before, max_moves, cluster)
+        if is_timed:
+            batches = _planned_batches(trace, phase, batch_size)
+            layout = for_time.fastest(layout, batches, costs, cluster, before, max_moves, effort)
+        elif max_moves is None and cluster.nearest_nodes is None and before is not None:
+            # No load depends on the order of the GPUs, so they take that which moves least.
+            fits = before.shape == layout.shape
+            layout = renumbered(layout, before, trace.experts, nodes) if fits else layout
         if before is not None:
             layout = keeping_slots(layout, before)
 
-    made = _plan_of(layout, trace, nodes)
-    settings = {
+    made = plan_of(layout, trace, nodes)
+    if current is not None and trace._model is None:
+        made._target = inherited_target(current, trace)
+    settings: dict[str, Any] = {
         "method": method,
         "slots": slots,
         "groups": groups,
@@ -94,7 +151,11 @@ def plan(
         "max_moves": max_moves,
         "current": None if max_moves is None or before is None else before.tolist(),
     }
-    made._origin = Origin(settings, [] if method in BLIND_METHODS else trace._keys)
+    if is_timed:
+        settings |= {"objective": "time", "time_model": asdict(request.time_model or TimeModel())}
+    made._origin = Origin(settings, [])
+    if method not in BLIND_METHODS:
+        made._origin = Origin(settings, trace._keys, shares_of(trace.counts(phase)))
     return made
 
 
@@ -102,7 +163,7 @@ def plan_baseline(
     name: str, trace: Trace, gpus: int, slots: int | None, nodes: int, groups: int, phase: str
 ) -> Plan:
     """A baseline that has no use for spare slots, or for groups, gets none."""
-    groups = groups if name in _GROUP_KEEPERS else 1
+    groups = groups if name in GROUP_KEEPERS else 1
     slots = None if name in (*BLIND_METHODS, "remap") else slots
     return plan(trace, gpus, slots=slots, nodes=nodes, groups=groups, method=name, phase=phase)
 
@@ -113,20 +174,19 @@ def plan_again(made: Plan, trace: Trace) -> Plan:
     settings = dict(made._origin.settings)
     try:
         if (before := settings.pop("current")) is not None:
-            settings["current"] = _plan_of(np.array(before), trace, made.nodes)
+            settings["current"] = plan_of(np.array(before), trace, made.nodes)
+        if "time_model" in settings:
+            settings["time_model"] = TimeModel(**settings["time_model"])
         return plan(trace, made.gpus, nodes=made.nodes, **settings)
     except (LookupError, TypeError, ValueError) as error:
         raise Ctx2LoraError(f"the plan's settings are damaged: {error}") from error
 
 
-def _plan_of(layout: Ints, trace: Trace, nodes: int) -> Plan:
-    return Plan(
-        layout.reshape(len(layout), -1),
-        layout.shape[1],
-        nodes=nodes,
-        layers=trace.layers,
-        model_layers=trace.model_layers,
-    )
+def _planned_batches(trace: Trace, phase: str, size: int) -> Ints:
+    if trace.top_k is not None:
+        with suppress(TooFewTokens):
+            return thinned(batches_of(trace, phase, size, by_label=False), PLANNED_TOKENS)
+    return drawn_batches(trace, phase, size, PLANNED_TOKENS)
 
 
 def plannable_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
@@ -167,56 +227,3 @@ def _baseline(method: str, load: Floats, gpus: int, slots: int, nodes: int, grou
             "remap": baselines.remap,
         }
         return without_copies[method](load, gpus)
-
-
-def search_cluster(
-    demand: Demand, gpus: int, slots: int, nodes: int, groups: int, dispatch: str, effort: float = 1
-) -> Ints:
-    if groups == 1 or nodes == 1:
-        if dispatch == "lp":
-            return search_rings(demand, gpus, slots, effort)
-        return search(demand, gpus, slots, _nearest_nodes(dispatch, nodes, groups), effort)
-    # Each group goes to one node with its copies, and then each node is a cluster of its own.
-    layers, size = len(demand.mean), demand.mean.shape[1] // groups
-    packed = search(demand.of_groups(groups), nodes, groups, None, 0.05 * effort)
-    members = (packed[..., None] * size + np.arange(size)).reshape(layers, nodes, -1)
-    inner = demand.of_members(members)
-    layout = search_cluster(inner, gpus // nodes, slots // nodes, 1, 1, dispatch, effort)
-    return at_slots(members.reshape(layers * nodes, -1), layout).reshape(layers, gpus, -1)
-
-
-def _nearest_nodes(dispatch: str, nodes: int, groups: int) -> int | None:
-    """None where copies share evenly, as the nearest do when they all lie on one node."""
-    return nodes if dispatch == "nearest" and nodes > 1 and groups == 1 else None
-
-
-def _limited(
-    free: Ints, demand: Demand, before: Ints, limit: int, nodes: int, groups: int, dispatch: str
-) -> Ints:
-    """`free` is the layout without a limit, which some layers may be able to afford."""
-    (layers, gpus, width), experts = free.shape, demand.mean.shape[1]
-    if before.shape[2] > width:
-        raise Ctx2LoraError("with a limit on moves, a plan cannot have fewer slots than before")
-    reach = gpus // nodes if groups > 1 else gpus
-    on_nodes = by_gpu(before.reshape(layers, gpus // reach, -1) // (experts // groups), groups)
-    if ((on_nodes > 0).sum(1) > 1).any():
-        raise Ctx2LoraError("the layout in force spreads a group over nodes; leave the groups out")
-    if ((on_nodes > 0).sum(2) * (experts // groups) < width).any():
-        raise Ctx2LoraError(
-            f"under the layout in force a node has too few experts for a GPU's {width} slots; "
-            "leave the groups out"
-        )
-    nearest = _nearest_nodes(dispatch, nodes, groups)
-    layout, cost = improve(demand, before, gpus * width, limit, nearest, reach)
-    demand = demand.per_gpu(gpus)
-    if dispatch == "lp":  # swaps that suit an even split can break a ring
-        kept = before if before.shape == layout.shape else layout
-        options = [layout, np.where(copy_numbers(kept).any((1, 2), keepdims=True), layout, kept)]
-        *peaks, free_cost = expected_peaks(demand, [*options, free])
-        layout, cost = np.choose(np.argmin(peaks, 0)[:, None, None], options), np.min(peaks, 0)
-    else:
-        free_cost = cost_of(demand, start_swaps(demand, free, nearest))
-    is_cheaper = free_cost < cost
-    return np.where(
-        (is_cheaper & (moves(free, before, experts) <= limit))[:, None, None], free, layout
-    )

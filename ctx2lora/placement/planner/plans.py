@@ -1,6 +1,7 @@
 """Which expert sits in which slot."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_who
 from ctx2lora.io.files import read_text
 from ctx2lora.io.writing import write_text
 from ctx2lora.placement.layouts import Ints, copy_numbers, count_in_rows, moves
-from ctx2lora.placement.models import MAX_EXPERTS
+from ctx2lora.placement.models import MAX_DRAFT_LAYERS, MAX_EXPERTS
 from ctx2lora.placement.planner.baselines import contiguous
-from ctx2lora.placement.planner.plan_files import WRITERS, Origin, parse_plan
+from ctx2lora.placement.planner.engines import ENGINES, ignoring
+from ctx2lora.placement.planner.plan_files import WRITERS, Origin, Target, parse_plan
 from ctx2lora.placement.traces.trace import Trace
 
 
@@ -47,13 +49,14 @@ class Plan:
             row, expert = missing[0]
             raise Ctx2LoraError(f"layer {self.layers[row]} has no slot for expert {expert}")
         self._origin: Origin | None = None
+        self._target = Target()
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], *, gpus: int | None = None, nodes: int | None = None
     ) -> "Plan":
         """Any of the formats of `save`. `gpus` and `nodes` supply what the file does not state."""
-        fields, origin = parse_plan(read_text(Path(path)), path)
+        fields, origin, target = parse_plan(read_text(Path(path)), path)
         with prefixed(str(path)):
             for name, given in (("gpus", gpus), ("nodes", nodes)):
                 if given is not None and fields.setdefault(name, given) != given:
@@ -63,15 +66,25 @@ class Plan:
                     "it does not state the number of GPUs; give it, or use torchrun to replay"
                 )
             loaded = cls(**fields)
-        loaded._origin = origin
+            shares = None if origin is None else origin.shares
+            if shares is not None and shares.shape != (len(loaded.layers), loaded.experts):
+                raise Ctx2LoraError("its load is not [layers][experts]")
+        loaded._origin, loaded._target = origin, target
         return loaded
 
     def save(self, path: str | os.PathLike[str], format: str = "ctx2lora") -> None:
         """Or as "sglang", "tensorrt-llm" or "vllm-ascend"."""
         require_choice("format", format, WRITERS)
+        if (
+            format == "vllm-ascend"
+            and min(self._target.other_layers, default=self.model_layers) < self.model_layers
+        ):
+            raise Ctx2LoraError("vllm-ascend reads layers by position, so the trace needs them all")
         if format == "vllm-ascend" and copy_numbers(self._by_gpu).any():
             raise Ctx2LoraError("vllm-ascend cannot hold two copies of an expert on one device")
         write_text(Path(path), WRITERS[format](self))
+        if format in ENGINES and (warning := ignoring(format, self._target.architecture)):
+            warnings.warn(warning, stacklevel=2)
 
     @property
     def _by_gpu(self) -> Ints:
@@ -79,6 +92,35 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"Plan({len(self.layers)} layers, {self.slots} slots, {self.gpus} GPUs)"
+
+
+def read_slots(path: Path) -> Plan:
+    """Which expert is in which slot, from a plan for any number of GPUs."""
+    return Plan.load(path, gpus=parse_plan(read_text(path), path)[0].get("gpus", 1))
+
+
+def plan_of(layout: Ints, trace: Trace, nodes: int) -> Plan:
+    made = Plan(
+        layout.reshape(len(layout), -1),
+        layout.shape[1],
+        nodes=nodes,
+        layers=trace.layers,
+        model_layers=trace.model_layers,
+    )
+    if (model := trace._model) is not None:
+        drafts = range(model.layers, model.layers + model.draft_layers)
+        others = sorted({*model.moe_layers, *drafts} - set(trace.layers))
+        made._target = Target(model.architecture, tuple(others))
+    return made
+
+
+def inherited_target(current: Plan, trace: Trace) -> Target:
+    """Without the model's config, the plan in force still tells which MTP layers need rows."""
+    if not current._target.may_end_in_drafts:
+        return current._target
+    if not set(trace.layers) <= set(current.layers):
+        return Target()
+    return Target(None, tuple(sorted(set(current.layers) - set(trace.layers))))
 
 
 def check_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
@@ -93,6 +135,11 @@ def check_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
 
 def layout_for(plan: Plan, trace: Trace) -> Ints:
     """The rows of the trace's layers, as [layers, GPUs, slots of a GPU]."""
+    rows = rows_for(plan, trace)
+    return plan._by_gpu[rows]
+
+
+def rows_for(plan: Plan, trace: Trace) -> list[int]:
     if not isinstance(plan, Plan):
         raise Ctx2LoraError(f"expected a Plan, not {type(plan).__name__}; see Plan.load")
     if plan.experts != trace.experts:
@@ -100,9 +147,10 @@ def layout_for(plan: Plan, trace: Trace) -> Ints:
     # vllm-ascend's plans, and some traces, number the MoE layers alone.
     is_by_position = 0 in (each.model_layers - len(each.layers) for each in (plan, trace))
     if plan.layers == trace.layers or (is_by_position and len(plan.layers) == len(trace.layers)):
-        return plan._by_gpu
-    if plan.model_layers == trace.model_layers and set(trace.layers) <= set(plan.layers):
-        return plan._by_gpu[[plan.layers.index(layer) for layer in trace.layers]]
+        return list(range(len(plan.layers)))
+    drafts = MAX_DRAFT_LAYERS if plan._target.may_end_in_drafts else 0
+    if 0 <= plan.model_layers - trace.model_layers <= drafts and {*trace.layers} <= {*plan.layers}:
+        return [plan.layers.index(layer) for layer in trace.layers]
     raise Ctx2LoraError(
         f"the plan has {len(plan.layers)} of {plan.model_layers} layers and the trace "
         f"{len(trace.layers)} of {trace.model_layers}; if the trace leaves out dense layers, "

@@ -9,14 +9,14 @@ from ctx2lora.errors import Ctx2LoraError, require_whole
 from ctx2lora.placement.layouts import (
     Floats,
     Ints,
-    by_gpu,
     copy_numbers,
     count_in_rows,
     slots_of_experts,
 )
+from ctx2lora.placement.planner.clusters import Cluster, groups_on_nodes, search_cluster
 from ctx2lora.placement.planner.demand import Demand, demand_of_steps
 from ctx2lora.placement.planner.moving import improve, keeping_slots, renumbered
-from ctx2lora.placement.planner.planning import check_groups, plannable_cluster, search_cluster
+from ctx2lora.placement.planner.planning import check_groups, plannable_cluster
 from ctx2lora.placement.traces.records import parse_counts
 
 # A layer takes the fewest moves that bring this much of what a new layout would gain, or that
@@ -67,7 +67,7 @@ def rebalance(
     steps = steps[steps.any((1, 2))] if steps.any() else steps[:1]
     demand = demand_of_steps(steps)
     effort = 1 if demand.covariance is None else EFFORT_WITH_STEPS
-    fresh = search_cluster(demand, gpus, slots, nodes, groups, "even", effort)
+    fresh = search_cluster(demand, Cluster(gpus, slots, nodes, groups), effort)
     # While a cluster grows or shrinks, its map has another size, or holes.
     if in_force is None or in_force.shape != (layers, slots) or in_force.min() < 0:
         return fresh
@@ -81,11 +81,11 @@ def rebalance(
 def _with_few_moves(
     fresh: Ints, before: Ints, demand: Demand, steps: Floats, nodes: int, groups: int
 ) -> Ints:
-    (layers, gpus, width), experts = fresh.shape, steps.shape[2]
+    (_, gpus, width), experts = fresh.shape, steps.shape[2]
     best, present = _peaks(fresh, steps), _peaks(before, steps)
     enough = best + np.maximum((1 - ENOUGH_GAIN) * (present - best), NEGLIGIBLE)
     # A layout that spreads a group over nodes, as an engine's first one may, cannot stay.
-    held = by_gpu(before.reshape(layers, nodes, -1) // (experts // groups), groups) > 0
+    held = groups_on_nodes(before, experts, Cluster(gpus, gpus * width, nodes, groups))
     can_stay = (held.sum(1) == 1).all(1) & (held.sum(2) * nodes == groups).all(1)
     stays = (can_stay & (present <= enough)) | (present == 0)
     moved = keeping_slots(renumbered(fresh, before, experts, nodes), before)

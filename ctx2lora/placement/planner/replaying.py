@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, require_choice, require_whole
-from ctx2lora.placement.layouts import DISPATCHES, Ints
+from ctx2lora.placement.layouts import DISPATCHES, Ints, count_in_rows
 from ctx2lora.placement.planner import measures
-from ctx2lora.placement.planner.batches import Dispatcher, batches_of, home_gpus
+from ctx2lora.placement.planner.batches import batches_of, home_gpus, slots_of_choices
 from ctx2lora.placement.planner.planning import DEFAULT_BATCH_SIZE
 from ctx2lora.placement.planner.plans import Plan, layout_for
 from ctx2lora.placement.traces.trace import Trace, checked_phase
@@ -76,13 +76,12 @@ def replay(
             held = torch.tensor(layout[layer, rank], device=target)
             own = Stacks(whole.up[held], whole.down[held])
             ids = chosen[:, :, layer]
-            dispatcher = Dispatcher.of(layout[layer], trace.experts, dispatch, plan.nodes)
-            slots = dispatcher.chosen_slots(ids.reshape(homes.size, -1), homes.ravel())
-            counts = measures.batch_counts(ids, trace.experts)
+            slots = slots_of_choices(ids, layout[layer], dispatch, plan.nodes)
+            counts = count_in_rows(ids, trace.experts)
             predicted = measures.loads_from_counts(counts, layout[layer], dispatch, plan.nodes)
             results = []
             for batch, is_mine in enumerate(homes == rank):
-                my_slots = torch.tensor(slots.reshape(ids.shape)[batch, is_mine], device=target)
+                my_slots = torch.tensor(slots[batch, is_mine], device=target)
                 x = torch.randn(len(my_slots), hidden, generator=generator).to(target, dtype)
                 weights = torch.rand(my_slots.shape, generator=generator).to(target)
                 if layer == batch == 0:
@@ -193,6 +192,8 @@ def _summary(figures: Ints, dtype: torch.dtype) -> dict[str, Any]:
         "batches": figures.shape[2],
         "relative_error": error,
         "predicted_imbalance": float((predicted.max(0) / predicted.mean(0)).mean()),
+        "slowest_expert_ms": 1e3 * float(expert_seconds.max(0).sum(0).mean()),
+        "total_ms": 1e3 * float(total_seconds.max(0).sum(0).mean()),
         "time_imbalance": float((expert_seconds.max(0) / expert_seconds.mean(0)).mean()),
         "ranks": [
             {name: float(values[rank].sum(0).mean()) for name, values in by_rank.items()}

@@ -1,20 +1,26 @@
 """Scoring plans, on requests that they were not made from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctx2lora.errors import prefixed, require_choice, require_whole
-from ctx2lora.placement.layouts import DISPATCHES, Floats
+from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints, count_in_rows
 from ctx2lora.placement.planner import measures
-from ctx2lora.placement.planner.batches import batches_of
+from ctx2lora.placement.planner.batches import TooFewTokens, batches_of, drawn_batches, thinned
+from ctx2lora.placement.planner.for_time import seconds_of
 from ctx2lora.placement.planner.planning import DEFAULT_BATCH_SIZE, plan_again
 from ctx2lora.placement.planner.plans import Plan, layout_for
+from ctx2lora.placement.planner.timing import Costs, TimeModel, costs_of
 from ctx2lora.placement.traces.tally import KEPT_KEYS
 from ctx2lora.placement.traces.trace import Trace, checked_phase, sampled_requests, split, subset
 
+BATCH_SIZES = (8, 32, 128, 512, 2048, 8192)
+# In the table by batch size, since each takes a linear program in each layer.
+MOST_LP_BATCHES = 128
 BASES = {
     "unseen": "Scored on requests that the plans were not made from.",
     "remade": "The plans were made from this trace, so each was made again from three quarters "
@@ -37,6 +43,7 @@ class Score:
     batches: int
     requests: int
     basis: str  # a key of BASES
+    time_ms: float  # an estimate, for a batch through all MoE layers
 
 
 class Comparison(NamedTuple):
@@ -54,6 +61,7 @@ def score(
     phase: str | None = None,
     by_label: bool = False,
     held_out: bool = True,
+    time_model: TimeModel | None = None,
 ) -> Score:
     """With `by_label`, each batch holds requests of one label.
 
@@ -62,7 +70,8 @@ def score(
     """
     phase = checked_phase(trace, phase)
     comparison = compare({"the plan": plan}, trace, phase, held_out)
-    return measure(comparison, phase, batch_size, dispatch, by_label)["the plan"][0]
+    costs = costs_of(time_model, trace)
+    return measure(comparison, phase, batch_size, dispatch, costs, by_label)["the plan"][0]
 
 
 def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool) -> Comparison:
@@ -99,6 +108,7 @@ def measure(
     phase: str,
     batch_size: int,
     dispatch: str,
+    costs: Costs,
     by_label: bool = False,
     with_traffic: bool = True,
 ) -> dict[str, tuple[Score, Floats]]:
@@ -106,55 +116,100 @@ def measure(
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size = require_whole("batch_size", batch_size)
     plans, trace, basis = comparison
-    experts, layers = trace.experts, len(trace.layers)
-    has_tokens = trace.top_k is not None
-    if has_tokens:
-        batches = batches_of(trace, phase, batch_size, by_label)
+    ids = None
+    if trace.top_k is None:
+        steps = np.stack([piece.values for piece in trace._sample[phase]], 1)
+        timed = drawn_batches(trace, phase, batch_size)
     else:
-        batches = np.stack([piece.values for piece in trace._sample[phase]])
-    layouts = {name: layout_for(plan, trace) for name, plan in plans.items()}
-    peaks = {name: np.empty((layers, len(batches))) for name in plans}
-    totals = {name: np.empty((layers, plan.gpus)) for name, plan in plans.items()}
-    sent = {name: np.zeros(2) for name in plans}
-    bounds = {(plan.gpus, plan.slots): np.empty((layers, len(batches))) for plan in plans.values()}
-    work = np.empty((layers, len(batches)))
-    for layer in range(layers):
-        ids = np.ascontiguousarray(batches[:, :, layer]) if has_tokens else None
-        counts = batches[:, layer] if ids is None else measures.batch_counts(ids, experts)
-        work[layer] = counts.sum(1)
-        for cluster, bound in bounds.items():
-            bound[layer] = measures.least_peak(counts, *cluster)
-        for name, plan in plans.items():
-            layout = layouts[name][layer]
-            if ids is not None and dispatch == "nearest" and plan.slots > experts:
-                loads = measures.nearest_loads(ids, layout, experts, plan.nodes)
-            else:
-                loads = measures.loads_from_counts(counts, layout, dispatch, plan.nodes)
-            peaks[name][layer], totals[name][layer] = loads.max(1), loads.sum(0)
-            if ids is not None and with_traffic:
-                sent[name] += measures.crossings(ids, layout, experts, dispatch, plan.nodes)
-
-    def by_batch(peak: Floats, gpus: int) -> Floats:
-        # A step of counts may have nothing in some layer.
-        ratios: Floats = (peak * gpus / np.where(work > 0, work, 1)).sum(0) / (work > 0).sum(0)
-        return ratios
-
+        timed = thinned(ids := batches_of(trace, phase, batch_size, by_label))
+    counts = steps if ids is None else _Counts(ids, trace.experts)
+    clusters = {(plan.gpus, plan.slots) for plan in plans.values()}
+    work = np.stack([layer.sum(1) for layer in counts])
+    bounds = {c: np.stack([measures.least_peak(layer, *c) for layer in counts]) for c in clusters}
     results = {}
     for name, plan in plans.items():
-        imbalance = by_batch(peaks[name], plan.gpus)
-        gpu_copies, node_copies = (
-            (sent[name] / layers).tolist() if has_tokens and with_traffic else (None, None)
-        )
+        layout, copies = layout_for(plan, trace), [None, None]
+        peaks, totals = _loads(layout, plan.nodes, counts, ids, dispatch)
+        imbalance = _over_the_mean(peaks, work, plan.gpus)
+        if ids is not None and with_traffic:
+            sent = [
+                measures.crossings(ids[:, :, number], layer, dispatch, plan.nodes)
+                for number, layer in enumerate(layout)
+            ]
+            copies = np.mean(sent, 0).tolist()
         result = Score(
             float(imbalance.mean()),
             float(np.percentile(imbalance, 99)),
-            float(by_batch(bounds[plan.gpus, plan.slots], plan.gpus).mean()),
-            gpu_copies,
-            node_copies,
-            len(batches),
+            float(_over_the_mean(bounds[plan.gpus, plan.slots], work, plan.gpus).mean()),
+            copies[0],
+            copies[1],
+            len(imbalance),
             len(sampled_requests(trace, phase)),
             basis,
+            1e3 * float(seconds_of(layout, timed, dispatch, plan.nodes, costs).sum()),
         )
-        mean = totals[name].mean(1, keepdims=True)
-        results[name] = result, totals[name] / np.where(mean > 0, mean, 1)
+        mean = totals.mean(1, keepdims=True)
+        results[name] = result, totals / np.where(mean > 0, mean, 1)
     return results
+
+
+def by_batch_size(
+    comparison: Comparison,
+    phase: str,
+    batch_size: int,
+    dispatch: str,
+    costs: Costs,
+    by_label: bool = False,
+) -> list[dict[str, Any]]:
+    """Each plan's imbalance and time. Mixed batches that the trace cannot fill are drawn."""
+    (plans, trace, _), rows = comparison, []
+    for size in sorted({*BATCH_SIZES, batch_size}):
+        ids = None
+        with suppress(TooFewTokens):
+            ids = None if trace.top_k is None else batches_of(trace, phase, size, by_label)
+        row: dict[str, Any] = {"batch_size": size, "by_label": by_label, "drawn": ids is None}
+        if ids is None and by_label:
+            continue
+        timed = thinned(ids := drawn_batches(trace, phase, size) if ids is None else ids)
+        ids = thinned(ids, MOST_LP_BATCHES * size) if dispatch == "lp" else ids
+        counts, row["imbalance"], row["time_ms"] = _Counts(ids, trace.experts), {}, {}
+        for name, plan in plans.items():
+            layout = layout_for(plan, trace)
+            peaks, _ = _loads(layout, plan.nodes, counts, ids, dispatch)
+            row["imbalance"][name] = float(peaks.mean() * plan.gpus / ids[0, :, 0].size)
+            seconds = seconds_of(layout, timed, dispatch, plan.nodes, costs)
+            row["time_ms"][name] = 1e3 * float(seconds.sum())
+        rows.append(row)
+    return rows
+
+
+@dataclass
+class _Counts:
+    """Each layer's [batches, experts] in turn. All at once, they could take gigabytes."""
+
+    ids: Ints
+    experts: int
+
+    def __iter__(self) -> Iterator[Ints]:
+        return (count_in_rows(layer, self.experts) for layer in np.moveaxis(self.ids, 2, 0))
+
+
+def _loads(
+    layout: Ints, nodes: int, counts: Iterable[Floats], ids: Ints | None, dispatch: str
+) -> tuple[Floats, Floats]:
+    """The peaks, [layers, batches], and the sums over the batches, [layers, GPUs]."""
+    peaks, totals = [], []
+    for number, (layer, own) in enumerate(zip(layout, counts, strict=True)):
+        if ids is not None and dispatch == "nearest" and layer.size > own.shape[1]:
+            loads = measures.nearest_loads(ids[:, :, number], layer, own.shape[1], nodes)
+        else:
+            loads = measures.loads_from_counts(own, layer, dispatch, nodes)
+        peaks.append(loads.max(1))
+        totals.append(loads.sum(0))
+    return np.stack(peaks), np.stack(totals)
+
+
+def _over_the_mean(peaks: Floats, work: Floats, gpus: int) -> Floats:
+    """[batches], from [layers, batches]. A step of counts may have nothing in some layer."""
+    ratios: Floats = (peaks * gpus / np.where(work > 0, work, 1)).sum(0) / (work > 0).sum(0)
+    return ratios

@@ -17,7 +17,7 @@ LOWEST_PRICE = -200.0
 
 
 def best_weights(counts: Floats, layer: Ints, tolerance: float = TOLERANCE) -> Floats:
-    """[batches, GPUs], from [batches, experts]. Copies share in proportion to their GPUs' weights."""
+    """[batches, GPUs], from [batches, experts]. Copies share by their GPUs' weights."""
     holds = by_gpu(layer[None], counts.shape[1])[0] > 0
     is_shared = holds.sum(0) > 1
     weights = np.ones((len(counts), len(layer)))
@@ -25,7 +25,10 @@ def best_weights(counts: Floats, layer: Ints, tolerance: float = TOLERANCE) -> F
         return weights
     links = holds[:, is_shared].astype(np.float64)
     unit = np.maximum(counts.sum(1, keepdims=True), 1e-300) / len(layer)
-    fixed, shared = counts[:, ~is_shared] @ holds[:, ~is_shared].T / unit, counts[:, is_shared] / unit
+    fixed, shared = (
+        counts[:, ~is_shared] @ holds[:, ~is_shared].T / unit,
+        counts[:, is_shared] / unit,
+    )
     pending, prices, velocity = np.arange(len(counts)), np.zeros_like(weights), 0 * weights
     least, floor = np.full(len(counts), np.inf), np.ones(len(counts))
     for turn in range(1, MAX_ROUNDS + 1):

@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
 from ctx2lora.placement.planner.scoring import BASES
+from ctx2lora.placement.reports import wording
+from ctx2lora.placement.reports.questions import WORTH_SAVING
 
 WIDTH = 10.0
 OURS, OTHER, CHANCE = "#0b6e4f", "#b5541c", "#8a8f98"
@@ -44,12 +46,20 @@ def render(found: Mapping[str, Any]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.globals["bases"] = BASES
+    environment.globals |= {
+        "bases": BASES,
+        "verdict": wording.verdict(found),
+        "answers": wording.answers(found),
+        "mixed_batches": wording.mixed_batches(found),
+        "pays": found["answer"]["time_saved_share"] >= WORTH_SAVING,
+    }
     environment.filters |= {
-        "percent": "{:.0%}".format,
+        "percent": "{:z.0%}".format,
         "ratio": "{:.2f}".format,
         "number": "{:,}".format,
         "mean": np.mean,
+        "ms": wording.milliseconds,
+        "size": wording.size_of,
     }
     template = (files("ctx2lora.placement.reports") / "page.html").read_text(encoding="utf-8")
     page = environment.from_string(template).render(**found, pictures=pictures)

@@ -1,8 +1,7 @@
 """What the present layout costs, what a plan would save, and why."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,21 @@ import numpy as np
 
 from ctx2lora.errors import require_whole
 from ctx2lora.io.writing import write_text
-from ctx2lora.placement.planner.batches import TooFewTokens
-from ctx2lora.placement.planner.planning import DEFAULT_BATCH_SIZE, plan, plan_baseline
+from ctx2lora.placement.planner.planning import (
+    DEFAULT_BATCH_SIZE,
+    OURS,
+    Request,
+    plan_baseline,
+    plan_with_effort,
+)
 from ctx2lora.placement.planner.plans import Plan, moves_between
-from ctx2lora.placement.planner.scoring import Comparison, compare, measure
+from ctx2lora.placement.planner.scoring import Score, by_batch_size, compare, measure
+from ctx2lora.placement.planner.timing import TimeModel, costs_of
 from ctx2lora.placement.reports import patterns
-from ctx2lora.placement.traces.trace import Trace, checked_phase, split
+from ctx2lora.placement.reports.questions import Questions, drift
+from ctx2lora.placement.traces.trace import Trace, checked_phase, in_runs, split
 
 PLAN, CURRENT = "plan", "current"
-BATCH_SIZES = (8, 32, 128, 512)
 
 
 def report(
@@ -34,6 +39,8 @@ def report(
     phase: str | None = None,
     current: Plan | None = None,
     max_moves: int | None = None,
+    objective: str = "load",
+    time_model: TimeModel | None = None,
     test: Trace | None = None,
     html: str | os.PathLike[str] | None = None,
     progress: Callable[[str], object] | None = None,
@@ -43,10 +50,11 @@ def report(
     Layouts are scored on `test`, or else on a quarter of the requests that planning leaves out.
     """
     phase = checked_phase(trace, phase)
-    parts = split(trace, phase) if test is None else (trace, test)
+    batch_size = require_whole("batch_size", batch_size)
+    parts = (trace, test) if test else split(trace, phase) or _by_runs(trace, phase, batch_size)
     known, unknown = parts or (trace, trace)
     checked_phase(unknown, phase)
-    batch_size = require_whole("batch_size", batch_size)
+    costs, drifted = costs_of(time_model, trace), drift(current, test or trace, phase, dispatch)
 
     progress = progress or (lambda _: None)
     progress("Planning")
@@ -54,18 +62,20 @@ def report(
     if current is not None and test is None:  # if it was made from this trace, then from `known`
         fair = compare({CURRENT: current}, trace, phase, held_out=True)
         current, is_remade = fair.plans[CURRENT], fair.basis == "remade"
-    ours = plan(
-        known,
-        gpus,
-        slots=slots,
-        nodes=nodes,
-        groups=groups,
-        batch_size=batch_size,
-        dispatch=dispatch,
-        phase=phase,
-        current=current,
-        max_moves=max_moves,
+    request = Request(
+        slots,
+        nodes,
+        groups,
+        OURS,
+        batch_size,
+        dispatch,
+        phase,
+        current,
+        max_moves,
+        objective,
+        time_model,
     )
+    ours = plan_with_effort(known, gpus, request, 1)
     plans = {} if current is None else {CURRENT: current}
     for name in _baselines(ours, groups):
         plans[name] = plan_baseline(name, known, gpus, ours.slots, nodes, groups, phase)
@@ -75,10 +85,28 @@ def report(
         comparison = comparison._replace(basis="remade")
 
     progress("Scoring")
-    measured = measure(comparison, phase, batch_size, dispatch)
+    measured = measure(comparison, phase, batch_size, dispatch, costs)
     present = next(iter(plans))
-    before, after = (measured[name][0].imbalance for name in (present, PLAN))
-    sizes = [] if trace.top_k is None else sorted({*BATCH_SIZES, batch_size})
+    before, after = (measured[name][0] for name in (present, PLAN))
+    by_size = [
+        row
+        for by_label in ((False, True) if len(comparison.trace.labels) > 1 else (False,))
+        for row in by_batch_size(comparison, phase, batch_size, dispatch, costs, by_label)
+    ]
+
+    def score(trial: Plan) -> Score:
+        alone = comparison._replace(plans={PLAN: trial})
+        return measure(alone, phase, batch_size, dispatch, costs, with_traffic=False)[PLAN][0]
+
+    progress("Trying other slots, fewer moves and a shorter trace")
+    questions = Questions(known, request, ours, costs, score)
+    answers = {
+        "spare_slots": questions.spare_slots(),
+        "moves": questions.moves(plans[present]),
+        "length": questions.length(phase, comparison.basis),
+        "drift": drifted,
+        "loading": questions.loading(),
+    }
 
     progress("Looking for patterns")
     counts = trace.counts(phase)
@@ -86,27 +114,36 @@ def report(
         {
             "answer": {
                 "present": present,
-                "present_imbalance": before,
-                "plan_imbalance": after,
-                "idle_share": 1 - 1 / before,
-                "saved_share": 1 - after / before,
+                "present_imbalance": before.imbalance,
+                "plan_imbalance": after.imbalance,
+                "idle_share": 1 - 1 / before.imbalance,
+                "saved_share": 1 - after.imbalance / before.imbalance,
+                "timed_batch_size": batch_size,
+                "present_time_ms": before.time_ms,
+                "plan_time_ms": after.time_ms,
+                "time_saved_share": 1 - after.time_ms / before.time_ms,
                 "moves": moves_between(plans[present], ours, trace),
                 "basis": comparison.basis,
             },
+            **answers,
             "setup": {
                 "gpus": ours.gpus,
                 "nodes": ours.nodes,
                 "slots": ours.slots,
-                "batch_size": batch_size if sizes else None,
+                "batch_size": batch_size if trace.top_k else None,
                 "dispatch": dispatch,
                 "phase": phase,
+                "objective": objective,
+                "architecture": ours._target.architecture,
+                "time_model": costs.assumptions,
             },
             "trace": describe(trace),
             "layouts": {
                 name: asdict(result) | {"slots": plans[name].slots, "gpu_loads": loads}
                 for name, (result, loads) in measured.items()
             },
-            "batch_sizes": _by_batch_size(comparison, phase, sizes, dispatch),
+            "batch_sizes": [row for row in by_size if not row["drawn"]],
+            "drawn_batch_sizes": [row for row in by_size if row["drawn"]],
             "load": counts / counts.mean(1, keepdims=True),
             "skew": patterns.skew(counts),
             "coactivation": patterns.coactivation(trace, phase),
@@ -154,17 +191,11 @@ def _baselines(ours: Plan, groups: int) -> list[str]:
     ]
 
 
-def _by_batch_size(
-    comparison: Comparison, phase: str, sizes: Sequence[int], dispatch: str
-) -> list[dict[str, Any]]:
-    rows = []
-    for by_label in (False, True) if len(comparison.trace.labels) > 1 else (False,):
-        for size in sizes:
-            with suppress(TooFewTokens):
-                measured = measure(comparison, phase, size, dispatch, by_label, with_traffic=False)
-                imbalance = {name: result.imbalance for name, (result, _) in measured.items()}
-                rows.append({"batch_size": size, "by_label": by_label, "imbalance": imbalance})
-    return rows
+def _by_runs(trace: Trace, phase: str, batch_size: int) -> tuple[Trace, Trace] | None:
+    """A plan scored on its own few requests would seem far better than it is."""
+    if trace.top_k is None or (parts := split(in_runs(trace, phase, batch_size), phase)) is None:
+        return None
+    return parts if parts[1].counts(phase)[0].sum() >= batch_size * trace.top_k else None
 
 
 def _plain(value: Any) -> Any:

@@ -157,7 +157,7 @@ class TokenTable:
         self._rows, self._carried = array.array("q", rows.tobytes()), len(rows)
 
     def _slots(self, cell: Ints, given: Ints, tokens: list[Token]) -> Ints:
-        """The place of each choice among those of its token. The first call settles their number."""
+        """The place of each choice among those of its token. The first call settles k."""
         if given.min() < _NO_SLOT:
             slots: Ints = given - given.min()  # some count from 1
             self._top_k = self._top_k or int(slots[given < _NO_SLOT].max()) + 1

@@ -146,14 +146,25 @@ def sampled_requests(trace: Trace, phase: str) -> dict[int, str]:
     return {piece.request: piece.label for piece in trace._sample[phase]}
 
 
-def split(trace: Trace, phase: str) -> tuple[Trace, Trace] | None:
-    """Three quarters of each label's sampled requests, and the rest. None if there are too few."""
+def split(trace: Trace, phase: str, parts: int = 4) -> tuple[Trace, Trace] | None:
+    """Each label's sampled requests less one of `parts`, and that part. None if too few."""
     labels = sampled_requests(trace, phase)
-    if len(labels) < 4:
+    if len(labels) < parts:
         return None
-    held_out = set(sorted(labels, key=lambda key: (labels[key], key))[3::4])
+    held_out = set(sorted(labels, key=lambda key: (labels[key], key))[parts - 1 :: parts])
     everything = {piece.request for pieces in trace._sample.values() for piece in pieces}
     return subset(trace, everything - held_out), subset(trace, held_out)
+
+
+def in_runs(trace: Trace, phase: str, size: int) -> Trace:
+    """Each run of so many tokens as a request, so that a trace of a few long ones can be split."""
+    runs = [
+        Piece(hash((request, number, start)), label, values[start : start + size])
+        for number, (request, label, values) in enumerate(trace._sample[phase])
+        for start in range(0, len(values), size)
+    ]
+    pieces = {each: runs if each == phase else [] for each in PHASES}
+    return subset(replace(trace, _sample=pieces), {run.request for run in runs})
 
 
 def subset(trace: Trace, keys: Collection[int]) -> Trace:

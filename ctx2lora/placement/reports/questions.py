@@ -1,0 +1,116 @@
+"""What an operator asks before changing a layout, each answered by plans made for the purpose."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.placement.planner import measures
+from ctx2lora.placement.planner.engines import ENGINES, ignoring, loading_flags, other_dispatch
+from ctx2lora.placement.planner.plan_files import shares_of
+from ctx2lora.placement.planner.planning import Request, plan_with_effort
+from ctx2lora.placement.planner.plans import Plan, layout_for, moves_between, rows_for
+from ctx2lora.placement.planner.scoring import Score
+from ctx2lora.placement.planner.timing import Costs
+from ctx2lora.placement.traces.trace import Trace, split
+
+# Of the plans that are only compared with each other.
+TRIAL_EFFORT = 0.05
+SPARE_SLOTS_OF_A_GPU = (0, 1, 2, 4)
+# A smaller part of the time is within the estimate's own error.
+WORTH_SAVING = 0.02
+# Doubling the trace should remove less than this much of the excess load.
+SETTLED = 0.05
+
+
+@dataclass
+class Questions:
+    known: Trace
+    request: Request
+    plan: Plan
+    costs: Costs
+    score: Callable[[Plan], Score]
+
+    def _trial(self, trace: Trace, **changes: Any) -> Plan:
+        request = self.request._replace(**{"slots": self.plan.slots} | changes)
+        return plan_with_effort(trace, self.plan.gpus, request, TRIAL_EFFORT)
+
+    def spare_slots(self) -> dict[str, Any]:
+        gpus, experts, rows = self.plan.gpus, self.plan.experts, []
+        least = experts + -experts % gpus
+        sizes = {least + gpus * n for n in SPARE_SLOTS_OF_A_GPU if gpus * n <= experts}
+        for slots in sorted(sizes | {self.plan.slots}):
+            with suppress(Ctx2LoraError):  # more than a GPU has different experts for
+                result = self.score(self._trial(self.known, slots=slots, max_moves=None))
+                memory = (slots - experts) / gpus * len(self.known.layers) * self.costs.expert_bytes
+                figures = {"imbalance": result.imbalance, "time_ms": result.time_ms}
+                rows.append({"slots": slots, "gpu_bytes": round(memory), **figures})
+        enough = min(row["time_ms"] for row in rows) * (1 + WORTH_SAVING)
+        return {"best": next(row for row in rows if row["time_ms"] <= enough), "tried": rows}
+
+    def moves(self, present: Plan) -> dict[str, Any]:
+        count = moves_between(present, self.plan, self.known) or 0
+        answer: dict[str, Any] = {"bytes": round(count * self.costs.expert_bytes), "limited": None}
+        limit = max(self.plan.slots - present.slots, 0) + max(self.plan.slots // 8, 2)
+        if self.request.max_moves is None and count > limit * len(self.known.layers):
+            with suppress(Ctx2LoraError):  # no start for a plan with these slots and groups
+                few = self._trial(self.known, current=present, max_moves=limit)
+                result = self.score(few)
+                answer["limited"] = {
+                    "max_moves": limit,
+                    "moves": moves_between(present, few, self.known),
+                    "imbalance": result.imbalance,
+                    "time_ms": result.time_ms,
+                }
+        return answer
+
+    def length(self, phase: str, basis: str) -> dict[str, Any]:
+        """Whether a plan from half of the trace is as good as one from all of it."""
+        choices = self.known.counts(phase).sum(1).mean()
+        answer = {"is_enough": None, "least_error": float(np.sqrt(self.plan.gpus / choices))}
+        if basis == "seen" or (halves := split(self.known, phase, 2)) is None:
+            return answer
+        half, whole = (
+            float(np.mean([self.score(self._trial(t, max_moves=None)).imbalance for t in traces]))
+            for traces in (halves, [self.known])
+        )
+        is_enough = half - whole <= SETTLED * max(half - 1, 0.1)
+        return answer | {"is_enough": is_enough, "from_half": half, "from_all": whole}
+
+    def loading(self) -> dict[str, Any]:
+        made, dispatch, answer = self.plan, self.request.dispatch, {}
+        architecture, spare = made._target.architecture, made.slots - made.experts
+        for engine in ENGINES:
+            path = "plan.yaml" if engine == "tensorrt-llm" else "plan.json"
+            warning = ignoring(engine, architecture)
+            if spare and not warning:
+                warning = other_dispatch(engine, dispatch, made.nodes, architecture)
+            flags = loading_flags(engine, made.gpus, spare, dispatch, path)
+            answer[engine] = {"flags": flags, "warning": warning}
+        return answer
+
+
+def drift(current: Plan | None, trace: Trace, phase: str, dispatch: str) -> dict[str, Any] | None:
+    """On the mean load, so that the chance of single batches is left out."""
+    if current is None:
+        return None
+
+    def imbalance(load: Any) -> float:
+        loads = np.concatenate(
+            [
+                measures.loads_from_counts(counts[None], layer, dispatch, current.nodes)
+                for counts, layer in zip(load, layout_for(current, trace), strict=True)
+            ]
+        )
+        return float((loads.max(1) / np.maximum(loads.mean(1), 1e-300)).mean())
+
+    now = trace.counts(phase)
+    answer = {"imbalance_now": imbalance(now), "imbalance_then": None, "moved_share": None}
+    if current._origin is None or current._origin.shares is None:
+        return answer
+    then, now = current._origin.shares[rows_for(current, trace)], shares_of(now)
+    moved = np.abs(now - then).sum() / (now + then).sum()
+    return answer | {"imbalance_then": imbalance(then), "moved_share": float(moved)}
