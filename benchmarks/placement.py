@@ -1,74 +1,30 @@
-"""The planner against EPLB, and the cost of reading and recording."""
+"""All that `bench placement` runs, and what planning, reading and recording cost."""
 
 import gzip
 import io
 import json
 import multiprocessing
 import statistics
+import subprocess
+import sys
 import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from importlib.resources import as_file, files
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
+from ctx2lora.bench import placement_estimates, placement_quality
 from ctx2lora.bench.targets import Target
-from ctx2lora.placement import Trace, plan, score
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.placement import Trace, plan
 from ctx2lora.placement.planner.rebalancing import rebalance
 from ctx2lora.placement.traces.texts import loads
-
-# What DeepSeek's own code (d52c72d, global mode) gives on the Granite traces that ship here, for
-# (GPUs, slots): on mixed batches and on batches of one kind.
-EPLB_ON_GRANITE = {(4, 32): (1.1547, 1.3224), (8, 32): (1.2946, 1.6566), (8, 40): (1.2801, 1.6108)}
-# And on the counts of github.com/doramirdor/mbolt (e7e9dbf), planned and scored on the same.
-EPLB_ON_COUNTS = {
-    "qwen3-30b-a3b": {(8, 128): 1.0009, (32, 160): 1.0145, (64, 192): 1.1112},
-    "qwen3-next-80b-a3b": {(64, 576): 1.0047},
-    "glm-5.2": {(32, 288): 1.0061, (144, 288): 1.2021},
-}
-BATCHES = {"mixed": (24, False, 0.25), "one-kind": (6, True, 0.30)}
-REPRODUCED_WITHIN = 0.005
-
-
-def granite_trace(part: str) -> Trace:
-    with as_file(files("ctx2lora.bench") / "data" / f"granite-{part}.tar.gz") as path:
-        return Trace.load(path)
-
-
-def held_out() -> Iterator[Target]:
-    train, test = granite_trace("train"), granite_trace("test")
-    gaps = []
-    for (gpus, slots), published in EPLB_ON_GRANITE.items():
-        plans = [plan(train, gpus, slots=slots, method=method) for method in ("ctx2lora", "eplb")]
-        for (kind, (size, by_label, goal)), theirs in zip(BATCHES.items(), published, strict=True):
-            ours, eplb = (
-                score(p, test, batch_size=size, by_label=by_label).imbalance for p in plans
-            )
-            gaps.append(abs(eplb - theirs))
-            name = f"{gpus} GPUs, {slots} slots, {kind}: excess removed, {eplb:.4f} to {ours:.4f}"
-            yield Target(name, 1 - (ours - 1) / (min(eplb, theirs) - 1), goal)
-    yield Target("our EPLB against DeepSeek's, Granite", max(gaps), REPRODUCED_WITHIN, True)
-
-
-def on_counts(paths: Sequence[Path]) -> Iterator[Target]:
-    for path in paths:
-        trace, name = Trace.load(path), path.name.removesuffix(".counts.json")
-        known = EPLB_ON_COUNTS.get(name, {})
-        gaps = []
-        for gpus, slots in known or [(8, trace.experts + 8 + -trace.experts % 8)]:
-            ours, eplb = (
-                score(plan(trace, gpus, slots=slots, method=method), trace).imbalance
-                for method in ("ctx2lora", "eplb")
-            )
-            gaps.append(abs(eplb - known.get((gpus, slots), eplb)))
-            yield Target(f"{name}, {gpus} GPUs, {slots} slots: imbalance", ours, eplb, True)
-        if known:
-            yield Target(f"our EPLB against DeepSeek's, {name}", max(gaps), REPRODUCED_WITHIN, True)
 
 
 def write_synthetic(path: Path, requests: int, layers: int, experts: int, steps: int = 128) -> None:
@@ -99,6 +55,29 @@ def planning_time(folder: Path) -> Iterator[Target]:
     ):
         seconds = _seconds(plan, trace, 32, slots=288)
         yield Target(f"seconds to plan 75 x 256 on 32 GPUs, from {name}", seconds, goal, True)
+
+
+def planning_from_steps(folder: Path, layers: int = 58) -> Iterator[Target]:
+    """The whole command, on a dump as SGLang writes it."""
+    import torch
+
+    random = np.random.default_rng(0)
+    one, other = random.lognormal(5, 1, (layers, 256)) * random.lognormal(0, 0.3, (2, layers, 256))
+    counts = [random.poisson(part * one + (1 - part) * other) for part in random.random(1000)]
+    torch.save({"logical_count": torch.tensor(np.array(counts)).int()}, path := folder / "steps.pt")
+    command = [sys.executable, "-m", "ctx2lora", "experts", "plan", str(path), "--gpus=32"]
+    for dispatch in ("even", "lp"):
+        options = ["--slots=288", f"--dispatch={dispatch}", f"--output={folder / 'plan.json'}"]
+        start, peak = time.perf_counter(), 0
+        with psutil.Popen(command + options, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None:
+                peak = max(peak, process.memory_info().rss)
+                time.sleep(0.01)
+        if process.returncode:
+            raise Ctx2LoraError(f"planning from steps ended with status {process.returncode}")
+        name = f"to plan {layers} x 256 from 1,000 steps, --dispatch {dispatch}"
+        yield Target(f"seconds {name}", time.perf_counter() - start, 30, True)
+        yield Target(f"MB {name}", peak / 1e6, 1000, True)
 
 
 def rebalancing_time(layers: int = 58) -> Iterator[Target]:
@@ -154,8 +133,12 @@ def recording(folder: Path, name: str, rounds: int = 5) -> Iterator[Target]:
 def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]) -> list[Target]:
     with tempfile.TemporaryDirectory() as name:
         parts = {
-            "Planning on counts": on_counts(counts),
-            "Planning on Granite": held_out(),
+            "Planning on the given traces": placement_quality.on_given(counts, Path(name)),
+            "Planning on Granite": placement_quality.held_out(),
+            "Planning on Granite's steps": placement_quality.from_steps(),
+            "Checking estimates against the kernel": placement_estimates.against_the_kernel(),
+            "Checking estimates against a replay": placement_estimates.against_a_replay(Path(name)),
+            "Timing the planner on steps": planning_from_steps(Path(name)),
             "Timing the planner": planning_time(Path(name)),
             "Timing the plug-ins' planner": rebalancing_time(),
             "Timing the reader": reading(Path(name)),

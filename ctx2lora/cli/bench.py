@@ -244,12 +244,15 @@ def doc(
 @app.command()
 def placement(
     counts: Annotated[
-        list[Path] | None, typer.Argument(help="SGLang count dumps to plan on as well.")
+        list[Path] | None,
+        typer.Argument(
+            help="Traces to plan on as well. Two counts of one shape are two workloads."
+        ),
     ] = None,
     model: Annotated[str | None, typer.Option(help="A MoE model to time recording on.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """The planner against EPLB, and the cost of reading and recording traces."""
+    """The planner against EPLB, its estimates of time, and what reading and recording cost."""
     from ctx2lora.bench.placement import run
 
     with activity() as show:

@@ -48,9 +48,7 @@ Groups = Annotated[
 BatchSize = Annotated[int, typer.Option(min=1, help="Tokens in a step, on all GPUs together.")]
 DispatchOption = Annotated[
     Dispatch,
-    typer.Option(
-        help="Among copies: an even split, the nearest, or the best split of each batch."
-    ),
+    typer.Option(help="Among copies: an even split, the nearest, or the best split of each batch."),
 ]
 PhaseOption = Annotated[Phase | None, typer.Option(help="Default: decode, if there is any.")]
 Current = Annotated[Path | None, typer.Option(help="The plan in force. Default: contiguous.")]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.layouts import Ints, by_gpu, count_in_rows, slots_of_experts
-from ctx2lora.placement.planner.splitting import best_weights
+from ctx2lora.placement.planner.splitting import COARSE, best_weights
 from ctx2lora.placement.traces.tally import Piece
 from ctx2lora.placement.traces.trace import Trace
 
@@ -36,7 +36,7 @@ def batches_of(trace: Trace, phase: str, size: int, by_label: bool) -> Ints:
 
 def drawn_batches(trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKENS) -> Ints:
     """The same, with each choice drawn on its own, by the counts of a step or of the trace."""
-    random, count = np.random.default_rng(0), max(tokens // size, LEAST_TIMED_BATCHES)
+    random, count = np.random.default_rng(0), _batches_in(tokens, size)
     if size > MAX_DRAWN_SIZE:
         raise Ctx2LoraError(f"batches of {size:,} tokens; the limit is {MAX_DRAWN_SIZE:,}")
     k = trace.top_k or trace._top_k_of_counts or min(ASSUMED_TOP_K, trace.experts)
@@ -44,7 +44,7 @@ def drawn_batches(trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKEN
     steps = [total] if trace.top_k else [piece.values for piece in trace._sample[phase]]
     batches = np.empty((len(total), count, size * k), np.uint16)
     for layer, drawn in enumerate(batches):
-        loads = np.stack([steps[batch % len(steps)][layer] for batch in range(count)])
+        loads = np.stack([steps[batch % len(steps)][layer] for batch in range(count)], dtype=float)
         loads = np.where(
             loads.any(1, keepdims=True), loads, total[layer] + (not total[layer].any())
         )
@@ -56,8 +56,12 @@ def drawn_batches(trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKEN
 
 def thinned(batches: Ints, tokens: int = TIMED_TOKENS) -> Ints:
     """Some of them, from the first to the last."""
-    count = max(tokens // batches.shape[1], LEAST_TIMED_BATCHES)
-    return batches[:: -(-len(batches) // count)]
+    return batches[:: -(-len(batches) // _batches_in(tokens, batches.shape[1]))]
+
+
+def _batches_in(tokens: int, size: int) -> int:
+    """A small batch costs as much work as one of 32."""
+    return max(tokens // max(size, 32), LEAST_TIMED_BATCHES)
 
 
 def _cut(pieces: Sequence[Piece], phase: str, size: int) -> Ints:
@@ -114,7 +118,7 @@ def slots_of_choices(ids: Ints, layer: Ints, dispatch: str, nodes: int) -> Ints:
     draws = np.random.default_rng(0).integers(1 << 30, size=(batches, size, 1))
     copy = draws % dispatcher.copies[ids]
     if dispatch == "lp":
-        weights = best_weights(count_in_rows(ids, experts), layer)
+        weights = best_weights(count_in_rows(ids, experts), layer, COARSE)
         batch, place, _ = shared = np.nonzero(dispatcher.copies[ids] > 1)
         options = dispatcher.slots[ids[shared]]
         shares = np.where(options < 0, 0, weights[batch[:, None], options // width]).cumsum(1)

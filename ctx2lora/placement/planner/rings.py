@@ -19,14 +19,14 @@ from ctx2lora.placement.planner.search import (
     search,
     start_swaps,
 )
-from ctx2lora.placement.planner.splitting import best_loads
+from ctx2lora.placement.planner.splitting import COARSE, best_loads
 
 # Whether an expert starts where the one before ended, and how much less load and fewer heavy
 # experts a GPU gets if it shares none. Each layer takes the best for imagined batches.
 VARIANTS = ((True, 0.2, 0.3), (True, 0.1, 0.5), (False, 0.1, 0.0), (True, 0.3, 0.3))
 # The spread of the logarithm of an expert's load between two workloads of DeepSeek's.
 DRIFT = 0.3
-IMAGINED_BATCHES, COARSE = 128, 2e-3
+IMAGINED_BATCHES = 128
 
 
 def search_rings(demand: Demand, gpus: int, slots: int, effort: float) -> Ints:

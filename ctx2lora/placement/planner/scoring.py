@@ -19,8 +19,6 @@ from ctx2lora.placement.traces.tally import KEPT_KEYS
 from ctx2lora.placement.traces.trace import Trace, checked_phase, sampled_requests, split, subset
 
 BATCH_SIZES = (8, 32, 128, 512, 2048, 8192)
-# In the table by batch size, since each takes a linear program in each layer.
-MOST_LP_BATCHES = 128
 BASES = {
     "unseen": "Scored on requests that the plans were not made from.",
     "remade": "The plans were made from this trace, so each was made again from three quarters "
@@ -118,7 +116,7 @@ def measure(
     plans, trace, basis = comparison
     ids = None
     if trace.top_k is None:
-        steps = np.stack([piece.values for piece in trace._sample[phase]], 1)
+        steps = np.stack([piece.values for piece in trace._sample[phase]], 1, dtype=float)
         timed = drawn_batches(trace, phase, batch_size)
     else:
         timed = thinned(ids := batches_of(trace, phase, batch_size, by_label))
@@ -171,7 +169,7 @@ def by_batch_size(
         if ids is None and by_label:
             continue
         timed = thinned(ids := drawn_batches(trace, phase, size) if ids is None else ids)
-        ids = thinned(ids, MOST_LP_BATCHES * size) if dispatch == "lp" else ids
+        ids = timed if dispatch == "lp" else ids  # each takes a linear program in each layer
         counts, row["imbalance"], row["time_ms"] = _Counts(ids, trace.experts), {}, {}
         for name, plan in plans.items():
             layout = layout_for(plan, trace)

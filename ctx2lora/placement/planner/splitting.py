@@ -9,7 +9,7 @@ import numpy as np
 
 from ctx2lora.placement.layouts import Floats, Ints, by_gpu, count_in_rows
 
-TOLERANCE = 1e-4  # of the peak load
+TOLERANCE, COARSE = 1e-4, 2e-3  # of the peak load: for a score, and for an estimate
 MAX_ROUNDS, CHECK_EVERY = 4000, 20
 STEP, MOMENTUM = 1.5, 0.85
 # A GPU this much cheaper than another takes all that they share.

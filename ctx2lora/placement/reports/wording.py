@@ -12,9 +12,9 @@ def verdict(found: Found) -> str:
     answer, size = found["answer"], found["answer"]["timed_batch_size"]
     saved = answer["time_saved_share"]
     if saved >= WORTH_SAVING:
-        return f"Worth doing: about {saved:.0%} less time in the MoE layers at {size:,} tokens."
+        return f"Worth doing: about {saved:.0%} less MoE time at {size:,} tokens a batch."
     change = f"about {-saved:.0%} more" if saved <= -WORTH_SAVING else "about the same"
-    return f"Not worth doing at {size:,} tokens a batch: {change} time in the MoE layers."
+    return f"Not worth doing: {change} MoE time at {size:,} tokens a batch."
 
 
 def answers(found: Found) -> dict[str, str]:

@@ -95,8 +95,10 @@ class Tally:
                 key = self._note(step)
                 self.requests[""] += 1
                 self.counts["", "decode"] = self.counts.get(("", "decode"), 0) + step
+                narrow = step.clip(max=np.finfo(np.float32).max).astype(np.float32)
+                piece = Piece(key, "", narrow if (narrow == step).all() else step)
                 # Some formats leave dense layers out, which must not change the sample.
-                self.samples["decode"].add(_hash(step[step.any(1)]), Piece(key, "", step), 1)
+                self.samples["decode"].add(_hash(step[step.any(1)]), piece, 1)
 
     def _add_request(self, request: Request) -> None:
         top_k = next(iter(request.phases.values())).shape[2]

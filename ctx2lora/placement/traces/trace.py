@@ -175,7 +175,7 @@ def subset(trace: Trace, keys: Collection[int]) -> Trace:
     counts: dict[tuple[str, str], Floats] = {}
     for phase, pieces in sample.items():
         for _, label, values in pieces:
-            added = count_choices(values, trace.experts) if trace.top_k else values
+            added = count_choices(values, trace.experts) if trace.top_k else values.astype(float)
             counts[label, phase] = counts.get((label, phase), 0) + added
     labels = {piece.request: piece.label for pieces in sample.values() for piece in pieces}
     requests = dict(Counter(labels.values()))
