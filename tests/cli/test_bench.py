@@ -8,7 +8,15 @@ import torch
 from hypernetworks import authors_tensors, save_as_authors
 from tiny_models import tiny_model
 
-from ctx2lora.bench import lora, lora_peers, moe, placement, serving
+from ctx2lora.bench import (
+    lora,
+    lora_peers,
+    moe,
+    placement,
+    placement_estimates,
+    placement_quality,
+    serving,
+)
 from ctx2lora.bench.cases import LoraCase, LoraProblem
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import OURS, compare
@@ -170,16 +178,22 @@ def test_bench_doc(cli, saved, tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_placement(cli, monkeypatch):
+def test_bench_placement(cli, monkeypatch, tmp_path):
     write = placement.write_synthetic
-    monkeypatch.setattr(
-        placement, "EPLB_ON_GRANITE", dict([*placement.EPLB_ON_GRANITE.items()][:1])
-    )
+    monkeypatch.setattr(placement_quality, "EPLB_ON_GRANITE", {(4, 32): (1.1547, 1.3224)})
+    monkeypatch.setattr(placement_estimates, "KERNEL_SIZES", (4,))
+    monkeypatch.setattr(placement_estimates, "REPLAY_SIZES", (2,))
     monkeypatch.setattr(
         placement, "write_synthetic", lambda path, _, layers, experts: write(path, 4, 1, experts)
     )
-    monkeypatch.setattr(placement, "rebalancing_time", partial(placement.rebalancing_time, 1))
-    figures = figures_of(cli("bench", "placement", "--json"))
+    for name in ("rebalancing_time", "planning_from_steps"):
+        monkeypatch.setattr(placement, name, partial(getattr(placement, name), layers=1))
+    counts = [tmp_path / "a.json", tmp_path / "b.json"]
+    for path, hot in zip(counts, (90, 50), strict=True):
+        path.write_text(json.dumps({"logical_count": [[hot, *range(1, 16)]]}))
+    figures = figures_of(cli("bench", "placement", *counts, "--json"))
     assert 0 < figures["part of the 288 slots that it changes"] < 0.5
-    assert figures["our EPLB against DeepSeek's, Granite"] < placement.REPRODUCED_WITHIN
-    assert len(figures) == 12
+    assert figures["our EPLB against DeepSeek's, Granite"] < placement_quality.REPRODUCED_WITHIN
+    assert sum("a and b" in name for name in figures) == 3
+    assert sum("estimated over measured" in name for name in figures) == 2
+    assert sum("from 1,000 steps" in name for name in figures) == 4

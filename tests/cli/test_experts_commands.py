@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from engine_traces import write_config
 from tiny_models import tiny_model, word_tokenizer
 from traces import records, write_archive
 
@@ -130,3 +131,24 @@ def test_a_file_counts_once_and_a_tilde_is_the_home_folder(cli, trace, monkeypat
     )
     Plan([[1, 0]], 2).save("~/plan.json")
     assert Plan.load(trace.parent / "plan.json").gpus == Plan.load("~/plan.json").gpus == 2
+
+
+def test_a_model_gives_the_layers_the_groups_and_the_warning(cli, trace, tmp_path):
+    model = write_config(tmp_path, n_group=2, architectures=["GraniteMoeForCausalLM"])
+    options = ("--gpus", 4, "--nodes", 2, "--model", model, "--format", "sglang")
+    made = cli("experts", "plan", trace, *options, "-o", tmp_path / "plan.json")
+    assert "silently ignores a plan for GraniteMoeForCausalLM" in made.err
+    layout = Plan.load(tmp_path / "plan.json", gpus=4).layout
+    assert layout.shape == (3, 12)
+    assert all(len(set(node)) == 1 for node in (layout // 6).reshape(6, 6).tolist())
+
+
+def test_a_score_shows_time_by_batch_size(cli, trace):
+    def sizes(*options):
+        shown = cli("experts", "score", trace, "--gpus", 4, "--plan", "eplb", "--json", *options)
+        return json.loads(shown.out)["eplb"]["batch_sizes"]
+
+    rows, slower = sizes(), sizes("--card", "a100", "--latency", 20)
+    assert [row["batch_size"] for row in rows] == [8, 32, 128, 512, 2048, 8192]
+    assert rows[0]["time_ms"] < rows[-1]["time_ms"]
+    assert all(a["time_ms"] < b["time_ms"] for a, b in zip(rows, slower, strict=True))

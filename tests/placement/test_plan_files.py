@@ -1,10 +1,13 @@
 import json
+import warnings
 
 import numpy as np
 import pytest
 import yaml
+from engine_traces import write_config
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from traces import records, shared_file, write_archive
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import Plan, Trace, plan, score
@@ -91,3 +94,46 @@ def test_a_changed_file_is_valid_or_named(tmp_path_factory, file_format, at, new
     except Ctx2LoraError as error:
         outcome = "any plan" in str(error)
     assert outcome
+
+
+def test_nvidias_plan_is_written_back_as_it_was(tmp_path):
+    path = shared_file("routing/deepseek-v4.ep32.tensorrt-llm.yaml")
+    Plan.load(path, gpus=32).save(tmp_path / "a.yaml", "tensorrt-llm")
+    assert yaml.safe_load((tmp_path / "a.yaml").read_text()) == yaml.safe_load(path.read_text())
+
+
+def test_tensorrt_llm_gets_rows_for_the_mtp_layers_and_sglang_none(tmp_path):
+    def layers_of(made):
+        made.save(tmp_path / "a.yaml", "tensorrt-llm")
+        rows = yaml.safe_load((tmp_path / "a.yaml").read_text())["initial_global_assignments"]
+        assert all(len(row) == 16 and set(row) == set(range(12)) for row in rows.values())
+        return list(rows)
+
+    path = write_archive(tmp_path / "a.tar", records(first_layer=1))
+    made, bare = plan(Trace.load(path, model=write_config(tmp_path)), 4, slots=16), Trace.load(path)
+    made.save(tmp_path / "ours.json")
+    assert layers_of(made) == layers_of(Plan.load(tmp_path / "ours.json")) == [1, 2, 3]
+    in_force = Plan.load(tmp_path / "a.yaml", gpus=4)
+    assert score(in_force, bare).imbalance == score(made, bare, held_out=False).imbalance
+    assert layers_of(plan(bare, 4, current=in_force)) == [1, 2, 3]
+    made.save(tmp_path / "a.json", "sglang")
+    assert len(json.loads((tmp_path / "a.json").read_text())["physical_to_logical_map"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ignored_by"),
+    [
+        ("GraniteMoeForCausalLM", ["sglang", "tensorrt-llm"]),
+        ("MixtralForCausalLM", ["sglang"]),
+        ("Qwen3NextForCausalLM", ["tensorrt-llm"]),
+        ("Qwen3MoeForCausalLM", []),
+    ],
+)
+def test_an_export_that_the_engine_would_ignore_says_so(architecture, ignored_by, tmp_path):
+    path = write_archive(tmp_path / "a.tar", records(first_layer=1))
+    made = plan(Trace.load(path, model=write_config(tmp_path, architectures=[architecture])), 4)
+    for file_format in WRITERS:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            made.save(tmp_path / "plan", file_format)
+        said = [f"silently ignores a plan for {architecture}" in str(w.message) for w in caught]
+        assert said == [True] * (file_format in ignored_by)

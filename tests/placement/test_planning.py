@@ -6,7 +6,7 @@ import torch
 from traces import has_repeats, shared_file
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.bench import placement as benchmark
+from ctx2lora.bench import placement_quality as benchmark
 from ctx2lora.placement import Plan, Trace, plan, rebalance_experts, score
 from ctx2lora.placement.layouts import by_gpu, traffic_split
 from ctx2lora.placement.planner.demand import demand_of
@@ -26,14 +26,14 @@ def moved(after, before):
 
 @pytest.mark.slow
 def test_the_targets_on_recorded_routing():
-    targets = list(benchmark.held_out())
-    assert len(targets) == 7
+    targets = [*benchmark.held_out(), *benchmark.from_steps()]
+    assert len(targets) == 9
     assert [target for target in targets if not target.met] == []
 
 
 @pytest.mark.parametrize("name", benchmark.EPLB_ON_COUNTS)
-def test_the_targets_on_public_counts(name):
-    targets = list(benchmark.on_counts([shared_file(f"routing/{name}.counts.json")]))
+def test_the_targets_on_public_counts(name, tmp_path):
+    targets = list(benchmark.on_given([shared_file(f"routing/{name}.counts.json")], tmp_path))
     assert all(target.measured < target.goal for target in targets)
 
 

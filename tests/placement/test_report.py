@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from traces import records, steps, write_archive
 
-from ctx2lora.placement import Trace, plan, report, score
+from ctx2lora.placement import Plan, TimeModel, Trace, plan, report, score
 from ctx2lora.placement.reports import patterns
 
 
@@ -85,3 +85,35 @@ def test_patterns_find_what_was_planted_and_no_more(tmp_path):
     assert reuse["chance"] == pytest.approx([0.25] * 4, abs=0.01)
     assert patterns.prefill_to_decode(trace)["own"] == pytest.approx([0, 0, 1, 1], abs=0.2)
     assert patterns.labels(trace, "decode")[0]["distances"] == pytest.approx([0, 0.5], abs=0.03)
+
+
+def test_the_first_screen_answers_an_operators_questions(train, test, tmp_path):
+    model = TimeModel(hidden=100, intermediate=10)
+    found = report(train, 4, slots=16, test=test, time_model=model, html=tmp_path / "a.html")
+    answer, made = found["answer"], plan(train, 4, slots=16)
+    assert answer["plan_time_ms"] == score(made, test, time_model=model).time_ms
+    assert found["moves"]["bytes"] == answer["moves"] * 6000
+    tried = {row["slots"]: row["gpu_bytes"] for row in found["spare_slots"]["tried"]}
+    assert tried == {12: 0, 16: 2 * 6000, 20: 4 * 6000}
+    assert found["length"]["is_enough"] is not None
+    first = Page(tmp_path / "a.html").text.partition("Layouts")[0]
+    for words in ("worth doing?", "spare slots", "must move", "long enough", "drifted"):
+        assert words in first
+    assert "--ep-num-redundant-experts 4" in first
+
+
+def test_less_load_is_not_called_a_saving_where_time_rises(tmp_path):
+    trace = Trace.from_counts([[50, 20, 20, 10]])
+    for size, verdict in ((16, "Not worth doing: about"), (4096, "Worth doing")):
+        found = report(trace, 2, slots=6, batch_size=size, html=tmp_path / "a.html")
+        assert found["answer"]["saved_share"] > 0.2
+        assert (found["answer"]["time_saved_share"] > 0) == (size == 4096)
+        assert verdict in Page(tmp_path / "a.html").text
+
+
+def test_drift_is_measured_from_the_load_that_the_plan_was_made_for(tmp_path):
+    plan(Trace.from_counts([[40, 30, 20, 10]]), 2).save(tmp_path / "a.json")
+    now, current = Trace.from_counts([[40, 10, 20, 30]]), Plan.load(tmp_path / "a.json")
+    expected = {"imbalance_then": 1, "imbalance_now": 1.4, "moved_share": 0.2}
+    assert report(now, 2, current=current)["drift"] == pytest.approx(expected)
+    assert report(now, 2, current=Plan(current.layout, 2))["drift"]["moved_share"] is None
