@@ -82,7 +82,11 @@ def test_bad_input_gets_one_line(cli, trace, tmp_path, arguments, cause):
 
 @pytest.mark.parametrize(
     ("spare", "options"),
-    [(0, "--dtype float32 --batch-size 1"), (4, "--dispatch nearest --batch-size 7")],
+    [
+        (0, "--dtype float32 --batch-size 1"),
+        (4, "--dispatch nearest --batch-size 7"),
+        (4, "--dispatch lp --batch-size 7"),
+    ],
 )
 @pytest.mark.slow
 def test_replay_on_two_ranks(cli, trace, tmp_path, spare, options):
