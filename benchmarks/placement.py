@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from ctx2lora.bench import placement_estimates, placement_quality
+from ctx2lora.bench import placement_quality
 from ctx2lora.bench.targets import Target
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement import Trace, plan
@@ -131,6 +131,9 @@ def recording(folder: Path, name: str, rounds: int = 5) -> Iterator[Target]:
 
 
 def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]) -> list[Target]:
+    # It loads torch, which the processes whose memory is measured must not.
+    from ctx2lora.bench import placement_estimates
+
     with tempfile.TemporaryDirectory() as name:
         parts = {
             "Planning on the given traces": placement_quality.on_given(counts, Path(name)),

@@ -60,7 +60,11 @@ def test_a_copy_that_evens_the_load_can_cost_time():
 
 
 @pytest.mark.parametrize("dispatch", ["even", "nearest", "lp"])
-def test_planning_for_time_saves_time_on_other_requests(train, test, dispatch):
+def test_planning_for_time_saves_time_on_other_requests(tmp_path, dispatch):
+    train, test = (
+        Trace.load(write_archive(tmp_path / f"{seed}.tar", records(48, seed, tokens=60)), experts=12)
+        for seed in (0, 100)
+    )
     options = {"batch_size": 8, "dispatch": dispatch, "time_model": SLOW_LINKS}
     for_time, for_load = (
         plan(train, 4, slots=16, nodes=2, objective=each, **options) for each in ("time", "load")
