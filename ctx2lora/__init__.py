@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ctx2lora import placement
     from ctx2lora.adapters.adapter import Adapter
     from ctx2lora.engine.engine import Engine
+    from ctx2lora.hypernet.distillation import distill
     from ctx2lora.hypernet.hypernetwork import Hypernetwork
     from ctx2lora.model.patch.registry import patch, unpatch
     from ctx2lora.model.wrapper import MultiLoraModel
@@ -23,6 +24,7 @@ __all__ = [
     "Engine",
     "Hypernetwork",
     "MultiLoraModel",
+    "distill",
     "patch",
     "placement",
     "unpatch",
@@ -34,6 +36,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "Hypernetwork": "hypernet.hypernetwork",
     "MultiLoraModel": "model.wrapper",
+    "distill": "hypernet.distillation",
     "patch": "model.patch.registry",
     "unpatch": "model.patch.registry",
 }

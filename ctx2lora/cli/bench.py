@@ -20,6 +20,7 @@ from ctx2lora.cli.options import (
     QuantizeOption,
     start_torch,
 )
+from ctx2lora.errors import Ctx2LoraError
 
 if TYPE_CHECKING:
     from ctx2lora.bench.report import Report
@@ -238,6 +239,30 @@ def doc(
     with activity() as show:
         lengths = tokens or [1000, 10_000]
         targets = run(checkpoint or str(CHECKPOINT), lengths, dtype.resolve(), target, rounds, show)
+    _show_targets(targets, as_json)
+
+
+@app.command()
+def distill(
+    data: Annotated[Path, typer.Argument(help="Documents with questions and answers.")],
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    documents: Annotated[int, typer.Option(min=2, help="How many, evenly spaced.")] = 8,
+    skip: Annotated[int, typer.Option(min=0, help="Leave out the first rows.")] = 0,
+    device: DeviceOption = None,
+    rounds: RoundsOption = 3,
+    as_json: JsonOption = False,
+) -> None:
+    """What distillation learns and keeps, and its speed against PEFT."""
+    from ctx2lora.hypernet.documents import read_documents
+
+    if len(rows := list(read_documents(data, need_responses=True))[skip:]) < documents:
+        raise Ctx2LoraError(f"{data} has {len(rows)} documents after {skip}, not {documents}")
+    target = start_torch(device)
+    from ctx2lora.bench.distillation import run
+
+    chosen = [rows[number * len(rows) // documents] for number in range(documents)]
+    with activity(log_every=30) as show:
+        targets = run(model, chosen, target, rounds, show)
     _show_targets(targets, as_json)
 
 

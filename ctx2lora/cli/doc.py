@@ -1,12 +1,13 @@
 import json
 from enum import StrEnum
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ctx2lora.cli.console import activity, as_text, print_table, progress
+from ctx2lora.cli.doc_distill import distill
+from ctx2lora.cli.doc_eval import evaluate
 from ctx2lora.cli.loading import load_hyper
 from ctx2lora.cli.options import (
     ActivationsOption,
@@ -19,6 +20,7 @@ from ctx2lora.cli.options import (
     start_torch,
 )
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice
+from ctx2lora.hypernet import distilled
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.io.files import read_text, user_path
 from ctx2lora.io.writing import adding_to
@@ -55,9 +57,7 @@ def internalize(
     as_json: JsonOption = False,
 ) -> None:
     """Write a PEFT folder for each file, under the file's name."""
-    folders = {user_path(output) / file.stem: file for file in files}
-    if len(folders) < len(files):
-        raise Ctx2LoraError("two of the files have one name, and would share a folder")
+    folders = {folder: file for file, folder in distilled.folders_for(files, output).items()}
     for folder in folders:
         if folder.exists():
             raise Ctx2LoraError(f"{folder} exists already")
@@ -79,6 +79,9 @@ def internalize(
     for folder, rank in ranks.items():
         result = {"file": str(folders[folder]), "adapter": str(folder), "rank": rank}
         print(json.dumps(result) if as_json else as_text(f"{folder}: rank {rank}"))
+
+
+app.command()(distill)
 
 
 @app.command()
@@ -146,50 +149,7 @@ def train(
         print_table(["", ""], ([name.replace("_", " "), f"{v:.6g}"] for name, v in summary.items()))
 
 
-@app.command(name="eval")
-def evaluate(
-    checkpoint: Checkpoint,
-    data: Data,
-    model: BaseModelOption = None,
-    limit: Annotated[int | None, _count("Only the first documents.")] = None,
-    max_new_tokens: Annotated[int, _count()] = 64,
-    batch_size: Annotated[int, _count()] = 32,
-    chunk_tokens: ChunkTokensOption = None,
-    dtype: DtypeOption = None,
-    quantize: QuantizeOption = None,
-    activations: ActivationsOption = None,
-    device: DeviceOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Answer each document's questions from its adapter, from none, and from another's."""
-    from ctx2lora.hypernet.documents import read_documents
-
-    documents = list(islice(read_documents(data, need_responses=True), limit))
-    target = start_torch(device)
-    from ctx2lora.engine.text import TextGenerator
-    from ctx2lora.hypernet import evaluation
-
-    hyper = load_hyper(checkpoint, model, dtype, target, quantize=quantize, activations=activations)
-    rows = evaluation.evaluate(
-        hyper,
-        TextGenerator(hyper.base_model, batch_size=batch_size),
-        documents,
-        batch_size=batch_size,
-        max_new_tokens=max_new_tokens,
-        chunk_tokens=chunk_tokens,
-        progress=lambda items: progress(items, "Answering"),
-    )
-    if as_json:
-        print(json.dumps(rows, indent=2))
-        return
-    print_table(
-        ["chunks", "questions", *(f"{name}: exact, ROUGE-L" for name in evaluation.CONDITIONS)],
-        (
-            [row["chunks"], row["questions"]]
-            + ["{exact:.1%}, {rouge_l:.2f}".format(**row[name]) for name in evaluation.CONDITIONS]
-            for row in rows
-        ),
-    )
+app.command(name="eval")(evaluate)
 
 
 @app.command()

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
+from typing import ClassVar
 
 from ctx2lora.errors import Ctx2LoraError, require_whole
 
@@ -41,6 +42,7 @@ class SamplingParams:
     min_tokens: int = 0
     logprobs: int | None = None  # how many of the likeliest to give, beside the token itself
     prompt_logprobs: int | None = None
+    most_logprobs: ClassVar[float] = MAX_LOGPROBS
 
     def __post_init__(self) -> None:
         for name, (least, most) in RANGES.items():
@@ -51,7 +53,7 @@ class SamplingParams:
             raise BadOption("min_tokens", f"min_tokens is over the {self.max_new_tokens} allowed")
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
-                _require_number(name, require_whole(name, count, 0), 0, MAX_LOGPROBS)
+                _require_number(name, require_whole(name, count, 0), 0, self.most_logprobs)
         if not isinstance(self.logit_bias, Mapping):
             raise Ctx2LoraError("logit_bias must map token ids to numbers")
         for token, bias in self.logit_bias.items():

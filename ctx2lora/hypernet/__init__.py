@@ -1,1 +1,1 @@
-"""Doc-to-LoRA (arXiv 2602.15902): a hypernetwork that turns a document into an adapter."""
+"""Documents as adapters: by a Doc-to-LoRA hypernetwork (arXiv 2602.15902), or by distillation."""

@@ -1,74 +1,91 @@
 """How well a model answers from a document's adapter, beside controls."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.engine.inputs import TooLong
 from ctx2lora.engine.text import TextGenerator
-from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.documents import Document
-from ctx2lora.hypernet.hypernetwork import Hypernetwork, chunk_count
+from ctx2lora.hypernet.teacher import with_document
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 
-CONDITIONS = ("own adapter", "no adapter", "another adapter")
+CONDITIONS = ("own adapter", "no adapter", "another adapter", "in the prompt")
 
 
-def evaluate(
-    hyper: Hypernetwork,
+class Asked(NamedTuple):
+    document: int
+    expected: str
+    answers: tuple[str | None, ...]  # by condition; None if the document does not fit a prompt
+
+
+def ask(
+    adapters_of: Callable[[Sequence[str]], Iterable[Adapter]],
     generator: TextGenerator,
     documents: Sequence[Document],
     *,
     batch_size: int,
     max_new_tokens: int,
-    chunk_tokens: int | None,
     progress: Callable[[Sequence[int]], Iterable[int]],
-) -> list[dict[str, Any]]:
-    """A row for each number of chunks, and one for all documents."""
-    chunks = []
-    for document in documents:
-        with prefixed(document.place):
-            chunks.append(chunk_count(hyper, document.context, chunk_tokens))
+) -> Iterator[Asked]:
     if len({document.context for document in documents}) < 2:
         raise Ctx2LoraError("the control with another document's adapter needs two documents")
-    scores: dict[object, dict[str, list[tuple[bool, float]]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+
+    def answers(prompts: list[Prompt]) -> list[str]:
+        return generator.answer(prompts, max_new_tokens=max_new_tokens)
+
+    def in_the_prompt(document: Document) -> Sequence[str | None]:
+        texts = [with_document(document.context, prompt) for prompt in document.prompts]
+        try:
+            return answers([Prompt(text, BASE_NAME) for text in texts])
+        except TooLong:
+            return [None] * len(texts)
+
     bare: dict[str, str] = {}
     for start in progress(range(0, len(documents), batch_size)):
         numbers = range(start, min(start + batch_size, len(documents)))
         pairs = {n: (documents[n].context, _other_context(documents, n)) for n in numbers}
         texts = list(dict.fromkeys(text for pair in pairs.values() for text in pair))
         names = {text: str(index) for index, text in enumerate(texts)}
-        for text, adapter in zip(
-            texts, hyper.adapters(texts, chunk_tokens=chunk_tokens), strict=True
-        ):
+        for text, adapter in zip(texts, adapters_of(texts), strict=True):
             generator.model.load_adapter(adapter, names[text])
         questions = [(n, *qa) for n in numbers for qa in zip(*documents[n][2:], strict=True)]
-
-        def answers(prompts: list[Prompt]) -> list[str]:
-            return generator.answer(prompts, max_new_tokens=max_new_tokens)
-
         unasked = list({prompt: None for _, prompt, _ in questions if prompt not in bare})
         bare |= zip(unasked, answers([Prompt(text, BASE_NAME) for text in unasked]), strict=True)
         own, other = (
             answers([Prompt(prompt, names[pairs[n][side]]) for n, prompt, _ in questions])
             for side in (0, 1)
         )
-        for (n, prompt, expected), mine, theirs in zip(questions, own, other, strict=True):
-            for condition, answer in zip(CONDITIONS, (mine, bare[prompt], theirs), strict=True):
-                score = _words(answer) == _words(expected), rouge_l(answer, expected)
-                scores[chunks[n]][condition].append(score)
-                scores["all"][condition].append(score)
-    return [
-        {"chunks": group, "questions": len(scores[group][CONDITIONS[0]])}
-        | {
-            condition: {"exact": fmean(e for e, _ in each), "rouge_l": fmean(r for _, r in each)}
-            for condition, each in scores[group].items()
-        }
-        for group in [*sorted(set(chunks)), "all"]
-    ]
+        read = [answer for n in numbers for answer in in_the_prompt(documents[n])]
+        for (n, prompt, expected), mine, *controls in zip(questions, own, other, read, strict=True):
+            yield Asked(n, expected, (mine, bare[prompt], *controls))
+
+
+def summary(asked: Sequence[Asked], chunks: Sequence[int]) -> list[dict[str, Any]]:
+    """A row for each number of chunks, and one for all documents."""
+    rows = []
+    for group in [*sorted(set(chunks)), "all"]:
+        mine = [each for each in asked if group in (chunks[each.document], "all")]
+        expected, by_condition = (
+            [a.expected for a in mine],
+            zip(*(a.answers for a in mine), strict=True),
+        )
+        rows.append(
+            {"chunks": group, "questions": len(mine)}
+            | {
+                condition: None if None in answers else _scores(answers, expected)
+                for condition, answers in zip(CONDITIONS, by_condition, strict=True)
+            }
+        )
+    return rows
+
+
+def _scores(answers: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
+    measures = {"exact": _is_exact, "rouge_l": rouge_l, "recall": recall}
+    return {name: fmean(map(measure, answers, expected)) for name, measure in measures.items()}
 
 
 def _other_context(documents: Sequence[Document], number: int) -> str:
@@ -78,6 +95,16 @@ def _other_context(documents: Sequence[Document], number: int) -> str:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text.casefold())
+
+
+def _is_exact(answer: str, expected: str) -> bool:
+    return _words(answer) == _words(expected)
+
+
+def recall(answer: str, expected: str) -> float:
+    """The part of the expected words that the answer has. A whole sentence loses nothing."""
+    said, wanted = set(_words(answer)), _words(expected)
+    return sum(word in said for word in wanted) / max(len(wanted), 1)
 
 
 def rouge_l(answer: str, expected: str) -> float:

@@ -1,10 +1,39 @@
-"""The settings of a training run. The defaults are the authors'."""
+"""The settings of the two kinds of training."""
 
 from dataclasses import dataclass
+from numbers import Real
+
+from ctx2lora.errors import Ctx2LoraError, require_whole
+
+# Of a document that is distilled, which takes hours at that length.
+MAX_DOCUMENT_TOKENS, MAX_DOCUMENT_BYTES = 32_768, 1_000_000
+
+
+@dataclass(frozen=True)
+class Distillation:
+    rank: int = 16
+    questions: int = 96  # for each section, like the steps
+    steps: int = 52
+    learning_rate: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least, most in (
+            ("rank", 1, 512),
+            ("questions", 1, 10_000),
+            ("steps", 1, 1_000_000),
+            ("seed", 0, 2**31),
+        ):
+            if require_whole(name, getattr(self, name), least) > most:
+                raise Ctx2LoraError(f"{name} must be at most {most:,}")
+        if not isinstance(rate := self.learning_rate, Real) or not 0 < rate <= 10:
+            raise Ctx2LoraError(f"learning_rate must be above 0 and at most 10, not {rate!r:.40}")
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """For a hypernetwork. The defaults are the authors'."""
+
     loss: str = "distill"  # or "cross-entropy"
     top_k: int = 16
     max_answer_tokens: int = 256

@@ -6,7 +6,7 @@ Each run works on a shallow copy, which shares the weights and leaves the model 
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -54,21 +54,35 @@ class Stack:
         seen[depth] = decoder(**inputs, use_cache=False)[0]
         return [seen[index] for index in wanted]
 
-    def from_layer(self, layer: int, state: Tensor) -> Callable[..., Any]:
-        """The model, with `state` in place of what the blocks below `layer` would compute."""
+    def from_layer(self, layer: int, state: Tensor, is_scored: Tensor) -> Callable[..., Any]:
+        """The model, with `state` in place of what the blocks below `layer` would compute.
+
+        Its logits are one row, of the tokens that `is_scored` marks.
+        """
         skipped = [_twin(block) for block in self.blocks[:layer]]
         for block in skipped:
             block.forward = lambda *_, **__: state
-        return partial(self._with_blocks(skipped + self.blocks[layer:]), use_cache=False)
+        model = self._with_blocks(skipped + self.blocks[layer:])
+        head = _twin(self.model.get_output_embeddings())
+        head.register_forward_pre_hook(lambda _, args: args[0][is_scored][None])
+        return partial(_replaced(model, self._head_path, head), use_cache=False)
+
+    @cached_property
+    def _head_path(self) -> str:
+        head = self.model.get_output_embeddings()
+        return str(next(path for path, module in self.model.named_modules() if module is head))
 
     def _with_blocks(self, blocks: list[nn.Module]) -> nn.Module:
-        replacement: nn.Module = nn.ModuleList(blocks)
-        names = self.path.split(".")
-        for depth in reversed(range(len(names))):
-            parent = _twin(self.model.get_submodule(".".join(names[:depth])))
-            vars(parent).pop("forward", None)  # accelerate's, which is bound to the original
-            parent._modules[names[depth]], replacement = replacement, parent
-        return replacement
+        return _replaced(self.model, self.path, nn.ModuleList(blocks))
+
+
+def _replaced(model: nn.Module, path: str, replacement: nn.Module) -> nn.Module:
+    names = path.split(".")
+    for depth in reversed(range(len(names))):
+        parent = _twin(model.get_submodule(".".join(names[:depth])))
+        vars(parent).pop("forward", None)  # accelerate's, which is bound to the original
+        parent._modules[names[depth]], replacement = replacement, parent
+    return replacement
 
 
 def _twin(module: nn.Module) -> Any:

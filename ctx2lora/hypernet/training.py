@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -25,6 +24,7 @@ from ctx2lora.hypernet.objective import Objective
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.io.files import read_json
+from ctx2lora.io.locations import lasting_name
 from ctx2lora.io.writing import replacing, require_unused, write_text
 from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.sites import weight_shape
@@ -52,7 +52,7 @@ def train(
     accelerator, work = Accelerator(cpu=cpu, mixed_precision="no"), output / WORK_FOLDER
     if recipe.batch_size % accelerator.num_processes:
         raise Ctx2LoraError(f"the batch size must divide among {accelerator.num_processes} devices")
-    model = os.path.abspath(model) if os.path.isdir(model) else model  # it is stored
+    model = lasting_name(model)
     base = loaded(model, dtype, accelerator.device).requires_grad_(False)
     hyper = _new_hypernetwork(base, model, documents, recipe)
     with accelerator.main_process_first():

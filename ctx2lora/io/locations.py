@@ -120,6 +120,11 @@ def _not_served(error: BaseException) -> Ctx2LoraError:
     )
 
 
+def lasting_name(name: str) -> str:
+    """Of a model, to be stored: it means the same from any working folder."""
+    return os.path.abspath(name) if os.path.exists(name) else name
+
+
 def is_hub_id(source: str) -> bool:
     try:
         validate_repo_id(source)

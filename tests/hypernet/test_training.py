@@ -13,9 +13,10 @@ from tiny_models import oracle, tiny_model, word_tokenizer
 
 from ctx2lora import Ctx2LoraError, Hypernetwork
 from ctx2lora.hypernet.documents import read_documents
-from ctx2lora.hypernet.examples import TEACHER_PROMPT, Examples, Preparer
+from ctx2lora.hypernet.examples import Examples, Preparer
 from ctx2lora.hypernet.objective import Objective
 from ctx2lora.hypernet.recipe import Recipe
+from ctx2lora.hypernet.teacher import TEACHER_PROMPT
 from ctx2lora.hypernet.training import train
 
 SIZES = {"rank": 2, "width": 16, "latents": 2, "blocks": 1, "heads": 2, "head_size": 8}
@@ -54,6 +55,7 @@ def weights(folder):
         {"modules": ("q_proj", "down_proj")},
         {"exit_layer": 1, "last_layers": 1},
         {"loss": "distill", "top_k": 5, "last_layers": 1},
+        {"loss": "distill", "top_k": 40},
     ],
 )
 def test_the_loss_and_its_gradient_are_those_of_peft(saved_llama, data, tmp_path, changes):
@@ -78,7 +80,8 @@ def test_the_loss_and_its_gradient_are_those_of_peft(saved_llama, data, tmp_path
                 )
                 answer, rows = [], []
                 while not answer or not 2 <= answer[-1] < 30:
-                    top = teacher(torch.tensor([ids + answer])).logits[0, -1].softmax(0).topk(5)
+                    chances = teacher(torch.tensor([ids + answer])).logits[0, -1].softmax(0)
+                    top = chances.topk(recipe.top_k)
                     answer.append(int(top.indices[0]))
                     rows.append(torch.zeros(97).scatter(0, top.indices, top.values))
                 targets = torch.stack(rows).detach()

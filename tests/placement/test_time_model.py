@@ -6,6 +6,7 @@ from engine_traces import write_config
 from traces import has_repeats, records, write_archive
 
 from ctx2lora import Ctx2LoraError
+from ctx2lora.bench.placement_quality import granite_trace
 from ctx2lora.placement import Plan, TimeModel, Trace, plan, score
 from ctx2lora.placement.planner.batches import batches_of
 from ctx2lora.placement.planner.plans import moves_between
@@ -59,12 +60,21 @@ def test_a_copy_that_evens_the_load_can_cost_time():
     assert many < 1 < few
 
 
-@pytest.mark.parametrize("dispatch", ["even", "nearest", "lp"])
-def test_planning_for_time_saves_time_on_other_requests(tmp_path, dispatch):
-    train, test = (
-        Trace.load(write_archive(tmp_path / f"{seed}.tar", records(48, seed, tokens=60)), experts=12)
-        for seed in (0, 100)
+@pytest.mark.slow
+def test_planning_for_time_saves_time_on_granite_with_the_near_copy():
+    """On random routing it has nothing to gain, since a plan for load already keeps copies near."""
+    train, test = granite_trace("train"), granite_trace("test")
+    slow_network = TimeModel(hidden=1024, intermediate=512, network_bandwidth=5)
+    options = {"batch_size": 512, "dispatch": "nearest", "time_model": slow_network}
+    for_time, for_load = (
+        score(plan(train, 8, slots=40, nodes=2, objective=each, **options), test, **options)
+        for each in ("time", "load")
     )
+    assert for_time.time_ms < 0.9 * for_load.time_ms
+
+
+@pytest.mark.parametrize("dispatch", ["even", "lp"])
+def test_planning_for_time_saves_time_on_other_requests(train, test, dispatch):
     options = {"batch_size": 8, "dispatch": dispatch, "time_model": SLOW_LINKS}
     for_time, for_load = (
         plan(train, 4, slots=16, nodes=2, objective=each, **options) for each in ("time", "load")

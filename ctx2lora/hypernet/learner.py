@@ -1,0 +1,133 @@
+"""One document's adapter while it is trained."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
+from ctx2lora.adapters.config import LoraConfig
+from ctx2lora.adapters.keys import KEY_PREFIX, A, B
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.hypernet.recipe import Distillation
+from ctx2lora.hypernet.stacks import Stack
+from ctx2lora.hypernet.student import Answer, Weights
+from ctx2lora.model.patch.registry import patch_of
+from ctx2lora.model.sites import Site, weight_shape
+from ctx2lora_kernels import LoraWeights
+
+# In each block the first that matches: its MLP, or else its attention, or else its mixer.
+_TARGETS = (
+    re.compile(r"(mlp|feed_forward|ffn|shared_experts?)\.(?!.*router)(?!(\w*_)?gate$)|^fc\d$"),
+    re.compile(r"(attn|attention)\.|\b[qkvo]_proj$"),
+    re.compile(r"\b(in|up|down)_proj$"),
+)
+MOMENTUM, WARMUP_STEPS, DECAYING_PART = 0.5, 2, 0.6
+# Models' weights differ tenfold in size, so an update is measured in this part of their norm.
+UNIT = 1 / 14
+
+
+def target_scales(model: Any, first_layer: int) -> dict[Site, float]:
+    """The weights to adapt, each with the factor on its adapter's output."""
+    stack, chosen = Stack(model), []
+    sites = [s for s in patch_of(model).sites if s.sees_rows_in_order and weight_shape(s.module)]
+    for layer in range(first_layer, len(stack.blocks)):
+        start = f"{stack.path}.{layer}."
+        mine = {s.path.removeprefix(start): s for s in sites if s.path.startswith(start)}
+        matches = ([s for name, s in mine.items() if kind.search(name)] for kind in _TARGETS)
+        chosen += next(filter(None, matches), [])
+    if not chosen:
+        raise Ctx2LoraError(f"a {type(model).__name__} has no linear layers that we can adapt")
+    return {site: UNIT * _spectral_norm(site, model.dtype) for site in chosen}
+
+
+@torch.no_grad()
+def _spectral_norm(site: Site, dtype: torch.dtype) -> float:
+    """Of a random matrix with entries as large. They may be packed, so the layer is called."""
+    outputs, inputs = site.shape
+    x = torch.randn(16, inputs, generator=torch.Generator().manual_seed(0)).to(site.device, dtype)
+    y = (site.module(x).float() - site.module(-x).float()) / 2
+    return float(y.square().mean().sqrt()) * (1 + math.sqrt(outputs / inputs))
+
+
+def _orthogonal(updates: Tensor) -> Tensor:
+    """Muon's Newton-Schulz iteration, which brings the singular values near 1.
+
+    `torch.optim.Muon` does it in bfloat16, one matrix at a time: a sixth of a step's time on a CPU.
+    """
+    updates = F.normalize(updates, dim=(1, 2))
+    for _ in range(5):
+        gram = updates @ updates.mT
+        updates = torch.baddbmm(updates, 2.0315 * gram @ gram - 4.775 * gram, updates, beta=3.4445)
+    return updates
+
+
+class Learner:
+    """It takes Muon's steps, which move all directions of the rank alike."""
+
+    def __init__(
+        self,
+        scales: Mapping[Site, float],
+        batches: Iterator[list[Answer]],
+        steps: int,
+        settings: Distillation,
+    ) -> None:
+        self.batches, self.steps, self.done = batches, steps, 0
+        self._scales, self._settings = scales, settings
+        generator, rank = torch.Generator().manual_seed(settings.seed), settings.rank
+        self._factors: dict[Site, tuple[Tensor, Tensor]] = {}
+        for site in scales:
+            outputs, inputs = site.shape
+            a = torch.randn(rank, inputs, generator=generator).to(site.device) / math.sqrt(inputs)
+            self._factors[site] = a.requires_grad_(), a.new_zeros(rank, outputs).requires_grad_()
+        self._by_shape = defaultdict(list)
+        for factor in chain(*self._factors.values()):
+            self._by_shape[factor.shape, factor.device].append(factor)
+        self._momenta: dict[object, Tensor] = {}
+
+    def weights(self) -> Weights:
+        return {
+            site.path: LoraWeights(a, b.T, self._scales[site])
+            for site, (a, b) in self._factors.items()
+        }
+
+    @torch.no_grad()
+    def step(self) -> None:
+        rising, falling = (self.done + 1) / WARMUP_STEPS, 1 - self.done / self.steps
+        rate = self._settings.learning_rate * min(1, rising, falling / DECAYING_PART)
+        for key, factors in self._by_shape.items():
+            grads = torch.stack(
+                [torch.zeros_like(f) if f.grad is None else f.grad for f in factors]
+            )
+            momentum = self._momenta[key] = grads + MOMENTUM * self._momenta.get(key, 0)
+            for factor, update in zip(
+                factors, _orthogonal(grads + MOMENTUM * momentum), strict=True
+            ):
+                factor.sub_(update, alpha=rate).grad = None
+        self.done += 1
+
+    def adapter(self, base_model: str) -> Adapter:
+        tensors = {}
+        for site, (a, b) in self._factors.items():
+            tensors[f"{KEY_PREFIX}{site.path}.{A}"] = a.detach().cpu().clone()
+            scaled = self._scales[site] * b.detach().cpu()
+            tensors[f"{KEY_PREFIX}{site.path}.{B}"] = scaled.T.contiguous()
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise Ctx2LoraError("training diverged; use float32, or a lower learning rate")
+        fields = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+            "r": self._settings.rank,
+            "lora_alpha": self._settings.rank,
+            "target_modules": [site.path for site in self._factors],
+            "fan_in_fan_out": any(isinstance(site.module, Conv1D) for site in self._factors),
+        }
+        return adapter_from_peft(LoraConfig(fields), tensors)
