@@ -30,7 +30,7 @@ def distill(
     questions: Annotated[int, typer.Option(help="For each section.")] = Distillation.questions,
     steps: Annotated[int, typer.Option(help="For each section.")] = Distillation.steps,
     rank: int = Distillation.rank,
-    learning_rate: Annotated[float, typer.Option(help="Muon's.")] = Distillation.learning_rate,
+    learning_rate: float = Distillation.learning_rate,
     seed: int = Distillation.seed,
     batch_size: Annotated[int, typer.Option(min=1, help="Adapters that train at once.")] = 8,
     dtype: Annotated[

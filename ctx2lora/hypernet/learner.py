@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -29,7 +28,7 @@ _TARGETS = (
     re.compile(r"(attn|attention)\.|\b[qkvo]_proj$"),
     re.compile(r"\b(in|up|down)_proj$"),
 )
-MOMENTUM, WARMUP_STEPS, DECAYING_PART = 0.5, 2, 0.6
+BETAS, WARMUP_STEPS, DECAYING_PART, USUAL_WIDTH = (0.5, 0.95), 2, 0.6, 1024
 # Models' weights differ tenfold in size, so an update is measured in this part of their norm.
 UNIT = 1 / 14
 
@@ -57,21 +56,7 @@ def _spectral_norm(site: Site, dtype: torch.dtype) -> float:
     return float(y.square().mean().sqrt()) * (1 + math.sqrt(outputs / inputs))
 
 
-def _orthogonal(updates: Tensor) -> Tensor:
-    """Muon's Newton-Schulz iteration, which brings the singular values near 1.
-
-    `torch.optim.Muon` does it in bfloat16, one matrix at a time: a sixth of a step's time on a CPU.
-    """
-    updates = F.normalize(updates, dim=(1, 2))
-    for _ in range(5):
-        gram = updates @ updates.mT
-        updates = torch.baddbmm(updates, 2.0315 * gram @ gram - 4.775 * gram, updates, beta=3.4445)
-    return updates
-
-
 class Learner:
-    """It takes Muon's steps, which move all directions of the rank alike."""
-
     def __init__(
         self,
         scales: Mapping[Site, float],
@@ -87,10 +72,15 @@ class Learner:
             outputs, inputs = site.shape
             a = torch.randn(rank, inputs, generator=generator).to(site.device) / math.sqrt(inputs)
             self._factors[site] = a.requires_grad_(), a.new_zeros(rank, outputs).requires_grad_()
-        self._by_shape = defaultdict(list)
+        by_width = defaultdict(list)
         for factor in chain(*self._factors.values()):
-            self._by_shape[factor.shape, factor.device].append(factor)
-        self._momenta: dict[object, Tensor] = {}
+            by_width[factor.shape[1]].append(factor)
+        # So that a step changes a factor's norm as much in a wide model as in a narrow one.
+        groups = [
+            {"params": factors, "peak": settings.learning_rate * math.sqrt(USUAL_WIDTH / width)}
+            for width, factors in by_width.items()
+        ]
+        self._optimizer = torch.optim.Adam(groups, betas=BETAS, fused=True)
 
     def weights(self) -> Weights:
         return {
@@ -98,19 +88,12 @@ class Learner:
             for site, (a, b) in self._factors.items()
         }
 
-    @torch.no_grad()
     def step(self) -> None:
         rising, falling = (self.done + 1) / WARMUP_STEPS, 1 - self.done / self.steps
-        rate = self._settings.learning_rate * min(1, rising, falling / DECAYING_PART)
-        for key, factors in self._by_shape.items():
-            grads = torch.stack(
-                [torch.zeros_like(f) if f.grad is None else f.grad for f in factors]
-            )
-            momentum = self._momenta[key] = grads + MOMENTUM * self._momenta.get(key, 0)
-            for factor, update in zip(
-                factors, _orthogonal(grads + MOMENTUM * momentum), strict=True
-            ):
-                factor.sub_(update, alpha=rate).grad = None
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["peak"] * min(1, rising, falling / DECAYING_PART)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
         self.done += 1
 
     def adapter(self, base_model: str) -> Adapter:

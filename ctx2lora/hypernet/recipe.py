@@ -12,9 +12,9 @@ MAX_DOCUMENT_TOKENS, MAX_DOCUMENT_BYTES = 32_768, 1_000_000
 @dataclass(frozen=True)
 class Distillation:
     rank: int = 16
-    questions: int = 96  # for each section, like the steps
-    steps: int = 52
-    learning_rate: float = 0.1
+    questions: int = 112  # for each section, like the steps
+    steps: int = 44
+    learning_rate: float = 5e-3
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -26,8 +26,8 @@ class Distillation:
         ):
             if require_whole(name, getattr(self, name), least) > most:
                 raise Ctx2LoraError(f"{name} must be at most {most:,}")
-        if not isinstance(rate := self.learning_rate, Real) or not 0 < rate <= 10:
-            raise Ctx2LoraError(f"learning_rate must be above 0 and at most 10, not {rate!r:.40}")
+        if not isinstance(rate := self.learning_rate, Real) or not 0 < rate <= 1:
+            raise Ctx2LoraError(f"learning_rate must be above 0 and at most 1, not {rate!r:.40}")
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def test_a_quantised_base_learns_the_text(architecture, bits, tmp_path):
     model, text = MultiLoraModel.from_pretrained(tmp_path, quantize=bits), words(5)
     with pytest.warns(UserWarning, match=r"texts\[0\]: the model wrote no question"):
         (adapter,) = ctx2lora.distill(
-            model, [text], **QUICK | {"steps": 30, "rank": 16, "learning_rate": 0.5}
+            model, [text], **QUICK | {"steps": 30, "rank": 16, "learning_rate": 0.02}
         )
     model.load_adapter(adapter, "document")
     engine = Engine(model, word_tokenizer())

@@ -62,19 +62,3 @@ def test_answers_that_overflow_a_row_go_on_in_the_next(monkeypatch):
     monkeypatch.setattr("ctx2lora.hypernet.student.ROW_TOKENS", 20)
     assert [len(row.answers) for row in student._rows(answers)] == [3, 1, 1]
     torch.testing.assert_close(student.losses([learner.weights()], [answers]), whole)
-
-
-def test_the_steps_are_those_of_torchs_muon():
-    learner = Learner(target_scales(tiny_model("llama"), 1), iter(()), 4, Distillation(rank=4))
-    ours = [factor for pair in learner._factors.values() for factor in pair]
-    theirs, before = ([each.detach().clone() for each in ours] for _ in range(2))
-    muon = torch.optim.Muon(theirs, weight_decay=0, momentum=0.5)
-    for rate in (0.05, 0.1, 0.1 * 0.5 / 0.6):
-        for mine, other in zip(ours, theirs, strict=True):
-            mine.grad = torch.randn_like(mine)
-            other.grad = mine.grad.clone()
-        muon.param_groups[0]["lr"] = rate
-        muon.step()
-        learner.step()
-    for mine, other, start in zip(ours, theirs, before, strict=True):
-        assert (mine - other).norm() < 0.04 * (other - start).norm()  # theirs is in bfloat16
