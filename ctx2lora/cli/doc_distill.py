@@ -83,7 +83,7 @@ def distill(
     except OSError as error:
         raise Ctx2LoraError(f"cannot write {output}: {error.strerror}") from error
     base = loaded(model, dtype or default_dtype(target), target, quantize=quantize)
-    writer = None if teacher is None else loaded(teacher, "auto", target, quantize=quantize)
+    writer = None if teacher is None else loaded(teacher, "auto", target)
     with activity(log_every=30) as show:
         distiller = Distiller(base, tokenizer, writer, settings, show)
         inputs = ((name, sections(name)) for name in files)

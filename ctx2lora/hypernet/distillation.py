@@ -96,7 +96,8 @@ class Distiller:
         first_layer = len(Stack(model).blocks) // 2
         self._student = Student(model, first_layer)
         self.scales = target_scales(model, first_layer)
-        own = Teacher(model, tokenizer, Recipe.top_k)
+        # An answer that began with thoughts would be cut off before its fact.
+        own = Teacher(model, tokenizer, Recipe.top_k, enable_thinking=False)
         asker = own if writer is None else Teacher(writer, _tokenizer_of(writer), 0)
         self._study, self._status = SelfStudy(self._student, own, asker), ""
 

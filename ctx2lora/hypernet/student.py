@@ -30,7 +30,7 @@ class Answer(NamedTuple):
     ids: Tensor  # the question without the document, and all but the last token of the answer
     top_ids: Tensor  # [answer tokens, k]
     top_probabilities: Tensor
-    state: Tensor  # the input of the first adapted layer; empty if that is layer 0
+    state: Tensor  # the input of the first adapted layer; empty if the layers below must run
 
 
 def shared_start(answers: Sequence[Answer]) -> int:
@@ -88,10 +88,10 @@ class Student:
             *((slot, row) for slot, each in enumerate(answers) for row in self._rows(each)),
             strict=True,
         )
-        skipped = self._skipped_layers
+        flat = [answer for each in answers for answer in each]
+        skipped = self._skipped_layers if all(len(answer.state) for answer in flat) else 0
         with self._patch.running(AdaptedBatch(self._pinned(adapters), list(slots), 1, False)):
             logits = self._logits(rows, skipped)
-        flat = [answer for each in answers for answer in each]
         top_ids = self._padded([row for answer in flat for row in answer.top_ids])
         targets = self._padded([row for answer in flat for row in answer.top_probabilities])
         by_token = -(targets * logits.float().log_softmax(-1).gather(1, top_ids)).sum(1)

@@ -14,7 +14,7 @@ from ctx2lora.engine.request import Request
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.student import Answer, shared_length
-from ctx2lora.model.text import chat_text, context_window, end_tokens
+from ctx2lora.model.text import context_window, end_tokens, templated
 from ctx2lora.model.wrapper import MultiLoraModel
 from ctx2lora_kernels.tuning import BATCH_SIZE, BLOCK_SIZE
 
@@ -33,7 +33,8 @@ class _AnyTopK(SamplingParams):
 
 
 class Teacher:
-    def __init__(self, model: Any, tokenizer: Any, top_k: int) -> None:
+    def __init__(self, model: Any, tokenizer: Any, top_k: int, **template_options: Any) -> None:
+        self._template_options = template_options
         self.tokenizer, self.window = tokenizer, context_window(model.config) or math.inf
         self._model, self._top_k = MultiLoraModel(model), top_k
         self._engine: Engine | None = None
@@ -79,7 +80,10 @@ class Teacher:
     def turn(self, text: str) -> list[int]:
         if self.tokenizer.chat_template is None:
             return list(self.tokenizer.encode(text, verbose=False))
-        return token_ids(self.tokenizer, chat_text(self.tokenizer, text))
+        turns = [{"role": "user", "content": text}]
+        return token_ids(
+            self.tokenizer, templated(self.tokenizer, turns, options=self._template_options)
+        )
 
     def _answer(self, prompt: str, request: Request) -> Answer:
         if request.error:

@@ -10,6 +10,7 @@ from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.hypernet import distillation, self_study
+from ctx2lora.hypernet.recipe import Distillation
 from ctx2lora.hypernet.sections import pieces
 from ctx2lora.hypernet.teacher import Teacher
 
@@ -84,6 +85,14 @@ def test_the_teacher_writes_the_questions_and_the_model_answers(asks, saved_llam
     (teacher, context, questions, _), general = answering
     assert (teacher._model.model, context, general[1]) == (model, text, None)
     assert [question.split(maxsplit=1)[-1][-1] for question in questions] == ["?"] * 3
+
+
+def test_a_model_that_can_think_is_asked_not_to(asks):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }} {{ 'w7' if enable_thinking is false else 'w8' }}"
+    distiller = distillation.Distiller(tiny_model("llama"), tokenizer, None, Distillation(), str)
+    answers = [answer for kind in distiller.lessons("a", [words(9)]) for answer in kind]
+    assert {int(answer.ids[-len(answer.top_ids)]) for answer in answers} == {7}
 
 
 def test_each_kind_of_example_gets_its_share():

@@ -8,7 +8,7 @@ from ctx2lora.cli import main
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
+    pytest.param(code, id=f"{page.name}-{number}", marks=[pytest.mark.slow] * ("distill" in code))
     for page in (ROOT / "README.md", ROOT / "docs" / "api.md")
     for number, code in enumerate(
         re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
