@@ -100,7 +100,7 @@ def _from_hypernetwork(
     target = start_torch(load["device"])
     from ctx2lora.hypernet.hypernetwork import chunk_count
 
-    hyper, chunks = load_hyper(checkpoint, model, **load | {"device": target}), []
+    hyper, chunks = load_hyper(checkpoint, model, **{**load, "device": target}), []
     for document in documents:
         with prefixed(document.place):
             chunks.append(chunk_count(hyper, document.context, chunk_tokens))

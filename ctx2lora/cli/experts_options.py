@@ -87,7 +87,7 @@ class Reading:
         from ctx2lora.placement import Trace
         from ctx2lora.placement.planner.plans import read_slots
 
-        options = asdict(self) | {"experts": self.experts or experts}
+        options: dict[str, Any] = asdict(self) | {"experts": self.experts or experts}
         if self.recorded_under is not None:
             options["recorded_under"] = read_slots(self.recorded_under)
         with activity() as show:

@@ -9,7 +9,7 @@ from typing import Any
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Typer sees each dataclass parameter as its fields, and the command gets them as one value."""
-    groups, parameters = {}, []
+    groups, parameters = {}, list[inspect.Parameter]()
     for name, parameter in inspect.signature(command).parameters.items():
         if is_dataclass(kind := parameter.annotation) and isinstance(kind, type):
             groups[name] = kind

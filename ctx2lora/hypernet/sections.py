@@ -3,7 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 
-_SENTENCE_END = re.compile(r"(?<=\w\w[.!?])(?=\s)|(?<=[)\"”][.!?])(?=\s)|(?<=[。！？])|(?=\n[ \t]*\n)")  # noqa: RUF001
+_SENTENCE_END = re.compile(
+    r"(?<=\w\w[.!?])(?=\s)|(?<=[)\"”][.!?])(?=\s)|(?=\n[ \t]*\n)"
+    r"|(?<=[。！？])"  # noqa: RUF001
+)
 
 
 def sentences(text: str) -> list[str]:

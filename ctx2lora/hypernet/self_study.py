@@ -64,8 +64,8 @@ class SelfStudy:
         """`before` is the section that this one follows."""
         asked = self._questions(section, questions, seed)
         answers = [answer for answer, _ in self._teacher.answers(section, asked, ANSWER)]
-        recitals = list(self._recitals(section, before))
-        return Lessons(*map(self._student.with_states, (answers, recitals)), self._general)
+        recitals = self._student.with_states(list(self._recitals(section, before)))
+        return Lessons(self._student.with_states(answers), recitals, self._general)
 
     @cached_property
     def _general(self) -> list[Answer]:

@@ -6,12 +6,17 @@ Each run works on a shallow copy, which shares the weights and leaves the model 
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from ctx2lora.errors import Ctx2LoraError
+
+
+class _Reached(Exception):
+    """The last wanted state is there, so the rest need not run."""
 
 
 class Stack:
@@ -45,13 +50,16 @@ class Stack:
 
         def keep(index: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             seen[index] = args[0] if args else kwargs["hidden_states"]
+            if index == max(wanted):
+                raise _Reached
 
         blocks = self.blocks[:depth]
         for index in set(wanted) - {depth}:
             blocks[index] = _twin(blocks[index])
             blocks[index].register_forward_pre_hook(partial(keep, index), with_kwargs=True)
         decoder = self._with_blocks(blocks).get_submodule(self.path.rpartition(".")[0])
-        seen[depth] = decoder(**inputs, use_cache=False)[0]
+        with suppress(_Reached):
+            seen[depth] = decoder(**inputs, use_cache=False)[0]
         return [seen[index] for index in wanted]
 
     def from_layer(self, layer: int, state: Tensor, is_scored: Tensor) -> Callable[..., Any]:

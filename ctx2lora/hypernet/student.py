@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora.adapters.pool import Pinned
@@ -65,6 +66,24 @@ class _Row(NamedTuple):
         )
 
 
+class _CrossEntropy(torch.autograd.Function):
+    """Against a few tokens' probabilities. Autograd would fill three tensors like the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, top_ids: Tensor, targets: Tensor) -> Tensor:
+        logs = logits.log_softmax(1, dtype=torch.float32)
+        ctx.save_for_backward(logs, top_ids, targets)
+        return -(targets * logs.gather(1, top_ids)).sum(1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logs, top_ids, targets = ctx.saved_tensors
+        weights = grad[:, None] * targets
+        pushed = logs.exp_().mul_(weights.sum(1, keepdim=True))
+        return pushed.scatter_add_(1, top_ids, -weights), None, None
+
+
 def _probes() -> list[Answer]:
     return [Answer(torch.tensor(ids), *map(torch.empty, (2, 0, 0))) for ids in _PROBES]
 
@@ -94,7 +113,7 @@ class Student:
             logits = self._logits(rows, skipped)
         top_ids = self._padded([row for answer in flat for row in answer.top_ids])
         targets = self._padded([row for answer in flat for row in answer.top_probabilities])
-        by_token = -(targets * logits.float().log_softmax(-1).gather(1, top_ids)).sum(1)
+        by_token = _CrossEntropy.apply(logits, top_ids, targets)
         means = [each.mean() for each in by_token.split([len(a.top_ids) for a in flat])]
         return list(torch.stack(means).split([len(each) for each in answers]))
 
@@ -170,7 +189,7 @@ class Student:
         states = [row.joined([answer.state for answer in row.answers]) for row in rows]
         is_scored = self._padded([row.is_scored() for row in rows])
         model = self._stack.from_layer(skipped, self._padded(states), is_scored)
-        logits: Tensor = model(**self._inputs(rows)).logits[0]
+        logits: Tensor = model(**self._inputs(rows)).logits.squeeze(0)
         return logits
 
     def _pinned(self, adapters: Sequence[Weights]) -> Pinned:
@@ -178,11 +197,11 @@ class Student:
         groups = defaultdict(list)
         for path in adapters[0]:
             groups[path.rpartition(".")[0]].append(path)
-        table, pools, homes = empty_table(len(adapters), len(self._patch.sites)), [], {}
-        for parent, paths in groups.items():
+        table, pools = empty_table(len(adapters), len(self._patch.sites)), []
+        homes = {parent: number for number, parent in enumerate(groups)}
+        for paths in groups.values():
             pool = storage_of(LoraPool.pack([[each[path] for path in paths] for each in adapters]))
             table[:, [self._site_of[path] for path in paths]] = pool.table.cpu()
-            homes[parent] = len(pools)
             pools.append(pool)
         return Pinned(
             [],

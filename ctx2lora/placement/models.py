@@ -135,7 +135,8 @@ def _dtype(config: Mapping[str, Any]) -> str:
         for dtype in ("fp4", "fp8"):
             if dtype in str(name).lower():
                 return dtype
-    weights = next(iter((packing.get("config_groups") or {}).values()), {}).get("weights") or {}
+    groups: list[Any] = [*(packing.get("config_groups") or {}).values(), {}]
+    weights = groups[0].get("weights") or {}
     bits = packing.get("bits") or weights.get("num_bits") or 4 * bool(packing.get("load_in_4bit"))
     if bits in (4, 8):
         return f"{'fp' if weights.get('type') == 'float' else 'int'}{bits}"

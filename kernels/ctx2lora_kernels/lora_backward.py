@@ -42,8 +42,10 @@ class Differentiable(torch.autograd.Function):
         x, weight, bias, factors = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_factors = ctx.needs_input_grad[:4]
         lora, transposed, grad_factors = ctx.lora, None, None
-        grad = grad.clone(memory_format=torch.contiguous_format)
+        grad = grad.contiguous()
         if lora is not None and grad.numel():
+            if (lora.table[:, lora.site, _GAIN] >= 0).any():
+                grad = grad.clone()  # it is scaled in place
             grad_factors = torch.zeros_like(factors) if needs_factors else None
             _through_adapters(grad, grad_factors, x, lora, lambda: ctx.run(x, weight, bias, None))
             # B is stored transposed, so with the two exchanged the op itself runs backwards.
@@ -68,16 +70,18 @@ def _through_adapters(
     """Adds the adapters' gradients to `grad_factors`, and multiplies `grad` by their gains."""
     rows, outputs, inputs = len(lora.ids), grad.shape[-1], x.shape[-1]
     grad, x = grad.view(rows, -1, outputs), x.reshape(rows, -1, inputs)
-    starts, base_output = lora.starts.tolist(), None
+    starts, order, base_output = lora.starts.tolist(), lora.order.tolist(), None
 
     def add(offset: int, values: Tensor) -> None:
         if grad_factors is not None:
             grad_factors[offset : offset + values.numel()] += values.flatten()
 
     for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
-        entry, mine = Entry(*fields), lora.order[starts[slot] : starts[slot + 1]].long()
-        if not len(mine) or (grad_factors is None and entry.gain < 0):
+        entry, mine = Entry(*fields), order[starts[slot] : starts[slot + 1]]
+        if not mine or (grad_factors is None and entry.gain < 0):
             continue
+        if mine == [*range(mine[0], mine[0] + len(mine))]:
+            mine = slice(mine[0], mine[-1] + 1)  # a view, where a list of rows copies
         w = read_entry(lora.factors, entry, (outputs, inputs))
         dtype = torch.promote_types(w.a.dtype, x.dtype)
         a, b = w.a.to(dtype), w.b.to(dtype)
@@ -90,6 +94,6 @@ def _through_adapters(
                 base_output = base().view(grad.shape) if base_output is None else base_output
                 add(entry.gain, (mine_grad * (base_output[mine].flatten(0, 1) + low @ b.T)).sum(0))
             mine_grad = mine_grad * w.gain
-            grad[mine] = mine_grad.view(len(mine), -1, outputs).to(grad.dtype)
+            grad[mine] = mine_grad.view(-1, *grad.shape[1:]).to(grad.dtype)
         add(entry.a, w.scale * (mine_grad @ b).T @ mine_x)
         add(entry.b, low.T @ mine_grad)

@@ -89,7 +89,9 @@ def test_the_teacher_writes_the_questions_and_the_model_answers(asks, saved_llam
 
 def test_a_model_that_can_think_is_asked_not_to(asks):
     tokenizer = word_tokenizer()
-    tokenizer.chat_template = "{{ messages[0].content }} {{ 'w7' if enable_thinking is false else 'w8' }}"
+    tokenizer.chat_template = (
+        "{{ messages[0].content }} {{ 'w7' if enable_thinking is false else 'w8' }}"
+    )
     distiller = distillation.Distiller(tiny_model("llama"), tokenizer, None, Distillation(), str)
     answers = [answer for kind in distiller.lessons("a", [words(9)]) for answer in kind]
     assert {int(answer.ids[-len(answer.top_ids)]) for answer in answers} == {7}

@@ -33,7 +33,8 @@ class Target(NamedTuple):
 
 
 def shares_of(counts: Floats) -> Ints:
-    return np.rint(PARTS * counts / np.maximum(counts.sum(1, keepdims=True), 1e-300)).astype(int)
+    parts = np.rint(PARTS * counts / np.maximum(counts.sum(1, keepdims=True), 1e-300))
+    return np.asarray(parts, int)
 
 
 class Writable(Protocol):

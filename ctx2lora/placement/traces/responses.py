@@ -30,6 +30,7 @@ def is_response(value: Mapping[str, Any]) -> bool:
 
 def parse_response(response: Mapping[str, Any], reading: Reading) -> Iterator[Request]:
     """A request for each choice."""
+    arrays: list[Any]
     try:
         if "custom_id" in response:  # from `vllm run-batch`
             response = (response.get("response") or {}).get("body") or {}

@@ -226,7 +226,7 @@ def _from_tally(tally: Tally, notes: list[str]) -> Trace:
     if not tally.has_phases:
         notes.append("Where a file does not mark the prompt, all its tokens count as decode.")
     counts = {key: widened(each, experts) for key, each in tally.counts.items()}
-    is_routed = np.ones(len(tally.layers), bool)
+    is_routed: Any = np.ones(len(tally.layers), bool)
     if tally.top_k is None:
         is_routed = counts["", "decode"].any(1)
     elif tally.top_k == 1 and tally.pads_with_zeros:
