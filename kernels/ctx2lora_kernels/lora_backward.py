@@ -77,7 +77,8 @@ def _through_adapters(
             grad_factors[offset : offset + values.numel()] += values.flatten()
 
     for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
-        entry, mine = Entry(*fields), order[starts[slot] : starts[slot + 1]]
+        entry = Entry(*fields)
+        mine: Any = order[starts[slot] : starts[slot + 1]]
         if not mine or (grad_factors is None and entry.gain < 0):
             continue
         if mine == [*range(mine[0], mine[0] + len(mine))]:
