@@ -52,7 +52,7 @@ class Lessons(NamedTuple):
     general: list[Answer]
 
 
-SHARES = (0.73, 0.15, 0.12)  # of the tokens, for each field of Lessons
+SHARES = (0.664, 0.136, 0.2)  # of the tokens, for each field of Lessons
 
 
 class SelfStudy:
@@ -70,7 +70,7 @@ class SelfStudy:
     @cached_property
     def _general(self) -> list[Answer]:
         answers = self._teacher.answers(None, GENERAL_PROMPTS, GENERAL_ANSWER)
-        return self._student.with_states([answer for answer, _ in answers])
+        return self._student.with_states([_sharpened(answer) for answer, _ in answers])
 
     def _size_of(self, text: str) -> int:
         return len(token_ids(self._teacher.tokenizer, text))
@@ -98,6 +98,12 @@ class SelfStudy:
                 prompt = f"Continue the text: {pieces(before, CUE, self._size_of)[-1]}"
             yield self._teacher.given(prompt, piece)
             before = piece
+
+
+def _sharpened(answer: Answer) -> Answer:
+    """Where the base model nearly ties, a small error in copying it would flip the answer."""
+    squares = answer.top_probabilities.square()
+    return answer._replace(top_probabilities=squares / squares.sum(1, keepdim=True))
 
 
 def steps_of(lessons: Lessons, seed: int) -> Iterator[list[Answer]]:
