@@ -129,7 +129,7 @@ lint: build
 	rm -rf $(TYPED) && mkdir -p $(TYPED)
 	cp -R ctx2lora kernels/ctx2lora_kernels $(TYPED) && cp -R benchmarks $(TYPED)/ctx2lora/bench
 	cd $(TYPED) && $(abspath $(BIN))/lint-imports --no-cache $(CURDIR)/pyproject.toml
-	$(BIN)/mypy $(TYPED)/ctx2lora $(TYPED)/ctx2lora_kernels scripts
+	$(BIN)/mypy $(TYPED)/ctx2lora $(TYPED)/ctx2lora_kernels scripts examples
 
 format: build
 	$(BIN)/ruff check --fix-only .

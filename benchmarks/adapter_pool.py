@@ -11,10 +11,12 @@ import peft
 import psutil
 import torch
 
+from ctx2lora.bench import OURS
 from ctx2lora.bench.adapters import random_adapter
-from ctx2lora.bench.generation import generating
+from ctx2lora.bench.generation import generating, path_of
+from ctx2lora.bench.report import Report
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, compare
+from ctx2lora.bench.timing import compare
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
@@ -30,7 +32,7 @@ def run(
     loads: int,
     rounds: int,
     show: Callable[[str], object],
-) -> list[Target]:
+) -> Report:
     base = load_model(name, dtype=dtype).to(device)
     head = base.get_output_embeddings()
     sites = [site for site in runtime_of(MultiLoraModel(base)).sites if site.module is not head]
@@ -42,7 +44,10 @@ def run(
         targets = list(_loading(base, name, folders[RANK], rounds))
         show("Decoding")
         targets.append(_registered(base, folders[RANK], rounds))
-        return targets + list(_churn(base, list(folders.values()), loads, show))
+        targets += _churn(base, list(folders.values()), loads, show)
+    return Report.of(
+        f"Many adapters on {name}", path_of(MultiLoraModel(base)), targets, dtype, device
+    )
 
 
 def _loading(base: torch.nn.Module, name: str, folder: Path, rounds: int) -> Iterator[Target]:
@@ -56,8 +61,8 @@ def _loading(base: torch.nn.Module, name: str, folder: Path, rounds: int) -> Ite
                     start = time.perf_counter()
                     model.load_adapter(folder, f"adapter_{turn}")
                     times.append(1e3 * (time.perf_counter() - start))
-    yield Target(f"ms to load a rank-{RANK} adapter", statistics.median(seconds[0]), 50, True)
-    yield Target("ms for PEFT to add one", statistics.median(seconds[1]))
+    yield Target.median(f"ms to load a rank-{RANK} adapter", seconds[0], 50, True)
+    yield Target.median("ms for PEFT to add one", seconds[1])
 
 
 def _registered(base: torch.nn.Module, folder: Path, rounds: int) -> Target:
@@ -70,8 +75,8 @@ def _registered(base: torch.nn.Module, folder: Path, rounds: int) -> Target:
         ids = torch.ones(BATCH, 4, dtype=torch.long, device=model.device)
         inputs = {"input_ids": ids, "attention_mask": ids, "adapter_names": names}
         peers[peer] = {"": generating(model, inputs, 6)}
-    ratio = compare(peers, 2 * rounds)["decode"]["many"].times_ours
-    return Target(f"a decode step with {REGISTERED:,} registered, over {BATCH}", ratio, 1.05, True)
+    many = compare(peers, 2 * rounds)["decode"]["many"]
+    return many.over_ours(f"a decode step with {REGISTERED:,} registered, over {BATCH}", 1.05, True)
 
 
 def _churn(

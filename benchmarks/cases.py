@@ -49,6 +49,7 @@ class LoraCase:
     length: int = 1
     gain_and_bias: bool = False
     transposed: bool = False
+    scheme: str | None = None  # of packed weights
 
 
 class LoraProblem:
@@ -79,15 +80,17 @@ class LoraProblem:
                 a, b, scale, None if slot == 1 else gain, None if slot == 2 else bias
             )
 
+        def base(width: int) -> Tensor:
+            std = 0.0 if zero_base else case.inputs**-0.5
+            if case.scheme and not zero_base:
+                return random_packed(case.scheme, (width, case.inputs), dtype, device)
+            if case.transposed:
+                return normal(case.inputs, width, std=std).T
+            return normal(width, case.inputs, std=std)
+
         self.case = case
         self.x = normal(len(case.ids), case.length, case.inputs)
-        base_std = 0.0 if zero_base else case.inputs**-0.5
-        self.weights = [
-            normal(case.inputs, width, std=base_std).T
-            if case.transposed
-            else normal(width, case.inputs, std=base_std)
-            for width in case.widths
-        ]
+        self.weights = list(map(base, case.widths))
         self.biases = [
             normal(width) if case.gain_and_bias and not zero_base else None for width in case.widths
         ]

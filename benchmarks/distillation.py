@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
-from itertools import islice, tee
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora import Adapter, distill, unpatch
+from ctx2lora.bench.generation import path_of
+from ctx2lora.bench.report import Report
+from ctx2lora.bench.samplers import clock
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import clock
 from ctx2lora.engine.text import TextGenerator
 from ctx2lora.hypernet.distillation import Distiller, default_dtype, sections_of
 from ctx2lora.hypernet.documents import Document
@@ -37,7 +39,7 @@ def run(
     device: torch.device,
     rounds: int,
     show: Callable[[str], object],
-) -> list[Target]:
+) -> Report:
     model, texts = loaded(name, default_dtype(device), device), [d.context for d in documents]
     start = time.perf_counter()
     adapters = dict(zip(texts, distill(model, texts, progress=show), strict=True))
@@ -48,7 +50,9 @@ def run(
     targets += _learned(generator, documents, adapters)
     targets += _kept(generator, list(adapters.values()))
     show("Training beside PEFT")
-    return [*targets, _against_peft(model, texts[0], rounds)]
+    targets.append(_against_peft(model, texts[0], rounds))
+    path = f"training on patched layers, and answers on {path_of(generator.model)}"
+    return Report.of(f"Distillation on {name}", path, targets, model.dtype, device)
 
 
 def _learned(
@@ -132,7 +136,7 @@ def _against_peft(model: Any, text: str, rounds: int) -> Target:
             optimizer.zero_grad()
         ratios.append((clock(model.device) - middle) / (middle - start + states))
     name = f"PEFT's time for {TOGETHER} adapters, over ours"
-    return Target(name, statistics.median(islice(ratios, 1, None)), 2)
+    return Target.median(name, ratios[1:], 2)
 
 
 def _padded_loss(model: Any, answers: Sequence[Answer]) -> torch.Tensor:

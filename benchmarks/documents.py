@@ -2,21 +2,24 @@
 
 import multiprocessing
 import random
-import statistics
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import psutil
 import torch
 import transformers
 
-from ctx2lora.bench.generation import generating
+from ctx2lora.bench import OURS
+from ctx2lora.bench.generation import generating, path_of
 from ctx2lora.bench.needles import QUESTION, needle_record
+from ctx2lora.bench.report import Report
+from ctx2lora.bench.samplers import clock
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, clock, compare
+from ctx2lora.bench.timing import compare
 from ctx2lora.engine.text import TextGenerator
 from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.hypernetwork import Hypernetwork, load_hypernetwork, tokenizer_of
@@ -33,19 +36,22 @@ def run(
     device: torch.device,
     rounds: int,
     show: Callable[[str], object],
-) -> list[Target]:
+) -> Report:
     targets: list[Target] = []
     for tokens in lengths:
         show(f"{tokens} tokens")
         # Each in a new process, whose memory no earlier work has raised.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            targets += process.submit(_measure, checkpoint, tokens, dtype, device, rounds).result()
-    return targets
+            path, more = process.submit(
+                _measure, checkpoint, tokens, dtype, device, rounds
+            ).result()
+        targets += more
+    return Report.of("Documents through a hypernetwork", path, targets, dtype, device)
 
 
 def _measure(
     checkpoint: str, tokens: int, dtype: torch.dtype, device: torch.device, rounds: int
-) -> list[Target]:
+) -> tuple[str, list[Target]]:
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")  # recall is not measured here
     hyper = load_hypernetwork(checkpoint, None, dtype=dtype, device=device)
@@ -53,13 +59,15 @@ def _measure(
     tokenizer = tokenizer_of(hyper)
     text = tokenizer.decode(token_ids(tokenizer, text)[:tokens])
     hyper.adapter("This brings the weights into memory.")
-    figures = [*_internalizing(hyper, text, device, rounds), *_asking(hyper, text, rounds)]
-    return [Target(f"{tokens:,} tokens: {name}", value) for name, value in figures]
+    figures = list(_internalizing(hyper, text, device, rounds))
+    figures += _asking(hyper, generator := TextGenerator(hyper.base_model), text, rounds)
+    named = [replace(each, name=f"{tokens:,} tokens: {each.name}") for each in figures]
+    return path_of(generator.model), named
 
 
 def _internalizing(
     hyper: Hypernetwork, text: str, device: torch.device, rounds: int
-) -> Iterator[tuple[str, float]]:
+) -> Iterator[Target]:
     process, done, seconds = psutil.Process(), threading.Event(), []
 
     def used() -> int:
@@ -79,12 +87,13 @@ def _internalizing(
         start = time.perf_counter()
         hyper.adapter(text, chunk_tokens=CHUNK_TOKENS)
         seconds.append(clock(device) - start)
-    yield "seconds to internalise", statistics.median(seconds)
-    yield "peak MB for that, beyond the models", (max(sizes) - sizes[0]) / 1e6
+    yield Target.median("seconds to internalise", seconds)
+    yield Target("peak MB for that, beyond the models", (max(sizes) - sizes[0]) / 1e6)
 
 
-def _asking(hyper: Hypernetwork, text: str, rounds: int) -> Iterator[tuple[str, float]]:
-    generator = TextGenerator(hyper.base_model)
+def _asking(
+    hyper: Hypernetwork, generator: TextGenerator, text: str, rounds: int
+) -> Iterator[Target]:
     generator.model.load_adapter(hyper.adapter(text, chunk_tokens=CHUNK_TOKENS), "document")
     prompts = {
         OURS: Prompt(QUESTION, "document"),
@@ -99,7 +108,7 @@ def _asking(hyper: Hypernetwork, text: str, rounds: int) -> Iterator[tuple[str, 
         sum(layer.keys.nbytes + layer.values.nbytes for layer in layers) / layers[0].keys.shape[2]
     )
     for name, way in ((OURS, "with the adapter"), ("prompt", "with the document in the prompt")):
-        yield f"ms to the first token {way}", timings[name].milliseconds
-        yield f"MB of cache {way}", per_token * inputs[name]["input_ids"].shape[1] / 1e6
+        yield timings[name].time(f"ms to the first token {way}")
+        yield Target(f"MB of cache {way}", per_token * inputs[name]["input_ids"].shape[1] / 1e6)
     sizes = runtime_of(generator.model).pool.find("document").sizes.values()
-    yield "MB of adapter", sum(sizes) * generator.model.dtype.itemsize / 1e6
+    yield Target("MB of adapter", sum(sizes) * generator.model.dtype.itemsize / 1e6)

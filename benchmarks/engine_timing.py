@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 from unittest import mock
 
-from ctx2lora.bench.timing import Sampler
+from ctx2lora.bench.samplers import Call, Sampler
 from ctx2lora.engine.engine import Engine, core_of
 
 
@@ -17,30 +17,33 @@ def first_token_seconds(engine: Engine, prompts: list[list[int]], names: Sequenc
     return time.perf_counter() - start
 
 
+def engine_steps(
+    engine: Engine, prompts: list[list[int]], names: Sequence[str], steps: int, after_step: Call
+) -> None:
+    """Calls `after_step` once every prompt has its first token, and after each of `steps` more."""
+    core = core_of(engine)
+    step, scheduler = core.step, core.scheduler
+
+    def observed_step() -> Any:
+        if all(each.new_tokens for each in scheduler.running) and not scheduler.waiting:
+            after_step()
+        return step()
+
+    with mock.patch.object(core, "step", observed_step):
+        engine.generate(prompts, names, max_new_tokens=2 + steps, ignore_eos=True)
+
+
 def on_engine(
     engine: Engine, prompts: list[list[int]], names: Sequence[str], steps: int
 ) -> Sampler:
     """Prefill is a whole call for one token, from an empty cache. Decode is the time from one step
-    to the next in a second call, once every prompt has its first token.
+    to the next in a second call.
     """
-    core = core_of(engine)
-    step = core.step
 
     def sample() -> dict[str, float]:
-        times = []
-
-        def timed_step() -> Any:
-            if (
-                all(each.new_tokens for each in core.scheduler.running)
-                and not core.scheduler.waiting
-            ):
-                times.append(time.perf_counter())
-            return step()
-
-        core.clear()
-        prefill = first_token_seconds(engine, prompts, names)
-        with mock.patch.object(core, "step", timed_step):
-            engine.generate(prompts, names, max_new_tokens=2 + steps, ignore_eos=True)
+        core_of(engine).clear()
+        prefill, times = first_token_seconds(engine, prompts, names), list[float]()
+        engine_steps(engine, prompts, names, steps, lambda: times.append(time.perf_counter()))
         decode = statistics.median(end - start for start, end in pairwise(times[: 1 + steps]))
         return {"prefill": prefill, "decode": decode}
 

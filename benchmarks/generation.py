@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench.report import dtype_name
-from ctx2lora.bench.timing import Sampler, clock
+from ctx2lora.bench.samplers import Sampler, clock
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.text import PLAIN_DECODING
+from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
 
 class _Observer:
@@ -27,6 +28,12 @@ class _Observer:
     def __call__(self, _: Tensor, logits: Tensor) -> Tensor:
         self._after_step(logits)
         return logits
+
+
+def path_of(model: MultiLoraModel) -> str:
+    """Of its `generate`."""
+    runner = runtime_of(model).runner.get()
+    return f"patched layers, since {runner}" if isinstance(runner, str) else "the runner"
 
 
 def generate_steps(

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from ctx2lora.bench.adapters import random_adapter
 from ctx2lora.bench.cases import relative_error
+from ctx2lora.bench.contest import require_accuracy
 from ctx2lora.bench.engine_timing import on_engine
 from ctx2lora.bench.gpu_shapes import DENSE, config_of
 from ctx2lora.bench.machine import measure_machine
-from ctx2lora.bench.report import require_accuracy
+from ctx2lora.bench.samplers import clock
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import clock
 from ctx2lora.engine.engine import Engine
 from ctx2lora.engine.memory import bytes_per_token
 from ctx2lora.errors import Ctx2LoraError

@@ -1,13 +1,13 @@
 """The ops under CUDA graph replay, where launches cost what the GPU makes them cost and no more."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora.bench import vllm_peers
+from ctx2lora.bench import OURS, vllm_peers
 from ctx2lora.bench.cases import (
     EXPERT_TOLERANCE,
     TOLERANCE,
@@ -15,12 +15,12 @@ from ctx2lora.bench.cases import (
     ExpertProblem,
     LoraCase,
     LoraProblem,
-    relative_error,
 )
-from ctx2lora.bench.machine import UNCACHED_BYTES, measure_machine
-from ctx2lora.bench.report import Result, require_accuracy
+from ctx2lora.bench.contest import Contest, Settings
+from ctx2lora.bench.machine import measure_machine
+from ctx2lora.bench.report import Result
+from ctx2lora.bench.samplers import GRAPH_CALLS, Call, copies_for
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
 from ctx2lora_kernels import LoraPool, batched_lora_, experts
 from ctx2lora_kernels.backends import Backend
 from ctx2lora_kernels.native import cuda_problem
@@ -37,28 +37,12 @@ LAYER = {
 BATCHES = ((32, 32, 16), (32, 1, 16), (128, 4, 16), (1, 1, 16), (32, 32, 64))
 EXPERTS, EXPERT_TOKENS = (128, 8, 2048, 768), (32, 1, 2048)  # Qwen3-30B-A3B
 VLLM_GOALS = {"vLLM's time over ours, LoRA": 1.2, "vLLM's time over ours, experts": 1.2}
-MAX_CALLS, ROUNDS = 128, 5  # calls in one graph
-
-Call = Callable[[], object]
-
-
-def replaying(calls: Sequence[Call], device: torch.device) -> Sampler:
-    """The time of one call, from replays of a graph of them all. A CPU just makes the calls."""
-
-    def run_all() -> None:
-        for call in calls:
-            call()
-
-    from ctx2lora.model.runner.graphs import CudaCapture  # which needs triton
-
-    sample = rotating([CudaCapture(device)(run_all) if device.type == "cuda" else run_all], device)
-    return lambda: {"call": sample()["call"] / len(calls)}
+ROUNDS = 5
 
 
 def lora_copies(p: LoraProblem) -> list[LoraPool]:
-    """Enough that none is still in the GPU's cache when its turn comes again."""
-    copies = min(MAX_CALLS, -(-UNCACHED_BYTES // 2 // storage_of(p.pool).factors.nbytes))
-    return [cloned(p.pool) for _ in range(copies if p.x.is_cuda else 1)]
+    copies = copies_for(storage_of(p.pool).factors.nbytes, p.x.device) if p.x.is_cuda else 1
+    return [cloned(p.pool) for _ in range(copies)]
 
 
 @torch.no_grad()
@@ -99,46 +83,43 @@ def run(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> Iterator[Res
 
 def _lora(name: str, p: LoraProblem) -> Result:
     device, size, pools = p.x.device, storage_of(p.pool).factors.nbytes, lora_copies(p)
-    expected, errors, peers = torch.cat(p.expected(), -1), {}, {}
+    settings, expected = Settings(p.x.dtype, device, ROUNDS), torch.cat(p.expected(), -1)
+    contest = Contest(name, expected, settings, ours=(OURS, "triton", "cuda"))
 
     def ours(backend: Backend | None, outs: list[Tensor]) -> list[Call]:
         return [partial(batched_lora_, outs, p.x, pool, p.rows, backend=backend) for pool in pools]
 
-    makers: dict[str, Callable[[list[Tensor]], list[Call]]] = {OURS: partial(ours, None)}
+    def enter(peer: str, make: Callable[[list[Tensor]], list[Call]], outs: list[Tensor]) -> None:
+        def read(_: None) -> Tensor:
+            return torch.cat(outs, -1).view(expected.shape)
+
+        contest.enter(peer, "graph", partial(make, outs), 2 * TOLERANCE[p.x.dtype], read)
+
+    backends: dict[str, Backend | None] = {OURS: None}
     if device.type == "cuda" and not cuda_problem():
-        makers |= {"triton": partial(ours, "triton"), "cuda": partial(ours, "cuda")}
+        backends |= {"triton": "triton", "cuda": "cuda"}
+    for peer, backend in backends.items():
+        enter(peer, partial(ours, backend), [F.linear(p.x, weight) for weight in p.weights])
     if not vllm_peers.lora_problem(device):
-        makers["vLLM"] = partial(vllm_peers.lora, p, len(pools))
-    for peer, make in makers.items():
-        # One buffer, as vLLM needs; its column ranges are the projections' outputs.
+        # One buffer, as it needs; its column ranges are the projections' outputs.
         joined = torch.cat([F.linear(p.x[:, 0], weight) for weight in p.weights], -1)
-        outs = [joined] if peer == "vLLM" else [F.linear(p.x, weight) for weight in p.weights]
-        calls = make(outs)
-        calls[0]()
-        errors[peer] = relative_error(torch.cat(outs, -1).view(expected.shape), expected)
-        require_accuracy(name, errors, 2 * TOLERANCE[p.x.dtype])
-        peers[peer] = {"graph": replaying(calls, device)}
-    peers["empty launch"] = {"graph": replaying([p.x.new_zeros(1).zero_] * MAX_CALLS, device)}
-    flops = 2 * len(p.x) * size / len(p.adapters) / p.x.itemsize
-    return Result(name, compare(peers, ROUNDS)["call"], size, flops, errors)
+        enter("vLLM", partial(vllm_peers.lora, p, len(pools)), [joined])
+    contest.enter("empty launch", "graph", lambda: [p.x.new_zeros(1).zero_] * GRAPH_CALLS, None)
+    return contest.result({}, size, 2 * len(p.x) * size / len(p.adapters) / p.x.itemsize)
 
 
 def _experts(name: str, p: ExpertProblem) -> Result:
     """Each call of a graph has other experts, so that it finds none in the cache."""
-    device, count, expected = p.x.device, len(p.up), p.expected()[:, 0]
+    device, count = p.x.device, len(p.up)
+    contest = Contest(name, p.expected()[:, 0], Settings(p.x.dtype, device, ROUNDS))
     routings = [(p.ids + turn * count // 8) % count for turn in range(8 if p.x.is_cuda else 1)]
-    functions: dict[str, Callable[..., Tensor]] = {OURS: experts}
+
+    def calls(function: Callable[..., Tensor], kind: torch.dtype) -> list[Call]:
+        return [partial(function, p.x[:, 0], i.to(kind), p.weights, p.up, p.down) for i in routings]
+
+    limit = 2 * EXPERT_TOLERANCE[p.x.dtype]
+    contest.enter(OURS, "graph", partial(calls, experts, torch.int64), limit)
     if not vllm_peers.experts_problem(device):
-        functions["vLLM"] = vllm_peers.experts
-    errors, peers = {}, {}
-    for peer, function in functions.items():
-        kind = torch.int32 if peer == "vLLM" else torch.int64
-        calls = [
-            partial(function, p.x[:, 0], i.to(kind), p.weights, p.up, p.down) for i in routings
-        ]
-        errors[peer] = relative_error(calls[0](), expected)
-        require_accuracy(name, errors, 2 * EXPERT_TOLERANCE[p.x.dtype])
-        peers[peer] = {"graph": replaying(calls, device)}
+        contest.enter("vLLM", "graph", partial(calls, vllm_peers.experts, torch.int32), limit)
     size = p.up[0].numel() + p.down[0].numel()
-    work = (len(p.ids.unique()) * size * p.x.itemsize, 2 * p.ids.numel() * size)
-    return Result(name, compare(peers, ROUNDS)["call"], *work, errors)
+    return contest.result({}, len(p.ids.unique()) * size * p.x.itemsize, 2 * p.ids.numel() * size)

@@ -2,133 +2,162 @@
 
 import random
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 
-from ctx2lora.bench import lora_peers
+from ctx2lora.bench import OURS, lora_peers
 from ctx2lora.bench.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
-from ctx2lora.bench.machine import UNCACHED_BYTES, measure_machine
-from ctx2lora.bench.report import (
-    Progress,
-    Report,
-    Result,
-    chosen_shapes,
-    dtype_name,
-    require_accuracy,
+from ctx2lora.bench.contest import Contest, Settings
+from ctx2lora.bench.packed_cases import Packing
+from ctx2lora.bench.report import Parameters, Report, Result
+from ctx2lora.bench.samplers import copies_for
+from ctx2lora.bench.shapes import (
+    LinearShape,
+    linear_shapes,
+    parse_shapes,
+    require_few,
+    require_room,
 )
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
 from ctx2lora_kernels import batched_lora
 
-# name: (inputs, outputs, rank)
 SHAPES = {
-    "smollm2-attention": (576, 576, 16),
-    "smollm2-up": (576, 1536, 16),
-    "mistral-attention": (4096, 4096, 64),
-    "mistral-up": (4096, 14336, 64),
-    "mistral-down": (14336, 4096, 64),
+    "smollm2-attention": LinearShape(576, 576),
+    "smollm2-up": LinearShape(576, 1536),
+    "mistral-attention": LinearShape(4096, 4096),
+    "mistral-up": LinearShape(4096, 14336),
+    "mistral-down": LinearShape(14336, 4096),
 }
 BATCHES = ((1, 1), (32, 1), (32, 16))  # rows, and tokens in each
-PEER_TOLERANCE = 4 * TOLERANCE[torch.bfloat16]  # they round after every step
+SPREADS = ("distinct", "zipf", "identical")
+MOST_PEFT_ADAPTERS = 256  # its time to add one grows with their number
 
 
-def adapter_choices(rows: int) -> dict[str, list[int]]:
-    """Each row's slot, sorted and with no slot unused."""
-    if rows == 1:
-        return {"identical": [0]}
-    drawn = random.Random(0).choices(range(rows), [1 / k for k in range(1, rows + 1)], k=rows)
-    zipf = [sorted(set(drawn)).index(slot) for slot in sorted(drawn)]
-    return {"distinct": list(range(rows)), "zipf": zipf, "identical": [0] * rows}
+class Sweep(NamedTuple):
+    """Every combination is measured. What is empty takes its default."""
+
+    shapes: Sequence[str] = ()
+    model: str | None = None
+    ranks: Sequence[int] = ()
+    rows: Sequence[int] = ()
+    tokens: Sequence[int] = ()
+    adapters: Sequence[int] = ()
+    spreads: Sequence[str] = ()
 
 
-@torch.no_grad()
-def run(
-    shapes: Sequence[str],
-    *,
-    dtype: torch.dtype,
-    device: torch.device,
-    delta_only: bool,
-    rounds: int,
-    progress: Progress,
-) -> Report:
-    cases = {
-        f"{shape} {rows}x{length} {choice}": LoraCase(
-            ids, [rank] * len(set(ids)), inputs, [outputs], length
-        )
-        for shape, (rows, length) in product(chosen_shapes(shapes, SHAPES), BATCHES)
-        for inputs, outputs, rank in [SHAPES[shape]]
-        for choice, ids in adapter_choices(rows).items()
-    }
-    machine = measure_machine(device, dtype)
-    results = [
-        measure(
-            name,
-            LoraProblem(cases[name], dtype, str(device), zero_base=delta_only),
-            delta_only,
-            rounds,
-        )
-        for name in progress(list(cases))
-    ]
-    title = f"{'LoRA deltas' if delta_only else 'A linear layer with LoRA'}, {dtype_name(dtype)}"
-    widest = max(cases.values(), key=lambda case: case.inputs * len(case.ranks))
-    return Report(
-        title, measure_machine(device, dtype, machine), results, _accuracy_targets(widest, device)
+def slots_of(rows: int, spread: str, adapters: int) -> list[int]:
+    """Each row's, sorted and with no slot unused."""
+    drawn = [0 if spread == "identical" else row % adapters for row in range(rows)]
+    if spread == "zipf":
+        weights = [1 / k for k in range(1, adapters + 1)]
+        drawn = random.Random(0).choices(range(adapters), weights, k=rows)
+    numbers = {slot: number for number, slot in enumerate(sorted(set(drawn)))}
+    return sorted(map(numbers.__getitem__, drawn))
+
+
+def run(sweep: Sweep, packing: Packing, delta_only: bool, settings: Settings) -> Report:
+    workloads = dict(_workloads(sweep, packing))
+    cases = {name: case for name, (case, _) in workloads.items()}
+    require_room({name: _bytes_needed(case) for name, case in cases.items()}, settings.device)
+
+    def figures() -> Iterator[Result | Target]:
+        for name, (case, parameters) in settings.progress(list(workloads.items())):
+            problem = LoraProblem(case, settings.dtype, str(settings.device), zero_base=delta_only)
+            yield measure(name, parameters, problem, packing, delta_only, settings)
+        widest = max(cases.values(), key=lambda case: case.inputs * len(case.ranks))
+        yield from _accuracy_targets(widest, settings.device)
+
+    title = "LoRA deltas" if delta_only else f"A linear layer with LoRA{packing}"
+    return settings.report(title, path_of(delta_only), figures())
+
+
+def path_of(delta_only: bool) -> str:
+    return "batched_lora_" if delta_only else "batched_lora"
+
+
+def _workloads(sweep: Sweep, packing: Packing) -> Iterator[tuple[str, tuple[LoraCase, Parameters]]]:
+    shapes = parse_shapes(sweep.shapes, SHAPES) | (
+        linear_shapes(sweep.model) if sweep.model else {}
     )
+    batches: Sequence[tuple[int, int]] = BATCHES
+    if sweep.rows or sweep.tokens:
+        batches = list(product(sweep.rows or [32], sweep.tokens or [1]))
+    shapes, ranks, counts = shapes or SHAPES, sweep.ranks or [0], sweep.adapters or [0]
+    require_few(shapes, batches, ranks, counts, sweep.spreads or SPREADS)
+    for label, (rows, tokens), rank, adapters in product(shapes, batches, ranks, counts):
+        inputs, outputs = shapes[label]
+        packing.check(label, inputs)
+        given = {name: each for name, each in (("rank", rank), ("adapters", adapters)) if each}
+        rank = rank or (64 if label.startswith("mistral") else 16)
+        for spread in sweep.spreads or (SPREADS if rows > 1 else ["identical"]):
+            ids = slots_of(rows, spread, adapters or rows)
+            case = LoraCase(
+                ids, [rank] * (ids[-1] + 1), inputs, [outputs], tokens, scheme=packing.scheme
+            )
+            name = f"{label} {rows}x{tokens} {spread}"
+            name += "".join(f" {option} {value}" for option, value in given.items())
+            sizes: Parameters = {"shape": label, "spread": spread, "rows": rows, "tokens": tokens}
+            yield name, (case, {**sizes, "rank": rank, **given})
 
 
-def measure(name: str, p: LoraProblem, delta_only: bool, rounds: int) -> Result:
+def _bytes_needed(case: LoraCase) -> int:
+    both, rows = case.inputs + case.widths[0], len(case.ids)
+    parameters = case.inputs * case.widths[0] + sum(case.ranks) * both
+    return 32 * parameters + rows * both * (48 * case.length + 4 * case.ranks[0])
+
+
+def measure(
+    name: str,
+    parameters: Parameters,
+    p: LoraProblem,
+    packing: Packing,
+    delta_only: bool,
+    settings: Settings,
+) -> Result:
     dtype, (outputs, inputs) = p.x.dtype, p.weights[0].shape
-    rank = round(statistics.mean(p.case.ranks))
-    base, factors = 0 if delta_only else inputs * outputs, rank * (inputs + outputs)
-    parameters, tokens = base + factors * len(p.adapters), p.x.shape[:2].numel()
-    (expected,) = p.expected()
-    peers: dict[str, dict[str, Sampler]] = {}
-    errors = {}
+    base = 0 if delta_only else inputs * outputs
+    factors = round(statistics.mean(p.case.ranks)) * (inputs + outputs)
+    all_factors, tokens = factors * len(p.adapters), p.x.shape[:2].numel()
+    size = all_factors * dtype.itemsize + (0 if delta_only else p.weights[0].nbytes)
 
-    def copies(dtype: torch.dtype) -> int:
-        return -(-UNCACHED_BYTES // 2 // (parameters * dtype.itemsize))
+    def copies(size: int) -> int:
+        return copies_for(size, p.x.device, 8192 if delta_only else 512)
 
-    def enter(peer: str, dtype: torch.dtype, calls: list[lora_peers.Call]) -> None:
-        error = {f"{peer} {dtype_name(dtype)}": relative_error(calls[0](), expected)}
-        require_accuracy(name, error, TOLERANCE[dtype] if peer == OURS else PEER_TOLERANCE)
-        errors.update(error)
-        peers.setdefault(peer, {})[dtype_name(dtype)] = rotating(calls, p.x.device)
-
-    enter(OURS, dtype, lora_peers.ours(p, dtype, delta_only, copies(dtype)))
-    for each in dict.fromkeys([torch.float32, dtype]):
-        if not delta_only:  # PEFT's layer always includes the base product
-            enter("PEFT", each, lora_peers.peft_layer(p, each, copies(each)))
-        for peer, make in (
-            ("gather + bmm", lora_peers.gather_bmm),
-            ("segment loop", lora_peers.segment_loop),
-        ):
-            enter(peer, each, make(p, each, delta_only, copies(each)))
-
-    activations = tokens * (inputs + outputs * (2 if delta_only else 1))
-    work = ((parameters + activations) * dtype.itemsize, 2 * tokens * (base + factors))
-    return Result(name, compare(peers, rounds)["call"], *work, errors)
+    contest, limit = Contest(name, p.expected()[0], settings), TOLERANCE[dtype]
+    ours = partial(lora_peers.ours, p, packing, delta_only, copies(size))
+    contest.enter(OURS, dtype, ours, packing.tolerance(limit))
+    limit *= 4  # the peers round after every step
+    peers = {"gather + bmm": lora_peers.gather_bmm, "segment loop": lora_peers.segment_loop}
+    for each in settings.peer_dtypes:
+        count = copies((base + all_factors) * each.itemsize)
+        if not delta_only and len(p.adapters) <= MOST_PEFT_ADAPTERS:  # it always has a base
+            contest.enter("PEFT", each, partial(lora_peers.peft_layer, p, each, count), limit)
+        for peer, make in peers.items():
+            contest.enter(peer, each, partial(make, p, each, delta_only, count), limit)
+    arguments = partial(lora_peers.user_arguments, p, delta_only, copies(size))
+    contest.enter_users(arguments, max(limit, packing.tolerance(0)))
+    activations = tokens * (inputs + outputs * (2 if delta_only else 1)) * dtype.itemsize
+    return contest.result(parameters, size + activations, 2 * tokens * (base + factors))
 
 
-def _accuracy_targets(case: LoraCase, device: torch.device) -> list[Target]:
+def _accuracy_targets(widest: LoraCase, device: torch.device) -> Iterator[Target]:
     """On the delta alone: a base product would hide its error."""
 
     def error(p: LoraProblem) -> float:
         return relative_error(batched_lora(p.x, p.weights[0], p.pool, p.rows), p.expected()[0])
 
+    ranks = widest.ranks[:32]
+    case = LoraCase(range(len(ranks)), ranks, widest.inputs, widest.widths, -(-32 // len(ranks)))
     full, half = (
         LoraProblem(case, dtype, str(device), zero_base=True)
         for dtype in (torch.float32, torch.bfloat16)
     )
     # By default PEFT computes the delta in fp32 and rounds it once.
     peft = lora_peers.peft_layer(half, torch.float32, 1)[0]().bfloat16()
-    return [
-        Target("fp32 error of the delta", error(full), 1e-4, is_upper_limit=True),
-        Target(
-            "bf16 error of the delta over PEFT's",
-            error(half) / relative_error(peft, half.expected()[0]),
-            1.5,
-            is_upper_limit=True,
-        ),
-    ]
+    yield Target("fp32 error of the delta", error(full), 1e-4, is_upper_limit=True)
+    ratio = error(half) / relative_error(peft, half.expected()[0])
+    yield Target("bf16 error of the delta over PEFT's", ratio, 1.5, is_upper_limit=True)

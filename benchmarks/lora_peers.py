@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora.bench.cases import LoraProblem
+from ctx2lora.bench.contest import Arguments
+from ctx2lora.bench.packed_cases import Packing, as_floats
 from ctx2lora_kernels import LoraPool, batched_lora, batched_lora_
 
 Call = Callable[[], Tensor]
@@ -26,13 +28,16 @@ def _bases(p: LoraProblem, x: Tensor, delta_only: bool, copies: int) -> list[Cal
     if delta_only:
         out = x.new_zeros(*x.shape[:-1], len(p.weights[0]))
         return [lambda: out] * copies
-    return [partial(F.linear, x, p.weights[0].to(x.dtype, copy=True)) for _ in range(copies)]
+    weight = as_floats(p.weights[0], x.dtype)
+    return [partial(F.linear, x, weight.clone()) for _ in range(copies)]
 
 
-def ours(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int) -> list[Call]:
-    pools = [LoraPool.pack(p.adapters, dtype=dtype) for _ in range(copies)]
+def ours(p: LoraProblem, packing: Packing, delta_only: bool, copies: int) -> list[Call]:
+    pools = [LoraPool.pack(p.adapters, dtype=p.x.dtype) for _ in range(copies)]
     if not delta_only:
-        return [partial(batched_lora, p.x, p.weights[0].clone(), pool, p.rows) for pool in pools]
+        return [
+            partial(batched_lora, p.x, packing.copy(p.weights[0]), pool, p.rows) for pool in pools
+        ]
 
     def call(base: Call, pool: LoraPool) -> Tensor:
         batched_lora_(out := base(), p.x, pool, p.rows)
@@ -48,6 +53,15 @@ def _stacked(p: LoraProblem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         [sites[0].b.T.float() * sites[0].scale for sites in p.adapters], batch_first=True
     )
     return a.to(dtype), b.mT.contiguous().to(dtype)
+
+
+def user_arguments(p: LoraProblem, delta_only: bool, copies: int) -> list[Arguments]:
+    x, ids = p.x.clone(), torch.tensor(p.case.ids, device=p.x.device)
+    weight, (a, b) = as_floats(p.weights[0], x.dtype), _stacked(p, x.dtype)
+    return [
+        [(x, None if delta_only else weight.clone(), a.clone(), b.clone(), ids)]
+        for _ in range(copies)
+    ]
 
 
 def gather_bmm(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int) -> list[Call]:
@@ -80,7 +94,7 @@ def peft_layer(p: LoraProblem, dtype: torch.dtype, copies: int) -> list[Call]:
     """Adding adapters to PEFT is slow, so this makes all the copies at once."""
     width, inputs = p.weights[0].shape
     holder = nn.ModuleDict({"layer": nn.Linear(inputs, width, bias=False, device="meta")})
-    holder["layer"].weight = nn.Parameter(p.weights[0].clone())
+    holder["layer"].weight = nn.Parameter(as_floats(p.weights[0], dtype).clone())
     for slot, (lora,) in enumerate(p.adapters):
         config = peft.LoraConfig(
             r=lora.rank, lora_alpha=lora.scale * lora.rank, target_modules=["layer"]

@@ -1,5 +1,6 @@
 """The LoRA op on the rows of LoWRA-Bench, each fine-tune on a row of one batch."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from ctx2lora.adapters.lowra import FineTune, Subset
 from ctx2lora.bench.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
-from ctx2lora.bench.lora import measure
-from ctx2lora.bench.machine import measure_machine
-from ctx2lora.bench.report import Progress, Report, dtype_name, require_accuracy
+from ctx2lora.bench.contest import Settings, require_accuracy
+from ctx2lora.bench.lora import measure, path_of
+from ctx2lora.bench.packed_cases import Packing
+from ctx2lora.bench.report import Parameters, Report, Result
 from ctx2lora.bench.targets import Target
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora
@@ -42,21 +44,18 @@ class RowProblem(LoraProblem):
         return max(map(relative_error, actual, self.expected()[0]))
 
 
-@torch.no_grad()
-def run(
-    path: Path,
-    *,
-    dtype: torch.dtype,
-    device: torch.device,
-    delta_only: bool,
-    rounds: int,
-    progress: Progress,
-) -> Report:
+def run(path: Path, delta_only: bool, settings: Settings) -> Report:
+    figures = _figures(Subset(path), path, delta_only, settings)
+    return settings.report("LoWRA-Bench", path_of(delta_only), figures)
+
+
+def _figures(
+    subset: Subset, path: Path, delta_only: bool, settings: Settings
+) -> Iterator[Result | Target]:
     """Checks every row, and times the first of each shape."""
-    subset, like = Subset(path), torch.empty(0, dtype=dtype, device=device)
-    rows = subset.rows(["pre_ft_weight"], range(subset.size))
-    machine, results, shapes, errors = measure_machine(device, dtype), [], set(), []
-    for _, (place, row) in zip(progress(range(subset.count_rows())), rows, strict=True):
+    like = torch.empty(0, dtype=settings.dtype, device=settings.device)
+    rows, shapes, errors = subset.rows(["pre_ft_weight"], range(subset.size)), set(), []
+    for _, (place, row) in zip(settings.progress(range(subset.count_rows())), rows, strict=True):
         weight, tunes = row["pre_ft_weight"], [row[str(index)] for index in range(subset.size)]
         if any((len(tune.b), tune.a.shape[1]) != weight.shape for tune in tunes):
             raise Ctx2LoraError(f"{place}: the factors do not fit pre_ft_weight")
@@ -66,12 +65,12 @@ def run(
             require_accuracy(place, {"ctx2lora": errors[-1]}, TOLERANCE[torch.float32])
         for length in LENGTHS if weight.shape not in shapes else ():
             problem = RowProblem(weight * (not delta_only), tunes, length, like)
-            name = f"{weight.shape[1]} to {len(weight)} {len(tunes)}x{length}"
-            results.append(measure(name, problem, delta_only, rounds))
+            shape = f"{weight.shape[1]} to {len(weight)}"
+            sizes: Parameters = {"shape": shape, "rows": len(tunes), "tokens": length}
+            name = f"{shape} {len(tunes)}x{length}"
+            yield measure(name, sizes, problem, Packing(), delta_only, settings)
         shapes.add(weight.shape)
     if not errors:
         raise Ctx2LoraError(f"{path} holds no rows")
     name = f"fp32 error against the merged weights, worst of {len(errors) // 2} rows"
-    target = Target(name, max(errors), TOLERANCE[torch.float32], is_upper_limit=True)
-    title = f"LoWRA-Bench, {dtype_name(dtype)}"
-    return Report(title, measure_machine(device, dtype, machine), results, [target])
+    yield Target(name, max(errors), TOLERANCE[torch.float32], is_upper_limit=True)

@@ -8,11 +8,10 @@ from importlib.metadata import distributions
 import torch
 import torch.nn.functional as F
 
-from ctx2lora.bench.timing import clock
+from ctx2lora.bench import samplers
+from ctx2lora.bench.samplers import clock
 from ctx2lora_kernels.backends import choose_backend, describe_backend
 from ctx2lora_kernels.lora import project
-
-UNCACHED_BYTES = 512 * 2**20  # several times the last-level cache of a CPU or GPU
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def measure_machine(
     A rate measured in a slow moment would flatter every result.
     """
     side = 8192 if device.type == "cuda" else 1536
-    tall = torch.ones(UNCACHED_BYTES // 4 // 4096, 4096, device=device)
+    tall = torch.ones(2 * samplers.UNCACHED_BYTES // 4 // 4096, 4096, device=device)
     square = torch.ones(side, side, device=device, dtype=dtype)
     wide = square.float()
     backend = choose_backend(square)

@@ -1,18 +1,22 @@
 """Prefill and decode of a whole model."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from ctx2lora.bench.machine import measure_machine
+from ctx2lora.bench.contest import Settings
 from ctx2lora.bench.model_base import ModelBench, Workload
 from ctx2lora.bench.model_dense import DenseBench
 from ctx2lora.bench.model_engine import EngineBench, packed_bits
 from ctx2lora.bench.model_moe import MoeBench
-from ctx2lora.bench.report import Progress, Report, dtype_name
+from ctx2lora.bench.packed_cases import Packing
+from ctx2lora.bench.report import Parameters, Report, Result
+from ctx2lora.bench.targets import Target
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
@@ -21,20 +25,18 @@ from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 @torch.no_grad()
 def run(
     name: str | None,
+    settings: Settings,
     *,
     adapters: int | None,
     rank: int | None,
     batches: Sequence[tuple[int, int]],
-    dtype: torch.dtype,
     quantize: str | None,
     activations: str | None,
-    device: torch.device,
     compiled: bool,
     llama_cpp: bool,
-    rounds: int,
-    progress: Progress,
 ) -> Report:
     """What is not given is as in the default workload for that kind of model."""
+    dtype, device = settings.dtype, settings.device
     peer_bench = _llama_cpp_bench(device, compiled) if llama_cpp else None
     name = name or DenseBench.DEFAULT.model
     ours = MultiLoraModel(
@@ -58,23 +60,34 @@ def run(
         quantize,
         activations,
     )
-    machine = measure_machine(device, dtype)
     with (
         tempfile.TemporaryDirectory() as scratch,
         closing(kind(ours, workload, Path(scratch))) as bench,
     ):
         if compiled:
             ours.compile(mode="reduce-overhead" if device.type == "cuda" else None, dynamic=False)
-        results = [
-            r
-            for rows, length in progress(workload.batches)
-            for r in bench.measure(rows, length, rounds)
-        ]
-        targets = bench.targets(results)
-    title = f"{name} in {quantize}" if quantize else name
-    title += f", {dtype_name(dtype)}, {workload.adapters} adapters of rank {workload.rank}"
-    title += "; ours compiled" if compiled else f"; {bench.path}"
-    return Report(title, measure_machine(device, dtype, machine), results, targets)
+        path = "patched layers, compiled" if compiled else bench.path
+        report = settings.report(
+            f"{name}{Packing(quantize, bool(activations))}", path, _figures(bench, settings)
+        )
+    return replace(
+        report, title=f"{report.title}, {workload.adapters} adapters of rank {workload.rank}"
+    )
+
+
+def _figures(bench: ModelBench, settings: Settings) -> Iterator[Result | Target]:
+    results = []
+    for rows, length in settings.progress(bench.workload.batches):
+        measured, breakdowns = bench.measure(rows, length, settings.rounds), {}
+        if settings.profile:
+            generate = partial(bench.generate, rows, length)
+            breakdowns = settings.profile.add_steps(f"{rows}x{length}", generate)
+        for result in measured:
+            phase = result.workload.split()[0]
+            sizes: Parameters = {"phase": phase, "rows": rows, "tokens": length}
+            results.append(replace(result, parameters=sizes, breakdown=breakdowns.get(phase, {})))
+    yield from results
+    yield from bench.targets(results)
 
 
 def _llama_cpp_bench(device: torch.device, compiled: bool) -> type[ModelBench]:

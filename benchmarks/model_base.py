@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench.adapters import random_adapter
-from ctx2lora.bench.generation import generating
+from ctx2lora.bench.generation import generate_steps, generating, path_of
 from ctx2lora.bench.memory import resident_bytes
 from ctx2lora.bench.report import Result
+from ctx2lora.bench.samplers import Call
 from ctx2lora.bench.targets import Target
 from ctx2lora.model.loading import gguf_path, load_model, load_tokenizer
 from ctx2lora.model.sites import Site
@@ -40,6 +41,7 @@ class ModelBench(ABC):
     DEFAULT: ClassVar[Workload]
     # (result, peer): the peer's time over ours on the default workload, and if that is a ceiling
     GOALS: ClassVar[Mapping[tuple[str, str], tuple[float, bool]]]
+    TIMES_ADAPTERS: ClassVar = True
 
     @classmethod
     def usual_workload(cls, model: str) -> Workload:
@@ -64,8 +66,7 @@ class ModelBench(ABC):
 
     @property
     def path(self) -> str:
-        runner = runtime_of(self.ours).runner.get()
-        return f"patched layers, since {runner}" if isinstance(runner, str) else "the runner"
+        return path_of(self.ours)
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -78,6 +79,11 @@ class ModelBench(ABC):
 
     @abstractmethod
     def measure(self, rows: int, length: int, rounds: int) -> list[Result]: ...
+
+    def generate(self, rows: int, length: int, steps: int, after_step: Call) -> None:
+        """What is timed as ours: a prefill, and that many steps."""
+        inputs = self.inputs(rows, length)[self.TIMES_ADAPTERS]
+        generate_steps(self.ours, inputs, 1 + steps, lambda _: after_step())
 
     def inputs(self, rows: int, length: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """Without adapters, and with adapter i on row i, around again if they run out."""
@@ -96,7 +102,7 @@ class ModelBench(ABC):
             usual.dtype,
         )
         targets = [
-            Target(f"{name}: {peer} over ours", result.timings[peer].times_ours, *goal)
+            result.timings[peer].over_ours(f"{name}: {peer} over ours", *goal)
             for result in results
             for (name, peer), goal in self.GOALS.items()
             if is_usual and name == result.workload

@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.bench import OURS, SMALL_MODEL
 from ctx2lora.bench.cases import relative_error
+from ctx2lora.bench.contest import require_accuracy
 from ctx2lora.bench.generation import generating, peft_variants, second_logits
 from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload
-from ctx2lora.bench.report import Result, dtype_name, require_accuracy
+from ctx2lora.bench.report import Result, dtype_name
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, compare
+from ctx2lora.bench.timing import compare
 from ctx2lora.model.sites import Site
 
 PEFT, BARE = "PEFT", "no adapter"

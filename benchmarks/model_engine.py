@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ctx2lora.bench import OURS
 from ctx2lora.bench.cases import relative_error
-from ctx2lora.bench.engine_timing import on_engine
+from ctx2lora.bench.contest import require_accuracy
+from ctx2lora.bench.engine_timing import engine_steps, on_engine
 from ctx2lora.bench.model_base import ModelBench, Workload, real_text
-from ctx2lora.bench.report import Result, dtype_name, require_accuracy
+from ctx2lora.bench.report import Result, dtype_name
+from ctx2lora.bench.samplers import Call, Sampler
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, Sampler, compare
-from ctx2lora.engine.engine import Engine
+from ctx2lora.bench.timing import compare
+from ctx2lora.engine.engine import Engine, core_of
 from ctx2lora.model.sites import Site
 from ctx2lora.model.wrapper import MultiLoraModel
 from ctx2lora_kernels.packed_tensor import PackedTensor
@@ -76,6 +79,13 @@ class EngineBench(ModelBench):
             for phase, timings in compare(peers, rounds).items()
         ]
 
+    def generate(self, rows: int, length: int, steps: int, after_step: Call) -> None:
+        inputs, engine = self.inputs(rows, length)[1], self.engines[OURS]
+        core_of(engine).clear()
+        engine_steps(
+            engine, inputs["input_ids"].tolist(), inputs["adapter_names"], steps, after_step
+        )
+
     def error_limit(self, peer: str) -> float:
         return 0.1
 
@@ -103,7 +113,7 @@ class EngineBench(ModelBench):
             torch.bfloat16,
         )
         targets = [
-            Target(f"{r.workload}: {FLOATS} over ours", r.timings[FLOATS].times_ours, goal)
+            r.timings[FLOATS].over_ours(f"{r.workload}: {FLOATS} over ours", goal)
             for r in results
             if is_usual and (goal := FLOAT_GOALS.get(r.workload))
         ]

@@ -1,7 +1,6 @@
 """The engine with an adapter on every row, against llama.cpp with none."""
 
 import multiprocessing
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
@@ -11,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctx2lora.bench import SMALL_MODEL, llama_cpp_process
+from ctx2lora.bench import OURS, SMALL_MODEL, llama_cpp_process
 from ctx2lora.bench.engine_timing import first_token_seconds
 from ctx2lora.bench.gguf_writer import write_gguf
 from ctx2lora.bench.model_base import Workload
 from ctx2lora.bench.model_engine import DECODE_STEPS, RANK, EngineBench, packed_bits
 from ctx2lora.bench.model_moe import MoeBench
 from ctx2lora.bench.report import Result
+from ctx2lora.bench.samplers import Sampler
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, Sampler
 from ctx2lora.engine.engine import core_of
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.loading import gguf_path
@@ -86,11 +85,11 @@ class LlamaCppBench(EngineBench):
         return super().peers(prompts, names) | {PEER: theirs}
 
     def targets(self, results: list[Result]) -> list[Target]:
-        w, ratios = self.workload, {r.workload: r.timings[PEER].times_ours for r in results}
+        w, ratios = self.workload, {r.workload: r.timings[PEER] for r in results}
         is_usual = (w.rank, w.dtype) == (RANK, torch.bfloat16)
         by_batch = ROUNDED_GOALS if w.activations and self.is_large else GOALS.get(w.model, {})
         targets = [
-            Target(f"{name}: {PEER} over ours", ratios[name], goal)
+            ratios[name].over_ours(f"{name}: {PEER} over ours", goal)
             for (rows, length), goals in by_batch.items()
             for phase, goal in zip(("prefill", "decode"), goals, strict=True)
             if is_usual and rows <= w.adapters and (name := f"{phase} {rows}x{length}") in ratios
@@ -100,10 +99,8 @@ class LlamaCppBench(EngineBench):
             max(length for _, length in w.batches) >= FIRST_TURN
             and window > FIRST_TURN + ANSWER + SECOND_TURN
         ):
-            ratio = statistics.median(self._second_turn() for _ in range(3))
-            targets.append(
-                Target("time to a second turn's first token, over the first's", ratio, 0.1, True)
-            )
+            name = "time to a second turn's first token, over the first's"
+            targets.append(Target.median(name, [self._second_turn() for _ in range(3)], 0.1, True))
         return targets + super().targets(results)
 
     def _second_turn(self) -> float:

@@ -8,11 +8,14 @@ import peft
 import torch
 from torch import Tensor
 
+from ctx2lora.bench import OURS
 from ctx2lora.bench.cases import relative_error
+from ctx2lora.bench.contest import require_accuracy
 from ctx2lora.bench.generation import generating, second_logits
 from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload, real_text
-from ctx2lora.bench.report import Result, dtype_name, require_accuracy
-from ctx2lora.bench.timing import OURS, Sampler, compare
+from ctx2lora.bench.report import Result, dtype_name
+from ctx2lora.bench.samplers import Sampler
+from ctx2lora.bench.timing import compare
 from ctx2lora.model.sites import Site
 
 STOCK, ADAPTED = "transformers", "ours with adapters"
@@ -29,6 +32,7 @@ class MoeBench(ModelBench):
         ("prefill 1x128", STOCK): (1.5, False),
         ("decode 8x16", ADAPTED): (1.25, True),
     }
+    TIMES_ADAPTERS: ClassVar = False
 
     def adapts(self, site: Site) -> bool:
         return len(site.shape) == 3

@@ -1,196 +1,203 @@
 """The three MoE ops on one layer, against transformers' implementations and the roofline."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, product
-from typing import Any
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from transformers import Qwen3MoeConfig
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+from torch import Tensor
 
-from ctx2lora.bench import vllm_peers
-from ctx2lora.bench.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem, relative_error
-from ctx2lora.bench.machine import UNCACHED_BYTES, measure_machine
-from ctx2lora.bench.moe_routing import RECORDED_K as K
-from ctx2lora.bench.moe_routing import real_routing, uniform_routing
-from ctx2lora.bench.report import (
-    Progress,
-    Report,
-    Result,
-    chosen_shapes,
-    dtype_name,
-    require_accuracy,
-)
-from ctx2lora.bench.timing import OURS, Sampler, compare, rotating
+from ctx2lora.bench import OURS, moe_peers, vllm_peers
+from ctx2lora.bench.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem
+from ctx2lora.bench.contest import Arguments, Contest, Settings
+from ctx2lora.bench.moe_routing import BATCHES, Batches, routings
+from ctx2lora.bench.packed_cases import Packing, as_floats
+from ctx2lora.bench.report import Parameters, Report, Result
+from ctx2lora.bench.samplers import GRAPH_CALLS, Call, copies_for
+from ctx2lora.bench.shapes import MoeShape, name_of, parse_shapes, require_few, require_room
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.placement.models import read_model
+from ctx2lora.placement.traces.trace import Trace, checked_phase
 from ctx2lora_kernels import experts, route, sort_by_expert
+from ctx2lora_kernels.routing import MAX_EXPERTS, MAX_TOP_K
 
-# name: (experts, hidden size, expert width)
 SHAPES = {
-    "granite": (32, 1024, 512),
-    "qwen3-30b-a3b": (128, 2048, 768),
-    "qwen3-235b-a22b": (128, 4096, 1536),
+    "granite": MoeShape(32, 8, 1024, 512),
+    "qwen3-30b-a3b": MoeShape(128, 8, 2048, 768),
+    "qwen3-235b-a22b": MoeShape(128, 8, 4096, 1536),
 }
 DEFAULT_SHAPES = ("granite", "qwen3-30b-a3b")  # the largest takes 25 GB with its fp32 copy
-ROUTINGS = {"real": real_routing, "uniform": uniform_routing}
-BATCHES = 24  # different routings to take turns among
 MAX_COPIED_BYTES = 2**32  # batched_mm copies an expert for every pair; above this it is left out
 
 
-@torch.no_grad()
-def run(
-    shapes: Sequence[str],
-    tokens: Sequence[int],
-    *,
-    dtype: torch.dtype,
-    device: torch.device,
-    rounds: int,
-    progress: Progress,
-) -> Report:
-    machine, results, layer = measure_machine(device, dtype), [], None
-    for shape, count in progress(
-        list(product(chosen_shapes(shapes or DEFAULT_SHAPES, SHAPES), tokens))
-    ):
-        if layer is None or layer.name != shape:
-            layer = None  # frees its weights first
-            layer = Layer(shape, *SHAPES[shape], dtype, device)
-        results += layer.measure(count, rounds)
-    return Report(
-        f"A MoE layer, {dtype_name(dtype)}", measure_machine(device, dtype, machine), results, []
-    )
+class Sweep(NamedTuple):
+    shapes: Sequence[str] = ()
+    model: str | None = None
+    tokens: Sequence[int] = ()
+    traces: Sequence[Path] = ()
+    phase: str | None = None
 
 
-def stock_route(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """As Qwen's, Mixtral's and OLMoE's routers do it."""
-    weights, ids = logits.softmax(-1, dtype=torch.float32).topk(K)
-    return weights / weights.sum(-1, keepdim=True), ids
+def run(sweep: Sweep, packing: Packing, settings: Settings) -> Report:
+    (shapes, trace), tokens = _shapes_and_trace(sweep), sweep.tokens or [1, 8, 128]
+    phase = checked_phase(trace, sweep.phase) if trace else ""
+    require_few(shapes, tokens)
+    for name, shape in shapes.items():
+        if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, MAX_TOP_K):
+            limits = f"{MAX_EXPERTS} experts, of which a token takes up to {MAX_TOP_K}"
+            raise Ctx2LoraError(f"{name}: there may be {limits}, and no more than there are")
+        packing.check(name, shape.hidden, shape.width)
+        require_room({name: _bytes_needed(shape, max(tokens), settings)}, settings.device)
+
+    def figures() -> Iterator[Result]:
+        layer = None
+        for name, count in settings.progress(list(product(shapes, tokens))):
+            if layer is None or layer.name != name:
+                layer = None  # frees its weights first
+                layer = Layer(name, shapes[name], packing, settings)
+            yield from layer.measure(count, routings(shapes[name], count, trace, phase))
+
+    return settings.report(f"A MoE layer{packing}", "route, sort_by_expert and experts", figures())
 
 
-def stock_sort(ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """As `grouped_mm` does it."""
-    keys, order = ids.flatten().sort()
-    counts = torch.histc(keys.float() if keys.is_cpu else keys.int(), count, 0, count - 1)
-    return order, counts, counts.cumsum(0, dtype=torch.int32)
+def _shapes_and_trace(sweep: Sweep) -> tuple[dict[str, MoeShape], Trace | None]:
+    shapes = parse_shapes(sweep.shapes, SHAPES)
+    if sweep.model:
+        m = read_model(sweep.model)
+        if m.matrices != 3 or not (m.top_k and m.hidden and m.intermediate):
+            raise Ctx2LoraError(f"{sweep.model} states no sizes of gated experts; give --shape")
+        shape = MoeShape(m.experts, m.top_k, m.hidden, m.intermediate)
+        shapes[name_of(shape)] = shape
+    if not sweep.traces:
+        return shapes or {name: SHAPES[name] for name in DEFAULT_SHAPES}, None
+    if len({shape[:2] for shape in shapes.values()}) > 1:
+        raise Ctx2LoraError("with --trace, all shapes need the same experts and top k")
+    count, top_k = next(iter(shapes.values()))[:2] if shapes else (None, None)
+    trace = Trace.load(*sweep.traces, experts=count, top_k=top_k, model=sweep.model)
+    for name, shape in SHAPES.items():
+        if not shapes and shape[:2] == (trace.experts, trace.top_k or shape.top_k):
+            shapes = {name: shape}
+    if not shapes:
+        raise Ctx2LoraError(
+            "a trace does not say how large the experts are; add --model or --shape"
+        )
+    return shapes, trace
+
+
+def _bytes_needed(shape: MoeShape, tokens: int, settings: Settings) -> int:
+    size = 4 + settings.dtype.itemsize * (2 + len(settings.user_peers))
+    pairs = tokens * shape.top_k * (24 * (shape.hidden + shape.width) + 16 * BATCHES)
+    return 3 * shape.experts * shape.hidden * shape.width * size + pairs
 
 
 class Layer:
-    def __init__(
+    def __init__(self, name: str, shape: MoeShape, packing: Packing, settings: Settings) -> None:
+        self.name, self._shape, self._packing, self._settings = name, shape, packing, settings
+        case = ExpertCase([-1], *shape, scheme=packing.scheme)
+        self._problem = p = ExpertProblem(case, settings.dtype, str(settings.device))
+        self._size = p.up.nbytes + p.down.nbytes
+        self._floats = {
+            dtype: self._copies(as_floats(p.up, dtype), as_floats(p.down, dtype), torch.clone)
+            for dtype in settings.peer_dtypes
+        }
+        self._ours = self._floats[settings.dtype]
+        if packing.scheme:
+            self._ours = self._copies(packing.copy(p.up), packing.copy(p.down), packing.copy)
+
+    def measure(self, tokens: int, named: dict[str, Batches]) -> Iterator[Result]:
+        def sizes(op: str, **others: str) -> Parameters:
+            return {"op": op, "shape": self.name, "tokens": tokens, **others}
+
+        yield self._route(sizes("route"), tokens)
+        for routing, batches in named.items():
+            batches = [each.to(self._settings.device) for each in batches]
+            yield self._sort(sizes("sort", routing=routing), batches[0])
+            yield self._experts(sizes("experts", routing=routing), batches)
+
+    def _copies(
+        self, up: Tensor, down: Tensor, copy: Callable[[Tensor], Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        count = copies_for(up.nbytes, up.device, BATCHES)  # a call reads only some of each
+        return [(up, down), *((copy(up), copy(down)) for _ in range(count - 1))]
+
+    def _route(self, sizes: Parameters, tokens: int) -> Result:
+        s, k = self._settings, self._shape.top_k
+        logits = torch.randn(tokens, self._shape.experts, device=s.device).to(s.dtype)
+        calls = {
+            OURS: partial(route, logits, k, renormalize=True),
+            "eager": partial(moe_peers.route, logits, k),
+        }
+        expected = logits.double().topk(k).values.softmax(-1)
+        contest = self._on_cached_inputs(sizes, expected, calls, 1e-5, itemgetter(0))
+        return contest.result(sizes, logits.nbytes + 12 * k * tokens, 0)
+
+    def _sort(self, sizes: Parameters, ids: Tensor) -> Result:
+        calls = {
+            OURS: partial(sort_by_expert, ids, self._shape.experts),
+            "grouped_mm": partial(moe_peers.sort, ids, self._shape.experts),
+        }
+        keys = ids.flatten()
+        contest = self._on_cached_inputs(sizes, keys.sort()[0], calls, 0, lambda out: keys[out[0]])
+        return contest.result(sizes, 12 * ids.numel(), 0)
+
+    def _on_cached_inputs(
         self,
-        name: str,
-        count: int,
-        hidden: int,
-        width: int,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        self.name, self._count, self._dtype, self._device = name, count, dtype, device
-        self._problem = ExpertProblem(ExpertCase([-1], count, K, hidden, width), dtype, str(device))
-        self._expert_size = 3 * hidden * width
-        self._config = Qwen3MoeConfig(
-            num_experts=count, hidden_size=hidden, moe_intermediate_size=width
-        )
-        self._copies = {
-            each: self._copy_weights(each) for each in dict.fromkeys([torch.float32, dtype])
-        }
+        sizes: Parameters,
+        expected: Tensor,
+        calls: Mapping[str, Call],
+        limit: float,
+        read: Callable[[Any], Tensor],
+    ) -> Contest:
+        """That is the real case for these: the step before has just written them."""
+        contest = Contest(_workload(sizes), expected, self._settings)
+        for peer, call in calls.items():
+            contest.enter(
+                peer, self._settings.dtype, partial(list, [call] * GRAPH_CALLS), limit, read
+            )
+        return contest
 
-    def measure(self, tokens: int, rounds: int) -> list[Result]:
-        results = [self._route(tokens, rounds)]
-        for routing, draw in ROUTINGS.items():
-            batches = [
-                draw(tokens, self._count, batch).to(self._device) for batch in range(BATCHES)
-            ]
-            label = f"{self.name} {tokens} {routing}"
-            results += [self._sort(label, batches, rounds), self._experts(label, batches, rounds)]
-        return results
+    def _experts(self, sizes: Parameters, batches: Batches) -> Result:
+        p, s, pairs = self._problem, self._settings, batches[0].numel()
+        p.case, p.ids = replace(p.case, slots=[-1] * len(batches[0])), batches[0]
+        p.x = torch.randn(len(p.ids), 1, p.case.hidden, device=s.device).to(s.dtype)
+        p.weights = torch.randn(p.ids.shape, device=s.device).softmax(-1)
+        contest = Contest(_workload(sizes), p.expected()[:, 0], s)
+        limit, expert_size = EXPERT_TOLERANCE[s.dtype], 3 * p.case.hidden * p.case.width
 
-    def _copy_weights(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
-        p, size = self._problem, self._count * self._expert_size * dtype.itemsize
-        return [
-            (p.up.to(dtype, copy=i > 0), p.down.to(dtype, copy=i > 0))
-            for i in range(-(-UNCACHED_BYTES // size))
-        ]
-
-    def _route(self, tokens: int, rounds: int) -> Result:
-        name = f"route {self.name} {tokens}"
-        logits = torch.randn(tokens, self._count, device=self._device).to(self._dtype)
-        calls = {
-            OURS: partial(route, logits, K, renormalize=True),
-            "eager": partial(stock_route, logits),
-        }
-        errors = {OURS: relative_error(calls[OURS]()[0], calls["eager"]()[0])}
-        require_accuracy(name, errors, 1e-5)
-        return Result(name, self._time(calls, rounds), logits.nbytes + 12 * K * tokens, 0, errors)
-
-    def _sort(self, label: str, batches: list[Tensor], rounds: int) -> Result:
-        name, ids = f"sort {label}", batches[0]
-        calls = {
-            OURS: partial(sort_by_expert, ids, self._count),
-            "grouped_mm": partial(stock_sort, ids, self._count),
-        }
-        errors = {OURS: relative_error(calls[OURS]()[0], ids.flatten().argsort(stable=True))}
-        require_accuracy(name, errors, 0)
-        return Result(name, self._time(calls, rounds), 12 * ids.numel(), 0, errors)
-
-    def _time(self, calls: dict[str, Any], rounds: int) -> Any:
-        """Cached inputs are the real case for these: the step before has just written them."""
-        peers = {
-            peer: {dtype_name(self._dtype): rotating([call], self._device)}
-            for peer, call in calls.items()
-        }
-        return compare(peers, rounds)["call"]
-
-    def _experts(self, label: str, batches: list[Tensor], rounds: int) -> Result:
-        name, p, pairs = f"experts {label}", self._problem, batches[0].numel()
-        p.case = ExpertCase([-1] * len(batches[0]), self._count, K, p.case.hidden, p.case.width)
-        p.x = torch.randn(len(batches[0]), 1, p.case.hidden, device=self._device).to(self._dtype)
-        p.ids, p.weights = (
-            batches[0],
-            torch.randn(batches[0].shape, device=self._device).softmax(-1),
-        )
-        expected, errors = p.expected()[:, 0], {}
-        peers: dict[str, dict[str, Sampler]] = {}
-
-        def enter(peer: str, dtype: torch.dtype, layers: list[Callable[..., Tensor]]) -> None:
+        def calls(
+            layer_of: Callable[..., Any], copies: list[Any], dtype: torch.dtype
+        ) -> list[Call]:
             x, weights = p.x[:, 0].to(dtype), p.weights.to(dtype)
-            calls = [partial(layer, x, ids, weights) for ids, layer in zip(batches, cycle(layers))]
-            errors[f"{peer} {dtype_name(dtype)}"] = relative_error(calls[0](), expected)
-            require_accuracy(
-                name, errors, EXPERT_TOLERANCE[self._dtype] * (1 if peer == OURS else 2)
-            )
-            peers.setdefault(peer, {})[dtype_name(dtype)] = rotating(calls, self._device)
+            layers = cycle([layer_of(up=up, down=down) for up, down in copies])
+            return [partial(next(layers), x, ids, weights) for ids in batches]
 
-        enter(
-            OURS,
-            self._dtype,
-            [partial(experts, up=up, down=down) for up, down in self._copies[self._dtype]],
-        )
-        for peer, (dtype, copies) in product(
-            ("eager", "grouped_mm", "batched_mm"), self._copies.items()
-        ):
-            if (
-                peer != "batched_mm"
-                or pairs * self._expert_size * dtype.itemsize <= MAX_COPIED_BYTES
-            ):
-                enter(peer, dtype, [self._stock_module(peer, *weights) for weights in copies])
-        if self._device.type == "cuda" and not vllm_peers.experts_problem(self._device):
-            enter(
-                "vLLM",
-                self._dtype,
-                [
-                    partial(vllm_peers.experts, up=up, down=down)
-                    for up, down in self._copies[self._dtype]
-                ],
-            )
-        used = sum(len(ids.unique()) for ids in batches) / len(batches)
-        work = (used * self._expert_size * self._dtype.itemsize, 2 * pairs * self._expert_size)
-        return Result(name, compare(peers, rounds)["call"], *work, errors)
+        def user_arguments() -> list[Arguments]:
+            x, weights = p.x[:, 0].clone(), p.weights.clone()
+            copies = [(up.clone(), down.clone()) for up, down in self._floats[s.dtype]]
+            return [
+                [(x, ids.clone(), weights, *copy) for ids in batches[number :: len(copies)]]
+                for number, copy in enumerate(copies)
+            ]
 
-    def _stock_module(self, implementation: str, up: Tensor, down: Tensor) -> Any:
-        config = copy.copy(self._config)
-        config._experts_implementation = implementation
-        with torch.device("meta"):
-            module = Qwen3MoeExperts(config)
-        module.gate_up_proj, module.down_proj = nn.Parameter(up), nn.Parameter(down)
-        return module
+        ours = partial(calls, partial(partial, experts), self._ours, s.dtype)
+        contest.enter(OURS, s.dtype, ours, self._packing.tolerance(limit))
+        for peer, (dtype, copies) in product(moe_peers.IMPLEMENTATIONS, self._floats.items()):
+            if peer != "batched_mm" or pairs * expert_size * dtype.itemsize <= MAX_COPIED_BYTES:
+                stock = partial(calls, partial(moe_peers.experts, peer), copies, dtype)
+                contest.enter(peer, dtype, stock, 2 * limit)
+        if s.device.type == "cuda" and not vllm_peers.experts_problem(s.device):
+            fused = partial(partial, vllm_peers.experts)
+            contest.enter(
+                "vLLM", s.dtype, partial(calls, fused, self._floats[s.dtype], s.dtype), 2 * limit
+            )
+        contest.enter_users(user_arguments, max(2 * limit, self._packing.tolerance(0)))
+        used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
+        return contest.result(sizes, used * self._size, 2 * pairs * expert_size)
+
+
+def _workload(sizes: Parameters) -> str:
+    return " ".join(map(str, sizes.values()))

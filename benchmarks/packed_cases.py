@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.packed_tensor import PackedTensor
-from ctx2lora_kernels.weight import CENTRES, UNIT_COLUMNS, Codes, Form, bits_of, pack
+from ctx2lora_kernels.weight import CENTRES, PARTS, UNIT_COLUMNS, Codes, Form, bits_of, pack
 
 
 class Scheme(NamedTuple):
@@ -33,6 +34,10 @@ SCHEMES = {
     "MXFP4": Scheme(Form.TABLE4, 32, torch.bfloat16, table_dtype=torch.bfloat16),
     "block FP8": Scheme(Form.FLOAT8, 128, torch.float32),
 }
+# What `--quantize` calls some of them.
+_OPTIONS = {"int4": "Q4_0", "int8": "Q8_0", "q4_k": "Q4_K", "q6_k": "Q6_K", "gptq": "GPTQ"}
+_OPTIONS |= {"nf4": "NF4", "mxfp4": "MXFP4", "fp8": "block FP8"}
+ROUNDED_TOLERANCE = 0.02  # with int8 activations
 _DEVIATIONS = {Form.INT4: 5, Form.INT8: 74, Form.TABLE4: 1, Form.FLOAT8: 100}  # of random values
 
 
@@ -77,3 +82,45 @@ def random_packed(
         for n in range(experts[0] if experts else 1)
     ]
     return (torch.stack(matrices) if experts else matrices[0]).to(device)
+
+
+def as_floats(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = weight.to(dtype)
+    return cast.floats() if isinstance(cast, PackedTensor) else cast
+
+
+class Packing(NamedTuple):
+    """How a benchmark holds its base weights."""
+
+    quantize: str | None = None
+    rounds_input: bool = False
+
+    @property
+    def scheme(self) -> str | None:
+        return _OPTIONS[self.quantize] if self.quantize else None
+
+    def __str__(self) -> str:
+        weights = f" in {self.quantize}" if self.quantize else ""
+        return weights + " with int8 activations" * self.rounds_input
+
+    def check(self, shape: str, *inputs: int) -> None:
+        scheme = SCHEMES.get(self.scheme or "")
+        if self.rounds_input and (scheme is None or scheme.form not in CENTRES):
+            raise Ctx2LoraError(
+                "int8 activations need weights of integers, as from --quantize int4"
+            )
+        if scheme and scheme.scales == torch.int8 and any(each % UNIT_COLUMNS for each in inputs):
+            raise Ctx2LoraError(
+                f"{shape}: {self.quantize} needs inputs in multiples of {UNIT_COLUMNS}"
+            )
+
+    def tolerance(self, of_floats: float) -> float:
+        """A kernel may round the weights as it unpacks them."""
+        return ROUNDED_TOLERANCE if self.rounds_input else of_floats * (2 if self.quantize else 1)
+
+    def copy(self, weight: Tensor) -> Tensor:
+        """In memory of its own, which `clone` does not give a packed one."""
+        if not isinstance(weight, PackedTensor):
+            return weight.clone()
+        parts = weight.weight.map(torch.clone, PARTS)
+        return PackedTensor(parts._replace(rounds_input=self.rounds_input), weight.dtype)

@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import multiprocessing
-import statistics
 import subprocess
 import sys
 import tarfile
@@ -14,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
@@ -25,6 +24,9 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement import Trace, plan
 from ctx2lora.placement.planner.rebalancing import rebalance
 from ctx2lora.placement.traces.texts import loads
+
+if TYPE_CHECKING:
+    from ctx2lora.bench.report import Report
 
 
 def write_synthetic(path: Path, requests: int, layers: int, experts: int, steps: int = 128) -> None:
@@ -99,7 +101,7 @@ def reading(folder: Path, requests: int = 300) -> Iterator[Target]:
     write_synthetic(small, requests, layers=94, experts=128)
     write_synthetic(large, 10 * requests, layers=94, experts=128)
     ratios = [_seconds(Trace.load, small) / _seconds(_parse_only, small) for _ in range(5)]
-    yield Target("a pass, over decompressing and parsing", statistics.median(ratios), 3, True)
+    yield Target.median("a pass, over decompressing and parsing", ratios, 3, True)
     peaks = []
     for path in (small, large):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -127,12 +129,13 @@ def recording(folder: Path, name: str, rounds: int = 5) -> Iterator[Target]:
         output = folder / f"recorded-{turn}.tar.gz"
         recorded = _seconds(record, model, tokenizer, texts, output, **options)
         ratios.append(recorded / _seconds(generate_greedily, model, prompts, 32))
-    yield Target("recording, over generating alone", statistics.median(ratios[1:]), 1.05, True)
+    yield Target.median("recording, over generating alone", ratios[1:], 1.05, True)
 
 
-def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]) -> list[Target]:
-    # It loads torch, which the processes whose memory is measured must not.
+def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]) -> "Report":
+    # They load torch, which the processes whose memory is measured must not.
     from ctx2lora.bench import placement_estimates
+    from ctx2lora.bench.report import Report
 
     with tempfile.TemporaryDirectory() as name:
         parts = {
@@ -151,7 +154,8 @@ def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]
         for activity, part in parts.items():
             show(activity)
             targets += part
-    return targets
+    where = placement_estimates.DTYPE, placement_estimates.CPU
+    return Report.of("Placement", "the planner, in NumPy", targets, *where)
 
 
 def _seconds(call: Callable[..., object], *args: Any, **kwargs: Any) -> float:

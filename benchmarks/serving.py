@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from ctx2lora.bench import traffic
+from ctx2lora.bench import OURS, traffic
 from ctx2lora.bench.adapters import random_adapter
 from ctx2lora.bench.generation import generate_steps, generating, peft_variants
-from ctx2lora.bench.report import dtype_name
+from ctx2lora.bench.report import Report, dtype_name
+from ctx2lora.bench.samplers import Sampler, clock
 from ctx2lora.bench.server_process import Server, serving
 from ctx2lora.bench.soak import greedy, judge_by, soak, takes_grammars
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, Sampler, clock, compare
+from ctx2lora.bench.timing import compare
 from ctx2lora.engine.engine import Engine
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
@@ -36,7 +37,7 @@ def run(
     fleet: int,
     rate: float | None,
     show: Callable[[str], object],
-) -> list[Target]:
+) -> Report:
     model = MultiLoraModel.from_pretrained(name, dtype=dtype).to(device)
     head, vocabulary = (
         model.model.get_output_embeddings(),
@@ -66,7 +67,8 @@ def run(
         for adapter, folder in folders.items():
             exact.load_adapter(folder, adapter)
         with serving([*arguments, "--dtype=float32"]) as server:
-            return targets + list(_exactness(server, exact, Path(root), prompts, requests))
+            targets += _exactness(server, exact, Path(root), prompts, requests)
+    return Report.of(f"Serving {name}", Engine(model).path, targets, dtype, device)
 
 
 def _all_at_once(server: Server, prompts: torch.Tensor) -> list[tuple[int, ...]]:
@@ -112,11 +114,11 @@ def _traffic(
             timings = compare(peers, rounds, screen=False)["token"]
             misses = server.metric("ctx2lora_pool_misses_total") - misses
     name = f"{fleet:,} adapters in a folder, over {CLIENTS} resident ones"
-    yield Target(name, 1 / timings["folder"].times_ours, 0.85)
+    yield timings["folder"].ours_over_this(name, 0.85)
     yield Target("the share of those requests that missed the pool", misses / (size * rounds))
     if "schema" in timings:
-        yield Target("a schema on each request, over none", 1 / timings["schema"].times_ours, 0.85)
-    yield Target("a seed on each request, over none", 1 / timings["seed"].times_ours)
+        yield timings["schema"].ours_over_this("a schema on each request, over none", 0.85)
+    yield timings["seed"].ours_over_this("a seed on each request, over none")
     capacity = 1e3 / timings[OURS].milliseconds / OUTPUT_TOKENS
     yield from traffic.latencies(resident, bodies(own), rate or USUAL_LOAD * capacity)
 
@@ -158,10 +160,11 @@ def _throughput(
         "PEFT": {best: static(variants[best])},
     }
     timings = compare(peers, rounds, screen=False)["all"]
-    yield Target("tokens a second", 1e3 * CLIENTS * OUTPUT_TOKENS / timings[OURS].milliseconds)
-    yield Target(f"over PEFT's mixed batch ({best})", timings["PEFT"].times_ours, 6)
-    yield Target("over our static batch", timings["static"].times_ours, 0.8)
-    yield Target("over the engine's", timings["engine"].times_ours, 0.9)
+    rates = [1e3 * CLIENTS * OUTPUT_TOKENS / each for each in timings[OURS].samples]
+    yield Target.median("tokens a second", rates)
+    yield timings["PEFT"].over_ours(f"over PEFT's mixed batch ({best})", 6)
+    yield timings["static"].over_ours("over our static batch", 0.8)
+    yield timings["engine"].over_ours("over the engine's", 0.9)
 
 
 def _exactness(

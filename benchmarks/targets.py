@@ -1,5 +1,7 @@
-"""A figure, with the goal that it should meet if it has one."""
+"""A figure, with its spread, and with the goal that it should meet if it has one."""
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -9,6 +11,7 @@ class Target:
     measured: float
     goal: float | None = None
     is_upper_limit: bool = False
+    spread: float | None = None  # None if it was measured once
     met: bool | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -16,3 +19,21 @@ class Target:
         if self.goal is not None:
             met = self.measured <= self.goal if self.is_upper_limit else self.measured >= self.goal
         object.__setattr__(self, "met", met)
+
+    @classmethod
+    def median(
+        cls,
+        name: str,
+        samples: Sequence[float],
+        goal: float | None = None,
+        is_upper_limit: bool = False,
+    ) -> "Target":
+        return cls(name, statistics.median(samples), goal, is_upper_limit, spread_of(samples))
+
+
+def spread_of(samples: Sequence[float]) -> float | None:
+    """The range of the middle half, over the median."""
+    if len(samples) < 2:
+        return None
+    low, median, high = statistics.quantiles(samples, method="inclusive")
+    return (high - low) / median

@@ -1,21 +1,16 @@
 """Timing peers against each other on a noisy machine."""
 
 import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
 
-import torch
+from ctx2lora.bench import OURS
+from ctx2lora.bench.samplers import Sampler
+from ctx2lora.bench.targets import Target, spread_of
 
-OURS = "ctx2lora"
-
-# Runs once, and gives the seconds that each of its phases took.
-Sampler = Callable[[], Mapping[str, float]]
 # A peer has variants, such as dtypes, and is judged by its fastest.
 Peers = Mapping[str, Mapping[str, Sampler]]
 
-SAMPLE_SECONDS = 0.02
 # A variant that is this much slower than its peer's best, cold and then warm, is dropped.
 SCREENING_MARGINS = (3.0, 1.5)
 
@@ -25,28 +20,22 @@ class Timing:
     variant: str
     milliseconds: float  # the median
     times_ours: float  # the median, over rounds, of this time over ours in the same round
+    spread: float | None = None  # of the milliseconds
+    ratio_spread: float | None = None
+    samples: Sequence[float] = ()  # the milliseconds of each round
 
+    def time(self, name: str) -> Target:
+        return Target(name, self.milliseconds, spread=self.spread)
 
-def clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+    def over_ours(
+        self, name: str, goal: float | None = None, is_upper_limit: bool = False
+    ) -> Target:
+        return Target(name, self.times_ours, goal, is_upper_limit, self.ratio_spread)
 
-
-def rotating(calls: Sequence[Callable[[], object]], device: torch.device) -> Sampler:
-    """Takes turns among calls that do the same on different memory, so none finds it cached."""
-    turns, count = cycle(calls), 1
-
-    def sample() -> dict[str, float]:
-        nonlocal count
-        start = clock(device)
-        for call in islice(turns, count):
-            call()
-        seconds = (clock(device) - start) / count
-        count = max(1, round(SAMPLE_SECONDS / seconds))
-        return {"call": seconds}
-
-    return sample
+    def ours_over_this(
+        self, name: str, goal: float | None = None, is_upper_limit: bool = False
+    ) -> Target:
+        return Target(name, 1 / self.times_ours, goal, is_upper_limit, self.ratio_spread)
 
 
 def compare(peers: Peers, rounds: int, screen: bool = True) -> dict[str, dict[str, Timing]]:
@@ -68,8 +57,10 @@ def compare(peers: Peers, rounds: int, screen: bool = True) -> dict[str, dict[st
 
     def timing(peer: str, phase: str) -> Timing:
         (variant, seconds), (_, ours) = best(peer, phase), best(OURS, phase)
-        ratio = statistics.median(theirs / our for theirs, our in zip(seconds, ours, strict=True))
-        return Timing(variant, 1e3 * statistics.median(seconds), ratio)
+        ratios = [theirs / our for theirs, our in zip(seconds, ours, strict=True)]
+        times = [1e3 * each for each in seconds]
+        medians = statistics.median(times), statistics.median(ratios)
+        return Timing(variant, *medians, spread_of(times), spread_of(ratios), times)
 
     phases = samples[entrants[0]][0]
     return {phase: {peer: timing(peer, phase) for peer in peers} for phase in phases}

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ctx2lora.bench.samplers import Sampler
 from ctx2lora.bench.server_process import Server
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import Sampler
 from ctx2lora.errors import Ctx2LoraError
 
 Body = dict[str, Any]

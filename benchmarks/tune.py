@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ctx2lora.bench import OURS
 from ctx2lora.bench.cases import LoraCase, LoraProblem, relative_error
-from ctx2lora.bench.graphs import MAX_CALLS, lora_copies, replaying
-from ctx2lora.bench.machine import UNCACHED_BYTES
+from ctx2lora.bench.graphs import lora_copies
 from ctx2lora.bench.packed_cases import random_packed
+from ctx2lora.bench.samplers import copies_for, sampler_of
+from ctx2lora.bench.shapes import heads_of
 from ctx2lora.bench.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
-from ctx2lora.bench.timing import OURS, compare
+from ctx2lora.bench.timing import compare
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.writing import write_text
 from ctx2lora_kernels import batched_lora_, tuning_table
@@ -126,7 +128,7 @@ def _best(
             if not error <= STEP_TOLERANCE[expected.dtype]:
                 raise Ctx2LoraError(f"it is off by {error:.2g}")
             calls = [partial(_forced, forcing, call) for call in workload.calls]
-            peers[name], choices[name] = {"": replaying(calls, expected.device)}, candidate
+            peers[name], choices[name] = {"": sampler_of(calls, expected.device)}, candidate
         except Exception as error:  # one that does not fit this card fails to compile or launch
             if not number:
                 raise
@@ -166,13 +168,10 @@ def _workloads(
 def _one_layer(config: Any) -> StepCase:
     config = config.get_text_config()
     try:
-        heads, hidden = config.num_attention_heads, config.hidden_size
         experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", 0)
         return StepCase(
-            heads,
-            getattr(config, "num_key_value_heads", None) or heads,
-            getattr(config, "head_dim", None) or hidden // heads,
-            hidden,
+            *heads_of(config),
+            config.hidden_size,
             0 if experts else config.intermediate_size,
             experts=experts,
             expert_width=getattr(config, "moe_intermediate_size", config.intermediate_size),
@@ -206,7 +205,7 @@ def _packed(
 ) -> Workload:
     weight = random_packed("Q4_0", shape, dtype, device)
     x = torch.randn(tokens, shape[1], device=device, dtype=dtype)
-    count = min(MAX_CALLS, -(-UNCACHED_BYTES // 2 // weight.nbytes)) if x.is_cuda else 1
+    count = copies_for(weight.nbytes, device) if x.is_cuda else 1
     copies = [weight_of(weight).map(torch.clone, PARTS) for _ in range(count)]
     calls = [partial(packed_linear, x, each, None) for each in copies]
     return Workload(calls[0], calls)

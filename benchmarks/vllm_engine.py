@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from ctx2lora.bench import vllm_process
+from ctx2lora.bench import OURS, vllm_process
 from ctx2lora.bench.adapters import random_adapter
-from ctx2lora.bench.report import dtype_name
+from ctx2lora.bench.report import Report, dtype_name
+from ctx2lora.bench.samplers import Sampler
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, Sampler, compare
+from ctx2lora.bench.timing import compare
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 
@@ -29,7 +30,7 @@ def run(
     dtype: torch.dtype,
     rounds: int,
     show: Callable[[str], object],
-) -> list[Target]:
+) -> Report:
     if find_spec("vllm") is None:
         raise Ctx2LoraError("vLLM is not installed here; install ctx2lora in its environment")
     most = max(batches)
@@ -44,9 +45,13 @@ def run(
             show(f"Starting vLLM with {peer}")
             process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             engines[peer] = stack.enter_context(process)
-            process.submit(vllm_process.start, name, "lora" * (peer == OURS), options).result()
+            version = process.submit(
+                vllm_process.start, name, "lora" * (peer == OURS), options
+            ).result()
         show("Timing")
-        return [t for rows in batches for t in _step(engines, folders[:rows], vocabulary, rounds)]
+        targets = [t for n in batches for t in _step(engines, folders[:n], vocabulary, rounds)]
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return Report.of(f"{name} in vLLM {version}", "the lora plug-in", targets, dtype, device)
 
 
 def _save_adapters(name: str, folders: Sequence[str]) -> int:
@@ -78,9 +83,9 @@ def _step(
     timings = compare({peer: {"": sampler(peer)} for peer in engines}, rounds, False)["decode"]
     label = f"batch of {len(folders)}"
     for peer, timing in timings.items():
-        yield Target(f"{label}: ms with {peer}", timing.milliseconds)
-    yield Target(f"{label}: speed over {STOCK}", timings[STOCK].times_ours, 2)
-    yield Target(f"{label}: time over {BARE}", 1 / timings[BARE].times_ours, 1.3, True)
+        yield timing.time(f"{label}: ms with {peer}")
+    yield timings[STOCK].over_ours(f"{label}: speed over {STOCK}", 2)
+    yield timings[BARE].ours_over_this(f"{label}: time over {BARE}", 1.3, True)
     for peer in (STOCK, BARE):  # which shows that the adapters ran
         same = sum(a == b for a, b in zip(tokens[OURS], tokens[peer], strict=True))
         yield Target(f"{label}: first tokens as with {peer}", same)

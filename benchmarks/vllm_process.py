@@ -9,16 +9,18 @@ from typing import Any
 _engine: Any = None
 
 
-def start(model: str, parts: str, options: dict[str, Any]) -> None:
+def start(model: str, parts: str, options: dict[str, Any]) -> str:
+    """Gives vLLM's version."""
     global _engine
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output
     os.environ |= {"CTX2LORA_PLUGINS": parts, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from vllm import LLM
+    from vllm import LLM, __version__
 
     _engine = LLM(model, skip_tokenizer_init=True, **options).llm_engine
+    return str(__version__)
 
 
 def generate(

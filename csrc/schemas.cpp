@@ -46,6 +46,9 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
       "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "
       "Tensor");
   m.def(
+      "paged_attention(Tensor query, Tensor cache, Tensor seq_lens, Tensor block_table, "
+      "Tensor? cu_seqlens, float scale, float softcap, int window) -> Tensor");
+  m.def(
       "decoder_step_(Tensor(a!) cache, Tensor[] tensors, Tensor numbers, Tensor token_ids, "
       "Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens, Tensor "
       "block_table, "

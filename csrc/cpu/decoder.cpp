@@ -52,10 +52,12 @@ class Forward {
       const Matrix queries = project_and_store(layer.attention, cache);
       if (is_last) keep_wanted(queries, layer.attention.q.projection.width);
       if (tokens_ == 0) return;
+      step_.begin_stage("ctx2lora::step.attention");
       const Matrix attended = buffer(kNarrow, tokens_, layer.attention.o.in);
       AttentionRule rule = layer.attention.rule;
       rule.is_by_token = step_.is_invariant;
       paged_attention(queries, cache, chunks_, rule, attended, threads_);
+      step_.begin_stage("ctx2lora::step.o_proj");
       linear({&layer.attention.o}, attended, branch_, rows_);
       add_and_norm(layer.attention_output_norm, layer.residual_scale, layer.mlp_norm);
 
@@ -114,6 +116,7 @@ class Forward {
   }
 
   void embed(const Norm& norm) const {
+    step_.begin_stage("ctx2lora::step.embedding");
     const Projection& table = decoder_.embedding;
     const float* gain = gains(&norm, nullptr, hidden_).first;
     threads_.for_each(tokens_, hidden_, [&](int64_t token) {
@@ -131,6 +134,7 @@ class Forward {
 
   // Adds the branch to the residual stream, and normalises that for the next branch.
   void add_and_norm(const std::optional<Norm>& own, float scale, const Norm& next) const {
+    step_.begin_stage("ctx2lora::step.add_and_norm");
     const auto gain = gains(own ? &*own : nullptr, &next, hidden_);
     threads_.for_each(tokens_, hidden_, [&](int64_t token) {
       thread_local Scratch scratch;
@@ -174,7 +178,9 @@ class Forward {
     const int64_t head_dim = cache.head_dim, heads = a.rule.heads;
     const int64_t width = (heads + 2 * cache.heads) * head_dim;
     const Matrix qkv = buffer(kWide, tokens_, width);
+    step_.begin_stage("ctx2lora::step.qkv_proj");
     linear({&a.q, &a.k, &a.v}, normed_, qkv, rows_);
+    step_.begin_stage("ctx2lora::step.rotary_and_cache");
     const auto gain =
         gains(a.q_norm ? &*a.q_norm : nullptr, a.k_norm ? &*a.k_norm : nullptr, head_dim);
     const float* cos_sin = a.rotary ? cos_sin_of(*a.rotary) : nullptr;
@@ -231,8 +237,11 @@ class Forward {
   void mlp(const Mlp& m) const {
     const int64_t width = m.down.in;
     const Matrix gate = buffer(kWide, tokens_, 2 * width);
+    step_.begin_stage("ctx2lora::step.gate_up_proj");
     linear({&m.gate, &m.up}, normed_, gate, rows_);
+    step_.begin_stage("ctx2lora::step.activation");
     gated(m.activation, gate, gate.from(0, width), gate, tokens_, width, threads_);
+    step_.begin_stage("ctx2lora::step.down_proj");
     linear({&m.down}, gate, branch_, rows_);
     if (!m.output_gate) return;
     const Matrix logits = buffer(kNarrow, tokens_, 1, Dtype::kFloat32);
@@ -247,6 +256,7 @@ class Forward {
   void moe(const Moe& m, bool adds_to_branch) const {
     const int64_t k = m.rule.k, pairs = tokens_ * k, width = m.down.in;
     const Matrix logits = buffer(kNarrow, tokens_, m.rule.experts, Dtype::kFloat32);
+    step_.begin_stage("ctx2lora::step.route_and_sort");
     linear({&m.router}, normed_, logits, rows_);
     std::vector<float> topk_weights(pairs);
     std::vector<int64_t> topk_ids(pairs);
@@ -267,8 +277,11 @@ class Forward {
     }
 
     const Matrix gate = buffer(kWide, pairs, 2 * width), down = buffer(kNarrow, pairs, hidden_);
+    step_.begin_stage("ctx2lora::step.experts_up");
     linear({&m.gate_up}, normed_, gate, rows);
+    step_.begin_stage("ctx2lora::step.activation");
     gated(m.activation, gate, gate.from(0, width), gate, pairs, width, threads_);
+    step_.begin_stage("ctx2lora::step.experts_down");
     for (Row& row : rows) row.input = row.output;
     linear({&m.down}, gate, down, rows);
     threads_.for_each(tokens_, k * hidden_ / 4, [&](int64_t token) {
@@ -279,6 +292,7 @@ class Forward {
   }
 
   void head(Matrix logits) const {
+    step_.begin_stage("ctx2lora::step.head");
     linear({&decoder_.head}, normed_, logits, rows_);
     if (decoder_.logit_scale == 1 && decoder_.logit_softcap == 0) return;
     const int64_t width = decoder_.head.projection.width;

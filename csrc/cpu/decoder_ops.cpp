@@ -1,3 +1,6 @@
+#include <numeric>
+#include <utility>
+
 #include "decoder_bindings.h"
 
 namespace ctx2lora::cpu {
@@ -20,7 +23,8 @@ PagedCache cache_of(const Tensor& cache) {
           cache.size(4), cache.size(5)};
 }
 
-std::vector<Chunk> chunks_of(const Tensor& cu_seqlens, const Tensor& seq_lens,
+// Without `cu_seqlens`, each sequence has one token.
+std::vector<Chunk> chunks_of(const OptionalTensor& cu_seqlens, const Tensor& seq_lens,
                              const Tensor& block_table, int64_t tokens, int64_t blocks,
                              int64_t block_size) {
   const int64_t count = seq_lens.numel();
@@ -28,7 +32,11 @@ std::vector<Chunk> chunks_of(const Tensor& cu_seqlens, const Tensor& seq_lens,
                   "block_table must have a row for each sequence");
   const int64_t width = block_table.size(1);
   const int32_t* table = indices_below(block_table, count * width, blocks, "block_table");
-  const int32_t* starts = indices_below(cu_seqlens, count + 1, tokens + 1, "cu_seqlens");
+  std::vector<int32_t> one_each(cu_seqlens ? 0 : count + 1);
+  std::iota(one_each.begin(), one_each.end(), 0);
+  const int32_t* starts = cu_seqlens
+                              ? indices_below(*cu_seqlens, count + 1, tokens + 1, "cu_seqlens")
+                              : one_each.data();
   const int32_t* lengths = indices_below(seq_lens, count, width * block_size + 1, "seq_lens");
   STD_TORCH_CHECK(starts[0] == 0 && starts[count] == tokens, "cu_seqlens must cover the tokens");
   std::vector<Chunk> chunks;
@@ -40,6 +48,42 @@ std::vector<Chunk> chunks_of(const Tensor& cu_seqlens, const Tensor& seq_lens,
   }
   return chunks;
 }
+
+Tensor attend_paged(Tensor query, Tensor cache, Tensor seq_lens, Tensor block_table,
+                    OptionalTensor cu_seqlens, double scale, double softcap, int64_t window) {
+  STD_TORCH_CHECK(cache.dim() == 5, "the cache must be [blocks, heads, 2, block_size, head_dim]");
+  const PagedCache paged = cache_of(torch::stable::unsqueeze(cache, 1));
+  STD_TORCH_CHECK(query.dim() == 3 && query.is_contiguous() && query.size(1) > 0 &&
+                      query.size(1) % paged.heads == 0 && query.size(2) == paged.head_dim &&
+                      query.scalar_type() == cache.scalar_type(),
+                  "the query must be contiguous, and [tokens, heads, head_dim] like the cache");
+  const int64_t heads = query.size(1), width = heads * paged.head_dim;
+  const Tensor out = shaped_like(query);
+  paged_attention(
+      {floats_of(query, "query"), width}, paged,
+      chunks_of(cu_seqlens, seq_lens, block_table, query.size(0), cache.size(0), paged.block_size),
+      {heads, float(scale), float(softcap), window}, {floats_of(out, "out"), width},
+      torch_threads());
+  return out;
+}
+
+// Shows the parts of a step to PyTorch's profiler, one after the other.
+class Stages {
+ public:
+  ~Stages() { end(); }
+
+  void begin(const char* name) {
+    end();
+    TORCH_ERROR_CODE_CHECK(aoti_record_function_start(name, nullptr, nullptr, 0, &open_));
+  }
+
+ private:
+  void end() {
+    if (open_) aoti_record_function_end(std::exchange(open_, nullptr));
+  }
+
+  AtenRecordFunctionHandle open_ = nullptr;
+};
 
 Tensor view_of(Matrix matrix, int64_t rows, int64_t columns, bool is_transposed = false) {
   constexpr ScalarType kTypes[] = {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half};
@@ -111,12 +155,17 @@ Tensor decoder_step_(Tensor cache, Tensors tensors, Tensor numbers, Tensor token
     };
   }
   const Tensor logits = empty({wanted, decoder.head.projection.width}, ScalarType::Float);
+  Stages stages;
+  step.begin_stage = [&](const char* name) { stages.begin(name); };
   run_step(decoder, step, matrix_of(logits, "logits"), torch_threads());
   return logits;
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(ctx2lora, CPU, m) { m.impl("decoder_step_", TORCH_BOX(&decoder_step_)); }
+STABLE_TORCH_LIBRARY_IMPL(ctx2lora, CPU, m) {
+  m.impl("paged_attention", TORCH_BOX(&attend_paged));
+  m.impl("decoder_step_", TORCH_BOX(&decoder_step_));
+}
 
 }  // namespace ctx2lora::cpu

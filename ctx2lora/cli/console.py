@@ -77,8 +77,8 @@ def notice(text: str) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """The first column names the row; the others hold figures."""
-    figures = (Column(name, justify="right") for name in header[1:])
-    table = Table(Column(header[0], overflow="fold"), *figures, box=box.SIMPLE_HEAD)
+    figures = (Column(as_text(name), justify="right", overflow="fold") for name in header[1:])
+    table = Table(Column(as_text(header[0]), overflow="fold"), *figures, box=box.SIMPLE_HEAD)
     for row in rows:
         table.add_row(*(as_text(str(cell)) for cell in row))
     console().print(table)

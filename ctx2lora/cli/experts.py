@@ -298,12 +298,13 @@ def replay(
 ) -> None:
     """Run a trace under a plan: torchrun --nproc-per-node GPUS -m ctx2lora experts replay ..."""
     from ctx2lora import placement
+    from ctx2lora.placement.traces.trace import model_of
 
     ranks = os.environ.get("WORLD_SIZE")
     is_first = os.environ.get("RANK", "0") == "0"
     loaded = placement.Plan.load(plan, gpus=int(ranks) if ranks else None, nodes=nodes)
     trace = reading.read(traces, loaded.experts)
-    if (model := trace._model) is not None and not shared.is_given(context, "hidden"):
+    if (model := model_of(trace)) is not None and not shared.is_given(context, "hidden"):
         hidden = model.hidden or hidden
     if model is not None and not shared.is_given(context, "intermediate"):
         intermediate = model.intermediate or intermediate

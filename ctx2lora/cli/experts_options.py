@@ -128,7 +128,9 @@ def is_given(context: typer.Context, option: str) -> bool:
 
 def groups_for(context: typer.Context, trace: "Trace", nodes: int) -> int:
     """As in EPLB, the model's groups count only if they divide among the nodes."""
-    model = trace._model
+    from ctx2lora.placement.traces.trace import model_of
+
+    model = model_of(trace)
     if is_given(context, "groups") or model is None or nodes == 1 or model.groups % nodes:
         return int(context.params["groups"])
     notice(f"Each of the model's {model.groups} groups stays on one node; --groups 1 frees them.")

@@ -98,17 +98,17 @@ def print_plan(
     as_json: bool,
 ) -> None:
     from ctx2lora.placement.planner.engines import ENGINES, loading_flags, other_dispatch
-    from ctx2lora.placement.planner.plans import moves_between
+    from ctx2lora.placement.planner.plans import moves_between, target_of
 
     spare, moves = plan.slots - plan.experts, moves_between(current, plan, trace)
-    architecture, usage = plan._target.architecture, ""
+    architecture, usage = target_of(plan).architecture, ""
     if file_format in ENGINES:
         flags = loading_flags(file_format, plan.gpus, spare, dispatch, shlex.quote(str(output)))
         usage = f"Give {ENGINES[file_format].name}: {flags}"
         if spare and (warning := other_dispatch(file_format, dispatch, plan.nodes, architecture)):
             notice(warning)
         if architecture is None and ENGINES[file_format].models:
-            lacks_drafts = file_format == "tensorrt-llm" and not plan._target.other_layers
+            lacks_drafts = file_format == "tensorrt-llm" and not target_of(plan).other_layers
             notice(
                 "The engine silently ignores a plan for a model that is not on its list. --model "
                 f"checks that{', and adds the rows that MTP needs' * lacks_drafts}."

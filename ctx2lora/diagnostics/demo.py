@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.bench import OURS, SMALL_MODEL
 from ctx2lora.bench.engine_timing import on_engine
 from ctx2lora.bench.generation import generating, peft_variants
 from ctx2lora.bench.needles import CHECKPOINT, needle_record
 from ctx2lora.bench.report import dtype_name
-from ctx2lora.bench.timing import OURS, Timing, compare
+from ctx2lora.bench.timing import Timing, compare
 from ctx2lora.engine.engine import Engine
 from ctx2lora.engine.text import TextGenerator
 from ctx2lora.hypernet.hypernetwork import Hypernetwork

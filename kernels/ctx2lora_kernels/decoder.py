@@ -7,7 +7,6 @@ list blocks that another fills in the same step.
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels import lora as batched_lora
-from ctx2lora_kernels import routing
+from ctx2lora_kernels import paged_attention, routing
 from ctx2lora_kernels.decoder_records import (
     Activation,
     Attention,
@@ -54,16 +53,15 @@ class Step(NamedTuple):
     block_table: Tensor  # [sequences, blocks], padded with any block
     logit_indices: Tensor  # the tokens whose logits are wanted, ascending
 
+    @property
+    def sequences(self) -> paged_attention.Sequences:
+        return paged_attention.Sequences(self.seq_lens, self.block_table, self.cu_seqlens)
+
 
 class StepLora(NamedTuple):
     factors: Tensor
     table: Tensor
     slots: Tensor  # of each sequence, or -1
-
-
-def keys_and_values(blocks: Tensor, length: int | Tensor) -> Tensor:
-    """From one layer's share of a sequence's blocks to [2, key heads, length, head_dim]."""
-    return blocks.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
 
 
 def reference(cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None) -> Tensor:
@@ -81,7 +79,7 @@ def reference(cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None
             mixed += forward.moe(layer.moe, normed)
         x = x + layer.residual_scale * _norm(layer.mlp_output_norm, mixed)
     logits = forward.linear(decoder.head, _norm(decoder.norm, x))[step.logit_indices]
-    return _softcap(logits * decoder.logit_scale, decoder.logit_softcap)
+    return paged_attention.softcapped(logits * decoder.logit_scale, decoder.logit_softcap)
 
 
 class _Reference:
@@ -109,17 +107,7 @@ class _Reference:
         blocks, offsets = step.slot_mapping // block_size, step.slot_mapping % block_size
         cache[blocks, :, :, offsets] = torch.stack([k, v], 2).to(cache.dtype)
 
-        out = torch.empty_like(q)
-        spans = pairwise(step.cu_seqlens.tolist())
-        for (first, end), length, table in zip(spans, step.seq_lens, step.block_table, strict=True):
-            stored = keys_and_values(cache[table], length).to(q)
-            keys, values = stored.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
-            scores = _softcap(q[first:end].transpose(0, 1) @ keys.mT * a.scale, a.softcap)
-            places = torch.arange(length, device=q.device)
-            distance = places[length - (end - first) :, None] - places
-            is_hidden = (distance < 0) | (distance >= (a.window or length))
-            weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
-            out[first:end] = (weights @ values).transpose(0, 1)
+        out = paged_attention.reference(q, cache, step.sequences, a.rule)
         return self.linear(a.o, out.flatten(1))
 
     def mlp(self, m: Mlp, x: Tensor) -> Tensor:
@@ -142,10 +130,6 @@ class _Reference:
 
 def _norm(norm: Norm | None, x: Tensor) -> Tensor:
     return x if norm is None else rms_norm_reference(x, *norm)
-
-
-def _softcap(x: Tensor, cap: float) -> Tensor:
-    return torch.tanh(x / cap) * cap if cap else x
 
 
 def gpu_obstacle(decoder: Decoder, head_dim: int) -> str | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.packed_tensor import PackedTensor
+from ctx2lora_kernels.paged_attention import AttentionRule
 from ctx2lora_kernels.routing import RouteRule
 from ctx2lora_kernels.weight import Weight
 
@@ -48,6 +49,10 @@ class Attention(NamedTuple):
     scale: float
     softcap: float  # 0 for none
     window: int  # the keys that a token sees, its own included; 0 for all
+
+    @property
+    def rule(self) -> AttentionRule:
+        return AttentionRule(self.scale, self.softcap, self.window)
 
 
 class Mlp(NamedTuple):

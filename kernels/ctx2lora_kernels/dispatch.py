@@ -49,6 +49,9 @@ class Op:
         # Eager calls on a GPU skip the dispatcher's round trip to Python.
         if backend == "cpp" or torch.compiler.is_compiling():
             return self.registered(*self.flatten(*arguments))
+        if torch.autograd._profiler_enabled():
+            with torch.profiler.record_function(f"ctx2lora::{self._name}"):
+                return self._in_python(backend, *arguments)
         return self._in_python(backend, *arguments)
 
     def flatten(self, *arguments: Any) -> tuple[Any, ...]:

@@ -28,3 +28,11 @@ def cli(capsys):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def quick_timing(monkeypatch):
+    """Few copies and single calls, for tests that do not look at the times."""
+    monkeypatch.setattr("ctx2lora.bench.samplers.UNCACHED_BYTES", 30_000)
+    monkeypatch.setattr("ctx2lora.bench.samplers.SAMPLE_SECONDS", 0)
+    monkeypatch.setattr("ctx2lora.bench.machine._fastest", lambda *_: 0.01)

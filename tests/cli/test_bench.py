@@ -9,6 +9,7 @@ from hypernetworks import authors_tensors, save_as_authors
 from tiny_models import tiny_model
 
 from ctx2lora.bench import (
+    OURS,
     lora,
     lora_peers,
     moe,
@@ -18,18 +19,16 @@ from ctx2lora.bench import (
     serving,
 )
 from ctx2lora.bench.cases import LoraCase, LoraProblem
+from ctx2lora.bench.packed_cases import Packing
+from ctx2lora.bench.shapes import LinearShape, MoeShape
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import OURS, compare
+from ctx2lora.bench.timing import compare
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch):
-    monkeypatch.setattr(lora, "SHAPES", {"tiny": (40, 24, 4)})
-    monkeypatch.setattr(moe, "SHAPES", {"tiny": (64, 16, 8)})
-    monkeypatch.setattr(moe, "UNCACHED_BYTES", 100_000)
-    monkeypatch.setattr(lora, "UNCACHED_BYTES", 10_000)
-    monkeypatch.setattr("ctx2lora.bench.machine.UNCACHED_BYTES", 1 << 20)
-    monkeypatch.setattr("ctx2lora.bench.timing.SAMPLE_SECONDS", 0)
+def small(monkeypatch, quick_timing):
+    monkeypatch.setattr(lora, "SHAPES", {"tiny": LinearShape(40, 24)})
+    monkeypatch.setattr(moe, "SHAPES", {"tiny": MoeShape(64, 8, 16, 8)})
 
 
 def test_peers_are_interleaved_and_judged_at_their_best():
@@ -84,7 +83,8 @@ def test_bench_lora(cli, tmp_path, options):
 @pytest.mark.parametrize("peer", [lora_peers.ours, lora_peers.gather_bmm, lora_peers.segment_loop])
 def test_rotating_copies_share_their_output(peer):
     problem = LoraProblem(LoraCase([0, 1], [2, 2], 8, [8]), torch.float32, zero_base=True)
-    assert len({call().data_ptr() for call in peer(problem, torch.float32, True, 3)}) == 1
+    calls = peer(problem, Packing() if peer is lora_peers.ours else torch.float32, True, 3)
+    assert len({call().data_ptr() for call in calls}) == 1
 
 
 def test_a_wrong_result_is_not_timed(cli, monkeypatch):
@@ -147,6 +147,10 @@ def test_bench_adapters(cli, saved):
     result = cli("bench", "adapters", saved.model, "--loads=20", "--rounds=1", "--json")
     figures = [target["measured"] for target in json.loads(result.out)]
     assert len(figures) == 5
+    first = json.loads(result.out)[0]
+    assert (first["version"], first["path"]) == (1, "the runner")
+    assert first["machine"]["versions"]["torch"] in torch.__version__
+    assert first["spread"] >= 0
     assert min(figures[:4]) > 0
 
 

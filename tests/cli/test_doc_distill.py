@@ -139,6 +139,6 @@ def test_bench_distill(cli, saved, tmp_path):
     rows = [{"context": words(9, n), "prompt": "w5", "response": words(20, n)} for n in range(4)]
     options = ("--model", saved.model, "--documents=2", "--rounds=1", "--json")
     ran = cli("bench", "distill", write_rows(tmp_path / "data.jsonl", rows), *options)
-    figures = {each["name"]: each["measured"] for each in json.loads(ran.out)}
+    figures = {each["name"]: each["measured"] for each in json.loads(ran.out)["targets"]}
     assert figures["questions"] == 2
     assert figures["PEFT's time for 8 adapters, over ours"] > 0

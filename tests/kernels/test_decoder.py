@@ -134,7 +134,9 @@ def test_base_products_may_go_to_torch(dtype):
     inside = [
         e.cpu_parent.name for e in profiler.events() if e.name == "aten::linear" and e.cpu_parent
     ]
-    assert inside.count("ctx2lora::decoder_step_") >= 6 + 3  # the last layer keeps 5 tokens
+    assert (
+        sum(name.startswith("ctx2lora::step.") for name in inside) >= 6 + 3
+    )  # the last layer keeps 5 tokens
 
 
 def test_cpp_a_fault_does_not_reach_earlier_tokens():

@@ -25,12 +25,18 @@ def test_example_runs(code, monkeypatch, capsys):
     assert names["y"].isfinite().all() if "y" in names else capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize(
-    "command",
-    re.findall(r"^\$ ctx2lora (.*)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE),
-)
-def test_command_runs(command, monkeypatch, tmp_path):
-    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
+COMMANDS = [
+    pytest.param(command, marks=[pytest.mark.slow] * (page != "README.md"))
+    for page in ("README.md", "docs/benchmarking.md")
+    for command in re.findall(r"^\$ ctx2lora (.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_command_runs(command, monkeypatch, tmp_path, capsys):
+    for folder in ("benchmarks", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
     assert main(arguments := shlex.split(command)) == 0
     assert (tmp_path / arguments[-1]).stat().st_size > 1000
+    assert "failed" not in capsys.readouterr().out

@@ -4,10 +4,8 @@ All that varies lies in buffers that never move: the tokens, the block table, th
 and even the address of the pool. Without a card, a replay calls the step on those same buffers.
 """
 
-import gc
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.adapters.pool import Pinned
+from ctx2lora.model.runner.capture import CudaCapture, Replay
 from ctx2lora.model.runner.runner import Runner
 from ctx2lora.model.runner.steps import Chunk, staged
 from ctx2lora_kernels.decoder import Step, StepLora
@@ -23,7 +22,6 @@ from ctx2lora_kernels.sampling import Sampling
 from ctx2lora_kernels.triton_kernels import decoder, sampling
 from ctx2lora_kernels.tuning import BLOCK_SIZE, adapter_counts, graph_sizes
 
-Replay = Callable[[], object]
 _SETTINGS, _NUMBERS = 6, 5  # the int32 places of a row: three float64, and then five int32
 
 
@@ -126,46 +124,3 @@ class DecodeGraphs:
             return lambda: operator.setitem(kept, slice(None), [logits()])
         settings, sampled = Sampling(*inputs.settings), self.sampled
         return lambda: sampling.sample(logits(), settings, sampled)
-
-
-class CudaCapture:
-    """Its graphs share their working memory, so only one may run at a time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
-        self._memory = torch.cuda.graph_pool_handle()
-
-    def __call__(self, call: Replay) -> Replay:
-        graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            call()  # compiles, which a capture must not
-            self._stream.synchronize()
-            with _undisturbed():
-                # Other threads may go on loading adapters.
-                graph.capture_begin(self._memory, capture_error_mode="thread_local")
-                try:
-                    call()
-                finally:
-                    graph.capture_end()
-        return partial(_replay, graph, call)
-
-
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Collecting an old graph would break the capture. And cuBLAS must take a new workspace, in the
-    graphs' memory, since `torch.compile` frees any other.
-    """
-    was_collecting = gc.isenabled()
-    gc.disable()
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-        if was_collecting:
-            gc.enable()
-
-
-def _replay(graph: torch.cuda.CUDAGraph, _keeps_its_tensors_alive: Replay) -> None:
-    graph.replay()

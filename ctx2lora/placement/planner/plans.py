@@ -114,6 +114,10 @@ def plan_of(layout: Ints, trace: Trace, nodes: int) -> Plan:
     return made
 
 
+def target_of(plan: Plan) -> Target:
+    return plan._target
+
+
 def inherited_target(current: Plan, trace: Trace) -> Target:
     """Without the model's config, the plan in force still tells which MTP layers need rows."""
     if not current._target.may_end_in_drafts:

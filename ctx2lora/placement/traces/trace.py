@@ -141,6 +141,10 @@ def checked_phase(trace: Trace, phase: str | None) -> str:
     return phase
 
 
+def model_of(trace: Trace) -> MoeModel | None:
+    return trace._model
+
+
 def sampled_requests(trace: Trace, phase: str) -> dict[int, str]:
     """The label of each, by its hash."""
     return {piece.request: piece.label for piece in trace._sample[phase]}

@@ -13,22 +13,41 @@ import triton.language as tl
 from torch import Tensor
 
 from ctx2lora_kernels import tuning
-from ctx2lora_kernels.decoder import Step
-from ctx2lora_kernels.decoder_records import Attention
-from ctx2lora_kernels.triton_kernels.common import NO_SPILLS, dot, find_segment, segment_tiles
+from ctx2lora_kernels.paged_attention import AttentionRule, Sequences
+from ctx2lora_kernels.triton_kernels.common import (
+    NO_SPILLS,
+    dot,
+    find_segment,
+    on_device_of,
+    segment_tiles,
+)
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row that sees no key gives no NaN
 
 
-class PagedAttention:
-    """Planned once for a step. With `is_decode`, each sequence has one token."""
+def attend(query: Tensor, cache: Tensor, sequences: Sequences, rule: AttentionRule) -> Tensor:
+    (tokens, heads, head_dim), (_, key_heads, _, _, width) = query.shape, cache.shape
+    is_whole = query.is_contiguous() and cache[0].is_contiguous() and query.dtype == cache.dtype
+    is_covered = sequences.cu_seqlens is not None or tokens == len(sequences.seq_lens)
+    if not is_whole or not is_covered or width != head_dim or heads % key_heads:
+        raise ValueError("the query must be contiguous, and fit the cache and the sequences")
+    if head_dim > tuning.MAX_HEAD_DIM or heads // key_heads > tuning.MAX_GROUP:
+        raise ValueError(
+            f"a GPU takes heads of up to {tuning.MAX_HEAD_DIM}, in groups of {tuning.MAX_GROUP}"
+        )
+    with on_device_of(query):
+        return PagedAttention(cache, sequences, tokens, heads).run(query, cache, rule)
 
-    def __init__(self, cache: Tensor, step: Step, heads: int, is_decode: bool) -> None:
-        _, _, self._key_heads, _, self._block_size, self._head_dim = cache.shape
-        self._step, self._group, self._is_decode = step, heads // self._key_heads, is_decode
+
+class PagedAttention:
+    """Planned once for a step."""
+
+    def __init__(self, cache: Tensor, step: Sequences, tokens: int, heads: int) -> None:
+        self._key_heads, _, self._block_size, self._head_dim = cache.shape[-4:]
+        self._step, self._group = step, heads // self._key_heads
         self._width = max(triton.next_power_of_2(self._head_dim), 16)
-        tokens, sequences = len(step.token_ids), len(step.seq_lens)
+        sequences, is_decode = len(step.seq_lens), step.cu_seqlens is None
         sizes = (self._key_heads, self._group, self._width, cache.dtype)
         self._tile = tile = tuning.attention_tile(tokens, is_decode, *sizes)
         per_tile = tile.block_m // self._group
@@ -43,13 +62,13 @@ class PagedAttention:
         self._log_sums = cache.new_empty(parts, dtype=torch.float32)
         self._arrivals = cache.new_zeros(tiles * self._key_heads, dtype=torch.int32)
 
-    def run(self, q: Tensor, cache: Tensor, rule: Attention) -> Tensor:
+    def run(self, q: Tensor, cache: Tensor, rule: AttentionRule) -> Tensor:
         """`cache` is one layer's."""
         step, tile, out = self._step, self._tile, torch.empty_like(q)
         paged_attention[self._grid](
             q, out, cache, cache.stride(0), len(cache),
             step.block_table, *step.block_table.stride(), step.block_table.shape[1],
-            None if self._is_decode else step.cu_seqlens, step.seq_lens, len(step.seq_lens), len(q),
+            step.cu_seqlens, step.seq_lens, len(step.seq_lens), len(q),
             self._partial, self._log_sums, self._arrivals, tile.split_keys,
             float(rule.scale), float(rule.softcap) or None, rule.window or 2**31 - 1,
             self._group, self._head_dim, self._block_size, tile.block_m, tile.block_n, self._width,

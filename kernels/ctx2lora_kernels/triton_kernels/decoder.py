@@ -30,6 +30,7 @@ from ctx2lora_kernels.decoder_records import (
 )
 from ctx2lora_kernels.expert_mlp import ExpertLora, sorted_pairs
 from ctx2lora_kernels.packed_tensor import PackedTensor, weight_of
+from ctx2lora_kernels.paged_attention import softcapped
 from ctx2lora_kernels.routing import route_op
 from ctx2lora_kernels.rows import LoraArgs
 from ctx2lora_kernels.triton_kernels import expert_mlp, packed, rowwise
@@ -83,7 +84,10 @@ class _Forward:
         self._tokens, self._hidden = len(step.token_ids), decoder.embedding.shape[1]
         self._residual = cache.new_empty(self._tokens, self._hidden, dtype=torch.float32)
         self._heads = len(decoder.layers[0].attention.q.weight) // cache.shape[-1]
-        self._attention = PagedAttention(cache, step, self._heads, options.is_decode)
+        sequences = (
+            step.sequences._replace(cu_seqlens=None) if options.is_decode else step.sequences
+        )
+        self._attention = PagedAttention(cache, sequences, self._tokens, self._heads)
         self._cos_sin: dict[Rotary | None, Tensor | None] = {None: None}
         self._lora: LoraArgs | None = None
         if lora is not None:  # each token is a row
@@ -112,8 +116,7 @@ class _Forward:
         logits = self._linear(decoder.head, x)
         if decoder.logit_scale != 1 or decoder.logit_softcap:
             logits = logits.float() * decoder.logit_scale
-        cap = decoder.logit_softcap
-        return torch.tanh(logits / cap) * cap if cap else logits
+        return softcapped(logits, decoder.logit_softcap)
 
     def _grouped(self, lora: StepLora | LoraArgs, ids: Tensor) -> LoraArgs:
         order, _, starts = sort_by_expert(ids, len(lora.table))
@@ -142,7 +145,7 @@ class _Forward:
             block_m, max(triton.next_power_of_2(head_dim // 2), 16),
             num_warps=warps, num_stages=1, **NO_SPILLS,
         )  # fmt: skip
-        return self._project_for_norm(a.o, self._attention.run(qkv[0], cache, a))
+        return self._project_for_norm(a.o, self._attention.run(qkv[0], cache, a.rule))
 
     def _turns(self, rotary: Rotary | None) -> Tensor | None:
         """[tokens, cosines and then sines], once for all layers with that rule."""

@@ -1,0 +1,195 @@
+"""What has changed between two saved runs, and whether that is more than noise."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
+
+from ctx2lora.bench import FORMAT, OURS, VERSION
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
+from ctx2lora.io.files import parse_json, read_text
+
+UNKNOWN_SPREAD = 0.05  # of a single round, or of release 0.1.0, which kept none
+MOST_DRIFT = 0.25  # a busy host moves all times by this much; more is no noise
+FAR_INSIDE = 10  # a figure that beats its goal so many times over, such as an error, may move
+
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Spread = Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
+
+
+class _Timing(BaseModel):
+    milliseconds: _Positive
+    spread: _Spread = None
+
+
+class _Result(BaseModel):
+    workload: str
+    timings: dict[str, _Timing]
+    failures: dict[str, str] = {}
+
+
+class _Target(BaseModel):
+    name: str
+    measured: float
+    goal: float | None
+    is_upper_limit: bool
+    spread: _Spread = None
+
+
+class _Machine(BaseModel):
+    device: str
+    backend: str
+    versions: dict[str, str | None]
+    gigabytes_per_second: _Positive
+    gigaflops_per_second: _Positive
+
+
+class Run(BaseModel):
+    """The part of a report that is compared. Release 0.1.0 wrote none of the optional fields."""
+
+    results: list[_Result]
+    targets: list[_Target]
+    title: str | None = None
+    path: str | None = None
+    machine: _Machine | None = None
+    user_peers: list[str] = []
+
+
+class Change(NamedTuple):
+    name: str
+    peer: str | None  # None for a target; a peer's figures are milliseconds
+    old: float | None
+    new: float | None
+    verdict: str
+    is_regression: bool = False
+    change: float | None = None
+    noise: float | None = None
+    others_change: float | None = None  # of the peers that are neither ours nor the user's
+
+
+def read_run(path: Path) -> Run:
+    fields = parse_json(read_text(path), path)
+    if isinstance(fields, list) and fields and isinstance(fields[0], dict):
+        fields = fields[0] | {"results": [], "targets": fields}
+    with prefixed(str(path)):
+        if not isinstance(fields, dict) or fields.get("format", FORMAT) != FORMAT:
+            raise Ctx2LoraError("not the output of `ctx2lora bench --json`")
+        require_version(fields.get("version", 1), VERSION)
+        try:
+            return Run.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise Ctx2LoraError(f"not the output of `ctx2lora bench --json`: {cause}") from error
+
+
+def differences(old: Run, new: Run) -> Iterator[str]:
+    """In all that is not our code."""
+    for what, before, after in ("benchmarks", old.title, new.title), ("paths", old.path, new.path):
+        if before and after and before != after:
+            yield f"the {what} differ: {before!r} and {after!r}"
+    if old.machine is None or new.machine is None:
+        yield "a file does not say which machine it is from"
+        return
+    first, second = old.machine, new.machine
+    facts = [
+        {"device": each.device, "back end": each.backend} | each.versions
+        for each in (first, second)
+    ]
+    for key in (key for key in facts[0] if key in facts[1] and key != OURS):
+        if facts[0][key] != facts[1][key]:
+            yield f"the machines differ in {key}: {facts[0][key]} and {facts[1][key]}"
+    for unit, one, other in (
+        ("GB/s", first.gigabytes_per_second, second.gigabytes_per_second),
+        ("GFLOP/s", first.gigaflops_per_second, second.gigaflops_per_second),
+    ):
+        if max(one / other, other / one) > 1 + MOST_DRIFT:
+            yield f"the machines differ, or one was busy: {one:,.0f} and {other:,.0f} {unit}"
+
+
+def changes(old: Run, new: Run, threshold: float) -> list[Change]:
+    """`threshold` is the least noise."""
+    results = _paired(old.results, new.results, "workload")
+    targets = _paired(old.targets, new.targets, "name")
+    if not any(before and after for _, before, after in results or targets):
+        raise Ctx2LoraError("the two files have no workload in common")
+    users, found = {*old.user_peers, *new.user_peers}, list[Change]()
+    for name, before, after in results:
+        if before and after:
+            found += _of_workload(before, after, users, threshold)
+        else:
+            found.append(_unpaired(name, OURS, _time_of(before, OURS), _time_of(after, OURS)))
+    for name, before, after in targets:
+        if before and after:
+            found.append(_of_target(before, after, threshold))
+        else:
+            found.append(
+                _unpaired(name, None, before and before.measured, after and after.measured)
+            )
+    return found
+
+
+def _time_of(result: _Result | None, peer: str) -> float | None:
+    return result.timings[peer].milliseconds if result and peer in result.timings else None
+
+
+def _paired(old: list[Any], new: list[Any], key: str) -> list[tuple[str, Any, Any]]:
+    before, after = ({getattr(each, key): each for each in run} for run in (old, new))
+    return [(name, before.get(name), after.get(name)) for name in before | after]
+
+
+def _unpaired(name: str, peer: str | None, old: Any, new: Any) -> Change:
+    return Change(name, peer, old, new, "only in the new" if old is None else "only in the old")
+
+
+def _noise(old: _Timing | _Target, new: _Timing | _Target, threshold: float) -> float:
+    spreads = (UNKNOWN_SPREAD if each.spread is None else each.spread for each in (old, new))
+    return max(threshold, sum(spreads))
+
+
+def _of_workload(old: _Result, new: _Result, users: set[str], threshold: float) -> Iterator[Change]:
+    """The other peers have not changed, so what their times show is the machine's drift."""
+    subjects = [p for p in old.timings | new.timings if p in users or p.startswith((OURS, "ours"))]
+    ratios = {
+        peer: new.timings[peer].milliseconds / old.timings[peer].milliseconds
+        for peer in old.timings.keys() & new.timings.keys()
+    }
+    others = [ratio for peer, ratio in ratios.items() if peer not in subjects]
+    drift = statistics.median(others) if others else 1
+    for peer in subjects:
+        before, after = (each.timings.get(peer) for each in (old, new))
+        times = _time_of(old, peer), _time_of(new, peer)
+        if before is None or after is None:
+            change = _unpaired(old.workload, peer, *times)
+            has_failed = after is None and peer in new.failures
+            yield change._replace(verdict="failed", is_regression=True) if has_failed else change
+            continue
+        is_slower = ratios[peer] > 1
+        factor, along = (ratios[peer], drift) if is_slower else (1 / ratios[peer], 1 / drift)
+        noise = _noise(before, after, threshold) + min(max(along - 1, 0), MOST_DRIFT)
+        verdict = "noise" if factor <= 1 + noise else "slower" if is_slower else "faster"
+        figures = ratios[peer] - 1, noise, drift - 1 if others else None
+        yield Change(old.workload, peer, *times, verdict, verdict == "slower", *figures)
+
+
+def _of_target(old: _Target, new: _Target, threshold: float) -> Change:
+    """Without a goal, nothing says which way is better."""
+    before, after, noise = old.measured, new.measured, _noise(old, new, threshold)
+    if not math.isfinite(before + after):
+        has_failed = math.isfinite(before)
+        first, second = (each if math.isfinite(each) else None for each in (before, after))
+        return Change(
+            new.name, None, first, second, "failed" if has_failed else "changed", has_failed
+        )
+    verdict, is_regression = "changed", False
+    if abs(after - before) <= noise * min(abs(before), abs(after)):
+        verdict = "noise"
+    elif new.goal is not None:
+        verdict = "worse" if (after > before) == new.is_upper_limit else "better"
+        is_far_inside = new.is_upper_limit and FAR_INSIDE * after <= new.goal
+        is_regression = verdict == "worse" and not is_far_inside
+    change = after / before - 1 if before else None
+    return Change(new.name, None, before, after, verdict, is_regression, change, noise)

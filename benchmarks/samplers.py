@@ -1,0 +1,94 @@
+"""Timing one call: by the clock on a CPU, and by events on a replayed graph on a GPU."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import cycle, islice
+
+import torch
+
+from ctx2lora.model.runner.capture import CudaCapture
+
+Call = Callable[[], object]
+# Runs once, and gives the seconds that each of its phases took.
+Sampler = Callable[[], Mapping[str, float]]
+
+UNCACHED_BYTES = 256 * 2**20  # several times the last-level cache of a CPU or GPU
+SAMPLE_SECONDS = 0.02
+GRAPH_CALLS, MOST_REPLAYS = 128, 50
+
+
+def clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def copies_for(size: int, device: torch.device, most: int = 512) -> int:
+    """Of that many bytes, so that each has left the cache when its turn comes again."""
+    return min(-(-UNCACHED_BYTES // size), most, GRAPH_CALLS if device.type == "cuda" else most)
+
+
+def sampler_of(calls: Sequence[Call], device: torch.device, as_graph: bool = True) -> Sampler:
+    """The time of one of the calls, which do the same on different memory."""
+    return _by_events(calls, device, as_graph) if device.type == "cuda" else _by_clock(calls)
+
+
+def waits_for_the_gpu(call: Call, device: torch.device) -> bool:
+    """Such a call cannot be captured, and trying that would leave the stream unusable."""
+    if device.type != "cuda":
+        return False
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    return False
+
+
+def _by_clock(calls: Sequence[Call]) -> Sampler:
+    turns, count = cycle(calls), 1
+
+    def sample() -> dict[str, float]:
+        nonlocal count
+        start = time.perf_counter()
+        for call in islice(turns, count):
+            call()
+        seconds = (time.perf_counter() - start) / count
+        count = max(1, round(SAMPLE_SECONDS / seconds))
+        return {"call": seconds}
+
+    return sample
+
+
+def _by_events(calls: Sequence[Call], device: torch.device, as_graph: bool) -> Sampler:
+    def run_all() -> None:
+        for call in calls:
+            call()
+
+    run, count = CudaCapture(device)(run_all) if as_graph else run_all, 1
+
+    def sample() -> dict[str, float]:
+        nonlocal count
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        with torch.cuda.device(device):
+            for start, end in events:
+                _ballast(device).zero_()  # flushes the cache
+                start.record()
+                run()
+                end.record()
+            torch.cuda.synchronize()
+        seconds = statistics.median(float(start.elapsed_time(end)) for start, end in events) / 1e3
+        count = min(max(1, round(SAMPLE_SECONDS / seconds)), MOST_REPLAYS)
+        return {"call": seconds / len(calls)}
+
+    return sample
+
+
+@cache
+def _ballast(device: torch.device) -> torch.Tensor:
+    return torch.empty(UNCACHED_BYTES, dtype=torch.uint8, device=device)

@@ -1,0 +1,48 @@
+"""Kernels for `--peer`, in plain PyTorch. Copy one, and put yours in its place.
+
+ctx2lora bench lora --peer examples/peers.py:lora
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def lora(x: Tensor, weight: Tensor | None, a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    delta = x @ a[ids].mT @ b[ids].mT
+    return delta if weight is None else F.linear(x, weight) + delta
+
+
+def prepared_lora(
+    x: Tensor, weight: Tensor | None, a: Tensor, b: Tensor, ids: Tensor
+) -> Callable[..., Tensor]:
+    """This part is not timed. The function that it returns is."""
+    down, up = a[ids].mT.contiguous(), b[ids].mT.contiguous()
+
+    def run(x: Tensor, weight: Tensor | None, *_: Tensor) -> Tensor:
+        return x @ down @ up if weight is None else F.linear(x, weight).baddbmm_(x @ down, up)
+
+    return run
+
+
+def moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in topk_ids.unique().tolist():
+        tokens, choices = torch.where(topk_ids == expert)
+        gate, up = F.linear(x[tokens], gate_up[expert]).chunk(2, dim=1)
+        y = F.linear(F.silu(gate) * up, down[expert])
+        out.index_add_(0, tokens, y * topk_weights[tokens, choices, None])
+    return out.to(x.dtype)
+
+
+def attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor, window: int
+) -> Tensor:
+    k, v = (cache[block_table].flatten(1, 2).transpose(1, 2) for cache in (k_cache, v_cache))
+    positions = seq_lens[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
+    distance = positions[:, None, :, None] - torch.arange(k.shape[2], device=q.device)
+    is_seen = (distance >= 0) & (distance < (window or k.shape[2]))
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, is_seen, enable_gqa=True)
+    return out.transpose(1, 2)
