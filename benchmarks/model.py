@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -80,8 +79,7 @@ def _figures(bench: ModelBench, settings: Settings) -> Iterator[Result | Target]
     for rows, length in settings.progress(bench.workload.batches):
         measured, breakdowns = bench.measure(rows, length, settings.rounds), {}
         if settings.profile:
-            generate = partial(bench.generate, rows, length)
-            breakdowns = settings.profile.add_steps(f"{rows}x{length}", generate)
+            breakdowns = settings.profile.add_steps(f"{rows}x{length}", bench.stepper(rows, length))
         for result in measured:
             phase = result.workload.split()[0]
             sizes: Parameters = {"phase": phase, "rows": rows, "tokens": length}

@@ -16,8 +16,8 @@ from torch import Tensor
 from ctx2lora.bench.adapters import random_adapter
 from ctx2lora.bench.generation import generate_steps, generating, path_of
 from ctx2lora.bench.memory import resident_bytes
+from ctx2lora.bench.profiling import Stepper
 from ctx2lora.bench.report import Result
-from ctx2lora.bench.samplers import Call
 from ctx2lora.bench.targets import Target
 from ctx2lora.model.loading import gguf_path, load_model, load_tokenizer
 from ctx2lora.model.sites import Site
@@ -80,10 +80,10 @@ class ModelBench(ABC):
     @abstractmethod
     def measure(self, rows: int, length: int, rounds: int) -> list[Result]: ...
 
-    def generate(self, rows: int, length: int, steps: int, after_step: Call) -> None:
-        """What is timed as ours: a prefill, and that many steps."""
+    def stepper(self, rows: int, length: int) -> Stepper:
+        """Of what is timed as ours."""
         inputs = self.inputs(rows, length)[self.TIMES_ADAPTERS]
-        generate_steps(self.ours, inputs, 1 + steps, lambda _: after_step())
+        return lambda steps, mark: generate_steps(self.ours, inputs, 1 + steps, lambda _: mark())
 
     def inputs(self, rows: int, length: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """Without adapters, and with adapter i on row i, around again if they run out."""

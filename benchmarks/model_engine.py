@@ -1,5 +1,6 @@
 """The engine with an adapter on every row. A quantised model runs against the same in floats."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.contest import require_accuracy
 from ctx2lora.bench.engine_timing import engine_steps, on_engine
 from ctx2lora.bench.model_base import ModelBench, Workload, real_text
+from ctx2lora.bench.profiling import Stepper
 from ctx2lora.bench.report import Result, dtype_name
-from ctx2lora.bench.samplers import Call, Sampler
+from ctx2lora.bench.samplers import Sampler
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import compare
 from ctx2lora.engine.engine import Engine, core_of
@@ -79,12 +81,10 @@ class EngineBench(ModelBench):
             for phase, timings in compare(peers, rounds).items()
         ]
 
-    def generate(self, rows: int, length: int, steps: int, after_step: Call) -> None:
+    def stepper(self, rows: int, length: int) -> Stepper:
         inputs, engine = self.inputs(rows, length)[1], self.engines[OURS]
         core_of(engine).clear()
-        engine_steps(
-            engine, inputs["input_ids"].tolist(), inputs["adapter_names"], steps, after_step
-        )
+        return partial(engine_steps, engine, inputs["input_ids"].tolist(), inputs["adapter_names"])
 
     def error_limit(self, peer: str) -> float:
         return 0.1

@@ -20,6 +20,9 @@ DECODE_STEPS = 4
 OUTSIDE = "outside any op"
 _MARK = "a step ends"
 
+# Runs a prefill and that many decode steps, and makes the call after each.
+Stepper = Callable[[int, Call], object]
+
 
 class Profile:
     """It records only in runs of its own, so it disturbs no timing."""
@@ -35,13 +38,8 @@ class Profile:
                     call()
                     clock(self._device)
 
-    def add_steps(
-        self, workload: str, generate: Callable[[int, Call], object]
-    ) -> dict[str, dict[str, float]]:
-        """The milliseconds of each op, by phase.
-
-        `generate(steps, mark)` calls `mark` after the prefill, and after each of that many steps.
-        """
+    def add_steps(self, workload: str, generate: Stepper) -> dict[str, dict[str, float]]:
+        """The milliseconds of each op, by phase."""
 
         def mark() -> None:
             clock(self._device)
