@@ -62,7 +62,7 @@ class Case(NamedTuple):
     def bytes_needed(self) -> int:
         heads, key_heads, head_dim = self.shape
         values = self.rows * head_dim * (self.length * key_heads + self.tokens * heads)
-        return 64 * values + self.length * (24 * self.tokens + 32 * heads * head_dim)
+        return 64 * values + 24 * self.rows * self.tokens * self.length
 
 
 def run(sweep: Sweep, settings: Settings) -> Report:
@@ -116,20 +116,29 @@ class Problem:
             "generator": torch.Generator(device).manual_seed(0),
             "device": device,
         }
-        blocks = case.rows * -(-case.length // BLOCK_SIZE)
+        passed = case.first_seen // BLOCK_SIZE  # by the window; an engine has freed those
+        blocks = case.rows * (-(-case.length // BLOCK_SIZE) - passed)
         self.q = torch.randn(case.rows, case.tokens, heads, head_dim, **options).to(dtype)
         self._k, self._v = torch.randn(2, blocks, BLOCK_SIZE, key_heads, head_dim, **options).to(
             dtype
         )
-        self._table = torch.randperm(blocks, **options).int().view(case.rows, -1)
+        self._table = F.pad(
+            torch.randperm(blocks, **options).int().view(case.rows, -1), (passed, 0)
+        )
         self._seq_lens = self._table.new_full((case.rows,), case.length)
-        self._seen_values = 2 * case.rows * (case.length - case.first_seen) * key_heads * head_dim
-        self.seen_bytes = self._seen_values * dtype.itemsize
+        seen_values = 2 * case.rows * (case.length - case.first_seen) * key_heads * head_dim
+        self.seen_bytes = seen_values * dtype.itemsize
 
     def expected(self) -> Tensor:
-        tensors, mask = (self.q, self._seen(self._k), self._seen(self._v)), self._mask()
-        rows = zip(*(each.split(1) for each in tensors), strict=True)
-        return torch.cat([_sdpa(q.double(), k.double(), v.double(), mask) for q, k, v in rows])
+        """A head at a time, since in float64 a GPU keeps all the scores."""
+        (heads, key_heads, _), mask = self._case.shape, self._mask()
+        keys, values = (self._seen(each).split(1, 1) for each in (self._k, self._v))
+        outs = [
+            _sdpa(q.double(), k.double(), v.double(), mask)
+            for group, k, v in zip(self.q.split(heads // key_heads, 2), keys, values, strict=True)
+            for q in group.split(1, 2)
+        ]
+        return torch.cat(outs, 2)
 
     def ours(self) -> list[Call]:
         case, q = self._case, self.q.flatten(0, 1)
@@ -167,9 +176,7 @@ class Problem:
         return [[(q, *cache, table, lengths, self._case.window)] for cache in caches]
 
     def _copies(self, dtype: torch.dtype) -> range:
-        """Under a window most of a copy is not read, so the whole of it sets a limit too."""
-        seen, whole = self._seen_values * dtype.itemsize, 2 * self._k.numel() * dtype.itemsize
-        return range(copies_for(max(seen, whole // 2), self.q.device))
+        return range(copies_for(2 * self._k.numel() * dtype.itemsize, self.q.device))
 
     def _seen(self, cache: Tensor) -> Tensor:
         """[rows, key heads, keys, head_dim]"""

@@ -36,6 +36,7 @@ class _Target(BaseModel):
     measured: float
     goal: float | None
     is_upper_limit: bool
+    better: str | None = None
     spread: _Spread = None
 
 
@@ -95,6 +96,8 @@ def differences(old: Run, new: Run) -> Iterator[str]:
         yield "a file does not say which machine it is from"
         return
     first, second = old.machine, new.machine
+    if (old.path is None) != (new.path is None) and not first.backend.startswith("cpp"):
+        yield "release 0.1.0 timed a GPU by the clock, with its launches"
     facts = [
         {"device": each.device, "back end": each.backend} | each.versions
         for each in (first, second)
@@ -176,7 +179,6 @@ def _of_workload(old: _Result, new: _Result, users: set[str], threshold: float) 
 
 
 def _of_target(old: _Target, new: _Target, threshold: float) -> Change:
-    """Without a goal, nothing says which way is better."""
     before, after, noise = old.measured, new.measured, _noise(old, new, threshold)
     if not math.isfinite(before + after):
         has_failed = math.isfinite(before)
@@ -187,9 +189,10 @@ def _of_target(old: _Target, new: _Target, threshold: float) -> Change:
     verdict, is_regression = "changed", False
     if abs(after - before) <= noise * min(abs(before), abs(after)):
         verdict = "noise"
-    elif new.goal is not None:
-        verdict = "worse" if (after > before) == new.is_upper_limit else "better"
-        is_far_inside = new.is_upper_limit and FAR_INSIDE * after <= new.goal
+    elif new.goal is not None or new.better:
+        is_lower_better = new.is_upper_limit or new.better == "lower"
+        verdict = "worse" if (after > before) == is_lower_better else "better"
+        is_far_inside = new.is_upper_limit and FAR_INSIDE * after <= (new.goal or 0)
         is_regression = verdict == "worse" and not is_far_inside
     change = after / before - 1 if before else None
     return Change(new.name, None, before, after, verdict, is_regression, change, noise)

@@ -13,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctx2lora.bench import OURS
+from ctx2lora.bench import NO_GRAPH, OURS
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.profiling import Profile
 from ctx2lora.bench.report import Parameters, Report, Result, dtype_name
-from ctx2lora.bench.samplers import Call, Sampler, sampler_of, waits_for_the_gpu
+from ctx2lora.bench.samplers import Call, Sampler, output_of_a_replay, sampler_of, waits_for_the_gpu
 from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import compare
+from ctx2lora.bench.timing import Timing, compare
 from ctx2lora.errors import Ctx2LoraError, first_line
+
+ONE_ELEMENT = 32  # times the limit, beside the usual size in its row
 
 Kernel = Callable[..., Any]
 Arguments = Sequence[Sequence[Any]]  # of the calls on one copy of the weights
@@ -68,10 +70,10 @@ class Contest:
     ) -> None:
         self._workload, self._expected, self._settings = workload, expected, settings
         self._ours = ours
-        self._entrants: dict[tuple[str, str], tuple[Call, Sampler]] = {}
+        self._entrants: dict[tuple[str, str], tuple[Sequence[Call], Sampler]] = {}
         self._errors: dict[str, float] = {}
         self._failures: dict[str, str] = {}
-        self._user_limit = 0.0
+        self._user_limit, self._last_expected = 0.0, expected
 
     def enter(
         self,
@@ -87,51 +89,64 @@ class Contest:
         with suppress(_DroppedOut), self._blaming(peer, variant):
             calls = make()
             if limit is not None:
-                self._errors[f"{peer} {variant}"] = self._checked(read(calls[0]()), limit)
-            waits = waits_for_the_gpu(calls[0], device)
-            sampler = sampler_of(calls, device, as_graph=not waits)
-            self._entrants[peer, variant + ", no graph" * waits] = calls[0], sampler
+                error = _checked(read(calls[0]()), self._expected, limit)
+                self._errors[f"{peer} {variant}"] = error
+            as_graph = not waits_for_the_gpu(calls[0], device)
+            if as_graph and device.type == "cuda" and peer in self._settings.user_peers:
+                as_graph = self._replays_right(calls[0])
+            sampler = sampler_of(calls, device, as_graph)
+            self._entrants[peer, variant + NO_GRAPH * (not as_graph)] = calls, sampler
 
-    def enter_users(self, copies: Callable[[], Sequence[Arguments]], limit: float) -> None:
-        """Each gets tensors of its own, so that it can spoil no other's."""
+    def enter_users(
+        self,
+        copies: Callable[[], Sequence[Arguments]],
+        limit: float,
+        last_expected: Callable[[], Tensor] | None = None,
+    ) -> None:
+        """Each gets tensors of its own to spoil. The last of its calls may have another answer."""
         self._user_limit = limit = self._settings.tolerance or limit
+        if last_expected and self._settings.user_peers:
+            self._last_expected = last_expected()
         for peer, kernel in self._settings.user_peers.items():
             self.enter(peer, self._settings.dtype, partial(_calls_of, kernel, copies), limit)
 
     def result(self, parameters: Parameters, bytes_moved: float, flops: float) -> Result:
-        timings = None
-        while timings is None:
-            peers: dict[str, dict[str, Sampler]] = {}
-            for peer, variant in self._entrants:
-                peers.setdefault(peer, {})[variant] = partial(self._sample, peer, variant)
+        while True:
             with suppress(_DroppedOut):
-                timed = compare(peers, self._settings.rounds)["call"]
-                self._check_users_again()
-                timings = timed
-        if profile := self._settings.profile:
-            calls = {peer: self._entrants[peer, each.variant][0] for peer, each in timings.items()}
-            profile.add_calls(self._workload, calls)
-        work = (bytes_moved, flops, self._errors, parameters, self._failures)
-        return Result(self._workload, timings, *work)
+                timings, work = self._timings(), (bytes_moved, flops)
+                return Result(
+                    self._workload, timings, *work, self._errors, parameters, self._failures
+                )
 
-    def _sample(self, peer: str, variant: str) -> Mapping[str, float]:
-        with self._blaming(peer, variant):
-            return self._entrants[peer, variant][1]()
-
-    def _check_users_again(self) -> None:
-        for (peer, variant), (call, _) in self._entrants.items():
+    def _timings(self) -> dict[str, Timing]:
+        peers: dict[str, dict[str, Sampler]] = {}
+        for (peer, variant), (_, sample) in self._entrants.items():
+            peers.setdefault(peer, {})[variant] = partial(self._blamed, peer, variant, sample)
+        timings = compare(peers, self._settings.rounds)["call"]
+        firsts = {}
+        for peer, variant in ((peer, each.variant) for peer, each in timings.items()):
+            calls, _ = self._entrants[peer, variant]
+            firsts[peer] = partial(self._blamed, peer, variant, calls[0])
             if peer in self._settings.user_peers:
-                with self._blaming(peer, variant, "right at first, but after many calls "):
-                    self._checked(call(), self._user_limit)
+                with self._blaming(peer, variant, "right at first, but on a later call "):
+                    _checked(calls[0](), self._expected, self._user_limit)
+                    _checked(calls[-1](), self._last_expected, self._user_limit)
+        if self._settings.profile:
+            self._settings.profile.add_calls(self._workload, firsts)
+        return timings
 
-    def _checked(self, output: object, limit: float) -> float:
-        if not isinstance(output, Tensor):
-            raise _Wrong(f"returned {type(output).__name__}, not a tensor")
-        if output.shape != self._expected.shape:
-            raise _Wrong(f"returned {list(output.shape)}, not {list(self._expected.shape)}")
-        if not (error := relative_error(output, self._expected)) <= limit:
-            raise _Wrong(f"is {_off_by(error, limit)}")
-        return error
+    def _replays_right(self, call: Call) -> bool:
+        try:
+            _checked(
+                output_of_a_replay(call, self._settings.device), self._expected, self._user_limit
+            )
+        except (RuntimeError, _Wrong):
+            return False
+        return True
+
+    def _blamed(self, peer: str, variant: str, call: Callable[[], Any]) -> Any:
+        with self._blaming(peer, variant):
+            return call()
 
     @contextmanager
     def _blaming(self, peer: str, variant: str, when: str = "") -> Iterator[None]:
@@ -140,7 +155,9 @@ class Contest:
         except (Exception, SystemExit) as error:
             cause = f"{variant} {error if isinstance(error, _Wrong) else _raised(error)}"
             if peer in self._ours:
-                raise Ctx2LoraError(f"{self._workload}: {peer} {cause}") from error
+                # A peer that faults a GPU takes all later calls with it.
+                before = "".join(f"; before that, {p} {why}" for p, why in self._failures.items())
+                raise Ctx2LoraError(f"{self._workload}: {peer} {cause}{before}") from error
             self._failures[peer] = when + cause
             self._entrants.pop((peer, variant), None)
             raise _DroppedOut from error
@@ -157,6 +174,22 @@ def _calls_of(kernel: Kernel, make_copies: Callable[[], Sequence[Arguments]]) ->
         for run, each in zip(kernels, copies, strict=True)
     )
     return list(filter(None, chain.from_iterable(zip_longest(*by_copy))))
+
+
+def _checked(output: object, expected: Tensor, limit: float) -> float:
+    """The norm alone would hide one wrong column among thousands."""
+    if not isinstance(output, Tensor):
+        raise _Wrong(f"returned {type(output).__name__}, not a tensor")
+    if output.shape != expected.shape:
+        raise _Wrong(f"returned {list(output.shape)}, not {list(expected.shape)}")
+    if not (error := relative_error(output, expected)) <= limit:
+        raise _Wrong(f"is {_off_by(error, limit)}")
+    squares = expected.double().square().mean(-1, keepdim=True)
+    errors = (output.to(squares) - expected).abs() / squares.clamp(min=squares.mean()).sqrt()
+    if (worst := float(errors.max())) > ONE_ELEMENT * limit:
+        place = list(map(int, torch.unravel_index(errors.argmax(), errors.shape)))
+        raise _Wrong(f"is, at {place}, {_off_by(worst, ONE_ELEMENT * limit)}")
+    return error
 
 
 def _off_by(error: float, limit: float) -> str:

@@ -19,7 +19,7 @@ from ctx2lora.bench.report import Report
 from ctx2lora.bench.samplers import clock
 from ctx2lora.bench.targets import Target
 from ctx2lora.engine.text import TextGenerator
-from ctx2lora.hypernet.distillation import Distiller, default_dtype, sections_of
+from ctx2lora.hypernet.distillation import NO_THOUGHTS, Distiller, default_dtype, sections_of
 from ctx2lora.hypernet.documents import Document
 from ctx2lora.hypernet.evaluation import CONDITIONS, ask, recall, rouge_l
 from ctx2lora.hypernet.hypernetwork import loaded
@@ -46,7 +46,7 @@ def run(
     minutes = (clock(device) - start) / 60 * TOGETHER / len(texts)
     targets = [Target(f"minutes for {TOGETHER} documents", minutes, 20, True)]
     show("Answering")
-    generator = TextGenerator(model)
+    generator = TextGenerator(model, template_options=NO_THOUGHTS)
     targets += _learned(generator, documents, adapters)
     targets += _kept(generator, list(adapters.values()))
     show("Training beside PEFT")

@@ -87,7 +87,7 @@ def _internalizing(
         start = time.perf_counter()
         hyper.adapter(text, chunk_tokens=CHUNK_TOKENS)
         seconds.append(clock(device) - start)
-    yield Target.median("seconds to internalise", seconds)
+    yield Target.median("seconds to internalise", seconds, better="lower")
     yield Target("peak MB for that, beyond the models", (max(sizes) - sizes[0]) / 1e6)
 
 

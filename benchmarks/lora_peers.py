@@ -56,12 +56,11 @@ def _stacked(p: LoraProblem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def user_arguments(p: LoraProblem, delta_only: bool, copies: int) -> list[Arguments]:
+    """The last copy has a base of zero, which hides no error in the delta."""
     x, ids = p.x.clone(), torch.tensor(p.case.ids, device=p.x.device)
     weight, (a, b) = as_floats(p.weights[0], x.dtype), _stacked(p, x.dtype)
-    return [
-        [(x, None if delta_only else weight.clone(), a.clone(), b.clone(), ids)]
-        for _ in range(copies)
-    ]
+    factors = [1] * max(copies - 1, 1) + [0]
+    return [[(x, None if delta_only else weight * f, a.clone(), b.clone(), ids)] for f in factors]
 
 
 def gather_bmm(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int) -> list[Call]:

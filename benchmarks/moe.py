@@ -61,7 +61,12 @@ def run(sweep: Sweep, packing: Packing, settings: Settings) -> Report:
                 layer = Layer(name, shapes[name], packing, settings)
             yield from layer.measure(count, routings(shapes[name], count, trace, phase))
 
-    return settings.report(f"A MoE layer{packing}", "route, sort_by_expert and experts", figures())
+    routed = f", routed as in the {phase} of {', '.join(p.name for p in sweep.traces)}" * bool(
+        trace
+    )
+    return settings.report(
+        f"A MoE layer{packing}{routed}", "route, sort_by_expert and experts", figures()
+    )
 
 
 def _shapes_and_trace(sweep: Sweep) -> tuple[dict[str, MoeShape], Trace | None]:
@@ -121,7 +126,7 @@ class Layer:
     def _copies(
         self, up: Tensor, down: Tensor, copy: Callable[[Tensor], Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
-        count = copies_for(up.nbytes, up.device, BATCHES)  # a call reads only some of each
+        count = copies_for(up.nbytes, up.device, BATCHES // 2)  # each meets several routings
         return [(up, down), *((copy(up), copy(down)) for _ in range(count - 1))]
 
     def _route(self, sizes: Parameters, tokens: int) -> Result:
@@ -132,8 +137,8 @@ class Layer:
             "eager": partial(moe_peers.route, logits, k),
         }
         expected = logits.double().topk(k).values.softmax(-1)
-        contest = self._on_cached_inputs(sizes, expected, calls, 1e-5, itemgetter(0))
-        return contest.result(sizes, logits.nbytes + 12 * k * tokens, 0)
+        size = logits.nbytes + 12 * k * tokens
+        return self._on_cached_inputs(sizes, size, expected, calls, 1e-5, itemgetter(0))
 
     def _sort(self, sizes: Parameters, ids: Tensor) -> Result:
         calls = {
@@ -141,24 +146,26 @@ class Layer:
             "grouped_mm": partial(moe_peers.sort, ids, self._shape.experts),
         }
         keys = ids.flatten()
-        contest = self._on_cached_inputs(sizes, keys.sort()[0], calls, 0, lambda out: keys[out[0]])
-        return contest.result(sizes, 12 * ids.numel(), 0)
+        size, expected = 12 * ids.numel(), keys.sort()[0]
+        return self._on_cached_inputs(sizes, size, expected, calls, 0, lambda out: keys[out[0]])
 
     def _on_cached_inputs(
         self,
         sizes: Parameters,
+        bytes_moved: int,
         expected: Tensor,
         calls: Mapping[str, Call],
         limit: float,
         read: Callable[[Any], Tensor],
-    ) -> Contest:
+    ) -> Result:
         """That is the real case for these: the step before has just written them."""
         contest = Contest(_workload(sizes), expected, self._settings)
         for peer, call in calls.items():
             contest.enter(
                 peer, self._settings.dtype, partial(list, [call] * GRAPH_CALLS), limit, read
             )
-        return contest
+        result = contest.result(sizes, bytes_moved, 0)
+        return replace(result, errors={key.split()[0]: each for key, each in result.errors.items()})
 
     def _experts(self, sizes: Parameters, batches: Batches) -> Result:
         p, s, pairs = self._problem, self._settings, batches[0].numel()
@@ -183,6 +190,10 @@ class Layer:
                 for number, copy in enumerate(copies)
             ]
 
+        def last_expected() -> Tensor:
+            p.ids = batches[-1]
+            return p.expected()[:, 0]
+
         ours = partial(calls, partial(partial, experts), self._ours, s.dtype)
         contest.enter(OURS, s.dtype, ours, self._packing.tolerance(limit))
         for peer, (dtype, copies) in product(moe_peers.IMPLEMENTATIONS, self._floats.items()):
@@ -194,7 +205,9 @@ class Layer:
             contest.enter(
                 "vLLM", s.dtype, partial(calls, fused, self._floats[s.dtype], s.dtype), 2 * limit
             )
-        contest.enter_users(user_arguments, max(2 * limit, self._packing.tolerance(0)))
+        contest.enter_users(
+            user_arguments, max(2 * limit, self._packing.tolerance(0)), last_expected
+        )
         used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
         return contest.result(sizes, used * self._size, 2 * pairs * expert_size)
 

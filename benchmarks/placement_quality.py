@@ -34,8 +34,8 @@ WORKLOAD_GOALS = {
     (32, 288): (0.6, 0.8),
     (32, 320): (0.6, None),
     (48, 288): (0, None),
-    (72, 288): (None, None),
-    (144, 288): (None, None),
+    (72, 288): (0, None),
+    (144, 288): (0, None),
 }
 
 
@@ -131,14 +131,14 @@ def _on_workloads(name: str, first: Ints, second: Ints) -> Iterator[Target]:
     goals: dict[tuple[int, int], Any] = {(8, experts + 8 + -experts % 8): (None, None)}
     for cluster, (with_lp, as_steps) in (WORKLOAD_GOALS if experts == 256 else goals).items():
         pairs = [(one, other), (other, one)]
-        yield _removed(f"{name}, each on the other, even split", pairs, *cluster)
+        yield _removed(f"{name}, each on the other, even split", pairs, *cluster, 0)
         yield _removed(f"{name}, each on the other, best split", pairs, *cluster, with_lp, "lp")
         yield _removed(f"{name}, as two steps, in sample", [(both, both)], *cluster, as_steps)
 
 
 def _on_halves(name: str, trace: Trace, folder: Path) -> Iterator[Target]:
     """The later half of the tokens comes as batches of 32 in a row."""
-    ids = np.concatenate([piece.values for piece in trace._sample[trace.phases[0]]])
+    ids = batches_of(trace, trace.phases[0], 1, False)[:, 0]
     half = len(ids) // 64 * 32
     steps = [dict(enumerate(token)) for token in ids[:half].tolist()]
     (path := folder / "half.json").write_text(json.dumps({"decode_steps": steps}))
@@ -146,4 +146,4 @@ def _on_halves(name: str, trace: Trace, folder: Path) -> Iterator[Target]:
     test = _as_steps(ids[half : 2 * half].reshape(-1, 32, *ids.shape[1:]), trace.experts)
     for gpus, spare in (8, 0), (16, 16):
         slots = trace.experts + spare + -trace.experts % gpus
-        yield _removed(f"{name}, one half on the other", [(train, test)], gpus, slots)
+        yield _removed(f"{name}, one half on the other", [(train, test)], gpus, slots, 0)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import cycle, islice
+from typing import Any
 
 import torch
 
@@ -48,6 +49,16 @@ def waits_for_the_gpu(call: Call, device: torch.device) -> bool:
     finally:
         torch.cuda.set_sync_debug_mode(mode)
     return False
+
+
+def output_of_a_replay(call: Call, device: torch.device) -> torch.Tensor:
+    """NaN where the graph does not write, as with a kernel that ignores the current stream."""
+    outputs: list[Any] = []
+    replay = CudaCapture(device)(lambda: outputs.append(call()))
+    torch.cuda.synchronize(device)
+    output: torch.Tensor = outputs[-1].fill_(torch.nan)
+    replay()
+    return output
 
 
 def _by_clock(calls: Sequence[Call]) -> Sampler:

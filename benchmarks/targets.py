@@ -12,6 +12,7 @@ class Target:
     goal: float | None = None
     is_upper_limit: bool = False
     spread: float | None = None  # None if it was measured once
+    better: str | None = None  # "lower" or "higher", of a figure that has no goal to say so
     met: bool | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -27,8 +28,11 @@ class Target:
         samples: Sequence[float],
         goal: float | None = None,
         is_upper_limit: bool = False,
+        better: str | None = None,
     ) -> "Target":
-        return cls(name, statistics.median(samples), goal, is_upper_limit, spread_of(samples))
+        return cls(
+            name, statistics.median(samples), goal, is_upper_limit, spread_of(samples), better
+        )
 
 
 def spread_of(samples: Sequence[float]) -> float | None:

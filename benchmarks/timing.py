@@ -25,7 +25,7 @@ class Timing:
     samples: Sequence[float] = ()  # the milliseconds of each round
 
     def time(self, name: str) -> Target:
-        return Target(name, self.milliseconds, spread=self.spread)
+        return Target(name, self.milliseconds, spread=self.spread, better="lower")
 
     def over_ours(
         self, name: str, goal: float | None = None, is_upper_limit: bool = False

@@ -262,4 +262,4 @@ def op_counts(call):
     with torch.profiler.profile() as profiler:
         call()
     names = (event.name.partition("ctx2lora::")[2] for event in profiler.events())
-    return Counter(filter(None, names))
+    return Counter(name for name in names if name and not name.startswith("step."))

@@ -1,9 +1,11 @@
 """Options that several benchmarks take."""
 
+import ctypes
+import os
 import re
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -49,6 +51,20 @@ def _picture(path: Path | None) -> Path | None:
     return path
 
 
+@contextmanager
+def _output_as_progress() -> Iterator[None]:
+    """What a user's kernel or its compiler prints must not get into the JSON."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 @dataclass(frozen=True)
 class Peers:
     peer: Annotated[
@@ -74,12 +90,14 @@ class Harness:
         self, measure: "Callable[[Settings], Report]", rounds: int, peers: Peers | None = None
     ) -> None:
         device, peers = start_torch(self.device), peers or Peers()
+        import torch
+
         from ctx2lora.bench.contest import Settings
         from ctx2lora.bench.profiling import Profile
         from ctx2lora.bench.user_peers import load_peers
 
         profile = Profile(device) if self.profile else None
-        with redirect_stdout(sys.stderr):  # what a user's kernel prints is no result
+        with _output_as_progress(), torch.cuda.device(device if device.type == "cuda" else -1):
             theirs = load_peers(peers.peer or []), peers.tolerance
             report = measure(
                 Settings(self.dtype.resolve(), device, rounds, progress, *theirs, profile)

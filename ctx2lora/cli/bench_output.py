@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from ctx2lora.bench import OURS
+from ctx2lora.bench import NO_GRAPH, OURS
 from ctx2lora.cli.console import as_text, console, print_table
 
 if TYPE_CHECKING:
@@ -39,7 +39,9 @@ def _print_results(report: "Report") -> None:
     def cell(result: "Result", peer: str) -> str:
         if (timing := result.timings.get(peer)) is None:
             return "failed" * (peer in result.failures)
-        detail = f"{timing.milliseconds:,.4g} ms" if peer in report.user_peers else timing.variant
+        detail = timing.variant
+        if peer in report.user_peers:
+            detail = f"{timing.milliseconds:,.4g} ms{NO_GRAPH * detail.endswith(NO_GRAPH)}"
         return f"{timing.times_ours:.2f}x {detail}"
 
     rows = (

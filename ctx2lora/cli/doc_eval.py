@@ -66,10 +66,12 @@ def evaluate(
         source = _from_hypernetwork(checkpoint, documents, model, chunk_tokens, load)
     from ctx2lora.engine.text import TextGenerator
     from ctx2lora.hypernet import evaluation
+    from ctx2lora.hypernet.distillation import NO_THOUGHTS
 
+    options = NO_THOUGHTS if origins else None
     asked = evaluation.ask(
         source.adapters_of,
-        TextGenerator(source.model, batch_size=batch_size),
+        TextGenerator(source.model, batch_size=batch_size, template_options=options),
         source.documents,
         batch_size=batch_size,
         max_new_tokens=max_new_tokens,
@@ -138,8 +140,8 @@ def _from_folder(
     bases = {(origins[each]["model"], origins[each].get("quantize")) for each in found.values()}
     if model is None and len(bases) > 1:
         raise Ctx2LoraError("the adapters were made on different models; name one with --model")
-    if model is None:
-        model, quantize = bases.pop()
-        load = load | {"quantize": load["quantize"] or quantize}
+    if len(packings := {quantize for _, quantize in bases}) == 1:
+        load = load | {"quantize": load["quantize"] or packings.pop()}
+    model = model or bases.pop()[0]
     chunks = [origins[folder_of(each.context)]["sections"] for each in kept]
     return _Source(load_base(model, None, **load)[0], kept, chunks, adapters_of)

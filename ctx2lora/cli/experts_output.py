@@ -61,7 +61,8 @@ def print_report(found: Mapping[str, Any]) -> None:
     for question, text in others:
         out.print(f"{question} {text}", soft_wrap=True)
     for engine, each in found["loading"].items():
-        text = f"For --format {engine}: {each['flags']}. {each['warning'] or ''}"
+        text = f"For {found['setup']['slots']} slots and --format {engine}: {each['flags']}. "
+        text += each["warning"] or ""
         out.print(as_text(text.rstrip()), soft_wrap=True)
     by_size = wording.mixed_batches(found) + [r for r in found["batch_sizes"] if r["by_label"]]
     print_scores(found["layouts"], answer["basis"], by_size, found["setup"]["time_model"])

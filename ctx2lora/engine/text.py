@@ -33,13 +33,14 @@ class TextGenerator:
         chat: bool = True,
         pool_bytes: int | None = None,
         batch_size: int = BATCH_SIZE,
+        template_options: Mapping[str, Any] | None = None,
     ) -> None:
         name = model.name_or_path
         if not continues_text(model):
             raise Ctx2LoraError(f"{name} is a {type(model).__name__}, which does not continue text")
         self.model = MultiLoraModel(model, pool_bytes)
         self.tokenizer = load_tokenizer(name)
-        self._chat, self._batch_size = chat, batch_size
+        self._chat, self._batch_size, self._template_options = chat, batch_size, template_options
         for adapter, source in (adapters or {}).items():
             self.model.load_adapter(source, adapter)
 
@@ -107,7 +108,8 @@ class TextGenerator:
             inputs = inputs_of(None if name == BASE_NAME else name)
             is_chat = self._chat and inputs.rules.chat_template is not None
             prompt = [{"role": "user", "content": text}] if is_chat else text
-            yield inputs, inputs.token_ids(prompt, f"prompt {number}")
+            options = self._template_options if is_chat else None
+            yield inputs, inputs.token_ids(prompt, f"prompt {number}", options)
 
     def _padded(self, rows: Sequence[list[int]], prompts: Sequence[Prompt]) -> dict[str, Any]:
         side = "right" if self.model.config.is_encoder_decoder else "left"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.text_files import TEMPLATE_FILE, TextFiles, blob_of
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.hypernetwork import Model, loaded
@@ -28,6 +29,8 @@ SECTION_TOKENS = 320
 SECTIONS_AT_ONCE = 64  # whose examples are in memory; a longer document is alone
 # A CPU is no faster with more in one pass, which takes more memory.
 ADAPTERS_A_CPU_PASS = 4
+# An answer that began with thoughts would be cut off before its fact.
+NO_THOUGHTS = {"enable_thinking": False}
 Progress = Callable[[str], object]
 
 
@@ -96,8 +99,8 @@ class Distiller:
         first_layer = len(Stack(model).blocks) // 2
         self._student = Student(model, first_layer)
         self.scales = target_scales(model, first_layer)
-        # An answer that began with thoughts would be cut off before its fact.
-        own = Teacher(model, tokenizer, Recipe.top_k, enable_thinking=False)
+        self._text_files = _template_without_thoughts(tokenizer)
+        own = Teacher(model, tokenizer, Recipe.top_k, **NO_THOUGHTS)
         asker = own if writer is None else Teacher(writer, _tokenizer_of(writer), 0)
         self._study, self._status = SelfStudy(self._student, own, asker), ""
 
@@ -117,7 +120,7 @@ class Distiller:
                 self._train(training)
                 for name in [name for name, each in training.items() if each.done == each.steps]:
                     with prefixed(name):
-                        adapter = training.pop(name).adapter(base_model)
+                        adapter = training.pop(name).adapter(base_model, self._text_files)
                     finished += 1
                     self._status = f"{finished} of {count} done. "
                     yield name, adapter
@@ -173,6 +176,15 @@ class Distiller:
             for each in some:
                 each.step()
         return [losses[each] for each in learners]
+
+
+def _template_without_thoughts(tokenizer: Any) -> TextFiles:
+    """So that by default an adapter is asked as it was trained."""
+    stock = tokenizer.get_chat_template() if tokenizer.chat_template is not None else ""
+    if "enable_thinking" not in stock:
+        return {}
+    default = "{% set enable_thinking = enable_thinking | default(false) %}"
+    return {TEMPLATE_FILE: blob_of(f"{default}{stock}".encode())}
 
 
 def _by_token(means: torch.Tensor, answers: Sequence[Answer]) -> torch.Tensor:

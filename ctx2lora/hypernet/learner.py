@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import KEY_PREFIX, A, B
+from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.recipe import Distillation
 from ctx2lora.hypernet.stacks import Stack
@@ -96,7 +97,7 @@ class Learner:
         self._optimizer.zero_grad()
         self.done += 1
 
-    def adapter(self, base_model: str) -> Adapter:
+    def adapter(self, base_model: str, text_files: TextFiles | None = None) -> Adapter:
         tensors = {}
         for site, (a, b) in self._factors.items():
             tensors[f"{KEY_PREFIX}{site.path}.{A}"] = a.detach().cpu().clone()
@@ -113,4 +114,4 @@ class Learner:
             "target_modules": [site.path for site in self._factors],
             "fan_in_fan_out": any(isinstance(site.module, Conv1D) for site in self._factors),
         }
-        return adapter_from_peft(LoraConfig(fields), tensors)
+        return adapter_from_peft(LoraConfig(fields), tensors, text_files)

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from release.surface import key_paths
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.shapes import MoeShape
@@ -52,6 +53,7 @@ def compare(cli, tmp_path):
         (target(0, 0, True), target(1, 0, True), "worse", 1),
         (target(0, 0, True), target(0, 0, True), "noise", 0),
         (target(1e-7, 1e-4, True), target(2e-7, 1e-4, True), "worse", 0),
+        (target(1, None, False), [target(2, None, False)[0] | {"better": "lower"}], "worse", 1),
         (target(1, None, False), target(2, None, False), "changed", 0),
         (target(1, 2, True), target(float("nan"), 2, True), "failed", 1),
     ],
@@ -111,6 +113,8 @@ def test_a_releases_output_pairs_with_ours(cli, compare, monkeypatch, file, comm
     monkeypatch.chdir(RELEASED)
     monkeypatch.setattr("ctx2lora.bench.moe.SHAPES", {"granite": MoeShape(32, 8, 16, 8)})
     new = json.loads(cli("bench", *command.split(), "--rounds=1", "--json").out)
-    found = json.loads(compare(json.loads(Path(file).read_text()), new, "--json").out)["changes"]
+    old = json.loads(Path(file).read_text())
+    assert key_paths(old) <= key_paths(new)
+    found = json.loads(compare(old, new, "--json").out)["changes"]
     assert len(found) == 5
     assert not any("only" in each["verdict"] for each in found)

@@ -13,6 +13,7 @@ from ctx2lora.bench import OURS, moe_routing, plots, samplers
 from ctx2lora.bench.lora import slots_of
 from ctx2lora.bench.placement import write_synthetic
 from ctx2lora.bench.shapes import MoeShape
+from ctx2lora.cli import main
 from ctx2lora.cli.bench_options import swept
 from ctx2lora.placement import Trace
 
@@ -82,6 +83,10 @@ def raises_later(*arguments):
     calls += 1
     assert calls < 4, "tired"
     return right(*arguments)
+def forgets_a_column(*arguments):
+    out = right(*arguments)
+    out[..., -1] *= out.shape[-1] == 1
+    return out
 def accumulates(*arguments):
     out = torch.zeros_like(right(*arguments))
     return lambda *same: out.add_(right(*same))
@@ -95,7 +100,7 @@ CAUSES = {
     "is_nan": "is not finite",
     "spoils_its_inputs": "is off by 1;",
     "raises_later": "tired",
-    "accumulates": "after many calls",
+    "accumulates": "on a later call",
 }
 
 
@@ -119,6 +124,40 @@ def test_a_bad_peer_is_named_with_its_cause_and_the_others_are_timed(bench, bad_
     assert len(result["failures"]) == len(CAUSES)
     for name, cause in CAUSES.items():
         assert cause in result["failures"][f"bad peers.py:{name}"]
+
+
+def test_one_wrong_column_among_many_is_found(bench, bad_peers):
+    options = ("--shape=8x20000", "--rows=1", f"--peer={bad_peers}:forgets_a_column")
+    (cause,) = bench("lora", *options)["results"][0]["failures"].values()
+    assert "is, at [0, 0, 19999], off by" in cause
+
+
+def test_a_peer_cannot_keep_the_routing_that_it_prepared_on(bench, tmp_path):
+    cheat = "def cheat(x, ids, *_): return lambda x, _, *rest: moe(x, ids, *rest)"
+    (path := tmp_path / "k.py").write_text(EXAMPLES.read_text() + cheat)
+    assert (
+        "later call" in bench(*MOE, f"--peer={path}:cheat")["results"][-1]["failures"]["k.py:cheat"]
+    )
+
+
+def test_two_versions_of_a_kernel_each_get_their_own_helper(bench, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for version, source in ("v1", EXAMPLES.read_text()), ("v2", "def lora(*_): pass"):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "helper_of_versions.py").write_text(source)
+        (tmp_path / version / "k.py").write_text("from helper_of_versions import lora")
+    monkeypatch.chdir(tmp_path)
+    (result,) = bench(*LORA, "--peer=v1/k.py:lora", "--peer=v2/k.py:lora")["results"]
+    assert [*result["failures"]] == ["v2/k.py:lora"]
+
+
+def test_what_native_code_prints_stays_out_of_the_json(tmp_path, capfd):
+    (path := tmp_path / "k.py").write_text(
+        "import ctypes\ndef f(*_): ctypes.CDLL(None).puts(b'hi')"
+    )
+    assert main(["bench", *LORA, f"--peer={path}:f", "--rounds=1", "--json"]) == 0
+    out, err = capfd.readouterr()
+    assert (json.loads(out)["user_peers"], err.strip()) == (["k.py:f"], "hi")
 
 
 def test_the_table_shows_the_cause(cli, bad_peers):
@@ -272,7 +311,7 @@ def test_a_sweep_is_drawn_beside_the_roofline(bench, tmp_path, monkeypatch):
 
 
 def test_on_a_gpu_events_time_a_replay_after_a_flush(monkeypatch):
-    """Against stand-ins. tests/kernels/test_on_gpu.py has it on a card."""
+    """Against stand-ins. test_timing_on_gpu.py has it on a card."""
     log = []
     event = SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda _: 6.0)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)

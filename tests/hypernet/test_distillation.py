@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -87,7 +88,7 @@ def test_the_teacher_writes_the_questions_and_the_model_answers(asks, saved_llam
     assert [question.split(maxsplit=1)[-1][-1] for question in questions] == ["?"] * 3
 
 
-def test_a_model_that_can_think_is_asked_not_to(asks):
+def test_a_model_that_can_think_is_asked_not_to(asks, tmp_path):
     tokenizer = word_tokenizer()
     tokenizer.chat_template = (
         "{{ messages[0].content }} {{ 'w7' if enable_thinking is false else 'w8' }}"
@@ -95,6 +96,17 @@ def test_a_model_that_can_think_is_asked_not_to(asks):
     distiller = distillation.Distiller(tiny_model("llama"), tokenizer, None, Distillation(), str)
     answers = [answer for kind in distiller.lessons("a", [words(9)]) for answer in kind]
     assert {int(answer.ids[-len(answer.top_ids)]) for answer in answers} == {7}
+    (adapter,) = ctx2lora.distill(
+        tiny_model("llama"), [words(9)], tokenizer=tokenizer, questions=2, steps=1
+    )
+    adapter.save(tmp_path)
+    ask = partial(
+        tokenizer.apply_chat_template,
+        [{"role": "user", "content": "w5"}],
+        chat_template=(tmp_path / "chat_template.jinja").read_text(),
+        tokenize=False,
+    )
+    assert (ask(), ask(enable_thinking=True)) == ("w5 w7", "w5 w8")
 
 
 def test_each_kind_of_example_gets_its_share():

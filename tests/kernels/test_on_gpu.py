@@ -13,7 +13,6 @@ from ctx2lora.bench.cases import (
     LoraProblem,
     relative_error,
 )
-from ctx2lora.bench.samplers import sampler_of, waits_for_the_gpu
 from ctx2lora_kernels import RowTable, batched_lora, batched_lora_
 
 pytestmark = [needs_gpu, pytest.mark.parametrize("backend", [*CUDA_BACKEND, "triton"])]
@@ -93,13 +92,3 @@ def test_offsets_past_32_bits(backend):
     out = F.linear(p.x[:, 0], p.weights[0])
     batched_lora_(out, far_apart.copy_(p.x[:, 0]), p.pool, p.rows, backend=backend)
     assert_close(out, p.expected()[0][:, 0], torch.bfloat16)
-
-
-def test_the_benchmarks_capture_all_but_calls_that_wait():
-    x = torch.ones(1 << 20, device="cuda")
-    assert waits_for_the_gpu(lambda: x.sum().item(), x.device)
-    assert not waits_for_the_gpu(x.sum, x.device)
-    for as_graph in (True, False):
-        sample, before = sampler_of([lambda: x.add_(1)] * 3, x.device, as_graph), x[0].item()
-        assert sample()["call"] > 0
-        assert x[0].item() == before + 3

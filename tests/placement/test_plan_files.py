@@ -120,6 +120,35 @@ def test_tensorrt_llm_gets_rows_for_the_mtp_layers_and_sglang_none(tmp_path):
     assert len(json.loads((tmp_path / "a.json").read_text())["physical_to_logical_map"]) == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*ignore")
+@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize("file_format", ["sglang", "tensorrt-llm"])
+def test_layers_that_the_trace_lacks_keep_their_rows(tmp_path, file_format, has_config):
+    rows = [np.random.default_rng(n).permutation(12).tolist() for n in range(4)]
+    Plan(rows, 4, layers=[1, 2, 3, 4]).save(before := tmp_path / "before", file_format)
+    config = write_config(tmp_path, num_hidden_layers=5, num_nextn_predict_layers=0)
+    options = {"model": config} if has_config else {"model_layers": 5}
+    trace = Trace.load(write_archive(tmp_path / "a.tar", records(first_layer=1)), **options)
+    plan(trace, 4, current=Plan.load(before, gpus=4), max_moves=0).save(tmp_path / "ours.json")
+    Plan.load(tmp_path / "ours.json").save(after := tmp_path / "after", file_format)
+    assert yaml.safe_load(after.read_text()) == yaml.safe_load(before.read_text())
+    with pytest.warns(UserWarning, match="lacks 2 layers of the plan in force"):
+        plan(trace, 4, slots=16, current=Plan.load(before, gpus=4))
+
+
+def test_counts_by_position_take_their_numbers_from_the_plan_in_force():
+    made = plan(Trace.from_counts([[5, 1, 1], [1, 1, 5]]), 2, current=PLAN)
+    assert (made.layers, made.model_layers) == ((1, 3), 5)
+
+
+def test_an_engines_array_of_another_model_is_refused(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(1, 10).reshape(1, 3, 3))
+    config = write_config(tmp_path, num_hidden_layers=8, first_k_dense_replace=0)
+    with pytest.raises(Ctx2LoraError, match="a model with 3 layers, not 8"):
+        Trace.load(path, model=config)
+    assert Trace.load(path, model=config, first_layer=4).layers == (4, 5, 6)
+
+
 @pytest.mark.parametrize(
     ("architecture", "ignored_by"),
     [

@@ -1,7 +1,7 @@
 """Plans as text: our own format and the engines'."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -30,6 +30,8 @@ class Target(NamedTuple):
     other_layers: tuple[int, ...] = ()
     # A file of TensorRT-LLM's does not say which of its last rows are MTP layers.
     may_end_in_drafts: bool = False
+    # By layer: what the plan in force has where the trace says nothing.
+    kept_rows: Mapping[int, list[int]] = {}
 
 
 def shares_of(counts: Floats) -> Ints:
@@ -67,6 +69,8 @@ def _ours(plan: Writable) -> str:
             fields["load"] = origin.shares.tolist()
     if (target := plan._target).architecture or target.other_layers:
         fields |= {"architecture": target.architecture, "other_layers": target.other_layers}
+    if target.kept_rows:
+        fields["kept_rows"] = target.kept_rows
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     return "{\n  " + ",\n  ".join(lines) + "\n}\n"
 
@@ -78,6 +82,8 @@ def _in_order(plan: Writable) -> Ints:
 def _sglang(plan: Writable) -> str:
     """SGLang wants a valid row for each dense layer too, and refuses any other key."""
     rows = np.tile(_in_order(plan), (plan.model_layers, 1))
+    for layer in (layer for layer in plan._target.kept_rows if layer < plan.model_layers):
+        rows[layer] = plan._target.kept_rows[layer]
     rows[list(plan.layers)] = plan.layout
     return json.dumps({"physical_to_logical_map": rows.tolist()}) + "\n"
 
@@ -85,7 +91,8 @@ def _sglang(plan: Writable) -> str:
 def _tensorrt_llm(plan: Writable) -> str:
     import yaml
 
-    rows = {layer: _in_order(plan).tolist() for layer in plan._target.other_layers}
+    kept = plan._target.kept_rows
+    rows = {layer: kept.get(layer, _in_order(plan).tolist()) for layer in plan._target.other_layers}
     config = {
         "num_slots": plan.slots,
         "initial_global_assignments": rows
@@ -152,7 +159,8 @@ def _fields(document: Any) -> tuple[dict[str, Any], Origin | None, Target]:
             shares = np.array(document["load"], np.int64) if "load" in document else None
             origin = Origin(dict(document["settings"]), seen, shares)
         others = (require_whole("a layer's number", n, 0) for n in document.get("other_layers", ()))
-        target = Target(str(document.get("architecture") or "") or None, tuple(others))
+        kept = {int(layer): list(row) for layer, row in document.get("kept_rows", {}).items()}
+        target = Target(str(document.get("architecture") or "") or None, tuple(others), False, kept)
         return fields | {"layers": list(document["layers"])}, origin, target
     if "physical_to_logical_map" in keys:
         return {"layout": document["physical_to_logical_map"]}, None, Target()

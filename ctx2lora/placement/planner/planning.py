@@ -17,7 +17,7 @@ from ctx2lora.placement.planner.plan_files import Origin, shares_of
 from ctx2lora.placement.planner.plans import (
     Plan,
     check_cluster,
-    inherited_target,
+    inherit,
     layout_for,
     plan_of,
 )
@@ -128,7 +128,7 @@ def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -
         layout = clusters.search_cluster(demand, cluster, effort / 4 if is_timed else effort)
         if before is not None and max_moves is not None:
             layout = clusters.limited(layout, demand, before, max_moves, cluster)
-        if is_timed:
+        if is_timed:  # which does depend on the order of the GPUs
             batches = _planned_batches(trace, phase, batch_size)
             layout = for_time.fastest(layout, batches, costs, cluster, before, max_moves, effort)
         elif max_moves is None and cluster.nearest_nodes is None and before is not None:
@@ -139,8 +139,8 @@ def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -
             layout = keeping_slots(layout, before)
 
     made = plan_of(layout, trace, nodes)
-    if current is not None and trace._model is None:
-        made._target = inherited_target(current, trace)
+    if current is not None:
+        inherit(made, current, trace)
     settings: dict[str, Any] = {
         "method": method,
         "slots": slots,

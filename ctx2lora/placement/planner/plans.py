@@ -69,6 +69,14 @@ class Plan:
             shares = None if origin is None else origin.shares
             if shares is not None and shares.shape != (len(loaded.layers), loaded.experts):
                 raise Ctx2LoraError("its load is not [layers][experts]")
+            for layer, row in target.kept_rows.items():
+                if (cls([row], loaded.gpus, layers=[layer]).experts, len(row)) != (
+                    loaded.experts,
+                    loaded.slots,
+                ):
+                    raise Ctx2LoraError(
+                        f"its kept row for layer {layer} has other experts or slots"
+                    )
         loaded._origin, loaded._target = origin, target
         return loaded
 
@@ -118,13 +126,28 @@ def target_of(plan: Plan) -> Target:
     return plan._target
 
 
-def inherited_target(current: Plan, trace: Trace) -> Target:
-    """Without the model's config, the plan in force still tells which MTP layers need rows."""
-    if not current._target.may_end_in_drafts:
-        return current._target
-    if not set(trace.layers) <= set(current.layers):
-        return Target()
-    return Target(None, tuple(sorted(set(current.layers) - set(trace.layers))))
+def inherit(made: Plan, current: Plan, trace: Trace) -> None:
+    """The plan in force tells which layers the model has, and keeps those that the trace lacks."""
+    used, known = rows_for(current, trace), current._target
+    layers = tuple(current.layers[row] for row in used)
+    if layers != trace.layers:  # one of the two numbers its MoE layers alone
+        if trace._model is not None or trace.model_layers > len(trace.layers):
+            return
+        made.layers, made.model_layers = layers, current.model_layers
+    rows = {**known.kept_rows, **dict(zip(current.layers, current.layout.tolist(), strict=True))}
+    rest = {layer: row for layer, row in rows.items() if layer not in layers}
+    in_order = (np.arange(current.slots) % current.experts).tolist()
+    kept = {layer: row for layer, row in rest.items() if row != in_order}
+    if trace._model is None:
+        # SGLang's file has a row in order for each dense layer too.
+        lists_dense = len(current.layers) == current.model_layers and not known.may_end_in_drafts
+        others = {*known.other_layers, *(kept if lists_dense else rest)} - {*layers}
+        made._target = Target(known.architecture, tuple(sorted(others)))
+    if made.slots == current.slots:
+        made._target = made._target._replace(kept_rows=kept)
+    elif kept:
+        message = f"the trace lacks {len(kept)} layers of the plan in force; with other slots"
+        warnings.warn(f"{message}, an export puts their experts back in order", stacklevel=4)
 
 
 def check_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from ctx2lora.placement.traces.trace import Trace, split
 TRIAL_EFFORT = 0.05
 SPARE_SLOTS_OF_A_GPU = (0, 1, 2, 4)
 # A smaller part of the time is within the estimate's own error.
-WORTH_SAVING = 0.02
+WORTH_SAVING = 0.05
 # Doubling the trace should remove less than this much of the excess load.
 SETTLED = 0.05
 

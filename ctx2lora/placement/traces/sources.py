@@ -19,7 +19,11 @@ from ctx2lora.placement.traces.reading import Entry, NotRouting, Reading, attemp
 from ctx2lora.placement.traces.records import Request, parse_array, parse_record
 from ctx2lora.placement.traces.responses import load_array
 from ctx2lora.placement.traces.sglang_dumps import Dumps
-from ctx2lora.placement.traces.tensorrt_statistics import is_part_of_statistics, read_statistics
+from ctx2lora.placement.traces.tensorrt_statistics import (
+    META_FILE,
+    is_part_of_statistics,
+    read_statistics,
+)
 from ctx2lora.placement.traces.texts import LINES_SUFFIXES, MAX_RECORD_BYTES, read_routing
 
 RECORD_SUFFIXES = (".json", ".npy")
@@ -131,7 +135,8 @@ def _members(path: Path, file: IO[bytes] | gzip.GzipFile, reading: Reading) -> I
             inner, name = PurePosixPath(member.name), f"{path}: {member.name}"
             if inner.name.startswith(".") or member.isdir():
                 continue
-            if member.isfile() and inner.suffix.lower() in RECORD_SUFFIXES + _TABLE_SUFFIXES:
+            is_plain = inner.suffix.lower() in RECORD_SUFFIXES + _TABLE_SUFFIXES
+            if member.isfile() and is_plain and inner.name != META_FILE:
                 content = archive.extractfile(member)
                 found = _entries_of_stream(name, content, _label(inner), reading)
                 yield from _guarded(name, found, reading)

@@ -21,6 +21,7 @@ from ctx2lora.placement.traces.table_rows import COLUMNS, LAYER, Token, is_row, 
 # has not been seen for long. A request that comes back after that counts as another.
 WAITING_ROWS, WAITING_BYTES = 1 << 19, 1 << 27
 _TOKEN_BYTES = 256  # that Python takes for a token, beside its choices
+_SORT = "a long table must be sorted by token"
 _NO_SLOT = MAX_EXPERTS
 _STATED = re.compile(r"\b(n_layer|n_expert|n_expert_used)=([0-9]{1,9})\b")
 
@@ -101,7 +102,7 @@ class TokenTable:
             raise Ctx2LoraError(f"{len(ids)} experts, where the rows before have {width}")
         if layer != self._last_layer:
             if self._are_layers_fixed and layer not in self._layers:
-                raise Ctx2LoraError(f"the tokens before have no layer {layer}")
+                raise Ctx2LoraError(f"the tokens before have no layer {layer}; {_SORT}")
             self._knows_layers |= layer in self._layers  # they have come round once
             self._layers.add(layer)
         self._width, self._last_layer = width, layer
@@ -150,7 +151,8 @@ class TokenTable:
                 counts = np.bincount(layer[owner == lacking], minlength=len(layers))
                 odd = int((counts != self._top_k).argmax())
                 cause = f"{counts[odd]} choices in layer {layers[odd]}, and not {self._top_k}"
-                yield self._damage(line, f"its token has {cause}; a row is missing or repeated")
+                cause += "; a row is missing or repeated, or far from the token's others"
+                yield self._damage(line, f"its token has {cause}")
         rows = rows[waits[owner]]
         numbers, rows[:, 0] = np.unique(rows[:, 0], return_inverse=True)
         self._tokens = {tokens[number]: new for new, number in enumerate(numbers)}

@@ -91,6 +91,12 @@ class Trace:
         trace = _from_tally(tally, notes)
         if config is None:
             return _renumbered(trace, first_layer, model_layers)
+        sizes = config.layers, len(config.moe_layers), config.layers + config.draft_layers
+        if tally.pads_with_zeros and first_layer is None and tally.model_layers not in sizes:
+            raise Ctx2LoraError(
+                f"the trace is of a model with {tally.model_layers} layers, not {config.layers}; "
+                "if it is a part of this one, give its first layer"
+            )
         return _fitted(_renumbered(trace, first_layer, None), config)
 
     @classmethod
@@ -281,12 +287,12 @@ def _fitted(trace: Trace, model: MoeModel) -> Trace:
     if (is_draft := np.isin(trace.layers, drafts)).all():
         raise Ctx2LoraError("the trace has only the model's MTP layers")
     if is_draft.any():
-        notes.append("Left out the MTP layers, which keep their experts in order.")
+        notes.append("Left out the MTP layers, which are not planned.")
     trace = _with_layers(trace, ~is_draft)
     if len(trace.layers) < len(routed):
         notes.append(
             f"The trace has {len(trace.layers)} of the model's {len(routed)} MoE layers, from "
-            f"{trace.layers[0]} to {trace.layers[-1]}. The others keep their experts in order."
+            f"{trace.layers[0]} to {trace.layers[-1]}. The others are not planned."
         )
     return replace(trace, model_layers=model.layers, notes=(*trace.notes, *notes), _model=model)
 
