@@ -92,6 +92,7 @@ def differences(old: Run, new: Run) -> Iterator[str]:
     for what, before, after in ("benchmarks", old.title, new.title), ("paths", old.path, new.path):
         if before and after and before != after:
             yield f"the {what} differ: {before!r} and {after!r}"
+    yield from _disturbance(old, new)
     if old.machine is None or new.machine is None:
         yield "a file does not say which machine it is from"
         return
@@ -153,15 +154,32 @@ def _noise(old: _Timing | _Target, new: _Timing | _Target, threshold: float) -> 
     return max(threshold, sum(spreads))
 
 
+def _ratios(old: _Result, new: _Result) -> dict[str, float]:
+    both = (peer for peer in old.timings if peer in new.timings)
+    return {peer: new.timings[peer].milliseconds / old.timings[peer].milliseconds for peer in both}
+
+
+def _is_subject(peer: str, users: set[str]) -> bool:
+    return peer in users or peer.startswith((OURS, "ours"))
+
+
+def _disturbance(old: Run, new: Run) -> Iterator[str]:
+    moves = [
+        (max(ratio, 1 / ratio), peer, name)
+        for name, before, after in _paired(old.results, new.results, "workload")
+        for peer, ratio in (_ratios(before, after) if before and after else {}).items()
+        if not _is_subject(peer, {*old.user_peers, *new.user_peers})
+    ]
+    if moves and (largest := max(moves))[0] > 1 + MOST_DRIFT:
+        factor, peer, name = largest
+        yield f"{peer} moved {factor:.1f}-fold on {name}; if a run was disturbed, repeat it"
+
+
 def _of_workload(old: _Result, new: _Result, users: set[str], threshold: float) -> Iterator[Change]:
     """The other peers have not changed, so what their times show is the machine's drift."""
-    subjects = [p for p in old.timings | new.timings if p in users or p.startswith((OURS, "ours"))]
-    ratios = {
-        peer: new.timings[peer].milliseconds / old.timings[peer].milliseconds
-        for peer in old.timings.keys() & new.timings.keys()
-    }
+    subjects = [peer for peer in old.timings | new.timings if _is_subject(peer, users)]
+    ratios = _ratios(old, new)
     others = [ratio for peer, ratio in ratios.items() if peer not in subjects]
-    drift = statistics.median(others) if others else 1
     for peer in subjects:
         before, after = (each.timings.get(peer) for each in (old, new))
         times = _time_of(old, peer), _time_of(new, peer)
@@ -171,10 +189,10 @@ def _of_workload(old: _Result, new: _Result, users: set[str], threshold: float) 
             yield change._replace(verdict="failed", is_regression=True) if has_failed else change
             continue
         is_slower = ratios[peer] > 1
-        factor, along = (ratios[peer], drift) if is_slower else (1 / ratios[peer], 1 / drift)
-        noise = _noise(before, after, threshold) + min(max(along - 1, 0), MOST_DRIFT)
+        factor, *along = (each if is_slower else 1 / each for each in (ratios[peer], 1, *others))
+        noise = _noise(before, after, threshold) + min(max(along) - 1, MOST_DRIFT)
         verdict = "noise" if factor <= 1 + noise else "slower" if is_slower else "faster"
-        figures = ratios[peer] - 1, noise, drift - 1 if others else None
+        figures = ratios[peer] - 1, noise, statistics.median(others) - 1 if others else None
         yield Change(old.workload, peer, *times, verdict, verdict == "slower", *figures)
 
 

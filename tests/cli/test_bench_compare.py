@@ -63,6 +63,10 @@ def test_verdicts(compare, old, new, verdict, status):
     assert (json.loads(ran.out)["changes"][-1]["verdict"], ran.status) == (verdict, status)
 
 
+def test_a_disturbed_run_is_warned_of(compare):
+    assert "PEFT moved 2.0-fold on w" in compare(run(), run(peer=40)).err
+
+
 def test_the_table_and_the_options(compare):
     ran = compare(run(), run(11), encoding="utf-16")
     assert (ran.status, ran.err) == (0, "")

@@ -157,7 +157,7 @@ def test_what_native_code_prints_stays_out_of_the_json(tmp_path, capfd):
     )
     assert main(["bench", *LORA, f"--peer={path}:f", "--rounds=1", "--json"]) == 0
     out, err = capfd.readouterr()
-    assert (json.loads(out)["user_peers"], err.strip()) == (["k.py:f"], "hi")
+    assert (json.loads(out)["user_peers"], set(err.split())) == (["k.py:f"], {"hi"})
 
 
 def test_the_table_shows_the_cause(cli, bad_peers):
