@@ -85,7 +85,7 @@ def run(name: str, device: torch.device, dtype: torch.dtype, is_tiny: bool) -> I
 
 def _transformers(model: Any, prompts: torch.Tensor, steps: int) -> tuple[float, torch.Tensor]:
     """Its eager decode step, and the first logits of two rows."""
-    keyword, times = cache_keyword(model) or "cache", []
+    keyword, times = cache_keyword(model), []
     output = model(prompts, logits_to_keep=1, use_cache=True)
     first = output.logits[:2, -1]
     for _ in range(steps + 1):

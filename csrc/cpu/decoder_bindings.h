@@ -1,4 +1,4 @@
-// From the flat form of `decoder.py`'s records to ours, checking every shape.
+// From the flat form of `decoder_records.py` to ours, checking every shape.
 #pragma once
 
 #include "bindings.h"

@@ -12,7 +12,7 @@ from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.sampling import settings_of
 from ctx2lora.model.runner.graphs import DecodeGraphs
 from ctx2lora.model.runner.runner import Runner
-from ctx2lora.model.runner.steps import Chunk, staged
+from ctx2lora.model.runner.steps import Chunk, is_decode, staged
 from ctx2lora_kernels.sampling import Sampling
 from ctx2lora_kernels.triton_kernels.sampling import sample
 
@@ -60,7 +60,7 @@ class GpuExecutor(PagedExecutor):
     def _logits(self, step: Sequence[Scheduled]) -> Tensor:
         self._follow_adapters(step)
         chunks = [self._chunk(each) for each in step]
-        if all(len(chunk.token_ids) == 1 and chunk.wants_logits for chunk in chunks):
+        if is_decode(chunks):
             return self._graphs.logits(chunks, self._pinned, self._slots)
         return self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)
 
@@ -69,7 +69,7 @@ class GpuExecutor(PagedExecutor):
         chunks = [self._chunk(each) for each in step]
         requests = [each.request for each in step if each.wants_logits]
         sampled, settings = self._graphs.sampled[: len(requests)], settings_of(requests)
-        if len(requests) == sum(len(chunk.token_ids) for chunk in chunks):
+        if is_decode(chunks):
             self._graphs.run(chunks, self._pinned, self._slots, settings)
         else:
             logits = self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)

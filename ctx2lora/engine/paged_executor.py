@@ -44,6 +44,7 @@ class PagedExecutor:
         if (leases := [each.request.lease for each in step]) != self._leases:
             self._leases, self._step_lora = [], None
             self._pinned, self._slots = self._pool.view_by_row(leases)
+            self._runner.check_device(self._pinned)
             self._leases = leases
 
     def _lora(self) -> RankedLora | None:

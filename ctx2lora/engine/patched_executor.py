@@ -38,7 +38,7 @@ class PatchedExecutor:
     def __init__(self, runtime: LoraRuntime) -> None:
         self._runtime, self._model = runtime, runtime.model
         self._parameters = inspect.signature(self._model.forward).parameters
-        self._keyword = cache_keyword(self._model) or "cache"
+        self._keyword = cache_keyword(self._model)
         self._rope_switches = _rope_switches(self._model.config.get_text_config())
         self._rows: dict[Request, CacheRow] = {}
         # By original: its cache and logits at the end of the prompt, for its copies.

@@ -16,6 +16,7 @@ from ctx2lora_kernels.pool import Entry, empty_table
 from ctx2lora_kernels.rows import LoraArgs, group_rows
 
 Index = tuple[Any, ...]
+MOVE = "move the MultiLoraModel, not the model inside it"
 
 _latest = threading.local()
 
@@ -97,7 +98,7 @@ class AdaptedBatch(Batch):
         if factors.device != x.device:
             raise Ctx2LoraError(
                 f"{sites[0].path} runs on {x.device}, but its adapters are on {factors.device}; "
-                "move the MultiLoraModel, not the model inside it"
+                + MOVE
             )
         return LoraArgs(factors, table, first, ids, order, starts, rank)
 

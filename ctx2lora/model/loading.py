@@ -4,6 +4,7 @@ import copy
 import inspect
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -94,11 +95,16 @@ def load_tokenizer(name: str) -> Any:
 def own_tokenizer(model: Any) -> Any:
     """The one that is stored with the model, or None."""
     for name in filter(None, (model.name_or_path, gguf_path(model))):
-        with suppress(Ctx2LoraError):
+        try:
             tokenizer = load_tokenizer(str(name))
-            # Where there are no files, transformers may make one that knows only special tokens.
-            if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
-                return tokenizer
+        except Ctx2LoraError as error:
+            with suppress(Ctx2LoraError):  # having no files is no fault
+                Location.of(name).find("tokenizer_config.json", "tokenizer.json")
+                warnings.warn(str(error), stacklevel=3)
+            continue
+        # Where there are no files, transformers may make one that knows only special tokens.
+        if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
+            return tokenizer
     return None
 
 
@@ -290,7 +296,8 @@ def _model_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def cache_keyword(model: Any) -> str | None:
+def cache_keyword(model: Any) -> str:
     """The name of the cache among a forward's arguments and outputs, which has changed."""
     parameters = inspect.signature(model.forward).parameters
-    return next((n for n in ("cache", "past_key_values", "cache_params") if n in parameters), None)
+    names = ("cache", "past_key_values", "cache_params")
+    return next(filter(parameters.__contains__, names), names[0])

@@ -20,6 +20,7 @@ from ctx2lora.model.compiled import Compiled
 from ctx2lora.model.loading import load_model
 from ctx2lora.model.patch.whisper import drops_rows
 from ctx2lora.model.runner import generation
+from ctx2lora.model.runner.runner import Runner
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import dtype_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
@@ -180,9 +181,6 @@ class MultiLoraModel(nn.Module):
             default = getattr(self.model.generation_config, name, None)
             return kwargs.get(name) or getattr(config, name, None) or default
 
-        def is_set(name: str) -> bool:
-            return kwargs.get(name) is not None or bool(setting(name))  # an empty cache is false
-
         if "paged" in (setting("cache_implementation") or "") and adapter_names is not None:
             raise Ctx2LoraError(
                 "paged generation regroups the rows, so it cannot take adapter_names"
@@ -196,11 +194,8 @@ class MultiLoraModel(nn.Module):
             call = Call(self._runtime, batch, main_input, kwargs, compiled is not None)
             if not call.is_plain or (batch.is_mixed and drops_rows(self.model)):
                 return call.generate(args, kwargs, setting("num_return_sequences") or 1)
-            if (
-                len(args) <= 2
-                and not any(map(is_set, generation.SETTINGS_THAT_NEED_A_CACHE))
-                and not isinstance(runner := self._runtime.runner.get(), str)
-            ):
+            may_use_runner = generation.applies(args, kwargs, setting)
+            if may_use_runner and isinstance(runner := self._runtime.runner.get(), Runner):
                 return generation.generate(
                     self.model, runner, batch.pinned, batch.ids, *args, **kwargs
                 )

@@ -15,6 +15,7 @@ from tiny_models import (
     save_adapter,
     tiny_inputs,
     tiny_model,
+    word_tokenizer,
 )
 from torch.nn.utils import prune
 from transformers.models.llama import modeling_llama
@@ -215,6 +216,36 @@ HOLE = torch.tensor([[1, 1, 0, 1, 1, 1, 1]] * 3)
 )
 def test_other_ways_to_generate(options, is_taken):
     assert uses_runner(*pair(), **options) == is_taken
+
+
+def test_the_cache_that_gemmas_checkpoints_name_is_no_obstacle():
+    ours, stock = pair("gemma2")
+    for model in ours, stock:
+        model.generation_config.cache_implementation = "hybrid"
+    assert uses_runner(ours, stock)
+
+
+def test_token_healing():
+    tokenizer = word_tokenizer()
+    tokenizer.pad_token = tokenizer.bos_token = "w0"
+    options = {"token_healing": True, "tokenizer": tokenizer, "max_new_tokens": 2}
+    ours, stock = (each.generate(torch.tensor([[30, 5], [31, 6]]), **options) for each in pair())
+    assert torch.equal(ours, stock)
+
+
+@pytest.mark.parametrize("token", [-1, 10**4])
+def test_a_token_that_the_model_lacks_is_named(token):
+    with pytest.raises(ctx2lora.Ctx2LoraError, match=f"row 1 has the token id {token},"):
+        pair()[0].generate(torch.tensor([[5, 6], [token, 6]]), max_new_tokens=1)
+
+
+def test_a_long_prompts_cache_is_little_larger_than_it_needs(monkeypatch):
+    ours, sizes = pair(max_position_embeddings=4096)[0], []
+    runner = runtime_of(ours).runner.get()
+    new_cache = runner.new_cache
+    monkeypatch.setattr(runner, "new_cache", lambda n: sizes.append(n) or new_cache(n))
+    generated(ours, rows=1, length=3199, steps=20)
+    assert sizes == [250]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])

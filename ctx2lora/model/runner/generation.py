@@ -1,8 +1,8 @@
 """transformers' own `generate` loop, with the runner in the place of the model's forward."""
 
 import copy
-from collections.abc import Mapping
-from functools import wraps
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ctx2lora.adapters.pool import Pinned
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.loading import cache_keyword
 from ctx2lora.model.runner.runner import Runner, step_lora
 from ctx2lora.model.runner.steps import Chunk, blocks_for
@@ -19,7 +20,7 @@ from ctx2lora_kernels.paged_attention import keys_and_values
 from ctx2lora_kernels.tuning import BATCH_TOKENS, BLOCK_SIZE
 
 # With any of these, `generate` does more with the cache than to extend and reorder it.
-SETTINGS_THAT_NEED_A_CACHE = (
+_SETTINGS_THAT_NEED_A_CACHE = (
     "assistant_early_exit",
     "assistant_model",
     "cache",
@@ -31,16 +32,29 @@ SETTINGS_THAT_NEED_A_CACHE = (
     "penalty_alpha",
     "prefill_chunk_size",
     "prompt_lookup_num_tokens",
+    "token_healing",
     "use_mtp",
 )
 _PLAIN_OPTIONS = {"use_cache": True, "return_dict": True, "logits_to_keep": 1}
+_SPARE_BLOCKS = 16  # for each row's answer
+
+
+def applies(args: Sequence[Any], kwargs: Mapping[str, Any], setting: Callable[[str], Any]) -> bool:
+    """To a call of `generate`. `setting` looks in its generation configs too."""
+
+    def is_set(name: str) -> bool:
+        if setting(name) == "hybrid":  # Gemma's checkpoints name that cache; transformers drops it
+            return False
+        return kwargs.get(name) is not None or bool(setting(name))  # an empty cache is false
+
+    return len(args) <= 2 and not any(map(is_set, _SETTINGS_THAT_NEED_A_CACHE))
 
 
 def generate(
     model: Any, runner: Runner, pinned: Pinned, slots: list[int], *args: Any, **kwargs: Any
 ) -> Any:
     """`slots` has each prompt's. A first forward that asks for more sends the call to the model."""
-    keyword = cache_keyword(model) or "cache"
+    keyword = cache_keyword(model)
     is_first = True
 
     @wraps(model.forward)  # `generate` looks at its signature
@@ -104,18 +118,21 @@ class _Rows:
         own: Any,
         width: int,
     ) -> None:
-        self._runner, self._pinned, self._own = runner, pinned, own
+        runner.check_device(pinned)
+        self._runner, self._own = runner, own
+        self._lora_for = lru_cache(1)(partial(step_lora, pinned))  # the same in all of decode
         self._slots = [slot for slot in slots for _ in range(len(prompts) // len(slots))]
         self._padding = width - max(map(len, prompts))  # that every row has
         self._lengths = [0] * len(prompts)
         self._tables: list[list[int]] = [[] for _ in prompts]
-        self._cache = runner.new_cache(2 * sum(blocks_for(len(prompt) + 1) for prompt in prompts))
+        self._cache = self._new_cache(sum(blocks_for(len(prompt) + 1) for prompt in prompts))
         self._free = list(range(len(self._cache)))[::-1]
 
     def extend(self, tokens: list[list[int]]) -> Tensor:
         steps: list[list[tuple[int, Chunk]]] = [[]]
         room = max(BATCH_TOKENS, len(tokens))
         for row, (added, table) in enumerate(zip(tokens, self._tables, strict=True)):
+            self._check_tokens(row, added)
             start = self._lengths[row]
             self._lengths[row] += len(added)
             table += [self._allocate() for _ in range(blocks_for(self._lengths[row]) - len(table))]
@@ -127,7 +144,7 @@ class _Rows:
                 steps[-1].append((self._slots[row], Chunk(part, start, table, not added)))
                 start, room = start + len(part), room - len(part)
         logits = [
-            self._runner.step(self._cache, chunks, step_lora(self._pinned, slots))
+            self._runner.step(self._cache, chunks, self._lora_for(slots))
             for slots, chunks in (zip(*step, strict=True) for step in steps)
         ]
         return torch.cat(logits) if len(logits) > 1 else logits[0]
@@ -157,9 +174,23 @@ class _Rows:
             self._own.update(*torch.stack(padded, 1), layer)
         return self._own
 
+    def _check_tokens(self, row: int, tokens: list[int]) -> None:
+        """A GPU's step would embed them as zeros."""
+        size = len(self._runner.decoder.embedding)
+        for token in (each for each in (min(tokens), max(tokens)) if not 0 <= each < size):
+            raise Ctx2LoraError(
+                f"row {row} has the token id {token}, "
+                f"but token ids must be between 0 and {size - 1}"
+            )
+
+    def _new_cache(self, needed: int) -> Tensor:
+        """With room to grow. On a GPU that takes memory, so a large cache does not double."""
+        spare = min(needed, max(needed // 4, _SPARE_BLOCKS * len(self._tables)))
+        return self._runner.new_cache(needed + spare)
+
     def _allocate(self) -> int:
         if not self._free:
-            old, self._cache = self._cache, self._runner.new_cache(2 * len(self._cache))
+            old, self._cache = self._cache, self._new_cache(len(self._cache))
             self._cache[: len(old)] = old
             self._free = list(range(len(old), len(self._cache)))[::-1]
         return self._free.pop()

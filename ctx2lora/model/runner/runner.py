@@ -13,12 +13,13 @@ from transformers import DynamicCache, DynamicLayer, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ctx2lora.adapters.pool import Pinned
-from ctx2lora.errors import first_line
+from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.model.batch import MOVE
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_hooks
 from ctx2lora.model.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.model.runner.reading import Unsupported, read_decoder
-from ctx2lora.model.runner.steps import Chunk, new_cache, packed, uploaded
+from ctx2lora.model.runner.steps import Chunk, is_decode, new_cache, packed, uploaded
 from ctx2lora.model.sites import is_kernel_weight
 from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
 from ctx2lora_kernels.decoder import StepLora, gpu_obstacle, step_op
@@ -59,6 +60,11 @@ class Runner:
         """It differs once a weight has been changed in place, or has moved."""
         return [(0 if t.is_inference() else t._version, t.data_ptr()) for t in self._flat.tensors]
 
+    def check_device(self, pinned: Pinned) -> None:
+        ours, theirs = self.decoder.embedding.device, pinned.factors[0].device
+        if pinned.residents and ours != theirs:
+            raise Ctx2LoraError(f"the model is on {ours}, but its adapters are on {theirs}; {MOVE}")
+
     def step(
         self,
         cache: Tensor,
@@ -75,8 +81,7 @@ class Runner:
         if self.is_on_triton:
             from ctx2lora_kernels.triton_kernels import decoder
 
-            is_decode = all(len(each.token_ids) == 1 and each.wants_logits for each in chunks)
-            settings = decoder.Options(is_decode, earlier, rank_hint=rank)
+            settings = decoder.Options(is_decode(chunks), earlier, rank_hint=rank)
             step = packed(chunks, cache.device)
             return decoder.run(cache, self.decoder, step, adapters, settings).float()
         options = self._limits, is_invariant

@@ -23,6 +23,10 @@ class Chunk(NamedTuple):
     scored: int = 0  # how many more tokens at its end get logits
 
 
+def is_decode(chunks: Sequence[Chunk]) -> bool:
+    return all(len(each.token_ids) == 1 and each.wants_logits for each in chunks)
+
+
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
