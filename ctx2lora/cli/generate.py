@@ -84,8 +84,6 @@ def generate(
     base, hyper = load_base(
         model, hypernetwork, dtype, device, quantize=quantize, activations=activations
     )
-    import torch
-
     from ctx2lora.engine.text import TextGenerator
 
     generator = TextGenerator(base, sources, chat=chat, batch_size=batch_size)
@@ -93,8 +91,6 @@ def generate(
         for name, text in texts.items():
             with prefixed(str(documents[name])):
                 generator.model.load_adapter(hyper.adapter(text, chunk_tokens=chunk_tokens), name)
-    if seed is not None:
-        torch.manual_seed(seed)
     bar = iter(progress(requests, "Generating"))
     next(bar)
 
@@ -116,5 +112,6 @@ def generate(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_p=top_p,
+        seed=seed,
         on_answer=show,
     )

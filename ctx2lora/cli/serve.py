@@ -43,7 +43,8 @@ def serve(
         typer.Option(exists=True, file_okay=False, help="Let clients load adapters from below it."),
     ] = None,
     hypernetwork: Annotated[str | None, typer.Option(help="Let clients post documents.")] = None,
-    pool_mb: Annotated[int, typer.Option(min=1, help="MiB for adapters.")] = 1024,
+    pool_mb: Annotated[int, typer.Option(min=1, help="MiB for adapters.")] = Limits.pool_bytes
+    >> 20,
     cache_tokens: Annotated[
         int | None, typer.Option(min=2, help="Of the key-value cache.")
     ] = Limits.cache_tokens,
@@ -73,20 +74,28 @@ def serve(
         from ctx2lora.serve.server import bind, for_device, run
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(f"serving needs {error.name}; install ctx2lora[serve]") from error
-    from ctx2lora.engine.text import TextGenerator
+    from ctx2lora.engine.text import with_adapters
+    from ctx2lora.model.loading import load_tokenizer
 
     with bind(host, port) as listener:
         base, hyper = load_base(
             model, hypernetwork, dtype, device, quantize=quantize, activations=activations
         )
         limits = Limits(
-            batch_size, batch_tokens, cache_tokens, max_length, queue, body_bytes, pool_mb << 20
+            batch_size=batch_size,
+            batch_tokens=batch_tokens,
+            cache_tokens=cache_tokens,
+            max_length=max_length,
+            queue=queue,
+            body_bytes=body_bytes,
+            pool_bytes=pool_mb << 20,
         )
         sources = {name: context.get_parameter_source(name) for name in context.params}
         unset = {name for name, source in sources.items() if source and source.name == "DEFAULT"}
         limits = for_device(limits, base, unset)
         run(
-            TextGenerator(base, adapters, pool_bytes=limits.pool_bytes),
+            with_adapters(base, adapters, limits.pool_bytes),
+            load_tokenizer(base.name_or_path),
             listener,
             name=name,
             limits=limits,

@@ -65,7 +65,7 @@ class BackgroundEngine:
                         return
                     order()
                 self._publish(self._core.step(), self._core.last_batch_size)
-            except Exception as error:
+            except BaseException as error:  # as is a panic in a tokenizer's Rust
                 logger.exception("the scheduler failed")
                 self.failure = first_line(error)
                 self._core.clear()
@@ -77,6 +77,8 @@ class BackgroundEngine:
             return self._end(requests, "error", self.failure)
         for request in requests:
             self._core.add(request)
+            if request.finish_reason is not None:
+                self._publish([request], 0)
 
     def _end(self, requests: Sequence[Request], reason: str, error: str | None = None) -> None:
         for request in filter(self._unfinished.__contains__, requests):

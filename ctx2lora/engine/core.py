@@ -50,6 +50,7 @@ class EngineCore:
         self.cache_tokens = self.scheduler.blocks.count * BLOCK_SIZE
         self.last_batch_size = 0
         self._seen: object = None
+        self._batch_failures: set[type[Exception]] = set()  # those that have been logged
         self._paged: PagedExecutor | None = None
         self._patched: PatchedExecutor | None = None  # beside the runner, made on first need
         self.refresh()
@@ -63,7 +64,8 @@ class EngineCore:
         self.runtime.check()
         self._vocabulary = self.runtime.vocabulary
         model, runner = self.runtime.model, self.runtime.runner.get()
-        seen = runner, model.dtype if isinstance(runner, str) else runner.weights_version()
+        weights = None if isinstance(runner, str) else runner.weights_version()
+        seen = runner, model.dtype, model.device, weights
         if seen == self._seen:
             return
         self.scheduler.restart()
@@ -109,14 +111,17 @@ class EngineCore:
         return None
 
     def add(self, request: Request) -> None:
-        """With its adapter leased. It must fit the cache."""
+        """With its adapter leased. It must fit the cache. It ends at once if it cannot run."""
         has_extras = request.adapter is not None and bool(request.adapter.extras)
         if has_extras and self._patched is None:
             logger.warning(
                 "adapters with LoRA on embeddings, saved modules or trainable tokens run on the "
                 "patched layers, which are slower than the runner and have no prefix cache"
             )
-            self._patched = PatchedExecutor(self.runtime)
+            try:
+                self._patched = PatchedExecutor(self.runtime)
+            except Ctx2LoraError as error:
+                return self.end(request, "error", str(error))
         request.shares_blocks = self._paged is not None and not has_extras
         self.scheduler.waiting.append(request)
 
@@ -139,12 +144,14 @@ class EngineCore:
         self._free_caches()
         try:
             chosen = self._next_tokens(step)
-        except Exception:
+        except Exception as error:
             if not step:  # the GPU has failed in the step before
                 raise
-            return self._one_by_one(step)
-        self.last_batch_size = len(step) or len(chosen)
-        return self._advance(chosen)
+            failure = type(error), first_line(error)  # its traceback would hold the step's memory
+        else:
+            self.last_batch_size = len(step) or len(chosen)
+            return self._advance(chosen)
+        return self._one_by_one(step, *failure)
 
     def _free_caches(self) -> None:
         if self._patched is not None:
@@ -157,7 +164,9 @@ class EngineCore:
         # Last, since it may hand over the tokens of the step before, which a failure would lose.
         return chosen + (self._paged.run(paged) if self._paged else [])
 
-    def _one_by_one(self, step: Sequence[Scheduled]) -> list[Request]:
+    def _one_by_one(
+        self, step: Sequence[Scheduled], kind: type[Exception], cause: str
+    ) -> list[Request]:
         """Finds the request that made a step fail, if one did."""
         advanced: list[Request] = []
         for each in (each for each in step if each.request.finish_reason is None):
@@ -169,6 +178,9 @@ class EngineCore:
                 self.scheduler.restart()  # others may count on the blocks that it did not fill
                 return list(dict.fromkeys([*advanced, each.request]))
             advanced += self._advance(chosen)
+        if kind not in self._batch_failures:
+            self._batch_failures.add(kind)
+            logger.warning("a batch failed, so its requests ran one at a time: %s", cause)
         return list(dict.fromkeys(advanced))
 
     def _advance(self, chosen: Sequence[Choice]) -> list[Request]:
@@ -178,10 +190,14 @@ class EngineCore:
             if request.finish_reason is not None:
                 continue
             token = -1 if (request.original or request).has_nan_scores else token
-            if token >= 0:
-                request.append(token, logprobs)
-            if error := request.matcher and request.matcher.error:
-                self.end(request, "error", error)
+            try:
+                if token >= 0:
+                    request.append(token, logprobs)
+            except Exception as error:  # an adapter's tokenizer must not stop the others
+                self.end(request, "error", f"cannot decode token {token}: {first_line(error)}")
+                continue
+            if refusal := request.matcher and request.matcher.error:
+                self.end(request, "error", refusal)
             elif token < 0:
                 # On tensor cores, a value that is not finite also spoils the tokens before it.
                 self.scheduler.blocks.withdraw(

@@ -10,7 +10,7 @@ from typing import Any
 from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.grammar import grammar_of
-from ctx2lora.engine.inputs import Answering, Inputs, InputsByAdapter, is_chat
+from ctx2lora.engine.inputs import Answering, Inputs, InputsByAdapter, is_continued
 from ctx2lora.engine.offline import complete
 from ctx2lora.engine.params import MAX_CHOICES, SamplingParams
 from ctx2lora.engine.request import Request
@@ -115,18 +115,18 @@ class Engine:
         names, seeds = checked_names(adapter_names, len(prompts)), _seeds(seed, len(prompts))
         params = SamplingParams(
             require_whole("max_new_tokens", max_new_tokens, int(prompt_logprobs is None)),
-            () if stop_token_ids is None else stop_token_ids,
-            temperature,
-            top_p,
-            top_k,
-            min_p,
-            repetition_penalty,
-            presence_penalty,
-            frequency_penalty,
-            {} if logit_bias is None else logit_bias,
-            min_tokens,
-            logprobs,
-            prompt_logprobs,
+            end_tokens=() if stop_token_ids is None else stop_token_ids,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias={} if logit_bias is None else logit_bias,
+            min_tokens=min_tokens,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
         )
         asked = Answering(params, n, _stops(stop), cache_salt=cache_salt)
         with prefixed("structured_outputs"):
@@ -145,9 +145,8 @@ class Engine:
         for index, prompt in enumerate(prompts):
             subject, (inputs, answering) = f"prompts[{index}]", prepared(names[index])
             ids = inputs.token_ids(prompt, subject, chat_template_kwargs)
-            answering = answering._replace(
-                continues_prompt=not is_chat(prompt), has_users_seed=seeds[index] is not None
-            )
+            continues = is_continued(prompt, chat_template_kwargs)
+            answering = answering._replace(continues_prompt=continues)
             requests += inputs.requests(ids, answering, subject, seeds[index])
         self._core.check_scoring(requests)
         with self._lock:

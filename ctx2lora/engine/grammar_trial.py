@@ -31,7 +31,7 @@ def _answer() -> None:
         try:
             grammar = grammar_from(*json.loads(line))
             error = matcher_for(tokenizer, grammar).get_error()
-        except ValueError as refusal:
+        except BaseException as refusal:  # as is a panic in Rust
             grammar, error = "", str(refusal)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps([grammar, error]), flush=True)

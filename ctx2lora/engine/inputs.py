@@ -79,7 +79,6 @@ class Answering(NamedTuple):
     cache_salt: str = ""
     continues_prompt: bool = False
     skips_special: bool = True
-    has_users_seed: bool = False
 
 
 class Inputs:
@@ -148,8 +147,8 @@ class Inputs:
         for number in range(answering.n):
             request = Request(list(ids), params, text_files=self._files)
             request.matcher, request.cache_salt = matcher and matcher.copy(), answering.cache_salt
-            request.is_invariant = answering.has_users_seed
             if seed is not None:
+                request.is_invariant = True
                 request.generator = torch.Generator().manual_seed((seed + number) % 2**64)
             if spelling is not None:
                 request.detokenizer = Detokenizer(
@@ -206,6 +205,11 @@ class Inputs:
 
 def _is_whole(token: Any) -> bool:
     return isinstance(token, Integral) and not isinstance(token, bool)
+
+
+def is_continued(prompt: Any, template_options: Mapping[str, Any] | None) -> bool:
+    """Whether the answer goes on from the prompt's last word."""
+    return not is_chat(prompt) or bool((template_options or {}).get("continue_final_message"))
 
 
 def is_chat(prompt: Any) -> bool:

@@ -49,9 +49,10 @@ def complete(
                 continue
             if cause := errors[request.lease] or core.misfit(request):
                 core.end(request, "error", cause)
-                count_as_finished(request)
             else:
                 core.add(request)
+            if request.finish_reason is not None:
+                count_as_finished(request)
         unstarted[:] = [each for each in unstarted if each.lease not in errors]
 
     try:

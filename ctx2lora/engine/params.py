@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from numbers import Real
 from typing import ClassVar
@@ -30,6 +30,7 @@ class BadOption(Ctx2LoraError):
 @dataclass(frozen=True)
 class SamplingParams:
     max_new_tokens: int
+    _: KW_ONLY
     end_tokens: Collection[int] = ()
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0

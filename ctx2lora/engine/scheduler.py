@@ -148,10 +148,10 @@ class Scheduler:
             return False
         request.blocks = self.blocks.take(shared, blocks_for(request.length) - len(shared)) or []
         request.computed = len(shared) * BLOCK_SIZE
-        if not request.generated:
-            request.cached_tokens = request.computed
+        if not request.generated:  # after a pause, it may find its own blocks
+            request.cached_tokens = min(request.cached_tokens, request.computed)
         if request.admitted_at is None:
-            request.admitted_at = time.monotonic()
+            request.admitted_at, request.cached_tokens = time.monotonic(), request.computed
             if request.original is None:
                 self.totals.prompt_tokens += request.prompt_length
                 self.totals.cached_tokens += request.cached_tokens

@@ -21,6 +21,18 @@ from ctx2lora_kernels.tuning import BATCH_SIZE
 # Below this, dividing the logits can overflow, and the choice is the greedy one anyway.
 MIN_TEMPERATURE = 1e-5
 
+Sources = Mapping[str, str | os.PathLike[str]]
+
+
+def with_adapters(model: Any, adapters: Sources, pool_bytes: int | None = None) -> MultiLoraModel:
+    if not continues_text(model):
+        kind = type(model).__name__
+        raise Ctx2LoraError(f"{model.name_or_path} is a {kind}, which does not continue text")
+    wrapper = MultiLoraModel(model, pool_bytes)
+    for name, source in adapters.items():
+        wrapper.load_adapter(source, name)
+    return wrapper
+
 
 class TextGenerator:
     """With `chat`, each prompt is a user's turn in its adapter's chat template, or the model's."""
@@ -28,21 +40,15 @@ class TextGenerator:
     def __init__(
         self,
         model: Any,
-        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        adapters: Sources | None = None,
         *,
         chat: bool = True,
-        pool_bytes: int | None = None,
         batch_size: int = BATCH_SIZE,
         template_options: Mapping[str, Any] | None = None,
     ) -> None:
-        name = model.name_or_path
-        if not continues_text(model):
-            raise Ctx2LoraError(f"{name} is a {type(model).__name__}, which does not continue text")
-        self.model = MultiLoraModel(model, pool_bytes)
-        self.tokenizer = load_tokenizer(name)
+        self.model = with_adapters(model, adapters or {})
+        self.tokenizer = load_tokenizer(model.name_or_path)
         self._chat, self._batch_size, self._template_options = chat, batch_size, template_options
-        for adapter, source in (adapters or {}).items():
-            self.model.load_adapter(source, adapter)
 
     @cached_property
     def core(self) -> EngineCore:
@@ -64,21 +70,25 @@ class TextGenerator:
         max_new_tokens: int,
         temperature: float = 0.0,
         top_p: float = 1.0,
+        seed: int | None = None,
         on_answer: Callable[[int, str], object] = lambda *_: None,
     ) -> list[str]:
         """Greedy at temperature 0. `on_answer` gets each index and answer, in order, when it can.
 
         All prompts are checked before any work, so that a long one does not end a run halfway.
         """
-        params = SamplingParams(max_new_tokens, (), temperature, top_p)
+        params = SamplingParams(max_new_tokens, temperature=temperature, top_p=top_p)
         has_encoder = self.model.config.is_encoder_decoder
+        if seed is not None:
+            torch.manual_seed(seed)
+        is_seeded = seed is not None and temperature > 0
         read, requests, answers = list(self._read(prompts)), [], list[str]()
         for number, (inputs, ids) in enumerate(read, 1):
             # A seed for each, so that the batch size does not change the answers.
-            seed = int(torch.randint(2**62, (), device="cpu")) if temperature else None
+            own = int(torch.randint(2**62, (), device="cpu")) if is_seeded else None
             start = [] if has_encoder else ids
             requests += inputs.requests(
-                start, inputs.completed(Answering(params)), f"prompt {number}", seed
+                start, inputs.completed(Answering(params)), f"prompt {number}", own
             )
 
         def deliver_in_order() -> None:

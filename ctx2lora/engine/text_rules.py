@@ -39,6 +39,8 @@ class TextRules(NamedTuple):
 
 class RuleBook:
     def __init__(self, model: Any, tokenizer: Any) -> None:
+        if tokenizer is not None:
+            _settle(tokenizer)
         ends = frozenset(token for token in end_tokens(model, tokenizer) if token >= 0)
         self._base = TextRules(
             tokenizer,
@@ -73,6 +75,11 @@ class RuleBook:
         return rules
 
 
+def _settle(tokenizer: Any) -> None:
+    """The first call drops the saved truncation, which several threads could not do at once."""
+    tokenizer.encode("")
+
+
 def _text(files: TextFiles, name: str) -> str:
     return decode_text(files[name].data, name)
 
@@ -85,19 +92,19 @@ def _all(config: Mapping[str, Any], name: str) -> list[Any]:
 def _with_tokenizer(base: TextRules, config: Any, files: tuple[tuple[str, Blob], ...]) -> TextRules:
     if base.tokenizer is None and dict(files).keys().isdisjoint(VOCABULARY_FILES):
         return base
-    try:
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
             _write_over(base.tokenizer, dict(files), Path(folder))
             # The config has a say in the tokenizer's class, as it had for the model's.
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False
             )
-            tokenizer.encode("")  # drops the saved truncation, which threads could not do at once
-    except Exception as error:  # damaged files and missing libraries each fail in their own way
-        raise Ctx2LoraError(
-            f"cannot load its tokenizer: {first_line(error).replace(folder, '.')}; to use the "
-            f"model's, take {', '.join(dict(files))} out of its folder"
-        ) from error
+            _settle(tokenizer)
+        except Exception as error:  # damaged files and missing libraries each fail in their own way
+            raise Ctx2LoraError(
+                f"cannot load its tokenizer: {first_line(error).replace(folder, '.')}; to use the "
+                f"model's, take {', '.join(dict(files))} out of its folder"
+            ) from error
     ends = base.end_tokens | ({tokenizer.eos_token_id} - {None})
     return TextRules(
         tokenizer,

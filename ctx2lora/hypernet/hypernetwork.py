@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ from ctx2lora.model.wrapper import MultiLoraModel
 TOKENS_AT_ONCE = 1024
 
 Model = nn.Module | str | os.PathLike[str]
+Warn = Callable[[str], object]
+_warn: Warn = partial(warnings.warn, stacklevel=4)
 
 
 class Hypernetwork:
@@ -143,12 +145,14 @@ class Hypernetwork:
             )
         return [torch.tensor(ids, device="cpu") for ids in chunks]
 
-    def _checked_chunks(self, text: str, chunk_tokens: int | None) -> list[Tensor]:
+    def _checked_chunks(
+        self, text: str, chunk_tokens: int | None, warn: Warn = _warn
+    ) -> list[Tensor]:
         chunks = self._chunks(text, chunk_tokens)
-        self._check_size([len(ids) for ids in chunks])
+        self._check_size([len(ids) for ids in chunks], warn)
         return chunks
 
-    def _check_size(self, lengths: Sequence[int]) -> None:
+    def _check_size(self, lengths: Sequence[int], warn: Warn = _warn) -> None:
         shape = self._shape
         if not 1 <= len(lengths) <= shape.max_chunks:
             raise Ctx2LoraError(
@@ -159,10 +163,9 @@ class Hypernetwork:
                 f"a chunk has {max(lengths)} tokens; the model takes {self._window}"
             )
         if len(lengths) > shape.trained_chunks:
-            warnings.warn(
+            warn(
                 f"the document has {len(lengths)} chunks, but the hypernetwork is known to be "
-                f"trained on at most {shape.trained_chunks}, so it may recall less",
-                stacklevel=4,
+                f"trained on at most {shape.trained_chunks}, so it may recall less"
             )
 
     @torch.no_grad()
@@ -303,6 +306,13 @@ def chunk_count(hyper: Hypernetwork, text: str, chunk_tokens: int | None) -> int
 
 def notes_on(hyper: Hypernetwork) -> list[str]:
     return [hyper._shape.note] if hyper._shape.note else []
+
+
+def adapter_with_notes(hyper: Hypernetwork, text: str) -> tuple[Adapter, list[str]]:
+    """In the place of warnings, which a thread cannot catch without catching the others'."""
+    notes: list[str] = []
+    adapter = next(hyper._adapters([hyper._checked_chunks(text, None, notes.append)]))
+    return adapter, notes + notes_on(hyper)
 
 
 def tokenizer_of(hyper: Hypernetwork) -> Any:

@@ -19,19 +19,20 @@ class Admission:
         # While one request waits for room, later ones wait too, or the pool might never empty.
         self._is_short = False
 
-    async def adapter(self, name: Name, lease: Lease, gone: "asyncio.Future[Any]") -> None:
-        """The caller must release the lease. It stays empty if `gone` is done first."""
+    async def adapter(self, name: Name, lease: Lease, gone: "asyncio.Future[Any]") -> bool:
+        """Whether it may have read files. The lease stays empty if `gone` is done first."""
         try:
             _found = self._pool.find(name)  # so a mixture remembers its size
             if not self._is_short and self._pool.take([name], lease):
-                return None
+                return False
             turn = asyncio.ensure_future(self._turn.acquire())
             try:
                 await asyncio.wait([turn, gone], return_when=asyncio.FIRST_COMPLETED)
                 while not gone.done():
                     try:
                         reading = self._reader.submit(self._pool.acquire, [name], lease, 0)
-                        return await asyncio.wrap_future(reading)
+                        await asyncio.wrap_future(reading)
+                        return True
                     except PoolBusy:
                         self._is_short = True
                         await asyncio.wait([gone], timeout=RETRY_SECONDS)
@@ -43,4 +44,4 @@ class Admission:
             raise no_such_model(str(name)) from None
         except Ctx2LoraError as error:
             raise ApiError(400, str(error), "model") from None
-        return None
+        return False

@@ -24,7 +24,7 @@ from ctx2lora.serve.responses import respond
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access
 
-_ADMIN_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/documents")
+_ADMIN = "admin"  # the tag of the routes that change adapters
 
 
 def make_app(service: Service, management: Management, access: Access, body_bytes: int) -> FastAPI:
@@ -33,7 +33,7 @@ def make_app(service: Service, management: Management, access: Access, body_byte
     lister = ThreadPoolExecutor(1, "ctx2lora list")  # ten thousand folders take a second
 
     async def authorise(request: Request) -> None:
-        route = request.scope["route"].path
+        route = request.scope["route"]
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         is_user, is_admin = (
             key is not None
@@ -41,10 +41,10 @@ def make_app(service: Service, management: Management, access: Access, body_byte
             and hmac.compare_digest(given.encode("latin-1"), key.encode())
             for key in (access.api_key, access.admin_key)
         )
-        if route in _ADMIN_ROUTES and access.admin_key is not None and not is_admin:
+        if _ADMIN in route.tags and access.admin_key is not None and not is_admin:
             status = 403 if is_user else 401
             raise ApiError(status, "this route needs the admin key", code="invalid_api_key")
-        if route != "/health" and access.api_key is not None and not (is_user or is_admin):
+        if route.path != "/health" and access.api_key is not None and not (is_user or is_admin):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def read(request: Request, kind: type[Body]) -> Body:
@@ -146,17 +146,17 @@ def make_app(service: Service, management: Management, access: Access, body_byte
     async def tokenizer_info(model: str | None = None) -> Response:
         return await with_tokenizer(model, tokens.tokenizer_info)
 
-    @app.post("/v1/load_lora_adapter")
+    @app.post("/v1/load_lora_adapter", tags=[_ADMIN])
     async def load(request: Request) -> Response:
         body = await read(request, protocol.LoadAdapter)
         return PlainTextResponse(await unless(drain.over, management.load(body)))
 
-    @app.post("/v1/unload_lora_adapter")
+    @app.post("/v1/unload_lora_adapter", tags=[_ADMIN])
     async def unload(request: Request) -> Response:
         body = await read(request, protocol.UnloadAdapter)
         return PlainTextResponse(await unless(drain.over, management.unload(body)))
 
-    @app.post("/v1/documents")
+    @app.post("/v1/documents", tags=[_ADMIN])
     async def documents(request: Request) -> dict[str, Any]:
         body = await read(request, protocol.PostDocument)
         return await unless(drain.over, management.internalize(body))

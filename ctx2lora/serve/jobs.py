@@ -1,6 +1,5 @@
 """From a checked body to requests of the engine."""
 
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from ctx2lora.adapters.pool import UnknownAdapter
 from ctx2lora.engine import tools
 from ctx2lora.engine.grammar import Grammar, Matcher, grammar_of
-from ctx2lora.engine.inputs import Answering, Inputs, TooLong
+from ctx2lora.engine.inputs import Answering, Inputs, TooLong, is_continued
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
@@ -44,13 +43,12 @@ def job_for(body: Completion | Chat, inputs: Inputs, config: Any) -> Job:
             [] if is_forced else [body.stop] if isinstance(body.stop, str) else body.stop,
             _matcher(body, inputs),
             body.cache_salt,
-            continues_prompt=isinstance(body, Completion) or body.continue_final_message,
+            continues_prompt=is_continued(prompts[0], options),
             skips_special=not parses,
-            has_users_seed=body.seed not in (None, -1),
         )
         answering, requests = inputs.completed(asked, body.ignore_eos), []
+        seed = None if body.seed == -1 else body.seed
         for ids, subject in zip(rows, subjects, strict=True):
-            seed = body.seed if asked.has_users_seed else secrets.randbits(63)
             requests += inputs.requests(ids, answering, subject, seed)
     echoes = [""] * len(prompts)
     if isinstance(body, Completion) and body.echo:
@@ -89,18 +87,18 @@ def _params(body: Completion | Chat, inputs: Inputs, rows: list[list[int]]) -> S
         raise BadOption("logprobs", f"echo would give over {MAX_ECHOED_LOGPROBS:,} logprobs")
     return SamplingParams(
         max_tokens,
-        body.stop_token_ids,
-        body.temperature,
-        body.top_p,
-        body.top_k,
-        body.min_p,
-        body.repetition_penalty,
-        body.presence_penalty,
-        body.frequency_penalty,
-        {int(token): bias for token, bias in body.logit_bias.items()},
-        body.min_tokens,
-        logprobs,
-        echoed,
+        end_tokens=body.stop_token_ids,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k,
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
+        min_tokens=body.min_tokens,
+        logprobs=logprobs,
+        prompt_logprobs=echoed,
     )
 
 

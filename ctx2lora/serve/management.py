@@ -1,10 +1,10 @@
 """Adding and removing adapters while the server runs."""
 
 import asyncio
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +13,7 @@ from ctx2lora.adapters.adapter import Adapter, contents_of
 from ctx2lora.adapters.directory import AdapterDirectory
 from ctx2lora.adapters.text_files import read_text_files
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.hypernet.hypernetwork import Hypernetwork, notes_on
+from ctx2lora.hypernet.hypernetwork import Hypernetwork, adapter_with_notes
 from ctx2lora.io.locations import Location
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.wrapper import runtime_of
@@ -55,13 +55,8 @@ class Management:
         if (hyper := self._hyper) is None:
             raise _switched_off("--hypernetwork")
 
-        def read() -> tuple[Adapter, list[str]]:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                return hyper.adapter(body.text), [str(each.message) for each in caught or ()]
-
-        if body.keep and self._catalog.directory is None:
-            raise ApiError(400, "keep needs a server that has --adapter-dir", "keep")
-        is_kept = self._catalog.directory is not None and body.keep is not False
+        read = partial(adapter_with_notes, hyper, body.text)
+        is_kept = self._catalog.directory is not None
         with self._adding(body.name, body.load_inplace, "name"):
             if is_kept:
                 self._catalog.check_can_keep(body.name)
@@ -72,12 +67,7 @@ class Management:
             if folder is not None:
                 self._documents[body.name] = folder
         rank = contents_of(adapter).config.fields["r"]
-        return {
-            "id": body.name,
-            "object": "model",
-            "rank": rank,
-            "warnings": notes + notes_on(hyper),
-        }
+        return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
 
     def _load(self, folder: Path, name: str) -> None:
         """It never waits for room: an adapter that finds none is read again on first use."""

@@ -263,7 +263,6 @@ class PostDocument(_Strict):
     name: Name
     text: str
     load_inplace: bool = False
-    keep: bool | None = None  # in the adapter folder. By default if there is one
 
 
 def parse(kind: type[Body], data: bytes) -> Body:

@@ -3,17 +3,17 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Callable, Collection
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import uvicorn
 
 from ctx2lora.engine.memory import GPU_POOL_FRACTION, default_batch, free_bytes
-from ctx2lora.engine.text import TextGenerator
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.model.wrapper import MultiLoraModel
 from ctx2lora.serve.app import make_app
 from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.log import RequestLog
@@ -40,13 +40,19 @@ def bind(host: str, port: int) -> socket.socket:
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )
-    try:
+    with _at_address(listener, host, port):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
+    return listener
+
+
+@contextmanager
+def _at_address(listener: socket.socket, host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         listener.close()
         raise Ctx2LoraError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
-    return listener
 
 
 def for_device(limits: Limits, model: Any, unset: Collection[str]) -> Limits:
@@ -67,7 +73,8 @@ def for_device(limits: Limits, model: Any, unset: Collection[str]) -> Limits:
 
 
 def run(
-    generator: TextGenerator,
+    model: MultiLoraModel,
+    tokenizer: Any,
     listener: socket.socket,
     *,
     name: str,
@@ -78,12 +85,12 @@ def run(
     announce: Callable[[str], object],
 ) -> None:
     with (
+        asyncio.Runner() as loop,  # it closes last, since the engine's thread reports to it
         closing(RequestLog()) as log,
         closing(
-            Service(generator, name, limits, Drain(drain_seconds), access.adapter_dir)
+            Service(model, tokenizer, name, limits, Drain(drain_seconds), access.adapter_dir)
         ) as service,
         closing(Management(service, access.adapter_root, hyper)) as management,
-        asyncio.Runner() as loop,
     ):
         loop.run(_try_a_request(service))
         app = log.around(make_app(service, management, access, limits.body_bytes))
@@ -92,8 +99,9 @@ def run(
         server = _Server(config, service.drain)
         # uvicorn drains, puts this handler back, and raises the signal again.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
+        with _at_address(listener, host, port):  # two servers that are starting can both bind
+            listener.listen(config.backlog)
         announce(f"Running {service.path}")
         announce(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
         loop.run(server.serve([listener]))

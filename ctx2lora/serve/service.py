@@ -5,21 +5,20 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ctx2lora.adapters.mixture import Name
-from ctx2lora.adapters.pool import UnknownAdapter
+from ctx2lora.adapters.pool import Lease, UnknownAdapter
 from ctx2lora.engine.background import BackgroundEngine
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.inputs import Inputs, InputsByAdapter
 from ctx2lora.engine.request import Request
-from ctx2lora.engine.text import TextGenerator
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.catalog import Catalog, being_written
 from ctx2lora.serve.drain import Drain, unless
@@ -62,18 +61,17 @@ class Service:
 
     def __init__(
         self,
-        generator: TextGenerator,
+        model: MultiLoraModel,
+        tokenizer: Any,
         base_name: str,
         limits: Limits,
         drain: Drain,
         adapter_dir: Path | None,
     ) -> None:
-        self.model, self.drain, self.places = generator.model, drain, Places(limits)
+        self.model, self.drain, self.places = model, drain, Places(limits)
         runtime, sizes = runtime_of(self.model), (limits.batch_size, limits.batch_tokens)
         self._core = core = EngineCore(runtime, limits.cache_tokens, *sizes, is_fair=True)
-        self.inputs = InputsByAdapter(
-            runtime, generator.tokenizer, core.cache_tokens, limits.max_length
-        )
+        self.inputs = InputsByAdapter(runtime, tokenizer, core.cache_tokens, limits.max_length)
         for name in self.model.adapters:  # so that a tokenizer that does not load shows at once
             self.inputs.of(name)
         with suppress(Ctx2LoraError):  # later it would hold up the streams
@@ -168,20 +166,25 @@ class Service:
             name, job = await self.with_inputs(body.model, read)
             if name is None:
                 return job
-            pool, lease, refusal = self._core.runtime.pool, job.requests[0].lease, None
-            misses = pool.misses
-            try:
-                await self._admission.adapter(name, lease, gone)
-            except ApiError as error:
-                refusal = error
-            has_read = refusal is not None or pool.misses > misses
-            if not has_read or not await self._in_a_thread(partial(self.catalog.has_changed, name)):
-                if refusal is not None:
-                    raise refusal
-                self._share_the_adapter(job.requests)
-                return job
-            pool.release(lease)
+            with ExitStack() as leases:
+                for request in job.requests:
+                    leases.callback(self._core.runtime.pool.release, request.lease)
+                if await self._lease(name, job.requests[0].lease, gone):
+                    self._share_the_adapter(job.requests)
+                    leases.pop_all()  # the engine releases them
+                    return job
         raise being_written(model_name(body.model))
+
+    async def _lease(self, name: Name, lease: Lease, gone: "asyncio.Future[None]") -> bool:
+        """False if the adapter's folder changed while it was read."""
+        has_changed = partial(self._in_a_thread, partial(self.catalog.has_changed, name))
+        try:
+            has_read = await self._admission.adapter(name, lease, gone)
+        except ApiError:
+            if await has_changed():
+                return False
+            raise
+        return not (has_read and await has_changed())
 
     async def _given_up(self, hung_up: Callable[[], Awaitable[object]]) -> None:
         with suppress(ApiError):
@@ -195,8 +198,6 @@ class Service:
             pool.share(held, request.lease)
         originals = (each for each in requests if each.original is None)
         if misfit := next(filter(None, map(self._core.misfit, originals)), None):
-            for request in requests:
-                pool.release(request.lease)
             raise ApiError(409, misfit, "model")
 
     def _report(self, requests: Sequence[Request], batch_size: int) -> None:

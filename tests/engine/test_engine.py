@@ -3,8 +3,10 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from itertools import count
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -17,7 +19,13 @@ from tiny_models import (
 )
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
+from ctx2lora.engine.background import BackgroundEngine
+from ctx2lora.engine.detokenizer import Detokenizer
 from ctx2lora.engine.engine import core_of
+from ctx2lora.engine.params import SamplingParams
+from ctx2lora.engine.patched_executor import PatchedExecutor
+from ctx2lora.engine.request import Request
+from ctx2lora.model.wrapper import runtime_of
 
 ONE_ADAPTER = 20_000  # bytes
 
@@ -187,6 +195,49 @@ def test_blocks_that_a_failed_request_did_not_fill_are_not_used(llama, monkeypat
     assert (done.token_ids, done.cached_tokens) == (llama.alone(prefix, None, 1), 0)
 
 
+def test_a_step_that_fails_only_as_a_batch_is_reported_once(llama, monkeypatch, caplog):
+    engine = Engine(llama.model)
+    run = core_of(engine)._paged.run
+    monkeypatch.setattr(core_of(engine)._paged, "run", lambda s: 1 / (len(s) - 2) and run(s))
+    llama.check(engine, [[5, 6], [7]], ["a", None])
+    assert caplog.text.count("its requests ran one at a time: division by zero") == 1
+
+
+def test_a_request_whose_text_cannot_be_made_fails_alone(llama, monkeypatch):
+    engine, step = Engine(llama.model, word_tokenizer()), Detokenizer._step
+    first, second = (llama.alone([token], None, 1)[0] for token in (5, 6))
+    monkeypatch.setattr(Detokenizer, "_step", lambda self, t: 1 / (t - first) and step(self, t))
+    with pytest.warns(UserWarning, match=f"cannot decode token {first}"):
+        done = engine.generate([[5], [6]], max_new_tokens=1)
+    assert (done[0].finish_reason, done[1].text) == ("error", f" w{second}")
+
+
+def test_an_adapter_for_which_the_patched_layers_cannot_start_fails_alone(tmp_path, monkeypatch):
+    s, ended = Served(tmp_path, recipes=[{"modules_to_save": ["norm"]}]), SimpleQueue()
+    engine = Engine(s.model)
+    monkeypatch.setattr(PatchedExecutor, "_trial", lambda _: 1 / 0)
+    with pytest.warns(UserWarning, match="division by zero"):
+        done = engine.generate([[5], [5]], ["a", None], max_new_tokens=1)
+    assert [each.token_ids for each in done] == [[], s.alone([5], None, 1)]
+
+    requests = [Request([5], SamplingParams(1)) for _ in range(2)]
+    runtime_of(s.model).pool.acquire(["a"], requests[0].lease)
+    with closing(BackgroundEngine(core_of(engine), lambda got, _: ended.put(got))) as background:
+        background.submit(requests)
+        assert [ended.get(timeout=60)[0].finish_reason for _ in requests] == ["error", "length"]
+    s.assert_nothing_is_held(engine)
+
+
+def test_a_tokenizer_that_does_not_load_is_named(tmp_path, recwarn):
+    tiny_model("llama").save_pretrained(tmp_path)
+    model = MultiLoraModel.from_pretrained(tmp_path)
+    Engine(model)
+    assert not [each for each in recwarn if "tokenizer" in str(each.message)]
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.warns(UserWarning, match="cannot load the tokenizer of"):
+        Engine(model)
+
+
 def test_an_interrupt_anywhere_leaves_nothing_held(llama):
     engine, prompts, names = Engine(llama.model), [prompt_of(20)] * 2, ["a", "b"]
     llama.check(engine, prompts, names, 2)
@@ -273,6 +324,11 @@ def test_texts_chats_and_ends(llama, tmp_path):
     assert generate(prompts[:1], ignore_eos=True)[0].finish_reason == "length"
     assert generate(prompts[2:], stop=f" {words[2]} ")[0].text == " ".join(words[:2])
     assert generate([]) == []
+    tokenizer.chat_template = "w4 {{ messages[0].content }}"
+    chat, options = [{"role": "user", "content": "w30 w5"}], {"continue_final_message": True}
+    engine = Engine(llama.model, tokenizer)
+    [done] = engine.generate([chat], max_new_tokens=4, chat_template_kwargs=options)
+    assert done.text == f" {text}"
 
 
 def test_a_seed_does_not_depend_on_the_neighbours(llama):

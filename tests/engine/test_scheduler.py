@@ -126,6 +126,14 @@ def test_shorter_prompts_get_half_of_a_long_ones_steps():
     assert alike.cached_tokens == 992
 
 
+def test_a_prompt_that_was_paused_does_not_count_its_own_blocks_as_cached():
+    scheduler = Scheduler(20, 8, 64)
+    request = waiting(scheduler, 100)
+    run_step(scheduler)
+    scheduler._preempt(request)
+    assert (run_step(scheduler), request.cached_tokens) == ({request: 36}, 0)
+
+
 def test_prefixes_go_last_and_from_their_end():
     blocks = BlockManager(4)
     old, new, unshared = blocks.take((), 2), blocks.take((), 1), blocks.take((), 1)

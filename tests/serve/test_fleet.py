@@ -166,13 +166,12 @@ def test_documents_outlive_a_restart_behind_a_second_key_and_are_not_logged(file
             400,
             200,
         ]
-        assert document(server, "brief", keep=False) == 200
         before = post(server, "user", "/completions", **greedy("doc", [30], 6))
         assert post(server, "admin", "/completions", model="x\ny", prompt="w31") == 404
         server.process.terminate()
         server.process.wait(30)
         lines = [line for line in server.log.read_text().splitlines() if " status=" in line]
-    assert len(lines) == 9
+    assert len(lines) == 8
     assert "/v1/completions status=200 model='doc' " in lines[-2]
     assert "prompt_tokens=1 completion_tokens=6 finish='length'" in lines[-2]
     assert not any(word in line for line in lines for word in ("w31", words(40)[:9], "admin"))

@@ -118,7 +118,8 @@ def parse_array(ids: Ints, prompt_rows: int | None = None) -> Request:
     routed = ids if is_routed.all() else ids[:, is_routed]
     parts = zip(PHASES, (routed[prompt_rows:], routed[: prompt_rows or 0]), strict=True)
     phases = {phase: checked_ids(Choices(layers, part)) for phase, part in parts if len(part)}
-    return Request("", layers, phases, ids.shape[1], None, prompt_rows is not None, True)
+    has_phases = prompt_rows is not None
+    return Request("", layers, phases, ids.shape[1], has_phases=has_phases, pads_with_zeros=True)
 
 
 def _as_steps(value: object) -> Sequence[Any]:
