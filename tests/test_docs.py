@@ -1,0 +1,91 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from ctx2lora.bench.server_process import serving
+from ctx2lora.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page: page.read_text(encoding="utf-8")
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+}
+SERVING = ROOT / "docs" / "serving.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def examples(language):
+    """Those of the README are quick, but for one."""
+    return [
+        pytest.param(
+            code,
+            id=f"{page.name}-{number}",
+            marks=[pytest.mark.slow] * (page.name != "README.md" or "distill" in code),
+        )
+        for page in PAGES
+        for number, code in enumerate(blocks(page, language))
+        if page != SERVING and (language == "console" or "import " in code)
+    ]
+
+
+@pytest.fixture
+def in_a_clone(monkeypatch, tmp_path):
+    for folder in ("benchmarks", "ctx2lora", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("code", examples("python"))
+def test_example_runs(code, in_a_clone, capsys):
+    names = {}
+    exec(code, names)
+    assert names["y"].isfinite().all() if "y" in names else capsys.readouterr().out.strip()
+
+
+def wording(text):
+    """Figures and spacing vary with the machine."""
+    return re.sub(r"\d+", "0", " ".join(text.split()))
+
+
+@pytest.mark.parametrize("session", examples("console"))
+def test_commands_print_what_is_shown(session, in_a_clone, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    for command, *shown in map(str.splitlines, session.split("$ ctx2lora ")[1:]):
+        assert main(arguments := shlex.split(command)) == 0
+        printed = wording("".join(capsys.readouterr()))
+        parts = [wording(part) for line in shown for part in line.split("...")]
+        assert [part for part in parts if part not in printed] == []
+        assert "failed" not in printed
+        if arguments[-2] in ("-o", "--plot", "--profile"):
+            assert Path(arguments[-1]).stat().st_size > 0
+
+
+@pytest.mark.slow
+def test_the_server_answers_its_client(in_a_clone, capsys):
+    command, [client] = blocks(SERVING, "sh")[0], blocks(SERVING, "python")
+    assert command in PAGES[ROOT / "README.md"]
+    with serving(shlex.split(command)[2:]) as server:
+        exec(client.replace(":8000", f":{server.port}"), {})
+    assert capsys.readouterr().out.startswith("Arr")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", PAGES.get(page, ""), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    def leads_somewhere(file, anchor):
+        target = (page.parent / file).resolve() if file else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page])
+    assert [link for link in links if not leads_somewhere(*link)] == []
