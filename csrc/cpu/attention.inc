@@ -12,34 +12,119 @@ CTX2LORA_INLINE KeyRun run_at(const AttentionTile& t, int64_t first, int64_t end
   return {t.cache.key(t.block_table[block], t.head, offset), std::min(size - offset, end - first)};
 }
 
-// ---- Decode: the queries of one token. Memory is the limit, and vectors run along a head.
+// ---- Decode: the queries of one token. Vectors run along a head.
+//
+// Widening costs as much as multiplying, so keys and values are read with `load_half`. Queries and
+// results are therefore in that order too, but for a head's last elements if they fill no pair.
+
+constexpr int kDecodeRows = decode_rows(kLanes), kPair = 2 * kLanes;
+
+template <class T>
+CTX2LORA_INLINE void prefetch_lines(const T* from, int count, int64_t bytes_ahead) {
+  CTX2LORA_UNROLL for (size_t line = 0; line < count * sizeof(T); line += kCacheLine) {
+    prefetch(from, bytes_ahead + line);
+  }
+}
 
 // Writes up to three scores too many.
 template <int kRows, class T>
 void score_keys(const Tile<T>& t, int64_t count) {
+  const int64_t paired = t.depth / kPair * kPair;
   for (int64_t first = 0; first < count; first += 4) {
     Vec sums[kRows][4] = {};
-    const auto step = [&](int64_t d, auto is_whole) CTX2LORA_INLINED {
+    const T* keys[4];
+    CTX2LORA_UNROLL for (int j = 0; j < 4; ++j) {
+      keys[j] = t.w + std::min(first + j, count - 1) * t.w_stride;
+    }
+    const auto step = [&](int64_t d, const auto& load_key) CTX2LORA_INLINED {
+      Vec queries[kRows];
+      CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) queries[i] = load(t.x + i * t.x_stride + d);
       CTX2LORA_UNROLL for (int j = 0; j < 4; ++j) {
-        const T* from = t.w + std::min(first + j, count - 1) * t.w_stride + d;
-        prefetch(from, t.bytes_ahead);
-        const Vec key = is_whole ? load(from) : load_first(from, t.depth - d);
-        CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
-          sums[i][j] += load(t.x + i * t.x_stride + d) * key;
-        }
+        Vec key = load_key(keys[j]);
+        keep_in_register(key);
+        CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += queries[i] * key;
       }
     };
-    if (t.depth % kLanes) step(t.depth / kLanes * kLanes, std::false_type{});
-    for (int64_t d = 0; d + kLanes <= t.depth; d += kLanes) step(d, std::true_type{});
+    for (int64_t d = paired; d < t.depth; d += kLanes) {
+      step(d, [&](const T* key) CTX2LORA_INLINED { return load_up_to(key + d, t.depth - d); });
+    }
+    for (int64_t d = 0; d < paired; d += kPair) {
+      prefetch_lines(keys[0] + 4 * d, 4 * kPair, t.bytes_ahead);  // the four are adjacent
+      step(d, [&](const T* key) CTX2LORA_INLINED { return load_half(key + d, 0); });
+      step(d + kLanes, [&](const T* key) CTX2LORA_INLINED { return load_half(key + d, 1); });
+    }
     CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
       write(t.c + i * t.c_stride + first, sum_each(sums[i][0], sums[i][1], sums[i][2], sums[i][3]));
     }
   }
 }
 
+// On kVectors vectors from element `d` of each value. `load_value` takes one's number.
+template <int kRows, int kVectors, class T, class LoadValue>
+CTX2LORA_INLINE void weigh_columns(const Tile<T>& t, int64_t d, const LoadValue& load_value) {
+  Vec sums[kRows][kVectors];
+  CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] =
+        load(t.c + i * t.c_stride + d + j * kLanes);
+  }
+  const T* from = t.w + d;
+  for (int64_t key = 0; key < t.depth; ++key, from += t.w_stride) {
+    prefetch_lines(from, kVectors * kLanes, t.bytes_ahead);
+    Vec weights[kRows];
+    CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) weights[i] =
+        broadcast(t.x + i * t.x_stride + key);
+    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
+      Vec value = load_value(from, j);
+      keep_in_register(value);
+      CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += weights[i] * value;
+    }
+  }
+  CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+    CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j)
+        store(t.c + i * t.c_stride + d + j * kLanes, sums[i][j]);
+  }
+}
+
+template <int kRows, class T>
+void weigh_values(const Tile<T>& t, int64_t head_dim) {
+  const auto in_pairs = [&](const T* from, int j)
+                            CTX2LORA_INLINED { return load_half(from + j / 2 * kPair, j % 2); };
+  int64_t d = 0;
+  for (; d + 2 * kPair <= head_dim; d += 2 * kPair) weigh_columns<kRows, 4>(t, d, in_pairs);
+  for (; d + kPair <= head_dim; d += kPair) weigh_columns<kRows, 2>(t, d, in_pairs);
+  for (; d < head_dim; d += kLanes) {
+    weigh_columns<kRows, 1>(
+        t, d, [&](const T* from, int) CTX2LORA_INLINED { return load_up_to(from, head_dim - d); });
+  }
+}
+
+// Cuts the rows into tiles of nearly one size, and gives `work` each with its size as a type.
+template <int kRows = kDecodeRows, class T, class Work>
+CTX2LORA_INLINE void in_row_tiles(Tile<T> t, int64_t rows, const Work& work) {
+  for (; rows > (kRows - 1) * ceil_div(rows, kRows); rows -= kRows, t = t.below(kRows)) {
+    work(t, std::integral_constant<int, kRows>{});
+  }
+  if constexpr (kRows > 1) in_row_tiles<kRows - 1>(t, rows, work);
+}
+
+// Into the order of `load_half`, or back from it.
+template <class T, bool kIsBack>
+CTX2LORA_INLINE void reorder_rows(const AttentionTile& t) {
+  if constexpr (!std::is_same_v<T, BFloat16>) return;
+  for (int64_t i = 0; i < t.queries; ++i) {
+    for (int64_t d = 0; d + kPair <= t.cache.head_dim; d += kPair) {
+      float *row = t.rows + i * t.stride + d, before[kPair];
+      std::memcpy(before, row, sizeof(before));
+      for (int n = 0; n < kLanes; ++n) {
+        if (kIsBack) row[2 * n] = before[n], row[2 * n + 1] = before[kLanes + n];
+        if (!kIsBack) row[n] = before[2 * n], row[kLanes + n] = before[2 * n + 1];
+      }
+    }
+  }
+}
+
 template <class T>
 void decode_attention_as(const AttentionTile& t) {
-  constexpr int kRows = kTileRows / 2;
   const int64_t head_dim = t.cache.head_dim, length = t.end_key - t.first_key;
   const int64_t stride = padded(length);
   float* const scores = t.scratch;
@@ -66,16 +151,13 @@ void decode_attention_as(const AttentionTile& t) {
     for (int64_t line = 0; line < bytes; line += kCacheLine) prefetch(runs[b].data, line);
   }
 
+  reorder_rows<T, false>(t);
   for (int64_t b = 0; b < blocks; ++b) {
-    Tile<T> tile{t.rows, t.stride, runs[b].data,  head_dim, scores + runs[b].first,
-                 stride, head_dim, bytes_ahead(b)};
-    int64_t rows = t.queries;
-    for (; rows >= kRows; rows -= kRows, tile = tile.below(kRows)) {
-      score_keys<kRows>(tile, runs[b].count);
-    }
-    if (rows == 3) score_keys<3>(tile, runs[b].count);
-    if (rows == 2) score_keys<2>(tile, runs[b].count);
-    if (rows == 1) score_keys<1>(tile, runs[b].count);
+    const Tile<T> tile{t.rows, t.stride, runs[b].data,  head_dim, scores + runs[b].first,
+                       stride, head_dim, bytes_ahead(b)};
+    in_row_tiles(tile, t.queries, [&](const Tile<T>& part, auto rows) CTX2LORA_INLINED {
+      score_keys<rows()>(part, runs[b].count);
+    });
   }
   for (int64_t i = 0; i < t.queries; ++i) {
     if (t.softcap) softcap(scores + i * stride, length, t.softcap);
@@ -86,8 +168,11 @@ void decode_attention_as(const AttentionTile& t) {
     const Tile<T> tile{
         scores + runs[b].first, stride,        runs[b].data, head_dim, t.rows, t.stride,
         runs[b].count,          bytes_ahead(b)};
-    outer_rows<true>(tile, t.queries, head_dim);
+    in_row_tiles(tile, t.queries, [&](const Tile<T>& part, auto rows) CTX2LORA_INLINED {
+      weigh_values<rows()>(part, head_dim);
+    });
   }
+  reorder_rows<T, true>(t);
 }
 
 // ---- Prefill: many queries. Arithmetic is the limit, and vectors run across the queries, so the

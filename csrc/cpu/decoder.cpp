@@ -112,7 +112,9 @@ class Forward {
       projection.out = out, out = out.from(0, projection.width);
       if (may_offload && step_.offload(projection, x, tokens_, layer.in)) projection.weight = {};
     }
-    project(layer, rows, threads_);
+    if (layer.pool.entries || std::ranges::any_of(layer.projections, &Projection::has_weight)) {
+      project(layer, rows, threads_);
+    }
   }
 
   void embed(const Norm& norm) const {

@@ -52,6 +52,7 @@ constexpr int64_t kMaxPrefillQueries = 192;  // whole panels; widening the keys 
 constexpr int64_t kPrefillKeys = 64;         // at a time: their scores stay in the L1 cache
 constexpr int64_t kDecodeKeys = 512;         // in one task, so that threads share a long context
 constexpr int64_t kDecodeBlocksAhead = 2;
+constexpr int decode_rows(int lanes) { return lanes == 16 ? 4 : 3; }  // each has four sums
 
 // ---- Threads
 

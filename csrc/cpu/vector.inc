@@ -118,6 +118,11 @@ CTX2LORA_INLINE Vec load_first(const T* from, int64_t count) {
 }
 
 template <class T>
+CTX2LORA_INLINE Vec load_up_to(const T* from, int64_t count) {
+  return count >= kLanes ? load(from) : load_first(from, count);
+}
+
+template <class T>
 CTX2LORA_INLINE void store_first(T* to, Vec value, int64_t count) {
   T padded[kLanes];
   store(padded, value);

@@ -42,6 +42,7 @@ CASES = {
     "seven in a group": ({"heads": 7, "key_heads": 1, "head_dim": 26}, MIXED),
     "narrow heads": ({"head_dim": 2}, MIXED),
     "wide heads": ({"heads": 3, "key_heads": 1, "head_dim": 160}, MIXED),
+    "a head that ends in half a pair": ({"heads": 5, "key_heads": 1, "head_dim": 104}, MIXED),
     "a window of one": ({"window": 1}, MIXED),
     "window and soft cap": ({"window": 21, "softcap": 3.0}, [*MIXED, (70, 150)]),
     "long": ({"layers": 1}, [(1500, 1), (0, 3), (511, 2), (700, 250)]),
