@@ -58,7 +58,8 @@ def wording(text):
 def test_commands_print_what_is_shown(session, in_a_clone, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     for command, *shown in map(str.splitlines, session.split("$ ctx2lora ")[1:]):
-        assert main(arguments := shlex.split(command)) == 0
+        arguments = shlex.split(command)
+        assert main(arguments) == 0
         printed = wording("".join(capsys.readouterr()))
         parts = [wording(part) for line in shown for part in line.split("...")]
         assert [part for part in parts if part not in printed] == []
