@@ -42,7 +42,9 @@ CTX2LORA_INLINE Vec multiply_add(Vec sum, Vec x, Vec w) {
 template <class V>
 CTX2LORA_INLINE void keep_in_register([[maybe_unused]] V& value) {
 #if defined(CTX2LORA_AVX2) || defined(CTX2LORA_AVX512)
-  asm volatile("" : "+v"(value));
+  V copy = value;  // an array that an asm refers to may be left in memory
+  asm volatile("" : "+v"(copy));
+  value = copy;
 #endif
 }
 
