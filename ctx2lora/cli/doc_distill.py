@@ -17,7 +17,6 @@ from ctx2lora.cli.options import (
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.hypernet import distilled
 from ctx2lora.hypernet.recipe import Distillation
-from ctx2lora.io.locations import lasting_name
 
 
 def distill(
@@ -41,6 +40,8 @@ def distill(
     as_json: JsonOption = False,
 ) -> None:
     """Train a PEFT folder for each file, with no hypernetwork. The same command goes on."""
+    from ctx2lora.io.locations import lasting_name
+
     settings = Distillation(rank, questions, steps, learning_rate, seed)
     origin: dict[str, Any] = asdict(settings) | {"quantize": quantize}
     origin |= {"model": lasting_name(model), "teacher": teacher and lasting_name(teacher)}

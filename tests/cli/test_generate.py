@@ -111,9 +111,9 @@ def test_bad_arguments(generate, arguments, message):
     assert_one_line(generate(*arguments), message)
 
 
-def test_help_does_not_import_torch():
+def test_help_imports_nothing_heavy():
     code = "import sys; from ctx2lora.cli import main; main(['--help'])"
-    code += "; sys.exit('torch' in sys.modules)"
+    code += "; sys.exit(bool({'torch', 'numpy', 'huggingface_hub'} & sys.modules.keys()))"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, "generate" in result.stdout) == (0, True)
 
