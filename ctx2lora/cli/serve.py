@@ -16,6 +16,8 @@ from ctx2lora.cli.options import (
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.serve.settings import Access, Limits
 
+POOL_MB = Limits.pool_bytes >> 20
+
 
 def serve(
     context: typer.Context,
@@ -43,8 +45,7 @@ def serve(
         typer.Option(exists=True, file_okay=False, help="Let clients load adapters from below it."),
     ] = None,
     hypernetwork: Annotated[str | None, typer.Option(help="Let clients post documents.")] = None,
-    pool_mb: Annotated[int, typer.Option(min=1, help="MiB for adapters.")] = Limits.pool_bytes
-    >> 20,
+    pool_mb: Annotated[int, typer.Option(min=1, help="MiB for adapters.")] = POOL_MB,
     cache_tokens: Annotated[
         int | None, typer.Option(min=2, help="Of the key-value cache.")
     ] = Limits.cache_tokens,
