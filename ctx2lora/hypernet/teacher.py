@@ -48,7 +48,7 @@ class Teacher:
     ) -> list[tuple[Answer, bool]]:
         """Each greedy answer, with the likeliest tokens at each step, and whether it ended."""
         turns = [self.turn(p if context is None else with_document(context, p)) for p in prompts]
-        params = _AnyTopK(max_tokens, self.ends, logprobs=self._top_k)
+        params = _AnyTopK(max_tokens, end_tokens=self.ends, logprobs=self._top_k)
         requests = [Request(turn, params) for turn in turns]
         complete(core_of(self._engine_for(turns, max_tokens)), requests, [None] * len(turns))
         return [
