@@ -15,6 +15,7 @@ PAGES = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 }
 SERVING = ROOT / "docs" / "serving.md"
+QUICK = ("README.md", "api.md")
 
 
 def blocks(page, language):
@@ -22,12 +23,12 @@ def blocks(page, language):
 
 
 def examples(language):
-    """Those of the README are quick, but for one."""
+    """Those of the README and the API are quick, but for one."""
     return [
         pytest.param(
             code,
             id=f"{page.name}-{number}",
-            marks=[pytest.mark.slow] * (page.name != "README.md" or "distill" in code),
+            marks=[pytest.mark.slow] * (page.name not in QUICK or "distill" in code),
         )
         for page in PAGES
         for number, code in enumerate(blocks(page, language))
@@ -65,7 +66,9 @@ def test_commands_print_what_is_shown(session, in_a_clone, capsys, monkeypatch):
         assert [part for part in parts if part not in printed] == []
         assert "failed" not in printed
         if arguments[-2] in ("-o", "--plot", "--profile"):
-            assert Path(arguments[-1]).stat().st_size > 0
+            output = Path(arguments[-1])
+            files = filter(Path.is_file, [output, *output.rglob("*")])
+            assert sum(each.stat().st_size for each in files) > 1000
 
 
 @pytest.mark.slow
