@@ -19,13 +19,6 @@ CTX2LORA_INLINE KeyRun run_at(const AttentionTile& t, int64_t first, int64_t end
 
 constexpr int kDecodeRows = decode_rows(kLanes), kPair = 2 * kLanes;
 
-template <class T>
-CTX2LORA_INLINE void prefetch_lines(const T* from, int count, int64_t bytes_ahead) {
-  CTX2LORA_UNROLL for (size_t line = 0; line < count * sizeof(T); line += kCacheLine) {
-    prefetch(from, bytes_ahead + line);
-  }
-}
-
 // Writes up to three scores too many.
 template <int kRows, class T>
 void score_keys(const Tile<T>& t, int64_t count) {

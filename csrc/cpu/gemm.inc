@@ -13,6 +13,13 @@ CTX2LORA_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
 }
 
 template <class T>
+CTX2LORA_INLINE void prefetch_lines(const T* from, int count, int64_t bytes_ahead) {
+  CTX2LORA_UNROLL for (size_t line = 0; line < count * sizeof(T); line += kCacheLine) {
+    prefetch(from, bytes_ahead + line);
+  }
+}
+
+template <class T>
 struct Tile {
   const float* x;
   int64_t x_stride;
@@ -61,9 +68,7 @@ void dot_tile(const Tile<T>& t, int64_t gap) {
   }
   for (int64_t k = 0; k < whole; k += kLine) {
     CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
-      CTX2LORA_UNROLL for (size_t line = 0; line < kLine * sizeof(T); line += kCacheLine) {
-        prefetch(t.w + j * t.w_stride + k, kBytesAhead + line);
-      }
+      prefetch_lines(t.w + j * t.w_stride + k, kLine, kBytesAhead);
     }
     CTX2LORA_UNROLL for (int part = 0; part < kLine / kLanes; ++part) {
       const auto load_weight = [&](const T* row) CTX2LORA_INLINED {
@@ -279,10 +284,9 @@ void pack_kn(const T* w, int64_t stride, int64_t columns, int64_t depth, float* 
     CTX2LORA_UNROLL for (int n = 0; n < kPanelWidth; n += kLanes) {
       if (n >= columns) break;
       const T* from = w + k * stride + n;
-      const bool whole = n + kLanes <= columns;
-      Vec words = whole ? load(from) : load_first(from, columns - n);
+      Vec words = load_up_to(from, columns - n);
       if constexpr (std::is_same_v<Word, Pair>) {
-        const Vec below = whole ? load(from + stride) : load_first(from + stride, columns - n);
+        const Vec below = load_up_to(from + stride, columns - n);
         words = (Vec)((Bits)words >> 16 | (Bits)below);
       }
       store(panel + n, words);
