@@ -170,8 +170,10 @@ class Layer:
     def _experts(self, sizes: Parameters, batches: Batches) -> Result:
         p, s, pairs = self._problem, self._settings, batches[0].numel()
         p.case, p.ids = replace(p.case, slots=[-1] * len(batches[0])), batches[0]
-        p.x = torch.randn(len(p.ids), 1, p.case.hidden, device=s.device).to(s.dtype)
-        p.weights = torch.randn(p.ids.shape, device=s.device).softmax(-1)
+        generator = torch.Generator(s.device).manual_seed(0)
+        p.x = torch.randn(len(p.ids), 1, p.case.hidden, device=s.device, generator=generator)
+        p.x = p.x.to(s.dtype)
+        p.weights = torch.randn(p.ids.shape, device=s.device, generator=generator).softmax(-1)
         contest = Contest(_workload(sizes), p.expected()[:, 0], s)
         limit, expert_size = EXPERT_TOLERANCE[s.dtype], 3 * p.case.hidden * p.case.width
 
