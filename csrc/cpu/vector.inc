@@ -66,7 +66,16 @@ CTX2LORA_INLINE Vec load(const float* from) { return read<Vec>(from); }
 
 CTX2LORA_INLINE Vec load(const Pair* from) { return read<Vec>(from); }
 
-CTX2LORA_INLINE Vec load(const BFloat16* from) { return (Vec)(load_halves(from) << 16); }
+CTX2LORA_INLINE Vec load(const BFloat16* from) {
+#if defined(CTX2LORA_AVX2)
+  // The load fills both halves, so one shuffle of bytes does what widening and a shift would.
+  const Bits places = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)),
+                                  (__m256i)places);
+#else
+  return (Vec)(load_halves(from) << 16);
+#endif
+}
 
 CTX2LORA_INLINE Vec load(const Float16* from) {
 #if defined(CTX2LORA_AVX512)
