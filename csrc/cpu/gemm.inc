@@ -48,11 +48,13 @@ template <int kRows, int kColumns, class T, class LoadWeight>
 CTX2LORA_INLINE void dot_step(const Tile<T>& t, int64_t k, const LoadWeight& load_weight,
                               Vec (&sums)[kRows][kColumns]) {
   Vec w[kColumns];
-  CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) w[j] = load_weight(t.w + j * t.w_stride);
+  CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
+    keep_in_register(w[j] = load_weight(t.w + j * t.w_stride));
+  }
   CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
     Vec x = load(t.x + k * kRows + i * kLanes);
     if (kColumns > 1) keep_in_register(x);
-    CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) sums[i][j] += x * w[j];
+    CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) keep_in_register(sums[i][j] += x * w[j]);
   }
 }
 
@@ -324,15 +326,44 @@ void gemm_by_panels(const Gemm& g, const T* w) {
   }
 }
 
-// Dot products as short as a rank would spend their time summing lanes, so even one row takes
-// panels.
+// One row of x would use a panel once, so its words go from the transpose straight into the sums.
+template <class T>
+CTX2LORA_INLINE void shallow_row(const Tile<T>& t) {
+  constexpr int kPerWord = 4 / sizeof(T), kStep = 4 * kPerWord;
+  Vec sums[kTileVectors];
+  CTX2LORA_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[v] = load(t.c + v * kLanes);
+  for (int64_t k = 0; k < t.depth; k += kStep) {
+    CTX2LORA_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      CTX2LORA_UNROLL for (int line = 0; line < kLanes / 4; ++line) t.next_panel->step();
+      Vec words[4];
+      load_transposed(t.w + v * kLanes * t.w_stride + k, t.w_stride, words);
+      CTX2LORA_UNROLL for (int i = 0; i < kStep; ++i) {
+        sums[v] += splat(t.x[k + i]) * widen_word<T>(words[i / kPerWord], i % kPerWord);
+      }
+    }
+  }
+  CTX2LORA_UNROLL for (int v = 0; v < kTileVectors; ++v) store(t.c + v * kLanes, sums[v]);
+}
+
+// Dot products as short as a rank would spend their time summing lanes, so the weight is transposed
+// even for one row.
 template <class T>
 void shallow_nk_as(const Gemm& g) {
   alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];
   const T* w = static_cast<const T*>(g.weight.data.address);
   const int64_t stride = g.weight.stride;
+  int64_t n = 0;
+  if (g.m == 1 && g.k * sizeof(T) % sizeof(Quad) == 0) {
+    const int64_t rows = g.n - kPanelWidth;
+    const Matrix rest = g.weight.from(kPanelWidth, 0);
+    const Region ahead = stride == g.k ? Region{rest, 1, rows * g.k} : Region{rest, rows, g.k};
+    Prefetcher next_panel(&ahead, rows > 0);
+    for (; n + kPanelWidth <= g.n; n += kPanelWidth) {
+      shallow_row<T>({g.x, 0, w + n * stride, stride, g.c + n, 0, g.k, 0, &next_panel});
+    }
+  }
   Prefetcher nothing(nullptr, 0);
-  for (int64_t n = 0; n < g.n; n += kPanelWidth) {
+  for (; n < g.n; n += kPanelWidth) {
     const int64_t columns = std::min<int64_t>(kPanelWidth, g.n - n);
     for (int64_t k = 0; k < g.k; k += kPanelDepth) {
       const int64_t depth = std::min<int64_t>(kPanelDepth, g.k - k);
