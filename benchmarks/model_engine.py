@@ -78,7 +78,7 @@ class EngineBench(ModelBench):
         peers = self.peers(bare["input_ids"].tolist(), adapted["adapter_names"])
         return [
             Result(f"{phase} {rows}x{length}", timings, *work[phase], errors)
-            for phase, timings in compare(peers, rounds).items()
+            for phase, timings in compare(peers, rounds, screen=not self.is_large).items()
         ]
 
     def stepper(self, rows: int, length: int) -> Stepper:
