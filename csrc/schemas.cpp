@@ -49,12 +49,10 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
       "paged_attention(Tensor query, Tensor cache, Tensor seq_lens, Tensor block_table, "
       "Tensor? cu_seqlens, float scale, float softcap, int window) -> Tensor");
   m.def(
-      "decoder_step_(Tensor(a!) cache, Tensor[] tensors, Tensor numbers, Tensor token_ids, "
-      "Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens, Tensor "
-      "block_table, "
-      "Tensor logit_indices, Tensor? factors, Tensor? table, Tensor? adapter_slots, int? "
-      "torch_tokens, "
-      "int? torch_inputs, bool is_invariant) -> Tensor");
+      "decoder_step_(Tensor(a!) logits, Tensor(b!) cache, Tensor[] tensors, Tensor numbers, "
+      "Tensor token_ids, Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, "
+      "Tensor seq_lens, Tensor block_table, Tensor logit_indices, Tensor? factors, Tensor? table, "
+      "Tensor? adapter_slots, int? torch_tokens, int? torch_inputs, bool is_invariant) -> ()");
   m.def("sample(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform) -> Tensor");
 
   // On a GPU, the ops above choose between Triton and these, which the CUDA library implements.

@@ -104,12 +104,12 @@ void multiply_in_torch(const Projection& p, Matrix x, int64_t rows, int64_t in) 
   torch::stable::copy_(out, torch::stable::detail::to<Tensor>(stack[0]));
 }
 
-Tensor decoder_step_(Tensor cache, Tensors tensors, Tensor numbers, Tensor token_ids,
-                     Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens,
-                     Tensor block_table, Tensor logit_indices, OptionalTensor factors,
-                     OptionalTensor table, OptionalTensor adapter_slots,
-                     std::optional<int64_t> torch_tokens, std::optional<int64_t> torch_inputs,
-                     bool is_invariant) {
+void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers, Tensor token_ids,
+                   Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens,
+                   Tensor block_table, Tensor logit_indices, OptionalTensor factors,
+                   OptionalTensor table, OptionalTensor adapter_slots,
+                   std::optional<int64_t> torch_tokens, std::optional<int64_t> torch_inputs,
+                   bool is_invariant) {
   STD_TORCH_CHECK(!factors == !table && !table == !adapter_slots,
                   "a pool and its slots go together");
   const int64_t tokens = token_ids.numel(), sequences = seq_lens.numel(),
@@ -154,11 +154,13 @@ Tensor decoder_step_(Tensor cache, Tensors tensors, Tensor numbers, Tensor token
       return multiply_in_torch(projection, x, rows, in), true;
     };
   }
-  const Tensor logits = empty({wanted, decoder.head.projection.width}, ScalarType::Float);
+  STD_TORCH_CHECK(logits.dim() == 2 && logits.size(0) == wanted &&
+                      logits.size(1) == decoder.head.projection.width &&
+                      logits.scalar_type() == ScalarType::Float && logits.is_contiguous(),
+                  "logits must be fp32, with a row of the head's width for each of logit_indices");
   Stages stages;
   step.begin_stage = [&](const char* name) { stages.begin(name); };
   run_step(decoder, step, matrix_of(logits, "logits"), torch_threads());
-  return logits;
 }
 
 }  // namespace

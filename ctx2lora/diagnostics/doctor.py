@@ -24,7 +24,7 @@ from ctx2lora.errors import first_line
 from ctx2lora_kernels import batched_lora, route, sort_by_expert
 from ctx2lora_kernels.attention import decode_op
 from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, Backend, choose_backend
-from ctx2lora_kernels.decoder import step_op
+from ctx2lora_kernels.decoder import new_logits, step_op
 from ctx2lora_kernels.decoder_records import flatten
 from ctx2lora_kernels.dispatch import choose_kernel
 from ctx2lora_kernels.native import CPU_ISA, cuda_problem
@@ -105,7 +105,8 @@ def _step(
         options = decoder.Options(is_decode=len(step.token_ids) == len(spans))
         logits = decoder.run(cache, problem.decoder, step, lora, options)
     else:
-        logits = step_op(backend, cache, flatten(problem.decoder), step, lora, None, False)
+        logits = new_logits(problem.decoder, len(step.logit_indices))
+        step_op(backend, logits, cache, flatten(problem.decoder), step, lora, None, False)
     return [logits.float(), cache.nan_to_num()]
 
 

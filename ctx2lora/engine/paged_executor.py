@@ -11,6 +11,7 @@ from ctx2lora.engine.sampling import after_scoring, sample
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.runner.runner import RankedLora, Runner, step_lora
 from ctx2lora.model.runner.steps import Chunk
+from ctx2lora_kernels.decoder import new_logits
 
 
 class PagedExecutor:
@@ -23,6 +24,8 @@ class PagedExecutor:
         self._leases: list[Lease] = []
         self._pinned, self._slots = pool.view_by_row([])
         self._step_lora: RankedLora | None = None
+        # New logits for every step would cost page faults, and leave holes in the heap.
+        self._logits = new_logits(runner.decoder, 0)
 
     def run(self, step: Sequence[Scheduled]) -> list[Choice]:
         if not step:
@@ -30,7 +33,11 @@ class PagedExecutor:
         self._follow_adapters(step)
         chunks = [self._chunk(each) for each in step]
         is_invariant = any(each.request.is_invariant for each in step)
-        logits = self._runner.step(self._cache, chunks, self._lora(), is_invariant=is_invariant)
+        logits = self._runner.step(
+            self._cache, chunks, self._lora(), is_invariant=is_invariant, spent=self._logits
+        )
+        if len(self._logits) < len(logits) <= len(step):  # a scored prompt's are too large to keep
+            self._logits = logits
         return self._choose(step, logits)
 
     def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[Choice]:

@@ -7,7 +7,7 @@ list blocks that another fills in the same step.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -169,19 +169,21 @@ def gpu_obstacle(decoder: Decoder, head_dim: int) -> str | None:
 
 
 def _flat_reference(
+    logits: Tensor,
     cache: Tensor,
     flat: FlatDecoder,
     step: Step,
     lora: StepLora | None,
     _limits: TorchLimits | None,
     _is_invariant: bool,
-) -> Tensor:
-    return reference(cache, unflatten(flat, cache.dtype), step, lora)
+) -> None:
+    logits.copy_(reference(cache, unflatten(flat, cache.dtype), step, lora))
 
 
-def _fake(cache: Tensor, flat: FlatDecoder, step: Step, *_: Any) -> Tensor:
-    vocabulary = torch.library.get_ctx().new_dynamic_size()  # which tensor is the head is data
-    return cache.new_empty(len(step.logit_indices), vocabulary, dtype=torch.float32)
+def new_logits(decoder: Decoder, rows: int) -> Tensor:
+    """For `step_op` to fill."""
+    shape = rows, len(decoder.head.weight)
+    return torch.empty(shape, dtype=torch.float32, device=decoder.embedding.device)
 
 
-step_op = Op("decoder_step_", _flat_reference, _fake, "decoder.flat_step")
+step_op = Op("decoder_step_", _flat_reference, lambda *_: None, "decoder.flat_step")

@@ -8,7 +8,7 @@ from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.step_cases import STEP_TOLERANCE, StepCase, StepProblem
 from ctx2lora_kernels import decoder_records as records
 from ctx2lora_kernels import tuning
-from ctx2lora_kernels.decoder import gpu_obstacle, reference, step_op
+from ctx2lora_kernels.decoder import gpu_obstacle, new_logits, reference, step_op
 from ctx2lora_kernels.tuning import TorchLimits
 
 
@@ -20,15 +20,18 @@ class Problem(StepProblem):
         cache, step, lora = super().arguments(spans)
         return cache, records.flatten(self.decoder), step, lora
 
+    def logits(self, backend, cache, flat, step, lora, limits=None):
+        logits = new_logits(self.decoder, len(step.logit_indices)).fill_(torch.nan)
+        step_op(backend, logits, cache, flat, step, lora, limits, False)
+        return logits
+
     def check(self, spans, every_token=False, limits=None, run=None):
         cache, flat, step, lora = self.arguments(spans)
         if every_token:
             step = step._replace(logit_indices=torch.arange(len(step.token_ids), dtype=torch.int32))
         expected = reference(wide := cache.double(), self.decoder, step, lora)
         logits = (
-            run(cache, step, lora)
-            if run
-            else step_op("cpp", cache, flat, step, lora, limits, False)
+            run(cache, step, lora) if run else self.logits("cpp", cache, flat, step, lora, limits)
         )
         assert max(map(relative_error, logits, expected)) <= STEP_TOLERANCE[self.dtype]
         assert torch.equal(cache.isnan(), wide.isnan())
@@ -111,7 +114,7 @@ def test_triton_step_as_an_op_and_with_a_launch_for_what_the_norm_would_expand(
     monkeypatch.setattr(tuning, "MOST_RANKS_IN_NORM", 0)
     problem = Problem(torch.float32, device_for(backend), **ONE_LAYER)
     flat = records.flatten(problem.decoder)
-    problem.check(SHORT, run=lambda cache, *rest: step_op(backend, cache, flat, *rest, None, False))
+    problem.check(SHORT, run=lambda cache, *rest: problem.logits(backend, cache, flat, *rest))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +149,7 @@ def test_cpp_a_fault_does_not_reach_earlier_tokens():
     step = step._replace(logit_indices=torch.arange(40, dtype=torch.int32))
     step.token_ids.clamp_(min=1)[20] = 0
     problem.decoder.embedding[0] = torch.inf
-    logits = step_op("cpp", cache, flat, step, None, None, False)
+    logits = problem.logits("cpp", cache, flat, step, None)
     assert logits.isfinite().all(1).tolist() == [True] * 20 + [False] * 20
 
 
@@ -155,14 +158,16 @@ def test_cpp_a_fault_does_not_reach_earlier_tokens():
     "field", ["token_ids", "slot_mapping", "cu_seqlens", "seq_lens", "block_table", "logit_indices"]
 )
 def test_no_index_leads_out_of_bounds(field, value):
-    cache, flat, step, lora = Problem(torch.float32).arguments(MIXED)
+    problem = Problem(torch.float32)
+    cache, flat, step, lora = problem.arguments(MIXED)
     getattr(step, field).view(-1)[1] = value
     with pytest.raises(RuntimeError, match=field):
-        step_op("cpp", cache, flat, step, lora, None, False)
+        problem.logits("cpp", cache, flat, step, lora)
 
 
 def test_damaged_records_are_refused():
-    cache, flat, step, lora = Problem(torch.float32).arguments(MIXED)
+    problem = Problem(torch.float32)
+    cache, flat, step, lora = problem.arguments(MIXED)
     swapped = flat._replace(tensors=flat.tensors[::-1])
     for arguments, cause in [
         ((cache, flat._replace(numbers=flat.numbers[:-1]), step, lora), "too few numbers"),
@@ -174,17 +179,24 @@ def test_damaged_records_are_refused():
         ((cache, flat, step, lora._replace(table=lora.table[:, :3].contiguous())), "no site 3"),
     ]:
         with pytest.raises(RuntimeError, match=cause):
-            step_op("cpp", *arguments, None, False)
+            problem.logits("cpp", *arguments)
+
+
+def test_logits_that_do_not_fit_are_refused():
+    problem = Problem(torch.float32)
+    cache, flat, step, lora = problem.arguments(MIXED)
+    fitting = new_logits(problem.decoder, len(step.logit_indices))
+    for logits in (fitting[1:], fitting[:, 1:].contiguous(), fitting.half(), fitting[0]):
+        with pytest.raises(RuntimeError, match="logits must be"):
+            step_op("cpp", logits, cache, flat, step, lora, None, False)
 
 
 def test_the_flat_form_loses_nothing_and_passes_opcheck():
     problem = Problem(torch.float32, experts=2)
     cache, *rest = problem.arguments(MIXED[:3])
     assert records.unflatten(rest[0], torch.float32) == problem.decoder
-    expected = step_op("reference", cache.clone(), *rest, None, False)
-    torch.testing.assert_close(
-        step_op("cpp", cache, *rest, None, False), expected, rtol=1e-4, atol=1e-4
-    )
+    expected = problem.logits("reference", cache.clone(), *rest)
+    torch.testing.assert_close(problem.logits("cpp", cache, *rest), expected, rtol=1e-4, atol=1e-4)
     torch.library.opcheck(
-        step_op.registered, step_op.flatten(cache.nan_to_num(), *rest, None, False)
+        step_op.registered, step_op.flatten(expected, cache.nan_to_num(), *rest, None, False)
     )

@@ -22,7 +22,7 @@ from ctx2lora.model.runner.reading import Unsupported, read_decoder
 from ctx2lora.model.runner.steps import Chunk, is_decode, new_cache, packed, uploaded
 from ctx2lora.model.sites import is_kernel_weight
 from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
-from ctx2lora_kernels.decoder import StepLora, gpu_obstacle, step_op
+from ctx2lora_kernels.decoder import StepLora, gpu_obstacle, new_logits, step_op
 from ctx2lora_kernels.decoder_records import flatten
 from ctx2lora_kernels.tuning import torch_limits
 
@@ -72,10 +72,12 @@ class Runner:
         lora: RankedLora | None,
         earlier: Tensor | None = None,
         is_invariant: bool = False,
+        spent: Tensor | None = None,
     ) -> Tensor:
         """The fp32 logits of the chunks that want them. On a GPU, id -1 - n is `earlier[n]`.
 
-        On a CPU, `is_invariant` gives a token the same bits in any batch, and is slower.
+        On a CPU, `is_invariant` gives a token the same bits in any batch, and is slower; and
+        `spent`, which are logits of an earlier step, are written over if they have rows enough.
         """
         adapters, rank = lora or (None, 0)
         if self.is_on_triton:
@@ -84,8 +86,13 @@ class Runner:
             settings = decoder.Options(is_decode(chunks), earlier, rank_hint=rank)
             step = packed(chunks, cache.device)
             return decoder.run(cache, self.decoder, step, adapters, settings).float()
-        options = self._limits, is_invariant
-        logits: Tensor = step_op("cpp", cache, self._flat, packed(chunks), adapters, *options)
+        step = packed(chunks)
+        rows = len(step.logit_indices)
+        if spent is None or len(spent) < rows:
+            logits = new_logits(self.decoder, rows)
+        else:
+            logits = spent[:rows]
+        step_op("cpp", logits, cache, self._flat, step, adapters, self._limits, is_invariant)
         return logits
 
 

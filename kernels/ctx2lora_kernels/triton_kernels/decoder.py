@@ -63,9 +63,9 @@ class _Product(NamedTuple):
 
 
 def flat_step(
-    cache: Tensor, flat: FlatDecoder, step: Step, lora: StepLora | None, *_: Any
-) -> Tensor:
-    return run(cache, unflatten(flat, cache.dtype), step, lora, Options()).float()
+    logits: Tensor, cache: Tensor, flat: FlatDecoder, step: Step, lora: StepLora | None, *_: Any
+) -> None:
+    logits.copy_(run(cache, unflatten(flat, cache.dtype), step, lora, Options()))
 
 
 def run(
