@@ -55,7 +55,10 @@ constexpr float centre_of(Form form) {
 template <Form kForm>
 class Unpacker {
  public:
-  static constexpr int kPerWord = 32 / bits_of(kForm);
+  static constexpr int kPerWord = 32 / bits_of(kForm), kRest = 32 - bits_of(kForm);
+  // Narrow vectors are short of shifters, so an integer stays in the top bits of its lane, and the
+  // scale makes up for that.
+  static constexpr bool kStaysOnTop = centre_of(kForm) != 0 && kLanes < 16;
 
   CTX2LORA_INLINE explicit Unpacker(const Packed& w) {
     if constexpr (bits_of(kForm) == 4) {
@@ -68,6 +71,7 @@ class Unpacker {
   static CTX2LORA_INLINE void load_group(const Packed& w, int64_t at, Vec& scale, Vec& offset) {
     scale = load_of_group<0>(w, at);
     offset = w.has_offsets() ? load_of_group<1>(w, at) + centre_of(kForm) * scale : Vec{};
+    if constexpr (kStaysOnTop) scale *= 1.0f / (1 << kRest);
   }
 
   CTX2LORA_INLINE Vec value(Bits words, int column) const {
@@ -77,11 +81,10 @@ class Unpacker {
       const Vec normal = (Vec)(((low & 0x7f) << 20) + ((127 - 7) << 23));
       const Vec subnormal = 2 * normal - 0x1p-6f;
       return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (low << 24 & 0x80000000));
-    } else if constexpr (kForm == Form::kInt8 || (kForm == Form::kInt4 && kLanes < 16)) {
-      constexpr int kRest = 32 - bits_of(kForm);
+    } else if constexpr (kForm == Form::kInt8 || kStaysOnTop) {
       const Bits negated_tops = words ^ (kForm == Form::kInt8 ? 0x80808080 : 0x88888888);
-      return __builtin_convertvector(
-          (Ints)(negated_tops << (kRest - shift_of(kForm, column))) >> kRest, Vec);
+      const Ints top = (Ints)(negated_tops << (kRest - shift_of(kForm, column)));
+      return __builtin_convertvector(kStaysOnTop ? top & -(1 << kRest) : top >> kRest, Vec);
     } else {
       return look_up(low);
     }
