@@ -68,17 +68,20 @@ class EngineBench(ModelBench):
 
     def measure(self, rows: int, length: int, rounds: int) -> list[Result]:
         bare, adapted = self.inputs(rows, length)
+        # First, since its hooks make the next call build the runner anew.
+        work = self.work(bare, has_adapters=True)
         # That all run the same model. The other benchmarks hold our adapters against PEFT's.
         logits = self.first_logits(bare)
         ours = logits.pop(OURS)
         errors = {peer: relative_error(each.to(ours.device), ours) for peer, each in logits.items()}
         for peer, error in errors.items():
             require_accuracy(f"{rows}x{length}", {peer: error}, self.error_limit(peer))
-        work = self.work(bare, has_adapters=True)
         peers = self.peers(bare["input_ids"].tolist(), adapted["adapter_names"])
+        # The check has warmed a large model up, and each further pass would take seconds.
+        by_phase = compare(peers, rounds, screen=not self.is_large)
         return [
             Result(f"{phase} {rows}x{length}", timings, *work[phase], errors)
-            for phase, timings in compare(peers, rounds, screen=not self.is_large).items()
+            for phase, timings in by_phase.items()
         ]
 
     def stepper(self, rows: int, length: int) -> Stepper:
