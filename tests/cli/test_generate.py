@@ -63,6 +63,13 @@ def test_sampling_follows_the_seed(generate):
     assert runs[0] == runs[1] != runs[2]
 
 
+def test_a_seed_gives_the_same_answers_at_any_batch_size(generate):
+    options = "--prompt=w5", "--prompt=w6 w7", "--temperature=1", "--seed=1", "--json"
+    alone, together = (records(generate(*options, f"--batch-size={n}")) for n in (1, 4))
+    assert alone == together
+    assert len({each["text"] for each in alone}) == 4
+
+
 def test_text_stays_text(generate):
     assert "[a] w5 \\x1b[2J [bold]" in generate("--prompt=w5 \x1b[2J [bold]").out
 

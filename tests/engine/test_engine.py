@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from itertools import count
 from queue import SimpleQueue
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -226,6 +227,30 @@ def test_an_adapter_for_which_the_patched_layers_cannot_start_fails_alone(tmp_pa
         background.submit(requests)
         assert [ended.get(timeout=60)[0].finish_reason for _ in requests] == ["error", "length"]
     s.assert_nothing_is_held(engine)
+
+
+def test_a_panic_in_the_engines_thread_ends_every_request(tmp_path, monkeypatch):
+    class Panic(BaseException):
+        """As PyO3 raises it."""
+
+    s, ended = Served(tmp_path, recipes=[{}]), SimpleQueue()
+    core = core_of(engine := Engine(s.model))
+    monkeypatch.setattr(core, "step", Mock(side_effect=Panic("in Rust")))
+    with closing(BackgroundEngine(core, lambda got, _: ended.put(got))) as background:
+        for request in (Request([5], SamplingParams(1)) for _ in range(2)):
+            runtime_of(s.model).pool.acquire(["a"], request.lease)
+            background.submit([request])
+            assert ended.get(timeout=60) == [request]
+            assert request.finish_reason == "error"
+        assert "in Rust" in background.failure
+    s.assert_nothing_is_held(engine)
+
+
+def test_a_model_that_is_moved_without_its_adapters_is_refused(tmp_path):
+    s = Served(tmp_path, recipes=[{}])
+    s.model.model.to("meta")
+    with pytest.raises(Ctx2LoraError, match="on meta, but its adapters are on cpu; move the Multi"):
+        s.model(torch.tensor([[5]], device="meta"), adapter_names=["a"])
 
 
 def test_a_tokenizer_that_does_not_load_is_named(tmp_path, recwarn):

@@ -17,6 +17,9 @@ from tiny_models import oracle, save_adapter, tiny_model, word_tokenizer
 from ctx2lora import Hypernetwork
 from ctx2lora.bench.server_process import serving
 from ctx2lora.bench.soak import greedy
+from ctx2lora.cli import main
+from ctx2lora.cli.loading import load_base
+from ctx2lora.serve.server import bind
 
 LONG = 6000  # tokens that take many seconds
 
@@ -335,3 +338,16 @@ def test_a_full_pool_and_the_end_of_the_drain(files, tmp_path):
         for status, body in (each.result() for each in others):
             assert (status, body) == (503, json.loads(error[6:]))
         assert server.process.wait(30) == 0
+
+
+def test_of_two_servers_that_start_on_one_port_the_slower_gives_up(files, capsys, monkeypatch):
+    def listen_and_load(*arguments, **options):
+        faster.listen()
+        return load_base(*arguments, **options)
+
+    monkeypatch.setattr("ctx2lora.cli.serve.load_base", listen_and_load)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with bind("127.0.0.1", 0) as faster:
+        port = faster.getsockname()[1]
+        assert main(["serve", str(files / "model"), f"--port={port}", "--device=cpu"]) != 0
+    assert f"port {port}: Address already in use" in capsys.readouterr().err
