@@ -9,7 +9,7 @@ import json
 import shutil
 import sys
 import tempfile
-from contextlib import chdir, suppress
+from contextlib import chdir, redirect_stdout, suppress
 from pathlib import Path
 
 import surface
@@ -20,14 +20,23 @@ from tiny_models import save_adapter, tiny_model, word_tokenizer
 
 import ctx2lora
 from ctx2lora import placement
+from ctx2lora.cli import main
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.training import train
+from ctx2lora_kernels.tuning_table import Key, table_text
 
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/expected.json"))
 EXPORTS = ("sglang", "tensorrt-llm", "vllm-ascend")
 IDS = torch.tensor([[5, 40, 7, 90]])
 SIZES = {"rank": 2, "width": 8, "projection_width": 8, "latents": 2, "blocks": 1, "heads": 2}
 RUN = {"head_size": 4, "chunk_tokens": 8, "steps": 6, "batch_size": 4, "learning_rate": 3e-3}
 RECIPE = Recipe(top_k=5, scale_b=0.3, warmup=2, **SIZES, **RUN)
+DISTILL = ["doc", "distill", "model", "document.txt", "-o", "distilled", "--steps=2", "--rank=2"]
+COMPARE = "bench compare bench-adapters.json bench-adapters.json"
+CARD = "NVIDIA H100 80GB HBM3"
+# Made up, and not measured: it is the format that is recorded.
+TUNED = {Key("lora", "64 64 rank 16 distinct bfloat16", 32): ("split_k", 16, 128, 4)}
 
 
 def write_model_and_adapter():
@@ -71,6 +80,13 @@ def write_hypernetwork_and_training():
     return {"training": summary}
 
 
+def write_distilled_and_measurements():
+    assert main(DISTILL) == 0
+    Path("tuning.json").write_text(table_text(CARD, TUNED))
+    with open("bench-adapters.json", "w") as file, redirect_stdout(file):
+        assert main(["bench", "adapters", "model", "--loads=2", "--rounds=1", "--json"]) == 0
+
+
 def logits_of_the_adapters():
     model = ctx2lora.MultiLoraModel.from_pretrained("model")
     model.load_adapter("adapter", "adapter")
@@ -80,7 +96,7 @@ def logits_of_the_adapters():
 
 
 def relocate(folder, old, new):
-    """A run and a hypernetwork name their base model by its absolute path."""
+    """A run, a hypernetwork and a distilled adapter name their base model by its absolute path."""
     for path in Path(folder).rglob("*.json"):
         path.write_text(path.read_text().replace(str(old), str(new)))
 
@@ -90,9 +106,11 @@ def record(folder):
     with chdir(folder):
         write_model_and_adapter()
         expected = write_trace_and_plans() | write_hypernetwork_and_training()
+        write_distilled_and_measurements()
         save_file(logits_of_the_adapters(), "logits.safetensors")
     with tempfile.TemporaryDirectory() as scratch, chdir(shutil.copytree(folder, f"{scratch}/a")):
         expected["json"] = {each: surface.json_keys(each) for each in surface.JSON_COMMANDS}
+        expected["comparison"] = surface.json_keys(COMPARE)
         expected["routes"] = surface.routes()
     expected |= {"python": surface.python_names(), "commands": surface.command_flags()}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

@@ -30,6 +30,7 @@ JSON_COMMANDS = [
     "doc internalize hypernetwork document.txt --model model -o internalized",
     "doc eval hypernetwork data.jsonl --model model --max-new-tokens 2",
     "doc stats data.jsonl --tokenizer model",
+    "doc distill model document.txt -o new-distilled --steps 1 --questions 1",
     # Every benchmark prints one of these two records.
     "bench model model --adapters 1 --rank 2 --batch 1x3 --rounds 1",
     "bench adapters model --loads 2 --rounds 1",
@@ -47,6 +48,11 @@ REQUESTS = {
     "streamed completion": ("/v1/completions", ANSWER | STREAM | {"prompt": [5]}),
     "chat": ("/v1/chat/completions", CHAT),
     "streamed chat": ("/v1/chat/completions", CHAT | STREAM),
+    "logprobs": ("/v1/completions", ANSWER | {"prompt": "w5 w6", "logprobs": 0, "echo": True}),
+    "chat with logprobs": ("/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 1}),
+    "tokenize": ("/tokenize", {"model": "a", "prompt": "w5", "return_token_strs": True}),
+    "detokenize": ("/detokenize", {"model": "a", "tokens": [5]}),
+    "tokenizer": ("/tokenizer_info", None),
     "unknown model": ("/v1/completions", {"model": "?", "prompt": "w5"}),
     "too long": ("/v1/completions", ANSWER | {"prompt": "w5", "max_tokens": 10**6}),
     "load": (

@@ -5,14 +5,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from record import EXPORTS, IDS, RECIPE, logits_of_the_adapters
+from record import (
+    CARD,
+    COMPARE,
+    DISTILL,
+    EXPORTS,
+    IDS,
+    RECIPE,
+    RELEASES,
+    TUNED,
+    logits_of_the_adapters,
+)
 from safetensors.torch import load_file
+from surface import key_paths
 from tiny_models import assert_same_logits, oracle
 from transformers import AutoModelForCausalLM
 
 from ctx2lora import Adapter, Hypernetwork
 from ctx2lora.cli import main
 from ctx2lora.placement import Plan, Trace, score
+from ctx2lora_kernels.tuning_table import read_table
 
 
 def assert_same_files(first, second, config, tensors):
@@ -59,3 +71,29 @@ def test_an_unfinished_training_run_resumes(released, capsys):
     assert summary == pytest.approx(released["training"] | {"resumed_at": 2}, rel=1e-4)
     resumed, whole = (f"{each}/hypernetwork.safetensors" for each in ("unfinished", "hypernetwork"))
     torch.testing.assert_close(load_file(resumed), load_file(whole), rtol=1e-3, atol=1e-4)
+
+
+since_the_second_release = pytest.mark.parametrize("released", RELEASES[1:], indirect=True)
+
+
+@since_the_second_release
+def test_a_distilled_adapter_is_known_as_done(released, capsys):
+    assert main([*DISTILL, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["done_before"]
+    assert main([*DISTILL, "--seed=5"]) != 0
+    assert "was made with another seed" in capsys.readouterr().err
+    Adapter.load("distilled/document").save("a")
+    assert_same_files("distilled/document", "a", "adapter_config.json", "adapter_model.safetensors")
+
+
+@since_the_second_release
+def test_the_tuning_table(released):
+    assert read_table(Path("tuning.json"), CARD) == TUNED
+
+
+def test_a_benchmarks_record(released, capsys):
+    assert main([*COMPARE.split(), "--json"]) == 0
+    stored = json.loads(Path("bench-adapters.json").read_text())
+    found = json.loads(capsys.readouterr().out)
+    assert [each["old"] for each in found["changes"]] == [each["measured"] for each in stored]
+    assert set(released.get("comparison", [])) <= key_paths(found)

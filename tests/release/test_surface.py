@@ -8,6 +8,8 @@ import pytest
 import surface
 
 ROOT = Path(__file__).parents[2]
+# One run answers for every release.
+on_the_oldest_files = pytest.mark.parametrize("released", ["0.1.0"], indirect=True)
 
 
 def breaks(old, new):
@@ -42,15 +44,18 @@ def test_names_and_parameters(released, part, describe):
 
 
 @pytest.mark.slow
-def test_json_keys(released):
-    missing = {c: set(keys) - set(surface.json_keys(c)) for c, keys in released["json"].items()}
-    assert {command: keys for command, keys in missing.items() if keys} == {}
+@on_the_oldest_files
+def test_json_keys(released, surfaces):
+    now = {command: set(surface.json_keys(command)) for command in surface.JSON_COMMANDS}
+    missing = [(c, set(keys) - now[c]) for old in surfaces for c, keys in old["json"].items()]
+    assert [each for each in missing if each[1]] == []
 
 
-def test_routes_and_metrics(released):
-    now = surface.routes()
-    missing = {name: set(parts) - set(now[name]) for name, parts in released["routes"].items()}
-    assert {name: parts for name, parts in missing.items() if parts} == {}
+@on_the_oldest_files
+def test_routes_and_metrics(released, surfaces):
+    now = {name: set(parts) for name, parts in surface.routes().items()}
+    missing = [(n, set(parts) - now[n]) for old in surfaces for n, parts in old["routes"].items()]
+    assert [each for each in missing if each[1]] == []
 
 
 def test_targets_extras_variables_and_paths():
@@ -58,7 +63,7 @@ def test_targets_extras_variables_and_paths():
     targets = {"build", "demo", "test", "test-gpu-code", "gpu-check", "lint", "format", "clean"}
     assert targets | {"PYTHON", "VENV"} <= set(re.findall(r"^([\w-]+)(?::| \?=)", makefile, re.M))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert {"serve", "dev"} <= project["optional-dependencies"].keys()
+    assert {"serve", "dev", "llama-cpp"} <= project["optional-dependencies"].keys()
     assert all(
         f'environ.get("{name}")' in (ROOT / "setup.py").read_text()
         for name in ("CTX2LORA_BUILD_CUDA", "TORCH_CUDA_ARCH_LIST")
