@@ -25,7 +25,7 @@ class PagedExecutor:
         self._pinned, self._slots = pool.view_by_row([])
         self._step_lora: RankedLora | None = None
         # New logits for every step would cost page faults, and leave holes in the heap.
-        self._logits = new_logits(runner.decoder, 0)
+        self._spent = new_logits(runner.decoder, 0)
 
     def run(self, step: Sequence[Scheduled]) -> list[Choice]:
         if not step:
@@ -34,10 +34,10 @@ class PagedExecutor:
         chunks = [self._chunk(each) for each in step]
         is_invariant = any(each.request.is_invariant for each in step)
         logits = self._runner.step(
-            self._cache, chunks, self._lora(), is_invariant=is_invariant, spent=self._logits
+            self._cache, chunks, self._lora(), is_invariant=is_invariant, spent=self._spent
         )
-        if len(self._logits) < len(logits) <= len(step):  # a scored prompt's are too large to keep
-            self._logits = logits
+        if len(self._spent) < len(logits) <= len(step):  # a scored prompt's are too large to keep
+            self._spent = logits
         return self._choose(step, logits)
 
     def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[Choice]:
