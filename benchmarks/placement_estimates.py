@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from ctx2lora_kernels import experts
 
 HIDDEN, INTERMEDIATE, DTYPE, CPU = 1024, 512, torch.bfloat16, torch.device("cpu")
 KERNEL_SIZES, REPLAY_SIZES = (1, 4, 16, 64, 256, 1024), (2, 16, 128, 512)
-RANKS, REPLAYED_BATCHES = 2, 2
+RANKS, REPLAYED_BATCHES, REPLAY_ROUNDS = 2, 2, 5
 MESSAGES_OF_AN_EXCHANGE = 2.5  # a replay sends four on the way out, and one back
 
 
@@ -60,11 +61,12 @@ def against_the_kernel(stacks: int = 4) -> Iterator[Target]:
 
 def against_a_replay(folder: Path) -> Iterator[Target]:
     with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as ranks:
-        jobs = [ranks.submit(_replay, rank, folder, REPLAY_SIZES) for rank in range(RANKS)]
+        work = partial(_replay, folder=folder, sizes=REPLAY_SIZES, rounds=REPLAY_ROUNDS)
+        jobs = [ranks.submit(work, rank) for rank in range(RANKS)]
         yield from [job.result() for job in jobs][0]  # noqa: RUF015  # any rank's error shows
 
 
-def _replay(rank: int, folder: Path, sizes: tuple[int, ...]) -> list[Target]:
+def _replay(rank: int, folder: Path, sizes: tuple[int, ...], rounds: int) -> list[Target]:
     torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
     dist.init_process_group("gloo", (folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
     small, large = _exchange_seconds(RANKS), _exchange_seconds(count := 1 << 20)
@@ -78,17 +80,17 @@ def _replay(rank: int, folder: Path, sizes: tuple[int, ...]) -> list[Target]:
         estimated = [
             1e3 * seconds_of(layout_for(p, test), batches, "even", 1, costs).sum() for p in plans
         ]
-        measured = [
-            replay(each, test, batch_size=size, batches=REPLAYED_BATCHES, device=CPU)["total_ms"]
-            for each in plans
-        ]
+        run = partial(replay, trace=test, batch_size=size, batches=REPLAYED_BATCHES, device=CPU)
+        # The plans take turns, since the machine's speed varies by more than they differ.
+        measured = np.array([[run(each)["total_ms"] for each in plans] for _ in range(rounds)])
+        shares, ratios = sum(estimated) / measured.sum(1), measured[:, 1] / measured[:, 0]
         name = f"replay on {RANKS} ranks, {size} tokens"
         targets += [
-            Target(f"{name}: estimated over measured time", float(sum(estimated) / sum(measured))),
+            Target.median(f"{name}: estimated over measured time", shares.tolist()),
             Target(
                 f"{name}: 40 slots over contiguous, estimated", float(estimated[1] / estimated[0])
             ),
-            Target(f"{name}: 40 slots over contiguous, measured", measured[1] / measured[0]),
+            Target.median(f"{name}: 40 slots over contiguous, measured", ratios.tolist()),
         ]
     dist.destroy_process_group()
     return targets

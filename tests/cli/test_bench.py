@@ -187,6 +187,7 @@ def test_bench_placement(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(placement_quality, "EPLB_ON_GRANITE", {(4, 32): (1.1547, 1.3224)})
     monkeypatch.setattr(placement_estimates, "KERNEL_SIZES", (4,))
     monkeypatch.setattr(placement_estimates, "REPLAY_SIZES", (2,))
+    monkeypatch.setattr(placement_estimates, "REPLAY_ROUNDS", 1)
     monkeypatch.setattr(
         placement, "write_synthetic", lambda path, _, layers, experts: write(path, 4, 1, experts)
     )
