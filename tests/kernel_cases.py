@@ -10,7 +10,7 @@ from ctx2lora_kernels.backends import HAS_TRITON
 from ctx2lora_kernels.native import CPU_ISA
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-ISAS = ["portable", "avx2", "avx512", "avx512_bf16"]
+ISAS = ["portable", "avx2", "avx512", CPU_ISA]
 ISAS = ISAS[: ISAS.index(CPU_ISA) + 1]  # those that this processor runs
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

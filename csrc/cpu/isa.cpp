@@ -5,14 +5,30 @@
 #include <string>
 #include <vector>
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace ctx2lora::cpu {
 namespace {
+
+// Linux lets a process use the matrix unit only once it has asked, and refuses if there is none.
+[[maybe_unused]] bool may_use_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 std::vector<Isa> supported_best_first() {
   std::vector<Isa> supported;
 #ifdef __x86_64__
   // Every processor with AVX2 has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512bf16") && may_use_amx()) supported.push_back(kAmx);
     // Only AMD's are measured to multiply pairs faster than floats.
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
       supported.push_back(kAvx512Bf16);

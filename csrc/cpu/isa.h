@@ -13,6 +13,7 @@ namespace ctx2lora::cpu {
 
 // The widest vector of any instruction set, in floats.
 constexpr int64_t kMaxLanes = 16, kMaxStep = 2 * kMaxLanes;
+constexpr int64_t kAmxRows = 16;  // in a tile of the matrix unit
 
 // One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
 constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
@@ -93,6 +94,12 @@ struct Isa {
   void (*paired_nk)(const Gemm&) = nullptr;
   void (*paired_kn)(const Gemm&) = nullptr;
   PackedProduct packed_paired_nk = nullptr;  // a pair is columns 0 and 2, or 1 and 3, of four
+  // The same on the matrix unit, for up to kMaxBlockRows rows. x has room for whole tiles.
+  // `amx_nk` takes x as `transpose_rows` leaves it, with any k, and the others take rows of pairs.
+  void (*transpose_rows)(const Pointer* rows, int64_t count, int64_t k, float* to) = nullptr;
+  void (*amx_nk)(const Gemm&) = nullptr;
+  void (*amx_kn)(const Gemm&) = nullptr;
+  PackedProduct amx_packed_nk = nullptr;
 };
 
 extern const Isa kPortable;
@@ -100,6 +107,7 @@ extern const Isa kPortable;
 extern const Isa kAvx2;
 extern const Isa kAvx512;
 extern const Isa kAvx512Bf16;
+extern const Isa kAmx;
 extern const PackedProduct kVnniRoundedNk;
 #endif
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <numeric>
@@ -20,41 +21,49 @@ class PackedProducts {
   // Adds those rows of x times the weight's first `width` rows to `sums`.
   void multiply(const Row* rows, int64_t count, const Packed& weight, float* sums, int64_t stride,
                 int64_t width, Prefetcher& afterwards) {
-    const Input input = weight.rounds_input        ? kRounded
-                        : is_paired(weight, count) ? kPairs
-                                                   : kFloats;
-    const int64_t summed = input != kRounded && weight.has_offsets() ? weight.group : 0;
+    const Input input = input_for(weight, count);
+    const bool needs_sums = (input == kFloats || input == kPairs) && weight.has_offsets();
+    const int64_t summed = needs_sums ? weight.group : 0;
     // Consecutive tasks mostly want the same.
     if (const Key key{rows, count, weight.order, input, summed}; key != gathered_) {
       gather(rows, count, weight, input, summed);
       gathered_ = key;
     }
-    const PackedProduct products[] = {isa_.packed_nk, isa_.packed_paired_nk, isa_.rounded_nk};
+    const PackedProduct products[] = {isa_.packed_nk, isa_.packed_paired_nk, isa_.rounded_nk,
+                                      isa_.amx_packed_nk, isa_.amx_packed_nk};
     products[input](
         {x_, x_stride_, x_sums_, rounded_, weight, sums, stride, count, width, &afterwards});
   }
 
  private:
-  enum Input { kFloats, kPairs, kRounded };
+  enum Input { kFloats, kPairs, kRounded, kAmxTwice, kAmxRounded };
   using Key = std::tuple<const Row*, int64_t, const int32_t*, Input, int64_t>;
 
-  bool is_paired(const Packed& weight, int64_t count) const {
-    return isa_.packed_paired_nk && !layer_.is_invariant &&
-           layer_.x.data.dtype == Dtype::kBFloat16 &&
-           (count >= kMinPackedPairedRows || (bits_of(weight.form) == 4 && weight.fits_bf16()));
+  Input input_for(const Packed& weight, int64_t count) const {
+    const bool may_stay_bf16 = !layer_.is_invariant && layer_.x.data.dtype == Dtype::kBFloat16;
+    const bool may_use_amx = may_stay_bf16 && isa_.amx_packed_nk;
+    if (weight.rounds_input) {
+      return may_use_amx && count >= kMinAmxRoundedRows ? kAmxRounded : kRounded;
+    }
+    if (may_use_amx && count >= kMinAmxPackedRows) return kAmxTwice;
+    const bool pays =
+        count >= kMinPackedPairedRows || (bits_of(weight.form) == 4 && weight.fits_bf16());
+    return may_stay_bf16 && isa_.packed_paired_nk && pays ? kPairs : kFloats;
   }
 
   // With `summed`, also the sum of each stretch of that many columns.
   void gather(const Row* rows, int64_t count, const Packed& weight, Input input, int64_t summed) {
     thread_local Scratch two_rows, gathered, sums;
     const int64_t in = layer_.in, columns = weight.columns, blocks = columns / kBlockColumns;
+    const bool is_in_place = input == kFloats || input == kAmxTwice;
     float* unordered = two_rows.reserve(2 * padded(columns));
     x_stride_ = input == kRounded ? blocks * sizeof(RoundedBlock) / sizeof(float)
-                                  : padded(input == kPairs ? columns / 2 : columns);
-    x_ = gathered.reserve(count * x_stride_), rounded_ = reinterpret_cast<RoundedBlock*>(x_);
+                                  : padded(is_in_place ? columns : columns / 2);
+    x_ = gathered.reserve((input >= kAmxTwice ? round_up(count, kAmxRows) : count) * x_stride_);
+    rounded_ = reinterpret_cast<RoundedBlock*>(x_);
     x_sums_ = summed ? sums.reserve(count * weight.groups()) : nullptr;
     for (int64_t i = 0; i < count; ++i) {
-      float* x = input == kFloats ? x_ + i * x_stride_ : unordered + padded(columns);
+      float* x = is_in_place ? x_ + i * x_stride_ : unordered + padded(columns);
       isa_.widen(layer_.x.row(rows[i].input), weight.order ? unordered : x, in);
       for (int64_t k = 0; weight.order && k < in; ++k) {
         x[k] = unordered[std::clamp<int64_t>(weight.order[k], 0, in - 1)];
@@ -65,6 +74,28 @@ class PackedProducts {
       }
       if (input == kRounded) isa_.round_row(x, blocks, rounded_ + i, count);
       if (input == kPairs) pair_up(x, columns, x_ + i * x_stride_);
+      if (input == kAmxTwice) repeat_halves(x, columns);
+      if (input == kAmxRounded) {
+        round_in_place(x, columns);
+        isa_.narrow(x, {x_ + i * x_stride_, Dtype::kBFloat16}, columns);
+      }
+    }
+  }
+
+  static void repeat_halves(float* x, int64_t count) {
+    for (int64_t k = 0; k < count; ++k) {
+      const auto bits = std::bit_cast<uint32_t>(x[k]);
+      x[k] = std::bit_cast<float>(bits | bits >> 16);
+    }
+  }
+
+  // As for an integer product, so that a row's result hardly changes with the size of its batch.
+  void round_in_place(float* x, int64_t count) const {
+    for (const float* end = x + count; x < end; x += kBlockColumns) {
+      RoundedBlock block;
+      isa_.round_row(x, 1, &block, 1);
+      const auto codes = std::bit_cast<std::array<int8_t, kBlockColumns>>(block.words);
+      for (int i = 0; i < kBlockColumns; ++i) x[i] = codes[i] * block.scale;
     }
   }
 

@@ -293,42 +293,66 @@ class Worker {
     return shrunk_ + run.shrunk + p * run.rows.count * run.rank_stride;
   }
 
+  // How x is laid out for a product.
+  enum Input { kFloats, kPairs, kAmxTiles };
+
+  Input input_for(int64_t rows, Matrix weight, bool transposed) const {
+    if (layer_.x.data.dtype != Dtype::kBFloat16 || weight.data.dtype != Dtype::kBFloat16) {
+      return kFloats;
+    }
+    const bool has_pairs = layer_.in % 2 == 0;
+    if (transposed) {
+      const bool pays =
+          isa_.amx_kn ? rows >= kMinAmxKnRows : isa_.paired_kn && rows >= kMinPairedKnRows;
+      return has_pairs && pays && !layer_.is_invariant ? kPairs : kFloats;
+    }
+    if (isa_.amx_nk && (rows >= kMinAmxRows || layer_.is_invariant)) return kAmxTiles;
+    return has_pairs && isa_.paired_nk ? kPairs : kFloats;
+  }
+
   // Adds these rows of x times a weight to `sums`.
   void multiply(Span rows, Matrix weight, bool transposed, float* sums, int64_t stride,
                 int64_t columns, Prefetcher* afterwards) {
-    const bool paired = isa_.paired_nk && layer_.x.data.dtype == Dtype::kBFloat16 &&
-                        weight.data.dtype == Dtype::kBFloat16 && layer_.in % 2 == 0 &&
-                        (!transposed || (rows.count >= kMinPairedKnRows && !layer_.is_invariant));
-    const auto gemm = paired ? (transposed ? isa_.paired_kn : isa_.paired_nk)
-                             : (transposed ? isa_.gemm_kn : isa_.gemm_nk);
-    const float* x = gather(rows, paired);
-    thread_local Scratch scratch;
-    float* room =
-        paired || transposed ? nullptr : scratch.reserve(gemm_scratch(rows.count, layer_.in));
+    const Input input = input_for(rows.count, weight, transposed);
+    const float* x = gather(rows, input);
+    Gemm g{x, x_stride_, weight, sums, stride, rows.count, columns, layer_.in, nullptr, afterwards};
+    if (input == kAmxTiles) return isa_.amx_nk(g);
+    if (transposed) {
+      return (input == kFloats ? isa_.gemm_kn : isa_.amx_kn ? isa_.amx_kn : isa_.paired_kn)(g);
+    }
+    if (input == kFloats) {
+      thread_local Scratch scratch;
+      g.scratch = scratch.reserve(gemm_scratch(g.m, g.k));
+      return isa_.gemm_nk(g);
+    }
     // Pairs are summed in stretches, but by themselves only for many rows.
-    const int64_t depth = paired && layer_.is_invariant ? kPairedDepth : layer_.in;
+    const int64_t depth = layer_.is_invariant ? kPairedDepth : layer_.in;
     for (int64_t k = 0; k < layer_.in; k += depth) {
-      gemm({x + k / 2, x_stride_, weight.from(0, k), sums, stride, rows.count, columns,
-            std::min(depth, layer_.in - k), room, afterwards});
+      g.x = x + k / 2, g.weight = weight.from(0, k), g.k = std::min(depth, layer_.in - k);
+      isa_.paired_nk(g);
     }
   }
 
-  // The rows of x in fp32, or in pairs. Consecutive tasks often want the same, or some of them.
-  const float* gather(Span rows, bool paired) {
-    if (paired != is_paired_ || rows.first < gathered_.first ||
-        rows.first + rows.count > gathered_.first + gathered_.count) {
-      thread_local Scratch scratch;
-      const int64_t words = paired ? layer_.in / 2 : layer_.in;
-      x_stride_ = padded(words);
-      x_ = scratch.reserve(rows.count * x_stride_);
-      for (int64_t i = 0; i < rows.count; ++i) {
-        Pointer from = layer_.x.row(rows_[rows.first + i].input);
-        if (paired) from.dtype = Dtype::kFloat32;  // which copies the bits
-        isa_.widen(from, x_ + i * x_stride_, words);
-      }
-      gathered_ = rows, is_paired_ = paired;
+  // Consecutive tasks often want the same rows of x, or some of them.
+  const float* gather(Span rows, Input input) {
+    const int64_t skipped = rows.first - gathered_.first;
+    if (input == input_ && skipped >= 0 && skipped + rows.count <= gathered_.count &&
+        (input != kAmxTiles || skipped % kAmxRows == 0)) {
+      return x_ + skipped * x_stride_;
     }
-    return x_ + (rows.first - gathered_.first) * x_stride_;
+    thread_local Scratch scratch;
+    const int64_t words = input == kFloats ? layer_.in : ceil_div(layer_.in, 2);
+    x_stride_ = input == kAmxTiles ? round_up(words, kMaxLanes) : padded(words);
+    x_ = scratch.reserve((rows.count + (input == kFloats ? 0 : kAmxRows)) * x_stride_);
+    Pointer from[kMaxBlockRows];
+    for (int64_t i = 0; i < rows.count; ++i) {
+      from[i] = layer_.x.row(rows_[rows.first + i].input);
+      if (input == kPairs) from[i].dtype = Dtype::kFloat32;  // which copies the bits
+      if (input != kAmxTiles) isa_.widen(from[i], x_ + i * x_stride_, words);
+    }
+    if (input == kAmxTiles) isa_.transpose_rows(from, rows.count, layer_.in, x_);
+    gathered_ = rows, input_ = input;
+    return x_;
   }
 
   const Isa& isa_;
@@ -340,7 +364,7 @@ class Worker {
   PackedProducts packed_;
   int64_t threads_, x_stride_ = 0;
   float* x_ = nullptr;
-  bool is_paired_ = false;
+  Input input_ = kFloats;
   Span gathered_{0, 0};
   std::vector<Piece> pieces_;
   std::vector<Region> factors_;

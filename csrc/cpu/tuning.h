@@ -35,6 +35,16 @@ constexpr int kRoundedTiles = 2;              // streams of an integer product; 
 constexpr int64_t kMostRoundedBlocks = 8192;  // of x at a time, which stay in the L2 cache
 constexpr int64_t kMinPrefetchingRows = 4;    // with fewer, memory is never idle
 
+// ---- The matrix unit
+
+constexpr int64_t kMinAmxRows = 5;        // with fewer, vectors keep up with memory
+constexpr int64_t kMinAmxKnRows = 12;     // a transposed weight must be paired up first
+constexpr int64_t kMinAmxPackedRows = 9;  // with fewer, writing the panel costs more than it saves
+constexpr int64_t kMinAmxRoundedRows = 25;  // with fewer, products of bytes are faster
+constexpr int64_t kAmxDepth = 2048;         // a block's rows of x then stay in the L2 cache
+constexpr int64_t kAmxPanelDepth = 384;     // 24 KB, of 48
+constexpr int kAmxStreams = 8, kAmxLinesAfterwards = 4;  // fetched at each step
+
 // ---- Sharing a projection among threads
 
 constexpr int64_t kMaxBlockRows = 128;         // packing a panel then costs 2% of using it

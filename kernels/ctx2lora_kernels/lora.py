@@ -132,7 +132,7 @@ def project(
 ) -> list[Tensor]:
     """`batched_lora` for callers that have checked their arguments."""
     is_packed = any(isinstance(each, PackedTensor) for each in weights)
-    if backend == "cpp" and not is_packed and not torch_is_faster(x):
+    if backend == "cpp" and not is_packed and not torch_is_faster(x, weights[0]):
         if lora is None:
             return list(linear_op(backend, x, weights, biases))
         return list(lora_linear_op(backend, x, weights, biases, lora))

@@ -272,8 +272,10 @@ def _limits_by_dtype() -> dict[torch.dtype, TorchLimits]:
     if CPU_ISA == "avx512_bf16":
         # oneDNN's large products are a tenth faster. In narrow layers the deltas' pass eats that.
         return {torch.bfloat16: TorchLimits(256, 2048)}
+    if CPU_ISA == "amx":
+        return {torch.float32: TorchLimits(256, 0)}
     shapes = {}
-    # Matrix units multiply bf16 at several times the fp32 rate, which is all that we reach here.
+    # PyTorch then multiplies bf16 faster than at the fp32 rate, which is all that we reach here.
     features = torch.cpu.get_capabilities()
     if CPU_ISA == "avx512" and (features.get("amx_bf16") or features.get("avx512_bf16")):
         shapes[torch.bfloat16] = TorchLimits(16 if features.get("amx_bf16") else 64, 0)
@@ -290,8 +292,11 @@ def torch_limits(dtype: torch.dtype) -> TorchLimits | None:
     return _TORCH_LIMITS.get(dtype)
 
 
-def torch_is_faster(x: Tensor) -> bool:
-    if (shape := torch_limits(x.dtype)) is None:
+def torch_is_faster(x: Tensor, weight: Tensor) -> bool:
+    shape = torch_limits(x.dtype)
+    if CPU_ISA == "amx" and x.dtype == torch.bfloat16 and weight.stride(-1) != 1:
+        shape = TorchLimits(64, 0)  # oneDNN is 1.2 to 1.6x as fast on a transposed weight
+    if shape is None:
         return False
     tokens, inputs = shape
     return x.shape[-1] >= inputs and x.numel() >= tokens * x.shape[-1]

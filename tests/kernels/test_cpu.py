@@ -66,7 +66,9 @@ def test_every_bf16_product_counts_once(inputs, transposed):
         (6, 3),
         (8, 17),
         (13, 98),
+        (30, 64),
         (41, 6),
+        (130, 81),
     ]:
         x, values = integers(rows, inputs), integers(width, inputs)
         stored = values.T if transposed else values
@@ -76,7 +78,7 @@ def test_every_bf16_product_counts_once(inputs, transposed):
         assert torch.equal(out, (x.double() @ values.double().T).bfloat16()), (rows, width)
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 9, 40])
 def test_a_non_finite_value_stays_in_its_row_and_column(rows):
     x, weight = torch.ones(rows + 1, 34).bfloat16(), torch.ones(6, 34).bfloat16()
     x[-1, 32], weight[5, 33] = torch.nan, torch.inf

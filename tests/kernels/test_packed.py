@@ -54,6 +54,7 @@ def test_cpp_product(scheme, dtype):
         (3, 17, 33),
         (7, 70, 300),
         (9, 97, 700),
+        (35, 40, 2200),
         (131, 50, 264),
     ]:
         x, weight, bias, floats = problem(scheme, *sizes, dtype)
@@ -65,9 +66,10 @@ def test_cpp_product(scheme, dtype):
 
 @pytest.mark.parametrize("scheme", ["NF4", "NF4, blocks cross rows"])
 def test_cpp_nf4_in_bf16_is_the_dequantised_weight(scheme):
-    _, weight, _, floats = problem(scheme, 1, 70, 300)
-    found = packed_linear_op("cpp", torch.eye(300, dtype=torch.bfloat16), weight, None)
-    assert torch.equal(found.T, floats.bfloat16())
+    codes = random_codes(SCHEMES[scheme], 70, 300, 0)
+    codes.scales.uniform_()  # so many values that some lie next to a tie
+    found = packed_linear_op("cpp", torch.eye(300, dtype=torch.bfloat16), pack(codes), None)
+    assert torch.equal(found.T, codes.floats().bfloat16())
 
 
 @pytest.mark.parametrize("backend", TRITON)
@@ -101,6 +103,17 @@ def test_rounded_product(scheme, backend):
         )
 
 
+@pytest.mark.parametrize("scheme", ROUNDED)
+def test_cpp_rounds_a_bf16_input_in_a_batch_of_any_size(scheme):
+    for sizes in [(3, 17, 33), (27, 97, 700), (131, 50, 2200)]:
+        x, weight, bias, _ = problem(scheme, *sizes, torch.bfloat16)
+        weight = weight._replace(rounds_input=True)
+        expected = packed_linear_op("reference", x.float(), weight, bias.float())
+        assert (
+            relative_error(packed_linear_op("cpp", x, weight, bias), expected) <= TOLERANCE[x.dtype]
+        )
+
+
 @pytest.mark.parametrize("form", [Form.INT4, Form.INT8])
 def test_cpp_sums_the_largest_integer_products_without_overflow(form):
     top = 15 if form == Form.INT4 else 255
@@ -111,8 +124,9 @@ def test_cpp_sums_the_largest_integer_products_without_overflow(form):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_cpp_rounding_does_not_hide_a_broken_input(value):
-    x, weight, _, _ = problem("Q4_0", 2, 16, 64)
+@pytest.mark.parametrize(("tokens", "dtype"), [(2, torch.float32), (40, torch.bfloat16)])
+def test_cpp_rounding_does_not_hide_a_broken_input(tokens, dtype, value):
+    x, weight, _, _ = problem("Q4_0", tokens, 16, 64, dtype)
     x[1, 40] = value
     out = packed_linear_op("cpp", x, weight._replace(rounds_input=True), None)
     assert out[0].isfinite().all()

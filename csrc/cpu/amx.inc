@@ -1,0 +1,81 @@
+// Intel's matrix unit, which multiplies bf16 values into fp32 sums.
+//
+// Each of its eight registers is a tile of 16 rows of 16 words. An instruction multiplies a left
+// tile of [m, k] values by a right one of [k, n], whose words hold neighbours along k.
+
+constexpr int kSide = kAmxRows, kBlockSide = 2 * kSide, kStepValues = 2 * kSide;
+
+struct alignas(kCacheLine) TileShapes {
+  uint8_t palette = 1, reserved[15] = {};
+  uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+  uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+};
+
+// PyTorch's products set other shapes in the same threads, so none lasts beyond a call.
+struct MatrixUnit {
+  static constexpr TileShapes kShapes{};
+  CTX2LORA_INLINE MatrixUnit() { asm volatile("ldtilecfg %0" ::"m"(kShapes)); }
+  CTX2LORA_INLINE ~MatrixUnit() { asm volatile("tilerelease"); }
+};
+
+// GCC's intrinsics take no template arguments, and do not say which memory they read.
+template <int kTile>
+CTX2LORA_INLINE void load_tile(const void* from, int64_t row_bytes) {
+  asm volatile("tileloadd (%0,%1), %%tmm%c2" ::"r"(from), "r"(row_bytes), "i"(kTile) : "memory");
+}
+
+// Leaves in the L1 cache what is there.
+template <int kTile>
+CTX2LORA_INLINE void stream_tile(const void* from, int64_t row_bytes) {
+  asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" ::"r"(from), "r"(row_bytes), "i"(kTile) : "memory");
+}
+
+template <int kTile>
+CTX2LORA_INLINE void start_sums(const void* earlier, bool is_first) {
+  if (!is_first) return load_tile<kTile>(earlier, kCacheLine);
+  asm volatile("tilezero %%tmm%c0" ::"i"(kTile));
+}
+
+template <int kTile>
+CTX2LORA_INLINE void store_sums(void* to) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(to), "r"(kCacheLine), "i"(kTile) : "memory");
+}
+
+template <int kSums, int kOfX, int kOfWeight, bool kWeightIsLeft>
+CTX2LORA_INLINE void add_products() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums),
+               "i"(kWeightIsLeft ? kOfWeight : kOfX), "i"(kWeightIsLeft ? kOfX : kOfWeight));
+}
+
+// A tile for each step along k.
+struct Tiles {
+  const void* first;
+  int64_t row_bytes = kCacheLine, step_bytes = kSide * kCacheLine;
+
+  CTX2LORA_INLINE const void* at(int64_t step) const {
+    return static_cast<const char*>(first) + step * step_bytes;
+  }
+};
+
+// A tile for each half of a block's rows, and each half of its outputs.
+using BlockSums = Vec[2][2][kSide];
+
+// Registers 0 to 3 hold the sums, 4 and 5 the tiles of x, and 6 and 7 those of the weight.
+template <bool kWeightIsLeft, bool kTwoOfX, class EachStep>
+CTX2LORA_INLINE void add_block(const Tiles (&x)[2], const Tiles (&weight)[2], int64_t steps,
+                               BlockSums& sums, bool is_first, EachStep& each_step) {
+  start_sums<0>(sums[0][0], is_first), start_sums<1>(sums[0][1], is_first);
+  if (kTwoOfX) start_sums<2>(sums[1][0], is_first), start_sums<3>(sums[1][1], is_first);
+  for (int64_t step = 0; step < steps; ++step) {
+    stream_tile<4>(x[0].at(step), x[0].row_bytes);
+    load_tile<6>(weight[0].at(step), weight[0].row_bytes);
+    add_products<0, 4, 6, kWeightIsLeft>();
+    if (kTwoOfX) stream_tile<5>(x[1].at(step), x[1].row_bytes);
+    load_tile<7>(weight[1].at(step), weight[1].row_bytes);
+    add_products<1, 4, 7, kWeightIsLeft>();
+    if (kTwoOfX) add_products<2, 5, 6, kWeightIsLeft>(), add_products<3, 5, 7, kWeightIsLeft>();
+    each_step();
+  }
+  store_sums<0>(sums[0][0]), store_sums<1>(sums[0][1]);
+  if (kTwoOfX) store_sums<2>(sums[1][0]), store_sums<3>(sums[1][1]);
+}
