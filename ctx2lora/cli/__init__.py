@@ -3,6 +3,7 @@
 import io
 import sys
 import warnings
+from concurrent.futures import BrokenExecutor
 
 import typer
 
@@ -37,6 +38,8 @@ def main(arguments: list[str] | None = None) -> int:
             return app(arguments or ["--help"], prog_name="ctx2lora", standalone_mode=False) or 0
     except (Ctx2LoraError, OSError) as error:
         return _fail(str(error), 1)
+    except BrokenExecutor:
+        return _fail("a process that this command started has crashed, or ran out of memory", 1)
     except Exception as error:
         # Usage errors. Their class is click's or typer's own, depending on typer's version.
         if not hasattr(error, "format_message"):

@@ -1,6 +1,9 @@
 """That the benchmarks run and judge fairly. How fast anything is, they alone say."""
 
 import json
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import pytest
@@ -141,6 +144,18 @@ def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monke
     decode = json.loads(result.out)["results"][1]
     assert set(decode["timings"]) == {OURS, "llama.cpp"}
     assert decode["errors"]["llama.cpp"] < 1e-2  # its cache is fp16
+
+
+def test_a_crash_in_another_process_gives_one_line(cli, monkeypatch):
+    def crash(*_, **__):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            process.submit(os._exit, 1).result()
+
+    monkeypatch.setattr(placement, "run", crash)
+    result = cli("bench", "placement")
+    assert result.status == 1
+    (line,) = result.err.splitlines()
+    assert "crashed, or ran out of memory" in line
 
 
 def test_bench_adapters(cli, saved):
