@@ -3,7 +3,7 @@
 // Each of its eight registers is a tile of 16 rows of 16 words. An instruction multiplies a left
 // tile of [m, k] values by a right one of [k, n], whose words hold neighbours along k.
 
-constexpr int kSide = kAmxRows, kBlockSide = 2 * kSide, kStepValues = 2 * kSide;
+constexpr int kBlockSide = 2 * kSide;
 
 struct alignas(kCacheLine) TileShapes {
   uint8_t palette = 1, reserved[15] = {};

@@ -26,22 +26,6 @@ class Lookahead {
   Prefetcher next_, *afterwards_;
 };
 
-// Of at most `most`, in whole steps.
-CTX2LORA_INLINE int64_t even_part(int64_t total, int64_t most) {
-  return total == 0 ? 0 : round_up(ceil_div(total, ceil_div(total, most)), kStepValues);
-}
-
-template <bool kIsTransposed>
-CTX2LORA_INLINE void add_to_rows(const Vec* tile, int64_t rows, float* c, int64_t stride) {
-  for (int64_t row = 0; row < rows; row += 4) {
-    Vec sums[4] = {tile[row], tile[row + 1], tile[row + 2], tile[row + 3]};
-    if (kIsTransposed) load_transposed(reinterpret_cast<const float*>(tile) + row, kSide, sums);
-    CTX2LORA_UNROLL for (int i = 0; i < 4; ++i, c += stride) {
-      if (row + i < rows) store(c, load(c) + sums[i]);
-    }
-  }
-}
-
 // Adds the products of the inputs `from` to `to` to kBlockSide outputs from `n`. `tiles_of` gives
 // the weight of kSide outputs for some of those inputs, and has a panel to write it into.
 template <bool kWeightIsLeft, class G, class TilesOf>
@@ -79,29 +63,7 @@ CTX2LORA_INLINE void add_outputs(const G& g, int64_t n, int64_t from, int64_t to
   }
 }
 
-// Up to kStepValues of them, and then zeros.
-CTX2LORA_INLINE Vec load_values(Pointer from, int64_t count) {
-  const __mmask32 mask = count >= kStepValues ? ~0u : (1u << count) - 1;
-  return (Vec)_mm512_maskz_loadu_epi16(mask, from.address);
-}
-
 // ---- A weight of [n, k] has the layout of a left tile. So x is transposed, and so are the sums.
-
-void transpose_rows(const Pointer* rows, int64_t count, int64_t k, float* to) {
-  for (int64_t first = 0; first < count; first += kSide) {
-    for (int64_t at = 0; at < k; at += kStepValues, to += kSide * kLanes) {
-      Vec words[kSide] = {};
-      for (int64_t i = 0; i < std::min<int64_t>(kSide, count - first); ++i) {
-        words[i] = load_values(rows[first + i] + at, k - at);
-      }
-      for (int word = 0; word < kSide; word += 4) {
-        Vec columns[4];
-        load_transposed(reinterpret_cast<const float*>(words) + word, kSide, columns);
-        CTX2LORA_UNROLL for (int i = 0; i < 4; ++i) store(to + (word + i) * kLanes, columns[i]);
-      }
-    }
-  }
-}
 
 void amx_nk(const Gemm& g) {
   const Matrix w{{g.weight.data.address, Dtype::kBFloat16}, g.weight.stride};

@@ -108,8 +108,7 @@ void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers,
                    Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens,
                    Tensor block_table, Tensor logit_indices, OptionalTensor factors,
                    OptionalTensor table, OptionalTensor adapter_slots,
-                   std::optional<int64_t> torch_tokens, std::optional<int64_t> torch_inputs,
-                   bool is_invariant) {
+                   std::optional<int64_t> torch_tokens, bool is_invariant) {
   STD_TORCH_CHECK(!factors == !table && !table == !adapter_slots,
                   "a pool and its slots go together");
   const int64_t tokens = token_ids.numel(), sequences = seq_lens.numel(),
@@ -142,15 +141,13 @@ void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers,
         "each sequence needs a slot of the pool, or a negative one");
     step.adapter_slots.assign(slots, slots + sequences);
   }
-  // The widest input of a dense layer is that of its last projection.
-  const auto is_wide = [&](const DecoderLayer& layer) {
-    const int64_t widest = std::max(decoder.hidden_size, layer.mlp ? layer.mlp->down.in : 0);
-    return !layer.attention.o.projection.packed && widest >= *torch_inputs;
+  const auto has_floats = [](const DecoderLayer& layer) {
+    return !layer.attention.o.projection.packed;
   };
-  if (!is_invariant && torch_tokens && torch_inputs && tokens >= *torch_tokens &&
-      std::any_of(decoder.layers.begin(), decoder.layers.end(), is_wide)) {
+  if (!is_invariant && torch_tokens && tokens >= *torch_tokens &&
+      std::any_of(decoder.layers.begin(), decoder.layers.end(), has_floats)) {
     step.offload = [&](const Projection& projection, Matrix x, int64_t rows, int64_t in) {
-      if (projection.packed || rows < *torch_tokens || in < *torch_inputs) return false;
+      if (projection.packed || rows < *torch_tokens) return false;
       return multiply_in_torch(projection, x, rows, in), true;
     };
   }

@@ -54,7 +54,9 @@ CTX2LORA_INLINE void dot_step(const Tile<T>& t, int64_t k, const LoadWeight& loa
   CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
     Vec x = load(t.x + k * kRows + i * kLanes);
     if (kColumns > 1) keep_in_register(x);
-    CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) keep_in_register(sums[i][j] += x * w[j]);
+    CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
+      keep_in_register(sums[i][j] = multiply_add<T>(sums[i][j], x, w[j]));
+    }
   }
 }
 

@@ -13,7 +13,7 @@ namespace ctx2lora::cpu {
 
 // The widest vector of any instruction set, in floats.
 constexpr int64_t kMaxLanes = 16, kMaxStep = 2 * kMaxLanes;
-constexpr int64_t kAmxRows = 16;  // in a tile of the matrix unit
+constexpr int64_t kTiledRows = 16;  // in a tile of x, as the matrix unit needs
 
 // One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
 constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
@@ -29,7 +29,7 @@ struct Gemm {
   float* c;
   int64_t c_stride;
   int64_t m, n, k;
-  float* scratch = nullptr;          // `gemm_scratch` floats, for gemm_nk
+  float* scratch = nullptr;          // `gemm_scratch` floats, for gemm_nk and paired_nk
   Prefetcher* afterwards = nullptr;  // stepped whenever memory would otherwise be idle
 };
 
@@ -91,13 +91,13 @@ struct Isa {
   PackedProduct rounded_nk;
   // The products without widening, where the processor has them. The weight is bf16, k is even, and
   // each float of x holds the bits of two bf16 values. Subnormal numbers count as zero.
-  void (*paired_nk)(const Gemm&) = nullptr;
+  void (*paired_nk)(const Gemm&) = nullptr;  // the weight's stride is even too
   void (*paired_kn)(const Gemm&) = nullptr;
   PackedProduct packed_paired_nk = nullptr;  // a pair is columns 0 and 2, or 1 and 3, of four
-  // The same on the matrix unit, for up to kMaxBlockRows rows. x has room for whole tiles.
-  // `amx_nk` takes x as `transpose_rows` leaves it, with any k, and the others take rows of pairs.
+  // The same for up to kMaxBlockRows rows, where x has room for whole tiles. `tiled_nk` takes x as
+  // `transpose_rows` leaves it, with any k. The others, on the matrix unit, take rows of pairs.
   void (*transpose_rows)(const Pointer* rows, int64_t count, int64_t k, float* to) = nullptr;
-  void (*amx_nk)(const Gemm&) = nullptr;
+  void (*tiled_nk)(const Gemm&) = nullptr;
   void (*amx_kn)(const Gemm&) = nullptr;
   PackedProduct amx_packed_nk = nullptr;
 };

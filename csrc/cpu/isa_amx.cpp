@@ -10,6 +10,7 @@ CTX2LORA_BEGIN_TARGET("avx512bf16,avx512bw,avx512f,avx2,fma,f16c")
 // clang-format off
 #include "vector.inc"
 #include "unpack.inc"
+#include "tiles.inc"
 #include "amx.inc"
 #include "amx_products.inc"
 // clang-format on
@@ -19,7 +20,7 @@ CTX2LORA_END_TARGET
 const Isa kAmx = [] {
   Isa isa = kAvx512;
   isa.name = "amx", isa.transpose_rows = transpose_rows;
-  isa.amx_nk = amx_nk, isa.amx_kn = amx_kn, isa.amx_packed_nk = amx_packed_nk;
+  isa.tiled_nk = amx_nk, isa.amx_kn = amx_kn, isa.amx_packed_nk = amx_packed_nk;
   return isa;
 }();
 

@@ -12,6 +12,8 @@ CTX2LORA_BEGIN_TARGET("avx512bf16,avx512bw,avx512f,avx2,fma,f16c")
 #include "vector.inc"
 #include "gemm.inc"
 #include "paired.inc"
+#include "tiles.inc"
+#include "paired_tiles.inc"
 #include "unpack.inc"
 #include "packed_stream.inc"
 #include "packed_paired.inc"
@@ -22,6 +24,7 @@ CTX2LORA_END_TARGET
 const Isa kAvx512Bf16 = [] {
   Isa isa = kAvx512;
   isa.name = "avx512_bf16", isa.paired_nk = paired_nk, isa.paired_kn = paired_kn;
+  isa.transpose_rows = transpose_rows, isa.tiled_nk = paired_tiled_nk;
   isa.packed_paired_nk = packed_paired_nk;
   return isa;
 }();

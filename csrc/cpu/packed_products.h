@@ -59,7 +59,7 @@ class PackedProducts {
     float* unordered = two_rows.reserve(2 * padded(columns));
     x_stride_ = input == kRounded ? blocks * sizeof(RoundedBlock) / sizeof(float)
                                   : padded(is_in_place ? columns : columns / 2);
-    x_ = gathered.reserve((input >= kAmxTwice ? round_up(count, kAmxRows) : count) * x_stride_);
+    x_ = gathered.reserve((input >= kAmxTwice ? round_up(count, kTiledRows) : count) * x_stride_);
     rounded_ = reinterpret_cast<RoundedBlock*>(x_);
     x_sums_ = summed ? sums.reserve(count * weight.groups()) : nullptr;
     for (int64_t i = 0; i < count; ++i) {

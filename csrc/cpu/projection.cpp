@@ -294,7 +294,7 @@ class Worker {
   }
 
   // How x is laid out for a product.
-  enum Input { kFloats, kPairs, kAmxTiles };
+  enum Input { kFloats, kPairs, kTiles };
 
   Input input_for(int64_t rows, Matrix weight, bool transposed) const {
     if (layer_.x.data.dtype != Dtype::kBFloat16 || weight.data.dtype != Dtype::kBFloat16) {
@@ -306,8 +306,8 @@ class Worker {
           isa_.amx_kn ? rows >= kMinAmxKnRows : isa_.paired_kn && rows >= kMinPairedKnRows;
       return has_pairs && pays && !layer_.is_invariant ? kPairs : kFloats;
     }
-    if (isa_.amx_nk && (rows >= kMinAmxRows || layer_.is_invariant)) return kAmxTiles;
-    return has_pairs && isa_.paired_nk ? kPairs : kFloats;
+    if (isa_.tiled_nk && (rows >= kMinTiledRows || layer_.is_invariant)) return kTiles;
+    return has_pairs && weight.stride % 2 == 0 && isa_.paired_nk ? kPairs : kFloats;
   }
 
   // Adds these rows of x times a weight to `sums`.
@@ -316,41 +316,33 @@ class Worker {
     const Input input = input_for(rows.count, weight, transposed);
     const float* x = gather(rows, input);
     Gemm g{x, x_stride_, weight, sums, stride, rows.count, columns, layer_.in, nullptr, afterwards};
-    if (input == kAmxTiles) return isa_.amx_nk(g);
+    if (input == kTiles) return isa_.tiled_nk(g);
     if (transposed) {
       return (input == kFloats ? isa_.gemm_kn : isa_.amx_kn ? isa_.amx_kn : isa_.paired_kn)(g);
     }
-    if (input == kFloats) {
-      thread_local Scratch scratch;
-      g.scratch = scratch.reserve(gemm_scratch(g.m, g.k));
-      return isa_.gemm_nk(g);
-    }
-    // Pairs are summed in stretches, but by themselves only for many rows.
-    const int64_t depth = layer_.is_invariant ? kPairedDepth : layer_.in;
-    for (int64_t k = 0; k < layer_.in; k += depth) {
-      g.x = x + k / 2, g.weight = weight.from(0, k), g.k = std::min(depth, layer_.in - k);
-      isa_.paired_nk(g);
-    }
+    thread_local Scratch scratch;
+    g.scratch = scratch.reserve(gemm_scratch(g.m, g.k));
+    (input == kFloats ? isa_.gemm_nk : isa_.paired_nk)(g);
   }
 
   // Consecutive tasks often want the same rows of x, or some of them.
   const float* gather(Span rows, Input input) {
     const int64_t skipped = rows.first - gathered_.first;
     if (input == input_ && skipped >= 0 && skipped + rows.count <= gathered_.count &&
-        (input != kAmxTiles || skipped % kAmxRows == 0)) {
+        (input != kTiles || skipped % kTiledRows == 0)) {
       return x_ + skipped * x_stride_;
     }
     thread_local Scratch scratch;
     const int64_t words = input == kFloats ? layer_.in : ceil_div(layer_.in, 2);
-    x_stride_ = input == kAmxTiles ? round_up(words, kMaxLanes) : padded(words);
-    x_ = scratch.reserve((rows.count + (input == kFloats ? 0 : kAmxRows)) * x_stride_);
+    x_stride_ = input == kTiles ? round_up(words, kMaxLanes) : padded(words);
+    x_ = scratch.reserve((rows.count + (input == kFloats ? 0 : kTiledRows)) * x_stride_);
     Pointer from[kMaxBlockRows];
     for (int64_t i = 0; i < rows.count; ++i) {
       from[i] = layer_.x.row(rows_[rows.first + i].input);
       if (input == kPairs) from[i].dtype = Dtype::kFloat32;  // which copies the bits
-      if (input != kAmxTiles) isa_.widen(from[i], x_ + i * x_stride_, words);
+      if (input != kTiles) isa_.widen(from[i], x_ + i * x_stride_, words);
     }
-    if (input == kAmxTiles) isa_.transpose_rows(from, rows.count, layer_.in, x_);
+    if (input == kTiles) isa_.transpose_rows(from, rows.count, layer_.in, x_);
     gathered_ = rows, input_ = input;
     return x_;
   }

@@ -46,7 +46,7 @@ void shrink(const Shrunk& shrunk, Matrix x, int64_t rows_per_input, const std::v
                       a[0].data.dtype == Dtype::kBFloat16 && in % 2 == 0;
   run_tasks(tasks, products, threads, [&](const Task& task, const SlotRun& run) {
     const int64_t words = paired ? in / 2 : in, x_stride = padded(words);
-    const int64_t stride = padded(task.count), room = paired ? 0 : gemm_scratch(run.count, in);
+    const int64_t stride = padded(task.count), room = gemm_scratch(run.count, in);
     thread_local Scratch scratch;
     float* inputs = scratch.reserve(run.count * (x_stride + stride) + room);
     float* sums = inputs + run.count * x_stride;

@@ -19,10 +19,12 @@ constexpr int kBroadcastColumns = 12;  // at most; a rank of 16 should not have 
 constexpr int64_t kBroadcastFloats = 80 * 1024;  // of x at a time, which stay in the L2 cache
 constexpr int kBytesAhead = 768;                 // a memory latency's worth, over all the streams
 
-constexpr int kPairedRows = 6, kPairedColumns = 4;  // 24 sums, and a row's totals are one Quad
-constexpr int kPairedDepth = 2048;                  // a tile's weights take half of the L1 cache
-constexpr int64_t kPairedValuesAhead = 4096;        // short rows would otherwise arrive too late
 constexpr int64_t kMinPairedKnRows = 8;  // pairs of a transposed weight must be packed first
+
+constexpr int64_t kMinTiledRows = 5;  // with fewer, dot products keep up with memory
+constexpr int kTiledColumns = 8;      // more rows of 4 KB would overfill a set of the L1 cache
+// Fetched for every 4 that are used. With 32 rows, memory has time for the factors too.
+constexpr int tiled_lines_ahead(int rows) { return rows > 16 ? 6 : 4; }
 
 // ---- Packed weights
 
@@ -37,7 +39,6 @@ constexpr int64_t kMinPrefetchingRows = 4;    // with fewer, memory is never idl
 
 // ---- The matrix unit
 
-constexpr int64_t kMinAmxRows = 5;        // with fewer, vectors keep up with memory
 constexpr int64_t kMinAmxKnRows = 12;     // a transposed weight must be paired up first
 constexpr int64_t kMinAmxPackedRows = 9;  // with fewer, writing the panel costs more than it saves
 constexpr int64_t kMinAmxRoundedRows = 25;  // with fewer, products of bytes are faster

@@ -33,7 +33,7 @@ from ctx2lora_kernels.packed import reference_product
 from ctx2lora_kernels.packed_tensor import weight_of
 from ctx2lora_kernels.rows import LoraArgs, group_rows
 from ctx2lora_kernels.rowwise import rms_norm_reference, rotary_reference
-from ctx2lora_kernels.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN, TorchLimits
+from ctx2lora_kernels.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN
 from ctx2lora_kernels.weight import floats_of
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -174,7 +174,7 @@ def _flat_reference(
     flat: FlatDecoder,
     step: Step,
     lora: StepLora | None,
-    _limits: TorchLimits | None,
+    _torch_tokens: int | None,
     _is_invariant: bool,
 ) -> None:
     logits.copy_(reference(cache, unflatten(flat, cache.dtype), step, lora))

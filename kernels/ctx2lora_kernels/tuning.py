@@ -51,13 +51,6 @@ BATCH_TOKENS = 512  # in a step. More would hold up running requests, and be no 
 LoraPath = Literal["fused", "split_k", "segmented"]
 
 
-class TorchLimits(NamedTuple):
-    """The fewest tokens and inputs at which the CPU's base product goes to PyTorch."""
-
-    tokens: int
-    inputs: int
-
-
 class LoraTile(NamedTuple):
     block_m: int
     block_n: int
@@ -268,35 +261,30 @@ def route_warps(keys: int) -> int:
     return 1 if keys <= 512 else 4  # one warp reduces without barriers
 
 
-def _limits_by_dtype() -> dict[torch.dtype, TorchLimits]:
-    if CPU_ISA == "avx512_bf16":
-        # oneDNN's large products are a tenth faster. In narrow layers the deltas' pass eats that.
-        return {torch.bfloat16: TorchLimits(256, 2048)}
+def _torch_tokens_by_dtype() -> dict[torch.dtype, int]:
+    if CPU_ISA in ("avx512_bf16", "avx2"):
+        return {}
     if CPU_ISA == "amx":
-        return {torch.float32: TorchLimits(256, 0)}
-    shapes = {}
+        return {torch.float32: 256}
+    # The other loops are not measured to keep up with Intel's BLAS on large products.
+    tokens = {torch.float32: 64}
     # PyTorch then multiplies bf16 faster than at the fp32 rate, which is all that we reach here.
     features = torch.cpu.get_capabilities()
     if CPU_ISA == "avx512" and (features.get("amx_bf16") or features.get("avx512_bf16")):
-        shapes[torch.bfloat16] = TorchLimits(16 if features.get("amx_bf16") else 64, 0)
-    # The other loops are not measured to keep up with Intel's BLAS on large products.
-    if CPU_ISA != "avx2":
-        shapes[torch.float32] = TorchLimits(64, 0)
-    return shapes
+        tokens[torch.bfloat16] = 16 if features.get("amx_bf16") else 64
+    return tokens
 
 
-_TORCH_LIMITS = _limits_by_dtype()
+_TORCH_TOKENS = _torch_tokens_by_dtype()
 
 
-def torch_limits(dtype: torch.dtype) -> TorchLimits | None:
-    return _TORCH_LIMITS.get(dtype)
+def torch_tokens(dtype: torch.dtype) -> int | None:
+    """The fewest at which the CPU's base product goes to PyTorch, if it ever does."""
+    return _TORCH_TOKENS.get(dtype)
 
 
 def torch_is_faster(x: Tensor, weight: Tensor) -> bool:
-    shape = torch_limits(x.dtype)
+    tokens = torch_tokens(x.dtype)
     if CPU_ISA == "amx" and x.dtype == torch.bfloat16 and weight.stride(-1) != 1:
-        shape = TorchLimits(64, 0)  # oneDNN is 1.2 to 1.6x as fast on a transposed weight
-    if shape is None:
-        return False
-    tokens, inputs = shape
-    return x.shape[-1] >= inputs and x.numel() >= tokens * x.shape[-1]
+        tokens = 64  # oneDNN is 1.2 to 1.6x as fast on a transposed weight
+    return tokens is not None and x.numel() >= tokens * x.shape[-1]

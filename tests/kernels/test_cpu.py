@@ -54,9 +54,10 @@ def integers(*shape):
 
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["nk", "kn"])
-@pytest.mark.parametrize("inputs", [2, 30, 32, 33, 258, 2048, 4130])
-def test_every_bf16_product_counts_once(inputs, transposed):
-    """Small integers sum exactly. NaNs surround the weight, whose stride and offset are odd."""
+@pytest.mark.parametrize("margin", [3, 4], ids=["odd stride", "even stride"])
+@pytest.mark.parametrize("inputs", [2, 30, 32, 33, 258, 2048, 4130, 10274])
+def test_every_bf16_product_counts_once(inputs, margin, transposed):
+    """Small integers sum exactly. NaNs surround the weight, whose offset is odd."""
     for rows, width in [
         (1, 1),
         (2, 7),
@@ -66,14 +67,16 @@ def test_every_bf16_product_counts_once(inputs, transposed):
         (6, 3),
         (8, 17),
         (13, 98),
+        (17, 24),
         (30, 64),
         (41, 6),
         (130, 81),
     ]:
         x, values = integers(rows, inputs), integers(width, inputs)
         stored = values.T if transposed else values
-        room = stored.new_full((len(stored) + 2, stored.shape[1] // 2 * 2 + 3), torch.nan)
-        weight = room[1:-1, : stored.shape[1]].copy_(stored)
+        room = stored.new_full((len(stored) + 2, stored.shape[1] // 2 * 2 + margin), torch.nan)
+        first = 1 - margin % 2
+        weight = room[1:-1, first : first + stored.shape[1]].copy_(stored)
         (out,) = ops.linear(x, [weight.T if transposed else weight], [None])
         assert torch.equal(out, (x.double() @ values.double().T).bfloat16()), (rows, width)
 

@@ -9,7 +9,6 @@ from ctx2lora.bench.step_cases import STEP_TOLERANCE, StepCase, StepProblem
 from ctx2lora_kernels import decoder_records as records
 from ctx2lora_kernels import tuning
 from ctx2lora_kernels.decoder import gpu_obstacle, new_logits, reference, step_op
-from ctx2lora_kernels.tuning import TorchLimits
 
 
 class Problem(StepProblem):
@@ -20,18 +19,20 @@ class Problem(StepProblem):
         cache, step, lora = super().arguments(spans)
         return cache, records.flatten(self.decoder), step, lora
 
-    def logits(self, backend, cache, flat, step, lora, limits=None):
+    def logits(self, backend, cache, flat, step, lora, torch_tokens=None):
         logits = new_logits(self.decoder, len(step.logit_indices)).fill_(torch.nan)
-        step_op(backend, logits, cache, flat, step, lora, limits, False)
+        step_op(backend, logits, cache, flat, step, lora, torch_tokens, False)
         return logits
 
-    def check(self, spans, every_token=False, limits=None, run=None):
+    def check(self, spans, every_token=False, torch_tokens=None, run=None):
         cache, flat, step, lora = self.arguments(spans)
         if every_token:
             step = step._replace(logit_indices=torch.arange(len(step.token_ids), dtype=torch.int32))
         expected = reference(wide := cache.double(), self.decoder, step, lora)
         logits = (
-            run(cache, step, lora) if run else self.logits("cpp", cache, flat, step, lora, limits)
+            run(cache, step, lora)
+            if run
+            else self.logits("cpp", cache, flat, step, lora, torch_tokens)
         )
         assert max(map(relative_error, logits, expected)) <= STEP_TOLERANCE[self.dtype]
         assert torch.equal(cache.isnan(), wide.isnan())
@@ -134,7 +135,7 @@ def test_what_the_gpu_cannot_take_is_named(options, cause):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_base_products_may_go_to_torch(dtype):
     with torch.profiler.profile() as profiler:
-        Problem(dtype, experts=2).check(MIXED, limits=TorchLimits(8, 30))
+        Problem(dtype, experts=2).check(MIXED, torch_tokens=8)
     inside = [
         e.cpu_parent.name for e in profiler.events() if e.name == "aten::linear" and e.cpu_parent
     ]
