@@ -101,6 +101,7 @@ def _asking(
     }
     inputs = {name: generator.encode([prompt]) for name, prompt in prompts.items()}
     peers = {name: {"": generating(generator.model, each, 1)} for name, each in inputs.items()}
+    peers[OURS][""]()  # the first call makes the runner and checks it
     timings = compare(peers, rounds, screen=False)["prefill"]
     output = generator.model(**inputs[OURS], use_cache=True)
     layers = (output.get("cache") or output["past_key_values"]).layers
