@@ -18,12 +18,14 @@ Pointer matrix_in(const Stack& stack, const SlotRun& run) {
   return stack.data + (run.slot * stack.slot_stride + run.expert * stack.expert_stride);
 }
 
+// Neighbouring tasks read neighbouring slots of a stack, so long lots keep memory streaming.
 template <class Work>
 void run_tasks(const std::vector<Task>& tasks, int64_t products, const Threads& threads,
                const Work& work) {
-  const int64_t count = tasks.size();
-  threads.for_each(count, products / kProductsPerOperation / std::max<int64_t>(count, 1),
-                   [&](int64_t index) { work(tasks[index], *tasks[index].run); });
+  const int64_t count = tasks.size(), cost = products / kProductsPerOperation;
+  const auto task = [&](int64_t index) { work(tasks[index], *tasks[index].run); };
+  threads.for_each(count, cost / std::max<int64_t>(count, 1), task,
+                   std::clamp(cost / (2 * threads.count), kLotCost, kMaxStackedLotCost));
 }
 
 }  // namespace
@@ -33,8 +35,8 @@ void shrink(const Shrunk& shrunk, Matrix x, int64_t rows_per_input, const std::v
   const int64_t in = a[0].width;
   std::vector<Task> tasks;
   int64_t products = 0;
-  for (const SlotRun& run : runs) {
-    for (int64_t slice = 0; slice < std::ssize(a); ++slice) {
+  for (int64_t slice = 0; slice < std::ssize(a); ++slice) {
+    for (const SlotRun& run : runs) {
       for (int64_t first = 0; first < run.rank; first += kRankStep) {
         tasks.push_back({&run, slice, first, std::min(kRankStep, run.rank - first)});
       }
@@ -71,15 +73,15 @@ void expand(Matrix out, const Shrunk& shrunk, const std::vector<Stack>& b,
   for (const Stack& stack : b) starts.push_back(starts.back() + stack.width);
   std::vector<Task> tasks;
   int64_t products = 0;
-  for (const SlotRun& run : runs) {
-    const int64_t most = std::min(kMaxExpandColumns, kMaxTileFloats / run.count);
-    const int64_t step = most / kColumnStep * kColumnStep;
-    for (int64_t slice = 0; slice < std::ssize(b); ++slice) {
+  for (int64_t slice = 0; slice < std::ssize(b); ++slice) {
+    for (const SlotRun& run : runs) {
+      const int64_t most = std::min(kMaxExpandColumns, kMaxTileFloats / run.count);
+      const int64_t step = most / kColumnStep * kColumnStep;
       for (int64_t first = 0; first < b[slice].width; first += step) {
         tasks.push_back({&run, slice, first, std::min(step, b[slice].width - first)});
       }
+      products += run.count * run.rank * b[slice].width;
     }
-    products += run.count * run.rank * starts.back();
   }
   const Isa& isa = active_isa();
   run_tasks(tasks, products, threads, [&](const Task& task, const SlotRun& run) {

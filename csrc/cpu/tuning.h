@@ -68,7 +68,8 @@ constexpr int decode_rows(int lanes) { return lanes == 16 ? 4 : 3; }  // each ha
 // ---- Threads
 
 constexpr int64_t kLotCost = 8192;  // simple operations that are worth waking a thread for
-constexpr int64_t kProductsPerOperation = 4;  // in a LoRA product, which memory bounds
-constexpr int kSpins = 20000;                 // some microseconds, as long as a small task takes
+constexpr int64_t kMaxStackedLotCost = 8 * kLotCost;  // half a megabyte of bf16 factors
+constexpr int64_t kProductsPerOperation = 4;          // in a LoRA product, which memory bounds
+constexpr int kSpins = 20000;  // some microseconds, as long as a small task takes
 
 }  // namespace ctx2lora::cpu
