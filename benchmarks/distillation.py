@@ -28,7 +28,7 @@ from ctx2lora.hypernet.recipe import Distillation
 from ctx2lora.hypernet.self_study import steps_of
 from ctx2lora.hypernet.student import Answer, Student
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.model.loading import load_tokenizer
+from ctx2lora.model.tokenizer.loading import load_tokenizer
 
 TOGETHER, ANSWER_TOKENS, GENERAL_TOKENS, RESAMPLES = 8, 64, 32, 10_000
 

@@ -21,7 +21,7 @@ from ctx2lora.bench.samplers import Sampler
 from ctx2lora.bench.targets import Target
 from ctx2lora.engine.engine import core_of
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.loading import gguf_path
+from ctx2lora.model.origin import gguf_path
 from ctx2lora.model.text import context_window
 from ctx2lora.model.wrapper import MultiLoraModel
 

@@ -114,7 +114,8 @@ def recording(folder: Path, name: str, rounds: int = 5) -> Iterator[Target]:
     import transformers
 
     from ctx2lora import patch
-    from ctx2lora.model.loading import load_model, load_tokenizer
+    from ctx2lora.model.loading import load_model
+    from ctx2lora.model.tokenizer.loading import load_tokenizer
     from ctx2lora.placement.traces.recording import generate_greedily, record
 
     transformers.logging.disable_progress_bar()

@@ -166,7 +166,7 @@ def stats(
     """The lengths of a data set's responses and contexts."""
     from ctx2lora.hypernet.documents import read_documents
     from ctx2lora.hypernet.lengths import draw_histogram, measure_lengths, summarise
-    from ctx2lora.model.loading import load_tokenizer
+    from ctx2lora.model.tokenizer.loading import load_tokenizer
 
     with activity() as show:
         show("Counting")

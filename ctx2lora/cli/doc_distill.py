@@ -65,7 +65,8 @@ def distill(
     target = start_torch(device)
     from ctx2lora.hypernet.distillation import Distiller, default_dtype, sections_of
     from ctx2lora.hypernet.hypernetwork import loaded
-    from ctx2lora.model.loading import load_config, load_tokenizer
+    from ctx2lora.model.loading import load_config
+    from ctx2lora.model.tokenizer.loading import load_tokenizer
 
     tokenizer, config, facts = load_tokenizer(model), load_config(model), {}
 

@@ -58,7 +58,8 @@ def record(
         next(read_prompt_set(prompts), None)  # a wrong file shows before the model is loaded
     target = start_torch(device)
     from ctx2lora import patch, placement
-    from ctx2lora.model.loading import load_model, load_tokenizer
+    from ctx2lora.model.loading import load_model
+    from ctx2lora.model.tokenizer.loading import load_tokenizer
 
     loaded = load_model(
         model, dtype=dtype or "auto", quantize=quantize, activations=activations

@@ -76,7 +76,7 @@ def serve(
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(f"serving needs {error.name}; install ctx2lora[serve]") from error
     from ctx2lora.engine.text import with_adapters
-    from ctx2lora.model.loading import load_tokenizer
+    from ctx2lora.model.tokenizer.loading import load_tokenizer
 
     with bind(host, port) as listener:
         base, hyper = load_base(

@@ -15,7 +15,7 @@ from ctx2lora.engine.offline import complete
 from ctx2lora.engine.params import MAX_CHOICES, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
-from ctx2lora.model.loading import own_tokenizer
+from ctx2lora.model.tokenizer.loading import own_tokenizer
 from ctx2lora.model.wrapper import AdapterNames, MultiLoraModel, checked_names, runtime_of
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]

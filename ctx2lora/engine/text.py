@@ -13,8 +13,8 @@ from ctx2lora.engine.offline import complete
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.text import PLAIN_DECODING, continues_text
+from ctx2lora.model.tokenizer.loading import load_tokenizer
 from ctx2lora.model.wrapper import MultiLoraModel, checked_names, runtime_of
 from ctx2lora_kernels.tuning import BATCH_SIZE
 

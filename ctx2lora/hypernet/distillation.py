@@ -22,8 +22,8 @@ from ctx2lora.hypernet.student import Answer, Student
 from ctx2lora.hypernet.teacher import Teacher
 from ctx2lora.io.locations import lasting_name
 from ctx2lora.io.tables import checked_text
-from ctx2lora.model.loading import own_tokenizer
 from ctx2lora.model.text import context_window
+from ctx2lora.model.tokenizer.loading import own_tokenizer
 
 SECTION_TOKENS = 320
 SECTIONS_AT_ONCE = 64  # whose examples are in memory; a longer document is alone

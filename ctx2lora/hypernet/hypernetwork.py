@@ -22,10 +22,11 @@ from ctx2lora.hypernet.network import Factors, Network, select
 from ctx2lora.hypernet.nf4_encoder import in_nf4
 from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.io.tables import checked_text
-from ctx2lora.model.loading import load_model, load_tokenizer, own_tokenizer
+from ctx2lora.model.loading import load_model
 from ctx2lora.model.patch.registry import patch, without_adapters
 from ctx2lora.model.sites import weight_shape
 from ctx2lora.model.text import context_window
+from ctx2lora.model.tokenizer.loading import load_tokenizer, own_tokenizer
 from ctx2lora.model.wrapper import MultiLoraModel
 
 # Short chunks are encoded together up to this many tokens, which is enough to be compute-bound.

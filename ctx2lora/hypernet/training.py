@@ -26,8 +26,8 @@ from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.io.files import read_json
 from ctx2lora.io.locations import lasting_name
 from ctx2lora.io.writing import replacing, require_unused, write_text
-from ctx2lora.model.loading import load_tokenizer
 from ctx2lora.model.sites import weight_shape
+from ctx2lora.model.tokenizer.loading import load_tokenizer
 
 WORK_FOLDER, VERSION = "training", 1  # the version covers all files in that folder
 FINAL_RATE, WEIGHT_DECAY, MAX_GRADIENT_NORM = 1e-7, 0.01, 1.0

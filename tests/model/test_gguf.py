@@ -15,7 +15,8 @@ from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.gguf_writer import write_gguf
-from ctx2lora.model.loading import load_config, load_model, load_tokenizer, own_tokenizer
+from ctx2lora.model.loading import load_config, load_model
+from ctx2lora.model.tokenizer.loading import load_tokenizer, own_tokenizer
 
 IDS = torch.arange(3, 43)[None]
 F32 = gguf.GGMLQuantizationType.F32
