@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import orjson
 import psutil
 
 from ctx2lora.bench import placement_quality
@@ -23,7 +24,6 @@ from ctx2lora.bench.targets import Target
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement import Trace, plan
 from ctx2lora.placement.planner.rebalancing import rebalance
-from ctx2lora.placement.traces.texts import loads
 
 if TYPE_CHECKING:
     from ctx2lora.bench.report import Report
@@ -168,7 +168,7 @@ def _seconds(call: Callable[..., object], *args: Any, **kwargs: Any) -> float:
 def _parse_only(path: Path) -> None:
     with gzip.open(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
-            loads(file.read(member.size))
+            orjson.loads(file.read(member.size))
 
 
 def _peak_bytes(path: Path) -> int:

@@ -1,7 +1,6 @@
 """Running prompts through a model and writing down its experts' choices."""
 
 import io
-import json
 import os
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 import torch
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
@@ -24,16 +24,6 @@ from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.traces.prompt_sets import LabelledPrompt, read_prompt_set
 from ctx2lora.placement.traces.records import VERSION, VERSION_KEY
 from ctx2lora.placement.traces.taps import Tap, collected, find_taps, listening
-
-try:
-    import orjson
-
-    dumps: Callable[[Any], bytes] = orjson.dumps
-except ImportError:  # `make gpu-check` runs on whatever is installed
-
-    def dumps(value: Any) -> bytes:
-        return json.dumps(value).encode()
-
 
 SHARD_TOKENIZER = "openai-community/gpt2"
 Prompts = str | os.PathLike[str] | Iterable[str | tuple[str, str]]
@@ -105,7 +95,8 @@ def record(
                     "prefill_steps": tokens[: len(request.ids)],
                     "decode_steps": tokens[len(request.ids) :],
                 }
-                write(f"{file_name(request.label)}_req{number:05}.json", dumps(stated | fields))
+                name = f"{file_name(request.label)}_req{number:05}.json"
+                write(name, orjson.dumps(stated | fields))
     return len(requests)
 
 

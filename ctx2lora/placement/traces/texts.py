@@ -17,11 +17,6 @@ from ctx2lora.placement.traces.responses import is_response, parse_response
 from ctx2lora.placement.traces.table_rows import is_row
 from ctx2lora.placement.traces.token_tables import TokenTable, read_table
 
-try:
-    from orjson import loads
-except ImportError:  # `make gpu-check` runs on whatever is installed
-    loads = json.loads  # type: ignore[assignment]
-
 LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz")
 # Parsed JSON takes about ten times its size.
 MAX_RECORD_BYTES = 1 << 30
@@ -87,11 +82,14 @@ def _joined(lines: Iterator[str], name: str) -> str:
 
 def _parsed(text: str, name: str, line: int) -> Any:
     """The value, or the error."""
+    import orjson  # not at the top: `make gpu-check` imports the planner where orjson is absent
+
     try:
         if len(text) > _LARGE_TEXT and (steps := _STEPS.search(text)):
             return _with_steps_as_an_array(text, steps)
-        return loads(text)
-    except (ValueError, TypeError, RecursionError):  # NaN, or an error to be given its line
+        return orjson.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        # Python's loggers write NaN, which only its own parser takes. That also names the line.
         try:
             return parse_json(text.rstrip(), name, line)
         except Ctx2LoraError as error:
@@ -107,7 +105,7 @@ def _with_steps_as_an_array(text: str, start: re.Match[str]) -> Any:
         if (after := _AFTER_A_STEP.match(text, place)) is None:
             raise ValueError
         place, mark = after.end(), after[1]
-    rest = loads(f"{text[: start.start(1)]}null{text[place:]}")
+    rest = json.loads(f"{text[: start.start(1)]}null{text[place:]}")
     if "logical_count" not in rest:
         raise ValueError
     return rest | {"logical_count": np.stack(steps)}
