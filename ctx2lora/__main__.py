@@ -2,7 +2,7 @@
 
 import sys
 
-from ctx2lora.cli import main
+from ctx2lora.cli import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run())

@@ -1,6 +1,7 @@
 """The `ctx2lora` command. Commands import torch when they run, so that `--help` is quick."""
 
 import io
+import signal
 import sys
 import warnings
 from concurrent.futures import BrokenExecutor
@@ -45,6 +46,12 @@ def main(arguments: list[str] | None = None) -> int:
         if not hasattr(error, "format_message"):
             raise
         return _fail(error.format_message(), 2)
+
+
+def run() -> int:
+    """The program's entry point. SIGTERM unwinds it, so that unfinished files are removed."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    return main()
 
 
 def _fail(message: str, status: int) -> int:

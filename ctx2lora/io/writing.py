@@ -1,16 +1,14 @@
-"""Writing files and folders so that no failure or signal leaves one half done."""
+"""Writing files and folders so that no failure leaves one half done."""
 
-import fcntl
 import hashlib
 import os
 import re
 import shutil
-import signal
-import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.files import user_path
@@ -50,8 +48,8 @@ def adding_to(folder: Path, index: str | None = None) -> Iterator[Path]:
             return
         names = sorted(os.listdir(new), key=lambda name: name == index)
         present = [name for name in reversed(names) if os.path.lexists(folder / name)]
-        for name in (name for name in present if (folder / name).is_dir()):
-            raise Ctx2LoraError(f"{folder / name} exists already")
+        if subfolders := [name for name in present if (folder / name).is_dir()]:
+            raise Ctx2LoraError(f"{folder / subfolders[0]} exists already")
         moves = [(folder / name, stage / _OLD / name) for name in present]
         _move_all(moves + [(new / name, folder / name) for name in names], stage / _OLD)
 
@@ -104,9 +102,10 @@ def _stage_beside(path: Path) -> Path:
 @contextmanager
 def _staging(stage: Path, target: Path) -> Iterator[Path]:
     """A target always has the same stage, so the next writer clears what a killed one has left."""
+    lock_file = stage.with_name(f"{stage.name}.lock")
     try:
         stage.parent.mkdir(parents=True, exist_ok=True)
-        with _unwinding_on_sigterm(), _locked(stage.with_name(f"{stage.name}.lock")):
+        with FileLock(lock_file):
             try:
                 shutil.rmtree(stage, ignore_errors=True)
                 stage.mkdir()
@@ -114,33 +113,6 @@ def _staging(stage: Path, target: Path) -> Iterator[Path]:
             finally:
                 if not (stage / _OLD).exists():  # or it holds files that could not be put back
                     shutil.rmtree(stage, ignore_errors=True)
+                lock_file.unlink(missing_ok=True)  # filelock then gives a waiting writer a new one
     except OSError as error:
         raise Ctx2LoraError(f"cannot write {target}: {error.strerror or error}") from error
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    while True:
-        with path.open("a") as file:
-            with suppress(OSError):  # some clusters' file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if os.fstat(file.fileno()).st_nlink:  # or the writer before us has removed it
-                try:
-                    yield
-                finally:
-                    path.unlink(missing_ok=True)
-                return
-
-
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default Python ends at once, and runs no `finally`."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -68,10 +68,14 @@ def test_writers_of_one_target_take_turns(tmp_path):
 def test_a_signal_leaves_nothing_or_what_the_next_writer_clears(writer, stop, tmp_path):
     program = f"""
         import os, pathlib, sys
+        from ctx2lora import cli
         from ctx2lora.io.writing import {writer} as writer
-        with writer(pathlib.Path(sys.argv[1])) as new:
-            (new / "part" if new.is_dir() else new).write_text("half")
-            os.kill(os.getpid(), int(sys.argv[2]))
+        def command():
+            with writer(pathlib.Path(sys.argv[1])) as new:
+                (new / "part" if new.is_dir() else new).write_text("half")
+                os.kill(os.getpid(), int(sys.argv[2]))
+        cli.main = command
+        cli.run()
     """
     command = [sys.executable, "-c", textwrap.dedent(program), tmp_path / "out"]
     assert subprocess.run([*command, str(int(stop))]).returncode in (-stop, 128 + stop)
@@ -88,3 +92,9 @@ def test_an_empty_folder_is_filled_and_not_replaced(tmp_path):
     assert (tmp_path.stat().st_ino, os.listdir(tmp_path)) == (inode, ["a"])
     with pytest.raises(Ctx2LoraError, match="exists already"), new_folder(tmp_path):
         pass
+
+
+def test_writing_leaves_the_programs_signals_alone(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    with new_folder(tmp_path / "out"):
+        assert signal.getsignal(signal.SIGTERM) is before
