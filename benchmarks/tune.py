@@ -6,7 +6,6 @@ under graph replay, so it meets the caches and the neighbours that it will meet 
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -25,7 +24,8 @@ from ctx2lora.bench.shapes import heads_of
 from ctx2lora.bench.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 from ctx2lora.bench.timing import compare
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.io.writing import write_text
+from ctx2lora.io.files import user_path
+from ctx2lora.io.writing import replacing
 from ctx2lora_kernels import batched_lora_, tuning_table
 from ctx2lora_kernels.backends import HAS_TRITON, choose_backend
 from ctx2lora_kernels.decoder import gpu_obstacle
@@ -73,12 +73,10 @@ def tune(
     output: Path | None = None,
     sizes: Sizes | None = None,
 ) -> Iterator[Outcome]:
-    """The table is rewritten after each outcome, and keeps the entries that it had."""
-    deadline = time.monotonic() + seconds
-    card, entries = card_of(device), {}
-    path = output or tuning_table.table_path(card)
-    with suppress(ValueError):
-        entries = tuning_table.read_table(path, card)
+    """Each outcome is added to the table at once, so an interrupted run keeps what it measured."""
+    deadline, card = time.monotonic() + seconds, card_of(device)
+    path = user_path(output or tuning_table.table_path(card))
+    _entries_to_keep(path, card)  # refuses before any work
     settled: dict[Key, tuple[Any, ...]] = {}
     makers = [_workloads(config, device, dtype, sizes or Sizes()) for config in configs]
     for make in (make for same_rank in zip(*makers, strict=True) for make in same_rank):
@@ -92,10 +90,31 @@ def tune(
                 continue
             if (outcome := _best(workload, expected, key, candidates, settled, deadline)) is None:
                 return
-            entries[key] = settled[key] = outcome.choice
-            write_text(path, tuning_table.table_text(card, entries))
-            tuning_table.forget_tables()
+            settled[key] = outcome.choice
+            _add_to_table(path, card, outcome)
             yield outcome
+
+
+def _add_to_table(path: Path, card: str, outcome: Outcome) -> None:
+    # It is read again under the writer's lock, since a run on a second card may share the file.
+    with replacing(path) as temporary:
+        entries = {**_entries_to_keep(path, card), outcome.key: outcome.choice}
+        temporary.write_text(tuning_table.table_text(card, entries), encoding="utf-8")
+    tuning_table.forget_tables()
+
+
+def _entries_to_keep(path: Path, card: str) -> tuning_table.Entries:
+    """Raises for a file that we cannot add to, because rewriting it would lose its content."""
+    if path == tuning_table.table_path(card):
+        path = tuning_table.path_in_use(card)  # a new table hides the one that the package ships
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return {}
+    try:
+        return tuning_table.read_table(path, card)
+    except ValueError as error:
+        raise Ctx2LoraError(
+            f"cannot add to {path}: {error}; move it away, or name another file with --output"
+        ) from error
 
 
 def card_of(device: torch.device) -> str:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 FORMAT, VERSION = "ctx2lora-tuning", 1
+SHIPPED = Path(__file__).with_name("tuned")
 _REACH = 2  # an entry serves up to this many times its tokens, and down to that share
 
 Choice = TypeVar("Choice", bound=tuple[Any, ...])
@@ -63,7 +64,7 @@ def _card(index: int) -> Card:
 
 
 def table_path(card: str) -> Path:
-    """Where `tune` writes. The second choice is a table of that name in the package."""
+    """Where `tune` writes."""
     if named := os.environ.get("CTX2LORA_TUNING"):
         return Path(named).expanduser()
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
@@ -74,10 +75,15 @@ def _file_name(card: str) -> str:
     return re.sub(r"\W+", "-", card) + ".json"
 
 
+def path_in_use(card: str) -> Path:
+    """The table that the kernels read: the user's, or else one that ships with the package."""
+    own, shipped = table_path(card), SHIPPED / _file_name(card)
+    return shipped if shipped.exists() and not own.exists() else own
+
+
 @cache
 def table_for(card: str) -> Table:
-    own, shipped = table_path(card), Path(__file__).with_name("tuned") / _file_name(card)
-    path = shipped if shipped.exists() and not own.exists() else own
+    path = path_in_use(card)
     if not path.exists() and not os.environ.get("CTX2LORA_TUNING"):
         return Table({}, "the reasoned defaults; `ctx2lora tune` measures this card")
     try:
@@ -89,18 +95,20 @@ def table_for(card: str) -> Table:
 
 
 def read_table(path: Path, card: str) -> dict[Key, tuple[Any, ...]]:
+    """Raises ValueError with the cause, unless it is a whole table of this card."""
     try:
         table = json.loads(path.read_bytes())
-        version, made_on = (table["format"], table["version"]), table["card"]
-        entries = {Key(*map(e.get, Key._fields)): tuple(e["choice"]) for e in table["entries"]}
+        is_known = (table["format"], table["version"]) == (FORMAT, VERSION)
+        rows = table["entries"] if is_known else []
+        entries = {Key(*map(row.get, Key._fields)): tuple(row["choice"]) for row in rows}
     except OSError as error:
         raise ValueError(error.strerror) from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("it is damaged") from error
-    if version != (FORMAT, VERSION):
+    if not is_known:
         raise ValueError("it is of another format, or of a newer ctx2lora")
-    if made_on != card:
-        raise ValueError(f"it was measured on another card, {made_on!r:.60}")
+    if table.get("card") != card:
+        raise ValueError(f"it was measured on another card, {table.get('card')!r:.60}")
     if not all(tuple(map(type, key)) == (str, str, int) and key.tokens > 0 for key in entries):
         raise ValueError("it is damaged")
     return entries

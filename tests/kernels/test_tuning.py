@@ -1,15 +1,24 @@
 """The reasoned defaults, and the table that overrides them."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from kernel_cases import device_for, needs_triton
 
+from ctx2lora import Ctx2LoraError
 from ctx2lora.cli import main
 from ctx2lora_kernels import tuning, tuning_table
-from ctx2lora_kernels.tuning_table import Key, choose, current_card, table_for, table_text
+from ctx2lora_kernels.tuning_table import (
+    Key,
+    choose,
+    current_card,
+    read_table,
+    table_for,
+    table_text,
+)
 
 CANDIDATES = ((16, "a"), (32, "b"), (64, "c"))
 MEASURED = {Key("kernel", "shape", 32): (32, "b"), Key("kernel", "shape", 128): (64, "c")}
@@ -95,3 +104,59 @@ def test_tune_writes_what_the_kernels_then_use_and_keeps_to_its_time(table, monk
     assert len(table_for(current_card().name).entries) == 4
     tokens, hidden = choices[1]["tokens"], int(choices[1]["shape"].split()[0])
     assert [*tuning.step_tile(tokens, tokens, hidden, torch.bfloat16)] == choices[1]["choice"]
+
+
+@pytest.fixture
+def run_tune(monkeypatch):
+    """`tune` on a workload that asks for two choices, whose timing picks the last candidate."""
+    from ctx2lora.bench import tune
+
+    def result():
+        for tokens in (1, 32):
+            choose(Key("kernel", "shape", tokens), CANDIDATES)
+
+    monkeypatch.setattr(tune, "card_of", lambda _: current_card().name)
+    monkeypatch.setattr(tune, "_workloads", lambda *_: [lambda: tune.Workload(result, [])])
+    monkeypatch.setattr(tune, "_best", lambda _, __, key, *___: tune.Outcome(key, (64, "c"), 2, {}))
+    return lambda output=None: tune.tune([None], torch.device("cpu"), torch.float32, 60, output)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:-20], "damaged"),
+        (lambda text: "my notes", "damaged"),
+        (
+            lambda text: text.replace('"version": 1', '"version": 2').replace("entries", "e"),
+            "newer",
+        ),
+        (lambda text: text.replace('"card": "', '"card": "T4, '), "another card, 'T4"),
+    ],
+)
+def test_tune_leaves_a_file_alone_that_it_cannot_add_to(table, run_tune, damage, cause):
+    table.write_text(before := damage(table_text(current_card().name, MEASURED)))
+    with pytest.raises(Ctx2LoraError, match=f"{cause}.*--output"):
+        next(run_tune())
+    assert table.read_text() == before
+
+
+def test_tune_keeps_old_entries_another_runs_and_its_own_when_stopped(table, run_tune, monkeypatch):
+    card, gone = current_card().name, {Key("a kernel that is gone", "shape", 8): (1,)}
+    table.write_text(table_text(card, gone))
+    monkeypatch.setenv("HOME", str(table.parent))
+    outcomes = run_tune(Path("~", table.name))
+    first = {next(outcomes).key: (64, "c")}
+    assert read_table(table, card) == gone | first
+    table.write_text(table_text(card, gone | first | MEASURED))
+    second = {next(outcomes).key: (64, "c")}
+    assert read_table(table, card) == gone | first | MEASURED | second
+
+
+def test_a_new_table_starts_from_the_one_that_it_hides(table, run_tune, monkeypatch):
+    card = current_card().name
+    monkeypatch.delenv("CTX2LORA_TUNING")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(table.parent))
+    monkeypatch.setattr(tuning_table, "SHIPPED", table.parent)
+    table.with_name(tuning_table.table_path(card).name).write_text(table_text(card, MEASURED))
+    new = {outcome.key: outcome.choice for outcome in run_tune()}
+    assert read_table(tuning_table.table_path(card), card) == MEASURED | new
