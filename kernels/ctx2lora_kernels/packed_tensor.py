@@ -1,7 +1,6 @@
 """A packed `Weight` that can stand in a model where the float tensor would."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn, Self
 
 import torch
@@ -10,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from ctx2lora_kernels.backends import KERNEL_DTYPES, choose_backend
 from ctx2lora_kernels.packed import packed_linear_op, packed_rows_op
+from ctx2lora_kernels.read_only import mode_for, read_only_if_view, refuse_change, refuse_writes_to
 from ctx2lora_kernels.weight import PARTS, Weight, join_rows, stack
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ class PackedTensor(Tensor):
     """It has the shape and dtype of the floats, and is read-only.
 
     Products and lookups run on the codes. Moving, casting, transposing, stacking and cutting by
-    rows keep it packed. Any other op gets the floats.
+    rows keep it packed. Any other op gets the floats, and a view of those is read-only too.
     """
 
     weight: Weight
@@ -48,6 +48,20 @@ class PackedTensor(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(part.nbytes for part in self._parts().values())
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """PyTorch's own setter would take the shape and dtype, and leave the codes as they were."""
+        if not isinstance(value, PackedTensor):
+            refuse_change()
+        vars(torch._C.TensorBase)["data"].__set__(self, value)
+        for name in self._parts():
+            delattr(self, name)
+        PackedTensor.__init__(self, value.weight, value.dtype, value.is_transposed)
+
     def share_memory_(self) -> Self:
         for part in self._parts().values():
             part.share_memory_()
@@ -60,7 +74,7 @@ class PackedTensor(Tensor):
         return f"PackedTensor({list(self.shape)}, {self.dtype}, {self.nbytes:,} bytes)"
 
     def __setitem__(self, *_: Any) -> NoReturn:
-        _refuse_change()
+        refuse_change()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self._parts()), (self.weight[len(PARTS) :], self.dtype, self.is_transposed)
@@ -74,18 +88,15 @@ class PackedTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if handler := _HANDLERS.get(op.overloadpacket):
-            with _mode_for(op, args):
+            with mode_for(op, args):
                 if (result := handler(*args, **kwargs)) is not None:
                     return result
-        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-        for argument in op._schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
-                tree_map_only(cls, _refuse_change, given.get(argument.name))
+        refuse_writes_to(cls, op, args, kwargs)
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        with _mode_for(op, args):
+        with mode_for(op, args):
             args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs))
-            return op(*args, **kwargs)
+            return read_only_if_view(op, op(*args, **kwargs))
 
     def _parts(self) -> dict[str, Tensor]:
         named = zip(PARTS, self.weight[: len(PARTS)], strict=True)
@@ -108,16 +119,6 @@ def weight_of(tensor: Tensor) -> Weight:
 def packed_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     out: Tensor = packed_linear_op(choose_backend(x), x, weight, bias)
     return out
-
-
-def _mode_for(op: Any, args: Sequence[Any]) -> AbstractContextManager[None]:
-    """A view must not be an inference tensor unless its base is."""
-    is_odd = op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
-    return torch.inference_mode(False) if is_odd else nullcontext()
-
-
-def _refuse_change(*_: Any) -> NoReturn:
-    raise RuntimeError("a packed weight cannot be changed in place; replace it, or load floats")
 
 
 def _rows(weight: Weight, ids: Tensor, dtype: torch.dtype) -> Tensor:
