@@ -52,8 +52,9 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
       "decoder_step_(Tensor(a!) logits, Tensor(b!) cache, Tensor[] tensors, Tensor numbers, "
       "Tensor token_ids, Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, "
       "Tensor seq_lens, Tensor block_table, Tensor logit_indices, Tensor? factors, Tensor? table, "
-      "Tensor? adapter_slots, int? torch_tokens, bool is_invariant) -> ()");
+      "Tensor? adapter_slots, bool is_invariant) -> ()");
   m.def("sample(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform) -> Tensor");
+  m.def("checksums(Tensor[] tensors, int[] steps) -> Tensor");
 
   // On a GPU, the ops above choose between Triton and these, which the CUDA library implements.
   m.def("cuda_problem() -> str");

@@ -106,15 +106,11 @@ class Forward {
     const Linear& first = **linears.begin();
     Layer layer{x, first.in, first.experts, {}, step_.pool, step_.is_invariant};
     if (layer.pool.entries) layer.pool.entries += first.site;
-    const bool may_offload = step_.offload && &rows == &rows_ && out.data.dtype == x.data.dtype;
     for (const Linear* each : linears) {
       Projection& projection = layer.projections.emplace_back(each->projection);
       projection.out = out, out = out.from(0, projection.width);
-      if (may_offload && step_.offload(projection, x, tokens_, layer.in)) projection.weight = {};
     }
-    if (layer.pool.entries || std::ranges::any_of(layer.projections, &Projection::has_weight)) {
-      project(layer, rows, threads_);
-    }
+    project(layer, rows, threads_);
   }
 
   void embed(const Norm& norm) const {
@@ -324,10 +320,8 @@ class Forward {
 }  // namespace
 
 void run_step(const Decoder& decoder, const Step& step, Matrix logits, const Threads& threads) {
-  const auto run = [&](const Threads& own) { Forward(decoder, step, own).run(logits); };
   if (step.tokens == 0) return;
-  if (step.offload) return run(threads);  // inside a team, PyTorch would have one thread
-  Team::run(threads, run);
+  Team::run(threads, [&](const Threads& own) { Forward(decoder, step, own).run(logits); });
 }
 
 }  // namespace ctx2lora::cpu

@@ -73,8 +73,6 @@ struct Step {
   int64_t layer_stride;
   LoraPool pool;      // from site 0
   bool is_invariant;  // a token's bits depend on no other sequence, nor on where its chunk begins
-  // May write a projection's base product for that many rows of x, and says whether it has.
-  std::function<bool(const Projection&, Matrix x, int64_t rows, int64_t in)> offload;
   std::function<void(const char* name)> begin_stage = [](const char*) {};  // for a profiler
 };
 

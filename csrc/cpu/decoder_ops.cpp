@@ -85,30 +85,10 @@ class Stages {
   AtenRecordFunctionHandle open_ = nullptr;
 };
 
-Tensor view_of(Matrix matrix, int64_t rows, int64_t columns, bool is_transposed = false) {
-  constexpr ScalarType kTypes[] = {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half};
-  return torch::stable::from_blob(
-      matrix.data.address, {rows, columns},
-      {is_transposed ? 1 : matrix.stride, is_transposed ? matrix.stride : 1},
-      torch::stable::Device(torch::headeronly::DeviceType::CPU), kTypes[int(matrix.data.dtype)]);
-}
-
-void multiply_in_torch(const Projection& p, Matrix x, int64_t rows, int64_t in) {
-  using torch::stable::detail::from;
-
-  StableIValue stack[] = {
-      from(view_of(x, rows, in)), from(view_of(p.weight, p.width, in, p.is_transposed)),
-      p.bias.data ? from(OptionalTensor(view_of(p.bias, 1, p.width))) : from(std::nullopt)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::linear", "", stack, TORCH_ABI_VERSION));
-  Tensor out = view_of(p.out, rows, p.width);
-  torch::stable::copy_(out, torch::stable::detail::to<Tensor>(stack[0]));
-}
-
 void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers, Tensor token_ids,
                    Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens,
                    Tensor block_table, Tensor logit_indices, OptionalTensor factors,
-                   OptionalTensor table, OptionalTensor adapter_slots,
-                   std::optional<int64_t> torch_tokens, bool is_invariant) {
+                   OptionalTensor table, OptionalTensor adapter_slots, bool is_invariant) {
   STD_TORCH_CHECK(!factors == !table && !table == !adapter_slots,
                   "a pool and its slots go together");
   const int64_t tokens = token_ids.numel(), sequences = seq_lens.numel(),
@@ -140,16 +120,6 @@ void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers,
             std::all_of(slots, slots + sequences, [&](int32_t s) { return s < table->size(0); }),
         "each sequence needs a slot of the pool, or a negative one");
     step.adapter_slots.assign(slots, slots + sequences);
-  }
-  const auto has_floats = [](const DecoderLayer& layer) {
-    return !layer.attention.o.projection.packed;
-  };
-  if (!is_invariant && torch_tokens && tokens >= *torch_tokens &&
-      std::any_of(decoder.layers.begin(), decoder.layers.end(), has_floats)) {
-    step.offload = [&](const Projection& projection, Matrix x, int64_t rows, int64_t in) {
-      if (projection.packed || rows < *torch_tokens) return false;
-      return multiply_in_torch(projection, x, rows, in), true;
-    };
   }
   STD_TORCH_CHECK(logits.dim() == 2 && logits.size(0) == wanted &&
                       logits.size(1) == decoder.head.projection.width &&

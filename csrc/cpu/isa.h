@@ -31,6 +31,9 @@ struct Gemm {
   int64_t m, n, k;
   float* scratch = nullptr;          // `gemm_scratch` floats, for gemm_nk and paired_nk
   Prefetcher* afterwards = nullptr;  // stepped whenever memory would otherwise be idle
+  // The width of the weight of which these n outputs are a strip. Kernels differ in their order of
+  // sums, so they are chosen by this: n changes with the number of threads.
+  int64_t whole_n = n;
 };
 
 constexpr int64_t gemm_scratch(int64_t m, int64_t k) {

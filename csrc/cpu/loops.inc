@@ -16,7 +16,7 @@ template <class T>
 void gemm_nk_as(const Gemm& g) {
   const T* w = static_cast<const T*>(g.weight.data.address);
   if constexpr (broadcasts_weights(kLanes)) {
-    if (g.m >= kMinPanelRows && g.n >= kBroadcastColumns) return broadcast_nk(g, w);
+    if (g.m >= kMinPanelRows && g.whole_n >= kBroadcastColumns) return broadcast_nk(g, w);
     if (g.m >= kTileRows) return stream_nk<kTileRows, kTileVectors>(g, w);
   } else {
     if (g.m >= kMinPanelRows) return gemm_by_panels<true, float>(g, w);

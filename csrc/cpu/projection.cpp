@@ -227,7 +227,7 @@ class Worker {
                         projection.weight.stride};
     const bool transposed = projection.is_transposed;
     multiply(rows, transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0),
-             transposed, piece.sums, stride, columns.count, &afterwards);
+             transposed, piece.sums, stride, columns.count, projection.width, &afterwards);
   }
 
   void shrink(const ShrinkTask& task) {
@@ -236,7 +236,8 @@ class Worker {
     for (int64_t i = 0; i < run.rows.count; ++i) {
       std::fill_n(shrunk + i * run.rank_stride, round_up(task.ranks.count, kMaxLanes), 0.0f);
     }
-    multiply(run.rows, a_of(task), false, shrunk, run.rank_stride, task.ranks.count, nullptr);
+    multiply(run.rows, a_of(task), false, shrunk, run.rank_stride, task.ranks.count,
+             task.ranks.count, nullptr);
     const float scale = run.entries[task.projection].scale;
     for (int64_t i = 0; i < run.rows.count; ++i) {
       for (int64_t r = 0; r < task.ranks.count; ++r) shrunk[i * run.rank_stride + r] *= scale;
@@ -312,10 +313,11 @@ class Worker {
 
   // Adds these rows of x times a weight to `sums`.
   void multiply(Span rows, Matrix weight, bool transposed, float* sums, int64_t stride,
-                int64_t columns, Prefetcher* afterwards) {
+                int64_t columns, int64_t whole_columns, Prefetcher* afterwards) {
     const Input input = input_for(rows.count, weight, transposed);
     const float* x = gather(rows, input);
     Gemm g{x, x_stride_, weight, sums, stride, rows.count, columns, layer_.in, nullptr, afterwards};
+    g.whole_n = whole_columns;
     if (input == kTiles) return isa_.tiled_nk(g);
     if (transposed) {
       return (input == kFloats ? isa_.gemm_kn : isa_.amx_kn ? isa_.amx_kn : isa_.paired_kn)(g);

@@ -41,6 +41,11 @@ float group_key(const float* keys, int size, bool top2) {
   return top2 ? lowest_if_nan(best + second) : best;
 }
 
+// A row that is all -inf has no softmax. It gets NaN, as in PyTorch and on the other back ends.
+void softmax_or_nan(const Isa& isa, float* row, int count) {
+  if (isa.softmax(row, count) == -INFINITY) std::fill_n(row, count, NAN);
+}
+
 }  // namespace
 
 void route_token(const RouteRule& rule, Pointer logits, const float* bias, float* weights,
@@ -49,7 +54,7 @@ void route_token(const RouteRule& rule, Pointer logits, const float* bias, float
   float scores[kMaxExperts], keys[kMaxExperts];
   isa.widen(logits, keys, rule.experts);
   std::copy_n(keys, round_up(rule.experts, kMaxLanes), scores);
-  if (rule.scoring == Scoring::kSoftmax) isa.softmax(scores, rule.experts);
+  if (rule.scoring == Scoring::kSoftmax) softmax_or_nan(isa, scores, rule.experts);
   if (rule.scoring == Scoring::kSigmoid) isa.sigmoid(scores, rule.experts);
   if (bias || rule.group_by_top2) {
     for (int e = 0; e < rule.experts; ++e) keys[e] = scores[e] + (bias ? bias[e] : 0);
@@ -69,7 +74,7 @@ void route_token(const RouteRule& rule, Pointer logits, const float* bias, float
 
   float chosen[kMaxTopK], total = 0;
   for (int i = 0; i < rule.k; ++i) chosen[i] = scores[ids[i] = experts.ids[i]];
-  if (rule.scoring == Scoring::kTopkSoftmax) isa.softmax(chosen, rule.k);
+  if (rule.scoring == Scoring::kTopkSoftmax) softmax_or_nan(isa, chosen, rule.k);
   for (int i = 0; i < rule.k; ++i) total += chosen[i];
   const float divisor = rule.renormalize ? total + 1e-20f : 1;
   for (int i = 0; i < rule.k; ++i) weights[i] = chosen[i] / divisor * rule.scale;

@@ -65,6 +65,11 @@ constexpr int64_t kDecodeKeys = 512;         // in one task, so that threads sha
 constexpr int64_t kDecodeBlocksAhead = 2;
 constexpr int decode_rows(int lanes) { return lanes == 16 ? 4 : 3; }  // each has four sums
 
+// ---- Checksums
+
+constexpr int64_t kChecksumWindows = 2048;     // in one task
+constexpr int64_t kChecksumWindowsAhead = 16;  // they lie too far apart for the hardware to fetch
+
 // ---- Threads
 
 constexpr int64_t kLotCost = 8192;  // simple operations that are worth waking a thread for

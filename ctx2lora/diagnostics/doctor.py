@@ -106,7 +106,7 @@ def _step(
         logits = decoder.run(cache, problem.decoder, step, lora, options)
     else:
         logits = new_logits(problem.decoder, len(step.logit_indices))
-        step_op(backend, logits, cache, flatten(problem.decoder), step, lora, None, False)
+        step_op(backend, logits, cache, flatten(problem.decoder), step, lora, False)
     return [logits.float(), cache.nan_to_num()]
 
 

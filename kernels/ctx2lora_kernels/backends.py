@@ -9,7 +9,6 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.checks import check_floats
 from ctx2lora_kernels.native import CPU_ISA, cuda_problem
 
 # "gpu" leaves the choice between "cuda" and "triton" to the table in tuning.py.
@@ -23,6 +22,8 @@ _FORCED = os.environ.get("CTX2LORA_BACKEND") or None
 
 def choose_backend(x: Tensor, requested: str | None = None) -> Backend:
     """The requested back end, else that of CTX2LORA_BACKEND, else the fastest for `x`."""
+    if requested is not None and not isinstance(requested, str):
+        raise ValueError(f"backend must be one of {get_args(Backend)}, not {requested!r:.40}")
     requested = requested or _FORCED
     if requested == "reference":
         return "reference"
@@ -48,10 +49,9 @@ def choose_backend(x: Tensor, requested: str | None = None) -> Backend:
 
 def backend_for_call(requested: Backend | None, x: Tensor, *others: Tensor | None) -> Backend:
     """`choose_backend` for a public op. Only the reference has gradients."""
-    check_floats(x)
     if not needs_grad((x, *others)):
         return choose_backend(x, requested)
-    if requested not in (None, "reference"):
+    if requested is not None and choose_backend(x, requested) != "reference":
         raise ValueError(f"back end {requested!r} has no gradient: use torch.no_grad()")
     return "reference"
 

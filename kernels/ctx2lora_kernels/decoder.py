@@ -174,7 +174,6 @@ def _flat_reference(
     flat: FlatDecoder,
     step: Step,
     lora: StepLora | None,
-    _torch_tokens: int | None,
     _is_invariant: bool,
 ) -> None:
     logits.copy_(reference(cache, unflatten(flat, cache.dtype), step, lora))

@@ -42,13 +42,23 @@ class Op:
         self._name, self._reference, self._triton, self._cuda = name, reference, triton, cuda
         self._records = [_record_in(p.annotation) for p in signature(reference).parameters.values()]
         self._widths = [len(record._fields) if record else 0 for record in self._records]
+        written = [each.name for each in self.registered._schema.arguments if each.is_write]
+        self._written = [
+            i for i, name in enumerate(signature(reference).parameters) if name in written
+        ]
         torch.library.impl(f"ctx2lora::{name}", "CompositeExplicitAutograd", self._on_any_device)
         torch.library.register_fake(f"ctx2lora::{name}", lambda *flat: fake(*self._grouped(flat)))
 
     def __call__(self, backend: Backend, *arguments: Any) -> Any:
-        # Eager calls on a GPU skip the dispatcher's round trip to Python.
-        if backend == "cpp" or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return self.registered(*self.flatten(*arguments))
+        # A compiled graph learns from the schema what an op writes. Eager autograd must be told,
+        # or it would not notice that a tensor which it has saved is overwritten.
+        for index in self._written:
+            torch.autograd.graph.increment_version(arguments[index])
+        if backend == "cpp":
+            return self.registered(*self.flatten(*arguments))
+        # Eager calls on a GPU skip the dispatcher's round trip to Python.
         if torch.autograd._profiler_enabled():
             with torch.profiler.record_function(f"ctx2lora::{self._name}"):
                 return self._in_python(backend, *arguments)
@@ -83,6 +93,9 @@ class Op:
                 return kernel(*self.flatten(*arguments), *self._cuda.options(*arguments))
             if backend == "triton":
                 return on_triton(self._triton)(*arguments)
+        if self._written:
+            with torch.inference_mode():  # in which it can write to any tensor, as the kernels do
+                return self._reference(*arguments)
         return self._reference(*arguments)
 
 

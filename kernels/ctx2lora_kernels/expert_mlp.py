@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels.backends import HAS_TRITON, Backend, backend_for_call
-from ctx2lora_kernels.checks import check_ids, check_linear, describe
+from ctx2lora_kernels.checks import (
+    check_floats,
+    check_ids,
+    check_linear,
+    check_rows,
+    check_tensor,
+    describe,
+)
 from ctx2lora_kernels.dispatch import Op, on_triton
 from ctx2lora_kernels.packed import reference_product
 from ctx2lora_kernels.packed_tensor import weight_of
@@ -72,28 +79,35 @@ def experts(
     and `after_down` get that projection's output, one pair a row, and its input. They may change
     the output in place, as `stacked_lora_` does.
     """
+    check_rows(x)
     check_ids(ids, 2)
-    if x.dim() < 2 or ids.shape[0] != x.shape[:-1].numel() or ids.device != x.device:
+    for name, tensor in (("weights", weights), ("up", up), ("down", down)):
+        check_floats(name, tensor)
+    if not (activation == "swiglu" if isinstance(activation, str) else callable(activation)):
+        raise ValueError(f'activation must be "swiglu" or a function, not {activation!r:.40}')
+    if not all(hook is None or callable(hook) for hook in (after_up, after_down)):
+        raise ValueError("after_up and after_down must be functions")
+    if ids.shape[1] == 0:
+        raise ValueError("ids must give each token one expert or more")
+    if ids.shape[0] != x.shape[:-1].numel() or ids.device != x.device:
         raise ValueError(
             f"ids ({describe(ids)}) must have a row for each token of x ({describe(x)})"
         )
-    if weights.shape != ids.shape or weights.device != x.device or not weights.is_floating_point():
-        raise ValueError(
-            f"weights ({describe(weights)}) must be floats that match ids ({describe(ids)})"
-        )
+    if weights.shape != ids.shape or weights.device != x.device:
+        raise ValueError(f"weights ({describe(weights)}) must match ids ({describe(ids)})")
     check_linear(x, up, up_bias, stacked=True)
-    check_linear(x, down, down_bias, stacked=True, inputs=down.shape[-1])
+    check_linear(x, down, down_bias, stacked=True, inputs=down.shape[-1] if down.dim() else 0)
     if (
         len(up) != len(down)
-        or len(up) == 0
+        or 0 in (*up.shape, *down.shape)
         or (activation == "swiglu" and up.shape[1] != 2 * down.shape[2])
     ):
         raise ValueError(f"up {list(up.shape)} does not feed down {list(down.shape)}")
-    if activation != "swiglu" and not callable(activation):
-        raise ValueError(f'activation must be "swiglu" or a function, not {activation!r}')
     if (pool is None) != (rows is None):
         raise ValueError("pool and rows go together")
-    lora = checked_lora_args(x, [up.shape, down.shape], pool, rows, site) if pool and rows else None
+    lora = None
+    if pool is not None and rows is not None:
+        lora = checked_lora_args(x, [up.shape, down.shape], pool, rows, site)
     stacks = ExpertWeights(up, up_bias, down, down_bias)
     chosen = backend_for_call(backend, x, weights, *stacks, lora.factors if lora else None)
     if weights.dtype == torch.float64:
@@ -127,7 +141,9 @@ def run_experts(
         if isinstance(activation, str):
             hidden = swiglu_op(backend, *hidden.chunk(2, dim=1))
     if not isinstance(activation, str):
-        hidden = activation(hidden).to(x.dtype)
+        hidden = activation(hidden)
+        check_tensor("the activation's result", hidden)
+        hidden = hidden.to(x.dtype)
         if hidden.shape != (ids.numel(), stacks.down.shape[2]):
             raise ValueError(
                 f"the activation gave {list(hidden.shape)}, which does not feed "

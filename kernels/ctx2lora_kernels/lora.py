@@ -1,6 +1,6 @@
 """Batched LoRA: a linear layer in which each row has its own adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, backend_for_call, choose_backend, needs_grad
-from ctx2lora_kernels.checks import check_floats, check_linear, describe, may_overlap
+from ctx2lora_kernels.checks import as_list, as_tensors, check_linear, check_rows, describe
 from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.lora_backward import Differentiable
+from ctx2lora_kernels.overlap import overlaps, overlaps_in_trace
 from ctx2lora_kernels.packed_tensor import PackedTensor, packed_linear
 from ctx2lora_kernels.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.rows import LoraArgs, RowTable, checked_lora_args
-from ctx2lora_kernels.tuning import LoraKernel, lora_kernel, torch_is_faster
+from ctx2lora_kernels.tuning import LoraKernel, lora_kernel
 
 CUDA_MAX_PROJECTIONS = 4  # kMaxProjections in csrc/cuda/lora.cuh
 
@@ -63,10 +64,13 @@ def batched_lora(
     """
     if isinstance(weight, Tensor):
         return batched_lora(x, [weight], pool, rows, bias=[bias], site=site, backend=backend)[0]
-    weights, biases = list(weight), [None] * len(weight) if bias is None else list(bias)
+    check_rows(x)
+    weights = as_tensors("weight", weight)
+    biases = (
+        [None] * len(weights) if bias is None else as_list("bias", bias, "a list, as weight is")
+    )
     if not weights or len(biases) != len(weights):
         raise ValueError(f"got {len(weights)} weights and {len(biases)} biases")
-    check_floats(x)
     for w, b in zip(weights, biases, strict=True):
         check_linear(x, w, b)
     lora = checked_lora_args(x, [w.shape for w in weights], pool, rows, site)
@@ -84,7 +88,8 @@ def batched_lora_(
     backend: Backend | None = None,
 ) -> None:
     """Adapt `out`, the result of a base layer on `x`, in place. Otherwise as `batched_lora`."""
-    outs = [out] if isinstance(out, Tensor) else list(out)
+    check_rows(x)
+    outs = as_tensors("out", out)
     if not outs:
         raise ValueError("got no outputs")
     for each in outs:
@@ -96,8 +101,8 @@ def batched_lora_(
             raise ValueError(f"out ({describe(each)}) does not match x ({describe(x)})")
         if not has_separate_rows(each):
             raise ValueError("out must be contiguous, or a matrix with contiguous rows")
-        if not torch.compiler.is_compiling() and may_overlap(each, x):
-            raise ValueError("out must not share memory with x")
+    if not torch.compiler.is_compiling():
+        _check_apart(outs, x, overlaps)
     lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
     if needs_grad([x, *outs, lora.factors]):
         raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")
@@ -132,11 +137,11 @@ def project(
 ) -> list[Tensor]:
     """`batched_lora` for callers that have checked their arguments."""
     is_packed = any(isinstance(each, PackedTensor) for each in weights)
-    if backend == "cpp" and not is_packed and not torch_is_faster(x, weights[0]):
+    if backend == "cpp" and not is_packed:
         if lora is None:
             return list(linear_op(backend, x, weights, biases))
         return list(lora_linear_op(backend, x, weights, biases, lora))
-    outs = _base_products(x, weights, biases)
+    outs = _base_products(x, weights, biases, backend)
     if lora is None:
         return outs
     if backend == "reference":
@@ -162,21 +167,42 @@ def project_with_gradients(
     return outs
 
 
-def base_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` without gradients. A packed weight is spared the way through the dispatcher."""
-    if isinstance(weight, PackedTensor) and not weight.is_transposed:
-        return packed_linear(x, weight.weight, bias)
-    return F.linear(x, weight, bias)
-
-
 def has_separate_rows(out: Tensor) -> bool:
     return out.is_contiguous() or (
         out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1]
     )
 
 
-def _base_products(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
-    return [base_product(x, w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
+def _check_apart(
+    outs: list[Tensor], x: Tensor, overlap: Callable[[Tensor, list[Tensor]], bool]
+) -> None:
+    for index, out in enumerate(outs):
+        if overlap(out, [x, *outs[:index]]):
+            raise ValueError("out must not share memory with x, nor with another out")
+
+
+def _base_products(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], backend: Backend = "reference"
+) -> list[Tensor]:
+    """`F.linear` without gradients."""
+
+    def product(weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, PackedTensor):
+            if not weight.is_transposed:  # which spares it the way through the dispatcher
+                return packed_linear(x, weight.weight, bias)
+            weight = weight.floats()
+        if backend == "cpp":  # the bits of PyTorch's product change with the number of threads
+            out: Tensor = linear_op(backend, x, [weight], [bias])[0]
+            return out
+        return F.linear(x, weight, bias)
+
+    return [product(w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
+
+
+def _reference_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None]
+) -> list[Tensor]:
+    return _base_products(x, weights, biases)
 
 
 def _reference_add(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
@@ -208,13 +234,13 @@ def _cuda_is_faster(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> bool | Non
     return kernel_for(outs, x, lora).path != "segmented"
 
 
-linear_op = Op("linear", _base_products, _fake_linear)
+linear_op = Op("linear", _reference_linear, _fake_linear)
 lora_linear_op = Op("lora_linear", _reference_lora_linear, _fake_linear)
 # `batched_lora_` for callers that have checked their arguments.
 add_op = Op(
     "lora_add_",
     _reference_add,
-    lambda *_: None,
+    lambda outs, x, _: _check_apart(outs, x, overlaps_in_trace),
     "lora.add_deltas",
     CudaKernel(_cuda_is_faster, lambda *arguments: (kernel_for(*arguments).path == "fused",)),
 )

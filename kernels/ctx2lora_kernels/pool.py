@@ -9,6 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctx2lora_kernels.checks import (
+    FLOAT_DTYPES,
+    as_list,
+    check_device,
+    check_scale,
+    check_tensor,
+    check_type,
+    real_number,
+)
+
 MAX_RANK = 512
 ALIGNMENT = 16  # in elements; the GPU's 16-byte loads rely on it
 
@@ -43,15 +53,21 @@ class LoraWeights:
     bias: Tensor | None = None
 
     def __post_init__(self) -> None:
+        check_tensor("a", self.a)
+        check_tensor("b", self.b)
+        real_number("scale", self.scale)
         a, b = self.a.shape, self.b.shape
         if len(a) not in (2, 3) or len(b) != len(a) or a[:-1] != (*b[:-2], b[-1]):
             raise ValueError(f"a {list(a)} and b {list(b)} are not [rank, in] and [out, rank]")
         if self.rank > MAX_RANK:
             raise ValueError(f"rank {self.rank} is above the limit of {MAX_RANK}")
         for name, vector in (("gain", self.gain), ("bias", self.bias)):
-            if vector is not None and len(b) == 3:
+            if vector is None:
+                continue
+            check_tensor(name, vector)
+            if len(b) == 3:
                 raise ValueError(f"an adapter on experts takes no {name}")
-            if vector is not None and vector.shape != b[:-1]:
+            if vector.shape != b[:-1]:
                 raise ValueError(f"{name} is {list(vector.shape)}, but b has {b[-2]} outputs")
 
     @property
@@ -85,6 +101,7 @@ class LoraPool:
 
         The dtype and device default to those of the first factor.
         """
+        adapters = _checked_adapters(adapters)
         present = [weights for sites in adapters for weights in sites if weights is not None]
         if not present:
             raise ValueError("a pool needs at least one LoraWeights")
@@ -93,12 +110,14 @@ class LoraPool:
         shapes = tuple(
             _shape_of(site, slots) for site, slots in enumerate(zip(*adapters, strict=True))
         )
+        dtype = present[0].a.dtype if dtype is None else dtype
+        if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
+            raise ValueError(f"a pool holds floats of 16 bits or more, not {dtype!r:.40}")
+        check_device(device)
         like = present[0].a.new_empty(0, dtype=dtype, device=device)
-        if not like.is_floating_point():
-            raise ValueError(f"a pool holds floats, not {like.dtype}")
         entries, parts = _laid_out([weights for sites in adapters for weights in sites])
         # One concatenation, through which gradients can flow back to the parts.
-        flat = (part.to(like).flatten() for part in parts.values())
+        flat = (_converted(part, like).flatten() for part in parts.values())
         factors = torch.cat([like, *(F.pad(part, (0, -len(part) % ALIGNMENT)) for part in flat)])
         table = entries.view(len(adapters), len(shapes), -1).to(factors.device)
         return cls(factors, table, shapes, max(weights.rank for weights in present))
@@ -184,6 +203,30 @@ def read_entry(factors: Tensor, entry: Entry, shape: Sequence[int]) -> LoraWeigh
 
 def aligned(count: int) -> int:
     return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+def _checked_adapters(adapters: object) -> list[list[LoraWeights | None]]:
+    by_slot = as_list("adapters", adapters, "a list with a list of sites for each slot")
+    contents = "a list with a LoraWeights or None for each site"
+    listed = [as_list(f"adapters[{slot}]", sites, contents) for slot, sites in enumerate(by_slot)]
+    for slot, sites in enumerate(listed):
+        for site, weights in enumerate(sites):
+            if weights is not None:
+                check_type(f"adapters[{slot}][{site}]", weights, LoraWeights)
+                check_scale(float(weights.scale))
+    return listed
+
+
+def _converted(part: Tensor, like: Tensor) -> Tensor:
+    if part.is_meta and not like.is_meta:
+        raise ValueError(f"a factor on the meta device has no values for a pool on {like.device}")
+    converted = part.to(like.dtype)
+    # Only a dtype of smaller range calls for a look at the values, for which a GPU must be awaited.
+    limits = torch.finfo if part.is_floating_point() else torch.iinfo
+    may_overflow = part.itemsize > 1 and limits(part.dtype).max > torch.finfo(like.dtype).max
+    if may_overflow and not part.is_meta and (converted.isinf() & part.isfinite()).any():
+        raise ValueError(f"a factor overflows {like.dtype}; pass a wider dtype")
+    return converted.to(like.device)
 
 
 def _shape_of(site: int, slots: Sequence[LoraWeights | None]) -> tuple[int, ...] | None:

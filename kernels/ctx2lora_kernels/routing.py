@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, backend_for_call
-from ctx2lora_kernels.checks import describe
+from ctx2lora_kernels.checks import (
+    check_floats,
+    check_scale,
+    check_tensor,
+    check_type,
+    describe,
+    real_number,
+    whole_number,
+)
 from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.tuning import CUDA_ROUTE_TOKENS
 
@@ -50,15 +58,29 @@ def route(
     "topk_softmax" it is the logit, and the softmax is over the chosen. `bias` counts for choosing
     only. With `groups`, the choice is among the `top_groups` runs of experts that have the best
     score ("max") or the best sum of two ("top2"). The lower id wins a tie, and NaN ranks as -inf.
+    A softmax over logits that are all -inf gives NaN, as PyTorch's does.
     """
-    if logits.dim() != 2 or not logits.is_floating_point():
-        raise ValueError(f"the logits must be floats, [tokens, experts], not {describe(logits)}")
-    if bias is not None and (bias.shape != logits.shape[1:] or bias.device != logits.device):
-        raise ValueError(
-            f"the bias ({describe(bias)}) does not match the logits ({describe(logits)})"
-        )
+    check_floats("logits", logits)
+    if logits.dim() != 2:
+        raise ValueError(f"the logits must be [tokens, experts], not {describe(logits)}")
+    if bias is not None:
+        check_tensor("bias", bias)
+        if bias.shape != logits.shape[1:] or bias.device != logits.device:
+            raise ValueError(
+                f"the bias ({describe(bias)}) does not match the logits ({describe(logits)})"
+            )
+    check_type("scoring", scoring, str)
+    check_type("group_score", group_score, str)
+    # The options become plain values first, since the cache would take 3.0 for 3.
     rule = (checked_rule if torch.compiler.is_compiling() else _known_rule)(
-        logits.shape[1], k, scoring, groups, top_groups, group_score, renormalize, scale
+        logits.shape[1],
+        whole_number("k", k),
+        scoring,
+        whole_number("groups", groups),
+        None if top_groups is None else whole_number("top_groups", top_groups),
+        group_score,
+        renormalize is not None and real_number("renormalize", renormalize) != 0,
+        real_number("scale", scale),
     )
     chosen = backend_for_call(backend, logits, bias)
     weights, ids = route_op(
@@ -91,6 +113,7 @@ def checked_rule(
     limit = min(MAX_TOP_K, top_groups * experts // groups)
     if not 1 <= k <= limit:
         raise ValueError(f"k is {k}, but must be 1 to {limit} here")
+    check_scale(scale)
     if top_groups == groups:
         groups = top_groups = 1
     by_top2 = groups > 1 and group_score == "top2"

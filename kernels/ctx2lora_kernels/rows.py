@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctx2lora_kernels import sorting
 from ctx2lora_kernels.backends import KERNEL_DTYPES
-from ctx2lora_kernels.checks import check_ids
+from ctx2lora_kernels.checks import check_type, checked_slots, whole_number
 from ctx2lora_kernels.pool import LoraPool
 
 
@@ -26,15 +26,12 @@ class RowTable:
         """`ids[row]` is a slot of `pool`, or negative for no adapter.
 
         An id past the last slot is an error. Ids that are already on a GPU are not read back, so
-        there it means no adapter.
+        there it fails an assertion on the device.
         """
-        if not isinstance(ids, Tensor):
-            ids = torch.tensor(ids, dtype=None if len(ids) else torch.int64, device="cpu")
-        check_ids(ids, 1)
-        if ids.is_cpu and bool((ids >= pool.num_slots).any()):
-            raise ValueError(
-                f"id {int(ids.max())} is out of range: the pool has {pool.num_slots} slots"
-            )
+        check_type("pool", pool, LoraPool)
+        ids = checked_slots("ids", ids, pool.num_slots)
+        if ids.is_meta and not pool._factors.is_meta:
+            raise ValueError("ids on the meta device have no values")
         return cls(*group_rows(ids, pool.num_slots, pool._factors.device))
 
 
@@ -66,6 +63,9 @@ def checked_lora_args(
     x: Tensor, shapes: Sequence[Sequence[int]], pool: LoraPool, rows: RowTable, site: int
 ) -> LoraArgs:
     """Check that the pool's sites from `site` on adapt weights of `shapes`, and that rows fit."""
+    check_type("pool", pool, LoraPool)
+    check_type("rows", rows, RowTable)
+    site = whole_number("site", site)
     if not 0 <= site <= len(pool._shapes) - len(shapes):
         raise ValueError(
             f"the pool has {len(pool._shapes)} sites, too few for {len(shapes)} from site {site}"

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from ctx2lora_kernels import sorting
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.checks import check_ids, describe
+from ctx2lora_kernels.checks import (
+    check_device,
+    check_ids,
+    check_type,
+    checked_slots,
+    describe,
+    whole_number,
+)
 from ctx2lora_kernels.tuning import is_tokenwise
 
 ANY_RANK = 2**31 - 1
@@ -38,8 +45,11 @@ class SlotTable:
     def __init__(
         self, max_tokens: int, num_slots: int, *, device: torch.device | str | None = None
     ) -> None:
+        max_tokens = whole_number("max_tokens", max_tokens)
+        num_slots = whole_number("num_slots", num_slots)
         if min(max_tokens, num_slots) < 1:
             raise ValueError(f"a table needs tokens and slots, not {max_tokens} and {num_slots}")
+        check_device(device)
         groups = torch.full((max_tokens,), -1, dtype=torch.int32, device=device)
         order, starts = groups.clone(), groups.new_zeros(num_slots + 1)
         ranks = groups.new_full((num_slots,), ANY_RANK)
@@ -61,18 +71,16 @@ class SlotTable:
         """`slots[token]` is negative for no adapter. Later tokens, such as padding, have none.
 
         A slot past the last is an error. Slots that are already on a GPU are not read back, so
-        there it means no adapter.
+        there it fails an assertion on the device.
         """
         groups, order, starts, _, _, num_slots, _ = self._args
-        if not isinstance(slots, Tensor):
-            slots = torch.tensor(slots, dtype=None if len(slots) else torch.int64, device="cpu")
-        check_ids(slots, 1)
+        slots = checked_slots("slots", slots, num_slots)
+        if slots.is_meta and not groups.is_meta:
+            raise ValueError("slots on the meta device have no values")
         if self._is_for_experts or order is None or starts is None:
             raise ValueError("a table for experts cannot be planned: call for_experts again")
         if len(slots) > len(groups):
             raise ValueError(f"{len(slots)} tokens are too many for a table of {len(groups)}")
-        if slots.is_cpu and bool((slots >= num_slots).any()):
-            raise ValueError(f"slot {int(slots.max())} is out of range: there are {num_slots}")
         by_slot, _, offsets = sorting.reference(slots, num_slots)
         known = torch.where((slots >= 0) & (slots < num_slots), slots, -1)
         for buffer, values in ((groups, known), (order, by_slot), (starts, offsets)):
@@ -89,7 +97,13 @@ class SlotTable:
         It is for one layer's stacks of `num_experts` experts, and can be made inside a graph.
         """
         check_ids(ids, 2)
-        if num_experts < 1 or ids.device != self._args.groups.device:
+        num_experts = whole_number("num_experts", num_experts)
+        if self._is_for_experts:
+            raise ValueError("this table is for experts already: use the one that was planned")
+        if (
+            not 0 < num_experts * self._args.num_slots < 2**31
+            or ids.device != self._args.groups.device
+        ):
             raise ValueError(f"ids ({describe(ids)}) of {num_experts} experts do not fit the table")
         check_planned(self, ids.shape[0])
         pairs = copy(self)
@@ -100,6 +114,7 @@ class SlotTable:
 
 def args_of(table: SlotTable) -> SlotArgs:
     """For ctx2lora. An attribute would be public for good."""
+    check_type("table", table, SlotTable)
     return table._args
 
 

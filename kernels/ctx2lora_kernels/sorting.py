@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, choose_backend
-from ctx2lora_kernels.checks import check_ids, describe
+from ctx2lora_kernels.checks import check_ids, describe, whole_number
 from ctx2lora_kernels.dispatch import CudaKernel, Op
 from ctx2lora_kernels.routing import MAX_EXPERTS
 from ctx2lora_kernels.tuning import CUDA_SORT_PAIRS
@@ -19,6 +19,7 @@ def sort_by_expert(
     An id outside [0, num_experts) is a placeholder: no expert counts it, and it comes last.
     """
     check_ids(ids, 2)
+    num_experts = whole_number("num_experts", num_experts)
     if num_experts < 1:
         raise ValueError(f"num_experts must be positive, not {num_experts}")
     order, counts, offsets = sort_op(
@@ -31,7 +32,7 @@ def local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
     """`expert_map[id]`, and -1 for an id that it does not have."""
     if expert_map is None:
         return ids
-    check_ids(expert_map, 1)
+    check_ids(expert_map, 1, "expert_map")
     if expert_map.device != ids.device or expert_map.shape[0] == 0:
         raise ValueError(f"expert_map ({describe(expert_map)}) cannot map ids on {ids.device}")
     known = ids.clamp(0, expert_map.shape[0] - 1)

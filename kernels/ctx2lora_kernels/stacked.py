@@ -1,14 +1,15 @@
 """LoRA for an engine, on factors that it keeps in stacks of slots, padded to one rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ctx2lora_kernels.backends import Backend, choose_backend, needs_grad
-from ctx2lora_kernels.checks import check_floats, describe, may_overlap
+from ctx2lora_kernels.checks import as_tensors, check_floats, describe, whole_number
 from ctx2lora_kernels.dispatch import Op
 from ctx2lora_kernels.lora import has_separate_rows
+from ctx2lora_kernels.overlap import overlaps, overlaps_in_trace
 from ctx2lora_kernels.slots import SlotArgs, SlotTable, args_of, check_planned, choices_of
 
 Stacks = Tensor | Sequence[Tensor]
@@ -33,9 +34,10 @@ def stacked_lora_(
     a, b = _checked(a, "a", -2, table), _checked(b, "b", -1, table)
     if len(a) != len(b) or a[0].shape[-2] != b[0].shape[-1] or a[0].dtype != b[0].dtype:
         raise ValueError(f"a ({_described(a)}) does not match b ({_described(b)})")
-    _check_output(out, x, b, offset, table)
+    offset = whole_number("offset", offset)
+    _check_output(out, b, offset, table)
     _check_input(x, a, out.shape[0], table)
-    fused_op(_backend(backend, out, x, *a, *b), out, x, a, b, offset, args_of(table))
+    fused_op(_checked_backend(backend, table, out, x, *a, *b), out, x, a, b, offset, args_of(table))
 
 
 def lora_shrink_(
@@ -47,11 +49,11 @@ def lora_shrink_(
     """
     a = _checked(a, "a", -2, table)
     _check_shrunk(shrunk, a, -2)
+    _check_input(x, a, shrunk.shape[1], table)
     if shrunk.dtype != torch.promote_types(x.dtype, torch.float32) or not shrunk.is_contiguous():
         raise ValueError(f"shrunk ({describe(shrunk)}) must be contiguous, and hold float32")
     check_planned(table, shrunk.shape[1])
-    _check_input(x, a, shrunk.shape[1], table)
-    shrink_op(_backend(backend, shrunk, x, *a), shrunk, x, a, args_of(table))
+    shrink_op(_checked_backend(backend, table, shrunk, x, *a), shrunk, x, a, args_of(table))
 
 
 def lora_expand_(
@@ -66,18 +68,20 @@ def lora_expand_(
     """The second half of `stacked_lora_`, which applies the scales. `shrunk` holds any floats."""
     b = _checked(b, "b", -1, table)
     _check_shrunk(shrunk, b, -1)
-    _check_output(out, shrunk, b, offset, table)
+    offset = whole_number("offset", offset)
+    _check_output(out, b, offset, table)
     if shrunk.shape[1] != out.shape[0]:
         raise ValueError(f"shrunk ({describe(shrunk)}) does not match out ({describe(out)})")
-    expand_op(_backend(backend, out, shrunk, *b), out, shrunk, b, offset, args_of(table))
+    expand_op(
+        _checked_backend(backend, table, out, shrunk, *b), out, shrunk, b, offset, args_of(table)
+    )
 
 
 def _checked(stacks: Stacks, name: str, rank_axis: int, table: SlotTable) -> list[Tensor]:
-    listed, slots = [stacks] if isinstance(stacks, Tensor) else list(stacks), args_of(table)
+    listed, slots = as_tensors(name, stacks), args_of(table)
     if not listed:
         raise ValueError(f"{name} has no stack")
     for each in listed:
-        check_floats(each)
         if each.shape[:-2] not in ((n := slots.num_slots,), (n, 1), (n, slots.experts)):
             experts = f" of {slots.experts} experts" if slots.experts > 1 else ""
             raise ValueError(f"{name} ({describe(each)}) is not a stack of {n} slots{experts}")
@@ -92,26 +96,30 @@ def _checked(stacks: Stacks, name: str, rank_axis: int, table: SlotTable) -> lis
 
 
 def _check_input(x: Tensor, a: list[Tensor], rows: int, table: SlotTable) -> None:
-    if x.dim() != 2 or x.device != a[0].device or any(s.shape[-1] != x.shape[1] for s in a):
+    check_floats("x", x)
+    if (
+        x.dim() != 2
+        or x.shape[1] == 0
+        or x.device != a[0].device
+        or any(s.shape[-1] != x.shape[1] for s in a)
+    ):
         raise ValueError(f"x ({describe(x)}) does not match a ({_described(a)})")
     if not torch.compiler.is_compiling() and rows not in (len(x), len(x) * choices_of(table)):
         raise ValueError(f"x has {len(x)} rows, and the output {rows}")
 
 
-def _check_output(
-    out: Tensor, source: Tensor, b: list[Tensor], offset: int, table: SlotTable
-) -> None:
+def _check_output(out: Tensor, b: list[Tensor], offset: int, table: SlotTable) -> None:
+    check_floats("out", out)
     width = sum(each.shape[-2] for each in b)
     if out.dim() != 2 or out.device != b[0].device or not 0 <= offset <= out.shape[1] - width:
         raise ValueError(f"out ({describe(out)}) has no {width} columns from {offset} on")
     if not has_separate_rows(out):
         raise ValueError("the rows of out must be contiguous")
-    if not torch.compiler.is_compiling() and may_overlap(out, source):
-        raise ValueError("out must not share memory with the input")
     check_planned(table, out.shape[0])
 
 
 def _check_shrunk(shrunk: Tensor, stacks: list[Tensor], rank_axis: int) -> None:
+    check_floats("shrunk", shrunk)
     slices, rank = len(stacks), stacks[0].shape[rank_axis]
     if (
         shrunk.dim() != 3
@@ -121,12 +129,27 @@ def _check_shrunk(shrunk: Tensor, stacks: list[Tensor], rank_axis: int) -> None:
         raise ValueError(f"shrunk ({describe(shrunk)}) is not [{slices}, tokens, {rank}]")
 
 
-def _backend(requested: Backend | None, out: Tensor, x: Tensor, *stacks: Tensor) -> Backend:
-    check_floats(out)
-    check_floats(x)
+def _checked_backend(
+    requested: Backend | None, table: SlotTable, out: Tensor, x: Tensor, *stacks: Tensor
+) -> Backend:
+    """Refuses what no back end can do in place."""
     if needs_grad([out, x, *stacks]):
         raise ValueError("the in-place ops have no gradient: use torch.no_grad()")
+    if not torch.compiler.is_compiling():
+        _check_apart(out, [x, *stacks, table.ranks, table.scales], overlaps)
     return choose_backend(max(out, x, stacks[0], key=lambda each: each.itemsize), requested)
+
+
+def _check_apart(
+    out: Tensor, inputs: list[Tensor], overlap: Callable[[Tensor, list[Tensor]], bool]
+) -> None:
+    if overlap(out, inputs):
+        raise ValueError("the output must not share memory with the input, a stack or the table")
+
+
+def _fake(out: Tensor, x: Tensor, *rest: object) -> None:
+    stacks = [stack for each in rest if isinstance(each, list) for stack in each]
+    _check_apart(out, [x, *stacks], overlaps_in_trace)
 
 
 def _described(stacks: list[Tensor]) -> str:
@@ -176,6 +199,6 @@ def reference(
 
 
 # These are for callers that have checked their arguments.
-shrink_op = Op("lora_shrink_", reference_shrink, lambda *_: None, "stacked.shrink")
-expand_op = Op("lora_expand_", reference_expand, lambda *_: None, "stacked.expand")
-fused_op = Op("stacked_lora_", reference, lambda *_: None, "stacked.shrink_and_expand")
+shrink_op = Op("lora_shrink_", reference_shrink, _fake, "stacked.shrink")
+expand_op = Op("lora_expand_", reference_expand, _fake, "stacked.expand")
+fused_op = Op("stacked_lora_", reference, _fake, "stacked.shrink_and_expand")

@@ -6,9 +6,7 @@ Where the GPU has candidates, the first is the reasoned default. `ctx2lora tune`
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ctx2lora_kernels.native import CPU_ISA
 from ctx2lora_kernels.tuning_table import Key, choose, current_card
 from ctx2lora_kernels.weight import Form, Weight
 
@@ -41,6 +39,8 @@ UNPACK_BLOCK = 32, 128  # rows and columns
 UNPACK_FIRST_TOKENS = 256
 SORT_BLOCK, SORT_WARPS = 1024, 4
 SAMPLE_BLOCK, SAMPLE_WARPS = 8192, 16
+CHECKSUM_BLOCK, CHECKSUM_SPLITS = 32, 64  # windows at a time, and programs for each tensor
+CHECKSUM_WHOLE_BYTES = 1 << 16  # a tensor of up to this size is read whole
 # What the step's kernels can hold in registers.
 MAX_HEAD_DIM, MAX_GROUP, MAX_HIDDEN = 256, 64, 16_384
 
@@ -259,32 +259,3 @@ def _next_power_of_2(count: int) -> int:
 
 def route_warps(keys: int) -> int:
     return 1 if keys <= 512 else 4  # one warp reduces without barriers
-
-
-def _torch_tokens_by_dtype() -> dict[torch.dtype, int]:
-    if CPU_ISA in ("avx512_bf16", "avx2"):
-        return {}
-    if CPU_ISA == "amx":
-        return {torch.float32: 256}
-    # The other loops are not measured to keep up with Intel's BLAS on large products.
-    tokens = {torch.float32: 64}
-    # PyTorch then multiplies bf16 faster than at the fp32 rate, which is all that we reach here.
-    features = torch.cpu.get_capabilities()
-    if CPU_ISA == "avx512" and (features.get("amx_bf16") or features.get("avx512_bf16")):
-        tokens[torch.bfloat16] = 16 if features.get("amx_bf16") else 64
-    return tokens
-
-
-_TORCH_TOKENS = _torch_tokens_by_dtype()
-
-
-def torch_tokens(dtype: torch.dtype) -> int | None:
-    """The fewest at which the CPU's base product goes to PyTorch, if it ever does."""
-    return _TORCH_TOKENS.get(dtype)
-
-
-def torch_is_faster(x: Tensor, weight: Tensor) -> bool:
-    tokens = torch_tokens(x.dtype)
-    if CPU_ISA == "amx" and x.dtype == torch.bfloat16 and weight.stride(-1) != 1:
-        tokens = 64  # oneDNN is 1.2 to 1.6x as fast on a transposed weight
-    return tokens is not None and x.numel() >= tokens * x.shape[-1]

@@ -19,21 +19,17 @@ class Problem(StepProblem):
         cache, step, lora = super().arguments(spans)
         return cache, records.flatten(self.decoder), step, lora
 
-    def logits(self, backend, cache, flat, step, lora, torch_tokens=None):
+    def logits(self, backend, cache, flat, step, lora):
         logits = new_logits(self.decoder, len(step.logit_indices)).fill_(torch.nan)
-        step_op(backend, logits, cache, flat, step, lora, torch_tokens, False)
+        step_op(backend, logits, cache, flat, step, lora, False)
         return logits
 
-    def check(self, spans, every_token=False, torch_tokens=None, run=None):
+    def check(self, spans, every_token=False, run=None):
         cache, flat, step, lora = self.arguments(spans)
         if every_token:
             step = step._replace(logit_indices=torch.arange(len(step.token_ids), dtype=torch.int32))
         expected = reference(wide := cache.double(), self.decoder, step, lora)
-        logits = (
-            run(cache, step, lora)
-            if run
-            else self.logits("cpp", cache, flat, step, lora, torch_tokens)
-        )
+        logits = run(cache, step, lora) if run else self.logits("cpp", cache, flat, step, lora)
         assert max(map(relative_error, logits, expected)) <= STEP_TOLERANCE[self.dtype]
         assert torch.equal(cache.isnan(), wide.isnan())
         assert relative_error(cache.nan_to_num(), wide.nan_to_num()) <= STEP_TOLERANCE[self.dtype]
@@ -132,18 +128,6 @@ def test_what_the_gpu_cannot_take_is_named(options, cause):
     assert gpu_obstacle(Problem(torch.float32, "meta", experts=2).decoder, 16) is None
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_base_products_may_go_to_torch(dtype):
-    with torch.profiler.profile() as profiler:
-        Problem(dtype, experts=2).check(MIXED, torch_tokens=8)
-    inside = [
-        e.cpu_parent.name for e in profiler.events() if e.name == "aten::linear" and e.cpu_parent
-    ]
-    assert (
-        sum(name.startswith("ctx2lora::step.") for name in inside) >= 6 + 3
-    )  # the last layer keeps 5 tokens
-
-
 def test_cpp_a_fault_does_not_reach_earlier_tokens():
     problem = Problem(torch.float32)
     cache, flat, step, _ = problem.arguments([(0, 40)])
@@ -189,7 +173,7 @@ def test_logits_that_do_not_fit_are_refused():
     fitting = new_logits(problem.decoder, len(step.logit_indices))
     for logits in (fitting[1:], fitting[:, 1:].contiguous(), fitting.half(), fitting[0]):
         with pytest.raises(RuntimeError, match="logits must be"):
-            step_op("cpp", logits, cache, flat, step, lora, None, False)
+            step_op("cpp", logits, cache, flat, step, lora, False)
 
 
 def test_the_flat_form_loses_nothing_and_passes_opcheck():
@@ -199,5 +183,5 @@ def test_the_flat_form_loses_nothing_and_passes_opcheck():
     expected = problem.logits("reference", cache.clone(), *rest)
     torch.testing.assert_close(problem.logits("cpp", cache, *rest), expected, rtol=1e-4, atol=1e-4)
     torch.library.opcheck(
-        step_op.registered, step_op.flatten(expected, cache.nan_to_num(), *rest, None, False)
+        step_op.registered, step_op.flatten(expected, cache.nan_to_num(), *rest, False)
     )

@@ -57,7 +57,7 @@ def test_one_graph_serves_every_decode_step(served, architecture):
 
 
 def test_inductor_with_the_in_place_op_that_a_gpu_uses(served, monkeypatch):
-    monkeypatch.setattr("ctx2lora_kernels.tuning._TORCH_TOKENS", {torch.float32: 1})
+    monkeypatch.setattr("ctx2lora.model.patch.linear.choose_backend", lambda _: "gpu")
     s, inputs = served("llama", pool_bytes=1 << 22), forward_inputs("llama", 3)
     s.model.compile()
     for names in BATCHES[:2]:

@@ -24,7 +24,6 @@ from ctx2lora.model.sites import is_kernel_weight
 from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
 from ctx2lora_kernels.decoder import StepLora, gpu_obstacle, new_logits, step_op
 from ctx2lora_kernels.decoder_records import flatten
-from ctx2lora_kernels.tuning import torch_tokens
 
 RankedLora = tuple[StepLora, int]  # with the highest rank in it
 
@@ -42,7 +41,6 @@ class Runner:
         _check_plain(model, patch, embedding)
         self._head_dim = model.get_decoder().layers[0].self_attn.head_dim
         confirm(model, self._head_dim)
-        self._torch_tokens = torch_tokens(embedding.dtype)
         self.is_on_triton = choose_backend(embedding) != "cpp"
         if self.is_on_triton:
             if obstacle := gpu_obstacle(self.decoder, self._head_dim):
@@ -92,7 +90,7 @@ class Runner:
             logits = new_logits(self.decoder, rows)
         else:
             logits = spent[:rows]
-        step_op("cpp", logits, cache, self._flat, step, adapters, self._torch_tokens, is_invariant)
+        step_op("cpp", logits, cache, self._flat, step, adapters, is_invariant)
         return logits
 
 
