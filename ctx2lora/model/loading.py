@@ -13,6 +13,7 @@ import transformers
 from transformers.quantizers import AutoHfQuantizer
 
 from ctx2lora.errors import Ctx2LoraError, first_line, require_choice
+from ctx2lora.model.hub_code import overrule_kernel_choices, refusing_hub_kernels, without_hub_code
 from ctx2lora.model.origin import (
     HUB_OPTIONS,
     Origin,
@@ -22,9 +23,12 @@ from ctx2lora.model.origin import (
     record_origin,
     with_gguf_file,
 )
-from ctx2lora.model.weights.assembly import Checkpoint, Packing, assemble, check_nothing_is_dropped
+from ctx2lora.model.weights.accounting import load_checked
+from ctx2lora.model.weights.assembly import Checkpoint, Packing, assemble
 from ctx2lora.model.weights.checkpoint import read_checkpoint
+from ctx2lora.model.weights.experts import check_experts, find_stacks
 from ctx2lora.model.weights.formats import LeftToTransformers
+from ctx2lora.model.weights.places import Places
 from ctx2lora.model.weights.reading import format_of
 
 if TYPE_CHECKING:
@@ -48,10 +52,11 @@ def load_model(
     if activations is not None:
         require_choice("activations", activations, ["int8"])
     packing = Packing(_BITS.get(quantize or ""), activations is not None, _wants_floats(kwargs))
-    with loading_errors("the model", name, kwargs):
+    kwargs = without_hub_code(kwargs)
+    with loading_errors("the model", name, kwargs), refusing_hub_kernels(kwargs):
         folder, kwargs = with_gguf_file(name, kwargs)
         try:
-            model = _load_packed(folder, packing, kwargs) or _load_stock(folder, kwargs)
+            model = _load(folder, packing, kwargs)
         except LeftToTransformers as scheme:
             model = _leave_to_transformers(str(scheme), folder, packing, kwargs)
     if kwargs.get("gguf_file"):
@@ -68,59 +73,90 @@ def load_config(name: str) -> Any:
 def empty_model(name: str, auto_class: str | None, labels: int | None) -> Any:
     """The model's modules on the meta device, from its config alone."""
     config = load_config(name)
-    with loading_errors("the model", name, {}):
+    with loading_errors("the model", name, {}), refusing_hub_kernels({}):
+        overrule_kernel_choices(config)
         if labels is not None:
             config.num_labels = labels
         kind = getattr(transformers, auto_class) if auto_class else _model_class(config)
         return _on_meta(kind, config, trust_remote_code=False)
 
 
-def _load_stock(name: str, kwargs: dict[str, Any]) -> Any:
-    options = kwargs | {"output_loading_info": True}
-    model, report = _model_class(_config(name, kwargs)).from_pretrained(name, **options)
-    check_nothing_is_dropped(report["unexpected_keys"])
-    return model
-
-
-def _load_packed(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
-    """None for floats that are to stay so."""
-    hub, source = hub_options(kwargs), _gguf_model(name, kwargs)
+def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
+    source = _gguf_model(name, kwargs)
     config = copy.deepcopy(
         source.config() if source and not kwargs.get("config") else _config(name, kwargs)
     )
+    kwargs = _kernel_options(config, kwargs) | kwargs
     settings = _take_quantization_config(config)
     if not (source or settings or packing.bits):
         if packing.rounds_input:
             raise Ctx2LoraError("int8 activations need quantised weights; add quantize")
-        return None
+        if not _has_experts_to_stack(name, config, kwargs):
+            return _load_stock(name, config, kwargs)
     if not settings and kwargs.get("quantization_config") and not packing.widens:
-        raise Ctx2LoraError("quantization_config does not go with quantize or a GGUF file")
+        raise Ctx2LoraError(
+            "quantization_config does not go with quantize, a GGUF file or experts that are saved "
+            "one by one"
+        )
+    format_ = format_of(settings) if settings else None
     if config.model_type == "rwkv":
         raise LeftToTransformers("the weights of RWKV, which it rescales in place")
-    format_ = format_of(settings) if settings else None
-    options = _model_options(config, kwargs)
-    checkpoint = source or Checkpoint(read_checkpoint(name, kwargs, hub), format_)
+    hub, options = hub_options(kwargs), _model_options(config, kwargs)
+    checkpoint = source or Checkpoint(read_checkpoint(name, config, kwargs, hub), format_)
     config.name_or_path = name
-    empty = _on_meta(_model_class(config), config, kwargs.get("trust_remote_code") or False)
+    empty = _on_meta(_model_class(config), config, kwargs["trust_remote_code"])
     if not source and "generation_config" not in options:
         with suppress(OSError):  # without one, it follows from the model's config
             options["generation_config"] = transformers.GenerationConfig.from_pretrained(
                 name, **hub
             )
-    model = assemble(empty, checkpoint, packing, options)
+    model = assemble(empty, checkpoint, packing, options, _sets_depth(config, kwargs))
     model.name_or_path = model.config.name_or_path = name
     return model
+
+
+def _load_stock(name: str, config: Any, kwargs: dict[str, Any]) -> Any:
+    """transformers reads the files itself."""
+    stored = partial(read_checkpoint, name, config, kwargs, hub_options(kwargs))
+    return load_checked(_model_class(config), name, kwargs, stored, _sets_depth(config, kwargs))
+
+
+def _has_experts_to_stack(name: str, config: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a float checkpoint holds its experts one by one in a way that transformers drops."""
+    is_moe = any(key.endswith("experts") for key in vars(config.get_text_config()))
+    if not is_moe or _is_remote(config):
+        return False
+    config = copy.deepcopy(config)
+    _model_options(config, kwargs)
+    empty = _on_meta(_model_class(config), config, trust_remote_code=False)
+    places = Places(empty, kwargs.get("key_mapping"))
+    tensors = read_checkpoint(name, config, kwargs, hub_options(kwargs))
+    check_experts({key: each.shape for key, each in tensors.items()}, places)
+    return bool(find_stacks(tensors, places))
+
+
+def _kernel_options(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A config that the caller has built is the caller's own choice."""
+    is_own = isinstance(kwargs.get("config"), transformers.PreTrainedConfig)
+    return {} if is_own or kwargs["use_kernels"] else dict(overrule_kernel_choices(config))
+
+
+def _sets_depth(config: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the caller may have asked for fewer layers than the files hold."""
+    names = ("config", *config.sub_configs, config.attribute_map.get("num_hidden_layers"))
+    return any(key in names or key.endswith("_layers") for key in kwargs)
 
 
 def _leave_to_transformers(scheme: str, name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
     if packing.bits or packing.rounds_input:
         raise Ctx2LoraError(f"quantize and activations do not apply to {scheme}")
     try:
-        settings = _take_quantization_config(copy.deepcopy(_config(name, kwargs)))
+        config = copy.deepcopy(_config(name, kwargs))
+        settings = _take_quantization_config(config)
         # It would take the codes of a method that it does not know for floats.
         if settings and not AutoHfQuantizer.supports_quant_method(settings):
             raise Ctx2LoraError("it does not know that method")
-        model = _load_stock(name, kwargs)
+        model = _load_stock(name, config, _kernel_options(config, kwargs) | kwargs)
     except Exception as error:
         raise Ctx2LoraError(
             f"our kernels do not read {scheme}, and transformers failed too: {first_line(error)}"
@@ -191,8 +227,7 @@ def _on_meta(kind: Any, config: Any, trust_remote_code: bool) -> Any:
 def _model_class(config: Any) -> Any:
     saved_as = config.architectures or []
     for auto_class, remote in getattr(config, "auto_map", {}).items():
-        is_remote = not type(config).__module__.startswith("transformers.")
-        if is_remote and str(remote).rpartition(".")[2] in saved_as:
+        if _is_remote(config) and str(remote).rpartition(".")[2] in saved_as:
             return getattr(transformers, auto_class)
     for name in saved_as:
         found = getattr(transformers, name, None)
@@ -201,6 +236,10 @@ def _model_class(config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
+
+
+def _is_remote(config: Any) -> bool:
+    return not type(config).__module__.startswith("transformers.")
 
 
 def cache_keyword(model: Any) -> str:

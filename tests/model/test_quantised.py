@@ -283,7 +283,7 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.2.w2."
         (
             "awq",
             {EXPERT + p: None for p in ("qweight", "qzeros", "scales")},
-            "3 tensors .*down_proj",
+            "experts.2.w2.weight is missing",
         ),
         ("nf4", {f"{Q}weight": lambda t: t[1:]}, "q_proj.weight has 2047 bytes"),
         ("nf4", {f"{Q}weight.absmax": lambda t: t[1:]}, "absmax"),

@@ -1,9 +1,8 @@
 """A model with packed weights. transformers builds it, and takes the tensors from us."""
 
 import copy
-import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.weights.accounting import load_checked
 from ctx2lora.model.weights.checkpoint import FLOATS, Stored
 from ctx2lora.model.weights.devices import device_map_for, offloaded
+from ctx2lora.model.weights.experts import check_experts, find_stacks, stack_experts
 from ctx2lora.model.weights.formats import Format
 from ctx2lora.model.weights.heap import returning_freed_memory
 from ctx2lora.model.weights.places import Places, unpackable_experts
@@ -22,10 +23,6 @@ from ctx2lora_kernels.packed_tensor import PackedTensor
 
 if TYPE_CHECKING:
     from ctx2lora.model.weights.gguf_model import GgufModel
-
-_PART_OF_A_SCHEME = re.compile(
-    r"(weight_scale\w*|_scale_inv|_proj_blocks|\.(scales|qweight|qzeros|weight_packed|absmax|SCB))$"
-)
 
 
 class Packing(NamedTuple):
@@ -50,21 +47,27 @@ class _Source(NamedTuple):
 
 @returning_freed_memory()
 def assemble(
-    empty: Any, source: "Checkpoint | GgufModel", packing: Packing, kwargs: Mapping[str, Any]
+    empty: Any,
+    source: "Checkpoint | GgufModel",
+    packing: Packing,
+    kwargs: Mapping[str, Any],
+    is_cut: bool,
 ) -> Any:
     """`empty` is the model on the meta device, and `kwargs` are for `from_pretrained`."""
-    places, config = Places(empty), copy.deepcopy(empty.config)
+    places, config = Places(empty, kwargs.get("key_mapping")), copy.deepcopy(empty.config)
     dtype = _dtype(kwargs.get("dtype") or kwargs.get("torch_dtype"), config, source)
     dense: dict[str, Stored] = {}
     if isinstance(source, Checkpoint):
         dense = source.tensors
         held = take_quantised(dense, source.format, places, dtype) if source.format else {}
+        stack_experts(find_stacks([*dense, *held], places), dense, held, dtype)
         quantised = {places.target(name) or name for name in held}
         check_dense(dense, places)
-        if not kwargs.get("ignore_mismatched_sizes"):
-            places.check_shapes({name: tuple(each.shape) for name, each in (dense | held).items()})
+        check_experts({name: tuple(each.shape) for name, each in (dense | held).items()}, places)
         unread: Iterable[tuple[str, Tensor]] = (
-            (name, dense.pop(name).read()) for name in list(dense) if packing.bits
+            (name, dense.pop(name).read())
+            for name in list(dense)
+            if packing.bits and places.target(name)
         )
     else:
         held, quantised, unread = (
@@ -95,23 +98,11 @@ def assemble(
     state |= {name: _Source(partial(hand_over, name)) for name in held}
     options = {key: value for key, value in kwargs.items() if key != "torch_dtype"}
     options |= {"config": config, "state_dict": state, "dtype": dtype, "device_map": device_map}
-    model, report = type(empty).from_pretrained(None, **options | {"output_loading_info": True})
-    check_nothing_is_dropped(report["unexpected_keys"])
-    if quantised and report["missing_keys"]:
-        raise Ctx2LoraError(f"{min(report['missing_keys'])} is missing")
+    model = load_checked(type(empty), None, options, lambda: dense, is_cut)
     if packing.bits:
         quantised = set(unpackable_experts(model))
     settle(model, () if packing.widens else {*quantised, *sizes}, packing.rounds_input)
     return model
-
-
-def check_nothing_is_dropped(unexpected: Collection[str]) -> None:
-    """transformers goes on without the tensors that it has no place for."""
-    if dropped := [name for name in unexpected if _PART_OF_A_SCHEME.search(name)]:
-        raise Ctx2LoraError(
-            f"{min(dropped)} belongs to a quantisation scheme that config.json does not name, or "
-            "that is not supported"
-        )
 
 
 def _dtype(asked: Any, config: Any, source: "Checkpoint | GgufModel") -> torch.dtype:

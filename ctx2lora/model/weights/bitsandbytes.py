@@ -19,6 +19,11 @@ _STATES = tuple(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "
 
 class Bitsandbytes(Format):
     MARKERS = (*_STATES, "SCB")
+    SETTINGS = (
+        "load_in_4bit", "load_in_8bit", "_load_in_4bit", "_load_in_8bit",
+        "bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "bnb_4bit_quant_type",
+        "bnb_4bit_use_double_quant", "llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight",
+    )  # fmt: skip
 
     def read(self, layer: Layer) -> Iterator[Codes]:
         yield _int8(layer) if "SCB" in layer.parts else _four_bits(layer)

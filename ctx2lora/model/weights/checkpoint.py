@@ -17,6 +17,7 @@ from transformers.utils.hub import get_checkpoint_shard_files
 
 from ctx2lora.errors import Ctx2LoraError, first_line
 
+HOLDS_AN_ADAPTER = "it holds an adapter too; move that to a folder of its own"
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _DTYPES = dict(zip(("F32", "BF16", "F16"), FLOATS, strict=True)) | {
     "F64": torch.float64,
@@ -38,11 +39,11 @@ class Stored(NamedTuple):
 
 
 def read_checkpoint(
-    name: str, options: Mapping[str, Any], hub: Mapping[str, Any]
+    name: str, config: Any, options: Mapping[str, Any], hub: Mapping[str, Any]
 ) -> dict[str, Stored]:
     """`options` are `from_pretrained`'s, and `hub` those of them that find a file."""
     tensors: dict[str, Stored] = {}
-    for path in _files(name, options, hub):
+    for path in _files(name, config, options, hub):
         if path.suffix != ".safetensors":
             state = load_state_dict(str(path), weights_only=True)
             tensors |= {key: Stored.of(tensor) for key, tensor in state.items()}
@@ -56,19 +57,28 @@ def read_checkpoint(
     return tensors
 
 
-def _files(name: str, options: Mapping[str, Any], hub: Mapping[str, Any]) -> list[Path]:
+def _files(
+    name: str, config: Any, options: Mapping[str, Any], hub: Mapping[str, Any]
+) -> list[Path]:
     find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False, **hub)
     if find("adapter_config.json"):  # transformers would apply it, and we would not
-        raise Ctx2LoraError("it holds an adapter too; move that to a folder of its own")
+        raise Ctx2LoraError(HOLDS_AN_ADAPTER)
     infix = f".{variant}" if (variant := options.get("variant")) else ""
     kinds = {True: ("model", "safetensors"), False: ("pytorch_model", "bin")}
     wanted = [kind for key, kind in kinds.items() if options.get("use_safetensors") in (None, key)]
-    for stem, suffix in wanted:
-        if single := find(f"{stem}{infix}.{suffix}"):
-            return [Path(single)]
-        if index := find(f"{stem}.{suffix}.index{infix}.json"):
-            return [Path(each) for each in get_checkpoint_shard_files(name, index, **hub)[0]]
-    raise Ctx2LoraError(f"it has no {wanted[0][0]}{infix}.{wanted[0][1]}")
+    files = [
+        file
+        for stem, suffix in wanted
+        for file in (f"{stem}{infix}.{suffix}", f"{stem}.{suffix}.index{infix}.json")
+    ]
+    if named := getattr(config, "transformers_weights", None):
+        if Path(named).is_absolute() or ".." in Path(named).parts:
+            raise Ctx2LoraError(f"transformers_weights leads outside its folder, to {named}")
+        files = [named]
+    if (path := next(filter(None, map(find, files)), None)) is None:
+        raise Ctx2LoraError(f"it has no {files[0]}")
+    shards = get_checkpoint_shard_files(name, path, **hub)[0] if path.endswith(".json") else [path]
+    return [Path(each) for each in shards]
 
 
 def _read(file: Any, path: Path, key: str) -> Tensor:

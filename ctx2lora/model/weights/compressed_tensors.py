@@ -21,9 +21,13 @@ from ctx2lora.model.weights.formats import (
     signed_codes,
 )
 from ctx2lora.model.weights.microscaled import by_row, checked_block
+from ctx2lora.model.weights.settings import check_settings
 from ctx2lora_kernels.weight import CENTRES, Codes, Form
 
 _LAYOUTS = [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack")]
+_WEIGHT_SETTINGS = (
+    "actorder", "block_structure", "group_size", "num_bits", "strategy", "symmetric", "type",
+)  # fmt: skip
 _WHOLE = 1 << 40
 
 
@@ -38,17 +42,17 @@ class _Scheme(NamedTuple):
 
 class CompressedTensors(Format):
     MARKERS = ("weight_scale", "weight_packed")
+    SETTINGS = ("config_groups", "format", "sparsity_config", "version")
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        transforms, sparsity = config.get("transform_config"), config.get("sparsity_config")
-        if transforms and transforms != {"config_groups": {}}:
-            raise Ctx2LoraError(
-                "its weights are rotated (transform_config), which is not supported"
-            )
+        sparsity = config.get("sparsity_config")
         if sparsity and sparsity.get("format") != "dense":
             raise Ctx2LoraError("its weights are sparse (sparsity_config), which is not supported")
         groups = (config.get("config_groups") or {}).values()
+        for group in groups:
+            check_settings(group, ("format", "weights"))
+            check_settings(group.get("weights") or {}, _WEIGHT_SETTINGS)
         self._schemes = dict.fromkeys(
             _scheme(each["weights"], each.get("format") or config.get("format"))
             for each in groups

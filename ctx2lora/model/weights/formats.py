@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.weights.checkpoint import Layer, Stored
+from ctx2lora.model.weights.settings import check_settings
 from ctx2lora_kernels.packed_tensor import PackedTensor
 from ctx2lora_kernels.weight import CENTRES, Codes, Form, pack
 
@@ -24,8 +25,11 @@ class LeftToTransformers(Ctx2LoraError):
 
 class Format(ABC):
     MARKERS: tuple[str, ...]  # a quantised layer has one of these parts
+    # The keys of the config that the reader honours, or that only repeat what the tensors show.
+    SETTINGS: tuple[str, ...] = ()
 
     def __init__(self, config: Mapping[str, Any]) -> None:
+        check_settings(config, self.SETTINGS)
         self.config = config
 
     def prefix_of(self, name: str, stored: Stored) -> str | None:

@@ -17,16 +17,25 @@ from ctx2lora.model.weights.formats import (
     fields_of,
     offsets_of,
 )
+from ctx2lora.model.weights.settings import check_settings
 from ctx2lora_kernels.weight import Codes
 
 _WORDS = (torch.int32,)
+# Some are older spellings of the bits and the group size, which the shapes must agree with anyway.
+_SETTINGS = (
+    "bits", "checkpoint_format", "desc_act", "dynamic", "format", "group_size", "q_group_size",
+    "sym", "version", "w_bit", "wbits", "zero_point",
+)  # fmt: skip
 
 
 class Gptq(Format):
     MARKERS = ("qweight",)
+    SETTINGS = (*_SETTINGS, "is_marlin_format")
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
+        for own in (config.get("dynamic") or {}).values():
+            check_settings(own or {}, ("bits", "desc_act", "group_size", "sym"))
         layouts = {_setting(config, key) for key in ("checkpoint_format", "format")} - {""}
         if other := layouts - {"gptq", "gptq_v2"}:
             raise LeftToTransformers(f"GPTQ in the {min(other)} layout")
@@ -61,6 +70,7 @@ class Gptq(Format):
 
 class Awq(Format):
     MARKERS = ("qweight",)
+    SETTINGS = _SETTINGS
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)

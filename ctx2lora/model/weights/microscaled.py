@@ -1,5 +1,6 @@
 """Small floats with a scale for each block: DeepSeek's and Qwen's FP8, and gpt-oss's MXFP4."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,15 +21,30 @@ from ctx2lora.model.weights.formats import (
 from ctx2lora_kernels.weight import Codes, Form
 
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+_E4M3 = re.compile(r"(torch\.)?((float8|fp8)_)?e4m3(fn)?|fp8")
 _SCALES = ("weight_scale_inv", "scale_inv", "scale", "weight_scale")
 
 
 class BlockFp8(Format):
+    SETTINGS = (
+        "bits", "checkpoint_format", "fmt", "format", "group_size", "is_checkpoint_fp8_serialized",
+        "sym", "weight_block_size", "weight_per_tensor", "weight_scale_method",
+        "weight_scale_semantics",
+    )  # fmt: skip
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        if (kind := config.get("fmt") or "e4m3") != "e4m3":
+        # GPTQModel stores, under the same name as the others, what each block is divided by.
+        self._divides = "weight_scale_semantics" in config
+        if self._divides and (semantics := config["weight_scale_semantics"]) != "inverse":
+            raise Ctx2LoraError(f"the weight_scale_semantics {semantics!r} is not supported")
+        kind = config.get("fmt") or config.get("format") or "e4m3"
+        if not _E4M3.fullmatch(str(kind).lower()):
+            if self._divides:  # transformers would multiply
+                raise Ctx2LoraError(f"GPTQModel's FP8 of the kind {kind} is not supported")
             raise LeftToTransformers(f"FP8 of the kind {kind}")
-        self._block = checked_block(config.get("weight_block_size", (128, 128)))
+        usual_block = None if self._divides else (128, 128)
+        self._block = checked_block(config.get("weight_block_size", usual_block))
 
     def prefix_of(self, name: str, stored: Stored) -> str | None:
         if stored.dtype not in FP8:
@@ -44,6 +60,7 @@ class BlockFp8(Format):
             height, width = rows, inputs
         grid = (count_of(rows, height), count_of(inputs, width))
         scales = _as_floats(layer.read(part, FLOATS + _EXPONENTS, *experts, *grid))
+        scales = scales.float().reciprocal() if self._divides else scales
         codes = fp8_codes(layer, "weight", layer.read("weight", FP8))
         for own, blocks in zip(codes.view(-1, rows, inputs), scales.view(-1, *grid), strict=True):
             if layer.is_stack and layer.is_turned:

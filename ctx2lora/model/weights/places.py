@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -44,10 +44,11 @@ def unpackable_experts(model: nn.Module) -> Iterator[str]:
 class Places:
     """Of a model on the meta device."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
         self._model, self._state = model, model.state_dict()
+        self._known: dict[str, tuple[str, str | None]] = {}
         self._tables = token_tables(model).values()
-        rules = get_model_conversion_mapping(model)
+        rules = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [each for each in rules if isinstance(each, WeightRenaming)]
         self._converters = [each for each in rules if isinstance(each, WeightConverter)]
         self._splitting = {
@@ -58,7 +59,17 @@ class Places:
         }
 
     def target(self, key: str) -> str | None:
+        name = self.renamed(key)
+        return name if name in self._state else None
+
+    def renamed(self, key: str) -> str:
+        """As transformers reports it, whether or not the model has a place for it."""
         return self._renamed(key)[0]
+
+    def is_merged(self, key: str) -> bool:
+        """Whether transformers makes one of the model's tensors from this one and others."""
+        name, pattern = self._renamed(key)
+        return name in self._state and pattern is not None and pattern not in self._splitting
 
     def holder(self, target: str) -> tuple[nn.Module, str]:
         parent, _, name = target.rpartition(".")
@@ -79,17 +90,11 @@ class Places:
         is_kept = is_deciding or isinstance(module, nn.Embedding)
         return None if is_kept or takes_transposed(module, name) is None else wanted
 
-    def check_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
+    def check_merged_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """transformers would only point to a table that it has logged."""
         merged: dict[str, dict[str, tuple[int, ...]]] = {}
-        for key, shape in shapes.items():
-            target, pattern = self._renamed(key)
-            if target is None or pattern in self._splitting:
-                continue
-            if pattern is not None:
-                merged.setdefault(target, {})[key] = shape
-            elif shape != (wanted := self._state[target].shape):
-                raise Ctx2LoraError(f"{key} is {list(shape)}, but the model's is {list(wanted)}")
+        for key in filter(self.is_merged, shapes):
+            merged.setdefault(self.renamed(key), {})[key] = shapes[key]
         for target, parts in merged.items():
             if sum(map(math.prod, parts.values())) != (wanted := self._state[target].shape).numel():
                 counts = Counter(parts.values())
@@ -99,11 +104,11 @@ class Places:
                     f"{target}, {list(wanted)}"
                 )
 
-    def _renamed(self, key: str) -> tuple[str | None, str | None]:
-        """The target, and the pattern of the converter that makes it."""
-        prefix = self._model.base_model_prefix
-        for rules in ((self._renamings, self._converters), ([], [])):
-            target, pattern = rename_source_key(key, *rules, prefix, self._state)
-            if target in self._state:
-                return target, pattern
-        return None, None
+    def _renamed(self, key: str) -> tuple[str, str | None]:
+        """The new name, and the pattern of the converter that gives it."""
+        if key not in self._known:
+            rules, prefix = (self._renamings, self._converters), self._model.base_model_prefix
+            name, pattern = rename_source_key(key, *rules, prefix, self._state)
+            is_right_already = name not in self._state and key in self._state
+            self._known[key] = (key, None) if is_right_already else (name, pattern)
+        return self._known[key]

@@ -8,9 +8,11 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.weights.accounting import ROUNDING_PARTS
 from ctx2lora.model.weights.bitsandbytes import Bitsandbytes
 from ctx2lora.model.weights.checkpoint import FLOATS, Layer, Stored
 from ctx2lora.model.weights.compressed_tensors import CompressedTensors
+from ctx2lora.model.weights.experts import find_stacks
 from ctx2lora.model.weights.formats import Format, LeftToTransformers, as_tensor
 from ctx2lora.model.weights.gptq import Awq, Gptq
 from ctx2lora.model.weights.microscaled import BlockFp8, Mxfp4
@@ -25,12 +27,6 @@ _FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
     "fp8": BlockFp8,
     "mxfp4": Mxfp4,
 }
-# For rounding the activations or the cache, which stay as they are.
-_UNNEEDED = tuple(
-    f"{what}_{part}"
-    for what in ("input", "output", "activation", "q", "k", "v", "kv")
-    for part in ("scale", "zero_point", "global_scale")
-)
 
 
 def format_of(settings: Mapping[str, Any]) -> Format:
@@ -44,28 +40,28 @@ def format_of(settings: Mapping[str, Any]) -> Format:
 def take_quantised(
     tensors: dict[str, Stored], format_: Format, places: Places, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """Leaves only the dense ones in `tensors`."""
+    """Leaves in `tensors` the dense ones, and the layers that the model has no place for."""
     names, taken = sorted(tensors), {}
-    for prefix in dict.fromkeys(filter(None, [format_.prefix_of(n, tensors[n]) for n in names])):
-        layer = Layer(prefix, tensors, names)
-        # transformers leaves some layers out, such as those that predict further tokens.
+    prefixes = dict.fromkeys(filter(None, [format_.prefix_of(n, tensors[n]) for n in names]))
+    layers = [Layer(prefix, tensors, names) for prefix in prefixes]
+    stacks = find_stacks([layer.name for layer in layers], places)
+    experts = {key for stack in stacks for expert in stack.keys for key in expert}
+    for layer in layers:
         if (target := places.target(layer.name)) is not None:
             layer.is_turned = isinstance(places.holder(target)[0], Conv1D)
             if layer.is_stack:
                 shape = layer.shape("weight") if "weight" in layer.parts else ()
                 layer.is_turned = places.is_turned(target, shape)
-            matrices = [as_tensor(each, dtype) for each in format_.read(layer)]
-            layer.check_all_read(_UNNEEDED)
-            weight = torch.stack(matrices) if layer.is_stack else matrices[0]
-            taken[layer.name] = weight.mT if layer.is_turned else weight
+        elif layer.name not in experts:
+            continue
+        matrices = [as_tensor(each, dtype) for each in format_.read(layer)]
+        layer.check_all_read(ROUNDING_PARTS)
+        weight = torch.stack(matrices) if layer.is_stack else matrices[0]
+        taken[layer.name] = weight.mT if layer.is_turned else weight
         for name in layer.parts.values():
             del tensors[name]
-        # Old GPTQ files give every layer a bias.
-        is_spare = (bias := f"{prefix}bias") in tensors and places.target(bias) is None
-        if target and is_spare and tensors.pop(bias).read().any():
-            raise Ctx2LoraError(f"the model has no place for {bias}")
-    for name in list(tensors):
-        if name.rpartition(".")[2] in _UNNEEDED and places.target(name) is None:
+    for name in list(tensors):  # so that transformers does not log a long table of them
+        if name.rpartition(".")[2] in ROUNDING_PARTS and places.target(name) is None:
             del tensors[name]
     return taken
 
