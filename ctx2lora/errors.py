@@ -1,6 +1,9 @@
+import reprlib
+import textwrap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from numbers import Integral
+from numbers import Integral, Number
+from os import PathLike
 
 
 class Ctx2LoraError(Exception):
@@ -22,15 +25,31 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+class _Brief(reprlib.Repr):
+    def repr_instance(self, x: object, level: int) -> str:
+        """Only plain values are shown. Any other object may hold someone's weights."""
+        is_plain = (
+            x is None or isinstance(x, Number | str | PathLike) or type(x).__name__ == "dtype"
+        )
+        return super().repr_instance(x, level) if is_plain else f"<{type(x).__name__}>"
+
+
+def brief(value: object) -> str:
+    """A user's value for a message: short, and without the contents of tensors."""
+    shown = _Brief()
+    shown.maxlevel, shown.maxstring, shown.maxother = 2, 120, 120
+    return textwrap.shorten(shown.repr(value), 200, placeholder=" ...")
+
+
 def require_whole(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise Ctx2LoraError(f"{name} must be a whole number, {least} or more, not {value!r:.40}")
+        raise Ctx2LoraError(f"{name} must be a whole number, {least} or more, not {brief(value)}")
     return int(value)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise Ctx2LoraError(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}")
+        raise Ctx2LoraError(f"{name} must be one of {', '.join(choices)}, not {brief(value)}")
 
 
 def require_version(found: object, known: int) -> None:

@@ -20,7 +20,9 @@ from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.sampling import after_scoring, sample
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.model.layout import UNKNOWN, RowsLost
 from ctx2lora.model.loading import cache_keyword
+from ctx2lora.model.rows.probe import text_layout, unfollowed_paths
 from ctx2lora.model.runtime import LoraRuntime
 
 
@@ -130,13 +132,17 @@ class PatchedExecutor:
             options[self._keyword] = caches.merged([row for row in rows if row])
 
         pinned, slots = self._runtime.pool.view_by_row([request.lease for request in requests])
-        if is_mixed := len(set(slots)) > 1:
-            self._runtime.probe_axes_if_square(ids, 1)
+        patch, layout = self._runtime.patch, UNKNOWN
+        if pinned.residents:
+            layout = text_layout(self._model, patch)
+            unfollowed_paths(layout, patch, pinned)  # it refuses an adapter that would do nothing
+        batch = AdaptedBatch(pinned, slots, 1, may_compile=False, layout=layout)
+        batch.prompt_lengths = [request.prompt_length for request in requests]
         try:
-            with self._runtime.patch.running(AdaptedBatch(pinned, slots, 1, may_compile=False)):
+            with patch.running(batch):
                 output = self._model(input_ids=ids, return_dict=True, **options)
-        except Ctx2LoraError:
-            self._mixes_adapters &= not is_mixed  # some layer does not keep the rows apart
+        except RowsLost:
+            self._mixes_adapters = False
             raise
         if self.mode is not Mode.UNCACHED:
             for row, (request, end) in enumerate(zip(requests, ends, strict=True)):

@@ -37,7 +37,7 @@ UNIT = 1 / 14
 def target_scales(model: Any, first_layer: int) -> dict[Site, float]:
     """The weights to adapt, each with the factor on its adapter's output."""
     stack, chosen = Stack(model), []
-    sites = [s for s in patch_of(model).sites if s.sees_rows_in_order and weight_shape(s.module)]
+    sites = [s for s in patch_of(model).sites if s.may_see_rows and weight_shape(s.module)]
     for layer in range(first_layer, len(stack.blocks)):
         start = f"{stack.path}.{layer}."
         mine = {s.path.removeprefix(start): s for s in sites if s.path.startswith(start)}

@@ -19,6 +19,7 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.patch.registry import patch_of
+from ctx2lora.model.rows.probe import text_layout
 from ctx2lora_kernels import LoraPool, LoraWeights
 from ctx2lora_kernels.pool import empty_table, storage_of
 
@@ -92,6 +93,7 @@ class Student:
     def __init__(self, model: Any, first_layer: int) -> None:
         """No adapter touches a layer below `first_layer`."""
         self._stack, self._patch, self._first_layer = Stack(model), patch_of(model), first_layer
+        self._layout = text_layout(model, self._patch)
         self._site_of = {site.path: site.index for site in self._patch.sites}
         self._device, self._dtype = model.device, model.dtype
         config = model.config.get_text_config()
@@ -109,7 +111,8 @@ class Student:
         )
         flat = [answer for each in answers for answer in each]
         skipped = self._skipped_layers if all(len(answer.state) for answer in flat) else 0
-        with self._patch.running(AdaptedBatch(self._pinned(adapters), list(slots), 1, False)):
+        batch = AdaptedBatch(self._pinned(adapters), list(slots), 1, False, self._layout)
+        with self._patch.running(batch):
             logits = self._logits(rows, skipped)
         top_ids = self._padded([row for answer in flat for row in answer.top_ids])
         targets = self._padded([row for answer in flat for row in answer.top_probabilities])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.layout import TOKENS, UNKNOWN, Layout, RowsLost
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.pool import Entry, empty_table
 from ctx2lora_kernels.rows import LoraArgs, group_rows
@@ -35,6 +36,8 @@ class Batch(ABC):
         self.ahead: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.is_training = False  # whether its adapters need gradients
         self.vocabulary = 0  # the largest, of those adapters that have their own
+        # From the engine, which may take a prompt in chunks, or together with its answer so far.
+        self.prompt_lengths: list[int] | None = None
 
     @abstractmethod
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
@@ -61,8 +64,16 @@ class AdaptedBatch(Batch):
     number of rows alone.
     """
 
-    def __init__(self, pinned: Pinned, ids: list[int], copies: int, may_compile: bool) -> None:
+    def __init__(
+        self,
+        pinned: Pinned,
+        ids: list[int],
+        copies: int,
+        may_compile: bool,
+        layout: Layout = UNKNOWN,
+    ) -> None:
         super().__init__()
+        self.layout = layout
         self.is_mixed = len(set(ids)) > 1
         self.vocabulary = max((each.vocabulary or 0 for each in pinned.residents), default=0)
         self._rows, self._copies = len(ids), copies  # no tuple, which a compiler holds constant
@@ -104,7 +115,7 @@ class AdaptedBatch(Batch):
 
     def regrouped(self, ids: list[int], copies: int) -> "AdaptedBatch":
         """Other rows, on the same adapters."""
-        return AdaptedBatch(self.pinned, ids, copies, may_compile=False)
+        return AdaptedBatch(self.pinned, ids, copies, may_compile=False, layout=self.layout)
 
     def adapts(self, slot: int, sites: list[int]) -> bool:
         return bool(_ranks_of(self.pinned.table[slot, sites]).any())
@@ -130,28 +141,31 @@ class AdaptedBatch(Batch):
 
     def shared_by(self, site: Site, x: Tensor) -> int:
         is_shared = self.is_mixed and self._copies == 1 and x.dim() > 1 and len(x) == 1
-        return self._rows if is_shared else 0
+        return self._rows if is_shared and site.path in self.layout.shares else 0
 
     def has_rows(self, count: int) -> bool:
         return count == self._rows or count == self._rows * self._copies
 
-    def _lost_rows(self, site: Site, x: Tensor) -> Ctx2LoraError:
-        return Ctx2LoraError(
-            f"{site.path} got an input of shape {list(x.shape)}, which does not hold "
-            f"the batch's {self._rows} rows in order; use one adapter a call"
+    def _lost_rows(self, site: Site, x: Tensor) -> RowsLost:
+        return RowsLost(
+            f"{site.path} got an input of shape {list(x.shape)}, which is not known to hold "
+            f"the batch's {self._rows} rows in order"
         )
 
     def _follow_rows(self, site: Site, x: Tensor) -> bool:
-        """Whether `x` holds the batch's rows. Being divisible by them is not evidence enough."""
-        if not site.sees_rows_in_order:
+        """Whether the probe found the rows in this layer's input, and `x` is arranged alike."""
+        if x.dim() < 2:
             return False
-        if site.sees_equal_shares and x.dim() == 3 and x.shape[0] % len(self.ids) == 0:
-            return True
-        if not self.has_rows(x.shape[0]):
-            return x.dim() == 2 and x.shape[0] == self._tokens
-        if x.dim() > 2:
-            self._tokens = x.shape[:-1].numel()
-        return x.dim() > 1
+        size = x.shape[0]
+        for share in self.layout.shares.get(site.path, ()):
+            if share == TOKENS:
+                if x.dim() == 2 and size == self._tokens:
+                    return True
+            elif size == share * self._rows or size == share * self._rows * self._copies:
+                if share == 1 and x.dim() > 2:
+                    self._tokens = x.shape[:-1].numel()
+                return True
+        return False
 
 
 def _ranks_of(entries: Tensor) -> Tensor:
@@ -191,25 +205,6 @@ class Relay(Batch):
 
     def shared_by(self, site: Site, x: Tensor) -> int:
         return self.batch_for(site.path, x).shared_by(site, x)
-
-
-class AxisProbe(Batch):
-    """A call on ROWS x LENGTH tokens that finds the layers whose first axis is not the rows."""
-
-    ROWS, LENGTH = 2, 3
-
-    def lora_for(self, sites: Sequence[Site], x: Tensor) -> None:
-        if x.shape[0] not in (self.ROWS, self.ROWS * self.LENGTH):
-            for site in sites:
-                site.sees_rows_in_order = False
-
-    def has_extras(self, path: str) -> bool:
-        return True
-
-    def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
-        if len(x) != 1:
-            self.lora_for([site], x)
-        return []
 
 
 class CurrentBatch(threading.local):

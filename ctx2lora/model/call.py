@@ -1,4 +1,4 @@
-"""A call of the model whose adapters need more than the LoRA op on rows that stay in order."""
+"""One call of the model: in one pass where the rows can be followed, and otherwise in several."""
 
 import copy
 import warnings
@@ -11,12 +11,20 @@ from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.model.compiled import Compiled
+from ctx2lora.model.layout import RowsLost
+from ctx2lora.model.patch.long_rope import recomputing_by_row
 from ctx2lora.model.patch.whisper import drops_rows, following_rows
+from ctx2lora.model.rows.inputs import is_cache
+from ctx2lora.model.rows.passes import Passes, copied_caches
+from ctx2lora.model.rows.probe import unfollowed_paths
+from ctx2lora.model.runner import generation
+from ctx2lora.model.runner.runner import Runner
 from ctx2lora.model.runtime import LoraRuntime
 
 
 class Call:
-    """The batch is running already. If the call `is_plain`, it needs nothing from here."""
+    """The batch is running already."""
 
     def __init__(
         self,
@@ -24,17 +32,25 @@ class Call:
         batch: AdaptedBatch,
         main_input: Tensor | None,
         kwargs: dict[str, Any],
-        is_compiled: bool,
+        compiled: Compiled | None,
     ) -> None:
-        self._patch, self._model, self._batch = runtime.patch, runtime.model, batch
+        self._runtime, self._batch, self._compiled = runtime, batch, compiled
+        self._patch, self._model = runtime.patch, runtime.model
         towers = self._patch.towers if batch.is_mixed else None
         self._tower_slots = towers.slots_by_row(batch, runtime.sites) if towers else [-1]
         self._towers = towers if set(self._tower_slots) != {-1} else None
-        self.is_plain = not batch.paths_with_extras and self._towers is None
-        if is_compiled and not self.is_plain:
+        unfollowed = unfollowed_paths(batch.layout, self._patch, batch.pinned)
+        # Layers in doubt were either lost in the probe, or not called there, and may not be now.
+        self._doubtful = [
+            path
+            for path in (unfollowed if batch.is_mixed else ())
+            if self._towers is None or not self._towers.may_hold(path)
+        ]
+        self._is_plain = not (batch.paths_with_extras or self._towers or self._doubtful)
+        if compiled is not None and not self._is_plain:
             warnings.warn(
-                "a batch with LoRA on embeddings, saved modules, trainable tokens or several "
-                "adapters on a tower runs without compilation",
+                "a batch with LoRA on embeddings, saved modules, trainable tokens, or several "
+                "adapters on layers whose rows cannot be followed runs without compilation",
                 stacklevel=1,
             )
         if batch.vocabulary:
@@ -46,18 +62,75 @@ class Call:
             self._model = _with_vocabularies(self._model, sizes, width)
 
     def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self._run(lambda _: self._model(*args, **kwargs))
+        def in_one_pass() -> Any:
+            if self._compiled is not None and self._is_plain:
+                return self._compiled.forward(args, kwargs)
+            return self._with_towers(lambda _: self._model(*args, **kwargs))
 
-    def generate(self, args: Sequence[Any], kwargs: dict[str, Any], samples: int) -> Any:
-        model, kwargs = self._model, kwargs | {"disable_compile": True}
+        return self._run(kwargs, in_one_pass, lambda passes: passes.forward(args, kwargs))
+
+    def generate(
+        self, args: Sequence[Any], kwargs: dict[str, Any], setting: Callable[[str], Any]
+    ) -> Any:
+        """`setting` looks in the call's generation configs too."""
+        if self._patch.long_ropes:
+            self._model = recomputing_by_row(self._model)
+        return self._run(
+            kwargs,
+            lambda: self._generate_in_one_pass(args, kwargs, setting),
+            lambda passes: passes.generate(args, kwargs, setting),
+        )
+
+    def _run(
+        self,
+        kwargs: dict[str, Any],
+        in_one_pass: Callable[[], Any],
+        in_passes: Callable[[Passes], Any],
+    ) -> Any:
+        if (cause := self._known_loss()) is None:
+            caches = copied_caches(kwargs) if self._doubtful else {}
+            try:
+                return in_one_pass()
+            except RowsLost as error:
+                cause = str(error)
+                # The pass that stopped has written to the caller's cache in its first layers.
+                for name in (name for name, value in kwargs.items() if is_cache(name, value)):
+                    if not hasattr(caches.get(name), "__dict__"):
+                        raise RowsLost(f"{cause}; leave out {name}, which is spoilt") from error
+                    vars(kwargs[name]).update(vars(caches[name]))
+        return in_passes(Passes(self._model, self._patch, self._batch, cause))
+
+    def _known_loss(self) -> str | None:
+        """Why one pass will not do, if the probe has shown that."""
+        layout = self._batch.layout
+        if self._doubtful and layout.failure is not None:
+            return f"the probe for the order of the rows failed ({layout.failure})"
+        path = next((path for path in self._doubtful if path in layout.lost), None)
+        return None if path is None else f"{path} does not get the batch's rows in order"
+
+    def _generate_in_one_pass(
+        self, args: Sequence[Any], kwargs: dict[str, Any], setting: Callable[[str], Any]
+    ) -> Any:
+        model, batch = self._model, self._batch
+        if self._is_plain and not (batch.is_mixed and drops_rows(model)):
+            may_use_runner = generation.applies(args, kwargs, setting)
+            if may_use_runner and isinstance(runner := self._runtime.runner.get(), Runner):
+                return generation.generate(model, runner, batch.pinned, batch.ids, *args, **kwargs)
+            if self._compiled is not None:
+                return self._compiled.generate(model, args, kwargs)
+            return model.generate(*args, **kwargs)
+        kwargs = kwargs | {"disable_compile": True}
         if drops_rows(model):
-            model = following_rows(model, self._batch, self._patch.current, samples)
+            samples = setting("num_return_sequences") or 1
+            model = following_rows(model, batch, self._patch.current, samples)
         if self._towers is not None:  # the first forward pass must be the only one with images
             kwargs |= {"use_cache": True, "prefill_chunk_size": None}
         unseen = kwargs | {"streamer": None}
-        return self._run(lambda rehearses: model.generate(*args, **unseen if rehearses else kwargs))
+        return self._with_towers(
+            lambda rehearses: model.generate(*args, **unseen if rehearses else kwargs)
+        )
 
-    def _run(self, call: Callable[[bool], Any]) -> Any:
+    def _with_towers(self, call: Callable[[bool], Any]) -> Any:
         if self._towers is None:
             return call(False)
         return self._towers.run(self._batch, self._tower_slots, call)
@@ -70,7 +143,8 @@ def _check_tokens(sizes: list[int], ids: Tensor | None, mask: Tensor | None) -> 
     is_lacking = ids >= torch.tensor(sizes, device=ids.device)[:, None]
     if isinstance(mask, Tensor) and mask.dim() == 2:
         is_lacking &= mask[:, -ids.shape[1] :].to(ids.device) != 0
-    for row, place in is_lacking.nonzero()[:1].tolist():
+    if is_lacking.any():
+        row, place = is_lacking.nonzero()[0].tolist()
         raise Ctx2LoraError(
             f"row {row} has the token id {int(ids[row, place])}, but with its adapter "
             f"token ids must be between 0 and {sizes[row] - 1}"

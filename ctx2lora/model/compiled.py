@@ -32,8 +32,9 @@ class Compiled:
         with _patient():
             return self._for_this_thread()[1](*args, **kwargs)
 
-    def generate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        model, twin, taken = self._model, copy.copy(self._model), {}
+    def generate(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`model` is the compiled one, or a twin with the same forward."""
+        twin, taken = copy.copy(model), {}
         config, call = self._for_this_thread()
 
         def static_cache(

@@ -2,20 +2,19 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ctx2lora.adapters.adapter import Adapter, StoredAdapter, text_files_of
 from ctx2lora.adapters.pool import AdapterPool, Registration
 from ctx2lora.adapters.residents import Fitted
 from ctx2lora.adapters.text_files import TextFiles
-from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.prompts import BASE_NAME
-from ctx2lora.model.batch import AxisProbe
 from ctx2lora.model.bind.binding import bind
 from ctx2lora.model.patch.registry import Patch, patch_of
 from ctx2lora.model.runner.runner import RunnerChoice
@@ -36,7 +35,6 @@ class LoraRuntime:
         devices = [site.device for site in self.sites]
         self.pool = AdapterPool(devices, adapter_dtype or dtype_of(model), pool_bytes)
         self.runner = RunnerChoice(model, self.patch)
-        self._hooks_when_probed: int | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -86,21 +84,6 @@ class LoraRuntime:
 
     def bytes_for(self, adapter: Adapter) -> int:
         return self.pool.bytes_for(self._origin(adapter, None, None).read())
-
-    def probe_axes_if_square(self, main_input: Tensor | None, copies: int) -> None:
-        """With as many rows as tokens, shapes cannot show a model that puts time first."""
-        hooks = len(self.patch.hooks)
-        if self._hooks_when_probed == hooks or main_input is None:
-            return
-        # The length of a decoder's input is not known here.
-        has_decoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
-        if has_decoder or main_input.shape[1] in (len(main_input), len(main_input) * copies):
-            device = next(self.model.parameters()).device
-            ids = torch.ones(AxisProbe.ROWS, AxisProbe.LENGTH, dtype=torch.long, device=device)
-            # A model that needs more than token ids stops early, having shown what it could.
-            with suppress(Exception), self.patch.running(AxisProbe()):
-                self.model(input_ids=ids, **{"decoder_input_ids": ids} if has_decoder else {})
-            self._hooks_when_probed = hooks
 
     def _origin(self, source: Source, subfolder: str | None, revision: str | None) -> "_Origin":
         if isinstance(source, Adapter) and (subfolder or revision):
@@ -153,7 +136,7 @@ class _Forgotten:
 @contextmanager
 def _adding(name: str) -> Iterator[None]:
     if not isinstance(name, str) or name in ("", BASE_NAME):
-        raise Ctx2LoraError(f"{name!r} cannot name an adapter")
+        raise Ctx2LoraError(f"{brief(name)} cannot name an adapter")
     with prefixed(f"cannot load the adapter {name!r}"):
         yield
 

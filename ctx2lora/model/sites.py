@@ -23,10 +23,8 @@ class Site:
     shape: tuple[int, ...]  # [out, in] or [experts, out, in]
 
     def __post_init__(self) -> None:
-        # An expert gets a selection of the tokens, which their count may not reveal.
-        self.sees_rows_in_order = _IN_NUMBERED_EXPERT.search(self.path) is None
-        # Mllama pads every row's images to one count, and puts their tiles on the first axis.
-        self.sees_equal_shares = self.path.endswith((".cross_attn.k_proj", ".cross_attn.v_proj"))
+        # An expert gets a selection of the tokens, which in a probe may be all of them.
+        self.may_see_rows = _IN_NUMBERED_EXPERT.search(self.path) is None
 
     @property
     def device(self) -> torch.device:

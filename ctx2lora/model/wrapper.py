@@ -1,26 +1,26 @@
 """A transformers model whose every row can use its own adapter."""
 
+import copy
 import os
-import traceback
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from ctx2lora.adapters.mixture import Name, mixture_of
-from ctx2lora.errors import Ctx2LoraError, require_whole
+from ctx2lora.errors import Ctx2LoraError, brief, require_whole
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.call import Call
 from ctx2lora.model.compiled import Compiled
+from ctx2lora.model.layout import UNKNOWN
 from ctx2lora.model.loading import load_model
-from ctx2lora.model.patch.whisper import drops_rows
-from ctx2lora.model.runner import generation
-from ctx2lora.model.runner.runner import Runner
+from ctx2lora.model.patch.registry import is_patched
+from ctx2lora.model.patch.stray_names import STRAY_NAMES
+from ctx2lora.model.pipelines import let_pipelines_take_names
+from ctx2lora.model.rows.probe import layout_of
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import dtype_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
@@ -53,12 +53,14 @@ class MultiLoraModel(nn.Module):
         pool_bytes = None if pool_bytes is None else require_whole("pool_bytes", pool_bytes)
         if adapter_dtype not in (None, *KERNEL_DTYPES):
             raise Ctx2LoraError(
-                f"adapter_dtype must be one of {KERNEL_DTYPES}, not {adapter_dtype!r}"
+                f"adapter_dtype must be one of {KERNEL_DTYPES}, not {brief(adapter_dtype)}"
             )
         self._runtime = LoraRuntime(model, pool_bytes, adapter_dtype)
+        self._runtime.patch.prepare_for_calls()
         self.model: Any = model
         self.training = model.training
         self._compiled: Compiled | None = None
+        self._default_names: AdapterNames = None  # only in the copy that a pipeline gets
 
     @classmethod
     def from_pretrained(
@@ -157,51 +159,31 @@ class MultiLoraModel(nn.Module):
 
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's forward. Each row names an adapter, weighs several, or has None."""
-        if adapter_names is None and _is_called_by_a_pipeline() and self.adapters:
-            warnings.warn(
-                "this pipeline does not pass adapter_names on, so the base model answers; call "
-                "the model directly to use an adapter",
-                stacklevel=1,
-            )
-        main_input = self._main_input(args, kwargs)
-        compiled = self._compiled
-        with self._using(adapter_names, main_input, may_compile=compiled is not None) as batch:
-            call = Call(self._runtime, batch, main_input, kwargs, compiled is not None)
-            if compiled is not None and call.is_plain:
-                return compiled.forward(args, kwargs)
+        adapter_names = self._default_names if adapter_names is None else adapter_names
+        with self._calling(adapter_names, args, kwargs, generates=False) as call:
             return call.forward(args, kwargs)
 
     def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's `generate`, with one adapter name a prompt, however many beams it gets."""
         if not hasattr(self.model, "generate"):
             raise Ctx2LoraError(f"a {type(self.model).__name__} cannot generate")
+        adapter_names = self._default_names if adapter_names is None else adapter_names
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
 
         def setting(name: str) -> Any:
-            default = getattr(self.model.generation_config, name, None)
-            return kwargs.get(name) or getattr(config, name, None) or default
+            configs = (config, self.model.generation_config)
+            values = (kwargs.get(name), *(getattr(each, name, None) for each in configs))
+            return next((value for value in values if value is not None), None)
 
         if "paged" in (setting("cache_implementation") or "") and adapter_names is not None:
             raise Ctx2LoraError(
                 "paged generation regroups the rows, so it cannot take adapter_names"
             )
         copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
-        if (compiled := self._compiled) and not {"cache", "past_key_values"} & kwargs.keys():
+        if self._compiled and not {"cache", "past_key_values"} & kwargs.keys():
             kwargs.setdefault("cache_implementation", "static")
-        # Given a static cache, transformers may compile the decode step of its own accord.
-        main_input = self._main_input(args, kwargs)
-        with self._using(adapter_names, main_input, copies, may_compile=True) as batch:
-            call = Call(self._runtime, batch, main_input, kwargs, compiled is not None)
-            if not call.is_plain or (batch.is_mixed and drops_rows(self.model)):
-                return call.generate(args, kwargs, setting("num_return_sequences") or 1)
-            may_use_runner = generation.applies(args, kwargs, setting)
-            if may_use_runner and isinstance(runner := self._runtime.runner.get(), Runner):
-                return generation.generate(
-                    self.model, runner, batch.pinned, batch.ids, *args, **kwargs
-                )
-            if compiled is not None:
-                return compiled.generate(args, kwargs)
-            return self.model.generate(*args, **kwargs)
+        with self._calling(adapter_names, args, kwargs, generates=True, copies=copies) as call:
+            return call.generate(args, kwargs, setting)
 
     def __getattr__(self, name: str) -> Any:
         """The model's settings, which pipelines read. Its methods would run with no adapter."""
@@ -220,10 +202,18 @@ class MultiLoraModel(nn.Module):
         return self
 
     @contextmanager
-    def _using(
-        self, names: AdapterNames, main_input: Tensor | None, copies: int = 1, *, may_compile: bool
-    ) -> Iterator[AdaptedBatch]:
-        self._runtime.check()
+    def _calling(
+        self,
+        names: AdapterNames,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        *,
+        generates: bool,
+        copies: int = 1,
+    ) -> Iterator[Call]:
+        runtime, compiled = self._runtime, self._compiled
+        runtime.check()
+        main_input = self._main_input(args, kwargs)
         rows = checked_names(names, None if main_input is None else len(main_input))
         slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
         if slots and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -231,14 +221,26 @@ class MultiLoraModel(nn.Module):
                 "a call's tables do not outlive it; "
                 'for CUDA graphs, use compile(mode="reduce-overhead")'
             )
-        with torch.no_grad(), self._runtime.pool.pin(list(slots)) as pinned:
-            if len(set(rows)) > 1:
-                self._runtime.probe_axes_if_square(main_input, copies)
+        with torch.no_grad(), runtime.pool.pin(list(slots)) as pinned:
             ids = [-1 if name is None else slots[name] for name in rows]
-            with self._runtime.patch.running(
-                batch := AdaptedBatch(pinned, ids, copies, may_compile)
-            ):
-                yield batch
+            # Given a static cache, transformers may compile the decode step of its own accord.
+            may_compile = generates or compiled is not None
+            # One graph serves every mix of adapters, so even a bare batch needs to know its rows.
+            needs_rows = len(set(ids)) > 1 or compiled is not None
+            layout = UNKNOWN
+            if slots or needs_rows:
+                layout = layout_of(
+                    self.model,
+                    runtime.patch,
+                    args,
+                    kwargs,
+                    len(ids),
+                    generates=generates,
+                    needs_rows=needs_rows,
+                )
+            batch = AdaptedBatch(pinned, ids, copies, may_compile, layout)
+            with runtime.patch.running(batch):
+                yield Call(runtime, batch, main_input, kwargs, compiled)
 
     def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         names = (
@@ -251,9 +253,17 @@ class MultiLoraModel(nn.Module):
         return next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
 
 
-def _is_called_by_a_pipeline() -> bool:
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("transformers.pipelines.") for name in islice(callers, 6))
+def _with_default_names(model: Any, names: AdapterNames) -> MultiLoraModel | None:
+    if not isinstance(model, MultiLoraModel):
+        if isinstance(model, nn.Module) and is_patched(model) and not hasattr(model, "peft_config"):
+            raise Ctx2LoraError(STRAY_NAMES)
+        return None
+    twin = copy.copy(model)  # it shares the model and the adapters
+    twin._default_names = names
+    return twin
+
+
+let_pipelines_take_names(_with_default_names)
 
 
 def runtime_of(model: MultiLoraModel) -> LoraRuntime:
@@ -270,7 +280,7 @@ def checked_names(names: AdapterNames, rows: int | None) -> list[Name | None]:
         isinstance(name, str | Mapping | None) and name != "" for name in names
     ):
         raise Ctx2LoraError(
-            f"adapter_names must list a name, a mixture or None for each row, not {names!r}"
+            f"adapter_names must list a name, a mixture or None for each row, not {brief(names)}"
         )
     if rows is not None and len(names) != rows:
         raise Ctx2LoraError(f"got {len(names)} adapter_names for a batch of {rows} rows")

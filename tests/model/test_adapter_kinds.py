@@ -148,13 +148,9 @@ def test_saved_positions_of_an_encoder_and_decoder(tmp_path):
     check_mixed_batch(bart, recipes, partial(forward_inputs, "t5"), tmp_path)
 
     relative = "decoder.block.0.layer.0.SelfAttention.relative_attention_bias"
-    save_adapter(
-        tiny_model("t5"), tmp_path / "t5", target_modules=["q"], modules_to_save=[relative]
-    )
-    model = MultiLoraModel(tiny_model("t5"))
-    model.load_adapter(tmp_path / "t5", "a")
-    with pytest.raises(Ctx2LoraError, match="one adapter a call"):  # as many rows as tokens
-        model(**forward_inputs("t5", 3), adapter_names=["a", None, "a"])
+    recipes = {"a": {"target_modules": ["q"], "modules_to_save": [relative]}}
+    make, inputs = partial(tiny_model, "t5"), partial(forward_inputs, "t5")
+    check_mixed_batch(make, recipes, inputs, tmp_path / "t5")
 
 
 def test_moe_with_saved_routers(tmp_path):

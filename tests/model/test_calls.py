@@ -92,6 +92,7 @@ def test_names_must_match_the_rows(served, names):
 
 def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served):
     model = served("llama").model
+    model(**INPUTS, adapter_names=["plain", None])  # the first call probes the model
     adapted = op_counts(lambda: model(**INPUTS, adapter_names=["plain", None]))
     others = {"rms_norm": 5, "rotary": 4, "swiglu": 2}
     assert adapted == {"lora_linear": 2 * 4, "linear": 1} | others
@@ -112,17 +113,6 @@ def test_a_hook_that_changes_one_siblings_input_is_honoured(served):
         s.model(**INPUTS, adapter_names=names).logits,
         expected_logits(hooked, s.folders, names, INPUTS),
     )
-
-
-@pytest.mark.parametrize("length", [2, 3, 4])
-def test_a_model_that_puts_time_first_refuses_mixed_batches(tmp_path, length):
-    folders = {"a": save_adapter(tiny_model("xlnet"), tmp_path, target_modules=["layer_1"])}
-    model, inputs = MultiLoraModel(tiny_model("xlnet")), forward_inputs("xlnet", 2, length)
-    model.load_adapter(tmp_path, "a")
-    with pytest.raises(Ctx2LoraError, match=r"layer_1 got an input of shape.*one adapter a call"):
-        model(**inputs, adapter_names=["a", None])
-    expected = expected_logits(lambda: tiny_model("xlnet"), folders, ["a", "a"], inputs)
-    assert_same_logits(model(**inputs, adapter_names=["a", "a"]).logits, expected)
 
 
 def test_patch_changes_no_result_and_unpatch_undoes_it():
@@ -290,9 +280,6 @@ def test_pipelines_take_the_wrapper(served):
     assert text(s.model, adapter_names=["plain"]) == expected != text(s.model)
     s.model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
     assert s.model.generate(torch.tensor([[5]])).shape == (1, 3)
-    features = transformers.pipeline("feature-extraction", s.model, tokenizer=word_tokenizer())
-    with pytest.warns(UserWarning, match="the base model answers"):
-        features("w11", adapter_names=["plain"])
     assert not hasattr(s.model, "get_decoder")  # it would run with no adapter
 
 

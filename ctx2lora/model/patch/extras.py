@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ctx2lora.adapters.residents import EXTRA_LORA
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import CurrentBatch
+from ctx2lora.model.layout import RowsLost
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora.model.patch.watch import OwnHook
 from ctx2lora.model.sites import Site, own_tensors
@@ -59,37 +60,37 @@ class NewTokensForward:
 
 class ExtrasHook(OwnHook):
     def __init__(self, site: Site, current: CurrentBatch) -> None:
-        self.module, self._site, self._current = site.module, site, current
+        self.module, self.site, self._current = site.module, site, current
+        self.is_resized = False  # whether some adapter has another number of tokens for it
 
     def register(self) -> object:
         return self.module.register_forward_hook(self._after, prepend=True, with_kwargs=True)
 
     def is_idle(self) -> bool:
         batch = self._current.batch
-        return batch is None or not batch.has_extras(self._site.path)
+        return batch is None or not batch.has_extras(self.site.path)
 
     def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        batch, site = self._current.batch, self._site
+        batch, site = self._current.batch, self.site
         if batch is None or self.is_idle():
             return None
         outputs = list(output) if isinstance(output, tuple) else [output]
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
         if x is None or not all(isinstance(each, Tensor) for each in outputs):
             raise Ctx2LoraError(f"{site.path} does not map tensors to tensors, so it cannot adapt")
-        if (rows := batch.shared_by(site, x)) and is_lookup(
-            module
-        ):  # positions, given once for all
+        # Positions may be given once for all the rows.
+        if (rows := batch.shared_by(site, x)) and is_lookup(module):
             x = x.expand(rows, *x.shape[1:])
             args, kwargs, outputs = (x,), {}, [outputs[0].expand(rows, *outputs[0].shape[1:])]
         parts = batch.extras_for(site, x)
         if parts and (leading := len(parts[0][0])):
             # Positions may come back as one row for all.
             if any(each.dim() < 3 and len(each) != len(x) for each in outputs):
-                raise Ctx2LoraError(f"{site.path} does not answer by row; use one adapter a call")
+                raise RowsLost(f"{site.path} does not answer by row")
             outputs = [each.expand(*x.shape[:leading], *each.shape[leading:]) for each in outputs]
         base, device = outputs, outputs[0].device
         outputs = [each.clone() for each in outputs] if parts else outputs
-        if is_head := isinstance(module, nn.Linear) and any(SIZE in each for _, each in parts):
+        if is_head := self.is_resized and batch.vocabulary > 0 and isinstance(module, nn.Linear):
             outputs = [_widened(outputs[0], max(batch.vocabulary, module.out_features))]
         for index, tensors in parts:
 

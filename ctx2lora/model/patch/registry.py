@@ -22,12 +22,15 @@ from ctx2lora.model.patch.experts import (
 )
 from ctx2lora.model.patch.extras import SIZE, ExtrasHook, NewTokensForward
 from ctx2lora.model.patch.linear import SHARED_INPUT_NAMES, LinearForward
+from ctx2lora.model.patch.long_rope import LongRopeForward, UnpaddedPositions, find_long_ropes
 from ctx2lora.model.patch.mlp import fuse_mlp
 from ctx2lora.model.patch.norm import fuse_rms_norm
 from ctx2lora.model.patch.overrides import is_installed
 from ctx2lora.model.patch.rotary import fuse_rotary, restore_rotations, wrap_rotations
 from ctx2lora.model.patch.router import RouterForward, find_routers
+from ctx2lora.model.patch.stray_names import StrayNamesHook, entry_points
 from ctx2lora.model.patch.towers import Towers, tower_prefixes
+from ctx2lora.model.patch.watch import OwnHook
 from ctx2lora.model.sites import Site, weight_shape
 
 _ATTRIBUTE = "_ctx2lora_patch"
@@ -48,6 +51,10 @@ def unpatch(model: nn.Module) -> None:
     """Undo `patch`. A `MultiLoraModel` around this model stops working."""
     if (applied := vars(model).pop(_ATTRIBUTE, None)) is not None:
         applied.remove()
+
+
+def is_patched(model: nn.Module) -> bool:
+    return _ATTRIBUTE in vars(model)
 
 
 def without_adapters(model: nn.Module) -> AbstractContextManager[None]:
@@ -93,6 +100,14 @@ class Patch:
                 )
                 self.overrides.append(PointwiseForward(site, self.current).override)
         self.overrides += filter(None, map(fuse_rms_norm, modules.values()))
+        # Our layers stand for these forwards, and would not follow a change of them.
+        self._class_forwards = {
+            kind: kind.forward for kind in {type(each.module) for each in self.overrides}
+        }
+        self.long_ropes = list(find_long_ropes(modules))
+        self.overrides += [
+            LongRopeForward(modules[p], self.current).override for p in self.long_ropes
+        ]
         self.overrides += fuse_rotary(modules.values())
         linears = {layer.site.module: layer for layer in self._linears.values()}
         self.overrides += filter(
@@ -100,11 +115,12 @@ class Patch:
         )
         self._attention_layers = fuse_attention(modules.values())
         self.hooks: dict[str, ExtrasHook] = {}
+        self._call_hooks: list[OwnHook] = []
         self._modules = modules
         self.towers = Towers.of(model, self.current)
         self._tower_prefixes = tower_prefixes(model)
         for site in self.sites:
-            site.sees_rows_in_order &= not site.path.startswith(self._tower_prefixes)
+            site.may_see_rows &= not site.path.startswith(self._tower_prefixes)
         adapted = {site.path for site in self.sites}
         self._links = [
             (modules[parent]._modules, name, path, module)
@@ -134,13 +150,34 @@ class Patch:
         for children, name, path, module in self._links:
             if children.get(name) is not module:
                 return f"the module {path} was replaced"
+        for kind, forward in self._class_forwards.items():
+            if kind.forward is not forward:
+                return f"the forward of {kind.__name__} was replaced"
         return None
+
+    def prepare_for_calls(self) -> None:
+        """Adds the hooks that a model needs only inside a `MultiLoraModel`."""
+        with _hooking:
+            if not self._call_hooks:
+                above = (
+                    UnpaddedPositions.above(path, self._modules, self.current)
+                    for path in self.long_ropes
+                )
+                self._call_hooks += map(StrayNamesHook, entry_points(self._modules[""]))
+                self._call_hooks += {hook.module: hook for hook in above if hook}.values()
+            for hook in self._call_hooks:
+                hook.install()
+
+    def hooked_sites(self) -> list[Site]:
+        with _hooking:
+            return [hook.site for hook in self.hooks.values()]
 
     def prepare_for(self, fitted: Fitted) -> None:
         """Hooks the modules that the adapter changes in ways that the LoRA op cannot."""
         with _hooking:
             for path, (_, tensors) in fitted.extras.items():
                 self._hook(path).install()
+                self.hooks[path].is_resized |= SIZE in tensors
                 module = self._modules[path]
                 if SIZE in tensors and isinstance(module, nn.Embedding):
                     self._pass_over_new_tokens(module)
@@ -157,9 +194,9 @@ class Patch:
 
     def remove(self) -> None:
         self._is_removed = True
-        for override in self.overrides:
+        for override in reversed(self.overrides):  # a module may have two, one around the other
             override.remove()
-        for hook in self.hooks.values():
+        for hook in (*self.hooks.values(), *self._call_hooks):
             hook.remove()
         if self.towers is not None:
             self.towers.remove()
@@ -174,7 +211,7 @@ class Patch:
     def _hook(self, path: str) -> ExtrasHook:
         if path not in self.hooks:
             site = Site(-1, path, self._modules[path], "", ())
-            site.sees_rows_in_order &= not path.startswith(self._tower_prefixes)
+            site.may_see_rows &= not path.startswith(self._tower_prefixes)
             parent, _, name = path.rpartition(".")
             self._links.append((self._modules[parent]._modules, name, path, site.module))
             self.hooks[path] = ExtrasHook(site, self.current)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
+from ctx2lora.model.layout import RowsLost
 from ctx2lora.model.patch.watch import OwnHook
 from ctx2lora.model.sites import Site, token_tables
 
@@ -25,6 +25,8 @@ def tower_prefixes(model: Any) -> tuple[str, ...]:
     """Of a text model's towers, each with the largest module around it that holds no text."""
     if getattr(model, "main_input_name", None) != "input_ids":
         return ()
+    if not hasattr(model, "generate") and not any(map(placeholder_ids, model.modules())):
+        return ()  # as in CLIP, where the n-th image belongs to the n-th row
     texts, prefixes = token_tables(model), []
     for path in (path for path, module in model.named_modules() if _is_tower(module)):
         names = path.split(".")
@@ -42,9 +44,10 @@ def _has_tower(module: nn.Module) -> bool:
     return any(map(_is_tower, module.modules()))
 
 
-def _has_placeholders(module: nn.Module) -> bool:
+def placeholder_ids(module: nn.Module) -> list[int]:
+    """The tokens whose places the features of images or sound take."""
     config = getattr(module, "config", None)
-    return any(getattr(config, name, None) is not None for name in _PLACEHOLDERS)
+    return [token for name in _PLACEHOLDERS if (token := getattr(config, name, None)) is not None]
 
 
 class Towers(OwnHook):
@@ -57,7 +60,7 @@ class Towers(OwnHook):
 
     @classmethod
     def of(cls, model: Any, current: CurrentBatch) -> "Towers | None":
-        owner: Any = next(filter(_has_placeholders, model.modules()), None)
+        owner: Any = next(filter(placeholder_ids, model.modules()), None)
         if not hasattr(owner, "get_decoder") or _is_tower(model):
             return None
         decoder = text = owner.get_decoder()
@@ -167,8 +170,8 @@ def _with_rows(ours: Arguments, theirs: Arguments, is_theirs: Tensor) -> Argumen
     return {name: mixed(name, mine, theirs[name]) for name, mine in ours.items()}
 
 
-def _lost_rows(what: str) -> Ctx2LoraError:
-    return Ctx2LoraError(
+def _lost_rows(what: str) -> RowsLost:
+    return RowsLost(
         f"the adapters change images or sound, and this model does not show which row {what} "
-        "belong to; use one adapter a call"
+        "belong to"
     )

@@ -1,7 +1,9 @@
 """Noticing when someone takes an interest in modules whose work we do without calling them."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, repeat
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -85,10 +87,33 @@ def has_global_hooks() -> bool:
 
 def foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
     """Not ours, and not those through which transformers collects outputs on request."""
-    for hook in chain.from_iterable(table.values() for table in _hooks_of(vars(module))):
-        is_ours = isinstance(getattr(hook, "__self__", None), OwnHook)
-        if not is_ours and getattr(hook, "__name__", None) != "output_capturing_hook":
-            yield hook
+    hooks = chain.from_iterable(table.values() for table in _hooks_of(vars(module)))
+    return (hook for hook in hooks if _is_foreign(hook))
+
+
+@contextmanager
+def without_foreign_hooks(model: nn.Module) -> Iterator[None]:
+    """Hides this thread's calls from them, so that nobody records a probe's activations."""
+    thread = threading.get_ident()
+
+    def muted(hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: None if threading.get_ident() == thread else hook(*args)
+
+    tables = chain.from_iterable(_hooks_of(vars(module)) for module in model.modules())
+    hooks = [(t, key, hook) for t in tables for key, hook in list(t.items()) if _is_foreign(hook)]
+    try:
+        for table, key, hook in hooks:
+            table[key] = muted(hook)
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:  # or its owner has removed it meanwhile
+                table[key] = hook
+
+
+def _is_foreign(hook: Callable[..., Any]) -> bool:
+    is_ours = isinstance(getattr(hook, "__self__", None), OwnHook)
+    return not is_ours and getattr(hook, "__name__", None) != "output_capturing_hook"
 
 
 def _is_setting(name: str) -> bool:

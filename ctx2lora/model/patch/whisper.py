@@ -6,6 +6,7 @@ It transcribes a window at a time, and tries some rows of a window again at a hi
 import copy
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
@@ -13,6 +14,14 @@ from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
 
 def drops_rows(model: Any) -> bool:
     return hasattr(model, "generate_with_fallback")
+
+
+def one_window(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """`generate` takes sound of any length, and the forward only a window of it."""
+    if (features := inputs.get("input_features")) is None:
+        return inputs
+    frames = 2 * model.config.max_source_positions
+    return {"input_features": F.pad(features, (0, frames - features.shape[-1]))}
 
 
 def following_rows(model: Any, batch: AdaptedBatch, current: CurrentBatch, samples: int) -> Any:

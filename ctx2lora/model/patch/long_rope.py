@@ -1,0 +1,160 @@
+"""Rotary embeddings whose frequencies follow the length: LongRoPE and dynamic NTK.
+
+transformers takes that length from the batch's longest row, and for dynamic NTK from earlier calls
+too. In a call of ours, each row gets the frequencies that it would get alone and without padding.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+from transformers import PreTrainedModel
+
+from ctx2lora.model.batch import CurrentBatch
+from ctx2lora.model.patch.overrides import ForwardOverride
+from ctx2lora.model.patch.watch import OwnHook
+
+_LIMIT = "original_max_position_embeddings"
+
+
+def _follows_length(rule: object) -> bool:
+    return isinstance(rule, str) and (rule == "longrope" or "dynamic" in rule)
+
+
+def find_long_ropes(modules: Mapping[str, nn.Module]) -> Iterator[str]:
+    for path, module in modules.items():
+        rules = vars(module).get("rope_type")
+        if any(map(_follows_length, rules.values() if isinstance(rules, dict) else [rules])):
+            names = list(inspect.signature(type(module).forward).parameters)
+            if names[2:3] == ["position_ids"]:
+                yield path
+
+
+class LongRopeForward:
+    def __init__(self, module: nn.Module, current: CurrentBatch) -> None:
+        self._module: Any = module
+        self._current = current
+        self.override = ForwardOverride(module)
+        self.override.install(self.forward)
+
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """`position_ids` is [..., rows, tokens], and each output is [..., rows, tokens, size]."""
+        module, batch = self._module, self._current.batch
+        layer_type = args[0] if args else kwargs.get("layer_type")
+        rule = module.rope_type if layer_type is None else module.rope_type[layer_type]
+        if batch is None or not _follows_length(rule):
+            return self.override.original(x, position_ids, *args, **kwargs)
+
+        def at_length(length: int, positions: Tensor) -> Any:
+            """One more position tells the module the length."""
+            forward, twin = type(module).forward, _own_copy(module)
+            last = torch.full_like(positions[..., :1], length - 1)
+            if rule != "longrope":  # a short input makes it forget the calls before
+                forward(twin, x, torch.zeros_like(last), *args, **kwargs)
+            output = forward(twin, x, torch.cat([positions, last], -1), *args, **kwargs)
+            return tree_map(lambda each: each[..., :-1, :].contiguous(), output)
+
+        places = position_ids.reshape(-1, *position_ids.shape[-2:]).amax(0)
+        lengths = places.amax(1, keepdim=True) + 1
+        if rule == "longrope":
+            rope = module.config.rope_parameters
+            limit = (rope if layer_type is None else rope[layer_type])[_LIMIT]
+            short = at_length(limit, position_ids.clamp(max=limit - 1))
+            long, is_long = at_length(limit + 1, position_ids), lengths[..., None] > limit
+            return tree_map(lambda a, b: torch.where(is_long, a, b), long, short)
+        if batch.prompt_lengths is not None:
+            prompts = torch.tensor(batch.prompt_lengths, device=places.device)
+            lengths = torch.maximum(places + 1, prompts[:, None])
+            position_ids = position_ids.expand(*position_ids.shape[:-2], *lengths.shape)
+        lengths = lengths.expand(position_ids.shape[-2:])
+        return _by_length(at_length, position_ids, lengths, module.original_max_seq_len)
+
+
+def _by_length(
+    at_length: Callable[[int, Tensor], Any], positions: Tensor, lengths: Tensor, limit: int
+) -> Any:
+    """Past the limit, every length has frequencies of its own."""
+    output = at_length(limit, positions.clamp(max=limit - 1))
+    for length in lengths[lengths > limit].unique().tolist():
+        rows, tokens = (lengths == length).nonzero(as_tuple=True)
+        parts = at_length(length, positions[..., None, rows, tokens])
+        for whole, part in zip(tree_leaves(output), tree_leaves(parts), strict=True):
+            whole[..., rows.to(whole.device), tokens.to(whole.device), :] = part[..., 0, :, :]
+    return output
+
+
+def _own_copy(module: Any) -> Any:
+    """The module writes its frequencies into its buffers, which other threads read."""
+    if torch.compiler.is_compiling():
+        return module
+    twin = copy.copy(module)
+    vars(twin)["_buffers"] = {name: buffer.clone() for name, buffer in module._buffers.items()}
+    return twin
+
+
+class UnpaddedPositions(OwnHook):
+    """On the network that owns such an embedding. It keeps padding out of a row's length."""
+
+    def __init__(self, module: nn.Module, current: CurrentBatch) -> None:
+        self.module, self._current = module, current
+        self._names = list(inspect.signature(type(module).forward).parameters)[1:]
+
+    @classmethod
+    def above(
+        cls, path: str, modules: Mapping[str, nn.Module], current: CurrentBatch
+    ) -> "UnpaddedPositions | None":
+        while path:
+            path = path.rpartition(".")[0]
+            if isinstance(modules[path], PreTrainedModel):
+                hook = cls(modules[path], current)
+                return hook if "position_ids" in hook._names else None
+        return None
+
+    def register(self) -> object:
+        return self.module.register_forward_pre_hook(self._before, with_kwargs=True)
+
+    def is_idle(self) -> bool:
+        return self._current.batch is None
+
+    def _before(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        inputs = dict(zip(self._names, args, strict=False)) | kwargs
+        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        if self.is_idle() or not isinstance(mask, Tensor) or mask.dim() != 2:
+            return None
+        is_token = mask != 0
+        if positions is None:
+            ids = inputs.get("input_ids")
+            count = (inputs["inputs_embeds"] if ids is None else ids).shape[1]
+            has_begun = is_token.cumsum(1) > 0
+            positions = (has_begun.cumsum(1) - 1).clamp(min=0)[:, -count:]
+        is_token = is_token[:, -positions.shape[-1] :].to(positions.device)
+        last = (positions * is_token).amax(-1, keepdim=True)
+        return (), inputs | {"position_ids": torch.minimum(positions, last)}
+
+
+def recomputing_by_row(model: Any) -> Any:
+    """A twin whose `generate` computes the cache again when any row passes LongRoPE's limit.
+
+    Phi-3 does that once, when the padded batch passes the limit in its config. So for each step we
+    raise that limit by the padding of the last row that has passed it.
+    """
+    if (limit := vars(model.config).get(_LIMIT)) is None:
+        return model
+    twin, preparer = copy.copy(model), copy.copy(model)  # other threads use the model itself
+    preparer.config = copy.copy(model.config)
+
+    @wraps(model.prepare_inputs_for_generation)  # `generate` looks at its signature
+    def prepare(input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        mask, width = kwargs.get("attention_mask"), input_ids.shape[1]
+        if isinstance(mask, Tensor) and mask.shape == input_ids.shape and width > limit:
+            limits = (limit + (mask == 0).sum(1)).tolist()
+            vars(preparer.config)[_LIMIT] = max((n for n in limits if n < width), default=width)
+        return preparer.prepare_inputs_for_generation(input_ids, *args, **kwargs)
+
+    twin.prepare_inputs_for_generation = prepare
+    return twin

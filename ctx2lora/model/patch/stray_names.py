@@ -1,0 +1,49 @@
+"""Refusing `adapter_names` on the model inside the wrapper, whose forward would ignore them."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.patch.watch import OwnHook
+
+STRAY_NAMES = (
+    "adapter_names went to the model inside a MultiLoraModel, which cannot apply them; "
+    "give them to the MultiLoraModel itself"
+)
+
+
+class StrayNamesHook(OwnHook):
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def register(self) -> object:
+        return self.module.register_forward_pre_hook(self._before, with_kwargs=True)
+
+    def is_idle(self) -> bool:
+        return True
+
+    def _before(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("adapter_names") is not None:
+            raise Ctx2LoraError(STRAY_NAMES)
+
+
+def entry_points(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules that a user's unknown keywords reach first, and that would swallow them.
+
+    `forward` itself and methods such as `get_image_features` run no hook of their own module, but
+    they hand their keywords on to its parts, or to the first layer in a list of them.
+    """
+    networks = [model, *(each for each in model.modules() if isinstance(each, PreTrainedModel))]
+    parts = (
+        part[0] if isinstance(part, nn.ModuleList) and len(part) else part
+        for network in networks
+        for part in network.children()
+    )
+    for module in dict.fromkeys([*networks, *parts]):
+        parameters = inspect.signature(type(module).forward).parameters.values()
+        if any(each.kind is each.VAR_KEYWORD for each in parameters):
+            yield module

@@ -1,0 +1,1 @@
+"""Finding out which rows a layer sees, and running a batch whose rows cannot be followed."""

@@ -1,0 +1,170 @@
+"""The inputs of a probe: four rows, of which the second differs and the others are the same.
+
+A layer sees the rows in order if its input has that pattern too. Putting time first, sorting,
+reversing or selecting tokens, and a table that belongs to no row all break the pattern.
+"""
+
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ctx2lora.model.patch.towers import placeholder_ids
+from ctx2lora.model.patch.whisper import drops_rows, one_window
+from ctx2lora.model.sites import token_tables
+
+ROWS, ODD_ROW = 4, 1
+_TEXT_LENGTH = 7  # a prime, so that chunks of the flattened tokens do not end where the rows do
+_TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"}
+
+Inputs = dict[str, Any]
+
+
+def is_cache(name: str, value: object) -> bool:
+    """Whether a call changes this argument in place."""
+    is_recurrent_state = name in ("cache_params", "state") and value is not None
+    return is_recurrent_state or hasattr(value, "reorder_cache")
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def forward_inputs(
+    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], generates: bool
+) -> Inputs:
+    """A call's arguments by name, without caches, labels and the options of `generate`."""
+    names = _parameters_of(type(model))
+    if generates:
+        main = args[0] if args else kwargs.get("inputs")
+        given = {} if main is None else {getattr(model, "main_input_name", names[0]): main}
+        given |= {name: value for name, value in kwargs.items() if name in names}
+    else:
+        given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    return {
+        name: value
+        for name, value in given.items()
+        if value is not None and name != "labels" and not is_cache(name, value)
+    }
+
+
+def is_text(model: Any, inputs: Inputs, has_towers: bool) -> bool:
+    """Whether a few made-up tokens can stand for these inputs, as they can for a decoder.
+
+    Towers are run apart from the text, unless the text model attends to their output.
+    """
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return False
+    if has_towers and "cross_attention_mask" not in inputs:
+        return True
+    tensors = {name for name, value in inputs.items() if isinstance(value, Tensor)}
+    return hasattr(model, "generate") and not is_encoder_decoder(model) and tensors <= _TEXT_INPUTS
+
+
+def sizes_of(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
+    """What calls must share to share a probe. Rounded sizes agree to within a factor of two."""
+
+    def described(value: Any) -> Hashable:
+        if not isinstance(value, Tensor):
+            return value if isinstance(value, bool) else None
+        sizes = tuple(size.bit_length() if is_rounded else size for size in value.shape[1:])
+        return value.shape[:1] == (rows,), sizes
+
+    return tuple((name, *map(described, tree_leaves(inputs[name]))) for name in sorted(inputs))
+
+
+def text_inputs(model: Any) -> Inputs:
+    """The odd row has other tokens, and padding on the left."""
+    device = next(model.parameters()).device
+    ids = _made_up_ids(model, ROWS, device)
+    mask = torch.ones_like(ids)
+    mask[ODD_ROW, 0] = 0
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": _positions(ids)}
+    if is_encoder_decoder(model):
+        inputs["decoder_input_ids"] = ids
+    return {name: each for name, each in inputs.items() if name in _parameters_of(type(model))}
+
+
+def next_text_inputs(inputs: Inputs) -> Inputs:
+    """The decode step that follows `text_inputs`."""
+    step = {name: tensor[:, -1:] for name, tensor in inputs.items()}
+    if "attention_mask" in step:
+        step["attention_mask"] = torch.cat([inputs["attention_mask"], step["attention_mask"]], 1)
+    if "position_ids" in step:
+        step["position_ids"] = step["position_ids"] + 1
+    return step
+
+
+def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
+    """`count` copies of a call's first row, at its own sizes, with the odd row changed.
+
+    Some models choose their arithmetic by the length, and BigBird does so for good.
+    """
+
+    def copied(name: str, tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] != (rows,):
+            return tensor
+        tensor = tensor[:1].repeat_interleave(count, 0)
+        if name == "attention_mask" and tensor.dim() == 2:
+            tensor.fill_(1)
+        elif name.endswith("input_ids") and (tables := token_tables(model)):
+            # An adapter's own tokens do not exist in a probe, which runs the base model.
+            tensor.clamp_(max=min(len(table.weight) for table in tables.values()) - 1)
+        if count > ODD_ROW:
+            tensor[ODD_ROW] = _changed(model, name, tensor[ODD_ROW])
+        return tensor
+
+    if is_encoder_decoder(model):
+        inputs = {name: each for name, each in inputs.items() if not name.startswith("decoder_")}
+    inputs = {
+        name: tree_map_only(Tensor, lambda each, name=name: copied(name, each), value)  # type: ignore[misc]
+        for name, value in (one_window(model, inputs) if drops_rows(model) else inputs).items()
+    }
+    names, ids = _parameters_of(type(model)), inputs.get("input_ids")
+    if is_encoder_decoder(model) and "decoder_input_ids" in names:
+        inputs["decoder_input_ids"] = _made_up_ids(model, count, next(model.parameters()).device)
+    if "position_ids" in names and isinstance(ids, Tensor) and ids.dim() == 2:
+        inputs["position_ids"] = _positions(ids)
+    return inputs
+
+
+def _changed(model: Any, name: str, row: Tensor) -> Tensor:
+    """Other data of the same kind. Tensors that may describe the layout stay as they are."""
+    if name == "attention_mask" and row.dim() == 1 and len(row) > 1:
+        return torch.cat([row[:-1], torch.zeros_like(row[-1:])])
+    if row.is_floating_point() and "mask" not in name:
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(row.shape, generator=generator, device="cpu").to(row)
+        return row + noise * (float(row.abs().mean()) or 1.0)
+    if name.endswith("input_ids") or name == _parameters_of(type(model))[0]:
+        is_kept = torch.isin(row, row.new_tensor(placeholder_ids(model)))
+        other = torch.where(is_kept, row, (row - 1).abs())
+        if row.dim() == 1 and len(row) > 1 and not is_kept[-1] and not is_encoder_decoder(model):
+            # Some models find a row's length from its padding.
+            other[-1] = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
+        return other
+    return row
+
+
+def _made_up_ids(model: Any, count: int, device: torch.device) -> Tensor:
+    """Small enough for any vocabulary, and not among the usual special tokens."""
+    ordinary = [each for each in range(3, 16) if each not in placeholder_ids(model)]
+    rows = [ordinary[int(row == ODD_ROW) :][:_TEXT_LENGTH] for row in range(count)]
+    size = min((len(table.weight) for table in token_tables(model).values()), default=16)
+    return torch.tensor(rows, device=device) % size
+
+
+def _positions(ids: Tensor) -> Tensor:
+    """They differ in the odd row, so that a table of positions shows the pattern too."""
+    positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
+    positions[ODD_ROW : ODD_ROW + 1].sub_(1).clamp_(min=0)
+    return positions
+
+
+@cache
+def _parameters_of(kind: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind.forward).parameters)[1:]

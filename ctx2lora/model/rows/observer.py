@@ -1,0 +1,132 @@
+"""Watching a probe's forward passes: what each layer gets, and which weights are used."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ctx2lora.model.batch import Batch, Index
+from ctx2lora.model.layout import TOKENS, Layout, OutputKey
+from ctx2lora.model.rows.inputs import ODD_ROW, ROWS
+from ctx2lora.model.rows.outputs import tensors_in
+from ctx2lora.model.sites import Site
+
+aten = torch.ops.aten
+# Equal rows may differ by rounding. The odd row must differ from them this many times more.
+_CONTRAST = 8
+_SELECTIONS = (aten.nonzero, aten.nonzero_numpy, aten.masked_select, aten.argwhere)
+
+
+def has_pattern(tensor: Tensor, axis: int) -> bool:
+    """Whether equal parts of this axis repeat as the probe's rows do."""
+    if not tensor.numel() or tensor.shape[axis] % ROWS or tensor.is_complex():
+        return False
+    first, *others = tensor.float().nan_to_num(0, 0, 0).chunk(ROWS, axis)
+    gaps = torch.stack([(other - first).norm(dim=-1).max() for other in others]).tolist()
+    odd_gap = gaps.pop(ODD_ROW - 1)
+    return bool(max(gaps) * _CONTRAST < odd_gap)
+
+
+class OpWatcher(TorchDispatchMode):
+    """Sees every op of this thread, also those that a module runs on its children's weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: set[int] = set()  # the ids of the parameters that ops have read
+        self.has_selected = False  # whether the size of some tensor has followed from data
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        op, kwargs = func.overloadpacket, kwargs or {}
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        self.used.update(id(each) for each in tensors if isinstance(each, torch.nn.Parameter))
+        is_masked = op is aten.index and any(each.dtype == torch.bool for each in tensors[1:])
+        self.has_selected |= is_masked or op in _SELECTIONS
+        # Noise would make equal rows differ, and drawing it would advance the user's generator.
+        if op in (aten.rand, aten.randn):
+            kwargs.pop("generator", None)
+            return aten.ones(*args, **kwargs)
+        if op in (aten.bernoulli_, aten.uniform_, aten.normal_):
+            return args[0].fill_(1)
+        if op in (aten.rand_like, aten.randn_like):
+            return aten.ones_like(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+class Observer(Batch):
+    """A batch with no adapters, which notes what the layers are called with."""
+
+    def __init__(self, sites: Iterable[Site]) -> None:
+        super().__init__()
+        self._sites, self._ops = list(sites), OpWatcher()
+        self._shares: dict[str, set[int]] = defaultdict(set)
+        self._called: set[str] = set()
+        self._lost: set[str] = set()
+        self._bypassed: set[str] = set()
+        self._output_axes: dict[OutputKey, int | None] = {}
+        self._tokens = -1  # in the last input that had a row for each entry
+
+    def watch(self, model: Any, inputs: dict[str, Any]) -> Any:
+        """Runs one forward pass, and returns its output."""
+        self._called, self._ops = set(), OpWatcher()
+        with self._ops:
+            output = model(**inputs)
+        # A sibling's output that was computed ahead and never taken shows that it was not called.
+        self._called -= {site.path for site in self._sites if site.index in self.ahead}
+        called = [site for site in self._sites if site.path in self._called]
+        unexplained = self._ops.used.difference(*map(_weights_of, called))
+        self._bypassed.update(site.path for site in self._sites if unexplained & _weights_of(site))
+        return output
+
+    def note_output(self, root: str, output: Any) -> None:
+        for names, tensor in tensors_in(output, (root,)):
+            axes = [axis for axis in range(tensor.dim()) if has_pattern(tensor, axis)]
+            if len(axes) == 1:
+                self._output_axes.setdefault((names, tensor.dim()), axes[0])
+            elif axes or tensor.shape[:1] != (ROWS,):
+                self._output_axes[names, tensor.dim()] = None
+
+    def layout(self) -> Layout:
+        followed = self._shares.keys() - self._lost
+        shares = {path: tuple(sorted(self._shares[path])) for path in followed}
+        return Layout(shares, frozenset(self._lost), frozenset(self._bypassed), self._output_axes)
+
+    def lora_for(self, sites: Sequence[Site], x: Tensor) -> None:
+        share = self._share_in(x, self._shares.get(sites[0].path, ()))
+        for site in sites:
+            self._called.add(site.path)
+            if share is None or not site.may_see_rows:
+                self._lost.add(site.path)
+            else:
+                self._shares[site.path].add(share)
+
+    def has_extras(self, path: str) -> bool:
+        return True
+
+    def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
+        self.lora_for([site], x)
+        return []
+
+    def _share_in(self, x: Tensor, earlier: Iterable[int]) -> int | None:
+        if x.dim() < 2 or x.is_nested or not has_pattern(x, 0):
+            return None
+        share = len(x) // ROWS
+        if share == 1 and x.dim() > 2:
+            self._tokens = x.shape[:-1].numel()
+            return share
+        # A decode step has as many tokens as rows, so there the prompt's pass decides.
+        if x.dim() == 2 and len(x) == self._tokens and (share > 1 or TOKENS in earlier):
+            return TOKENS
+        # After a selection, the rows may have had equally many entries only by chance.
+        if self._ops.has_selected and share not in earlier:
+            return None
+        return share if share == 1 or x.dim() > 2 else None
+
+
+def _weights_of(site: Site) -> set[int]:
+    return {id(tensor) for name, tensor in site.module.named_parameters() if name != "bias"}

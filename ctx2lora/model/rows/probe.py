@@ -1,0 +1,143 @@
+"""Running a probe once for each kind of call, and judging adapters by what it has shown."""
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ctx2lora.adapters.pool import Pinned
+from ctx2lora.adapters.residents import EXTRA_LORA, Fitted, Resident
+from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.model.layout import TOKENS, Layout
+from ctx2lora.model.loading import cache_keyword
+from ctx2lora.model.patch.registry import Patch
+from ctx2lora.model.patch.watch import without_foreign_hooks
+from ctx2lora.model.rows import inputs as probes
+from ctx2lora.model.rows.observer import Observer
+from ctx2lora.model.rows.outputs import BACKBONE, MODEL, with_backbone
+
+_LAYOUTS_KEPT = 256
+
+_probing = threading.RLock()
+_layouts: WeakKeyDictionary[Patch, dict[Hashable, Layout]] = WeakKeyDictionary()
+_unfollowed: WeakKeyDictionary[Layout, WeakKeyDictionary[Resident, list[str]]] = WeakKeyDictionary()
+
+
+def text_layout(model: Any, patch: Patch) -> Layout:
+    """Of a decoder that is given text, at any sizes."""
+    key = _state_of(model, patch)
+    if (layout := _layouts.get(patch, {}).get(key)) is None:
+        with _probing:
+            layout = _layouts.get(patch, {}).get(key) or _probe(model, patch, None, 0, probes.ROWS)
+            _keep(patch, key, layout)
+    return layout
+
+
+def layout_of(
+    model: Any,
+    patch: Patch,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    rows: int,
+    *,
+    generates: bool,
+    needs_rows: bool,
+) -> Layout:
+    """Of this call. Without `needs_rows`, one row is enough to show the weights that are used."""
+    inputs = probes.forward_inputs(model, args, kwargs, generates)
+    if probes.is_text(model, inputs, patch.towers is not None):
+        return text_layout(model, patch)
+    state = _state_of(model, patch), needs_rows
+    rounded, exact = ((state, each, probes.sizes_of(inputs, rows, each)) for each in (True, False))
+
+    def kept() -> Layout | None:
+        layouts = _layouts.get(patch, {})
+        return layouts.get(rounded) or layouts.get(exact)
+
+    if (layout := kept()) is None:
+        with _probing:
+            layout = kept() or _probe(model, patch, inputs, rows, probes.ROWS if needs_rows else 1)
+            # Windows and chunks that suit one size may reach across the rows at another.
+            has_windows = any(set(shares) - {1, TOKENS} for shares in layout.shares.values())
+            _keep(patch, exact if has_windows else rounded, layout)
+    return layout
+
+
+def unfollowed_paths(layout: Layout, patch: Patch, pinned: Pinned) -> list[str]:
+    """The adapted modules whose rows are not known. It raises if an adapter would do nothing."""
+    known = _unfollowed.get(layout)
+    if known is None:
+        known = _unfollowed[layout] = WeakKeyDictionary()
+    paths = []
+    for resident in pinned.residents:
+        if resident not in known:
+            sites = zip(patch.sites, resident.shapes, strict=True)
+            adapted = [site.path for site, shape in sites if shape] + list(resident.extras)
+            if bypassed := [path for path in adapted if path in layout.bypassed]:
+                _check_unchanged(bypassed, patch, resident.read_back(pinned.factors, pinned.homes))
+            known[resident] = [path for path in adapted if path not in layout.shares]
+        paths += known[resident]
+    return paths
+
+
+def _check_unchanged(paths: list[str], patch: Patch, adapter: Fitted) -> None:
+    """PEFT leaves a factor at zero if its layer is never called, and such an adapter is right."""
+    factors = {
+        site.path: (weights.a, weights.b)
+        for site, weights in zip(patch.sites, adapter.sites, strict=True)
+        if weights is not None
+    }
+    for path, (_, tensors) in adapter.extras.items():
+        is_lora = tensors.keys() == set(EXTRA_LORA)
+        factors[path] = (tensors[EXTRA_LORA[0]], tensors[EXTRA_LORA[1]]) if is_lora else None  # type: ignore[assignment]
+    for path in paths:
+        if factors[path] is None or all(factor.any() for factor in factors[path]):
+            raise Ctx2LoraError(
+                f"{path}: the model uses this layer's weight without calling the layer, so its "
+                "adapter would have no effect; merge the adapter into the model, or remove this "
+                "layer from it"
+            )
+
+
+def _state_of(model: Any, patch: Patch) -> Hashable:
+    """These choose among a model's code paths, or add modules that have to be watched."""
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    return len(patch.hooks), model.training, attention
+
+
+def _keep(patch: Patch, key: Hashable, layout: Layout) -> None:
+    layouts = _layouts.setdefault(patch, {})
+    layouts[key] = layout
+    if len(layouts) > _LAYOUTS_KEPT:
+        del layouts[next(iter(layouts))]
+
+
+@torch.no_grad()
+@torch.compiler.disable
+def _probe(model: Any, patch: Patch, like: probes.Inputs | None, rows: int, count: int) -> Layout:
+    """Runs `count` rows that are like a call's, or else made-up text."""
+    observer = Observer([*patch.sites, *patch.hooked_sites()])
+
+    def backbone(forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        observer.note_output(BACKBONE, output := forward(*args, **kwargs))
+        return output
+
+    try:
+        with patch.running(observer), without_foreign_hooks(model):
+            if like is None:
+                inputs = probes.text_inputs(model)
+            else:
+                inputs = probes.inputs_like(model, like, rows, count)
+            output = observer.watch(with_backbone(model, backbone), inputs)
+            observer.note_output(MODEL, output)
+            cache = getattr(output, keyword := cache_keyword(model), None)
+            if like is None and cache is not None and not probes.is_encoder_decoder(model):
+                # Some models take their cache back only through `generate`.
+                with suppress(Exception):
+                    observer.watch(model, probes.next_text_inputs(inputs) | {keyword: cache})
+    except Exception as error:  # the call itself will show whether its inputs are at fault
+        return Layout(failure=first_line(error))
+    return observer.layout()
