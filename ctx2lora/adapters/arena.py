@@ -1,8 +1,10 @@
 """One device's share of the pool: a flat tensor, and the blocks that lie in it."""
 
-from collections.abc import Collection, Iterator
+from bisect import bisect_left, insort
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 
@@ -14,9 +16,37 @@ MIN_GROWN_BYTES = 40 << 20
 
 @dataclass(eq=False)
 class Block:
-    start: int
     size: int
     leases: Collection[object]  # its adapter's. While there is one, it can neither move nor go
+    start: int = 0  # set by `Arena.place`
+
+
+_start_of = attrgetter("start")
+
+
+class _Holes:
+    """The gaps between the blocks, sorted by size, so that placing a block needs no scan."""
+
+    def __init__(self, holes: Iterable[range]) -> None:
+        self._by_size = sorted((len(hole), hole.start) for hole in holes if hole)
+        self.total = sum(size for size, _ in self._by_size)
+
+    def best_fit(self, size: int) -> range | None:
+        index = bisect_left(self._by_size, (size, 0))
+        if index == len(self._by_size):
+            return None
+        length, start = self._by_size[index]
+        return range(start, start + length)
+
+    def add(self, hole: range) -> None:
+        if hole:
+            insort(self._by_size, (len(hole), hole.start))
+            self.total += len(hole)
+
+    def remove(self, hole: range) -> None:
+        if hole:
+            del self._by_size[bisect_left(self._by_size, (len(hole), hole.start))]
+            self.total -= len(hole)
 
 
 class Arena:
@@ -29,6 +59,8 @@ class Arena:
         size = (budget_bytes or 0) // dtype.itemsize
         self.factors = torch.empty(size, dtype=dtype, device=device)
         self._blocks: list[Block] = []  # by address
+        # None while the blocks change, so that an interrupt leaves no wrong index behind.
+        self._known_holes: _Holes | None = None
         self._readers: set[torch.cuda.Stream] = set()
 
     @property
@@ -75,25 +107,64 @@ class Arena:
             stream.synchronize()
 
     def has_room(self, size: int, without: Collection[Block] = ()) -> bool:
+        """The cheap tests come first, since a full pool asks at every load."""
+        holes = self._holes()
+        if self._can_grow or holes.best_fit(size):
+            return True
+        if holes.total + sum(block.size for block in without) < size:
+            return False
+        if any(block.size >= size for block in without):
+            return True
         blocks = [block for block in self._blocks if block not in without]
-        return self._can_grow or _best_run(blocks, len(self.factors), size) is not None
+        return _best_run(blocks, len(self.factors), size) is not None
 
-    def allocate(self, size: int, leases: Collection[object]) -> Block:
-        """Slides blocks together if no hole is large enough. There must be room."""
-        blocks = self._blocks
+    def place(self, block: Block) -> None:
+        """There must be room."""
+        if not self._holes().best_fit(block.size):
+            self._open_a_hole(block.size)
+        holes, self._known_holes = self._holes(), None
+        hole = holes.best_fit(block.size)
+        assert hole is not None
+        block.start = hole.start
+        insort(self._blocks, block, key=_start_of)
+        holes.remove(hole)
+        holes.add(hole[block.size :])
+        self._known_holes = holes
+
+    def free(self, block: Block) -> None:
+        """A block that was never placed, or is free already, is ignored."""
+        index = bisect_left(self._blocks, block.start, key=_start_of)
+        if self._blocks[index : index + 1] != [block]:
+            return
+        holes, self._known_holes = self._holes(), None
+        holes.remove(self._hole_before(index))
+        holes.remove(self._hole_before(index + 1))
+        del self._blocks[index]
+        holes.add(self._hole_before(index))
+        self._known_holes = holes
+
+    def _holes(self) -> _Holes:
+        if self._known_holes is None:
+            self._known_holes = _Holes(map(self._hole_before, range(len(self._blocks) + 1)))
+        return self._known_holes
+
+    def _hole_before(self, index: int) -> range:
+        """The last hole ends where the tensor does."""
+        end = self._blocks[index].start if index < len(self._blocks) else len(self.factors)
+        return range(_end_of(self._blocks, index), end)
+
+    def _open_a_hole(self, size: int) -> None:
+        """Slides blocks together, or grows if that would not be enough."""
+        blocks, self._known_holes = self._blocks, None
         run = _best_run(blocks, len(self.factors), size)
         if run is None:
             assert self._can_grow
-            self._grow(size)
-            run = range(len(blocks), len(blocks))
-        if run:
-            with self._writing():
-                for index in run:
-                    block, start = blocks[index], _end_of(blocks, index)
-                    moved = self.factors[block.start :][: block.size].clone()  # they may overlap
-                    self.factors[start : start + block.size], block.start = moved, start
-        blocks.insert(run.stop, Block(_end_of(blocks, run.stop), size, leases))
-        return blocks[run.stop]
+            return self._grow(size)
+        with self._writing():
+            for index in run:
+                block, start = blocks[index], _end_of(blocks, index)
+                moved = self.factors[block.start :][: block.size].clone()  # they may overlap
+                self.factors[start : start + block.size], block.start = moved, start
 
     def _grow(self, size: int) -> None:
         old, end = self.factors, _end_of(self._blocks, len(self._blocks))
@@ -108,10 +179,6 @@ class Arena:
         with self._writing():
             larger[:end] = old[:end]
         self.factors = larger
-
-    def keep_only(self, blocks: Collection[Block]) -> None:
-        """And those that are leased."""
-        self._blocks = [block for block in self._blocks if block in blocks or block.leases]
 
 
 def _end_of(blocks: list[Block], count: int) -> int:

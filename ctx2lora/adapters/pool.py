@@ -9,16 +9,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import blake2b
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from ctx2lora.adapters.arena import Arena
+from ctx2lora.adapters.arena import Arena, Block
 from ctx2lora.adapters.mixture import Mixture, Name, mixed
 from ctx2lora.adapters.residents import Fitted, Packing, Resident, table_of
+from ctx2lora.adapters.spill import Spilled
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, prefixed
 
@@ -32,6 +33,10 @@ class UnknownAdapter(Ctx2LoraError):
 
 class PoolBusy(Ctx2LoraError):
     """There would be room, if the calls that are running had ended."""
+
+    def __init__(self, message: str, in_the_way: "Collection[Registration]" = ()) -> None:
+        super().__init__(message)
+        self.in_the_way = in_the_way  # the adapters whose calls must end
 
 
 class Origin(Protocol):
@@ -115,9 +120,14 @@ class AdapterPool:
         self._home_tensor = torch.tensor(self._homes, dtype=torch.long, device="cpu")
         self._max_rank = self._releases = 0
         self.misses = 0  # adapters that were read for a call
+        # With this set, an adapter whose files are gone is evicted to a temporary file.
+        self.may_spill = False
         self._registrations: dict[str, Registration] = {}
         self._mixtures = WeakValueDictionary[int, Registration]()  # by load
         self._recent: OrderedDict[Registration, None] = OrderedDict()  # resident, oldest first
+        # Residents that are arriving or leaving. Each is listed before its state changes, so that
+        # no interrupt can lose its space.
+        self._in_transit: dict[Resident, Registration] = {}
         # `_state` guards the fields and is held briefly. `_writing` comes first, and is held by the
         # one thread that evicts, moves or writes. A call on resident adapters never needs it.
         self._state, self._writing = threading.RLock(), threading.Lock()
@@ -162,6 +172,8 @@ class AdapterPool:
         except PoolBusy:
             if wait:
                 raise
+            if not registration.origin.can_read_again():
+                registration.origin = Spilled(fitted, registration.origin.text_files())
             self.register(name, registration)
 
     def delete(self, name: str) -> None:
@@ -325,6 +337,8 @@ class AdapterPool:
                         missing.resident, self._recent[missing] = resident, None
 
     def _drop_idle_mixtures(self, keep: Collection[Registration]) -> None:
+        if len(self._mixtures) <= IDLE_MIXTURES:
+            return
         mixtures = (r for r in self._recent if isinstance(r.origin, _Mixed) and r not in keep)
         idle = [each for each in mixtures if each.resident and not each.resident.leases]
         for each in idle[:-IDLE_MIXTURES]:
@@ -339,40 +353,78 @@ class AdapterPool:
     ) -> Resident:
         packing = Packing(fitted, self._homes, self._arenas)
         arriving.sizes, arriving.vocabulary = packing.sizes, fitted.vocabulary
+        resident = packing.resident(arriving.load_id, arriving.origin.text_files())
         with torch.inference_mode(False), torch.no_grad():
-            with self._state:
-                for victim in self._victims(packing.sizes, keep, replaced):
-                    self._retire(victim)
-                self._reclaim()
-                resident = packing.allocate(arriving.load_id, arriving.origin.text_files())
+            while unsaved := self._place(arriving, resident, keep, replaced):
+                for registration, victim in unsaved.items():  # without `_state`, since it is slow
+                    fitted = victim.read_back([a.factors for a in self._arenas], self._homes)
+                    registration.origin = Spilled(fitted, victim.text_files)
             packing.write(resident)
         self._max_rank = max(self._max_rank, resident.max_rank)
         return resident
+
+    def _place(
+        self,
+        arriving: Registration,
+        resident: Resident,
+        keep: Collection[Registration],
+        replaced: Registration | None,
+    ) -> dict[Registration, Resident]:
+        """Evicts others to give it its blocks, unless some must be spilled. Those are returned."""
+        with self._state:
+            victims = self._victims(arriving.sizes, keep, replaced)
+            unsaved = {
+                each: each.resident
+                for each in (victims if self.may_spill else ())
+                if each.resident and each is not replaced and not each.origin.can_read_again()
+            }
+            if unsaved:
+                return unsaved
+            for victim in victims:
+                self._retire(victim)
+            self._reclaim()
+            self._in_transit[resident] = arriving
+            for home, block in resident.blocks.items():
+                self._arenas[home].place(block)
+            return {}
 
     def _victims(
         self, sizes: dict[int, int], keep: Collection[Registration], replaced: Registration | None
     ) -> list[Registration]:
         """The least recently used adapters that have to go. None goes unless that makes room."""
-
-        def is_enough(victims: Collection[Registration]) -> bool:
-            blocks = {b for each in victims if each.resident for b in each.resident.blocks.values()}
-            return all(self._arenas[home].has_room(size, blocks) for home, size in sizes.items())
-
         self._reclaim()
-        if is_enough(victims := list[Registration]()):
+        victims: list[Registration] = []
+        freed: dict[int, set[Block]] = {home: set() for home in sizes}
+
+        def is_enough() -> bool:
+            return all(self._arenas[home].has_room(sizes[home], freed[home]) for home in sizes)
+
+        if is_enough():
             return victims
         # An adapter that is being replaced goes first, even if it could not be read again.
         first = [replaced] if replaced in self._recent and replaced else []
-        staying = []
-        for each in dict.fromkeys([*first, *self._recent]):
+        staying, in_use = [], {}
+        for each in chain(first, (each for each in self._recent if each is not replaced)):
             assert each.resident is not None
-            if each in keep or not (each is replaced or each.origin.can_read_again()):
+            may_go = each is replaced or self.may_spill or each.origin.can_read_again()
+            if each in keep or not may_go:
                 staying.append(each.resident)
-            elif not each.resident.leases:
+            elif each.resident.leases:
+                in_use[each] = each.resident
+            else:
                 victims.append(each)
-                if is_enough(victims):
+                for home in sizes.keys() & each.resident.blocks.keys():
+                    freed[home].add(each.resident.blocks[home])
+                if is_enough():
                     return victims
+        self._require_fit(sizes, staying)
+        raise PoolBusy(
+            f"running calls use too much of pool_bytes={self.budget_bytes:,}; "
+            "try again, or raise it",
+            _in_the_way(sizes, in_use),
+        )
 
+    def _require_fit(self, sizes: dict[int, int], staying: Sequence[Resident]) -> None:
         for home, size in sizes.items():
             held = sum(r.blocks[home].size for r in staying if home in r.blocks)
             if held + size > len(self._arenas[home].factors):
@@ -386,10 +438,6 @@ class AdapterPool:
                         else "; raise it"
                     )
                 )
-        raise PoolBusy(
-            f"running calls use too much of pool_bytes={self.budget_bytes:,}; "
-            "try again, or raise it"
-        )
 
     def _forget(self, registration: Registration) -> None:
         self._retire(registration)
@@ -399,12 +447,25 @@ class AdapterPool:
 
     def _retire(self, registration: Registration) -> None:
         if registration.resident is not None:
+            self._in_transit[registration.resident] = registration
             del self._recent[registration]
             registration.resident = None
 
     def _reclaim(self) -> None:
-        """Frees all that no name and no call holds, so that no interrupt can lose space."""
-        residents = (each.resident for each in self._recent)
-        held = {block for each in residents if each for block in each.blocks.values()}
-        for arena in self._arenas:
-            arena.keep_only(held)
+        """Frees the blocks that no name and no call holds. It needs `_writing`."""
+        for resident, registration in list(self._in_transit.items()):
+            if registration.resident is not resident:
+                if resident.leases:
+                    continue
+                for home, block in resident.blocks.items():
+                    self._arenas[home].free(block)
+            del self._in_transit[resident]
+
+
+def _in_the_way(sizes: dict[int, int], in_use: dict[Registration, Resident]) -> set[Registration]:
+    """The adapters at the lowest addresses. Once they are idle, there is room in one piece."""
+    return {
+        registration
+        for registration, resident in in_use.items()
+        if any(block.start < sizes.get(home, 0) for home, block in resident.blocks.items())
+    }

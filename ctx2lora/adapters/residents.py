@@ -76,17 +76,19 @@ class Resident:
         return Fitted(sites, placed, self.vocabulary)
 
     def taken_out(self, arenas: Sequence[Arena]) -> "tuple[Resident, dict[int, Tensor]]":
-        """A twin that lies nowhere, and what `put_back` needs."""
+        """A twin that lies in no arena, and the contents of its blocks."""
         contents = {
             home: arenas[home].factors[block.start :][: block.size].clone()
             for home, block in self.blocks.items()
         }
-        return replace(self, blocks={}, leases=set()), contents
+        leases: set[object] = set()
+        blocks = {home: Block(block.size, leases) for home, block in self.blocks.items()}
+        return replace(self, blocks=blocks, leases=leases), contents
 
     def put_back(self, arenas: Sequence[Arena], contents: Mapping[int, Tensor]) -> None:
-        for home, tensor in contents.items():
-            self.blocks[home] = block = arenas[home].allocate(len(tensor), self.leases)
-            arenas[home].factors[block.start :][: block.size] = tensor
+        for home, block in self.blocks.items():
+            arenas[home].place(block)
+            arenas[home].factors[block.start :][: block.size] = contents[home]
 
 
 class Packing:
@@ -109,15 +111,15 @@ class Packing:
                 elements = -(-tensor.nbytes // arenas[home].factors.itemsize)
                 self.sizes[home] = offset + aligned(elements)
 
-    def allocate(self, load_id: int, text_files: TextFiles) -> Resident:
-        """There must be room."""
+    def resident(self, load_id: int, text_files: TextFiles) -> Resident:
+        """Its blocks are not yet placed."""
         ranks = [weights.rank for weights in self._fitted.sites if weights is not None]
         entries = empty_table(1, len(self._fitted.sites))[0]
         resident = Resident(entries, max(ranks, default=0), {}, self._extras, load_id)
         resident.vocabulary, resident.text_files = self._fitted.vocabulary, text_files
         resident.shapes = [None if each is None else each.shape for each in self._fitted.sites]
         for home, size in self.sizes.items():
-            resident.blocks[home] = self._arenas[home].allocate(size, resident.leases)
+            resident.blocks[home] = Block(size, resident.leases)
         return resident
 
     def write(self, resident: Resident) -> None:
