@@ -1,12 +1,12 @@
 """What a PEFT `adapter_config.json` means: ranks, scales, targets, and what we must refuse."""
 
 import math
-import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from ctx2lora.adapters.patterns import Patterns
 from ctx2lora.errors import Ctx2LoraError
 
 # Fields that do not change what a trained adapter computes in evaluation mode. The tensors that
@@ -100,16 +100,17 @@ class LoraConfig:
         self._targets = self._matcher("target_modules")
         self.targets_parameter = self._matcher("target_parameters")
         self._excluded = self._matcher("exclude_modules")
-        self._layer_numbers = [
-            _compile("layers_pattern", rf"(?:^|.*?\.){pattern}\.(?P<number>\d+)\.")
-            for pattern in _as_list(fields.get("layers_pattern") or None)
-        ] or [re.compile(r".*?\.[^.]*\.(?P<number>\d+)\.")]
+        if containers := _as_list(fields.get("layers_pattern") or None):
+            numbered = containers, r"(?:^|.*?\.){}\.(?P<number>\d+)\."
+        else:
+            numbered = [""], r".*?\.[^.]*\.(?P<number>\d+)\."
+        self._layer_numbers = Patterns("layers_pattern", *numbered)
 
     def rank(self, path: str) -> int:
-        return int(_first_match(self._ranks, path, self.fields.get("r", 8)))
+        return int(_overridden(*self._ranks, path, self.fields.get("r", 8)))
 
     def scale(self, path: str) -> float:
-        alpha = _first_match(self._alphas, path, self.fields.get("lora_alpha", 8))
+        alpha = _overridden(*self._alphas, path, self.fields.get("lora_alpha", 8))
         rank = self.rank(path)
         return alpha / (math.sqrt(rank) if self.fields.get("use_rslora") else rank)
 
@@ -125,9 +126,8 @@ class LoraConfig:
         layers = _as_list(self.fields.get("layers_to_transform"))
         if isinstance(targets, str) or path in targets or not layers:
             return self._targets(path)
-        matches = (pattern.match(path) for pattern in self._layer_numbers)
-        match = next(filter(None, matches), None)
-        return self._targets(path) and match is not None and int(match["number"]) in layers
+        found = self._layer_numbers.first_match(path)
+        return self._targets(path) and found is not None and int(found[1]["number"]) in layers
 
     def saves(self, path: str) -> bool:
         """Whether the module is, or lies in, one of `modules_to_save`."""
@@ -148,19 +148,19 @@ class LoraConfig:
         lists = listed.values() if isinstance(listed, dict) else [listed]
         return max((index + 1 for indices in lists for index in indices or ()), default=0)
 
-    def _overrides(self, field: str) -> list[tuple[re.Pattern[str], float]]:
-        patterns = self.fields.get(field) or {}
-        return [(_compile(field, rf"(.*\.)?({key})$"), value) for key, value in patterns.items()]
+    def _overrides(self, field: str) -> tuple[Patterns, list[float]]:
+        values = self.fields.get(field) or {}
+        return Patterns(field, values, r"(.*\.)?({})$"), list(values.values())
 
     def _matcher(self, field: str) -> Callable[[str], bool]:
         value = self.fields.get(field)
         if isinstance(value, str):
-            return partial(_matches_whole, _compile(field, value))
+            return partial(_matches_whole, Patterns(field, [value]))
         return partial(_ends_with, tuple(f".{name}" for name in value or []))
 
 
-def _matches_whole(pattern: re.Pattern[str], path: str) -> bool:
-    return pattern.fullmatch(path) is not None
+def _matches_whole(pattern: Patterns, path: str) -> bool:
+    return pattern.first_match(path, whole=True) is not None
 
 
 def _ends_with(suffixes: tuple[str, ...], path: str) -> bool:
@@ -171,7 +171,7 @@ def _check_field(name: str, value: Any) -> None:
     if name in _FIELD_TYPES:
         is_valid, expected = _FIELD_TYPES[name]
         if not is_valid(value):
-            raise Ctx2LoraError(f"{name} must be {expected}, not {value!r}")
+            raise Ctx2LoraError(f"{name} must be {expected}, not {value!r:.60}")
     elif name == "init_lora_weights":
         if (value.lower() if isinstance(value, str) else value) not in _PLAIN_INITIALISATIONS:
             raise Ctx2LoraError(
@@ -187,14 +187,6 @@ def _check_field(name: str, value: Any) -> None:
         )
 
 
-def _compile(field: str, pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise Ctx2LoraError(f"{field} holds a broken regular expression: {error.msg}") from error
-
-
-def _first_match(
-    overrides: list[tuple[re.Pattern[str], float]], path: str, default: float
-) -> float:
-    return next((value for pattern, value in overrides if pattern.match(path)), default)
+def _overridden(patterns: Patterns, values: list[float], path: str, default: float) -> float:
+    found = patterns.first_match(path)
+    return default if found is None else values[found[0]]
