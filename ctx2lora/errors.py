@@ -20,6 +20,11 @@ def prefixed(subject: str) -> Iterator[None]:
         raise
 
 
+def is_failure(error: BaseException) -> bool:
+    """As opposed to an interrupt. A panic in a Rust library is a failure, but no `Exception`."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,67 +1,108 @@
 """A folder of adapters, which others may change at any time."""
 
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES
-from ctx2lora.adapters.text_files import TEXT_FILES
+from ctx2lora.adapters.text_files import TEXT_FILES, max_bytes_of
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.writing import is_half_written
 
-_READ = frozenset({CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES})
+_READ = frozenset({CONFIG_FILE, *TEXT_FILES})
+
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+    changed: int
 
 
 class Look(NamedTuple):
-    """At one adapter's folder."""
+    """What one adapter's folder held at one moment."""
 
     folder: Path
-    stamps: dict[str, tuple[int, int, int, int]]  # of the files that we read
+    stamps: dict[str, Stamp]  # of the files that we read
     last_change: float  # of any file, since a copy may arrive under a temporary name
+    is_whole: bool  # whether it has all that an adapter needs
+
+    def has_the_files_of(self, other: "Look | None") -> bool:
+        return other is not None and (self.folder, self.stamps) == (other.folder, other.stamps)
+
+    def require_sizes(self, max_weights_bytes: int | None) -> None:
+        """The files are read whole, so one that is too large is refused unread."""
+        for name, stamp in self.stamps.items():
+            limit = max_weights_bytes if _holds_weights(name) else max_bytes_of(name)
+            if limit is not None and stamp.size > limit:
+                raise Ctx2LoraError(f"{name} has {stamp.size:,} bytes, over the limit of {limit:,}")
 
 
 class AdapterDirectory:
     def __init__(self, root: Path) -> None:
-        self.root = Path(os.path.realpath(root))
+        self._given = root.absolute()
 
-    def below(self, path: str) -> Path | None:
-        """The folder, unless it is missing, or it or a file that we read leads outside."""
+    @property
+    def root(self) -> Path:
+        """Where the path leads now. A deployment may point a link at a new release."""
+        return Path(os.path.realpath(self._given))
+
+    def below(self, path: str) -> Look | None:
+        """None if the folder is missing or outside the root, or a file's link leads out of it."""
         try:
-            folder = Path(os.path.realpath(self.root / path))
-            if not folder.is_relative_to(self.root):
-                return None
-            with os.scandir(folder) as entries:
-                links = [each for each in entries if each.name in _READ and each.is_symlink()]
-            targets = (Path(os.path.realpath(link)) for link in links)
-            return folder if all(each.is_relative_to(self.root) for each in targets) else None
+            root = self.root
+            folder = Path(os.path.realpath(root / path))
+            return _look_at(folder) if folder.is_relative_to(root) else None
         except (OSError, ValueError):
             return None
 
     def look(self, name: str) -> Look | None:
-        """None unless a folder of that name has a config and weights."""
-        if not is_folder_name(name) or (folder := self.below(name)) is None:
-            return None
-        try:
-            with os.scandir(folder) as entries:
-                found = {each.name: each.stat() for each in entries if each.is_file()}
-        except OSError:
-            return None
-        has_weights = not found.keys().isdisjoint(WEIGHTS_FILES)
-        if CONFIG_FILE not in found or not has_weights or is_half_written(folder):
-            return None
-        stamps = {
-            name: (each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns)
-            for name, each in found.items()
-            if name in _READ
-        }
-        return Look(folder, stamps, max(each.st_ctime for each in found.values()))
+        return self.below(name) if is_folder_name(name) else None
+
+    def has(self, name: str) -> bool:
+        look = self.look(name)
+        return look is not None and look.is_whole
 
     def names(self) -> Iterator[str]:
         try:
             names = sorted(os.listdir(self.root))
         except OSError:
             names = []
-        return filter(self.look, names)
+        return filter(self.has, names)
+
+
+def _look_at(folder: Path) -> Look | None:
+    stamps, last_change = {}, folder.stat().st_mtime
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            is_read = entry.name in _READ or _holds_weights(entry.name)
+            if is_read and entry.is_symlink() and not _belongs_to(folder, entry.path):
+                return None
+            try:
+                found = entry.stat()
+            except OSError:  # a temporary file has been renamed meanwhile, or a link is broken
+                continue
+            if stat.S_ISREG(found.st_mode):
+                last_change = max(last_change, found.st_ctime)
+                if is_read:
+                    times = found.st_mtime_ns, found.st_ctime_ns
+                    stamps[entry.name] = Stamp(found.st_ino, found.st_size, *times)
+    has_weights = not stamps.keys().isdisjoint(WEIGHTS_FILES)
+    is_whole = CONFIG_FILE in stamps and has_weights and not is_half_written(folder)
+    return Look(folder, stamps, last_change, is_whole)
+
+
+def _holds_weights(name: str) -> bool:
+    return name in WEIGHTS_FILES or name.lower().endswith(".gguf")
+
+
+def _belongs_to(folder: Path, link: str) -> bool:
+    """The hub's cache keeps a repository's files in `blobs`, and links to them from `snapshots`."""
+    target = Path(os.path.realpath(link))
+    blobs = (each.with_name("blobs") for each in folder.parents if each.name == "snapshots")
+    return target.is_relative_to(folder) or target.parent in blobs
 
 
 def is_folder_name(name: str) -> bool:

@@ -31,6 +31,13 @@ TextFiles = Mapping[str, Blob]  # by name
 _blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
 
 
+def max_bytes_of(name: str) -> int:
+    """For a server. The largest published vocabularies have about 33 MB."""
+    if name.endswith(".jinja"):
+        return 1 << 20
+    return (64 if name in (*VOCABULARY_FILES, "merges.txt") else 16) << 20
+
+
 def blob_of(data: bytes) -> Blob:
     return _blobs.setdefault(hashlib.blake2b(data).digest(), Blob(data))
 

@@ -100,7 +100,9 @@ def serve(
             listener,
             name=name,
             limits=limits,
-            access=Access(api_key, admin_key, adapter_root, adapter_dir),
+            access=Access(
+                api_key, admin_key, adapter_root, adapter_dir, (model, *adapters.values())
+            ),
             hyper=hyper,
             drain_seconds=drain_seconds,
             announce=notice,

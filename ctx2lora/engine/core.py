@@ -10,7 +10,7 @@ from ctx2lora.engine.paged_executor import PagedExecutor
 from ctx2lora.engine.patched_executor import PatchedExecutor
 from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
-from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
 from ctx2lora.model.runner.steps import blocks_for
 from ctx2lora.model.runtime import LoraRuntime
 from ctx2lora.model.text import context_window, continues_text
@@ -193,7 +193,9 @@ class EngineCore:
             try:
                 if token >= 0:
                     request.append(token, logprobs)
-            except Exception as error:  # an adapter's tokenizer must not stop the others
+            except BaseException as error:  # an adapter's tokenizer must not stop the others
+                if not is_failure(error):
+                    raise
                 self.end(request, "error", f"cannot decode token {token}: {first_line(error)}")
                 continue
             if refusal := request.matcher and request.matcher.error:

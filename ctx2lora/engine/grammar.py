@@ -2,27 +2,27 @@
 
 import copy
 import json
-import signal
-import subprocess
-import sys
 import threading
-import weakref
-from collections.abc import Collection, Mapping
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ctx2lora.engine.memo import Memo
+from ctx2lora.engine.trials import TrialFailed, Trials
+from ctx2lora.engine.turns import Turns
 from ctx2lora.errors import Ctx2LoraError, first_line
 
 if TYPE_CHECKING:  # `make gpu-check` runs without it
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_GRAMMAR_BYTES = 256 << 10
-GRAMMARS_KEPT, TRIALS_AT_ONCE = 64, 4
+GRAMMARS_KEPT, BYTES_KEPT = 64, 128 << 20  # for each tokenizer
+# Most grammars compile to less than a megabyte. The large ones that answers use have a limit.
+LARGE_BYTES, MAX_LARGE_BYTES_IN_USE = 2 << 20, 512 << 20
 # Left unbounded, a small model can write spaces until its tokens run out.
 _JSON_STYLE = {"whitespace_pattern": " ?"}
 
@@ -61,14 +61,33 @@ def schema_text(schema: Mapping[str, Any] | str) -> str:
         raise Ctx2LoraError(f"the schema is not a JSON object: {first_line(error)}") from error
 
 
+class GrammarsBusy(Ctx2LoraError):
+    pass
+
+
+class _Compiled(NamedTuple):
+    start: "LLMatcher"
+    nbytes: int  # which all its matchers share
+
+
+_COMPILING = Turns(total=4, each=3)
+_large_in_use, _counting = WeakKeyDictionary["Matcher", _Compiled](), threading.RLock()
+
+
 class Matcher:
     """Where one answer stands in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
+    def __init__(self, compiled: _Compiled, state: "LLMatcher") -> None:
+        self._compiled, self._matcher = compiled, state.deep_copy()
+        if compiled.nbytes > LARGE_BYTES:
+            with _counting:
+                in_use = {compiled, *_large_in_use.values()}
+                if sum(each.nbytes for each in in_use) > MAX_LARGE_BYTES_IN_USE:
+                    raise GrammarsBusy("too many large grammars are in use; try again")
+                _large_in_use[self] = compiled
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
+        return Matcher(self._compiled, self._matcher)
 
     def barred(self, width: int, end_tokens: Collection[int]) -> Tensor:
         """Of the next token, on the CPU."""
@@ -89,33 +108,23 @@ class Matcher:
         return f"the grammar cannot go on: {_gist(cause)}" if cause else None
 
 
-class _Entry:
-    def __init__(self, _: Grammar) -> None:
-        self.lock = threading.Lock()
-        self.result: Matcher | str | None = None  # or why there is none
-
-
 class GrammarCompiler:
     """For one tokenizer. Any thread may use it, and compiling does not hold Python's lock."""
 
     def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
         self._source, self._ends = tokenizer, end_tokens
         self._tokenizer: LLTokenizer | None = None
-        self._lock, self._trials = threading.Lock(), threading.Semaphore(TRIALS_AT_ONCE)
-        self._entry = lru_cache(GRAMMARS_KEPT)(_Entry)
-        self._idle: list[subprocess.Popen[bytes]] = []
-        weakref.finalize(self, _end_all, self._idle)
+        self._lock, self._trials = threading.Lock(), Trials("ctx2lora.engine.grammar_trial")
+        self._compiled = Memo[Grammar, _Compiled](
+            GRAMMARS_KEPT, BYTES_KEPT, lambda compiled: compiled.nbytes
+        )
 
-    def matcher(self, grammar: Grammar) -> Matcher:
+    def matcher(self, grammar: Grammar, owner: Hashable = None) -> Matcher:
+        """One `owner` cannot keep the others from compiling."""
         if (size := len(grammar.text.encode(errors="replace"))) > MAX_GRAMMAR_BYTES:
             raise Ctx2LoraError(f"it has {size:,} bytes, over the limit of {MAX_GRAMMAR_BYTES:,}")
-        with self._lock:
-            entry = self._entry(grammar)
-        with entry.lock:
-            entry.result = entry.result or self._compile(grammar)
-            if isinstance(entry.result, str):
-                raise Ctx2LoraError(entry.result)
-            return entry.result.copy()
+        compiled = self._compiled.get(grammar, lambda: self._compile(grammar, owner))
+        return Matcher(compiled, compiled.start)
 
     def tokenizer(self) -> "LLTokenizer":
         """The first call takes up to a second."""
@@ -142,59 +151,18 @@ class GrammarCompiler:
         plain.no_truncation()
         return plain.to_str(), ends or None
 
-    def _compile(self, grammar: Grammar) -> Matcher | str:
-        from ctx2lora.engine.grammar_trial import CPU_SECONDS, matcher_for
+    def _compile(self, grammar: Grammar, owner: Hashable) -> _Compiled:
+        from ctx2lora.engine.grammar_trial import matcher_for
 
         tokenizer = self.tokenizer()
-        with self._trials:
-            with self._lock:
-                process = self._idle.pop() if self._idle else None
-            lines: list[object] = [grammar]
-            if process is None or process.poll() is not None:
-                process, lines = _start_trials(), [self._description(), grammar]
+        with _COMPILING.turn(owner):
             try:
-                answer = _ask(process, lines)
-            except BaseException:
-                _end_all([process])
-                raise
-            if not answer:
-                _end_all([process])
-                if process.returncode == -signal.SIGPROF:
-                    return f"it takes more than {CPU_SECONDS} seconds to compile"
-                if process.returncode in (-signal.SIGSEGV, -signal.SIGABRT):
-                    return "it is nested too deeply"
-                raise RuntimeError(f"the grammar's compiler ended with {process.returncode}")
-            self._idle.append(process)
-            text, error = json.loads(answer)
-            return _gist(error) if error else Matcher(matcher_for(tokenizer, text))
-
-
-def _start_trials() -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C is ours alone. It ends when its input does."""
-    from ctx2lora.engine import grammar_trial
-
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(
-        [sys.executable, "-P", grammar_trial.__file__],
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-        **pipes,
-    )
-
-
-def _ask(process: "subprocess.Popen[bytes]", lines: list[object]) -> bytes:
-    assert process.stdin is not None
-    assert process.stdout is not None
-    with suppress(BrokenPipeError):
-        process.stdin.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
-        process.stdin.flush()
-    return process.stdout.readline()
-
-
-def _end_all(processes: "list[subprocess.Popen[bytes]]") -> None:
-    for process in processes:
-        with suppress(BrokenPipeError), process:
-            process.kill()
+                text, error, nbytes = self._trials.run(grammar, self._description)
+            except TrialFailed as failure:
+                raise Ctx2LoraError(f"compiling it {failure}") from None
+            if error:
+                raise Ctx2LoraError(_gist(error))
+            return _Compiled(matcher_for(tokenizer, text), nbytes)
 
 
 def _gist(error: str) -> str:

@@ -1,18 +1,14 @@
-"""A process that tries grammars first, since some overflow llguidance's stack or take minutes.
+"""A process that tries grammars first, since some overflow llguidance's stack or take minutes."""
 
-It reads a tokenizer and then grammars, as lines of JSON, and answers each grammar with one.
-"""
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-import json
-import resource
-import signal
-import sys
-import threading
-
+import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
-CPU_SECONDS = 2
-_STACK_BYTES = 2 << 20  # less than the threads have that will use the grammar
+from ctx2lora.engine.trials import answer_jobs
 
 
 def matcher_for(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
@@ -23,21 +19,26 @@ def matcher_for(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return matcher
 
 
-def _answer() -> None:
-    text, ends = json.loads(sys.stdin.readline())
-    tokenizer = LLTokenizer(text, eos_token=ends)
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # which ends the process
-        try:
-            grammar = grammar_from(*json.loads(line))
-            error = matcher_for(tokenizer, grammar).get_error()
-        except BaseException as refusal:  # as is a panic in Rust
-            grammar, error = "", str(refusal)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps([grammar, error]), flush=True)
+def _set_up(description: tuple[str, list[int] | None]) -> Callable[[Any], object]:
+    text, ends = description
+    return partial(_try, LLTokenizer(text, eos_token=ends))
+
+
+def _try(tokenizer: LLTokenizer, job: tuple[Any, str]) -> tuple[str, str, int]:
+    """The grammar in llguidance's own form, its error if any, and the bytes that it compiles to."""
+    before = _resident_bytes()
+    try:
+        grammar = grammar_from(*job)
+        matcher = matcher_for(tokenizer, grammar)
+    except BaseException as refusal:  # as is a panic in Rust
+        return "", str(refusal) or type(refusal).__name__, 0
+    return grammar, matcher.get_error(), max(_resident_bytes() - before, 0)
+
+
+def _resident_bytes() -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would count
+    return int(psutil.Process().memory_info().rss)
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_answer).start()
+    answer_jobs(_set_up)

@@ -1,7 +1,8 @@
 """From a prompt as the user gives it to a request that the engine can take."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ctx2lora.engine.grammar import Matcher
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text_rules import RuleBook, TextRules
+from ctx2lora.engine.turns import Turns, parts_of
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.tables import checked_text
 from ctx2lora.model.runtime import LoraRuntime
@@ -22,6 +24,10 @@ from ctx2lora.model.text import context_window, templated
 
 # No tokenizer's tokens average more, so a longer text is refused without being tokenised.
 MOST_CHARACTERS_A_TOKEN = 64
+# Tokenising takes some 200 bytes for each character, and reading an adapter takes its whole size.
+# A server's threads would otherwise all do so at once.
+LONG_TEXT = 8192
+_TOKENISING, _READING_WEIGHTS = Turns(total=2, each=1), Turns(total=2, each=1)
 
 
 class TooLong(Ctx2LoraError):
@@ -37,8 +43,10 @@ class InputsByAdapter:
         tokenizer: Any,
         cache_tokens: int | None = None,
         max_length: int | None = None,
+        *,
+        is_shared: bool = False,
     ) -> None:
-        self._runtime, self.rule_book = runtime, RuleBook(runtime.model, tokenizer)
+        self._runtime, self.rule_book = runtime, RuleBook(runtime.model, tokenizer, is_shared)
         limits = {
             "the model's": context_window(runtime.model.config),
             "the limit of": max_length,
@@ -50,18 +58,21 @@ class InputsByAdapter:
     def of(self, name: Name | None) -> "Inputs":
         base = self._runtime.vocabulary
         if name is None:
-            return Inputs(self.rule_book.rules_for({}), {}, self.limit, lambda _: base)
+            return Inputs(self.rule_book.rules_for({}), {}, self.limit, lambda _: base, ())
         registration = self._runtime.pool.find(name)
 
         def vocabulary(highest: int) -> int:
             # Only the weights can tell, and a mixture's parts have no tokens of their own.
-            if highest >= base and not registration.sizes and not isinstance(name, Mixture):
-                return registration.origin.read().vocabulary or base
+            if highest >= base and not isinstance(name, Mixture):
+                with _READING_WEIGHTS.turn(name):
+                    if registration.vocabulary is None and not registration.sizes:
+                        registration.vocabulary = registration.origin.read().vocabulary or base
             return registration.vocabulary or base
 
         with prefixed(f"the adapter {name!r}"):
             files = registration.origin.text_files()
-            return Inputs(self.rule_book.rules_for(files), files, self.limit, vocabulary)
+            rules = self.rule_book.rules_for(files)
+        return Inputs(rules, files, self.limit, vocabulary, parts_of(name))
 
 
 class Limit(NamedTuple):
@@ -85,9 +96,15 @@ class Inputs:
     """Those of one adapter. Errors speak of `subject`, such as "prompt 3"."""
 
     def __init__(
-        self, rules: TextRules, files: TextFiles, limit: Limit, vocabulary: Callable[[int], int]
+        self,
+        rules: TextRules,
+        files: TextFiles,
+        limit: Limit,
+        vocabulary: Callable[[int], int],
+        owner: Hashable,
     ) -> None:
-        """`vocabulary` takes the highest id in a prompt."""
+        """`vocabulary` takes the highest id in a prompt. Slow work is shared out by `owner`."""
+        self.owner = owner
         self.rules, self._files, self._vocabulary = rules, files, vocabulary
         self._tokenizer, (self.max_length, self._limit) = rules.tokenizer, limit
 
@@ -178,10 +195,12 @@ class Inputs:
         """Of a text or a chat."""
         if isinstance(prompt, str):
             return prompt
-        if self._tokenizer is None or self.rules.chat_template is None:
+        if self._tokenizer is None or (template := self.rules.chat_template) is None:
             raise Ctx2LoraError(f"{subject} is a chat, but the model has no chat template")
         try:
-            return templated(self._tokenizer, prompt, self.rules.chat_template, options)
+            if (apart := self.rules.template_process) is not None:
+                return apart.render(self._tokenizer, prompt, template, options, self.owner)
+            return templated(self._tokenizer, prompt, template, options)
         except Exception as error:  # a template refuses a conversation by raising what it likes
             raise Ctx2LoraError(f"{subject}: the chat template: {first_line(error)}") from error
 
@@ -189,9 +208,9 @@ class Inputs:
         if self._tokenizer is None:
             raise Ctx2LoraError(f"{subject} is a text, but the model has no tokenizer; pass one")
         text = text and checked_text(text, subject)
-        return list(
-            self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        )
+        with _TOKENISING.turn(self.owner) if len(text) > LONG_TEXT else nullcontext():
+            ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(ids)
 
     def decode(self, ids: Sequence[int], subject: str) -> str:
         """With its special tokens."""

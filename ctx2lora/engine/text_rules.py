@@ -1,31 +1,25 @@
 """How text is read, and where an answer ends: the model's way, changed by an adapter's files."""
 
-import json
-import tempfile
 import threading
-from collections.abc import Mapping
-from functools import lru_cache, partial
-from pathlib import Path
+from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-from transformers import AutoTokenizer
-
-from ctx2lora.adapters.text_files import (
-    GENERATION_FILE,
-    TEMPLATE_FILE,
-    TOKENIZER_CONFIG,
-    VOCABULARY_FILES,
-    Blob,
-    TextFiles,
-)
+from ctx2lora.adapters.text_files import GENERATION_FILE, TEMPLATE_FILE, VOCABULARY_FILES, TextFiles
+from ctx2lora.engine.adapter_tokenizer import load_adapter_tokenizer, settle
 from ctx2lora.engine.detokenizer import Spelling, spelling_of
 from ctx2lora.engine.grammar import GrammarCompiler
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_whole
+from ctx2lora.engine.memo import Memo
+from ctx2lora.engine.template_trial import TemplateProcess
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.files import decode_text, parse_object
 from ctx2lora.io.tables import checked_text
 from ctx2lora.model.text import end_tokens
 
 TOKENIZERS_KEPT = 16  # different ones. Each takes up to a few hundred MB, and a second to load
+# Of an adapter on a server, where each step looks for them all.
+MAX_END_TOKENS, MAX_STOP_CHARACTERS = 1024, 4096
+_LOADING = threading.Lock()  # so that a burst of new tokenizers takes the memory of one
 
 
 class TextRules(NamedTuple):
@@ -35,12 +29,15 @@ class TextRules(NamedTuple):
     end_tokens: frozenset[int]
     stops: tuple[str, ...]
     grammars: GrammarCompiler
+    template_process: TemplateProcess | None = None  # renders a template that we cannot trust
 
 
 class RuleBook:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    """If it `is_shared`, the adapters are strangers', and none may hold up the others."""
+
+    def __init__(self, model: Any, tokenizer: Any, is_shared: bool = False) -> None:
         if tokenizer is not None:
-            _settle(tokenizer)
+            settle(tokenizer)
         ends = frozenset(token for token in end_tokens(model, tokenizer) if token >= 0)
         self._base = TextRules(
             tokenizer,
@@ -50,18 +47,16 @@ class RuleBook:
             (),
             GrammarCompiler(tokenizer, ends),
         )
-        self._loading = threading.Lock()
-        self._with_tokenizer = lru_cache(TOKENIZERS_KEPT)(
-            partial(_with_tokenizer, self._base, model.config)
-        )
+        self._is_shared, self._template_process = is_shared, TemplateProcess()
+        self._config, self._tokenizers = model.config, Memo[Hashable, TextRules](TOKENIZERS_KEPT)
 
     def rules_for(self, files: TextFiles) -> TextRules:
         """An adapter's end tokens count beside the model's."""
         others = tuple(f for f in files.items() if f[0] not in (TEMPLATE_FILE, GENERATION_FILE))
         rules = self._base
         if others:
-            with self._loading:  # or each request of a burst would load it
-                rules = self._with_tokenizer(others)
+            load = partial(_with_tokenizer, rules, self._config, self._is_shared, dict(others))
+            rules = self._tokenizers.get(others, load)
         if TEMPLATE_FILE in files and (template := _text(files, TEMPLATE_FILE)):
             rules = rules._replace(chat_template=template)
         if GENERATION_FILE in files:
@@ -72,12 +67,18 @@ class RuleBook:
                 rules = rules._replace(
                     end_tokens=rules.end_tokens.union(ends) - {-1}, stops=tuple(stops)
                 )
+                if self._is_shared:
+                    _require_few_ends(rules)
+        if self._is_shared and rules.chat_template != self._base.chat_template:
+            rules = rules._replace(template_process=self._template_process)
         return rules
 
 
-def _settle(tokenizer: Any) -> None:
-    """The first call drops the saved truncation, which several threads could not do at once."""
-    tokenizer.encode("")
+def _require_few_ends(rules: TextRules) -> None:
+    if len(rules.end_tokens) > MAX_END_TOKENS:
+        raise Ctx2LoraError(f"it has over {MAX_END_TOKENS} end tokens")
+    if sum(map(len, rules.stops)) > MAX_STOP_CHARACTERS:
+        raise Ctx2LoraError(f"its stop strings have over {MAX_STOP_CHARACTERS} characters")
 
 
 def _text(files: TextFiles, name: str) -> str:
@@ -89,22 +90,11 @@ def _all(config: Mapping[str, Any], name: str) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _with_tokenizer(base: TextRules, config: Any, files: tuple[tuple[str, Blob], ...]) -> TextRules:
-    if base.tokenizer is None and dict(files).keys().isdisjoint(VOCABULARY_FILES):
+def _with_tokenizer(base: TextRules, config: Any, is_shared: bool, files: TextFiles) -> TextRules:
+    if base.tokenizer is None and files.keys().isdisjoint(VOCABULARY_FILES):
         return base
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            _write_over(base.tokenizer, dict(files), Path(folder))
-            # The config has a say in the tokenizer's class, as it had for the model's.
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=False
-            )
-            _settle(tokenizer)
-        except Exception as error:  # damaged files and missing libraries each fail in their own way
-            raise Ctx2LoraError(
-                f"cannot load its tokenizer: {first_line(error).replace(folder, '.')}; to use the "
-                f"model's, take {', '.join(dict(files))} out of its folder"
-            ) from error
+    with _LOADING:
+        tokenizer = load_adapter_tokenizer(files, base.tokenizer, config, is_shared)
     ends = base.end_tokens | ({tokenizer.eos_token_id} - {None})
     return TextRules(
         tokenizer,
@@ -114,18 +104,3 @@ def _with_tokenizer(base: TextRules, config: Any, files: tuple[tuple[str, Blob],
         (),
         GrammarCompiler(tokenizer, ends),
     )
-
-
-def _write_over(base: Any, files: TextFiles, folder: Path) -> None:
-    """A folder may hold only part of a tokenizer, and then the rest is the model's."""
-    has_vocabulary, config = not files.keys().isdisjoint(VOCABULARY_FILES), {}
-    if base is not None and not (has_vocabulary and TOKENIZER_CONFIG in files):
-        base.save_pretrained(folder)
-        config = json.loads((folder / TOKENIZER_CONFIG).read_bytes())
-        for name in (TEMPLATE_FILE, *(VOCABULARY_FILES if has_vocabulary else ())):
-            (folder / name).unlink(missing_ok=True)
-    for name, blob in files.items():
-        (folder / name).write_bytes(blob.data)
-    if TOKENIZER_CONFIG in files:
-        config |= parse_object(_text(files, TOKENIZER_CONFIG), TOKENIZER_CONFIG)
-    (folder / TOKENIZER_CONFIG).write_text(json.dumps(config), encoding="utf-8")

@@ -60,27 +60,21 @@ class LoraRuntime:
         with _adding(name):
             origin = self._origin(source, subfolder, revision)
             fitted = origin.read()
-            if isinstance(source, Adapter):  # not kept, so that it costs only its place in the pool
-                self.pool.put(name, Registration(_Forgotten(origin.text_files())), fitted)
-            else:
-                self.pool.put(name, Registration(origin), fitted, wait=wait)
+            # An Adapter is not kept, so that it costs only its place in the pool.
+            kept = _Forgotten(origin.text_files()) if isinstance(source, Adapter) else origin
+            self.pool.put(name, Registration(kept), fitted, wait=wait)
 
     def register(
-        self,
-        source: Source,
-        name: str,
-        subfolder: str | None = None,
-        revision: str | None = None,
-        *,
-        follows_its_files: bool = False,
+        self, source: Source, name: str, subfolder: str | None = None, revision: str | None = None
     ) -> None:
-        """An adapter that `follows_its_files` is not kept in the pool for their having changed."""
         with _adding(name):
-            origin = self._origin(source, subfolder, revision)
-            origin.is_dispensable = follows_its_files
-            if isinstance(origin.source, StoredAdapter):
-                origin.source.check()
-            self.pool.register(name, Registration(origin))
+            self.pool.register(name, _checked(self._origin(source, subfolder, revision)))
+
+    def stored(self, folder: os.PathLike[str], *, is_dispensable: bool = False) -> Registration:
+        """One with no name yet. If it `is_dispensable`, it is evicted though its files changed."""
+        origin = self._origin(folder, None, None)
+        origin.is_dispensable = is_dispensable
+        return _checked(origin)
 
     def bytes_for(self, adapter: Adapter) -> int:
         return self.pool.bytes_for(self._origin(adapter, None, None).read())
@@ -131,6 +125,12 @@ class _Forgotten:
 
     def text_files(self) -> TextFiles:
         return self.files
+
+
+def _checked(origin: _Origin) -> Registration:
+    if isinstance(origin.source, StoredAdapter):
+        origin.source.check()
+    return Registration(origin)
 
 
 @contextmanager

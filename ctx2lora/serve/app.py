@@ -20,17 +20,23 @@ from ctx2lora.serve import protocol, tokens
 from ctx2lora.serve.drain import unless
 from ctx2lora.serve.management import Management
 from ctx2lora.serve.protocol import ApiError, Body, Model, model_name, no_such_model
+from ctx2lora.serve.redaction import without_paths
 from ctx2lora.serve.responses import respond
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access
 
 _ADMIN = "admin"  # the tag of the routes that change adapters
+# Once parsed, an object takes some hundred bytes, however short it is in the body.
+BYTES_PER_CONTAINER, LEAST_CONTAINERS = 64, 1024
 
 
 def make_app(service: Service, management: Management, access: Access, body_bytes: int) -> FastAPI:
     started, drain, catalog = int(time.time()), service.drain, service.catalog
 
     lister = ThreadPoolExecutor(1, "ctx2lora list")  # ten thousand folders take a second
+
+    def error_json(error: ApiError) -> str:
+        return json.dumps(error.body(without_paths(str(error), access, catalog.base_name)))
 
     async def authorise(request: Request) -> None:
         route = request.scope["route"]
@@ -65,6 +71,9 @@ def make_app(service: Service, management: Management, access: Access, body_byte
                     raise too_large
 
         await unless(drain.begun, receive())  # without its body, a request is not yet accepted
+        most = max(body_bytes // BYTES_PER_CONTAINER, LEAST_CONTAINERS)
+        if protocol.has_more_containers(data, most):
+            raise ApiError(413, f"the body has over {most} objects and lists")
         return protocol.parse(kind, bytes(data))
 
     async def generate(request: Request, body: protocol.Completion | protocol.Chat) -> Response:
@@ -73,10 +82,11 @@ def make_app(service: Service, management: Management, access: Access, body_byte
                 pass
 
         request.state.notes["model"] = model_name(body.model)
-        return await respond(body, await service.start(body, hung_up), request.state.notes)
+        answer = await service.start(body, hung_up)
+        return await respond(body, answer, request.state.notes, error_json)
 
     async def with_tokenizer(model: Model | None, work: Callable[[Inputs], Any]) -> Response:
-        with service.places.one():
+        with service.places.one(service.owner_of(model)):
             return (await service.with_inputs(model, lambda each: JSONResponse(work(each))))[1]
 
     def card(name: str) -> dict[str, Any]:
@@ -97,7 +107,7 @@ def make_app(service: Service, management: Management, access: Access, body_byte
         elif not isinstance(error, ApiError):
             error = ApiError(500, "the server failed; see its log")
         service.metrics.refused.labels(error.status).inc()
-        return Response(json.dumps(error.body), error.status, media_type="application/json")
+        return Response(error_json(error), error.status, media_type="application/json")
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(authorise)])
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):

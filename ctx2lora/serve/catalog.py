@@ -1,24 +1,33 @@
 """The names that a request can ask for: those that were loaded, and the adapter folder's."""
 
-import shutil
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.directory import AdapterDirectory, Look, is_folder_name
-from ctx2lora.adapters.mixture import Mixture, Name, mixture_of
+from ctx2lora.adapters.mixture import Name, mixture_of
 from ctx2lora.adapters.pool import Registration
-from ctx2lora.adapters.sources import CONFIG_FILE
-from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.engine.turns import Turns, parts_of
+from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.prompts import BASE_NAME
-from ctx2lora.io.writing import adding_to
 from ctx2lora.model.runtime import LoraRuntime
+from ctx2lora.serve import document_folders
 from ctx2lora.serve.protocol import ApiError, Model, no_such_model
 
 # A folder that changed more recently may be in the middle of a copy.
 QUIET_SECONDS, LOOKS = 0.5, 5
-_DOCUMENT_MARK = ".ctx2lora-document"  # in the only folders that we replace or delete
+_NOT_OURS = "is a folder that the server did not make, or that has been changed since"
+
+
+@dataclass
+class _Version:
+    """The state of a folder that the pool knows."""
+
+    look: Look
+    is_outdated: bool = False  # the folder has changed since, and has not come to rest
 
 
 class Catalog:
@@ -27,8 +36,12 @@ class Catalog:
     def __init__(self, runtime: LoraRuntime, base_name: str, folder: Path | None) -> None:
         self._runtime, self._pool, self.base_name = runtime, runtime.pool, base_name
         self.directory = None if folder is None else AdapterDirectory(folder)
-        self._followed: dict[str, tuple[Look, Registration]] = {}
-        self._lock, self._writing = threading.Lock(), threading.Lock()
+        self._versions = WeakKeyDictionary[Registration, _Version]()
+        self._changing, self._writing = threading.Lock(), threading.Lock()
+        self._updates = Turns(total=1, each=1)
+        # A file may be in a wider dtype than the pool, and hold copies of both token tables.
+        budget, table = self._pool.budget_bytes, runtime.model.get_input_embeddings().weight
+        self.max_weights_bytes = budget and 4 * budget + 8 * table.numel()
 
     def names(self) -> list[str]:
         loaded = (name for name in self._pool.names if self.is_loaded(name))
@@ -36,13 +49,12 @@ class Catalog:
         return list(dict.fromkeys([self.base_name, *loaded, *stored]))
 
     def has(self, name: str) -> bool:
-        return name == self.base_name or self.is_loaded(name) or self._look(name) is not None
+        return name == self.base_name or self.is_loaded(name) or self._is_stored(name)
 
     def is_loaded(self, name: str) -> bool:
         """By an option or a route, which hides a folder of that name."""
-        with self._lock:
-            _, followed = self._followed.get(name, (None, None))
-            return self._pool.get(name) not in (None, followed)
+        registration = self._pool.get(name)
+        return registration is not None and registration not in self._versions
 
     def resolve(self, model: Model | None) -> Name | None:
         """What the pool calls it, up to date with the folder. None is the base model."""
@@ -50,7 +62,7 @@ class Catalog:
             return None
         try:
             name = model if isinstance(model, str) else mixture_of(model)
-            for part in _parts_of(name):
+            for part in parts_of(name):
                 if not self.is_loaded(part):
                     self._follow(part)
         except Ctx2LoraError as error:
@@ -59,86 +71,134 @@ class Catalog:
 
     def has_changed(self, name: Name) -> bool:
         """Since `resolve`."""
-        looks = ((part, self._look(part)) for part in _parts_of(name) if not self.is_loaded(part))
-        return any(look is None or not self._is_current(part, look) for part, look in looks)
+        return not all(
+            self.is_loaded(part) or self._is_current(part, self._look(part))
+            for part in parts_of(name)
+        )
 
     def check_can_keep(self, name: str) -> None:
         assert self.directory is not None
         if not is_folder_name(name) or len(name.encode()) > 255:
-            raise ApiError(400, f"{name!r} cannot name a folder; set keep to false", "name")
-        if (self.directory.root / name).exists() and not self._is_document(name):
-            raise ApiError(400, f"the folder {name!r} was not made from a document", "name")
+            raise ApiError(
+                400,
+                f"{name!r} cannot name a folder; choose a printable name of up to 255 bytes, "
+                "with no slash and no dot at its start",
+                "name",
+            )
+        if not document_folders.may_write(self.directory.root / name):
+            raise ApiError(400, f"{name!r} {_NOT_OURS}; choose another name", "name")
 
     def keep(self, adapter: Adapter, name: str) -> None:
         assert self.directory is not None
         if (size := self._runtime.bytes_for(adapter)) > (self._pool.budget_bytes or size):
             raise Ctx2LoraError(f"the adapter's {size:,} bytes do not fit; raise --pool-mb")
-        with self._writing, adding_to(self.directory.root / name, CONFIG_FILE) as new:
-            adapter.save(new)
-            (new / _DOCUMENT_MARK).touch()
-        self._register(name, self._look(name), over_a_loaded_one=True)
+        with self._writing:
+            self.check_can_keep(name)  # again, since the document took a while
+            document_folders.write(adapter, self.directory.root / name)
+            look = self._look(name)
+        if look is None or not self._register(name, look, over_a_loaded_one=True):
+            raise being_written(name)
 
     def remove(self, name: str) -> None:
         if self.is_loaded(name):
             self._pool.delete(name)
-        elif self.directory and self._is_document(name):
-            shutil.rmtree(self.directory.root / name)
-            self._register(name, None)
-        elif self._look(name):
-            raise ApiError(400, f"{name!r} is served for as long as its folder exists", "lora_name")
-        else:
+        elif self.directory is None or not self._is_stored(name):
             raise no_such_model(name, "lora_name")
+        elif document_folders.delete(self.directory.root / name):
+            self._drop(name)
+        else:
+            message = f"{name!r} {_NOT_OURS}, so it is served until its owner removes it"
+            raise ApiError(400, message, "lora_name")
 
     def _look(self, name: str) -> Look | None:
         return self.directory.look(name) if self.directory else None
 
-    def _is_document(self, name: str) -> bool:
-        if self.directory is None or not is_folder_name(name):
-            return False
-        folder = self.directory.root / name
-        return self.directory.below(name) == folder and (folder / _DOCUMENT_MARK).exists()
+    def _is_stored(self, name: str) -> bool:
+        return self.directory is not None and self.directory.has(name)
+
+    def _version(self, name: str) -> _Version | None:
+        registration = self._pool.get(name)
+        return None if registration is None else self._versions.get(registration)
+
+    def _held_version(self, name: str) -> _Version | None:
+        """One whose weights are in the pool, and so can answer whatever happens to its files."""
+        registration = self._pool.get(name)
+        return self._versions.get(registration) if registration and registration.resident else None
+
+    def _is_current(self, name: str, look: Look | None) -> bool:
+        version = self._version(name)
+        return version is not None and version.look.has_the_files_of(look)
 
     def _follow(self, name: str) -> None:
-        if (look := self._look(name)) is None:
+        """Brings the pool up to date with the folder, once that is at rest."""
+        if (look := self._look(name)) is None or not look.is_whole:
             with self._writing:  # we may be replacing it ourselves
                 look = self._look(name)
-        for _ in range(LOOKS):
-            if look is None or self._is_current(name, look):
+        held = self._held_version(name)
+        # In a training that never pauses, only the first requests wait for the full time.
+        for _ in range(1 if held and held.is_outdated else LOOKS):
+            if self._is_current(name, look):
+                return
+            if look is None or not (look.is_whole or held):
                 break
             # The folder's clock may be ahead of ours.
             time.sleep(min(max(look.last_change + QUIET_SECONDS - time.time(), 0), QUIET_SECONDS))
             before, look = look, self._look(name)
-            if look == before:
+            if look == before and (look is None or not look.is_whole):
                 break
+            if look is not None and look == before and self._update(name, look):
+                return
         else:
-            raise being_written(name)
-        self._register(name, look)
-        if look is None:
-            raise no_such_model(name)
+            if (held := self._held_version(name)) is None:
+                raise being_written(name)
+            held.is_outdated = True
+            return
+        self._drop(name)
+        raise no_such_model(name)
 
-    def _is_current(self, name: str, look: Look) -> bool:
-        seen, registration = self._followed.get(name, (None, None))
-        return seen is not None and seen[:2] == look[:2] and self._pool.get(name) is registration
+    def _update(self, name: str, look: Look) -> bool:
+        """False if the folder changed while it was read. The earlier version then stays."""
+        try:
+            if self._held_version(name) is None:
+                return self._register(name, look)
+            with self._updates.turn(name):
+                return self._register(name, look, reads_weights=True)
+        except Ctx2LoraError:
+            if not look.has_the_files_of(self._look(name)):
+                return False
+            self._drop(name)
+            raise
 
-    def _register(self, name: str, look: Look | None, over_a_loaded_one: bool = False) -> None:
-        with self._lock:
-            if look is not None and self._is_current(name, look):
-                return
-            _, followed = self._followed.pop(name, (None, None))
-            if (present := self._pool.get(name)) not in (None, followed) and not over_a_loaded_one:
-                return
-            try:
-                if look is not None:
-                    self._runtime.register(look.folder, name, follows_its_files=True)
-                    self._followed[name] = look, self._pool.find(name)
-            finally:
-                if present is not None and self._pool.get(name) is present:  # it is gone or broken
+    def _register(
+        self, name: str, look: Look, *, reads_weights: bool = False, over_a_loaded_one: bool = False
+    ) -> bool:
+        if self._is_current(name, look):
+            return True
+        with prefixed(f"cannot load the adapter {name!r}"):
+            look.require_sizes(self.max_weights_bytes)
+            registration = self._runtime.stored(look.folder, is_dispensable=True)
+            registration.origin.text_files()
+            fitted = registration.origin.read() if reads_weights else None
+            # A file may have become a link since the look, and then we must not show what we read.
+            if not look.has_the_files_of(self._look(name)):
+                return False
+            with self._changing:
+                if self._is_current(name, look) or (self.is_loaded(name) and not over_a_loaded_one):
+                    return True
+                self._versions[registration] = _Version(look)
+                if fitted is None:
+                    self._pool.register(name, registration)
+                else:
+                    self._pool.put(name, registration, fitted, wait=False)
+        return True
+
+    def _drop(self, name: str) -> None:
+        """Of a folder that is gone or broken."""
+        if self._version(name) is not None:
+            with self._changing:
+                if self._version(name) is not None:
                     self._pool.delete(name)
 
 
 def being_written(name: str) -> ApiError:
     return ApiError(503, f"the adapter {name!r} is being written; try again", "model")
-
-
-def _parts_of(name: Name) -> list[str]:
-    return list(dict(name)) if isinstance(name, Mixture) else [name]

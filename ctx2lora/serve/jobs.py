@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ctx2lora.adapters.pool import UnknownAdapter
 from ctx2lora.engine import tools
-from ctx2lora.engine.grammar import Grammar, Matcher, grammar_of
+from ctx2lora.engine.grammar import Grammar, GrammarsBusy, Matcher, grammar_of
 from ctx2lora.engine.inputs import Answering, Inputs, TooLong, is_continued
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
@@ -15,7 +15,7 @@ from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.serve.protocol import ApiError, Chat, Completion, NamedTool
 
 COMPLETION_TOKENS = 16  # OpenAI's default
-MAX_ECHOED_LOGPROBS = 1 << 19
+MAX_ECHOED_LOGPROBS, MAX_GENERATED_LOGPROBS = 1 << 19, 1 << 20  # in one request
 
 
 class Job(NamedTuple):
@@ -63,6 +63,8 @@ def about(field: str) -> Iterator[None]:
         yield
     except UnknownAdapter:
         raise
+    except GrammarsBusy as error:
+        raise ApiError(429, str(error), field, "queue_full") from None
     except Ctx2LoraError as error:
         code = "context_length_exceeded" if isinstance(error, TooLong) else None
         param = error.option if isinstance(error, BadOption) else field
@@ -75,12 +77,22 @@ def _params(body: Completion | Chat, inputs: Inputs, rows: list[list[int]]) -> S
             raise BadOption("max_tokens", "max_tokens and max_completion_tokens differ")
         if body.top_logprobs and not body.logprobs:
             raise BadOption("top_logprobs", "top_logprobs needs logprobs: true")
-        wanted = body.max_completion_tokens or body.max_tokens
-        max_tokens = wanted or max(inputs.max_length - len(rows[0]), 1)
+        max_tokens = body.max_completion_tokens or body.max_tokens
         logprobs, echoed = body.top_logprobs if body.logprobs else None, None
     else:
         max_tokens = COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
         logprobs, echoed = body.logprobs, body.logprobs if body.echo else None
+    affordable = inputs.max_length
+    if logprobs is not None:
+        affordable = MAX_GENERATED_LOGPROBS // (len(rows) * body.n * (logprobs + 1))
+        if max_tokens is not None and max_tokens > affordable:
+            raise BadOption(
+                "max_tokens",
+                f"the answers could have over {MAX_GENERATED_LOGPROBS:,} logprobs; lower "
+                f"max_tokens to {affordable}, or ask for fewer answers or logprobs",
+            )
+    if max_tokens is None:
+        max_tokens = max(min(inputs.max_length - len(rows[0]), affordable), 1)
     if not max_tokens and not (isinstance(body, Completion) and body.echo):
         raise BadOption("max_tokens", "max_tokens must be 1 or more, except with echo")
     if echoed is not None and sum(map(len, rows)) * body.n * (echoed + 1) > MAX_ECHOED_LOGPROBS:
@@ -117,7 +129,7 @@ def _matcher(body: Completion | Chat, inputs: Inputs) -> Matcher | None:
     if (field := field if choice in ("none", "auto") else "tools") is None:
         return None
     with about(field), prefixed(field):
-        return inputs.rules.grammars.matcher(_grammar(body, field))
+        return inputs.rules.grammars.matcher(_grammar(body, field), inputs.owner)
 
 
 def _grammar(body: Completion | Chat, field: str) -> Grammar:

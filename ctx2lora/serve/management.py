@@ -6,15 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from ctx2lora.adapters.adapter import Adapter, contents_of
-from ctx2lora.adapters.directory import AdapterDirectory
-from ctx2lora.adapters.text_files import read_text_files
+from ctx2lora.adapters.directory import AdapterDirectory, Look
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.hypernet.hypernetwork import Hypernetwork, adapter_with_notes
-from ctx2lora.io.locations import Location
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter
@@ -29,26 +26,20 @@ class Management:
         self._arriving: set[str] = set()
         # One load at a time, and never on the threads that read prompts.
         self._loader = ThreadPoolExecutor(1, "ctx2lora loader")
-        # A document's adapter that is not kept lies in a folder too, so that it can be evicted.
-        self._documents: dict[str, TemporaryDirectory[str]] = {}
 
     def close(self) -> None:
         self._loader.shutdown(cancel_futures=True)
-        for name in list(self._documents):
-            self._forget_document(name)
 
     async def load(self, body: LoadAdapter) -> str:
-        folder = self._below_root(body.lora_path)
+        look = self._below_root(body.lora_path)
         with self._adding(body.lora_name, body.load_inplace, "lora_name"):
-            await asyncio.wrap_future(self._loader.submit(self._load, folder, body.lora_name))
-            self._forget_document(body.lora_name)
+            await asyncio.wrap_future(self._loader.submit(self._load, look, body))
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
     async def unload(self, body: UnloadAdapter) -> str:
         if self._root is None and self._hyper is None:
             raise _switched_off("--adapter-root")
         await asyncio.wrap_future(self._loader.submit(self._catalog.remove, body.lora_name))
-        self._forget_document(body.lora_name)
         return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
     async def internalize(self, body: PostDocument) -> dict[str, Any]:
@@ -62,37 +53,33 @@ class Management:
                 self._catalog.check_can_keep(body.name)
             adapter, notes = await asyncio.wrap_future(self._service.engine.between_steps(read))
             store = self._catalog.keep if is_kept else self._hold
-            folder = await asyncio.wrap_future(self._loader.submit(store, adapter, body.name))
-            self._forget_document(body.name)
-            if folder is not None:
-                self._documents[body.name] = folder
+            await asyncio.wrap_future(self._loader.submit(store, adapter, body.name))
         rank = contents_of(adapter).config.fields["r"]
         return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
 
-    def _load(self, folder: Path, name: str) -> None:
+    def _load(self, look: Look, body: LoadAdapter) -> None:
         """It never waits for room: an adapter that finds none is read again on first use."""
-        with prefixed(f"cannot load the adapter {name!r}"):
-            self._service.inputs.rule_book.rules_for(read_text_files(Location(folder)))
-        runtime_of(self._model).load(folder, name, wait=False)
+        runtime = runtime_of(self._model)
+        with prefixed(f"cannot load the adapter {body.lora_name!r}"):
+            look.require_sizes(self._catalog.max_weights_bytes)
+            registration = runtime.stored(look.folder)
+            self._service.inputs.rule_book.rules_for(registration.origin.text_files())
+            fitted = registration.origin.read()
+            if not look.has_the_files_of(self._below_root(body.lora_path)):
+                raise Ctx2LoraError("its files changed while they were being read")
+            runtime.pool.put(body.lora_name, registration, fitted, wait=False)
 
-    def _hold(self, adapter: Adapter, name: str) -> "TemporaryDirectory[str]":
-        """If this fails, the folder goes with its object."""
-        folder = TemporaryDirectory(prefix="ctx2lora-document-")
-        adapter.save(folder.name)
-        self._load(Path(folder.name), name)
-        return folder
+    def _hold(self, adapter: Adapter, name: str) -> None:
+        runtime_of(self._model).load(adapter, name, wait=False)
 
-    def _forget_document(self, name: str) -> None:
-        if (folder := self._documents.pop(name, None)) is not None:
-            folder.cleanup()
-
-    def _below_root(self, path: str) -> Path:
+    def _below_root(self, path: str) -> Look:
         """One answer for all that is not there, so that it tells nothing about other folders."""
         if self._root is None:
             raise _switched_off("--adapter-root")
-        if (folder := self._root.below(path)) is not None:
-            return folder
-        raise ApiError(400, "lora_path is not a folder below the adapter root", "lora_path")
+        if (look := self._root.below(path)) is not None:
+            return look
+        message = "lora_path is not a folder below the adapter root, or has links that leave it"
+        raise ApiError(400, message, "lora_path")
 
     @contextmanager
     def _adding(self, name: str, may_replace: bool, param: str) -> Iterator[None]:
@@ -104,7 +91,7 @@ class Management:
             raise ApiError(
                 400, f"the adapter {name!r} exists; set load_inplace to replace it", param
             )
-        with self._service.places.one():
+        with self._service.places.one((name,)):
             self._arriving.add(name)
             try:
                 yield

@@ -1,6 +1,7 @@
 """The requests that we take, and OpenAI's error bodies."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -21,6 +22,10 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,12}$")]
 _UNION_ARMS = ("str", "constrained-str", "NamedTool")  # which pydantic puts into an error's path
 Body = TypeVar("Body", bound=BaseModel)
+Item = TypeVar("Item")
+# Otherwise pydantic would describe each of half a million wrong items.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class ApiError(Exception):
@@ -28,10 +33,16 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self._param, self._code = status, param, code
+
+    def body(self, message: str) -> dict[str, Any]:
+        """`message` is this error's, in the form that a client may see."""
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
-        kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = kinds.get(self.status, usual)
+        return {
+            "error": {"message": message, "type": kind, "param": self._param, "code": self._code}
+        }
 
 
 class _Strict(BaseModel):
@@ -81,7 +92,7 @@ class Generation(_Strict):
     frequency_penalty: float = 0.0
     logit_bias: Annotated[dict[TokenId, float], Field(max_length=MAX_TOKEN_IDS)] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] = []
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -91,7 +102,7 @@ class Generation(_Strict):
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     min_tokens: Count = 0
-    stop_token_ids: Annotated[list[Count], Field(max_length=MAX_TOKEN_IDS)] = []
+    stop_token_ids: Annotated[Items[Count], Field(max_length=MAX_TOKEN_IDS)] = []
     ignore_eos: bool = False
     structured_outputs: dict[str, Any] = {}
     add_special_tokens: bool | None = None
@@ -104,7 +115,7 @@ class Generation(_Strict):
 
 class Completion(Generation):
     NEUTRAL = neutral.COMPLETION
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
@@ -147,9 +158,9 @@ class ToolCall(_Strict):
 class Message(_Strict):
     NEUTRAL = neutral.MESSAGE
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: str | Items[TextPart] = ""
     name: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Items[ToolCall] = []
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
@@ -193,10 +204,10 @@ class NamedTool(Tool):
 class Templated(_Strict):
     """What a chat template gets beside the messages."""
 
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    documents: list[dict[str, Any]] = []
+    documents: Items[dict[str, Any]] = []
     chat_template_kwargs: dict[str, Any] = {}
 
     def tools_as_sent(self) -> list[dict[str, Any]]:
@@ -222,7 +233,7 @@ class Templated(_Strict):
 
 class Chat(Generation, Templated):
     NEUTRAL = neutral.CHAT
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -237,14 +248,14 @@ class Chat(Generation, Templated):
 class Tokenize(Templated):
     model: Model | None = None
     prompt: str | None = None
-    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    messages: Annotated[Items[Message], Field(min_length=1)] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
 class Detokenize(_Strict):
     model: Model | None = None
-    tokens: list[int]
+    tokens: Items[int]
 
 
 class LoadAdapter(_Strict):
@@ -265,14 +276,23 @@ class PostDocument(_Strict):
     load_inplace: bool = False
 
 
+def has_more_containers(data: bytes | bytearray, limit: int) -> bool:
+    """Whether a JSON text has more objects and lists than that."""
+
+    def brackets(text: bytes | bytearray) -> int:
+        return text.count(b"{") + text.count(b"[")
+
+    return brackets(data) > limit and brackets(_JSON_STRING.sub(b"", data)) > limit
+
+
 def parse(kind: type[Body], data: bytes) -> Body:
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:
         # Of the ways in which a union fails, the one that got furthest says the most.
-        first = error.errors()[0]
-        same = (each for each in error.errors() if each["loc"][:1] == first["loc"][:1])
-        worst = max(same, key=lambda each: len(each["loc"]))
+        errors = error.errors(include_url=False, include_context=False, include_input=False)
+        same = (each for each in errors if each["loc"][:1] == errors[0]["loc"][:1])
+        worst = max(same, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
         names = [str(part) for part in worst["loc"] if isinstance(part, int) or "[" not in part]
         param = ".".join(name for name in names if name not in _UNION_ARMS)[:200]
         if worst["type"] == "extra_forbidden":

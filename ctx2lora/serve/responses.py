@@ -4,29 +4,37 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+import orjson
+from fastapi.responses import Response, StreamingResponse
 
 from ctx2lora.engine.tools import Part
 from ctx2lora.serve.logprobs import LogprobsWriter
 from ctx2lora.serve.protocol import ApiError, Chat, Completion, NamedTool, model_name
 from ctx2lora.serve.service import Answer, Update
 
+ErrorJson = Callable[[ApiError], str]
 
-async def respond(body: Completion | Chat, answer: Answer, notes: dict[str, Any]) -> Response:
+
+async def respond(
+    body: Completion | Chat, answer: Answer, notes: dict[str, Any], error_json: ErrorJson
+) -> Response:
     """`notes` are for the log."""
     shape = _Shape(body, answer)
     notes["id"] = shape.head["id"]
     if body.stream:
-        events = (f"data: {each}\n\n" async for each in _events(shape, body, answer, notes))
-        return StreamingResponse(events, media_type="text/event-stream")
+        events = _events(shape, body, answer, notes, error_json)
+        lines = (f"data: {each}\n\n" async for each in events)
+        return StreamingResponse(lines, media_type="text/event-stream")
     updates = sorted([update async for update in answer.updates])
 
     def whole() -> Response:
-        choices = list(map(shape.choice, updates))
-        return JSONResponse(shape.head | {"choices": choices, "usage": shape.usage()})
+        # Each choice becomes text at once, since logprobs take ten times as much as objects.
+        choices = [orjson.Fragment(orjson.dumps(shape.choice(each))) for each in updates]
+        content = orjson.dumps(shape.head | {"choices": choices, "usage": shape.usage()})
+        return Response(content, media_type="application/json")
 
     response = await asyncio.to_thread(whole) if shape.is_large else whole()
     notes |= shape.notes()
@@ -34,7 +42,11 @@ async def respond(body: Completion | Chat, answer: Answer, notes: dict[str, Any]
 
 
 async def _events(
-    shape: "_Shape", body: Completion | Chat, answer: Answer, notes: dict[str, Any]
+    shape: "_Shape",
+    body: Completion | Chat,
+    answer: Answer,
+    notes: dict[str, Any],
+    error_json: ErrorJson,
 ) -> AsyncIterator[str]:
     options = body.stream_options
 
@@ -55,7 +67,7 @@ async def _events(
             yield json.dumps(shape.head | {"choices": [], "usage": shape.usage()})
     except ApiError as error:  # the status has been sent
         notes["failed"] = error.status
-        yield json.dumps(error.body)
+        yield error_json(error)
     finally:
         notes |= shape.notes()
     yield "[DONE]"

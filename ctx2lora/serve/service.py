@@ -17,7 +17,9 @@ from ctx2lora.engine.background import BackgroundEngine
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.inputs import Inputs, InputsByAdapter
 from ctx2lora.engine.request import Request
+from ctx2lora.engine.turns import parts_of
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
 from ctx2lora.serve.admission import Admission
 from ctx2lora.serve.catalog import Catalog, being_written
@@ -71,7 +73,9 @@ class Service:
         self.model, self.drain, self.places = model, drain, Places(limits)
         runtime, sizes = runtime_of(self.model), (limits.batch_size, limits.batch_tokens)
         self._core = core = EngineCore(runtime, limits.cache_tokens, *sizes, is_fair=True)
-        self.inputs = InputsByAdapter(runtime, tokenizer, core.cache_tokens, limits.max_length)
+        runtime.pool.may_spill = True
+        lengths = core.cache_tokens, limits.max_length
+        self.inputs = InputsByAdapter(runtime, tokenizer, *lengths, is_shared=True)
         for name in self.model.adapters:  # so that a tokenizer that does not load shows at once
             self.inputs.of(name)
         with suppress(Ctx2LoraError):  # later it would hold up the streams
@@ -88,6 +92,11 @@ class Service:
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         self.engine.close()
+
+    def owner_of(self, model: Model | None) -> tuple[str, ...]:
+        """Whose places a request takes. All mixtures of the same adapters count as one."""
+        is_base = model is None or model in (self.catalog.base_name, BASE_NAME)
+        return () if is_base else parts_of(model or "")
 
     async def with_inputs(
         self, model: Model | None, work: Callable[[Inputs], Result]
@@ -111,8 +120,8 @@ class Service:
         self, body: Completion | Chat, hung_up: Callable[[], Awaitable[object]]
     ) -> Answer:
         """`hung_up` returns when the client has gone, or has its whole answer."""
-        model, unfinished = model_name(body.model), body.choices()
-        self.places.take(model, unfinished)
+        unfinished = body.choices()
+        booking = self.places.take(self.owner_of(body.model), unfinished)
         updates, arrival = asyncio.Queue[Update](), time.monotonic()
         gone = asyncio.ensure_future(self._given_up(hung_up))
 
@@ -120,7 +129,7 @@ class Service:
             nonlocal unfinished
             if update.finish is not None:
                 unfinished -= 1
-                self.places.leave(model, is_last=not unfinished)
+                self.places.leave(booking)
             if not unfinished or update.finish == "error":
                 gone.cancel()
             updates.put_nowait(update)
@@ -128,7 +137,7 @@ class Service:
         try:
             job = await self._job_with_its_adapter(body, gone)
         except BaseException:
-            self.places.leave(model, is_last=True, answers=unfinished)
+            self.places.leave(booking, unfinished)
             gone.cancel()
             raise
         loop, requests = asyncio.get_running_loop(), job.requests
@@ -142,7 +151,7 @@ class Service:
             try:
                 while unfinished or not updates.empty():
                     if (update := await updates.get()).finish == "error":
-                        raise ApiError(500, str(requests[update.choice].error))
+                        raise _failure_of(requests[update.choice])
                     if update.finish == "cancelled":
                         raise self.drain.cancellation()
                     yield update
@@ -225,6 +234,11 @@ class Service:
         metrics.generated_tokens.inc(generated)
         if deliveries:
             deliveries[0][0].loop.call_soon_threadsafe(_deliver, deliveries)
+
+
+def _failure_of(request: Request) -> ApiError:
+    is_clients_fault = request.matcher is not None and request.matcher.error is not None
+    return ApiError(400 if is_clients_fault else 500, str(request.error))
 
 
 def _deliver(deliveries: Sequence[tuple[_Listener, Update]]) -> None:

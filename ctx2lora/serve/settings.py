@@ -10,6 +10,7 @@ class Access:
     admin_key: str | None = None  # for the routes that change adapters
     adapter_root: Path | None = None  # from which clients may load
     adapter_dir: Path | None = None  # whose folders are all served
+    private_paths: tuple[str, ...] = ()  # others that the server was given, and no client may see
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(4000)} |
         ({"json": "[1"}, "not a JSON object"),
         ({"json": {"description": "x" * 300_000}}, "over the limit"),
         ({"json": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "nested too deeply"),
-        ({"regex": "a?" * 30_000}, "more than 2 seconds"),
+        ({"regex": "a{1000000}"}, "needs more than 64 MiB"),
         ({"regex": "("}, "invalid regex"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"choice": []}, "exactly one of"),

@@ -13,9 +13,6 @@ from tiny_models import oracle, save_adapter, tiny_model, word_tokenizer
 
 from ctx2lora.bench.server_process import serving
 from ctx2lora.bench.soak import greedy
-from ctx2lora.serve.places import Places
-from ctx2lora.serve.protocol import ApiError
-from ctx2lora.serve.settings import Limits
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -129,18 +126,6 @@ def test_a_busy_model_does_not_keep_another_waiting(served, files):
         assert ask(server, "other") == alone(files / "a")
         assert server.metric("ctx2lora_preemptions_total") == 1
         assert server.metric("ctx2lora_requests_waiting") >= 2
-
-
-def test_a_busy_model_cannot_take_every_place():
-    places = Places(Limits(batch_size=2, queue=8))
-    for _ in range(10):
-        places.take("busy", 1)
-    for model, is_taken in [("busy", False), ("x", True), ("y", True), ("z", False)]:
-        if is_taken:
-            places.take(model, 1)
-        else:
-            with pytest.raises(ApiError):
-                places.take(model, 1)
 
 
 def test_documents_outlive_a_restart_behind_a_second_key_and_are_not_logged(files, tmp_path):

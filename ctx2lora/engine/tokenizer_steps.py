@@ -1,0 +1,73 @@
+"""Whether a stranger's tokenizer is safe to run in a server's own process.
+
+Its regular expressions run on every prompt and token, in libraries that cannot be interrupted. So
+each must be one of the model's own, or have a shape that cannot backtrack without end.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ctx2lora.errors import Ctx2LoraError
+
+_STEPS = ("normalizer", "pre_tokenizer", "decoder")
+# In one alternative. The published tokenizers need two repeats and eight choices.
+MAX_REPEATS, MAX_CHOICES = 4, 12
+MAX_GROWTH = 16  # of a text, by all replacements together
+
+# References to groups can recurse, and comments can hide brackets from the count below.
+_REFERENCE = re.compile(r"\\[1-9gk]|\(\?(?:[R&\d#+]|P[>=]|[a-z-]*x)")
+_ONE_CHARACTER = re.compile(r"\\[pPx]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
+_NO_CHOICE = re.compile(r"(?<=\()\?|(?<=[*+?}])[?+]")  # a group's kind, or a repeat's manner
+_REPEATED_GROUP = re.compile(r"\)[*+{]")
+
+
+def require_quick_steps(described: Mapping[str, Any], base: Any) -> None:
+    """`described` is a tokenizer.json. `base` is the model's tokenizer, or None."""
+    backend, steps = getattr(base, "backend_tokenizer", None), [described.get(s) for s in _STEPS]
+    own = [json.loads(step.__getstate__()) for s in _STEPS if (step := getattr(backend, s, None))]
+    _require_quick(set(_values_of("Regex", steps)) - set(_values_of("Regex", own)))
+    inserted = (*_values_of("content", steps), *_values_of("prepend", steps))
+    if math.prod(max(len(text), 1) for text in inserted) > MAX_GROWTH:
+        raise Ctx2LoraError(f"its replacements can make a text over {MAX_GROWTH} times as long")
+
+
+def require_quick_patterns(settings: Mapping[str, Any], base: Any) -> None:
+    """Of the response template in a tokenizer_config.json."""
+    own, given = getattr(base, "response_template", None), settings.get("response_template")
+    _require_quick(set(_values_of("_pattern", given)) - set(_values_of("_pattern", own)))
+
+
+def _require_quick(patterns: set[str]) -> None:
+    if slow := [pattern for pattern in patterns if not _is_quick(pattern)]:
+        raise Ctx2LoraError(f"its regular expression {min(slow)!r:.60} could take too long")
+
+
+def _is_quick(pattern: str) -> bool:
+    shape = _NO_CHOICE.sub("", _ONE_CHARACTER.sub("c", pattern))
+    if len(pattern) > 4096 or _REFERENCE.search(pattern) or _REPEATED_GROUP.search(shape):
+        return False
+    depth = repeats = choices = 0
+    for character in shape:
+        depth += (character == "(") - (character == ")")
+        if character == "|" and not depth:
+            repeats = choices = 0
+        repeats += character in "*+{"
+        choices += character == "?" or (character == "|" and depth > 0)
+        if repeats > MAX_REPEATS or choices > MAX_CHOICES:
+            return False
+    return True
+
+
+def _values_of(suffix: str, tree: Any) -> Iterator[str]:
+    """The texts anywhere in a JSON value whose keys end so."""
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            if key.endswith(suffix) and isinstance(value, str):
+                yield value
+            yield from _values_of(suffix, value)
+    elif isinstance(tree, list):
+        for value in tree:
+            yield from _values_of(suffix, value)
