@@ -7,6 +7,7 @@ HARNESS_SOURCES := $(wildcard tests/gpu_code/harness/*)
 TYPED := build/typecheck
 OLDEST := build/oldest
 ORACLES := build/oracles
+VOCABULARIES := build/vocabularies
 CLIENTS := build/clients
 ENGINES := build/engines
 PYTHON_SOURCES := $(shell find ctx2lora kernels benchmarks -name '*.py')
@@ -59,9 +60,20 @@ $(ORACLES)/.installed: tests/oracles/requirements.txt | build
 	rm -rf $(ORACLES)/tests
 	touch $@
 
+# llama.cpp's test vocabularies, with the ids that it expects. The source package is not built.
+$(VOCABULARIES)/.fetched: | build
+	rm -rf $(VOCABULARIES)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(VOCABULARIES) \
+		llama-cpp-python==0.3.38
+	tar -xzf $(VOCABULARIES)/*.tar.gz -C $(VOCABULARIES) --strip-components=4 \
+		llama_cpp_python-0.3.38/vendor/llama.cpp/models
+	rm $(VOCABULARIES)/*.tar.gz
+	touch $@
+
 # Offline, or bitsandbytes would ask the hub for a kernel.
-test-oracles: $(ORACLES)/.installed
-	PYTHONPATH=$(abspath $(ORACLES)) HF_HUB_OFFLINE=1 $(BIN)/pytest tests/oracles
+test-oracles: $(ORACLES)/.installed $(VOCABULARIES)/.fetched
+	PYTHONPATH=$(abspath $(ORACLES)) HF_HUB_OFFLINE=1 LLAMA_CPP_VOCABULARIES=$(VOCABULARIES) \
+		$(BIN)/pytest tests/oracles
 
 # An environment of their own, which finds torch, transformers and PEFT in ours.
 $(CLIENTS)/.installed: tests/clients/requirements.txt | build

@@ -96,7 +96,7 @@ def serve(
         limits = for_device(limits, base, unset)
         run(
             with_adapters(base, adapters, limits.pool_bytes),
-            load_tokenizer(base.name_or_path),
+            load_tokenizer(base),
             listener,
             name=name,
             limits=limits,

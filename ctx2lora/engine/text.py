@@ -47,7 +47,7 @@ class TextGenerator:
         template_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.model = with_adapters(model, adapters or {})
-        self.tokenizer = load_tokenizer(model.name_or_path)
+        self.tokenizer = load_tokenizer(model)
         self._chat, self._batch_size, self._template_options = chat, batch_size, template_options
 
     @cached_property

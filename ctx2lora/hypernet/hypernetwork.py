@@ -110,7 +110,7 @@ class Hypernetwork:
         """The encoder's."""
         if self._encoder_tokenizer is not None:
             return self._encoder_tokenizer
-        return load_tokenizer(self._encoder.model.name_or_path)
+        return load_tokenizer(self._encoder.model)
 
     @cached_property
     def _template(self) -> Template:

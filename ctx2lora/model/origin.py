@@ -26,15 +26,19 @@ class Origin:
 
     name: str
     options: dict[str, Any] = field(default_factory=dict, repr=False)
-    gguf_path: Path | None = None
+    gguf_path: Path | None = None  # of a split file the first part, which has the vocabulary
 
     @classmethod
     def of(cls, name: str | os.PathLike[str], kwargs: dict[str, Any]) -> "Origin":
         """Paths become absolute, because the working folder may change before they are used."""
         folder, given = with_gguf_file(name, kwargs)
-        path = (
-            find_file(folder, given, file).absolute() if (file := given.get("gguf_file")) else None
-        )
+        path = None
+        if file := given.get("gguf_file"):
+            # `make gpu-check` runs without gguf.
+            from ctx2lora.model.weights.gguf_file import part_names
+
+            cached = given | {"force_download": False}  # loading the model has fetched it anew
+            path = find_file(folder, cached, part_names(str(file))[0]).absolute()
         options = {key: value for key, value in kwargs.items() if key in _KEPT_OPTIONS}
         if options.get("cache_dir"):
             options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))

@@ -7,6 +7,10 @@ from typing import Any
 from ctx2lora.errors import Ctx2LoraError
 
 _TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents", "tools"}
+# Llama 3's factor is not a ratio of lengths: 3.2 has 32 times 8,192, and a window of half that.
+_STRETCHING_RULES = ("dynamic", "linear", "longrope", "yarn")
+# An option of a GGUF file's tokenizer. llama.cpp adds the first token if the template does not.
+CHATS_BEGIN_WITH_BOS = "chats_begin_with_bos"
 # For `generate`, which would take these from the model's generation config even when greedy.
 PLAIN_DECODING: Mapping[str, Any] = {
     "num_beams": 1,
@@ -35,18 +39,35 @@ def templated(
     """`options` are the template's variables, and those of `_TEMPLATE_OPTIONS`."""
     options = dict(options or {})
     own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
-    for name in sorted(options.keys() & own - _TEMPLATE_OPTIONS):
-        raise Ctx2LoraError(f"{name} is not one of its options")
+    if taken := options.keys() & own - _TEMPLATE_OPTIONS:
+        raise Ctx2LoraError(f"{min(taken)} is not one of its options")
     if isinstance(template, dict):
         template = (options.get("tools") and template.get("tool_use")) or template.get("default")
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-    return str(
-        tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False, **options)
-    )
+    text = tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False, **options)
+    if tokenizer.init_kwargs.get(CHATS_BEGIN_WITH_BOS):
+        text = tokenizer.bos_token + text.removeprefix(tokenizer.bos_token)
+    return str(text)
 
 
 def context_window(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    """The most tokens that a prompt and its answer may have together.
+
+    People add RoPE scaling to a config and leave `max_position_embeddings` as it was, so the
+    window is the longer of that and what the scaling reaches.
+    """
+    text = config.get_text_config()
+    stated: int | None = getattr(text, "max_position_embeddings", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    is_by_layer = isinstance(rope.get("full_attention"), dict)
+    rope = rope["full_attention"] if is_by_layer else rope
+    rule = rope.get("rope_type")
+    # Gemma 3 scales only its full layers, linearly, and states the length that results.
+    if not stated or rule not in _STRETCHING_RULES or (rule == "linear" and is_by_layer):
+        return stated
+    # Dynamic NTK begins to scale at the stated length, whatever else the config says.
+    trained = None if rule == "dynamic" else rope.get("original_max_position_embeddings")
+    return max(stated, int((trained or stated) * (rope.get("factor") or 1)))
 
 
 def end_tokens(model: Any, tokenizer: Any) -> list[int]:
