@@ -31,8 +31,8 @@ class Origin:
     @classmethod
     def of(cls, name: str | os.PathLike[str], kwargs: dict[str, Any]) -> "Origin":
         """Paths become absolute, because the working folder may change before they are used."""
-        folder, given = with_gguf_file(name, kwargs)
-        path = None
+        folder, named = with_gguf_file(name, {})
+        given, path = kwargs | named, None
         if file := given.get("gguf_file"):
             # `make gpu-check` runs without gguf.
             from ctx2lora.model.weights.gguf_file import part_names

@@ -1,4 +1,4 @@
-"""Text from a GGUF file's metadata. tests/oracles compares real vocabularies with llama.cpp's ids."""
+"""Text from a GGUF file's metadata. tests/oracles checks real vocabularies."""
 
 import random
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""Our GGUF tokenizers against the ids that llama.cpp's own tests expect. Run `make test-oracles`."""
+"""Our GGUF tokenizers against the ids that llama.cpp's tests expect. Run `make test-oracles`."""
 
 import os
 from pathlib import Path
