@@ -21,14 +21,14 @@ from torch import Tensor
 
 from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.dispatch import Op
-from ctx2lora_kernels.tuning import CHECKSUM_WHOLE_BYTES
+from ctx2lora_kernels.tuning import CHECKSUM_CODE_ROW, CHECKSUM_WHOLE_BYTES
 
 # These two are as in csrc/cpu/checksum_ops.cpp. A window's sum fits 32 bits.
 WINDOW = 64
 MULTIPLIERS = [pow(7919, place + 1, 32749) for place in range(WINDOW)]
 
 
-def checksums(tensors: Sequence[Tensor]) -> list[int]:
+def checksums(tensors: Sequence[Tensor], *, sampled: bool = True) -> list[int]:
     """One for each tensor. They may lie on several devices, and each GPU is awaited once."""
     by_device: dict[torch.device, list[int]] = {}
     for index, tensor in enumerate(tensors):
@@ -36,7 +36,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
     found: dict[int, int] = {}
     for indices in by_device.values():
         stored = [_as_stored(tensors[index]) for index in indices]
-        steps = [step_for(each.shape, each.itemsize) for each in stored]
+        steps = [step_for(each.shape, each.itemsize) if sampled else WINDOW for each in stored]
         backend = choose_backend(stored[0].new_empty(0, dtype=torch.uint8))
         found.update(zip(indices, checksums_op(backend, stored, steps).tolist(), strict=True))
     return [found[index] for index in range(len(tensors))]
@@ -48,6 +48,8 @@ def step_for(shape: torch.Size, itemsize: int) -> int:
     size = shape.numel() * itemsize
     lengths = accumulate(reversed(shape), mul, initial=itemsize)
     row = next((length for length in lengths if length >= 2 * WINDOW), size)
+    if itemsize == 1 and row == size:  # codes that a library keeps in one vector
+        row = CHECKSUM_CODE_ROW
     meets_every_column = size * WINDOW >= row * (row + WINDOW)
     return row - WINDOW if size > CHECKSUM_WHOLE_BYTES and meets_every_column else WINDOW
 

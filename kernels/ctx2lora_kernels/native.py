@@ -1,6 +1,8 @@
 """Loads the compiled library, which declares every op and holds the CPU kernels."""
 
-from functools import cache
+import ctypes
+import os
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
@@ -12,6 +14,12 @@ torch.ops.load_library(_library.origin)
 
 ops = torch.ops.ctx2lora
 CPU_ISA: str = ops.cpu_isa()
+
+# A forked child would wait for ever for its parent's OpenMP threads, which it does not inherit.
+# So they end before a fork, and each process starts new ones when it next needs them.
+_OMP_PAUSE_SOFT = 1
+_pause_threads = ctypes.CDLL(_library.origin).omp_pause_resource_all
+os.register_at_fork(before=partial(_pause_threads, _OMP_PAUSE_SOFT))
 
 
 @cache

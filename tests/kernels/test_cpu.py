@@ -3,16 +3,22 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import ISAS, LORA_CASES, assert_close
+from kernel_cases import DTYPES, ISAS, assert_close
+from stacked_cases import STACKED_CASES, StackedProblem
 
-from ctx2lora.bench.cases import LoraCase, LoraProblem
-from ctx2lora_kernels import batched_lora
+from ctx2lora.bench.cases import ExpertCase, ExpertProblem, LoraCase, LoraProblem
+from ctx2lora.bench.packed_cases import SCHEMES, Packing
+from ctx2lora.bench.step_cases import StepCase, StepProblem
+from ctx2lora_kernels import batched_lora, route, stacked_lora_
+from ctx2lora_kernels.decoder import new_logits, step_op
+from ctx2lora_kernels.decoder_records import flatten
 from ctx2lora_kernels.native import ops
 
 
@@ -91,25 +97,56 @@ def test_a_non_finite_value_stays_in_its_row_and_column(rows):
         torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("case", ["low ranks", "prefill", "prefill at high rank"])
-def test_any_thread_count_gives_the_same_bits(case):
-    p = LoraProblem(LORA_CASES[case], torch.bfloat16)
+def assert_same_bits_with_any_threads(call):
     before, results = torch.get_num_threads(), []
     try:
-        for threads in (1, 2, 5):
+        for threads in (1, 2, 7):
             torch.set_num_threads(threads)
-            results.append(torch.cat(batched_lora(p.x, p.weights, p.pool, p.rows), dim=-1))
+            results.append(torch.cat([out.flatten() for out in call()]))
     finally:
         torch.set_num_threads(before)
-    assert all(torch.equal(result, results[0]) for result in results)
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[0], results[2])
+
+
+# Threads share the columns in strips of 48, so these widths leave the last strip only a few. In
+# fp32, no rounding of the output hides another order of the sums.
+@pytest.mark.parametrize("length", [1, 7, 21, 150])
+@pytest.mark.parametrize("transposed", [False, True], ids=["nk", "kn"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_bits_of_a_product_do_not_depend_on_the_threads(dtype, transposed, length):
+    for inputs, widths in (2100, [101]), (130, [40, 53, 7, 196]):
+        p = LoraProblem(LoraCase([0, 1], [8, 100], inputs, widths, length, True, transposed), dtype)
+        assert_same_bits_with_any_threads(
+            partial(batched_lora, p.x, p.weights, p.pool, p.rows, bias=p.biases)
+        )
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_bits_of_a_packed_product_do_not_depend_on_the_threads(dtype, scheme):
+    for length in (1, 3, 40):
+        p = LoraProblem(LoraCase([0], [8], 512, [149, 52, 100], length, scheme=scheme), dtype)
+        exact, other, floats = p.weights
+        rounded = Packing(rounds_input=other.weight.can_round_input).copy(other)
+        weights = [exact, rounded, floats.floats()]
+        assert_same_bits_with_any_threads(partial(batched_lora, p.x, weights, p.pool, p.rows))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_product_large_enough_to_go_to_torch(dtype):
-    p = LoraProblem(LoraCase([1, -1, 0, 1], [8, 3], 2048, [40, 24], length=64), dtype)
-    outs = batched_lora(p.x, p.weights, p.pool, p.rows, bias=p.biases, backend="cpp")
-    for out, expected in zip(outs, p.expected(), strict=True):
-        assert_close(out, expected, dtype)
+def test_the_bits_of_the_other_ops_do_not_depend_on_the_threads(dtype):
+    moe = ExpertProblem(ExpertCase([0, -1], 2, 2, 100, 50, length=15, ranks=[8]), dtype)
+    stacked = StackedProblem(STACKED_CASES["ragged prefill"], dtype)
+    decoder = StepProblem(StepCase(head_dim=50, experts=2), dtype, "cpu")
+    cache, step, lora = decoder.arguments([(0, 70), (600, 1)])
+
+    def call():
+        out, logits = stacked.base.clone(), new_logits(decoder.decoder, len(step.logit_indices))
+        stacked_lora_(out, stacked.x, stacked.a, stacked.b, stacked.table)
+        step_op("cpp", logits, cache.clone(), flatten(decoder.decoder), step, lora, False)
+        return moe.run(), out, logits, route(stacked.x, 4)[0]
+
+    assert_same_bits_with_any_threads(call)
 
 
 def test_offsets_past_32_bits():

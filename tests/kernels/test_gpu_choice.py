@@ -1,4 +1,6 @@
 import pytest
+import torch
+from kernel_cases import CUDA_BACKEND
 
 from ctx2lora_kernels import dispatch, native
 
@@ -30,5 +32,13 @@ def test_falling_back_to_the_reference_is_announced(monkeypatch):
         assert dispatch.choose_kernel("gpu", "experts_up", None) == "reference"
 
 
+@pytest.mark.skipif(not CUDA_BACKEND, reason="the CUDA library was not built")
 def test_the_cuda_library_loads_even_without_a_gpu():
-    assert "does not load" not in native.cuda_problem()
+    native.cuda_problem()
+    for op in ("cuda_lora_add_", "cuda_route", "cuda_sort_by_expert"):
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"ctx2lora::{op}", "CUDA"), op
+
+
+def test_a_cuda_library_that_was_not_built_is_named(monkeypatch):
+    monkeypatch.setattr(native, "find_spec", lambda _: None)
+    assert "was not built" in native.cuda_problem.__wrapped__()

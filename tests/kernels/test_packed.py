@@ -224,11 +224,43 @@ def test_a_packed_tensor_reads_as_its_floats(name, mode):
         lambda w: w.data.add_(1),
         lambda w: w.__setitem__((0, 0), 1),
         lambda w: torch.zeros(16, 32, out=w),
+        lambda w: setattr(w, "data", torch.zeros(16, 32)),
+        lambda w: w[:, :8].zero_(),
+        lambda w: w[:4].zero_(),
+        lambda w: w[3].data.mul_(2),
+        lambda w: w.view(-1).__setitem__(5, 1),
+        lambda w: w.reshape(2, -1).T[1:].detach().fill_(1),
+        lambda w: w.chunk(2, dim=1)[1].copy_(torch.ones(16)),
+        lambda w: torch.nn.init.normal_(w.diagonal()),
+        lambda w: torch._foreach_add_(w.unbind(), 1),
+        lambda w: torch.zeros(32, out=w[0]),
     ],
 )
-def test_a_packed_tensor_is_read_only(change):
-    with pytest.raises(RuntimeError, match="cannot be changed"):
-        change(random_packed("Q4_0", (16, 32), torch.float32, "cpu"))
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_packed_tensor_is_read_only(change, mode):
+    weight = random_packed("Q4_0", (16, 32), torch.float32, "cpu")
+    with mode(), pytest.raises(RuntimeError, match="cannot be changed"):
+        change(weight)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_view_of_a_packed_tensor_reads_as_floats_and_its_copies_can_be_written(mode):
+    weight = random_packed("Q4_0", (16, 32), torch.float32, "cpu")
+    expected = weight.floats()[:, 3:9]
+    with mode():
+        view = weight[:, 3:9]
+        assert view.tolist() == view.numpy().tolist() == expected.tolist()
+        assert not view.numpy().flags.writeable
+        copies = view.clone(), view.contiguous(), view * 1, view.double(), copy.deepcopy(view)
+        for each in (*copies, view.reshape(-1).view(16, 6), pickle.loads(pickle.dumps(view))):
+            assert torch.equal(each.neg_().float(), -expected)
+
+
+def test_packed_data_takes_the_place_of_a_packed_tensors_own():
+    weight = torch.nn.Parameter(random_packed("Q5_1", (16, 32), torch.float32, "cpu"), False)
+    weight.data = other = random_packed("NF4", (20, 64), torch.bfloat16, "cpu")
+    assert (weight.shape, weight.dtype) == ((20, 64), torch.bfloat16)
+    assert torch.equal(weight.floats(), other.floats())
 
 
 def test_gradients_pass_through_a_packed_weight():

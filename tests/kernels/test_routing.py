@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from kernel_cases import (
@@ -64,11 +65,14 @@ def test_route_matches_float64(case, dtype, backend):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("case", ROUTE_CASES)
-def test_any_input_gives_distinct_ids_in_range(case, backend):
+def test_any_input_gives_distinct_ids_in_range_and_the_references_weights(case, backend):
     logits, k, options = with_non_finite_values(*route_problem(case, 6, torch.float32, backend))
-    for row in route(logits, k, **options, backend=backend)[1].tolist():
+    weights, ids = route(logits, k, **options, backend=backend)
+    for row in ids.tolist():
         assert len(set(row)) == k
         assert 0 <= min(row) <= max(row) < logits.shape[1]
+    expected = route(logits, k, **options, backend="reference")
+    torch.testing.assert_close((weights, ids), expected, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -89,6 +93,8 @@ def test_ties_nan_and_saturation(backend):
     ]
     assert route(logits[:1], 2, groups=3, top_groups=1, backend=backend)[1].tolist() == [[1, 0]]
     assert route(logits[2:3], 2, backend=backend)[0].isnan().all()
+    for scoring in ("softmax", "topk_softmax"):
+        assert route(logits[:1] - torch.inf, 2, scoring=scoring, backend=backend)[0].isnan().all()
     assert route(logits[:0], 2, backend=backend)[1].shape == (0, 2)
 
 
@@ -108,6 +114,14 @@ def test_ties_nan_and_saturation(backend):
 def test_bad_rules(experts, k, options, message):
     with pytest.raises(ValueError, match=message):
         route(torch.zeros(2, experts), k, **options)
+
+
+def test_no_call_spoils_a_later_one():
+    logits, scale = torch.zeros(1, 10), torch.tensor(2.0)
+    with pytest.raises(ValueError, match="k must be a whole number"):
+        route(logits, 5.0)
+    assert route(logits, np.int64(5), scale=scale)[0].sum() == pytest.approx(1)
+    assert route(logits, 5, scale=scale.mul_(3))[0].sum() == pytest.approx(3)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -25,10 +25,10 @@ from ctx2lora_kernels.triton_kernels.common import (
 
 
 def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
-    if x.numel() == 0:
+    if x.numel() == 0 or not any(out.numel() for out in outs):
         return
     x = as_matrix(x)
-    matrices = tuple(out.view(-1, out.shape[-1]) for out in outs)
+    matrices = tuple(out.view(len(x), out.shape[-1]) for out in outs)
     with on_device_of(x):
         path, *tile = kernel_for(matrices, x, lora)
         if path == "segmented":
