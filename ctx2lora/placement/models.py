@@ -1,4 +1,4 @@
-"""What placement needs of a model, from its config.json alone, so that torch stays unloaded."""
+"""What placement needs of a model, from its config files alone, so that torch stays unloaded."""
 
 import os
 from collections.abc import Mapping
@@ -6,20 +6,12 @@ from typing import Any, NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_whole
 from ctx2lora.io.files import read_json, user_path
+from ctx2lora.placement.expert_dtype import expert_dtype
 
 # Statistics of pairs grow with the square of this, so one wild id must not set it.
 MAX_EXPERTS = 1024
 MAX_LAYERS = 1024
 MAX_DRAFT_LAYERS = 8
-WEIGHT_BYTES = {
-    "float32": 4,
-    "bfloat16": 2,
-    "float16": 2,
-    "fp8": 1,
-    "int8": 1,
-    "fp4": 0.5,
-    "int4": 0.5,
-}
 
 # What the families call each size. The first that a config has counts.
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
@@ -56,7 +48,7 @@ class MoeModel(NamedTuple):
     hidden: int | None
     intermediate: int | None
     matrices: int  # of an expert: 3 with a gate
-    dtype: str  # of the experts' weights; a key of WEIGHT_BYTES
+    dtype: str | None  # of the experts' weights; None for a quantisation that we cannot size
 
 
 def read_model(source: str | os.PathLike[str]) -> MoeModel:
@@ -65,28 +57,30 @@ def read_model(source: str | os.PathLike[str]) -> MoeModel:
 
     if not isinstance(source, str | os.PathLike):
         raise Ctx2LoraError(f"expected a model's folder or hub id, not {type(source).__name__}")
-    if not (path := user_path(source)).is_file():
-        with prefixed(str(source)):
-            path = Location.of(source).find("config.json")
-    config = read_json(path)
+    is_file = (path := user_path(source)).is_file()
+    with prefixed(str(source)):
+        location = Location.of(path.parent if is_file else source)
+        path = path if is_file else location.find("config.json")
+        quantisation = location.optional("hf_quant_config.json")  # NVIDIA's checkpoints have it
+    config, beside = read_json(path), read_json(quantisation) if quantisation else {}
     with prefixed(str(source)):
         try:
-            return _model_of(config)
+            return _model_of(config, beside)
         except (AttributeError, LookupError, TypeError) as error:
             raise Ctx2LoraError(f"not a model's config: {first_line(error)}") from error
 
 
-def _model_of(whole: Mapping[str, Any]) -> MoeModel:
+def _model_of(whole: Mapping[str, Any], beside: Mapping[str, Any]) -> MoeModel:
     config = {**whole, **(whole.get("text_config") or {})}
     if (experts := _size(config, _EXPERTS, MAX_EXPERTS)) is None:
         raise Ctx2LoraError("its config states no routed experts")
     is_routed = _routed_layers(config)
-    if not any(is_routed):
+    if not (moe_layers := tuple(layer for layer, routed in enumerate(is_routed) if routed)):
         raise Ctx2LoraError("its config states no layer with experts")
     return MoeModel(
         str(whole["architectures"][0]) if whole.get("architectures") else None,
         len(is_routed),
-        tuple(layer for layer, routed in enumerate(is_routed) if routed),
+        moe_layers,
         _size(config, _DRAFT_LAYERS, MAX_DRAFT_LAYERS) or 0,
         experts,
         _size(config, _TOP_K, experts),
@@ -94,7 +88,7 @@ def _model_of(whole: Mapping[str, Any]) -> MoeModel:
         _size(config, _HIDDEN),
         _size(config, _INTERMEDIATE),
         2 if config.get("mlp_hidden_act") == "relu2" else 3,
-        _dtype(config),
+        expert_dtype(config, beside, moe_layers),
     )
 
 
@@ -126,19 +120,3 @@ def _routed_layers(config: Mapping[str, Any]) -> list[bool]:
         and layer not in (config.get("mlp_only_layers") or ())
         for layer in range(count)
     ]
-
-
-def _dtype(config: Mapping[str, Any]) -> str:
-    packing = config.get("quantization_config") or {}
-    names = [config.get("expert_dtype"), *map(packing.get, ("quant_algo", "quant_method"))]
-    for name in names:
-        for dtype in ("fp4", "fp8"):
-            if dtype in str(name).lower():
-                return dtype
-    groups: list[Any] = [*(packing.get("config_groups") or {}).values(), {}]
-    weights = groups[0].get("weights") or {}
-    bits = packing.get("bits") or weights.get("num_bits") or 4 * bool(packing.get("load_in_4bit"))
-    if bits in (4, 8):
-        return f"{'fp' if weights.get('type') == 'float' else 'int'}{bits}"
-    stated = config.get("dtype") or config.get("torch_dtype")
-    return stated if stated in WEIGHT_BYTES else "bfloat16"

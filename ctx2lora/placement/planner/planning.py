@@ -96,7 +96,7 @@ def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -
     require_choice("objective", request.objective, OBJECTIVES)
     if is_timed and method != OURS:
         raise Ctx2LoraError(f"{method} cannot plan for time")
-    costs = costs_of(request.time_model, trace)
+    costs = costs_of(request.time_model, trace) if is_timed else None
     require_choice("method", method, METHODS)
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size, groups = require_whole("batch_size", batch_size), require_whole("groups", groups)
@@ -128,7 +128,7 @@ def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -
         layout = clusters.search_cluster(demand, cluster, effort / 4 if is_timed else effort)
         if before is not None and max_moves is not None:
             layout = clusters.limited(layout, demand, before, max_moves, cluster)
-        if is_timed:  # which does depend on the order of the GPUs
+        if costs is not None:  # time does depend on the order of the GPUs
             batches = _planned_batches(trace, phase, batch_size)
             layout = for_time.fastest(layout, batches, costs, cluster, before, max_moves, effort)
         elif max_moves is None and cluster.nearest_nodes is None and before is not None:

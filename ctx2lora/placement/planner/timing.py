@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, require_choice, require_whole
+from ctx2lora.placement.expert_dtype import WEIGHT_BYTES
 from ctx2lora.placement.layouts import Floats, Ints, count_in_rows
-from ctx2lora.placement.models import WEIGHT_BYTES
 from ctx2lora.placement.planner.batches import home_gpus
 from ctx2lora.placement.traces.trace import Trace
 
@@ -96,7 +96,11 @@ def costs_of(given: TimeModel | None, trace: Trace) -> Costs:
     intermediate = given.intermediate or (model.intermediate if model else None)
     guess = "" if hidden and intermediate else " The size is assumed; --model gives the real one."
     hidden, intermediate = hidden or ASSUMED_HIDDEN, intermediate or ASSUMED_INTERMEDIATE
-    dtype = given.dtype or (model.dtype if model else "bfloat16")
+    if (dtype := given.dtype or (model.dtype if model else "bfloat16")) is None:
+        raise Ctx2LoraError(
+            "the model's experts are quantised in a way whose size is not known; give the nearest "
+            f"--dtype of {', '.join(WEIGHT_BYTES)}"
+        )
     weights = hidden * intermediate * (model.matrices if model else 3)
     # Integer weights are widened to 16 bits before they are multiplied.
     operand = 2 if dtype.startswith("int") else max(WEIGHT_BYTES[dtype], card.narrowest_bytes)
