@@ -2,8 +2,9 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
-from itertools import chain
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, repeat
 from pathlib import Path
 
 from ctx2lora.errors import Ctx2LoraError
@@ -24,31 +25,54 @@ def is_delimited(path: Path, first_line: str, columns: Collection[str]) -> bool:
 def read_delimited(
     path: Path, lines: Iterator[str], columns: Collection[str], required: Collection[str]
 ) -> Iterator[tuple[int, dict[str, str | None]]]:
-    """Each row with its line. The header is the first line that has one of `required`.
+    """Those `columns` of each row, with its line."""
+    table = DelimitedTable(path, lines, required)
+    table.require_unique(columns)
+    for line, cells in table.records():
+        row = table.named(line, cells)
+        yield line, {name: cell for name, cell in row.items() if name in columns}
 
-    An empty cell is None.
-    """
-    header_line, text, delimiter = _find_header(path, lines, required)
-    names = _names(text, delimiter)
-    for name in (name for name in columns if names.count(name) > 1):
-        raise Ctx2LoraError(f"{path}, line {header_line}: there are two columns {name!r}")
-    csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS))
-    is_padded = f"{delimiter} " in re.sub('"[^"]*"', "", text)
-    header = next(csv.reader([text], delimiter=delimiter, skipinitialspace=is_padded))
 
-    def rows() -> Iterator[tuple[int, dict[str, str | None]]]:
-        for line, cells in _records(path, lines, header_line + 1, delimiter, is_padded):
-            is_repeated_header = cells == header  # as in files that were joined
+class DelimitedTable:
+    """Reads up to the header, which is the first line that has one of the columns `required`."""
+
+    def __init__(self, path: Path, lines: Iterator[str], required: Collection[str]) -> None:
+        self._path, self._lines = path, lines
+        read, self._delimiter = _find_header(path, lines, required)
+        *self._titles, (self._header_line, text) = read
+        self.names = _names(text, self._delimiter)
+        csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS))
+        self._is_padded = f"{self._delimiter} " in re.sub('"[^"]*"', "", text)
+        reader = csv.reader([text], delimiter=self._delimiter, skipinitialspace=self._is_padded)
+        self._header = next(reader)
+
+    def require_unique(self, columns: Iterable[str]) -> None:
+        counts = Counter(self.names)
+        if repeated := [name for name in columns if counts[name] > 1]:
+            raise Ctx2LoraError(
+                f"{self._path}, line {self._header_line}: there are two columns {repeated[0]!r}"
+            )
+
+    def titles(self) -> list[tuple[int, list[str]]]:
+        """The cells of each line above the header."""
+        return [(line, _cells(text, self._delimiter)) for line, text in self._titles]
+
+    def records(self) -> Iterator[tuple[int, list[str]]]:
+        """The cells of each row below the header that is not blank, with its line."""
+        start, is_padded = self._header_line + 1, self._is_padded
+        for line, cells in _records(self._path, self._lines, start, self._delimiter, is_padded):
+            is_repeated_header = cells == self._header  # as in files that were joined
             cells = [cell.strip(" ") if is_padded or cell.isspace() else cell for cell in cells]
-            if any(cells[len(names) :]):
-                raise _misquoted(
-                    path, line, f"{len(cells)} cells under {len(names)} columns", delimiter
-                )
             if any(cells) and not is_repeated_header:
-                named = zip(names, chain(cells, [""] * len(names)), strict=False)
-                yield line, {name: cell or None for name, cell in named if name in columns}
+                yield line, cells
 
-    return rows()
+    def named(self, line: int, cells: list[str]) -> dict[str, str | None]:
+        """The row by column. An empty cell is None."""
+        if any(cells[len(self.names) :]):
+            cause = f"{len(cells)} cells under {len(self.names)} columns"
+            raise _misquoted(self._path, line, cause, self._delimiter)
+        padded = chain(cells, repeat(""))
+        return {name: cell or None for name, cell in zip(self.names, padded, strict=False)}
 
 
 def column_name(text: str) -> str:
@@ -78,24 +102,32 @@ def _misquoted(path: Path, line: int, cause: str, delimiter: str) -> Ctx2LoraErr
     )
 
 
-def _find_header(path: Path, lines: Iterator[str], wanted: Collection[str]) -> tuple[int, str, str]:
+def _find_header(
+    path: Path, lines: Iterator[str], wanted: Collection[str]
+) -> tuple[list[tuple[int, str]], str]:
+    """The numbered lines that are not blank, which end with the header, and its delimiter."""
     usual, above = SUFFIXES.get(path.suffix.lower(), "\t"), ""
-    titles = 0
+    read: list[tuple[int, str]] = []
     for number, text in enumerate(lines, 1):
-        if (titles := titles + bool(text.strip())) > _TITLE_LINES + 1:
+        if text.strip():
+            read.append((number, text))
+        if len(read) > _TITLE_LINES + 1:
             break
         for delimiter in usual + _DELIMITERS:
             names, title = (list(filter(None, _names(each, delimiter))) for each in (text, above))
             # Right below a full row, such a word is more likely a cell of a table with no header.
             if any(name in wanted for name in names) and not 1 < len(names) == len(title):
-                return number, text, delimiter
+                return read, delimiter
         above = text
     raise Ctx2LoraError(f"{path}: found no header with a column {' or '.join(map(repr, wanted))}")
 
 
 def _names(line: str, delimiter: str) -> list[str]:
+    return list(map(column_name, _cells(line, delimiter)))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
     try:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
-    return list(map(column_name, cells))

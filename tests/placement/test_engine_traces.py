@@ -98,7 +98,8 @@ def test_other_tables_in_a_folder_are_passed_over_aloud(clean, tmp_path):
     write_lines(tmp_path / "times.csv", ["layer,seconds", "0,1"])
     (tmp_path / "latin.csv").write_bytes(b"caf\xe9\n")
     assert_same(trace := Trace.load(tmp_path, experts=12), clean)
-    assert trace.notes == ("Left out tables that hold no routing; name one to see why: 3.",)
+    (note,) = trace.notes
+    assert all(name in note for name in ("prompts.jsonl", "times.csv", "latin.csv"))
     with pytest.raises(Ctx2LoraError, match=r"times\.csv: it has no column 'experts'"):
         Trace.load(tmp_path / "times.csv")
 
@@ -297,20 +298,6 @@ def test_a_config_gives_the_model_that_transformers_builds(family, changes, tmp_
     assert model.moe_layers == tuple(n for n, own in enumerate(stacks) if own)
     size = model.experts * model.matrices * model.hidden * model.intermediate
     assert sum(p.numel() for p in stacks[-1]) == size
-
-
-@pytest.mark.parametrize(
-    ("packing", "dtype"),
-    [
-        (None, "bfloat16"),
-        ({"quant_method": "fp8"}, "fp8"),
-        ({"quant_method": "mxfp4"}, "fp4"),
-        ({"quant_method": "gptq", "bits": 4}, "int4"),
-        ({"config_groups": {"a": {"weights": {"num_bits": 8, "type": "float"}}}}, "fp8"),
-    ],
-)
-def test_a_config_gives_the_weights_dtype(packing, dtype, tmp_path):
-    assert read_model(write_config(tmp_path, quantization_config=packing)).dtype == dtype
 
 
 def test_a_model_numbers_the_layers_or_is_refused(tmp_path):

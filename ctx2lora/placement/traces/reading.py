@@ -9,6 +9,8 @@ from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.traces.records import Counts, Request
 
+MOST_NAMED = 20  # of the files or records that are left out; the others are counted
+
 
 @dataclass
 class Reading:
@@ -19,6 +21,24 @@ class Reading:
     top_k: int | None = None
     slots: Mapping[int, Ints] | None = None  # the expert in each slot while recording, by layer
     left_out: Counter[str] = field(default_factory=Counter)  # how many, by what they are
+    unread_files: int = 0
+    unread_names: list[str] = field(default_factory=list)  # of the first of those
+
+    def pass_over(self, name: str) -> None:
+        self.unread_files += 1
+        if self.unread_files <= MOST_NAMED:
+            self.unread_names.append(name.encode(errors="replace").decode())
+
+    def notes(self) -> list[str]:
+        notes = [f"Left out {what}: {count:,}." for what, count in (+self.left_out).items()]
+        if self.unread_files:
+            more = self.unread_files - len(self.unread_names)
+            names = ", ".join(self.unread_names) + (f" and {more:,} more" if more else "")
+            notes.append(
+                f"Left out files that have an unknown ending or show no routing: {names}. "
+                "Name one to read it, or to see why it cannot be read."
+            )
+        return notes
 
 
 class Entry(NamedTuple):
@@ -26,6 +46,7 @@ class Entry(NamedTuple):
 
     name: str
     record: Request | Counts | Ctx2LoraError  # an error names its entry
+    ends_file: bool = False  # the error has cost more than one record
 
 
 class NotRouting(Ctx2LoraError):

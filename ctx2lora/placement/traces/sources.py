@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import re
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,8 @@ from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.files import decode_lines, leading_bytes
 from ctx2lora.io.tables import is_parquet, open_parquet
 from ctx2lora.io.writing import is_half_written
-from ctx2lora.placement.traces.reading import Entry, NotRouting, Reading, attempted
+from ctx2lora.placement.traces.counts_or_tokens import check_array
+from ctx2lora.placement.traces.reading import MOST_NAMED, Entry, NotRouting, Reading, attempted
 from ctx2lora.placement.traces.records import Request, parse_array, parse_record
 from ctx2lora.placement.traces.responses import load_array
 from ctx2lora.placement.traces.sglang_dumps import Dumps
@@ -26,10 +28,18 @@ from ctx2lora.placement.traces.tensorrt_statistics import (
 )
 from ctx2lora.placement.traces.texts import LINES_SUFFIXES, MAX_RECORD_BYTES, read_routing
 
-RECORD_SUFFIXES = (".json", ".npy")
-FILE_SUFFIXES = (*RECORD_SUFFIXES, ".pt", ".parquet", ".tar", ".tar.gz", ".tgz", ".json.gz")
+# Each of these may be followed by .gz.
+_RECORD_SUFFIXES = (".json", ".npy")
 # Beside a trace, these may as well hold its prompts or results.
-_TABLE_SUFFIXES = (*LINES_SUFFIXES, ".csv", ".tsv", ".csv.gz")
+_TABLE_SUFFIXES = (*LINES_SUFFIXES, ".csv", ".tsv", ".tab")
+_STREAM_SUFFIXES = (*_RECORD_SUFFIXES, *_TABLE_SUFFIXES)
+# These are read only from a disk, and not from inside an archive.
+_DISK_SUFFIXES = (".pt", ".parquet", ".tar", ".tgz")
+FILE_SUFFIXES = (*_RECORD_SUFFIXES, *_DISK_SUFFIXES, ".tar.gz", ".json.gz")
+_DOCUMENT_SUFFIXES = (".md", ".html", ".pdf", ".png", ".svg")
+# What log rotation, or a compressor that we do not read, adds to the name of a part of a trace.
+_ADDED_SUFFIX = re.compile(r"(\.([0-9][0-9_-]*|bz2|xz|zst|zstd|lz4|zip))+$")
+_GZIP_MAGIC = b"\x1f\x8b"
 _READ_BYTES = 1 << 20
 
 _GZIP_ERRORS = (OSError, EOFError, zlib.error)
@@ -37,43 +47,76 @@ _GZIP_ERRORS = (OSError, EOFError, zlib.error)
 
 def entries(paths: Iterable[Path], reading: Reading) -> Iterator[Entry]:
     named, dumps, statistics = dict.fromkeys(paths), Dumps(reading), set()
+    real_named = {_real(path) for path in named}
     for path in _files(named, set()):
-        if not is_part_of_statistics(path):
-            found = _entries_of_file(path, reading, dumps)
-        elif (folder := path.parent.resolve()) not in statistics:
-            statistics.add(folder)
-            found = read_statistics(path.parent, reading)
+        is_named = _real(path) in real_named
+        if is_part_of_statistics(path):
+            if (folder := path.parent.resolve()) not in statistics:
+                statistics.add(folder)
+                yield from _guarded(str(path), read_statistics(path.parent, reading))
+        elif is_named:
+            yield from _guarded(str(path), _entries_of_file(path, reading, dumps))
+        elif _has_suffix(path.name, _STREAM_SUFFIXES + _DISK_SUFFIXES):
+            yield from _unless_other(str(path), _entries_of_file(path, reading, dumps), reading)
         else:
-            continue
-        yield from _guarded(str(path), found, reading, is_named=path in named)
+            yield from _unread(str(path), reading)
     yield from dumps.steps()
 
 
-def _guarded(
-    name: str, found: Iterator[Entry], reading: Reading, is_named: bool = False
-) -> Iterator[Entry]:
+def _has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
+    return name.lower().removesuffix(".gz").endswith(suffixes)
+
+
+def _guarded(name: str, found: Iterator[Entry]) -> Iterator[Entry]:
     """An error that ends a file becomes its last entry."""
-    may_be_other = not is_named and name.lower().endswith(_TABLE_SUFFIXES)
     try:
-        for entry in found:
-            if may_be_other and isinstance(entry.record, NotRouting):
-                raise entry.record
-            yield entry
+        yield from found
     except Ctx2LoraError as error:
-        if may_be_other and isinstance(error, NotRouting):
-            reading.left_out["tables that hold no routing; name one to see why"] += 1
-        else:
-            yield Entry(name, error)
+        yield Entry(name, error, ends_file=True)
+
+
+def _unless_other(name: str, found: Iterator[Entry], reading: Reading) -> Iterator[Entry]:
+    """For a file that the user did not name. A table with no routing at all is passed over."""
+    found = _guarded(name, found)
+    if (first := next(found, None)) is None:
+        return
+    if isinstance(first.record, NotRouting) and _has_suffix(name, _TABLE_SUFFIXES):
+        # An odd first line must not cost the routing below it.
+        damaged: list[Entry] = []
+        for entry in found:
+            if not isinstance(entry.record, Ctx2LoraError):
+                yield from (first, *damaged, entry)
+                yield from found
+                return
+            if len(damaged) < MOST_NAMED:
+                damaged.append(entry)
+        reading.pass_over(name)
+        return
+    yield first
+    yield from found
+
+
+def _unread(name: str, reading: Reading) -> Iterator[Entry]:
+    """A file with an ending that we do not read is an error if its name shows it to be a trace."""
+    before = _ADDED_SUFFIX.sub("", name.lower().removesuffix(".gz"))
+    if _has_suffix(before, _STREAM_SUFFIXES + _DISK_SUFFIXES):
+        cause = "it looks like a part of the trace, but has another ending; unpack or rename it"
+        yield Entry(name, Ctx2LoraError(f"{name}: {cause}"))
+    elif not _has_suffix(name, _DOCUMENT_SUFFIXES):
+        reading.pass_over(name)
+
+
+def _real(path: Path) -> str:
+    # Not a file's own link: the hub's cache stores equal files once.
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
 def _files(paths: Iterable[Path], seen: set[str]) -> Iterator[Path]:
     """Each once, however many paths and links to folders lead to it."""
     for path in paths:
-        # Not a file's own link: the hub's cache stores equal files once.
-        real = path.resolve() if (is_folder := path.is_dir()) else path.parent.resolve() / path.name
-        if str(real) not in seen:
-            seen.add(str(real))
-            yield from _files(_children(path), seen) if is_folder else [path]
+        if (real := _real(path)) not in seen:
+            seen.add(real)
+            yield from _files(_children(path), seen) if path.is_dir() else [path]
 
 
 def _children(folder: Path) -> Iterator[Path]:
@@ -83,9 +126,7 @@ def _children(folder: Path) -> Iterator[Path]:
         names = sorted(os.listdir(folder))
     except OSError as error:
         raise Ctx2LoraError(f"cannot read {folder}: {error.strerror}") from error
-    for path in (folder / name for name in names if not name.startswith(".")):
-        if path.name.lower().endswith(FILE_SUFFIXES + _TABLE_SUFFIXES) or path.is_dir():
-            yield path
+    return (folder / name for name in names if not name.startswith("."))
 
 
 def _entries_of_file(path: Path, reading: Reading, dumps: Dumps) -> Iterator[Entry]:
@@ -96,7 +137,7 @@ def _entries_of_file(path: Path, reading: Reading, dumps: Dumps) -> Iterator[Ent
         yield from dumps.read(path)
     else:
         try:
-            with gzip.open(path) if head.startswith(b"\x1f\x8b") else path.open("rb") as file:
+            with gzip.open(path) if head.startswith(_GZIP_MAGIC) else path.open("rb") as file:
                 is_tar = file.read(512)[257:262] == b"ustar"
                 file.seek(0)
                 if is_tar:
@@ -109,18 +150,23 @@ def _entries_of_file(path: Path, reading: Reading, dumps: Dumps) -> Iterator[Ent
 
 def _entries_of_stream(name: str, file: Any, label: str, reading: Reading) -> Iterator[Entry]:
     if file.peek(8).startswith(np.lib.format.MAGIC_PREFIX):
-        yield from attempted(name, _read_array, file)
+        yield from attempted(name, _read_arrays, file, reading)
     else:
         yield from read_routing(name, decode_lines(file, name, MAX_RECORD_BYTES), label, reading)
 
 
-def _read_array(file: IO[bytes]) -> list[Request]:
+def _read_arrays(file: IO[bytes], reading: Reading) -> Iterator[Request]:
+    """A logger that calls `np.save` on one open file leaves many arrays in it."""
     data = io.BytesIO()  # `read(limit)` would allocate the limit, however little there is
     while data.write(file.read(_READ_BYTES)):
         if data.tell() > MAX_RECORD_BYTES:
             raise Ctx2LoraError(f"one record of over {MAX_RECORD_BYTES >> 30} GiB")
+    size = data.tell()
     data.seek(0)
-    return [parse_array(load_array(data))]
+    while data.tell() < size:
+        request = parse_array(load_array(data))
+        check_array(request.phases["decode"], reading)
+        yield request
 
 
 def _label(path: PurePath) -> str:
@@ -129,20 +175,29 @@ def _label(path: PurePath) -> str:
 
 
 def _members(path: Path, file: IO[bytes] | gzip.GzipFile, reading: Reading) -> Iterator[Entry]:
+    packed: PurePosixPath | None = None  # the folder that was given to tar, which may be hidden
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while (member := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]  # it would grow with the archive
             inner, name = PurePosixPath(member.name), f"{path}: {member.name}"
-            if inner.name.startswith(".") or member.isdir():
+            parts: tuple[str, ...] = (inner.name,)
+            if packed is not None and inner.is_relative_to(packed):
+                parts = inner.relative_to(packed).parts
+            elif member.isdir():
+                packed = inner
+            if member.isdir() or any(part.startswith(".") for part in parts):
                 continue
-            is_plain = inner.suffix.lower() in RECORD_SUFFIXES + _TABLE_SUFFIXES
-            if member.isfile() and is_plain and inner.name != META_FILE:
-                content = archive.extractfile(member)
-                found = _entries_of_stream(name, content, _label(inner), reading)
-                yield from _guarded(name, found, reading)
-            elif inner.name.lower().endswith(FILE_SUFFIXES):
-                cause = "an archive must hold plain text or .npy files; unpack it"
+            is_stream = _has_suffix(name, _STREAM_SUFFIXES)
+            if member.isfile() and is_stream and inner.name != META_FILE:
+                found = _entries_of_member(
+                    name, archive.extractfile(member), _label(inner), reading
+                )
+                yield from _unless_other(name, found, reading)
+            elif is_stream or _has_suffix(name, _DISK_SUFFIXES):
+                cause = "an archive must hold text or .npy files, and no links to them; unpack it"
                 yield Entry(name, Ctx2LoraError(f"{name}: {cause}"))
+            else:
+                yield from _unread(name, reading)
     # tarfile takes a damaged header for the end. Reading on also checks gzip's checksum.
     padding = 0
     while block := file.read(_READ_BYTES):
@@ -151,6 +206,17 @@ def _members(path: Path, file: IO[bytes] | gzip.GzipFile, reading: Reading) -> I
             raise tarfile.ReadError("a member's header is unreadable")
     if not padding:
         raise tarfile.ReadError("the archive has no end")
+
+
+def _entries_of_member(name: str, file: Any, label: str, reading: Reading) -> Iterator[Entry]:
+    if not file.peek(2).startswith(_GZIP_MAGIC):
+        yield from _entries_of_stream(name, file, label, reading)
+        return
+    try:
+        with gzip.open(file) as unpacked:
+            yield from _entries_of_stream(name, unpacked, label, reading)
+    except _GZIP_ERRORS as error:
+        raise Ctx2LoraError(f"{name}: cut short or damaged: {first_line(error)}") from error
 
 
 def _parquet_rows(path: Path, reading: Reading) -> Iterator[Entry]:
@@ -168,7 +234,7 @@ def _parquet_rows(path: Path, reading: Reading) -> Iterator[Entry]:
             if isinstance(record, str | bytes):
                 data = io.BytesIO(record.encode() if isinstance(record, str) else record)
                 found = _entries_of_stream(name, io.BufferedReader(data), label, reading)
-                yield from _guarded(name, found, reading)
+                yield from _guarded(name, found)
             else:
                 yield from attempted(name, lambda *row: [parse_record(*row)], record, label)
 

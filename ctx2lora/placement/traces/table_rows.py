@@ -14,23 +14,20 @@ _EXPERTS = (
     *("experts", "expert_ids", "topk_ids", "topk_indices", "topk_experts", "selected_experts"),
     *("expert_indices", "routed_experts", "expert", "expert_id", "expert_idx"),
 )
-_NUMBERED_EXPERTS = {
-    f"{stem}{gap}{number}": number
-    for stem in ("expert", "expert_id", "e", "top")
-    for gap in ("", "_")
-    for number in range(33)
-}
+_NUMBERED_EXPERT = re.compile(r"(?:expert|expert_id|e|top)_?([0-9]{1,4})")
 _REQUEST = ("request", "request_id", "req_id", "rid", "turn", "seq_id", "sequence", "prompt_id")
-# Together they name a token. In this order they sort a request's tokens.
-_POSITION = (
-    *("step", "iteration", "batch", "position", "pos", "token_pos", "token_position"),
+# A step may be one token or a whole batch of them.
+_STEP = ("step", "iteration", "batch")
+_TOKEN = (
+    *("position", "pos", "token_pos", "token_position"),
     *("token_idx", "token_index", "token", "token_id"),
 )
+# Together they name a token. In this order they sort a request's tokens.
+_POSITION = (*_STEP, *_TOKEN)
 _LABEL = ("label", "dataset")
 _COUNT = ("count", "counts", "hits")
-COLUMNS = frozenset(
-    [*LAYER, *_EXPERTS, *_NUMBERED_EXPERTS, *_REQUEST, *_POSITION, *_LABEL, *_COUNT]
-) | {"phase", "slot"}
+_KNOWN = {*LAYER, *_EXPERTS, *_REQUEST, *_POSITION, *_LABEL, *_COUNT, "phase", "slot"}
+SAVE_COUNTS = 'save counts as {"logical_count": [layers][experts]}'
 _PHASES = {"0": "prefill", "prefill": "prefill", "prompt": "prefill"}
 _PHASES |= {"1": "decode", "decode": "decode", "generation": "decode"}
 _WHOLE = re.compile(r"-?[0-9]{1,18}(\.0*)?")
@@ -54,7 +51,9 @@ class Row(NamedTuple):
     choices: list[list[int]]  # for each token; none in a dense layer
 
 
-class _Columns(NamedTuple):
+class Columns(NamedTuple):
+    """The keys of a row, by what they hold."""
+
     layer: str
     experts: list[str]
     position: list[str]
@@ -62,15 +61,27 @@ class _Columns(NamedTuple):
     label: str | None
     phase: str | None
     slot: str | None
+    unread: list[tuple[str, str]]  # the name and the key of each other column
+    names_tokens: bool  # by a column that cannot stand for a batch
+    may_be_by_expert: bool  # the names of `experts` would also suit a count for each expert
+
+
+def is_known(name: str) -> bool:
+    return name in _KNOWN or _NUMBERED_EXPERT.fullmatch(name) is not None
 
 
 def is_row(value: Mapping[str, Any]) -> bool:
-    return _columns(tuple(value)) is not None
+    return columns_of(tuple(value)) is not None
+
+
+def required_columns(row: Mapping[str, Any]) -> Columns:
+    if (columns := columns_of(tuple(row))) is None:
+        raise Ctx2LoraError("expected a column 'layer', and 'experts' or 'expert'")
+    return columns
 
 
 def parse_row(row: Mapping[str, Any]) -> Row:
-    if (columns := _columns(tuple(row))) is None:
-        raise Ctx2LoraError("expected a column 'layer', and 'experts' or 'expert'")
+    columns = required_columns(row)
     phase = None
     if columns.phase and not (phase := _PHASES.get(str(_key(row[columns.phase])).lower())):
         raise Ctx2LoraError(
@@ -95,24 +106,45 @@ def parse_row(row: Mapping[str, Any]) -> Row:
 
 
 @lru_cache(16)
-def _columns(keys: tuple[str, ...]) -> _Columns | None:
+def columns_of(keys: tuple[str, ...]) -> Columns | None:
+    """None if they are not those of a table of routing."""
     named = {column_name(key): key for key in keys}
 
     def first(*names: str) -> str | None:
         return next((named[name] for name in names if name in named), None)
 
-    numbered = sorted(named.keys() & _NUMBERED_EXPERTS.keys(), key=_NUMBERED_EXPERTS.__getitem__)
-    experts = [named[name] for name in numbered] or list(filter(None, [first(*_EXPERTS)]))
+    numbers = {
+        key: int(match[1])
+        for name, key in named.items()
+        if (match := _NUMBERED_EXPERT.fullmatch(name))
+    }
+    experts = sorted(numbers, key=numbers.__getitem__) or list(filter(None, [first(*_EXPERTS)]))
     if (layer := first(*LAYER)) is None or not experts:
         return None
     if count := first(*_COUNT):
         raise Ctx2LoraError(
-            f"the column {count!r} makes it a table of counts, and not of tokens; save counts as "
-            '{"logical_count": [layers][experts]}'
+            f"the column {count!r} makes it a table of counts, and not of tokens; {SAVE_COUNTS}"
         )
-    position = [named[name] for name in _POSITION if name in named]
-    others = first(*_REQUEST), first(*_LABEL), first("phase"), first("slot")
-    return _Columns(layer, experts, position, *others)
+    name = column_name(experts[0])
+    return Columns(
+        layer=layer,
+        experts=experts,
+        position=[named[name] for name in _POSITION if name in named],
+        request=first(*_REQUEST),
+        label=first(*_LABEL),
+        phase=first("phase"),
+        slot=first("slot"),
+        unread=[(name, key) for name, key in named.items() if not is_known(name)],
+        names_tokens=first(*_TOKEN) is not None,
+        may_be_by_expert=not name.startswith("top") if numbers else name == "experts",
+    )
+
+
+def list_of(cell: Any) -> list[Any]:
+    """A cell's values. As text they may have any brackets, and the list may hold empty texts."""
+    if isinstance(cell, str):
+        return _BETWEEN_IDS.split(cell)
+    return cell if isinstance(cell, list) else [cell]
 
 
 def _key(cell: object) -> int | str:
@@ -130,12 +162,9 @@ def _number(what: str, cell: object, limit: int) -> int:
 
 
 def _choices(cell: Any) -> list[list[int]]:
-    if isinstance(cell, str):
-        if cell.lstrip().startswith("[["):
-            cell = [_BETWEEN_IDS.split(part) for part in cell.split("]")]
-        else:
-            cell = _BETWEEN_IDS.split(cell)
-    cell = cell if isinstance(cell, list) else [cell]
+    if isinstance(cell, str) and cell.lstrip().startswith("[["):
+        cell = list(map(list_of, cell.split("]")))
+    cell = list_of(cell)
     tokens = cell if all(isinstance(each, list) for each in cell) else [cell]
     # Engines pad with -1, and fill a dense layer with that or with zeros.
     choices = (

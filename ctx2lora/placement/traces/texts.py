@@ -11,13 +11,15 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.files import parse_json
+from ctx2lora.placement.traces.counts_or_tokens import check_array
+from ctx2lora.placement.traces.csv_tables import read_table
 from ctx2lora.placement.traces.reading import Entry, NotRouting, Reading, attempted
-from ctx2lora.placement.traces.records import is_record, parse_record
+from ctx2lora.placement.traces.records import Counts, Request, is_record, parse_record
 from ctx2lora.placement.traces.responses import is_response, parse_response
 from ctx2lora.placement.traces.table_rows import is_row
-from ctx2lora.placement.traces.token_tables import TokenTable, read_table
+from ctx2lora.placement.traces.token_tables import TokenTable
 
-LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz")
+LINES_SUFFIXES = (".jsonl", ".ndjson")
 # Parsed JSON takes about ten times its size.
 MAX_RECORD_BYTES = 1 << 30
 _LARGE_TEXT = 1 << 20
@@ -32,8 +34,9 @@ def read_routing(name: str, lines: Iterator[str], label: str, reading: Reading) 
         number, head = next(numbered, (1, ""))
     except Ctx2LoraError as error:
         raise NotRouting(str(error)) from error
-    has_lines = name.lower().endswith(LINES_SUFFIXES)
-    if not (has_lines or name.lower().endswith(".json") or head.lstrip().startswith(("{", "["))):
+    plain_name = name.lower().removesuffix(".gz")
+    has_lines = plain_name.endswith(LINES_SUFFIXES)
+    if not (has_lines or plain_name.endswith(".json") or head.lstrip().startswith(("{", "["))):
         yield from read_table(name, chain(["\n"] * (number - 1), [head], lines), reading)
         return
     if has_lines and not head:
@@ -56,7 +59,7 @@ def read_routing(name: str, lines: Iterator[str], label: str, reading: Reading) 
                 else:
                     yield from attempted(place, parse_response, item, reading)
             elif not isinstance(item, dict) or item.get("type") != "meta":  # a logger's header
-                (entry,) = attempted(place, lambda record: [parse_record(record, label)], item)
+                (entry,) = attempted(place, _record, item, label, reading)
                 if (
                     line == number
                     and isinstance(entry.record, Ctx2LoraError)
@@ -65,6 +68,13 @@ def read_routing(name: str, lines: Iterator[str], label: str, reading: Reading) 
                     entry = Entry(place, NotRouting(str(entry.record)))
                 yield entry
     yield from table.finish()
+
+
+def _record(value: object, label: str, reading: Reading) -> list[Request | Counts]:
+    record = parse_record(value, label)
+    if isinstance(value, list) and isinstance(record, Request):  # no key says what it holds
+        check_array(np.concatenate(list(record.phases.values())), reading)
+    return [record]
 
 
 def _is_item(value: object, place: str) -> bool:

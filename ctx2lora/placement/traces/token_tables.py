@@ -1,21 +1,20 @@
-"""From the rows of a table of tokens, in any order, to requests. The route CSV is such a table."""
+"""From the rows of a table of tokens, in any order, to requests."""
 
 import array
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.io.delimited import read_delimited
 from ctx2lora.placement.layouts import Ints, copy_numbers
 from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
-from ctx2lora.placement.traces.reading import Entry, NotRouting, Reading, attempted
+from ctx2lora.placement.traces.counts_or_tokens import TableCheck
+from ctx2lora.placement.traces.reading import Entry, Reading, attempted
 from ctx2lora.placement.traces.records import PHASES, Choices, Request, checked_ids, stated_size
-from ctx2lora.placement.traces.table_rows import COLUMNS, LAYER, Token, is_row, parse_row
+from ctx2lora.placement.traces.table_rows import Token, parse_row, required_columns
 
 # Choices wait as rows until their token has all its layers, and then as tokens until their request
 # has not been seen for long. A request that comes back after that counts as another.
@@ -23,31 +22,6 @@ WAITING_ROWS, WAITING_BYTES = 1 << 19, 1 << 27
 _TOKEN_BYTES = 256  # that Python takes for a token, beside its choices
 _SORT = "a long table must be sorted by token"
 _NO_SLOT = MAX_EXPERTS
-_STATED = re.compile(r"\b(n_layer|n_expert|n_expert_used)=([0-9]{1,9})\b")
-
-
-def read_table(name: str, lines: Iterable[str], reading: Reading) -> Iterator[Entry]:
-    """CSV or TSV."""
-    table = TokenTable(name, reading)
-
-    def without_comments() -> Iterator[str]:
-        for line in lines:
-            is_comment = line.lstrip(' "').startswith("#") and line.lstrip(' "#')[:1] not in ",;\t"
-            if is_comment or line.strip() == "#":
-                table.stated |= {key: int(value) for key, value in _STATED.findall(line)}
-                line = "\n"
-            yield line
-
-    try:
-        rows = read_delimited(Path(name), without_comments(), COLUMNS, LAYER)
-    except Ctx2LoraError as error:
-        raise NotRouting(str(error)) from error
-    for number, (line, row) in enumerate(rows):
-        with prefixed(name):
-            if number == 0 and not is_row(row):
-                raise NotRouting("it has no column 'experts', 'expert', or 'expert_0' and so on")
-        yield from table.add(line, row)
-    yield from table.finish()
 
 
 @dataclass
@@ -71,12 +45,17 @@ class TokenTable:
         self._carried = 0
         self._open: dict[tuple[str, str], _OpenRequest] = {}
         self._open_bytes = 0
+        self._check: TableCheck | None = None
+        self._empty_rows: Counter[int] = Counter()  # by layer
 
     def add(self, line: int, cells: Mapping[str, Any]) -> Iterator[Entry]:
+        if self._check is None:
+            with prefixed(self._name):
+                self._check = TableCheck(required_columns(cells), self._reading)
         try:
-            self._add(line, cells)
+            self._add(line, cells, self._check)
         except Ctx2LoraError as error:
-            yield self._damage(line, str(error))
+            yield self.damage(line, str(error))
         if self._knows_layers and len(self._rows) > 5 * (WAITING_ROWS + 2 * self._carried):
             yield from self._gather(is_last=False)
             while self._open_bytes > WAITING_BYTES:
@@ -87,19 +66,23 @@ class TokenTable:
             yield from self._gather(is_last=True)
         for key in list(self._open):
             yield from self._close(key)
+        empty = sum(self._empty_rows[layer] for layer in self._layers)
+        self._reading.left_out["rows with no experts, in layers that have them"] += empty
 
-    def _damage(self, line: int, cause: str) -> Entry:
+    def damage(self, line: int, cause: str) -> Entry:
         name = f"{self._name}, line {line}"
         return Entry(name, Ctx2LoraError(f"{name}: {cause}"))
 
-    def _add(self, line: int, cells: Mapping[str, Any]) -> None:
+    def _add(self, line: int, cells: Mapping[str, Any], check: TableCheck) -> None:
         token, layer, slot, choices = parse_row(cells)
         self._model_layers = max(self._model_layers, layer + 1)
         if not choices:
+            self._empty_rows[layer] += 1
             return
         width = self._width or len(choices[0])
-        for ids in (ids for ids in choices if len(ids) != width):
-            raise Ctx2LoraError(f"{len(ids)} experts, where the rows before have {width}")
+        if odd := [len(ids) for ids in choices if len(ids) != width]:
+            raise Ctx2LoraError(f"{odd[0]} experts, where the rows before have {width}")
+        check.see(cells, width)
         if layer != self._last_layer:
             if self._are_layers_fixed and layer not in self._layers:
                 raise Ctx2LoraError(f"the tokens before have no layer {layer}; {_SORT}")
@@ -115,6 +98,7 @@ class TokenTable:
     def _gather(self, is_last: bool) -> Iterator[Entry]:
         """Moves the tokens that have all their choices to their requests."""
         rows, tokens = np.array(self._rows).reshape(-1, 5), list(self._tokens)
+        is_first = not self._are_layers_fixed
         layers, self._are_layers_fixed = sorted(self._layers), True
         layer = np.searchsorted(layers, rows[:, 1])
         cell = rows[:, 0] * len(layers) + layer
@@ -128,6 +112,8 @@ class TokenTable:
         done = is_whole[owner]
         ids = np.empty((is_whole.sum(), len(layers), self._top_k), np.uint16)
         ids[(np.cumsum(is_whole) - 1)[owner[done]], layer[done], slot[done]] = rows[done, 3]
+        if is_first:
+            self._refuse_counts(cell, layer, rows[:, 3], ids, is_cut=not is_last)
         for place in np.argsort(starts := first[is_whole]):
             number, *_, line = rows[starts[place]].tolist()
             self._keep(tokens[number], line, ids[place].copy())
@@ -152,11 +138,24 @@ class TokenTable:
                 odd = int((counts != self._top_k).argmax())
                 cause = f"{counts[odd]} choices in layer {layers[odd]}, and not {self._top_k}"
                 cause += "; a row is missing or repeated, or far from the token's others"
-                yield self._damage(line, f"its token has {cause}")
+                yield self.damage(line, f"its token has {cause}")
         rows = rows[waits[owner]]
         numbers, rows[:, 0] = np.unique(rows[:, 0], return_inverse=True)
         self._tokens = {tokens[number]: new for new, number in enumerate(numbers)}
         self._rows, self._carried = array.array("q", rows.tobytes()), len(rows)
+
+    def _refuse_counts(
+        self, cell: Ints, layer: Ints, expert: Ints, ids: Ints, is_cut: bool
+    ) -> None:
+        assert self._check is not None
+        is_k_stated = self._top_k in (self.stated.get("n_expert_used"), self._reading.top_k)
+        with prefixed(self._name):
+            if self._width != 1:
+                self._check.check_lists(ids)
+            if self._width == 1 or not self._check.names_tokens:
+                self._check.check_listed_experts(
+                    cell, layer, expert, self._top_k, is_k_stated, is_cut
+                )
 
     def _slots(self, cell: Ints, given: Ints, tokens: list[Token]) -> Ints:
         """The place of each choice among those of its token. The first call settles k."""

@@ -13,13 +13,12 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_who
 from ctx2lora.io.files import user_path
 from ctx2lora.placement.layouts import Floats, Ints
 from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, MoeModel, read_model
-from ctx2lora.placement.traces.reading import Entry, Reading
+from ctx2lora.placement.traces.reading import MOST_NAMED, Entry, Reading
 from ctx2lora.placement.traces.records import PHASES, parse_counts
 from ctx2lora.placement.traces.sources import entries
 from ctx2lora.placement.traces.tally import Piece, Tally, count_choices, widened
 
 Source = str | os.PathLike[str]
-NAMED_DAMAGE = 20
 
 
 class Layout(Protocol):
@@ -65,7 +64,7 @@ class Trace:
         config = None if model is None else read_model(model)
         reading = _reading(experts, model_layers, top_k, config, recorded_under)
         tally, notes, skipped = Tally(reading.experts), [], 0
-        for name, record in _all_entries(sources, reading):
+        for name, record, ends_file in _all_entries(sources, reading):
             if progress is not None:
                 progress(name)
             try:
@@ -77,11 +76,12 @@ class Trace:
                 if not skip_damaged:
                     raise
                 skipped += 1
-                if skipped <= NAMED_DAMAGE:
-                    notes.append(f"Skipped {error}")
-        if skipped > NAMED_DAMAGE:
-            notes.append(f"Skipped {skipped - NAMED_DAMAGE} more damaged records.")
-        notes += [f"Left out {what}: {count:,}." for what, count in (+reading.left_out).items()]
+                if skipped <= MOST_NAMED:
+                    rest = ". The rest of that file is left out too." if ends_file else ""
+                    notes.append(f"Skipped {error}{rest}")
+        if skipped > MOST_NAMED:
+            notes.append(f"Skipped {skipped - MOST_NAMED} more damaged records.")
+        notes += reading.notes()
         if not tally.counts:
             where = ", ".join(map(str, sources)) or "no files"
             raise Ctx2LoraError(". ".join([f"found no routing in {where}", *notes[:1]]))
