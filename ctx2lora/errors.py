@@ -5,9 +5,16 @@ from contextlib import contextmanager
 from numbers import Integral, Number
 from os import PathLike
 
+_MAX_MESSAGE = 1000
+
 
 class Ctx2LoraError(Exception):
     """The base of every error that ctx2lora raises on purpose."""
+
+    def __str__(self) -> str:
+        """A name from a user's file can have any length. The subject and the advice are kept."""
+        text, half = super().__str__(), _MAX_MESSAGE // 2
+        return text if len(text) <= _MAX_MESSAGE else f"{text[:half]} ... {text[-half:]}"
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import warnings
 import zlib
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +16,8 @@ from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import EMBEDDING_A, KEY_PREFIX, A, Parts, by_module
 from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, read_tensors, write_tensors
 from ctx2lora.adapters.text_files import TEXT_FILES, TextFiles, read_text_files
-from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.io.files import read_json, user_path
+from ctx2lora.errors import Ctx2LoraError, brief, prefixed
+from ctx2lora.io.files import leading_bytes, read_json, user_path
 from ctx2lora.io.locations import Location
 from ctx2lora.io.writing import adding_to
 
@@ -46,7 +48,10 @@ class Adapter:
         return StoredAdapter(source, subfolder, revision).read()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that PEFT loads. If that fails, the folder is as it was."""
+        """Write a folder that PEFT loads. If that fails, the folder is as it was.
+
+        The tokenizer and template of an adapter that was there move into a subfolder.
+        """
         tensors = {
             f"{KEY_PREFIX}{path}.{part}": tensor
             for path, parts in self._contents.modules.items()
@@ -54,23 +59,39 @@ class Adapter:
         }
         config = json.dumps(self._contents.config.fields, indent=2) + "\n"
         folder = user_path(folder)
-        others = [n for n in TEXT_FILES if n not in self._text_files and (folder / n).exists()]
-        if others and (folder / CONFIG_FILE).exists():  # they may be the user's, so they stay
-            warnings.warn(
-                f"{folder} keeps {', '.join(others)} from before, which will apply to this "
-                "adapter; delete what was the old one's",
-                stacklevel=2,
-            )
-        with adding_to(folder, CONFIG_FILE) as new:
+        superseded = _superseded(folder, self._text_files)
+        names = (f"superseded-{number}" for number in count(1))
+        backup = next(name for name in names if not os.path.lexists(folder / name))
+        with adding_to(folder, CONFIG_FILE, removing=superseded) as new:
+            for name in superseded:  # someone may have edited it, so it is kept
+                (new / backup).mkdir(exist_ok=True)
+                shutil.copy2(folder / name, new / backup)
             (new / CONFIG_FILE).write_text(config, encoding="utf-8")
             write_tensors(new / WEIGHTS_FILES[0], tensors)
             for name, blob in self._text_files.items():
                 (new / name).write_bytes(blob.data)
+        if superseded:
+            warnings.warn(
+                f"the earlier {', '.join(superseded)} moved to {folder / backup}", stacklevel=2
+            )
 
     def __repr__(self) -> str:
         fields: dict[str, Any] = self._contents.config.fields
         base = fields.get("base_model_name_or_path")
         return f"<Adapter on {len(self._contents.modules)} modules of {base}>"
+
+
+def _superseded(folder: Path, text_files: TextFiles) -> list[str]:
+    """The text files that saving would overwrite, or that would pass for the new adapter's."""
+    # Files that came before any adapter, or that a whole model needs, are there on purpose.
+    holds_adapter = (folder / CONFIG_FILE).exists() and not (folder / "config.json").exists()
+
+    def is_superseded(name: str) -> bool:
+        if name in text_files:
+            return leading_bytes(folder / name) != text_files[name].data
+        return holds_adapter
+
+    return [name for name in TEXT_FILES if (folder / name).is_file() and is_superseded(name)]
 
 
 def adapter_from_peft(
@@ -101,7 +122,11 @@ class StoredAdapter:
     def __init__(
         self, source: str | os.PathLike[str], subfolder: str | None, revision: str | None
     ) -> None:
-        self._name = str(source)
+        for name, value in (("subfolder", subfolder), ("revision", revision)):
+            if not isinstance(value, str | os.PathLike | None):
+                raise Ctx2LoraError(f"{name} must be a text, not {brief(value)}")
+        # Anything else is refused below, and may be a state dict, which no message must hold.
+        self._name = str(source) if isinstance(source, str | os.PathLike) else "the source"
         with prefixed(self._name):
             self._location = Location.of(source, subfolder, revision)
         self._files: tuple[Path, ...] = ()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ctx2lora.adapters.residents import EXTRA_LORA, Extra, Fitted
-from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.errors import Ctx2LoraError, brief
 from ctx2lora_kernels.pool import MAX_RANK, LoraWeights
 
 MAX_PARTS, MAX_WEIGHT = 8, 100
@@ -31,7 +31,7 @@ def mixture_of(weights: Mapping[Any, Any]) -> Name:
         if not isinstance(name, str) or not is_number or not abs(weight) <= MAX_WEIGHT:
             raise Ctx2LoraError(
                 f"a mixture maps names to numbers from {-MAX_WEIGHT} to {MAX_WEIGHT}, "
-                f"not {name!r:.40} to {weight!r:.40}"
+                f"not {brief(name)} to {brief(weight)}"
             )
     parts = sorted(((n, float(w)) for n, w in weights.items()), key=lambda p: (-abs(p[1]), p[0]))
     return parts[0][0] if [weight for _, weight in parts] == [1] else Mixture(parts)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,11 +32,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def adding_to(folder: Path, index: str | None = None) -> Iterator[Path]:
+def adding_to(
+    folder: Path, index: str | None = None, *, removing: Sequence[str] = ()
+) -> Iterator[Path]:
     """A temporary folder to fill. If the block succeeds, all of it goes into `folder`, or none.
 
     `index` is the file without which readers refuse the folder. It is the first to go and the last
-    to come, so that a process which is killed in between leaves no mix of old and new.
+    to come, so that a process which is killed in between leaves no mix of old and new. The files
+    that `removing` names go in the same step.
     """
     folder = Path(os.path.abspath(user_path(folder)))
     # A folder that exists may be a mount point, or someone's working folder, so it stays.
@@ -47,7 +50,8 @@ def adding_to(folder: Path, index: str | None = None) -> Iterator[Path]:
             os.replace(new, folder)
             return
         names = sorted(os.listdir(new), key=lambda name: name == index)
-        present = [name for name in reversed(names) if os.path.lexists(folder / name)]
+        leaving = dict.fromkeys([*reversed(names), *removing])
+        present = [name for name in leaving if os.path.lexists(folder / name)]
         if subfolders := [name for name in present if (folder / name).is_dir()]:
             raise Ctx2LoraError(f"{folder / subfolders[0]} exists already")
         moves = [(folder / name, stage / _OLD / name) for name in present]

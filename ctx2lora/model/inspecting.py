@@ -11,17 +11,13 @@ from ctx2lora.adapters.keys import EMBEDDING_A, LORA_PARTS, A
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.locations import Location
+from ctx2lora.model.bind.base_model import auto_class_for
 from ctx2lora.model.bind.binding import bind
 from ctx2lora.model.loading import empty_model
 from ctx2lora.model.patch.registry import patch_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
 
 _FEATURES = ("use_dora", "use_rslora", "lora_bias", "modules_to_save", "trainable_token_indices")
-_HEADS = {
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-}
 
 
 def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
@@ -37,7 +33,9 @@ def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
     try:
         if not isinstance(name, str):
             raise Ctx2LoraError("the adapter names no base model")
-        empty = empty_model(name, _HEADS.get(found["task_type"]), _label_count(adapter))
+        empty = empty_model(
+            name, auto_class_for(contents_of(adapter).config), _label_count(adapter)
+        )
     except Ctx2LoraError as error:
         if model is not None:
             raise

@@ -154,10 +154,3 @@ def test_the_models_config_has_a_say_in_the_adapters_tokenizer(own, plain, monke
     )
     answers(own, plain, CHAT)
     assert [config.model_type for config in configs] == ["llama"]  # equal files load once
-
-
-def test_a_save_over_another_adapter_names_the_text_files_that_stay(own, plain):
-    write("chat_template.jinja", OWN)(own)
-    with pytest.warns(UserWarning, match="keeps chat_template.jinja"):
-        Adapter.load(plain).save(own)
-    assert (own / "chat_template.jinja").exists()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.adapters.config import LoraConfig
-from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.pool import LoraWeights
 
@@ -63,25 +63,49 @@ def stack_shards(site: Site, shards: dict[Shard, LoraWeights]) -> LoraWeights:
     return LoraWeights(a, b, scale)
 
 
-def unpack_parameter(
-    config: LoraConfig, site: Site, a: Tensor, b: Tensor, scale: float
-) -> LoraWeights:
-    """A has the experts in blocks, and B has them interleaved."""
-    experts, outputs, inputs = site.shape
-    a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
-    is_flipped = a.shape[2] != inputs if outputs != inputs else _is_flipped(config, site.module)
-    return LoraWeights(b.mT, a.mT, scale) if is_flipped else LoraWeights(a, b, scale)
+class PackedFactors(NamedTuple):
+    """PEFT's pair for a stacked weight. A has the experts in blocks, and B has them interleaved."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+def unpack_parameters(
+    config: LoraConfig, packed: dict[Site, PackedFactors]
+) -> dict[Site, LoraWeights]:
+    """A pair is flipped if B A is the transpose of the change to [out, in]."""
+    # PEFT turns both weights of a module the same way, which shapes show if one is not square.
+    shown = {
+        site.module: factors.a.shape[1] != site.shape[2]
+        for site, factors in packed.items()
+        if site.shape[1] != site.shape[2]
+    }
+    unpacked = {}
+    for site, (a, b, scale) in packed.items():
+        experts, outputs, inputs = site.shape
+        if outputs != inputs:
+            is_flipped = a.shape[1] != inputs
+        elif site.module in shown:
+            is_flipped = shown[site.module]
+        else:
+            with prefixed(site.path):
+                is_flipped = _is_flipped(config, site.module)
+        a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+        unpacked[site] = LoraWeights(b.mT, a.mT, scale) if is_flipped else LoraWeights(a, b, scale)
+    return unpacked
 
 
 def _is_flipped(config: LoraConfig, module: Any) -> bool:
-    """Whether B A is the transpose of the change to [out, in]. PEFT has changed its mind twice."""
-    written = config.fields.get("peft_version") or "0.17.1"  # the field is as old as 0.18
+    """By the release that wrote the file. PEFT has changed its mind twice."""
+    written = config.fields.get("peft_version")
     match = re.match(r"(\d+)\.(\d+)\.(\d+)(.*)", str(written))
     version = tuple(map(int, match.groups()[:3])) if match else ()
     if match is None or (match[4] and (0, 18, 1) <= version <= (0, 19, 1)):
         raise Ctx2LoraError(
-            f"these experts are square, and peft_version {written!r} does not tell which way round "
-            "their factors are; set it to the release that behaves as the one that trained them"
+            f"these experts are square, and peft_version {brief(written)} does not tell which way "
+            "round their factors are; in adapter_config.json, set it to the release that trained "
+            'them, such as "0.17.1", which wrote none'
         )
     if version < (0, 19, 0):
         return not module.is_transposed

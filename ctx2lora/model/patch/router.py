@@ -1,52 +1,90 @@
-"""The forward of a recognised router."""
+"""The forward of a router: fused if it is recognised, and otherwise its own with LoRA added."""
 
 import logging
 from collections.abc import Iterable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora.model.patch.router_rules import SELECTION_BIAS, Router, recognise, settings_of
-from ctx2lora.model.sites import Site
+from ctx2lora.model.sites import Site, weight_shape
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.lora import project
+from ctx2lora_kernels.lora import add_op, project
 from ctx2lora_kernels.routing import route_op
+from ctx2lora_kernels.rows import LoraArgs
 
 logger = logging.getLogger("ctx2lora")
+_NAMES = ("gate", "router")
 
 
-def find_routers(modules: dict[str, nn.Module], experts_paths: Iterable[str]) -> dict[str, Router]:
-    """The recognised routers beside the given experts. The others are named in a notice."""
-    found, kept = {}, set()
+def find_routers(
+    modules: dict[str, nn.Module], experts_paths: Iterable[str]
+) -> dict[str, Router | None]:
+    """The routers that hold their own weight. One that no fused router matches has None."""
+    found: dict[str, Router | None] = {
+        path: None
+        for path, module in modules.items()
+        if path.rpartition(".")[2] in _NAMES
+        and f"{path.rpartition('.')[0]}.experts".lstrip(".") in modules
+        and _holds_matrix(module)
+    }
+    kept = set()
     for block in (path.rpartition(".")[0] for path in experts_paths):
-        paths = [
-            path
-            for name in ("gate", "router")
-            if (path := f"{block}.{name}".lstrip(".")) in modules
-        ]
-        router = _recognised(modules[paths[0]]) if paths else None
-        if router is None:
-            kept.add(type(modules[paths[0] if paths else block]).__name__)
-        else:
+        paths = [path for name in _NAMES if (path := f"{block}.{name}".lstrip(".")) in modules]
+        if paths and (router := _recognised(modules[paths[0]])) is not None:
             found[paths[0]] = router
+        else:
+            kept.add(type(modules[paths[0] if paths else block]).__name__)
     for name in sorted(kept):
         logger.warning("%s keeps its own routing: the fused router does not match it exactly", name)
     return found
 
 
+def _holds_matrix(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None)
+    return weight_shape(module) is None and type(weight) is nn.Parameter and weight.dim() == 2
+
+
 def _recognised(module: nn.Module) -> Router | None:
-    if isinstance(module, nn.Linear) or type(getattr(module, "weight", None)) is not nn.Parameter:
+    if not _holds_matrix(module):
         return None
     return recognise(module) if ForwardOverride(module).original_is(type(module).forward) else None
 
 
+class _AdaptedProduct(TorchFunctionMode):
+    """Adds the deltas where a router's own forward passes its weight to `F.linear`."""
+
+    def __init__(self, weight: Tensor, tokens: int, lora: LoraArgs | None) -> None:
+        super().__init__()
+        self._weights, self._tokens, self._lora = [weight], tokens, lora
+        self.count = 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        out = func(*args, **kwargs or {})
+        if func in (Tensor.to, Tensor.float, Tensor.type) and self._is_weight(args[0]):
+            self._weights.append(out)
+        elif func is F.linear and len(args) > 1 and self._is_weight(args[1]):
+            x, out = args[0].flatten(0, -2), out.contiguous()
+            if self._lora is not None and len(x) == self._tokens:
+                add_op(choose_backend(x), [out.flatten(0, -2)], x.to(out.dtype), self._lora)
+                self.count += 1
+        return out
+
+    def _is_weight(self, value: object) -> bool:
+        return any(value is each for each in self._weights)
+
+
 class RouterForward:
-    def __init__(self, site: Site, router: Router, current: CurrentBatch) -> None:
+    def __init__(self, site: Site, router: Router | None, current: CurrentBatch) -> None:
         self._site, self._current = site, current
-        self._router: Router | None = router
+        self._router = router
         self._settings = settings_of(site.module)
         self.override = ForwardOverride(site.module)
         self.override.install(self.forward)
@@ -69,7 +107,14 @@ class RouterForward:
         ):
             return self.override.original(hidden_states, *args, **kwargs)
         if router is None or not is_ours:
-            raise Ctx2LoraError(f"{self._site.path} no longer routes as it did when it was patched")
+            with _AdaptedProduct(weight, len(x), lora) as product:
+                output = self.override.original(hidden_states, *args, **kwargs)
+            if product.count != 1:
+                raise Ctx2LoraError(
+                    f"{self._site.path} does not apply its weight as a linear layer does, so LoRA "
+                    "cannot adapt it; merge this adapter into the model"
+                )
+            return output
 
         if router.multiplies_in_fp32:
             x = x.float()

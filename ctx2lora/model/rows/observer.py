@@ -69,7 +69,9 @@ class Observer(Batch):
         self._lost: set[str] = set()
         self._bypassed: set[str] = set()
         self._output_axes: dict[OutputKey, int | None] = {}
-        self._tokens = -1  # in the last input that had a row for each entry
+        self._leading = torch.Size(
+            [0]
+        )  # the axes but the last, of the latest input with rows first
 
     def watch(self, model: Any, inputs: dict[str, Any]) -> Any:
         """Runs one forward pass, and returns its output."""
@@ -113,14 +115,18 @@ class Observer(Batch):
         return []
 
     def _share_in(self, x: Tensor, earlier: Iterable[int]) -> int | None:
-        if x.dim() < 2 or x.is_nested or not has_pattern(x, 0):
+        if x.dim() < 2 or x.is_nested:
             return None
+        if not has_pattern(x, 0):
+            # An input that is the same in all rows shows nothing, but two different sizes do.
+            is_rows_by_tokens = x.shape[:2] == self._leading and x.shape[1] != ROWS
+            return 1 if is_rows_by_tokens and bool((x == x[:1]).all()) else None
         share = len(x) // ROWS
         if share == 1 and x.dim() > 2:
-            self._tokens = x.shape[:-1].numel()
+            self._leading = x.shape[:-1]
             return share
         # A decode step has as many tokens as rows, so there the prompt's pass decides.
-        if x.dim() == 2 and len(x) == self._tokens and (share > 1 or TOKENS in earlier):
+        if x.dim() == 2 and len(x) == self._leading.numel() and (share > 1 or TOKENS in earlier):
             return TOKENS
         # After a selection, the rows may have had equally many entries only by chance.
         if self._ops.has_selected and share not in earlier:
