@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES
+from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, adapter_files, is_gguf
 from ctx2lora.adapters.text_files import TEXT_FILES, max_bytes_of
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.writing import is_half_written
@@ -89,13 +89,12 @@ def _look_at(folder: Path) -> Look | None:
                 if is_read:
                     times = found.st_mtime_ns, found.st_ctime_ns
                     stamps[entry.name] = Stamp(found.st_ino, found.st_size, *times)
-    has_weights = not stamps.keys().isdisjoint(WEIGHTS_FILES)
-    is_whole = CONFIG_FILE in stamps and has_weights and not is_half_written(folder)
+    is_whole = bool(adapter_files(stamps)) and not is_half_written(folder)
     return Look(folder, stamps, last_change, is_whole)
 
 
 def _holds_weights(name: str) -> bool:
-    return name in WEIGHTS_FILES or name.lower().endswith(".gguf")
+    return name in WEIGHTS_FILES or is_gguf(name)
 
 
 def _belongs_to(folder: Path, link: str) -> bool:

@@ -1,38 +1,110 @@
 """The files of an adapter, and reading and writing tensors."""
 
+import os
+import zipfile
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.io.files import leading_bytes
+from ctx2lora.io.locations import Location, check_not_lfs_pointer
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_LFS_POINTER = b"version https://git-lfs"
+# How many times its own size a pickle may unpack to. Tied tensors are stored once.
+_MAX_GROWTH = 8
+
+
+class AdapterSource(NamedTuple):
+    """PEFT's config and weights, or one file in llama.cpp's format."""
+
+    location: Location
+    gguf_name: str | None = None  # if the source names such a file, and not its folder
+
+    @classmethod
+    def of(
+        cls, source: str | os.PathLike[str], subfolder: str | None, revision: str | None
+    ) -> "AdapterSource":
+        name = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""
+        if os.path.isdir(name) or subfolder:
+            return cls(Location.of(source, subfolder, revision))
+        if os.path.isfile(name) and is_gguf(name):
+            folder, file = os.path.split(os.path.abspath(name))
+            return cls(Location.of(folder, revision=revision), file)
+        path, at, tag = name.partition("@")
+        if not is_gguf(path) or not isinstance(source, str) or path.count("/") < 2:
+            return cls(Location.of(source, revision=revision))
+        folder, file = path.rsplit("/", 1)
+        return cls(Location.of(f"{folder}{at}{tag}", revision=revision), file)
+
+    def first_file(self) -> Path:
+        """PEFT's config, or the GGUF file."""
+        if self.gguf_name is not None:
+            return self.location.find(self.gguf_name)
+        names = self.location.names()
+        if own := adapter_files(names):
+            return self.location.find(own[0])
+        if len(several := sorted(filter(is_gguf, names))) > 1 and CONFIG_FILE not in names:
+            raise Ctx2LoraError(
+                f"it holds {len(several)} GGUF files; name one, such as {several[0]}"
+            )
+        hint = "; for llama.cpp's format name the file, as in OWNER/REPO/FILE.gguf"
+        return self.location.find(CONFIG_FILE, hub_hint=hint)
+
+
+def adapter_files(names: Collection[str]) -> tuple[str, ...]:
+    """Those of a folder's files that hold its adapter, if it has a whole one. PEFT's come first."""
+    weights = [name for name in WEIGHTS_FILES if name in names]
+    if CONFIG_FILE in names and weights:
+        return CONFIG_FILE, weights[0]
+    own = tuple(filter(is_gguf, names))
+    return own if len(own) == 1 else ()
+
+
+def is_gguf(path: str | Path) -> bool:
+    """macOS leaves a hidden companion, whose name begins with `._`, beside each file it copies."""
+    name = os.path.basename(path)
+    return name.lower().endswith(".gguf") and not name.startswith(".")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         if path.name.endswith(".bin"):
-            tensors = torch.load(path, map_location="cpu", weights_only=True)
+            tensors = _unpickled(path)
         else:
             # Not mapped: the adapter must outlive its file being overwritten.
             tensors = safetensors.torch.load(path.read_bytes())
+    except Ctx2LoraError:
+        raise
     except Exception as error:  # each format fails on a damaged file in several ways
-        if leading_bytes(path, len(_LFS_POINTER)) == _LFS_POINTER:
-            raise Ctx2LoraError(f"{path.name} is a Git LFS pointer; run `git lfs pull`") from error
+        check_not_lfs_pointer(path)
         raise Ctx2LoraError(
             f"{path.name} is damaged or is not plain tensors; copy or download it again: "
             + first_line(error)
         ) from error
+    return dict(sorted(tensors.items()))  # safetensors' order varies, and with it the first error
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    """A small file can stand for any amount of memory, by compression or by strides of zero."""
+    limit = _MAX_GROWTH * path.stat().st_size
+    too_large = Ctx2LoraError(f"{path.name} unpacks to over {_MAX_GROWTH} times its size")
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if sum(each.file_size for each in archive.infolist()) > limit:
+                raise too_large
+    tensors = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(tensors, dict) or not all(
         isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()
     ):
         raise Ctx2LoraError(f"{path.name} is not a map from names to tensors")
-    return dict(sorted(tensors.items()))  # safetensors' order varies, and with it the first error
+    if sum(each.numel() * each.element_size() for each in tensors.values()) > limit:
+        raise too_large
+    return tensors
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

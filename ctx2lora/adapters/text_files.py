@@ -44,6 +44,7 @@ def blob_of(data: bytes) -> Blob:
 
 def read_text_files(location: Location) -> TextFiles:
     # On the hub, each name costs a request.
-    has_more = location.repository is None or location.optional(TOKENIZER_CONFIG)
-    paths = {name: location.optional(name) for name in (TEXT_FILES if has_more else _MAIN_FILES)}
-    return {name: blob_of(leading_bytes(path)) for name, path in paths.items() if path}
+    paths = location.present(_MAIN_FILES)
+    if location.repository is None or TOKENIZER_CONFIG in paths:
+        paths |= location.present(name for name in TEXT_FILES if name not in _MAIN_FILES)
+    return {name: blob_of(leading_bytes(path)) for name, path in paths.items()}

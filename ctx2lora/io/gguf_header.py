@@ -1,22 +1,25 @@
-"""The header of a GGUF file: its settings, and where each tensor lies.
+"""Reading a GGUF file: its settings, where each tensor lies, and the whole of an adapter.
 
 The gguf package's reader makes an array view for every element of a list. That takes seconds for a
 vocabulary, and hundreds of times the file's size in memory for a long list in a damaged file.
 """
 
 import math
-import mmap
+import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import gguf
+import torch
+from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.io.locations import check_not_lfs_pointer
 
-MAGIC = b"GGUF"
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_MAGIC = b"GGUF"
+_MAX_ADAPTER_HEADER = 1 << 20  # bytes. A model's is larger, because it holds the vocabulary
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4
 _TYPES = gguf.GGUFValueType
@@ -43,11 +46,45 @@ class Header(NamedTuple):
     tensors: dict[str, TensorInfo]
 
 
-def read_header(data: bytes | mmap.mmap, name: str) -> Header:
-    """`data` is the whole file, and `name` is what errors call it."""
-    with _parsing(name):
-        cursor = _Cursor(data)
-        if cursor.take(len(MAGIC)) != MAGIC:
+def header_of(path: Path) -> Header:
+    """Reads no more of the file than its header."""
+    with path.open("rb") as file:
+        return _read_header(file, path.name, max_bytes=None)
+
+
+def read_adapter_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The settings and the tensors. They are not mapped, so they outlive a change of the file."""
+    try:
+        with path.open("rb") as file:
+            header = _read_header(file, path.name, _MAX_ADAPTER_HEADER)
+            if (kind := header.fields.get("general.type", "model")) != "adapter":
+                raise Ctx2LoraError(f"{path.name} is no adapter; its general.type is {kind!r:.40}")
+            return header.fields, {
+                name: _read_tensor(file, name, info) for name, info in header.tensors.items()
+            }
+    except OSError as error:
+        raise Ctx2LoraError(f"cannot read {path.name}: {error.strerror}") from error
+
+
+def _read_tensor(file: BinaryIO, name: str, info: TensorInfo) -> Tensor:
+    file.seek(info.offset)
+    if len(data := bytearray(file.read(info.nbytes))) < info.nbytes:
+        raise Ctx2LoraError("its file changed while it was being read")
+    if dtype := FLOAT_TYPES.get(info.kind.name):
+        return torch.frombuffer(data, dtype=dtype).view(info.shape)
+    try:
+        blocks = torch.frombuffer(data, dtype=torch.uint8).numpy()
+        return torch.from_numpy(gguf.dequantize(blocks, info.kind)).view(info.shape)
+    except NotImplementedError as error:
+        raise Ctx2LoraError(f"{name:.80} is {info.kind.name}, which is not supported") from error
+
+
+def _read_header(file: BinaryIO, name: str, max_bytes: int | None) -> Header:
+    size = os.fstat(file.fileno()).st_size
+    cursor = _Cursor(file, size, max_bytes)
+    try:
+        if cursor.take(len(_MAGIC)) != _MAGIC:
+            check_not_lfs_pointer(Path(file.name))
             raise ValueError("it does not begin with GGUF")
         if (version := cursor.number("I")) not in _VERSIONS:
             kind = "big-endian" if version >> 24 in _VERSIONS else f"of GGUF version {version}"
@@ -62,28 +99,12 @@ def read_header(data: bytes | mmap.mmap, name: str) -> Header:
             raise ValueError("general.alignment is not a positive integer")
         start = cursor.position + -cursor.position % alignment
         tensors = {key: each._replace(offset=start + each.offset) for key, each in tensors.items()}
-        _check_layout(tensors, len(data))
-    return Header(fields, tensors)
-
-
-def header_of(path: Path) -> Header:
-    """Reads no more of the file than its header."""
-    with (
-        path.open("rb") as file,
-        _parsing(path.name),  # an empty file cannot be mapped
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-    ):
-        return read_header(data, path.name)
-
-
-@contextmanager
-def _parsing(name: str) -> Iterator[None]:
-    try:
-        yield
+        _check_layout(tensors, size)
     except ValueError as error:
         raise Ctx2LoraError(
-            f"{name} is cut short, damaged or not GGUF ({first_line(error)})"
+            f"{name} is cut short, damaged or not GGUF ({first_line(error):.120})"
         ) from error
+    return Header(fields, tensors)
 
 
 def _check_layout(tensors: dict[str, TensorInfo], size: int) -> None:
@@ -97,15 +118,21 @@ def _check_layout(tensors: dict[str, TensorInfo], size: int) -> None:
 
 
 class _Cursor:
-    def __init__(self, data: bytes | mmap.mmap) -> None:
-        self._data = data
+    def __init__(self, file: BinaryIO, size: int, max_bytes: int | None) -> None:
+        self._file, self._size, self._max_bytes = file, size, max_bytes
         self.position = 0
 
     def take(self, size: int) -> bytes:
-        start, self.position = self.position, self.position + size
-        if self.position > len(self._data):
+        self.position += size
+        if self.position > self._size:
             raise ValueError("it ends inside its header")
-        return self._data[start : self.position]
+        if self._max_bytes is not None and self.position > self._max_bytes:
+            raise Ctx2LoraError(
+                f"its header has over {self._max_bytes:,} bytes, so it is a model and no adapter"
+            )
+        if len(data := self._file.read(size)) < size:
+            raise ValueError("it was cut while it was being read")
+        return data
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
         data = self.take(count * struct.calcsize(f"<{code}"))

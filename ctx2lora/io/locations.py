@@ -1,20 +1,23 @@
 """Finding files, in a folder or on the hub."""
 
+import logging
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import validate_repo_id
 
 from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.io.files import leading_bytes
 
+_LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
     "config.json": "so it is a whole model",
     "*/adapter_config.json": "so name that subfolder",
     "*adapters.safetensors": "which is mlx-lm's format and not PEFT's",
-    "*.gguf": "which is llama.cpp's format and not PEFT's",
 }
 # The first that fits counts, since a gated repository is also one that was not found.
 _HUB_CAUSES: dict[type[Exception], str] = {
@@ -25,6 +28,8 @@ _HUB_CAUSES: dict[type[Exception], str] = {
     hub_errors.LocalEntryNotFoundError: "it is not in the cache, and the hub is out of reach or "
     "HF_HUB_OFFLINE is set",
 }
+
+logger = logging.getLogger("ctx2lora")
 
 
 class Location(NamedTuple):
@@ -58,8 +63,8 @@ class Location(NamedTuple):
             raise Ctx2LoraError(f"it names the revision {tagged!r}, but {revision!r} was given")
         return cls(Path(*path.split("/")[2:], subfolder or ""), repository, tagged or revision)
 
-    def find(self, *names: str) -> Path:
-        """The first of `names` that is there."""
+    def find(self, *names: str, hub_hint: str = "") -> Path:
+        """The first of `names` that is there. `hub_hint` is for a repository that has none."""
         unreachable = None
         for name in names:
             try:
@@ -67,14 +72,45 @@ class Location(NamedTuple):
                     return path
             except _NotCached as error:
                 unreachable = error
-        raise unreachable or Ctx2LoraError(f"found no {' or '.join(names)}{self._hint()}")
+        hint = self._hint() if self.repository is None else hub_hint
+        raise unreachable or Ctx2LoraError(f"found no {' or '.join(names)}{hint}")
+
+    def names(self) -> list[str]:
+        """The files of a folder on disk. Those of the hub are not listed."""
+        if self.repository is not None or not self.folder.is_dir():
+            return []
+        return [name for name in os.listdir(self.folder) if os.path.isfile(self.folder / name)]
 
     def optional(self, name: str) -> Path | None:
-        """Offline, what is not in the cache counts as absent."""
-        try:
-            return self._get(name)
-        except _NotCached:
-            return None
+        return self.present([name]).get(name)
+
+    def present(self, names: Iterable[str]) -> dict[str, Path]:
+        """Those of the files that are there.
+
+        The hub's cache remembers which files a repository lacks. Of one that it never asked for,
+        nothing is known. In offline mode that file counts as absent, with a notice.
+        """
+        paths, unknown = {}, []
+        for name in names:
+            try:
+                if path := self._get(name):
+                    paths[name] = path
+            except _NotCached:
+                file = (self.folder / name).as_posix()
+                if try_to_load_from_cache(str(self.repository), file, None, self.revision) is None:
+                    unknown.append(name)
+        if unknown and not constants.HF_HUB_OFFLINE:
+            raise Ctx2LoraError(
+                f"the hub is out of reach, and the cache cannot tell if it has {unknown[0]}; "
+                "set HF_HUB_OFFLINE=1 to go on without that file"
+            )
+        if unknown:
+            logger.warning(
+                "If %s has %s, it is not in the cache, and is left out while HF_HUB_OFFLINE is set",
+                self.repository,
+                " or ".join(unknown),
+            )
+        return paths
 
     def _get(self, name: str) -> Path | None:
         path = self.folder / name
@@ -94,7 +130,7 @@ class Location(NamedTuple):
 
     def _hint(self) -> str:
         """What a folder holds in the place of an adapter."""
-        for pattern, kind in _OTHER_FORMATS.items() if self.repository is None else ():
+        for pattern, kind in _OTHER_FORMATS.items():
             if found := next(self.folder.glob(pattern), None):
                 return f"; it holds {found.relative_to(self.folder)}, {kind}"
         return ""
@@ -118,6 +154,12 @@ def _not_served(error: BaseException) -> Ctx2LoraError:
     return Ctx2LoraError(
         hub_cause(error) or f"no such folder, and the hub did not serve it: {first_line(error)}"
     )
+
+
+def check_not_lfs_pointer(path: Path) -> None:
+    """For a file that could not be read. A clone without Git LFS has a few lines in its place."""
+    if leading_bytes(path, len(_LFS_POINTER)) == _LFS_POINTER:
+        raise Ctx2LoraError(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
 
 
 def lasting_name(name: str) -> str:

@@ -1,14 +1,11 @@
 """Keeping transformers from fetching and running code from the hub that nobody asked for."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 from unittest import mock
 
 from transformers.integrations import hub_kernels
-
-logger = logging.getLogger("ctx2lora")
 
 # Any other implementation is a kernel on the hub, or falls back to one.
 _BUILT_IN = {
@@ -49,11 +46,14 @@ def refusing_hub_kernels(options: Mapping[str, Any]) -> Iterator[None]:
     if options.get("use_kernels") or names_a_kernel:
         yield
         return
-    with mock.patch.object(hub_kernels, "get_kernel_hub", _refuse, create=True):
+    with (
+        mock.patch.object(hub_kernels, "get_kernel_hub", _refuse, create=True),
+        mock.patch.object(hub_kernels.LayerRepository, "load", _refuse, create=True),
+    ):
         yield
 
 
-def _refuse(repository: str, **_: Any) -> NoReturn:
-    message = f"the kernel {repository} is code from the hub; pass use_kernels=True to run it"
-    logger.warning("Going on without a kernel that transformers asked for: %s", message)
-    raise FileNotFoundError(message)
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise FileNotFoundError(
+        "it needs a kernel from the hub; pass use_kernels=True to run that code"
+    )

@@ -32,6 +32,7 @@ from ctx2lora.model.weights.places import Places
 from ctx2lora.model.weights.reading import format_of
 
 if TYPE_CHECKING:
+    from ctx2lora.model.weights.gguf_file import GgufFile
     from ctx2lora.model.weights.gguf_model import GgufModel
 
 _BITS = {"int8": 8, "int4": 4}
@@ -54,14 +55,18 @@ def load_model(
     packing = Packing(_BITS.get(quantize or ""), activations is not None, _wants_floats(kwargs))
     kwargs = without_hub_code(kwargs)
     with loading_errors("the model", name, kwargs), refusing_hub_kernels(kwargs):
-        folder, kwargs = with_gguf_file(name, kwargs)
+        folder, options = with_gguf_file(name, kwargs)
         try:
-            model = _load(folder, packing, kwargs)
+            model = _load(folder, packing, options)
         except LeftToTransformers as scheme:
-            model = _leave_to_transformers(str(scheme), folder, packing, kwargs)
-    if kwargs.get("gguf_file"):
+            model = _leave_to_transformers(str(scheme), folder, packing, options)
+    record_origin(model, origin := Origin.of(name, kwargs))
+    if origin.gguf_path:
         model.name_or_path = model.config.name_or_path = str(name)
-    record_origin(model, Origin.of(name, kwargs))
+        if model.can_generate() and not {"eos_token_id", "generation_config"} & kwargs.keys():
+            from ctx2lora.model.tokenizer.vocabulary import adopt_end_tokens
+
+            adopt_end_tokens(model.generation_config, origin.gguf_path)
     return model
 
 
@@ -121,6 +126,16 @@ def _load_stock(name: str, config: Any, kwargs: dict[str, Any]) -> Any:
     return load_checked(_model_class(config), name, kwargs, stored, _sets_depth(config, kwargs))
 
 
+def _load_foreign_gguf(name: str, config: Any, kwargs: dict[str, Any]) -> Any:
+    from ctx2lora.model.weights import gguf_foreign
+
+    gguf_foreign.check_file(file := _gguf_file(name, kwargs))
+    model = load_checked(_model_class(config), name, kwargs, dict, _sets_depth(config, kwargs))
+    if not _sets_depth(config, kwargs):
+        gguf_foreign.check_model(file, model)
+    return model
+
+
 def _has_experts_to_stack(name: str, config: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a float checkpoint holds its experts one by one in a way that transformers drops."""
     is_moe = any(key.endswith("experts") for key in vars(config.get_text_config()))
@@ -136,9 +151,15 @@ def _has_experts_to_stack(name: str, config: Any, kwargs: dict[str, Any]) -> boo
 
 
 def _kernel_options(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A config that the caller has built is the caller's own choice."""
+    """Our choice of attention and of the experts' kernel, where the caller makes none."""
     is_own = isinstance(kwargs.get("config"), transformers.PreTrainedConfig)
-    return {} if is_own or kwargs["use_kernels"] else dict(overrule_kernel_choices(config))
+    options: dict[str, Any] = {}
+    if not is_own and not kwargs["use_kernels"]:
+        options |= overrule_kernel_choices(config)
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    if is_capped and config._attn_implementation is None:
+        options["attn_implementation"] = "eager"  # the default, SDPA, leaves Gemma 2's cap out
+    return options
 
 
 def _sets_depth(config: Any, kwargs: dict[str, Any]) -> bool:
@@ -156,7 +177,8 @@ def _leave_to_transformers(scheme: str, name: str, packing: Packing, kwargs: dic
         # It would take the codes of a method that it does not know for floats.
         if settings and not AutoHfQuantizer.supports_quant_method(settings):
             raise Ctx2LoraError("it does not know that method")
-        model = _load_stock(name, config, _kernel_options(config, kwargs) | kwargs)
+        load = _load_foreign_gguf if kwargs.get("gguf_file") else _load_stock
+        model = load(name, config, _kernel_options(config, kwargs) | kwargs)
     except Exception as error:
         raise Ctx2LoraError(
             f"our kernels do not read {scheme}, and transformers failed too: {first_line(error)}"
@@ -167,14 +189,18 @@ def _leave_to_transformers(scheme: str, name: str, packing: Packing, kwargs: dic
     return model
 
 
+def _gguf_file(name: str, kwargs: dict[str, Any]) -> "GgufFile":
+    from ctx2lora.model.weights.gguf_file import GgufFile  # `make gpu-check` runs without gguf
+
+    return GgufFile(str(kwargs["gguf_file"]), partial(find_file, name, kwargs))
+
+
 def _gguf_model(name: str, kwargs: dict[str, Any]) -> "GgufModel | None":
-    if not (file := kwargs.get("gguf_file")):
+    if not kwargs.get("gguf_file"):
         return None
-    # `make gpu-check` runs without gguf.
-    from ctx2lora.model.weights.gguf_file import GgufFile
     from ctx2lora.model.weights.gguf_model import GgufModel
 
-    return GgufModel(GgufFile(str(file), partial(find_file, name, kwargs)))
+    return GgufModel(_gguf_file(name, kwargs))
 
 
 def _config(name: str, kwargs: dict[str, Any]) -> Any:

@@ -40,7 +40,7 @@ def test_each_type_stays_packed_near_its_size_and_is_exact(kind, path):
 @pytest.mark.parametrize("name", MODELS)
 def test_each_architecture_in_a_mixture_of_types(name, path, caplog):
     floats = save_gguf(path, name, TYPES)
-    model = MultiLoraModel.from_pretrained(path, attn_implementation="eager")
+    model = MultiLoraModel.from_pretrained(path)
     assert (type(model.model), caplog.text) == (type(floats), "")
     with torch.no_grad():
         assert relative_error(model(IDS).logits, floats(IDS).logits) < 2e-5
@@ -84,7 +84,7 @@ def test_another_type_is_widened_with_a_notice(path, caplog):
 
 def test_another_architecture_is_left_to_transformers_with_a_notice(path, caplog, monkeypatch):
     floats = save_gguf(path, "qwen2", ["Q8_0"])
-    monkeypatch.setattr("ctx2lora.model.weights.gguf_model._MODEL_TYPES", {})
+    monkeypatch.setattr("ctx2lora.model.weights.gguf_model.MODEL_TYPES", {})
     torch.testing.assert_close(load_model(path).state_dict(), floats.state_dict())
     assert "architecture 'qwen2'" in caplog.text
 

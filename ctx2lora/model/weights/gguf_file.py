@@ -1,4 +1,4 @@
-"""A GGUF file's header, and its tensors."""
+"""A model's GGUF file, or all the parts of one, and its tensors."""
 
 import math
 import re
@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.io.gguf_header import FLOAT_TYPES, header_of
 from ctx2lora.model.weights.gguf_blocks import BLOCK_TYPES
 from ctx2lora.model.weights.rounding import in_pieces
 
-FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.(?i:gguf))")
 
 
 class GgufTensor(NamedTuple):
@@ -46,27 +46,37 @@ class GgufFile:
     """`find` gives the path of a file by its name, for a model that is split into several."""
 
     def __init__(self, name: str, find: Callable[[str], Path]) -> None:
+        self.name, self.parts = name, [find(each) for each in part_names(name)]
         self.fields: dict[str, Any] = {}
         self.tensors: dict[str, GgufTensor] = {}
-        self.name = name
-        if part := _PART.search(name):
-            for number in range(1, int(part[1]) + 1):
-                self._add(find(f"{name[: part.start()]}-{number:05}-of-{part[1]}.gguf"))
-        else:
-            self._add(find(name))
+        for number, path in enumerate(self.parts):
+            self._add(path, number)
+        if (wanted := self.fields.get("split.tensors.count", 0)) > len(self.tensors):
+            raise Ctx2LoraError(f"it has {len(self.tensors)} of the model's {wanted} tensors")
 
-    def _add(self, path: Path) -> None:
-        try:
-            reader = gguf.GGUFReader(path)
-        except (ValueError, IndexError, KeyError, OverflowError) as error:
+    def tensor(self, name: str) -> GgufTensor:
+        if name not in self.tensors:
+            raise Ctx2LoraError(f"{name} is missing")
+        return self.tensors[name]
+
+    def _add(self, path: Path, number: int) -> None:
+        header = header_of(path)
+        # A file that was joined from parts keeps these keys, with a count of 0.
+        own, count = header.fields.get("split.no", 0), header.fields.get("split.count") or 1
+        if (own, count) != (number, len(self.parts)):
             raise Ctx2LoraError(
-                f"{path.name} is cut short, damaged or not GGUF ({first_line(error)})"
-            ) from error
-        if reader.endianess != gguf.GGUFEndian.LITTLE:
-            raise Ctx2LoraError(f"{path.name} is big-endian, which is not supported")
-        for key, field in reader.fields.items():
-            if len(field.data) == 1 or not key.startswith("tokenizer."):  # those lists are long
-                self.fields.setdefault(key, field.contents())
-        for each in reader.tensors:
-            shape = tuple(map(int, reversed(each.shape)))
-            self.tensors[each.name] = GgufTensor(path, each.data_offset, shape, each.tensor_type)
+                f"{path.name} says that it is part {own + 1} of {count}; keep every part in one "
+                "folder under its own name, such as model-00001-of-00002.gguf"
+            )
+        if repeated := self.tensors.keys() & header.tensors.keys():
+            raise Ctx2LoraError(f"{min(repeated)} is in {path.name} and in an earlier part too")
+        self.fields = header.fields | self.fields
+        self.tensors |= {key: GgufTensor(path, *info) for key, info in header.tensors.items()}
+
+
+def part_names(name: str) -> list[str]:
+    """All the parts of a split file, from the name of any one."""
+    if (part := _PART.fullmatch(name)) is None:
+        return [name]
+    numbers = range(1, int(part["count"]) + 1)
+    return [f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}" for number in numbers]

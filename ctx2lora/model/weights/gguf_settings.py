@@ -1,0 +1,93 @@
+"""The settings of a GGUF file, with an account of those that have been used."""
+
+import math
+from typing import Any
+
+import gguf
+
+from ctx2lora.errors import Ctx2LoraError
+
+# These describe the file, its text or its training, and the last belongs to vision towers.
+_NOTES = ("general", "tokenizer", "split", "quantize", "imatrix", "training", "clip")
+# Keys of an architecture that change nothing, or only what the tensors' shapes show too.
+_HARMLESS = (
+    "attention.layer_norm_epsilon", "attention.value_length", "deepstack_mapping",
+    "expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_used_count",
+    "pooling_type", "rope.dimension_sections", "rope.scaling.finetuned", "ssm.conv_kernel",
+    "ssm.group_count", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank",
+    "tensor_data_layout", "vocab_size",
+)  # fmt: skip
+# The value with which a key changes nothing. For any other key, that is zero or false.
+_NEUTRAL: dict[str, Any] = {
+    "attention.causal": True,
+    "attention.rope_pattern": True,
+    "embedding_scale": 1,
+    "expert_gating_func": 1,  # softmax
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_weights_scale": 1,
+    "logit_scale": 1,
+    "residual_scale": 1,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+}
+
+
+class GgufSettings:
+    """Keys are given without the architecture's name, with which they begin in the file."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.architecture = str(fields.get("general.architecture", ""))
+        self._fields, prefix = fields, f"{self.architecture}."
+        self._own = {k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)}
+        self._used = set(_HARMLESS)
+
+    def by_layer(self, key: str, default: Any = None) -> Any:
+        """The value as it is stored, which may be a list."""
+        self._used.add(key)
+        return self._own.get(key, default)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = _if_uniform(self.by_layer(key, default))
+        if isinstance(value, list):
+            raise Ctx2LoraError(f"{self.name(key)} differs by layer, which is not supported")
+        return value
+
+    def required(self, key: str) -> Any:
+        if not (value := self.get(key)):
+            raise Ctx2LoraError(f"{self.name(key)} is missing")
+        return value
+
+    def require(self, key: str, wanted: float) -> None:
+        """For a key that the model's class cannot follow, but that may say what it does anyway."""
+        if not math.isclose(self.get(key, wanted), wanted, rel_tol=1e-6):
+            raise self.unsupported(key)
+
+    def name(self, key: str) -> str:
+        return f"{self.architecture}.{key}"
+
+    def unsupported(self, key: str) -> Ctx2LoraError:
+        return Ctx2LoraError(f"{self.name(key)} is {self._own[key]!r:.40}, which is not supported")
+
+    def unused(self) -> dict[str, Any]:
+        """The architecture's keys that nobody has asked for, and that may change the result."""
+        rest = {key: _if_uniform(self._own[key]) for key in self._own if key not in self._used}
+        return {key: value for key, value in rest.items() if value != _NEUTRAL.get(key, 0)}
+
+    def check_other_keys(self) -> None:
+        """Forks of llama.cpp keep their settings under names of their own, as prism.hadamard is.
+
+        People who publish files leave notes in the same way, but those are text.
+        """
+        known = {*_NOTES, *gguf.MODEL_ARCH_NAMES.values(), self.architecture}
+        for key, value in self._fields.items():
+            if key.partition(".")[0] not in known and value and not isinstance(value, str):
+                raise Ctx2LoraError(
+                    f"the unknown key {key} may change the result; if it does not, remove it with "
+                    "gguf-new-metadata --remove-metadata"
+                )
+
+
+def _if_uniform(value: Any) -> Any:
+    """A list with the same value for every layer is that value."""
+    return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
