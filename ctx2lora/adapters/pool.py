@@ -181,6 +181,11 @@ class AdapterPool:
             self._forget(self.find(name))
             del self._registrations[name]
 
+    def evict(self, registration: Registration) -> None:
+        """It is read again on its next use, as are its mixtures. Running calls finish with it."""
+        with self._state:
+            self._forget(registration)
+
     def get(self, name: str) -> Registration | None:
         return self._registrations.get(name)
 
@@ -264,10 +269,29 @@ class AdapterPool:
             raise
 
     def move(self, convert: Callable[[Tensor], Tensor]) -> None:
-        """Follow a model to where `convert` sends its tensors. The dtype stays."""
+        """Follow a model to where `convert` sends its tensors. `empty_as` changes the dtype."""
         with self._writing, self._state, torch.inference_mode(False):
             for arena in self._arenas:
                 arena.factors = arena.factors.to(convert(arena.factors[:0]).device)
+
+    def empty_as(self, dtype: torch.dtype, keep: Callable[[Origin, Fitted], Origin]) -> list[str]:
+        """Evicts every adapter and takes another dtype. Returns the names that were resident.
+
+        `keep` makes a new origin for each adapter that could not be read again.
+        """
+        with self._writing, self._state, torch.inference_mode(False):
+            if dtype == self.dtype:  # another thread came first
+                return []
+            names, factors = list(self.resident_names), [arena.factors for arena in self._arenas]
+            for each in list(self._recent):
+                if each.resident and not each.origin.can_read_again():
+                    each.origin = keep(each.origin, each.resident.read_back(factors, self._homes))
+                self._retire(each)
+            for each in (*self._registrations.values(), *self._mixtures.values()):
+                each.sizes = {}
+            self._arenas[:] = [Arena(dtype, each.device, self.budget_bytes) for each in factors]
+            self.dtype = dtype
+            return names
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the adapters, and neither the calls in progress nor the unused space."""
@@ -353,8 +377,8 @@ class AdapterPool:
     ) -> Resident:
         packing = Packing(fitted, self._homes, self._arenas)
         arriving.sizes, arriving.vocabulary = packing.sizes, fitted.vocabulary
-        resident = packing.resident(arriving.load_id, arriving.origin.text_files())
         with torch.inference_mode(False), torch.no_grad():
+            resident = packing.resident(arriving.load_id, arriving.origin.text_files())
             while unsaved := self._place(arriving, resident, keep, replaced):
                 for registration, victim in unsaved.items():  # without `_state`, since it is slow
                     fitted = victim.read_back([a.factors for a in self._arenas], self._homes)

@@ -35,6 +35,7 @@ class Fitted(NamedTuple):
     sites: Sequence[LoraWeights | None]
     extras: Mapping[str, Extra]  # by module path
     vocabulary: int | None = None  # its number of tokens, if that is not the model's
+    base_tensors: Sequence[str] = ()  # the names of the model's tensors that went into it
 
 
 class _Placed(NamedTuple):

@@ -64,7 +64,7 @@ class EngineCore:
         self.runtime.check()
         self._vocabulary = self.runtime.vocabulary
         model, runner = self.runtime.model, self.runtime.runner.get()
-        weights = None if isinstance(runner, str) else runner.weights_version()
+        weights = None if isinstance(runner, str) else runner.weight_stamps()
         seen = runner, model.dtype, model.device, weights
         if seen == self._seen:
             return

@@ -16,9 +16,11 @@ from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.bind.binding import bind
+from ctx2lora.model.changes import cast_pool
 from ctx2lora.model.patch.registry import Patch, patch_of
 from ctx2lora.model.runner.runner import RunnerChoice
 from ctx2lora.model.sites import dtype_of
+from ctx2lora.model.stamps import Basis
 
 Source = str | os.PathLike[str] | Adapter
 
@@ -35,6 +37,7 @@ class LoraRuntime:
         devices = [site.device for site in self.sites]
         self.pool = AdapterPool(devices, adapter_dtype or dtype_of(model), pool_bytes)
         self.runner = RunnerChoice(model, self.patch)
+        self._adapter_dtype = adapter_dtype
 
     @property
     def vocabulary(self) -> int:
@@ -43,6 +46,12 @@ class LoraRuntime:
 
     def check(self) -> None:
         _check_patch(self.patch)
+        self.follow_dtype()
+
+    def follow_dtype(self) -> None:
+        """The model may have been cast without the wrapper, so each call and load asks."""
+        if self._adapter_dtype is None:
+            cast_pool(self.pool, self.model)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -60,8 +69,9 @@ class LoraRuntime:
         with _adding(name):
             origin = self._origin(source, subfolder, revision)
             fitted = origin.read()
-            # An Adapter is not kept, so that it costs only its place in the pool.
-            kept = _Forgotten(origin.text_files()) if isinstance(source, Adapter) else origin
+            # An Adapter costs only its place in the pool, unless it may have to be fitted again.
+            is_needless = isinstance(source, Adapter) and origin.basis is None
+            kept = _Forgotten(origin.text_files()) if is_needless else origin
             self.pool.put(name, Registration(kept), fitted, wait=wait)
 
     def register(
@@ -83,7 +93,8 @@ class LoraRuntime:
         if isinstance(source, Adapter) and (subfolder or revision):
             raise Ctx2LoraError("an Adapter has no subfolder or revision")
         kept = source if isinstance(source, Adapter) else StoredAdapter(source, subfolder, revision)
-        return _Origin(kept, self.model, self.patch, self.pool.dtype)
+        self.follow_dtype()
+        return _Origin(kept, self.model, self.patch, self._adapter_dtype)
 
 
 @dataclass(eq=False, slots=True)
@@ -93,14 +104,17 @@ class _Origin:
     source: Adapter | StoredAdapter
     model: nn.Module
     patch: Patch
-    dtype: torch.dtype
+    adapter_dtype: torch.dtype | None
     is_dispensable: bool = False
+    basis: Basis | None = None  # of the last read
 
     def read(self) -> Fitted:
         _check_patch(self.patch)
         adapter = self.source if isinstance(self.source, Adapter) else self.source.read()
+        dtype = self.adapter_dtype or dtype_of(self.model)
         with self.patch.running(None):  # fitting may call a layer, and we may be inside a call
-            fitted = bind(adapter, self.model, self.patch.sites, self.dtype)
+            fitted = bind(adapter, self.model, self.patch.sites, dtype)
+        self.basis = Basis(self.model, fitted.base_tensors) if fitted.base_tensors else None
         self.patch.prepare_for(fitted)
         return fitted
 

@@ -14,6 +14,7 @@ from ctx2lora.errors import Ctx2LoraError, brief, require_whole
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.call import Call
+from ctx2lora.model.changes import converting, evict_outdated
 from ctx2lora.model.compiled import Compiled
 from ctx2lora.model.layout import UNKNOWN
 from ctx2lora.model.loading import load_model
@@ -138,6 +139,8 @@ class MultiLoraModel(nn.Module):
 
     def delete_adapter(self, adapter_name: str) -> None:
         """Forget an adapter. Calls that are using it finish with it."""
+        if not isinstance(adapter_name, str):
+            raise Ctx2LoraError(f"{brief(adapter_name)} cannot name an adapter")
         self._runtime.pool.delete(adapter_name)
 
     def compile(
@@ -197,8 +200,10 @@ class MultiLoraModel(nn.Module):
             return found
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        with converting(self._runtime.pool):
+            super()._apply(fn, recurse)
         self._runtime.pool.move(fn)
+        self._runtime.follow_dtype()
         return self
 
     @contextmanager
@@ -221,6 +226,7 @@ class MultiLoraModel(nn.Module):
                 "a call's tables do not outlive it; "
                 'for CUDA graphs, use compile(mode="reduce-overhead")'
             )
+        evict_outdated(runtime.pool, slots)
         with torch.no_grad(), runtime.pool.pin(list(slots)) as pinned:
             ids = [-1 if name is None else slots[name] for name in rows]
             # Given a static cache, transformers may compile the decode step of its own accord.

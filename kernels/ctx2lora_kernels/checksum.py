@@ -37,7 +37,9 @@ def checksums(tensors: Sequence[Tensor], *, sampled: bool = True) -> list[int]:
     for indices in by_device.values():
         stored = [_as_stored(tensors[index]) for index in indices]
         steps = [step_for(each.shape, each.itemsize) if sampled else WINDOW for each in stored]
-        backend = choose_backend(stored[0].new_empty(0, dtype=torch.uint8))
+        # A model may still be on the CPU when CTX2LORA_BACKEND already names a GPU's kernels.
+        first = stored[0]
+        backend = "cpp" if first.is_cpu else choose_backend(first.new_empty(0, dtype=torch.uint8))
         found.update(zip(indices, checksums_op(backend, stored, steps).tolist(), strict=True))
     return [found[index] for index in range(len(tensors))]
 

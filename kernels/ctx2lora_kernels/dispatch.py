@@ -84,9 +84,6 @@ class Op:
         return self._in_python(choose_backend(x), *self._grouped(flat))
 
     def _in_python(self, backend: Backend, *arguments: Any) -> Any:
-        if self._written and not torch.is_inference_mode_enabled():
-            with torch.inference_mode():  # which may write to any tensor, as the C++ kernels do
-                return self._in_python(backend, *arguments)
         if self._triton is not None:
             backend = choose_kernel(
                 backend, self._name, self._cuda and self._cuda.is_faster(*arguments)
@@ -96,6 +93,9 @@ class Op:
                 return kernel(*self.flatten(*arguments), *self._cuda.options(*arguments))
             if backend == "triton":
                 return on_triton(self._triton)(*arguments)
+        if self._written:
+            with torch.inference_mode():  # which may write to any tensor, as the kernels do
+                return self._reference(*arguments)
         return self._reference(*arguments)
 
 

@@ -39,7 +39,8 @@ UNPACK_BLOCK = 32, 128  # rows and columns
 UNPACK_FIRST_TOKENS = 256
 SORT_BLOCK, SORT_WARPS = 1024, 4
 SAMPLE_BLOCK, SAMPLE_WARPS = 8192, 16
-CHECKSUM_BLOCK, CHECKSUM_SPLITS = 32, 64  # windows at a time, and programs for each tensor
+CHECKSUM_BLOCK, CHECKSUM_WARPS = 128, 8  # windows at a time
+CHECKSUM_SPLITS = 32  # the most programs for one tensor
 CHECKSUM_WHOLE_BYTES = 1 << 16  # a tensor of up to this size is read whole
 CHECKSUM_CODE_ROW = 2048  # the bytes that count as a row where codes have no rows
 # What the step's kernels can hold in registers.

@@ -23,13 +23,15 @@ from ctx2lora.adapters.keys import (
 )
 from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.model.bind.base_model import mismatch_hint, note_other_model
 from ctx2lora.model.bind.base_tensors import check_finite
 from ctx2lora.model.bind.expert_factors import (
     PER_EXPERT_PATH,
+    PackedFactors,
     Shard,
     shard_of,
     stack_shards,
-    unpack_parameter,
+    unpack_parameters,
 )
 from ctx2lora.model.bind.folding import folded
 from ctx2lora.model.bind.paths import Paths
@@ -56,7 +58,9 @@ def bind(
         for path, parts in contents_of(adapter).modules.items():
             with prefixed(path):
                 binder.add(path, parts)
-        return binder.finish()
+        fitted = binder.finish()
+    note_other_model(contents_of(adapter).config, model)
+    return fitted
 
 
 class _Binder:
@@ -90,10 +94,11 @@ class _Binder:
         self._magnitudes: dict[Site, Tensor] = {}
         self._replacements = Replacements(self._config, self._modules, self._vocabulary)
         self._seen: set[str] = set()
+        self._base_tensors: set[str] = set()  # the names of those that were folded in
         self._shards: dict[Site, dict[Shard, LoraWeights]] = defaultdict(dict)
+        self._stacked: dict[Site, PackedFactors] = {}
         self._per_expert_forms: set[tuple[str, str, int]] = set()
-        base = self._config.fields.get("base_model_name_or_path")
-        self._hint = f"; it needs the model that it was trained on{f', {base!r}' if base else ''}"
+        self._hint = mismatch_hint(self._config, model)
 
     def add(self, written: str, parts: Parts) -> None:
         path, (written, depth) = self._resolved[written], _unnested(written)
@@ -110,6 +115,7 @@ class _Binder:
         return None
 
     def finish(self) -> Fitted:
+        self._bound |= unpack_parameters(self._config, self._stacked)
         for site, shards in self._shards.items():
             with prefixed(f"{site.path}.{site.parameter}"):
                 if site in self._bound:
@@ -129,7 +135,15 @@ class _Binder:
                         self._stand_in(path).device, self._vocabulary.compact(path, tensors)
                     )
         weights = [self._bound.get(site) for site in self._sites]
-        return Fitted(weights, extras, self._vocabulary.size)
+        for path in self._vocabulary.tables:
+            self._note_use_of(path)
+        used = sorted(self._base_tensors | self._replacements.same_as_base)
+        return Fitted(weights, extras, self._vocabulary.size, used)
+
+    def _note_use_of(self, path: str) -> None:
+        module = self._modules[path]
+        named = (*module.named_parameters(path), *module.named_buffers(path))
+        self._base_tensors.update(name for name, _ in named)
 
     def _add_lora(self, written: str, path: str, depth: int, parts: Parts) -> None:
         module = self._modules[path]
@@ -154,7 +168,7 @@ class _Binder:
             raise Ctx2LoraError(
                 "target_parameters on a linear layer is not supported; use target_modules"
             )
-        if site in self._bound:
+        if site in self._bound or site in self._stacked:
             raise Ctx2LoraError("the adapter has factors for it under two names")
         name = f"{written}.{parameter}" if targeted else self._targeted(written, path)
         if len(site.shape) == 2:
@@ -165,7 +179,7 @@ class _Binder:
         if A in parts and parts[A].shape[-1:] == (outputs,):
             outputs, inputs = inputs, outputs
         packed = self._factors(self._config.rank(name), parts, outputs, inputs, experts)
-        self._bound[site] = unpack_parameter(self._config, site, *packed, self._config.scale(name))
+        self._stacked[site] = PackedFactors(*packed, self._config.scale(name))
 
     def _with_vectors(self, site: Site, name: str, parts: Parts) -> LoraWeights:
         keys = (EMBEDDING_A, EMBEDDING_B) if site.index == _NO_SITE else (A, B)
@@ -215,6 +229,10 @@ class _Binder:
             return lora
         if not self._has_weights:
             return replace(lora, gain=torch.ones(outputs), bias=torch.zeros(outputs))
+        if site in self._magnitudes:
+            self._note_use_of(site.path)
+        else:
+            self._base_tensors.add(f"{site.path}.bias")
         return folded(
             site.module,
             lora,

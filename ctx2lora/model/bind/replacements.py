@@ -32,6 +32,7 @@ class Replacements:
         self._config, self._modules, self._vocabulary = config, modules, vocabulary
         self._own: dict[str, dict[str, Tensor | None]] = defaultdict(dict)  # None: it is the same
         self._through_ties: dict[str, Parts] = defaultdict(dict)
+        self.same_as_base: set[str] = set()  # the model's tensors that stand in for saved ones
 
     def add(self, written: str, path: str, part: str, tensor: Tensor) -> None:
         module = self._modules[path]
@@ -42,6 +43,7 @@ class Replacements:
             raise Ctx2LoraError(f"a {type(module).__name__} has no {part}")
         self._own[path][name] = None
         if is_same(tensor, base):
+            self.same_as_base.add(f"{path}.{name}")
             return None
         if type(base) not in READABLE or base.itemsize == 1 != tensor.itemsize:
             raise Ctx2LoraError(f"{part} cannot replace a quantised tensor; load this layer whole")

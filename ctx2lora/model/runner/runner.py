@@ -21,9 +21,11 @@ from ctx2lora.model.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.model.runner.reading import Unsupported, read_decoder
 from ctx2lora.model.runner.steps import Chunk, is_decode, new_cache, packed, uploaded
 from ctx2lora.model.sites import is_kernel_weight
+from ctx2lora.model.stamps import Stamp, stamps_of
 from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
 from ctx2lora_kernels.decoder import StepLora, gpu_obstacle, new_logits, step_op
 from ctx2lora_kernels.decoder_records import flatten
+from ctx2lora_kernels.packed_tensor import PackedTensor
 
 RankedLora = tuple[StepLora, int]  # with the highest rank in it
 
@@ -54,9 +56,9 @@ class Runner:
     def new_cache(self, blocks: int) -> Tensor:
         return new_cache(self.decoder, blocks, self._head_dim, self.is_on_triton)
 
-    def weights_version(self) -> list[tuple[int, int]]:
-        """It differs once a weight has been changed in place, or has moved."""
-        return [(0 if t.is_inference() else t._version, t.data_ptr()) for t in self._flat.tensors]
+    def weight_stamps(self) -> list[Stamp]:
+        """They differ once a weight has been changed, or has moved. On a GPU, this waits for it."""
+        return stamps_of([self._flat.tensors])[0]
 
     def check_device(self, pinned: Pinned) -> None:
         ours, theirs = self.decoder.embedding.device, pinned.factors[0].device
@@ -108,6 +110,7 @@ class RunnerChoice:
     def __init__(self, model: nn.Module, patch: Patch) -> None:
         self._model, self._patch, self._lock = model, patch, threading.Lock()
         self._modules: list[nn.Module] = []
+        self._packed: list[Tensor] = []
         self._state: list[Any] = []
         self._choice: Runner | str = ""
 
@@ -127,6 +130,7 @@ class RunnerChoice:
             state = [weight.dtype, backend, *self._current_state()]
             if len(state) != len(self._state) or not all(map(is_, state, self._state)):
                 self._state, self._modules = [], list(self._model.modules())
+                self._packed = [p for p in self._model.parameters() if isinstance(p, PackedTensor)]
                 try:
                     with self._patch.running(None):
                         self._choice = Runner(self._model, self._patch)
@@ -149,6 +153,8 @@ class RunnerChoice:
         return chain(
             chain.from_iterable(map(dict.values, filter(None, tables))),
             map(class_forward, self._modules),
+            # The runner holds a packed weight's parts, which new `data` or a swap replaces.
+            (vars(each).get("weight") for each in self._packed),
             [ALL_ATTENTION_FUNCTIONS["sdpa"], *_cache_updates()],
         )
 

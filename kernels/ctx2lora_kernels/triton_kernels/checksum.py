@@ -22,6 +22,7 @@ def checksums(tensors: list[Tensor], steps: list[int]) -> Tensor:
             partial_sums,
             BLOCK=tuning.CHECKSUM_BLOCK,
             WINDOW=checksum.WINDOW,
+            num_warps=tuning.CHECKSUM_WARPS,
         )
     return partial_sums.sum(1)
 

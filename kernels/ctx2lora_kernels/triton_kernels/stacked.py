@@ -32,6 +32,7 @@ _jit = triton.jit(
 )
 
 
+@torch.inference_mode()  # which may write to any tensor, as the kernels do
 def shrink(shrunk: Tensor, x: Tensor, a: list[Tensor], slots: SlotArgs) -> None:
     tiling = _Tiling(shrunk.shape[1], slots)
     if (splits := tiling.splits(a)) == 1:

@@ -1,0 +1,110 @@
+"""Keeps the pool's adapters in step with the model, when its weights change or it is cast."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from typing import Any
+
+from torch import Tensor, nn
+
+from ctx2lora.adapters.mixture import Mixture, Name
+from ctx2lora.adapters.pool import AdapterPool, Origin, Registration
+from ctx2lora.adapters.residents import Extra, Fitted
+from ctx2lora.adapters.text_files import TextFiles
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.bind.base_tensors import check_finite
+from ctx2lora.model.sites import dtype_of
+from ctx2lora.model.stamps import Basis
+
+
+def evict_outdated(pool: AdapterPool, names: Iterable[Name | None]) -> None:
+    """Evicts those that were computed from weights which have changed, to be fitted anew on use.
+
+    Most adapters take nothing from the base weights, and then no weight is read.
+    """
+    single: set[str] = set()
+    for name in filter(None, names):
+        single.update(dict(name) if isinstance(name, Mixture) else [name])
+    based = _with_bases(pool, single)
+    changed = Basis.have_changed([basis for *_, basis in based]) if based else []
+    for name, registration, _ in compress(based, changed):
+        if not _can_fit_again(registration.origin):
+            raise Ctx2LoraError(
+                f"the model's weights have changed since the adapter {name!r} was fitted to them, "
+                "and its files are changed or gone; load it again"
+            )
+        pool.evict(registration)
+
+
+@contextmanager
+def converting(pool: AdapterPool) -> Iterator[None]:
+    """For a cast of the model, which only rounds its weights. An adapter that cannot be fitted
+    again stays valid through it.
+    """
+    based = _with_bases(pool, pool.names)
+    bases = [basis for _, registration, basis in based if not _can_fit_again(registration.origin)]
+    changed = Basis.have_changed(bases)
+    yield
+    for basis, was_outdated in zip(bases, changed, strict=True):
+        if not was_outdated:
+            basis.renew()
+
+
+def cast_pool(pool: AdapterPool, model: nn.Module) -> None:
+    """Gives the pool the model's dtype. The adapters are read again, since their files may hold
+    more digits than the pool did.
+    """
+    if (dtype := dtype_of(model)) == pool.dtype:
+        return
+    for name in pool.empty_as(dtype, keep=partial(_HostCopy, model)):
+        # One that overflows the dtype or no longer fits gives its error when it is used.
+        with suppress(Ctx2LoraError), pool.pin([name]):
+            pass
+
+
+class _HostCopy:
+    """The origin of an adapter that had no other when the pool was cast."""
+
+    def __init__(self, model: nn.Module, origin: Origin, fitted: Fitted) -> None:
+        self.basis: Basis | None = getattr(origin, "basis", None)
+        self._model, self._text_files = model, origin.text_files()
+
+        def copies(tensors: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: each.to("cpu", copy=True) for name, each in _tensors_in(tensors).items()}
+
+        sites = [weights and replace(weights, **copies(vars(weights))) for weights in fitted.sites]
+        extras = {path: Extra(e.device, copies(e.tensors)) for path, e in fitted.extras.items()}
+        self._fitted = fitted._replace(sites=sites, extras=extras)
+
+    def read(self) -> Fitted:
+        dtype = dtype_of(self._model)
+        for weights in filter(None, self._fitted.sites):
+            for name, tensor in _tensors_in(vars(weights)).items():
+                check_finite(f"its factor {name}", tensor, dtype)
+        return self._fitted
+
+    def can_read_again(self) -> bool:
+        return True
+
+    def text_files(self) -> TextFiles:
+        return self._text_files
+
+
+def _tensors_in(fields: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: each for name, each in fields.items() if isinstance(each, Tensor)}
+
+
+def _with_bases(pool: AdapterPool, names: Iterable[str]) -> list[tuple[str, Registration, Basis]]:
+    """An origin has a `basis` once it has been fitted with the help of the model's tensors."""
+    return [
+        (name, registration, basis)
+        for name in names
+        if (registration := pool.get(name))
+        and (basis := getattr(registration.origin, "basis", None))
+    ]
+
+
+def _can_fit_again(origin: Origin) -> bool:
+    return not isinstance(origin, _HostCopy) and origin.can_read_again()
