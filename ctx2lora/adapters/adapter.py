@@ -1,5 +1,6 @@
 """One adapter, as PEFT's format describes it."""
 
+import copy
 import json
 import os
 import shutil
@@ -13,12 +14,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ctx2lora.adapters.config import LoraConfig
+from ctx2lora.adapters.gguf_lora import GgufLoraConfig, check_gguf_lora, read_gguf_lora
 from ctx2lora.adapters.keys import EMBEDDING_A, KEY_PREFIX, A, Parts, by_module
-from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, read_tensors, write_tensors
+from ctx2lora.adapters.sources import (
+    CONFIG_FILE,
+    WEIGHTS_FILES,
+    AdapterSource,
+    is_gguf,
+    read_tensors,
+    write_tensors,
+)
 from ctx2lora.adapters.text_files import TEXT_FILES, TextFiles, read_text_files
 from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.files import leading_bytes, read_json, user_path
-from ctx2lora.io.locations import Location
 from ctx2lora.io.writing import adding_to
 
 
@@ -44,7 +52,7 @@ class Adapter:
         subfolder: str | None = None,
         revision: str | None = None,
     ) -> "Adapter":
-        """Read a PEFT folder or hub id."""
+        """Read a PEFT folder or hub id, or a LoRA file in llama.cpp's format."""
         return StoredAdapter(source, subfolder, revision).read()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -52,6 +60,12 @@ class Adapter:
 
         The tokenizer and template of an adapter that was there move into a subfolder.
         """
+        own, modules = self._contents
+        if isinstance(own, GgufLoraConfig) and own.paired_paths(modules):
+            raise Ctx2LoraError(
+                "this adapter has q and k in llama.cpp's order, which only a model can undo; keep "
+                "its GGUF file"
+            )
         tensors = {
             f"{KEY_PREFIX}{path}.{part}": tensor
             for path, parts in self._contents.modules.items()
@@ -110,6 +124,16 @@ def contents_of(adapter: Adapter) -> Contents:
     return adapter._contents
 
 
+def in_order_for(adapter: Adapter, model: Any) -> Adapter:
+    """With its rows in the model's order. Only one from llama.cpp has them in another."""
+    config, modules = adapter._contents
+    if not isinstance(config, GgufLoraConfig):
+        return adapter
+    ordered = copy.copy(adapter)
+    ordered._contents = Contents(config, config.for_model(modules, model.config.get_text_config()))
+    return ordered
+
+
 def text_files_of(adapter: Adapter) -> TextFiles:
     return adapter._text_files
 
@@ -117,7 +141,7 @@ def text_files_of(adapter: Adapter) -> TextFiles:
 class StoredAdapter:
     """An adapter's files. Every read gives what the first gave, or fails."""
 
-    __slots__ = ("_checksum", "_files", "_last_seen", "_location", "_name", "_text_files")
+    __slots__ = ("_checksum", "_files", "_last_seen", "_name", "_source", "_text_files")
 
     def __init__(
         self, source: str | os.PathLike[str], subfolder: str | None, revision: str | None
@@ -128,7 +152,7 @@ class StoredAdapter:
         # Anything else is refused below, and may be a state dict, which no message must hold.
         self._name = str(source) if isinstance(source, str | os.PathLike) else "the source"
         with prefixed(self._name):
-            self._location = Location.of(source, subfolder, revision)
+            self._source = AdapterSource.of(source, subfolder, revision)
         self._files: tuple[Path, ...] = ()
         self._text_files: TextFiles | None = None
         self._checksum: int | None = None  # of the first read
@@ -137,21 +161,30 @@ class StoredAdapter:
     def check(self) -> None:
         """What can be refused without reading or downloading the weights."""
         with prefixed(self._name):
-            LoraConfig(read_json(self._location.find(CONFIG_FILE)))
-            if self._location.repository is None:
-                self._location.find(*WEIGHTS_FILES)
+            location = self._source.location
+            if location.repository is not None and self._source.gguf_name is not None:
+                return
+            if is_gguf(first := self._source.first_file()):
+                check_gguf_lora(first)
+                return
+            LoraConfig(read_json(first))
+            if location.repository is None:
+                location.find(*WEIGHTS_FILES)
 
     def read(self) -> Adapter:
         with prefixed(self._name):
-            files = self._files or (self._location.find(CONFIG_FILE),)
+            files = self._files or (self._source.first_file(),)
             stamps = _stamps(files)
             if self._files and not self.is_unchanged():
                 raise Ctx2LoraError("its files have changed since they were read; load it again")
-            config = LoraConfig(read_json(files[0]))
-            if not self._files:
-                files = (*files, self._location.find(*WEIGHTS_FILES))
-                stamps += _stamps(files[1:])
-            adapter = adapter_from_peft(config, read_tensors(files[1]), self.text_files())
+            if is_gguf(files[0]):
+                adapter = adapter_from_peft(*read_gguf_lora(files[0]), self.text_files())
+            else:
+                config = LoraConfig(read_json(files[0]))
+                if not self._files:
+                    files = (*files, self._source.location.find(*WEIGHTS_FILES))
+                    stamps += _stamps(files[1:])
+                adapter = adapter_from_peft(config, read_tensors(files[1]), self.text_files())
             checksum = self._checksum_of(files)
             if checksum is None or stamps != _stamps(files):
                 raise Ctx2LoraError("its files changed while they were being read")
@@ -159,9 +192,10 @@ class StoredAdapter:
         return adapter
 
     def text_files(self) -> TextFiles:
-        """They are read once, and kept."""
+        """They are read once, and kept. Those beside a file that was named need not be its own."""
         if self._text_files is None:
-            self._text_files = read_text_files(self._location)
+            is_folder = self._source.gguf_name is None
+            self._text_files = read_text_files(self._source.location) if is_folder else {}
         return self._text_files
 
     def is_unchanged(self) -> bool:

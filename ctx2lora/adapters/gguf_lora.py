@@ -107,13 +107,21 @@ class _Lora(NamedTuple):
         return self.b.shape[-1]
 
 
+def check_gguf_lora(path: Path) -> None:
+    """What can be refused without reading the tensors."""
+    from ctx2lora.io.gguf_header import adapter_file  # `make gpu-check` runs without gguf
+
+    with adapter_file(path) as (fields, _):
+        _settings(fields)
+
+
 def read_gguf_lora(path: Path) -> tuple[GgufLoraConfig, dict[str, Tensor]]:
     """The config, and the tensors under PEFT's keys."""
-    from ctx2lora.io.gguf_header import read_adapter_file  # `make gpu-check` runs without gguf
+    from ctx2lora.io.gguf_header import adapter_file
 
-    fields, stored = read_adapter_file(path)
-    architecture, alpha = _settings(fields)
-    loras, norms = _by_module(stored, architecture, alpha)
+    with adapter_file(path) as (fields, read_tensors):
+        architecture, alpha = _settings(fields)
+        loras, norms = _by_module(read_tensors(), architecture, alpha)
     loras = _with_gate_and_up_joined(loras)
     tensors = {f"{module}.weight": tensor for module, tensor in norms.items()}
     for target, lora in loras.items():

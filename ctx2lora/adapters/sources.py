@@ -27,7 +27,10 @@ class AdapterSource(NamedTuple):
 
     @classmethod
     def of(
-        cls, source: str | os.PathLike[str], subfolder: str | None, revision: str | None
+        cls,
+        source: str | os.PathLike[str],
+        subfolder: str | None = None,
+        revision: str | None = None,
     ) -> "AdapterSource":
         name = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""
         if os.path.isdir(name) or subfolder:

@@ -7,6 +7,8 @@ vocabulary, and hundreds of times the file's size in memory for a long list in a
 import math
 import os
 import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -52,16 +54,20 @@ def header_of(path: Path) -> Header:
         return _read_header(file, path.name, max_bytes=None)
 
 
-def read_adapter_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The settings and the tensors. They are not mapped, so they outlive a change of the file."""
+@contextmanager
+def adapter_file(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[], dict[str, Tensor]]]]:
+    """The settings, and a function that reads the tensors into memory of their own."""
     try:
         with path.open("rb") as file:
             header = _read_header(file, path.name, _MAX_ADAPTER_HEADER)
             if (kind := header.fields.get("general.type", "model")) != "adapter":
                 raise Ctx2LoraError(f"{path.name} is no adapter; its general.type is {kind!r:.40}")
-            return header.fields, {
-                name: _read_tensor(file, name, info) for name, info in header.tensors.items()
-            }
+            yield (
+                header.fields,
+                lambda: {
+                    name: _read_tensor(file, name, info) for name, info in header.tensors.items()
+                },
+            )
     except OSError as error:
         raise Ctx2LoraError(f"cannot read {path.name}: {error.strerror}") from error
 

@@ -9,8 +9,8 @@ import torch
 from ctx2lora.adapters.adapter import Adapter, contents_of
 from ctx2lora.adapters.keys import EMBEDDING_A, LORA_PARTS, A
 from ctx2lora.adapters.pool import AdapterPool
+from ctx2lora.adapters.sources import AdapterSource
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.io.locations import Location
 from ctx2lora.model.bind.base_model import auto_class_for
 from ctx2lora.model.bind.binding import bind
 from ctx2lora.model.loading import empty_model
@@ -23,7 +23,7 @@ _FEATURES = ("use_dora", "use_rslora", "lora_bias", "modules_to_save", "trainabl
 def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
     """`servable` is None if there is no model to try; by default it is the adapter's own."""
     with prefixed(source):
-        Location.of(source)
+        AdapterSource.of(source)
     try:
         adapter = Adapter.load(source)
     except Ctx2LoraError as error:

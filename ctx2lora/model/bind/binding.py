@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.adapters.adapter import Adapter, contents_of
+from ctx2lora.adapters.adapter import Adapter, contents_of, in_order_for
 from ctx2lora.adapters.keys import (
     B_BIAS,
     EMBEDDING_A,
@@ -53,6 +53,7 @@ def bind(
     has_weights: bool = True,
 ) -> Fitted:
     """Checked to be finite in `dtype`. Without `has_weights`, the result is good for its sizes."""
+    adapter = in_order_for(adapter, model)
     binder = _Binder(adapter, model, sites, dtype, has_weights)
     with torch.no_grad():
         for path, parts in contents_of(adapter).modules.items():

@@ -34,13 +34,25 @@ def check_model(file: GgufFile, model: Any) -> None:
 
 def _check_settings(settings: GgufSettings, config: Any) -> None:
     """Each family names its fields differently, so a setting's value is looked for in all."""
-    values = list(_values(config.to_dict()))
+    values = [*_values(config.to_dict()), *_rotary_widths(config)]
     layer_count(settings)
+    if settings.architecture == "phi3":  # llama.cpp gives it no window either
+        settings.by_layer("attention.sliding_window")
     for key, value in settings.unused().items():
         if key.endswith(_SIZES) or isinstance(value, list) or value == "none":
             continue
         if not any(_is_same(value, each) for each in values):
             raise Ctx2LoraError(f"it passes over {settings.name(key)}, which is {value!r:.40}")
+
+
+def _rotary_widths(config: Any) -> list[int]:
+    """The file counts the rotated dimensions, where a config has a share of the head."""
+    fields = config.to_dict()
+    if not (heads := fields.get("num_attention_heads")):
+        return []
+    width = fields.get("head_dim") or fields["hidden_size"] // heads
+    share = (fields.get("rope_parameters") or {}).get("partial_rotary_factor", 1)
+    return [int(width * share)]
 
 
 def _values(field: Any) -> Iterator[Any]:
@@ -61,8 +73,8 @@ def _check_tensors(file: GgufFile, model: Any) -> None:
     """transformers splits and joins tensors, so they are counted in numbers."""
     settings = GgufSettings(file.fields)
     layers = layer_count(settings)
-    further = tuple(f"blk.{n}." for n in range(layers, settings.required("block_count")))
-    stored = {name: each for name, each in file.tensors.items() if not name.startswith(further)}
+    left_out = tuple(f"blk.{n}." for n in range(layers, settings.required("block_count")))
+    stored = {name: each for name, each in file.tensors.items() if not name.startswith(left_out)}
     state = model.state_dict(keep_vars=True)
     held = state.values() if "output.weight" in stored else set(state.values())
     if sum(math.prod(each.shape) for each in stored.values()) > sum(t.numel() for t in held):
