@@ -23,7 +23,7 @@ def check_type(name: str, value: object, kind: type) -> None:
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a Tensor, not {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested or value.is_complex():
+    if value.layout is not torch.strided or value.is_nested or value.dtype.is_complex:
         raise ValueError(f"{name} must be a dense tensor of real numbers")
 
 
@@ -71,7 +71,8 @@ def as_list(name: str, values: Any, contents: str) -> list[Any]:
 def as_tensors(name: str, values: Any) -> list[Tensor]:
     """One tensor of floats or several, as a list."""
     if isinstance(values, Tensor):
-        values = [values]
+        check_floats(name, values)
+        return [values]
     tensors = as_list(name, values, "a Tensor or a list of them")
     for each in tensors:
         check_floats(name, each)

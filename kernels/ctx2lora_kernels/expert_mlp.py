@@ -85,8 +85,9 @@ def experts(
         check_floats(name, tensor)
     if not (activation == "swiglu" if isinstance(activation, str) else callable(activation)):
         raise ValueError(f'activation must be "swiglu" or a function, not {activation!r:.40}')
-    if not all(hook is None or callable(hook) for hook in (after_up, after_down)):
-        raise ValueError("after_up and after_down must be functions")
+    for hook in (after_up, after_down):
+        if hook is not None and not callable(hook):
+            raise ValueError(f"after_up and after_down must be functions, not {hook!r:.40}")
     if ids.shape[1] == 0:
         raise ValueError("ids must give each token one expert or more")
     if ids.shape[0] != x.shape[:-1].numel() or ids.device != x.device:
@@ -99,7 +100,7 @@ def experts(
     check_linear(x, down, down_bias, stacked=True, inputs=down.shape[-1] if down.dim() else 0)
     if (
         len(up) != len(down)
-        or 0 in (*up.shape, *down.shape)
+        or 0 in (up.numel(), down.numel())
         or (activation == "swiglu" and up.shape[1] != 2 * down.shape[2])
     ):
         raise ValueError(f"up {list(up.shape)} does not feed down {list(down.shape)}")

@@ -22,7 +22,7 @@ def _overlaps(out: Tensor, others: Iterable[Tensor], address: Callable[[Tensor],
     start, size = address(out), _extent(out)
     for other in others:
         distance = address(other) - start
-        if size and (other_size := _extent(other)) and -other_size < distance < size:
+        if size and distance < size and max(-distance, 0) < _extent(other):
             pitches = [step for each in (out, other) for _, step in _axes(each)]
             if not any(_interleave(out, other, distance, pitch) for pitch in pitches):
                 return True

@@ -69,19 +69,9 @@ def route(
             raise ValueError(
                 f"the bias ({describe(bias)}) does not match the logits ({describe(logits)})"
             )
-    check_type("scoring", scoring, str)
-    check_type("group_score", group_score, str)
-    # The options become plain values first, since the cache would take 3.0 for 3.
-    rule = (checked_rule if torch.compiler.is_compiling() else _known_rule)(
-        logits.shape[1],
-        whole_number("k", k),
-        scoring,
-        whole_number("groups", groups),
-        None if top_groups is None else whole_number("top_groups", top_groups),
-        group_score,
-        renormalize is not None and real_number("renormalize", renormalize) != 0,
-        real_number("scale", scale),
-    )
+    options = (logits.shape[1], k, scoring, groups, top_groups, group_score, renormalize, scale)
+    may_cache = not torch.compiler.is_compiling() and _IMMUTABLE.issuperset(map(type, options))
+    rule = (_known_rule if may_cache else checked_rule)(*options)
     chosen = backend_for_call(backend, logits, bias)
     weights, ids = route_op(
         chosen, logits, None if bias is None else bias.float().contiguous(), rule
@@ -99,7 +89,12 @@ def checked_rule(
     renormalize: bool,
     scale: float,
 ) -> RouteRule:
-    top_groups = groups if top_groups is None else top_groups
+    check_type("scoring", scoring, str)
+    check_type("group_score", group_score, str)
+    k, groups = whole_number("k", k), whole_number("groups", groups)
+    top_groups = groups if top_groups is None else whole_number("top_groups", top_groups)
+    renormalize = renormalize is not None and real_number("renormalize", renormalize) != 0
+    scale = real_number("scale", scale)
     if not 1 <= experts <= MAX_EXPERTS:
         raise ValueError(f"there are {experts} experts; the limit is 1 to {MAX_EXPERTS}")
     if scoring not in SCORINGS or group_score not in get_args(GroupScore):
@@ -119,13 +114,13 @@ def checked_rule(
     by_top2 = groups > 1 and group_score == "top2"
     if by_top2 and groups == experts:
         raise ValueError('group_score="top2" needs at least two experts in a group')
-    return RouteRule(
-        k, SCORINGS.index(scoring), groups, top_groups, by_top2, bool(renormalize), float(scale)
-    )
+    return RouteRule(k, SCORINGS.index(scoring), groups, top_groups, by_top2, renormalize, scale)
 
 
-# At one token, checking the options would take as long as routing.
-_known_rule = lru_cache(64)(checked_rule)
+# At one token, checking the options would take as long as routing. The cache is typed, since
+# it would otherwise take 3.0 for 3.
+_known_rule = lru_cache(64, typed=True)(checked_rule)
+_IMMUTABLE = {int, float, bool, str, type(None)}
 
 
 def reference(logits: Tensor, bias: Tensor | None, rule: RouteRule) -> tuple[Tensor, Tensor]:
