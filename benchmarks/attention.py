@@ -12,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.cases import TOLERANCE
-from ctx2lora.bench.contest import Arguments, Contest, Settings
+from ctx2lora.bench.contest import Contest, Settings
 from ctx2lora.bench.report import Parameters, Report, Result, dtype_name
 from ctx2lora.bench.samplers import Call, copies_for
 from ctx2lora.bench.shapes import (
@@ -23,6 +23,7 @@ from ctx2lora.bench.shapes import (
     require_few,
     require_room,
 )
+from ctx2lora.bench.user_checks import Arguments, NextStep, OtherBatch, UserChecks
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.paged_attention import AttentionRule, Sequences, paged_attention_op
@@ -93,14 +94,14 @@ def run(sweep: Sweep, settings: Settings) -> Report:
 
 def _measure(name: str, shape: str, case: Case, settings: Settings) -> Result:
     p, limit = Problem(case, settings.dtype, settings.device), 2 * TOLERANCE[settings.dtype]
-    contest = Contest(name, p.expected(), settings)
+    contest = Contest(name, expected := p.expected(), settings)
     contest.enter(OURS, settings.dtype, p.ours, limit)
     for dtype, is_gathered in product(settings.peer_dtypes, (False, True)):
         for is_folded in (False, True)[: 1 + (case.tokens == 1)]:
             make = partial(p.sdpa, dtype, is_gathered, is_folded)
             variant = dtype_name(dtype) + ", folded" * is_folded
             contest.enter("gather + SDPA" if is_gathered else "SDPA", variant, make, 2 * limit)
-    contest.enter_users(p.user_arguments, 2 * limit)
+    contest.enter_users(p.user_arguments, 2 * limit, partial(p.user_checks, expected))
     seen = torch.arange(case.context + 1, case.length + 1).clamp(max=case.window or case.length)
     flops = 4 * case.rows * case.shape.heads * case.shape.head_dim * int(seen.sum())
     sizes: Parameters = {"shape": shape, "rows": case.rows, "tokens": case.tokens}
@@ -128,17 +129,27 @@ class Problem:
         self._seq_lens = self._table.new_full((case.rows,), case.length)
         seen_values = 2 * case.rows * (case.length - case.first_seen) * key_heads * head_dim
         self.seen_bytes = seen_values * dtype.itemsize
+        self._stress_the_edges()
+
+    def _stress_the_edges(self) -> None:
+        """Makes the values at the edges of what a token sees as large as all the others together.
+
+        Otherwise one key too many or too few would be lost in the rounding of a long context.
+        """
+        case = self._case
+        own = [case.context, case.length - 1]  # of the first and the last new token
+        oldest = [max(place + 1 - case.window, 0) if case.window else 0 for place in own]
+        edges = {*own, *oldest, *(place + 1 for place in own), *(place - 1 for place in oldest)}
+        stored = range(
+            case.first_seen // BLOCK_SIZE * BLOCK_SIZE, self._table.shape[1] * BLOCK_SIZE
+        )
+        for place in edges:
+            if place in stored:
+                block, offset = divmod(place, BLOCK_SIZE)
+                self._v[self._table[:, block], offset] *= (case.context + 1 - oldest[0]) ** 0.5
 
     def expected(self) -> Tensor:
-        """A head at a time, since in float64 a GPU keeps all the scores."""
-        (heads, key_heads, _), mask = self._case.shape, self._mask()
-        keys, values = (self._seen(each).split(1, 1) for each in (self._k, self._v))
-        outs = [
-            _sdpa(q.double(), k.double(), v.double(), mask)
-            for group, k, v in zip(self.q.split(heads // key_heads, 2), keys, values, strict=True)
-            for q in group.split(1, 2)
-        ]
-        return torch.cat(outs, 2)
+        return _reference(self.q, self._k, self._v, self._table, self._seq_lens, self._case.window)
 
     def ours(self) -> list[Call]:
         case, q = self._case, self.q.flatten(0, 1)
@@ -175,6 +186,18 @@ class Problem:
         caches = ((self._k.clone(), self._v.clone()) for _ in self._copies(q.dtype))
         return [[(q, *cache, table, lengths, self._case.window)] for cache in caches]
 
+    def user_checks(self, expected: Tensor) -> UserChecks:
+        case, table = self._case, self._table
+        flipped = _reference(-self.q, self._k, self._v, table, self._seq_lens, case.window)
+        # The workload's rows are equally long, and a table of one block can be guessed. So each
+        # row here loses its own share of the context, and the caches gain a block in front.
+        rows = torch.arange(case.rows, device=table.device)
+        lengths = (case.tokens + case.context * (rows + 1) // (case.rows + 1)).int()
+        k, v = (torch.cat([-cache[:1], cache]) for cache in (self._k, self._v))
+        arguments = self.q, k, v, table + 1, lengths, case.window
+        other = OtherBatch("block_table and seq_lens", arguments, _reference(*arguments))
+        return UserChecks(expected, [NextStep("q", {0: -self.q}, flipped)], other)
+
     def _copies(self, dtype: torch.dtype) -> range:
         return range(copies_for(2 * self._k.numel() * dtype.itemsize, self.q.device))
 
@@ -190,6 +213,25 @@ class Problem:
         places = torch.arange(case.first_seen, case.length, device=self.q.device)
         distance = places[-case.tokens :, None] - places
         return (distance >= 0) & (distance < (case.window or case.length))
+
+
+def _reference(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, seq_lens: Tensor, window: int
+) -> Tensor:
+    """In float64. It takes a head at a time, since a GPU then keeps all the scores."""
+    own = seq_lens[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
+    first_block = max(int(own.min()) + 1 - window, 0) // BLOCK_SIZE if window else 0
+    places = torch.arange(first_block * BLOCK_SIZE, table.shape[1] * BLOCK_SIZE, device=q.device)
+    distance = own[:, None, :, None] - places
+    mask = (distance >= 0) & (distance < (window or len(places)))
+    outs = []
+    for head, group in enumerate(q.double().chunk(k.shape[2], 2)):
+        keys, values = (
+            cache[table[:, first_block:], :, head].flatten(1, 2)[:, None].double()
+            for cache in (k, v)
+        )
+        outs += [_sdpa(each, keys, values, mask) for each in group.split(1, 2)]
+    return torch.cat(outs, 2)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +19,19 @@ from ctx2lora.bench.report import Parameters, Report, Result, dtype_name
 from ctx2lora.bench.samplers import Call, Sampler, output_of_a_replay, sampler_of, waits_for_the_gpu
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import Timing, compare
+from ctx2lora.bench.user_checks import (
+    Arguments,
+    Kernel,
+    UserCall,
+    UserChecks,
+    output_on,
+    overwritten,
+    prepared_calls,
+)
 from ctx2lora.errors import Ctx2LoraError, first_line
 
 ONE_ELEMENT = 32  # times the limit, beside the usual size in its row
-
-Kernel = Callable[..., Any]
-Arguments = Sequence[Sequence[Any]]  # of the calls on one copy of the weights
+_ON_A_LATER_CALL = "right at first, but on a later call "
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,8 @@ class Contest:
         self._entrants: dict[tuple[str, str], tuple[Sequence[Call], Sampler]] = {}
         self._errors: dict[str, float] = {}
         self._failures: dict[str, str] = {}
-        self._user_limit, self._last_expected = 0.0, expected
+        self._user_limit = 0.0
+        self._rechecks: dict[str, Callable[[], None]] = {}  # for each of the user's kernels
 
     def enter(
         self,
@@ -101,14 +108,21 @@ class Contest:
         self,
         copies: Callable[[], Sequence[Arguments]],
         limit: float,
-        last_expected: Callable[[], Tensor] | None = None,
+        make_checks: Callable[[], UserChecks],
     ) -> None:
-        """Each gets tensors of its own to spoil. The last of its calls may have another answer."""
+        """Each gets tensors of its own to spoil."""
+        if not self._settings.user_peers:
+            return
         self._user_limit = limit = self._settings.tolerance or limit
-        if last_expected and self._settings.user_peers:
-            self._last_expected = last_expected()
+        checks = make_checks()
+
+        def timed_calls(peer: str, kernel: Kernel) -> list[Call]:
+            calls = prepared_calls(kernel, copies())
+            self._rechecks[peer] = partial(self._recheck, kernel, calls, checks)
+            return [partial(call.function, *call.arguments) for call in calls]
+
         for peer, kernel in self._settings.user_peers.items():
-            self.enter(peer, self._settings.dtype, partial(_calls_of, kernel, copies), limit)
+            self.enter(peer, self._settings.dtype, partial(timed_calls, peer, kernel), limit)
 
     def result(self, parameters: Parameters, bytes_moved: float, flops: float) -> Result:
         while True:
@@ -127,13 +141,32 @@ class Contest:
         for peer, variant in ((peer, each.variant) for peer, each in timings.items()):
             calls, _ = self._entrants[peer, variant]
             firsts[peer] = partial(self._blamed, peer, variant, calls[0])
-            if peer in self._settings.user_peers:
-                with self._blaming(peer, variant, "right at first, but on a later call "):
-                    _checked(calls[0](), self._expected, self._user_limit)
-                    _checked(calls[-1](), self._last_expected, self._user_limit)
+            if peer in self._rechecks:
+                with suppress(_DroppedOut), self._blaming(peer, variant, _ON_A_LATER_CALL):
+                    self._rechecks[peer]()
+                if peer in self._failures:
+                    del firsts[peer]
         if self._settings.profile:
             self._settings.profile.add_calls(self._workload, firsts)
-        return timings
+        return {peer: timings[peer] for peer in firsts}
+
+    def _recheck(self, kernel: Kernel, calls: Sequence[UserCall], checks: UserChecks) -> None:
+        """This comes after the timing, so that it also finds what a kernel has cached since."""
+
+        def check(output: object, expected: Tensor, advice: str = "") -> None:
+            try:
+                _checked(output, expected, self._user_limit)
+            except _Wrong as error:
+                raise _Wrong(f"{error}{advice}") from None
+
+        check(calls[0].run(), self._expected)
+        check(calls[-1].run(), checks.last_expected)
+        for step in checks.next_steps:
+            with overwritten(call := calls[step.call], step.values):
+                advice = f". It had new values in {step.names}, which each timed call must read"
+                check(call.run(), step.expected, advice)
+        if batch := checks.other_batch:
+            check(output_on(kernel, batch), batch.expected, f". It had other {batch.names}")
 
     def _replays_right(self, call: Call) -> bool:
         try:
@@ -160,20 +193,8 @@ class Contest:
                 raise Ctx2LoraError(f"{self._workload}: {peer} {cause}{before}") from error
             self._failures[peer] = when + cause
             self._entrants.pop((peer, variant), None)
+            self._rechecks.pop(peer, None)  # which frees its tensors
             raise _DroppedOut from error
-
-
-def _calls_of(kernel: Kernel, make_copies: Callable[[], Sequence[Arguments]]) -> list[Call]:
-    """A kernel that returns a function has only prepared, as it then does for each copy."""
-    copies = make_copies()
-    kernels = [kernel] * len(copies)
-    if callable(first := kernel(*copies[0][0])):
-        kernels = [first, *(kernel(*each[0]) for each in copies[1:])]
-    by_copy = (
-        [partial(run, *arguments) for arguments in each]
-        for run, each in zip(kernels, copies, strict=True)
-    )
-    return list(filter(None, chain.from_iterable(zip_longest(*by_copy))))
 
 
 def _checked(output: object, expected: Tensor, limit: float) -> float:

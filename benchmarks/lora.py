@@ -8,12 +8,11 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ctx2lora.bench import OURS, lora_peers
 from ctx2lora.bench.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
 from ctx2lora.bench.contest import Contest, Settings
-from ctx2lora.bench.packed_cases import Packing, as_floats
+from ctx2lora.bench.packed_cases import Packing
 from ctx2lora.bench.report import Parameters, Report, Result
 from ctx2lora.bench.samplers import copies_for
 from ctx2lora.bench.shapes import (
@@ -129,9 +128,6 @@ def measure(
     def copies(size: int) -> int:
         return copies_for(size, p.x.device, 8192 if delta_only else 512)
 
-    def delta() -> Tensor:
-        return expected - p.x.double() @ as_floats(p.weights[0], torch.float64).T
-
     (expected,) = p.expected()
     contest, limit = Contest(name, expected, settings), TOLERANCE[dtype]
     ours = partial(lora_peers.ours, p, packing, delta_only, copies(size))
@@ -145,7 +141,8 @@ def measure(
         for peer, make in peers.items():
             contest.enter(peer, each, partial(make, p, each, delta_only, count), limit)
     arguments = partial(lora_peers.user_arguments, p, delta_only, copies(size))
-    contest.enter_users(arguments, max(limit, packing.tolerance(0)), delta)
+    checks = partial(lora_peers.user_checks, p, delta_only, expected)
+    contest.enter_users(arguments, max(limit, packing.tolerance(0)), checks)
     activations = tokens * (inputs + outputs * (2 if delta_only else 1)) * dtype.itemsize
     return contest.result(parameters, size + activations, 2 * tokens * (base + factors))
 

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora.bench.cases import LoraProblem
-from ctx2lora.bench.contest import Arguments
 from ctx2lora.bench.packed_cases import Packing, as_floats
+from ctx2lora.bench.user_checks import Arguments, NextStep, OtherBatch, UserChecks
 from ctx2lora_kernels import LoraPool, batched_lora, batched_lora_
 
 Call = Callable[[], Tensor]
@@ -61,6 +61,27 @@ def user_arguments(p: LoraProblem, delta_only: bool, copies: int) -> list[Argume
     weight, (a, b) = as_floats(p.weights[0], x.dtype), _stacked(p, x.dtype)
     factors = [1] * max(copies - 1, 1) + [0]
     return [[(x, None if delta_only else weight * f, a.clone(), b.clone(), ids)] for f in factors]
+
+
+def user_checks(p: LoraProblem, delta_only: bool, expected: Tensor) -> UserChecks:
+    """For the calls of `user_arguments`. The op is linear in x, so -x needs no new answer."""
+    ids, (a, b) = torch.tensor(p.case.ids, device=p.x.device), _stacked(p, p.x.dtype)
+    delta = _delta(p.x, a, b, ids)
+    steps = [NextStep("x", {0: -p.x}, -expected), NextStep("x", {0: -p.x}, -delta, call=-1)]
+    # The workload's ids can be guessed: all zeros, or the rows' numbers. These are neither, even
+    # for one row, since the pool gains an adapter at each end. They still ascend.
+    a, b = torch.cat([-a[:1], a, a[-1:]]), torch.cat([b[:1], b, -b[-1:]])
+    ids = ids + 1
+    if len(ids) > 1:
+        ids[1], ids[-1] = ids[0], len(a) - 1
+    weight = None if delta_only else p.x.new_zeros(p.weights[0].shape)
+    other = OtherBatch("ids", (p.x, weight, a, b, ids), _delta(p.x, a, b, ids))
+    return UserChecks(delta, steps, other)
+
+
+def _delta(x: Tensor, a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    rows = zip(x.double(), ids.tolist(), strict=True)
+    return torch.stack([row @ a[slot].double().T @ b[slot].double().T for row, slot in rows])
 
 
 def gather_bmm(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int) -> list[Call]:

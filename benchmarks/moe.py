@@ -1,5 +1,6 @@
 """The three MoE ops on one layer, against transformers' implementations and the roofline."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,13 @@ from torch import Tensor
 
 from ctx2lora.bench import OURS, moe_peers, vllm_peers
 from ctx2lora.bench.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem
-from ctx2lora.bench.contest import Arguments, Contest, Settings
+from ctx2lora.bench.contest import Contest, Settings
 from ctx2lora.bench.moe_routing import BATCHES, Batches, routings
 from ctx2lora.bench.packed_cases import Packing, as_floats
 from ctx2lora.bench.report import Parameters, Report, Result
 from ctx2lora.bench.samplers import GRAPH_CALLS, Call, copies_for
 from ctx2lora.bench.shapes import MoeShape, name_of, parse_shapes, require_few, require_room
+from ctx2lora.bench.user_checks import Arguments, NextStep, UserChecks
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.models import read_model
 from ctx2lora.placement.traces.trace import Trace, checked_phase
@@ -124,10 +126,10 @@ class Layer:
             yield self._experts(sizes("experts", routing=routing), batches)
 
     def _copies(
-        self, up: Tensor, down: Tensor, copy: Callable[[Tensor], Tensor]
+        self, up: Tensor, down: Tensor, clone: Callable[[Tensor], Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
         count = copies_for(up.nbytes, up.device, BATCHES // 2)  # each meets several routings
-        return [(up, down), *((copy(up), copy(down)) for _ in range(count - 1))]
+        return [(up, down), *((clone(up), clone(down)) for _ in range(count - 1))]
 
     def _route(self, sizes: Parameters, tokens: int) -> Result:
         s, k = self._settings, self._shape.top_k
@@ -188,13 +190,18 @@ class Layer:
             x, weights = p.x[:, 0].clone(), p.weights.clone()
             copies = [(up.clone(), down.clone()) for up, down in self._floats[s.dtype]]
             return [
-                [(x, ids.clone(), weights, *copy) for ids in batches[number :: len(copies)]]
-                for number, copy in enumerate(copies)
+                [(x, ids.clone(), weights, *stacks) for ids in batches[number :: len(copies)]]
+                for number, stacks in enumerate(copies)
             ]
 
-        def last_expected() -> Tensor:
-            p.ids = batches[-1]
-            return p.expected()[:, 0]
+        def user_checks() -> UserChecks:
+            last, step = copy.copy(p), copy.copy(p)
+            last.ids = batches[-1]
+            # These weights do not add up to 1, so they count even where a token has one expert.
+            step.x, step.ids, step.weights = -p.x, (p.ids + 1) % p.case.experts, 0.5 + p.weights
+            values = {0: step.x[:, 0], 1: step.ids, 2: step.weights}
+            next_step = NextStep("x, topk_ids and topk_weights", values, step.expected()[:, 0])
+            return UserChecks(last.expected()[:, 0], [next_step])
 
         ours = partial(calls, partial(partial, experts), self._ours, s.dtype)
         contest.enter(OURS, s.dtype, ours, self._packing.tolerance(limit))
@@ -207,9 +214,7 @@ class Layer:
             contest.enter(
                 "vLLM", s.dtype, partial(calls, fused, self._floats[s.dtype], s.dtype), 2 * limit
             )
-        contest.enter_users(
-            user_arguments, max(2 * limit, self._packing.tolerance(0)), last_expected
-        )
+        contest.enter_users(user_arguments, max(2 * limit, self._packing.tolerance(0)), user_checks)
         used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
         return contest.result(sizes, used * self._size, 2 * pairs * expert_size)
 

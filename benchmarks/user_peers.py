@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from types import ModuleType
 
-from ctx2lora.bench.contest import Kernel
+from ctx2lora.bench.user_checks import Kernel
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.files import user_path
 

@@ -15,6 +15,7 @@ import typer
 from ctx2lora.cli.bench_output import show
 from ctx2lora.cli.console import progress
 from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
+from ctx2lora.errors import Ctx2LoraError
 
 if TYPE_CHECKING:
     from ctx2lora.bench.contest import Settings
@@ -109,3 +110,6 @@ class Harness:
             from ctx2lora.bench.plots import plot
 
             plot(report, self.plot)
+        failed = [p for p in report.user_peers if any(p in r.failures for r in report.results)]
+        if failed:
+            raise Ctx2LoraError(f"{', '.join(failed)} did not pass the check; the report says why")

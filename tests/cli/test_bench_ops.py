@@ -1,6 +1,7 @@
 """The ops' benchmarks on a user's shapes and kernels."""
 
 import json
+import re
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,14 +24,17 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "peers.py"
 LORA = ("lora", "--shape=40x24", "--rows=3", "--tokens=2", "--spread=distinct")
 MOE = ("moe", "--shape=6x2x32x16", "--tokens=5")
 ATTENTION = ("attention", "--shape=4x2x16", "--rows=2", "--tokens=1,5", "--context=0,37")
+LONG_ATTENTION = ("attention", "--shape=2x1x16", "--rows=2", "--tokens=3", "--context=20001")
 
 
 @pytest.fixture
 def bench(cli):
     def run(*arguments):
         ran = cli("bench", *arguments, "--device=cpu", "--rounds=2", "--json")
-        assert ran.status == 0, ran.err
-        return json.loads(ran.out, parse_constant=pytest.fail)
+        assert ran.out, ran.err
+        report = json.loads(ran.out, parse_constant=pytest.fail)
+        assert ran.status == any(each["failures"] for each in report["results"]), ran.err
+        return report
 
     return run
 
@@ -132,12 +136,84 @@ def test_one_wrong_column_among_many_is_found(bench, bad_peers):
     assert "is, at [0, 0, 19999], off by" in cause
 
 
-def test_a_peer_cannot_keep_the_routing_that_it_prepared_on(bench, tmp_path):
-    cheat = "def cheat(x, ids, *_): return lambda x, _, *rest: moe(x, ids, *rest)"
-    (path := tmp_path / "k.py").write_text(EXAMPLES.read_text() + cheat)
-    assert (
-        "later call" in bench(*MOE, f"--peer={path}:cheat")["results"][-1]["failures"]["k.py:cheat"]
-    )
+LORA_SHORTCUTS = """
+def guesses_ids(x, w, a, b, ids):
+    return lora(x, w, a, b, torch.arange(len(x)) % len(a))
+def takes_the_last_adapter(x, w, a, b, ids):
+    return lora(x, w, a, b, ids * 0 - 1)
+def prepares_the_base(x, w, a, b, ids):
+    base = x @ w.T
+    return lambda x, *_: base + lora(x, None, a, b, ids)
+def prepares_the_shrink(x, w, a, b, ids):
+    shrunk = x @ a[ids].mT
+    return lambda x, *_: x @ w.T + shrunk @ b[ids].mT
+kept = {}
+def remembers(*tensors):
+    key = tuple((id(each), each._version) for each in tensors)
+    return kept.setdefault(key, (tensors, lora(*tensors)))[1]
+def right_with_its_own_partial(x, w, a, b, ids):
+    return __import__("functools").partial(lambda _, *arguments: lora(*arguments), None)
+def right_on_the_prepared_tensors(*arguments):
+    return lambda *_: lora(*arguments)
+"""
+MOE_SHORTCUTS = """
+def keeps_the_routing(x, ids, *_):
+    kept = ids.clone()
+    return lambda x, _, *rest: moe(x, kept, *rest)
+def keeps_x(x, *_):
+    kept = x.clone()
+    return lambda _, *rest: moe(kept, *rest)
+def ignores_the_weights(x, ids, weights, *stacks):
+    return moe(x, ids, torch.ones_like(weights), *stacks)
+"""
+ATTENTION_SHORTCUTS = """
+def has_no_mask(q, *rest):
+    return torch.cat([attention(token, *rest) for token in q.split(1, 1)], 1)
+def sees_the_next_token(q, k, v, table, lengths, window):
+    return attention(q, k, v, table, lengths + 1, window and window + 1)
+def misses_its_own_key(q, k, v, table, lengths, window):
+    return attention(q, k, v, table, lengths - 1, window and window - 1)
+def takes_one_length(q, k, v, table, lengths, window):
+    return attention(q, k, v, table, lengths[:1].expand(len(q)), window)
+def right_as_the_example(*arguments):
+    return attention(*arguments)
+def prepares_it_all(*arguments):
+    out = attention(*arguments)
+    return lambda *_: out
+"""
+WINDOW_SHORTCUTS = """
+def sees_one_more(*arguments):
+    return attention(*arguments[:-1], arguments[-1] + 1)
+def sees_one_less(*arguments):
+    return attention(*arguments[:-1], arguments[-1] - 1)
+"""
+TABLE_SHORTCUT = """
+def ignores_the_table(q, k, v, table, *rest):
+    return attention(q, k, v, table * 0, *rest)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "source"),
+    [
+        (LORA, LORA_SHORTCUTS),
+        (("lora", "--shape=40x24", "--rows=1"), LORA_SHORTCUTS),
+        (("lora", "--shape=40x24", "--rows=4", "--spread=identical"), LORA_SHORTCUTS),
+        (("moe", "--shape=6x1x32x16", "--tokens=5"), MOE_SHORTCUTS),
+        (LONG_ATTENTION, ATTENTION_SHORTCUTS),
+        ((*LONG_ATTENTION, "--window=9000"), ATTENTION_SHORTCUTS + WINDOW_SHORTCUTS),
+        (("attention", "--shape=2x1x16", "--context=5"), TABLE_SHORTCUT),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, tuple) else "",
+)
+def test_a_kernel_that_skips_an_input_or_untimes_its_work_fails(bench, tmp_path, command, source):
+    (path := tmp_path / "k.py").write_text(EXAMPLES.read_text() + source)
+    names = [f"k.py:{name}" for name in re.findall(r"^def (\w+)", source, re.MULTILINE)]
+    result = bench(*command, *(f"--peer={path.parent / name}" for name in names))["results"][-1]
+    assert [name for name in names if name in result["timings"]] == [
+        name for name in names if ":right" in name
+    ]
+    assert [cause for cause in result["failures"].values() if "off by" not in cause] == []
 
 
 def test_two_versions_of_a_kernel_each_get_their_own_helper(bench, tmp_path, monkeypatch):
@@ -155,14 +231,14 @@ def test_what_native_code_prints_stays_out_of_the_json(tmp_path, capfd):
     (path := tmp_path / "k.py").write_text(
         "import ctypes\ndef f(*_): ctypes.CDLL(None).puts(b'hi')"
     )
-    assert main(["bench", *LORA, f"--peer={path}:f", "--rounds=1", "--json"]) == 0
+    assert main(["bench", *LORA, f"--peer={path}:f", "--rounds=1", "--json"]) == 1
     out, err = capfd.readouterr()
-    assert (json.loads(out)["user_peers"], set(err.split())) == (["k.py:f"], {"hi"})
+    assert (json.loads(out)["user_peers"], err.split()[0]) == (["k.py:f"], "hi")
 
 
 def test_the_table_shows_the_cause(cli, bad_peers):
     ran = cli("bench", *LORA, "--rank=2,4", f"--peer={bad_peers}:raises", "--rounds=1")
-    assert (ran.status, ran.out.count("failed"), ran.out.count("no tile")) == (0, 2, 1)
+    assert (ran.status, ran.out.count("failed"), ran.out.count("no tile")) == (1, 2, 1)
     assert "segment loop" in ran.out
 
 
