@@ -43,7 +43,7 @@ def read_checkpoint(
 ) -> dict[str, Stored]:
     """`options` are `from_pretrained`'s, and `hub` those of them that find a file."""
     tensors: dict[str, Stored] = {}
-    for path in _files(name, config, options, hub):
+    for path in checkpoint_files(name, config, options, hub):
         if path.suffix != ".safetensors":
             state = load_state_dict(str(path), weights_only=True)
             tensors |= {key: Stored.of(tensor) for key, tensor in state.items()}
@@ -57,7 +57,7 @@ def read_checkpoint(
     return tensors
 
 
-def _files(
+def checkpoint_files(
     name: str, config: Any, options: Mapping[str, Any], hub: Mapping[str, Any]
 ) -> list[Path]:
     find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False, **hub)
