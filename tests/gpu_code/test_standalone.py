@@ -132,8 +132,8 @@ def test_route(programs, case, name):
     for dtype in DTYPES:
         check_route(programs[name], case, dtype)
     logits, k, options = with_non_finite_values(*route_problem(case, 6, torch.float32, "cpp"))
-    for row in programs[name].route(logits, k, **options)[1].tolist():
-        assert len(set(row) & set(range(logits.shape[1]))) == k
+    expected = route(logits, k, **options, backend="reference")
+    torch.testing.assert_close(programs[name].route(logits, k, **options), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("case", SORT_CASES)

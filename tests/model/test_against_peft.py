@@ -94,9 +94,15 @@ def test_half_precision_error_is_within_pefts(served, dtype, adapter_dtype):
 def test_autocast(served):
     s, inputs = served("llama"), forward_inputs("llama", len(NAMES))
     with torch.autocast("cpu", torch.bfloat16):
-        logits = s.model(**inputs, adapter_names=NAMES).logits
-    assert logits.dtype == torch.bfloat16
-    assert relative_error(logits[:, -1], s.expected(NAMES, inputs)[:, -1]) < 0.05
+        ours, bare = s.model(**inputs, adapter_names=NAMES).logits, s.model(**inputs).logits
+        peft = s.expected(NAMES, inputs)
+    assert ours.dtype == torch.bfloat16
+    exact = s.expected(NAMES, inputs)
+    for row, real in enumerate(inputs["attention_mask"].bool()):
+        errors = [relative_error(each[row, real], exact[row, real]) for each in (ours, peft, bare)]
+        our_error, peft_error, effect_of_the_adapter = errors
+        assert our_error <= 1.5 * peft_error
+        assert NAMES[row] is None or effect_of_the_adapter > 3 * peft_error
 
 
 def test_a_saved_adapter_is_the_same_to_peft(served, tmp_path):
