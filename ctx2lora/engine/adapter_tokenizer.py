@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 from ctx2lora.adapters.text_files import (
     TEMPLATE_FILE,
@@ -20,6 +20,7 @@ from ctx2lora.adapters.text_files import (
 from ctx2lora.engine.tokenizer_steps import require_quick_patterns, require_quick_steps
 from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
 from ctx2lora.io.files import decode_text, parse_object
+from ctx2lora.model.text import CHATS_BEGIN_WITH_BOS
 
 MAX_TOKEN_ID = 1 << 22  # the libraries keep tables that reach up to the highest id
 # transformers hands every field of these files to the tokenizer's class, which opens some as paths.
@@ -44,10 +45,7 @@ def load_adapter_tokenizer(files: TextFiles, base: Any, config: Any, is_shared: 
                 require_quick_patterns(objects.get(TOKENIZER_CONFIG, {}), base)
             left_out = _write_over(base, files, objects, Path(folder))
             del objects
-            # The config has a say in the tokenizer's class, as it had for the model's.
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=False
-            )
+            tokenizer = _load(folder, files, base, config)
             _require_unused(left_out, type(tokenizer))
             settle(tokenizer)
         except BaseException as error:  # damaged files and missing libraries fail in many ways
@@ -63,6 +61,15 @@ def load_adapter_tokenizer(files: TextFiles, base: Any, config: Any, is_shared: 
 def settle(tokenizer: Any) -> None:
     """The first call drops the saved truncation, which several threads could not do at once."""
     tokenizer.encode("")
+
+
+def _load(folder: str, files: TextFiles, base: Any, config: Any) -> Any:
+    is_from_gguf = base is not None and CHATS_BEGIN_WITH_BOS in base.init_kwargs
+    if is_from_gguf and files.keys().isdisjoint(VOCABULARY_FILES):
+        # A family's own class would replace llama.cpp's way of splitting text with its own.
+        return TokenizersBackend.from_pretrained(folder)
+    # The config has a say in the tokenizer's class, as it had for the model's.
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
 def _write_over(base: Any, files: TextFiles, objects: dict[str, Any], folder: Path) -> set[str]:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -21,12 +21,13 @@ from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.tables import checked_text
 from ctx2lora.model.runtime import LoraRuntime
 from ctx2lora.model.text import context_window, templated
+from ctx2lora.model.weights.heap import returning_freed_memory
 
 # No tokenizer's tokens average more, so a longer text is refused without being tokenised.
 MOST_CHARACTERS_A_TOKEN = 64
 # Tokenising takes some 200 bytes for each character, and reading an adapter takes its whole size.
 # A server's threads would otherwise all do so at once.
-LONG_TEXT = 8192
+LONG_TEXT, VERY_LONG_TEXT = 1 << 13, 1 << 17
 _TOKENISING, _READING_WEIGHTS = Turns(total=2, each=1), Turns(total=2, each=1)
 
 
@@ -208,7 +209,11 @@ class Inputs:
         if self._tokenizer is None:
             raise Ctx2LoraError(f"{subject} is a text, but the model has no tokenizer; pass one")
         text = text and checked_text(text, subject)
-        with _TOKENISING.turn(self.owner) if len(text) > LONG_TEXT else nullcontext():
+        with ExitStack() as stack:
+            if len(text) > LONG_TEXT:
+                stack.enter_context(_TOKENISING.turn(self.owner))
+            if len(text) > VERY_LONG_TEXT:  # or each thread's heap would keep that much
+                stack.enter_context(returning_freed_memory())
             ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return list(ids)
 

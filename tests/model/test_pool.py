@@ -25,6 +25,7 @@ from ctx2lora.adapters import pool as pool_module
 from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, Registration
 from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.adapters.sources import read_tensors
+from ctx2lora.model.wrapper import runtime_of
 from ctx2lora_kernels.pool import Entry, LoraWeights, read_entry
 
 CPU, UNIT, CAPACITY = torch.device("cpu"), 32, 12  # a unit is the elements of one rank
@@ -292,3 +293,39 @@ def test_a_pool_that_cannot_grow_says_what_to_set(tmp_path, monkeypatch):
     monkeypatch.undo()
     model.load_adapter(folder, "a")
     assert list(model.adapters) == ["a"]
+
+
+@pytest.mark.parametrize("budget", [None, "full"])
+def test_a_load_does_the_same_work_beside_ten_adapters_or_a_thousand(budget):
+    def calls_of_a_load(count):
+        machine, events = PoolMachine(), itertools.count()
+        pool = AdapterPool([CPU], torch.float32, budget and 4 * UNIT * 2 * count)
+        for number in range(count):
+            pool.put(str(number), *machine.new(1, True))
+        arriving, before = machine.new(1, True), sys.getprofile()
+        sys.setprofile(lambda *_: next(events))
+        pool.put("new", *arriving)
+        sys.setprofile(before)
+        assert len(pool.resident_names) == count + (budget is None)
+        return next(events)
+
+    assert calls_of_a_load(1000) < 1.2 * calls_of_a_load(10)
+
+
+def test_a_spilled_adapter_comes_back_whole(tmp_path):
+    def make():
+        return tiny_model("llama", tie_word_embeddings=False)
+
+    options = {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"]}
+    folders = {"a": save_adapter(make(), tmp_path / "a", **options)}
+    folders["b"] = save_adapter(make(), tmp_path / "b", target_modules=["v_proj"], use_dora=True)
+    adapters = {name: Adapter.load(folder) for name, folder in folders.items()}
+    sizes = map(runtime_of(MultiLoraModel(make())).bytes_for, adapters.values())
+    model = MultiLoraModel(make(), pool_bytes=max(sizes))
+    runtime_of(model).pool.may_spill = True
+    for name, adapter in adapters.items():
+        model.load_adapter(adapter, name)
+    for name in "aba":
+        logits = model(**INPUTS, adapter_names=[name, None]).logits
+        assert_same_logits(logits, expected_logits(make, folders, [name, None], INPUTS))
+        assert model.loaded_adapters == (name,)

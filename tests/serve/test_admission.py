@@ -10,6 +10,8 @@ from ctx2lora import MultiLoraModel
 from ctx2lora.adapters.pool import Lease
 from ctx2lora.model.wrapper import runtime_of
 from ctx2lora.serve.admission import Admission
+from ctx2lora.serve.places import Places
+from ctx2lora.serve.protocol import ApiError
 from ctx2lora.serve.server import for_device
 from ctx2lora.serve.settings import Limits
 
@@ -41,6 +43,63 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
             running = leases[turn]
 
     asyncio.run(scenario())
+
+
+def test_adapters_take_turns_and_only_those_in_the_way_wait(tmp_path):
+    model = MultiLoraModel(tiny_model("llama"), pool_bytes=36_000)  # room for two
+    pool, folder = runtime_of(model).pool, save_adapter(tiny_model("llama"), tmp_path)
+    for name in "abcd":
+        model.register_adapter(folder, name)
+
+    async def scenario():
+        admission, stays, order = Admission(pool), asyncio.Future(), []
+
+        async def request(name):
+            await admission.adapter(name, lease := Lease(), stays)
+            order.append(name)
+            pool.release(lease)
+
+        for name, lease in (running := {"a": Lease(), "b": Lease()}).items():
+            await admission.adapter(name, lease, stays)
+        waiting = [asyncio.ensure_future(request(name)) for name in "ccdc"]
+        while not admission._in_the_way:
+            await asyncio.sleep(0.01)
+        waiting.append(asyncio.ensure_future(request("a")))
+        await request("b")
+        pool.release(running["a"])
+        await asyncio.gather(*waiting)
+        return "".join(order), pool.misses
+
+    assert asyncio.run(asyncio.wait_for(scenario(), 60)) == ("bcccda", 5)
+
+
+def is_taken(places, model, answers=1):
+    try:
+        return places.take(model, answers)
+    except ApiError:
+        return None
+
+
+def test_a_busy_model_cannot_take_every_place():
+    places = Places(Limits(batch_size=2, queue=8))
+    assert all(is_taken(places, "busy") for _ in range(10))
+    found = [bool(is_taken(places, model)) for model in ("busy", "x", "y", "z")]
+    assert found == [False, True, True, False]
+
+
+def test_no_request_takes_the_reserve_however_many_answers_it_asks_for():
+    places = Places(Limits())
+    bookings = [is_taken(places, "early", 100), is_taken(places, "busy", 155)]
+    bookings += [is_taken(places, model, 256) for model in ("busy", "second")]
+    assert not is_taken(places, "busy")
+    bookings += [is_taken(places, "quiet") for _ in range(24)]
+    assert all(bookings)
+    assert not is_taken(places, "quiet")
+    for booking in bookings:
+        for _ in range(booking.answers):
+            places.leave(booking)
+    assert (places.requests, places.answers) == (0, 0)
+    assert [bool(is_taken(places, "one", 128)) for _ in range(3)] == [True, True, False]
 
 
 @pytest.mark.parametrize(

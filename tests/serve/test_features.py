@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from types import SimpleNamespace
 from typing import Annotated, Literal
 
@@ -214,18 +214,17 @@ def test_a_chat_that_cannot_be_honoured_is_refused(served, change, param):
     assert (status, body["error"]["param"]) == (400, param)
 
 
-def test_a_slow_grammar_holds_up_no_other_request(served):
-    def ask(regex):
-        body = greedy("a", [5], 4) | {"structured_outputs": {"regex": regex}}
+def test_one_adapters_slow_grammars_hold_up_no_other_adapters(served):
+    def ask(name, regex):
+        body = greedy(name, [5], 4) | {"structured_outputs": {"regex": regex}}
         return served.server.call("/v1/completions", body)[0]
 
-    with ThreadPoolExecutor(8) as threads:
-        slow = [threads.submit(ask, "a?" * 30_000) for _ in range(8)]
-        assert (ask("new"), served.server.call("/v1/completions", greedy("a", [5], 4))[0]) == (
-            200,
-            200,
-        )
-        assert not any(each.done() for each in slow)
+    assert ask("b", "warm") == 200
+    with ThreadPoolExecutor(16) as threads:
+        slow = [threads.submit(ask, "a", "a?" * (30_000 + number)) for number in range(16)]
+        next(as_completed(slow))
+        assert ask("b", "new") == 200
+        assert not all(each.done() for each in slow)
         assert {each.result() for each in slow} == {400}
 
 
