@@ -11,6 +11,7 @@ TARGETS = dict.fromkeys(MOE_ARCHITECTURES, (["v_proj", "o_proj"], "layers")) | {
     "gpt2": (["c_attn", "c_fc"], "h"),
     "t5": (["v", "wo"], "block"),
     "vit": (["v_proj", "fc1"], "layers"),
+    "roberta": (["value", "dense"], "layer"),
     "opt": (["v_proj", "fc1"], "layers"),
     "falcon": (["dense", "dense_h_to_4h"], "h"),
 }

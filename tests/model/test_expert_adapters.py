@@ -4,8 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file, save_file
 from tiny_models import (
+    DECODER,
     MOE_ARCHITECTURES,
     assert_same_logits,
     expected_logits,
@@ -27,6 +29,11 @@ INPUTS = forward_inputs("llama", 2)
 def on_experts(architecture, folder, seed=0, **options):
     options = {"target_modules": [], "target_parameters": BOTH} | options
     return save_adapter(tiny_model(architecture), folder, seed, **options)
+
+
+def on_square_experts(folder):
+    """With no other weight whose shape could show the orientation."""
+    return on_experts("granitemoe", folder, target_parameters=BOTH[:1])
 
 
 def wrapper(architecture, folders):
@@ -95,6 +102,7 @@ def flip_factors(folder, experts):
     [
         ("mixtral", "0.18.1", True),
         ("granitemoe", None, True),  # its gate_up_proj is square
+        ("granitemoe", None, False),
         ("granitemoe", "0.18.0", True),
         ("granitemoe", "0.19.0", True),
         ("granitemoe", "0.19.1", False),
@@ -110,6 +118,35 @@ def test_orientation_follows_the_peft_that_wrote_it(architecture, version, flipp
         flip_factors(tmp_path, 4)
     edit_config(tmp_path, peft_version=version)
     assert_same_logits(second_row(architecture, tmp_path), expected)
+
+
+@pytest.mark.parametrize(("version", "flipped"), [("0.17.1", True), ("0.19.1", False)])
+def test_the_version_alone_orients_square_experts(version, flipped, tmp_path):
+    expected = oracle(tiny_model("granitemoe"), on_square_experts(tmp_path))(**INPUTS).logits[1]
+    if flipped:
+        flip_factors(tmp_path, 4)
+    edit_config(tmp_path, peft_version=version)
+    assert_same_logits(second_row("granitemoe", tmp_path), expected)
+
+
+@pytest.mark.parametrize("kind", ["minimax_m2", "lfm2_moe"])
+def test_lora_on_a_router_that_keeps_its_own_forward(kind, tmp_path):
+    def make():
+        sizes = {"num_local_experts": 6, "num_experts": 6, "num_experts_per_tok": 2, "head_dim": 8}
+        sizes |= {"num_dense_layers": 0, "moe_intermediate_size": 24}
+        config = hf.AutoConfig.for_model(
+            kind, **DECODER | sizes, layer_types=["full_attention"] * 2
+        )
+        torch.manual_seed(0)
+        return hf.AutoModelForCausalLM.from_config(config).eval()
+
+    options = {"target_modules": [], "target_parameters": ["gate.weight"]}
+    folders = {"a": save_adapter(make(), tmp_path, **options)}
+    model = MultiLoraModel(make())
+    model.load_adapter(tmp_path, "a")
+    expected = expected_logits(make, folders, [None, "a"], INPUTS)
+    assert not torch.allclose(expected, make()(**INPUTS).logits, atol=1e-2)
+    assert_same_logits(model(**INPUTS, adapter_names=[None, "a"]).logits, expected)
 
 
 V4_NAMES = {
@@ -208,7 +245,12 @@ def without_expert_2(folder):
         ),
         (
             "granitemoe",
-            lambda f: edit_config(on_experts("granitemoe", f), peft_version="0.18.2.dev0"),
+            lambda f: edit_config(on_square_experts(f), peft_version="0.18.2.dev0"),
+            "square.*peft_version",
+        ),
+        (
+            "granitemoe",
+            lambda f: edit_config(on_square_experts(f), peft_version=None),
             "square.*peft_version",
         ),
     ],

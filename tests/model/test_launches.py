@@ -36,9 +36,11 @@ def test_lora_launches_in_a_llama_layer(served, launches, names, per_layer):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
-def test_a_decode_step_reads_nothing_back(served, launches, architecture):
+def test_a_decode_step_reads_nothing_back(served, architecture, request):
     """Reading a meta tensor raises, so this fails wherever a GPU would have to wait."""
-    model = served(architecture).model.to("meta")
+    model = served(architecture).model
+    model(IDS, adapter_names=NAMES)  # the first call probes the model, which needs values
+    model, launches = model.to("meta"), request.getfixturevalue("launches")
     assert model(IDS.to("meta"), adapter_names=NAMES).logits.is_meta
     assert launches["lora_decode"] > 0
     assert (

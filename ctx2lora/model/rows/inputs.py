@@ -6,7 +6,7 @@ reversing or selecting tokens, and a table that belongs to no row all break the 
 
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ ROWS, ODD_ROW = 4, 1
 _TEXT_LENGTH = 7  # a prime, so that chunks of the flattened tokens do not end where the rows do
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"}
 
-Inputs = dict[str, Any]
+Inputs = dict[str, Any]  # an argument that has no name is under its position, such as "0"
 
 
 def is_cache(name: str, value: object) -> bool:
@@ -41,15 +41,22 @@ def forward_inputs(
     names = _parameters_of(type(model))
     if generates:
         main = args[0] if args else kwargs.get("inputs")
-        given = {} if main is None else {getattr(model, "main_input_name", names[0]): main}
+        given = {} if main is None else {getattr(model, "main_input_name", "0"): main}
         given |= {name: value for name, value in kwargs.items() if name in names}
+    elif len(args) > len(names):
+        given = {str(position): value for position, value in enumerate(args)} | dict(kwargs)
     else:
         given = dict(zip(names, args, strict=False)) | dict(kwargs)
     return {
         name: value
         for name, value in given.items()
-        if value is not None and name != "labels" and not is_cache(name, value)
+        if name != "labels" and not is_cache(name, value)
     }
+
+
+def arguments_of(inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+    args = [value for name, value in inputs.items() if name.isdigit()]
+    return args, {name: value for name, value in inputs.items() if not name.isdigit()}
 
 
 def is_text(model: Any, inputs: Inputs, has_towers: bool) -> bool:
@@ -59,7 +66,7 @@ def is_text(model: Any, inputs: Inputs, has_towers: bool) -> bool:
     """
     if getattr(model, "main_input_name", None) != "input_ids":
         return False
-    if has_towers and "cross_attention_mask" not in inputs:
+    if has_towers and inputs.get("cross_attention_mask") is None:
         return True
     tensors = {name for name, value in inputs.items() if isinstance(value, Tensor)}
     return hasattr(model, "generate") and not is_encoder_decoder(model) and tensors <= _TEXT_INPUTS
@@ -83,10 +90,9 @@ def text_inputs(model: Any) -> Inputs:
     ids = _made_up_ids(model, ROWS, device)
     mask = torch.ones_like(ids)
     mask[ODD_ROW, 0] = 0
-    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": _positions(ids)}
-    if is_encoder_decoder(model):
-        inputs["decoder_input_ids"] = ids
-    return {name: each for name, each in inputs.items() if name in _parameters_of(type(model))}
+    optional = {"attention_mask": mask, "position_ids": _positions(ids), "decoder_input_ids": ids}
+    names = _parameters_of(type(model))
+    return {"input_ids": ids} | {name: each for name, each in optional.items() if name in names}
 
 
 def next_text_inputs(inputs: Inputs) -> Inputs:
@@ -120,10 +126,9 @@ def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
 
     if is_encoder_decoder(model):
         inputs = {name: each for name, each in inputs.items() if not name.startswith("decoder_")}
-    inputs = {
-        name: tree_map_only(Tensor, lambda each, name=name: copied(name, each), value)  # type: ignore[misc]
-        for name, value in (one_window(model, inputs) if drops_rows(model) else inputs).items()
-    }
+    if drops_rows(model):
+        inputs = one_window(model, inputs)
+    inputs = {n: tree_map_only(Tensor, partial(copied, n), value) for n, value in inputs.items()}
     names, ids = _parameters_of(type(model)), inputs.get("input_ids")
     if is_encoder_decoder(model) and "decoder_input_ids" in names:
         inputs["decoder_input_ids"] = _made_up_ids(model, count, next(model.parameters()).device)
@@ -140,7 +145,7 @@ def _changed(model: Any, name: str, row: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(row.shape, generator=generator, device="cpu").to(row)
         return row + noise * (float(row.abs().mean()) or 1.0)
-    if name.endswith("input_ids") or name == _parameters_of(type(model))[0]:
+    if name.endswith("input_ids") or name in ("0", *_parameters_of(type(model))[:1]):
         is_kept = torch.isin(row, row.new_tensor(placeholder_ids(model)))
         other = torch.where(is_kept, row, (row - 1).abs())
         if row.dim() == 1 and len(row) > 1 and not is_kept[-1] and not is_encoder_decoder(model):
@@ -167,4 +172,5 @@ def _positions(ids: Tensor) -> Tensor:
 
 @cache
 def _parameters_of(kind: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+    _, *parameters = inspect.signature(kind.forward).parameters.values()
+    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)

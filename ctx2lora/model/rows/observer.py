@@ -1,6 +1,6 @@
 """Watching a probe's forward passes: what each layer gets, and which weights are used."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ctx2lora.model.batch import Batch, Index
 from ctx2lora.model.layout import TOKENS, Layout, OutputKey
-from ctx2lora.model.rows.inputs import ODD_ROW, ROWS
+from ctx2lora.model.rows.inputs import ODD_ROW, ROWS, Inputs, arguments_of
 from ctx2lora.model.rows.outputs import tensors_in
 from ctx2lora.model.sites import Site
 
@@ -37,7 +37,7 @@ class OpWatcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.used: set[int] = set()  # the ids of the parameters that ops have read
-        self.has_selected = False  # whether the size of some tensor has followed from data
+        self.has_selected = False  # whether a size has followed from data since rows were seen
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -65,7 +65,7 @@ class Observer(Batch):
         super().__init__()
         self._sites, self._ops = list(sites), OpWatcher()
         self._shares: dict[str, set[int]] = defaultdict(set)
-        self._called: set[str] = set()
+        self._calls: Counter[str] = Counter()
         self._lost: set[str] = set()
         self._bypassed: set[str] = set()
         self._output_axes: dict[OutputKey, int | None] = {}
@@ -73,14 +73,15 @@ class Observer(Batch):
             [0]
         )  # the axes but the last, of the latest input with rows first
 
-    def watch(self, model: Any, inputs: dict[str, Any]) -> Any:
+    def watch(self, model: Any, inputs: Inputs) -> Any:
         """Runs one forward pass, and returns its output."""
-        self._called, self._ops = set(), OpWatcher()
+        self._calls, self._ops = Counter(), OpWatcher()
+        args, kwargs = arguments_of(inputs)
         with self._ops:
-            output = model(**inputs)
-        # A sibling's output that was computed ahead and never taken shows that it was not called.
-        self._called -= {site.path for site in self._sites if site.index in self.ahead}
-        called = [site for site in self._sites if site.path in self._called]
+            output = model(*args, **kwargs)
+        # An output that a sibling has computed ahead, and that nobody took, was no call.
+        self._calls.subtract(site.path for site in self._sites if site.index in self.ahead)
+        called = [site for site in self._sites if self._calls[site.path] > 0]
         unexplained = self._ops.used.difference(*map(_weights_of, called))
         self._bypassed.update(site.path for site in self._sites if unexplained & _weights_of(site))
         return output
@@ -101,7 +102,7 @@ class Observer(Batch):
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> None:
         share = self._share_in(x, self._shares.get(sites[0].path, ()))
         for site in sites:
-            self._called.add(site.path)
+            self._calls[site.path] += 1
             if share is None or not site.may_see_rows:
                 self._lost.add(site.path)
             else:
@@ -123,7 +124,7 @@ class Observer(Batch):
             return 1 if is_rows_by_tokens and bool((x == x[:1]).all()) else None
         share = len(x) // ROWS
         if share == 1 and x.dim() > 2:
-            self._leading = x.shape[:-1]
+            self._leading, self._ops.has_selected = x.shape[:-1], False
             return share
         # A decode step has as many tokens as rows, so there the prompt's pass decides.
         if x.dim() == 2 and len(x) == self._leading.numel() and (share > 1 or TOKENS in earlier):

@@ -39,7 +39,12 @@ class Passes:
     def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if any(name.endswith(_LABELS) and value is not None for name, value in kwargs.items()):
             # A loss covers all the rows, so the head has to see them together.
-            return with_backbone(self._model, partial(self._forward, BACKBONE))(*args, **kwargs)
+            model = with_backbone(self._model, partial(self._forward, BACKBONE))
+            try:
+                return model(*args, **kwargs)
+            except RowsLost as error:
+                advice = "leave out the labels, and compute the loss from the logits"
+                raise RowsLost(f"{error}; {advice}") from error
         return self._forward(MODEL, self._model, args, kwargs)
 
     def generate(

@@ -50,7 +50,9 @@ def layout_of(
     inputs = probes.forward_inputs(model, args, kwargs, generates)
     if probes.is_text(model, inputs, patch.towers is not None):
         return text_layout(model, patch)
-    state = _state_of(model, patch), needs_rows
+    # An encoder may drop its padding under one kind of attention and keep it under another.
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    state = _state_of(model, patch), attention, needs_rows
     rounded, exact = ((state, each, probes.sizes_of(inputs, rows, each)) for each in (True, False))
 
     def kept() -> Layout | None:
@@ -85,16 +87,14 @@ def unfollowed_paths(layout: Layout, patch: Patch, pinned: Pinned) -> list[str]:
 
 def _check_unchanged(paths: list[str], patch: Patch, adapter: Fitted) -> None:
     """PEFT leaves a factor at zero if its layer is never called, and such an adapter is right."""
-    factors = {
-        site.path: (weights.a, weights.b)
-        for site, weights in zip(patch.sites, adapter.sites, strict=True)
-        if weights is not None
-    }
-    for path, (_, tensors) in adapter.extras.items():
-        is_lora = tensors.keys() == set(EXTRA_LORA)
-        factors[path] = (tensors[EXTRA_LORA[0]], tensors[EXTRA_LORA[1]]) if is_lora else None  # type: ignore[assignment]
+    sites = zip(patch.sites, adapter.sites, strict=True)
+    factors = {site.path: (weights.a, weights.b) for site, weights in sites if weights is not None}
+    down, up, _ = EXTRA_LORA
+    for path, extra in adapter.extras.items():
+        if extra.tensors.keys() == set(EXTRA_LORA):
+            factors[path] = extra.tensors[down], extra.tensors[up]
     for path in paths:
-        if factors[path] is None or all(factor.any() for factor in factors[path]):
+        if path not in factors or all(factor.any() for factor in factors[path]):
             raise Ctx2LoraError(
                 f"{path}: the model uses this layer's weight without calling the layer, so its "
                 "adapter would have no effect; merge the adapter into the model, or remove this "
@@ -103,9 +103,8 @@ def _check_unchanged(paths: list[str], patch: Patch, adapter: Fitted) -> None:
 
 
 def _state_of(model: Any, patch: Patch) -> Hashable:
-    """These choose among a model's code paths, or add modules that have to be watched."""
-    attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
-    return len(patch.hooks), model.training, attention
+    """A new hook is one more module to watch, and training takes other code paths."""
+    return len(patch.hooks), model.training
 
 
 def _keep(patch: Patch, key: Hashable, layout: Layout) -> None:
