@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ctx2lora.cli.console import activity, as_text
+from ctx2lora.cli.console import activity, as_text, notice
 from ctx2lora.cli.options import (
     MODEL_HELP,
     DeviceOption,
@@ -46,6 +46,12 @@ def distill(
     origin: dict[str, Any] = asdict(settings) | {"quantize": quantize}
     origin |= {"model": lasting_name(model), "teacher": teacher and lasting_name(teacher)}
     folders = distilled.folders_for(documents, output)
+    for file in documents:  # a bad one is named before the weights are read
+        distilled.read_document(file)
+    target = start_torch(device)
+    from ctx2lora.hypernet.model_digest import digest_of_weights
+
+    origin["weights"] = digest_of_weights(model)
     done = {
         file
         for file, folder in folders.items()
@@ -60,9 +66,12 @@ def distill(
 
     for file in filter(done.__contains__, documents):
         report(file)
+        if "weights" not in distilled.read_origin(folders[file]):
+            notice(
+                f"{folders[file]} does not record its model's weights; delete it if they changed."
+            )
     if not (files := {str(file): file for file in documents if file not in done}):
         return
-    target = start_torch(device)
     from ctx2lora.hypernet.distillation import Distiller, default_dtype, sections_of
     from ctx2lora.hypernet.hypernetwork import loaded
     from ctx2lora.model.loading import load_config

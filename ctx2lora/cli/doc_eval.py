@@ -142,6 +142,19 @@ def _from_folder(
         raise Ctx2LoraError("the adapters were made on different models; name one with --model")
     if len(packings := {quantize for _, quantize in bases}) == 1:
         load = load | {"quantize": load["quantize"] or packings.pop()}
-    model = model or bases.pop()[0]
+    if model is None:
+        model = bases.pop()[0]
+        _require_same_weights(model, {folder: origins[folder] for folder in found.values()})
     chunks = [origins[folder_of(each.context)]["sections"] for each in kept]
     return _Source(load_base(model, None, **load)[0], kept, chunks, adapters_of)
+
+
+def _require_same_weights(model: str, origins: dict[Path, dict[str, Any]]) -> None:
+    from ctx2lora.hypernet.model_digest import digest_of_weights
+
+    now = digest_of_weights(model)
+    if stale := [folder for folder, each in origins.items() if each.get("weights", now) != now]:
+        raise Ctx2LoraError(
+            f"{stale[0]} was made when {model} had other weights; distil it again, or name the "
+            "model to score it on with --model"
+        )

@@ -2,20 +2,24 @@
 
 import hashlib
 import json
+import os
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError, safe_open
+
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
 from ctx2lora.hypernet.recipe import MAX_DOCUMENT_BYTES, MAX_DOCUMENT_TOKENS
 from ctx2lora.io.files import read_json, read_text, user_path
-from ctx2lora.io.writing import new_folder
+from ctx2lora.io.writing import adding_to, require_unused, write_text
 
 if TYPE_CHECKING:
     from ctx2lora.adapters.adapter import Adapter
 
 ORIGIN_FILE, VERSION = "distillation.json", 1
+_CONFIG_FILE, _WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 
 def folders_for(files: Sequence[Path], output: Path) -> dict[Path, Path]:
@@ -52,28 +56,50 @@ def digest_of(text: str) -> str:
 
 
 def is_done(folder: Path, text: str, settings: Mapping[str, Any]) -> bool:
-    """Raises if the folder holds anything but this text's adapter."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return False
+    """Raises if the folder holds anything but this text's adapter, or the start of it."""
     if not (folder / ORIGIN_FILE).is_file():
-        raise Ctx2LoraError(f"{folder} exists already")
+        require_unused(folder)
+        return False
     origin = read_origin(folder)
     for name, value in {"document": digest_of(text), **settings}.items():
         if origin.get(name, value) != value:
-            raise Ctx2LoraError(
-                f"{folder} was made with another {name.replace('_', ' ')}; delete it, or name "
-                "another output"
-            )
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
-        if not (folder / name).is_file():
-            raise Ctx2LoraError(f"{folder} has lost its {name}; delete the folder")
+            what = "other weights" if name == "weights" else f"another {name.replace('_', ' ')}"
+            raise Ctx2LoraError(f"{folder} was made with {what}; delete it, or name another output")
+    files = origin.get("files", {})
+    present = [name for name in os.listdir(folder) if name in files]
+    if changed := [name for name in present if _digest_of_file(folder / name) != files[name]]:
+        raise Ctx2LoraError(f"{folder / changed[0]} is damaged or was changed; delete the folder")
+    if files and not (folder / _CONFIG_FILE).exists():  # a run was killed while it saved
+        require_unused(folder, ORIGIN_FILE, *files)
+        return False
+    if lost := [
+        name for name in (_CONFIG_FILE, _WEIGHTS_FILE, *files) if not (folder / name).is_file()
+    ]:
+        raise Ctx2LoraError(f"{folder} has lost its {lost[0]}; delete the folder")
+    read_json(folder / _CONFIG_FILE)
+    try:
+        safe_open(folder / _WEIGHTS_FILE, "numpy")  # older origins have no digest of it
+    except SafetensorError as error:
+        raise Ctx2LoraError(f"{folder / _WEIGHTS_FILE} is damaged; delete the folder") from error
     return True
 
 
 def write_distilled(folder: Path, adapter: "Adapter", origin: Mapping[str, Any]) -> None:
-    with new_folder(folder) as new:
+    with adding_to(folder, _CONFIG_FILE) as new:
         adapter.save(new)
-        (new / ORIGIN_FILE).write_text(json.dumps({"version": VERSION, **origin}, indent=2) + "\n")
+        # The config has no digest, since people edit it when the base model moves.
+        names = sorted(set(os.listdir(new)) - {_CONFIG_FILE})
+        files = {name: _digest_of_file(new / name) for name in names}
+        text = json.dumps({"version": VERSION, **origin, "files": files}, indent=2) + "\n"
+        require_unused(folder, *([ORIGIN_FILE, *names] if (folder / ORIGIN_FILE).exists() else []))
+        # A folder that exists gets its files one by one. The origin goes first, so that after a
+        # kill the next run knows the others for its own.
+        write_text((folder if folder.is_dir() else new) / ORIGIN_FILE, text)
+
+
+def _digest_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_origin(folder: Path) -> dict[str, Any]:
@@ -83,6 +109,8 @@ def read_origin(folder: Path) -> dict[str, Any]:
         for name, kind in {"document": str, "model": str, "sections": int}.items():
             if not isinstance(origin.get(name), kind):
                 raise Ctx2LoraError(f"it has lost its {name}")
+        if not isinstance(origin.get("files", {}), dict):
+            raise Ctx2LoraError("its list of files is damaged")
     return origin
 
 

@@ -1,9 +1,12 @@
 import json
+import os
+import shutil
 
 import pytest
 from hypernetworks import authors_tensors, save_as_authors, words
 from tiny_models import oracle, tiny_model
 
+from ctx2lora import Adapter
 from ctx2lora.hypernet import distillation, distilled
 from ctx2lora.hypernet.evaluation import recall
 from ctx2lora.hypernet.teacher import with_document
@@ -87,6 +90,51 @@ def test_a_folder_of_someone_elses_is_left_alone(cli, saved, files, tmp_path):
     assert (
         "b exists already" in cli("doc", "distill", saved.model, *files, "-o", tmp_path / "out").err
     )
+
+
+def test_an_adapter_is_done_only_if_whole_and_for_these_weights(cli, saved, files, tmp_path):
+    model, out = shutil.copytree(saved.model, tmp_path / "model"), tmp_path / "out"
+    command = ("doc", "distill", model, files[2], "-o", out, *QUICK)
+    assert cli(*command).status == 0
+    os.utime(model / "model.safetensors")
+    assert "done before" in cli(*command).out
+
+    def with_last_byte_changed(path, *command):
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+        ran = cli(*command)
+        path.write_bytes(whole)
+        assert ran.status == 1
+        return ran.err
+
+    assert "other weights" in with_last_byte_changed(model / "model.safetensors", *command)
+    data = write_rows(
+        tmp_path / "d.jsonl", [{"context": words(7, 2), "prompt": "w5", "response": "w6"}]
+    )
+    scoring = ("doc", "eval", out, data)
+    assert "other weights" in with_last_byte_changed(model / "model.safetensors", *scoring)
+    assert "damaged" in with_last_byte_changed(out / "c.v2/adapter_model.safetensors", *command)
+
+
+def test_a_kill_at_any_rename_into_an_empty_folder_is_made_good(saved, tmp_path, monkeypatch):
+    """A copy of the folder, taken before each rename, is what a kill would leave."""
+    adapter, replace, left = Adapter.load(saved.adapters["a"]), os.replace, []
+    origin = {"document": distilled.digest_of("text"), "model": "m", "sections": 1}
+    (folder := tmp_path / "folder").mkdir()
+
+    def copy_and_replace(*paths):
+        left.append(shutil.copytree(folder, tmp_path / str(len(left))))
+        replace(*paths)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "replace", copy_and_replace)
+        distilled.write_distilled(folder, adapter, origin)
+    assert any((each / "adapter_model.safetensors").exists() for each in left)
+    for each in left:
+        assert not distilled.is_done(each, "text", origin)
+        distilled.write_distilled(each, adapter, origin)
+        assert distilled.is_done(each, "text", origin)
+        assert sorted(os.listdir(each)) == sorted(os.listdir(folder))
 
 
 def test_eval_finds_each_adapter_by_its_text(cli, saved, files, tmp_path):
