@@ -43,7 +43,7 @@ class Hypernetwork:
     def __init__(self, network: Network, base_model: Any, encoder: Any, tokenizer: Any) -> None:
         self.base_model = base_model
         self._network, self._shape = network.to(encoder.device), network.shape
-        self._encoder, self._given_tokenizer = Stack(encoder), tokenizer
+        self._encoder, self._given_tokenizer = Stack(encoder).with_soft_capping(), tokenizer
         self._encoder_tokenizer = tokenizer if encoder is base_model else None
         base = Stack(base_model)
         self._paths = {
@@ -222,15 +222,6 @@ class Hypernetwork:
         depth = len(self._encoder.blocks)
         if config.hidden_size != shape.encoder_width or not 0 <= shape.encoder_depth <= depth:
             raise Ctx2LoraError(f"the encoder has another width or depth{needs}")
-        if (
-            getattr(config, "attn_logit_softcapping", None)
-            and config._attn_implementation == "sdpa"
-        ):
-            warnings.warn(
-                "SDPA leaves out this model's attention soft-capping, which the hypernetwork was "
-                'trained with; load the model with attn_implementation="eager"',
-                stacklevel=4,
-            )
 
 
 def load_hypernetwork(
@@ -272,7 +263,7 @@ def load_hypernetwork(
 def loaded(
     model: Model, dtype: torch.dtype | str, device: torch.device | None, **options: Any
 ) -> Any:
-    """A model that is loaded here runs on our kernels, and with soft-capping if it has that."""
+    """A model that is loaded here runs on our kernels."""
     if isinstance(model, MultiLoraModel):
         return model.model
     if isinstance(model, nn.Module):
@@ -280,8 +271,6 @@ def loaded(
             raise Ctx2LoraError("base_model must be a transformers model without PEFT adapters")
         return model
     made = load_model(model, dtype=dtype, **options).to(device)
-    if getattr(made.config.get_text_config(), "attn_logit_softcapping", None):
-        made.set_attn_implementation("eager")
     patch(made)
     return made
 

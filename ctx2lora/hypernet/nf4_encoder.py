@@ -1,8 +1,6 @@
 """The encoder as the Doc-to-LoRA authors run it: linear layers in bitsandbytes' NF4."""
 
-import copy
 import warnings
-from typing import Any
 
 import torch
 from torch import nn
@@ -28,7 +26,6 @@ def in_nf4(encoder: Stack, depth: int) -> Stack:
                 stacklevel=4,
             )
         return encoder
-    model = encoder.model
-    shared: dict[int, Any] = {id(each): each for each in (*model.parameters(), *model.buffers())}
-    shared |= {id(each): nn.Parameter(to_nf4(each, each.dtype), False) for each in weights}
-    return Stack(copy.deepcopy(model, shared))
+    return encoder.copy(
+        {id(each): nn.Parameter(to_nf4(each, each.dtype), False) for each in weights}
+    )

@@ -5,7 +5,7 @@ Each run works on a shallow copy, which shares the weights and leaves the model 
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -33,6 +33,21 @@ class Stack:
         if model.config.is_encoder_decoder or (path := next(found, None)) is None:
             raise Ctx2LoraError(f"a {type(model).__name__} is not a decoder-only language model")
         self.path, self.blocks = path, list(model.get_submodule(path))
+
+    def copy(self, replacements: Mapping[int, Tensor]) -> "Stack":
+        """It shares every tensor but those in `replacements`, which go by the old one's id."""
+        shared = {id(each): each for each in (*self.model.parameters(), *self.model.buffers())}
+        return Stack(copy.deepcopy(self.model, {**shared, **replacements}))
+
+    def with_soft_capping(self) -> "Stack":
+        """SDPA leaves out Gemma 2's cap on attention scores, so such a model gets an eager copy."""
+        config = self.model.config.get_text_config()
+        is_capped = getattr(config, "attn_logit_softcapping", None)
+        if not is_capped or config._attn_implementation != "sdpa":
+            return self
+        eager = self.copy({})
+        eager.model.set_attn_implementation("eager")
+        return eager
 
     def module_path(self, layer: int, name: str) -> str:
         if layer >= len(self.blocks):

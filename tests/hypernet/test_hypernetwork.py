@@ -321,3 +321,19 @@ def test_refusals(tensors, changes, model, cause, tmp_path):
     path = save_as_authors(tmp_path / "a.bin", authors_tensors() | tensors, **changes)
     with pytest.raises(Ctx2LoraError, match=cause):
         Hypernetwork.load(path, tiny_model("llama", **model))
+
+
+def test_the_encoder_keeps_soft_capping_on_a_model_that_runs_sdpa(tmp_path):
+    path = save_as_authors(tmp_path / "pytorch_model.bin", authors_tensors())
+
+    def factor_a(cap, attention):
+        model = tiny_model("gemma2", attn_logit_softcapping=cap)
+        model.config._attn_implementation = attention  # newer transformers would refuse SDPA
+        hyper = Hypernetwork.load(path, MultiLoraModel(model))
+        adapter = hyper.adapter_from_chunks([torch.arange(30, 50)])
+        assert model.config._attn_implementation == attention
+        return factors(adapter)[0]
+
+    expected = factor_a(0.01, "eager")
+    assert relative_error(factor_a(0.01, "sdpa"), expected) < 1e-5
+    assert relative_error(factor_a(None, "sdpa"), expected) > 1e-3
