@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -47,12 +48,16 @@ def in_a_clone(monkeypatch, tmp_path):
 def test_example_runs(code, in_a_clone, capsys):
     names = {}
     exec(code, names)
-    assert names["y"].isfinite().all() if "y" in names else capsys.readouterr().out.strip()
+    printed = capsys.readouterr().out
+    assert names["y"].isfinite().all() if "y" in names else printed.strip()
+    # The comment lines that end an example show what it prints.
+    shown = takewhile(lambda line: line.startswith("# "), reversed(code.splitlines()))
+    assert [line for line in shown if line.removeprefix("# ") not in printed] == []
 
 
-def wording(text):
-    """Figures and spacing vary with the machine."""
-    return re.sub(r"\d+", "0", " ".join(text.split()))
+def spaced(text):
+    """Spacing varies with the terminal. A page writes ... for a figure that varies too."""
+    return f" {' '.join(text.split())} "
 
 
 @pytest.mark.parametrize("session", examples("console"))
@@ -61,8 +66,8 @@ def test_commands_print_what_is_shown(session, in_a_clone, capsys, monkeypatch):
     for command, *shown in map(str.splitlines, session.split("$ ctx2lora ")[1:]):
         arguments = shlex.split(command)
         assert main(arguments) == 0
-        printed = wording("".join(capsys.readouterr()))
-        parts = [wording(part) for line in shown for part in line.split("...")]
+        printed = spaced("".join(capsys.readouterr()))
+        parts = [spaced(part) for line in shown for part in line.split("...") if part.strip()]
         assert [part for part in parts if part not in printed] == []
         assert "failed" not in printed
         if arguments[-2] in ("-o", "--plot", "--profile"):
