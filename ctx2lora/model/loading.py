@@ -23,6 +23,7 @@ from ctx2lora.model.origin import (
     record_origin,
     with_gguf_file,
 )
+from ctx2lora.model.tokenizer.vocabulary import generation_settings
 from ctx2lora.model.weights.accounting import load_checked
 from ctx2lora.model.weights.assembly import Checkpoint, Packing, assemble
 from ctx2lora.model.weights.checkpoint import read_checkpoint
@@ -60,13 +61,12 @@ def load_model(
             model = _load(folder, packing, options)
         except LeftToTransformers as scheme:
             model = _leave_to_transformers(str(scheme), folder, packing, options)
-    record_origin(model, origin := Origin.of(name, kwargs))
-    if origin.gguf_path:
-        model.name_or_path = model.config.name_or_path = str(name)
-        if model.can_generate() and not {"eos_token_id", "generation_config"} & kwargs.keys():
-            from ctx2lora.model.tokenizer.vocabulary import adopt_end_tokens
-
-            adopt_end_tokens(model.generation_config, origin.gguf_path)
+        record_origin(model, origin := Origin.of(name, kwargs))
+        if origin.gguf_path:
+            model.name_or_path = model.config.name_or_path = str(name)
+            if model.can_generate() and "generation_config" not in kwargs:
+                for key, value in generation_settings(origin.gguf_path, model.config).items():
+                    setattr(model.generation_config, key, kwargs.get(key, value))
     return model
 
 

@@ -59,6 +59,8 @@ def test_floats_keep_their_dtype_and_can_be_quantised(path):
     save_gguf(path, "qwen3", ["BF16"])
     assert load_config(str(path)).head_dim == 192
     assert load_model(path).dtype == torch.bfloat16
+    save_gguf(path, "qwen3", ["F16"])
+    assert load_model(path).dtype == torch.float32
     assert len(packed_names(MultiLoraModel.from_pretrained(path, quantize="int8"))) == 15
 
 
@@ -74,6 +76,78 @@ def test_a_file_in_several_parts(path):
     last.unlink()
     with pytest.raises(Ctx2LoraError, match=f"no file .*{last.name}"):
         load_model(first)
+
+
+def test_parts_that_do_not_add_up_are_refused(path):
+    """The last part holds only the head, for which the embedding could pass."""
+    floats = save_gguf(path, "qwen2", split_max_tensors=26)
+    first, last = sorted(path.parent.iterdir())
+    torch.testing.assert_close(load_model(last).state_dict(), floats.state_dict())
+    last.write_bytes(first.read_bytes())
+    with pytest.raises(Ctx2LoraError, match=f"{last.name} says that it is part 1 of 2"):
+        load_model(first)
+    with pytest.raises(Ctx2LoraError, match=r"model\.gguf says that it is part 1 of 2"):
+        load_model(first.rename(path))
+
+
+def without(key):
+    return lambda settings, _: settings.pop(key)
+
+
+def with_keys(keys):
+    return lambda settings, _: settings.update(keys)
+
+
+def with_a_block_for_further_tokens(settings, tensors):
+    settings.update(block_count=3, nextn_predict_layers=1)
+    tensors["blk.2.nextn.enorm.weight"] = tensors["output_norm.weight"]
+
+
+def with_experts_one_by_one(_, tensors):
+    for name in [name for name in tensors if "_exps" in name]:
+        stack, kind = tensors.pop(name)
+        tensors |= {name.replace("_exps", f".{n}"): (each, kind) for n, each in enumerate(stack)}
+
+
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+PATTERN = "attention.sliding_window_pattern"
+NOTES = {".someone.quantized_by": "me", ".quantize.imatrix.entries_count": 7, "pooling_type": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "edit"),
+    [
+        ("gemma3", {"layer_types": [GLOBAL] * 6}, without("attention.sliding_window")),
+        ("gemma3", {"layer_types": [LOCAL, LOCAL, GLOBAL] * 2}, with_keys({PATTERN: 3})),
+        ("gemma2", {"layer_types": [GLOBAL, LOCAL]}, with_keys({PATTERN: [False, True]})),
+        ("granite", {"attention_multiplier": 64**-0.5}, without("attention.scale")),
+        ("granite", {}, with_keys({"attention.head_count_kv": [2, 2], "ssm.state_size": 128})),
+        ("qwen2_moe", {"norm_topk_prob": True}, with_keys({"expert_weights_norm": True})),
+        ("qwen2", {}, with_keys(NOTES | {"attention.causal": True, "expert_count": 0})),
+        ("qwen2", {}, with_a_block_for_further_tokens),
+        ("mixtral", {}, with_experts_one_by_one),
+    ],
+)
+@torch.no_grad()
+def test_a_setting_gives_the_model_that_it_describes(name, config, edit, path):
+    floats = save_gguf(path, name, ["Q8_0"], edit, config)
+    assert relative_error(load_model(path)(IDS).logits, floats(IDS).logits) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "cause"),
+    [
+        (with_keys({"rope.scaling.type": "yarn"}), {}, "passes over qwen2.rope.scaling.type"),
+        (with_keys({".prism.hadamard.version": 1}), {}, "prism.hadamard.version"),
+        (lambda s, t: t.update({"output.bias": t["output_norm.weight"]}), {}, "output.bias"),
+        (None, {"split_max_tensors": 26}, "one part of a split file"),
+    ],
+)
+def test_what_transformers_would_pass_over_is_refused(edit, options, cause, path, monkeypatch):
+    save_gguf(path, "qwen2", edit=edit, **options)
+    monkeypatch.setattr("ctx2lora.model.weights.gguf_model.MODEL_TYPES", {})
+    with pytest.raises(Ctx2LoraError, match=cause):
+        load_model(min(path.parent.iterdir()))
 
 
 def test_another_type_is_widened_with_a_notice(path, caplog):
@@ -111,7 +185,14 @@ def test_the_tokenizer_comes_from_the_file(architecture, path):
         (lambda s, t: s.update(block_count=10**9), "too few for 1000000000 layers"),
         (lambda s, t: s.update({"rope.scaling.type": "longrope"}), "longrope"),
         (lambda s, t: s.update({"rope.dimension_count": 8}), "rope.dimension_count"),
-        (lambda s, t: s.update({"general.type": "adapter"}), "adapter"),
+        (lambda s, t: s.update({".general.type": "adapter"}), "give it to load_adapter"),
+        (lambda s, t: s.update({"attention.causal": False}), "attention.causal is False"),
+        (lambda s, t: s.update({"attention.clamp_kqv": 8.0}), "attention.clamp_kqv is 8"),
+        (lambda s, t: s.update({"attention.scale": 0.5}), "attention.scale is 0.5"),
+        (lambda s, t: s.update({"attention.head_count_kv": [2, 1]}), "differs by layer"),
+        (lambda s, t: s.update({"attention.rope_pattern": [True, False]}), "rope_pattern"),
+        (lambda s, t: s.update({"rope.scaling.attn_factor": 1.2}), "rope.scaling.attn_factor"),
+        (lambda s, t: s.update({".prism.hadamard.block_size": 32}), "prism.hadamard.block_size"),
         (
             lambda s, t: t.update({"rope_freqs.weight": (torch.rand(32).numpy() + 1, F32)}),
             "Llama 3's rule",

@@ -174,6 +174,14 @@ def test_sentencepiece_puts_a_space_before_each_stretch(text, fields, expected, 
     assert pieces(tokenizer, text, add_special_tokens=True) == expected
 
 
+def test_t5_takes_the_best_sum_of_scores_and_ends_a_text(tokenizer_of):
+    scores = {"<pad>": 0, "</s>": 0, "<unk>": 0, "▁a": -1, "▁": -2, "ab": -2, "b": -4, "a": -5}
+    fields = {"model": "t5", "tokens": [*scores], "scores": [*map(float, scores.values())]}
+    fields |= {"token_type": [CONTROL, CONTROL, UNKNOWN] + [NORMAL] * 5}
+    tokenizer = tokenizer_of(fields | {"add_space_prefix": True, "remove_extra_whitespaces": True})
+    assert pieces(tokenizer, "  ab   aéé ", add_special_tokens=True) == "▁ ab ▁a <unk> </s>"
+
+
 def by_definition(text, scores):
     symbols = [*("▁" + text).replace(" ", "▁")]
     while joins := [
@@ -237,6 +245,13 @@ def test_an_answer_ends_with_its_turn(token, others, ends, model_file):
     assert (answer.text, answer.finish_reason) == ("ok" if ends else f"ok{token}!", "stop")
     generated = model.generate(torch.tensor([[9]]), max_new_tokens=5)
     assert generated[0, 1:].tolist() == answer.token_ids
+
+
+def test_the_generation_config_is_the_file_s_unless_the_caller_says_otherwise(model_file):
+    path = model_file(byte_level("qwen2", others={"</s>": NORMAL}, suppress_tokens=[7]))
+    own = load_model(path).generation_config
+    assert (own.eos_token_id, own.suppress_tokens) == ([1, 259], [7])
+    assert load_model(path, eos_token_id=5).generation_config.eos_token_id == 5
 
 
 @pytest.mark.parametrize(

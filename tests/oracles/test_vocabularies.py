@@ -20,7 +20,7 @@ def path_of(name, suffix=""):
 @pytest.mark.parametrize("name", MATCHED)
 def test_the_ids_are_llama_cpp_s_and_spell_the_text(name):
     tokenizer = load_tokenizer(path_of(name))
-    texts = path_of(name, ".inp").read_bytes().decode().split(SEPARATOR)[:-1]
+    texts = path_of(name, ".inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     rows = [[*map(int, line.split())] for line in path_of(name, ".out").read_text().splitlines()]
     assert len(texts) > 40
     for text, ids in zip(texts, rows, strict=True):

@@ -64,7 +64,7 @@ def _byte_level(vocabulary: Vocabulary) -> Backend:
         if not all(map(letters.issuperset, _tokens_of(vocabulary, Kind.NORMAL))):
             raise Ctx2LoraError(refusal)  # its tokens are not spelt in bytes either
     tokenizer = _bpe(vocabulary, _listed_merges(vocabulary), ignore_merges=rule.takes_whole_words)
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    steps: list[Any] = [pre_tokenizers.Split(Regex(each), "isolated") for each in rule.patterns]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     # A byte that has no token is dropped, and its neighbours must not be joined across it.
     if missing := "".join(sorted(letters - vocabulary.ids.keys())):
@@ -110,7 +110,7 @@ def _unigram(vocabulary: Vocabulary) -> Backend:
     names = _names(vocabulary, ())
     scored = list(zip(names, vocabulary.per_token("scores", 0.0), strict=True))
     tokenizer = Tokenizer(models.Unigram(scored, vocabulary.id_of("unknown")))
-    steps = [normalizers.NFC()] if vocabulary.get("normalizer.nfc") else []
+    steps: list[Any] = [normalizers.NFC()] if vocabulary.get("normalizer.nfc") else []
     if table := vocabulary.get("precompiled_charsmap"):
         steps.append(normalizers.Precompiled(bytes(byte % 256 for byte in table)))
     has_prefix = vocabulary.get("add_space_prefix", False)

@@ -127,9 +127,12 @@ class Vocabulary:
         return [number for number in ordered if number not in no_ends]
 
 
-def adopt_end_tokens(generation_config: Any, path: Path) -> None:
-    """Makes `generate` and the engine end an answer wherever llama.cpp does."""
-    own = generation_config.eos_token_id
-    listed = [*(own if isinstance(own, list | tuple) else [own]), *Vocabulary(path).end_tokens]
+def generation_settings(path: Path, config: Any) -> dict[str, Any]:
+    """What a checkpoint would have in generation_config.json. The config's end tokens are kept."""
+    vocabulary, own = Vocabulary(path), getattr(config.get_text_config(), "eos_token_id", None)
+    listed = [*(own if isinstance(own, list | tuple) else [own]), *vocabulary.end_tokens]
     ends = [token for token in dict.fromkeys(listed) if token is not None]
-    generation_config.eos_token_id = ends[0] if len(ends) == 1 else ends or None
+    return {
+        "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
+        "suppress_tokens": vocabulary.get("suppress_tokens"),
+    }
