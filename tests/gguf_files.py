@@ -16,6 +16,7 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 512,
 }
+YARN_OPTIONS = {"attention_factor": 1.5, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}
 GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -31,6 +32,11 @@ MODELS = {
         "qwen3",
         "qwen3",
         {"rope_parameters": YARN, "max_position_embeddings": 2048},
+    ),
+    "llama with yarn's options": (
+        "llama",
+        "llama",
+        {"rope_parameters": YARN | YARN_OPTIONS, "max_position_embeddings": 2048},
     ),
     "qwen2_moe": ("qwen2_moe", "qwen2moe", EXPERTS),
     "qwen3_moe": ("qwen3_moe", "qwen3moe", {"moe_intermediate_size": 256}),
@@ -85,6 +91,7 @@ def views_in_file(model, architecture):
     """Each tensor's name, and a view of the parameter with the rows in the file's order."""
     number = next(n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
+    head_dim = model.model.layers[0].self_attn.head_dim
     for name, tensor in model.named_parameters():
         match name.split("."):
             case [_, _, layer, _, "experts", "gate_up_proj"]:
@@ -97,7 +104,7 @@ def views_in_file(model, architecture):
             case [*_, module, _]:
                 view = tensor
                 if module in ("q_proj", "k_proj") and architecture.startswith(("llama", "granite")):
-                    view = tensor.unflatten(0, (-1, 2, model.config.head_dim // 2)).transpose(1, 2)
+                    view = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2)
                 shape = tensor.squeeze(0).shape
                 yield names.get_name(name, try_suffixes=(".weight", ".bias")), view, shape
 
@@ -111,14 +118,33 @@ def settings_of(model):
     if rope["rope_type"] in ("linear", "yarn"):
         found |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
         found["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    return {key: value for key, value in found.items() if value}
+    found = {key: value for key, value in found.items() if value}
+    for name in YARN_OPTIONS.keys() & rope.keys():
+        found[f"rope.scaling.yarn_{name.replace('attention', 'attn')}"] = rope[name]
+    return found
+
+
+def write_file(path, architecture, settings, tensors, **writer_options):
+    """Keys that begin with a dot are not the architecture's own."""
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    adders |= {bool: writer.add_bool, list: writer.add_array}
+    for key, value in settings.items():
+        adders[type(value)](key[1:] if key[0] == "." else f"{architecture}.{key}", value)
+    for key, (data, kind) in tensors.items():
+        writer.add_tensor(key, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 @torch.no_grad()
-def save_gguf(path, name, kinds=("F32",), edit=None, **writer_options):
+def save_gguf(path, name, kinds=("F32",), edit=None, config=None, **writer_options):
     """Gives the float model with the file's weights. The matrices take turns at `kinds`."""
     ours, architecture, changes = MODELS[name]
-    model = tiny_model(ours, **SIZES | changes)
+    model = tiny_model(ours, **SIZES | changes | (config or {}))
     settings, tensors, turn = settings_of(model), {}, 0
     for key, view, shape in views_in_file(model, architecture):
         shift = architecture.startswith("gemma") and key.endswith("norm.weight")
@@ -133,18 +159,8 @@ def save_gguf(path, name, kinds=("F32",), edit=None, **writer_options):
     if model.config.rope_parameters == LLAMA3:
         factors = 5e5 ** -(torch.arange(32) / 32) / model.model.rotary_emb.inv_freq
         tensors["rope_freqs.weight"] = factors.numpy(), gguf.GGMLQuantizationType.F32
+    settings |= {".tokenizer.ggml.model": "none", ".tokenizer.ggml.eos_token_id": 2}
     if edit:
         edit(settings, tensors)
-    writer = gguf.GGUFWriter(path, architecture, **writer_options)
-    writer.add_tokenizer_model("none")
-    writer.add_eos_token_id(2)
-    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    for key, value in settings.items():
-        adders[type(value)](key if key.startswith("general") else f"{architecture}.{key}", value)
-    for key, (data, kind) in tensors.items():
-        writer.add_tensor(key, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_file(path, architecture, settings, tensors, **writer_options)
     return model

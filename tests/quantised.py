@@ -220,6 +220,14 @@ def write_tensors(folder, tensors):
     save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
 
 
+def changed(folder, changes):
+    """None removes a tensor, and a function replaces one."""
+    tensors = load_file(folder / "model.safetensors")
+    for key, change in changes.items():
+        tensors[key] = change(tensors[key]) if callable(change) else change
+    write_tensors(folder, {key: value for key, value in tensors.items() if value is not None})
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -21,10 +21,12 @@ from ctx2lora.io.gguf_layout import PAIRED_ROWS, SHIFTED_NORMS, halves_order
 # transformers' model types for each of llama.cpp's architectures.
 _MODEL_TYPES = {
     "llama": ("llama", "mistral", "mixtral"),
-    "mistral3": ("mistral", "ministral3"),
     "qwen2moe": ("qwen2_moe",),
     "qwen3moe": ("qwen3_moe",),
+    "qwen35": ("qwen3_5_text",),
+    "qwen35moe": ("qwen3_5_moe_text",),
     "gemma3": ("gemma3_text",),
+    "gemma4": ("gemma4_text",),
 } | {
     name: (name,)
     for name in (
@@ -56,8 +58,7 @@ _IN_A_LAYER = {
     "post_ffw_norm": "post_feedforward_layernorm",
 }
 _OWN_NAMES = {
-    "gemma2": {"ffn_norm": "pre_feedforward_layernorm"},
-    "gemma3": {"ffn_norm": "pre_feedforward_layernorm"},
+    **{f"gemma{number}": {"ffn_norm": "pre_feedforward_layernorm"} for number in (2, 3, 4)},
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router"}
     | {f"ffn_{role}_exps": f"block_sparse_moe.experts.{role}" for role in ("gate", "up", "down")},
@@ -87,12 +88,11 @@ class GgufLoraConfig(LoraConfig):
                 f"it is for llama.cpp's architecture {self.architecture!r}, but the model is of "
                 f"the type {config.model_type!r}"
             )
-        width = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
         ordered = dict(modules)
         for path in self.paired_paths(modules):
-            if len(b := modules[path][B]) % width == 0:  # or else the binding refuses its shape
+            b, heads = modules[path][B], config.num_attention_heads
+            width = getattr(config, "head_dim", None) or config.hidden_size // heads
+            if len(b) % width == 0:  # or else the binding refuses its shape
                 ordered[path] = modules[path] | {B: b[halves_order(len(b), width)]}
         return ordered
 

@@ -12,6 +12,7 @@ from quantised import (
     FORMATS,
     GPTQ,
     INPUTS,
+    changed,
     check_against_peft,
     compressed,
     edit_config,
@@ -232,14 +233,6 @@ def test_what_lies_beside_the_weights(tmp_path):
         load(tmp_path, quantize="int8")
 
 
-def changed(folder, changes):
-    """None removes a tensor, and a function replaces one."""
-    tensors = load_file(folder / "model.safetensors")
-    for key, change in changes.items():
-        tensors[key] = change(tensors[key]) if callable(change) else change
-    write_tensors(folder, {key: value for key, value in tensors.items() if value is not None})
-
-
 def test_old_gptq_files_have_zero_biases_and_no_group_index(tmp_path):
     dense = save_quantised(tmp_path, "gptq")
     changed(tmp_path, {f"{Q}g_idx": None, f"{Q}bias": torch.zeros(64)})
@@ -316,6 +309,14 @@ def test_a_wrong_tensor_is_refused_by_name(name, changes, cause, tmp_path):
         ("w4a16", compressed("pack-quantized") | {"transform_config": {"u": 1}}, "rotated"),
         ("w4a16", compressed("pack-quantized") | {"sparsity_config": {"format": "x"}}, "sparse"),
         ("block fp8", BLOCK_FP8 | {"weight_block_size": [64, 64]}, "weight_scale_inv"),
+        ("gptq", GPTQ | {"rotation": "hadamard"}, r"rotated \(rotation\)"),
+        ("gptq", GPTQ | {"bits": 3, "rotation": "random"}, r"rotated \(rotation\)"),
+        ("gptq", GPTQ | {"adapter": {"name": "lora", "path": "eora"}}, "unknown key 'adapter'"),
+        ("gptq", GPTQ | {"dynamic": {"+:.*": {"mixing": 2}}}, "unknown key 'mixing'"),
+        ("awq", FORMATS["awq"][0] | {"rotation_configs": [{"size": 32}]}, "rotated"),
+        ("nf4", FORMATS["nf4"][0] | {"bnb_4bit_mixing": True}, "unknown key 'bnb_4bit_mixing'"),
+        ("w4a16", compressed("pack-quantized", sub_block_structure=[1, 8]), "sub_block_structure"),
+        ("block fp8", BLOCK_FP8 | {"weight_scale_semantics": "log"}, "weight_scale_semantics"),
         ("fp8 by tensor", {"quant_method": "unheard-of"}, "unheard-of"),
         ("fp8 by tensor", None, "weight_scale belongs to a quantisation scheme"),
     ],
@@ -325,6 +326,37 @@ def test_a_scheme_that_we_do_not_read_is_refused_by_name(name, config, cause, tm
     edit_config(tmp_path, quantization_config=config)
     with pytest.raises(Ctx2LoraError, match=cause):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "notes"),
+    [
+        ("gptq", {"damp_percent": 0.1, "meta": {"quantizer": ["x"]}, "rotation": None, "new": 0}),
+        ("gptq", {"autoround_version": "0.9", "iters": 200, "exllama_config": {"version": 2}}),
+        ("nf4", hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").to_dict()),
+        ("w8a8", {"kv_cache_scheme": {"num_bits": 8}, "transform_config": {"config_groups": {}}}),
+        ("block fp8", {"fmt": "float8_e4m3fn", "activation_scheme": "dynamic"}),
+        ("block fp8", {"fmt": "E4M3", "scale_fmt": "ue8m0", "ignored_layers": ["lm_head"]}),
+    ],
+)
+def test_notes_and_scales_for_the_cache_change_nothing(name, notes, tmp_path):
+    dense = save_quantised(tmp_path, name)
+    edit_config(tmp_path, quantization_config=FORMATS[name][0] | notes)
+    changed(tmp_path, {"model.layers.1.self_attn.k_scale": torch.tensor(0.1)})
+    model = load(tmp_path)
+    assert len(packed_names(model)) == 14
+    torch.testing.assert_close(model.model.state_dict(), dense().state_dict())
+
+
+def test_gptqmodel_divides_by_the_scales_of_fp8(tmp_path):
+    dense = save_quantised(tmp_path, "fp8 by channel")
+    tensors = load_file(tmp_path / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("weight_scale")]:
+        tensors[f"{key}_inv"] = 1 / tensors.pop(key).flatten()
+    write_tensors(tmp_path, tensors)
+    settings = {"quant_method": "fp8", "format": "float8_e4m3fn", "weight_scale_method": "row"}
+    edit_config(tmp_path, quantization_config=settings | {"weight_scale_semantics": "inverse"})
+    torch.testing.assert_close(load(tmp_path).model.state_dict(), dense().state_dict())
 
 
 def test_a_file_that_is_cut_short_and_wrong_options(tmp_path):

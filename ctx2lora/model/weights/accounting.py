@@ -72,14 +72,25 @@ def load_checked(
 
 
 def _missing(model: Any, keys: set[str]) -> list[str]:
-    pooler = getattr(model, "pooler", None)
-    is_optional = "add_pooling_layer" in inspect.signature(type(model)).parameters
-    if is_optional and isinstance(pooler, nn.Module):
-        # Embedding models are often saved without BERT's pooler. Its output is then None.
-        own = {f"pooler.{key}" for key in pooler.state_dict()}
-        if own <= keys:
-            model.pooler, keys = None, keys - own
-    return sorted(key for key in keys if not (_DERIVED.search(key) or _FOR_TRAINING.search(key)))
+    derived = {name for name, _ in model.named_buffers() if _DERIVED.search(name)}
+    needed = keys - derived - _drop_absent_pooler(model, keys)
+    return sorted(key for key in needed if not _FOR_TRAINING.search(key))
+
+
+def _drop_absent_pooler(model: Any, missing: set[str]) -> set[str]:
+    """Encoders are often saved without BERT's pooler, which only a classifier's head reads.
+
+    Its output is then None, and not random. Returns the keys that the model no longer has.
+    """
+    for prefix, encoder in (("", model), ("encoder.", getattr(model, "encoder", None))):
+        pooler = getattr(encoder, "pooler", None)
+        if pooler is None or "add_pooling_layer" not in inspect.signature(type(encoder)).parameters:
+            continue
+        own = {f"{prefix}pooler.{key}" for key in pooler.state_dict()}
+        if own and own <= missing and (encoder is model or model.config.is_encoder_decoder):
+            encoder.pooler = None
+            return own
+    return set()
 
 
 def _dropped(model: Any, keys: set[str], is_cut: bool) -> list[str]:
@@ -154,9 +165,18 @@ def _refusal(model: Any, missing: list[str], dropped: list[str], unexpected: set
             f"{scheme} belongs to a quantisation scheme that config.json does not name, or that is "
             "not supported"
         )
+    elif missing and not dropped and all(_is_in_head(model, key) for key in missing):
+        causes.append(
+            f"config.json calls for a {kind}, so to use another class, or a new head, load that "
+            "with transformers and give it to MultiLoraModel"
+        )
     elif missing and unexpected and not dropped:
         causes.append(f"the files have other names, such as {min(unexpected)}")
     return "; ".join(causes)
+
+
+def _is_in_head(model: Any, key: str) -> bool:
+    return model.base_model is not model and not key.startswith(f"{model.base_model_prefix}.")
 
 
 def _and_more(keys: list[str]) -> str:

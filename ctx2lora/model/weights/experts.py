@@ -95,17 +95,20 @@ def check_experts(shapes: Mapping[str, tuple[int, ...]], places: Places) -> None
     It stacks the experts that it finds in their order, whatever their numbers, and its error for a
     wrong shape names no tensor.
     """
-    numbers: dict[tuple[str, str], set[int]] = defaultdict(set)
-    for key in shapes:
-        if (found := _NUMBERED.fullmatch(key)) and places.is_merged(key):
-            numbers[found["experts"], found["part"]].add(int(found["number"]))
+    groups: dict[tuple[str, str], dict[int, tuple[int, ...]]] = defaultdict(dict)
     counts: Counter[str] = Counter()
-    for (experts, _), present in numbers.items():
-        counts[experts] = max(counts[experts], len(present))
-    for (experts, part), present in numbers.items():
-        if gaps := set(range(counts[experts])) - present:
-            raise Ctx2LoraError(f"{experts}.{min(gaps)}.{part} is missing")
-    places.check_merged_shapes(shapes)
+    for key, shape in shapes.items():
+        if (found := _NUMBERED.fullmatch(key)) and places.is_merged(key):
+            (group := groups[found["experts"], found["part"]])[int(found["number"])] = shape
+            counts[found["experts"]] = max(counts[found["experts"]], len(group))
+    for (experts, part), group in groups.items():
+        usual = Counter(group.values()).most_common(1)[0][0]
+        for number in range(counts[experts]):
+            key = f"{experts}.{number}.{part}"
+            if number not in group:
+                raise Ctx2LoraError(f"{key} is missing")
+            if group[number] != usual:
+                raise Ctx2LoraError(f"{key} is {list(group[number])}, not {list(usual)}")
 
 
 def _take(key: str, stack: Stack, dense: dict[str, Stored], held: dict[str, Tensor]) -> Stored:

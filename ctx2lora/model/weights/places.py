@@ -1,8 +1,6 @@
 """Where a checkpoint's tensors go in a model, and which of those places take packed ones."""
 
-import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,7 +8,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.sites import has_stacked_experts, token_tables
 
 # Small, and a rounding error in them changes which expert or label wins.
@@ -89,20 +86,6 @@ class Places:
         is_deciding = not _DECIDING.isdisjoint(target.split("."))
         is_kept = is_deciding or isinstance(module, nn.Embedding)
         return None if is_kept or takes_transposed(module, name) is None else wanted
-
-    def check_merged_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """transformers would only point to a table that it has logged."""
-        merged: dict[str, dict[str, tuple[int, ...]]] = {}
-        for key in filter(self.is_merged, shapes):
-            merged.setdefault(self.renamed(key), {})[key] = shapes[key]
-        for target, parts in merged.items():
-            if sum(map(math.prod, parts.values())) != (wanted := self._state[target].shape).numel():
-                counts = Counter(parts.values())
-                odd = min(parts, key=lambda key: counts[parts[key]])
-                raise Ctx2LoraError(
-                    f"{len(parts)} tensors such as {odd}, {list(parts[odd])}, do not make up "
-                    f"{target}, {list(wanted)}"
-                )
 
     def _renamed(self, key: str) -> tuple[str, str | None]:
         """The new name, and the pattern of the converter that gives it."""

@@ -11,7 +11,7 @@ from ctx2lora.errors import Ctx2LoraError
 
 # We go by the tensors, which show what each layer has.
 _WHICH_LAYERS = """
-    block_name_to_quantize ignore ignored_layers llm_int8_skip_modules lm_head
+    block_name_to_quantize extra_config ignore ignored_layers llm_int8_skip_modules lm_head
     module_name_preceding_first_block modules_in_block_to_quantize modules_to_convert
     modules_to_not_convert quant_block_list regex_config supported_types targets
     to_quant_block_names
@@ -21,9 +21,9 @@ _HOW_IT_WAS_MADE = """
     damp_percent data_type dataset enable_minmax_tuning enable_norm_bias_tuning
     enable_quanted_input global_compression_ratio gradient_accumulate_steps iters
     low_cpu_mem_usage low_gpu_mem_usage lr meta method minmax_lr model_file_base_name model_free
-    model_name_or_path model_seqlen mse n_samples nsamples observer observer_kwargs pad_token_id
-    producer provider quant_method quantization_status seed seqlen static_groups tokenizer
-    train_bs transformers_version true_sequential use_quant_input
+    model_name_or_path model_seqlen mse n_samples nblocks nsamples observer observer_kwargs
+    pad_token_id producer provider quant_method quantization_status seed seqlen static_groups
+    tokenizer train_bs transformers_version true_sequential use_quant_input
 """
 _WHICH_KERNELS = """
     backend dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length
