@@ -10,6 +10,8 @@ import transformers as hf
 from gguf_files import MODELS, TYPES, save_gguf
 from quantised import check_against_peft, packed_names
 from tiny_models import tiny_model
+from tokenizers import Tokenizer
+from transformers.utils import cached_file
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench import SMALL_MODEL
@@ -168,7 +170,9 @@ def test_the_tokenizer_comes_from_the_file(architecture, path):
     theirs, text = load_tokenizer(SMALL_MODEL), "<|im_start|>Naïve  12345 cats' 🐈\n\nend"
     write_gguf(tiny_model(architecture, vocab_size=len(theirs)), path, theirs)
     ours = own_tokenizer(load_model(path.parent, gguf_file=path.name))
-    assert (ours.encode(text), ours.eos_token) == (theirs.encode(text), theirs.eos_token)
+    # transformers' class for this model leaves out the rule for digits that its file has.
+    ids = Tokenizer.from_file(cached_file(SMALL_MODEL, "tokenizer.json")).encode(text).ids
+    assert (ours.encode(text), ours.eos_token) == (ids, theirs.eos_token)
     assert (ours.decode(ours.encode(text)), ours.chat_template) == (text, theirs.chat_template)
 
 
