@@ -46,6 +46,7 @@ class LoraRuntime:
 
     def check(self) -> None:
         _check_patch(self.patch)
+        self.patch.refresh_copies()
         self.follow_dtype()
 
     def follow_dtype(self) -> None:

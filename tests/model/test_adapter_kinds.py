@@ -193,6 +193,7 @@ def test_dora_and_biases_cost_no_further_call(tmp_path):
         op_counts(partial(model, **forward_inputs("llama", 2), adapter_names=names))
         for names in (["plain", None], ["own biases", "lora_bias"])
     ]
+    assert counts[1].pop("checksums") == 1  # of the base weights, once for the whole model
     assert counts[0] == counts[1]
     assert not runtime_of(model).patch.hooks
 

@@ -115,9 +115,14 @@ def test_a_wrapped_bitsandbytes_layer_follows_its_scales(tmp_path):
     tiny_model("llama", **WIDE).save_pretrained(tmp_path)
     config = hf.BitsAndBytesConfig(**BITSANDBYTES["nf4"])
     theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
-    layer = MultiLoraModel(theirs).model.model.layers[0].mlp.up_proj
+    model = MultiLoraModel(theirs)
+    layer = theirs.model.layers[0].mlp.up_proj
     layer.weight.quant_state.absmax.div_(2)  # as RWKV does
     torch.testing.assert_close(layer(torch.eye(128)).T, dequantised(layer))
+    for uncounted in (layer.weight.quant_state.absmax.data, layer.weight.data):
+        uncounted.copy_(uncounted.flip(0))
+        model(**INPUTS)
+        torch.testing.assert_close(layer(torch.eye(128)).T, dequantised(layer))
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (576, 1536)])

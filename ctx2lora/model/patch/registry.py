@@ -141,6 +141,12 @@ class Patch:
             fuse_attention(self._attention_layers)
             wrap_rotations(self._modules.values())
 
+    def refresh_copies(self) -> None:
+        """Only bitsandbytes' layers on a CPU run on a copy of their weights."""
+        for linear in self._linears.values():
+            if linear.packed_copy is not None:
+                linear.packed_copy.follow_writes()
+
     def problem(self) -> str | None:
         """Why the model would now run without our layers, if it would."""
         if self._is_removed:
