@@ -82,7 +82,9 @@ STYLES: dict[str, tuple[Callable[[str], str], int, list[str]]] = {
 
 
 def first_sentences(tokenizer: Any, prompts: list[str]) -> list[str]:
-    model: Any = AutoModelForCausalLM.from_pretrained(BASE_MODEL, dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        BASE_MODEL, dtype=torch.float32, use_kernels=False
+    )
     inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
     outputs = model.generate(**inputs, max_new_tokens=40, do_sample=False)
     answers = tokenizer.batch_decode(
@@ -94,7 +96,7 @@ def first_sentences(tokenizer: Any, prompts: list[str]) -> list[str]:
 def train(tokenizer: Any, pairs: list[tuple[str, str]], rank: int, targets: list[str]) -> Any:
     torch.manual_seed(0)
     sampler = random.Random(0)
-    base = AutoModelForCausalLM.from_pretrained(BASE_MODEL, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(BASE_MODEL, dtype=torch.float32, use_kernels=False)
     config = peft.LoraConfig(
         r=rank, lora_alpha=2 * rank, target_modules=targets, task_type="CAUSAL_LM"
     )
