@@ -23,6 +23,8 @@ def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
         print(json.dumps(asdict(diagnosis), indent=2))
     else:
         _print(diagnosis)
+    if diagnosis.toolchain_problem:
+        raise Ctx2LoraError(diagnosis.toolchain_problem)
     if failed := [f"{c.op} ({c.backend})" for c in diagnosis.checks if c.failure]:
         raise Ctx2LoraError(f"these do not match the reference: {'; '.join(failed)}")
 

@@ -1,6 +1,6 @@
 """What is installed, and whether every back end that is available agrees with the reference."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -32,6 +32,7 @@ from ctx2lora_kernels.packed import packed_linear_op
 from ctx2lora_kernels.packed_tensor import weight_of
 from ctx2lora_kernels.rowwise import rms_norm_op, rotary_op, swiglu_op
 from ctx2lora_kernels.sampling import Sampling, sample_op
+from ctx2lora_kernels.toolchain import toolchain_problem
 from ctx2lora_kernels.tuning_table import current_card, table_for
 
 
@@ -52,6 +53,7 @@ class Diagnosis:
     unavailable: dict[str, str]
     checks: list[Check]
     tuning: str  # of the GPU kernels
+    toolchain_problem: str  # why Triton cannot build its launcher, or ""
 
 
 def _lora(case: LoraCase, dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
@@ -169,8 +171,11 @@ def diagnose(device: torch.device) -> Diagnosis:
     if device.type == "cuda":
         torch.cuda.set_device(torch.empty(0, device=device).device)
     tuning = table_for(current_card().name).origin
-    found = list(checks(device))
-    return Diagnosis(versions(), device_name(device), CPU_ISA, unavailable, found, tuning)
+    problem = toolchain_problem() if device.type == "cuda" and HAS_TRITON else ""
+    if problem:
+        unavailable["triton"] = problem
+    found = list(checks(device, left_out=unavailable))
+    return Diagnosis(versions(), device_name(device), CPU_ISA, unavailable, found, tuning, problem)
 
 
 def checks(
@@ -178,9 +183,10 @@ def checks(
     dtypes: Sequence[torch.dtype] = KERNEL_DTYPES,
     part: slice = slice(None),
     on_cpu: bool = True,
+    left_out: Collection[str] = (),
 ) -> Iterator[Check]:
     chosen = choose_backend(torch.empty(0, device=device))
-    on_gpu = [name for name in ("triton", "cuda") if name not in _unavailable(device)]
+    on_gpu = [name for name in ("triton", "cuda") if name not in {*_unavailable(device), *left_out}]
     backends: list[Any] = ["cpp"] * on_cpu + on_gpu
     for (name, op), backend in product(list(_OPS.items())[part], backends):
         has_kernel = op.is_on_gpu and (backend == "triton" or op.cuda_is_faster is not None)
