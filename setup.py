@@ -13,8 +13,8 @@ from setuptools import Extension, setup
 # PyTorch's stable ABI as of 2.10, so that one build serves every later release.
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 COMPILER_FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", STABLE_ABI]
-# Architectures and the first CUDA that has them. Code for 8.0 also runs on 8.6 and 8.9.
-ARCHITECTURES = {"8.0": (11, 0), "9.0": (11, 8), "10.0": (12, 8), "12.0": (12, 8)}
+# Architectures and the first CUDA that has them. Code for 8.0 also runs on 8.6.
+ARCHITECTURES = {"8.0": (11, 0), "8.9": (11, 8), "9.0": (11, 8), "10.0": (12, 8), "12.0": (12, 8)}
 
 
 def files(*patterns: str) -> list[str]:

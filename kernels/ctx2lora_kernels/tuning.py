@@ -192,7 +192,7 @@ def attention_tile(
     else:
         rows = max(min(16_384 // (width * dtype.itemsize), 64), least)
         is_large = _takes_large_tiles()
-        if not is_large and rows * width >= 8192:
+        if not is_large and rows * width >= 4096:  # More keys would spill registers.
             keys = min(keys, 32)
         candidates = [AttentionTile(rows, keys, 1024, 4 if rows * width <= 8192 else 8, 2)]
         if is_large and rows * width <= 8192 and dtype.itemsize == 2:
@@ -221,7 +221,10 @@ def expert_tile(
     # The adapters' products need a second set of sums, for which a larger tile leaves no room.
     # Nor does it for unpacking.
     if dtype.itemsize == 2 and not is_adapted and weight.form == Form.FLOAT:
-        tiles.append(ProductTile(128, 256 if _takes_large_tiles() else 128, block_k, 8, 3))
+        if _takes_large_tiles():
+            tiles.append(ProductTile(128, 256, block_k, 8, 3))
+        else:  # A whole step of k would spill registers on sm_120.
+            tiles.append(ProductTile(128, 128, block_k // 2, 8, 4))
     size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs < 128 * shape[0] else -1
     tiles.insert(0, tiles.pop(size))
     sizes = _sizes_of(weight), "adapted" if is_adapted else "plain"

@@ -30,8 +30,8 @@ from ctx2lora_kernels.weight import PARTS, Weight, pack, stack
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="run `make test-gpu-code`")
 
-# Code for sm_80 also runs on sm_86 and sm_89, which have the least.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+# The most for one block on an A100, an RTX 4090, an H100, a B200 and an RTX 5090.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 ON_TENSOR_CORES = {
     "lora_prefill.shrink",
     "lora_prefill.expand",
@@ -255,21 +255,6 @@ def test_triton_step(compiled, model, tmp_path):
         logits = call()
         sampling.sample(logits, Sampling(*meta(3, len(logits), dtype=torch.float64)))
     assert_sound(compiled, dtype, tmp_path, STEP_KERNELS)
-
-
-def test_an_a100_gets_the_tiles_that_are_compiled_for_sm_80(monkeypatch):
-    """It has more shared memory than the other cards of its architecture."""
-
-    def candidates(shared_memory):
-        monkeypatch.setattr(tuning, "current_card", lambda: Card("", 132, shared_memory))
-        with trying({}) as trial:
-            for width in (64, 128, 256):
-                tuning.attention_tile(4096, False, 8, 4, width, torch.bfloat16)
-            weight = Weight(meta(128, 2048, 2048, dtype=torch.bfloat16))
-            tuning.expert_tile(4096, 32_768, weight, torch.bfloat16, False)
-        return trial.asked
-
-    assert candidates(163 * 1024) == candidates(SHARED_MEMORY[80])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
