@@ -15,7 +15,7 @@ PYTHON_SOURCES := $(shell find ctx2lora kernels benchmarks -name '*.py')
 # Packages are installed without bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-gpu-code emulate rehearse gpu-check lint format clean
+.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-gpu-code host-code emulate rehearse release-check real-model gpu-check lint format clean
 
 build: $(VENV)/.built
 
@@ -103,25 +103,42 @@ $(ENGINES)/.ours: $(ENGINES)/pins.txt pyproject.toml setup.py $(NATIVE_SOURCES) 
 
 # These have no build for CPUs, but their Python imports in that environment.
 $(ENGINES)/vllm-0.35: PACKAGES := vllm==0.35.0
+$(ENGINES)/vllm-0.36: PACKAGES := vllm==0.36.0
 $(ENGINES)/sglang: PACKAGES := sglang==1.0.1 "meteorjson<4" triton xxhash zstandard
-$(ENGINES)/vllm-0.35 $(ENGINES)/sglang: $(ENGINES)/pins.txt
+$(ENGINES)/vllm-0.35 $(ENGINES)/vllm-0.36 $(ENGINES)/sglang: $(ENGINES)/pins.txt
 	rm -rf $@ $@.new
 	$(ENGINES)/bin/pip install --quiet --no-compile --no-deps --target $@.new $(PACKAGES)
 	mv $@.new $@
 
-test-vllm: $(ENGINES)/.ours $(ENGINES)/vllm-0.35
+WITHOUT_AN_ENGINE := tests/integrations/vllm --ignore tests/integrations/vllm/test_engine_with_plugins.py
+test-vllm: $(ENGINES)/.ours $(ENGINES)/vllm-0.35 $(ENGINES)/vllm-0.36
 	$(ENGINES)/bin/pytest tests/integrations/vllm
-	PYTHONPATH=$(abspath $(ENGINES)/vllm-0.35) $(ENGINES)/bin/pytest tests/integrations/vllm/test_vllm_seams.py
+	PYTHONPATH=$(abspath $(ENGINES)/vllm-0.35) $(ENGINES)/bin/pytest $(WITHOUT_AN_ENGINE)
+	PYTHONPATH=$(abspath $(ENGINES)/vllm-0.36) $(ENGINES)/bin/pytest $(WITHOUT_AN_ENGINE)
 
 test-sglang: $(ENGINES)/.ours $(ENGINES)/sglang
 	PYTHONPATH=$(abspath $(ENGINES)/sglang) $(ENGINES)/bin/pytest tests/integrations/sglang
 
-# Compiles the GPU kernels, runs the CUDA ones in emulation, and rehearses gpu-check. Needs nvcc, and no GPU.
+# Compiles the GPU kernels, runs the CUDA ones in emulation and the host's code on a stand-in for a card,
+# and rehearses gpu-check. Needs nvcc, and no GPU.
 test-gpu-code: build
-	$(MAKE) -j 2 --output-sync compile-0 compile-1 compile-2 emulate rehearse
+	$(MAKE) -j 2 --output-sync compile-0 compile-1 compile-2 host-code emulate rehearse
 
+# An architecture takes four minutes, so sm_80 and sm_100 get one model's step and the CUDA library.
+COMPILED := not (sm_80 or sm_100) or qwen or cuda_kernels
 compile-%:
-	TRITON_INTERPRET=0 TRITON_DISABLE_LINE_INFO=1 $(BIN)/pytest -q tests/gpu_code/test_compiled.py --shard=$*/3
+	TRITON_INTERPRET=0 TRITON_DISABLE_LINE_INFO=1 $(BIN)/pytest -q tests/gpu_code/test_compiled.py \
+		-k "$(COMPILED)" --shard=$*/3
+
+host-code:
+	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_host_code.py
+
+# What is too slow for CI: every tile for every architecture, and a real model on the stand-in.
+release-check: build
+	$(MAKE) -j 2 --output-sync real-model compile-0 compile-1 compile-2 COMPILED=
+
+real-model:
+	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_real_model.py
 
 emulate:
 	TRITON_INTERPRET=0 $(BIN)/pytest -q tests/gpu_code/test_standalone.py

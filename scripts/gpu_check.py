@@ -252,7 +252,9 @@ def main() -> int:
         checker.environment["CTX2LORA_VLLM_WHEEL"] = str(options.vllm.resolve())
     if options.rehearse:
         rehearsing(checker.environment)
-    check(checker, output.with_name("tuning.json"), options.rehearse)
+    # A rehearsal's table is for no card, and `tune` would refuse to add a real card's to it.
+    table = (WORK if options.rehearse else output.parent) / "tuning.json"
+    check(checker, table, options.rehearse)
     summarise(checker)
     print(f"details are in {output}")
     return int(any(line.get("status") in ("failed", "timed out") for line in checker.lines))

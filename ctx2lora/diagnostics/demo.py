@@ -24,11 +24,14 @@ ADAPTERS = {
     name: Path(str(files("ctx2lora") / "demo_adapters" / name))
     for name in ("pirate", "verse", "json")
 }
+# No batch here has more rows, and on a GPU an engine captures graphs for each size up to this.
+BATCH_SIZE = 4
 
 
 class Demo:
     def __init__(self, prompt: str, device: torch.device) -> None:
-        self._generator = TextGenerator(load_model(SMALL_MODEL, dtype=DTYPE).to(device), ADAPTERS)
+        model = load_model(SMALL_MODEL, dtype=DTYPE).to(device)
+        self._generator = TextGenerator(model, ADAPTERS, batch_size=BATCH_SIZE)
         self._prompts = [Prompt(prompt, name) for name in (BASE_NAME, *ADAPTERS)]
         self._device, self.path = device, self._generator.core.path
         self.backend = describe_backend(torch.empty(0, dtype=DTYPE, device=device))
@@ -53,7 +56,8 @@ class Demo:
 
     def decode_timings(self) -> dict[str, Timing]:
         inputs = self._generator.encode(self._prompts)
-        engine, prompts = Engine(self._generator.model), inputs["input_ids"].tolist()
+        engine = Engine(self._generator.model, batch_size=BATCH_SIZE)
+        prompts = inputs["input_ids"].tolist()
         variants = peft_variants(SMALL_MODEL, ADAPTERS, DTYPE, self._device)
         peers = {
             OURS: {dtype_name(DTYPE): on_engine(engine, prompts, inputs["adapter_names"], 4)},

@@ -21,9 +21,12 @@ class CudaCapture:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            call()  # compiles, which a capture must not
+            call()  # This compiles the kernels, which must not happen in a capture.
             self._stream.synchronize()
             with _undisturbed():
+                # The allocator releases nothing during a capture. It would otherwise keep the
+                # blocks of every earlier warm-up, and the memory of every graph that is gone.
+                torch.cuda.empty_cache()
                 # Other threads may go on loading adapters.
                 graph.capture_begin(self._memory, capture_error_mode="thread_local")
                 try:

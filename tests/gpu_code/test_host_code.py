@@ -1,0 +1,209 @@
+"""The host's code for a GPU, on the stand-in. That lasts for a process, so run this file alone."""
+
+import json
+import subprocess
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import stand_in
+import torch
+from engine_cases import Served, prompt_of
+from stand_in.state import CardError
+from stand_in.streams import Event, Stream
+from tiny_models import tiny_model, word_tokenizer
+
+from ctx2lora import Engine, MultiLoraModel
+from ctx2lora.bench import samplers, server_process, timing, tune
+from ctx2lora.cli import main
+from ctx2lora.diagnostics import doctor
+from ctx2lora.model.runner.capture import CudaCapture
+from ctx2lora_kernels import tuning_table
+
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+PROMPT, NEW_TOKENS = prompt_of(5), 3
+CUDA = torch.device("cuda:0")
+
+
+def words(ids):
+    return " ".join(f"w{each}" for each in ids)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def saved(tmp_path_factory):
+    """A model and two adapters on disk, and PEFT's answers from before there was a card."""
+    root = tmp_path_factory.mktemp("saved")
+    served = Served(root / "adapters", **SMALL)
+    tiny_model("llama", **SMALL).save_pretrained(root / "model")
+    word_tokenizer().save_pretrained(root / "model")
+    answers = {name: served.alone(PROMPT, name, NEW_TOKENS) for name in served.oracles}
+    assert len({tuple(each) for each in answers.values()}) == 3
+    stand_in.install()
+    return SimpleNamespace(model=root / "model", adapters=root / "adapters", answers=answers)
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        status = main([*map(str, arguments), "--json"])
+        out, err = capsys.readouterr()
+        assert status == 0, err
+        return out
+
+    return run
+
+
+def test_doctor(cli, monkeypatch):
+    on_the_card = partial(doctor.checks, dtypes=[torch.bfloat16], on_cpu=False)
+    monkeypatch.setattr(doctor, "checks", on_the_card)
+    found = json.loads(cli("doctor"))
+    assert (found["device"], found["unavailable"]) == ("stand-in", {})
+    assert {check["backend"] for check in found["checks"] if check["is_default"]} == {
+        "cuda",
+        "triton",
+    }
+
+
+def test_doctor_names_a_missing_compiler(capsys, monkeypatch):
+    monkeypatch.setattr("triton.knobs.build.impl", lambda *_: subprocess.run(["/absent/cc"]))
+    monkeypatch.setattr(doctor, "checks", partial(doctor.checks, part=slice(1), on_cpu=False))
+    assert main(["doctor", "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert "Triton needs a C compiler and Python.h" in err
+    assert [check["backend"] for check in json.loads(out)["checks"]] == ["cuda"]
+
+
+@pytest.mark.parametrize("options", [[], ["--temperature", 1e-3, "--top-p", 0.5, "--seed", 1]])
+def test_generate(cli, saved, options):
+    adapters = [f"--adapter={name}={saved.adapters / name}" for name in "ab"]
+    uses = [f"--use={name}" for name in ("__base__", "a", "b")]
+    request = ["--prompt", words(PROMPT), "--max-new-tokens", NEW_TOKENS, "--batch-size", 2]
+    lines = cli("generate", saved.model, *adapters, *uses, *request, *options).splitlines()
+    found = [json.loads(line)["text"].strip() for line in lines]
+    assert found == [words(each) for each in saved.answers.values()]
+
+
+def test_serve(saved, monkeypatch):
+    """The server loads each adapter on a thread and a stream of its own, when it is asked for."""
+    start = subprocess.Popen
+
+    def on_the_stand_in(command, **options):
+        return start(["stand_in" if each == "ctx2lora" else each for each in command], **options)
+
+    monkeypatch.setattr(subprocess, "Popen", on_the_stand_in)
+    monkeypatch.setenv("PYTHONPATH", str(Path(stand_in.__file__).parents[1]))
+    options = ["--name", "base", "--adapter-dir", saved.adapters, "--device", "cuda"]
+    options += ["--batch-size", 2, "--cache-tokens", 128, "--pool-mb", 1]
+    with server_process.serving([saved.model, *options]) as server:
+        # The last two settings need the host between steps, and so take another graph.
+        for name, settings in [(None, {}), ("a", {}), ("b", {"logprobs": 1}), ("a", {"top_k": 1})]:
+            request = {"model": name or "base", "prompt": PROMPT, "max_tokens": NEW_TOKENS}
+            status, body = server.call("/v1/completions", request | {"temperature": 0} | settings)
+            assert status == 200, body
+            assert body["choices"][0]["text"].strip() == words(saved.answers[name])
+        assert "the runner on cuda and triton" in server.log.read_text()
+
+
+def test_tune(cli, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "Sizes", lambda: tune.TINY_SIZES)
+    monkeypatch.setattr(tune, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "SCREENING_MARGINS", ())
+    monkeypatch.setattr(samplers, "UNCACHED_BYTES", 1)
+    monkeypatch.setattr(samplers, "SAMPLE_SECONDS", 0)
+    table = tmp_path / "table.json"
+    choices = json.loads(cli("tune", saved.model, "--output", table))["choices"]
+    assert {each["kernel"] for each in choices} >= {"step", "attention in decode", "lora", "packed"}
+    assert [each["rejected"] for each in choices if each["rejected"]] == []
+    assert len(tuning_table.read_table(table, "stand-in")) == len(choices)
+
+
+def engine_on_the_card(saved, **options):
+    model = MultiLoraModel.from_pretrained(saved.model, device_map="cuda", **options)
+    model.load_adapter(saved.adapters / "a", "a")
+    return Engine(model, batch_size=1, cache_tokens=64)
+
+
+def answer(engine):
+    return engine.generate([PROMPT], ["a"], max_new_tokens=NEW_TOKENS)[0].token_ids
+
+
+def test_a_load_with_a_device_map_takes_no_kernels_from_the_hub(saved):
+    """Offline, asking for them would fail the load. Online, they would cost us the runner."""
+    engine = engine_on_the_card(saved)
+    assert engine.path.startswith("the runner on cuda and triton")
+    assert answer(engine) == saved.answers["a"]
+
+
+def test_a_packed_model_moves_to_the_card(saved):
+    packed = {"quantize": "int8", "dtype": torch.float32}
+    on_the_cpu = MultiLoraModel.from_pretrained(saved.model, **packed)
+    on_the_cpu.load_adapter(saved.adapters / "a", "a")
+    assert answer(engine_on_the_card(saved, **packed)) == answer(Engine(on_the_cpu))
+
+
+def unchanged(tensor, device):
+    return tensor
+
+
+FAULTS_IN_THE_ENGINE = {
+    "being copied": (Event, "synchronize", lambda self: None),
+    "memory in the cache": (torch.cuda, "empty_cache", lambda: None),
+    "a stream outside the capture": (Stream, "wait_stream", lambda self, other: None),
+    "a host tensor is given": ("ctx2lora.engine.gpu_executor.staged", unchanged),
+}
+
+
+@pytest.mark.parametrize("symptom", FAULTS_IN_THE_ENGINE)
+def test_a_fault_planted_in_the_engine_is_caught(saved, symptom, monkeypatch):
+    monkeypatch.setattr(*FAULTS_IN_THE_ENGINE[symptom])
+    with pytest.raises(Exception, match=symptom):  # the engine wraps the error of a step
+        answer(engine_on_the_card(saved))
+
+
+def captured(call):
+    return CudaCapture(CUDA)(call)
+
+
+def work_on_a_stream_that_never_joins(x):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.add_(1)
+
+
+def refill_during_an_upload(x):
+    host = torch.ones(4, pin_memory=True)
+    x.copy_(host, non_blocking=True)
+    host.zero_()
+
+
+BROKEN_RULES = {
+    "on cuda:0 and on the CPU": lambda x: x + torch.ones(4),
+    "numpy of a device tensor": lambda x: x.numpy(),
+    "generator of the other device": lambda x: x.normal_(generator=torch.Generator()),
+    "being copied": refill_during_an_upload,
+    "waits for the device in a capture": lambda x: captured(lambda: x.sum().item()),
+    "pageable memory": lambda x: captured(lambda: x.copy_(torch.ones(4), non_blocking=True)),
+    "has not joined": lambda x: captured(lambda: work_on_a_stream_that_never_joins(x)),
+}
+
+
+@pytest.mark.parametrize("symptom", BROKEN_RULES)
+def test_a_broken_rule_is_caught(symptom):
+    with pytest.raises(CardError, match=symptom):
+        BROKEN_RULES[symptom](torch.ones(4, device=CUDA))
+
+
+def test_a_replay_follows_tensors_and_not_python():
+    x, out, numbers = torch.ones(4, device=CUDA), torch.zeros(4, device=CUDA), [2]
+    replay = captured(lambda: out.copy_(x * numbers[0]))
+    x.fill_(5)
+    numbers[0] = 3
+    replay()
+    assert out.tolist() == [10] * 4
