@@ -1,7 +1,7 @@
 """Checks of arguments that several ops make."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -125,7 +125,7 @@ def check_ids(ids: Tensor, dimensions: int, name: str = "ids") -> None:
         raise ValueError(f"{ids.numel()} ids are too many to number in 32 bits")
 
 
-def checked_slots(name: str, slots: Any, num_slots: int) -> Tensor:
+def checked_slots(name: str, slots: Tensor | Sequence[int], num_slots: int) -> Tensor:
     """A slot for each row as a tensor, with none past the last.
 
     Slots on a GPU are checked there, so that the host need not wait and a graph can capture the

@@ -29,11 +29,14 @@ class ReadOnlyView(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.floats)
 
+    def __format__(self, specification: str) -> str:
+        return format(self.floats, specification)
+
     def __deepcopy__(self, _: Any) -> Tensor:
         return self.floats.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.floats.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.floats.__reduce_ex__(protocol)
 
     def tolist(self) -> Any:
         return self.floats.tolist()

@@ -250,6 +250,7 @@ def test_a_view_of_a_packed_tensor_reads_as_floats_and_its_copies_can_be_written
     with mode():
         view = weight[:, 3:9]
         assert view.tolist() == view.numpy().tolist() == expected.tolist()
+        assert f"{view[0, 0]:.3f}" == f"{expected[0, 0]:.3f}"
         assert not view.numpy().flags.writeable
         copies = view.clone(), view.contiguous(), view * 1, view.double(), copy.deepcopy(view)
         for each in (*copies, view.reshape(-1).view(16, 6), pickle.loads(pickle.dumps(view))):

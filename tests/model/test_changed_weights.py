@@ -113,7 +113,8 @@ def test_dora_follows_any_change_of_one_weight(folder, change):
     model = served(folder("dora"))
     before = logits(model)
     CHANGES[change](model.model, DOWN)
-    assert not torch.allclose(before, after := logits(model), atol=1e-2)
+    after = logits(model)
+    assert not torch.allclose(before, after, atol=1e-2)
     assert_same_logits(after, expected(model, folder("dora")))
 
 
@@ -237,7 +238,8 @@ def test_new_packed_data_reaches_the_runner_and_dora(folder):
     twin.get_parameter(DOWN).data = layer.weight.floats()
     scores = oracle(twin, folder("dora"))(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0)
     assert engine.path.startswith("the runner")
-    assert before.logprobs != (logprobs := answer(engine, "a").logprobs)
+    logprobs = answer(engine, "a").logprobs
+    assert logprobs != before.logprobs
     assert [*logprobs[0].values()] == pytest.approx([scores.max().item()], 1e-4)
     assert model.loaded_adapters == ("a",)
 
