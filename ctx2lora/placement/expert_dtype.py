@@ -1,7 +1,7 @@
 """The dtype of a checkpoint's routed experts, which may differ from that of its other layers."""
 
 import re
-from collections import Counter
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +20,7 @@ _ALGORITHMS = {"fp4": "fp4", "int4": "w4|int4", "fp8": "fp8", "int8": "w8|int8"}
 _EXCLUSIONS = ("ignore", "exclude", "exclude_modules", "ignored_layers", "modules_to_not_convert")
 # A config names modules by paths, globs or regular expressions. We read these as words and never
 # run them, since the modules' real paths are not in the config.
+_ROUTED = re.compile(r"(?<!shared_)(?<!shared\\_)experts")
 _NOT_ROUTED = re.compile(r"mtp|shared|attn|attention|vision|visual|lm_head|embed|router|gate\W*$")
 _NEGATION = re.compile(r"\(\?<?![^)]{0,200}\)")
 _LAYER = re.compile(r"layers\\?\.([0-9]{1,9})\b")
@@ -35,20 +36,20 @@ def expert_dtype(
     """
     if stated := _of_algorithm(config.get("expert_dtype")):
         return stated
-    floats = config.get("dtype") or config.get("torch_dtype")
+    floats = str(config.get("dtype") or config.get("torch_dtype"))
     floats = floats if floats in WEIGHT_BYTES else "bfloat16"
     own = config.get("quantization_config") or config.get("compression_config") or {}
     packing = {**(beside.get("quantization") or beside), **{k: v for k, v in own.items() if v}}
-    by_layer = dict.fromkeys(moe_layers, _by_default(packing, floats))
+    default = _by_default(packing, floats)
+    by_layer: dict[int, str | None] = dict.fromkeys(moe_layers, default)
     for target, dtype in _by_module(packing, floats):
-        target = _NEGATION.sub("", target)
-        if "experts" not in target or _NOT_ROUTED.search(target):
+        if not _ROUTED.search(_NEGATION.sub("", target)) or "mtp" in target:
             continue
         if (layer := _LAYER.search(target)) is None:
-            by_layer = dict.fromkeys(moe_layers, dtype)
+            by_layer.update((number, dtype) for number in moe_layers)
         elif int(layer[1]) in by_layer:
             by_layer[int(layer[1])] = dtype
-    return Counter(by_layer.values()).most_common(1)[0][0]
+    return statistics.mode(by_layer.values())
 
 
 def _by_default(packing: Mapping[str, Any], floats: str) -> str | None:

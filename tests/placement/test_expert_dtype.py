@@ -47,6 +47,7 @@ PACKINGS = [
     (groups((8, "float", "re:.*self_attn.*"), (4, "int", "re:.*(gate|up|down)_proj$")), "int4"),
     (groups((4, "int", r"re:.*mlp\.experts.*"), (8, "float", "re:^(?!.*experts).*")), "int4"),
     (groups((8, "float", *OTHERS)), "bfloat16"),
+    (groups((8, "float", "Linear"), (4, "int", "re:.*(shared_experts|experts).*")), "int4"),
     (by_layer(dict.fromkeys(OTHERS, "FP8") | dict.fromkeys(EXPERTS, "W4A16_NVFP4")), "fp4"),
     (
         by_layer(dict.fromkeys(EXPERTS, "NVFP4") | dict.fromkeys([EXPERTS[0], *DRAFTS], "FP8")),
