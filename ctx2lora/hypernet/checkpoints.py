@@ -47,7 +47,8 @@ def read_network(shape: Architecture, weights: Path | dict[str, Tensor]) -> Netw
     with torch.device("meta"):
         network = Network(shape)
     expected = network.state_dict()
-    for key in sorted(expected.keys() ^ tensors.keys()):
+    if odd := expected.keys() ^ tensors.keys():
+        key = min(odd)
         raise Ctx2LoraError(f"the tensor {key} is {'missing' if key in expected else 'unknown'}")
     for key, tensor in tensors.items():
         if tensor.shape != expected[key].shape:

@@ -73,8 +73,8 @@ class Teacher:
             stop="\n",
             seed=range(seed, seed + len(prompts)),
         )
-        for error in filter(None, (each.error for each in done)):
-            raise Ctx2LoraError(error)
+        if errors := [each.error for each in done if each.error]:
+            raise Ctx2LoraError(errors[0])
         return [each.text for each in done]
 
     def turn(self, text: str) -> list[int]:

@@ -173,8 +173,10 @@ def _claim(output: Path, inputs: dict[str, Any], recipe: Recipe) -> None:
         earlier = json.loads(json.dumps(asdict(Recipe()))) | read_json(path)
         with prefixed(str(path)):
             require_version(earlier.get("version"), VERSION)
-        for name in (name for name in settings if settings[name] != earlier.get(name)):
-            raise Ctx2LoraError(f"{output} holds a run with another {name}; name a new folder")
+        if changed := [name for name in settings if settings[name] != earlier.get(name)]:
+            raise Ctx2LoraError(
+                f"{output} holds a run with another {changed[0]}; name a new folder"
+            )
     else:
         require_unused(output, WORK_FOLDER)
         write_text(path, json.dumps({"version": VERSION} | settings, indent=2))
