@@ -27,7 +27,7 @@ def without_hub_code(options: Mapping[str, Any]) -> dict[str, Any]:
 def overrule_kernel_choices(config: Any) -> dict[str, None]:
     """Undoes a config.json's own choice of a hub kernel, and gives the options that do the same."""
     parts = [config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))]
-    options = {}
+    options: dict[str, None] = {}
     for option, built_in in _BUILT_IN.items():
         if any(getattr(part, f"_{option}") not in built_in for part in parts):
             setattr(config, f"_{option}", None)

@@ -6,13 +6,16 @@ import logging
 import os
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import cached_file
 
 from ctx2lora.errors import Ctx2LoraError, first_line, require_choice
+from ctx2lora.io.files import read_json
 from ctx2lora.model.hub_code import overrule_kernel_choices, refusing_hub_kernels, without_hub_code
 from ctx2lora.model.origin import (
     HUB_OPTIONS,
@@ -103,7 +106,7 @@ def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
             "quantization_config does not go with quantize, a GGUF file or experts that are saved "
             "one by one"
         )
-    format_ = format_of(settings) if settings else None
+    format_ = format_of(_with_gptqmodels_file(name, settings, kwargs)) if settings else None
     if config.model_type == "rwkv":
         raise LeftToTransformers("the weights of RWKV, which it rescales in place")
     hub, options = hub_options(kwargs), _model_options(config, kwargs)
@@ -225,6 +228,17 @@ def _take_quantization_config(config: Any) -> dict[str, Any]:
     found = [vars(each).pop("quantization_config", None) for each in owners if each is not None]
     settings: Any = next(filter(None, found), {})
     return dict(settings if isinstance(settings, dict) else settings.to_dict())
+
+
+def _with_gptqmodels_file(
+    name: str, settings: dict[str, Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """GPTQModel runs by a file of its own. transformers drops unknown keys from config.json."""
+    if settings.get("quant_method") not in ("gptq", "awq"):
+        return settings
+    options = hub_options(kwargs) | {"_raise_exceptions_for_missing_entries": False}
+    path = cached_file(name, "quantize_config.json", **options)
+    return read_json(Path(path)) | settings if path else settings
 
 
 def _model_options(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -200,6 +200,9 @@ def test_an_expert_that_is_missing_misnumbered_or_misshapen_is_named(architectur
         changed(tmp_path, changes)
         with pytest.raises(Ctx2LoraError, match=f"{key} {cause}"):
             load_model(tmp_path)
+    write_tensors(tmp_path, tensors | tiny_model(architecture).state_dict())
+    with pytest.raises(Ctx2LoraError, match="both as a stack and expert by expert"):
+        load_model(tmp_path)
 
 
 @pytest.fixture

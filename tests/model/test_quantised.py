@@ -348,6 +348,13 @@ def test_notes_and_scales_for_the_cache_change_nothing(name, notes, tmp_path):
     torch.testing.assert_close(model.model.state_dict(), dense().state_dict())
 
 
+def test_a_rotation_that_only_gptqmodels_own_file_names(tmp_path):
+    save_quantised(tmp_path, "gptq")
+    (tmp_path / "quantize_config.json").write_text(json.dumps(GPTQ | {"rotation": "hadamard"}))
+    with pytest.raises(Ctx2LoraError, match="rotated"):
+        load(tmp_path)
+
+
 def test_gptqmodel_divides_by_the_scales_of_fp8(tmp_path):
     dense = save_quantised(tmp_path, "fp8 by channel")
     tensors = load_file(tmp_path / "model.safetensors")

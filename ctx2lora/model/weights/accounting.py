@@ -82,15 +82,16 @@ def _drop_absent_pooler(model: Any, missing: set[str]) -> set[str]:
 
     Its output is then None, and not random. Returns the keys that the model no longer has.
     """
-    for prefix, encoder in (("", model), ("encoder.", getattr(model, "encoder", None))):
-        pooler = getattr(encoder, "pooler", None)
-        if pooler is None or "add_pooling_layer" not in inspect.signature(type(encoder)).parameters:
-            continue
-        own = {f"{prefix}pooler.{key}" for key in pooler.state_dict()}
-        if own and own <= missing and (encoder is model or model.config.is_encoder_decoder):
-            encoder.pooler = None
-            return own
-    return set()
+    is_pair = model.config.is_encoder_decoder and hasattr(model, "encoder")
+    prefix, encoder = ("encoder.", model.encoder) if is_pair else ("", model)
+    pooler = getattr(encoder, "pooler", None)
+    if pooler is None or "add_pooling_layer" not in inspect.signature(type(encoder)).parameters:
+        return set()
+    own = {f"{prefix}pooler.{key}" for key in pooler.state_dict()}
+    if not own or not own <= missing:
+        return set()
+    encoder.pooler = None
+    return own
 
 
 def _dropped(model: Any, keys: set[str], is_cut: bool) -> list[str]:
@@ -102,8 +103,8 @@ def _dropped(model: Any, keys: set[str], is_cut: bool) -> list[str]:
     mtp_count = max(getattr(config, name, None) or 0 for name in _MTP_COUNTS)
     dropped = []
     for key in keys:
-        is_harmless = _DERIVED.search(key) or _FOR_TRAINING.search(key)
-        if is_harmless or key.rpartition(".")[2] in ROUNDING_PARTS:
+        is_leftover = _DERIVED.search(key) or _FOR_TRAINING.search(key)
+        if is_leftover or key.rpartition(".")[2] in ROUNDING_PARTS:
             continue
         modules, rest = _follow(model, key)
         if isinstance(layers := modules[-1], nn.ModuleList) and rest[0].isdigit():

@@ -20,8 +20,9 @@ from ctx2lora.model.weights.places import Places
 from ctx2lora_kernels.packed_tensor import PackedTensor
 
 _NUMBERED = re.compile(r"(?P<experts>.+\.experts)\.(?P<number>\d+)\.(?P<part>\w+\.(weight|bias))")
+_TWICE = "is there both as a stack and expert by expert"
 # The layers that make up each of the model's stacks, in each spelling.
-_LAYERS_OF = {
+_LAYERS_OF: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
     "up_proj": [("up_proj",)],  # experts that have no gate
@@ -79,7 +80,7 @@ def stack_experts(
     """Puts each stack in the place of its parts. One of floats is still read only when wanted."""
     for stack in stacks:
         if stack.name in dense or stack.name in held:
-            raise Ctx2LoraError(f"{stack.name} is there both as a stack and expert by expert")
+            raise Ctx2LoraError(f"{stack.name} {_TWICE}")
         keys = [key for expert in stack.keys for key in expert]
         is_quantised = any(key in held for key in keys)
         parts = {key: _take(key, stack, dense, held) for key in keys}
@@ -97,10 +98,13 @@ def check_experts(shapes: Mapping[str, tuple[int, ...]], places: Places) -> None
     """
     groups: dict[tuple[str, str], dict[int, tuple[int, ...]]] = defaultdict(dict)
     counts: Counter[str] = Counter()
+    whole = {places.target(key) for key in shapes if not _NUMBERED.fullmatch(key)}
     for key, shape in shapes.items():
         if (found := _NUMBERED.fullmatch(key)) and places.is_merged(key):
             (group := groups[found["experts"], found["part"]])[int(found["number"])] = shape
             counts[found["experts"]] = max(counts[found["experts"]], len(group))
+            if (stack := places.renamed(key)) in whole:
+                raise Ctx2LoraError(f"{stack} {_TWICE}")
     for (experts, part), group in groups.items():
         usual = Counter(group.values()).most_common(1)[0][0]
         for number in range(counts[experts]):

@@ -70,7 +70,6 @@ def config_of(file: GgufFile, special_tokens: dict[str, Any]) -> Any:
         fields |= _experts(settings)
     if unused := settings.unused():
         raise settings.unsupported(min(unused))
-    settings.check_other_keys()
     return transformers.AutoConfig.for_model(model_type, **fields, **special_tokens)
 
 

@@ -24,7 +24,6 @@ def check_file(file: GgufFile) -> None:
         raise Ctx2LoraError(
             "it reads only one part of a split file; join them with llama-gguf-split"
         )
-    GgufSettings(file.fields).check_other_keys()
 
 
 def check_model(file: GgufFile, model: Any) -> None:

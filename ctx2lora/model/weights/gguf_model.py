@@ -34,6 +34,7 @@ class GgufModel:
             )
         if kind != "model":
             raise Ctx2LoraError(f"{file.name} holds no model; its general.type is {kind!r}")
+        settings.check_other_keys()
         if self._architecture not in MODEL_TYPES:
             raise LeftToTransformers(f"GGUF of the architecture {self._architecture!r}")
         self._blocks = settings.required("block_count")
