@@ -24,7 +24,7 @@ from ctx2lora.adapters.sources import (
     read_tensors,
     write_tensors,
 )
-from ctx2lora.adapters.text_files import TEXT_FILES, TextFiles, read_text_files
+from ctx2lora.adapters.text_files import TEMPLATES_FOLDER, TEXT_FILES, TextFiles, read_text_files
 from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.files import leading_bytes, read_json, user_path
 from ctx2lora.io.writing import adding_to
@@ -76,13 +76,14 @@ class Adapter:
         superseded = _superseded(folder, self._text_files)
         names = (f"superseded-{number}" for number in count(1))
         backup = next(name for name in names if not os.path.lexists(folder / name))
-        with adding_to(folder, CONFIG_FILE, removing=superseded) as new:
+        with adding_to(folder, CONFIG_FILE, removing=superseded, merging=TEMPLATES_FOLDER) as new:
             for name in superseded:  # someone may have edited it, so it is kept
-                (new / backup).mkdir(exist_ok=True)
-                shutil.copy2(folder / name, new / backup)
+                (new / backup / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(folder / name, new / backup / name)
             (new / CONFIG_FILE).write_text(config, encoding="utf-8")
             write_tensors(new / WEIGHTS_FILES[0], tensors)
             for name, blob in self._text_files.items():
+                (new / name).parent.mkdir(exist_ok=True)
                 (new / name).write_bytes(blob.data)
         if superseded:
             warnings.warn(

@@ -75,20 +75,21 @@ class AdapterDirectory:
 
 def _look_at(folder: Path) -> Look | None:
     stamps, last_change = {}, folder.stat().st_mtime
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            is_read = entry.name in _READ or _holds_weights(entry.name)
-            if is_read and entry.is_symlink() and not _belongs_to(folder, entry.path):
-                return None
-            try:
-                found = entry.stat()
-            except OSError:  # a temporary file has been renamed meanwhile, or a link is broken
-                continue
-            if stat.S_ISREG(found.st_mode):
-                last_change = max(last_change, found.st_ctime)
-                if is_read:
-                    times = found.st_mtime_ns, found.st_ctime_ns
-                    stamps[entry.name] = Stamp(found.st_ino, found.st_size, *times)
+    names = os.listdir(folder)
+    names += [name for name in _READ if "/" in name and name.partition("/")[0] in names]
+    for name in names:
+        path, is_read = f"{folder}/{name}", name in _READ or _holds_weights(name)
+        if is_read and ("/" in name or os.path.islink(path)) and not _belongs_to(folder, path):
+            return None
+        try:
+            found = os.stat(path)
+        except OSError:  # a temporary file has been renamed meanwhile, or a link is broken
+            continue
+        if stat.S_ISREG(found.st_mode):
+            last_change = max(last_change, found.st_ctime)
+            if is_read:
+                times = found.st_mtime_ns, found.st_ctime_ns
+                stamps[name] = Stamp(found.st_ino, found.st_size, *times)
     is_whole = bool(adapter_files(stamps)) and not is_half_written(folder)
     return Look(folder, stamps, last_change, is_whole)
 

@@ -9,6 +9,8 @@ from ctx2lora.io.files import leading_bytes
 from ctx2lora.io.locations import Location
 
 TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
+TOOL_TEMPLATE_FILE = f"{TEMPLATES_FOLDER}/tool_use.jinja"
 TOKENIZER_CONFIG, WHOLE_TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 _OLDER_VOCABULARIES = (
     "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt",
@@ -16,7 +18,7 @@ _OLDER_VOCABULARIES = (
 VOCABULARY_FILES = (WHOLE_TOKENIZER, *_OLDER_VOCABULARIES)
 _MAIN_FILES = (TEMPLATE_FILE, GENERATION_FILE, TOKENIZER_CONFIG, WHOLE_TOKENIZER)
 _TOKENIZER_PARTS = ("merges.txt", "added_tokens.json", "special_tokens_map.json")
-TEXT_FILES = (*_MAIN_FILES, *_OLDER_VOCABULARIES, *_TOKENIZER_PARTS)
+TEXT_FILES = (*_MAIN_FILES, *_OLDER_VOCABULARIES, *_TOKENIZER_PARTS, TOOL_TEMPLATE_FILE)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import codecs
 import inspect
 import json
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from ctx2lora.adapters.text_files import (
     TEMPLATE_FILE,
+    TEMPLATES_FOLDER,
     TOKENIZER_CONFIG,
     VOCABULARY_FILES,
     WHOLE_TOKENIZER,
@@ -79,6 +81,7 @@ def _write_over(base: Any, files: TextFiles, objects: dict[str, Any], folder: Pa
     if base is not None and not (has_vocabulary and TOKENIZER_CONFIG in files):
         base.save_pretrained(folder)
         settings[TOKENIZER_CONFIG] = json.loads((folder / TOKENIZER_CONFIG).read_bytes())
+        shutil.rmtree(folder / TEMPLATES_FOLDER, ignore_errors=True)
         for name in (TEMPLATE_FILE, *(VOCABULARY_FILES if has_vocabulary else ())):
             (folder / name).unlink(missing_ok=True)
     for name, blob in files.items():

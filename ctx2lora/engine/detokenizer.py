@@ -1,6 +1,6 @@
 """From tokens to text as they come, up to a stop string."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice, product, repeat
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class _PythonDecoder:
         self._tokenizer = tokenizer
 
     def decode_chain(self, numbers: list[str]) -> list[str]:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
         return [self._tokenizer.decode([*map(int, numbers)], **options)]
 
 
@@ -43,14 +43,16 @@ class Detokenizer:
         spelling: Spelling,
         stops: Sequence[str],
         before: Sequence[int],
-        skips_special: bool = True,
+        shown_tokens: Collection[int] = (),
     ) -> None:
-        """`before` are the tokens that the text continues, if it does."""
+        """`before` are the tokens that the text continues, if it does. Of the special tokens, only
+        `shown_tokens` are part of the text.
+        """
         (self._decoder, self._hidden), self._stops = spelling, stops
-        self._skips_special = skips_special
+        self._shown_tokens = shown_tokens
         shown = islice((token for token in reversed(before) if token not in self._hidden), 16)
         context, self._pending = _context(self._decoder, [*shown][::-1])  # pending: no text yet
-        self._stream = decoders.DecodeStream(ids=context, skip_special_tokens=skips_special)
+        self._stream = decoders.DecodeStream(ids=context, skip_special_tokens=False)
         self._unsent = list(self._pending)
         # What may be the beginning of a stop string: characters, and whether each is shown.
         self._held: list[tuple[str, bool]] = []
@@ -58,13 +60,13 @@ class Detokenizer:
 
     def add(self, token: int, is_last: bool, is_end: bool = False, may_stop: bool = True) -> str:
         """The text that is now certain. An end token is never part of it."""
-        text = "" if is_end else self._step(token)
+        is_hidden = is_end or (token in self._hidden and token not in self._shown_tokens)
+        text = "" if is_hidden else self._step(token)
         if is_last or is_end:
-            text += self._decoder.decode(self._pending)
+            text += self._decoder.decode(self._pending, skip_special_tokens=False)
         if not self._stops or not may_stop:
             return text
-        hidden = self._hidden.get(token) or (self._decoder.decode([token]) if is_end else "")
-        hidden = hidden if is_end or self._skips_special else ""
+        hidden = (self._hidden.get(token) or self._decoder.decode([token])) if is_hidden else ""
         self._held += [*zip(text, repeat(True)), *zip(hidden, repeat(False))]
         spelt = range(len(self._held))
         shown = [at for at in spelt if self._held[at][1]]
@@ -90,7 +92,7 @@ class Detokenizer:
         try:
             text: str | None = self._stream.step(self._decoder, tokens)
         except Exception:  # a stray byte has changed how the bytes before it are spelt
-            self._stream = decoders.DecodeStream(skip_special_tokens=self._skips_special)
+            self._stream = decoders.DecodeStream(skip_special_tokens=False)
             text = self._stream.step(self._decoder, self._pending)
         if text is not None:
             self._pending = []

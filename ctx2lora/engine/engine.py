@@ -137,15 +137,21 @@ class Engine:
             inputs = self._inputs.of(name)
             if isinstance(name, Mixture):
                 self._core.runtime.pool.check(name)
-            with prefixed("structured_outputs"):
-                matcher = None if grammar is None else inputs.rules.grammars.matcher(grammar)
-            return inputs, inputs.completed(asked._replace(matcher=matcher), ignore_eos)
+            return inputs, inputs.completed(asked, ignore_eos)
 
         requests = []
         for index, prompt in enumerate(prompts):
             subject, (inputs, answering) = f"prompts[{index}]", prepared(names[index])
             ids = inputs.token_ids(prompt, subject, chat_template_kwargs)
             continues = is_continued(prompt, chat_template_kwargs)
+            if grammar is not None:
+                opening = inputs.opening(prompt, ids, chat_template_kwargs)
+                with prefixed("structured_outputs"):
+                    matcher, shown = inputs.matcher(grammar, opening)
+                # The adapter's stop strings would cut a grammar's text short.
+                answering = answering._replace(
+                    matcher=matcher, shown_tokens=shown, stops=asked.stops
+                )
             answering = answering._replace(continues_prompt=continues)
             requests += inputs.requests(ids, answering, subject, seeds[index])
         self._core.check_scoring(requests)

@@ -4,13 +4,14 @@ import copy
 import json
 import threading
 from collections.abc import Collection, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ctx2lora.engine.markers import Markers
 from ctx2lora.engine.memo import Memo
 from ctx2lora.engine.trials import TrialFailed, Trials
 from ctx2lora.engine.turns import Turns
@@ -30,6 +31,9 @@ _JSON_STYLE = {"whitespace_pattern": " ?"}
 class Grammar(NamedTuple):
     format: str  # one that `llguidance.grammar_from` takes
     text: str
+    # Whether newlines may stand between the reasoning and this. Not if it might begin with one.
+    allows_gap: bool = True
+    reasoning_first: str = ""  # a grammar in Lark that has this one as its `@answer`
 
 
 def grammar_of(wish: Any) -> Grammar:
@@ -41,10 +45,11 @@ def grammar_of(wish: Any) -> Grammar:
         case [("json_object", True)]:
             return Grammar("json_schema", schema_text({"type": "object"}))
         case [("regex" | "grammar" as kind, str(text))]:
-            return Grammar(kind, text)
+            return Grammar(kind, text, allows_gap=False)
         case [("choice", [_, *_] as texts)] if all(isinstance(each, str) for each in texts):
             choices = (json.dumps(each, ensure_ascii=False) for each in texts)
-            return Grammar("lark", f"start: {' | '.join(choices)}")
+            allows_gap = not any(each.startswith("\n") for each in texts)
+            return Grammar("lark", f"start: {' | '.join(choices)}", allows_gap)
     raise Ctx2LoraError(
         "it takes exactly one of json (a schema), json_object (true), "
         "regex, choice (a list of texts) and grammar"
@@ -61,12 +66,26 @@ def schema_text(schema: Mapping[str, Any] | str) -> str:
         raise Ctx2LoraError(f"the schema is not a JSON object: {first_line(error)}") from error
 
 
+class Constraint(Protocol):
+    """What the engine asks of whatever limits an answer's tokens."""
+
+    def copy(self) -> "Constraint": ...
+
+    def barred(self, width: int, end_tokens: Collection[int]) -> Tensor: ...
+
+    def completes_with(self, token: int) -> bool: ...
+
+    @property
+    def error(self) -> str | None: ...
+
+
 class GrammarsBusy(Ctx2LoraError):
     pass
 
 
 class _Compiled(NamedTuple):
     start: "LLMatcher"
+    tokenizer: "LLTokenizer"
     nbytes: int  # which all its matchers share
 
 
@@ -93,13 +112,26 @@ class Matcher:
         """Of the next token, on the CPU."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         barred = np.unpackbits(bits, count=width, bitorder="little") == 0
-        if self._matcher.is_accepting():  # an adapter or a request may have more than it knows
+        if self._matcher.is_accepting():
+            # The request decides what ends an answer: it may add end tokens, or ignore them all.
+            barred[[token for token in self._compiled.tokenizer.eos_tokens if token < width]] = True
             barred[[token for token in end_tokens if token < width]] = False
+            if barred.all():  # so that a grammar which cannot go on may still end
+                barred[self._compiled.tokenizer.eos_token] = False
         return torch.from_numpy(barred)
 
     def completes_with(self, token: int) -> bool:
         self._matcher.consume_token(token)
         return self._matcher.is_stopped()
+
+    def takes(self, text: str) -> bool:
+        """Goes on with a text, if the grammar allows it."""
+        tokens = self._compiled.tokenizer.greedy_tokenize(text)
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
+
+    @property
+    def is_accepting(self) -> bool:
+        return self._matcher.is_accepting()
 
     @property
     def error(self) -> str | None:
@@ -114,6 +146,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
         self._source, self._ends = tokenizer, end_tokens
         self._tokenizer: LLTokenizer | None = None
+        self._markers: Markers | None = None
         self._lock, self._trials = threading.Lock(), Trials("ctx2lora.engine.grammar_trial")
         self._compiled = Memo[Grammar, _Compiled](
             GRAMMARS_KEPT, BYTES_KEPT, lambda compiled: compiled.nbytes
@@ -142,6 +175,13 @@ class GrammarCompiler:
                     ) from error
             return self._tokenizer
 
+    def markers(self) -> Markers:
+        if self._markers is None:
+            tokenizer, added = self.tokenizer(), self._source.added_tokens_decoder.items()
+            special = {token.content: n for n, token in added if tokenizer.is_special_token(n)}
+            self._markers = Markers(special)
+        return self._markers
+
     def _description(self) -> tuple[str, list[int] | None]:
         if self._source is None:
             raise Ctx2LoraError("it needs a tokenizer")
@@ -154,15 +194,15 @@ class GrammarCompiler:
     def _compile(self, grammar: Grammar, owner: Hashable) -> _Compiled:
         from ctx2lora.engine.grammar_trial import matcher_for
 
-        tokenizer = self.tokenizer()
+        tokenizer, job = self.tokenizer(), (grammar.format, grammar.text, grammar.reasoning_first)
         with _COMPILING.turn(owner):
             try:
-                text, error, nbytes = self._trials.run(grammar, self._description)
+                text, error, nbytes = self._trials.run(job, self._description)
             except TrialFailed as failure:
                 raise Ctx2LoraError(f"compiling it {failure}") from None
             if error:
                 raise Ctx2LoraError(_gist(error))
-            return _Compiled(matcher_for(tokenizer, text), nbytes)
+            return _Compiled(matcher_for(tokenizer, text), tokenizer, nbytes)
 
 
 def _gist(error: str) -> str:

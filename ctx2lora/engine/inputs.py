@@ -1,7 +1,7 @@
 """From a prompt as the user gives it to a request that the engine can take."""
 
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral
@@ -12,19 +12,22 @@ import torch
 from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.engine.detokenizer import Detokenizer
-from ctx2lora.engine.grammar import Matcher
+from ctx2lora.engine.grammar import Constraint, Grammar, Matcher
+from ctx2lora.engine.opening import Opening, Stage, opening_of
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text_rules import RuleBook, TextRules
+from ctx2lora.engine.trials import TrialFailed
 from ctx2lora.engine.turns import Turns, parts_of
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.tables import checked_text
 from ctx2lora.model.runtime import LoraRuntime
-from ctx2lora.model.text import context_window, templated
+from ctx2lora.model.text import context_window, template_for, templated
 from ctx2lora.model.weights.heap import returning_freed_memory
 
 # No tokenizer's tokens average more, so a longer text is refused without being tokenised.
 MOST_CHARACTERS_A_TOKEN = 64
+MARKER_TOKENS = 64  # at a prompt's end, which are enough to hold the markers of reasoning
 # Tokenising takes some 200 bytes for each character, and reading an adapter takes its whole size.
 # A server's threads would otherwise all do so at once.
 LONG_TEXT, VERY_LONG_TEXT = 1 << 13, 1 << 17
@@ -33,6 +36,10 @@ _TOKENISING, _READING_WEIGHTS = Turns(total=2, each=1), Turns(total=2, each=1)
 
 class TooLong(Ctx2LoraError):
     pass
+
+
+class TemplateRefusal(Ctx2LoraError):
+    """The chat template has raised an error about a conversation."""
 
 
 class InputsByAdapter:
@@ -90,7 +97,8 @@ class Answering(NamedTuple):
     matcher: Matcher | None = None
     cache_salt: str = ""
     continues_prompt: bool = False
-    skips_special: bool = True
+    shown_tokens: Collection[int] = ()  # the special ones that stay in the text
+    guide: Constraint | None = None  # without a matcher: it limits parts of an answer that is free
 
 
 class Inputs:
@@ -164,13 +172,17 @@ class Inputs:
         requests: list[Request] = []
         for number in range(answering.n):
             request = Request(list(ids), params, text_files=self._files)
-            request.matcher, request.cache_salt = matcher and matcher.copy(), answering.cache_salt
+            constraint = matcher or answering.guide
+            request.matcher, request.cache_salt = (
+                constraint and constraint.copy(),
+                answering.cache_salt,
+            )
             if seed is not None:
                 request.is_invariant = True
                 request.generator = torch.Generator().manual_seed((seed + number) % 2**64)
             if spelling is not None:
                 request.detokenizer = Detokenizer(
-                    spelling, answering.stops, before, answering.skips_special
+                    spelling, answering.stops, before, answering.shown_tokens
                 )
             requests.append(request)
         requests[0].copies = len(requests) - 1
@@ -192,6 +204,38 @@ class Inputs:
         stops = [*asked.stops, *(() if asked.matcher else self.rules.stops)]
         return asked._replace(params=replace(params, end_tokens=ends), stops=stops)
 
+    def opening(self, prompt: Any, ids: list[int], options: Mapping[str, Any] | None) -> Opening:
+        """Where the answer to a prompt begins. `ids` are that prompt's."""
+        template = template_for(self.rules.chat_template, bool((options or {}).get("tools")))
+        continued = None
+        if is_continued(prompt, options):
+            content = prompt[-1].get("content") if is_chat(prompt) else ""
+            continued = content if isinstance(content, str) else ""
+        end = ids[-MARKER_TOKENS - len((continued or "").encode(errors="replace")) :]
+        own = getattr(self._tokenizer, "response_template", None)
+        text = (
+            self._tokenizer.decode(end, clean_up_tokenization_spaces=False)
+            if template or own
+            else ""
+        )
+        return opening_of(template, own, text, continued)
+
+    def matcher(self, grammar: Grammar, opening: Opening) -> tuple[Matcher, Collection[int]]:
+        """It starts where the reasoning ends. And the special tokens that show where that is."""
+        grammars, reasoning = self.rules.grammars, opening.reasoning
+        if reasoning is None or opening.stage is Stage.ANSWERING:
+            return grammars.matcher(grammar, self.owner), ()
+        outer = grammars.markers().reasoning_first(reasoning, opening.stage, grammar.allows_gap)
+        matcher = grammars.matcher(grammar._replace(reasoning_first=outer), self.owner)
+        return matcher, self.special_tokens_in(reasoning.open + reasoning.close)
+
+    def special_tokens_in(self, markup: str | None) -> Collection[int]:
+        """All of them for None."""
+        special = self.rules.spelling.hidden if self.rules.spelling else {}
+        if markup is None:
+            return special.keys()
+        return {token for token, text in special.items() if text in markup}
+
     def text_of(self, prompt: Any, subject: str, options: Mapping[str, Any] | None) -> str:
         """Of a text or a chat."""
         if isinstance(prompt, str):
@@ -202,8 +246,12 @@ class Inputs:
             if (apart := self.rules.template_process) is not None:
                 return apart.render(self._tokenizer, prompt, template, options, self.owner)
             return templated(self._tokenizer, prompt, template, options)
+        except ChildProcessError:  # which is our failure, and not the template's
+            raise
+        except TrialFailed as failure:
+            raise Ctx2LoraError(f"{subject}: the chat template {failure}") from None
         except Exception as error:  # a template refuses a conversation by raising what it likes
-            raise Ctx2LoraError(f"{subject}: the chat template: {first_line(error)}") from error
+            raise TemplateRefusal(f"{subject}: the chat template: {first_line(error)}") from error
 
     def encode(self, text: str, subject: str, add_special_tokens: bool) -> list[int]:
         if self._tokenizer is None:

@@ -9,7 +9,7 @@ from ctx2lora.adapters.pool import Lease
 from ctx2lora.adapters.residents import Resident
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.engine.detokenizer import Detokenizer
-from ctx2lora.engine.grammar import Matcher
+from ctx2lora.engine.grammar import Constraint
 from ctx2lora.engine.params import SamplingParams
 
 Logprobs = dict[int, float]  # by token id: the likeliest in order, and then the token itself
@@ -21,7 +21,7 @@ class Request:
     params: SamplingParams
     generator: torch.Generator | None = None  # its own, so that neighbours do not change a draw
     detokenizer: Detokenizer | None = None
-    matcher: Matcher | None = None
+    matcher: Constraint | None = None
     original: "Request | None" = None  # the first answer to the same prompt, which computes it
     copies: int = 0  # the requests whose original this is
     cache_salt: str = ""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from ctx2lora.engine.trials import TrialFailed, Trials, answer_jobs
+from ctx2lora.engine.trials import Trials, answer_jobs
 from ctx2lora.engine.turns import Turns
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.text import CHATS_BEGIN_WITH_BOS, templated
@@ -34,11 +34,8 @@ class TemplateProcess:
         """As `templated` does. Of the tokenizer, a template sees only the special tokens."""
         settings = {CHATS_BEGIN_WITH_BOS: tokenizer.init_kwargs.get(CHATS_BEGIN_WITH_BOS)}
         job = settings | tokenizer.special_tokens_map, turns, template, options
-        try:
-            with self._turns.turn(owner):
-                text, error = self._trials.run(job)
-        except TrialFailed as failure:
-            raise Ctx2LoraError(f"it {failure}") from None
+        with self._turns.turn(owner):
+            text, error = self._trials.run(job)
         if error is not None:
             raise Ctx2LoraError(error)
         return str(text)

@@ -5,7 +5,13 @@ from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from ctx2lora.adapters.text_files import GENERATION_FILE, TEMPLATE_FILE, VOCABULARY_FILES, TextFiles
+from ctx2lora.adapters.text_files import (
+    GENERATION_FILE,
+    TEMPLATE_FILE,
+    TOOL_TEMPLATE_FILE,
+    VOCABULARY_FILES,
+    TextFiles,
+)
 from ctx2lora.engine.adapter_tokenizer import load_adapter_tokenizer, settle
 from ctx2lora.engine.detokenizer import Spelling, spelling_of
 from ctx2lora.engine.grammar import GrammarCompiler
@@ -14,11 +20,12 @@ from ctx2lora.engine.template_trial import TemplateProcess
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.files import decode_text, parse_object
 from ctx2lora.io.tables import checked_text
-from ctx2lora.model.text import end_tokens
+from ctx2lora.model.text import end_tokens, template_for
 
 TOKENIZERS_KEPT = 16  # different ones. Each takes up to a few hundred MB, and a second to load
 # Of an adapter on a server, where each step looks for them all.
 MAX_END_TOKENS, MAX_STOP_CHARACTERS = 1024, 4096
+_READ_HERE = (TEMPLATE_FILE, TOOL_TEMPLATE_FILE, GENERATION_FILE)  # and not by the tokenizer
 _LOADING = threading.Lock()  # so that a burst of new tokenizers takes the memory of one
 
 
@@ -52,13 +59,16 @@ class RuleBook:
 
     def rules_for(self, files: TextFiles) -> TextRules:
         """An adapter's end tokens count beside the model's."""
-        others = tuple(f for f in files.items() if f[0] not in (TEMPLATE_FILE, GENERATION_FILE))
+        others = tuple(f for f in files.items() if f[0] not in _READ_HERE)
         rules = self._base
         if others:
             load = partial(_with_tokenizer, rules, self._config, self._is_shared, dict(others))
             rules = self._tokenizers.get(others, load)
         if TEMPLATE_FILE in files and (template := _text(files, TEMPLATE_FILE)):
             rules = rules._replace(chat_template=template)
+        if TOOL_TEMPLATE_FILE in files and (template := _text(files, TOOL_TEMPLATE_FILE)):
+            default = template_for(rules.chat_template, has_tools=False)
+            rules = rules._replace(chat_template={"default": default, "tool_use": template})
         if GENERATION_FILE in files:
             config = parse_object(_text(files, GENERATION_FILE), GENERATION_FILE)
             with prefixed(GENERATION_FILE):

@@ -55,7 +55,7 @@ class Trials:
             _end_all([process])
             if process.returncode in _CAUSES:
                 raise TrialFailed(_CAUSES[process.returncode])
-            raise RuntimeError(f"{self._module} ended with {process.returncode}")
+            raise ChildProcessError(f"{self._module} ended with {process.returncode}")
         self._idle.append(process)
         return json.loads(answer)
 
@@ -97,7 +97,8 @@ def answer_jobs(set_up: Callable[[Any], Callable[[Any], object]]) -> None:
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=loop).start()
+    (thread := threading.Thread(target=loop)).start()
+    thread.join()  # once the main thread has ended, some modules refuse to be imported
 
 
 def _ask(process: "subprocess.Popen[bytes]", lines: list[object]) -> bytes:

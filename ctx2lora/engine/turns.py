@@ -1,11 +1,9 @@
 """Sharing slow or memory-hungry work among adapters, so that a busy one cannot take it all."""
 
 import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
-
-from ctx2lora.adapters.mixture import Name
 
 
 class Turns:
@@ -24,6 +22,6 @@ class Turns:
             yield
 
 
-def parts_of(name: Name | Mapping[str, float]) -> tuple[str, ...]:
+def parts_of(name: str | Mapping[str, float] | Iterable[tuple[str, float]]) -> tuple[str, ...]:
     """The adapters that a name uses. As an owner, all mixtures of them count as one."""
     return (name,) if isinstance(name, str) else tuple(sorted(dict(name)))

@@ -33,13 +33,13 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def adding_to(
-    folder: Path, index: str | None = None, *, removing: Sequence[str] = ()
+    folder: Path, index: str | None = None, *, removing: Sequence[str] = (), merging: str = ""
 ) -> Iterator[Path]:
     """A temporary folder to fill. If the block succeeds, all of it goes into `folder`, or none.
 
     `index` is the file without which readers refuse the folder. It is the first to go and the last
     to come, so that a process which is killed in between leaves no mix of old and new. The files
-    that `removing` names go in the same step.
+    that `removing` names go in the same step. Only the subfolder `merging` may exist already.
     """
     folder = Path(os.path.abspath(user_path(folder)))
     # A folder that exists may be a mount point, or someone's working folder, so it stays.
@@ -50,6 +50,9 @@ def adding_to(
             os.replace(new, folder)
             return
         names = sorted(os.listdir(new), key=lambda name: name == index)
+        if merging in names:
+            names.remove(merging)
+            names[:0] = [f"{merging}/{name}" for name in os.listdir(new / merging)]
         leaving = dict.fromkeys([*reversed(names), *removing])
         present = [name for name in leaving if os.path.lexists(folder / name)]
         if subfolders := [name for name in present if (folder / name).is_dir()]:
@@ -88,6 +91,7 @@ def _move_all(moves: list[tuple[Path, Path]], old: Path) -> None:
     try:
         old.mkdir()
         for source, target in moves:
+            target.parent.mkdir(exist_ok=True)
             started += 1
             os.replace(source, target)
     except BaseException:

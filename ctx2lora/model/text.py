@@ -41,13 +41,32 @@ def templated(
     own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
     if taken := options.keys() & own - _TEMPLATE_OPTIONS:
         raise Ctx2LoraError(f"{min(taken)} is not one of its options")
-    if isinstance(template, dict):
-        template = (options.get("tools") and template.get("tool_use")) or template.get("default")
+    template = template_for(template, bool(options.get("tools")))
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-    text = tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False, **options)
+    if template and any(isinstance(t, dict) and t.get("content", "") is None for t in turns):
+        text = _with_null_content(tokenizer, turns, template, options)
+    else:
+        text = tokenizer.apply_chat_template(
+            turns, chat_template=template, tokenize=False, **options
+        )
     if tokenizer.init_kwargs.get(CHATS_BEGIN_WITH_BOS):
         text = tokenizer.bos_token + text.removeprefix(tokenizer.bos_token)
     return str(text)
+
+
+def template_for(templates: Any, has_tools: bool) -> str | None:
+    """A tokenizer has one chat template, or several by name."""
+    if isinstance(templates, dict):
+        templates = (has_tools and templates.get("tool_use")) or templates.get("default")
+    return templates or None
+
+
+def _with_null_content(tokenizer: Any, turns: Any, template: str, options: dict[str, Any]) -> str:
+    """`apply_chat_template` drops a null content, by which some templates recognise a call."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    variables = tokenizer.special_tokens_map | options
+    return str(render_jinja_template([turns], chat_template=template, **variables)[0][0])
 
 
 def context_window(config: Any) -> int | None:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ctx2lora.adapters.pool import UnknownAdapter
-from ctx2lora.engine import tools
-from ctx2lora.engine.grammar import Grammar, GrammarsBusy, Matcher, grammar_of
+from ctx2lora.engine.grammar import GrammarsBusy
 from ctx2lora.engine.inputs import Answering, Inputs, TooLong, is_continued
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
-from ctx2lora.serve.protocol import ApiError, Chat, Completion, NamedTool
+from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.serve.chat.history import turns_for
+from ctx2lora.serve.chat.plan import Plan, constrained_field, constrained_plan, free_plan
+from ctx2lora.serve.chat.reader import Reader
+from ctx2lora.serve.protocol import ApiError, Chat, Completion
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 MAX_ECHOED_LOGPROBS, MAX_GENERATED_LOGPROBS = 1 << 19, 1 << 20  # in one request
@@ -22,38 +24,45 @@ class Job(NamedTuple):
     requests: list[Request]  # in the order of the choices
     inputs: Inputs
     echoes: list[str]  # for each prompt, the text that its choices start with
-    new_reader: Callable[[], tools.Reader]
+    new_reader: Callable[[], Reader]
 
 
-def job_for(body: Completion | Chat, inputs: Inputs, config: Any) -> Job:
-    field, prompts = ("messages" if isinstance(body, Chat) else "prompt"), body.prompts()
-    subjects = [f"prompt {n}" for n in range(len(prompts))] if prompts[1:] else ["the prompt"]
+def job_for(body: Completion | Chat, inputs: Inputs) -> Job:
+    field = "messages" if isinstance(body, Chat) else "prompt"
     with about(field):
-        options = body.template_options() if isinstance(body, Chat) else None
+        if isinstance(body, Chat):
+            prompts: list[Any] = [turns_for(body.messages, inputs, bool(body.tools))]
+            options = body.template_options()
+        else:
+            prompts, options = body.prompts(), None
+        subjects = [f"prompt {n}" for n in range(len(prompts))] if prompts[1:] else ["the prompt"]
         rows = [
             inputs.token_ids(prompt, subject, options, body.add_special_tokens)
             for prompt, subject in zip(prompts, subjects, strict=True)
         ]
-    new_reader, parses = _reader_for(body, inputs, config, rows[0])
-    is_forced = isinstance(body, Chat) and body.tool_choice not in ("none", "auto")
-    with about(field):
-        asked = Answering(
-            _params(body, inputs, rows),
-            body.n,
-            [] if is_forced else [body.stop] if isinstance(body.stop, str) else body.stop,
-            _matcher(body, inputs),
-            body.cache_salt,
-            continues_prompt=is_continued(prompts[0], options),
-            skips_special=not parses,
-        )
-        answering, requests = inputs.completed(asked, body.ignore_eos), []
-        seed = None if body.seed == -1 else body.seed
-        for ids, subject in zip(rows, subjects, strict=True):
-            requests += inputs.requests(ids, answering, subject, seed)
+        is_forced = isinstance(body, Chat) and body.tool_choice not in ("none", "auto")
+        params, requests = _params(body, inputs, rows), []
+        for prompt, ids, subject in zip(prompts, rows, subjects, strict=True):
+            plan = _plan(body, inputs, prompt, ids, options)
+            ends = [*params.end_tokens, *(() if body.ignore_eos else plan.end_tokens)]
+            asked = Answering(
+                replace(params, end_tokens=ends) if plan.end_tokens else params,
+                body.n,
+                [] if is_forced else [body.stop] if isinstance(body.stop, str) else body.stop,
+                plan.matcher,
+                body.cache_salt,
+                continues_prompt=is_continued(prompt, options),
+                shown_tokens=plan.shown_tokens,
+                guide=plan.guide,
+            )
+            answering = inputs.completed(asked, body.ignore_eos)
+            requests += inputs.requests(
+                ids, answering, subject, None if body.seed == -1 else body.seed
+            )
     echoes = [""] * len(prompts)
     if isinstance(body, Completion) and body.echo:
         echoes = [p if isinstance(p, str) else inputs.decode(p, "the prompt") for p in prompts]
-    return Job(requests, inputs, echoes, new_reader)
+    return Job(requests, inputs, echoes, plan.new_reader)
 
 
 @contextmanager
@@ -114,69 +123,13 @@ def _params(body: Completion | Chat, inputs: Inputs, rows: list[list[int]]) -> S
     )
 
 
-def _matcher(body: Completion | Chat, inputs: Inputs) -> Matcher | None:
-    """A forced call leaves no content for a format to apply to."""
-    wishes = {
-        "response_format": body.response_format,
-        "structured_outputs": body.structured_outputs,
-    }
-    if all(wishes.values()):
-        raise BadOption("response_format", "send response_format or structured_outputs, not both")
-    field = next((name for name, wish in wishes.items() if wish), None)
-    choice = body.tool_choice if isinstance(body, Chat) and body.tools else "none"
-    if field and choice == "auto":
-        raise BadOption(field, f"{field} would rule out every call; set tool_choice")
-    if (field := field if choice in ("none", "auto") else "tools") is None:
-        return None
-    with about(field), prefixed(field):
-        return inputs.rules.grammars.matcher(_grammar(body, field), inputs.owner)
-
-
-def _grammar(body: Completion | Chat, field: str) -> Grammar:
-    if isinstance(body, Chat) and field == "tools":
-        functions = body.functions_by_name()
-        if isinstance(body.tool_choice, NamedTool):
-            return tools.arguments_grammar(functions[body.tool_choice.function.name])
-        return tools.calls_grammar(list(functions.values()), body.parallel_tool_calls)
-    if body.response_format is None:
-        return grammar_of(body.structured_outputs)
-    if body.response_format.type == "json_object":
-        return grammar_of({"json_object": True})
-    if (described := body.response_format.json_schema) is None or described.schema_ is None:
-        raise Ctx2LoraError("json_schema.schema is missing")
-    return grammar_of({"json": described.schema_})
-
-
-def _reader_for(
-    body: Completion | Chat, inputs: Inputs, config: Any, prompt: list[int]
-) -> tuple[Callable[[], tools.Reader], bool]:
-    """And whether it reads the model's own markup."""
+def _plan(
+    body: Completion | Chat, inputs: Inputs, prompt: Any, ids: list[int], options: Any
+) -> Plan:
+    if (field := constrained_field(body)) is not None:
+        with about(field), prefixed(field):
+            return constrained_plan(body, inputs, inputs.opening(prompt, ids, options))
     if not isinstance(body, Chat):
-        return tools.Reader, False
-    choice, functions = body.tool_choice, body.functions_by_name()
-    if isinstance(choice, NamedTool):
-        if choice.function.name not in functions:
-            raise ApiError(400, "tool_choice names a function that tools lacks", "tool_choice")
-        return partial(tools.NamedCallReader, choice.function.name), False
-    if choice == "required":
-        if not functions:
-            raise ApiError(400, "tool_choice is required, but there are no tools", "tool_choice")
-        return tools.ForcedCallsReader, False
-    if choice == "none" or not functions:
-        return tools.Reader, False
-    tokenizer = inputs.rules.tokenizer
-    if (template := tools.response_template(tokenizer, config)) is None:
-        raise ApiError(
-            400,
-            "tool_choice auto needs a response template to find the calls, and this model's "
-            "tokenizer has none; use required, or name a function",
-            "tool_choice",
-            "unsupported_parameter",
-        )
-    options = {"prefix": inputs.decode(prompt, "the prompt"), "tools": body.tools_as_sent()}
-    new_parser = partial(tokenizer.get_response_parser, template, **options)
-    try:
-        new_parser()
-    except Exception as error:  # a faulty template fails in many ways
-        raise ApiError(400, f"the response template: {first_line(error)}", "tool_choice") from None
-    return lambda: tools.ParsingReader(new_parser(), body.parallel_tool_calls), True
+        return Plan()
+    with about("tools" if body.tools else "model"):
+        return free_plan(body, inputs, inputs.opening(prompt, ids, options), ids)

@@ -68,6 +68,7 @@ CHAT: Neutral = {**_GENERATION, "echo": [False]}
 STREAM_OPTIONS: Neutral = {"include_obfuscation": [False]}
 # Clients send back the assistant's message as they got it, or as they put it together.
 MESSAGE: Neutral = {"annotations": [[]], "refusal": [""], **_never_in_the_text("parsed")}
+TEXT_PART = _never_in_the_text("cache_control", "prompt_cache_breakpoint")
 TOOL_CALL = _never_in_the_text("index", "parsed_arguments")
 LOAD_ADAPTER: Neutral = {"is_3d_lora_weight": [False]}
 UNLOAD_ADAPTER = _never_in_the_text("lora_int_id")

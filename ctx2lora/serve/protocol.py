@@ -1,8 +1,6 @@
 """The requests that we take, and OpenAI's error bodies."""
 
-import json
 import re
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -131,6 +129,7 @@ class Completion(Generation):
 
 
 class TextPart(_Strict):
+    NEUTRAL = neutral.TEXT_PART
     type: Literal["text"]
     text: str
 
@@ -146,13 +145,6 @@ class ToolCall(_Strict):
     id: str = ""
     type: Literal["function"] = "function"
     function: Call
-
-    def as_in_a_turn(self) -> dict[str, Any]:
-        """Templates take the arguments as an object. Those of a cut-off call stay a text."""
-        call = self.model_dump()
-        with suppress(ValueError, RecursionError):
-            call["function"]["arguments"] = json.loads(self.function.arguments or "{}")
-        return call
 
 
 class Message(_Strict):
@@ -173,16 +165,14 @@ class Message(_Strict):
             raise ValueError("content is missing")
         return self
 
-    def as_turn(self) -> dict[str, Any]:
+    @property
+    def text(self) -> str:
         parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
-        others = {
-            "name": self.name,
-            "tool_calls": [call.as_in_a_turn() for call in self.tool_calls],
-            "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning or self.reasoning_content,
-        }
-        turn = {"role": self.role.replace("developer", "system"), "content": "\n".join(parts)}
-        return turn | {name: value for name, value in others.items() if value}
+        return "\n".join(parts)
+
+    @property
+    def thoughts(self) -> str:
+        return self.reasoning or self.reasoning_content
 
 
 class Function(_Strict):
@@ -209,6 +199,9 @@ class Templated(_Strict):
     continue_final_message: bool = False
     documents: Items[dict[str, Any]] = []
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
 
     def tools_as_sent(self) -> list[dict[str, Any]]:
         return [tool.model_dump(exclude_unset=True) for tool in self.tools]
@@ -225,10 +218,14 @@ class Templated(_Strict):
             "documents": self.documents or None,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message or None,
+            "reasoning_effort": self.reasoning_effort,
         }
-        return self.chat_template_kwargs | {
-            n: value for n, value in own.items() if value is not None
-        }
+        given = {name: value for name, value in own.items() if value is not None}
+        # Many templates know no degrees of effort, and have only this switch.
+        switch = (
+            {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
+        )
+        return switch | self.chat_template_kwargs | given
 
 
 class Chat(Generation, Templated):
@@ -240,9 +237,6 @@ class Chat(Generation, Templated):
     top_logprobs: TopLogprobs = 0
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-
-    def prompts(self) -> list[Any]:
-        return [[message.as_turn() for message in self.messages]]
 
 
 class Tokenize(Templated):

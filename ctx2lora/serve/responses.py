@@ -2,19 +2,22 @@
 
 import asyncio
 import json
+import secrets
+import string
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import orjson
 from fastapi.responses import Response, StreamingResponse
 
-from ctx2lora.engine.tools import Part
+from ctx2lora.serve.chat.history import ID_LENGTH
+from ctx2lora.serve.chat.reader import Part
 from ctx2lora.serve.logprobs import LogprobsWriter
 from ctx2lora.serve.protocol import ApiError, Chat, Completion, NamedTool, model_name
 from ctx2lora.serve.service import Answer, Update
 
+_ID_CHARACTERS = string.ascii_letters + string.digits
 ErrorJson = Callable[[ApiError], str]
 
 
@@ -78,6 +81,7 @@ class _Choice:
         self.reader, self.calls = answer.job.new_reader(), 0
         self.read = self.sent = 0  # tokens
         self.is_begun = False
+        self.given_id = ""  # by the model, to the call that is about to begin
         self.finish = "cancelled"
 
 
@@ -90,6 +94,8 @@ class _Shape:
             self._logprobs = LogprobsWriter(spelling)
         self.is_large = self._logprobs is not None
         is_chat = isinstance(body, Chat)
+        messages = body.messages if isinstance(body, Chat) else []
+        self._call_ids = {call.id for message in messages for call in message.tool_calls}
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self.head: dict[str, Any] = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{answer.id}",
@@ -107,6 +113,9 @@ class _Shape:
             "completion_tokens": answers,
             "total_tokens": prompts + answers,
             "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in originals)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(each.reader.reasoning_tokens for each in self._choices)
+            },
         }
 
     def notes(self) -> dict[str, Any]:
@@ -152,8 +161,10 @@ class _Shape:
         message: dict[str, Any] = {"role": "assistant"} if is_first else {}
         calls: dict[int, dict[str, Any]] = {}
         for kind, text in parts:
-            if kind == "name":
-                head = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+            if kind == "id":
+                state.given_id = text
+            elif kind == "name":
+                head = {"id": self._call_id(state.given_id), "type": "function"}
                 calls[state.calls] = head | {"function": {"name": text, "arguments": ""}}
                 state.calls += 1
             elif kind == "arguments":
@@ -166,3 +177,10 @@ class _Shape:
             numbered = [{"index": index} | call for index, call in calls.items()]
             message["tool_calls"] = numbered if self._body.stream else list(calls.values())
         return message
+
+    def _call_id(self, given: str) -> str:
+        """The model's own if it is new, since the next prompt should show what the model wrote."""
+        while not given or given in self._call_ids:
+            given = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(ID_LENGTH))
+        self._call_ids.add(given)
+        return given

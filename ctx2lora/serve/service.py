@@ -166,7 +166,7 @@ class Service:
         """A folder may be replaced while the request waits for room. Then it starts again."""
 
         def read(inputs: Inputs) -> Job:
-            job = job_for(body, inputs, self.model.config)
+            job = job_for(body, inputs)
             with about("logprobs"):
                 self._core.check_scoring(job.requests)
             return job

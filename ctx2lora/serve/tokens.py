@@ -3,6 +3,7 @@
 from typing import Any
 
 from ctx2lora.engine.inputs import Inputs
+from ctx2lora.serve.chat.history import turns_for
 from ctx2lora.serve.jobs import about
 from ctx2lora.serve.protocol import ApiError, Detokenize, Tokenize
 
@@ -13,7 +14,9 @@ def tokenize(body: Tokenize, inputs: Inputs) -> dict[str, Any]:
         raise ApiError(400, "send either prompt or messages", "prompt")
     is_text = body.messages is None
     with about("prompt" if is_text else "messages"):
-        prompt = body.prompt if body.messages is None else [m.as_turn() for m in body.messages]
+        prompt = (
+            body.prompt if is_text else turns_for(body.messages or [], inputs, bool(body.tools))
+        )
         text = inputs.text_of(prompt, "the prompt", body.template_options())
         adds = is_text if body.add_special_tokens is None else body.add_special_tokens
         ids = inputs.encode(text, "the prompt", adds)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from itertools import groupby
 from typing import Annotated, Literal
 
 import pydantic
@@ -12,7 +11,6 @@ from tiny_models import BYTE_VOCABULARY, byte_tokenizer, tiny_model, word_tokeni
 from tokenizers import Tokenizer, decoders, models
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.engine import tools
 from ctx2lora.engine.detokenizer import Spelling, spelling_of
 from ctx2lora.engine.token_text import offsets_in, token_bytes
 
@@ -106,49 +104,6 @@ def test_a_bad_constraint_is_refused_and_the_next_works(engine, wish, cause):
 def test_a_tokenizer_that_llguidance_cannot_use_is_named():
     with pytest.raises(Ctx2LoraError, match="needs a fast tokenizer"):
         texts(Engine(MultiLoraModel(tiny_model("llama")), word_tokenizer()), {"regex": "a"})
-
-
-def read(reader, text, size):
-    pieces = [text[at : at + size] for at in range(0, len(text), size)]
-    fed = (reader.feed(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1))
-    parts = groupby((part for parts in fed for part in parts if part.text), lambda p: p.kind)
-    return [(kind, "".join(part.text for part in same)) for kind, same in parts]
-
-
-@pytest.mark.parametrize("size", [1, 3, 999])
-def test_forced_calls_are_read_from_any_pieces(size):
-    calls = [("f", {"a": '}\\"{', "b": {"name": "g", "arguments": {}}}), ('g"é', {})]
-    text = json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls])
-    expected = [p for n, a in calls for p in (("name", n), ("arguments", json.dumps(a)))]
-    assert read(tools.ForcedCallsReader(), text, size) == expected
-
-
-CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
-PARSED = [("name", "f"), ("arguments", '{"a": "é"}')]
-
-
-@pytest.mark.parametrize("size", [1, 4])
-@pytest.mark.parametrize(
-    ("text", "is_parallel", "expected"),
-    [
-        ("Just  words.", True, [("content", "Just  words.")]),
-        (
-            f"<think>\nHm.\n</think>\n\nSo.\n{CALL}",
-            True,
-            [("reasoning", "Hm."), ("content", "So."), *PARSED],
-        ),
-        (f"{CALL}\n{CALL}", True, PARSED * 2),
-        (f"{CALL}\n{CALL}", False, PARSED),
-        (CALL[:30], True, [("content", CALL[:30])]),
-        ("<tool_call>[1]</tool_call> Oh.", True, [("content", "<tool_call>[1]</tool_call> Oh.")]),
-    ],
-)
-def test_a_models_own_markup_is_parsed_and_nothing_is_lost(text, is_parallel, expected, size):
-    tokenizer = byte_tokenizer()
-    assert tools.response_template(tokenizer, tiny_model("llama").config) is None
-    template = tools.response_template(tokenizer, tiny_model("qwen3").config)
-    parser = tokenizer.get_response_parser(template, prefix="<|im_start|>assistant\n")
-    assert read(tools.ParsingReader(parser, is_parallel), text, size) == expected
 
 
 def test_tokens_spell_their_bytes_and_their_places():

@@ -154,3 +154,11 @@ def test_the_models_config_has_a_say_in_the_adapters_tokenizer(own, plain, monke
     )
     answers(own, plain, CHAT)
     assert [config.model_type for config in configs] == ["llama"]  # equal files load once
+
+
+def test_a_chat_with_tools_takes_the_adapters_template_for_them(own, plain):
+    tokenizer({"default": BASE, "tool_use": OWN}).save_pretrained(own)
+    tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+    mine, other = answers(own, plain, CHAT, chat_template_kwargs=tools)
+    assert mine.token_ids == peft_tokens(plain, [6, 30, 31, 7]) != other.token_ids
+    assert answers(own, plain, CHAT)[0] == other  # which also saves over the copy

@@ -1,0 +1,1 @@
+"""Reasoning and tool calls: writing them into a prompt, and finding them in an answer."""

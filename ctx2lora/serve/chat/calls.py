@@ -1,0 +1,150 @@
+"""Reading one stretch of tool-call markup, with transformers' response parser."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import regex
+from transformers.utils.chat_parsing import parse_response
+
+from ctx2lora.engine.chat_formats import Calls
+from ctx2lora.serve.chat.reader import Function
+from ctx2lora.serve.chat.schemas import properties_of, type_of, types_of
+
+CLOSERS_TRIED = 16  # an argument may hold the text that ends a call
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as Jinja prints them
+_UNREADABLE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+    id: str  # the model's own, or ""
+
+
+def pattern_of(field: Mapping[str, Any], side: str) -> str | None:
+    """Of a response template's field. `side` is "open" or "close"."""
+    if (literals := field.get(side)) is None:
+        return field.get(f"{side}_pattern")
+    listed = [literals] if isinstance(literals, str) else sorted(literals, key=len, reverse=True)
+    return "|".join(map(regex.escape, listed))
+
+
+class CallParser:
+    """`fits` judges a call's arguments. It is asked only about calls that were read."""
+
+    def __init__(
+        self,
+        calls: Calls,
+        functions: Mapping[str, Function],
+        fits: Callable[[str, dict[str, Any]], bool] = lambda *_: True,
+    ) -> None:
+        self._calls, self._functions, self._fits, field = calls, functions, fits, calls.field
+        opener, closer = pattern_of(field, "open") or r"(?=\S)", pattern_of(field, "close")
+        self.opener = regex.compile(opener, regex.DOTALL)
+        self._closer = closer and regex.compile(closer, regex.DOTALL)
+        self._content, self._options = field.get("content", "text"), field.get("content_args", {})
+        # We find where a call ends, so the parser may close it only at the end of what it gets.
+        whole = {"open_pattern": rf"\A(?:{opener})", "close_pattern": rf"(?:{closer or ''})\Z"}
+        others = {k: v for k, v in field.items() if not k.startswith(("open", "close", "repeats"))}
+        self._template = {"start_anchor_pattern": r"\A", "fields": {"calls": others | whole}}
+
+    def read(self, text: str) -> tuple[list[Call], int]:
+        """The calls that the text begins with, and where they end. None are given if it cannot be
+        read, and then that is where the unreadable part ends.
+        """
+        if (opening := self.opener.match(text)) is None:
+            return [], len(text)
+        for body_end, end in self._ends(text, opening.end()):
+            with suppress(*_UNREADABLE):
+                return self._parse(opening, text[opening.end() : body_end], text[body_end:end]), end
+        if self._closer and (closing := self._closer.search(text, opening.end())):
+            return [], max(closing.end(), 1)
+        following = self.opener.search(text, opening.end() + 1)
+        return [], following.start() if following else len(text)
+
+    def _ends(self, text: str, start: int) -> Iterator[tuple[int, int]]:
+        """Where the body may end, and with it the call."""
+        if self._closer:
+            yield from (
+                each.span() for each in islice(self._closer.finditer(text, start), CLOSERS_TRIED)
+            )
+        elif self._content == "json":
+            with suppress(ValueError, RecursionError):
+                first = len(text) - len(text[start:].lstrip())
+                _, end = json.JSONDecoder().raw_decode(text, first)
+                yield end, end
+        # The closing marker may be an end token. Tags that are cut short would look whole too.
+        if not self._closer or self._content != "xml-inline":
+            yield len(text), len(text)
+
+    def _parse(self, opening: "regex.Match[str]", body: str, closing: str) -> list[Call]:
+        for pattern, replacement in self._calls.rewrites:
+            body = regex.sub(pattern, replacement, body)
+        found = parse_response(opening[0] + body + closing, self._template, prefix="")["calls"]
+        given_id = opening.groupdict().get("id")
+        return [
+            self._call(each, body, given_id)
+            for each in (found if isinstance(found, list) else [found])
+        ]
+
+    def _call(self, found: dict[str, Any], body: str, given_id: str | None) -> Call:
+        fields = dict(found.get("function", found))
+        name, given_id = fields.pop("name"), fields.pop("id", given_id)
+        fields.pop("type", None)
+        key = next((key for key in _ARGUMENT_KEYS if key in fields), "")
+        arguments = fields.pop(key, {})
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
+        if fields or not isinstance(name, str) or not name or not isinstance(arguments, dict):
+            raise ValueError("it is no call, or has more than a call can carry")
+        if self._calls.is_unmarked and name not in self._functions:
+            raise ValueError("it is an answer in JSON")
+        if self._content == "xml-inline":
+            arguments = self._typed(arguments, self._functions.get(name, {}), body)
+        if not self._fits(name, arguments):
+            raise ValueError("the arguments do not fit their schema")
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        (name + text).encode()  # JSON can spell half a character, which we could not send
+        return Call(name, text, given_id if isinstance(given_id, str) else "")
+
+    def _typed(self, arguments: dict[str, Any], function: Function, body: str) -> dict[str, Any]:
+        """Between tags every value is text, so its type comes from the markup or the schema."""
+        pattern = regex.compile(self._options["tag_pattern"], regex.DOTALL)
+        tags = [tag.groupdict() for tag in pattern.finditer(body)]
+        has_duplicates = len(tags) > len(arguments) and not self._options.get("merge_duplicates")
+        if has_duplicates or pattern.sub("", body).strip():
+            raise ValueError("the parser has passed over some of the text")
+        if self._options.keys() & {"value_parser", "value_parser_by"}:
+            return arguments
+        is_text = {tag["key"]: tag.get("is_text") for tag in tags}
+        properties, root = properties_of(function), function.get("parameters")
+
+        def typed(key: str, value: Any) -> Any:
+            if not isinstance(value, str) or is_text.get(key) == "true":
+                return value
+            if is_text.get(key) == "false":
+                return json.loads(value)
+            return _as_type(value, types_of(properties.get(key), root))
+
+        return {key: typed(key, value) for key, value in arguments.items()}
+
+
+def _as_type(text: str, types: set[str]) -> Any:
+    """The text stays as it is unless it spells a value of one of the other types."""
+    try:
+        value = _PYTHON_WORDS[word] if (word := text.strip()) in _PYTHON_WORDS else json.loads(text)
+        spelt = json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return text
+    kind = type_of(value)
+    if kind in ("integer", "number") and (not types or "string" in types) and spelt != text:
+        return text  # such as a version 1.10
+    is_allowed = kind in types or (kind == "integer" and "number" in types)
+    is_whole = kind == "number" and "integer" in types and value.is_integer()
+    if kind == "string" or (types and not is_allowed and not is_whole):
+        return text
+    return value if is_allowed or not types else int(value)

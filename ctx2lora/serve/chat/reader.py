@@ -1,0 +1,26 @@
+"""An answer's text as the parts of a message."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+Function = Mapping[str, Any]  # as OpenAI describes one
+
+
+class Part(NamedTuple):
+    """The next piece of an answer.
+
+    Its kind is "content", "reasoning", "name", which begins a call, or "arguments". An "id" that
+    the model has given a call comes before its name.
+    """
+
+    kind: str
+    text: str
+
+
+class Reader:
+    """Of an answer that is all content. It is fed the text of one token at a time."""
+
+    reasoning_tokens = 0
+
+    def feed(self, text: str, is_last: bool) -> Iterator[Part]:
+        yield Part("content", text)
