@@ -25,7 +25,9 @@ def generate(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     adapter: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=SOURCE", help="A PEFT folder or hub id. Repeatable."),
+        typer.Option(
+            metavar="NAME=SOURCE", help="A PEFT folder, a GGUF file or a hub id. Repeatable."
+        ),
     ] = None,
     document: Annotated[
         list[Path] | None,
