@@ -24,7 +24,9 @@ def serve(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     adapter: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=SOURCE", help="A PEFT folder or hub id. Repeatable."),
+        typer.Option(
+            metavar="NAME=SOURCE", help="A PEFT folder, a GGUF file or a hub id. Repeatable."
+        ),
     ] = None,
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
