@@ -36,6 +36,7 @@ class Batch(ABC):
         self.ahead: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.is_training = False  # whether its adapters need gradients
         self.vocabulary = 0  # the largest, of those adapters that have their own
+        self.adapts_router = False  # one that keeps its own forward, which cannot be compiled then
         # From the engine, which may take a prompt in chunks, or together with its answer so far.
         self.prompt_lengths: list[int] | None = None
 

@@ -46,11 +46,16 @@ class Call:
             for path in (unfollowed if batch.is_mixed else ())
             if self._towers is None or not self._towers.may_hold(path)
         ]
-        self._is_plain = not (batch.paths_with_extras or self._towers or self._doubtful)
+        if routers := self._patch.unfused_routers:
+            slots = range(len(batch.pinned.residents))
+            batch.adapts_router = any(batch.adapts(slot, routers) for slot in slots)
+        self._is_plain = not (
+            batch.paths_with_extras or batch.adapts_router or self._towers or self._doubtful
+        )
         if compiled is not None and not self._is_plain:
             warnings.warn(
-                "a batch with LoRA on embeddings, saved modules, trainable tokens, or several "
-                "adapters on layers whose rows cannot be followed runs without compilation",
+                "a batch with LoRA on embeddings or on an unfused router, saved modules, trainable "
+                "tokens, or rows that cannot be followed runs without compilation",
                 stacklevel=1,
             )
         if batch.vocabulary:

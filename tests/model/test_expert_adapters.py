@@ -147,6 +147,9 @@ def test_lora_on_a_router_that_keeps_its_own_forward(kind, tmp_path):
     expected = expected_logits(make, folders, [None, "a"], INPUTS)
     assert not torch.allclose(expected, make()(**INPUTS).logits, atol=1e-2)
     assert_same_logits(model(**INPUTS, adapter_names=[None, "a"]).logits, expected)
+    model.compile(backend="eager")
+    with pytest.warns(UserWarning, match="without compilation"):
+        assert_same_logits(model(**INPUTS, adapter_names=[None, "a"]).logits, expected)
 
 
 V4_NAMES = {

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import accelerate
 import pytest
 import torch
 import transformers as hf
@@ -235,6 +236,13 @@ def test_usual_models_take_one_pass_and_hooks_see_no_probe(served, architecture,
     first.register_forward_hook(lambda _, args, __: seen.append(len(args[0])))
     s.model(**inputs, adapter_names=["plain", None, "subset"])
     assert (seen, "once for each" in caplog.text) == ([3], False)
+
+
+def test_an_offloaded_model_takes_one_pass(served, caplog):
+    s = served("llama", accelerate.cpu_offload(tiny_model("llama"), execution_device="cpu"))
+    names, inputs = ["plain", None], forward_inputs("llama", 2)
+    assert_same_logits(s.model(**inputs, adapter_names=names).logits, s.expected(names, inputs))
+    assert "once for each" not in caplog.text
 
 
 def test_a_probe_leaves_the_random_state_alone(adapter_folders):

@@ -88,11 +88,14 @@ class Patch:
                     layer.group = group
         self.overrides = [layer.override for layer in self._linears.values()]
         self._experts = self._add_experts(experts := find_experts(modules))
+        self.unfused_routers: list[int] = []  # their sites
         for path, router in find_routers(modules, experts).items():
             site = self._add_site(
                 path, modules[path], "weight", modules[path].get_parameter("weight").shape
             )
             self.overrides.append(RouterForward(site, router, self.current).override)
+            if router is None:
+                self.unfused_routers.append(site.index)
         for path, module in modules.items():
             if is_pointwise(module):
                 site = self._add_site(

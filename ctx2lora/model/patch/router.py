@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -101,6 +102,8 @@ class RouterForward:
         weight, bias = module._parameters["weight"], module._parameters.get("bias")
         batch, router = self._current.batch, self.router()
         lora = None if batch is None else batch.lora_for([self._site], x)
+        if router is None and torch.compiler.is_compiling() and batch and not batch.adapts_router:
+            lora = None  # compiled code gets tables for every site, adapted or not
         is_ours = router is not None and not args and not kwargs
         if lora is None and not (
             is_ours and not module.training and kernels_can_replace(x, weight, bias)

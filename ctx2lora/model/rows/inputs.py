@@ -19,7 +19,7 @@ from ctx2lora.model.sites import token_tables
 
 ROWS, ODD_ROW = 4, 1
 _TEXT_LENGTH = 7  # a prime, so that chunks of the flattened tokens do not end where the rows do
-_TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"}
+_FLOATS_OF_TEXT = {"inputs_embeds", "attention_mask"}
 
 Inputs = dict[str, Any]  # an argument that has no name is under its position, such as "0"
 
@@ -38,7 +38,7 @@ def forward_inputs(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], generates: bool
 ) -> Inputs:
     """A call's arguments by name, without caches, labels and the options of `generate`."""
-    names = _parameters_of(type(model))
+    names = _parameters_of(model)
     if generates:
         main = args[0] if args else kwargs.get("inputs")
         given = {} if main is None else {getattr(model, "main_input_name", "0"): main}
@@ -68,8 +68,12 @@ def is_text(model: Any, inputs: Inputs, has_towers: bool) -> bool:
         return False
     if has_towers and inputs.get("cross_attention_mask") is None:
         return True
-    tensors = {name for name, value in inputs.items() if isinstance(value, Tensor)}
-    return hasattr(model, "generate") and not is_encoder_decoder(model) and tensors <= _TEXT_INPUTS
+    floats = {
+        n for n, each in inputs.items() if isinstance(each, Tensor) and each.is_floating_point()
+    }
+    return (
+        hasattr(model, "generate") and not is_encoder_decoder(model) and floats <= _FLOATS_OF_TEXT
+    )
 
 
 def sizes_of(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
@@ -86,12 +90,11 @@ def sizes_of(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
 
 def text_inputs(model: Any) -> Inputs:
     """The odd row has other tokens, and padding on the left."""
-    device = next(model.parameters()).device
-    ids = _made_up_ids(model, ROWS, device)
+    ids = _made_up_ids(model, ROWS)
     mask = torch.ones_like(ids)
     mask[ODD_ROW, 0] = 0
     optional = {"attention_mask": mask, "position_ids": _positions(ids), "decoder_input_ids": ids}
-    names = _parameters_of(type(model))
+    names = _parameters_of(model)
     return {"input_ids": ids} | {name: each for name, each in optional.items() if name in names}
 
 
@@ -129,9 +132,9 @@ def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
     if drops_rows(model):
         inputs = one_window(model, inputs)
     inputs = {n: tree_map_only(Tensor, partial(copied, n), value) for n, value in inputs.items()}
-    names, ids = _parameters_of(type(model)), inputs.get("input_ids")
+    names, ids = _parameters_of(model), inputs.get("input_ids")
     if is_encoder_decoder(model) and "decoder_input_ids" in names:
-        inputs["decoder_input_ids"] = _made_up_ids(model, count, next(model.parameters()).device)
+        inputs["decoder_input_ids"] = _made_up_ids(model, count)
     if "position_ids" in names and isinstance(ids, Tensor) and ids.dim() == 2:
         inputs["position_ids"] = _positions(ids)
     return inputs
@@ -145,7 +148,7 @@ def _changed(model: Any, name: str, row: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(row.shape, generator=generator, device="cpu").to(row)
         return row + noise * (float(row.abs().mean()) or 1.0)
-    if name.endswith("input_ids") or name in ("0", *_parameters_of(type(model))[:1]):
+    if name.endswith("input_ids") or name in ("0", *_parameters_of(model)[:1]):
         is_kept = torch.isin(row, row.new_tensor(placeholder_ids(model)))
         other = torch.where(is_kept, row, (row - 1).abs())
         if row.dim() == 1 and len(row) > 1 and not is_kept[-1] and not is_encoder_decoder(model):
@@ -155,12 +158,14 @@ def _changed(model: Any, name: str, row: Tensor) -> Tensor:
     return row
 
 
-def _made_up_ids(model: Any, count: int, device: torch.device) -> Tensor:
+def _made_up_ids(model: Any, count: int) -> Tensor:
     """Small enough for any vocabulary, and not among the usual special tokens."""
     ordinary = [each for each in range(3, 16) if each not in placeholder_ids(model)]
     rows = [ordinary[int(row == ODD_ROW) :][:_TEXT_LENGTH] for row in range(count)]
     size = min((len(table.weight) for table in token_tables(model).values()), default=16)
-    return torch.tensor(rows, device=device) % size
+    device = next(model.parameters()).device
+    # Offloaded weights have no device, and accelerate then moves the inputs itself.
+    return torch.tensor(rows, device="cpu" if device.type == "meta" else device) % size
 
 
 def _positions(ids: Tensor) -> Tensor:
@@ -170,7 +175,11 @@ def _positions(ids: Tensor) -> Tensor:
     return positions
 
 
+def _parameters_of(model: Any) -> tuple[str, ...]:
+    return _named_parameters(type(model).forward)
+
+
 @cache
-def _parameters_of(kind: Any) -> tuple[str, ...]:
-    _, *parameters = inspect.signature(kind.forward).parameters.values()
+def _named_parameters(forward: Any) -> tuple[str, ...]:
+    _, *parameters = inspect.signature(forward).parameters.values()
     return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
