@@ -11,7 +11,7 @@ import pytest
 from ctx2lora import Ctx2LoraError
 from ctx2lora.integrations import sglang, vllm
 from ctx2lora.integrations.activation import VARIABLE, chosen_parts
-from ctx2lora.integrations.seams import check_overrides
+from ctx2lora.integrations.seams import check_overrides, check_uses
 
 GROUPS = {"vllm.general_plugins": vllm.register, "sglang.srt.plugins": sglang.register}
 
@@ -53,6 +53,14 @@ def test_an_engine_without_the_seam_stops_the_start(monkeypatch):
 
 
 class Theirs(ABC):
+    size: int
+
+    def __init__(self):
+        self._slots = []
+
+    def _update(self, mapping, count, stream=None):
+        return mapping
+
     @abstractmethod
     def add(self, y, x, **kwargs): ...
 
@@ -64,9 +72,25 @@ class Theirs(ABC):
         ({"add": lambda self, y: None}, r"Theirs.add takes \(y, x\), not \(y\)"),
         ({"add": lambda self, x, y: None}, r"not \(x, y\)"),
         ({"add": lambda self, y, x: None, "plan": lambda self: None}, "no longer has plan"),
+        ({"add": lambda self, y, x: None, "_plan": lambda self: None}, "no longer has _plan"),
     ],
 )
 def test_a_seam_that_differs_is_named(methods, message):
     check_overrides(type("Fits", (Theirs,), {"add": lambda self, y, x, stream=None: None}))
     with pytest.raises(Ctx2LoraError, match=message):
         check_overrides(type("Ours", (Theirs,), methods))
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        ("_ranks", "Theirs no longer has _ranks"),
+        ("_update(mapping)", r"_update takes \(mapping, count, stream\), not \(mapping\)"),
+        ("_update(count, mapping)", r"not \(count, mapping\)"),
+        ("_update(mapping, count, stream, vocab_size)", "vocab_size"),
+    ],
+)
+def test_a_name_that_we_use_is_checked(use, message):
+    check_uses({f"{__name__}.Theirs": ["size", "_slots", "_update(mapping, count)"]})
+    with pytest.raises(Ctx2LoraError, match=message):
+        check_uses({f"{__name__}.Theirs": [use]})

@@ -19,7 +19,8 @@ from sglang.srt.lora.lora_moe_runners import get_is_capture_mode
 from torch import Tensor
 
 from ctx2lora.integrations.activation import refusal
-from ctx2lora.integrations.seams import check_overrides
+from ctx2lora.integrations.seams import check_overrides, check_uses
+from ctx2lora.integrations.sglang import uses
 from ctx2lora.integrations.sglang.hooks import follow, replace
 from ctx2lora_kernels import experts
 from ctx2lora_kernels.backends import choose_backend
@@ -137,6 +138,7 @@ def _check_layer(_: None, layer: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def install() -> str:
+    check_uses(uses.EXPERTS)
     check_overrides(RunnerCore)
     register_moe_runner_core(NAME, RunnerCore)
     # That method ignores the names that a plug-in registers.

@@ -11,7 +11,8 @@ from sglang.srt.lora.backend.triton_backend import TritonLoRABackend
 from torch import Tensor
 
 from ctx2lora.integrations.activation import refusal
-from ctx2lora.integrations.seams import check_overrides
+from ctx2lora.integrations.seams import check_overrides, check_uses
+from ctx2lora.integrations.sglang import uses
 from ctx2lora_kernels import SlotTable, lora_expand_, lora_shrink_, stacked_lora_
 
 NAME = "ctx2lora"
@@ -144,7 +145,8 @@ def _refusing(name: str) -> Callable[[], type]:
 
 
 def install() -> str:
-    check_overrides(LoraBackend)
+    check_uses(uses.LORA)
+    check_overrides(LoraBackend, optional=["_add", "_plan_for_replay", "_table"])
     for name in {*LORA_SUPPORTED_BACKENDS, NAME} - {INTERNAL}:
         LORA_SUPPORTED_BACKENDS[name] = (
             (lambda: LoraBackend) if name in REPLACED else _refusing(name)

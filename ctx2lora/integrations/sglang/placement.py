@@ -7,6 +7,8 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from torch import Tensor
 
 from ctx2lora.integrations.activation import refusal
+from ctx2lora.integrations.seams import check_uses
+from ctx2lora.integrations.sglang import uses
 from ctx2lora.integrations.sglang.hooks import replace
 from ctx2lora.placement.planner.rebalancing import eplb_maps, rebalance
 
@@ -33,5 +35,6 @@ def rebalance_experts(
 
 
 def install() -> str:
+    check_uses(uses.PLACEMENT)
     replace("eplb.eplb_algorithms.rebalance_experts", rebalance_experts)
     return "our planner is the EPLB algorithm"

@@ -10,4 +10,4 @@ def register() -> None:
 
     # vLLM hashes these into the key of its compile cache.
     envs.environment_variables[VARIABLE] = build_key
-    activate("vllm", "0.32 and 0.35")
+    activate("vllm", "0.32, 0.35 and 0.36")

@@ -5,30 +5,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import modular_kernel, unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.activation import (
     MoEActivation,
     apply_moe_activation_supported,
 )
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEActivationFormat,
+    FusedMoEExpertsModular,
+)
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from ctx2lora.integrations.activation import refusal
-from ctx2lora.integrations.seams import check_overrides, check_parameters
+from ctx2lora.integrations.seams import check_overrides, check_parameters, check_uses
+from ctx2lora.integrations.vllm import uses
 from ctx2lora.integrations.vllm.expert_lora import ExpertDeltas
 from ctx2lora_kernels import experts
 from ctx2lora_kernels.expert_mlp import Hook
 
 Shape = tuple[int, ...]
-_STANDARD = modular_kernel.FusedMoEActivationFormat.Standard
+_CONFIG_HAS_FORMAT = hasattr(FusedMoEConfig, "activation_format")  # from vLLM 0.35 on
 
 
-class Ctx2LoraExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
+class Ctx2LoraExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
     @staticmethod
     def activation_format() -> Any:
-        return _STANDARD
+        return FusedMoEActivationFormat.Standard
 
     @staticmethod
     def _supports_current_device() -> bool:
@@ -36,6 +42,10 @@ class Ctx2LoraExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
+        return True
+
+    @staticmethod
+    def _supports_expert_bias() -> bool:
         return True
 
     @staticmethod
@@ -48,13 +58,22 @@ class Ctx2LoraExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:
-        """Those that hand over plain rows of tokens."""
+        """These exchanges need expert kernels of their own."""
         return not (
-            moe_parallel_config.use_batched_activation_format
-            or moe_parallel_config.use_moonep_kernels
+            moe_parallel_config.use_moonep_kernels
             or moe_parallel_config.use_fi_nvl_two_sided_kernels
             or moe_parallel_config.use_fi_nvl_one_sided_kernels
         )
+
+    @property
+    def post_gemm2_hook(self) -> None:
+        """A model sets this to finish the experts' outputs itself. We must not just ignore it."""
+        return None
+
+    @post_gemm2_hook.setter
+    def post_gemm2_hook(self, hook: object) -> None:
+        if hook is not None:
+            raise refusal("experts", "this model changes each expert's output before their sum")
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
@@ -125,30 +144,43 @@ class Ctx2LoraExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
         return after_up, after_down
 
 
+def _format_of_tokens(moe_config: Any) -> Any:
+    """The layout in which the all-to-all exchange hands tokens to the experts."""
+    if _CONFIG_HAS_FORMAT:
+        return moe_config.activation_format
+    if moe_config.moe_parallel_config.use_batched_activation_format:
+        return FusedMoEActivationFormat.BatchedExperts
+    return FusedMoEActivationFormat.Standard
+
+
 def _select_backend(moe_config: Any) -> tuple[Any, type]:
     if moe_config.moe_backend != "auto":
         raise refusal("experts", f"--moe-backend asks for {moe_config.moe_backend}")
     ours = Ctx2LoraExperts
-    is_supported, cause = ours.is_supported_config(ours, moe_config, None, None, _STANDARD)
+    token_format = _format_of_tokens(moe_config)
+    is_supported, cause = ours.is_supported_config(ours, moe_config, None, None, token_format)
     if not is_supported:
         raise refusal("experts", f"our {cause}")
     return UnquantizedMoeBackend.TRITON, ours  # the one that leaves the weights as they are
 
 
 def install() -> str:
-    check_overrides(Ctx2LoraExperts)
+    check_uses(uses.EXPERTS)
+    check_uses(uses.EXPERTS_FROM_0_35 if _CONFIG_HAS_FORMAT else uses.EXPERTS_IN_0_32)
+    check_overrides(
+        Ctx2LoraExperts, optional=["_activated", "_lora_hooks", "_supports_expert_bias"]
+    )
     check_parameters(unquantized_fused_moe_method.select_unquantized_moe_backend, ["moe_config"])
-    choose = RoutedExperts._get_quant_method
+    build = RoutedExperts.__init__
 
-    @wraps(choose)
-    def get_quant_method(*args: Any, **kwargs: Any) -> Any:
-        method = choose(*args, **kwargs)
-        if getattr(method, "experts_cls", None) is not Ctx2LoraExperts:
-            raise refusal(
-                "experts", f"they take only floats, and these use {type(method).__name__}"
-            )
-        return method
+    @wraps(build)
+    def build_and_check(layer: Any, *args: Any, **kwargs: Any) -> None:
+        """A quantised layer, or a model with kernels of its own, never asks for our experts."""
+        build(layer, *args, **kwargs)
+        if getattr(layer.quant_method, "experts_cls", None) is not Ctx2LoraExperts:
+            method = type(layer.quant_method).__name__
+            raise refusal("experts", f"they take only plain floats, and these use {method}")
 
     unquantized_fused_moe_method.select_unquantized_moe_backend = _select_backend
-    RoutedExperts._get_quant_method = get_quant_method
+    RoutedExperts.__init__ = build_and_check
     return "our kernels run the experts"

@@ -4,6 +4,7 @@ On a GPU the `add_*` methods are traced once, with no guards, so they must not b
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 from vllm.platforms import current_platform
 
-from ctx2lora.integrations.seams import check_overrides, check_parameters
+from ctx2lora.integrations.seams import check_overrides, check_parameters, check_uses
+from ctx2lora.integrations.vllm import uses
 from ctx2lora.integrations.vllm.expert_lora import ExpertDeltas
 from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.slots import ANY_RANK, SlotArgs, SlotTable, args_of
+from ctx2lora_kernels.slots import ANY_RANK, SlotArgs, SlotTable, args_of, pair_args
 from ctx2lora_kernels.stacked import expand_op, fused_op, shrink_op
 
 
@@ -47,8 +49,11 @@ class PunicaWrapper(PunicaWrapperBase):
     def update_metadata(
         self, mapping: Any, lora_index_to_id: list[int | None], max_loras: int, vocab_size: int
     ) -> None:
+        # vLLM's layers read the base class's indices. For a prefill it would also work out segments
+        # for kernels that we do not run, and wait for the GPU to do so.
+        as_decode = replace(mapping, is_prefill=False)
+        super().update_metadata(as_decode, lora_index_to_id, max_loras, vocab_size)
         self.is_prefill = mapping.is_prefill
-        self._update_base_metadata(mapping, lora_index_to_id, max_loras, vocab_size)
         slots = {lora_id: slot for slot, lora_id in enumerate(lora_index_to_id)} | {0: -1}
         # From the host's lists, which costs a GPU no launches.
         self.tokens.plan([slots[lora_id] for lora_id in mapping.index_mapping])
@@ -75,6 +80,24 @@ class PunicaWrapper(PunicaWrapperBase):
             _add_unless(self.token_mapping_meta.no_lora_flag_cpu, *arguments, *self._token_args)
         elif not self.no_lora:
             fused_op(choose_backend(y), *arguments, 0, self._token_args)
+
+    def add_lora_grouped_linear(
+        self, y: Tensor, x: Tensor, lora_a_stacked: Tensor, lora_b_stacked: Tensor
+    ) -> None:
+        """From vLLM 0.36 on, MLA's decode adapts each head of `x`, [tokens, heads, in], apart.
+
+        The heads run as experts that every token has chosen.
+        """
+        if not torch.compiler.is_compiling() and self.no_lora:
+            return
+        tokens, heads, _ = x.shape
+        ids = torch.arange(heads, device=x.device).expand(tokens, heads)
+        pairs = pair_args(self._token_args, ids, heads)
+        factors = [_with_dense_matrices(lora_a_stacked)], [_with_dense_matrices(lora_b_stacked)]
+        output = y.contiguous()
+        fused_op(choose_backend(y), _rows(output), x.flatten(0, 1), *factors, 0, pairs)
+        if output is not y:
+            y.copy_(output)
 
     def add_shrink(
         self, y: Tensor, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float
@@ -169,6 +192,13 @@ def _rows(tensor: Tensor, scale: float = 1) -> Tensor:
     return rows if scale == 1 else rows * scale
 
 
+def _with_dense_matrices(stack: Tensor) -> Tensor:
+    """MLA's query side passes transposed factors, which our kernels cannot read in place."""
+    is_shared_by_heads = stack.stride(1) == 0
+    stack = stack[:, :1] if is_shared_by_heads else stack
+    return stack if stack[0, 0].is_contiguous() else stack.contiguous()
+
+
 @torch.library.custom_op("ctx2lora_vllm::add_unless", mutates_args=["y"])
 def _add_unless(
     is_bare: Tensor, y: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], groups: Tensor,
@@ -197,7 +227,8 @@ def _record_ranks(manager: Any, lora_id: int) -> None:
 
 
 def install() -> str:
-    check_overrides(PunicaWrapper)
+    check_uses(uses.LORA)
+    check_overrides(PunicaWrapper, optional=["add_lora_grouped_linear"])
     check_parameters(current_platform.get_punica_wrapper, [])
     check_parameters(activate := LoRAModelManager.activate_adapter, ["lora_id"])
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from vllm.distributed.eplb.policy import EPLB_POLICIES, AbstractEplbPolicy
 
-from ctx2lora.integrations.seams import check_overrides, parameters_of
+from ctx2lora.integrations.seams import check_overrides, check_uses, parameters_of
+from ctx2lora.integrations.vllm import uses
 from ctx2lora.placement.planner.rebalancing import rebalance
 
 
 class PolicyOfArguments(AbstractEplbPolicy):
-    """For 0.32."""
+    """The policy as vLLM 0.32 calls it."""
 
     @classmethod
     def rebalance_experts(
@@ -31,7 +32,7 @@ class PolicyOfArguments(AbstractEplbPolicy):
 
 
 class PolicyOfStats(AbstractEplbPolicy):
-    """For 0.35, which pickles it to a process without plug-ins."""
+    """The policy from vLLM 0.35 on, which pickles it to a process without plug-ins."""
 
     def rebalance_experts(
         self, stats: Any, old_global_expert_indices: Tensor | None = None
@@ -43,7 +44,10 @@ class PolicyOfStats(AbstractEplbPolicy):
 
 
 def install() -> str:
+    check_uses(uses.PLACEMENT)
     takes_stats = "stats" in parameters_of(EPLB_POLICIES["default"].rebalance_experts)
+    if takes_stats:
+        check_uses(uses.PLACEMENT_FROM_0_35)
     policy = PolicyOfStats if takes_stats else PolicyOfArguments
     check_overrides(policy)
     EPLB_POLICIES["default"] = policy  # vLLM refuses a new name

@@ -1,33 +1,32 @@
-"""vLLM's real classes around ours, for what an engine on a CPU does not reach. Also run on 0.35."""
+"""vLLM's real classes around ours, for what an engine on a CPU does not reach."""
 
-import os
+import re
 from importlib.util import find_spec
+from inspect import getsource, isroutine
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import vllm
 from vllm import envs
 from vllm.distributed.eplb import policy as policies
 from vllm.lora.layers import LoRAMapping
-from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.lora.punica_wrapper import PunicaWrapperBase
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.platforms import current_platform
-from vllm.plugins import load_general_plugins
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from ctx2lora import Ctx2LoraError
+from ctx2lora.integrations.vllm import register
 
 IDS = [7, 9, 4]  # of the adapter in each slot
 RANK, WIDTH = 8, 16
+MOE = "vllm.model_executor.layers.fused_moe"
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _plugins():
-    os.environ["CTX2LORA_PLUGINS"] = "lora,experts,placement"
-    load_general_plugins()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("plugins")
 
 
 @pytest.fixture
@@ -54,6 +53,15 @@ def delta(x, slots, a, b, experts=None):
     ).float()
 
 
+def traced_once(layer):
+    """vLLM compiles a model with no guards, so it never traces it again."""
+    drop = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    backend = torch._dynamo.lookup_backend("aot_eager")
+    return torch.compile(
+        layer, backend=lambda graph, inputs: backend(graph, inputs), fullgraph=True, options=drop
+    )
+
+
 def test_the_parts_are_in_the_key_of_the_compile_cache(monkeypatch):
     with_all = envs.compile_factors()
     monkeypatch.setenv("CTX2LORA_PLUGINS", "experts")
@@ -68,16 +76,28 @@ def test_a_trace_of_a_bare_batch_serves_batches_with_adapters(wrapper):
         wrapper.add_lora_linear(y, x, (a, other_a), (b, other_b), 1.0, (WIDTH, 4))
         return y
 
-    drop = {"guard_filter_fn": lambda guards: [False] * len(guards)}
-    backend = torch._dynamo.lookup_backend("aot_eager")
-    compiled = torch.compile(
-        layer, backend=lambda graph, inputs: backend(graph, inputs), fullgraph=True, options=drop
-    )
+    compiled = traced_once(layer)
     for slots in ([-1] * 9, [2, -1, 0, 2, 1], [1], [-1, -1]):
         plan(wrapper, slots)
         torch._dynamo.maybe_mark_dynamic(x := torch.randn(len(slots), WIDTH), 0)
         expected = torch.cat([delta(x, slots, a, b), delta(x, slots, other_a, other_b)], 1)
         torch.testing.assert_close(compiled(x), 1 + expected)
+
+
+def test_a_trace_of_grouped_lora_serves_other_batches(wrapper):
+    a, b = factors(experts=2)
+
+    def layer(x):
+        y = torch.ones_like(x)
+        wrapper.add_lora_grouped_linear(y, x, a, b)
+        return y
+
+    compiled = traced_once(layer)
+    for slots in ([-1] * 5, [2, -1, 0]):
+        plan(wrapper, slots)
+        torch._dynamo.maybe_mark_dynamic(x := torch.randn(len(slots), 2, WIDTH), 0)
+        by_head = [delta(x[:, head], slots, a, b, [head] * len(slots)) for head in range(2)]
+        torch.testing.assert_close(compiled(x), 1 + torch.stack(by_head, 1))
 
 
 @pytest.mark.parametrize("slots", [[1, -1, 0], [-1]])
@@ -128,10 +148,37 @@ def test_vllms_own_experts_get_their_deltas_from_our_wrapper(wrapper):
     torch.testing.assert_close(second.flatten(0, 1), expected)
 
 
-def test_another_expert_backend_is_refused():
-    select = unquantized_fused_moe_method.select_unquantized_moe_backend
-    with pytest.raises(Ctx2LoraError, match="--moe-backend asks for triton"):
-        select(moe_config=SimpleNamespace(moe_backend="triton"))
+def test_our_wrapper_has_all_that_vllm_asks_of_a_wrapper(wrapper):
+    """The base class has methods that are not abstract and yet only raise."""
+    files = Path(vllm.__file__).parent.rglob("*.py")
+    text = "".join(file.read_text() for file in files if "punica_wrapper" not in file.parts)
+    names = set(re.findall(r"\.punica_wrapper\.(?!punica_)(\w+)", text))
+    assert {"add_lora_linear", "token_mapping_meta"} <= names
+    found = {name: getattr(wrapper, name) for name in names}
+    methods = {name: getsource(each) for name, each in found.items() if isroutine(each)}
+    assert [name for name, code in methods.items() if "raise NotImplementedError" in code] == []
+
+
+@pytest.mark.parametrize(
+    ("part", "name"),
+    [
+        ("lora", "vllm.lora.punica_wrapper.PunicaWrapperBase._select_full_linear_output"),
+        ("lora", "vllm.lora.model_manager.LoRAModelManager.get_adapter"),
+        ("experts", f"{MOE}.config.FusedMoEParallelConfig.use_moonep_kernels"),
+        ("experts", f"{MOE}.modular_kernel.FusedMoEExperts._supports_no_act_and_mul"),
+    ],
+)
+def test_a_name_that_has_gone_stops_the_start(part, name, monkeypatch):
+    monkeypatch.setenv("CTX2LORA_PLUGINS", part)
+    monkeypatch.delattr(name)
+    with pytest.raises(Ctx2LoraError, match=f"no longer has {name.rpartition('.')[2]}"):
+        register()
+
+
+def test_a_private_method_with_other_parameters_stops_the_start(monkeypatch):
+    monkeypatch.setattr(PunicaWrapperBase, "_select_full_linear_output", lambda self, y: y)
+    with pytest.raises(Ctx2LoraError, match=r"_select_full_linear_output takes \(y\)"):
+        register()
 
 
 def test_the_policy_balances_with_few_moves():
