@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction
 from ctx2lora.bench.packed_cases import SCHEMES, random_codes
 from ctx2lora.bench.step_cases import StepCase, StepProblem
 from ctx2lora_kernels import SlotTable, route, sort_by_expert, tuning
+from ctx2lora_kernels.checksum import checksums_op
 from ctx2lora_kernels.expert_mlp import ExpertLora, SortedPairs
 from ctx2lora_kernels.pool import Entry
 from ctx2lora_kernels.rows import LoraArgs
@@ -264,6 +265,11 @@ def test_triton_routing(compiled, dtype, tmp_path):
         ids = route(meta(5, count, dtype=dtype), k, **options | {"bias": bias}, backend="triton")[1]
         sort_by_expert(ids, count, backend="triton")
     assert_sound(compiled, dtype, tmp_path, INDEX_KERNELS)
+
+
+def test_triton_checksums(compiled, tmp_path):
+    checksums_op("triton", [meta(4096, 4096, dtype=torch.bfloat16)], [8128])
+    assert_sound(compiled, torch.bfloat16, tmp_path, ["checksum.checksum_kernel"])
 
 
 @pytest.mark.parametrize("compiled", [90], indirect=True)
