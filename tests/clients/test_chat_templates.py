@@ -6,7 +6,6 @@ sends the answer back, and the next prompt must be what the template makes of th
 """
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -127,7 +126,8 @@ def script(name, history, tools, ids, thinks):
     """What the model writes after the prompt, by the template's own account."""
     prompt = rendered(name, history, tools)
     whole = rendered(name, history + turn_and_results(name, ids, thinks), tools)
-    said = whole[len(os.path.commonprefix([prompt, whole])) :].partition(FAMILIES[name].end)[0]
+    shared = next((at for at, each in enumerate(prompt) if whole[at] != each), len(prompt))
+    said = whole[shared:].partition(FAMILIES[name].end)[0]
     if "R1" in name:  # its prompt opens a block that its history leaves out
         return "Hm.</think><" + said[said.index("｜tool▁calls▁begin") :]
     return said
