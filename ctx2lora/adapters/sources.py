@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.io.locations import Location, check_not_lfs_pointer
+from ctx2lora.io.locations import Location, check_not_lfs_pointer, is_hub_id
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -39,10 +39,13 @@ class AdapterSource(NamedTuple):
             folder, file = os.path.split(os.path.abspath(name))
             return cls(Location.of(folder, revision=revision), file)
         path, at, tag = name.partition("@")
-        if not is_gguf(path) or not isinstance(source, str) or path.count("/") < 2:
+        parts = path.split("/")
+        is_on_hub = isinstance(source, str) and len(parts) > 1 and is_hub_id("/".join(parts[:2]))
+        if is_gguf(path) and not is_on_hub:
+            raise Ctx2LoraError("no such file")
+        if not is_gguf(path) or len(parts) < 3:
             return cls(Location.of(source, revision=revision))
-        folder, file = path.rsplit("/", 1)
-        return cls(Location.of(f"{folder}{at}{tag}", revision=revision), file)
+        return cls(Location.of("/".join(parts[:-1]) + at + tag, revision=revision), parts[-1])
 
     def first_file(self) -> Path:
         """PEFT's config, or the GGUF file."""

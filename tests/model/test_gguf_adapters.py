@@ -128,6 +128,8 @@ def test_each_way_to_name_it(tmp_path, monkeypatch):
     assert not AdapterDirectory(folder.parent).has(folder.name)
     with pytest.raises(Ctx2LoraError, match="2 GGUF files; name one"):
         Adapter.load(folder)
+    with pytest.raises(Ctx2LoraError, match="no such file"):
+        Adapter.load(folder / "absent.gguf")
 
 
 @torch.no_grad()
