@@ -137,7 +137,9 @@ def _checked_backend(
         raise ValueError("the in-place ops have no gradient: use torch.no_grad()")
     if not torch.compiler.is_compiling():
         _check_apart(out, [x, *stacks, table.ranks, table.scales], overlaps)
-    return choose_backend(max(out, x, stacks[0], key=lambda each: each.itemsize), requested)
+    # Only the reference takes float64, whichever tensor has it.
+    doubles = [each for each in (x, stacks[0]) if each.dtype == torch.float64]
+    return choose_backend(doubles[0] if doubles else out, requested)
 
 
 def _check_apart(
