@@ -1,7 +1,6 @@
 """Which token of an engine's step uses which slot of its stacked factors."""
 
 from collections.abc import Sequence
-from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -106,7 +105,7 @@ class SlotTable:
         ):
             raise ValueError(f"ids ({describe(ids)}) of {num_experts} experts do not fit the table")
         check_planned(self, ids.shape[0])
-        pairs = copy(self)
+        pairs = object.__new__(SlotTable)  # with no buffers of its own
         pairs._args = pair_args(self._args, sorting.local_ids(ids, expert_map), num_experts)
         pairs._planned, pairs._choices, pairs._is_for_experts = 0, ids.shape[1], True
         return pairs
