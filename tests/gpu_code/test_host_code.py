@@ -20,6 +20,7 @@ from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
 from ctx2lora.model.runner.capture import CudaCapture
 from ctx2lora_kernels import tuning_table
+from ctx2lora_kernels.triton_kernels.sorting import sort_by_expert
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 PROMPT, NEW_TOKENS = prompt_of(5), 3
@@ -147,22 +148,19 @@ def test_a_packed_model_moves_to_the_card(saved):
     assert answer(engine_on_the_card(saved, **packed)) == answer(Engine(on_the_cpu))
 
 
-def unchanged(tensor, device):
-    return tensor
-
-
 FAULTS_IN_THE_ENGINE = {
     "being copied": (Event, "synchronize", lambda self: None),
     "memory in the cache": (torch.cuda, "empty_cache", lambda: None),
     "a stream outside the capture": (Stream, "wait_stream", lambda self, other: None),
-    "a host tensor is given": ("ctx2lora.engine.gpu_executor.staged", unchanged),
+    "on cuda:0 and on the CPU": ("ctx2lora.model.runner.steps.uploaded", lambda x, device: x),
 }
 
 
+@pytest.mark.filterwarnings("error::UserWarning")  # which is how the engine reports a failed step
 @pytest.mark.parametrize("symptom", FAULTS_IN_THE_ENGINE)
 def test_a_fault_planted_in_the_engine_is_caught(saved, symptom, monkeypatch):
     monkeypatch.setattr(*FAULTS_IN_THE_ENGINE[symptom])
-    with pytest.raises(Exception, match=symptom):  # the engine wraps the error of a step
+    with pytest.raises((CardError, UserWarning), match=symptom):
         answer(engine_on_the_card(saved))
 
 
@@ -185,6 +183,7 @@ def refill_during_an_upload(x):
 
 BROKEN_RULES = {
     "on cuda:0 and on the CPU": lambda x: x + torch.ones(4),
+    "a host tensor is given": lambda x: sort_by_expert(torch.zeros(1, 1, dtype=torch.int64), 2),
     "numpy of a device tensor": lambda x: x.numpy(),
     "generator of the other device": lambda x: x.normal_(generator=torch.Generator()),
     "being copied": refill_during_an_upload,

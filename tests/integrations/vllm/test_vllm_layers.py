@@ -36,10 +36,6 @@ RANKS = {1: 3, 2: 16, 3: 8}  # by adapter id. There are two slots, and 0 is no a
 # The third batch puts an adapter of a higher rank into a slot that was used.
 BATCHES = [[1, 0, 3, 3, 1], [0, 0], [2, 3, 0, 2], [2]]
 
-needs_grouped_lora = pytest.mark.skipif(
-    not hasattr(lora_layers, "MLAKVBProjWithLoRA"), reason="this vLLM is older than 0.36"
-)
-
 
 @pytest.fixture(scope="module", autouse=True)
 def _one_rank(plugins, tmp_path_factory):
@@ -154,7 +150,7 @@ def test_the_embedding_and_the_logits(config):
         assert_close(model.logits_processor(model.lm_head, x), expected)
 
 
-@needs_grouped_lora
+@pytest.mark.skipif(not hasattr(lora_layers, "MLAKVBProjWithLoRA"), reason="vLLM 0.32 lacks it")
 @pytest.mark.parametrize("padding", [0, 8], ids=["a dense output", "a slice of a wider one"])
 def test_mla_decode_adapts_its_absorbed_projections(config, padding):
     """MLA multiplies each head's query by its keys' weights, and its output by its values'."""
