@@ -82,7 +82,7 @@ def _read_tensor(file: BinaryIO, name: str, info: TensorInfo) -> Tensor:
         blocks = torch.frombuffer(data, dtype=torch.uint8).numpy()
         return torch.from_numpy(gguf.dequantize(blocks, info.kind)).view(info.shape)
     except NotImplementedError as error:
-        raise Ctx2LoraError(f"{name:.80} is {info.kind.name}, which is not supported") from error
+        raise Ctx2LoraError(f"{name!r:.80} is {info.kind.name}, which is not supported") from error
 
 
 def _read_header(file: BinaryIO, name: str, max_bytes: int | None) -> Header:
@@ -118,9 +118,9 @@ def _check_layout(tensors: dict[str, TensorInfo], size: int) -> None:
     end = 0
     for key, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
         if tensor.offset < end:
-            raise ValueError(f"{key} overlaps another tensor")
+            raise ValueError(f"{key!r:.60} overlaps another tensor")
         if (end := tensor.offset + tensor.nbytes) > size:
-            raise ValueError(f"{key} ends after the file does")
+            raise ValueError(f"{key!r:.60} ends after the file does")
 
 
 class _Cursor:
