@@ -35,7 +35,7 @@ def opening_of(
     reasoning = _own_reasoning(own) or reasoning
     # A grammar makes room for reasoning only where it is announced, or it would invite some.
     stage = Stage.MAY_THINK if reasoning and continued is None else Stage.ANSWERING
-    reasoning, written = reasoning or (calls and calls.reasoning), ""
+    reasoning, written = reasoning or (calls.reasoning if calls else None), ""
     if reasoning is not None:
         opener, closer = reasoning.open.strip(), reasoning.close
         before = end_of_prompt.rstrip().removesuffix((continued or "").strip())

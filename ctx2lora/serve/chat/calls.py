@@ -135,8 +135,9 @@ class CallParser:
 
 def _as_type(text: str, types: set[str]) -> Any:
     """The text stays as it is unless it spells a value of one of the other types."""
+    word = text.strip()
     try:
-        value = _PYTHON_WORDS[word] if (word := text.strip()) in _PYTHON_WORDS else json.loads(text)
+        value: Any = _PYTHON_WORDS[word] if word in _PYTHON_WORDS else json.loads(text)
         spelt = json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text

@@ -12,7 +12,7 @@ _TYPE_NAMES = {
 
 
 def properties_of(function: Function) -> dict[str, Any]:
-    root, properties = function.get("parameters"), {}
+    root, properties = function.get("parameters"), dict[str, Any]()
     for schema in alternatives(root, root):
         if isinstance(own := schema.get("properties"), dict):
             properties |= own
@@ -63,8 +63,9 @@ def in_declared_order(value: Any, root: Any) -> Any:
         if not isinstance(tree, dict | list):
             return []
         children = tree.values() if isinstance(tree, dict) else tree
+        below = [each for child in children for each in declared(child)]
         own = tree.get("properties") if isinstance(tree, dict) else None
-        return [own] * isinstance(own, dict) + [each for c in children for each in declared(c)]
+        return [own, *below] if isinstance(own, dict) else below
 
     def ordered(value: Any) -> Any:
         if isinstance(value, list):
