@@ -1,7 +1,8 @@
 """Keeping transformers from fetching and running code from the hub that nobody asked for."""
 
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -12,6 +13,9 @@ _BUILT_IN = {
     "attn_implementation": (None, "eager", "sdpa", "flex_attention"),
     "experts_implementation": (None, "auto", "eager", "batched_mm", "grouped_mm"),
 }
+# The patches below hold for the whole process, so loads take turns. Two that overlapped would undo
+# each other's patches, and could leave them in place for good.
+_LOADING = threading.RLock()
 
 
 def without_hub_code(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,13 +47,14 @@ def refusing_hub_kernels(options: Mapping[str, Any]) -> Iterator[None]:
     """
     choices = {key: getattr(options.get("config"), f"_{key}", None) for key in _BUILT_IN}
     names_a_kernel = any(options.get(key, choices[key]) not in _BUILT_IN[key] for key in choices)
-    if options.get("use_kernels") or names_a_kernel:
-        yield
-        return
-    with (
-        mock.patch.object(hub_kernels, "get_kernel_hub", _refuse, create=True),
-        mock.patch.object(hub_kernels.LayerRepository, "load", _refuse, create=True),
-    ):
+    with _LOADING, ExitStack() as patches:
+        if not (options.get("use_kernels") or names_a_kernel):
+            # Without the package `kernels`, these names may be absent.
+            for owner, name in (
+                (hub_kernels, "get_kernel_hub"),
+                (hub_kernels.LayerRepository, "load"),
+            ):
+                patches.enter_context(mock.patch.object(owner, name, _refuse, create=True))
         yield
 
 

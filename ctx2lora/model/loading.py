@@ -133,6 +133,8 @@ def _load_foreign_gguf(name: str, config: Any, kwargs: dict[str, Any]) -> Any:
     from ctx2lora.model.weights import gguf_foreign
 
     gguf_foreign.check_file(file := _gguf_file(name, kwargs))
+    if "config" not in kwargs:
+        kwargs = gguf_foreign.corrections(config) | kwargs
     model = load_checked(_model_class(config), name, kwargs, dict, _sets_depth(config, kwargs))
     if not _sets_depth(config, kwargs):
         gguf_foreign.check_model(file, model)

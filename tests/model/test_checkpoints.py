@@ -1,5 +1,7 @@
 """The loader's rule: each parameter comes from the files, and nothing that counts is dropped."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+from threading import Event
 from unittest import mock
 
 import peft
@@ -14,6 +16,7 @@ from transformers.integrations import hub_kernels
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.bench.cases import relative_error
+from ctx2lora.model.hub_code import refusing_hub_kernels
 from ctx2lora.model.loading import empty_model, load_model
 from ctx2lora_kernels.packed_tensor import PackedTensor
 
@@ -123,6 +126,14 @@ def test_only_a_classifier_needs_berts_pooler(tmp_path):
 
 
 @torch.no_grad()
+def test_electras_spare_projection_is_passed_over(tmp_path):
+    config = hf.ElectraConfig(**DECODER, embedding_size=(width := DECODER["hidden_size"]))
+    (model := hf.ElectraForPreTraining(config).eval()).save_pretrained(tmp_path)
+    changed(tmp_path, {"electra.embeddings_project.weight": torch.ones(width, width)})
+    assert torch.equal(load_model(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+@torch.no_grad()
 def test_a_text_model_loads_from_the_files_of_its_multimodal_twin(tmp_path):
     (whole := multimodal_model("gemma3")).save_pretrained(tmp_path)
     whole.config.text_config.save_pretrained(tmp_path)
@@ -226,6 +237,23 @@ def test_a_config_cannot_choose_a_kernel_from_the_hub(load_changed, fetch, tmp_p
     assert model.config._attn_implementation == "sdpa"
     assert empty_model(str(tmp_path), None, None).config._attn_implementation == "sdpa"
     assert not fetch.called
+
+
+def test_loads_in_two_threads_keep_the_refusal_and_then_lift_it(fetch):
+    is_first_done = Event()
+
+    def second_load():
+        with refusing_hub_kernels({}):
+            is_first_done.wait()
+            with pytest.raises(FileNotFoundError, match="use_kernels=True"):
+                hub_kernels.get_kernel("some/kernel")
+
+    with ThreadPoolExecutor() as threads:
+        with refusing_hub_kernels({}):
+            wait([second := threads.submit(second_load)], timeout=0.1)
+        is_first_done.set()
+        second.result()
+    assert (hub_kernels.get_kernel_hub, fetch.called) == (fetch, False)
 
 
 def test_a_layer_cannot_fetch_its_own_kernel(fetch, tmp_path, monkeypatch):

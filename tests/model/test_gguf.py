@@ -126,6 +126,8 @@ NOTES = {".someone.quantized_by": "me", ".quantize.imatrix.entries_count": 7, "p
         ("granite", {}, with_keys({"attention.head_count_kv": [2, 2], "ssm.state_size": 128})),
         ("qwen2_moe", {"norm_topk_prob": True}, with_keys({"expert_weights_norm": True})),
         ("qwen2", {}, with_keys(NOTES | {"attention.causal": True, "expert_count": 0})),
+        ("qwen2", {}, with_keys({"use_parallel_residual": True})),  # as Qwen 1.5's files say
+        ("gemma3", {}, with_keys({"mm.tokens_per_image": 256, "vision.block_count": 27})),
         ("qwen2", {}, with_a_block_for_further_tokens),
         ("mixtral", {}, with_experts_one_by_one),
     ],
@@ -150,6 +152,27 @@ def test_what_transformers_would_pass_over_is_refused(edit, options, cause, path
     monkeypatch.setattr("ctx2lora.model.weights.gguf_model.MODEL_TYPES", {})
     with pytest.raises(Ctx2LoraError, match=cause):
         load_model(min(path.parent.iterdir()))
+
+
+@torch.no_grad()
+def test_flan_t5_keeps_its_activation_and_its_unscaled_head(path):
+    sizes = {"vocab_size": 64, "d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4}
+    config = hf.T5Config(
+        num_layers=1, feed_forward_proj="gated-gelu", tie_word_embeddings=False, **sizes
+    )
+    floats, writer = hf.T5ForConditionalGeneration(config).eval(), gguf.GGUFWriter(path, "t5")
+    settings = {"block_count": 1, "vocab_size": 64, "embedding_length": 32, "key_length": 8}
+    for name, value in (settings | {"feed_forward_length": 48, "head_count": 4}).items():
+        getattr(writer, f"add_{name}")(value)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5, 1)
+    for name, tensor in floats.named_parameters():
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    logits, expected = (m(IDS, decoder_input_ids=IDS).logits for m in (load_model(path), floats))
+    assert relative_error(logits, expected) < 2e-5
 
 
 def test_another_type_is_widened_with_a_notice(path, caplog):

@@ -29,6 +29,8 @@ _DERIVED = re.compile(
     r"|version|_extra_state)$"
 )
 _FOR_TRAINING = re.compile(r"(^|\.)(masked_spec_embed|num_batches_tracked)$")
+# Google's ELECTRA files hold this layer even where the embedding needs no projection.
+_NEVER_RUN = re.compile(r"(^|\.)embeddings_project\.(weight|bias)$")
 # Networks that may lie inside the base model, and that its layers do not read.
 _BRANCH = re.compile(
     r"(^|[._])(pooler|head|mtp|nextn|vision|visual|image|video|audio|projector|connector)([._]|$)"
@@ -103,7 +105,7 @@ def _dropped(model: Any, keys: set[str], is_cut: bool) -> list[str]:
     mtp_count = max(getattr(config, name, None) or 0 for name in _MTP_COUNTS)
     dropped = []
     for key in keys:
-        is_leftover = _DERIVED.search(key) or _FOR_TRAINING.search(key)
+        is_leftover = any(kind.search(key) for kind in (_DERIVED, _FOR_TRAINING, _NEVER_RUN))
         if is_leftover or key.rpartition(".")[2] in ROUNDING_PARTS:
             continue
         modules, rest = _follow(model, key)

@@ -26,6 +26,15 @@ def check_file(file: GgufFile) -> None:
         )
 
 
+def corrections(config: Any) -> dict[str, Any]:
+    """Fields of the config that follow from the architecture, and that transformers gets wrong."""
+    if config.model_type != "t5":
+        return {}
+    # It reads only T5 1.1 and Flan-T5, but gives them the first T5's ReLU and its scaled head.
+    activation = {"feed_forward_proj": "gated-gelu", "dense_act_fn": "gelu_new"}
+    return activation | {"scale_decoder_outputs": False}
+
+
 def check_model(file: GgufFile, model: Any) -> None:
     _check_settings(GgufSettings(file.fields), model.config)
     _check_tensors(file, model)

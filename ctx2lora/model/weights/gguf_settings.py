@@ -15,8 +15,10 @@ _HARMLESS = (
     "expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_used_count",
     "pooling_type", "rope.dimension_sections", "rope.scaling.finetuned", "ssm.conv_kernel",
     "ssm.group_count", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank",
-    "tensor_data_layout", "vocab_size",
+    "tensor_data_layout", "use_parallel_residual", "vocab_size",
 )  # fmt: skip
+# A file of a text model may still describe its towers. Their tensors are refused if it has them.
+_TOWERS = ("audio.", "mm.", "vision.")
 # The value with which a key changes nothing. For any other key, that is zero or false.
 _NEUTRAL: dict[str, Any] = {
     "attention.causal": True,
@@ -40,7 +42,7 @@ class GgufSettings:
         self.architecture = str(fields.get("general.architecture", ""))
         self._fields, prefix = fields, f"{self.architecture}."
         self._own = {k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)}
-        self._used = set(_HARMLESS)
+        self._used = {*_HARMLESS, *(key for key in self._own if key.startswith(_TOWERS))}
 
     def by_layer(self, key: str, default: Any = None) -> Any:
         """The value as it is stored, which may be a list."""
