@@ -93,6 +93,8 @@ LISTS = [(token, layer, *IDS[token, layer]) for token, layer in product(range(12
         (csv("step,layer,expert,weight", [(*each, 0.25) for each in CHOICES]), False),
         (csv(",step,layer,expert", [(n, *each) for n, each in enumerate(CHOICES)]), False),
         (csv("position,layer,expert,gpu", [(*each, each[2] // 4) for each in CHOICES]), False),
+        (csv("step,layer,expert,time", [(*each, 1700 + 9 * each[0]) for each in CHOICES]), False),
+        (csv("step,layer,expert,rank", [(*c, n % 4) for n, c in enumerate(CHOICES)]), False),
         (csv("token,layer,e0,e1,e2,e3", LISTS), False),
         (csv("step,layer,top1,top2,top3,top4", LISTS), False),
         (csv("step,layer,e0,e1,e2,e3", LISTS), True),

@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.placement.layouts import Ints
+from ctx2lora.placement.layouts import Ints, copy_numbers
 from ctx2lora.placement.models import MAX_EXPERTS
 from ctx2lora.placement.traces.reading import Reading
 from ctx2lora.placement.traces.table_rows import SAVE_COUNTS, Columns, list_of
@@ -35,23 +36,24 @@ class TableCheck:
     def __init__(self, columns: Columns, reading: Reading) -> None:
         self._columns, self._reading = columns, reading
         self.names_tokens = columns.names_tokens
-        # The unread columns that have held one whole number for each expert in every row so far.
-        self._count_columns: list[str] = []
+        # The values of each unread column that has so far held a whole number for each expert.
+        self._numbers: dict[str, list[float]] = {}
         if columns.names_tokens:
             return
         if not columns.slot:
-            self._count_columns = [key for name, key in columns.unread if name not in _ROW_NUMBERS]
+            self._numbers = {key: [] for name, key in columns.unread if name not in _ROW_NUMBERS}
         if columns.may_be_by_expert and len(columns.experts) >= _FEWEST_EXPERTS:
             cause = f"it has the columns {columns.experts[0]!r} to {columns.experts[-1]!r}"
             _require_k(f"{cause} and none for the token", len(columns.experts), reading)
 
     def see(self, cells: Mapping[str, Any], experts: int) -> None:
-        def holds_counts(key: str) -> bool:
-            values = [each for each in list_of(cells.get(key)) if each != ""]
-            return len(values) == experts and all(_COUNT.fullmatch(str(each)) for each in values)
-
-        if self._count_columns:
-            self._count_columns = list(filter(holds_counts, self._count_columns))
+        """`experts` is how many the row names."""
+        for key in list(self._numbers):
+            values = [str(each) for each in list_of(cells.get(key)) if each != ""]
+            if len(values) == experts and all(map(_COUNT.fullmatch, values)):
+                self._numbers[key] += map(float, values)
+            else:
+                del self._numbers[key]
 
     def check_lists(self, ids: Ints) -> None:
         """Refuses rows of a count for each expert. `ids` is [tokens, layers, k]."""
@@ -72,6 +74,7 @@ class TableCheck:
         The arrays have an entry for each expert that a row names. A group is the rows of one layer
         that no column tells apart. If `is_cut`, more rows follow, and the last group may lack some.
         """
+        numbers, self._numbers = self._numbers, {}  # later rows need not be kept
         if not self._columns.unread:
             return
         _, first, group, sizes = np.unique(group, True, return_inverse=True, return_counts=True)
@@ -85,9 +88,18 @@ class TableCheck:
             raise _ambiguous(
                 f"every token would have the same {k} experts", f"--top-k {k} and --experts"
             )
-        if self._count_columns and not is_k_stated:
-            cause = f"its column {self._count_columns[0]!r:.40} holds whole numbers"
+        suspects = [key for key in numbers if _may_be_counts(np.array(numbers[key]), group, first)]
+        if suspects and not is_k_stated:
+            cause = f"its column {suspects[0]!r:.40} holds whole numbers"
             raise _ambiguous(f"{cause} and none names the token", f"--top-k {k}")
+
+
+def _may_be_counts(values: NDArray[np.float64], group: Ints, first: Ints) -> bool:
+    """A time or a batch's size is the same for all experts of a group, and their rank counts up."""
+    if len(first) == len(values):  # each group has one expert
+        return bool(np.ptp(values))
+    rise = values - values[first][group]
+    return bool(rise.any()) and not np.array_equal(rise, copy_numbers(group))
 
 
 def _is_a_listing(group: Ints, layer: Ints, expert: Ints, first: Ints, is_cut: bool) -> bool:

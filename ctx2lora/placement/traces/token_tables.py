@@ -82,7 +82,7 @@ class TokenTable:
         width = self._width or len(choices[0])
         if odd := [len(ids) for ids in choices if len(ids) != width]:
             raise Ctx2LoraError(f"{odd[0]} experts, where the rows before have {width}")
-        check.see(cells, width)
+        check.see(cells, width * len(choices))
         if layer != self._last_layer:
             if self._are_layers_fixed and layer not in self._layers:
                 raise Ctx2LoraError(f"the tokens before have no layer {layer}; {_SORT}")
