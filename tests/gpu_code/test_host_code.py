@@ -12,7 +12,14 @@ import torch
 from engine_cases import Served, prompt_of
 from stand_in.state import CardError
 from stand_in.streams import Event, Stream
-from tiny_models import tiny_model, word_tokenizer
+from tiny_models import (
+    assert_same_logits,
+    expected_logits,
+    save_adapter,
+    tiny_inputs,
+    tiny_model,
+    word_tokenizer,
+)
 
 from ctx2lora import Engine, MultiLoraModel
 from ctx2lora.bench import samplers, server_process, timing, tune
@@ -146,6 +153,21 @@ def test_a_packed_model_moves_to_the_card(saved):
     on_the_cpu = MultiLoraModel.from_pretrained(saved.model, **packed)
     on_the_cpu.load_adapter(saved.adapters / "a", "a")
     assert answer(engine_on_the_card(saved, **packed)) == answer(Engine(on_the_cpu))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "recipe"),
+    [("gpt2", {"use_dora": True}), ("qwen3_moe", {"target_parameters": ["experts.down_proj"]})],
+)
+def test_a_mixed_batch_on_the_patched_layers(architecture, recipe, tmp_path):
+    make = partial(tiny_model, architecture, num_hidden_layers=1)
+    folders, names = {"a": save_adapter(make(), tmp_path, **recipe)}, ["a", "__base__", "a"]
+    model, inputs = MultiLoraModel(make().to(CUDA)), tiny_inputs(architecture, len(names))
+    model.load_adapter(folders["a"], "a")
+    with torch.no_grad():
+        on_the_card = {name: tensor.to(CUDA) for name, tensor in inputs.items()}
+        logits = model(**on_the_card, adapter_names=names).logits
+    assert_same_logits(logits.cpu(), expected_logits(make, folders, names, inputs))
 
 
 FAULTS_IN_THE_ENGINE = {
