@@ -21,7 +21,7 @@ from ctx2lora.model.loading import load_model
 from ctx2lora.model.patch.registry import is_patched
 from ctx2lora.model.patch.stray_names import STRAY_NAMES
 from ctx2lora.model.pipelines import let_pipelines_take_names
-from ctx2lora.model.rows.probe import layout_of
+from ctx2lora.model.rows.probe import forget_failure, layout_of
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import dtype_of
 from ctx2lora_kernels.backends import KERNEL_DTYPES
@@ -245,8 +245,12 @@ class MultiLoraModel(nn.Module):
                     needs_rows=needs_rows,
                 )
             batch = AdaptedBatch(pinned, ids, copies, may_compile, layout)
-            with runtime.patch.running(batch):
-                yield Call(runtime, batch, main_input, kwargs, compiled)
+            try:
+                with runtime.patch.running(batch):
+                    yield Call(runtime, batch, main_input, kwargs, compiled)
+            except Exception:
+                forget_failure(runtime.patch, layout)
+                raise
 
     def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         names = (

@@ -90,6 +90,10 @@ ARRANGEMENTS = {
         3,
     ),
     "tokens selected": (selected, 3),
+    "equal queries": (
+        lambda layer, x, _: x + layer(torch.eye(3, 8).expand(len(x), 3, 8))[:, :1],
+        1,
+    ),
     "a table": (lambda layer, x, _: x + layer(torch.eye(4, 8)).sum(0), 3),
 }
 
@@ -121,6 +125,70 @@ def test_one_token_does_not_hide_that_time_comes_first(tmp_path):
     adapted = Adapted(toy, tmp_path, target_modules=["second"])
     for length in (1, 4):
         adapted.check(tokens(length), lambda output: output["rows first"])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_selection_of_one_token_a_row_in_the_probe_proves_nothing(mode, tmp_path):
+    def large_ids(layer, x, ids):
+        places = torch.where(ids > 50)
+        return x.index_put(places, layer(x[places]))
+
+    adapted = Adapted(Toy(large_ids), tmp_path, target_modules=["second"])
+    ids = torch.tensor([[60, 10, 10], [70, 71, 10], [10, 10, 10], [80, 10, 10]])
+    with mode():
+        output = adapted.model(input_ids=ids, adapter_names=NAMES)["rows first"]
+    expected = adapted.by_row(lambda model: model(input_ids=ids)["rows first"])
+    assert_same_logits(output, torch.stack(expected))
+
+
+def test_a_call_with_bad_inputs_does_not_decide_for_later_ones(tmp_path):
+    adapted = Adapted(Toy(ARRANGEMENTS["rows first"][0]), tmp_path, target_modules=["second"])
+    with pytest.raises(RuntimeError, match="indices"):
+        adapted.model(input_ids=tokens(4)["input_ids"].float(), adapter_names=NAMES)
+    adapted.passes = 0
+    adapted.check(tokens(4), lambda output: output["rows first"])
+    assert adapted.passes == 1
+
+
+def test_a_weight_that_is_only_read_is_found_though_the_probe_fails(tmp_path):
+    def of_one_language(layer, x, ids):
+        if ids[:, 0].unique().numel() > 1:
+            raise ValueError("all rows must begin with the same token")
+        return x @ layer.weight.T
+
+    adapted, inputs = Adapted(Toy(of_one_language), tmp_path, target_modules=["second"]), tokens(4)
+    inputs["input_ids"][:, 0] = 10
+    with pytest.raises(Ctx2LoraError, match="without calling the layer"):
+        adapted.model(**inputs, adapter_names=NAMES)
+
+
+@pytest.mark.parametrize("kind", ["bart", "t5"])
+def test_a_classifier_of_the_end_token_takes_one_pass_and_labels(kind, tmp_path, caplog):
+    widths = {"d_ff": 24, "d_kv": 8, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
+    depths = {"decoder_layers": 2, "num_decoder_layers": 2}
+    options = DECODER | widths | depths | {"decoder_attention_heads": 2}
+    model = built(hf.AutoModelForSequenceClassification, kind, **options, decoder_start_token_id=0)
+    adapted = Adapted(model, tmp_path, target_modules=["v", "v_proj", "dense"])
+    inputs, labels = tokens(5), torch.tensor([0, 1, 1, 0])
+    inputs["input_ids"][:, -1] = model.config.eos_token_id
+    inputs["input_ids"][0, 1] = model.config.eos_token_id + 1
+    logits = torch.stack(adapted.by_row(lambda model: model(**inputs).logits))
+    output = adapted.model(**inputs, labels=labels, adapter_names=NAMES)
+    assert_same_logits(output.logits, logits)
+    assert_same_logits(output.loss, nn.functional.cross_entropy(logits, labels))
+    assert "once for each" not in caplog.text
+
+
+def test_blip_captions_images_in_one_pass(tmp_path, caplog):
+    text = DECODER | {"encoder_hidden_size": CLIP["hidden_size"], "sep_token_id": 2}
+    model = built(
+        hf.AutoModelForImageTextToText, "blip", text_config=text, vision_config=dict(CLIP)
+    )
+    adapted = Adapted(model, tmp_path, target_modules=["qkv", "value"])
+    options = {"pixel_values": torch.randn(4, 3, 8, 8), "max_new_tokens": 2, "min_new_tokens": 2}
+    expected = torch.stack(adapted.by_row(lambda model: model.generate(**options)))
+    assert torch.equal(adapted.model.generate(**options, adapter_names=NAMES), expected)
+    assert "once for each" not in caplog.text
 
 
 def deberta():

@@ -19,6 +19,7 @@ from ctx2lora.model.sites import token_tables
 
 ROWS, ODD_ROW = 4, 1
 _TEXT_LENGTH = 7  # a prime, so that chunks of the flattened tokens do not end where the rows do
+_TEXT_INPUTS = ("input_ids", "inputs_embeds", "encoder_outputs")
 _FLOATS_OF_TEXT = {"inputs_embeds", "attention_mask"}
 
 Inputs = dict[str, Any]  # an argument that has no name is under its position, such as "0"
@@ -127,14 +128,22 @@ def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
             tensor[ODD_ROW] = _changed(model, name, tensor[ODD_ROW])
         return tensor
 
+    # A classifier makes its decoder's input from the encoder's, and needs them equally long.
+    generates = hasattr(model, "generate")
+    needs_decoder_ids = generates or any(name.startswith("decoder_") for name in inputs)
     if is_encoder_decoder(model):
         inputs = {name: each for name, each in inputs.items() if not name.startswith("decoder_")}
     if drops_rows(model):
         inputs = one_window(model, inputs)
     inputs = {n: tree_map_only(Tensor, partial(copied, n), value) for n, value in inputs.items()}
-    names, ids = _parameters_of(model), inputs.get("input_ids")
-    if is_encoder_decoder(model) and "decoder_input_ids" in names:
+    names = _parameters_of(model)
+    if is_encoder_decoder(model) and needs_decoder_ids and "decoder_input_ids" in names:
         inputs["decoder_input_ids"] = _made_up_ids(model, count)
+    # BLIP generates from an image alone, but its forward needs text.
+    has_text = any(inputs.get(name) is not None for name in _TEXT_INPUTS)
+    if generates and "input_ids" in names and not has_text:
+        inputs["input_ids"] = _made_up_ids(model, count)
+    ids = inputs.get("input_ids")
     if "position_ids" in names and isinstance(ids, Tensor) and ids.dim() == 2:
         inputs["position_ids"] = _positions(ids)
     return inputs
@@ -149,13 +158,20 @@ def _changed(model: Any, name: str, row: Tensor) -> Tensor:
         noise = torch.randn(row.shape, generator=generator, device="cpu").to(row)
         return row + noise * (float(row.abs().mean()) or 1.0)
     if name.endswith("input_ids") or name in ("0", *_parameters_of(model)[:1]):
-        is_kept = torch.isin(row, row.new_tensor(placeholder_ids(model)))
-        other = torch.where(is_kept, row, (row - 1).abs())
+        counted, other = row.new_tensor(_counted_ids(model)), (row - 1).abs()
+        is_kept = torch.isin(row, counted) | torch.isin(other, counted)
+        other = torch.where(is_kept, row, other)
         if row.dim() == 1 and len(row) > 1 and not is_kept[-1] and not is_encoder_decoder(model):
             # Some models find a row's length from its padding.
             other[-1] = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
         return other
     return row
+
+
+def _counted_ids(model: Any) -> list[int]:
+    """A model may need as many of these in one row as in another, as BART does of end tokens."""
+    end = getattr(model.config, "eos_token_id", None) if is_encoder_decoder(model) else None
+    return placeholder_ids(model) + ([end] if isinstance(end, int) else [])
 
 
 def _made_up_ids(model: Any, count: int) -> Tensor:

@@ -18,7 +18,7 @@ from ctx2lora.model.sites import Site
 aten = torch.ops.aten
 # Equal rows may differ by rounding. The odd row must differ from them this many times more.
 _CONTRAST = 8
-_SELECTIONS = (aten.nonzero, aten.nonzero_numpy, aten.masked_select, aten.argwhere)
+_SELECTIONS = (aten.nonzero, aten.masked_select)
 
 
 def has_pattern(tensor: Tensor, axis: int) -> bool:
@@ -37,16 +37,19 @@ class OpWatcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.used: set[int] = set()  # the ids of the parameters that ops have read
-        self.has_selected = False  # whether a size has followed from data since rows were seen
+        # The latest tensor whose size followed from data, unless rows have been seen since then.
+        self.selection: Tensor | None = None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         op, kwargs = func.overloadpacket, kwargs or {}
+        if torch.is_inference_mode_enabled():  # which hands us `where` and `dropout` whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         self.used.update(id(each) for each in tensors if isinstance(each, torch.nn.Parameter))
-        is_masked = op is aten.index and any(each.dtype == torch.bool for each in tensors[1:])
-        self.has_selected |= is_masked or op in _SELECTIONS
         # Noise would make equal rows differ, and drawing it would advance the user's generator.
         if op in (aten.rand, aten.randn):
             kwargs.pop("generator", None)
@@ -55,7 +58,16 @@ class OpWatcher(TorchDispatchMode):
             return args[0].fill_(1)
         if op in (aten.rand_like, aten.randn_like):
             return aten.ones_like(*args, **kwargs)
-        return func(*args, **kwargs)
+        if op is aten.native_dropout:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        result = func(*args, **kwargs)
+        is_masked = op is aten.index and any(each.dtype == torch.bool for each in tensors[1:])
+        if is_masked or op in _SELECTIONS:
+            self.selection = result
+        elif op is aten.view and args[0] is self.selection and result.shape[:-2] == (ROWS,):
+            # The model itself gives each row an equal part, as BART does with its end tokens.
+            self.selection = None
+        return result
 
 
 class Observer(Batch):
@@ -69,9 +81,8 @@ class Observer(Batch):
         self._lost: set[str] = set()
         self._bypassed: set[str] = set()
         self._output_axes: dict[OutputKey, int | None] = {}
-        self._leading = torch.Size(
-            [0]
-        )  # the axes but the last, of the latest input with rows first
+        # All axes but the last, of the latest input that had the rows first.
+        self._leading = torch.Size([0])
 
     def watch(self, model: Any, inputs: Inputs) -> Any:
         """Runs one forward pass, and returns its output."""
@@ -119,20 +130,30 @@ class Observer(Batch):
         if x.dim() < 2 or x.is_nested:
             return None
         if not has_pattern(x, 0):
-            # An input that is the same in all rows shows nothing, but two different sizes do.
-            is_rows_by_tokens = x.shape[:2] == self._leading and x.shape[1] != ROWS
-            return 1 if is_rows_by_tokens and bool((x == x[:1]).all()) else None
+            return self._share_of_copies(x)
         share = len(x) // ROWS
         if share == 1 and x.dim() > 2:
-            self._leading, self._ops.has_selected = x.shape[:-1], False
+            self._leading, self._ops.selection = x.shape[:-1], None
             return share
         # A decode step has as many tokens as rows, so there the prompt's pass decides.
         if x.dim() == 2 and len(x) == self._leading.numel() and (share > 1 or TOKENS in earlier):
             return TOKENS
         # After a selection, the rows may have had equally many entries only by chance.
-        if self._ops.has_selected and share not in earlier:
+        if self._ops.selection is not None and share not in earlier:
             return None
         return share if share == 1 or x.dim() > 2 else None
+
+    def _share_of_copies(self, x: Tensor) -> int | None:
+        """For an input that is the same in all rows, such as the queries of DETR or a Q-Former.
+
+        A model would not pass four equal copies to a layer, unless there is one for each row.
+        """
+        if len(x) != ROWS or ROWS in x.shape[1 : max(x.dim() - 1, 2)] or (x != x[:1]).any():
+            return None
+        if x.dim() == 2:  # the ids of an embedding, or else tokens that happen to be equal
+            return 1 if x.shape == self._leading else None
+        self._leading = x.shape[:-1]
+        return 1
 
 
 def _weights_of(site: Site) -> set[int]:

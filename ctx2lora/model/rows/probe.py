@@ -68,6 +68,14 @@ def layout_of(
     return layout
 
 
+def forget_failure(patch: Patch, layout: Layout) -> None:
+    """After a call has failed. Its inputs may be why its probe did, and later calls have others."""
+    if layout.failure is not None:
+        with _probing:
+            kept = _layouts.get(patch, {})
+            _layouts[patch] = {key: each for key, each in kept.items() if each is not layout}
+
+
 def unfollowed_paths(layout: Layout, patch: Patch, pinned: Pinned) -> list[str]:
     """The adapted modules whose rows are not known. It raises if an adapter would do nothing."""
     known = _unfollowed.get(layout)
@@ -138,5 +146,10 @@ def _probe(model: Any, patch: Patch, like: probes.Inputs | None, rows: int, coun
                 with suppress(Exception):
                     observer.watch(model, probes.next_text_inputs(inputs) | {keyword: cache})
     except Exception as error:  # the call itself will show whether its inputs are at fault
-        return Layout(failure=first_line(error))
-    return observer.layout()
+        failure = first_line(error)
+    else:
+        return observer.layout()
+    if like is None or count == 1:
+        return Layout(failure=failure)
+    # The call's first row, alone and unchanged, may still show the weights that are used.
+    return Layout(bypassed=_probe(model, patch, like, rows, 1).bypassed, failure=failure)
