@@ -41,6 +41,7 @@ class EngineCore:
         usual_size, usual_tokens = default_batch(model.device)
         batch_size = batch_size or usual_size
         self._window = context_window(model.config) or torch.inf
+        self._suppressed_tokens = tuple(model.generation_config.suppress_tokens or ())
         if cache_tokens is None:
             affordable = affordable_tokens(runtime)
             cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
@@ -123,6 +124,7 @@ class EngineCore:
             except Ctx2LoraError as error:
                 return self.end(request, "error", str(error))
         request.shares_blocks = self._paged is not None and not has_extras
+        request.suppressed_tokens = self._suppressed_tokens
         self.scheduler.waiting.append(request)
 
     def end(self, request: Request, reason: str, error: str | None = None) -> None:

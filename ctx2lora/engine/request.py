@@ -43,6 +43,7 @@ class Request:
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
     shares_blocks: bool = True
+    suppressed_tokens: tuple[int, ...] = ()  # the model must never say these
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -77,7 +78,7 @@ class Request:
     @property
     def is_plain(self) -> bool:
         is_free = self.matcher is None and self.generated >= self.params.min_tokens
-        return is_free and self.params.is_plain
+        return is_free and not self.suppressed_tokens and self.params.is_plain
 
     def uniform(self) -> float:
         """One draw for each token, even if its step is run twice."""

@@ -81,9 +81,9 @@ def _penalise(logits: Tensor, request: Request) -> None:
     if params.logit_bias:
         biases = logits.new_tensor([*map(float, params.logit_bias.values())])
         logits[_ids(params.logit_bias, logits)] += biases
-    ends = [token for token in params.end_tokens if token < len(logits)]
-    if request.generated < params.min_tokens and ends:
-        barred = logits.index_fill(0, _ids(ends, logits), -torch.inf)
+    ends = params.end_tokens if request.generated < params.min_tokens else ()
+    if unwanted := [t for t in (*request.suppressed_tokens, *ends) if 0 <= t < len(logits)]:
+        barred = logits.index_fill(0, _ids(unwanted, logits), -torch.inf)
         # A grammar may allow nothing else.
         logits.copy_(torch.where(barred.max() > -torch.inf, barred, logits))
     if (penalty := float(params.repetition_penalty)) != 1:

@@ -247,6 +247,15 @@ def test_an_answer_ends_with_its_turn(token, others, ends, model_file):
     assert generated[0, 1:].tolist() == answer.token_ids
 
 
+def test_the_engine_never_says_a_token_that_the_file_suppresses(model_file):
+    fields = byte_level("qwen2")
+    fields["suppress_tokens"] = [fields["tokens"].index("!"), 0]
+    model = MultiLoraModel.from_pretrained(model_file(fields, ["ok", "!"]))
+    answers = Engine(model).generate(["a"], max_new_tokens=5, n=2)
+    # With "!" barred all logits are equal, and the first token that is left is the end.
+    assert [each.token_ids for each in answers] == [[fields["tokens"].index("ok"), 1]] * 2
+
+
 def test_the_generation_config_is_the_file_s_unless_the_caller_says_otherwise(model_file):
     path = model_file(byte_level("qwen2", others={"</s>": NORMAL}, suppress_tokens=[7]))
     own = load_model(path).generation_config
