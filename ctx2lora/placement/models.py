@@ -59,6 +59,11 @@ def read_model(source: str | os.PathLike[str]) -> MoeModel:
         raise Ctx2LoraError(f"expected a model's folder or hub id, not {type(source).__name__}")
     is_file = (path := user_path(source)).is_file()
     with prefixed(str(source)):
+        if path.suffix.lower() == ".gguf" and not path.is_dir():
+            raise Ctx2LoraError(
+                "the sizes are not read from a GGUF file; name the original model or its "
+                "config.json, or leave the model out"
+            )
         location = Location.of(path.parent if is_file else source)
         path = path if is_file else location.find("config.json")
         quantisation = location.optional("hf_quant_config.json")  # NVIDIA's checkpoints have it

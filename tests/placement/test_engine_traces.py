@@ -318,3 +318,5 @@ def test_a_model_numbers_the_layers_or_is_refused(tmp_path):
         load([1, 1], experts=16)
     with pytest.raises(Ctx2LoraError, match="no routed experts"):
         read_model(write_config(tmp_path, n_routed_experts=None))
+    with pytest.raises(Ctx2LoraError, match="GGUF file; name the original model"):
+        read_model(tmp_path / "model.gguf")
