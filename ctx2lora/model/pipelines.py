@@ -5,11 +5,13 @@ learns of it. We take it out first, and give the pipeline a model that has the n
 """
 
 import copy
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, wraps
 from typing import Any
 
-from transformers.pipelines.base import Pipeline
+from transformers.pipelines.base import ChunkPipeline, Pipeline
+
+from ctx2lora.errors import Ctx2LoraError
 
 
 def let_pipelines_take_names(with_names: Callable[[Any, Any], Any]) -> None:
@@ -25,15 +27,36 @@ def let_pipelines_take_names(with_names: Callable[[Any, Any], Any]) -> None:
 
     @wraps(stock_init)
     def init(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        bound = named(model, kwargs)
+        names, bound = kwargs.get("adapter_names"), named(model, kwargs)
         stock_init(self, model if bound is None else bound, *args, **kwargs)
+        if bound is not None:
+            _keep_inputs_whole(self, names)
 
     @wraps(stock_call)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (bound := named(self.model, kwargs)) is not None:
+        names, bound = kwargs.get("adapter_names"), named(self.model, kwargs)
+        if bound is not None:
             # A copy, because other threads use the pipeline, and its results may be read lazily.
             self = copy.copy(self)
             self.model = bound
+            _keep_inputs_whole(self, names)
         return stock_call(self, *args, **kwargs)
 
     Pipeline.__init__, Pipeline.__call__ = init, call
+
+
+def _keep_inputs_whole(pipeline: Any, names: object) -> None:
+    """Some pipelines make a row of each label or chunk, and these would get other inputs' names."""
+    is_mixed = isinstance(names, Sequence) and any(name != names[0] for name in names)
+    if is_mixed and isinstance(pipeline, ChunkPipeline):
+        pipeline.preprocess = partial(_one_row, pipeline.preprocess)
+
+
+def _one_row(preprocess: Callable[..., Iterator[Any]], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    for row in preprocess(*args, **kwargs):
+        if not row["is_last"]:
+            raise Ctx2LoraError(
+                "this pipeline makes several rows of one input, so adapter_names cannot differ "
+                "from row to row; call it once for each adapter"
+            )
+        yield row

@@ -126,6 +126,21 @@ def test_a_pipeline_that_does_not_generate_applies_the_names(served, task, archi
     assert number(bound(text)) == pytest.approx(adapted, rel=1e-4)
 
 
+def test_names_for_texts_do_not_go_to_the_labels_of_one_text(served):
+    s, tokenizer = served("roberta"), word_tokenizer()
+    tokenizer.pad_token = "w0"
+    merged = oracle(tiny_model("roberta"), s.folders["plain"]).merge_and_unload()
+    ours, theirs = (
+        hf.pipeline("zero-shot-classification", model, tokenizer=tokenizer, batch_size=2)
+        for model in (s.model, merged)
+    )
+    texts, labels = ["w11 w12", "w13"], ["w20", "w21"]
+    with pytest.raises(Ctx2LoraError, match="several rows of one input"):
+        ours(texts, labels, adapter_names=["plain", None])
+    scores = ours(texts, labels, adapter_names=["plain", "plain"])[1]["scores"]
+    assert scores == pytest.approx(theirs(texts, labels)[1]["scores"], rel=1e-4)
+
+
 def test_a_class_whose_forward_is_replaced_later_is_noticed(served, monkeypatch):
     model = served("llama").model
     monkeypatch.setattr(type(model.model.model.norm), "forward", lambda _, x: x)
