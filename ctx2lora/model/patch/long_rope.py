@@ -57,6 +57,9 @@ class LongRopeForward:
             if rule != "longrope":  # a short input makes it forget the calls before
                 forward(twin, x, torch.zeros_like(last), *args, **kwargs)
             output = forward(twin, x, torch.cat([positions, last], -1), *args, **kwargs)
+            # The module would have kept these constants, and they are slow to make at every step.
+            for name in [name for name in vars(twin) if name.endswith("long_inv_freq")]:
+                setattr(module, name, getattr(twin, name))
             return tree_map(lambda each: each[..., :-1, :].contiguous(), output)
 
         places = position_ids.reshape(-1, *position_ids.shape[-2:]).amax(0)
@@ -65,7 +68,11 @@ class LongRopeForward:
             rope = module.config.rope_parameters
             limit = (rope if layer_type is None else rope[layer_type])[_LIMIT]
             short = at_length(limit, position_ids.clamp(max=limit - 1))
-            long, is_long = at_length(limit + 1, position_ids), lengths[..., None] > limit
+            is_long = lengths[..., None] > limit
+            # Only on a CPU can we look without waiting for a device.
+            if is_long.is_cpu and not torch.compiler.is_compiling() and not is_long.any():
+                return short
+            long = at_length(limit + 1, position_ids)
             return tree_map(lambda a, b: torch.where(is_long, a, b), long, short)
         if batch.prompt_lengths is not None:
             prompts = torch.tensor(batch.prompt_lengths, device=places.device)
