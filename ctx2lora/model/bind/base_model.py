@@ -35,11 +35,10 @@ def auto_class_for(config: LoraConfig) -> str | None:
 
 def mismatch_hint(config: LoraConfig, model: Any) -> str:
     """The end of a message about a tensor that does not fit."""
-    if (auto := auto_class_for(config)) and auto.removeprefix("AutoModel") not in type(
-        model
-    ).__name__:
+    auto, model_class = auto_class_for(config), type(model).__name__
+    if auto and auto.removeprefix("AutoModel") not in model_class:
         return (
-            f"; this is a classifier's adapter, and the model is a {type(model).__name__}. Load "
+            f"; this is a classifier's adapter, and the model is a {model_class}. Load "
             f"the model with {auto} and its num_labels, and give that to MultiLoraModel"
         )
     base = config.fields.get("base_model_name_or_path")
