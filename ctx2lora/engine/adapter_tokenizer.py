@@ -44,11 +44,12 @@ def load_adapter_tokenizer(files: TextFiles, base: Any, config: Any, is_shared: 
             _require_plain_vocabulary(objects)
             if is_shared:
                 require_quick_steps(objects.get(WHOLE_TOKENIZER, {}), base)
-                require_quick_patterns(objects.get(TOKENIZER_CONFIG, {}), base)
             left_out = _write_over(base, files, objects, Path(folder))
             del objects
             tokenizer = _load(folder, files, base, config)
             _require_unused(left_out, type(tokenizer))
+            if is_shared:
+                require_quick_patterns(tokenizer, base)
             settle(tokenizer)
         except BaseException as error:  # damaged files and missing libraries fail in many ways
             if not is_failure(error):

@@ -74,7 +74,7 @@ def _deepseek(name: str) -> str:
 
 _HARMONY_START = r"(?:<\|start\|>assistant)?"
 _HARMONY_TO = r" to=functions\.(?P<name>[^\s<]+)"
-_HARMONY_TYPE = r"(?: ?(?:<\|constrain\|>)? ?json)?<\|message\|>"
+_HARMONY_TYPE = r"(?: ?(?:<\|constrain\|>)? ?\w+)?<\|message\|>"
 _GEMMA_QUOTE = '<|"|>'
 _OUTSIDE_GEMMA_QUOTES = r'(?s:<\|"\|>.*?<\|"\|>|"(?:\\.|[^"\\])*+")(*SKIP)(*FAIL)|'
 _DEEPSEEK_OPEN = rf"(?:{_deepseek('calls▁begin')}\s*)?{_deepseek('call▁begin')}"

@@ -127,13 +127,10 @@ class Inputs:
         """Of a text, a chat, or ids."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(prompt, str) or is_chat(prompt):
-            text, is_plain = (
-                self.text_of(prompt, subject, template_options),
-                isinstance(prompt, str),
-            )
+            text = self.text_of(prompt, subject, template_options)
             if len(text) > MOST_CHARACTERS_A_TOKEN * self.max_length:
                 raise self._too_long(f"{subject} has {len(text)} characters, which")
-            adds = is_plain if add_special_tokens is None else add_special_tokens
+            adds = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
             ids = self.encode(text, subject, adds)
         elif isinstance(prompt, list | tuple | range):
             ids = list(prompt)
@@ -173,10 +170,8 @@ class Inputs:
         for number in range(answering.n):
             request = Request(list(ids), params, text_files=self._files)
             constraint = matcher or answering.guide
-            request.matcher, request.cache_salt = (
-                constraint and constraint.copy(),
-                answering.cache_salt,
-            )
+            request.matcher = constraint and constraint.copy()
+            request.cache_salt = answering.cache_salt
             if seed is not None:
                 request.is_invariant = True
                 request.generator = torch.Generator().manual_seed((seed + number) % 2**64)
@@ -212,13 +207,13 @@ class Inputs:
             content = prompt[-1].get("content") if is_chat(prompt) else ""
             continued = content if isinstance(content, str) else ""
         end = ids[-MARKER_TOKENS - len((continued or "").encode(errors="replace")) :]
-        own = getattr(self._tokenizer, "response_template", None)
-        text = (
-            self._tokenizer.decode(end, clean_up_tokenization_spaces=False)
-            if template or own
-            else ""
-        )
-        return opening_of(template, own, text, continued)
+        own, spelling = self.rules.response_template, self.rules.spelling
+        text = self._tokenizer.decode(end, clean_up_tokenization_spaces=False) if spelling else ""
+
+        def is_token(marker: str) -> bool:
+            return spelling is not None and spelling.decoder.token_to_id(marker) is not None
+
+        return opening_of(template, own, is_token, text, continued)
 
     def matcher(self, grammar: Grammar, opening: Opening) -> tuple[Matcher, Collection[int]]:
         """It starts where the reasoning ends. And the special tokens that show where that is."""

@@ -37,7 +37,8 @@ class Markers:
         """A grammar in which the sub-grammar `answer` starts where the reasoning ends."""
         block = "thoughts" + " /\\n{1,2}/?" * allows_gap
         if stage is Stage.MAY_THINK:
-            block = f"({self.literal(reasoning.open)} {block}"
+            # GLM begins its turn with a newline.
+            block = f'("\\n"? {self.literal(reasoning.open)} {block}'
             if reasoning.answer_header:
                 block += f" | {self.literal(reasoning.answer_header)}"
             block += ")?"

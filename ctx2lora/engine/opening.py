@@ -1,7 +1,7 @@
 """Which markup an answer will have, and where in it the prompt has left off."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ctx2lora.engine.chat_formats import CALLS, REASONING, Calls, Reasoning
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # all are in use
+_MARKER_CHARACTERS = 256  # at a prompt's end, which are enough to hold both markers
 
 
 class Stage(Enum):
@@ -27,35 +28,53 @@ class Opening(NamedTuple):
 
 
 def opening_of(
-    chat_template: str | None, response_template: Any, end_of_prompt: str, continued: str | None
+    chat_template: str | None,
+    response_template: Mapping[str, Any] | None,
+    is_token: Callable[[str], bool],
+    end_of_prompt: str,
+    continued: str | None,
 ) -> Opening:
     """`continued` is None for a new turn of a chat."""
-    reasoning, calls = _formats_in(chat_template or "")
-    own = response_template if isinstance(response_template, Mapping) else None
-    reasoning = _own_reasoning(own) or reasoning
-    # A grammar makes room for reasoning only where it is announced, or it would invite some.
-    stage = Stage.MAY_THINK if reasoning and continued is None else Stage.ANSWERING
-    reasoning, written = reasoning or (calls.reasoning if calls else None), ""
-    if reasoning is not None:
-        opener, closer = reasoning.open.strip(), reasoning.close
-        before = end_of_prompt.rstrip().removesuffix((continued or "").strip())
-        # Markers count only at the very end, since a user's text may hold them too.
-        found = re.search(rf"({re.escape(opener)}\s*)?({re.escape(closer)}\s*)?\Z", before[-256:])
-        if found and (written := found[0]):
-            stage, written = Stage.ANSWERING, written + end_of_prompt[len(end_of_prompt.rstrip()) :]
-        begun = written + (continued or "")
-        if begun.lstrip().startswith(opener) and closer not in begun:
-            stage = Stage.THINKING
-    return Opening(reasoning, calls, own, stage, written, continued or "")
+    calls = calls_in(chat_template)
+    announced = _own_reasoning(response_template) or _reasoning_in(chat_template)
+    # A model may think although its template never mentions it, as under an adapter's plain one.
+    in_vocabulary = (each for each in REASONING.values() if is_token(each.close))
+    reasoning = announced or (calls and calls.reasoning) or next(in_vocabulary, None)
+    if reasoning is None:
+        return Opening(None, calls, response_template, Stage.ANSWERING, "", continued or "")
+
+    written = _markers_at_the_end(end_of_prompt, continued or "", reasoning)
+    begun = written + (continued or "")
+    if begun.lstrip().startswith(reasoning.open.strip()) and reasoning.close not in begun:
+        stage = Stage.THINKING
+    elif announced and not written and continued is None:
+        # A grammar makes room for reasoning only where it is announced, or it would invite some.
+        stage = Stage.MAY_THINK
+    else:
+        stage = Stage.ANSWERING
+    return Opening(reasoning, calls, response_template, stage, written, continued or "")
 
 
 @lru_cache(64)
-def _formats_in(template: str) -> tuple[Reasoning | None, Calls | None]:
-    def is_used(calls: Calls) -> bool:
-        return any(all(mark in template for mark in marks) for marks in calls.marks)
+def calls_in(chat_template: str | None) -> Calls | None:
+    for calls in CALLS.values():
+        if any(all(mark in (chat_template or "") for mark in marks) for marks in calls.marks):
+            return calls
+    return None
 
-    reasoning = (markers for mark, markers in REASONING.items() if mark in template)
-    return next(reasoning, None), next(filter(is_used, CALLS.values()), None)
+
+@lru_cache(64)
+def _reasoning_in(chat_template: str | None) -> Reasoning | None:
+    return next((each for mark, each in REASONING.items() if mark in (chat_template or "")), None)
+
+
+def _markers_at_the_end(prompt: str, continued: str, reasoning: Reasoning) -> str:
+    """Markers count only just before the answer, since a user's text may hold them too."""
+    opener, closer = re.escape(reasoning.open.strip()), re.escape(reasoning.close)
+    if continued.strip():
+        prompt = prompt.rstrip().removesuffix(continued.strip())
+    found = re.search(rf"({opener}\s*)?({closer}\s*)?\Z", prompt[-_MARKER_CHARACTERS:])
+    return found[0] if found else ""
 
 
 def _own_reasoning(template: Mapping[str, Any] | None) -> Reasoning | None:
@@ -70,7 +89,9 @@ def _own_reasoning(template: Mapping[str, Any] | None) -> Reasoning | None:
 
 
 def _marker(field: Mapping[str, Any], side: str) -> str:
-    """Its text, or "" if it is a pattern that more than white space keeps from being one."""
+    """The text of a field's marker. Apart from optional white space, a pattern must spell one
+    fixed text, or the result is "".
+    """
     if literal := field.get(side):
         return str(literal[0] if isinstance(literal, list) else literal)
     pattern = re.sub(r"\\[sn][*?]", "", str(field.get(f"{side}_pattern", ""))).replace(r"\n", "\n")

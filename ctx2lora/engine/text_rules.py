@@ -16,6 +16,7 @@ from ctx2lora.engine.adapter_tokenizer import load_adapter_tokenizer, settle
 from ctx2lora.engine.detokenizer import Spelling, spelling_of
 from ctx2lora.engine.grammar import GrammarCompiler
 from ctx2lora.engine.memo import Memo
+from ctx2lora.engine.opening import calls_in
 from ctx2lora.engine.template_trial import TemplateProcess
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.files import decode_text, parse_object
@@ -37,6 +38,7 @@ class TextRules(NamedTuple):
     stops: tuple[str, ...]
     grammars: GrammarCompiler
     template_process: TemplateProcess | None = None  # renders a template that we cannot trust
+    response_template: Mapping[str, Any] | None = None
 
 
 class RuleBook:
@@ -81,7 +83,17 @@ class RuleBook:
                     _require_few_ends(rules)
         if self._is_shared and rules.chat_template != self._base.chat_template:
             rules = rules._replace(template_process=self._template_process)
-        return rules
+        return rules._replace(response_template=_response_template(rules, self._base))
+
+
+def _response_template(rules: TextRules, base: TextRules) -> Mapping[str, Any] | None:
+    """The model's does not describe an adapter whose chat template asks for another format."""
+    template = getattr(rules.tokenizer, "response_template", None)
+    if not isinstance(template, Mapping):
+        return None
+    calls, base_calls = (calls_in(template_for(r.chat_template, True)) for r in (rules, base))
+    is_inherited = template == getattr(base.tokenizer, "response_template", None)
+    return None if is_inherited and calls not in (None, base_calls) else template
 
 
 def _require_few_ends(rules: TextRules) -> None:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ctx2lora.adapters.patterns import Patterns
 from ctx2lora.errors import Ctx2LoraError
 
 _STEPS = ("normalizer", "pre_tokenizer", "decoder")
@@ -34,10 +35,12 @@ def require_quick_steps(described: Mapping[str, Any], base: Any) -> None:
         raise Ctx2LoraError(f"its replacements can make a text over {MAX_GROWTH} times as long")
 
 
-def require_quick_patterns(settings: Mapping[str, Any], base: Any) -> None:
-    """Of the response template in a tokenizer_config.json."""
-    own, given = getattr(base, "response_template", None), settings.get("response_template")
-    _require_quick(set(_values_of("_pattern", given)) - set(_values_of("_pattern", own)))
+def require_quick_patterns(tokenizer: Any, base: Any) -> None:
+    """Of its response template. The server limits their time too, but not their memory."""
+    given, own = (getattr(each, "response_template", None) for each in (tokenizer, base))
+    patterns = set(_values_of("_pattern", given)) - set(_values_of("_pattern", own))
+    _require_quick(patterns)
+    Patterns("response_template", patterns)  # which refuses those that compile to a huge program
 
 
 def _require_quick(patterns: set[str]) -> None:

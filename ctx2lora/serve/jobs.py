@@ -11,7 +11,7 @@ from ctx2lora.engine.inputs import Answering, Inputs, TooLong, is_continued
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.serve.chat.history import turns_for
+from ctx2lora.serve.chat.history import options_for, turns_for
 from ctx2lora.serve.chat.plan import Plan, constrained_field, constrained_plan, free_plan
 from ctx2lora.serve.chat.reader import Reader
 from ctx2lora.serve.protocol import ApiError, Chat, Completion
@@ -32,7 +32,7 @@ def job_for(body: Completion | Chat, inputs: Inputs) -> Job:
     with about(field):
         if isinstance(body, Chat):
             prompts: list[Any] = [turns_for(body.messages, inputs, bool(body.tools))]
-            options = body.template_options()
+            options = options_for(body, inputs)
         else:
             prompts, options = body.prompts(), None
         subjects = [f"prompt {n}" for n in range(len(prompts))] if prompts[1:] else ["the prompt"]

@@ -18,6 +18,7 @@ from ctx2lora.serve.protocol import ApiError, Chat, Completion, NamedTool, model
 from ctx2lora.serve.service import Answer, Update
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
+_MAX_TOKENS_IN_THE_LOOP = 2048  # reading the markup of more would hold up other requests
 ErrorJson = Callable[[ApiError], str]
 
 
@@ -39,7 +40,8 @@ async def respond(
         content = orjson.dumps(shape.head | {"choices": choices, "usage": shape.usage()})
         return Response(content, media_type="application/json")
 
-    response = await asyncio.to_thread(whole) if shape.is_large else whole()
+    is_slow = shape.is_large or sum(each.tokens for each in updates) > _MAX_TOKENS_IN_THE_LOOP
+    response = await asyncio.to_thread(whole) if is_slow else whole()
     notes |= shape.notes()
     return response
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ctx2lora.engine.inputs import Inputs
-from ctx2lora.serve.chat.history import turns_for
+from ctx2lora.serve.chat.history import options_for, turns_for
 from ctx2lora.serve.jobs import about
 from ctx2lora.serve.protocol import ApiError, Detokenize, Tokenize
 
@@ -17,7 +17,7 @@ def tokenize(body: Tokenize, inputs: Inputs) -> dict[str, Any]:
         prompt = (
             body.prompt if is_text else turns_for(body.messages or [], inputs, bool(body.tools))
         )
-        text = inputs.text_of(prompt, "the prompt", body.template_options())
+        text = inputs.text_of(prompt, "the prompt", options_for(body, inputs))
         adds = is_text if body.add_special_tokens is None else body.add_special_tokens
         ids = inputs.encode(text, "the prompt", adds)
     names = inputs.rules.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None

@@ -86,6 +86,7 @@ def test_the_usual_patterns_are_taken(book, pattern):
 
 
 GROWING = {"type": "Replace", "pattern": {"String": "a"}, "content": "aaaaa"}
+HUGE = {"start_anchor_pattern": "x{99999999}", "fields": {"content": {}}}
 RESPONSE = {"start_anchor": "x", "fields": {"content": {"close_pattern": "(a|a)*b"}}}
 
 
@@ -97,6 +98,7 @@ RESPONSE = {"start_anchor": "x", "fields": {"content": {"close_pattern": "(a|a)*
         (splitting_by(".*" * 9 + "b"), "too long"),
         (splitting_by(r"(a\g<1>?)b"), "too long"),
         ({"tokenizer_config.json": {"response_template": RESPONSE}}, "too long"),
+        ({"tokenizer_config.json": {"response_template": HUGE}}, "repeats too often"),
         (
             {
                 "tokenizer.json": described(

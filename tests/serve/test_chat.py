@@ -8,7 +8,10 @@ import pytest
 from reciter import Reciter, answer, model_for, reciting_server, reciting_tokenizer
 
 from ctx2lora import Engine, MultiLoraModel
+from ctx2lora.serve.chat import timed
 from ctx2lora.serve.chat.forced import ForcedCallsReader
+from ctx2lora.serve.chat.markup import MarkupReader
+from ctx2lora.serve.protocol import ApiError
 
 HI = [{"role": "user", "content": "Why <think>"}]
 CODE = "  if a < b:\n    say('é </tool_call> </parameter> None')\n"
@@ -170,12 +173,14 @@ STRAY = "<tool_call>\n<function=edit-file>\nstray\n</function>\n</tool_call>"
         (
             "hermes",
             f"Ok<tool_call>oops</tool_call>\n{CALL}\nDone.",
-            "Ok<tool_call>oops</tool_call>Done.",
+            "Ok<tool_call>oops</tool_call>\nDone.",
             1,
         ),
         ("hermes", '<tool_call>{"name": "f", "arguments": {}, "why": "so"}</tool_call>', None, 0),
         ("hermes", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>', None, 0),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>', None, 0),
+        ("hermes", f"One{CALL}\nTwo\n\n{CALL}\n", "One\nTwo", 2),
+        ("gpt-oss", "<|channel|>final <|constrain|>JSON<|message|>{}", "{}", 0),
         ("hermes", "<tool_call>" * 70, None, 0),
         ("qwen", STRAY, None, 0),
         ("llama", '{"name": "Bob", "parameters": {}}', None, 0),
@@ -191,13 +196,25 @@ def test_nothing_is_lost(reciter, family, said, content, calls):
 
 def test_calls_beyond_the_one_that_was_allowed_stay_in_the_content(reciter):
     found = parts(reciter, "hermes", CALL * 2, tools=TOOLS, parallel_tool_calls=False)
-    assert (json.loads(found[1]), found[2]) == (
-        {"name": "edit-file", "arguments": {"line": 1}},
-        [{"line": 1}],
-    )
+    assert found[1:] == (CALL, [{"line": 1}])
 
 
-@pytest.mark.parametrize("family", ["hermes", "gemma", "mistral", "gpt-oss"])
+@pytest.mark.parametrize("family", ["qwen", "glm"])
+def test_a_strict_call_may_print_values_as_python_does(reciter, family):
+    properties = {
+        "force": {"type": "boolean"},
+        "limit": {"type": ["integer", "null"]},
+        "step": {"type": "number", "exclusiveMinimum": 0},
+        "then": {"$ref": "#"},
+    }
+    function = {"name": "edit-file", "parameters": {"properties": properties}, "strict": True}
+    written = {"force": "True", "limit": "None", "step": "0.00001", "then": {"force": False}}
+    said, tools = FAMILIES[family][1](written), [{"type": "function", "function": function}]
+    expected = {"force": True, "limit": None, "step": 1e-5, "then": {"force": False}}
+    assert parts(reciter, family, said, tools=tools)[1:] == (None, [expected])
+
+
+@pytest.mark.parametrize("family", ["glm", "gemma", "mistral", "gpt-oss"])
 def test_reasoning_needs_no_tools_and_a_grammar_starts_after_it(reciter, family):
     thought = FAMILIES[family][0] + FINAL * (family == "gpt-oss")
     opener, rest = thought.split("Hm.")
@@ -235,7 +252,12 @@ def test_usage_counts_the_reasoning_with_its_markers(reciter):
 def test_auto_is_refused_where_no_format_is_known(reciter):
     with pytest.raises(openai.BadRequestError, match="no format that we know"):
         parts(reciter, "base", "", tools=TOOLS)
-    assert parts(reciter, "base", "<think>a</think>b")[0] is None
+
+
+def test_a_marker_in_the_vocabulary_shows_reasoning_where_the_template_does_not(tmp_path):
+    with reciting_server(reciting_tokenizer(["<think>", "</think>"]), {}, tmp_path) as reciter:
+        messages = [{"role": "user", "content": "Why?"}]
+        assert parts(reciter, "base", "<think>a</think>b", messages=messages) == ("a", "b", [])
 
 
 def test_a_tokenizers_response_template_comes_first(tmp_path):
@@ -248,6 +270,49 @@ def test_a_tokenizers_response_template_comes_first(tmp_path):
         found = parts(reciter, "base", said % 70, said % 7, tools=STRICT)
         assert found == ("Hm.", "Now.", [{"code": "", "line": 7}])
         assert parts(reciter, "base", "Hm.]]Yes", opens="[[") == ("Hm.", "Yes", [])
+
+
+def test_a_response_template_without_calls_still_splits_a_chat_with_tools(tmp_path):
+    own = {"start_anchor": ":", "fields": {"thinking": {"open": "[[", "close": "]]"}}}
+    with reciting_server(reciting_tokenizer(response_template=own), {}, tmp_path) as reciter:
+        assert parts(reciter, "base", "[[Hm.]]Yes", tools=TOOLS) == ("Hm.", "Yes", [])
+
+
+def test_a_response_template_of_the_published_kind_alters_nothing(tmp_path):
+    calls = {
+        "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>[\w-]+)>",
+        "close_pattern": r"</function>\s*</tool_call>",
+        "content": "xml-inline",
+        "content_args": {
+            "tag_pattern": r"<parameter=(?P<key>\w+)>\s*(?P<value>.*?)\s*</parameter>"
+        },
+        "transform": {"name": "{name}", "arguments": "{content}"},
+    }
+    own = {"start_anchor": ":", "fields": {"tool_calls": calls}}
+    tokenizer = reciting_tokenizer([], template("qwen"), response_template=own)
+    arguments = {"code": "  x\n", "line": 1}
+    with reciting_server(tokenizer, {"mistral": template("mistral")}, tmp_path) as reciter:
+        said = "Hm.</think>" + FAMILIES["qwen"][1](arguments)
+        assert parts(reciter, "base", said, opens="<think>", tools=TOOLS) == (
+            "Hm.",
+            None,
+            [arguments],
+        )
+        # The newlines after this block are the prompt's, though they could begin a call.
+        assert parts(reciter, "base", "Yes", opens=THOUGHT, tools=TOOLS) == (None, "Yes", [])
+        # The model's response template does not describe this adapter.
+        said = FAMILIES["mistral"][1](arguments)
+        assert parts(reciter, "mistral", said, tools=TOOLS) == (None, None, [arguments])
+
+
+def test_a_response_templates_patterns_cannot_run_without_end(monkeypatch):
+    monkeypatch.setattr(timed, "MAX_SECONDS", 0.02)
+    empty = {"thinking": {"open_pattern": "(?=a)", "close_pattern": "(?=a)"}}
+    reader = MarkupReader(empty, "", timed.Budget())
+    assert "".join(part.text for part in reader.feed("banana", True)) == "banana"
+    slow = {"thinking": {"open_pattern": r"\w*\w*\w*\w*[xy]\d"}}
+    with pytest.raises(ApiError, match="takes too long"):
+        list(MarkupReader(slow, "", timed.Budget()).feed("a" * 20_000, True))
 
 
 def test_the_engine_starts_a_grammar_where_the_reasoning_ends():

@@ -76,6 +76,18 @@ def test_each_template_gets_its_form(turn, expected):
     assert prompt_for(turn) == expected
 
 
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        ("{{ 'f:' + tools[0].function.description }}", "f:|"),
+        ("{{ tools[0].function | tojson }}", '{"name": "f"}|'),
+    ],
+)
+def test_a_function_gets_a_description_only_if_the_template_needs_one(turn, expected):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert prompt_for(turn, messages=CHAT[:1], tools=tools) == expected
+
+
 def test_ids_are_shortened_for_a_template_that_takes_no_others():
     check = "{% if c.id | length != 9 %}{{ raise_exception('nine') }}{% endif %}"
     _, ids, first, second, _ = prompt_for(

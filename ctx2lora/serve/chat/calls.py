@@ -3,8 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import regex
 from transformers.utils.chat_parsing import parse_response
@@ -12,10 +11,12 @@ from transformers.utils.chat_parsing import parse_response
 from ctx2lora.engine.chat_formats import Calls
 from ctx2lora.serve.chat.reader import Function
 from ctx2lora.serve.chat.schemas import properties_of, type_of, types_of
+from ctx2lora.serve.chat.timed import Budget
 
 CLOSERS_TRIED = 16  # an argument may hold the text that ends a call
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as Jinja prints them
+_Match: TypeAlias = "regex.Match[str]"
 _UNREADABLE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 
@@ -26,7 +27,7 @@ class Call(NamedTuple):
 
 
 def pattern_of(field: Mapping[str, Any], side: str) -> str | None:
-    """Of a response template's field. `side` is "open" or "close"."""
+    """A response template gives a marker, such as "open", as texts or as a pattern."""
     if (literals := field.get(side)) is None:
         return field.get(f"{side}_pattern")
     listed = [literals] if isinstance(literals, str) else sorted(literals, key=len, reverse=True)
@@ -40,17 +41,21 @@ class CallParser:
         self,
         calls: Calls,
         functions: Mapping[str, Function],
+        budget: Budget,
         fits: Callable[[str, dict[str, Any]], bool] = lambda *_: True,
     ) -> None:
         self._calls, self._functions, self._fits, field = calls, functions, fits, calls.field
         opener, closer = pattern_of(field, "open") or r"(?=\S)", pattern_of(field, "close")
-        self.opener = regex.compile(opener, regex.DOTALL)
-        self._closer = closer and regex.compile(closer, regex.DOTALL)
+        self.opener = budget.compile(opener)
+        self._closer = budget.compile(closer) if closer else None
         self._content, self._options = field.get("content", "text"), field.get("content_args", {})
+        self._tags = budget.compile(self._options.get("tag_pattern", ""))
         # We find where a call ends, so the parser may close it only at the end of what it gets.
         whole = {"open_pattern": rf"\A(?:{opener})", "close_pattern": rf"(?:{closer or ''})\Z"}
         others = {k: v for k, v in field.items() if not k.startswith(("open", "close", "repeats"))}
-        self._template = {"start_anchor_pattern": r"\A", "fields": {"calls": others | whole}}
+        self._template = budget.load(
+            {"start_anchor_pattern": r"\A", "fields": {"calls": others | whole}}
+        )
 
     def read(self, text: str) -> tuple[list[Call], int]:
         """The calls that the text begins with, and where they end. None are given if it cannot be
@@ -69,9 +74,7 @@ class CallParser:
     def _ends(self, text: str, start: int) -> Iterator[tuple[int, int]]:
         """Where the body may end, and with it the call."""
         if self._closer:
-            yield from (
-                each.span() for each in islice(self._closer.finditer(text, start), CLOSERS_TRIED)
-            )
+            yield from (each.span() for each in self._closer.matches(text, start)[:CLOSERS_TRIED])
         elif self._content == "json":
             with suppress(ValueError, RecursionError):
                 first = len(text) - len(text[start:].lstrip())
@@ -81,17 +84,23 @@ class CallParser:
         if not self._closer or self._content != "xml-inline":
             yield len(text), len(text)
 
-    def _parse(self, opening: "regex.Match[str]", body: str, closing: str) -> list[Call]:
+    def _parse(self, opening: _Match, body: str, closing: str) -> list[Call]:
+        if not (opening[0] or body or closing):  # the parser would open and close it without end
+            raise ValueError("it is empty")
+        # The parser searches for tags with no limit on its time, so we do it first.
+        tags = self._tags.matches(body) if self._content == "xml-inline" else []
+        if self._content == "xml-inline" and _size(body) > sum(_size(tag[0]) for tag in tags):
+            raise ValueError("the parser would pass over the text outside the tags")
         for pattern, replacement in self._calls.rewrites:
             body = regex.sub(pattern, replacement, body)
         found = parse_response(opening[0] + body + closing, self._template, prefix="")["calls"]
         given_id = opening.groupdict().get("id")
         return [
-            self._call(each, body, given_id)
+            self._call(each, tags, given_id)
             for each in (found if isinstance(found, list) else [found])
         ]
 
-    def _call(self, found: dict[str, Any], body: str, given_id: str | None) -> Call:
+    def _call(self, found: dict[str, Any], tags: list[_Match], given_id: str | None) -> Call:
         fields = dict(found.get("function", found))
         name, given_id = fields.pop("name"), fields.pop("id", given_id)
         fields.pop("type", None)
@@ -104,33 +113,37 @@ class CallParser:
         if self._calls.is_unmarked and name not in self._functions:
             raise ValueError("it is an answer in JSON")
         if self._content == "xml-inline":
-            arguments = self._typed(arguments, self._functions.get(name, {}), body)
+            arguments = self._typed(arguments, self._functions.get(name, {}), tags)
         if not self._fits(name, arguments):
             raise ValueError("the arguments do not fit their schema")
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         (name + text).encode()  # JSON can spell half a character, which we could not send
         return Call(name, text, given_id if isinstance(given_id, str) else "")
 
-    def _typed(self, arguments: dict[str, Any], function: Function, body: str) -> dict[str, Any]:
+    def _typed(
+        self, arguments: dict[str, Any], function: Function, tags: list[_Match]
+    ) -> dict[str, Any]:
         """Between tags every value is text, so its type comes from the markup or the schema."""
-        pattern = regex.compile(self._options["tag_pattern"], regex.DOTALL)
-        tags = [tag.groupdict() for tag in pattern.finditer(body)]
-        has_duplicates = len(tags) > len(arguments) and not self._options.get("merge_duplicates")
-        if has_duplicates or pattern.sub("", body).strip():
-            raise ValueError("the parser has passed over some of the text")
+        if len(tags) > len(arguments) and not self._options.get("merge_duplicates"):
+            raise ValueError("an argument comes twice, and the parser has kept only the last")
         if self._options.keys() & {"value_parser", "value_parser_by"}:
             return arguments
-        is_text = {tag["key"]: tag.get("is_text") for tag in tags}
+        is_text = {tag["key"]: tag.groupdict().get("is_text") for tag in tags}
         properties, root = properties_of(function), function.get("parameters")
 
         def typed(key: str, value: Any) -> Any:
             if not isinstance(value, str) or is_text.get(key) == "true":
                 return value
             if is_text.get(key) == "false":
-                return json.loads(value)
+                return _PYTHON_WORDS[value] if value in _PYTHON_WORDS else json.loads(value)
             return _as_type(value, types_of(properties.get(key), root))
 
         return {key: typed(key, value) for key, value in arguments.items()}
+
+
+def _size(text: str) -> int:
+    """Without its white space."""
+    return sum(map(len, text.split()))
 
 
 def _as_type(text: str, types: set[str]) -> Any:

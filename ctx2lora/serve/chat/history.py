@@ -16,7 +16,7 @@ from ctx2lora.engine.inputs import Inputs, TemplateRefusal
 from ctx2lora.engine.memo import Memo
 from ctx2lora.engine.opening import REASONING_FIELDS
 from ctx2lora.model.text import template_for
-from ctx2lora.serve.protocol import Call, Message, ToolCall
+from ctx2lora.serve.protocol import Call, Message, Templated, ToolCall
 
 ID_LENGTH = 9  # Mistral's templates take no other
 Turn = dict[str, Any]
@@ -32,13 +32,41 @@ class _Form:
     joins_content_to_reasoning: bool = False  # beside calls, where it takes only one of them
 
 
-_forms = Memo[str, _Form](64)
+_forms = Memo[tuple[str, bool], _Form](64)
+_takes_bare_tools = Memo[str, bool](64)
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+def options_for(body: Templated, inputs: Inputs) -> dict[str, Any]:
+    """A function needs only a name, but some templates fail unless it has the other fields too."""
+    options, template = body.template_options(), template_for(inputs.rules.chat_template, True)
+    functions = [tool["function"] for tool in body.tools_as_sent()]
+    if not template or all(_TOOL_DEFAULTS.keys() <= each.keys() for each in functions):
+        return options
+    if not _takes_bare_tools.get(template, lambda: _renders_a_bare_tool(inputs)):
+        options["tools"] = [
+            _tool({"name": each["name"]} | _TOOL_DEFAULTS | each) for each in functions
+        ]
+    return options
+
+
+def _renders_a_bare_tool(inputs: Inputs) -> bool:
+    chat = [{"role": "user", "content": "Go."}]
+    try:
+        inputs.text_of(chat, "the probe", {"tools": [_tool({"name": "probe"})]})
+    except TemplateRefusal:
+        return False
+    return True
+
+
+def _tool(function: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": function}
 
 
 def turns_for(messages: Sequence[Message], inputs: Inputs, has_tools: bool) -> list[Turn]:
     form, template = _Form(), template_for(inputs.rules.chat_template, has_tools)
     if template and any(each.tool_calls or each.thoughts for each in messages):
-        form = _forms.get(template, lambda: _form_of(inputs, has_tools))
+        form = _forms.get((template, has_tools), lambda: _form_of(inputs, has_tools))
     return _turns(messages, form)
 
 
@@ -114,7 +142,7 @@ def _id(given: str, form: _Form) -> str:
 def _form_of(inputs: Inputs, has_tools: bool) -> _Form:
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}}
     function = {"name": "probe", "description": "A probe.", "parameters": parameters}
-    options = {"tools": [{"type": "function", "function": function}] if has_tools else None}
+    options = {"tools": [_tool(function)] if has_tools else None}
 
     def render(form: _Form, calls: int = 1, **said: Any) -> str:
         """The prompt after that many calls, or "" if the template refuses it."""

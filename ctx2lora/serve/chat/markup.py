@@ -9,10 +9,12 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from ctx2lora.engine.chat_formats import Reasoning
 from ctx2lora.engine.opening import REASONING_FIELDS
-from ctx2lora.serve.chat.calls import CallParser
+from ctx2lora.serve.chat.calls import Call, CallParser, pattern_of
 from ctx2lora.serve.chat.reader import Part, Reader
+from ctx2lora.serve.chat.timed import Budget
 
 Fields = Mapping[str, Mapping[str, Any]]  # of a response template
+Event = Mapping[str, Any]  # from transformers' parser
 CALLS_FIELD = "tool_calls"
 MAX_CALL_MARKERS = 256  # after so many, the rest of an answer is content
 _VERBATIM = {"content": "text", "content_args": {"strip": False}}
@@ -30,6 +32,38 @@ def leading_block(reasoning: Reasoning | None) -> Fields:
     return fields
 
 
+class _Newlines:
+    """Drops the newlines next to a marker, by holding each back until we know what follows."""
+
+    def __init__(self, follows_a_marker: bool) -> None:
+        self._drops_leading, self._held = follows_a_marker, ""
+        self._has_text = self._follows_a_call = False
+
+    def certain(self, text: str) -> str:
+        if self._drops_leading:
+            text = text.lstrip("\n")
+            self._drops_leading = not text
+        text = self._held + text
+        certain = text.rstrip("\n")
+        self._held = text[len(certain) :]
+        if certain:
+            self._has_text, self._follows_a_call = True, False
+        return certain
+
+    def at_a_marker(self, drops_leading: bool = True) -> None:
+        self._drops_leading, self._held, self._has_text = drops_leading, "", False
+
+    def at_a_call(self) -> None:
+        """Between two texts, the newlines of one side stay, or their words would run together."""
+        if not self._has_text:
+            self._held = ""
+        self._drops_leading = bool(self._held) or not self._has_text
+        self._follows_a_call = True
+
+    def rest(self) -> str:
+        return "" if self._follows_a_call else self._held
+
+
 class MarkupReader(Reader):
     """Only markers, and the newlines next to them, are dropped.
 
@@ -41,6 +75,7 @@ class MarkupReader(Reader):
         self,
         fields: Fields,
         prefix: str,
+        budget: Budget,
         *,
         follows_a_marker: bool = False,
         calls: CallParser | None = None,
@@ -51,95 +86,101 @@ class MarkupReader(Reader):
         """`prefix` is the part of the answer that the prompt holds. With `has_one_block`, nothing
         in the content is markup. With `keeps_gap`, newlines after the reasoning are content.
         """
-        self._calls, self._is_parallel, self._count = calls, is_parallel, 0
+        self._calls, self._is_parallel, self._has_called = calls, is_parallel, False
         self._has_one_block, self._keeps_gap = has_one_block, keeps_gap
-        self._template, self._unmarked = _splitting(fields, calls)
+        template, self._unmarked = _splitting(fields, calls)
+        self._template = budget.load(template)
         self._parser: Any = ResponseParser(self._template, prefix=prefix)
-        self._follows_a_marker, self._newlines = follows_a_marker, ""
-        self._field, self._uncounted = self._unmarked, 0
+        self._newlines = _Newlines(follows_a_marker)
+        self._field, self._uncounted_tokens = self._unmarked, 0
         for event in self._parser.initial_events:
             self._follow(event)
+        # The parser holds back the end of a prefix that could begin a marker, and gives it later.
+        held = ResponseParser(self._template, prefix=prefix).finalize()[1] if prefix else []
+        self._of_the_prompt = "".join(event.get("text", "") for event in held)
 
     def feed(self, text: str, is_last: bool) -> Iterator[Part]:
         if self._parser is None:
             yield Part("content", text)
             return
         events = self._parser.feed(text)
-        # A marker may take several tokens, which count as reasoning once it is whole.
-        self._uncounted += 1
-        if self._field in REASONING_FIELDS or any(e["field"] in REASONING_FIELDS for e in events):
-            self.reasoning_tokens += self._uncounted
-        self._uncounted *= not events and self._field not in REASONING_FIELDS
+        self._count_token(events)
         parts = list(self._parts_of(events))
         yield from parts
         if is_last:
             yield from self._finish()
         elif self._has_one_block and any(part.kind == "content" and part.text for part in parts):
             self._parser = None
-            yield Part("content", self._newlines)
+            yield Part("content", self._newlines.rest())
 
-    def _parts_of(self, events: Sequence[Mapping[str, Any]]) -> Iterator[Part]:
+    def _count_token(self, events: Sequence[Event]) -> None:
+        """A marker may take several tokens, which count as reasoning once it is whole."""
+        self._uncounted_tokens += 1
+        if self._field in REASONING_FIELDS or any(e["field"] in REASONING_FIELDS for e in events):
+            self.reasoning_tokens += self._uncounted_tokens
+            self._uncounted_tokens = 0
+        elif events:
+            self._uncounted_tokens = 0
+
+    def _parts_of(self, events: Sequence[Event]) -> Iterator[Part]:
         for event in events:
             if event["field"] == CALLS_FIELD:
                 continue
             if event["type"] == "region_chunk":
-                yield self._text(event["text"])
+                yield self._text(event["text"].removeprefix(self._of_the_prompt))
+                self._of_the_prompt = ""
             elif event["field"] != self._unmarked:
-                self._at_a_marker()
-                self._follows_a_marker = not (self._keeps_gap and event["type"] == "region_close")
+                is_gap_kept = self._keeps_gap and event["type"] == "region_close"
+                self._newlines.at_a_marker(drops_leading=not is_gap_kept)
+                self._of_the_prompt = ""
             self._follow(event)
 
-    def _follow(self, event: Mapping[str, Any]) -> None:
+    def _follow(self, event: Event) -> None:
         self._field = self._unmarked if event["type"] == "region_close" else event["field"]
 
-    def _at_a_marker(self) -> None:
-        self._follows_a_marker, self._newlines = True, ""
-
     def _text(self, text: str) -> Part:
-        """Newlines at its end are held back, in case a marker follows."""
-        if self._follows_a_marker:
-            text = text.lstrip("\n")
-            self._follows_a_marker = not text
-        text = self._newlines + text
-        certain = text.rstrip("\n")
-        self._newlines = text[len(certain) :]
-        return Part(self._kind(), certain)
+        return Part(self._kind(), self._newlines.certain(text))
 
     def _kind(self) -> str:
         return "reasoning" if self._field in REASONING_FIELDS else "content"
 
     def _finish(self) -> Iterator[Part]:
+        """The parser gives all from the first call on as one text. We take one stretch of calls
+        from it, and have a new parser split what is left.
+        """
         for _ in range(MAX_CALL_MARKERS):
             message, events = self._parser.finalize()
             # The last event only says that the text has run out.
             yield from self._parts_of(events[:-1] if events and "value" in events[-1] else events)
             if self._calls is None or CALLS_FIELD not in message:
                 break
-            rest = "".join(message[CALLS_FIELD])
-            calls, end = self._calls.read(rest)
-            if calls:
+            text = "".join(message[CALLS_FIELD])
+            calls, end = self._calls.read(text)
+            rest, self._of_the_prompt = text[end:], ""
+            if calls and (self._is_parallel or not self._has_called):
                 yield from self._called(calls)
+                if not rest.strip() or self._calls.opener.match(rest.lstrip()):
+                    rest = rest.lstrip()
             else:
-                yield self._text(rest[:end])
-            rest = rest[end:]
-            if calls and (not rest.strip() or self._calls.opener.match(rest.lstrip())):
-                rest = rest.lstrip()
+                yield self._text(text[:end])
             self._parser = ResponseParser(self._template, prefix="")
             yield from self._parts_of(self._parser.feed(rest))
         else:
             yield self._text("".join(self._parser.finalize()[0].get(CALLS_FIELD, ())))
-        yield Part(self._kind(), self._newlines)
+        yield Part(self._kind(), self._newlines.rest())
 
-    def _called(self, calls: Sequence[Any]) -> Iterator[Part]:
-        for call in calls:
-            self._count += 1
-            if self._is_parallel or self._count == 1:
-                self._at_a_marker()
-                yield from map(Part, ("id", "name", "arguments"), (call.id, *call[:2]))
-            else:  # the client takes one call, and what else the model wrote must not be lost
-                yield self._text(
-                    f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}\n'
-                )
+    def _called(self, calls: Sequence[Call]) -> Iterator[Part]:
+        allowed = len(calls) if self._is_parallel else 1
+        self._has_called = True
+        self._newlines.at_a_call()
+        for call in calls[:allowed]:
+            yield Part("id", call.id)
+            yield Part("name", call.name)
+            yield Part("arguments", call.arguments)
+        for call in calls[allowed:]:  # the rest of a list has no markup of its own to give back
+            yield self._text(
+                f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}\n'
+            )
 
 
 def _splitting(fields: Fields, calls: CallParser | None) -> tuple[dict[str, Any], str]:
@@ -151,12 +192,16 @@ def _splitting(fields: Fields, calls: CallParser | None) -> tuple[dict[str, Any]
         for name, field in fields.items()
         if name != CALLS_FIELD
     }
-    unmarked = (name for name, field in split.items() if not field.keys() & _MARKER_KEYS[:2])
-    split.setdefault(name := next(unmarked, "unmarked"), _VERBATIM)
+    for field in split.values():
+        if "open_pattern" in field:  # one that matches no text would open its field without end
+            field["open_pattern"] = rf"(?:{field['open_pattern']})(?!\G)"
+    without_opener = (name for name, field in split.items() if pattern_of(field, "open") is None)
+    unmarked = next(without_opener, "unmarked")
+    split.setdefault(unmarked, _VERBATIM)
     if calls is not None:
         opener = {"open_pattern": f"(?P<opener>{calls.opener.pattern})"}
         split[CALLS_FIELD] = opener | _VERBATIM | {"transform": ["{opener}", "{content}"]}
-    return {"start_anchor_pattern": r"\A", "fields": split}, name
+    return {"start_anchor_pattern": r"\A", "fields": split}, unmarked
 
 
 class ReasoningThen(Reader):

@@ -1,24 +1,29 @@
 """How one request's answers are constrained and read."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import regex
-
-from ctx2lora.engine.chat_formats import Calls
+from ctx2lora.engine.chat_formats import Calls, Tags
 from ctx2lora.engine.grammar import Constraint, Grammar, Matcher, grammar_of
 from ctx2lora.engine.inputs import Inputs
-from ctx2lora.engine.opening import Opening, Stage
+from ctx2lora.engine.opening import REASONING_FIELDS, Opening, Stage
 from ctx2lora.engine.params import BadOption
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.serve.chat import forced
-from ctx2lora.serve.chat.calls import CallParser
-from ctx2lora.serve.chat.markup import CALLS_FIELD, MarkupReader, ReasoningThen, leading_block
+from ctx2lora.serve.chat.calls import CallParser, pattern_of
+from ctx2lora.serve.chat.markup import (
+    CALLS_FIELD,
+    Fields,
+    MarkupReader,
+    ReasoningThen,
+    leading_block,
+)
 from ctx2lora.serve.chat.reader import Reader
 from ctx2lora.serve.chat.strict import StrictCalls, StrictGuide
+from ctx2lora.serve.chat.timed import Budget
 from ctx2lora.serve.protocol import ApiError, Chat, Completion, NamedTool
 
 
@@ -57,47 +62,43 @@ def constrained_plan(body: Completion | Chat, inputs: Inputs, opening: Opening) 
     matcher, shown_tokens = inputs.matcher(grammar, opening)
     if opening.stage is Stage.ANSWERING or not isinstance(body, Chat):
         return Plan(new_reader, matcher, shown_tokens=shown_tokens)
-    new_outer = _reader_of_our_markup(opening, has_one_block=True, keeps_gap=not grammar.allows_gap)
+    new_outer = partial(
+        _markup_reader(opening, leading_block(opening.reasoning), _prefix_of(opening), Budget()),
+        has_one_block=True,
+        keeps_gap=not grammar.allows_gap,
+    )
     return Plan(lambda: ReasoningThen(new_outer(), new_reader()), matcher, None, shown_tokens)
 
 
 def free_plan(body: Chat, inputs: Inputs, opening: Opening, prompt: list[int]) -> Plan:
     """The model writes what it likes, in its own markup."""
-    has_calls = bool(body.tools) and body.tool_choice == "auto"
-    own = opening.response_template
-    if own is None and not has_calls and opening.reasoning is None:
-        return Plan()
-    if own is None and has_calls and opening.calls is None:
-        raise ApiError(
-            400,
-            "tool_choice auto needs to find the calls, but the chat template shows no format that "
-            "we know, and the tokenizer has no response template; use required, or name a function",
-            "tool_choice",
-            "unsupported_parameter",
-        )
-    try:
-        if own is not None:
-            inputs.rules.tokenizer.get_response_parser(own, prefix="")  # which checks it
-    except Exception as error:  # a faulty template fails in many ways
-        raise Ctx2LoraError(f"the response template: {first_line(error)}") from None
+    block, prefix, budget = leading_block(opening.reasoning), _prefix_of(opening), Budget()
+    if (own := opening.response_template) is not None:
+        _require_valid(own, inputs)
+        has_reasoning = any(name in own["fields"] for name in REASONING_FIELDS)
+        fields = own["fields"] if has_reasoning else {**block, **own["fields"]}
+        prefix = _after_the_anchor(own, inputs.decode(prompt, "the prompt"), budget) or prefix
+    else:
+        fields = (opening.calls and opening.calls.other_fields) or block
+    new_reader = _markup_reader(opening, fields, prefix, budget)
 
-    calls = _calls_format(opening) if has_calls else None
-    parser, guide = _call_parser(body, calls, opening, inputs) if calls else (None, None)
-    options: dict[str, Any] = {"calls": parser, "is_parallel": body.parallel_tool_calls}
-    fields = own["fields"] if own else opening.calls and opening.calls.other_fields
-    if own is not None:
-        prefix = _after_the_anchor(own, inputs.decode(prompt, "the prompt"))
-        new_reader: Callable[[], Reader] = partial(MarkupReader, own["fields"], prefix, **options)
-    else:
-        is_simple = not fields and not has_calls
-        new_reader = _reader_of_our_markup(opening, fields, has_one_block=is_simple, **options)
-    if has_calls:  # whatever is left of a call that cannot be read must reach the content
-        shown_tokens = inputs.special_tokens_in(None)
-    else:
-        markup = json.dumps(fields or leading_block(opening.reasoning), ensure_ascii=False)
-        shown_tokens = inputs.special_tokens_in(markup.replace("\\", ""))
-    ends = inputs.special_tokens_in(" ".join(calls.end_tokens)) if calls else ()
-    return Plan(new_reader, None, guide, shown_tokens, ends)
+    is_auto = body.tools and body.tool_choice == "auto"
+    if is_auto and (calls := _calls_format(opening, budget)):
+        parser, guide = _call_parser(body, calls, opening, inputs, budget)
+        return Plan(
+            partial(new_reader, calls=parser, is_parallel=body.parallel_tool_calls),
+            guide=guide,
+            # Whatever is left of a call that cannot be read must reach the content.
+            shown_tokens=inputs.special_tokens_in(None),
+            end_tokens=inputs.special_tokens_in(" ".join(calls.end_tokens)),
+        )
+    if not fields:
+        return Plan()
+    markup = json.dumps(fields, ensure_ascii=False).replace("\\", "")
+    return Plan(
+        partial(new_reader, has_one_block=fields is block),
+        shown_tokens=inputs.special_tokens_in(markup),
+    )
 
 
 def _grammar_and_reader(body: Completion | Chat) -> tuple[Grammar, Callable[[], Reader]]:
@@ -117,44 +118,68 @@ def _grammar_and_reader(body: Completion | Chat) -> tuple[Grammar, Callable[[], 
     return grammar_of({"json": described.schema_}), Reader
 
 
-def _reader_of_our_markup(
-    opening: Opening, fields: Any = None, **options: Any
-) -> Callable[[], Reader]:
-    prefix = opening.continued
-    if opening.reasoning and opening.stage is Stage.THINKING and opening.written:
-        prefix = opening.reasoning.open + prefix
+def _markup_reader(
+    opening: Opening, fields: Fields, prefix: str, budget: Budget
+) -> Callable[..., Reader]:
     # Where the template has not put a newline after its marker, the model will.
     follows_a_marker = not opening.continued and opening.written.endswith((">", "]"))
-    fields = fields or leading_block(opening.reasoning)
-    return partial(MarkupReader, fields, prefix, follows_a_marker=follows_a_marker, **options)
+    return partial(MarkupReader, fields, prefix, budget, follows_a_marker=follows_a_marker)
 
 
-def _after_the_anchor(template: Any, prompt: str) -> str:
+def _prefix_of(opening: Opening) -> str:
+    """The part of the answer that the prompt holds, without a block that the template closed."""
+    if opening.reasoning and opening.stage is Stage.THINKING and opening.written:
+        return opening.reasoning.open + opening.continued
+    return opening.continued
+
+
+def _require_valid(response_template: Mapping[str, Any], inputs: Inputs) -> None:
+    try:
+        inputs.rules.tokenizer.get_response_parser(response_template, prefix="")
+    except Exception as error:  # a faulty template fails in many ways
+        raise Ctx2LoraError(f"the response template: {first_line(error)}") from None
+
+
+def _after_the_anchor(template: Mapping[str, Any], prompt: str, budget: Budget) -> str:
     """Without its anchor, the parser would read the users' messages as the model's."""
-    anchors = template.get("start_anchor")
-    pattern = template.get("start_anchor_pattern") or "|".join(
-        map(regex.escape, [anchors] if isinstance(anchors, str) else anchors)
-    )
-    ends = [found.end() for found in regex.finditer(pattern, prompt, regex.DOTALL)]
-    return prompt[ends[-1] :] if ends else ""
+    anchors = budget.compile(pattern_of(template, "start_anchor") or "").matches(prompt)
+    return prompt[anchors[-1].end() :] if anchors else ""
 
 
-def _calls_format(opening: Opening) -> Calls | None:
+def _calls_format(opening: Opening, budget: Budget) -> Calls | None:
     """A response template says how to read calls. What else we know of the family still helps."""
-    own = opening.response_template
+    known, own = opening.calls, opening.response_template
+    if own is None and known is None:
+        raise ApiError(
+            400,
+            "tool_choice auto needs to find the calls, but the chat template shows no format that "
+            "we know, and the tokenizer has no response template; use required, or name a function",
+            "tool_choice",
+            "unsupported_parameter",
+        )
     if own is None or (field := own["fields"].get(CALLS_FIELD)) is None:
-        return opening.calls
-    known = opening.calls
+        return known
     if known is None or known.field.get("content") != field.get("content"):
         return Calls(marks=(), field=field)
+    if known.tags and _reads_tags(field, known.tags, budget):
+        # Published patterns strip a value's indentation, or read the text "1.10" as a number.
+        field = {**field, "content_args": known.field["content_args"]}
     return replace(known, field=field, is_unmarked=False)
 
 
+def _reads_tags(field: Mapping[str, Any], tags: Tags, budget: Budget) -> bool:
+    options = field.get("content_args", {})
+    if "tag_pattern" not in options or options.get("merge_duplicates"):
+        return False
+    found = budget.compile(options["tag_pattern"]).match(tags.text.format(key="k", value="v"))
+    return found is not None and found.groupdict().get("key") == "k"
+
+
 def _call_parser(
-    body: Chat, calls: Calls, opening: Opening, inputs: Inputs
+    body: Chat, calls: Calls, opening: Opening, inputs: Inputs, budget: Budget
 ) -> tuple[CallParser, Constraint | None]:
     functions = body.functions_by_name()
     if not (strict := {name: each for name, each in functions.items() if each["strict"]}):
-        return CallParser(calls, functions), None
-    checks = StrictCalls(strict, calls, inputs)
-    return CallParser(calls, functions, checks.fits), StrictGuide(checks, opening, inputs)
+        return CallParser(calls, functions, budget), None
+    checks = StrictCalls(strict, calls, inputs, budget)
+    return CallParser(calls, functions, budget, checks.fits), StrictGuide(checks, opening, inputs)

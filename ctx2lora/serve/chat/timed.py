@@ -1,0 +1,69 @@
+"""Regular expressions with a limit on their time, since an adapter may bring its own.
+
+Answers are read in the event loop, where a pattern that backtracks would hold up every request.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import regex
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from ctx2lora.serve.protocol import ApiError
+
+# One request's searches may take this much CPU time at a stretch, and each search earns some more.
+MAX_SECONDS, SECONDS_PER_SEARCH = 1.0, 1e-4
+
+
+class TooSlow(ApiError):
+    def __init__(self) -> None:
+        super().__init__(400, "the response template takes too long to match this answer", "model")
+
+
+class Budget:
+    """The time that one request's patterns have left."""
+
+    def __init__(self) -> None:
+        self._seconds_left = MAX_SECONDS
+
+    def compile(self, pattern: str) -> "TimedPattern":
+        return TimedPattern(regex.compile(pattern, regex.DOTALL), self)
+
+    def load(self, response_template: Mapping[str, Any]) -> Any:
+        """A template for transformers' parser, whose markers are searched within the budget."""
+        loaded: Any = load_response_template(dict(response_template))
+        for field in loaded.fields.values():
+            field.open_re = field.open_re and TimedPattern(field.open_re, self)
+            field.close_re = field.close_re and TimedPattern(field.close_re, self)
+        return loaded
+
+    def spend(self, search: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._seconds_left <= 0:
+            raise TooSlow
+        start = time.thread_time()
+        try:
+            # `regex` counts the CPU time of all threads, so its timeout is only the last resort.
+            return search(*arguments, **options, timeout=2 * MAX_SECONDS, concurrent=False)
+        except TimeoutError:
+            raise TooSlow from None
+        finally:
+            spent = time.thread_time() - start - SECONDS_PER_SEARCH
+            self._seconds_left = min(self._seconds_left - spent, MAX_SECONDS)
+
+
+class TimedPattern:
+    def __init__(self, compiled: "regex.Pattern[str]", budget: Budget) -> None:
+        self._compiled, self._budget, self.pattern = compiled, budget, compiled.pattern
+
+    def search(self, *arguments: Any, **options: Any) -> Any:
+        return self._budget.spend(self._compiled.search, *arguments, **options)
+
+    def match(self, *arguments: Any, **options: Any) -> Any:
+        return self._budget.spend(self._compiled.match, *arguments, **options)
+
+    def matches(self, text: str, start: int = 0) -> list["regex.Match[str]"]:
+        def find_all(**options: Any) -> list["regex.Match[str]"]:
+            return list(self._compiled.finditer(text, start, **options))
+
+        return list(self._budget.spend(find_all))
