@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ctx2lora.adapters.mixture import Mixture, Name
-from ctx2lora.adapters.text_files import TextFiles
+from ctx2lora.adapters.text_files import TOKENIZER_CONFIG, TextFiles
 from ctx2lora.engine.detokenizer import Detokenizer
 from ctx2lora.engine.grammar import Constraint, Grammar, Matcher
 from ctx2lora.engine.opening import Opening, Stage, opening_of
@@ -113,7 +113,7 @@ class Inputs:
         owner: Hashable,
     ) -> None:
         """`vocabulary` takes the highest id in a prompt. Slow work is shared out by `owner`."""
-        self.owner = owner
+        self.owner, self.has_own_tokenizer = owner, TOKENIZER_CONFIG in files
         self.rules, self._files, self._vocabulary = rules, files, vocabulary
         self._tokenizer, (self.max_length, self._limit) = rules.tokenizer, limit
 

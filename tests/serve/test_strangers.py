@@ -15,6 +15,7 @@ from tiny_models import BYTE_VOCABULARY, byte_tokenizer, oracle, save_adapter, t
 
 from ctx2lora.bench.server_process import serving
 from ctx2lora.bench.soak import greedy
+from ctx2lora.serve.chat import timed
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 HI = [{"role": "user", "content": "Hi"}]
@@ -206,3 +207,14 @@ def test_a_moved_link_is_followed_by_the_folder_and_the_route(served):
     body = {"lora_name": "loaded", "lora_path": "new"}
     assert served.server.call("/v1/load_lora_adapter", body)[0] == 200
     assert [served.ask(name) for name in ("sql", "new", "loaded")] == [served.b] * 3
+
+
+def test_a_response_template_that_has_been_too_slow_is_not_tried_again_at_once(monkeypatch):
+    stranger, neighbour = byte_tokenizer(), byte_tokenizer()
+    with monkeypatch.context() as patch:
+        patch.setattr(timed, "MAX_SECONDS", 0.01)
+        with pytest.raises(timed.TooSlow):
+            timed.Budget(stranger).compile(r"(.|.)*\d{5}").search("a" * 99)
+    with pytest.raises(timed.TooSlow):
+        timed.Budget(stranger).compile("a").search("a")
+    assert timed.Budget(neighbour).compile("a").search("a")

@@ -72,7 +72,9 @@ def constrained_plan(body: Completion | Chat, inputs: Inputs, opening: Opening) 
 
 def free_plan(body: Chat, inputs: Inputs, opening: Opening, prompt: list[int]) -> Plan:
     """The model writes what it likes, in its own markup."""
-    block, prefix, budget = leading_block(opening.reasoning), _prefix_of(opening), Budget()
+    block, prefix = leading_block(opening.reasoning), _prefix_of(opening)
+    is_strangers = opening.response_template is not None and inputs.has_own_tokenizer
+    budget = Budget(inputs.rules.tokenizer if is_strangers else None)
     if (own := opening.response_template) is not None:
         _require_valid(own, inputs)
         has_reasoning = any(name in own["fields"] for name in REASONING_FIELDS)
