@@ -148,10 +148,8 @@ class Engine:
                 opening = inputs.opening(prompt, ids, chat_template_kwargs)
                 with prefixed("structured_outputs"):
                     matcher, shown = inputs.matcher(grammar, opening)
-                # The adapter's stop strings would cut a grammar's text short.
-                answering = answering._replace(
-                    matcher=matcher, shown_tokens=shown, stops=asked.stops
-                )
+                constrained = asked._replace(matcher=matcher, shown_tokens=shown)
+                answering = inputs.completed(constrained, ignore_eos)
             answering = answering._replace(continues_prompt=continues)
             requests += inputs.requests(ids, answering, subject, seeds[index])
         self._core.check_scoring(requests)

@@ -144,9 +144,11 @@ class Catalog:
             # The folder's clock may be ahead of ours.
             time.sleep(min(max(look.last_change + QUIET_SECONDS - time.time(), 0), QUIET_SECONDS))
             before, look = look, self._look(name)
-            if look == before and (look is None or not look.is_whole):
+            if look != before:
+                continue
+            if look is None or not look.is_whole:
                 break
-            if look is not None and look == before and self._update(name, look):
+            if self._update(name, look):
                 return
         else:
             if (held := self._held_version(name)) is None:
@@ -194,7 +196,7 @@ class Catalog:
 
     def _drop(self, name: str) -> None:
         """Of a folder that is gone or broken."""
-        if self._version(name) is not None:
+        if self._version(name) is not None:  # so that an unknown name never waits for the lock
             with self._changing:
                 if self._version(name) is not None:
                     self._pool.delete(name)
