@@ -13,6 +13,7 @@ from setuptools import Extension, setup
 # PyTorch's stable ABI as of 2.10, so that one build serves every later release.
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 COMPILER_FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", STABLE_ABI]
+INCLUDE_DIRS = [str(Path("csrc").resolve())]
 # Architectures and the first CUDA that has them. Code for 8.0 also runs on 8.6.
 ARCHITECTURES = {"8.0": (11, 0), "8.9": (11, 8), "9.0": (11, 8), "10.0": (12, 8), "12.0": (12, 8)}
 
@@ -55,8 +56,9 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtensio
 extensions: list[Extension] = [
     CppExtension(
         "ctx2lora_kernels._cpu",
-        sources=files("*.cpp", "cpu/*.cpp"),
-        depends=files("*.h", "cpu/*.h", "cpu/*.inc"),
+        sources=files("*.cpp", "cpu/**/*.cpp"),
+        depends=files("*.h", "cpu/**/*.h", "cpu/**/*.inc"),
+        include_dirs=INCLUDE_DIRS,
         extra_compile_args=COMPILER_FLAGS,
         py_limited_api=True,
     )
@@ -73,6 +75,7 @@ else:
             "ctx2lora_kernels._cuda",
             sources=files("cuda/*.cu"),
             depends=files("*.h", "cuda/*.cuh"),
+            include_dirs=INCLUDE_DIRS,
             extra_compile_args={
                 "cxx": COMPILER_FLAGS,
                 "nvcc": ["-O3", "--threads=0", "-DUSE_CUDA", STABLE_ABI, *conversions],

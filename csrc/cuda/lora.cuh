@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "../lora_table.h"
-#include "device.cuh"
+#include "lora_table.h"
+#include "cuda/device.cuh"
 
 namespace ctx2lora::cuda {
 

@@ -23,7 +23,7 @@ from ctx2lora_kernels.backends import choose_backend
 from ctx2lora_kernels.dispatch import Op
 from ctx2lora_kernels.tuning import CHECKSUM_CODE_ROW, CHECKSUM_WHOLE_BYTES
 
-# These two are as in csrc/cpu/checksum_ops.cpp. A window's sum fits 32 bits.
+# These two are as in csrc/cpu/bindings/checksum.cpp. A window's sum fits 32 bits.
 WINDOW = 64
 MULTIPLIERS = [pow(7919, place + 1, 32749) for place in range(WINDOW)]
 

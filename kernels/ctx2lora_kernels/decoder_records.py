@@ -93,7 +93,7 @@ class Decoder(NamedTuple):
 
 
 class FlatDecoder(NamedTuple):
-    """`numbers` lists the fields depth first, as csrc/cpu/decoder_bindings.h reads them.
+    """`numbers` lists the fields depth first, as csrc/cpu/bindings/program_reader.h reads them.
 
     A record or a list begins with its length, a tensor is its index, and None is -1. A packed
     tensor is -2, and then its `Weight`.

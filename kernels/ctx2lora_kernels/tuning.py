@@ -1,4 +1,4 @@
-"""Every block size and dispatch limit. The CPU kernels' own are in csrc/cpu/tuning.h.
+"""Every block size and dispatch limit. The CPU kernels' own are in csrc/cpu/runtime/tuning.h.
 
 Where the GPU has candidates, the first is the reasoned default. `ctx2lora tune` may pick another.
 """

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# As in csrc/cpu/packed.h.
+# As in csrc/cpu/runtime/quant_weight.h.
 TILE_ROWS, BLOCK_COLUMNS, UNIT_COLUMNS = 16, 32, 256
 GROUP_STEP = 8  # a word never spans two groups
 

@@ -2,13 +2,13 @@
 #include <thread>
 
 #include "buffers.h"
-#include "cpu/isa.h"
-#include "cpu/packed_products.h"
-#include "cpu/paged_attention.h"
-#include "cpu/projection.h"
-#include "cpu/routing.h"
-#include "cpu/sampling.h"
-#include "cpu/stacked.h"
+#include "cpu/simd/isa/isa.h"
+#include "cpu/ops/quant_linear.h"
+#include "cpu/ops/paged_attention.h"
+#include "cpu/ops/linear.h"
+#include "cpu/ops/routing.h"
+#include "cpu/ops/sample.h"
+#include "cpu/ops/lora_stacked.h"
 
 using namespace ctx2lora;
 using namespace ctx2lora::cpu;

@@ -1,0 +1,34 @@
+#include "cpu/ops/decode_attention.h"
+#include "cpu/bindings/heads.h"
+
+namespace ctx2lora::cpu {
+namespace {
+
+Mask mask_of(OptionalTensor& mask, int64_t rows, int64_t keys) {
+  if (!mask) return {};
+  STD_TORCH_CHECK(mask->is_cpu() && mask->scalar_type() == ScalarType::Bool && mask->dim() == 4 &&
+                      (mask->size(0) == rows || mask->size(0) == 1) && mask->size(1) == 1 &&
+                      mask->size(2) == 1 && mask->size(3) == keys,
+                  "the mask must be boolean, and [rows or 1, 1, 1, keys]");
+  if (mask->stride(3) != 1) mask = torch::stable::contiguous(*mask);
+  return {static_cast<const bool*>(mask->data_ptr()), mask->size(0) == 1 ? 0 : mask->stride(0)};
+}
+
+Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, double scale) {
+  const Heads q = heads_of(query, "query"), k = heads_of(key, "key"), v = heads_of(value, "value");
+  STD_TORCH_CHECK(q.tokens == 1, "there must be one query a row");
+  STD_TORCH_CHECK(k.rows == q.rows && k.width == q.width && k.heads > 0 && q.heads % k.heads == 0 &&
+                      v.rows == k.rows && v.heads == k.heads && v.tokens == k.tokens,
+                  "the shapes of query, key and value do not agree");
+  const Tensor out = empty({q.rows, 1, q.heads, v.width}, query.scalar_type());
+  attend(q, k, v, scale, mask_of(mask, q.rows, k.tokens), floats_of(out, "out"), torch_threads());
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(ctx2lora, CPU, m) {
+  m.impl("decode_attention", TORCH_BOX(&decode_attention));
+}
+
+}  // namespace ctx2lora::cpu

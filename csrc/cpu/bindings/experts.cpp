@@ -1,0 +1,127 @@
+// The experts' two projections. A pair is one of a token's k choices: pair = token * k + choice.
+#include "cpu/bindings/arguments.h"
+#include "cpu/ops/norm_rope.h"
+#include "cpu/runtime/scratch.h"
+
+namespace ctx2lora::cpu {
+namespace {
+
+struct Adapters {
+  const OptionalTensor &factors, &table;
+  std::optional<int64_t> site;
+  const OptionalTensor& slots;
+};
+
+// A row for each pair that has an expert, grouped by expert.
+std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t experts,
+                                int64_t pairs_per_input, const Adapters& adapters) {
+  const int64_t pairs = ids.numel();
+  const int64_t* expert_of = longs_of(ids, "expert ids");
+  const int32_t* sorted = indices_of(order, "the order");
+  STD_TORCH_CHECK(order.numel() == pairs, "the order must list every pair");
+  const int32_t* slot_of = adapters.slots ? indices_of(*adapters.slots, "the row ids") : nullptr;
+  const int64_t batch_rows = slot_of ? adapters.slots->numel() : 1;
+  const int64_t slots = slot_of ? adapters.table->size(0) : 0;
+  const int64_t pairs_per_row = tokens_per_row(pairs, batch_rows);
+
+  std::vector<Row> rows;
+  rows.reserve(pairs);
+  for (int64_t position = 0; position < pairs; ++position) {
+    const int64_t pair = sorted[position];
+    STD_TORCH_CHECK(pair >= 0 && pair < pairs, "the order names pair ", pair, " of ", pairs);
+    if (expert_of[pair] < 0 || expert_of[pair] >= experts) continue;
+    const int32_t slot = slot_of ? slot_of[pair / pairs_per_row] : -1;
+    rows.push_back({pair / pairs_per_input, pair, static_cast<int32_t>(expert_of[pair]),
+                    slot < slots ? slot : -1});
+  }
+  return rows;
+}
+
+// [pairs, out]. The rows of placeholders are not written.
+Tensor project_pairs(Tensor x, Weight weight, OptionalTensor bias, const Tensor& ids,
+                     const Tensor& order, int64_t pairs_per_input, const Adapters& adapters) {
+  STD_TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 && x.size(0) * pairs_per_input == ids.numel(),
+                  "the shapes of the input, the weight and the ids do not agree");
+  STD_TORCH_CHECK(adapters.factors.has_value() == adapters.slots.has_value() &&
+                      adapters.table.has_value() == adapters.slots.has_value() &&
+                      adapters.site.has_value() == adapters.slots.has_value(),
+                  "a pool and row ids go together");
+  x = with_contiguous_rows(x), weight.values = with_a_contiguous_axis(weight.values);
+  if (bias) bias = with_contiguous_rows(*bias);
+  const Tensor out = empty({ids.numel(), weight.out()}, x.scalar_type());
+  Projection projection = projection_of(weight, bias, x.size(1));
+  projection.out = matrix_of(out, "out");
+  const Layer layer{
+      matrix_of(x, "x"),
+      x.size(1),
+      weight.experts(),
+      {projection},
+      adapters.slots ? pool_of(*adapters.factors, *adapters.table, *adapters.site, 1) : LoraPool{}};
+  project(layer, rows_by_expert(ids, order, layer.experts, pairs_per_input, adapters),
+          torch_threads());
+  return out;
+}
+
+Tensor experts_up(Tensor x, CTX2LORA_WEIGHT_PARAMETERS, OptionalTensor bias, Tensor ids,
+                  Tensor order, Tensor /*offsets*/, bool is_gated, OptionalTensor factors,
+                  OptionalTensor table, std::optional<int64_t> site, OptionalTensor slots) {
+  STD_TORCH_CHECK(ids.dim() == 2, "the ids must be [tokens, k]");
+  const Tensor projected = project_pairs(x, CTX2LORA_WEIGHT, bias, ids, order, ids.size(1),
+                                         {factors, table, site, slots});
+  STD_TORCH_CHECK(!is_gated || projected.size(1) % 2 == 0, "SwiGLU needs an even width");
+  const int64_t pairs = ids.numel(), width = projected.size(1), experts = values.size(0);
+  const Matrix rows = matrix_of(projected, "out");
+  const int64_t* expert_of = longs_of(ids, "expert ids");
+  torch_threads().for_each(pairs, 1, [&](int64_t pair) {
+    if (expert_of[pair] < 0 || expert_of[pair] >= experts) {
+      std::fill_n(static_cast<char*>(rows.row(pair).address), width * size_of(rows.data.dtype), 0);
+    }
+  });
+  if (!is_gated) return projected;
+  const Tensor out = empty({pairs, width / 2}, x.scalar_type());
+  gated(Activation::kSilu, rows, rows.from(0, width / 2), matrix_of(out, "out"), pairs, width / 2,
+        torch_threads());
+  return out;
+}
+
+Tensor sum_pairs(Tensor projected, Tensor ids, Tensor topk_weights, int64_t experts) {
+  STD_TORCH_CHECK(ids.dim() == 2 && topk_weights.dim() == 2 &&
+                      topk_weights.size(0) == ids.size(0) && topk_weights.size(1) == ids.size(1),
+                  "the ids and their weights must be [tokens, k]");
+  STD_TORCH_CHECK(projected.dim() == 2 && projected.size(0) == ids.numel(),
+                  "each pair needs a row");
+  projected = with_contiguous_rows(projected);
+  const int64_t k = ids.size(1), width = projected.size(1);
+  const Tensor out = empty({ids.size(0), width}, projected.scalar_type());
+  topk_weights = with_contiguous_rows(topk_weights);
+  const Matrix from = matrix_of(projected, "out"), to = matrix_of(out, "out"),
+               shares = matrix_of(topk_weights, "the weights");
+  const int64_t* expert_of = longs_of(ids, "expert ids");
+  const Isa& isa = active_isa();
+  torch_threads().for_each(ids.size(0), k * width / 4, [&](int64_t token) {
+    thread_local Scratch scratch;
+    float* wide_weights = scratch.reserve(padded(k));
+    isa.widen(shares.row(token), wide_weights, k);
+    sum_choices(from.from(token * k, 0), expert_of + token * k, wide_weights, k, experts, {},
+                to.row(token), width);
+  });
+  return out;
+}
+
+Tensor experts_down(Tensor hidden, CTX2LORA_WEIGHT_PARAMETERS, OptionalTensor bias, Tensor ids,
+                    Tensor order, Tensor /*offsets*/, Tensor topk_weights, OptionalTensor factors,
+                    OptionalTensor table, std::optional<int64_t> site, OptionalTensor slots) {
+  const Tensor projected =
+      project_pairs(hidden, CTX2LORA_WEIGHT, bias, ids, order, 1, {factors, table, site, slots});
+  return sum_pairs(projected, ids, topk_weights, values.size(0));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(ctx2lora, CPU, m) {
+  m.impl("experts_up", TORCH_BOX(&experts_up));
+  m.impl("experts_down", TORCH_BOX(&experts_down));
+  m.impl("sum_choices", TORCH_BOX(&sum_pairs));
+}
+
+}  // namespace ctx2lora::cpu

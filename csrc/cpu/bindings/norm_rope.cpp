@@ -1,0 +1,43 @@
+#include "cpu/bindings/heads.h"
+
+namespace ctx2lora::cpu {
+namespace {
+
+Tensor rms_norm_op(Tensor x, Tensor weight, double offset, double epsilon) {
+  const int64_t rows = row_count(x, "x"), width = x.size(-1);
+  const Norm norm{norm_weight_of(weight, width), static_cast<float>(offset),
+                  static_cast<float>(epsilon)};
+  x = with_contiguous_rows(x);
+  const Tensor out = shaped_like(x);
+  rms_norm(matrix_of(x, "x"), norm, matrix_of(out, "out"), rows, width, torch_threads());
+  return out;
+}
+
+Tensor swiglu_op(Tensor gate, Tensor up) {
+  STD_TORCH_CHECK(gate.sizes().equals(up.sizes()), "gate and up must have one shape");
+  const int64_t rows = row_count(gate, "gate");
+  gate = with_contiguous_rows(gate), up = with_contiguous_rows(up);
+  const Tensor out = shaped_like(gate);
+  gated(Activation::kSilu, matrix_of(gate, "gate"), matrix_of(up, "up"), matrix_of(out, "out"),
+        rows, gate.size(-1), torch_threads());
+  return out;
+}
+
+Tensor rotary_op(Tensor x, Tensor cos, Tensor sin) {
+  const Heads heads = heads_of(x, "x");
+  const CosSin cos_sin = cos_sin_of(cos, sin, heads.rows, heads.tokens);
+  STD_TORCH_CHECK(cos.size(2) == heads.width, "cos and sin must have the features of x");
+  Tensor out = shaped_like(x);
+  rotary(heads, cos_sin, heads_of(out, "out"), torch_threads());
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(ctx2lora, CPU, m) {
+  m.impl("rms_norm", TORCH_BOX(&rms_norm_op));
+  m.impl("rotary", TORCH_BOX(&rotary_op));
+  m.impl("swiglu", TORCH_BOX(&swiglu_op));
+}
+
+}  // namespace ctx2lora::cpu

@@ -1,0 +1,33 @@
+#include "cpu/bindings/arguments.h"
+#include "cpu/ops/sample.h"
+
+namespace ctx2lora::cpu {
+namespace {
+
+const double* one_for_each(const Tensor& values, int64_t rows) {
+  STD_TORCH_CHECK(values.is_cpu() && values.scalar_type() == ScalarType::Double &&
+                      values.is_contiguous() && values.numel() == rows,
+                  "each row needs a temperature, a top_p and a uniform number, in float64");
+  return static_cast<const double*>(values.data_ptr());
+}
+
+Tensor sample_op(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform) {
+  STD_TORCH_CHECK(logits.dim() == 2 && logits.size(1) > 0, "the logits must be [rows, vocabulary]");
+  const int64_t rows = logits.size(0), count = logits.size(1);
+  logits = with_contiguous_rows(logits);
+  const Matrix from = matrix_of(logits, "logits");
+  const double *t = one_for_each(temperature, rows), *p = one_for_each(top_p, rows),
+               *u = one_for_each(uniform, rows);
+  const Tensor ids = empty({rows}, ScalarType::Long);
+  int64_t* to = static_cast<int64_t*>(ids.data_ptr());
+  torch_threads().for_each(rows, count, [&](int64_t row) {
+    to[row] = sample(from.row(row), count, t[row], p[row], u[row]);
+  });
+  return ids;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(ctx2lora, CPU, m) { m.impl("sample", TORCH_BOX(&sample_op)); }
+
+}  // namespace ctx2lora::cpu

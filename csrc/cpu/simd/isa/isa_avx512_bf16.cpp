@@ -1,0 +1,33 @@
+#ifdef __x86_64__
+#include "cpu/simd/isa/target.h"
+
+#define CTX2LORA_LANES 16
+#define CTX2LORA_AVX512
+#define CTX2LORA_AVX512_BF16
+
+namespace ctx2lora::cpu {
+namespace {
+CTX2LORA_BEGIN_TARGET("avx512bf16,avx512bw,avx512f,avx2,fma,f16c")
+// clang-format off
+#include "cpu/simd/vector.inc"
+#include "cpu/simd/gemm_f32.inc"
+#include "cpu/simd/bf16_dot.inc"
+#include "cpu/simd/bf16_tiles.inc"
+#include "cpu/simd/gemm_bf16_dot.inc"
+#include "cpu/simd/dequant.inc"
+#include "cpu/simd/gemv_quant.inc"
+#include "cpu/simd/gemm_quant_bf16_dot.inc"
+// clang-format on
+CTX2LORA_END_TARGET
+}  // namespace
+
+const Isa kAvx512Bf16 = [] {
+  Isa isa = kAvx512;
+  isa.name = "avx512_bf16", isa.paired_nk = paired_nk, isa.paired_kn = paired_kn;
+  isa.transpose_rows = transpose_rows, isa.tiled_nk = paired_tiled_nk;
+  isa.packed_paired_nk = packed_paired_nk;
+  return isa;
+}();
+
+}  // namespace ctx2lora::cpu
+#endif

@@ -1,0 +1,82 @@
+// Everything that is compiled once for each instruction set.
+
+// clang-format off
+#include "cpu/simd/vector.inc"
+#include "cpu/simd/gemm_f32.inc"
+#include "cpu/simd/gemm_f32_broadcast.inc"
+#include "cpu/simd/dequant.inc"
+#include "cpu/simd/gemv_quant.inc"
+#include "cpu/simd/gemm_quant.inc"
+#include "cpu/simd/gemm_int8.inc"
+#include "cpu/simd/elementwise.inc"
+#include "cpu/simd/attention.inc"
+// clang-format on
+
+template <class T>
+void gemm_nk_as(const Gemm& g) {
+  const T* w = static_cast<const T*>(g.weight.data.address);
+  if constexpr (broadcasts_weights(kLanes)) {
+    if (g.m >= kMinPanelRows && g.whole_n >= kBroadcastColumns) return broadcast_nk(g, w);
+    if (g.m >= kTileRows) return stream_nk<kTileRows, kTileVectors>(g, w);
+  } else {
+    if (g.m >= kMinPanelRows) return gemm_by_panels<true, float>(g, w);
+  }
+  if (g.m <= 2) return stream_nk<2, 4>(g, w);
+  stream_nk<4, kTileRows * kTileVectors / 4>(g, w);
+}
+
+template <class T>
+void gemm_kn_as(const Gemm& g) {
+  const T* w = static_cast<const T*>(g.weight.data.address);
+  if (g.m >= kMinPanelRows) return gemm_by_panels<false, float>(g, w);
+  stream_kn<8>(g, w);
+}
+
+#define CTX2LORA_WITH_TYPE(dtype, ...)   \
+  if (dtype == Dtype::kBFloat16) {       \
+    using T = BFloat16;                  \
+    __VA_ARGS__;                         \
+  } else if (dtype == Dtype::kFloat16) { \
+    using T = Float16;                   \
+    __VA_ARGS__;                         \
+  } else {                               \
+    using T = float;                     \
+    __VA_ARGS__;                         \
+  }
+
+void gemm_nk(const Gemm& gemm) { CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, gemm_nk_as<T>(gemm)) }
+
+void gemm_kn(const Gemm& gemm) { CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, gemm_kn_as<T>(gemm)) }
+
+void shallow_nk(const Gemm& gemm) {
+  CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, shallow_nk_as<T>(gemm))
+}
+
+void widen(Pointer from, float* to, int64_t count) {
+  CTX2LORA_WITH_TYPE(from.dtype, widen_as(static_cast<const T*>(from.address), to, count))
+}
+
+void narrow(const float* from, Pointer to, int64_t count) {
+  CTX2LORA_WITH_TYPE(to.dtype, narrow_as(from, static_cast<T*>(to.address), count))
+}
+
+void add_scaled(float* sum, Pointer term, float scale, int64_t count) {
+  CTX2LORA_WITH_TYPE(term.dtype,
+                     add_scaled_as(sum, static_cast<const T*>(term.address), scale, count))
+}
+
+void decode_attention(const AttentionTile& tile) {
+  CTX2LORA_WITH_TYPE(tile.cache.data.dtype, decode_attention_as<T>(tile))
+}
+
+void prefill_attention(const AttentionTile& tile) {
+  CTX2LORA_WITH_TYPE(tile.cache.data.dtype, prefill_attention_as<T>(tile))
+}
+
+// constexpr, so that no code of this instruction set runs when the library loads.
+constexpr Isa make_isa(const char* name) {
+  return {
+      name,   gemm_nk,          gemm_kn,           shallow_nk, widen,       narrow,     softmax,
+      argmax, sum_from,         sigmoid,           softcap,    gated,       add_scaled, rms_norm,
+      rotate, decode_attention, prefill_attention, packed_nk,  unpack_tile, round_row,  rounded_nk};
+}
