@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.cases import TOLERANCE
 from ctx2lora.bench.contest import Contest, Settings
 from ctx2lora.bench.report import Parameters, Report, Result, dtype_name
 from ctx2lora.bench.samplers import Call, copies_for
@@ -25,9 +24,10 @@ from ctx2lora.bench.shapes import (
 )
 from ctx2lora.bench.user_checks import Arguments, NextStep, OtherBatch, UserChecks
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.paged_attention import AttentionRule, Sequences, paged_attention_op
-from ctx2lora_kernels.tuning import BLOCK_SIZE
+from ctx2lora_kernels.attention.paged import AttentionRule, Sequences, paged_attention_op
+from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE
+from ctx2lora_kernels.testing.cases import TOLERANCE
 
 SHAPES = {"smollm2": AttentionShape(9, 3, 64), "llama-8b": AttentionShape(32, 8, 128)}
 # Rows, new tokens in each, and the tokens before those.

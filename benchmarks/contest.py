@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import NO_GRAPH, OURS
-from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.profiling import Profile
 from ctx2lora.bench.report import Parameters, Report, Result, dtype_name
 from ctx2lora.bench.samplers import Call, Sampler, output_of_a_replay, sampler_of, waits_for_the_gpu
@@ -29,6 +28,7 @@ from ctx2lora.bench.user_checks import (
     prepared_calls,
 )
 from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora_kernels.testing.cases import relative_error
 
 ONE_ELEMENT = 32  # times the limit, beside the usual size in its row
 _ON_A_LATER_CALL = "right at first, but on a later call "

@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ctx2lora.bench.adapters import random_adapter
-from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.contest import require_accuracy
 from ctx2lora.bench.engine_timing import on_engine
 from ctx2lora.bench.gpu_shapes import DENSE, config_of
@@ -21,6 +20,7 @@ from ctx2lora.engine.memory import bytes_per_token
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.loading import cache_keyword
 from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora_kernels.testing.cases import relative_error
 
 RANK = 16
 # Of the logits against transformers', which rounds more often. A wrong step is off by about 1.

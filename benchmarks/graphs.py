@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora.bench import OURS, vllm_peers
-from ctx2lora.bench.cases import (
+from ctx2lora.bench.contest import Contest, Settings
+from ctx2lora.bench.machine import measure_machine
+from ctx2lora.bench.report import Result
+from ctx2lora.bench.samplers import GRAPH_CALLS, Call, copies_for
+from ctx2lora.bench.targets import Target
+from ctx2lora_kernels import LoraPool, batched_lora_, experts
+from ctx2lora_kernels.core.backends import Backend
+from ctx2lora_kernels.core.native import cuda_problem
+from ctx2lora_kernels.lora.pool import cloned, storage_of
+from ctx2lora_kernels.testing.cases import (
     EXPERT_TOLERANCE,
     TOLERANCE,
     ExpertCase,
@@ -16,15 +25,6 @@ from ctx2lora.bench.cases import (
     LoraCase,
     LoraProblem,
 )
-from ctx2lora.bench.contest import Contest, Settings
-from ctx2lora.bench.machine import measure_machine
-from ctx2lora.bench.report import Result
-from ctx2lora.bench.samplers import GRAPH_CALLS, Call, copies_for
-from ctx2lora.bench.targets import Target
-from ctx2lora_kernels import LoraPool, batched_lora_, experts
-from ctx2lora_kernels.backends import Backend
-from ctx2lora_kernels.native import cuda_problem
-from ctx2lora_kernels.pool import cloned, storage_of
 
 # A layer of Llama-8B, as groups of projections that share an input.
 LAYER = {

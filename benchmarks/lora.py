@@ -10,9 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ctx2lora.bench import OURS, lora_peers
-from ctx2lora.bench.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
 from ctx2lora.bench.contest import Contest, Settings
-from ctx2lora.bench.packed_cases import Packing
 from ctx2lora.bench.report import Parameters, Report, Result
 from ctx2lora.bench.samplers import copies_for
 from ctx2lora.bench.shapes import (
@@ -24,6 +22,8 @@ from ctx2lora.bench.shapes import (
 )
 from ctx2lora.bench.targets import Target
 from ctx2lora_kernels import batched_lora
+from ctx2lora_kernels.testing.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
+from ctx2lora_kernels.testing.packed_cases import Packing
 
 SHAPES = {
     "smollm2-attention": LinearShape(576, 576),

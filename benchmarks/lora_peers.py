@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ctx2lora.bench.cases import LoraProblem
-from ctx2lora.bench.packed_cases import Packing, as_floats
 from ctx2lora.bench.user_checks import Arguments, NextStep, OtherBatch, UserChecks
 from ctx2lora_kernels import LoraPool, batched_lora, batched_lora_
+from ctx2lora_kernels.testing.cases import LoraProblem
+from ctx2lora_kernels.testing.packed_cases import Packing, as_floats
 
 Call = Callable[[], Tensor]
 

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora.adapters.lowra import FineTune, Subset
-from ctx2lora.bench.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
 from ctx2lora.bench.contest import Settings, require_accuracy
 from ctx2lora.bench.lora import measure, path_of
-from ctx2lora.bench.packed_cases import Packing
 from ctx2lora.bench.report import Parameters, Report, Result
 from ctx2lora.bench.targets import Target
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora
+from ctx2lora_kernels.testing.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
+from ctx2lora_kernels.testing.packed_cases import Packing
 
 LENGTHS = (1, 16)
 

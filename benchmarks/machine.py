@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from ctx2lora.bench import samplers
 from ctx2lora.bench.samplers import clock
-from ctx2lora_kernels.backends import choose_backend, describe_backend
-from ctx2lora_kernels.lora import project
+from ctx2lora_kernels.core.backends import choose_backend, describe_backend
+from ctx2lora_kernels.lora.batched import project
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import OURS, SMALL_MODEL
-from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.contest import require_accuracy
 from ctx2lora.bench.generation import generating, peft_variants, second_logits
 from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload
@@ -15,6 +14,7 @@ from ctx2lora.bench.report import Result, dtype_name
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import compare
 from ctx2lora.model.sites import Site
+from ctx2lora_kernels.testing.cases import relative_error
 
 PEFT, BARE = "PEFT", "no adapter"
 # The ratio of two rounding errors scatters from 0.2 to 3.3 on single rows.

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.contest import require_accuracy
 from ctx2lora.bench.engine_timing import engine_steps, on_engine
 from ctx2lora.bench.model_base import ModelBench, Workload, real_text
@@ -20,8 +19,9 @@ from ctx2lora.bench.timing import compare
 from ctx2lora.engine.engine import Engine, core_of
 from ctx2lora.model.sites import Site
 from ctx2lora.model.wrapper import MultiLoraModel
-from ctx2lora_kernels.packed_tensor import PackedTensor
-from ctx2lora_kernels.weight import bits_of
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.weight import bits_of
+from ctx2lora_kernels.testing.cases import relative_error
 
 FLOATS, RANK, DECODE_STEPS = "ours in floats", 16, 12
 # For exact products with four bits, on a model that is too large for the caches.

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.contest import require_accuracy
 from ctx2lora.bench.generation import generating, second_logits
 from ctx2lora.bench.model_base import DECODE_STEPS, ModelBench, Workload, real_text
@@ -17,6 +16,7 @@ from ctx2lora.bench.report import Result, dtype_name
 from ctx2lora.bench.samplers import Sampler
 from ctx2lora.bench.timing import compare
 from ctx2lora.model.sites import Site
+from ctx2lora_kernels.testing.cases import relative_error
 
 STOCK, ADAPTED = "transformers", "ours with adapters"
 # For prefill and for decode. batched_mm copies an expert for every pair, so as in transformers'

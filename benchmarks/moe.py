@@ -13,10 +13,8 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import OURS, moe_peers, vllm_peers
-from ctx2lora.bench.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem
 from ctx2lora.bench.contest import Contest, Settings
 from ctx2lora.bench.moe_routing import BATCHES, Batches, routings
-from ctx2lora.bench.packed_cases import Packing, as_floats
 from ctx2lora.bench.report import Parameters, Report, Result
 from ctx2lora.bench.samplers import GRAPH_CALLS, Call, copies_for
 from ctx2lora.bench.shapes import MoeShape, name_of, parse_shapes, require_few, require_room
@@ -25,7 +23,9 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.models import read_model
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 from ctx2lora_kernels import experts, route, sort_by_expert
-from ctx2lora_kernels.routing import MAX_EXPERTS, MAX_TOP_K
+from ctx2lora_kernels.moe.routing import MAX_EXPERTS, MAX_TOP_K
+from ctx2lora_kernels.testing.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem
+from ctx2lora_kernels.testing.packed_cases import Packing, as_floats
 
 SHAPES = {
     "granite": MoeShape(32, 8, 1024, 512),

@@ -16,22 +16,23 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.cases import LoraCase, LoraProblem, relative_error
 from ctx2lora.bench.graphs import lora_copies
-from ctx2lora.bench.packed_cases import random_packed
 from ctx2lora.bench.samplers import copies_for, sampler_of
 from ctx2lora.bench.shapes import heads_of
-from ctx2lora.bench.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 from ctx2lora.bench.timing import compare
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.files import user_path
 from ctx2lora.io.writing import replacing
-from ctx2lora_kernels import batched_lora_, tuning_table
-from ctx2lora_kernels.backends import HAS_TRITON, choose_backend
-from ctx2lora_kernels.decoder import gpu_obstacle
-from ctx2lora_kernels.packed_tensor import packed_linear, weight_of
-from ctx2lora_kernels.tuning_table import Key, trying
-from ctx2lora_kernels.weight import PARTS
+from ctx2lora_kernels import batched_lora_
+from ctx2lora_kernels.core import tuning_table
+from ctx2lora_kernels.core.backends import HAS_TRITON, choose_backend
+from ctx2lora_kernels.core.tuning_table import Key, trying
+from ctx2lora_kernels.quant.packed_tensor import packed_linear, weight_of
+from ctx2lora_kernels.quant.weight import PARTS
+from ctx2lora_kernels.step.decoder import gpu_obstacle
+from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem, relative_error
+from ctx2lora_kernels.testing.packed_cases import random_packed
+from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 
 LEAST_GAIN = 1.01  # below that, a difference may be noise, and the default stays
 ROUNDS = 5
@@ -206,7 +207,7 @@ def _one_layer(config: Any) -> StepCase:
 def _step(
     case: StepCase, device: torch.device, dtype: torch.dtype, spans: Spans, adapters: int
 ) -> Workload:
-    from ctx2lora_kernels.triton_kernels import decoder
+    from ctx2lora_kernels.step import gpu
 
     problem = StepProblem(replace(case, ranks=[16] * max(adapters, 1)), dtype, str(device))
     if obstacle := gpu_obstacle(problem.decoder, case.head_dim):
@@ -214,8 +215,8 @@ def _step(
     cache, step, lora = problem.arguments(spans)
     is_decode = spans[0][1] == 1
     side_stream = torch.cuda.Stream(device) if is_decode and device.type == "cuda" else None
-    options = decoder.Options(is_decode, side_stream=side_stream)
-    call = partial(decoder.run, cache, problem.decoder, step, lora if adapters else None, options)
+    options = gpu.Options(is_decode, side_stream=side_stream)
+    call = partial(gpu.run, cache, problem.decoder, step, lora if adapters else None, options)
     return Workload(call, [call])  # a layer's weights are several times the L2 cache
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import vllm_wheel
-from ctx2lora.bench.cases import ExpertCase, ExpertProblem, LoraCase, LoraProblem
 from ctx2lora.errors import first_line
+from ctx2lora_kernels.testing.cases import ExpertCase, ExpertProblem, LoraCase, LoraProblem
 
 
 @cache

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from ctx2lora.bench.cases import TOLERANCE, ExpertCase, LoraCase, relative_error
-from ctx2lora_kernels.backends import HAS_TRITON
-from ctx2lora_kernels.native import CPU_ISA
+from ctx2lora_kernels.core.backends import HAS_TRITON
+from ctx2lora_kernels.core.native import CPU_ISA
+from ctx2lora_kernels.testing.cases import TOLERANCE, ExpertCase, LoraCase, relative_error
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ISAS = ["portable", "avx2", "avx512", CPU_ISA]

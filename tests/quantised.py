@@ -16,7 +16,7 @@ from tiny_models import expected_logits, oracle, save_adapter, tiny_inputs, tiny
 from transformers import Conv1D
 
 from ctx2lora import Engine
-from ctx2lora_kernels.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena, Block
 from ctx2lora.adapters.text_files import TextFiles
-from ctx2lora_kernels.pool import (
+from ctx2lora_kernels.lora.pool import (
     Entry,
     LoraWeights,
     aligned,

@@ -8,7 +8,7 @@ import safetensors.torch
 from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora_kernels.pool import LoraWeights
+from ctx2lora_kernels.lora.pool import LoraWeights
 
 _PARTS = ("a", "b", "gain", "bias")
 

@@ -81,7 +81,7 @@ def lora(
     def measure(settings: "Settings") -> "Report":
         from ctx2lora.bench import lora as on_shapes
         from ctx2lora.bench import lowra as on_subset
-        from ctx2lora.bench.packed_cases import Packing
+        from ctx2lora_kernels.testing.packed_cases import Packing
 
         if lowra:
             return on_subset.run(lowra, delta_only, settings)
@@ -118,7 +118,7 @@ def moe(
 
     def measure(settings: "Settings") -> "Report":
         from ctx2lora.bench.moe import Sweep, run
-        from ctx2lora.bench.packed_cases import Packing
+        from ctx2lora_kernels.testing.packed_cases import Packing
 
         sweep = Sweep(shape or [], model, counts, trace or [], phase)
         return run(sweep, Packing(quantize, bool(activations)), settings)

@@ -26,7 +26,7 @@ def tune(
     from ctx2lora.bench import tune as tuner
     from ctx2lora.bench.gpu_shapes import DENSE, MOE, config_of
     from ctx2lora.model.loading import load_config
-    from ctx2lora_kernels.tuning_table import table_path
+    from ctx2lora_kernels.core.tuning_table import table_path
 
     card, is_tiny = tuner.card_of(target), target.type != "cuda"
     configs = list(map(load_config, model or [])) or [config_of(n, is_tiny) for n in (DENSE, MOE)]

@@ -17,7 +17,7 @@ from ctx2lora.engine.text import TextGenerator
 from ctx2lora.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.loading import load_model
-from ctx2lora_kernels.backends import describe_backend
+from ctx2lora_kernels.core.backends import describe_backend
 
 DTYPE = torch.bfloat16
 ADAPTERS = {

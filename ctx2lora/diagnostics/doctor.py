@@ -9,7 +9,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora.bench.cases import (
+from ctx2lora.bench.machine import device_name, versions
+from ctx2lora.errors import first_line
+from ctx2lora_kernels import batched_lora, route, sort_by_expert
+from ctx2lora_kernels.attention.decode import decode_op
+from ctx2lora_kernels.core.backends import HAS_TRITON, KERNEL_DTYPES, Backend, choose_backend
+from ctx2lora_kernels.core.dispatch import choose_kernel
+from ctx2lora_kernels.core.native import CPU_ISA, cuda_problem
+from ctx2lora_kernels.core.toolchain import toolchain_problem
+from ctx2lora_kernels.core.tuning_table import current_card, table_for
+from ctx2lora_kernels.layers.norm_rope import rms_norm_op, rotary_op, swiglu_op
+from ctx2lora_kernels.layers.sampling import Sampling, sample_op
+from ctx2lora_kernels.quant.linear import packed_linear_op
+from ctx2lora_kernels.quant.packed_tensor import weight_of
+from ctx2lora_kernels.step.decoder import new_logits, step_op
+from ctx2lora_kernels.step.decoder_records import flatten
+from ctx2lora_kernels.testing.cases import (
     EXPERT_TOLERANCE,
     ExpertCase,
     ExpertProblem,
@@ -17,23 +32,8 @@ from ctx2lora.bench.cases import (
     LoraProblem,
     relative_error,
 )
-from ctx2lora.bench.machine import device_name, versions
-from ctx2lora.bench.packed_cases import random_packed
-from ctx2lora.bench.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
-from ctx2lora.errors import first_line
-from ctx2lora_kernels import batched_lora, route, sort_by_expert
-from ctx2lora_kernels.attention import decode_op
-from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, Backend, choose_backend
-from ctx2lora_kernels.decoder import new_logits, step_op
-from ctx2lora_kernels.decoder_records import flatten
-from ctx2lora_kernels.dispatch import choose_kernel
-from ctx2lora_kernels.native import CPU_ISA, cuda_problem
-from ctx2lora_kernels.packed import packed_linear_op
-from ctx2lora_kernels.packed_tensor import weight_of
-from ctx2lora_kernels.rowwise import rms_norm_op, rotary_op, swiglu_op
-from ctx2lora_kernels.sampling import Sampling, sample_op
-from ctx2lora_kernels.toolchain import toolchain_problem
-from ctx2lora_kernels.tuning_table import current_card, table_for
+from ctx2lora_kernels.testing.packed_cases import random_packed
+from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 
 
 @dataclass(frozen=True)
@@ -102,10 +102,10 @@ def _step(
     problem = StepProblem(case, dtype, device)
     cache, step, lora = problem.arguments(spans)
     if backend == "triton":  # as the runner calls it
-        from ctx2lora_kernels.triton_kernels import decoder
+        from ctx2lora_kernels.step import gpu
 
-        options = decoder.Options(is_decode=len(step.token_ids) == len(spans))
-        logits = decoder.run(cache, problem.decoder, step, lora, options)
+        options = gpu.Options(is_decode=len(step.token_ids) == len(spans))
+        logits = gpu.run(cache, problem.decoder, step, lora, options)
     else:
         logits = new_logits(problem.decoder, len(step.logit_indices))
         step_op(backend, logits, cache, flatten(problem.decoder), step, lora, False)

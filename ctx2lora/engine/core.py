@@ -11,12 +11,12 @@ from ctx2lora.engine.patched_executor import PatchedExecutor
 from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
-from ctx2lora.model.runner.steps import blocks_for
 from ctx2lora.model.runtime import LoraRuntime
 from ctx2lora.model.text import context_window, continues_text
 from ctx2lora.model.weights.settling import describe_weights
-from ctx2lora_kernels.backends import describe_backend
-from ctx2lora_kernels.tuning import BLOCK_SIZE
+from ctx2lora_kernels.core.backends import describe_backend
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE
+from ctx2lora_kernels.step.batch import blocks_for
 
 NOT_FINITE = "the model's output is not finite"
 MOST_LOGITS = 1 << 29  # of a prompt that is scored in one piece

@@ -12,9 +12,9 @@ from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.sampling import settings_of
 from ctx2lora.model.runner.graphs import DecodeGraphs
 from ctx2lora.model.runner.runner import Runner
-from ctx2lora.model.runner.steps import Chunk, is_decode, staged
-from ctx2lora_kernels.sampling import Sampling
-from ctx2lora_kernels.triton_kernels.sampling import sample
+from ctx2lora_kernels.layers.sampling import Sampling
+from ctx2lora_kernels.layers.triton_sampling import sample
+from ctx2lora_kernels.step.batch import Chunk, is_decode, staged
 
 
 class _Launched(NamedTuple):

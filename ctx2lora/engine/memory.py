@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from ctx2lora.model.runtime import LoraRuntime
-from ctx2lora_kernels.tuning import BATCH_SIZE, BATCH_TOKENS
+from ctx2lora_kernels.core.tuning import BATCH_SIZE, BATCH_TOKENS
 
 # Of the free memory. The rest is for adapters, activations and, on a CPU, other programs.
 CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.15

@@ -10,8 +10,8 @@ from ctx2lora.engine.request import Choice, Scheduled
 from ctx2lora.engine.sampling import after_scoring, sample
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.runner.runner import RankedLora, Runner, step_lora
-from ctx2lora.model.runner.steps import Chunk
-from ctx2lora_kernels.decoder import new_logits
+from ctx2lora_kernels.step.batch import Chunk
+from ctx2lora_kernels.step.decoder import new_logits
 
 
 class PagedExecutor:

@@ -8,8 +8,8 @@ from hashlib import blake2b
 
 from ctx2lora.engine.blocks import BlockManager, block_key
 from ctx2lora.engine.request import Request, Scheduled
-from ctx2lora.model.runner.steps import blocks_for
-from ctx2lora_kernels.tuning import BLOCK_SIZE
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE
+from ctx2lora_kernels.step.batch import blocks_for
 
 SCORED_TOKENS = 512  # in a step, since each has a row of logits
 

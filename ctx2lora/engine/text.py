@@ -16,7 +16,7 @@ from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.model.text import PLAIN_DECODING, continues_text
 from ctx2lora.model.tokenizer.loading import load_tokenizer
 from ctx2lora.model.wrapper import MultiLoraModel, checked_names, runtime_of
-from ctx2lora_kernels.tuning import BATCH_SIZE
+from ctx2lora_kernels.core.tuning import BATCH_SIZE
 
 # Below this, dividing the logits can overflow, and the choice is the greedy one anyway.
 MIN_TEMPERATURE = 1e-5

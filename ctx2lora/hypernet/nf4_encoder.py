@@ -8,8 +8,8 @@ from torch import nn
 from ctx2lora.hypernet.stacks import Stack
 from ctx2lora.model.bind.base_tensors import is_plain
 from ctx2lora.model.weights.rounding import to_nf4
-from ctx2lora_kernels.packed_tensor import PackedTensor
-from ctx2lora_kernels.weight import Form
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.weight import Form
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from ctx2lora.hypernet.chunking import token_ids
 from ctx2lora.hypernet.student import Answer, shared_length
 from ctx2lora.model.text import context_window, end_tokens, templated
 from ctx2lora.model.wrapper import MultiLoraModel
-from ctx2lora_kernels.tuning import BATCH_SIZE, BLOCK_SIZE
+from ctx2lora_kernels.core.tuning import BATCH_SIZE, BLOCK_SIZE
 
 TEACHER_PROMPT = (
     "You are a helpful assistant.\n\n{context}\n\n"

@@ -15,7 +15,7 @@ from ctx2lora.model.bind.base_model import auto_class_for
 from ctx2lora.model.bind.binding import bind
 from ctx2lora.model.loading import empty_model
 from ctx2lora.model.patch.registry import patch_of
-from ctx2lora_kernels.backends import KERNEL_DTYPES
+from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 
 _FEATURES = ("use_dora", "use_rslora", "lora_bias", "modules_to_save", "trainable_token_indices")
 

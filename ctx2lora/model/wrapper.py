@@ -24,7 +24,7 @@ from ctx2lora.model.pipelines import let_pipelines_take_names
 from ctx2lora.model.rows.probe import forget_failure, layout_of
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import dtype_of
-from ctx2lora_kernels.backends import KERNEL_DTYPES
+from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 
 AdapterNames = Sequence[str | Mapping[str, float] | None] | None
 _SETTINGS_METHODS = ("can_generate", "_prepare_generation_config")

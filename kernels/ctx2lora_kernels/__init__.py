@@ -1,13 +1,13 @@
 """Kernels on bare tensors. Only the names in `__all__` are public."""
 
-from ctx2lora_kernels.expert_mlp import experts
-from ctx2lora_kernels.lora import batched_lora, batched_lora_
-from ctx2lora_kernels.pool import LoraPool, LoraWeights
-from ctx2lora_kernels.routing import route
-from ctx2lora_kernels.rows import RowTable
-from ctx2lora_kernels.slots import SlotTable
-from ctx2lora_kernels.sorting import sort_by_expert
-from ctx2lora_kernels.stacked import lora_expand_, lora_shrink_, stacked_lora_
+from ctx2lora_kernels.core.sorting import sort_by_expert
+from ctx2lora_kernels.lora.batched import batched_lora, batched_lora_
+from ctx2lora_kernels.lora.pool import LoraPool, LoraWeights
+from ctx2lora_kernels.lora.row_table import RowTable
+from ctx2lora_kernels.lora.slot_table import SlotTable
+from ctx2lora_kernels.lora.stacked import lora_expand_, lora_shrink_, stacked_lora_
+from ctx2lora_kernels.moe.expert_mlp import experts
+from ctx2lora_kernels.moe.routing import route
 
 __all__ = [
     "LoraPool",

@@ -21,11 +21,11 @@ from ctx2lora.bench import (
     placement_quality,
     serving,
 )
-from ctx2lora.bench.cases import LoraCase, LoraProblem
-from ctx2lora.bench.packed_cases import Packing
 from ctx2lora.bench.shapes import LinearShape, MoeShape
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import compare
+from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem
+from ctx2lora_kernels.testing.packed_cases import Packing
 
 
 @pytest.fixture(autouse=True)

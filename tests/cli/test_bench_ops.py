@@ -353,7 +353,7 @@ def test_the_record_says_where_and_how_it_was_measured(bench):
     [((*LORA, "--delta-only"), "lora_add_"), (MOE, "route"), (ATTENTION, "paged_attention")],
 )
 def test_a_profile_names_our_ops(bench, tmp_path, monkeypatch, command, op, backend):
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", backend)
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", backend)
     results = bench(*command, "--profile", path := tmp_path / "trace.json")["results"]
     names = {each.get("name") for each in json.loads(path.read_text())["traceEvents"]}
     assert {f"ctx2lora::{op}", *(f"{each['workload']}: {OURS}" for each in results)} <= names

@@ -7,11 +7,11 @@ import torch
 from tiny_models import expected_logits
 
 from ctx2lora.bench import SMALL_MODEL
-from ctx2lora.bench.cases import relative_error
 from ctx2lora.diagnostics import demo
 from ctx2lora.engine.text import TextGenerator
 from ctx2lora.io.prompts import Prompt
 from ctx2lora.model.loading import load_model
+from ctx2lora_kernels.testing.cases import relative_error
 
 
 @pytest.mark.slow

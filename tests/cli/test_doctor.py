@@ -6,7 +6,7 @@ from runpy import run_path
 import pytest
 import torch
 
-from ctx2lora_kernels.routing import route_op
+from ctx2lora_kernels.moe.routing import route_op
 
 
 def test_doctor_checks_every_op(cli):

@@ -12,8 +12,8 @@ from kernel_cases import device_for, needs_gpu
 from ctx2lora import Engine
 from ctx2lora.engine.engine import core_of
 from ctx2lora.model.wrapper import runtime_of
-from ctx2lora_kernels.decoder import Step, StepLora, reference
-from ctx2lora_kernels.sampling import sample_op
+from ctx2lora_kernels.layers.sampling import sample_op
+from ctx2lora_kernels.step.decoder import Step, StepLora, reference
 
 graphs = pytest.importorskip("ctx2lora.model.runner.graphs")
 
@@ -26,7 +26,7 @@ DORA = {"use_dora": True, "r": 17, "target_modules": ["k_proj", "down_proj", "lm
 @pytest.fixture
 def on_triton(monkeypatch):
     if DEVICE == "cpu":
-        monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
+        monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", "triton")
 
 
 @pytest.fixture
@@ -142,10 +142,10 @@ def ahead(tmp_path, monkeypatch):
         tokens = sample_op("cpp", logits, settings)
         return tokens if out is None else out[: len(logits)].copy_(tokens)
 
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
-    monkeypatch.setattr("ctx2lora_kernels.backends._INTERPRETED", True)
-    monkeypatch.setattr("ctx2lora_kernels.triton_kernels.decoder.run", defined_step)
-    monkeypatch.setattr("ctx2lora_kernels.triton_kernels.sampling.sample", sample)
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", "triton")
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._INTERPRETED", True)
+    monkeypatch.setattr("ctx2lora_kernels.step.gpu.run", defined_step)
+    monkeypatch.setattr("ctx2lora_kernels.layers.triton_sampling.sample", sample)
     monkeypatch.setattr("ctx2lora.engine.gpu_executor.sample", sample)
     return Served(tmp_path, recipes=[{}, {"r": 3}, {"lora_alpha": 1e39}], num_hidden_layers=1)
 
@@ -183,7 +183,7 @@ def test_steps_ahead_sample_as_the_cpu_does(ahead, monkeypatch):
     prompts, options = [[5, 6], prompt_of(20), [7]], {"temperature": 1.5, "seed": [1, 2, 3]}
     options |= {"top_p": 0.9, "max_new_tokens": 8, "ignore_eos": True}
     done = Engine(ahead.model, batch_tokens=9).generate(prompts, ["a", None, "b"], **options)
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", None)
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", None)
     assert done == Engine(ahead.model).generate(prompts, ["a", None, "b"], **options)
 
 
@@ -204,7 +204,7 @@ def test_steps_that_need_the_host_give_what_the_cpu_does(ahead, options, monkeyp
         return engine.generate(prompts, names, max_new_tokens=9, temperature=1, seed=3, **options)
 
     done = run()
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", None)
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", None)
     for ours, cpu in zip(done, run(), strict=True):
         assert ours.token_ids == cpu.token_ids
         for name in ("logprobs", "prompt_logprobs"):

@@ -11,7 +11,7 @@ from ctx2lora.engine.blocks import BlockManager
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.scheduler import Scheduler
-from ctx2lora_kernels.tuning import BLOCK_SIZE
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 
 
 def new_request(draw, capacity):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import DTYPES
 
-from ctx2lora_kernels.routing import checked_rule
+from ctx2lora_kernels.moe.routing import checked_rule
 
 HARNESS = Path(__file__).parent / "harness"
 CSRC = Path(__file__).parents[2] / "csrc"

@@ -16,18 +16,23 @@ from kernel_cases import DTYPES, ROUTE_CASES
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from ctx2lora.bench.packed_cases import SCHEMES, random_codes
-from ctx2lora.bench.step_cases import StepCase, StepProblem
-from ctx2lora_kernels import SlotTable, route, sort_by_expert, tuning
-from ctx2lora_kernels.checksum import checksums_op
-from ctx2lora_kernels.expert_mlp import ExpertLora, SortedPairs
-from ctx2lora_kernels.pool import Entry
-from ctx2lora_kernels.rows import LoraArgs
-from ctx2lora_kernels.sampling import Sampling
-from ctx2lora_kernels.slots import args_of
-from ctx2lora_kernels.triton_kernels import decoder, expert_mlp, lora, packed, sampling, stacked
-from ctx2lora_kernels.tuning_table import Card, trying
-from ctx2lora_kernels.weight import PARTS, Weight, pack, stack
+from ctx2lora_kernels import SlotTable, route, sort_by_expert
+from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.core.checksum import checksums_op
+from ctx2lora_kernels.core.tuning_table import Card, trying
+from ctx2lora_kernels.layers import triton_sampling
+from ctx2lora_kernels.layers.sampling import Sampling
+from ctx2lora_kernels.lora import triton_batched, triton_stacked
+from ctx2lora_kernels.lora.pool import Entry
+from ctx2lora_kernels.lora.row_table import LoraArgs
+from ctx2lora_kernels.lora.slot_table import args_of
+from ctx2lora_kernels.moe import triton_expert_mlp
+from ctx2lora_kernels.moe.expert_mlp import ExpertLora, SortedPairs
+from ctx2lora_kernels.quant import triton_linear
+from ctx2lora_kernels.quant.weight import PARTS, Weight, pack, stack
+from ctx2lora_kernels.step import gpu
+from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes
+from ctx2lora_kernels.testing.step_cases import StepCase, StepProblem
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="run `make test-gpu-code`")
 
@@ -71,8 +76,8 @@ def compiled(request, monkeypatch):
     monkeypatch.setattr(JITFunction, "run", compile_only)
     monkeypatch.setattr(triton.runtime.driver, "_active", NoDevice(request.param))
     monkeypatch.setattr(tuning, "current_card", lambda: Card("", 132, SHARED_MEMORY[request.param]))
-    monkeypatch.setattr("ctx2lora_kernels.backends._INTERPRETED", True)  # admits meta tensors
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._INTERPRETED", True)  # admits meta tensors
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", "triton")
     return kernels
 
 
@@ -156,7 +161,9 @@ def test_triton_lora(compiled, dtype, pool_dtype, tmp_path):
     groups = [[4096, 1024, 1024], [4096], [14336, 14336]]
     for rank, widths in product([16, 64], groups if pool_dtype == torch.bfloat16 else groups[:1]):
         x, *outs = (meta(4, 16, width, dtype=dtype) for width in (4096, *widths))
-        with_every_choice(partial(lora.add_deltas, outs, x, adapters(4, pool_dtype, rank)))
+        with_every_choice(
+            partial(triton_batched.add_deltas, outs, x, adapters(4, pool_dtype, rank))
+        )
     expected = [
         f"lora_{path}.{part}" for path in ("decode", "prefill") for part in ("shrink", "expand")
     ]
@@ -172,8 +179,10 @@ def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
     stacks = [(Weight(weight), None), (Weight(weight.mT), meta(128, 2048, dtype=dtype))]
     pools = [ExpertLora(*adapters(8, pool_dtype, 8)[:4]), *[None] * (dtype == pool_dtype)]
     for layer, pool in product(stacks, pools):
-        with_every_choice(partial(expert_mlp.experts_up, x[:64], *layer, pairs, True, pool))
-        with_every_choice(partial(expert_mlp.experts_down, x, *layer, pairs, topk_weights, pool))
+        with_every_choice(partial(triton_expert_mlp.experts_up, x[:64], *layer, pairs, True, pool))
+        with_every_choice(
+            partial(triton_expert_mlp.experts_down, x, *layer, pairs, topk_weights, pool)
+        )
     expected = [f"expert_kernels.{name}" for name in ("shrink", "project", "weighted_sum")]
     assert_sound(compiled, pool_dtype, tmp_path, expected)
 
@@ -183,7 +192,7 @@ def run_stacked(tokens, rank, inputs, widths, dtype):
     a = [meta(8, 1, rank, inputs, dtype=dtype) for _ in widths]
     b = [meta(8, 1, width, rank, dtype=dtype) for width in widths]
     out, x = meta(tokens, sum(widths), dtype=dtype), meta(tokens, inputs, dtype=dtype)
-    stacked.shrink_and_expand(out, x, a, b, 0, slots)
+    triton_stacked.shrink_and_expand(out, x, a, b, 0, slots)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -208,11 +217,13 @@ def packed_on_meta(scheme, rows, inputs):
 )
 def test_triton_packed(compiled, scheme, dtype, tmp_path):
     weight, x = packed_on_meta(scheme, 1024, 2048), meta(512, 2048, dtype=dtype)
-    with_every_choice(partial(packed.linear, x[:8], weight, meta(1024, dtype=dtype)))
+    with_every_choice(partial(triton_linear.linear, x[:8], weight, meta(1024, dtype=dtype)))
     ids, pool = meta(64, 8, dtype=torch.int64), ExpertLora(*adapters(8, dtype, 8)[:4])
     pairs = SortedPairs(ids, meta(512, dtype=torch.int32), meta(3, dtype=torch.int32))
     experts = stack([weight._replace(table=None)] * 2)._replace(table=weight.table)
-    with_every_choice(partial(expert_mlp.experts_up, x[:64], experts, None, pairs, True, pool))
+    with_every_choice(
+        partial(triton_expert_mlp.experts_up, x[:64], experts, None, pairs, True, pool)
+    )
     expected = [f"packed.{name}" for name in ("product", "add_splits", "unpack_rows")]
     expected += [] if weight.order is None else ["packed.reorder"]
     assert_sound(
@@ -248,13 +259,13 @@ def test_triton_step(compiled, model, tmp_path):
     for spans, has_adapters in product([[(40, 1)] * 16, [(0, 1024)] * 4], [True, False]):
         cache, step, pool = problem.arguments(spans)
         is_decode = spans[0][1] == 1
-        options = decoder.Options(is_decode, earlier, earlier[:2] if is_decode else None)
+        options = gpu.Options(is_decode, earlier, earlier[:2] if is_decode else None)
         arguments = (cache, problem.decoder, step, pool if has_adapters else None, options)
-        call = partial(decoder.run, *arguments)
+        call = partial(gpu.run, *arguments)
         if dtype == torch.bfloat16:
             with_every_choice(call)
         logits = call()
-        sampling.sample(logits, Sampling(*meta(3, len(logits), dtype=torch.float64)))
+        triton_sampling.sample(logits, Sampling(*meta(3, len(logits), dtype=torch.float64)))
     assert_sound(compiled, dtype, tmp_path, STEP_KERNELS)
 
 
@@ -279,30 +290,34 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     half = torch.bfloat16
     for length, rank in [(1, 8), (1, 64), (40, 8)]:
         outs = [meta(1, length, width, dtype=half) for width in (size, 16, 1)]
-        lora.add_deltas(outs, meta(1, length, size, dtype=half), adapters(1, half, rank))
+        triton_batched.add_deltas(outs, meta(1, length, size, dtype=half), adapters(1, half, rank))
     run_stacked(size, size, size, [size, 16, 1], half)
     ids = meta(1, 1, dtype=torch.int64)
     pairs = SortedPairs(ids, meta(1, dtype=torch.int32), meta(2, dtype=torch.int32))
     x, pool = meta(1, size, dtype=half), ExpertLora(*adapters(1, half, 8)[:4])
-    expert_mlp.experts_up(x, Weight(meta(1, 2 * size, size, dtype=half)), None, pairs, True, pool)
-    expert_mlp.experts_down(
+    triton_expert_mlp.experts_up(
+        x, Weight(meta(1, 2 * size, size, dtype=half)), None, pairs, True, pool
+    )
+    triton_expert_mlp.experts_down(
         x, Weight(meta(1, size, size, dtype=half)), None, pairs, meta(1, 1, dtype=half), pool
     )
-    packed.linear(x, packed_on_meta("W8A8", size, size), meta(size, dtype=half))
-    packed.rows(ids[0], packed_on_meta("GPTQ", size, size), half)
+    triton_linear.linear(x, packed_on_meta("W8A8", size, size), meta(size, dtype=half))
+    triton_linear.rows(ids[0], packed_on_meta("GPTQ", size, size), half)
     case = StepCase(
         1, 1, 2 * size, size, size, 1, 3.0, 1, size, layers=1, vocabulary=size, ranks=[1]
     )
     problem = StepProblem(case, half, "meta")
     cache, step, pool = problem.arguments([(0, 1)])
-    logits = decoder.run(cache, problem.decoder, step, pool, decoder.Options(size == 1))
-    sampling.sample(logits, Sampling(*meta(3, 1, dtype=torch.float64)))
+    logits = gpu.run(cache, problem.decoder, step, pool, gpu.Options(size == 1))
+    triton_sampling.sample(logits, Sampling(*meta(3, 1, dtype=torch.float64)))
     assert len({name for name, _ in compiled.values()}) == 20
 
 
 def test_the_checks_catch_scalar_loads_and_plain_tf32(compiled, tmp_path, monkeypatch):
     odd = torch.bfloat16
-    lora.add_deltas([meta(1, 4097, dtype=odd)], meta(1, 4097, dtype=odd), adapters(1, odd, 8))
+    triton_batched.add_deltas(
+        [meta(1, 4097, dtype=odd)], meta(1, 4097, dtype=odd), adapters(1, odd, 8)
+    )
     plain_dot[(1,)](meta(256, dtype=torch.float32))
     found = [
         fault for name, kernel in compiled.values() for fault in faults(name, kernel, odd, tmp_path)

@@ -26,8 +26,8 @@ from ctx2lora.bench import samplers, server_process, timing, tune
 from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
 from ctx2lora.model.runner.capture import CudaCapture
-from ctx2lora_kernels import tuning_table
-from ctx2lora_kernels.triton_kernels.sorting import sort_by_expert
+from ctx2lora_kernels.core import tuning_table
+from ctx2lora_kernels.core.triton_sorting import sort_by_expert
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 PROMPT, NEW_TOKENS = prompt_of(5), 3
@@ -174,7 +174,7 @@ FAULTS_IN_THE_ENGINE = {
     "being copied": (Event, "synchronize", lambda self: None),
     "memory in the cache": (torch.cuda, "empty_cache", lambda: None),
     "a stream outside the capture": (Stream, "wait_stream", lambda self, other: None),
-    "on cuda:0 and on the CPU": ("ctx2lora.model.runner.steps.uploaded", lambda x, device: x),
+    "on cuda:0 and on the CPU": ("ctx2lora_kernels.step.batch.uploaded", lambda x, device: x),
 }
 
 

@@ -18,11 +18,11 @@ from kernel_cases import (
 )
 from standalone import CSRC, HARNESS, Crash, Program, build
 
-from ctx2lora.bench.cases import LoraProblem
-from ctx2lora.bench.packed_cases import SCHEMES, random_codes
 from ctx2lora_kernels import route, sort_by_expert
-from ctx2lora_kernels.packed import reference_product
-from ctx2lora_kernels.weight import pack
+from ctx2lora_kernels.quant.linear import reference_product
+from ctx2lora_kernels.quant.weight import pack
+from ctx2lora_kernels.testing.cases import LoraProblem
+from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes
 
 
 @pytest.fixture(scope="module")

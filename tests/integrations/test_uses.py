@@ -12,7 +12,7 @@ import torch
 
 from ctx2lora import integrations
 from ctx2lora.integrations.activation import PARTS
-from ctx2lora_kernels.slots import SlotArgs, SlotTable
+from ctx2lora_kernels.lora.slot_table import SlotArgs, SlotTable
 
 ROOT = Path(integrations.__file__).parent
 ENGINES = ["vllm", "sglang"]

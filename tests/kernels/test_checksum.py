@@ -2,8 +2,8 @@ import pytest
 import torch
 from kernel_cases import BACKENDS, device_for
 
-from ctx2lora_kernels.checksum import WINDOW, checksums, checksums_op, step_for
-from ctx2lora_kernels.native import ops
+from ctx2lora_kernels.core.checksum import WINDOW, checksums, checksums_op, step_for
+from ctx2lora_kernels.core.native import ops
 
 
 def checksum_in_python(data, step):

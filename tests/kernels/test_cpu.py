@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from kernel_cases import DTYPES, ISAS, assert_close
 from stacked_cases import STACKED_CASES, StackedProblem
 
-from ctx2lora.bench.cases import ExpertCase, ExpertProblem, LoraCase, LoraProblem
-from ctx2lora.bench.packed_cases import SCHEMES, Packing
-from ctx2lora.bench.step_cases import StepCase, StepProblem
 from ctx2lora_kernels import batched_lora, route, stacked_lora_
-from ctx2lora_kernels.decoder import new_logits, step_op
-from ctx2lora_kernels.decoder_records import flatten
-from ctx2lora_kernels.native import ops
+from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.step.decoder import new_logits, step_op
+from ctx2lora_kernels.step.decoder_records import flatten
+from ctx2lora_kernels.testing.cases import ExpertCase, ExpertProblem, LoraCase, LoraProblem
+from ctx2lora_kernels.testing.packed_cases import SCHEMES, Packing
+from ctx2lora_kernels.testing.step_cases import StepCase, StepProblem
 
 
 @st.composite

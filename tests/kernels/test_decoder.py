@@ -4,11 +4,11 @@ import pytest
 import torch
 from kernel_cases import DTYPES, TRITON, device_for
 
-from ctx2lora.bench.cases import relative_error
-from ctx2lora.bench.step_cases import STEP_TOLERANCE, StepCase, StepProblem
-from ctx2lora_kernels import decoder_records as records
-from ctx2lora_kernels import tuning
-from ctx2lora_kernels.decoder import gpu_obstacle, new_logits, reference, step_op
+from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.step import decoder_records as records
+from ctx2lora_kernels.step.decoder import gpu_obstacle, new_logits, reference, step_op
+from ctx2lora_kernels.testing.cases import relative_error
+from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, StepCase, StepProblem
 
 
 class Problem(StepProblem):
@@ -86,7 +86,7 @@ TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
 @pytest.mark.parametrize("backend", TRITON)
 @pytest.mark.parametrize("case", TRITON_CASES)
 def test_triton_step(case, backend):
-    from ctx2lora_kernels.triton_kernels import decoder
+    from ctx2lora_kernels.step import gpu
 
     dtype, options, spans = TRITON_CASES[case]
     problem, is_decode = (
@@ -98,8 +98,8 @@ def test_triton_step(case, backend):
         # As after a capture: the pool is found through its address, and the rank was not known.
         location = torch.tensor([len(lora.factors), lora.factors.data_ptr()], device=cache.device)
         moved = lora._replace(factors=torch.zeros_like(lora.factors[:16]))
-        options = decoder.Options(is_decode, pool_location=location)
-        return decoder.run(cache, problem.decoder, step, moved, options)
+        options = gpu.Options(is_decode, pool_location=location)
+        return gpu.run(cache, problem.decoder, step, moved, options)
 
     problem.check(spans, run=run)
 

@@ -2,13 +2,18 @@ import pytest
 import torch
 from kernel_cases import BACKENDS, DTYPES, EXPERT_CASES, TRITON, device_for
 
-from ctx2lora.bench.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem, relative_error
 from ctx2lora_kernels import LoraPool, LoraWeights, experts, sort_by_expert
-from ctx2lora_kernels.expert_mlp import sorted_pairs
-from ctx2lora_kernels.native import ops
-from ctx2lora_kernels.rows import LoraArgs, checked_lora_args, group_rows
-from ctx2lora_kernels.tuning_table import trying
-from ctx2lora_kernels.weight import Weight
+from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.core.tuning_table import trying
+from ctx2lora_kernels.lora.row_table import LoraArgs, checked_lora_args, group_rows
+from ctx2lora_kernels.moe.expert_mlp import sorted_pairs
+from ctx2lora_kernels.quant.weight import Weight
+from ctx2lora_kernels.testing.cases import (
+    EXPERT_TOLERANCE,
+    ExpertCase,
+    ExpertProblem,
+    relative_error,
+)
 
 
 def assert_solves(out, problem):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from kernel_cases import CUDA_BACKEND
 
-from ctx2lora_kernels import dispatch, native
+from ctx2lora_kernels.core import dispatch, native
 
 DECODE, PREFILL = True, False  # whether the CUDA kernel is the faster
 

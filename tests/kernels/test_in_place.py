@@ -18,7 +18,7 @@ from ctx2lora_kernels import (
     lora_shrink_,
     stacked_lora_,
 )
-from ctx2lora_kernels.overlap import overlaps
+from ctx2lora_kernels.core.overlap import overlaps
 
 N = 8  # tokens, features and rank alike, so that any tensor can take any other's place
 

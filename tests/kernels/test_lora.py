@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import BACKENDS, DTYPES, LORA_CASES, assert_close, device_for, needs_triton
 
-from ctx2lora.bench.cases import LoraCase, LoraProblem, relative_error
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora, batched_lora_
-from ctx2lora_kernels.lora import add_op, kernel_for
-from ctx2lora_kernels.native import ops
-from ctx2lora_kernels.rows import checked_lora_args
-from ctx2lora_kernels.tuning_table import trying
+from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.core.tuning_table import trying
+from ctx2lora_kernels.lora.batched import add_op, kernel_for
+from ctx2lora_kernels.lora.row_table import checked_lora_args
+from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem, relative_error
 
 
 def run(p, backend=None):
@@ -80,7 +80,7 @@ def test_inputs_of_any_strides(backend):
 @needs_triton
 @pytest.mark.parametrize("number", range(5))
 def test_every_triton_path_is_right_above_the_hinted_rank(number):
-    from ctx2lora_kernels.triton_kernels.lora import add_deltas
+    from ctx2lora_kernels.lora.triton_batched import add_deltas
 
     p = LoraProblem(
         LoraCase([1, -1, 0], [70, 3], 600, [40], length=2), torch.float32, device_for("triton")

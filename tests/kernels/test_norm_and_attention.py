@@ -4,12 +4,13 @@ import torch.nn.functional as F
 from kernel_cases import DTYPES, assert_close
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from ctx2lora_kernels import attention, rowwise
-from ctx2lora_kernels.native import ops
+from ctx2lora_kernels.attention import decode
+from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.layers import norm_rope
 
 
 @pytest.mark.parametrize(
-    "op", [rowwise.rms_norm_reference, ops.rms_norm.default], ids=["reference", "cpp"]
+    "op", [norm_rope.rms_norm_reference, ops.rms_norm.default], ids=["reference", "cpp"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1,), (0, 8), (3, 7), (2, 40, 300)])
@@ -23,7 +24,7 @@ def test_rms_norm(op, dtype, shape, offset):
 
 
 @pytest.mark.parametrize(
-    "op", [rowwise.swiglu_reference, ops.swiglu.default], ids=["reference", "cpp"]
+    "op", [norm_rope.swiglu_reference, ops.swiglu.default], ids=["reference", "cpp"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7, 13), (300, 50)])
@@ -33,7 +34,7 @@ def test_swiglu(op, dtype, shape):
 
 
 @pytest.mark.parametrize(
-    "op", [rowwise.rotary_reference, ops.rotary.default], ids=["reference", "cpp"]
+    "op", [norm_rope.rotary_reference, ops.rotary.default], ids=["reference", "cpp"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("rows", "tokens", "width"), [(1, 1, 2), (3, 7, 26), (1, 300, 64)])
@@ -54,7 +55,7 @@ def attention_inputs(heads, key_heads, length, depth, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(
-    "op", [attention.reference, ops.decode_attention.default], ids=["reference", "cpp"]
+    "op", [decode.reference, ops.decode_attention.default], ids=["reference", "cpp"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (9, 3, 21, 64), (4, 4, 300, 13), (32, 1, 70, 24)])

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import CUDA_BACKEND, assert_close, needs_gpu
 
-from ctx2lora.bench.cases import (
+from ctx2lora_kernels import RowTable, batched_lora, batched_lora_
+from ctx2lora_kernels.testing.cases import (
     EXPERT_TOLERANCE,
     ExpertCase,
     ExpertProblem,
@@ -13,7 +14,6 @@ from ctx2lora.bench.cases import (
     LoraProblem,
     relative_error,
 )
-from ctx2lora_kernels import RowTable, batched_lora, batched_lora_
 
 pytestmark = [needs_gpu, pytest.mark.parametrize("backend", [*CUDA_BACKEND, "triton"])]
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import BACKENDS, DTYPES, TRITON, device_for
 
-from ctx2lora.bench.cases import TOLERANCE, relative_error
-from ctx2lora.bench.packed_cases import SCHEMES, random_codes, random_packed
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora
-from ctx2lora_kernels.native import ops
-from ctx2lora_kernels.packed import packed_linear_op, packed_rows_op
-from ctx2lora_kernels.packed_tensor import PackedTensor
-from ctx2lora_kernels.weight import PARTS, Codes, Form, pack
+from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.quant.linear import packed_linear_op, packed_rows_op
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.weight import PARTS, Codes, Form, pack
+from ctx2lora_kernels.testing.cases import TOLERANCE, relative_error
+from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes, random_packed
 
 ROUNDED = [name for name in SCHEMES if pack(random_codes(SCHEMES[name], 1, 256, 0)).can_round_input]
 

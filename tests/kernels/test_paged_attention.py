@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import DTYPES, TRITON, device_for
 
-from ctx2lora.bench.cases import TOLERANCE, relative_error
-from ctx2lora_kernels.paged_attention import AttentionRule, Sequences, paged_attention_op
+from ctx2lora_kernels.attention.paged import AttentionRule, Sequences, paged_attention_op
+from ctx2lora_kernels.testing.cases import TOLERANCE, relative_error
 
 BLOCK = 16
 

@@ -15,7 +15,7 @@ from kernel_cases import (
 )
 
 from ctx2lora_kernels import route, sort_by_expert
-from ctx2lora_kernels.native import ops
+from ctx2lora_kernels.core.native import ops
 
 
 def softmax(values):

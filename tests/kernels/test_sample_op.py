@@ -3,7 +3,7 @@ import torch
 from kernel_cases import TRITON, device_for
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
-from ctx2lora_kernels.sampling import Sampling, sample_op
+from ctx2lora_kernels.layers.sampling import Sampling, sample_op
 
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpp", *TRITON])
 
@@ -22,7 +22,7 @@ SETTINGS = pytest.mark.parametrize(
 @pytest.mark.parametrize("backend", TRITON)
 @SETTINGS
 def test_triton_draws_what_the_reference_draws(backend, temperature, top_p, monkeypatch):
-    monkeypatch.setattr("ctx2lora_kernels.tuning.SAMPLE_BLOCK", 32)
+    monkeypatch.setattr("ctx2lora_kernels.core.tuning.SAMPLE_BLOCK", 32)
     logits = 2 * torch.randn(12, 101, generator=torch.Generator().manual_seed(0))
     logits[:, [0, 50, 100]] = logits[:, 64:96] = -torch.inf
     settings = sampling(12, temperature, top_p)

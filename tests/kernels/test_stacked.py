@@ -3,10 +3,10 @@ import torch
 from kernel_cases import BACKENDS, DTYPES, TRITON, assert_close, device_for
 from stacked_cases import STACKED_CASES, StackedCase, StackedProblem
 
-from ctx2lora.bench.cases import ACTIVATIONS, ExpertCase, ExpertProblem, relative_error
 from ctx2lora_kernels import SlotTable, experts, lora_expand_, lora_shrink_, stacked_lora_
-from ctx2lora_kernels.native import ops
-from ctx2lora_kernels.slots import args_of
+from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.lora.slot_table import args_of
+from ctx2lora_kernels.testing.cases import ACTIVATIONS, ExpertCase, ExpertProblem, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 
@@ -115,7 +115,7 @@ def test_one_trace_without_guards_serves_every_batch(call, experts):
 def test_a_graph_replays_with_other_adapters(backend, tokens, experts, monkeypatch):
     from graph_replay import Graph
 
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", backend)
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", backend)
     case = StackedCase([-1] * tokens, [2, 8], 8, 16, [16, 4], experts=experts)
     p, outs = StackedProblem(case, torch.float32), []
     replay = Graph(lambda: outs.append(fused(p)))

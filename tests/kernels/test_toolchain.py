@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ctx2lora_kernels.toolchain import start_triton, toolchain_problem
+from ctx2lora_kernels.core.toolchain import start_triton, toolchain_problem
 
 triton = pytest.importorskip("triton")
 

@@ -10,8 +10,8 @@ from kernel_cases import device_for, needs_triton
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.cli import main
-from ctx2lora_kernels import tuning, tuning_table
-from ctx2lora_kernels.tuning_table import (
+from ctx2lora_kernels.core import tuning, tuning_table
+from ctx2lora_kernels.core.tuning_table import (
     Key,
     choose,
     current_card,
@@ -91,7 +91,7 @@ def test_tune_writes_what_the_kernels_then_use_and_keeps_to_its_time(table, monk
         return {"call": {name: Timing("", 1, 1 / (1 + n)) for n, name in enumerate(peers)}}
 
     seconds = iter(range(1000))
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", "triton")
     monkeypatch.setattr(tune, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
     monkeypatch.setattr(tune, "compare", compare)
     table.write_text(table_text(current_card().name, MEASURED))

@@ -12,7 +12,7 @@ from tiny_models import (
 )
 
 from ctx2lora import Adapter, MultiLoraModel
-from ctx2lora.bench.cases import relative_error
+from ctx2lora_kernels.testing.cases import relative_error
 
 NAMES = ["rslora", None, "plain", "subset", "patterns", "plain"]
 
@@ -141,7 +141,7 @@ def test_other_back_ends(served, backend, monkeypatch):
         pytest.importorskip("triton")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     s, inputs = served("llama"), forward_inputs("llama", len(NAMES))
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", backend)
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", backend)
     logits = s.model.to(device)(
         **{k: v.to(device) for k, v in inputs.items()}, adapter_names=NAMES
     ).logits

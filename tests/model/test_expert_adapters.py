@@ -19,7 +19,7 @@ from tiny_models import (
 )
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
-from ctx2lora.bench.cases import relative_error
+from ctx2lora_kernels.testing.cases import relative_error
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

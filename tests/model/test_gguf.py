@@ -15,10 +15,10 @@ from transformers.utils import cached_file
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench import SMALL_MODEL
-from ctx2lora.bench.cases import relative_error
 from ctx2lora.bench.gguf_writer import write_gguf
 from ctx2lora.model.loading import load_config, load_model
 from ctx2lora.model.tokenizer.loading import load_tokenizer, own_tokenizer
+from ctx2lora_kernels.testing.cases import relative_error
 
 IDS = torch.arange(3, 43)[None]
 F32 = gguf.GGMLQuantizationType.F32

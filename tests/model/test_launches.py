@@ -8,8 +8,8 @@ from kernel_cases import needs_gpu
 from tiny_models import assert_same_logits, tiny_model
 from torch._dynamo.utils import counters
 
-from ctx2lora.bench.step_cases import StepCase, StepProblem
-from ctx2lora_kernels.sampling import Sampling
+from ctx2lora_kernels.layers.sampling import Sampling
+from ctx2lora_kernels.testing.step_cases import StepCase, StepProblem
 
 IDS, NAMES = torch.tensor([[5], [6], [7]]), ["plain", None, "patterns"]
 
@@ -24,8 +24,8 @@ def launches(monkeypatch):
         return lambda *args, **kwargs: counts.update([kernel.fn.__module__.rpartition(".")[2]])
 
     monkeypatch.setattr(kernel_interface, "__getitem__", launcher)
-    monkeypatch.setattr("ctx2lora_kernels.backends._FORCED", "triton")
-    monkeypatch.setattr("ctx2lora_kernels.backends._INTERPRETED", True)
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", "triton")
+    monkeypatch.setattr("ctx2lora_kernels.core.backends._INTERPRETED", True)
     return counts
 
 
@@ -53,19 +53,20 @@ def step_launches(spans, has_adapters=True, **changes):
     """Of the runner's step on Llama-8B's shapes. A meta tensor cannot be read back."""
     from graph_replay import Graph
 
-    from ctx2lora_kernels.triton_kernels import decoder, sampling
+    from ctx2lora_kernels.layers import triton_sampling
+    from ctx2lora_kernels.step import gpu
 
     case = {"width": 14336, "ranks": [16] * 32, "is_plain": True} | changes
     p = StepProblem(StepCase(32, 8, 128, 4096, **case), torch.bfloat16, "meta")
     cache, step, lora = p.arguments(spans)
-    options = decoder.Options(is_decode=spans[0][1] == 1)
+    options = gpu.Options(is_decode=spans[0][1] == 1)
     settings = Sampling(
         *torch.empty(3, len(step.logit_indices), dtype=torch.float64, device="meta")
     )
 
     def call():
-        logits = decoder.run(cache, p.decoder, step, lora if has_adapters else None, options)
-        sampling.sample(logits, settings)
+        logits = gpu.run(cache, p.decoder, step, lora if has_adapters else None, options)
+        triton_sampling.sample(logits, settings)
 
     return Counter(Graph(call).launches)
 

@@ -13,8 +13,8 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 import ctx2lora
-from ctx2lora.bench.cases import relative_error
 from ctx2lora.model.patch.router_rules import recognise
+from ctx2lora_kernels.testing.cases import relative_error
 
 INPUTS = forward_inputs("llama", 4)
 

@@ -26,7 +26,7 @@ from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, Registration
 from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.adapters.sources import read_tensors
 from ctx2lora.model.wrapper import runtime_of
-from ctx2lora_kernels.pool import Entry, LoraWeights, read_entry
+from ctx2lora_kernels.lora.pool import Entry, LoraWeights, read_entry
 
 CPU, UNIT, CAPACITY = torch.device("cpu"), 32, 12  # a unit is the elements of one rank
 NAMES, RANKS = st.sampled_from("abcdef"), st.integers(1, 6)

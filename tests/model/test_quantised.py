@@ -25,7 +25,7 @@ from safetensors.torch import load_file
 from tiny_models import expected_logits, save_adapter, tiny_model
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.bench.cases import relative_error
+from ctx2lora_kernels.testing.cases import relative_error
 
 load = partial(MultiLoraModel.from_pretrained, dtype=torch.float32)
 EXPERTS = {"target_modules": ["v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}

@@ -23,7 +23,7 @@ from ctx2lora import placement
 from ctx2lora.cli import main
 from ctx2lora.hypernet.recipe import Recipe
 from ctx2lora.hypernet.training import train
-from ctx2lora_kernels.tuning_table import Key, table_text
+from ctx2lora_kernels.core.tuning_table import Key, table_text
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent.name for path in HERE.glob("*/expected.json"))

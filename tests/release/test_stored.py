@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM
 from ctx2lora import Adapter, Hypernetwork
 from ctx2lora.cli import main
 from ctx2lora.placement import Plan, Trace, score
-from ctx2lora_kernels.tuning_table import read_table
+from ctx2lora_kernels.core.tuning_table import read_table
 
 
 def assert_same_files(first, second, config, tensors):

@@ -23,10 +23,10 @@ from ctx2lora.integrations.seams import check_overrides, check_uses
 from ctx2lora.integrations.sglang import uses
 from ctx2lora.integrations.sglang.hooks import follow, replace
 from ctx2lora_kernels import experts
-from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.expert_mlp import Activation, Hook
-from ctx2lora_kernels.slots import SlotArgs, pair_args
-from ctx2lora_kernels.stacked import fused_op
+from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.lora.slot_table import SlotArgs, pair_args
+from ctx2lora_kernels.lora.stacked import fused_op
+from ctx2lora_kernels.moe.expert_mlp import Activation, Hook
 
 NAME = "ctx2lora"
 Hooks = tuple[Hook, Hook]

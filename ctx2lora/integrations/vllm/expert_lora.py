@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
 
-from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.slots import ANY_RANK, SlotArgs, pair_args
-from ctx2lora_kernels.sorting import local_ids
-from ctx2lora_kernels.stacked import expand_op, fused_op, shrink_op
+from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.core.sorting import local_ids
+from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, pair_args
+from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op
 
 
 class ExpertDeltas(NamedTuple):

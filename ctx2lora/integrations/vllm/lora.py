@@ -17,9 +17,9 @@ from vllm.platforms import current_platform
 from ctx2lora.integrations.seams import check_overrides, check_parameters, check_uses
 from ctx2lora.integrations.vllm import uses
 from ctx2lora.integrations.vllm.expert_lora import ExpertDeltas
-from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.slots import ANY_RANK, SlotArgs, SlotTable, args_of, pair_args
-from ctx2lora_kernels.stacked import expand_op, fused_op, shrink_op
+from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, SlotTable, args_of, pair_args
+from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op
 
 
 class TokenMapping(NamedTuple):

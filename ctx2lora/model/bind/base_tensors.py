@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 READABLE = (Tensor, nn.Parameter, PackedTensor)
 

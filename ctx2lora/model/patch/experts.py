@@ -12,9 +12,9 @@ from transformers.integrations import moe
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import kernels_can_replace
 from ctx2lora.model.sites import Site, has_stacked_experts, is_kernel_weight
-from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.expert_mlp import Activation, ExpertWeights, run_experts
-from ctx2lora_kernels.rows import LoraArgs
+from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.lora.row_table import LoraArgs
+from ctx2lora_kernels.moe.expert_mlp import Activation, ExpertWeights, run_experts
 
 IMPLEMENTATION = "ctx2lora"
 _ATTRIBUTE = "_ctx2lora_experts"

@@ -18,9 +18,9 @@ from ctx2lora.model.layout import RowsLost
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
 from ctx2lora.model.patch.watch import OwnHook
 from ctx2lora.model.sites import Site, own_tensors
-from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.lora import project
-from ctx2lora_kernels.pool import LoraWeights
+from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.lora.batched import project
+from ctx2lora_kernels.lora.pool import LoraWeights
 
 # Names beside those of the module's own tensors, which cannot hold a dot.
 TOKEN_IDS, TOKEN_ROWS = "tokens.ids", "tokens.rows"

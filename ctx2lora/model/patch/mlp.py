@@ -12,8 +12,8 @@ from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.linear import LinearForward, fused
 from ctx2lora.model.patch.overrides import ForwardOverride, with_stand_ins
 from ctx2lora.model.patch.watch import Watch
-from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.rowwise import swiglu_op, swiglu_reference
+from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.layers.norm_rope import swiglu_op, swiglu_reference
 
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 

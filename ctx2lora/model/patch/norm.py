@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, with_random_tensors
-from ctx2lora_kernels.backends import choose_backend
-from ctx2lora_kernels.rowwise import rms_norm_op, rms_norm_reference
+from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.layers.norm_rope import rms_norm_op, rms_norm_reference
 
 
 def fuse_rms_norm(module: nn.Module) -> ForwardOverride | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctx2lora_kernels.backends import KERNEL_DTYPES, needs_grad
+from ctx2lora_kernels.core.backends import KERNEL_DTYPES, needs_grad
 
 
 class ForwardOverride:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora.model.patch.overrides import with_random_tensors
-from ctx2lora_kernels.routing import RouteRule, checked_rule, reference
+from ctx2lora_kernels.moe.routing import RouteRule, checked_rule, reference
 
 SELECTION_BIAS = "e_score_correction_bias"
 _SETTINGS = (

@@ -15,9 +15,9 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.loading import cache_keyword
 from ctx2lora.model.runner.runner import Runner, step_lora
-from ctx2lora.model.runner.steps import Chunk, blocks_for
-from ctx2lora_kernels.paged_attention import keys_and_values
-from ctx2lora_kernels.tuning import BATCH_TOKENS, BLOCK_SIZE
+from ctx2lora_kernels.attention.paged import keys_and_values
+from ctx2lora_kernels.core.tuning import BATCH_TOKENS, BLOCK_SIZE
+from ctx2lora_kernels.step.batch import Chunk, blocks_for
 
 # With any of these, `generate` does more with the cache than to extend and reorder it.
 _SETTINGS_THAT_NEED_A_CACHE = (

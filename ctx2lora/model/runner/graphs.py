@@ -15,12 +15,13 @@ from torch import Tensor
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.model.runner.capture import CudaCapture, Replay
 from ctx2lora.model.runner.runner import Runner
-from ctx2lora.model.runner.steps import Chunk, staged
-from ctx2lora_kernels.decoder import Step, StepLora
-from ctx2lora_kernels.pool import ALIGNMENT, empty_table
-from ctx2lora_kernels.sampling import Sampling
-from ctx2lora_kernels.triton_kernels import decoder, sampling
-from ctx2lora_kernels.tuning import BLOCK_SIZE, adapter_counts, graph_sizes
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE, adapter_counts, graph_sizes
+from ctx2lora_kernels.layers import triton_sampling
+from ctx2lora_kernels.layers.sampling import Sampling
+from ctx2lora_kernels.lora.pool import ALIGNMENT, empty_table
+from ctx2lora_kernels.step import gpu
+from ctx2lora_kernels.step.batch import Chunk, staged
+from ctx2lora_kernels.step.decoder import Step, StepLora
 
 _SETTINGS, _NUMBERS = 6, 5  # the int32 places of a row: three float64, and then five int32
 
@@ -118,9 +119,9 @@ class DecodeGraphs:
             token_ids, positions, slot_mapping, count, seq_lens, inputs.block_table.T, count[:-1]
         )
         lora = StepLora(self._like_factors, self._table[:adapters], slots) if adapters else None
-        options = decoder.Options(True, self.sampled, self._location, side_stream=self._side_stream)
-        logits = partial(decoder.run, self._cache, self._runner.decoder, step, lora, options)
+        options = gpu.Options(True, self.sampled, self._location, side_stream=self._side_stream)
+        logits = partial(gpu.run, self._cache, self._runner.decoder, step, lora, options)
         if kept is not None:
             return lambda: operator.setitem(kept, slice(None), [logits()])
         settings, sampled = Sampling(*inputs.settings), self.sampled
-        return lambda: sampling.sample(logits(), settings, sampled)
+        return lambda: triton_sampling.sample(logits(), settings, sampled)

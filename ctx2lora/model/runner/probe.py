@@ -12,8 +12,8 @@ from torch import nn
 
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.runner.reading import Unsupported, read_decoder
-from ctx2lora.model.runner.steps import Chunk, new_cache, packed
-from ctx2lora_kernels.decoder import reference
+from ctx2lora_kernels.step.batch import Chunk, new_cache, packed
+from ctx2lora_kernels.step.decoder import reference
 
 FLASH_ATTENTION = ("flash_attention_2", "flash_attention_3")  # they compute what "eager" does
 

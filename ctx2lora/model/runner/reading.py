@@ -13,8 +13,8 @@ from ctx2lora.model.patch.norm import FusedNorm
 from ctx2lora.model.patch.overrides import installed_on
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.router import RouterForward
-from ctx2lora_kernels.decoder import ACTIVATIONS
-from ctx2lora_kernels.decoder_records import (
+from ctx2lora_kernels.step.decoder import ACTIVATIONS
+from ctx2lora_kernels.step.decoder_records import (
     Activation,
     Attention,
     Decoder,

@@ -19,13 +19,13 @@ from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_hooks
 from ctx2lora.model.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.model.runner.reading import Unsupported, read_decoder
-from ctx2lora.model.runner.steps import Chunk, is_decode, new_cache, packed, uploaded
 from ctx2lora.model.sites import is_kernel_weight
 from ctx2lora.model.stamps import Stamp, stamps_of
-from ctx2lora_kernels.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
-from ctx2lora_kernels.decoder import StepLora, gpu_obstacle, new_logits, step_op
-from ctx2lora_kernels.decoder_records import flatten
-from ctx2lora_kernels.packed_tensor import PackedTensor
+from ctx2lora_kernels.core.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.step.batch import Chunk, is_decode, new_cache, packed, uploaded
+from ctx2lora_kernels.step.decoder import StepLora, gpu_obstacle, new_logits, step_op
+from ctx2lora_kernels.step.decoder_records import flatten
 
 RankedLora = tuple[StepLora, int]  # with the highest rank in it
 
@@ -81,11 +81,11 @@ class Runner:
         """
         adapters, rank = lora or (None, 0)
         if self.is_on_triton:
-            from ctx2lora_kernels.triton_kernels import decoder
+            from ctx2lora_kernels.step import gpu
 
-            settings = decoder.Options(is_decode(chunks), earlier, rank_hint=rank)
+            settings = gpu.Options(is_decode(chunks), earlier, rank_hint=rank)
             step = packed(chunks, cache.device)
-            return decoder.run(cache, self.decoder, step, adapters, settings).float()
+            return gpu.run(cache, self.decoder, step, adapters, settings).float()
         step = packed(chunks)
         rows = len(step.logit_indices)
         if spent is None or len(spent) < rows:

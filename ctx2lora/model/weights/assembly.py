@@ -19,7 +19,7 @@ from ctx2lora.model.weights.heap import returning_freed_memory
 from ctx2lora.model.weights.places import Places, unpackable_experts
 from ctx2lora.model.weights.reading import check_dense, rounded, take_quantised
 from ctx2lora.model.weights.settling import settle
-from ctx2lora_kernels.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 if TYPE_CHECKING:
     from ctx2lora.model.weights.gguf_model import GgufModel

@@ -12,8 +12,8 @@ from ctx2lora.errors import require_whole
 from ctx2lora.model.stamps import Stamp, stamps_of
 from ctx2lora.model.weights.checkpoint import FLOATS, Layer, Stored
 from ctx2lora.model.weights.formats import Format, as_tensor, count_of, signed_codes
-from ctx2lora_kernels.packed_tensor import PackedTensor
-from ctx2lora_kernels.weight import Codes, Form
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.weight import Codes, Form
 
 _STATES = tuple(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4"))
 

@@ -22,7 +22,7 @@ from ctx2lora.model.weights.formats import (
 )
 from ctx2lora.model.weights.microscaled import by_row, checked_block
 from ctx2lora.model.weights.settings import check_settings
-from ctx2lora_kernels.weight import CENTRES, Codes, Form
+from ctx2lora_kernels.quant.weight import CENTRES, Codes, Form
 
 _LAYOUTS = [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack")]
 _WEIGHT_SETTINGS = (

@@ -17,7 +17,7 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.sites import has_stacked_experts
 from ctx2lora.model.weights.checkpoint import FLOATS, Stored
 from ctx2lora.model.weights.places import Places
-from ctx2lora_kernels.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 _NUMBERED = re.compile(r"(?P<experts>.+\.experts)\.(?P<number>\d+)\.(?P<part>\w+\.(weight|bias))")
 _TWICE = "is there both as a stack and expert by expert"

@@ -10,8 +10,8 @@ from torch import Tensor
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.weights.checkpoint import Layer, Stored
 from ctx2lora.model.weights.settings import check_settings
-from ctx2lora_kernels.packed_tensor import PackedTensor
-from ctx2lora_kernels.weight import CENTRES, Codes, Form, pack
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.weight import CENTRES, Codes, Form, pack
 
 _MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 E2M1 = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], device="cpu")

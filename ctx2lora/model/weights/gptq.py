@@ -18,7 +18,7 @@ from ctx2lora.model.weights.formats import (
     offsets_of,
 )
 from ctx2lora.model.weights.settings import check_settings
-from ctx2lora_kernels.weight import Codes
+from ctx2lora_kernels.quant.weight import Codes
 
 _WORDS = (torch.int32,)
 # Some are older spellings of the bits and the group size, which the shapes must agree with anyway.

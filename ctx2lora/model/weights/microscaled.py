@@ -18,7 +18,7 @@ from ctx2lora.model.weights.formats import (
     fields_of,
     fp8_codes,
 )
-from ctx2lora_kernels.weight import Codes, Form
+from ctx2lora_kernels.quant.weight import Codes, Form
 
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _E4M3 = re.compile(r"(torch\.)?((float8|fp8)_)?e4m3(fn)?|fp8")

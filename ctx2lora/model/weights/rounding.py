@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctx2lora.model.weights.bitsandbytes import in_flat_blocks
 from ctx2lora.model.weights.formats import INTEGER_FORMS, as_tensor
-from ctx2lora_kernels.weight import BLOCK_COLUMNS, CENTRES, TILE_ROWS, Codes
+from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, CENTRES, TILE_ROWS, Codes
 
 _VALUES_AT_ONCE = 1 << 19  # they stay in the cache
 _NF4_BLOCK, _NESTED_BLOCK = 64, 256

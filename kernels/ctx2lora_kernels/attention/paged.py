@@ -1,0 +1,56 @@
+"""Causal attention of packed tokens on one layer of a paged cache."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.core.dispatch import Op
+
+
+class Sequences(NamedTuple):
+    """All int32. The keys of the new tokens are the last ones, and are in the cache already."""
+
+    seq_lens: Tensor
+    block_table: Tensor  # [sequences, blocks], padded with any block
+    cu_seqlens: Tensor | None  # None if each sequence has one new token
+
+
+class AttentionRule(NamedTuple):
+    scale: float
+    softcap: float = 0.0  # 0 for none
+    window: int = 0  # the keys that a token sees, its own included; 0 for all
+
+
+def keys_and_values(blocks: Tensor, length: int | Tensor) -> Tensor:
+    """From one layer's share of a sequence's blocks to [2, key heads, length, head_dim]."""
+    return blocks.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+
+
+def softcapped(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap if cap else x
+
+
+def reference(query: Tensor, cache: Tensor, sequences: Sequences, rule: AttentionRule) -> Tensor:
+    """Takes and gives [tokens, heads, head_dim]. The cache is one layer of `decoder.py`'s."""
+    q, out = query.to(torch.promote_types(query.dtype, torch.float32)), torch.empty_like(query)
+    seq_lens, block_table, cu_seqlens = sequences
+    spans = pairwise(range(len(q) + 1) if cu_seqlens is None else cu_seqlens.tolist())
+    for (first, end), length, table in zip(spans, seq_lens, block_table, strict=True):
+        stored = keys_and_values(cache[table], length).to(q)
+        keys, values = stored.repeat_interleave(q.shape[1] // cache.shape[1], dim=1)
+        scores = softcapped(q[first:end].transpose(0, 1) @ keys.mT * rule.scale, rule.softcap)
+        places = torch.arange(length, device=q.device)
+        distance = places[length - (end - first) :, None] - places
+        is_hidden = (distance < 0) | (distance >= (rule.window or length))
+        weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+        out[first:end] = (weights @ values).transpose(0, 1)
+    return out
+
+
+def _fake(query: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+paged_attention_op = Op("paged_attention", reference, _fake, "attention.triton_paged.attend")

@@ -1,0 +1,124 @@
+"""Joins an op's back ends under its registered name."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from inspect import signature
+from itertools import islice
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, choose_backend
+from ctx2lora_kernels.core.native import cuda_problem, ops
+
+
+class CudaKernel(NamedTuple):
+    """`cuda_<name>` in the CUDA library. Both functions take the op's arguments."""
+
+    is_faster: Callable[..., bool | None]  # than Triton's; None if it cannot run
+    options: Callable[..., tuple[Any, ...]] = lambda *_: ()  # its further arguments
+
+
+class Op:
+    """An op whose schema and C++ kernel the native library registers.
+
+    `reference` sets the parameters, and `fake` and the function `triton` (as
+    "folder.module.name") take the same. A schema knows no records, so a parameter that is a NamedTuple
+    stands there as its fields, each None if the record is. An op without `triton` has only its
+    reference off the CPU.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        fake: Callable[..., Any],
+        triton: str | None = None,
+        cuda: CudaKernel | None = None,
+    ) -> None:
+        self.registered = getattr(ops, name).default
+        self._name, self._reference, self._triton, self._cuda = name, reference, triton, cuda
+        self._records = [_record_in(p.annotation) for p in signature(reference).parameters.values()]
+        self._widths = [len(record._fields) if record else 0 for record in self._records]
+        written = [each.name for each in self.registered._schema.arguments if each.is_write]
+        self._written = [
+            i for i, name in enumerate(signature(reference).parameters) if name in written
+        ]
+        torch.library.impl(f"ctx2lora::{name}", "CompositeExplicitAutograd", self._on_any_device)
+        torch.library.register_fake(f"ctx2lora::{name}", lambda *flat: fake(*self._grouped(flat)))
+
+    def __call__(self, backend: Backend, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.registered(*self.flatten(*arguments))
+        # A compiled graph learns from the schema what an op writes. Eager autograd must be told,
+        # or it would not notice that a tensor which it has saved is overwritten.
+        for index in self._written:
+            torch.autograd.graph.increment_version(arguments[index])
+        if backend == "cpp":
+            return self.registered(*self.flatten(*arguments))
+        # Eager calls on a GPU skip the dispatcher's round trip to Python.
+        if torch.autograd._profiler_enabled():
+            with torch.profiler.record_function(f"ctx2lora::{self._name}"):
+                return self._in_python(backend, *arguments)
+        return self._in_python(backend, *arguments)
+
+    def flatten(self, *arguments: Any) -> tuple[Any, ...]:
+        """The arguments as the schema has them."""
+        flat: tuple[Any, ...] = ()
+        for argument, width in zip(arguments, self._widths, strict=True):
+            flat += (
+                (argument,) if not width else (None,) * width if argument is None else (*argument,)
+            )
+        return flat
+
+    def _grouped(self, flat: Sequence[Any]) -> Iterator[Any]:
+        rest = iter(flat)
+        for record, width in zip(self._records, self._widths, strict=True):
+            first, *others = islice(rest, width or 1)
+            yield record(first, *others) if record and first is not None else first
+
+    def _on_any_device(self, *flat: Any) -> Any:
+        x = next(each for each in flat if isinstance(each, Tensor))
+        return self._in_python(choose_backend(x), *self._grouped(flat))
+
+    def _in_python(self, backend: Backend, *arguments: Any) -> Any:
+        if self._triton is not None:
+            backend = choose_kernel(
+                backend, self._name, self._cuda and self._cuda.is_faster(*arguments)
+            )
+            if backend == "cuda" and self._cuda:
+                kernel = getattr(ops, f"cuda_{self._name}").default
+                return kernel(*self.flatten(*arguments), *self._cuda.options(*arguments))
+            if backend == "triton":
+                return on_triton(self._triton)(*arguments)
+        if self._written:
+            with torch.inference_mode():  # which may write to any tensor, as the kernels do
+                return self._reference(*arguments)
+        return self._reference(*arguments)
+
+
+def on_triton(function: str) -> Any:
+    """Imported on first use, since triton may be missing."""
+    module, name = function.rsplit(".", 1)
+    return getattr(import_module(f"ctx2lora_kernels.{module}"), name)
+
+
+def choose_kernel(backend: Backend, op: str, cuda_is_faster: bool | None) -> Backend:
+    """Settles "gpu" and "cuda". None is for a call that no CUDA kernel takes."""
+    if backend not in ("gpu", "cuda"):
+        return backend
+    has_kernel = cuda_is_faster is not None and not cuda_problem()
+    if has_kernel and (backend == "cuda" or not HAS_TRITON or cuda_is_faster):
+        return "cuda"
+    if HAS_TRITON:
+        return "triton"
+    warnings.warn(f"{op} needs triton here; the slow PyTorch reference runs", stacklevel=1)
+    return "reference"
+
+
+def _record_in(annotation: Any) -> Any:
+    return next(
+        (each for each in (annotation, *get_args(annotation)) if hasattr(each, "_fields")), None
+    )

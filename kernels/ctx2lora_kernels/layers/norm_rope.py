@@ -1,0 +1,41 @@
+"""Small steps of a layer, in one call on the CPU, where PyTorch's many cost more than the work.
+
+All compute in fp32 and round once.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctx2lora_kernels.core.dispatch import Op
+
+
+def rms_norm_reference(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+    wide = _widened(x)
+    normalised = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+    return (normalised * (weight.to(wide.dtype) + offset)).to(x.dtype)
+
+
+def rotary_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x` is [rows, heads, tokens, features]; the others are [rows or 1, tokens, features]."""
+    first, second = _widened(x).chunk(2, dim=-1)
+    return (_widened(x) * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(x.dtype)
+
+
+def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:
+    return (F.silu(_widened(gate)) * up).to(gate.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _fake(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+rms_norm_op = Op("rms_norm", rms_norm_reference, _fake)
+rotary_op = Op("rotary", rotary_reference, _fake)
+swiglu_op = Op("swiglu", swiglu_reference, _fake)

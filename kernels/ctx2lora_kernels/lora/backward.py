@@ -1,0 +1,100 @@
+"""The gradients of batched LoRA.
+
+An autograd formula on the registered op would send every call through Python, with or without
+gradients, and a decode step makes hundreds. So this is a function around the op.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ctx2lora_kernels.lora.pool import Entry, read_entry
+from ctx2lora_kernels.lora.row_table import LoraArgs
+
+# One projection: from x, the weight, the bias and the adapters to the output.
+Projection = Callable[[Tensor, Tensor, Tensor | None, LoraArgs | None], Tensor]
+_A, _B, _GAIN, _BIAS = (Entry._fields.index(name) for name in ("a", "b", "gain", "bias"))
+
+
+class Differentiable(torch.autograd.Function):
+    """`factors` is `lora.factors`, listed apart for autograd to see."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        factors: Tensor | None,
+        lora: LoraArgs | None,
+        run: Projection,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias, factors)
+        ctx.lora, ctx.run = lora, run
+        return run(x, weight, bias, lora)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, factors = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, needs_factors = ctx.needs_input_grad[:4]
+        lora, transposed, grad_factors = ctx.lora, None, None
+        grad = grad.contiguous()
+        if lora is not None and grad.numel():
+            if (lora.table[:, lora.site, _GAIN] >= 0).any():
+                grad = grad.clone()  # it is scaled in place
+            grad_factors = torch.zeros_like(factors) if needs_factors else None
+            _through_adapters(grad, grad_factors, x, lora, lambda: ctx.run(x, weight, bias, None))
+            # B is stored transposed, so with the two exchanged the op itself runs backwards.
+            table = lora.table[:, lora.site : lora.site + 1].clone()
+            table[..., [_A, _B]] = table[..., [_B, _A]]
+            table[..., [_GAIN, _BIAS]] = -1
+            transposed = lora._replace(table=table, site=0)
+        tokens = grad.flatten(0, -2)
+        return (
+            ctx.run(grad, weight.T, None, transposed) if needs_x else None,
+            tokens.T @ x.flatten(0, -2) if needs_weight else None,
+            tokens.sum(0) if needs_bias else None,
+            grad_factors,
+            None,
+            None,
+        )
+
+
+def _through_adapters(
+    grad: Tensor, grad_factors: Tensor | None, x: Tensor, lora: LoraArgs, base: Callable[[], Tensor]
+) -> None:
+    """Adds the adapters' gradients to `grad_factors`, and multiplies `grad` by their gains."""
+    rows, outputs, inputs = len(lora.ids), grad.shape[-1], x.shape[-1]
+    grad, x = grad.view(rows, -1, outputs), x.reshape(rows, -1, inputs)
+    starts, order, base_output = lora.starts.tolist(), lora.order.tolist(), None
+
+    def add(offset: int, values: Tensor) -> None:
+        if grad_factors is not None:
+            grad_factors[offset : offset + values.numel()] += values.flatten()
+
+    for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
+        entry = Entry(*fields)
+        mine: Any = order[starts[slot] : starts[slot + 1]]
+        if not mine or (grad_factors is None and entry.gain < 0):
+            continue
+        if mine == [*range(mine[0], mine[0] + len(mine))]:
+            mine = slice(mine[0], mine[-1] + 1)  # a view, where a list of rows copies
+        w = read_entry(lora.factors, entry, (outputs, inputs))
+        dtype = torch.promote_types(w.a.dtype, x.dtype)
+        a, b = w.a.to(dtype), w.b.to(dtype)
+        mine_x, mine_grad = (each[mine].flatten(0, 1).to(dtype) for each in (x, grad))
+        low = w.scale * mine_x @ a.T
+        if w.bias is not None:
+            add(entry.bias, mine_grad.sum(0))
+        if w.gain is not None:
+            if grad_factors is not None:
+                base_output = base().view(grad.shape) if base_output is None else base_output
+                add(entry.gain, (mine_grad * (base_output[mine].flatten(0, 1) + low @ b.T)).sum(0))
+            mine_grad = mine_grad * w.gain
+            grad[mine] = mine_grad.view(-1, *grad.shape[1:]).to(grad.dtype)
+        add(entry.a, w.scale * (mine_grad @ b).T @ mine_x)
+        add(entry.b, low.T @ mine_grad)

@@ -1,0 +1,246 @@
+"""Batched LoRA: a linear layer in which each row has its own adapter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctx2lora_kernels.core.backends import Backend, backend_for_call, choose_backend, needs_grad
+from ctx2lora_kernels.core.checks import as_list, as_tensors, check_linear, check_rows, describe
+from ctx2lora_kernels.core.dispatch import CudaKernel, Op
+from ctx2lora_kernels.core.overlap import overlaps, overlaps_in_trace
+from ctx2lora_kernels.core.tuning import LoraKernel, lora_kernel
+from ctx2lora_kernels.lora.backward import Differentiable
+from ctx2lora_kernels.lora.pool import Entry, LoraPool, read_entry
+from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor, packed_linear
+
+CUDA_MAX_PROJECTIONS = 4  # kMaxProjections in csrc/cuda/lora.cuh
+
+
+@overload
+def batched_lora(
+    x: Tensor,
+    weight: Tensor,
+    pool: LoraPool,
+    rows: RowTable,
+    *,
+    bias: Tensor | None = None,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> Tensor: ...
+
+
+@overload
+def batched_lora(
+    x: Tensor,
+    weight: Sequence[Tensor],
+    pool: LoraPool,
+    rows: RowTable,
+    *,
+    bias: Sequence[Tensor | None] | None = None,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> list[Tensor]: ...
+
+
+def batched_lora(
+    x: Tensor,
+    weight: Tensor | Sequence[Tensor],
+    pool: LoraPool,
+    rows: RowTable,
+    *,
+    bias: Any = None,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> Tensor | list[Tensor]:
+    """`F.linear(x, weight, bias)`, with each row adapted by its slot's `LoraWeights` at `site`.
+
+    `x` is [rows, ..., in] and `weight` is [out, in]; pass `weight.T` for one stored the other way.
+    A list of weights that share `x` takes one call and consecutive sites, and returns a list.
+    Gradients reach `x`, the weights and biases, and the tensors that the pool was packed from.
+    """
+    if isinstance(weight, Tensor):
+        return batched_lora(x, [weight], pool, rows, bias=[bias], site=site, backend=backend)[0]
+    check_rows(x)
+    weights = as_tensors("weight", weight)
+    biases = (
+        [None] * len(weights) if bias is None else as_list("bias", bias, "a list, as weight is")
+    )
+    if not weights or len(biases) != len(weights):
+        raise ValueError(f"got {len(weights)} weights and {len(biases)} biases")
+    for w, b in zip(weights, biases, strict=True):
+        check_linear(x, w, b)
+    lora = checked_lora_args(x, [w.shape for w in weights], pool, rows, site)
+    run = project_with_gradients if needs_grad([x, *weights, *biases, lora.factors]) else project
+    return run(x, weights, biases, lora, choose_backend(x, backend))
+
+
+def batched_lora_(
+    out: Tensor | Sequence[Tensor],
+    x: Tensor,
+    pool: LoraPool,
+    rows: RowTable,
+    *,
+    site: int = 0,
+    backend: Backend | None = None,
+) -> None:
+    """Adapt `out`, the result of a base layer on `x`, in place. Otherwise as `batched_lora`."""
+    check_rows(x)
+    outs = as_tensors("out", out)
+    if not outs:
+        raise ValueError("got no outputs")
+    for each in outs:
+        if each.dim() < 2 or (each.shape[:-1], each.dtype, each.device) != (
+            x.shape[:-1],
+            x.dtype,
+            x.device,
+        ):
+            raise ValueError(f"out ({describe(each)}) does not match x ({describe(x)})")
+        if not has_separate_rows(each):
+            raise ValueError("out must be contiguous, or a matrix with contiguous rows")
+    if not torch.compiler.is_compiling():
+        _check_apart(outs, x, overlaps)
+    lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
+    if needs_grad([x, *outs, lora.factors]):
+        raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")
+    add_op(backend_for_call(backend, x), outs, x, lora)
+
+
+def reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tensor:
+    """The definition: `base` adapted, in fp32 or wider."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    out = base.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if out.numel() == 0:
+        return out
+    out_by_row = out.view(len(lora.ids), -1, out.shape[-1])
+    x_by_row = x.to(dtype).reshape(len(lora.ids), -1, x.shape[-1])
+    for slot, fields in enumerate(lora.table[:, lora.site + projection].tolist()):
+        mine = lora.ids == slot
+        w = read_entry(lora.factors, Entry(*fields), (out.shape[-1], x.shape[-1]))
+        y = out_by_row[mine] + w.scale * F.linear(
+            F.linear(x_by_row[mine], w.a.to(dtype)), w.b.to(dtype)
+        )
+        y = y if w.gain is None else y * w.gain
+        out_by_row[mine] = y if w.bias is None else y + w.bias
+    return out
+
+
+def project(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    lora: LoraArgs | None,
+    backend: Backend,
+) -> list[Tensor]:
+    """`batched_lora` for callers that have checked their arguments."""
+    is_packed = any(isinstance(each, PackedTensor) for each in weights)
+    if backend == "cpp" and not is_packed:
+        if lora is None:
+            return list(linear_op(backend, x, weights, biases))
+        return list(lora_linear_op(backend, x, weights, biases, lora))
+    outs = _base_products(x, weights, biases, backend)
+    if lora is None:
+        return outs
+    if backend == "reference":
+        return [reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
+    add_op(backend, outs, x, lora)
+    return outs
+
+
+def project_with_gradients(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    lora: LoraArgs | None,
+    backend: Backend,
+) -> list[Tensor]:
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LoraArgs | None) -> Tensor:
+        return project(x, [weight], [bias], lora, backend)[0]
+
+    outs = []
+    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        own = None if lora is None else lora._replace(site=lora.site + index)
+        outs.append(Differentiable.apply(x, weight, bias, own and own.factors, own, run))
+    return outs
+
+
+def has_separate_rows(out: Tensor) -> bool:
+    return out.is_contiguous() or (
+        out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1]
+    )
+
+
+def _check_apart(
+    outs: list[Tensor], x: Tensor, overlap: Callable[[Tensor, list[Tensor]], bool]
+) -> None:
+    for index, out in enumerate(outs):
+        if overlap(out, [x, *outs[:index]]):
+            raise ValueError("out must not share memory with x, nor with another out")
+
+
+def _base_products(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], backend: Backend = "reference"
+) -> list[Tensor]:
+    """`F.linear` without gradients."""
+
+    def product(weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, PackedTensor):
+            if not weight.is_transposed:  # which spares it the way through the dispatcher
+                return packed_linear(x, weight.weight, bias)
+            weight = weight.floats()
+        if backend == "cpp":  # the bits of PyTorch's product change with the number of threads
+            out: Tensor = linear_op(backend, x, [weight], [bias])[0]
+            return out
+        return F.linear(x, weight, bias)
+
+    return [product(w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
+
+
+def _reference_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None]
+) -> list[Tensor]:
+    return _base_products(x, weights, biases)
+
+
+def _reference_add(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
+    for projection, out in enumerate(outs):
+        out.copy_(reference(out, x, lora, projection))
+
+
+def _reference_lora_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], lora: LoraArgs
+) -> list[Tensor]:
+    outs = _base_products(x, weights, biases)
+    add_op(choose_backend(x), outs, x, lora)
+    return outs
+
+
+def _fake_linear(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(*x.shape[:-1], weight.shape[0]) for weight in weights]
+
+
+def kernel_for(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> LoraKernel:
+    tokens, outputs = x.shape[:-1].numel(), sum(out.shape[-1] for out in outs)
+    adapters = max(min(len(lora.table), len(lora.ids)), 1)  # at most
+    return lora_kernel(tokens, adapters, x.shape[-1], outputs, lora.rank_hint, lora.factors.dtype)
+
+
+def _cuda_is_faster(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> bool | None:
+    if len(outs) > CUDA_MAX_PROJECTIONS or not x.dtype == lora.factors.dtype == outs[0].dtype:
+        return None
+    return kernel_for(outs, x, lora).path != "segmented"
+
+
+linear_op = Op("linear", _reference_linear, _fake_linear)
+lora_linear_op = Op("lora_linear", _reference_lora_linear, _fake_linear)
+# `batched_lora_` for callers that have checked their arguments.
+add_op = Op(
+    "lora_add_",
+    _reference_add,
+    lambda outs, x, _: _check_apart(outs, x, overlaps_in_trace),
+    "lora.triton_batched.add_deltas",
+    CudaKernel(_cuda_is_faster, lambda *arguments: (kernel_for(*arguments).path == "fused",)),
+)

@@ -1,0 +1,236 @@
+"""Adapters' factors in one flat tensor, and the table that finds them."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctx2lora_kernels.core.checks import (
+    FLOAT_DTYPES,
+    as_list,
+    check_device,
+    check_scale,
+    check_tensor,
+    check_type,
+    real_number,
+)
+
+MAX_RANK = 512
+ALIGNMENT = 16  # in elements; the GPU's 16-byte loads rely on it
+
+
+class Entry(NamedTuple):
+    """A row of the table, laid out as `LoraEntry` in csrc/lora_table.h."""
+
+    rank: int = 0
+    a: int = 0
+    b: int = 0
+    gain: int = -1
+    bias: int = -1
+    scale_bits: int = 0
+
+    @property
+    def scale(self) -> float:
+        return float(struct.unpack("d", struct.pack("q", self.scale_bits))[0])
+
+
+@dataclass(frozen=True, eq=False)
+class LoraWeights:
+    """One adapter on one projection: `y = gain * (base(x) + scale * b @ a @ x) + bias`.
+
+    `a` is [rank, in] and `b` is [out, rank], as PEFT keeps them. `gain` and `bias` are [out].
+    On experts, `a` and `b` are stacks with one member for each, and there is no gain or bias.
+    """
+
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
+    gain: Tensor | None = None
+    bias: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        check_tensor("a", self.a)
+        check_tensor("b", self.b)
+        real_number("scale", self.scale)
+        a, b = self.a.shape, self.b.shape
+        if len(a) not in (2, 3) or len(b) != len(a) or a[:-1] != (*b[:-2], b[-1]):
+            raise ValueError(f"a {list(a)} and b {list(b)} are not [rank, in] and [out, rank]")
+        if self.rank > MAX_RANK:
+            raise ValueError(f"rank {self.rank} is above the limit of {MAX_RANK}")
+        for name, vector in (("gain", self.gain), ("bias", self.bias)):
+            if vector is None:
+                continue
+            check_tensor(name, vector)
+            if len(b) == 3:
+                raise ValueError(f"an adapter on experts takes no {name}")
+            if vector.shape != b[:-1]:
+                raise ValueError(f"{name} is {list(vector.shape)}, but b has {b[-2]} outputs")
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the weight that this adapts: [out, in] or [experts, out, in]."""
+        return (*self.b.shape[:-1], self.a.shape[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class LoraPool:
+    """Adapters, each in a *slot*, for one or more projections, each a *site*. Made by `pack`."""
+
+    _factors: Tensor
+    _table: Tensor  # [slots, sites, fields of Entry]
+    _shapes: tuple[tuple[int, ...] | None, ...]
+    _max_rank: int
+
+    @classmethod
+    def pack(
+        cls,
+        adapters: Sequence[Sequence[LoraWeights | None]],
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> "LoraPool":
+        """Copy in `adapters[slot][site]`; None leaves a site alone.
+
+        The dtype and device default to those of the first factor.
+        """
+        adapters = _checked_adapters(adapters)
+        present = [weights for sites in adapters for weights in sites if weights is not None]
+        if not present:
+            raise ValueError("a pool needs at least one LoraWeights")
+        if len({len(sites) for sites in adapters}) > 1:
+            raise ValueError("every adapter must list the same sites; use None to skip one")
+        shapes = tuple(
+            _shape_of(site, slots) for site, slots in enumerate(zip(*adapters, strict=True))
+        )
+        dtype = present[0].a.dtype if dtype is None else dtype
+        if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
+            raise ValueError(f"a pool holds floats of 16 bits or more, not {dtype!r:.40}")
+        check_device(device)
+        like = present[0].a.new_empty(0, dtype=dtype, device=device)
+        entries, parts = _laid_out([weights for sites in adapters for weights in sites])
+        # One concatenation, through which gradients can flow back to the parts.
+        flat = (_converted(part, like).flatten() for part in parts.values())
+        factors = torch.cat([like, *(F.pad(part, (0, -len(part) % ALIGNMENT)) for part in flat)])
+        table = entries.view(len(adapters), len(shapes), -1).to(factors.device)
+        return cls(factors, table, shapes, max(weights.rank for weights in present))
+
+    @property
+    def num_slots(self) -> int:
+        return self._table.shape[0]
+
+
+class Storage(NamedTuple):
+    factors: Tensor
+    table: Tensor
+    max_rank: int
+
+
+def storage_of(pool: LoraPool) -> Storage:
+    """For ctx2lora. Attributes would be public for good."""
+    return Storage(pool._factors, pool._table, pool._max_rank)
+
+
+def cloned(pool: LoraPool) -> LoraPool:
+    return replace(pool, _factors=pool._factors.clone())
+
+
+def empty_table(slots: int, sites: int) -> Tensor:
+    return torch.tensor(Entry(), device="cpu").repeat(slots, sites, 1)
+
+
+def packed_size(sites: Sequence[LoraWeights | None]) -> int:
+    """How many pool elements `write_entries` fills."""
+    parts = (part for w in sites if w is not None for part in (w.a, w.b, w.gain, w.bias))
+    return sum(aligned(part.numel()) for part in parts if part is not None)
+
+
+def write_entries(factors: Tensor, sites: Sequence[LoraWeights | None]) -> Tensor:
+    """Copy the weights into `factors`, and return their rows of the table."""
+    entries, parts = _laid_out(sites)
+    for start, part in parts.items():
+        factors[start : start + part.numel()].view(part.shape).copy_(part)
+    return entries
+
+
+def _laid_out(sites: Sequence[LoraWeights | None]) -> tuple[Tensor, dict[int, Tensor]]:
+    """The rows of the table, and the tensors by their offsets."""
+    parts: dict[int, Tensor] = {}
+    offset = 0
+
+    def place(part: Tensor | None) -> int:
+        nonlocal offset
+        if part is None:
+            return -1
+        start, offset = offset, offset + aligned(part.numel())
+        parts[start] = part  # an empty one is overwritten by the next
+        return start
+
+    def entry(w: LoraWeights) -> Entry:
+        # A gain is near 1, so its distance from 1 loses far less to a half-precision pool.
+        gain = None if w.gain is None else w.gain - 1
+        (scale_bits,) = struct.unpack("q", struct.pack("d", w.scale))
+        return Entry(w.rank, place(w.a), place(w.b.mT), place(gain), place(w.bias), scale_bits)
+
+    empty = Entry()
+    entries = [empty if weights is None else entry(weights) for weights in sites]
+    return torch.tensor(entries, dtype=torch.int64, device="cpu"), parts
+
+
+def read_entry(factors: Tensor, entry: Entry, shape: Sequence[int]) -> LoraWeights:
+    """The inverse of `write_entries` for one weight of `shape`, in at least fp32."""
+    *stack, outputs, inputs = shape
+    dtype = torch.promote_types(factors.dtype, torch.float32)
+
+    def part(offset: int, *sizes: int) -> Tensor:
+        return factors[offset : offset + torch.Size(sizes).numel()].view(sizes).to(dtype)
+
+    return LoraWeights(
+        part(entry.a, *stack, entry.rank, inputs),
+        part(entry.b, *stack, entry.rank, outputs).mT,
+        entry.scale,
+        gain=1 + part(entry.gain, outputs) if entry.gain >= 0 else None,
+        bias=part(entry.bias, outputs) if entry.bias >= 0 else None,
+    )
+
+
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+def _checked_adapters(adapters: object) -> list[list[LoraWeights | None]]:
+    by_slot = as_list("adapters", adapters, "a list with a list of sites for each slot")
+    contents = "a list with a LoraWeights or None for each site"
+    listed = [as_list(f"adapters[{slot}]", sites, contents) for slot, sites in enumerate(by_slot)]
+    for slot, sites in enumerate(listed):
+        for site, weights in enumerate(sites):
+            if weights is not None:
+                check_type(f"adapters[{slot}][{site}]", weights, LoraWeights)
+                check_scale(float(weights.scale))
+    return listed
+
+
+def _converted(part: Tensor, like: Tensor) -> Tensor:
+    if part.is_meta and not like.is_meta:
+        raise ValueError(f"a factor on the meta device has no values for a pool on {like.device}")
+    converted = part.to(like.dtype)
+    # Only a dtype of smaller range calls for a look at the values, for which a GPU must be awaited.
+    limits = torch.finfo if part.is_floating_point() else torch.iinfo
+    may_overflow = part.itemsize > 1 and limits(part.dtype).max > torch.finfo(like.dtype).max
+    if may_overflow and not part.is_meta and (converted.isinf() & part.isfinite()).any():
+        raise ValueError(f"a factor overflows {like.dtype}; pass a wider dtype")
+    return converted.to(like.device)
+
+
+def _shape_of(site: int, slots: Sequence[LoraWeights | None]) -> tuple[int, ...] | None:
+    shapes = {weights.shape for weights in slots if weights is not None}
+    if len(shapes) > 1:
+        raise ValueError(f"the adapters disagree on the shape of site {site}: {sorted(shapes)}")
+    return next(iter(shapes), None)

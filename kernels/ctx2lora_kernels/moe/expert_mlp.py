@@ -1,0 +1,253 @@
+"""The experts of a MoE layer. A pair is one of a token's k choices: `token * k + choice`."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, backend_for_call
+from ctx2lora_kernels.core.checks import (
+    check_floats,
+    check_ids,
+    check_linear,
+    check_rows,
+    check_tensor,
+    describe,
+)
+from ctx2lora_kernels.core.dispatch import Op, on_triton
+from ctx2lora_kernels.core.sorting import local_ids, sort_op
+from ctx2lora_kernels.core.tuning import SMALL_EXPERT_TILE
+from ctx2lora_kernels.layers.norm_rope import swiglu_op
+from ctx2lora_kernels.lora.pool import Entry, LoraPool, read_entry
+from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
+from ctx2lora_kernels.quant.linear import reference_product
+from ctx2lora_kernels.quant.packed_tensor import weight_of
+from ctx2lora_kernels.quant.weight import Weight
+
+Activation = Literal["swiglu"] | Callable[[Tensor], Tensor]
+Hook = Callable[[Tensor, Tensor], object]
+
+
+class ExpertWeights(NamedTuple):
+    up: Tensor
+    up_bias: Tensor | None
+    down: Tensor
+    down_bias: Tensor | None
+
+
+class SortedPairs(NamedTuple):
+    topk_ids: Tensor
+    order: Tensor  # these two are `sort_by_expert`'s
+    offsets: Tensor
+
+
+class ExpertLora(NamedTuple):
+    factors: Tensor
+    table: Tensor
+    site: int
+    slots: Tensor  # of each row of the batch
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Activation = "swiglu",
+    pool: LoraPool | None = None,
+    rows: RowTable | None = None,
+    site: int = 0,
+    expert_map: Tensor | None = None,
+    after_up: Hook | None = None,
+    after_down: Hook | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """For each token, the sum over its `ids` of `weights * down[e] @ activation(up[e] @ x)`.
+
+    `x` is [rows, ..., hidden]; `ids` and `weights` are [tokens, k], and an id that names no expert
+    is skipped. `up` and `down` are [experts, out, in]; pass `.mT` for a stack stored the other way.
+    "swiglu" is `silu(first half) * second half`, fused. Any other layout or gate is a function from
+    up's output to down's input, one pair a row. A `pool` adapts `up` at `site`, `down` at the next.
+
+    `expert_map[id]` is an expert's place in the stacks, or -1 if another rank holds it. `after_up`
+    and `after_down` get that projection's output, one pair a row, and its input. They may change
+    the output in place, as `stacked_lora_` does.
+    """
+    check_rows(x)
+    check_ids(ids, 2)
+    for name, tensor in (("weights", weights), ("up", up), ("down", down)):
+        check_floats(name, tensor)
+    if not (activation == "swiglu" if isinstance(activation, str) else callable(activation)):
+        raise ValueError(f'activation must be "swiglu" or a function, not {activation!r:.40}')
+    for hook in (after_up, after_down):
+        if hook is not None and not callable(hook):
+            raise ValueError(f"after_up and after_down must be functions, not {hook!r:.40}")
+    if ids.shape[1] == 0:
+        raise ValueError("ids must give each token one expert or more")
+    if ids.shape[0] != x.shape[:-1].numel() or ids.device != x.device:
+        raise ValueError(
+            f"ids ({describe(ids)}) must have a row for each token of x ({describe(x)})"
+        )
+    if weights.shape != ids.shape or weights.device != x.device:
+        raise ValueError(f"weights ({describe(weights)}) must match ids ({describe(ids)})")
+    check_linear(x, up, up_bias, stacked=True)
+    check_linear(x, down, down_bias, stacked=True, inputs=down.shape[-1] if down.dim() else 0)
+    if (
+        len(up) != len(down)
+        or 0 in (up.numel(), down.numel())
+        or (activation == "swiglu" and up.shape[1] != 2 * down.shape[2])
+    ):
+        raise ValueError(f"up {list(up.shape)} does not feed down {list(down.shape)}")
+    if (pool is None) != (rows is None):
+        raise ValueError("pool and rows go together")
+    lora = None
+    if pool is not None and rows is not None:
+        lora = checked_lora_args(x, [up.shape, down.shape], pool, rows, site)
+    stacks = ExpertWeights(up, up_bias, down, down_bias)
+    chosen = backend_for_call(backend, x, weights, *stacks, lora.factors if lora else None)
+    if weights.dtype == torch.float64:
+        weights = weights.to(torch.promote_types(x.dtype, torch.float32))
+    ids, hooks = local_ids(ids, expert_map), (after_up, after_down)
+    out = run_experts(x.flatten(0, -2), ids, weights, stacks, activation, lora, chosen, *hooks)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def run_experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    stacks: ExpertWeights,
+    activation: Activation,
+    lora: LoraArgs | None,
+    backend: Backend,
+    after_up: Hook | None = None,
+    after_down: Hook | None = None,
+) -> Tensor:
+    """`experts` for callers that have checked their arguments."""
+    pairs = sorted_pairs(ids.long().contiguous(), stacks.up.shape[0], lora, backend)
+    up, down = (
+        None if lora is None else ExpertLora(lora.factors, lora.table, lora.site + n, lora.ids)
+        for n in range(2)
+    )
+    is_fused = isinstance(activation, str) and after_up is None
+    hidden = up_op(backend, x, weight_of(stacks.up), stacks.up_bias, pairs, is_fused, up)
+    if after_up is not None:
+        after_up(hidden, x)
+        if isinstance(activation, str):
+            hidden = swiglu_op(backend, *hidden.chunk(2, dim=1))
+    if not isinstance(activation, str):
+        hidden = activation(hidden)
+        check_tensor("the activation's result", hidden)
+        hidden = hidden.to(x.dtype)
+        if hidden.shape != (ids.numel(), stacks.down.shape[2]):
+            raise ValueError(
+                f"the activation gave {list(hidden.shape)}, which does not feed "
+                f"down {list(stacks.down.shape)}"
+            )
+    layer = weight_of(stacks.down), stacks.down_bias
+    if after_down is None:
+        out: Tensor = down_op(backend, hidden, *layer, pairs, weights, down)
+        return out
+    singly = pairs._replace(topk_ids=pairs.topk_ids.view(-1, 1))
+    projected = up_op(backend, hidden, *layer, singly, False, down)
+    after_down(projected, hidden)
+    summed: Tensor = sum_op(backend, projected, pairs.topk_ids, weights, stacks.down.shape[0])
+    return summed
+
+
+def sorted_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backend) -> SortedPairs:
+    """On a GPU, by expert and then by adapter, once an expert's pairs fill several tiles.
+
+    A tile takes a pass for each adapter among its pairs, and then meets as few as it can.
+    """
+    is_eager_gpu = backend in ("gpu", "triton") and HAS_TRITON and not torch.compiler.is_compiling()
+    if is_eager_gpu and lora and len(lora.table) > 1 and ids.numel() > SMALL_EXPERT_TILE * count:
+        order, _, offsets = on_triton("core.triton_sorting.sort_by_expert")(ids, count, lora.order)
+    else:
+        order, _, offsets = sort_op(backend, ids, count)
+    return SortedPairs(ids, order, offsets)
+
+
+def reference_projection(
+    inputs: Tensor, weight: Weight, bias: Tensor | None, ids: Tensor, lora: ExpertLora | None
+) -> Tensor:
+    """Each pair's input through its expert and its adapter; zeros for a placeholder."""
+    dtype = torch.promote_types(inputs.dtype, torch.float32)
+    inputs, ids = inputs.to(dtype), ids.flatten()
+    out = inputs.new_zeros(len(ids), weight.shape[1])
+    used = [expert for expert in ids.unique().tolist() if 0 <= expert < weight.shape[0]]
+    for e in used:
+        out[ids == e] = reference_product(
+            inputs[ids == e], weight.expert(e), None if bias is None else bias[e]
+        )
+    if lora is None or not used:
+        return out
+    slot_of_pair = lora.slots.repeat_interleave(len(ids) // len(lora.slots))
+    for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
+        w = read_entry(lora.factors, Entry(*fields), weight.shape)
+        for e in used:
+            mine = (ids == e) & (slot_of_pair == slot)
+            out[mine] += w.scale * inputs[mine] @ w.a[e].to(dtype).T @ w.b[e].to(dtype).T
+    return out
+
+
+def reference_up(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    pairs: SortedPairs,
+    swiglu: bool,
+    lora: ExpertLora | None,
+) -> Tensor:
+    ids = pairs.topk_ids
+    out = reference_projection(x.repeat_interleave(ids.shape[1], dim=0), weight, bias, ids, lora)
+    if swiglu:
+        gate, up = out.chunk(2, dim=1)
+        out = F.silu(gate) * up
+    return out.to(x.dtype)
+
+
+def reference_down(
+    hidden: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    pairs: SortedPairs,
+    topk_weights: Tensor,
+    lora: ExpertLora | None,
+) -> Tensor:
+    projected = reference_projection(hidden, weight, bias, pairs.topk_ids, lora)
+    return reference_sum(projected, pairs.topk_ids, topk_weights, weight.shape[0]).to(hidden.dtype)
+
+
+def reference_sum(
+    projected: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: int
+) -> Tensor:
+    topk_weights = topk_weights.masked_fill((topk_ids < 0) | (topk_ids >= experts), 0)
+    wide = projected.to(torch.promote_types(projected.dtype, torch.float32))
+    by_token = wide.view(*topk_ids.shape, projected.shape[1])
+    return (by_token * topk_weights[:, :, None]).sum(1).to(projected.dtype)
+
+
+def _fake_up(
+    x: Tensor, weight: Weight, bias: Any, pairs: SortedPairs, swiglu: bool, lora: Any
+) -> Tensor:
+    return x.new_empty(pairs.topk_ids.numel(), weight.shape[1] // (2 if swiglu else 1))
+
+
+def _fake_down(hidden: Tensor, weight: Weight, bias: Any, pairs: SortedPairs, *_: Any) -> Tensor:
+    return hidden.new_empty(pairs.topk_ids.shape[0], weight.shape[1])
+
+
+def _fake_sum(projected: Tensor, topk_ids: Tensor, *_: Any) -> Tensor:
+    return projected.new_empty(topk_ids.shape[0], projected.shape[1])
+
+
+sum_op = Op("sum_choices", reference_sum, _fake_sum, "moe.triton_expert_mlp.sum_choices")
+up_op = Op("experts_up", reference_up, _fake_up, "moe.triton_expert_mlp.experts_up")
+down_op = Op("experts_down", reference_down, _fake_down, "moe.triton_expert_mlp.experts_down")

@@ -1,0 +1,1 @@
+"""Packed weights, and products with them."""

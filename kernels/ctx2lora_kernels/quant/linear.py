@@ -1,0 +1,47 @@
+"""The two ops on a packed matrix: its product with an input, and some of its rows as floats."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctx2lora_kernels.core.dispatch import Op
+from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, Weight, floats_of
+
+
+def reference_product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """Of any matrix, in fp32 or wider."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if weight.rounds_input and x.is_cpu:
+        order = slice(None) if weight.order is None else weight.order.long()
+        x = x.clone()
+        x[..., order] = _rounded(x[..., order])
+    return F.linear(x, floats_of(weight).to(x), None if bias is None else bias.to(x))
+
+
+def _rounded(x: Tensor) -> Tensor:
+    blocks = torch.unflatten(F.pad(x, (0, -x.shape[-1] % BLOCK_COLUMNS)), -1, (-1, BLOCK_COLUMNS))
+    step = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / step).nan_to_num().round() * step).flatten(-2)[..., : x.shape[-1]]
+
+
+def _reference_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return reference_product(x, weight, bias).to(x.dtype)
+
+
+def _reference_rows(ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
+    """`ids` is a contiguous int64 vector."""
+    return floats_of(weight.take_rows(ids)).to(dtype).contiguous()
+
+
+packed_linear_op = Op(
+    "packed_linear",
+    _reference_linear,
+    lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.rows),
+    "quant.triton_linear.linear",
+)
+packed_rows_op = Op(
+    "packed_rows",
+    _reference_rows,
+    lambda ids, weight, dtype: ids.new_empty(ids.shape[0], weight.inputs, dtype=dtype),
+    "quant.triton_linear.rows",
+)

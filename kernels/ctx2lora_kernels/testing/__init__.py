@@ -1,0 +1,1 @@
+"""Cases and tolerances, shared by the tests, `doctor` and the benchmarks."""
