@@ -17,8 +17,8 @@ from ctx2lora.bench.generation import generating, path_of
 from ctx2lora.bench.report import Report
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import compare
-from ctx2lora.model.loading import load_model
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
 
 BATCH, RANK, REGISTERED = 32, 16, 10_000
 CHURN_RANKS = (4, 8, 16, 32)

@@ -18,17 +18,22 @@ from ctx2lora.bench.generation import path_of
 from ctx2lora.bench.report import Report
 from ctx2lora.bench.samplers import clock
 from ctx2lora.bench.targets import Target
-from ctx2lora.engine.text import TextGenerator
-from ctx2lora.hypernet.distillation import NO_THOUGHTS, Distiller, default_dtype, sections_of
-from ctx2lora.hypernet.documents import Document
-from ctx2lora.hypernet.evaluation import CONDITIONS, ask, recall, rouge_l
-from ctx2lora.hypernet.hypernetwork import loaded
-from ctx2lora.hypernet.learner import Learner
-from ctx2lora.hypernet.recipe import Distillation
-from ctx2lora.hypernet.self_study import steps_of
-from ctx2lora.hypernet.student import Answer, Student
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
+from ctx2lora.documents.datasets import Document
+from ctx2lora.documents.distill.distillation import (
+    NO_THOUGHTS,
+    Distiller,
+    default_dtype,
+    sections_of,
+)
+from ctx2lora.documents.distill.learner import Learner
+from ctx2lora.documents.distill.self_study import steps_of
+from ctx2lora.documents.evaluation import CONDITIONS, ask, recall, rouge_l
+from ctx2lora.documents.hypernet.hypernetwork import loaded
+from ctx2lora.documents.recipe import Distillation
+from ctx2lora.documents.student import Answer, Student
+from ctx2lora.engine.generator import TextGenerator
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.model.tokenizer.loading import load_tokenizer
 
 TOGETHER, ANSWER_TOKENS, GENERAL_TOKENS, RESAMPLES = 8, 64, 32, 10_000
 

@@ -20,11 +20,11 @@ from ctx2lora.bench.report import Report
 from ctx2lora.bench.samplers import clock
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import compare
-from ctx2lora.engine.text import TextGenerator
-from ctx2lora.hypernet.chunking import token_ids
-from ctx2lora.hypernet.hypernetwork import Hypernetwork, load_hypernetwork, tokenizer_of
+from ctx2lora.documents.chunking import token_ids
+from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork, load_hypernetwork, tokenizer_of
+from ctx2lora.engine.generator import TextGenerator
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.wrapper import runtime_of
 
 CHUNK_TOKENS = 1024
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ctx2lora.bench.report import dtype_name
 from ctx2lora.bench.samplers import Sampler, clock
-from ctx2lora.model.loading import load_model
-from ctx2lora.model.text import PLAIN_DECODING
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.checkpoints.generation_config import PLAIN_DECODING
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
 
 
 class _Observer:

@@ -15,11 +15,11 @@ from ctx2lora.bench.gpu_shapes import DENSE, config_of
 from ctx2lora.bench.machine import measure_machine
 from ctx2lora.bench.samplers import clock
 from ctx2lora.bench.targets import Target
+from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.engine.engine import Engine
 from ctx2lora.engine.memory import bytes_per_token
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.loading import cache_keyword
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
 from ctx2lora_kernels.testing.cases import relative_error
 
 RANK = 16

@@ -13,7 +13,7 @@ import transformers
 from ctx2lora.bench.generation import generate_steps
 from ctx2lora.engine.engine import Engine, core_of
 from ctx2lora.engine.memory import bytes_per_token
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 
 STEPS = 16

@@ -15,9 +15,9 @@ from ctx2lora.bench.model_engine import EngineBench, packed_bits
 from ctx2lora.bench.model_moe import MoeBench
 from ctx2lora.bench.report import Parameters, Report, Result
 from ctx2lora.bench.targets import Target
+from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.loading import load_model
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
 from ctx2lora_kernels.testing.packed_cases import Packing
 
 

@@ -19,11 +19,11 @@ from ctx2lora.bench.memory import resident_bytes
 from ctx2lora.bench.profiling import Stepper
 from ctx2lora.bench.report import Result
 from ctx2lora.bench.targets import Target
-from ctx2lora.model.loading import load_model
-from ctx2lora.model.origin import gguf_path
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.checkpoints.origin import gguf_path
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 from ctx2lora.model.sites import Site
-from ctx2lora.model.tokenizer.loading import load_tokenizer
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
 
 DECODE_STEPS = 5
 

@@ -18,7 +18,7 @@ from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import compare
 from ctx2lora.engine.engine import Engine, core_of
 from ctx2lora.model.sites import Site
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 from ctx2lora_kernels.quant.weight import bits_of
 from ctx2lora_kernels.testing.cases import relative_error

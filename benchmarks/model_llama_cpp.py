@@ -19,11 +19,11 @@ from ctx2lora.bench.model_moe import MoeBench
 from ctx2lora.bench.report import Result
 from ctx2lora.bench.samplers import Sampler
 from ctx2lora.bench.targets import Target
+from ctx2lora.checkpoints.generation_config import context_window
+from ctx2lora.checkpoints.origin import gguf_path
 from ctx2lora.engine.engine import core_of
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.origin import gguf_path
-from ctx2lora.model.text import context_window
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.wrapper import MultiLoraModel
 
 PEER = "llama.cpp"
 FIRST_TURN, ANSWER, SECOND_TURN = 2000, 16, 16

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench.shapes import MoeShape
-from ctx2lora.placement.planner.batches import TooFewTokens, batches_of
+from ctx2lora.placement.cost.batches import TooFewTokens, batches_of
 from ctx2lora.placement.traces.reading import Reading
 from ctx2lora.placement.traces.records import Request
 from ctx2lora.placement.traces.sources import entries

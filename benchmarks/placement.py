@@ -23,7 +23,7 @@ from ctx2lora.bench import placement_quality
 from ctx2lora.bench.targets import Target
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement import Trace, plan
-from ctx2lora.placement.planner.rebalancing import rebalance
+from ctx2lora.placement.plans.rebalancing import rebalance
 
 if TYPE_CHECKING:
     from ctx2lora.bench.report import Report
@@ -114,8 +114,8 @@ def recording(folder: Path, name: str, rounds: int = 5) -> Iterator[Target]:
     import transformers
 
     from ctx2lora import patch
-    from ctx2lora.model.loading import load_model
-    from ctx2lora.model.tokenizer.loading import load_tokenizer
+    from ctx2lora.checkpoints.loading import load_model
+    from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
     from ctx2lora.placement.traces.recording import generate_greedily, record
 
     transformers.logging.disable_progress_bar()

@@ -16,10 +16,10 @@ from ctx2lora.bench.machine import measure_machine
 from ctx2lora.bench.placement_quality import granite_trace
 from ctx2lora.bench.targets import Target
 from ctx2lora.placement import TimeModel, plan, replay
-from ctx2lora.placement.planner.batches import batches_of
-from ctx2lora.placement.planner.for_time import seconds_of
-from ctx2lora.placement.planner.plans import layout_for
-from ctx2lora.placement.planner.timing import costs_of
+from ctx2lora.placement.cost.batches import batches_of
+from ctx2lora.placement.cost.timing import costs_of
+from ctx2lora.placement.plans.plan import layout_for
+from ctx2lora.placement.search.for_time import seconds_of
 from ctx2lora_kernels import experts
 
 HIDDEN, INTERMEDIATE, DTYPE, CPU = 1024, 512, torch.bfloat16, torch.device("cpu")

@@ -12,8 +12,8 @@ import numpy as np
 
 from ctx2lora.bench.targets import Target
 from ctx2lora.placement import Trace, plan, score
+from ctx2lora.placement.cost.batches import batches_of
 from ctx2lora.placement.layouts import Ints, count_in_rows
-from ctx2lora.placement.planner.batches import batches_of
 
 # What DeepSeek's own code (d52c72d, global mode) gives on the Granite traces that ship here, for
 # (GPUs, slots): on mixed batches and on batches of one kind.

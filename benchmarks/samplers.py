@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ctx2lora.model.runner.capture import CudaCapture
+from ctx2lora.runner.capture import CudaCapture
 
 Call = Callable[[], object]
 # Runs once, and gives the seconds that each of its phases took.

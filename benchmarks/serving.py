@@ -21,7 +21,7 @@ from ctx2lora.bench.soak import greedy, judge_by, soak, takes_grammars
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import compare
 from ctx2lora.engine.engine import Engine
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
 
 CLIENTS, RANK, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 16, 64
 TURNS = 3  # the requests of each client in a round of traffic

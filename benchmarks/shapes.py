@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 import torch
 
+from ctx2lora.checkpoints.loading import empty_model, load_config
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.loading import empty_model, load_config
 from ctx2lora.model.sites import weight_shape
 
 MOST_WORKLOADS = 1000

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from ctx2lora.bench.server_process import Server
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.wrapper import MultiLoraModel
 
 TIE = 1e-4
 SWAPPED = "swapped"

@@ -18,7 +18,7 @@ from ctx2lora.bench.samplers import Sampler
 from ctx2lora.bench.targets import Target
 from ctx2lora.bench.timing import compare
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
 
 RANK, PROMPT_TOKENS, STEPS = 16, 16, 12
 STOCK, BARE = "vLLM's kernels", "no adapters"

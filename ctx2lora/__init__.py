@@ -9,11 +9,11 @@ from ctx2lora.errors import Ctx2LoraError
 if TYPE_CHECKING:
     from ctx2lora import placement
     from ctx2lora.adapters.adapter import Adapter
+    from ctx2lora.documents.distill.distillation import distill
+    from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
     from ctx2lora.engine.engine import Engine
-    from ctx2lora.hypernet.distillation import distill
-    from ctx2lora.hypernet.hypernetwork import Hypernetwork
     from ctx2lora.model.patch.registry import patch, unpatch
-    from ctx2lora.model.wrapper import MultiLoraModel
+    from ctx2lora.wrapper import MultiLoraModel
 
 # In a clone, Python finds this folder before the installed package, and only that one has `bench`.
 __path__ = extend_path(__path__, __name__)
@@ -34,9 +34,9 @@ __all__ = [
 _HOMES = {
     "Adapter": "adapters.adapter",
     "Engine": "engine.engine",
-    "Hypernetwork": "hypernet.hypernetwork",
-    "MultiLoraModel": "model.wrapper",
-    "distill": "hypernet.distillation",
+    "Hypernetwork": "documents.hypernet.hypernetwork",
+    "MultiLoraModel": "wrapper",
+    "distill": "documents.distill.distillation",
     "patch": "model.patch.registry",
     "unpatch": "model.patch.registry",
 }

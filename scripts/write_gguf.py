@@ -10,8 +10,8 @@ from pathlib import Path
 import llama_cpp
 
 from ctx2lora.bench.gguf_writer import write_gguf
-from ctx2lora.model.loading import load_model
-from ctx2lora.model.tokenizer.loading import load_tokenizer
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 
 
 def main(name: str, kind: str, output: str) -> int:

@@ -8,7 +8,7 @@ from tiny_models import oracle, save_adapter, tiny_model
 
 from ctx2lora import Engine, MultiLoraModel
 from ctx2lora.engine.engine import core_of
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.wrapper import runtime_of
 
 
 def prompt_of(length, seed=None):

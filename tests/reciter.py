@@ -15,13 +15,14 @@ from tiny_models import save_adapter, tiny_model
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from ctx2lora import MultiLoraModel
-from ctx2lora.engine import paged_executor, sampling
-from ctx2lora.engine.detokenizer import spelling_of
-from ctx2lora.engine.token_text import token_bytes
+from ctx2lora.engine import sampling
+from ctx2lora.engine.executors import paged
+from ctx2lora.engine.text.detokenizer import spelling_of
+from ctx2lora.engine.text.token_text import token_bytes
+from ctx2lora.serve.adapters.management import Management
 from ctx2lora.serve.app import make_app
 from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.log import RequestLog
-from ctx2lora.serve.management import Management
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access, Limits
 
@@ -73,7 +74,7 @@ class Reciter:
                 self._favour(row, request)
             return sampling.sample(logits, requests)
 
-        with mock.patch.object(paged_executor, "sample", sample):
+        with mock.patch.object(paged, "sample", sample):
             yield self
 
     def _favour(self, logits, request):

@@ -8,8 +8,11 @@ from concurrent.futures import BrokenExecutor
 
 import typer
 
-from ctx2lora.cli import adapters, bench, demo, doc, doctor, experts, generate, serve, tune
+from ctx2lora.cli import adapters, demo, doctor, generate, serve, tune
+from ctx2lora.cli.bench import commands
 from ctx2lora.cli.console import as_text, notice
+from ctx2lora.cli.doc import commands as doc
+from ctx2lora.cli.experts import commands as experts
 from ctx2lora.errors import Ctx2LoraError
 
 app = typer.Typer(
@@ -26,7 +29,7 @@ app.command()(tune.tune)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(experts.app, name="experts")
 app.add_typer(doc.app, name="doc")
-app.add_typer(bench.app, name="bench")
+app.add_typer(commands.app, name="bench")
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -86,7 +86,7 @@ def generate(
     base, hyper = load_base(
         model, hypernetwork, dtype, device, quantize=quantize, activations=activations
     )
-    from ctx2lora.engine.text import TextGenerator
+    from ctx2lora.engine.generator import TextGenerator
 
     generator = TextGenerator(base, sources, chat=chat, batch_size=batch_size)
     if hyper is not None:

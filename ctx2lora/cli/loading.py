@@ -8,7 +8,7 @@ from ctx2lora.cli.options import Dtype, start_torch
 if TYPE_CHECKING:
     import torch
 
-    from ctx2lora.hypernet.hypernetwork import Hypernetwork
+    from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 
 
 def load_base(
@@ -16,7 +16,7 @@ def load_base(
 ) -> "tuple[Any, Hypernetwork | None]":
     """A hypernetwork loads the model itself, since its encoder may need another attention."""
     target = start_torch(device)
-    from ctx2lora.model.loading import load_model
+    from ctx2lora.checkpoints.loading import load_model
 
     if hypernetwork is None:
         return load_model(name, dtype=dtype or "auto", **options).to(target), None
@@ -27,7 +27,7 @@ def load_base(
 def load_hyper(
     checkpoint: str, model: str | None, dtype: Dtype | None, device: "torch.device", **options: Any
 ) -> "Hypernetwork":
-    from ctx2lora.hypernet.hypernetwork import load_hypernetwork, notes_on
+    from ctx2lora.documents.hypernet.hypernetwork import load_hypernetwork, notes_on
 
     hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=device, **options)
     for note in notes_on(hyper):

@@ -77,8 +77,8 @@ def serve(
         from ctx2lora.serve.server import bind, for_device, run
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(f"serving needs {error.name}; install ctx2lora[serve]") from error
-    from ctx2lora.engine.text import with_adapters
-    from ctx2lora.model.tokenizer.loading import load_tokenizer
+    from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
+    from ctx2lora.engine.generator import with_adapters
 
     with bind(host, port) as listener:
         base, hyper = load_base(

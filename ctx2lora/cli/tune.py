@@ -25,7 +25,7 @@ def tune(
     target = start_torch(device)
     from ctx2lora.bench import tune as tuner
     from ctx2lora.bench.gpu_shapes import DENSE, MOE, config_of
-    from ctx2lora.model.loading import load_config
+    from ctx2lora.checkpoints.loading import load_config
     from ctx2lora_kernels.core.tuning_table import table_path
 
     card, is_tiny = tuner.card_of(target), target.type != "cuda"

@@ -12,11 +12,11 @@ from ctx2lora.bench.generation import generating, peft_variants
 from ctx2lora.bench.needles import CHECKPOINT, needle_record
 from ctx2lora.bench.report import dtype_name
 from ctx2lora.bench.timing import Timing, compare
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.engine.engine import Engine
-from ctx2lora.engine.text import TextGenerator
-from ctx2lora.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.engine.generator import TextGenerator
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.model.loading import load_model
 from ctx2lora_kernels.core.backends import describe_backend
 
 DTYPE = torch.bfloat16

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
+from ctx2lora.checkpoints.finishing import describe_weights
+from ctx2lora.checkpoints.generation_config import context_window, continues_text
+from ctx2lora.engine.executors.paged import PagedExecutor
+from ctx2lora.engine.executors.patched import PatchedExecutor
 from ctx2lora.engine.memory import affordable_tokens, default_batch
-from ctx2lora.engine.paged_executor import PagedExecutor
-from ctx2lora.engine.patched_executor import PatchedExecutor
 from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
 from ctx2lora.model.runtime import LoraRuntime
-from ctx2lora.model.text import context_window, continues_text
-from ctx2lora.model.weights.settling import describe_weights
 from ctx2lora_kernels.core.backends import describe_backend
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 from ctx2lora_kernels.step.batch import blocks_for
@@ -77,7 +77,7 @@ class EngineCore:
             mode = self._patched.mode.value
             self.path = f"patched layers on {backend}, {mode}; no runner, since {runner}"
         elif runner.is_on_triton:
-            from ctx2lora.engine.gpu_executor import GpuExecutor  # which needs triton
+            from ctx2lora.engine.executors.gpu import GpuExecutor  # which needs triton
 
             context = blocks_for(int(min(self.cache_tokens, self._window)))
             sizes = (self.scheduler.blocks.count, self.scheduler.batch_size, context)

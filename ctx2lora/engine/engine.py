@@ -8,15 +8,15 @@ from functools import cache
 from typing import Any
 
 from ctx2lora.adapters.mixture import Mixture, Name
+from ctx2lora.checkpoints.tokenizer.loading import own_tokenizer
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.grammar import grammar_of
 from ctx2lora.engine.inputs import Answering, Inputs, InputsByAdapter, is_continued
 from ctx2lora.engine.offline import complete
 from ctx2lora.engine.params import MAX_CHOICES, SamplingParams
 from ctx2lora.engine.request import Request
+from ctx2lora.engine.text.grammar import grammar_of
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
-from ctx2lora.model.tokenizer.loading import own_tokenizer
-from ctx2lora.model.wrapper import AdapterNames, MultiLoraModel, checked_names, runtime_of
+from ctx2lora.wrapper import AdapterNames, MultiLoraModel, checked_names, runtime_of
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 

@@ -11,19 +11,19 @@ import torch
 
 from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.adapters.text_files import TOKENIZER_CONFIG, TextFiles
-from ctx2lora.engine.detokenizer import Detokenizer
-from ctx2lora.engine.grammar import Constraint, Grammar, Matcher
-from ctx2lora.engine.opening import Opening, Stage, opening_of
+from ctx2lora.checkpoints.generation_config import context_window, template_for, templated
+from ctx2lora.checkpoints.heap import returning_freed_memory
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
-from ctx2lora.engine.text_rules import RuleBook, TextRules
-from ctx2lora.engine.trials import TrialFailed
-from ctx2lora.engine.turns import Turns, parts_of
+from ctx2lora.engine.text.detokenizer import Detokenizer
+from ctx2lora.engine.text.fair_share import Turns, parts_of
+from ctx2lora.engine.text.grammar import Constraint, Grammar, Matcher
+from ctx2lora.engine.text.opening import Opening, Stage, opening_of
+from ctx2lora.engine.text.rules import RuleBook, TextRules
+from ctx2lora.engine.text.trials import TrialFailed
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.tables import checked_text
 from ctx2lora.model.runtime import LoraRuntime
-from ctx2lora.model.text import context_window, template_for, templated
-from ctx2lora.model.weights.heap import returning_freed_memory
 
 # No tokenizer's tokens average more, so a longer text is refused without being tokenised.
 MOST_CHARACTERS_A_TOKEN = 64

@@ -8,9 +8,9 @@ import torch
 from ctx2lora.adapters.pool import Lease
 from ctx2lora.adapters.residents import Resident
 from ctx2lora.adapters.text_files import TextFiles
-from ctx2lora.engine.detokenizer import Detokenizer
-from ctx2lora.engine.grammar import Constraint
 from ctx2lora.engine.params import SamplingParams
+from ctx2lora.engine.text.detokenizer import Detokenizer
+from ctx2lora.engine.text.grammar import Constraint
 
 Logprobs = dict[int, float]  # by token id: the likeliest in order, and then the token itself
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from ctx2lora.engine.blocks import BlockManager, block_key
 from ctx2lora.engine.request import Request, Scheduled
+from ctx2lora.runner.kv_cache import BlockManager, block_key
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 from ctx2lora_kernels.step.batch import blocks_for
 

@@ -18,9 +18,9 @@ from ctx2lora.model.patch.whisper import drops_rows, following_rows
 from ctx2lora.model.rows.inputs import is_cache
 from ctx2lora.model.rows.passes import Passes, copied_caches
 from ctx2lora.model.rows.probe import unfollowed_paths
-from ctx2lora.model.runner import generation
-from ctx2lora.model.runner.runner import Runner
 from ctx2lora.model.runtime import LoraRuntime
+from ctx2lora.runner import generate as generation
+from ctx2lora.runner.runner import Runner
 
 
 class Call:

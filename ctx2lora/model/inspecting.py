@@ -10,10 +10,10 @@ from ctx2lora.adapters.adapter import Adapter, contents_of
 from ctx2lora.adapters.keys import EMBEDDING_A, LORA_PARTS, A
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.adapters.sources import AdapterSource
+from ctx2lora.checkpoints.loading import empty_model
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_model import auto_class_for
 from ctx2lora.model.bind.binding import bind
-from ctx2lora.model.loading import empty_model
 from ctx2lora.model.patch.registry import patch_of
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 

@@ -18,9 +18,9 @@ from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.bind.binding import bind
 from ctx2lora.model.changes import cast_pool
 from ctx2lora.model.patch.registry import Patch, patch_of
-from ctx2lora.model.runner.runner import RunnerChoice
 from ctx2lora.model.sites import dtype_of
 from ctx2lora.model.stamps import Basis
+from ctx2lora.runner.runner import RunnerChoice
 
 Source = str | os.PathLike[str] | Adapter
 

@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ctx2lora.placement.planner.planning import plan
-from ctx2lora.placement.planner.plans import Plan
-from ctx2lora.placement.planner.rebalancing import rebalance_experts
-from ctx2lora.placement.planner.scoring import Score, score
-from ctx2lora.placement.planner.timing import TimeModel
+from ctx2lora.placement.cost.timing import TimeModel
+from ctx2lora.placement.plans.plan import Plan
+from ctx2lora.placement.plans.planning import plan
+from ctx2lora.placement.plans.rebalancing import rebalance_experts
+from ctx2lora.placement.plans.scoring import Score, score
 from ctx2lora.placement.traces.trace import Trace
 
 if TYPE_CHECKING:
-    from ctx2lora.placement.planner.replaying import replay
+    from ctx2lora.placement.plans.replaying import replay
     from ctx2lora.placement.reports.reporting import report
     from ctx2lora.placement.traces.recording import record
 
@@ -30,7 +30,7 @@ __all__ = [
 
 _HOMES = {
     "record": "traces.recording",
-    "replay": "planner.replaying",
+    "replay": "plans.replaying",
     "report": "reports.reporting",
 }
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from ctx2lora.serve.protocol import ApiError
+from ctx2lora.serve.api.protocol import ApiError
 
 Result = TypeVar("Result")
 

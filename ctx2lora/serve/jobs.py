@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ctx2lora.adapters.pool import UnknownAdapter
-from ctx2lora.engine.grammar import GrammarsBusy
 from ctx2lora.engine.inputs import Answering, Inputs, TooLong, is_continued
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
+from ctx2lora.engine.text.grammar import GrammarsBusy
 from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.serve.api.protocol import ApiError, Chat, Completion
 from ctx2lora.serve.chat.history import options_for, turns_for
 from ctx2lora.serve.chat.plan import Plan, constrained_field, constrained_plan, free_plan
 from ctx2lora.serve.chat.reader import Reader
-from ctx2lora.serve.protocol import ApiError, Chat, Completion
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 MAX_ECHOED_LOGPROBS, MAX_GENERATED_LOGPROBS = 1 << 19, 1 << 20  # in one request

@@ -10,17 +10,17 @@ from typing import Any
 
 import uvicorn
 
+from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.engine.memory import GPU_POOL_FRACTION, default_batch, free_bytes
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.hypernet.hypernetwork import Hypernetwork
-from ctx2lora.model.wrapper import MultiLoraModel
+from ctx2lora.serve.adapters.management import Management
+from ctx2lora.serve.api.protocol import ApiError, Completion
 from ctx2lora.serve.app import make_app
 from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.log import RequestLog
-from ctx2lora.serve.management import Management
-from ctx2lora.serve.protocol import ApiError, Completion
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access, Limits
+from ctx2lora.wrapper import MultiLoraModel
 
 FAREWELL_SECONDS = 5  # after the drain, to end the step in hand and tell the clients
 

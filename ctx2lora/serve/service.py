@@ -17,18 +17,18 @@ from ctx2lora.engine.background import BackgroundEngine
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.inputs import Inputs, InputsByAdapter
 from ctx2lora.engine.request import Request
-from ctx2lora.engine.turns import parts_of
+from ctx2lora.engine.text.fair_share import parts_of
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME
-from ctx2lora.model.wrapper import MultiLoraModel, runtime_of
-from ctx2lora.serve.admission import Admission
-from ctx2lora.serve.catalog import Catalog, being_written
+from ctx2lora.serve.adapters.admission import Admission
+from ctx2lora.serve.adapters.catalog import Catalog, being_written
+from ctx2lora.serve.api.protocol import ApiError, Chat, Completion, Model, model_name, no_such_model
 from ctx2lora.serve.drain import Drain, unless
 from ctx2lora.serve.jobs import Job, about, job_for
 from ctx2lora.serve.metrics import Metrics
-from ctx2lora.serve.places import Places
-from ctx2lora.serve.protocol import ApiError, Chat, Completion, Model, model_name, no_such_model
+from ctx2lora.serve.queue_limits import Places
 from ctx2lora.serve.settings import Limits
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
 
 Result = TypeVar("Result")
 ATTEMPTS = 3

@@ -15,7 +15,7 @@ from ctx2lora.bench.lora import slots_of
 from ctx2lora.bench.placement import write_synthetic
 from ctx2lora.bench.shapes import MoeShape
 from ctx2lora.cli import main
-from ctx2lora.cli.bench_options import swept
+from ctx2lora.cli.bench.options import swept
 from ctx2lora.placement import Trace
 
 pytestmark = pytest.mark.usefixtures("quick_timing")

@@ -7,10 +7,10 @@ import torch
 from tiny_models import expected_logits
 
 from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.diagnostics import demo
-from ctx2lora.engine.text import TextGenerator
+from ctx2lora.engine.generator import TextGenerator
 from ctx2lora.io.prompts import Prompt
-from ctx2lora.model.loading import load_model
 from ctx2lora_kernels.testing.cases import relative_error
 
 

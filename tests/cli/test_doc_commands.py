@@ -10,7 +10,7 @@ from hypernetworks import authors_tensors, save_as_authors, words
 
 from ctx2lora.adapters.sources import write_tensors
 from ctx2lora.bench import SMALL_MODEL, needles
-from ctx2lora.hypernet.evaluation import rouge_l
+from ctx2lora.documents.evaluation import rouge_l
 
 
 def test_a_document_answers_the_same_directly_and_from_its_folder(cli, saved, tmp_path):

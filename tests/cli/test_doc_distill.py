@@ -7,9 +7,9 @@ from hypernetworks import authors_tensors, save_as_authors, words
 from tiny_models import oracle, tiny_model
 
 from ctx2lora import Adapter
-from ctx2lora.hypernet import distillation, distilled
-from ctx2lora.hypernet.evaluation import recall
-from ctx2lora.hypernet.teacher import with_document
+from ctx2lora.documents.distill import distillation, distilled
+from ctx2lora.documents.evaluation import recall
+from ctx2lora.documents.teacher import with_document
 
 QUICK = ("--steps=2", "--questions=2", "--rank=2")
 
@@ -76,7 +76,7 @@ def test_the_same_command_goes_on_after_an_interruption(cli, saved, files, tmp_p
 def test_a_bad_file_is_named_before_any_work(
     cli, saved, files, tmp_path, monkeypatch, name, content, cause
 ):
-    monkeypatch.delattr("ctx2lora.hypernet.hypernetwork.load_model")
+    monkeypatch.delattr("ctx2lora.documents.hypernet.hypernetwork.load_model")
     if content is not None:
         (tmp_path / name).write_bytes(content)
     ran = cli("doc", "distill", saved.model, *files, tmp_path / name, "-o", tmp_path / "out")

@@ -12,8 +12,8 @@ from tiny_models import save_adapter, tiny_model
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
 from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.bench.needles import CHECKPOINT
-from ctx2lora.hypernet.checkpoints import read_architecture
-from ctx2lora.hypernet.documents import read_documents
+from ctx2lora.documents.datasets import read_documents
+from ctx2lora.documents.hypernet.checkpoints import read_architecture
 from ctx2lora.io.prompts import read_prompts
 from ctx2lora.placement import Trace
 from ctx2lora.placement.traces.prompt_sets import read_prompt_set

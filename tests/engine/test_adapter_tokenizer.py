@@ -7,7 +7,7 @@ from tiny_models import byte_tokenizer, tiny_model
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.adapters.text_files import blob_of
-from ctx2lora.engine.text_rules import RuleBook
+from ctx2lora.engine.text.rules import RuleBook
 
 SECRET = "hunter2"
 

@@ -3,7 +3,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from ctx2lora.bench import SMALL_MODEL
-from ctx2lora.engine.detokenizer import Detokenizer, Spelling, spelling_of
+from ctx2lora.engine.text.detokenizer import Detokenizer, Spelling, spelling_of
 
 TEXT = "Héllo 世界 🙂🚀 and so on"
 

@@ -21,12 +21,12 @@ from tiny_models import (
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.engine.background import BackgroundEngine
-from ctx2lora.engine.detokenizer import Detokenizer
 from ctx2lora.engine.engine import core_of
+from ctx2lora.engine.executors.patched import PatchedExecutor
 from ctx2lora.engine.params import SamplingParams
-from ctx2lora.engine.patched_executor import PatchedExecutor
 from ctx2lora.engine.request import Request
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.engine.text.detokenizer import Detokenizer
+from ctx2lora.wrapper import runtime_of
 
 ONE_ADAPTER = 20_000  # bytes
 

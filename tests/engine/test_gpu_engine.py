@@ -11,11 +11,11 @@ from kernel_cases import device_for, needs_gpu
 
 from ctx2lora import Engine
 from ctx2lora.engine.engine import core_of
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.wrapper import runtime_of
 from ctx2lora_kernels.layers.sampling import sample_op
 from ctx2lora_kernels.step.decoder import Step, StepLora, reference
 
-graphs = pytest.importorskip("ctx2lora.model.runner.graphs")
+graphs = pytest.importorskip("ctx2lora.runner.cuda_graphs")
 
 DEVICE = device_for("triton")
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -146,7 +146,7 @@ def ahead(tmp_path, monkeypatch):
     monkeypatch.setattr("ctx2lora_kernels.core.backends._INTERPRETED", True)
     monkeypatch.setattr("ctx2lora_kernels.step.gpu.run", defined_step)
     monkeypatch.setattr("ctx2lora_kernels.layers.triton_sampling.sample", sample)
-    monkeypatch.setattr("ctx2lora.engine.gpu_executor.sample", sample)
+    monkeypatch.setattr("ctx2lora.engine.executors.gpu.sample", sample)
     return Served(tmp_path, recipes=[{}, {"r": 3}, {"lora_alpha": 1e39}], num_hidden_layers=1)
 
 

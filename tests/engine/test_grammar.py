@@ -11,8 +11,8 @@ from tiny_models import BYTE_VOCABULARY, byte_tokenizer, tiny_model, word_tokeni
 from tokenizers import Tokenizer, decoders, models
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.engine.detokenizer import Spelling, spelling_of
-from ctx2lora.engine.token_text import offsets_in, token_bytes
+from ctx2lora.engine.text.detokenizer import Spelling, spelling_of
+from ctx2lora.engine.text.token_text import offsets_in, token_bytes
 
 
 class Pet(pydantic.BaseModel, extra="forbid", strict=True):

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from ctx2lora.adapters.pool import Lease
-from ctx2lora.engine.blocks import BlockManager
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.scheduler import Scheduler
+from ctx2lora.runner.kv_cache import BlockManager
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 
 

@@ -9,9 +9,9 @@ import pytest
 from tiny_models import byte_tokenizer, tiny_model
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.engine import grammar
-from ctx2lora.engine.memo import Memo
-from ctx2lora.engine.turns import Turns
+from ctx2lora.engine.text import grammar
+from ctx2lora.engine.text.fair_share import Turns
+from ctx2lora.engine.text.memo import Memo
 
 
 def test_an_owners_backlog_is_not_ahead_of_another_owner():

@@ -25,7 +25,7 @@ from ctx2lora import Engine, MultiLoraModel
 from ctx2lora.bench import samplers, server_process, timing, tune
 from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
-from ctx2lora.model.runner.capture import CudaCapture
+from ctx2lora.runner.capture import CudaCapture
 from ctx2lora_kernels.core import tuning_table
 from ctx2lora_kernels.core.triton_sorting import sort_by_expert
 

@@ -10,10 +10,10 @@ import ctx2lora
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.bench import SMALL_MODEL
-from ctx2lora.hypernet import distillation, self_study
-from ctx2lora.hypernet.recipe import Distillation
-from ctx2lora.hypernet.sections import pieces
-from ctx2lora.hypernet.teacher import Teacher
+from ctx2lora.documents.distill import distillation, self_study
+from ctx2lora.documents.recipe import Distillation
+from ctx2lora.documents.sections import pieces
+from ctx2lora.documents.teacher import Teacher
 
 QUICK = {"steps": 3, "questions": 3, "rank": 2, "tokenizer": word_tokenizer()}
 

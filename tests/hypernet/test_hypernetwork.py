@@ -19,10 +19,10 @@ from traces import shared_file
 
 from ctx2lora import Ctx2LoraError, Engine, Hypernetwork, MultiLoraModel
 from ctx2lora.adapters.adapter import contents_of
-from ctx2lora.hypernet import hypernetwork as hypernetwork_module
-from ctx2lora.hypernet.chunking import Template, chunks_of, question_template, template_of
-from ctx2lora.model.text import templated
-from ctx2lora.model.weights.rounding import to_nf4
+from ctx2lora.checkpoints.formats.rounding import to_nf4
+from ctx2lora.checkpoints.generation_config import templated
+from ctx2lora.documents.chunking import Template, chunks_of, question_template, template_of
+from ctx2lora.documents.hypernet import hypernetwork as hypernetwork_module
 from ctx2lora_kernels.testing.cases import relative_error
 
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from tiny_models import oracle, tiny_model
 
-from ctx2lora.hypernet.learner import Learner, target_scales
-from ctx2lora.hypernet.recipe import Distillation
-from ctx2lora.hypernet.student import Answer, Student
+from ctx2lora.documents.distill.learner import Learner, target_scales
+from ctx2lora.documents.recipe import Distillation
+from ctx2lora.documents.student import Answer, Student
 
 PACKED = ["llama", "gpt2", "gemma2", "granite", "granitemoe", "qwen2_moe", "deepseek_v3", "opt"]
 OTHERS = ["mistral", "gemma3n", "mamba", "lfm2", "bloom"]
@@ -59,6 +59,6 @@ def test_answers_that_overflow_a_row_go_on_in_the_next(monkeypatch):
     learner = Learner(target_scales(model, 0), iter(()), 1, Distillation(rank=2))
     student, answers = Student(model, 0), answers_of(0, 5)
     whole = student.losses([learner.weights()], [answers])
-    monkeypatch.setattr("ctx2lora.hypernet.student.ROW_TOKENS", 20)
+    monkeypatch.setattr("ctx2lora.documents.student.ROW_TOKENS", 20)
     assert [len(row.answers) for row in student._rows(answers)] == [3, 1, 1]
     torch.testing.assert_close(student.losses([learner.weights()], [answers]), whole)

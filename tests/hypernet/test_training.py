@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from tiny_models import oracle, tiny_model, word_tokenizer
 
 from ctx2lora import Ctx2LoraError, Hypernetwork
-from ctx2lora.hypernet.documents import read_documents
-from ctx2lora.hypernet.examples import Examples, Preparer
-from ctx2lora.hypernet.objective import Objective
-from ctx2lora.hypernet.recipe import Recipe
-from ctx2lora.hypernet.teacher import TEACHER_PROMPT
-from ctx2lora.hypernet.training import train
+from ctx2lora.documents.datasets import read_documents
+from ctx2lora.documents.hypernet.examples import Examples, Preparer
+from ctx2lora.documents.hypernet.objective import Objective
+from ctx2lora.documents.hypernet.training import train
+from ctx2lora.documents.recipe import Recipe
+from ctx2lora.documents.teacher import TEACHER_PROMPT
 
 SIZES = {"rank": 2, "width": 16, "latents": 2, "blocks": 1, "heads": 2, "head_size": 8}
 RUN = {

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.hypernet.documents import read_documents
+from ctx2lora.documents.datasets import read_documents
 from ctx2lora.io.prompts import Prompt, read_prompts
 from ctx2lora.placement.traces.prompt_sets import read_prompt_set
 

@@ -25,7 +25,7 @@ from torch import nn
 import ctx2lora
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
 from ctx2lora.model.bind.base_tensors import direct_reader
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.wrapper import runtime_of
 
 TOKENS = list(range(3, 90, 2))
 DECODER_RECIPES = {

@@ -19,7 +19,7 @@ from tiny_models import (
 )
 
 from ctx2lora import Adapter, Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.wrapper import runtime_of
 from ctx2lora_kernels.testing.packed_cases import random_packed
 
 # The MLP's weights are large enough to be sampled.

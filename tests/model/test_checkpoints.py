@@ -15,8 +15,8 @@ from tiny_models import DECODER, save_adapter, tiny_model
 from transformers.integrations import hub_kernels
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.model.hub_code import refusing_hub_kernels
-from ctx2lora.model.loading import empty_model, load_model
+from ctx2lora.checkpoints.hub_code import refusing_hub_kernels
+from ctx2lora.checkpoints.loading import empty_model, load_model
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 from ctx2lora_kernels.testing.cases import relative_error
 

@@ -5,7 +5,7 @@ from engine_cases import prompt_of
 from tiny_models import tiny_model
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.model.text import context_window
+from ctx2lora.checkpoints.generation_config import context_window
 
 TRAINED = "original_max_position_embeddings"
 LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}

@@ -16,8 +16,8 @@ from transformers.utils import cached_file
 from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.bench.gguf_writer import write_gguf
-from ctx2lora.model.loading import load_config, load_model
-from ctx2lora.model.tokenizer.loading import load_tokenizer, own_tokenizer
+from ctx2lora.checkpoints.loading import load_config, load_model
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer
 from ctx2lora_kernels.testing.cases import relative_error
 
 IDS = torch.arange(3, 43)[None]
@@ -149,7 +149,7 @@ def test_a_setting_gives_the_model_that_it_describes(name, config, edit, path):
 )
 def test_what_transformers_would_pass_over_is_refused(edit, options, cause, path, monkeypatch):
     save_gguf(path, "qwen2", edit=edit, **options)
-    monkeypatch.setattr("ctx2lora.model.weights.gguf_model.MODEL_TYPES", {})
+    monkeypatch.setattr("ctx2lora.checkpoints.gguf.model.MODEL_TYPES", {})
     with pytest.raises(Ctx2LoraError, match=cause):
         load_model(min(path.parent.iterdir()))
 
@@ -183,7 +183,7 @@ def test_another_type_is_widened_with_a_notice(path, caplog):
 
 def test_another_architecture_is_left_to_transformers_with_a_notice(path, caplog, monkeypatch):
     floats = save_gguf(path, "qwen2", ["Q8_0"])
-    monkeypatch.setattr("ctx2lora.model.weights.gguf_model.MODEL_TYPES", {})
+    monkeypatch.setattr("ctx2lora.checkpoints.gguf.model.MODEL_TYPES", {})
     torch.testing.assert_close(load_model(path).state_dict(), floats.state_dict())
     assert "architecture 'qwen2'" in caplog.text
 

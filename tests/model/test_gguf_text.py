@@ -11,9 +11,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.bench import gguf_writer
-from ctx2lora.model.loading import load_model
-from ctx2lora.model.text import templated
-from ctx2lora.model.tokenizer.loading import load_tokenizer, own_tokenizer
+from ctx2lora.checkpoints.generation_config import templated
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 CHAT = [{"role": "user", "content": "a"}]

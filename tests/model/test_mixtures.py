@@ -10,7 +10,7 @@ from tiny_models import assert_same_logits, oracle, save_adapter, tiny_inputs, t
 
 from ctx2lora import Adapter, Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.adapters.pool import IDLE_MIXTURES
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.wrapper import runtime_of
 
 make = partial(tiny_model, "llama", tie_word_embeddings=False)
 RECIPES = {

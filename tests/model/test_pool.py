@@ -25,7 +25,7 @@ from ctx2lora.adapters import pool as pool_module
 from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, Registration
 from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.adapters.sources import read_tensors
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.wrapper import runtime_of
 from ctx2lora_kernels.lora.pool import Entry, LoraWeights, read_entry
 
 CPU, UNIT, CAPACITY = torch.device("cpu"), 32, 12  # a unit is the elements of one rank

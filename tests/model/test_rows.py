@@ -21,7 +21,7 @@ from tiny_models import (
 from torch import nn
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
-from ctx2lora.model.loading import cache_keyword
+from ctx2lora.checkpoints.loading import cache_keyword
 
 NAMES = ["a", None, "b", "a"]
 

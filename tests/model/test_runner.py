@@ -22,8 +22,8 @@ from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 
 import ctx2lora
-from ctx2lora.model.loading import cache_keyword
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.checkpoints.loading import cache_keyword
+from ctx2lora.wrapper import runtime_of
 
 STEPS = 3
 NAMES = ["plain", None, "patterns"]

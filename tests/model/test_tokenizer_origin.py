@@ -8,10 +8,10 @@ import transformers
 from tiny_models import tiny_model, word_tokenizer
 
 from ctx2lora import Engine, MultiLoraModel
-from ctx2lora.engine.text import TextGenerator
-from ctx2lora.model.loading import load_model
-from ctx2lora.model.origin import origin_of
-from ctx2lora.model.tokenizer.loading import own_tokenizer
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.checkpoints.origin import origin_of
+from ctx2lora.checkpoints.tokenizer.loading import own_tokenizer
+from ctx2lora.engine.generator import TextGenerator
 
 
 def save(folder, template):

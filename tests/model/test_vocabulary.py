@@ -5,7 +5,7 @@ import torch
 from tiny_models import VOCABULARY, assert_same_logits, oracle, save_adapter, tiny_model
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.model.wrapper import runtime_of
+from ctx2lora.wrapper import runtime_of
 
 TABLES = ["embed_tokens", "lm_head"]
 NEW = list(range(VOCABULARY, VOCABULARY + 3))

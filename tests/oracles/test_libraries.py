@@ -28,7 +28,7 @@ from tiny_models import tiny_model
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from ctx2lora import MultiLoraModel, unpatch
-from ctx2lora.model.weights.rounding import to_nf4
+from ctx2lora.checkpoints.formats.rounding import to_nf4
 from ctx2lora_kernels.testing.cases import relative_error
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256}

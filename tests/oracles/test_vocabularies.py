@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.model.tokenizer.loading import load_tokenizer
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 MATCHED = ["llama-spm", "phi-3", "gemma-4", "llama-bpe", "qwen2", "qwen35", "refact", "starcoder"]

@@ -6,9 +6,9 @@ from scipy.optimize import linprog
 from traces import has_repeats, shared_file
 
 from ctx2lora.placement import Plan, Trace, plan, score
+from ctx2lora.placement.cost.batches import batches_of, slots_of_choices
+from ctx2lora.placement.cost.splitting import best_loads
 from ctx2lora.placement.layouts import count_in_rows
-from ctx2lora.placement.planner.batches import batches_of, slots_of_choices
-from ctx2lora.placement.planner.splitting import best_loads
 
 
 def least_peak(counts, layer):

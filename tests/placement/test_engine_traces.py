@@ -30,7 +30,7 @@ from traces import counts_of, shared_file, write_archive
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import Plan, Trace, plan
 from ctx2lora.placement.models import read_model
-from ctx2lora.placement.traces import texts, token_tables
+from ctx2lora.placement.traces.formats import texts, token_tables
 
 VLLM = [vllm_response(*each) for each in ROUTING]
 SGLANG = [sglang_response(*each) for each in ROUTING]

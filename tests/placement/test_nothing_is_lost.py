@@ -13,7 +13,7 @@ from traces import choices, counts_of, steps, write_archive
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import Trace
-from ctx2lora.placement.traces import token_tables
+from ctx2lora.placement.traces.formats import token_tables
 
 # [steps, layers, experts]. No row repeats a number, so each could pass for a token's experts.
 ROWS = np.array([[90, 3, 41, 17, 8, 25, 60, 12], [2, 70, 9, 33, 51, 5, 22, 64]])

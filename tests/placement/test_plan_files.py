@@ -11,7 +11,7 @@ from traces import records, shared_file, write_archive
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import Plan, Trace, plan, score
-from ctx2lora.placement.planner.plan_files import WRITERS
+from ctx2lora.placement.plans.plan_files import WRITERS
 
 ROWS = [[2, 0, 1, 2], [1, 0, 0, 2]]
 PLAN = Plan(ROWS, 2, layers=[1, 3], model_layers=5)

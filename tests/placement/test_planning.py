@@ -8,9 +8,9 @@ from traces import has_repeats, shared_file
 from ctx2lora import Ctx2LoraError
 from ctx2lora.bench import placement_quality as benchmark
 from ctx2lora.placement import Plan, Trace, plan, rebalance_experts, score
+from ctx2lora.placement.cost.demand import demand_of
 from ctx2lora.placement.layouts import by_gpu, traffic_split
-from ctx2lora.placement.planner.demand import demand_of
-from ctx2lora.placement.planner.search import start_swaps
+from ctx2lora.placement.search.planner import start_swaps
 
 
 def on_gpus(made):

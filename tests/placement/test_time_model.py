@@ -8,9 +8,9 @@ from traces import has_repeats, records, write_archive
 from ctx2lora import Ctx2LoraError
 from ctx2lora.bench.placement_quality import granite_trace
 from ctx2lora.placement import Plan, TimeModel, Trace, plan, score
-from ctx2lora.placement.planner.batches import batches_of
-from ctx2lora.placement.planner.plans import moves_between
-from ctx2lora.placement.planner.timing import costs_of
+from ctx2lora.placement.cost.batches import batches_of
+from ctx2lora.placement.cost.timing import costs_of
+from ctx2lora.placement.plans.plan import moves_between
 
 # An expert has 6,000 bytes, read in 6 µs, and takes 2 µs for a token. A token has 200 bytes.
 SMALL = {"hidden": 100, "intermediate": 10, "memory_bandwidth": 1, "tflops": 0.003}

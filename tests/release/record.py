@@ -21,8 +21,8 @@ from tiny_models import save_adapter, tiny_model, word_tokenizer
 import ctx2lora
 from ctx2lora import placement
 from ctx2lora.cli import main
-from ctx2lora.hypernet.recipe import Recipe
-from ctx2lora.hypernet.training import train
+from ctx2lora.documents.hypernet.training import train
+from ctx2lora.documents.recipe import Recipe
 from ctx2lora_kernels.core.tuning_table import Key, table_text
 
 HERE = Path(__file__).parent

@@ -8,12 +8,12 @@ from tiny_models import save_adapter, tiny_model
 
 from ctx2lora import MultiLoraModel
 from ctx2lora.adapters.pool import Lease
-from ctx2lora.model.wrapper import runtime_of
-from ctx2lora.serve.admission import Admission
-from ctx2lora.serve.places import Places
-from ctx2lora.serve.protocol import ApiError
+from ctx2lora.serve.adapters.admission import Admission
+from ctx2lora.serve.api.protocol import ApiError
+from ctx2lora.serve.queue_limits import Places
 from ctx2lora.serve.server import for_device
 from ctx2lora.serve.settings import Limits
+from ctx2lora.wrapper import runtime_of
 
 
 def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):

@@ -8,10 +8,10 @@ import pytest
 from reciter import Reciter, answer, model_for, reciting_server, reciting_tokenizer
 
 from ctx2lora import Engine, MultiLoraModel
+from ctx2lora.serve.api.protocol import ApiError
 from ctx2lora.serve.chat import timed
 from ctx2lora.serve.chat.forced import ForcedCallsReader
 from ctx2lora.serve.chat.markup import MarkupReader
-from ctx2lora.serve.protocol import ApiError
 
 HI = [{"role": "user", "content": "Why <think>"}]
 CODE = "  if a < b:\n    say('é </tool_call> </parameter> None')\n"

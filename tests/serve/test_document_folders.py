@@ -6,7 +6,7 @@ import pytest
 from tiny_models import save_adapter, tiny_model
 
 from ctx2lora import Adapter
-from ctx2lora.serve import document_folders
+from ctx2lora.serve.adapters import document_folders
 
 
 @pytest.fixture(scope="module")

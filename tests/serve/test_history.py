@@ -5,8 +5,8 @@ from tiny_models import byte_tokenizer, tiny_model
 
 from ctx2lora import MultiLoraModel
 from ctx2lora.engine.inputs import InputsByAdapter
-from ctx2lora.model.wrapper import runtime_of
-from ctx2lora.serve import protocol, tokens
+from ctx2lora.serve.api import protocol, tokenize
+from ctx2lora.wrapper import runtime_of
 
 
 def call(id, city):
@@ -34,7 +34,7 @@ def prompt_for(turn, **fields):
     runtime = runtime_of(MultiLoraModel(tiny_model("llama")))
     body = protocol.Tokenize.model_validate({"messages": CHAT} | fields)
     return tokenizer.decode(
-        tokens.tokenize(body, InputsByAdapter(runtime, tokenizer).of(None))["tokens"]
+        tokenize.tokenize(body, InputsByAdapter(runtime, tokenizer).of(None))["tokens"]
     )
 
 

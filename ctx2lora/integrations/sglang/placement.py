@@ -10,7 +10,7 @@ from ctx2lora.integrations.activation import refusal
 from ctx2lora.integrations.seams import check_uses
 from ctx2lora.integrations.sglang import uses
 from ctx2lora.integrations.sglang.hooks import replace
-from ctx2lora.placement.planner.rebalancing import eplb_maps, rebalance
+from ctx2lora.placement.plans.rebalancing import eplb_maps, rebalance
 
 
 def rebalance_experts(

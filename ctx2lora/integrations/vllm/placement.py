@@ -8,7 +8,7 @@ from vllm.distributed.eplb.policy import EPLB_POLICIES, AbstractEplbPolicy
 
 from ctx2lora.integrations.seams import check_overrides, check_uses, parameters_of
 from ctx2lora.integrations.vllm import uses
-from ctx2lora.placement.planner.rebalancing import rebalance
+from ctx2lora.placement.plans.rebalancing import rebalance
 
 
 class PolicyOfArguments(AbstractEplbPolicy):

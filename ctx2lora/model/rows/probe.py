@@ -10,9 +10,9 @@ import torch
 
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.adapters.residents import EXTRA_LORA, Fitted, Resident
+from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.layout import TOKENS, Layout
-from ctx2lora.model.loading import cache_keyword
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.watch import without_foreign_hooks
 from ctx2lora.model.rows import inputs as probes

@@ -12,7 +12,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-from ctx2lora.placement.planner.scoring import BASES
+from ctx2lora.placement.plans.scoring import BASES
 from ctx2lora.placement.reports import wording
 from ctx2lora.placement.reports.questions import WORTH_SAVING
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ctx2lora.placement.cost.demand import pair_counts
 from ctx2lora.placement.layouts import Floats, Ints
-from ctx2lora.placement.planner.demand import pair_counts
 from ctx2lora.placement.traces.tally import count_choices
 from ctx2lora.placement.traces.trace import Trace
 

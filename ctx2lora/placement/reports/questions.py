@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.placement.planner import measures
-from ctx2lora.placement.planner.engines import ENGINES, ignoring, loading_flags, other_dispatch
-from ctx2lora.placement.planner.plan_files import shares_of
-from ctx2lora.placement.planner.planning import Request, plan_with_effort
-from ctx2lora.placement.planner.plans import Plan, layout_for, moves_between, rows_for
-from ctx2lora.placement.planner.scoring import Score
-from ctx2lora.placement.planner.timing import Costs
+from ctx2lora.placement.cost import measures
+from ctx2lora.placement.cost.timing import Costs
+from ctx2lora.placement.plans.engines import ENGINES, ignoring, loading_flags, other_dispatch
+from ctx2lora.placement.plans.plan import Plan, layout_for, moves_between, rows_for
+from ctx2lora.placement.plans.plan_files import shares_of
+from ctx2lora.placement.plans.planning import Request, plan_with_effort
+from ctx2lora.placement.plans.scoring import Score
 from ctx2lora.placement.traces.trace import Trace, split
 
 # Of the plans that are only compared with each other.

@@ -10,16 +10,16 @@ import numpy as np
 
 from ctx2lora.errors import require_whole
 from ctx2lora.io.writing import write_text
-from ctx2lora.placement.planner.planning import (
+from ctx2lora.placement.cost.timing import TimeModel, costs_of
+from ctx2lora.placement.plans.plan import Plan, moves_between
+from ctx2lora.placement.plans.planning import (
     DEFAULT_BATCH_SIZE,
     OURS,
     Request,
     plan_baseline,
     plan_with_effort,
 )
-from ctx2lora.placement.planner.plans import Plan, moves_between
-from ctx2lora.placement.planner.scoring import Score, by_batch_size, compare, measure
-from ctx2lora.placement.planner.timing import TimeModel, costs_of
+from ctx2lora.placement.plans.scoring import Score, by_batch_size, compare, measure
 from ctx2lora.placement.reports import patterns
 from ctx2lora.placement.reports.questions import Questions, drift
 from ctx2lora.placement.traces.trace import Trace, checked_phase, in_runs, split

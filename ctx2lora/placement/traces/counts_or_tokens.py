@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.layouts import Ints, copy_numbers
 from ctx2lora.placement.models import MAX_EXPERTS
+from ctx2lora.placement.traces.formats.table_rows import SAVE_COUNTS, Columns, list_of
 from ctx2lora.placement.traces.reading import Reading
-from ctx2lora.placement.traces.table_rows import SAVE_COUNTS, Columns, list_of
 
 # A model has at least this many experts, so a shorter row is hardly a count for each of them.
 _FEWEST_EXPERTS = 4

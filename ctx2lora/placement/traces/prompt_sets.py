@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.tables import checked_text, read_rows
-from ctx2lora.placement.traces.responses import load_array
+from ctx2lora.placement.traces.formats.responses import load_array
 
 TEXT_COLUMNS, LABEL_COLUMNS = ("prompt", "text"), ("label", "dataset")
 INDEX_COLUMNS = ("token_positions", "token_dataset_path", "split")

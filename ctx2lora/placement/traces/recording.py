@@ -14,12 +14,12 @@ import numpy as np
 import orjson
 import torch
 
+from ctx2lora.checkpoints.generation_config import PLAIN_DECODING, chat_text, context_window
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.files import user_path
 from ctx2lora.io.tables import checked_text
 from ctx2lora.io.writing import file_name, new_folder, replacing, require_unused
-from ctx2lora.model.text import PLAIN_DECODING, chat_text, context_window
-from ctx2lora.model.tokenizer.loading import load_tokenizer
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.traces.prompt_sets import LabelledPrompt, read_prompt_set
 from ctx2lora.placement.traces.records import VERSION, VERSION_KEY

@@ -17,16 +17,16 @@ from ctx2lora.io.files import decode_lines, leading_bytes
 from ctx2lora.io.tables import is_parquet, open_parquet
 from ctx2lora.io.writing import is_half_written
 from ctx2lora.placement.traces.counts_or_tokens import check_array
-from ctx2lora.placement.traces.reading import MOST_NAMED, Entry, NotRouting, Reading, attempted
-from ctx2lora.placement.traces.records import Request, parse_array, parse_record
-from ctx2lora.placement.traces.responses import load_array
-from ctx2lora.placement.traces.sglang_dumps import Dumps
-from ctx2lora.placement.traces.tensorrt_statistics import (
+from ctx2lora.placement.traces.formats.responses import load_array
+from ctx2lora.placement.traces.formats.sglang_dumps import Dumps
+from ctx2lora.placement.traces.formats.tensorrt_statistics import (
     META_FILE,
     is_part_of_statistics,
     read_statistics,
 )
-from ctx2lora.placement.traces.texts import LINES_SUFFIXES, MAX_RECORD_BYTES, read_routing
+from ctx2lora.placement.traces.formats.texts import LINES_SUFFIXES, MAX_RECORD_BYTES, read_routing
+from ctx2lora.placement.traces.reading import MOST_NAMED, Entry, NotRouting, Reading, attempted
+from ctx2lora.placement.traces.records import Request, parse_array, parse_record
 
 # Each of these may be followed by .gz.
 _RECORD_SUFFIXES = (".json", ".npy")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import regex
 from transformers.utils.chat_parsing import parse_response
 
-from ctx2lora.engine.chat_formats import Calls
+from ctx2lora.engine.text.chat_formats import Calls
 from ctx2lora.serve.chat.reader import Function
 from ctx2lora.serve.chat.schemas import properties_of, type_of, types_of
 from ctx2lora.serve.chat.timed import Budget

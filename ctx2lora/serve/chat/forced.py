@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from ctx2lora.engine.grammar import Grammar, schema_text
+from ctx2lora.engine.text.grammar import Grammar, schema_text
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.serve.chat.reader import Function, Part, Reader
 

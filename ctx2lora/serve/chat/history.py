@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from itertools import product, takewhile
 from typing import Any
 
+from ctx2lora.checkpoints.generation_config import template_for
 from ctx2lora.engine.inputs import Inputs, TemplateRefusal
-from ctx2lora.engine.memo import Memo
-from ctx2lora.engine.opening import REASONING_FIELDS
-from ctx2lora.model.text import template_for
-from ctx2lora.serve.protocol import Call, Message, Templated, ToolCall
+from ctx2lora.engine.text.memo import Memo
+from ctx2lora.engine.text.opening import REASONING_FIELDS
+from ctx2lora.serve.api.protocol import Call, Message, Templated, ToolCall
 
 ID_LENGTH = 9  # Mistral's templates take no other
 Turn = dict[str, Any]

@@ -7,8 +7,8 @@ from typing import Any
 import regex
 from transformers.utils.chat_parsing import ResponseParser
 
-from ctx2lora.engine.chat_formats import Reasoning
-from ctx2lora.engine.opening import REASONING_FIELDS
+from ctx2lora.engine.text.chat_formats import Reasoning
+from ctx2lora.engine.text.opening import REASONING_FIELDS
 from ctx2lora.serve.chat.calls import Call, CallParser, pattern_of
 from ctx2lora.serve.chat.reader import Part, Reader
 from ctx2lora.serve.chat.timed import Budget

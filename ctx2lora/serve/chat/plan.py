@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ctx2lora.engine.chat_formats import Calls, Tags
-from ctx2lora.engine.grammar import Constraint, Grammar, Matcher, grammar_of
 from ctx2lora.engine.inputs import Inputs
-from ctx2lora.engine.opening import REASONING_FIELDS, Opening, Stage
 from ctx2lora.engine.params import BadOption
+from ctx2lora.engine.text.chat_formats import Calls, Tags
+from ctx2lora.engine.text.grammar import Constraint, Grammar, Matcher, grammar_of
+from ctx2lora.engine.text.opening import REASONING_FIELDS, Opening, Stage
 from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.serve.api.protocol import ApiError, Chat, Completion, NamedTool
 from ctx2lora.serve.chat import forced
 from ctx2lora.serve.chat.calls import CallParser, pattern_of
 from ctx2lora.serve.chat.markup import (
@@ -24,7 +25,6 @@ from ctx2lora.serve.chat.markup import (
 from ctx2lora.serve.chat.reader import Reader
 from ctx2lora.serve.chat.strict import StrictCalls, StrictGuide
 from ctx2lora.serve.chat.timed import Budget
-from ctx2lora.serve.protocol import ApiError, Chat, Completion, NamedTool
 
 
 class Plan(NamedTuple):

@@ -16,12 +16,12 @@ import regex
 import torch
 from torch import Tensor
 
-from ctx2lora.engine.chat_formats import Calls
-from ctx2lora.engine.grammar import Grammar, Matcher
 from ctx2lora.engine.inputs import Inputs
-from ctx2lora.engine.markers import ANY_TEXT
-from ctx2lora.engine.opening import Opening, Stage
-from ctx2lora.engine.token_text import token_bytes
+from ctx2lora.engine.text.chat_formats import Calls
+from ctx2lora.engine.text.grammar import Grammar, Matcher
+from ctx2lora.engine.text.markers import ANY_TEXT
+from ctx2lora.engine.text.opening import Opening, Stage
+from ctx2lora.engine.text.token_text import token_bytes
 from ctx2lora.serve.chat.calls import pattern_of
 from ctx2lora.serve.chat.forced import arguments_grammar
 from ctx2lora.serve.chat.reader import Function

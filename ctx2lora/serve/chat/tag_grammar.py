@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from ctx2lora.engine.chat_formats import Tags
-from ctx2lora.engine.grammar import schema_text
-from ctx2lora.engine.markers import Markers
+from ctx2lora.engine.text.chat_formats import Tags
+from ctx2lora.engine.text.grammar import schema_text
+from ctx2lora.engine.text.markers import Markers
 from ctx2lora.serve.chat.reader import Function
 from ctx2lora.serve.chat.schemas import alternatives, listed_values, properties_of, types_of
 

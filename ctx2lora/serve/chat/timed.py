@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import regex
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from ctx2lora.serve.protocol import ApiError
+from ctx2lora.serve.api.protocol import ApiError
 
 # One request's searches may take this much CPU time at a stretch, and each search earns some more.
 MAX_SECONDS, SECONDS_PER_SEARCH = 1.0, 1e-4

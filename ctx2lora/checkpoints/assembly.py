@@ -1,0 +1,117 @@
+"""A model with packed weights. transformers builds it, and takes the tensors from us."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora.checkpoints.accounting import load_checked
+from ctx2lora.checkpoints.checkpoint import FLOATS, Stored
+from ctx2lora.checkpoints.destinations import Places, unpackable_experts
+from ctx2lora.checkpoints.devices import device_map_for, offloaded
+from ctx2lora.checkpoints.experts import check_experts, find_stacks, stack_experts
+from ctx2lora.checkpoints.finishing import settle
+from ctx2lora.checkpoints.formats.common import Format
+from ctx2lora.checkpoints.heap import returning_freed_memory
+from ctx2lora.checkpoints.reading import check_dense, rounded, take_quantised
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+
+if TYPE_CHECKING:
+    from ctx2lora.checkpoints.gguf.model import GgufModel
+
+
+class Packing(NamedTuple):
+    bits: int | None = None  # to which floats are rounded
+    rounds_input: bool = False
+    widens: bool = False  # the user wants floats
+
+
+class Checkpoint(NamedTuple):
+    tensors: dict[str, Stored]
+    format: Format | None
+
+
+class _Source(NamedTuple):
+    """What transformers takes for a tensor that is not read yet."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, _: Any) -> Tensor:  # type: ignore[override]
+        return self.read()
+
+
+@returning_freed_memory()
+def assemble(
+    empty: Any,
+    source: "Checkpoint | GgufModel",
+    packing: Packing,
+    kwargs: Mapping[str, Any],
+    is_cut: bool,
+) -> Any:
+    """`empty` is the model on the meta device, and `kwargs` are for `from_pretrained`."""
+    places, config = Places(empty, kwargs.get("key_mapping")), copy.deepcopy(empty.config)
+    dtype = _dtype(kwargs.get("dtype") or kwargs.get("torch_dtype"), config, source)
+    dense: dict[str, Stored] = {}
+    if isinstance(source, Checkpoint):
+        dense = source.tensors
+        held = take_quantised(dense, source.format, places, dtype) if source.format else {}
+        stack_experts(find_stacks([*dense, *held], places), dense, held, dtype)
+        quantised = {places.target(name) or name for name in held}
+        check_dense(dense, places)
+        check_experts({name: tuple(each.shape) for name, each in (dense | held).items()}, places)
+        unread: Iterable[tuple[str, Tensor]] = (
+            (name, dense.pop(name).read())
+            for name in list(dense)
+            if packing.bits and places.target(name)
+        )
+    else:
+        held, quantised, unread = (
+            {},
+            source.quantised_parameters(empty),
+            source.tensors(empty, dtype),
+        )
+    if packing.bits and quantised:
+        raise Ctx2LoraError("it is quantised already, so leave out quantize")
+    for name, tensor in unread:
+        held[name] = rounded(name, tensor, packing.bits, places, dtype) if packing.bits else tensor
+
+    targets = {n: places.target(n) or n for n, t in held.items() if isinstance(t, PackedTensor)}
+    sizes: Counter[str] = Counter()
+    for name, target in targets.items():
+        sizes[target] += held[name].nbytes
+    device_map = device_map_for(empty, dtype, {} if packing.widens else sizes, kwargs)
+    widened = sizes.keys() if packing.widens else offloaded(device_map, sizes)
+
+    def hand_over(name: str) -> Tensor:
+        """Once, so that what transformers merges or casts is not held twice."""
+        tensor = held.pop(name)
+        if isinstance(tensor, PackedTensor) and targets[name] in widened:
+            return tensor.floats()
+        return tensor
+
+    state = {name: _Source(each.read) for name, each in dense.items()}
+    state |= {name: _Source(partial(hand_over, name)) for name in held}
+    options = {key: value for key, value in kwargs.items() if key != "torch_dtype"}
+    options |= {"config": config, "state_dict": state, "dtype": dtype, "device_map": device_map}
+    model = load_checked(type(empty), None, options, lambda: dense, is_cut)
+    if packing.bits:
+        quantised = set(unpackable_experts(model))
+    settle(model, () if packing.widens else {*quantised, *sizes}, packing.rounds_input)
+    return model
+
+
+def _dtype(asked: Any, config: Any, source: "Checkpoint | GgufModel") -> torch.dtype:
+    asked = asked.get("") if isinstance(asked, dict) else asked
+    if asked in (None, "auto"):
+        stored = source.tensors.values() if isinstance(source, Checkpoint) else ()
+        largest = sorted(stored, key=lambda each: -torch.Size(each.shape).numel())
+        asked = config.dtype or next((t.dtype for t in largest if t.dtype in FLOATS), torch.float32)
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise Ctx2LoraError(f"dtype must be a floating-point dtype or 'auto', not {asked!r}")
+    return dtype

@@ -1,0 +1,71 @@
+"""What is left to do once packed tensors stand in a model."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+from ctx2lora.checkpoints.destinations import parameters_of, takes_transposed
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+
+logger = logging.getLogger("ctx2lora")
+
+
+def settle(model: nn.Module, quantised: Collection[str], rounds_input: bool) -> None:
+    """`quantised` are the paths that should be packed."""
+    settled: dict[Tensor, nn.Parameter] = {}  # so that ties stay
+    widened, unrounded = [], []
+    for path, module, name in list(parameters_of(model)):
+        weight, wanted = getattr(module, name), takes_transposed(module, name)
+        if isinstance(weight, PackedTensor):
+            if weight not in settled:
+                settled[weight] = _settled(weight, wanted, rounds_input)
+            setattr(module, name, weight := settled[weight])
+        if isinstance(weight, PackedTensor):
+            if _save_as_floats not in module._state_dict_hooks.values():
+                module.register_state_dict_post_hook(_save_as_floats)
+            unrounded += [path] * (rounds_input and not weight.weight.rounds_input)
+        elif path in quantised and (wanted is not None or weight.dim() == 3):
+            widened.append(path)
+    if widened:
+        logger.warning(
+            "%d weights, such as %s, are offloaded or have a layout that no kernel takes. They are "
+            "held as floats, which takes more memory and time",
+            len(widened),
+            widened[0],
+        )
+    if unrounded:
+        logger.warning(
+            "%d weights, such as %s, are not integers in groups of 32 or a multiple of that, so "
+            "their activations are not rounded",
+            len(unrounded),
+            unrounded[0],
+        )
+    elif rounds_input and not settled:
+        raise Ctx2LoraError("int8 activations need quantised weights, and none is packed")
+
+
+def describe_weights(model: nn.Module) -> str:
+    """To follow the name of the back end."""
+    packed = [each for each in model.parameters() if isinstance(each, PackedTensor)]
+    if not any(each.weight.rounds_input for each in packed):
+        return " with packed weights" if packed else ""
+    return f" with packed weights and {'int8' if packed[0].is_cpu else 'unrounded'} activations"
+
+
+def _settled(
+    weight: PackedTensor, takes_transposed: bool | None, rounds_input: bool
+) -> nn.Parameter:
+    if weight.is_transposed is not takes_transposed:
+        return nn.Parameter(weight.floats())
+    record = weight.weight._replace(rounds_input=rounds_input and weight.weight.can_round_input)
+    return nn.Parameter(PackedTensor(record, weight.dtype, weight.is_transposed), False)
+
+
+def _save_as_floats(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """No other library knows our layout. With `keep_vars` the parameter itself stays."""
+    for name, weight in module._parameters.items():
+        if isinstance(weight, PackedTensor) and state.get(prefix + name, weight) is not weight:
+            state[prefix + name] = weight.floats()

@@ -1,0 +1,1 @@
+"""Readers of the quantised formats that safetensors files hold."""

@@ -1,0 +1,128 @@
+"""bitsandbytes' NF4, FP4 and LLM.int8."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ctx2lora.checkpoints.checkpoint import FLOATS, Layer, Stored
+from ctx2lora.checkpoints.formats.common import Format, as_tensor, count_of, signed_codes
+from ctx2lora.errors import require_whole
+from ctx2lora.model.stamps import Stamp, stamps_of
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.weight import Codes, Form
+
+_STATES = tuple(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4"))
+
+
+class Bitsandbytes(Format):
+    MARKERS = (*_STATES, "SCB")
+    SETTINGS = (
+        "load_in_4bit", "load_in_8bit", "_load_in_4bit", "_load_in_8bit",
+        "bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "bnb_4bit_quant_type",
+        "bnb_4bit_use_double_quant", "llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight",
+    )  # fmt: skip
+
+    def read(self, layer: Layer) -> Iterator[Codes]:
+        yield _int8(layer) if "SCB" in layer.parts else _four_bits(layer)
+
+
+class PackedCopy:
+    """The weight of one of bitsandbytes' own layers, whose product on a CPU is not exact."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._packed: PackedTensor | None = None
+        self._source: tuple[Tensor | None, int] = None, 0
+        self._stamps: list[Stamp] = []
+        self.get()
+
+    @staticmethod
+    def suits(module: nn.Module) -> bool:
+        is_theirs = type(module).__module__.startswith("bitsandbytes.")
+        return is_theirs and isinstance(module, nn.Linear)
+
+    def get(self) -> PackedTensor | None:
+        """None where the layer has to run itself."""
+        if torch.compiler.is_compiling():
+            return self._packed
+        weight, state, scales = self._stored()
+        version = 0 if scales is None or scales.is_inference() else scales._version
+        if scales is not self._source[0] or version != self._source[1]:
+            # Once it has repacked the weight, the scales are rounded, and saving would change them.
+            is_readable = weight.is_cpu and not getattr(state, "packing_format_for_cpu", False)
+            self._packed, self._source = self._read() if is_readable else None, (scales, version)
+        return self._packed
+
+    def follow_writes(self) -> None:
+        """Sees the writes that PyTorch does not count, which would cost `get` too much."""
+        if self._packed is not None and self._stamps != self._current_stamps():
+            self._source = None, 0
+            self.get()
+
+    def _stored(self) -> tuple[Any, Any, Any]:
+        """The codes, the state of a 4-bit layer, and the scales."""
+        weight: Any = self._module.weight
+        state = getattr(weight, "quant_state", None)
+        return weight, state, getattr(weight, "SCB", None) if state is None else state.absmax
+
+    def _current_stamps(self) -> list[Stamp]:
+        weight, _, scales = self._stored()
+        return stamps_of([[weight] if scales is None else [weight, scales]])[0]
+
+    def _read(self) -> PackedTensor | None:
+        self._stamps = self._current_stamps()
+        tensors = {name: Stored.of(tensor) for name, tensor in self._module.state_dict().items()}
+        (matrix,) = Bitsandbytes({}).read(Layer("", tensors, sorted(tensors)))
+        packed = as_tensor(matrix, torch.float32)
+        return packed if isinstance(packed, PackedTensor) else None
+
+
+def in_flat_blocks(codes: Tensor, table: Tensor, absmax: Tensor, block: int) -> Codes:
+    """Blocks run on from one row into the next, so they are cut where all rows agree."""
+    group = math.gcd(codes.shape[1], block)
+    scales = absmax.repeat_interleave(block // group)[: codes.numel() // group]
+    return Codes(Form.TABLE4, codes, group, scales.view(len(codes), -1), table=table)
+
+
+def _int8(layer: Layer) -> Codes:
+    rows, inputs = layer.shape("weight", 2)
+    if "weight_format" in layer.parts and layer.read("weight_format", (), 1):
+        raise layer.error("weight_format", "names a GPU's own layout, which is not supported")
+    codes = signed_codes(layer.read("weight", (torch.int8,)))
+    return Codes(Form.INT8, codes, inputs, layer.read("SCB", FLOATS, rows, 1).float() / 127)
+
+
+def _four_bits(layer: Layer) -> Codes:
+    part = next(each for each in _STATES if each in layer.parts)
+    try:
+        state = json.loads(layer.read(part, (torch.uint8,)).numpy().tobytes())
+        rows, inputs, block = (
+            require_whole(part, n) for n in (*state["shape"], state["blocksize"])
+        )
+        nested = "nested_offset" in state and (
+            require_whole(part, state["nested_blocksize"]),
+            float(state["nested_offset"]),
+        )
+    except (ValueError, KeyError, TypeError) as error:
+        raise layer.error(part, "does not describe a matrix") from error
+    count, blocks = rows * inputs, count_of(rows * inputs, block)
+    data = layer.read("weight", ()).flatten().view(torch.uint8)
+    if len(data) != count_of(count, 2):
+        raise layer.error("weight", f"has {len(data)} bytes, not {count_of(count, 2)}")
+    # A model that has run on some CPUs saves its scales transposed.
+    stored = (blocks // rows, rows) if len(layer.shape("weight.absmax")) == 2 else (blocks, 1)
+    if nested:
+        step, offset = nested
+        table = layer.read("weight.nested_quant_map", FLOATS, 256).float()
+        outer = layer.read("weight.nested_absmax", FLOATS, count_of(blocks, step)).float()
+        inner = table[layer.read("weight.absmax", (torch.uint8,), *stored).flatten().int()]
+        absmax = inner * outer[torch.arange(blocks, device="cpu") // step] + offset
+    else:
+        absmax = layer.read("weight.absmax", FLOATS, *stored)
+    absmax = absmax.view(stored).T.flatten()
+    codes = torch.stack([data >> 4, data & 15], 1).flatten()[:count].view(rows, inputs)
+    return in_flat_blocks(codes, layer.read("weight.quant_map", FLOATS, 16).float(), absmax, block)

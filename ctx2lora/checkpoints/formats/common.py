@@ -1,0 +1,90 @@
+"""What the readers of the formats share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctx2lora.checkpoints.checkpoint import Layer, Stored
+from ctx2lora.checkpoints.formats.ignored_settings import check_settings
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.weight import CENTRES, Codes, Form, pack
+
+_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+E2M1 = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], device="cpu")
+FP8 = (torch.float8_e4m3fn,)
+INTEGER_FORMS = {4: Form.INT4, 8: Form.INT8}
+
+
+class LeftToTransformers(Ctx2LoraError):
+    """A scheme that we do not read, and that transformers may."""
+
+
+class Format(ABC):
+    MARKERS: tuple[str, ...]  # a quantised layer has one of these parts
+    # The keys of the config that the reader honours, or that only repeat what the tensors show.
+    SETTINGS: tuple[str, ...] = ()
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        check_settings(config, self.SETTINGS)
+        self.config = config
+
+    def prefix_of(self, name: str, stored: Stored) -> str | None:
+        """The layer's, if the tensor marks one."""
+        return next((name.removesuffix(m) for m in self.MARKERS if name.endswith(f".{m}")), None)
+
+    @abstractmethod
+    def read(self, layer: Layer) -> Iterable[Codes]:
+        """One matrix, or each of a stack's, as [out, in]."""
+
+
+def as_tensor(matrix: Codes, dtype: torch.dtype) -> Tensor:
+    """In floats only if its groups are too irregular for the kernels."""
+    return PackedTensor(pack(matrix), dtype) if matrix.can_be_packed else matrix.floats().to(dtype)
+
+
+def fields_of(words: Tensor, bits: int) -> Tensor:
+    """The unsigned fields along the last axis, from the low bits, as bytes."""
+    data = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def signed_codes(values: Tensor) -> Tensor:
+    return values.view(torch.uint8) ^ 0x80
+
+
+def fp8_codes(layer: Layer, part: str, values: Tensor) -> Tensor:
+    codes = values.view(torch.uint8)
+    if (codes & 0x7F).max() == 0x7F:
+        raise layer.error(part, "holds NaN")
+    return codes
+
+
+def offsets_of(form: Form, zeros: Tensor, scales: Tensor, is_symmetric: bool) -> Tensor | None:
+    """The product is not exact in 16 bits."""
+    if is_symmetric and bool((zeros == CENTRES[form]).all()):
+        return None
+    return -zeros.float() * scales.float()
+
+
+def by_group_index(matrix: Codes, layer: Layer, part: str) -> Codes:
+    """Brings the columns of each group together."""
+    inputs, groups = matrix.codes.shape[1], matrix.scales.shape[1]
+    index = layer.read(part, (torch.int32, torch.int64), inputs).long()
+    if not 0 <= index.min() <= index.max() < groups:
+        raise layer.error(part, f"names a group that is not among the {groups}")
+    usual = torch.arange(inputs, device=index.device) // matrix.group
+    ascending, order = index.sort(stable=True)
+    if torch.equal(index, usual):
+        return matrix
+    if torch.equal(ascending, usual):
+        return matrix._replace(codes=matrix.codes[:, order], order=order)
+    offsets = None if matrix.offsets is None else matrix.offsets[:, index]
+    return matrix._replace(group=1, scales=matrix.scales[:, index], offsets=offsets)
+
+
+def count_of(size: int, step: int) -> int:
+    return -(-size // step)

@@ -1,0 +1,85 @@
+"""A checkpoint's tensors by name, with the quantised ones packed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from ctx2lora.checkpoints.accounting import ROUNDING_PARTS
+from ctx2lora.checkpoints.checkpoint import FLOATS, Layer, Stored
+from ctx2lora.checkpoints.destinations import Places
+from ctx2lora.checkpoints.experts import find_stacks
+from ctx2lora.checkpoints.formats.bitsandbytes import Bitsandbytes
+from ctx2lora.checkpoints.formats.common import Format, LeftToTransformers, as_tensor
+from ctx2lora.checkpoints.formats.compressed_tensors import CompressedTensors
+from ctx2lora.checkpoints.formats.gptq import Awq, Gptq
+from ctx2lora.checkpoints.formats.microscaled import BlockFp8, Mxfp4
+from ctx2lora.checkpoints.formats.rounding import to_integers
+from ctx2lora.errors import Ctx2LoraError
+
+_FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
+    "bitsandbytes": Bitsandbytes,
+    "compressed-tensors": CompressedTensors,
+    "gptq": Gptq,
+    "awq": Awq,
+    "fp8": BlockFp8,
+    "mxfp4": Mxfp4,
+}
+
+
+def format_of(settings: Mapping[str, Any]) -> Format:
+    is_old = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    method = "bitsandbytes" if is_old else settings.get("quant_method")
+    if method not in _FORMATS:
+        raise LeftToTransformers(f"the quant_method {method!r}")
+    return _FORMATS[method](settings)
+
+
+def take_quantised(
+    tensors: dict[str, Stored], format_: Format, places: Places, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Leaves in `tensors` the dense ones, and the layers that the model has no place for."""
+    names, taken = sorted(tensors), {}
+    prefixes = dict.fromkeys(filter(None, [format_.prefix_of(n, tensors[n]) for n in names]))
+    layers = [Layer(prefix, tensors, names) for prefix in prefixes]
+    stacks = find_stacks([layer.name for layer in layers], places)
+    experts = {key for stack in stacks for expert in stack.keys for key in expert}
+    for layer in layers:
+        if (target := places.target(layer.name)) is not None:
+            layer.is_turned = isinstance(places.holder(target)[0], Conv1D)
+            if layer.is_stack:
+                shape = layer.shape("weight") if "weight" in layer.parts else ()
+                layer.is_turned = places.is_turned(target, shape)
+        elif layer.name not in experts:
+            continue
+        matrices = [as_tensor(each, dtype) for each in format_.read(layer)]
+        layer.check_all_read(ROUNDING_PARTS)
+        weight = torch.stack(matrices) if layer.is_stack else matrices[0]
+        taken[layer.name] = weight.mT if layer.is_turned else weight
+        for name in layer.parts.values():
+            del tensors[name]
+    for name in list(tensors):  # so that transformers does not log a long table of them
+        if name.rpartition(".")[2] in ROUNDING_PARTS and places.target(name) is None:
+            del tensors[name]
+    return taken
+
+
+def check_dense(tensors: Mapping[str, Stored], places: Places) -> None:
+    """Codes that were cast to floats would pass for weights."""
+    for name, stored in tensors.items():
+        if stored.dtype not in (*FLOATS, torch.float64) and (target := places.target(name)):
+            module, part = places.holder(target)
+            if getattr(module, part).is_floating_point() and part in module._parameters:
+                raise Ctx2LoraError(f"{name} is quantised, but its scales are missing or unknown")
+
+
+def rounded(name: str, floats: Tensor, bits: int, places: Places, dtype: torch.dtype) -> Tensor:
+    """For `quantize`, and unchanged if it is not one of the large weights."""
+    target = places.target(name)
+    if target is None or floats.dim() not in (2, 3) or not (own := places.bits(target, bits)):
+        return floats
+    if places.is_turned(target, floats.shape):
+        return to_integers(floats.mT, own, dtype).mT
+    return to_integers(floats, own, dtype)

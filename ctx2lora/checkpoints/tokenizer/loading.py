@@ -1,0 +1,103 @@
+"""Loading the tokenizer from where the model came from."""
+
+import logging
+import os
+import warnings
+from typing import Any
+
+import transformers
+from transformers.utils import cached_file
+
+from ctx2lora.checkpoints.origin import (
+    Origin,
+    hub_options,
+    loading_errors,
+    origin_of,
+    with_gguf_file,
+)
+from ctx2lora.checkpoints.tokenizer.gguf_tokenizer import DecodingOnly, gguf_tokenizer
+from ctx2lora.checkpoints.tokenizer.vocabulary import Vocabulary
+from ctx2lora.errors import Ctx2LoraError
+
+_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+logger = logging.getLogger("ctx2lora")
+
+
+def load_tokenizer(source: Any) -> Any:
+    """The tokenizer of a loaded model, or of a name. It can pad a batch."""
+    is_name = isinstance(source, str | os.PathLike)
+    name, options = (source, {}) if is_name else (source.name_or_path, origin_of(source).options)
+    with loading_errors("the tokenizer of", name, options):
+        origin = Origin.of(source, {}) if is_name else origin_of(source)
+        tokenizer = _from_gguf(origin) if origin.gguf_path else _from_files(origin)
+    if tokenizer.pad_token is None:  # any will do, since it is masked out
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    return tokenizer
+
+
+def own_tokenizer(model: Any) -> Any:
+    """The one that is stored with the model, or None."""
+    if not (origin := origin_of(model)).name:
+        return None
+    try:
+        tokenizer = load_tokenizer(model)
+    except Ctx2LoraError as error:
+        has_one = origin.gguf_path and not isinstance(error.__cause__, _NoVocabulary)
+        if has_one or _options_with_files(origin) is not None:  # having none is no fault
+            warnings.warn(str(error), stacklevel=3)
+        return None
+    # Where there are no files, transformers may make one that knows only special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+class _NoVocabulary(Ctx2LoraError):
+    pass
+
+
+def _from_gguf(origin: Origin) -> Any:
+    """Where the file's own cannot read text, a folder that was named beside it may have one."""
+    assert origin.gguf_path is not None
+    try:
+        vocabulary = Vocabulary(origin.gguf_path)
+        if not vocabulary.tokens:
+            raise _NoVocabulary("the file has no vocabulary")
+        tokenizer = gguf_tokenizer(vocabulary, origin.name)
+    except Ctx2LoraError:
+        if _options_with_files(origin) is None:
+            raise
+        return _from_files(origin)
+    if isinstance(tokenizer, DecodingOnly):
+        if _options_with_files(origin) is not None:
+            return _from_files(origin)
+        logger.warning("%s takes token ids and no text: %s", origin.name, tokenizer.refusal)
+    return tokenizer
+
+
+def _from_files(origin: Origin) -> Any:
+    options = origin.options
+    if options.get("subfolder"):
+        options = _options_with_files(origin) or options
+    # Left unset, transformers would ask on the terminal whether to run remote code.
+    is_trusted = options.get("trust_remote_code") or False
+    return transformers.AutoTokenizer.from_pretrained(
+        origin.name, **options | {"trust_remote_code": is_trusted}
+    )
+
+
+def _options_with_files(origin: Origin) -> dict[str, Any] | None:
+    """Those that find a tokenizer's files: beside the model, or else at the top of its repository.
+
+    Checkpoints in subfolders often share one tokenizer there.
+    """
+    if "gguf_file" in with_gguf_file(origin.name, {})[1]:
+        return None  # what lies beside a file may belong to any other model
+    for subfolder in dict.fromkeys([origin.options.get("subfolder") or "", ""]):
+        options = origin.options | {"subfolder": subfolder}
+        for file in _FILES:
+            try:
+                if cached_file(origin.name, file, **hub_options(options)):
+                    return options
+            except OSError:
+                continue
+    return None

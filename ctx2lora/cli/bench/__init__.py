@@ -1,0 +1,1 @@
+"""`ctx2lora bench`."""

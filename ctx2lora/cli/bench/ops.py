@@ -1,0 +1,154 @@
+"""The benchmarks of single ops, which take the user's shapes and kernels."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ctx2lora.cli.bench.options import Harness, Peers, RoundsOption, sweep_option, swept
+from ctx2lora.cli.option_groups import with_groups
+from ctx2lora.cli.options import ActivationsOption
+
+if TYPE_CHECKING:
+    from ctx2lora.bench.contest import Settings
+    from ctx2lora.bench.report import Report
+
+MOST_RANK, MOST_ROWS = 512, 1 << 16
+
+
+class Format(StrEnum):
+    int4 = "int4"
+    int8 = "int8"
+    q4_k = "q4_k"
+    q6_k = "q6_k"
+    gptq = "gptq"
+    nf4 = "nf4"
+    mxfp4 = "mxfp4"
+    fp8 = "fp8"
+
+
+class Spread(StrEnum):
+    distinct = "distinct"
+    zipf = "zipf"
+    identical = "identical"
+
+
+FormatOption = Annotated[
+    Format | None, typer.Option(case_sensitive=False, help="Pack our base weights so.")
+]
+ModelOption = Annotated[str | None, typer.Option(help="Take the shapes from this model's config.")]
+
+
+@with_groups
+def lora(
+    peers: Peers,
+    harness: Harness,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="INPUTSxOUTPUTS, or a name such as mistral-up. Default: all names."),
+    ] = None,
+    model: ModelOption = None,
+    rank: Annotated[list[str] | None, sweep_option("Default: 16, or 64 for Mistral's.")] = None,
+    rows: Annotated[list[str] | None, sweep_option("In a batch. Default: 1 and 32.")] = None,
+    tokens: Annotated[list[str] | None, sweep_option("In each row. Default: 1 and 16.")] = None,
+    adapters: Annotated[list[str] | None, sweep_option("Default: one for each row.")] = None,
+    spread: Annotated[
+        list[Spread] | None, typer.Option(help="How rows choose adapters. Default: all.")
+    ] = None,
+    quantize: FormatOption = None,
+    activations: ActivationsOption = None,
+    lowra: Annotated[
+        Path | None, typer.Option(help="A subset of LoWRA-Bench, in place of random weights.")
+    ] = None,
+    delta_only: Annotated[
+        bool, typer.Option("--delta-only", help="Leave out the base product.")
+    ] = False,
+    rounds: RoundsOption = 7,
+) -> None:
+    """The batched LoRA op on one layer. Sizes may be repeated, listed or swept."""
+    if lowra and any([shape, model, rank, rows, tokens, adapters, spread, quantize, activations]):
+        raise typer.BadParameter("--lowra brings its own shapes and weights")
+    if delta_only and quantize:
+        raise typer.BadParameter("--delta-only has no base weights to --quantize")
+    sizes = (
+        swept("--rank", rank, most=MOST_RANK),
+        swept("--rows", rows, most=MOST_ROWS),
+        swept("--tokens", tokens),
+        swept("--adapters", adapters, most=MOST_ROWS),
+    )
+
+    def measure(settings: "Settings") -> "Report":
+        from ctx2lora.bench import lora as on_shapes
+        from ctx2lora.bench import lowra as on_subset
+        from ctx2lora_kernels.testing.packed_cases import Packing
+
+        if lowra:
+            return on_subset.run(lowra, delta_only, settings)
+        sweep = on_shapes.Sweep(shape or [], model, *sizes, spread or [])
+        return on_shapes.run(sweep, Packing(quantize, bool(activations)), delta_only, settings)
+
+    harness.run(measure, rounds, peers)
+
+
+@with_groups
+def moe(
+    peers: Peers,
+    harness: Harness,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="EXPERTSxTOP_KxHIDDENxWIDTH. Default: granite and qwen3-30b-a3b."),
+    ] = None,
+    model: ModelOption = None,
+    tokens: Annotated[list[str] | None, sweep_option("Default: 1, 8 and 128.")] = None,
+    trace: Annotated[
+        list[Path] | None, typer.Option(help="Take the routing from this. Repeatable.")
+    ] = None,
+    phase: Annotated[
+        str | None, typer.Option(help="Of the trace: prefill or decode. Default: decode.")
+    ] = None,
+    quantize: FormatOption = None,
+    activations: ActivationsOption = None,
+    rounds: RoundsOption = 7,
+) -> None:
+    """The routing, sorting and expert ops on one layer. Sizes may be repeated, listed or swept."""
+    if phase and not trace:
+        raise typer.BadParameter("--phase needs --trace")
+    counts = swept("--tokens", tokens)
+
+    def measure(settings: "Settings") -> "Report":
+        from ctx2lora.bench.moe import Sweep, run
+        from ctx2lora_kernels.testing.packed_cases import Packing
+
+        sweep = Sweep(shape or [], model, counts, trace or [], phase)
+        return run(sweep, Packing(quantize, bool(activations)), settings)
+
+    harness.run(measure, rounds, peers)
+
+
+@with_groups
+def attention(
+    peers: Peers,
+    harness: Harness,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="HEADSxKEY_HEADSxHEAD_DIM. Default: smollm2 and llama-8b."),
+    ] = None,
+    model: ModelOption = None,
+    rows: Annotated[list[str] | None, sweep_option("Sequences in a batch.")] = None,
+    tokens: Annotated[list[str] | None, sweep_option("New ones in each; 1 is decode.")] = None,
+    context: Annotated[list[str] | None, sweep_option("Cached tokens before those.")] = None,
+    window: Annotated[
+        int, typer.Option(min=0, max=1 << 30, help="The keys that a token sees; 0 for all.")
+    ] = 0,
+    rounds: RoundsOption = 7,
+) -> None:
+    """Causal attention on a paged cache. Sizes may be repeated, listed or swept."""
+    sizes = swept("--rows", rows), swept("--tokens", tokens), swept("--context", context, least=0)
+
+    def measure(settings: "Settings") -> "Report":
+        from ctx2lora.bench.attention import Sweep, run
+
+        return run(Sweep(shape or [], model, *sizes, window), settings)
+
+    harness.run(measure, rounds, peers)

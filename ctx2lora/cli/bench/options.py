@@ -1,0 +1,115 @@
+"""Options that several benchmarks take."""
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ctx2lora.cli.bench.output import show
+from ctx2lora.cli.console import progress
+from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
+from ctx2lora.errors import Ctx2LoraError
+
+if TYPE_CHECKING:
+    from ctx2lora.bench.contest import Settings
+    from ctx2lora.bench.report import Report
+
+RoundsOption = Annotated[int, typer.Option(min=1, help="How often each peer is timed.")]
+
+
+def sweep_option(help: str) -> Any:
+    return typer.Option(metavar="N,N..N", help=help)
+
+
+def swept(option: str, texts: list[str] | None, least: int = 1, most: int = 1 << 20) -> list[int]:
+    """From numbers, lists such as 1,8,32, and ranges such as 1..64, which go by doubling."""
+    numbers = []
+    for text in ",".join(texts).split(",") if texts else ():
+        # 1,024 would be two numbers.
+        match = re.fullmatch(r"\s*(0|[1-9]\d{0,8})\s*(?:\.\.\s*([1-9]\d{0,8})\s*)?", text)
+        if match is None:
+            raise typer.BadParameter(f"{option} takes 8, 1,8,32 or 1..64, not {text!r}")
+        number, last = int(match[1]), int(match[2] or match[1])
+        if not least <= number <= last <= most:
+            raise typer.BadParameter(f"{option} must ascend from {least} to {most}, not {text!r}")
+        while number < last:
+            numbers.append(number)
+            number = 2 * number or 1
+        numbers.append(last)
+    return list(dict.fromkeys(numbers))
+
+
+def _picture(path: Path | None) -> Path | None:
+    if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("the name must end in .png, .svg or .pdf")
+    return path
+
+
+@contextmanager
+def _output_as_progress() -> Iterator[None]:
+    """What a user's kernel or its compiler prints must not get into the JSON."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+@dataclass(frozen=True)
+class Peers:
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Your kernel, which is run. Repeatable."),
+    ] = None
+    tolerance: Annotated[
+        float | None, typer.Option(min=1e-12, help="Its largest relative error. Default: by dtype.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Harness:
+    dtype: Dtype = Dtype.bfloat16
+    device: DeviceOption = None
+    as_json: JsonOption = False
+    plot: Annotated[
+        Path | None, typer.Option(callback=_picture, help="Draw the results into this file.")
+    ] = None
+    profile: Annotated[Path | None, typer.Option(help="Write a Chrome trace to this file.")] = None
+
+    def run(
+        self, measure: "Callable[[Settings], Report]", rounds: int, peers: Peers | None = None
+    ) -> None:
+        device, peers = start_torch(self.device), peers or Peers()
+        import torch
+
+        from ctx2lora.bench.contest import Settings
+        from ctx2lora.bench.profiling import Profile
+        from ctx2lora.bench.user_peers import load_peers
+
+        profile = Profile(device) if self.profile else None
+        with _output_as_progress(), torch.cuda.device(device if device.type == "cuda" else -1):
+            theirs = load_peers(peers.peer or []), peers.tolerance
+            report = measure(
+                Settings(self.dtype.resolve(), device, rounds, progress, *theirs, profile)
+            )
+        show(report, self.as_json)
+        if profile and self.profile:
+            profile.save(self.profile)
+        if self.plot:
+            from ctx2lora.bench.plots import plot
+
+            plot(report, self.plot)
+        failed = [p for p in report.user_peers if any(p in r.failures for r in report.results)]
+        if failed:
+            raise Ctx2LoraError(f"{', '.join(failed)} did not pass the check; the report says why")

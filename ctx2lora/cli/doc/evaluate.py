@@ -1,0 +1,160 @@
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from ctx2lora.cli.console import notice, print_table, progress
+from ctx2lora.cli.loading import load_base, load_hyper
+from ctx2lora.cli.options import (
+    ActivationsOption,
+    BaseModelOption,
+    ChunkTokensOption,
+    DeviceOption,
+    Dtype,
+    JsonOption,
+    QuantizeOption,
+    start_torch,
+)
+from ctx2lora.documents.distill import distilled
+from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.io.files import user_path
+
+if TYPE_CHECKING:
+    from ctx2lora import Adapter
+    from ctx2lora.documents.datasets import Document
+
+
+class _Source(NamedTuple):
+    model: Any
+    documents: "list[Document]"
+    chunks: list[int]
+    adapters_of: "Callable[[Sequence[str]], Iterable[Adapter]]"
+
+
+def evaluate(
+    checkpoint: Annotated[
+        str, typer.Argument(help="A hypernetwork, or the folder that `doc distill` wrote to.")
+    ],
+    data: Annotated[Path, typer.Argument(help="JSON lines, CSV, TSV or parquet.")],
+    model: BaseModelOption = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first documents.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    chunk_tokens: ChunkTokensOption = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the base model's.")] = None,
+    quantize: QuantizeOption = None,
+    activations: ActivationsOption = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer each document's questions from its adapter, none, another's, and the prompt."""
+    from ctx2lora.documents.datasets import read_documents
+
+    documents = list(islice(read_documents(data, need_responses=True), limit))
+    load = {"dtype": dtype, "device": device, "quantize": quantize, "activations": activations}
+    if (user_path(checkpoint) / distilled.ORIGIN_FILE).exists():
+        raise Ctx2LoraError(f"{checkpoint} is one adapter; name the folder that holds it")
+    if origins := distilled.distilled_in(Path(checkpoint)):
+        if chunk_tokens is not None:
+            raise Ctx2LoraError("--chunk-tokens is for a hypernetwork")
+        source = _from_folder(origins, documents, model, load)
+    else:
+        source = _from_hypernetwork(checkpoint, documents, model, chunk_tokens, load)
+    from ctx2lora.documents import evaluation
+    from ctx2lora.documents.distill.distillation import NO_THOUGHTS
+    from ctx2lora.engine.generator import TextGenerator
+
+    options = NO_THOUGHTS if origins else None
+    asked = evaluation.ask(
+        source.adapters_of,
+        TextGenerator(source.model, batch_size=batch_size, template_options=options),
+        source.documents,
+        batch_size=batch_size,
+        max_new_tokens=max_new_tokens,
+        progress=lambda items: progress(items, "Answering"),
+    )
+    rows = evaluation.summary(list(asked), source.chunks)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    cell = "{exact:.1%}, {rouge_l:.2f}, {recall:.2f}"
+    print_table(
+        ["chunks", "questions", *(f"{n}: exact, ROUGE-L, recall" for n in evaluation.CONDITIONS)],
+        (
+            [row["chunks"], row["questions"]]
+            + [cell.format(**row[n]) if row[n] else "too long" for n in evaluation.CONDITIONS]
+            for row in rows
+        ),
+    )
+
+
+def _from_hypernetwork(
+    checkpoint: str,
+    documents: "list[Document]",
+    model: str | None,
+    chunk_tokens: int | None,
+    load: dict[str, Any],
+) -> _Source:
+    target = start_torch(load["device"])
+    from ctx2lora.documents.hypernet.hypernetwork import chunk_count
+
+    hyper, chunks = load_hyper(checkpoint, model, **{**load, "device": target}), []
+    for document in documents:
+        with prefixed(document.place):
+            chunks.append(chunk_count(hyper, document.context, chunk_tokens))
+    adapters_of = partial(hyper.adapters, chunk_tokens=chunk_tokens)
+    return _Source(hyper.base_model, documents, chunks, adapters_of)
+
+
+def _from_folder(
+    origins: dict[Path, dict[str, Any]],
+    documents: "list[Document]",
+    model: str | None,
+    load: dict[str, Any],
+) -> _Source:
+    """An adapter is found by its document's text."""
+    wanted = {distilled.digest_of(each.context) for each in documents}
+    found: dict[str, Path] = {}
+    for folder, origin in origins.items():
+        digest = origin["document"]
+        if digest in wanted and found.setdefault(digest, folder) != folder:
+            raise Ctx2LoraError(f"{found[digest]} and {folder} are of one document; keep one")
+    if not found:
+        raise Ctx2LoraError("none of the adapters was made from a context in the data")
+
+    def folder_of(text: str) -> Path:
+        return found[distilled.digest_of(text)]
+
+    def adapters_of(texts: Sequence[str]) -> "Iterator[Adapter]":
+        from ctx2lora import Adapter
+
+        return (Adapter.load(folder_of(text)) for text in texts)
+
+    kept = [each for each in documents if distilled.digest_of(each.context) in found]
+    if len(kept) < len(documents):
+        notice(f"Left out {len(documents) - len(kept)} documents that have no adapter.")
+    bases = {(origins[each]["model"], origins[each].get("quantize")) for each in found.values()}
+    if model is None and len(bases) > 1:
+        raise Ctx2LoraError("the adapters were made on different models; name one with --model")
+    if len(packings := {quantize for _, quantize in bases}) == 1:
+        load = load | {"quantize": load["quantize"] or packings.pop()}
+    if model is None:
+        model = bases.pop()[0]
+        _require_same_weights(model, {folder: origins[folder] for folder in found.values()})
+    chunks = [origins[folder_of(each.context)]["sections"] for each in kept]
+    return _Source(load_base(model, None, **load)[0], kept, chunks, adapters_of)
+
+
+def _require_same_weights(model: str, origins: dict[Path, dict[str, Any]]) -> None:
+    from ctx2lora.documents.model_digest import digest_of_weights
+
+    now = digest_of_weights(model)
+    if stale := [folder for folder, each in origins.items() if each.get("weights", now) != now]:
+        raise Ctx2LoraError(
+            f"{stale[0]} was made when {model} had other weights; distil it again, or name the "
+            "model to score it on with --model"
+        )

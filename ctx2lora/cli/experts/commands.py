@@ -1,0 +1,331 @@
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ctx2lora.cli.console import activity, as_text
+from ctx2lora.cli.experts import options as shared
+from ctx2lora.cli.experts.options import Dispatch, Objective
+from ctx2lora.cli.experts.output import print_plan, print_replay, print_report, print_scores
+from ctx2lora.cli.option_groups import with_groups
+from ctx2lora.cli.options import (
+    MODEL_HELP,
+    ActivationsOption,
+    DeviceOption,
+    Dtype,
+    JsonOption,
+    QuantizeOption,
+    start_torch,
+)
+from ctx2lora.errors import Ctx2LoraError, require_choice
+
+app = typer.Typer(help="Profile and plan where MoE experts sit on GPUs.")
+
+BASELINES = "contiguous, round-robin, remap, duplicate, eplb or eplb-hierarchical"
+StatedGpus = Annotated[int | None, typer.Option(min=1, help="If a plan's file does not say.")]
+StatedNodes = Annotated[int | None, typer.Option(min=1, help="If a plan's file does not say.")]
+
+
+@app.command()
+def record(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    prompts: Annotated[
+        Path,
+        typer.Option(help="Text (one a line), JSON lines, CSV, TSV, parquet, or a position index."),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .tar.gz or a folder.")],
+    decode_steps: Annotated[int, typer.Option(min=0)] = 64,
+    batch_size: Annotated[int, typer.Option(min=1)] = 8,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first prompts.")] = None,
+    max_prompt_tokens: Annotated[int | None, typer.Option(min=1, help="Cuts longer ones.")] = None,
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template.")] = True,
+    shard_tokenizer: Annotated[
+        str, typer.Option(help="The tokenizer that token shards were made with.")
+    ] = "openai-community/gpt2",
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    quantize: QuantizeOption = None,
+    activations: ActivationsOption = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write down the experts that a model chooses."""
+    from ctx2lora.placement.traces.prompt_sets import read_prompt_set
+
+    if not prompts.is_fifo():  # a pipe can be read only once
+        next(read_prompt_set(prompts), None)  # a wrong file shows before the model is loaded
+    target = start_torch(device)
+    from ctx2lora import patch, placement
+    from ctx2lora.checkpoints.loading import load_model
+    from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
+
+    loaded = load_model(
+        model, dtype=dtype or "auto", quantize=quantize, activations=activations
+    ).to(target)
+    patch(loaded)
+    with activity() as show:
+        count = placement.record(
+            loaded,
+            load_tokenizer(model),
+            prompts,
+            output,
+            decode_steps=decode_steps,
+            batch_size=batch_size,
+            limit=limit,
+            max_prompt_tokens=max_prompt_tokens,
+            chat=chat,
+            shard_tokenizer=shard_tokenizer,
+            progress=show,
+        )
+    result = {"requests": count, "output": str(output)}
+    print(json.dumps(result) if as_json else as_text(f"Wrote {count} requests to {output}."))
+
+
+@app.command()
+@with_groups
+def report(
+    *,
+    context: typer.Context,
+    traces: shared.Traces,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="Default: those of --current, or 8.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option("--html", "-o", help="Write the page here.")] = None,
+    test: Annotated[
+        list[Path] | None, typer.Option(help="Score on this trace, not on a held-out quarter.")
+    ] = None,
+    slots: shared.Slots = None,
+    nodes: shared.Nodes = None,
+    groups: shared.Groups = 1,
+    batch_size: shared.BatchSize = 32,
+    dispatch: shared.DispatchOption = Dispatch.even,
+    phase: shared.PhaseOption = None,
+    current: shared.Current = None,
+    max_moves: shared.MaxMoves = None,
+    objective: shared.ObjectiveOption = Objective.load,
+    reading: shared.Reading,
+    timing: shared.Timing,
+    as_json: JsonOption = False,
+) -> None:
+    """What the present layout costs, and what a plan would save."""
+    from ctx2lora import placement
+
+    if html is not None:
+        shared.check_output(html, [*traces, *(test or [])])
+    time_model = timing.model()
+    if in_force := shared.read_current(current, gpus, nodes):
+        gpus, nodes = in_force.gpus, in_force.nodes
+    trace = reading.read(traces, in_force.experts if in_force else None)
+    groups = shared.groups_for(context, trace, nodes or 1)
+    other = reading.read(test, trace.experts) if test else None
+    with activity() as show:
+        found = placement.report(
+            trace,
+            gpus or 8,
+            slots=slots,
+            nodes=nodes or 1,
+            groups=groups,
+            batch_size=batch_size,
+            dispatch=dispatch,
+            phase=phase,
+            current=in_force,
+            max_moves=max_moves,
+            objective=objective,
+            time_model=time_model,
+            test=other,
+            html=html,
+            progress=show,
+        )
+    if as_json:
+        print(json.dumps(found))
+    else:
+        print_report(found)
+
+
+@app.command()
+@with_groups
+def plan(
+    *,
+    context: typer.Context,
+    traces: shared.Traces,
+    gpus: shared.Gpus,
+    output: Annotated[Path, typer.Option("--output", "-o")],
+    file_format: Annotated[
+        str, typer.Option("--format", help="ctx2lora, sglang, tensorrt-llm or vllm-ascend.")
+    ] = "ctx2lora",
+    method: Annotated[str, typer.Option(help=f"Or a baseline: {BASELINES}.")] = "ctx2lora",
+    slots: shared.Slots = None,
+    nodes: shared.Nodes = None,
+    groups: shared.Groups = 1,
+    batch_size: shared.BatchSize = 32,
+    dispatch: shared.DispatchOption = Dispatch.even,
+    phase: shared.PhaseOption = None,
+    current: shared.Current = None,
+    max_moves: shared.MaxMoves = None,
+    objective: shared.ObjectiveOption = Objective.load,
+    reading: shared.Reading,
+    timing: shared.Timing,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a layout, in our format or an engine's."""
+    from ctx2lora import placement
+    from ctx2lora.placement.plans.plan_files import WRITERS
+    from ctx2lora.placement.plans.planning import GROUP_KEEPERS, METHODS
+
+    require_choice("--format", file_format, WRITERS)
+    require_choice("--method", method, METHODS)
+    shared.check_output(output, traces)
+    time_model = timing.model()
+    if in_force := shared.read_current(current, gpus, nodes):
+        gpus, nodes = in_force.gpus, in_force.nodes
+    trace = reading.read(traces, in_force.experts if in_force else None)
+    if method in GROUP_KEEPERS:
+        groups = shared.groups_for(context, trace, nodes or 1)
+    with activity() as show:
+        show("Planning")
+        made = placement.plan(
+            trace,
+            gpus,
+            slots=slots,
+            nodes=nodes or 1,
+            groups=groups,
+            method=method,
+            batch_size=batch_size,
+            dispatch=dispatch,
+            phase=phase,
+            current=in_force,
+            max_moves=max_moves,
+            objective=objective,
+            time_model=time_model,
+        )
+    made.save(output, file_format)
+    print_plan(made, trace, in_force, output, file_format, dispatch, as_json)
+
+
+@app.command()
+@with_groups
+def score(
+    *,
+    context: typer.Context,
+    traces: shared.Traces,
+    plan: Annotated[
+        list[str],
+        typer.Option(help=f"A file in any format, or a baseline: {BASELINES}. Repeatable."),
+    ],
+    train: Annotated[
+        list[Path] | None, typer.Option(help="Make the baselines from this trace.")
+    ] = None,
+    held_out: Annotated[
+        bool, typer.Option("--held-out/--in-sample", help="Leave out what the plans have seen.")
+    ] = True,
+    by_label: Annotated[bool, typer.Option("--by-label", help="One label in a batch.")] = False,
+    gpus: StatedGpus = None,
+    slots: Annotated[int | None, typer.Option(min=1, help="Default: the first file's.")] = None,
+    nodes: StatedNodes = None,
+    groups: shared.Groups = 1,
+    batch_size: shared.BatchSize = 32,
+    dispatch: shared.DispatchOption = Dispatch.even,
+    phase: shared.PhaseOption = None,
+    reading: shared.Reading,
+    timing: shared.Timing,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare plans on a trace."""
+    from ctx2lora.placement import Plan
+    from ctx2lora.placement.cost.timing import costs_of
+    from ctx2lora.placement.plans import planning, scoring
+    from ctx2lora.placement.plans.plan import knows_its_origin
+    from ctx2lora.placement.traces.trace import checked_phase
+
+    paths = [name for name in plan if name not in planning.BASELINES]
+    files = {name: Plan.load(name, gpus=gpus, nodes=nodes) for name in paths}
+    if (first := next(iter(files.values()), None)) is not None:
+        # An engine's file does not state the nodes, so it gets those of the others.
+        nodes = max(each.nodes for each in files.values())
+        for name in paths:
+            if not knows_its_origin(files[name]) and files[name].nodes == 1 < nodes:
+                files[name] = Plan.load(name, gpus=gpus, nodes=nodes)
+        gpus, slots = first.gpus, slots or first.slots
+    if gpus is None:
+        raise Ctx2LoraError("baselines need --gpus")
+    time_model = timing.model()
+    known = reading.read(train or traces, first.experts if first else None)
+    trace = reading.read(traces, known.experts) if train else known
+    chosen, costs = checked_phase(trace, phase), costs_of(time_model, trace)
+    groups = shared.groups_for(context, trace, nodes or 1)
+    with activity() as show:
+        show("Scoring")
+        plans = {
+            name: files.get(name)
+            or planning.plan_baseline(name, known, gpus, slots, nodes or 1, groups, chosen)
+            for name in plan
+        }
+        comparison = scoring.compare(plans, trace, chosen, held_out)
+        measured = scoring.measure(comparison, chosen, batch_size, dispatch, costs, by_label)
+        by_size = scoring.by_batch_size(comparison, chosen, batch_size, dispatch, costs, by_label)
+    scores = {
+        name: asdict(each) | {"slots": plans[name].slots} for name, (each, _) in measured.items()
+    }
+    if as_json:
+        for name, each in scores.items():
+            each["batch_sizes"] = [
+                row | {key: row[key][name] for key in ("imbalance", "time_ms")} for row in by_size
+            ]
+        print(json.dumps(scores, indent=2))
+    else:
+        print_scores(scores, comparison.basis, by_size, costs.assumptions)
+
+
+@app.command()
+@with_groups
+def replay(
+    *,
+    context: typer.Context,
+    traces: shared.Traces,
+    plan: Annotated[Path, typer.Option(help="A file in any format.")],
+    nodes: StatedNodes = None,
+    batch_size: shared.BatchSize = 32,
+    dispatch: shared.DispatchOption = Dispatch.even,
+    phase: shared.PhaseOption = None,
+    batches: Annotated[int, typer.Option(min=1)] = 8,
+    hidden: Annotated[int, typer.Option(min=1, help="The model's width. --model sets it.")] = 1024,
+    intermediate: Annotated[int, typer.Option(min=1, help="An expert's width, likewise.")] = 512,
+    dtype: Dtype = Dtype.bfloat16,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda.")] = None,
+    reading: shared.Reading,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a trace under a plan: torchrun --nproc-per-node GPUS -m ctx2lora experts replay ..."""
+    from ctx2lora import placement
+    from ctx2lora.placement.traces.trace import model_of
+
+    ranks = os.environ.get("WORLD_SIZE")
+    is_first = os.environ.get("RANK", "0") == "0"
+    loaded = placement.Plan.load(plan, gpus=int(ranks) if ranks else None, nodes=nodes)
+    trace = reading.read(traces, loaded.experts)
+    if (model := model_of(trace)) is not None and not shared.is_given(context, "hidden"):
+        hidden = model.hidden or hidden
+    if model is not None and not shared.is_given(context, "intermediate"):
+        intermediate = model.intermediate or intermediate
+    if device is not None:
+        start_torch(device)
+    with activity() as show:
+        result = placement.replay(
+            loaded,
+            trace,
+            batch_size=batch_size,
+            dispatch=dispatch,
+            phase=phase,
+            batches=batches,
+            hidden=hidden,
+            intermediate=intermediate,
+            dtype=dtype.resolve(),
+            device=device,
+            progress=show if is_first else None,
+        )
+    if is_first and as_json:
+        print(json.dumps(result, indent=2))
+    elif is_first:
+        print_replay(result)

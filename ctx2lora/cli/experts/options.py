@@ -1,0 +1,156 @@
+"""The options that the `experts` commands share, and reading the traces that they name."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ctx2lora.cli.console import activity, notice
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.io.files import user_path
+
+if TYPE_CHECKING:
+    from ctx2lora.placement import Plan, TimeModel, Trace
+
+
+class Dispatch(StrEnum):
+    even = "even"
+    nearest = "nearest"
+    lp = "lp"
+
+
+class Objective(StrEnum):
+    load = "load"
+    time = "time"
+
+
+class Phase(StrEnum):
+    decode = "decode"
+    prefill = "prefill"
+
+
+Traces = Annotated[
+    list[Path], typer.Argument(help="Files, folders or archives.", metavar="TRACE...")
+]
+Gpus = Annotated[int, typer.Option(min=1, help="The expert-parallel size.")]
+Slots = Annotated[
+    int | None, typer.Option(min=1, help="In a layer, on all GPUs. Default: no spare ones.")
+]
+Nodes = Annotated[int | None, typer.Option(min=1, help="Default: those of --current, or 1.")]
+Groups = Annotated[
+    int,
+    typer.Option(
+        min=1, help="Groups of experts, each kept on one node. Default: those of --model, or 1."
+    ),
+]
+BatchSize = Annotated[int, typer.Option(min=1, help="Tokens in a step, on all GPUs together.")]
+DispatchOption = Annotated[
+    Dispatch,
+    typer.Option(help="Among copies: an even split, the nearest, or the best split of each batch."),
+]
+PhaseOption = Annotated[Phase | None, typer.Option(help="Default: decode, if there is any.")]
+Current = Annotated[Path | None, typer.Option(help="The plan in force. Default: contiguous.")]
+MaxMoves = Annotated[
+    int | None, typer.Option(min=0, help="Experts that may move to another GPU, in each layer.")
+]
+ObjectiveOption = Annotated[
+    Objective, typer.Option(help="Lower the busiest GPU's load, or the estimated time.")
+]
+
+
+def _count(text: str, least: int = 1) -> Any:
+    return typer.Option(min=least, help=text)
+
+
+@dataclass
+class Reading:
+    model: Annotated[
+        str | None, typer.Option(help="A hub id or folder whose config gives the model's sizes.")
+    ] = None
+    experts: Annotated[int | None, _count("Default: stated, or the highest id.")] = None
+    first_layer: Annotated[
+        int | None, _count("The model's number of the trace's first MoE layer.", 0)
+    ] = None
+    model_layers: Annotated[int | None, _count("All layers, dense ones included.")] = None
+    top_k: Annotated[int | None, _count("Experts a token, if the trace does not say.")] = None
+    recorded_under: Annotated[
+        Path | None, typer.Option(help="The plan in force while TensorRT-LLM counted its slots.")
+    ] = None
+    skip_damaged: Annotated[
+        bool, typer.Option("--skip-damaged", help="Name damaged records and go on.")
+    ] = False
+
+    def read(self, paths: list[Path], experts: int | None = None) -> "Trace":
+        """`experts` is from a plan or another trace: a short one may never use the last."""
+        from ctx2lora.placement import Trace
+        from ctx2lora.placement.plans.plan import read_slots
+
+        options: dict[str, Any] = asdict(self) | {"experts": self.experts or experts}
+        if self.recorded_under is not None:
+            options["recorded_under"] = read_slots(self.recorded_under)
+        with activity() as show:
+            trace = Trace.load(*paths, **options, progress=lambda name: show(f"Reading {name}"))
+        for note in trace.notes:
+            notice(note)
+        return trace
+
+
+@dataclass
+class Timing:
+    card: Annotated[
+        str, typer.Option(help="For estimates of time: a100, h100, h200, h800, h20, b200, mi300x.")
+    ] = "h100"
+    hidden: Annotated[int | None, _count("The model's width. Default: that of --model.")] = None
+    intermediate: Annotated[int | None, _count("An expert's width.")] = None
+    dtype: Annotated[
+        str | None, typer.Option(help="Of the experts' weights, such as bfloat16, fp8 or int4.")
+    ] = None
+    memory_bandwidth: Annotated[float | None, typer.Option(help="GB/s. Default: the card's.")] = (
+        None
+    )
+    tflops: Annotated[float | None, typer.Option(help="In that dtype.")] = None
+    link_bandwidth: Annotated[float | None, typer.Option(help="GB/s within a node.")] = None
+    network_bandwidth: Annotated[float | None, typer.Option(help="GB/s between nodes.")] = None
+    latency: Annotated[float, typer.Option(help="Of an all-to-all, in microseconds.")] = 10.0
+
+    def model(self) -> "TimeModel":
+        from ctx2lora.placement import TimeModel
+
+        return TimeModel(**asdict(self))
+
+
+def is_given(context: typer.Context, option: str) -> bool:
+    source = context.get_parameter_source(option)
+    return source is not None and source.name != "DEFAULT"
+
+
+def groups_for(context: typer.Context, trace: "Trace", nodes: int) -> int:
+    """As in EPLB, the model's groups count only if they divide among the nodes."""
+    from ctx2lora.placement.traces.trace import model_of
+
+    model = model_of(trace)
+    if is_given(context, "groups") or model is None or nodes == 1 or model.groups % nodes:
+        return int(context.params["groups"])
+    notice(f"Each of the model's {model.groups} groups stays on one node; --groups 1 frees them.")
+    return model.groups
+
+
+def check_output(output: Path, traces: list[Path]) -> None:
+    """Before the work, which may take minutes."""
+    from ctx2lora.placement.traces.sources import FILE_SUFFIXES
+
+    if (output := user_path(output).resolve()).is_dir():
+        raise Ctx2LoraError(f"{output} is a folder; name a file")
+    for trace in (user_path(each).resolve() for each in traces):
+        if output.exists() and trace.exists() and output.samefile(trace):
+            raise Ctx2LoraError(f"{output} is the trace; name another output")
+        if trace in output.parents and output.name.lower().endswith(FILE_SUFFIXES):
+            raise Ctx2LoraError(f"{output} would be read as part of the trace; name another output")
+
+
+def read_current(path: Path | None, gpus: int | None, nodes: int | None) -> "Plan | None":
+    from ctx2lora.placement import Plan
+
+    return None if path is None else Plan.load(path, gpus=gpus, nodes=nodes)

@@ -1,0 +1,144 @@
+"""What the `experts` commands print."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from ctx2lora.cli.console import as_text, console, notice, print_table
+
+if TYPE_CHECKING:
+    from ctx2lora.placement import Plan, Trace
+
+
+def print_scores(
+    scores: Mapping[str, Mapping[str, Any]],
+    basis: str,
+    by_size: Sequence[Mapping[str, Any]],
+    assumptions: str,
+) -> None:
+    from ctx2lora.placement.plans.scoring import BASES
+    from ctx2lora.placement.reports.wording import milliseconds
+
+    columns = {
+        "imbalance": "imbalance",
+        "imbalance_p99": "p99",
+        "lower_bound": "lower bound",
+        "time_ms": "time, ms",
+        "gpu_copies": "to other GPUs",
+        "node_copies": "to other nodes",
+    }
+    first = next(iter(scores.values()))
+    shown = [key for key in columns if first[key] is not None]
+    print_table(
+        ["layout", "slots", *(columns[key] for key in shown)],
+        ([name, s["slots"], *(f"{s[key]:.4f}" for key in shown)] for name, s in scores.items()),
+    )
+    requests = "" if first["gpu_copies"] is None else f" Requests: {first['requests']}."
+    console().print(f"{BASES[basis]}{requests} Batches: {first['batches']}.")
+    print_table(
+        ["ms and imbalance", "tokens", *map(as_text, scores)],
+        (
+            [
+                "of one label" if row["by_label"] else "drawn" if row["drawn"] else "mixed",
+                row["batch_size"],
+                *(f"{milliseconds(row['time_ms'][n])} {row['imbalance'][n]:.2f}x" for n in scores),
+            ]
+            for row in by_size
+        ),
+    )
+    console().print(assumptions)
+
+
+def print_report(found: Mapping[str, Any]) -> None:
+    from ctx2lora.placement.reports import wording
+
+    out, answer, skew = console(), found["answer"], found["skew"]
+    worth, *others = wording.answers(found).items()
+    out.print(f"{wording.verdict(found)} {worth[1]}", style="bold", soft_wrap=True)
+    for question, text in others:
+        out.print(f"{question} {text}", soft_wrap=True)
+    for engine, each in found["loading"].items():
+        text = f"For {found['setup']['slots']} slots and --format {engine}: {each['flags']}. "
+        text += each["warning"] or ""
+        out.print(as_text(text.rstrip()), soft_wrap=True)
+    by_size = wording.mixed_batches(found) + [r for r in found["batch_sizes"] if r["by_label"]]
+    print_scores(found["layouts"], answer["basis"], by_size, found["setup"]["time_model"])
+    hottest = skew["hottest_over_mean"]
+    out.print(
+        f"A layer's hottest expert: {fmean(hottest):.1f}x the mean, up to {max(hottest):.1f}x"
+    )
+    for name, key, meaning in (
+        ("coactivation", "excess", "Pairs of experts beyond chance"),
+        ("layer_to_layer", "guessed", "Choices guessed from the layer before"),
+        ("token_to_token", "reused", "Experts that the next token uses again"),
+    ):
+        if each := found[name]:
+            out.print(f"{meaning}: {fmean(each[key]):.0%} (control {fmean(each['chance']):.0%})")
+    if phases := found["prefill_to_decode"]:
+        out.print(f"Correlation of prefill and decode loads: {fmean(phases['overall']):.2f}")
+    if found["labels"]:
+        odd = max(found["labels"], key=lambda label: label["distance_to_all"])
+        out.print(
+            as_text(
+                f"The label that differs most: {odd['label']!r}, with "
+                f"{odd['distance_to_all']:.0%} of its load on other experts"
+            )
+        )
+
+
+def print_plan(
+    plan: "Plan",
+    trace: "Trace",
+    current: "Plan | None",
+    output: Path,
+    file_format: str,
+    dispatch: str,
+    as_json: bool,
+) -> None:
+    from ctx2lora.placement.plans.engines import ENGINES, loading_flags, other_dispatch
+    from ctx2lora.placement.plans.plan import moves_between, target_of
+
+    spare, moves = plan.slots - plan.experts, moves_between(current, plan, trace)
+    architecture, usage = target_of(plan).architecture, ""
+    if file_format in ENGINES:
+        flags = loading_flags(file_format, plan.gpus, spare, dispatch, shlex.quote(str(output)))
+        usage = f"Give {ENGINES[file_format].name}: {flags}"
+        if spare and (warning := other_dispatch(file_format, dispatch, plan.nodes, architecture)):
+            notice(warning)
+        if architecture is None and ENGINES[file_format].models:
+            lacks_drafts = file_format == "tensorrt-llm" and not target_of(plan).other_layers
+            notice(
+                "The engine silently ignores a plan for a model that is not on its list. --model "
+                f"checks that{', and adds the rows that MTP needs' * lacks_drafts}."
+            )
+    if as_json:
+        facts = {name: getattr(plan, name) for name in ("gpus", "slots", "experts", "model_layers")}
+        print(json.dumps(facts | {"layers": plan.layers, "moves": moves, "output": str(output)}))
+        return
+    moved = "" if moves is None else f" It moves {moves} experts."
+    print(
+        as_text(
+            f"Wrote {output}: {plan.slots} slots on {plan.gpus} GPUs, for {len(plan.layers)} MoE "
+            f"layers of {plan.model_layers}, from layer {plan.layers[0]}.{moved} "
+            f"{usage}".rstrip()
+        )
+    )
+
+
+def print_replay(result: Mapping[str, Any]) -> None:
+    print_table(
+        ["rank", "predicted load", "load", "experts, ms", "exchange and waiting, ms"],
+        (
+            [rank, *(f"{value:,.1f}" for value in figures.values())]
+            for rank, figures in enumerate(result["ranks"])
+        ),
+    )
+    console().print(
+        f"For one batch through all layers, over {result['transport']}, back end "
+        f"{result['backend']}. Imbalance: {result['predicted_imbalance']:.3f} predicted, "
+        f"{result['time_imbalance']:.3f} in time. Outputs are within "
+        f"{result['relative_error']:.1g} of one process's."
+    )

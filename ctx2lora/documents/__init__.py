@@ -1,0 +1,1 @@
+"""From a document to an adapter, by a hypernetwork or by distillation."""

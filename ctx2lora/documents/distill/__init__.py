@@ -1,0 +1,1 @@
+"""Context distillation, which trains one adapter for one document."""

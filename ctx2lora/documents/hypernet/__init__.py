@@ -1,0 +1,1 @@
+"""Doc-to-LoRA hypernetworks: running and training them."""

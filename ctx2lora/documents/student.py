@@ -1,0 +1,218 @@
+"""The model without the document: its loss on a teacher's answers, each row on its own adapter.
+
+A row holds several answers, which share the start of their turns and see nothing else of each
+other. So a system turn is computed once, and little is padding.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.utils.rnn import pad_sequence
+
+from ctx2lora.adapters.pool import Pinned
+from ctx2lora.documents.stacks import Stack
+from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.model.patch.registry import patch_of
+from ctx2lora.model.rows.probe import text_layout
+from ctx2lora_kernels import LoraPool, LoraWeights
+from ctx2lora_kernels.lora.pool import empty_table, storage_of
+
+ROW_TOKENS = 512  # attention within a row is quadratic
+_PROBES = ([3, 4, 5, 6, 7], [3, 9, 8, 7, 6], [3, 8, 9, 4])
+Weights = Mapping[str, LoraWeights]  # by module path
+
+
+class Answer(NamedTuple):
+    ids: Tensor  # the question without the document, and all but the last token of the answer
+    top_ids: Tensor  # [answer tokens, k]
+    top_probabilities: Tensor
+    state: Tensor  # the input of the first adapted layer; empty if the layers below must run
+
+
+def shared_start(answers: Sequence[Answer]) -> int:
+    """How many first tokens they have in common, before any that the loss reads."""
+    return shared_length([answer.ids[: -len(answer.top_ids)].tolist() for answer in answers])
+
+
+def shared_length(rows: Sequence[Sequence[int]]) -> int:
+    columns = zip(*rows, strict=False)
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+
+
+class _Row(NamedTuple):
+    answers: Sequence[Answer]
+    shared: int
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """From one tensor over the tokens of each answer."""
+        return torch.cat([parts[0], *(part[self.shared :] for part in parts[1:])])
+
+    def positions(self) -> Tensor:
+        return self.joined([torch.arange(len(answer.ids)) for answer in self.answers])
+
+    def owners(self) -> Tensor:
+        """Each token's answer, counted from 1, or 0 if all share it."""
+        numbered = [torch.full(each.ids.shape, n) for n, each in enumerate(self.answers, 1)]
+        return self.joined(numbered) * (self.positions() >= self.shared)
+
+    def is_scored(self) -> Tensor:
+        return self.joined(
+            [torch.arange(len(each.ids), 0, -1) <= len(each.top_ids) for each in self.answers]
+        )
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Against a few tokens' probabilities. Autograd would fill three tensors like the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, top_ids: Tensor, targets: Tensor) -> Tensor:
+        logs = logits.log_softmax(1, dtype=torch.float32)
+        ctx.save_for_backward(logs, top_ids, targets)
+        return -(targets * logs.gather(1, top_ids)).sum(1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logs, top_ids, targets = ctx.saved_tensors
+        weights = grad[:, None] * targets
+        pushed = logs.exp_().mul_(weights.sum(1, keepdim=True))
+        return pushed.scatter_add_(1, top_ids, -weights), None, None
+
+
+def _probes() -> list[Answer]:
+    return [Answer(torch.tensor(ids), *map(torch.empty, (2, 0, 0))) for ids in _PROBES]
+
+
+class Student:
+    def __init__(self, model: Any, first_layer: int) -> None:
+        """No adapter touches a layer below `first_layer`."""
+        self._stack, self._patch, self._first_layer = Stack(model), patch_of(model), first_layer
+        self._layout = text_layout(model, self._patch)
+        self._site_of = {site.path: site.index for site in self._patch.sites}
+        self._device, self._dtype = model.device, model.dtype
+        config = model.config.get_text_config()
+        names = ("sliding_window", "attention_chunk_size", "window_size")
+        windows = (getattr(config, name, None) for name in names)
+        self._window = min([ROW_TOKENS, *(size for size in windows if isinstance(size, int))])
+
+    def losses(
+        self, adapters: Sequence[Weights], answers: Sequence[Sequence[Answer]]
+    ) -> list[Tensor]:
+        """For each adapter, the mean over the tokens of each of its answers."""
+        slots, rows = zip(
+            *((slot, row) for slot, each in enumerate(answers) for row in self._rows(each)),
+            strict=True,
+        )
+        flat = [answer for each in answers for answer in each]
+        skipped = self._skipped_layers if all(len(answer.state) for answer in flat) else 0
+        batch = AdaptedBatch(self._pinned(adapters), list(slots), 1, False, self._layout)
+        with self._patch.running(batch):
+            logits = self._logits(rows, skipped)
+        top_ids = self._padded([row for answer in flat for row in answer.top_ids])
+        targets = self._padded([row for answer in flat for row in answer.top_probabilities])
+        by_token = _CrossEntropy.apply(logits, top_ids, targets)
+        means = [each.mean() for each in by_token.split([len(a.top_ids) for a in flat])]
+        return list(torch.stack(means).split([len(each) for each in answers]))
+
+    def with_states(self, answers: Sequence[Answer]) -> list[Answer]:
+        """The layers below the adapters are run once, here."""
+        if not answers or not self._skipped_layers:
+            return list(answers)
+        return [answer for row in self._rows(answers) for answer in self._states_of(row)]
+
+    @torch.no_grad()
+    def _states_of(self, row: _Row) -> list[Answer]:
+        layer, owners = self._first_layer, row.owners()
+        state = self._stack.states(layer + 1, [layer], **self._inputs([row]))[0][0].cpu()
+        return [
+            answer._replace(state=state[(owners == 0) | (owners == number)])
+            for number, answer in enumerate(row.answers, 1)
+        ]
+
+    def _rows(self, answers: Sequence[Answer]) -> Iterator[_Row]:
+        shared, start, length = shared_start(answers), 0, 0
+        # Our mask would lift a window's limit.
+        may_share = self._can_pack and all(len(answer.ids) <= self._window for answer in answers)
+        for number, answer in enumerate(answers):
+            length += len(answer.ids) - shared
+            if number > start and (not may_share or shared + length > ROW_TOKENS):
+                yield _Row(answers[start:number], shared)
+                start, length = number, len(answer.ids) - shared
+        yield _Row(answers[start:], shared)
+
+    @cached_property
+    @torch.no_grad()
+    def _can_pack(self) -> bool:
+        """State-space layers, convolutions and ALiBi do not heed a mask or positions."""
+        first, other, last = _probes()
+        try:
+            packed = self._logits([_Row([first, last], 1), _Row([other, last], 1)], 0).float()
+        except Exception:  # it takes no such mask
+            return False
+        is_blind = (packed[2:4] - packed[6:]).norm() <= 1e-5 * packed[6:].norm()
+        return bool(is_blind) and self._agrees(packed[2:4], [_Row([last], 0)])
+
+    @cached_property
+    @torch.no_grad()
+    def _skipped_layers(self) -> int:
+        """None, if the lower layers hand on more than their output, such as keys to share."""
+        if not self._first_layer:
+            return 0
+        try:
+            rows = [_Row(self._states_of(_Row([answer], 0)), 0) for answer in _probes()]
+            logits = self._logits(rows, self._first_layer)
+        except Exception:  # its blocks return more than a tensor
+            return 0
+        return self._first_layer * self._agrees(logits, rows)
+
+    def _agrees(self, logits: Tensor, rows: Sequence[_Row]) -> bool:
+        plain = self._logits(rows, 0).float()
+        rounding = max(4 * torch.finfo(self._dtype).eps, 1e-4) * plain.norm()
+        return logits.shape == plain.shape and bool((logits - plain).norm() <= rounding)
+
+    def _inputs(self, rows: Sequence[_Row]) -> dict[str, Tensor]:
+        """Padding comes last, where no token sees it."""
+        ids = self._padded([row.joined([answer.ids for answer in row.answers]) for row in rows])
+        if all(len(row.answers) == 1 for row in rows):
+            return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        owners = self._padded([row.owners() for row in rows])
+        sees = ((owners[:, :, None] == owners[:, None]) | (owners[:, None] == 0)).tril()
+        mask = torch.where(sees, 0, torch.finfo(self._dtype).min).to(self._dtype)[:, None]
+        positions = self._padded([row.positions() for row in rows])
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+
+    def _logits(self, rows: Sequence[_Row], skipped: int) -> Tensor:
+        """[tokens of answers, vocabulary]."""
+        states = [row.joined([answer.state for answer in row.answers]) for row in rows]
+        is_scored = self._padded([row.is_scored() for row in rows])
+        model = self._stack.from_layer(skipped, self._padded(states), is_scored)
+        logits: Tensor = model(**self._inputs(rows)).logits.squeeze(0)
+        return logits
+
+    def _pinned(self, adapters: Sequence[Weights]) -> Pinned:
+        """A pool for each module's children, since a site's gradient is as large as its pool."""
+        groups = defaultdict(list)
+        for path in adapters[0]:
+            groups[path.rpartition(".")[0]].append(path)
+        table, pools = empty_table(len(adapters), len(self._patch.sites)), []
+        homes = {parent: number for number, parent in enumerate(groups)}
+        for paths in groups.values():
+            pool = storage_of(LoraPool.pack([[each[path] for path in paths] for each in adapters]))
+            table[:, [self._site_of[path] for path in paths]] = pool.table.cpu()
+            pools.append(pool)
+        return Pinned(
+            [],
+            table,
+            [pool.factors for pool in pools],
+            [homes.get(site.path.rpartition(".")[0], 0) for site in self._patch.sites],
+            max(pool.max_rank for pool in pools),
+        )
+
+    def _padded(self, rows: list[Tensor]) -> Tensor:
+        return pad_sequence(rows, batch_first=True).to(self._device)

@@ -1,0 +1,87 @@
+"""Steps on the runner, on a GPU. Each is launched before the one before it is read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora.adapters.pool import AdapterPool
+from ctx2lora.engine.executors.paged import PagedExecutor
+from ctx2lora.engine.request import Choice, Request, Scheduled
+from ctx2lora.engine.sampling import settings_of
+from ctx2lora.runner.cuda_graphs import DecodeGraphs
+from ctx2lora.runner.runner import Runner
+from ctx2lora_kernels.layers.sampling import Sampling
+from ctx2lora_kernels.layers.triton_sampling import sample
+from ctx2lora_kernels.step.batch import Chunk, is_decode, staged
+
+
+class _Launched(NamedTuple):
+    requests: Sequence[Request] = ()
+    tokens: Tensor | None = None  # on the host, once `done` has passed
+    done: torch.cuda.Event | None = None
+
+    def read(self) -> list[Choice]:
+        if self.done is not None:
+            self.done.synchronize()
+        tokens = [] if self.tokens is None else self.tokens.tolist()
+        return [Choice(*each) for each in zip(self.requests, tokens, strict=True)]
+
+
+class GpuExecutor(PagedExecutor):
+    """`run` gives the tokens of the step before. Until then a request's is `pending`.
+
+    A request that ends on such a token has computed one more, which is dropped. A step with a
+    request that is not plain needs the host, and gives its own tokens too.
+    """
+
+    def __init__(
+        self, runner: Runner, pool: AdapterPool, blocks: int, batch_size: int, context_blocks: int
+    ) -> None:
+        super().__init__(runner, pool, blocks)
+        self._graphs = DecodeGraphs(runner, self._cache, pool.view([]), batch_size, context_blocks)
+        self._launched = _Launched()
+
+    def run(self, step: Sequence[Scheduled]) -> list[Choice]:
+        launched, own = _Launched(), []
+        if any(not each.request.is_plain and (each.wants_logits or each.scored) for each in step):
+            own = self._choose(step, self._logits(step))
+        elif step:
+            launched = self._launch(step)
+        chosen = self._launched.read()
+        for request in self._launched.requests:
+            request.pending = None
+        for row, request in enumerate(launched.requests):
+            request.pending = row
+        self._launched = launched
+        return chosen + own
+
+    def _logits(self, step: Sequence[Scheduled]) -> Tensor:
+        self._follow_adapters(step)
+        chunks = [self._chunk(each) for each in step]
+        if is_decode(chunks):
+            return self._graphs.logits(chunks, self._pinned, self._slots)
+        return self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)
+
+    def _launch(self, step: Sequence[Scheduled]) -> _Launched:
+        self._follow_adapters(step)
+        chunks = [self._chunk(each) for each in step]
+        requests = [each.request for each in step if each.wants_logits]
+        sampled, settings = self._graphs.sampled[: len(requests)], settings_of(requests)
+        if is_decode(chunks):
+            self._graphs.run(chunks, self._pinned, self._slots, settings)
+        else:
+            logits = self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)
+            if not requests:
+                return _Launched()
+            sample(logits, Sampling(*staged(settings, sampled.device)), sampled)
+        tokens = sampled.to("cpu", non_blocking=True, copy=True)
+        done = torch.cuda.current_stream(sampled.device).record_event() if sampled.is_cuda else None
+        return _Launched(requests, tokens, done)
+
+    def _chunk(self, scheduled: Scheduled) -> Chunk:
+        chunk, pending = super()._chunk(scheduled), scheduled.request.pending
+        if pending is None or not chunk.wants_logits:
+            return chunk
+        return chunk._replace(token_ids=[*chunk.token_ids, -1 - pending])

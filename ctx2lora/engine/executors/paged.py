@@ -1,0 +1,64 @@
+"""Steps on the runner."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ctx2lora.adapters.pool import AdapterPool, Lease
+from ctx2lora.engine.request import Choice, Scheduled
+from ctx2lora.engine.sampling import after_scoring, sample
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.runner.runner import RankedLora, Runner, step_lora
+from ctx2lora_kernels.step.batch import Chunk
+from ctx2lora_kernels.step.decoder import new_logits
+
+
+class PagedExecutor:
+    def __init__(self, runner: Runner, pool: AdapterPool, blocks: int) -> None:
+        self._runner, self._pool = runner, pool
+        try:
+            self._cache = runner.new_cache(blocks)
+        except RuntimeError as error:
+            raise Ctx2LoraError("the cache does not fit the memory; lower cache_tokens") from error
+        self._leases: list[Lease] = []
+        self._pinned, self._slots = pool.view_by_row([])
+        self._step_lora: RankedLora | None = None
+        # New logits for every step would cost page faults, and leave holes in the heap.
+        self._spent = new_logits(runner.decoder, 0)
+
+    def run(self, step: Sequence[Scheduled]) -> list[Choice]:
+        if not step:
+            return []
+        self._follow_adapters(step)
+        chunks = [self._chunk(each) for each in step]
+        is_invariant = any(each.request.is_invariant for each in step)
+        logits = self._runner.step(
+            self._cache, chunks, self._lora(), is_invariant=is_invariant, spent=self._spent
+        )
+        if len(self._spent) < len(logits) <= len(step):  # a scored prompt's are too large to keep
+            self._spent = logits
+        return self._choose(step, logits)
+
+    def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[Choice]:
+        if any(each.scored for each in step):
+            parts = logits.split([each.scored + each.wants_logits for each in step])
+            logits = torch.cat([after_scoring(*each) for each in zip(step, parts, strict=True)])
+        return sample(logits, [each.request for each in step if each.wants_logits])
+
+    def _follow_adapters(self, step: Sequence[Scheduled]) -> None:
+        """The tables hold for as long as the leases do, which is for many steps."""
+        if (leases := [each.request.lease for each in step]) != self._leases:
+            self._leases, self._step_lora = [], None
+            self._pinned, self._slots = self._pool.view_by_row(leases)
+            self._runner.check_device(self._pinned)
+            self._leases = leases
+
+    def _lora(self) -> RankedLora | None:
+        self._step_lora = self._step_lora or step_lora(self._pinned, self._slots)
+        return self._step_lora
+
+    def _chunk(self, scheduled: Scheduled) -> Chunk:
+        request, start, end = scheduled
+        wanted = scheduled.wants_logits, scheduled.scored
+        return Chunk(request.tokens[start:end], start, request.blocks, *wanted)

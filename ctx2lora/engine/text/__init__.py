@@ -1,0 +1,1 @@
+"""Chat templates, detokenising and grammars."""

@@ -1,1 +1,0 @@
-"""Quantised checkpoints, read into packed weights."""

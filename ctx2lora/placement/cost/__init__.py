@@ -1,0 +1,1 @@
+"""What a layout costs: the load on each GPU, and the time of a layer."""

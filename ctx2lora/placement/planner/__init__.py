@@ -1,1 +1,0 @@
-"""Making, storing, scoring and replaying plans."""

@@ -1,0 +1,1 @@
+"""Plans: making, storing, scoring and replaying them."""

@@ -1,0 +1,213 @@
+"""Scoring plans, on requests that they were not made from."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctx2lora.errors import prefixed, require_choice, require_whole
+from ctx2lora.placement.cost import measures
+from ctx2lora.placement.cost.batches import TooFewTokens, batches_of, drawn_batches, thinned
+from ctx2lora.placement.cost.timing import Costs, TimeModel, costs_of
+from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints, count_in_rows
+from ctx2lora.placement.plans.plan import Plan, layout_for
+from ctx2lora.placement.plans.planning import DEFAULT_BATCH_SIZE, plan_again
+from ctx2lora.placement.search.for_time import seconds_of
+from ctx2lora.placement.traces.tally import KEPT_KEYS
+from ctx2lora.placement.traces.trace import Trace, checked_phase, sampled_requests, split, subset
+
+BATCH_SIZES = (8, 32, 128, 512, 2048, 8192)
+BASES = {
+    "unseen": "Scored on requests that the plans were not made from.",
+    "remade": "The plans were made from this trace, so each was made again from three quarters "
+    "of its requests and scored on the rest.",
+    "seen": "Scored on what the plans were made from, which flatters them.",
+    "unknown": "An engine's file does not say what it was made from. If that was this trace, its "
+    "score is flattered.",
+}
+
+
+@dataclass(frozen=True)
+class Score:
+    """Imbalance is the busiest GPU's load over the mean load, averaged over the layers."""
+
+    imbalance: float  # the mean over batches
+    imbalance_p99: float
+    lower_bound: float
+    gpu_copies: float | None  # other GPUs that a token is sent to in a layer; None for counts
+    node_copies: float | None
+    batches: int
+    requests: int
+    basis: str  # a key of BASES
+    time_ms: float  # an estimate, for a batch through all MoE layers
+
+
+class Comparison(NamedTuple):
+    plans: dict[str, Plan]
+    trace: Trace
+    basis: str
+
+
+def score(
+    plan: Plan,
+    trace: Trace,
+    *,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    dispatch: str = "even",
+    phase: str | None = None,
+    by_label: bool = False,
+    held_out: bool = True,
+    time_model: TimeModel | None = None,
+) -> Score:
+    """With `by_label`, each batch holds requests of one label.
+
+    With `held_out`, requests that the plan was made from are left out. If that leaves none, the
+    plan is made again from three quarters of them, and that plan is scored on the rest.
+    """
+    phase = checked_phase(trace, phase)
+    comparison = compare({"the plan": plan}, trace, phase, held_out)
+    costs = costs_of(time_model, trace)
+    return measure(comparison, phase, batch_size, dispatch, costs, by_label)["the plan"][0]
+
+
+def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool) -> Comparison:
+    """Chooses one set of requests that is fair to all the plans."""
+    for name, plan in plans.items():
+        with prefixed(name):
+            layout_for(plan, trace)
+    seen = {
+        name: plan._origin.keys
+        for name, plan in plans.items()
+        if plan._origin is not None and not set(plan._origin.keys).isdisjoint(trace._keys)
+    }
+    basis = "unknown" if any(plan._origin is None for plan in plans.values()) else "unseen"
+    if not seen:
+        return Comparison(dict(plans), trace, basis)
+    if held_out:
+        unseen = set(sampled_requests(trace, phase))
+        for keys in seen.values():
+            # A full list is cut off: a request with a higher hash may have been seen too.
+            is_whole = len(keys) < KEPT_KEYS
+            unseen = {key for key in unseen - set(keys) if is_whole or key < keys[-1]}
+        if unseen:
+            return Comparison(dict(plans), subset(trace, unseen), basis)
+        if (parts := split(trace, phase)) is not None:
+            remade = {name: plan_again(plans[name], parts[0]) for name in seen}
+            return Comparison(
+                {**plans, **remade}, parts[1], "remade" if basis == "unseen" else basis
+            )
+    return Comparison(dict(plans), trace, "seen")
+
+
+def measure(
+    comparison: Comparison,
+    phase: str,
+    batch_size: int,
+    dispatch: str,
+    costs: Costs,
+    by_label: bool = False,
+    with_traffic: bool = True,
+) -> dict[str, tuple[Score, Floats]]:
+    """Each plan's score, and its GPUs' loads over the mean, [layers, GPUs]."""
+    require_choice("dispatch", dispatch, DISPATCHES)
+    batch_size = require_whole("batch_size", batch_size)
+    plans, trace, basis = comparison
+    ids = None
+    if trace.top_k is None:
+        steps = np.stack([piece.values for piece in trace._sample[phase]], 1, dtype=float)
+        timed = drawn_batches(trace, phase, batch_size)
+    else:
+        timed = thinned(ids := batches_of(trace, phase, batch_size, by_label))
+    counts = steps if ids is None else _Counts(ids, trace.experts)
+    clusters = {(plan.gpus, plan.slots) for plan in plans.values()}
+    work = np.stack([layer.sum(1) for layer in counts])
+    bounds = {c: np.stack([measures.least_peak(layer, *c) for layer in counts]) for c in clusters}
+    results = {}
+    for name, plan in plans.items():
+        layout, copies = layout_for(plan, trace), [None, None]
+        peaks, totals = _loads(layout, plan.nodes, counts, ids, dispatch)
+        imbalance = _over_the_mean(peaks, work, plan.gpus)
+        if ids is not None and with_traffic:
+            sent = [
+                measures.crossings(ids[:, :, number], layer, dispatch, plan.nodes)
+                for number, layer in enumerate(layout)
+            ]
+            copies = np.mean(sent, 0).tolist()
+        result = Score(
+            float(imbalance.mean()),
+            float(np.percentile(imbalance, 99)),
+            float(_over_the_mean(bounds[plan.gpus, plan.slots], work, plan.gpus).mean()),
+            copies[0],
+            copies[1],
+            len(imbalance),
+            len(sampled_requests(trace, phase)),
+            basis,
+            1e3 * float(seconds_of(layout, timed, dispatch, plan.nodes, costs).sum()),
+        )
+        mean = totals.mean(1, keepdims=True)
+        results[name] = result, totals / np.where(mean > 0, mean, 1)
+    return results
+
+
+def by_batch_size(
+    comparison: Comparison,
+    phase: str,
+    batch_size: int,
+    dispatch: str,
+    costs: Costs,
+    by_label: bool = False,
+) -> list[dict[str, Any]]:
+    """Each plan's imbalance and time. Mixed batches that the trace cannot fill are drawn."""
+    (plans, trace, _), rows = comparison, []
+    for size in sorted({*BATCH_SIZES, batch_size}):
+        ids = None
+        with suppress(TooFewTokens):
+            ids = None if trace.top_k is None else batches_of(trace, phase, size, by_label)
+        row: dict[str, Any] = {"batch_size": size, "by_label": by_label, "drawn": ids is None}
+        if ids is None and by_label:
+            continue
+        timed = thinned(ids := drawn_batches(trace, phase, size) if ids is None else ids)
+        ids = timed if dispatch == "lp" else ids  # each takes a linear program in each layer
+        counts, row["imbalance"], row["time_ms"] = _Counts(ids, trace.experts), {}, {}
+        for name, plan in plans.items():
+            layout = layout_for(plan, trace)
+            peaks, _ = _loads(layout, plan.nodes, counts, ids, dispatch)
+            row["imbalance"][name] = float(peaks.mean() * plan.gpus / ids[0, :, 0].size)
+            seconds = seconds_of(layout, timed, dispatch, plan.nodes, costs)
+            row["time_ms"][name] = 1e3 * float(seconds.sum())
+        rows.append(row)
+    return rows
+
+
+@dataclass
+class _Counts:
+    """Each layer's [batches, experts] in turn. All at once, they could take gigabytes."""
+
+    ids: Ints
+    experts: int
+
+    def __iter__(self) -> Iterator[Ints]:
+        return (count_in_rows(layer, self.experts) for layer in np.moveaxis(self.ids, 2, 0))
+
+
+def _loads(
+    layout: Ints, nodes: int, counts: Iterable[Floats], ids: Ints | None, dispatch: str
+) -> tuple[Floats, Floats]:
+    """The peaks, [layers, batches], and the sums over the batches, [layers, GPUs]."""
+    peaks, totals = [], []
+    for number, (layer, own) in enumerate(zip(layout, counts, strict=True)):
+        if ids is not None and dispatch == "nearest" and layer.size > own.shape[1]:
+            loads = measures.nearest_loads(ids[:, :, number], layer, own.shape[1], nodes)
+        else:
+            loads = measures.loads_from_counts(own, layer, dispatch, nodes)
+        peaks.append(loads.max(1))
+        totals.append(loads.sum(0))
+    return np.stack(peaks), np.stack(totals)
+
+
+def _over_the_mean(peaks: Floats, work: Floats, gpus: int) -> Floats:
+    """[batches], from [layers, batches]. A step of counts may have nothing in some layer."""
+    ratios: Floats = (peaks * gpus / np.where(work > 0, work, 1)).sum(0) / (work > 0).sum(0)
+    return ratios

@@ -1,0 +1,1 @@
+"""Finding layouts, by our planner and by the baselines."""

@@ -1,0 +1,123 @@
+"""Layouts that lower the estimated time, and not the load.
+
+With few tokens an expert costs one reading of its weights, however many they are. A copy of a hot
+expert is then one more to read, and parting experts that fire together sends a token to more GPUs.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ctx2lora.placement.cost.batches import slots_of_choices
+from ctx2lora.placement.cost.demand import Demand, pair_counts
+from ctx2lora.placement.cost.timing import Costs, layer_seconds
+from ctx2lora.placement.layouts import Floats, Ints, count_in_rows, moves, slots_of_experts
+from ctx2lora.placement.search.baselines import contiguous
+from ctx2lora.placement.search.clusters import Cluster, cheapest, limited, unchanged, where
+from ctx2lora.placement.search.planner import HEAT, attempts_and_rounds, start_swaps
+
+# How much of the traffic that two experts save by sharing a GPU is set against the imbalance.
+# The right part depends on how far the peak lies above the mean, so several are tried.
+TRAFFIC_WEIGHTS = (0, 0.3, 1.5)
+# A smaller gain on the planned batches does not carry over to others.
+CHANCE = 0.005
+
+
+def fastest(
+    for_load: Ints,
+    batches: Ints,
+    costs: Costs,
+    cluster: Cluster,
+    before: Ints | None,
+    limit: int | None,
+    effort: float,
+) -> Ints:
+    """In each layer the fastest of several layouts, among them that for load and that in force."""
+    gpus, experts = cluster.gpus, int(for_load.max()) + 1
+    options = [for_load, *_candidates(for_load, batches, costs, cluster, effort * 3 / 4)]
+    if before is not None and limit is not None:
+        demand = _demand_in_time(for_load, batches, costs, _exchange(costs, cluster))
+        options = [where(moves(o, before, experts) <= limit, o, for_load) for o in options]
+        options.append(limited(for_load, demand, before, limit, cluster))
+    if before is None and experts % gpus == 0:
+        before = contiguous(np.empty((len(for_load), experts)), gpus)
+    if before is not None:
+        options.append(unchanged(before, for_load, cluster))
+    seconds = [
+        seconds_of(each, batches, cluster.dispatch, cluster.nodes, costs) for each in options
+    ]
+    return cheapest(options, np.stack([seconds[0] * (1 - CHANCE), *seconds[1:]]))
+
+
+def seconds_of(layout: Ints, batches: Ints, dispatch: str, nodes: int, costs: Costs) -> Floats:
+    """[layers]: the mean over batches of [batches, size, layers, k]."""
+    seconds = np.empty(len(layout))
+    for number, layer in enumerate(layout):
+        slots = slots_of_choices(batches[:, :, number], layer, dispatch, nodes)
+        seconds[number] = layer_seconds(slots, layer.shape, nodes, costs).mean()
+    return seconds
+
+
+def _demand_in_time(layout: Ints, batches: Ints, costs: Costs, exchange: float) -> Demand:
+    """Each expert's time in a batch, in readings of its weights, with the copies that it has in
+    the layout. `exchange` is the time to send a token and fetch its result."""
+    experts, count = int(layout.max()) + 1, len(batches)
+    mean = np.empty((len(layout), experts))
+    covariance = np.empty((len(layout), experts, experts), np.float32)
+    trust = np.where(np.eye(experts), 1, count / (count + experts))
+    for number, layer in enumerate(layout):
+        slots = slots_of_choices(batches[:, :, number], layer, "even", 1)
+        tokens = count_in_rows(slots, layer.size)
+        by_slot = (costs.of_experts(tokens) + exchange * tokens) / costs.read
+        seconds = count_in_rows(np.tile(layer.ravel(), (count, 1)), experts, by_slot)
+        mean[number] = seconds.mean(0)
+        covariance[number] = trust * ((seconds - mean[number]).T @ (seconds - mean[number])) / count
+    return Demand(mean, covariance)
+
+
+def _exchange(costs: Costs, cluster: Cluster) -> float:
+    return 2 * max(costs.link * (1 - 1 / cluster.gpus), costs.network * (1 - 1 / cluster.nodes))
+
+
+def _candidates(
+    start: Ints, batches: Ints, costs: Costs, cluster: Cluster, effort: float
+) -> Iterator[Ints]:
+    (_, gpus, width), experts, reach = start.shape, int(start.max()) + 1, cluster.reach
+    starts = [start]
+    if gpus * width > experts:
+        starts.append(_with_cold_copies(start, batches, reach))
+    exchange = _exchange(costs, cluster)
+    for layout in starts:
+        demand = _demand_in_time(layout, batches, costs, exchange)
+        # What a pair on one GPU saves of both exchanges, in units of a GPU's time for experts.
+        worth = exchange * batches.shape[1] / (costs.read * demand.mean.sum(1))
+        demand = demand.per_gpu(gpus)
+        assert demand.covariance is not None
+        for weight in TRAFFIC_WEIGHTS:
+            covariance = demand.covariance.copy()
+            for number in range(len(layout) if weight else 0):
+                ids = batches[:, :, number].reshape(-1, batches.shape[3])
+                together = pair_counts(ids, ids, experts) * (1 - np.eye(experts)) / len(ids)
+                covariance[number] -= weight * worth[number] * gpus / width * together
+            swaps = start_swaps(Demand(demand.mean, covariance), layout, None)
+            swaps.confine(reach)
+            part = effort / len(starts) / len(TRAFFIC_WEIGHTS)
+            rounds = attempts_and_rounds(demand, gpus, gpus * width, part)[1]
+            swaps.anneal(rounds, HEAT, np.random.default_rng(0))
+            yield np.sort(swaps.layout, axis=2)
+
+
+def _with_cold_copies(start: Ints, batches: Ints, reach: int) -> Ints:
+    """Each spare slot holds one of the coldest experts nearby, which is seldom read."""
+    layout, width, experts = start.copy(), start.shape[2], int(start.max()) + 1
+    for number, (layer, slots) in enumerate(
+        zip(layout, slots_of_experts(start, experts), strict=True)
+    ):
+        load = np.bincount(batches[:, :, number].ravel(), minlength=experts) + 1.0
+        for slot in slots[:, 1:][slots[:, 1:] >= 0]:
+            gpu = slot // width
+            nearby = np.setdiff1d(start[number, gpu - gpu % reach :][:reach], layer[gpu])
+            if len(nearby):
+                layer[gpu, slot % width] = coldest = nearby[load[nearby].argmin()]
+                load[coldest] *= 2
+    return layout

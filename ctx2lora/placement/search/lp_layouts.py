@@ -1,0 +1,112 @@
+"""Layouts for the best split of each batch.
+
+That split passes load between GPUs that share an expert. So the experts with several copies are
+laid end to end round the GPUs, and load can pass from any GPU to any other.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from ctx2lora.placement.cost.demand import Demand
+from ctx2lora.placement.cost.splitting import COARSE, best_loads
+from ctx2lora.placement.layouts import FREE, Floats, Ints, at_slots
+from ctx2lora.placement.search.copies import by_need
+from ctx2lora.placement.search.planner import (
+    HEAT,
+    attempts_and_rounds,
+    fitting_need,
+    search,
+    start_swaps,
+)
+
+# Whether an expert starts where the one before ended, and how much less load and fewer heavy
+# experts a GPU gets if it shares none. Each layer takes the best for imagined batches.
+VARIANTS = ((True, 0.2, 0.3), (True, 0.1, 0.5), (False, 0.1, 0.0), (True, 0.3, 0.3))
+# The spread of the logarithm of an expert's load between two workloads of DeepSeek's.
+DRIFT = 0.3
+IMAGINED_BATCHES = 128
+
+
+def search_rings(demand: Demand, gpus: int, slots: int, effort: float) -> Ints:
+    if slots == demand.mean.shape[1] or gpus == 1:
+        return search(demand, gpus, slots, None, effort)
+    even = search(demand, gpus, slots, None, effort / 4)
+    demand = demand.per_gpu(gpus)
+    random, candidates = np.random.default_rng(0), [even]
+    _, rounds = attempts_and_rounds(demand, gpus, slots, effort / 2 / len(VARIANTS))
+    copies = by_need(fitting_need(demand, gpus, slots, None), gpus, slots, None)
+    for number, (overlaps, relief, caution) in enumerate(VARIANTS):
+        layout = even.copy()
+        for layer, (load, counts) in enumerate(zip(demand.mean, copies, strict=True)):
+            # The ring's order matters by chance, so each variant has its own.
+            weight = load * np.exp(bool(number) * DRIFT * random.standard_normal(len(load)))
+            if (ring := _ring(weight, counts, even.shape[1:], overlaps, random)) is not None:
+                layout[layer] = _filled(ring, load, counts)
+        swaps = start_swaps(demand, layout, None)
+        is_alone = (at_slots(copies, layout) == 1).all(2)
+        surcharge = demand.mean * (2 * relief + caution * demand.mean)
+        swaps.hold_copies(is_alone[:, :, None] * surcharge[:, None])
+        swaps.anneal(rounds, 0 if demand.covariance is None else HEAT, random)
+        candidates.append(np.sort(swaps.layout, axis=2))
+    best = expected_peaks(demand, candidates).argmin(0)
+    chosen: Ints = np.stack(candidates)[best, np.arange(len(even))]
+    return chosen
+
+
+def expected_peaks(demand: Demand, layouts: list[Ints]) -> Floats:
+    """[layouts, layers]: imbalance under the best split, on batches that vary and drift."""
+    random, peaks = np.random.default_rng(0), np.zeros((len(layouts), len(demand.mean)))
+    for layer, mean in enumerate(demand.mean):
+        own, shared = random.standard_normal((2, IMAGINED_BATCHES, len(mean)))
+        if demand.covariance is not None:
+            values, vectors = np.linalg.eigh(demand.covariance[layer])
+            mean = np.maximum(mean + shared @ (vectors * np.sqrt(np.maximum(values, 0))).T, 0)
+        batches = mean * np.exp(DRIFT * own)
+        for number, layout in enumerate(layouts):
+            loads = best_loads(batches, layout[layer], COARSE)
+            peaks[number, layer] = loads.max(1).sum() / (loads.mean(1).sum() or 1)
+    return peaks
+
+
+def _laps(gpus: int, random: np.random.Generator) -> Iterator[int]:
+    """Round once, and then in other orders, which makes short cuts."""
+    yield from chain(range(gpus), [0])
+    while True:
+        yield from random.permutation(gpus).tolist()
+
+
+def _ring(
+    load: Floats, copies: Ints, shape: tuple[int, ...], overlaps: bool, random: np.random.Generator
+) -> Ints | None:
+    """One layer with only the experts that have several copies. None if they found no room."""
+    (gpus, width), layer = shape, np.full(shape, FREE)
+    filled, laps = np.zeros(gpus, np.int64), _laps(gpus, random)
+    shared = np.flatnonzero(copies > 1)
+    shared = shared[np.argsort(-load[shared], kind="stable")]
+    taken: list[int] = []
+    # Heavy and light in turn, since a light one can pass on little.
+    for expert in np.stack([shared, shared[::-1]], 1).ravel()[: len(shared)]:
+        if (filled < width).sum() < copies[expert]:
+            return None
+        taken = [gpu for gpu in taken[-1:] if overlaps and filled[gpu] < width]
+        while len(taken) < copies[expert]:
+            if filled[gpu := next(laps)] < width and gpu not in taken:
+                taken.append(gpu)
+        layer[taken, filled[taken]] = expert
+        filled[taken] += 1
+    return layer
+
+
+def _filled(layer: Ints, load: Floats, copies: Ints) -> Ints:
+    """The other experts, heaviest first, each on the lightest GPU with room."""
+    filled = (layer != FREE).sum(1)
+    totals = np.where(layer == FREE, 0, (load / copies)[layer]).sum(1)
+    single = np.flatnonzero(copies == 1)
+    for expert in single[np.argsort(-load[single], kind="stable")]:
+        gpu = np.where(filled < layer.shape[1], totals, np.inf).argmin()
+        layer[gpu, filled[gpu]] = expert
+        totals[gpu] += load[expert]
+        filled[gpu] += 1
+    return layer

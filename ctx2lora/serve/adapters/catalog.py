@@ -1,0 +1,206 @@
+"""The names that a request can ask for: those that were loaded, and the adapter folder's."""
+
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.directory import AdapterDirectory, Look, is_folder_name
+from ctx2lora.adapters.mixture import Name, mixture_of
+from ctx2lora.adapters.pool import Registration
+from ctx2lora.engine.text.fair_share import Turns, parts_of
+from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.io.prompts import BASE_NAME
+from ctx2lora.model.runtime import LoraRuntime
+from ctx2lora.serve.adapters import document_folders
+from ctx2lora.serve.api.protocol import ApiError, Model, no_such_model
+
+# A folder that changed more recently may be in the middle of a copy.
+QUIET_SECONDS, LOOKS = 0.5, 5
+_NOT_OURS = "is a folder that the server did not make, or that has been changed since"
+
+
+@dataclass
+class _Version:
+    """The state of a folder that the pool knows."""
+
+    look: Look
+    is_outdated: bool = False  # the folder has changed since, and has not come to rest
+
+
+class Catalog:
+    """Any thread may call it. It reads the disk, and `resolve` may wait."""
+
+    def __init__(self, runtime: LoraRuntime, base_name: str, folder: Path | None) -> None:
+        self._runtime, self._pool, self.base_name = runtime, runtime.pool, base_name
+        self.directory = None if folder is None else AdapterDirectory(folder)
+        self._versions = WeakKeyDictionary[Registration, _Version]()
+        self._changing, self._writing = threading.Lock(), threading.Lock()
+        self._updates = Turns(total=1, each=1)
+        # A file may be in a wider dtype than the pool, and hold copies of both token tables.
+        budget, table = self._pool.budget_bytes, runtime.model.get_input_embeddings().weight
+        self.max_weights_bytes = budget and 4 * budget + 8 * table.numel()
+
+    def names(self) -> list[str]:
+        loaded = (name for name in self._pool.names if self.is_loaded(name))
+        stored = self.directory.names() if self.directory else ()
+        return list(dict.fromkeys([self.base_name, *loaded, *stored]))
+
+    def has(self, name: str) -> bool:
+        return name == self.base_name or self.is_loaded(name) or self._is_stored(name)
+
+    def is_loaded(self, name: str) -> bool:
+        """By an option or a route, which hides a folder of that name."""
+        registration = self._pool.get(name)
+        return registration is not None and registration not in self._versions
+
+    def resolve(self, model: Model | None) -> Name | None:
+        """What the pool calls it, up to date with the folder. None is the base model."""
+        if model is None or model in (self.base_name, BASE_NAME):
+            return None
+        try:
+            name = model if isinstance(model, str) else mixture_of(model)
+            for part in parts_of(name):
+                if not self.is_loaded(part):
+                    self._follow(part)
+        except Ctx2LoraError as error:
+            raise ApiError(400, str(error), "model") from None
+        return name
+
+    def has_changed(self, name: Name) -> bool:
+        """Since `resolve`."""
+        return not all(
+            self.is_loaded(part) or self._is_current(part, self._look(part))
+            for part in parts_of(name)
+        )
+
+    def check_can_keep(self, name: str) -> None:
+        assert self.directory is not None
+        if not is_folder_name(name) or len(name.encode()) > 255:
+            raise ApiError(
+                400,
+                f"{name!r} cannot name a folder; choose a printable name of up to 255 bytes, "
+                "with no slash and no dot at its start",
+                "name",
+            )
+        if not document_folders.may_write(self.directory.root / name):
+            raise ApiError(400, f"{name!r} {_NOT_OURS}; choose another name", "name")
+
+    def keep(self, adapter: Adapter, name: str) -> None:
+        assert self.directory is not None
+        if (size := self._runtime.bytes_for(adapter)) > (self._pool.budget_bytes or size):
+            raise Ctx2LoraError(f"the adapter's {size:,} bytes do not fit; raise --pool-mb")
+        with self._writing:
+            self.check_can_keep(name)  # again, since the document took a while
+            document_folders.write(adapter, self.directory.root / name)
+            look = self._look(name)
+        if look is None or not self._register(name, look, over_a_loaded_one=True):
+            raise being_written(name)
+
+    def remove(self, name: str) -> None:
+        if self.is_loaded(name):
+            self._pool.delete(name)
+        elif self.directory is None or not self._is_stored(name):
+            raise no_such_model(name, "lora_name")
+        elif document_folders.delete(self.directory.root / name):
+            self._drop(name)
+        else:
+            message = f"{name!r} {_NOT_OURS}, so it is served until its owner removes it"
+            raise ApiError(400, message, "lora_name")
+
+    def _look(self, name: str) -> Look | None:
+        return self.directory.look(name) if self.directory else None
+
+    def _is_stored(self, name: str) -> bool:
+        return self.directory is not None and self.directory.has(name)
+
+    def _version(self, name: str) -> _Version | None:
+        registration = self._pool.get(name)
+        return None if registration is None else self._versions.get(registration)
+
+    def _held_version(self, name: str) -> _Version | None:
+        """One whose weights are in the pool, and so can answer whatever happens to its files."""
+        registration = self._pool.get(name)
+        return self._versions.get(registration) if registration and registration.resident else None
+
+    def _is_current(self, name: str, look: Look | None) -> bool:
+        version = self._version(name)
+        return version is not None and version.look.has_the_files_of(look)
+
+    def _follow(self, name: str) -> None:
+        """Brings the pool up to date with the folder, once that is at rest."""
+        if (look := self._look(name)) is None or not look.is_whole:
+            with self._writing:  # we may be replacing it ourselves
+                look = self._look(name)
+        held = self._held_version(name)
+        # In a training that never pauses, only the first requests wait for the full time.
+        for _ in range(1 if held and held.is_outdated else LOOKS):
+            if self._is_current(name, look):
+                return
+            if look is None or not (look.is_whole or held):
+                break
+            # The folder's clock may be ahead of ours.
+            time.sleep(min(max(look.last_change + QUIET_SECONDS - time.time(), 0), QUIET_SECONDS))
+            before, look = look, self._look(name)
+            if look != before:
+                continue
+            if look is None or not look.is_whole:
+                break
+            if self._update(name, look):
+                return
+        else:
+            if (held := self._held_version(name)) is None:
+                raise being_written(name)
+            held.is_outdated = True
+            return
+        self._drop(name)
+        raise no_such_model(name)
+
+    def _update(self, name: str, look: Look) -> bool:
+        """False if the folder changed while it was read. The earlier version then stays."""
+        try:
+            if self._held_version(name) is None:
+                return self._register(name, look)
+            with self._updates.turn(name):
+                return self._register(name, look, reads_weights=True)
+        except Ctx2LoraError:
+            if not look.has_the_files_of(self._look(name)):
+                return False
+            self._drop(name)
+            raise
+
+    def _register(
+        self, name: str, look: Look, *, reads_weights: bool = False, over_a_loaded_one: bool = False
+    ) -> bool:
+        if self._is_current(name, look):
+            return True
+        with prefixed(f"cannot load the adapter {name!r}"):
+            look.require_sizes(self.max_weights_bytes)
+            registration = self._runtime.stored(look.folder, is_dispensable=True)
+            registration.origin.text_files()
+            fitted = registration.origin.read() if reads_weights else None
+            # A file may have become a link since the look, and then we must not show what we read.
+            if not look.has_the_files_of(self._look(name)):
+                return False
+            with self._changing:
+                if self._is_current(name, look) or (self.is_loaded(name) and not over_a_loaded_one):
+                    return True
+                self._versions[registration] = _Version(look)
+                if fitted is None:
+                    self._pool.register(name, registration)
+                else:
+                    self._pool.put(name, registration, fitted, wait=False)
+        return True
+
+    def _drop(self, name: str) -> None:
+        """Of a folder that is gone or broken."""
+        if self._version(name) is not None:  # so that an unknown name never waits for the lock
+            with self._changing:
+                if self._version(name) is not None:
+                    self._pool.delete(name)
+
+
+def being_written(name: str) -> ApiError:
+    return ApiError(503, f"the adapter {name!r} is being written; try again", "model")

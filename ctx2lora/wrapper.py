@@ -1,0 +1,298 @@
+"""A transformers model whose every row can use its own adapter."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from ctx2lora.adapters.mixture import Name, mixture_of
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.errors import Ctx2LoraError, brief, require_whole
+from ctx2lora.io.prompts import BASE_NAME
+from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.model.call import Call
+from ctx2lora.model.changes import converting, evict_outdated
+from ctx2lora.model.compiled import Compiled
+from ctx2lora.model.layout import UNKNOWN
+from ctx2lora.model.patch.registry import is_patched
+from ctx2lora.model.patch.stray_names import STRAY_NAMES
+from ctx2lora.model.pipelines import let_pipelines_take_names
+from ctx2lora.model.rows.probe import forget_failure, layout_of
+from ctx2lora.model.runtime import LoraRuntime, Source
+from ctx2lora.model.sites import dtype_of
+from ctx2lora_kernels.core.backends import KERNEL_DTYPES
+
+AdapterNames = Sequence[str | Mapping[str, float] | None] | None
+_SETTINGS_METHODS = ("can_generate", "_prepare_generation_config")
+
+
+class MultiLoraModel(nn.Module):
+    """Wraps and patches a loaded model, for inference. Any thread may call any method.
+
+    `pool_bytes` reserves that much for adapters on each of the model's devices, and the least
+    recently used ones make room for others; without it the pool grows as needed.
+    `adapter_dtype` is the pool's dtype, by default the model's.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        pool_bytes: int | None = None,
+        adapter_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if isinstance(model, str | os.PathLike):
+            raise Ctx2LoraError("expected a loaded model; for a name, use from_pretrained")
+        if hasattr(model, "peft_config"):
+            raise Ctx2LoraError(
+                "the model holds PEFT adapters; wrap the base model and use load_adapter"
+            )
+        pool_bytes = None if pool_bytes is None else require_whole("pool_bytes", pool_bytes)
+        if adapter_dtype not in (None, *KERNEL_DTYPES):
+            raise Ctx2LoraError(
+                f"adapter_dtype must be one of {KERNEL_DTYPES}, not {brief(adapter_dtype)}"
+            )
+        self._runtime = LoraRuntime(model, pool_bytes, adapter_dtype)
+        self._runtime.patch.prepare_for_calls()
+        self.model: Any = model
+        self.training = model.training
+        self._compiled: Compiled | None = None
+        self._default_names: AdapterNames = None  # only in the copy that a pipeline gets
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        pool_bytes: int | None = None,
+        adapter_dtype: torch.dtype | None = None,
+        quantize: Literal["int8", "int4"] | None = None,
+        activations: Literal["int8"] | None = None,
+        **transformers_kwargs: Any,
+    ) -> Self:
+        """Load a model as the class that it was saved from, and wrap it.
+
+        A quantised checkpoint stays packed, and `quantize` packs a float one. `activations` rounds
+        the input of the packed weights on a CPU, which is faster and no longer exact.
+        """
+        model = load_model(name, quantize=quantize, activations=activations, **transformers_kwargs)
+        return cls(model, pool_bytes, adapter_dtype)
+
+    @property
+    def config(self) -> Any:
+        return self.model.config
+
+    @property
+    def generation_config(self) -> Any:
+        return self.model.generation_config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        self.model.generation_config = config
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtype_of(self)
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """Every name that a call may use."""
+        return self._runtime.pool.names
+
+    @property
+    def loaded_adapters(self) -> tuple[str, ...]:
+        """Those that are in the pool now."""
+        return self._runtime.pool.resident_names
+
+    def load_adapter(
+        self,
+        source: Source,
+        adapter_name: str,
+        *,
+        subfolder: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        """Load a PEFT folder, hub id or `Adapter`, replacing any adapter of that name.
+
+        An adapter that cannot be applied in full is refused, and nothing changes.
+        """
+        self._runtime.load(source, adapter_name, subfolder, revision)
+
+    def register_adapter(
+        self,
+        source: Source,
+        adapter_name: str,
+        *,
+        subfolder: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        """Like `load_adapter`, but the weights are read and checked on first use."""
+        self._runtime.register(source, adapter_name, subfolder, revision)
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        """Forget an adapter. Calls that are using it finish with it."""
+        if not isinstance(adapter_name, str):
+            raise Ctx2LoraError(f"{brief(adapter_name)} cannot name an adapter")
+        self._runtime.pool.delete(adapter_name)
+
+    def compile(
+        self,
+        *,
+        fullgraph: bool = True,
+        dynamic: bool | None = None,
+        backend: str | Callable[..., Any] = "inductor",
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Compile the inner forward, and `generate`'s decode step with a static cache.
+
+        The arguments are `torch.compile`'s; mode="reduce-overhead" replays CUDA graphs. Which rows
+        use which adapters never causes a recompilation, and sizes that vary soon turn symbolic.
+        """
+        given = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend, "mode": mode}
+        self._compiled = Compiled(self.model, given | {"options": options})
+
+    def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
+        """The model's forward. Each row names an adapter, weighs several, or has None."""
+        adapter_names = self._default_names if adapter_names is None else adapter_names
+        with self._calling(adapter_names, args, kwargs, generates=False) as call:
+            return call.forward(args, kwargs)
+
+    def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
+        """The model's `generate`, with one adapter name a prompt, however many beams it gets."""
+        if not hasattr(self.model, "generate"):
+            raise Ctx2LoraError(f"a {type(self.model).__name__} cannot generate")
+        adapter_names = self._default_names if adapter_names is None else adapter_names
+        config = args[1] if len(args) > 1 else kwargs.get("generation_config")
+
+        def setting(name: str) -> Any:
+            configs = (config, self.model.generation_config)
+            values = (kwargs.get(name), *(getattr(each, name, None) for each in configs))
+            return next((value for value in values if value is not None), None)
+
+        if "paged" in (setting("cache_implementation") or "") and adapter_names is not None:
+            raise Ctx2LoraError(
+                "paged generation regroups the rows, so it cannot take adapter_names"
+            )
+        copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
+        if self._compiled and not {"cache", "past_key_values"} & kwargs.keys():
+            kwargs.setdefault("cache_implementation", "static")
+        with self._calling(adapter_names, args, kwargs, generates=True, copies=copies) as call:
+            return call.generate(args, kwargs, setting)
+
+    def __getattr__(self, name: str) -> Any:
+        """The model's settings, which pipelines read. Its methods would run with no adapter."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "model" or name.startswith("__") or not hasattr(self.model, name):
+                raise
+            if callable(found := getattr(self.model, name)) and name not in _SETTINGS_METHODS:
+                raise
+            return found
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with converting(self._runtime.pool):
+            super()._apply(fn, recurse)
+        self._runtime.pool.move(fn)
+        self._runtime.follow_dtype()
+        return self
+
+    @contextmanager
+    def _calling(
+        self,
+        names: AdapterNames,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        *,
+        generates: bool,
+        copies: int = 1,
+    ) -> Iterator[Call]:
+        runtime, compiled = self._runtime, self._compiled
+        runtime.check()
+        main_input = self._main_input(args, kwargs)
+        rows = checked_names(names, None if main_input is None else len(main_input))
+        slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
+        if slots and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise Ctx2LoraError(
+                "a call's tables do not outlive it; "
+                'for CUDA graphs, use compile(mode="reduce-overhead")'
+            )
+        evict_outdated(runtime.pool, slots)
+        with torch.no_grad(), runtime.pool.pin(list(slots)) as pinned:
+            ids = [-1 if name is None else slots[name] for name in rows]
+            # Given a static cache, transformers may compile the decode step of its own accord.
+            may_compile = generates or compiled is not None
+            # One graph serves every mix of adapters, so even a bare batch needs to know its rows.
+            needs_rows = len(set(ids)) > 1 or compiled is not None
+            layout = UNKNOWN
+            if slots or needs_rows:
+                layout = layout_of(
+                    self.model,
+                    runtime.patch,
+                    args,
+                    kwargs,
+                    len(ids),
+                    generates=generates,
+                    needs_rows=needs_rows,
+                )
+            batch = AdaptedBatch(pinned, ids, copies, may_compile, layout)
+            try:
+                with runtime.patch.running(batch):
+                    yield Call(runtime, batch, main_input, kwargs, compiled)
+            except Exception:
+                forget_failure(runtime.patch, layout)
+                raise
+
+    def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        names = (
+            getattr(self.model, "main_input_name", ""),
+            "inputs",
+            "inputs_embeds",
+            "attention_mask",
+        )
+        candidates = [*args[:1], *map(kwargs.get, names), *kwargs.values()]
+        return next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
+
+
+def _with_default_names(model: Any, names: AdapterNames) -> MultiLoraModel | None:
+    if not isinstance(model, MultiLoraModel):
+        if isinstance(model, nn.Module) and is_patched(model) and not hasattr(model, "peft_config"):
+            raise Ctx2LoraError(STRAY_NAMES)
+        return None
+    twin = copy.copy(model)  # it shares the model and the adapters
+    twin._default_names = names
+    return twin
+
+
+let_pipelines_take_names(_with_default_names)
+
+
+def runtime_of(model: MultiLoraModel) -> LoraRuntime:
+    """For our other packages. An attribute would be public for good."""
+    return model._runtime
+
+
+def checked_names(names: AdapterNames, rows: int | None) -> list[Name | None]:
+    if names is None:
+        return [None] * (1 if rows is None else rows)
+    # An iterator would be used up by the check, and a set has no order.
+    is_list = isinstance(names, Sequence) and not isinstance(names, str)
+    if not is_list or not all(
+        isinstance(name, str | Mapping | None) and name != "" for name in names
+    ):
+        raise Ctx2LoraError(
+            f"adapter_names must list a name, a mixture or None for each row, not {brief(names)}"
+        )
+    if rows is not None and len(names) != rows:
+        raise Ctx2LoraError(f"got {len(names)} adapter_names for a batch of {rows} rows")
+    named = (mixture_of(name) if isinstance(name, Mapping) else name for name in names)
+    return [None if name == BASE_NAME else name for name in named]
