@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora import MultiLoraModel
-from ctx2lora.bench.model_base import real_text
+from ctx2lora.bench.models.model_base import real_text
 
 ROWS, LENGTH = 8, 128
 
@@ -42,7 +42,7 @@ def main(name: str, *files: str) -> None:
         report(weights, "exact", ours(source, quantize=quantize))
         report(weights, "int8 activations", ours(source, quantize=quantize, activations="int8"))
         if quantize is None:
-            from ctx2lora.bench.llama_cpp_process import all_logits
+            from ctx2lora.bench.models.llama_cpp_process import all_logits
 
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 theirs = process.submit(all_logits, source, ids.tolist(), torch.get_num_threads())

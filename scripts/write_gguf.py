@@ -9,7 +9,7 @@ from pathlib import Path
 
 import llama_cpp
 
-from ctx2lora.bench.gguf_writer import write_gguf
+from ctx2lora.bench.models.gguf_writer import write_gguf
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 

@@ -5,7 +5,7 @@ import json
 import random
 from pathlib import Path
 
-from ctx2lora.bench.needles import needle_record
+from ctx2lora.bench.documents.needles import needle_record
 from ctx2lora.io.writing import write_text
 
 

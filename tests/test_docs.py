@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ctx2lora.bench.server_process import serving
+from ctx2lora.bench.serving.server_process import serving
 from ctx2lora.cli import main
 
 ROOT = Path(__file__).parents[1]

@@ -23,8 +23,8 @@ def tune(
 ) -> None:
     """Time the GPU kernels' tiles on this card, and keep the fastest."""
     target = start_torch(device)
-    from ctx2lora.bench import tune as tuner
-    from ctx2lora.bench.gpu_shapes import DENSE, MOE, config_of
+    from ctx2lora.bench.gpu import tune as tuner
+    from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, config_of
     from ctx2lora.checkpoints.loading import load_config
     from ctx2lora_kernels.core.tuning_table import table_path
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from ctx2lora.bench import OURS, SMALL_MODEL
-from ctx2lora.bench.engine_timing import on_engine
-from ctx2lora.bench.generation import generating, peft_variants
-from ctx2lora.bench.needles import CHECKPOINT, needle_record
-from ctx2lora.bench.report import dtype_name
-from ctx2lora.bench.timing import Timing, compare
+from ctx2lora.bench.documents.needles import CHECKPOINT, needle_record
+from ctx2lora.bench.harness.report import dtype_name
+from ctx2lora.bench.harness.timing import Timing, compare
+from ctx2lora.bench.models.engine_timing import on_engine
+from ctx2lora.bench.models.generation import generating, peft_variants
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.engine.engine import Engine

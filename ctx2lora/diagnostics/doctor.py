@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora.bench.machine import device_name, versions
+from ctx2lora.bench.harness.machine import device_name, versions
 from ctx2lora.errors import first_line
 from ctx2lora_kernels import batched_lora, route, sort_by_expert
 from ctx2lora_kernels.attention.decode import decode_op

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 
-from ctx2lora.bench import gpu_model, graphs, tune, vllm_peers
-from ctx2lora.bench.gpu_shapes import DENSE, MOE, config_of
-from ctx2lora.bench.machine import versions
+from ctx2lora.bench.gpu import decode_step, graphs, tune
+from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, config_of
+from ctx2lora.bench.harness.machine import versions
+from ctx2lora.bench.ops import vllm_peers
 from ctx2lora.diagnostics import doctor
 
 Results = Iterator[dict[str, Any]]
@@ -31,13 +32,13 @@ def check(shard: str) -> Results:
     """`shard` is I/N. The goals come first, so that a run which ends early still lists them."""
     index, count = map(int, shard.split("/"))
     if not index:
-        yield {"versions": versions(), "goals": [*gpu_model.GOALS, *graphs.VLLM_GOALS]}
+        yield {"versions": versions(), "goals": [*decode_step.GOALS, *graphs.VLLM_GOALS]}
     for each in doctor.checks(DEVICE, [DTYPE], slice(index, None, count), on_cpu=False):
         yield asdict(each)
 
 
 def model(name: str) -> Results:
-    yield from map(asdict, gpu_model.run(name, DEVICE, DTYPE, IS_REHEARSAL))
+    yield from map(asdict, decode_step.run(name, DEVICE, DTYPE, IS_REHEARSAL))
 
 
 def ops() -> Results:

@@ -33,6 +33,6 @@ def cli(capsys):
 @pytest.fixture
 def quick_timing(monkeypatch):
     """Few copies and single calls, for tests that do not look at the times."""
-    monkeypatch.setattr("ctx2lora.bench.samplers.UNCACHED_BYTES", 30_000)
-    monkeypatch.setattr("ctx2lora.bench.samplers.SAMPLE_SECONDS", 0)
-    monkeypatch.setattr("ctx2lora.bench.machine._fastest", lambda *_: 0.01)
+    monkeypatch.setattr("ctx2lora.bench.harness.samplers.UNCACHED_BYTES", 30_000)
+    monkeypatch.setattr("ctx2lora.bench.harness.samplers.SAMPLE_SECONDS", 0)
+    monkeypatch.setattr("ctx2lora.bench.harness.machine._fastest", lambda *_: 0.01)

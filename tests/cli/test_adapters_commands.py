@@ -136,7 +136,7 @@ def test_a_damaged_subset_is_named_and_leaves_nothing(cli, tmp_path, column, val
 
 
 def test_the_benchmark_checks_each_row(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("ctx2lora.bench.samplers.UNCACHED_BYTES", 10_000)
+    monkeypatch.setattr("ctx2lora.bench.harness.samplers.UNCACHED_BYTES", 10_000)
     write_subset(tmp_path / "sd", DIFFUSION)
     report = json.loads(
         cli("bench", "lora", "--lowra", tmp_path / "sd", "--rounds", 1, "--json").out

@@ -11,19 +11,13 @@ import torch
 from hypernetworks import authors_tensors, save_as_authors
 from tiny_models import tiny_model
 
-from ctx2lora.bench import (
-    OURS,
-    lora,
-    lora_peers,
-    moe,
-    placement,
-    placement_estimates,
-    placement_quality,
-    serving,
-)
-from ctx2lora.bench.shapes import LinearShape, MoeShape
-from ctx2lora.bench.targets import Target
-from ctx2lora.bench.timing import compare
+from ctx2lora.bench import OURS
+from ctx2lora.bench.harness.shapes import LinearShape, MoeShape
+from ctx2lora.bench.harness.targets import Target
+from ctx2lora.bench.harness.timing import compare
+from ctx2lora.bench.ops import lora, lora_peers, moe
+from ctx2lora.bench.placement import estimates, quality, suite
+from ctx2lora.bench.serving import throughput
 from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem
 from ctx2lora_kernels.testing.packed_cases import Packing
 
@@ -136,7 +130,7 @@ def test_bench_model_on_a_moe_model(cli, saved, tmp_path):
 @pytest.mark.slow
 def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monkeypatch):
     pytest.importorskip("llama_cpp", reason="the extra llama-cpp is not installed")
-    monkeypatch.setattr("ctx2lora.bench.model_base.resident_bytes", lambda *_: (1, 0))
+    monkeypatch.setattr("ctx2lora.bench.models.model_base.resident_bytes", lambda *_: (1, 0))
     saved.tokenizer.save_pretrained(tmp_path)
     tiny_model(architecture, hidden_size=64).save_pretrained(tmp_path)
     options = ["--batch=2x9", "--rounds=1", "--dtype=float32", "--json"]
@@ -151,7 +145,7 @@ def test_a_crash_in_another_process_gives_one_line(cli, monkeypatch):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             process.submit(os._exit, 1).result()
 
-    monkeypatch.setattr(placement, "run", crash)
+    monkeypatch.setattr(suite, "run", crash)
     result = cli("bench", "placement")
     assert result.status == 1
     (line,) = result.err.splitlines()
@@ -176,8 +170,8 @@ def figures_of(result):
 
 @pytest.mark.slow
 def test_bench_serve(cli, saved, monkeypatch):
-    monkeypatch.setattr(serving, "CLIENTS", 3)
-    monkeypatch.setattr(serving, "OUTPUT_TOKENS", 4)
+    monkeypatch.setattr(throughput, "CLIENTS", 3)
+    monkeypatch.setattr(throughput, "OUTPUT_TOKENS", 4)
     figures = figures_of(
         cli("bench", "serve", saved.model, "--requests=12", "--adapters=20", "--rounds=1", "--json")
     )
@@ -198,22 +192,22 @@ def test_bench_doc(cli, saved, tmp_path):
 
 @pytest.mark.slow
 def test_bench_placement(cli, monkeypatch, tmp_path):
-    write = placement.write_synthetic
-    monkeypatch.setattr(placement_quality, "EPLB_ON_GRANITE", {(4, 32): (1.1547, 1.3224)})
-    monkeypatch.setattr(placement_estimates, "KERNEL_SIZES", (4,))
-    monkeypatch.setattr(placement_estimates, "REPLAY_SIZES", (2,))
-    monkeypatch.setattr(placement_estimates, "REPLAY_ROUNDS", 1)
+    write = suite.write_synthetic
+    monkeypatch.setattr(quality, "EPLB_ON_GRANITE", {(4, 32): (1.1547, 1.3224)})
+    monkeypatch.setattr(estimates, "KERNEL_SIZES", (4,))
+    monkeypatch.setattr(estimates, "REPLAY_SIZES", (2,))
+    monkeypatch.setattr(estimates, "REPLAY_ROUNDS", 1)
     monkeypatch.setattr(
-        placement, "write_synthetic", lambda path, _, layers, experts: write(path, 4, 1, experts)
+        suite, "write_synthetic", lambda path, _, layers, experts: write(path, 4, 1, experts)
     )
     for name in ("rebalancing_time", "planning_from_steps"):
-        monkeypatch.setattr(placement, name, partial(getattr(placement, name), layers=1))
+        monkeypatch.setattr(suite, name, partial(getattr(suite, name), layers=1))
     counts = [tmp_path / "a.json", tmp_path / "b.json"]
     for path, hot in zip(counts, (90, 50), strict=True):
         path.write_text(json.dumps({"logical_count": [[hot, *range(1, 16)]]}))
     figures = figures_of(cli("bench", "placement", *counts, "--json"))
     assert 0 < figures["part of the 288 slots that it changes"] < 0.5
-    assert figures["our EPLB against DeepSeek's, Granite"] < placement_quality.REPRODUCED_WITHIN
+    assert figures["our EPLB against DeepSeek's, Granite"] < quality.REPRODUCED_WITHIN
     assert sum("a and b" in name for name in figures) == 3
     assert sum("estimated over measured" in name for name in figures) == 2
     assert sum("from 1,000 steps" in name for name in figures) == 4

@@ -5,7 +5,7 @@ import pytest
 from release.surface import key_paths
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.shapes import MoeShape
+from ctx2lora.bench.harness.shapes import MoeShape
 
 RELEASED = Path(__file__).parents[1] / "release" / "0.1.0"
 MACHINE = {"device": "a CPU", "backend": "cpp", "versions": {"torch": "2.11", OURS: "0.1"}}
@@ -115,7 +115,7 @@ def test_bad_files(compare, new, cause):
 )
 def test_a_releases_output_pairs_with_ours(cli, compare, monkeypatch, file, command):
     monkeypatch.chdir(RELEASED)
-    monkeypatch.setattr("ctx2lora.bench.moe.SHAPES", {"granite": MoeShape(32, 8, 16, 8)})
+    monkeypatch.setattr("ctx2lora.bench.ops.moe.SHAPES", {"granite": MoeShape(32, 8, 16, 8)})
     new = json.loads(cli("bench", *command.split(), "--rounds=1", "--json").out)
     old = json.loads(Path(file).read_text())
     assert key_paths(old) <= key_paths(new)

@@ -10,10 +10,12 @@ import pytest
 import torch
 from tiny_models import tiny_model
 
-from ctx2lora.bench import OURS, moe_routing, plots, samplers
-from ctx2lora.bench.lora import slots_of
-from ctx2lora.bench.placement import write_synthetic
-from ctx2lora.bench.shapes import MoeShape
+from ctx2lora.bench import OURS
+from ctx2lora.bench.harness import plots, samplers
+from ctx2lora.bench.harness.shapes import MoeShape
+from ctx2lora.bench.ops import moe_routing
+from ctx2lora.bench.ops.lora import slots_of
+from ctx2lora.bench.placement.suite import write_synthetic
 from ctx2lora.cli import main
 from ctx2lora.cli.bench.options import swept
 from ctx2lora.placement import Trace
@@ -362,7 +364,7 @@ def test_a_profile_names_our_ops(bench, tmp_path, monkeypatch, command, op, back
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--quantize=int8"]], ids=["generate", "engine"])
 def test_a_models_profile_says_where_a_step_goes(bench, saved, tmp_path, monkeypatch, options):
-    monkeypatch.setattr("ctx2lora.bench.model_base.resident_bytes", lambda *_: (1, 0))
+    monkeypatch.setattr("ctx2lora.bench.models.model_base.resident_bytes", lambda *_: (1, 0))
     options = [*options, "--adapters=1", "--batch=2x9", "--profile", tmp_path / "trace.json"]
     for result in bench("model", saved.model, *options)["results"]:
         for part in ("qkv_proj", "attention", "down_proj", "head"):

@@ -9,7 +9,8 @@ import pytest
 from hypernetworks import authors_tensors, save_as_authors, words
 
 from ctx2lora.adapters.sources import write_tensors
-from ctx2lora.bench import SMALL_MODEL, needles
+from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.bench.documents import needles
 from ctx2lora.documents.evaluation import rouge_l
 
 

@@ -11,7 +11,7 @@ from tiny_models import save_adapter, tiny_model
 
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
 from ctx2lora.adapters.adapter import contents_of
-from ctx2lora.bench.needles import CHECKPOINT
+from ctx2lora.bench.documents.needles import CHECKPOINT
 from ctx2lora.documents.datasets import read_documents
 from ctx2lora.documents.hypernet.checkpoints import read_architecture
 from ctx2lora.io.prompts import read_prompts

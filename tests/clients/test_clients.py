@@ -14,7 +14,7 @@ from langchain_openai import ChatOpenAI
 from lm_eval.tasks import TaskManager
 
 import ctx2lora
-from ctx2lora.bench.server_process import serving
+from ctx2lora.bench.serving.server_process import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = Path(ctx2lora.__file__).parent / "demo_adapters"

@@ -22,7 +22,9 @@ from tiny_models import (
 )
 
 from ctx2lora import Engine, MultiLoraModel
-from ctx2lora.bench import samplers, server_process, timing, tune
+from ctx2lora.bench.gpu import tune
+from ctx2lora.bench.harness import samplers, timing
+from ctx2lora.bench.serving import server_process
 from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
 from ctx2lora.runner.capture import CudaCapture

@@ -1,7 +1,7 @@
 import torch
 from kernel_cases import needs_gpu
 
-from ctx2lora.bench.samplers import output_of_a_replay, sampler_of, waits_for_the_gpu
+from ctx2lora.bench.harness.samplers import output_of_a_replay, sampler_of, waits_for_the_gpu
 
 pytestmark = needs_gpu
 

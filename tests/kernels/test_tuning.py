@@ -84,8 +84,8 @@ def test_without_a_card_there_is_nothing_to_tune(capsys):
 @pytest.mark.slow
 def test_tune_writes_what_the_kernels_then_use_and_keeps_to_its_time(table, monkeypatch, capsys):
     """The clock moves by a second a look, and the last candidate is made the fastest."""
-    from ctx2lora.bench import tune
-    from ctx2lora.bench.timing import Timing
+    from ctx2lora.bench.gpu import tune
+    from ctx2lora.bench.harness.timing import Timing
 
     def compare(peers, *_, **__):
         return {"call": {name: Timing("", 1, 1 / (1 + n)) for n, name in enumerate(peers)}}
@@ -109,7 +109,7 @@ def test_tune_writes_what_the_kernels_then_use_and_keeps_to_its_time(table, monk
 @pytest.fixture
 def run_tune(monkeypatch):
     """`tune` on a workload that asks for two choices, whose timing picks the last candidate."""
-    from ctx2lora.bench import tune
+    from ctx2lora.bench.gpu import tune
 
     def result():
         for tokens in (1, 32):

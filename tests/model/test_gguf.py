@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench import SMALL_MODEL
-from ctx2lora.bench.gguf_writer import write_gguf
+from ctx2lora.bench.models.gguf_writer import write_gguf
 from ctx2lora.checkpoints.loading import load_config, load_model
 from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer
 from ctx2lora_kernels.testing.cases import relative_error

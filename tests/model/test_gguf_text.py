@@ -10,7 +10,7 @@ from tiny_models import byte_tokenizer, tiny_model
 from tokenizers.pre_tokenizers import ByteLevel
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.bench import gguf_writer
+from ctx2lora.bench.models import gguf_writer
 from ctx2lora.checkpoints.generation_config import templated
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer

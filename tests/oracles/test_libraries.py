@@ -231,7 +231,7 @@ def test_transformers_block_fp8(tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_computes_the_same_model(name, tmp_path):
     pytest.importorskip("llama_cpp", reason="it takes minutes to build; see ctx2lora[llama-cpp]")
-    from ctx2lora.bench.llama_cpp_process import generate
+    from ctx2lora.bench.models.llama_cpp_process import generate
 
     ids = torch.arange(200)[None] % 90 + 3
     for kinds, limit in ((["F32"], 3e-3), (TYPES, 0.1)):  # it rounds the cache, and the inputs

@@ -6,7 +6,7 @@ import torch
 from traces import has_repeats, shared_file
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.bench import placement_quality as benchmark
+from ctx2lora.bench.placement import quality as benchmark
 from ctx2lora.placement import Plan, Trace, plan, rebalance_experts, score
 from ctx2lora.placement.cost.demand import demand_of
 from ctx2lora.placement.layouts import by_gpu, traffic_split

@@ -6,7 +6,7 @@ from engine_traces import write_config
 from traces import has_repeats, records, write_archive
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.bench.placement_quality import granite_trace
+from ctx2lora.bench.placement.quality import granite_trace
 from ctx2lora.placement import Plan, TimeModel, Trace, plan, score
 from ctx2lora.placement.cost.batches import batches_of
 from ctx2lora.placement.cost.timing import costs_of

@@ -11,7 +11,7 @@ from unittest import mock
 
 import typer.main
 
-from ctx2lora.bench.server_process import serving
+from ctx2lora.bench.serving.server_process import serving
 from ctx2lora.cli import app, main
 
 PACKAGES = ("ctx2lora", "ctx2lora.placement", "ctx2lora_kernels")

@@ -21,8 +21,8 @@ from tiny_models import (
 )
 
 from ctx2lora import MultiLoraModel
-from ctx2lora.bench.server_process import serving
-from ctx2lora.bench.soak import KINDS, greedy, judge_by, soak
+from ctx2lora.bench.serving.server_process import serving
+from ctx2lora.bench.serving.soak import KINDS, greedy, judge_by, soak
 
 HI = [{"role": "user", "content": "Hi"}]
 CALL = '{"name": "Feed", "arguments": {"times": 2}}'

@@ -11,8 +11,8 @@ import torch
 from hypernetworks import authors_tensors, save_as_authors, words
 from tiny_models import oracle, save_adapter, tiny_model, word_tokenizer
 
-from ctx2lora.bench.server_process import serving
-from ctx2lora.bench.soak import greedy
+from ctx2lora.bench.serving.server_process import serving
+from ctx2lora.bench.serving.soak import greedy
 
 WEIGHTS = "adapter_model.safetensors"
 

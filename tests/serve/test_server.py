@@ -15,8 +15,8 @@ from hypernetworks import authors_tensors, save_as_authors, words
 from tiny_models import oracle, save_adapter, tiny_model, word_tokenizer
 
 from ctx2lora import Hypernetwork
-from ctx2lora.bench.server_process import serving
-from ctx2lora.bench.soak import greedy
+from ctx2lora.bench.serving.server_process import serving
+from ctx2lora.bench.serving.soak import greedy
 from ctx2lora.cli import main
 from ctx2lora.cli.loading import load_base
 from ctx2lora.serve.server import bind

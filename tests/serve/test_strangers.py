@@ -13,8 +13,8 @@ import pytest
 import torch
 from tiny_models import BYTE_VOCABULARY, byte_tokenizer, oracle, save_adapter, tiny_model
 
-from ctx2lora.bench.server_process import serving
-from ctx2lora.bench.soak import greedy
+from ctx2lora.bench.serving.server_process import serving
+from ctx2lora.bench.serving.soak import greedy
 from ctx2lora.serve.chat import timed
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"

@@ -24,8 +24,8 @@ from ctx2lora.cli.options import (
 from ctx2lora.errors import Ctx2LoraError
 
 if TYPE_CHECKING:
-    from ctx2lora.bench.contest import Settings
-    from ctx2lora.bench.report import Report
+    from ctx2lora.bench.harness.comparison import Settings
+    from ctx2lora.bench.harness.report import Report
 
 app = typer.Typer(help="Time kernels, ours and yours, against their peers and the roofline.")
 app.command()(ops.lora)
@@ -70,7 +70,7 @@ def model(
     announce("Loading the model and its peers")
 
     def measure(settings: "Settings") -> "Report":
-        from ctx2lora.bench.model import run
+        from ctx2lora.bench.models.model import run
 
         return run(
             model,
@@ -98,7 +98,7 @@ def adapters(
 ) -> None:
     """Loading adapters, and having thousands of them."""
     target = start_torch(device)
-    from ctx2lora.bench.adapter_pool import run
+    from ctx2lora.bench.serving.adapter_pool import run
 
     with activity() as say:
         report = run(model, dtype.resolve(), target, loads, rounds, say)
@@ -120,7 +120,7 @@ def serve(
 ) -> None:
     """The server under load, on loopback."""
     target = start_torch(device)
-    from ctx2lora.bench.serving import run
+    from ctx2lora.bench.serving.throughput import run
 
     with activity() as say:
         report = run(model, dtype.resolve(), target, requests, rounds, adapters, rate, say)
@@ -138,7 +138,7 @@ def vllm(
     as_json: JsonOption = False,
 ) -> None:
     """A decode step inside vLLM, with our LoRA kernels and with its own."""
-    from ctx2lora.bench.vllm_engine import run
+    from ctx2lora.bench.models.vllm_engine import run
 
     with activity() as say:
         report = run(model, rows or [1, 8, 32], dtype.resolve(), rounds, say)
@@ -158,8 +158,8 @@ def doc(
 ) -> None:
     """Turning a document into an adapter, against keeping it in the prompt."""
     target = start_torch(device)
-    from ctx2lora.bench.documents import run
-    from ctx2lora.bench.needles import CHECKPOINT
+    from ctx2lora.bench.documents.hypernetwork import run
+    from ctx2lora.bench.documents.needles import CHECKPOINT
 
     with activity() as say:
         lengths = tokens or [1000, 10_000]
@@ -183,7 +183,7 @@ def distill(
     if len(rows := list(read_documents(data, need_responses=True))[skip:]) < documents:
         raise Ctx2LoraError(f"{data} has {len(rows)} documents after {skip}, not {documents}")
     target = start_torch(device)
-    from ctx2lora.bench.distillation import run
+    from ctx2lora.bench.documents.distillation import run
 
     chosen = [rows[number * len(rows) // documents] for number in range(documents)]
     with activity(log_every=30) as say:
@@ -203,7 +203,7 @@ def placement(
     as_json: JsonOption = False,
 ) -> None:
     """The planner against EPLB, its estimates of time, and what reading and recording cost."""
-    from ctx2lora.bench.placement import run
+    from ctx2lora.bench.placement.suite import run
 
     with activity() as say:
         report = run(counts or [], model, say)

@@ -20,7 +20,7 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """What has changed between two runs, and whether that is more than noise."""
-    from ctx2lora.bench.changes import changes, differences, read_run
+    from ctx2lora.bench.harness.changes import changes, differences, read_run
 
     runs = read_run(old), read_run(new)
     found, warnings = changes(*runs, threshold), list(differences(*runs))

@@ -11,8 +11,8 @@ from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import ActivationsOption
 
 if TYPE_CHECKING:
-    from ctx2lora.bench.contest import Settings
-    from ctx2lora.bench.report import Report
+    from ctx2lora.bench.harness.comparison import Settings
+    from ctx2lora.bench.harness.report import Report
 
 MOST_RANK, MOST_ROWS = 512, 1 << 16
 
@@ -79,8 +79,8 @@ def lora(
     )
 
     def measure(settings: "Settings") -> "Report":
-        from ctx2lora.bench import lora as on_shapes
-        from ctx2lora.bench import lowra as on_subset
+        from ctx2lora.bench.ops import lora as on_shapes
+        from ctx2lora.bench.ops import lowra as on_subset
         from ctx2lora_kernels.testing.packed_cases import Packing
 
         if lowra:
@@ -117,7 +117,7 @@ def moe(
     counts = swept("--tokens", tokens)
 
     def measure(settings: "Settings") -> "Report":
-        from ctx2lora.bench.moe import Sweep, run
+        from ctx2lora.bench.ops.moe import Sweep, run
         from ctx2lora_kernels.testing.packed_cases import Packing
 
         sweep = Sweep(shape or [], model, counts, trace or [], phase)
@@ -147,7 +147,7 @@ def attention(
     sizes = swept("--rows", rows), swept("--tokens", tokens), swept("--context", context, least=0)
 
     def measure(settings: "Settings") -> "Report":
-        from ctx2lora.bench.attention import Sweep, run
+        from ctx2lora.bench.ops.attention import Sweep, run
 
         return run(Sweep(shape or [], model, *sizes, window), settings)
 

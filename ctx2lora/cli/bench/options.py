@@ -18,8 +18,8 @@ from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
 from ctx2lora.errors import Ctx2LoraError
 
 if TYPE_CHECKING:
-    from ctx2lora.bench.contest import Settings
-    from ctx2lora.bench.report import Report
+    from ctx2lora.bench.harness.comparison import Settings
+    from ctx2lora.bench.harness.report import Report
 
 RoundsOption = Annotated[int, typer.Option(min=1, help="How often each peer is timed.")]
 
@@ -93,9 +93,9 @@ class Harness:
         device, peers = start_torch(self.device), peers or Peers()
         import torch
 
-        from ctx2lora.bench.contest import Settings
-        from ctx2lora.bench.profiling import Profile
-        from ctx2lora.bench.user_peers import load_peers
+        from ctx2lora.bench.harness.comparison import Settings
+        from ctx2lora.bench.harness.profiling import Profile
+        from ctx2lora.bench.harness.user_peers import load_peers
 
         profile = Profile(device) if self.profile else None
         with _output_as_progress(), torch.cuda.device(device if device.type == "cuda" else -1):
@@ -107,7 +107,7 @@ class Harness:
         if profile and self.profile:
             profile.save(self.profile)
         if self.plot:
-            from ctx2lora.bench.plots import plot
+            from ctx2lora.bench.harness.plots import plot
 
             plot(report, self.plot)
         failed = [p for p in report.user_peers if any(p in r.failures for r in report.results)]

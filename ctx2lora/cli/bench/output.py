@@ -8,8 +8,8 @@ from ctx2lora.bench import NO_GRAPH, OURS
 from ctx2lora.cli.console import as_text, console, print_table
 
 if TYPE_CHECKING:
-    from ctx2lora.bench.report import Report, Result
-    from ctx2lora.bench.targets import Target
+    from ctx2lora.bench.harness.report import Report, Result
+    from ctx2lora.bench.harness.targets import Target
 
 LISTED_OPS = 12
 

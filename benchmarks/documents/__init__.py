@@ -1,0 +1,1 @@
+"""Benchmarks of turning documents into adapters."""

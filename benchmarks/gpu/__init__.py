@@ -1,0 +1,1 @@
+"""What is timed and tuned on a card."""

@@ -1,0 +1,126 @@
+"""The ops under CUDA graph replay, where launches cost what the GPU makes them cost and no more."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctx2lora.bench import OURS
+from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.machine import measure_machine
+from ctx2lora.bench.harness.report import Result
+from ctx2lora.bench.harness.samplers import GRAPH_CALLS, Call, copies_for
+from ctx2lora.bench.harness.targets import Target
+from ctx2lora.bench.ops import vllm_peers
+from ctx2lora_kernels import LoraPool, batched_lora_, experts
+from ctx2lora_kernels.core.backends import Backend
+from ctx2lora_kernels.core.native import cuda_problem
+from ctx2lora_kernels.lora.pool import cloned, storage_of
+from ctx2lora_kernels.testing.cases import (
+    EXPERT_TOLERANCE,
+    TOLERANCE,
+    ExpertCase,
+    ExpertProblem,
+    LoraCase,
+    LoraProblem,
+)
+
+# A layer of Llama-8B, as groups of projections that share an input.
+LAYER = {
+    "qkv": (4096, [4096, 1024, 1024]),
+    "o": (4096, [4096]),
+    "gate-up": (4096, [14336, 14336]),
+    "down": (14336, [4096]),
+}
+# Rows, adapters and rank. The first is the one that the goal is for.
+BATCHES = ((32, 32, 16), (32, 1, 16), (128, 4, 16), (1, 1, 16), (32, 32, 64))
+EXPERTS, EXPERT_TOKENS = (128, 8, 2048, 768), (32, 1, 2048)  # Qwen3-30B-A3B
+VLLM_GOALS = {"vLLM's time over ours, LoRA": 1.2, "vLLM's time over ours, experts": 1.2}
+ROUNDS = 5
+
+
+def lora_copies(p: LoraProblem) -> list[LoraPool]:
+    copies = copies_for(storage_of(p.pool).factors.nbytes, p.x.device) if p.x.is_cuda else 1
+    return [cloned(p.pool) for _ in range(copies)]
+
+
+@torch.no_grad()
+def run(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> Iterator[Result | Target]:
+    """The workloads that have a goal come first."""
+    machine = measure_machine(device, dtype)
+    layer = {"qkv": (32, [32, 16, 16])} if is_tiny else LAYER
+
+    def lora(rows: int, adapters: int, rank: int) -> Iterator[Result]:
+        ids = [row % adapters for row in range(rows)]
+        for name, sizes in layer.items():
+            problem = LoraProblem(LoraCase(ids, [rank] * adapters, *sizes), dtype, str(device))
+            yield _lora(f"{name}, {rows} rows on {adapters} adapters of rank {rank}", problem)
+
+    def moe(tokens: int) -> Iterator[Result]:
+        case = ExpertCase([-1] * tokens, *((2, 2, 32, 16) if is_tiny else EXPERTS))
+        yield _experts(f"experts, {tokens} tokens", ExpertProblem(case, dtype, str(device)))
+
+    batches, tokens = ([(2, 2, 16)], [2]) if is_tiny else (BATCHES, EXPERT_TOKENS)
+    others = [*(lora(*each) for each in batches[1:]), *map(moe, tokens[1:])]
+    goals = [*VLLM_GOALS, *[""] * len(others)]
+    for goal, workload in zip(goals, [lora(*batches[0]), moe(tokens[0]), *others], strict=True):
+        ours = theirs = 0.0
+        for result in workload:
+            yield result
+            timings, floor = (
+                result.timings,
+                machine.floor_milliseconds(result.bytes_moved, result.flops),
+            )
+            yield Target(
+                f"{result.workload}: share of the roofline", floor / timings[OURS].milliseconds
+            )
+            ours += timings[OURS].milliseconds
+            theirs += timings["vLLM"].milliseconds if "vLLM" in timings else torch.nan
+        if goal and theirs > 0 and "H100" in machine.device:
+            yield Target(goal, theirs / ours, VLLM_GOALS[goal])
+
+
+def _lora(name: str, p: LoraProblem) -> Result:
+    device, size, pools = p.x.device, storage_of(p.pool).factors.nbytes, lora_copies(p)
+    settings, expected = Settings(p.x.dtype, device, ROUNDS), torch.cat(p.expected(), -1)
+    contest = Contest(name, expected, settings, ours=(OURS, "triton", "cuda"))
+
+    def ours(backend: Backend | None, outs: list[Tensor]) -> list[Call]:
+        return [partial(batched_lora_, outs, p.x, pool, p.rows, backend=backend) for pool in pools]
+
+    def enter(peer: str, make: Callable[[list[Tensor]], list[Call]], outs: list[Tensor]) -> None:
+        def read(_: None) -> Tensor:
+            return torch.cat(outs, -1).view(expected.shape)
+
+        contest.enter(peer, "graph", partial(make, outs), 2 * TOLERANCE[p.x.dtype], read)
+
+    backends: dict[str, Backend | None] = {OURS: None}
+    if device.type == "cuda" and not cuda_problem():
+        backends |= {"triton": "triton", "cuda": "cuda"}
+    for peer, backend in backends.items():
+        enter(peer, partial(ours, backend), [F.linear(p.x, weight) for weight in p.weights])
+    if not vllm_peers.lora_problem(device):
+        # One buffer, as it needs; its column ranges are the projections' outputs.
+        joined = torch.cat([F.linear(p.x[:, 0], weight) for weight in p.weights], -1)
+        enter("vLLM", partial(vllm_peers.lora, p, len(pools)), [joined])
+    contest.enter("empty launch", "graph", lambda: [p.x.new_zeros(1).zero_] * GRAPH_CALLS, None)
+    return contest.result({}, size, 2 * len(p.x) * size / len(p.adapters) / p.x.itemsize)
+
+
+def _experts(name: str, p: ExpertProblem) -> Result:
+    """Each call of a graph has other experts, so that it finds none in the cache."""
+    device, count = p.x.device, len(p.up)
+    contest = Contest(name, p.expected()[:, 0], Settings(p.x.dtype, device, ROUNDS))
+    routings = [(p.ids + turn * count // 8) % count for turn in range(8 if p.x.is_cuda else 1)]
+
+    def calls(function: Callable[..., Tensor], kind: torch.dtype) -> list[Call]:
+        return [partial(function, p.x[:, 0], i.to(kind), p.weights, p.up, p.down) for i in routings]
+
+    limit = 2 * EXPERT_TOLERANCE[p.x.dtype]
+    contest.enter(OURS, "graph", partial(calls, experts, torch.int64), limit)
+    if not vllm_peers.experts_problem(device):
+        contest.enter("vLLM", "graph", partial(calls, vllm_peers.experts, torch.int32), limit)
+    size = p.up[0].numel() + p.down[0].numel()
+    return contest.result({}, len(p.ids.unique()) * size * p.x.itemsize, 2 * p.ids.numel() * size)

@@ -1,0 +1,59 @@
+"""Loading the kernels that `--peer` names."""
+
+import importlib.util
+import pkgutil
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache, partial
+from importlib.machinery import SourceFileLoader
+from itertools import count
+from pathlib import Path
+from types import ModuleType
+
+from ctx2lora.bench.harness.user_checks import Kernel
+from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
+from ctx2lora.io.files import user_path
+
+_numbers = count()
+
+
+def load_peers(specifications: Sequence[str]) -> dict[str, Kernel]:
+    """By the name in the table, which has the folder only where that is needed."""
+    kernels, module_of = {}, cache(partial(_imported, helpers=[]))
+    for specification in specifications:
+        file, _, name = specification.rpartition(":")
+        if not file or not name.isidentifier():
+            raise Ctx2LoraError(f"--peer takes FILE.py:FUNCTION, not {specification!r}")
+        with prefixed(file):
+            kernel = getattr(module_of(user_path(file).resolve()), name, None)
+            if not callable(kernel):
+                raise Ctx2LoraError(f"it has no function {name}")
+        kernels[specification] = kernel
+    short = {each: Path(each).name for each in kernels}
+    uses = Counter(short.values())
+    return {short[each] if uses[short[each]] == 1 else each: kernels[each] for each in kernels}
+
+
+def _imported(path: Path, helpers: list[str]) -> ModuleType:
+    """It finds the modules beside it, and not the `helpers` that earlier files found."""
+    if not path.is_file():
+        raise Ctx2LoraError("there is no such file")
+    loader = SourceFileLoader(f"ctx2lora_peer_{next(_numbers)}", str(path))
+    specification = importlib.util.spec_from_loader(loader.name, loader)
+    assert specification is not None
+    sys.modules[loader.name] = module = importlib.util.module_from_spec(specification)
+    for name in [name for name in sys.modules if name.partition(".")[0] in helpers]:
+        del sys.modules[name]
+    sys.path.insert(0, folder := str(path.parent))
+    beside = [each.name for each in pkgutil.iter_modules([folder])]
+    helpers[:] = [name for name in beside if name not in sys.modules]
+    try:
+        loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Ctx2LoraError(f"importing it raised {cause}") from error
+    finally:  # from now on, they must not hide an installed package
+        sys.path.remove(folder)
+        sys.path.append(folder)
+    return module

@@ -1,0 +1,70 @@
+"""Resident memory while decoding, measured in a process of its own."""
+
+import multiprocessing
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import transformers
+
+from ctx2lora.bench.models.generation import generate_steps
+from ctx2lora.engine.engine import Engine, core_of
+from ctx2lora.engine.memory import bytes_per_token
+from ctx2lora.wrapper import MultiLoraModel
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE
+
+STEPS = 16
+
+
+def resident_bytes(
+    name: str,
+    model_class: str,
+    options: Mapping[str, Any],
+    adapters: Mapping[str, Path],
+    inputs: Mapping[str, Any],
+    on_engine: bool,
+) -> tuple[int, int]:
+    """The most at any decode step, mapped files included, beyond what the imports take; and the
+    bytes of the engine's blocks that were in use.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(
+            _measure, name, model_class, options, adapters, inputs, on_engine
+        ).result()
+
+
+def _measure(
+    name: str,
+    model_class: str,
+    options: Mapping[str, Any],
+    adapters: Mapping[str, Path],
+    inputs: Mapping[str, Any],
+    on_engine: bool,
+) -> tuple[int, int]:
+    transformers.logging.disable_progress_bar()
+    getattr(transformers, model_class)  # imports its modelling code
+    process = psutil.Process()
+    imported = process.memory_info().rss
+    model = MultiLoraModel.from_pretrained(name, **options)
+    for adapter, folder in adapters.items():
+        model.load_adapter(folder, adapter)
+    sizes: list[int] = []
+    if not on_engine:
+        generate_steps(model, inputs, 1 + STEPS, lambda _: sizes.append(process.memory_info().rss))
+        return max(sizes[1:]) - int(imported), 0
+    core, blocks = core_of(engine := Engine(model)), []
+    step = core.step
+
+    def measured_step() -> Any:
+        sizes.append(process.memory_info().rss)
+        blocks.append(core.scheduler.blocks.count - core.scheduler.blocks.free)
+        return step()
+
+    with mock.patch.object(core, "step", measured_step):
+        engine.generate(
+            inputs["input_ids"], inputs["adapter_names"], max_new_tokens=1 + STEPS, ignore_eos=True
+        )
+    return max(sizes) - int(imported), max(blocks) * BLOCK_SIZE * bytes_per_token(model.model)

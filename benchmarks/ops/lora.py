@@ -1,0 +1,167 @@
+"""The batched LoRA op on one layer, against its peers and the roofline."""
+
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from ctx2lora.bench import OURS
+from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.report import Parameters, Report, Result
+from ctx2lora.bench.harness.samplers import copies_for
+from ctx2lora.bench.harness.shapes import (
+    LinearShape,
+    linear_shapes,
+    parse_shapes,
+    require_few,
+    require_room,
+)
+from ctx2lora.bench.harness.targets import Target
+from ctx2lora.bench.ops import lora_peers
+from ctx2lora_kernels import batched_lora
+from ctx2lora_kernels.testing.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
+from ctx2lora_kernels.testing.packed_cases import Packing
+
+SHAPES = {
+    "smollm2-attention": LinearShape(576, 576),
+    "smollm2-up": LinearShape(576, 1536),
+    "mistral-attention": LinearShape(4096, 4096),
+    "mistral-up": LinearShape(4096, 14336),
+    "mistral-down": LinearShape(14336, 4096),
+}
+BATCHES = ((1, 1), (32, 1), (32, 16))  # rows, and tokens in each
+SPREADS = ("distinct", "zipf", "identical")
+MOST_PEFT_ADAPTERS = 256  # its time to add one grows with their number
+
+
+class Sweep(NamedTuple):
+    """Every combination is measured. What is empty takes its default."""
+
+    shapes: Sequence[str] = ()
+    model: str | None = None
+    ranks: Sequence[int] = ()
+    rows: Sequence[int] = ()
+    tokens: Sequence[int] = ()
+    adapters: Sequence[int] = ()
+    spreads: Sequence[str] = ()
+
+
+def slots_of(rows: int, spread: str, adapters: int) -> list[int]:
+    """Each row's, sorted and with no slot unused."""
+    drawn = [0 if spread == "identical" else row % adapters for row in range(rows)]
+    if spread == "zipf":
+        weights = [1 / k for k in range(1, adapters + 1)]
+        drawn = random.Random(0).choices(range(adapters), weights, k=rows)
+    numbers = {slot: number for number, slot in enumerate(sorted(set(drawn)))}
+    return sorted(map(numbers.__getitem__, drawn))
+
+
+def run(sweep: Sweep, packing: Packing, delta_only: bool, settings: Settings) -> Report:
+    workloads = dict(_workloads(sweep, packing))
+    cases = {name: case for name, (case, _) in workloads.items()}
+    require_room({name: _bytes_needed(case) for name, case in cases.items()}, settings.device)
+
+    def figures() -> Iterator[Result | Target]:
+        for name, (case, parameters) in settings.progress(list(workloads.items())):
+            problem = LoraProblem(case, settings.dtype, str(settings.device), zero_base=delta_only)
+            yield measure(name, parameters, problem, packing, delta_only, settings)
+        widest = max(cases.values(), key=lambda case: case.inputs * len(case.ranks))
+        yield from _accuracy_targets(widest, settings.device)
+
+    title = "LoRA deltas" if delta_only else f"A linear layer with LoRA{packing}"
+    return settings.report(title, path_of(delta_only), figures())
+
+
+def path_of(delta_only: bool) -> str:
+    return "batched_lora_" if delta_only else "batched_lora"
+
+
+def _workloads(sweep: Sweep, packing: Packing) -> Iterator[tuple[str, tuple[LoraCase, Parameters]]]:
+    shapes = parse_shapes(sweep.shapes, SHAPES) | (
+        linear_shapes(sweep.model) if sweep.model else {}
+    )
+    batches: Sequence[tuple[int, int]] = BATCHES
+    if sweep.rows or sweep.tokens:
+        batches = list(product(sweep.rows or [32], sweep.tokens or [1]))
+    shapes, ranks, counts = shapes or SHAPES, sweep.ranks or [0], sweep.adapters or [0]
+    require_few(shapes, batches, ranks, counts, sweep.spreads or SPREADS)
+    for label, (rows, tokens), rank, adapters in product(shapes, batches, ranks, counts):
+        inputs, outputs = shapes[label]
+        packing.check(label, inputs)
+        adapters = min(adapters, rows)
+        given = {name: each for name, each in (("rank", rank), ("adapters", adapters)) if each}
+        rank = rank or (64 if label.startswith("mistral") else 16)
+        for spread in sweep.spreads or (SPREADS if rows > 1 else ["identical"]):
+            ids = slots_of(rows, spread, adapters or rows)
+            case = LoraCase(
+                ids, [rank] * (ids[-1] + 1), inputs, [outputs], tokens, scheme=packing.scheme
+            )
+            name = f"{label} {rows}x{tokens} {spread}"
+            name += "".join(f" {option} {value}" for option, value in given.items())
+            sizes: Parameters = {"shape": label, "spread": spread, "rows": rows, "tokens": tokens}
+            yield name, (case, {**sizes, "rank": rank, **given})
+
+
+def _bytes_needed(case: LoraCase) -> int:
+    both, rows = case.inputs + case.widths[0], len(case.ids)
+    parameters = case.inputs * case.widths[0] + sum(case.ranks) * both
+    return 32 * parameters + rows * both * (48 * case.length + 4 * case.ranks[0])
+
+
+def measure(
+    name: str,
+    parameters: Parameters,
+    p: LoraProblem,
+    packing: Packing,
+    delta_only: bool,
+    settings: Settings,
+) -> Result:
+    dtype, (outputs, inputs) = p.x.dtype, p.weights[0].shape
+    base = 0 if delta_only else inputs * outputs
+    factors = round(statistics.mean(p.case.ranks)) * (inputs + outputs)
+    all_factors, tokens = factors * len(p.adapters), p.x.shape[:2].numel()
+    size = all_factors * dtype.itemsize + (0 if delta_only else p.weights[0].nbytes)
+
+    def copies(size: int) -> int:
+        return copies_for(size, p.x.device, 8192 if delta_only else 512)
+
+    (expected,) = p.expected()
+    contest, limit = Contest(name, expected, settings), TOLERANCE[dtype]
+    ours = partial(lora_peers.ours, p, packing, delta_only, copies(size))
+    contest.enter(OURS, dtype, ours, packing.tolerance(limit))
+    limit *= 4  # the peers round after every step
+    peers = {"gather + bmm": lora_peers.gather_bmm, "segment loop": lora_peers.segment_loop}
+    for each in settings.peer_dtypes:
+        count = copies((base + all_factors) * each.itemsize)
+        if not delta_only and len(p.adapters) <= MOST_PEFT_ADAPTERS:  # it always has a base
+            contest.enter("PEFT", each, partial(lora_peers.peft_layer, p, each, count), limit)
+        for peer, make in peers.items():
+            contest.enter(peer, each, partial(make, p, each, delta_only, count), limit)
+    arguments = partial(lora_peers.user_arguments, p, delta_only, copies(size))
+    checks = partial(lora_peers.user_checks, p, delta_only, expected)
+    contest.enter_users(arguments, max(limit, packing.tolerance(0)), checks)
+    activations = tokens * (inputs + outputs * (2 if delta_only else 1)) * dtype.itemsize
+    return contest.result(parameters, size + activations, 2 * tokens * (base + factors))
+
+
+def _accuracy_targets(widest: LoraCase, device: torch.device) -> Iterator[Target]:
+    """On the delta alone: a base product would hide its error."""
+
+    def error(p: LoraProblem) -> float:
+        return relative_error(batched_lora(p.x, p.weights[0], p.pool, p.rows), p.expected()[0])
+
+    ranks = widest.ranks[:32]
+    case = LoraCase(range(len(ranks)), ranks, widest.inputs, widest.widths, -(-32 // len(ranks)))
+    full, half = (
+        LoraProblem(case, dtype, str(device), zero_base=True)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    # By default PEFT computes the delta in fp32 and rounds it once.
+    peft = lora_peers.peft_layer(half, torch.float32, 1)[0]().bfloat16()
+    yield Target("fp32 error of the delta", error(full), 1e-4, is_upper_limit=True)
+    ratio = error(half) / relative_error(peft, half.expected()[0])
+    yield Target("bf16 error of the delta over PEFT's", ratio, 1.5, is_upper_limit=True)

@@ -1,0 +1,224 @@
+"""The three MoE ops on one layer, against transformers' implementations and the roofline."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import cycle, product
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora.bench import OURS
+from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.report import Parameters, Report, Result
+from ctx2lora.bench.harness.samplers import GRAPH_CALLS, Call, copies_for
+from ctx2lora.bench.harness.shapes import MoeShape, name_of, parse_shapes, require_few, require_room
+from ctx2lora.bench.harness.user_checks import Arguments, NextStep, UserChecks
+from ctx2lora.bench.ops import moe_peers, vllm_peers
+from ctx2lora.bench.ops.moe_routing import BATCHES, Batches, routings
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.placement.models import read_model
+from ctx2lora.placement.traces.trace import Trace, checked_phase
+from ctx2lora_kernels import experts, route, sort_by_expert
+from ctx2lora_kernels.moe.routing import MAX_EXPERTS, MAX_TOP_K
+from ctx2lora_kernels.testing.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem
+from ctx2lora_kernels.testing.packed_cases import Packing, as_floats
+
+SHAPES = {
+    "granite": MoeShape(32, 8, 1024, 512),
+    "qwen3-30b-a3b": MoeShape(128, 8, 2048, 768),
+    "qwen3-235b-a22b": MoeShape(128, 8, 4096, 1536),
+}
+DEFAULT_SHAPES = ("granite", "qwen3-30b-a3b")  # the largest takes 25 GB with its fp32 copy
+MAX_COPIED_BYTES = 2**32  # batched_mm copies an expert for every pair; above this it is left out
+
+
+class Sweep(NamedTuple):
+    shapes: Sequence[str] = ()
+    model: str | None = None
+    tokens: Sequence[int] = ()
+    traces: Sequence[Path] = ()
+    phase: str | None = None
+
+
+def run(sweep: Sweep, packing: Packing, settings: Settings) -> Report:
+    (shapes, trace), tokens = _shapes_and_trace(sweep), sweep.tokens or [1, 8, 128]
+    phase = checked_phase(trace, sweep.phase) if trace else ""
+    require_few(shapes, tokens)
+    for name, shape in shapes.items():
+        if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, MAX_TOP_K):
+            limits = f"{MAX_EXPERTS} experts, of which a token takes up to {MAX_TOP_K}"
+            raise Ctx2LoraError(f"{name}: there may be {limits}, and no more than there are")
+        packing.check(name, shape.hidden, shape.width)
+        require_room({name: _bytes_needed(shape, max(tokens), settings)}, settings.device)
+
+    def figures() -> Iterator[Result]:
+        layer = None
+        for name, count in settings.progress(list(product(shapes, tokens))):
+            if layer is None or layer.name != name:
+                layer = None  # frees its weights first
+                layer = Layer(name, shapes[name], packing, settings)
+            yield from layer.measure(count, routings(shapes[name], count, trace, phase))
+
+    routed = f", routed as in the {phase} of {', '.join(p.name for p in sweep.traces)}" * bool(
+        trace
+    )
+    return settings.report(
+        f"A MoE layer{packing}{routed}", "route, sort_by_expert and experts", figures()
+    )
+
+
+def _shapes_and_trace(sweep: Sweep) -> tuple[dict[str, MoeShape], Trace | None]:
+    shapes = parse_shapes(sweep.shapes, SHAPES)
+    if sweep.model:
+        m = read_model(sweep.model)
+        if m.matrices != 3 or not (m.top_k and m.hidden and m.intermediate):
+            raise Ctx2LoraError(f"{sweep.model} states no sizes of gated experts; give --shape")
+        shape = MoeShape(m.experts, m.top_k, m.hidden, m.intermediate)
+        shapes[name_of(shape)] = shape
+    if not sweep.traces:
+        return shapes or {name: SHAPES[name] for name in DEFAULT_SHAPES}, None
+    if len({shape[:2] for shape in shapes.values()}) > 1:
+        raise Ctx2LoraError("with --trace, all shapes need the same experts and top k")
+    count, top_k = next(iter(shapes.values()))[:2] if shapes else (None, None)
+    trace = Trace.load(*sweep.traces, experts=count, top_k=top_k, model=sweep.model)
+    for name, shape in SHAPES.items():
+        if not shapes and shape[:2] == (trace.experts, trace.top_k or shape.top_k):
+            shapes = {name: shape}
+    if not shapes:
+        raise Ctx2LoraError(
+            "a trace does not say how large the experts are; add --model or --shape"
+        )
+    return shapes, trace
+
+
+def _bytes_needed(shape: MoeShape, tokens: int, settings: Settings) -> int:
+    size = 4 + settings.dtype.itemsize * (2 + len(settings.user_peers))
+    pairs = tokens * shape.top_k * (24 * (shape.hidden + shape.width) + 16 * BATCHES)
+    return 3 * shape.experts * shape.hidden * shape.width * size + pairs
+
+
+class Layer:
+    def __init__(self, name: str, shape: MoeShape, packing: Packing, settings: Settings) -> None:
+        self.name, self._shape, self._packing, self._settings = name, shape, packing, settings
+        case = ExpertCase([-1], *shape, scheme=packing.scheme)
+        self._problem = p = ExpertProblem(case, settings.dtype, str(settings.device))
+        self._size = p.up.nbytes + p.down.nbytes
+        self._floats = {
+            dtype: self._copies(as_floats(p.up, dtype), as_floats(p.down, dtype), torch.clone)
+            for dtype in settings.peer_dtypes
+        }
+        self._ours = self._floats[settings.dtype]
+        if packing.scheme:
+            self._ours = self._copies(packing.copy(p.up), packing.copy(p.down), packing.copy)
+
+    def measure(self, tokens: int, named: dict[str, Batches]) -> Iterator[Result]:
+        def sizes(op: str, **others: str) -> Parameters:
+            return {"op": op, "shape": self.name, "tokens": tokens, **others}
+
+        yield self._route(sizes("route"), tokens)
+        for routing, batches in named.items():
+            batches = [each.to(self._settings.device) for each in batches]
+            yield self._sort(sizes("sort", routing=routing), batches[0])
+            yield self._experts(sizes("experts", routing=routing), batches)
+
+    def _copies(
+        self, up: Tensor, down: Tensor, clone: Callable[[Tensor], Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        count = copies_for(up.nbytes, up.device, BATCHES // 2)  # each meets several routings
+        return [(up, down), *((clone(up), clone(down)) for _ in range(count - 1))]
+
+    def _route(self, sizes: Parameters, tokens: int) -> Result:
+        s, k = self._settings, self._shape.top_k
+        logits = torch.randn(tokens, self._shape.experts, device=s.device).to(s.dtype)
+        calls = {
+            OURS: partial(route, logits, k, renormalize=True),
+            "eager": partial(moe_peers.route, logits, k),
+        }
+        expected = logits.double().topk(k).values.softmax(-1)
+        size = logits.nbytes + 12 * k * tokens
+        return self._on_cached_inputs(sizes, size, expected, calls, 1e-5, itemgetter(0))
+
+    def _sort(self, sizes: Parameters, ids: Tensor) -> Result:
+        calls = {
+            OURS: partial(sort_by_expert, ids, self._shape.experts),
+            "grouped_mm": partial(moe_peers.sort, ids, self._shape.experts),
+        }
+        keys = ids.flatten()
+        size, expected = 12 * ids.numel(), keys.sort()[0]
+        return self._on_cached_inputs(sizes, size, expected, calls, 0, lambda out: keys[out[0]])
+
+    def _on_cached_inputs(
+        self,
+        sizes: Parameters,
+        bytes_moved: int,
+        expected: Tensor,
+        calls: Mapping[str, Call],
+        limit: float,
+        read: Callable[[Any], Tensor],
+    ) -> Result:
+        """That is the real case for these: the step before has just written them."""
+        contest = Contest(_workload(sizes), expected, self._settings)
+        for peer, call in calls.items():
+            contest.enter(
+                peer, self._settings.dtype, partial(list, [call] * GRAPH_CALLS), limit, read
+            )
+        result = contest.result(sizes, bytes_moved, 0)
+        return replace(result, errors={key.split()[0]: each for key, each in result.errors.items()})
+
+    def _experts(self, sizes: Parameters, batches: Batches) -> Result:
+        p, s, pairs = self._problem, self._settings, batches[0].numel()
+        p.case, p.ids = replace(p.case, slots=[-1] * len(batches[0])), batches[0]
+        generator = torch.Generator(s.device).manual_seed(0)
+        p.x = torch.randn(len(p.ids), 1, p.case.hidden, device=s.device, generator=generator)
+        p.x = p.x.to(s.dtype)
+        p.weights = torch.randn(p.ids.shape, device=s.device, generator=generator).softmax(-1)
+        contest = Contest(_workload(sizes), p.expected()[:, 0], s)
+        limit, expert_size = EXPERT_TOLERANCE[s.dtype], 3 * p.case.hidden * p.case.width
+
+        def calls(
+            layer_of: Callable[..., Any], copies: list[Any], dtype: torch.dtype
+        ) -> list[Call]:
+            x, weights = p.x[:, 0].to(dtype), p.weights.to(dtype)
+            layers = cycle([layer_of(up=up, down=down) for up, down in copies])
+            return [partial(next(layers), x, ids, weights) for ids in batches]
+
+        def user_arguments() -> list[Arguments]:
+            x, weights = p.x[:, 0].clone(), p.weights.clone()
+            copies = [(up.clone(), down.clone()) for up, down in self._floats[s.dtype]]
+            return [
+                [(x, ids.clone(), weights, *stacks) for ids in batches[number :: len(copies)]]
+                for number, stacks in enumerate(copies)
+            ]
+
+        def user_checks() -> UserChecks:
+            last, step = copy.copy(p), copy.copy(p)
+            last.ids = batches[-1]
+            # These weights do not add up to 1, so they count even where a token has one expert.
+            step.x, step.ids, step.weights = -p.x, (p.ids + 1) % p.case.experts, 0.5 + p.weights
+            values = {0: step.x[:, 0], 1: step.ids, 2: step.weights}
+            next_step = NextStep("x, topk_ids and topk_weights", values, step.expected()[:, 0])
+            return UserChecks(last.expected()[:, 0], [next_step])
+
+        ours = partial(calls, partial(partial, experts), self._ours, s.dtype)
+        contest.enter(OURS, s.dtype, ours, self._packing.tolerance(limit))
+        for peer, (dtype, copies) in product(moe_peers.IMPLEMENTATIONS, self._floats.items()):
+            if peer != "batched_mm" or pairs * expert_size * dtype.itemsize <= MAX_COPIED_BYTES:
+                stock = partial(calls, partial(moe_peers.experts, peer), copies, dtype)
+                contest.enter(peer, dtype, stock, 2 * limit)
+        if s.device.type == "cuda" and not vllm_peers.experts_problem(s.device):
+            fused = partial(partial, vllm_peers.experts)
+            contest.enter(
+                "vLLM", s.dtype, partial(calls, fused, self._floats[s.dtype], s.dtype), 2 * limit
+            )
+        contest.enter_users(user_arguments, max(2 * limit, self._packing.tolerance(0)), user_checks)
+        used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
+        return contest.result(sizes, used * self._size, 2 * pairs * expert_size)
+
+
+def _workload(sizes: Parameters) -> str:
+    return " ".join(map(str, sizes.values()))

@@ -1,0 +1,82 @@
+"""Batches of expert choices: from a user's trace, recorded from Granite, or uniform."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from importlib.resources import as_file, files
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctx2lora.bench.harness.shapes import MoeShape
+from ctx2lora.placement.cost.batches import TooFewTokens, batches_of
+from ctx2lora.placement.traces.reading import Reading
+from ctx2lora.placement.traces.records import Request
+from ctx2lora.placement.traces.sources import entries
+from ctx2lora.placement.traces.trace import Trace
+
+RECORDED_EXPERTS, RECORDED_K = 32, 8
+BATCHES = 24  # different routings to take turns among
+
+Batches = Sequence[Tensor]  # each [tokens, k]
+
+
+def routings(shape: MoeShape, tokens: int, trace: Trace | None, phase: str) -> dict[str, Batches]:
+    """By name. For a trace of counts, or one that is too short, tokens are drawn by the counts."""
+
+    def each(draw: Callable[[int], Tensor]) -> Batches:
+        return list(map(draw, range(BATCHES)))
+
+    if trace is None:
+        blocks, rest = divmod(shape.experts, RECORDED_EXPERTS)
+        fits = shape.top_k == RECORDED_K and not rest and not RECORDED_K % blocks
+        real = {"real": each(partial(_real, tokens, shape.experts))} if fits else {}
+        return real | {"uniform": each(partial(_drawn, np.ones((1, shape.experts)), tokens, shape))}
+    if trace.top_k:
+        with suppress(TooFewTokens):
+            return {"trace": each(partial(_traced, batches_of(trace, phase, tokens, False)))}
+    return {"counts": each(partial(_drawn, trace.counts(phase), tokens, shape))}
+
+
+def _place(batch: int, count: int) -> int:
+    """Evenly through that many."""
+    return batch * count // BATCHES if count > BATCHES else batch % count
+
+
+def _traced(batches: np.ndarray, batch: int) -> Tensor:
+    ids = batches[_place(batch, len(batches)), :, _place(batch, batches.shape[2])]
+    return torch.from_numpy(ids.astype(np.int64))
+
+
+def _drawn(counts: np.ndarray, tokens: int, shape: MoeShape, batch: int) -> Tensor:
+    weights = torch.from_numpy(counts[_place(batch, len(counts))] + 1e-9).expand(tokens, -1)
+    return weights.multinomial(shape.top_k, generator=torch.Generator().manual_seed(batch))
+
+
+@cache
+def _recorded() -> Tensor:
+    """[requests, decode steps, layers, k]"""
+    with as_file(files("ctx2lora.bench") / "data" / "granite-test.tar.gz") as path:
+        requests = [entry.record for entry in entries([path], Reading())]
+    return torch.tensor(
+        np.stack([r.phases["decode"] for r in requests if isinstance(r, Request)])
+    ).long()
+
+
+def _real(tokens: int, experts: int, batch: int) -> Tensor:
+    """One layer's choices for a token of each request, and then for their next tokens.
+
+    More experts than were recorded are several layers side by side, each with its share of the k.
+    """
+    recorded = _recorded()
+    requests, steps, layers, _ = recorded.shape
+    token = torch.arange(tokens)
+    request, step = (7 * token + batch) % requests, (token // requests + 5 * batch) % steps
+    blocks = experts // RECORDED_EXPERTS
+    parts = (
+        recorded[request, step, (batch + block) % layers, : RECORDED_K // blocks]
+        + block * RECORDED_EXPERTS
+        for block in range(blocks)
+    )
+    return torch.cat(list(parts), dim=1)

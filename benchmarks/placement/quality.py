@@ -1,0 +1,149 @@
+"""The planner against EPLB, on Granite's traces and on any that are given."""
+
+import json
+from collections.abc import Iterator, Sequence
+from importlib.resources import as_file, files
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ctx2lora.bench.harness.targets import Target
+from ctx2lora.placement import Trace, plan, score
+from ctx2lora.placement.cost.batches import batches_of
+from ctx2lora.placement.layouts import Ints, count_in_rows
+
+# What DeepSeek's own code (d52c72d, global mode) gives on the Granite traces that ship here, for
+# (GPUs, slots): on mixed batches and on batches of one kind.
+EPLB_ON_GRANITE = {(4, 32): (1.1547, 1.3224), (8, 32): (1.2946, 1.6566), (8, 40): (1.2801, 1.6108)}
+# And on the counts of github.com/doramirdor/mbolt (e7e9dbf), planned and scored on the same.
+EPLB_ON_COUNTS = {
+    "qwen3-30b-a3b": {(8, 128): 1.0009, (32, 160): 1.0145, (64, 192): 1.1112},
+    "qwen3-next-80b-a3b": {(64, 576): 1.0047},
+    "glm-5.2": {(32, 288): 1.0061, (144, 288): 1.2021},
+}
+BATCHES = {"mixed": (24, False, 0.25), "one-kind": (6, True, 0.30)}
+REPRODUCED_WITHIN = 0.005
+STEPS_GOAL = 0.25
+# For two workloads of 256 experts, by (GPUs, slots): the goals with the best split, and for both
+# as two steps.
+WORKLOAD_GOALS = {
+    (16, 272): (0.6, None),
+    (32, 288): (0.6, 0.8),
+    (32, 320): (0.6, None),
+    (48, 288): (0, None),
+    (72, 288): (0, None),
+    (144, 288): (0, None),
+}
+
+
+def granite_trace(part: str) -> Trace:
+    with as_file(files("ctx2lora.bench") / "data" / f"granite-{part}.tar.gz") as path:
+        return Trace.load(path)
+
+
+def held_out() -> Iterator[Target]:
+    train, test = granite_trace("train"), granite_trace("test")
+    gaps = []
+    for (gpus, slots), published in EPLB_ON_GRANITE.items():
+        plans = [plan(train, gpus, slots=slots, method=method) for method in ("ctx2lora", "eplb")]
+        for (kind, (size, by_label, goal)), theirs in zip(BATCHES.items(), published, strict=True):
+            ours, eplb = (
+                score(p, test, batch_size=size, by_label=by_label).imbalance for p in plans
+            )
+            gaps.append(abs(eplb - theirs))
+            name = f"{gpus} GPUs, {slots} slots, {kind}: excess removed, {eplb:.4f} to {ours:.4f}"
+            yield Target(name, 1 - (ours - 1) / (min(eplb, theirs) - 1), goal)
+    yield Target("our EPLB against DeepSeek's, Granite", max(gaps), REPRODUCED_WITHIN, True)
+
+
+def from_steps() -> Iterator[Target]:
+    train, test = (
+        _as_steps(batches_of(each, "decode", each.requests, False), each.experts)
+        for each in map(granite_trace, ("train", "test"))
+    )
+    for gpus, slots in list(EPLB_ON_GRANITE)[-2:]:
+        yield _removed("Granite's counts with steps", [(train, test)], gpus, slots, STEPS_GOAL)
+
+
+def on_given(paths: Sequence[Path], folder: Path) -> Iterator[Target]:
+    """Two files of counts with one shape are taken for two workloads of one model."""
+    traces = {
+        path.name.split(".json")[0].removesuffix(".counts"): Trace.load(path) for path in paths
+    }
+    for name, trace in traces.items():
+        yield from _on_halves(name, trace, folder) if trace.top_k else _on_counts(name, trace)
+    counts = {name: trace.counts() for name, trace in traces.items() if trace.top_k is None}
+    for first, second in combinations(counts, 2):
+        if counts[first].shape == counts[second].shape:
+            yield from _on_workloads(f"{first} and {second}", counts[first], counts[second])
+
+
+def _removed(
+    name: str,
+    pairs: Sequence[tuple[Trace, Trace]],
+    gpus: int,
+    slots: int,
+    goal: float | None = None,
+    dispatch: str = "even",
+) -> Target:
+    """Planned on the first of each pair, and scored on the second."""
+    ours, eplb = (
+        fmean(
+            score(
+                plan(train, gpus, slots=slots, method=method, dispatch=dispatch),
+                test,
+                dispatch=dispatch,
+                held_out=False,
+            ).imbalance
+            for train, test in pairs
+        )
+        for method in ("ctx2lora", "eplb")
+    )
+    name = f"{name}, {gpus} GPUs, {slots} slots: excess removed, {eplb:.4f} to {ours:.4f}"
+    return Target(name, (eplb - ours) / max(eplb - 1, 1e-9), goal)
+
+
+def _as_steps(batches: Ints, experts: int) -> Trace:
+    counts = [count_in_rows(layer, experts) for layer in np.moveaxis(batches, 2, 0)]
+    return Trace.from_counts(np.stack(counts, 1))
+
+
+def _on_counts(name: str, trace: Trace) -> Iterator[Target]:
+    known, gaps = EPLB_ON_COUNTS.get(name, {}), []
+    for gpus, slots in known or [(8, trace.experts + 8 + -trace.experts % 8)]:
+        ours, eplb = (
+            score(plan(trace, gpus, slots=slots, method=method), trace).imbalance
+            for method in ("ctx2lora", "eplb")
+        )
+        gaps.append(abs(eplb - known.get((gpus, slots), eplb)))
+        yield Target(f"{name}, {gpus} GPUs, {slots} slots: imbalance", ours, eplb, True)
+    if known:
+        yield Target(f"our EPLB against DeepSeek's, {name}", max(gaps), REPRODUCED_WITHIN, True)
+
+
+def _on_workloads(name: str, first: Ints, second: Ints) -> Iterator[Target]:
+    experts, one, other = first.shape[1], Trace.from_counts(first), Trace.from_counts(second)
+    times = max(round(second.sum() / first.sum()), 1), max(round(first.sum() / second.sum()), 1)
+    both = Trace.from_counts([times[0] * first, times[1] * second])
+    goals: dict[tuple[int, int], Any] = {(8, experts + 8 + -experts % 8): (None, None)}
+    for cluster, (with_lp, as_steps) in (WORKLOAD_GOALS if experts == 256 else goals).items():
+        pairs = [(one, other), (other, one)]
+        yield _removed(f"{name}, each on the other, even split", pairs, *cluster, 0)
+        yield _removed(f"{name}, each on the other, best split", pairs, *cluster, with_lp, "lp")
+        yield _removed(f"{name}, as two steps, in sample", [(both, both)], *cluster, as_steps)
+
+
+def _on_halves(name: str, trace: Trace, folder: Path) -> Iterator[Target]:
+    """The later half of the tokens comes as batches of 32 in a row."""
+    ids = batches_of(trace, trace.phases[0], 1, False)[:, 0]
+    half = len(ids) // 64 * 32
+    steps = [dict(enumerate(token)) for token in ids[:half].tolist()]
+    (path := folder / "half.json").write_text(json.dumps({"decode_steps": steps}))
+    train = Trace.load(path, experts=trace.experts)
+    test = _as_steps(ids[half : 2 * half].reshape(-1, 32, *ids.shape[1:]), trace.experts)
+    for gpus, spare in (8, 0), (16, 16):
+        slots = trace.experts + spare + -trace.experts % gpus
+        yield _removed(f"{name}, one half on the other", [(train, test)], gpus, slots, 0)

@@ -1,0 +1,97 @@
+"""What it costs to load adapters, and to have thousands of them."""
+
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import peft
+import psutil
+import torch
+
+from ctx2lora.bench import OURS
+from ctx2lora.bench.harness.random_adapters import random_adapter
+from ctx2lora.bench.harness.report import Report
+from ctx2lora.bench.harness.targets import Target
+from ctx2lora.bench.harness.timing import compare
+from ctx2lora.bench.models.generation import generating, path_of
+from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.wrapper import MultiLoraModel, runtime_of
+
+BATCH, RANK, REGISTERED = 32, 16, 10_000
+CHURN_RANKS = (4, 8, 16, 32)
+CHURN_BUDGET = 128 * 2**20
+
+
+def run(
+    name: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    loads: int,
+    rounds: int,
+    show: Callable[[str], object],
+) -> Report:
+    base = load_model(name, dtype=dtype).to(device)
+    head = base.get_output_embeddings()
+    sites = [site for site in runtime_of(MultiLoraModel(base)).sites if site.module is not head]
+    with tempfile.TemporaryDirectory() as temporary:
+        folders = {rank: Path(temporary, str(rank)) for rank in CHURN_RANKS}
+        for rank, folder in folders.items():
+            random_adapter(sites, rank, rank).save(folder)
+        show("Loading")
+        targets = list(_loading(base, name, folders[RANK], rounds))
+        show("Decoding")
+        targets.append(_registered(base, folders[RANK], rounds))
+        targets += _churn(base, list(folders.values()), loads, show)
+    return Report.of(
+        f"Many adapters on {name}", path_of(MultiLoraModel(base)), targets, dtype, device
+    )
+
+
+def _loading(base: torch.nn.Module, name: str, folder: Path, rounds: int) -> Iterator[Target]:
+    ours = MultiLoraModel(base, pool_bytes=CHURN_BUDGET)
+    seconds: tuple[list[float], list[float]] = ([], [])
+    with warnings.catch_warnings(action="ignore"):
+        theirs = peft.PeftModel.from_pretrained(load_model(name, dtype=ours.dtype), folder)
+        for turn in range(rounds):
+            for model, times, repeats in zip((ours, theirs), seconds, (5, 1), strict=True):
+                for _ in range(repeats):
+                    start = time.perf_counter()
+                    model.load_adapter(folder, f"adapter_{turn}")
+                    times.append(1e3 * (time.perf_counter() - start))
+    yield Target.median(f"ms to load a rank-{RANK} adapter", seconds[0], 50, True)
+    yield Target.median("ms for PEFT to add one", seconds[1])
+
+
+def _registered(base: torch.nn.Module, folder: Path, rounds: int) -> Target:
+    peers = {}
+    for peer, count in ((OURS, BATCH), ("many", REGISTERED)):
+        model = MultiLoraModel(base)
+        for number in range(count):
+            model.register_adapter(folder, str(number))
+        names = [str(number) for number in range(0, count, count // BATCH)][:BATCH]
+        ids = torch.ones(BATCH, 4, dtype=torch.long, device=model.device)
+        inputs = {"input_ids": ids, "attention_mask": ids, "adapter_names": names}
+        peers[peer] = {"": generating(model, inputs, 6)}
+    many = compare(peers, 2 * rounds)["decode"]["many"]
+    return many.over_ours(f"a decode step with {REGISTERED:,} registered, over {BATCH}", 1.05, True)
+
+
+def _churn(
+    base: torch.nn.Module, folders: list[Path], loads: int, show: Callable[[str], object]
+) -> Iterator[Target]:
+    model, process = MultiLoraModel(base, pool_bytes=CHURN_BUDGET), psutil.Process()
+    for number in range(loads):
+        model.register_adapter(folders[number * number // 3 % len(folders)], str(number))
+    sizes = []
+    for number in range(loads):
+        show(f"Loading and evicting, {number} of {loads}")
+        with runtime_of(model).pool.pin([str(number)]):
+            sizes.append(process.memory_info().rss)
+    held = max(factors.nbytes for factors in runtime_of(model).pool.view([]).factors)
+    yield Target(f"the pool over its budget after {loads:,} loads", held / CHURN_BUDGET, 1, True)
+    tenth = max(loads // 10, 1)
+    growth = statistics.median(sizes[-tenth:]) - statistics.median(sizes[tenth:][:tenth] or sizes)
+    yield Target("MB that the process grew, from the second tenth to the last", growth / 1e6)
