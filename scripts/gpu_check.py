@@ -185,7 +185,7 @@ def check(checker: Checker, table: Path, is_rehearsal: bool) -> None:
     left = checker.grant(SECONDS["tune"])
     checker.stage("tune", [[*STAGE, "tune", str(8 if is_rehearsal else left - 20), str(table)]])
 
-    files = ["tests/engine/test_gpu_engine.py", "tests/model/test_launches.py", "tests/kernels"]
+    files = ["tests/engine/test_gpu_engine.py", "tests/runner/test_launches.py", "tests/kernels"]
     chosen = [*PYTEST, *files, "-k", "triton or cuda or on_gpu"]
     tests = [[*chosen, f"--shard={shard}"] for shard in shards]
     stage("tests", [[*chosen, "--collect-only"]] if is_rehearsal else tests, "pytest", "peft")
@@ -208,7 +208,7 @@ def sanitizer_commands() -> list[Command]:
     # Without the caching allocator, each tensor has an end that memcheck knows.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
     sanitizer += ["--error-exitcode", "1", "--kernel-name", "kns=ctx2lora", "--tool"]
-    files = ["tests/kernels/test_lora.py", "tests/kernels/test_routing.py"]
+    files = ["tests/kernels/lora/test_lora.py", "tests/kernels/moe/test_routing.py"]
     chosen = [*PYTEST, *files, "-k", "cuda and (bfloat16 and not delta or sort)"]
     return [[*sanitizer, tool, *chosen] for tool in ("memcheck", "racecheck", "synccheck")]
 

@@ -1,0 +1,1 @@
+from served_models import adapter_folders, served  # noqa: F401
