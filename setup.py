@@ -1,4 +1,4 @@
-"""Builds the native libraries. Everything else about the package is in pyproject.toml."""
+"""Lists the packages and builds the native libraries. Everything else is in pyproject.toml."""
 
 import os
 import re
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 # PyTorch's stable ABI as of 2.10, so that one build serves every later release.
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
@@ -85,6 +85,12 @@ else:
     )
 
 setup(
+    packages=[
+        *find_packages(include=["ctx2lora", "ctx2lora.*"]),
+        *find_packages("kernels"),
+        "ctx2lora.bench",
+        *(f"ctx2lora.bench.{name}" for name in find_packages("benchmarks")),
+    ],
     ext_modules=extensions,
     cmdclass={"build_ext": BuildExtension},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "lora_table.h"
 #include "cuda/device.cuh"
+#include "lora_table.h"
 
 namespace ctx2lora::cuda {
 

@@ -4,10 +4,10 @@
 #include <limits>
 #include <tuple>
 
-#include "tensors.h"
 #include "cuda/lora.cuh"
 #include "cuda/route.cuh"
 #include "cuda/sort.cuh"
+#include "tensors.h"
 
 namespace ctx2lora::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // Routing. A block is one warp, and serves one token.
 #pragma once
 
-#include "route_rule.h"
 #include "cuda/device.cuh"
+#include "route_rule.h"
 
 namespace ctx2lora::cuda {
 

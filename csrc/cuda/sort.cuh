@@ -1,8 +1,8 @@
 // A stable counting sort by expert, in one block. Each warp owns a stretch of the pairs.
 #pragma once
 
-#include "route_rule.h"
 #include "cuda/device.cuh"
+#include "route_rule.h"
 
 namespace ctx2lora::cuda {
 

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from ctx2lora.engine.inputs import Inputs
 from ctx2lora.serve.adapters.management import Management
-from ctx2lora.serve.api import protocol, tokenize
+from ctx2lora.serve.api import protocol, tokenization
 from ctx2lora.serve.api.protocol import ApiError, Body, Model, model_name, no_such_model
 from ctx2lora.serve.api.redaction import without_paths
 from ctx2lora.serve.api.responses import respond
@@ -145,16 +145,16 @@ def make_app(service: Service, management: Management, access: Access, body_byte
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body = await read(request, protocol.Tokenize)
-        return await with_tokenizer(body.model, partial(tokenize.tokenize, body))
+        return await with_tokenizer(body.model, partial(tokenization.tokenize, body))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read(request, protocol.Detokenize)
-        return await with_tokenizer(body.model, partial(tokenize.detokenize, body))
+        return await with_tokenizer(body.model, partial(tokenization.detokenize, body))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Response:
-        return await with_tokenizer(model, tokenize.tokenizer_info)
+        return await with_tokenizer(model, tokenization.tokenizer_info)
 
     @app.post("/v1/load_lora_adapter", tags=[_ADMIN])
     async def load(request: Request) -> Response:

@@ -39,17 +39,17 @@ pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="run `mak
 # The most for one block on an A100, an RTX 4090, an H100, a B200 and an RTX 5090.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 ON_TENSOR_CORES = {
-    "lora_prefill.shrink",
-    "lora_prefill.expand",
-    "lora_prefill.fused",
-    "attention.paged_attention",
-    "expert_kernels.shrink",
-    "expert_kernels.project",
-    "packed.product",
-    "stacked.shrink_kernel",
-    "stacked.expand_kernel",
+    "triton_prefill.shrink",
+    "triton_prefill.expand",
+    "triton_prefill.fused",
+    "triton_paged.paged_attention",
+    "triton_expert_kernels.shrink",
+    "triton_expert_kernels.project",
+    "triton_linear.product",
+    "triton_stacked.shrink_kernel",
+    "triton_stacked.expand_kernel",
 }
-INDEX_KERNELS = {"routing.route_kernel", "sorting.sort_kernel"}
+INDEX_KERNELS = {"triton_routing.route_kernel", "triton_sorting.sort_kernel"}
 
 
 class NoDevice:
@@ -99,7 +99,7 @@ def faults(name, kernel, dtype, folder):
     usage = cuobjdump("-res-usage", folder / "kernel.cubin")
     if "STACK:0 " not in usage:
         yield f"spills: {usage.split()[-7:]}"
-    is_gather = name in INDEX_KERNELS or name == "packed.reorder"
+    is_gather = name in INDEX_KERNELS or name == "triton_linear.reorder"
     if not is_gather and (narrow := narrow_loads(ptx)) > short_loads(kernel):
         yield f"{narrow} scalar loads"
     if name in ON_TENSOR_CORES and not re.search(
@@ -167,7 +167,7 @@ def test_triton_lora(compiled, dtype, pool_dtype, tmp_path):
     expected = [
         f"lora_{path}.{part}" for path in ("decode", "prefill") for part in ("shrink", "expand")
     ]
-    assert_sound(compiled, pool_dtype, tmp_path, ["lora_decode.fused", *expected])
+    assert_sound(compiled, pool_dtype, tmp_path, ["triton_decode.fused", *expected])
 
 
 @pytest.mark.parametrize(("dtype", "pool_dtype"), DTYPE_PAIRS, ids=str)
@@ -183,7 +183,7 @@ def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
         with_every_choice(
             partial(triton_expert_mlp.experts_down, x, *layer, pairs, topk_weights, pool)
         )
-    expected = [f"expert_kernels.{name}" for name in ("shrink", "project", "weighted_sum")]
+    expected = [f"triton_expert_kernels.{name}" for name in ("shrink", "project", "weighted_sum")]
     assert_sound(compiled, pool_dtype, tmp_path, expected)
 
 
@@ -199,7 +199,9 @@ def run_stacked(tokens, rank, inputs, widths, dtype):
 def test_triton_stacked(compiled, dtype, tmp_path):
     for tokens, rank in product([4, 4096], [16, 64] if dtype == torch.bfloat16 else [16]):
         with_every_choice(partial(run_stacked, tokens, rank, 4096, [4096, 1024, 1024], dtype))
-    assert_sound(compiled, dtype, tmp_path, ["stacked.shrink_kernel", "stacked.expand_kernel"])
+    assert_sound(
+        compiled, dtype, tmp_path, ["triton_stacked.shrink_kernel", "triton_stacked.expand_kernel"]
+    )
 
 
 def packed_on_meta(scheme, rows, inputs):
@@ -224,10 +226,13 @@ def test_triton_packed(compiled, scheme, dtype, tmp_path):
     with_every_choice(
         partial(triton_expert_mlp.experts_up, x[:64], experts, None, pairs, True, pool)
     )
-    expected = [f"packed.{name}" for name in ("product", "add_splits", "unpack_rows")]
-    expected += [] if weight.order is None else ["packed.reorder"]
+    expected = [f"triton_linear.{name}" for name in ("product", "add_splits", "unpack_rows")]
+    expected += [] if weight.order is None else ["triton_linear.reorder"]
     assert_sound(
-        compiled, dtype, tmp_path, [*expected, "expert_kernels.shrink", "expert_kernels.project"]
+        compiled,
+        dtype,
+        tmp_path,
+        [*expected, "triton_expert_kernels.shrink", "triton_expert_kernels.project"],
     )
 
 
@@ -244,11 +249,15 @@ STEPS = {
     ),
     "llama, in fp32": (LLAMA, torch.float32),
 }
-STEP_KERNELS = ["rowwise.embed_norm", "rowwise.add_norm", "rowwise.rotate_and_store"]
-STEP_KERNELS += ["rowwise.gated_activation", "attention.paged_attention", "sampling.sample_kernel"]
+STEP_KERNELS = ["triton_fused.embed_norm", "triton_fused.add_norm", "triton_fused.rotate_and_store"]
 STEP_KERNELS += [
-    "sorting.sort_kernel",
-    *(f"lora_prefill.{n}" for n in ("shrink", "expand", "fused")),
+    "triton_fused.gated_activation",
+    "triton_paged.paged_attention",
+    "triton_sampling.sample_kernel",
+]
+STEP_KERNELS += [
+    "triton_sorting.sort_kernel",
+    *(f"triton_prefill.{n}" for n in ("shrink", "expand", "fused")),
 ]
 
 
@@ -280,7 +289,7 @@ def test_triton_routing(compiled, dtype, tmp_path):
 
 def test_triton_checksums(compiled, tmp_path):
     checksums_op("triton", [meta(4096, 4096, dtype=torch.bfloat16)], [8128])
-    assert_sound(compiled, torch.bfloat16, tmp_path, ["checksum.checksum_kernel"])
+    assert_sound(compiled, torch.bfloat16, tmp_path, ["triton_checksum.checksum_kernel"])
 
 
 @pytest.mark.parametrize("compiled", [90], indirect=True)

@@ -28,11 +28,11 @@ from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     cuda = build(tmp_path_factory.mktemp("cuda"), [HARNESS / "cuda_main.cpp"])
-    sources = [path for path in CSRC.glob("cpu/*.cpp") if not path.stem.endswith("_ops")]
+    sources = [path for path in CSRC.glob("cpu/**/*.cpp") if path.parent.name != "bindings"]
     cpu = build(tmp_path_factory.mktemp("cpu"), [*sources, HARNESS / "cpu_main.cpp"])
     wide = build(
         cpu.parent,
-        [CSRC / "cpu" / "isa_portable.cpp"],
+        [CSRC / "cpu/simd/isa/isa_portable.cpp"],
         defines=["-DCTX2LORA_LANES=16"],
         name="wide",
     )

@@ -2,7 +2,7 @@
 
 Run it once for a release, and never again for that one:
 
-    PYTHONPATH=tests python tests/release/record.py tests/release/VERSION
+    PYTHONPATH=tests/helpers python tests/release/record.py tests/release/VERSION
 """
 
 import json

@@ -32,7 +32,7 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(("names", "per_layer"), [(NAMES, 4), ([None] * 3, 0)])
 def test_lora_launches_in_a_llama_layer(served, launches, names, per_layer):
     served("llama").model(IDS, adapter_names=names)
-    assert launches == Counter(lora_decode=2 * per_layer)
+    assert launches == Counter(triton_decode=2 * per_layer)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
@@ -42,10 +42,11 @@ def test_a_decode_step_reads_nothing_back(served, architecture, request):
     model(IDS, adapter_names=NAMES)  # the first call probes the model, which needs values
     model, launches = model.to("meta"), request.getfixturevalue("launches")
     assert model(IDS.to("meta"), adapter_names=NAMES).logits.is_meta
-    assert launches["lora_decode"] > 0
+    assert launches["triton_decode"] > 0
     assert (
         architecture == "llama"
-        or min(launches[m] for m in ("routing", "sorting", "expert_kernels")) > 0
+        or min(launches[m] for m in ("triton_routing", "triton_sorting", "triton_expert_kernels"))
+        > 0
     )
 
 
@@ -79,13 +80,15 @@ STEPS = {"decode": [(64, 1)] * 32, "shared": [(64, 1)] * 256, "prefill": [(0, 20
 def test_launches_in_a_dense_layer_of_the_step(launches, step, has_adapters, count):
     one, two = (step_launches(STEPS[step], has_adapters, layers=n) for n in (1, 2))
     assert ((two - one).total(), (two - one)["mm.default"]) == (count, 7)
-    assert has_adapters == any(name.startswith(("lora", "sorting")) for name in two)
+    assert has_adapters == any(
+        name.startswith(("triton_decode", "triton_prefill", "triton_sorting")) for name in two
+    )
 
 
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_with_experts_reads_nothing_back(launches, step):
     counts = step_launches(STEPS[step], experts=128, top_k=8, expert_width=768, is_plain=False)
-    assert counts["expert_kernels.project"] == counts["expert_kernels.shrink"] == 4
+    assert counts["triton_expert_kernels.project"] == counts["triton_expert_kernels.shrink"] == 4
 
 
 @needs_gpu

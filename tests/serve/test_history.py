@@ -5,7 +5,7 @@ from tiny_models import byte_tokenizer, tiny_model
 
 from ctx2lora import MultiLoraModel
 from ctx2lora.engine.inputs import InputsByAdapter
-from ctx2lora.serve.api import protocol, tokenize
+from ctx2lora.serve.api import protocol, tokenization
 from ctx2lora.wrapper import runtime_of
 
 
@@ -34,7 +34,7 @@ def prompt_for(turn, **fields):
     runtime = runtime_of(MultiLoraModel(tiny_model("llama")))
     body = protocol.Tokenize.model_validate({"messages": CHAT} | fields)
     return tokenizer.decode(
-        tokenize.tokenize(body, InputsByAdapter(runtime, tokenizer).of(None))["tokens"]
+        tokenization.tokenize(body, InputsByAdapter(runtime, tokenizer).of(None))["tokens"]
     )
 
 

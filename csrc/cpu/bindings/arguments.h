@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "tensors.h"
 #include "cpu/ops/linear.h"
+#include "tensors.h"
 
 namespace ctx2lora::cpu {
 

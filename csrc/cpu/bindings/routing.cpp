@@ -2,8 +2,8 @@
 #include <tuple>
 
 #include "cpu/bindings/arguments.h"
-#include "cpu/simd/isa/isa.h"
 #include "cpu/ops/routing.h"
+#include "cpu/simd/isa/isa.h"
 
 namespace ctx2lora::cpu {
 namespace {

@@ -1,5 +1,5 @@
-#include "cpu/bindings/arguments.h"
 #include "cpu/ops/sample.h"
+#include "cpu/bindings/arguments.h"
 
 namespace ctx2lora::cpu {
 namespace {

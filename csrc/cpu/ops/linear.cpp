@@ -5,9 +5,9 @@
 #include <stdexcept>
 #include <string>
 
-#include "cpu/simd/isa/isa.h"
 #include "cpu/ops/quant_linear.h"
 #include "cpu/runtime/scratch.h"
+#include "cpu/simd/isa/isa.h"
 
 namespace ctx2lora::cpu {
 namespace {

@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "lora_table.h"
 #include "cpu/runtime/matrix.h"
 #include "cpu/runtime/quant_weight.h"
 #include "cpu/runtime/threads.h"
+#include "lora_table.h"
 
 namespace ctx2lora::cpu {
 

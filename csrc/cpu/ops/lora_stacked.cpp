@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "cpu/simd/isa/isa.h"
 #include "cpu/runtime/scratch.h"
+#include "cpu/simd/isa/isa.h"
 
 namespace ctx2lora::cpu {
 namespace {

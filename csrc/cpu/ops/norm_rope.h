@@ -1,8 +1,8 @@
 // The small steps of a layer. Each computes in fp32, rounds once, and may write over its input.
 #pragma once
 
-#include "cpu/simd/isa/isa.h"
 #include "cpu/runtime/threads.h"
+#include "cpu/simd/isa/isa.h"
 
 namespace ctx2lora::cpu {
 

@@ -5,10 +5,10 @@
 #include <optional>
 #include <vector>
 
-#include "route_rule.h"
-#include "cpu/ops/paged_attention.h"
 #include "cpu/ops/linear.h"
 #include "cpu/ops/norm_rope.h"
+#include "cpu/ops/paged_attention.h"
+#include "route_rule.h"
 
 namespace ctx2lora::cpu {
 

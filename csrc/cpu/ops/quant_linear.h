@@ -8,9 +8,9 @@
 #include <numeric>
 #include <tuple>
 
-#include "cpu/simd/isa/isa.h"
 #include "cpu/ops/linear.h"
 #include "cpu/runtime/scratch.h"
+#include "cpu/simd/isa/isa.h"
 
 namespace ctx2lora::cpu {
 

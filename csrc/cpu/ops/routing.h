@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "route_rule.h"
 #include "cpu/runtime/matrix.h"
+#include "route_rule.h"
 
 namespace ctx2lora::cpu {
 

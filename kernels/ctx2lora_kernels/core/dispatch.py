@@ -25,9 +25,9 @@ class Op:
     """An op whose schema and C++ kernel the native library registers.
 
     `reference` sets the parameters, and `fake` and the function `triton` (as
-    "folder.module.name") take the same. A schema knows no records, so a parameter that is a NamedTuple
-    stands there as its fields, each None if the record is. An op without `triton` has only its
-    reference off the CPU.
+    "folder.module.name") take the same. A schema knows no records, so a parameter that is a
+    NamedTuple stands there as its fields, each None if the record is. An op without `triton` has
+    only its reference off the CPU.
     """
 
     def __init__(

@@ -9,7 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.core.toolchain import start_triton
 from ctx2lora_kernels.lora import pool
+
+# Every Triton module imports this one, and is itself imported only when it is first used.
+start_triton()
 
 MAX_RANK = tl.constexpr(pool.MAX_RANK)
 ALIGNMENT = tl.constexpr(pool.ALIGNMENT)

@@ -2,13 +2,13 @@
 #include <thread>
 
 #include "buffers.h"
-#include "cpu/simd/isa/isa.h"
-#include "cpu/ops/quant_linear.h"
-#include "cpu/ops/paged_attention.h"
 #include "cpu/ops/linear.h"
+#include "cpu/ops/lora_stacked.h"
+#include "cpu/ops/paged_attention.h"
+#include "cpu/ops/quant_linear.h"
 #include "cpu/ops/routing.h"
 #include "cpu/ops/sample.h"
-#include "cpu/ops/lora_stacked.h"
+#include "cpu/simd/isa/isa.h"
 
 using namespace ctx2lora;
 using namespace ctx2lora::cpu;

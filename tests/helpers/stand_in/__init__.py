@@ -1,6 +1,6 @@
 """A stand-in for one CUDA device, so that the host's code for a GPU runs on a CPU.
 
-    PYTHONPATH=tests python -m stand_in doctor    # or any other ctx2lora command
+    PYTHONPATH=tests/helpers python -m stand_in doctor    # or any other ctx2lora command
 
 Every tensor stays a CPU tensor. One whose storage carries a mark reports "cuda:0", and its results
 inherit the mark. Triton's kernels run in its interpreter, and the CUDA ops run their CPU twins. A

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "cpu/runtime/matrix.h"
-#include "cpu/runtime/quant_weight.h"
 #include "cpu/runtime/paged_cache.h"
 #include "cpu/runtime/prefetcher.h"
+#include "cpu/runtime/quant_weight.h"
 #include "cpu/runtime/tuning.h"
 
 namespace ctx2lora::cpu {
