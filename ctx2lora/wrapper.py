@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, Self
 
 import torch
@@ -24,6 +25,8 @@ from ctx2lora.model.pipelines import let_pipelines_take_names
 from ctx2lora.model.rows.probe import forget_failure, layout_of
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import dtype_of
+from ctx2lora.runner.generate import try_on_runner
+from ctx2lora.runner.runner import RunnerChoice
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 
 AdapterNames = Sequence[str | Mapping[str, float] | None] | None
@@ -56,8 +59,9 @@ class MultiLoraModel(nn.Module):
             raise Ctx2LoraError(
                 f"adapter_dtype must be one of {KERNEL_DTYPES}, not {brief(adapter_dtype)}"
             )
-        self._runtime = LoraRuntime(model, pool_bytes, adapter_dtype)
-        self._runtime.patch.prepare_for_calls()
+        self.runtime = LoraRuntime(model, pool_bytes, adapter_dtype)
+        self.runtime.patch.prepare_for_calls()
+        self.runner_choice = RunnerChoice(model, self.runtime.patch)
         self.model: Any = model
         self.training = model.training
         self._compiled: Compiled | None = None
@@ -105,12 +109,12 @@ class MultiLoraModel(nn.Module):
     @property
     def adapters(self) -> tuple[str, ...]:
         """Every name that a call may use."""
-        return self._runtime.pool.names
+        return self.runtime.pool.names
 
     @property
     def loaded_adapters(self) -> tuple[str, ...]:
         """Those that are in the pool now."""
-        return self._runtime.pool.resident_names
+        return self.runtime.pool.resident_names
 
     def load_adapter(
         self,
@@ -124,7 +128,7 @@ class MultiLoraModel(nn.Module):
 
         An adapter that cannot be applied in full is refused, and nothing changes.
         """
-        self._runtime.load(source, adapter_name, subfolder, revision)
+        self.runtime.load(source, adapter_name, subfolder, revision)
 
     def register_adapter(
         self,
@@ -135,13 +139,13 @@ class MultiLoraModel(nn.Module):
         revision: str | None = None,
     ) -> None:
         """Like `load_adapter`, but the weights are read and checked on first use."""
-        self._runtime.register(source, adapter_name, subfolder, revision)
+        self.runtime.register(source, adapter_name, subfolder, revision)
 
     def delete_adapter(self, adapter_name: str) -> None:
         """Forget an adapter. Calls that are using it finish with it."""
         if not isinstance(adapter_name, str):
             raise Ctx2LoraError(f"{brief(adapter_name)} cannot name an adapter")
-        self._runtime.pool.delete(adapter_name)
+        self.runtime.pool.delete(adapter_name)
 
     def compile(
         self,
@@ -185,8 +189,9 @@ class MultiLoraModel(nn.Module):
         copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
         if self._compiled and not {"cache", "past_key_values"} & kwargs.keys():
             kwargs.setdefault("cache_implementation", "static")
+        on_runner = partial(try_on_runner, self.runner_choice, args, kwargs, setting)
         with self._calling(adapter_names, args, kwargs, generates=True, copies=copies) as call:
-            return call.generate(args, kwargs, setting)
+            return call.generate(args, kwargs, setting, on_runner)
 
     def __getattr__(self, name: str) -> Any:
         """The model's settings, which pipelines read. Its methods would run with no adapter."""
@@ -200,10 +205,10 @@ class MultiLoraModel(nn.Module):
             return found
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        with converting(self._runtime.pool):
+        with converting(self.runtime.pool):
             super()._apply(fn, recurse)
-        self._runtime.pool.move(fn)
-        self._runtime.follow_dtype()
+        self.runtime.pool.move(fn)
+        self.runtime.follow_dtype()
         return self
 
     @contextmanager
@@ -216,7 +221,7 @@ class MultiLoraModel(nn.Module):
         generates: bool,
         copies: int = 1,
     ) -> Iterator[Call]:
-        runtime, compiled = self._runtime, self._compiled
+        runtime, compiled = self.runtime, self._compiled
         runtime.check()
         main_input = self._main_input(args, kwargs)
         rows = checked_names(names, None if main_input is None else len(main_input))
@@ -274,11 +279,6 @@ def _with_default_names(model: Any, names: AdapterNames) -> MultiLoraModel | Non
 
 
 let_pipelines_take_names(_with_default_names)
-
-
-def runtime_of(model: MultiLoraModel) -> LoraRuntime:
-    """For our other packages. An attribute would be public for good."""
-    return model._runtime
 
 
 def checked_names(names: AdapterNames, rows: int | None) -> list[Name | None]:

@@ -24,7 +24,6 @@ from ctx2lora.documents.chunking import token_ids
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork, load_hypernetwork, tokenizer_of
 from ctx2lora.engine.generator import TextGenerator
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.wrapper import runtime_of
 
 CHUNK_TOKENS = 1024
 
@@ -111,5 +110,5 @@ def _asking(
     for name, way in ((OURS, "with the adapter"), ("prompt", "with the document in the prompt")):
         yield timings[name].time(f"ms to the first token {way}")
         yield Target(f"MB of cache {way}", per_token * inputs[name]["input_ids"].shape[1] / 1e6)
-    sizes = runtime_of(generator.model).pool.find("document").sizes.values()
+    sizes = generator.model.runtime.pool.find("document").sizes.values()
     yield Target("MB of adapter", sum(sizes) * generator.model.dtype.itemsize / 1e6)

@@ -19,7 +19,7 @@ from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.engine.engine import Engine
 from ctx2lora.engine.memory import bytes_per_token
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.testing.cases import relative_error
 
 RANK = 16
@@ -60,7 +60,7 @@ def run(name: str, device: torch.device, dtype: torch.dtype, is_tiny: bool) -> I
     engine = Engine(model, cache_tokens=rows * (context + steps + 32), batch_size=rows)
     if not engine.path.startswith("the runner"):
         raise Ctx2LoraError(f"{name} runs on {engine.path}")
-    runtime, head = runtime_of(model), base.get_output_embeddings()
+    runtime, head = model.runtime, base.get_output_embeddings()
     sites = [s for s in runtime.sites if s.module is not head and not s.path.endswith(".gate")]
     adapter, names = random_adapter(sites, RANK, 0), list(map(str, range(rows)))
     for each in names:  # every load has its own place in the pool

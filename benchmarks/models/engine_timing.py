@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from ctx2lora.bench.harness.samplers import Call, Sampler
-from ctx2lora.engine.engine import Engine, core_of
+from ctx2lora.engine.engine import Engine
 
 
 def first_token_seconds(engine: Engine, prompts: list[list[int]], names: Sequence[str]) -> float:
@@ -21,7 +21,7 @@ def engine_steps(
     engine: Engine, prompts: list[list[int]], names: Sequence[str], steps: int, after_step: Call
 ) -> None:
     """Calls `after_step` once every prompt has its first token, and after each of `steps` more."""
-    core = core_of(engine)
+    core = engine.core
     step, scheduler = core.step, core.scheduler
 
     def observed_step() -> Any:
@@ -41,7 +41,7 @@ def on_engine(
     """
 
     def sample() -> dict[str, float]:
-        core_of(engine).clear()
+        engine.core.clear()
         prefill, times = first_token_seconds(engine, prompts, names), list[float]()
         engine_steps(engine, prompts, names, steps, lambda: times.append(time.perf_counter()))
         decode = statistics.median(end - start for start, end in pairwise(times[: 1 + steps]))

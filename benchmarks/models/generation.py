@@ -16,7 +16,7 @@ from ctx2lora.bench.harness.report import dtype_name
 from ctx2lora.bench.harness.samplers import Sampler, clock
 from ctx2lora.checkpoints.generation_config import PLAIN_DECODING
 from ctx2lora.checkpoints.loading import load_model
-from ctx2lora.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel
 
 
 class _Observer:
@@ -32,7 +32,7 @@ class _Observer:
 
 def path_of(model: MultiLoraModel) -> str:
     """Of its `generate`."""
-    runner = runtime_of(model).runner.get()
+    runner = model.runner_choice.get()
     return f"patched layers, since {runner}" if isinstance(runner, str) else "the runner"
 
 

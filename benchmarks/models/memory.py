@@ -11,7 +11,7 @@ import psutil
 import transformers
 
 from ctx2lora.bench.models.generation import generate_steps
-from ctx2lora.engine.engine import Engine, core_of
+from ctx2lora.engine.engine import Engine
 from ctx2lora.engine.memory import bytes_per_token
 from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
@@ -55,7 +55,7 @@ def _measure(
     if not on_engine:
         generate_steps(model, inputs, 1 + STEPS, lambda _: sizes.append(process.memory_info().rss))
         return max(sizes[1:]) - int(imported), 0
-    core, blocks = core_of(engine := Engine(model)), []
+    core, blocks = (engine := Engine(model)).core, []
     step = core.step
 
     def measured_step() -> Any:

@@ -17,7 +17,7 @@ from ctx2lora.bench.models.model_engine import EngineBench, packed_bits
 from ctx2lora.bench.models.model_moe import MoeBench
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.testing.packed_cases import Packing
 
 
@@ -44,7 +44,7 @@ def run(
     if not ours.model.can_generate() or ours.config.is_encoder_decoder:
         raise Ctx2LoraError(f"{name} is not a causal language model")
     kind: type[ModelBench] = (
-        MoeBench if any(len(site.shape) == 3 for site in runtime_of(ours).sites) else DenseBench
+        MoeBench if any(len(site.shape) == 3 for site in ours.runtime.sites) else DenseBench
     )
     if packed_bits(ours) and compiled:
         raise Ctx2LoraError("a quantised model is timed on the engine, so without --compile")

@@ -23,7 +23,7 @@ from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.checkpoints.origin import gguf_path
 from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 from ctx2lora.model.sites import Site
-from ctx2lora.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel
 
 DECODE_STEPS = 5
 
@@ -52,7 +52,7 @@ class ModelBench(ABC):
     def __init__(self, ours: MultiLoraModel, workload: Workload, scratch: Path) -> None:
         self.ours, self.workload, self.device = ours, workload, ours.device
         self.head = ours.model.get_output_embeddings()
-        self.body = [site for site in runtime_of(ours).sites if site.module is not self.head]
+        self.body = [site for site in ours.runtime.sites if site.module is not self.head]
         self.adapted = [site for site in self.body if self.adapts(site)]
         self.folders = {f"adapter{i}": scratch / str(i) for i in range(workload.adapters)}
         for seed, (adapter, folder) in enumerate(self.folders.items()):

@@ -16,7 +16,7 @@ from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
 from ctx2lora.bench.models.engine_timing import engine_steps, on_engine
 from ctx2lora.bench.models.model_base import ModelBench, Workload, real_text
-from ctx2lora.engine.engine import Engine, core_of
+from ctx2lora.engine.engine import Engine
 from ctx2lora.model.sites import Site
 from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
@@ -86,7 +86,7 @@ class EngineBench(ModelBench):
 
     def stepper(self, rows: int, length: int) -> Stepper:
         inputs, engine = self.inputs(rows, length)[1], self.engines[OURS]
-        core_of(engine).clear()
+        engine.core.clear()
         return partial(engine_steps, engine, inputs["input_ids"].tolist(), inputs["adapter_names"])
 
     def error_limit(self, peer: str) -> float:

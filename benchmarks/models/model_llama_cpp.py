@@ -22,7 +22,6 @@ from ctx2lora.bench.models.model_engine import DECODE_STEPS, RANK, EngineBench, 
 from ctx2lora.bench.models.model_moe import MoeBench
 from ctx2lora.checkpoints.generation_config import context_window
 from ctx2lora.checkpoints.origin import gguf_path
-from ctx2lora.engine.engine import core_of
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.wrapper import MultiLoraModel
 
@@ -107,7 +106,7 @@ class LlamaCppBench(EngineBench):
     def _second_turn(self) -> float:
         text, names = self.prompts(1, FIRST_TURN + SECOND_TURN)[0].tolist(), ["adapter0"]
         first, second = text[:FIRST_TURN], text[FIRST_TURN:]
-        core_of(self._engine).clear()
+        self._engine.core.clear()
         seconds = first_token_seconds(self._engine, [first], names)
         (done,) = self._engine.generate([first], names, max_new_tokens=ANSWER, ignore_eos=True)
         return first_token_seconds(self._engine, [first + done.token_ids + second], names) / seconds

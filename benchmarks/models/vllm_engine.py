@@ -19,7 +19,7 @@ from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
 from ctx2lora.bench.models import vllm_process
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel
 
 RANK, PROMPT_TOKENS, STEPS = 16, 16, 12
 STOCK, BARE = "vLLM's kernels", "no adapters"
@@ -58,7 +58,7 @@ def run(
 def _save_adapters(name: str, folders: Sequence[str]) -> int:
     model = MultiLoraModel.from_pretrained(name)
     head = model.model.get_output_embeddings()
-    sites = [site for site in runtime_of(model).sites if site.module is not head]
+    sites = [site for site in model.runtime.sites if site.module is not head]
     for seed, folder in enumerate(folders):
         random_adapter(sites, RANK, seed).save(folder)
     return int(model.config.get_text_config().vocab_size)

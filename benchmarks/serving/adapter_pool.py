@@ -18,7 +18,7 @@ from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
 from ctx2lora.bench.models.generation import generating, path_of
 from ctx2lora.checkpoints.loading import load_model
-from ctx2lora.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel
 
 BATCH, RANK, REGISTERED = 32, 16, 10_000
 CHURN_RANKS = (4, 8, 16, 32)
@@ -35,7 +35,7 @@ def run(
 ) -> Report:
     base = load_model(name, dtype=dtype).to(device)
     head = base.get_output_embeddings()
-    sites = [site for site in runtime_of(MultiLoraModel(base)).sites if site.module is not head]
+    sites = [site for site in MultiLoraModel(base).runtime.sites if site.module is not head]
     with tempfile.TemporaryDirectory() as temporary:
         folders = {rank: Path(temporary, str(rank)) for rank in CHURN_RANKS}
         for rank, folder in folders.items():
@@ -88,9 +88,9 @@ def _churn(
     sizes = []
     for number in range(loads):
         show(f"Loading and evicting, {number} of {loads}")
-        with runtime_of(model).pool.pin([str(number)]):
+        with model.runtime.pool.pin([str(number)]):
             sizes.append(process.memory_info().rss)
-    held = max(factors.nbytes for factors in runtime_of(model).pool.view([]).factors)
+    held = max(factors.nbytes for factors in model.runtime.pool.view([]).factors)
     yield Target(f"the pool over its budget after {loads:,} loads", held / CHURN_BUDGET, 1, True)
     tenth = max(loads // 10, 1)
     growth = statistics.median(sizes[-tenth:]) - statistics.median(sizes[tenth:][:tenth] or sizes)

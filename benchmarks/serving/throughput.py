@@ -22,7 +22,7 @@ from ctx2lora.bench.serving import traffic
 from ctx2lora.bench.serving.server_process import Server, serving
 from ctx2lora.bench.serving.soak import greedy, judge_by, soak, takes_grammars
 from ctx2lora.engine.engine import Engine
-from ctx2lora.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel
 
 CLIENTS, RANK, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 16, 64
 TURNS = 3  # the requests of each client in a round of traffic
@@ -44,7 +44,7 @@ def run(
         model.model.get_output_embeddings(),
         model.config.get_text_config().vocab_size,
     )
-    sites = [site for site in runtime_of(model).sites if site.module is not head]
+    sites = [site for site in model.runtime.sites if site.module is not head]
     prompts = torch.randint(
         vocabulary, (CLIENTS, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)
     )
@@ -60,7 +60,7 @@ def run(
         with serving(arguments) as server:
             targets = list(_throughput(server, model, name, folders, prompts.to(device), rounds))
             show("Timing a folder of adapters, and schemas")
-            size = runtime_of(model).bytes_for(random_adapter(sites, RANK, 0))
+            size = model.runtime.bytes_for(random_adapter(sites, RANK, 0))
             bare.append(f"--pool-mb={math.ceil(size * max(fleet // 10, 1) / 2**20)}")
             targets += _traffic(server, bare, [*folders.values()], fleet, rounds, rate, vocabulary)
         show("Checking answers in float32")

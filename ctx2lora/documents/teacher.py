@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ctx2lora.checkpoints.generation_config import context_window, end_tokens, templated
 from ctx2lora.documents.chunking import token_ids
 from ctx2lora.documents.student import Answer, shared_length
-from ctx2lora.engine.engine import Engine, core_of
+from ctx2lora.engine.engine import Engine
 from ctx2lora.engine.offline import complete
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Request
@@ -50,7 +50,7 @@ class Teacher:
         turns = [self.turn(p if context is None else with_document(context, p)) for p in prompts]
         params = _AnyTopK(max_tokens, end_tokens=self.ends, logprobs=self._top_k)
         requests = [Request(turn, params) for turn in turns]
-        complete(core_of(self._engine_for(turns, max_tokens)), requests, [None] * len(turns))
+        complete(self._engine_for(turns, max_tokens).core, requests, [None] * len(turns))
         return [
             (self._answer(prompt, request), request.finish_reason == "stop")
             for prompt, request in zip(prompts, requests, strict=True)
@@ -104,7 +104,7 @@ class Teacher:
             raise Ctx2LoraError(f"the teacher needs {longest} tokens, but takes {self.window}")
         shared = shared_length(prompts)
         needed = shared + min(len(prompts), BATCH_SIZE) * (longest - shared + 2 * BLOCK_SIZE)
-        if self._engine is None or core_of(self._engine).cache_tokens < needed:
+        if self._engine is None or self._engine.core.cache_tokens < needed:
             self._engine = None
             self._engine = Engine(self._model, self.tokenizer, cache_tokens=needed * 5 // 4 + 1)
         return self._engine

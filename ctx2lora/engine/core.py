@@ -13,7 +13,7 @@ from ctx2lora.engine.memory import affordable_tokens, default_batch
 from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
-from ctx2lora.model.runtime import LoraRuntime
+from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.core.backends import describe_backend
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 from ctx2lora_kernels.step.batch import blocks_for
@@ -27,13 +27,14 @@ logger = logging.getLogger("ctx2lora")
 class EngineCore:
     def __init__(
         self,
-        runtime: LoraRuntime,
+        wrapper: MultiLoraModel,
         cache_tokens: int | None = None,
         batch_size: int | None = None,
         batch_tokens: int | None = None,
         is_fair: bool = False,
     ) -> None:
-        self.runtime, model = runtime, runtime.model
+        self.runtime, self._runner_choice = wrapper.runtime, wrapper.runner_choice
+        model = wrapper.model
         if not continues_text(model) or model.config.is_encoder_decoder:
             raise Ctx2LoraError(
                 f"the engine needs a decoder-only model, not {type(model).__name__}"
@@ -43,7 +44,7 @@ class EngineCore:
         self._window = context_window(model.config) or torch.inf
         self._suppressed_tokens = tuple(model.generation_config.suppress_tokens or ())
         if cache_tokens is None:
-            affordable = affordable_tokens(runtime)
+            affordable = affordable_tokens(wrapper)
             cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
         self.scheduler = Scheduler(
             blocks_for(cache_tokens), batch_size, batch_tokens or usual_tokens, is_fair
@@ -64,7 +65,7 @@ class EngineCore:
         """While idle: follows changes to the model, which make the cached prefixes worthless."""
         self.runtime.check()
         self._vocabulary = self.runtime.vocabulary
-        model, runner = self.runtime.model, self.runtime.runner.get()
+        model, runner = self.runtime.model, self._runner_choice.get()
         weights = None if isinstance(runner, str) else runner.weight_stamps()
         seen = runner, model.dtype, model.device, weights
         if seen == self._seen:

@@ -16,7 +16,7 @@ from ctx2lora.engine.params import MAX_CHOICES, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.grammar import grammar_of
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
-from ctx2lora.wrapper import AdapterNames, MultiLoraModel, checked_names, runtime_of
+from ctx2lora.wrapper import AdapterNames, MultiLoraModel, checked_names
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -63,15 +63,15 @@ class Engine:
         given = {
             name: require_whole(name, size) for name, size in sizes.items() if size is not None
         }
-        self._core = EngineCore(runtime_of(model), **given, is_fair=False)
+        self.core = EngineCore(model, **given, is_fair=False)
         tokenizer = own_tokenizer(model.model) if tokenizer is None else tokenizer
-        self._inputs = InputsByAdapter(runtime_of(model), tokenizer, self._core.cache_tokens)
+        self._inputs = InputsByAdapter(model.runtime, tokenizer, self.core.cache_tokens)
         self._lock = threading.Lock()
 
     @property
     def path(self) -> str:
         """In words: what runs the model, and why if that is not the fastest way."""
-        return self._core.path
+        return self.core.path
 
     def generate(
         self,
@@ -136,7 +136,7 @@ class Engine:
         def prepared(name: Name | None) -> tuple[Inputs, Answering]:
             inputs = self._inputs.of(name)
             if isinstance(name, Mixture):
-                self._core.runtime.pool.check(name)
+                self.core.runtime.pool.check(name)
             return inputs, inputs.completed(asked, ignore_eos)
 
         requests = []
@@ -152,18 +152,13 @@ class Engine:
                 answering = inputs.completed(constrained, ignore_eos)
             answering = answering._replace(continues_prompt=continues)
             requests += inputs.requests(ids, answering, subject, seeds[index])
-        self._core.check_scoring(requests)
+        self.core.check_scoring(requests)
         with self._lock:
-            complete(self._core, requests, [name for name in names for _ in range(n)])
+            complete(self.core, requests, [name for name in names for _ in range(n)])
         if failed := {index // n: each.error for index, each in enumerate(requests) if each.error}:
             message = "{} of the prompts failed; prompts[{}]: {}"
             warnings.warn(message.format(len(failed), *min(failed.items())), stacklevel=2)
         return list(map(_completion, requests))
-
-
-def core_of(engine: Engine) -> EngineCore:
-    """For our other packages. An attribute would be public for good."""
-    return engine._core
 
 
 def _completion(request: Request) -> Completion:

@@ -15,7 +15,7 @@ from ctx2lora.engine.offline import complete
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME, Prompt
-from ctx2lora.wrapper import MultiLoraModel, checked_names, runtime_of
+from ctx2lora.wrapper import MultiLoraModel, checked_names
 from ctx2lora_kernels.core.tuning import BATCH_SIZE
 
 # Below this, dividing the logits can overflow, and the choice is the greedy one anyway.
@@ -52,12 +52,12 @@ class TextGenerator:
 
     @cached_property
     def core(self) -> EngineCore:
-        return EngineCore(runtime_of(self.model), batch_size=self._batch_size)
+        return EngineCore(self.model, batch_size=self._batch_size)
 
     @cached_property
     def _inputs(self) -> InputsByAdapter:
         cache_tokens = None if self.model.config.is_encoder_decoder else self.core.cache_tokens
-        return InputsByAdapter(runtime_of(self.model), self.tokenizer, cache_tokens)
+        return InputsByAdapter(self.model.runtime, self.tokenizer, cache_tokens)
 
     def encode(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         """As one padded batch, for the wrapper."""

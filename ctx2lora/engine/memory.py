@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from ctx2lora.model.runtime import LoraRuntime
+from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.core.tuning import BATCH_SIZE, BATCH_TOKENS
 
 # Of the free memory. The rest is for adapters, activations and, on a CPU, other programs.
@@ -17,11 +17,12 @@ GPU_CACHE_FRACTION, BESIDE_A_GROWING_POOL = 0.8, 0.5
 _GPU_BATCHES = {32 << 30: (256, 8192), 8 << 30: (128, 2048)}
 
 
-def affordable_tokens(runtime: LoraRuntime) -> int:
+def affordable_tokens(wrapper: MultiLoraModel) -> int:
     """transformers' own cache copies itself as it grows, so it gets the smaller share."""
-    model, fraction = runtime.model, CACHE_FRACTION
-    if model.device.type == "cuda" and not isinstance(runtime.runner.get(), str):
-        fraction = GPU_CACHE_FRACTION if runtime.pool.budget_bytes else BESIDE_A_GROWING_POOL
+    model, fraction = wrapper.model, CACHE_FRACTION
+    if model.device.type == "cuda" and not isinstance(wrapper.runner_choice.get(), str):
+        is_pool_fixed = bool(wrapper.runtime.pool.budget_bytes)
+        fraction = GPU_CACHE_FRACTION if is_pool_fixed else BESIDE_A_GROWING_POOL
     return int(fraction * free_bytes(model.device)) // bytes_per_token(model)
 
 

@@ -19,8 +19,9 @@ from ctx2lora.model.rows.inputs import is_cache
 from ctx2lora.model.rows.passes import Passes, copied_caches
 from ctx2lora.model.rows.probe import unfollowed_paths
 from ctx2lora.model.runtime import LoraRuntime
-from ctx2lora.runner import generate as generation
-from ctx2lora.runner.runner import Runner
+
+# A faster `generate` for a model and its batch. It returns None if it cannot take the call.
+FastGenerate = Callable[[Any, AdaptedBatch], Any]
 
 
 class Call:
@@ -34,7 +35,7 @@ class Call:
         kwargs: dict[str, Any],
         compiled: Compiled | None,
     ) -> None:
-        self._runtime, self._batch, self._compiled = runtime, batch, compiled
+        self._batch, self._compiled = batch, compiled
         self._patch, self._model = runtime.patch, runtime.model
         towers = self._patch.towers if batch.is_mixed else None
         self._tower_slots = towers.slots_by_row(batch, runtime.sites) if towers else [-1]
@@ -75,14 +76,18 @@ class Call:
         return self._run(kwargs, in_one_pass, lambda passes: passes.forward(args, kwargs))
 
     def generate(
-        self, args: Sequence[Any], kwargs: dict[str, Any], setting: Callable[[str], Any]
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        setting: Callable[[str], Any],
+        fast_generate: FastGenerate,
     ) -> Any:
         """`setting` looks in the call's generation configs too."""
         if self._patch.long_ropes:
             self._model = recomputing_by_row(self._model)
         return self._run(
             kwargs,
-            lambda: self._generate_in_one_pass(args, kwargs, setting),
+            lambda: self._generate_in_one_pass(args, kwargs, setting, fast_generate),
             lambda passes: passes.generate(args, kwargs, setting),
         )
 
@@ -114,13 +119,16 @@ class Call:
         return None if path is None else f"{path} does not get the batch's rows in order"
 
     def _generate_in_one_pass(
-        self, args: Sequence[Any], kwargs: dict[str, Any], setting: Callable[[str], Any]
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        setting: Callable[[str], Any],
+        fast_generate: FastGenerate,
     ) -> Any:
         model, batch = self._model, self._batch
         if self._is_plain and not (batch.is_mixed and drops_rows(model)):
-            may_use_runner = generation.applies(args, kwargs, setting)
-            if may_use_runner and isinstance(runner := self._runtime.runner.get(), Runner):
-                return generation.generate(model, runner, batch.pinned, batch.ids, *args, **kwargs)
+            if (result := fast_generate(model, batch)) is not None:
+                return result
             if self._compiled is not None:
                 return self._compiled.generate(model, args, kwargs)
             return model.generate(*args, **kwargs)

@@ -20,7 +20,6 @@ from ctx2lora.model.changes import cast_pool
 from ctx2lora.model.patch.registry import Patch, patch_of
 from ctx2lora.model.sites import dtype_of
 from ctx2lora.model.stamps import Basis
-from ctx2lora.runner.runner import RunnerChoice
 
 Source = str | os.PathLike[str] | Adapter
 
@@ -36,7 +35,6 @@ class LoraRuntime:
         self.sites = self.patch.sites
         devices = [site.device for site in self.sites]
         self.pool = AdapterPool(devices, adapter_dtype or dtype_of(model), pool_bytes)
-        self.runner = RunnerChoice(model, self.patch)
         self._adapter_dtype = adapter_dtype
 
     @property

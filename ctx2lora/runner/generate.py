@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ctx2lora.adapters.pool import Pinned
 from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.runner.runner import Runner, step_lora
+from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.runner.runner import Runner, RunnerChoice, step_lora
 from ctx2lora_kernels.attention.paged import keys_and_values
 from ctx2lora_kernels.core.tuning import BATCH_TOKENS, BLOCK_SIZE
 from ctx2lora_kernels.step.batch import Chunk, blocks_for
@@ -39,21 +39,28 @@ _PLAIN_OPTIONS = {"use_cache": True, "return_dict": True, "logits_to_keep": 1}
 _SPARE_BLOCKS = 16  # for each row's answer
 
 
-def applies(args: Sequence[Any], kwargs: Mapping[str, Any], setting: Callable[[str], Any]) -> bool:
-    """To a call of `generate`. `setting` looks in its generation configs too."""
+def try_on_runner(
+    choice: RunnerChoice,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    setting: Callable[[str], Any],
+    model: Any,
+    batch: AdaptedBatch,
+) -> Any:
+    """Returns `model.generate(*args, **kwargs)`, or None if the call cannot use the runner.
+
+    `setting` looks an option up in the keywords and then in the generation configs.
+    """
 
     def is_set(name: str) -> bool:
         if setting(name) == "hybrid":  # Gemma's checkpoints name that cache; transformers drops it
             return False
         return kwargs.get(name) is not None or bool(setting(name))  # an empty cache is false
 
-    return len(args) <= 2 and not any(map(is_set, _SETTINGS_THAT_NEED_A_CACHE))
-
-
-def generate(
-    model: Any, runner: Runner, pinned: Pinned, slots: list[int], *args: Any, **kwargs: Any
-) -> Any:
-    """`slots` has each prompt's. A first forward that asks for more sends the call to the model."""
+    if len(args) > 2 or any(map(is_set, _SETTINGS_THAT_NEED_A_CACHE)):
+        return None
+    if not isinstance(runner := choice.get(), Runner):
+        return None
     keyword = cache_keyword(model)
     is_first = True
 
@@ -64,7 +71,7 @@ def generate(
         if isinstance(cache, _Rows):
             logits = cache.extend(inputs["input_ids"].tolist())
         elif was_first and not args and (prompts := _plain_prompts(inputs, keyword)):
-            cache = _Rows(runner, pinned, slots, prompts, cache, inputs["input_ids"].shape[1])
+            cache = _Rows(runner, batch, prompts, cache, inputs["input_ids"].shape[1])
             logits = cache.extend(prompts)
         else:
             return model(*args, **inputs)
@@ -112,12 +119,12 @@ class _Rows:
     def __init__(
         self,
         runner: Runner,
-        pinned: Pinned,
-        slots: list[int],
+        batch: AdaptedBatch,
         prompts: list[list[int]],
         own: Any,
         width: int,
     ) -> None:
+        pinned, slots = batch.pinned, batch.ids
         runner.check_device(pinned)
         self._runner, self._own = runner, own
         self._lora_for = lru_cache(1)(partial(step_lora, pinned))  # the same in all of decode

@@ -28,7 +28,7 @@ from ctx2lora.serve.jobs import Job, about, job_for
 from ctx2lora.serve.metrics import Metrics
 from ctx2lora.serve.queue_limits import Places
 from ctx2lora.serve.settings import Limits
-from ctx2lora.wrapper import MultiLoraModel, runtime_of
+from ctx2lora.wrapper import MultiLoraModel
 
 Result = TypeVar("Result")
 ATTEMPTS = 3
@@ -71,8 +71,8 @@ class Service:
         adapter_dir: Path | None,
     ) -> None:
         self.model, self.drain, self.places = model, drain, Places(limits)
-        runtime, sizes = runtime_of(self.model), (limits.batch_size, limits.batch_tokens)
-        self._core = core = EngineCore(runtime, limits.cache_tokens, *sizes, is_fair=True)
+        runtime, sizes = self.model.runtime, (limits.batch_size, limits.batch_tokens)
+        self._core = core = EngineCore(self.model, limits.cache_tokens, *sizes, is_fair=True)
         runtime.pool.may_spill = True
         lengths = core.cache_tokens, limits.max_length
         self.inputs = InputsByAdapter(runtime, tokenizer, *lengths, is_shared=True)

@@ -10,7 +10,6 @@ from tiny_models import assert_same_logits, oracle, save_adapter, tiny_inputs, t
 
 from ctx2lora import Adapter, Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.adapters.pool import IDLE_MIXTURES
-from ctx2lora.wrapper import runtime_of
 
 make = partial(tiny_model, "llama", tie_word_embeddings=False)
 RECIPES = {
@@ -103,7 +102,7 @@ def test_weights_that_keep_changing_do_not_grow_the_pool(folders):
     model.load_adapter(folders["b"], "b")
     for weight in range(2, 60):
         model(torch.tensor([[5]]), adapter_names=[{"b": weight}])
-    pool = runtime_of(model).pool
+    pool = model.runtime.pool
     assert len(pool._arenas[0]._blocks) == len(pool._mixtures) + 1 == IDLE_MIXTURES + 2
     model.delete_adapter("b")
     assert not pool._recent

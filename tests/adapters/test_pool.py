@@ -25,7 +25,6 @@ from ctx2lora.adapters import pool as pool_module
 from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, Registration
 from ctx2lora.adapters.residents import Extra, Fitted
 from ctx2lora.adapters.sources import read_tensors
-from ctx2lora.wrapper import runtime_of
 from ctx2lora_kernels.lora.pool import Entry, LoraWeights, read_entry
 
 CPU, UNIT, CAPACITY = torch.device("cpu"), 32, 12  # a unit is the elements of one rank
@@ -320,9 +319,9 @@ def test_a_spilled_adapter_comes_back_whole(tmp_path):
     folders = {"a": save_adapter(make(), tmp_path / "a", **options)}
     folders["b"] = save_adapter(make(), tmp_path / "b", target_modules=["v_proj"], use_dora=True)
     adapters = {name: Adapter.load(folder) for name, folder in folders.items()}
-    sizes = map(runtime_of(MultiLoraModel(make())).bytes_for, adapters.values())
+    sizes = map(MultiLoraModel(make()).runtime.bytes_for, adapters.values())
     model = MultiLoraModel(make(), pool_bytes=max(sizes))
-    runtime_of(model).pool.may_spill = True
+    model.runtime.pool.may_spill = True
     for name, adapter in adapters.items():
         model.load_adapter(adapter, name)
     for name in "aba":

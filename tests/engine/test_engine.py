@@ -21,12 +21,10 @@ from tiny_models import (
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.engine.background import BackgroundEngine
-from ctx2lora.engine.engine import core_of
 from ctx2lora.engine.executors.patched import PatchedExecutor
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.detokenizer import Detokenizer
-from ctx2lora.wrapper import runtime_of
 
 ONE_ADAPTER = 20_000  # bytes
 
@@ -187,9 +185,9 @@ def test_a_request_that_raises_fails_alone(tmp_path):
 
 def test_blocks_that_a_failed_request_did_not_fill_are_not_used(llama, monkeypatch):
     engine, prefix = Engine(llama.model), prompt_of(40)
-    run = core_of(engine)._paged.run
+    run = engine.core._paged.run
     monkeypatch.setattr(
-        core_of(engine)._paged, "run", lambda step: 1 / step[0].request.tokens[-1] and run(step)
+        engine.core._paged, "run", lambda step: 1 / step[0].request.tokens[-1] and run(step)
     )
     with pytest.warns(UserWarning, match="division by zero"):
         _, done = engine.generate([[*prefix, 0], prefix], max_new_tokens=1)
@@ -198,8 +196,8 @@ def test_blocks_that_a_failed_request_did_not_fill_are_not_used(llama, monkeypat
 
 def test_a_step_that_fails_only_as_a_batch_is_reported_once(llama, monkeypatch, caplog):
     engine = Engine(llama.model)
-    run = core_of(engine)._paged.run
-    monkeypatch.setattr(core_of(engine)._paged, "run", lambda s: 1 / (len(s) - 2) and run(s))
+    run = engine.core._paged.run
+    monkeypatch.setattr(engine.core._paged, "run", lambda s: 1 / (len(s) - 2) and run(s))
     llama.check(engine, [[5, 6], [7]], ["a", None])
     assert caplog.text.count("its requests ran one at a time: division by zero") == 1
 
@@ -222,8 +220,8 @@ def test_an_adapter_for_which_the_patched_layers_cannot_start_fails_alone(tmp_pa
     assert [each.token_ids for each in done] == [[], s.alone([5], None, 1)]
 
     requests = [Request([5], SamplingParams(1)) for _ in range(2)]
-    runtime_of(s.model).pool.acquire(["a"], requests[0].lease)
-    with closing(BackgroundEngine(core_of(engine), lambda got, _: ended.put(got))) as background:
+    s.model.runtime.pool.acquire(["a"], requests[0].lease)
+    with closing(BackgroundEngine(engine.core, lambda got, _: ended.put(got))) as background:
         background.submit(requests)
         assert [ended.get(timeout=60)[0].finish_reason for _ in requests] == ["error", "length"]
     s.assert_nothing_is_held(engine)
@@ -234,11 +232,11 @@ def test_a_panic_in_the_engines_thread_ends_every_request(tmp_path, monkeypatch)
         """As PyO3 raises it."""
 
     s, ended = Served(tmp_path, recipes=[{}]), SimpleQueue()
-    core = core_of(engine := Engine(s.model))
+    core = (engine := Engine(s.model)).core
     monkeypatch.setattr(core, "step", Mock(side_effect=Panic("in Rust")))
     with closing(BackgroundEngine(core, lambda got, _: ended.put(got))) as background:
         for request in (Request([5], SamplingParams(1)) for _ in range(2)):
-            runtime_of(s.model).pool.acquire(["a"], request.lease)
+            s.model.runtime.pool.acquire(["a"], request.lease)
             background.submit([request])
             assert ended.get(timeout=60) == [request]
             assert request.finish_reason == "error"
@@ -315,7 +313,7 @@ def test_an_interrupt_anywhere_leaves_nothing_held(llama):
 )
 def test_bad_input_is_refused_before_any_work(llama, prompts, options, cause, monkeypatch):
     engine = Engine(llama.model, cache_tokens=64)
-    monkeypatch.setattr(core_of(engine), "step", None)
+    monkeypatch.setattr(engine.core, "step", None)
     with pytest.raises(Ctx2LoraError, match=cause):
         engine.generate(prompts, **{"max_new_tokens": 5} | options)
     llama.assert_nothing_is_held(engine)

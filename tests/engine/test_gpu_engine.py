@@ -10,8 +10,6 @@ from engine_cases import Served, at_step, prompt_of
 from kernel_cases import device_for, needs_gpu
 
 from ctx2lora import Engine
-from ctx2lora.engine.engine import core_of
-from ctx2lora.wrapper import runtime_of
 from ctx2lora_kernels.layers.sampling import sample_op
 from ctx2lora_kernels.step.decoder import Step, StepLora, reference
 
@@ -72,7 +70,7 @@ def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp
 def test_triton_graphs_outlive_loads_that_move_the_pool(captures, tmp_path, monkeypatch):
     monkeypatch.setattr("ctx2lora.adapters.arena.MIN_GROWN_BYTES", 0)
     s = Served(tmp_path, recipes=[{"r": 1}, {"r": 40}], device=DEVICE, num_hidden_layers=1, **SMALL)
-    engine, arena = Engine(s.model, batch_size=1), runtime_of(s.model).pool._arenas[0]
+    engine, arena = Engine(s.model, batch_size=1), s.model.runtime.pool._arenas[0]
     s.check(engine, [[5]], ["a"], 1)
     before = arena.factors
     s.check(engine, [[5]] * 3, ["b", None, "a"], 1)
@@ -171,7 +169,7 @@ def test_steps_ahead_with_preemption_shared_prefixes_and_end_tokens(ahead, seed)
 
 def test_a_step_is_launched_before_the_one_before_is_read(ahead, monkeypatch):
     engine, known = Engine(ahead.model), []
-    executor, launch = core_of(engine)._paged, core_of(engine)._paged._launch
+    executor, launch = engine.core._paged, engine.core._paged._launch
     monkeypatch.setattr(
         executor, "_launch", lambda step: known.append(len(step[0].request.tokens)) or launch(step)
     )

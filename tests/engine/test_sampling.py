@@ -9,7 +9,6 @@ from engine_cases import Served, prompt_of
 from tiny_models import save_adapter, tiny_model, word_tokenizer
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.engine.engine import core_of
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +112,7 @@ def test_choices_have_seeds_in_a_row_and_compute_the_prompt_once(
     )
     options = {"max_new_tokens": 4, "temperature": 1.5, "top_k": 50, "ignore_eos": True}
     alone = [Engine(served.model).generate([prompt], seed=n, **options)[0] for n in range(7, 12)]
-    if paged := core_of(engine)._paged:
+    if paged := engine.core._paged:
         run = paged.run
         monkeypatch.setattr(
             paged, "run", lambda s: computed.extend(e.end - e.start for e in s) or run(s)

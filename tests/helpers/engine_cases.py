@@ -7,8 +7,6 @@ import torch
 from tiny_models import oracle, save_adapter, tiny_model
 
 from ctx2lora import Engine, MultiLoraModel
-from ctx2lora.engine.engine import core_of
-from ctx2lora.wrapper import runtime_of
 
 
 def prompt_of(length, seed=None):
@@ -58,13 +56,13 @@ class Served:
         return engine.path
 
     def assert_nothing_is_held(self, engine):
-        blocks = core_of(engine).scheduler.blocks
-        assert (blocks.free, core_of(engine).is_idle) == (blocks.count, True)
-        assert not any(block.leases for block in runtime_of(self.model).pool._arenas[0]._blocks)
+        blocks = engine.core.scheduler.blocks
+        assert (blocks.free, engine.core.is_idle) == (blocks.count, True)
+        assert not any(block.leases for block in self.model.runtime.pool._arenas[0]._blocks)
 
 
 def at_step(engine, number, action, monkeypatch):
-    core, steps = core_of(engine), count()
+    core, steps = engine.core, count()
     schedule = core.scheduler.schedule
     monkeypatch.setattr(
         core.scheduler, "schedule", lambda: (schedule(), next(steps) == number and action())[0]

@@ -25,7 +25,6 @@ from torch import nn
 import ctx2lora
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
 from ctx2lora.model.bind.base_tensors import direct_reader
-from ctx2lora.wrapper import runtime_of
 
 TOKENS = list(range(3, 90, 2))
 DECODER_RECIPES = {
@@ -195,7 +194,7 @@ def test_dora_and_biases_cost_no_further_call(tmp_path):
     ]
     assert counts[1].pop("checksums") == 1  # of the base weights, once for the whole model
     assert counts[0] == counts[1]
-    assert not runtime_of(model).patch.hooks
+    assert not model.runtime.patch.hooks
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -220,7 +219,7 @@ def test_keys_as_a_raw_state_dict_has_them(tmp_path):
     model = MultiLoraModel(tiny_model("llama"))
     model.load_adapter(folder, "a")
     assert_same_logits(model(**inputs, adapter_names=["a"]).logits, peft_model(**inputs).logits)
-    assert set(runtime_of(model).patch.hooks) == {"model.norm", "model.embed_tokens"}
+    assert set(model.runtime.patch.hooks) == {"model.norm", "model.embed_tokens"}
 
 
 def test_module_names_of_transformers_4(tmp_path):

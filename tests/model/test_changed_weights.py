@@ -19,7 +19,6 @@ from tiny_models import (
 )
 
 from ctx2lora import Adapter, Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.wrapper import runtime_of
 from ctx2lora_kernels.testing.packed_cases import random_packed
 
 # The MLP's weights are large enough to be sampled.
@@ -156,7 +155,7 @@ def test_only_a_call_that_needs_it_reads_the_weights_and_it_does_so_once(folder)
     inputs = forward_inputs("llama", 2)
     for names, count in (["plain", None], 0), (["a", "b"], 1):
         assert op_counts(partial(model, **inputs, adapter_names=names))["checksums"] == count
-    assert runtime_of(model).pool.misses == 0
+    assert model.runtime.pool.misses == 0
 
 
 def test_without_its_files_it_is_refused_by_name_until_the_weights_are_back(folder, tmp_path):
@@ -260,14 +259,14 @@ def test_the_pool_follows_a_cast_and_reads_its_adapters_again(folder, kind, is_i
 
 def test_adapter_dtype_outlasts_a_cast(folder):
     model = served(folder("plain"), adapter_dtype=torch.float32).bfloat16()
-    assert runtime_of(model).pool.dtype == torch.float32
+    assert model.runtime.pool.dtype == torch.float32
 
 
 def test_a_cast_loses_no_adapter_that_has_no_files(folder):
     model = served(Adapter.load(folder("plain")))
     before, mixed = logits(model), logits(model, {"a": 0.5})
     weights = copy.deepcopy({**model.model.state_dict(), **dict(model.model.named_buffers())})
-    assert runtime_of(model.half()).pool.dtype == torch.float16
+    assert model.half().runtime.pool.dtype == torch.float16
     for name, tensor in (*model.float().model.named_parameters(), *model.model.named_buffers()):
         tensor.data.copy_(weights[name])
     assert torch.equal(logits(model), before)

@@ -5,7 +5,6 @@ import torch
 from tiny_models import VOCABULARY, assert_same_logits, oracle, save_adapter, tiny_model
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.wrapper import runtime_of
 
 TABLES = ["embed_tokens", "lm_head"]
 NEW = list(range(VOCABULARY, VOCABULARY + 3))
@@ -82,7 +81,7 @@ def test_the_pool_holds_only_the_new_rows(tmp_path):
     save_adapter(resized("llama", 2), tmp_path, target_modules=TABLES)
     model = MultiLoraModel(tiny_model("llama"))
     model.load_adapter(tmp_path, "a")
-    assert sum(runtime_of(model).pool.find("a").sizes.values()) < VOCABULARY * 32
+    assert sum(model.runtime.pool.find("a").sizes.values()) < VOCABULARY * 32
 
 
 def another_model(size):

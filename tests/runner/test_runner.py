@@ -23,7 +23,6 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecode
 
 import ctx2lora
 from ctx2lora.checkpoints.loading import cache_keyword
-from ctx2lora.wrapper import runtime_of
 
 STEPS = 3
 NAMES = ["plain", None, "patterns"]
@@ -45,7 +44,7 @@ def logits(model, **options):
 
 def uses_runner(ours, stock, **options):
     expected = logits(stock, **options)
-    runtime_of(ours).runner.get()  # which tries an empty step
+    ours.runner_choice.get()  # which tries an empty step
     counts = op_counts(lambda: assert_same_logits(logits(ours, **options), expected))
     return counts["decoder_step_"] > 0
 
@@ -100,7 +99,7 @@ def test_only_a_model_that_computes_the_same_is_taken(name, options, reason):
     stock = getattr(hf, f"{name}ForCausalLM")(config).eval()
     ours = ctx2lora.MultiLoraModel(copy.deepcopy(stock))
     assert uses_runner(ours, stock) == (reason is None)
-    assert reason is None or reason in runtime_of(ours).runner.get()
+    assert reason is None or reason in ours.runner_choice.get()
 
 
 def test_the_text_of_a_multimodal_gemma():
@@ -241,7 +240,7 @@ def test_a_token_that_the_model_lacks_is_named(token):
 
 def test_a_long_prompts_cache_is_little_larger_than_it_needs(monkeypatch):
     ours, sizes = pair(max_position_embeddings=4096)[0], []
-    runner = runtime_of(ours).runner.get()
+    runner = ours.runner_choice.get()
     new_cache = runner.new_cache
     monkeypatch.setattr(runner, "new_cache", lambda n: sizes.append(n) or new_cache(n))
     generated(ours, rows=1, length=3199, steps=20)
@@ -287,7 +286,7 @@ def test_a_saved_module_costs_only_the_batches_that_use_it(tmp_path):
 
 def test_recognising_a_model_draws_no_random_numbers_and_happens_once():
     ours, _ = pair("qwen3_moe")
-    state, runner = torch.get_rng_state(), runtime_of(ours).runner.get()
+    state, runner = torch.get_rng_state(), ours.runner_choice.get()
     assert torch.equal(torch.get_rng_state(), state)
     logits(ours)
-    assert runtime_of(ours).runner.get() is runner
+    assert ours.runner_choice.get() is runner

@@ -13,7 +13,6 @@ from ctx2lora.serve.api.protocol import ApiError
 from ctx2lora.serve.queue_limits import Places
 from ctx2lora.serve.server import for_device
 from ctx2lora.serve.settings import Limits
-from ctx2lora.wrapper import runtime_of
 
 
 def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
@@ -23,7 +22,7 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
 
     async def scenario():
         admission, stays, leaves = (
-            Admission(runtime_of(model).pool),
+            Admission(model.runtime.pool),
             asyncio.Future(),
             asyncio.Future(),
         )
@@ -38,7 +37,7 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
         assert not leases[0].residents
         for turn in (1, 2):
             assert not any(each.done() for each in waiting[turn:])
-            runtime_of(model).pool.release(running)
+            model.runtime.pool.release(running)
             await asyncio.wait_for(waiting[turn], 30)
             running = leases[turn]
 
@@ -47,7 +46,7 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
 
 def test_adapters_take_turns_and_only_those_in_the_way_wait(tmp_path):
     model = MultiLoraModel(tiny_model("llama"), pool_bytes=36_000)  # room for two
-    pool, folder = runtime_of(model).pool, save_adapter(tiny_model("llama"), tmp_path)
+    pool, folder = model.runtime.pool, save_adapter(tiny_model("llama"), tmp_path)
     for name in "abcd":
         model.register_adapter(folder, name)
 

@@ -6,7 +6,6 @@ from tiny_models import byte_tokenizer, tiny_model
 from ctx2lora import MultiLoraModel
 from ctx2lora.engine.inputs import InputsByAdapter
 from ctx2lora.serve.api import protocol, tokenization
-from ctx2lora.wrapper import runtime_of
 
 
 def call(id, city):
@@ -31,7 +30,7 @@ OSLO, ROME = '{"city": "Oslo"}', '{"city": "Rome"}'
 def prompt_for(turn, **fields):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}" + turn + "|{% endfor %}"
-    runtime = runtime_of(MultiLoraModel(tiny_model("llama")))
+    runtime = MultiLoraModel(tiny_model("llama")).runtime
     body = protocol.Tokenize.model_validate({"messages": CHAT} | fields)
     return tokenizer.decode(
         tokenization.tokenize(body, InputsByAdapter(runtime, tokenizer).of(None))["tokens"]

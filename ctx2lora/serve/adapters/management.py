@@ -15,7 +15,6 @@ from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.serve.api.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter
 from ctx2lora.serve.service import Service
-from ctx2lora.wrapper import runtime_of
 
 
 class Management:
@@ -59,7 +58,7 @@ class Management:
 
     def _load(self, look: Look, body: LoadAdapter) -> None:
         """It never waits for room: an adapter that finds none is read again on first use."""
-        runtime = runtime_of(self._model)
+        runtime = self._model.runtime
         with prefixed(f"cannot load the adapter {body.lora_name!r}"):
             look.require_sizes(self._catalog.max_weights_bytes)
             registration = runtime.stored(look.folder)
@@ -70,7 +69,7 @@ class Management:
             runtime.pool.put(body.lora_name, registration, fitted, wait=False)
 
     def _hold(self, adapter: Adapter, name: str) -> None:
-        runtime_of(self._model).load(adapter, name, wait=False)
+        self._model.runtime.load(adapter, name, wait=False)
 
     def _below_root(self, path: str) -> Look:
         """One answer for all that is not there, so that it tells nothing about other folders."""

@@ -117,7 +117,7 @@ def test_a_prompt_never_meets_an_adapter_that_would_read_it_otherwise(own, plain
     model = MultiLoraModel(tiny_model("llama"))
     model.load_adapter(plain, "a")
     engine = Engine(model, tokenizer())
-    monkeypatch.setattr(engine._core, "refresh", lambda: model.load_adapter(own, "a"))
+    monkeypatch.setattr(engine.core, "refresh", lambda: model.load_adapter(own, "a"))
     with pytest.warns(UserWarning, match="replaced by one that reads text differently"):
         assert not engine.generate([CHAT], ["a"], max_new_tokens=1)[0].token_ids
 
