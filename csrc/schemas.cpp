@@ -9,7 +9,7 @@
 #define WEIGHT                                                                                 \
   "Tensor values, Tensor? scales, Tensor? weight_offsets, Tensor? units, Tensor? code_table, " \
   "Tensor? column_order, "                                                                     \
-  "int form, int rows, int inputs, int group, bool rounds_input"
+  "int form, int rows, int inputs, int group, bool int8_activations"
 #define EXPERT_ARGUMENTS WEIGHT ", Tensor? bias, Tensor topk_ids, Tensor order, Tensor offsets"
 #define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int? site, Tensor? slots"
 #define ROUTE                                                                           \

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 class Packing(NamedTuple):
     bits: int | None = None  # to which floats are rounded
-    rounds_input: bool = False
+    int8_activations: bool = False
     widens: bool = False  # the user wants floats
 
 
@@ -101,7 +101,7 @@ def assemble(
     model = load_checked(type(empty), None, options, lambda: dense, is_cut)
     if packing.bits:
         quantised = set(unpackable_experts(model))
-    settle(model, () if packing.widens else {*quantised, *sizes}, packing.rounds_input)
+    settle(model, () if packing.widens else {*quantised, *sizes}, packing.int8_activations)
     return model
 
 

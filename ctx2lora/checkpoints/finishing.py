@@ -13,7 +13,7 @@ from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 logger = logging.getLogger("ctx2lora")
 
 
-def settle(model: nn.Module, quantised: Collection[str], rounds_input: bool) -> None:
+def settle(model: nn.Module, quantised: Collection[str], int8_activations: bool) -> None:
     """`quantised` are the paths that should be packed."""
     settled: dict[Tensor, nn.Parameter] = {}  # so that ties stay
     widened, unrounded = [], []
@@ -21,12 +21,12 @@ def settle(model: nn.Module, quantised: Collection[str], rounds_input: bool) -> 
         weight, wanted = getattr(module, name), takes_transposed(module, name)
         if isinstance(weight, PackedTensor):
             if weight not in settled:
-                settled[weight] = _settled(weight, wanted, rounds_input)
+                settled[weight] = _settled(weight, wanted, int8_activations)
             setattr(module, name, weight := settled[weight])
         if isinstance(weight, PackedTensor):
             if _save_as_floats not in module._state_dict_hooks.values():
                 module.register_state_dict_post_hook(_save_as_floats)
-            unrounded += [path] * (rounds_input and not weight.weight.rounds_input)
+            unrounded += [path] * (int8_activations and not weight.weight.int8_activations)
         elif path in quantised and (wanted is not None or weight.dim() == 3):
             widened.append(path)
     if widened:
@@ -43,24 +43,26 @@ def settle(model: nn.Module, quantised: Collection[str], rounds_input: bool) -> 
             len(unrounded),
             unrounded[0],
         )
-    elif rounds_input and not settled:
+    elif int8_activations and not settled:
         raise Ctx2LoraError("int8 activations need quantised weights, and none is packed")
 
 
 def describe_weights(model: nn.Module) -> str:
     """To follow the name of the back end."""
     packed = [each for each in model.parameters() if isinstance(each, PackedTensor)]
-    if not any(each.weight.rounds_input for each in packed):
+    if not any(each.weight.int8_activations for each in packed):
         return " with packed weights" if packed else ""
     return f" with packed weights and {'int8' if packed[0].is_cpu else 'unrounded'} activations"
 
 
 def _settled(
-    weight: PackedTensor, takes_transposed: bool | None, rounds_input: bool
+    weight: PackedTensor, takes_transposed: bool | None, int8_activations: bool
 ) -> nn.Parameter:
     if weight.is_transposed is not takes_transposed:
         return nn.Parameter(weight.floats())
-    record = weight.weight._replace(rounds_input=rounds_input and weight.weight.can_round_input)
+    record = weight.weight._replace(
+        int8_activations=int8_activations and weight.weight.supports_int8_activations
+    )
     return nn.Parameter(PackedTensor(record, weight.dtype, weight.is_transposed), False)
 
 

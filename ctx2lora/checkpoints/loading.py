@@ -101,7 +101,7 @@ def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
     kwargs = _kernel_options(config, kwargs) | kwargs
     settings = _take_quantization_config(config)
     if not (source or settings or packing.bits):
-        if packing.rounds_input:
+        if packing.int8_activations:
             raise Ctx2LoraError("int8 activations need quantised weights; add quantize")
         if not _has_experts_to_stack(name, config, kwargs):
             return _load_stock(name, config, kwargs)
@@ -178,7 +178,7 @@ def _sets_depth(config: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _leave_to_transformers(scheme: str, name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
-    if packing.bits or packing.rounds_input:
+    if packing.bits or packing.int8_activations:
         raise Ctx2LoraError(f"quantize and activations do not apply to {scheme}")
     try:
         config = copy.deepcopy(_config(name, kwargs))

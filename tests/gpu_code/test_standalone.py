@@ -113,10 +113,10 @@ def test_cpu_packed(programs, scheme, isa):
     inputs = 256 if SCHEMES[scheme].scales == torch.int8 else 269
     codes = random_codes(SCHEMES[scheme], 83, inputs, 0)
     kind = DTYPES.index(codes.scales.dtype) if codes.units is None else 0
-    for tokens, rounds in product((1, 6, 13, 35), {False, pack(codes).can_round_input}):
+    for tokens, rounds in product((1, 6, 13, 35), {False, pack(codes).supports_int8_activations}):
         x, weight = (
             torch.randn(tokens, inputs).bfloat16(),
-            pack(codes)._replace(rounds_input=rounds),
+            pack(codes)._replace(int8_activations=rounds),
         )
         done = programs[isa].run(
             "packed", x.dtype, **weight._asdict(), scale_dtype=kind, x=x, tokens=tokens,

@@ -128,7 +128,7 @@ def test_the_bits_of_a_packed_product_do_not_depend_on_the_threads(dtype, scheme
     for length in (1, 3, 40):
         p = LoraProblem(LoraCase([0], [8], 512, [149, 52, 100], length, scheme=scheme), dtype)
         exact, other, floats = p.weights
-        rounded = Packing(rounds_input=other.weight.can_round_input).copy(other)
+        rounded = Packing(int8_activations=other.weight.supports_int8_activations).copy(other)
         weights = [exact, rounded, floats.floats()]
         assert_same_bits_with_any_threads(partial(batched_lora, p.x, weights, p.pool, p.rows))
 

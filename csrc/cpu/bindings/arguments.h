@@ -19,7 +19,7 @@ inline Threads torch_threads() {
           }};
 }
 
-inline Pointer floats_of(const Tensor& tensor, const char* name) {
+inline Pointer float_data(const Tensor& tensor, const char* name) {
   STD_TORCH_CHECK(tensor.is_cpu(), name, " must be on the CPU");
   const ScalarType type = tensor.scalar_type();
   if (type == ScalarType::BFloat16) return {tensor.data_ptr(), Dtype::kBFloat16};
@@ -28,22 +28,22 @@ inline Pointer floats_of(const Tensor& tensor, const char* name) {
   return {tensor.data_ptr(), Dtype::kFloat32};
 }
 
-inline const int32_t* indices_of(const Tensor& tensor, const char* name) {
+inline const int32_t* int32_data(const Tensor& tensor, const char* name) {
   STD_TORCH_CHECK(
       tensor.is_cpu() && tensor.scalar_type() == ScalarType::Int && tensor.is_contiguous(), name,
       " must be a contiguous int32 tensor on the CPU");
   return static_cast<const int32_t*>(tensor.data_ptr());
 }
 
-inline const int64_t* longs_of(const Tensor& tensor, const char* name) {
+inline const int64_t* int64_data(const Tensor& tensor, const char* name) {
   STD_TORCH_CHECK(
       tensor.is_cpu() && tensor.scalar_type() == ScalarType::Long && tensor.is_contiguous(), name,
       " must be a contiguous int64 tensor on the CPU");
   return static_cast<const int64_t*>(tensor.data_ptr());
 }
 
-inline Matrix matrix_of(const Tensor& tensor, const char* name) {
-  return {floats_of(tensor, name), row_stride(tensor, name)};
+inline Matrix as_matrix(const Tensor& tensor, const char* name) {
+  return {float_data(tensor, name), row_stride(tensor, name)};
 }
 
 inline Tensor with_a_contiguous_axis(const Tensor& weight) {
@@ -63,7 +63,7 @@ struct Weight {
   Tensor values;
   OptionalTensor scales = {}, offsets = {}, units = {}, table = {}, order = {};
   int64_t form = 0, rows = 0, inputs = 0, group = 0;
-  bool rounds_input = false;
+  bool int8_activations = false;
 
   int64_t dim() const { return values.dim() - (form != 0); }
   int64_t out() const { return form ? rows : values.size(-2); }
@@ -75,64 +75,65 @@ struct Weight {
 #define CTX2LORA_WEIGHT_PARAMETERS                                                               \
   Tensor values, OptionalTensor scales, OptionalTensor weight_offsets, OptionalTensor units,     \
       OptionalTensor code_table, OptionalTensor column_order, int64_t form, int64_t weight_rows, \
-      int64_t inputs, int64_t group, bool rounds_input
+      int64_t inputs, int64_t group, bool int8_activations
 #define CTX2LORA_WEIGHT                                                                         \
   Weight {                                                                                      \
     values, scales, weight_offsets, units, code_table, column_order, form, weight_rows, inputs, \
-        group, rounds_input                                                                     \
+        group, int8_activations                                                                 \
   }
 
-inline Packed packed_of(const Weight& w) {
+inline QuantWeight as_quant_weight(const Weight& w) {
   STD_TORCH_CHECK(w.form > 0 && w.form <= int64_t(Form::kFloat8), "unknown form of a weight");
   STD_TORCH_CHECK(w.rows > 0 && w.inputs > 0 && w.group > 0 && w.group % 8 == 0 &&
                       std::max({w.rows, w.inputs, w.group}) < INT32_MAX,
                   "a packed weight's sizes are out of range");
-  Packed packed{Form(w.form), reinterpret_cast<const uint32_t*>(indices_of(w.values, "the codes"))};
-  packed.tiles = ceil_div(w.rows, kPackedRows), packed.columns = round_up(w.inputs, kBlockColumns);
-  packed.group = w.group, packed.rounds_input = w.rounds_input;
+  QuantWeight quant{Form(w.form),
+                    reinterpret_cast<const uint32_t*>(int32_data(w.values, "the codes"))};
+  quant.tiles = ceil_div(w.rows, kQuantTileRows), quant.columns = round_up(w.inputs, kBlockColumns);
+  quant.group = w.group, quant.int8_activations = w.int8_activations;
   const auto checked = [&](const OptionalTensor& part, int64_t size, const char* name) {
     STD_TORCH_CHECK(part && part->is_contiguous() && part->numel() == size, name,
                     " of a packed weight do not fit its shape");
     return *part;
   };
-  const int64_t rows = w.experts() * packed.tiles * kPackedRows;
-  checked(w.values, rows * packed.words(), "the codes");
-  const Tensor scales = checked(w.scales, rows * packed.groups(), "the scales");
-  if (w.offsets) checked(w.offsets, rows * packed.groups(), "the offsets");
+  const int64_t rows = w.experts() * quant.tiles * kQuantTileRows;
+  checked(w.values, rows * quant.words(), "the codes");
+  const Tensor scales = checked(w.scales, rows * quant.groups(), "the scales");
+  if (w.offsets) checked(w.offsets, rows * quant.groups(), "the offsets");
   if (w.units) {
     STD_TORCH_CHECK(w.inputs % kUnitColumns == 0 && kUnitColumns % w.group == 0,
                     "a packed weight's groups do not fit its units");
-    const Pointer units =
-        floats_of(checked(w.units, 2 * rows * (w.inputs / kUnitColumns), "the units"), "the units");
+    const Pointer units = float_data(
+        checked(w.units, 2 * rows * (w.inputs / kUnitColumns), "the units"), "the units");
     const auto counts = [&](const Tensor& part) {
       STD_TORCH_CHECK(
           part.is_cpu() && part.scalar_type() == ScalarType::Char && units.dtype == Dtype::kFloat16,
           "units must be float16, and be counted in int8");
       return static_cast<const int8_t*>(part.data_ptr());
     };
-    packed.units = static_cast<const uint16_t*>(units.address);
-    packed.unit_shift = std::countr_zero<uint64_t>(kUnitColumns / w.group);
-    packed.scale_counts = counts(scales);
-    if (w.offsets) packed.offset_counts = counts(*w.offsets);
+    quant.units = static_cast<const uint16_t*>(units.address);
+    quant.unit_shift = std::countr_zero<uint64_t>(kUnitColumns / w.group);
+    quant.int8_scales = counts(scales);
+    if (w.offsets) quant.int8_offsets = counts(*w.offsets);
   } else {
-    packed.scales = floats_of(scales, "the scales");
-    if (w.offsets) packed.offsets = floats_of(*w.offsets, "the offsets");
+    quant.scales = float_data(scales, "the scales");
+    if (w.offsets) quant.offsets = float_data(*w.offsets, "the offsets");
   }
-  const bool is_halved = packed.form == Form::kInt8 && 2 * w.group == kBlockColumns && !w.offsets;
-  STD_TORCH_CHECK(!w.rounds_input || is_halved ||
+  const bool is_halved = quant.form == Form::kInt8 && 2 * w.group == kBlockColumns && !w.offsets;
+  STD_TORCH_CHECK(!w.int8_activations || is_halved ||
                       (w.group % kBlockColumns == 0 &&
-                       (packed.form == Form::kInt4 || packed.form == Form::kInt8)),
+                       (quant.form == Form::kInt4 || quant.form == Form::kInt8)),
                   "this packed weight has no product with a rounded input");
-  if (packed.form == Form::kTable4) {
-    const Pointer table = floats_of(checked(w.table, 16, "the table's entries"), "the table");
+  if (quant.form == Form::kTable4) {
+    const Pointer table = float_data(checked(w.table, 16, "the table's entries"), "the table");
     STD_TORCH_CHECK(table.dtype == Dtype::kFloat32, "a packed weight's table must be float32");
-    packed.table = static_cast<const float*>(table.address);
+    quant.table = static_cast<const float*>(table.address);
   }
   if (w.order) {
-    packed.order = indices_of(checked(w.order, w.experts() * w.inputs, "the columns"), "the order");
-    packed.order_stride = w.inputs;
+    quant.order = int32_data(checked(w.order, w.experts() * w.inputs, "the columns"), "the order");
+    quant.order_stride = w.inputs;
   }
-  return packed;
+  return quant;
 }
 
 // Either axis may be the contiguous one.
@@ -141,42 +142,42 @@ inline Projection float_projection(const Tensor& weight) {
   const bool transposed = weight.stride(-1) != 1 && in != 1;
   STD_TORCH_CHECK(!transposed || weight.stride(-2) == 1 || width == 1 || weight.numel() == 0,
                   "a weight must be contiguous along one of its last two axes");
-  const Matrix matrix{floats_of(weight, "weight"), weight.stride(transposed ? -1 : -2)};
+  const Matrix matrix{float_data(weight, "weight"), weight.stride(transposed ? -1 : -2)};
   return {{}, width, matrix, transposed, weight.dim() == 3 ? weight.stride(0) : 0, {}};
 }
 
 // A stack has a bias for each of its weights.
-inline Projection projection_of(const Weight& weight, const OptionalTensor& bias, int64_t in) {
+inline Projection as_projection(const Weight& weight, const OptionalTensor& bias, int64_t in) {
   STD_TORCH_CHECK(weight.in() == in, "a weight takes ", weight.in(),
                   " features, but the input has ", in);
-  Projection projection = weight.form
-                              ? Projection{{}, weight.rows, {}, false, 0, {}, packed_of(weight)}
-                              : float_projection(weight.values);
+  Projection projection =
+      weight.form ? Projection{{}, weight.rows, {}, false, 0, {}, as_quant_weight(weight)}
+                  : float_projection(weight.values);
   if (bias) {
     STD_TORCH_CHECK(bias->dim() == weight.dim() - 1 && bias->size(-1) == projection.width &&
                         (weight.dim() == 2 || bias->size(0) == weight.experts()),
                     "a bias does not match its weight's shape");
-    projection.bias = matrix_of(*bias, "bias");
+    projection.bias = as_matrix(*bias, "bias");
   }
   return projection;
 }
 
 // It may replace the tensors with copies, which have to outlive the result. So may the next one.
-inline Projection linear_of(Tensor& weight, std::optional<Tensor>& bias, int64_t in) {
+inline Projection as_dense_projection(Tensor& weight, std::optional<Tensor>& bias, int64_t in) {
   STD_TORCH_CHECK(weight.dim() == 2, "a weight must be a matrix");
   weight = with_a_contiguous_axis(weight);
   if (bias) bias = with_contiguous_rows(*bias);
-  return projection_of({weight}, bias, in);
+  return as_projection({weight}, bias, in);
 }
 
-inline Pointer norm_weight_of(Tensor& weight, int64_t width) {
+inline Pointer as_norm_weight(Tensor& weight, int64_t width) {
   STD_TORCH_CHECK(weight.dim() == 1 && weight.size(0) == width,
                   "the weight must have one element for each feature");
   weight = with_contiguous_rows(weight);
-  return floats_of(weight, "weight");
+  return float_data(weight, "weight");
 }
 
-inline std::vector<Row> bare_rows(int64_t tokens) {
+inline std::vector<Row> rows_without_adapters(int64_t tokens) {
   std::vector<Row> rows(tokens);
   for (int64_t token = 0; token < tokens; ++token) rows[token] = {token, token, 0, -1};
   return rows;
@@ -184,9 +185,9 @@ inline std::vector<Row> bare_rows(int64_t tokens) {
 
 // Tokens grouped by slot, and then, if wanted, those with no adapter.
 inline std::vector<Row> rows_by_slot(int64_t tokens, int64_t slots, const Tensor& order,
-                                     const Tensor& starts, bool keep_bare) {
-  const int32_t* sorted = indices_of(order, "the row order");
-  const int32_t* start = indices_of(starts, "the slots' starts");
+                                     const Tensor& starts, bool keep_without_adapter) {
+  const int32_t* sorted = int32_data(order, "the row order");
+  const int32_t* start = int32_data(starts, "the slots' starts");
   const int64_t count = order.numel();
   STD_TORCH_CHECK(starts.numel() == slots + 1, "the row table is for ", starts.numel() - 1,
                   " slots, but the pool has ", slots);
@@ -197,7 +198,7 @@ inline std::vector<Row> rows_by_slot(int64_t tokens, int64_t slots, const Tensor
   int64_t slot = 0;
   for (int64_t position = 0; position < count; ++position) {
     while (slot < slots && position >= start[slot + 1]) ++slot;
-    if (slot == slots && !keep_bare) break;
+    if (slot == slots && !keep_without_adapter) break;
     const int64_t row = sorted[position];
     STD_TORCH_CHECK(row >= 0 && row < count, "the row order names row ", row, " of ", count);
     for (int64_t token = row * length; token < (row + 1) * length; ++token) {
@@ -207,12 +208,12 @@ inline std::vector<Row> rows_by_slot(int64_t tokens, int64_t slots, const Tensor
   return rows;
 }
 
-inline LoraPool pool_of(const Tensor& factors, const Tensor& table, int64_t site,
-                        int64_t projections) {
+inline LoraPool as_lora_pool(const Tensor& factors, const Tensor& table, int64_t site,
+                             int64_t projections) {
   check_pool(factors, table, site, projections);
   STD_TORCH_CHECK(table.is_cpu(), "the pool's table must be on the CPU");
   const auto* entries = static_cast<const LoraEntry*>(table.data_ptr());
-  return {floats_of(factors, "the pool"), factors.numel(), entries ? entries + site : nullptr,
+  return {float_data(factors, "the pool"), factors.numel(), entries ? entries + site : nullptr,
           table.size(1)};
 }
 

@@ -28,7 +28,7 @@ int32_t weighted_sum(const uint8_t* window) {
   return sum;
 }
 
-uint64_t checksum_of(const Task& task) {
+uint64_t partial_checksum(const Task& task) {
   const int64_t end =
       std::min(task.first_window + kChecksumWindows, ceil_div(task.size, task.step));
   uint64_t total = 0;
@@ -61,7 +61,7 @@ Tensor checksums(Tensors tensors, std::vector<int64_t> steps) {
   }
   std::vector<uint64_t> parts(tasks.size());
   torch_threads().for_each(tasks.size(), kChecksumWindows,
-                           [&](int64_t task) { parts[task] = checksum_of(tasks[task]); });
+                           [&](int64_t task) { parts[task] = partial_checksum(tasks[task]); });
   const Tensor out = empty({std::ssize(tensors)}, ScalarType::Long);
   auto* totals = static_cast<uint64_t*>(out.data_ptr());
   std::fill_n(totals, tensors.size(), 0);

@@ -4,7 +4,7 @@
 namespace ctx2lora::cpu {
 namespace {
 
-Mask mask_of(OptionalTensor& mask, int64_t rows, int64_t keys) {
+Mask as_mask(OptionalTensor& mask, int64_t rows, int64_t keys) {
   if (!mask) return {};
   STD_TORCH_CHECK(mask->is_cpu() && mask->scalar_type() == ScalarType::Bool && mask->dim() == 4 &&
                       (mask->size(0) == rows || mask->size(0) == 1) && mask->size(1) == 1 &&
@@ -15,13 +15,13 @@ Mask mask_of(OptionalTensor& mask, int64_t rows, int64_t keys) {
 }
 
 Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, double scale) {
-  const Heads q = heads_of(query, "query"), k = heads_of(key, "key"), v = heads_of(value, "value");
+  const Heads q = as_heads(query, "query"), k = as_heads(key, "key"), v = as_heads(value, "value");
   STD_TORCH_CHECK(q.tokens == 1, "there must be one query a row");
   STD_TORCH_CHECK(k.rows == q.rows && k.width == q.width && k.heads > 0 && q.heads % k.heads == 0 &&
                       v.rows == k.rows && v.heads == k.heads && v.tokens == k.tokens,
                   "the shapes of query, key and value do not agree");
   const Tensor out = empty({q.rows, 1, q.heads, v.width}, query.scalar_type());
-  attend(q, k, v, scale, mask_of(mask, q.rows, k.tokens), floats_of(out, "out"), torch_threads());
+  attend(q, k, v, scale, as_mask(mask, q.rows, k.tokens), float_data(out, "out"), torch_threads());
   return out;
 }
 

@@ -16,12 +16,12 @@ struct Adapters {
 std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t experts,
                                 int64_t pairs_per_input, const Adapters& adapters) {
   const int64_t pairs = ids.numel();
-  const int64_t* expert_of = longs_of(ids, "expert ids");
-  const int32_t* sorted = indices_of(order, "the order");
+  const int64_t* expert_ids = int64_data(ids, "expert ids");
+  const int32_t* sorted = int32_data(order, "the order");
   STD_TORCH_CHECK(order.numel() == pairs, "the order must list every pair");
-  const int32_t* slot_of = adapters.slots ? indices_of(*adapters.slots, "the row ids") : nullptr;
-  const int64_t batch_rows = slot_of ? adapters.slots->numel() : 1;
-  const int64_t slots = slot_of ? adapters.table->size(0) : 0;
+  const int32_t* row_slots = adapters.slots ? int32_data(*adapters.slots, "the row ids") : nullptr;
+  const int64_t batch_rows = row_slots ? adapters.slots->numel() : 1;
+  const int64_t slots = row_slots ? adapters.table->size(0) : 0;
   const int64_t pairs_per_row = tokens_per_row(pairs, batch_rows);
 
   std::vector<Row> rows;
@@ -29,9 +29,9 @@ std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t 
   for (int64_t position = 0; position < pairs; ++position) {
     const int64_t pair = sorted[position];
     STD_TORCH_CHECK(pair >= 0 && pair < pairs, "the order names pair ", pair, " of ", pairs);
-    if (expert_of[pair] < 0 || expert_of[pair] >= experts) continue;
-    const int32_t slot = slot_of ? slot_of[pair / pairs_per_row] : -1;
-    rows.push_back({pair / pairs_per_input, pair, static_cast<int32_t>(expert_of[pair]),
+    if (expert_ids[pair] < 0 || expert_ids[pair] >= experts) continue;
+    const int32_t slot = row_slots ? row_slots[pair / pairs_per_row] : -1;
+    rows.push_back({pair / pairs_per_input, pair, static_cast<int32_t>(expert_ids[pair]),
                     slot < slots ? slot : -1});
   }
   return rows;
@@ -49,15 +49,16 @@ Tensor project_pairs(Tensor x, Weight weight, OptionalTensor bias, const Tensor&
   x = with_contiguous_rows(x), weight.values = with_a_contiguous_axis(weight.values);
   if (bias) bias = with_contiguous_rows(*bias);
   const Tensor out = empty({ids.numel(), weight.out()}, x.scalar_type());
-  Projection projection = projection_of(weight, bias, x.size(1));
-  projection.out = matrix_of(out, "out");
-  const Layer layer{
-      matrix_of(x, "x"),
-      x.size(1),
-      weight.experts(),
-      {projection},
-      adapters.slots ? pool_of(*adapters.factors, *adapters.table, *adapters.site, 1) : LoraPool{}};
-  project(layer, rows_by_expert(ids, order, layer.experts, pairs_per_input, adapters),
+  Projection projection = as_projection(weight, bias, x.size(1));
+  projection.out = as_matrix(out, "out");
+  const LinearCall call{as_matrix(x, "x"),
+                        x.size(1),
+                        weight.experts(),
+                        {projection},
+                        adapters.slots
+                            ? as_lora_pool(*adapters.factors, *adapters.table, *adapters.site, 1)
+                            : LoraPool{}};
+  project(call, rows_by_expert(ids, order, call.num_experts, pairs_per_input, adapters),
           torch_threads());
   return out;
 }
@@ -70,16 +71,17 @@ Tensor experts_up(Tensor x, CTX2LORA_WEIGHT_PARAMETERS, OptionalTensor bias, Ten
                                          {factors, table, site, slots});
   STD_TORCH_CHECK(!is_gated || projected.size(1) % 2 == 0, "SwiGLU needs an even width");
   const int64_t pairs = ids.numel(), width = projected.size(1), experts = values.size(0);
-  const Matrix rows = matrix_of(projected, "out");
-  const int64_t* expert_of = longs_of(ids, "expert ids");
+  const Matrix rows = as_matrix(projected, "out");
+  const int64_t* expert_ids = int64_data(ids, "expert ids");
   torch_threads().for_each(pairs, 1, [&](int64_t pair) {
-    if (expert_of[pair] < 0 || expert_of[pair] >= experts) {
-      std::fill_n(static_cast<char*>(rows.row(pair).address), width * size_of(rows.data.dtype), 0);
+    if (expert_ids[pair] < 0 || expert_ids[pair] >= experts) {
+      std::fill_n(static_cast<char*>(rows.row(pair).address), width * element_size(rows.data.dtype),
+                  0);
     }
   });
   if (!is_gated) return projected;
   const Tensor out = empty({pairs, width / 2}, x.scalar_type());
-  gated(Activation::kSilu, rows, rows.from(0, width / 2), matrix_of(out, "out"), pairs, width / 2,
+  gated(Activation::kSilu, rows, rows.from(0, width / 2), as_matrix(out, "out"), pairs, width / 2,
         torch_threads());
   return out;
 }
@@ -94,15 +96,15 @@ Tensor sum_pairs(Tensor projected, Tensor ids, Tensor topk_weights, int64_t expe
   const int64_t k = ids.size(1), width = projected.size(1);
   const Tensor out = empty({ids.size(0), width}, projected.scalar_type());
   topk_weights = with_contiguous_rows(topk_weights);
-  const Matrix from = matrix_of(projected, "out"), to = matrix_of(out, "out"),
-               shares = matrix_of(topk_weights, "the weights");
-  const int64_t* expert_of = longs_of(ids, "expert ids");
+  const Matrix from = as_matrix(projected, "out"), to = as_matrix(out, "out"),
+               shares = as_matrix(topk_weights, "the weights");
+  const int64_t* expert_ids = int64_data(ids, "expert ids");
   const Isa& isa = active_isa();
   torch_threads().for_each(ids.size(0), k * width / 4, [&](int64_t token) {
     thread_local Scratch scratch;
     float* wide_weights = scratch.reserve(padded(k));
     isa.widen(shares.row(token), wide_weights, k);
-    sum_choices(from.from(token * k, 0), expert_of + token * k, wide_weights, k, experts, {},
+    sum_choices(from.from(token * k, 0), expert_ids + token * k, wide_weights, k, experts, {},
                 to.row(token), width);
   });
   return out;

@@ -7,11 +7,11 @@
 namespace ctx2lora::cpu {
 
 // Like the functions below, it may replace the tensor with a copy, which has to outlive the result.
-inline Heads heads_of(Tensor& tensor, const char* name) {
+inline Heads as_heads(Tensor& tensor, const char* name) {
   STD_TORCH_CHECK(tensor.dim() == 4, name, " must be [rows, heads, tokens, features]");
   if (tensor.stride(3) != 1) tensor = torch::stable::contiguous(tensor);
   const auto sizes = tensor.sizes(), strides = tensor.strides();
-  return {floats_of(tensor, name),
+  return {float_data(tensor, name),
           sizes[0],
           sizes[1],
           sizes[2],
@@ -21,13 +21,13 @@ inline Heads heads_of(Tensor& tensor, const char* name) {
           strides[2]};
 }
 
-inline CosSin cos_sin_of(Tensor& cos, Tensor& sin, int64_t rows, int64_t tokens) {
+inline CosSin as_cos_sin(Tensor& cos, Tensor& sin, int64_t rows, int64_t tokens) {
   STD_TORCH_CHECK(cos.dim() == 3 && (cos.size(0) == rows || cos.size(0) == 1) &&
                       cos.size(1) == tokens && cos.size(2) % 2 == 0 &&
                       cos.sizes().equals(sin.sizes()),
                   "cos and sin must be [rows or 1, tokens, an even number of features]");
   cos = with_contiguous_rows(cos), sin = with_contiguous_rows(sin);
-  return {matrix_of(cos, "cos"), matrix_of(sin, "sin"), cos.size(0) * tokens};
+  return {as_matrix(cos, "cos"), as_matrix(sin, "sin"), cos.size(0) * tokens};
 }
 
 }  // namespace ctx2lora::cpu

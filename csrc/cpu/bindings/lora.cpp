@@ -10,28 +10,28 @@ Tensors run_linear(const Tensor& x, Tensors& weights, OptionalTensors& biases, c
                    const std::vector<Row>& rows) {
   STD_TORCH_CHECK(weights.size() == biases.size(), "each weight needs a bias or None");
   const Tensor input = with_contiguous_rows(x);
-  Layer layer{matrix_of(input, "x"), x.size(-1), 1, {}, pool};
-  STD_TORCH_CHECK(layer.in > 0, "x has no features");
+  LinearCall call{as_matrix(input, "x"), x.size(-1), 1, {}, pool};
+  STD_TORCH_CHECK(call.in_features > 0, "x has no features");
   std::vector<int64_t> sizes = x.sizes().vec();
   Tensors outs;
   for (size_t p = 0; p < weights.size(); ++p) {
     Projection& projection =
-        layer.projections.emplace_back(linear_of(weights[p], biases[p], layer.in));
+        call.projections.emplace_back(as_dense_projection(weights[p], biases[p], call.in_features));
     sizes.back() = projection.width;
-    projection.out = matrix_of(outs.emplace_back(empty(sizes, x.scalar_type())), "out");
+    projection.out = as_matrix(outs.emplace_back(empty(sizes, x.scalar_type())), "out");
   }
-  project(layer, rows, torch_threads());
+  project(call, rows, torch_threads());
   return outs;
 }
 
 Tensors linear(Tensor x, Tensors weights, OptionalTensors biases) {
-  return run_linear(x, weights, biases, {}, bare_rows(row_count(x, "x")));
+  return run_linear(x, weights, biases, {}, rows_without_adapters(row_count(x, "x")));
 }
 
 Tensors lora_linear(Tensor x, Tensors weights, OptionalTensors biases, Tensor factors, Tensor table,
                     int64_t site, Tensor /*ids*/, Tensor order, Tensor starts,
                     int64_t /*rank_hint*/) {
-  const LoraPool pool = pool_of(factors, table, site, weights.size());
+  const LoraPool pool = as_lora_pool(factors, table, site, weights.size());
   return run_linear(x, weights, biases, pool,
                     rows_by_slot(row_count(x, "x"), table.size(0), order, starts, true));
 }
@@ -40,12 +40,13 @@ void lora_add_(Tensors outs, Tensor x, Tensor factors, Tensor table, int64_t sit
                Tensor order, Tensor starts, int64_t /*rank_hint*/) {
   const int64_t tokens = row_count(x, "x");
   const Tensor input = with_contiguous_rows(x);
-  Layer layer{matrix_of(input, "x"), x.size(-1), 1, {}, pool_of(factors, table, site, outs.size())};
+  LinearCall call{
+      as_matrix(input, "x"), x.size(-1), 1, {}, as_lora_pool(factors, table, site, outs.size())};
   for (const Tensor& out : outs) {
     STD_TORCH_CHECK(row_count(out, "out") == tokens, "out and x must have the same rows");
-    layer.projections.push_back({matrix_of(out, "out"), out.size(-1), {}, false, 0, {}});
+    call.projections.push_back({as_matrix(out, "out"), out.size(-1), {}, false, 0, {}});
   }
-  project(layer, rows_by_slot(tokens, table.size(0), order, starts, false), torch_threads());
+  project(call, rows_by_slot(tokens, table.size(0), order, starts, false), torch_threads());
 }
 
 std::string cpu_isa() { return active_isa().name; }

@@ -24,9 +24,9 @@ struct Slots {
 class Runs {
  public:
   Runs(const Slots& slots, int64_t rows, int64_t max_rank) {
-    const int32_t* group = indices_of(slots.groups, "the slots");
-    const int32_t* ranks = slots.ranks ? indices_of(*slots.ranks, "the ranks") : nullptr;
-    const Pointer scales = slots.scales ? floats_of(*slots.scales, "the scales") : Pointer{};
+    const int32_t* group = int32_data(slots.groups, "the slots");
+    const int32_t* ranks = slots.ranks ? int32_data(*slots.ranks, "the ranks") : nullptr;
+    const Pointer scales = slots.scales ? float_data(*slots.scales, "the scales") : Pointer{};
     STD_TORCH_CHECK(!ranks || slots.ranks->numel() == slots.count, "each slot needs a rank");
     STD_TORCH_CHECK(
         !slots.scales || (slots.scales->numel() == slots.count && slots.scales->is_contiguous() &&
@@ -38,13 +38,13 @@ class Runs {
     std::stable_sort(order_.begin(), order_.end(),
                      [&](int32_t left, int32_t right) { return group[left] < group[right]; });
     for (int64_t first = 0, end = 0; first < std::ssize(order_); first = end) {
-      const int64_t own = group[order_[first]], slot = own / slots.experts;
+      const int64_t run_group = group[order_[first]], slot = run_group / slots.experts;
       const int64_t limit = std::min(first + kMaxBlockRows, std::ssize(order_));
-      while (end < limit && group[order_[end]] == own) ++end;
+      while (end < limit && group[order_[end]] == run_group) ++end;
       const int64_t rank = ranks ? std::min<int64_t>(ranks[slot], max_rank) : max_rank;
       const float scale = scales ? static_cast<const float*>(scales.address)[slot] : 1;
       if (rank > 0) {
-        list.push_back({&order_[first], end - first, slot, own % slots.experts, rank, scale});
+        list.push_back({&order_[first], end - first, slot, run_group % slots.experts, rank, scale});
       }
     }
   }
@@ -55,12 +55,12 @@ class Runs {
   std::vector<int32_t> order_;
 };
 
-int64_t max_rank_of(const Tensors& factors, int64_t rank_axis) {
+int64_t stack_rank(const Tensors& factors, int64_t rank_axis) {
   STD_TORCH_CHECK(!factors.empty() && factors[0].dim() >= 3, "there is no stack of factors");
   return factors[0].size(rank_axis);
 }
 
-std::vector<Stack> stacks_of(const Tensors& factors, const Slots& slots, int64_t rank_axis,
+std::vector<Stack> as_stacks(const Tensors& factors, const Slots& slots, int64_t rank_axis,
                              int64_t max_rank) {
   std::vector<Stack> stacks;
   for (const Tensor& each : factors) {
@@ -73,59 +73,59 @@ std::vector<Stack> stacks_of(const Tensors& factors, const Slots& slots, int64_t
     STD_TORCH_CHECK((strides[last] == 1 || sizes[last] == 1) &&
                         (strides[last - 1] == sizes[last] || sizes[last - 1] == 1),
                     "each matrix of a stack must be contiguous");
-    stacks.push_back({floats_of(each, "a stack"), strides[0], experts > 1 ? strides[1] : 0,
+    stacks.push_back({float_data(each, "a stack"), strides[0], experts > 1 ? strides[1] : 0,
                       sizes[last - 2 - rank_axis]});
     STD_TORCH_CHECK(stacks.back().data.dtype == stacks[0].data.dtype, "the stacks' dtypes differ");
   }
   return stacks;
 }
 
-Shrunk shrunk_of(const Tensor& shrunk, int64_t slices) {
+Shrunk as_shrunk(const Tensor& shrunk, int64_t slices) {
   STD_TORCH_CHECK(shrunk.dim() == 3 && shrunk.size(0) == slices && shrunk.is_contiguous(),
                   "the shrunk values must be contiguous, as [slices, rows, rank]");
-  return {floats_of(shrunk, "the shrunk values"), shrunk.size(1), shrunk.size(2)};
+  return {float_data(shrunk, "the shrunk values"), shrunk.size(1), shrunk.size(2)};
 }
 
 void checked_shrink(const Shrunk& shrunk, const Tensor& x, const Tensors& a, const Slots& slots,
                     const Runs& runs) {
-  const std::vector<Stack> stacks = stacks_of(a, slots, -2, shrunk.max_rank);
+  const std::vector<Stack> stacks = as_stacks(a, slots, -2, shrunk.max_rank);
   const Tensor input = with_contiguous_rows(x);
   const int64_t rows_per_input = tokens_per_row(shrunk.rows, row_count(x, "x"));
   for (const Stack& stack : stacks) {
     STD_TORCH_CHECK(stack.width == x.size(-1) && stack.width > 0, "A does not fit x");
   }
-  shrink(shrunk, matrix_of(input, "x"), rows_per_input, stacks, runs.list, torch_threads());
+  shrink(shrunk, as_matrix(input, "x"), rows_per_input, stacks, runs.list, torch_threads());
 }
 
 void checked_expand(const Tensor& out, const Shrunk& shrunk, const Tensors& b, int64_t offset,
                     const Slots& slots, const Runs& runs) {
-  const std::vector<Stack> stacks = stacks_of(b, slots, -1, shrunk.max_rank);
+  const std::vector<Stack> stacks = as_stacks(b, slots, -1, shrunk.max_rank);
   int64_t width = 0;
   for (const Stack& stack : stacks) width += stack.width;
   STD_TORCH_CHECK(
       row_count(out, "out") == shrunk.rows && offset >= 0 && offset <= out.size(-1) - width,
       "B does not fit out");
-  expand(matrix_of(out, "out").from(0, offset), shrunk, stacks, runs.list, torch_threads());
+  expand(as_matrix(out, "out").from(0, offset), shrunk, stacks, runs.list, torch_threads());
 }
 
 void lora_shrink_(Tensor shrunk, Tensor x, Tensors a, CTX2LORA_SLOT_PARAMETERS) {
-  const Shrunk to = shrunk_of(shrunk, a.size());
-  const Runs runs(CTX2LORA_SLOTS, to.rows, max_rank_of(a, -2));
-  if (to.data) std::memset(to.data.address, 0, shrunk.numel() * size_of(to.data.dtype));
+  const Shrunk to = as_shrunk(shrunk, a.size());
+  const Runs runs(CTX2LORA_SLOTS, to.rows, stack_rank(a, -2));
+  if (to.data) std::memset(to.data.address, 0, shrunk.numel() * element_size(to.data.dtype));
   if (!runs.list.empty()) checked_shrink(to, x, a, CTX2LORA_SLOTS, runs);
 }
 
 void lora_expand_(Tensor out, Tensor shrunk, Tensors b, int64_t offset, CTX2LORA_SLOT_PARAMETERS) {
   shrunk = shrunk.is_contiguous() ? shrunk : torch::stable::contiguous(shrunk);
-  const Shrunk from = shrunk_of(shrunk, b.size());
-  const Runs runs(CTX2LORA_SLOTS, from.rows, max_rank_of(b, -1));
+  const Shrunk from = as_shrunk(shrunk, b.size());
+  const Runs runs(CTX2LORA_SLOTS, from.rows, stack_rank(b, -1));
   if (!runs.list.empty()) checked_expand(out, from, b, offset, CTX2LORA_SLOTS, runs);
 }
 
 void stacked_lora_(Tensor out, Tensor x, Tensors a, Tensors b, int64_t offset,
                    CTX2LORA_SLOT_PARAMETERS) {
   STD_TORCH_CHECK(a.size() == b.size(), "each slice needs an A and a B");
-  const int64_t rows = row_count(out, "out"), max_rank = max_rank_of(a, -2);
+  const int64_t rows = row_count(out, "out"), max_rank = stack_rank(a, -2);
   const Runs runs(CTX2LORA_SLOTS, rows, max_rank);
   if (runs.list.empty()) return;
   const std::unique_ptr<float[]> values(new float[a.size() * rows * max_rank]);

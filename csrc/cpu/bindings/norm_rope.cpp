@@ -5,11 +5,11 @@ namespace {
 
 Tensor rms_norm_op(Tensor x, Tensor weight, double offset, double epsilon) {
   const int64_t rows = row_count(x, "x"), width = x.size(-1);
-  const Norm norm{norm_weight_of(weight, width), static_cast<float>(offset),
+  const Norm norm{as_norm_weight(weight, width), static_cast<float>(offset),
                   static_cast<float>(epsilon)};
   x = with_contiguous_rows(x);
   const Tensor out = shaped_like(x);
-  rms_norm(matrix_of(x, "x"), norm, matrix_of(out, "out"), rows, width, torch_threads());
+  rms_norm(as_matrix(x, "x"), norm, as_matrix(out, "out"), rows, width, torch_threads());
   return out;
 }
 
@@ -18,17 +18,17 @@ Tensor swiglu_op(Tensor gate, Tensor up) {
   const int64_t rows = row_count(gate, "gate");
   gate = with_contiguous_rows(gate), up = with_contiguous_rows(up);
   const Tensor out = shaped_like(gate);
-  gated(Activation::kSilu, matrix_of(gate, "gate"), matrix_of(up, "up"), matrix_of(out, "out"),
+  gated(Activation::kSilu, as_matrix(gate, "gate"), as_matrix(up, "up"), as_matrix(out, "out"),
         rows, gate.size(-1), torch_threads());
   return out;
 }
 
 Tensor rotary_op(Tensor x, Tensor cos, Tensor sin) {
-  const Heads heads = heads_of(x, "x");
-  const CosSin cos_sin = cos_sin_of(cos, sin, heads.rows, heads.tokens);
+  const Heads heads = as_heads(x, "x");
+  const CosSin cos_sin = as_cos_sin(cos, sin, heads.rows, heads.tokens);
   STD_TORCH_CHECK(cos.size(2) == heads.width, "cos and sin must have the features of x");
   Tensor out = shaped_like(x);
-  rotary(heads, cos_sin, heads_of(out, "out"), torch_threads());
+  rotary(heads, cos_sin, as_heads(out, "out"), torch_threads());
   return out;
 }
 

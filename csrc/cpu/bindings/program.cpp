@@ -7,7 +7,7 @@ namespace ctx2lora::cpu {
 namespace {
 
 const int32_t* indices_below(const Tensor& tensor, int64_t count, int64_t limit, const char* name) {
-  const int32_t* values = indices_of(tensor, name);
+  const int32_t* values = int32_data(tensor, name);
   STD_TORCH_CHECK(tensor.numel() == count, name, " must have ", count, " elements");
   STD_TORCH_CHECK(
       std::all_of(values, values + count, [&](int32_t v) { return v >= 0 && v < limit; }), name,
@@ -19,7 +19,7 @@ PagedCache cache_of(const Tensor& cache) {
   STD_TORCH_CHECK(
       cache.dim() == 6 && cache.size(3) == 2 && cache.numel() > 0 && cache.is_contiguous(),
       "the cache must be contiguous, and [blocks, layers, heads, 2, block_size, head_dim]");
-  return {floats_of(cache, "the cache"), cache.numel() / cache.size(0), cache.size(2),
+  return {float_data(cache, "the cache"), cache.numel() / cache.size(0), cache.size(2),
           cache.size(4), cache.size(5)};
 }
 
@@ -60,9 +60,9 @@ Tensor attend_paged(Tensor query, Tensor cache, Tensor seq_lens, Tensor block_ta
   const int64_t heads = query.size(1), width = heads * paged.head_dim;
   const Tensor out = shaped_like(query);
   paged_attention(
-      {floats_of(query, "query"), width}, paged,
+      {float_data(query, "query"), width}, paged,
       chunks_of(cu_seqlens, seq_lens, block_table, query.size(0), cache.size(0), paged.block_size),
-      {heads, float(scale), float(softcap), window}, {floats_of(out, "out"), width},
+      {heads, float(scale), float(softcap), window}, {float_data(out, "out"), width},
       torch_threads());
   return out;
 }
@@ -96,7 +96,7 @@ void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers,
   Step step{tokens};
   step.is_invariant = is_invariant;
   step.cache = cache_of(cache), step.layer_stride = step.cache.block_stride / cache.size(1);
-  if (factors) step.pool = pool_of(*factors, *table, 0, 0);
+  if (factors) step.pool = as_lora_pool(*factors, *table, 0, 0);
   DecoderReader reader(tensors, numbers, step.cache, factors ? table->size(1) : INT64_MAX);
   const Decoder decoder = reader.decoder();
   STD_TORCH_CHECK(std::ssize(decoder.layers) == cache.size(1),
@@ -114,7 +114,7 @@ void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers,
   step.logit_indices.assign(indices, indices + wanted);
   step.adapter_slots.assign(sequences, -1);
   if (adapter_slots) {
-    const int32_t* slots = indices_of(*adapter_slots, "the adapters' slots");
+    const int32_t* slots = int32_data(*adapter_slots, "the adapters' slots");
     STD_TORCH_CHECK(
         adapter_slots->numel() == sequences &&
             std::all_of(slots, slots + sequences, [&](int32_t s) { return s < table->size(0); }),
@@ -127,7 +127,7 @@ void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers,
                   "logits must be fp32, with a row of the head's width for each of logit_indices");
   Stages stages;
   step.begin_stage = [&](const char* name) { stages.begin(name); };
-  run_step(decoder, step, matrix_of(logits, "logits"), torch_threads());
+  run_step(decoder, step, as_matrix(logits, "logits"), torch_threads());
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ class DecoderReader {
     STD_TORCH_CHECK(embedding.dim() == 2 && embedding.values.numel() > 0,
                     "the embedding must be a matrix");
     hidden_ = embedding.in(), vocabulary = embedding.out();
-    Decoder decoder{projection_of(embedding, {}, hidden_), hidden_, real()};
+    Decoder decoder{as_projection(embedding, {}, hidden_), hidden_, real()};
     STD_TORCH_CHECK(!decoder.embedding.is_transposed, "the embedding must have contiguous rows");
     STD_TORCH_CHECK(embedding.form || decoder.embedding.weight.data.dtype == cache_.data.dtype,
                     "the cache must have the model's dtype");
@@ -85,7 +85,7 @@ class DecoderReader {
     const Tensor& values = tensor();
     STD_TORCH_CHECK(values.dim() == 1 && values.size(0) == size && values.is_contiguous(),
                     "a vector of the decoder must have ", size, " adjacent elements");
-    return floats_of(values, "a vector of the decoder");
+    return float_data(values, "a vector of the decoder");
   }
 
   Norm norm(int64_t width) {
@@ -105,7 +105,7 @@ class DecoderReader {
                         (!experts || weight.experts() == experts) &&
                         (out == kAny || weight.out() == out),
                     "the shapes of a layer's weights do not agree");
-    const Linear linear{projection_of(weight, optional([&] { return tensor(); }), in), in,
+    const Linear linear{as_projection(weight, optional([&] { return tensor(); }), in), in,
                         std::max<int64_t>(experts, 1), integer()};
     STD_TORCH_CHECK(linear.site < sites_, "the pool's table has no site ", linear.site);
     return linear;

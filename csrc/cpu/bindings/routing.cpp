@@ -17,10 +17,10 @@ std::tuple<Tensor, Tensor> route(Tensor logits, std::optional<Tensor> bias, int6
   float wide_bias[kMaxExperts];
   if (bias) {
     bias = with_contiguous_rows(*bias);
-    active_isa().widen(floats_of(*bias, "bias"), wide_bias, experts);
+    active_isa().widen(float_data(*bias, "bias"), wide_bias, experts);
   }
   logits = with_contiguous_rows(logits);
-  const Matrix from = matrix_of(logits, "logits");
+  const Matrix from = as_matrix(logits, "logits");
   const Tensor weights = empty({tokens, k}, ScalarType::Float),
                ids = empty({tokens, k}, ScalarType::Long);
   float* to_weights = static_cast<float*>(weights.data_ptr());
@@ -40,7 +40,7 @@ std::tuple<Tensor, Tensor, Tensor> sort_pairs(Tensor ids, int64_t experts) {
                counts = empty({experts}, ScalarType::Int),
                offsets = empty({experts + 1}, ScalarType::Int);
   const auto data = [](const Tensor& tensor) { return static_cast<int32_t*>(tensor.data_ptr()); };
-  sort_by_expert(longs_of(ids, "expert ids"), ids.numel(), experts, data(order), data(counts),
+  sort_by_expert(int64_data(ids, "expert ids"), ids.numel(), experts, data(order), data(counts),
                  data(offsets));
   return {order, counts, offsets};
 }

@@ -15,7 +15,7 @@ Tensor sample_op(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform
   STD_TORCH_CHECK(logits.dim() == 2 && logits.size(1) > 0, "the logits must be [rows, vocabulary]");
   const int64_t rows = logits.size(0), count = logits.size(1);
   logits = with_contiguous_rows(logits);
-  const Matrix from = matrix_of(logits, "logits");
+  const Matrix from = as_matrix(logits, "logits");
   const double *t = one_for_each(temperature, rows), *p = one_for_each(top_p, rows),
                *u = one_for_each(uniform, rows);
   const Tensor ids = empty({rows}, ScalarType::Long);

@@ -26,11 +26,11 @@ struct Projection {
   Matrix weight;       // [width, in]
   bool is_transposed;  // the weight is [in, width]
   int64_t expert_stride;
-  Matrix bias;         // a row for each expert; may be null
-  Packed packed = {};  // in the place of `weight`
+  Matrix bias;             // a row for each expert; may be null
+  QuantWeight quant = {};  // in the place of `weight`
 
   // If not, `out` holds the base product already.
-  bool has_weight() const { return weight.data || packed; }
+  bool has_weight() const { return weight.data || quant; }
 };
 
 struct LoraPool {
@@ -40,10 +40,10 @@ struct LoraPool {
   int64_t slot_stride = 0;
 };
 
-struct Layer {
+struct LinearCall {
   Matrix x;
-  int64_t in;
-  int64_t experts;
+  int64_t in_features;
+  int64_t num_experts;
   std::vector<Projection> projections;
   LoraPool pool;
   bool is_invariant = false;  // a row's sums take one order, however many rows there are
@@ -51,6 +51,6 @@ struct Layer {
 
 // out = gain * (weight x + bias + scale * B A x) + adapter's bias, summed in fp32.
 // The caller vouches for the rows' indices. A table entry that leaves the pool throws.
-void project(const Layer& layer, const std::vector<Row>& rows, const Threads& threads);
+void project(const LinearCall& call, const std::vector<Row>& rows, const Threads& threads);
 
 }  // namespace ctx2lora::cpu

@@ -25,7 +25,7 @@ void run_tasks(const std::vector<Task>& tasks, int64_t products, const Threads& 
   const int64_t count = tasks.size(), cost = products / kProductsPerOperation;
   const auto task = [&](int64_t index) { work(tasks[index], *tasks[index].run); };
   threads.for_each(count, cost / std::max<int64_t>(count, 1), task,
-                   std::clamp(cost / (2 * threads.count), kLotCost, kMaxStackedLotCost));
+                   std::clamp(cost / (2 * threads.count), kGrainCost, kMaxStackedGrainCost));
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ void shrink(const Shrunk& shrunk, Matrix x, int64_t rows_per_input, const std::v
     }
   }
   const Isa& isa = active_isa();
-  const bool paired = isa.paired_nk && x.data.dtype == Dtype::kBFloat16 &&
+  const bool paired = isa.bf16_dot_nk && x.data.dtype == Dtype::kBFloat16 &&
                       a[0].data.dtype == Dtype::kBFloat16 && in % 2 == 0;
   run_tasks(tasks, products, threads, [&](const Task& task, const SlotRun& run) {
     const int64_t words = paired ? in / 2 : in, x_stride = padded(words);
@@ -59,8 +59,8 @@ void shrink(const Shrunk& shrunk, Matrix x, int64_t rows_per_input, const std::v
     }
     std::fill_n(sums, run.count * stride, 0.0f);
     const Matrix factor{matrix_in(a[task.slice], run) + task.first * in, in};
-    (paired ? isa.paired_nk : isa.gemm_nk)({inputs, x_stride, factor, sums, stride, run.count,
-                                            task.count, in, sums + run.count * stride});
+    (paired ? isa.bf16_dot_nk : isa.gemm_nk)({inputs, x_stride, factor, sums, stride, run.count,
+                                              task.count, in, sums + run.count * stride});
     for (int64_t i = 0; i < run.count; ++i) {
       isa.narrow(sums + i * stride, shrunk.row(task.slice, run.rows[i]) + task.first, task.count);
     }
@@ -96,7 +96,7 @@ void expand(Matrix out, const Shrunk& shrunk, const std::vector<Stack>& b,
       isa.widen(columns.row(run.rows[i]), sums + i * stride, task.count);
     }
     const Matrix factor{matrix_in(b[task.slice], run), shrunk.max_rank};
-    isa.shallow_nk({scaled, x_stride, factor.from(task.first, 0), sums, stride, run.count,
+    isa.small_k_nk({scaled, x_stride, factor.from(task.first, 0), sums, stride, run.count,
                     task.count, run.rank});
     for (int64_t i = 0; i < run.count; ++i) {
       isa.narrow(sums + i * stride, columns.row(run.rows[i]), task.count);

@@ -35,7 +35,7 @@ class Attention {
         stride_(padded(cache.head_dim)) {}
 
   void add(const Chunk& chunk) {
-    const bool is_prefill = !rule_.is_by_token && chunk.tokens > 1 &&
+    const bool is_prefill = !rule_.is_invariant && chunk.tokens > 1 &&
                             chunk.tokens * group_ >= kMinPrefillQueries &&
                             group_ <= kMaxPrefillQueries;
     const int64_t step = is_prefill ? kMaxPrefillQueries / group_ : 1;

@@ -18,9 +18,9 @@ struct Chunk {
 struct AttentionRule {
   int64_t heads;
   float scale;
-  float softcap;             // 0 for none
-  int64_t window;            // the keys that a token sees, its own included; 0 for all
-  bool is_by_token = false;  // a prompt's tokens take the sums that they would in decode
+  float softcap;              // 0 for none
+  int64_t window;             // the keys that a token sees, its own included; 0 for all
+  bool is_invariant = false;  // a prompt's tokens take the sums that they would in decode
 };
 
 // A row of `queries` and of `out` holds a token's heads. The caller vouches for the block tables.

@@ -55,7 +55,7 @@ class Forward {
       step_.begin_stage("ctx2lora::step.attention");
       const Matrix attended = buffer(kNarrow, tokens_, layer.attention.o.in);
       AttentionRule rule = layer.attention.rule;
-      rule.is_by_token = step_.is_invariant;
+      rule.is_invariant = step_.is_invariant;
       paged_attention(queries, cache, chunks_, rule, attended, threads_);
       step_.begin_stage("ctx2lora::step.o_proj");
       linear({&layer.attention.o}, attended, branch_, rows_);
@@ -77,7 +77,7 @@ class Forward {
     thread_local Scratch buffers[kBuffers];
     const Dtype dtype = wanted.value_or(step_.cache.data.dtype);
     const int64_t stride = padded(width);
-    return {{buffers[which].reserve(rows * stride * size_of(dtype) / 4), dtype}, stride};
+    return {{buffers[which].reserve(rows * stride * element_size(dtype) / 4), dtype}, stride};
   }
 
   static float* floats(Matrix matrix, int64_t row) {
@@ -104,7 +104,7 @@ class Forward {
   void linear(std::initializer_list<const Linear*> linears, Matrix x, Matrix out,
               const std::vector<Row>& rows) const {
     const Linear& first = **linears.begin();
-    Layer layer{x, first.in, first.experts, {}, step_.pool, step_.is_invariant};
+    LinearCall layer{x, first.in, first.experts, {}, step_.pool, step_.is_invariant};
     if (layer.pool.entries) layer.pool.entries += first.site;
     for (const Linear* each : linears) {
       Projection& projection = layer.projections.emplace_back(each->projection);
@@ -119,9 +119,9 @@ class Forward {
     const float* gain = gains(&norm, nullptr, hidden_).first;
     threads_.for_each(tokens_, hidden_, [&](int64_t token) {
       float* x = floats(residual_, token);
-      if (table.packed) {
+      if (table.quant) {
         std::fill(x + hidden_, x + round_up(hidden_, kMaxLanes), 0.0f);
-        PackedRows(table.packed, hidden_).read(step_.token_ids[token], x);
+        QuantRowReader(table.quant, hidden_).read(step_.token_ids[token], x);
       } else {
         isa_.widen(table.weight.row(step_.token_ids[token]), x, hidden_);
       }
@@ -224,7 +224,7 @@ class Forward {
       while (token >= chunk->row + chunk->tokens) ++chunk;
       chunks_.push_back({tokens_, 1, chunk->position + token - chunk->row, chunk->block_table});
       std::memmove(queries.row(tokens_).address, queries.row(token).address,
-                   width * size_of(queries.data.dtype));
+                   width * element_size(queries.data.dtype));
       std::memmove(floats(residual_, tokens_), floats(residual_, token),
                    residual_.stride * sizeof(float));
       slots_[tokens_++] = slots_[token];

@@ -14,12 +14,12 @@ namespace {
 // those finds it with no sort.
 float nucleus_floor(const Isa& isa, const float* probabilities, int64_t count, float largest,
                     float top_p) {
-  const float wanted = top_p * isa.sum_from(probabilities, count, 0);
+  const float wanted = top_p * isa.sum_at_least(probabilities, count, 0);
   uint32_t enough = 0, too_high = std::bit_cast<uint32_t>(largest) + 1;
   while (too_high - enough > 1) {
     const uint32_t middle = enough + (too_high - enough) / 2;
-    (isa.sum_from(probabilities, count, std::bit_cast<float>(middle)) >= wanted ? enough
-                                                                                : too_high) =
+    (isa.sum_at_least(probabilities, count, std::bit_cast<float>(middle)) >= wanted ? enough
+                                                                                    : too_high) =
         middle;
   }
   return std::bit_cast<float>(enough);

@@ -7,7 +7,7 @@ namespace ctx2lora::cpu {
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16 };
 
-constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+constexpr int64_t element_size(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
@@ -17,7 +17,7 @@ struct Pointer {
 
   explicit operator bool() const { return address != nullptr; }
   Pointer operator+(int64_t elements) const {
-    return {static_cast<char*>(address) + elements * size_of(dtype), dtype};
+    return {static_cast<char*>(address) + elements * element_size(dtype), dtype};
   }
 };
 

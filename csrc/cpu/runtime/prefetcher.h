@@ -52,7 +52,7 @@ class Prefetcher {
       if (row_ == region_->rows) continue;
       const auto start = reinterpret_cast<uintptr_t>(region_->matrix.row(row_++).address);
       line_ = start / kCacheLine * kCacheLine;
-      row_end_ = start + region_->columns * size_of(region_->matrix.data.dtype);
+      row_end_ = start + region_->columns * element_size(region_->matrix.data.dtype);
       return true;
     }
     return false;

@@ -42,11 +42,12 @@ struct Threads {
   // For tasks that keep no state. Each costs about `cost` simple operations, and they are handed
   // out in lots that are worth waking a thread for.
   template <class Task>
-  void for_each(int64_t tasks, int64_t cost, const Task& task, int64_t lot_cost = kLotCost) const {
-    const int64_t lot = std::max<int64_t>(1, lot_cost / std::max<int64_t>(cost, 1));
-    share((tasks + lot - 1) / lot, [&] {
+  void for_each(int64_t tasks, int64_t cost, const Task& task,
+                int64_t grain_cost = kGrainCost) const {
+    const int64_t grain = std::max<int64_t>(1, grain_cost / std::max<int64_t>(cost, 1));
+    share((tasks + grain - 1) / grain, [&] {
       return [&](int64_t index) {
-        for (int64_t i = index * lot; i < std::min(tasks, (index + 1) * lot); ++i) task(i);
+        for (int64_t i = index * grain; i < std::min(tasks, (index + 1) * grain); ++i) task(i);
       };
     });
   }

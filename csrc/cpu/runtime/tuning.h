@@ -19,32 +19,32 @@ constexpr int kBroadcastColumns = 12;  // at most; a rank of 16 should not have 
 constexpr int64_t kBroadcastFloats = 80 * 1024;  // of x at a time, which stay in the L2 cache
 constexpr int kBytesAhead = 768;                 // a memory latency's worth, over all the streams
 
-constexpr int64_t kMinPairedKnRows = 8;  // pairs of a transposed weight must be packed first
+constexpr int64_t kMinBf16DotKnRows = 8;  // pairs of a transposed weight must be packed first
 
-constexpr int64_t kMinTiledRows = 5;  // with fewer, dot products keep up with memory
-constexpr int kTiledColumns = 8;      // more rows of 4 KB would overfill a set of the L1 cache
+constexpr int64_t kMinBf16TiledRows = 5;  // with fewer, dot products keep up with memory
+constexpr int kStripColumns = 8;          // more rows of 4 KB would overfill a set of the L1 cache
 // Fetched for every 4 that are used. With 32 rows, memory has time for the factors too.
-constexpr int tiled_lines_ahead(int rows) { return rows > 16 ? 6 : 4; }
+constexpr int strip_lines_ahead(int rows) { return rows > 16 ? 6 : 4; }
 
 // ---- Packed weights
 
-constexpr int kCodeBytesAhead = 4096, kScaleBytesAhead = 1024;           // in each stream
-constexpr int packed_streams(int lanes) { return lanes == 16 ? 4 : 1; }  // 16 or 8 sums
-constexpr int64_t kMinPackedPanelRows = 9;    // up to here, unpacking twice is cheaper than a panel
-constexpr int64_t kMinPackedPairedRows = 3;   // with fewer, a tile of pairs waits on its own sums
-constexpr int kPackedPairedDepth = 256;       // 24 KB of pairs
-constexpr int kRoundedTiles = 2;              // streams of an integer product; 4 measure the same
-constexpr int64_t kMostRoundedBlocks = 8192;  // of x at a time, which stay in the L2 cache
-constexpr int64_t kMinPrefetchingRows = 4;    // with fewer, memory is never idle
+constexpr int kCodeBytesAhead = 4096, kScaleBytesAhead = 1024;          // in each stream
+constexpr int quant_streams(int lanes) { return lanes == 16 ? 4 : 1; }  // 16 or 8 sums
+constexpr int64_t kMinQuantPanelRows = 9;  // up to here, unpacking twice is cheaper than a panel
+constexpr int64_t kMinQuantBf16PanelRows = 3;  // with fewer, a tile of pairs waits on its own sums
+constexpr int kQuantBf16PanelDepth = 256;      // 24 KB of pairs
+constexpr int kInt8Streams = 2;                // streams of an integer product; 4 measure the same
+constexpr int64_t kMaxInt8Blocks = 8192;       // of x at a time, which stay in the L2 cache
+constexpr int64_t kMinPrefetchingRows = 4;     // with fewer, memory is never idle
 
 // ---- The matrix unit
 
-constexpr int64_t kMinAmxKnRows = 12;     // a transposed weight must be paired up first
-constexpr int64_t kMinAmxPackedRows = 9;  // with fewer, writing the panel costs more than it saves
-constexpr int64_t kMinAmxRoundedRows = 25;  // with fewer, products of bytes are faster
-constexpr int64_t kAmxDepth = 2048;         // a block's rows of x then stay in the L2 cache
-constexpr int64_t kAmxPanelDepth = 384;     // 24 KB, of 48
-constexpr int kAmxStreams = 8, kAmxLinesAfterwards = 4;  // fetched at each step
+constexpr int64_t kMinAmxKnRows = 12;    // a transposed weight must be paired up first
+constexpr int64_t kMinAmxQuantRows = 9;  // with fewer, writing the panel costs more than it saves
+constexpr int64_t kMinAmxInt8Rows = 25;  // with fewer, products of bytes are faster
+constexpr int64_t kAmxDepth = 2048;      // a block's rows of x then stay in the L2 cache
+constexpr int64_t kAmxPanelDepth = 384;  // 24 KB, of 48
+constexpr int kAmxStreams = 8, kAmxFactorLines = 4;  // fetched at each step
 
 // ---- Sharing a projection among threads
 
@@ -72,9 +72,9 @@ constexpr int64_t kChecksumWindowsAhead = 16;  // they lie too far apart for the
 
 // ---- Threads
 
-constexpr int64_t kLotCost = 8192;  // simple operations that are worth waking a thread for
-constexpr int64_t kMaxStackedLotCost = 8 * kLotCost;  // half a megabyte of bf16 factors
-constexpr int64_t kProductsPerOperation = 4;          // in a LoRA product, which memory bounds
+constexpr int64_t kGrainCost = 8192;  // simple operations that are worth waking a thread for
+constexpr int64_t kMaxStackedGrainCost = 8 * kGrainCost;  // half a megabyte of bf16 factors
+constexpr int64_t kProductsPerOperation = 4;              // in a LoRA product, which memory bounds
 constexpr int kSpins = 20000;  // some microseconds, as long as a small task takes
 
 }  // namespace ctx2lora::cpu

@@ -41,10 +41,11 @@ CTX2LORA_INLINE void store_sums(void* to) {
   asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(to), "r"(kCacheLine), "i"(kTile) : "memory");
 }
 
-template <int kSums, int kOfX, int kOfWeight, bool kWeightIsLeft>
+template <int kSums, int kXTile, int kWeightTile, bool kWeightIsLeft>
 CTX2LORA_INLINE void add_products() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums),
-               "i"(kWeightIsLeft ? kOfWeight : kOfX), "i"(kWeightIsLeft ? kOfX : kOfWeight));
+               "i"(kWeightIsLeft ? kWeightTile : kXTile),
+               "i"(kWeightIsLeft ? kXTile : kWeightTile));
 }
 
 // A tile for each step along k.
@@ -61,21 +62,21 @@ struct Tiles {
 using BlockSums = Vec[2][2][kSide];
 
 // Registers 0 to 3 hold the sums, 4 and 5 the tiles of x, and 6 and 7 those of the weight.
-template <bool kWeightIsLeft, bool kTwoOfX, class EachStep>
+template <bool kWeightIsLeft, bool kTwoXTiles, class EachStep>
 CTX2LORA_INLINE void add_block(const Tiles (&x)[2], const Tiles (&weight)[2], int64_t steps,
                                BlockSums& sums, bool is_first, EachStep& each_step) {
   start_sums<0>(sums[0][0], is_first), start_sums<1>(sums[0][1], is_first);
-  if (kTwoOfX) start_sums<2>(sums[1][0], is_first), start_sums<3>(sums[1][1], is_first);
+  if (kTwoXTiles) start_sums<2>(sums[1][0], is_first), start_sums<3>(sums[1][1], is_first);
   for (int64_t step = 0; step < steps; ++step) {
     stream_tile<4>(x[0].at(step), x[0].row_bytes);
     load_tile<6>(weight[0].at(step), weight[0].row_bytes);
     add_products<0, 4, 6, kWeightIsLeft>();
-    if (kTwoOfX) stream_tile<5>(x[1].at(step), x[1].row_bytes);
+    if (kTwoXTiles) stream_tile<5>(x[1].at(step), x[1].row_bytes);
     load_tile<7>(weight[1].at(step), weight[1].row_bytes);
     add_products<1, 4, 7, kWeightIsLeft>();
-    if (kTwoOfX) add_products<2, 5, 6, kWeightIsLeft>(), add_products<3, 5, 7, kWeightIsLeft>();
+    if (kTwoXTiles) add_products<2, 5, 6, kWeightIsLeft>(), add_products<3, 5, 7, kWeightIsLeft>();
     each_step();
   }
   store_sums<0>(sums[0][0]), store_sums<1>(sums[0][1]);
-  if (kTwoOfX) store_sums<2>(sums[1][0]), store_sums<3>(sums[1][1]);
+  if (kTwoXTiles) store_sums<2>(sums[1][0]), store_sums<3>(sums[1][1]);
 }

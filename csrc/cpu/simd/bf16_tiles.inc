@@ -1,9 +1,9 @@
 // bf16 rows as square tiles of words, transposed: a vector holds the same pair of each row.
 
-constexpr int kSide = kTiledRows, kStepValues = 2 * kSide;
+constexpr int kSide = kBf16TileRows, kStepValues = 2 * kSide;
 
 // Of at most `most`, in whole steps.
-CTX2LORA_INLINE int64_t even_part(int64_t total, int64_t most) {
+CTX2LORA_INLINE int64_t balanced_depth(int64_t total, int64_t most) {
   return total == 0 ? 0 : round_up(ceil_div(total, ceil_div(total, most)), kStepValues);
 }
 

@@ -10,8 +10,8 @@ CTX2LORA_INLINE void prefetch_far(const void* address, int64_t bytes_ahead) {
 }
 
 // The one word, scale or offset of kLanes rows, where each row has `count`.
-CTX2LORA_INLINE int64_t place_of(int64_t row, int64_t index, int64_t count) {
-  return (row / kPackedRows * count + index) * kPackedRows + row % kPackedRows;
+CTX2LORA_INLINE int64_t tiled_index(int64_t row, int64_t index, int64_t count) {
+  return (row / kQuantTileRows * count + index) * kQuantTileRows + row % kQuantTileRows;
 }
 
 CTX2LORA_INLINE Vec load_any(Pointer from, int64_t at) {
@@ -33,58 +33,59 @@ CTX2LORA_INLINE Vec load(const int8_t* from) {
 
 // The scales (0) or the offsets (1) at a place among the groups. Those of later groups are fetched.
 template <int kWhich>
-CTX2LORA_INLINE Vec load_of_group(const Packed& w, int64_t at) {
+CTX2LORA_INLINE Vec load_scale_or_offset(const QuantWeight& w, int64_t at) {
   if (!w.units) {
     const Pointer floats = kWhich ? w.offsets : w.scales;
     prefetch_far((floats + at).address, kScaleBytesAhead);
     return load_any(floats, at);
   }
-  const uint64_t place = at, pair = place / kPackedRows >> w.unit_shift;
-  const uint16_t* units = w.units + (2 * pair + kWhich) * kPackedRows + place % kPackedRows;
-  const int8_t* counts = (kWhich ? w.offset_counts : w.scale_counts) + at;
+  const uint64_t place = at, pair = place / kQuantTileRows >> w.unit_shift;
+  const uint16_t* units = w.units + (2 * pair + kWhich) * kQuantTileRows + place % kQuantTileRows;
+  const int8_t* counts = (kWhich ? w.int8_offsets : w.int8_scales) + at;
   prefetch_far(counts, kScaleBytesAhead), prefetch_far(units, kScaleBytesAhead / 2);
   return load(counts) * load(reinterpret_cast<const Float16*>(units));
 }
 
-constexpr float centre_of(Form form) {
+constexpr float zero_point(Form form) {
   return form == Form::kInt4 ? 8 : form == Form::kInt8 ? 128 : 0;
 }
 
 // A weight is `value * scale + offset`. Integers are centred here, whether or not they have
 // offsets.
 template <Form kForm>
-class Unpacker {
+class Dequantizer {
  public:
-  static constexpr int kPerWord = 32 / bits_of(kForm), kRest = 32 - bits_of(kForm);
+  static constexpr int kPerWord = 32 / code_bits(kForm), kRest = 32 - code_bits(kForm);
   // Narrow vectors are short of shifters, so an integer stays in the top bits of its lane, and the
   // scale makes up for that.
-  static constexpr bool kStaysOnTop = centre_of(kForm) != 0 && kLanes < 16;
+  static constexpr bool kKeepsHighBits = zero_point(kForm) != 0 && kLanes < 16;
 
-  CTX2LORA_INLINE explicit Unpacker(const Packed& w) {
-    if constexpr (bits_of(kForm) == 4) {
+  CTX2LORA_INLINE explicit Dequantizer(const QuantWeight& w) {
+    if constexpr (code_bits(kForm) == 4) {
       float table[16];
       for (int i = 0; i < 16; ++i) table[i] = kForm == Form::kTable4 ? w.table[i] : i - 8;
       std::memcpy(table_, table, sizeof(table));
     }
   }
 
-  static CTX2LORA_INLINE void load_group(const Packed& w, int64_t at, Vec& scale, Vec& offset) {
-    scale = load_of_group<0>(w, at);
-    offset = w.has_offsets() ? load_of_group<1>(w, at) + centre_of(kForm) * scale : Vec{};
-    if constexpr (kStaysOnTop) scale *= 1.0f / (1 << kRest);
+  static CTX2LORA_INLINE void load_group(const QuantWeight& w, int64_t at, Vec& scale,
+                                         Vec& offset) {
+    scale = load_scale_or_offset<0>(w, at);
+    offset = w.has_offsets() ? load_scale_or_offset<1>(w, at) + zero_point(kForm) * scale : Vec{};
+    if constexpr (kKeepsHighBits) scale *= 1.0f / (1 << kRest);
   }
 
   CTX2LORA_INLINE Vec value(Bits words, int column) const {
-    const Bits low = words >> shift_of(kForm, column);
+    const Bits low = words >> code_shift(kForm, column);
     if constexpr (kForm == Form::kFloat8) {
       // Read as if it were normal, a subnormal number is too large, and the second term is right.
       const Vec normal = (Vec)(((low & 0x7f) << 20) + ((127 - 7) << 23));
       const Vec subnormal = 2 * normal - 0x1p-6f;
       return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (low << 24 & 0x80000000));
-    } else if constexpr (kForm == Form::kInt8 || kStaysOnTop) {
+    } else if constexpr (kForm == Form::kInt8 || kKeepsHighBits) {
       const Bits negated_tops = words ^ (kForm == Form::kInt8 ? 0x80808080 : 0x88888888);
-      const Ints top = (Ints)(negated_tops << (kRest - shift_of(kForm, column)));
-      return __builtin_convertvector(kStaysOnTop ? top & -(1 << kRest) : top >> kRest, Vec);
+      const Ints top = (Ints)(negated_tops << (kRest - code_shift(kForm, column)));
+      return __builtin_convertvector(kKeepsHighBits ? top & -(1 << kRest) : top >> kRest, Vec);
     } else {
       return look_up(low);
     }

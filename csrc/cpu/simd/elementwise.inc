@@ -79,7 +79,7 @@ int64_t argmax(float* row, int64_t count) {
   return sum(nans) == 0 ? best : -1;
 }
 
-float sum_from(const float* row, int64_t count, float least) {
+float sum_at_least(const float* row, int64_t count, float least) {
   Vec total = {};
   for (int64_t i = 0; i < count; i += kLanes)
     total += load(row + i) >= least ? load(row + i) : Vec{};

@@ -4,41 +4,41 @@
 // distant places in turn, because one stream gets only two thirds of the memory's rate.
 class Lookahead {
  public:
-  CTX2LORA_INLINE Lookahead(Region next, int64_t steps, Prefetcher* afterwards)
+  CTX2LORA_INLINE Lookahead(Region next, int64_t steps, Prefetcher* factor_prefetcher)
       : stream_{next.matrix, ceil_div(next.rows, kAmxStreams), next.columns},
         gap_(stream_.rows * next.matrix.stride * sizeof(BFloat16)),
         lines_(ceil_div(stream_.rows * ceil_div(next.columns, kStepValues), steps)),
         next_(&stream_, 1),
-        afterwards_(afterwards) {}
+        factor_prefetcher_(factor_prefetcher) {}
 
   CTX2LORA_INLINE void operator()() {
     const Lines lines = next_.take(lines_);
     for (uintptr_t line = lines.first; line < lines.end; line += kCacheLine) {
       CTX2LORA_UNROLL for (int i = 0; i < kAmxStreams; ++i) prefetch_line(line + i * gap_);
     }
-    if (lines.first != lines.end || !afterwards_) return;
-    for (int i = 0; i < kAmxLinesAfterwards && afterwards_->step();) ++i;
+    if (lines.first != lines.end || !factor_prefetcher_) return;
+    for (int i = 0; i < kAmxFactorLines && factor_prefetcher_->step();) ++i;
   }
 
  private:
   Region stream_;
   int64_t gap_, lines_;
-  Prefetcher next_, *afterwards_;
+  Prefetcher next_, *factor_prefetcher_;
 };
 
-// Adds the products of the inputs `from` to `to` to kBlockSide outputs from `n`. `tiles_of` gives
-// the weight of kSide outputs for some of those inputs, and has a panel to write it into.
+// Adds the products of the inputs `from` to `to` to kBlockSide outputs from `n`. `weight_tiles`
+// gives the weight of kSide outputs for some of those inputs, and has a panel to write it into.
 template <bool kWeightIsLeft, class G, class TilesOf>
 CTX2LORA_INLINE void add_outputs(const G& g, int64_t n, int64_t from, int64_t to,
-                                 const TilesOf& tiles_of, Lookahead& lookahead) {
+                                 const TilesOf& weight_tiles, Lookahead& lookahead) {
   Vec panels[2][kAmxPanelDepth / 2];
   BlockSums sums[kMaxBlockRows / kBlockSide];
   const int halves = g.n - n > kSide ? 2 : 1;
-  for (int64_t k = from, depth = even_part(to - from, kAmxPanelDepth); k < to; k += depth) {
+  for (int64_t k = from, depth = balanced_depth(to - from, kAmxPanelDepth); k < to; k += depth) {
     const int64_t end = std::min(k + depth, to), steps = ceil_div(end - k, kStepValues);
-    const Tiles first = tiles_of(n, k, end, panels[0], lookahead);
+    const Tiles first = weight_tiles(n, k, end, panels[0], lookahead);
     const Tiles weight[] = {
-        first, halves == 2 ? tiles_of(n + kSide, k, end, panels[1], lookahead) : first};
+        first, halves == 2 ? weight_tiles(n + kSide, k, end, panels[1], lookahead) : first};
     const auto x_from = [&](int64_t m) CTX2LORA_INLINED {
       const float* rows = g.x + m * g.x_stride;
       return kWeightIsLeft ? Tiles{rows + k / 2 * kSide}
@@ -70,8 +70,8 @@ void amx_nk(const Gemm& g) {
   // A mapped file's weights are seldom aligned, which makes loading a tile nearly 3x as slow. So
   // they are copied if they serve more than once, and at an edge, since a tile is loaded whole.
   const bool is_reused = g.m > kBlockSide;
-  const auto tiles_of = [&](int64_t n, int64_t first, int64_t end, Vec* panel,
-                            Lookahead& lookahead) CTX2LORA_INLINED {
+  const auto weight_tiles = [&](int64_t n, int64_t first, int64_t end, Vec* panel,
+                                Lookahead& lookahead) CTX2LORA_INLINED {
     const int64_t rows = std::min<int64_t>(kSide, g.n - n);
     if (!is_reused && rows == kSide && end % kStepValues == 0) {
       return Tiles{w.from(n, first).data.address, 2 * w.stride, kCacheLine};
@@ -85,7 +85,7 @@ void amx_nk(const Gemm& g) {
     return Tiles{panel};
   };
   const MatrixUnit unit;
-  const int64_t depth = even_part(g.k, kAmxDepth);
+  const int64_t depth = balanced_depth(g.k, kAmxDepth);
   const int64_t steps = depth / kStepValues * (ceil_div(g.m, kBlockSide) + 2 * is_reused);
   for (int64_t k = 0; k < g.k; k += depth) {
     for (int64_t n = 0; n < g.n; n += kBlockSide) {
@@ -93,8 +93,8 @@ void amx_nk(const Gemm& g) {
       const int64_t next_k = next_n ? k : k + depth;
       const Region next{w.from(next_n, next_k), std::min<int64_t>(kBlockSide, g.n - next_n),
                         std::min(depth, g.k - next_k)};
-      Lookahead lookahead(next_k < g.k ? next : Region{}, steps, g.afterwards);
-      add_outputs<true>(g, n, k, std::min(k + depth, g.k), tiles_of, lookahead);
+      Lookahead lookahead(next_k < g.k ? next : Region{}, steps, g.factor_prefetcher);
+      add_outputs<true>(g, n, k, std::min(k + depth, g.k), weight_tiles, lookahead);
     }
   }
 }
@@ -103,8 +103,8 @@ void amx_nk(const Gemm& g) {
 
 void amx_kn(const Gemm& g) {
   const Matrix w{{g.weight.data.address, Dtype::kBFloat16}, g.weight.stride};
-  const auto tiles_of = [&](int64_t n, int64_t first, int64_t end, Vec* panel,
-                            Lookahead&) CTX2LORA_INLINED {
+  const auto weight_tiles = [&](int64_t n, int64_t first, int64_t end, Vec* panel,
+                                Lookahead&) CTX2LORA_INLINED {
     const int64_t columns = std::min<int64_t>(kSide, g.n - n);
     const auto row = [&](int64_t k) CTX2LORA_INLINED {
       const Vec values = k < end ? load_values(w.row(k) + n, columns) : Vec{};
@@ -120,20 +120,21 @@ void amx_kn(const Gemm& g) {
   const int64_t steps = depth / kStepValues * blocks * ceil_div(g.n, kBlockSide);
   for (int64_t k = 0; k < g.k; k += depth) {
     const int64_t end = std::min(k + depth, g.k);
-    Lookahead lookahead({w.from(end, 0), std::min(depth, g.k - end), g.n}, steps, g.afterwards);
+    Lookahead lookahead({w.from(end, 0), std::min(depth, g.k - end), g.n}, steps,
+                        g.factor_prefetcher);
     for (int64_t n = 0; n < g.n; n += kBlockSide) {
-      add_outputs<false>(g, n, k, end, tiles_of, lookahead);
+      add_outputs<false>(g, n, k, end, weight_tiles, lookahead);
     }
   }
 }
 
 // For each value, a word with the nearest bf16 value and with what that leaves.
-CTX2LORA_INLINE Vec in_two_parts(Vec values) {
+CTX2LORA_INLINE Vec split_into_bf16_pair(Vec values) {
   const Bits first = ((Bits)values + 0x8000) & 0xffff0000;
   return (Vec)(first | (Bits)(values - (Vec)first) >> 16);
 }
 
-CTX2LORA_INLINE Vec rounded_pairs(Vec even, Vec odd) {
+CTX2LORA_INLINE Vec to_bf16_pairs(Vec even, Vec odd) {
   const Bits zip = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
   return (Vec)_mm512_permutexvar_epi16((__m512i)zip, (__m512i)_mm512_cvtne2ps_pbh(odd, even));
 }
@@ -141,45 +142,45 @@ CTX2LORA_INLINE Vec rounded_pairs(Vec even, Vec odd) {
 // A scaled code does not fit bf16, so it goes in two parts, and x has each value twice. Beside an x
 // that is rounded to int8, one part is enough.
 template <Form kForm, int kParts>
-void amx_packed_in(const PackedGemm& g) {
-  constexpr int kPerWord = Unpacker<kForm>::kPerWord;
-  const Packed w = g.weight;
-  const Unpacker<kForm> unpacker(w);
-  const auto tiles_of = [&](int64_t row, int64_t first, int64_t end, Vec* panel,
-                            Lookahead&) CTX2LORA_INLINED {
+void amx_quant_in(const QuantGemm& g) {
+  constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
+  const QuantWeight w = g.weight;
+  const Dequantizer<kForm> dequantizer(w);
+  const auto weight_tiles = [&](int64_t row, int64_t first, int64_t end, Vec* panel,
+                                Lookahead&) CTX2LORA_INLINED {
     first /= kParts, end /= kParts;
-    const uint32_t* codes = w.codes + place_of(row, first / kPerWord, w.words());
+    const uint32_t* codes = w.codes + tiled_index(row, first / kPerWord, w.words());
     Vec* to = panel;
     for (int64_t k = first, group = first / w.group; k < end; ++group) {
       Vec scale, offset;
-      unpacker.load_group(w, place_of(row, group, w.groups()), scale, offset);
+      dequantizer.load_group(w, tiled_index(row, group, w.groups()), scale, offset);
       for (const int64_t stop = std::min((group + 1) * w.group, end); k < stop; k += kPerWord) {
-        const Bits packed = read<Bits>(codes);
+        const Bits code_words = read<Bits>(codes);
         prefetch_far(codes, kBlockSide * w.words() * sizeof(*codes));  // of the next outputs
         CTX2LORA_UNROLL for (int column = 0; column < kPerWord; column += 2) {
-          const Vec even = unpacker.value(packed, column) * scale + offset;
-          const Vec odd = unpacker.value(packed, column + 1) * scale + offset;
-          if (kParts == 1) *to++ = rounded_pairs(even, odd);
-          if (kParts == 2) *to++ = in_two_parts(even), *to++ = in_two_parts(odd);
+          const Vec even = dequantizer.value(code_words, column) * scale + offset;
+          const Vec odd = dequantizer.value(code_words, column + 1) * scale + offset;
+          if (kParts == 1) *to++ = to_bf16_pairs(even, odd);
+          if (kParts == 2) *to++ = split_into_bf16_pair(even), *to++ = split_into_bf16_pair(odd);
         }
-        codes += kPackedRows;
+        codes += kQuantTileRows;
       }
     }
     return Tiles{panel};
   };
   const MatrixUnit unit;
-  Lookahead lookahead({}, 1, g.afterwards);
-  const int64_t inputs = w.columns * kParts, depth = even_part(inputs, kAmxDepth);
+  Lookahead lookahead({}, 1, g.factor_prefetcher);
+  const int64_t inputs = w.columns * kParts, depth = balanced_depth(inputs, kAmxDepth);
   for (int64_t k = 0; k < inputs; k += depth) {
     for (int64_t n = 0; n < g.n; n += kBlockSide) {
-      add_outputs<false>(g, n, k, std::min(k + depth, inputs), tiles_of, lookahead);
+      add_outputs<false>(g, n, k, std::min(k + depth, inputs), weight_tiles, lookahead);
     }
   }
 }
 
 template <Form kForm>
-void amx_packed_as(const PackedGemm& g) {
-  g.weight.rounds_input ? amx_packed_in<kForm, 1>(g) : amx_packed_in<kForm, 2>(g);
+void amx_quant_as(const QuantGemm& g) {
+  g.weight.int8_activations ? amx_quant_in<kForm, 1>(g) : amx_quant_in<kForm, 2>(g);
 }
 
-void amx_packed_nk(const PackedGemm& g) { CTX2LORA_FOR_FORM(g.weight.form, amx_packed_as)(g); }
+void amx_quant_nk(const QuantGemm& g) { CTX2LORA_FOR_FORM(g.weight.form, amx_quant_as)(g); }

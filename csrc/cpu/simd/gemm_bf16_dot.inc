@@ -7,9 +7,9 @@ constexpr int kHalfStep = kSide / 2;  // words
 struct TiledStrip {
   const float* x;
   int64_t tile_stride;
-  const float* w[kTiledColumns];
+  const float* w[kStripColumns];
   int64_t words;  // in whole steps
-  Prefetcher *next, *afterwards;
+  Prefetcher *next, *factor_prefetcher;
 };
 
 // For up to 8 rows, whose lanes have room for two words of each.
@@ -26,15 +26,15 @@ CTX2LORA_INLINE Vec broadcast_two(const float* from) {
 template <int kRows>
 __attribute__((noinline)) void multiply_strip(const TiledStrip& s, Vec* totals) {
   constexpr int kSums = kRows < kSide ? 1 : 2, kAdvance = kRows > kSide ? 1 : 2;
-  constexpr int kLines = tiled_lines_ahead(kRows);
+  constexpr int kLines = strip_lines_ahead(kRows);
   const int64_t second = kRows > kSide ? s.tile_stride : kLanes;
-  Vec sums[kSums][kTiledColumns] = {};
+  Vec sums[kSums][kStripColumns] = {};
   const float* x = s.x;
   // A branch in the inner loop would spill sums, so it runs for as long as it has lines to fetch.
   for (int64_t k = 0; k < s.words;) {
     int64_t steps = (s.words - k) / kHalfStep;
     Lines lines = s.next->take(steps * kLines);
-    if (lines.first == lines.end) lines = s.afterwards->take(steps * kLines);
+    if (lines.first == lines.end) lines = s.factor_prefetcher->take(steps * kLines);
     if (lines.first == lines.end) {
       lines.first = reinterpret_cast<uintptr_t>(x);
     } else {
@@ -45,18 +45,18 @@ __attribute__((noinline)) void multiply_strip(const TiledStrip& s, Vec* totals) 
         if (word / kAdvance < kLines) prefetch_line(lines.first + word / kAdvance * kCacheLine);
         Vec rows[2] = {load(x + word * kLanes), load(x + word * kLanes + second)};
         if (kRows < kSide) rows[0] = interleave_halves(rows[0], rows[1]);
-        CTX2LORA_UNROLL for (int j = 0; j < kTiledColumns; ++j) {
+        CTX2LORA_UNROLL for (int j = 0; j < kStripColumns; ++j) {
           CTX2LORA_UNROLL for (int i = 0; i < kSums; ++i) {
             const float* at = s.w[j] + k + word + (kRows == kSide ? i : 0);
             const Vec w = kRows < kSide ? broadcast_two(at) : broadcast(at);
-            sums[i][j] = multiply_add<Pair>(sums[i][j], rows[i], w);
+            sums[i][j] = multiply_add<Bf16Pair>(sums[i][j], rows[i], w);
           }
         }
       }
       x += kHalfStep * kLanes, lines.first += kLines * kCacheLine;
     }
   }
-  CTX2LORA_UNROLL for (int j = 0; j < kTiledColumns; ++j) {
+  CTX2LORA_UNROLL for (int j = 0; j < kStripColumns; ++j) {
     const Vec first = sums[0][j], last = sums[kSums - 1][j];
     if (kRows < kSide) totals[j] += every_other<0>(first, first) + every_other<1>(first, first);
     if (kRows == kSide) totals[j] += first + last;
@@ -71,10 +71,10 @@ CTX2LORA_INLINE void multiply_rows(TiledStrip s, int64_t rows, Vec* totals) {
   if (rows > 0) (rows > kSide / 2 ? multiply_strip<kSide> : multiply_strip<kSide / 2>)(s, totals);
 }
 
-// Adds the products of `depth` inputs from `k` to the totals of kTiledColumns outputs from `n`.
+// Adds the products of `depth` inputs from `k` to the totals of kStripColumns outputs from `n`.
 CTX2LORA_INLINE void add_strip(const Gemm& g, int64_t n, int64_t k, int64_t depth, Vec* totals) {
-  const int64_t next_n = std::min(n + kTiledColumns, g.n), whole = depth / kStepValues * kSide;
-  Region ahead{g.weight.from(next_n, k), std::min<int64_t>(kTiledColumns, g.n - next_n), depth};
+  const int64_t next_n = std::min(n + kStripColumns, g.n), whole = depth / kStepValues * kSide;
+  Region ahead{g.weight.from(next_n, k), std::min<int64_t>(kStripColumns, g.n - next_n), depth};
   if (depth == g.weight.stride) ahead = {ahead.matrix, 1, ahead.rows * depth};
   Prefetcher next(&ahead, next_n < g.n), nothing(nullptr, 0);
 
@@ -83,15 +83,15 @@ CTX2LORA_INLINE void add_strip(const Gemm& g, int64_t n, int64_t k, int64_t dept
                {},
                whole,
                &next,
-               g.afterwards ? g.afterwards : &nothing};
+               g.factor_prefetcher ? g.factor_prefetcher : &nothing};
   // A strip at the edge repeats its last column into the room of c.
   const auto row = [&](int j) { return g.weight.row(std::min(n + j, g.n - 1)) + k; };
-  for (int j = 0; j < kTiledColumns; ++j) s.w[j] = static_cast<const float*>(row(j).address);
+  for (int j = 0; j < kStripColumns; ++j) s.w[j] = static_cast<const float*>(row(j).address);
   multiply_rows(s, g.m, totals);
 
   if (const int64_t rest = depth - 2 * whole; rest > 0) {
-    Vec edge[kTiledColumns];
-    for (int j = 0; j < kTiledColumns; ++j) {
+    Vec edge[kStripColumns];
+    for (int j = 0; j < kStripColumns; ++j) {
       edge[j] = load_values(row(j) + 2 * whole, rest);
       s.w[j] = reinterpret_cast<const float*>(edge + j);
     }
@@ -100,13 +100,14 @@ CTX2LORA_INLINE void add_strip(const Gemm& g, int64_t n, int64_t k, int64_t dept
   }
 }
 
-void paired_tiled_nk(const Gemm& g) {
-  const int64_t rows = round_up(g.m, kSide), most = even_part(g.k, 2 * kBroadcastFloats / rows);
+void bf16_dot_tiled_nk(const Gemm& g) {
+  const int64_t rows = round_up(g.m, kSide),
+                most = balanced_depth(g.k, 2 * kBroadcastFloats / rows);
   Vec totals[kMaxBlockRows];
   for (int64_t k = 0; k < g.k; k += most) {
     for (int64_t n = 0; n < g.n; n += kSide) {
       std::fill_n(totals, rows, Vec{});
-      for (int64_t j = 0; j < std::min<int64_t>(kSide, g.n - n); j += kTiledColumns) {
+      for (int64_t j = 0; j < std::min<int64_t>(kSide, g.n - n); j += kStripColumns) {
         add_strip(g, n + j, k, std::min(most, g.k - k), totals + j);
       }
       for (int64_t m = 0; m < g.m; m += kSide) {

@@ -30,9 +30,9 @@ struct Tile {
   int64_t depth;
   int64_t bytes_ahead = 0;           // how far ahead of its loads a streaming tile prefetches
   Prefetcher* next_panel = nullptr;  // what a panel's tile fetches, in this order
-  Prefetcher* afterwards = nullptr;
+  Prefetcher* factor_prefetcher = nullptr;
 
-  CTX2LORA_INLINE bool fetch() const { return next_panel->step() || afterwards->step(); }
+  CTX2LORA_INLINE bool fetch() const { return next_panel->step() || factor_prefetcher->step(); }
 
   CTX2LORA_INLINE Tile below(int64_t rows) const {
     Tile moved = *this;
@@ -92,22 +92,22 @@ void dot_tile(const Tile<T>& t, int64_t gap) {
   }
 }
 
-// The rows of the next tile: kMostRows if there are as many, and otherwise up to four.
-template <int kMostRows>
+// The rows of the next tile: kMaxRows if there are as many, and otherwise up to four.
+template <int kMaxRows>
 constexpr int64_t dot_tile_rows(int64_t left) {
-  return left >= kMostRows ? kMostRows : std::min<int64_t>(left, 4);
+  return left >= kMaxRows ? kMaxRows : std::min<int64_t>(left, 4);
 }
 
-template <int kMostRows, int kColumns, class T>
+template <int kMaxRows, int kColumns, class T>
 CTX2LORA_INLINE void dot_rows(Tile<T> t, int64_t left, int64_t gap) {
   for (int64_t rows; left > 0; left -= rows, t = t.below(rows)) {
-    rows = dot_tile_rows<kMostRows>(left);
-    if (rows == kMostRows) dot_tile<kMostRows, kColumns>(t, gap);
-    if constexpr (kMostRows > 4)
+    rows = dot_tile_rows<kMaxRows>(left);
+    if (rows == kMaxRows) dot_tile<kMaxRows, kColumns>(t, gap);
+    if constexpr (kMaxRows > 4)
       if (rows == 4) dot_tile<4, kColumns>(t, gap);
-    if constexpr (kMostRows > 3)
+    if constexpr (kMaxRows > 3)
       if (rows == 3) dot_tile<3, kColumns>(t, gap);
-    if constexpr (kMostRows > 2)
+    if constexpr (kMaxRows > 2)
       if (rows == 2) dot_tile<2, kColumns>(t, gap);
     if (rows == 1) dot_tile<1, kColumns>(t, gap);
   }
@@ -115,12 +115,12 @@ CTX2LORA_INLINE void dot_rows(Tile<T> t, int64_t left, int64_t gap) {
 
 // Copies x into the scratch in the order in which it is read: a tile's rows take turns, a vector
 // each, and their elements come as `load_half` gives the weight's.
-template <int kMostRows, class T>
+template <int kMaxRows, class T>
 CTX2LORA_INLINE void interleave_rows(const Gemm& g, int64_t stride) {
   constexpr int kLine = kCacheLine / sizeof(T);
   const int64_t split = std::is_same_v<T, BFloat16> ? g.k / kLine * kLine : 0;
   for (int64_t first = 0, rows; first < g.m; first += rows) {
-    rows = dot_tile_rows<kMostRows>(g.m - first);
+    rows = dot_tile_rows<kMaxRows>(g.m - first);
     for (int64_t i = 0; i < rows; ++i) {
       const float* from = g.x + (first + i) * g.x_stride;
       float* to = g.scratch + first * stride + i * kLanes;
@@ -136,17 +136,17 @@ CTX2LORA_INLINE void interleave_rows(const Gemm& g, int64_t stride) {
 
 // A tile takes one weight row from each of kStreams distant stretches. Memory then sees a few long
 // sequential reads; adjacent short rows defeat its prefetcher and lose a third of the bandwidth.
-template <int kMostRows, int kStreams, class T>
+template <int kMaxRows, int kStreams, class T>
 void stream_nk(const Gemm& g, const T* w) {
   const int64_t stride = g.weight.stride, x_stride = round_up(g.k, kLanes), gap = g.n / kStreams;
-  interleave_rows<kMostRows, T>(g, x_stride);
+  interleave_rows<kMaxRows, T>(g, x_stride);
   for (int64_t n = 0; n < gap; ++n) {
     const Tile<T> t{g.scratch, x_stride, w + n * stride, gap * stride, g.c + n, g.c_stride, g.k};
-    dot_rows<kMostRows, kStreams>(t, g.m, gap);
+    dot_rows<kMaxRows, kStreams>(t, g.m, gap);
   }
   for (int64_t n = gap * kStreams; n < g.n; ++n) {
     const Tile<T> t{g.scratch, x_stride, w + n * stride, 0, g.c + n, g.c_stride, g.k};
-    dot_rows<kMostRows, 1>(t, g.m, 0);
+    dot_rows<kMaxRows, 1>(t, g.m, 0);
   }
 }
 
@@ -184,7 +184,7 @@ CTX2LORA_INLINE void outer_tile(const Tile<T>& t, int64_t columns) {
   const int64_t unrolled = t.depth / 4 * 4;
   for (int64_t k = 0; k < unrolled; k += 4) {
     if (fetching) fetching = t.fetch();
-    if (std::is_same_v<T, Pair> && fetching) fetching = t.fetch();  // twice the weights a step
+    if (std::is_same_v<T, Bf16Pair> && fetching) fetching = t.fetch();  // twice the weights a step
     CTX2LORA_UNROLL for (int step = 0; step < 4; ++step) {
       outer_step<kRows, kVectors, kWhole, kStreaming>(t, k + step, columns, sums);
     }
@@ -257,7 +257,7 @@ void stream_kn(const Gemm& g, const T* w) {
 // ---- Panels: [depth, kPanelWidth] words, from either layout. A word is a float or a Pair.
 
 template <class Word>
-constexpr int kValuesIn = std::is_same_v<Word, Pair> ? 2 : 1;
+constexpr int kValuesIn = std::is_same_v<Word, Bf16Pair> ? 2 : 1;
 
 template <class T>
 void pack_nk(const T* w, int64_t stride, int64_t columns, int64_t depth, float* panel) {
@@ -289,7 +289,7 @@ void pack_kn(const T* w, int64_t stride, int64_t columns, int64_t depth, float* 
       if (n >= columns) break;
       const T* from = w + k * stride + n;
       Vec words = load_up_to(from, columns - n);
-      if constexpr (std::is_same_v<Word, Pair>) {
+      if constexpr (std::is_same_v<Word, Bf16Pair>) {
         const Vec below = load_up_to(from + stride, columns - n);
         words = (Vec)((Bits)words >> 16 | (Bits)below);
       }
@@ -322,7 +322,8 @@ void gemm_by_panels(const Gemm& g, const T* w) {
       const float* x = g.x + k / kValuesIn<Word>;
       const Word* words = reinterpret_cast<const Word*>(panel);
       Tile<Word> t{x, g.x_stride, words, kPanelWidth, g.c + n, g.c_stride, depth / kValuesIn<Word>};
-      t.next_panel = &next_panel, t.afterwards = g.afterwards ? g.afterwards : &nothing;
+      t.next_panel = &next_panel,
+      t.factor_prefetcher = g.factor_prefetcher ? g.factor_prefetcher : &nothing;
       outer_rows<false>(t, g.m, round_up(columns, kLanes));
     }
   }
@@ -330,7 +331,7 @@ void gemm_by_panels(const Gemm& g, const T* w) {
 
 // One row of x would use a panel once, so its words go from the transpose straight into the sums.
 template <class T>
-CTX2LORA_INLINE void shallow_row(const Tile<T>& t) {
+CTX2LORA_INLINE void small_k_row(const Tile<T>& t) {
   constexpr int kPerWord = 4 / sizeof(T), kStep = 4 * kPerWord;
   Vec sums[kTileVectors];
   CTX2LORA_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[v] = load(t.c + v * kLanes);
@@ -350,7 +351,7 @@ CTX2LORA_INLINE void shallow_row(const Tile<T>& t) {
 // Dot products as short as a rank would spend their time summing lanes, so the weight is transposed
 // even for one row.
 template <class T>
-void shallow_nk_as(const Gemm& g) {
+void small_k_nk_as(const Gemm& g) {
   alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];
   const T* w = static_cast<const T*>(g.weight.data.address);
   const int64_t stride = g.weight.stride;
@@ -361,7 +362,7 @@ void shallow_nk_as(const Gemm& g) {
     const Region ahead = stride == g.k ? Region{rest, 1, rows * g.k} : Region{rest, rows, g.k};
     Prefetcher next_panel(&ahead, rows > 0);
     for (; n + kPanelWidth <= g.n; n += kPanelWidth) {
-      shallow_row<T>({g.x, 0, w + n * stride, stride, g.c + n, 0, g.k, 0, &next_panel});
+      small_k_row<T>({g.x, 0, w + n * stride, stride, g.c + n, 0, g.k, 0, &next_panel});
     }
   }
   Prefetcher nothing(nullptr, 0);
@@ -372,7 +373,7 @@ void shallow_nk_as(const Gemm& g) {
       const int64_t in_whole_loads = std::min(round_up(depth, 16 / sizeof(T)), stride - k);
       pack_nk(w + n * stride + k, stride, columns, in_whole_loads, panel);
       Tile<float> t{g.x + k, g.x_stride, panel, kPanelWidth, g.c + n, g.c_stride, depth};
-      t.next_panel = t.afterwards = &nothing;
+      t.next_panel = t.factor_prefetcher = &nothing;
       outer_rows<false>(t, g.m, round_up(columns, kLanes));
     }
   }

@@ -58,7 +58,7 @@ __attribute__((noinline)) void broadcast_tile(const Tile<T>& t, int64_t columns,
           prefetch_line(next + line * kCacheLine);
       next += row_bytes;
     });
-    Lines lines = t.afterwards->take(kLanes);
+    Lines lines = t.factor_prefetcher->take(kLanes);
     multiply_half(t.x + k * kPanelWidth, 1, [&]() CTX2LORA_INLINED {
       if (lines.first < lines.end) prefetch_line(lines.first), lines.first += kCacheLine;
     });
@@ -105,12 +105,12 @@ void broadcast_nk(const Gemm& g, const T* w) {
   for (int64_t k = 0; k < g.k; k += max_depth) {
     const int64_t depth = std::min(max_depth, g.k - k),
                   size = round_up(depth, kMaxStep) * kPanelWidth;
-    const auto rows_of = [&](int64_t p) {
+    const auto panel_rows = [&](int64_t p) {
       return std::min<int64_t>(kPanelWidth, g.m - p * kPanelWidth);
     };
     for (int64_t p = 0; p < panels; ++p) {
       float* panel = g.scratch + p * size;
-      pack_nk(g.x + p * kPanelWidth * g.x_stride + k, g.x_stride, rows_of(p), depth, panel);
+      pack_nk(g.x + p * kPanelWidth * g.x_stride + k, g.x_stride, panel_rows(p), depth, panel);
       std::fill(panel + depth * kPanelWidth, panel + size, 0.0f);
     }
     for (int64_t n = 0; n < g.n; n += kPanelWidth) {
@@ -122,12 +122,12 @@ void broadcast_nk(const Gemm& g, const T* w) {
                   g.c + p * kPanelWidth * g.c_stride + n,
                   g.c_stride,
                   depth};
-        t.afterwards = g.afterwards ? g.afterwards : &nothing;
-        const int64_t vectors = ceil_div(rows_of(p), kLanes);
+        t.factor_prefetcher = g.factor_prefetcher ? g.factor_prefetcher : &nothing;
+        const int64_t vectors = ceil_div(panel_rows(p), kLanes);
         (vectors == 1 ? broadcast_square<1, T>
          : vectors == 2
              ? broadcast_square<2, T>
-             : broadcast_square<3, T>)(t, rows_of(p), std::min<int64_t>(kPanelWidth, g.n - n));
+             : broadcast_square<3, T>)(t, panel_rows(p), std::min<int64_t>(kPanelWidth, g.n - n));
       }
     }
   }

@@ -15,7 +15,7 @@ CTX2LORA_INLINE Ints add_products(Ints sums, Bits w, Bits x) {
 #endif
 }
 
-CTX2LORA_INLINE Ints total_of(Ints sums, int factor) { return sums * factor; }
+CTX2LORA_INLINE Ints widen_sums(Ints sums, int factor) { return sums * factor; }
 #else
 // Sums are pairs of int16. A block of 4-bit codes fits them, so a byte goes as two of those.
 constexpr bool kMultipliesBytes = false;
@@ -29,7 +29,7 @@ CTX2LORA_INLINE Ints add_products(Ints sums, Bits w, Bits x) {
 #endif
 }
 
-CTX2LORA_INLINE Ints total_of(Ints sums, int factor) {
+CTX2LORA_INLINE Ints widen_sums(Ints sums, int factor) {
 #if defined(CTX2LORA_AVX512)
   return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(factor));
 #else
@@ -38,7 +38,7 @@ CTX2LORA_INLINE Ints total_of(Ints sums, int factor) {
 }
 #endif
 
-[[maybe_unused]] void round_row(const float* x, int64_t blocks, RoundedBlock* to, int64_t stride) {
+[[maybe_unused]] void quantize_row(const float* x, int64_t blocks, Int8Block* to, int64_t stride) {
   constexpr int kVectors = kBlockColumns / kLanes;
   constexpr float kShifter = 0x1.8p23f;  // a sum with it has the nearest integer in its low bits
   for (const float* end = x + blocks * kBlockColumns; x < end; x += kBlockColumns, to += stride) {
@@ -67,116 +67,118 @@ struct Scheme {
   static constexpr int kGroups = kGroups_;
 };
 
-// One group's share of a block, for kHeld vectors of the weight's rows and every row of x.
-template <class S, int kHeld>
-CTX2LORA_INLINE void rounded_group(const uint32_t* const* codes, int group, const Vec* scales,
-                                   const Vec* offsets, const RoundedBlock* x, int64_t rows,
-                                   float* totals, int64_t stride) {
+// One group's share of a block, for kRegisterVectors vectors of the weight's rows and every row of
+// x.
+template <class S, int kRegisterVectors>
+CTX2LORA_INLINE void int8_group(const uint32_t* const* codes, int group, const Vec* scales,
+                                const Vec* offsets, const Int8Block* x, int64_t rows, float* totals,
+                                int64_t stride) {
   constexpr int kQuads = kBlockColumns / 4 / S::kGroups;
   constexpr int kPlanes = S::kForm == Form::kInt8 && !kMultipliesBytes ? 2 : 1;
-  Bits w[kHeld][kQuads][kPlanes];
-  CTX2LORA_UNROLL for (int v = 0; v < kHeld; ++v) {
+  Bits w[kRegisterVectors][kQuads][kPlanes];
+  CTX2LORA_UNROLL for (int v = 0; v < kRegisterVectors; ++v) {
     CTX2LORA_UNROLL for (int q = 0; q < kQuads * kPlanes; ++q) {
       const int at = group * kQuads * kPlanes + q;
       w[v][q / kPlanes][q % kPlanes] =
           S::kForm == Form::kInt8 && kMultipliesBytes
-              ? read<Bits>(codes[v] + at * kPackedRows)
-              : read<Bits>(codes[v] + at / 2 * kPackedRows) >> at % 2 * 4 & 0x0f0f0f0f;
+              ? read<Bits>(codes[v] + at * kQuantTileRows)
+              : read<Bits>(codes[v] + at / 2 * kQuantTileRows) >> at % 2 * 4 & 0x0f0f0f0f;
     }
   }
-  CTX2LORA_NO_UNROLL for (const RoundedBlock* end = x + rows; x < end; ++x, totals += stride) {
-    Ints sums[kHeld][kPlanes] = {};
+  CTX2LORA_NO_UNROLL for (const Int8Block* end = x + rows; x < end; ++x, totals += stride) {
+    Ints sums[kRegisterVectors][kPlanes] = {};
     CTX2LORA_UNROLL for (int q = 0; q < kQuads; ++q) {
       const Bits values = Bits{} + x->words[group * kQuads + q];
-      CTX2LORA_UNROLL for (int i = 0; i < kHeld * kPlanes; ++i) {
+      CTX2LORA_UNROLL for (int i = 0; i < kRegisterVectors * kPlanes; ++i) {
         Ints& sum = sums[i / kPlanes][i % kPlanes];
         sum = add_products(sum, w[i / kPlanes][q][i % kPlanes], values);
         keep_in_register(sum);
       }
     }
     const Vec scale = splat(x->scale), sum = splat(S::kGroups == 1 ? x->sum : x->half_sums[group]);
-    CTX2LORA_UNROLL for (int v = 0; v < kHeld; ++v) {
-      Ints whole = total_of(sums[v][0], 1);
-      if constexpr (kPlanes == 2) whole += total_of(sums[v][1], 16);
+    CTX2LORA_UNROLL for (int v = 0; v < kRegisterVectors; ++v) {
+      Ints whole = widen_sums(sums[v][0], 1);
+      if constexpr (kPlanes == 2) whole += widen_sums(sums[v][1], 16);
       const Vec dot = __builtin_convertvector(whole, Vec) * scale;
       const Vec total = load(totals + v * kLanes);
       store(totals + v * kLanes, S::kHasOffsets
                                      ? total + dot * scales[v] + sum * offsets[v]
-                                     : total + (dot - centre_of(S::kForm) * sum) * scales[v]);
+                                     : total + (dot - zero_point(S::kForm) * sum) * scales[v]);
     }
   }
 }
 
 // Blocks `first` to `end` of kTiles tiles, which lie `gap` rows apart.
 template <class S, int kTiles>
-void rounded_tiles(const PackedGemm& g, int64_t row, int64_t gap, int64_t first, int64_t end) {
-  constexpr int kParts = kPackedRows / kLanes, kVectors = kTiles * kParts;
-  constexpr int kHeld = kLanes == 16 ? std::min(kTiles, 2) : 1, kWords = bits_of(S::kForm);
-  const Packed w = g.weight;
+void int8_tiles(const QuantGemm& g, int64_t row, int64_t gap, int64_t first, int64_t end) {
+  constexpr int kParts = kQuantTileRows / kLanes, kVectors = kTiles * kParts;
+  constexpr int kRegisterVectors = kLanes == 16 ? std::min(kTiles, 2) : 1,
+                kWords = code_bits(S::kForm);
+  const QuantWeight w = g.weight;
   const int64_t rows = g.m, group_blocks = ceil_div(w.group, kBlockColumns);
-  const auto row_of = [&](int v) { return row + v / kParts * gap + v % kParts * kLanes; };
+  const auto vector_row = [&](int v) { return row + v / kParts * gap + v % kParts * kLanes; };
   alignas(kCacheLine) float totals[kMaxBlockRows][kVectors * kLanes];
   std::fill_n(totals[0], rows * kVectors * kLanes, 0.0f);
   const uint32_t* codes[kVectors];
   int64_t groups[kVectors];
   CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-    codes[v] = w.codes + place_of(row_of(v), first * kWords, w.words());
-    groups[v] = place_of(row_of(v), first * kBlockColumns / w.group, w.groups());
+    codes[v] = w.codes + tiled_index(vector_row(v), first * kWords, w.words());
+    groups[v] = tiled_index(vector_row(v), first * kBlockColumns / w.group, w.groups());
   }
   for (int64_t block = first, left = group_blocks - first % group_blocks; block < end; ++block) {
-    CTX2LORA_UNROLL for (int v = 0; v < kVectors; v += kHeld) {
-      CTX2LORA_UNROLL for (int line = 0; line < kHeld * kWords; ++line) {
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; v += kRegisterVectors) {
+      CTX2LORA_UNROLL for (int line = 0; line < kRegisterVectors * kWords; ++line) {
         if (line % kParts != v % kParts) continue;  // the parts of a tile share its lines
-        prefetch_far(codes[v + line / kWords] + line % kWords * kPackedRows, kCodeBytesAhead);
+        prefetch_far(codes[v + line / kWords] + line % kWords * kQuantTileRows, kCodeBytesAhead);
       }
       CTX2LORA_UNROLL for (int group = 0; group < S::kGroups; ++group) {
-        Vec scales[kHeld], offsets[kHeld];
-        CTX2LORA_UNROLL for (int h = 0; h < kHeld; ++h) {
-          scales[h] = load_of_group<0>(w, groups[v + h] + group * kPackedRows);
-          offsets[h] = S::kHasOffsets ? load_of_group<1>(w, groups[v + h]) : Vec{};
+        Vec scales[kRegisterVectors], offsets[kRegisterVectors];
+        CTX2LORA_UNROLL for (int h = 0; h < kRegisterVectors; ++h) {
+          scales[h] = load_scale_or_offset<0>(w, groups[v + h] + group * kQuantTileRows);
+          offsets[h] = S::kHasOffsets ? load_scale_or_offset<1>(w, groups[v + h]) : Vec{};
         }
-        rounded_group<S, kHeld>(codes + v, group, scales, offsets, g.rounded + block * rows, rows,
-                                totals[0] + v * kLanes, kVectors * kLanes);
+        int8_group<S, kRegisterVectors>(codes + v, group, scales, offsets, g.x_int8 + block * rows,
+                                        rows, totals[0] + v * kLanes, kVectors * kLanes);
       }
     }
-    if (rows >= kMinPrefetchingRows) g.afterwards->step();
+    if (rows >= kMinPrefetchingRows) g.factor_prefetcher->step();
     const bool is_last = --left == 0;
     left = is_last ? group_blocks : left;
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-      codes[v] += kWords * kPackedRows, groups[v] += is_last * S::kGroups * kPackedRows;
+      codes[v] += kWords * kQuantTileRows, groups[v] += is_last * S::kGroups * kQuantTileRows;
     }
   }
   for (int64_t i = 0; i < rows; ++i) {
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* c = g.c + i * g.c_stride + row_of(v);
+      float* c = g.c + i * g.c_stride + vector_row(v);
       store(c, load(c) + load(totals[i] + v * kLanes));
     }
   }
 }
 
 template <class S>
-void rounded_nk_as(const PackedGemm& g) {
+void int8_nk_as(const QuantGemm& g) {
   const int64_t blocks = g.weight.columns / kBlockColumns;
-  const int64_t step = ceil_div(blocks, ceil_div(blocks * g.m, kMostRoundedBlocks));
-  const int64_t gap = ceil_div(g.n, kPackedRows) / kRoundedTiles * kPackedRows;
+  const int64_t step = ceil_div(blocks, ceil_div(blocks * g.m, kMaxInt8Blocks));
+  const int64_t gap = ceil_div(g.n, kQuantTileRows) / kInt8Streams * kQuantTileRows;
   for (int64_t first = 0; first < blocks; first += step) {
     const int64_t end = std::min(first + step, blocks);
-    for (int64_t n = 0; n < gap; n += kPackedRows) {
-      rounded_tiles<S, kRoundedTiles>(g, n, gap, first, end);
+    for (int64_t n = 0; n < gap; n += kQuantTileRows) {
+      int8_tiles<S, kInt8Streams>(g, n, gap, first, end);
     }
-    for (int64_t n = gap * kRoundedTiles; n < g.n; n += kPackedRows) {
-      rounded_tiles<S, 1>(g, n, 0, first, end);
+    for (int64_t n = gap * kInt8Streams; n < g.n; n += kQuantTileRows) {
+      int8_tiles<S, 1>(g, n, 0, first, end);
     }
   }
 }
 
-void rounded_nk(const PackedGemm& g) {
-  const Packed& w = g.weight;
-  if (w.group < kBlockColumns) return rounded_nk_as<Scheme<Form::kInt8, false, 2>>(g);
+void int8_nk(const QuantGemm& g) {
+  const QuantWeight& w = g.weight;
+  if (w.group < kBlockColumns) return int8_nk_as<Scheme<Form::kInt8, false, 2>>(g);
   if (w.form == Form::kInt4) {
-    if (w.has_offsets()) return rounded_nk_as<Scheme<Form::kInt4, true>>(g);
-    return rounded_nk_as<Scheme<Form::kInt4, false>>(g);
+    if (w.has_offsets()) return int8_nk_as<Scheme<Form::kInt4, true>>(g);
+    return int8_nk_as<Scheme<Form::kInt4, false>>(g);
   }
-  if (w.has_offsets()) return rounded_nk_as<Scheme<Form::kInt8, true>>(g);
-  rounded_nk_as<Scheme<Form::kInt8, false>>(g);
+  if (w.has_offsets()) return int8_nk_as<Scheme<Form::kInt8, true>>(g);
+  int8_nk_as<Scheme<Form::kInt8, false>>(g);
 }

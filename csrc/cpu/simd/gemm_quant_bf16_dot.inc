@@ -2,10 +2,10 @@
 // are multiplied without their scales, and those apply to the sums of each group. NF4's do not fit,
 // and are scaled and rounded, which gives the weight that dequantising to bf16 gives.
 
-constexpr int kPanelGroups = kPackedPairedDepth / 8;  // the most
+constexpr int kPanelGroups = kQuantBf16PanelDepth / 8;  // the most
 
-struct PairedPanel {
-  Vec pairs[kPackedPairedDepth / 2][kTileVectors];
+struct Bf16Panel {
+  Vec pairs[kQuantBf16PanelDepth / 2][kTileVectors];
   Vec scales[kPanelGroups][kTileVectors], offsets[kPanelGroups][kTileVectors];
   int64_t first, end;  // columns
 };
@@ -15,59 +15,61 @@ CTX2LORA_INLINE Bits high_halves(Vec first, Vec second) { return (Bits)first >> 
 
 // The 16 values, twice, since the lookup reads a fifth bit.
 template <Form kForm>
-CTX2LORA_INLINE __m512i paired_table(const Unpacker<kForm>& unpacker) {
+CTX2LORA_INLINE __m512i bf16_table(const Dequantizer<kForm>& dequantizer) {
   const Bits even = Bits{0, 2, 4, 6, 8, 10, 12, 14, 0, 2, 4, 6, 8, 10, 12, 14};
-  return (__m512i)high_halves(unpacker.value(even, 0), unpacker.value(even + 1, 0));
+  return (__m512i)high_halves(dequantizer.value(even, 0), dequantizer.value(even + 1, 0));
 }
 
 // Of the two in a pair. The other is two columns further.
 constexpr int first_column(int pair) { return pair / 2 * 4 + pair % 2; }
 
 template <Form kForm>
-CTX2LORA_INLINE Vec pair_of(const Unpacker<kForm>& unpacker, __m512i table, Bits packed, int pair) {
+CTX2LORA_INLINE Vec decode_pair(const Dequantizer<kForm>& dequantizer, __m512i table,
+                                Bits code_words, int pair) {
   const int column = first_column(pair);
-  if constexpr (bits_of(kForm) == 4) {
-    return (Vec)_mm512_permutexvar_epi16((__m512i)(packed >> shift_of(kForm, column)), table);
+  if constexpr (code_bits(kForm) == 4) {
+    return (Vec)_mm512_permutexvar_epi16((__m512i)(code_words >> code_shift(kForm, column)), table);
   }
-  return (Vec)high_halves(unpacker.value(packed, column), unpacker.value(packed, column + 2));
+  return (Vec)high_halves(dequantizer.value(code_words, column),
+                          dequantizer.value(code_words, column + 2));
 }
 
-// For `stream_packed`, at half the instructions that floats take.
+// For `stream_quant`, at half the instructions that floats take.
 template <Form kForm>
-struct PairedInput {
-  static constexpr int kPerWord = Unpacker<kForm>::kPerWord / 2;
-  CTX2LORA_INLINE explicit PairedInput(const Unpacker<kForm>& own)
-      : unpacker(own), table(paired_table(own)) {}
-  CTX2LORA_INLINE Vec value(Bits packed, int pair) const {
-    return pair_of(unpacker, table, packed, pair);
+struct Bf16Input {
+  static constexpr int kPerWord = Dequantizer<kForm>::kPerWord / 2;
+  CTX2LORA_INLINE explicit Bf16Input(const Dequantizer<kForm>& own)
+      : dequantizer(own), table(bf16_table(own)) {}
+  CTX2LORA_INLINE Vec value(Bits code_words, int pair) const {
+    return decode_pair(dequantizer, table, code_words, pair);
   }
   static CTX2LORA_INLINE Vec add(Vec sum, const float* x, Vec value) {
-    return multiply_add<Pair>(sum, broadcast(x), value);
+    return multiply_add<Bf16Pair>(sum, broadcast(x), value);
   }
-  const Unpacker<kForm>& unpacker;
+  const Dequantizer<kForm>& dequantizer;
   const __m512i table;
 };
 
 template <Form kForm>
-void stream_paired(const PackedGemm& g) {
-  stream_packed<kForm, PairedInput<kForm>>(g);
+void stream_quant_bf16(const QuantGemm& g) {
+  stream_quant<kForm, Bf16Input<kForm>>(g);
 }
 
-void fill_rounded_panel(const Packed& w, int64_t row, int vector, PairedPanel& panel) {
-  const Unpacker<Form::kTable4> unpacker(w);
+void fill_scaled_panel(const QuantWeight& w, int64_t row, int vector, Bf16Panel& panel) {
+  const Dequantizer<Form::kTable4> dequantizer(w);
   const Bits order =
       Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
-  const uint32_t* codes = w.codes + place_of(row, panel.first / 8, w.words());
+  const uint32_t* codes = w.codes + tiled_index(row, panel.first / 8, w.words());
   for (int64_t k = panel.first, group = k / w.group, i = 0; k < panel.end; ++group, ++i) {
     Vec scale;
-    unpacker.load_group(w, place_of(row, group, w.groups()), scale, panel.offsets[i][vector]);
+    dequantizer.load_group(w, tiled_index(row, group, w.groups()), scale, panel.offsets[i][vector]);
     panel.scales[i][vector] = splat(1);
     for (const int64_t end = std::min((group + 1) * w.group, panel.end); k < end; k += 8) {
-      const Bits packed = read<Bits>(codes + (k - panel.first) / 8 * kPackedRows);
+      const Bits code_words = read<Bits>(codes + (k - panel.first) / 8 * kQuantTileRows);
       CTX2LORA_UNROLL for (int pair = 0; pair < 4; ++pair) {
         const int column = first_column(pair);
-        const auto halves = _mm512_cvtne2ps_pbh(unpacker.value(packed, column + 2) * scale,
-                                                unpacker.value(packed, column) * scale);
+        const auto halves = _mm512_cvtne2ps_pbh(dequantizer.value(code_words, column + 2) * scale,
+                                                dequantizer.value(code_words, column) * scale);
         panel.pairs[(k - panel.first) / 2 + pair][vector] =
             (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)halves);
       }
@@ -76,41 +78,42 @@ void fill_rounded_panel(const Packed& w, int64_t row, int vector, PairedPanel& p
 }
 
 template <Form kForm>
-void fill_panel(const Packed& w, int64_t row, int vector, PairedPanel& panel) {
-  constexpr int kPerWord = Unpacker<kForm>::kPerWord;
-  const Unpacker<kForm> unpacker(w);
-  const __m512i table = paired_table(unpacker);
+void fill_panel(const QuantWeight& w, int64_t row, int vector, Bf16Panel& panel) {
+  constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
+  const Dequantizer<kForm> dequantizer(w);
+  const __m512i table = bf16_table(dequantizer);
   const int64_t words = (panel.end - panel.first) / kPerWord;
-  const uint32_t* codes = w.codes + place_of(row, panel.first / kPerWord, w.words());
+  const uint32_t* codes = w.codes + tiled_index(row, panel.first / kPerWord, w.words());
   for (int64_t word = 0; word < words; ++word) {
-    const Bits packed = read<Bits>(codes + word * kPackedRows);
+    const Bits code_words = read<Bits>(codes + word * kQuantTileRows);
     CTX2LORA_UNROLL for (int pair = 0; pair < kPerWord / 2; ++pair) {
-      panel.pairs[word * kPerWord / 2 + pair][vector] = pair_of(unpacker, table, packed, pair);
+      panel.pairs[word * kPerWord / 2 + pair][vector] =
+          decode_pair(dequantizer, table, code_words, pair);
     }
   }
   const int64_t first = panel.first / w.group, count = ceil_div(panel.end, w.group) - first;
-  const int64_t at = place_of(row, first, w.groups());
+  const int64_t at = tiled_index(row, first, w.groups());
   for (int64_t i = 0; i < count; ++i) {
-    unpacker.load_group(w, at + i * kPackedRows, panel.scales[i][vector], panel.offsets[i][vector]);
+    dequantizer.load_group(w, at + i * kQuantTileRows, panel.scales[i][vector],
+                           panel.offsets[i][vector]);
   }
 }
 
 template <int kRows>
-void packed_paired_tile(const PackedGemm& g, const PairedPanel& panel, int64_t n,
-                        Prefetcher& next) {
+void quant_bf16_tile(const QuantGemm& g, const Bf16Panel& panel, int64_t n, Prefetcher& next) {
   const int64_t size = g.weight.group, first = panel.first / size, groups = g.weight.groups();
   Vec totals[kRows][kTileVectors] = {};
   for (int64_t k = panel.first, group = 0; k < panel.end; ++group) {
     const bool begins = k == (first + group) * size;
     Vec sums[kRows][kTileVectors] = {};
     for (const int64_t end = std::min((first + group + 1) * size, panel.end); k < end; k += 8) {
-      if (!next.step()) g.afterwards->step();
+      if (!next.step()) g.factor_prefetcher->step();
       CTX2LORA_UNROLL for (int pair = 0; pair < 4; ++pair) {
         const Vec* w = panel.pairs[((k - panel.first) >> 1) + pair];
         CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
           const Vec x = broadcast(g.x + i * g.x_stride + (k >> 1) + pair);
           CTX2LORA_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            sums[i][v] = multiply_add<Pair>(sums[i][v], x, w[v]);
+            sums[i][v] = multiply_add<Bf16Pair>(sums[i][v], x, w[v]);
             keep_in_register(sums[i][v]);
           }
         }
@@ -133,29 +136,30 @@ void packed_paired_tile(const PackedGemm& g, const PairedPanel& panel, int64_t n
   }
 }
 
-void packed_paired_nk(const PackedGemm& g) {
-  const Packed& w = g.weight;
-  if (g.m < kMinPackedPairedRows) {
-    return (w.form == Form::kInt4 ? stream_paired<Form::kInt4> : stream_paired<Form::kTable4>)(g);
+void quant_bf16_dot_nk(const QuantGemm& g) {
+  const QuantWeight& w = g.weight;
+  if (g.m < kMinQuantBf16PanelRows) {
+    return (w.form == Form::kInt4 ? stream_quant_bf16<Form::kInt4>
+                                  : stream_quant_bf16<Form::kTable4>)(g);
   }
-  const auto fill = w.fits_bf16() ? CTX2LORA_FOR_FORM(w.form, fill_panel) : fill_rounded_panel;
-  const int64_t per_word = 32 / bits_of(w.form);
-  const Matrix tiles{{const_cast<uint32_t*>(w.codes)}, w.words() * kPackedRows};
-  PairedPanel panel;
+  const auto fill = w.fits_bf16() ? CTX2LORA_FOR_FORM(w.form, fill_panel) : fill_scaled_panel;
+  const int64_t per_word = 32 / code_bits(w.form);
+  const Matrix tiles{{const_cast<uint32_t*>(w.codes)}, w.words() * kQuantTileRows};
+  Bf16Panel panel;
   for (int64_t n = 0; n < g.n; n += kPanelWidth) {
     for (panel.first = 0; panel.first < w.columns; panel.first = panel.end) {
-      panel.end = std::min<int64_t>(panel.first + kPackedPairedDepth, w.columns);
+      panel.end = std::min<int64_t>(panel.first + kQuantBf16PanelDepth, w.columns);
       for (int v = 0; v < kTileVectors; ++v)
         fill(w, n + v * kLanes < g.n ? n + v * kLanes : n, v, panel);
       const int64_t next_k = panel.end % w.columns, next_n = next_k ? n : n + kPanelWidth;
-      const Region region{tiles.from(next_n / kPackedRows, next_k / per_word * kPackedRows),
-                          kTileVectors, kPackedPairedDepth / per_word * kPackedRows};
+      const Region region{tiles.from(next_n / kQuantTileRows, next_k / per_word * kQuantTileRows),
+                          kTileVectors, kQuantBf16PanelDepth / per_word * kQuantTileRows};
       Prefetcher next(&region, next_n < g.n);
-      for (PackedGemm left = g; left.m > 0; left = left.below(4)) {
-        (left.m == 1   ? packed_paired_tile<1>
-         : left.m == 2 ? packed_paired_tile<2>
-         : left.m == 3 ? packed_paired_tile<3>
-                       : packed_paired_tile<4>)(left, panel, n, next);
+      for (QuantGemm left = g; left.m > 0; left = left.below(4)) {
+        (left.m == 1   ? quant_bf16_tile<1>
+         : left.m == 2 ? quant_bf16_tile<2>
+         : left.m == 3 ? quant_bf16_tile<3>
+                       : quant_bf16_tile<4>)(left, panel, n, next);
       }
       while (next.step()) continue;
     }

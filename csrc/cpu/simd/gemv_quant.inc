@@ -3,45 +3,46 @@
 // How a stream multiplies: a word of codes meets kPerWord words of x.
 template <Form kForm>
 struct FloatInput {
-  static constexpr int kPerWord = Unpacker<kForm>::kPerWord;
-  CTX2LORA_INLINE Vec value(Bits packed, int column) const {
-    return unpacker.value(packed, column);
+  static constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
+  CTX2LORA_INLINE Vec value(Bits code_words, int column) const {
+    return dequantizer.value(code_words, column);
   }
   static CTX2LORA_INLINE Vec add(Vec sum, const float* x, Vec value) {
     return sum + splat(*x) * value;
   }
-  const Unpacker<kForm>& unpacker;
+  const Dequantizer<kForm>& dequantizer;
 };
 
 // With few rows of x, a group's products are scaled together. kTiles tiles lie `gap` rows apart,
 // for the reason that `stream_nk` gives, and the last ones may be past the end.
 template <Form kForm, typename Input, int kRows, int kTiles>
-void stream_packed_tiles(const PackedGemm& g, int64_t first, int64_t gap) {
-  constexpr int kParts = kPackedRows / kLanes, kVectors = kTiles * kParts;
+void stream_quant_tiles(const QuantGemm& g, int64_t first, int64_t gap) {
+  constexpr int kParts = kQuantTileRows / kLanes, kVectors = kTiles * kParts;
   constexpr int kPerWord = Input::kPerWord;
-  const Packed w = g.weight;
-  const Unpacker<kForm> unpacker(w);
-  const Input input{unpacker};
-  const int64_t words = w.words(), groups = w.groups(), group_words = w.group / unpacker.kPerWord;
-  const auto row_of = [&](int v) { return first + v / kParts * gap + v % kParts * kLanes; };
+  const QuantWeight w = g.weight;
+  const Dequantizer<kForm> dequantizer(w);
+  const Input input{dequantizer};
+  const int64_t words = w.words(), groups = w.groups(),
+                group_words = w.group / dequantizer.kPerWord;
+  const auto vector_row = [&](int v) { return first + v / kParts * gap + v % kParts * kLanes; };
   const uint32_t* codes[kVectors];
   int64_t scales[kVectors];
   Vec totals[kRows][kVectors] = {};
   CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const int64_t row = row_of(v) < g.n ? row_of(v) : first;
-    codes[v] = w.codes + place_of(row, 0, words), scales[v] = place_of(row, 0, groups);
+    const int64_t row = vector_row(v) < g.n ? vector_row(v) : first;
+    codes[v] = w.codes + tiled_index(row, 0, words), scales[v] = tiled_index(row, 0, groups);
   }
   for (int64_t group = 0, word = 0; group < groups; ++group) {
     Vec sums[kRows][kVectors] = {};
     for (const int64_t end = std::min(word + group_words, words); word < end; ++word) {
-      Bits packed[kVectors];
+      Bits code_words[kVectors];
       CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (v % kParts == 0) prefetch_far(codes[v] + word * kPackedRows, kCodeBytesAhead);
-        packed[v] = read<Bits>(codes[v] + word * kPackedRows);
+        if (v % kParts == 0) prefetch_far(codes[v] + word * kQuantTileRows, kCodeBytesAhead);
+        code_words[v] = read<Bits>(codes[v] + word * kQuantTileRows);
       }
       CTX2LORA_UNROLL for (int column = 0; column < kPerWord; ++column) {
         CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const Vec value = input.value(packed[v], column);
+          const Vec value = input.value(code_words[v], column);
           CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
             sums[i][v] =
                 input.add(sums[i][v], g.x + i * g.x_stride + word * kPerWord + column, value);
@@ -52,16 +53,16 @@ void stream_packed_tiles(const PackedGemm& g, int64_t first, int64_t gap) {
     }
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
       Vec scale, offset;
-      unpacker.load_group(w, scales[v] + group * kPackedRows, scale, offset);
+      dequantizer.load_group(w, scales[v] + group * kQuantTileRows, scale, offset);
       CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
         totals[i][v] += sums[i][v] * scale;
         if (g.x_sums) totals[i][v] += g.x_sums[i * groups + group] * offset;
       }
     }
   }
-  for (int v = 0; v < kVectors && row_of(v) < g.n; ++v) {
+  for (int v = 0; v < kVectors && vector_row(v) < g.n; ++v) {
     for (int i = 0; i < kRows; ++i) {
-      float* c = g.c + i * g.c_stride + row_of(v);
+      float* c = g.c + i * g.c_stride + vector_row(v);
       store(c, load(c) + totals[i][v]);
     }
   }
@@ -69,15 +70,15 @@ void stream_packed_tiles(const PackedGemm& g, int64_t first, int64_t gap) {
 
 // Rows of x after the first four find the codes in the cache.
 template <Form kForm, typename Input = FloatInput<kForm>>
-void stream_packed(const PackedGemm& g) {
-  constexpr int kTiles = packed_streams(kLanes);
-  const int64_t gap = round_up(ceil_div(g.n, kTiles), kPackedRows);
-  for (int64_t n = 0; n < gap; n += kPackedRows) {
-    for (PackedGemm left = g; left.m > 0; left = left.below(4)) {
-      (left.m == 1   ? stream_packed_tiles<kForm, Input, 1, kTiles>
-       : left.m == 2 ? stream_packed_tiles<kForm, Input, 2, kTiles>
-       : left.m == 3 ? stream_packed_tiles<kForm, Input, 3, kTiles>
-                     : stream_packed_tiles<kForm, Input, 4, kTiles>)(left, n, gap);
+void stream_quant(const QuantGemm& g) {
+  constexpr int kTiles = quant_streams(kLanes);
+  const int64_t gap = round_up(ceil_div(g.n, kTiles), kQuantTileRows);
+  for (int64_t n = 0; n < gap; n += kQuantTileRows) {
+    for (QuantGemm left = g; left.m > 0; left = left.below(4)) {
+      (left.m == 1   ? stream_quant_tiles<kForm, Input, 1, kTiles>
+       : left.m == 2 ? stream_quant_tiles<kForm, Input, 2, kTiles>
+       : left.m == 3 ? stream_quant_tiles<kForm, Input, 3, kTiles>
+                     : stream_quant_tiles<kForm, Input, 4, kTiles>)(left, n, gap);
     }
   }
 }

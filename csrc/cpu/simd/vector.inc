@@ -10,7 +10,7 @@ typedef float Quad __attribute__((vector_size(16)));
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 // Two bf16 values that follow each other along a dot product, in the place of one float.
-enum class Pair : uint32_t {};
+enum class Bf16Pair : uint32_t {};
 
 template <class V>
 CTX2LORA_INLINE V read(const void* from) {
@@ -33,7 +33,7 @@ CTX2LORA_INLINE Vec broadcast(const float* from) { return (Vec)(Bits{} + read<ui
 template <class T>
 CTX2LORA_INLINE Vec multiply_add(Vec sum, Vec x, Vec w) {
 #if defined(CTX2LORA_AVX512_BF16)
-  if constexpr (std::is_same_v<T, Pair>) return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
+  if constexpr (std::is_same_v<T, Bf16Pair>) return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
 #endif
   return sum + x * w;
 }
@@ -64,7 +64,7 @@ CTX2LORA_INLINE void store_halves(void* to, Bits bits) {
 
 CTX2LORA_INLINE Vec load(const float* from) { return read<Vec>(from); }
 
-CTX2LORA_INLINE Vec load(const Pair* from) { return read<Vec>(from); }
+CTX2LORA_INLINE Vec load(const Bf16Pair* from) { return read<Vec>(from); }
 
 CTX2LORA_INLINE Vec load(const BFloat16* from) {
 #if defined(CTX2LORA_AVX2)

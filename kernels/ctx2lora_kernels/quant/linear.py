@@ -11,7 +11,7 @@ from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, Weight, floats_of
 def reference_product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """Of any matrix, in fp32 or wider."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    if weight.rounds_input and x.is_cpu:
+    if weight.int8_activations and x.is_cpu:
         order = slice(None) if weight.order is None else weight.order.long()
         x = x.clone()
         x[..., order] = _rounded(x[..., order])

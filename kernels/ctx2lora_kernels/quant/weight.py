@@ -91,7 +91,7 @@ class Weight(NamedTuple):
     rows: int = 0
     inputs: int = 0
     group: int = 0
-    rounds_input: bool = False  # to int8 in blocks, on a CPU
+    int8_activations: bool = False  # to int8 in blocks, on a CPU
 
     @property
     def shape(self) -> torch.Size:
@@ -100,7 +100,7 @@ class Weight(NamedTuple):
         return torch.Size([*self.values.shape[:-3], self.rows, self.inputs])
 
     @property
-    def can_round_input(self) -> bool:
+    def supports_int8_activations(self) -> bool:
         if 2 * self.group == BLOCK_COLUMNS:  # as Q6_K has it
             return self.form == Form.INT8 and self.offsets is None
         return self.form in CENTRES and self.group % BLOCK_COLUMNS == 0
@@ -195,7 +195,7 @@ def _joined(weights: Sequence[Weight], join: Callable[[list[Tensor]], Tensor]) -
 
 def _are_alike(weights: Sequence[Weight]) -> bool:
     kinds = {
-        (w.form, w.inputs, w.group, w.rounds_input, w.offsets is None, w.units is None)
+        (w.form, w.inputs, w.group, w.int8_activations, w.offsets is None, w.units is None)
         for w in weights
     }
     return len(kinds) == 1 and all(_are_equal(each.table, weights[0].table) for each in weights)

@@ -93,7 +93,7 @@ class Packing(NamedTuple):
     """How a benchmark holds its base weights."""
 
     quantize: str | None = None
-    rounds_input: bool = False
+    int8_activations: bool = False
 
     @property
     def scheme(self) -> str | None:
@@ -101,11 +101,11 @@ class Packing(NamedTuple):
 
     def __str__(self) -> str:
         weights = f" in {self.quantize}" if self.quantize else ""
-        return weights + " with int8 activations" * self.rounds_input
+        return weights + " with int8 activations" * self.int8_activations
 
     def check(self, shape: str, *inputs: int) -> None:
         scheme = SCHEMES.get(self.scheme or "")
-        if self.rounds_input and (scheme is None or scheme.form not in CENTRES):
+        if self.int8_activations and (scheme is None or scheme.form not in CENTRES):
             raise Ctx2LoraError(
                 "int8 activations need weights of integers, as from --quantize int4"
             )
@@ -116,11 +116,13 @@ class Packing(NamedTuple):
 
     def tolerance(self, of_floats: float) -> float:
         """A kernel may round the weights as it unpacks them."""
-        return ROUNDED_TOLERANCE if self.rounds_input else of_floats * (2 if self.quantize else 1)
+        return (
+            ROUNDED_TOLERANCE if self.int8_activations else of_floats * (2 if self.quantize else 1)
+        )
 
     def copy(self, weight: Tensor) -> Tensor:
         """In memory of its own, which `clone` does not give a packed one."""
         if not isinstance(weight, PackedTensor):
             return weight.clone()
         parts = weight.weight.map(torch.clone, PARTS)
-        return PackedTensor(parts._replace(rounds_input=self.rounds_input), weight.dtype)
+        return PackedTensor(parts._replace(int8_activations=self.int8_activations), weight.dtype)

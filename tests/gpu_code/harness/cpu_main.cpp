@@ -21,41 +21,41 @@ void run_on_new_threads(int64_t workers, const std::function<void()>& work) {
 void run_lora(Buffers& b, Dtype dtype) {
   const int64_t inputs = b.integer("inputs"), projections = b.integer("projections");
   const bool transposed = b.integer("transposed");
-  Layer layer{{{b.data("x"), dtype}, inputs},
-              inputs,
-              1,
-              {},
-              {{b.data("factors"), dtype},
-               b.integer("pool_size"),
-               b.data<LoraEntry>("table"),
-               projections}};
+  LinearCall call{{{b.data("x"), dtype}, inputs},
+                  inputs,
+                  1,
+                  {},
+                  {{b.data("factors"), dtype},
+                   b.integer("pool_size"),
+                   b.data<LoraEntry>("table"),
+                   projections}};
   for (int64_t i = 0; i < projections; ++i) {
     const auto part = [&](const char* name) {
       return Pointer{b.data(name + std::to_string(i)), dtype};
     };
     const int64_t width = b.integer("width" + std::to_string(i));
-    layer.projections.push_back({{part("out"), width},
-                                 width,
-                                 {part("weight"), transposed ? width : inputs},
-                                 transposed,
-                                 0,
-                                 {part("bias"), 0}});
+    call.projections.push_back({{part("out"), width},
+                                width,
+                                {part("weight"), transposed ? width : inputs},
+                                transposed,
+                                0,
+                                {part("bias"), 0}});
   }
   std::vector<Row> rows;
   for (int64_t token = 0; token < b.integer("tokens"); ++token) {
     rows.push_back({token, token, 0, b.data<int32_t>("slots")[token / b.integer("length")]});
   }
-  project(layer, rows, {3, run_on_new_threads});
+  project(call, rows, {3, run_on_new_threads});
 }
 
 void run_packed(Buffers& b, Dtype dtype) {
   const int64_t inputs = b.integer("inputs"), width = b.integer("rows");
-  Packed w{Form(b.integer("form")), b.data<uint32_t>("values")};
-  w.tiles = ceil_div(width, kPackedRows), w.columns = round_up(inputs, kBlockColumns);
-  w.group = b.integer("group"), w.rounds_input = b.integer("rounds_input");
+  QuantWeight w{Form(b.integer("form")), b.data<uint32_t>("values")};
+  w.tiles = ceil_div(width, kQuantTileRows), w.columns = round_up(inputs, kBlockColumns);
+  w.group = b.integer("group"), w.int8_activations = b.integer("int8_activations");
   w.table = b.data<float>("table"), w.order = b.data<int32_t>("order");
   if ((w.units = b.data<uint16_t>("units"))) {
-    w.scale_counts = b.data<int8_t>("scales"), w.offset_counts = b.data<int8_t>("offsets");
+    w.int8_scales = b.data<int8_t>("scales"), w.int8_offsets = b.data<int8_t>("offsets");
     w.unit_shift = std::countr_zero<uint64_t>(kUnitColumns / w.group);
   } else {
     const Dtype kind = Dtype(b.integer("scale_dtype"));
@@ -67,7 +67,7 @@ void run_packed(Buffers& b, Dtype dtype) {
     rows.push_back({token, token, 0, -1});
   project({{{b.data("x"), dtype}, inputs}, inputs, 1, {projection}, {}}, rows,
           {3, run_on_new_threads});
-  PackedRows(w, inputs).read(width - 1, b.data<float>("last_row"));
+  QuantRowReader(w, inputs).read(width - 1, b.data<float>("last_row"));
 }
 
 // All rows have the last slot, whose matrices end where their buffers do.

@@ -16,7 +16,11 @@ from ctx2lora_kernels.quant.weight import PARTS, Codes, Form, pack
 from ctx2lora_kernels.testing.cases import TOLERANCE, relative_error
 from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes, random_packed
 
-ROUNDED = [name for name in SCHEMES if pack(random_codes(SCHEMES[name], 1, 256, 0)).can_round_input]
+ROUNDED = [
+    name
+    for name in SCHEMES
+    if pack(random_codes(SCHEMES[name], 1, 256, 0)).supports_int8_activations
+]
 
 
 def problem(scheme, tokens, rows, inputs, dtype=torch.float32, device="cpu"):
@@ -97,7 +101,7 @@ def test_rounded_product(scheme, backend):
         rounded, x = ((v * sizes).flatten(1)[:, : x.shape[1]] for v in (steps, steps + noise))
         if weight.order is not None:
             rounded, x = (each[:, weight.order.argsort()] for each in (rounded, x))
-        out = packed_linear_op(backend, x, weight._replace(rounds_input=True), bias)
+        out = packed_linear_op(backend, x, weight._replace(int8_activations=True), bias)
         assert (
             relative_error(out, F.linear(rounded.double(), floats.double(), bias.double())) < 1e-5
         )
@@ -107,7 +111,7 @@ def test_rounded_product(scheme, backend):
 def test_cpp_rounds_a_bf16_input_in_a_batch_of_any_size(scheme):
     for sizes in [(3, 17, 33), (27, 97, 700), (131, 50, 2200)]:
         x, weight, bias, _ = problem(scheme, *sizes, torch.bfloat16)
-        weight = weight._replace(rounds_input=True)
+        weight = weight._replace(int8_activations=True)
         expected = packed_linear_op("reference", x.float(), weight, bias.float())
         assert (
             relative_error(packed_linear_op("cpp", x, weight, bias), expected) <= TOLERANCE[x.dtype]
@@ -119,7 +123,7 @@ def test_cpp_sums_the_largest_integer_products_without_overflow(form):
     top = 15 if form == Form.INT4 else 255
     codes = Codes(form, torch.full((16, 64), top, dtype=torch.uint8), 32, torch.ones(16, 2))
     x = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
-    out = packed_linear_op("cpp", x, pack(codes)._replace(rounds_input=True), None)
+    out = packed_linear_op("cpp", x, pack(codes)._replace(int8_activations=True), None)
     assert torch.equal(out, x @ codes.floats().T)
 
 
@@ -128,14 +132,14 @@ def test_cpp_sums_the_largest_integer_products_without_overflow(form):
 def test_cpp_rounding_does_not_hide_a_broken_input(tokens, dtype, value):
     x, weight, _, _ = problem("Q4_0", tokens, 16, 64, dtype)
     x[1, 40] = value
-    out = packed_linear_op("cpp", x, weight._replace(rounds_input=True), None)
+    out = packed_linear_op("cpp", x, weight._replace(int8_activations=True), None)
     assert out[0].isfinite().all()
     assert not out[1].isfinite().any()
 
 
 def test_adapters_read_the_unrounded_input():
     x, weight, _, _ = problem("Q4_0", 2, 16, 64)
-    base = PackedTensor(weight._replace(rounds_input=True), x.dtype)
+    base = PackedTensor(weight._replace(int8_activations=True), x.dtype)
     a, b = torch.randn(4, 64), torch.randn(16, 4)
     pool = LoraPool.pack([[LoraWeights(a, b, 1.0)]])
     out = batched_lora(x, base, pool, RowTable.from_ids([0, 0], pool))
@@ -152,7 +156,10 @@ def test_adapters_read_the_unrounded_input():
         ({"form": Form.TABLE4.value}, "table"),
         ({"units": torch.zeros(2).half()}, "units"),
         ({"order": torch.zeros(3).int()}, "columns"),
-        ({"form": Form.TABLE4.value, "table": torch.zeros(16), "rounds_input": True}, "rounded"),
+        (
+            {"form": Form.TABLE4.value, "table": torch.zeros(16), "int8_activations": True},
+            "rounded",
+        ),
     ],
 )
 def test_cpp_checks_the_record(change, message):

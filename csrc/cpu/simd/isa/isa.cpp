@@ -35,7 +35,7 @@ std::vector<Isa> supported_best_first() {
     }
     if (__builtin_cpu_supports("avx512bw")) supported.push_back(kAvx512);
     if (__builtin_cpu_supports("avx512vnni")) {
-      for (Isa& isa : supported) isa.rounded_nk = kVnniRoundedNk;
+      for (Isa& isa : supported) isa.int8_nk = kVnniInt8Nk;
     }
     supported.push_back(kAvx2);
   }

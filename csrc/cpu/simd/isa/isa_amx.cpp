@@ -20,7 +20,7 @@ CTX2LORA_END_TARGET
 const Isa kAmx = [] {
   Isa isa = kAvx512;
   isa.name = "amx", isa.transpose_rows = transpose_rows;
-  isa.tiled_nk = amx_nk, isa.amx_kn = amx_kn, isa.amx_packed_nk = amx_packed_nk;
+  isa.bf16_tiled_nk = amx_nk, isa.amx_kn = amx_kn, isa.amx_quant_nk = amx_quant_nk;
   return isa;
 }();
 

@@ -23,9 +23,9 @@ CTX2LORA_END_TARGET
 
 const Isa kAvx512Bf16 = [] {
   Isa isa = kAvx512;
-  isa.name = "avx512_bf16", isa.paired_nk = paired_nk, isa.paired_kn = paired_kn;
-  isa.transpose_rows = transpose_rows, isa.tiled_nk = paired_tiled_nk;
-  isa.packed_paired_nk = packed_paired_nk;
+  isa.name = "avx512_bf16", isa.bf16_dot_nk = bf16_dot_nk, isa.bf16_dot_kn = bf16_dot_kn;
+  isa.transpose_rows = transpose_rows, isa.bf16_tiled_nk = bf16_dot_tiled_nk;
+  isa.quant_bf16_dot_nk = quant_bf16_dot_nk;
   return isa;
 }();
 

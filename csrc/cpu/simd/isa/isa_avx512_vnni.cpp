@@ -16,7 +16,7 @@ CTX2LORA_BEGIN_TARGET("avx512vnni,avx512bw,avx512f,avx2,fma,f16c")
 CTX2LORA_END_TARGET
 }  // namespace
 
-constinit const PackedProduct kVnniRoundedNk = rounded_nk;
+constinit const QuantGemmKernel kVnniInt8Nk = int8_nk;
 
 }  // namespace ctx2lora::cpu
 #endif

@@ -16,7 +16,7 @@ template <class T>
 void gemm_nk_as(const Gemm& g) {
   const T* w = static_cast<const T*>(g.weight.data.address);
   if constexpr (broadcasts_weights(kLanes)) {
-    if (g.m >= kMinPanelRows && g.whole_n >= kBroadcastColumns) return broadcast_nk(g, w);
+    if (g.m >= kMinPanelRows && g.full_n >= kBroadcastColumns) return broadcast_nk(g, w);
     if (g.m >= kTileRows) return stream_nk<kTileRows, kTileVectors>(g, w);
   } else {
     if (g.m >= kMinPanelRows) return gemm_by_panels<true, float>(g, w);
@@ -48,8 +48,8 @@ void gemm_nk(const Gemm& gemm) { CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, gemm
 
 void gemm_kn(const Gemm& gemm) { CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, gemm_kn_as<T>(gemm)) }
 
-void shallow_nk(const Gemm& gemm) {
-  CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, shallow_nk_as<T>(gemm))
+void small_k_nk(const Gemm& gemm) {
+  CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, small_k_nk_as<T>(gemm))
 }
 
 void widen(Pointer from, float* to, int64_t count) {
@@ -75,8 +75,25 @@ void prefill_attention(const AttentionTile& tile) {
 
 // constexpr, so that no code of this instruction set runs when the library loads.
 constexpr Isa make_isa(const char* name) {
-  return {
-      name,   gemm_nk,          gemm_kn,           shallow_nk, widen,       narrow,     softmax,
-      argmax, sum_from,         sigmoid,           softcap,    gated,       add_scaled, rms_norm,
-      rotate, decode_attention, prefill_attention, packed_nk,  unpack_tile, round_row,  rounded_nk};
+  return {name,
+          gemm_nk,
+          gemm_kn,
+          small_k_nk,
+          widen,
+          narrow,
+          softmax,
+          argmax,
+          sum_at_least,
+          sigmoid,
+          softcap,
+          gated,
+          add_scaled,
+          rms_norm,
+          rotate,
+          decode_attention,
+          prefill_attention,
+          quant_nk,
+          dequantize_tile,
+          quantize_row,
+          int8_nk};
 }
