@@ -17,9 +17,9 @@ from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.placement.quality import granite_trace
 from ctx2lora.placement import TimeModel, plan, replay
 from ctx2lora.placement.cost.batches import batches_of
-from ctx2lora.placement.cost.timing import costs_of
+from ctx2lora.placement.cost.time_model import costs_of
 from ctx2lora.placement.plans.plan import layout_for
-from ctx2lora.placement.search.for_time import seconds_of
+from ctx2lora.placement.search.time_objective import seconds_of
 from ctx2lora_kernels import experts
 
 HIDDEN, INTERMEDIATE, DTYPE, CPU = 1024, 512, torch.bfloat16, torch.device("cpu")

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ctx2lora.placement.cost.timing import TimeModel
+from ctx2lora.placement.cost.time_model import TimeModel
 from ctx2lora.placement.plans.plan import Plan
 from ctx2lora.placement.plans.planning import plan
 from ctx2lora.placement.plans.rebalancing import rebalance_experts

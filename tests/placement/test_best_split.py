@@ -7,7 +7,7 @@ from traces import has_repeats, shared_file
 
 from ctx2lora.placement import Plan, Trace, plan, score
 from ctx2lora.placement.cost.batches import batches_of, slots_of_choices
-from ctx2lora.placement.cost.splitting import best_loads
+from ctx2lora.placement.cost.lp_dispatch import best_loads
 from ctx2lora.placement.layouts import count_in_rows
 
 

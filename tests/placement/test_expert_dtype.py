@@ -5,7 +5,7 @@ from engine_traces import write_config, write_lines
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import TimeModel, Trace
-from ctx2lora.placement.cost.timing import costs_of
+from ctx2lora.placement.cost.time_model import costs_of
 from ctx2lora.placement.models import read_model
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ctx2lora.placement.plans.rebalancing import rebalance
-from ctx2lora.placement.search.moving import renumbered
+from ctx2lora.placement.search.migration import renumbered
 
 LAYERS, EXPERTS, SLOTS, GPUS = 3, 64, 80, 8
 

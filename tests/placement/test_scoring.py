@@ -7,7 +7,7 @@ from traces import candidates, records, write_archive
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import Plan, Trace, plan, score
 from ctx2lora.placement.cost.batches import batches_of
-from ctx2lora.placement.cost.measures import least_peak
+from ctx2lora.placement.cost.dispatch import least_peak
 from ctx2lora.placement.layouts import by_gpu, traffic_split
 
 WITH_REPEATS = [0, 0, 1, 2, 3, 4, 5, 0, 6, 7, 8, 3, 9, 10, 11, 3]

@@ -9,7 +9,7 @@ from ctx2lora import Ctx2LoraError
 from ctx2lora.bench.placement.quality import granite_trace
 from ctx2lora.placement import Plan, TimeModel, Trace, plan, score
 from ctx2lora.placement.cost.batches import batches_of
-from ctx2lora.placement.cost.timing import costs_of
+from ctx2lora.placement.cost.time_model import costs_of
 from ctx2lora.placement.plans.plan import moves_between
 
 # An expert has 6,000 bytes, read in 6 µs, and takes 2 µs for a token. A token has 200 bytes.

@@ -234,7 +234,7 @@ def score(
 ) -> None:
     """Compare plans on a trace."""
     from ctx2lora.placement import Plan
-    from ctx2lora.placement.cost.timing import costs_of
+    from ctx2lora.placement.cost.time_model import costs_of
     from ctx2lora.placement.plans import planning, scoring
     from ctx2lora.placement.plans.plan import knows_its_origin
     from ctx2lora.placement.traces.trace import checked_phase

@@ -98,7 +98,7 @@ def print_plan(
     dispatch: str,
     as_json: bool,
 ) -> None:
-    from ctx2lora.placement.plans.engines import ENGINES, loading_flags, other_dispatch
+    from ctx2lora.placement.plans.engine_flags import ENGINES, loading_flags, other_dispatch
     from ctx2lora.placement.plans.plan import moves_between, target_of
 
     spare, moves = plan.slots - plan.experts, moves_between(current, plan, trace)

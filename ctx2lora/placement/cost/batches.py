@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.placement.cost.splitting import COARSE, best_weights
+from ctx2lora.placement.cost.lp_dispatch import COARSE, best_weights
 from ctx2lora.placement.layouts import Ints, by_gpu, count_in_rows, slots_of_experts
 from ctx2lora.placement.traces.tally import Piece
 from ctx2lora.placement.traces.trace import Trace

@@ -13,7 +13,7 @@ from ctx2lora.io.files import read_text
 from ctx2lora.io.writing import write_text
 from ctx2lora.placement.layouts import Ints, copy_numbers, count_in_rows, moves
 from ctx2lora.placement.models import MAX_DRAFT_LAYERS, MAX_EXPERTS
-from ctx2lora.placement.plans.engines import ENGINES, ignoring
+from ctx2lora.placement.plans.engine_flags import ENGINES, ignoring
 from ctx2lora.placement.plans.plan_files import WRITERS, Origin, Target, parse_plan
 from ctx2lora.placement.search.baselines import contiguous
 from ctx2lora.placement.traces.trace import Trace

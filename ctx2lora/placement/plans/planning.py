@@ -9,7 +9,7 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
 from ctx2lora.placement.cost.batches import TooFewTokens, batches_of, drawn_batches, thinned
 from ctx2lora.placement.cost.demand import demand_of
-from ctx2lora.placement.cost.timing import TimeModel, costs_of
+from ctx2lora.placement.cost.time_model import TimeModel, costs_of
 from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints
 from ctx2lora.placement.plans.plan import (
     Plan,
@@ -19,9 +19,9 @@ from ctx2lora.placement.plans.plan import (
     plan_of,
 )
 from ctx2lora.placement.plans.plan_files import Origin, shares_of
-from ctx2lora.placement.search import baselines, clusters, for_time
+from ctx2lora.placement.search import baselines, clusters, time_objective
 from ctx2lora.placement.search.clusters import Cluster
-from ctx2lora.placement.search.moving import keeping_slots, renumbered
+from ctx2lora.placement.search.migration import keeping_slots, renumbered
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 
 OURS = "ctx2lora"
@@ -130,7 +130,9 @@ def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -
             layout = clusters.limited(layout, demand, before, max_moves, cluster)
         if costs is not None:  # time does depend on the order of the GPUs
             batches = _planned_batches(trace, phase, batch_size)
-            layout = for_time.fastest(layout, batches, costs, cluster, before, max_moves, effort)
+            layout = time_objective.fastest(
+                layout, batches, costs, cluster, before, max_moves, effort
+            )
         elif max_moves is None and cluster.nearest_nodes is None and before is not None:
             # No load depends on the order of the GPUs, so they take that which moves least.
             fits = before.shape == layout.shape

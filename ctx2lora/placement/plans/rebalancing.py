@@ -16,7 +16,7 @@ from ctx2lora.placement.layouts import (
 )
 from ctx2lora.placement.plans.planning import check_groups, plannable_cluster
 from ctx2lora.placement.search.clusters import Cluster, groups_on_nodes, search_cluster
-from ctx2lora.placement.search.moving import improve, keeping_slots, renumbered
+from ctx2lora.placement.search.migration import improve, keeping_slots, renumbered
 from ctx2lora.placement.traces.records import parse_counts
 
 # A layer takes the fewest moves that bring this much of what a new layout would gain, or that

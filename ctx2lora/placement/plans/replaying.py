@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, require_choice, require_whole
-from ctx2lora.placement.cost import measures
 from ctx2lora.placement.cost.batches import batches_of, home_gpus, slots_of_choices
+from ctx2lora.placement.cost.dispatch import loads_from_counts
 from ctx2lora.placement.layouts import DISPATCHES, Ints, count_in_rows
 from ctx2lora.placement.plans.plan import Plan, layout_for
 from ctx2lora.placement.plans.planning import DEFAULT_BATCH_SIZE
@@ -78,7 +78,7 @@ def replay(
             ids = chosen[:, :, layer]
             slots = slots_of_choices(ids, layout[layer], dispatch, plan.nodes)
             counts = count_in_rows(ids, trace.experts)
-            predicted = measures.loads_from_counts(counts, layout[layer], dispatch, plan.nodes)
+            predicted = loads_from_counts(counts, layout[layer], dispatch, plan.nodes)
             results = []
             for batch, is_mine in enumerate(homes == rank):
                 my_slots = torch.tensor(slots[batch, is_mine], device=target)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctx2lora.errors import prefixed, require_choice, require_whole
-from ctx2lora.placement.cost import measures
 from ctx2lora.placement.cost.batches import TooFewTokens, batches_of, drawn_batches, thinned
-from ctx2lora.placement.cost.timing import Costs, TimeModel, costs_of
+from ctx2lora.placement.cost.dispatch import crossings, least_peak, loads_from_counts, nearest_loads
+from ctx2lora.placement.cost.time_model import Costs, TimeModel, costs_of
 from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints, count_in_rows
 from ctx2lora.placement.plans.plan import Plan, layout_for
 from ctx2lora.placement.plans.planning import DEFAULT_BATCH_SIZE, plan_again
-from ctx2lora.placement.search.for_time import seconds_of
+from ctx2lora.placement.search.time_objective import seconds_of
 from ctx2lora.placement.traces.tally import KEPT_KEYS
 from ctx2lora.placement.traces.trace import Trace, checked_phase, sampled_requests, split, subset
 
@@ -123,7 +123,7 @@ def measure(
     counts = steps if ids is None else _Counts(ids, trace.experts)
     clusters = {(plan.gpus, plan.slots) for plan in plans.values()}
     work = np.stack([layer.sum(1) for layer in counts])
-    bounds = {c: np.stack([measures.least_peak(layer, *c) for layer in counts]) for c in clusters}
+    bounds = {c: np.stack([least_peak(layer, *c) for layer in counts]) for c in clusters}
     results = {}
     for name, plan in plans.items():
         layout, copies = layout_for(plan, trace), [None, None]
@@ -131,7 +131,7 @@ def measure(
         imbalance = _over_the_mean(peaks, work, plan.gpus)
         if ids is not None and with_traffic:
             sent = [
-                measures.crossings(ids[:, :, number], layer, dispatch, plan.nodes)
+                crossings(ids[:, :, number], layer, dispatch, plan.nodes)
                 for number, layer in enumerate(layout)
             ]
             copies = np.mean(sent, 0).tolist()
@@ -199,9 +199,9 @@ def _loads(
     peaks, totals = [], []
     for number, (layer, own) in enumerate(zip(layout, counts, strict=True)):
         if ids is not None and dispatch == "nearest" and layer.size > own.shape[1]:
-            loads = measures.nearest_loads(ids[:, :, number], layer, own.shape[1], nodes)
+            loads = nearest_loads(ids[:, :, number], layer, own.shape[1], nodes)
         else:
-            loads = measures.loads_from_counts(own, layer, dispatch, nodes)
+            loads = loads_from_counts(own, layer, dispatch, nodes)
         peaks.append(loads.max(1))
         totals.append(loads.sum(0))
     return np.stack(peaks), np.stack(totals)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.placement.cost import measures
-from ctx2lora.placement.cost.timing import Costs
-from ctx2lora.placement.plans.engines import ENGINES, ignoring, loading_flags, other_dispatch
+from ctx2lora.placement.cost.dispatch import loads_from_counts
+from ctx2lora.placement.cost.time_model import Costs
+from ctx2lora.placement.plans.engine_flags import ENGINES, ignoring, loading_flags, other_dispatch
 from ctx2lora.placement.plans.plan import Plan, layout_for, moves_between, rows_for
 from ctx2lora.placement.plans.plan_files import shares_of
 from ctx2lora.placement.plans.planning import Request, plan_with_effort
@@ -101,7 +101,7 @@ def drift(current: Plan | None, trace: Trace, phase: str, dispatch: str) -> dict
     def imbalance(load: Any) -> float:
         loads = np.concatenate(
             [
-                measures.loads_from_counts(counts[None], layer, dispatch, current.nodes)
+                loads_from_counts(counts[None], layer, dispatch, current.nodes)
                 for counts, layer in zip(load, layout_for(current, trace), strict=True)
             ]
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from ctx2lora.errors import require_whole
 from ctx2lora.io.writing import write_text
-from ctx2lora.placement.cost.timing import TimeModel, costs_of
+from ctx2lora.placement.cost.time_model import TimeModel, costs_of
 from ctx2lora.placement.plans.plan import Plan, moves_between
 from ctx2lora.placement.plans.planning import (
     DEFAULT_BATCH_SIZE,

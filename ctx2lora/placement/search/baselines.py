@@ -4,7 +4,7 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.layouts import Floats, Ints, at_slots, by_gpu
-from ctx2lora.placement.search.copies import hand_out
+from ctx2lora.placement.search.replication import hand_out
 
 
 def contiguous(load: Floats, gpus: int) -> Ints:

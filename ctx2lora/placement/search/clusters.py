@@ -8,7 +8,7 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.cost.demand import Demand
 from ctx2lora.placement.layouts import Floats, Ints, at_slots, by_gpu, copy_numbers, moves
 from ctx2lora.placement.search.lp_layouts import expected_peaks, search_rings
-from ctx2lora.placement.search.moving import improve
+from ctx2lora.placement.search.migration import improve
 from ctx2lora.placement.search.planner import cost_of, search, start_swaps
 
 

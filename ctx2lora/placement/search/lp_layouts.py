@@ -10,9 +10,8 @@ from itertools import chain
 import numpy as np
 
 from ctx2lora.placement.cost.demand import Demand
-from ctx2lora.placement.cost.splitting import COARSE, best_loads
+from ctx2lora.placement.cost.lp_dispatch import COARSE, best_loads
 from ctx2lora.placement.layouts import FREE, Floats, Ints, at_slots
-from ctx2lora.placement.search.copies import by_need
 from ctx2lora.placement.search.planner import (
     HEAT,
     attempts_and_rounds,
@@ -20,6 +19,7 @@ from ctx2lora.placement.search.planner import (
     search,
     start_swaps,
 )
+from ctx2lora.placement.search.replication import by_need
 
 # Whether an expert starts where the one before ended, and how much less load and fewer heavy
 # experts a GPU gets if it shares none. Each layer takes the best for imagined batches.

@@ -4,7 +4,7 @@ import numpy as np
 
 from ctx2lora.placement.cost.demand import Demand
 from ctx2lora.placement.layouts import Floats, Ints, traffic_split
-from ctx2lora.placement.search.copies import by_need, heaviest_first, need_of, refined
+from ctx2lora.placement.search.replication import by_need, heaviest_first, need_of, refined
 from ctx2lora.placement.search.swaps import Swaps
 
 # Swaps to weigh in all, which takes about 15 seconds with a covariance and half of one without.

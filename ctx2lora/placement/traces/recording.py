@@ -23,7 +23,7 @@ from ctx2lora.io.writing import file_name, new_folder, replacing, require_unused
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.traces.prompt_sets import LabelledPrompt, read_prompt_set
 from ctx2lora.placement.traces.records import VERSION, VERSION_KEY
-from ctx2lora.placement.traces.taps import Tap, collected, find_taps, listening
+from ctx2lora.placement.traces.routing_hooks import Tap, collected, find_taps, listening
 
 SHARD_TOKENIZER = "openai-community/gpt2"
 Prompts = str | os.PathLike[str] | Iterable[str | tuple[str, str]]

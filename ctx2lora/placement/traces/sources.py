@@ -16,7 +16,7 @@ from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.files import decode_lines, leading_bytes
 from ctx2lora.io.tables import is_parquet, open_parquet
 from ctx2lora.io.writing import is_half_written
-from ctx2lora.placement.traces.counts_or_tokens import check_array
+from ctx2lora.placement.traces.formats.counts_or_tokens import check_array
 from ctx2lora.placement.traces.formats.responses import load_array
 from ctx2lora.placement.traces.formats.sglang_dumps import Dumps
 from ctx2lora.placement.traces.formats.tensorrt_statistics import (

@@ -11,7 +11,7 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.files import parse_json
-from ctx2lora.placement.traces.counts_or_tokens import check_array
+from ctx2lora.placement.traces.formats.counts_or_tokens import check_array
 from ctx2lora.placement.traces.formats.csv_tables import read_table
 from ctx2lora.placement.traces.formats.responses import is_response, parse_response
 from ctx2lora.placement.traces.formats.table_rows import is_row

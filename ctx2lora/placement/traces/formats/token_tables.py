@@ -11,7 +11,7 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.placement.layouts import Ints, copy_numbers
 from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
-from ctx2lora.placement.traces.counts_or_tokens import TableCheck
+from ctx2lora.placement.traces.formats.counts_or_tokens import TableCheck
 from ctx2lora.placement.traces.formats.table_rows import Token, parse_row, required_columns
 from ctx2lora.placement.traces.reading import Entry, Reading, attempted
 from ctx2lora.placement.traces.records import PHASES, Choices, Request, checked_ids, stated_size

@@ -4,7 +4,7 @@ import numpy as np
 
 from ctx2lora.placement.cost.batches import SPREAD, Dispatcher, home_gpus, slots_of_choices
 from ctx2lora.placement.cost.demand import grouped_counts
-from ctx2lora.placement.cost.splitting import best_loads
+from ctx2lora.placement.cost.lp_dispatch import best_loads
 from ctx2lora.placement.layouts import Floats, Ints, by_gpu, traffic_split
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ctx2lora.placement.cost.batches import slots_of_choices
 from ctx2lora.placement.cost.demand import Demand, pair_counts
-from ctx2lora.placement.cost.timing import Costs, layer_seconds
+from ctx2lora.placement.cost.time_model import Costs, layer_seconds
 from ctx2lora.placement.layouts import Floats, Ints, count_in_rows, moves, slots_of_experts
 from ctx2lora.placement.search.baselines import contiguous
 from ctx2lora.placement.search.clusters import Cluster, cheapest, limited, unchanged, where
