@@ -1,4 +1,4 @@
-"""Many LoRA adapters in one batch. Only the names in `__all__` are public."""
+"""Many LoRA adapters in one batch. The public names are those that docs/api.md shows."""
 
 from importlib import import_module
 from pkgutil import extend_path

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 
@@ -83,6 +84,12 @@ def test_the_server_answers_its_client(in_a_clone, capsys):
     with serving(shlex.split(command)[2:]) as server:
         exec(client.replace(":8000", f":{server.port}"), {})
     assert capsys.readouterr().out.startswith("Arr")
+
+
+@pytest.mark.parametrize("package", ["ctx2lora", "ctx2lora.placement", "ctx2lora_kernels"])
+def test_a_package_exports_only_what_the_manual_shows(package):
+    shown = re.findall(r"(?<=[`.])\w+", PAGES[ROOT / "docs" / "api.md"])
+    assert set(import_module(package).__all__) - set(shown) == set()
 
 
 def anchors(page):

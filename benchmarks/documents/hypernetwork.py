@@ -21,7 +21,7 @@ from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
 from ctx2lora.bench.models.generation import generating, path_of
 from ctx2lora.documents.chunking import token_ids
-from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork, load_hypernetwork, tokenizer_of
+from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork, load_hypernetwork
 from ctx2lora.engine.generator import TextGenerator
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 
@@ -55,7 +55,7 @@ def _measure(
     warnings.simplefilter("ignore")  # recall is not measured here
     hyper = load_hypernetwork(checkpoint, None, dtype=dtype, device=device)
     text = needle_record(random.Random(0), tokens)["context"]
-    tokenizer = tokenizer_of(hyper)
+    tokenizer = hyper.tokenizer
     text = tokenizer.decode(token_ids(tokenizer, text)[:tokens])
     hyper.adapter("This brings the weights into memory.")
     figures = list(_internalizing(hyper, text, device, rounds))

@@ -1,6 +1,5 @@
 """One adapter, as PEFT's format describes it."""
 
-import copy
 import json
 import os
 import shutil
@@ -9,7 +8,6 @@ import zlib
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -30,16 +28,12 @@ from ctx2lora.io.files import leading_bytes, read_json, user_path
 from ctx2lora.io.writing import adding_to
 
 
-class Contents(NamedTuple):
-    config: LoraConfig
-    modules: dict[str, Parts]  # by module path
-
-
 class Adapter:
     """A LoRA adapter in CPU memory, in its file's dtype and tied to no model. Made by `load`."""
 
-    _contents: Contents
-    _text_files: TextFiles
+    config: LoraConfig
+    modules: dict[str, Parts]  # by module path
+    text_files: TextFiles
 
     def __init__(self) -> None:
         raise TypeError("use Adapter.load(source)")
@@ -60,20 +54,19 @@ class Adapter:
 
         The tokenizer and template of an adapter that was there move into a subfolder.
         """
-        own, modules = self._contents
-        if isinstance(own, GgufLoraConfig) and own.paired_paths(modules):
+        if isinstance(self.config, GgufLoraConfig) and self.config.paired_paths(self.modules):
             raise Ctx2LoraError(
                 "this adapter has q and k in llama.cpp's order, which only a model can undo; keep "
                 "its GGUF file"
             )
         tensors = {
             f"{KEY_PREFIX}{path}.{part}": tensor
-            for path, parts in self._contents.modules.items()
+            for path, parts in self.modules.items()
             for part, tensor in parts.items()
         }
-        config = json.dumps(self._contents.config.fields, indent=2) + "\n"
+        config = json.dumps(self.config.fields, indent=2) + "\n"
         folder = user_path(folder)
-        superseded = _superseded(folder, self._text_files)
+        superseded = _superseded(folder, self.text_files)
         names = (f"superseded-{number}" for number in count(1))
         backup = next(name for name in names if not os.path.lexists(folder / name))
         with adding_to(folder, CONFIG_FILE, removing=superseded, merging=TEMPLATES_FOLDER) as new:
@@ -82,7 +75,7 @@ class Adapter:
                 shutil.copy2(folder / name, new / backup / name)
             (new / CONFIG_FILE).write_text(config, encoding="utf-8")
             write_tensors(new / WEIGHTS_FILES[0], tensors)
-            for name, blob in self._text_files.items():
+            for name, blob in self.text_files.items():
                 (new / name).parent.mkdir(exist_ok=True)
                 (new / name).write_bytes(blob.data)
         if superseded:
@@ -91,9 +84,8 @@ class Adapter:
             )
 
     def __repr__(self) -> str:
-        fields: dict[str, Any] = self._contents.config.fields
-        base = fields.get("base_model_name_or_path")
-        return f"<Adapter on {len(self._contents.modules)} modules of {base}>"
+        base = self.config.fields.get("base_model_name_or_path")
+        return f"<Adapter on {len(self.modules)} modules of {base}>"
 
 
 def _superseded(folder: Path, text_files: TextFiles) -> list[str]:
@@ -116,27 +108,8 @@ def adapter_from_peft(
     if not any(A in parts or EMBEDDING_A in parts for parts in modules.values()):
         raise Ctx2LoraError("it holds no LoRA factors")
     adapter = Adapter.__new__(Adapter)
-    adapter._contents, adapter._text_files = Contents(config, modules), text_files or {}
+    adapter.config, adapter.modules, adapter.text_files = config, modules, text_files or {}
     return adapter
-
-
-def contents_of(adapter: Adapter) -> Contents:
-    """For our other packages. An attribute would be public for good."""
-    return adapter._contents
-
-
-def in_order_for(adapter: Adapter, model: Any) -> Adapter:
-    """With its rows in the model's order. Only one from llama.cpp has them in another."""
-    config, modules = adapter._contents
-    if not isinstance(config, GgufLoraConfig):
-        return adapter
-    ordered = copy.copy(adapter)
-    ordered._contents = Contents(config, config.for_model(modules, model.config.get_text_config()))
-    return ordered
-
-
-def text_files_of(adapter: Adapter) -> TextFiles:
-    return adapter._text_files
 
 
 class StoredAdapter:

@@ -27,9 +27,9 @@ def load_base(
 def load_hyper(
     checkpoint: str, model: str | None, dtype: Dtype | None, device: "torch.device", **options: Any
 ) -> "Hypernetwork":
-    from ctx2lora.documents.hypernet.hypernetwork import load_hypernetwork, notes_on
+    from ctx2lora.documents.hypernet.hypernetwork import load_hypernetwork
 
     hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=device, **options)
-    for note in notes_on(hyper):
+    for note in hyper.notes:
         notice(f"Warning: {note}")
     return hyper

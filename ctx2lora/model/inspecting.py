@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ctx2lora.adapters.adapter import Adapter, contents_of
+from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.keys import EMBEDDING_A, LORA_PARTS, A
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.adapters.sources import AdapterSource
@@ -33,9 +33,7 @@ def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
     try:
         if not isinstance(name, str):
             raise Ctx2LoraError("the adapter names no base model")
-        empty = empty_model(
-            name, auto_class_for(contents_of(adapter).config), _label_count(adapter)
-        )
+        empty = empty_model(name, auto_class_for(adapter.config), _label_count(adapter))
     except Ctx2LoraError as error:
         if model is not None:
             raise
@@ -54,7 +52,7 @@ def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
 
 
 def _describe(adapter: Adapter) -> dict[str, Any]:
-    config, modules = contents_of(adapter)
+    config, modules = adapter.config, adapter.modules
     adapted = [path for path, parts in modules.items() if A in parts or EMBEDDING_A in parts]
     tensors = [tensor for parts in modules.values() for tensor in parts.values()]
     paths = [re.sub(r"(\.base_layer)+$", "", path) for path in adapted]
@@ -89,5 +87,5 @@ def _describe(adapter: Adapter) -> dict[str, Any]:
 
 def _label_count(adapter: Adapter) -> int | None:
     heads = ("classifier", "classifier.out_proj", "score")
-    weights = (contents_of(adapter).modules.get(head, {}).get("weight") for head in heads)
+    weights = (adapter.modules.get(head, {}).get("weight") for head in heads)
     return next((len(weight) for weight in weights if weight is not None and weight.dim()), None)

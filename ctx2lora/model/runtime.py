@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ctx2lora.adapters.adapter import Adapter, StoredAdapter, text_files_of
+from ctx2lora.adapters.adapter import Adapter, StoredAdapter
 from ctx2lora.adapters.pool import AdapterPool, Registration
 from ctx2lora.adapters.residents import Fitted
 from ctx2lora.adapters.text_files import TextFiles
@@ -123,7 +123,7 @@ class _Origin:
 
     def text_files(self) -> TextFiles:
         source = self.source
-        return text_files_of(source) if isinstance(source, Adapter) else source.text_files()
+        return source.text_files if isinstance(source, Adapter) else source.text_files()
 
 
 @dataclass(eq=False)

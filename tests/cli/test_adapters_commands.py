@@ -9,7 +9,6 @@ from tiny_models import save_adapter, tiny_model
 from transformers import ViTForImageClassification
 
 from ctx2lora import Adapter, MultiLoraModel
-from ctx2lora.adapters.adapter import contents_of
 
 VIT = "google/vit-base-patch16-224"
 
@@ -110,10 +109,10 @@ def test_stable_diffusion_gets_a_set_for_each_component(cli, tmp_path):
     cli("adapters", "import-lowra", tmp_path / "sd", "-o", tmp_path / "out")
     assert [len(list((tmp_path / "out" / part).iterdir())) for part, _ in DIFFUSION] == [15, 15]
     adapter = Adapter.load(tmp_path / "out" / "unet" / "03-run-3")
-    ((path, parts),) = contents_of(adapter).modules.items()
+    ((path, parts),) = adapter.modules.items()
     b, a = parts["lora_B.weight"][:, :, 0, 0], parts["lora_A.weight"][:, :, 0, 0]
     torch.testing.assert_close(
-        contents_of(adapter).config.scale(path) * b @ a, torch.mm(*changes[3][f"{path}.weight"])
+        adapter.config.scale(path) * b @ a, torch.mm(*changes[3][f"{path}.weight"])
     )
     assert "exists" in cli("adapters", "import-lowra", tmp_path / "sd", "-o", tmp_path / "out").err
 

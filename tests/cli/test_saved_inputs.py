@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from tiny_models import save_adapter, tiny_model
 
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
-from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.bench.documents.needles import CHECKPOINT
 from ctx2lora.documents.datasets import read_documents
 from ctx2lora.documents.hypernet.checkpoints import read_architecture
@@ -100,9 +99,9 @@ def test_json_files_however_saved(folder, label, save):
 
     trace = Trace.load(write("a trace.json", {"dataset": label, "decode_steps": [{"0": [1]}]}))
     assert trace.labels == (label,)
-    fields = contents_of(Adapter.load(folder)).config.fields | {"base_model_name_or_path": label}
+    fields = Adapter.load(folder).config.fields | {"base_model_name_or_path": label}
     write("adapter_config.json", fields)
-    assert contents_of(Adapter.load(folder)).config.fields == fields
+    assert Adapter.load(folder).config.fields == fields
     fields = json.loads((CHECKPOINT / "hypernetwork.json").read_text()) | {"base_model": label}
     assert read_architecture(write("hypernetwork.json", fields)).base_model == label
 

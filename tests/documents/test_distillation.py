@@ -8,7 +8,6 @@ from tiny_models import oracle, tiny_model, word_tokenizer
 
 import ctx2lora
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.documents.distill import distillation, self_study
 from ctx2lora.documents.recipe import Distillation
@@ -32,7 +31,7 @@ def asks(monkeypatch):
 
 
 def factors(adapter):
-    modules = contents_of(adapter).modules.values()
+    modules = adapter.modules.values()
     return torch.cat([tensor.flatten() for parts in modules for tensor in parts.values()])
 
 

@@ -18,7 +18,6 @@ from tiny_models import (
 from traces import shared_file
 
 from ctx2lora import Ctx2LoraError, Engine, Hypernetwork, MultiLoraModel
-from ctx2lora.adapters.adapter import contents_of
 from ctx2lora.checkpoints.formats.rounding import to_nf4
 from ctx2lora.checkpoints.generation_config import templated
 from ctx2lora.documents.chunking import Template, chunks_of, question_template, template_of
@@ -28,9 +27,7 @@ from ctx2lora_kernels.testing.cases import relative_error
 
 def factors(adapter, module="down_proj"):
     """A and B as the authors have them: [layers, rank, in] and [layers, rank, out]."""
-    layers = [
-        parts for path, parts in contents_of(adapter).modules.items() if path.endswith(module)
-    ]
+    layers = [parts for path, parts in adapter.modules.items() if path.endswith(module)]
     a = torch.stack([parts["lora_A.weight"] for parts in layers])
     return a, torch.stack([parts["lora_B.weight"].T for parts in layers])
 
@@ -173,7 +170,7 @@ def test_batching_changes_nothing_and_its_size_is_bounded(hyper, monkeypatch):
     together = list(hyper.adapters(texts, chunk_tokens=20))
     assert max(size.numel() for size in sizes) <= 64
     assert max(size[0] for size in sizes) > 1
-    assert [contents_of(adapter).config.fields["r"] for adapter in together] == [4, 18, 4, 4, 8]
+    assert [adapter.config.fields["r"] for adapter in together] == [4, 18, 4, 4, 8]
     monkeypatch.setattr(hypernetwork_module, "TOKENS_AT_ONCE", 1)
     for text, adapter in zip(texts, together, strict=True):
         alone = factors(hyper.adapter(text, chunk_tokens=20))
@@ -282,7 +279,7 @@ def test_from_the_hub_with_the_checkpoints_own_base(saved_llama, tmp_path, monke
         "ctx2lora.io.locations.hf_hub_download", lambda *key, revision: files.get(key, tmp_path)
     )
     for source in ("some/one/demo/step-1", "some/one/demo/step-1/pytorch_model.bin"):
-        assert len(contents_of(Hypernetwork.load(source).adapter("w5")).modules) == 2
+        assert len(Hypernetwork.load(source).adapter("w5").modules) == 2
 
 
 def test_the_encoder_is_in_nf4_if_it_was_trained_so(saved_llama, tmp_path):

@@ -62,7 +62,7 @@ def test_the_loss_and_its_gradient_are_those_of_peft(saved_llama, data, tmp_path
     recipe, out, tokenizer = replace(TINY, steps=1, **changes), tmp_path / "out", word_tokenizer()
     train(str(saved_llama), data, out, recipe, cpu=True)
     hyper, documents = Hypernetwork.load(out), list(read_documents(data, need_responses=True))
-    network = hyper._network.requires_grad_()
+    network = hyper.network.requires_grad_()
     examples = Examples(sorted(out.glob("training/examples-*")), 6)
     losses = Objective(hyper, network, recipe.l1)([examples[n] for n in range(4)])
     gradient = torch.autograd.grad(losses.sum(), network.heads[0].bias_b)[0]

@@ -4,9 +4,11 @@ import dataclasses
 import inspect
 import json
 import os
+import re
 from contextlib import redirect_stdout
 from importlib import import_module
 from io import StringIO
+from pathlib import Path
 from unittest import mock
 
 import typer.main
@@ -14,6 +16,7 @@ import typer.main
 from ctx2lora.bench.serving.server_process import serving
 from ctx2lora.cli import app, main
 
+MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
 PACKAGES = ("ctx2lora", "ctx2lora.placement", "ctx2lora_kernels")
 PUBLIC_CONSTRUCTORS = ("MultiLoraModel", "Plan", "LoraWeights", "Engine")
 
@@ -65,7 +68,7 @@ REQUESTS = {
 
 
 def python_names():
-    """The parameters of each function and method, and None for any other name."""
+    """The parameters of each public function and method, and None for any other public name."""
     found = {}
     for package in map(import_module, PACKAGES):
         for name in package.__all__:
@@ -79,12 +82,26 @@ def python_names():
 
 def _members(kind):
     fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    members = {name: getattr(kind, name, None) for name in [*vars(kind), *fields]}
+    shown = _shown_with(kind.__name__)
+    members = {name: getattr(kind, name, None) for name in [*vars(kind), *fields] if name in shown}
     return {
         name: _parameters(member) if inspect.isroutine(member) else None
         for name, member in members.items()
-        if not name.startswith("_")
     }
+
+
+def _shown_with(class_name):
+    """The words in the manual's sections on a class. A member is public only if it is among them.
+
+    A word of the prose does not count, nor does a keyword of a method.
+    """
+    sections = re.split(r"^#+ ", MANUAL.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    # A class is described under a heading, in a row of a table, or as a function's result.
+    text = "".join(each for each in sections if re.search(rf"(^|\| |\| A )`{class_name}\b", each))
+    members = re.findall(r"(?<=[`.])\w+", text)
+    arguments = "".join(re.findall(rf"`{class_name}\((.*?)\)`", text))
+    # The manual shows a module's `forward` as a call of it.
+    return {*members, *re.findall(r"\w+", arguments), "forward"}
 
 
 def _parameters(function):

@@ -100,12 +100,11 @@ def _from_hypernetwork(
     load: dict[str, Any],
 ) -> _Source:
     target = start_torch(load["device"])
-    from ctx2lora.documents.hypernet.hypernetwork import chunk_count
 
     hyper, chunks = load_hyper(checkpoint, model, **{**load, "device": target}), []
     for document in documents:
         with prefixed(document.place):
-            chunks.append(chunk_count(hyper, document.context, chunk_tokens))
+            chunks.append(len(hyper.chunks(document.context, chunk_tokens)))
     adapters_of = partial(hyper.adapters, chunk_tokens=chunk_tokens)
     return _Source(hyper.base_model, documents, chunks, adapters_of)
 

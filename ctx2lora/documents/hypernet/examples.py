@@ -29,8 +29,8 @@ class Example(NamedTuple):
 class Preparer:
     def __init__(self, hyper: Hypernetwork, recipe: Recipe) -> None:
         self._hyper, self._recipe = hyper, recipe
-        self._teacher = Teacher(hyper.base_model, hyper._tokenizer, recipe.top_k)
-        self._student = Student(hyper.base_model, min(hyper._shape.layers))
+        self._teacher = Teacher(hyper.base_model, hyper.tokenizer, recipe.top_k)
+        self._student = Student(hyper.base_model, min(hyper.architecture.layers))
         self._given = lru_cache(1024)(self._given_answer)  # questions and answers often recur
 
     @torch.no_grad()
@@ -38,7 +38,7 @@ class Preparer:
         tensors = {}
         for number, document in enumerate(documents):
             with prefixed(document.place):
-                chunks, answers = self._hyper._chunks(document.context), self._answers(document)
+                chunks, answers = self._hyper.chunks(document.context), self._answers(document)
             if self._recipe.caches_context:
                 chunks = self._encoded(chunks)
             tensors[f"{number}.counts"] = torch.tensor([len(chunks), len(answers)])
@@ -49,7 +49,7 @@ class Preparer:
             write_tensors(temporary, {key: tensor.cpu() for key, tensor in tensors.items()})
 
     def _encoded(self, chunks: list[Tensor]) -> list[Tensor]:
-        states = torch.stack(self._hyper._encode(chunks)[0], dim=2)
+        states = torch.stack(self._hyper.encode(chunks)[0], dim=2)
         return [each[: len(ids)] for each, ids in zip(states, chunks, strict=True)]
 
     def _answers(self, document: Document) -> list[Answer]:

@@ -42,14 +42,15 @@ class Hypernetwork:
 
     def __init__(self, network: Network, base_model: Any, encoder: Any, tokenizer: Any) -> None:
         self.base_model = base_model
-        self._network, self._shape = network.to(encoder.device), network.shape
+        self.network, self.architecture = network.to(encoder.device), network.shape
         self._encoder, self._given_tokenizer = Stack(encoder).with_soft_capping(), tokenizer
         self._encoder_tokenizer = tokenizer if encoder is base_model else None
         base = Stack(base_model)
-        self._paths = {
-            name: [base.module_path(layer, name) for layer in self._shape.layers]
-            for name in self._shape.modules
+        self.paths = {
+            name: [base.module_path(layer, name) for layer in self.architecture.layers]
+            for name in self.architecture.modules
         }
+        self.notes = [self.architecture.note] if self.architecture.note else []
         self._check_models()
 
     @classmethod
@@ -72,7 +73,7 @@ class Hypernetwork:
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        checkpoints.write_checkpoint(self._network, Path(folder))
+        checkpoints.write_checkpoint(self.network, Path(folder))
 
     def adapter(self, text: str, *, chunk_tokens: int | None = None) -> Adapter:
         """A long document is cut into chunks, each of which adds to the adapter's rank."""
@@ -105,21 +106,27 @@ class Hypernetwork:
         self._check_size([len(ids) for ids in chunks])
         return next(self._adapters([[ids.long().cpu() for ids in chunks]]))
 
+    def adapter_with_notes(self, text: str) -> tuple[Adapter, list[str]]:
+        """Returns the warnings as text, because a thread cannot catch only its own."""
+        notes: list[str] = []
+        adapter = next(self._adapters([self._checked_chunks(text, None, notes.append)]))
+        return adapter, notes + self.notes
+
     @cached_property
-    def _tokenizer(self) -> Any:
-        """The encoder's."""
+    def tokenizer(self) -> Any:
+        """The tokenizer of the encoder, which may be another model than the base."""
         if self._encoder_tokenizer is not None:
             return self._encoder_tokenizer
         return load_tokenizer(self._encoder.model)
 
     @cached_property
     def _template(self) -> Template:
-        return template_of(self._tokenizer)
+        return template_of(self.tokenizer)
 
     @cached_property
     def _text_files(self) -> TextFiles:
         """What makes the engine ask an adapter in the way that it was trained."""
-        if not self._shape.asks_with_system_turn:
+        if not self.architecture.asks_with_system_turn:
             return {}
         tokenizer = self._given_tokenizer
         tokenizer = own_tokenizer(self.base_model) if tokenizer is None else tokenizer
@@ -130,16 +137,16 @@ class Hypernetwork:
     def _window(self) -> int | None:
         return context_window(self._encoder.model.config)
 
-    def _chunks(self, text: str, chunk_tokens: int | None = None) -> list[Tensor]:
+    def chunks(self, text: str, chunk_tokens: int | None = None) -> list[Tensor]:
         template = self._template
         if chunk_tokens is None:
-            chunk_tokens = self._shape.chunk_tokens
+            chunk_tokens = self.architecture.chunk_tokens
             if self._window is not None:
                 room = self._window - len(template.prefix) - len(template.suffix)
                 chunk_tokens = min(chunk_tokens, room)
         limit = require_whole("chunk_tokens", chunk_tokens)
-        chunks = chunks_of(checked_text(text, "the document"), self._tokenizer, template, limit)
-        if len(chunks) > (most := self._shape.max_chunks):
+        chunks = chunks_of(checked_text(text, "the document"), self.tokenizer, template, limit)
+        if len(chunks) > (most := self.architecture.max_chunks):
             raise Ctx2LoraError(
                 f"the document needs {len(chunks)} chunks of {limit} tokens, but an adapter's rank "
                 f"has room for {most}: the limit is {most * limit:,} tokens"
@@ -149,12 +156,12 @@ class Hypernetwork:
     def _checked_chunks(
         self, text: str, chunk_tokens: int | None, warn: Warn = _warn
     ) -> list[Tensor]:
-        chunks = self._chunks(text, chunk_tokens)
+        chunks = self.chunks(text, chunk_tokens)
         self._check_size([len(ids) for ids in chunks], warn)
         return chunks
 
     def _check_size(self, lengths: Sequence[int], warn: Warn = _warn) -> None:
-        shape = self._shape
+        shape = self.architecture
         if not 1 <= len(lengths) <= shape.max_chunks:
             raise Ctx2LoraError(
                 f"an adapter takes 1 to {shape.max_chunks} chunks, not {len(lengths)}"
@@ -170,9 +177,9 @@ class Hypernetwork:
             )
 
     @torch.no_grad()
-    def _encode(self, chunks: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    def encode(self, chunks: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         """The states, [chunks, tokens, width], and which tokens are not padding."""
-        shape, device = self._shape, self._encoder.model.device
+        shape, device = self.architecture, self._encoder.model.device
         ids = pad_sequence(list(chunks), batch_first=True).to(device)
         lengths = torch.tensor([len(chunk) for chunk in chunks], device=device)
         wanted = shape.encoder_states or [shape.encoder_depth]
@@ -186,11 +193,11 @@ class Hypernetwork:
         chunks = ((ids, n == len(each)) for each in documents for n, ids in enumerate(each, 1))
         for group in _groups(chunks):
             with torch.no_grad():
-                factors = self._network.read(*self._encode([ids for ids, _ in group]))
+                factors = self.network.read(*self.encode([ids for ids, _ in group]))
             for index, (_, is_last) in enumerate(group):
                 parts.append(select(factors, slice(index, index + 1)))
                 if is_last:
-                    yield self._as_adapter(self._network.join(parts))
+                    yield self._as_adapter(self.network.join(parts))
                     parts = []
 
     def _as_adapter(self, factors: Factors) -> Adapter:
@@ -198,24 +205,24 @@ class Hypernetwork:
         for name, (a, b) in factors.items():
             if not (a.sum() + b.sum()).isfinite():
                 raise Ctx2LoraError("the encoder's states are not finite; use bfloat16 or float32")
-            for layer, path in enumerate(self._paths[name]):
+            for layer, path in enumerate(self.paths[name]):
                 tensors[f"{KEY_PREFIX}{path}.{A}"] = a[layer].detach().cpu()
                 tensors[f"{KEY_PREFIX}{path}.{B}"] = b[layer].detach().cpu().T
         rank = a.shape[1]
         fields = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self.base_model.name_or_path or self._shape.base_model,
+            "base_model_name_or_path": self.base_model.name_or_path or self.architecture.base_model,
             "r": rank,
-            "lora_alpha": self._shape.alpha * rank,
-            "target_modules": [path for paths in self._paths.values() for path in paths],
+            "lora_alpha": self.architecture.alpha * rank,
+            "target_modules": [path for paths in self.paths.values() for path in paths],
         }
         return adapter_from_peft(LoraConfig(fields), tensors, self._text_files)
 
     def _check_models(self) -> None:
-        shape, config = self._shape, self._encoder.model.config.get_text_config()
+        shape, config = self.architecture, self._encoder.model.config.get_text_config()
         needs = f"; it needs {shape.base_model!r}"
-        for name, paths in self._paths.items():
+        for name, paths in self.paths.items():
             for path in paths:
                 if weight_shape(self.base_model.get_submodule(path)) != shape.modules[name][::-1]:
                     raise Ctx2LoraError(f"the base model's {path} has another size{needs}")
@@ -289,23 +296,3 @@ def _groups(chunks: Iterable[tuple[Tensor, bool]]) -> Iterator[list[tuple[Tensor
         group.append(chunk)
     if group:
         yield group
-
-
-def chunk_count(hyper: Hypernetwork, text: str, chunk_tokens: int | None) -> int:
-    """Raises for a document that cannot become an adapter."""
-    return len(hyper._chunks(text, chunk_tokens))
-
-
-def notes_on(hyper: Hypernetwork) -> list[str]:
-    return [hyper._shape.note] if hyper._shape.note else []
-
-
-def adapter_with_notes(hyper: Hypernetwork, text: str) -> tuple[Adapter, list[str]]:
-    """In the place of warnings, which a thread cannot catch without catching the others'."""
-    notes: list[str] = []
-    adapter = next(hyper._adapters([hyper._checked_chunks(text, None, notes.append)]))
-    return adapter, notes + notes_on(hyper)
-
-
-def tokenizer_of(hyper: Hypernetwork) -> Any:
-    return hyper._tokenizer

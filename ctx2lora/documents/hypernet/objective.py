@@ -18,7 +18,7 @@ class Objective:
     def __init__(self, hyper: Hypernetwork, network: Any, l1: float) -> None:
         """`network` is the hypernetwork's, wrapped for several devices if need be."""
         self._hyper, self._network, self._l1 = hyper, network, l1
-        self._student = Student(hyper.base_model, min(hyper._shape.layers))
+        self._student = Student(hyper.base_model, min(hyper.architecture.layers))
         self._device = hyper.base_model.device
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
@@ -42,12 +42,12 @@ class Objective:
             lengths = torch.tensor([len(chunk) for chunk in chunks], device=self._device)
             is_token = torch.arange(states[0].shape[1], device=self._device) < lengths[:, None]
         else:
-            states, is_token = self._hyper._encode(chunks)
+            states, is_token = self._hyper.encode(chunks)
         return list(self._network(states, is_token, [len(example.chunks) for example in examples]))
 
     def _weights(self, factors: Factors) -> Weights:
         return {
-            path: LoraWeights(layer_a, layer_b.T, self._hyper._shape.alpha)
+            path: LoraWeights(layer_a, layer_b.T, self._hyper.architecture.alpha)
             for name, (a, b) in factors.items()
-            for path, layer_a, layer_b in zip(self._hyper._paths[name], a, b, strict=True)
+            for path, layer_a, layer_b in zip(self._hyper.paths[name], a, b, strict=True)
         }

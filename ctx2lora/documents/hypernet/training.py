@@ -59,9 +59,9 @@ def train(
         _claim(output, {"model": model, "dtype": str(dtype), "data": _digest(documents)}, recipe)
     examples = _examples(hyper, documents, recipe, work, accelerator, show)
 
-    optimizer = _optimizer(hyper._network, recipe)
-    done, losses = _restore(work / "state.safetensors", hyper._network, optimizer)
-    network = accelerator.prepare_model(hyper._network)
+    optimizer = _optimizer(hyper.network, recipe)
+    done, losses = _restore(work / "state.safetensors", hyper.network, optimizer)
+    network = accelerator.prepare_model(hyper.network)
     objective, schedule = Objective(hyper, network, recipe.l1), _Schedule(examples.usable, recipe)
     for step in range(done, recipe.steps):
         mine = schedule.batch(step)[accelerator.process_index :: accelerator.num_processes]
@@ -88,7 +88,7 @@ def train(
         if accelerator.is_main_process and (
             (step + 1) % save_every == 0 or step + 1 == recipe.steps
         ):
-            _keep(work / "state.safetensors", hyper._network, optimizer, losses)
+            _keep(work / "state.safetensors", hyper.network, optimizer, losses)
     summary = None
     if accelerator.is_main_process:
         hyper.save(output)
@@ -152,7 +152,7 @@ def _new_hypernetwork(
     counter, most = build(1), 1
     for document in documents:  # which also finds a document that is too long before any work
         with prefixed(document.place):
-            most = max(most, len(counter._chunks(document.context)))
+            most = max(most, len(counter.chunks(document.context)))
     return build(most)
 
 

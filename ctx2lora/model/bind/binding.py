@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.adapters.adapter import Adapter, contents_of, in_order_for
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.config import LoraConfig
+from ctx2lora.adapters.gguf_lora import GgufLoraConfig
 from ctx2lora.adapters.keys import (
     B_BIAS,
     EMBEDDING_A,
@@ -46,21 +48,23 @@ _NO_SITE = -1
 
 def bind(
     adapter: Adapter,
-    model: nn.Module,
+    model: Any,
     sites: Sequence[Site],
     dtype: torch.dtype,
     *,
     has_weights: bool = True,
 ) -> Fitted:
     """Checked to be finite in `dtype`. Without `has_weights`, the result is good for its sizes."""
-    adapter = in_order_for(adapter, model)
-    binder = _Binder(adapter, model, sites, dtype, has_weights)
+    config, modules = adapter.config, adapter.modules
+    if isinstance(config, GgufLoraConfig):
+        modules = config.for_model(modules, model.config.get_text_config())
+    binder = _Binder(config, modules, model, sites, dtype, has_weights)
     with torch.no_grad():
-        for path, parts in contents_of(adapter).modules.items():
+        for path, parts in modules.items():
             with prefixed(path):
                 binder.add(path, parts)
         fitted = binder.finish()
-    note_other_model(contents_of(adapter).config, model)
+    note_other_model(config, model)
     return fitted
 
 
@@ -69,13 +73,14 @@ class _Binder:
 
     def __init__(
         self,
-        adapter: Adapter,
+        config: LoraConfig,
+        written: dict[str, Parts],
         model: nn.Module,
         sites: Sequence[Site],
         dtype: torch.dtype,
         has_weights: bool,
     ) -> None:
-        self._config, self._written = contents_of(adapter)
+        self._config, self._written = config, written
         self._model, self._sites, self._dtype = model, sites, dtype
         self._has_weights = has_weights
         self._modules: dict[str, Any] = dict(model.named_modules())

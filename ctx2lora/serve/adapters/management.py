@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ctx2lora.adapters.adapter import Adapter, contents_of
+from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.directory import AdapterDirectory, Look
-from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork, adapter_with_notes
+from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.serve.api.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter
@@ -45,7 +45,7 @@ class Management:
         if (hyper := self._hyper) is None:
             raise _switched_off("--hypernetwork")
 
-        read = partial(adapter_with_notes, hyper, body.text)
+        read = partial(hyper.adapter_with_notes, body.text)
         is_kept = self._catalog.directory is not None
         with self._adding(body.name, body.load_inplace, "name"):
             if is_kept:
@@ -53,7 +53,7 @@ class Management:
             adapter, notes = await asyncio.wrap_future(self._service.engine.between_steps(read))
             store = self._catalog.keep if is_kept else self._hold
             await asyncio.wrap_future(self._loader.submit(store, adapter, body.name))
-        rank = contents_of(adapter).config.fields["r"]
+        rank = adapter.config.fields["r"]
         return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
 
     def _load(self, look: Look, body: LoadAdapter) -> None:
