@@ -14,6 +14,7 @@ from torch import nn
 
 from ctx2lora.checkpoints.checkpoint import HOLDS_AN_ADAPTER, Stored
 from ctx2lora.checkpoints.destinations import Places
+from ctx2lora.checkpoints.modules import KV_MODULES
 from ctx2lora.errors import Ctx2LoraError
 
 # These round the activations or the KV cache. We leave both unrounded, which is the more exact.
@@ -140,7 +141,7 @@ def _lies_beside(model: Any, modules: list[nn.Module], rest: list[str]) -> bool:
     if holder is model:
         return True
     if getattr(holder, "is_kv_shared_layer", False):  # it takes another layer's keys and values
-        return rest[0] in ("k_proj", "v_proj", "k_norm", "v_norm")
+        return rest[0] in KV_MODULES
     if any(isinstance(each, nn.ModuleList) for each in modules) or not holder._modules:
         return False
     return model.base_model not in modules or bool(_BRANCH.search(rest[0]))

@@ -8,7 +8,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from ctx2lora.model.sites import has_stacked_experts, token_tables
+from ctx2lora.checkpoints.modules import has_stacked_experts, token_tables
 
 # Small, and a rounding error in them changes which expert or label wins.
 _DECIDING = {"gate", "router", "shared_expert_gate", "score", "classifier"}

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ctx2lora.checkpoints.checkpoint import FLOATS, Stored
 from ctx2lora.checkpoints.destinations import Places
+from ctx2lora.checkpoints.modules import has_stacked_experts
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.sites import has_stacked_experts
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 _NUMBERED = re.compile(r"(?P<experts>.+\.experts)\.(?P<number>\d+)\.(?P<part>\w+\.(weight|bias))")

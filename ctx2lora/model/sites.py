@@ -1,9 +1,8 @@
 """A site is a weight of the model that adapters can change."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -50,11 +49,6 @@ def weight_shape(module: nn.Module) -> tuple[int, int] | None:
     return None
 
 
-def has_stacked_experts(module: nn.Module) -> bool:
-    """Whether it uses transformers' experts interface."""
-    return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
-
-
 def is_kernel_weight(weight: object) -> TypeGuard[Tensor]:
     """Another subclass of Parameter or Tensor is quantised or sharded, and has its own product."""
     return type(weight) in (nn.Parameter, PackedTensor)
@@ -63,21 +57,6 @@ def is_kernel_weight(weight: object) -> TypeGuard[Tensor]:
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     tensors = module._parameters | module._buffers
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
-
-
-def token_tables(model: Any) -> dict[str, Any]:
-    """The embedding, the head, and what is tied to them, by path. Empty if there are no tokens."""
-    ends = []
-    with suppress(AttributeError, NotImplementedError):
-        ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    if not ends or not isinstance(ends[0], nn.Embedding):
-        return {}
-    return {
-        path: module
-        for path, module in model.named_modules()
-        if isinstance(module, nn.Embedding | nn.Linear)
-        and (module in ends or getattr(module, "weight", None) is ends[0].weight)
-    }
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:

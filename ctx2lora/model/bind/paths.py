@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from ctx2lora.checkpoints.modules import KV_MODULES
 from ctx2lora.model.bind.expert_factors import PER_EXPERT_PATH
 
 # What training code calls the model that it wraps. Any other name may be another network, such as
@@ -22,7 +23,6 @@ _WRAPPER_NAMES = {
 _TEXT_MODEL = re.compile(r"(^|\.)(language_model|text_model)\.")
 _TOWER = re.compile(r"(^|[._])(vision|visual|image|video|audio|projector|connector)([._]|$)")
 _HEAD_ALIAS = re.compile(r"(model\.)?unembed_tokens")  # Tinker's name
-_SHARED_KV = ("k_proj", "v_proj", "k_norm", "v_norm")
 
 
 class Paths:
@@ -76,7 +76,7 @@ class Paths:
         """Such a layer takes an earlier one's keys and values, whether or not it has these."""
         attention, _, name = path.rpartition(".")
         is_sharing = getattr(self._modules.get(attention), "is_kv_shared_layer", False)
-        return name in _SHARED_KV and bool(is_sharing)
+        return name in KV_MODULES and bool(is_sharing)
 
     def _exists(self, path: str) -> bool:
         match = None if path in self._modules else PER_EXPERT_PATH.fullmatch(path)

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ctx2lora.adapters.keys import EMBEDDING_A, B, Parts
+from ctx2lora.checkpoints.modules import token_tables
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_tensors import is_plain, is_same
 from ctx2lora.model.patch.extras import NEW_ROWS, SIZE, TOKEN_IDS, is_lookup
-from ctx2lora.model.sites import own_tensors, token_tables
+from ctx2lora.model.sites import own_tensors
 
 # What tells added tokens from another model's vocabulary. Fine-tuning leaves a table's rows close
 # to what they were. Factors alone give no such evidence, so they may lack only a few tokens.

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 from transformers.integrations import moe
 
+from ctx2lora.checkpoints.modules import has_stacked_experts
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import kernels_can_replace
-from ctx2lora.model.sites import Site, has_stacked_experts, is_kernel_weight
+from ctx2lora.model.sites import Site, is_kernel_weight
 from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.moe.expert_mlp import Activation, ExpertWeights, run_experts

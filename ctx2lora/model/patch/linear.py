@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ctx2lora.checkpoints.formats.bitsandbytes import PackedCopy
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
+from ctx2lora.model.patch.packed_copy import PackedCopy
 from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
 from ctx2lora.model.sites import Site, is_kernel_weight
 from ctx2lora_kernels.core.backends import choose_backend

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ctx2lora.checkpoints.modules import token_tables
 from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
 from ctx2lora.model.layout import RowsLost
 from ctx2lora.model.patch.watch import OwnHook
-from ctx2lora.model.sites import Site, token_tables
+from ctx2lora.model.sites import Site
 
 _PLACEHOLDERS = [f"{k}_token_{end}" for k in ("image", "video", "audio") for end in ("id", "index")]
 Arguments = dict[int | str, Any]  # of the text model, by position or keyword

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ctx2lora.checkpoints.modules import token_tables
 from ctx2lora.model.patch.towers import placeholder_ids
 from ctx2lora.model.patch.whisper import drops_rows, one_window
-from ctx2lora.model.sites import token_tables
 
 ROWS, ODD_ROW = 4, 1
 _TEXT_LENGTH = 7  # a prime, so that chunks of the flattened tokens do not end where the rows do

@@ -1,0 +1,29 @@
+"""Recognising the parts of a transformers model, which both loading and patching need."""
+
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+# A layer that shares an earlier layer's keys and values never runs these modules.
+KV_MODULES = ("k_proj", "v_proj", "k_norm", "v_norm")
+
+
+def has_stacked_experts(module: nn.Module) -> bool:
+    """Whether it uses transformers' experts interface."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
+
+
+def token_tables(model: Any) -> dict[str, Any]:
+    """The embedding, the head, and what is tied to them, by path. Empty if there are no tokens."""
+    ends = []
+    with suppress(AttributeError, NotImplementedError):
+        ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if not ends or not isinstance(ends[0], nn.Embedding):
+        return {}
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.Linear)
+        and (module in ends or getattr(module, "weight", None) is ends[0].weight)
+    }
