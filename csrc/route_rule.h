@@ -1,4 +1,4 @@
-// How a router chooses. `routing.py` defines the meaning of each field.
+// How a router chooses its experts. `route` in `moe/routing.py` documents each field.
 #pragma once
 
 #include <cstdint>

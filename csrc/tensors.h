@@ -1,4 +1,4 @@
-// Checks of tensors that the CPU's and the GPU's bindings both make.
+// The checks of tensors that the CPU and CUDA bindings share.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -37,6 +37,7 @@ inline Tensor with_contiguous_rows(const Tensor& tensor) {
   return usable ? tensor : torch::stable::contiguous(tensor);
 }
 
+// A row of the batch has one adapter and stands for this many consecutive tokens.
 inline int64_t tokens_per_row(int64_t tokens, int64_t rows) {
   STD_TORCH_CHECK(rows > 0 ? tokens % rows == 0 : tokens == 0, "a row table for ", rows,
                   " rows cannot apply to ", tokens, " tokens");

@@ -1,4 +1,5 @@
-// What the kernels need from CUDA. The tests supply the same names on a CPU.
+// What the CUDA kernels share: the launch, warp reductions and vectorised loads. The tests emulate
+// CUDA's names on a CPU, so the kernels also compile without nvcc.
 #pragma once
 
 #include <cmath>
@@ -48,7 +49,7 @@ __device__ inline float warp_max(float value) {
   return value;
 }
 
-// Adjacent elements that move in one instruction.
+// kCount adjacent elements that one instruction loads or stores.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Packet {
   T values[kCount];

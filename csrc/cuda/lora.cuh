@@ -1,4 +1,13 @@
-// Decode LoRA. The grid is (token, part of the work, projection), and depends on shapes alone.
+// LoRA for decode, where each token may have another adapter. It updates finished base products in
+// place, for up to kMaxProjections projections that share x:
+//
+//   out[token] = gain * (out[token] + scale * B A x[token]) + bias
+//
+// x is [tokens, inputs] and out is [tokens, width]. A [rank, inputs], B (stored as [rank, width]),
+// the scale, the gain and the bias come from the token's slot in the pool.
+//
+// Low ranks take one launch, `lora_fused`. Higher ones take `lora_shrink` and then `lora_expand`.
+// Grids depend on shapes alone, so a captured graph replays with other adapters.
 #pragma once
 
 #include <algorithm>
@@ -13,18 +22,19 @@ constexpr int kMaxSplits = 8;
 constexpr int kLoraWarps = 8;
 constexpr int kRanksPerWarp = 2;  // they share each load of x
 constexpr int kRankBlock = kLoraWarps * kRanksPerWarp;
-// Loads go out in batches before their first use. Past the end a batch reads its first place again,
-// since a branch between the loads would make each wait for the one before.
+// Loads are issued in batches before their first use. Past the end, a batch loads its first element
+// again, since a branch between the loads would make each wait for the one before.
 constexpr int kShrinkBatch = 4, kExpandBatch = 8;
 constexpr int64_t kTargetBlocks = 256;  // about two for each multiprocessor of a large GPU
-// Without this bound ptxas aims at more, and saves registers by breaking up the batches.
+// Without this bound, ptxas aims at more resident blocks, and saves registers by breaking up the
+// batches.
 constexpr int kResidentBlocks = 2;
 
 // x, the outputs and the pool have one dtype.
 struct LoraParams {
   const void* x;
   int64_t x_stride, inputs, tokens, length;
-  const int32_t* ids;  // a slot for each `length` tokens
+  const int32_t* ids;  // [tokens / length]: a slot for each `length` consecutive tokens
   const void* factors;
   int64_t pool_size;
   const LoraEntry* entries;  // slot 0's entry for the first projection
@@ -36,7 +46,8 @@ struct LoraParams {
   int splits;
 };
 
-// What one block works on. kCount elements move at a time: 16 bytes if all is aligned, else one.
+// One block's token (blockIdx.x) and projection (blockIdx.z). A load moves kCount elements: 16
+// bytes if everything is aligned, and otherwise one element.
 template <class T, int kCount>
 class LoraBlock {
  public:
@@ -57,7 +68,8 @@ class LoraBlock {
     if (found.fits(p.pool_size, p.inputs, width)) entry = found;
   }
 
-  // Writes this warp's ranks of A x, from `first_rank` on, over every `splits`-th tile of inputs.
+  // Writes this warp's share of the kRankBlock ranks of A x from `first_rank` on. The sums cover
+  // the tiles of inputs numbered split, split + splits, and so on.
   __device__ void shrink(int first_rank, int split, int splits, float* to) const {
     const int rank = first_rank + threadIdx.x / kWarp * kRanksPerWarp, lane = threadIdx.x % kWarp;
     if (rank >= entry.rank) return;
@@ -93,7 +105,7 @@ class LoraBlock {
     }
   }
 
-  // Adds every `step`-th rank's share of B times `shrunk`, for the columns from `column` on.
+  // delta += shrunk[r] * B[r, column : column + kCount], for r = first, first + step, and so on.
   __device__ void expand(const float* shrunk, int first, int step, int64_t column,
                          float (&delta)[kCount]) const {
     for (; first < entry.rank; first += kExpandBatch * step) {
@@ -138,7 +150,10 @@ class LoraBlock {
   const T* factors_;
 };
 
-// Each block repeats the shrink, and then each of its warps takes tiles of columns.
+// out = gain * (out + scale * B A x) + bias, with x [tokens, inputs] and out [tokens, width].
+//
+// Grid: (tokens, parts of the columns, projections). Each block computes all of A x in shared
+// memory, and then each of its warps takes tiles of columns.
 template <class T, int kCount>
 __global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
     lora_fused(const __grid_constant__ LoraParams p) {
@@ -157,6 +172,11 @@ __global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
   }
 }
 
+// partial[token, projection, split] = A x[token], over that split's share of the inputs. x is
+// [tokens, inputs], and partial is [tokens, projections, kMaxSplits, kMaxRank] in fp32.
+//
+// Grid: (tokens, blocks of ranks * splits, projections). If a rank is higher than the hint that
+// sized the grid, blocks loop over the rest.
 template <class T, int kCount>
 __global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
     lora_shrink(const __grid_constant__ LoraParams p) {
@@ -167,7 +187,11 @@ __global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
   }
 }
 
-// A block takes one tile of columns, and its warps share the ranks. All sums have a fixed order.
+// out = gain * (out + scale * B shrunk) + bias, where shrunk [rank] is the sum of the splits in
+// `partial`, and out is [tokens, width].
+//
+// Grid: (tokens, tiles of columns, projections). A block's warps share the ranks, and all sums have
+// a fixed order.
 template <class T, int kCount>
 __global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
     lora_expand(const __grid_constant__ LoraParams p) {
@@ -198,7 +222,7 @@ template <class T, int kCount>
 void launch_lora_as(LoraParams p, int64_t rank_hint, cudaStream_t stream) {
   constexpr int kThreads = kLoraWarps * kWarp, kTile = kWarp * kCount;
   const int64_t tiles = ceil_div(*std::max_element(p.widths, p.widths + p.projections), kTile);
-  // With few rows, each is cut into many parts, so that the GPU is full.
+  // With few tokens, each is cut into many parts, so that there are enough blocks to fill the GPU.
   const int64_t parts = std::max<int64_t>(1, kTargetBlocks / (p.tokens * p.projections));
   const auto grid = [&](int64_t y) { return dim3(p.tokens, y, p.projections); };
   if (p.partial == nullptr) {

@@ -1,4 +1,4 @@
-// From PyTorch's tensors, device and stream to the kernels' parameters.
+// Registers the CUDA ops, and converts PyTorch's tensors, device and stream into their parameters.
 #include <torch/csrc/stable/accelerator.h>
 
 #include <limits>
@@ -121,7 +121,7 @@ std::tuple<Tensor, Tensor, Tensor> sort_by_expert(Tensor ids, int64_t experts) {
   return {order, counts, offsets};
 }
 
-// Why the kernels cannot run on the current device, or "".
+// Returns why the kernels cannot run on the current device, or "" if they can.
 std::string problem() {
   cudaFuncAttributes attributes;
   const cudaError_t error = cudaFuncGetAttributes(&attributes, sort_kernel);

@@ -1,4 +1,5 @@
-// Routing. A block is one warp, and serves one token.
+// MoE routing for small batches. `moe/routing.py` has the reference. Experts are ranked by "keys":
+// their scores plus the bias, or their logits where those rank alike.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -15,10 +16,11 @@ struct RouteParams {
   RouteRule rule;
 };
 
-// Keys are never NaN to begin with, so NaN can mark those that are out of the running.
+// A NaN key becomes -inf, which frees NaN to mark the keys that are chosen already or excluded.
 __device__ inline float lowest_if_nan(float key) { return key == key ? key : -INFINITY; }
 
-// The lowest index with the highest key, which it takes out. A lane touches its own keys only.
+// Returns the lowest index that has the highest key, and marks that key as chosen. Each lane
+// touches only the keys at its index modulo kWarp, so no barrier is needed.
 __device__ inline int take_best(float* keys, int count) {
   float best = -INFINITY;
   int index = kMaxExperts;
@@ -34,7 +36,8 @@ __device__ inline int take_best(float* keys, int count) {
   return index;
 }
 
-__device__ inline void close_losing_groups(const RouteRule& rule, float* keys) {
+// Excludes the experts that are not in one of the `top_groups` best groups.
+__device__ inline void mask_other_groups(const RouteRule& rule, float* keys) {
   __shared__ float group_keys[kMaxExperts];
   const int size = rule.experts / rule.groups;
   for (int group = threadIdx.x; group < rule.groups; group += kWarp) {
@@ -45,7 +48,7 @@ __device__ inline void close_losing_groups(const RouteRule& rule, float* keys) {
     }
     group_keys[group] = rule.group_by_top2 ? lowest_if_nan(best + second) : best;
   }
-  for (int turn = 0; turn < rule.top_groups; ++turn) take_best(group_keys, rule.groups);
+  for (int choice = 0; choice < rule.top_groups; ++choice) take_best(group_keys, rule.groups);
   __syncwarp();
   for (int e = threadIdx.x; e < rule.experts; e += kWarp) {
     const bool group_was_taken = group_keys[e / size] != group_keys[e / size];
@@ -53,6 +56,10 @@ __device__ inline void close_losing_groups(const RouteRule& rule, float* keys) {
   }
 }
 
+// ids = top_k(scores + bias) and weights = scale * scores[ids], where the scores are the softmax or
+// the sigmoid of the logits. logits is [tokens, experts], and ids and weights are [tokens, k].
+//
+// Grid: (tokens). A block is one warp.
 template <class T>
 __global__ void __launch_bounds__(kWarp) route_kernel(const __grid_constant__ RouteParams p) {
   __shared__ float scores[kMaxExperts], keys[kMaxExperts];
@@ -80,13 +87,13 @@ __global__ void __launch_bounds__(kWarp) route_kernel(const __grid_constant__ Ro
                                                  : keys[e]);
   }
   __syncwarp();
-  if (rule.groups > 1) close_losing_groups(rule, keys);
+  if (rule.groups > 1) mask_other_groups(rule, keys);
 
   // Lane i keeps the i-th choice.
   int id = 0;
-  for (int turn = 0; turn < rule.k; ++turn) {
+  for (int choice = 0; choice < rule.k; ++choice) {
     const int best = take_best(keys, rule.experts);
-    if (turn == lane) id = best;
+    if (choice == lane) id = best;
   }
   const bool is_chosen = lane < rule.k;
   float weight = is_chosen ? scores[id] : 0;

@@ -1,4 +1,5 @@
-// A stable counting sort by expert, in one block. Each warp owns a stretch of the pairs.
+// A stable counting sort of (token, choice) pairs by expert. Ids that are no expert's go into one
+// more bucket, at the end.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -6,7 +7,7 @@
 
 namespace ctx2lora::cuda {
 
-constexpr int kSortWarps = 8;  // their counters fill 32 KB of the 48 that a block gets unasked
+constexpr int kSortWarps = 8;  // their counters fill 32 KB of a block's default 48 KB
 
 struct SortParams {
   const int64_t* ids;
@@ -14,27 +15,32 @@ struct SortParams {
   int32_t pairs, experts;
 };
 
-// Walks this warp's pairs in order and counts each into `next`. With kPlace, `next` held the
-// positions of the warp's first pairs, and the pairs are written there.
-template <bool kPlace>
+// Walks this warp's pairs in order, and increments next[bucket] for each. With kScatter, `next`
+// starts as the warp's first position in each bucket, and the pairs are written to `order`.
+template <bool kScatter>
 __device__ void walk_pairs(const SortParams& p, int32_t* next) {
   const int lane = threadIdx.x % kWarp;
-  const int64_t stretch = ceil_div(p.pairs, kSortWarps * kWarp) * kWarp,
-                first = threadIdx.x / kWarp * stretch;
-  for (int64_t start = first; start < first + stretch && start < p.pairs; start += kWarp) {
+  const int64_t per_warp = ceil_div(p.pairs, kSortWarps * kWarp) * kWarp,
+                first = threadIdx.x / kWarp * per_warp;
+  for (int64_t start = first; start < first + per_warp && start < p.pairs; start += kWarp) {
     const int64_t pair = start + lane;
     int bucket = -1;
     if (pair < p.pairs)
       bucket = p.ids[pair] >= 0 && p.ids[pair] < p.experts ? p.ids[pair] : p.experts;
     const unsigned peers = __match_any_sync(kAllLanes, bucket);
-    const int earlier = __popc(peers & ((1u << lane) - 1));
-    if (kPlace && bucket >= 0) p.order[next[bucket] + earlier] = pair;
+    const int peers_before = __popc(peers & ((1u << lane) - 1));
+    if (kScatter && bucket >= 0) p.order[next[bucket] + peers_before] = pair;
     __syncwarp();
-    if (bucket >= 0 && earlier == 0) next[bucket] += __popc(peers);
+    if (bucket >= 0 && peers_before == 0) next[bucket] += __popc(peers);
     __syncwarp();
   }
 }
 
+// order = stable_argsort(ids), counts = bincount(ids), and offsets is the exclusive cumulative sum
+// of counts. ids and order are [pairs], counts is [experts], and offsets is [experts + 1].
+//
+// Grid: one block. Each warp takes a contiguous range of the pairs, and walks it twice: to count,
+// and to scatter.
 static __global__ void __launch_bounds__(kSortWarps* kWarp)
     sort_kernel(const __grid_constant__ SortParams p) {
   __shared__ int32_t next[kSortWarps][kMaxExperts + 1];
@@ -46,15 +52,15 @@ static __global__ void __launch_bounds__(kSortWarps* kWarp)
   __syncthreads();
 
   // Each thread turns the counts of a few adjacent buckets into positions.
-  const int share = ceil_div(buckets, kSortWarps * kWarp), first = thread * share;
-  const int end = first + share < buckets ? first + share : buckets;
+  const int per_thread = ceil_div(buckets, kSortWarps * kWarp), first = thread * per_thread;
+  const int end = first + per_thread < buckets ? first + per_thread : buckets;
   int32_t total = 0, position = 0;
   for (int bucket = first; bucket < end; ++bucket) {
     for (int w = 0; w < kSortWarps; ++w) total += next[w][bucket];
   }
   totals[thread] = total;
   __syncthreads();
-  for (int earlier = 0; earlier < thread && first < end; ++earlier) position += totals[earlier];
+  for (int other = 0; other < thread && first < end; ++other) position += totals[other];
   for (int bucket = first; bucket < end; ++bucket) {
     const int32_t offset = p.offsets[bucket] = position;
     for (int w = 0; w < kSortWarps; ++w) {

@@ -1,4 +1,5 @@
-// From PyTorch's tensors and threads to the kernels' own types, with the checks that takes.
+// Converts PyTorch's tensors and threads into the kernels' own types. The kernels trust their
+// arguments, so the checks that keep memory safe are made here.
 #pragma once
 
 #include <algorithm>
@@ -58,7 +59,7 @@ inline Tensor empty(const std::vector<int64_t>& sizes, ScalarType type) {
 
 inline Tensor shaped_like(const Tensor& x) { return empty(x.sizes().vec(), x.scalar_type()); }
 
-// The record of `weight.py`: [out, in], or a stack of those.
+// The record `Weight` of `quant/weight.py`: [out, in], or [experts, out, in].
 struct Weight {
   Tensor values;
   OptionalTensor scales = {}, offsets = {}, units = {}, table = {}, order = {};
@@ -71,7 +72,7 @@ struct Weight {
   int64_t experts() const { return dim() == 3 ? values.size(0) : 1; }
 };
 
-// A schema knows no records.
+// An op's schema cannot hold a record, so a `Weight` arrives as one parameter for each field.
 #define CTX2LORA_WEIGHT_PARAMETERS                                                               \
   Tensor values, OptionalTensor scales, OptionalTensor weight_offsets, OptionalTensor units,     \
       OptionalTensor code_table, OptionalTensor column_order, int64_t form, int64_t weight_rows, \
@@ -119,8 +120,8 @@ inline QuantWeight as_quant_weight(const Weight& w) {
     quant.scales = float_data(scales, "the scales");
     if (w.offsets) quant.offsets = float_data(*w.offsets, "the offsets");
   }
-  const bool is_halved = quant.form == Form::kInt8 && 2 * w.group == kBlockColumns && !w.offsets;
-  STD_TORCH_CHECK(!w.int8_activations || is_halved ||
+  const bool is_q6_k = quant.form == Form::kInt8 && 2 * w.group == kBlockColumns && !w.offsets;
+  STD_TORCH_CHECK(!w.int8_activations || is_q6_k ||
                       (w.group % kBlockColumns == 0 &&
                        (quant.form == Form::kInt4 || quant.form == Form::kInt8)),
                   "this packed weight has no product with a rounded input");
@@ -136,7 +137,7 @@ inline QuantWeight as_quant_weight(const Weight& w) {
   return quant;
 }
 
-// Either axis may be the contiguous one.
+// Either of the weight's last two axes may be the contiguous one.
 inline Projection float_projection(const Tensor& weight) {
   const int64_t width = weight.size(-2), in = weight.size(-1);
   const bool transposed = weight.stride(-1) != 1 && in != 1;
@@ -146,7 +147,7 @@ inline Projection float_projection(const Tensor& weight) {
   return {{}, width, matrix, transposed, weight.dim() == 3 ? weight.stride(0) : 0, {}};
 }
 
-// A stack has a bias for each of its weights.
+// The bias is [out], or [experts, out] for a stack of experts.
 inline Projection as_projection(const Weight& weight, const OptionalTensor& bias, int64_t in) {
   STD_TORCH_CHECK(weight.in() == in, "a weight takes ", weight.in(),
                   " features, but the input has ", in);
@@ -162,7 +163,8 @@ inline Projection as_projection(const Weight& weight, const OptionalTensor& bias
   return projection;
 }
 
-// It may replace the tensors with copies, which have to outlive the result. So may the next one.
+// This function and the next may replace their tensors with contiguous copies, which the caller
+// must keep alive for as long as it uses the result.
 inline Projection as_dense_projection(Tensor& weight, std::optional<Tensor>& bias, int64_t in) {
   STD_TORCH_CHECK(weight.dim() == 2, "a weight must be a matrix");
   weight = with_a_contiguous_axis(weight);
@@ -183,7 +185,8 @@ inline std::vector<Row> rows_without_adapters(int64_t tokens) {
   return rows;
 }
 
-// Tokens grouped by slot, and then, if wanted, those with no adapter.
+// The tokens grouped by slot, as a row table has sorted them. Those without an adapter come last,
+// or are left out.
 inline std::vector<Row> rows_by_slot(int64_t tokens, int64_t slots, const Tensor& order,
                                      const Tensor& starts, bool keep_without_adapter) {
   const int32_t* sorted = int32_data(order, "the row order");

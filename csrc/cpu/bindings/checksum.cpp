@@ -1,4 +1,7 @@
-// Checksums of samples of tensors. `checksum.py` defines them.
+// Checksums of samples of tensors. `core/checksum.py` has the reference. Window w is the 64 bytes
+// from w * step on, and the sum wraps around in 64 bits:
+//
+//   checksum = sum over w of (w + 1) * dot(window[w], kMultipliers)
 #include <array>
 #include <cstring>
 

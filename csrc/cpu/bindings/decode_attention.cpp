@@ -1,3 +1,4 @@
+// Registers `decode_attention`. See ops/decode_attention.h for what it computes.
 #include "cpu/ops/decode_attention.h"
 #include "cpu/bindings/heads.h"
 

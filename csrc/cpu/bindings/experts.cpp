@@ -1,10 +1,23 @@
-// The experts' two projections. A pair is one of a token's k choices: pair = token * k + choice.
+// Registers the ops of an MoE layer, which run on the linear op of ops/linear.h. A pair is one of a
+// token's k choices of expert: pair = token * k + choice.
+//
+//   experts_up:     hidden[pair] = W[expert] x[token], with SwiGLU if it is gated
+//   sum_choices:    out[token] = sum over its pairs of topk_weights[pair] * projected[pair]
+//   experts_down:   sum_choices of W[expert] hidden[pair]
+//
+// A pair whose id is no expert's is a placeholder, and adds nothing.
 #include "cpu/bindings/arguments.h"
 #include "cpu/ops/norm_rope.h"
 #include "cpu/runtime/scratch.h"
 
 namespace ctx2lora::cpu {
 namespace {
+
+// The fields of `LoraArgs` in row_table.py. The pairs have an order of their own, by expert.
+#define CTX2LORA_LORA_PARAMETERS                                                                   \
+  OptionalTensor factors, OptionalTensor table, std::optional<int64_t> site, OptionalTensor slots, \
+      OptionalTensor /*row_order*/, OptionalTensor /*row_starts*/,                                 \
+      std::optional<int64_t> /*rank_hint*/
 
 struct Adapters {
   const OptionalTensor &factors, &table;
@@ -37,7 +50,7 @@ std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t 
   return rows;
 }
 
-// [pairs, out]. The rows of placeholders are not written.
+// Returns [pairs, out]. The rows of placeholders are left unwritten.
 Tensor project_pairs(Tensor x, Weight weight, OptionalTensor bias, const Tensor& ids,
                      const Tensor& order, int64_t pairs_per_input, const Adapters& adapters) {
   STD_TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 && x.size(0) * pairs_per_input == ids.numel(),
@@ -64,8 +77,7 @@ Tensor project_pairs(Tensor x, Weight weight, OptionalTensor bias, const Tensor&
 }
 
 Tensor experts_up(Tensor x, CTX2LORA_WEIGHT_PARAMETERS, OptionalTensor bias, Tensor ids,
-                  Tensor order, Tensor /*offsets*/, bool is_gated, OptionalTensor factors,
-                  OptionalTensor table, std::optional<int64_t> site, OptionalTensor slots) {
+                  Tensor order, Tensor /*offsets*/, bool is_gated, CTX2LORA_LORA_PARAMETERS) {
   STD_TORCH_CHECK(ids.dim() == 2, "the ids must be [tokens, k]");
   const Tensor projected = project_pairs(x, CTX2LORA_WEIGHT, bias, ids, order, ids.size(1),
                                          {factors, table, site, slots});
@@ -97,13 +109,13 @@ Tensor sum_pairs(Tensor projected, Tensor ids, Tensor topk_weights, int64_t expe
   const Tensor out = empty({ids.size(0), width}, projected.scalar_type());
   topk_weights = with_contiguous_rows(topk_weights);
   const Matrix from = as_matrix(projected, "out"), to = as_matrix(out, "out"),
-               shares = as_matrix(topk_weights, "the weights");
+               weights = as_matrix(topk_weights, "the weights");
   const int64_t* expert_ids = int64_data(ids, "expert ids");
   const Isa& isa = active_isa();
   torch_threads().for_each(ids.size(0), k * width / 4, [&](int64_t token) {
     thread_local Scratch scratch;
     float* wide_weights = scratch.reserve(padded(k));
-    isa.widen(shares.row(token), wide_weights, k);
+    isa.widen(weights.row(token), wide_weights, k);
     sum_choices(from.from(token * k, 0), expert_ids + token * k, wide_weights, k, experts, {},
                 to.row(token), width);
   });
@@ -111,8 +123,8 @@ Tensor sum_pairs(Tensor projected, Tensor ids, Tensor topk_weights, int64_t expe
 }
 
 Tensor experts_down(Tensor hidden, CTX2LORA_WEIGHT_PARAMETERS, OptionalTensor bias, Tensor ids,
-                    Tensor order, Tensor /*offsets*/, Tensor topk_weights, OptionalTensor factors,
-                    OptionalTensor table, std::optional<int64_t> site, OptionalTensor slots) {
+                    Tensor order, Tensor /*offsets*/, Tensor topk_weights,
+                    CTX2LORA_LORA_PARAMETERS) {
   const Tensor projected =
       project_pairs(hidden, CTX2LORA_WEIGHT, bias, ids, order, 1, {factors, table, site, slots});
   return sum_pairs(projected, ids, topk_weights, values.size(0));

@@ -1,4 +1,4 @@
-// From PyTorch's tensors to heads and their cosines and sines, with the checks that takes.
+// Converts PyTorch's tensors into attention heads and rotary tables, and checks their shapes.
 #pragma once
 
 #include "cpu/bindings/arguments.h"
@@ -6,7 +6,8 @@
 
 namespace ctx2lora::cpu {
 
-// Like the functions below, it may replace the tensor with a copy, which has to outlive the result.
+// Both functions may replace their tensors with contiguous copies, which the caller must keep alive
+// for as long as it uses the result.
 inline Heads as_heads(Tensor& tensor, const char* name) {
   STD_TORCH_CHECK(tensor.dim() == 4, name, " must be [rows, heads, tokens, features]");
   if (tensor.stride(3) != 1) tensor = torch::stable::contiguous(tensor);

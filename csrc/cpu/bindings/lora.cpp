@@ -1,3 +1,5 @@
+// Registers the dense ops that run on ops/linear.h: `linear` (no adapters), `lora_linear` (the base
+// product and the adapters), and `lora_add_` (the adapters, onto a finished base product).
 #include <string>
 
 #include "cpu/bindings/arguments.h"

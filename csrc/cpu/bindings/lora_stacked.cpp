@@ -1,4 +1,5 @@
-// `stacked.py` has checked the arguments, with better messages. These checks keep memory safe.
+// Registers the ops of ops/lora_stacked.h. `lora/stacked.py` has already checked the arguments,
+// with better messages. The checks here keep memory safe.
 #include <cstring>
 #include <memory>
 
@@ -8,7 +9,8 @@
 namespace ctx2lora::cpu {
 namespace {
 
-// The record of `slots.py`. Sorting a CPU's batch again costs less than checking its order.
+// The fields of Python's slot table. `groups` holds slot * experts + expert for each row. The
+// table's sorted order is not used: on a CPU, sorting again costs less than checking it.
 #define CTX2LORA_SLOT_PARAMETERS                                                            \
   Tensor groups, OptionalTensor /*order*/, OptionalTensor /*starts*/, OptionalTensor ranks, \
       OptionalTensor scales, int64_t num_slots, int64_t experts
@@ -21,6 +23,7 @@ struct Slots {
   int64_t count, experts;
 };
 
+// Sorts the rows by slot and expert, and cuts them into runs of at most kMaxBlockRows.
 class Runs {
  public:
   Runs(const Slots& slots, int64_t rows, int64_t max_rank) {

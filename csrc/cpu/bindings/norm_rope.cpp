@@ -1,3 +1,4 @@
+// Registers `rms_norm`, `rotary` and `swiglu`, which the patched layers use. See ops/norm_rope.h.
 #include "cpu/bindings/heads.h"
 
 namespace ctx2lora::cpu {

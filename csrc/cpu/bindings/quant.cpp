@@ -1,3 +1,7 @@
+// Registers the ops on a quantised weight W [out, in]:
+//
+//   packed_linear:   out = x dequantize(W)^T + bias
+//   packed_rows:     out = dequantize(W)[ids], which is an embedding
 #include "cpu/bindings/arguments.h"
 #include "cpu/ops/quant_linear.h"
 

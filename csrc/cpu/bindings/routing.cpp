@@ -1,3 +1,4 @@
+// Registers `route` and `sort_by_expert`. See ops/routing.h for what they compute.
 #include <limits>
 #include <tuple>
 

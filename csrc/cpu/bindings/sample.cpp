@@ -1,3 +1,4 @@
+// Registers `sample`, with a task for each row. See ops/sample.h for what it computes.
 #include "cpu/ops/sample.h"
 #include "cpu/bindings/arguments.h"
 

@@ -1,3 +1,5 @@
+// Computes the formula of decode_attention.h as two matrix products, with a task for each row and
+// KV head.
 #include "cpu/ops/decode_attention.h"
 
 #include <cmath>
@@ -22,14 +24,15 @@ void attend(const Heads& queries, const Heads& keys, const Heads& values, float 
     const int64_t s_stride = padded(length);
     thread_local Scratch scratch;
     float* q = scratch.reserve(group * (q_stride + s_stride + o_stride));
-    thread_local Scratch gemm_room;
-    float* room = gemm_room.reserve(gemm_scratch(group, depth));
+    thread_local Scratch gemm_buffer;
+    float* gemm_work = gemm_buffer.reserve(gemm_scratch(group, depth));
     float* scores = q + group * q_stride;
     float* sums = scores + group * s_stride;
     std::fill_n(scores, group * (s_stride + o_stride), 0.0f);
     for (int64_t i = 0; i < group; ++i)
       isa.widen(queries.at(row, head * group + i, 0).data, q + i * q_stride, depth);
-    isa.gemm_nk({q, q_stride, keys.at(row, head, 0), scores, s_stride, group, length, depth, room});
+    isa.gemm_nk(
+        {q, q_stride, keys.at(row, head, 0), scores, s_stride, group, length, depth, gemm_work});
     for (float* score = scores; score < sums; score += s_stride) {
       for (int64_t t = 0; t < length; ++t)
         score[t] = visible && !visible[t] ? -INFINITY : score[t] * scale;

@@ -1,4 +1,9 @@
-// Attention for one query a row on transformers' own cache, as the patched path needs it.
+// Decode attention on transformers' own, contiguous KV cache, for the patched layers:
+//
+//   out[row, head] = softmax(scale * q[row, head] K^T where the mask is true) V
+//
+// The queries are [rows, heads, 1, head_dim], and the keys and values are [rows, kv_heads, tokens,
+// head_dim].
 #pragma once
 
 #include "cpu/runtime/matrix.h"
@@ -6,7 +11,7 @@
 
 namespace ctx2lora::cpu {
 
-// True where a key is visible. If null, all are.
+// [rows, tokens], true where a key is visible. If `data` is null, all keys are.
 struct Mask {
   const bool* data = nullptr;
   int64_t row_stride = 0;

@@ -1,3 +1,15 @@
+// Computes the formula of linear.h. A `Plan` cuts the call into tasks, and each thread runs a
+// `Worker`:
+//
+//                     q                 k        v         the columns of all projections
+//            +--------+--------+--------+--------+
+//   block 0  |  tile  |  tile  |  tile  |  tile  |         a block: rows with one expert
+//            +--------+--------+--------+--------+         a run: rows of a block with one adapter
+//   block 1  |       tile      |       tile      |
+//            +-----------------+-----------------+
+//
+// A tile's fp32 sums stay in the L2 cache through the base product, the LoRA expand (B) and the
+// final rounding. The LoRA shrinks (A x) are shared by all tiles, so they are tasks of their own.
 #include "cpu/ops/linear.h"
 
 #include <algorithm>
@@ -16,15 +28,15 @@ struct Span {
   int64_t first, count;
 };
 
-// Rows of one block with one adapter. Their shrunk values lie at `shrunk`, as
-// [projections, rows, rank_stride].
+// Rows of one block that have the same adapter. Their scale * A x is [projections, rows,
+// rank_stride], at offset `shrunk` of the call's buffer.
 struct Run {
   Span rows;
   const LoraEntry* entries;
   int64_t expert, shrunk, rank_stride;
 };
 
-// Rows with one expert.
+// Up to kMaxBlockRows rows that have the same expert.
 struct Block {
   Span rows, runs;
 };
@@ -34,19 +46,20 @@ struct ShrinkTask {
   Span ranks;
 };
 
-// The columns count through all projections, as if they were one wide layer. Each projection begins
-// at a multiple of kQuantTileRows, and so does every piece of it.
+// The columns are numbered through all projections, as if they were one wide layer. Each projection
+// begins at a multiple of kQuantTileRows, and so does every piece of it.
 struct TileTask {
   int64_t block;
   Span columns;
 };
 
-// Invariant blocks stay below the sizes from which another kernel takes over.
+// For batch invariance, blocks stay below the size at which another kernel would take over.
 int64_t max_block_rows(const LinearCall& call) {
   if (!call.is_invariant) return kMaxBlockRows;
-  const auto unpacks = [](const Projection& p) { return p.quant && !p.quant.int8_activations; };
-  const bool is_unpacked = std::any_of(call.projections.begin(), call.projections.end(), unpacks);
-  return ((is_unpacked ? kMinQuantPanelRows : kMinPanelRows) - 1) / 8 * 8;
+  const auto dequantizes = [](const Projection& p) { return p.quant && !p.quant.int8_activations; };
+  const bool is_dequantized =
+      std::any_of(call.projections.begin(), call.projections.end(), dequantizes);
+  return ((is_dequantized ? kMinQuantPanelRows : kMinPanelRows) - 1) / 8 * 8;
 }
 
 class Plan {
@@ -112,7 +125,7 @@ class Plan {
     int64_t total_cost = 0;
     for (const Block& block : blocks) total_cost += cost(block);
     // No task gets more than a quarter of a thread's share, however uneven the experts are. A
-    // single block is simply cut evenly, since wide strips stream best.
+    // single block is just split evenly among the threads, since wide tiles stream best.
     const int64_t tasks = threads * (block_count == 1 ? 1 : 4);
     for (int64_t block = 0; block < block_count; ++block) {
       int64_t pieces = std::max(ceil_div(width * blocks[block].rows.count, kMaxTileFloats),
@@ -131,15 +144,15 @@ class Plan {
   const std::vector<Row>& rows_;
 };
 
-// A tile's columns in one projection, and their sums.
+// The part of a tile that lies in one projection, and its fp32 sums.
 struct Piece {
   int64_t projection;
   Span columns;
   float* sums;
 };
 
-// One thread's share of the tiles. Its first base product comes before the shrinks, so that the
-// factors arrive from memory behind that arithmetic, and a thread that is ahead takes more of them.
+// Computes tiles on one thread. It runs its first base product before the shrinks, so that the
+// factors are prefetched behind that arithmetic, and a thread that is ahead takes more shrinks.
 class Worker {
  public:
   Worker(const LinearCall& call, const std::vector<Row>& rows, const Plan& plan, float* shrunk,
@@ -159,20 +172,20 @@ class Worker {
     const int64_t stride = padded(columns.count) + kMaxLanes * (call_.projections.size() - 1);
     thread_local Scratch scratch;
     float* sums = scratch.reserve((block.rows.count + 1) * stride);
-    cut(columns, sums);
+    cut_into_pieces(columns, sums);
 
     const int64_t total = plan_.shrinks.size(), share = std::min(tile, threads_);
     const int64_t first = total * share / threads_;
     list_factors(block, {first, std::min(total * (share + 1) / threads_, total) - first});
     Prefetcher factor_prefetcher(factors_.data(), factors_.size());
-    for (const Piece& piece : pieces_) start(block, piece, stride, factor_prefetcher);
+    for (const Piece& piece : pieces_) base_product(block, piece, stride, factor_prefetcher);
     shrinks_.finish(first, [&](int64_t task) { shrink(plan_.shrinks[task]); });
     for (const Piece& piece : pieces_)
-      finish(block, piece, stride, sums + block.rows.count * stride);
+      expand_and_store(block, piece, stride, sums + block.rows.count * stride);
   }
 
  private:
-  void cut(Span columns, float* sums) {
+  void cut_into_pieces(Span columns, float* sums) {
     pieces_.clear();
     int64_t first = columns.first, end = first + columns.count;
     for (size_t p = 0; p < call_.projections.size(); ++p) {
@@ -185,7 +198,7 @@ class Worker {
     }
   }
 
-  // Those that the tile reads after its base product.
+  // Lists the factors to prefetch: A for this tile's share of the shrinks, and B for its columns.
   void list_factors(const Block& block, Span shrinks) {
     factors_.clear();
     for (int64_t s = shrinks.first; s < shrinks.first + shrinks.count; ++s) {
@@ -203,8 +216,8 @@ class Worker {
     }
   }
 
-  void start(const Block& block, const Piece& piece, int64_t stride,
-             Prefetcher& factor_prefetcher) {
+  void base_product(const Block& block, const Piece& piece, int64_t stride,
+                    Prefetcher& factor_prefetcher) {
     const Projection& projection = call_.projections[piece.projection];
     const Span rows = block.rows, columns = piece.columns;
     const int64_t expert = rows_[rows.first].expert;
@@ -245,11 +258,12 @@ class Worker {
     }
   }
 
-  void finish(const Block& block, const Piece& piece, int64_t stride, float* spare_row) {
+  void expand_and_store(const Block& block, const Piece& piece, int64_t stride,
+                        float* scratch_row) {
     for (int64_t r = block.runs.first; r < block.runs.first + block.runs.count; ++r) {
       const Run& run = plan_.runs[r];
-      adapt(run, piece.projection, piece.columns,
-            piece.sums + (run.rows.first - block.rows.first) * stride, stride, spare_row);
+      apply_adapter(run, piece.projection, piece.columns,
+                    piece.sums + (run.rows.first - block.rows.first) * stride, stride, scratch_row);
     }
     for (int64_t i = 0; i < block.rows.count; ++i) {
       isa_.narrow(piece.sums + i * stride, output_row(piece, block.rows.first + i),
@@ -257,8 +271,8 @@ class Worker {
     }
   }
 
-  void adapt(const Run& run, int64_t p, Span columns, float* tile, int64_t stride,
-             float* spare_row) {
+  void apply_adapter(const Run& run, int64_t p, Span columns, float* tile, int64_t stride,
+                     float* scratch_row) {
     const LoraEntry& entry = run.entries[p];
     if (entry.rank > 0) {
       isa_.gemm_kn({shrunk_rows(run, p), run.rank_stride, factor_b(run, p, columns), tile, stride,
@@ -266,9 +280,9 @@ class Worker {
     }
     const auto combine = [&](int64_t offset, auto operation) {
       if (offset < 0) return;
-      isa_.widen(call_.pool.factors + (offset + columns.first), spare_row, columns.count);
+      isa_.widen(call_.pool.factors + (offset + columns.first), scratch_row, columns.count);
       for (float* row = tile; row < tile + run.rows.count * stride; row += stride) {
-        for (int64_t n = 0; n < columns.count; ++n) row[n] = operation(row[n], spare_row[n]);
+        for (int64_t n = 0; n < columns.count; ++n) row[n] = operation(row[n], scratch_row[n]);
       }
     };
     combine(entry.gain, [](float sum, float gain_less_one) { return sum * (1 + gain_less_one); });
@@ -295,8 +309,8 @@ class Worker {
     return shrunk_ + run.shrunk + p * run.rows.count * run.rank_stride;
   }
 
-  // How x is laid out for a product.
-  enum Input { kFloats, kBf16Pairs, kTiles };
+  // How a kernel wants x: as fp32 rows, as rows of bf16 pairs, or as transposed bf16 tiles.
+  enum Input { kFloats, kBf16Pairs, kBf16Tiles };
 
   Input choose_input(int64_t rows, Matrix weight, bool transposed) const {
     if (call_.x.data.dtype != Dtype::kBFloat16 || weight.data.dtype != Dtype::kBFloat16) {
@@ -304,11 +318,11 @@ class Worker {
     }
     const bool has_pairs = call_.in_features % 2 == 0;
     if (transposed) {
-      const bool pays =
+      const bool is_faster =
           isa_.amx_kn ? rows >= kMinAmxKnRows : isa_.bf16_dot_kn && rows >= kMinBf16DotKnRows;
-      return has_pairs && pays && !call_.is_invariant ? kBf16Pairs : kFloats;
+      return has_pairs && is_faster && !call_.is_invariant ? kBf16Pairs : kFloats;
     }
-    if (isa_.bf16_tiled_nk && (rows >= kMinBf16TiledRows || call_.is_invariant)) return kTiles;
+    if (isa_.bf16_tiled_nk && (rows >= kMinBf16TiledRows || call_.is_invariant)) return kBf16Tiles;
     return has_pairs && weight.stride % 2 == 0 && isa_.bf16_dot_nk ? kBf16Pairs : kFloats;
   }
 
@@ -320,7 +334,7 @@ class Worker {
     Gemm g{x,       x_stride_,        weight, sums, stride, rows.count, columns, call_.in_features,
            nullptr, factor_prefetcher};
     g.full_n = full_columns;
-    if (input == kTiles) return isa_.bf16_tiled_nk(g);
+    if (input == kBf16Tiles) return isa_.bf16_tiled_nk(g);
     if (transposed) {
       return (input == kFloats ? isa_.gemm_kn : isa_.amx_kn ? isa_.amx_kn : isa_.bf16_dot_kn)(g);
     }
@@ -329,24 +343,26 @@ class Worker {
     (input == kFloats ? isa_.gemm_nk : isa_.bf16_dot_nk)(g);
   }
 
-  // Consecutive tasks often want the same rows of x, or some of them.
+  // Copies these rows of x into scratch memory, in the kernel's layout. Consecutive tasks often
+  // want the same rows, or some of them, so the last copy is reused.
   const float* gather(Span rows, Input input) {
     const int64_t skipped = rows.first - gathered_.first;
     if (input == input_ && skipped >= 0 && skipped + rows.count <= gathered_.count &&
-        (input != kTiles || skipped % kBf16TileRows == 0)) {
+        (input != kBf16Tiles || skipped % kBf16TileRows == 0)) {
       return x_ + skipped * x_stride_;
     }
     thread_local Scratch scratch;
     const int64_t words = input == kFloats ? call_.in_features : ceil_div(call_.in_features, 2);
-    x_stride_ = input == kTiles ? round_up(words, kMaxLanes) : padded(words);
+    x_stride_ = input == kBf16Tiles ? round_up(words, kMaxLanes) : padded(words);
     x_ = scratch.reserve((rows.count + (input == kFloats ? 0 : kBf16TileRows)) * x_stride_);
     Pointer from[kMaxBlockRows];
     for (int64_t i = 0; i < rows.count; ++i) {
       from[i] = call_.x.row(rows_[rows.first + i].input);
-      if (input == kBf16Pairs) from[i].dtype = Dtype::kFloat32;  // which copies the bits
-      if (input != kTiles) isa_.widen(from[i], x_ + i * x_stride_, words);
+      // Read as a float, a pair keeps its bits in `widen`.
+      if (input == kBf16Pairs) from[i].dtype = Dtype::kFloat32;
+      if (input != kBf16Tiles) isa_.widen(from[i], x_ + i * x_stride_, words);
     }
-    if (input == kTiles) isa_.transpose_rows(from, rows.count, call_.in_features, x_);
+    if (input == kBf16Tiles) isa_.transpose_rows(from, rows.count, call_.in_features, x_);
     gathered_ = rows, input_ = input;
     return x_;
   }

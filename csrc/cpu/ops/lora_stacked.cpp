@@ -1,3 +1,5 @@
+// Computes the formulas of lora_stacked.h. A task gathers a run's rows, multiplies them by a part
+// of one factor, and scatters the result.
 #include "cpu/ops/lora_stacked.h"
 
 #include <algorithm>
@@ -8,7 +10,7 @@
 namespace ctx2lora::cpu {
 namespace {
 
-// Some ranks of a slice in the shrink, and some of its columns in the expand.
+// `first` and `count` are a range of ranks in the shrink, and a range of columns in the expand.
 struct Task {
   const SlotRun* run;
   int64_t slice, first, count;
@@ -18,7 +20,7 @@ Pointer matrix_in(const Stack& stack, const SlotRun& run) {
   return stack.data + (run.slot * stack.slot_stride + run.expert * stack.expert_stride);
 }
 
-// Neighbouring tasks read neighbouring slots of a stack, so long lots keep memory streaming.
+// Neighbouring tasks read neighbouring slots of a stack, so a large grain keeps memory streaming.
 template <class Work>
 void run_tasks(const std::vector<Task>& tasks, int64_t products, const Threads& threads,
                const Work& work) {
@@ -44,23 +46,24 @@ void shrink(const Shrunk& shrunk, Matrix x, int64_t rows_per_input, const std::v
     }
   }
   const Isa& isa = active_isa();
-  const bool paired = isa.bf16_dot_nk && x.data.dtype == Dtype::kBFloat16 &&
-                      a[0].data.dtype == Dtype::kBFloat16 && in % 2 == 0;
+  const bool uses_bf16_dot = isa.bf16_dot_nk && x.data.dtype == Dtype::kBFloat16 &&
+                             a[0].data.dtype == Dtype::kBFloat16 && in % 2 == 0;
   run_tasks(tasks, products, threads, [&](const Task& task, const SlotRun& run) {
-    const int64_t words = paired ? in / 2 : in, x_stride = padded(words);
-    const int64_t stride = padded(task.count), room = gemm_scratch(run.count, in);
+    const int64_t words = uses_bf16_dot ? in / 2 : in, x_stride = padded(words);
+    const int64_t stride = padded(task.count), scratch_size = gemm_scratch(run.count, in);
     thread_local Scratch scratch;
-    float* inputs = scratch.reserve(run.count * (x_stride + stride) + room);
+    float* inputs = scratch.reserve(run.count * (x_stride + stride) + scratch_size);
     float* sums = inputs + run.count * x_stride;
     for (int64_t i = 0; i < run.count; ++i) {
       Pointer from = x.row(run.rows[i] / rows_per_input);
-      if (paired) from.dtype = Dtype::kFloat32;  // which copies the bits
+      if (uses_bf16_dot) from.dtype = Dtype::kFloat32;  // so `widen` copies the pairs' bits
       isa.widen(from, inputs + i * x_stride, words);
     }
     std::fill_n(sums, run.count * stride, 0.0f);
     const Matrix factor{matrix_in(a[task.slice], run) + task.first * in, in};
-    (paired ? isa.bf16_dot_nk : isa.gemm_nk)({inputs, x_stride, factor, sums, stride, run.count,
-                                              task.count, in, sums + run.count * stride});
+    (uses_bf16_dot ? isa.bf16_dot_nk
+                   : isa.gemm_nk)({inputs, x_stride, factor, sums, stride, run.count, task.count,
+                                   in, sums + run.count * stride});
     for (int64_t i = 0; i < run.count; ++i) {
       isa.narrow(sums + i * stride, shrunk.row(task.slice, run.rows[i]) + task.first, task.count);
     }

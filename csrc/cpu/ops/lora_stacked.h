@@ -1,4 +1,8 @@
-// LoRA on factors that lie in the caller's stacks, padded to one rank.
+// LoRA on factors that lie in the caller's stacked tensors, padded to one rank, as vLLM and SGLang
+// keep them. A slice is one of the projections that share an input, such as q, k or v.
+//
+//   shrink:   shrunk[slice, row] = A[slice][slot] x[row / rows_per_input]
+//   expand:   out[row, the slice's columns] += scale * B[slice][slot] shrunk[slice, row]
 #pragma once
 
 #include <cstdint>
@@ -15,14 +19,14 @@ struct Stack {
   int64_t slot_stride, expert_stride, width;
 };
 
-// Rows with the same factors.
+// Rows that have the same slot and expert, and so the same factors.
 struct SlotRun {
   const int32_t* rows;
   int64_t count, slot, expert, rank;
   float scale;
 };
 
-// [slices, rows, max_rank]
+// The shrink's result: [slices, rows, max_rank].
 struct Shrunk {
   Pointer data;
   int64_t rows, max_rank;
@@ -32,7 +36,8 @@ struct Shrunk {
   }
 };
 
-// Both touch only the rows of the runs, up to their ranks. The caller vouches for those.
+// Both touch only the rows that the runs list, up to the runs' ranks. The caller must have checked
+// those.
 void shrink(const Shrunk& shrunk, Matrix x, int64_t rows_per_input, const std::vector<Stack>& a,
             const std::vector<SlotRun>& runs, const Threads& threads);
 void expand(Matrix out, const Shrunk& shrunk, const std::vector<Stack>& b,

@@ -1,3 +1,6 @@
+// Computes the formula of paged_attention.h, in tasks of one sequence and one KV head. A long
+// context in decode is split among threads, and the splits are merged by their log-sum-exp, as in
+// flash-decoding.
 #include "cpu/ops/paged_attention.h"
 
 #include <cmath>
@@ -11,12 +14,12 @@ struct Task {
   Chunk chunk;
   int64_t head, first_key, end_key;
   bool is_prefill;
-  int64_t split = -1;  // where its result goes, if it has only some of the keys
+  int64_t split = -1;  // its index in `partial_`, if the task has only some of the keys
 
   int64_t size() const { return chunk.tokens * (end_key - first_key); }
 };
 
-// Tasks that share the keys of one token and head, and whose results have consecutive places.
+// The splits of one token and KV head, which are consecutive in `partial_`.
 struct Merge {
   Task first;
   int64_t splits;
@@ -81,36 +84,36 @@ class Attention {
     }
   }
 
-  Pointer place(Matrix matrix, const Task& task, int64_t token, int64_t member) const {
+  Pointer head_vector(Matrix matrix, const Task& task, int64_t token, int64_t member) const {
     return matrix.row(task.chunk.row + token) + (task.head * group_ + member) * cache_.head_dim;
   }
 
   void attend(const Task& task) const {
     const int64_t count = task.chunk.tokens * group_, head_dim = cache_.head_dim;
-    const int64_t room = task.is_prefill ? 2 * (kPrefillKeys + kMaxPrefillQueries) * stride_
-                                         : group_ * padded(kDecodeKeys);
+    const int64_t scratch_size = task.is_prefill ? 2 * (kPrefillKeys + kMaxPrefillQueries) * stride_
+                                                 : group_ * padded(kDecodeKeys);
     thread_local Scratch scratch;
-    float* log_sums = scratch.reserve(padded(count) + room + count * stride_);
+    float* log_sums = scratch.reserve(padded(count) + scratch_size + count * stride_);
     float* work = log_sums + padded(count);
-    float* rows = task.split < 0 ? work + room : partial_ + task.split * group_ * stride_;
+    float* rows = task.split < 0 ? work + scratch_size : partial_ + task.split * group_ * stride_;
     float* row = rows;
     for (int64_t token = 0; token < task.chunk.tokens; ++token) {
       for (int64_t member = 0; member < group_; ++member, row += stride_) {
-        isa_.widen(place(queries_, task, token, member), row, head_dim);
+        isa_.widen(head_vector(queries_, task, token, member), row, head_dim);
         for (int64_t d = 0; d < head_dim; ++d) row[d] *= rule_.scale;
       }
     }
     (task.is_prefill ? isa_.prefill_attention : isa_.decode_attention)(
         {cache_, task.chunk.block_table, task.head, task.first_key, task.end_key, count,
          task.chunk.position, group_, window_, rule_.softcap, rows, stride_, log_sums, work});
-    if (task.split >= 0) {  // the padding of each row carries its weight to the merge
+    if (task.split >= 0) {  // the last float of a row's padding takes its log-sum-exp to `merge`
       for (int64_t i = 0; i < count; ++i) rows[(i + 1) * stride_ - 1] = log_sums[i];
       return;
     }
     row = rows;
     for (int64_t token = 0; token < task.chunk.tokens; ++token) {
       for (int64_t member = 0; member < group_; ++member, row += stride_) {
-        isa_.narrow(row, place(out_, task, token, member), head_dim);
+        isa_.narrow(row, head_vector(out_, task, token, member), head_dim);
       }
     }
   }
@@ -126,7 +129,7 @@ class Attention {
       std::fill_n(sum, stride_, 0.0f);
       isa_.gemm_kn(
           {weights, 0, {{rows}, group_ * stride_}, sum, 0, 1, cache_.head_dim, merge.splits});
-      isa_.narrow(sum, place(out_, merge.first, 0, member), cache_.head_dim);
+      isa_.narrow(sum, head_vector(out_, merge.first, 0, member), cache_.head_dim);
     }
   }
 

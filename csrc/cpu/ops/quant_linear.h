@@ -1,4 +1,8 @@
-// One thread's work with packed weights: products with a layer's input, and single rows.
+// One thread's work on quantised weights: the base product of linear.h,
+//
+//   sums[row] += dequantize(W) x[row]         x is [rows, in] and W is [width, in]
+//
+// and reading single rows of W, for embeddings.
 #pragma once
 
 #include <algorithm>
@@ -14,19 +18,20 @@
 
 namespace ctx2lora::cpu {
 
+// Chooses a kernel for the product, and prepares x in the form that this kernel takes.
 class QuantLinear {
  public:
   explicit QuantLinear(const LinearCall& call) : isa_(active_isa()), call_(call) {}
 
-  // Adds those rows of x times the weight's first `width` rows to `sums`.
+  // Adds the product of these rows of x and the weight's first `width` rows to `sums`.
   void multiply(const Row* rows, int64_t count, const QuantWeight& weight, float* sums,
                 int64_t stride, int64_t width, Prefetcher& factor_prefetcher) {
     const Input input = choose_input(weight, count);
     const bool needs_sums = (input == kFloats || input == kBf16Pairs) && weight.has_offsets();
-    const int64_t summed = needs_sums ? weight.group : 0;
-    // Consecutive tasks mostly want the same.
-    if (const Key key{rows, count, weight.order, input, summed}; key != gathered_) {
-      gather(rows, count, weight, input, summed);
+    const int64_t sum_group = needs_sums ? weight.group : 0;
+    // Consecutive tasks mostly want the same rows in the same form, so the last copy is reused.
+    if (const Key key{rows, count, weight.order, input, sum_group}; key != gathered_) {
+      gather(rows, count, weight, input, sum_group);
       gathered_ = key;
     }
     const QuantGemmKernel products[] = {isa_.quant_nk, isa_.quant_bf16_dot_nk, isa_.int8_nk,
@@ -36,6 +41,8 @@ class QuantLinear {
   }
 
  private:
+  // The forms of x: fp32, pairs of bf16, or int8 blocks. AMX takes each bf16 value twice, to meet
+  // the two bf16 parts of a weight, or once after it has been quantised to int8 and back.
   enum Input { kFloats, kBf16Pairs, kInt8, kAmxDuplicated, kAmxInt8 };
   using Key = std::tuple<const Row*, int64_t, const int32_t*, Input, int64_t>;
 
@@ -46,14 +53,14 @@ class QuantLinear {
       return may_use_amx && count >= kMinAmxInt8Rows ? kAmxInt8 : kInt8;
     }
     if (may_use_amx && count >= kMinAmxQuantRows) return kAmxDuplicated;
-    const bool pays =
+    const bool is_faster =
         count >= kMinQuantBf16PanelRows || (code_bits(weight.form) == 4 && weight.fits_bf16());
-    return may_stay_bf16 && isa_.quant_bf16_dot_nk && pays ? kBf16Pairs : kFloats;
+    return may_stay_bf16 && isa_.quant_bf16_dot_nk && is_faster ? kBf16Pairs : kFloats;
   }
 
-  // With `summed`, also the sum of each stretch of that many columns.
+  // If `sum_group` is not 0, this also sums each group of that many columns into `x_sums_`.
   void gather(const Row* rows, int64_t count, const QuantWeight& weight, Input input,
-              int64_t summed) {
+              int64_t sum_group) {
     thread_local Scratch two_rows, gathered, sums;
     const int64_t in = call_.in_features, columns = weight.columns,
                   blocks = columns / kBlockColumns;
@@ -64,7 +71,7 @@ class QuantLinear {
     x_ = gathered.reserve((input >= kAmxDuplicated ? round_up(count, kBf16TileRows) : count) *
                           x_stride_);
     int8_blocks_ = reinterpret_cast<Int8Block*>(x_);
-    x_sums_ = summed ? sums.reserve(count * weight.groups()) : nullptr;
+    x_sums_ = sum_group ? sums.reserve(count * weight.groups()) : nullptr;
     for (int64_t i = 0; i < count; ++i) {
       float* x = is_in_place ? x_ + i * x_stride_ : unordered + padded(columns);
       isa_.widen(call_.x.row(rows[i].input), weight.order ? unordered : x, in);
@@ -72,9 +79,9 @@ class QuantLinear {
         x[k] = unordered[std::clamp<int64_t>(weight.order[k], 0, in - 1)];
       }
       std::fill(x + in, x + columns, 0.0f);
-      for (int64_t k = 0; summed && k < columns; k += summed) {
-        x_sums_[i * weight.groups() + k / summed] =
-            sum_floats(x + k, std::min(summed, columns - k));
+      for (int64_t k = 0; sum_group && k < columns; k += sum_group) {
+        x_sums_[i * weight.groups() + k / sum_group] =
+            sum_floats(x + k, std::min(sum_group, columns - k));
       }
       if (input == kInt8) isa_.quantize_row(x, blocks, int8_blocks_ + i, count);
       if (input == kBf16Pairs) pair_up(x, columns, x_ + i * x_stride_);
@@ -86,6 +93,7 @@ class QuantLinear {
     }
   }
 
+  // Turns each float, which is exact in bf16, into a pair of that value.
   static void repeat_halves(float* x, int64_t count) {
     for (int64_t k = 0; k < count; ++k) {
       const auto bits = std::bit_cast<uint32_t>(x[k]);
@@ -93,7 +101,8 @@ class QuantLinear {
     }
   }
 
-  // As for an integer product, so that a row's result hardly changes with the size of its batch.
+  // Rounds x as the int8 kernel does, so that a row's result hardly changes when a larger batch
+  // moves to AMX.
   void fake_quantize(float* x, int64_t count) const {
     for (const float* end = x + count; x < end; x += kBlockColumns) {
       Int8Block block;
@@ -103,7 +112,7 @@ class QuantLinear {
     }
   }
 
-  // Of a multiple of eight.
+  // `count` is a multiple of 8.
   static float sum_floats(const float* x, int64_t count) {
     float sums[8] = {};
     for (int64_t k = 0; k < count; k += 8) {
@@ -112,6 +121,7 @@ class QuantLinear {
     return std::accumulate(sums, sums + 8, 0.0f);
   }
 
+  // Packs columns (0, 2) and (1, 3) of every four into pairs, the order in which codes are decoded.
   static void pair_up(const float* x, int64_t count, float* to) {
     const auto bits = [&](int64_t k) { return std::bit_cast<uint32_t>(x[k]); };
     for (int64_t k = 0; k < count; k += 4) {
@@ -128,7 +138,8 @@ class QuantLinear {
   Int8Block* int8_blocks_ = nullptr;
 };
 
-// Rows of a packed matrix as floats. A row's neighbours then cost only a copy.
+// Reads rows of a quantised matrix as floats. It dequantises a whole tile, so that the other rows
+// of that tile then cost only a copy.
 class QuantRowReader {
  public:
   QuantRowReader(const QuantWeight& weight, int64_t in) : weight_(weight), in_(in) {}
@@ -137,8 +148,8 @@ class QuantRowReader {
     thread_local Scratch scratch;
     float* tile = scratch.reserve(weight_.columns * kQuantTileRows);
     const int64_t lane = row % kQuantTileRows;
-    if (row - lane != unpacked_) {
-      active_isa().dequantize_tile(weight_.from(0, unpacked_ = row - lane), tile);
+    if (row - lane != tile_first_row_) {
+      active_isa().dequantize_tile(weight_.from(0, tile_first_row_ = row - lane), tile);
     }
     if (weight_.order) std::fill_n(to, in_, 0.0f);
     for (int64_t k = 0; k < in_; ++k) {
@@ -149,7 +160,7 @@ class QuantRowReader {
 
  private:
   QuantWeight weight_;
-  int64_t in_, unpacked_ = -1;
+  int64_t in_, tile_first_row_ = -1;
 };
 
 }  // namespace ctx2lora::cpu

@@ -1,3 +1,5 @@
+// Computes the routing of routing.h. Experts are ranked by "keys": their scores plus the bias, or
+// their logits where those rank alike, since scores can round into ties.
 #include "cpu/ops/routing.h"
 
 #include <algorithm>
@@ -11,18 +13,18 @@ namespace {
 
 float lowest_if_nan(float value) { return std::isnan(value) ? -INFINITY : value; }
 
-// The best `capacity` of the keys offered, best first. On a tie the earlier offer stays ahead.
-class Leaders {
+// Keeps the `capacity` highest keys that it is offered, best first. The first offer wins a tie.
+class TopK {
  public:
-  explicit Leaders(int capacity) : capacity_(capacity) {}
+  explicit TopK(int capacity) : capacity_(capacity) {}
 
   void offer(float key, int32_t id) {
     if (size_ == capacity_ && key <= keys_[size_ - 1]) return;
-    int place = size_ < capacity_ ? size_++ : size_ - 1;
-    for (; place > 0 && key > keys_[place - 1]; --place) {
-      keys_[place] = keys_[place - 1], ids[place] = ids[place - 1];
+    int index = size_ < capacity_ ? size_++ : size_ - 1;
+    for (; index > 0 && key > keys_[index - 1]; --index) {
+      keys_[index] = keys_[index - 1], ids[index] = ids[index - 1];
     }
-    keys_[place] = key, ids[place] = id;
+    keys_[index] = key, ids[index] = id;
   }
 
   int32_t ids[kMaxExperts];
@@ -62,7 +64,7 @@ void route_token(const RouteRule& rule, Pointer logits, const float* bias, float
   for (int e = 0; e < rule.experts; ++e) keys[e] = lowest_if_nan(keys[e]);
 
   const int size = rule.experts / rule.groups;
-  Leaders groups(rule.top_groups), experts(rule.k);
+  TopK groups(rule.top_groups), experts(rule.k);
   for (int g = 0; g < rule.groups; ++g) {
     groups.offer(rule.groups == 1 ? 0 : group_key(keys + g * size, size, rule.group_by_top2), g);
   }

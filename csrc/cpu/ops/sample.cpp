@@ -1,3 +1,4 @@
+// Computes the formula of sample.h, without sorting the vocabulary.
 #include "cpu/ops/sample.h"
 
 #include <algorithm>
@@ -10,8 +11,8 @@
 namespace ctx2lora::cpu {
 namespace {
 
-// The least probability in the nucleus. Positive floats order as their bits do, so a bisection of
-// those finds it with no sort.
+// The smallest probability in the nucleus. Positive floats are ordered as their bits are, so a
+// binary search over the bits finds it.
 float nucleus_floor(const Isa& isa, const float* probabilities, int64_t count, float largest,
                     float top_p) {
   const float wanted = top_p * isa.sum_at_least(probabilities, count, 0);

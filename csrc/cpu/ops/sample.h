@@ -1,4 +1,9 @@
-// Choosing the next token. `sampling.py` has the definition.
+// Samples one token from a row of `count` logits. `layers/sampling.py` has the reference.
+//
+//   p  = softmax(logits / temperature), with zeros outside the top_p nucleus
+//   id = the first index at which the running sum of p exceeds uniform * sum(p)
+//
+// A temperature of 0 gives the argmax.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +12,7 @@
 
 namespace ctx2lora::cpu {
 
-// -1 if a logit is NaN, or the largest is not finite.
+// Returns -1 if a logit is NaN, or if the largest is not finite.
 int64_t sample(Pointer logits, int64_t count, float temperature, float top_p, double uniform);
 
 }  // namespace ctx2lora::cpu

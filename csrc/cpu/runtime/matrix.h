@@ -1,4 +1,5 @@
-// Views of memory whose element type is known only at run time.
+// Views of floating-point memory whose dtype is known only at run time. None of them owns its
+// memory, and all strides count elements.
 #pragma once
 
 #include <cstdint>
@@ -21,18 +22,20 @@ struct Pointer {
   }
 };
 
-// Rows of adjacent elements.
+// A row-major matrix. It does not know its shape, so functions take that separately.
 struct Matrix {
   Pointer data;
   int64_t stride = 0;
 
   Pointer row(int64_t index) const { return data + index * stride; }
+  // The part of the matrix that has this element in its top left corner.
   Matrix from(int64_t first_row, int64_t first_column) const {
     return {row(first_row) + first_column, stride};
   }
 };
 
-// [rows, heads, tokens, width], as one matrix for each row and head.
+// Attention heads as transformers lays them out: [rows, heads, tokens, width], with any strides but
+// for the last axis.
 struct Heads {
   Pointer data;
   int64_t rows, heads, tokens, width;

@@ -1,4 +1,15 @@
-// Keys and values in blocks of a few tokens.
+// The paged KV cache, as attention sees it.
+//
+// Sequences grow and share prefixes, so they cannot each own a contiguous range of the cache. As in
+// vLLM, the cache is cut into blocks of `block_size` tokens, and each sequence has a block table:
+// the token at position p lies in block block_table[p / block_size], at offset p % block_size.
+//
+// Within a block, a head's keys are adjacent and its values follow them, so a thread that works on
+// one head reads one contiguous range of each block:
+//
+//              |----------- head 0 ------------|----------- head 1 ------------|
+//   block 0:   | k0 k1 ... k15 | v0 v1 ... v15 | k0 k1 ... k15 | v0 v1 ... v15 | ...
+//   block 1:   | k0 k1 ... k15 | v0 v1 ... v15 | k0 k1 ... k15 | v0 v1 ... v15 | ...
 #pragma once
 
 #include <cstdint>
@@ -7,31 +18,34 @@
 
 namespace ctx2lora::cpu {
 
-// One layer's share of every block: [blocks, heads, keys and then values, block_size, head_dim].
-// Only the blocks need not be adjacent.
+// One layer's cache: [blocks, heads, 2, block_size, head_dim]. Each block is contiguous. Blocks lie
+// `block_stride` apart, which leaves room for other layers between them.
 struct PagedCache {
   Pointer data;
   int64_t block_stride, heads, block_size, head_dim;
 
-  // The token's value lies `value_offset()` further on.
+  // The token's value lies `value_offset()` elements after its key.
   Pointer key(int64_t block, int64_t head, int64_t token) const {
     return data + (block * block_stride + (2 * head * block_size + token) * head_dim);
   }
   int64_t value_offset() const { return block_size * head_dim; }
 };
 
-// Queries of one sequence that share a key head, on some of its keys.
+// One task for the attention loops: queries of one sequence that share the KV head `head`, on the
+// keys at positions [first_key, end_key). A query is one query head of one token.
 struct AttentionTile {
   const PagedCache& cache;
   const int32_t* block_table;
   int64_t head, first_key, end_key;
-  // Query i belongs to the token at `position + i / group`, and sees `window` keys up to that one.
+  // Query i belongs to the token at `position + i / group`. It sees the last `window` keys up to
+  // and including that token's.
   int64_t queries, position, group, window;
   float softcap;  // 0 for none
-  // A row for each query, padded with zeros. It holds the scaled query, and then its result.
+  // [queries, stride], padded with zeros. A row holds the scaled query on entry, and its attention
+  // output on return.
   float* rows;
   int64_t stride;
-  float* log_sums;  // of each query's exponentials
+  float* log_sums;  // [queries]: the log-sum-exp of each query's scores, written by decode only
   float* scratch;
 };
 

@@ -1,7 +1,8 @@
-// Fetches memory that will be needed soon, a cache line at a time.
+// Software prefetching of memory that will be needed soon, a cache line at a time.
 //
-// A loop that is bound by arithmetic calls `step` as it goes, and gets the traffic for free. The
-// same prefetches issued at once would stall it when the core's queue of misses fills.
+// A compute-bound loop calls `step` as it goes, which hides the memory traffic behind its
+// arithmetic. The same prefetches issued at once would stall the core when its queue of cache
+// misses fills.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,7 @@ struct Region {
   int64_t rows, columns;
 };
 
-// Into the L2 cache. It cannot fault, so the address may be any.
+// Prefetches into the L2 cache. A prefetch cannot fault, so the address need not be valid.
 __attribute__((always_inline)) inline void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
@@ -26,11 +27,12 @@ struct Lines {
   uintptr_t first, end;
 };
 
+// Walks through a list of regions, row by row. The list must outlive it.
 class Prefetcher {
  public:
   Prefetcher(const Region* regions, int64_t count) : region_(regions), last_(regions + count) {}
 
-  // False once everything is fetched.
+  // Prefetches the next line. Returns false once there is none left.
   __attribute__((always_inline)) bool step() {
     if (line_ >= row_end_ && !next_row()) return false;
     prefetch_line(line_);
@@ -38,7 +40,8 @@ class Prefetcher {
     return true;
   }
 
-  // Up to `count` adjacent lines, for a loop that has no instructions to spare for `step`.
+  // Hands out up to `count` adjacent lines for the caller to prefetch itself. This is for inner
+  // loops that cannot afford the branches of `step`.
   __attribute__((always_inline)) Lines take(int64_t count) {
     if (line_ >= row_end_ && !next_row()) return {0, 0};
     const uintptr_t first = line_;

@@ -8,9 +8,11 @@
 
 namespace ctx2lora::cpu {
 
-// Grows and never shrinks: a decode step must not pay for page faults.
+// A buffer that grows and never shrinks, so that a decode step pays for no page faults. It is meant
+// to be `thread_local`.
 class Scratch {
  public:
+  // Room for `count` floats, aligned to a cache line. Growing discards the contents.
   float* reserve(int64_t count) {
     if (static_cast<int64_t>(lines_.size()) * kMaxLanes < count) {
       lines_ = std::vector<Line>(ceil_div(count, kMaxLanes));

@@ -1,7 +1,9 @@
-// Keeps a pool's threads awake for many short rounds of work.
+// Keeps a pool's threads spinning through many short parallel regions, such as the ops of a step.
 //
-// OpenMP lets its threads sleep between rounds as soon as a second thread of the process has used
-// it, as in a server. Waking them hundreds of times can then take as long as a step's arithmetic.
+// OpenMP puts its threads to sleep between regions as soon as a second thread of the process has
+// used it, as happens in a server. Waking them hundreds of times can take as long as a step's
+// arithmetic. So the whole step is one region of the pool: the calling thread leads, and publishes
+// each round of work for the other threads, the helpers, to join.
 #pragma once
 
 #include <exception>
@@ -13,7 +15,8 @@ namespace ctx2lora::cpu {
 
 class Team {
  public:
-  // Calls `body` in this thread, which the pool must count among its workers, as PyTorch's do.
+  // Calls `body` in this thread, with `Threads` that run on the team. The pool must use the calling
+  // thread as one of its workers, as PyTorch's does.
   static void run(const Threads& pool, const std::function<void(const Threads&)>& body) {
     if (pool.count == 1) return body(pool);
     Team team;
@@ -30,7 +33,8 @@ class Team {
  private:
   using Work = std::function<void()>;
 
-  // It waits only for helpers that have joined the round, so a late one holds nobody up.
+  // Runs one round. The leader waits only for the helpers that have joined it, so a helper that
+  // wakes late delays nobody.
   void lead(const Work& work) {
     work_ = &work, ++round_;
     guarded(work);

@@ -1,4 +1,4 @@
-// Work sharing on top of a thread pool that someone else owns.
+// Parallel loops on a thread pool that the caller supplies: PyTorch's, or the tests'.
 #pragma once
 
 #include <algorithm>
@@ -24,8 +24,9 @@ struct Threads {
   // Calls `work` on `workers` threads at once and waits for them.
   std::function<void(int64_t workers, const std::function<void()>& work)> run;
 
-  // Each thread gets a worker from `make_worker`, and feeds it the next free task until none is
-  // left. That balances uneven tasks, and a result never depends on which thread computed it.
+  // Runs tasks [0, tasks). Each thread makes a worker with `make_worker`, and calls it with the
+  // next unclaimed task until none is left, which balances uneven tasks. A task's result must not
+  // depend on the thread that runs it.
   template <class MakeWorker>
   void share(int64_t tasks, const MakeWorker& make_worker) const {
     std::atomic<int64_t> next{0};
@@ -39,8 +40,8 @@ struct Threads {
     work();
   }
 
-  // For tasks that keep no state. Each costs about `cost` simple operations, and they are handed
-  // out in lots that are worth waking a thread for.
+  // The same for tasks that need no worker. Each costs about `cost` simple operations, and a thread
+  // claims as many at a time as add up to `grain_cost`.
   template <class Task>
   void for_each(int64_t tasks, int64_t cost, const Task& task,
                 int64_t grain_cost = kGrainCost) const {
@@ -53,13 +54,15 @@ struct Threads {
   }
 };
 
-// Tasks that all threads depend on, and that whoever gets there first does.
+// Tasks whose results every thread needs, within one parallel region. Each is run by the first
+// thread that claims it.
 class SharedTasks {
  public:
   explicit SharedTasks(int64_t count) : is_taken_(count), left_(count) {}
 
-  // Does those that are still free, from `first` on and around, and waits for the others. It waits
-  // only for a task that is running, so a pool that runs its workers in turn cannot block it.
+  // Runs the unclaimed tasks, starting at `first` and wrapping around, and then waits for the rest.
+  // It waits only for tasks that are already running, so it cannot deadlock in a pool that runs its
+  // workers one after the other.
   template <class Task>
   void finish(int64_t first, const Task& task) {
     const int64_t count = is_taken_.size();
@@ -73,7 +76,7 @@ class SharedTasks {
   }
 
  private:
-  struct Done {  // even if the task throws
+  struct Done {  // counts a task as done even if it throws
     std::atomic<int64_t>& left;
     ~Done() { left.fetch_sub(1, std::memory_order_release); }
   };

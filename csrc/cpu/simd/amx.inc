@@ -1,7 +1,10 @@
-// Intel's matrix unit, which multiplies bf16 values into fp32 sums.
+// The instructions of AMX, Intel's matrix unit, which multiplies bf16 values into fp32 sums.
 //
-// Each of its eight registers is a tile of 16 rows of 16 words. An instruction multiplies a left
-// tile of [m, k] values by a right one of [k, n], whose words hold neighbours along k.
+// Each of its eight registers is a tile of 16 rows of 16 words. One instruction computes
+//
+//   sums[16, 16] += left[16, 32] @ right[32, 16]
+//
+// where `left` is row-major, and `right` is [16, 16] pairs of values that are neighbours along k.
 
 constexpr int kBlockSide = 2 * kSide;
 
@@ -11,28 +14,30 @@ struct alignas(kCacheLine) TileShapes {
   uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
 };
 
-// PyTorch's products set other shapes in the same threads, so none lasts beyond a call.
+// Configures the registers for one call. PyTorch's own products set other shapes in the same
+// threads, so a configuration cannot be kept between calls.
 struct MatrixUnit {
   static constexpr TileShapes kShapes{};
   CTX2LORA_INLINE MatrixUnit() { asm volatile("ldtilecfg %0" ::"m"(kShapes)); }
   CTX2LORA_INLINE ~MatrixUnit() { asm volatile("tilerelease"); }
 };
 
-// GCC's intrinsics take no template arguments, and do not say which memory they read.
+// These use assembly, because GCC's intrinsics take no template arguments and do not tell the
+// optimiser which memory they read.
 template <int kTile>
 CTX2LORA_INLINE void load_tile(const void* from, int64_t row_bytes) {
   asm volatile("tileloadd (%0,%1), %%tmm%c2" ::"r"(from), "r"(row_bytes), "i"(kTile) : "memory");
 }
 
-// Leaves in the L1 cache what is there.
+// A load with a non-temporal hint, so that it does not evict the weight's panel from the L1 cache.
 template <int kTile>
 CTX2LORA_INLINE void stream_tile(const void* from, int64_t row_bytes) {
   asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" ::"r"(from), "r"(row_bytes), "i"(kTile) : "memory");
 }
 
 template <int kTile>
-CTX2LORA_INLINE void start_sums(const void* earlier, bool is_first) {
-  if (!is_first) return load_tile<kTile>(earlier, kCacheLine);
+CTX2LORA_INLINE void start_sums(const void* partial_sums, bool is_first) {
+  if (!is_first) return load_tile<kTile>(partial_sums, kCacheLine);
   asm volatile("tilezero %%tmm%c0" ::"i"(kTile));
 }
 
@@ -48,7 +53,7 @@ CTX2LORA_INLINE void add_products() {
                "i"(kWeightIsLeft ? kXTile : kWeightTile));
 }
 
-// A tile for each step along k.
+// A sequence of tiles in memory, one for each step along k.
 struct Tiles {
   const void* first;
   int64_t row_bytes = kCacheLine, step_bytes = kSide * kCacheLine;
@@ -58,10 +63,11 @@ struct Tiles {
   }
 };
 
-// A tile for each half of a block's rows, and each half of its outputs.
+// The sums of a block of 32 rows by 32 outputs, as 2 x 2 tiles.
 using BlockSums = Vec[2][2][kSide];
 
-// Registers 0 to 3 hold the sums, 4 and 5 the tiles of x, and 6 and 7 those of the weight.
+// Adds `steps` steps along k to a block's sums. Registers 0 to 3 hold the sums, 4 and 5 the tiles
+// of x, and 6 and 7 those of the weight.
 template <bool kWeightIsLeft, bool kTwoXTiles, class EachStep>
 CTX2LORA_INLINE void add_block(const Tiles (&x)[2], const Tiles (&weight)[2], int64_t steps,
                                BlockSums& sums, bool is_first, EachStep& each_step) {

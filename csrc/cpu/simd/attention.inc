@@ -1,6 +1,11 @@
-// Attention over paged keys and values. Each key is read once for all the queries of a tile.
+// Attention on a paged cache, for the queries of one `AttentionTile`:
+//
+//   rows = softmax(softcap(rows @ K^T)) @ V         rows is [queries, head_dim], and already scaled
+//
+// K and V are [keys, head_dim]. Each key is read once for all the tile's queries, and all
+// arithmetic is in fp32.
 
-// The run of keys from `first` on that lie in one block.
+// Consecutive keys that lie in one block of the cache.
 struct KeyRun {
   Pointer keys;
   int64_t count;
@@ -12,17 +17,19 @@ CTX2LORA_INLINE KeyRun run_at(const AttentionTile& t, int64_t first, int64_t end
   return {t.cache.key(t.block_table[block], t.head, offset), std::min(size - offset, end - first)};
 }
 
-// ---- Decode: the queries of one token. Vectors run along a head.
+// ---- Decode: the queries of one token. Vectors run along head_dim.
 //
-// Widening costs as much as multiplying, so keys and values are read with `load_half`. Queries and
-// results are therefore in that order too, but for a head's last elements if they fill no pair.
+// Widening costs as much as multiplying here, so keys and values are read with `load_half`. Queries
+// and results are kept in its order too, except for the last elements of a head if they do not fill
+// two vectors.
 
-constexpr int kDecodeRows = decode_rows(kLanes), kPair = 2 * kLanes;
+constexpr int kDecodeRows = decode_rows(kLanes), kTwoVectors = 2 * kLanes;
 
-// Writes up to three scores too many.
+// c[i, key] = dot(query i, key), for `count` keys. It works in fours, and so may write up to three
+// scores past `count`.
 template <int kRows, class T>
 void score_keys(const Tile<T>& t, int64_t count) {
-  const int64_t paired = t.depth / kPair * kPair;
+  const int64_t whole = t.depth / kTwoVectors * kTwoVectors;
   for (int64_t first = 0; first < count; first += 4) {
     Vec sums[kRows][4] = {};
     const T* keys[4];
@@ -38,11 +45,12 @@ void score_keys(const Tile<T>& t, int64_t count) {
         CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += queries[i] * key;
       }
     };
-    for (int64_t d = paired; d < t.depth; d += kLanes) {
+    for (int64_t d = whole; d < t.depth; d += kLanes) {
       step(d, [&](const T* key) CTX2LORA_INLINED { return load_up_to(key + d, t.depth - d); });
     }
-    for (int64_t d = 0; d < paired; d += kPair) {
-      prefetch_lines(keys[0] + 4 * d, 4 * kPair, t.bytes_ahead);  // the four are adjacent
+    for (int64_t d = 0; d < whole; d += kTwoVectors) {
+      prefetch_lines(keys[0] + 4 * d, 4 * kTwoVectors,
+                     t.bytes_ahead);  // the four keys are adjacent
       step(d, [&](const T* key) CTX2LORA_INLINED { return load_half(key + d, 0); });
       step(d + kLanes, [&](const T* key) CTX2LORA_INLINED { return load_half(key + d, 1); });
     }
@@ -52,7 +60,8 @@ void score_keys(const Tile<T>& t, int64_t count) {
   }
 }
 
-// On kVectors vectors from element `d` of each value. `load_value` takes one's number.
+// c[i] += the sum over keys of x[i, key] * value[key], for kVectors vectors from element `d` on.
+// `load_value(from, j)` loads vector j of a value.
 template <int kRows, int kVectors, class T, class LoadValue>
 CTX2LORA_INLINE void weigh_columns(const Tile<T>& t, int64_t d, const LoadValue& load_value) {
   Vec sums[kRows][kVectors];
@@ -80,18 +89,21 @@ CTX2LORA_INLINE void weigh_columns(const Tile<T>& t, int64_t d, const LoadValue&
 
 template <int kRows, class T>
 void weigh_values(const Tile<T>& t, int64_t head_dim) {
-  const auto in_pairs = [&](const T* from, int j)
-                            CTX2LORA_INLINED { return load_half(from + j / 2 * kPair, j % 2); };
+  const auto in_halves = [&](const T* from, int j) CTX2LORA_INLINED {
+    return load_half(from + j / 2 * kTwoVectors, j % 2);
+  };
   int64_t d = 0;
-  for (; d + 2 * kPair <= head_dim; d += 2 * kPair) weigh_columns<kRows, 4>(t, d, in_pairs);
-  for (; d + kPair <= head_dim; d += kPair) weigh_columns<kRows, 2>(t, d, in_pairs);
+  for (; d + 2 * kTwoVectors <= head_dim; d += 2 * kTwoVectors)
+    weigh_columns<kRows, 4>(t, d, in_halves);
+  for (; d + kTwoVectors <= head_dim; d += kTwoVectors) weigh_columns<kRows, 2>(t, d, in_halves);
   for (; d < head_dim; d += kLanes) {
     weigh_columns<kRows, 1>(
         t, d, [&](const T* from, int) CTX2LORA_INLINED { return load_up_to(from, head_dim - d); });
   }
 }
 
-// Cuts the rows into tiles of nearly one size, and gives `work` each with its size as a type.
+// Cuts the rows into tiles of nearly equal height, and calls `work` with each tile and with its
+// height as a compile-time constant.
 template <int kRows = kDecodeRows, class T, class Work>
 CTX2LORA_INLINE void in_row_tiles(Tile<T> t, int64_t rows, const Work& work) {
   for (; rows > (kRows - 1) * ceil_div(rows, kRows); rows -= kRows, t = t.below(kRows)) {
@@ -100,13 +112,13 @@ CTX2LORA_INLINE void in_row_tiles(Tile<T> t, int64_t rows, const Work& work) {
   if constexpr (kRows > 1) in_row_tiles<kRows - 1>(t, rows, work);
 }
 
-// Into the order of `load_half`, or back from it.
+// Permutes the tile's rows into the order of `load_half`, or with kIsBack, back from it.
 template <class T, bool kIsBack>
 CTX2LORA_INLINE void reorder_rows(const AttentionTile& t) {
   if constexpr (!std::is_same_v<T, BFloat16>) return;
   for (int64_t i = 0; i < t.queries; ++i) {
-    for (int64_t d = 0; d + kPair <= t.cache.head_dim; d += kPair) {
-      float *row = t.rows + i * t.stride + d, before[kPair];
+    for (int64_t d = 0; d + kTwoVectors <= t.cache.head_dim; d += kTwoVectors) {
+      float *row = t.rows + i * t.stride + d, before[kTwoVectors];
       std::memcpy(before, row, sizeof(before));
       for (int n = 0; n < kLanes; ++n) {
         if (kIsBack) row[2 * n] = before[n], row[2 * n + 1] = before[kLanes + n];
@@ -122,7 +134,8 @@ void decode_attention_as(const AttentionTile& t) {
   const int64_t stride = padded(length);
   float* const scores = t.scratch;
 
-  // All keys and then all values are one stream, which no hardware prefetcher can follow.
+  // The loops read all keys and then all values. They are scattered over blocks, which no hardware
+  // prefetcher can follow, so each run is listed here and prefetches a later one.
   struct Run {
     const T* data;
     int64_t first, count;
@@ -168,10 +181,13 @@ void decode_attention_as(const AttentionTile& t) {
   reorder_rows<T, true>(t);
 }
 
-// ---- Prefill: many queries. Arithmetic is the limit, and vectors run across the queries, so the
-// running softmax never has to combine lanes.
+// ---- Prefill: many queries, with FlashAttention's online softmax.
+//
+// This is limited by arithmetic. Vectors run across the queries, so that the running maximum and
+// sum never have to combine lanes.
 
-// Up to kPanelWidth queries side by side.
+// Up to kPanelWidth queries, one in each lane. `peak` and `total` are the softmax's running maximum
+// and sum.
 struct QueryPanel {
   float *queries, *sums;  // [head_dim, kPanelWidth]
   Vec position[kTileVectors], peak[kTileVectors], total[kTileVectors];
@@ -225,7 +241,7 @@ void attend_panel(const AttentionTile& t, QueryPanel& panel, const KeyTile& keys
       keys.first <= panel.last_position - t.window) {
     for (int64_t key = 0; key < count; ++key) {
       CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
-        // Without a sign, a key that lies ahead is further away than any window.
+        // The distance is unsigned, so a future key is further away than any window.
         const Bits distance = (Bits)panel.position[j] - uint32_t(keys.first + key);
         float* score = scores[key] + j * kLanes;
         store(score, distance < uint32_t(t.window) ? load(score) : splat(-INFINITY));
@@ -275,7 +291,7 @@ void start_panel(const AttentionTile& t, int64_t first, float* memory, QueryPane
     positions[i] = t.position + uint32_t(first + i) / uint32_t(t.group);
   for (int j = 0; j < kTileVectors; ++j) {
     panel.position[j] = read<Vec>(positions + j * kLanes);
-    // Not -inf, from which a query that has seen no key yet could not subtract.
+    // With -inf as the peak, a query that has seen no key yet would compute -inf - -inf = NaN.
     panel.peak[j] = splat(-FLT_MAX), panel.total[j] = Vec{};
   }
 }

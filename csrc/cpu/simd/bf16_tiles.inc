@@ -1,13 +1,24 @@
-// bf16 rows as square tiles of words, transposed: a vector holds the same pair of each row.
+// The layout of x for products that broadcast the weight: gemm_bf16_dot.inc and gemm_amx.inc.
+//
+// They need the same pair of 16 rows in one vector, so x is cut into tiles of 16 rows by 16 pairs,
+// and each tile is transposed:
+//
+//   vector 0:    | row 0: x0 x1   | row 1: x0 x1   | ... | row 15: x0 x1   |
+//   ...
+//   vector 15:   | row 0: x30 x31 | row 1: x30 x31 | ... | row 15: x30 x31 |
+//
+// x is then [ceil(m / 16), ceil(k / 32), 16 pairs, 16 rows], padded with zeros. A "step" along k is
+// one tile.
 
 constexpr int kSide = kBf16TileRows, kStepValues = 2 * kSide;
 
-// Of at most `most`, in whole steps.
+// The size that cuts `total` into the fewest equal parts of at most `most`, rounded up to whole
+// steps.
 CTX2LORA_INLINE int64_t balanced_depth(int64_t total, int64_t most) {
   return total == 0 ? 0 : round_up(ceil_div(total, ceil_div(total, most)), kStepValues);
 }
 
-// Up to kStepValues of them, and then zeros.
+// Loads up to kStepValues bf16 values, and zeros after the first `count`.
 CTX2LORA_INLINE Vec load_values(Pointer from, int64_t count) {
   const __mmask32 mask = count >= kStepValues ? ~0u : (1u << count) - 1;
   return (Vec)_mm512_maskz_loadu_epi16(mask, from.address);
@@ -29,6 +40,7 @@ void transpose_rows(const Pointer* rows, int64_t count, int64_t k, float* to) {
   }
 }
 
+// Adds the first `rows` rows of a 16 x 16 tile of sums to c.
 template <bool kIsTransposed>
 CTX2LORA_INLINE void add_to_rows(const Vec* tile, int64_t rows, float* c, int64_t stride) {
   for (int64_t row = 0; row < rows; row += 4) {

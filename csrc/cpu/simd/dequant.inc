@@ -1,15 +1,17 @@
-// From a packed weight's codes to floats, in registers. Vectors run across its rows, so that no sum
-// of products needs a reduction.
+// Decodes a quantised weight's codes, scales and offsets into floats, in registers. A vector holds
+// the same column of kLanes rows; runtime/quant_weight.h has the layout.
 
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 
-// Into the L2 cache, which keeps more misses in flight: a third faster than into the L1 on a Zen.
+// Prefetches into the L2 cache, which keeps more misses in flight than the L1 does. On a Zen, that
+// is a third faster.
 CTX2LORA_INLINE void prefetch_far(const void* address, int64_t bytes_ahead) {
   prefetch_line(reinterpret_cast<uintptr_t>(address) + bytes_ahead);
 }
 
-// The one word, scale or offset of kLanes rows, where each row has `count`.
+// The index of element [row, index] in a tiled array that has `count` words, scales or offsets for
+// each row. The same element of the next rows of the tile follows it.
 CTX2LORA_INLINE int64_t tiled_index(int64_t row, int64_t index, int64_t count) {
   return (row / kQuantTileRows * count + index) * kQuantTileRows + row % kQuantTileRows;
 }
@@ -31,7 +33,8 @@ CTX2LORA_INLINE Vec load(const int8_t* from) {
 #endif
 }
 
-// The scales (0) or the offsets (1) at a place among the groups. Those of later groups are fetched.
+// Loads kLanes scales (kWhich = 0) or offsets (1) from the tiled index `at`, and prefetches those
+// of later groups.
 template <int kWhich>
 CTX2LORA_INLINE Vec load_scale_or_offset(const QuantWeight& w, int64_t at) {
   if (!w.units) {
@@ -39,25 +42,26 @@ CTX2LORA_INLINE Vec load_scale_or_offset(const QuantWeight& w, int64_t at) {
     prefetch_far((floats + at).address, kScaleBytesAhead);
     return load_any(floats, at);
   }
-  const uint64_t place = at, pair = place / kQuantTileRows >> w.unit_shift;
-  const uint16_t* units = w.units + (2 * pair + kWhich) * kQuantTileRows + place % kQuantTileRows;
-  const int8_t* counts = (kWhich ? w.int8_offsets : w.int8_scales) + at;
-  prefetch_far(counts, kScaleBytesAhead), prefetch_far(units, kScaleBytesAhead / 2);
-  return load(counts) * load(reinterpret_cast<const Float16*>(units));
+  const uint64_t index = at, super_block = index / kQuantTileRows >> w.unit_shift;
+  const uint16_t* units =
+      w.units + (2 * super_block + kWhich) * kQuantTileRows + index % kQuantTileRows;
+  const int8_t* multiples = (kWhich ? w.int8_offsets : w.int8_scales) + at;
+  prefetch_far(multiples, kScaleBytesAhead), prefetch_far(units, kScaleBytesAhead / 2);
+  return load(multiples) * load(reinterpret_cast<const Float16*>(units));
 }
 
 constexpr float zero_point(Form form) {
   return form == Form::kInt4 ? 8 : form == Form::kInt8 ? 128 : 0;
 }
 
-// A weight is `value * scale + offset`. Integers are centred here, whether or not they have
-// offsets.
+// A weight is `value(words, column) * scale + offset`. `value` always subtracts an integer form's
+// zero point, so `load_group` adds it back to the offset of a weight that has offsets.
 template <Form kForm>
 class Dequantizer {
  public:
   static constexpr int kPerWord = 32 / code_bits(kForm), kRest = 32 - code_bits(kForm);
-  // Narrow vectors are short of shifters, so an integer stays in the top bits of its lane, and the
-  // scale makes up for that.
+  // Processors with narrow vectors have few shift units. There an integer code is left in the high
+  // bits of its lane, which saves a shift, and the scale is divided to make up for that.
   static constexpr bool kKeepsHighBits = zero_point(kForm) != 0 && kLanes < 16;
 
   CTX2LORA_INLINE explicit Dequantizer(const QuantWeight& w) {
@@ -78,7 +82,8 @@ class Dequantizer {
   CTX2LORA_INLINE Vec value(Bits words, int column) const {
     const Bits low = words >> code_shift(kForm, column);
     if constexpr (kForm == Form::kFloat8) {
-      // Read as if it were normal, a subnormal number is too large, and the second term is right.
+      // A subnormal code that is decoded as a normal one comes out too large. For exactly those
+      // codes, `subnormal` is the smaller of the two.
       const Vec normal = (Vec)(((low & 0x7f) << 20) + ((127 - 7) << 23));
       const Vec subnormal = 2 * normal - 0x1p-6f;
       return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (low << 24 & 0x80000000));
@@ -92,7 +97,7 @@ class Dequantizer {
   }
 
  private:
-  // By the low four bits.
+  // Indexes the table with the low four bits of each lane.
   CTX2LORA_INLINE Vec look_up(Bits codes) const {
 #if defined(CTX2LORA_AVX512)
     return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, table_[0]);

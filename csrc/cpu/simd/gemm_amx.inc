@@ -1,7 +1,10 @@
-// Products on the matrix unit, 32 rows by 32 outputs at a time, for each layout of the weight.
+// c[m, n] += x[m, k] times a weight, on AMX, in blocks of 32 rows by 32 outputs. x is bf16, the
+// sums are fp32, and values below 1e-38 count as zero. The weight is bf16 [n, k] (`amx_nk`), bf16
+// [k, n] (`amx_kn`), or quantised (`amx_quant_nk`).
 
-// Fetches bf16 rows during `steps` calls, and then what comes afterwards. It takes them from
-// distant places in turn, because one stream gets only two thirds of the memory's rate.
+// Prefetches the next region of a bf16 weight, spread over `steps` calls, and then the LoRA
+// factors. It cuts the region into kAmxStreams streams, because a single stream gets only two
+// thirds of the memory's bandwidth.
 class Lookahead {
  public:
   CTX2LORA_INLINE Lookahead(Region next, int64_t steps, Prefetcher* factor_prefetcher)
@@ -26,8 +29,9 @@ class Lookahead {
   Prefetcher next_, *factor_prefetcher_;
 };
 
-// Adds the products of the inputs `from` to `to` to kBlockSide outputs from `n`. `weight_tiles`
-// gives the weight of kSide outputs for some of those inputs, and has a panel to write it into.
+// Adds the products of inputs [from, to) to the kBlockSide outputs from `n` on. `weight_tiles`
+// returns the tiles of kSide outputs for a range of inputs, and may write them into the panel that
+// it is given.
 template <bool kWeightIsLeft, class G, class TilesOf>
 CTX2LORA_INLINE void add_outputs(const G& g, int64_t n, int64_t from, int64_t to,
                                  const TilesOf& weight_tiles, Lookahead& lookahead) {
@@ -45,12 +49,13 @@ CTX2LORA_INLINE void add_outputs(const G& g, int64_t n, int64_t from, int64_t to
                            : Tiles{rows + k / 2, 4 * g.x_stride, kCacheLine};
     };
     for (int64_t m = 0; m < g.m; m += kBlockSide) {
-      BlockSums& own = sums[m / kBlockSide];
+      BlockSums& block_sums = sums[m / kBlockSide];
       if (g.m - m > kSide) {
-        add_block<kWeightIsLeft, true>({x_from(m), x_from(m + kSide)}, weight, steps, own,
+        add_block<kWeightIsLeft, true>({x_from(m), x_from(m + kSide)}, weight, steps, block_sums,
                                        k == from, lookahead);
       } else {
-        add_block<kWeightIsLeft, false>({x_from(m)}, weight, steps, own, k == from, lookahead);
+        add_block<kWeightIsLeft, false>({x_from(m)}, weight, steps, block_sums, k == from,
+                                        lookahead);
       }
     }
   }
@@ -63,12 +68,13 @@ CTX2LORA_INLINE void add_outputs(const G& g, int64_t n, int64_t from, int64_t to
   }
 }
 
-// ---- A weight of [n, k] has the layout of a left tile. So x is transposed, and so are the sums.
+// ---- A weight [n, k] is a left operand as it lies. So x is transposed, and so are the sums.
 
 void amx_nk(const Gemm& g) {
   const Matrix w{{g.weight.data.address, Dtype::kBFloat16}, g.weight.stride};
-  // A mapped file's weights are seldom aligned, which makes loading a tile nearly 3x as slow. So
-  // they are copied if they serve more than once, and at an edge, since a tile is loaded whole.
+  // Weights in a memory-mapped file are seldom aligned, which makes loading a tile nearly 3x as
+  // slow. So a tile is copied into the panel if it is used more than once. It is also copied at the
+  // weight's edge, since a tile is always loaded whole.
   const bool is_reused = g.m > kBlockSide;
   const auto weight_tiles = [&](int64_t n, int64_t first, int64_t end, Vec* panel,
                                 Lookahead& lookahead) CTX2LORA_INLINED {
@@ -99,7 +105,7 @@ void amx_nk(const Gemm& g) {
   }
 }
 
-// ---- Other weights have their outputs side by side, as a right tile has.
+// ---- The other weights have their outputs side by side, so they become right operands.
 
 void amx_kn(const Gemm& g) {
   const Matrix w{{g.weight.data.address, Dtype::kBFloat16}, g.weight.stride};
@@ -128,7 +134,7 @@ void amx_kn(const Gemm& g) {
   }
 }
 
-// For each value, a word with the nearest bf16 value and with what that leaves.
+// Turns each float into a pair: the nearest bf16 value, and the remainder.
 CTX2LORA_INLINE Vec split_into_bf16_pair(Vec values) {
   const Bits first = ((Bits)values + 0x8000) & 0xffff0000;
   return (Vec)(first | (Bits)(values - (Vec)first) >> 16);
@@ -139,8 +145,8 @@ CTX2LORA_INLINE Vec to_bf16_pairs(Vec even, Vec odd) {
   return (Vec)_mm512_permutexvar_epi16((__m512i)zip, (__m512i)_mm512_cvtne2ps_pbh(odd, even));
 }
 
-// A scaled code does not fit bf16, so it goes in two parts, and x has each value twice. Beside an x
-// that is rounded to int8, one part is enough.
+// A dequantised weight does not fit bf16, so it is multiplied as the sum of two bf16 parts, and x
+// holds each value twice. With int8 activations, one part is precise enough.
 template <Form kForm, int kParts>
 void amx_quant_in(const QuantGemm& g) {
   constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
@@ -156,7 +162,7 @@ void amx_quant_in(const QuantGemm& g) {
       dequantizer.load_group(w, tiled_index(row, group, w.groups()), scale, offset);
       for (const int64_t stop = std::min((group + 1) * w.group, end); k < stop; k += kPerWord) {
         const Bits code_words = read<Bits>(codes);
-        prefetch_far(codes, kBlockSide * w.words() * sizeof(*codes));  // of the next outputs
+        prefetch_far(codes, kBlockSide * w.words() * sizeof(*codes));  // for the next outputs
         CTX2LORA_UNROLL for (int column = 0; column < kPerWord; column += 2) {
           const Vec even = dequantizer.value(code_words, column) * scale + offset;
           const Vec odd = dequantizer.value(code_words, column + 1) * scale + offset;

@@ -1,18 +1,22 @@
-// Products of bf16 pairs for several rows of x, on a weight that is [n, k]. A vector holds a pair
-// of each row and the weight's pair is broadcast, so no sum crosses lanes, and a weight in a mapped
-// file, which is seldom aligned, loads as fast as any.
+// c[m, n] += x[m, k] @ weight[n, k]^T with AVX512-BF16's dot product, for kMinBf16TiledRows or more
+// rows of x, in the layout of bf16_tiles.inc.
+//
+// A vector holds one pair of each row of x, and a pair of the weight is broadcast. So no sum
+// crosses lanes, and a weight in a memory-mapped file, which is seldom aligned, loads as fast as
+// any.
 
 constexpr int kHalfStep = kSide / 2;  // words
 
+// A strip is kStripColumns outputs, which are rows of the weight.
 struct TiledStrip {
   const float* x;
   int64_t tile_stride;
   const float* w[kStripColumns];
-  int64_t words;  // in whole steps
+  int64_t words;  // pairs along k; a multiple of kSide
   Prefetcher *next, *factor_prefetcher;
 };
 
-// For up to 8 rows, whose lanes have room for two words of each.
+// With up to 8 rows of x, a vector has room for two pairs of each row.
 CTX2LORA_INLINE Vec interleave_halves(Vec a, Vec b) {
   return __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
 }
@@ -21,8 +25,9 @@ CTX2LORA_INLINE Vec broadcast_two(const float* from) {
   return (Vec)_mm512_set1_epi64(read<int64_t>(from));
 }
 
-// Adds to totals[tile * kSide + column]. With 16 rows, even and odd words have sums of their own,
-// which hides the instruction's latency, and gives a row the bits that it has among 8.
+// Adds a strip's products with 8, 16 or 32 rows of x to totals[tile * kSide + column]. With 16
+// rows, even and odd pairs have separate sums. That hides the instruction's latency, and gives a
+// row the same bits as with 8 rows.
 template <int kRows>
 __attribute__((noinline)) void multiply_strip(const TiledStrip& s, Vec* totals) {
   constexpr int kSums = kRows < kSide ? 1 : 2, kAdvance = kRows > kSide ? 1 : 2;
@@ -30,7 +35,8 @@ __attribute__((noinline)) void multiply_strip(const TiledStrip& s, Vec* totals) 
   const int64_t second = kRows > kSide ? s.tile_stride : kLanes;
   Vec sums[kSums][kStripColumns] = {};
   const float* x = s.x;
-  // A branch in the inner loop would spill sums, so it runs for as long as it has lines to fetch.
+  // A branch in the inner loop would spill the sums, so that loop always prefetches. It runs for as
+  // long as one range of lines lasts, and prefetches x again when nothing is left.
   for (int64_t k = 0; k < s.words;) {
     int64_t steps = (s.words - k) / kHalfStep;
     Lines lines = s.next->take(steps * kLines);
@@ -84,7 +90,7 @@ CTX2LORA_INLINE void add_strip(const Gemm& g, int64_t n, int64_t k, int64_t dept
                whole,
                &next,
                g.factor_prefetcher ? g.factor_prefetcher : &nothing};
-  // A strip at the edge repeats its last column into the room of c.
+  // At the weight's edge, a strip repeats its last row. Those sums land in the padding of c.
   const auto row = [&](int j) { return g.weight.row(std::min(n + j, g.n - 1)) + k; };
   for (int j = 0; j < kStripColumns; ++j) s.w[j] = static_cast<const float*>(row(j).address);
   multiply_rows(s, g.m, totals);

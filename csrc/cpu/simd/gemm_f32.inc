@@ -1,8 +1,12 @@
-// Matrix products that read the weight where it lies, in its own dtype.
+// Matrix products in fp32, on a weight that is read in place, in fp32, bf16 or fp16:
 //
-// With few rows of x a product is bound by memory, so the weight streams through registers once.
-// With many it is bound by arithmetic, so a panel of the weight is first widened into the L1 cache,
-// where the inner loop needs nothing but loads and FMAs.
+//   nk:   c[m, n] += x[m, k] @ weight[n, k]^T
+//   kn:   c[m, n] += x[m, k] @ weight[k, n]
+//
+// With fewer than kMinPanelRows rows of x, a product is limited by memory bandwidth, so the weight
+// streams through the registers once (`stream_nk`, `stream_kn`). With more it is limited by
+// arithmetic, so a panel of the weight is first widened into the L1 cache, and the inner loop has
+// nothing but loads and FMAs (`gemm_by_panels`).
 
 constexpr int kTileRows = tile_rows(kLanes);
 constexpr int kPanelWidth = kTileVectors * kLanes, kPanelDepth = panel_depth(kLanes);
@@ -19,6 +23,7 @@ CTX2LORA_INLINE void prefetch_lines(const T* from, int count, int64_t bytes_ahea
   }
 }
 
+// The operands of a register tile: a few rows of x, a few outputs, and `depth` inputs.
 template <class T>
 struct Tile {
   const float* x;
@@ -29,7 +34,7 @@ struct Tile {
   int64_t c_stride;
   int64_t depth;
   int64_t bytes_ahead = 0;           // how far ahead of its loads a streaming tile prefetches
-  Prefetcher* next_panel = nullptr;  // what a panel's tile fetches, in this order
+  Prefetcher* next_panel = nullptr;  // a tile on a panel prefetches this, and then the factors
   Prefetcher* factor_prefetcher = nullptr;
 
   CTX2LORA_INLINE bool fetch() const { return next_panel->step() || factor_prefetcher->step(); }
@@ -43,7 +48,7 @@ struct Tile {
 
 // ---- Dot products: the weight is [n, k] and vectors run along k.
 
-// `load_weight` takes the weight's row.
+// One vector of k. `load_weight` is given the start of a weight row, and loads that vector of it.
 template <int kRows, int kColumns, class T, class LoadWeight>
 CTX2LORA_INLINE void dot_step(const Tile<T>& t, int64_t k, const LoadWeight& load_weight,
                               Vec (&sums)[kRows][kColumns]) {
@@ -60,7 +65,8 @@ CTX2LORA_INLINE void dot_step(const Tile<T>& t, int64_t k, const LoadWeight& loa
   }
 }
 
-// The tile's columns lie `gap` apart in c. x is as `interleave_rows` leaves it.
+// Computes kRows x kColumns outputs, whose columns lie `gap` apart in c. x is in the order that
+// `interleave_rows` writes.
 template <int kRows, int kColumns, class T>
 void dot_tile(const Tile<T>& t, int64_t gap) {
   constexpr int kStep = 2 * kLanes, kLine = std::max<int>(kCacheLine / sizeof(T), kStep);
@@ -92,7 +98,7 @@ void dot_tile(const Tile<T>& t, int64_t gap) {
   }
 }
 
-// The rows of the next tile: kMaxRows if there are as many, and otherwise up to four.
+// The height of the next tile: kMaxRows if that many rows are left, and otherwise up to four.
 template <int kMaxRows>
 constexpr int64_t dot_tile_rows(int64_t left) {
   return left >= kMaxRows ? kMaxRows : std::min<int64_t>(left, 4);
@@ -113,8 +119,9 @@ CTX2LORA_INLINE void dot_rows(Tile<T> t, int64_t left, int64_t gap) {
   }
 }
 
-// Copies x into the scratch in the order in which it is read: a tile's rows take turns, a vector
-// each, and their elements come as `load_half` gives the weight's.
+// Copies x into the scratch in the order in which `dot_tile` reads it: one vector of each of a
+// tile's rows, and then the next vector of each. Elements are ordered as `load_half` orders the
+// weight's.
 template <int kMaxRows, class T>
 CTX2LORA_INLINE void interleave_rows(const Gemm& g, int64_t stride) {
   constexpr int kLine = kCacheLine / sizeof(T);
@@ -134,8 +141,9 @@ CTX2LORA_INLINE void interleave_rows(const Gemm& g, int64_t stride) {
   }
 }
 
-// A tile takes one weight row from each of kStreams distant stretches. Memory then sees a few long
-// sequential reads; adjacent short rows defeat its prefetcher and lose a third of the bandwidth.
+// The weight is cut into kStreams ranges of rows, and a tile takes one row from each. Memory then
+// sees a few long sequential reads. Adjacent short rows would defeat the hardware prefetcher and
+// lose a third of the bandwidth.
 template <int kMaxRows, int kStreams, class T>
 void stream_nk(const Gemm& g, const T* w) {
   const int64_t stride = g.weight.stride, x_stride = round_up(g.k, kLanes), gap = g.n / kStreams;
@@ -171,7 +179,8 @@ CTX2LORA_INLINE void outer_step(const Tile<T>& t, int64_t k, [[maybe_unused]] in
   }
 }
 
-// With kWhole false there is one vector, of `columns` < kLanes elements.
+// Computes kRows x kVectors vectors of outputs. Without kWhole there is one partial vector, of
+// `columns` elements. With kStreaming it reads the weight itself, and otherwise a panel.
 template <int kRows, int kVectors, bool kWhole, bool kStreaming, class T>
 CTX2LORA_INLINE void outer_tile(const Tile<T>& t, int64_t columns) {
   Vec sums[kRows][kVectors];
@@ -184,7 +193,7 @@ CTX2LORA_INLINE void outer_tile(const Tile<T>& t, int64_t columns) {
   const int64_t unrolled = t.depth / 4 * 4;
   for (int64_t k = 0; k < unrolled; k += 4) {
     if (fetching) fetching = t.fetch();
-    if (std::is_same_v<T, Bf16Pair> && fetching) fetching = t.fetch();  // twice the weights a step
+    if (std::is_same_v<T, Bf16Pair> && fetching) fetching = t.fetch();  // pairs use twice the bytes
     CTX2LORA_UNROLL for (int step = 0; step < 4; ++step) {
       outer_step<kRows, kVectors, kWhole, kStreaming>(t, k + step, columns, sums);
     }
@@ -234,7 +243,8 @@ CTX2LORA_INLINE void outer_rows(Tile<T> t, int64_t rows, int64_t columns) {
   if (rows == 1) outer_columns<1, kStreaming>(t, columns);
 }
 
-// Sweeps a few weight rows at a time from left to right, taken from distant stretches as above.
+// Sweeps kStreams weight rows at a time from left to right. They lie far apart, for the reason that
+// `stream_nk` gives.
 template <int kStreams, class T>
 void stream_kn(const Gemm& g, const T* w) {
   const int64_t stride = g.weight.stride, gap = g.k / kStreams;
@@ -254,7 +264,10 @@ void stream_kn(const Gemm& g, const T* w) {
   }
 }
 
-// ---- Panels: [depth, kPanelWidth] words, from either layout. A word is a float or a Pair.
+// ---- Panels
+//
+// A panel is a piece of the weight, copied into the L1 cache as [depth, kPanelWidth] words,
+// whichever layout it had. A word is a float or a Bf16Pair.
 
 template <class Word>
 constexpr int kValuesIn = std::is_same_v<Word, Bf16Pair> ? 2 : 1;
@@ -329,7 +342,8 @@ void gemm_by_panels(const Gemm& g, const T* w) {
   }
 }
 
-// One row of x would use a panel once, so its words go from the transpose straight into the sums.
+// A single row of x would use a panel only once, so the transposed weight goes straight into the
+// sums.
 template <class T>
 CTX2LORA_INLINE void small_k_row(const Tile<T>& t) {
   constexpr int kPerWord = 4 / sizeof(T), kStep = 4 * kPerWord;
@@ -348,8 +362,8 @@ CTX2LORA_INLINE void small_k_row(const Tile<T>& t) {
   CTX2LORA_UNROLL for (int v = 0; v < kTileVectors; ++v) store(t.c + v * kLanes, sums[v]);
 }
 
-// Dot products as short as a rank would spend their time summing lanes, so the weight is transposed
-// even for one row.
+// The nk product for a small k, such as a LoRA rank. Dot products that short would spend their time
+// summing lanes, so the weight is transposed even for one row of x.
 template <class T>
 void small_k_nk_as(const Gemm& g) {
   alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];

@@ -1,7 +1,11 @@
-// Many rows of x on a weight that is [n, k], for wide vectors. They run across the rows of x, so it
-// is x that is transposed, once. The weight is read in its own order, and sums stay in registers.
+// c[m, n] += x[m, k] @ weight[n, k]^T in fp32, for many rows of x on AVX-512.
+//
+// Vectors run across the rows of x, and single weights are broadcast. So it is x that is transposed
+// into panels, and only once. The weight is read in its own order, and the sums stay in registers
+// through all of k.
 
-// Element by element, since a call would cost its caller all of its sums' registers.
+// Copies a matrix and pads it with zeros. It goes element by element, since a call to memcpy would
+// make the caller spill all of its sums.
 template <class T>
 CTX2LORA_INLINE void copy_padded(const T* from, int64_t stride, int64_t rows, int64_t columns,
                                  T* to, int padded_rows, int padded_columns) {
@@ -11,7 +15,8 @@ CTX2LORA_INLINE void copy_padded(const T* from, int64_t stride, int64_t rows, in
   }
 }
 
-// totals[j] = the weight's row j times the panel of x. It prefetches the rows below its own.
+// totals[j] = row j of the weight times the panel of x, for j < kColumns. Meanwhile it prefetches
+// the weight's next kColumns rows.
 template <int kVectors, int kColumns, class T>
 __attribute__((noinline)) void broadcast_tile(const Tile<T>& t, int64_t columns, float* totals) {
   constexpr int kStep = 2 * kLanes;
@@ -32,7 +37,7 @@ __attribute__((noinline)) void broadcast_tile(const Tile<T>& t, int64_t columns,
       fetch();
       Vec rows[kVectors];
       CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-        // The panel comes from the L2 cache, in an order that the hardware does not follow.
+        // The panel comes from the L2 cache, in an order that the hardware cannot predict.
         prefetch(x + v * kLanes, kStep * kPanelWidth * sizeof(float));
         keep_in_register(rows[v] = load(x + v * kLanes));
       }
@@ -69,15 +74,16 @@ __attribute__((noinline)) void broadcast_tile(const Tile<T>& t, int64_t columns,
   }
 }
 
-// Up to kPanelWidth rows of x, and as many of the weight.
+// Multiplies up to kPanelWidth rows of x by up to as many rows of the weight, and adds the
+// transposed totals to c.
 template <int kVectors, class T>
 void broadcast_square(Tile<T> t, int64_t rows, int64_t columns) {
   constexpr int kColumns = std::min(kTileRows * kTileVectors / kVectors, kBroadcastColumns);
   alignas(kCacheLine) float totals[kPanelWidth][kPanelWidth];
   const T* const w = t.w;
   for (int64_t n = 0; n < columns; n += kColumns) {
-    const int64_t first =
-        std::max<int64_t>(std::min(n, columns - kColumns), 0);  // the last overlaps
+    // The last tile overlaps the one before it, so that it is whole.
+    const int64_t first = std::max<int64_t>(std::min(n, columns - kColumns), 0);
     t.w = w + first * t.w_stride;
     broadcast_tile<kVectors, kColumns>(t, columns - first, totals[first]);
   }

@@ -1,4 +1,11 @@
-// Products of integer codes with an x that is rounded to int8, in blocks.
+// c[m, n] += x[m, k] @ dequantize(weight)[n, k]^T, for integer codes and int8 activations.
+//
+// x is quantised in blocks of kBlockColumns columns (`Int8Block`). The codes stay bytes, for VNNI's
+// dot product or AVX2's multiply-add, and each block's integer sum is then scaled in fp32:
+//
+//   dot = x_scale * sum(x_code * code)
+//   c  += scale * dot + offset * sum(x)            with offsets
+//   c  += scale * (dot - zero_point * sum(x))      without
 //
 // A block of the weight stays in registers while all rows of x pass, so one loop serves any batch.
 
@@ -17,7 +24,8 @@ CTX2LORA_INLINE Ints add_products(Ints sums, Bits w, Bits x) {
 
 CTX2LORA_INLINE Ints widen_sums(Ints sums, int factor) { return sums * factor; }
 #else
-// Sums are pairs of int16. A block of 4-bit codes fits them, so a byte goes as two of those.
+// Without VNNI, each lane holds two int16 sums. A block of 4-bit codes cannot overflow them, so an
+// 8-bit code is multiplied as two nibbles, or "planes".
 constexpr bool kMultipliesBytes = false;
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
@@ -40,9 +48,9 @@ CTX2LORA_INLINE Ints widen_sums(Ints sums, int factor) {
 
 [[maybe_unused]] void quantize_row(const float* x, int64_t blocks, Int8Block* to, int64_t stride) {
   constexpr int kVectors = kBlockColumns / kLanes;
-  constexpr float kShifter = 0x1.8p23f;  // a sum with it has the nearest integer in its low bits
+  constexpr float kShifter = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   for (const float* end = x + blocks * kBlockColumns; x < end; x += kBlockColumns, to += stride) {
-    uint32_t largest = 0;  // as bits, so that a NaN wins, and then spoils the scale
+    uint32_t largest = 0;  // compared as bits, so that a NaN wins and makes the scale NaN
     for (int i = 0; i < kBlockColumns; ++i) {
       largest = std::max(largest, read<uint32_t>(x + i) & 0x7fffffff);
     }
@@ -59,7 +67,7 @@ CTX2LORA_INLINE Ints widen_sums(Ints sums, int factor) {
   }
 }
 
-// kGroups lie in a block: one, or two without offsets.
+// kGroups is the number of the weight's groups in a block of x: one, or two for Q6_K.
 template <Form kForm_, bool kHasOffsets_, int kGroups_ = 1>
 struct Scheme {
   static constexpr Form kForm = kForm_;
@@ -67,8 +75,7 @@ struct Scheme {
   static constexpr int kGroups = kGroups_;
 };
 
-// One group's share of a block, for kRegisterVectors vectors of the weight's rows and every row of
-// x.
+// Multiplies one group of one block, for kRegisterVectors vectors of outputs and every row of x.
 template <class S, int kRegisterVectors>
 CTX2LORA_INLINE void int8_group(const uint32_t* const* codes, int group, const Vec* scales,
                                 const Vec* offsets, const Int8Block* x, int64_t rows, float* totals,
@@ -108,7 +115,8 @@ CTX2LORA_INLINE void int8_group(const uint32_t* const* codes, int group, const V
   }
 }
 
-// Blocks `first` to `end` of kTiles tiles, which lie `gap` rows apart.
+// Multiplies the column blocks [first, end) of kTiles tiles of the weight, which lie `gap` rows
+// apart.
 template <class S, int kTiles>
 void int8_tiles(const QuantGemm& g, int64_t row, int64_t gap, int64_t first, int64_t end) {
   constexpr int kParts = kQuantTileRows / kLanes, kVectors = kTiles * kParts;
@@ -128,7 +136,7 @@ void int8_tiles(const QuantGemm& g, int64_t row, int64_t gap, int64_t first, int
   for (int64_t block = first, left = group_blocks - first % group_blocks; block < end; ++block) {
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; v += kRegisterVectors) {
       CTX2LORA_UNROLL for (int line = 0; line < kRegisterVectors * kWords; ++line) {
-        if (line % kParts != v % kParts) continue;  // the parts of a tile share its lines
+        if (line % kParts != v % kParts) continue;  // a tile's vectors share cache lines
         prefetch_far(codes[v + line / kWords] + line % kWords * kQuantTileRows, kCodeBytesAhead);
       }
       CTX2LORA_UNROLL for (int group = 0; group < S::kGroups; ++group) {

@@ -1,6 +1,10 @@
-// Exact products with a packed weight, in fp32.
+// c[m, n] += x[m, k] @ dequantize(weight)[n, k]^T, in fp32.
+//
+// From kMinQuantPanelRows rows of x on, a panel of the weight is dequantised into the L1 cache and
+// multiplied as in gemm_f32.inc. Fewer rows go to gemv_quant.inc.
 
-// Columns `first` to `end` of kLanes rows, as vectors that lie `stride` apart.
+// Dequantises columns [first, end) of kLanes rows. Each column becomes a vector, and those lie
+// `stride` apart.
 template <Form kForm>
 CTX2LORA_INLINE void dequantize_columns(const QuantWeight& w, const Dequantizer<kForm>& dequantizer,
                                         int64_t row, int64_t first, int64_t end, float* to,

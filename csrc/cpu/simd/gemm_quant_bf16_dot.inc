@@ -1,8 +1,11 @@
-// Products of bf16 pairs with a packed weight. Most values fit bf16 until they are scaled, so they
-// are multiplied without their scales, and those apply to the sums of each group. NF4's do not fit,
-// and are scaled and rounded, which gives the weight that dequantising to bf16 gives.
+// c[m, n] += x[m, k] @ dequantize(weight)[n, k]^T with AVX512-BF16's dot product, for x in bf16.
+//
+// Most codes' values are exact in bf16 until they are scaled. So they are multiplied unscaled, and
+// the scale and the offset are applied to each group's fp32 sum, as in gemv_quant.inc. NF4's values
+// are not exact. They are scaled and then rounded, which gives the same weight as dequantising to
+// bf16 does.
 
-constexpr int kPanelGroups = kQuantBf16PanelDepth / 8;  // the most
+constexpr int kPanelGroups = kQuantBf16PanelDepth / 8;  // at most: a group has 8 or more columns
 
 struct Bf16Panel {
   Vec pairs[kQuantBf16PanelDepth / 2][kTileVectors];
@@ -10,17 +13,18 @@ struct Bf16Panel {
   int64_t first, end;  // columns
 };
 
-// Their low halves are zero.
+// Pairs two vectors of floats that are exact in bf16, so that their low halves are zero.
 CTX2LORA_INLINE Bits high_halves(Vec first, Vec second) { return (Bits)first >> 16 | (Bits)second; }
 
-// The 16 values, twice, since the lookup reads a fifth bit.
+// The values of the 16 codes in bf16. They are there twice, since the lookup reads a fifth bit.
 template <Form kForm>
 CTX2LORA_INLINE __m512i bf16_table(const Dequantizer<kForm>& dequantizer) {
   const Bits even = Bits{0, 2, 4, 6, 8, 10, 12, 14, 0, 2, 4, 6, 8, 10, 12, 14};
   return (__m512i)high_halves(dequantizer.value(even, 0), dequantizer.value(even + 1, 0));
 }
 
-// Of the two in a pair. The other is two columns further.
+// The first column of a pair. The second is two columns later, whose code lies 16 bits higher in
+// the word, so one shift and one lookup decode both.
 constexpr int first_column(int pair) { return pair / 2 * 4 + pair % 2; }
 
 template <Form kForm>
@@ -34,12 +38,13 @@ CTX2LORA_INLINE Vec decode_pair(const Dequantizer<kForm>& dequantizer, __m512i t
                           dequantizer.value(code_words, column + 2));
 }
 
-// For `stream_quant`, at half the instructions that floats take.
+// The arithmetic of `stream_quant` for an x in bf16 pairs. It takes half the instructions of
+// `FloatInput`.
 template <Form kForm>
 struct Bf16Input {
   static constexpr int kPerWord = Dequantizer<kForm>::kPerWord / 2;
-  CTX2LORA_INLINE explicit Bf16Input(const Dequantizer<kForm>& own)
-      : dequantizer(own), table(bf16_table(own)) {}
+  CTX2LORA_INLINE explicit Bf16Input(const Dequantizer<kForm>& source)
+      : dequantizer(source), table(bf16_table(source)) {}
   CTX2LORA_INLINE Vec value(Bits code_words, int pair) const {
     return decode_pair(dequantizer, table, code_words, pair);
   }
@@ -55,6 +60,7 @@ void stream_quant_bf16(const QuantGemm& g) {
   stream_quant<kForm, Bf16Input<kForm>>(g);
 }
 
+// For NF4: the scales go into the pairs, and the panel's own scales are 1.
 void fill_scaled_panel(const QuantWeight& w, int64_t row, int vector, Bf16Panel& panel) {
   const Dequantizer<Form::kTable4> dequantizer(w);
   const Bits order =

@@ -1,6 +1,12 @@
-// Exact products of a few rows with a packed weight, which passes through the registers once.
+// c[m, n] += x[m, k] @ dequantize(weight)[n, k]^T, for a few rows of x, which is not quantised.
+//
+// This is limited by memory bandwidth, so the codes stream through the registers once. Scales and
+// offsets are applied to each group's sum and not to each weight:
+//
+//   c += scale * dot(x, values) + offset * sum(x)         for each group
 
-// How a stream multiplies: a word of codes meets kPerWord words of x.
+// The arithmetic of `stream_quant` for an x in fp32. One word of codes is multiplied by kPerWord
+// words of x.
 template <Form kForm>
 struct FloatInput {
   static constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
@@ -13,8 +19,8 @@ struct FloatInput {
   const Dequantizer<kForm>& dequantizer;
 };
 
-// With few rows of x, a group's products are scaled together. kTiles tiles lie `gap` rows apart,
-// for the reason that `stream_nk` gives, and the last ones may be past the end.
+// Multiplies kRows rows of x by kTiles tiles of the weight. The tiles lie `gap` rows apart, for the
+// reason that `stream_nk` gives. Those past the weight's end repeat the first, and are not stored.
 template <Form kForm, typename Input, int kRows, int kTiles>
 void stream_quant_tiles(const QuantGemm& g, int64_t first, int64_t gap) {
   constexpr int kParts = kQuantTileRows / kLanes, kVectors = kTiles * kParts;
@@ -68,7 +74,8 @@ void stream_quant_tiles(const QuantGemm& g, int64_t first, int64_t gap) {
   }
 }
 
-// Rows of x after the first four find the codes in the cache.
+// x goes in groups of four rows. Only the first group reads the codes from memory; the others find
+// them in the cache.
 template <Form kForm, typename Input = FloatInput<kForm>>
 void stream_quant(const QuantGemm& g) {
   constexpr int kTiles = quant_streams(kLanes);

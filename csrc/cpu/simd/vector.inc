@@ -1,5 +1,6 @@
-// A vector of floats, with loads and stores that convert. Arithmetic is the compiler's vector
-// extension; intrinsics appear only where it has no good translation.
+// `Vec`, a SIMD vector of kLanes floats, with loads that widen from bf16 and fp16, stores that
+// round to them, and shuffles. Arithmetic uses the compiler's vector extension. Intrinsics appear
+// only where that has no good translation. A "word" is 32 bits, and a "quad" is four of them.
 
 constexpr int kLanes = CTX2LORA_LANES;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -9,7 +10,7 @@ typedef float Quad __attribute__((vector_size(16)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
-// Two bf16 values that follow each other along a dot product, in the place of one float.
+// Two bf16 values that are neighbours along a dot product, in one word. See bf16_dot.inc.
 enum class Bf16Pair : uint32_t {};
 
 template <class V>
@@ -26,10 +27,10 @@ CTX2LORA_INLINE void write(void* to, V value) {
 
 CTX2LORA_INLINE Vec splat(float value) { return value - Vec{}; }
 
-// Keeps the bits, which may be a pair's.
+// Unlike `splat`, this does no arithmetic on the value, so it also works for a Bf16Pair.
 CTX2LORA_INLINE Vec broadcast(const float* from) { return (Vec)(Bits{} + read<uint32_t>(from)); }
 
-// T is what the weight was loaded from.
+// sum + x * w. T is the type that w was loaded from; for Bf16Pair, each lane adds two products.
 template <class T>
 CTX2LORA_INLINE Vec multiply_add(Vec sum, Vec x, Vec w) {
 #if defined(CTX2LORA_AVX512_BF16)
@@ -38,11 +39,12 @@ CTX2LORA_INLINE Vec multiply_add(Vec sum, Vec x, Vec w) {
   return sum + x * w;
 }
 
-// In a loop that fills every register, GCC otherwise reorders the steps and reloads their operands.
+// A barrier for the optimiser. In a loop that uses every register, GCC would otherwise reorder the
+// steps and reload their operands.
 template <class V>
 CTX2LORA_INLINE void keep_in_register([[maybe_unused]] V& value) {
 #if defined(CTX2LORA_AVX2) || defined(CTX2LORA_AVX512)
-  V copy = value;  // an array that an asm refers to may be left in memory
+  V copy = value;  // an array element that an asm refers to could be left in memory
   asm volatile("" : "+v"(copy));
   value = copy;
 #endif
@@ -68,10 +70,10 @@ CTX2LORA_INLINE Vec load(const Bf16Pair* from) { return read<Vec>(from); }
 
 CTX2LORA_INLINE Vec load(const BFloat16* from) {
 #if defined(CTX2LORA_AVX2)
-  // The load fills both halves, so one shuffle of bytes does what widening and a shift would.
-  const Bits places = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  // The load fills both 128-bit halves, so one byte shuffle replaces a zero-extension and a shift.
+  const Bits byte_indices = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
   return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)),
-                                  (__m256i)places);
+                                  (__m256i)byte_indices);
 #else
   return (Vec)(load_halves(from) << 16);
 #endif
@@ -140,8 +142,8 @@ CTX2LORA_INLINE void store_first(T* to, Vec value, int64_t count) {
   std::memcpy(to, padded, count * sizeof(T));
 }
 
-// One of the two vectors of 2 * kLanes elements. bf16 comes as the even elements and the odd ones,
-// which takes one operation for each; the others come in their order.
+// Loads one half of 2 * kLanes elements. For bf16, half 0 is the even elements and half 1 the odd
+// ones, because each then takes a single shift or mask. Other dtypes come in their order.
 template <class T>
 CTX2LORA_INLINE Vec load_half(const T* from, int half) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -151,6 +153,7 @@ CTX2LORA_INLINE Vec load_half(const T* from, int half) {
   }
 }
 
+// The sum of the vector's quads.
 CTX2LORA_INLINE Quad fold(Vec v) {
 #if CTX2LORA_LANES == 16
   return (__builtin_shufflevector(v, v, 0, 1, 2, 3) + __builtin_shufflevector(v, v, 4, 5, 6, 7)) +
@@ -163,7 +166,7 @@ CTX2LORA_INLINE Quad fold(Vec v) {
 #endif
 }
 
-// Sixteen bytes from each of the rows 0, 4, 8 ... of a matrix, side by side.
+// Loads sixteen bytes from each of the rows 0, 4, 8, ... of a matrix, side by side.
 template <class T>
 CTX2LORA_INLINE Vec gather_quads(const T* from, [[maybe_unused]] int64_t stride) {
 #if defined(CTX2LORA_AVX2)
@@ -214,7 +217,7 @@ CTX2LORA_INLINE Vec add_neighbours(Vec a, Vec b) {
   return shuffle_quads<0, 2, 4, 6>(a, b) + shuffle_quads<1, 3, 5, 7>(a, b);
 }
 
-// The sums of four vectors' lanes.
+// The sum of the lanes of each of four vectors.
 CTX2LORA_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
   return fold(add_neighbours(add_neighbours(a, b), add_neighbours(c, d)));
 }

@@ -1,3 +1,4 @@
+// Chooses the instruction set at run time.
 #include "cpu/simd/isa/isa.h"
 
 #include <cstdlib>
@@ -13,7 +14,7 @@
 namespace ctx2lora::cpu {
 namespace {
 
-// Linux lets a process use the matrix unit only once it has asked, and refuses if there is none.
+// A process has to ask Linux before it uses AMX. The request fails if the processor has none.
 [[maybe_unused]] bool may_use_amx() {
 #if defined(__x86_64__) && defined(__linux__)
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
@@ -29,7 +30,7 @@ std::vector<Isa> supported_best_first() {
   // Every processor with AVX2 has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512bf16") && may_use_amx()) supported.push_back(kAmx);
-    // Only AMD's are measured to multiply pairs faster than floats.
+    // Only on AMD's processors have bf16 dot products been measured to beat fp32 FMAs.
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
       supported.push_back(kAvx512Bf16);
     }

@@ -1,4 +1,8 @@
-// The vectorised loops, compiled once for each instruction set and chosen at run time.
+// The interface to the SIMD loops. They are written once over a vector type, compiled for each
+// instruction set, and reached through the table of functions that `active_isa` returns.
+//
+// In a name, `nk` means a weight that is stored as [n, k], like nn.Linear's, and `kn` its
+// transpose. To "widen" is to convert to fp32, and to "narrow" is to round from fp32.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +15,19 @@
 
 namespace ctx2lora::cpu {
 
-// The widest vector of any instruction set, in floats.
+// kMaxLanes is the number of floats in the widest vector of any instruction set.
 constexpr int64_t kMaxLanes = 16, kMaxStep = 2 * kMaxLanes;
-constexpr int64_t kBf16TileRows = 16;  // in a tile of x, as the matrix unit needs
+constexpr int64_t kBf16TileRows = 16;  // rows of x in a tile, as AMX needs; see bf16_tiles.inc
 
-// One vector more than needed, so that rows of 4 KB do not all fall into one cache set.
+// A stride for scratch rows of `count` floats. It has one vector more than needed, so that rows of
+// 4 KB do not all fall into one cache set.
 constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
 
 enum class Activation { kSilu, kGeluTanh };
 
-// c[m, n] += x[m, k] times a weight. Rows of x are zero-padded, and rows of c have room, up to a
-// multiple of kMaxLanes. The weight is the user's memory and has no padding.
+// c[m, n] += x[m, k] @ weight, with m rows (tokens), n outputs and k inputs. Rows of x are padded
+// with zeros up to a multiple of kMaxLanes, and rows of c have room up to such a multiple. The
+// weight is the user's memory and has no padding.
 struct Gemm {
   const float* x;
   int64_t x_stride;
@@ -29,10 +35,11 @@ struct Gemm {
   float* c;
   int64_t c_stride;
   int64_t m, n, k;
-  float* scratch = nullptr;                 // `gemm_scratch` floats, for gemm_nk and bf16_dot_nk
-  Prefetcher* factor_prefetcher = nullptr;  // stepped whenever memory would otherwise be idle
-  // The width of the weight of which these n outputs are a strip. Kernels differ in their order of
-  // sums, so they are chosen by this: n changes with the number of threads.
+  float* scratch = nullptr;  // `gemm_scratch` floats, for gemm_nk and bf16_dot_nk
+  // The LoRA factors that are needed next. The loop prefetches them when memory would be idle.
+  Prefetcher* factor_prefetcher = nullptr;
+  // The number of outputs of the whole weight, of which this call computes n. Kernels sum in
+  // different orders, so they are chosen by this and not by n, which varies with the thread count.
   int64_t full_n = n;
 };
 
@@ -40,19 +47,20 @@ constexpr int64_t gemm_scratch(int64_t m, int64_t k) {
   return round_up(m, kTileVectors * kMaxLanes) * (k + kMaxStep);
 }
 
-// The same with a packed weight and up to kMaxBlockRows rows. x has the weight's columns, in their
-// order and with zeros for their padding.
+// The same product with a quantised weight, for up to kMaxBlockRows rows. The columns of x are in
+// the weight's order, with zeros for its padding.
 struct QuantGemm {
   const float* x;
   int64_t x_stride;
-  const float* x_sums;      // [m, groups], for exact products with offsets
-  const Int8Block* x_int8;  // [blocks, m], for the integer products
+  const float* x_sums;      // [m, groups]: each group's sum of x; null without offsets
+  const Int8Block* x_int8;  // [blocks, m]: what int8_nk reads in place of x
   QuantWeight weight;
   float* c;
   int64_t c_stride;
   int64_t m, n;
   Prefetcher* factor_prefetcher;
 
+  // The product that remains after the first `rows` rows of x.
   QuantGemm below(int64_t rows) const {
     QuantGemm rest = *this;
     if ((rest.m -= rows) <= 0) return rest;
@@ -66,41 +74,50 @@ using QuantGemmKernel = void (*)(const QuantGemm&);
 
 struct Isa {
   const char* name;
-  void (*gemm_nk)(const Gemm&);     // the weight is [n, k]
-  void (*gemm_kn)(const Gemm&);     // the weight is [k, n]
-  void (*small_k_nk)(const Gemm&);  // for a small k. It may read its rows up to their stride
+  void (*gemm_nk)(const Gemm&);
+  void (*gemm_kn)(const Gemm&);
+  // gemm_nk for a k as small as a LoRA rank. It may read the weight's rows up to their stride.
+  void (*small_k_nk)(const Gemm&);
   // Fills `to` with zeros from `count` up to a multiple of kMaxLanes.
   void (*widen)(Pointer from, float* to, int64_t count);
   void (*narrow)(const float* from, Pointer to, int64_t count);
-  // These work in place, on rows with room up to a multiple of kMaxLanes.
-  // Returns the log of the sum of the exponentials. All zeros if every value is -inf.
+  // The functions from here to the attention loops work in place on one row, which has room up to
+  // a multiple of kMaxLanes.
+
+  // Returns the log-sum-exp. If every value is -inf, the row becomes zeros.
   float (*softmax)(float* row, int64_t count);
-  int64_t (*argmax)(float* row, int64_t count);  // the first, or -1 if a value is NaN
-  float (*sum_at_least)(const float* row, int64_t count, float least);  // padded with zeros
+  // The index of the first maximum, or -1 if a value is NaN.
+  int64_t (*argmax)(float* row, int64_t count);
+  // The sum of the values that are at least `least`. The row is padded with zeros.
+  float (*sum_at_least)(const float* row, int64_t count, float least);
   void (*sigmoid)(float* row, int64_t count);
   void (*softcap)(float* row, int64_t count, float cap);
   void (*gated)(Activation, float* gate, const float* up, int64_t count);
   void (*add_scaled)(float* sum, Pointer term, float scale, int64_t count);
   void (*rms_norm)(float* row, const float* weight, int64_t count, float epsilon);
   void (*rotate)(float* row, const float* cos_sin, int64_t half);
-  // One token on up to kDecodeKeys keys that it sees. Scratch: that many, padded, for each query.
+  // Attention of one token's queries on up to kDecodeKeys keys, all of them visible. The scratch
+  // needs padded(kDecodeKeys) floats for each query.
   void (*decode_attention)(const AttentionTile&);
-  // Up to kMaxPrefillQueries queries on all their keys; it gives no `log_sums`. Scratch: two rows
-  // for each of that many queries, and for each of kPrefillKeys keys.
+  // Causal attention of up to kMaxPrefillQueries queries on all their keys. The scratch needs
+  // 2 * (kMaxPrefillQueries + kPrefillKeys) rows of the tile's stride.
   void (*prefill_attention)(const AttentionTile&);
+  // Takes x in fp32.
   QuantGemmKernel quant_nk;
-  void (*dequantize_tile)(const QuantWeight&,
-                          float* to);  // the first, as [columns, kQuantTileRows]
+  // Writes the weight's first tile as floats, [columns, kQuantTileRows].
+  void (*dequantize_tile)(const QuantWeight&, float* to);
+  // Quantises one row of x into blocks that lie `stride` apart, for int8_nk.
   void (*quantize_row)(const float* x, int64_t blocks, Int8Block* to, int64_t stride);
   QuantGemmKernel int8_nk;
-  // The products without widening, where the processor has them. The weight is bf16, k is even, and
-  // each float of x holds the bits of two bf16 values. Subnormal numbers count as zero.
-  void (*bf16_dot_nk)(const Gemm&) = nullptr;  // the weight's stride is even too
+  // The rest is null unless the processor has bf16 dot products. x and a float weight are bf16, and
+  // each float of `x` holds the bits of a pair of values (see bf16_dot.inc). Subnormal numbers
+  // count as zero. The first two need an even k.
+  void (*bf16_dot_nk)(const Gemm&) = nullptr;  // the weight's stride must be even too
   void (*bf16_dot_kn)(const Gemm&) = nullptr;
-  QuantGemmKernel quant_bf16_dot_nk = nullptr;  // a pair is columns 0 and 2, or 1 and 3, of four
-  // The same for up to kMaxBlockRows rows, where x has room for whole tiles. `bf16_tiled_nk` takes
-  // x as `transpose_rows` leaves it, with any k. The others, on the matrix unit, take rows of
-  // pairs.
+  // Here the pairs of x are columns (0, 2) and (1, 3) of every four.
+  QuantGemmKernel quant_bf16_dot_nk = nullptr;
+  // These take up to kMaxBlockRows rows, and x needs room for whole tiles. `bf16_tiled_nk` takes
+  // any k, with x as `transpose_rows` writes it. The AMX products take rows of pairs.
   void (*transpose_rows)(const Pointer* rows, int64_t count, int64_t k, float* to) = nullptr;
   void (*bf16_tiled_nk)(const Gemm&) = nullptr;
   void (*amx_kn)(const Gemm&) = nullptr;
@@ -116,7 +133,7 @@ extern const Isa kAmx;
 extern const QuantGemmKernel kVnniInt8Nk;
 #endif
 
-// The best that this processor runs, unless CTX2LORA_CPU_ISA names another that it runs.
+// The fastest instruction set that this processor has, unless CTX2LORA_CPU_ISA names another.
 const Isa& active_isa();
 
 }  // namespace ctx2lora::cpu

@@ -1,3 +1,5 @@
+// `amx`, for Xeons from Sapphire Rapids on: AVX-512, with bf16 base products on the AMX unit.
+// Attention, the adapters' B, and fp16 and fp32 weights run as with `avx512`.
 #ifdef __x86_64__
 #include "cpu/simd/isa/target.h"
 

@@ -1,3 +1,4 @@
+// `avx2`: all loops, with vectors of 8 floats.
 #ifdef __x86_64__
 #include "cpu/simd/isa/target.h"
 

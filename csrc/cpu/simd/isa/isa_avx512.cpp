@@ -1,3 +1,4 @@
+// `avx512`: all loops, with vectors of 16 floats.
 #ifdef __x86_64__
 #include "cpu/simd/isa/target.h"
 

@@ -1,3 +1,5 @@
+// `avx512_bf16`, for AMD's processors that have it: AVX-512, with products that multiply bf16 by
+// bf16 without widening, at twice the fp32 rate.
 #ifdef __x86_64__
 #include "cpu/simd/isa/target.h"
 

@@ -1,3 +1,5 @@
+// The int8 product with VNNI's dot product of bytes. It is no instruction set of its own: where the
+// processor has VNNI, it replaces `int8_nk` in every AVX-512 table.
 #ifdef __x86_64__
 #include "cpu/simd/isa/target.h"
 

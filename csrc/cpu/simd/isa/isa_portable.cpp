@@ -1,3 +1,4 @@
+// `portable`: all loops, with the compiler's generic vectors, for any processor.
 #include "cpu/simd/isa/target.h"
 
 // The tests also build this with 16, to check AVX-512's tile shapes on any processor.

@@ -1,4 +1,5 @@
-// Everything that is compiled once for each instruction set.
+// The loops that every instruction set has, and the functions of its `Isa` table, which choose
+// among them by dtype and shape. The including file defines CTX2LORA_LANES.
 
 // clang-format off
 #include "cpu/simd/vector.inc"

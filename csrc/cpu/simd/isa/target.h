@@ -1,6 +1,7 @@
-// Compiles a stretch of one file for an instruction set. Every standard header that the stretch
-// needs is included here, before it: an inline function compiled inside the stretch could be the
-// copy that the linker keeps for processors without those instructions.
+// Macros that compile a region of a file for one instruction set. Every standard header that such a
+// region needs is included here, before it. Otherwise an inline function of the standard library
+// could be compiled inside the region, and the linker could keep that copy for processors that lack
+// the instructions.
 #pragma once
 
 #include <algorithm>
