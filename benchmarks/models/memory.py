@@ -60,7 +60,7 @@ def _measure(
 
     def measured_step() -> Any:
         sizes.append(process.memory_info().rss)
-        blocks.append(core.scheduler.blocks.count - core.scheduler.blocks.free)
+        blocks.append(core.scheduler.blocks.num_blocks - core.scheduler.blocks.num_free)
         return step()
 
     with mock.patch.object(core, "step", measured_step):

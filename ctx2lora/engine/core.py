@@ -31,7 +31,7 @@ class EngineCore:
         cache_tokens: int | None = None,
         batch_size: int | None = None,
         batch_tokens: int | None = None,
-        is_fair: bool = False,
+        policy: type[Scheduler] = Scheduler,
     ) -> None:
         self.runtime, self._runner_choice = wrapper.runtime, wrapper.runner_choice
         model = wrapper.model
@@ -46,10 +46,8 @@ class EngineCore:
         if cache_tokens is None:
             affordable = affordable_tokens(wrapper)
             cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
-        self.scheduler = Scheduler(
-            blocks_for(cache_tokens), batch_size, batch_tokens or usual_tokens, is_fair
-        )
-        self.cache_tokens = self.scheduler.blocks.count * BLOCK_SIZE
+        self.scheduler = policy(blocks_for(cache_tokens), batch_size, batch_tokens or usual_tokens)
+        self.cache_tokens = self.scheduler.blocks.num_blocks * BLOCK_SIZE
         self.last_batch_size = 0
         self._seen: object = None
         self._batch_failures: set[type[Exception]] = set()  # those that have been logged
@@ -70,7 +68,7 @@ class EngineCore:
         seen = runner, model.dtype, model.device, weights
         if seen == self._seen:
             return
-        self.scheduler.restart()
+        self.scheduler.restart(num_groups=1 if isinstance(runner, str) else runner.num_groups)
         self._seen = self._paged = self._patched = None
         backend = describe_backend(next(model.parameters())) + describe_weights(model)
         if isinstance(runner, str):
@@ -81,12 +79,12 @@ class EngineCore:
             from ctx2lora.engine.executors.gpu import GpuExecutor  # which needs triton
 
             context = blocks_for(int(min(self.cache_tokens, self._window)))
-            sizes = (self.scheduler.blocks.count, self.scheduler.batch_size, context)
+            sizes = (self.scheduler.blocks.num_blocks, self.scheduler.batch_size, context)
             self._paged = GpuExecutor(runner, self.runtime.pool, *sizes)
             graphs = "captured graphs" if model.device.type == "cuda" else "Triton's interpreter"
             self.path = f"the runner on {backend}, with {graphs}"
         else:
-            self._paged = PagedExecutor(runner, self.runtime.pool, self.scheduler.blocks.count)
+            self._paged = PagedExecutor(runner, self.runtime.pool, self.scheduler.blocks.num_blocks)
             self.path = f"the runner on {backend}"
         self._seen = seen
 
@@ -124,7 +122,7 @@ class EngineCore:
                 self._patched = PatchedExecutor(self.runtime)
             except Ctx2LoraError as error:
                 return self.end(request, "error", str(error))
-        request.shares_blocks = self._paged is not None and not has_extras
+        request.is_paged = self._paged is not None and not has_extras
         request.suppressed_tokens = self._suppressed_tokens
         self.scheduler.waiting.append(request)
 
@@ -161,8 +159,8 @@ class EngineCore:
             self._patched.keep_only(self.scheduler.running)
 
     def _next_tokens(self, step: Sequence[Scheduled]) -> list[Choice]:
-        paged = [each for each in step if each.request.shares_blocks]
-        patched = [each for each in step if not each.request.shares_blocks]
+        paged = [each for each in step if each.request.is_paged]
+        patched = [each for each in step if not each.request.is_paged]
         chosen = self._patched.run(patched) if self._patched else []
         # Last, since it may hand over the tokens of the step before, which a failure would lose.
         return chosen + (self._paged.run(paged) if self._paged else [])
@@ -192,7 +190,7 @@ class EngineCore:
         for request, token, logprobs in chosen:
             if request.finish_reason is not None:
                 continue
-            token = -1 if (request.original or request).has_nan_scores else token
+            token = -1 if (request.parent or request).has_nan_scores else token
             try:
                 if token >= 0:
                     request.append(token, logprobs)
@@ -205,9 +203,8 @@ class EngineCore:
                 self.end(request, "error", refusal)
             elif token < 0:
                 # On tensor cores, a value that is not finite also spoils the tokens before it.
-                self.scheduler.blocks.withdraw(
-                    request.blocks[request.cached_tokens // BLOCK_SIZE :]
-                )
+                if tables := request.block_tables:
+                    self.scheduler.blocks.unpublish(tables, request.cached_tokens // BLOCK_SIZE)
                 self.end(request, "error", NOT_FINITE)
             elif request.finish_reason is not None:
                 self.end(request, request.finish_reason)

@@ -63,7 +63,7 @@ class Engine:
         given = {
             name: require_whole(name, size) for name, size in sizes.items() if size is not None
         }
-        self.core = EngineCore(model, **given, is_fair=False)
+        self.core = EngineCore(model, **given)
         tokenizer = own_tokenizer(model.model) if tokenizer is None else tokenizer
         self._inputs = InputsByAdapter(model.runtime, tokenizer, self.core.cache_tokens)
         self._lock = threading.Lock()
@@ -162,7 +162,7 @@ class Engine:
 
 
 def _completion(request: Request) -> Completion:
-    params, scored = request.params, request.original or request
+    params, scored = request.params, request.parent or request
     has_scores = params.prompt_logprobs is not None and not (scored.is_scoring or scored.error)
     return Completion(
         "".join(request.pieces),

@@ -180,9 +180,9 @@ class Inputs:
                     spelling, answering.stops, before, answering.shown_tokens
                 )
             requests.append(request)
-        requests[0].copies = len(requests) - 1
+        requests[0].num_children = len(requests) - 1
         for each in requests[1:]:
-            each.original = requests[0]
+            each.parent = requests[0]
         return requests
 
     def completed(self, asked: Answering, ignore_eos: bool = False) -> Answering:

@@ -1,6 +1,7 @@
-"""One answer on its way through the engine."""
+"""The state of one answer on its way through the engine, and what a step does with it."""
 
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import NamedTuple
 
 import torch
@@ -11,43 +12,46 @@ from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.text.detokenizer import Detokenizer
 from ctx2lora.engine.text.grammar import Constraint
+from ctx2lora.runner.kv_cache import block_key
+from ctx2lora.runner.sequence import PagedSequence
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 
 Logprobs = dict[int, float]  # by token id: the likeliest in order, and then the token itself
 
 
 @dataclass(eq=False)
-class Request:
-    tokens: list[int]  # the prompt, and then what has been generated
+class Request(PagedSequence):
     params: SamplingParams
-    generator: torch.Generator | None = None  # its own, so that neighbours do not change a draw
+    generator: torch.Generator | None = None  # one a request, so that others do not change a draw
     detokenizer: Detokenizer | None = None
     matcher: Constraint | None = None
-    original: "Request | None" = None  # the first answer to the same prompt, which computes it
-    copies: int = 0  # the requests whose original this is
+    parent: "Request | None" = None  # with n > 1, the first answer, which computes the prompt
+    num_children: int = 0  # the requests whose parent this is
     cache_salt: str = ""
-    is_invariant: bool = False  # its logits must not differ by a rounding with the batch
+    is_invariant: bool = False  # whether its logits must have the same bits in any batch
     lease: Lease = field(default_factory=Lease)  # whoever adds the request fills and releases it
     text_files: TextFiles = field(default_factory=dict)  # the adapter's, when the prompt was read
 
+    # The results.
     pieces: list[str] = field(default_factory=list)  # the text that each new token made certain
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
-    has_nan_scores: bool = False
+    has_nan_scores: bool = False  # whether one of the prompt's logprobs is NaN
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
     error: str | None = None
-    cached_tokens: int = 0  # of the prompt, that were found in the prefix cache
+    cached_tokens: int = 0  # the prompt's tokens that were found in the prefix cache
     admitted_at: float | None = None
 
-    computed: int = 0  # tokens whose keys and values are stored
-    pending: int | None = None  # the row, in the step that a GPU is running, of its next token
-    blocks: list[int] = field(default_factory=list)
-    block_keys: list[bytes] = field(default_factory=list)
-    shares_blocks: bool = True
+    # The engine sets these. A GPU runs a step ahead of the host, so a request's newest token may be
+    # pending: it is not in `tokens` yet, but in that row of the sampled ids on the device.
+    pending_row: int | None = None
+    is_paged: bool = True  # otherwise it runs on the patched layers, and its blocks only count room
     suppressed_tokens: tuple[int, ...] = ()  # the model must never say these
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self._drawn = -1, 0.0
+        self._block_keys: list[bytes] = []
+        self._last_draw = -1, 0.0  # the length at which it was made, and its value
 
     @property
     def adapter(self) -> Resident | None:
@@ -55,14 +59,15 @@ class Request:
 
     @property
     def load_id(self) -> int:
+        """Identifies the adapter's weights: a reload under the same name gets another id."""
         return self.adapter.load_id if self.adapter else 0
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + (self.pending is not None)
+        return len(self.tokens) + (self.pending_row is not None)
 
     @property
-    def generated(self) -> int:
+    def num_generated(self) -> int:
         return self.length - self.prompt_length
 
     @property
@@ -72,20 +77,47 @@ class Request:
     @property
     def is_scoring(self) -> bool:
         """Whether tokens of the prompt still wait for their logprobs."""
-        is_asked = self.params.prompt_logprobs is not None and self.original is None
+        is_asked = self.params.prompt_logprobs is not None and self.parent is None
         return is_asked and len(self.prompt_logprobs) < self.prompt_length - 1
 
     @property
     def is_plain(self) -> bool:
-        is_free = self.matcher is None and self.generated >= self.params.min_tokens
+        """Whether the sampling op alone chooses its next token, with no work on the host."""
+        is_free = self.matcher is None and self.num_generated >= self.params.min_tokens
         return is_free and not self.suppressed_tokens and self.params.is_plain
 
+    @property
+    def waits_for_parent(self) -> bool:
+        """Whether its parent is still computing the prompt that they will share."""
+        parent = self.parent
+        if parent is None or parent.num_generated or parent.finish_reason:
+            return False
+        return parent.num_computed < parent.prompt_length
+
+    def block_keys(self, num_tokens: int) -> list[bytes]:
+        """The prefix cache's keys for the full blocks among the first `num_tokens`.
+
+        A key covers the block's tokens and the key before it, back to a root that covers all else
+        that the keys and values depend on.
+        """
+        keys, count = self._block_keys, num_tokens // BLOCK_SIZE if self.is_paged else 0
+        for start in range(len(keys) * BLOCK_SIZE, count * BLOCK_SIZE, BLOCK_SIZE):
+            parent_key = keys[-1] if keys else self._root_key()
+            keys.append(block_key(parent_key, self.tokens[start : start + BLOCK_SIZE]))
+        return keys[:count]
+
+    def _root_key(self) -> bytes:
+        """It is longer than a block's key, so that no salt can pass for a prefix."""
+        salt = self.cache_salt.encode(errors="surrogatepass")
+        identity = self.load_id.to_bytes(8) + bytes([self.is_invariant]) + salt
+        return blake2b(identity, digest_size=32).digest()
+
     def uniform(self) -> float:
-        """One draw for each token, even if its step is run twice."""
-        if self._drawn[0] != self.length:
+        """The random number for the next token. It stays the same if the step is run again."""
+        if self._last_draw[0] != self.length:
             draw = torch.rand((), dtype=torch.float64, generator=self.generator, device="cpu")
-            self._drawn = self.length, float(draw)
-        return self._drawn[1]
+            self._last_draw = self.length, float(draw)
+        return self._last_draw[1]
 
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
         if not self.params.max_new_tokens:
@@ -113,18 +145,20 @@ class Scheduled(NamedTuple):
 
     @property
     def wants_logits(self) -> bool:
-        """For a new token. Not so for a prompt that has more chunks to come."""
+        """Whether a token is sampled, which is not so for a prompt with more chunks to come."""
         return self.end == self.request.length
 
     @property
-    def scored(self) -> int:
-        """How many logits before those give logprobs of the prompt."""
+    def num_scored(self) -> int:
+        """How many of the other tokens get logits too, for the prompt's logprobs."""
         if not (request := self.request).is_scoring:
             return 0
         return max(min(self.end, request.prompt_length - 1) - len(request.prompt_logprobs), 0)
 
 
 class Choice(NamedTuple):
+    """The token that a step has sampled for a request."""
+
     request: Request
     token: int  # -1 stands for logits that are not finite
     logprobs: Logprobs | None = None

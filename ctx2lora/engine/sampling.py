@@ -52,7 +52,7 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
 
 def after_scoring(each: Scheduled, logits: Tensor) -> Tensor:
     """Records what the first rows say about the prompt, and returns the row left, if any."""
-    request, count = each.request, each.scored
+    request, count = each.request, each.num_scored
     for rows in logits[:count].split(_ROWS_AT_ONCE) if count else ():
         tokens = request.tokens[len(request.prompt_logprobs) + 1 :][: len(rows)]
         logprobs = rows.float().log_softmax(1)
@@ -81,7 +81,7 @@ def _penalise(logits: Tensor, request: Request) -> None:
     if params.logit_bias:
         biases = logits.new_tensor([*map(float, params.logit_bias.values())])
         logits[_ids(params.logit_bias, logits)] += biases
-    ends = params.end_tokens if request.generated < params.min_tokens else ()
+    ends = params.end_tokens if request.num_generated < params.min_tokens else ()
     if unwanted := [t for t in (*request.suppressed_tokens, *ends) if 0 <= t < len(logits)]:
         barred = logits.index_fill(0, _ids(unwanted, logits), -torch.inf)
         # A grammar may allow nothing else.
@@ -90,7 +90,7 @@ def _penalise(logits: Tensor, request: Request) -> None:
         seen = _ids({token for token in request.tokens if token < len(logits)}, logits)
         values = logits[seen]
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if (params.presence_penalty or params.frequency_penalty) and request.generated:
+    if (params.presence_penalty or params.frequency_penalty) and request.num_generated:
         said, counts = _ids(request.new_tokens, logits).unique(return_counts=True)
         logits[said] -= float(params.frequency_penalty) * counts + float(params.presence_penalty)
 

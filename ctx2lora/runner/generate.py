@@ -1,7 +1,13 @@
-"""transformers' own `generate` loop, with the runner in the place of the model's forward."""
+"""`MultiLoraModel.generate` on the runner.
+
+The loop stays transformers' own, with its logits processors, beams and streamers. Only the model's
+forward is replaced. A call that needs more than the next token's logits for prompts that are padded
+on the left, such as hidden states or assisted decoding, runs on the patched layers.
+"""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial, wraps
 from typing import Any
 
@@ -14,10 +20,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.runner.kv_cache import BlockManager
 from ctx2lora.runner.runner import Runner, RunnerChoice, step_lora
+from ctx2lora.runner.sequence import PagedSequence, fill_step
 from ctx2lora_kernels.attention.paged import keys_and_values
 from ctx2lora_kernels.core.tuning import BATCH_TOKENS, BLOCK_SIZE
-from ctx2lora_kernels.step.batch import Chunk, blocks_for
+from ctx2lora_kernels.step.batch import blocks_for
 
 # With any of these, `generate` does more with the cache than to extend and reorder it.
 _SETTINGS_THAT_NEED_A_CACHE = (
@@ -68,20 +76,20 @@ def try_on_runner(
     def forward(*args: Any, **inputs: Any) -> Any:
         nonlocal is_first
         cache, was_first, is_first = inputs.get(keyword), is_first, False
-        if isinstance(cache, _Rows):
+        if isinstance(cache, _PagedCache):
             logits = cache.extend(inputs["input_ids"].tolist())
         elif was_first and not args and (prompts := _plain_prompts(inputs, keyword)):
-            cache = _Rows(runner, batch, prompts, cache, inputs["input_ids"].shape[1])
+            cache = _PagedCache(runner, batch, prompts, cache, inputs["input_ids"].shape[1])
             logits = cache.extend(prompts)
-        else:
+        else:  # the first forward asked for more than the runner gives
             return model(*args, **inputs)
         return CausalLMOutputWithPast(logits=logits[:, None], **{keyword: cache})
 
     twin = copy.copy(model)  # other threads go on using the model itself
     twin.forward = forward
     result = twin.generate(*args, **kwargs)
-    if isinstance(result, Mapping) and isinstance(rows := result.get(keyword), _Rows):
-        setattr(result, keyword, rows.as_transformers_cache())
+    if isinstance(result, Mapping) and isinstance(cache := result.get(keyword), _PagedCache):
+        setattr(result, keyword, cache.as_transformers_cache())
     return result
 
 
@@ -100,104 +108,115 @@ def _plain_prompts(inputs: Mapping[str, Any], keyword: str) -> list[list[int]] |
     if mask.shape != ids.shape or positions is None or positions.dim() != 2:
         return None
     is_token = mask != 0
-    places = is_token.cumsum(1) - 1
+    expected = is_token.cumsum(1) - 1
     is_plain = (
         others.keys() == _PLAIN_OPTIONS.keys()
         and all(others[name] is value for name, value in _PLAIN_OPTIONS.items())
         and is_token[:, -1].all()
-        and torch.equal(is_token, places >= 0)
-        and ((positions == places) | ~is_token).all()
+        and torch.equal(is_token, expected >= 0)
+        and ((positions == expected) | ~is_token).all()
     )
     return (
         [row[kept].tolist() for row, kept in zip(ids, is_token, strict=True)] if is_plain else None
     )
 
 
-class _Rows:
-    """The keys and values of a call's rows. It stands where `generate` keeps its cache."""
+@dataclass(eq=False)
+class _Row(PagedSequence):
+    slot: int  # of its adapter, or -1
+
+
+class _PagedCache:
+    """A call's sequences and their paged keys and values, where `generate` expects its cache."""
 
     def __init__(
         self,
         runner: Runner,
         batch: AdaptedBatch,
         prompts: list[list[int]],
-        own: Any,
+        transformers_cache: Any,
         width: int,
     ) -> None:
-        pinned, slots = batch.pinned, batch.ids
-        runner.check_device(pinned)
-        self._runner, self._own = runner, own
-        self._lora_for = lru_cache(1)(partial(step_lora, pinned))  # the same in all of decode
-        self._slots = [slot for slot in slots for _ in range(len(prompts) // len(slots))]
-        self._padding = width - max(map(len, prompts))  # that every row has
-        self._lengths = [0] * len(prompts)
-        self._tables: list[list[int]] = [[] for _ in prompts]
-        self._cache = self._new_cache(sum(blocks_for(len(prompt) + 1) for prompt in prompts))
-        self._free = list(range(len(self._cache)))[::-1]
-
-    def extend(self, tokens: list[list[int]]) -> Tensor:
-        steps: list[list[tuple[int, Chunk]]] = [[]]
-        room = max(BATCH_TOKENS, len(tokens))
-        for row, (added, table) in enumerate(zip(tokens, self._tables, strict=True)):
-            self._check_tokens(row, added)
-            start = self._lengths[row]
-            self._lengths[row] += len(added)
-            table += [self._allocate() for _ in range(blocks_for(self._lengths[row]) - len(table))]
-            while added:
-                if not room:
-                    steps.append([])
-                    room = BATCH_TOKENS
-                part, added = added[:room], added[room:]
-                steps[-1].append((self._slots[row], Chunk(part, start, table, not added)))
-                start, room = start + len(part), room - len(part)
-        logits = [
-            self._runner.step(self._cache, chunks, self._lora_for(slots))
-            for slots, chunks in (zip(*step, strict=True) for step in steps)
+        runner.check_device(batch.pinned)
+        self._runner, self._transformers_cache = runner, transformers_cache
+        # Every decode step has the same slots, so one entry is enough.
+        self._lora_for = lru_cache(1)(partial(step_lora, batch.pinned))
+        self._shared_padding = width - max(map(len, prompts))
+        self._rows = [
+            _Row([], slot, block_tables=[[] for _ in range(runner.num_groups)])
+            for slot in batch.ids
+            for _ in range(len(prompts) // len(batch.ids))  # beams or samples
         ]
+        self._caches = self._new_caches(sum(blocks_for(len(prompt) + 1) for prompt in prompts))
+        self._blocks = BlockManager(len(self._caches[0]), runner.num_groups)
+
+    def extend(self, new_tokens: list[list[int]]) -> Tensor:
+        """Appends tokens to each row, and returns the logits of each row's last."""
+        for index, (row, tokens) in enumerate(zip(self._rows, new_tokens, strict=True)):
+            self._check_tokens(index, tokens)
+            row.tokens += tokens
+            self._reserve_blocks(row)
+        logits, budget = [], max(BATCH_TOKENS, len(self._rows))
+        while unfinished := [row for row in self._rows if row.num_computed < row.length]:
+            step = list(fill_step(iter(unfinished), budget))
+            chunks = [row.chunk(start, end) for row, start, end in step]
+            lora = self._lora_for(tuple(row.slot for row, _, _ in step))
+            logits.append(self._runner.step(self._caches[0], chunks, lora))
+            budget = BATCH_TOKENS
         return torch.cat(logits) if len(logits) > 1 else logits[0]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """Beams share their full blocks, and get a copy of the one that is being filled."""
-        sources, seen = beam_idx.tolist(), set()
-        self._lengths = [self._lengths[source] for source in sources]
-        self._tables = [self._tables[source].copy() for source in sources]
-        used = {block for table in self._tables for block in table}
-        self._free = [block for block in range(len(self._cache))[::-1] if block not in used]
-        for source, table, length in zip(sources, self._tables, self._lengths, strict=True):
-            if source in seen and length % BLOCK_SIZE:
-                shared, table[-1] = table[-1], self._allocate()
-                self._cache[table[-1]] = self._cache[shared]
-            seen.add(source)
+        """Beam search calls this: row i continues from row `beam_idx[i]`."""
+        sources = [self._rows[index] for index in beam_idx.tolist()]
+        unclaimed = set(sources)
+        for row in self._rows:
+            if row not in unclaimed:
+                self._blocks.release(row.block_tables)
+        for index, source in enumerate(sources):
+            self._rows[index] = source if source in unclaimed else self._fork(source)
+            unclaimed.discard(source)
 
     def as_transformers_cache(self) -> Any:
-        """For a caller who wants it back. The padding, which the mask hides, is zeros."""
-        width = self._padding + max(self._lengths)
-        for layer in range(self._cache.shape[1]):
-            rows = (
-                keys_and_values(self._cache[table, layer], length)
-                for table, length in zip(self._tables, self._lengths, strict=True)
+        """Copies the keys and values out for the caller. The padding, which is masked, is zeros."""
+        width = self._shared_padding + max(row.length for row in self._rows)
+        for layer in range(self._caches[0].shape[1]):
+            states = (
+                keys_and_values(self._caches[0][row.block_tables[0], layer], row.length)
+                for row in self._rows
             )
-            padded = [F.pad(row, (0, 0, width - row.shape[2], 0)) for row in rows]
-            self._own.update(*torch.stack(padded, 1), layer)
-        return self._own
+            padded = [F.pad(each, (0, 0, width - each.shape[2], 0)) for each in states]
+            self._transformers_cache.update(*torch.stack(padded, 1), layer)
+        return self._transformers_cache
+
+    def _fork(self, source: _Row) -> _Row:
+        """The new beam shares the full blocks, and gets a copy of the one that is being filled."""
+        num_full, remainder = divmod(source.length, BLOCK_SIZE)
+        tables = self._blocks.share([table[:num_full] for table in source.block_tables])
+        beam = replace(source, tokens=source.tokens.copy(), block_tables=tables)
+        if remainder:
+            self._reserve_blocks(beam)
+            for cache, new, old in zip(self._caches, tables, source.block_tables, strict=True):
+                cache[new[-1]] = cache[old[-1]]
+        return beam
+
+    def _reserve_blocks(self, row: _Row) -> None:
+        """Grows the cache if it is full, since `generate` cannot preempt a row."""
+        while not self._blocks.extend(row.block_tables, row.length):
+            smaller, self._caches = self._caches, self._new_caches(self._blocks.num_blocks)
+            for new, old in zip(self._caches, smaller, strict=True):
+                new[: len(old)] = old
+            self._blocks.num_blocks = len(self._caches[0])
+
+    def _new_caches(self, num_blocks: int) -> list[Tensor]:
+        """Adds room to grow. On a GPU that takes memory at once, so a large cache gets less."""
+        spare = min(num_blocks, max(num_blocks // 4, _SPARE_BLOCKS * len(self._rows)))
+        return [self._runner.new_cache(num_blocks + spare)]
 
     def _check_tokens(self, row: int, tokens: list[int]) -> None:
-        """A GPU's step would embed them as zeros."""
-        size = len(self._runner.decoder.embedding)
-        for token in (each for each in (min(tokens), max(tokens)) if not 0 <= each < size):
+        """A GPU's step would silently embed an unknown token as zeros."""
+        size, lowest, highest = self._runner.vocabulary, min(tokens), max(tokens)
+        if lowest < 0 or highest >= size:
             raise Ctx2LoraError(
-                f"row {row} has the token id {token}, "
+                f"row {row} has the token id {highest if 0 <= lowest < size else lowest}, "
                 f"but token ids must be between 0 and {size - 1}"
             )
-
-    def _new_cache(self, needed: int) -> Tensor:
-        """With room to grow. On a GPU that takes memory, so a large cache does not double."""
-        spare = min(needed, max(needed // 4, _SPARE_BLOCKS * len(self._tables)))
-        return self._runner.new_cache(needed + spare)
-
-    def _allocate(self) -> int:
-        if not self._free:
-            old, self._cache = self._cache, self._new_cache(len(self._cache))
-            self._cache[: len(old)] = old
-            self._free = list(range(len(old), len(self._cache)))[::-1]
-        return self._free.pop()

@@ -40,6 +40,7 @@ class Runner:
     def __init__(self, model: Any, patch: Patch) -> None:
         self.decoder = read_decoder(model, patch)
         self._flat, embedding = flatten(self.decoder), self.decoder.embedding
+        self.num_groups, self.vocabulary = 1, len(embedding)
         _check_plain(model, patch, embedding)
         self._head_dim = model.get_decoder().layers[0].self_attn.head_dim
         confirm(model, self._head_dim)

@@ -45,7 +45,7 @@ class Metrics:
             return max(places.answers - len(scheduler.running), 0)
 
         def cache_usage() -> float:
-            return 1 - scheduler.blocks.free / scheduler.blocks.count
+            return 1 - scheduler.blocks.num_free / scheduler.blocks.num_blocks
 
         gauge(
             "requests_in_flight", "Requests that are running or waiting.", lambda: places.requests
@@ -59,7 +59,7 @@ class Metrics:
 
 class _EngineTotals(Collector):
     def __init__(self, core: EngineCore) -> None:
-        self._totals, self._pool = core.scheduler.totals, core.runtime.pool
+        self._totals, self._pool = core.scheduler.stats, core.runtime.pool
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         totals = self._totals

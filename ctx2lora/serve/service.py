@@ -15,6 +15,7 @@ from ctx2lora.adapters.mixture import Name
 from ctx2lora.adapters.pool import Lease, UnknownAdapter
 from ctx2lora.engine.background import BackgroundEngine
 from ctx2lora.engine.core import EngineCore
+from ctx2lora.engine.fair_scheduler import FairScheduler
 from ctx2lora.engine.inputs import Inputs, InputsByAdapter
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.fair_share import parts_of
@@ -72,7 +73,9 @@ class Service:
     ) -> None:
         self.model, self.drain, self.places = model, drain, Places(limits)
         runtime, sizes = self.model.runtime, (limits.batch_size, limits.batch_tokens)
-        self._core = core = EngineCore(self.model, limits.cache_tokens, *sizes, is_fair=True)
+        self._core = core = EngineCore(
+            self.model, limits.cache_tokens, *sizes, policy=FairScheduler
+        )
         runtime.pool.may_spill = True
         lengths = core.cache_tokens, limits.max_length
         self.inputs = InputsByAdapter(runtime, tokenizer, *lengths, is_shared=True)
@@ -205,7 +208,7 @@ class Service:
             raise self.drain.cancellation()
         for request in requests[1:]:
             pool.share(held, request.lease)
-        originals = (each for each in requests if each.original is None)
+        originals = (each for each in requests if each.parent is None)
         if misfit := next(filter(None, map(self._core.misfit, originals)), None):
             raise ApiError(409, misfit, "model")
 

@@ -76,7 +76,7 @@ def test_the_engine_in_chunks_and_after_pauses(case):
     model, alone = case
     engine = Engine(model, batch_tokens=7, batch_size=4, cache_tokens=64)
     done = engine.generate(PROMPTS, NAMES, max_new_tokens=14, ignore_eos=True)
-    assert engine.core.scheduler.totals.preemptions > 0
+    assert engine.core.scheduler.stats.preemptions > 0
     options = {"max_new_tokens": 14, "eos_token_id": None}
     for answer, prompt, name in zip(done, PROMPTS, NAMES, strict=True):
         expected = alone(name).generate(torch.tensor([prompt]), **options)[0, len(prompt) :]

@@ -45,15 +45,17 @@ class GpuExecutor(PagedExecutor):
 
     def run(self, step: Sequence[Scheduled]) -> list[Choice]:
         launched, own = _Launched(), []
-        if any(not each.request.is_plain and (each.wants_logits or each.scored) for each in step):
+        if any(
+            not each.request.is_plain and (each.wants_logits or each.num_scored) for each in step
+        ):
             own = self._choose(step, self._logits(step))
         elif step:
             launched = self._launch(step)
         chosen = self._launched.read()
         for request in self._launched.requests:
-            request.pending = None
+            request.pending_row = None
         for row, request in enumerate(launched.requests):
-            request.pending = row
+            request.pending_row = row
         self._launched = launched
         return chosen + own
 
@@ -81,7 +83,7 @@ class GpuExecutor(PagedExecutor):
         return _Launched(requests, tokens, done)
 
     def _chunk(self, scheduled: Scheduled) -> Chunk:
-        chunk, pending = super()._chunk(scheduled), scheduled.request.pending
+        chunk, pending = super()._chunk(scheduled), scheduled.request.pending_row
         if pending is None or not chunk.wants_logits:
             return chunk
         return chunk._replace(token_ids=[*chunk.token_ids, -1 - pending])

@@ -41,8 +41,8 @@ class PagedExecutor:
         return self._choose(step, logits)
 
     def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[Choice]:
-        if any(each.scored for each in step):
-            parts = logits.split([each.scored + each.wants_logits for each in step])
+        if any(each.num_scored for each in step):
+            parts = logits.split([each.num_scored + each.wants_logits for each in step])
             logits = torch.cat([after_scoring(*each) for each in zip(step, parts, strict=True)])
         return sample(logits, [each.request for each in step if each.wants_logits])
 
@@ -60,5 +60,4 @@ class PagedExecutor:
 
     def _chunk(self, scheduled: Scheduled) -> Chunk:
         request, start, end = scheduled
-        wanted = scheduled.wants_logits, scheduled.scored
-        return Chunk(request.tokens[start:end], start, request.blocks, *wanted)
+        return request.chunk(start, end, scheduled.num_scored)

@@ -62,9 +62,9 @@ class PatchedExecutor:
 
     def _logits(self, step: Sequence[Scheduled]) -> list[Tensor]:
         """A row for each that wants one."""
-        copies = [each for each in step if each.request.original and not each.request.generated]
+        copies = [each for each in step if each.request.parent and not each.request.num_generated]
         logits = self._computed([each for each in step if each not in copies])
-        for request in (each for each in logits if each.copies and not each.generated):
+        for request in (each for each in logits if each.num_children and not each.num_generated):
             row = self._rows.get(request)
             self._prompts[request] = row and padded_caches.alone(row), logits[request].clone()
         for request in (each.request for each in copies if each.wants_logits):
@@ -72,10 +72,12 @@ class PatchedExecutor:
         return [logits[each.request] for each in step if each.wants_logits]
 
     def _copied(self, request: Request) -> Tensor:
-        if (original := request.original) is None or original not in self._prompts:
+        if (original := request.parent) is None or original not in self._prompts:
             return self._computed([Scheduled(request, 0, request.length)])[request]
-        original.copies -= 1
-        row, logits = self._prompts[original] if original.copies else self._prompts.pop(original)
+        original.num_children -= 1
+        row, logits = (
+            self._prompts[original] if original.num_children else self._prompts.pop(original)
+        )
         if row is not None:
             self._rows[request] = copy.deepcopy(row)
         return logits
@@ -94,7 +96,7 @@ class PatchedExecutor:
                 groups[alike if self.mode is Mode.BATCHED else request].append(each)
         logits: dict[Request, Tensor] = {}
         for group in groups.values():
-            counts = [each.scored + each.wants_logits for each in group]
+            counts = [each.num_scored + each.wants_logits for each in group]
             for each, count, rows in zip(
                 group, counts, self._forward(group, max(counts)), strict=True
             ):

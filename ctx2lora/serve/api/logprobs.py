@@ -38,7 +38,7 @@ class LogprobsWriter:
         offsets = [add(b"" if token in self._hidden else self._bytes(token)) for token in tokens]
         if is_first and request.params.prompt_logprobs is not None:
             prompt = request.tokens[: request.prompt_length]
-            maps = [None, *(request.original or request).prompt_logprobs, *maps]
+            maps = [None, *(request.parent or request).prompt_logprobs, *maps]
             tokens, offsets = (
                 prompt + tokens,
                 [*offsets_in(echo, map(self._bytes, prompt)), *offsets],
