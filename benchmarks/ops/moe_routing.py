@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench.harness.shapes import MoeShape
-from ctx2lora.placement.cost.batches import TooFewTokens, batches_of
+from ctx2lora.placement.cost.batches import TooFewTokens, cut_batches
 from ctx2lora.placement.traces.reading import Reading
-from ctx2lora.placement.traces.records import Request
+from ctx2lora.placement.traces.records import RequestRouting
 from ctx2lora.placement.traces.sources import entries
 from ctx2lora.placement.traces.trace import Trace
 
@@ -35,7 +35,7 @@ def routings(shape: MoeShape, tokens: int, trace: Trace | None, phase: str) -> d
         return real | {"uniform": each(partial(_drawn, np.ones((1, shape.experts)), tokens, shape))}
     if trace.top_k:
         with suppress(TooFewTokens):
-            return {"trace": each(partial(_traced, batches_of(trace, phase, tokens, False)))}
+            return {"trace": each(partial(_traced, cut_batches(trace, phase, tokens, False)))}
     return {"counts": each(partial(_drawn, trace.counts(phase), tokens, shape))}
 
 
@@ -60,7 +60,7 @@ def _recorded() -> Tensor:
     with as_file(files("ctx2lora.bench") / "data" / "granite-test.tar.gz") as path:
         requests = [entry.record for entry in entries([path], Reading())]
     return torch.tensor(
-        np.stack([r.phases["decode"] for r in requests if isinstance(r, Request)])
+        np.stack([r.phases["decode"] for r in requests if isinstance(r, RequestRouting)])
     ).long()
 
 

@@ -16,10 +16,10 @@ from ctx2lora.bench.harness.machine import measure_machine
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.placement.quality import granite_trace
 from ctx2lora.placement import TimeModel, plan, replay
-from ctx2lora.placement.cost.batches import batches_of
-from ctx2lora.placement.cost.time_model import costs_of
+from ctx2lora.placement.cost.batches import cut_batches
+from ctx2lora.placement.cost.time_model import unit_costs
 from ctx2lora.placement.plans.plan import layout_for
-from ctx2lora.placement.search.time_objective import seconds_of
+from ctx2lora.placement.search.time_objective import estimated_seconds
 from ctx2lora_kernels import experts
 
 HIDDEN, INTERMEDIATE, DTYPE, CPU = 1024, 512, torch.bfloat16, torch.device("cpu")
@@ -44,17 +44,17 @@ def _time_model(link_bandwidth: float | None = None, latency: float = 0) -> Time
 @torch.no_grad()
 def against_the_kernel(stacks: int = 4) -> Iterator[Target]:
     trace = granite_trace("test")
-    costs = costs_of(_time_model(), trace)
+    costs = unit_costs(_time_model(), trace)
     # Several, so that none stays in the cache.
     up = torch.full((stacks, trace.experts, 2 * INTERMEDIATE, HIDDEN), 0.01, dtype=DTYPE)
     down = torch.full((stacks, trace.experts, HIDDEN, INTERMEDIATE), 0.01, dtype=DTYPE)
     for size in KERNEL_SIZES:
         x, ratios = torch.randn(size, HIDDEN).to(DTYPE), []
-        for layer, ids in enumerate(batches_of(trace, "decode", size, False)[0].swapaxes(0, 1)):
+        for layer, ids in enumerate(cut_batches(trace, "decode", size, False)[0].swapaxes(0, 1)):
             topk_ids, start = torch.tensor(ids).long(), time.perf_counter()
             experts(x, topk_ids, torch.ones(ids.shape), up[layer % stacks], down[layer % stacks])
             seconds = time.perf_counter() - start
-            ratios.append(costs.of_experts(np.bincount(ids.ravel())).sum() / seconds)
+            ratios.append(costs.expert_seconds(np.bincount(ids.ravel())).sum() / seconds)
         name = f"estimated over measured time of the expert kernel, {size} tokens"
         yield Target(name, float(statistics.median(ratios)))
 
@@ -72,13 +72,14 @@ def _replay(rank: int, folder: Path, sizes: tuple[int, ...], rounds: int) -> lis
     small, large = _exchange_seconds(RANKS), _exchange_seconds(count := 1 << 20)
     link = 4 * count * (1 - 1 / RANKS) / max(large - small, small) / 1e9
     train, test = granite_trace("train"), granite_trace("test")
-    costs = costs_of(_time_model(link, 1e6 * MESSAGES_OF_AN_EXCHANGE * small), test)
+    costs = unit_costs(_time_model(link, 1e6 * MESSAGES_OF_AN_EXCHANGE * small), test)
     plans = plan(train, RANKS, method="contiguous"), plan(train, RANKS, slots=40)
     targets = []
     for size in sizes:
-        batches = batches_of(test, "decode", size, False)[:REPLAYED_BATCHES]
+        batches = cut_batches(test, "decode", size, False)[:REPLAYED_BATCHES]
         estimated = [
-            1e3 * seconds_of(layout_for(p, test), batches, "even", 1, costs).sum() for p in plans
+            1e3 * estimated_seconds(layout_for(p, test), batches, "even", 1, costs).sum()
+            for p in plans
         ]
         run = partial(replay, trace=test, batch_size=size, batches=REPLAYED_BATCHES, device=CPU)
         # The plans take turns, since the machine's speed varies by more than they differ.

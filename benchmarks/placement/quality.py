@@ -12,7 +12,7 @@ import numpy as np
 
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.placement import Trace, plan, score
-from ctx2lora.placement.cost.batches import batches_of
+from ctx2lora.placement.cost.batches import cut_batches
 from ctx2lora.placement.layouts import Ints, count_in_rows
 
 # What DeepSeek's own code (d52c72d, global mode) gives on the Granite traces that ship here, for
@@ -61,7 +61,7 @@ def held_out() -> Iterator[Target]:
 
 def from_steps() -> Iterator[Target]:
     train, test = (
-        _as_steps(batches_of(each, "decode", each.requests, False), each.experts)
+        _as_steps(cut_batches(each, "decode", each.requests, False), each.experts)
         for each in map(granite_trace, ("train", "test"))
     )
     for gpus, slots in list(EPLB_ON_GRANITE)[-2:]:
@@ -138,7 +138,7 @@ def _on_workloads(name: str, first: Ints, second: Ints) -> Iterator[Target]:
 
 def _on_halves(name: str, trace: Trace, folder: Path) -> Iterator[Target]:
     """The later half of the tokens comes as batches of 32 in a row."""
-    ids = batches_of(trace, trace.phases[0], 1, False)[:, 0]
+    ids = cut_batches(trace, trace.phases[0], 1, False)[:, 0]
     half = len(ids) // 64 * 32
     steps = [dict(enumerate(token)) for token in ids[:half].tolist()]
     (path := folder / "half.json").write_text(json.dumps({"decode_steps": steps}))

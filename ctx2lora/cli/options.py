@@ -2,7 +2,7 @@
 
 import sys
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -44,6 +44,10 @@ DeviceOption = Annotated[
 BaseModelOption = Annotated[str | None, typer.Option(help="Default: the checkpoint's base model.")]
 ChunkTokensOption = Annotated[int | None, typer.Option(min=1, help="Default: the checkpoint's.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def count(help: str = "", least: int = 1) -> Any:
+    return typer.Option(min=least, help=help)
 
 
 def start_torch(device: str | None) -> "torch.device":

@@ -1,4 +1,9 @@
-"""Where MoE experts sit on GPUs. Only the names in `__all__` are public."""
+"""Where MoE experts sit on GPUs. The manual shows which names are public.
+
+traces/ reads recorded routing into a `Trace`. cost/ says what a layout would cost on it, search/
+finds cheap layouts, and plans/ turns one into a `Plan` that engines load. reports/ explains the
+result. All of it is NumPy: only recording and replaying run a model or a kernel.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -27,19 +27,22 @@ _LAYER = re.compile(r"layers\\?\.([0-9]{1,9})\b")
 
 
 def expert_dtype(
-    config: Mapping[str, Any], beside: Mapping[str, Any], moe_layers: Sequence[int]
+    config: Mapping[str, Any], hf_quant_config: Mapping[str, Any], moe_layers: Sequence[int]
 ) -> str | None:
     """A key of WEIGHT_BYTES, or None for a quantisation that we cannot size.
 
-    `beside` is the content of hf_quant_config.json. Where the MoE layers differ, the dtype that
-    most of them have counts.
+    `hf_quant_config` is the content of the JSON file of that name. Where the MoE layers differ,
+    the dtype that most of them have counts.
     """
-    if stated := _of_algorithm(config.get("expert_dtype")):
+    if stated := _algorithm_dtype(config.get("expert_dtype")):
         return stated
     floats = str(config.get("dtype") or config.get("torch_dtype"))
     floats = floats if floats in WEIGHT_BYTES else "bfloat16"
-    own = config.get("quantization_config") or config.get("compression_config") or {}
-    packing = {**(beside.get("quantization") or beside), **{k: v for k, v in own.items() if v}}
+    in_config = config.get("quantization_config") or config.get("compression_config") or {}
+    packing = {
+        **(hf_quant_config.get("quantization") or hf_quant_config),
+        **{k: v for k, v in in_config.items() if v},
+    }
     default = _by_default(packing, floats)
     by_layer: dict[int, str | None] = dict.fromkeys(moe_layers, default)
     for target, dtype in _by_module(packing, floats):
@@ -57,20 +60,20 @@ def _by_default(packing: Mapping[str, Any], floats: str) -> str | None:
     if groups := packing.get("config_groups"):
         # As in compressed-tensors, a pattern comes before a class such as Linear.
         found = [
-            (target.isidentifier(), _of_group(group, floats))
+            (target.isidentifier(), _group_dtype(group, floats))
             for group in groups.values()
             for target in _targets(group)
             if _may_cover_experts(target)
         ]
         return min(found, key=lambda pair: pair[0])[1] if found else floats
-    if dtype := _of_algorithm(packing.get("quant_algo") or packing.get("quant_method")):
+    if dtype := _algorithm_dtype(packing.get("quant_algo") or packing.get("quant_method")):
         return dtype
     if quark := packing.get("global_quant_config"):
-        return _of_algorithm(quark["weight"]["dtype"])
+        return _algorithm_dtype(quark["weight"]["dtype"])
     if packing.get("load_in_4bit") or packing.get("load_in_8bit"):
         return "int4" if packing.get("load_in_4bit") else "int8"
     if bits := packing.get("bits") or packing.get("w_bit"):
-        return _of_bits(bits, "fp" in str(packing.get("data_type")), floats)
+        return _bits_dtype(bits, "fp" in str(packing.get("data_type")), floats)
     is_quantised = packing.get("quant_algo") or packing.get("quant_method")
     return None if is_quantised and not packing.get("quantized_layers") else floats
 
@@ -78,9 +81,9 @@ def _by_default(packing: Mapping[str, Any], floats: str) -> str | None:
 def _by_module(packing: Mapping[str, Any], floats: str) -> Iterator[tuple[str, str | None]]:
     """Each name or pattern in the config with its dtype. A later one overrules an earlier one."""
     for group in (packing.get("config_groups") or {}).values():
-        yield from ((target, _of_group(group, floats)) for target in _targets(group))
+        yield from ((target, _group_dtype(group, floats)) for target in _targets(group))
     for target, scheme in (packing.get("quantized_layers") or {}).items():
-        yield target, _of_algorithm(scheme.get("quant_algo"))
+        yield target, _algorithm_dtype(scheme.get("quant_algo"))
     for key in _EXCLUSIONS:
         yield from ((target, floats) for target in packing.get(key) or ())
 
@@ -96,17 +99,17 @@ def _may_cover_experts(target: str) -> bool:
     return is_general and "experts" not in target and not _NOT_ROUTED.search(target.lower())
 
 
-def _of_group(group: Mapping[str, Any], floats: str) -> str | None:
+def _group_dtype(group: Mapping[str, Any], floats: str) -> str | None:
     weights = group.get("weights") or {}
-    return _of_bits(weights.get("num_bits") or 16, weights.get("type") == "float", floats)
+    return _bits_dtype(weights.get("num_bits") or 16, weights.get("type") == "float", floats)
 
 
-def _of_bits(bits: object, is_float: bool, floats: str) -> str | None:
+def _bits_dtype(bits: object, is_float: bool, floats: str) -> str | None:
     if bits in (4, 8):
         return f"{'fp' if is_float else 'int'}{bits}"
     return floats if bits == 16 else None
 
 
-def _of_algorithm(name: object) -> str | None:
+def _algorithm_dtype(name: object) -> str | None:
     text = str(name).lower()
     return next((dtype for dtype, words in _ALGORITHMS.items() if re.search(words, text)), None)

@@ -47,12 +47,12 @@ class MoeModel(NamedTuple):
     groups: int
     hidden: int | None
     intermediate: int | None
-    matrices: int  # of an expert: 3 with a gate
+    matrices: int  # the weight matrices of one expert: 3 with a gate, or else 2
     dtype: str | None  # of the experts' weights; None for a quantisation that we cannot size
 
 
 def read_model(source: str | os.PathLike[str]) -> MoeModel:
-    """From a hub id, a folder or the config's file."""
+    """Reads the sizes from a hub id, a folder or the config's file."""
     from ctx2lora.io.locations import Location
 
     if not isinstance(source, str | os.PathLike):
@@ -67,15 +67,15 @@ def read_model(source: str | os.PathLike[str]) -> MoeModel:
         location = Location.of(path.parent if is_file else source)
         path = path if is_file else location.find("config.json")
         quantisation = location.optional("hf_quant_config.json")  # NVIDIA's checkpoints have it
-    config, beside = read_json(path), read_json(quantisation) if quantisation else {}
+    config, hf_quant_config = read_json(path), read_json(quantisation) if quantisation else {}
     with prefixed(str(source)):
         try:
-            return _model_of(config, beside)
+            return _parse_config(config, hf_quant_config)
         except (AttributeError, LookupError, TypeError) as error:
             raise Ctx2LoraError(f"not a model's config: {first_line(error)}") from error
 
 
-def _model_of(whole: Mapping[str, Any], beside: Mapping[str, Any]) -> MoeModel:
+def _parse_config(whole: Mapping[str, Any], hf_quant_config: Mapping[str, Any]) -> MoeModel:
     config = {**whole, **(whole.get("text_config") or {})}
     if (experts := _size(config, _EXPERTS, MAX_EXPERTS)) is None:
         raise Ctx2LoraError("its config states no routed experts")
@@ -93,16 +93,20 @@ def _model_of(whole: Mapping[str, Any], beside: Mapping[str, Any]) -> MoeModel:
         _size(config, _HIDDEN),
         _size(config, _INTERMEDIATE),
         2 if config.get("mlp_hidden_act") == "relu2" else 3,
-        expert_dtype(config, beside, moe_layers),
+        expert_dtype(config, hf_quant_config, moe_layers),
     )
 
 
 def _size(config: Mapping[str, Any], names: tuple[str, ...], most: int = 1 << 24) -> int | None:
-    for name in (name for name in names if config.get(name)):
-        if (size := require_whole(name, config[name])) > most:
-            raise Ctx2LoraError(f"{name} is {size}; the limit is {most}")
-        return size
-    return None
+    """Returns the first of these sizes that the config states."""
+    name = next(filter(config.get, names), None)
+    return None if name is None else stated_size(config, name, 1, most)
+
+
+def stated_size(record: Mapping[str, Any], key: str, least: int, most: int) -> int:
+    if (value := require_whole(key, record.get(key), least)) > most:
+        raise Ctx2LoraError(f"{key} is {value}; the limit is {most}")
+    return value
 
 
 def _routed_layers(config: Mapping[str, Any]) -> list[bool]:
@@ -115,7 +119,7 @@ def _routed_layers(config: Mapping[str, Any]) -> list[bool]:
     if (listed := config.get("moe_layers")) is not None:
         return [layer in listed for layer in range(count)]
     first = _size(config, _LEADING_DENSE_LAYERS) or 0
-    # These count the layers from 1, and the others from 0.
+    # A step counts the layers from 1, and a period counts them from 0.
     step = _size(config, ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval"))
     period = _size(config, ("moe_layer_freq", "expert_layer_period")) or 1
     return [

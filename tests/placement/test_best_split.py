@@ -6,7 +6,8 @@ from scipy.optimize import linprog
 from traces import has_repeats, shared_file
 
 from ctx2lora.placement import Plan, Trace, plan, score
-from ctx2lora.placement.cost.batches import batches_of, slots_of_choices
+from ctx2lora.placement.cost.batches import cut_batches
+from ctx2lora.placement.cost.dispatch import dispatch_choices
 from ctx2lora.placement.cost.lp_dispatch import best_loads
 from ctx2lora.placement.layouts import count_in_rows
 
@@ -35,8 +36,8 @@ def test_a_score_splits_each_batch_anew(train, test):
     made = plan(train, 4, slots=16, dispatch="lp")
     peaks = [
         least_peak(np.bincount(ids.ravel(), minlength=12), layer) / (ids.size / 4)
-        for batch in batches_of(test, "decode", 24, False)
-        for ids, layer in zip(batch.swapaxes(0, 1), made._by_gpu, strict=True)
+        for batch in cut_batches(test, "decode", 24, False)
+        for ids, layer in zip(batch.swapaxes(0, 1), made.by_gpu, strict=True)
     ]
     result = score(made, test, batch_size=24, dispatch="lp")
     assert result.imbalance == pytest.approx(np.mean(peaks), rel=2e-4)
@@ -45,7 +46,7 @@ def test_a_score_splits_each_batch_anew(train, test):
 
 def test_tokens_draw_their_copies_from_the_split():
     layer, ids = np.array([[0, 1], [1, 2]]), np.repeat([0, 1], [3000, 7000]).reshape(1, -1, 1)
-    slots = slots_of_choices(ids, layer, "lp", 1)
+    slots = dispatch_choices(ids, layer, "lp", 1)
     assert (layer.ravel()[slots] == ids).all()
     assert count_in_rows(slots, 4)[0] == pytest.approx([3000, 2000, 5000, 0], abs=150)
 

@@ -72,7 +72,7 @@ def assert_same(trace, clean):
     assert (trace.layers, trace.model_layers, trace.top_k, trace.requests) == ((1, 2), 3, 3, 6)
     for phase in ("prefill", "decode"):
         np.testing.assert_array_equal(trace.counts(phase), counts_of(as_records(), phase))
-    assert trace._keys == clean._keys
+    assert trace.request_hashes == clean.request_hashes
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -168,7 +168,10 @@ def test_per_pass_dumps_are_summed_over_the_ranks(tmp_path):
     for step, ids in enumerate(map(np.concatenate, parts)):
         for (_, layer, _), expert in np.ndenumerate(ids):
             counts[step, layer + 1, expert] += 2
-    assert (trace.layers, trace._keys) == ((1, 2), Trace.from_counts(counts)._keys)
+    assert (trace.layers, trace.request_hashes) == (
+        (1, 2),
+        Trace.from_counts(counts).request_hashes,
+    )
 
 
 def test_tensorrt_statistics_are_summed_over_the_ranks_and_mapped_from_slots(tmp_path):
@@ -176,7 +179,11 @@ def test_tensorrt_statistics_are_summed_over_the_ranks_and_mapped_from_slots(tmp
     folder, expected = write_statistics(tmp_path, by_rank), Trace.from_counts(by_rank.sum(0))
     for sources in ([folder], sorted(folder.iterdir())):
         trace = Trace.load(*sources)
-        assert (trace.layers, trace.requests, trace._keys) == ((1, 2), 5, expected._keys)
+        assert (trace.layers, trace.requests, trace.request_hashes) == (
+            (1, 2),
+            5,
+            expected.request_hashes,
+        )
     np.testing.assert_array_equal(plan(trace, 4).layout, plan(expected, 4).layout)
     with pytest.raises(Ctx2LoraError, match="--recorded-under"):
         Trace.load(folder, experts=12)
@@ -219,7 +226,7 @@ def test_a_table_that_is_unclear_is_refused_with_the_cause(lines, cause, tmp_pat
 def test_a_bare_table_takes_its_tokens_in_order_and_may_be_cut_short(tmp_path):
     lines = ["layer,expert", "0,1", "0,2", "1,3", "1,0", "0,2", "0,3", "1,1", "1,2", "0,1"]
     trace = Trace.load(write_lines(tmp_path / "a.csv", lines), top_k=2, experts=4)
-    assert trace._sample["decode"][0].values.tolist() == [[[1, 2], [3, 0]], [[2, 3], [1, 2]]]
+    assert trace.sample["decode"][0].values.tolist() == [[[1, 2], [3, 0]], [[2, 3], [1, 2]]]
     assert "cut short: 1" in trace.notes[0]
 
 
@@ -258,8 +265,8 @@ def test_large_counts_are_parsed_step_by_step(indent, tmp_path, monkeypatch):
     counts = np.random.default_rng(0).integers(1, 999, (3, 2, 4))
     text = json.dumps({"rank": 0, "logical_count": counts.tolist(), "rate": None}, indent=indent)
     assert (
-        Trace.load(write_lines(tmp_path / "a.json", [text]))._keys
-        == Trace.from_counts(counts)._keys
+        Trace.load(write_lines(tmp_path / "a.json", [text])).request_hashes
+        == Trace.from_counts(counts).request_hashes
     )
     with pytest.raises(Ctx2LoraError, match="not JSON"):
         Trace.load(write_lines(tmp_path / "a.json", [text[:-1]]))

@@ -5,7 +5,7 @@ from engine_traces import write_config, write_lines
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import TimeModel, Trace
-from ctx2lora.placement.cost.time_model import costs_of
+from ctx2lora.placement.cost.time_model import unit_costs
 from ctx2lora.placement.models import read_model
 
 
@@ -71,5 +71,5 @@ def test_a_quantisation_of_unknown_size_needs_the_dtype(packing, tmp_path):
     counts = write_lines(tmp_path / "counts.json", [{"logical_count": [[1] * 12] * 2}])
     trace = Trace.load(counts, model=write_config(tmp_path, quantization_config=packing))
     with pytest.raises(Ctx2LoraError, match="--dtype"):
-        costs_of(None, trace)
-    assert costs_of(TimeModel(dtype="int4"), trace).expert_bytes == 3 * 7168 * 2048 / 2
+        unit_costs(None, trace)
+    assert unit_costs(TimeModel(dtype="int4"), trace).expert_bytes == 3 * 7168 * 2048 / 2

@@ -62,7 +62,7 @@ def test_version_1_stays_readable(tmp_path):
     )
     loaded, trace = Plan.load(tmp_path / "plan"), Trace.from_counts([[3, 1]])
     assert (loaded.layout.tolist(), score(loaded, trace).imbalance) == ([[1, 0]], 1.5)
-    assert loaded._origin.settings == plan(trace, 2)._origin.settings
+    assert loaded.origin.settings == plan(trace, 2).origin.settings
 
 
 @pytest.mark.parametrize(

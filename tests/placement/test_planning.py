@@ -8,13 +8,13 @@ from traces import has_repeats, shared_file
 from ctx2lora import Ctx2LoraError
 from ctx2lora.bench.placement import quality as benchmark
 from ctx2lora.placement import Plan, Trace, plan, rebalance_experts, score
-from ctx2lora.placement.cost.demand import demand_of
+from ctx2lora.placement.cost.demand import estimate_demand
 from ctx2lora.placement.layouts import by_gpu, traffic_split
 from ctx2lora.placement.search.planner import start_swaps
 
 
 def on_gpus(made):
-    return [[sorted(gpu) for gpu in layer] for layer in made._by_gpu.tolist()]
+    return [[sorted(gpu) for gpu in layer] for layer in made.by_gpu.tolist()]
 
 
 def moved(after, before):
@@ -56,7 +56,7 @@ def test_plans_are_valid_and_repeatable(train, gpus, slots, nodes, groups, dispa
 
 
 def test_it_finds_the_best_of_all_layouts(train):
-    demand = demand_of(train, "decode", 8)
+    demand = estimate_demand(train, "decode", 8)
     moment = demand.covariance[0] + np.outer(demand.mean[0], demand.mean[0])
 
     def cost(half):
@@ -69,8 +69,8 @@ def test_it_finds_the_best_of_all_layouts(train):
 
 @pytest.mark.parametrize("nodes", [None, 1, 2])
 def test_swaps_keep_their_books(train, nodes):
-    start = plan(train, 6, slots=18, method="duplicate")._by_gpu
-    demand = demand_of(train, "decode", 8).per_gpu(6)
+    start = plan(train, 6, slots=18, method="duplicate").by_gpu
+    demand = estimate_demand(train, "decode", 8).normalised(6)
     swaps = start_swaps(demand, start, nodes)
     swaps.anneal(60, 1.0, np.random.default_rng(0))
     assert (swaps.layout != start).any()

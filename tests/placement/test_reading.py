@@ -80,7 +80,7 @@ def test_every_form_gives_the_same_trace(form, tmp_path, tmp_path_factory):
     for phase in ("prefill", "decode"):
         np.testing.assert_array_equal(trace.counts(phase), counts_of(REQUESTS, phase))
     clean = Trace.load(FORMS["archive"](tmp_path_factory.mktemp("clean")), experts=12)
-    for ours, theirs in zip(trace._sample["decode"], clean._sample["decode"], strict=True):
+    for ours, theirs in zip(trace.sample["decode"], clean.sample["decode"], strict=True):
         np.testing.assert_array_equal(ours.values, theirs.values)
 
 
@@ -109,7 +109,7 @@ def test_vllm_arrays_with_one_expert_a_token_tell_dense_layers_from_expert_0(tmp
     trace = Trace.load(tmp_path)
     assert (trace.layers, trace.model_layers) == ((1, 3), 4)
     assert trace.counts().tolist() == [[1, 0, 0, 1], [1, 0, 1, 0]]
-    assert sorted(p.values.ravel().tolist() for p in trace._sample["decode"]) == [[0, 2], [3, 0]]
+    assert sorted(p.values.ravel().tolist() for p in trace.sample["decode"]) == [[0, 2], [3, 0]]
 
 
 def test_prompt_token_ids_are_not_taken_for_choices(tmp_path):
@@ -253,7 +253,7 @@ def test_memory_stays_flat_and_counts_exact_past_the_sample(tmp_path, monkeypatc
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
-    assert 350 < sum(len(piece.values) for piece in trace._sample["decode"]) <= 500
+    assert 350 < sum(len(piece.values) for piece in trace.sample["decode"]) <= 500
     np.testing.assert_array_equal(trace.counts(), counts_of(requests))
     backwards = Trace.load(write_archive(path, requests[::-1]), experts=12)
     np.testing.assert_array_equal(plan(trace, 2).layout, plan(backwards, 2).layout)

@@ -6,7 +6,7 @@ from traces import candidates, records, write_archive
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.placement import Plan, Trace, plan, score
-from ctx2lora.placement.cost.batches import batches_of
+from ctx2lora.placement.cost.batches import cut_batches
 from ctx2lora.placement.cost.dispatch import least_peak
 from ctx2lora.placement.layouts import by_gpu, traffic_split
 
@@ -17,7 +17,7 @@ WITH_REPEATS = [0, 0, 1, 2, 3, 4, 5, 0, 6, 7, 8, 3, 9, 10, 11, 3]
 @pytest.mark.parametrize("dispatch", ["even", "nearest"])
 def test_imbalance_equals_a_plain_loop(test, dispatch, nodes):
     made = Plan([WITH_REPEATS, WITH_REPEATS[::-1]], 4, nodes=nodes)
-    batches = batches_of(test, "decode", 5, by_label=False)
+    batches = cut_batches(test, "decode", 5, by_label=False)
     loads = np.zeros((len(batches), 2, 4))
     for (batch, place, layer, _), expert in np.ndenumerate(batches):
         targets = candidates(made.layout[layer], expert, (batch + place) % 4, 4, nodes, dispatch)
@@ -32,13 +32,13 @@ def test_imbalance_equals_a_plain_loop(test, dispatch, nodes):
     for expert, home in itertools.product(range(12), range(4)):
         targets = candidates(WITH_REPEATS, expert, home, 4, nodes, dispatch)
         np.add.at(expected_fractions[:, expert], targets, 1 / len(targets) / 4)
-    layout = made._by_gpu[:1]
+    layout = made.by_gpu[:1]
     actual = by_gpu(layout, 12, traffic_split(layout, 12, dispatch, nodes))[0]
     np.testing.assert_allclose(actual, expected_fractions)
 
 
 def test_a_token_crosses_once_to_each_gpu_and_node(test):
-    batches, gpus, nodes = batches_of(test, "decode", 5, by_label=False), [], []
+    batches, gpus, nodes = cut_batches(test, "decode", 5, by_label=False), [], []
     for batch, place, layer in np.ndindex(batches.shape[:3]):
         home, targets = (batch + place) % 4, batches[batch, place, layer] // 3
         gpus.append(len(set(targets) - {home}))
@@ -65,9 +65,9 @@ def test_batches_hold_one_step_of_each_request_or_one_label(tmp_path):
     requests = records(6)
     trace = Trace.load(write_archive(tmp_path / "a.tar", requests))
     for by_label, group in ((False, requests), (True, requests[::2])):
-        batch = batches_of(trace, "decode", len(group), by_label)[3]
+        batch = cut_batches(trace, "decode", len(group), by_label)[3]
         assert sorted(batch.tolist()) == sorted([*r["decode_steps"][3].values()] for r in group)
-    prompts = batches_of(trace, "prefill", 4, False).tolist()
+    prompts = cut_batches(trace, "prefill", 4, False).tolist()
     assert sorted(prompts) == sorted([[*s.values()] for s in r["prefill_steps"]] for r in requests)
     with pytest.raises(Ctx2LoraError, match="60 decode tokens are too few"):
         score(plan(trace, 2, method="contiguous"), trace, batch_size=61)

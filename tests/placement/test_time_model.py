@@ -8,8 +8,8 @@ from traces import has_repeats, records, write_archive
 from ctx2lora import Ctx2LoraError
 from ctx2lora.bench.placement.quality import granite_trace
 from ctx2lora.placement import Plan, TimeModel, Trace, plan, score
-from ctx2lora.placement.cost.batches import batches_of
-from ctx2lora.placement.cost.time_model import costs_of
+from ctx2lora.placement.cost.batches import cut_batches
+from ctx2lora.placement.cost.time_model import unit_costs
 from ctx2lora.placement.plans.plan import moves_between
 
 # An expert has 6,000 bytes, read in 6 µs, and takes 2 µs for a token. A token has 200 bytes.
@@ -19,7 +19,7 @@ SLOW_LINKS = TimeModel(**SMALL, link_bandwidth=0.2, network_bandwidth=0.05, late
 
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_time_equals_a_plain_loop(test, nodes):
-    batches, total = batches_of(test, "decode", 10, False), 0
+    batches, total = cut_batches(test, "decode", 10, False), 0
     for batch, layer in np.ndindex(len(batches), 2):
         ids, busy, ports = batches[batch, :, layer].tolist(), Counter(), Counter()
         for expert, tokens in Counter(np.ravel(ids)).items():
@@ -41,12 +41,12 @@ def test_sizes_come_from_the_model_and_rates_from_the_card(tmp_path):
     sizes = {"hidden_size": 7168, "moe_intermediate_size": 2048}
     config = write_config(tmp_path, **sizes, quantization_config={"quant_method": "fp8"})
     trace, weights = Trace.load(path, model=config), 3 * 7168 * 2048
-    costs = costs_of(None, trace)
+    costs = unit_costs(None, trace)
     assert (costs.read, costs.multiply) == pytest.approx((weights / 3350e9, 2 * weights / 1978e12))
-    assert costs_of(TimeModel(card="a100"), trace).multiply == pytest.approx(2 * weights / 312e12)
-    assert costs_of(TimeModel(dtype="int4"), trace).expert_bytes == weights / 2
+    assert unit_costs(TimeModel(card="a100"), trace).multiply == pytest.approx(2 * weights / 312e12)
+    assert unit_costs(TimeModel(dtype="int4"), trace).expert_bytes == weights / 2
     assert "assumed" not in costs.assumptions
-    assert "assumed" in costs_of(None, Trace.load(path)).assumptions
+    assert "assumed" in unit_costs(None, Trace.load(path)).assumptions
 
 
 def test_a_copy_that_evens_the_load_can_cost_time():

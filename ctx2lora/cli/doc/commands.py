@@ -17,7 +17,7 @@ from ctx2lora.cli.options import (
     Dtype,
     JsonOption,
     QuantizeOption,
-    count_option,
+    count,
     start_torch,
 )
 from ctx2lora.documents.distill import distilled
@@ -86,35 +86,32 @@ def train(
     loss: Annotated[
         Loss, typer.Option(help="From the model's own answers, or on the given ones.")
     ] = Loss.distill,
-    top_k: Annotated[int, count_option("Teacher probabilities kept for a token.")] = Recipe.top_k,
-    max_answer_tokens: Annotated[int, count_option("Of the teacher.")] = Recipe.max_answer_tokens,
+    top_k: Annotated[int, count("Teacher probabilities kept for a token.")] = Recipe.top_k,
+    max_answer_tokens: Annotated[int, count("Of the teacher.")] = Recipe.max_answer_tokens,
     module: Annotated[
         list[str] | None, typer.Option(help="Repeatable. Default: down_proj.")
     ] = None,
-    last_layers: Annotated[int | None, count_option("Adapt only these. Default: all.")] = None,
-    rank: Annotated[int, count_option("For each chunk.")] = Recipe.rank,
+    last_layers: Annotated[int | None, count("Adapt only these. Default: all.")] = None,
+    rank: Annotated[int, count("For each chunk.")] = Recipe.rank,
     exit_layer: Annotated[
-        int | None,
-        count_option("Encode with this many blocks. Default: a state for each layer.", 0),
+        int | None, count("Encode with this many blocks. Default: a state for each layer.", 0)
     ] = None,
-    width: Annotated[int, count_option("Of the Perceiver.")] = Recipe.width,
-    projection_width: Annotated[int | None, count_option("Default: 4x the model's width.")] = None,
-    latents: Annotated[int, count_option()] = Recipe.latents,
-    blocks: Annotated[int, count_option()] = Recipe.blocks,
-    heads: Annotated[int, count_option()] = Recipe.heads,
-    head_size: Annotated[int, count_option()] = Recipe.head_size,
-    chunk_tokens: Annotated[int, count_option()] = Recipe.chunk_tokens,
+    width: Annotated[int, count("Of the Perceiver.")] = Recipe.width,
+    projection_width: Annotated[int | None, count("Default: 4x the model's width.")] = None,
+    latents: Annotated[int, count()] = Recipe.latents,
+    blocks: Annotated[int, count()] = Recipe.blocks,
+    heads: Annotated[int, count()] = Recipe.heads,
+    head_size: Annotated[int, count()] = Recipe.head_size,
+    chunk_tokens: Annotated[int, count()] = Recipe.chunk_tokens,
     scale_b: Annotated[float, typer.Option(min=0, help="B's first scale.")] = Recipe.scale_b,
-    steps: Annotated[int, count_option()] = Recipe.steps,
-    batch_size: Annotated[
-        int, count_option("Documents a step, on all devices.")
-    ] = Recipe.batch_size,
-    micro_batch_size: Annotated[int | None, count_option("Documents at once on a device.")] = None,
+    steps: Annotated[int, count()] = Recipe.steps,
+    batch_size: Annotated[int, count("Documents a step, on all devices.")] = Recipe.batch_size,
+    micro_batch_size: Annotated[int | None, count("Documents at once on a device.")] = None,
     learning_rate: Annotated[float, typer.Option(min=0)] = Recipe.learning_rate,
-    warmup: Annotated[int, count_option("Steps.", 0)] = Recipe.warmup,
+    warmup: Annotated[int, count("Steps.", 0)] = Recipe.warmup,
     l1: Annotated[float, typer.Option(min=0, help="The weight of the factors' size.")] = Recipe.l1,
     seed: Annotated[int, typer.Option(min=0, max=2**31)] = Recipe.seed,
-    save_every: Annotated[int, count_option("Steps.")] = 100,
+    save_every: Annotated[int, count("Steps.")] = 100,
     dtype: Annotated[Dtype, typer.Option(help="Of the base model.")] = Dtype.float32,
     device: Annotated[str | None, typer.Option(help="cpu or cuda. Default: a GPU if any.")] = None,
     as_json: JsonOption = False,
@@ -154,12 +151,10 @@ def stats(
     data: Data,
     tokenizer: Annotated[str, typer.Option(help="The model whose tokens to count.")],
     histograms: Annotated[Path | None, typer.Option(help="A folder for two PNG files.")] = None,
-    responses_below: Annotated[
-        int | None, count_option("List those with fewer characters.")
-    ] = None,
-    responses_above: Annotated[int | None, count_option("List those with more.", 0)] = None,
-    contexts_below: Annotated[int | None, count_option("List those with fewer tokens.")] = None,
-    contexts_above: Annotated[int | None, count_option("List those with more.", 0)] = None,
+    responses_below: Annotated[int | None, count("List those with fewer characters.")] = None,
+    responses_above: Annotated[int | None, count("List those with more.", 0)] = None,
+    contexts_below: Annotated[int | None, count("List those with fewer tokens.")] = None,
+    contexts_above: Annotated[int | None, count("List those with more.", 0)] = None,
     as_json: JsonOption = False,
 ) -> None:
     """The lengths of a data set's responses and contexts."""

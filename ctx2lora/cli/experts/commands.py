@@ -1,3 +1,5 @@
+"""The `experts` commands: record routing, and report on, plan, score and replay layouts."""
+
 import json
 import os
 from dataclasses import asdict
@@ -8,7 +10,7 @@ import typer
 
 from ctx2lora.cli.console import activity, as_text
 from ctx2lora.cli.experts import options as shared
-from ctx2lora.cli.experts.options import Dispatch, Objective
+from ctx2lora.cli.experts.options import Dispatch
 from ctx2lora.cli.experts.output import print_plan, print_replay, print_report, print_scores
 from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import (
@@ -96,17 +98,9 @@ def report(
     test: Annotated[
         list[Path] | None, typer.Option(help="Score on this trace, not on a held-out quarter.")
     ] = None,
-    slots: shared.Slots = None,
-    nodes: shared.Nodes = None,
-    groups: shared.Groups = 1,
-    batch_size: shared.BatchSize = 32,
-    dispatch: shared.DispatchOption = Dispatch.even,
-    phase: shared.PhaseOption = None,
-    current: shared.Current = None,
-    max_moves: shared.MaxMoves = None,
-    objective: shared.ObjectiveOption = Objective.load,
-    reading: shared.Reading,
-    timing: shared.Timing,
+    layout: shared.LayoutOptions,
+    reading: shared.TraceOptions,
+    timing: shared.TimeOptions,
     as_json: JsonOption = False,
 ) -> None:
     """What the present layout costs, and what a plan would save."""
@@ -114,30 +108,11 @@ def report(
 
     if html is not None:
         shared.check_output(html, [*traces, *(test or [])])
-    time_model = timing.model()
-    if in_force := shared.read_current(current, gpus, nodes):
-        gpus, nodes = in_force.gpus, in_force.nodes
-    trace = reading.read(traces, in_force.experts if in_force else None)
-    groups = shared.groups_for(context, trace, nodes or 1)
+    trace, keywords = layout.read(traces, gpus, reading, timing)
+    keywords["groups"] = shared.groups_for(context, trace, keywords["nodes"])
     other = reading.read(test, trace.experts) if test else None
     with activity() as show:
-        found = placement.report(
-            trace,
-            gpus or 8,
-            slots=slots,
-            nodes=nodes or 1,
-            groups=groups,
-            batch_size=batch_size,
-            dispatch=dispatch,
-            phase=phase,
-            current=in_force,
-            max_moves=max_moves,
-            objective=objective,
-            time_model=time_model,
-            test=other,
-            html=html,
-            progress=show,
-        )
+        found = placement.report(trace, **keywords, test=other, html=html, progress=show)
     if as_json:
         print(json.dumps(found))
     else:
@@ -150,23 +125,15 @@ def plan(
     *,
     context: typer.Context,
     traces: shared.Traces,
-    gpus: shared.Gpus,
+    gpus: Annotated[int, typer.Option(min=1, help="The expert-parallel size.")],
     output: Annotated[Path, typer.Option("--output", "-o")],
     file_format: Annotated[
         str, typer.Option("--format", help="ctx2lora, sglang, tensorrt-llm or vllm-ascend.")
     ] = "ctx2lora",
     method: Annotated[str, typer.Option(help=f"Or a baseline: {BASELINES}.")] = "ctx2lora",
-    slots: shared.Slots = None,
-    nodes: shared.Nodes = None,
-    groups: shared.Groups = 1,
-    batch_size: shared.BatchSize = 32,
-    dispatch: shared.DispatchOption = Dispatch.even,
-    phase: shared.PhaseOption = None,
-    current: shared.Current = None,
-    max_moves: shared.MaxMoves = None,
-    objective: shared.ObjectiveOption = Objective.load,
-    reading: shared.Reading,
-    timing: shared.Timing,
+    layout: shared.LayoutOptions,
+    reading: shared.TraceOptions,
+    timing: shared.TimeOptions,
     as_json: JsonOption = False,
 ) -> None:
     """Make a layout, in our format or an engine's."""
@@ -177,31 +144,14 @@ def plan(
     require_choice("--format", file_format, WRITERS)
     require_choice("--method", method, METHODS)
     shared.check_output(output, traces)
-    time_model = timing.model()
-    if in_force := shared.read_current(current, gpus, nodes):
-        gpus, nodes = in_force.gpus, in_force.nodes
-    trace = reading.read(traces, in_force.experts if in_force else None)
+    trace, keywords = layout.read(traces, gpus, reading, timing)
     if method in GROUP_KEEPERS:
-        groups = shared.groups_for(context, trace, nodes or 1)
+        keywords["groups"] = shared.groups_for(context, trace, keywords["nodes"])
     with activity() as show:
         show("Planning")
-        made = placement.plan(
-            trace,
-            gpus,
-            slots=slots,
-            nodes=nodes or 1,
-            groups=groups,
-            method=method,
-            batch_size=batch_size,
-            dispatch=dispatch,
-            phase=phase,
-            current=in_force,
-            max_moves=max_moves,
-            objective=objective,
-            time_model=time_model,
-        )
+        made = placement.plan(trace, **keywords, method=method)
     made.save(output, file_format)
-    print_plan(made, trace, in_force, output, file_format, dispatch, as_json)
+    print_plan(made, trace, keywords["current"], output, file_format, layout.dispatch, as_json)
 
 
 @app.command()
@@ -228,15 +178,14 @@ def score(
     batch_size: shared.BatchSize = 32,
     dispatch: shared.DispatchOption = Dispatch.even,
     phase: shared.PhaseOption = None,
-    reading: shared.Reading,
-    timing: shared.Timing,
+    reading: shared.TraceOptions,
+    timing: shared.TimeOptions,
     as_json: JsonOption = False,
 ) -> None:
     """Compare plans on a trace."""
     from ctx2lora.placement import Plan
-    from ctx2lora.placement.cost.time_model import costs_of
+    from ctx2lora.placement.cost.time_model import unit_costs
     from ctx2lora.placement.plans import planning, scoring
-    from ctx2lora.placement.plans.plan import knows_its_origin
     from ctx2lora.placement.traces.trace import checked_phase
 
     paths = [name for name in plan if name not in planning.BASELINES]
@@ -245,7 +194,7 @@ def score(
         # An engine's file does not state the nodes, so it gets those of the others.
         nodes = max(each.nodes for each in files.values())
         for name in paths:
-            if not knows_its_origin(files[name]) and files[name].nodes == 1 < nodes:
+            if files[name].origin is None and files[name].nodes == 1 < nodes:
                 files[name] = Plan.load(name, gpus=gpus, nodes=nodes)
         gpus, slots = first.gpus, slots or first.slots
     if gpus is None:
@@ -253,7 +202,7 @@ def score(
     time_model = timing.model()
     known = reading.read(train or traces, first.experts if first else None)
     trace = reading.read(traces, known.experts) if train else known
-    chosen, costs = checked_phase(trace, phase), costs_of(time_model, trace)
+    chosen, costs = checked_phase(trace, phase), unit_costs(time_model, trace)
     groups = shared.groups_for(context, trace, nodes or 1)
     with activity() as show:
         show("Scoring")
@@ -294,18 +243,17 @@ def replay(
     intermediate: Annotated[int, typer.Option(min=1, help="An expert's width, likewise.")] = 512,
     dtype: Dtype = Dtype.bfloat16,
     device: Annotated[str | None, typer.Option(help="cpu or cuda.")] = None,
-    reading: shared.Reading,
+    reading: shared.TraceOptions,
     as_json: JsonOption = False,
 ) -> None:
     """Run a trace under a plan: torchrun --nproc-per-node GPUS -m ctx2lora experts replay ..."""
     from ctx2lora import placement
-    from ctx2lora.placement.traces.trace import model_of
 
     ranks = os.environ.get("WORLD_SIZE")
     is_first = os.environ.get("RANK", "0") == "0"
     loaded = placement.Plan.load(plan, gpus=int(ranks) if ranks else None, nodes=nodes)
     trace = reading.read(traces, loaded.experts)
-    if (model := model_of(trace)) is not None and not shared.is_given(context, "hidden"):
+    if (model := trace.model) is not None and not shared.is_given(context, "hidden"):
         hidden = model.hidden or hidden
     if model is not None and not shared.is_given(context, "intermediate"):
         intermediate = model.intermediate or intermediate

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ctx2lora.cli.console import activity, notice
+from ctx2lora.cli.options import count
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.files import user_path
 
 if TYPE_CHECKING:
-    from ctx2lora.placement import Plan, TimeModel, Trace
+    from ctx2lora.placement import TimeModel, Trace
 
 
 class Dispatch(StrEnum):
@@ -21,7 +22,7 @@ class Dispatch(StrEnum):
     lp = "lp"
 
 
-class Objective(StrEnum):
+class PlanObjective(StrEnum):
     load = "load"
     time = "time"
 
@@ -34,16 +35,8 @@ class Phase(StrEnum):
 Traces = Annotated[
     list[Path], typer.Argument(help="Files, folders or archives.", metavar="TRACE...")
 ]
-Gpus = Annotated[int, typer.Option(min=1, help="The expert-parallel size.")]
-Slots = Annotated[
-    int | None, typer.Option(min=1, help="In a layer, on all GPUs. Default: no spare ones.")
-]
-Nodes = Annotated[int | None, typer.Option(min=1, help="Default: those of --current, or 1.")]
 Groups = Annotated[
-    int,
-    typer.Option(
-        min=1, help="Groups of experts, each kept on one node. Default: those of --model, or 1."
-    ),
+    int, count("Groups of experts, each kept on one node. Default: those of --model, or 1.")
 ]
 BatchSize = Annotated[int, typer.Option(min=1, help="Tokens in a step, on all GPUs together.")]
 DispatchOption = Annotated[
@@ -51,30 +44,53 @@ DispatchOption = Annotated[
     typer.Option(help="Among copies: an even split, the nearest, or the best split of each batch."),
 ]
 PhaseOption = Annotated[Phase | None, typer.Option(help="Default: decode, if there is any.")]
-Current = Annotated[Path | None, typer.Option(help="The plan in force. Default: contiguous.")]
-MaxMoves = Annotated[
-    int | None, typer.Option(min=0, help="Experts that may move to another GPU, in each layer.")
-]
-ObjectiveOption = Annotated[
-    Objective, typer.Option(help="Lower the busiest GPU's load, or the estimated time.")
-]
-
-
-def _count(text: str, least: int = 1) -> Any:
-    return typer.Option(min=least, help=text)
 
 
 @dataclass
-class Reading:
+class LayoutOptions:
+    """The keywords that `placement.plan` and `placement.report` share."""
+
+    slots: Annotated[int | None, count("In a layer, on all GPUs. Default: no spare ones.")] = None
+    nodes: Annotated[int | None, count("Default: those of --current, or 1.")] = None
+    groups: Groups = 1
+    batch_size: BatchSize = 32
+    dispatch: DispatchOption = Dispatch.even
+    phase: PhaseOption = None
+    current: Annotated[
+        Path | None, typer.Option(help="The plan in force. Default: contiguous.")
+    ] = None
+    max_moves: Annotated[
+        int | None, count("Experts that may move to another GPU, in each layer.", 0)
+    ] = None
+    objective: Annotated[
+        PlanObjective, typer.Option(help="Lower the busiest GPU's load, or the estimated time.")
+    ] = PlanObjective.load
+
+    def read(
+        self, traces: list[Path], gpus: int | None, reading: "TraceOptions", timing: "TimeOptions"
+    ) -> "tuple[Trace, dict[str, Any]]":
+        """Returns the trace and the keywords. The plan in force gives the sizes that it has."""
+        from ctx2lora.placement import Plan
+
+        keywords = asdict(self) | {"time_model": timing.model()}
+        if self.current is None:
+            return reading.read(traces), keywords | {"gpus": gpus or 8, "nodes": self.nodes or 1}
+        current = Plan.load(self.current, gpus=gpus, nodes=self.nodes)
+        keywords |= {"current": current, "gpus": current.gpus, "nodes": current.nodes}
+        return reading.read(traces, current.experts), keywords
+
+
+@dataclass
+class TraceOptions:
     model: Annotated[
         str | None, typer.Option(help="A hub id or folder whose config gives the model's sizes.")
     ] = None
-    experts: Annotated[int | None, _count("Default: stated, or the highest id.")] = None
+    experts: Annotated[int | None, count("Default: stated, or the highest id.")] = None
     first_layer: Annotated[
-        int | None, _count("The model's number of the trace's first MoE layer.", 0)
+        int | None, count("The model's number of the trace's first MoE layer.", 0)
     ] = None
-    model_layers: Annotated[int | None, _count("All layers, dense ones included.")] = None
-    top_k: Annotated[int | None, _count("Experts a token, if the trace does not say.")] = None
+    model_layers: Annotated[int | None, count("All layers, dense ones included.")] = None
+    top_k: Annotated[int | None, count("Experts a token, if the trace does not say.")] = None
     recorded_under: Annotated[
         Path | None, typer.Option(help="The plan in force while TensorRT-LLM counted its slots.")
     ] = None
@@ -83,13 +99,13 @@ class Reading:
     ] = False
 
     def read(self, paths: list[Path], experts: int | None = None) -> "Trace":
-        """`experts` is from a plan or another trace: a short one may never use the last."""
+        """`experts` is from a plan or another trace: a short trace may never use the last one."""
         from ctx2lora.placement import Trace
-        from ctx2lora.placement.plans.plan import read_slots
+        from ctx2lora.placement.plans.plan import read_layout
 
         options: dict[str, Any] = asdict(self) | {"experts": self.experts or experts}
         if self.recorded_under is not None:
-            options["recorded_under"] = read_slots(self.recorded_under)
+            options["recorded_under"] = read_layout(self.recorded_under)
         with activity() as show:
             trace = Trace.load(*paths, **options, progress=lambda name: show(f"Reading {name}"))
         for note in trace.notes:
@@ -98,12 +114,12 @@ class Reading:
 
 
 @dataclass
-class Timing:
+class TimeOptions:
     card: Annotated[
         str, typer.Option(help="For estimates of time: a100, h100, h200, h800, h20, b200, mi300x.")
     ] = "h100"
-    hidden: Annotated[int | None, _count("The model's width. Default: that of --model.")] = None
-    intermediate: Annotated[int | None, _count("An expert's width.")] = None
+    hidden: Annotated[int | None, count("The model's width. Default: that of --model.")] = None
+    intermediate: Annotated[int | None, count("An expert's width.")] = None
     dtype: Annotated[
         str | None, typer.Option(help="Of the experts' weights, such as bfloat16, fp8 or int4.")
     ] = None
@@ -128,9 +144,7 @@ def is_given(context: typer.Context, option: str) -> bool:
 
 def groups_for(context: typer.Context, trace: "Trace", nodes: int) -> int:
     """As in EPLB, the model's groups count only if they divide among the nodes."""
-    from ctx2lora.placement.traces.trace import model_of
-
-    model = model_of(trace)
+    model = trace.model
     if is_given(context, "groups") or model is None or nodes == 1 or model.groups % nodes:
         return int(context.params["groups"])
     notice(f"Each of the model's {model.groups} groups stays on one node; --groups 1 frees them.")
@@ -138,7 +152,7 @@ def groups_for(context: typer.Context, trace: "Trace", nodes: int) -> int:
 
 
 def check_output(output: Path, traces: list[Path]) -> None:
-    """Before the work, which may take minutes."""
+    """Refuses a bad output before the work, which may take minutes."""
     from ctx2lora.placement.traces.sources import FILE_SUFFIXES
 
     if (output := user_path(output).resolve()).is_dir():
@@ -148,9 +162,3 @@ def check_output(output: Path, traces: list[Path]) -> None:
             raise Ctx2LoraError(f"{output} is the trace; name another output")
         if trace in output.parents and output.name.lower().endswith(FILE_SUFFIXES):
             raise Ctx2LoraError(f"{output} would be read as part of the trace; name another output")
-
-
-def read_current(path: Path | None, gpus: int | None, nodes: int | None) -> "Plan | None":
-    from ctx2lora.placement import Plan
-
-    return None if path is None else Plan.load(path, gpus=gpus, nodes=nodes)

@@ -99,17 +99,17 @@ def print_plan(
     as_json: bool,
 ) -> None:
     from ctx2lora.placement.plans.engine_flags import ENGINES, loading_flags, other_dispatch
-    from ctx2lora.placement.plans.plan import moves_between, target_of
+    from ctx2lora.placement.plans.plan import moves_between
 
     spare, moves = plan.slots - plan.experts, moves_between(current, plan, trace)
-    architecture, usage = target_of(plan).architecture, ""
+    architecture, usage = plan.export_info.architecture, ""
     if file_format in ENGINES:
         flags = loading_flags(file_format, plan.gpus, spare, dispatch, shlex.quote(str(output)))
         usage = f"Give {ENGINES[file_format].name}: {flags}"
         if spare and (warning := other_dispatch(file_format, dispatch, plan.nodes, architecture)):
             notice(warning)
         if architecture is None and ENGINES[file_format].models:
-            lacks_drafts = file_format == "tensorrt-llm" and not target_of(plan).other_layers
+            lacks_drafts = file_format == "tensorrt-llm" and not plan.export_info.other_layers
             notice(
                 "The engine silently ignores a plan for a model that is not on its list. --model "
                 f"checks that{', and adds the rows that MTP needs' * lacks_drafts}."

@@ -7,8 +7,8 @@ import numpy as np
 from ctx2lora.placement.layouts import Floats, Ints, count_in_rows
 from ctx2lora.placement.traces.trace import Trace
 
-# How many more of a batch's tokens share a label than chance would have it. Cross-validation on
-# recorded traces: this much helps batches of one label, and costs mixed ones little.
+# How many more of a batch's tokens share a label than chance would have it. In cross-validation
+# on recorded traces, this much helps batches of one label, and costs mixed ones little.
 LABEL_CLUSTERING = 0.5
 
 
@@ -16,8 +16,8 @@ class Demand(NamedTuple):
     mean: Floats  # [layers, experts]
     covariance: Floats | None  # [layers, experts, experts]
 
-    def per_gpu(self, gpus: int) -> "Demand":
-        """In units of the mean load of a GPU."""
+    def normalised(self, gpus: int) -> "Demand":
+        """Rescales the loads so that a GPU's mean load is 1."""
         total = self.mean.sum(1, keepdims=True)
         scale = gpus / np.where(total > 0, total, 1)
         if self.covariance is None:
@@ -25,12 +25,13 @@ class Demand(NamedTuple):
         squared = np.square(scale[:, :, None]).astype(np.float32)
         return Demand(self.mean * scale, self.covariance * squared)
 
-    def of_layers(self, layers: Ints) -> "Demand":
+    def select_layers(self, layers: Ints) -> "Demand":
         return Demand(
             self.mean[layers], None if self.covariance is None else self.covariance[layers]
         )
 
-    def of_groups(self, groups: int) -> "Demand":
+    def sum_groups(self, groups: int) -> "Demand":
+        """Treats each group of consecutive experts as one expert."""
         layers, experts = self.mean.shape
         mean = self.mean.reshape(layers, groups, -1).sum(2)
         if self.covariance is None:
@@ -38,8 +39,8 @@ class Demand(NamedTuple):
         size = experts // groups
         return Demand(mean, self.covariance.reshape(layers, groups, size, groups, size).sum((2, 4)))
 
-    def of_members(self, members: Ints) -> "Demand":
-        """Each part of [layers, parts, experts of a part] as a layer of its own."""
+    def split_experts(self, members: Ints) -> "Demand":
+        """Treats each set in `members`, [layers, sets, experts of a set], as a separate layer."""
         layer, size = np.arange(len(members))[:, None, None], members.shape[2]
         mean = self.mean[layer, members].reshape(-1, size)
         if self.covariance is None:
@@ -48,11 +49,11 @@ class Demand(NamedTuple):
         return Demand(mean, blocks.reshape(-1, size, size))
 
 
-def demand_of(trace: Trace, phase: str, batch_size: int) -> Demand:
+def estimate_demand(trace: Trace, phase: str, batch_size: int) -> Demand:
     counts = trace.counts(phase)
-    pieces = trace._sample[phase]
+    pieces = trace.sample[phase]
     if trace.top_k is None:
-        return demand_of_steps(np.stack([piece.values for piece in pieces]), counts)
+        return demand_from_steps(np.stack([piece.values for piece in pieces]), counts)
     tokens = counts[0].sum() / trace.top_k
     lengths = np.array([len(piece.values) for piece in pieces])
     ids = np.concatenate([piece.values for piece in pieces])
@@ -76,8 +77,8 @@ def demand_of(trace: Trace, phase: str, batch_size: int) -> Demand:
     return Demand(counts / tokens, covariance)
 
 
-def demand_of_steps(steps: Floats, totals: Floats | None = None) -> Demand:
-    """From counts of [steps, layers, experts], which may be a sample of those in `totals`.
+def demand_from_steps(steps: Floats, totals: Floats | None = None) -> Demand:
+    """`steps` is counts of [steps, layers, experts], and may be a sample of those in `totals`.
 
     A step weighs as much as it has tokens.
     """
@@ -91,8 +92,8 @@ def demand_of_steps(steps: Floats, totals: Floats | None = None) -> Demand:
         sizes, tokens = steps[:, layer].sum(1, np.float64, keepdims=True), total.sum() or 1
         deviations = (steps[:, layer] - sizes * total / tokens) / np.sqrt(np.maximum(sizes, 1))
         products = deviations.T @ deviations
-        # Between few steps, much of what two experts seem to have in common is the chance of
-        # drawing tokens, which adds about 1 a step to this trace. Shares of a whole have none.
+        # With few steps, much of the covariance of two experts is sampling noise, so it is shrunk.
+        # That noise adds about 1 a step to the matrix's trace. Fractional counts have none.
         chance = (count - 1) * (steps[:, layer] % 1 == 0).all() / (np.trace(products) or 1)
         trust = np.where(np.eye(experts), 1, max(count / (count + experts), 1 - chance))
         covariance[layer] = trust * products * totals[layer].sum() ** 2 / tokens
@@ -100,15 +101,15 @@ def demand_of_steps(steps: Floats, totals: Floats | None = None) -> Demand:
 
 
 def pair_counts(first: Ints, second: Ints, experts: int) -> Ints:
-    """[experts, experts]: how often one is in a row of `first`, the other in `second`."""
-    places = first.astype(np.intp)[:, :, None] * experts + second[:, None, :]
-    return np.bincount(places.ravel(), minlength=experts**2).reshape(experts, experts)
+    """Counts how often expert i is in a row of `first` while expert j is in that of `second`."""
+    bins = first.astype(np.intp)[:, :, None] * experts + second[:, None, :]
+    return np.bincount(bins.ravel(), minlength=experts**2).reshape(experts, experts)
 
 
 def grouped_counts(chosen: Ints, group: Ints, experts: int) -> Ints:
-    """[groups, experts], from [tokens, k] and each token's group."""
-    places = group[:, None] * experts + chosen
-    return np.bincount(places.ravel(), minlength=(group.max() + 1) * experts).reshape(-1, experts)
+    """Counts the choices, [tokens, k], by each token's group. Returns [groups, experts]."""
+    bins = group[:, None] * experts + chosen
+    return np.bincount(bins.ravel(), minlength=(group.max() + 1) * experts).reshape(-1, experts)
 
 
 def _spread(chosen: Ints, group: Ints, mean: Floats) -> Floats:

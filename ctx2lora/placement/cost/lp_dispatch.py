@@ -17,7 +17,10 @@ LOWEST_PRICE = -200.0
 
 
 def best_weights(counts: Floats, layer: Ints, tolerance: float = TOLERANCE) -> Floats:
-    """[batches, GPUs], from [batches, experts]. Copies share by their GPUs' weights."""
+    """Solves for a weight of each GPU, [batches, GPUs], from counts of [batches, experts].
+
+    The copies of an expert share its tokens in proportion to their GPUs' weights.
+    """
     holds = by_gpu(layer[None], counts.shape[1])[0] > 0
     is_shared = holds.sum(0) > 1
     weights = np.ones((len(counts), len(layer)))
@@ -25,17 +28,15 @@ def best_weights(counts: Floats, layer: Ints, tolerance: float = TOLERANCE) -> F
         return weights
     links = holds[:, is_shared].astype(np.float64)
     unit = np.maximum(counts.sum(1, keepdims=True), 1e-300) / len(layer)
-    fixed, shared = (
-        counts[:, ~is_shared] @ holds[:, ~is_shared].T / unit,
-        counts[:, is_shared] / unit,
-    )
+    fixed = counts[:, ~is_shared] @ holds[:, ~is_shared].T / unit
+    shared = counts[:, is_shared] / unit
     pending, prices, velocity = np.arange(len(counts)), np.zeros_like(weights), 0 * weights
     least, floor = np.full(len(counts), np.inf), np.ones(len(counts))
-    for turn in range(1, MAX_ROUNDS + 1):
+    for iteration in range(1, MAX_ROUNDS + 1):
         trial = np.exp(-prices)
         loads = fixed + trial * ((shared / (trial @ links)) @ links.T)
         peak = loads.max(1)
-        if turn % CHECK_EVERY == 0:
+        if iteration % CHECK_EVERY == 0:
             is_better = peak < least
             weights[pending[is_better]], least = trial[is_better], np.minimum(peak, least)
             floor = np.maximum(floor, _floor(np.argsort(-prices, axis=1), fixed, shared, links))
@@ -52,7 +53,9 @@ def best_weights(counts: Floats, layer: Ints, tolerance: float = TOLERANCE) -> F
 
 
 def _floor(order: Ints, fixed: Floats, shared: Floats, links: Floats) -> Floats:
-    """The first GPUs of any order must bear the experts that have no copy elsewhere."""
+    """A lower bound on the peak: the first n GPUs of `order` must bear all the experts that have no
+    copy elsewhere.
+    """
     rank = np.argsort(order, axis=1)
     expert, gpu = np.nonzero(links.T)
     last = np.maximum.reduceat(rank[:, gpu], np.searchsorted(expert, np.arange(links.shape[1])), 1)
@@ -62,7 +65,7 @@ def _floor(order: Ints, fixed: Floats, shared: Floats, links: Floats) -> Floats:
 
 
 def best_loads(counts: Floats, layer: Ints, tolerance: float = TOLERANCE) -> Floats:
-    """[batches, GPUs]"""
+    """The load of each GPU under the best split, [batches, GPUs]."""
     holds = (by_gpu(layer[None], counts.shape[1])[0] > 0).astype(np.float64)
     weights = best_weights(counts, layer, tolerance)
     loads: Floats = weights * ((counts / (weights @ holds)) @ holds.T)

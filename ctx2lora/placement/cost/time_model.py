@@ -14,8 +14,8 @@ from ctx2lora.placement.layouts import Floats, Ints, count_in_rows
 from ctx2lora.placement.traces.trace import Trace
 
 
-class Card(NamedTuple):
-    """As its maker states them. Bandwidths are in GB/s, one way; TFLOP/s are dense, in 16 bits."""
+class CardRates(NamedTuple):
+    """A card's rates as its maker states them: GB/s one way, and dense TFLOP/s in 16 bits."""
 
     memory_bandwidth: float
     tflops: float
@@ -25,13 +25,13 @@ class Card(NamedTuple):
 
 
 CARDS = {
-    "a100": Card(2039, 312, 2, 300, 25),
-    "h100": Card(3350, 989, 1, 450, 50),
-    "h200": Card(4800, 989, 1, 450, 50),
-    "h800": Card(3350, 989, 1, 200, 50),
-    "h20": Card(4000, 148, 1, 450, 50),
-    "b200": Card(8000, 2250, 0.5, 900, 50),
-    "mi300x": Card(5300, 1307, 1, 448, 50),
+    "a100": CardRates(2039, 312, 2, 300, 25),
+    "h100": CardRates(3350, 989, 1, 450, 50),
+    "h200": CardRates(4800, 989, 1, 450, 50),
+    "h800": CardRates(3350, 989, 1, 200, 50),
+    "h20": CardRates(4000, 148, 1, 450, 50),
+    "b200": CardRates(8000, 2250, 0.5, 900, 50),
+    "mi300x": CardRates(5300, 1307, 1, 448, 50),
 }
 ASSUMED_HIDDEN, ASSUMED_INTERMEDIATE = 4096, 1536  # Qwen3-235B-A22B's
 ASSUMED_LATENCY = 10.0
@@ -73,25 +73,25 @@ def _is_between(value: object, least: float) -> bool:
 
 
 class Costs(NamedTuple):
-    """In seconds."""
+    """The seconds that each unit of work takes."""
 
-    read: float  # an expert's weights
-    multiply: float  # one token by an expert
-    link: float  # one token, to a GPU of the same node
-    network: float
+    read: float  # reading an expert's weights
+    multiply: float  # multiplying one token by an expert
+    link: float  # sending one token to a GPU of the same node
+    network: float  # sending one token to another node
     latency: float
     expert_bytes: float
     assumptions: str
 
-    def of_experts(self, tokens: Ints) -> Floats:
+    def expert_seconds(self, tokens: Ints) -> Floats:
         """An expert with no tokens is not read. Reading and arithmetic overlap."""
         return np.where(tokens > 0, np.maximum(self.read, tokens * self.multiply), 0)
 
 
-def costs_of(given: TimeModel | None, trace: Trace) -> Costs:
+def unit_costs(given: TimeModel | None, trace: Trace) -> Costs:
     if not isinstance(given := given or TimeModel(), TimeModel):
         raise Ctx2LoraError(f"expected a TimeModel, not {type(given).__name__}")
-    card, model = CARDS[given.card], trace._model
+    card, model = CARDS[given.card], trace.model
     hidden = given.hidden or (model.hidden if model else None)
     intermediate = given.intermediate or (model.intermediate if model else None)
     guess = "" if hidden and intermediate else " The size is assumed; --model gives the real one."
@@ -122,18 +122,19 @@ def costs_of(given: TimeModel | None, trace: Trace) -> Costs:
     )
 
 
-def layer_seconds(slots: Ints, shape: tuple[int, ...], nodes: int, costs: Costs) -> Floats:
-    """[batches], from each choice's slot, [batches, size, k], in a layer of [GPUs, slots of one].
+def layer_seconds(physical: Ints, shape: tuple[int, ...], nodes: int, costs: Costs) -> Floats:
+    """The time of each batch in one layer, whose layout has the `shape` [GPUs, width].
 
-    Every GPU waits for the slowest in each of the three parts: sending, experts, and sending back.
+    `physical` is the physical expert of each choice, [batches, size, k]. Every GPU waits for the
+    slowest in each of three parts: sending the tokens, the experts, and sending the results back.
     """
-    (gpus, width), (batches, size, _) = shape, slots.shape
-    tokens = count_in_rows(slots, gpus * width).reshape(batches, gpus, width)
-    seconds: Floats = costs.of_experts(tokens).sum(2).max(1)
+    (gpus, width), (batches, size, _) = shape, physical.shape
+    tokens = count_in_rows(physical, gpus * width).reshape(batches, gpus, width)
+    seconds: Floats = costs.expert_seconds(tokens).sum(2).max(1)
     if gpus == 1:
         return seconds
     # A token goes once to each other GPU that it needs.
-    targets = np.sort(slots // width, axis=2)
+    targets = np.sort(physical // width, axis=2)
     homes = np.broadcast_to(home_gpus(batches, size, gpus)[:, :, None], targets.shape)
     is_sent = (np.diff(targets, axis=2, prepend=-1) != 0) & (targets != homes)
     is_far = targets // (gpus // nodes) != homes // (gpus // nodes)

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 
-class Engine(NamedTuple):
+class EngineSupport(NamedTuple):
     name: str
     flags: str
-    # How the names of the architectures start for which it loads a plan. None: all.
+    # Prefixes of the architectures for which the engine loads a plan, or None for all.
     models: tuple[str, ...] | None
 
 
@@ -15,8 +15,8 @@ _BOTH = (
     *("Qwen2Moe", "Qwen3Moe", "Qwen3VLMoe", "Qwen3_5Moe", "Qwen4Exp"),
 )
 ENGINES = {
-    # Those with get_model_config_for_expert_location in SGLang 1.0.1.
-    "sglang": Engine(
+    # These are the models that have get_model_config_for_expert_location in SGLang 1.0.1.
+    "sglang": EngineSupport(
         "SGLang",
         "--ep-size {gpus} --ep-num-redundant-experts {spare} --init-expert-location {path}",
         (
@@ -27,13 +27,13 @@ ENGINES = {
             *("Qwen3Next", "SDARMoe", "Sarvam", "Step3", "Step5", "Xing4", "Xllm"),
         ),
     ),
-    # Its moe_model_arch_list.
-    "tensorrt-llm": Engine(
+    # These are the models in TensorRT-LLM's moe_model_arch_list.
+    "tensorrt-llm": EngineSupport(
         "TensorRT-LLM",
         "moe_expert_parallel_size: {gpus} and moe_config.load_balancer: {path}, in --config",
         (*_BOTH, "Mixtral", "Llama4ForConditionalGeneration"),
     ),
-    "vllm-ascend": Engine(
+    "vllm-ascend": EngineSupport(
         "vllm-ascend", "eplb_config.expert_map_path: {path}, in --additional-config", None
     ),
 }
@@ -50,7 +50,7 @@ def loading_flags(engine: str, gpus: int, spare: int, dispatch: str, path: str) 
 
 
 def ignoring(engine: str, architecture: str | None) -> str | None:
-    """A warning, if the engine would start without a word and leave the plan unused."""
+    """Returns a warning if the engine would start silently and leave the plan unused."""
     name, _, models = ENGINES[engine]
     if architecture is None or models is None or architecture.startswith(models):
         return None
@@ -58,7 +58,7 @@ def ignoring(engine: str, architecture: str | None) -> str | None:
 
 
 def other_dispatch(engine: str, dispatch: str, nodes: int, architecture: str | None) -> str | None:
-    """A warning, if the engine may split an expert's tokens in another way than was planned."""
+    """Returns a warning if the engine may split an expert's tokens otherwise than was planned."""
     name = ENGINES[engine].name
     if engine != "sglang":
         return None if dispatch == "even" else f"{name} has no {dispatch} dispatch."

@@ -1,4 +1,4 @@
-"""Which expert sits in which slot."""
+"""`Plan`, a layout with the model's numbers for its layers, and how it is matched to a trace."""
 
 import os
 import warnings
@@ -14,7 +14,7 @@ from ctx2lora.io.writing import write_text
 from ctx2lora.placement.layouts import Ints, copy_numbers, count_in_rows, moves
 from ctx2lora.placement.models import MAX_DRAFT_LAYERS, MAX_EXPERTS
 from ctx2lora.placement.plans.engine_flags import ENGINES, ignoring
-from ctx2lora.placement.plans.plan_files import WRITERS, Origin, Target, parse_plan
+from ctx2lora.placement.plans.plan_files import WRITERS, ExportInfo, PlanOrigin, parse_plan
 from ctx2lora.placement.search.baselines import contiguous
 from ctx2lora.placement.traces.trace import Trace
 
@@ -48,15 +48,16 @@ class Plan:
         if len(missing := np.argwhere(count_in_rows(self.layout, self.experts) == 0)):
             row, expert = missing[0]
             raise Ctx2LoraError(f"layer {self.layers[row]} has no slot for expert {expert}")
-        self._origin: Origin | None = None
-        self._target = Target()
+        # These two are not public. A plan that was read from an engine's file has no origin.
+        self.origin: PlanOrigin | None = None
+        self.export_info = ExportInfo()
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], *, gpus: int | None = None, nodes: int | None = None
     ) -> "Plan":
-        """Any of the formats of `save`. `gpus` and `nodes` supply what the file does not state."""
-        fields, origin, target = parse_plan(read_text(Path(path)), path)
+        """Reads any format that `save` writes. `gpus` and `nodes` supply what it does not state."""
+        fields, origin, info = parse_plan(read_text(Path(path)), path)
         with prefixed(str(path)):
             for name, given in (("gpus", gpus), ("nodes", nodes)):
                 if given is not None and fields.setdefault(name, given) != given:
@@ -69,45 +70,41 @@ class Plan:
             shares = None if origin is None else origin.shares
             if shares is not None and shares.shape != (len(loaded.layers), loaded.experts):
                 raise Ctx2LoraError("its load is not [layers][experts]")
-            for layer, row in target.kept_rows.items():
-                if (cls([row], loaded.gpus, layers=[layer]).experts, len(row)) != (
-                    loaded.experts,
-                    loaded.slots,
-                ):
+            for layer, row in info.kept_rows.items():
+                kept = cls([row], loaded.gpus, layers=[layer])
+                if (kept.experts, kept.slots) != (loaded.experts, loaded.slots):
                     raise Ctx2LoraError(
                         f"its kept row for layer {layer} has other experts or slots"
                     )
-        loaded._origin, loaded._target = origin, target
+        loaded.origin, loaded.export_info = origin, info
         return loaded
 
     def save(self, path: str | os.PathLike[str], format: str = "ctx2lora") -> None:
-        """Or as "sglang", "tensorrt-llm" or "vllm-ascend"."""
+        """`format` is "ctx2lora", "sglang", "tensorrt-llm" or "vllm-ascend"."""
         require_choice("format", format, WRITERS)
-        if (
-            format == "vllm-ascend"
-            and min(self._target.other_layers, default=self.model_layers) < self.model_layers
-        ):
+        lacks_layers = any(layer < self.model_layers for layer in self.export_info.other_layers)
+        if format == "vllm-ascend" and lacks_layers:
             raise Ctx2LoraError("vllm-ascend reads layers by position, so the trace needs them all")
-        if format == "vllm-ascend" and copy_numbers(self._by_gpu).any():
+        if format == "vllm-ascend" and copy_numbers(self.by_gpu).any():
             raise Ctx2LoraError("vllm-ascend cannot hold two copies of an expert on one device")
         write_text(Path(path), WRITERS[format](self))
-        if format in ENGINES and (warning := ignoring(format, self._target.architecture)):
+        if format in ENGINES and (warning := ignoring(format, self.export_info.architecture)):
             warnings.warn(warning, stacklevel=2)
 
     @property
-    def _by_gpu(self) -> Ints:
+    def by_gpu(self) -> Ints:
         return self.layout.reshape(len(self.layout), self.gpus, -1)
 
     def __repr__(self) -> str:
         return f"Plan({len(self.layers)} layers, {self.slots} slots, {self.gpus} GPUs)"
 
 
-def read_slots(path: Path) -> Plan:
-    """Which expert is in which slot, from a plan for any number of GPUs."""
+def read_layout(path: Path) -> Plan:
+    """Loads a plan for its layout alone, so the file need not state a number of GPUs."""
     return Plan.load(path, gpus=parse_plan(read_text(path), path)[0].get("gpus", 1))
 
 
-def plan_of(layout: Ints, trace: Trace, nodes: int) -> Plan:
+def plan_from_layout(layout: Ints, trace: Trace, nodes: int) -> Plan:
     made = Plan(
         layout.reshape(len(layout), -1),
         layout.shape[1],
@@ -115,58 +112,60 @@ def plan_of(layout: Ints, trace: Trace, nodes: int) -> Plan:
         layers=trace.layers,
         model_layers=trace.model_layers,
     )
-    if (model := trace._model) is not None:
+    if (model := trace.model) is not None:
         drafts = range(model.layers, model.layers + model.draft_layers)
         others = sorted({*model.moe_layers, *drafts} - set(trace.layers))
-        made._target = Target(model.architecture, tuple(others))
+        made.export_info = ExportInfo(model.architecture, tuple(others))
     return made
 
 
-def target_of(plan: Plan) -> Target:
-    return plan._target
-
-
 def inherit(made: Plan, current: Plan, trace: Trace) -> None:
-    """The plan in force tells which layers the model has, and keeps those that the trace lacks."""
-    used, known = rows_for(current, trace), current._target
+    """Completes a new plan from the one in force, which knows the model's layers.
+
+    Layers that the trace lacks keep the rows that they have.
+    """
+    used, known = rows_for(current, trace), current.export_info
     layers = tuple(current.layers[row] for row in used)
     if layers != trace.layers:  # one of the two numbers its MoE layers alone
-        if trace._model is not None or trace.model_layers > len(trace.layers):
+        if trace.model is not None or trace.model_layers > len(trace.layers):
             return
         made.layers, made.model_layers = layers, current.model_layers
     rows = {**known.kept_rows, **dict(zip(current.layers, current.layout.tolist(), strict=True))}
     rest = {layer: row for layer, row in rows.items() if layer not in layers}
     in_order = (np.arange(current.slots) % current.experts).tolist()
     kept = {layer: row for layer, row in rest.items() if row != in_order}
-    if trace._model is None:
+    if trace.model is None:
         # SGLang's file has a row in order for each dense layer too.
         lists_dense = len(current.layers) == current.model_layers and not known.may_end_in_drafts
         others = {*known.other_layers, *(kept if lists_dense else rest)} - {*layers}
-        made._target = Target(known.architecture, tuple(sorted(others)))
+        made.export_info = ExportInfo(known.architecture, tuple(sorted(others)))
     if made.slots == current.slots:
-        made._target = made._target._replace(kept_rows=kept)
+        made.export_info = made.export_info._replace(kept_rows=kept)
     elif kept:
         message = f"the trace lacks {len(kept)} layers of the plan in force; with other slots"
         warnings.warn(f"{message}, an export puts their experts back in order", stacklevel=4)
 
 
-def check_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
+def check_cluster(gpus: int, nodes: int, num_physical: int) -> tuple[int, int]:
     gpus, nodes = require_whole("gpus", gpus), require_whole("nodes", nodes)
     if gpus % nodes:
         raise Ctx2LoraError(f"{gpus} GPUs do not divide among {nodes} nodes")
-    if slots % gpus:
-        more = slots + -slots % gpus
-        raise Ctx2LoraError(f"{slots} slots do not divide among {gpus} GPUs; {more} slots would")
+    if num_physical % gpus:
+        more = num_physical + -num_physical % gpus
+        raise Ctx2LoraError(
+            f"{num_physical} slots do not divide among {gpus} GPUs; {more} slots would"
+        )
     return gpus, nodes
 
 
 def layout_for(plan: Plan, trace: Trace) -> Ints:
-    """The rows of the trace's layers, as [layers, GPUs, slots of a GPU]."""
+    """The plan's layout for the trace's layers, as [layers, GPUs, width]."""
     rows = rows_for(plan, trace)
-    return plan._by_gpu[rows]
+    return plan.by_gpu[rows]
 
 
 def rows_for(plan: Plan, trace: Trace) -> list[int]:
+    """The plan's row for each of the trace's layers."""
     if not isinstance(plan, Plan):
         raise Ctx2LoraError(f"expected a Plan, not {type(plan).__name__}; see Plan.load")
     if plan.experts != trace.experts:
@@ -175,7 +174,7 @@ def rows_for(plan: Plan, trace: Trace) -> list[int]:
     is_by_position = 0 in (each.model_layers - len(each.layers) for each in (plan, trace))
     if plan.layers == trace.layers or (is_by_position and len(plan.layers) == len(trace.layers)):
         return list(range(len(plan.layers)))
-    drafts = MAX_DRAFT_LAYERS if plan._target.may_end_in_drafts else 0
+    drafts = MAX_DRAFT_LAYERS if plan.export_info.may_end_in_drafts else 0
     if 0 <= plan.model_layers - trace.model_layers <= drafts and {*trace.layers} <= {*plan.layers}:
         return [plan.layers.index(layer) for layer in trace.layers]
     raise Ctx2LoraError(
@@ -186,7 +185,7 @@ def rows_for(plan: Plan, trace: Trace) -> list[int]:
 
 
 def moves_between(before: Plan | None, after: Plan, trace: Trace) -> int | None:
-    """From `before`, or else from the contiguous layout if there is one."""
+    """Counts the moves from `before`, by default the contiguous layout. None if there is none."""
     if before is None and trace.experts % after.gpus:
         return None
     start = contiguous(trace.counts(), after.gpus) if before is None else layout_for(before, trace)
@@ -205,8 +204,3 @@ def _checked_layout(layout: Any) -> Ints:
     array = array.astype(np.int64)
     array.flags.writeable = False
     return array
-
-
-def knows_its_origin(plan: Plan) -> bool:
-    """One that was read from an engine's file does not."""
-    return plan._origin is not None

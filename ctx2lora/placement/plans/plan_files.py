@@ -11,18 +11,18 @@ from ctx2lora.io.files import parse_json
 from ctx2lora.placement.layouts import Floats, Ints
 
 FORMAT, VERSION = "ctx2lora-plan", 1
-PARTS = 100_000  # of a layer's load
+PARTS = 100_000  # a stored share is a whole number of these parts of its layer's load
 
 
-class Origin(NamedTuple):
-    """Enough to tell which requests a plan has seen, and to make it again from others."""
+class PlanOrigin(NamedTuple):
+    """Records which requests a plan has seen, and how to make it again from others."""
 
     settings: dict[str, Any]  # keywords of `plan`, with `current` as a bare layout
     keys: list[int]  # the lowest hashes of those requests
-    shares: Ints | None = None  # of the load, [layers, experts], to tell how far it has drifted
+    shares: Ints | None = None  # each expert's share of its layer's load, to measure drift
 
 
-class Target(NamedTuple):
+class ExportInfo(NamedTuple):
     """What an export needs of the model."""
 
     architecture: str | None = None
@@ -30,11 +30,11 @@ class Target(NamedTuple):
     other_layers: tuple[int, ...] = ()
     # A file of TensorRT-LLM's does not say which of its last rows are MTP layers.
     may_end_in_drafts: bool = False
-    # By layer: what the plan in force has where the trace says nothing.
+    # The rows of the plan in force, by layer, for the layers that the trace lacks.
     kept_rows: Mapping[int, list[int]] = {}
 
 
-def shares_of(counts: Floats) -> Ints:
+def load_shares(counts: Floats) -> Ints:
     parts = np.rint(PARTS * counts / np.maximum(counts.sum(1, keepdims=True), 1e-300))
     return np.asarray(parts, int)
 
@@ -49,8 +49,8 @@ class Writable(Protocol):
     slots: int
     gpus: int
     nodes: int
-    _origin: Origin | None
-    _target: Target
+    origin: PlanOrigin | None
+    export_info: ExportInfo
 
 
 def _ours(plan: Writable) -> str:
@@ -63,14 +63,14 @@ def _ours(plan: Writable) -> str:
         "layers": plan.layers,
         "layout": plan.layout.tolist(),
     }
-    if (origin := plan._origin) is not None:
+    if (origin := plan.origin) is not None:
         fields |= {"settings": origin.settings, "requests": [f"{key:x}" for key in origin.keys]}
         if origin.shares is not None:
             fields["load"] = origin.shares.tolist()
-    if (target := plan._target).architecture or target.other_layers:
-        fields |= {"architecture": target.architecture, "other_layers": target.other_layers}
-    if target.kept_rows:
-        fields["kept_rows"] = target.kept_rows
+    if (info := plan.export_info).architecture or info.other_layers:
+        fields |= {"architecture": info.architecture, "other_layers": info.other_layers}
+    if info.kept_rows:
+        fields["kept_rows"] = info.kept_rows
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     return "{\n  " + ",\n  ".join(lines) + "\n}\n"
 
@@ -82,8 +82,8 @@ def _in_order(plan: Writable) -> Ints:
 def _sglang(plan: Writable) -> str:
     """SGLang wants a valid row for each dense layer too, and refuses any other key."""
     rows = np.tile(_in_order(plan), (plan.model_layers, 1))
-    for layer in (layer for layer in plan._target.kept_rows if layer < plan.model_layers):
-        rows[layer] = plan._target.kept_rows[layer]
+    for layer in (layer for layer in plan.export_info.kept_rows if layer < plan.model_layers):
+        rows[layer] = plan.export_info.kept_rows[layer]
     rows[list(plan.layers)] = plan.layout
     return json.dumps({"physical_to_logical_map": rows.tolist()}) + "\n"
 
@@ -91,8 +91,10 @@ def _sglang(plan: Writable) -> str:
 def _tensorrt_llm(plan: Writable) -> str:
     import yaml
 
-    kept = plan._target.kept_rows
-    rows = {layer: kept.get(layer, _in_order(plan).tolist()) for layer in plan._target.other_layers}
+    kept = plan.export_info.kept_rows
+    rows = {
+        layer: kept.get(layer, _in_order(plan).tolist()) for layer in plan.export_info.other_layers
+    }
     config = {
         "num_slots": plan.slots,
         "initial_global_assignments": rows
@@ -103,7 +105,7 @@ def _tensorrt_llm(plan: Writable) -> str:
 
 
 def _vllm_ascend(plan: Writable) -> str:
-    """Only the MoE layers, read by position."""
+    """vllm-ascend lists only the MoE layers, and reads them by position."""
     layers = [
         {
             "layer_id": row,
@@ -125,8 +127,8 @@ WRITERS: dict[str, Callable[[Writable], str]] = {
 }
 
 
-def parse_plan(text: str, name: object) -> tuple[dict[str, Any], Origin | None, Target]:
-    """The arguments of `Plan` that the text states."""
+def parse_plan(text: str, name: object) -> tuple[dict[str, Any], PlanOrigin | None, ExportInfo]:
+    """Returns the arguments of `Plan` that the text states, and the plan's other records."""
     document = parse_json(text, name) if text.lstrip().startswith("{") else _parse_yaml(text, name)
     with prefixed(str(name)):
         try:
@@ -148,7 +150,7 @@ def _parse_yaml(text: str, name: object) -> Any:
         raise Ctx2LoraError(f"{name}{line}: neither JSON nor YAML") from error
 
 
-def _fields(document: Any) -> tuple[dict[str, Any], Origin | None, Target]:
+def _fields(document: Any) -> tuple[dict[str, Any], PlanOrigin | None, ExportInfo]:
     keys = document if isinstance(document, dict) else {}
     if keys.get("format") == FORMAT:
         require_version(document["version"], VERSION)
@@ -157,22 +159,28 @@ def _fields(document: Any) -> tuple[dict[str, Any], Origin | None, Target]:
         if "settings" in document:
             seen = [int(key, 16) for key in document["requests"]]
             shares = np.array(document["load"], np.int64) if "load" in document else None
-            origin = Origin(dict(document["settings"]), seen, shares)
+            origin = PlanOrigin(dict(document["settings"]), seen, shares)
         others = (require_whole("a layer's number", n, 0) for n in document.get("other_layers", ()))
         kept = {int(layer): list(row) for layer, row in document.get("kept_rows", {}).items()}
-        target = Target(str(document.get("architecture") or "") or None, tuple(others), False, kept)
-        return fields | {"layers": list(document["layers"])}, origin, target
+        info = ExportInfo(
+            str(document.get("architecture") or "") or None, tuple(others), False, kept
+        )
+        return fields | {"layers": list(document["layers"])}, origin, info
     if "physical_to_logical_map" in keys:
-        return {"layout": document["physical_to_logical_map"]}, None, Target()
+        return {"layout": document["physical_to_logical_map"]}, None, ExportInfo()
     if "initial_global_assignments" in keys:
         rows = {int(layer): row for layer, row in document["initial_global_assignments"].items()}
         fields = {"layout": [rows[layer] for layer in sorted(rows)], "layers": sorted(rows)}
-        return fields, None, Target(may_end_in_drafts=True)
+        return fields, None, ExportInfo(may_end_in_drafts=True)
     if "layer_list" in keys:
         devices = [
             [device["device_expert"] for device in layer["device_list"]]
             for layer in document["layer_list"]
         ]
         layout = np.array(devices)
-        return {"layout": layout.reshape(len(layout), -1), "gpus": layout.shape[1]}, None, Target()
+        return (
+            {"layout": layout.reshape(len(layout), -1), "gpus": layout.shape[1]},
+            None,
+            ExportInfo(),
+        )
     raise Ctx2LoraError(f"not a plan in any of the formats {', '.join(WRITERS)}")

@@ -7,36 +7,36 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
-from ctx2lora.placement.cost.batches import TooFewTokens, batches_of, drawn_batches, thinned
-from ctx2lora.placement.cost.demand import demand_of
-from ctx2lora.placement.cost.time_model import TimeModel, costs_of
+from ctx2lora.placement.cost.batches import TooFewTokens, cut_batches, drawn_batches, thinned
+from ctx2lora.placement.cost.demand import estimate_demand
+from ctx2lora.placement.cost.time_model import TimeModel, unit_costs
 from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints
 from ctx2lora.placement.plans.plan import (
     Plan,
     check_cluster,
     inherit,
     layout_for,
-    plan_of,
+    plan_from_layout,
 )
-from ctx2lora.placement.plans.plan_files import Origin, shares_of
+from ctx2lora.placement.plans.plan_files import PlanOrigin, load_shares
 from ctx2lora.placement.search import baselines, clusters, time_objective
 from ctx2lora.placement.search.clusters import Cluster
-from ctx2lora.placement.search.migration import keeping_slots, renumbered
+from ctx2lora.placement.search.migration import keep_positions, renumbered
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 
 OURS = "ctx2lora"
-BLIND_METHODS = ("contiguous", "round-robin")
+BLIND_METHODS = ("contiguous", "round-robin")  # these do not look at the load
 BASELINES = (*BLIND_METHODS, "remap", "duplicate", "eplb", "eplb-hierarchical")
 GROUP_KEEPERS = (OURS, "contiguous", "eplb-hierarchical")
 METHODS = (OURS, *BASELINES)
 OBJECTIVES = ("load", "time")
 DEFAULT_BATCH_SIZE = 32
 PLANNED_TOKENS = 16_384  # in the batches whose time is lowered
-# Far above any expert-parallel group. The search grows with the square of the slots.
-MAX_GPUS, MAX_SLOTS = 4096, 16_384
+# These are far above any real cluster. The search grows with the square of the layout.
+MAX_GPUS, MAX_PHYSICAL = 4096, 16_384
 
 
-class Request(NamedTuple):
+class PlanOptions(NamedTuple):
     """The options of `plan`."""
 
     slots: int | None
@@ -74,7 +74,7 @@ def plan(
     copies that arrive on a GPU which lacks them under `current`, by default the contiguous layout.
     The `objective` "time" lowers the time that `time_model` estimates.
     """
-    request = Request(
+    options = PlanOptions(
         slots,
         nodes,
         groups,
@@ -87,16 +87,16 @@ def plan(
         objective,
         time_model,
     )
-    return plan_with_effort(trace, gpus, request, 1)
+    return plan_with_effort(trace, gpus, options, 1)
 
 
-def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -> Plan:
-    slots, nodes, groups, method, batch_size, dispatch, phase, current, max_moves, *_ = request
-    phase, is_timed = checked_phase(trace, phase), request.objective == "time"
-    require_choice("objective", request.objective, OBJECTIVES)
+def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: float) -> Plan:
+    slots, nodes, groups, method, batch_size, dispatch, phase, current, max_moves, *_ = options
+    phase, is_timed = checked_phase(trace, phase), options.objective == "time"
+    require_choice("objective", options.objective, OBJECTIVES)
     if is_timed and method != OURS:
         raise Ctx2LoraError(f"{method} cannot plan for time")
-    costs = costs_of(request.time_model, trace) if is_timed else None
+    costs = unit_costs(options.time_model, trace) if is_timed else None
     require_choice("method", method, METHODS)
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size, groups = require_whole("batch_size", batch_size), require_whole("groups", groups)
@@ -124,10 +124,10 @@ def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -
         cluster = Cluster(gpus, slots, nodes, groups, dispatch)
         if max_moves is not None and before is None:
             before = baselines.contiguous(trace.counts(phase), gpus)
-        demand = demand_of(trace, phase, batch_size)
+        demand = estimate_demand(trace, phase, batch_size)
         layout = clusters.search_cluster(demand, cluster, effort / 4 if is_timed else effort)
         if before is not None and max_moves is not None:
-            layout = clusters.limited(layout, demand, before, max_moves, cluster)
+            layout = clusters.limit_moves(layout, demand, before, max_moves, cluster)
         if costs is not None:  # time does depend on the order of the GPUs
             batches = _planned_batches(trace, phase, batch_size)
             layout = time_objective.fastest(
@@ -138,9 +138,9 @@ def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -
             fits = before.shape == layout.shape
             layout = renumbered(layout, before, trace.experts, nodes) if fits else layout
         if before is not None:
-            layout = keeping_slots(layout, before)
+            layout = keep_positions(layout, before)
 
-    made = plan_of(layout, trace, nodes)
+    made = plan_from_layout(layout, trace, nodes)
     if current is not None:
         inherit(made, current, trace)
     settings: dict[str, Any] = {
@@ -154,17 +154,17 @@ def plan_with_effort(trace: Trace, gpus: int, request: Request, effort: float) -
         "current": None if max_moves is None or before is None else before.tolist(),
     }
     if is_timed:
-        settings |= {"objective": "time", "time_model": asdict(request.time_model or TimeModel())}
-    made._origin = Origin(settings, [])
+        settings |= {"objective": "time", "time_model": asdict(options.time_model or TimeModel())}
+    made.origin = PlanOrigin(settings, [])
     if method not in BLIND_METHODS:
-        made._origin = Origin(settings, trace._keys, shares_of(trace.counts(phase)))
+        made.origin = PlanOrigin(settings, trace.request_hashes, load_shares(trace.counts(phase)))
     return made
 
 
 def plan_baseline(
     name: str, trace: Trace, gpus: int, slots: int | None, nodes: int, groups: int, phase: str
 ) -> Plan:
-    """A baseline that has no use for spare slots, or for groups, gets none."""
+    """Plans by a baseline, and leaves out the redundancy and groups that it cannot use."""
     groups = groups if name in GROUP_KEEPERS else 1
     slots = None if name in (*BLIND_METHODS, "remap") else slots
     return plan(trace, gpus, slots=slots, nodes=nodes, groups=groups, method=name, phase=phase)
@@ -172,11 +172,11 @@ def plan_baseline(
 
 def plan_again(made: Plan, trace: Trace) -> Plan:
     """The plan that the same settings give on another trace."""
-    assert made._origin is not None
-    settings = dict(made._origin.settings)
+    assert made.origin is not None
+    settings = dict(made.origin.settings)
     try:
         if (before := settings.pop("current")) is not None:
-            settings["current"] = plan_of(np.array(before), trace, made.nodes)
+            settings["current"] = plan_from_layout(np.array(before), trace, made.nodes)
         if "time_model" in settings:
             settings["time_model"] = TimeModel(**settings["time_model"])
         return plan(trace, made.gpus, nodes=made.nodes, **settings)
@@ -187,41 +187,43 @@ def plan_again(made: Plan, trace: Trace) -> Plan:
 def _planned_batches(trace: Trace, phase: str, size: int) -> Ints:
     if trace.top_k is not None:
         with suppress(TooFewTokens):
-            return thinned(batches_of(trace, phase, size, by_label=False), PLANNED_TOKENS)
+            return thinned(cut_batches(trace, phase, size, by_label=False), PLANNED_TOKENS)
     return drawn_batches(trace, phase, size, PLANNED_TOKENS)
 
 
-def plannable_cluster(gpus: int, nodes: int, slots: int) -> tuple[int, int]:
-    for name, count, most in (
-        ("GPUs", require_whole("gpus", gpus), MAX_GPUS),
-        ("slots", slots, MAX_SLOTS),
-    ):
-        if count > most:
-            raise Ctx2LoraError(f"{count:,} {name}; the limit is {most:,}")
-    return check_cluster(gpus, nodes, slots)
+def plannable_cluster(gpus: int, nodes: int, num_physical: int) -> tuple[int, int]:
+    if (gpus := require_whole("gpus", gpus)) > MAX_GPUS:
+        raise Ctx2LoraError(f"{gpus:,} GPUs; the limit is {MAX_GPUS:,}")
+    if num_physical > MAX_PHYSICAL:
+        raise Ctx2LoraError(f"{num_physical:,} slots; the limit is {MAX_PHYSICAL:,}")
+    return check_cluster(gpus, nodes, num_physical)
 
 
-def check_groups(experts: int, gpus: int, slots: int, nodes: int, groups: int) -> None:
+def check_groups(experts: int, gpus: int, num_physical: int, nodes: int, groups: int) -> None:
     if experts % groups:
         raise Ctx2LoraError(f"{experts} experts do not divide into {groups} groups")
     if groups > 1 and groups % nodes:
         raise Ctx2LoraError(f"{groups} groups do not divide among {nodes} nodes; leave them out")
     available = experts // nodes if groups > 1 else experts
-    if slots // gpus > available:
+    if num_physical // gpus > available:
         raise Ctx2LoraError(
-            f"a GPU would have {slots // gpus} slots for {available} different experts"
+            f"a GPU would have {num_physical // gpus} slots for {available} different experts"
         )
 
 
-def _baseline(method: str, load: Floats, gpus: int, slots: int, nodes: int, groups: int) -> Ints:
+def _baseline(
+    method: str, load: Floats, gpus: int, num_physical: int, nodes: int, groups: int
+) -> Ints:
     with prefixed(method):
         if method == "eplb-hierarchical":
             if groups % nodes:
                 raise Ctx2LoraError(f"it needs groups that divide among the {nodes} nodes")
-            return baselines.eplb_hierarchical(load, gpus, slots, nodes, groups)
+            return baselines.eplb_hierarchical(load, gpus, num_physical, nodes, groups)
         if method in ("eplb", "duplicate"):
-            return (baselines.eplb if method == "eplb" else baselines.duplicate)(load, gpus, slots)
-        if slots != load.shape[1]:
+            return (baselines.eplb if method == "eplb" else baselines.duplicate)(
+                load, gpus, num_physical
+            )
+        if num_physical != load.shape[1]:
             raise Ctx2LoraError("it has no use for spare slots")
         without_copies = {
             "contiguous": baselines.contiguous,

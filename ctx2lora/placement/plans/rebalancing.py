@@ -6,24 +6,24 @@ from typing import Any
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, require_whole
-from ctx2lora.placement.cost.demand import Demand, demand_of_steps
+from ctx2lora.placement.cost.demand import Demand, demand_from_steps
 from ctx2lora.placement.layouts import (
     Floats,
     Ints,
     copy_numbers,
     count_in_rows,
-    slots_of_experts,
+    logical_to_physical,
 )
 from ctx2lora.placement.plans.planning import check_groups, plannable_cluster
 from ctx2lora.placement.search.clusters import Cluster, groups_on_nodes, search_cluster
-from ctx2lora.placement.search.migration import improve, keeping_slots, renumbered
+from ctx2lora.placement.search.migration import improve, keep_positions, renumbered
 from ctx2lora.placement.traces.records import parse_counts
 
 # A layer takes the fewest moves that bring this much of what a new layout would gain, or that
 # come this close to it, in units of a GPU's mean load.
 ENOUGH_GAIN, NEGLIGIBLE = 0.9, 0.01
-LIMITS = (1 / 16, 1 / 8, 1 / 4)  # on a layer's moves, as parts of its slots
-# The engine waits, and vLLM for no more than a minute.
+LIMITS = (1 / 16, 1 / 8, 1 / 4)  # limits on a layer's moves, as shares of its physical experts
+# The engine waits for the result, and vLLM waits for no more than a minute.
 EFFORT_WITH_STEPS, SWAPS_OF_A_TRIAL = 0.1, 3e7
 JUDGED_STEPS = 256
 
@@ -51,25 +51,30 @@ def rebalance_experts(
 
 def eplb_maps(layout: Ints, experts: int) -> tuple[Ints, Ints, Ints]:
     flat = layout.reshape(len(layout), -1)
-    return flat, slots_of_experts(layout, experts), count_in_rows(layout, experts)
+    return flat, logical_to_physical(layout, experts), count_in_rows(layout, experts)
 
 
 def rebalance(
-    steps: Floats, slots: int, groups: int, nodes: int, gpus: int, in_force: Ints | None = None
+    steps: Floats,
+    num_physical: int,
+    groups: int,
+    nodes: int,
+    gpus: int,
+    in_force: Ints | None = None,
 ) -> Ints:
-    """A layout from counts of [steps, layers, experts], and the `phy2log` that is in force."""
+    """Plans from counts of [steps, layers, experts], with few moves from the `phy2log` in force."""
     _, layers, experts = steps.shape
-    slots = require_whole("num_replicas", slots, experts)
+    num_physical = require_whole("num_replicas", num_physical, experts)
     groups, nodes = require_whole("num_groups", groups), require_whole("num_nodes", nodes)
     groups, nodes = (1, 1) if groups % nodes else (groups, nodes)
-    gpus, nodes = plannable_cluster(gpus, nodes, slots)
-    check_groups(experts, gpus, slots, nodes, groups)
+    gpus, nodes = plannable_cluster(gpus, nodes, num_physical)
+    check_groups(experts, gpus, num_physical, nodes, groups)
     steps = steps[steps.any((1, 2))] if steps.any() else steps[:1]
-    demand = demand_of_steps(steps)
+    demand = demand_from_steps(steps)
     effort = 1 if demand.covariance is None else EFFORT_WITH_STEPS
-    fresh = search_cluster(demand, Cluster(gpus, slots, nodes, groups), effort)
+    fresh = search_cluster(demand, Cluster(gpus, num_physical, nodes, groups), effort)
     # While a cluster grows or shrinks, its map has another size, or holes.
-    if in_force is None or in_force.shape != (layers, slots) or in_force.min() < 0:
+    if in_force is None or in_force.shape != (layers, num_physical) or in_force.min() < 0:
         return fresh
     before = in_force.astype(np.int64).reshape(fresh.shape)
     if before.max() >= experts or not count_in_rows(before, experts).all():
@@ -88,27 +93,27 @@ def _with_few_moves(
     held = groups_on_nodes(before, experts, Cluster(gpus, gpus * width, nodes, groups))
     can_stay = (held.sum(1) == 1).all(1) & (held.sum(2) * nodes == groups).all(1)
     stays = (can_stay & (present <= enough)) | (present == 0)
-    moved = keeping_slots(renumbered(fresh, before, experts, nodes), before)
+    moved = keep_positions(renumbered(fresh, before, experts, nodes), before)
     layout, is_open = np.where(stays[:, None, None], before, moved), can_stay & ~stays
     repeats = (copy_numbers(before) > 0).sum((1, 2))
     for part in LIMITS:
         limit = max(round(part * gpus * width), 2)
-        if len(own := np.flatnonzero(is_open & (repeats <= limit))):
-            start, swaps = before[own], len(own) * gpus * width**2
+        if len(tried := np.flatnonzero(is_open & (repeats <= limit))):
+            start, swaps = before[tried], len(tried) * gpus * width**2
             rounds = max(min(2 * limit, int(SWAPS_OF_A_TRIAL / swaps)), 1)
             trial, _ = improve(
-                demand.of_layers(own), start, gpus * width, limit, None, gpus // nodes, rounds
+                demand.select_layers(tried), start, gpus * width, limit, None, gpus // nodes, rounds
             )
-            is_enough = _peaks(trial, steps[:, own]) <= enough[own]
-            layout[own[is_enough]] = keeping_slots(trial, start)[is_enough]
-            is_open[own[is_enough]] = False
+            is_enough = _peaks(trial, steps[:, tried]) <= enough[tried]
+            layout[tried[is_enough]] = keep_positions(trial, start)[is_enough]
+            is_open[tried[is_enough]] = False
     return layout
 
 
 def _peaks(layout: Ints, steps: Floats) -> Floats:
     """For each layer, the busiest GPU's load over the mean, with both summed over the steps."""
     copies, peaks = count_in_rows(layout, steps.shape[2]), np.zeros(len(layout))
-    for layer, own in enumerate(layout):
-        loads = (steps[:, layer] / copies[layer])[:, own].sum(2)
+    for layer, layer_layout in enumerate(layout):
+        loads = (steps[:, layer] / copies[layer])[:, layer_layout].sum(2)
         peaks[layer] = loads.max(1).sum() / (loads.mean(1).sum() or 1)
     return peaks

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, require_choice, require_whole
-from ctx2lora.placement.cost.batches import batches_of, home_gpus, slots_of_choices
-from ctx2lora.placement.cost.dispatch import loads_from_counts
+from ctx2lora.placement.cost.batches import cut_batches, home_gpus
+from ctx2lora.placement.cost.dispatch import dispatch_choices, loads_from_counts
 from ctx2lora.placement.layouts import DISPATCHES, Ints, count_in_rows
 from ctx2lora.placement.plans.plan import Plan, layout_for
 from ctx2lora.placement.plans.planning import DEFAULT_BATCH_SIZE
@@ -26,12 +26,12 @@ ROUNDINGS = 4
 FLOAT32_TOLERANCE = 1e-5
 
 
-class Stacks(NamedTuple):
+class ExpertWeights(NamedTuple):
     up: Tensor
     down: Tensor
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     out: Tensor
     pairs: int
     expert_seconds: float
@@ -61,7 +61,7 @@ def replay(
     layout = layout_for(plan, trace)
     if trace.top_k is None:
         raise Ctx2LoraError("a replay needs each token's choices, and this trace has only counts")
-    chosen = batches_of(trace, phase, require_whole("batch_size", batch_size), by_label=False)
+    chosen = cut_batches(trace, phase, require_whole("batch_size", batch_size), by_label=False)
     chosen = chosen[: require_whole("batches", batches)].astype(np.int64)
     sizes = require_whole("hidden", hidden), require_whole("intermediate", intermediate)
     homes = home_gpus(len(chosen), batch_size, plan.gpus)
@@ -74,22 +74,26 @@ def replay(
             if progress is not None:
                 progress(f"Replaying layer {layer + 1} of {len(layout)}")
             held = torch.tensor(layout[layer, rank], device=target)
-            own = Stacks(whole.up[held], whole.down[held])
+            local = ExpertWeights(whole.up[held], whole.down[held])
             ids = chosen[:, :, layer]
-            slots = slots_of_choices(ids, layout[layer], dispatch, plan.nodes)
+            physical = dispatch_choices(ids, layout[layer], dispatch, plan.nodes)
             counts = count_in_rows(ids, trace.experts)
             predicted = loads_from_counts(counts, layout[layer], dispatch, plan.nodes)
             results = []
-            for batch, is_mine in enumerate(homes == rank):
-                my_slots = torch.tensor(slots[batch, is_mine], device=target)
-                x = torch.randn(len(my_slots), hidden, generator=generator).to(target, dtype)
-                weights = torch.rand(my_slots.shape, generator=generator).to(target)
+            for batch, starts_here in enumerate(homes == rank):
+                chosen_here = torch.tensor(physical[batch, starts_here], device=target)
+                x = torch.randn(len(chosen_here), hidden, generator=generator).to(target, dtype)
+                weights = torch.rand(chosen_here.shape, generator=generator).to(target)
                 if layer == batch == 0:
-                    _step(x, my_slots, weights, own)  # compiles and connects
-                results.append((_step(x, my_slots, weights, own), x, weights, ids[batch, is_mine]))
-            # After the timed steps, which the check of one rank would disturb on the others.
-            for batch, (step, x, weights, my_ids) in enumerate(results):
-                expected = experts(x, torch.tensor(my_ids, device=target), weights, *whole).double()
+                    _step(x, chosen_here, weights, local)  # compiles and connects
+                results.append(
+                    (_step(x, chosen_here, weights, local), x, weights, ids[batch, starts_here])
+                )
+            # The check comes after the timed steps, since one rank's check would delay the others.
+            for batch, (step, x, weights, ids_here) in enumerate(results):
+                expected = experts(
+                    x, torch.tensor(ids_here, device=target), weights, *whole
+                ).double()
                 error, norm = (step.out - expected).square().sum(), expected.square().sum()
                 row = [predicted[batch, rank], *step[1:], float(error), float(norm)]
                 figures[layer, batch] = torch.tensor(row, dtype=torch.float64)
@@ -128,8 +132,8 @@ def _process_group(
 
 def _random_stacks(
     count: int, hidden: int, intermediate: int, dtype: torch.dtype, device: torch.device
-) -> Stacks:
-    """The same on every rank."""
+) -> ExpertWeights:
+    """Makes the same weights on every rank."""
     generator = torch.Generator().manual_seed(0)
 
     def stack(outputs: int, inputs: int) -> Tensor:
@@ -138,30 +142,30 @@ def _random_stacks(
             matrix.copy_(torch.randn(outputs, inputs, generator=generator) / inputs**0.5)
         return made
 
-    return Stacks(stack(2 * intermediate, hidden), stack(hidden, intermediate))
+    return ExpertWeights(stack(2 * intermediate, hidden), stack(hidden, intermediate))
 
 
-def _step(x: Tensor, slots: Tensor, weights: Tensor, own: Stacks) -> Step:
+def _step(x: Tensor, physical: Tensor, weights: Tensor, local: ExpertWeights) -> StepResult:
     """A token goes once to each GPU that it needs, which sends back its experts' weighted sum."""
-    width, ranks = len(own.up), torch.arange(dist.get_world_size(), device=x.device)
+    width, ranks = len(local.up), torch.arange(dist.get_world_size(), device=x.device)
     dist.barrier()
     start = _clock(x)
-    is_needed = (slots // width == ranks[:, None, None]).any(2)
+    is_needed = (physical // width == ranks[:, None, None]).any(2)
     gpu, token = is_needed.nonzero(as_tuple=True)
     sending = is_needed.sum(1)
     receiving = torch.empty_like(sending)
     dist.all_to_all_single(receiving, sending)
     outward, inward = sending.tolist(), receiving.tolist()
-    local_ids = slots[token] - width * gpu[:, None]  # out of range for those of other GPUs
+    local_ids = physical[token] - width * gpu[:, None]  # out of range for those of other GPUs
     arrived = [_exchange(each, outward, inward) for each in (x[token], local_ids, weights[token])]
     before = _clock(x)
-    sums = experts(arrived[0], arrived[1], arrived[2], *own)
+    sums = experts(arrived[0], arrived[1], arrived[2], *local)
     after = _clock(x)
     out = torch.zeros_like(x, dtype=torch.float32)
     out.index_add_(0, token, _exchange(sums, inward, outward).float())
     end = _clock(x)
     pairs = int(((arrived[1] >= 0) & (arrived[1] < width)).sum())
-    return Step(out, pairs, after - before, end - start)
+    return StepResult(out, pairs, after - before, end - start)
 
 
 def _exchange(rows: Tensor, outward: list[int], inward: list[int]) -> Tensor:
@@ -177,7 +181,7 @@ def _clock(x: Tensor) -> float:
 
 
 def _summary(figures: Ints, dtype: torch.dtype) -> dict[str, Any]:
-    """From [ranks, layers, batches, figures]."""
+    """`figures` is [ranks, layers, batches, the six figures of a step]."""
     predicted, pairs, expert_seconds, total_seconds, errors, norms = np.moveaxis(figures, 3, 0)
     error = float(np.sqrt(errors.sum(0) / norms.sum(0)).max())
     if not error <= (limit := max(ROUNDINGS * torch.finfo(dtype).eps, FLOAT32_TOLERANCE)):

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctx2lora.errors import prefixed, require_choice, require_whole
-from ctx2lora.placement.cost.batches import TooFewTokens, batches_of, drawn_batches, thinned
+from ctx2lora.placement.cost.batches import TooFewTokens, cut_batches, drawn_batches, thinned
 from ctx2lora.placement.cost.dispatch import crossings, least_peak, loads_from_counts, nearest_loads
-from ctx2lora.placement.cost.time_model import Costs, TimeModel, costs_of
+from ctx2lora.placement.cost.time_model import Costs, TimeModel, unit_costs
 from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints, count_in_rows
 from ctx2lora.placement.plans.plan import Plan, layout_for
 from ctx2lora.placement.plans.planning import DEFAULT_BATCH_SIZE, plan_again
-from ctx2lora.placement.search.time_objective import seconds_of
+from ctx2lora.placement.search.time_objective import estimated_seconds
 from ctx2lora.placement.traces.tally import KEPT_KEYS
 from ctx2lora.placement.traces.trace import Trace, checked_phase, sampled_requests, split, subset
 
@@ -44,7 +44,9 @@ class Score:
     time_ms: float  # an estimate, for a batch through all MoE layers
 
 
-class Comparison(NamedTuple):
+class ScoringSet(NamedTuple):
+    """Plans, the requests to score them on, and the key of BASES that says how fair that is."""
+
     plans: dict[str, Plan]
     trace: Trace
     basis: str
@@ -67,24 +69,24 @@ def score(
     plan is made again from three quarters of them, and that plan is scored on the rest.
     """
     phase = checked_phase(trace, phase)
-    comparison = compare({"the plan": plan}, trace, phase, held_out)
-    costs = costs_of(time_model, trace)
-    return measure(comparison, phase, batch_size, dispatch, costs, by_label)["the plan"][0]
+    scoring_set = compare({"the plan": plan}, trace, phase, held_out)
+    costs = unit_costs(time_model, trace)
+    return measure(scoring_set, phase, batch_size, dispatch, costs, by_label)["the plan"][0]
 
 
-def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool) -> Comparison:
+def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool) -> ScoringSet:
     """Chooses one set of requests that is fair to all the plans."""
     for name, plan in plans.items():
         with prefixed(name):
             layout_for(plan, trace)
     seen = {
-        name: plan._origin.keys
+        name: plan.origin.keys
         for name, plan in plans.items()
-        if plan._origin is not None and not set(plan._origin.keys).isdisjoint(trace._keys)
+        if plan.origin is not None and not set(plan.origin.keys).isdisjoint(trace.request_hashes)
     }
-    basis = "unknown" if any(plan._origin is None for plan in plans.values()) else "unseen"
+    basis = "unknown" if any(plan.origin is None for plan in plans.values()) else "unseen"
     if not seen:
-        return Comparison(dict(plans), trace, basis)
+        return ScoringSet(dict(plans), trace, basis)
     if held_out:
         unseen = set(sampled_requests(trace, phase))
         for keys in seen.values():
@@ -92,17 +94,17 @@ def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool)
             is_whole = len(keys) < KEPT_KEYS
             unseen = {key for key in unseen - set(keys) if is_whole or key < keys[-1]}
         if unseen:
-            return Comparison(dict(plans), subset(trace, unseen), basis)
+            return ScoringSet(dict(plans), subset(trace, unseen), basis)
         if (parts := split(trace, phase)) is not None:
             remade = {name: plan_again(plans[name], parts[0]) for name in seen}
-            return Comparison(
+            return ScoringSet(
                 {**plans, **remade}, parts[1], "remade" if basis == "unseen" else basis
             )
-    return Comparison(dict(plans), trace, "seen")
+    return ScoringSet(dict(plans), trace, "seen")
 
 
 def measure(
-    comparison: Comparison,
+    scoring_set: ScoringSet,
     phase: str,
     batch_size: int,
     dispatch: str,
@@ -113,13 +115,13 @@ def measure(
     """Each plan's score, and its GPUs' loads over the mean, [layers, GPUs]."""
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size = require_whole("batch_size", batch_size)
-    plans, trace, basis = comparison
+    plans, trace, basis = scoring_set
     ids = None
     if trace.top_k is None:
-        steps = np.stack([piece.values for piece in trace._sample[phase]], 1, dtype=float)
+        steps = np.stack([piece.values for piece in trace.sample[phase]], 1, dtype=float)
         timed = drawn_batches(trace, phase, batch_size)
     else:
-        timed = thinned(ids := batches_of(trace, phase, batch_size, by_label))
+        timed = thinned(ids := cut_batches(trace, phase, batch_size, by_label))
     counts = steps if ids is None else _Counts(ids, trace.experts)
     clusters = {(plan.gpus, plan.slots) for plan in plans.values()}
     work = np.stack([layer.sum(1) for layer in counts])
@@ -144,7 +146,7 @@ def measure(
             len(imbalance),
             len(sampled_requests(trace, phase)),
             basis,
-            1e3 * float(seconds_of(layout, timed, dispatch, plan.nodes, costs).sum()),
+            1e3 * float(estimated_seconds(layout, timed, dispatch, plan.nodes, costs).sum()),
         )
         mean = totals.mean(1, keepdims=True)
         results[name] = result, totals / np.where(mean > 0, mean, 1)
@@ -152,7 +154,7 @@ def measure(
 
 
 def by_batch_size(
-    comparison: Comparison,
+    scoring_set: ScoringSet,
     phase: str,
     batch_size: int,
     dispatch: str,
@@ -160,11 +162,11 @@ def by_batch_size(
     by_label: bool = False,
 ) -> list[dict[str, Any]]:
     """Each plan's imbalance and time. Mixed batches that the trace cannot fill are drawn."""
-    (plans, trace, _), rows = comparison, []
+    (plans, trace, _), rows = scoring_set, []
     for size in sorted({*BATCH_SIZES, batch_size}):
         ids = None
         with suppress(TooFewTokens):
-            ids = None if trace.top_k is None else batches_of(trace, phase, size, by_label)
+            ids = None if trace.top_k is None else cut_batches(trace, phase, size, by_label)
         row: dict[str, Any] = {"batch_size": size, "by_label": by_label, "drawn": ids is None}
         if ids is None and by_label:
             continue
@@ -175,7 +177,7 @@ def by_batch_size(
             layout = layout_for(plan, trace)
             peaks, _ = _loads(layout, plan.nodes, counts, ids, dispatch)
             row["imbalance"][name] = float(peaks.mean() * plan.gpus / ids[0, :, 0].size)
-            seconds = seconds_of(layout, timed, dispatch, plan.nodes, costs)
+            seconds = estimated_seconds(layout, timed, dispatch, plan.nodes, costs)
             row["time_ms"][name] = 1e3 * float(seconds.sum())
         rows.append(row)
     return rows
@@ -183,7 +185,7 @@ def by_batch_size(
 
 @dataclass
 class _Counts:
-    """Each layer's [batches, experts] in turn. All at once, they could take gigabytes."""
+    """Yields each layer's counts, [batches, experts]. All at once, they could take gigabytes."""
 
     ids: Ints
     experts: int
@@ -195,19 +197,19 @@ class _Counts:
 def _loads(
     layout: Ints, nodes: int, counts: Iterable[Floats], ids: Ints | None, dispatch: str
 ) -> tuple[Floats, Floats]:
-    """The peaks, [layers, batches], and the sums over the batches, [layers, GPUs]."""
+    """Returns the peak loads, [layers, batches], and each GPU's total load, [layers, GPUs]."""
     peaks, totals = [], []
-    for number, (layer, own) in enumerate(zip(layout, counts, strict=True)):
-        if ids is not None and dispatch == "nearest" and layer.size > own.shape[1]:
-            loads = nearest_loads(ids[:, :, number], layer, own.shape[1], nodes)
+    for number, (layer, layer_counts) in enumerate(zip(layout, counts, strict=True)):
+        if ids is not None and dispatch == "nearest" and layer.size > layer_counts.shape[1]:
+            loads = nearest_loads(ids[:, :, number], layer, layer_counts.shape[1], nodes)
         else:
-            loads = loads_from_counts(own, layer, dispatch, nodes)
+            loads = loads_from_counts(layer_counts, layer, dispatch, nodes)
         peaks.append(loads.max(1))
         totals.append(loads.sum(0))
     return np.stack(peaks), np.stack(totals)
 
 
 def _over_the_mean(peaks: Floats, work: Floats, gpus: int) -> Floats:
-    """[batches], from [layers, batches]. A step of counts may have nothing in some layer."""
+    """Averages peak over mean load across the layers. A step of counts may leave one empty."""
     ratios: Floats = (peaks * gpus / np.where(work > 0, work, 1)).sum(0) / (work > 0).sum(0)
     return ratios

@@ -1,1 +1,1 @@
-"""The page about a trace. Not named `report`, which is the public function."""
+"""The report on a trace. The package is not named `report`, which is the public function."""

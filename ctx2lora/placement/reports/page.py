@@ -59,7 +59,7 @@ def render(found: Mapping[str, Any]) -> str:
         "number": "{:,}".format,
         "mean": np.mean,
         "ms": wording.milliseconds,
-        "size": wording.size_of,
+        "size": wording.format_bytes,
     }
     template = (files("ctx2lora.placement.reports") / "page.html").read_text(encoding="utf-8")
     page = environment.from_string(template).render(**found, pictures=pictures)

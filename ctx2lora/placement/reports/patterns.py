@@ -26,7 +26,7 @@ def coactivation(trace: Trace, phase: str) -> dict[str, Any] | None:
     """`excess` is the share of a token's pairs that chance does not account for."""
     if trace.top_k is None or trace.top_k < 2:
         return None
-    ids = np.concatenate([piece.values for piece in trace._sample[phase]])
+    ids = np.concatenate([piece.values for piece in trace.sample[phase]])
     random = np.random.default_rng(0)
     excess, noise, pairs, strongest = [], [], [], {}
     for row, layer in enumerate(trace.layers):
@@ -38,11 +38,11 @@ def coactivation(trace: Trace, phase: str) -> dict[str, Any] | None:
         if excess[-1] >= max(excess):
             strongest = {"layer": layer, "lift": (together + 1) / (chance + 1)}
         surprise = np.triu((together - chance) / np.sqrt(chance + 1), 1).ravel()
-        for place in np.argsort(-surprise, kind="stable")[:LISTED_PAIRS]:
-            pair = divmod(int(place), trace.experts)
-            if surprise[place] > 0:
+        for index in np.argsort(-surprise, kind="stable")[:LISTED_PAIRS]:
+            pair = divmod(int(index), trace.experts)
+            if surprise[index] > 0:
                 found = {"layer": layer, "experts": pair, "tokens": int(together[pair])}
-                pairs.append((surprise[place], found | {"lift": together[pair] / chance[pair]}))
+                pairs.append((surprise[index], found | {"lift": together[pair] / chance[pair]}))
     pairs.sort(key=lambda each: -each[0])
     return {
         "excess": np.array(excess),
@@ -53,7 +53,7 @@ def coactivation(trace: Trace, phase: str) -> dict[str, Any] | None:
 
 
 def _pairs_by_chance(together: Ints) -> Floats:
-    """Independent choices with the same totals, given that no expert pairs with itself."""
+    """The pair counts of independent choices with the same totals. No expert pairs with itself."""
     totals = together.sum(1).astype(np.float64)
     weights = totals / np.sqrt(totals.sum())
     for _ in range(30):
@@ -66,9 +66,9 @@ def _pairs_by_chance(together: Ints) -> Floats:
 def layer_to_layer(trace: Trace, phase: str) -> dict[str, Any] | None:
     """The share of a layer's choices guessed from the layer before, or from its hottest experts.
 
-    Learnt on half of the sample and tried on the other half.
+    The guess is learnt on half of the sample, and tried on the other half.
     """
-    pieces, k = trace._sample[phase], trace.top_k
+    pieces, k = trace.sample[phase], trace.top_k
     if k is None or len(trace.layers) < 2 or sum(len(p.values) for p in pieces) < 2:
         return None
     ids = np.concatenate([piece.values for piece in pieces])
@@ -85,7 +85,7 @@ def layer_to_layer(trace: Trace, phase: str) -> dict[str, Any] | None:
 
 def token_to_token(trace: Trace, phase: str) -> dict[str, Any] | None:
     """The share of a token's experts that the next token, or any other, uses too."""
-    runs = [piece.values for piece in trace._sample[phase] if len(piece.values) > 1]
+    runs = [piece.values for piece in trace.sample[phase] if len(piece.values) > 1]
     if trace.top_k is None or not runs:
         return None
     ids = np.concatenate(runs)
@@ -104,7 +104,7 @@ def prefill_to_decode(trace: Trace) -> dict[str, Any] | None:
         return None
     found = {"overall": _correlation(trace.counts("prefill"), trace.counts("decode"))}
     prompts, answers = (
-        {piece.request: piece.values for piece in reversed(trace._sample[phase])}
+        {piece.request: piece.values for piece in reversed(trace.sample[phase])}
         for phase in ("prefill", "decode")
     )
     keys = sorted(prompts.keys() & answers.keys())[:128]
@@ -119,20 +119,22 @@ def prefill_to_decode(trace: Trace) -> dict[str, Any] | None:
 
 def labels(trace: Trace, phase: str) -> list[dict[str, Any]]:
     """The largest labels. A distance is the share of the load that falls on other experts."""
-    present = [label for label, its_phase in trace._counts if its_phase == phase]
+    present = [label for label, its_phase in trace.label_counts if its_phase == phase]
     if len(present) < 2:
         return []
-    listed = sorted(present, key=lambda label: (-trace._requests[label], label))[:LISTED_LABELS]
+    listed = sorted(present, key=lambda label: (-trace.label_requests[label], label))[
+        :LISTED_LABELS
+    ]
     counts = {label: trace.counts(phase, label) for label in listed}
     return [
         {
             "label": label,
-            "requests": trace._requests[label],
-            "hottest_over_mean": skew(own)["hottest_over_mean"].mean(),
-            "distance_to_all": _distance(own, trace.counts(phase)),
-            "distances": [_distance(own, other) for other in counts.values()],
+            "requests": trace.label_requests[label],
+            "hottest_over_mean": skew(label_counts)["hottest_over_mean"].mean(),
+            "distance_to_all": _distance(label_counts, trace.counts(phase)),
+            "distances": [_distance(label_counts, other) for other in counts.values()],
         }
-        for label, own in counts.items()
+        for label, label_counts in counts.items()
     ]
 
 

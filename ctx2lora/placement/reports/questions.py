@@ -12,14 +12,14 @@ from ctx2lora.placement.cost.dispatch import loads_from_counts
 from ctx2lora.placement.cost.time_model import Costs
 from ctx2lora.placement.plans.engine_flags import ENGINES, ignoring, loading_flags, other_dispatch
 from ctx2lora.placement.plans.plan import Plan, layout_for, moves_between, rows_for
-from ctx2lora.placement.plans.plan_files import shares_of
-from ctx2lora.placement.plans.planning import Request, plan_with_effort
+from ctx2lora.placement.plans.plan_files import load_shares
+from ctx2lora.placement.plans.planning import PlanOptions, plan_with_effort
 from ctx2lora.placement.plans.scoring import Score
 from ctx2lora.placement.traces.trace import Trace, split
 
-# Of the plans that are only compared with each other.
+# Plans that are only compared with each other get this share of the usual effort.
 TRIAL_EFFORT = 0.05
-SPARE_SLOTS_OF_A_GPU = (0, 1, 2, 4)
+REDUNDANT_PER_GPU = (0, 1, 2, 4)
 # A smaller part of the time is within the estimate's own error.
 WORTH_SAVING = 0.05
 # Doubling the trace should remove less than this much of the excess load.
@@ -29,21 +29,21 @@ SETTLED = 0.05
 @dataclass
 class Questions:
     known: Trace
-    request: Request
+    options: PlanOptions
     plan: Plan
     costs: Costs
     score: Callable[[Plan], Score]
 
     def _trial(self, trace: Trace, **changes: Any) -> Plan:
-        request = self.request._replace(**{"slots": self.plan.slots} | changes)
-        return plan_with_effort(trace, self.plan.gpus, request, TRIAL_EFFORT)
+        options = self.options._replace(**{"slots": self.plan.slots} | changes)
+        return plan_with_effort(trace, self.plan.gpus, options, TRIAL_EFFORT)
 
     def spare_slots(self) -> dict[str, Any]:
         gpus, experts, rows = self.plan.gpus, self.plan.experts, []
         least = experts + -experts % gpus
-        sizes = {least + gpus * n for n in SPARE_SLOTS_OF_A_GPU if gpus * n <= experts}
+        sizes = {least + gpus * n for n in REDUNDANT_PER_GPU if gpus * n <= experts}
         for slots in sorted(sizes | {self.plan.slots}):
-            with suppress(Ctx2LoraError):  # more than a GPU has different experts for
+            with suppress(Ctx2LoraError):  # a GPU would have more positions than there are experts
                 result = self.score(self._trial(self.known, slots=slots, max_moves=None))
                 memory = (slots - experts) / gpus * len(self.known.layers) * self.costs.expert_bytes
                 figures = {"imbalance": result.imbalance, "time_ms": result.time_ms}
@@ -55,8 +55,8 @@ class Questions:
         count = moves_between(present, self.plan, self.known) or 0
         answer: dict[str, Any] = {"bytes": round(count * self.costs.expert_bytes), "limited": None}
         limit = max(self.plan.slots - present.slots, 0) + max(self.plan.slots // 8, 2)
-        if self.request.max_moves is None and count > limit * len(self.known.layers):
-            with suppress(Ctx2LoraError):  # no start for a plan with these slots and groups
+        if self.options.max_moves is None and count > limit * len(self.known.layers):
+            with suppress(Ctx2LoraError):  # the present layout cannot start such a plan
                 few = self._trial(self.known, current=present, max_moves=limit)
                 result = self.score(few)
                 answer["limited"] = {
@@ -81,8 +81,8 @@ class Questions:
         return answer | {"is_enough": is_enough, "from_half": half, "from_all": whole}
 
     def loading(self) -> dict[str, Any]:
-        made, dispatch, answer = self.plan, self.request.dispatch, {}
-        architecture, spare = made._target.architecture, made.slots - made.experts
+        made, dispatch, answer = self.plan, self.options.dispatch, {}
+        architecture, spare = made.export_info.architecture, made.slots - made.experts
         for engine in ENGINES:
             path = "plan.yaml" if engine == "tensorrt-llm" else "plan.json"
             warning = ignoring(engine, architecture)
@@ -94,7 +94,7 @@ class Questions:
 
 
 def drift(current: Plan | None, trace: Trace, phase: str, dispatch: str) -> dict[str, Any] | None:
-    """On the mean load, so that the chance of single batches is left out."""
+    """Measures drift on the mean load, which leaves out the noise of single batches."""
     if current is None:
         return None
 
@@ -109,8 +109,8 @@ def drift(current: Plan | None, trace: Trace, phase: str, dispatch: str) -> dict
 
     now = trace.counts(phase)
     answer = {"imbalance_now": imbalance(now), "imbalance_then": None, "moved_share": None}
-    if current._origin is None or current._origin.shares is None:
+    if current.origin is None or current.origin.shares is None:
         return answer
-    then, now = current._origin.shares[rows_for(current, trace)], shares_of(now)
+    then, now = current.origin.shares[rows_for(current, trace)], load_shares(now)
     moved = np.abs(now - then).sum() / (now + then).sum()
     return answer | {"imbalance_then": imbalance(then), "moved_share": float(moved)}

@@ -10,12 +10,12 @@ import numpy as np
 
 from ctx2lora.errors import require_whole
 from ctx2lora.io.writing import write_text
-from ctx2lora.placement.cost.time_model import TimeModel, costs_of
+from ctx2lora.placement.cost.time_model import TimeModel, unit_costs
 from ctx2lora.placement.plans.plan import Plan, moves_between
 from ctx2lora.placement.plans.planning import (
     DEFAULT_BATCH_SIZE,
     OURS,
-    Request,
+    PlanOptions,
     plan_baseline,
     plan_with_effort,
 )
@@ -54,15 +54,15 @@ def report(
     parts = (trace, test) if test else split(trace, phase) or _by_runs(trace, phase, batch_size)
     known, unknown = parts or (trace, trace)
     checked_phase(unknown, phase)
-    costs, drifted = costs_of(time_model, trace), drift(current, test or trace, phase, dispatch)
+    costs, drifted = unit_costs(time_model, trace), drift(current, test or trace, phase, dispatch)
 
     progress = progress or (lambda _: None)
     progress("Planning")
     is_remade = False
-    if current is not None and test is None:  # if it was made from this trace, then from `known`
+    if current is not None and test is None:  # one made from this trace is made again from `known`
         fair = compare({CURRENT: current}, trace, phase, held_out=True)
         current, is_remade = fair.plans[CURRENT], fair.basis == "remade"
-    request = Request(
+    options = PlanOptions(
         slots,
         nodes,
         groups,
@@ -75,35 +75,35 @@ def report(
         objective,
         time_model,
     )
-    ours = plan_with_effort(known, gpus, request, 1)
+    ours = plan_with_effort(known, gpus, options, 1)
     plans = {} if current is None else {CURRENT: current}
     for name in _baselines(ours, groups):
         plans[name] = plan_baseline(name, known, gpus, ours.slots, nodes, groups, phase)
     plans[PLAN] = ours
-    comparison = compare(plans, unknown, phase, held_out=True)
+    scoring_set = compare(plans, unknown, phase, held_out=True)
     if is_remade:
-        comparison = comparison._replace(basis="remade")
+        scoring_set = scoring_set._replace(basis="remade")
 
     progress("Scoring")
-    measured = measure(comparison, phase, batch_size, dispatch, costs)
+    measured = measure(scoring_set, phase, batch_size, dispatch, costs)
     present = next(iter(plans))
     before, after = (measured[name][0] for name in (present, PLAN))
     by_size = [
         row
-        for by_label in ((False, True) if len(comparison.trace.labels) > 1 else (False,))
-        for row in by_batch_size(comparison, phase, batch_size, dispatch, costs, by_label)
+        for by_label in ((False, True) if len(scoring_set.trace.labels) > 1 else (False,))
+        for row in by_batch_size(scoring_set, phase, batch_size, dispatch, costs, by_label)
     ]
 
     def score(trial: Plan) -> Score:
-        alone = comparison._replace(plans={PLAN: trial})
+        alone = scoring_set._replace(plans={PLAN: trial})
         return measure(alone, phase, batch_size, dispatch, costs, with_traffic=False)[PLAN][0]
 
     progress("Trying other slots, fewer moves and a shorter trace")
-    questions = Questions(known, request, ours, costs, score)
+    questions = Questions(known, options, ours, costs, score)
     answers = {
         "spare_slots": questions.spare_slots(),
         "moves": questions.moves(plans[present]),
-        "length": questions.length(phase, comparison.basis),
+        "length": questions.length(phase, scoring_set.basis),
         "drift": drifted,
         "loading": questions.loading(),
     }
@@ -123,7 +123,7 @@ def report(
                 "plan_time_ms": after.time_ms,
                 "time_saved_share": 1 - after.time_ms / before.time_ms,
                 "moves": moves_between(plans[present], ours, trace),
-                "basis": comparison.basis,
+                "basis": scoring_set.basis,
             },
             **answers,
             "setup": {
@@ -134,7 +134,7 @@ def report(
                 "dispatch": dispatch,
                 "phase": phase,
                 "objective": objective,
-                "architecture": ours._target.architecture,
+                "architecture": ours.export_info.architecture,
                 "time_model": costs.assumptions,
             },
             "trace": describe(trace),
@@ -172,14 +172,14 @@ def describe(trace: Trace) -> dict[str, Any]:
         "top_k": trace.top_k,
         "tokens": tokens,
         "sampled_tokens": {
-            phase: sum(len(piece.values) for piece in trace._sample[phase]) for phase in tokens
+            phase: sum(len(piece.values) for piece in trace.sample[phase]) for phase in tokens
         },
         "notes": list(trace.notes),
     }
 
 
 def _baselines(ours: Plan, groups: int) -> list[str]:
-    """The first is taken for the present layout, if none is given."""
+    """Names the baselines to compare with. If no layout is in force, the first stands for it."""
     eplb = ["eplb-hierarchical" if groups > 1 and ours.nodes > 1 else "eplb"]
     if ours.experts % ours.gpus:
         return eplb
@@ -192,14 +192,17 @@ def _baselines(ours: Plan, groups: int) -> list[str]:
 
 
 def _by_runs(trace: Trace, phase: str, batch_size: int) -> tuple[Trace, Trace] | None:
-    """A plan scored on its own few requests would seem far better than it is."""
+    """Splits a trace of few requests by runs of tokens.
+
+    A plan that is scored on the requests that it was made from seems far better than it is.
+    """
     if trace.top_k is None or (parts := split(in_runs(trace, phase, batch_size), phase)) is None:
         return None
     return parts if parts[1].counts(phase)[0].sum() >= batch_size * trace.top_k else None
 
 
 def _plain(value: Any) -> Any:
-    """What JSON can hold."""
+    """Converts NumPy's values to those that JSON can hold."""
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

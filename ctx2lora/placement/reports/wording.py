@@ -27,7 +27,7 @@ def answers(found: Found) -> dict[str, str]:
     }
 
 
-def size_of(count: float) -> str:
+def format_bytes(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
 
 
@@ -72,7 +72,7 @@ def _spare_slots(found: Found) -> str:
         gain = 1 - best["time_ms"] / fewest["time_ms"]
         return (
             f"{spare} do (--slots {best['slots']}): {gain:.0%} less time than {fewest['slots']} "
-            f"slots, for {size_of(best['gpu_bytes'])} on each GPU."
+            f"slots, for {format_bytes(best['gpu_bytes'])} on each GPU."
         )
     if not others:
         return "There is no room for more."
@@ -80,7 +80,7 @@ def _spare_slots(found: Found) -> str:
     return (
         f"Not at this batch size: use --slots {best['slots']}. With {more['slots']}, time changes "
         f"by {more['time_ms'] / best['time_ms'] - 1:+z.0%} and spare copies take "
-        f"{size_of(more['gpu_bytes'])} on each GPU."
+        f"{format_bytes(more['gpu_bytes'])} on each GPU."
     )
 
 
@@ -88,7 +88,7 @@ def _moves(found: Found) -> str:
     text = (
         f"{found['answer']['moves']:,} of the "
         f"{found['setup']['slots'] * len(found['trace']['layers']):,} experts in all layers' "
-        f"slots, or {size_of(found['moves']['bytes'])}."
+        f"slots, or {format_bytes(found['moves']['bytes'])}."
     )
     if few := found["moves"]["limited"]:
         text += (

@@ -1,10 +1,10 @@
-"""Other people's layouts, from their descriptions. `load` is [layers, experts]."""
+"""Published placement methods, written from their descriptions. `load` is [layers, experts]."""
 
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.placement.layouts import Floats, Ints, at_slots, by_gpu
-from ctx2lora.placement.search.replication import hand_out
+from ctx2lora.placement.layouts import Floats, Ints, by_gpu, to_physical
+from ctx2lora.placement.search.replication import replicate
 
 
 def contiguous(load: Floats, gpus: int) -> Ints:
@@ -20,18 +20,18 @@ def round_robin(load: Floats, gpus: int) -> Ints:
 
 def remap(load: Floats, gpus: int) -> Ints:
     """From "Patterns behind Chaos" (arXiv 2510.05497): greedy packing, with no copies."""
-    contiguous(load, gpus)  # for its check
+    contiguous(load, gpus)  # raises unless the experts divide among the GPUs
     return _packed(load, gpus)
 
 
-def duplicate(load: Floats, gpus: int, slots: int) -> Ints:
+def duplicate(load: Floats, gpus: int, num_physical: int) -> Ints:
     """From the same paper: the contiguous layout, plus the copies that lower the peak most."""
     start = contiguous(load, gpus)
     (layers, experts), layer = load.shape, np.arange(len(load))
-    layout = np.pad(start, ((0, 0), (0, 0), (0, (slots - experts) // gpus)))
+    layout = np.pad(start, ((0, 0), (0, 0), (0, (num_physical - experts) // gpus)))
     filled = np.full((layers, gpus), experts // gpus)
     holds = by_gpu(start, experts).transpose(0, 2, 1) > 0
-    for _ in range(slots - experts):
+    for _ in range(num_physical - experts):
         copies = holds.sum(2)
         now, after = load / copies, load / (copies + 1)
         # [layers, the expert that gets a copy, GPUs]
@@ -48,25 +48,32 @@ def duplicate(load: Floats, gpus: int, slots: int) -> Ints:
     return layout
 
 
-def eplb(load: Floats, gpus: int, slots: int) -> Ints:
+def eplb(load: Floats, gpus: int, num_physical: int) -> Ints:
     """DeepSeek's global mode. It can put two copies of an expert on one GPU."""
     layers, experts = load.shape
     load = load.astype(np.float32)
-    copies = hand_out(lambda copies: load / copies, load.shape, slots)
-    owners = np.repeat(np.tile(np.arange(experts), layers), copies.ravel()).reshape(layers, slots)
-    return at_slots(owners, _packed(at_slots(load / copies, owners), gpus))
+    copies = replicate(lambda copies: load / copies, load.shape, num_physical)
+    owners = np.repeat(np.tile(np.arange(experts), layers), copies.ravel()).reshape(
+        layers, num_physical
+    )
+    return to_physical(owners, _packed(to_physical(load / copies, owners), gpus))
 
 
-def eplb_hierarchical(load: Floats, gpus: int, slots: int, nodes: int, groups: int) -> Ints:
+def eplb_hierarchical(load: Floats, gpus: int, num_physical: int, nodes: int, groups: int) -> Ints:
     layers, size = len(load), load.shape[1] // groups
     packed = _packed(load.reshape(layers, groups, size).sum(2), nodes)
     members = (packed[..., None] * size + np.arange(size)).reshape(layers, nodes, -1)
-    inner = eplb(at_slots(load, members).reshape(layers * nodes, -1), gpus // nodes, slots // nodes)
-    return at_slots(members.reshape(layers * nodes, -1), inner).reshape(layers, gpus, -1)
+    inner = eplb(
+        to_physical(load, members).reshape(layers * nodes, -1), gpus // nodes, num_physical // nodes
+    )
+    return to_physical(members.reshape(layers * nodes, -1), inner).reshape(layers, gpus, -1)
 
 
 def _packed(weights: Floats, bins: int) -> Ints:
-    """[layers, bins, items of a bin]: heaviest first, each into the lightest bin with room."""
+    """Puts the items, heaviest first, each into the lightest bin that has room.
+
+    Returns [layers, bins, items of a bin].
+    """
     layers, items = weights.shape
     layer = np.arange(layers)
     packed = np.zeros((layers, bins, items // bins), np.int64)

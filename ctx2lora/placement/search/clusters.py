@@ -1,4 +1,6 @@
-"""Our layout for a cluster: within its nodes, for its dispatch, and within a limit on moves."""
+"""The entry to our planner: it picks the search that suits the nodes, the dispatch and a limit on
+moves.
+"""
 
 from typing import NamedTuple
 
@@ -6,49 +8,57 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.cost.demand import Demand
-from ctx2lora.placement.layouts import Floats, Ints, at_slots, by_gpu, copy_numbers, moves
+from ctx2lora.placement.layouts import Floats, Ints, by_gpu, copy_numbers, moves, to_physical
 from ctx2lora.placement.search.lp_layouts import expected_peaks, search_rings
 from ctx2lora.placement.search.migration import improve
-from ctx2lora.placement.search.planner import cost_of, search, start_swaps
+from ctx2lora.placement.search.planner import layout_cost, search, start_swaps
 
 
 class Cluster(NamedTuple):
     gpus: int
-    slots: int
+    num_physical: int
     nodes: int = 1
     groups: int = 1
     dispatch: str = "even"
 
     @property
     def reach(self) -> int:
-        """An expert stays within its run of so many GPUs."""
+        """An expert stays within one aligned run of this many GPUs: a node, or the cluster."""
         return self.gpus // self.nodes if self.groups > 1 else self.gpus
 
     @property
     def nearest_nodes(self) -> int | None:
-        """None where copies share evenly, as the nearest do when they all lie on one node."""
+        """The number of nodes, if dispatch to the nearest copy splits an expert's tokens unevenly.
+
+        It is None for an even split, which also results when all the copies lie on one node.
+        """
         is_uneven = self.dispatch == "nearest" and self.nodes > 1 and self.groups == 1
         return self.nodes if is_uneven else None
 
 
 def search_cluster(demand: Demand, cluster: Cluster, effort: float = 1) -> Ints:
-    gpus, slots, nodes, groups, dispatch = cluster
+    gpus, num_physical, nodes, groups, dispatch = cluster
     if cluster.reach == gpus:
         if dispatch == "lp":
-            return search_rings(demand, gpus, slots, effort)
-        return search(demand, gpus, slots, cluster.nearest_nodes, effort)
+            return search_rings(demand, gpus, num_physical, effort)
+        return search(demand, gpus, num_physical, cluster.nearest_nodes, effort)
     # Each group goes to one node with its copies, and then each node is a cluster of its own.
     layers, size = len(demand.mean), demand.mean.shape[1] // groups
-    packed = search(demand.of_groups(groups), nodes, groups, None, 0.05 * effort)
+    packed = search(demand.sum_groups(groups), nodes, groups, None, 0.05 * effort)
     members = (packed[..., None] * size + np.arange(size)).reshape(layers, nodes, -1)
-    node = Cluster(gpus // nodes, slots // nodes, dispatch=dispatch)
-    layout = search_cluster(demand.of_members(members), node, effort)
-    return at_slots(members.reshape(layers * nodes, -1), layout).reshape(layers, gpus, -1)
+    node = Cluster(gpus // nodes, num_physical // nodes, dispatch=dispatch)
+    layout = search_cluster(demand.split_experts(members), node, effort)
+    return to_physical(members.reshape(layers * nodes, -1), layout).reshape(layers, gpus, -1)
 
 
-def limited(free: Ints, demand: Demand, before: Ints, limit: int, cluster: Cluster) -> Ints:
-    """`free` is the layout without a limit, which some layers may be able to afford."""
-    (_, gpus, width), experts = free.shape, demand.mean.shape[1]
+def limit_moves(
+    unlimited: Ints, demand: Demand, before: Ints, limit: int, cluster: Cluster
+) -> Ints:
+    """Finds a layout that is at most `limit` moves from `before` in each layer.
+
+    A layer keeps its `unlimited` layout if that is within the limit and better.
+    """
+    (_, gpus, width), experts = unlimited.shape, demand.mean.shape[1]
     if before.shape[2] > width:
         raise Ctx2LoraError("with a limit on moves, a plan cannot have fewer slots than before")
     held = groups_on_nodes(before, experts, cluster)
@@ -59,35 +69,37 @@ def limited(free: Ints, demand: Demand, before: Ints, limit: int, cluster: Clust
             f"under the layout in force a node has too few experts for a GPU's {width} slots; "
             "leave the groups out"
         )
-    layout, _ = improve(demand, before, cluster.slots, limit, cluster.nearest_nodes, cluster.reach)
-    options = [layout, where(moves(free, before, experts) <= limit, free, layout)]
-    demand = demand.per_gpu(gpus)
+    layout, _ = improve(
+        demand, before, cluster.num_physical, limit, cluster.nearest_nodes, cluster.reach
+    )
+    options = [layout, where_layers(moves(unlimited, before, experts) <= limit, unlimited, layout)]
+    demand = demand.normalised(gpus)
     if cluster.dispatch == "lp":  # swaps that suit an even split can break a ring
-        options.insert(0, unchanged(before, layout, cluster))
-        return cheapest(options, expected_peaks(demand, options))
+        options.insert(0, keep_current(before, layout, cluster))
+        return cheapest_by_layer(options, expected_peaks(demand, options))
     swaps = (start_swaps(demand, each, cluster.nearest_nodes) for each in options)
-    return cheapest(options, np.stack([cost_of(demand, each) for each in swaps]))
+    return cheapest_by_layer(options, np.stack([layout_cost(demand, each) for each in swaps]))
 
 
 def groups_on_nodes(layout: Ints, experts: int, cluster: Cluster) -> Ints:
-    """[layers, nodes, groups]: whether a node has some expert of a group."""
+    """Whether a node has some expert of a group, as [layers, nodes, groups]."""
     by_node = layout.reshape(len(layout), cluster.gpus // cluster.reach, -1)
     return by_gpu(by_node // (experts // cluster.groups), cluster.groups) > 0
 
 
-def unchanged(before: Ints, other: Ints, cluster: Cluster) -> Ints:
-    """The layout in force in the layers where it would do as a plan, and elsewhere the other."""
+def keep_current(before: Ints, other: Ints, cluster: Cluster) -> Ints:
+    """Takes the layout in force in the layers where it is a valid plan, and `other` elsewhere."""
     if before.shape != other.shape:
         return other
     is_spread = groups_on_nodes(before, int(before.max()) + 1, cluster).sum(1) > 1
-    return where(copy_numbers(before).any((1, 2)) | is_spread.any(1), other, before)
+    return where_layers(copy_numbers(before).any((1, 2)) | is_spread.any(1), other, before)
 
 
-def where(by_layer: Ints, chosen: Ints, other: Ints) -> Ints:
+def where_layers(by_layer: Ints, chosen: Ints, other: Ints) -> Ints:
     return np.where(by_layer[:, None, None], chosen, other)
 
 
-def cheapest(layouts: list[Ints], costs: Floats) -> Ints:
-    """Layer by layer, by costs of [layouts, layers]. Of equals, the first."""
+def cheapest_by_layer(layouts: list[Ints], costs: Floats) -> Ints:
+    """Picks each layer from the layout that costs least there. `costs` is [layouts, layers]."""
     layout: Ints = np.stack(layouts)[costs.argmin(0), np.arange(costs.shape[1])]
     return layout

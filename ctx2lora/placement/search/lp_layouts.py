@@ -11,44 +11,47 @@ import numpy as np
 
 from ctx2lora.placement.cost.demand import Demand
 from ctx2lora.placement.cost.lp_dispatch import COARSE, best_loads
-from ctx2lora.placement.layouts import FREE, Floats, Ints, at_slots
+from ctx2lora.placement.layouts import FREE, Floats, Ints, to_physical
 from ctx2lora.placement.search.planner import (
-    HEAT,
+    TEMPERATURE,
     attempts_and_rounds,
-    fitting_need,
+    choose_need,
     search,
     start_swaps,
 )
-from ctx2lora.placement.search.replication import by_need
+from ctx2lora.placement.search.replication import replicate_by_need
 
-# Whether an expert starts where the one before ended, and how much less load and fewer heavy
-# experts a GPU gets if it shares none. Each layer takes the best for imagined batches.
+# A variant says whether an expert's first copy shares a GPU with the last copy of the one before,
+# and how much less load and how many fewer heavy experts a GPU gets if it shares no expert.
+# Each layer takes the variant that is best on simulated batches.
 VARIANTS = ((True, 0.2, 0.3), (True, 0.1, 0.5), (False, 0.1, 0.0), (True, 0.3, 0.3))
 # The spread of the logarithm of an expert's load between two workloads of DeepSeek's.
 DRIFT = 0.3
-IMAGINED_BATCHES = 128
+SIMULATED_BATCHES = 128
 
 
-def search_rings(demand: Demand, gpus: int, slots: int, effort: float) -> Ints:
-    if slots == demand.mean.shape[1] or gpus == 1:
-        return search(demand, gpus, slots, None, effort)
-    even = search(demand, gpus, slots, None, effort / 4)
-    demand = demand.per_gpu(gpus)
+def search_rings(demand: Demand, gpus: int, num_physical: int, effort: float) -> Ints:
+    if num_physical == demand.mean.shape[1] or gpus == 1:
+        return search(demand, gpus, num_physical, None, effort)
+    even = search(demand, gpus, num_physical, None, effort / 4)
+    demand = demand.normalised(gpus)
     random, candidates = np.random.default_rng(0), [even]
-    _, rounds = attempts_and_rounds(demand, gpus, slots, effort / 2 / len(VARIANTS))
-    copies = by_need(fitting_need(demand, gpus, slots, None), gpus, slots, None)
+    _, rounds = attempts_and_rounds(demand, gpus, num_physical, effort / 2 / len(VARIANTS))
+    copies = replicate_by_need(
+        choose_need(demand, gpus, num_physical, None), gpus, num_physical, None
+    )
     for number, (overlaps, relief, caution) in enumerate(VARIANTS):
         layout = even.copy()
         for layer, (load, counts) in enumerate(zip(demand.mean, copies, strict=True)):
-            # The ring's order matters by chance, so each variant has its own.
+            # The ring's order affects the result at random, so each variant tries another.
             weight = load * np.exp(bool(number) * DRIFT * random.standard_normal(len(load)))
             if (ring := _ring(weight, counts, even.shape[1:], overlaps, random)) is not None:
                 layout[layer] = _filled(ring, load, counts)
         swaps = start_swaps(demand, layout, None)
-        is_alone = (at_slots(copies, layout) == 1).all(2)
+        is_alone = (to_physical(copies, layout) == 1).all(2)
         surcharge = demand.mean * (2 * relief + caution * demand.mean)
         swaps.hold_copies(is_alone[:, :, None] * surcharge[:, None])
-        swaps.anneal(rounds, 0 if demand.covariance is None else HEAT, random)
+        swaps.anneal(rounds, 0 if demand.covariance is None else TEMPERATURE, random)
         candidates.append(np.sort(swaps.layout, axis=2))
     best = expected_peaks(demand, candidates).argmin(0)
     chosen: Ints = np.stack(candidates)[best, np.arange(len(even))]
@@ -56,14 +59,14 @@ def search_rings(demand: Demand, gpus: int, slots: int, effort: float) -> Ints:
 
 
 def expected_peaks(demand: Demand, layouts: list[Ints]) -> Floats:
-    """[layouts, layers]: imbalance under the best split, on batches that vary and drift."""
+    """Each layout's imbalance under the best split, on simulated batches: [layouts, layers]."""
     random, peaks = np.random.default_rng(0), np.zeros((len(layouts), len(demand.mean)))
     for layer, mean in enumerate(demand.mean):
-        own, shared = random.standard_normal((2, IMAGINED_BATCHES, len(mean)))
+        drift, noise = random.standard_normal((2, SIMULATED_BATCHES, len(mean)))
         if demand.covariance is not None:
             values, vectors = np.linalg.eigh(demand.covariance[layer])
-            mean = np.maximum(mean + shared @ (vectors * np.sqrt(np.maximum(values, 0))).T, 0)
-        batches = mean * np.exp(DRIFT * own)
+            mean = np.maximum(mean + noise @ (vectors * np.sqrt(np.maximum(values, 0))).T, 0)
+        batches = mean * np.exp(DRIFT * drift)
         for number, layout in enumerate(layouts):
             loads = best_loads(batches, layout[layer], COARSE)
             peaks[number, layer] = loads.max(1).sum() / (loads.mean(1).sum() or 1)
@@ -71,7 +74,7 @@ def expected_peaks(demand: Demand, layouts: list[Ints]) -> Floats:
 
 
 def _laps(gpus: int, random: np.random.Generator) -> Iterator[int]:
-    """Round once, and then in other orders, which makes short cuts."""
+    """Yields the GPUs once round the ring, and then in random orders, which add short cuts."""
     yield from chain(range(gpus), [0])
     while True:
         yield from random.permutation(gpus).tolist()
@@ -80,13 +83,13 @@ def _laps(gpus: int, random: np.random.Generator) -> Iterator[int]:
 def _ring(
     load: Floats, copies: Ints, shape: tuple[int, ...], overlaps: bool, random: np.random.Generator
 ) -> Ints | None:
-    """One layer with only the experts that have several copies. None if they found no room."""
+    """Places one layer's experts that have several copies. Returns None if they find no room."""
     (gpus, width), layer = shape, np.full(shape, FREE)
     filled, laps = np.zeros(gpus, np.int64), _laps(gpus, random)
     shared = np.flatnonzero(copies > 1)
     shared = shared[np.argsort(-load[shared], kind="stable")]
     taken: list[int] = []
-    # Heavy and light in turn, since a light one can pass on little.
+    # Heavy and light experts alternate, since a light one can pass on little load.
     for expert in np.stack([shared, shared[::-1]], 1).ravel()[: len(shared)]:
         if (filled < width).sum() < copies[expert]:
             return None
@@ -100,7 +103,7 @@ def _ring(
 
 
 def _filled(layer: Ints, load: Floats, copies: Ints) -> Ints:
-    """The other experts, heaviest first, each on the lightest GPU with room."""
+    """Adds the other experts, heaviest first, each on the lightest GPU that has room."""
     filled = (layer != FREE).sum(1)
     totals = np.where(layer == FREE, 0, (load / copies)[layer]).sum(1)
     single = np.flatnonzero(copies == 1)

@@ -5,46 +5,51 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.cost.demand import Demand
 from ctx2lora.placement.layouts import FREE, Floats, Ints, by_gpu, copy_numbers, moves
-from ctx2lora.placement.search.planner import cost_of, fitting_need, start_swaps
+from ctx2lora.placement.search.planner import choose_need, layout_cost, start_swaps
 from ctx2lora.placement.search.swaps import LEAST_GAIN, Swaps
 
 
 def improve(
     demand: Demand,
     before: Ints,
-    slots: int,
+    num_physical: int,
     limit: int,
     nodes: int | None,
     reach: int,
     rounds: int | None = None,
 ) -> tuple[Ints, Floats]:
-    """A layout and its cost. No copy leaves its run of `reach` GPUs; `nodes` as in `search`."""
+    """Returns a layout within `limit` moves of `before`, and its cost.
+
+    No copy leaves its run of `reach` GPUs. `nodes` is given for dispatch to the nearest copy.
+    """
     _, gpus, width = before.shape
-    demand, experts = demand.per_gpu(gpus), demand.mean.shape[1]
-    need = fitting_need(demand, gpus, slots, nodes)
+    demand, experts = demand.normalised(gpus), demand.mean.shape[1]
+    need = choose_need(demand, gpus, num_physical, nodes)
     start = np.where(copy_numbers(before) == 0, before, FREE)
-    start = np.pad(start, ((0, 0), (0, 0), (0, slots // gpus - width)), constant_values=FREE)
+    start = np.pad(start, ((0, 0), (0, 0), (0, num_physical // gpus - width)), constant_values=FREE)
     if (required := (start == FREE).sum((1, 2)).max()) > limit:
         raise Ctx2LoraError(
             f"filling new slots and replacing repeats on one GPU takes {required} moves in a "
             f"layer, but the limit is {limit}"
         )
     results = []
-    # A spare slot can go to another expert for one move; a swap takes two. Try several mixes.
-    for part in (0, 0.25, 0.5, 1) if slots > experts else (0,):
+    # Giving a redundant position to another expert is one move, and a swap is two. Try some mixes.
+    for part in (0, 0.25, 0.5, 1) if num_physical > experts else (0,):
         allowed = ((limit - (start == FREE).sum((1, 2))) * part).astype(int)
         layers = zip(start, need, demand.mean, allowed, strict=True)
         swaps = start_swaps(demand, np.stack([_refilled(*each, reach) for each in layers]), nodes)
         swaps.confine(reach)
         spare_moves = limit - moves(swaps.layout, before, experts)
-        _descend(swaps, by_gpu(before, experts) > 0, spare_moves, rounds or 4 * slots)
-        results.append((swaps.layout, cost_of(demand, swaps)))
+        _descend(swaps, by_gpu(before, experts) > 0, spare_moves, rounds or 4 * num_physical)
+        results.append((swaps.layout, layout_cost(demand, swaps)))
     layouts, costs = map(np.stack, zip(*results, strict=True))
     return layouts[costs.argmin(0), np.arange(len(before))], costs.min(0)
 
 
 def _refilled(start: Ints, need: Floats, load: Floats, changes: int, reach: int) -> Ints:
-    """One layer with its free slots filled, and up to `changes` spare ones given to others."""
+    """Fills one layer's free positions, and gives up to `changes` redundant ones to needier
+    experts.
+    """
     layout = start.copy()
     copies = np.bincount(layout[layout != FREE], minlength=len(need))
 
@@ -63,19 +68,21 @@ def _refilled(start: Ints, need: Floats, load: Floats, changes: int, reach: int)
         copies[expert] += 1
     for _ in range(changes):
         after_loss = np.where(copies > 1, need / np.maximum(copies - 1, 1), np.inf)[layout]
-        gpu, slot = map(int, np.unravel_index(after_loss.argmin(), layout.shape))
+        gpu, index = map(int, np.unravel_index(after_loss.argmin(), layout.shape))
         expert = neediest(gpu)
-        if expert == FREE or need[expert] / copies[expert] <= after_loss[gpu, slot]:
+        if expert == FREE or need[expert] / copies[expert] <= after_loss[gpu, index]:
             break
-        copies[layout[gpu, slot]] -= 1
+        copies[layout[gpu, index]] -= 1
         copies[expert] += 1
-        layout[gpu, slot] = expert
+        layout[gpu, index] = expert
     return layout
 
 
 def _descend(swaps: Swaps, was_there: Ints, spare_moves: Ints, rounds: int) -> None:
-    """The best swap of the costliest GPU that has one, again and again, while moves are left."""
-    layers, gpus, slots = swaps.layout.shape
+    """Makes the best swap of the costliest GPU that has a useful one, for as long as moves are
+    left.
+    """
+    layers, gpus, width = swaps.layout.shape
     layer, others = np.arange(layers), np.arange(1, gpus)
     failures = np.zeros(layers, np.int64)
 
@@ -96,30 +103,30 @@ def _descend(swaps: Swaps, was_there: Ints, spare_moves: Ints, rounds: int) -> N
         change[price > spare_moves[:, None]] = np.inf
         best = change.argmin(1)
         gains = change[layer, best] < -LEAST_GAIN
-        pair, choice = np.divmod(best[gains], slots * slots)
+        pair, choice = np.divmod(best[gains], width * width)
         swaps.swap(layer[gains], left[gains, pair], right[gains, pair], choice)
         spare_moves = spare_moves - np.where(gains, price[layer, best], 0)
         failures = np.where(gains, 0, failures + 1)
 
 
 def renumbered(layout: Ints, before: Ints, experts: int, nodes: int) -> Ints:
-    """The nodes, and then the GPUs of each, in an order that lets many experts stay."""
+    """Reorders the nodes, and then the GPUs of each, so that many experts stay where they were."""
     layers, gpus, width = layout.shape
     for shape in ((layers, nodes, gpus * width // nodes), (layers * nodes, gpus // nodes, width)):
         new, rows = layout.reshape(shape), np.arange(shape[0])
         had = by_gpu(before.reshape(shape), experts) > 0
-        # [rows, a place before, a place in the new layout]
-        kept = np.stack([old[:, own].sum(2) for old, own in zip(had, new, strict=True)])
+        # The experts that would stay, as [rows, old node or GPU, new node or GPU].
+        kept = np.stack([old[:, held].sum(2) for old, held in zip(had, new, strict=True)])
         layout = np.empty_like(new)
         for _ in range(shape[1]):
-            place, source = np.divmod(kept.reshape(len(rows), -1).argmax(1), shape[1])
-            layout[rows, place] = new[rows, source]
-            kept[rows, place] = kept[rows, :, source] = -1
+            target, source = np.divmod(kept.reshape(len(rows), -1).argmax(1), shape[1])
+            layout[rows, target] = new[rows, source]
+            kept[rows, target] = kept[rows, :, source] = -1
     return layout.reshape(before.shape)
 
 
-def keeping_slots(layout: Ints, before: Ints) -> Ints:
-    """The same GPUs, with each expert that stays on its GPU in the slot that it had."""
+def keep_positions(layout: Ints, before: Ints) -> Ints:
+    """Reorders each GPU's experts, so that those which stay on it keep their positions."""
     if layout.shape != before.shape:
         return layout
     is_first = copy_numbers(before) == 0

@@ -1,77 +1,96 @@
-"""Our planner. Effort is counted in operations, never in seconds, so a plan is repeatable."""
+"""The search for even and nearest-copy dispatch: choose the copies, deal them out, and anneal.
+
+Effort is counted in operations, never in seconds, so that a plan is repeatable.
+"""
 
 import numpy as np
 
 from ctx2lora.placement.cost.demand import Demand
 from ctx2lora.placement.layouts import Floats, Ints, traffic_split
-from ctx2lora.placement.search.replication import by_need, heaviest_first, need_of, refined
+from ctx2lora.placement.search.replication import (
+    heaviest_first,
+    refined,
+    replica_need,
+    replicate_by_need,
+)
 from ctx2lora.placement.search.swaps import Swaps
 
-# Swaps to weigh in all, which takes about 15 seconds with a covariance and half of one without.
+# The number of swaps to evaluate. That takes about 15 s with a covariance, and 0.5 s without.
 EFFORT_WITH_COVARIANCE, EFFORT_WITH_COUNTS = 4e8, 3e7
 # A round costs this much even when it has few swaps to weigh.
 ROUND_OVERHEAD = 4e4
 MAX_ATTEMPTS = 12
-HEAT = 0.04
+TEMPERATURE = 0.04
 NEED_JITTER = 0.1
 CLEARLY_LESS = 0.8  # for a quick search to tell two choices of copies apart
-# Up to this many slots a GPU, the sizes of the copies limit the balance more than the search does.
-FEW_SLOTS = 4
+# Up to this many experts on a GPU, the copies' sizes limit the balance more than the search does.
+FEW_PER_GPU = 4
 REFINING_STEPS = 300
 
 
-def search(demand: Demand, gpus: int, slots: int, nodes: int | None, effort: float) -> Ints:
-    """The best of several attempts, layer by layer. `nodes` is given for nearest-copy dispatch."""
-    demand = demand.per_gpu(gpus)
+def search(demand: Demand, gpus: int, num_physical: int, nodes: int | None, effort: float) -> Ints:
+    """Keeps the best of several attempts in each layer.
+
+    `nodes` is given for dispatch to the nearest copy.
+    """
+    demand = demand.normalised(gpus)
     layers, experts = demand.mean.shape
     has_covariance = demand.covariance is not None
-    attempts, rounds = attempts_and_rounds(demand, gpus, slots, effort)
+    attempts, rounds = attempts_and_rounds(demand, gpus, num_physical, effort)
     random = np.random.default_rng(0)
-    need = fitting_need(demand, gpus, slots, nodes)
-    candidates = [by_need(need, gpus, slots, nodes)]
-    if nodes is not None and slots > experts:
-        candidates.append(by_need(need, gpus, slots, None))
-    if not has_covariance and nodes is None and experts < slots <= FEW_SLOTS * gpus:
+    need = choose_need(demand, gpus, num_physical, nodes)
+    candidates = [replicate_by_need(need, gpus, num_physical, nodes)]
+    if nodes is not None and num_physical > experts:
+        candidates.append(replicate_by_need(need, gpus, num_physical, None))
+    if not has_covariance and nodes is None and experts < num_physical <= FEW_PER_GPU * gpus:
         candidates.append(refined(candidates[0], demand.mean, gpus, REFINING_STEPS))
 
-    best = np.zeros((layers, gpus, slots // gpus), np.int64)
+    best = np.zeros((layers, gpus, num_physical // gpus), np.int64)
     best_cost = np.full(layers, np.inf)
     for attempt in range(max(attempts, len(candidates))):
         if attempt < len(candidates):
             trial_need, copies = need, candidates[attempt]
         else:
             trial_need = need * np.exp(NEED_JITTER * random.standard_normal(need.shape))
-            copies = by_need(trial_need, gpus, slots, nodes)
-        swaps = start_swaps(demand, _dealt(copies, demand.mean, gpus, nodes or 1), nodes)
-        swaps.anneal(rounds, HEAT if has_covariance else 0, random)
-        cost = cost_of(demand, swaps)
+            copies = replicate_by_need(trial_need, gpus, num_physical, nodes)
+        swaps = start_swaps(demand, _deal_copies(copies, demand.mean, gpus, nodes or 1), nodes)
+        swaps.anneal(rounds, TEMPERATURE if has_covariance else 0, random)
+        cost = layout_cost(demand, swaps)
         is_better = cost < best_cost
         best[is_better], best_cost[is_better] = swaps.layout[is_better], cost[is_better]
         need = np.where(is_better[:, None], trial_need, need)
     return np.sort(best, axis=2)
 
 
-def fitting_need(demand: Demand, gpus: int, slots: int, nodes: int | None) -> Floats:
-    """What earns an expert a copy. Where loads vary little, or only together, its load alone."""
-    if demand.covariance is None or slots == demand.mean.shape[1]:
+def choose_need(demand: Demand, gpus: int, num_physical: int, nodes: int | None) -> Floats:
+    """Chooses, for each layer, the measure by which experts earn copies.
+
+    The default is `replica_need`. The mean load plus one standard deviation replaces it where a
+    quick search shows that to be clearly better, as when loads vary little or only together.
+    """
+    if demand.covariance is None or num_physical == demand.mean.shape[1]:
         return demand.mean
-    needs = need_of(demand), demand.mean + np.sqrt(np.einsum("lee->le", demand.covariance))
+    needs = replica_need(demand), demand.mean + np.sqrt(np.einsum("lee->le", demand.covariance))
     excess = []
     for need in needs:
-        start = _dealt(by_need(need, gpus, slots, nodes), demand.mean, gpus, nodes or 1)
+        start = _deal_copies(
+            replicate_by_need(need, gpus, num_physical, nodes), demand.mean, gpus, nodes or 1
+        )
         swaps = start_swaps(demand, start, nodes)
         swaps.anneal(2 * gpus, 0, np.random.default_rng(0))
-        excess.append(cost_of(demand, swaps) - 1)
+        excess.append(layout_cost(demand, swaps) - 1)
     return np.where((excess[1] < CLEARLY_LESS * excess[0])[:, None], needs[1], needs[0])
 
 
-def attempts_and_rounds(demand: Demand, gpus: int, slots: int, effort: float) -> tuple[int, int]:
+def attempts_and_rounds(
+    demand: Demand, gpus: int, num_physical: int, effort: float
+) -> tuple[int, int]:
     has_covariance = demand.covariance is not None
     budget = effort * (EFFORT_WITH_COVARIANCE if has_covariance else EFFORT_WITH_COUNTS)
-    affordable = int(budget / (len(demand.mean) * slots**2 / (2 * gpus) + ROUND_OVERHEAD))
-    # Enough for each pair of GPUs to meet a few times, and for each copy to move.
-    least = max(4 * gpus, slots // gpus)
-    wanted = 20 * slots if has_covariance else 3 * least
+    affordable = int(budget / (len(demand.mean) * num_physical**2 / (2 * gpus) + ROUND_OVERHEAD))
+    # These rounds suffice for each pair of GPUs to meet a few times, and for each copy to move.
+    least = max(4 * gpus, num_physical // gpus)
+    wanted = 20 * num_physical if has_covariance else 3 * least
     attempts = int(np.clip(affordable // wanted, 1, MAX_ATTEMPTS))
     return attempts, max(min(affordable // attempts, 2 * wanted), least)
 
@@ -83,14 +102,14 @@ def start_swaps(demand: Demand, layout: Ints, nodes: int | None) -> Swaps:
     return Swaps(demand, layout, traffic_split(layout, experts, "nearest", nodes), gpus // nodes)
 
 
-def cost_of(demand: Demand, swaps: Swaps) -> Floats:
-    """With plain loads the peak is known, so it is what counts."""
+def layout_cost(demand: Demand, swaps: Swaps) -> Floats:
+    """Without a covariance the peak load is known, so it counts in place of the mean square."""
     costs = swaps.gpu_costs()
     cost: Floats = costs.max(1) if demand.covariance is None else costs.mean(1)
     return cost
 
 
-def _dealt(copies: Ints, load: Floats, gpus: int, nodes: int) -> Ints:
-    """Like cards, node after node: an expert's copies land on different GPUs and nodes."""
+def _deal_copies(copies: Ints, load: Floats, gpus: int, nodes: int) -> Ints:
+    """Deals the copies like cards, so that those of one expert land on different GPUs and nodes."""
     hands = heaviest_first(copies, load).reshape(len(copies), -1, gpus // nodes, nodes)
     return hands.transpose(0, 3, 2, 1).reshape(len(copies), gpus, -1)

@@ -8,13 +8,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ctx2lora.placement.cost.batches import slots_of_choices
 from ctx2lora.placement.cost.demand import Demand, pair_counts
+from ctx2lora.placement.cost.dispatch import dispatch_choices
 from ctx2lora.placement.cost.time_model import Costs, layer_seconds
-from ctx2lora.placement.layouts import Floats, Ints, count_in_rows, moves, slots_of_experts
+from ctx2lora.placement.layouts import Floats, Ints, count_in_rows, logical_to_physical, moves
 from ctx2lora.placement.search.baselines import contiguous
-from ctx2lora.placement.search.clusters import Cluster, cheapest, limited, unchanged, where
-from ctx2lora.placement.search.planner import HEAT, attempts_and_rounds, start_swaps
+from ctx2lora.placement.search.clusters import (
+    Cluster,
+    cheapest_by_layer,
+    keep_current,
+    limit_moves,
+    where_layers,
+)
+from ctx2lora.placement.search.planner import TEMPERATURE, attempts_and_rounds, start_swaps
 
 # How much of the traffic that two experts save by sharing a GPU is set against the imbalance.
 # The right part depends on how far the peak lies above the mean, so several are tried.
@@ -32,44 +38,50 @@ def fastest(
     limit: int | None,
     effort: float,
 ) -> Ints:
-    """In each layer the fastest of several layouts, among them that for load and that in force."""
+    """Picks the fastest of several layouts in each layer, among them `for_load` and `before`."""
     gpus, experts = cluster.gpus, int(for_load.max()) + 1
     options = [for_load, *_candidates(for_load, batches, costs, cluster, effort * 3 / 4)]
     if before is not None and limit is not None:
         demand = _demand_in_time(for_load, batches, costs, _exchange(costs, cluster))
-        options = [where(moves(o, before, experts) <= limit, o, for_load) for o in options]
-        options.append(limited(for_load, demand, before, limit, cluster))
+        options = [where_layers(moves(o, before, experts) <= limit, o, for_load) for o in options]
+        options.append(limit_moves(for_load, demand, before, limit, cluster))
     if before is None and experts % gpus == 0:
         before = contiguous(np.empty((len(for_load), experts)), gpus)
     if before is not None:
-        options.append(unchanged(before, for_load, cluster))
+        options.append(keep_current(before, for_load, cluster))
     seconds = [
-        seconds_of(each, batches, cluster.dispatch, cluster.nodes, costs) for each in options
+        estimated_seconds(each, batches, cluster.dispatch, cluster.nodes, costs) for each in options
     ]
-    return cheapest(options, np.stack([seconds[0] * (1 - CHANCE), *seconds[1:]]))
+    return cheapest_by_layer(options, np.stack([seconds[0] * (1 - CHANCE), *seconds[1:]]))
 
 
-def seconds_of(layout: Ints, batches: Ints, dispatch: str, nodes: int, costs: Costs) -> Floats:
-    """[layers]: the mean over batches of [batches, size, layers, k]."""
+def estimated_seconds(
+    layout: Ints, batches: Ints, dispatch: str, nodes: int, costs: Costs
+) -> Floats:
+    """Each layer's mean time over the batches, which are [batches, size, layers, k]."""
     seconds = np.empty(len(layout))
     for number, layer in enumerate(layout):
-        slots = slots_of_choices(batches[:, :, number], layer, dispatch, nodes)
-        seconds[number] = layer_seconds(slots, layer.shape, nodes, costs).mean()
+        physical = dispatch_choices(batches[:, :, number], layer, dispatch, nodes)
+        seconds[number] = layer_seconds(physical, layer.shape, nodes, costs).mean()
     return seconds
 
 
 def _demand_in_time(layout: Ints, batches: Ints, costs: Costs, exchange: float) -> Demand:
-    """Each expert's time in a batch, in readings of its weights, with the copies that it has in
-    the layout. `exchange` is the time to send a token and fetch its result."""
+    """Measures each expert's demand as its time in a batch, with the copies that it has in
+    `layout`.
+
+    The unit is one reading of an expert's weights. `exchange` is the time to send a token and fetch
+    its result.
+    """
     experts, count = int(layout.max()) + 1, len(batches)
     mean = np.empty((len(layout), experts))
     covariance = np.empty((len(layout), experts, experts), np.float32)
     trust = np.where(np.eye(experts), 1, count / (count + experts))
     for number, layer in enumerate(layout):
-        slots = slots_of_choices(batches[:, :, number], layer, "even", 1)
-        tokens = count_in_rows(slots, layer.size)
-        by_slot = (costs.of_experts(tokens) + exchange * tokens) / costs.read
-        seconds = count_in_rows(np.tile(layer.ravel(), (count, 1)), experts, by_slot)
+        physical = dispatch_choices(batches[:, :, number], layer, "even", 1)
+        tokens = count_in_rows(physical, layer.size)
+        by_copy = (costs.expert_seconds(tokens) + exchange * tokens) / costs.read
+        seconds = count_in_rows(np.tile(layer.ravel(), (count, 1)), experts, by_copy)
         mean[number] = seconds.mean(0)
         covariance[number] = trust * ((seconds - mean[number]).T @ (seconds - mean[number])) / count
     return Demand(mean, covariance)
@@ -91,7 +103,7 @@ def _candidates(
         demand = _demand_in_time(layout, batches, costs, exchange)
         # What a pair on one GPU saves of both exchanges, in units of a GPU's time for experts.
         worth = exchange * batches.shape[1] / (costs.read * demand.mean.sum(1))
-        demand = demand.per_gpu(gpus)
+        demand = demand.normalised(gpus)
         assert demand.covariance is not None
         for weight in TRAFFIC_WEIGHTS:
             covariance = demand.covariance.copy()
@@ -103,21 +115,21 @@ def _candidates(
             swaps.confine(reach)
             part = effort / len(starts) / len(TRAFFIC_WEIGHTS)
             rounds = attempts_and_rounds(demand, gpus, gpus * width, part)[1]
-            swaps.anneal(rounds, HEAT, np.random.default_rng(0))
+            swaps.anneal(rounds, TEMPERATURE, np.random.default_rng(0))
             yield np.sort(swaps.layout, axis=2)
 
 
 def _with_cold_copies(start: Ints, batches: Ints, reach: int) -> Ints:
-    """Each spare slot holds one of the coldest experts nearby, which is seldom read."""
+    """Gives each redundant position to one of the coldest experts nearby, which is seldom read."""
     layout, width, experts = start.copy(), start.shape[2], int(start.max()) + 1
-    for number, (layer, slots) in enumerate(
-        zip(layout, slots_of_experts(start, experts), strict=True)
+    for number, (layer, physical) in enumerate(
+        zip(layout, logical_to_physical(start, experts), strict=True)
     ):
         load = np.bincount(batches[:, :, number].ravel(), minlength=experts) + 1.0
-        for slot in slots[:, 1:][slots[:, 1:] >= 0]:
-            gpu = slot // width
+        for copy in physical[:, 1:][physical[:, 1:] >= 0]:
+            gpu = copy // width
             nearby = np.setdiff1d(start[number, gpu - gpu % reach :][:reach], layer[gpu])
             if len(nearby):
-                layer[gpu, slot % width] = coldest = nearby[load[nearby].argmin()]
+                layer[gpu, copy % width] = coldest = nearby[load[nearby].argmin()]
                 load[coldest] *= 2
     return layout

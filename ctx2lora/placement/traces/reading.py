@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.placement.layouts import Ints
-from ctx2lora.placement.traces.records import Counts, Request
+from ctx2lora.placement.traces.records import Counts, RequestRouting
 
 MOST_NAMED = 20  # of the files or records that are left out; the others are counted
 
 
 @dataclass
 class Reading:
-    """What the user states that a file may not, and what the readers have to tell."""
+    """The sizes that the user states, and the notes that the readers leave for the user."""
 
     experts: int | None = None
     model_layers: int | None = None
     top_k: int | None = None
-    slots: Mapping[int, Ints] | None = None  # the expert in each slot while recording, by layer
+    physical_to_logical: Mapping[int, Ints] | None = None  # by layer, as it was while recording
     left_out: Counter[str] = field(default_factory=Counter)  # how many, by what they are
     unread_files: int = 0
     unread_names: list[str] = field(default_factory=list)  # of the first of those
@@ -41,23 +41,24 @@ class Reading:
         return notes
 
 
-class Entry(NamedTuple):
-    """Damage comes as an entry too, so that a reader may go on past it."""
+class TraceEntry(NamedTuple):
+    """A record or an error. Errors are entries too, so that reading can go on past damage."""
 
     name: str
-    record: Request | Counts | Ctx2LoraError  # an error names its entry
+    record: RequestRouting | Counts | Ctx2LoraError  # an error names its entry
     ends_file: bool = False  # the error has cost more than one record
 
 
 class NotRouting(Ctx2LoraError):
-    """The file is not damaged, but something else."""
+    """The file is not damaged: it holds something other than routing."""
 
 
 def attempted(
-    name: str, parse: Callable[..., Iterable[Request | Counts]], *arguments: Any
-) -> list[Entry]:
+    name: str, parse: Callable[..., Iterable[RequestRouting | Counts]], *arguments: Any
+) -> list[TraceEntry]:
+    """Makes entries of what `parse` yields, or one entry of its error."""
     try:
         with prefixed(name):
-            return [Entry(name, record) for record in parse(*arguments)]
+            return [TraceEntry(name, record) for record in parse(*arguments)]
     except Ctx2LoraError as error:
-        return [Entry(name, error)]
+        return [TraceEntry(name, error)]

@@ -23,7 +23,7 @@ from ctx2lora.io.writing import file_name, new_folder, replacing, require_unused
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.traces.prompt_sets import LabelledPrompt, read_prompt_set
 from ctx2lora.placement.traces.records import VERSION, VERSION_KEY
-from ctx2lora.placement.traces.routing_hooks import Tap, collected, find_taps, listening
+from ctx2lora.placement.traces.routing_hooks import RoutingHook, collected, find_hooks, listening
 
 SHARD_TOKENIZER = "openai-community/gpt2"
 Prompts = str | os.PathLike[str] | Iterable[str | tuple[str, str]]
@@ -54,7 +54,7 @@ def record(
     """
     if not hasattr(model, "generate") or model.config.is_encoder_decoder:
         raise Ctx2LoraError(f"recording needs a decoder-only model, not {type(model).__name__}")
-    taps = find_taps(model)
+    hooks = find_hooks(model)
     steps = require_whole("decode_steps", decode_steps, 0)
     size = require_whole("batch_size", batch_size)
     for name, value in (("limit", limit), ("max_prompt_tokens", max_prompt_tokens)):
@@ -79,15 +79,15 @@ def record(
     stated = {
         VERSION_KEY: VERSION,
         "num_layers": getattr(config, "num_hidden_layers", None),
-        "num_experts": next(iter(taps.values())).experts,
+        "num_experts": next(iter(hooks.values())).experts,
     }
-    keys, folder = list(map(str, taps)), file_name(Path(model.name_or_path).name or "model")
+    keys, folder = list(map(str, hooks)), file_name(Path(model.name_or_path).name or "model")
     with _writer(user_path(output), folder) as write:
         for start in range(0, len(requests), size):
             if progress is not None:
                 progress(f"Recording request {start + 1} of {len(requests)}")
             batch = requests[start : start + size]
-            choices = _run(model, taps, [request.ids for request in batch], steps)
+            choices = _run(model, hooks, [request.ids for request in batch], steps)
             for number, (request, chosen) in enumerate(zip(batch, choices, strict=True), start):
                 tokens = [dict(zip(keys, token, strict=True)) for token in chosen.tolist()]
                 fields = {
@@ -116,13 +116,13 @@ def _encoder(
     encode = partial(tokenizer.encode, verbose=False)
 
     @cache
-    def theirs() -> tuple[Any, bool]:
+    def load_shard_tokenizer() -> tuple[Any, bool]:
         loaded = load_tokenizer(shard_tokenizer)
         return loaded, loaded.get_vocab() == tokenizer.get_vocab()
 
     def encoded(content: str | list[int]) -> list[int]:
         if isinstance(content, list):  # running text, which is no turn of a chat
-            source, is_same = theirs()
+            source, is_same = load_shard_tokenizer()
             if not 0 <= min(content) <= max(content) < len(source):
                 raise Ctx2LoraError(f"the shard has ids that {shard_tokenizer} lacks")
             return list(content if is_same else encode(source.decode(content)))[:limit]
@@ -136,7 +136,7 @@ def _encoder(
 
 
 def generate_greedily(model: Any, prompts: Sequence[Ints], steps: int) -> torch.Tensor:
-    """Left-padded prompts and what follows them."""
+    """Returns the prompts, padded on the left, with the tokens that follow them."""
     width = max(map(len, prompts))
     ids = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
     mask = np.arange(width) >= np.array([width - len(prompt) for prompt in prompts])[:, None]
@@ -154,11 +154,13 @@ def generate_greedily(model: Any, prompts: Sequence[Ints], steps: int) -> torch.
     return tokens
 
 
-def _run(model: Any, taps: dict[int, Tap], prompts: Sequence[Ints], steps: int) -> list[Ints]:
+def _run(
+    model: Any, hooks: dict[int, RoutingHook], prompts: Sequence[Ints], steps: int
+) -> list[Ints]:
     """[tokens, layers, k] for each prompt, without padding or anything from its end token on."""
-    with listening(taps):
+    with listening(hooks):
         tokens = generate_greedily(model, prompts, steps).cpu().numpy()
-    choices = collected(taps, len(prompts), tokens.shape[1] - 1).numpy()
+    choices = collected(hooks, len(prompts), tokens.shape[1] - 1).numpy()
     width, ends = max(map(len, prompts)), model.generation_config.eos_token_id
     has_ended = np.isin(tokens[:, width:-1], [] if ends is None else ends).cumsum(1) > 0
     return [

@@ -1,16 +1,16 @@
 """From a parsed file to a request's choices, or to counts."""
 
 import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, prefixed, require_version, require_whole
+from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
 from ctx2lora.placement.layouts import Floats, Ints
-from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
+from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, stated_size
 
 VERSION_KEY, VERSION = "ctx2lora_version", 1  # in the records that we write
 PHASES = ("decode", "prefill")
@@ -21,14 +21,16 @@ class Choices(NamedTuple):
     ids: Ints  # [tokens, layers, k]
 
 
-class Request(NamedTuple):
+class RequestRouting(NamedTuple):
+    """The experts that each token of one request chose."""
+
     label: str
     layers: tuple[int, ...]
     phases: dict[str, Ints]  # [tokens, layers, k], for each phase that has tokens
     model_layers: int | None = None
     experts: int | None = None
     has_phases: bool = True
-    pads_with_zeros: bool = False  # its dense layers
+    pads_with_zeros: bool = False  # whether its dense layers are rows of zeros
 
 
 class Counts(NamedTuple):
@@ -40,7 +42,7 @@ def is_record(value: object) -> bool:
     return isinstance(value, dict) and ("decode_steps" in value or "logical_count" in value)
 
 
-def parse_record(record: object, folders: str) -> Request | Counts:
+def parse_record(record: object, folders: str) -> RequestRouting | Counts:
     """`folders` labels the layout whose records have no label of their own."""
     if isinstance(record, list) and record:
         return _request(folders, record[:1], record[1:])
@@ -56,7 +58,7 @@ def parse_record(record: object, folders: str) -> Request | Counts:
         for key, value in record.items()
         if str(key).startswith("prefill") and isinstance(value, list | dict) and value
     ]
-    # Such as prefill_token_ids. Anything else that stands alone may be damaged choices.
+    # Drop lists of numbers, such as prefill_token_ids. Any other lone key may be damaged choices.
     prefills = [v for v in prefills if isinstance(v, dict) or not isinstance(v[0], int)]
     if len(prefills) > 1:
         prefills = [v for v in prefills if isinstance(v, dict) or isinstance(v[0], dict)]
@@ -83,12 +85,6 @@ def parse_record(record: object, folders: str) -> Request | Counts:
     return request
 
 
-def stated_size(record: Mapping[str, Any], key: str, least: int, most: int) -> int:
-    if (value := require_whole(key, record.get(key), least)) > most:
-        raise Ctx2LoraError(f"{key} is {value}; the limit is {most}")
-    return value
-
-
 def parse_counts(values: Any) -> Counts:
     try:
         counts = np.asarray(values)
@@ -103,7 +99,7 @@ def parse_counts(values: Any) -> Counts:
     return Counts(counts.reshape(-1, *counts.shape[-2:]))
 
 
-def parse_array(ids: Ints, prompt_rows: int | None = None) -> Request:
+def parse_array(ids: Ints, prompt_rows: int | None = None) -> RequestRouting:
     """An engine's `routed_experts`, in which a dense layer is all zeros or all -1."""
     if ids.ndim != 3 or ids.dtype.kind not in "iu" or not ids.size:
         raise Ctx2LoraError(
@@ -119,7 +115,9 @@ def parse_array(ids: Ints, prompt_rows: int | None = None) -> Request:
     parts = zip(PHASES, (routed[prompt_rows:], routed[: prompt_rows or 0]), strict=True)
     phases = {phase: checked_ids(Choices(layers, part)) for phase, part in parts if len(part)}
     has_phases = prompt_rows is not None
-    return Request("", layers, phases, ids.shape[1], has_phases=has_phases, pads_with_zeros=True)
+    return RequestRouting(
+        "", layers, phases, ids.shape[1], has_phases=has_phases, pads_with_zeros=True
+    )
 
 
 def _as_steps(value: object) -> Sequence[Any]:
@@ -128,7 +126,7 @@ def _as_steps(value: object) -> Sequence[Any]:
     return [value]
 
 
-def _request(label: str, prefill: Sequence[Any], decode: Sequence[Any]) -> Request:
+def _request(label: str, prefill: Sequence[Any], decode: Sequence[Any]) -> RequestRouting:
     found: dict[str, Choices] = {}
     for phase, steps in zip(PHASES, (decode, prefill), strict=True):
         k = found["decode"].ids.shape[2] if found else None
@@ -142,7 +140,7 @@ def _request(label: str, prefill: Sequence[Any], decode: Sequence[Any]) -> Reque
     layers = next(iter(found.values())).layers
     last = max(map(_layer_number, (prefill or decode)[0]), default=0)  # it may be a dense one
     phases = {phase: choices.ids for phase, choices in found.items()}
-    return Request(label, layers, phases, max(last, layers[-1]) + 1)
+    return RequestRouting(label, layers, phases, max(last, layers[-1]) + 1)
 
 
 def _layer_number(key: object) -> int:
@@ -153,7 +151,7 @@ def _layer_number(key: object) -> int:
 
 
 def _uniform_steps(steps: Sequence[Any], k: int | None) -> Choices | None:
-    """The common case, one token a step, without a Python loop. None for anything else."""
+    """Reads the common case, one token a step, without a Python loop. Returns None for others."""
     try:
         keys = sorted((key for key, ids in steps[0].items() if ids is not None), key=_layer_number)
         dense = steps[0].keys() - set(keys)
@@ -173,7 +171,7 @@ def _uniform_steps(steps: Sequence[Any], k: int | None) -> Choices | None:
 
 
 def _pack(rows: Sequence[Sequence[int]]) -> Ints:
-    """Unlike NumPy, these two refuse floats and text."""
+    """Unlike NumPy, `bytes` and `array` refuse floats and text."""
     try:
         return np.frombuffer(bytes(chain.from_iterable(rows)), np.uint8)
     except ValueError:
@@ -203,7 +201,7 @@ def _any_steps(steps: Sequence[Any], k: int | None) -> Choices | None:
 
 
 def _matrix(key: object, ids: Any, k: int | None) -> Ints:
-    """[tokens, k]"""
+    """Returns one layer's choices in a step as [tokens, k]."""
     try:
         if isinstance(ids, np.ndarray):
             matrix = ids

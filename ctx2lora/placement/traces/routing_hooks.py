@@ -1,4 +1,4 @@
-"""Listening to the choices that a model's MoE layers make."""
+"""Hooks that record the choices that a model's MoE layers make."""
 
 import inspect
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ _IDS_ARGUMENT = "top_k_index"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-class Tap:
-    """Keeps the ids of one MoE layer's calls, where they are: nothing waits for the device."""
+class RoutingHook:
+    """Keeps the ids of one MoE layer's calls on their device, so that nothing waits for it."""
 
     def __init__(self, module: Any, position: int | None) -> None:
         """`position` is that of the ids among the arguments; None for a router's output."""
@@ -37,45 +37,45 @@ class Tap:
         self.calls.append(output[-1].topk(router.top_k, dim=-1).indices)
 
 
-def find_taps(model: nn.Module) -> dict[int, Tap]:
-    """By the number of their layer."""
-    taps: dict[int, Tap] = {}
+def find_hooks(model: nn.Module) -> dict[int, RoutingHook]:
+    """Makes a hook for each MoE layer, by the layer's number."""
+    hooks: dict[int, RoutingHook] = {}
     for path, module in model.named_modules():
-        if (tap := _tap_for(path, module)) is not None:
+        if (hook := _hook_for(path, module)) is not None:
             numbers = [int(part) for part in path.split(".") if part.isdigit()]
-            if not numbers or taps.setdefault(numbers[0], tap) is not tap:
+            if not numbers or hooks.setdefault(numbers[0], hook) is not hook:
                 raise Ctx2LoraError(f"{path} is not the one MoE block of a numbered layer")
-    if not taps:
+    if not hooks:
         raise Ctx2LoraError(f"found no MoE layers in {type(model).__name__}")
-    return dict(sorted(taps.items()))
+    return dict(sorted(hooks.items()))
 
 
-def _tap_for(path: str, module: nn.Module) -> Tap | None:
+def _hook_for(path: str, module: nn.Module) -> RoutingHook | None:
     # These hand their experts no ids. They take the top k of the logits that they return last.
     name = type(module).__name__
     if name == "Llama4Router" or (name == "JetMoeTopKGating" and ".mlp." in path):
-        return Tap(module, None)
+        return RoutingHook(module, None)
     arguments = list(inspect.signature(type(module).forward).parameters)[1:]
     if _IDS_ARGUMENT in arguments:
-        return Tap(module, arguments.index(_IDS_ARGUMENT))
-    return Tap(module, 1) if hasattr(module, "has_gate") and len(arguments) >= 3 else None
+        return RoutingHook(module, arguments.index(_IDS_ARGUMENT))
+    return RoutingHook(module, 1) if hasattr(module, "has_gate") and len(arguments) >= 3 else None
 
 
 @contextmanager
-def listening(taps: dict[int, Tap]) -> Iterator[None]:
+def listening(hooks: dict[int, RoutingHook]) -> Iterator[None]:
     with ExitStack() as stack:
-        for tap in taps.values():
-            tap.calls.clear()
-            stack.callback(tap.attach().remove)
+        for hook in hooks.values():
+            hook.calls.clear()
+            stack.callback(hook.attach().remove)
         yield
 
 
-def collected(taps: dict[int, Tap], rows: int, tokens: int) -> Tensor:
-    """[rows, tokens, layers, k] on the CPU, from calls that together saw `tokens` of each row."""
+def collected(hooks: dict[int, RoutingHook], rows: int, tokens: int) -> Tensor:
+    """Joins the calls, which saw `tokens` of each row, into [rows, tokens, layers, k]."""
     layers = []
-    for number, tap in taps.items():
-        seen = sum(ids.shape[:-1].numel() for ids in tap.calls)
+    for number, hook in hooks.items():
+        seen = sum(ids.shape[:-1].numel() for ids in hook.calls)
         if seen != rows * tokens:
             raise Ctx2LoraError(f"layer {number} routed {seen} tokens, not {rows} x {tokens}")
-        layers.append(torch.cat([ids.reshape(rows, -1, ids.shape[-1]) for ids in tap.calls], 1))
+        layers.append(torch.cat([ids.reshape(rows, -1, ids.shape[-1]) for ids in hook.calls], 1))
     return torch.stack([ids.cpu() for ids in layers], dim=2)

@@ -25,8 +25,8 @@ from ctx2lora.placement.traces.formats.tensorrt_statistics import (
     read_statistics,
 )
 from ctx2lora.placement.traces.formats.texts import LINES_SUFFIXES, MAX_RECORD_BYTES, read_routing
-from ctx2lora.placement.traces.reading import MOST_NAMED, Entry, NotRouting, Reading, attempted
-from ctx2lora.placement.traces.records import Request, parse_array, parse_record
+from ctx2lora.placement.traces.reading import MOST_NAMED, NotRouting, Reading, TraceEntry, attempted
+from ctx2lora.placement.traces.records import RequestRouting, parse_array, parse_record
 
 # Each of these may be followed by .gz.
 _RECORD_SUFFIXES = (".json", ".npy")
@@ -45,7 +45,7 @@ _READ_BYTES = 1 << 20
 _GZIP_ERRORS = (OSError, EOFError, zlib.error)
 
 
-def entries(paths: Iterable[Path], reading: Reading) -> Iterator[Entry]:
+def entries(paths: Iterable[Path], reading: Reading) -> Iterator[TraceEntry]:
     named, dumps, statistics = dict.fromkeys(paths), Dumps(reading), set()
     real_named = {_real(path) for path in named}
     for path in _files(named, set()):
@@ -67,22 +67,22 @@ def _has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
     return name.lower().removesuffix(".gz").endswith(suffixes)
 
 
-def _guarded(name: str, found: Iterator[Entry]) -> Iterator[Entry]:
+def _guarded(name: str, found: Iterator[TraceEntry]) -> Iterator[TraceEntry]:
     """An error that ends a file becomes its last entry."""
     try:
         yield from found
     except Ctx2LoraError as error:
-        yield Entry(name, error, ends_file=True)
+        yield TraceEntry(name, error, ends_file=True)
 
 
-def _unless_other(name: str, found: Iterator[Entry], reading: Reading) -> Iterator[Entry]:
-    """For a file that the user did not name. A table with no routing at all is passed over."""
+def _unless_other(name: str, found: Iterator[TraceEntry], reading: Reading) -> Iterator[TraceEntry]:
+    """Passes over a table that the user did not name, if it holds no routing at all."""
     found = _guarded(name, found)
     if (first := next(found, None)) is None:
         return
     if isinstance(first.record, NotRouting) and _has_suffix(name, _TABLE_SUFFIXES):
         # An odd first line must not cost the routing below it.
-        damaged: list[Entry] = []
+        damaged: list[TraceEntry] = []
         for entry in found:
             if not isinstance(entry.record, Ctx2LoraError):
                 yield from (first, *damaged, entry)
@@ -96,23 +96,23 @@ def _unless_other(name: str, found: Iterator[Entry], reading: Reading) -> Iterat
     yield from found
 
 
-def _unread(name: str, reading: Reading) -> Iterator[Entry]:
+def _unread(name: str, reading: Reading) -> Iterator[TraceEntry]:
     """A file with an ending that we do not read is an error if its name shows it to be a trace."""
     before = _ADDED_SUFFIX.sub("", name.lower().removesuffix(".gz"))
     if _has_suffix(before, _STREAM_SUFFIXES + _DISK_SUFFIXES):
         cause = "it looks like a part of the trace, but has another ending; unpack or rename it"
-        yield Entry(name, Ctx2LoraError(f"{name}: {cause}"))
+        yield TraceEntry(name, Ctx2LoraError(f"{name}: {cause}"))
     elif not _has_suffix(name, _DOCUMENT_SUFFIXES):
         reading.pass_over(name)
 
 
 def _real(path: Path) -> str:
-    # Not a file's own link: the hub's cache stores equal files once.
+    # A link to a file is not followed, since the hub's cache stores equal files only once.
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
 def _files(paths: Iterable[Path], seen: set[str]) -> Iterator[Path]:
-    """Each once, however many paths and links to folders lead to it."""
+    """Yields each file once, however many paths and links to folders lead to it."""
     for path in paths:
         if (real := _real(path)) not in seen:
             seen.add(real)
@@ -129,7 +129,7 @@ def _children(folder: Path) -> Iterator[Path]:
     return (folder / name for name in names if not name.startswith("."))
 
 
-def _entries_of_file(path: Path, reading: Reading, dumps: Dumps) -> Iterator[Entry]:
+def _entries_of_file(path: Path, reading: Reading, dumps: Dumps) -> Iterator[TraceEntry]:
     head, label = leading_bytes(path, 512), _label(Path(os.path.abspath(path)))
     if is_parquet(path):
         yield from _parquet_rows(path, reading)
@@ -148,14 +148,14 @@ def _entries_of_file(path: Path, reading: Reading, dumps: Dumps) -> Iterator[Ent
             raise Ctx2LoraError(f"{path}: cut short or damaged: {first_line(error)}") from error
 
 
-def _entries_of_stream(name: str, file: Any, label: str, reading: Reading) -> Iterator[Entry]:
+def _entries_of_stream(name: str, file: Any, label: str, reading: Reading) -> Iterator[TraceEntry]:
     if file.peek(8).startswith(np.lib.format.MAGIC_PREFIX):
         yield from attempted(name, _read_arrays, file, reading)
     else:
         yield from read_routing(name, decode_lines(file, name, MAX_RECORD_BYTES), label, reading)
 
 
-def _read_arrays(file: IO[bytes], reading: Reading) -> Iterator[Request]:
+def _read_arrays(file: IO[bytes], reading: Reading) -> Iterator[RequestRouting]:
     """A logger that calls `np.save` on one open file leaves many arrays in it."""
     data = io.BytesIO()  # `read(limit)` would allocate the limit, however little there is
     while data.write(file.read(_READ_BYTES)):
@@ -170,11 +170,11 @@ def _read_arrays(file: IO[bytes], reading: Reading) -> Iterator[Request]:
 
 
 def _label(path: PurePath) -> str:
-    """<benchmark>/<subject>"""
+    """Labels a file by its two nearest folders, as <benchmark>/<subject>."""
     return "/".join(filter(None, (path.parent.parent.name, path.parent.name)))
 
 
-def _members(path: Path, file: IO[bytes] | gzip.GzipFile, reading: Reading) -> Iterator[Entry]:
+def _members(path: Path, file: IO[bytes] | gzip.GzipFile, reading: Reading) -> Iterator[TraceEntry]:
     packed: PurePosixPath | None = None  # the folder that was given to tar, which may be hidden
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while (member := archive.next()) is not None:
@@ -195,7 +195,7 @@ def _members(path: Path, file: IO[bytes] | gzip.GzipFile, reading: Reading) -> I
                 yield from _unless_other(name, found, reading)
             elif is_stream or _has_suffix(name, _DISK_SUFFIXES):
                 cause = "an archive must hold text or .npy files, and no links to them; unpack it"
-                yield Entry(name, Ctx2LoraError(f"{name}: {cause}"))
+                yield TraceEntry(name, Ctx2LoraError(f"{name}: {cause}"))
             else:
                 yield from _unread(name, reading)
     # tarfile takes a damaged header for the end. Reading on also checks gzip's checksum.
@@ -208,7 +208,7 @@ def _members(path: Path, file: IO[bytes] | gzip.GzipFile, reading: Reading) -> I
         raise tarfile.ReadError("the archive has no end")
 
 
-def _entries_of_member(name: str, file: Any, label: str, reading: Reading) -> Iterator[Entry]:
+def _entries_of_member(name: str, file: Any, label: str, reading: Reading) -> Iterator[TraceEntry]:
     if not file.peek(2).startswith(_GZIP_MAGIC):
         yield from _entries_of_stream(name, file, label, reading)
         return
@@ -219,7 +219,7 @@ def _entries_of_member(name: str, file: Any, label: str, reading: Reading) -> It
         raise Ctx2LoraError(f"{name}: cut short or damaged: {first_line(error)}") from error
 
 
-def _parquet_rows(path: Path, reading: Reading) -> Iterator[Entry]:
+def _parquet_rows(path: Path, reading: Reading) -> Iterator[TraceEntry]:
     with open_parquet(path) as file:
         names = file.schema_arrow.names
         if "json" not in names:

@@ -9,9 +9,9 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.layouts import Floats, Ints
-from ctx2lora.placement.traces.records import PHASES, Counts, Request
+from ctx2lora.placement.traces.records import PHASES, Counts, RequestRouting
 
-# Of each phase. A covariance from this many is off by half a percent of a variance.
+# The sample of each phase. A covariance from this many tokens is off by 0.5% of a variance.
 SAMPLE_TOKENS = 32_768
 # A long request is sampled in pieces, so that a few of them cannot fill the sample.
 PIECE_TOKENS = 128
@@ -69,7 +69,7 @@ class Tally:
     def keys(self) -> list[int]:
         return sorted(self._keys)[:KEPT_KEYS]
 
-    def add(self, record: Request | Counts) -> None:
+    def add(self, record: RequestRouting | Counts) -> None:
         """A record that is refused leaves no mark."""
         if self.layers and isinstance(record, Counts) != (self.top_k is None):
             raise Ctx2LoraError("counts and per-request records cannot be mixed")
@@ -100,7 +100,7 @@ class Tally:
                 # Some formats leave dense layers out, which must not change the sample.
                 self.samples["decode"].add(_hash(step[step.any(1)]), piece, 1)
 
-    def _add_request(self, request: Request) -> None:
+    def _add_request(self, request: RequestRouting) -> None:
         top_k = next(iter(request.phases.values())).shape[2]
         width = max(int(ids.max()) for ids in request.phases.values()) + 1
         self._check(request, top_k, width)
@@ -123,7 +123,7 @@ class Tally:
                 priority = _hash(np.array([key, start], np.uint64)) if start else key
                 self.samples[phase].add(priority, Piece(key, label, part), len(part))
 
-    def _check(self, request: Request, top_k: int, width: int) -> None:
+    def _check(self, request: RequestRouting, top_k: int, width: int) -> None:
         if self.layers and (request.layers, top_k) != (self.layers, self.top_k):
             raise Ctx2LoraError(
                 f"{_describe(request.layers, top_k)}, "
@@ -147,10 +147,10 @@ class Tally:
 
 
 def count_choices(ids: Ints, experts: int) -> Ints:
-    """From [tokens, layers, k] to [layers, experts]."""
+    """Counts the ids, [tokens, layers, k], into [layers, experts]."""
     layers, k = ids.shape[1:]
-    places = ids.reshape(len(ids), -1) + np.repeat(experts * np.arange(layers), k)
-    return np.bincount(places.ravel(), minlength=layers * experts).reshape(layers, experts)
+    bins = ids.reshape(len(ids), -1) + np.repeat(experts * np.arange(layers), k)
+    return np.bincount(bins.ravel(), minlength=layers * experts).reshape(layers, experts)
 
 
 def widened(counts: Ints, experts: int) -> Ints:

@@ -13,7 +13,7 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_who
 from ctx2lora.io.files import user_path
 from ctx2lora.placement.layouts import Floats, Ints
 from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, MoeModel, read_model
-from ctx2lora.placement.traces.reading import MOST_NAMED, Entry, Reading
+from ctx2lora.placement.traces.reading import MOST_NAMED, Reading, TraceEntry
 from ctx2lora.placement.traces.records import PHASES, parse_counts
 from ctx2lora.placement.traces.sources import entries
 from ctx2lora.placement.traces.tally import Piece, Tally, count_choices, widened
@@ -21,7 +21,7 @@ from ctx2lora.placement.traces.tally import Piece, Tally, count_choices, widened
 Source = str | os.PathLike[str]
 
 
-class Layout(Protocol):
+class PlanRows(Protocol):
     """What reading needs of a `Plan`."""
 
     layout: Ints
@@ -37,12 +37,13 @@ class Trace:
     experts: int
     top_k: int | None
     notes: tuple[str, ...]
-    _requests: dict[str, int]  # by label
-    _counts: dict[tuple[str, str], Floats]  # by label and phase
-    _sample: dict[str, list[Piece]]  # by phase
-    _keys: list[int]  # the lowest hashes of its requests
-    _top_k_of_counts: int | None = None
-    _model: MoeModel | None = None
+    # The fields from here on are not public.
+    label_requests: dict[str, int]  # the number of requests, by label
+    label_counts: dict[tuple[str, str], Floats]  # by label and phase
+    sample: dict[str, list[Piece]]  # by phase
+    request_hashes: list[int]  # the lowest hashes of its requests
+    top_k_of_counts: int | None = None
+    model: MoeModel | None = None
 
     @classmethod
     def load(
@@ -53,7 +54,7 @@ class Trace:
         model_layers: int | None = None,
         top_k: int | None = None,
         model: Source | None = None,
-        recorded_under: Layout | None = None,
+        recorded_under: PlanRows | None = None,
         skip_damaged: bool = False,
         progress: Callable[[str], object] | None = None,
     ) -> "Trace":
@@ -110,16 +111,16 @@ class Trace:
 
     @property
     def requests(self) -> int:
-        """For counts, the steps."""
-        return sum(self._requests.values())
+        """The number of requests, or for a trace of counts the number of steps."""
+        return sum(self.label_requests.values())
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return tuple(sorted(self._requests))
+        return tuple(sorted(self.label_requests))
 
     @property
     def phases(self) -> tuple[str, ...]:
-        return tuple(phase for phase in PHASES if any(phase == p for _, p in self._counts))
+        return tuple(phase for phase in PHASES if any(phase == p for _, p in self.label_counts))
 
     def counts(self, phase: str | None = None, label: str | None = None) -> Floats:
         """[layers, experts]. The phase defaults to decode, if the trace has any."""
@@ -127,7 +128,7 @@ class Trace:
         if label is not None:
             require_choice("label", label, self.labels)
         total = np.zeros((len(self.layers), self.experts))
-        for (its_label, its_phase), counts in sorted(self._counts.items(), key=lambda e: e[0]):
+        for (its_label, its_phase), counts in sorted(self.label_counts.items(), key=lambda e: e[0]):
             if its_phase == phase and label in (None, its_label):
                 total += counts
         return total
@@ -147,40 +148,39 @@ def checked_phase(trace: Trace, phase: str | None) -> str:
     return phase
 
 
-def model_of(trace: Trace) -> MoeModel | None:
-    return trace._model
-
-
 def sampled_requests(trace: Trace, phase: str) -> dict[int, str]:
-    """The label of each, by its hash."""
-    return {piece.request: piece.label for piece in trace._sample[phase]}
+    """The label of each sampled request, by its hash."""
+    return {piece.request: piece.label for piece in trace.sample[phase]}
 
 
 def split(trace: Trace, phase: str, parts: int = 4) -> tuple[Trace, Trace] | None:
-    """Each label's sampled requests less one of `parts`, and that part. None if too few."""
+    """Holds out one in `parts` of each label's sampled requests.
+
+    Returns the others and those held out, or None if there are too few.
+    """
     labels = sampled_requests(trace, phase)
     if len(labels) < parts:
         return None
     held_out = set(sorted(labels, key=lambda key: (labels[key], key))[parts - 1 :: parts])
-    everything = {piece.request for pieces in trace._sample.values() for piece in pieces}
+    everything = {piece.request for pieces in trace.sample.values() for piece in pieces}
     return subset(trace, everything - held_out), subset(trace, held_out)
 
 
 def in_runs(trace: Trace, phase: str, size: int) -> Trace:
-    """Each run of so many tokens as a request, so that a trace of a few long ones can be split."""
+    """Makes a request of each run of `size` tokens, so that a few long requests can be split."""
     runs = [
         Piece(hash((request, number, start)), label, values[start : start + size])
-        for number, (request, label, values) in enumerate(trace._sample[phase])
+        for number, (request, label, values) in enumerate(trace.sample[phase])
         for start in range(0, len(values), size)
     ]
     pieces = {each: runs if each == phase else [] for each in PHASES}
-    return subset(replace(trace, _sample=pieces), {run.request for run in runs})
+    return subset(replace(trace, sample=pieces), {run.request for run in runs})
 
 
 def subset(trace: Trace, keys: Collection[int]) -> Trace:
     sample = {
         phase: [piece for piece in pieces if piece.request in keys]
-        for phase, pieces in trace._sample.items()
+        for phase, pieces in trace.sample.items()
     }
     counts: dict[tuple[str, str], Floats] = {}
     for phase, pieces in sample.items():
@@ -189,10 +189,16 @@ def subset(trace: Trace, keys: Collection[int]) -> Trace:
             counts[label, phase] = counts.get((label, phase), 0) + added
     labels = {piece.request: piece.label for pieces in sample.values() for piece in pieces}
     requests = dict(Counter(labels.values()))
-    return replace(trace, _requests=requests, _counts=counts, _sample=sample, _keys=sorted(labels))
+    return replace(
+        trace,
+        label_requests=requests,
+        label_counts=counts,
+        sample=sample,
+        request_hashes=sorted(labels),
+    )
 
 
-def _all_entries(sources: Iterable[Source], reading: Reading) -> Iterator[Entry]:
+def _all_entries(sources: Iterable[Source], reading: Reading) -> Iterator[TraceEntry]:
     paths = []
     for source in sources:  # checked first, since reading one may take minutes
         if not isinstance(source, str | os.PathLike):
@@ -208,7 +214,7 @@ def _reading(
     model_layers: int | None,
     top_k: int | None,
     model: MoeModel | None,
-    recorded_under: Layout | None,
+    recorded_under: PlanRows | None,
 ) -> Reading:
     for name, given, most, stated in (
         ("experts", experts, MAX_EXPERTS, model and model.experts),
@@ -225,7 +231,9 @@ def _reading(
     if recorded_under is not None:
         if not hasattr(recorded_under, "layout"):
             raise Ctx2LoraError(f"expected a Plan, not {type(recorded_under).__name__}")
-        reading.slots = dict(zip(recorded_under.layers, recorded_under.layout, strict=True))
+        reading.physical_to_logical = dict(
+            zip(recorded_under.layers, recorded_under.layout, strict=True)
+        )
     return reading
 
 
@@ -266,15 +274,15 @@ def _with_layers(trace: Trace, is_kept: Ints) -> Trace:
     axis = 0 if trace.top_k is None else 1
     sample = {
         phase: [piece._replace(values=piece.values.compress(is_kept, axis)) for piece in pieces]
-        for phase, pieces in trace._sample.items()
+        for phase, pieces in trace.sample.items()
     }
-    counts = {key: each[is_kept] for key, each in trace._counts.items()}
+    counts = {key: each[is_kept] for key, each in trace.label_counts.items()}
     layers = tuple(compress(trace.layers, is_kept))
-    return replace(trace, layers=layers, _counts=counts, _sample=sample)
+    return replace(trace, layers=layers, label_counts=counts, sample=sample)
 
 
 def _fitted(trace: Trace, model: MoeModel) -> Trace:
-    """With the model's numbers for its layers."""
+    """Gives the trace's layers the numbers that they have in the model."""
     routed, notes = model.moe_layers, []
     drafts = tuple(range(model.layers, model.layers + model.draft_layers))
     if trace.layers == tuple(range(len(routed))):  # it numbers the MoE layers alone
@@ -294,7 +302,7 @@ def _fitted(trace: Trace, model: MoeModel) -> Trace:
             f"The trace has {len(trace.layers)} of the model's {len(routed)} MoE layers, from "
             f"{trace.layers[0]} to {trace.layers[-1]}. The others are not planned."
         )
-    return replace(trace, model_layers=model.layers, notes=(*trace.notes, *notes), _model=model)
+    return replace(trace, model_layers=model.layers, notes=(*trace.notes, *notes), model=model)
 
 
 def _renumbered(trace: Trace, first_layer: int | None, model_layers: int | None) -> Trace:

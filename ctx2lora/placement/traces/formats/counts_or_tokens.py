@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.layouts import Ints, copy_numbers
 from ctx2lora.placement.models import MAX_EXPERTS
-from ctx2lora.placement.traces.formats.table_rows import SAVE_COUNTS, Columns, list_of
+from ctx2lora.placement.traces.formats.table_rows import SAVE_COUNTS, Columns, cell_values
 from ctx2lora.placement.traces.reading import Reading
 
 # A model has at least this many experts, so a shorter row is hardly a count for each of them.
@@ -25,7 +25,7 @@ _ROW_NUMBERS = ("", "index", "unnamed:_0")  # as pandas saves them
 
 
 def check_array(ids: Ints, reading: Reading) -> None:
-    """For [tokens, layers, k] in a format that could as well be [steps, layers, experts]."""
+    """Checks ids of [tokens, layers, k] in a format that could be [steps, layers, experts] too."""
     if ids.shape[2] >= _FEWEST_EXPERTS and _have_equal_totals(ids):
         _require_k("its layers add up to equal totals", ids.shape[2], reading)
 
@@ -40,7 +40,7 @@ class TableCheck:
         self._numbers: dict[str, list[float]] = {}
         if columns.names_tokens:
             return
-        if not columns.slot:
+        if not columns.rank:
             self._numbers = {key: [] for name, key in columns.unread if name not in _ROW_NUMBERS}
         if columns.may_be_by_expert and len(columns.experts) >= _FEWEST_EXPERTS:
             cause = f"it has the columns {columns.experts[0]!r} to {columns.experts[-1]!r}"
@@ -49,7 +49,7 @@ class TableCheck:
     def see(self, cells: Mapping[str, Any], experts: int) -> None:
         """`experts` is how many the row names."""
         for key in list(self._numbers):
-            values = [str(each) for each in list_of(cells.get(key)) if each != ""]
+            values = [str(each) for each in cell_values(cells.get(key)) if each != ""]
             if len(values) == experts and all(map(_COUNT.fullmatch, values)):
                 self._numbers[key] += map(float, values)
             else:

@@ -9,12 +9,12 @@ from ctx2lora.io.delimited import DelimitedTable
 from ctx2lora.placement.traces.formats.table_rows import (
     LAYER,
     Columns,
-    columns_of,
+    find_columns,
     is_known,
     parse_row,
 )
 from ctx2lora.placement.traces.formats.token_tables import TokenTable
-from ctx2lora.placement.traces.reading import Entry, NotRouting, Reading
+from ctx2lora.placement.traces.reading import NotRouting, Reading, TraceEntry
 
 _STATED = re.compile(r"\b(n_layer|n_expert|n_expert_used)=([0-9]{1,9})\b")
 # A header may start with a column that is called "#".
@@ -22,7 +22,7 @@ _COMMENT_ABOVE_THE_HEADER = re.compile(r'[ "]*#(?![ "#]*[,;|\t][^\n]*\w)')
 _NUMBERS = re.compile(r"[\W_]*[0-9][\W0-9]*")
 
 
-def read_table(name: str, lines: Iterable[str], reading: Reading) -> Iterator[Entry]:
+def read_table(name: str, lines: Iterable[str], reading: Reading) -> Iterator[TraceEntry]:
     tokens, has_header = TokenTable(name, reading), False
 
     def read_comment(text: str) -> None:
@@ -41,7 +41,7 @@ def read_table(name: str, lines: Iterable[str], reading: Reading) -> Iterator[En
         raise NotRouting(str(error)) from error
     has_header = True
     with prefixed(name):
-        if (columns := columns_of(tuple(table.names))) is None:
+        if (columns := find_columns(tuple(table.names))) is None:
             raise NotRouting("it has no column 'experts', 'expert', or 'expert_0' and so on")
     table.require_unique(filter(is_known, table.names))
     for line, cells in table.titles():
@@ -54,7 +54,7 @@ def read_table(name: str, lines: Iterable[str], reading: Reading) -> Iterator[En
         try:
             row = table.named(line, cells)
         except Ctx2LoraError as error:
-            yield Entry(f"{name}, line {line}", error)
+            yield TraceEntry(f"{name}, line {line}", error)
         else:
             yield from tokens.add(line, row)
     yield from tokens.finish()

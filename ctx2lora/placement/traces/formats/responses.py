@@ -12,7 +12,7 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_whole
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.traces.reading import Reading
-from ctx2lora.placement.traces.records import Request, parse_array
+from ctx2lora.placement.traces.records import RequestRouting, parse_array
 
 _KEYS = ("meta_info", "sglext", "routed_experts", "custom_id", "error")
 _UNROUTED = (
@@ -28,8 +28,8 @@ def is_response(value: Mapping[str, Any]) -> bool:
     return any(key in value for key in _KEYS) or value.get("object") == "error"
 
 
-def parse_response(response: Mapping[str, Any], reading: Reading) -> Iterator[Request]:
-    """A request for each choice."""
+def parse_response(response: Mapping[str, Any], reading: Reading) -> Iterator[RequestRouting]:
+    """Yields a request for each choice of the response."""
     arrays: list[Any]
     try:
         if "custom_id" in response:  # from `vllm run-batch`
@@ -79,7 +79,7 @@ def _decoded(text: str) -> bytes:
 
 
 def _array(value: Any) -> Ints | None:
-    """vLLM's: a .npy file, or offline the array as a list."""
+    """Decodes vLLM's form: a .npy file in base64, or offline a nested list."""
     if not value:
         return None
     try:
@@ -104,7 +104,7 @@ def _check_one_prompt(arrays: list[Ints | None], usage: Mapping[str, Any]) -> No
 
 
 def _bare_array(text: str, usage: Mapping[str, Any], made: int | None, reading: Reading) -> Ints:
-    """SGLang's: int32 with no shape."""
+    """Decodes SGLang's form: int32 values in base64, with no shape."""
     if (layers := reading.model_layers) is None:
         raise Ctx2LoraError(
             "SGLang's routed_experts do not state their shape; give --model, or --model-layers"

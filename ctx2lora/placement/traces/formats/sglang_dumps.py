@@ -12,12 +12,12 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError, first_line, require_whole
 from ctx2lora.placement.layouts import Ints, count_in_rows
 from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
-from ctx2lora.placement.traces.reading import Entry, Reading, attempted
+from ctx2lora.placement.traces.reading import Reading, TraceEntry, attempted
 from ctx2lora.placement.traces.records import (
     PHASES,
     Choices,
     Counts,
-    Request,
+    RequestRouting,
     checked_ids,
     parse_counts,
     parse_record,
@@ -43,16 +43,16 @@ class Dumps:
         self._files_of_rank: Counter[int] = Counter()
         self._passes: dict[tuple[int, int], tuple[str, Ints]] = {}
 
-    def read(self, path: Path) -> list[Entry]:
+    def read(self, path: Path) -> list[TraceEntry]:
         return attempted(str(path), self._parse, path)
 
-    def steps(self) -> Iterator[Entry]:
+    def steps(self) -> Iterator[TraceEntry]:
         """A `per_pass` step is the sum over the ranks' files."""
         while self._passes:
             name, counts = self._passes.pop(next(iter(self._passes)))
-            yield Entry(name, Counts(counts[None]))
+            yield TraceEntry(name, Counts(counts[None]))
 
-    def _parse(self, path: Path) -> Sequence[Request | Counts]:
+    def _parse(self, path: Path) -> Sequence[RequestRouting | Counts]:
         import torch
 
         try:
@@ -73,7 +73,7 @@ class Dumps:
 
     def _parse_passes(
         self, name: str, passes: Sequence[Mapping[str, Any]], logical: Ints
-    ) -> list[Request]:
+    ) -> list[RequestRouting]:
         if not 0 <= logical.min() <= logical.max() < MAX_EXPERTS or len(logical) > MAX_LAYERS:
             raise Ctx2LoraError(f"the limits are {MAX_LAYERS} layers and {MAX_EXPERTS} experts")
         if not passes:
@@ -119,8 +119,10 @@ def _whole(tensor: Any, axes: int) -> Ints:
     return values
 
 
-def _requests(passes: Sequence[Mapping[str, Any]], logical: Ints) -> tuple[list[Request], int]:
-    """And how many tokens were left out."""
+def _requests(
+    passes: Sequence[Mapping[str, Any]], logical: Ints
+) -> tuple[list[RequestRouting], int]:
+    """Returns the requests, and the number of tokens that were left out."""
     is_used = np.zeros((len(logical), _whole(passes[0]["topk_ids_of_layer"], 3).shape[2]), bool)
     for each in passes:
         is_used |= (_whole(each["topk_ids_of_layer"], 3) >= 0).any(1)
@@ -129,29 +131,32 @@ def _requests(passes: Sequence[Mapping[str, Any]], logical: Ints) -> tuple[list[
     for sequence in _sequences(passes) if len(layers) else ():
         phases = {}
         for phase in (phase for phase in PHASES if phase in sequence.runs):
-            slots = np.concatenate(sequence.runs[phase])[:, layers][:, :, columns]
-            if slots.max(initial=0) >= logical.shape[1]:
-                raise Ctx2LoraError(f"the slot {slots.max()} is not in its map")
-            is_whole = (slots >= 0).all((1, 2))
-            incomplete += int(((slots >= 0).any((1, 2)) & ~is_whole).sum())  # the others pad
+            physical = np.concatenate(sequence.runs[phase])[:, layers][:, :, columns]
+            if physical.max(initial=0) >= logical.shape[1]:
+                raise Ctx2LoraError(f"the slot {physical.max()} is not in its map")
+            is_whole = (physical >= 0).all((1, 2))
+            incomplete += int(((physical >= 0).any((1, 2)) & ~is_whole).sum())  # the others pad
             if is_whole.any():
-                ids = logical[layers[:, None], slots[is_whole]]
+                ids = logical[layers[:, None], physical[is_whole]]
                 phases[phase] = checked_ids(Choices(tuple(layers.tolist()), ids))
         if phases:
             shape = len(logical), int(logical.max()) + 1
-            requests.append(Request("", tuple(layers.tolist()), phases, *shape))
+            requests.append(RequestRouting("", tuple(layers.tolist()), phases, *shape))
     return requests, incomplete
 
 
 def _sequences(passes: Sequence[Mapping[str, Any]]) -> list[_Sequence]:
-    """A dump names no requests. A decoded token continues one that stopped just before its
-    position: of several, one that is still running, and of those the oldest, as in a batch."""
+    """Groups the tokens into requests, which a dump does not name.
+
+    A decoded token continues a request that stopped just before its position. If there are several,
+    it takes the oldest that is still running, which is the order in a batch.
+    """
     sequences: list[_Sequence] = []
     waiting: dict[int, list[_Sequence]] = defaultdict(list)
     last_decode = 0
     for number, each in enumerate(passes, 1):
         continued = []
-        for phase, position, slots in _runs(each):
+        for phase, position, physical in _runs(each):
             before = waiting[position]
             if phase == "prefill":  # only the newest prompt can have been cut into chunks
                 before = [s for s in sequences[-1:] if s in before and "decode" not in s.runs]
@@ -160,8 +165,8 @@ def _sequences(passes: Sequence[Mapping[str, Any]]) -> list[_Sequence]:
                 waiting[position].remove(sequence)
             else:
                 sequences.append(sequence := _Sequence(len(sequences)))
-            sequence.runs[phase].append(slots)
-            continued.append((sequence, position + len(slots)))
+            sequence.runs[phase].append(physical)
+            continued.append((sequence, position + len(physical)))
         for sequence, position in continued:
             sequence.last_pass = number
             waiting[position].append(sequence)
@@ -172,12 +177,12 @@ def _sequences(passes: Sequence[Mapping[str, Any]]) -> list[_Sequence]:
 
 def _runs(record: Mapping[str, Any]) -> Iterator[tuple[str, int, Ints]]:
     """The phase, first position and [tokens, layers, 8] of each request in a pass."""
-    mode, slots = record["forward_mode"], np.asarray(record["topk_ids_of_layer"]).swapaxes(0, 1)
+    mode, physical = record["forward_mode"], np.asarray(record["topk_ids_of_layer"]).swapaxes(0, 1)
     if mode not in (PREFILL, DECODE, MIXED, IDLE, VERIFY):
         raise Ctx2LoraError(f"the forward mode {mode!r:.20} is not known")
     if mode == IDLE:
         return
-    positions = np.asarray(record["positions"])[: len(slots)].tolist()
+    positions = np.asarray(record["positions"])[: len(physical)].tolist()
     extends = mode in (PREFILL, MIXED)
     lengths = np.asarray(record["extend_seq_lens"]).tolist() if extends else [1] * len(positions)
     if sum(lengths) > len(positions) or min(lengths, default=0) < 0:
@@ -185,5 +190,9 @@ def _runs(record: Mapping[str, Any]) -> Iterator[tuple[str, int, Ints]]:
     start = 0
     for length in filter(None, lengths):
         is_prefill = mode == PREFILL or (mode == MIXED and (length > 1 or positions[start] == 0))
-        yield "prefill" if is_prefill else "decode", positions[start], slots[start : start + length]
+        yield (
+            "prefill" if is_prefill else "decode",
+            positions[start],
+            physical[start : start + length],
+        )
         start += length

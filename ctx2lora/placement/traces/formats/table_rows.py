@@ -36,7 +36,7 @@ _BETWEEN_IDS = re.compile(r"[\s,;|\[\](){}]+")
 
 
 class Token(NamedTuple):
-    """Rows with the same one are of one token, or, where a layer comes again, of the next."""
+    """Identifies a token. If a layer comes again under the same key, it is of the next token."""
 
     label: str
     request: str
@@ -47,7 +47,7 @@ class Token(NamedTuple):
 class Row(NamedTuple):
     token: Token
     layer: int
-    slot: int | None  # the router's rank of a single choice
+    rank: int | None  # the router's rank of a single choice
     choices: list[list[int]]  # for each token; none in a dense layer
 
 
@@ -60,7 +60,7 @@ class Columns(NamedTuple):
     request: str | None
     label: str | None
     phase: str | None
-    slot: str | None
+    rank: str | None
     unread: list[tuple[str, str]]  # the name and the key of each other column
     names_tokens: bool  # by a column that cannot stand for a batch
     may_be_by_expert: bool  # the names of `experts` would also suit a count for each expert
@@ -71,11 +71,11 @@ def is_known(name: str) -> bool:
 
 
 def is_row(value: Mapping[str, Any]) -> bool:
-    return columns_of(tuple(value)) is not None
+    return find_columns(tuple(value)) is not None
 
 
 def required_columns(row: Mapping[str, Any]) -> Columns:
-    if (columns := columns_of(tuple(row))) is None:
+    if (columns := find_columns(tuple(row))) is None:
         raise Ctx2LoraError("expected a column 'layer', and 'experts' or 'expert'")
     return columns
 
@@ -100,14 +100,14 @@ def parse_row(row: Mapping[str, Any]) -> Row:
     return Row(
         token,
         _number("layer", layer, MAX_LAYERS),
-        _number("slot", row[columns.slot], MAX_EXPERTS) if columns.slot else None,
+        _number("slot", row[columns.rank], MAX_EXPERTS) if columns.rank else None,
         _choices(cells if len(cells) > 1 else cells[0]),
     )
 
 
 @lru_cache(16)
-def columns_of(keys: tuple[str, ...]) -> Columns | None:
-    """None if they are not those of a table of routing."""
+def find_columns(keys: tuple[str, ...]) -> Columns | None:
+    """Returns None if the keys are not those of a table of routing."""
     named = {column_name(key): key for key in keys}
 
     def first(*names: str) -> str | None:
@@ -133,14 +133,14 @@ def columns_of(keys: tuple[str, ...]) -> Columns | None:
         request=first(*_REQUEST),
         label=first(*_LABEL),
         phase=first("phase"),
-        slot=first("slot"),
+        rank=first("slot"),
         unread=[(name, key) for name, key in named.items() if not is_known(name)],
         names_tokens=first(*_TOKEN) is not None,
         may_be_by_expert=not name.startswith("top") if numbers else name == "experts",
     )
 
 
-def list_of(cell: Any) -> list[Any]:
+def cell_values(cell: Any) -> list[Any]:
     """A cell's values. As text they may have any brackets, and the list may hold empty texts."""
     if isinstance(cell, str):
         return _BETWEEN_IDS.split(cell)
@@ -163,8 +163,8 @@ def _number(what: str, cell: object, limit: int) -> int:
 
 def _choices(cell: Any) -> list[list[int]]:
     if isinstance(cell, str) and cell.lstrip().startswith("[["):
-        cell = list(map(list_of, cell.split("]")))
-    cell = list_of(cell)
+        cell = list(map(cell_values, cell.split("]")))
+    cell = cell_values(cell)
     tokens = cell if all(isinstance(each, list) for each in cell) else [cell]
     # Engines pad with -1, and fill a dense layer with that or with zeros.
     choices = (

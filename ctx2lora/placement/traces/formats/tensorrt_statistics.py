@@ -10,14 +10,14 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.files import read_json
 from ctx2lora.placement.layouts import Ints
-from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
-from ctx2lora.placement.traces.reading import Entry, Reading
-from ctx2lora.placement.traces.records import Counts, stated_size
+from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, stated_size
+from ctx2lora.placement.traces.reading import Reading, TraceEntry
+from ctx2lora.placement.traces.records import Counts
 
 META_FILE = "meta_info.json"
 _RANK_FILE = re.compile(r"rank(\d{1,6})\.safetensors")
 _KEY = re.compile(r"(\d{1,18})_(\d{1,4})")
-_MAX_SLOTS = 16 * MAX_EXPERTS
+_MAX_PHYSICAL = 16 * MAX_EXPERTS
 
 
 def is_part_of_statistics(path: Path) -> bool:
@@ -26,11 +26,11 @@ def is_part_of_statistics(path: Path) -> bool:
     return _RANK_FILE.fullmatch(path.name) is not None and (path.parent / META_FILE).exists()
 
 
-def read_statistics(folder: Path, reading: Reading) -> Iterator[Entry]:
+def read_statistics(folder: Path, reading: Reading) -> Iterator[TraceEntry]:
     """An entry for each iteration, summed over the ranks."""
     meta = read_json(folder / META_FILE)
     with prefixed(str(folder / META_FILE)):
-        width = stated_size(meta, "num_experts", 1, _MAX_SLOTS)
+        width = stated_size(meta, "num_experts", 1, _MAX_PHYSICAL)
         top_k = stated_size(meta, "num_experts_per_token", 1, width)
         _check_width(width, reading)
     files = {int(m[1]): p for p in folder.iterdir() if (m := _RANK_FILE.fullmatch(p.name))}
@@ -42,20 +42,28 @@ def read_statistics(folder: Path, reading: Reading) -> Iterator[Entry]:
             for iteration, layer, counts in _vectors(path, width):
                 iterations[iteration][layer] = iterations[iteration].get(layer, 0) + counts
     layers = {layer for step in iterations.values() for layer in step}
-    slots = reading.slots
-    if slots is not None and (unplanned := layers - slots.keys()):
+    physical_to_logical = reading.physical_to_logical
+    if physical_to_logical is not None and (unplanned := layers - physical_to_logical.keys()):
         raise Ctx2LoraError(f"{folder}: the plan that it ran under lacks layer {min(unplanned)}")
-    experts = width if slots is None else max(int(row.max()) for row in slots.values()) + 1
+    experts = (
+        width
+        if physical_to_logical is None
+        else max(int(row.max()) for row in physical_to_logical.values()) + 1
+    )
     for iteration in sorted(iterations):
         step = np.zeros((1, max(layers) + 1, experts))
         for layer, counts in iterations.pop(iteration).items():
-            step[0, layer] = counts if slots is None else np.bincount(slots[layer], counts, experts)
-        yield Entry(f"{folder}, iteration {iteration}", Counts(step, top_k))
+            step[0, layer] = (
+                counts
+                if physical_to_logical is None
+                else np.bincount(physical_to_logical[layer], counts, experts)
+            )
+        yield TraceEntry(f"{folder}, iteration {iteration}", Counts(step, top_k))
 
 
 def _check_width(width: int, reading: Reading) -> None:
-    if reading.slots is not None:
-        if (planned := len(next(iter(reading.slots.values())))) != width:
+    if reading.physical_to_logical is not None:
+        if (planned := len(next(iter(reading.physical_to_logical.values())))) != width:
             raise Ctx2LoraError(f"it counts {width} slots, but the plan it ran under has {planned}")
     elif width > (reading.experts or MAX_EXPERTS):
         raise Ctx2LoraError(

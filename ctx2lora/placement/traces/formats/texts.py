@@ -16,8 +16,8 @@ from ctx2lora.placement.traces.formats.csv_tables import read_table
 from ctx2lora.placement.traces.formats.responses import is_response, parse_response
 from ctx2lora.placement.traces.formats.table_rows import is_row
 from ctx2lora.placement.traces.formats.token_tables import TokenTable
-from ctx2lora.placement.traces.reading import Entry, NotRouting, Reading, attempted
-from ctx2lora.placement.traces.records import Counts, Request, is_record, parse_record
+from ctx2lora.placement.traces.reading import NotRouting, Reading, TraceEntry, attempted
+from ctx2lora.placement.traces.records import Counts, RequestRouting, is_record, parse_record
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 # Parsed JSON takes about ten times its size.
@@ -27,7 +27,9 @@ _STEPS = re.compile(r'"logical_count"\s*:\s*(\[)\s*(?=\[\s*\[)')
 _AFTER_A_STEP = re.compile(r"\s*([,\]])\s*")
 
 
-def read_routing(name: str, lines: Iterator[str], label: str, reading: Reading) -> Iterator[Entry]:
+def read_routing(
+    name: str, lines: Iterator[str], label: str, reading: Reading
+) -> Iterator[TraceEntry]:
     """`label` is for records that have none of their own."""
     numbered = ((number, line) for number, line in enumerate(lines, 1) if not line.isspace())
     try:
@@ -52,7 +54,7 @@ def read_routing(name: str, lines: Iterator[str], label: str, reading: Reading) 
         is_list = isinstance(value, list) and value and _is_item(value[0], place)
         for item in value if is_list else [value]:
             if isinstance(item, Ctx2LoraError):
-                yield Entry(place, item)
+                yield TraceEntry(place, item)
             elif isinstance(item, dict) and not is_record(item) and _is_item(item, place):
                 if is_row(item):
                     yield from table.add(line, item)
@@ -65,14 +67,14 @@ def read_routing(name: str, lines: Iterator[str], label: str, reading: Reading) 
                     and isinstance(entry.record, Ctx2LoraError)
                     and not is_record(item)
                 ):
-                    entry = Entry(place, NotRouting(str(entry.record)))
+                    entry = TraceEntry(place, NotRouting(str(entry.record)))
                 yield entry
     yield from table.finish()
 
 
-def _record(value: object, label: str, reading: Reading) -> list[Request | Counts]:
+def _record(value: object, label: str, reading: Reading) -> list[RequestRouting | Counts]:
     record = parse_record(value, label)
-    if isinstance(value, list) and isinstance(record, Request):  # no key says what it holds
+    if isinstance(value, list) and isinstance(record, RequestRouting):  # no key says what it holds
         check_array(np.concatenate(list(record.phases.values())), reading)
     return [record]
 
@@ -91,7 +93,7 @@ def _joined(lines: Iterator[str], name: str) -> str:
 
 
 def _parsed(text: str, name: str, line: int) -> Any:
-    """The value, or the error."""
+    """Returns the parsed value, or the error in its place."""
     import orjson  # not at the top: `make gpu-check` imports the planner where orjson is absent
 
     try:
@@ -108,14 +110,14 @@ def _parsed(text: str, name: str, line: int) -> Any:
 
 def _with_steps_as_an_array(text: str, start: re.Match[str]) -> Any:
     """As Python's lists, a thousand steps of a large model would take a gigabyte."""
-    decoder, steps, place, mark = json.JSONDecoder(), [], start.end(), ","
+    decoder, steps, position, mark = json.JSONDecoder(), [], start.end(), ","
     while mark == ",":
-        step, place = decoder.raw_decode(text, place)
+        step, position = decoder.raw_decode(text, position)
         steps.append(np.array(step))
-        if (after := _AFTER_A_STEP.match(text, place)) is None:
+        if (after := _AFTER_A_STEP.match(text, position)) is None:
             raise ValueError
-        place, mark = after.end(), after[1]
-    rest = json.loads(f"{text[: start.start(1)]}null{text[place:]}")
+        position, mark = after.end(), after[1]
+    rest = json.loads(f"{text[: start.start(1)]}null{text[position:]}")
     if "logical_count" not in rest:
         raise ValueError
     return rest | {"logical_count": np.stack(steps)}

@@ -10,18 +10,23 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.placement.layouts import Ints, copy_numbers
-from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
+from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, stated_size
 from ctx2lora.placement.traces.formats.counts_or_tokens import TableCheck
 from ctx2lora.placement.traces.formats.table_rows import Token, parse_row, required_columns
-from ctx2lora.placement.traces.reading import Entry, Reading, attempted
-from ctx2lora.placement.traces.records import PHASES, Choices, Request, checked_ids, stated_size
+from ctx2lora.placement.traces.reading import Reading, TraceEntry, attempted
+from ctx2lora.placement.traces.records import (
+    PHASES,
+    Choices,
+    RequestRouting,
+    checked_ids,
+)
 
 # Choices wait as rows until their token has all its layers, and then as tokens until their request
 # has not been seen for long. A request that comes back after that counts as another.
 WAITING_ROWS, WAITING_BYTES = 1 << 19, 1 << 27
 _TOKEN_BYTES = 256  # that Python takes for a token, beside its choices
 _SORT = "a long table must be sorted by token"
-_NO_SLOT = MAX_EXPERTS
+_NO_RANK = MAX_EXPERTS
 
 
 @dataclass
@@ -41,14 +46,14 @@ class TokenTable:
         self._layers: set[int] = set()
         self._last_layer, self._knows_layers, self._are_layers_fixed = -1, False, False
         self._tokens: dict[Token, int] = {}
-        self._rows = array.array("q")  # for each choice: token, layer, slot, expert and line
+        self._rows = array.array("q")  # for each choice: token, layer, rank, expert and line
         self._carried = 0
         self._open: dict[tuple[str, str], _OpenRequest] = {}
         self._open_bytes = 0
         self._check: TableCheck | None = None
         self._empty_rows: Counter[int] = Counter()  # by layer
 
-    def add(self, line: int, cells: Mapping[str, Any]) -> Iterator[Entry]:
+    def add(self, line: int, cells: Mapping[str, Any]) -> Iterator[TraceEntry]:
         if self._check is None:
             with prefixed(self._name):
                 self._check = TableCheck(required_columns(cells), self._reading)
@@ -61,7 +66,7 @@ class TokenTable:
             while self._open_bytes > WAITING_BYTES:
                 yield from self._close(next(iter(self._open)))
 
-    def finish(self) -> Iterator[Entry]:
+    def finish(self) -> Iterator[TraceEntry]:
         if self._rows:
             yield from self._gather(is_last=True)
         for key in list(self._open):
@@ -69,12 +74,12 @@ class TokenTable:
         empty = sum(self._empty_rows[layer] for layer in self._layers)
         self._reading.left_out["rows with no experts, in layers that have them"] += empty
 
-    def damage(self, line: int, cause: str) -> Entry:
+    def damage(self, line: int, cause: str) -> TraceEntry:
         name = f"{self._name}, line {line}"
-        return Entry(name, Ctx2LoraError(f"{name}: {cause}"))
+        return TraceEntry(name, Ctx2LoraError(f"{name}: {cause}"))
 
     def _add(self, line: int, cells: Mapping[str, Any], check: TableCheck) -> None:
-        token, layer, slot, choices = parse_row(cells)
+        token, layer, rank, choices = parse_row(cells)
         self._model_layers = max(self._model_layers, layer + 1)
         if not choices:
             self._empty_rows[layer] += 1
@@ -91,32 +96,32 @@ class TokenTable:
         self._width, self._last_layer = width, layer
         number = self._tokens.setdefault(token, len(self._tokens))
         for ids in choices:
-            for place, expert in enumerate(ids):
-                place = place if width > 1 else _NO_SLOT if slot is None else slot
-                self._rows.extend((number, layer, place, expert, line))
+            for index, expert in enumerate(ids):
+                index = index if width > 1 else _NO_RANK if rank is None else rank
+                self._rows.extend((number, layer, index, expert, line))
 
-    def _gather(self, is_last: bool) -> Iterator[Entry]:
+    def _gather(self, is_last: bool) -> Iterator[TraceEntry]:
         """Moves the tokens that have all their choices to their requests."""
         rows, tokens = np.array(self._rows).reshape(-1, 5), list(self._tokens)
         is_first = not self._are_layers_fixed
         layers, self._are_layers_fixed = sorted(self._layers), True
         layer = np.searchsorted(layers, rows[:, 1])
         cell = rows[:, 0] * len(layers) + layer
-        slot = self._slots(cell, rows[:, 2], tokens)
-        repeat = copy_numbers(cell * MAX_EXPERTS + slot)
+        rank = self._ranks(cell, rows[:, 2], tokens)
+        repeat = copy_numbers(cell * MAX_EXPERTS + rank)
         _, first, owner, sizes = np.unique(
             rows[:, 0] * len(rows) + repeat, True, return_inverse=True, return_counts=True
         )
         is_whole = sizes == len(layers) * self._top_k
-        is_whole[owner[slot >= self._top_k]] = False
+        is_whole[owner[rank >= self._top_k]] = False
         done = is_whole[owner]
         ids = np.empty((is_whole.sum(), len(layers), self._top_k), np.uint16)
-        ids[(np.cumsum(is_whole) - 1)[owner[done]], layer[done], slot[done]] = rows[done, 3]
+        ids[(np.cumsum(is_whole) - 1)[owner[done]], layer[done], rank[done]] = rows[done, 3]
         if is_first:
             self._refuse_counts(cell, layer, rows[:, 3], ids, is_cut=not is_last)
-        for place in np.argsort(starts := first[is_whole]):
-            number, *_, line = rows[starts[place]].tolist()
-            self._keep(tokens[number], line, ids[place].copy())
+        for index in np.argsort(starts := first[is_whole]):
+            number, *_, line = rows[starts[index]].tolist()
+            self._keep(tokens[number], line, ids[index].copy())
 
         # A token that got no row since the last time will get none.
         waits = ~is_whole & (np.bincount(owner[self._carried :], minlength=len(first)) > 0)
@@ -157,12 +162,12 @@ class TokenTable:
                     cell, layer, expert, self._top_k, is_k_stated, is_cut
                 )
 
-    def _slots(self, cell: Ints, given: Ints, tokens: list[Token]) -> Ints:
-        """The place of each choice among those of its token. The first call settles k."""
-        if given.min() < _NO_SLOT:
-            slots: Ints = given - given.min()  # some count from 1
-            self._top_k = self._top_k or int(slots[given < _NO_SLOT].max()) + 1
-            return np.minimum(slots, MAX_EXPERTS - 1)
+    def _ranks(self, cell: Ints, given: Ints, tokens: list[Token]) -> Ints:
+        """The rank of each choice among those of its token. The first call settles k."""
+        if given.min() < _NO_RANK:
+            ranks: Ints = given - given.min()  # some count from 1
+            self._top_k = self._top_k or int(ranks[given < _NO_RANK].max()) + 1
+            return np.minimum(ranks, MAX_EXPERTS - 1)
         self._top_k = self._top_k or self.stated.get("n_expert_used") or self._reading.top_k or 0
         if not self._top_k and not tokens[0].position:
             raise Ctx2LoraError(
@@ -183,19 +188,19 @@ class TokenTable:
         request.size += ids.nbytes + _TOKEN_BYTES
         self._open_bytes += ids.nbytes + _TOKEN_BYTES
 
-    def _close(self, key: tuple[str, str]) -> list[Entry]:
+    def _close(self, key: tuple[str, str]) -> list[TraceEntry]:
         request = self._open.pop(key)
         self._open_bytes -= request.size
         return attempted(f"{self._name}, from line {request.line}", self._request, request)
 
-    def _request(self, request: _OpenRequest) -> list[Request]:
+    def _request(self, request: _OpenRequest) -> list[RequestRouting]:
         tokens, layers, phases = request.tokens, tuple(sorted(self._layers)), {}
         order = list(range(len(tokens)))
         # What repeats is no position, but a step of many tokens or a word's id.
         if len(set(tokens)) == len(tokens) and all(
             isinstance(part, int) for token in tokens for part in token.position
         ):
-            order.sort(key=lambda place: tokens[place].position)
+            order.sort(key=lambda index: tokens[index].position)
         for phase in PHASES:
             if ids := [request.ids[n] for n in order if (tokens[n].phase or "decode") == phase]:
                 phases[phase] = checked_ids(Choices(layers, np.stack(ids)))
@@ -205,4 +210,4 @@ class TokenTable:
         if stated.get("n_expert_used", self._top_k) != self._top_k:
             raise Ctx2LoraError(f"a token has {self._top_k} choices, which n_expert_used denies")
         has_phases = tokens[0].phase is not None
-        return [Request(tokens[0].label, layers, phases, model_layers, experts, has_phases)]
+        return [RequestRouting(tokens[0].label, layers, phases, model_layers, experts, has_phases)]
