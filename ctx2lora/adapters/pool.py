@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena, Block
 from ctx2lora.adapters.mixture import Mixture, Name, mixed
-from ctx2lora.adapters.residents import Fitted, Packing, Resident, table_of
-from ctx2lora.adapters.spill import Spilled
+from ctx2lora.adapters.residents import Fitted, Resident, table_of
+from ctx2lora.adapters.saved_copy import SavedCopy
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, prefixed
 
@@ -144,12 +144,12 @@ class AdapterPool:
             return tuple(name for name, each in self._registrations.items() if each.resident)
 
     def bytes_for(self, fitted: Fitted) -> int:
-        return sum(Packing(fitted, self._homes, self._arenas).sizes.values()) * self.dtype.itemsize
+        return sum(Resident(fitted, self._homes, self._arenas).sizes.values()) * self.dtype.itemsize
 
     def register(self, name: str, registration: Registration) -> None:
         with self._state:
             if (old := self._registrations.get(name)) is not None:
-                self._forget(old)
+                self.evict(old)
             self._registrations[name] = registration
 
     def put(
@@ -173,18 +173,21 @@ class AdapterPool:
             if wait:
                 raise
             if not registration.origin.can_read_again():
-                registration.origin = Spilled(fitted, registration.origin.text_files())
+                registration.origin = SavedCopy(fitted, registration.origin, self.dtype).spill()
             self.register(name, registration)
 
     def delete(self, name: str) -> None:
         with self._state:
-            self._forget(self.find(name))
+            self.evict(self.find(name))
             del self._registrations[name]
 
     def evict(self, registration: Registration) -> None:
         """It is read again on its next use, as are its mixtures. Running calls finish with it."""
         with self._state:
-            self._forget(registration)
+            self._retire(registration)
+            for each in list(self._mixtures.values()):
+                if isinstance(each.origin, _Mixed) and registration in each.origin.parts:
+                    self._retire(each)
 
     def get(self, name: str) -> Registration | None:
         return self._registrations.get(name)
@@ -274,22 +277,23 @@ class AdapterPool:
             for arena in self._arenas:
                 arena.factors = arena.factors.to(convert(arena.factors[:0]).device)
 
-    def empty_as(self, dtype: torch.dtype, keep: Callable[[Origin, Fitted], Origin]) -> list[str]:
-        """Evicts every adapter and takes another dtype. Returns the names that were resident.
-
-        `keep` makes a new origin for each adapter that could not be read again.
-        """
+    def empty_as(self, dtype: torch.dtype) -> list[str]:
+        """Evicts every adapter and takes another dtype. Returns the names that were resident."""
         with self._writing, self._state, torch.inference_mode(False):
             if dtype == self.dtype:  # another thread came first
                 return []
-            names, factors = list(self.resident_names), [arena.factors for arena in self._arenas]
+            names = list(self.resident_names)
             for each in list(self._recent):
                 if each.resident and not each.origin.can_read_again():
-                    each.origin = keep(each.origin, each.resident.read_back(factors, self._homes))
+                    each.origin = self._saved_copy(each.resident, each.origin)
                 self._retire(each)
             for each in (*self._registrations.values(), *self._mixtures.values()):
                 each.sizes = {}
-            self._arenas[:] = [Arena(dtype, each.device, self.budget_bytes) for each in factors]
+                if isinstance(each.origin, SavedCopy):
+                    each.origin.dtype = dtype
+            self._arenas[:] = [
+                Arena(dtype, a.factors.device, self.budget_bytes) for a in self._arenas
+            ]
             self.dtype = dtype
             return names
 
@@ -299,12 +303,9 @@ class AdapterPool:
             registrations = {n: replace(r, resident=None) for n, r in self._registrations.items()}
             names = {registration: name for name, registration in self._registrations.items()}
             residents = {names[r]: r.resident for r in self._recent if r.resident and r in names}
+            devices = [self._arenas[home].factors.device for home in self._homes]
             return {
-                "arguments": (
-                    [self._arenas[home].factors.device for home in self._homes],
-                    self.dtype,
-                    self.budget_bytes,
-                ),
+                "arguments": (devices, self.dtype, self.budget_bytes),
                 "registrations": registrations,
                 "residents": {n: each.taken_out(self._arenas) for n, each in residents.items()},
             }
@@ -375,17 +376,20 @@ class AdapterPool:
         keep: Collection[Registration],
         replaced: Registration | None,
     ) -> Resident:
-        packing = Packing(fitted, self._homes, self._arenas)
-        arriving.sizes, arriving.vocabulary = packing.sizes, fitted.vocabulary
         with torch.inference_mode(False), torch.no_grad():
-            resident = packing.resident(arriving.load_id, arriving.origin.text_files())
+            resident = Resident(fitted, self._homes, self._arenas)
+            arriving.sizes, arriving.vocabulary = resident.sizes, fitted.vocabulary
+            resident.load_id, resident.text_files = arriving.load_id, arriving.origin.text_files()
             while unsaved := self._place(arriving, resident, keep, replaced):
                 for registration, victim in unsaved.items():  # without `_state`, since it is slow
-                    fitted = victim.read_back([a.factors for a in self._arenas], self._homes)
-                    registration.origin = Spilled(fitted, victim.text_files)
-            packing.write(resident)
+                    registration.origin = self._saved_copy(victim, registration.origin).spill()
+            resident.write(fitted, self._homes, self._arenas)
         self._max_rank = max(self._max_rank, resident.max_rank)
         return resident
+
+    def _saved_copy(self, resident: Resident, origin: Origin) -> SavedCopy:
+        fitted = resident.read_back([arena.factors for arena in self._arenas], self._homes)
+        return SavedCopy(fitted, origin, self.dtype)
 
     def _place(
         self,
@@ -452,22 +456,16 @@ class AdapterPool:
         for home, size in sizes.items():
             held = sum(r.blocks[home].size for r in staying if home in r.blocks)
             if held + size > len(self._arenas[home].factors):
-                itemsize = self.dtype.itemsize
-                raise Ctx2LoraError(
-                    f"its {size * itemsize:,} bytes do not fit pool_bytes={self.budget_bytes:,}"
-                    + (
+                itemsize, advice = self.dtype.itemsize, "; raise it"
+                if held:
+                    advice = (
                         f" beside {held * itemsize:,} for the batch's other adapters and those "
                         "with no files to read again; use fewer, or raise pool_bytes"
-                        if held
-                        else "; raise it"
                     )
+                raise Ctx2LoraError(
+                    f"its {size * itemsize:,} bytes do not fit pool_bytes={self.budget_bytes:,}"
+                    + advice
                 )
-
-    def _forget(self, registration: Registration) -> None:
-        self._retire(registration)
-        for each in list(self._mixtures.values()):
-            if isinstance(each.origin, _Mixed) and registration in each.origin.parts:
-                self._retire(each)
 
     def _retire(self, registration: Registration) -> None:
         if registration.resident is not None:

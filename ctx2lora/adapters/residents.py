@@ -1,7 +1,7 @@
 """An adapter that is fitted to a model, and how it lies in the pool."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena, Block
 from ctx2lora.adapters.text_files import TextFiles
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.lora.pool import (
     Entry,
     LoraWeights,
@@ -38,6 +39,16 @@ class Fitted(NamedTuple):
     base_tensors: Sequence[str] = ()  # the names of the model's tensors that went into it
 
 
+def check_finite(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    if not tensor.numel() or not dtype.is_floating_point:
+        return
+    lowest, highest = map(float, (tensor.float() if tensor.itemsize == 1 else tensor).aminmax())
+    if not -torch.inf < lowest <= highest < torch.inf:
+        raise Ctx2LoraError(f"{name} holds NaN or infinity; use an earlier checkpoint")
+    if max(-lowest, highest) > torch.finfo(dtype).max:
+        raise Ctx2LoraError(f"{name} overflows {dtype}; pass adapter_dtype=torch.float32")
+
+
 class _Placed(NamedTuple):
     home: int
     offset: int
@@ -45,19 +56,44 @@ class _Placed(NamedTuple):
     dtype: torch.dtype
 
 
-@dataclass(eq=False)
 class Resident:
-    """Offsets count from the start of a block, so that the block can move."""
+    """Where one adapter's tensors lie in the pool: it has a block in each arena that it uses.
 
-    entries: Tensor  # [sites, fields]
-    max_rank: int
-    blocks: dict[int, Block]  # by home
-    extras: dict[str, dict[str, _Placed]] = field(default_factory=dict)
-    load_id: int = 0  # the same after an eviction, and another after a new load under its name
-    leases: set[object] = field(default_factory=set)
-    vocabulary: int | None = None
-    text_files: TextFiles = field(default_factory=dict)
-    shapes: Sequence[tuple[int, ...] | None] = ()  # by site, of those that it adapts
+    An arena's index is a *home*, and `homes[site]` holds the factors of a site. Offsets count from
+    the start of a block, so that the block can move. The caller places the blocks, and then writes.
+    """
+
+    def __init__(self, fitted: Fitted, homes: Sequence[int], arenas: Sequence[Arena]) -> None:
+        self.load_id = 0  # the same after an eviction, and another after a new load under its name
+        self.text_files: TextFiles = {}
+        self.leases: set[object] = set()
+        self.vocabulary = fitted.vocabulary
+        self.entries = empty_table(1, len(fitted.sites))[0]  # [sites, fields]
+        self.shapes = [None if each is None else each.shape for each in fitted.sites]
+        self.max_rank = max((each.rank for each in filter(None, fitted.sites)), default=0)
+        by_home = _weights_by_home(fitted, homes)
+        self.sizes = {home: packed_size([*each.values()]) for home, each in by_home.items()}
+        self.extras: dict[str, dict[str, _Placed]] = {path: {} for path in fitted.extras}
+        devices = [arena.factors.device for arena in arenas]
+        for path, (device, tensors) in fitted.extras.items():
+            home = devices.index(device) if device in devices else 0
+            for name, tensor in tensors.items():
+                offset = self.sizes.get(home, 0)
+                self.extras[path][name] = _Placed(home, offset, tensor.shape, tensor.dtype)
+                elements = -(-tensor.nbytes // arenas[home].factors.itemsize)
+                self.sizes[home] = offset + aligned(elements)
+        self.blocks = {home: Block(size, self.leases) for home, size in self.sizes.items()}
+
+    def write(self, fitted: Fitted, homes: Sequence[int], arenas: Sequence[Arena]) -> None:
+        by_home = _weights_by_home(fitted, homes)
+        for home, block in self.blocks.items():
+            with arenas[home].filling(block) as memory:
+                if weights := by_home.get(home):
+                    self.entries[list(weights)] = write_entries(memory, list(weights.values()))
+                for path, (_, tensors) in fitted.extras.items():
+                    for name, placed in self.extras[path].items():
+                        if placed.home == home:
+                            _view(memory, 0, placed).copy_(tensors[name])
 
     def extra(self, path: str, factors: Sequence[Tensor]) -> dict[str, Tensor]:
         return {
@@ -82,9 +118,10 @@ class Resident:
             home: arenas[home].factors[block.start :][: block.size].clone()
             for home, block in self.blocks.items()
         }
-        leases: set[object] = set()
-        blocks = {home: Block(block.size, leases) for home, block in self.blocks.items()}
-        return replace(self, blocks=blocks, leases=leases), contents
+        unplaced = copy.copy(self)
+        unplaced.leases = set()
+        unplaced.blocks = {home: Block(size, unplaced.leases) for home, size in self.sizes.items()}
+        return unplaced, contents
 
     def put_back(self, arenas: Sequence[Arena], contents: Mapping[int, Tensor]) -> None:
         for home, block in self.blocks.items():
@@ -92,50 +129,13 @@ class Resident:
             arenas[home].factors[block.start :][: block.size] = contents[home]
 
 
-class Packing:
-    """Splits a fitted adapter among the arenas. `homes[site]` is the arena of a site."""
-
-    def __init__(self, fitted: Fitted, homes: Sequence[int], arenas: Sequence[Arena]) -> None:
-        self._fitted, self._arenas = fitted, arenas
-        self._sites: dict[int, list[int]] = {}
-        for site, weights in enumerate(fitted.sites):
-            if weights is not None:
-                self._sites.setdefault(homes[site], []).append(site)
-        self.sizes = {home: packed_size(self._weights(home)) for home in self._sites}
-        self._extras: dict[str, dict[str, _Placed]] = {path: {} for path in fitted.extras}
-        devices = [arena.factors.device for arena in arenas]
-        for path, (device, tensors) in fitted.extras.items():
-            home = devices.index(device) if device in devices else 0
-            for name, tensor in tensors.items():
-                offset = self.sizes.get(home, 0)
-                self._extras[path][name] = _Placed(home, offset, tensor.shape, tensor.dtype)
-                elements = -(-tensor.nbytes // arenas[home].factors.itemsize)
-                self.sizes[home] = offset + aligned(elements)
-
-    def resident(self, load_id: int, text_files: TextFiles) -> Resident:
-        """Its blocks are not yet placed."""
-        ranks = [weights.rank for weights in self._fitted.sites if weights is not None]
-        entries = empty_table(1, len(self._fitted.sites))[0]
-        resident = Resident(entries, max(ranks, default=0), {}, self._extras, load_id)
-        resident.vocabulary, resident.text_files = self._fitted.vocabulary, text_files
-        resident.shapes = [None if each is None else each.shape for each in self._fitted.sites]
-        for home, size in self.sizes.items():
-            resident.blocks[home] = Block(size, resident.leases)
-        return resident
-
-    def write(self, resident: Resident) -> None:
-        for home, block in resident.blocks.items():
-            with self._arenas[home].filling(block) as memory:
-                if home in self._sites:
-                    resident.entries[self._sites[home]] = write_entries(memory, self._weights(home))
-                for path, places in self._extras.items():
-                    for name in (name for name, placed in places.items() if placed.home == home):
-                        _view(memory, 0, places[name]).copy_(
-                            self._fitted.extras[path].tensors[name]
-                        )
-
-    def _weights(self, home: int) -> list[LoraWeights | None]:
-        return [self._fitted.sites[site] for site in self._sites[home]]
+def _weights_by_home(fitted: Fitted, homes: Sequence[int]) -> dict[int, dict[int, LoraWeights]]:
+    """The weights by arena, and then by site."""
+    by_home: dict[int, dict[int, LoraWeights]] = {}
+    for site, weights in enumerate(fitted.sites):
+        if weights is not None:
+            by_home.setdefault(homes[site], {})[site] = weights
+    return by_home
 
 
 def table_of(residents: Sequence[Resident], homes: Tensor, arenas: int) -> Tensor:

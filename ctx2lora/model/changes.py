@@ -1,20 +1,15 @@
 """Keeps the pool's adapters in step with the model, when its weights change or it is cast."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from itertools import compress
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.adapters.pool import AdapterPool, Origin, Registration
-from ctx2lora.adapters.residents import Extra, Fitted
-from ctx2lora.adapters.text_files import TextFiles
+from ctx2lora.adapters.saved_copy import SavedCopy
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.bind.base_tensors import check_finite
 from ctx2lora.model.sites import dtype_of
 from ctx2lora.model.stamps import Basis
 
@@ -58,42 +53,10 @@ def cast_pool(pool: AdapterPool, model: nn.Module) -> None:
     """
     if (dtype := dtype_of(model)) == pool.dtype:
         return
-    for name in pool.empty_as(dtype, keep=partial(_HostCopy, model)):
+    for name in pool.empty_as(dtype):
         # One that overflows the dtype or no longer fits gives its error when it is used.
         with suppress(Ctx2LoraError), pool.pin([name]):
             pass
-
-
-class _HostCopy:
-    """The origin of an adapter that had no other when the pool was cast."""
-
-    def __init__(self, model: nn.Module, origin: Origin, fitted: Fitted) -> None:
-        self.basis: Basis | None = getattr(origin, "basis", None)
-        self._model, self._text_files = model, origin.text_files()
-
-        def copies(tensors: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: each.to("cpu", copy=True) for name, each in _tensors_in(tensors).items()}
-
-        sites = [weights and replace(weights, **copies(vars(weights))) for weights in fitted.sites]
-        extras = {path: Extra(e.device, copies(e.tensors)) for path, e in fitted.extras.items()}
-        self._fitted = fitted._replace(sites=sites, extras=extras)
-
-    def read(self) -> Fitted:
-        dtype = dtype_of(self._model)
-        for weights in filter(None, self._fitted.sites):
-            for name, tensor in _tensors_in(vars(weights)).items():
-                check_finite(f"its factor {name}", tensor, dtype)
-        return self._fitted
-
-    def can_read_again(self) -> bool:
-        return True
-
-    def text_files(self) -> TextFiles:
-        return self._text_files
-
-
-def _tensors_in(fields: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: each for name, each in fields.items() if isinstance(each, Tensor)}
 
 
 def _with_bases(pool: AdapterPool, names: Iterable[str]) -> list[tuple[str, Registration, Basis]]:
@@ -107,4 +70,4 @@ def _with_bases(pool: AdapterPool, names: Iterable[str]) -> list[tuple[str, Regi
 
 
 def _can_fit_again(origin: Origin) -> bool:
-    return not isinstance(origin, _HostCopy) and origin.can_read_again()
+    return not isinstance(origin, SavedCopy) and origin.can_read_again()

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 READABLE = (Tensor, nn.Parameter, PackedTensor)
@@ -30,16 +29,6 @@ def is_same(saved: Tensor, base: Tensor) -> bool:
         return False
     base = base.detach().cpu()
     return torch.equal(saved.to(base.dtype), base) or torch.equal(base.to(saved.dtype), saved)
-
-
-def check_finite(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
-    if not tensor.numel() or not dtype.is_floating_point:
-        return
-    lowest, highest = map(float, (tensor.float() if tensor.itemsize == 1 else tensor).aminmax())
-    if not -torch.inf < lowest <= highest < torch.inf:
-        raise Ctx2LoraError(f"{name} holds NaN or infinity; use an earlier checkpoint")
-    if max(-lowest, highest) > torch.finfo(dtype).max:
-        raise Ctx2LoraError(f"{name} overflows {dtype}; pass adapter_dtype=torch.float32")
 
 
 def direct_reader(modules: Mapping[str, nn.Module], path: str, name: str) -> str | None:

@@ -23,10 +23,9 @@ from ctx2lora.adapters.keys import (
     B,
     Parts,
 )
-from ctx2lora.adapters.residents import Extra, Fitted
+from ctx2lora.adapters.residents import Extra, Fitted, check_finite
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_model import mismatch_hint, note_other_model
-from ctx2lora.model.bind.base_tensors import check_finite
 from ctx2lora.model.bind.expert_factors import (
     PER_EXPERT_PATH,
     PackedFactors,

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ctx2lora.adapters.keys import Parts
+from ctx2lora.adapters.residents import check_finite
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.bind.base_tensors import check_finite, is_plain
+from ctx2lora.model.bind.base_tensors import is_plain
 from ctx2lora_kernels.lora.pool import LoraWeights
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import TOKENS, Parts
+from ctx2lora.adapters.residents import check_finite
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.bind.base_tensors import (
     READABLE,
-    check_finite,
     direct_reader,
     is_plain,
     is_same,
