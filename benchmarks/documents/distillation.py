@@ -32,8 +32,10 @@ from ctx2lora.documents.evaluation import CONDITIONS, ask, recall, rouge_l
 from ctx2lora.documents.hypernet.hypernetwork import loaded
 from ctx2lora.documents.recipe import Distillation
 from ctx2lora.documents.student import Answer, Student
-from ctx2lora.engine.generator import TextGenerator
+from ctx2lora.engine.engine import Engine
 from ctx2lora.io.prompts import BASE_NAME, Prompt
+from ctx2lora.wrapper import MultiLoraModel
+from ctx2lora_kernels.core.tuning import BATCH_SIZE
 
 TOGETHER, ANSWER_TOKENS, GENERAL_TOKENS, RESAMPLES = 8, 64, 32, 10_000
 
@@ -51,24 +53,25 @@ def run(
     minutes = (clock(device) - start) / 60 * TOGETHER / len(texts)
     targets = [Target(f"minutes for {TOGETHER} documents", minutes, 20, True)]
     show("Answering")
-    generator = TextGenerator(model, template_options=NO_THOUGHTS)
-    targets += _learned(generator, documents, adapters)
-    targets += _kept(generator, list(adapters.values()))
+    engine = Engine(MultiLoraModel(model), batch_size=BATCH_SIZE)
+    targets += _learned(engine, documents, adapters)
+    targets += _kept(engine, list(adapters.values()))
     show("Training beside PEFT")
     targets.append(_against_peft(model, texts[0], rounds))
-    path = f"training on patched layers, and answers on {path_of(generator.model)}"
+    path = f"training on patched layers, and answers on {path_of(engine.model)}"
     return Report.of(f"Distillation on {name}", path, targets, model.dtype, device)
 
 
 def _learned(
-    generator: TextGenerator, documents: Sequence[Document], adapters: dict[str, Adapter]
+    engine: Engine, documents: Sequence[Document], adapters: dict[str, Adapter]
 ) -> Iterator[Target]:
     options: dict[str, Any] = {"batch_size": TOGETHER, "max_new_tokens": ANSWER_TOKENS}
     found = ask(
         lambda texts: map(adapters.__getitem__, texts),
-        generator,
+        engine,
         documents,
         **options,
+        template_options=NO_THOUGHTS,
         progress=iter,
     )
     asked = [each for each in found if None not in each.answers]
@@ -92,19 +95,21 @@ def _learned(
         yield Target(f"its 95% interval over documents, {end}", float(value))
 
 
-def _kept(generator: TextGenerator, adapters: Sequence[Adapter]) -> Iterator[Target]:
+def _kept(engine: Engine, adapters: Sequence[Adapter]) -> Iterator[Target]:
     """Model-written questions, none of which distillation trains on."""
     quiz = json.loads((files("ctx2lora.bench") / "data" / "quiz.json").read_text("utf-8"))
 
     def right(questions: Sequence[str], adapter: str) -> list[str]:
         prompts = [Prompt(question, adapter) for question in questions]
-        answers = generator.answer(prompts, max_new_tokens=GENERAL_TOKENS)
+        answers = engine.answer(
+            prompts, max_new_tokens=GENERAL_TOKENS, template_options=NO_THOUGHTS
+        )
         return [q for q, a in zip(questions, answers, strict=True) if recall(a, quiz[q]) == 1]
 
     known, kept = right(list(quiz), BASE_NAME), []
     yield Target(f"of {len(quiz)} general questions, right with no adapter", len(known))
     for adapter in adapters if known else ():
-        generator.model.load_adapter(adapter, "document")
+        engine.model.load_adapter(adapter, "document")
         kept.append(len(right(known, "document")) / len(known))
     if kept:
         yield Target("part of those that stay right", statistics.fmean(kept), 0.95)

@@ -22,8 +22,9 @@ from ctx2lora.bench.harness.timing import compare
 from ctx2lora.bench.models.generation import generating, path_of
 from ctx2lora.documents.chunking import token_ids
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork, load_hypernetwork
-from ctx2lora.engine.generator import TextGenerator
+from ctx2lora.engine.engine import Engine
 from ctx2lora.io.prompts import BASE_NAME, Prompt
+from ctx2lora.wrapper import MultiLoraModel
 
 CHUNK_TOKENS = 1024
 
@@ -59,9 +60,10 @@ def _measure(
     text = tokenizer.decode(token_ids(tokenizer, text)[:tokens])
     hyper.adapter("This brings the weights into memory.")
     figures = list(_internalizing(hyper, text, device, rounds))
-    figures += _asking(hyper, generator := TextGenerator(hyper.base_model), text, rounds)
+    engine = Engine(MultiLoraModel(hyper.base_model), batch_size=1)
+    figures += _asking(hyper, engine, text, rounds)
     named = [replace(each, name=f"{tokens:,} tokens: {each.name}") for each in figures]
-    return path_of(generator.model), named
+    return path_of(engine.model), named
 
 
 def _internalizing(
@@ -90,19 +92,17 @@ def _internalizing(
     yield Target("peak MB for that, beyond the models", (max(sizes) - sizes[0]) / 1e6)
 
 
-def _asking(
-    hyper: Hypernetwork, generator: TextGenerator, text: str, rounds: int
-) -> Iterator[Target]:
-    generator.model.load_adapter(hyper.adapter(text, chunk_tokens=CHUNK_TOKENS), "document")
+def _asking(hyper: Hypernetwork, engine: Engine, text: str, rounds: int) -> Iterator[Target]:
+    engine.model.load_adapter(hyper.adapter(text, chunk_tokens=CHUNK_TOKENS), "document")
     prompts = {
         OURS: Prompt(QUESTION, "document"),
         "prompt": Prompt(f"{text}\n\n{QUESTION}", BASE_NAME),
     }
-    inputs = {name: generator.encode([prompt]) for name, prompt in prompts.items()}
-    peers = {name: {"": generating(generator.model, each, 1)} for name, each in inputs.items()}
+    inputs = {name: engine.encode([prompt]) for name, prompt in prompts.items()}
+    peers = {name: {"": generating(engine.model, each, 1)} for name, each in inputs.items()}
     peers[OURS][""]()  # the first call makes the runner and checks it
     timings = compare(peers, rounds, screen=False)["prefill"]
-    output = generator.model(**inputs[OURS], use_cache=True)
+    output = engine.model(**inputs[OURS], use_cache=True)
     layers = (output.get("cache") or output["past_key_values"]).layers
     per_token = (
         sum(layer.keys.nbytes + layer.values.nbytes for layer in layers) / layers[0].keys.shape[2]
@@ -110,5 +110,5 @@ def _asking(
     for name, way in ((OURS, "with the adapter"), ("prompt", "with the document in the prompt")):
         yield timings[name].time(f"ms to the first token {way}")
         yield Target(f"MB of cache {way}", per_token * inputs[name]["input_ids"].shape[1] / 1e6)
-    sizes = generator.model.runtime.pool.find("document").sizes.values()
-    yield Target("MB of adapter", sum(sizes) * generator.model.dtype.itemsize / 1e6)
+    sizes = engine.model.runtime.pool.find("document").sizes.values()
+    yield Target("MB of adapter", sum(sizes) * engine.model.dtype.itemsize / 1e6)

@@ -1,3 +1,5 @@
+"""`ctx2lora generate`."""
+
 import json
 from pathlib import Path
 from typing import Annotated
@@ -5,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ctx2lora.cli.console import as_text, progress
-from ctx2lora.cli.loading import load_base
+from ctx2lora.cli.loading import load_base, with_adapters
 from ctx2lora.cli.options import (
     MODEL_HELP,
     ActivationsOption,
@@ -86,13 +88,17 @@ def generate(
     base, hyper = load_base(
         model, hypernetwork, dtype, device, quantize=quantize, activations=activations
     )
-    from ctx2lora.engine.generator import TextGenerator
+    from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
+    from ctx2lora.engine.encoder_decoder import EncoderDecoderEngine
+    from ctx2lora.engine.engine import Engine
 
-    generator = TextGenerator(base, sources, chat=chat, batch_size=batch_size)
+    wrapper, tokenizer = with_adapters(base, sources), load_tokenizer(base)
     if hyper is not None:
         for name, text in texts.items():
             with prefixed(str(documents[name])):
-                generator.model.load_adapter(hyper.adapter(text, chunk_tokens=chunk_tokens), name)
+                wrapper.load_adapter(hyper.adapter(text, chunk_tokens=chunk_tokens), name)
+    engine_class = EncoderDecoderEngine if base.config.is_encoder_decoder else Engine
+    engine = engine_class(wrapper, tokenizer, batch_size=batch_size)
     bar = iter(progress(requests, "Generating"))
     next(bar)
 
@@ -109,11 +115,12 @@ def generate(
             print(as_text(f"[{name}] {text}\n{answer.strip()}\n"), flush=True)
         next(bar, None)
 
-    generator.answer(
+    engine.answer(
         requests,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_p=top_p,
         seed=seed,
+        chat=chat,
         on_answer=show,
     )

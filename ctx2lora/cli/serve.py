@@ -1,10 +1,12 @@
+"""`ctx2lora serve`."""
+
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ctx2lora.cli.console import notice
-from ctx2lora.cli.loading import load_base
+from ctx2lora.cli.loading import load_base, with_adapters
 from ctx2lora.cli.options import (
     MODEL_HELP,
     ActivationsOption,
@@ -78,7 +80,6 @@ def serve(
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(f"serving needs {error.name}; install ctx2lora[serve]") from error
     from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
-    from ctx2lora.engine.generator import with_adapters
 
     with bind(host, port) as listener:
         base, hyper = load_base(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.documents.datasets import Document
 from ctx2lora.documents.teacher import with_document
-from ctx2lora.engine.generator import TextGenerator
+from ctx2lora.engine.engine import Engine
 from ctx2lora.engine.inputs import TooLong
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME, Prompt
@@ -24,18 +24,21 @@ class Asked(NamedTuple):
 
 def ask(
     adapters_of: Callable[[Sequence[str]], Iterable[Adapter]],
-    generator: TextGenerator,
+    engine: Engine,
     documents: Sequence[Document],
     *,
     batch_size: int,
     max_new_tokens: int,
+    template_options: dict[str, Any] | None,
     progress: Callable[[Sequence[int]], Iterable[int]],
 ) -> Iterator[Asked]:
     if len({document.context for document in documents}) < 2:
         raise Ctx2LoraError("the control with another document's adapter needs two documents")
 
     def answers(prompts: list[Prompt]) -> list[str]:
-        return generator.answer(prompts, max_new_tokens=max_new_tokens)
+        return engine.answer(
+            prompts, max_new_tokens=max_new_tokens, template_options=template_options
+        )
 
     def in_the_prompt(document: Document) -> Sequence[str | None]:
         texts = [with_document(document.context, prompt) for prompt in document.prompts]
@@ -51,7 +54,7 @@ def ask(
         texts = list(dict.fromkeys(text for pair in pairs.values() for text in pair))
         names = {text: str(index) for index, text in enumerate(texts)}
         for text, adapter in zip(texts, adapters_of(texts), strict=True):
-            generator.model.load_adapter(adapter, names[text])
+            engine.model.load_adapter(adapter, names[text])
         questions = [(n, *qa) for n in numbers for qa in zip(*documents[n][2:], strict=True)]
         unasked = list({prompt: None for _, prompt, _ in questions if prompt not in bare})
         bare |= zip(unasked, answers([Prompt(text, BASE_NAME) for text in unasked]), strict=True)

@@ -1,11 +1,13 @@
-"""The engine as its users see it."""
+"""The offline engine: from prompts to texts, in the caller's thread."""
 
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+
+import torch
 
 from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.checkpoints.tokenizer.loading import own_tokenizer
@@ -14,11 +16,12 @@ from ctx2lora.engine.inputs import Answering, Inputs, InputsByAdapter, is_contin
 from ctx2lora.engine.offline import complete
 from ctx2lora.engine.params import MAX_CHOICES, SamplingParams
 from ctx2lora.engine.request import Request
-from ctx2lora.engine.text.grammar import grammar_of
+from ctx2lora.engine.text.grammar import Grammar, grammar_of
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
+from ctx2lora.io.prompts import Prompt
 from ctx2lora.wrapper import AdapterNames, MultiLoraModel, checked_names
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,9 @@ class Engine:
             name: require_whole(name, size) for name, size in sizes.items() if size is not None
         }
         self.core = EngineCore(model, **given)
-        tokenizer = own_tokenizer(model.model) if tokenizer is None else tokenizer
-        self._inputs = InputsByAdapter(model.runtime, tokenizer, self.core.cache_tokens)
+        self.model = model
+        self.tokenizer = own_tokenizer(model.model) if tokenizer is None else tokenizer
+        self._inputs = InputsByAdapter(model.runtime, self.tokenizer, self.core.cache_tokens)
         self._lock = threading.Lock()
 
     @property
@@ -75,7 +79,7 @@ class Engine:
 
     def generate(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[PromptInput],
         adapter_names: AdapterNames = None,
         *,
         max_new_tokens: int,
@@ -128,37 +132,124 @@ class Engine:
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
         )
-        asked = Answering(params, n, _stops(stop), cache_salt=cache_salt)
+        asked = Answering(params, n, _stops(stop), cache_salt=cache_salt, continues_prompt=True)
         with prefixed("structured_outputs"):
             grammar = None if structured_outputs is None else grammar_of(structured_outputs)
+        subjects = [f"prompts[{index}]" for index in range(len(prompts))]
+        rows = zip(prompts, names, seeds, subjects, strict=True)
+        requests = self._requests(rows, asked, chat_template_kwargs, grammar, ignore_eos)
+        self.core.check_scoring(requests)
+        self._run(requests, [name for name in names for _ in range(n)], lambda: None)
+        if failed := {index // n: each.error for index, each in enumerate(requests) if each.error}:
+            message = "{} of the prompts failed; prompts[{}]: {}"
+            warnings.warn(message.format(len(failed), *min(failed.items())), stacklevel=2)
+        return list(map(_completion, requests))
+
+    def answer(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        chat: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+        on_answer: Callable[[int, str], object] = lambda *_: None,
+    ) -> list[str]:
+        """`generate` as our commands need it: a prompt that fails is an error, and `on_answer` gets
+        each index and text in order, as soon as it can. With `chat`, a prompt is a user's turn.
+        """
+        params = SamplingParams(max_new_tokens, temperature=temperature, top_p=top_p)
+        seeds: list[int | None] = [None] * len(prompts)
+        if seed is not None:
+            torch.manual_seed(seed)
+            if temperature:  # a seed for each, so that the batch size does not change the answers
+                seeds = [int(torch.randint(2**62, (), device="cpu")) for _ in prompts]
+        names = checked_names([each.adapter for each in prompts], len(prompts))
+        subjects = [f"prompt {index + 1}" for index in range(len(prompts))]
+        chats = {name for name in dict.fromkeys(names) if chat and self._inputs.of(name).can_chat}
+        texts = [
+            _user_turn(text) if name in chats else text
+            for (text, _), name in zip(prompts, names, strict=True)
+        ]
+        rows = zip(texts, names, seeds, subjects, strict=True)
+        requests, answers = self._requests(rows, Answering(params), template_options), list[str]()
+
+        def deliver_in_order() -> None:
+            while (index := len(answers)) < len(requests) and requests[index].finish_reason:
+                if (error := requests[index].error) is not None:
+                    raise Ctx2LoraError(f"{subjects[index]}: {error}")
+                answers.append("".join(requests[index].pieces))
+                on_answer(index, answers[-1])
+
+        self._run(requests, names, deliver_in_order)
+        deliver_in_order()
+        return answers
+
+    def encode(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
+        """The tokens that `answer` would see, as one padded batch of arguments for the wrapper."""
+        names, rows = checked_names([each.adapter for each in prompts], len(prompts)), []
+        for (text, _), inputs in zip(prompts, map(self._inputs.of, names), strict=True):
+            rows.append(inputs.token_ids(_user_turn(text) if inputs.can_chat else text, "a prompt"))
+        return self._padded(rows, side="left") | {"adapter_names": [p.adapter for p in prompts]}
+
+    def _requests(
+        self,
+        rows: Iterable[tuple[PromptInput, Name | None, int | None, str]],
+        asked: Answering,
+        template_options: Mapping[str, Any] | None,
+        grammar: Grammar | None = None,
+        ignore_eos: bool = False,
+    ) -> list[Request]:
+        """A row has a prompt, its adapter, its seed, and what errors call it.
+
+        All prompts are checked before any runs, so that a long one does not end a run halfway.
+        """
 
         @cache
         def prepared(name: Name | None) -> tuple[Inputs, Answering]:
             inputs = self._inputs.of(name)
             if isinstance(name, Mixture):
-                self.core.runtime.pool.check(name)
+                self.model.runtime.pool.check(name)
             return inputs, inputs.completed(asked, ignore_eos)
 
         requests = []
-        for index, prompt in enumerate(prompts):
-            subject, (inputs, answering) = f"prompts[{index}]", prepared(names[index])
-            ids = inputs.token_ids(prompt, subject, chat_template_kwargs)
-            continues = is_continued(prompt, chat_template_kwargs)
+        for prompt, name, seed, subject in rows:
+            inputs, answering = prepared(name)
+            ids = inputs.token_ids(prompt, subject, template_options)
             if grammar is not None:
-                opening = inputs.opening(prompt, ids, chat_template_kwargs)
+                opening = inputs.opening(prompt, ids, template_options)
                 with prefixed("structured_outputs"):
                     matcher, shown = inputs.matcher(grammar, opening)
                 constrained = asked._replace(matcher=matcher, shown_tokens=shown)
                 answering = inputs.completed(constrained, ignore_eos)
-            answering = answering._replace(continues_prompt=continues)
-            requests += inputs.requests(ids, answering, subject, seeds[index])
-        self.core.check_scoring(requests)
+            if not is_continued(prompt, template_options):
+                answering = answering._replace(continues_prompt=False)
+            requests += self._requests_for(inputs, ids, answering, subject, seed)
+        return requests
+
+    def _requests_for(
+        self, inputs: Inputs, ids: list[int], answering: Answering, subject: str, seed: int | None
+    ) -> list[Request]:
+        return inputs.requests(ids, answering, subject, seed)
+
+    def _run(
+        self,
+        requests: Sequence[Request],
+        names: Sequence[Name | None],
+        on_finish: Callable[[], object],
+    ) -> None:
         with self._lock:
-            complete(self.core, requests, [name for name in names for _ in range(n)])
-        if failed := {index // n: each.error for index, each in enumerate(requests) if each.error}:
-            message = "{} of the prompts failed; prompts[{}]: {}"
-            warnings.warn(message.format(len(failed), *min(failed.items())), stacklevel=2)
-        return list(map(_completion, requests))
+            complete(self.core, requests, names, on_finish)
+
+    def _padded(self, rows: Sequence[list[int]], side: str) -> dict[str, Any]:
+        padded = self.tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt")
+        return dict(padded.to(self.model.device))
+
+
+def _user_turn(text: str) -> PromptInput:
+    return [{"role": "user", "content": text}]
 
 
 def _completion(request: Request) -> Completion:

@@ -116,6 +116,7 @@ class Inputs:
         self.owner, self.has_own_tokenizer = owner, TOKENIZER_CONFIG in files
         self.rules, self._files, self._vocabulary = rules, files, vocabulary
         self._tokenizer, (self.max_length, self._limit) = rules.tokenizer, limit
+        self.can_chat = rules.chat_template is not None
 
     def token_ids(
         self,

@@ -10,8 +10,7 @@ from tiny_models import tiny_model, word_tokenizer
 from ctx2lora import Engine, MultiLoraModel
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.checkpoints.origin import origin_of
-from ctx2lora.checkpoints.tokenizer.loading import own_tokenizer
-from ctx2lora.engine.generator import TextGenerator
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer
 
 
 def save(folder, template):
@@ -54,8 +53,8 @@ def test_the_revision_subfolder_and_cache_are_the_model_s(options, token, cached
     (answer,) = Engine(model).generate([chat], max_new_tokens=4, ignore_eos=True, logprobs=0)
     (direct,) = Engine(model).generate([[token]], max_new_tokens=4, ignore_eos=True, logprobs=0)
     assert answer.logprobs == direct.logprobs
-    commands = TextGenerator(load_model("someone/model", **cached, **options))
-    assert commands.tokenizer.chat_template == f"w{token}"
+    for_commands = load_tokenizer(load_model("someone/model", **cached, **options))
+    assert for_commands.chat_template == f"w{token}"
 
 
 def test_a_change_of_working_folder_does_not_change_the_tokenizer(tmp_path, monkeypatch):

@@ -6,10 +6,11 @@ import pytest
 import torch
 from tiny_models import expected_logits
 
+from ctx2lora import Engine
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.cli.loading import with_adapters
 from ctx2lora.diagnostics import demo
-from ctx2lora.engine.generator import TextGenerator
 from ctx2lora.io.prompts import Prompt
 from ctx2lora_kernels.testing.cases import relative_error
 
@@ -33,7 +34,7 @@ def test_the_answers_differ_visibly(cli):
 def test_the_demo_adapters_are_small_and_match_peft():
     for folder in demo.ADAPTERS.values():
         assert sum(path.stat().st_size for path in folder.iterdir()) < 1e6
-    ours = TextGenerator(load_model(SMALL_MODEL, dtype=torch.float32), demo.ADAPTERS)
+    ours = Engine(with_adapters(load_model(SMALL_MODEL, dtype=torch.float32), demo.ADAPTERS))
     inputs = ours.encode(
         [Prompt("Why is the sky blue?", name) for name in ("__base__", *demo.ADAPTERS)]
     )

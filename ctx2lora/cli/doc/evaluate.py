@@ -64,17 +64,19 @@ def evaluate(
         source = _from_folder(origins, documents, model, load)
     else:
         source = _from_hypernetwork(checkpoint, documents, model, chunk_tokens, load)
+    from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
     from ctx2lora.documents import evaluation
     from ctx2lora.documents.distill.distillation import NO_THOUGHTS
-    from ctx2lora.engine.generator import TextGenerator
+    from ctx2lora.engine.engine import Engine
+    from ctx2lora.wrapper import MultiLoraModel
 
-    options = NO_THOUGHTS if origins else None
     asked = evaluation.ask(
         source.adapters_of,
-        TextGenerator(source.model, batch_size=batch_size, template_options=options),
+        Engine(MultiLoraModel(source.model), load_tokenizer(source.model), batch_size=batch_size),
         source.documents,
         batch_size=batch_size,
         max_new_tokens=max_new_tokens,
+        template_options=NO_THOUGHTS if origins else None,
         progress=lambda items: progress(items, "Answering"),
     )
     rows = evaluation.summary(list(asked), source.chunks)

@@ -9,7 +9,8 @@ from ctx2lora.adapters.pool import AdapterPool, Lease
 from ctx2lora.engine.request import Choice, Scheduled
 from ctx2lora.engine.sampling import after_scoring, sample
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.runner.runner import RankedLora, Runner, step_lora
+from ctx2lora.runner.runner import Runner, step_lora
+from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.step.batch import Chunk
 from ctx2lora_kernels.step.decoder import new_logits
 
@@ -23,7 +24,7 @@ class PagedExecutor:
             raise Ctx2LoraError("the cache does not fit the memory; lower cache_tokens") from error
         self._leases: list[Lease] = []
         self._pinned, self._slots = pool.view_by_row([])
-        self._step_lora: RankedLora | None = None
+        self._step_lora: LoraArgs | None = None
         # New logits for every step would cost page faults, and leave holes in the heap.
         self._spent = new_logits(runner.decoder, 0)
 
@@ -54,7 +55,7 @@ class PagedExecutor:
             self._runner.check_device(self._pinned)
             self._leases = leases
 
-    def _lora(self) -> RankedLora | None:
+    def _lora(self) -> LoraArgs | None:
         self._step_lora = self._step_lora or step_lora(self._pinned, self._slots)
         return self._step_lora
 
