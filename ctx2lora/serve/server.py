@@ -13,11 +13,11 @@ import uvicorn
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.engine.memory import GPU_POOL_FRACTION, default_batch, free_bytes
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.serve.adapters.management import Management
 from ctx2lora.serve.api.protocol import ApiError, Completion
-from ctx2lora.serve.app import make_app
 from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.log import RequestLog
+from ctx2lora.serve.routes.app import make_app
+from ctx2lora.serve.routes.management import Management
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access, Limits
 from ctx2lora.wrapper import MultiLoraModel

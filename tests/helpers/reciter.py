@@ -19,10 +19,10 @@ from ctx2lora.engine import sampling
 from ctx2lora.engine.executors import paged
 from ctx2lora.engine.text.detokenizer import spelling_of
 from ctx2lora.engine.text.token_text import token_bytes
-from ctx2lora.serve.adapters.management import Management
-from ctx2lora.serve.app import make_app
 from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.log import RequestLog
+from ctx2lora.serve.routes.app import make_app
+from ctx2lora.serve.routes.management import Management
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access, Limits
 

@@ -5,7 +5,8 @@ from tiny_models import byte_tokenizer, tiny_model
 
 from ctx2lora import MultiLoraModel
 from ctx2lora.engine.inputs import InputsByAdapter
-from ctx2lora.serve.api import protocol, tokenization
+from ctx2lora.serve.api import protocol
+from ctx2lora.serve.routes import tokenization
 
 
 def call(id, city):

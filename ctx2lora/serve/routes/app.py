@@ -16,12 +16,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ctx2lora.engine.inputs import Inputs
-from ctx2lora.serve.adapters.management import Management
-from ctx2lora.serve.api import protocol, tokenization
+from ctx2lora.serve.api import protocol
 from ctx2lora.serve.api.protocol import ApiError, Body, Model, model_name, no_such_model
 from ctx2lora.serve.api.redaction import without_paths
-from ctx2lora.serve.api.responses import respond
 from ctx2lora.serve.drain import unless
+from ctx2lora.serve.routes import tokenization
+from ctx2lora.serve.routes.management import Management
+from ctx2lora.serve.routes.responses import respond
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access
 
