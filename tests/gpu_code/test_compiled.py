@@ -19,15 +19,14 @@ from triton.runtime.jit import JITFunction
 from ctx2lora_kernels import SlotTable, route, sort_by_expert
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.checksum import checksums_op
+from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.core.tuning_table import Card, trying
 from ctx2lora_kernels.layers import triton_sampling
 from ctx2lora_kernels.layers.sampling import Sampling
 from ctx2lora_kernels.lora import triton_batched, triton_stacked
 from ctx2lora_kernels.lora.pool import Entry
 from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.lora.slot_table import args_of
 from ctx2lora_kernels.moe import triton_expert_mlp
-from ctx2lora_kernels.moe.expert_mlp import ExpertLora, SortedPairs
 from ctx2lora_kernels.quant import triton_linear
 from ctx2lora_kernels.quant.weight import PARTS, Weight, pack, stack
 from ctx2lora_kernels.step import gpu
@@ -42,10 +41,10 @@ ON_TENSOR_CORES = {
     "triton_prefill.shrink",
     "triton_prefill.expand",
     "triton_prefill.fused",
-    "triton_paged.paged_attention",
+    "triton_paged.paged_attention_kernel",
     "triton_expert_kernels.shrink",
     "triton_expert_kernels.project",
-    "triton_linear.product",
+    "triton_linear.matmul_kernel",
     "triton_stacked.shrink_kernel",
     "triton_stacked.expand_kernel",
 }
@@ -99,7 +98,7 @@ def faults(name, kernel, dtype, folder):
     usage = cuobjdump("-res-usage", folder / "kernel.cubin")
     if "STACK:0 " not in usage:
         yield f"spills: {usage.split()[-7:]}"
-    is_gather = name in INDEX_KERNELS or name == "triton_linear.reorder"
+    is_gather = name in INDEX_KERNELS or name == "triton_linear.reorder_kernel"
     if not is_gather and (narrow := narrow_loads(ptx)) > short_loads(kernel):
         yield f"{narrow} scalar loads"
     if name in ON_TENSOR_CORES and not re.search(
@@ -139,7 +138,7 @@ def meta(*shape, dtype):
 def adapters(rows, dtype, rank):
     table = meta(rows, 7, len(Entry._fields), dtype=torch.int64)
     ids, order, starts = (meta(size, dtype=torch.int32) for size in (rows, rows, rows + 1))
-    return LoraArgs(meta(1 << 24, dtype=dtype), table, 1, ids, order, starts, rank)
+    return LoraArgs(meta(1 << 24, dtype=dtype), table, 1, Segments(ids, order, starts), rank)
 
 
 def with_every_choice(call):
@@ -165,7 +164,7 @@ def test_triton_lora(compiled, dtype, pool_dtype, tmp_path):
             partial(triton_batched.add_deltas, outs, x, adapters(4, pool_dtype, rank))
         )
     expected = [
-        f"lora_{path}.{part}" for path in ("decode", "prefill") for part in ("shrink", "expand")
+        f"triton_{path}.{part}" for path in ("decode", "prefill") for part in ("shrink", "expand")
     ]
     assert_sound(compiled, pool_dtype, tmp_path, ["triton_decode.fused", *expected])
 
@@ -174,10 +173,10 @@ def test_triton_lora(compiled, dtype, pool_dtype, tmp_path):
 def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
     """Transposed weights come with a bias, as in gpt-oss."""
     ids, topk_weights = meta(64, 8, dtype=torch.int64), meta(64, 8, dtype=torch.float32)
-    pairs = SortedPairs(ids, meta(512, dtype=torch.int32), meta(129, dtype=torch.int32))
+    pairs = Segments(ids, meta(512, dtype=torch.int32), meta(129, dtype=torch.int32))
     weight, x = meta(128, 2048, 2048, dtype=dtype), meta(512, 2048, dtype=dtype)
     stacks = [(Weight(weight), None), (Weight(weight.mT), meta(128, 2048, dtype=dtype))]
-    pools = [ExpertLora(*adapters(8, pool_dtype, 8)[:4]), *[None] * (dtype == pool_dtype)]
+    pools = [adapters(8, pool_dtype, 8), *[None] * (dtype == pool_dtype)]
     for layer, pool in product(stacks, pools):
         with_every_choice(partial(triton_expert_mlp.experts_up, x[:64], *layer, pairs, True, pool))
         with_every_choice(
@@ -188,7 +187,7 @@ def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
 
 
 def run_stacked(tokens, rank, inputs, widths, dtype):
-    slots = args_of(SlotTable(tokens, 8, device="meta"))
+    slots = SlotTable(tokens, 8, device="meta").args
     a = [meta(8, 1, rank, inputs, dtype=dtype) for _ in widths]
     b = [meta(8, 1, width, rank, dtype=dtype) for width in widths]
     out, x = meta(tokens, sum(widths), dtype=dtype), meta(tokens, inputs, dtype=dtype)
@@ -220,14 +219,14 @@ def packed_on_meta(scheme, rows, inputs):
 def test_triton_packed(compiled, scheme, dtype, tmp_path):
     weight, x = packed_on_meta(scheme, 1024, 2048), meta(512, 2048, dtype=dtype)
     with_every_choice(partial(triton_linear.linear, x[:8], weight, meta(1024, dtype=dtype)))
-    ids, pool = meta(64, 8, dtype=torch.int64), ExpertLora(*adapters(8, dtype, 8)[:4])
-    pairs = SortedPairs(ids, meta(512, dtype=torch.int32), meta(3, dtype=torch.int32))
+    ids, pool = meta(64, 8, dtype=torch.int64), adapters(8, dtype, 8)
+    pairs = Segments(ids, meta(512, dtype=torch.int32), meta(3, dtype=torch.int32))
     experts = stack([weight._replace(table=None)] * 2)._replace(table=weight.table)
     with_every_choice(
         partial(triton_expert_mlp.experts_up, x[:64], experts, None, pairs, True, pool)
     )
-    expected = [f"triton_linear.{name}" for name in ("product", "add_splits", "unpack_rows")]
-    expected += [] if weight.order is None else ["triton_linear.reorder"]
+    expected = [f"triton_linear.{name}_kernel" for name in ("matmul", "sum_splits", "dequantize")]
+    expected += [] if weight.order is None else ["triton_linear.reorder_kernel"]
     assert_sound(
         compiled,
         dtype,
@@ -252,7 +251,7 @@ STEPS = {
 STEP_KERNELS = ["triton_fused.embed_norm", "triton_fused.add_norm", "triton_fused.rotate_and_store"]
 STEP_KERNELS += [
     "triton_fused.gated_activation",
-    "triton_paged.paged_attention",
+    "triton_paged.paged_attention_kernel",
     "triton_sampling.sample_kernel",
 ]
 STEP_KERNELS += [
@@ -302,8 +301,8 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
         triton_batched.add_deltas(outs, meta(1, length, size, dtype=half), adapters(1, half, rank))
     run_stacked(size, size, size, [size, 16, 1], half)
     ids = meta(1, 1, dtype=torch.int64)
-    pairs = SortedPairs(ids, meta(1, dtype=torch.int32), meta(2, dtype=torch.int32))
-    x, pool = meta(1, size, dtype=half), ExpertLora(*adapters(1, half, 8)[:4])
+    pairs = Segments(ids, meta(1, dtype=torch.int32), meta(2, dtype=torch.int32))
+    x, pool = meta(1, size, dtype=half), adapters(1, half, 8)
     triton_expert_mlp.experts_up(
         x, Weight(meta(1, 2 * size, size, dtype=half)), None, pairs, True, pool
     )

@@ -1,4 +1,6 @@
-"""Sampling in Triton: a program passes over one row's logits, several times, and sorts nothing."""
+"""Sampling in Triton. A program makes several passes over one row's logits, and sorts nothing."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,95 +16,119 @@ TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 NO_ID = tl.constexpr(2**31 - 1)
 
 
+class _Row(NamedTuple):
+    """One row's logits, and what turns them into weights."""
+
+    logits_ptr: tl.tensor
+    vocab_size: tl.tensor
+    max_logit: tl.tensor
+    inverse_temperature: tl.tensor
+
+
 def sample(logits: Tensor, sampling: Sampling, out: Tensor | None = None) -> Tensor:
     logits = as_matrix(logits)
-    rows, width = logits.shape
+    rows, vocab_size = logits.shape
     out = logits.new_empty(rows, dtype=torch.int64) if out is None else out
-    settings = (each.to(logits.device, non_blocking=True).contiguous() for each in sampling)
-    block = min(triton.next_power_of_2(width), tuning.SAMPLE_BLOCK)
+    temperature, top_p, uniform = (
+        each.to(logits.device, non_blocking=True).contiguous() for each in sampling
+    )
     with on_device_of(logits):
         sample_kernel[(rows,)](
-            logits, logits.stride(0), width, *settings, out, block,
+            logits_ptr=logits, logits_row_stride=logits.stride(0), vocab_size=vocab_size,
+            temperature_ptr=temperature, top_p_ptr=top_p, uniform_ptr=uniform, out_ptr=out,
+            BLOCK=min(triton.next_power_of_2(vocab_size), tuning.SAMPLE_BLOCK),
             num_warps=tuning.SAMPLE_WARPS, **FEW_REGISTERS,
         )  # fmt: skip
     return out
 
 
 @triton.jit
-def _weights(
-    row: tl.tuple, floor: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:  # fmt: skip
-    """Probabilities over the largest one, with 0 for those below `floor`."""
-    logits, width, peak, scale = row
+def _weights(row: _Row, threshold: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """A block's probabilities divided by the row's largest, with 0 for those below `threshold`."""
     ids = first + tl.arange(0, BLOCK)
-    values = tl.load(logits + ids, mask=ids < width, other=-float("inf")).to(tl.float32)
-    weights = tl.exp((values - peak) * scale)
-    return tl.where(weights >= floor, weights, 0)
+    logits = tl.load(row.logits_ptr + ids, mask=ids < row.vocab_size, other=-float("inf"))
+    weights = tl.exp((logits.to(tl.float32) - row.max_logit) * row.inverse_temperature)
+    return tl.where(weights >= threshold, weights, 0)
 
 
 @triton.jit
-def _total(row: tl.tuple, floor: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _total(row: _Row, threshold: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     sums = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, row[1], BLOCK):
-        sums += _weights(row, floor, first, BLOCK)
+    for first in range(0, row.vocab_size, BLOCK):
+        sums += _weights(row, threshold, first, BLOCK)
     return tl.sum(sums)
 
 
 @triton.jit
-def _nucleus_floor(row: tl.tuple, top_p: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Positive floats order as their bits do, so a bisection of those finds it."""
+def _top_p_threshold(row: _Row, top_p: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The smallest weight in the nucleus.
+
+    Positive floats are ordered as their bits are, so a binary search over the bits finds it.
+    """
     wanted = top_p * _total(row, 0.0, BLOCK)
-    enough, too_high = tl.full((), 0, tl.int32), tl.full((), ONE_BITS + 1, tl.int32)
-    while too_high - enough > 1:
-        middle = enough + (too_high - enough) // 2
+    low, high = tl.full((), 0, tl.int32), tl.full((), ONE_BITS + 1, tl.int32)
+    while high - low > 1:
+        middle = low + (high - low) // 2
         is_enough = _total(row, middle.to(tl.float32, bitcast=True), BLOCK) >= wanted
-        enough, too_high = (
-            tl.where(is_enough, middle, enough),
-            tl.where(is_enough, too_high, middle),
-        )
-    return enough.to(tl.float32, bitcast=True)
+        low, high = tl.where(is_enough, middle, low), tl.where(is_enough, high, middle)
+    return low.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _draw(row: tl.tuple, floor: tl.tensor, uniform: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """The last block, and then the last id, that has weight and begins at or below the goal."""
-    goal = uniform * _total(row, floor, BLOCK).to(tl.float64)
-    passed, before, chosen = goal * 0, goal * 0, tl.full((), 0, tl.int32)
-    for first in range(0, row[1], BLOCK):
-        weight = tl.sum(_weights(row, floor, first, BLOCK))
-        is_reached = (weight > 0) & (passed <= goal)
-        chosen, before = tl.where(is_reached, first, chosen), tl.where(is_reached, passed, before)
-        passed += weight
-    weights, ids = _weights(row, floor, chosen, BLOCK), chosen + tl.arange(0, BLOCK)
-    has_begun = (weights > 0) & (tl.cumsum(weights) - weights <= (goal - before).to(tl.float32))
-    return tl.maximum(
-        tl.max(tl.where(has_begun, ids, 0)), tl.min(tl.where(weights > 0, ids, NO_ID))
-    )
+def _draw(row: _Row, threshold: tl.tensor, uniform: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The last id with a nonzero weight whose exclusive prefix sum is at most uniform * total.
+
+    It finds that id's block first, and then scans only this block. An id without weight is never
+    returned, however the sums round.
+    """
+    goal = uniform * _total(row, threshold, BLOCK).to(tl.float64)
+    prefix, block_prefix, block_start = goal * 0, goal * 0, tl.full((), 0, tl.int32)
+    for first in range(0, row.vocab_size, BLOCK):
+        weight = tl.sum(_weights(row, threshold, first, BLOCK))
+        is_reached = (weight > 0) & (prefix <= goal)
+        block_start = tl.where(is_reached, first, block_start)
+        block_prefix = tl.where(is_reached, prefix, block_prefix)
+        prefix += weight
+    weights, ids = _weights(row, threshold, block_start, BLOCK), block_start + tl.arange(0, BLOCK)
+    reached = (weights > 0) & (tl.cumsum(weights) - weights <= (goal - block_prefix).to(tl.float32))
+    return tl.maximum(tl.max(tl.where(reached, ids, 0)), tl.min(tl.where(weights > 0, ids, NO_ID)))
 
 
-@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ps", "uniforms"])
+@triton.jit(do_not_specialize_on_alignment=["temperature_ptr", "top_p_ptr", "uniform_ptr"])
 def sample_kernel(
-    logits: tl.tensor, stride: tl.tensor, width: tl.tensor,
-    temperatures: tl.tensor, top_ps: tl.tensor, uniforms: tl.tensor,
-    out: tl.tensor, BLOCK: tl.constexpr,
+    logits_ptr: tl.tensor, logits_row_stride: tl.tensor, vocab_size: tl.tensor,
+    temperature_ptr: tl.tensor, top_p_ptr: tl.tensor, uniform_ptr: tl.tensor,
+    out_ptr: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """out = the id at which cumsum(p) passes uniform * sum(p), or the argmax at temperature 0.
+
+    p is softmax(logits / temperature), with zeros outside the top_p nucleus. A row gets -1 if it
+    holds NaN, or if its largest logit is not finite.
+
+    logits: [rows, vocab_size]
+    temperature, top_p, uniform, out: [rows]
+    Grid: (rows,)
+    """
     index = tl.program_id(0).to(tl.int64)
-    logits += index * stride
-    peaks, places = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, width, BLOCK):
+    logits_ptr += index * logits_row_stride
+    lane_max, lane_ids = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, vocab_size, BLOCK):
         ids = first + tl.arange(0, BLOCK)
-        values = tl.load(logits + ids, mask=ids < width, other=-float("inf")).to(tl.float32)
-        values = tl.where(values == values, values, float("inf"))  # either breaks the row
-        peaks, places = tl.maximum(peaks, values), tl.where(values > peaks, ids, places)
-    peak = tl.max(peaks)
-    token = tl.min(tl.where(peaks == peak, places, NO_ID))
-    temperature, top_p = tl.load(temperatures + index), tl.load(top_ps + index).to(tl.float32)
-    if tl.abs(peak) == float("inf"):
+        values = tl.load(logits_ptr + ids, mask=ids < vocab_size, other=-float("inf"))
+        values = values.to(tl.float32)
+        values = tl.where(values == values, values, float("inf"))  # NaN fails the row as inf does
+        lane_ids = tl.where(values > lane_max, ids, lane_ids)
+        lane_max = tl.maximum(lane_max, values)
+    max_logit = tl.max(lane_max)
+    token = tl.min(tl.where(lane_max == max_logit, lane_ids, NO_ID))
+    temperature, top_p = tl.load(temperature_ptr + index), tl.load(top_p_ptr + index).to(tl.float32)
+    if tl.abs(max_logit) == float("inf"):
         token = tl.full((), -1, tl.int32)
     elif temperature > 0:
-        row = (logits, width, peak, 1 / tl.maximum(temperature.to(tl.float32), TINY))
-        floor = tl.full((), 0, tl.float32)
+        inverse_temperature = 1 / tl.maximum(temperature.to(tl.float32), TINY)
+        row = _Row(logits_ptr, vocab_size, max_logit, inverse_temperature)
+        threshold = tl.full((), 0, tl.float32)
         if top_p < 1:
-            floor = _nucleus_floor(row, top_p, BLOCK)
-        token = _draw(row, floor, tl.load(uniforms + index), BLOCK)
-    tl.store(out + index, token)
+            threshold = _top_p_threshold(row, top_p, BLOCK)
+        token = _draw(row, threshold, tl.load(uniform_ptr + index), BLOCK)
+    tl.store(out_ptr + index, token)

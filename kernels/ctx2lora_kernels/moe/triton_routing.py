@@ -1,4 +1,4 @@
-"""Routing in Triton: a program holds one token's experts as [groups, experts in a group]."""
+"""MoE routing in Triton. `routing.py` has the reference."""
 
 import torch
 import triton
@@ -21,15 +21,16 @@ def route(logits: Tensor, bias: Tensor | None, rule: routing.RouteRule) -> tuple
     tokens, experts = logits.shape
     weights = logits.new_empty(tokens, rule.k, dtype=torch.float32)
     ids = logits.new_empty(tokens, rule.k, dtype=torch.int64)
-    size = experts // rule.groups
-    block = triton.next_power_of_2(rule.groups), triton.next_power_of_2(size)
+    group_size = experts // rule.groups
+    block_g, block_e = triton.next_power_of_2(rule.groups), triton.next_power_of_2(group_size)
     with on_device_of(logits):
         route_kernel[(tokens,)](
-            logits, logits.stride(0), None if bias is None else bias.contiguous(),
-            weights, ids,
-            rule.k, rule.groups, size, rule.top_groups, rule.scale,
-            rule.scoring, rule.group_by_top2, rule.renormalize, *block,
-            num_warps=tuning.route_warps(block[0] * block[1]),
+            logits_ptr=logits, logits_row_stride=logits.stride(0),
+            bias_ptr=None if bias is None else bias.contiguous(), weights_ptr=weights, ids_ptr=ids,
+            k=rule.k, num_groups=rule.groups, group_size=group_size, top_groups=rule.top_groups,
+            scale=rule.scale, SCORING=rule.scoring, GROUP_BY_TOP2=rule.group_by_top2,
+            RENORMALIZE=rule.renormalize, BLOCK_G=block_g, BLOCK_E=block_e,
+            num_warps=tuning.route_warps(block_g * block_e),
         )  # fmt: skip
     return weights, ids
 
@@ -40,65 +41,81 @@ def _lowest_if_nan(keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _best(keys: tl.tensor, ids: tl.tensor, is_open: tl.tensor) -> tl.tensor:
-    """The lowest open id with the highest key. Keys cannot mark what is closed: -inf is valid."""
-    top = tl.max(tl.where(is_open, keys, -float("inf")))
-    return tl.min(tl.where(is_open & (keys == top), ids, NO_ID))
+def _argmax(keys: tl.tensor, ids: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The lowest id that has the highest key, within the mask.
+
+    Setting a key to -inf could not replace the mask, because -inf is a valid key.
+    """
+    top = tl.max(tl.where(mask, keys, -float("inf")))
+    return tl.min(tl.where(mask & (keys == top), ids, NO_ID))
 
 
 @triton.jit
-def _softmax(logits: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    peak = tl.max(tl.where(exists, _lowest_if_nan(logits), -float("inf")))
-    powers = tl.where(exists, tl.exp(logits - peak), 0)
+def _softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    peak = tl.max(tl.where(mask, _lowest_if_nan(logits), -float("inf")))
+    powers = tl.where(mask, tl.exp(logits - peak), 0)
     return powers / tl.sum(powers)
 
 
-@triton.jit(do_not_specialize=["k", "groups", "top_groups"])
+@triton.jit(do_not_specialize=["k", "num_groups", "top_groups"])
 def route_kernel(
-    logits: tl.tensor, logits_stride: tl.tensor, bias: tl.tensor,
-    weights: tl.tensor, ids: tl.tensor,
-    k: tl.tensor, groups: tl.tensor, size: tl.tensor, top_groups: tl.tensor, scale: tl.tensor,
+    logits_ptr: tl.tensor, logits_row_stride: tl.tensor, bias_ptr: tl.tensor,
+    weights_ptr: tl.tensor, ids_ptr: tl.tensor, k: tl.tensor,
+    num_groups: tl.tensor, group_size: tl.tensor, top_groups: tl.tensor, scale: tl.tensor,
     SCORING: tl.constexpr, GROUP_BY_TOP2: tl.constexpr, RENORMALIZE: tl.constexpr,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
+    """ids = top_k(scores + bias) within the best groups, and weights = scale * scores[ids].
+
+    The scores are the softmax or the sigmoid of the logits, and the weights may be renormalised.
+
+    logits: [num_tokens, num_groups * group_size]
+    bias: [num_groups * group_size], or None
+    weights, ids: [num_tokens, k]
+    Grid: (tokens,)
+
+    A program holds its token's experts as [BLOCK_G groups, BLOCK_E experts of a group]. It ranks
+    them by `keys`, which are the logits wherever those rank as the scores do.
+    """
     token = tl.program_id(0).to(tl.int64)
-    group, member = tl.arange(0, GROUPS), tl.arange(0, SIZE)[None, :]
-    expert = group[:, None] * size + member
-    is_open = (group[:, None] < groups) & (member < size)
-    keys = tl.load(logits + token * logits_stride + expert, mask=is_open, other=0).to(tl.float32)
+    group, member = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_E)[None, :]
+    expert = group[:, None] * group_size + member
+    mask = (group[:, None] < num_groups) & (member < group_size)  # the experts that can be chosen
+    logits_ptr += token * logits_row_stride
+    keys = tl.load(logits_ptr + expert, mask=mask, other=0).to(tl.float32)
     scores = keys
     if SCORING == SOFTMAX:
-        scores = _softmax(keys, is_open)
+        scores = _softmax(keys, mask)
     elif SCORING == SIGMOID:
         scores = tl.sigmoid(keys)
-    if bias is not None:
-        keys = scores + tl.load(bias + expert, mask=is_open, other=0).to(tl.float32)
+    if bias_ptr is not None:
+        keys = scores + tl.load(bias_ptr + expert, mask=mask, other=0).to(tl.float32)
     elif GROUP_BY_TOP2:
         keys = scores
-    keys = tl.where(is_open, _lowest_if_nan(keys), -float("inf"))
+    keys = tl.where(mask, _lowest_if_nan(keys), -float("inf"))
 
-    if GROUPS > 1:
+    if BLOCK_G > 1:
         group_keys = tl.max(keys, axis=1)
         if GROUP_BY_TOP2:
             first = tl.min(tl.where(keys == group_keys[:, None], member, NO_ID), axis=1)
             others = tl.where(member == first[:, None], -float("inf"), keys)
             group_keys = _lowest_if_nan(group_keys + tl.max(others, axis=1))
-        is_left = group < groups
+        is_unchosen = group < num_groups
         for _ in range(top_groups):
-            is_left &= group != _best(group_keys, group, is_left)
-        is_open &= ~is_left[:, None]
+            is_unchosen &= group != _argmax(group_keys, group, is_unchosen)
+        mask &= ~is_unchosen[:, None]
 
     choice = tl.arange(0, MAX_TOP_K)
-    chosen_ids, chosen = tl.zeros((MAX_TOP_K,), tl.int32), tl.zeros((MAX_TOP_K,), tl.float32)
-    for turn in range(k):
-        best = _best(keys, expert, is_open)
-        is_best = is_open & (expert == best)
-        chosen = tl.where(choice == turn, tl.sum(tl.where(is_best, scores, 0)), chosen)
-        chosen_ids = tl.where(choice == turn, best, chosen_ids)
-        is_open &= ~is_best
+    ids, weights = tl.zeros((MAX_TOP_K,), tl.int32), tl.zeros((MAX_TOP_K,), tl.float32)
+    for i in range(k):
+        best = _argmax(keys, expert, mask)
+        is_best = mask & (expert == best)
+        weights = tl.where(choice == i, tl.sum(tl.where(is_best, scores, 0)), weights)
+        ids = tl.where(choice == i, best, ids)
+        mask &= ~is_best
     if SCORING == TOPK_SOFTMAX:
-        chosen = _softmax(chosen, choice < k)
+        weights = _softmax(weights, choice < k)
     if RENORMALIZE:
-        chosen /= tl.sum(chosen) + 1e-20
-    tl.store(weights + token * k + choice, chosen * scale, mask=choice < k)
-    tl.store(ids + token * k + choice, chosen_ids, mask=choice < k)
+        weights /= tl.sum(weights) + 1e-20
+    tl.store(weights_ptr + token * k + choice, weights * scale, mask=choice < k)
+    tl.store(ids_ptr + token * k + choice, ids, mask=choice < k)

@@ -1,4 +1,7 @@
-"""A packed matrix on a GPU. Its values are rounded to the input's dtype for the tensor cores."""
+"""The ops of `linear.py` on a GPU: products with a packed matrix, and its rows as floats.
+
+Dequantised weights are rounded to the input's dtype, for the tensor cores.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.triton_common import NO_SPILLS, dot, on_device_of
-from ctx2lora_kernels.quant.triton_dequant import unpack, weight_arguments
+from ctx2lora_kernels.quant.triton_dequant import WeightArgs, load_weight_tile, weight_args
 from ctx2lora_kernels.quant.weight import Weight
 
 SUM_BLOCK = tl.constexpr(tuning.SUM_BLOCK)
@@ -23,125 +26,160 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     out = x.new_empty(*x.shape[:-1], outputs)
     if tokens == 0:
         return out
-    tile = tuning.packed_tile(tokens, weight, x.dtype)
+    tile = tuning.packed_tile(tokens, weight.shape, weight.form_name, x.dtype)
     if tile == tuning.UNPACK_FIRST:
-        return F.linear(x, _rows(None, outputs, weight, x.dtype), bias)
+        return F.linear(x, rows(None, weight, x.dtype), bias)
     x = x.reshape(tokens, inputs).contiguous()
     x = x if weight.order is None else in_order(x, weight.order)
-    blocks = triton.cdiv(tokens, tile.block_m), triton.cdiv(outputs, tile.block_n)
-    splits = tuning.packed_splits(blocks[0] * blocks[1], triton.cdiv(inputs, tile.block_k))
-    bias = None if bias is None else bias.contiguous()
+    tiles_m, tiles_n = triton.cdiv(tokens, tile.block_m), triton.cdiv(outputs, tile.block_n)
+    splits = tuning.packed_splits(tiles_m * tiles_n, triton.cdiv(inputs, tile.block_k))
     sums = out if splits == 1 else x.new_empty(splits, tokens, outputs, dtype=torch.float32)
     with on_device_of(x):
-        product[*blocks, splits](
-            x, bias, sums, tokens, inputs, outputs, *weight_arguments(weight), *tile[:3],
+        matmul_kernel[tiles_m, tiles_n, splits](
+            x_ptr=x, bias_ptr=None if bias is None else bias.contiguous(), out_ptr=sums,
+            num_tokens=tokens, num_inputs=inputs, num_outputs=outputs, weight=weight_args(weight),
+            BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
             num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS,
         )  # fmt: skip
         if splits > 1:
-            add_splits[tokens, triton.cdiv(outputs, tuning.SUM_BLOCK)](
-                sums, out, splits, tokens, outputs, num_warps=tuning.SUM_WARPS
-            )
-    return out
-
-
-def rows(ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-    """An id that is out of range gives zeros."""
-    return _rows(ids, len(ids), weight, dtype)
-
-
-def in_order(x: Tensor, order: Tensor, topk_ids: Tensor | None = None) -> Tensor:
-    """The rows of x in the order of a weight's columns. With ids, each pair in its expert's."""
-    count, inputs = len(x) if topk_ids is None else topk_ids.numel(), x.shape[1]
-    out = x.new_empty(count, inputs)
-    with on_device_of(x):
-        reorder[count, triton.cdiv(inputs, tuning.SUM_BLOCK)](
-            x, x.stride(0), count // len(x), order, topk_ids, order.numel() // inputs, out, inputs,
-            num_warps=tuning.SUM_WARPS,
-        )  # fmt: skip
-    return out
-
-
-def _rows(ids: Tensor | None, count: int, weight: Weight, dtype: torch.dtype) -> Tensor:
-    out = weight.values.new_empty(count, weight.inputs, dtype=dtype)
-    block_n, block_k = tuning.UNPACK_BLOCK
-    if count:
-        with on_device_of(out):
-            unpack_rows[triton.cdiv(count, block_n), triton.cdiv(weight.inputs, block_k)](
-                ids, out, count, *weight.shape, weight.order, *weight_arguments(weight),
-                block_n, block_k, **NO_SPILLS,
+            sum_splits_kernel[tokens, triton.cdiv(outputs, tuning.SUM_BLOCK)](
+                sums_ptr=sums, out_ptr=out, num_splits=splits, num_tokens=tokens,
+                num_outputs=outputs, num_warps=tuning.SUM_WARPS,
             )  # fmt: skip
     return out
 
 
+def rows(ids: Tensor | None, weight: Weight, dtype: torch.dtype) -> Tensor:
+    """Without `ids`, all rows. An id that is out of range gives zeros."""
+    count = weight.rows if ids is None else len(ids)
+    out = weight.values.new_empty(count, weight.inputs, dtype=dtype)
+    block_n, block_k = tuning.UNPACK_BLOCK
+    if count:
+        with on_device_of(out):
+            dequantize_kernel[triton.cdiv(count, block_n), triton.cdiv(weight.inputs, block_k)](
+                ids_ptr=ids, out_ptr=out, num_ids=count, num_rows=weight.rows,
+                num_inputs=weight.inputs, order_ptr=weight.order, weight=weight_args(weight),
+                BLOCK_N=block_n, BLOCK_K=block_k, **NO_SPILLS,
+            )  # fmt: skip
+    return out
+
+
+def in_order(x: Tensor, order: Tensor, topk_ids: Tensor | None = None) -> Tensor:
+    """x with its columns in a weight's order, as GPTQ's act-order needs.
+
+    With `topk_ids` the result has a row for each pair, in the order of that pair's expert.
+    """
+    pairs, inputs = len(x) if topk_ids is None else topk_ids.numel(), x.shape[1]
+    out = x.new_empty(pairs, inputs)
+    with on_device_of(x):
+        reorder_kernel[pairs, triton.cdiv(inputs, tuning.SUM_BLOCK)](
+            x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=pairs // len(x),
+            order_ptr=order, topk_ids_ptr=topk_ids, num_experts=order.numel() // inputs,
+            out_ptr=out, num_inputs=inputs, num_warps=tuning.SUM_WARPS,
+        )  # fmt: skip
+    return out
+
+
 @triton.jit
-def _inputs_at(order: tl.tensor, k: tl.tensor, inputs: tl.tensor) -> tl.tensor:
-    """The inputs that the columns `k` take."""
-    if order is not None:
-        k = tl.minimum(tl.maximum(tl.load(order + k, mask=k < inputs, other=0), 0), inputs - 1)
+def _input_index(order_ptr: tl.tensor, k: tl.tensor, num_inputs: tl.tensor) -> tl.tensor:
+    """The input that column `k` multiplies. Clamping keeps a damaged order within bounds."""
+    if order_ptr is not None:
+        k = tl.load(order_ptr + k, mask=k < num_inputs, other=0)
+        k = tl.minimum(tl.maximum(k, 0), num_inputs - 1)
     return k
 
 
-@triton.jit(do_not_specialize=["pairs_per_input", "experts"])
-def reorder(
-    x: tl.tensor, x_stride: tl.tensor, pairs_per_input: tl.tensor, order: tl.tensor,
-    topk_ids: tl.tensor, experts: tl.tensor, out: tl.tensor, inputs: tl.tensor,
+@triton.jit(do_not_specialize=["pairs_per_input", "num_experts"])
+def reorder_kernel(
+    x_ptr: tl.tensor, x_row_stride: tl.tensor, pairs_per_input: tl.tensor,
+    order_ptr: tl.tensor, topk_ids_ptr: tl.tensor, num_experts: tl.tensor,
+    out_ptr: tl.tensor, num_inputs: tl.tensor,
 ) -> None:  # fmt: skip
+    """out[pair, k] = x[pair // pairs_per_input, order[topk_ids[pair], k]]
+
+    order: [num_experts, num_inputs]
+    topk_ids: [num_pairs], or None for a dense weight, where a pair is a token
+    out: [num_pairs, num_inputs]
+    Grid: (pairs, blocks of inputs)
+    """
     pair, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
-    if topk_ids is not None:
-        order += tl.minimum(tl.maximum(tl.load(topk_ids + pair), 0), experts - 1) * inputs
-    values = tl.load(x + pair // pairs_per_input * x_stride + _inputs_at(order, k, inputs))
-    tl.store(out + pair * inputs + k, values, mask=k < inputs)
+    if topk_ids_ptr is not None:
+        expert = tl.minimum(tl.maximum(tl.load(topk_ids_ptr + pair), 0), num_experts - 1)
+        order_ptr += expert * num_inputs
+    x_ptr += pair // pairs_per_input * x_row_stride
+    x = tl.load(x_ptr + _input_index(order_ptr, k, num_inputs))
+    tl.store(out_ptr + pair * num_inputs + k, x, mask=k < num_inputs)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def product(
-    x: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    tokens: tl.tensor, inputs: tl.tensor, outputs: tl.tensor,
-    weight: tl.tuple, FORM: tl.constexpr, GROUP: tl.constexpr,
+@triton.jit(do_not_specialize=["num_tokens"])
+def matmul_kernel(
+    x_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
+    num_tokens: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor, weight: WeightArgs,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` is [splits, tokens, outputs], and the first split has the bias."""
+    """out.sum(0) = x @ dequantize(weight).T + bias, with split-K.
+
+    x: [num_tokens, num_inputs]
+    weight: [num_outputs, num_inputs]
+    bias: [num_outputs], or None
+    out: [num_splits, num_tokens, num_outputs]
+    Grid: (tiles of tokens, tiles of outputs, splits)
+
+    A split takes every num_splits-th block of inputs, and the first adds the bias.
+    """
     token = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
-    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    token_mask, output_mask = token < num_tokens, output < num_outputs
     split, sums = tl.program_id(2), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(split, tl.cdiv(inputs, BLOCK_K), tl.num_programs(2)):
+    for step in range(split, tl.cdiv(num_inputs, BLOCK_K), tl.num_programs(2)):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        left = tl.load(x + token * inputs + k, mask=(token < tokens) & (k < inputs), other=0)
-        right = unpack(weight, 0, columns, columns < outputs, step * BLOCK_K, FORM, GROUP, BLOCK_K)
-        sums = dot(left, right.to(left.dtype), sums)
-    if bias is not None:
-        sums += tl.load(bias + columns, mask=(columns < outputs) & (split == 0), other=0).to(
-            tl.float32
-        )
-    out += (split * tokens + token) * outputs + columns
-    tl.store(out, sums, mask=(token < tokens) & (columns < outputs))
+        x = tl.load(x_ptr + token * num_inputs + k, mask=token_mask & (k < num_inputs), other=0)
+        w = load_weight_tile(weight, 0, output, output_mask, step * BLOCK_K, num_inputs, BLOCK_K)
+        sums = dot(x, w.to(x.dtype), sums)
+    if bias_ptr is not None:
+        sums += tl.load(bias_ptr + output, mask=output_mask & (split == 0), other=0).to(tl.float32)
+    out_ptr += (split * num_tokens + token) * num_outputs + output
+    tl.store(out_ptr, sums, mask=token_mask & output_mask)
 
 
-@triton.jit(do_not_specialize=["splits", "tokens"])
-def add_splits(
-    sums: tl.tensor, out: tl.tensor, splits: tl.tensor, tokens: tl.tensor, outputs: tl.tensor
-) -> None:
+@triton.jit(do_not_specialize=["num_splits", "num_tokens"])
+def sum_splits_kernel(
+    sums_ptr: tl.tensor, out_ptr: tl.tensor,
+    num_splits: tl.tensor, num_tokens: tl.tensor, num_outputs: tl.tensor,
+) -> None:  # fmt: skip
+    """out = sums.sum(0), in a fixed order.
+
+    sums: [num_splits, num_tokens, num_outputs], in fp32
+    out: [num_tokens, num_outputs]
+    Grid: (tokens, blocks of outputs)
+    """
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
-    total = tl.zeros((SUM_BLOCK,), tl.float32)
-    for split in range(splits):
-        total += tl.load(
-            sums + (split * tokens + token) * outputs + columns, mask=columns < outputs, other=0
-        )
-    tl.store(out + token * outputs + columns, total, mask=columns < outputs)
+    output = tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
+    mask, total = output < num_outputs, tl.zeros((SUM_BLOCK,), tl.float32)
+    for split in range(num_splits):
+        row_ptr = sums_ptr + (split * num_tokens + token) * num_outputs
+        total += tl.load(row_ptr + output, mask=mask, other=0)
+    tl.store(out_ptr + token * num_outputs + output, total, mask=mask)
 
 
-@triton.jit(do_not_specialize=["count"])
-def unpack_rows(
-    ids: tl.tensor, out: tl.tensor, count: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
-    order: tl.tensor, weight: tl.tuple, FORM: tl.constexpr, GROUP: tl.constexpr,
+@triton.jit(do_not_specialize=["num_ids"])
+def dequantize_kernel(
+    ids_ptr: tl.tensor, out_ptr: tl.tensor, num_ids: tl.tensor,
+    num_rows: tl.tensor, num_inputs: tl.tensor, order_ptr: tl.tensor, weight: WeightArgs,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `ids`, all rows."""
-    places = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    row = places if ids is None else tl.load(ids + places, mask=places < count, other=-1)
-    start = tl.program_id(1) * BLOCK_K
-    values = unpack(weight, 0, row, (row >= 0) & (row < outputs), start, FORM, GROUP, BLOCK_K)
-    k = start + tl.arange(0, BLOCK_K)[:, None]
-    out += places.to(tl.int64) * inputs + _inputs_at(order, k, inputs)
-    tl.store(out, values, mask=(places < count) & (k < inputs))
+    """out[i, order[k]] = dequantize(weight)[ids[i], k]
+
+    ids: [num_ids], or None for all rows
+    order: [num_inputs], or None
+    weight: [num_rows, num_inputs]
+    out: [num_ids, num_inputs]
+    Grid: (blocks of ids, blocks of inputs)
+    """
+    index = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    row = index if ids_ptr is None else tl.load(ids_ptr + index, mask=index < num_ids, other=-1)
+    row_mask, first_column = (row >= 0) & (row < num_rows), tl.program_id(1) * BLOCK_K
+    values = load_weight_tile(weight, 0, row, row_mask, first_column, num_inputs, BLOCK_K)
+    k = first_column + tl.arange(0, BLOCK_K)[:, None]
+    out_ptr += index.to(tl.int64) * num_inputs + _input_index(order_ptr, k, num_inputs)
+    tl.store(out_ptr, values, mask=(index < num_ids) & (k < num_inputs))
