@@ -20,16 +20,18 @@ class Compiled:
 
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
         self._model, self._options, self._thread = model, options, threading.get_ident()
-        self._own = self._others = self._compile(options)
+        self._with_graphs = self._without_graphs = self._compile(options)
         if options["mode"] in _WITHOUT_GRAPHS:
-            self._others = self._compile({**options, "mode": _WITHOUT_GRAPHS[options["mode"]]})
+            self._without_graphs = self._compile(
+                {**options, "mode": _WITHOUT_GRAPHS[options["mode"]]}
+            )
         self._idle_caches: dict[Hashable, Any] = {}  # the least recently used first
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self._model, self._options)
 
     def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with _patient():
+        with _dynamo_settings():
             return self._for_this_thread()[1](*args, **kwargs)
 
     def generate(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -53,7 +55,7 @@ class Compiled:
             twin._prepare_static_cache = static_cache
         if "compile_config" not in kwargs:
             kwargs, twin.get_compiled_call = kwargs | {"compile_config": config}, lambda _: call
-        with _patient():
+        with _dynamo_settings():
             result = twin.generate(*args, **kwargs)
         if not isinstance(result, Mapping):  # or the caller has the cache now
             self._idle_caches.update(taken.items())
@@ -67,17 +69,17 @@ class Compiled:
         return config, torch.compile(self._model.__call__, **config.to_dict())
 
     def _for_this_thread(self) -> tuple[Any, Callable[..., Any]]:
-        if threading.get_ident() == self._thread or self._others is self._own:
-            return self._own
+        if threading.get_ident() == self._thread or self._without_graphs is self._with_graphs:
+            return self._with_graphs
         warnings.warn(
             "PyTorch's CUDA graphs serve only the thread that called compile(); this one runs "
             "without them. The Engine's graphs serve any thread",
             stacklevel=1,
         )
-        return self._others
+        return self._without_graphs
 
 
-def _patient() -> Any:
+def _dynamo_settings() -> Any:
     config = torch._dynamo.config
     return config.patch(
         # The layers reach the batch through the model, and what is reached so counts as constant.

@@ -39,10 +39,8 @@ def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
             raise
         return found | {"servable": None, "reason": f"{error}; name one with --model"}
     found |= {"model": name, "model_class": type(empty).__name__}
-    sites, dtype = (
-        patch_of(empty).sites,
-        empty.dtype if empty.dtype in KERNEL_DTYPES else torch.float32,
-    )
+    sites = patch_of(empty).sites
+    dtype = empty.dtype if empty.dtype in KERNEL_DTYPES else torch.float32
     try:
         fitted = bind(adapter, empty, sites, dtype, has_weights=False)
     except Ctx2LoraError as error:
@@ -57,17 +55,10 @@ def _describe(adapter: Adapter) -> dict[str, Any]:
     tensors = [tensor for parts in modules.values() for tensor in parts.values()]
     paths = [re.sub(r"(\.base_layer)+$", "", path) for path in adapted]
     # The factors of a stack of experts hold all their ranks side by side.
-    parameters = config.fields.get("target_parameters") or []
+    parameters = [t.rpartition(".")[2] for t in config.fields.get("target_parameters") or []]
     names = [
-        next(
-            (
-                f"{p}.{n}"
-                for t in parameters
-                if config.targets_parameter(f"{p}.{(n := t.rpartition('.')[2])}")
-            ),
-            p,
-        )
-        for p in paths
+        next(filter(config.targets_parameter, (f"{path}.{each}" for each in parameters)), path)
+        for path in paths
     ]
     features = [name for name in _FEATURES if config.fields.get(name)]
     task = config.fields.get("task_type")

@@ -52,7 +52,7 @@ class Basis:
 
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
         paths = (name.rpartition(".") for name in names)
-        self._places = [(model.get_submodule(path), name) for path, _, name in paths]
+        self._holders = [(model.get_submodule(path), name) for path, _, name in paths]
         self.renew()
 
     def renew(self) -> None:
@@ -73,5 +73,5 @@ class Basis:
 
     def _tensors(self) -> list[Tensor]:
         """They are looked up each time, since a parameter may have been replaced."""
-        found = (getattr(module, name, None) for module, name in self._places)
+        found = (getattr(module, name, None) for module, name in self._holders)
         return [tensor for tensor in found if tensor is not None]

@@ -21,17 +21,16 @@ def is_pointwise(module: Any) -> bool:
     )
 
 
-class PointwiseForward:
+class PointwiseForward(ForwardOverride):
     def __init__(self, site: Site, current: CurrentBatch) -> None:
         module: Any = site.module
         self._site, self._current = site, current
         self._visited: Any = (..., *(slice(None, None, step) for step in module.stride))
         self._channels = -1 - len(module.stride)
-        self.override = ForwardOverride(module)
-        self.override.install(self.forward)
+        super().__init__(module)
 
     def forward(self, input: Tensor) -> Tensor:
-        out: Tensor = self.override.original(input)
+        out: Tensor = self.original(input)
         x, batch = input[self._visited].movedim(self._channels, -1), self._current.batch
         if batch is None or (lora := batch.lora_for([self._site], x)) is None:
             return out

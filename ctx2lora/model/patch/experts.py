@@ -52,13 +52,9 @@ def _obstacle(module: Any) -> str | None:
     if getattr(module, "_is_expert_parallel", False):
         return "it is sharded"
     for name in weight_names(module):
-        weight = getattr(module, name, None)
-        if (
-            not is_kernel_weight(weight)
-            or weight.dim() != 3
-            or not weight.is_floating_point()
-            or weight.itemsize < 2
-        ):
+        weight: Any = getattr(module, name, None)
+        is_float = is_kernel_weight(weight) and weight.is_floating_point() and weight.itemsize > 1
+        if not is_float or weight.dim() != 3:
             return "its weights are sharded, or quantised by another library"
     return None
 
@@ -120,12 +116,8 @@ def experts_forward(
         return run_experts(x, top_k_index, top_k_weights, *options).to(hidden_states.dtype)
     # The norm comes before the weighting, so each pair goes through as a token of its own.
     ids = top_k_index.reshape(-1, 1)
-    pairs = run_experts(
-        x.repeat_interleave(top_k_index.shape[1], dim=0),
-        ids,
-        torch.ones_like(ids, dtype=x.dtype),
-        *options,
-    )
+    tokens = x.repeat_interleave(top_k_index.shape[1], dim=0)
+    pairs = run_experts(tokens, ids, torch.ones_like(ids, dtype=x.dtype), *options)
     pairs = module._apply_post_expert_norm(pairs, ids[:, 0]).unflatten(0, top_k_index.shape)
     out: Tensor = (pairs * top_k_weights[:, :, None]).sum(1)
     return out.to(hidden_states.dtype)

@@ -4,7 +4,6 @@ A hook on the module rewrites the output rows of each adapter that has any of th
 that some adapter needs it for get one.
 """
 
-import copy
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from ctx2lora.adapters.residents import EXTRA_LORA
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.layout import RowsLost
-from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
+from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, with_tensors
 from ctx2lora.model.patch.watch import OwnHook
 from ctx2lora.model.sites import Site, own_tensors
 from ctx2lora_kernels.core.backends import choose_backend
@@ -45,17 +44,17 @@ def is_lookup(module: nn.Module) -> bool:
     return is_scaled or type(module).forward is nn.Embedding.forward
 
 
-class NewTokensForward:
+class NewTokensForward(ForwardOverride):
     """Lets an embedding pass over the tokens that it lacks. Its hook then gives their rows."""
 
     def __init__(self, module: nn.Embedding, current: CurrentBatch) -> None:
         self._last, self._current = module.num_embeddings - 1, current
-        self.override = ForwardOverride(module)
+        super().__init__(module)
 
     def forward(self, ids: Tensor) -> Any:
         batch = self._current.batch
         is_wider = batch is not None and batch.vocabulary > self._last
-        return self.override.original(ids.clamp(max=self._last) if is_wider else ids)
+        return self.original(ids.clamp(max=self._last) if is_wider else ids)
 
 
 class ExtrasHook(OwnHook):
@@ -132,12 +131,14 @@ def _redo(
 ) -> list[Tensor]:
     """The outputs for one adapter's rows, from the base model's."""
     x = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-    own, is_embedding = own_tensors(module), isinstance(module, nn.Embedding)
+    weights, is_embedding = own_tensors(module), isinstance(module, nn.Embedding)
     if SIZE in tensors and is_embedding:  # padding may be another adapter's token
         args, kwargs = [x := x.clamp(max=len(tensors[SIZE]) - 1)], {}
-    if replaced := {name: tensors[name].to(own[name].dtype) for name in own.keys() & tensors}:
-        own |= replaced
-        outputs = _run_with(module, own, x, args, kwargs)
+    if replaced := {
+        name: tensors[name].to(weights[name].dtype) for name in weights.keys() & tensors
+    }:
+        weights |= replaced
+        outputs = _run_with(module, weights, x, args, kwargs)
     out, embed_scale = outputs[0], getattr(module, "embed_scale", 1.0)
     if NEW_ROWS in tensors:
         rows = tensors[NEW_ROWS].to(out.dtype)
@@ -154,7 +155,7 @@ def _redo(
             scaled = rows[which] * torch.as_tensor(embed_scale).to(out)
             out = torch.where(is_trained[..., None], scaled, out)
         else:
-            bias = own["bias"][ids] if "bias" in own else None
+            bias = weights["bias"][ids] if "bias" in weights else None
             out = out.index_copy(-1, ids, F.linear(x, rows, bias))
     if _DOWN in tensors:
         down, scale = tensors[_DOWN], tensors[_SCALE]
@@ -169,15 +170,10 @@ def _run_with(
     module: Any, tensors: dict[str, Tensor], x: Tensor, args: Any, kwargs: dict[str, Any]
 ) -> list[Tensor]:
     forward = type(module).forward
-    if (
-        forward is nn.Linear.forward
-        and x.dtype == tensors["weight"].dtype
-        and kernels_can_replace(x)
-    ):
+    is_linear = forward is nn.Linear.forward and x.dtype == tensors["weight"].dtype
+    if is_linear and kernels_can_replace(x):
         return project(x, [tensors["weight"]], [tensors.get("bias")], None, choose_backend(x))
-    twin = copy.copy(module)  # other threads go on using the module itself
-    for kind in ("_parameters", "_buffers"):
-        vars(twin)[kind] = {name: tensors.get(name) for name in vars(module)[kind]}
+    twin = with_tensors(module, tensors)
     if is_lookup(twin):
         twin.padding_idx = None  # it only matters to gradients, and may lie past a shorter table
     output = forward(twin, *args, **kwargs)

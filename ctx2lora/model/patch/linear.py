@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
-from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
+from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, runs_forward
 from ctx2lora.model.patch.packed_copy import PackedCopy
 from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
 from ctx2lora.model.sites import Site, is_kernel_weight
@@ -27,28 +27,24 @@ SHARED_INPUT_NAMES = (
 )
 
 
-class LinearForward:
+class LinearForward(ForwardOverride):
     def __init__(self, site: Site, current: CurrentBatch) -> None:
-        self.site = site
-        self.override = ForwardOverride(site.module)
-        self.group = [self]
-        self._current = current
-        self.is_conv1d = self.override.original_is(Conv1D.forward)
-        is_stock = self.override.original_is(type(site.module).forward)
-        is_copied = is_stock and PackedCopy.suits(site.module)
-        self.packed_copy = PackedCopy(site.module) if is_copied else None
-        is_linear = is_copied or self.override.original_is(nn.Linear.forward)
-        self.is_plain = self.is_conv1d or is_linear
-        self.override.install(self.forward)
+        module = site.module
+        self.site, self.group, self._current = site, [self], current
+        self.is_conv1d = runs_forward(module, Conv1D)
+        is_copied = runs_forward(module) and PackedCopy.suits(module)
+        self.packed_copy = PackedCopy(module) if is_copied else None
+        self.is_plain = self.is_conv1d or is_copied or runs_forward(module, nn.Linear)
+        super().__init__(module)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         batch = self._current.batch
         if batch is None:
             outs = fused([self], input, None)
-            return outs[0] if outs else self.override.original(input, *args, **kwargs)
+            return outs[0] if outs else self.original(input, *args, **kwargs)
         if self.site.index in batch.ahead:
             shared_input, version, out = batch.ahead.pop(self.site.index)
-            if shared_input is input and version == _version_of(input):
+            if shared_input is input and version == _write_count(input):
                 return out
             self.dissolve_group()
         group = self.group
@@ -56,13 +52,13 @@ class LinearForward:
             if any(member.site.index in batch.ahead for member in group):
                 self.dissolve_group()  # a sibling was skipped last time
             elif not _is_hooked(group) and (outs := fused(group, input, batch)):
-                version = _version_of(input)
+                version = _write_count(input)
                 for member, out in zip(group, outs, strict=True):
                     batch.ahead[member.site.index] = (input, version, out)
                 return batch.ahead.pop(self.site.index)[2]
         if outs := fused([self], input, batch):
             return outs[0]
-        return self._add_deltas(self.override.original(input, *args, **kwargs), input, batch)
+        return self._add_deltas(self.original(input, *args, **kwargs), input, batch)
 
     def dissolve_group(self) -> None:
         for member in self.group:
@@ -86,15 +82,12 @@ class LinearForward:
 
 def _is_hooked(layers: list[LinearForward]) -> bool:
     """A hook may change the input or a weight in place, in ways that PyTorch does not count."""
-    modules = [layer.site.module for layer in layers]
-    return has_global_hooks() or any(
-        any(foreign_hooks(each))
-        for each in modules
-        if each._forward_pre_hooks or each._forward_hooks
-    )
+    modules = (layer.module for layer in layers)
+    hooked = (each for each in modules if each._forward_pre_hooks or each._forward_hooks)
+    return has_global_hooks() or any(any(foreign_hooks(each)) for each in hooked)
 
 
-def _version_of(x: Tensor) -> int:
+def _write_count(x: Tensor) -> int:
     """It rises with each change in place, where PyTorch keeps count."""
     return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
 
@@ -104,7 +97,7 @@ def fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[T
     weights: list[Tensor] = []
     biases: list[Tensor | None] = []
     for layer in layers:
-        parameters = layer.site.module._parameters  # nn.Module's attribute lookup is slow
+        parameters = layer.module._parameters  # nn.Module's attribute lookup is slow
         weight: Tensor | None = parameters.get("weight")
         if layer.packed_copy is not None:
             weight = None if (packed := layer.packed_copy.get()) is None else packed.to(x.dtype)

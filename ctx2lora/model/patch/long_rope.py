@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from transformers import PreTrainedModel
 
 from ctx2lora.model.batch import CurrentBatch
-from ctx2lora.model.patch.overrides import ForwardOverride
+from ctx2lora.model.patch.overrides import ForwardOverride, shallow_copy
 from ctx2lora.model.patch.watch import OwnHook
 
 _LIMIT = "original_max_position_embeddings"
@@ -35,24 +35,24 @@ def find_long_ropes(modules: Mapping[str, nn.Module]) -> Iterator[str]:
                 yield path
 
 
-class LongRopeForward:
+class LongRopeForward(ForwardOverride):
+    module: Any
+
     def __init__(self, module: nn.Module, current: CurrentBatch) -> None:
-        self._module: Any = module
         self._current = current
-        self.override = ForwardOverride(module)
-        self.override.install(self.forward)
+        super().__init__(module)
 
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         """`position_ids` is [..., rows, tokens], and each output is [..., rows, tokens, size]."""
-        module, batch = self._module, self._current.batch
+        module, batch = self.module, self._current.batch
         layer_type = args[0] if args else kwargs.get("layer_type")
         rule = module.rope_type if layer_type is None else module.rope_type[layer_type]
         if batch is None or not _follows_length(rule):
-            return self.override.original(x, position_ids, *args, **kwargs)
+            return self.original(x, position_ids, *args, **kwargs)
 
         def at_length(length: int, positions: Tensor) -> Any:
             """One more position tells the module the length."""
-            forward, twin = type(module).forward, _own_copy(module)
+            forward, twin = type(module).forward, _with_copied_buffers(module)
             last = torch.full_like(positions[..., :1], length - 1)
             if rule != "longrope":  # a short input makes it forget the calls before
                 forward(twin, x, torch.zeros_like(last), *args, **kwargs)
@@ -62,8 +62,8 @@ class LongRopeForward:
                 setattr(module, name, getattr(twin, name))
             return tree_map(lambda each: each[..., :-1, :].contiguous(), output)
 
-        places = position_ids.reshape(-1, *position_ids.shape[-2:]).amax(0)
-        lengths = places.amax(1, keepdim=True) + 1
+        token_positions = position_ids.reshape(-1, *position_ids.shape[-2:]).amax(0)
+        lengths = token_positions.amax(1, keepdim=True) + 1
         if rule == "longrope":
             rope = module.config.rope_parameters
             limit = (rope if layer_type is None else rope[layer_type])[_LIMIT]
@@ -75,8 +75,8 @@ class LongRopeForward:
             long = at_length(limit + 1, position_ids)
             return tree_map(lambda a, b: torch.where(is_long, a, b), long, short)
         if batch.prompt_lengths is not None:
-            prompts = torch.tensor(batch.prompt_lengths, device=places.device)
-            lengths = torch.maximum(places + 1, prompts[:, None])
+            prompts = torch.tensor(batch.prompt_lengths, device=token_positions.device)
+            lengths = torch.maximum(token_positions + 1, prompts[:, None])
             position_ids = position_ids.expand(*position_ids.shape[:-2], *lengths.shape)
         lengths = lengths.expand(position_ids.shape[-2:])
         return _by_length(at_length, position_ids, lengths, module.original_max_seq_len)
@@ -95,13 +95,11 @@ def _by_length(
     return output
 
 
-def _own_copy(module: Any) -> Any:
+def _with_copied_buffers(module: Any) -> Any:
     """The module writes its frequencies into its buffers, which other threads read."""
     if torch.compiler.is_compiling():
         return module
-    twin = copy.copy(module)
-    vars(twin)["_buffers"] = {name: buffer.clone() for name, buffer in module._buffers.items()}
-    return twin
+    return shallow_copy(module, _buffers={name: b.clone() for name, b in module._buffers.items()})
 
 
 class UnpaddedPositions(OwnHook):
@@ -152,8 +150,7 @@ def recomputing_by_row(model: Any) -> Any:
     """
     if (limit := vars(model.config).get(_LIMIT)) is None:
         return model
-    twin, preparer = copy.copy(model), copy.copy(model)  # other threads use the model itself
-    preparer.config = copy.copy(model.config)
+    preparer = shallow_copy(model, config=copy.copy(model.config))
 
     @wraps(model.prepare_inputs_for_generation)  # `generate` looks at its signature
     def prepare(input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -163,5 +160,4 @@ def recomputing_by_row(model: Any) -> Any:
             vars(preparer.config)[_LIMIT] = max((n for n in limits if n < width), default=width)
         return preparer.prepare_inputs_for_generation(input_ids, *args, **kwargs)
 
-    twin.prepare_inputs_for_generation = prepare
-    return twin
+    return shallow_copy(model, prepare_inputs_for_generation=prepare)

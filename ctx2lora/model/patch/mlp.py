@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.linear import LinearForward, fused
-from ctx2lora.model.patch.overrides import ForwardOverride, with_stand_ins
+from ctx2lora.model.patch.overrides import ForwardOverride, shallow_copy
 from ctx2lora.model.patch.watch import Watch
 from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.layers.norm_rope import swiglu_op, swiglu_reference
@@ -22,34 +22,27 @@ def fuse_mlp(
     module: nn.Module, linears: Mapping[nn.Module, LinearForward], current: CurrentBatch
 ) -> ForwardOverride | None:
     children: dict[str, Any] = module._modules
-    if children.keys() != {*MLP_PROJECTIONS, "act_fn"} or not all(
-        children[n] in linears for n in MLP_PROJECTIONS
-    ):
+    if children.keys() != {*MLP_PROJECTIONS, "act_fn"} or "forward" in vars(module):
         return None
-    override, (gate, up, down) = (
-        ForwardOverride(module),
-        (linears[children[n]] for n in MLP_PROJECTIONS),
-    )
-    if gate.group != [gate, up] or "forward" in vars(module):
+    gate, up, down = (linears.get(children[name]) for name in MLP_PROJECTIONS)
+    if not (gate and up and down) or gate.group != [gate, up]:
         return None
     if module._parameters or module._buffers or not _is_swiglu(module):
         return None
-    FusedMlp(module, override, [gate, up], down, current)
-    return override
+    return FusedMlp(module, [gate, up], down, current)
 
 
-class FusedMlp:
+class FusedMlp(ForwardOverride):
     def __init__(
         self,
         module: nn.Module,
-        override: ForwardOverride,
         first: list[LinearForward],
         down: LinearForward,
         current: CurrentBatch,
     ) -> None:
-        self._module, self._first, self._down, self._current = module, first, down, current
-        override.install(self.forward)
-        self._watch = Watch(module)
+        self._first, self._down, self._current = first, down, current
+        super().__init__(module)
+        self._watch = Watch(module)  # after the line above, or our forward would count as a change
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and not torch.compiler.is_compiling() and args[0].is_cpu:
@@ -57,7 +50,7 @@ class FusedMlp:
             is_inference = not torch.is_grad_enabled()
             if is_inference and self._watch.is_quiet() and (outs := fused(self._first, x, batch)):
                 return self._down.forward(swiglu_op(choose_backend(x), *outs))
-        return type(self._module).forward(self._module, *args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
 
 def _is_swiglu(module: nn.Module) -> bool:
@@ -69,8 +62,9 @@ def _is_swiglu(module: nn.Module) -> bool:
     x = x * torch.logspace(-2, 3, 5, device="cpu", dtype=torch.float32)[:, None]  # shows a clamp
     linears = (partial(F.linear, weight=weight) for weight in (gate, up, down))
     stand_ins = dict(zip(MLP_PROJECTIONS, linears, strict=True), act_fn=activation.forward)
+    twin = shallow_copy(module, training=False, _modules=stand_ins)
     try:
-        theirs: Tensor = with_stand_ins(module, stand_ins)(x[None])[0]
+        theirs: Tensor = type(module).forward(twin, x[None])[0]
         return torch.allclose(theirs, swiglu_reference(x @ gate.T, x @ up.T) @ down.T, 1e-5, 1e-9)
     except Exception:  # it needs more arguments, or its own sizes
         return False

@@ -1,11 +1,17 @@
 """RMSNorm layers. Every architecture has its own class, so they are recognised by behaviour."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, with_random_tensors
+from ctx2lora.model.patch.overrides import (
+    ForwardOverride,
+    kernels_can_replace,
+    runs_forward,
+    with_random_tensors,
+)
 from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.layers.norm_rope import rms_norm_op, rms_norm_reference
 
@@ -14,26 +20,21 @@ def fuse_rms_norm(module: nn.Module) -> ForwardOverride | None:
     if not type(module).__name__.endswith("RMSNorm") or module._modules:
         return None
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    override = ForwardOverride(module)
-    if not isinstance(epsilon, float) or not override.original_is(type(module).forward):
+    if not isinstance(epsilon, float) or not runs_forward(module):
         return None
-    if (offset := _weight_offset(module, epsilon)) is None:
-        return None
-    override.install(FusedNorm(module, override, offset, epsilon).forward)
-    return override
+    offset = _weight_offset(module, epsilon)
+    return None if offset is None else FusedNorm(module, offset, epsilon)
 
 
-class FusedNorm:
-    def __init__(
-        self, module: nn.Module, override: ForwardOverride, offset: float, epsilon: float
-    ) -> None:
-        self._module, self._override = module, override
+class FusedNorm(ForwardOverride):
+    def __init__(self, module: nn.Module, offset: float, epsilon: float) -> None:
         self.offset, self.epsilon = offset, epsilon
+        super().__init__(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # A compiler does better with the original, which it can fuse with its neighbours.
         if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
-            x, weight = args[0], self._module._parameters["weight"]
+            x, weight = args[0], self.module._parameters["weight"]
             if (
                 type(weight) is nn.Parameter
                 and x.is_cpu
@@ -42,7 +43,7 @@ class FusedNorm:
                 and choose_backend(x) == "cpp"
             ):
                 return rms_norm_op("cpp", x, weight, self.offset, self.epsilon)
-        return self._override.original(*args, **kwargs)
+        return self.original(*args, **kwargs)
 
 
 def _weight_offset(module: nn.Module, epsilon: float) -> float | None:
@@ -54,14 +55,10 @@ def _weight_offset(module: nn.Module, epsilon: float) -> float | None:
     # Small rows show where epsilon goes, and large ones show a clamp.
     sizes = torch.tensor([[[epsilon**0.5], [1.0], [1e4]]], dtype=weight.dtype, device="cpu")
     x = (weight.flip(0) + 0.5) * sizes
-    try:
+    with suppress(Exception):  # it needs more arguments, another shape or another device
         theirs = type(module).forward(twin, x)
-        matches = (
-            o
-            for o in (0.0, 1.0)
-            if torch.allclose(theirs, rms_norm_reference(x, weight, o, epsilon), 1e-5, 1e-6)
-            and theirs.shape == x.shape
-        )
-        return next(matches, None)
-    except Exception:  # it needs more arguments, another shape or another device
-        return None
+        for offset in (0.0, 1.0):
+            ours = rms_norm_reference(x, weight, offset, epsilon)
+            if theirs.shape == x.shape and torch.allclose(theirs, ours, 1e-5, 1e-6):
+                return offset
+    return None

@@ -1,7 +1,8 @@
 """Replacing one module's forward, and finding out whether we may."""
 
 import copy
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -9,23 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ctx2lora.model.sites import own_tensors
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES, needs_grad
 
 
-class ForwardOverride:
-    """Replaces the forward of one module, leaving its class, parameters and hooks as they are."""
+class ForwardOverride(ABC):
+    """Replaces the forward of one module, leaving its class, parameters and hooks as they are.
+
+    A subclass calls `__init__` last, because other threads may call `forward` from then on.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        # accelerate's hook moves inputs and weights, then calls `_old_forward`.
-        self._attribute = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
-        self._installed: object = NotImplemented
-        self._was_own = self._attribute in vars(module)
-        self.original: Callable[..., Any] = getattr(module, self._attribute)
+        self.module, attribute = module, _forward_attribute(module)
+        self._was_replaced = attribute in vars(module)  # by someone else, before us
+        self.original: Callable[..., Any] = getattr(module, attribute)
+        setattr(module, attribute, self.forward)
+
+    @abstractmethod
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def __getstate__(self) -> dict[str, Any]:
         """A method is pickled as its name, under which the module now has ours."""
-        is_stock = self.original_is(type(self.module).forward)
+        is_stock = getattr(self.original, "__func__", None) is type(self.module).forward
         return vars(self) | {"original": None} if is_stock else vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -33,25 +39,29 @@ class ForwardOverride:
         if state["original"] is None:
             self.original = MethodType(type(self.module).forward, self.module)
 
-    def original_is(self, function: Callable[..., Any]) -> bool:
-        return getattr(self.original, "__func__", None) is function
-
-    def install(self, forward: Callable[..., Any]) -> None:
-        self._installed = forward
-        setattr(self.module, self._attribute, forward)
-
     def is_the_only_one(self) -> bool:
         """Whether nobody else has replaced the forward, before or since."""
-        return not self._was_own and vars(self.module).get("forward") == self._installed
+        return not self._was_replaced and vars(self.module).get("forward") == self.forward
 
     def remove(self) -> None:
         # A hook may have come or gone since, and moved our forward to the other attribute.
         for attribute in ("forward", "_old_forward"):
-            if vars(self.module).get(attribute) == self._installed:
-                if self._was_own or attribute != "forward":
+            if vars(self.module).get(attribute) == self.forward:
+                if self._was_replaced or attribute != "forward":
                     setattr(self.module, attribute, self.original)
                 else:
                     delattr(self.module, attribute)
+
+
+def _forward_attribute(module: nn.Module) -> str:
+    """accelerate's hook moves inputs and weights, and then calls `_old_forward`."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def runs_forward(module: nn.Module, kind: type[nn.Module] | None = None) -> bool:
+    """Whether a call of the module runs the forward of `kind`, by default that of its class."""
+    forward = getattr(module, _forward_attribute(module))
+    return getattr(forward, "__func__", None) is (kind or type(module)).forward
 
 
 def installed_on(module: nn.Module) -> Any:
@@ -75,22 +85,22 @@ def kernels_can_replace(x: Tensor, *operands: Any) -> bool:
     )
 
 
-def with_stand_ins(module: nn.Module, children: dict[str, Any]) -> Callable[..., Any]:
-    """The class's forward on a twin, in which functions stand for the children."""
+def shallow_copy(module: nn.Module, **attributes: Any) -> Any:
+    """A copy that differs in `attributes` alone. Other threads go on using the module itself."""
     twin = copy.copy(module)
-    vars(twin).update(training=False, _modules={name: children[name] for name in module._modules})
-    return partial(type(module).forward, twin)
+    vars(twin).update(attributes)
+    return twin
+
+
+def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> Any:
+    """A shallow copy that has these parameters and buffers."""
+    parameters = {name: tensors.get(name) for name in module._parameters}
+    buffers = {name: tensors.get(name) for name in module._buffers}
+    return shallow_copy(module, _parameters=parameters, _buffers=buffers)
 
 
 def with_random_tensors(module: nn.Module) -> Any:
-    """A twin to run the class's forward on: no hooks fire, and no trained value hides a term."""
-    generator = torch.Generator().manual_seed(0)
-    twin = copy.copy(module)
-    for kind in ("_parameters", "_buffers"):
-        vars(twin)[kind] = {
-            name: None
-            if tensor is None
-            else torch.randn(tensor.shape, generator=generator, device="cpu", dtype=torch.float32)
-            for name, tensor in vars(module)[kind].items()
-        }
-    return twin
+    """A copy for recognising what a layer computes, in which no trained value hides a term."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
+    tensors = {name: draw(t.shape, dtype=torch.float32) for name, t in own_tensors(module).items()}
+    return with_tensors(module, tensors)

@@ -25,8 +25,8 @@ from ctx2lora.model.patch.linear import SHARED_INPUT_NAMES, LinearForward
 from ctx2lora.model.patch.long_rope import LongRopeForward, UnpaddedPositions, find_long_ropes
 from ctx2lora.model.patch.mlp import fuse_mlp
 from ctx2lora.model.patch.norm import fuse_rms_norm
-from ctx2lora.model.patch.overrides import is_installed
-from ctx2lora.model.patch.rotary import fuse_rotary, restore_rotations, wrap_rotations
+from ctx2lora.model.patch.overrides import ForwardOverride, is_installed
+from ctx2lora.model.patch.rotary import RotaryForward, restore_rotations, wrap_rotations
 from ctx2lora.model.patch.router import RouterForward, find_routers
 from ctx2lora.model.patch.stray_names import StrayNamesHook, entry_points
 from ctx2lora.model.patch.towers import Towers, tower_prefixes
@@ -80,57 +80,40 @@ class Patch:
         self._linears: dict[int, LinearForward] = {}
         self._is_removed = False
         _applied.add(self)
-        modules = dict(model.named_modules())
+        self._modules = modules = dict(model.named_modules())
+        self._tower_prefixes = tower_prefixes(model)
+        # The sites are numbered in this order: linear layers, experts, routers, convolutions.
         for paths in _linear_groups(modules):
-            group = [self._add_linear(path, modules[path]) for path in paths]
-            if all(layer.is_plain for layer in group):
-                for layer in group:
-                    layer.group = group
-        self.overrides = [layer.override for layer in self._linears.values()]
+            self._add_linears(paths)
+        self.overrides: list[ForwardOverride] = [*self._linears.values()]
         self._experts = self._add_experts(experts := find_experts(modules))
         self.unfused_routers: list[int] = []  # their sites
         for path, router in find_routers(modules, experts).items():
-            site = self._add_site(
-                path, modules[path], "weight", modules[path].get_parameter("weight").shape
-            )
-            self.overrides.append(RouterForward(site, router, self.current).override)
+            site = self._add_site(path, "weight", modules[path].get_parameter("weight").shape)
+            self.overrides.append(RouterForward(site, router, self.current))
             if router is None:
                 self.unfused_routers.append(site.index)
         for path, module in modules.items():
             if is_pointwise(module):
-                site = self._add_site(
-                    path, module, "weight", module.get_parameter("weight").shape[:2]
-                )
-                self.overrides.append(PointwiseForward(site, self.current).override)
+                site = self._add_site(path, "weight", module.get_parameter("weight").shape[:2])
+                self.overrides.append(PointwiseForward(site, self.current))
         self.overrides += filter(None, map(fuse_rms_norm, modules.values()))
         # Our layers stand for these forwards, and would not follow a change of them.
-        self._class_forwards = {
-            kind: kind.forward for kind in {type(each.module) for each in self.overrides}
-        }
+        kinds = {type(each.module) for each in self.overrides}
+        self._class_forwards = {kind: kind.forward for kind in kinds}
         self.long_ropes = list(find_long_ropes(modules))
-        self.overrides += [
-            LongRopeForward(modules[p], self.current).override for p in self.long_ropes
-        ]
-        self.overrides += fuse_rotary(modules.values())
-        linears = {layer.site.module: layer for layer in self._linears.values()}
-        self.overrides += filter(
-            None, (fuse_mlp(m, linears, self.current) for m in modules.values())
-        )
+        self.overrides += [LongRopeForward(modules[p], self.current) for p in self.long_ropes]
+        self.overrides += map(RotaryForward, wrap_rotations(modules.values()))
+        linears = {layer.module: layer for layer in self._linears.values()}
+        mlps = (fuse_mlp(module, linears, self.current) for module in modules.values())
+        self.overrides += filter(None, mlps)
         self._attention_layers = fuse_attention(modules.values())
         self.hooks: dict[str, ExtrasHook] = {}
         self._call_hooks: list[OwnHook] = []
-        self._modules = modules
         self.towers = Towers.of(model, self.current)
-        self._tower_prefixes = tower_prefixes(model)
-        for site in self.sites:
-            site.may_see_rows &= not site.path.startswith(self._tower_prefixes)
         adapted = {site.path for site in self.sites}
-        self._links = [
-            (modules[parent]._modules, name, path, module)
-            for path, module in modules.items()
-            if path and (path in adapted or module._modules)
-            for parent, _, name in [path.rpartition(".")]
-        ]
+        watched = (p for p, module in modules.items() if p and (p in adapted or module._modules))
+        self._links = list(map(self._link, watched))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Of a copy. Its modules may not be whole yet, so `restore` does the rest."""
@@ -185,7 +168,10 @@ class Patch:
         """Hooks the modules that the adapter changes in ways that the LoRA op cannot."""
         with _hooking:
             for path, (_, tensors) in fitted.extras.items():
-                self._hook(path).install()
+                if path not in self.hooks:
+                    self._links.append(self._link(path))
+                    self.hooks[path] = ExtrasHook(self._site(-1, path, "", ()), self.current)
+                self.hooks[path].install()
                 self.hooks[path].is_resized |= SIZE in tensors
                 module = self._modules[path]
                 if SIZE in tensors and isinstance(module, nn.Embedding):
@@ -217,23 +203,22 @@ class Patch:
             restore_attention_table()
             restore_rotations()
 
-    def _hook(self, path: str) -> ExtrasHook:
-        if path not in self.hooks:
-            site = Site(-1, path, self._modules[path], "", ())
-            site.may_see_rows &= not path.startswith(self._tower_prefixes)
-            parent, _, name = path.rpartition(".")
-            self._links.append((self._modules[parent]._modules, name, path, site.module))
-            self.hooks[path] = ExtrasHook(site, self.current)
-        return self.hooks[path]
+    def _link(self, path: str) -> tuple[dict[str, Any], str, str, nn.Module]:
+        """What `problem` needs in order to notice that a module was replaced in its parent."""
+        parent, _, name = path.rpartition(".")
+        return self._modules[parent]._modules, name, path, self._modules[path]
 
     def _pass_over_new_tokens(self, embedding: nn.Embedding) -> None:
         if not is_installed(NewTokensForward, embedding):
-            forward = NewTokensForward(embedding, self.current)
-            self.overrides.append(forward.override)
-            forward.override.install(forward.forward)
+            self.overrides.append(NewTokensForward(embedding, self.current))
 
-    def _add_site(self, path: str, module: nn.Module, parameter: str, shape: Sequence[int]) -> Site:
-        self.sites.append(Site(len(self.sites), path, module, parameter, tuple(shape)))
+    def _site(self, index: int, path: str, parameter: str, shape: Sequence[int]) -> Site:
+        site = Site(index, path, self._modules[path], parameter, tuple(shape))
+        site.may_see_rows &= not path.startswith(self._tower_prefixes)
+        return site
+
+    def _add_site(self, path: str, parameter: str, shape: Sequence[int]) -> Site:
+        self.sites.append(self._site(len(self.sites), path, parameter, shape))
         return self.sites[-1]
 
     def _add_experts(self, modules: dict[str, Any]) -> list[ExpertsForward]:
@@ -243,14 +228,17 @@ class Patch:
         for path, module in modules.items():
             stacks = stacks_of(module)
             named = zip(weight_names(module), (stacks.up, stacks.down), strict=True)
-            sites = [self._add_site(path, module, name, stack.shape) for name, stack in named]
+            sites = [self._add_site(path, name, stack.shape) for name, stack in named]
             forwards.append(ExpertsForward(module, sites, self.current, previous[path]))
         return forwards
 
-    def _add_linear(self, path: str, module: nn.Module) -> LinearForward:
-        site = self._add_site(path, module, "weight", weight_shape(module) or ())
-        self._linears[site.index] = LinearForward(site, self.current)
-        return self._linears[site.index]
+    def _add_linears(self, paths: list[str]) -> None:
+        sites = [self._add_site(p, "weight", weight_shape(self._modules[p]) or ()) for p in paths]
+        group = [LinearForward(site, self.current) for site in sites]
+        self._linears |= {layer.site.index: layer for layer in group}
+        if all(layer.is_plain for layer in group):
+            for layer in group:
+                layer.group = group
 
 
 def _check_patchable(model: nn.Module) -> None:

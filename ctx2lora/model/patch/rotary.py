@@ -19,10 +19,6 @@ _FUNCTION, _MARK = "apply_rotary_pos_emb", "_ctx2lora_rotary"
 _stock_rotations: dict[str, Any] = {}  # by modelling file
 
 
-def fuse_rotary(modules: Iterable[nn.Module]) -> list[ForwardOverride]:
-    return [_Marking(module).override for module in wrap_rotations(modules)]
-
-
 def wrap_rotations(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """Returns the rotary modules whose file now has our function."""
     rotaries = (each for each in modules if type(each).__name__.endswith("RotaryEmbedding"))
@@ -56,21 +52,18 @@ def _wrap_rotation(file: str) -> bool:
     return _has_our_rotation(file)
 
 
-class _Marking:
-    def __init__(self, module: nn.Module) -> None:
-        self.override = ForwardOverride(module)
-        self.override.install(self.forward)
+class RotaryForward(ForwardOverride):
+    """Marks the cosines that the kernel can take."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.override.original(*args, **kwargs)
+        output = self.original(*args, **kwargs)
         # A compiler does better with the original, which it can fuse with its neighbours.
         if not torch.compiler.is_compiling() and isinstance(output, tuple) and len(output) == 2:
             cos, sin = output
-            is_usual = (
-                cos.is_cpu and cos.dim() == 3 and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
-            )
+            form = cos.shape, cos.dtype
+            is_usual = cos.is_cpu and cos.dim() == 3 and form == (sin.shape, sin.dtype)
             if is_usual and kernels_can_replace(cos, sin) and choose_backend(cos) == "cpp":
-                setattr(cos, _MARK, (cos.shape, cos.dtype))
+                setattr(cos, _MARK, form)
         return output
 
 
@@ -78,12 +71,8 @@ def _wrapped(stock: Any) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 4 and not kwargs and not torch.compiler.is_compiling():
             q, k, cos, sin = args
-            if (
-                hasattr(cos, _MARK)
-                and _fits(q, cos)
-                and _fits(k, cos)
-                and kernels_can_replace(q, k)
-            ):
+            fits = hasattr(cos, _MARK) and _fits(q, cos) and _fits(k, cos)
+            if fits and kernels_can_replace(q, k):
                 return rotary_op("cpp", q, cos, sin), rotary_op("cpp", k, cos, sin)
         return stock(*args, **kwargs)
 

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import CurrentBatch
-from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
-from ctx2lora.model.patch.router_rules import SELECTION_BIAS, Router, recognise, settings_of
+from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, runs_forward
+from ctx2lora.model.patch.router_rules import SELECTION_BIAS, Router, recognise, routing_settings
 from ctx2lora.model.sites import Site, weight_shape
 from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.lora.batched import add_op, project
@@ -52,9 +52,7 @@ def _holds_matrix(module: nn.Module) -> bool:
 
 
 def _recognised(module: nn.Module) -> Router | None:
-    if not _holds_matrix(module):
-        return None
-    return recognise(module) if ForwardOverride(module).original_is(type(module).forward) else None
+    return recognise(module) if _holds_matrix(module) and runs_forward(module) else None
 
 
 class _AdaptedProduct(TorchFunctionMode):
@@ -82,22 +80,22 @@ class _AdaptedProduct(TorchFunctionMode):
         return any(value is each for each in self._weights)
 
 
-class RouterForward:
+class RouterForward(ForwardOverride):
     def __init__(self, site: Site, router: Router | None, current: CurrentBatch) -> None:
         self._site, self._current = site, current
         self._router = router
-        self._settings = settings_of(site.module)
-        self.override = ForwardOverride(site.module)
-        self.override.install(self.forward)
+        self._settings = routing_settings(site.module)
+        super().__init__(site.module)
 
     def router(self) -> Router | None:
-        module = self._site.module
-        if (settings := settings_of(module)) != self._settings:  # someone changed top_k, say
-            self._router, self._settings = recognise(module), settings
+        if (
+            settings := routing_settings(self.module)
+        ) != self._settings:  # someone changed top_k, say
+            self._router, self._settings = recognise(self.module), settings
         return self._router
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._site.module
+        module: Any = self.module
         x = hidden_states.flatten(0, -2)
         weight, bias = module._parameters["weight"], module._parameters.get("bias")
         batch, router = self._current.batch, self.router()
@@ -108,10 +106,10 @@ class RouterForward:
         if lora is None and not (
             is_ours and not module.training and kernels_can_replace(x, weight, bias)
         ):
-            return self.override.original(hidden_states, *args, **kwargs)
+            return self.original(hidden_states, *args, **kwargs)
         if router is None or not is_ours:
             with _AdaptedProduct(weight, len(x), lora) as product:
-                output = self.override.original(hidden_states, *args, **kwargs)
+                output = self.original(hidden_states, *args, **kwargs)
             if product.count != 1:
                 raise Ctx2LoraError(
                     f"{self._site.path} does not apply its weight as a linear layer does, so LoRA "

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora.model.patch.overrides import with_random_tensors
+from ctx2lora.model.sites import own_tensors
 from ctx2lora_kernels.moe.routing import RouteRule, checked_rule, reference
 
 SELECTION_BIAS = "e_score_correction_bias"
@@ -38,17 +39,13 @@ class Router:
     returns_ids_first: bool
 
 
-def settings_of(module: Any) -> list[Any]:
+def routing_settings(module: Any) -> list[Any]:
     attributes = vars(module)
     return [attributes.get(name) for name in _SETTINGS]
 
 
 def recognise(module: Any) -> Router | None:
-    tensors = {
-        name
-        for name, tensor in (module._parameters | module._buffers).items()
-        if tensor is not None
-    }
+    tensors = set(own_tensors(module))
     if module._modules or not {"weight"} <= tensors <= {"weight", "bias", SELECTION_BIAS}:
         return None
     with suppress(Exception):  # it takes other arguments, or returns something else
@@ -74,21 +71,16 @@ def _match(twin: Any) -> Router | None:
     twin._parameters.update({k: v.bfloat16() for k, v in twin._parameters.items() if v is not None})
     logits, weights, _, ids_first = _outputs(twin, x[:4].bfloat16())
     unrounded = not torch.equal(logits.bfloat16().float(), logits.float())
-    return Router(
-        rules[0],
-        unrounded,
-        logits.dtype == torch.float32,
-        weights.dtype == torch.float32,
-        ids_first,
-    )
+    fp32_logits, fp32_weights = (each.dtype == torch.float32 for each in (logits, weights))
+    return Router(rules[0], unrounded, fp32_logits, fp32_weights, ids_first)
 
 
 def _outputs(twin: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
     """Logits, weights and ids, and whether the router returns them in the opposite order."""
     first, weights, last = type(twin).forward(twin, x)
-    return (
-        (first, weights, last, False) if first.is_floating_point() else (last, weights, first, True)
-    )
+    if first.is_floating_point():
+        return first, weights, last, False
+    return last, weights, first, True
 
 
 def _agreeing(twin: Any, x: Tensor, rules: Iterable[RouteRule]) -> list[RouteRule]:
@@ -106,19 +98,9 @@ def _agreeing(twin: Any, x: Tensor, rules: Iterable[RouteRule]) -> list[RouteRul
 
 
 def _candidates(module: Any) -> Iterator[RouteRule]:
-    k, _, scale, groups, top_groups, _ = settings_of(module)
+    k, _, scale, groups, top_groups, _ = routing_settings(module)
     groupings = [(1, 1, "max"), (groups or 1, top_groups, "max"), (groups or 1, top_groups, "top2")]
-    for scoring, (count, top, score), renormalize in product(
-        ("topk_softmax", "softmax", "sigmoid"), groupings, (False, True)
-    ):
+    scorings, scale = ("topk_softmax", "softmax", "sigmoid"), 1.0 if scale is None else scale
+    for scoring, grouping, renormalize in product(scorings, groupings, (False, True)):
         with suppress(ValueError):
-            yield checked_rule(
-                len(module.weight),
-                k,
-                scoring,
-                count,
-                top,
-                score,
-                renormalize,
-                1.0 if scale is None else scale,
-            )
+            yield checked_rule(len(module.weight), k, scoring, *grouping, renormalize, scale)

@@ -154,21 +154,21 @@ def _with_rows(ours: Arguments, theirs: Arguments, is_theirs: Tensor) -> Argumen
     def of_rows(count: int) -> Tensor:  # `generate` may have made copies of each
         return is_theirs.repeat_interleave(count // len(is_theirs))
 
-    def mixed(name: int | str, mine: Any, other: Any) -> Any:
-        if isinstance(mine, list):
-            return [mixed(name, *pair) for pair in zip(mine, other, strict=True)]
-        if not isinstance(mine, Tensor) or mine.equal(other):
-            return mine
+    def mixed(name: int | str, value: Any, other: Any) -> Any:
+        if isinstance(value, list):
+            return [mixed(name, *pair) for pair in zip(value, other, strict=True)]
+        if not isinstance(value, Tensor) or value.equal(other):
+            return value
         if name == "deepstack_visual_embeds":  # a row of it for each placeholder
-            places = ours["visual_pos_masks"].cpu()
-            chosen = of_rows(len(places))[places.nonzero()[:, 0]]
+            is_placeholder = ours["visual_pos_masks"].cpu()
+            chosen = of_rows(len(is_placeholder))[is_placeholder.nonzero()[:, 0]]
         elif name in ("inputs_embeds", "per_layer_inputs", "cross_attention_states"):
-            chosen = of_rows(len(mine))
+            chosen = of_rows(len(value))
         else:
             raise _lost_rows(str(name))
-        return torch.where(chosen.to(mine.device).view(-1, *[1] * (mine.dim() - 1)), other, mine)
+        return torch.where(chosen.to(value.device).view(-1, *[1] * (value.dim() - 1)), other, value)
 
-    return {name: mixed(name, mine, theirs[name]) for name, mine in ours.items()}
+    return {name: mixed(name, value, theirs[name]) for name, value in ours.items()}
 
 
 def _lost_rows(what: str) -> RowsLost:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-_hooks_of = itemgetter("_forward_hooks", "_forward_pre_hooks")
+_hook_tables = itemgetter("_forward_hooks", "_forward_pre_hooks")
 class_forward = attrgetter("__class__.forward")
 
 
@@ -28,17 +28,17 @@ class OwnHook(ABC):
 
     def install(self) -> None:
         """Doing it again, as after an interrupt, changes nothing."""
-        if not self._places():
+        if not self._hook_keys():
             self.register()
 
     def remove(self) -> None:
-        for key in self._places():
+        for key in self._hook_keys():
             for name in ("_forward_hooks", "_forward_pre_hooks"):
                 for table in (name, f"{name}_with_kwargs"):
                     vars(self.module)[table].pop(key, None)
 
-    def _places(self) -> list[int]:
-        hooks = chain.from_iterable(table.items() for table in _hooks_of(vars(self.module)))
+    def _hook_keys(self) -> list[int]:
+        hooks = chain.from_iterable(table.items() for table in _hook_tables(vars(self.module)))
         return [key for key, hook in hooks if getattr(hook, "__self__", None) is self]
 
 
@@ -59,7 +59,7 @@ class Watch:
         if has_global_hooks():
             return False
         fields = list(map(vars, self._modules))
-        tables = filter(None, chain.from_iterable(map(_hooks_of, fields)))
+        tables = filter(None, chain.from_iterable(map(_hook_tables, fields)))
         try:
             return (
                 all(_can_be_skipped(hook) for table in tables for hook in table.values())
@@ -70,12 +70,10 @@ class Watch:
             return False
 
     def _current_state(self, fields: list[Any]) -> Iterator[Any]:
+        pairs = zip(self._parents, self._settings, strict=True)
         return chain(
             *(each._modules.values() for each in self._parents),
-            *(
-                map(vars(m).get, names)
-                for m, names in zip(self._parents, self._settings, strict=True)
-            ),
+            *(map(vars(parent).get, names) for parent, names in pairs),
             map(dict.get, fields, repeat("forward")),
             map(class_forward, self._modules),
         )
@@ -87,7 +85,7 @@ def has_global_hooks() -> bool:
 
 def foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
     """Not ours, and not those through which transformers collects outputs on request."""
-    hooks = chain.from_iterable(table.values() for table in _hooks_of(vars(module)))
+    hooks = chain.from_iterable(table.values() for table in _hook_tables(vars(module)))
     return (hook for hook in hooks if _is_foreign(hook))
 
 
@@ -99,7 +97,7 @@ def without_foreign_hooks(model: nn.Module) -> Iterator[None]:
     def muted(hook: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: None if threading.get_ident() == thread else hook(*args)
 
-    tables = chain.from_iterable(_hooks_of(vars(module)) for module in model.modules())
+    tables = chain.from_iterable(_hook_tables(vars(module)) for module in model.modules())
     hooks = [(t, key, hook) for t in tables for key, hook in list(t.items()) if _is_foreign(hook)]
     try:
         for table, key, hook in hooks:

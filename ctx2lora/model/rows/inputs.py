@@ -39,7 +39,7 @@ def forward_inputs(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], generates: bool
 ) -> Inputs:
     """A call's arguments by name, without caches, labels and the options of `generate`."""
-    names = _parameters_of(model)
+    names = _parameter_names(model)
     if generates:
         main = args[0] if args else kwargs.get("inputs")
         given = {} if main is None else {getattr(model, "main_input_name", "0"): main}
@@ -48,11 +48,7 @@ def forward_inputs(
         given = {str(position): value for position, value in enumerate(args)} | dict(kwargs)
     else:
         given = dict(zip(names, args, strict=False)) | dict(kwargs)
-    return {
-        name: value
-        for name, value in given.items()
-        if name != "labels" and not is_cache(name, value)
-    }
+    return {n: value for n, value in given.items() if n != "labels" and not is_cache(n, value)}
 
 
 def arguments_of(inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
@@ -69,12 +65,9 @@ def is_text(model: Any, inputs: Inputs, has_towers: bool) -> bool:
         return False
     if has_towers and inputs.get("cross_attention_mask") is None:
         return True
-    floats = {
-        n for n, each in inputs.items() if isinstance(each, Tensor) and each.is_floating_point()
-    }
-    return (
-        hasattr(model, "generate") and not is_encoder_decoder(model) and floats <= _FLOATS_OF_TEXT
-    )
+    floats = {n for n, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()}
+    is_decoder = hasattr(model, "generate") and not is_encoder_decoder(model)
+    return is_decoder and floats <= _FLOATS_OF_TEXT
 
 
 def sizes_of(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
@@ -95,7 +88,7 @@ def text_inputs(model: Any) -> Inputs:
     mask = torch.ones_like(ids)
     mask[ODD_ROW, 0] = 0
     optional = {"attention_mask": mask, "position_ids": _positions(ids), "decoder_input_ids": ids}
-    names = _parameters_of(model)
+    names = _parameter_names(model)
     return {"input_ids": ids} | {name: each for name, each in optional.items() if name in names}
 
 
@@ -136,7 +129,7 @@ def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
     if drops_rows(model):
         inputs = one_window(model, inputs)
     inputs = {n: tree_map_only(Tensor, partial(copied, n), value) for n, value in inputs.items()}
-    names = _parameters_of(model)
+    names = _parameter_names(model)
     if is_encoder_decoder(model) and needs_decoder_ids and "decoder_input_ids" in names:
         inputs["decoder_input_ids"] = _made_up_ids(model, count)
     # BLIP generates from an image alone, but its forward needs text.
@@ -157,7 +150,7 @@ def _changed(model: Any, name: str, row: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(row.shape, generator=generator, device="cpu").to(row)
         return row + noise * (float(row.abs().mean()) or 1.0)
-    if name.endswith("input_ids") or name in ("0", *_parameters_of(model)[:1]):
+    if name.endswith("input_ids") or name in ("0", *_parameter_names(model)[:1]):
         counted, other = row.new_tensor(_counted_ids(model)), (row - 1).abs()
         is_kept = torch.isin(row, counted) | torch.isin(other, counted)
         other = torch.where(is_kept, row, other)
@@ -191,7 +184,7 @@ def _positions(ids: Tensor) -> Tensor:
     return positions
 
 
-def _parameters_of(model: Any) -> tuple[str, ...]:
+def _parameter_names(model: Any) -> tuple[str, ...]:
     return _named_parameters(type(model).forward)
 
 

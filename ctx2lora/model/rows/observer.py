@@ -93,8 +93,8 @@ class Observer(Batch):
         # An output that a sibling has computed ahead, and that nobody took, was no call.
         self._calls.subtract(site.path for site in self._sites if site.index in self.ahead)
         called = [site for site in self._sites if self._calls[site.path] > 0]
-        unexplained = self._ops.used.difference(*map(_weights_of, called))
-        self._bypassed.update(site.path for site in self._sites if unexplained & _weights_of(site))
+        unexplained = self._ops.used.difference(*map(_weight_ids, called))
+        self._bypassed.update(site.path for site in self._sites if unexplained & _weight_ids(site))
         return output
 
     def note_output(self, root: str, output: Any) -> None:
@@ -126,7 +126,7 @@ class Observer(Batch):
         self.lora_for([site], x)
         return []
 
-    def _share_in(self, x: Tensor, earlier: Iterable[int]) -> int | None:
+    def _share_in(self, x: Tensor, known_shares: Iterable[int]) -> int | None:
         if x.dim() < 2 or x.is_nested:
             return None
         if not has_pattern(x, 0):
@@ -136,10 +136,14 @@ class Observer(Batch):
             self._leading, self._ops.selection = x.shape[:-1], None
             return share
         # A decode step has as many tokens as rows, so there the prompt's pass decides.
-        if x.dim() == 2 and len(x) == self._leading.numel() and (share > 1 or TOKENS in earlier):
+        if (
+            x.dim() == 2
+            and len(x) == self._leading.numel()
+            and (share > 1 or TOKENS in known_shares)
+        ):
             return TOKENS
         # After a selection, the rows may have had equally many entries only by chance.
-        if self._ops.selection is not None and share not in earlier:
+        if self._ops.selection is not None and share not in known_shares:
             return None
         return share if share == 1 or x.dim() > 2 else None
 
@@ -156,5 +160,5 @@ class Observer(Batch):
         return 1
 
 
-def _weights_of(site: Site) -> set[int]:
+def _weight_ids(site: Site) -> set[int]:
     return {id(tensor) for name, tensor in site.module.named_parameters() if name != "bias"}

@@ -1,6 +1,5 @@
 """Putting together the outputs of several passes over one batch, each of which owns some rows."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from ctx2lora.model.layout import OutputKey, RowsLost
+from ctx2lora.model.patch.overrides import shallow_copy
 
 MODEL, BACKBONE = "output", "the backbone's output"
 Names = tuple[str, ...]
@@ -20,11 +20,9 @@ def with_backbone(model: Any, call: Callable[[Any, Sequence[Any], dict[str, Any]
     name = getattr(model, "base_model_prefix", "")
     if (backbone := model._modules.get(name)) is None:
         return model
-    twin, stand_in = copy.copy(model), copy.copy(backbone)  # other threads use the model itself
-    vars(stand_in).update(_forward_hooks={}, _forward_pre_hooks={})  # the backbone runs its own
+    stand_in = shallow_copy(backbone, _forward_hooks={}, _forward_pre_hooks={})  # `call` runs them
     stand_in.forward = lambda *args, **kwargs: call(backbone, args, kwargs)
-    vars(twin)["_modules"] = model._modules | {name: stand_in}
-    return twin
+    return shallow_copy(model, _modules=model._modules | {name: stand_in})
 
 
 def tensors_in(output: Any, names: Names) -> Iterator[tuple[Names, Tensor]]:
@@ -35,11 +33,11 @@ def tensors_in(output: Any, names: Names) -> Iterator[tuple[Names, Tensor]]:
         for item in output:
             yield from tensors_in(item, names)
     else:
-        for name, value in _fields_of(output).items():
+        for name, value in _named_fields(output).items():
             yield from tensors_in(value, (*names, str(name)))
 
 
-def _fields_of(output: Any) -> Mapping[Any, Any]:
+def _named_fields(output: Any) -> Mapping[Any, Any]:
     """Of a model's output, a cache or one of a cache's layers."""
     if isinstance(output, Mapping):
         return output
@@ -65,8 +63,8 @@ class Merge:
             return type(ours)(*items) if hasattr(ours, "_fields") else type(ours)(items)
         if isinstance(ours, int | float | str) and ours != theirs:
             raise self._lost(names)
-        other_fields = _fields_of(theirs)
-        for name, value in list(_fields_of(ours).items()):
+        other_fields = _named_fields(theirs)
+        for name, value in list(_named_fields(ours).items()):
             merged = self(value, other_fields.get(name), (*names, str(name)))
             if merged is not value and isinstance(ours, MutableMapping):
                 ours[name] = merged
@@ -108,7 +106,7 @@ class GenerationMerge(Merge):
             return None
         if names[-1] == "segments":  # Whisper has a list of them for each row
             pairs = zip(ours, theirs, self._is_theirs.tolist(), strict=True)
-            return [other if is_theirs else own for own, other, is_theirs in pairs]
+            return [other if is_theirs else our for our, other, is_theirs in pairs]
         if isinstance(ours, tuple):  # an item for each step; rows that have ended ignore theirs
             ours, theirs = ours + theirs[len(ours) :], theirs + ours[len(theirs) :]
         if isinstance(ours, Tensor) and ours.dim() > 1 and len(names) <= 2:

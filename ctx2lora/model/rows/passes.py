@@ -83,9 +83,9 @@ class Passes:
         for slot in slots:
             with self._current.set(self._batch.regrouped([slot], 1)):
                 output = run(slot, slot == slots[-1])
-            merged = (
-                output if slot == slots[0] else merge(self._ids != slot)(output, merged, (root,))
-            )
+            if slot != slots[0]:
+                output = merge(self._ids != slot)(output, merged, (root,))
+            merged = output
         return merged
 
 

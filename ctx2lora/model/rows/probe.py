@@ -28,7 +28,7 @@ _unfollowed: WeakKeyDictionary[Layout, WeakKeyDictionary[Resident, list[str]]] =
 
 def text_layout(model: Any, patch: Patch) -> Layout:
     """Of a decoder that is given text, at any sizes."""
-    key = _state_of(model, patch)
+    key = _model_state(model, patch)
     if (layout := _layouts.get(patch, {}).get(key)) is None:
         with _probing:
             layout = _layouts.get(patch, {}).get(key) or _probe(model, patch, None, 0, probes.ROWS)
@@ -52,7 +52,7 @@ def layout_of(
         return text_layout(model, patch)
     # An encoder may drop its padding under one kind of attention and keep it under another.
     attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
-    state = _state_of(model, patch), attention, needs_rows
+    state = _model_state(model, patch), attention, needs_rows
     rounded, exact = ((state, each, probes.sizes_of(inputs, rows, each)) for each in (True, False))
 
     def kept() -> Layout | None:
@@ -110,7 +110,7 @@ def _check_unchanged(paths: list[str], patch: Patch, adapter: Fitted) -> None:
             )
 
 
-def _state_of(model: Any, patch: Patch) -> Hashable:
+def _model_state(model: Any, patch: Patch) -> Hashable:
     """A new hook is one more module to watch, and training takes other code paths."""
     return len(patch.hooks), model.training
 
