@@ -27,7 +27,7 @@ from ctx2lora_kernels import batched_lora_
 from ctx2lora_kernels.core import tuning_table
 from ctx2lora_kernels.core.backends import HAS_TRITON, choose_backend
 from ctx2lora_kernels.core.tuning_table import Key, trying
-from ctx2lora_kernels.quant.packed_tensor import packed_linear, weight_of
+from ctx2lora_kernels.quant.packed_tensor import as_weight, packed_linear
 from ctx2lora_kernels.quant.weight import PARTS
 from ctx2lora_kernels.step.decoder import gpu_obstacle
 from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem, relative_error
@@ -226,7 +226,7 @@ def _packed(
     weight = random_packed("Q4_0", shape, dtype, device)
     x = torch.randn(tokens, shape[1], device=device, dtype=dtype)
     count = copies_for(weight.nbytes, device) if x.is_cuda else 1
-    copies = [weight_of(weight).map(torch.clone, PARTS) for _ in range(count)]
+    copies = [as_weight(weight).map(torch.clone, PARTS) for _ in range(count)]
     calls = [partial(packed_linear, x, each, None) for each in copies]
     return Workload(calls[0], calls)
 

@@ -1,24 +1,35 @@
-"""Prefill and decode of a whole model."""
+"""`bench model`: the prefill and decode of a whole model, beside its peers.
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+A `Workload` is the model with its adapters and prompts. A `Lineup` lists the `Peer`s for that kind
+of model. For each batch, every peer's logits are checked, and then all are timed in turns.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 
-from ctx2lora.bench.harness.comparison import Settings
+from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.bench.harness.comparison import Settings, require_accuracy
+from ctx2lora.bench.harness.profiling import Stepper
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.targets import Target
-from ctx2lora.bench.models.model_base import ModelBench, Workload
-from ctx2lora.bench.models.model_dense import DenseBench
-from ctx2lora.bench.models.model_engine import EngineBench, packed_bits
-from ctx2lora.bench.models.model_moe import MoeBench
+from ctx2lora.bench.harness.timing import compare
+from ctx2lora.bench.models import lineups
+from ctx2lora.bench.models.generation import Batch, engine_steps, generate_path, generate_steps
+from ctx2lora.bench.models.lineups import Lineup
+from ctx2lora.bench.models.peers import Peer
+from ctx2lora.bench.models.workload import Spec, Workload, is_experts, packed_bits
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.wrapper import MultiLoraModel
-from ctx2lora_kernels.testing.packed_cases import Packing
+from ctx2lora_kernels.testing.cases import relative_error
+
+Choice = tuple[Spec, Callable[[Workload], Lineup]]  # the default sizes, and what builds the peers
 
 
 @torch.no_grad()
@@ -34,67 +45,100 @@ def run(
     compiled: bool,
     llama_cpp: bool,
 ) -> Report:
-    """What is not given is as in the default workload for that kind of model."""
-    dtype, device = settings.dtype, settings.device
-    peer_bench = _llama_cpp_bench(device, compiled) if llama_cpp else None
-    name = name or DenseBench.DEFAULT.model
-    ours = MultiLoraModel(
-        load_model(name, dtype=dtype, quantize=quantize, activations=activations).to(device)
-    )
-    if not ours.model.can_generate() or ours.config.is_encoder_decoder:
+    """Sizes that are not given are the defaults for that kind of model."""
+    name, device = name or SMALL_MODEL, settings.device
+    chosen = _with_llama_cpp(name, device, compiled) if llama_cpp else None
+    options: dict[str, Any] = {
+        "dtype": settings.dtype,
+        "quantize": quantize,
+        "activations": activations,
+    }
+    model = MultiLoraModel(load_model(name, **options).to(device))
+    if not model.model.can_generate() or model.config.is_encoder_decoder:
         raise Ctx2LoraError(f"{name} is not a causal language model")
-    kind: type[ModelBench] = (
-        MoeBench if any(len(site.shape) == 3 for site in ours.runtime.sites) else DenseBench
-    )
-    if packed_bits(ours) and compiled:
+    if packed_bits(model) and compiled:
         raise Ctx2LoraError("a quantised model is timed on the engine, so without --compile")
-    kind = peer_bench or (EngineBench if packed_bits(ours) else kind)
-    usual = kind.usual_workload(name)
-    workload = Workload(
-        name,
-        adapters or usual.adapters,
-        rank or usual.rank,
-        batches or usual.batches,
-        dtype,
-        quantize,
-        activations,
+    spec, make_lineup = chosen or _by_kind(model)
+    spec = spec._replace(
+        adapters=adapters or spec.adapters, rank=rank or spec.rank, batches=batches or spec.batches
     )
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        closing(kind(ours, workload, Path(scratch))) as bench,
-    ):
+    with ExitStack() as resources:
+        lineup = make_lineup(workload := Workload(name, model, options, spec, resources))
         if compiled:
-            ours.compile(mode="reduce-overhead" if device.type == "cuda" else None, dynamic=False)
-        path = "patched layers, compiled" if compiled else bench.path
-        report = settings.report(
-            f"{name}{Packing(quantize, bool(activations))}", path, _figures(bench, settings)
+            model.compile(mode="reduce-overhead" if device.type == "cuda" else None, dynamic=False)
+            path = "patched layers, compiled"
+        else:
+            path = lineup.engine.path if lineup.engine else generate_path(model)
+        title, path = (
+            f"{name}{Packing(quantize, bool(activations))}",
+            "; ".join([path, *lineup.versions]),
         )
-    return replace(
-        report, title=f"{report.title}, {workload.adapters} adapters of rank {workload.rank}"
-    )
+        report = settings.report(title, path, _figures(workload, lineup, settings))
+    return replace(report, title=f"{report.title}, {spec.adapters} adapters of rank {spec.rank}")
 
 
-def _figures(bench: ModelBench, settings: Settings) -> Iterator[Result | Target]:
-    results = []
-    for rows, length in settings.progress(bench.workload.batches):
-        measured, breakdowns = bench.measure(rows, length, settings.rounds), {}
-        if settings.profile:
-            breakdowns = settings.profile.add_steps(f"{rows}x{length}", bench.stepper(rows, length))
-        for result in measured:
-            phase = result.workload.split()[0]
-            sizes: Parameters = {"phase": phase, "rows": rows, "tokens": length}
-            results.append(replace(result, parameters=sizes, breakdown=breakdowns.get(phase, {})))
-    yield from results
-    yield from bench.targets(results)
+def _by_kind(model: MultiLoraModel) -> Choice:
+    if packed_bits(model):
+        return lineups.ENGINE, lineups.on_the_engine
+    if any(map(is_experts, model.runtime.sites)):
+        return lineups.MOE, lineups.against_transformers
+    return lineups.DENSE, lineups.against_peft
 
 
-def _llama_cpp_bench(device: torch.device, compiled: bool) -> type[ModelBench]:
+def _with_llama_cpp(name: str, device: torch.device, compiled: bool) -> Choice:
     if device.type != "cpu" or compiled:
         raise Ctx2LoraError("the comparison with llama.cpp runs on the CPU, and without --compile")
     try:
-        from ctx2lora.bench.models.model_llama_cpp import LlamaCppBench
+        from ctx2lora.bench.models.llama_cpp_peer import against_llama_cpp, default_spec
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(
             f"--llama-cpp needs {error.name}; install ctx2lora[llama-cpp]"
         ) from error
-    return LlamaCppBench
+    return default_spec(name), against_llama_cpp
+
+
+def _figures(workload: Workload, lineup: Lineup, settings: Settings) -> Iterator[Result | Target]:
+    results = []
+    for rows, length in settings.progress(workload.spec.batches):
+        batch, label = workload.batch(rows, length), f"{rows}x{length}"
+        # This comes first, since its hooks make the next call build the runner again.
+        work = workload.work(batch, lineup.with_adapters)
+        errors = _checked(lineup.peers, batch, label)
+        samplers = {peer.name: peer.samplers(batch) for peer in lineup.peers}
+        # The check has warmed a large model up, and each further pass would take seconds.
+        is_warm = workload.is_large and lineup.engine is not None
+        timings, ops = compare(samplers, settings.rounds, screen=not is_warm), {}
+        if settings.profile:
+            ops = settings.profile.add_steps(label, _stepper(workload, lineup, batch))
+        for phase, by_peer in timings.items():
+            sizes: Parameters = {"phase": phase, "rows": rows, "tokens": length}
+            result = Result(f"{phase} {label}", by_peer, *work[phase], errors, sizes)
+            results.append(replace(result, breakdown=ops.get(phase, {})))
+    yield from results
+    for result, peer in product(results, lineup.peers):
+        if goal := peer.goals.get(result.workload):
+            name = f"{result.workload}: {peer.name} over ours"
+            yield result.timings[peer.name].over_ours(name, goal, peer.goals_are_upper_limits)
+    yield from lineup.targets(results)
+
+
+def _checked(peers: Sequence[Peer], batch: Batch, label: str) -> dict[str, float]:
+    """Returns each peer's relative error, or raises if one is over its limit."""
+    checks = {peer.name: peer.check for peer in peers if peer.check}
+    expected = {each: each(batch) for each in dict.fromkeys(c.reference for c in checks.values())}
+    errors = {
+        name: relative_error(c.logits(batch), expected[c.reference]) for name, c in checks.items()
+    }
+    for name, check in checks.items():
+        if check.limit:
+            require_accuracy(label, {name: errors[name]}, check.limit(errors))
+    return errors
+
+
+def _stepper(workload: Workload, lineup: Lineup, batch: Batch) -> Stepper:
+    """Runs what was timed as ours, for the profiler."""
+    if lineup.engine:
+        lineup.engine.core.clear()
+        return partial(engine_steps, lineup.engine, batch.ids.tolist(), batch.adapter_names)
+    inputs = batch.inputs(lineup.with_adapters)
+    return lambda steps, mark: generate_steps(workload.model, inputs, 1 + steps, lambda _: mark())

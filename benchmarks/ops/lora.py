@@ -11,6 +11,7 @@ import torch
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.quantization import Quantization
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.samplers import copies_for
 from ctx2lora.bench.harness.shapes import (
@@ -24,7 +25,6 @@ from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.ops import lora_peers
 from ctx2lora_kernels import batched_lora
 from ctx2lora_kernels.testing.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
-from ctx2lora_kernels.testing.packed_cases import Packing
 
 SHAPES = {
     "smollm2-attention": LinearShape(576, 576),
@@ -60,19 +60,19 @@ def slots_of(rows: int, spread: str, adapters: int) -> list[int]:
     return sorted(map(numbers.__getitem__, drawn))
 
 
-def run(sweep: Sweep, packing: Packing, delta_only: bool, settings: Settings) -> Report:
-    workloads = dict(_workloads(sweep, packing))
+def run(sweep: Sweep, quantization: Quantization, delta_only: bool, settings: Settings) -> Report:
+    workloads = dict(_workloads(sweep, quantization))
     cases = {name: case for name, (case, _) in workloads.items()}
     require_room({name: _bytes_needed(case) for name, case in cases.items()}, settings.device)
 
     def figures() -> Iterator[Result | Target]:
         for name, (case, parameters) in settings.progress(list(workloads.items())):
             problem = LoraProblem(case, settings.dtype, str(settings.device), zero_base=delta_only)
-            yield measure(name, parameters, problem, packing, delta_only, settings)
+            yield measure(name, parameters, problem, quantization, delta_only, settings)
         widest = max(cases.values(), key=lambda case: case.inputs * len(case.ranks))
         yield from _accuracy_targets(widest, settings.device)
 
-    title = "LoRA deltas" if delta_only else f"A linear layer with LoRA{packing}"
+    title = "LoRA deltas" if delta_only else f"A linear layer with LoRA{quantization}"
     return settings.report(title, path_of(delta_only), figures())
 
 
@@ -80,7 +80,9 @@ def path_of(delta_only: bool) -> str:
     return "batched_lora_" if delta_only else "batched_lora"
 
 
-def _workloads(sweep: Sweep, packing: Packing) -> Iterator[tuple[str, tuple[LoraCase, Parameters]]]:
+def _workloads(
+    sweep: Sweep, quantization: Quantization
+) -> Iterator[tuple[str, tuple[LoraCase, Parameters]]]:
     shapes = parse_shapes(sweep.shapes, SHAPES) | (
         linear_shapes(sweep.model) if sweep.model else {}
     )
@@ -91,14 +93,14 @@ def _workloads(sweep: Sweep, packing: Packing) -> Iterator[tuple[str, tuple[Lora
     require_few(shapes, batches, ranks, counts, sweep.spreads or SPREADS)
     for label, (rows, tokens), rank, adapters in product(shapes, batches, ranks, counts):
         inputs, outputs = shapes[label]
-        packing.check(label, inputs)
+        quantization.check(label, inputs)
         adapters = min(adapters, rows)
         given = {name: each for name, each in (("rank", rank), ("adapters", adapters)) if each}
         rank = rank or (64 if label.startswith("mistral") else 16)
         for spread in sweep.spreads or (SPREADS if rows > 1 else ["identical"]):
             ids = slots_of(rows, spread, adapters or rows)
             case = LoraCase(
-                ids, [rank] * (ids[-1] + 1), inputs, [outputs], tokens, scheme=packing.scheme
+                ids, [rank] * (ids[-1] + 1), inputs, [outputs], tokens, scheme=quantization.scheme
             )
             name = f"{label} {rows}x{tokens} {spread}"
             name += "".join(f" {option} {value}" for option, value in given.items())
@@ -116,7 +118,7 @@ def measure(
     name: str,
     parameters: Parameters,
     p: LoraProblem,
-    packing: Packing,
+    quantization: Quantization,
     delta_only: bool,
     settings: Settings,
 ) -> Result:
@@ -131,8 +133,8 @@ def measure(
 
     (expected,) = p.expected()
     contest, limit = Contest(name, expected, settings), TOLERANCE[dtype]
-    ours = partial(lora_peers.ours, p, packing, delta_only, copies(size))
-    contest.enter(OURS, dtype, ours, packing.tolerance(limit))
+    ours = partial(lora_peers.ours, p, quantization, delta_only, copies(size))
+    contest.enter(OURS, dtype, ours, quantization.tolerance(limit))
     limit *= 4  # the peers round after every step
     peers = {"gather + bmm": lora_peers.gather_bmm, "segment loop": lora_peers.segment_loop}
     for each in settings.peer_dtypes:
@@ -143,7 +145,7 @@ def measure(
             contest.enter(peer, each, partial(make, p, each, delta_only, count), limit)
     arguments = partial(lora_peers.user_arguments, p, delta_only, copies(size))
     checks = partial(lora_peers.user_checks, p, delta_only, expected)
-    contest.enter_users(arguments, max(limit, packing.tolerance(0)), checks)
+    contest.enter_users(arguments, max(limit, quantization.tolerance(0)), checks)
     activations = tokens * (inputs + outputs * (2 if delta_only else 1)) * dtype.itemsize
     return contest.result(parameters, size + activations, 2 * tokens * (base + factors))
 

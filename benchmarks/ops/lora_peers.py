@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ctx2lora.bench.harness.quantization import Quantization, as_floats
 from ctx2lora.bench.harness.user_checks import Arguments, NextStep, OtherBatch, UserChecks
 from ctx2lora_kernels import LoraPool, batched_lora, batched_lora_
 from ctx2lora_kernels.testing.cases import LoraProblem
-from ctx2lora_kernels.testing.packed_cases import Packing, as_floats
 
 Call = Callable[[], Tensor]
 
@@ -32,11 +32,12 @@ def _bases(p: LoraProblem, x: Tensor, delta_only: bool, copies: int) -> list[Cal
     return [partial(F.linear, x, weight.clone()) for _ in range(copies)]
 
 
-def ours(p: LoraProblem, packing: Packing, delta_only: bool, copies: int) -> list[Call]:
+def ours(p: LoraProblem, quantization: Quantization, delta_only: bool, copies: int) -> list[Call]:
     pools = [LoraPool.pack(p.adapters, dtype=p.x.dtype) for _ in range(copies)]
     if not delta_only:
         return [
-            partial(batched_lora, p.x, packing.copy(p.weights[0]), pool, p.rows) for pool in pools
+            partial(batched_lora, p.x, quantization.copy(p.weights[0]), pool, p.rows)
+            for pool in pools
         ]
 
     def call(base: Call, pool: LoraPool) -> Tensor:

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ctx2lora.adapters.lowra import FineTune, Subset
 from ctx2lora.bench.harness.comparison import Settings, require_accuracy
+from ctx2lora.bench.harness.quantization import Quantization
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.ops.lora import measure, path_of
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora
 from ctx2lora_kernels.testing.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
-from ctx2lora_kernels.testing.packed_cases import Packing
 
 LENGTHS = (1, 16)
 
@@ -68,7 +68,7 @@ def _figures(
             shape = f"{weight.shape[1]} to {len(weight)}"
             sizes: Parameters = {"shape": shape, "rows": len(tunes), "tokens": length}
             name = f"{shape} {len(tunes)}x{length}"
-            yield measure(name, sizes, problem, Packing(), delta_only, settings)
+            yield measure(name, sizes, problem, Quantization(), delta_only, settings)
         shapes.add(weight.shape)
     if not errors:
         raise Ctx2LoraError(f"{path} holds no rows")

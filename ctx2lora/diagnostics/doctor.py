@@ -21,7 +21,7 @@ from ctx2lora_kernels.core.tuning_table import current_card, table_for
 from ctx2lora_kernels.layers.norm_rope import rms_norm_op, rotary_op, swiglu_op
 from ctx2lora_kernels.layers.sampling import Sampling, sample_op
 from ctx2lora_kernels.quant.linear import packed_linear_op
-from ctx2lora_kernels.quant.packed_tensor import weight_of
+from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.step.decoder import new_logits, step_op
 from ctx2lora_kernels.step.decoder_records import flatten
 from ctx2lora_kernels.testing.cases import (
@@ -84,7 +84,7 @@ def _packed(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
     sizes = {"Q4_K": 3, "NF4": 20, "block FP8": 1, "Q6_K": 16, "GPTQ": 256}
     return [
         packed_linear_op(
-            backend, x[:tokens], weight_of(random_packed(name, (40, 512), dtype, device)), None
+            backend, x[:tokens], as_weight(random_packed(name, (40, 512), dtype, device)), None
         )
         for name, tokens in sizes.items()
     ]

@@ -12,6 +12,7 @@ from hypernetworks import authors_tensors, save_as_authors
 from tiny_models import tiny_model
 
 from ctx2lora.bench import OURS
+from ctx2lora.bench.harness.quantization import Quantization
 from ctx2lora.bench.harness.shapes import LinearShape, MoeShape
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
@@ -19,7 +20,6 @@ from ctx2lora.bench.ops import lora, lora_peers, moe
 from ctx2lora.bench.placement import estimates, quality, suite
 from ctx2lora.bench.serving import throughput
 from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem
-from ctx2lora_kernels.testing.packed_cases import Packing
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +80,7 @@ def test_bench_lora(cli, tmp_path, options):
 @pytest.mark.parametrize("peer", [lora_peers.ours, lora_peers.gather_bmm, lora_peers.segment_loop])
 def test_rotating_copies_share_their_output(peer):
     problem = LoraProblem(LoraCase([0, 1], [2, 2], 8, [8]), torch.float32, zero_base=True)
-    calls = peer(problem, Packing() if peer is lora_peers.ours else torch.float32, True, 3)
+    calls = peer(problem, Quantization() if peer is lora_peers.ours else torch.float32, True, 3)
     assert len({call().data_ptr() for call in calls}) == 1
 
 
@@ -130,7 +130,7 @@ def test_bench_model_on_a_moe_model(cli, saved, tmp_path):
 @pytest.mark.slow
 def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monkeypatch):
     pytest.importorskip("llama_cpp", reason="the extra llama-cpp is not installed")
-    monkeypatch.setattr("ctx2lora.bench.models.model_base.resident_bytes", lambda *_: (1, 0))
+    monkeypatch.setattr("ctx2lora.bench.models.workload.in_new_process", lambda *_: (1, 0))
     saved.tokenizer.save_pretrained(tmp_path)
     tiny_model(architecture, hidden_size=64).save_pretrained(tmp_path)
     options = ["--batch=2x9", "--rounds=1", "--dtype=float32", "--json"]

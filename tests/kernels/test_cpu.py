@@ -15,10 +15,11 @@ from stacked_cases import STACKED_CASES, StackedProblem
 
 from ctx2lora_kernels import batched_lora, route, stacked_lora_
 from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 from ctx2lora_kernels.step.decoder import new_logits, step_op
 from ctx2lora_kernels.step.decoder_records import flatten
 from ctx2lora_kernels.testing.cases import ExpertCase, ExpertProblem, LoraCase, LoraProblem
-from ctx2lora_kernels.testing.packed_cases import SCHEMES, Packing
+from ctx2lora_kernels.testing.packed_cases import SCHEMES
 from ctx2lora_kernels.testing.step_cases import StepCase, StepProblem
 
 
@@ -128,8 +129,8 @@ def test_the_bits_of_a_packed_product_do_not_depend_on_the_threads(dtype, scheme
     for length in (1, 3, 40):
         p = LoraProblem(LoraCase([0], [8], 512, [149, 52, 100], length, scheme=scheme), dtype)
         exact, other, floats = p.weights
-        rounded = Packing(int8_activations=other.weight.supports_int8_activations).copy(other)
-        weights = [exact, rounded, floats.floats()]
+        with_int8 = other.weight._replace(int8_activations=other.weight.supports_int8_activations)
+        weights = [exact, PackedTensor(with_int8, dtype), floats.floats()]
         assert_same_bits_with_any_threads(partial(batched_lora, p.x, weights, p.pool, p.rows))
 
 

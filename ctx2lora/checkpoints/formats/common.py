@@ -11,7 +11,7 @@ from ctx2lora.checkpoints.checkpoint import Layer, Stored
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
-from ctx2lora_kernels.quant.weight import CENTRES, Codes, Form, pack
+from ctx2lora_kernels.quant.weight import ZERO_POINTS, Codes, Form, pack
 
 _MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 E2M1 = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], device="cpu")
@@ -65,7 +65,7 @@ def fp8_codes(layer: Layer, part: str, values: Tensor) -> Tensor:
 
 def offsets_of(form: Form, zeros: Tensor, scales: Tensor, is_symmetric: bool) -> Tensor | None:
     """The product is not exact in 16 bits."""
-    if is_symmetric and bool((zeros == CENTRES[form]).all()):
+    if is_symmetric and bool((zeros == ZERO_POINTS[form]).all()):
         return None
     return -zeros.float() * scales.float()
 

@@ -22,7 +22,7 @@ from ctx2lora.checkpoints.formats.common import (
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.checkpoints.formats.microscaled import by_row, checked_block
 from ctx2lora.errors import Ctx2LoraError, require_whole
-from ctx2lora_kernels.quant.weight import CENTRES, Codes, Form
+from ctx2lora_kernels.quant.weight import ZERO_POINTS, Codes, Form
 
 _LAYOUTS = [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack")]
 _WEIGHT_SETTINGS = (
@@ -141,7 +141,7 @@ def _codes(layer: Layer, scheme: _Scheme) -> Tensor:
 
 def _offsets(layer: Layer, scheme: _Scheme, scales: Tensor) -> Tensor | None:
     part, (rows, groups) = "weight_zero_point", scales.shape
-    if scheme.form not in CENTRES:
+    if scheme.form not in ZERO_POINTS:
         if layer.read(part, ()).float().any():
             raise layer.error(part, "shifts floats, which is not supported")
         return None
@@ -150,5 +150,5 @@ def _offsets(layer: Layer, scheme: _Scheme, scales: Tensor) -> Tensor | None:
         words = layer.read(part, (), count_of(rows * bits, 32), groups)
         zeros = fields_of(words.T, bits)[:, :rows].T
     else:
-        zeros = layer.read(part, (torch.int8,), rows, groups).int() + CENTRES[scheme.form]
+        zeros = layer.read(part, (torch.int8,), rows, groups).int() + ZERO_POINTS[scheme.form]
     return offsets_of(scheme.form, zeros, scales, scheme.is_symmetric)

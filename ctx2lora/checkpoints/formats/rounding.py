@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctx2lora.checkpoints.formats.bitsandbytes import in_flat_blocks
 from ctx2lora.checkpoints.formats.common import INTEGER_FORMS, as_tensor
-from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, CENTRES, TILE_ROWS, Codes
+from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, TILE_ROWS, ZERO_POINTS, Codes
 
 _VALUES_AT_ONCE = 1 << 19  # they stay in the cache
 _NF4_BLOCK, _NESTED_BLOCK = 64, 256
@@ -21,13 +21,13 @@ _NF4 += [0.7229568362236023, 1]
 
 
 def in_pieces(
-    rows: Tensor, inputs: int, codes_of: Callable[[Tensor], Codes], dtype: torch.dtype
+    rows: Tensor, inputs: int, to_codes: Callable[[Tensor], Codes], dtype: torch.dtype
 ) -> Tensor:
     """A matrix, or a stack, that is packed some rows at a time."""
     if rows.dim() == 3:
-        return torch.stack([in_pieces(each, inputs, codes_of, dtype) for each in rows])
+        return torch.stack([in_pieces(each, inputs, to_codes, dtype) for each in rows])
     step = max(_VALUES_AT_ONCE // inputs // TILE_ROWS, 1) * TILE_ROWS
-    return torch.cat([as_tensor(codes_of(piece), dtype) for piece in rows.split(step)])
+    return torch.cat([as_tensor(to_codes(piece), dtype) for piece in rows.split(step)])
 
 
 def to_integers(floats: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
@@ -38,7 +38,7 @@ def to_integers(floats: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
 def _integers(floats: Tensor, bits: int) -> Codes:
     form, inputs = INTEGER_FORMS[bits], floats.shape[1]
     blocks = F.pad(floats.float(), (0, -inputs % BLOCK_COLUMNS)).unflatten(1, (-1, BLOCK_COLUMNS))
-    lowest, highest, centre = blocks.amin(2), blocks.amax(2), CENTRES[form]
+    lowest, highest, centre = blocks.amin(2), blocks.amax(2), ZERO_POINTS[form]
     # The negative side has a code more, so the value of the largest size goes there.
     scales = (torch.where(highest > -lowest, highest, lowest) / -centre).half()
     steps = (blocks / scales.float()[:, :, None]).nan_to_num_().round_().clamp_(-centre, centre - 1)

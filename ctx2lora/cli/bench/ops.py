@@ -79,14 +79,14 @@ def lora(
     )
 
     def measure(settings: "Settings") -> "Report":
+        from ctx2lora.bench.harness.quantization import Quantization
         from ctx2lora.bench.ops import lora as on_shapes
         from ctx2lora.bench.ops import lowra as on_subset
-        from ctx2lora_kernels.testing.packed_cases import Packing
 
         if lowra:
             return on_subset.run(lowra, delta_only, settings)
         sweep = on_shapes.Sweep(shape or [], model, *sizes, spread or [])
-        return on_shapes.run(sweep, Packing(quantize, bool(activations)), delta_only, settings)
+        return on_shapes.run(sweep, Quantization(quantize, bool(activations)), delta_only, settings)
 
     harness.run(measure, rounds, peers)
 
@@ -117,11 +117,11 @@ def moe(
     counts = swept("--tokens", tokens)
 
     def measure(settings: "Settings") -> "Report":
+        from ctx2lora.bench.harness.quantization import Quantization
         from ctx2lora.bench.ops.moe import Sweep, run
-        from ctx2lora_kernels.testing.packed_cases import Packing
 
         sweep = Sweep(shape or [], model, counts, trace or [], phase)
-        return run(sweep, Packing(quantize, bool(activations)), settings)
+        return run(sweep, Quantization(quantize, bool(activations)), settings)
 
     harness.run(measure, rounds, peers)
 

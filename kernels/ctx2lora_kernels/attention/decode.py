@@ -1,4 +1,7 @@
-"""Attention on the CPU, where PyTorch's is slow for a few tokens in half precision."""
+"""Decode attention on transformers' own KV cache, for the patched layers on a CPU.
+
+PyTorch's SDPA is slow there for a few tokens in half precision.
+"""
 
 import torch
 from torch import Tensor
@@ -9,9 +12,10 @@ from ctx2lora_kernels.core.dispatch import Op
 def reference(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    """Takes [rows, heads, tokens, features] and gives [rows, tokens, heads, features].
+    """softmax(scale * query @ key.T) @ value, with grouped queries.
 
-    The mask is true where a key is visible. A row that sees no key gives zeros.
+    The inputs are [rows, heads, tokens, head_dim], and the result is [rows, tokens, heads,
+    head_dim]. The mask is true where a key is visible. A row that sees no key gives zeros.
     """
     dtype = torch.promote_types(query.dtype, torch.float32)
     group = query.shape[1] // key.shape[1]
@@ -24,10 +28,8 @@ def reference(
     return (weights @ value).transpose(1, 2).to(query.dtype)
 
 
-def _fake(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float
-) -> Tensor:
+def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
-decode_op = Op("decode_attention", reference, _fake)  # one query a row
+decode_op = Op("decode_attention", reference, _fake)  # the kernel takes one token for each row

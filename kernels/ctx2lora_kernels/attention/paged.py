@@ -1,4 +1,8 @@
-"""Causal attention of packed tokens on one layer of a paged cache."""
+"""Causal attention on one layer of a paged KV cache, for a batch that mixes prefill and decode.
+
+The cache is [blocks, key heads, 2, block_size, head_dim], where axis 2 has the keys and then the
+values. A sequence's token at position p lies in block `block_table[sequence, p // block_size]`.
+"""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,21 +14,21 @@ from ctx2lora_kernels.core.dispatch import Op
 
 
 class Sequences(NamedTuple):
-    """All int32. The keys of the new tokens are the last ones, and are in the cache already."""
+    """The batch's sequences, as int32 tensors. The new tokens' keys are in the cache already."""
 
-    seq_lens: Tensor
-    block_table: Tensor  # [sequences, blocks], padded with any block
-    cu_seqlens: Tensor | None  # None if each sequence has one new token
+    seq_lens: Tensor  # [sequences], with the new tokens, which are the last
+    block_table: Tensor  # [sequences, blocks], padded with the id of any block
+    cu_seqlens: Tensor | None  # [sequences + 1]; None if each sequence has one new token
 
 
 class AttentionRule(NamedTuple):
     scale: float
     softcap: float = 0.0  # 0 for none
-    window: int = 0  # the keys that a token sees, its own included; 0 for all
+    window: int = 0  # how many keys a token sees, its own included; 0 for all
 
 
 def keys_and_values(blocks: Tensor, length: int | Tensor) -> Tensor:
-    """From one layer's share of a sequence's blocks to [2, key heads, length, head_dim]."""
+    """Joins a sequence's blocks of one layer into [2, key heads, length, head_dim]."""
     return blocks.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
 
 
@@ -33,7 +37,7 @@ def softcapped(x: Tensor, cap: float) -> Tensor:
 
 
 def reference(query: Tensor, cache: Tensor, sequences: Sequences, rule: AttentionRule) -> Tensor:
-    """Takes and gives [tokens, heads, head_dim]. The cache is one layer of `decoder.py`'s."""
+    """softmax(softcap(scale * query @ K.T)) @ V. It takes and gives [tokens, heads, head_dim]."""
     q, out = query.to(torch.promote_types(query.dtype, torch.float32)), torch.empty_like(query)
     seq_lens, block_table, cu_seqlens = sequences
     spans = pairwise(range(len(q) + 1) if cu_seqlens is None else cu_seqlens.tolist())
@@ -41,8 +45,8 @@ def reference(query: Tensor, cache: Tensor, sequences: Sequences, rule: Attentio
         stored = keys_and_values(cache[table], length).to(q)
         keys, values = stored.repeat_interleave(q.shape[1] // cache.shape[1], dim=1)
         scores = softcapped(q[first:end].transpose(0, 1) @ keys.mT * rule.scale, rule.softcap)
-        places = torch.arange(length, device=q.device)
-        distance = places[length - (end - first) :, None] - places
+        positions = torch.arange(length, device=q.device)
+        distance = positions[length - (end - first) :, None] - positions
         is_hidden = (distance < 0) | (distance >= (rule.window or length))
         weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
         out[first:end] = (weights @ values).transpose(0, 1)

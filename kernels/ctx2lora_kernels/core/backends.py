@@ -1,4 +1,4 @@
-"""Which implementation runs an op."""
+"""Chooses the back end that runs an op: the PyTorch reference, C++, Triton or CUDA."""
 
 import os
 import warnings

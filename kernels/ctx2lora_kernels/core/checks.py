@@ -59,7 +59,7 @@ def check_scale(scale: float) -> None:
 
 
 def as_list(name: str, values: Any, contents: str) -> list[Any]:
-    """The caller checks the elements. A mapping or a set has no order that we could rely on."""
+    """An iterable as a list. A mapping or a set is refused, since its order cannot be relied on."""
     if isinstance(values, (list, tuple)):
         return list(values)
     is_unordered = isinstance(values, (Mapping, set, frozenset))
@@ -94,7 +94,7 @@ def check_linear(
     stacked: bool = False,
     inputs: int | None = None,
 ) -> None:
-    """The weight is [out, in], or a stack of those, and has the dtype and device of `like`."""
+    """Checks that the weight is [out, in] or a stack, with the dtype and device of `like`."""
     if bias is not None:
         check_tensor("bias", bias)
     inputs = like.shape[-1] if inputs is None else inputs
@@ -126,7 +126,7 @@ def check_ids(ids: Tensor, dimensions: int, name: str = "ids") -> None:
 
 
 def checked_slots(name: str, slots: Tensor | Sequence[int], num_slots: int) -> Tensor:
-    """A slot for each row as a tensor, with none past the last.
+    """Each row's adapter slot as a tensor, checked to be below `num_slots`.
 
     Slots on a GPU are checked there, so that the host need not wait and a graph can capture the
     check. PyTorch's assertion is compiled into every build, which Triton's is not.

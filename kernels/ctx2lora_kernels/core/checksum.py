@@ -1,4 +1,4 @@
-"""Checksums of samples of tensors, which show writes that PyTorch does not count.
+"""Checksums that detect writes which do not bump a tensor's `_version`, such as through `.data`.
 
 Reading all of a model's weights would take as long as a decode step. So a large matrix gives one
 window of 64 bytes from each row. Each window lies one window to the left of the one above it, and
@@ -25,11 +25,11 @@ from ctx2lora_kernels.core.tuning import CHECKSUM_CODE_ROW, CHECKSUM_WHOLE_BYTES
 
 # These two are as in csrc/cpu/bindings/checksum.cpp. A window's sum fits 32 bits.
 WINDOW = 64
-MULTIPLIERS = [pow(7919, place + 1, 32749) for place in range(WINDOW)]
+MULTIPLIERS = [pow(7919, byte + 1, 32749) for byte in range(WINDOW)]
 
 
 def checksums(tensors: Sequence[Tensor], *, sampled: bool = True) -> list[int]:
-    """One for each tensor. They may lie on several devices, and each GPU is awaited once."""
+    """A checksum for each tensor. They may lie on several devices, and each GPU is awaited once."""
     by_device: dict[torch.device, list[int]] = {}
     for index, tensor in enumerate(tensors):
         by_device.setdefault(tensor.device, []).append(index)
@@ -50,14 +50,14 @@ def step_for(shape: torch.Size, itemsize: int) -> int:
     size = shape.numel() * itemsize
     lengths = accumulate(reversed(shape), mul, initial=itemsize)
     row = next((length for length in lengths if length >= 2 * WINDOW), size)
-    if itemsize == 1 and row == size:  # codes that a library keeps in one vector
+    if itemsize == 1 and row == size:  # quantised codes that a library keeps flattened
         row = CHECKSUM_CODE_ROW
     meets_every_column = size * WINDOW >= row * (row + WINDOW)
     return row - WINDOW if size > CHECKSUM_WHOLE_BYTES and meets_every_column else WINDOW
 
 
 def _as_stored(tensor: Tensor) -> Tensor:
-    """With its axes in the order of memory. Only a tensor with gaps has to be copied."""
+    """The tensor with its axes in memory order. Only a tensor with gaps has to be copied."""
     if tensor.is_contiguous():
         return tensor
     axes = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
@@ -65,9 +65,10 @@ def _as_stored(tensor: Tensor) -> Tensor:
 
 
 def reference(tensors: list[Tensor], steps: list[int]) -> Tensor:
-    """Each byte of a window has its multiplier, and so has each window, so that moves count too.
+    """The sum over windows w of (w + 1) * dot(window[w], MULTIPLIERS), which wraps in int64.
 
-    The tensors are contiguous, and the sums wrap around in int64.
+    The weights differ by position, so that values which only move change the sum too. The tensors
+    are contiguous.
     """
     multipliers = torch.tensor(MULTIPLIERS, dtype=torch.int32, device=tensors[0].device)
     totals = []

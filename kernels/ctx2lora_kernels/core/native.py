@@ -16,7 +16,7 @@ ops = torch.ops.ctx2lora
 CPU_ISA: str = ops.cpu_isa()
 
 # A forked child would wait for ever for its parent's OpenMP threads, which it does not inherit.
-# So they end before a fork, and each process starts new ones when it next needs them.
+# So the threads are ended before a fork, and each process starts new ones when it needs them.
 _OMP_PAUSE_SOFT = 1
 _pause_threads = ctypes.CDLL(_library.origin).omp_pause_resource_all
 os.register_at_fork(before=partial(_pause_threads, _OMP_PAUSE_SOFT))

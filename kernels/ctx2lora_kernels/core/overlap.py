@@ -1,5 +1,7 @@
-"""Whether tensors share memory. The in-place ops refuse such tensors, since a kernel reads and
-writes in an order of its own.
+"""Finds out whether tensors share memory.
+
+The in-place ops refuse an output that overlaps another argument, since the result would depend on
+the order in which a kernel reads and writes.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""Triton compiles its launcher, a Python extension in C, when it is first used on a GPU."""
+"""Explains a missing C toolchain, which Triton needs to build its launcher on first use."""
 
 import subprocess
 import tempfile

@@ -1,6 +1,7 @@
-"""Small steps of a layer, in one call on the CPU, where PyTorch's many cost more than the work.
+"""RMSNorm, the rotary embedding and SwiGLU as single ops, for the patched layers on a CPU.
 
-All compute in fp32 and round once.
+In decode, the overhead of PyTorch's many small ops would exceed their arithmetic. Each of these
+computes in fp32 and rounds once.
 """
 
 from typing import Any
@@ -19,7 +20,7 @@ def rms_norm_reference(x: Tensor, weight: Tensor, offset: float, epsilon: float)
 
 
 def rotary_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [rows, heads, tokens, features]; the others are [rows or 1, tokens, features]."""
+    """`x` is [rows, heads, tokens, features]; cos and sin are [rows or 1, tokens, features]."""
     first, second = _widened(x).chunk(2, dim=-1)
     return (_widened(x) * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(x.dtype)
 

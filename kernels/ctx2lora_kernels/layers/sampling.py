@@ -9,11 +9,11 @@ from ctx2lora_kernels.core.dispatch import Op
 
 
 class Sampling(NamedTuple):
-    """In float64, with an element for each row."""
+    """Each row's settings, as float64 tensors [rows]."""
 
     temperature: Tensor  # 0 is greedy
-    top_p: Tensor  # tokens as likely as the nucleus's last belong to it too
-    uniform: Tensor  # in [0, 1): the caller draws it, so no row depends on its neighbours
+    top_p: Tensor  # the nucleus includes all tokens that tie with its last
+    uniform: Tensor  # in [0, 1); the caller draws it, so that no row depends on the others
 
 
 def reference(logits: Tensor, sampling: Sampling) -> Tensor:

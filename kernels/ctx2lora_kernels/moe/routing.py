@@ -1,4 +1,4 @@
-"""Choosing each token's experts."""
+"""MoE routing: `route` chooses each token's top k experts, by the rules of common routers."""
 
 from functools import lru_cache
 from typing import Literal, NamedTuple, get_args
@@ -17,14 +17,14 @@ from ctx2lora_kernels.core.checks import (
     whole_number,
 )
 from ctx2lora_kernels.core.dispatch import CudaKernel, Op
-from ctx2lora_kernels.core.tuning import CUDA_ROUTE_TOKENS
+from ctx2lora_kernels.core.tuning import CUDA_ROUTE_TOKENS, MAX_EXPERTS
 
 Scoring = Literal["softmax", "sigmoid", "topk_softmax"]
 GroupScore = Literal["max", "top2"]
 
 SCORINGS: tuple[str, ...] = get_args(Scoring)
 SOFTMAX, SIGMOID, TOPK_SOFTMAX = range(3)
-MAX_EXPERTS, MAX_TOP_K = 1024, 32
+MAX_TOP_K = 32
 
 
 class RouteRule(NamedTuple):
@@ -56,7 +56,7 @@ def route(
 
     An expert's score is the softmax or the sigmoid of `logits`, [tokens, experts]; with
     "topk_softmax" it is the logit, and the softmax is over the chosen. `bias` counts for choosing
-    only. With `groups`, the choice is among the `top_groups` runs of experts that have the best
+    only. With `groups`, the choice is among the `top_groups` groups of experts that have the best
     score ("max") or the best sum of two ("top2"). The lower id wins a tie, and NaN ranks as -inf.
     A softmax over logits that are all -inf gives NaN, as PyTorch's does.
     """
@@ -71,7 +71,7 @@ def route(
             )
     options = (logits.shape[1], k, scoring, groups, top_groups, group_score, renormalize, scale)
     may_cache = not torch.compiler.is_compiling() and _IMMUTABLE.issuperset(map(type, options))
-    rule = (_known_rule if may_cache else checked_rule)(*options)
+    rule = (_cached_rule if may_cache else checked_rule)(*options)
     chosen = backend_for_call(backend, logits, bias)
     weights, ids = route_op(
         chosen, logits, None if bias is None else bias.float().contiguous(), rule
@@ -119,14 +119,15 @@ def checked_rule(
 
 # At one token, checking the options would take as long as routing. The cache is typed, since
 # it would otherwise take 3.0 for 3.
-_known_rule = lru_cache(64, typed=True)(checked_rule)
+_cached_rule = lru_cache(64, typed=True)(checked_rule)
 _IMMUTABLE = {int, float, bool, str, type(None)}
 
 
 def reference(logits: Tensor, bias: Tensor | None, rule: RouteRule) -> tuple[Tensor, Tensor]:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scores = {SOFTMAX: logits.softmax(-1), SIGMOID: logits.sigmoid()}.get(rule.scoring, logits)
-    # Where the logits rank as the scores do, they decide: scores round and saturate into ties.
+    # Experts are ranked by their logits wherever that gives the order of the scores, because
+    # scores can round or saturate into ties.
     keys = scores + bias if bias is not None else scores if rule.group_by_top2 else logits
     keys = _lowest_if_nan(keys).unflatten(1, (rule.groups, -1))
 

@@ -5,20 +5,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels.core.dispatch import Op
-from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, Weight, floats_of
+from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, Weight, to_floats
 
 
 def reference_product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """Of any matrix, in fp32 or wider."""
+    """x @ weight.T + bias in fp32 or wider, for a float or a packed matrix."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if weight.int8_activations and x.is_cpu:
         order = slice(None) if weight.order is None else weight.order.long()
         x = x.clone()
-        x[..., order] = _rounded(x[..., order])
-    return F.linear(x, floats_of(weight).to(x), None if bias is None else bias.to(x))
+        x[..., order] = _fake_quantize(x[..., order])
+    return F.linear(x, to_floats(weight).to(x), None if bias is None else bias.to(x))
 
 
-def _rounded(x: Tensor) -> Tensor:
+def _fake_quantize(x: Tensor) -> Tensor:
+    """Rounds x to int8 and back, with a scale for each block of columns."""
     blocks = torch.unflatten(F.pad(x, (0, -x.shape[-1] % BLOCK_COLUMNS)), -1, (-1, BLOCK_COLUMNS))
     step = blocks.abs().amax(-1, keepdim=True) / 127
     return ((blocks / step).nan_to_num().round() * step).flatten(-2)[..., : x.shape[-1]]
@@ -30,7 +31,7 @@ def _reference_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 def _reference_rows(ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
     """`ids` is a contiguous int64 vector."""
-    return floats_of(weight.take_rows(ids)).to(dtype).contiguous()
+    return to_floats(weight.take_rows(ids)).to(dtype).contiguous()
 
 
 packed_linear_op = Op(

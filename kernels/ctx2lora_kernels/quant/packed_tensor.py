@@ -21,14 +21,15 @@ aten = torch.ops.aten
 
 
 class PackedTensor(Tensor):
-    """It has the shape and dtype of the floats, and is read-only.
+    """A read-only tensor that holds packed codes, and has the dequantised weight's shape and dtype.
 
-    Products and lookups run on the codes. Moving, casting, transposing, stacking and cutting by
-    rows keep it packed. Any other op gets the floats, and a view of those is read-only too.
+    It lets a model keep transformers' own modules. Products and embedding lookups run on the codes.
+    Moving, casting, transposing, stacking and slicing by rows keep it packed. Any other op runs on
+    a dequantised copy, and a view of that copy is read-only too.
     """
 
     weight: Weight
-    is_transposed: bool  # the weight's last two axes are the other way round
+    is_transposed: bool  # the tensor's last two axes are the weight's, swapped
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -114,8 +115,8 @@ class PackedTensor(Tensor):
         return axis % self.dim() == self.dim() - 2 + self.is_transposed
 
 
-def weight_of(tensor: Tensor) -> Weight:
-    """A packed tensor that is the wrong way round for the kernels gives its floats."""
+def as_weight(tensor: Tensor) -> Weight:
+    """The kernels' record for a weight. A transposed packed tensor has to be dequantised."""
     if not isinstance(tensor, PackedTensor):
         return Weight(tensor)
     return Weight(tensor.floats()) if tensor.is_transposed else tensor.weight
@@ -132,7 +133,8 @@ def _rows(weight: Weight, ids: Tensor, dtype: torch.dtype) -> Tensor:
     return rows.to(dtype)
 
 
-# Each handler returns None for arguments that it does not take.
+# The ops that run on the codes. A handler returns None for arguments that it cannot take, and the
+# op then runs on floats.
 
 
 def _product(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -214,8 +216,8 @@ def _are_alike(tensors: Sequence[Any]) -> bool:
     return is_packed and len({(each.dtype, each.is_transposed) for each in tensors}) == 1
 
 
-def _on_a_stand_in(op: Any) -> Callable[..., Any]:
-    """For an op that reads no values."""
+def _without_values(op: Any) -> Callable[..., Any]:
+    """A handler for an op that reads only the shape, dtype and device, such as `new_empty`."""
     return lambda w, *args, **kwargs: op(
         w.weight.values.new_empty((), dtype=w.dtype).expand(w.shape), *args, **kwargs
     )
@@ -235,7 +237,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.stack: _stack,
     aten.cat: _concatenate,
     **{
-        op: _on_a_stand_in(op)
+        op: _without_values(op)
         for op in (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.empty_like)
     },
 }

@@ -10,8 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 
 class ReadOnlyView(Tensor):
-    """PyTorch promises that a write to a view reaches its base. These floats are an unpacked copy,
-    so a write to them raises. Their views are read-only too, and every other result is ordinary.
+    """What a view op on a packed weight returns.
+
+    PyTorch promises that a write to a view reaches its base. These floats are a dequantised copy,
+    so a write to them raises. Their views are read-only too, and other results are plain tensors.
     """
 
     floats: Tensor
@@ -50,7 +52,7 @@ class ReadOnlyView(Tensor):
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         refuse_writes_to(cls, op, args, kwargs)
-        # Only the parts of a composite op, such as `reshape`, say whether it returns a view.
+        # Whether a composite op such as `reshape` returns a view shows only once it is decomposed.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         plain_args, plain_kwargs = tree_map_only(cls, lambda view: view.floats, (args, kwargs))
@@ -59,7 +61,7 @@ class ReadOnlyView(Tensor):
 
 
 def read_only_if_view(op: Any, result: Any) -> Any:
-    """The fake tensors of a trace stay as they are."""
+    """Wraps the results of a view op. The fake tensors of `torch.compile` stay as they are."""
     if not op.is_view:
         return result
     return tree_map_only(lambda each: type(each) is Tensor, ReadOnlyView, result)
@@ -77,6 +79,7 @@ def refuse_change(*_: Any) -> NoReturn:
 
 
 def mode_for(op: Any, args: Sequence[Any]) -> AbstractContextManager[None]:
-    """A view must not be an inference tensor unless its base is."""
-    is_odd = op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
-    return torch.inference_mode(False) if is_odd else nullcontext()
+    """The mode in which to run the op. A view may be an inference tensor only if its base is."""
+    if op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+        return torch.inference_mode(False)
+    return nullcontext()

@@ -1,7 +1,11 @@
 """The one record in which a base weight reaches a kernel: floats, or packed codes.
 
-A packed weight is `value(code) * scale + offset`, with a scale and an offset for each group of
-columns in a row. `Codes` holds that plainly, and `Weight` in the kernels' layout.
+A packed weight is `value(code) * scale + offset`, with a scale, and perhaps an offset, for each
+group of columns in a row. There are four forms of code. Each checkpoint reader turns its format
+into one of them, so the kernels know no checkpoint format.
+
+`Codes` holds a packed matrix in plain row-major tensors, and `pack` turns that into a `Weight`,
+which has the kernels' layout.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,21 +18,21 @@ from torch import Tensor
 
 # As in csrc/cpu/runtime/quant_weight.h.
 TILE_ROWS, BLOCK_COLUMNS, UNIT_COLUMNS = 16, 32, 256
-GROUP_STEP = 8  # a word never spans two groups
+GROUP_STEP = 8  # a group is a multiple of this many columns, so that no word spans two groups
 
 
 class Form(IntEnum):
     FLOAT = 0
     INT4 = 1  # unsigned; without offsets the value is code - 8
-    TABLE4 = 2
+    TABLE4 = 2  # an index into a table of 16 values, as in NF4 and MXFP4
     INT8 = 3  # unsigned; without offsets the value is code - 128
     FLOAT8 = 4  # float8_e4m3fn, and never NaN
 
 
-CENTRES = {Form.INT4: 8, Form.INT8: 128}
+ZERO_POINTS = {Form.INT4: 8, Form.INT8: 128}
 
 
-def bits_of(form: int) -> int:
+def code_bits(form: int) -> int:
     return 4 if form in (Form.INT4, Form.TABLE4) else 8
 
 
@@ -40,20 +44,22 @@ class Codes(NamedTuple):
     group: int
     scales: Tensor  # [out, groups]; the last group may be short
     offsets: Tensor | None = None
-    # float16 [out, 2 * in / UNIT_COLUMNS]. With these, scales and offsets are int8 and count in
-    # them: each stretch of columns has a unit for its scales, and then one for its offsets.
+    # float16 [out, 2 * in / UNIT_COLUMNS], for GGUF's K-quants. Their scales and offsets are int8
+    # multiples of a unit. Each UNIT_COLUMNS columns have one for scales, and then one for offsets.
     units: Tensor | None = None
     table: Tensor | None = None  # float32 [16]
-    order: Tensor | None = None  # [in]: the input that each column takes
+    # [in]: the input that each column multiplies. GPTQ's act-order scatters a group's columns, so
+    # the reader brings them together, and the kernels gather their input to match.
+    order: Tensor | None = None
 
     def floats(self) -> Tensor:
-        """The definition, in fp32."""
+        """The dequantised matrix in fp32. This is the definition that the kernels follow."""
         inputs = self.codes.shape[1]
 
         def by_column(part: Tensor, width: int) -> Tensor:
             return part.float().repeat_interleave(min(width, inputs), dim=1)[:, :inputs]
 
-        def of_groups(part: Tensor, unit: int) -> Tensor:
+        def group_values(part: Tensor, unit: int) -> Tensor:
             units = 1 if self.units is None else by_column(self.units[:, unit::2], UNIT_COLUMNS)
             return by_column(part, self.group) * units
 
@@ -62,10 +68,10 @@ class Codes(NamedTuple):
         elif self.form == Form.FLOAT8:
             values = self.codes.view(torch.float8_e4m3fn).float()
         else:
-            values = self.codes.float() - (CENTRES[self.form] if self.offsets is None else 0)
-        values *= of_groups(self.scales, 0)
+            values = self.codes.float() - (ZERO_POINTS[self.form] if self.offsets is None else 0)
+        values *= group_values(self.scales, 0)
         if self.offsets is not None:
-            values += of_groups(self.offsets, 1)
+            values += group_values(self.offsets, 1)
         return values if self.order is None else values[:, self.order.argsort()]
 
     @property
@@ -74,11 +80,20 @@ class Codes(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """[out, in], or [experts, out, in]. Of a float weight, `values` is all there is.
+    """A weight [out, in], or a stack [experts, out, in]. A float weight has only `values`.
 
-    The first four parts of a packed one are [..., tiles, fields of a row, TILE_ROWS], so that a
-    vector holds the same field of neighbouring rows. Columns are padded to whole blocks. `values`
-    holds int32 words of four bytes; with 4 bits, byte b has columns b and 4 + b, low nibble first.
+    In a packed one, `values` holds the codes in int32 words. With 4 bits, byte b of a word has
+    columns b and 4 + b, low nibble first. Columns are padded to a multiple of BLOCK_COLUMNS.
+
+    The rows are interleaved in tiles of 16, so that one SIMD vector holds 16 outputs and no sum
+    crosses lanes. `values` is then [..., tiles, words of a row, TILE_ROWS]:
+
+        tile 0, word 0:   | row 0  | row 1  | ... | row 15 |
+        tile 0, word 1:   | row 0  | row 1  | ... | row 15 |
+        ...
+        tile 1, word 0:   | row 16 | row 17 | ... | row 31 |
+
+    The scales, offsets and units of `Codes` are interleaved in the same way.
     """
 
     values: Tensor
@@ -91,7 +106,11 @@ class Weight(NamedTuple):
     rows: int = 0
     inputs: int = 0
     group: int = 0
-    int8_activations: bool = False  # to int8 in blocks, on a CPU
+    int8_activations: bool = False  # a CPU quantises the input to int8, in blocks
+
+    @property
+    def form_name(self) -> str:
+        return Form(self.form).name.lower()
 
     @property
     def shape(self) -> torch.Size:
@@ -101,11 +120,12 @@ class Weight(NamedTuple):
 
     @property
     def supports_int8_activations(self) -> bool:
-        if 2 * self.group == BLOCK_COLUMNS:  # as Q6_K has it
+        if 2 * self.group == BLOCK_COLUMNS:  # Q6_K's groups are half a block
             return self.form == Form.INT8 and self.offsets is None
-        return self.form in CENTRES and self.group % BLOCK_COLUMNS == 0
+        return self.form in ZERO_POINTS and self.group % BLOCK_COLUMNS == 0
 
     def map(self, function: Callable[[Tensor], Tensor], parts: Sequence[str]) -> Self:
+        """The weight with `function` applied to those of the named tensors that it has."""
         present = (name for name in parts if getattr(self, name) is not None)
         changed: dict[str, Any] = {name: function(getattr(self, name)) for name in present}
         return self._replace(**changed)
@@ -116,7 +136,7 @@ class Weight(NamedTuple):
         return self.map(lambda part: part[index], (*TILED_PARTS, "order"))
 
     def take_rows(self, index: slice | Tensor) -> Self:
-        """A copy, still packed."""
+        """A copy of these rows that is still packed."""
         count = len(range(self.rows)[index]) if isinstance(index, slice) else len(index)
         taken = self.map(lambda part: _tiled(_by_row(part, self.rows)[..., index, :]), TILED_PARTS)
         return taken._replace(rows=count)
@@ -131,7 +151,7 @@ def pack(matrix: Codes) -> Weight:
     columns = -(-inputs // BLOCK_COLUMNS) * BLOCK_COLUMNS
     group = columns if matrix.group >= inputs else matrix.group
     words = _padded(matrix.codes, columns).flatten().view(torch.int32).view(rows, -1)
-    if bits_of(matrix.form) == 4:
+    if code_bits(matrix.form) == 4:
         words = words[:, 0::2] | words[:, 1::2] << 4
     order = None if matrix.order is None else matrix.order.int().contiguous()
     parts = (words, matrix.scales, matrix.offsets, matrix.units, matrix.table, order)
@@ -141,36 +161,36 @@ def pack(matrix: Codes) -> Weight:
 
 
 def unpack(weight: Weight) -> Codes:
-    """Of a matrix."""
+    """The inverse of `pack`. The weight is a matrix, not a stack."""
     w = weight.map(lambda part: _by_row(part, weight.rows), TILED_PARTS)
     words = w.values
-    if bits_of(w.form) == 4:
+    if code_bits(w.form) == 4:
         words = torch.stack([words, words >> 4], dim=2).flatten(1) & 0x0F0F0F0F
     assert w.scales is not None
     codes = words.contiguous().view(torch.uint8)[:, : w.inputs]
     return Codes(Form(w.form), codes, w.group, w.scales, w.offsets, w.units, w.table, w.order)
 
 
-def floats_of(weight: Weight) -> Tensor:
-    """Of a matrix: its own floats, or what its codes stand for."""
+def to_floats(weight: Weight) -> Tensor:
+    """A float matrix as it is, or a packed one in fp32."""
     return weight.values if weight.form == Form.FLOAT else unpack(weight).floats()
 
 
 def stack(weights: Sequence[Weight]) -> Weight | None:
-    """The matrices as experts, or None if they are not packed alike."""
+    """Stacks matrices along an axis of experts. Returns None if they are not packed alike."""
     first = weights[0]
     if not _are_alike(weights) or any(each.shape != first.shape[-2:] for each in weights):
         return None
     joined = _joined(weights, torch.stack)
     if all(each.order is None for each in weights):
         return joined
-    usual = torch.arange(first.inputs, dtype=torch.int32, device=first.values.device)
-    orders = [usual if each.order is None else each.order for each in weights]
+    identity = torch.arange(first.inputs, dtype=torch.int32, device=first.values.device)
+    orders = [identity if each.order is None else each.order for each in weights]
     return joined._replace(order=torch.stack(orders))
 
 
 def join_rows(weights: Sequence[Weight]) -> Weight | None:
-    """One below the other, or None if they are not packed alike."""
+    """Concatenates weights along their rows. Returns None if they are not packed alike."""
     first = weights[0]
     if not _are_alike(weights) or not all(
         each.shape[:-2] == first.shape[:-2] and _are_equal(each.order, first.order)
@@ -210,8 +230,9 @@ def _padded(matrix: Tensor, width: int) -> Tensor:
 
 
 def _tiled(part: Tensor) -> Tensor:
-    if spare := -part.shape[-2] % TILE_ROWS:
-        part = F.pad(part, (0, 0, 0, spare))
+    """From [..., rows, n] to [..., tiles, n, TILE_ROWS]. `_by_row` is the inverse."""
+    if padding := -part.shape[-2] % TILE_ROWS:
+        part = F.pad(part, (0, 0, 0, padding))
     return torch.unflatten(part, -2, (-1, TILE_ROWS)).mT.clone(
         memory_format=torch.contiguous_format
     )

@@ -1,4 +1,4 @@
-"""Random problems, their float64 answers and the error measure. The tests use them too."""
+"""Random LoRA and expert problems with float64 answers, for the tests, doctor and benchmarks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 def _normal(
     generator: torch.Generator, device: str, *shape: int, dtype: torch.dtype, std: float = 1.0
 ) -> Tensor:
-    """A GPU gets the numbers that the CPU gets, unless drawing them there would take long."""
+    """Draws on the CPU, so that all devices get the same numbers, unless the tensor is large."""
     if device != "cpu" and torch.Size(shape).numel() > 2**20:
         seed = int(torch.randint(2**31, (), generator=generator))
         generator = torch.Generator(device).manual_seed(seed)
@@ -49,7 +49,7 @@ class LoraCase:
     length: int = 1
     gain_and_bias: bool = False
     transposed: bool = False
-    scheme: str | None = None  # of packed weights
+    scheme: str | None = None  # a key of packed_cases.SCHEMES, or None for float weights
 
 
 class LoraProblem:
@@ -102,7 +102,7 @@ class LoraProblem:
         self.rows = RowTable.from_ids(case.ids, self.pool)
 
     def expected(self) -> list[Tensor]:
-        """Row by row in float64, from the unpacked weights."""
+        """The outputs in float64, computed row by row from the dequantised weights."""
         x, outs = self.x.double(), []
         for site, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             out = x @ weight.double().T + (0 if bias is None else bias.double())
@@ -118,12 +118,12 @@ class LoraProblem:
 
 
 def clamped_interleaved_gate(gate_up: Tensor) -> Tensor:
-    """In the style of gpt-oss."""
+    """An activation like gpt-oss's, whose gate and up columns alternate."""
     gate, up = gate_up[..., ::2].clamp(max=1.5), gate_up[..., 1::2].clamp(-1.5, 1.5)
     return (up + 1) * gate * torch.sigmoid(1.7 * gate)
 
 
-# name: (the op's argument, its meaning, up's outputs for each of down's inputs)
+# name: (the op's argument, its reference, up's outputs for each of down's inputs)
 ACTIVATIONS: dict[str, tuple[Any, Callable[[Tensor], Tensor], int]] = {
     "swiglu": ("swiglu", lambda h: F.silu(h.chunk(2, -1)[0]) * h.chunk(2, -1)[1], 2),
     "interleaved": (clamped_interleaved_gate, clamped_interleaved_gate, 2),
@@ -144,7 +144,7 @@ class ExpertCase:
     transposed: bool = False
     biased: bool = False
     placeholders: bool = False
-    scheme: str | None = None  # of packed weights
+    scheme: str | None = None  # a key of packed_cases.SCHEMES, or None for float weights
 
 
 class ExpertProblem:
@@ -198,7 +198,7 @@ class ExpertProblem:
         )  # fmt: skip
 
     def expected(self) -> Tensor:
-        """In float64, from merged weights."""
+        """The output in float64, computed with each adapter merged into the weights."""
         x = self.x.flatten(0, 1).double()
         out = torch.zeros_like(x)
         slots = torch.tensor(self.case.slots, device=x.device).repeat_interleave(self.case.length)
