@@ -11,7 +11,9 @@
   "Tensor? column_order, "                                                                     \
   "int form, int rows, int inputs, int group, bool int8_activations"
 #define EXPERT_ARGUMENTS WEIGHT ", Tensor? bias, Tensor topk_ids, Tensor order, Tensor offsets"
-#define EXPERT_LORA_ARGUMENTS "Tensor? factors, Tensor? table, int? site, Tensor? slots"
+#define OPTIONAL_LORA_ARGUMENTS                                                       \
+  "Tensor? factors, Tensor? table, int? site, Tensor? row_slots, Tensor? row_order, " \
+  "Tensor? row_starts, int? rank_hint"
 #define ROUTE                                                                           \
   "(Tensor logits, Tensor? bias, int k, int scoring, int groups, int top_groups, bool " \
   "group_by_top2, bool renormalize, float scale) -> (Tensor, Tensor)"
@@ -33,10 +35,10 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
       ") -> ()");
   m.def("route" ROUTE);
   m.def("sort_by_expert" SORT);
-  m.def("experts_up(Tensor x, " EXPERT_ARGUMENTS ", bool swiglu, " EXPERT_LORA_ARGUMENTS
+  m.def("experts_up(Tensor x, " EXPERT_ARGUMENTS ", bool swiglu, " OPTIONAL_LORA_ARGUMENTS
         ") -> Tensor");
   m.def("experts_down(Tensor hidden, " EXPERT_ARGUMENTS
-        ", Tensor topk_weights, " EXPERT_LORA_ARGUMENTS ") -> Tensor");
+        ", Tensor topk_weights, " OPTIONAL_LORA_ARGUMENTS ") -> Tensor");
   m.def(
       "sum_choices(Tensor projected, Tensor topk_ids, Tensor topk_weights, int experts) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");
@@ -51,8 +53,8 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def(
       "decoder_step_(Tensor(a!) logits, Tensor(b!) cache, Tensor[] tensors, Tensor numbers, "
       "Tensor token_ids, Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, "
-      "Tensor seq_lens, Tensor block_table, Tensor logit_indices, Tensor? factors, Tensor? table, "
-      "Tensor? adapter_slots, bool is_invariant) -> ()");
+      "Tensor seq_lens, Tensor block_table, Tensor logit_indices, " OPTIONAL_LORA_ARGUMENTS
+      ", bool is_invariant) -> ()");
   m.def("sample(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform) -> Tensor");
   m.def("checksums(Tensor[] tensors, int[] steps) -> Tensor");
 

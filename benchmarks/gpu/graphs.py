@@ -1,6 +1,7 @@
 """The ops under CUDA graph replay, where launches cost what the GPU makes them cost and no more."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,7 +18,6 @@ from ctx2lora.bench.ops import vllm_peers
 from ctx2lora_kernels import LoraPool, batched_lora_, experts
 from ctx2lora_kernels.core.backends import Backend
 from ctx2lora_kernels.core.native import cuda_problem
-from ctx2lora_kernels.lora.pool import cloned, storage_of
 from ctx2lora_kernels.testing.cases import (
     EXPERT_TOLERANCE,
     TOLERANCE,
@@ -42,8 +42,8 @@ ROUNDS = 5
 
 
 def lora_copies(p: LoraProblem) -> list[LoraPool]:
-    copies = copies_for(storage_of(p.pool).factors.nbytes, p.x.device) if p.x.is_cuda else 1
-    return [cloned(p.pool) for _ in range(copies)]
+    copies = copies_for(p.pool.factors.nbytes, p.x.device) if p.x.is_cuda else 1
+    return [replace(p.pool, factors=p.pool.factors.clone()) for _ in range(copies)]
 
 
 @torch.no_grad()
@@ -83,7 +83,7 @@ def run(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> Iterator[Res
 
 
 def _lora(name: str, p: LoraProblem) -> Result:
-    device, size, pools = p.x.device, storage_of(p.pool).factors.nbytes, lora_copies(p)
+    device, size, pools = p.x.device, p.pool.factors.nbytes, lora_copies(p)
     settings, expected = Settings(p.x.dtype, device, ROUNDS), torch.cat(p.expected(), -1)
     contest = Contest(name, expected, settings, ours=(OURS, "triton", "cuda"))
 

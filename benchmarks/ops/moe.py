@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.quantization import Quantization, as_floats
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.samplers import GRAPH_CALLS, Call, copies_for
 from ctx2lora.bench.harness.shapes import MoeShape, name_of, parse_shapes, require_few, require_room
@@ -24,9 +25,9 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.models import read_model
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 from ctx2lora_kernels import experts, route, sort_by_expert
-from ctx2lora_kernels.moe.routing import MAX_EXPERTS, MAX_TOP_K
+from ctx2lora_kernels.core.tuning import MAX_EXPERTS
+from ctx2lora_kernels.moe.routing import MAX_TOP_K
 from ctx2lora_kernels.testing.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem
-from ctx2lora_kernels.testing.packed_cases import Packing, as_floats
 
 SHAPES = {
     "granite": MoeShape(32, 8, 1024, 512),
@@ -45,7 +46,7 @@ class Sweep(NamedTuple):
     phase: str | None = None
 
 
-def run(sweep: Sweep, packing: Packing, settings: Settings) -> Report:
+def run(sweep: Sweep, quantization: Quantization, settings: Settings) -> Report:
     (shapes, trace), tokens = _shapes_and_trace(sweep), sweep.tokens or [1, 8, 128]
     phase = checked_phase(trace, sweep.phase) if trace else ""
     require_few(shapes, tokens)
@@ -53,7 +54,7 @@ def run(sweep: Sweep, packing: Packing, settings: Settings) -> Report:
         if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, MAX_TOP_K):
             limits = f"{MAX_EXPERTS} experts, of which a token takes up to {MAX_TOP_K}"
             raise Ctx2LoraError(f"{name}: there may be {limits}, and no more than there are")
-        packing.check(name, shape.hidden, shape.width)
+        quantization.check(name, shape.hidden, shape.width)
         require_room({name: _bytes_needed(shape, max(tokens), settings)}, settings.device)
 
     def figures() -> Iterator[Result]:
@@ -61,14 +62,14 @@ def run(sweep: Sweep, packing: Packing, settings: Settings) -> Report:
         for name, count in settings.progress(list(product(shapes, tokens))):
             if layer is None or layer.name != name:
                 layer = None  # frees its weights first
-                layer = Layer(name, shapes[name], packing, settings)
+                layer = Layer(name, shapes[name], quantization, settings)
             yield from layer.measure(count, routings(shapes[name], count, trace, phase))
 
     routed = f", routed as in the {phase} of {', '.join(p.name for p in sweep.traces)}" * bool(
         trace
     )
     return settings.report(
-        f"A MoE layer{packing}{routed}", "route, sort_by_expert and experts", figures()
+        f"A MoE layer{quantization}{routed}", "route, sort_by_expert and experts", figures()
     )
 
 
@@ -103,9 +104,16 @@ def _bytes_needed(shape: MoeShape, tokens: int, settings: Settings) -> int:
 
 
 class Layer:
-    def __init__(self, name: str, shape: MoeShape, packing: Packing, settings: Settings) -> None:
-        self.name, self._shape, self._packing, self._settings = name, shape, packing, settings
-        case = ExpertCase([-1], *shape, scheme=packing.scheme)
+    def __init__(
+        self, name: str, shape: MoeShape, quantization: Quantization, settings: Settings
+    ) -> None:
+        self.name, self._shape, self._quantization, self._settings = (
+            name,
+            shape,
+            quantization,
+            settings,
+        )
+        case = ExpertCase([-1], *shape, scheme=quantization.scheme)
         self._problem = p = ExpertProblem(case, settings.dtype, str(settings.device))
         self._size = p.up.nbytes + p.down.nbytes
         self._floats = {
@@ -113,8 +121,10 @@ class Layer:
             for dtype in settings.peer_dtypes
         }
         self._ours = self._floats[settings.dtype]
-        if packing.scheme:
-            self._ours = self._copies(packing.copy(p.up), packing.copy(p.down), packing.copy)
+        if quantization.scheme:
+            self._ours = self._copies(
+                quantization.copy(p.up), quantization.copy(p.down), quantization.copy
+            )
 
     def measure(self, tokens: int, named: dict[str, Batches]) -> Iterator[Result]:
         def sizes(op: str, **others: str) -> Parameters:
@@ -205,7 +215,7 @@ class Layer:
             return UserChecks(last.expected()[:, 0], [next_step])
 
         ours = partial(calls, partial(partial, experts), self._ours, s.dtype)
-        contest.enter(OURS, s.dtype, ours, self._packing.tolerance(limit))
+        contest.enter(OURS, s.dtype, ours, self._quantization.tolerance(limit))
         for peer, (dtype, copies) in product(moe_peers.IMPLEMENTATIONS, self._floats.items()):
             if peer != "batched_mm" or pairs * expert_size * dtype.itemsize <= MAX_COPIED_BYTES:
                 stock = partial(calls, partial(moe_peers.experts, peer), copies, dtype)
@@ -215,7 +225,9 @@ class Layer:
             contest.enter(
                 "vLLM", s.dtype, partial(calls, fused, self._floats[s.dtype], s.dtype), 2 * limit
             )
-        contest.enter_users(user_arguments, max(2 * limit, self._packing.tolerance(0)), user_checks)
+        contest.enter_users(
+            user_arguments, max(2 * limit, self._quantization.tolerance(0)), user_checks
+        )
         used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
         return contest.result(sizes, used * self._size, 2 * pairs * expert_size)
 

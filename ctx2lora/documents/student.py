@@ -21,7 +21,7 @@ from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.patch.registry import patch_of
 from ctx2lora.model.rows.probe import text_layout
 from ctx2lora_kernels import LoraPool, LoraWeights
-from ctx2lora_kernels.lora.pool import empty_table, storage_of
+from ctx2lora_kernels.lora.pool import empty_table
 
 ROW_TOKENS = 512  # attention within a row is quadratic
 _PROBES = ([3, 4, 5, 6, 7], [3, 9, 8, 7, 6], [3, 8, 9, 4])
@@ -94,7 +94,7 @@ class Student:
         """No adapter touches a layer below `first_layer`."""
         self._stack, self._patch, self._first_layer = Stack(model), patch_of(model), first_layer
         self._layout = text_layout(model, self._patch)
-        self._site_of = {site.path: site.index for site in self._patch.sites}
+        self._site_indices = {site.path: site.index for site in self._patch.sites}
         self._device, self._dtype = model.device, model.dtype
         config = model.config.get_text_config()
         names = ("sliding_window", "attention_chunk_size", "window_size")
@@ -124,10 +124,10 @@ class Student:
         """The layers below the adapters are run once, here."""
         if not answers or not self._skipped_layers:
             return list(answers)
-        return [answer for row in self._rows(answers) for answer in self._states_of(row)]
+        return [answer for row in self._rows(answers) for answer in self._compute_states(row)]
 
     @torch.no_grad()
-    def _states_of(self, row: _Row) -> list[Answer]:
+    def _compute_states(self, row: _Row) -> list[Answer]:
         layer, owners = self._first_layer, row.owners()
         state = self._stack.states(layer + 1, [layer], **self._inputs([row]))[0][0].cpu()
         return [
@@ -165,7 +165,7 @@ class Student:
         if not self._first_layer:
             return 0
         try:
-            rows = [_Row(self._states_of(_Row([answer], 0)), 0) for answer in _probes()]
+            rows = [_Row(self._compute_states(_Row([answer], 0)), 0) for answer in _probes()]
             logits = self._logits(rows, self._first_layer)
         except Exception:  # its blocks return more than a tensor
             return 0
@@ -203,8 +203,8 @@ class Student:
         table, pools = empty_table(len(adapters), len(self._patch.sites)), []
         homes = {parent: number for number, parent in enumerate(groups)}
         for paths in groups.values():
-            pool = storage_of(LoraPool.pack([[each[path] for path in paths] for each in adapters]))
-            table[:, [self._site_of[path] for path in paths]] = pool.table.cpu()
+            pool = LoraPool.pack([[each[path] for path in paths] for each in adapters])
+            table[:, [self._site_indices[path] for path in paths]] = pool.table.cpu()
             pools.append(pool)
         return Pinned(
             [],

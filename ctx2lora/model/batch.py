@@ -14,7 +14,7 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.layout import TOKENS, UNKNOWN, Layout, RowsLost
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.lora.pool import Entry, empty_table
-from ctx2lora_kernels.lora.row_table import LoraArgs, group_rows
+from ctx2lora_kernels.lora.row_table import LoraArgs, sort_rows
 
 Index = tuple[Any, ...]
 MOVE = "move the MultiLoraModel, not the model inside it"
@@ -106,13 +106,13 @@ class AdaptedBatch(Batch):
             if not has_rows:
                 raise self._lost_rows(sites[0], x)
             tables = self._tables
-        factors, table, ids, order, starts = tables[self.pinned.homes[first]]
+        factors, table, _, rows, _ = tables[self.pinned.homes[first]]
         if factors.device != x.device:
             raise Ctx2LoraError(
                 f"{sites[0].path} runs on {x.device}, but its adapters are on {factors.device}; "
                 + MOVE
             )
-        return LoraArgs(factors, table, first, ids, order, starts, rank)
+        return LoraArgs(factors, table, first, rows, rank)
 
     def regrouped(self, ids: list[int], copies: int) -> "AdaptedBatch":
         """Other rows, on the same adapters."""
@@ -175,13 +175,13 @@ def _ranks_of(entries: Tensor) -> Tensor:
     return torch.maximum(fields["rank"], torch.maximum(fields["gain"], fields["bias"]) >= 0)
 
 
-def _tables(pinned: Pinned, table: Tensor, ids: list[int]) -> list[tuple[Tensor, ...]]:
+def _tables(pinned: Pinned, table: Tensor, ids: list[int]) -> list[LoraArgs]:
     """The op's tensors on each of the pool's devices."""
-    tables: list[tuple[Tensor, ...]] = []
+    tables: list[LoraArgs] = []
     for factors in pinned.factors:
-        rows = group_rows(torch.tensor(ids, device="cpu"), len(table), factors.device)
+        rows = sort_rows(torch.tensor(ids, device="cpu"), len(table), factors.device)
         moved = table.to(factors.device, non_blocking=True)
-        tables.append((factors, moved, *rows))
+        tables.append(LoraArgs(factors, moved, 0, rows, 0))
     return tables
 
 

@@ -15,13 +15,15 @@ from torch import Tensor
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.runner.capture import CudaCapture, Replay
 from ctx2lora.runner.runner import Runner
-from ctx2lora_kernels.core.tuning import BLOCK_SIZE, adapter_counts, graph_sizes
+from ctx2lora_kernels.core.sorting import Segments
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE, GRAPH_RANK_HINT, adapter_counts, graph_sizes
 from ctx2lora_kernels.layers import triton_sampling
 from ctx2lora_kernels.layers.sampling import Sampling
 from ctx2lora_kernels.lora.pool import ALIGNMENT, empty_table
+from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.step import gpu
 from ctx2lora_kernels.step.batch import Chunk, staged
-from ctx2lora_kernels.step.decoder import Step, StepLora
+from ctx2lora_kernels.step.decoder import Step
 
 _SETTINGS, _NUMBERS = 6, 5  # the int32 places of a row: three float64, and then five int32
 
@@ -118,7 +120,10 @@ class DecodeGraphs:
         step = Step(
             token_ids, positions, slot_mapping, count, seq_lens, inputs.block_table.T, count[:-1]
         )
-        lora = StepLora(self._like_factors, self._table[:adapters], slots) if adapters else None
+        lora = None
+        if adapters:
+            table = self._table[:adapters]
+            lora = LoraArgs(self._like_factors, table, 0, Segments(slots), GRAPH_RANK_HINT)
         options = gpu.Options(True, self.sampled, self._location, side_stream=self._side_stream)
         logits = partial(gpu.run, self._cache, self._runner.decoder, step, lora, options)
         if kept is not None:

@@ -22,12 +22,12 @@ from ctx2lora.model.stamps import Stamp, stamps_of
 from ctx2lora.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.runner.reading import Unsupported, read_decoder
 from ctx2lora_kernels.core.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
+from ctx2lora_kernels.core.sorting import Segments
+from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 from ctx2lora_kernels.step.batch import Chunk, is_decode, new_cache, packed, uploaded
-from ctx2lora_kernels.step.decoder import StepLora, gpu_obstacle, new_logits, step_op
+from ctx2lora_kernels.step.decoder import gpu_obstacle, new_logits, step_op
 from ctx2lora_kernels.step.decoder_records import flatten
-
-RankedLora = tuple[StepLora, int]  # with the highest rank in it
 
 _tables_of = itemgetter(
     "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
@@ -70,7 +70,7 @@ class Runner:
         self,
         cache: Tensor,
         chunks: Sequence[Chunk],
-        lora: RankedLora | None,
+        lora: LoraArgs | None,
         earlier: Tensor | None = None,
         is_invariant: bool = False,
         spent: Tensor | None = None,
@@ -80,29 +80,29 @@ class Runner:
         On a CPU, `is_invariant` gives a token the same bits in any batch, and is slower; and
         `spent`, which are logits of an earlier step, are written over if they have rows enough.
         """
-        adapters, rank = lora or (None, 0)
         if self.is_on_triton:
             from ctx2lora_kernels.step import gpu
 
-            settings = gpu.Options(is_decode(chunks), earlier, rank_hint=rank)
+            settings = gpu.Options(is_decode(chunks), earlier)
             step = packed(chunks, cache.device)
-            return gpu.run(cache, self.decoder, step, adapters, settings).float()
+            return gpu.run(cache, self.decoder, step, lora, settings).float()
         step = packed(chunks)
         rows = len(step.logit_indices)
         if spent is None or len(spent) < rows:
             logits = new_logits(self.decoder, rows)
         else:
             logits = spent[:rows]
-        step_op("cpp", logits, cache, self._flat, step, adapters, is_invariant)
+        step_op("cpp", logits, cache, self._flat, step, lora, is_invariant)
         return logits
 
 
-def step_lora(pinned: Pinned, slots: Sequence[int]) -> RankedLora | None:
+def step_lora(pinned: Pinned, slots: Sequence[int]) -> LoraArgs | None:
     if not pinned.residents:
         return None
     factors, ids = pinned.factors[0], torch.tensor(slots, dtype=torch.int32, device="cpu")
-    lora = StepLora(factors, *(uploaded(each, factors.device) for each in (pinned.table, ids)))
-    return lora, max(each.max_rank for each in pinned.residents)
+    table, ids = (uploaded(each, factors.device) for each in (pinned.table, ids))
+    rank = max(each.max_rank for each in pinned.residents)
+    return LoraArgs(factors, table, 0, Segments(ids), rank)
 
 
 class RunnerChoice:

@@ -10,8 +10,9 @@ from engine_cases import Served, at_step, prompt_of
 from kernel_cases import device_for, needs_gpu
 
 from ctx2lora import Engine
+from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.layers.sampling import sample_op
-from ctx2lora_kernels.step.decoder import Step, StepLora, reference
+from ctx2lora_kernels.step.decoder import Step, reference
 
 graphs = pytest.importorskip("ctx2lora.runner.cuda_graphs")
 
@@ -126,7 +127,7 @@ def defined_step(cache, decoder, step, lora, options):
         if lora is not None:
             memory = (ctypes.c_float * int(location[0])).from_address(int(location[1]))
             factors = torch.frombuffer(memory, dtype=torch.float32)
-            lora = StepLora(factors, lora.table, lora.slots[:real])
+            lora = lora._replace(factors=factors, rows=Segments(lora.rows.ids[:real]))
     table = step.block_table.clamp(0, len(cache) - 1)  # past a sequence's end it holds leftovers
     logits = reference(cache, decoder, step._replace(block_table=table), lora)
     return torch.cat([logits, logits.new_zeros(rows - len(logits), logits.shape[1])])

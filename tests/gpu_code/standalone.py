@@ -89,8 +89,8 @@ class Program:
             values[f"weight{i}"] = weight.T if case.transposed else weight
         after = self.run(
             "lora", p.x.dtype, **values, x=p.x, inputs=case.inputs, transposed=case.transposed,
-            tokens=len(case.ids) * case.length, length=case.length, slots=p.rows._ids,
-            factors=p.pool._factors, pool_size=len(p.pool._factors), table=p.pool._table,
+            tokens=len(case.ids) * case.length, length=case.length, slots=p.rows.segments.ids,
+            factors=p.pool.factors, pool_size=len(p.pool.factors), table=p.pool.table,
             slot_count=p.pool.num_slots, projections=len(p.weights),
             fused=fused, rank_hint=rank_hint or max(case.ranks), launches=0,
         )  # fmt: skip

@@ -79,7 +79,7 @@ def test_cuda_lora(programs, case, fused):
 @pytest.mark.parametrize("damage", ["table", "rows"])
 def test_cuda_lora_with_a_damaged_table_touches_nothing(programs, damage, fused):
     p = LoraProblem(LORA_CASES["aligned group"], torch.float32, zero_base=True)
-    (p.pool._table[..., 1:5] if damage == "table" else p.rows._ids).fill_(2**30)
+    (p.pool.table[..., 1:5] if damage == "table" else p.rows.segments.ids).fill_(2**30)
     assert not any(out.any() for out in programs["cuda"].lora(p, fused)[0])
 
 

@@ -12,20 +12,25 @@ import torch
 
 from ctx2lora import integrations
 from ctx2lora.integrations.activation import PARTS
+from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.lora.slot_table import SlotArgs, SlotTable
 
 ROOT = Path(integrations.__file__).parent
 ENGINES = ["vllm", "sglang"]
 # The attributes of everything else that a part handles.
 NOT_THE_ENGINES = {
-    *(name for kind in (torch.Tensor, np.ndarray, SlotArgs, SlotTable) for name in dir(kind)),
+    *(
+        name
+        for kind in (torch.Tensor, np.ndarray, Segments, SlotArgs, SlotTable)
+        for name in dir(kind)
+    ),
     *(name for kind in (str, list, dict) for name in dir(kind)),
     *vars(Enum).keys() & {"name", "value"},
     "__name__",
 } - {"__init__"}
 # We define these ourselves, and no engine does. A method of ours is checked as an override.
 OURS = {
-    *("_token_args", "_logit_args", "tokens", "logits", "slot_ranks", "pairs"),
+    *("args", "tokens", "logits", "slot_ranks", "pairs"),
     *("_activation", "slot_table", "setter"),
 }
 

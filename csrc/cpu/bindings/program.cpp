@@ -88,7 +88,10 @@ class Stages {
 void decoder_step_(Tensor logits, Tensor cache, Tensors tensors, Tensor numbers, Tensor token_ids,
                    Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, Tensor seq_lens,
                    Tensor block_table, Tensor logit_indices, OptionalTensor factors,
-                   OptionalTensor table, OptionalTensor adapter_slots, bool is_invariant) {
+                   OptionalTensor table, std::optional<int64_t> /*site*/,
+                   OptionalTensor adapter_slots, OptionalTensor /*row_order*/,
+                   OptionalTensor /*row_starts*/, std::optional<int64_t> /*rank_hint*/,
+                   bool is_invariant) {
   STD_TORCH_CHECK(!factors == !table && !table == !adapter_slots,
                   "a pool and its slots go together");
   const int64_t tokens = token_ids.numel(), sequences = seq_lens.numel(),

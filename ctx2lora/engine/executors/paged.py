@@ -1,4 +1,4 @@
-"""Steps on the runner."""
+"""Runs a step on the runner, with keys and values in the paged cache."""
 
 from collections.abc import Sequence
 
@@ -42,13 +42,14 @@ class PagedExecutor:
         return self._choose(step, logits)
 
     def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[Choice]:
+        """Takes the prompts' logprobs from the step's logits, and samples from the rest."""
         if any(each.num_scored for each in step):
             parts = logits.split([each.num_scored + each.wants_logits for each in step])
             logits = torch.cat([after_scoring(*each) for each in zip(step, parts, strict=True)])
         return sample(logits, [each.request for each in step if each.wants_logits])
 
     def _follow_adapters(self, step: Sequence[Scheduled]) -> None:
-        """The tables hold for as long as the leases do, which is for many steps."""
+        """Rebuilds the adapters' tables only when the batch changes, which is rare in decode."""
         if (leases := [each.request.lease for each in step]) != self._leases:
             self._leases, self._step_lora = [], None
             self._pinned, self._slots = self._pool.view_by_row(leases)

@@ -24,6 +24,7 @@ from ctx2lora.integrations.sglang import uses
 from ctx2lora.integrations.sglang.hooks import follow, replace
 from ctx2lora_kernels import experts
 from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.lora.slot_table import SlotArgs, pair_args
 from ctx2lora_kernels.lora.stacked import fused_op
 from ctx2lora_kernels.moe.expert_mlp import Activation, Hook
@@ -107,7 +108,7 @@ def _lora_hooks(hidden_states: Tensor, lora_info: Any, topk_ids: Tensor) -> Hook
     if rank == 0 or not (lora.has_active_lora or get_is_capture_mode()):
         return None
     ranks, local_experts = lora.lora_ranks.int(), lora.down_lora_a_weights.shape[1]
-    tokens = SlotArgs(lora.token_lora_mapping, None, None, ranks, None, len(ranks), 1)
+    tokens = SlotArgs(Segments(lora.token_lora_mapping), ranks, None, len(ranks))
     pairs = pair_args(tokens, topk_ids, local_experts)
 
     def hook(a: Tensor, b: Tensor) -> Hook:

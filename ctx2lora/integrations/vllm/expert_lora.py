@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
 
 from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.core.sorting import local_ids
+from ctx2lora_kernels.core.sorting import Segments, local_ids
 from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, pair_args
 from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op
 
@@ -38,7 +38,7 @@ class ExpertDeltas(NamedTuple):
             else:
                 slots = mapping.token_lora_mapping
         ranks = adapter_enabled[:-1] * getattr(wrapper, "slot_ranks", ANY_RANK)
-        tokens = SlotArgs(slots, None, None, ranks, None, len(ranks), 1)
+        tokens = SlotArgs(Segments(slots), ranks, None, len(ranks))
         return cls(pair_args(tokens, local_ids(topk_ids, expert_map), experts))
 
     def add_up(

@@ -18,7 +18,8 @@ from ctx2lora.integrations.seams import check_overrides, check_parameters, check
 from ctx2lora.integrations.vllm import uses
 from ctx2lora.integrations.vllm.expert_lora import ExpertDeltas
 from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, SlotTable, args_of, pair_args
+from ctx2lora_kernels.core.sorting import Segments
+from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, SlotTable, pair_args
 from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op
 
 
@@ -41,10 +42,9 @@ class PunicaWrapper(PunicaWrapperBase):
         super().__init__(max_num_batched_tokens, max_batches, device)
         sizes = max_num_batched_tokens, lora_config.max_loras
         self.tokens, self.logits = (SlotTable(*sizes, device=device) for _ in range(2))
-        self._token_args, self._logit_args = args_of(self.tokens), args_of(self.logits)
         self.slot_ranks = self.tokens.ranks
         is_bare = torch.ones(1, dtype=torch.bool, device="cpu")
-        self.token_mapping_meta = TokenMapping(self._token_args.groups, is_bare)
+        self.token_mapping_meta = TokenMapping(self.tokens.args.rows.ids, is_bare)
 
     def update_metadata(
         self, mapping: Any, lora_index_to_id: list[int | None], max_loras: int, vocab_size: int
@@ -77,9 +77,10 @@ class PunicaWrapper(PunicaWrapperBase):
             y[..., : sum(output_slices)] = 0
         arguments = _rows(y), _rows(x, scale), [*lora_a_stacked], [*lora_b_stacked]
         if torch.compiler.is_compiling():
-            _add_unless(self.token_mapping_meta.no_lora_flag_cpu, *arguments, *self._token_args)
+            rows, *by_slot = self.tokens.args
+            _add_unless(self.token_mapping_meta.no_lora_flag_cpu, *arguments, *rows, *by_slot)
         elif not self.no_lora:
-            fused_op(choose_backend(y), *arguments, 0, self._token_args)
+            fused_op(choose_backend(y), *arguments, 0, self.tokens.args)
 
     def add_lora_grouped_linear(
         self, y: Tensor, x: Tensor, lora_a_stacked: Tensor, lora_b_stacked: Tensor
@@ -92,7 +93,7 @@ class PunicaWrapper(PunicaWrapperBase):
             return
         tokens, heads, _ = x.shape
         ids = torch.arange(heads, device=x.device).expand(tokens, heads)
-        pairs = pair_args(self._token_args, ids, heads)
+        pairs = pair_args(self.tokens.args, ids, heads)
         factors = [_with_dense_matrices(lora_a_stacked)], [_with_dense_matrices(lora_b_stacked)]
         output = y.contiguous()
         fused_op(choose_backend(y), _rows(output), x.flatten(0, 1), *factors, 0, pairs)
@@ -102,7 +103,7 @@ class PunicaWrapper(PunicaWrapperBase):
     def add_shrink(
         self, y: Tensor, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float
     ) -> None:
-        shrink_op(choose_backend(y), y, _rows(x, scale), [*lora_a_stacked], self._token_args)
+        shrink_op(choose_backend(y), y, _rows(x, scale), [*lora_a_stacked], self.tokens.args)
 
     def add_expand(
         self,
@@ -116,7 +117,7 @@ class PunicaWrapper(PunicaWrapperBase):
     ) -> None:
         if not add_inputs:
             y[..., offset_start : offset_start + sum(output_slices)] = 0
-        expand_op(choose_backend(y), _rows(y), x, [*lora_b_stacked], offset_start, self._token_args)
+        expand_op(choose_backend(y), _rows(y), x, [*lora_b_stacked], offset_start, self.tokens.args)
 
     def add_lora_embedding(
         self,
@@ -139,7 +140,7 @@ class PunicaWrapper(PunicaWrapperBase):
         buffer: object = None,
     ) -> None:
         factors = [lora_a_stacked], [lora_b_stacked]
-        fused_op(choose_backend(y), _rows(y), _rows(x, scale), *factors, 0, self._logit_args)
+        fused_op(choose_backend(y), _rows(y), _rows(x, scale), *factors, 0, self.logits.args)
 
     def apply_lora_full_linear(
         self,
@@ -150,7 +151,7 @@ class PunicaWrapper(PunicaWrapperBase):
         module_enabled: Tensor,
     ) -> None:
         own = x.new_empty(1, len(x), weight_stacked.shape[-2], dtype=torch.float32)
-        shrink_op(choose_backend(y), own, x, [weight_stacked], self._logit_args)
+        shrink_op(choose_backend(y), own, x, [weight_stacked], self.logits.args)
         y.copy_(self._select_full_linear_output(y, own[0], bias_stacked, module_enabled))
 
     # vLLM's own expert kernels call these two, and hand the first one's results to the second.
@@ -207,7 +208,7 @@ def _add_unless(
 ) -> None:  # fmt: skip
     """Hides a branch from the trace: vLLM captures batches with no adapter in their own graphs."""
     if not is_bare.item():
-        slots = SlotArgs(groups, order, starts, ranks, scales, num_slots, experts)
+        slots = SlotArgs(Segments(groups, order, starts), ranks, scales, num_slots, experts)
         fused_op(choose_backend(y), y, x, a, b, 0, slots)
 
 

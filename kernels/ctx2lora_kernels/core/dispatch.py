@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from inspect import signature
-from itertools import islice
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -40,8 +39,7 @@ class Op:
     ) -> None:
         self.registered = getattr(ops, name).default
         self._name, self._reference, self._triton, self._cuda = name, reference, triton, cuda
-        self._records = [_record_in(p.annotation) for p in signature(reference).parameters.values()]
-        self._widths = [len(record._fields) if record else 0 for record in self._records]
+        self._layouts = [_Layout(p.annotation) for p in signature(reference).parameters.values()]
         written = [each.name for each in self.registered._schema.arguments if each.is_write]
         self._written = [
             i for i, name in enumerate(signature(reference).parameters) if name in written
@@ -66,18 +64,11 @@ class Op:
 
     def flatten(self, *arguments: Any) -> tuple[Any, ...]:
         """The arguments as the schema has them."""
-        flat: tuple[Any, ...] = ()
-        for argument, width in zip(arguments, self._widths, strict=True):
-            flat += (
-                (argument,) if not width else (None,) * width if argument is None else (*argument,)
-            )
-        return flat
+        return _flattened(self._layouts, arguments)
 
-    def _grouped(self, flat: Sequence[Any]) -> Iterator[Any]:
-        rest = iter(flat)
-        for record, width in zip(self._records, self._widths, strict=True):
-            first, *others = islice(rest, width or 1)
-            yield record(first, *others) if record and first is not None else first
+    def _grouped(self, flat: Sequence[Any]) -> list[Any]:
+        values = iter(flat)
+        return [layout.take(values) for layout in self._layouts]
 
     def _on_any_device(self, *flat: Any) -> Any:
         x = next(each for each in flat if isinstance(each, Tensor))
@@ -118,7 +109,29 @@ def choose_kernel(backend: Backend, op: str, cuda_is_faster: bool | None) -> Bac
     return "reference"
 
 
-def _record_in(annotation: Any) -> Any:
-    return next(
-        (each for each in (annotation, *get_args(annotation)) if hasattr(each, "_fields")), None
-    )
+class _Layout:
+    """How a parameter stands in a schema: as itself, or as the fields of its record."""
+
+    def __init__(self, annotation: Any) -> None:
+        kinds = (annotation, *get_args(annotation))
+        self.record = next((kind for kind in kinds if hasattr(kind, "_fields")), None)
+        self.fields = [*map(_Layout, self.record.__annotations__.values())] if self.record else []
+        self.width: int = sum(field.width for field in self.fields) or 1
+        self.is_nested = any(field.fields for field in self.fields)
+
+    def take(self, values: Iterator[Any]) -> Any:
+        """Builds the argument from the next of the schema's values."""
+        if self.record is None:
+            return next(values)
+        first, *others = (field.take(values) for field in self.fields)
+        return None if first is None else self.record(first, *others)
+
+
+def _flattened(layouts: list[_Layout], arguments: Sequence[Any]) -> tuple[Any, ...]:
+    flat: tuple[Any, ...] = ()
+    for layout, argument in zip(layouts, arguments, strict=True):
+        if not layout.fields or argument is None:
+            flat += (argument,) * layout.width
+        else:
+            flat += _flattened(layout.fields, argument) if layout.is_nested else (*argument,)
+    return flat

@@ -1,4 +1,6 @@
-"""Grouping (token, choice) pairs by expert."""
+"""The stable sort that groups a batch's rows by adapter, and its pairs by expert."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -6,8 +8,30 @@ from torch import Tensor
 from ctx2lora_kernels.core.backends import Backend, choose_backend
 from ctx2lora_kernels.core.checks import check_ids, describe, whole_number
 from ctx2lora_kernels.core.dispatch import CudaKernel, Op
-from ctx2lora_kernels.core.tuning import CUDA_SORT_PAIRS
-from ctx2lora_kernels.moe.routing import MAX_EXPERTS
+from ctx2lora_kernels.core.tuning import CUDA_SORT_PAIRS, MAX_EXPERTS
+
+
+class Segments(NamedTuple):
+    """Items grouped by their ids. Segment `s` holds the items `order[starts[s]:starts[s + 1]]`.
+
+    An item whose id is out of range is in no segment, and comes last. With 3 segments:
+
+        ids [2, -1, 0, 2]    order [2, 0, 3, 1]    starts [0, 1, 1, 3]
+
+    `order` and `starts` are int32. They are None for items that have not been sorted.
+    """
+
+    ids: Tensor
+    order: Tensor | None = None
+    starts: Tensor | None = None
+
+
+def sort_into_segments(ids: Tensor, count: int, backend: Backend = "reference") -> Segments:
+    """Groups the elements of `ids` into `count` segments. The reference runs on any device."""
+    order, _, starts = (
+        reference(ids, count) if backend == "reference" else sort_op(backend, ids, count)
+    )
+    return Segments(ids, order, starts)
 
 
 def sort_by_expert(
@@ -29,14 +53,14 @@ def sort_by_expert(
 
 
 def local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
-    """`expert_map[id]`, and -1 for an id that it does not have."""
+    """Maps global expert ids to this rank's: `expert_map[id]`, or -1 for an id outside the map."""
     if expert_map is None:
         return ids
     check_ids(expert_map, 1, "expert_map")
     if expert_map.device != ids.device or expert_map.shape[0] == 0:
         raise ValueError(f"expert_map ({describe(expert_map)}) cannot map ids on {ids.device}")
-    known = ids.clamp(0, expert_map.shape[0] - 1)
-    return torch.where(ids == known, expert_map[known], -1)
+    clamped = ids.clamp(0, expert_map.shape[0] - 1)
+    return torch.where(ids == clamped, expert_map[clamped], -1)
 
 
 def reference(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:

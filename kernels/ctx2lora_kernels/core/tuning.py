@@ -3,21 +3,23 @@
 Where the GPU has candidates, the first is the reasoned default. `ctx2lora tune` may pick another.
 """
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
 
 from ctx2lora_kernels.core.tuning_table import Key, choose, current_card
-from ctx2lora_kernels.quant.weight import Form, Weight
 
 # Up to these the CUDA kernel runs, and beyond them Triton's. CTX2LORA_BACKEND overrides that.
 CUDA_ROUTE_TOKENS = 1024  # a warp for each token has the lowest latency
+MAX_EXPERTS = 1024  # that the routing kernels and the CUDA sort can hold
 CUDA_SORT_PAIRS = 4096  # one block does it all, which beats many only while the pairs are few
 
 # Above this rank, repeating the shrink in every block costs more than a second launch.
 FUSED_MAX_RANK = 16
 # A program for each token reads a shared adapter once for each. Tiles take a second launch.
 TOKENWISE_TOKENS, TOKENWISE_SHARING = 128, 4
+GRAPH_RANK_HINT = 16  # a captured step's kernels are chosen for this rank, and are right for any
 STEP_SHARING = 8  # tokens for each adapter, from which a step expands by tiles
 # Tokens times rank. Up to here a step's norm expands B from the caches, a token at a time.
 MOST_RANKS_IN_NORM = 2048 * 16
@@ -209,10 +211,10 @@ def attention_splits(programs: int, is_decode: bool) -> int:
 
 
 def expert_tile(
-    tokens: int, pairs: int, weight: Weight, dtype: torch.dtype, is_adapted: bool
+    tokens: int, pairs: int, shape: Sequence[int], form: str, dtype: torch.dtype, is_adapted: bool
 ) -> ProductTile:
     """The tile whose height suits the pairs of an expert comes first."""
-    block_k, shape = 128 // dtype.itemsize, weight.shape
+    block_k = 128 // dtype.itemsize
     # With few pairs for each expert memory is the limit, and narrow tiles keep more loads going.
     tiles = [
         ProductTile(SMALL_EXPERT_TILE, 64, 2 * block_k, 4, 3),
@@ -220,18 +222,18 @@ def expert_tile(
     ]
     # The adapters' products need a second set of sums, for which a larger tile leaves no room.
     # Nor does it for unpacking.
-    if dtype.itemsize == 2 and not is_adapted and weight.form == Form.FLOAT:
+    if dtype.itemsize == 2 and not is_adapted and form == "float":
         if _takes_large_tiles():
             tiles.append(ProductTile(128, 256, block_k, 8, 3))
         else:  # A whole step of k would spill registers on sm_120.
             tiles.append(ProductTile(128, 128, block_k // 2, 8, 4))
     size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs < 128 * shape[0] else -1
     tiles.insert(0, tiles.pop(size))
-    sizes = _sizes_of(weight), "adapted" if is_adapted else "plain"
+    sizes = _weight_key(shape, form), "adapted" if is_adapted else "plain"
     return choose(Key("experts", _shape(dtype, *sizes), tokens), tuple(tiles))
 
 
-def packed_tile(tokens: int, weight: Weight, dtype: torch.dtype) -> ProductTile:
+def packed_tile(tokens: int, shape: Sequence[int], form: str, dtype: torch.dtype) -> ProductTile:
     """Every tile of tokens unpacks the weight again, so one should hold them all."""
     block_k = 128 // dtype.itemsize
     tiles = [
@@ -240,7 +242,7 @@ def packed_tile(tokens: int, weight: Weight, dtype: torch.dtype) -> ProductTile:
         UNPACK_FIRST,
     ]
     tiles.insert(0, tiles.pop((tokens > 16) + (tokens >= UNPACK_FIRST_TOKENS)))
-    return choose(Key("packed", _shape(dtype, _sizes_of(weight)), tokens), tuple(tiles))
+    return choose(Key("packed", _shape(dtype, _weight_key(shape, form)), tokens), tuple(tiles))
 
 
 def packed_splits(programs: int, steps: int) -> int:
@@ -248,9 +250,8 @@ def packed_splits(programs: int, steps: int) -> int:
     return max(min(target_programs() // programs, steps // 4, MAX_SPLITS), 1)
 
 
-def _sizes_of(weight: Weight) -> str:
-    form = [] if weight.form == Form.FLOAT else [Form(weight.form).name.lower()]
-    return " ".join(map(str, [*weight.shape, *form]))
+def _weight_key(shape: Sequence[int], form: str) -> str:
+    return " ".join(map(str, shape if form == "float" else [*shape, form]))
 
 
 def _takes_large_tiles() -> bool:

@@ -68,9 +68,11 @@ def _through_adapters(
     grad: Tensor, grad_factors: Tensor | None, x: Tensor, lora: LoraArgs, base: Callable[[], Tensor]
 ) -> None:
     """Adds the adapters' gradients to `grad_factors`, and multiplies `grad` by their gains."""
-    rows, outputs, inputs = len(lora.ids), grad.shape[-1], x.shape[-1]
+    rows, outputs, inputs = len(lora.rows.ids), grad.shape[-1], x.shape[-1]
     grad, x = grad.view(rows, -1, outputs), x.reshape(rows, -1, inputs)
-    starts, order, base_output = lora.starts.tolist(), lora.order.tolist(), None
+    assert lora.rows.order is not None
+    assert lora.rows.starts is not None
+    order, starts, base_output = lora.rows.order.tolist(), lora.rows.starts.tolist(), None
 
     def add(offset: int, values: Tensor) -> None:
         if grad_factors is not None:

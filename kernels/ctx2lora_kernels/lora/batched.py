@@ -115,10 +115,10 @@ def reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tenso
     out = base.to(dtype, copy=True, memory_format=torch.contiguous_format)
     if out.numel() == 0:
         return out
-    out_by_row = out.view(len(lora.ids), -1, out.shape[-1])
-    x_by_row = x.to(dtype).reshape(len(lora.ids), -1, x.shape[-1])
+    out_by_row = out.view(len(lora.rows.ids), -1, out.shape[-1])
+    x_by_row = x.to(dtype).reshape(len(lora.rows.ids), -1, x.shape[-1])
     for slot, fields in enumerate(lora.table[:, lora.site + projection].tolist()):
-        mine = lora.ids == slot
+        mine = lora.rows.ids == slot
         w = read_entry(lora.factors, Entry(*fields), (out.shape[-1], x.shape[-1]))
         y = out_by_row[mine] + w.scale * F.linear(
             F.linear(x_by_row[mine], w.a.to(dtype)), w.b.to(dtype)
@@ -224,7 +224,7 @@ def _fake_linear(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
 
 def kernel_for(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> LoraKernel:
     tokens, outputs = x.shape[:-1].numel(), sum(out.shape[-1] for out in outs)
-    adapters = max(min(len(lora.table), len(lora.ids)), 1)  # at most
+    adapters = max(min(len(lora.table), len(lora.rows.ids)), 1)  # at most
     return lora_kernel(tokens, adapters, x.shape[-1], outputs, lora.rank_hint, lora.factors.dtype)
 
 

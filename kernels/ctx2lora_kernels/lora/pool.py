@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -84,10 +84,10 @@ class LoraWeights:
 class LoraPool:
     """Adapters, each in a *slot*, for one or more projections, each a *site*. Made by `pack`."""
 
-    _factors: Tensor
-    _table: Tensor  # [slots, sites, fields of Entry]
-    _shapes: tuple[tuple[int, ...] | None, ...]
-    _max_rank: int
+    factors: Tensor  # flat
+    table: Tensor  # [slots, sites, fields of Entry]
+    shapes: tuple[tuple[int, ...] | None, ...]  # of the weight at each site
+    max_rank: int
 
     @classmethod
     def pack(
@@ -124,22 +124,7 @@ class LoraPool:
 
     @property
     def num_slots(self) -> int:
-        return self._table.shape[0]
-
-
-class Storage(NamedTuple):
-    factors: Tensor
-    table: Tensor
-    max_rank: int
-
-
-def storage_of(pool: LoraPool) -> Storage:
-    """For ctx2lora. Attributes would be public for good."""
-    return Storage(pool._factors, pool._table, pool._max_rank)
-
-
-def cloned(pool: LoraPool) -> LoraPool:
-    return replace(pool, _factors=pool._factors.clone())
+        return self.table.shape[0]
 
 
 def empty_table(slots: int, sites: int) -> Tensor:

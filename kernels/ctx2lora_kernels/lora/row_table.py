@@ -1,15 +1,15 @@
-"""Which rows of a batch use which adapter."""
+"""Which rows of a batch use which adapter of a pool, and the record that tells an op so."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core import sorting
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 from ctx2lora_kernels.core.checks import check_type, checked_slots, whole_number
+from ctx2lora_kernels.core.sorting import Segments, sort_into_segments
 from ctx2lora_kernels.lora.pool import LoraPool
 
 
@@ -17,9 +17,7 @@ from ctx2lora_kernels.lora.pool import LoraPool
 class RowTable:
     """Each row's slot, and the rows grouped by slot. Make it once for all layers of a batch."""
 
-    _ids: Tensor
-    _order: Tensor  # rows by slot, those with no adapter last
-    _starts: Tensor  # where each slot's rows begin in the order, and where the last one's end
+    segments: Segments
 
     @classmethod
     def from_ids(cls, ids: Tensor | Sequence[int], pool: LoraPool) -> "RowTable":
@@ -30,32 +28,32 @@ class RowTable:
         """
         check_type("pool", pool, LoraPool)
         ids = checked_slots("ids", ids, pool.num_slots)
-        if ids.is_meta and not pool._factors.is_meta:
+        if ids.is_meta and not pool.factors.is_meta:
             raise ValueError("ids on the meta device have no values")
-        return cls(*group_rows(ids, pool.num_slots, pool._factors.device))
+        return cls(sort_rows(ids, pool.num_slots, pool.factors.device))
 
 
-def group_rows(ids: Tensor, num_slots: int, device: torch.device) -> tuple[Tensor, ...]:
-    """The fields of a `RowTable`."""
-    order, _, starts = sorting.reference(ids, num_slots)
-    parts = (torch.where((ids >= 0) & (ids < num_slots), ids, -1), order, starts)
-    # A copy to the GPU need not wait. One from it must, or the CPU would read it too early.
-    return tuple(part.to(device, torch.int32, non_blocking=ids.is_cpu) for part in parts)
+def sort_rows(slots: Tensor, num_slots: int, device: torch.device) -> Segments:
+    """Groups rows by slot, in int32 tensors on `device`. A row with no adapter gets the id -1."""
+    ids = torch.where((slots >= 0) & (slots < num_slots), slots, -1).int()
+    parts: Any = sort_into_segments(ids, num_slots)
+    # A copy to the GPU need not block. A copy from it must, or the CPU would read it too early.
+    return Segments(*(part.to(device, non_blocking=slots.is_cpu) for part in parts))
 
 
 class LoraArgs(NamedTuple):
-    """The adapters of one call, as the registered ops take them.
+    """A batch's adapters in a pool, as the linear ops, the expert ops and the step take them.
 
-    A row is a run of consecutive tokens, and all rows are equally long. `rank_hint` only picks the
-    GPU kernel and its grid: every choice is right for every rank, so a captured graph stays valid.
+    A row is a run of consecutive tokens that share an adapter. In a linear or an expert op all rows
+    are equally long. In a step each sequence is a row, and the step sorts them itself.
     """
 
-    factors: Tensor
+    factors: Tensor  # this and the table are `LoraPool`'s
     table: Tensor
-    site: int
-    ids: Tensor
-    order: Tensor
-    starts: Tensor
+    site: int  # of the op's first projection; the others follow it
+    rows: Segments  # by slot
+    # This only picks the GPU kernel and its grid. Every choice is right for every rank, so a
+    # captured graph stays valid when adapters of a higher rank come.
     rank_hint: int
 
 
@@ -65,27 +63,24 @@ def checked_lora_args(
     """Check that the pool's sites from `site` on adapt weights of `shapes`, and that rows fit."""
     check_type("pool", pool, LoraPool)
     check_type("rows", rows, RowTable)
-    site = whole_number("site", site)
-    if not 0 <= site <= len(pool._shapes) - len(shapes):
+    site, (ids, _, starts) = whole_number("site", site), rows.segments
+    if not 0 <= site <= len(pool.shapes) - len(shapes):
         raise ValueError(
-            f"the pool has {len(pool._shapes)} sites, too few for {len(shapes)} from site {site}"
+            f"the pool has {len(pool.shapes)} sites, too few for {len(shapes)} from site {site}"
         )
     for index, shape in enumerate(shapes, site):
-        if (packed := pool._shapes[index]) not in (None, tuple(shape)):
+        if (packed := pool.shapes[index]) not in (None, tuple(shape)):
             raise ValueError(
                 f"site {index} was packed for a weight of {packed}, not {tuple(shape)}"
             )
-    if rows._starts.shape[0] != pool.num_slots + 1:
+    if starts is None or starts.shape[0] != pool.num_slots + 1:
         raise ValueError("the row table was made for a pool with another number of slots")
-    if x.dim() < 2 or x.shape[0] != rows._ids.shape[0]:
-        raise ValueError(f"the row table has {rows._ids.shape[0]} rows, but x is {list(x.shape)}")
-    if not x.device == pool._factors.device == rows._ids.device:
+    if x.dim() < 2 or x.shape[0] != ids.shape[0]:
+        raise ValueError(f"the row table has {ids.shape[0]} rows, but x is {list(x.shape)}")
+    if not x.device == pool.factors.device == ids.device:
         raise ValueError(
-            f"x is on {x.device}, the pool on {pool._factors.device} "
-            f"and the rows on {rows._ids.device}"
+            f"x is on {x.device}, the pool on {pool.factors.device} and the rows on {ids.device}"
         )
-    if pool._factors.dtype not in (*KERNEL_DTYPES, x.dtype):
-        raise ValueError(f"a pool of {pool._factors.dtype} cannot adapt an input of {x.dtype}")
-    return LoraArgs(
-        pool._factors, pool._table, site, rows._ids, rows._order, rows._starts, pool._max_rank
-    )
+    if pool.factors.dtype not in (*KERNEL_DTYPES, x.dtype):
+        raise ValueError(f"a pool of {pool.factors.dtype} cannot adapt an input of {x.dtype}")
+    return LoraArgs(pool.factors, pool.table, site, rows.segments, pool.max_rank)

@@ -1,36 +1,39 @@
-"""Which token of an engine's step uses which slot of its stacked factors."""
+"""Which token of an engine's step uses which slot of the factors that the engine keeps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core import sorting
 from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.core.checks import (
     check_device,
     check_ids,
-    check_type,
     checked_slots,
     describe,
     whole_number,
 )
+from ctx2lora_kernels.core.sorting import Segments, local_ids, sort_into_segments
 from ctx2lora_kernels.core.tuning import is_tokenwise
+from ctx2lora_kernels.lora.row_table import sort_rows
 
 ANY_RANK = 2**31 - 1
 
 
 class SlotArgs(NamedTuple):
-    """A table as the registered ops take it. Rows past the end of `groups` have no adapter."""
+    """A batch's adapters in an engine's padded stacks, as the stacked ops take them.
 
-    groups: Tensor  # of each row: slot * experts + expert, or -1
-    order: Tensor | None  # the rows by group, and where each group begins
-    starts: Tensor | None
-    ranks: Tensor | None
+    There is no pool, as there is in `LoraArgs`: the stacks are arguments of each call. A row is a
+    token, or for experts a (token, choice) pair. Its id, `slot * num_experts + expert`, names its
+    *group*: the rows that share a matrix. A row with the id -1, or past the ids, has no adapter.
+    """
+
+    rows: Segments  # by group
+    ranks: Tensor | None  # by slot, as are the scales. None stands for the stacks' full rank
     scales: Tensor | None
     num_slots: int
-    experts: int
+    num_experts: int = 1
 
 
 class SlotTable:
@@ -49,22 +52,22 @@ class SlotTable:
         if min(max_tokens, num_slots) < 1:
             raise ValueError(f"a table needs tokens and slots, not {max_tokens} and {num_slots}")
         check_device(device)
-        groups = torch.full((max_tokens,), -1, dtype=torch.int32, device=device)
-        order, starts = groups.clone(), groups.new_zeros(num_slots + 1)
-        ranks = groups.new_full((num_slots,), ANY_RANK)
-        scales = groups.new_ones(num_slots, dtype=torch.float32)
-        self._args = SlotArgs(groups, order, starts, ranks, scales, num_slots, 1)
-        self._planned, self._choices, self._is_for_experts = 0, 1, False
+        ids = torch.full((max_tokens,), -1, dtype=torch.int32, device=device)
+        rows = Segments(ids, ids.clone(), ids.new_zeros(num_slots + 1))
+        ranks = ids.new_full((num_slots,), ANY_RANK)
+        scales = ids.new_ones(num_slots, dtype=torch.float32)
+        self.args = SlotArgs(rows, ranks, scales, num_slots)
+        self.rows_per_token, self._planned_tokens, self._is_for_experts = 1, 0, False
 
     @property
     def ranks(self) -> Tensor:
-        assert self._args.ranks is not None
-        return self._args.ranks
+        assert self.args.ranks is not None
+        return self.args.ranks
 
     @property
     def scales(self) -> Tensor:
-        assert self._args.scales is not None
-        return self._args.scales
+        assert self.args.scales is not None
+        return self.args.scales
 
     def plan(self, slots: Tensor | Sequence[int]) -> None:
         """`slots[token]` is negative for no adapter. Later tokens, such as padding, have none.
@@ -72,21 +75,20 @@ class SlotTable:
         A slot past the last is an error. Slots that are already on a GPU are not read back, so
         there it fails an assertion on the device.
         """
-        groups, order, starts, _, _, num_slots, _ = self._args
+        ids, num_slots = self.args.rows.ids, self.args.num_slots
         slots = checked_slots("slots", slots, num_slots)
-        if slots.is_meta and not groups.is_meta:
+        if slots.is_meta and not ids.is_meta:
             raise ValueError("slots on the meta device have no values")
-        if self._is_for_experts or order is None or starts is None:
+        if self._is_for_experts:
             raise ValueError("a table for experts cannot be planned: call for_experts again")
-        if len(slots) > len(groups):
-            raise ValueError(f"{len(slots)} tokens are too many for a table of {len(groups)}")
-        by_slot, _, offsets = sorting.reference(slots, num_slots)
-        known = torch.where((slots >= 0) & (slots < num_slots), slots, -1)
-        for buffer, values in ((groups, known), (order, by_slot), (starts, offsets)):
-            # A copy to the GPU need not wait. One from it must.
+        if len(slots) > len(ids):
+            raise ValueError(f"{len(slots)} tokens are too many for a table of {len(ids)}")
+        parts: Any = zip(self.args.rows, sort_rows(slots, num_slots, slots.device), strict=True)
+        for buffer, values in parts:
+            # A copy to the GPU need not block, but a copy from it must.
             buffer[: len(values)].copy_(values, non_blocking=slots.is_cpu)
-        groups[len(slots) :].fill_(-1)
-        self._planned = len(slots)
+        ids[len(slots) :].fill_(-1)
+        self._planned_tokens = len(slots)
 
     def for_experts(
         self, ids: Tensor, num_experts: int, *, expert_map: Tensor | None = None
@@ -99,48 +101,36 @@ class SlotTable:
         num_experts = whole_number("num_experts", num_experts)
         if self._is_for_experts:
             raise ValueError("this table is for experts already: use the one that was planned")
-        if (
-            not 0 < num_experts * self._args.num_slots < 2**31
-            or ids.device != self._args.groups.device
-        ):
+        if not 0 < num_experts * self.args.num_slots < 2**31 or ids.device != self.ranks.device:
             raise ValueError(f"ids ({describe(ids)}) of {num_experts} experts do not fit the table")
-        check_planned(self, ids.shape[0])
-        pairs = object.__new__(SlotTable)  # with no buffers of its own
-        pairs._args = pair_args(self._args, sorting.local_ids(ids, expert_map), num_experts)
-        pairs._planned, pairs._choices, pairs._is_for_experts = 0, ids.shape[1], True
+        self.check_planned(ids.shape[0])
+        pairs = object.__new__(SlotTable)  # which skips the buffers that `__init__` allocates
+        pairs.args = pair_args(self.args, local_ids(ids, expert_map), num_experts)
+        pairs.rows_per_token, pairs._planned_tokens, pairs._is_for_experts = ids.shape[1], 0, True
         return pairs
 
-
-def args_of(table: SlotTable) -> SlotArgs:
-    """For ctx2lora. An attribute would be public for good."""
-    check_type("table", table, SlotTable)
-    return table._args
-
-
-def choices_of(table: SlotTable) -> int:
-    return table._choices
+    def check_planned(self, tokens: int) -> None:
+        """Refuses fewer tokens than were planned, except in a trace, which serves every count."""
+        if not torch.compiler.is_compiling() and tokens < self._planned_tokens:
+            raise ValueError(
+                f"the table was planned for {self._planned_tokens} tokens, not {tokens}"
+            )
 
 
-def check_planned(table: SlotTable, tokens: int) -> None:
-    """A trace must not depend on the count."""
-    if not torch.compiler.is_compiling() and tokens < table._planned:
-        raise ValueError(f"the table was planned for {table._planned} tokens, not {tokens}")
-
-
-def pair_args(tokens: SlotArgs, ids: Tensor, experts: int) -> SlotArgs:
-    """`tokens` needs no order."""
-    slots, count = tokens.groups, tokens.num_slots
-    places = torch.arange(ids.shape[0], device=ids.device)
+def pair_args(tokens: SlotArgs, ids: Tensor, num_experts: int) -> SlotArgs:
+    """Gives each pair of `ids`, [tokens, k], its token's slot. `tokens` need not be sorted."""
+    slots, num_groups = tokens.rows.ids, tokens.num_slots * num_experts
     if torch.compiler.is_compiling() or ids.shape[0] > slots.shape[0]:
-        known = slots[places.clamp(max=slots.shape[0] - 1)]
-        slots = torch.where(places < slots.shape[0], known, -1)[:, None]
+        index = torch.arange(ids.shape[0], device=ids.device)
+        clamped = slots[index.clamp(max=slots.shape[0] - 1)]
+        slots = torch.where(index < slots.shape[0], clamped, -1)[:, None]
     else:
         slots = slots[: ids.shape[0], None]
-    is_adapted = (slots >= 0) & (slots < count) & (ids >= 0) & (ids < experts)
-    groups = torch.where(is_adapted, slots * experts + ids, -1).int().flatten()
-    order = starts = None
-    if choose_backend(ids) != "cpp" and (
-        torch.compiler.is_compiling() or not is_tokenwise(len(groups), count * experts)
-    ):
-        order, _, starts = sorting.reference(groups, count * experts)
-    return tokens._replace(groups=groups, order=order, starts=starts, experts=experts)
+    is_adapted = (slots >= 0) & (slots < tokens.num_slots) & (ids >= 0) & (ids < num_experts)
+    groups = torch.where(is_adapted, slots * num_experts + ids, -1).int().flatten()
+    # Only the GPU's tiled kernels read the order.
+    needs_order = choose_backend(ids) != "cpp" and (
+        torch.compiler.is_compiling() or not is_tokenwise(len(groups), num_groups)
+    )
+    rows = sort_into_segments(groups, num_groups) if needs_order else Segments(groups)
+    return tokens._replace(rows=rows, num_experts=num_experts)

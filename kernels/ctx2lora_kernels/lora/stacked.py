@@ -6,11 +6,17 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.core.backends import Backend, choose_backend, needs_grad
-from ctx2lora_kernels.core.checks import as_tensors, check_floats, describe, whole_number
+from ctx2lora_kernels.core.checks import (
+    as_tensors,
+    check_floats,
+    check_type,
+    describe,
+    whole_number,
+)
 from ctx2lora_kernels.core.dispatch import Op
 from ctx2lora_kernels.core.overlap import overlaps, overlaps_in_trace
 from ctx2lora_kernels.lora.batched import has_separate_rows
-from ctx2lora_kernels.lora.slot_table import SlotArgs, SlotTable, args_of, check_planned, choices_of
+from ctx2lora_kernels.lora.slot_table import SlotArgs, SlotTable
 
 Stacks = Tensor | Sequence[Tensor]
 
@@ -37,7 +43,7 @@ def stacked_lora_(
     offset = whole_number("offset", offset)
     _check_output(out, b, offset, table)
     _check_input(x, a, out.shape[0], table)
-    fused_op(_checked_backend(backend, table, out, x, *a, *b), out, x, a, b, offset, args_of(table))
+    fused_op(_checked_backend(backend, table, out, x, *a, *b), out, x, a, b, offset, table.args)
 
 
 def lora_shrink_(
@@ -52,8 +58,8 @@ def lora_shrink_(
     _check_input(x, a, shrunk.shape[1], table)
     if shrunk.dtype != torch.promote_types(x.dtype, torch.float32) or not shrunk.is_contiguous():
         raise ValueError(f"shrunk ({describe(shrunk)}) must be contiguous, and hold float32")
-    check_planned(table, shrunk.shape[1])
-    shrink_op(_checked_backend(backend, table, shrunk, x, *a), shrunk, x, a, args_of(table))
+    table.check_planned(shrunk.shape[1])
+    shrink_op(_checked_backend(backend, table, shrunk, x, *a), shrunk, x, a, table.args)
 
 
 def lora_expand_(
@@ -72,23 +78,22 @@ def lora_expand_(
     _check_output(out, b, offset, table)
     if shrunk.shape[1] != out.shape[0]:
         raise ValueError(f"shrunk ({describe(shrunk)}) does not match out ({describe(out)})")
-    expand_op(
-        _checked_backend(backend, table, out, shrunk, *b), out, shrunk, b, offset, args_of(table)
-    )
+    expand_op(_checked_backend(backend, table, out, shrunk, *b), out, shrunk, b, offset, table.args)
 
 
 def _checked(stacks: Stacks, name: str, rank_axis: int, table: SlotTable) -> list[Tensor]:
-    listed, slots = as_tensors(name, stacks), args_of(table)
+    check_type("table", table, SlotTable)
+    listed, slots = as_tensors(name, stacks), table.args
     if not listed:
         raise ValueError(f"{name} has no stack")
     for each in listed:
-        if each.shape[:-2] not in ((n := slots.num_slots,), (n, 1), (n, slots.experts)):
-            experts = f" of {slots.experts} experts" if slots.experts > 1 else ""
+        if each.shape[:-2] not in ((n := slots.num_slots,), (n, 1), (n, slots.num_experts)):
+            experts = f" of {slots.num_experts} experts" if slots.num_experts > 1 else ""
             raise ValueError(f"{name} ({describe(each)}) is not a stack of {n} slots{experts}")
         if (each.shape[rank_axis], each.dtype) != (listed[0].shape[rank_axis], listed[0].dtype):
             raise ValueError(f"the slices of {name} ({_described(listed)}) differ in rank or dtype")
-        if each.device != slots.groups.device:
-            raise ValueError(f"{name} is on {each.device}, and the table on {slots.groups.device}")
+        if each.device != table.ranks.device:
+            raise ValueError(f"{name} is on {each.device}, and the table on {table.ranks.device}")
         rows, columns = each.shape[-2:]
         if (columns > 1 and each.stride(-1) != 1) or (rows > 1 and each.stride(-2) != columns):
             raise ValueError(f"each matrix of {name} must be contiguous")
@@ -104,7 +109,7 @@ def _check_input(x: Tensor, a: list[Tensor], rows: int, table: SlotTable) -> Non
         or any(s.shape[-1] != x.shape[1] for s in a)
     ):
         raise ValueError(f"x ({describe(x)}) does not match a ({_described(a)})")
-    if not torch.compiler.is_compiling() and rows not in (len(x), len(x) * choices_of(table)):
+    if not torch.compiler.is_compiling() and rows not in (len(x), len(x) * table.rows_per_token):
         raise ValueError(f"x has {len(x)} rows, and the output {rows}")
 
 
@@ -115,7 +120,7 @@ def _check_output(out: Tensor, b: list[Tensor], offset: int, table: SlotTable) -
         raise ValueError(f"out ({describe(out)}) has no {width} columns from {offset} on")
     if not has_separate_rows(out):
         raise ValueError("the rows of out must be contiguous")
-    check_planned(table, out.shape[0])
+    table.check_planned(out.shape[0])
 
 
 def _check_shrunk(shrunk: Tensor, stacks: list[Tensor], rank_axis: int) -> None:
@@ -162,9 +167,9 @@ def _factors(
     stack: Tensor, rows: int, slots: SlotArgs, rank_axis: int
 ) -> Iterator[tuple[Tensor, Tensor, float]]:
     """For each group that has rows: those, its matrix at its true rank, and its scale."""
-    groups = slots.groups[:rows]
+    groups = slots.rows.ids[:rows]
     for group in groups.unique().tolist():
-        slot, expert = divmod(group, slots.experts)
+        slot, expert = divmod(group, slots.num_experts)
         if 0 <= slot < slots.num_slots:
             matrix = stack[slot] if stack.dim() == 3 else stack[slot, expert % stack.shape[1]]
             rank = None if slots.ranks is None else max(int(slots.ranks[slot]), 0)

@@ -37,7 +37,7 @@ def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
             grouped.expand(matrices)
         else:
             launch = _fused if path == "fused" else _split_k
-            launch(matrices, x, lora, len(x) // len(lora.ids))
+            launch(matrices, x, lora, len(x) // len(lora.rows.ids))
 
 
 class Grouped:
@@ -55,8 +55,8 @@ class Grouped:
         (tokens, inputs), slots = x.shape, len(lora.table)
         self.args, self.pool = lora, pool_arguments(*lora[:3], pool_location)
         self._x, self._widths, self._tile = x, tuple(widths), tile
-        self._rows = (lora.order, lora.starts, len(lora.order))
-        self._sizes = (tokens // len(lora.order), inputs)
+        self._rows = (lora.rows.order, lora.rows.starts, len(lora.rows.ids))
+        self._sizes = (tokens // len(lora.rows.ids), inputs)
         self._tiles = segment_tiles(tokens, slots, tile.block_m)
         self._shrink_r, self._expand_r = tuning.rank_blocks(lora.rank_hint, lora.factors.dtype)
         self._rank_blocks = triton.cdiv(max(lora.rank_hint, 1), self._shrink_r)
@@ -98,7 +98,7 @@ def _fused(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int) -> 
     triton_decode.fused[grid](
         x,
         x.stride(0),
-        lora.ids,
+        lora.rows.ids,
         *pool_arguments(*lora[:3]),
         outs,
         _strides(outs),
@@ -119,7 +119,7 @@ def _split_k(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int) -
     triton_decode.shrink[tokens, rank_blocks * splits, len(outs)](
         x,
         x.stride(0),
-        lora.ids,
+        lora.rows.ids,
         *pool_arguments(*lora[:3]),
         partial,
         *shapes,
@@ -128,7 +128,7 @@ def _split_k(outs: tuple[Tensor, ...], x: Tensor, lora: LoraArgs, length: int) -
     blocks = triton.cdiv(max(_widths(outs)), triton_decode.BLOCK_N.value)
     triton_decode.expand[tokens, blocks, len(outs)](
         partial,
-        lora.ids,
+        lora.rows.ids,
         *pool_arguments(*lora[:3]),
         outs,
         _strides(outs),

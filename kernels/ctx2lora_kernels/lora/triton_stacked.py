@@ -60,7 +60,7 @@ class _Tiling:
     """Partial sums are [splits, slices, rows, rank]."""
 
     def __init__(self, rows: int, slots: SlotArgs) -> None:
-        groups, order, starts, ranks, self._scales, num_slots, experts = slots
+        (groups, order, starts), ranks, self._scales, num_slots, experts = slots
         count = num_slots * experts
         self._tile = tuning.stacked_tile(rows, count)
         self._tiles = self._busy = rows

@@ -17,13 +17,13 @@ from ctx2lora_kernels.core.checks import (
     describe,
 )
 from ctx2lora_kernels.core.dispatch import Op, on_triton
-from ctx2lora_kernels.core.sorting import local_ids, sort_op
+from ctx2lora_kernels.core.sorting import Segments, local_ids, sort_into_segments
 from ctx2lora_kernels.core.tuning import SMALL_EXPERT_TILE
 from ctx2lora_kernels.layers.norm_rope import swiglu_op
 from ctx2lora_kernels.lora.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
 from ctx2lora_kernels.quant.linear import reference_product
-from ctx2lora_kernels.quant.packed_tensor import weight_of
+from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.quant.weight import Weight
 
 Activation = Literal["swiglu"] | Callable[[Tensor], Tensor]
@@ -35,19 +35,6 @@ class ExpertWeights(NamedTuple):
     up_bias: Tensor | None
     down: Tensor
     down_bias: Tensor | None
-
-
-class SortedPairs(NamedTuple):
-    topk_ids: Tensor
-    order: Tensor  # these two are `sort_by_expert`'s
-    offsets: Tensor
-
-
-class ExpertLora(NamedTuple):
-    factors: Tensor
-    table: Tensor
-    site: int
-    slots: Tensor  # of each row of the batch
 
 
 def experts(
@@ -130,13 +117,10 @@ def run_experts(
     after_down: Hook | None = None,
 ) -> Tensor:
     """`experts` for callers that have checked their arguments."""
-    pairs = sorted_pairs(ids.long().contiguous(), stacks.up.shape[0], lora, backend)
-    up, down = (
-        None if lora is None else ExpertLora(lora.factors, lora.table, lora.site + n, lora.ids)
-        for n in range(2)
-    )
+    pairs = sort_pairs(ids.long().contiguous(), stacks.up.shape[0], lora, backend)
+    down = None if lora is None else lora._replace(site=lora.site + 1)
     is_fused = isinstance(activation, str) and after_up is None
-    hidden = up_op(backend, x, weight_of(stacks.up), stacks.up_bias, pairs, is_fused, up)
+    hidden = up_op(backend, x, as_weight(stacks.up), stacks.up_bias, pairs, is_fused, lora)
     if after_up is not None:
         after_up(hidden, x)
         if isinstance(activation, str):
@@ -150,32 +134,32 @@ def run_experts(
                 f"the activation gave {list(hidden.shape)}, which does not feed "
                 f"down {list(stacks.down.shape)}"
             )
-    layer = weight_of(stacks.down), stacks.down_bias
+    layer = as_weight(stacks.down), stacks.down_bias
     if after_down is None:
         out: Tensor = down_op(backend, hidden, *layer, pairs, weights, down)
         return out
-    singly = pairs._replace(topk_ids=pairs.topk_ids.view(-1, 1))
+    singly = pairs._replace(ids=pairs.ids.view(-1, 1))
     projected = up_op(backend, hidden, *layer, singly, False, down)
     after_down(projected, hidden)
-    summed: Tensor = sum_op(backend, projected, pairs.topk_ids, weights, stacks.down.shape[0])
+    summed: Tensor = sum_op(backend, projected, pairs.ids, weights, stacks.down.shape[0])
     return summed
 
 
-def sorted_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backend) -> SortedPairs:
+def sort_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backend) -> Segments:
     """On a GPU, by expert and then by adapter, once an expert's pairs fill several tiles.
 
     A tile takes a pass for each adapter among its pairs, and then meets as few as it can.
     """
     is_eager_gpu = backend in ("gpu", "triton") and HAS_TRITON and not torch.compiler.is_compiling()
     if is_eager_gpu and lora and len(lora.table) > 1 and ids.numel() > SMALL_EXPERT_TILE * count:
-        order, _, offsets = on_triton("core.triton_sorting.sort_by_expert")(ids, count, lora.order)
-    else:
-        order, _, offsets = sort_op(backend, ids, count)
-    return SortedPairs(ids, order, offsets)
+        sort = on_triton("core.triton_sorting.sort_by_expert")
+        order, _, starts = sort(ids, count, row_order=lora.rows.order)
+        return Segments(ids, order, starts)
+    return sort_into_segments(ids, count, backend)
 
 
 def reference_projection(
-    inputs: Tensor, weight: Weight, bias: Tensor | None, ids: Tensor, lora: ExpertLora | None
+    inputs: Tensor, weight: Weight, bias: Tensor | None, ids: Tensor, lora: LoraArgs | None
 ) -> Tensor:
     """Each pair's input through its expert and its adapter; zeros for a placeholder."""
     dtype = torch.promote_types(inputs.dtype, torch.float32)
@@ -188,7 +172,7 @@ def reference_projection(
         )
     if lora is None or not used:
         return out
-    slot_of_pair = lora.slots.repeat_interleave(len(ids) // len(lora.slots))
+    slot_of_pair = lora.rows.ids.repeat_interleave(len(ids) // len(lora.rows.ids))
     for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
         w = read_entry(lora.factors, Entry(*fields), weight.shape)
         for e in used:
@@ -201,11 +185,11 @@ def reference_up(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    pairs: SortedPairs,
+    pairs: Segments,
     swiglu: bool,
-    lora: ExpertLora | None,
+    lora: LoraArgs | None,
 ) -> Tensor:
-    ids = pairs.topk_ids
+    ids = pairs.ids
     out = reference_projection(x.repeat_interleave(ids.shape[1], dim=0), weight, bias, ids, lora)
     if swiglu:
         gate, up = out.chunk(2, dim=1)
@@ -217,12 +201,12 @@ def reference_down(
     hidden: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    pairs: SortedPairs,
+    pairs: Segments,
     topk_weights: Tensor,
-    lora: ExpertLora | None,
+    lora: LoraArgs | None,
 ) -> Tensor:
-    projected = reference_projection(hidden, weight, bias, pairs.topk_ids, lora)
-    return reference_sum(projected, pairs.topk_ids, topk_weights, weight.shape[0]).to(hidden.dtype)
+    projected = reference_projection(hidden, weight, bias, pairs.ids, lora)
+    return reference_sum(projected, pairs.ids, topk_weights, weight.shape[0]).to(hidden.dtype)
 
 
 def reference_sum(
@@ -235,13 +219,13 @@ def reference_sum(
 
 
 def _fake_up(
-    x: Tensor, weight: Weight, bias: Any, pairs: SortedPairs, swiglu: bool, lora: Any
+    x: Tensor, weight: Weight, bias: Any, pairs: Segments, swiglu: bool, lora: Any
 ) -> Tensor:
-    return x.new_empty(pairs.topk_ids.numel(), weight.shape[1] // (2 if swiglu else 1))
+    return x.new_empty(pairs.ids.numel(), weight.shape[1] // (2 if swiglu else 1))
 
 
-def _fake_down(hidden: Tensor, weight: Weight, bias: Any, pairs: SortedPairs, *_: Any) -> Tensor:
-    return hidden.new_empty(pairs.topk_ids.shape[0], weight.shape[1])
+def _fake_down(hidden: Tensor, weight: Weight, bias: Any, pairs: Segments, *_: Any) -> Tensor:
+    return hidden.new_empty(pairs.ids.shape[0], weight.shape[1])
 
 
 def _fake_sum(projected: Tensor, topk_ids: Tensor, *_: Any) -> Tensor:

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.core.triton_common import (
     NO_SPILLS,
     as_matrix,
@@ -15,8 +16,8 @@ from ctx2lora_kernels.core.triton_common import (
     segment_tiles,
 )
 from ctx2lora_kernels.lora.pool import MAX_RANK
+from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.moe import triton_expert_kernels
-from ctx2lora_kernels.moe.expert_mlp import ExpertLora, SortedPairs
 from ctx2lora_kernels.quant.triton_dequant import weight_arguments
 from ctx2lora_kernels.quant.triton_linear import in_order
 from ctx2lora_kernels.quant.weight import Weight
@@ -26,29 +27,27 @@ def experts_up(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    pairs: SortedPairs,
+    pairs: Segments,
     swiglu: bool,
-    lora: ExpertLora | None,
+    lora: LoraArgs | None,
     pool_location: Tensor | None = None,
 ) -> Tensor:
     with on_device_of(x):
-        return _project(
-            x, pairs.topk_ids.shape[1], weight, bias, pairs, swiglu, lora, pool_location
-        )
+        return _project(x, pairs.ids.shape[1], weight, bias, pairs, swiglu, lora, pool_location)
 
 
 def experts_down(
     hidden: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    pairs: SortedPairs,
+    pairs: Segments,
     topk_weights: Tensor,
-    lora: ExpertLora | None,
+    lora: LoraArgs | None,
     pool_location: Tensor | None = None,
 ) -> Tensor:
     with on_device_of(hidden):
         projected = _project(hidden, 1, weight, bias, pairs, False, lora, pool_location)
-    return sum_choices(projected, pairs.topk_ids, topk_weights, weight.shape[0])
+    return sum_choices(projected, pairs.ids, topk_weights, weight.shape[0])
 
 
 def sum_choices(projected: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: int) -> Tensor:
@@ -64,15 +63,15 @@ def sum_choices(projected: Tensor, topk_ids: Tensor, topk_weights: Tensor, exper
 
 def _project(
     x: Tensor, pairs_per_input: int, weight: Weight, bias: Tensor | None,
-    sorted_pairs: SortedPairs, swiglu: bool, lora: ExpertLora | None, location: Tensor | None,
+    sorted_pairs: Segments, swiglu: bool, lora: LoraArgs | None, location: Tensor | None,
 ) -> Tensor:  # fmt: skip
     _, order, offsets = sorted_pairs
-    x, pairs, (experts, outputs, inputs) = as_matrix(x), order.shape[0], weight.shape
+    x, pairs, (experts, outputs, inputs) = as_matrix(x), sorted_pairs.ids.numel(), weight.shape
     out = x.new_empty(pairs, outputs // 2 if swiglu else outputs)
     if pairs == 0:
         return out
-    tokens, is_adapted = len(sorted_pairs.topk_ids), lora is not None
-    tile = tuning.expert_tile(tokens, pairs, weight, x.dtype, is_adapted)
+    tokens, is_adapted = len(sorted_pairs.ids), lora is not None
+    tile = tuning.expert_tile(tokens, pairs, weight.shape, weight.form_name, x.dtype, is_adapted)
     block_m, block_n, block_k, warps, stages = tile
     block_n //= 2 if swiglu else 1  # it holds a tile of the gate too
     tiles = segment_tiles(pairs, experts + 1, block_m)
@@ -81,7 +80,11 @@ def _project(
     adapters: tuple[Any, ...] = (None, 1, None, 0, None, 0, 0, 0)
     if lora is not None:
         shrunk = x.new_empty(pairs, MAX_RANK, dtype=torch.float32)
-        adapters = (lora.slots, pairs // len(lora.slots), *pool_arguments(*lora[:3], location))
+        adapters = (
+            lora.rows.ids,
+            pairs // len(lora.rows.ids),
+            *pool_arguments(*lora[:3], location),
+        )
         triton_expert_kernels.shrink[tiles, tuning.EXPERT_SHRINK_PROGRAMS](
             *source,
             *adapters,
@@ -95,7 +98,7 @@ def _project(
             **NO_SPILLS,
         )
     if weight.order is not None:
-        x = in_order(x, weight.order, sorted_pairs.topk_ids)
+        x = in_order(x, weight.order, sorted_pairs.ids)
         source = (x, inputs, 1, *source[3:])
     triton_expert_kernels.project[tiles, triton.cdiv(out.shape[1], block_n)](
         *source, *weight_arguments(weight),

@@ -18,12 +18,12 @@ from ctx2lora_kernels.core.dispatch import Op
 from ctx2lora_kernels.core.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN
 from ctx2lora_kernels.layers.norm_rope import rms_norm_reference, rotary_reference
 from ctx2lora_kernels.lora import batched as batched_lora
-from ctx2lora_kernels.lora.row_table import LoraArgs, group_rows
+from ctx2lora_kernels.lora.row_table import LoraArgs, sort_rows
 from ctx2lora_kernels.moe import routing
-from ctx2lora_kernels.moe.expert_mlp import ExpertLora, reference_projection
+from ctx2lora_kernels.moe.expert_mlp import reference_projection
 from ctx2lora_kernels.quant.linear import reference_product
-from ctx2lora_kernels.quant.packed_tensor import weight_of
-from ctx2lora_kernels.quant.weight import floats_of
+from ctx2lora_kernels.quant.packed_tensor import as_weight
+from ctx2lora_kernels.quant.weight import to_floats
 from ctx2lora_kernels.step.decoder_records import (
     Activation,
     Attention,
@@ -59,16 +59,10 @@ class Step(NamedTuple):
         return paged.Sequences(self.seq_lens, self.block_table, self.cu_seqlens)
 
 
-class StepLora(NamedTuple):
-    factors: Tensor
-    table: Tensor
-    slots: Tensor  # of each sequence, or -1
-
-
-def reference(cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None) -> Tensor:
+def reference(cache: Tensor, decoder: Decoder, step: Step, lora: LoraArgs | None) -> Tensor:
     """The definition, in fp32 or wider. Only the cache rounds."""
     forward = _Reference(cache, step, lora)
-    x = floats_of(weight_of(decoder.embedding))[step.token_ids].to(forward.dtype)
+    x = to_floats(as_weight(decoder.embedding))[step.token_ids].to(forward.dtype)
     x = x * decoder.embedding_scale
     for index, layer in enumerate(decoder.layers):
         attended = forward.attention(layer.attention, _norm(layer.attention_norm, x), index)
@@ -84,16 +78,15 @@ def reference(cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None
 
 
 class _Reference:
-    def __init__(self, cache: Tensor, step: Step, lora: StepLora | None) -> None:
+    def __init__(self, cache: Tensor, step: Step, lora: LoraArgs | None) -> None:
         self.dtype = torch.promote_types(cache.dtype, torch.float32)
         self._cache, self._step, self._lora = cache, step, None
         if lora is not None:  # each token is a row
-            slots = lora.slots.repeat_interleave(step.cu_seqlens.diff())
-            ids, order, starts = group_rows(slots, len(lora.table), slots.device)
-            self._lora = LoraArgs(lora.factors, lora.table, 0, ids, order, starts, 0)
+            slots = lora.rows.ids.repeat_interleave(step.cu_seqlens.diff())
+            self._lora = lora._replace(rows=sort_rows(slots, len(lora.table), slots.device))
 
     def linear(self, linear: Linear, x: Tensor) -> Tensor:
-        out = reference_product(x, weight_of(linear.weight), linear.bias)
+        out = reference_product(x, as_weight(linear.weight), linear.bias)
         return batched_lora.reference(out, x, self._lora, linear.site) if self._lora else out
 
     def attention(self, a: Attention, x: Tensor, layer: int) -> Tensor:
@@ -121,8 +114,8 @@ class _Reference:
 
         def project(linear: Linear, pairs: Tensor) -> Tensor:
             lora = self._lora
-            own = lora and ExpertLora(lora.factors, lora.table, linear.site, lora.ids)
-            return reference_projection(pairs, weight_of(linear.weight), linear.bias, topk_ids, own)
+            own = lora and lora._replace(site=linear.site)
+            return reference_projection(pairs, as_weight(linear.weight), linear.bias, topk_ids, own)
 
         gate, up = project(m.gate_up, x.repeat_interleave(m.rule.k, dim=0)).chunk(2, dim=1)
         out = project(m.down, ACTIVATIONS[m.activation](gate) * up).view(*topk_ids.shape, -1)
@@ -145,7 +138,7 @@ def gpu_obstacle(decoder: Decoder, head_dim: int) -> str | None:
         )
     if hidden > MAX_HIDDEN:
         return f"it is {hidden} wide; the GPU takes up to {MAX_HIDDEN}"
-    if weight_of(decoder.embedding).order is not None:
+    if as_weight(decoder.embedding).order is not None:
         return "its embedding has a group index, which the GPU does not take there"
     widths = [count * head_dim for count in (heads, key_heads, key_heads)]
     vectors: list[tuple[Norm | Rotary | None, int]] = [(decoder.norm, hidden)]
@@ -174,7 +167,7 @@ def _flat_reference(
     cache: Tensor,
     flat: FlatDecoder,
     step: Step,
-    lora: StepLora | None,
+    lora: LoraArgs | None,
     _is_invariant: bool,
 ) -> None:
     logits.copy_(reference(cache, unflatten(flat, cache.dtype), step, lora))

@@ -16,24 +16,24 @@ from ctx2lora_kernels.attention.paged import softcapped
 from ctx2lora_kernels.attention.triton_paged import PagedAttention
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.core.sorting import sort_into_segments
 from ctx2lora_kernels.core.triton_common import (
     FEW_REGISTERS,
     NO_SPILLS,
     on_device_of,
     segment_tiles,
 )
-from ctx2lora_kernels.core.triton_sorting import sort_by_expert
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_batched import Grouped
 from ctx2lora_kernels.moe import triton_expert_mlp
-from ctx2lora_kernels.moe.expert_mlp import ExpertLora, sorted_pairs
+from ctx2lora_kernels.moe.expert_mlp import sort_pairs
 from ctx2lora_kernels.moe.routing import route_op
 from ctx2lora_kernels.quant import triton_linear
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor, weight_of
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight
 from ctx2lora_kernels.quant.triton_dequant import weight_arguments
 from ctx2lora_kernels.quant.weight import Weight
 from ctx2lora_kernels.step import triton_fused
-from ctx2lora_kernels.step.decoder import Step, StepLora
+from ctx2lora_kernels.step.decoder import Step
 from ctx2lora_kernels.step.decoder_records import (
     Activation,
     Attention,
@@ -53,7 +53,6 @@ class Options(NamedTuple):
     is_decode: bool = False  # each sequence has one token, whose logits are wanted
     earlier: Tensor | None = None  # the tokens that negative ids stand for; see `embed_norm`
     pool_location: Tensor | None = None  # its size and address, if they may change after a capture
-    rank_hint: int = 16
     side_stream: torch.cuda.Stream | None = None  # on which a shrink runs beside its base product
 
 
@@ -65,13 +64,13 @@ class _Product(NamedTuple):
 
 
 def flat_step(
-    logits: Tensor, cache: Tensor, flat: FlatDecoder, step: Step, lora: StepLora | None, *_: Any
+    logits: Tensor, cache: Tensor, flat: FlatDecoder, step: Step, lora: LoraArgs | None, *_: Any
 ) -> None:
     logits.copy_(run(cache, unflatten(flat, cache.dtype), step, lora, Options()))
 
 
 def run(
-    cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None, options: Options
+    cache: Tensor, decoder: Decoder, step: Step, lora: LoraArgs | None, options: Options
 ) -> Tensor:
     """The logits, in the model's dtype or in fp32. `decoder.gpu_obstacle` must have found none."""
     with on_device_of(cache), torch.no_grad():
@@ -80,7 +79,7 @@ def run(
 
 class _Forward:
     def __init__(
-        self, cache: Tensor, decoder: Decoder, step: Step, lora: StepLora | None, options: Options
+        self, cache: Tensor, decoder: Decoder, step: Step, lora: LoraArgs | None, options: Options
     ) -> None:
         self._cache, self._decoder, self._step, self._options = cache, decoder, step, options
         self._tokens, self._hidden = len(step.token_ids), decoder.embedding.shape[1]
@@ -93,11 +92,11 @@ class _Forward:
         self._cos_sin: dict[Rotary | None, Tensor | None] = {None: None}
         self._lora: LoraArgs | None = None
         if lora is not None:  # each token is a row
-            ids = lora.slots
+            ids = lora.rows.ids
             if not options.is_decode:
                 ids = ids.repeat_interleave(step.cu_seqlens.diff(), output_size=self._tokens)
             self._lora = self._grouped(lora, ids)
-        segments = 0 if lora is None else min(len(lora.table), len(lora.slots))
+        segments = 0 if lora is None else min(len(lora.table), len(lora.rows.ids))
         self._tile = tuning.step_tile(self._tokens, segments, self._hidden, cache.dtype)
 
     def logits(self) -> Tensor:
@@ -114,22 +113,21 @@ class _Forward:
                 wanted if is_last and not self._options.is_decode else None,
             )
         if self._lora is not None and not self._options.is_decode:
-            self._lora = self._grouped(self._lora, self._lora.ids.index_select(0, wanted))
+            self._lora = self._grouped(self._lora, self._lora.rows.ids.index_select(0, wanted))
         logits = self._linear(decoder.head, x)
         if decoder.logit_scale != 1 or decoder.logit_softcap:
             logits = logits.float() * decoder.logit_scale
         return softcapped(logits, decoder.logit_softcap)
 
-    def _grouped(self, lora: StepLora | LoraArgs, ids: Tensor) -> LoraArgs:
-        order, _, starts = sort_by_expert(ids, len(lora.table))
-        return LoraArgs(lora.factors, lora.table, 0, ids, order, starts, self._options.rank_hint)
+    def _grouped(self, lora: LoraArgs, ids: Tensor) -> LoraArgs:
+        return lora._replace(rows=sort_into_segments(ids, len(lora.table), "triton"))
 
     def _embed(self, norm: Norm) -> Tensor:
         embedding, tile = self._decoder.embedding, tuning.norm_tile(self._hidden)
         out = self._cache.new_empty(self._tokens, self._hidden)
         triton_fused.embed_norm[(self._tokens,)](
             self._step.token_ids, self._options.earlier, len(embedding),
-            *weight_arguments(weight_of(embedding)),
+            *weight_arguments(as_weight(embedding)),
             float(self._decoder.embedding_scale), self._residual, out, _plain(norm),
             self._hidden, tile.block, num_warps=tile.warps,
         )  # fmt: skip
@@ -184,11 +182,8 @@ class _Forward:
         backend, lora, location = choose_backend(x), self._lora, self._options.pool_location
         backend = "triton" if backend == "cpp" else backend
         weights, ids = route_op(backend, self._linear(m.router, x), None, m.rule)
-        pairs = sorted_pairs(ids, len(m.gate_up.weight), lora, backend)
-        up, down = (
-            lora and ExpertLora(lora.factors, lora.table, each.site, lora.ids)
-            for each in (m.gate_up, m.down)
-        )
+        pairs = sort_pairs(ids, len(m.gate_up.weight), lora, backend)
+        up, down = (lora and lora._replace(site=each.site) for each in (m.gate_up, m.down))
         is_silu = m.activation == Activation.SILU
         hidden = triton_expert_mlp.experts_up(
             x, *_operands(m.gate_up), pairs, is_silu, up, location
@@ -211,7 +206,9 @@ class _Forward:
     ) -> Tensor:
         (y,), lora, tile = *branch, tuning.norm_tile(self._hidden)
         out = y.new_empty(self._tokens if wanted is None else len(wanted), self._hidden)
-        adapters = (lora.partial, lora.splits, lora.args.ids, *lora.pool) if lora else (None,) * 9
+        adapters = (
+            (lora.partial, lora.splits, lora.args.rows.ids, *lora.pool) if lora else (None,) * 9
+        )
         if len(out):
             triton_fused.add_norm[(len(out),)](
                 self._residual, y, gate, experts, _plain(branch_norm), float(layer.residual_scale),
@@ -237,7 +234,7 @@ class _Forward:
 
     def _project_for_norm(self, linear: Linear, x: Tensor) -> _Product:
         """The norm takes a token at a time, so in a large step it would read B too often."""
-        if self._tokens * self._options.rank_hint <= tuning.MOST_RANKS_IN_NORM:
+        if not self._lora or self._tokens * self._lora.rank_hint <= tuning.MOST_RANKS_IN_NORM:
             return self._project([linear], x)
         out = _base_product(x, linear)
         if (lora := self._plan([linear], x, is_split=False)) is not None:
@@ -266,7 +263,7 @@ def _base_product(x: Tensor, linear: Linear) -> Tensor:
 
 
 def _operands(linear: Linear) -> tuple[Weight, Tensor | None]:
-    return weight_of(linear.weight), linear.bias
+    return as_weight(linear.weight), linear.bias
 
 
 def _by_tile(lora: Grouped | None, rows: int, block_m: int) -> tuple[int, tuple[Any, ...]]:
@@ -275,9 +272,9 @@ def _by_tile(lora: Grouped | None, rows: int, block_m: int) -> tuple[int, tuple[
         return triton.cdiv(rows, block_m), (None,) * 10
     args, sums = lora.args, (lora.partial, lora.splits)
     if block_m == 1:
-        return rows, (*sums, args.ids, None, *lora.pool)
+        return rows, (*sums, args.rows.ids, None, *lora.pool)
     tiles = segment_tiles(rows, len(args.table) + 1, block_m)
-    return tiles, (*sums, args.order, args.starts, *lora.pool)
+    return tiles, (*sums, args.rows.order, args.rows.starts, *lora.pool)
 
 
 def _plain(norm: Norm | None) -> tuple[Tensor, float, float] | None:

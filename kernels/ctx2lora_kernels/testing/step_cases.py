@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels import LoraPool, LoraWeights
-from ctx2lora_kernels.core.tuning import BLOCK_SIZE
-from ctx2lora_kernels.lora.pool import storage_of
+from ctx2lora_kernels.core.sorting import Segments
+from ctx2lora_kernels.core.tuning import BLOCK_SIZE, GRAPH_RANK_HINT
+from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.moe.routing import checked_rule
 from ctx2lora_kernels.step import decoder_records as records
 from ctx2lora_kernels.step.batch import Chunk, blocks_for, new_cache, packed
-from ctx2lora_kernels.step.decoder import Step, StepLora
+from ctx2lora_kernels.step.decoder import Step
 from ctx2lora_kernels.testing.packed_cases import random_packed
 
 # Relative error against float64, through two layers.
@@ -61,9 +62,9 @@ class StepProblem:
             case.softcap,
         )
         adapters = [[self._factors(rank, *shape) for shape in self._shapes] for rank in case.ranks]
-        self.pool = storage_of(LoraPool.pack(adapters, dtype=dtype))
+        self.pool = LoraPool.pack(adapters, dtype=dtype)
 
-    def arguments(self, spans: Spans) -> tuple[Tensor, Step, StepLora]:
+    def arguments(self, spans: Spans) -> tuple[Tensor, Step, LoraArgs]:
         """On shuffled blocks, whose other places hold NaN. Of several, some have no adapter."""
         device, draws = self.decoder.embedding.device, torch.Generator().manual_seed(0)
         sizes = [blocks_for(cached + new) for cached, new in spans]
@@ -80,7 +81,8 @@ class StepProblem:
         count = len(self.case.ranks) + (not self.case.is_plain)
         slots = [n % count if n % count < len(self.case.ranks) else -1 for n in range(len(spans))]
         rows = torch.tensor(slots, dtype=torch.int32, device=device)
-        return cache, packed(chunks, device), StepLora(self.pool.factors, self.pool.table, rows)
+        lora = LoraArgs(self.pool.factors, self.pool.table, 0, Segments(rows), GRAPH_RANK_HINT)
+        return cache, packed(chunks, device), lora
 
     def _layer(self) -> records.Layer:
         c, linear = self.case, self._linear

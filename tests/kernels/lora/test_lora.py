@@ -10,7 +10,7 @@ from kernel_cases import BACKENDS, DTYPES, LORA_CASES, assert_close, device_for,
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora, batched_lora_
 from ctx2lora_kernels.core.native import ops
 from ctx2lora_kernels.core.tuning_table import trying
-from ctx2lora_kernels.lora.batched import add_op, kernel_for
+from ctx2lora_kernels.lora.batched import add_op, kernel_for, lora_linear_op
 from ctx2lora_kernels.lora.row_table import checked_lora_args
 from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem, relative_error
 
@@ -196,8 +196,12 @@ def test_the_slow_path_is_not_taken_in_silence():
 def test_opcheck():
     p = LoraProblem(LORA_CASES["gain and bias"], torch.float32)
     torch.library.opcheck(ops.linear.default, (p.x, p.weights, [p.biases[0], None]))
-    torch.library.opcheck(ops.lora_linear.default, (p.x, p.weights, p.biases, *lora_args(p)))
-    torch.library.opcheck(ops.lora_add_.default, (base_products(p), p.x, *lora_args(p)))
+    torch.library.opcheck(
+        ops.lora_linear.default, lora_linear_op.flatten(p.x, p.weights, p.biases, lora_args(p))
+    )
+    torch.library.opcheck(
+        ops.lora_add_.default, add_op.flatten(base_products(p), p.x, lora_args(p))
+    )
 
 
 def test_compiles_to_one_graph():
@@ -254,7 +258,7 @@ class TestBadInput:
         lora = lora_args(p)
         lora.table[0, 0, field] = 2**40
         with pytest.raises((ValueError, RuntimeError), match="does not fit the pool"):
-            ops.lora_linear(p.x, p.weights, p.biases, *lora)
+            lora_linear_op("cpp", p.x, p.weights, p.biases, lora)
 
     @needs_triton
     @pytest.mark.parametrize("length", [1, 9])
@@ -262,7 +266,7 @@ class TestBadInput:
     def test_a_damaged_table_touches_nothing_in_triton(self, damage, length):
         p = LoraProblem(LoraCase([0], [4], 16, [32], length), torch.float32, device_for("triton"))
         lora, outs = lora_args(p), base_products(p)
-        for tensor in [lora.table[..., 1:5]] if damage == "table" else [lora.ids, lora.order]:
+        for tensor in [lora.table[..., 1:5]] if damage == "table" else lora.rows[:2]:
             tensor.fill_(2**30)
         add_op("triton", outs, p.x, lora)
         assert torch.equal(outs[0], base_products(p)[0])

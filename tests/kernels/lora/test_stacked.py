@@ -5,7 +5,6 @@ from stacked_cases import STACKED_CASES, StackedCase, StackedProblem
 
 from ctx2lora_kernels import SlotTable, experts, lora_expand_, lora_shrink_, stacked_lora_
 from ctx2lora_kernels.core.native import ops
-from ctx2lora_kernels.lora.slot_table import args_of
 from ctx2lora_kernels.testing.cases import ACTIVATIONS, ExpertCase, ExpertProblem, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
@@ -65,7 +64,7 @@ def test_slots_past_32_bit_offsets():
 
 def test_opcheck():
     p = StackedProblem(StackedCase([1, -1, 0], [8, 8], 8, 16, [16, 4]), torch.float32)
-    a, b, slots = [*p.a], [*p.b], args_of(p.table)
+    a, b, slots = [*p.a], [*p.b], (*p.table.args.rows, *p.table.args[1:])
     shrunk = torch.zeros(2, 3, 8)
     torch.library.opcheck(ops.lora_shrink_.default, (shrunk, p.x, a, *slots))
     torch.library.opcheck(ops.lora_expand_.default, (p.base, shrunk + 1, b, 1, *slots))

@@ -5,8 +5,8 @@ from kernel_cases import BACKENDS, DTYPES, EXPERT_CASES, TRITON, device_for
 from ctx2lora_kernels import LoraPool, LoraWeights, experts, sort_by_expert
 from ctx2lora_kernels.core.native import ops
 from ctx2lora_kernels.core.tuning_table import trying
-from ctx2lora_kernels.lora.row_table import LoraArgs, checked_lora_args, group_rows
-from ctx2lora_kernels.moe.expert_mlp import sorted_pairs
+from ctx2lora_kernels.lora.row_table import LoraArgs, checked_lora_args, sort_rows
+from ctx2lora_kernels.moe.expert_mlp import sort_pairs
 from ctx2lora_kernels.quant.weight import Weight
 from ctx2lora_kernels.testing.cases import (
     EXPERT_TOLERANCE,
@@ -76,11 +76,11 @@ def test_gradients_flow_through_the_reference():
 def test_opcheck():
     p = ExpertProblem(EXPERT_CASES["placeholders"], torch.float32)
     order, _, offsets = sort_by_expert(p.ids, len(p.up))
-    factors, table, _, slots = checked_lora_args(p.x, [p.up.shape], p.pool, p.rows, 0)[:4]
+    *pool, rows, rank = checked_lora_args(p.x, [p.up.shape], p.pool, p.rows, 0)
     pairs = (p.ids, order, offsets)
-    up = (p.x.flatten(0, 1), *Weight(p.up), p.up_bias, *pairs, True, factors, table, 0, slots)
+    up = (p.x.flatten(0, 1), *Weight(p.up), p.up_bias, *pairs, True, *pool, *rows, rank)
     torch.library.opcheck(ops.experts_up.default, up)
-    down = (ops.experts_up(*up), *Weight(p.down), None, *pairs, p.weights, None, None, None, None)
+    down = (ops.experts_up(*up), *Weight(p.down), None, *pairs, p.weights, *[None] * 7)
     torch.library.opcheck(ops.experts_down.default, down)
 
 
@@ -119,8 +119,8 @@ def test_pairs_are_sorted_by_expert_and_then_by_adapter(backend):
     device = device_for(backend)
     slots = torch.tensor([2, 0, -1, 1, 0, 2] * 4, device=device)
     ids = torch.randint(2, (48, 2), generator=torch.Generator().manual_seed(0)).to(device)
-    lora = LoraArgs(None, torch.empty(3), 0, *group_rows(slots, 3, device), 16)
-    order = sorted_pairs(ids, 2, lora, backend).order.tolist()
+    lora = LoraArgs(None, torch.empty(3), 0, sort_rows(slots, 3, device), 16)
+    order = sort_pairs(ids, 2, lora, backend).order.tolist()
     keys = [(int(ids.flatten()[pair]), int(slots[pair // 4]) % 4) for pair in order]
     assert (sorted(order), keys) == (list(range(96)), sorted(keys))
 

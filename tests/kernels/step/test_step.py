@@ -5,6 +5,7 @@ import torch
 from kernel_cases import DTYPES, TRITON, device_for
 
 from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.step import decoder_records as records
 from ctx2lora_kernels.step.decoder import gpu_obstacle, new_logits, reference, step_op
 from ctx2lora_kernels.testing.cases import relative_error
@@ -160,7 +161,7 @@ def test_damaged_records_are_refused():
         ((cache, swapped, step, lora), "must be a matrix"),
         ((cache[:, :1].contiguous(), flat, step, lora), "other layers"),
         ((cache.half(), flat, step, lora), "dtype"),
-        ((cache, flat, step, lora._replace(slots=lora.slots + 2)), "slot of the pool"),
+        ((cache, flat, step, lora._replace(rows=Segments(lora.rows.ids + 2))), "slot of the pool"),
         ((cache, flat, step, lora._replace(table=lora.table[:, :3].contiguous())), "no site 3"),
     ]:
         with pytest.raises(RuntimeError, match=cause):
