@@ -113,7 +113,7 @@ class MultiLoraModel(nn.Module):
 
     @property
     def loaded_adapters(self) -> tuple[str, ...]:
-        """Those that are in the pool now."""
+        """The adapters whose weights are in the pool now."""
         return self.runtime.pool.resident_names
 
     def load_adapter(
@@ -165,7 +165,7 @@ class MultiLoraModel(nn.Module):
         self._compiled = Compiled(self.model, given | {"options": options})
 
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
-        """The model's forward. Each row names an adapter, weighs several, or has None."""
+        """The model's forward. Each row names an adapter, a mixture of several, or None."""
         adapter_names = self._default_names if adapter_names is None else adapter_names
         with self._calling(adapter_names, args, kwargs, generates=False) as call:
             return call.forward(args, kwargs)
@@ -194,7 +194,10 @@ class MultiLoraModel(nn.Module):
             return call.generate(args, kwargs, setting, on_runner)
 
     def __getattr__(self, name: str) -> Any:
-        """The model's settings, which pipelines read. Its methods would run with no adapter."""
+        """Forwards the model's settings, which pipelines read.
+
+        Its methods are not forwarded, since they would run with no adapter.
+        """
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -205,6 +208,7 @@ class MultiLoraModel(nn.Module):
             return found
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half` and the like come through here, so the pool follows the model."""
         with converting(self.runtime.pool):
             super()._apply(fn, recurse)
         self.runtime.pool.move(fn)
@@ -221,6 +225,10 @@ class MultiLoraModel(nn.Module):
         generates: bool,
         copies: int = 1,
     ) -> Iterator[Call]:
+        """Holds a call's adapters in the pool, and makes them this thread's batch.
+
+        `copies` is the number of rows that `generate` makes of each prompt.
+        """
         runtime, compiled = self.runtime, self._compiled
         runtime.check()
         main_input = self._main_input(args, kwargs)
@@ -258,6 +266,7 @@ class MultiLoraModel(nn.Module):
                 raise
 
     def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        """The argument whose first axis gives the number of rows."""
         names = (
             getattr(self.model, "main_input_name", ""),
             "inputs",
@@ -269,6 +278,7 @@ class MultiLoraModel(nn.Module):
 
 
 def _with_default_names(model: Any, names: AdapterNames) -> MultiLoraModel | None:
+    """A transformers pipeline would drop `adapter_names`, so it gets a wrapper that has them."""
     if not isinstance(model, MultiLoraModel):
         if isinstance(model, nn.Module) and is_patched(model) and not hasattr(model, "peft_config"):
             raise Ctx2LoraError(STRAY_NAMES)
@@ -282,6 +292,7 @@ let_pipelines_take_names(_with_default_names)
 
 
 def checked_names(names: AdapterNames, rows: int | None) -> list[Name | None]:
+    """Each row's adapter as the pool names it, or None for the base model."""
     if names is None:
         return [None] * (1 if rows is None else rows)
     # An iterator would be used up by the check, and a set has no order.

@@ -1,1 +1,1 @@
-"""Requests in, tokens out: scheduler, blocks, sampling and text. No HTTP."""
+"""Requests in, tokens out: the scheduler, the executors, sampling and text. It knows no HTTP."""

@@ -17,8 +17,10 @@ logger = logging.getLogger("ctx2lora")
 
 
 class BackgroundEngine:
-    """`report` is called in the thread. It gets the requests that have a new token or have ended,
-    and the size of their step, or 0 if no step ended them.
+    """Other threads send it commands, which it carries out between steps.
+
+    `report` is called in the engine's thread. It gets the requests that have a new token or have
+    ended, and the size of their step, or 0 if they ended outside a step.
     """
 
     def __init__(
@@ -26,21 +28,21 @@ class BackgroundEngine:
     ) -> None:
         self._core, self._report = core, report
         self._unfinished: set[Request] = set()
-        self._orders: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="ctx2lora engine", daemon=True)
-        self.failure: str | None = None  # of the scheduler, after which no request can run
+        self.failure: str | None = None  # once the scheduler has failed, no request can run
         self._thread.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Each one's lease is released when it ends."""
-        self._orders.put(partial(self._start, requests))
+        """The engine releases each request's lease when that request ends."""
+        self._commands.put(partial(self._start, requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        """Does nothing to those that have ended."""
-        self._orders.put(partial(self._end, requests, "cancelled"))
+        """Requests that have already ended are left as they are."""
+        self._commands.put(partial(self._end, requests, "cancelled"))
 
     def between_steps(self, work: Callable[[], Result]) -> "Future[Result]":
-        """For other work on the model."""
+        """Runs other work on the model in the engine's thread."""
         future: Future[Result] = Future()
 
         def run() -> None:
@@ -50,22 +52,22 @@ class BackgroundEngine:
                 except Exception as error:
                     future.set_exception(error)
 
-        self._orders.put(run)
+        self._commands.put(run)
         return future
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join()
 
     def _run(self) -> None:
         while True:
             try:
-                while not self._unfinished or not self._orders.empty():
-                    if (order := self._orders.get()) is None:
+                while not self._unfinished or not self._commands.empty():
+                    if (command := self._commands.get()) is None:
                         return
-                    order()
+                    command()
                 self._publish(self._core.step(), self._core.last_batch_size)
-            except BaseException as error:  # as is a panic in a tokenizer's Rust
+            except BaseException as error:  # a panic in a tokenizer's Rust is no Exception
                 logger.exception("the scheduler failed")
                 self.failure = first_line(error)
                 self._core.clear()

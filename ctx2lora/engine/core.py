@@ -1,4 +1,4 @@
-"""The engine's loop, one step at a time. One thread at a time may use it."""
+"""One step of the engine: schedule, run, sample, and append the new tokens."""
 
 import logging
 from collections.abc import Sequence
@@ -19,12 +19,18 @@ from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 from ctx2lora_kernels.step.batch import blocks_for
 
 NOT_FINITE = "the model's output is not finite"
-MOST_LOGITS = 1 << 29  # of a prompt that is scored in one piece
+MAX_LOGITS = 1 << 29  # for the prompt logprobs of a model that takes no chunks
 
 logger = logging.getLogger("ctx2lora")
 
 
 class EngineCore:
+    """Only one thread at a time may use it, except where a method says otherwise.
+
+    Requests run on the runner if the model has one. Otherwise, or if their adapter changes more
+    than linear layers, they run on the patched layers. So one step may use both executors.
+    """
+
     def __init__(
         self,
         wrapper: MultiLoraModel,
@@ -39,20 +45,22 @@ class EngineCore:
             raise Ctx2LoraError(
                 f"the engine needs a decoder-only model, not {type(model).__name__}"
             )
-        usual_size, usual_tokens = default_batch(model.device)
-        batch_size = batch_size or usual_size
+        default_size, default_tokens = default_batch(model.device)
+        batch_size = batch_size or default_size
         self._window = context_window(model.config) or torch.inf
         self._suppressed_tokens = tuple(model.generation_config.suppress_tokens or ())
         if cache_tokens is None:
             affordable = affordable_tokens(wrapper)
             cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
-        self.scheduler = policy(blocks_for(cache_tokens), batch_size, batch_tokens or usual_tokens)
+        self.scheduler = policy(
+            blocks_for(cache_tokens), batch_size, batch_tokens or default_tokens
+        )
         self.cache_tokens = self.scheduler.blocks.num_blocks * BLOCK_SIZE
         self.last_batch_size = 0
-        self._seen: object = None
+        self._model_state: object = None
         self._batch_failures: set[type[Exception]] = set()  # those that have been logged
         self._paged: PagedExecutor | None = None
-        self._patched: PatchedExecutor | None = None  # beside the runner, made on first need
+        self._patched: PatchedExecutor | None = None  # with a runner, it is made on first need
         self.refresh()
 
     @property
@@ -60,16 +68,19 @@ class EngineCore:
         return not self.scheduler.running and not self.scheduler.waiting
 
     def refresh(self) -> None:
-        """While idle: follows changes to the model, which make the cached prefixes worthless."""
+        """If the model has changed, drops the cached prefixes and chooses the executor again.
+
+        Call it only while the engine is idle.
+        """
         self.runtime.check()
         self._vocabulary = self.runtime.vocabulary
         model, runner = self.runtime.model, self._runner_choice.get()
         weights = None if isinstance(runner, str) else runner.weight_stamps()
-        seen = runner, model.dtype, model.device, weights
-        if seen == self._seen:
+        model_state = runner, model.dtype, model.device, weights
+        if model_state == self._model_state:
             return
         self.scheduler.restart(num_groups=1 if isinstance(runner, str) else runner.num_groups)
-        self._seen = self._paged = self._patched = None
+        self._model_state = self._paged = self._patched = None
         backend = describe_backend(next(model.parameters())) + describe_weights(model)
         if isinstance(runner, str):
             self._patched = PatchedExecutor(self.runtime)
@@ -86,20 +97,23 @@ class EngineCore:
         else:
             self._paged = PagedExecutor(runner, self.runtime.pool, self.scheduler.blocks.num_blocks)
             self.path = f"the runner on {backend}"
-        self._seen = seen
+        self._model_state = model_state
 
     def check_scoring(self, requests: Sequence[Request]) -> None:
-        """Any thread may ask."""
+        """Refuses prompt logprobs that would take too much memory. Any thread may call this."""
         if self._paged is None and self._patched is not None and not self._patched.takes_chunks:
-            most = MOST_LOGITS // self._vocabulary
+            most = MAX_LOGITS // self._vocabulary
             if any(each.is_scoring and each.prompt_length > most for each in requests):
                 raise Ctx2LoraError(
                     f"this model takes a prompt in one piece, so only one of up to {most} tokens "
                     "can get logprobs"
                 )
 
-    def misfit(self, request: Request) -> str | None:
-        """Why it cannot run with the adapter that it has leased. Any thread may ask."""
+    def adapter_mismatch(self, request: Request) -> str | None:
+        """Why the request cannot run with the adapter that it has leased, if it cannot.
+
+        An adapter can be replaced after a prompt was tokenised for it. Any thread may call this.
+        """
         if (adapter := request.adapter) is None:
             return None
         if adapter.text_files != request.text_files:
@@ -111,7 +125,10 @@ class EngineCore:
         return None
 
     def add(self, request: Request) -> None:
-        """With its adapter leased. It must fit the cache. It ends at once if it cannot run."""
+        """Queues a request, or ends it at once if it cannot run.
+
+        The caller has leased its adapter, and has checked that it fits the cache.
+        """
         has_extras = request.adapter is not None and bool(request.adapter.extras)
         if has_extras and self._patched is None:
             logger.warning(
@@ -129,63 +146,64 @@ class EngineCore:
     def end(self, request: Request, reason: str, error: str | None = None) -> None:
         request.finish_reason, request.error = reason, error
         self.scheduler.remove(request)
-        self._free_caches()
+        self._drop_unused_caches()
 
     def clear(self) -> None:
         """Drops every request and prefix, whatever state an interrupt has left them in."""
         self.scheduler.restart()
         self.scheduler.waiting.clear()
-        self._free_caches()
+        self._drop_unused_caches()
 
     @torch.inference_mode()
     def step(self) -> list[Request]:
-        """Returns those that got a token or failed."""
+        """Returns the requests that got a token or failed."""
         step = self.scheduler.schedule()
         self.last_batch_size = len(step)
-        self._free_caches()
+        self._drop_unused_caches()
         try:
-            chosen = self._next_tokens(step)
+            chosen = self._execute(step)
         except Exception as error:
             if not step:  # the GPU has failed in the step before
                 raise
             failure = type(error), first_line(error)  # its traceback would hold the step's memory
         else:
             self.last_batch_size = len(step) or len(chosen)
-            return self._advance(chosen)
-        return self._one_by_one(step, *failure)
+            return self._append_tokens(chosen)
+        return self._retry_one_by_one(step, *failure)
 
-    def _free_caches(self) -> None:
+    def _drop_unused_caches(self) -> None:
         if self._patched is not None:
             self._patched.keep_only(self.scheduler.running)
 
-    def _next_tokens(self, step: Sequence[Scheduled]) -> list[Choice]:
+    def _execute(self, step: Sequence[Scheduled]) -> list[Choice]:
         paged = [each for each in step if each.request.is_paged]
         patched = [each for each in step if not each.request.is_paged]
         chosen = self._patched.run(patched) if self._patched else []
-        # Last, since it may hand over the tokens of the step before, which a failure would lose.
+        # The runner goes last: on a GPU it returns the previous step's tokens, which a later
+        # failure would lose.
         return chosen + (self._paged.run(paged) if self._paged else [])
 
-    def _one_by_one(
+    def _retry_one_by_one(
         self, step: Sequence[Scheduled], kind: type[Exception], cause: str
     ) -> list[Request]:
-        """Finds the request that made a step fail, if one did."""
+        """Runs a failed step's requests singly, so that only the one at fault ends."""
         advanced: list[Request] = []
         for each in (each for each in step if each.request.finish_reason is None):
             try:
-                chosen = self._next_tokens([each])
+                chosen = self._execute([each])
             except Exception as error:
                 logger.exception("a request failed")
                 self.end(each.request, "error", first_line(error))
                 self.scheduler.restart()  # others may count on the blocks that it did not fill
                 return list(dict.fromkeys([*advanced, each.request]))
-            advanced += self._advance(chosen)
+            advanced += self._append_tokens(chosen)
         if kind not in self._batch_failures:
             self._batch_failures.add(kind)
             logger.warning("a batch failed, so its requests ran one at a time: %s", cause)
         return list(dict.fromkeys(advanced))
 
-    def _advance(self, chosen: Sequence[Choice]) -> list[Request]:
-        """On a GPU, a request may have a token of the step before too, or have ended since."""
+    def _append_tokens(self, chosen: Sequence[Choice]) -> list[Request]:
+        """On a GPU, `chosen` may hold two tokens for a request, or one for a request that ended."""
         advanced = dict.fromkeys(each.request for each in chosen if not each.request.finish_reason)
         for request, token, logprobs in chosen:
             if request.finish_reason is not None:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from ctx2lora.checkpoints.generation_config import PLAIN_DECODING
 from ctx2lora.engine.engine import Engine
-from ctx2lora.engine.inputs import Answering, Inputs, InputsByAdapter
+from ctx2lora.engine.inputs import AnswerOptions, InputProcessor, InputProcessors
 from ctx2lora.engine.request import Request
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.wrapper import MultiLoraModel
@@ -19,20 +19,25 @@ class EncoderDecoderEngine(Engine):
 
     def __init__(self, model: MultiLoraModel, tokenizer: Any, *, batch_size: int) -> None:
         self.model, self.tokenizer, self._batch_size = model, tokenizer, batch_size
-        self._inputs = InputsByAdapter(model.runtime, tokenizer)
+        self._processors = InputProcessors(model.runtime, tokenizer)
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Ctx2LoraError("a model with an encoder takes only the options of `answer`")
 
     def _requests_for(
-        self, inputs: Inputs, ids: list[int], answering: Answering, subject: str, seed: int | None
+        self,
+        processor: InputProcessor,
+        ids: list[int],
+        options: AnswerOptions,
+        subject: str,
+        seed: int | None,
     ) -> list[Request]:
         """The prompt and the answer are separate sequences, so each must fit the window alone."""
-        if len(ids) > inputs.max_length:
+        if len(ids) > processor.max_length:
             raise Ctx2LoraError(
-                f"{subject} has {len(ids)} tokens, but the model takes 1 to {inputs.max_length}"
+                f"{subject} has {len(ids)} tokens, but the model takes 1 to {processor.max_length}"
             )
-        (request,) = inputs.requests([], answering, subject, seed)
+        (request,) = processor.requests([], options, subject, seed)
         request.tokens, request.prompt_length = ids, len(ids)
         return [request]
 

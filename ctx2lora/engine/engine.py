@@ -12,11 +12,11 @@ import torch
 from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.checkpoints.tokenizer.loading import own_tokenizer
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.engine.inputs import Answering, Inputs, InputsByAdapter, is_continued
+from ctx2lora.engine.inputs import AnswerOptions, InputProcessor, InputProcessors, is_continued
 from ctx2lora.engine.offline import complete
 from ctx2lora.engine.params import MAX_CHOICES, SamplingParams
 from ctx2lora.engine.request import Request
-from ctx2lora.engine.text.grammar import Grammar, grammar_of
+from ctx2lora.engine.text.grammar import Grammar, parse_grammar
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.prompts import Prompt
 from ctx2lora.wrapper import AdapterNames, MultiLoraModel, checked_names
@@ -29,7 +29,7 @@ class Completion:
     text: str  # empty without a tokenizer
     token_ids: list[int]  # the new ones, with the end token if one came
     finish_reason: str  # "stop", "length" or "error"
-    cached_tokens: int  # of the prompt, that did not have to be computed
+    cached_tokens: int  # the prompt's tokens that came from the prefix cache
     error: str | None
     # If asked for: for each token, by id, the likeliest in order and then the token itself.
     logprobs: list[dict[int, float]] | None = None
@@ -69,7 +69,7 @@ class Engine:
         self.core = EngineCore(model, **given)
         self.model = model
         self.tokenizer = own_tokenizer(model.model) if tokenizer is None else tokenizer
-        self._inputs = InputsByAdapter(model.runtime, self.tokenizer, self.core.cache_tokens)
+        self._processors = InputProcessors(model.runtime, self.tokenizer, self.core.cache_tokens)
         self._lock = threading.Lock()
 
     @property
@@ -132,9 +132,9 @@ class Engine:
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
         )
-        asked = Answering(params, n, _stops(stop), cache_salt=cache_salt, continues_prompt=True)
+        asked = AnswerOptions(params, n, _stops(stop), cache_salt=cache_salt, continues_prompt=True)
         with prefixed("structured_outputs"):
-            grammar = None if structured_outputs is None else grammar_of(structured_outputs)
+            grammar = None if structured_outputs is None else parse_grammar(structured_outputs)
         subjects = [f"prompts[{index}]" for index in range(len(prompts))]
         rows = zip(prompts, names, seeds, subjects, strict=True)
         requests = self._requests(rows, asked, chat_template_kwargs, grammar, ignore_eos)
@@ -168,13 +168,20 @@ class Engine:
                 seeds = [int(torch.randint(2**62, (), device="cpu")) for _ in prompts]
         names = checked_names([each.adapter for each in prompts], len(prompts))
         subjects = [f"prompt {index + 1}" for index in range(len(prompts))]
-        chats = {name for name in dict.fromkeys(names) if chat and self._inputs.of(name).can_chat}
+        chats = {
+            name
+            for name in dict.fromkeys(names)
+            if chat and self._processors.for_adapter(name).can_chat
+        }
         texts = [
             _user_turn(text) if name in chats else text
             for (text, _), name in zip(prompts, names, strict=True)
         ]
         rows = zip(texts, names, seeds, subjects, strict=True)
-        requests, answers = self._requests(rows, Answering(params), template_options), list[str]()
+        requests, answers = (
+            self._requests(rows, AnswerOptions(params), template_options),
+            list[str](),
+        )
 
         def deliver_in_order() -> None:
             while (index := len(answers)) < len(requests) and requests[index].finish_reason:
@@ -190,14 +197,18 @@ class Engine:
     def encode(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         """The tokens that `answer` would see, as one padded batch of arguments for the wrapper."""
         names, rows = checked_names([each.adapter for each in prompts], len(prompts)), []
-        for (text, _), inputs in zip(prompts, map(self._inputs.of, names), strict=True):
-            rows.append(inputs.token_ids(_user_turn(text) if inputs.can_chat else text, "a prompt"))
+        for (text, _), processor in zip(
+            prompts, map(self._processors.for_adapter, names), strict=True
+        ):
+            rows.append(
+                processor.token_ids(_user_turn(text) if processor.can_chat else text, "a prompt")
+            )
         return self._padded(rows, side="left") | {"adapter_names": [p.adapter for p in prompts]}
 
     def _requests(
         self,
         rows: Iterable[tuple[PromptInput, Name | None, int | None, str]],
-        asked: Answering,
+        asked: AnswerOptions,
         template_options: Mapping[str, Any] | None,
         grammar: Grammar | None = None,
         ignore_eos: bool = False,
@@ -208,31 +219,36 @@ class Engine:
         """
 
         @cache
-        def prepared(name: Name | None) -> tuple[Inputs, Answering]:
-            inputs = self._inputs.of(name)
+        def prepared(name: Name | None) -> tuple[InputProcessor, AnswerOptions]:
+            processor = self._processors.for_adapter(name)
             if isinstance(name, Mixture):
                 self.model.runtime.pool.check(name)
-            return inputs, inputs.completed(asked, ignore_eos)
+            return processor, processor.with_adapter_defaults(asked, ignore_eos)
 
         requests = []
         for prompt, name, seed, subject in rows:
-            inputs, answering = prepared(name)
-            ids = inputs.token_ids(prompt, subject, template_options)
+            processor, options = prepared(name)
+            ids = processor.token_ids(prompt, subject, template_options)
             if grammar is not None:
-                opening = inputs.opening(prompt, ids, template_options)
+                opening = processor.opening(prompt, ids, template_options)
                 with prefixed("structured_outputs"):
-                    matcher, shown = inputs.matcher(grammar, opening)
+                    matcher, shown = processor.matcher(grammar, opening)
                 constrained = asked._replace(matcher=matcher, shown_tokens=shown)
-                answering = inputs.completed(constrained, ignore_eos)
+                options = processor.with_adapter_defaults(constrained, ignore_eos)
             if not is_continued(prompt, template_options):
-                answering = answering._replace(continues_prompt=False)
-            requests += self._requests_for(inputs, ids, answering, subject, seed)
+                options = options._replace(continues_prompt=False)
+            requests += self._requests_for(processor, ids, options, subject, seed)
         return requests
 
     def _requests_for(
-        self, inputs: Inputs, ids: list[int], answering: Answering, subject: str, seed: int | None
+        self,
+        processor: InputProcessor,
+        ids: list[int],
+        options: AnswerOptions,
+        subject: str,
+        seed: int | None,
     ) -> list[Request]:
-        return inputs.requests(ids, answering, subject, seed)
+        return processor.requests(ids, options, subject, seed)
 
     def _run(
         self,

@@ -1,4 +1,4 @@
-"""The sizes that the free memory allows."""
+"""Default sizes for the cache and the batch, from the free memory."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,15 +10,16 @@ import torch
 from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.core.tuning import BATCH_SIZE, BATCH_TOKENS
 
-# Of the free memory. The rest is for adapters, activations and, on a CPU, other programs.
+# These are shares of the free memory. The rest is
+# for adapters, activations and, on a CPU, other programs.
 CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.15
 GPU_CACHE_FRACTION, BESIDE_A_GROWING_POOL = 0.8, 0.5
-# By the least free memory of a card: the requests and the tokens in a step.
+# A card with at least so many free bytes gets so many requests and tokens in a step.
 _GPU_BATCHES = {32 << 30: (256, 8192), 8 << 30: (128, 2048)}
 
 
 def affordable_tokens(wrapper: MultiLoraModel) -> int:
-    """transformers' own cache copies itself as it grows, so it gets the smaller share."""
+    """The patched layers get the smaller share, since transformers' cache is copied as it grows."""
     model, fraction = wrapper.model, CACHE_FRACTION
     if model.device.type == "cuda" and not isinstance(wrapper.runner_choice.get(), str):
         is_pool_fixed = bool(wrapper.runtime.pool.budget_bytes)
@@ -44,7 +45,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def bytes_per_token(model: Any) -> int:
-    """As if every layer had plain attention, which few exceed."""
+    """An estimate that assumes plain attention in every layer, which few models exceed."""
     config = model.config.get_text_config()
 
     def size(name: str, default: int) -> int:

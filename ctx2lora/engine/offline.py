@@ -17,7 +17,10 @@ def complete(
     names: Sequence[Name | None],
     on_finish: Callable[[], object] = lambda: None,
 ) -> None:
-    """All adapters that fit the pool are leased at the start, and the rest as room comes free."""
+    """Runs each request on the adapter of its name. `on_finish` is called whenever a step ends one.
+
+    All adapters that fit the pool are leased at the start, and the rest as room comes free.
+    """
     pool, leases = core.runtime.pool, {name: Lease() for name in names}
     _found = [pool.find(name) for name in filter(None, leases)]  # so a mixture remembers its size
     for request, name in zip(requests, names, strict=True):
@@ -26,7 +29,7 @@ def complete(
     unleased, unstarted = deque(leases), list(requests)
 
     def count_as_finished(request: Request) -> bool:
-        """Whether it was the last on its adapter."""
+        """Releases the adapter after its last request, and returns whether it did."""
         unfinished[request.lease] -= 1
         if is_last := not unfinished[request.lease]:
             pool.release(request.lease)
@@ -36,19 +39,19 @@ def complete(
         errors: dict[Lease, str | None] = {}
         while unleased:
             name = unleased[0]
-            is_only_hope = core.is_idle and not errors  # otherwise our own requests will make room
+            must_wait = core.is_idle and not errors  # or our requests will make room
             try:
-                pool.acquire([name] if name else [], leases[name], None if is_only_hope else 0)
+                pool.acquire([name] if name else [], leases[name], None if must_wait else 0)
                 errors[leases[name]] = None
             except Ctx2LoraError as error:
-                if isinstance(error, PoolBusy) and not is_only_hope:
+                if isinstance(error, PoolBusy) and not must_wait:
                     break
                 errors[leases[name]] = str(error)
             unleased.popleft()
         for request in unstarted if errors else ():
             if request.lease not in errors:
                 continue
-            if cause := errors[request.lease] or core.misfit(request):
+            if cause := errors[request.lease] or core.adapter_mismatch(request):
                 core.end(request, "error", cause)
             else:
                 core.add(request)

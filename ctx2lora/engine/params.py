@@ -67,7 +67,7 @@ class SamplingParams:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether the sampling op does it all, from logits that nothing else reads."""
+        """Whether the sampling op does all that is asked, and nothing else reads the logits."""
         return not (
             self.logit_bias
             or self.repetition_penalty != 1

@@ -25,7 +25,7 @@ FastGenerate = Callable[[Any, AdaptedBatch], Any]
 
 
 class Call:
-    """The batch is running already."""
+    """A call of `forward` or `generate`. The caller has made `batch` this thread's batch."""
 
     def __init__(
         self,
@@ -41,8 +41,9 @@ class Call:
         self._tower_slots = towers.slots_by_row(batch, runtime.sites) if towers else [-1]
         self._towers = towers if set(self._tower_slots) != {-1} else None
         unfollowed = unfollowed_paths(batch.layout, self._patch, batch.pinned)
-        # Layers in doubt were either lost in the probe, or not called there, and may not be now.
-        self._doubtful = [
+        # The probe either lost the rows in these layers, or never reached them, as this call may
+        # not either.
+        self._unfollowed = [
             path
             for path in (unfollowed if batch.is_mixed else ())
             if self._towers is None or not self._towers.may_hold(path)
@@ -51,7 +52,7 @@ class Call:
             slots = range(len(batch.pinned.residents))
             batch.adapts_router = any(batch.adapts(slot, routers) for slot in slots)
         self._is_plain = not (
-            batch.paths_with_extras or batch.adapts_router or self._towers or self._doubtful
+            batch.paths_with_extras or batch.adapts_router or self._towers or self._unfollowed
         )
         if compiled is not None and not self._is_plain:
             warnings.warn(
@@ -60,8 +61,8 @@ class Call:
                 stacklevel=1,
             )
         if batch.vocabulary:
-            own = [each.vocabulary or runtime.vocabulary for each in batch.pinned.residents]
-            sizes = [runtime.vocabulary if slot < 0 else own[slot] for slot in batch.ids]
+            by_slot = [each.vocabulary or runtime.vocabulary for each in batch.pinned.residents]
+            sizes = [runtime.vocabulary if slot < 0 else by_slot[slot] for slot in batch.ids]
             _check_tokens(sizes, main_input, kwargs.get("attention_mask"))
             _check_tokens(sizes, *map(kwargs.get, ("decoder_input_ids", "decoder_attention_mask")))
             width = max(batch.vocabulary, runtime.vocabulary)
@@ -82,7 +83,7 @@ class Call:
         setting: Callable[[str], Any],
         fast_generate: FastGenerate,
     ) -> Any:
-        """`setting` looks in the call's generation configs too."""
+        """`setting` looks an option up in the keywords and then in the generation configs."""
         if self._patch.long_ropes:
             self._model = recomputing_by_row(self._model)
         return self._run(
@@ -97,8 +98,9 @@ class Call:
         in_one_pass: Callable[[], Any],
         in_passes: Callable[[Passes], Any],
     ) -> Any:
-        if (cause := self._known_loss()) is None:
-            caches = copied_caches(kwargs) if self._doubtful else {}
+        """Tries one pass for the whole batch, and falls back to a pass for each adapter."""
+        if (cause := self._known_row_loss()) is None:
+            caches = copied_caches(kwargs) if self._unfollowed else {}
             try:
                 return in_one_pass()
             except RowsLost as error:
@@ -110,12 +112,12 @@ class Call:
                     vars(kwargs[name]).update(vars(caches[name]))
         return in_passes(Passes(self._model, self._patch, self._batch, cause))
 
-    def _known_loss(self) -> str | None:
+    def _known_row_loss(self) -> str | None:
         """Why one pass will not do, if the probe has shown that."""
         layout = self._batch.layout
-        if self._doubtful and layout.failure is not None:
+        if self._unfollowed and layout.failure is not None:
             return f"the probe for the order of the rows failed ({layout.failure})"
-        path = next((path for path in self._doubtful if path in layout.lost), None)
+        path = next((path for path in self._unfollowed if path in layout.lost), None)
         return None if path is None else f"{path} does not get the batch's rows in order"
 
     def _generate_in_one_pass(
@@ -150,21 +152,25 @@ class Call:
 
 
 def _check_tokens(sizes: list[int], ids: Tensor | None, mask: Tensor | None) -> None:
-    """The embedding no longer does. Padding may be any adapter's token."""
+    """Checks each row's ids against its adapter's vocabulary, as the embedding no longer can.
+
+    Padding is exempt, since it may be another adapter's token.
+    """
     if ids is None or ids.dim() != 2 or ids.is_floating_point():
         return
     is_lacking = ids >= torch.tensor(sizes, device=ids.device)[:, None]
     if isinstance(mask, Tensor) and mask.dim() == 2:
         is_lacking &= mask[:, -ids.shape[1] :].to(ids.device) != 0
     if is_lacking.any():
-        row, place = is_lacking.nonzero()[0].tolist()
+        row, position = is_lacking.nonzero()[0].tolist()
         raise Ctx2LoraError(
-            f"row {row} has the token id {int(ids[row, place])}, but with its adapter "
+            f"row {row} has the token id {int(ids[row, position])}, but with its adapter "
             f"token ids must be between 0 and {sizes[row] - 1}"
         )
 
 
 def _with_vocabularies(model: Any, sizes: list[int], width: int) -> Any:
+    """A view of the model with logits of that width, for rows whose vocabularies have `sizes`."""
     twin = copy.copy(model)  # other threads go on using the model itself
     twin.config = copy.deepcopy(model.config)
     config, stock = twin.config.get_text_config(), copy.copy(twin).forward

@@ -1,4 +1,4 @@
-"""What a model needs to run adapters: its sites, their pool, and the batch in hand."""
+"""What a model needs to run adapters: its patched layers, their sites, and the adapters' pool."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from ctx2lora.adapters.residents import Fitted
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.prompts import BASE_NAME
-from ctx2lora.model.bind.binding import bind
+from ctx2lora.model.bind.binding import Binder
 from ctx2lora.model.changes import cast_pool
 from ctx2lora.model.patch.registry import Patch, patch_of
 from ctx2lora.model.sites import dtype_of
@@ -39,16 +39,17 @@ class LoraRuntime:
 
     @property
     def vocabulary(self) -> int:
-        """The model's. An adapter may have its own."""
+        """The base model's number of tokens. An adapter may have more."""
         return int(self.model.get_input_embeddings().weight.shape[0])
 
     def check(self) -> None:
+        """Runs before each call, to catch up with what was done to the model since the last."""
         _check_patch(self.patch)
         self.patch.refresh_copies()
         self.follow_dtype()
 
     def follow_dtype(self) -> None:
-        """The model may have been cast without the wrapper, so each call and load asks."""
+        """Casts the pool if the model has been cast, which may have bypassed the wrapper."""
         if self._adapter_dtype is None:
             cast_pool(self.pool, self.model)
 
@@ -68,9 +69,9 @@ class LoraRuntime:
         with _adding(name):
             origin = self._origin(source, subfolder, revision)
             fitted = origin.read()
-            # An Adapter costs only its place in the pool, unless it may have to be fitted again.
+            # The caller's Adapter is kept only if a change of the base weights would need it again.
             is_needless = isinstance(source, Adapter) and origin.basis is None
-            kept = _Forgotten(origin.text_files()) if is_needless else origin
+            kept = _PoolOnlyOrigin(origin.text_files()) if is_needless else origin
             self.pool.put(name, Registration(kept), fitted, wait=wait)
 
     def register(
@@ -80,7 +81,10 @@ class LoraRuntime:
             self.pool.register(name, _checked(self._origin(source, subfolder, revision)))
 
     def stored(self, folder: os.PathLike[str], *, is_dispensable: bool = False) -> Registration:
-        """One with no name yet. If it `is_dispensable`, it is evicted though its files changed."""
+        """A registration for a folder, which has no name in the pool yet.
+
+        If it `is_dispensable`, it may be evicted even though its files have changed since.
+        """
         origin = self._origin(folder, None, None)
         origin.is_dispensable = is_dispensable
         return _checked(origin)
@@ -88,17 +92,22 @@ class LoraRuntime:
     def bytes_for(self, adapter: Adapter) -> int:
         return self.pool.bytes_for(self._origin(adapter, None, None).read())
 
-    def _origin(self, source: Source, subfolder: str | None, revision: str | None) -> "_Origin":
+    def _origin(
+        self, source: Source, subfolder: str | None, revision: str | None
+    ) -> "_SourceOrigin":
         if isinstance(source, Adapter) and (subfolder or revision):
             raise Ctx2LoraError("an Adapter has no subfolder or revision")
         kept = source if isinstance(source, Adapter) else StoredAdapter(source, subfolder, revision)
         self.follow_dtype()
-        return _Origin(kept, self.model, self.patch, self._adapter_dtype)
+        return _SourceOrigin(kept, self.model, self.patch, self._adapter_dtype)
 
 
 @dataclass(eq=False, slots=True)
-class _Origin:
-    """It does not hold the runtime: a cycle would keep a dropped model until a collection."""
+class _SourceOrigin:
+    """How the pool reads an adapter and fits it to the model, at first and after an eviction.
+
+    It does not hold the runtime: a cycle would keep a dropped model until a collection.
+    """
 
     source: Adapter | StoredAdapter
     model: nn.Module
@@ -112,7 +121,7 @@ class _Origin:
         adapter = self.source if isinstance(self.source, Adapter) else self.source.read()
         dtype = self.adapter_dtype or dtype_of(self.model)
         with self.patch.running(None):  # fitting may call a layer, and we may be inside a call
-            fitted = bind(adapter, self.model, self.patch.sites, dtype)
+            fitted = Binder(adapter, self.model, self.patch.sites, dtype).bind()
         self.basis = Basis(self.model, fitted.base_tensors) if fitted.base_tensors else None
         self.patch.prepare_for(fitted)
         return fitted
@@ -127,7 +136,9 @@ class _Origin:
 
 
 @dataclass(eq=False)
-class _Forgotten:
+class _PoolOnlyOrigin:
+    """The origin of an adapter whose only copy is the one in the pool."""
+
     files: TextFiles
 
     def read(self) -> Fitted:
@@ -140,7 +151,7 @@ class _Forgotten:
         return self.files
 
 
-def _checked(origin: _Origin) -> Registration:
+def _checked(origin: _SourceOrigin) -> Registration:
     if isinstance(origin.source, StoredAdapter):
         origin.source.check()
     return Registration(origin)

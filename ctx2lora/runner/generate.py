@@ -122,7 +122,7 @@ def _plain_prompts(inputs: Mapping[str, Any], keyword: str) -> list[list[int]] |
 
 
 @dataclass(eq=False)
-class _Row(PagedSequence):
+class _AdaptedSequence(PagedSequence):
     slot: int  # of its adapter, or -1
 
 
@@ -143,7 +143,7 @@ class _PagedCache:
         self._lora_for = lru_cache(1)(partial(step_lora, batch.pinned))
         self._shared_padding = width - max(map(len, prompts))
         self._rows = [
-            _Row([], slot, block_tables=[[] for _ in range(runner.num_groups)])
+            _AdaptedSequence([], slot, block_tables=[[] for _ in range(runner.num_groups)])
             for slot in batch.ids
             for _ in range(len(prompts) // len(batch.ids))  # beams or samples
         ]
@@ -188,7 +188,7 @@ class _PagedCache:
             self._transformers_cache.update(*torch.stack(padded, 1), layer)
         return self._transformers_cache
 
-    def _fork(self, source: _Row) -> _Row:
+    def _fork(self, source: _AdaptedSequence) -> _AdaptedSequence:
         """The new beam shares the full blocks, and gets a copy of the one that is being filled."""
         num_full, remainder = divmod(source.length, BLOCK_SIZE)
         tables = self._blocks.share([table[:num_full] for table in source.block_tables])
@@ -199,7 +199,7 @@ class _PagedCache:
                 cache[new[-1]] = cache[old[-1]]
         return beam
 
-    def _reserve_blocks(self, row: _Row) -> None:
+    def _reserve_blocks(self, row: _AdaptedSequence) -> None:
         """Grows the cache if it is full, since `generate` cannot preempt a row."""
         while not self._blocks.extend(row.block_tables, row.length):
             smaller, self._caches = self._caches, self._new_caches(self._blocks.num_blocks)

@@ -1,4 +1,4 @@
-"""The time between the signal to stop and the end."""
+"""Graceful shutdown: after the signal to stop, running requests get some time to finish."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -19,7 +19,7 @@ class Drain:
         asyncio.get_running_loop().call_later(self._seconds, self.over.set)
 
     def cancellation(self) -> ApiError:
-        """For a request that was given up."""
+        """The error for a request that was cancelled, by the shutdown or by its client."""
         return _stopping() if self.over.is_set() else ApiError(499, "the client has gone")
 
 

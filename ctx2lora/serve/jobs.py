@@ -1,4 +1,4 @@
-"""From a checked body to requests of the engine."""
+"""From the checked body of an HTTP request to the engine's requests."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ctx2lora.adapters.pool import UnknownAdapter
-from ctx2lora.engine.inputs import Answering, Inputs, TooLong, is_continued
+from ctx2lora.engine.inputs import AnswerOptions, InputProcessor, TooLong, is_continued
 from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.grammar import GrammarsBusy
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.serve.api.protocol import ApiError, Chat, Completion
+from ctx2lora.serve.api.protocol import ApiError, ChatBody, CompletionBody
 from ctx2lora.serve.chat.history import options_for, turns_for
-from ctx2lora.serve.chat.plan import Plan, constrained_field, constrained_plan, free_plan
+from ctx2lora.serve.chat.plan import AnswerPlan, constrained_field, constrained_plan, free_plan
 from ctx2lora.serve.chat.reader import Reader
 
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -21,31 +21,33 @@ MAX_ECHOED_LOGPROBS, MAX_GENERATED_LOGPROBS = 1 << 19, 1 << 20  # in one request
 
 
 class Job(NamedTuple):
+    """All the answers that one HTTP request asks for."""
+
     requests: list[Request]  # in the order of the choices
-    inputs: Inputs
+    processor: InputProcessor
     echoes: list[str]  # for each prompt, the text that its choices start with
     new_reader: Callable[[], Reader]
 
 
-def job_for(body: Completion | Chat, inputs: Inputs) -> Job:
-    field = "messages" if isinstance(body, Chat) else "prompt"
-    with about(field):
-        if isinstance(body, Chat):
-            prompts: list[Any] = [turns_for(body.messages, inputs, bool(body.tools))]
-            options = options_for(body, inputs)
+def job_for(body: CompletionBody | ChatBody, processor: InputProcessor) -> Job:
+    field = "messages" if isinstance(body, ChatBody) else "prompt"
+    with as_api_errors(field):
+        if isinstance(body, ChatBody):
+            prompts: list[Any] = [turns_for(body.messages, processor, bool(body.tools))]
+            options = options_for(body, processor)
         else:
             prompts, options = body.prompts(), None
         subjects = [f"prompt {n}" for n in range(len(prompts))] if prompts[1:] else ["the prompt"]
         rows = [
-            inputs.token_ids(prompt, subject, options, body.add_special_tokens)
+            processor.token_ids(prompt, subject, options, body.add_special_tokens)
             for prompt, subject in zip(prompts, subjects, strict=True)
         ]
-        is_forced = isinstance(body, Chat) and body.tool_choice not in ("none", "auto")
-        params, requests = _params(body, inputs, rows), []
+        is_forced = isinstance(body, ChatBody) and body.tool_choice not in ("none", "auto")
+        params, requests = _params(body, processor, rows), []
         for prompt, ids, subject in zip(prompts, rows, subjects, strict=True):
-            plan = _plan(body, inputs, prompt, ids, options)
+            plan = _plan(body, processor, prompt, ids, options)
             ends = [*params.end_tokens, *(() if body.ignore_eos else plan.end_tokens)]
-            asked = Answering(
+            asked = AnswerOptions(
                 replace(params, end_tokens=ends) if plan.end_tokens else params,
                 body.n,
                 [] if is_forced else [body.stop] if isinstance(body.stop, str) else body.stop,
@@ -55,19 +57,19 @@ def job_for(body: Completion | Chat, inputs: Inputs) -> Job:
                 shown_tokens=plan.shown_tokens,
                 guide=plan.guide,
             )
-            answering = inputs.completed(asked, body.ignore_eos)
-            requests += inputs.requests(
-                ids, answering, subject, None if body.seed == -1 else body.seed
+            asked = processor.with_adapter_defaults(asked, body.ignore_eos)
+            requests += processor.requests(
+                ids, asked, subject, None if body.seed == -1 else body.seed
             )
     echoes = [""] * len(prompts)
-    if isinstance(body, Completion) and body.echo:
-        echoes = [p if isinstance(p, str) else inputs.decode(p, "the prompt") for p in prompts]
-    return Job(requests, inputs, echoes, plan.new_reader)
+    if isinstance(body, CompletionBody) and body.echo:
+        echoes = [p if isinstance(p, str) else processor.decode(p, "the prompt") for p in prompts]
+    return Job(requests, processor, echoes, plan.new_reader)
 
 
 @contextmanager
-def about(field: str) -> Iterator[None]:
-    """Makes the engine's refusals the API's."""
+def as_api_errors(field: str) -> Iterator[None]:
+    """Turns the engine's refusals into API errors that blame this field of the body."""
     try:
         yield
     except UnknownAdapter:
@@ -80,8 +82,10 @@ def about(field: str) -> Iterator[None]:
         raise ApiError(400, str(error), param, code) from None
 
 
-def _params(body: Completion | Chat, inputs: Inputs, rows: list[list[int]]) -> SamplingParams:
-    if isinstance(body, Chat):
+def _params(
+    body: CompletionBody | ChatBody, processor: InputProcessor, rows: list[list[int]]
+) -> SamplingParams:
+    if isinstance(body, ChatBody):
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
             raise BadOption("max_tokens", "max_tokens and max_completion_tokens differ")
         if body.top_logprobs and not body.logprobs:
@@ -91,7 +95,7 @@ def _params(body: Completion | Chat, inputs: Inputs, rows: list[list[int]]) -> S
     else:
         max_tokens = COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
         logprobs, echoed = body.logprobs, body.logprobs if body.echo else None
-    affordable = inputs.max_length
+    affordable = processor.max_length
     if logprobs is not None:
         affordable = MAX_GENERATED_LOGPROBS // (len(rows) * body.n * (logprobs + 1))
         if max_tokens is not None and max_tokens > affordable:
@@ -101,8 +105,8 @@ def _params(body: Completion | Chat, inputs: Inputs, rows: list[list[int]]) -> S
                 f"max_tokens to {affordable}, or ask for fewer answers or logprobs",
             )
     if max_tokens is None:
-        max_tokens = max(min(inputs.max_length - len(rows[0]), affordable), 1)
-    if not max_tokens and not (isinstance(body, Completion) and body.echo):
+        max_tokens = max(min(processor.max_length - len(rows[0]), affordable), 1)
+    if not max_tokens and not (isinstance(body, CompletionBody) and body.echo):
         raise BadOption("max_tokens", "max_tokens must be 1 or more, except with echo")
     if echoed is not None and sum(map(len, rows)) * body.n * (echoed + 1) > MAX_ECHOED_LOGPROBS:
         raise BadOption("logprobs", f"echo would give over {MAX_ECHOED_LOGPROBS:,} logprobs")
@@ -124,12 +128,16 @@ def _params(body: Completion | Chat, inputs: Inputs, rows: list[list[int]]) -> S
 
 
 def _plan(
-    body: Completion | Chat, inputs: Inputs, prompt: Any, ids: list[int], options: Any
-) -> Plan:
+    body: CompletionBody | ChatBody,
+    processor: InputProcessor,
+    prompt: Any,
+    ids: list[int],
+    options: Any,
+) -> AnswerPlan:
     if (field := constrained_field(body)) is not None:
-        with about(field), prefixed(field):
-            return constrained_plan(body, inputs, inputs.opening(prompt, ids, options))
-    if not isinstance(body, Chat):
-        return Plan()
-    with about("tools" if body.tools else "model"):
-        return free_plan(body, inputs, inputs.opening(prompt, ids, options), ids)
+        with as_api_errors(field), prefixed(field):
+            return constrained_plan(body, processor, processor.opening(prompt, ids, options))
+    if not isinstance(body, ChatBody):
+        return AnswerPlan()
+    with as_api_errors("tools" if body.tools else "model"):
+        return free_plan(body, processor, processor.opening(prompt, ids, options), ids)

@@ -7,14 +7,14 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from ctx2lora.engine.core import EngineCore
-from ctx2lora.serve.queue_limits import Places
+from ctx2lora.serve.queue_limits import QueueLimiter
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _STEP_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
 class Metrics:
-    def __init__(self, core: EngineCore, places: Places) -> None:
+    def __init__(self, core: EngineCore, limiter: QueueLimiter) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_EngineTotals(core))
@@ -42,13 +42,13 @@ class Metrics:
         scheduler, pool = core.scheduler, core.runtime.pool
 
         def waiting() -> int:
-            return max(places.answers - len(scheduler.running), 0)
+            return max(limiter.answers - len(scheduler.running), 0)
 
         def cache_usage() -> float:
             return 1 - scheduler.blocks.num_free / scheduler.blocks.num_blocks
 
         gauge(
-            "requests_in_flight", "Requests that are running or waiting.", lambda: places.requests
+            "requests_in_flight", "Requests that are running or waiting.", lambda: limiter.requests
         )
         gauge("requests_running", "Answers in the batch.", lambda: len(scheduler.running))
         gauge("requests_waiting", "Answers that wait for an adapter or a place.", waiting)

@@ -13,7 +13,7 @@ import uvicorn
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.engine.memory import GPU_POOL_FRACTION, default_batch, free_bytes
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.serve.api.protocol import ApiError, Completion
+from ctx2lora.serve.api.protocol import ApiError, CompletionBody
 from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.log import RequestLog
 from ctx2lora.serve.routes.app import make_app
@@ -36,7 +36,7 @@ class _Server(uvicorn.Server):
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Done before the model is loaded, so that a port in use shows at once."""
+    """Call this before loading the model, so that a port in use shows at once."""
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )
@@ -108,7 +108,8 @@ def run(
 
 
 async def _try_a_request(service: Service) -> None:
-    body = Completion(model=service.catalog.base_name, prompt=[0], max_tokens=1, temperature=0)
+    """A model that cannot answer should stop the start-up, and not fail each client."""
+    body = CompletionBody(model=service.catalog.base_name, prompt=[0], max_tokens=1, temperature=0)
     try:
         async for _ in (await service.start(body, asyncio.Event().wait)).updates:
             pass

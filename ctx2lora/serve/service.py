@@ -16,18 +16,25 @@ from ctx2lora.adapters.pool import Lease, UnknownAdapter
 from ctx2lora.engine.background import BackgroundEngine
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.fair_scheduler import FairScheduler
-from ctx2lora.engine.inputs import Inputs, InputsByAdapter
+from ctx2lora.engine.inputs import InputProcessor, InputProcessors
 from ctx2lora.engine.request import Request
-from ctx2lora.engine.text.fair_share import parts_of
+from ctx2lora.engine.text.fair_share import adapters_in
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.serve.adapters.admission import Admission
 from ctx2lora.serve.adapters.catalog import Catalog, being_written
-from ctx2lora.serve.api.protocol import ApiError, Chat, Completion, Model, model_name, no_such_model
+from ctx2lora.serve.api.protocol import (
+    ApiError,
+    ChatBody,
+    CompletionBody,
+    Model,
+    model_name,
+    no_such_model,
+)
 from ctx2lora.serve.drain import Drain, unless
-from ctx2lora.serve.jobs import Job, about, job_for
+from ctx2lora.serve.jobs import Job, as_api_errors, job_for
 from ctx2lora.serve.metrics import Metrics
-from ctx2lora.serve.queue_limits import Places
+from ctx2lora.serve.queue_limits import QueueLimiter
 from ctx2lora.serve.settings import Limits
 from ctx2lora.wrapper import MultiLoraModel
 
@@ -37,15 +44,15 @@ ATTEMPTS = 3
 
 class Update(NamedTuple):
     choice: int
-    tokens: int  # the new ones so far. The engine does not touch what its request says of these
+    tokens: int  # generated so far. The engine no longer writes to the request's record of these
     finish: str | None  # in a choice's last update
 
 
 @dataclass(frozen=True)
-class Answer:
+class RunningJob:
     id: str
     job: Job
-    updates: AsyncIterator[Update]  # of a stream for each token, and otherwise for each choice
+    updates: AsyncIterator[Update]  # one for each token of a stream, or else for each choice
 
 
 @dataclass
@@ -60,7 +67,7 @@ class _Listener:
 
 
 class Service:
-    """Its methods run in the event loop, except for `_report`."""
+    """Connects the event loop with the engine's thread. Only `_report` runs in that thread."""
 
     def __init__(
         self,
@@ -71,46 +78,48 @@ class Service:
         drain: Drain,
         adapter_dir: Path | None,
     ) -> None:
-        self.model, self.drain, self.places = model, drain, Places(limits)
+        self.model, self.drain, self.limiter = model, drain, QueueLimiter(limits)
         runtime, sizes = self.model.runtime, (limits.batch_size, limits.batch_tokens)
         self._core = core = EngineCore(
             self.model, limits.cache_tokens, *sizes, policy=FairScheduler
         )
         runtime.pool.may_spill = True
         lengths = core.cache_tokens, limits.max_length
-        self.inputs = InputsByAdapter(runtime, tokenizer, *lengths, is_shared=True)
+        self.processors = InputProcessors(runtime, tokenizer, *lengths, is_shared=True)
         for name in self.model.adapters:  # so that a tokenizer that does not load shows at once
-            self.inputs.of(name)
-        with suppress(Ctx2LoraError):  # later it would hold up the streams
-            self.inputs.of(None).rules.grammars.tokenizer()
+            self.processors.for_adapter(name)
+        with suppress(Ctx2LoraError):  # building this later would hold up the streams
+            self.processors.for_adapter(None).rules.grammars.tokenizer()
         self.catalog = Catalog(runtime, base_name, adapter_dir)
-        self.max_length, self.path = self.inputs.limit.tokens, core.path
-        self.metrics = Metrics(core, self.places)
+        self.max_length, self.path = self.processors.limit.tokens, core.path
+        self.metrics = Metrics(core, self.limiter)
         self._listeners: dict[Request, _Listener] = {}
         self.engine = BackgroundEngine(core, self._report)
         self._admission = Admission(runtime.pool)
-        # One for each place, so that a schema or a folder holds up only those who need it.
-        self._readers = ThreadPoolExecutor(self.places.count + self.places.reserve, "ctx2lora read")
+        # A thread for each permit, so that a slow schema or folder holds up only those who need it.
+        self._readers = ThreadPoolExecutor(
+            self.limiter.count + self.limiter.reserve, "ctx2lora read"
+        )
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         self.engine.close()
 
-    def owner_of(self, model: Model | None) -> tuple[str, ...]:
-        """Whose places a request takes. All mixtures of the same adapters count as one."""
+    def queue_owner(self, model: Model | None) -> tuple[str, ...]:
+        """Whom a request counts against. All mixtures of the same adapters are one owner."""
         is_base = model is None or model in (self.catalog.base_name, BASE_NAME)
-        return () if is_base else parts_of(model or "")
+        return () if is_base else adapters_in(model or "")
 
-    async def with_inputs(
-        self, model: Model | None, work: Callable[[Inputs], Result]
+    async def with_processor(
+        self, model: Model | None, work: Callable[[InputProcessor], Result]
     ) -> tuple[Name | None, Result]:
-        """Does the work in a thread. The caller holds a place."""
+        """Resolves the model and does the work, in a thread. The caller holds a permit."""
 
         def run() -> tuple[Name | None, Result]:
             try:
                 name = self.catalog.resolve(model)
-                with about("model"):
-                    return name, work(self.inputs.of(name))
+                with as_api_errors("model"):
+                    return name, work(self.processors.for_adapter(name))
             except UnknownAdapter:
                 raise no_such_model(model_name(model)) from None
 
@@ -120,11 +129,11 @@ class Service:
         return await asyncio.wrap_future(self._readers.submit(work))
 
     async def start(
-        self, body: Completion | Chat, hung_up: Callable[[], Awaitable[object]]
-    ) -> Answer:
-        """`hung_up` returns when the client has gone, or has its whole answer."""
+        self, body: CompletionBody | ChatBody, hung_up: Callable[[], Awaitable[object]]
+    ) -> RunningJob:
+        """Submits a request's answers. `hung_up` returns when the client has gone, or has them."""
         unfinished = body.choices()
-        booking = self.places.take(self.owner_of(body.model), unfinished)
+        ticket = self.limiter.take(self.queue_owner(body.model), unfinished)
         updates, arrival = asyncio.Queue[Update](), time.monotonic()
         gone = asyncio.ensure_future(self._given_up(hung_up))
 
@@ -132,7 +141,7 @@ class Service:
             nonlocal unfinished
             if update.finish is not None:
                 unfinished -= 1
-                self.places.leave(booking)
+                self.limiter.leave(ticket)
             if not unfinished or update.finish == "error":
                 gone.cancel()
             updates.put_nowait(update)
@@ -140,7 +149,7 @@ class Service:
         try:
             job = await self._job_with_its_adapter(body, gone)
         except BaseException:
-            self.places.leave(booking, unfinished)
+            self.limiter.leave(ticket, unfinished)
             gone.cancel()
             raise
         loop, requests = asyncio.get_running_loop(), job.requests
@@ -154,28 +163,28 @@ class Service:
             try:
                 while unfinished or not updates.empty():
                     if (update := await updates.get()).finish == "error":
-                        raise _failure_of(requests[update.choice])
+                        raise _api_error(requests[update.choice])
                     if update.finish == "cancelled":
                         raise self.drain.cancellation()
                     yield update
             finally:
                 gone.cancel()
 
-        return Answer(uuid.uuid4().hex, job, until_the_end())
+        return RunningJob(uuid.uuid4().hex, job, until_the_end())
 
     async def _job_with_its_adapter(
-        self, body: Completion | Chat, gone: "asyncio.Future[None]"
+        self, body: CompletionBody | ChatBody, gone: "asyncio.Future[None]"
     ) -> Job:
-        """A folder may be replaced while the request waits for room. Then it starts again."""
+        """Tokenises and leases, and starts again if the adapter's folder is replaced meanwhile."""
 
-        def read(inputs: Inputs) -> Job:
-            job = job_for(body, inputs)
-            with about("logprobs"):
+        def read(processor: InputProcessor) -> Job:
+            job = job_for(body, processor)
+            with as_api_errors("logprobs"):
                 self._core.check_scoring(job.requests)
             return job
 
         for _ in range(ATTEMPTS):
-            name, job = await self.with_inputs(body.model, read)
+            name, job = await self.with_processor(body.model, read)
             if name is None:
                 return job
             with ExitStack() as leases:
@@ -188,7 +197,7 @@ class Service:
         raise being_written(model_name(body.model))
 
     async def _lease(self, name: Name, lease: Lease, gone: "asyncio.Future[None]") -> bool:
-        """False if the adapter's folder changed while it was read."""
+        """Waits for the adapter. Returns False if its folder changed while it was read."""
         has_changed = partial(self._in_a_thread, partial(self.catalog.has_changed, name))
         try:
             has_read = await self._admission.adapter(name, lease, gone)
@@ -208,12 +217,12 @@ class Service:
             raise self.drain.cancellation()
         for request in requests[1:]:
             pool.share(held, request.lease)
-        originals = (each for each in requests if each.parent is None)
-        if misfit := next(filter(None, map(self._core.misfit, originals)), None):
-            raise ApiError(409, misfit, "model")
+        parents = (each for each in requests if each.parent is None)
+        if adapter_mismatch := next(filter(None, map(self._core.adapter_mismatch, parents)), None):
+            raise ApiError(409, adapter_mismatch, "model")
 
     def _report(self, requests: Sequence[Request], batch_size: int) -> None:
-        """In the engine's thread. The loop takes a core from it, so it is woken sparingly."""
+        """Runs in the engine's thread. It wakes the loop sparingly, since that takes a core."""
         metrics, now = self.metrics, time.monotonic()
         if batch_size:
             metrics.batch_size.observe(batch_size)
@@ -239,7 +248,7 @@ class Service:
             deliveries[0][0].loop.call_soon_threadsafe(_deliver, deliveries)
 
 
-def _failure_of(request: Request) -> ApiError:
+def _api_error(request: Request) -> ApiError:
     is_clients_fault = request.matcher is not None and request.matcher.error is not None
     return ApiError(400 if is_clients_fault else 500, str(request.error))
 

@@ -17,7 +17,7 @@ class Access:
 class Limits:
     batch_size: int = 64  # requests in a step
     batch_tokens: int = 512  # in a step; a longer prompt is taken in chunks
-    cache_tokens: int | None = 16_384  # for all running requests together; None for the engine's
+    cache_tokens: int | None = 16_384  # for all running requests; None follows the free memory
     max_length: int | None = None  # of a prompt with its answer
     queue: int = 192  # requests that may wait beside those that run
     body_bytes: int = 1 << 20

@@ -117,7 +117,7 @@ def test_ragged_batches_wait_only_for_their_tokens_on_gpu(architecture, tmp_path
 def defined_step(cache, decoder, step, lora, options):
     """What the kernels compute, at a speed that lets the schedule be tested at length."""
     ids = step.token_ids.long()
-    ids[ids < 0] = options.earlier[-1 - ids[ids < 0]].clamp(min=0)
+    ids[ids < 0] = options.prev_sampled_ids[-1 - ids[ids < 0]].clamp(min=0)
     step, rows = step._replace(token_ids=ids), len(step.logit_indices)
     if (location := options.pool_location) is not None:  # a graph, whose padding comes last
         real = int((step.seq_lens > 0).sum())

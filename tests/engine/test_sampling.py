@@ -166,7 +166,7 @@ def test_a_salt_keeps_prefixes_apart(llama):
 
 
 def test_scoring_in_one_piece_has_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("ctx2lora.engine.core.MOST_LOGITS", 97 * 8)
+    monkeypatch.setattr("ctx2lora.engine.core.MAX_LOGITS", 97 * 8)
     engine = Engine(Served(tmp_path, "mamba", []).model)
     with pytest.raises(Ctx2LoraError, match="up to 8 tokens"):
         engine.generate([prompt_of(9)], max_new_tokens=0, prompt_logprobs=0)

@@ -10,15 +10,15 @@ from tiny_models import byte_tokenizer, tiny_model
 
 from ctx2lora import Ctx2LoraError
 from ctx2lora.engine.text import grammar
-from ctx2lora.engine.text.fair_share import Turns
+from ctx2lora.engine.text.fair_share import FairSemaphore
 from ctx2lora.engine.text.memo import Memo
 
 
 def test_an_owners_backlog_is_not_ahead_of_another_owner():
-    turns, started, may_end = Turns(total=2, each=1), [], threading.Event()
+    turns, started, may_end = FairSemaphore(total=2, each=1), [], threading.Event()
 
     def work(owner):
-        with turns.turn(owner):
+        with turns.acquire(owner):
             started.append(owner)
             assert owner == "quiet" or may_end.wait(60)
 

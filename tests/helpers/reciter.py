@@ -17,7 +17,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from ctx2lora import MultiLoraModel
 from ctx2lora.engine import sampling
 from ctx2lora.engine.executors import paged
-from ctx2lora.engine.text.detokenizer import spelling_of
+from ctx2lora.engine.text.detokenizer import make_spelling
 from ctx2lora.engine.text.token_text import token_bytes
 from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.log import RequestLog
@@ -58,7 +58,7 @@ class Reciter:
 
     def __init__(self, tokenizer):
         self.tokenizer, self.texts, self.prompts = tokenizer, [], []
-        spelling = spelling_of(tokenizer)
+        spelling = make_spelling(tokenizer)
         self._spelt = [token_bytes(spelling, token) for token in range(len(tokenizer))]
         self._special = {text.encode(): token for token, text in spelling.hidden.items()}
         self._at_special = re.compile(b"(%s)" % b"|".join(map(re.escape, self._special)))

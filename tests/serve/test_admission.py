@@ -10,7 +10,7 @@ from ctx2lora import MultiLoraModel
 from ctx2lora.adapters.pool import Lease
 from ctx2lora.serve.adapters.admission import Admission
 from ctx2lora.serve.api.protocol import ApiError
-from ctx2lora.serve.queue_limits import Places
+from ctx2lora.serve.queue_limits import QueueLimiter
 from ctx2lora.serve.server import for_device
 from ctx2lora.serve.settings import Limits
 
@@ -72,33 +72,33 @@ def test_adapters_take_turns_and_only_those_in_the_way_wait(tmp_path):
     assert asyncio.run(asyncio.wait_for(scenario(), 60)) == ("bcccda", 5)
 
 
-def is_taken(places, model, answers=1):
+def is_taken(limiter, model, answers=1):
     try:
-        return places.take(model, answers)
+        return limiter.take(model, answers)
     except ApiError:
         return None
 
 
 def test_a_busy_model_cannot_take_every_place():
-    places = Places(Limits(batch_size=2, queue=8))
-    assert all(is_taken(places, "busy") for _ in range(10))
-    found = [bool(is_taken(places, model)) for model in ("busy", "x", "y", "z")]
+    limiter = QueueLimiter(Limits(batch_size=2, queue=8))
+    assert all(is_taken(limiter, "busy") for _ in range(10))
+    found = [bool(is_taken(limiter, model)) for model in ("busy", "x", "y", "z")]
     assert found == [False, True, True, False]
 
 
 def test_no_request_takes_the_reserve_however_many_answers_it_asks_for():
-    places = Places(Limits())
-    bookings = [is_taken(places, "early", 100), is_taken(places, "busy", 155)]
-    bookings += [is_taken(places, model, 256) for model in ("busy", "second")]
-    assert not is_taken(places, "busy")
-    bookings += [is_taken(places, "quiet") for _ in range(24)]
-    assert all(bookings)
-    assert not is_taken(places, "quiet")
-    for booking in bookings:
-        for _ in range(booking.answers):
-            places.leave(booking)
-    assert (places.requests, places.answers) == (0, 0)
-    assert [bool(is_taken(places, "one", 128)) for _ in range(3)] == [True, True, False]
+    limiter = QueueLimiter(Limits())
+    tickets = [is_taken(limiter, "early", 100), is_taken(limiter, "busy", 155)]
+    tickets += [is_taken(limiter, model, 256) for model in ("busy", "second")]
+    assert not is_taken(limiter, "busy")
+    tickets += [is_taken(limiter, "quiet") for _ in range(24)]
+    assert all(tickets)
+    assert not is_taken(limiter, "quiet")
+    for ticket in tickets:
+        for _ in range(ticket.answers):
+            limiter.leave(ticket)
+    assert (limiter.requests, limiter.answers) == (0, 0)
+    assert [bool(is_taken(limiter, "one", 128)) for _ in range(3)] == [True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from tiny_models import byte_tokenizer, tiny_model
 
 from ctx2lora import MultiLoraModel
-from ctx2lora.engine.inputs import InputsByAdapter
+from ctx2lora.engine.inputs import InputProcessors
 from ctx2lora.serve.api import protocol
 from ctx2lora.serve.routes import tokenization
 
@@ -34,7 +34,7 @@ def prompt_for(turn, **fields):
     runtime = MultiLoraModel(tiny_model("llama")).runtime
     body = protocol.Tokenize.model_validate({"messages": CHAT} | fields)
     return tokenizer.decode(
-        tokenization.tokenize(body, InputsByAdapter(runtime, tokenizer).of(None))["tokens"]
+        tokenization.tokenize(body, InputProcessors(runtime, tokenizer).for_adapter(None))["tokens"]
     )
 
 

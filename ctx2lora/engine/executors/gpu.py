@@ -1,4 +1,4 @@
-"""Steps on the runner, on a GPU. Each is launched before the one before it is read."""
+"""Runs a step on a GPU. It is launched before the previous one is read, so the GPU never idles."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.engine.executors.paged import PagedExecutor
 from ctx2lora.engine.request import Choice, Request, Scheduled
-from ctx2lora.engine.sampling import settings_of
+from ctx2lora.engine.sampling import sampling_settings
 from ctx2lora.runner.cuda_graphs import DecodeGraphs
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.layers.sampling import Sampling
@@ -18,6 +18,8 @@ from ctx2lora_kernels.step.batch import Chunk, is_decode, staged
 
 
 class _Launched(NamedTuple):
+    """A step whose sampled tokens are on their way to the host."""
+
     requests: Sequence[Request] = ()
     tokens: Tensor | None = None  # on the host, once `done` has passed
     done: torch.cuda.Event | None = None
@@ -30,10 +32,10 @@ class _Launched(NamedTuple):
 
 
 class GpuExecutor(PagedExecutor):
-    """`run` gives the tokens of the step before. Until then a request's is `pending`.
+    """`run` returns the tokens of the previous step. Until then they are pending.
 
     A request that ends on such a token has computed one more, which is dropped. A step with a
-    request that is not plain needs the host, and gives its own tokens too.
+    request that is not plain samples on the host, so `run` returns that step's tokens too.
     """
 
     def __init__(
@@ -44,11 +46,11 @@ class GpuExecutor(PagedExecutor):
         self._launched = _Launched()
 
     def run(self, step: Sequence[Scheduled]) -> list[Choice]:
-        launched, own = _Launched(), []
+        launched, sampled_now = _Launched(), []
         if any(
             not each.request.is_plain and (each.wants_logits or each.num_scored) for each in step
         ):
-            own = self._choose(step, self._logits(step))
+            sampled_now = self._choose(step, self._logits(step))
         elif step:
             launched = self._launch(step)
         chosen = self._launched.read()
@@ -57,7 +59,7 @@ class GpuExecutor(PagedExecutor):
         for row, request in enumerate(launched.requests):
             request.pending_row = row
         self._launched = launched
-        return chosen + own
+        return chosen + sampled_now
 
     def _logits(self, step: Sequence[Scheduled]) -> Tensor:
         self._follow_adapters(step)
@@ -70,7 +72,7 @@ class GpuExecutor(PagedExecutor):
         self._follow_adapters(step)
         chunks = [self._chunk(each) for each in step]
         requests = [each.request for each in step if each.wants_logits]
-        sampled, settings = self._graphs.sampled[: len(requests)], settings_of(requests)
+        sampled, settings = self._graphs.sampled[: len(requests)], sampling_settings(requests)
         if is_decode(chunks):
             self._graphs.run(chunks, self._pinned, self._slots, settings)
         else:
@@ -83,6 +85,7 @@ class GpuExecutor(PagedExecutor):
         return _Launched(requests, tokens, done)
 
     def _chunk(self, scheduled: Scheduled) -> Chunk:
+        """The id -1 - n makes the device take the token from row n of the previous step's."""
         chunk, pending = super()._chunk(scheduled), scheduled.request.pending_row
         if pending is None or not chunk.wants_logits:
             return chunk

@@ -17,10 +17,12 @@ _RECURRENT = {
 
 
 class CacheRow(NamedTuple):
+    """One request's row in a cache that a batch shares."""
+
     cache: Any
     row: int
     rows: int  # in that cache
-    length: int  # its own tokens, which are the last
+    length: int  # of its tokens, which come after any padding
 
 
 def can_merge(cache: Any) -> bool:
@@ -37,7 +39,7 @@ def is_recurrent(cache: Any) -> bool:
 
 
 def merged(rows: Sequence[CacheRow]) -> Any:
-    """If the rows are all of one cache and in its order, that cache; otherwise a new one."""
+    """A cache with these rows. It is a new one unless they are all of one cache, in order."""
     first = rows[0].cache
     if all(r.cache is first and (r.row, r.rows) == (i, len(rows)) for i, r in enumerate(rows)):
         return first
@@ -46,8 +48,8 @@ def merged(rows: Sequence[CacheRow]) -> Any:
     return cache
 
 
-def alone(row: CacheRow) -> CacheRow:
-    """A copy that shares nothing."""
+def copy_row(row: CacheRow) -> CacheRow:
+    """A copy of the row in a cache that shares nothing with the original."""
     cache = copy.deepcopy(row.cache) if row.rows == 1 else merged([row])
     return CacheRow(cache, 0, 1, row.length)
 

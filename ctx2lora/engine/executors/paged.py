@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ctx2lora.adapters.pool import AdapterPool, Lease
 from ctx2lora.engine.request import Choice, Scheduled
-from ctx2lora.engine.sampling import after_scoring, sample
+from ctx2lora.engine.sampling import sample, score_prompt
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.runner.runner import Runner, step_lora
 from ctx2lora_kernels.lora.row_table import LoraArgs
@@ -26,7 +26,7 @@ class PagedExecutor:
         self._pinned, self._slots = pool.view_by_row([])
         self._step_lora: LoraArgs | None = None
         # New logits for every step would cost page faults, and leave holes in the heap.
-        self._spent = new_logits(runner.decoder, 0)
+        self._logits_buffer = new_logits(runner.decoder, 0)
 
     def run(self, step: Sequence[Scheduled]) -> list[Choice]:
         if not step:
@@ -35,17 +35,19 @@ class PagedExecutor:
         chunks = [self._chunk(each) for each in step]
         is_invariant = any(each.request.is_invariant for each in step)
         logits = self._runner.step(
-            self._cache, chunks, self._lora(), is_invariant=is_invariant, spent=self._spent
+            self._cache, chunks, self._lora(), is_invariant=is_invariant, spent=self._logits_buffer
         )
-        if len(self._spent) < len(logits) <= len(step):  # a scored prompt's are too large to keep
-            self._spent = logits
+        if (
+            len(self._logits_buffer) < len(logits) <= len(step)
+        ):  # a scored prompt's are too large to keep
+            self._logits_buffer = logits
         return self._choose(step, logits)
 
     def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[Choice]:
         """Takes the prompts' logprobs from the step's logits, and samples from the rest."""
         if any(each.num_scored for each in step):
             parts = logits.split([each.num_scored + each.wants_logits for each in step])
-            logits = torch.cat([after_scoring(*each) for each in zip(step, parts, strict=True)])
+            logits = torch.cat([score_prompt(*each) for each in zip(step, parts, strict=True)])
         return sample(logits, [each.request for each in step if each.wants_logits])
 
     def _follow_adapters(self, step: Sequence[Scheduled]) -> None:

@@ -18,7 +18,7 @@ from ctx2lora.engine.executors import padded_caches
 from ctx2lora.engine.executors.padded_caches import CacheRow
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Choice, Request, Scheduled
-from ctx2lora.engine.sampling import after_scoring, sample
+from ctx2lora.engine.sampling import sample, score_prompt
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.layout import UNKNOWN, RowsLost
@@ -27,7 +27,7 @@ from ctx2lora.model.runtime import LoraRuntime
 
 
 class Mode(Enum):
-    """From the fastest to the one that asks the least of a model."""
+    """The ways to call a model, from the fastest to the one that asks the least of it."""
 
     BATCHED = "requests share forward passes"
     SEPARATE = "one request a forward pass"
@@ -43,7 +43,7 @@ class PatchedExecutor:
         self._keyword = cache_keyword(self._model)
         self._rope_switches = _rope_switches(self._model.config.get_text_config())
         self._rows: dict[Request, CacheRow] = {}
-        # By original: its cache and logits at the end of the prompt, for its copies.
+        # Each parent's cache and logits at the end of its prompt, kept for its children.
         self._prompts: WeakKeyDictionary[Request, tuple[CacheRow | None, Tensor]] = (
             WeakKeyDictionary()
         )
@@ -51,6 +51,7 @@ class PatchedExecutor:
         self._choose_mode()
 
     def keep_only(self, requests: Sequence[Request]) -> None:
+        """Drops the caches of all other requests."""
         self._rows = {request: self._rows[request] for request in requests if request in self._rows}
 
     def run(self, step: Sequence[Scheduled]) -> list[Choice]:
@@ -61,28 +62,27 @@ class PatchedExecutor:
         return sample(padded, [each.request for each in step if each.wants_logits])
 
     def _logits(self, step: Sequence[Scheduled]) -> list[Tensor]:
-        """A row for each that wants one."""
-        copies = [each for each in step if each.request.parent and not each.request.num_generated]
-        logits = self._computed([each for each in step if each not in copies])
+        """A row of logits for each request that samples. Children reuse their parent's prompt."""
+        children = [each for each in step if each.request.parent and not each.request.num_generated]
+        logits = self._compute([each for each in step if each not in children])
         for request in (each for each in logits if each.num_children and not each.num_generated):
             row = self._rows.get(request)
-            self._prompts[request] = row and padded_caches.alone(row), logits[request].clone()
-        for request in (each.request for each in copies if each.wants_logits):
-            logits[request] = self._copied(request)
+            self._prompts[request] = row and padded_caches.copy_row(row), logits[request].clone()
+        for request in (each.request for each in children if each.wants_logits):
+            logits[request] = self._from_parent(request)
         return [logits[each.request] for each in step if each.wants_logits]
 
-    def _copied(self, request: Request) -> Tensor:
-        if (original := request.parent) is None or original not in self._prompts:
-            return self._computed([Scheduled(request, 0, request.length)])[request]
-        original.num_children -= 1
-        row, logits = (
-            self._prompts[original] if original.num_children else self._prompts.pop(original)
-        )
+    def _from_parent(self, request: Request) -> Tensor:
+        if (parent := request.parent) is None or parent not in self._prompts:
+            return self._compute([Scheduled(request, 0, request.length)])[request]
+        parent.num_children -= 1
+        row, logits = self._prompts[parent] if parent.num_children else self._prompts.pop(parent)
         if row is not None:
             self._rows[request] = copy.deepcopy(row)
         return logits
 
-    def _computed(self, step: Sequence[Scheduled]) -> dict[Request, Tensor]:
+    def _compute(self, step: Sequence[Scheduled]) -> dict[Request, Tensor]:
+        """Runs one forward pass for each group of requests that can share one."""
         groups: dict[Hashable, list[Scheduled]] = defaultdict(list)
         for request, start, end in step:
             if request not in self._rows or self._rows[request].length != start:
@@ -92,38 +92,40 @@ class PatchedExecutor:
             each = Scheduled(request, start, end)
             if each.wants_logits or self.takes_chunks:
                 adapter = None if self._mixes_adapters else request.adapter
-                alike = end - start, start == 0, self._regime(end), adapter
-                groups[alike if self.mode is Mode.BATCHED else request].append(each)
+                group_key = end - start, start == 0, self._regime(end), adapter
+                groups[group_key if self.mode is Mode.BATCHED else request].append(each)
         logits: dict[Request, Tensor] = {}
         for group in groups.values():
             counts = [each.num_scored + each.wants_logits for each in group]
             for each, count, rows in zip(
                 group, counts, self._forward(group, max(counts)), strict=True
             ):
-                own = rows[len(rows) - count :, : self._vocabulary_of(each.request)]
-                for row in after_scoring(each, own):
+                wanted = rows[len(rows) - count :, : self._vocabulary_size(each.request)]
+                for row in score_prompt(each, wanted):
                     logits[each.request] = row.float()
         return logits
 
-    def _vocabulary_of(self, request: Request) -> int:
+    def _vocabulary_size(self, request: Request) -> int:
         return (request.adapter and request.adapter.vocabulary) or self._runtime.vocabulary
 
     def _regime(self, length: int) -> int:
+        """Which of LongRoPE's sets of frequencies a sequence of that length gets."""
         return sum(length > switch for switch in self._rope_switches)
 
     def _forward(self, group: Sequence[Scheduled], wanted: int) -> Tensor:
+        """The logits of at least each row's last `wanted` tokens. Rows are padded on the left."""
         requests, starts, ends = zip(*group, strict=True)
         # A forward pass changes its cache in place, so after a failure these must not be found.
         rows = [self._rows.pop(request, None) for request in requests]
         device = self._model.device
         ids = torch.tensor([r.tokens[start:end] for r, start, end in group], device=device)
         width = max(ends)
-        places = (
+        positions = (
             torch.arange(width, device=device) + torch.tensor(ends, device=device)[:, None] - width
         )
         options = {
-            "attention_mask": (places >= 0).long(),
-            "position_ids": places[:, -ids.shape[1] :],
+            "attention_mask": (positions >= 0).long(),
+            "position_ids": positions[:, -ids.shape[1] :],
             "logits_to_keep": max(wanted, 1),
             "use_cache": self.mode is not Mode.UNCACHED,
         }
@@ -154,7 +156,7 @@ class PatchedExecutor:
 
     @torch.inference_mode()
     def _choose_mode(self) -> None:
-        """The fastest in which requests of two lengths get what they get with no cache."""
+        """Picks the fastest mode that gives two trial requests the same logits as no cache does."""
         self.mode, self._has_keys = Mode.UNCACHED, True
         try:
             expected = self._trial()
@@ -174,7 +176,7 @@ class PatchedExecutor:
         self._rows = {}
 
     def _works_in(self, mode: Mode, expected: Tensor) -> bool:
-        """If so, it stays in that mode."""
+        """Tries a mode, and stays in it if it gives the expected logits."""
         before, self.mode = self.mode, mode
         tolerance = 1e-3 if self._model.dtype.itemsize >= 4 else 0.1
         with suppress(Exception):

@@ -62,7 +62,7 @@ def load_adapter_tokenizer(files: TextFiles, base: Any, config: Any, is_shared: 
 
 
 def settle(tokenizer: Any) -> None:
-    """The first call drops the saved truncation, which several threads could not do at once."""
+    """Makes the first call, which drops any saved truncation and is not safe in several threads."""
     tokenizer.encode("")
 
 
@@ -76,7 +76,10 @@ def _load(folder: str, files: TextFiles, base: Any, config: Any) -> Any:
 
 
 def _write_over(base: Any, files: TextFiles, objects: dict[str, Any], folder: Path) -> set[str]:
-    """Returns the settings that were left out because they could name a file."""
+    """Writes the adapter's files over those of the model's tokenizer, in `folder`.
+
+    Returns the settings that were left out because they could name a file.
+    """
     has_vocabulary, left_out = not files.keys().isdisjoint(VOCABULARY_FILES), set()
     settings: dict[str, dict[str, Any]] = {TOKENIZER_CONFIG: {}}
     if base is not None and not (has_vocabulary and TOKENIZER_CONFIG in files):
@@ -110,14 +113,17 @@ def _is_plain(value: Any) -> bool:
 
 
 def _require_unused(left_out: set[str], kind: Any) -> None:
-    """Old configs record where the trainer's files lay, and transformers ignores that too."""
+    """Refuses to leave out a setting that the tokenizer's class would use.
+
+    The others are harmless: old configs record where the trainer's files lay.
+    """
     taken = inspect.signature(kind.__init__).parameters.keys() - kind.vocab_files_names.keys()
     if needed := left_out & (taken | {"init_inputs", "fast_tokenizer_files"}):
         raise Ctx2LoraError(f"its setting {min(needed)} could name a file outside the folder")
 
 
 def _require_plain_vocabulary(objects: dict[str, Any]) -> None:
-    """A text in the vocabulary's place would be opened as a path."""
+    """Refuses huge ids, and a text in the vocabulary's place, which would be opened as a path."""
     whole = objects.get(WHOLE_TOKENIZER, {})
     model = whole.get("model", {})
     if any(isinstance(model.get(part), str) for part in ("vocab", "merges")):

@@ -34,8 +34,10 @@ class Tags:
 
 @dataclass(frozen=True)
 class Calls:
-    marks: Sequence[Sequence[str]]  # the template holds all the texts of one of these
-    field: Mapping[str, Any]
+    """One family's format for tool calls."""
+
+    marks: Sequence[Sequence[str]]  # it applies if the template holds all the texts of one of these
+    field: Mapping[str, Any]  # of a response template
     tags: Tags | None = None
     end_tokens: Sequence[str] = ()  # with which the model stops to wait for the results
     rewrites: Sequence[tuple[str, str]] = ()  # substitutions for what the parser cannot read
@@ -46,7 +48,7 @@ class Calls:
 
 THINK = Reasoning("<think>", "</think>")
 _FINAL = "<|channel|>final<|message|>"
-# By a text that the template holds. The first that it holds counts.
+# The first key that occurs in the chat template selects the format.
 REASONING = {
     "<|channel|>": Reasoning(
         "<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{_FINAL}", _FINAL
@@ -83,7 +85,7 @@ _DSML = '<｜DSML｜parameter name="{key}" string="%s">{value}</｜DSML｜parame
 _QWEN_TAG = "<parameter={key}>\n{value}\n</parameter>\n"
 _GLM_TAG = "<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n"
 
-# The first whose marks the template holds counts.
+# The first format whose marks occur in the chat template applies.
 CALLS = {
     "gpt-oss": Calls(
         marks=[["<|channel|>"]],

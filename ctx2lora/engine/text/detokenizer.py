@@ -11,12 +11,14 @@ _CHARACTER_TOKENS = 4  # at most, where a tokenizer spells a character in bytes
 
 
 class Spelling(NamedTuple):
+    """What it takes to turn one tokenizer's tokens into text."""
+
     decoder: Tokenizer  # what `DecodeStream` takes
     hidden: Mapping[int, str]  # the special tokens, which the text leaves out
 
 
-def spelling_of(tokenizer: Any) -> Spelling:
-    """A tokenizer that is written in Python gets a shell around it."""
+def make_spelling(tokenizer: Any) -> Spelling:
+    """A tokenizer that is written in Python is wrapped, so that `DecodeStream` can use it."""
     added = tokenizer.added_tokens_decoder.items()
     hidden = {number: token.content for number, token in added if token.special}
     if isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
@@ -36,7 +38,10 @@ class _PythonDecoder:
 
 
 class Detokenizer:
-    """A stop string is looked for in the text, and in the text with its special tokens spelt."""
+    """Decodes one answer token by token, and holds back text that may begin a stop string.
+
+    A stop string is looked for in the text, and also in the text with its special tokens spelt out.
+    """
 
     def __init__(
         self,
@@ -51,7 +56,7 @@ class Detokenizer:
         (self._decoder, self._hidden), self._stops = spelling, stops
         self._shown_tokens = shown_tokens
         shown = islice((token for token in reversed(before) if token not in self._hidden), 16)
-        context, self._pending = _context(self._decoder, [*shown][::-1])  # pending: no text yet
+        context, self._pending = _context(self._decoder, [*shown][::-1])  # with no text yet
         self._stream = decoders.DecodeStream(ids=context, skip_special_tokens=False)
         self._unsent = list(self._pending)
         # What may be the beginning of a stop string: characters, and whether each is shown.
@@ -59,7 +64,7 @@ class Detokenizer:
         self.is_stopped = False
 
     def add(self, token: int, is_last: bool, is_end: bool = False, may_stop: bool = True) -> str:
-        """The text that is now certain. An end token is never part of it."""
+        """Returns the text that this token makes certain. An end token is never part of it."""
         is_hidden = is_end or (token in self._hidden and token not in self._shown_tokens)
         text = "" if is_hidden else self._step(token)
         if is_last or is_end:
@@ -70,16 +75,18 @@ class Detokenizer:
         self._held += [*zip(text, repeat(True)), *zip(hidden, repeat(False))]
         spelt = range(len(self._held))
         shown = [at for at in spelt if self._held[at][1]]
-        views = [(places, "".join(self._held[at][0] for at in places)) for places in (shown, spelt)]
+        views = [
+            (indices, "".join(self._held[at][0] for at in indices)) for indices in (shown, spelt)
+        ]
         ends = [
-            places[at] for places, view in views for s in self._stops if (at := view.find(s)) >= 0
+            indices[at] for indices, view in views for s in self._stops if (at := view.find(s)) >= 0
         ]
         self.is_stopped = bool(ends)
         if not (ends or is_last or is_end):
             ends = [
-                place
-                for places, view in views
-                for at, place in enumerate(places)
+                index
+                for indices, view in views
+                for at, index in enumerate(indices)
                 if any(stop.startswith(view[at:]) for stop in self._stops)
             ]
         end = min(ends, default=len(self._held))
@@ -100,8 +107,9 @@ class Detokenizer:
 
 
 def _context(decoder: Tokenizer, before: Sequence[int]) -> tuple[list[int], list[int]]:
-    """A token may be spelt differently at the start of a text, so some whole characters go before
-    it. Those tokens, and the ones after them, which begin a character and do not finish it.
+    """Splits the prompt's end into some whole characters, and the tokens of an unfinished one.
+
+    The stream starts with the first part, since a token may be spelt differently at a text's start.
     """
     text = decoder.decode(list(before))
     # A prompt may hold that very character, and then it is spelt as the tokenizer would spell it.

@@ -6,22 +6,22 @@ from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 
-class Turns:
-    """At most `total` threads have a turn at once, and at most `each` of them for one owner."""
+class FairSemaphore:
+    """At most `total` threads hold it at once, and at most `each` of them for one owner."""
 
     def __init__(self, total: int, each: int) -> None:
         self._all, self._each, self._lock = threading.Semaphore(total), each, threading.Lock()
         self._by_owner = WeakValueDictionary[Hashable, threading.Semaphore]()
 
     @contextmanager
-    def turn(self, owner: Hashable) -> Iterator[None]:
+    def acquire(self, owner: Hashable) -> Iterator[None]:
         with self._lock:
-            own = self._by_owner.setdefault(owner, threading.Semaphore(self._each))
+            owner_semaphore = self._by_owner.setdefault(owner, threading.Semaphore(self._each))
         # An owner's backlog waits for its own semaphore, and so is never ahead of another owner.
-        with own, self._all:
+        with owner_semaphore, self._all:
             yield
 
 
-def parts_of(name: str | Mapping[str, float] | Iterable[tuple[str, float]]) -> tuple[str, ...]:
-    """The adapters that a name uses. As an owner, all mixtures of them count as one."""
+def adapters_in(name: str | Mapping[str, float] | Iterable[tuple[str, float]]) -> tuple[str, ...]:
+    """The adapters in a name or mixture. As an owner, all mixtures of them count as one."""
     return (name,) if isinstance(name, str) else tuple(sorted(dict(name)))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctx2lora.engine.text.fair_share import Turns
+from ctx2lora.engine.text.fair_share import FairSemaphore
 from ctx2lora.engine.text.markers import Markers
 from ctx2lora.engine.text.memo import Memo
 from ctx2lora.engine.text.trials import TrialFailed, Trials
@@ -31,14 +31,14 @@ _JSON_STYLE = {"whitespace_pattern": " ?"}
 class Grammar(NamedTuple):
     format: str  # one that `llguidance.grammar_from` takes
     text: str
-    # Whether newlines may stand between the reasoning and this. Not if it might begin with one.
+    # Whether newlines may follow the reasoning, which is unsafe if the answer may begin with one.
     allows_gap: bool = True
     reasoning_first: str = ""  # a grammar in Lark that has this one as its `@answer`
 
 
-def grammar_of(wish: Any) -> Grammar:
-    """From vLLM's `structured_outputs`."""
-    fields = wish.items() if isinstance(wish, Mapping) else ()
+def parse_grammar(structured_outputs: Any) -> Grammar:
+    """Reads vLLM's `structured_outputs`."""
+    fields = structured_outputs.items() if isinstance(structured_outputs, Mapping) else ()
     match [(name, value) for name, value in fields if value is not None]:
         case [("json", Mapping() | str() as schema)]:
             return Grammar("json_schema", schema_text(schema))
@@ -83,20 +83,20 @@ class GrammarsBusy(Ctx2LoraError):
     pass
 
 
-class _Compiled(NamedTuple):
+class _CompiledGrammar(NamedTuple):
     start: "LLMatcher"
     tokenizer: "LLTokenizer"
     nbytes: int  # which all its matchers share
 
 
-_COMPILING = Turns(total=4, each=3)
-_large_in_use, _counting = WeakKeyDictionary["Matcher", _Compiled](), threading.RLock()
+_COMPILING = FairSemaphore(total=4, each=3)
+_large_in_use, _counting = WeakKeyDictionary["Matcher", _CompiledGrammar](), threading.RLock()
 
 
 class Matcher:
     """Where one answer stands in its grammar."""
 
-    def __init__(self, compiled: _Compiled, state: "LLMatcher") -> None:
+    def __init__(self, compiled: _CompiledGrammar, state: "LLMatcher") -> None:
         self._compiled, self._matcher = compiled, state.deep_copy()
         if compiled.nbytes > LARGE_BYTES:
             with _counting:
@@ -109,7 +109,7 @@ class Matcher:
         return Matcher(self._compiled, self._matcher)
 
     def barred(self, width: int, end_tokens: Collection[int]) -> Tensor:
-        """Of the next token, on the CPU."""
+        """A mask on the CPU, which is true for the tokens that may not come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         barred = np.unpackbits(bits, count=width, bitorder="little") == 0
         if self._matcher.is_accepting():
@@ -121,11 +121,12 @@ class Matcher:
         return torch.from_numpy(barred)
 
     def completes_with(self, token: int) -> bool:
+        """Consumes the token, and returns whether the grammar allows nothing after it."""
         self._matcher.consume_token(token)
         return self._matcher.is_stopped()
 
     def takes(self, text: str) -> bool:
-        """Goes on with a text, if the grammar allows it."""
+        """Consumes a text, and returns whether the grammar allowed all of it."""
         tokens = self._compiled.tokenizer.greedy_tokenize(text)
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
@@ -135,32 +136,32 @@ class Matcher:
 
     @property
     def error(self) -> str | None:
-        """Some limits show only on the way."""
+        """Why the grammar cannot go on. Some of llguidance's limits show only during an answer."""
         cause = self._matcher.get_error()
         return f"the grammar cannot go on: {_gist(cause)}" if cause else None
 
 
 class GrammarCompiler:
-    """For one tokenizer. Any thread may use it, and compiling does not hold Python's lock."""
+    """Compiles and caches one tokenizer's grammars, without the GIL. Any thread may use it."""
 
     def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
         self._source, self._ends = tokenizer, end_tokens
         self._tokenizer: LLTokenizer | None = None
         self._markers: Markers | None = None
         self._lock, self._trials = threading.Lock(), Trials("ctx2lora.engine.text.grammar_trial")
-        self._compiled = Memo[Grammar, _Compiled](
+        self._compiled = Memo[Grammar, _CompiledGrammar](
             GRAMMARS_KEPT, BYTES_KEPT, lambda compiled: compiled.nbytes
         )
 
     def matcher(self, grammar: Grammar, owner: Hashable = None) -> Matcher:
-        """One `owner` cannot keep the others from compiling."""
+        """A new matcher at the grammar's start. One `owner` cannot keep others from compiling."""
         if (size := len(grammar.text.encode(errors="replace"))) > MAX_GRAMMAR_BYTES:
             raise Ctx2LoraError(f"it has {size:,} bytes, over the limit of {MAX_GRAMMAR_BYTES:,}")
         compiled = self._compiled.get(grammar, lambda: self._compile(grammar, owner))
         return Matcher(compiled, compiled.start)
 
     def tokenizer(self) -> "LLTokenizer":
-        """The first call takes up to a second."""
+        """llguidance's form of the tokenizer. The first call takes up to a second."""
         from llguidance import LLTokenizer
 
         with self._lock:
@@ -191,18 +192,18 @@ class GrammarCompiler:
         plain.no_truncation()
         return plain.to_str(), ends or None
 
-    def _compile(self, grammar: Grammar, owner: Hashable) -> _Compiled:
+    def _compile(self, grammar: Grammar, owner: Hashable) -> _CompiledGrammar:
         from ctx2lora.engine.text.grammar_trial import matcher_for
 
         tokenizer, job = self.tokenizer(), (grammar.format, grammar.text, grammar.reasoning_first)
-        with _COMPILING.turn(owner):
+        with _COMPILING.acquire(owner):
             try:
                 text, error, nbytes = self._trials.run(job, self._description)
             except TrialFailed as failure:
                 raise Ctx2LoraError(f"compiling it {failure}") from None
             if error:
                 raise Ctx2LoraError(_gist(error))
-            return _Compiled(matcher_for(tokenizer, text), tokenizer, nbytes)
+            return _CompiledGrammar(matcher_for(tokenizer, text), tokenizer, nbytes)
 
 
 def _gist(error: str) -> str:

@@ -13,7 +13,7 @@ from ctx2lora.engine.text.trials import answer_jobs
 
 
 def matcher_for(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """With its first mask computed. Errors are left in it."""
+    """A matcher whose first mask has been computed. The caller asks it for any error."""
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()
@@ -33,7 +33,7 @@ def _try(tokenizer: LLTokenizer, job: tuple[Any, str, str]) -> tuple[str, str, i
         grammar = grammar_from(kind, text)
         grammar = _nested(outer, grammar) if outer else grammar
         matcher = matcher_for(tokenizer, grammar)
-    except BaseException as refusal:  # as is a panic in Rust
+    except BaseException as refusal:  # a panic in Rust is no Exception
         return "", str(refusal) or type(refusal).__name__, 0
     return grammar, matcher.get_error(), max(_resident_bytes() - before, 0)
 

@@ -13,7 +13,7 @@ Value = TypeVar("Value")
 
 
 @dataclass
-class _Entry(Generic[Value]):
+class _MemoEntry(Generic[Value]):
     lock: threading.Lock = field(default_factory=threading.Lock)
     value: Value | None = None
     refusal: str | None = None
@@ -28,23 +28,23 @@ class Memo(Generic[Key, Value]):
     """
 
     def __init__(
-        self, count: int, nbytes: int = 0, size_of: Callable[[Value], int] = lambda _: 0
+        self, count: int, nbytes: int = 0, measure: Callable[[Value], int] = lambda _: 0
     ) -> None:
-        self._count, self._nbytes, self._size_of = count, nbytes, size_of
-        self._entries: OrderedDict[Key, _Entry[Value]] = OrderedDict()
+        self._count, self._nbytes, self._measure = count, nbytes, measure
+        self._entries: OrderedDict[Key, _MemoEntry[Value]] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Key, make: Callable[[], Value]) -> Value:
         with self._lock:
-            entry = self._entries.setdefault(key, _Entry())
+            entry = self._entries.setdefault(key, _MemoEntry())
             self._entries.move_to_end(key)
         with entry.lock:
             if entry.value is None and entry.refusal is None:
                 try:
                     entry.value = make()
-                    entry.nbytes = self._size_of(entry.value)
+                    entry.nbytes = self._measure(entry.value)
                 except Ctx2LoraError as error:
-                    if getattr(error.__cause__, "errno", None):  # a full disk may not last
+                    if getattr(error.__cause__, "errno", None):  # such as a full disk
                         raise
                     entry.refusal = str(error)
                 finally:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ctx2lora.engine.text.chat_formats import CALLS, REASONING, Calls, Reasoning
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # all are in use
-_MARKER_CHARACTERS = 256  # at a prompt's end, which are enough to hold both markers
+_MARKER_CHARACTERS = 256  # so many at a prompt's end are enough to hold both markers
 
 
 class Stage(Enum):
@@ -19,24 +19,26 @@ class Stage(Enum):
 
 
 class Opening(NamedTuple):
+    """The formats of an answer's reasoning and calls, and the state in which it begins."""
+
     reasoning: Reasoning | None
     calls: Calls | None
-    response_template: Mapping[str, Any] | None  # the tokenizer's own, which comes before those two
+    response_template: Mapping[str, Any] | None  # the tokenizer's, which overrides those two
     stage: Stage
     written: str  # the reasoning's markers with which the template has ended the prompt
     continued: str  # what the final message holds already, if the answer goes on with it
 
 
-def opening_of(
+def find_opening(
     chat_template: str | None,
     response_template: Mapping[str, Any] | None,
     is_token: Callable[[str], bool],
     end_of_prompt: str,
     continued: str | None,
 ) -> Opening:
-    """`continued` is None for a new turn of a chat."""
+    """`continued` is the final message that the answer goes on with, or None for a new turn."""
     calls = calls_in(chat_template)
-    announced = _own_reasoning(response_template) or _reasoning_in(chat_template)
+    announced = _declared_reasoning(response_template) or _reasoning_in(chat_template)
     # A model may think although its template never mentions it, as under an adapter's plain one.
     in_vocabulary = (each for each in REASONING.values() if is_token(each.close))
     reasoning = announced or (calls and calls.reasoning) or next(in_vocabulary, None)
@@ -77,7 +79,8 @@ def _markers_at_the_end(prompt: str, continued: str, reasoning: Reasoning) -> st
     return found[0] if found else ""
 
 
-def _own_reasoning(template: Mapping[str, Any] | None) -> Reasoning | None:
+def _declared_reasoning(template: Mapping[str, Any] | None) -> Reasoning | None:
+    """The markers of reasoning that a tokenizer's response template declares."""
     fields = template.get("fields") if template else None
     for name in REASONING_FIELDS:
         if isinstance(fields, Mapping) and isinstance(field := fields.get(name), Mapping):

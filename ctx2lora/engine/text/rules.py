@@ -14,7 +14,7 @@ from ctx2lora.adapters.text_files import (
 )
 from ctx2lora.checkpoints.generation_config import end_tokens, template_for
 from ctx2lora.engine.text.adapter_tokenizer import load_adapter_tokenizer, settle
-from ctx2lora.engine.text.detokenizer import Spelling, spelling_of
+from ctx2lora.engine.text.detokenizer import Spelling, make_spelling
 from ctx2lora.engine.text.grammar import GrammarCompiler
 from ctx2lora.engine.text.memo import Memo
 from ctx2lora.engine.text.opening import calls_in
@@ -23,8 +23,8 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.files import decode_text, parse_object
 from ctx2lora.io.tables import checked_text
 
-TOKENIZERS_KEPT = 16  # different ones. Each takes up to a few hundred MB, and a second to load
-# Of an adapter on a server, where each step looks for them all.
+TOKENIZERS_KEPT = 16  # each takes up to a few hundred MB, and a second to load
+# A server limits these for each adapter, since every step looks for them all.
 MAX_END_TOKENS, MAX_STOP_CHARACTERS = 1024, 4096
 _READ_HERE = (TEMPLATE_FILE, TOOL_TEMPLATE_FILE, GENERATION_FILE)  # and not by the tokenizer
 _LOADING = threading.Lock()  # so that a burst of new tokenizers takes the memory of one
@@ -42,7 +42,7 @@ class TextRules(NamedTuple):
 
 
 class RuleBook:
-    """If it `is_shared`, the adapters are strangers', and none may hold up the others."""
+    """Gives each adapter's rules. If it `is_shared`, no adapter may hold up the others."""
 
     def __init__(self, model: Any, tokenizer: Any, is_shared: bool = False) -> None:
         if tokenizer is not None:
@@ -50,7 +50,7 @@ class RuleBook:
         ends = frozenset(token for token in end_tokens(model, tokenizer) if token >= 0)
         self._base = TextRules(
             tokenizer,
-            None if tokenizer is None else spelling_of(tokenizer),
+            None if tokenizer is None else make_spelling(tokenizer),
             getattr(tokenizer, "chat_template", None),
             ends,
             (),
@@ -60,7 +60,7 @@ class RuleBook:
         self._config, self._tokenizers = model.config, Memo[Hashable, TextRules](TOKENIZERS_KEPT)
 
     def rules_for(self, files: TextFiles) -> TextRules:
-        """An adapter's end tokens count beside the model's."""
+        """The rules of an adapter with these files. Its end tokens are added to the model's."""
         others = tuple(f for f in files.items() if f[0] not in _READ_HERE)
         rules = self._base
         if others:
@@ -87,7 +87,7 @@ class RuleBook:
 
 
 def _response_template(rules: TextRules, base: TextRules) -> Mapping[str, Any] | None:
-    """The model's does not describe an adapter whose chat template asks for another format."""
+    """The model's template is dropped if the adapter's chat template asks for another format."""
     template = getattr(rules.tokenizer, "response_template", None)
     if not isinstance(template, Mapping):
         return None
@@ -120,7 +120,7 @@ def _with_tokenizer(base: TextRules, config: Any, is_shared: bool, files: TextFi
     ends = base.end_tokens | ({tokenizer.eos_token_id} - {None})
     return TextRules(
         tokenizer,
-        spelling_of(tokenizer),
+        make_spelling(tokenizer),
         tokenizer.chat_template or base.chat_template,
         ends,
         (),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from ctx2lora.checkpoints.generation_config import CHATS_BEGIN_WITH_BOS, templated
-from ctx2lora.engine.text.fair_share import Turns
+from ctx2lora.engine.text.fair_share import FairSemaphore
 from ctx2lora.engine.text.trials import Trials, answer_jobs
 from ctx2lora.errors import Ctx2LoraError, first_line
 
@@ -18,23 +18,23 @@ MAX_ADDED_CHARACTERS, MAX_GROWTH = 1 << 18, 4
 
 
 class TemplateProcess:
-    """It starts on first use."""
+    """Renders templates in processes that start on first use."""
 
     def __init__(self) -> None:
-        self._trials, self._turns = Trials(__name__), Turns(total=3, each=1)
+        self._trials, self._semaphore = Trials(__name__), FairSemaphore(total=3, each=1)
 
     def render(
         self,
         tokenizer: Any,
-        turns: Any,
+        messages: Any,
         template: Any,
         options: Mapping[str, Any] | None,
         owner: Hashable,
     ) -> str:
-        """As `templated` does. Of the tokenizer, a template sees only the special tokens."""
+        """Does what `templated` does. The template sees only the tokenizer's special tokens."""
         settings = {CHATS_BEGIN_WITH_BOS: tokenizer.init_kwargs.get(CHATS_BEGIN_WITH_BOS)}
-        job = settings | tokenizer.special_tokens_map, turns, template, options
-        with self._turns.turn(owner):
+        job = settings | tokenizer.special_tokens_map, messages, template, options
+        with self._semaphore.acquire(owner):
             text, error = self._trials.run(job)
         if error is not None:
             raise Ctx2LoraError(error)

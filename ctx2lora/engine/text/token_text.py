@@ -13,7 +13,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def token_bytes(spelling: Spelling, token: int) -> bytes:
-    """As inside a text, where it may have a space that it loses at the start."""
+    """A token's bytes inside a text, where it may have a space that it would lose at the start."""
     if token in spelling.hidden:
         return spelling.hidden[token].encode()
     decode = spelling.decoder.decode
@@ -39,7 +39,7 @@ class Offsets:
 
 
 def offsets_in(text: str, tokens: Iterable[bytes]) -> Iterator[int]:
-    """A token that the tokenizer has added takes no room, nor does a space that it has."""
+    """Where each token begins in the text. What the tokenizer has added takes no room."""
     data, at, offsets = text.encode(), 0, Offsets()
     for spelt in tokens:
         found = next(each for each in (spelt, spelt.lstrip(), b"") if data.startswith(each, at))

@@ -14,8 +14,9 @@ from ctx2lora.adapters.patterns import Patterns
 from ctx2lora.errors import Ctx2LoraError
 
 _STEPS = ("normalizer", "pre_tokenizer", "decoder")
-# In one alternative. The published tokenizers need two repeats and eight choices.
-MAX_REPEATS, MAX_CHOICES = 4, 12
+# These hold for each top-level alternative. The published
+# tokenizers need two repeats and eight choices.
+MAX_REPEATS, MAX_BRANCHES = 4, 12
 MAX_GROWTH = 16  # of a text, by all replacements together
 
 # References to groups can recurse, and comments can hide brackets from the count below.
@@ -28,17 +29,19 @@ _REPEATED_GROUP = re.compile(r"\)[*+{]")
 def require_quick_steps(described: Mapping[str, Any], base: Any) -> None:
     """`described` is a tokenizer.json. `base` is the model's tokenizer, or None."""
     backend, steps = getattr(base, "backend_tokenizer", None), [described.get(s) for s in _STEPS]
-    own = [json.loads(step.__getstate__()) for s in _STEPS if (step := getattr(backend, s, None))]
-    _require_quick(set(_values_of("Regex", steps)) - set(_values_of("Regex", own)))
-    inserted = (*_values_of("content", steps), *_values_of("prepend", steps))
+    base_steps = [
+        json.loads(step.__getstate__()) for s in _STEPS if (step := getattr(backend, s, None))
+    ]
+    _require_quick(set(_strings_under("Regex", steps)) - set(_strings_under("Regex", base_steps)))
+    inserted = (*_strings_under("content", steps), *_strings_under("prepend", steps))
     if math.prod(max(len(text), 1) for text in inserted) > MAX_GROWTH:
         raise Ctx2LoraError(f"its replacements can make a text over {MAX_GROWTH} times as long")
 
 
 def require_quick_patterns(tokenizer: Any, base: Any) -> None:
-    """Of its response template. The server limits their time too, but not their memory."""
-    given, own = (getattr(each, "response_template", None) for each in (tokenizer, base))
-    patterns = set(_values_of("_pattern", given)) - set(_values_of("_pattern", own))
+    """Checks the response template's patterns, whose memory the server cannot limit."""
+    given, inherited = (getattr(each, "response_template", None) for each in (tokenizer, base))
+    patterns = set(_strings_under("_pattern", given)) - set(_strings_under("_pattern", inherited))
     _require_quick(patterns)
     Patterns("response_template", patterns)  # which refuses those that compile to a huge program
 
@@ -59,18 +62,18 @@ def _is_quick(pattern: str) -> bool:
             repeats = choices = 0
         repeats += character in "*+{"
         choices += character == "?" or (character == "|" and depth > 0)
-        if repeats > MAX_REPEATS or choices > MAX_CHOICES:
+        if repeats > MAX_REPEATS or choices > MAX_BRANCHES:
             return False
     return True
 
 
-def _values_of(suffix: str, tree: Any) -> Iterator[str]:
-    """The texts anywhere in a JSON value whose keys end so."""
+def _strings_under(suffix: str, tree: Any) -> Iterator[str]:
+    """Yields the strings, anywhere in a JSON value, whose keys end with `suffix`."""
     if isinstance(tree, dict):
         for key, value in tree.items():
             if key.endswith(suffix) and isinstance(value, str):
                 yield value
-            yield from _values_of(suffix, value)
+            yield from _strings_under(suffix, value)
     elif isinstance(tree, list):
         for value in tree:
-            yield from _values_of(suffix, value)
+            yield from _strings_under(suffix, value)

@@ -32,7 +32,7 @@ class TrialFailed(Exception):
 
 
 class Trials:
-    """Processes that run `module`. One starts whenever all are busy, so callers take turns."""
+    """Processes that run `module`. Another starts whenever all are busy, so callers limit that."""
 
     def __init__(self, module: str) -> None:
         self._module, self._lock = module, threading.Lock()
@@ -60,7 +60,7 @@ class Trials:
         return json.loads(answer)
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        """In a session of its own, so that Ctrl-C is ours alone. It ends when its input does."""
+        """It gets a new session, so that Ctrl-C reaches only us. It ends when its input does."""
         # malloc reserves 64 MiB of addresses for each further arena, which would blur the limit.
         settings = {"MALLOC_ARENA_MAX": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         return subprocess.Popen(

@@ -1,1 +1,1 @@
-"""The adapters that the server offers, and getting each request its own."""
+"""The adapters that the server offers, and getting each request's into the pool."""

@@ -1,4 +1,4 @@
-"""Getting each request its adapter. Adapters that must be read, or need room, take turns."""
+"""Leasing each request's adapter. Those that must be read, or need room, are served round-robin."""
 
 import asyncio
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ctx2lora.adapters.mixture import Name
 from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, Registration, UnknownAdapter
-from ctx2lora.engine.text.fair_share import parts_of
+from ctx2lora.engine.text.fair_share import adapters_in
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.serve.api.protocol import ApiError, no_such_model
 
@@ -23,13 +23,16 @@ class _Waiter(NamedTuple):
 class Admission:
     def __init__(self, pool: AdapterPool) -> None:
         self._pool, self._reader = pool, ThreadPoolExecutor(1, "ctx2lora pool")
-        self._queues: dict[tuple[str, ...], list[_Waiter]] = {}  # by owner; the first has its turn
+        self._queues: dict[tuple[str, ...], list[_Waiter]] = {}  # by owner, the next one first
         self._serving: asyncio.Task[None] | None = None
         # New requests for these adapters wait too, or the room that is needed might never come.
         self._in_the_way: Collection[Registration] = ()
 
     async def adapter(self, name: Name, lease: Lease, gone: "asyncio.Future[Any]") -> bool:
-        """Whether its files were read meanwhile. The lease stays empty if `gone` is done first."""
+        """Leases the adapter, and returns whether its files had to be read.
+
+        The lease stays empty if `gone` is done first.
+        """
         try:
             found = self._pool.find(name)  # held, so that a mixture remembers its size
             before = found.resident
@@ -43,7 +46,7 @@ class Admission:
 
     async def _wait(self, name: Name, lease: Lease, gone: "asyncio.Future[Any]") -> None:
         served: asyncio.Future[None] = asyncio.Future()
-        self._queues.setdefault(parts_of(name), []).append(_Waiter(name, lease, served))
+        self._queues.setdefault(adapters_in(name), []).append(_Waiter(name, lease, served))
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
         try:

@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -10,7 +12,9 @@ from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.directory import AdapterDirectory, Look, is_folder_name
 from ctx2lora.adapters.mixture import Name, mixture_of
 from ctx2lora.adapters.pool import Registration
-from ctx2lora.engine.text.fair_share import Turns, parts_of
+from ctx2lora.adapters.residents import Fitted
+from ctx2lora.adapters.text_files import TextFiles
+from ctx2lora.engine.text.fair_share import FairSemaphore, adapters_in
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.runtime import LoraRuntime
@@ -31,17 +35,20 @@ class _Version:
 
 
 class Catalog:
-    """Any thread may call it. It reads the disk, and `resolve` may wait."""
+    """Keeps the pool in step with the adapter folder.
+
+    Any thread may call it. It reads the disk, and `resolve` may wait.
+    """
 
     def __init__(self, runtime: LoraRuntime, base_name: str, folder: Path | None) -> None:
         self._runtime, self._pool, self.base_name = runtime, runtime.pool, base_name
         self.directory = None if folder is None else AdapterDirectory(folder)
         self._versions = WeakKeyDictionary[Registration, _Version]()
         self._changing, self._writing = threading.Lock(), threading.Lock()
-        self._updates = Turns(total=1, each=1)
+        self._updates = FairSemaphore(total=1, each=1)
         # A file may be in a wider dtype than the pool, and hold copies of both token tables.
         budget, table = self._pool.budget_bytes, runtime.model.get_input_embeddings().weight
-        self.max_weights_bytes = budget and 4 * budget + 8 * table.numel()
+        self._max_weights_bytes = budget and 4 * budget + 8 * table.numel()
 
     def names(self) -> list[str]:
         loaded = (name for name in self._pool.names if self.is_loaded(name))
@@ -52,17 +59,17 @@ class Catalog:
         return name == self.base_name or self.is_loaded(name) or self._is_stored(name)
 
     def is_loaded(self, name: str) -> bool:
-        """By an option or a route, which hides a folder of that name."""
+        """Whether an option or a route loaded this name, which then hides a folder of that name."""
         registration = self._pool.get(name)
         return registration is not None and registration not in self._versions
 
     def resolve(self, model: Model | None) -> Name | None:
-        """What the pool calls it, up to date with the folder. None is the base model."""
+        """Registers the current files of a model, and returns its name in the pool, or None."""
         if model is None or model in (self.base_name, BASE_NAME):
             return None
         try:
             name = model if isinstance(model, str) else mixture_of(model)
-            for part in parts_of(name):
+            for part in adapters_in(name):
                 if not self.is_loaded(part):
                     self._follow(part)
         except Ctx2LoraError as error:
@@ -70,11 +77,24 @@ class Catalog:
         return name
 
     def has_changed(self, name: Name) -> bool:
-        """Since `resolve`."""
+        """Whether an adapter's folder has changed since `resolve`."""
         return not all(
             self.is_loaded(part) or self._is_current(part, self._look(part))
-            for part in parts_of(name)
+            for part in adapters_in(name)
         )
+
+    def load(
+        self,
+        name: str,
+        look: Look,
+        look_again: Callable[[], Look],
+        check_text_files: Callable[[TextFiles], object],
+    ) -> None:
+        """Loads a folder that a client has named. Unlike the adapter folder, it is not followed."""
+        with prefixed(f"cannot load the adapter {name!r}"):
+            if (read := self._read(look, look_again, check_text_files=check_text_files)) is None:
+                raise Ctx2LoraError("its files changed while they were being read")
+            self._add(name, *read)
 
     def check_can_keep(self, name: str) -> None:
         assert self.directory is not None
@@ -89,6 +109,7 @@ class Catalog:
             raise ApiError(400, f"{name!r} {_NOT_OURS}; choose another name", "name")
 
     def keep(self, adapter: Adapter, name: str) -> None:
+        """Writes a document's adapter into the adapter folder, and serves it from there."""
         assert self.directory is not None
         if (size := self._runtime.bytes_for(adapter)) > (self._pool.budget_bytes or size):
             raise Ctx2LoraError(f"the adapter's {size:,} bytes do not fit; raise --pool-mb")
@@ -121,7 +142,7 @@ class Catalog:
         return None if registration is None else self._versions.get(registration)
 
     def _held_version(self, name: str) -> _Version | None:
-        """One whose weights are in the pool, and so can answer whatever happens to its files."""
+        """The version, if its weights are in the pool and so outlive any change to its files."""
         registration = self._pool.get(name)
         return self._versions.get(registration) if registration and registration.resident else None
 
@@ -159,11 +180,11 @@ class Catalog:
         raise no_such_model(name)
 
     def _update(self, name: str, look: Look) -> bool:
-        """False if the folder changed while it was read. The earlier version then stays."""
+        """Returns False, and keeps the previous version, if the folder changed during the read."""
         try:
             if self._held_version(name) is None:
                 return self._register(name, look)
-            with self._updates.turn(name):
+            with self._updates.acquire(name):
                 return self._register(name, look, reads_weights=True)
         except Ctx2LoraError:
             if not look.has_the_files_of(self._look(name)):
@@ -177,25 +198,44 @@ class Catalog:
         if self._is_current(name, look):
             return True
         with prefixed(f"cannot load the adapter {name!r}"):
-            look.require_sizes(self.max_weights_bytes)
-            registration = self._runtime.stored(look.folder, is_dispensable=True)
-            registration.origin.text_files()
-            fitted = registration.origin.read() if reads_weights else None
-            # A file may have become a link since the look, and then we must not show what we read.
-            if not look.has_the_files_of(self._look(name)):
+            look_again = partial(self._look, name)
+            read = self._read(look, look_again, reads_weights=reads_weights, is_dispensable=True)
+            if read is None:
                 return False
+            registration, fitted = read
             with self._changing:
                 if self._is_current(name, look) or (self.is_loaded(name) and not over_a_loaded_one):
                     return True
                 self._versions[registration] = _Version(look)
-                if fitted is None:
-                    self._pool.register(name, registration)
-                else:
-                    self._pool.put(name, registration, fitted, wait=False)
+                self._add(name, registration, fitted)
         return True
 
+    def _read(
+        self,
+        look: Look,
+        look_again: Callable[[], Look | None],
+        *,
+        reads_weights: bool = True,
+        is_dispensable: bool = False,
+        check_text_files: Callable[[TextFiles], object] = lambda _: None,
+    ) -> tuple[Registration, Fitted | None] | None:
+        """Checks and reads a stranger's folder. Returns None if its files changed meanwhile."""
+        look.require_sizes(self._max_weights_bytes)
+        registration = self._runtime.stored(look.folder, is_dispensable=is_dispensable)
+        check_text_files(registration.origin.text_files())
+        fitted = registration.origin.read() if reads_weights else None
+        # A file may have become a link since the look, and then we must not show what we read.
+        return (registration, fitted) if look.has_the_files_of(look_again()) else None
+
+    def _add(self, name: str, registration: Registration, fitted: Fitted | None) -> None:
+        """It never waits for room: an adapter that finds none is read again on first use."""
+        if fitted is None:
+            self._pool.register(name, registration)
+        else:
+            self._pool.put(name, registration, fitted, wait=False)
+
     def _drop(self, name: str) -> None:
-        """Of a folder that is gone or broken."""
+        """Forgets the adapter of a folder that is gone or broken."""
         if self._version(name) is not None:  # so that an unknown name never waits for the lock
             with self._changing:
                 if self._version(name) is not None:

@@ -26,7 +26,7 @@ def write(adapter: Adapter, folder: Path) -> None:
 
 
 def delete(folder: Path) -> bool:
-    """False if it is not exactly as we wrote it."""
+    """Returns False, and deletes nothing, if the folder is not exactly as we wrote it."""
     if (names := _files_we_wrote(folder)) is None:
         return False
     for name in (*names, _RECEIPT):

@@ -1,1 +1,1 @@
-"""Requests and responses in the shapes of OpenAI's and vLLM's APIs."""
+"""The bodies and errors of OpenAI's and vLLM's APIs, as data. Nothing here runs a model."""

@@ -1,8 +1,11 @@
-"""Fields of OpenAI's and vLLM's APIs that we do not implement, and where they ask for nothing."""
+"""Fields of OpenAI's and vLLM's APIs that we do not implement.
+
+Each is listed with the values that ask for nothing, and so can be ignored. Any other is refused.
+"""
 
 from collections.abc import Container, Mapping
 
-Neutral = Mapping[str, Container[object]]
+IgnoredValues = Mapping[str, Container[object]]
 
 
 class _Anything:
@@ -10,7 +13,8 @@ class _Anything:
         return True
 
 
-def _never_in_the_text(*names: str) -> Neutral:
+def _any_value(*names: str) -> IgnoredValues:
+    """Fields that cannot change an answer, whatever their value."""
     return dict.fromkeys(names, _Anything())
 
 
@@ -19,7 +23,7 @@ class _OnlyFalse:
         return value is False
 
 
-_GENERATION: Neutral = {
+_GENERATION: IgnoredValues = {
     "bad_words": [[]],
     "best_of": [1],
     "function_call": ["none", "auto"],  # with no functions, auto is none
@@ -43,7 +47,7 @@ _GENERATION: Neutral = {
     "verbosity": ["medium"],
     "vllm_xargs": [{}],
     **{"min_tokens": [0], "n": [1], "top_k": [0, -1], "top_logprobs": [0]},  # also as floats
-    **_never_in_the_text(
+    **_any_value(
         "metadata",
         "prediction",
         "prompt_cache_key",
@@ -54,7 +58,7 @@ _GENERATION: Neutral = {
         "service_tier",
     ),
 }
-COMPLETION: Neutral = {
+COMPLETION: IgnoredValues = {
     **_GENERATION,
     "add_generation_prompt": [True],
     "chat_template_kwargs": [{}],
@@ -64,11 +68,11 @@ COMPLETION: Neutral = {
     "tool_choice": ["none", "auto"],
     "tools": [[]],
 }
-CHAT: Neutral = {**_GENERATION, "echo": [False]}
-STREAM_OPTIONS: Neutral = {"include_obfuscation": [False]}
+CHAT: IgnoredValues = {**_GENERATION, "echo": [False]}
+STREAM_OPTIONS: IgnoredValues = {"include_obfuscation": [False]}
 # Clients send back the assistant's message as they got it, or as they put it together.
-MESSAGE: Neutral = {"annotations": [[]], "refusal": [""], **_never_in_the_text("parsed")}
-TEXT_PART = _never_in_the_text("cache_control", "prompt_cache_breakpoint")
-TOOL_CALL = _never_in_the_text("index", "parsed_arguments")
-LOAD_ADAPTER: Neutral = {"is_3d_lora_weight": [False]}
-UNLOAD_ADAPTER = _never_in_the_text("lora_int_id")
+MESSAGE: IgnoredValues = {"annotations": [[]], "refusal": [""], **_any_value("parsed")}
+TEXT_PART = _any_value("cache_control", "prompt_cache_breakpoint")
+TOOL_CALL = _any_value("index", "parsed_arguments")
+LOAD_ADAPTER: IgnoredValues = {"is_3d_lora_weight": [False]}
+UNLOAD_ADAPTER = _any_value("lora_int_id")

@@ -13,7 +13,7 @@ LEAST = -9999.0  # JSON has no infinity
 
 
 class LogprobsWriter:
-    """For the choices of one request."""
+    """Writes the logprobs of one HTTP request's choices."""
 
     def __init__(self, spelling: Spelling) -> None:
         self._bytes, self._hidden = cache(partial(token_bytes, spelling)), spelling.hidden
@@ -31,7 +31,7 @@ class LogprobsWriter:
         return {"content": list(map(with_the_best, request.new_tokens[new], request.logprobs[new]))}
 
     def for_completion(self, request: Request, new: slice, echo: str) -> dict[str, Any]:
-        """The first call for a choice has its prompt's too, if they were asked for."""
+        """The first call for a choice includes the prompt's logprobs, if they were asked for."""
         tokens, is_first = request.new_tokens[new], request not in self._offsets
         maps: Sequence[Logprobs | None] = request.logprobs[new]
         add = self._offsets.setdefault(request, Offsets(len(echo))).add
@@ -52,7 +52,7 @@ class LogprobsWriter:
         }
 
     def _by_text(self, logprobs: Logprobs) -> dict[str, float]:
-        """Of tokens that read the same, the likelier counts."""
+        """If two tokens have the same text, the likelier one is given."""
         by_text: dict[str, float] = {}
         for token, logprob in logprobs.items():
             by_text.setdefault(self._text(token), max(logprob, LEAST))

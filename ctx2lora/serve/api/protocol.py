@@ -13,8 +13,8 @@ MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_ANSWERS, MAX_TOKEN_IDS, MAX_TOOLS = 256, 1024, 128  # in one request
 
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
-Model = str | Annotated[dict[Name, float], Field(min_length=1, max_length=MAX_PARTS)]
+ShortText = Annotated[str, Field(min_length=1, max_length=256)]
+Model = str | Annotated[dict[ShortText, float], Field(min_length=1, max_length=MAX_PARTS)]
 Count = Annotated[int, Field(ge=0)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,12}$")]
@@ -34,7 +34,7 @@ class ApiError(Exception):
         self.status, self._param, self._code = status, param, code
 
     def body(self, message: str) -> dict[str, Any]:
-        """`message` is this error's, in the form that a client may see."""
+        """`message` is this error's text, with what a client may not see taken out."""
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = kinds.get(self.status, usual)
@@ -45,23 +45,23 @@ class ApiError(Exception):
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    NEUTRAL: ClassVar[ignored_fields.Neutral] = {}
+    IGNORED: ClassVar[ignored_fields.IgnoredValues] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _without_empty_wishes(cls, fields: Any) -> Any:
+    def _drop_unset_fields(cls, fields: Any) -> Any:
         """Clients send null, or a default, for what they leave unset."""
         if not isinstance(fields, dict):
             return fields
         return {
             name: value
             for name, value in fields.items()
-            if value is not None and value not in cls.NEUTRAL.get(name, ())
+            if value is not None and value not in cls.IGNORED.get(name, ())
         }
 
 
 class StreamOptions(_Strict):
-    NEUTRAL = ignored_fields.STREAM_OPTIONS
+    IGNORED = ignored_fields.STREAM_OPTIONS
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -78,8 +78,8 @@ class ResponseFormat(_Strict):
     json_schema: JsonSchema | None = None
 
 
-class Generation(_Strict):
-    """The engine checks the ranges that are not given here."""
+class GenerationBody(_Strict):
+    """The fields that both routes share. The engine checks the ranges that are not given here."""
 
     model: Model
     max_tokens: Count | None = None
@@ -111,8 +111,8 @@ class Generation(_Strict):
         return self.n
 
 
-class Completion(Generation):
-    NEUTRAL = ignored_fields.COMPLETION
+class CompletionBody(GenerationBody):
+    IGNORED = ignored_fields.COMPLETION
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: TopLogprobs | None = None
     echo: bool = False
@@ -129,26 +129,26 @@ class Completion(Generation):
 
 
 class TextPart(_Strict):
-    NEUTRAL = ignored_fields.TEXT_PART
+    IGNORED = ignored_fields.TEXT_PART
     type: Literal["text"]
     text: str
 
 
-class Call(_Strict):
-    NEUTRAL = ignored_fields.TOOL_CALL
+class FunctionCall(_Strict):
+    IGNORED = ignored_fields.TOOL_CALL
     name: str
     arguments: str = "{}"
 
 
 class ToolCall(_Strict):
-    NEUTRAL = ignored_fields.TOOL_CALL
+    IGNORED = ignored_fields.TOOL_CALL
     id: str = ""
     type: Literal["function"] = "function"
-    function: Call
+    function: FunctionCall
 
 
 class Message(_Strict):
-    NEUTRAL = ignored_fields.MESSAGE
+    IGNORED = ignored_fields.MESSAGE
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[TextPart] = ""
     name: str = ""
@@ -175,8 +175,8 @@ class Message(_Strict):
         return self.reasoning or self.reasoning_content
 
 
-class Function(_Strict):
-    name: Name
+class FunctionDefinition(_Strict):
+    name: ShortText
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
@@ -184,11 +184,11 @@ class Function(_Strict):
 
 class Tool(_Strict):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
 class NamedTool(Tool):
-    """As `tool_choice`."""
+    """A tool that `tool_choice` names."""
 
 
 class Templated(_Strict):
@@ -213,14 +213,14 @@ class Templated(_Strict):
         return functions
 
     def template_options(self) -> dict[str, Any]:
-        own = {
+        fields = {
             "tools": self.tools_as_sent() or None,
             "documents": self.documents or None,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message or None,
             "reasoning_effort": self.reasoning_effort,
         }
-        given = {name: value for name, value in own.items() if value is not None}
+        given = {name: value for name, value in fields.items() if value is not None}
         # Many templates know no degrees of effort, and have only this switch.
         switch = (
             {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
@@ -228,8 +228,8 @@ class Templated(_Strict):
         return switch | self.chat_template_kwargs | given
 
 
-class Chat(Generation, Templated):
-    NEUTRAL = ignored_fields.CHAT
+class ChatBody(GenerationBody, Templated):
+    IGNORED = ignored_fields.CHAT
     messages: Annotated[Items[Message], Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -253,19 +253,19 @@ class Detokenize(_Strict):
 
 
 class LoadAdapter(_Strict):
-    NEUTRAL = ignored_fields.LOAD_ADAPTER
-    lora_name: Name
+    IGNORED = ignored_fields.LOAD_ADAPTER
+    lora_name: ShortText
     lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
     load_inplace: bool = False
 
 
 class UnloadAdapter(_Strict):
-    NEUTRAL = ignored_fields.UNLOAD_ADAPTER
-    lora_name: Name
+    IGNORED = ignored_fields.UNLOAD_ADAPTER
+    lora_name: ShortText
 
 
 class PostDocument(_Strict):
-    name: Name
+    name: ShortText
     text: str
     load_inplace: bool = False
 

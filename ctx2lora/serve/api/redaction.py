@@ -19,7 +19,7 @@ def without_paths(message: str, access: Access, public_name: str) -> str:
 
 
 def _private_folders(access: Access, public_name: str) -> Iterator[str]:
-    """As they were typed, and where they lead now."""
+    """Yields the server's folders, both as they were typed and as they resolve now."""
     for root in filter(None, (access.adapter_dir, access.adapter_root)):
         yield from (os.path.realpath(root), os.path.dirname(os.path.realpath(root)))
     for given in access.private_paths:

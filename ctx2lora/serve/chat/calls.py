@@ -10,7 +10,7 @@ from transformers.utils.chat_parsing import parse_response
 
 from ctx2lora.engine.text.chat_formats import Calls
 from ctx2lora.serve.chat.reader import Function
-from ctx2lora.serve.chat.schemas import properties_of, type_of, types_of
+from ctx2lora.serve.chat.schemas import allowed_types, declared_properties, json_type
 from ctx2lora.serve.chat.timed import Budget
 
 CLOSERS_TRIED = 16  # an argument may hold the text that ends a call
@@ -20,14 +20,14 @@ _Match: TypeAlias = "regex.Match[str]"
 _UNREADABLE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str  # a JSON object
     id: str  # the model's own, or ""
 
 
-def pattern_of(field: Mapping[str, Any], side: str) -> str | None:
-    """A response template gives a marker, such as "open", as texts or as a pattern."""
+def marker_pattern(field: Mapping[str, Any], side: str) -> str | None:
+    """The pattern for a marker such as "open", which a template gives as texts or as a pattern."""
     if (literals := field.get(side)) is None:
         return field.get(f"{side}_pattern")
     listed = [literals] if isinstance(literals, str) else sorted(literals, key=len, reverse=True)
@@ -35,7 +35,7 @@ def pattern_of(field: Mapping[str, Any], side: str) -> str | None:
 
 
 class CallParser:
-    """`fits` judges a call's arguments. It is asked only about calls that were read."""
+    """`fits` checks the arguments of a call that has been read against its function's schema."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class CallParser:
         fits: Callable[[str, dict[str, Any]], bool] = lambda *_: True,
     ) -> None:
         self._calls, self._functions, self._fits, field = calls, functions, fits, calls.field
-        opener, closer = pattern_of(field, "open") or r"(?=\S)", pattern_of(field, "close")
+        opener, closer = marker_pattern(field, "open") or r"(?=\S)", marker_pattern(field, "close")
         self.opener = budget.compile(opener)
         self._closer = budget.compile(closer) if closer else None
         self._content, self._options = field.get("content", "text"), field.get("content_args", {})
@@ -57,9 +57,11 @@ class CallParser:
             {"start_anchor_pattern": r"\A", "fields": {"calls": others | whole}}
         )
 
-    def read(self, text: str) -> tuple[list[Call], int]:
-        """The calls that the text begins with, and where they end. None are given if it cannot be
-        read, and then that is where the unreadable part ends.
+    def read(self, text: str) -> tuple[list[ParsedCall], int]:
+        """Returns the calls that the text begins with, and where they end.
+
+        If the markup cannot be read, there are no calls, and the end is that of the unreadable
+        part.
         """
         if (opening := self.opener.match(text)) is None:
             return [], len(text)
@@ -72,7 +74,7 @@ class CallParser:
         return [], following.start() if following else len(text)
 
     def _ends(self, text: str, start: int) -> Iterator[tuple[int, int]]:
-        """Where the body may end, and with it the call."""
+        """Yields each candidate for the end of the call's body, with the end of the call."""
         if self._closer:
             yield from (each.span() for each in self._closer.matches(text, start)[:CLOSERS_TRIED])
         elif self._content == "json":
@@ -84,7 +86,7 @@ class CallParser:
         if not self._closer or self._content != "xml-inline":
             yield len(text), len(text)
 
-    def _parse(self, opening: _Match, body: str, closing: str) -> list[Call]:
+    def _parse(self, opening: _Match, body: str, closing: str) -> list[ParsedCall]:
         if not (opening[0] or body or closing):  # the parser would open and close it without end
             raise ValueError("it is empty")
         # The parser searches for tags with no limit on its time, so we do it first.
@@ -100,7 +102,7 @@ class CallParser:
             for each in (found if isinstance(found, list) else [found])
         ]
 
-    def _call(self, found: dict[str, Any], tags: list[_Match], given_id: str | None) -> Call:
+    def _call(self, found: dict[str, Any], tags: list[_Match], given_id: str | None) -> ParsedCall:
         fields = dict(found.get("function", found))
         name, given_id = fields.pop("name"), fields.pop("id", given_id)
         fields.pop("type", None)
@@ -118,7 +120,7 @@ class CallParser:
             raise ValueError("the arguments do not fit their schema")
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         (name + text).encode()  # JSON can spell half a character, which we could not send
-        return Call(name, text, given_id if isinstance(given_id, str) else "")
+        return ParsedCall(name, text, given_id if isinstance(given_id, str) else "")
 
     def _typed(
         self, arguments: dict[str, Any], function: Function, tags: list[_Match]
@@ -129,20 +131,20 @@ class CallParser:
         if self._options.keys() & {"value_parser", "value_parser_by"}:
             return arguments
         is_text = {tag["key"]: tag.groupdict().get("is_text") for tag in tags}
-        properties, root = properties_of(function), function.get("parameters")
+        properties, root = declared_properties(function), function.get("parameters")
 
         def typed(key: str, value: Any) -> Any:
             if not isinstance(value, str) or is_text.get(key) == "true":
                 return value
             if is_text.get(key) == "false":
                 return _PYTHON_WORDS[value] if value in _PYTHON_WORDS else json.loads(value)
-            return _as_type(value, types_of(properties.get(key), root))
+            return _as_type(value, allowed_types(properties.get(key), root))
 
         return {key: typed(key, value) for key, value in arguments.items()}
 
 
 def _size(text: str) -> int:
-    """Without its white space."""
+    """The number of characters that are not white space."""
     return sum(map(len, text.split()))
 
 
@@ -154,7 +156,7 @@ def _as_type(text: str, types: set[str]) -> Any:
         spelt = json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text
-    kind = type_of(value)
+    kind = json_type(value)
     if kind in ("integer", "number") and (not types or "string" in types) and spelt != text:
         return text  # such as a version 1.10
     is_allowed = kind in types or (kind == "integer" and "number" in types)

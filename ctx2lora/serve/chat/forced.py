@@ -34,7 +34,7 @@ def calls_grammar(functions: Sequence[Function], is_parallel: bool) -> Grammar:
 
 
 class NamedCallReader(Reader):
-    """Of an answer that follows `arguments_grammar`."""
+    """Reads an answer that follows `arguments_grammar`."""
 
     def __init__(self, name: str) -> None:
         self._unsent = [Part("name", name)]
@@ -45,7 +45,7 @@ class NamedCallReader(Reader):
 
 
 class ForcedCallsReader(Reader):
-    """Of an answer that follows `calls_grammar`."""
+    """Reads an answer that follows `calls_grammar`."""
 
     def __init__(self) -> None:
         self._between: str | None = ""  # the text since the last call, or None inside one

@@ -13,47 +13,49 @@ from itertools import product, takewhile
 from typing import Any
 
 from ctx2lora.checkpoints.generation_config import template_for
-from ctx2lora.engine.inputs import Inputs, TemplateRefusal
+from ctx2lora.engine.inputs import InputProcessor, TemplateRefusal
 from ctx2lora.engine.text.memo import Memo
 from ctx2lora.engine.text.opening import REASONING_FIELDS
-from ctx2lora.serve.api.protocol import Call, Message, Templated, ToolCall
+from ctx2lora.serve.api.protocol import FunctionCall, Message, Templated, ToolCall
 
 ID_LENGTH = 9  # Mistral's templates take no other
 Turn = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class _Form:
+class _TemplateQuirks:
+    """How one template wants earlier calls and reasoning to be written."""
+
     has_text_arguments: bool = False
-    has_null_content: bool = False  # beside calls, and the template shows them only then
+    has_null_content: bool = False  # it shows calls only if the content beside them is null
     has_short_ids: bool = False
-    has_one_call: bool = False  # in a turn
-    has_reasoning_parts: bool = False  # in a list of contents
-    joins_content_to_reasoning: bool = False  # beside calls, where it takes only one of them
+    has_one_call: bool = False  # it shows only one call of a turn
+    has_reasoning_parts: bool = False  # it takes reasoning as an item in a list of contents
+    joins_content_to_reasoning: bool = False  # beside calls, it takes only one of the two
 
 
-_forms = Memo[tuple[str, bool], _Form](64)
+_forms = Memo[tuple[str, bool], _TemplateQuirks](64)
 _takes_bare_tools = Memo[str, bool](64)
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
-def options_for(body: Templated, inputs: Inputs) -> dict[str, Any]:
-    """A function needs only a name, but some templates fail unless it has the other fields too."""
-    options, template = body.template_options(), template_for(inputs.rules.chat_template, True)
+def options_for(body: Templated, processor: InputProcessor) -> dict[str, Any]:
+    """The template's options. Functions get default fields if the template fails without them."""
+    options, template = body.template_options(), template_for(processor.rules.chat_template, True)
     functions = [tool["function"] for tool in body.tools_as_sent()]
     if not template or all(_TOOL_DEFAULTS.keys() <= each.keys() for each in functions):
         return options
-    if not _takes_bare_tools.get(template, lambda: _renders_a_bare_tool(inputs)):
+    if not _takes_bare_tools.get(template, lambda: _renders_a_bare_tool(processor)):
         options["tools"] = [
             _tool({"name": each["name"]} | _TOOL_DEFAULTS | each) for each in functions
         ]
     return options
 
 
-def _renders_a_bare_tool(inputs: Inputs) -> bool:
+def _renders_a_bare_tool(processor: InputProcessor) -> bool:
     chat = [{"role": "user", "content": "Go."}]
     try:
-        inputs.text_of(chat, "the probe", {"tools": [_tool({"name": "probe"})]})
+        processor.render(chat, "the probe", {"tools": [_tool({"name": "probe"})]})
     except TemplateRefusal:
         return False
     return True
@@ -63,14 +65,16 @@ def _tool(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def turns_for(messages: Sequence[Message], inputs: Inputs, has_tools: bool) -> list[Turn]:
-    form, template = _Form(), template_for(inputs.rules.chat_template, has_tools)
+def turns_for(
+    messages: Sequence[Message], processor: InputProcessor, has_tools: bool
+) -> list[Turn]:
+    form, template = _TemplateQuirks(), template_for(processor.rules.chat_template, has_tools)
     if template and any(each.tool_calls or each.thoughts for each in messages):
-        form = _forms.get((template, has_tools), lambda: _form_of(inputs, has_tools))
+        form = _forms.get((template, has_tools), lambda: _probe_form(processor, has_tools))
     return _turns(messages, form)
 
 
-def _turns(messages: Sequence[Message], form: _Form) -> list[Turn]:
+def _turns(messages: Sequence[Message], form: _TemplateQuirks) -> list[Turn]:
     names = {call.id: call.function.name for each in messages for call in each.tool_calls}
     turns: list[Turn] = []
     for message in _arranged(messages, form):
@@ -79,7 +83,7 @@ def _turns(messages: Sequence[Message], form: _Form) -> list[Turn]:
     return turns
 
 
-def _arranged(messages: Sequence[Message], form: _Form) -> Iterator[Message]:
+def _arranged(messages: Sequence[Message], form: _TemplateQuirks) -> Iterator[Message]:
     """Most templates show no ids, so results must follow in the order of their calls."""
     at = 0
     while at < len(messages):
@@ -90,22 +94,22 @@ def _arranged(messages: Sequence[Message], form: _Form) -> Iterator[Message]:
         following = (messages[index] for index in range(at, len(messages)))
         results = list(takewhile(lambda each: each.role == "tool", following))
         at += len(results)
-        places = {call.id: place for place, call in enumerate(calls)}
-        results.sort(key=lambda each: places.get(each.tool_call_id, len(calls)))
+        positions = {call.id: position for position, call in enumerate(calls)}
+        results.sort(key=lambda each: positions.get(each.tool_call_id, len(calls)))
         if form.has_null_content and message.text:
             yield message.model_copy(update={"tool_calls": []})
             message = Message(role="assistant", tool_calls=calls)
         if not form.has_one_call:
             yield from (message, *results)
             continue
-        for place, call in enumerate(calls):
+        for position, call in enumerate(calls):
             first = message.model_copy(update={"tool_calls": [call]})
-            yield Message(role="assistant", tool_calls=[call]) if place else first
-            yield from results[place : place + 1]
+            yield Message(role="assistant", tool_calls=[call]) if position else first
+            yield from results[position : position + 1]
         yield from results[len(calls) :]
 
 
-def _turn(message: Message, form: _Form, function_name: str) -> Turn:
+def _turn(message: Message, form: _TemplateQuirks, function_name: str) -> Turn:
     content: Any = message.text
     thoughts = message.thoughts
     if message.tool_calls and thoughts and content and form.joins_content_to_reasoning:
@@ -124,7 +128,7 @@ def _turn(message: Message, form: _Form, function_name: str) -> Turn:
     return turn | {name: value for name, value in others.items() if value}
 
 
-def _call(call: ToolCall, form: _Form) -> dict[str, Any]:
+def _call(call: ToolCall, form: _TemplateQuirks) -> dict[str, Any]:
     arguments: Any = call.function.arguments or "{}"
     if not form.has_text_arguments:
         with suppress(ValueError, RecursionError):  # those of a cut-off call stay a text
@@ -133,22 +137,23 @@ def _call(call: ToolCall, form: _Form) -> dict[str, Any]:
     return {"id": _id(call.id, form), "type": "function", "function": function}
 
 
-def _id(given: str, form: _Form) -> str:
+def _id(given: str, form: _TemplateQuirks) -> str:
     if not form.has_short_ids or (len(given) == ID_LENGTH and given.isalnum()):
         return given
     return hashlib.sha256(given.encode()).hexdigest()[:ID_LENGTH]
 
 
-def _form_of(inputs: Inputs, has_tools: bool) -> _Form:
+def _probe_form(processor: InputProcessor, has_tools: bool) -> _TemplateQuirks:
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}}
     function = {"name": "probe", "description": "A probe.", "parameters": parameters}
     options = {"tools": [_tool(function)] if has_tools else None}
 
-    def render(form: _Form, calls: int = 1, **said: Any) -> str:
+    def render(form: _TemplateQuirks, calls: int = 1, **said: Any) -> str:
         """The prompt after that many calls, or "" if the template refuses it."""
         made = [
             ToolCall(
-                id=f"call_{n}", function=Call(name="probe", arguments=f'{{"key": "VALUE{n}"}}')
+                id=f"call_{n}",
+                function=FunctionCall(name="probe", arguments=f'{{"key": "VALUE{n}"}}'),
             )
             for n in range(calls)
         ]
@@ -158,20 +163,20 @@ def _form_of(inputs: Inputs, has_tools: bool) -> _Form:
         ]
         messages += [Message(role="tool", content="Done.", tool_call_id=call.id) for call in made]
         try:
-            return inputs.text_of(_turns(messages, form), "the probe", options)
+            return processor.render(_turns(messages, form), "the probe", options)
         except TemplateRefusal:
             return ""
 
     return _probed(render)
 
 
-def _probed(render: Callable[..., str]) -> _Form:
-    def shows_the_call(form: _Form) -> bool:
-        """And not as Python prints an object, nor as a text inside JSON."""
+def _probed(render: Callable[..., str]) -> _TemplateQuirks:
+    def shows_the_call(form: _TemplateQuirks) -> bool:
+        """The arguments must appear, and neither as a Python object nor as a text inside JSON."""
         text = render(form)
         return "VALUE0" in text and "'VALUE0'" not in text and '\\"VALUE0' not in text
 
-    forms = [_Form(text, null, True) for text, null in product((False, True), repeat=2)]
+    forms = [_TemplateQuirks(text, null, True) for text, null in product((False, True), repeat=2)]
     form = next(filter(shows_the_call, forms), forms[0])
     if render(any_ids := replace(form, has_short_ids=False)) or not render(form):
         form = any_ids

@@ -9,7 +9,7 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from ctx2lora.engine.text.chat_formats import Reasoning
 from ctx2lora.engine.text.opening import REASONING_FIELDS
-from ctx2lora.serve.chat.calls import Call, CallParser, pattern_of
+from ctx2lora.serve.chat.calls import CallParser, ParsedCall, marker_pattern
 from ctx2lora.serve.chat.reader import Part, Reader
 from ctx2lora.serve.chat.timed import Budget
 
@@ -105,7 +105,7 @@ class MarkupReader(Reader):
             return
         events = self._parser.feed(text)
         self._count_token(events)
-        parts = list(self._parts_of(events))
+        parts = list(self._to_parts(events))
         yield from parts
         if is_last:
             yield from self._finish()
@@ -122,7 +122,7 @@ class MarkupReader(Reader):
         elif events:
             self._uncounted_tokens = 0
 
-    def _parts_of(self, events: Sequence[Event]) -> Iterator[Part]:
+    def _to_parts(self, events: Sequence[Event]) -> Iterator[Part]:
         for event in events:
             if event["field"] == CALLS_FIELD:
                 continue
@@ -151,7 +151,7 @@ class MarkupReader(Reader):
         for _ in range(MAX_CALL_MARKERS):
             message, events = self._parser.finalize()
             # The last event only says that the text has run out.
-            yield from self._parts_of(events[:-1] if events and "value" in events[-1] else events)
+            yield from self._to_parts(events[:-1] if events and "value" in events[-1] else events)
             if self._calls is None or CALLS_FIELD not in message:
                 break
             text = "".join(message[CALLS_FIELD])
@@ -164,12 +164,12 @@ class MarkupReader(Reader):
             else:
                 yield self._text(text[:end])
             self._parser = ResponseParser(self._template, prefix="")
-            yield from self._parts_of(self._parser.feed(rest))
+            yield from self._to_parts(self._parser.feed(rest))
         else:
             yield self._text("".join(self._parser.finalize()[0].get(CALLS_FIELD, ())))
         yield Part(self._kind(), self._newlines.rest())
 
-    def _called(self, calls: Sequence[Call]) -> Iterator[Part]:
+    def _called(self, calls: Sequence[ParsedCall]) -> Iterator[Part]:
         allowed = len(calls) if self._is_parallel else 1
         self._has_called = True
         self._newlines.at_a_call()
@@ -184,7 +184,7 @@ class MarkupReader(Reader):
 
 
 def _splitting(fields: Fields, calls: CallParser | None) -> tuple[dict[str, Any], str]:
-    """A response template that only splits the text, and its field for what has no markers."""
+    """Returns a response template that only splits the text, and its field for unmarked text."""
     split: dict[str, Any] = {
         name: {key: field[key] for key in _MARKER_KEYS if key in field}
         | _VERBATIM
@@ -195,7 +195,9 @@ def _splitting(fields: Fields, calls: CallParser | None) -> tuple[dict[str, Any]
     for field in split.values():
         if "open_pattern" in field:  # one that matches no text would open its field without end
             field["open_pattern"] = rf"(?:{field['open_pattern']})(?!\G)"
-    without_opener = (name for name, field in split.items() if pattern_of(field, "open") is None)
+    without_opener = (
+        name for name, field in split.items() if marker_pattern(field, "open") is None
+    )
     unmarked = next(without_opener, "unmarked")
     split.setdefault(unmarked, _VERBATIM)
     if calls is not None:
@@ -205,7 +207,7 @@ def _splitting(fields: Fields, calls: CallParser | None) -> tuple[dict[str, Any]
 
 
 class ReasoningThen(Reader):
-    """Of an answer whose content, after the reasoning, is for another reader."""
+    """Splits off the reasoning with `outer`, and gives the content to `inner`."""
 
     def __init__(self, outer: Reader, inner: Reader) -> None:
         self._outer, self._inner = outer, inner

@@ -18,7 +18,7 @@ class Part(NamedTuple):
 
 
 class Reader:
-    """Of an answer that is all content. It is fed the text of one token at a time."""
+    """It is fed the text of one token at a time. This base class takes it all as content."""
 
     reasoning_tokens = 0
 

@@ -11,11 +11,11 @@ _TYPE_NAMES = {
 }  # fmt: skip
 
 
-def properties_of(function: Function) -> dict[str, Any]:
+def declared_properties(function: Function) -> dict[str, Any]:
     root, properties = function.get("parameters"), dict[str, Any]()
     for schema in alternatives(root, root):
-        if isinstance(own := schema.get("properties"), dict):
-            properties |= own
+        if isinstance(declared_here := schema.get("properties"), dict):
+            properties |= declared_here
     return properties
 
 
@@ -41,31 +41,31 @@ def listed_values(schema: Mapping[str, Any]) -> list[Any]:
     return values if isinstance(values, list) else []
 
 
-def types_of(schema: Any, root: Any) -> set[str]:
-    """Empty if the schema leaves the type open."""
+def allowed_types(schema: Any, root: Any) -> set[str]:
+    """The JSON types that a schema allows, or none if it leaves the type open."""
     types: set[str] = set()
     for each in alternatives(schema, root):
         declared = each.get("type")
         types.update(map(str, declared if isinstance(declared, list) else filter(None, [declared])))
-        types.update(map(type_of, listed_values(each)))
+        types.update(map(json_type, listed_values(each)))
         types.update(["null"] if each.get("nullable") else [])
     return types
 
 
-def type_of(value: Any) -> str:
+def json_type(value: Any) -> str:
     return _TYPE_NAMES[type(value)]
 
 
 def in_declared_order(value: Any, root: Any) -> Any:
-    """llguidance takes an object's keys only in the order of its schema's properties."""
+    """Sorts objects' keys as the schema lists them, since llguidance takes no other order."""
 
     def declared(tree: Any) -> list[dict[str, Any]]:
         if not isinstance(tree, dict | list):
             return []
         children = tree.values() if isinstance(tree, dict) else tree
         below = [each for child in children for each in declared(child)]
-        own = tree.get("properties") if isinstance(tree, dict) else None
-        return [own, *below] if isinstance(own, dict) else below
+        declared_here = tree.get("properties") if isinstance(tree, dict) else None
+        return [declared_here, *below] if isinstance(declared_here, dict) else below
 
     def ordered(value: Any) -> Any:
         if isinstance(value, list):

@@ -16,16 +16,16 @@ import regex
 import torch
 from torch import Tensor
 
-from ctx2lora.engine.inputs import Inputs
+from ctx2lora.engine.inputs import InputProcessor
 from ctx2lora.engine.text.chat_formats import Calls
 from ctx2lora.engine.text.grammar import Grammar, Matcher
 from ctx2lora.engine.text.markers import ANY_TEXT
 from ctx2lora.engine.text.opening import Opening, Stage
 from ctx2lora.engine.text.token_text import token_bytes
-from ctx2lora.serve.chat.calls import pattern_of
+from ctx2lora.serve.chat.calls import marker_pattern
 from ctx2lora.serve.chat.forced import arguments_grammar
 from ctx2lora.serve.chat.reader import Function
-from ctx2lora.serve.chat.schemas import in_declared_order, properties_of
+from ctx2lora.serve.chat.schemas import declared_properties, in_declared_order
 from ctx2lora.serve.chat.tag_grammar import MAX_TAGS, TagGrammar
 from ctx2lora.serve.chat.timed import Budget, TooSlow
 
@@ -42,26 +42,30 @@ class StrictCalls:
     """
 
     def __init__(
-        self, functions: Mapping[str, Function], calls: Calls, inputs: Inputs, budget: Budget
+        self,
+        functions: Mapping[str, Function],
+        calls: Calls,
+        processor: InputProcessor,
+        budget: Budget,
     ) -> None:
-        self._functions, grammars = functions, inputs.rules.grammars
+        self._functions, grammars = functions, processor.rules.grammars
         self._numbers = {name: number for number, name in enumerate(functions)}
         as_json = {
             number: [f"arguments{number}: /[ \\n]?/ %json {arguments_grammar(function).text}"]
             for number, function in enumerate(functions.values())
         }
-        self._json = self._guide = grammars.matcher(_numbered(as_json), inputs.owner)
+        self._json = self._guide = grammars.matcher(_numbered(as_json), processor.owner)
         self._guided = set(as_json if calls.field.get("content") == "json" else ())
         if calls.tags is not None:
             as_tags = {
                 number: TagGrammar(number, function, calls.tags, grammars.markers()).rules()
                 for number, function in enumerate(functions.values())
-                if 0 < len(properties_of(function)) <= MAX_TAGS
+                if 0 < len(declared_properties(function)) <= MAX_TAGS
             }
             self._guided = set(as_tags)
             if as_tags:
-                self._guide = grammars.matcher(_numbered(as_tags), inputs.owner)
-        opener = pattern_of(calls.field, "open") or ""
+                self._guide = grammars.matcher(_numbered(as_tags), processor.owner)
+        opener = marker_pattern(calls.field, "open") or ""
         self.trigger = budget.compile(opener if "(?P<name>" in opener else _JSON_HEAD)
 
     def fits(self, name: str, arguments: dict[str, Any]) -> bool:
@@ -87,9 +91,9 @@ class StrictGuide:
 
     error = None  # a guide that cannot go on lets go, and the check then refuses the call
 
-    def __init__(self, strict: StrictCalls, opening: Opening, inputs: Inputs) -> None:
+    def __init__(self, strict: StrictCalls, opening: Opening, processor: InputProcessor) -> None:
         self._strict, self._reasoning = strict, opening.reasoning
-        self._spelling = inputs.rules.spelling
+        self._spelling = processor.rules.spelling
         self._is_thinking, self._recent = opening.stage is Stage.THINKING, ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._matcher: Matcher | None = None
@@ -156,5 +160,5 @@ def _json_for_the_grammar(arguments: dict[str, Any]) -> str:
 def _numbered(rules: Mapping[int, list[str]]) -> Grammar:
     """Any text may follow the arguments, so that the token that ends them may go on."""
     choices = " | ".join(f'"{number}:" arguments{number}' for number in rules)
-    lines = [line for own in rules.values() for line in own]
+    lines = [line for function_rules in rules.values() for line in function_rules]
     return Grammar("lark", "\n".join([f"start: ({choices}) TEXT", *lines, ANY_TEXT]))

@@ -7,7 +7,12 @@ from ctx2lora.engine.text.chat_formats import Tags
 from ctx2lora.engine.text.grammar import schema_text
 from ctx2lora.engine.text.markers import Markers
 from ctx2lora.serve.chat.reader import Function
-from ctx2lora.serve.chat.schemas import alternatives, listed_values, properties_of, types_of
+from ctx2lora.serve.chat.schemas import (
+    allowed_types,
+    alternatives,
+    declared_properties,
+    listed_values,
+)
 
 MAX_TAGS = 64  # llguidance remembers which have been written in the bits of one number
 # Templates print values as Python does, so models have learnt both spellings.
@@ -22,13 +27,13 @@ class TagGrammar:
 
     def __init__(self, number: int, function: Function, tags: Tags, markers: Markers) -> None:
         self._number, self._tags, self._markers = number, tags, markers
-        self._root, self._properties = function["parameters"], properties_of(function)
+        self._root, self._properties = function["parameters"], declared_properties(function)
         # A text runs up to the marker that closes it. In some formats another line follows that.
         after_value = tags.text.partition("{value}")[2].lstrip("\n")
         self._text_end, _, self._after_text = after_value.partition("\n")
 
     def rules(self) -> list[str]:
-        """The first is `arguments`, followed by the number."""
+        """The grammar's rules. The one to start from is named `arguments` plus the number."""
         number, tags, rest = self._number, self._tags, f"rest{self._number}"
         required = [key for key in self._properties if key in (self._root.get("required") or ())]
         optional = [key for key in self._properties if key not in required]
@@ -39,7 +44,9 @@ class TagGrammar:
         choices = [f'"" %if is_ones([0:{len(required)}])' if required else '""']
         separator = f"{self._spelt(tags.separator)}?" if tags.separator else ""
         for bit, key in enumerate(required + optional):
-            rules.append(f"tag{number}_{bit}: ({' | '.join(self._forms_of(key))}) {separator}")
+            rules.append(
+                f"tag{number}_{bit}: ({' | '.join(self._argument_forms(key))}) {separator}"
+            )
             choices.append(f"tag{number}_{bit} {rest}::set_bit({bit}) %if bit_clear({bit})")
         rules.append(f"{rest}::_ : {' | '.join(choices)}")
         return rules + (self._nested_rules() if tags.quote else [])
@@ -51,10 +58,10 @@ class TagGrammar:
         before, _, after = tag.partition("{value}")
         return self._spelt(before.replace("{key}", key)), self._spelt(after)
 
-    def _forms_of(self, key: str) -> list[str]:
+    def _argument_forms(self, key: str) -> list[str]:
         """An argument is written in one way if its value is a string, and in another if not."""
         schema, forms = self._properties[key], []
-        types = types_of(schema, self._root)
+        types = allowed_types(schema, self._root)
         before, after = self._around(self._tags.text, key)
         if texts := _listed_texts(schema, self._root):
             forms.append(f"{before} ({' | '.join(map(self._markers.literal, texts))}) {after}")
@@ -62,11 +69,11 @@ class TagGrammar:
             forms.append(f'{before} text{self._number} "\\n"? {self._spelt(self._after_text)}')
         if types != {"string"}:
             before, after = self._around(self._tags.other, key)
-            forms.append(f"{before} ({' | '.join(self._values_of(schema, types))}) {after}")
+            forms.append(f"{before} ({' | '.join(self._value_rules(schema, types))}) {after}")
         return forms
 
-    def _values_of(self, schema: Any, types: set[str]) -> list[str]:
-        """Those that are not strings."""
+    def _value_rules(self, schema: Any, types: set[str]) -> list[str]:
+        """The rules for an argument's values that are not strings."""
         values = list(_NULL) if "null" in types else []
         if "boolean" in types and not self._tags.quote:
             values += _BOOLEAN
@@ -104,6 +111,6 @@ def _listed_texts(schema: Any, root: Function) -> list[str]:
     for each in alternatives(schema, root):
         if values := listed_values(each):
             texts += [value for value in values if isinstance(value, str)]
-        elif "string" in types_of({"type": each.get("type")}, root):
+        elif "string" in allowed_types({"type": each.get("type")}, root):
             return []
     return texts if all(texts) else []

@@ -58,8 +58,8 @@ class Budget:
             self._seconds_left = 0
             raise TooSlow from None
         finally:
-            spent = time.thread_time() - start - SECONDS_PER_SEARCH
-            self._seconds_left = min(self._seconds_left - spent, MAX_SECONDS)
+            elapsed = time.thread_time() - start - SECONDS_PER_SEARCH
+            self._seconds_left = min(self._seconds_left - elapsed, MAX_SECONDS)
             if self._seconds_left <= 0 and is_strangers:
                 _paused_until[self._stranger] = time.monotonic() + PAUSE_SECONDS
 

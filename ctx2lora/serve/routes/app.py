@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application: authorisation, reading bodies, and the table of routes."""
 
 import asyncio
 import hmac
@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI
+from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ctx2lora.engine.inputs import Inputs
+from ctx2lora.engine.inputs import InputProcessor
 from ctx2lora.serve.api import protocol
 from ctx2lora.serve.api.protocol import ApiError, Body, Model, model_name, no_such_model
 from ctx2lora.serve.api.redaction import without_paths
@@ -39,7 +40,7 @@ def make_app(service: Service, management: Management, access: Access, body_byte
     def error_json(error: ApiError) -> str:
         return json.dumps(error.body(without_paths(str(error), access, catalog.base_name)))
 
-    async def authorise(request: Request) -> None:
+    async def authorise(request: HttpRequest) -> None:
         route = request.scope["route"]
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         is_user, is_admin = (
@@ -54,7 +55,7 @@ def make_app(service: Service, management: Management, access: Access, body_byte
         if route.path != "/health" and access.api_key is not None and not (is_user or is_admin):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
-    async def read(request: Request, kind: type[Body]) -> Body:
+    async def read(request: HttpRequest, kind: type[Body]) -> Body:
         # A web page can post other types to a local port without the browser asking it first.
         if (
             request.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -77,7 +78,9 @@ def make_app(service: Service, management: Management, access: Access, body_byte
             raise ApiError(413, f"the body has over {most} objects and lists")
         return protocol.parse(kind, bytes(data))
 
-    async def generate(request: Request, body: protocol.Completion | protocol.Chat) -> Response:
+    async def generate(
+        request: HttpRequest, body: protocol.CompletionBody | protocol.ChatBody
+    ) -> Response:
         async def hung_up() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
@@ -86,9 +89,11 @@ def make_app(service: Service, management: Management, access: Access, body_byte
         answer = await service.start(body, hung_up)
         return await respond(body, answer, request.state.notes, error_json)
 
-    async def with_tokenizer(model: Model | None, work: Callable[[Inputs], Any]) -> Response:
-        with service.places.one(service.owner_of(model)):
-            return (await service.with_inputs(model, lambda each: JSONResponse(work(each))))[1]
+    async def with_tokenizer(
+        model: Model | None, work: Callable[[InputProcessor], Any]
+    ) -> Response:
+        with service.limiter.one(service.queue_owner(model)):
+            return (await service.with_processor(model, lambda each: JSONResponse(work(each))))[1]
 
     def card(name: str) -> dict[str, Any]:
         return {
@@ -100,7 +105,7 @@ def make_app(service: Service, management: Management, access: Access, body_byte
             "max_model_len": service.max_length,
         }
 
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(_: HttpRequest, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = ApiError(error.status_code, error.detail)
         elif isinstance(error, ClientDisconnect):
@@ -136,20 +141,20 @@ def make_app(service: Service, management: Management, access: Access, body_byte
         return card(name)
 
     @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, await read(request, protocol.Completion))
+    async def completions(request: HttpRequest) -> Response:
+        return await generate(request, await read(request, protocol.CompletionBody))
 
     @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await generate(request, await read(request, protocol.Chat))
+    async def chat(request: HttpRequest) -> Response:
+        return await generate(request, await read(request, protocol.ChatBody))
 
     @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
+    async def tokenize(request: HttpRequest) -> Response:
         body = await read(request, protocol.Tokenize)
         return await with_tokenizer(body.model, partial(tokenization.tokenize, body))
 
     @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
+    async def detokenize(request: HttpRequest) -> Response:
         body = await read(request, protocol.Detokenize)
         return await with_tokenizer(body.model, partial(tokenization.detokenize, body))
 
@@ -158,17 +163,17 @@ def make_app(service: Service, management: Management, access: Access, body_byte
         return await with_tokenizer(model, tokenization.tokenizer_info)
 
     @app.post("/v1/load_lora_adapter", tags=[_ADMIN])
-    async def load(request: Request) -> Response:
+    async def load(request: HttpRequest) -> Response:
         body = await read(request, protocol.LoadAdapter)
         return PlainTextResponse(await unless(drain.over, management.load(body)))
 
     @app.post("/v1/unload_lora_adapter", tags=[_ADMIN])
-    async def unload(request: Request) -> Response:
+    async def unload(request: HttpRequest) -> Response:
         body = await read(request, protocol.UnloadAdapter)
         return PlainTextResponse(await unless(drain.over, management.unload(body)))
 
     @app.post("/v1/documents", tags=[_ADMIN])
-    async def documents(request: Request) -> dict[str, Any]:
+    async def documents(request: HttpRequest) -> dict[str, Any]:
         body = await read(request, protocol.PostDocument)
         return await unless(drain.over, management.internalize(body))
 

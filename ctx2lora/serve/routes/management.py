@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.directory import AdapterDirectory, Look
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
-from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.serve.api.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter
 from ctx2lora.serve.service import Service
@@ -30,9 +29,13 @@ class Management:
         self._loader.shutdown(cancel_futures=True)
 
     async def load(self, body: LoadAdapter) -> str:
-        look = self._below_root(body.lora_path)
+        look, check = (
+            partial(self._below_root, body.lora_path),
+            self._service.processors.rule_book.rules_for,
+        )
+        load = partial(self._catalog.load, body.lora_name, look(), look, check)
         with self._adding(body.lora_name, body.load_inplace, "lora_name"):
-            await asyncio.wrap_future(self._loader.submit(self._load, look, body))
+            await asyncio.wrap_future(self._loader.submit(load))
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
     async def unload(self, body: UnloadAdapter) -> str:
@@ -51,28 +54,13 @@ class Management:
             if is_kept:
                 self._catalog.check_can_keep(body.name)
             adapter, notes = await asyncio.wrap_future(self._service.engine.between_steps(read))
-            store = self._catalog.keep if is_kept else self._hold
+            store = self._catalog.keep if is_kept else partial(self._model.runtime.load, wait=False)
             await asyncio.wrap_future(self._loader.submit(store, adapter, body.name))
         rank = adapter.config.fields["r"]
         return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
 
-    def _load(self, look: Look, body: LoadAdapter) -> None:
-        """It never waits for room: an adapter that finds none is read again on first use."""
-        runtime = self._model.runtime
-        with prefixed(f"cannot load the adapter {body.lora_name!r}"):
-            look.require_sizes(self._catalog.max_weights_bytes)
-            registration = runtime.stored(look.folder)
-            self._service.inputs.rule_book.rules_for(registration.origin.text_files())
-            fitted = registration.origin.read()
-            if not look.has_the_files_of(self._below_root(body.lora_path)):
-                raise Ctx2LoraError("its files changed while they were being read")
-            runtime.pool.put(body.lora_name, registration, fitted, wait=False)
-
-    def _hold(self, adapter: Adapter, name: str) -> None:
-        self._model.runtime.load(adapter, name, wait=False)
-
     def _below_root(self, path: str) -> Look:
-        """One answer for all that is not there, so that it tells nothing about other folders."""
+        """Every bad path gets the same error, so that it tells nothing about other folders."""
         if self._root is None:
             raise _switched_off("--adapter-root")
         if (look := self._root.below(path)) is not None:
@@ -90,7 +78,7 @@ class Management:
             raise ApiError(
                 400, f"the adapter {name!r} exists; set load_inplace to replace it", param
             )
-        with self._service.places.one((name,)):
+        with self._service.limiter.one((name,)):
             self._arriving.add(name)
             try:
                 yield

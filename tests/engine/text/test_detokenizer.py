@@ -3,7 +3,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from ctx2lora.bench import SMALL_MODEL
-from ctx2lora.engine.text.detokenizer import Detokenizer, Spelling, spelling_of
+from ctx2lora.engine.text.detokenizer import Detokenizer, Spelling, make_spelling
 
 TEXT = "Héllo 世界 🙂🚀 and so on"
 
@@ -32,7 +32,7 @@ def test_a_prompt_may_end_anywhere_even_inside_a_character(kind):
             ByT5Tokenizer() if kind == "in Python" else AutoTokenizer.from_pretrained(SMALL_MODEL)
         )
         decoder, ids = (
-            spelling_of(tokenizer).decoder,
+            make_spelling(tokenizer).decoder,
             tokenizer.encode(TEXT, add_special_tokens=False),
         )
     for cut in range(len(ids)):
@@ -54,7 +54,9 @@ def test_stray_bytes_lose_nothing():
 )
 def test_text_never_goes_past_a_stop(stops, expected):
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    assert text_of(spelling_of(tokenizer).decoder, [28], tokenizer.encode(TEXT), stops) == expected
+    assert (
+        text_of(make_spelling(tokenizer).decoder, [28], tokenizer.encode(TEXT), stops) == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_text_never_goes_past_a_stop(stops, expected):
 def test_a_stop_may_hold_special_tokens(stop, expected):
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     ids = tokenizer.encode("Let<|im_start|> me see.<|im_end|>It rains")
-    decoder, hidden = spelling_of(tokenizer)
+    decoder, hidden = make_spelling(tokenizer)
     assert text_of(decoder, [], ids, [stop], hidden) == expected
 
 

@@ -11,7 +11,7 @@ from tiny_models import BYTE_VOCABULARY, byte_tokenizer, tiny_model, word_tokeni
 from tokenizers import Tokenizer, decoders, models
 
 from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
-from ctx2lora.engine.text.detokenizer import Spelling, spelling_of
+from ctx2lora.engine.text.detokenizer import Spelling, make_spelling
 from ctx2lora.engine.text.token_text import offsets_in, token_bytes
 
 
@@ -108,7 +108,7 @@ def test_a_tokenizer_that_llguidance_cannot_use_is_named():
 
 def test_tokens_spell_their_bytes_and_their_places():
     tokenizer, text = byte_tokenizer(), "é the</s>😀"
-    spelt = [token_bytes(spelling_of(tokenizer), token) for token in [1, *tokenizer.encode(text)]]
+    spelt = [token_bytes(make_spelling(tokenizer), token) for token in [1, *tokenizer.encode(text)]]
     assert b"".join(spelt) == f"<s>{text}".encode()
     assert list(offsets_in(text, spelt)) == [0, 0, 0, 1, 5, 9, 9, 9, 9]
 
