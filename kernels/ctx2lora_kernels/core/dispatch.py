@@ -1,4 +1,4 @@
-"""Joins an op's back ends under its registered name."""
+"""`Op`, which joins an op's reference, C++, Triton and CUDA back ends under one name."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,19 +14,20 @@ from ctx2lora_kernels.core.native import cuda_problem, ops
 
 
 class CudaKernel(NamedTuple):
-    """`cuda_<name>` in the CUDA library. Both functions take the op's arguments."""
+    """An op's kernel `cuda_<name>` in the CUDA library. Both functions take the op's arguments."""
 
-    is_faster: Callable[..., bool | None]  # than Triton's; None if it cannot run
-    options: Callable[..., tuple[Any, ...]] = lambda *_: ()  # its further arguments
+    is_faster: Callable[..., bool | None]  # whether it beats Triton; None if it cannot run
+    options: Callable[..., tuple[Any, ...]] = lambda *_: ()  # arguments that only it takes
 
 
 class Op:
     """An op whose schema and C++ kernel the native library registers.
 
-    `reference` sets the parameters, and `fake` and the function `triton` (as
-    "folder.module.name") take the same. A schema knows no records, so a parameter that is a
-    NamedTuple stands there as its fields, each None if the record is. An op without `triton` has
-    only its reference off the CPU.
+    `reference` defines the op and its parameters. `fake` and the function that `triton` names, as
+    "folder.module.name", take the same. Without `triton`, the reference runs on other devices.
+
+    A schema cannot hold a record. So a NamedTuple parameter appears there as one parameter for each
+    field, and all of them are None if the record is.
     """
 
     def __init__(
@@ -85,19 +86,23 @@ class Op:
             if backend == "triton":
                 return on_triton(self._triton)(*arguments)
         if self._written:
-            with torch.inference_mode():  # which may write to any tensor, as the kernels do
+            # In this mode the reference may write to any tensor, as the kernels do.
+            with torch.inference_mode():
                 return self._reference(*arguments)
         return self._reference(*arguments)
 
 
 def on_triton(function: str) -> Any:
-    """Imported on first use, since triton may be missing."""
+    """The function "folder.module.name". It is imported late, since triton may be missing."""
     module, name = function.rsplit(".", 1)
     return getattr(import_module(f"ctx2lora_kernels.{module}"), name)
 
 
 def choose_kernel(backend: Backend, op: str, cuda_is_faster: bool | None) -> Backend:
-    """Settles "gpu" and "cuda". None is for a call that no CUDA kernel takes."""
+    """Resolves "gpu" and "cuda" to the back end that runs this call.
+
+    `cuda_is_faster` is None if no CUDA kernel takes the call.
+    """
     if backend not in ("gpu", "cuda"):
         return backend
     has_kernel = cuda_is_faster is not None and not cuda_problem()

@@ -117,8 +117,8 @@ def sample_kernel(
         values = tl.load(logits_ptr + ids, mask=ids < vocab_size, other=-float("inf"))
         values = values.to(tl.float32)
         values = tl.where(values == values, values, float("inf"))  # NaN fails the row as inf does
-        lane_ids = tl.where(values > lane_max, ids, lane_ids)
-        lane_max = tl.maximum(lane_max, values)
+        new_max = tl.maximum(lane_max, values)
+        lane_max, lane_ids = new_max, tl.where(values > lane_max, ids, lane_ids)
     max_logit = tl.max(lane_max)
     token = tl.min(tl.where(lane_max == max_logit, lane_ids, NO_ID))
     temperature, top_p = tl.load(temperature_ptr + index), tl.load(top_p_ptr + index).to(tl.float32)

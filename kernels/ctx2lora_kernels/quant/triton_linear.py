@@ -129,17 +129,18 @@ def matmul_kernel(
     """
     token = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    token_mask, output_mask = token < num_tokens, output < num_outputs
     split, sums = tl.program_id(2), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(split, tl.cdiv(num_inputs, BLOCK_K), tl.num_programs(2)):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        x = tl.load(x_ptr + token * num_inputs + k, mask=token_mask & (k < num_inputs), other=0)
+        x_mask, output_mask = (token < num_tokens) & (k < num_inputs), output < num_outputs
+        x = tl.load(x_ptr + token * num_inputs + k, mask=x_mask, other=0)
         w = load_weight_tile(weight, 0, output, output_mask, step * BLOCK_K, num_inputs, BLOCK_K)
         sums = dot(x, w.to(x.dtype), sums)
     if bias_ptr is not None:
-        sums += tl.load(bias_ptr + output, mask=output_mask & (split == 0), other=0).to(tl.float32)
+        bias_mask = (output < num_outputs) & (split == 0)
+        sums += tl.load(bias_ptr + output, mask=bias_mask, other=0).to(tl.float32)
     out_ptr += (split * num_tokens + token) * num_outputs + output
-    tl.store(out_ptr, sums, mask=token_mask & output_mask)
+    tl.store(out_ptr, sums, mask=(token < num_tokens) & (output < num_outputs))
 
 
 @triton.jit(do_not_specialize=["num_splits", "num_tokens"])
