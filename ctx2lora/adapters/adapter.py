@@ -8,23 +8,24 @@ import zlib
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from ctx2lora.adapters.config import LoraConfig
-from ctx2lora.adapters.gguf_lora import GgufLoraConfig, check_gguf_lora, read_gguf_lora
-from ctx2lora.adapters.keys import EMBEDDING_A, KEY_PREFIX, A, Parts, by_module
+from ctx2lora.adapters.gguf_lora import GgufLoraConfig, read_gguf_lora, read_lora_header
+from ctx2lora.adapters.keys import EMBEDDING_A, KEY_PREFIX, A, B, Parts, by_module
 from ctx2lora.adapters.sources import (
     CONFIG_FILE,
     WEIGHTS_FILES,
     AdapterSource,
-    is_gguf,
     read_tensors,
     write_tensors,
 )
 from ctx2lora.adapters.text_files import TEMPLATES_FOLDER, TEXT_FILES, TextFiles, read_text_files
 from ctx2lora.errors import Ctx2LoraError, brief, prefixed
-from ctx2lora.io.files import leading_bytes, read_json, user_path
+from ctx2lora.io.files import FileStamp, leading_bytes, read_json, user_path
+from ctx2lora.io.locations import is_gguf
 from ctx2lora.io.writing import adding_to
 
 
@@ -112,6 +113,21 @@ def adapter_from_peft(
     return adapter
 
 
+def adapter_from_factors(
+    factors: Mapping[str, tuple[Tensor, Tensor]],
+    base_model: object,
+    fields: Mapping[str, Any],
+    text_files: TextFiles | None = None,
+) -> Adapter:
+    """From A and B by module path. `fields` are the rest of PEFT's config."""
+    config = {"peft_type": "LORA", "base_model_name_or_path": base_model, **fields}
+    tensors = {f"{KEY_PREFIX}{path}.{A}": a for path, (a, _) in factors.items()}
+    tensors |= {f"{KEY_PREFIX}{path}.{B}": b for path, (_, b) in factors.items()}
+    return adapter_from_peft(
+        LoraConfig(config | {"target_modules": [*factors]}), tensors, text_files
+    )
+
+
 class StoredAdapter:
     """An adapter's files. Every read gives what the first gave, or fails."""
 
@@ -139,7 +155,7 @@ class StoredAdapter:
             if location.repository is not None and self._source.gguf_name is not None:
                 return
             if is_gguf(first := self._source.first_file()):
-                check_gguf_lora(first)
+                read_lora_header(first)
                 return
             LoraConfig(read_json(first))
             if location.repository is None:
@@ -159,7 +175,7 @@ class StoredAdapter:
                     files = (*files, self._source.location.find(*WEIGHTS_FILES))
                     stamps += _stamps(files[1:])
                 adapter = adapter_from_peft(config, read_tensors(files[1]), self.text_files())
-            checksum = self._checksum_of(files)
+            checksum = self._current_checksum(files)
             if checksum is None or stamps != _stamps(files):
                 raise Ctx2LoraError("its files changed while they were being read")
         self._files, self._checksum = files, checksum
@@ -173,9 +189,9 @@ class StoredAdapter:
         return self._text_files
 
     def is_unchanged(self) -> bool:
-        return self._checksum == self._checksum_of(self._files)
+        return self._checksum == self._current_checksum(self._files)
 
-    def _checksum_of(self, files: tuple[Path, ...]) -> int | None:
+    def _current_checksum(self, files: tuple[Path, ...]) -> int | None:
         """Bytes decide, not dates; but they are read only when a date or a size is new."""
         seen, checksum = self._last_seen
         if (stamps := _stamps(files)) != seen:
@@ -183,9 +199,9 @@ class StoredAdapter:
         return checksum
 
 
-def _stamps(files: tuple[Path, ...]) -> list[tuple[int, ...]]:
+def _stamps(files: tuple[Path, ...]) -> list[FileStamp]:
     try:
-        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
+        return [FileStamp.of(file.stat()) for file in files]
     except OSError:
         return []
 

@@ -21,7 +21,7 @@ class Block:
     start: int = 0  # set by `Arena.place`
 
 
-_start_of = attrgetter("start")
+_by_start = attrgetter("start")
 
 
 class _Holes:
@@ -81,13 +81,13 @@ class Arena:
     @contextmanager
     def filling(self, block: Block) -> Iterator[torch.Tensor]:
         """Memory for the block's contents. For a GPU it is the host's, and is copied after."""
-        own = self.factors[block.start :][: block.size]
-        if not own.is_cuda:
-            yield own
+        memory = self.factors[block.start :][: block.size]
+        if not memory.is_cuda:
+            yield memory
             return
-        yield (staged := torch.empty_like(own, device="cpu", pin_memory=True))
+        yield (staged := torch.empty_like(memory, device="cpu", pin_memory=True))
         with self._writing():
-            own.copy_(staged, non_blocking=True)
+            memory.copy_(staged, non_blocking=True)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -126,14 +126,14 @@ class Arena:
         hole = holes.best_fit(block.size)
         assert hole is not None
         block.start = hole.start
-        insort(self._blocks, block, key=_start_of)
+        insort(self._blocks, block, key=_by_start)
         holes.remove(hole)
         holes.add(hole[block.size :])
         self._known_holes = holes
 
     def free(self, block: Block) -> None:
         """A block that was never placed, or is free already, is ignored."""
-        index = bisect_left(self._blocks, block.start, key=_start_of)
+        index = bisect_left(self._blocks, block.start, key=_by_start)
         if self._blocks[index : index + 1] != [block]:
             return
         holes, self._known_holes = self._holes(), None
@@ -151,7 +151,7 @@ class Arena:
     def _hole_before(self, index: int) -> range:
         """The last hole ends where the tensor does."""
         end = self._blocks[index].start if index < len(self._blocks) else len(self.factors)
-        return range(_end_of(self._blocks, index), end)
+        return range(_end_after(self._blocks, index), end)
 
     def _open_a_hole(self, size: int) -> None:
         """Slides blocks together, or grows if that would not be enough."""
@@ -162,12 +162,12 @@ class Arena:
             return self._grow(size)
         with self._writing():
             for index in run:
-                block, start = blocks[index], _end_of(blocks, index)
+                block, start = blocks[index], _end_after(blocks, index)
                 moved = self.factors[block.start :][: block.size].clone()  # they may overlap
                 self.factors[start : start + block.size], block.start = moved, start
 
     def _grow(self, size: int) -> None:
-        old, end = self.factors, _end_of(self._blocks, len(self._blocks))
+        old, end = self.factors, _end_after(self._blocks, len(self._blocks))
         least = MIN_GROWN_BYTES // old.itemsize if old.is_cpu else 0
         try:
             larger = old.new_empty(max(end + size, len(old) * 3 // 2, least))
@@ -181,14 +181,14 @@ class Arena:
         self.factors = larger
 
 
-def _end_of(blocks: list[Block], count: int) -> int:
+def _end_after(blocks: list[Block], count: int) -> int:
     return blocks[count - 1].start + blocks[count - 1].size if count else 0
 
 
 def _best_run(blocks: list[Block], capacity: int, size: int) -> range | None:
     """The fewest adjacent blocks, none in use, whose sliding down opens a hole of `size`."""
     starts = [block.start for block in blocks] + [capacity]
-    holes = [start - _end_of(blocks, index) for index, start in enumerate(starts)]
+    holes = [start - _end_after(blocks, index) for index, start in enumerate(starts)]
     best, first, free = None, 0, 0
     for last, hole in enumerate(holes):
         if last and blocks[last - 1].leases:

@@ -47,7 +47,7 @@ def _one_or_list(kind: type) -> Callable[[Any], bool]:
     return lambda value: all(type(item) is kind for item in _as_list(value))
 
 
-def _list_of(kind: type) -> Callable[[Any], bool]:
+def _is_list(kind: type) -> Callable[[Any], bool]:
     return lambda value: type(value) is not kind and _one_or_list(kind)(value)
 
 
@@ -67,15 +67,15 @@ _FIELD_TYPES: dict[str, tuple[Callable[[Any], bool], str]] = {
         (lambda value: value in (None, True, False), "true or false"),
     ),
     "bias": (lambda v: v in (None, "none", "all", "lora_only"), "none, all or lora_only"),
-    "modules_to_save": (_list_of(str), "a list of strings"),
+    "modules_to_save": (_is_list(str), "a list of strings"),
     "trainable_token_indices": (
-        lambda value: _list_of(int)(value) or _map_to(_list_of(int))(value),
+        lambda value: _is_list(int)(value) or _map_to(_is_list(int))(value),
         "a list of integers, or a map to such lists",
     ),
     "rank_pattern": (_map_to(_is_rank), "a map to positive integers"),
     "alpha_pattern": (_map_to(_is_number), "a map to numbers"),
     "target_modules": (_one_or_list(str), "a string or a list of strings"),
-    "target_parameters": (_list_of(str), "a list of strings"),
+    "target_parameters": (_is_list(str), "a list of strings"),
     "exclude_modules": (_one_or_list(str), "a string or a list of strings"),
     "layers_pattern": (_one_or_list(str), "a string or a list of strings"),
     "layers_to_transform": (_one_or_list(int), "an integer or a list of integers"),
@@ -136,9 +136,8 @@ class LoraConfig:
     def token_indices(self, path: str) -> list[int] | None:
         listed = self.fields.get("trainable_token_indices")
         if isinstance(listed, dict):
-            listed = next(
-                (v for name, v in listed.items() if f".{path}".endswith(f".{name}")), None
-            )
+            fitting = (v for name, v in listed.items() if f".{path}".endswith(f".{name}"))
+            listed = next(fitting, None)
         return listed or None
 
     @property

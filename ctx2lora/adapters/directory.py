@@ -6,26 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, adapter_files, is_gguf
+from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, adapter_files, is_visible_gguf
 from ctx2lora.adapters.text_files import TEXT_FILES, max_bytes_of
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.io.files import FileStamp
 from ctx2lora.io.writing import is_half_written
 
 _READ = frozenset({CONFIG_FILE, *TEXT_FILES})
-
-
-class Stamp(NamedTuple):
-    inode: int
-    size: int
-    modified: int
-    changed: int
 
 
 class Look(NamedTuple):
     """What one adapter's folder held at one moment."""
 
     folder: Path
-    stamps: dict[str, Stamp]  # of the files that we read
+    stamps: dict[str, FileStamp]  # of the files that we read
     last_change: float  # of any file, since a copy may arrive under a temporary name
     is_whole: bool  # whether it has all that an adapter needs
 
@@ -88,14 +82,13 @@ def _look_at(folder: Path) -> Look | None:
         if stat.S_ISREG(found.st_mode):
             last_change = max(last_change, found.st_ctime)
             if is_read:
-                times = found.st_mtime_ns, found.st_ctime_ns
-                stamps[name] = Stamp(found.st_ino, found.st_size, *times)
+                stamps[name] = FileStamp.of(found)
     is_whole = bool(adapter_files(stamps)) and not is_half_written(folder)
     return Look(folder, stamps, last_change, is_whole)
 
 
 def _holds_weights(name: str) -> bool:
-    return name in WEIGHTS_FILES or is_gguf(name)
+    return name in WEIGHTS_FILES or is_visible_gguf(name)
 
 
 def _belongs_to(folder: Path, link: str) -> bool:

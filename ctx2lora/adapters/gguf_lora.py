@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import EMBEDDING_A, EMBEDDING_B, KEY_PREFIX, A, B, Parts
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.gguf_layout import PAIRED_ROWS, SHIFTED_NORMS, halves_order
+
+if TYPE_CHECKING:
+    from ctx2lora.io.gguf_header import Header
 
 # transformers' model types for each of llama.cpp's architectures.
 _MODEL_TYPES = {
@@ -57,13 +60,14 @@ _IN_A_LAYER = {
     "post_attention_norm": "post_attention_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-_OWN_NAMES = {
+_BY_ARCHITECTURE = {
     **{f"gemma{number}": {"ffn_norm": "pre_feedforward_layernorm"} for number in (2, 3, 4)},
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router"}
     | {f"ffn_{role}_exps": f"block_sparse_moe.experts.{role}" for role in ("gate", "up", "down")},
 }
 _NAME = re.compile(r"(blk\.(?P<layer>\d{1,4})\.)?(?P<module>\w+)\.weight(\.lora_(?P<factor>[ab]))?")
+_MAX_HEADER_BYTES = 1 << 20  # a model's header is larger, because it holds the vocabulary
 _ALPHA = "adapter.lora.alpha"
 # The prefix is a text for the application to put before its prompts, which llama.cpp only reports.
 _KNOWN_KEYS = ("adapter.type", _ALPHA, "adapter.lora.task_name", "adapter.lora.prompt_prefix")
@@ -107,21 +111,11 @@ class _Lora(NamedTuple):
         return self.b.shape[-1]
 
 
-def check_gguf_lora(path: Path) -> None:
-    """What can be refused without reading the tensors."""
-    from ctx2lora.io.gguf_header import adapter_file  # `make gpu-check` runs without gguf
-
-    with adapter_file(path) as (fields, _):
-        _settings(fields)
-
-
 def read_gguf_lora(path: Path) -> tuple[GgufLoraConfig, dict[str, Tensor]]:
     """The config, and the tensors under PEFT's keys."""
-    from ctx2lora.io.gguf_header import adapter_file
-
-    with adapter_file(path) as (fields, read_tensors):
-        architecture, alpha = _settings(fields)
-        loras, norms = _by_module(read_tensors(), architecture, alpha)
+    (fields, stored), architecture, alpha = read_lora_header(path)
+    floats = {name: each.floats(each.read_blocks()) for name, each in stored.items()}
+    loras, norms = _by_module(floats, architecture, alpha)
     loras = _with_gate_and_up_joined(loras)
     tensors = {f"{module}.weight": tensor for module, tensor in norms.items()}
     for target, lora in loras.items():
@@ -130,15 +124,19 @@ def read_gguf_lora(path: Path) -> tuple[GgufLoraConfig, dict[str, Tensor]]:
     return GgufLoraConfig(config, architecture), {KEY_PREFIX + k: v for k, v in tensors.items()}
 
 
-def _settings(fields: Mapping[str, Any]) -> tuple[str, float]:
+def read_lora_header(path: Path) -> "tuple[Header, str, float]":
+    """The header, the architecture and alpha. It refuses what it can without reading tensors."""
+    from ctx2lora.io.gguf_header import read_header  # `make gpu-check` runs without gguf
+
+    fields = (header := read_header(path, _MAX_HEADER_BYTES)).fields
+    if (kind := fields.get("general.type", "model")) != "adapter":
+        raise Ctx2LoraError(f"{path.name} is no adapter; its general.type is {kind!r:.40}")
     if (kind := fields.get("adapter.type")) != "lora":
         raise Ctx2LoraError(f"adapter.type is {kind!r:.40}; only 'lora' is supported")
     if fields.get("adapter.alora.invocation_tokens"):
         raise Ctx2LoraError("adapter.alora.invocation_tokens (activated LoRA) is not supported")
-    unknown = [
-        k for k, v in fields.items() if v and k.startswith("adapter.") and k not in _KNOWN_KEYS
-    ]
-    if unknown:
+    keys = (key for key, value in fields.items() if value and key.startswith("adapter."))
+    if unknown := [key for key in keys if key not in _KNOWN_KEYS]:
         raise Ctx2LoraError(f"the unknown key {unknown[0]!r:.80} may change the result")
     architecture, alpha = fields.get("general.architecture"), fields.get(_ALPHA, 0.0)
     if not isinstance(architecture, str) or architecture not in _MODEL_TYPES:
@@ -148,14 +146,14 @@ def _settings(fields: Mapping[str, Any]) -> tuple[str, float]:
         )
     if type(alpha) not in (int, float):
         raise Ctx2LoraError(f"{_ALPHA} must be a number, not {alpha!r:.40}")
-    return architecture, alpha
+    return header, architecture, alpha
 
 
 def _by_module(
     stored: Mapping[str, Tensor], architecture: str, alpha: float
 ) -> tuple[dict[str, _Lora], dict[str, Tensor]]:
     """The factors, and the norms that the adapter replaces, by transformers' paths."""
-    in_a_layer = _IN_A_LAYER | _OWN_NAMES.get(architecture, {})
+    in_a_layer = _IN_A_LAYER | _BY_ARCHITECTURE.get(architecture, {})
     loras, norms = {}, {}
     for name, tensor in stored.items():
         found = _NAME.fullmatch(name)
@@ -195,7 +193,7 @@ def _with_gate_and_up_joined(loras: Mapping[str, _Lora]) -> dict[str, _Lora]:
             joined[f"{parent}.down_proj"] = lora
         else:
             halves[f"{parent}.gate_up_proj"][name] = lora
-    return joined | {target: _block_diagonal(target, own) for target, own in halves.items()}
+    return joined | {target: _block_diagonal(target, pair) for target, pair in halves.items()}
 
 
 def _block_diagonal(target: str, halves: Mapping[str, _Lora]) -> _Lora:

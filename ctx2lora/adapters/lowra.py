@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
-from ctx2lora.adapters.config import LoraConfig
-from ctx2lora.adapters.keys import KEY_PREFIX, A, B
+from ctx2lora.adapters.adapter import Adapter, adapter_from_factors
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.tables import checked_text, open_parquet
 from ctx2lora.io.writing import file_name, new_folder
@@ -123,18 +121,15 @@ def _fine_tune(row: Row, index: int) -> FineTune:
 
 
 def _adapter(layers: dict[str, FineTune], base: object) -> Adapter:
-    tensors = {}
-    for path, (a, b, _) in layers.items():
-        is_convolution = _CONVOLUTION.search(path)
-        for part, factor in ((A, a), (B, b)):
-            tensors[f"{KEY_PREFIX}{path}.{part}"] = (
-                factor[..., None, None] if is_convolution else factor
-            )
-    fields = {"peft_type": "LORA", "base_model_name_or_path": base, "target_modules": list(layers)}
+    factors = {
+        path: (a[..., None, None], b[..., None, None]) if _CONVOLUTION.search(path) else (a, b)
+        for path, (a, b, _) in layers.items()
+    }
+    fields: dict[str, Any] = {}
     for usual, pattern, values in (
         ("r", "rank_pattern", {path: len(layer.a) for path, layer in layers.items()}),
         ("lora_alpha", "alpha_pattern", {path: layer.alpha for path, layer in layers.items()}),
     ):
         fields[usual] = Counter(values.values()).most_common(1)[0][0]
         fields[pattern] = {f"^{re.escape(p)}": v for p, v in values.items() if v != fields[usual]}
-    return adapter_from_peft(LoraConfig(fields), tensors)
+    return adapter_from_factors(factors, base, fields)

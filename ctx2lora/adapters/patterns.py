@@ -31,7 +31,7 @@ class Patterns:
         try:
             for expression in expressions:
                 is_plain = _MODULE_PATH.fullmatch(expression) is not None
-                size += 0 if is_plain else _size_of(expression)
+                size += 0 if is_plain else _expanded_size(expression)
                 if size > MAX_SIZE or len(self._patterns) == MAX_PATTERNS:
                     raise OverflowError("it is too long, or repeats too often")
                 pattern = template.format(expression)
@@ -74,7 +74,7 @@ class Patterns:
         return None
 
 
-def _size_of(expression: str) -> int:
+def _expanded_size(expression: str) -> int:
     size = len(expression)
     for digits in _COUNTED_REPEAT.findall(expression):
         size = min(size * max(int("".join(digits.split())), 1), MAX_SIZE + 1)

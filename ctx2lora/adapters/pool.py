@@ -75,8 +75,10 @@ class _Mixed:
         factors, fitted = [arena.factors for arena in self.arenas], []
         for (name, _), part in zip(self.mixture, self.parts, strict=True):
             with prefixed(repr(name)):
-                own = part.resident
-                fitted.append(own.read_back(factors, self.homes) if own else part.origin.read())
+                resident = part.resident
+                fitted.append(
+                    resident.read_back(factors, self.homes) if resident else part.origin.read()
+                )
         return mixed(self.mixture, fitted, factors[0].dtype)
 
     def can_read_again(self) -> bool:

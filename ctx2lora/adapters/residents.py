@@ -103,9 +103,9 @@ class Resident:
 
     def read_back(self, factors: Sequence[Tensor], homes: Sequence[int]) -> Fitted:
         """Good for as long as nothing writes to the pool."""
-        own = {home: factors[home][block.start :] for home, block in self.blocks.items()}
+        memory = {home: factors[home][block.start :] for home, block in self.blocks.items()}
         sites = [
-            None if shape is None else read_entry(own[home], Entry(*entry), shape)
+            None if shape is None else read_entry(memory[home], Entry(*entry), shape)
             for shape, home, entry in zip(self.shapes, homes, self.entries.tolist(), strict=True)
         ]
         extras = {path: self.extra(path, factors) for path in self.extras}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.io.locations import Location, check_not_lfs_pointer, is_hub_id
+from ctx2lora.io.locations import Location, check_not_lfs_pointer, is_gguf, is_hub_id
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -52,9 +52,9 @@ class AdapterSource(NamedTuple):
         if self.gguf_name is not None:
             return self.location.find(self.gguf_name)
         names = self.location.names()
-        if own := adapter_files(names):
-            return self.location.find(own[0])
-        if len(several := sorted(filter(is_gguf, names))) > 1 and CONFIG_FILE not in names:
+        if files := adapter_files(names):
+            return self.location.find(files[0])
+        if len(several := sorted(filter(is_visible_gguf, names))) > 1 and CONFIG_FILE not in names:
             raise Ctx2LoraError(
                 f"it holds {len(several)} GGUF files; name one, such as {several[0]}"
             )
@@ -67,14 +67,13 @@ def adapter_files(names: Collection[str]) -> tuple[str, ...]:
     weights = [name for name in WEIGHTS_FILES if name in names]
     if CONFIG_FILE in names and weights:
         return CONFIG_FILE, weights[0]
-    own = tuple(filter(is_gguf, names))
-    return own if len(own) == 1 else ()
+    gguf_files = tuple(filter(is_visible_gguf, names))
+    return gguf_files if len(gguf_files) == 1 else ()
 
 
-def is_gguf(path: str | Path) -> bool:
-    """macOS leaves a hidden companion, whose name begins with `._`, beside each file it copies."""
-    name = os.path.basename(path)
-    return name.lower().endswith(".gguf") and not name.startswith(".")
+def is_visible_gguf(name: str) -> bool:
+    """For a folder's files. macOS leaves a hidden `._NAME` beside each file that it copies."""
+    return is_gguf(name) and not name.startswith(".")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -90,11 +90,11 @@ def _drop_absent_pooler(model: Any, missing: set[str]) -> set[str]:
     pooler = getattr(encoder, "pooler", None)
     if pooler is None or "add_pooling_layer" not in inspect.signature(type(encoder)).parameters:
         return set()
-    own = {f"{prefix}pooler.{key}" for key in pooler.state_dict()}
-    if not own or not own <= missing:
+    keys = {f"{prefix}pooler.{key}" for key in pooler.state_dict()}
+    if not keys or not keys <= missing:
         return set()
     encoder.pooler = None
-    return own
+    return keys
 
 
 def _dropped(model: Any, keys: set[str], is_cut: bool) -> list[str]:

@@ -36,7 +36,7 @@ class Checkpoint(NamedTuple):
     format: Format | None
 
 
-class _Source(NamedTuple):
+class _LazyTensor(NamedTuple):
     """What transformers takes for a tensor that is not read yet."""
 
     read: Callable[[], Tensor]
@@ -70,11 +70,8 @@ def assemble(
             if packing.bits and places.target(name)
         )
     else:
-        held, quantised, unread = (
-            {},
-            source.quantised_parameters(empty),
-            source.tensors(empty, dtype),
-        )
+        held, quantised = {}, source.quantised_parameters(empty)
+        unread = source.tensors(empty, dtype)
     if packing.bits and quantised:
         raise Ctx2LoraError("it is quantised already, so leave out quantize")
     for name, tensor in unread:
@@ -94,8 +91,8 @@ def assemble(
             return tensor.floats()
         return tensor
 
-    state = {name: _Source(each.read) for name, each in dense.items()}
-    state |= {name: _Source(partial(hand_over, name)) for name in held}
+    state = {name: _LazyTensor(each.read) for name, each in dense.items()}
+    state |= {name: _LazyTensor(partial(hand_over, name)) for name in held}
     options = {key: value for key, value in kwargs.items() if key != "torch_dtype"}
     options |= {"config": config, "state_dict": state, "dtype": dtype, "device_map": device_map}
     model = load_checked(type(empty), None, options, lambda: dense, is_cut)

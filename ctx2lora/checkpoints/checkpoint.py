@@ -107,8 +107,8 @@ class Layer:
         self.name = prefix[:-1] if self.is_stack else f"{prefix}weight"
         self.is_turned = False  # whether transformers expects [..., in, out]
         start = bisect_left(names, prefix)
-        own = takewhile(lambda name: name.startswith(prefix), islice(names, start, None))
-        self.parts = {name.removeprefix(prefix): name for name in own if name != f"{prefix}bias"}
+        found = takewhile(lambda name: name.startswith(prefix), islice(names, start, None))
+        self.parts = {name.removeprefix(prefix): name for name in found if name != f"{prefix}bias"}
         if self.name in tensors:
             self.parts["weight"] = self.name
         self._unread = set(self.parts)

@@ -48,12 +48,8 @@ class Places:
         rules = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [each for each in rules if isinstance(each, WeightRenaming)]
         self._converters = [each for each in rules if isinstance(each, WeightConverter)]
-        self._splitting = {
-            p
-            for each in self._converters
-            if len(each.target_patterns) > 1
-            for p in each.source_patterns
-        }
+        splitters = (each for each in self._converters if len(each.target_patterns) > 1)
+        self._splitting = {pattern for each in splitters for pattern in each.source_patterns}
 
     def target(self, key: str) -> str | None:
         name = self.renamed(key)

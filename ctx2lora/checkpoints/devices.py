@@ -28,7 +28,7 @@ def offloaded(device_map: Any, paths: Collection[str]) -> set[str]:
     """accelerate makes these weights anew for each call, which it can do only with floats."""
     if not isinstance(device_map, Mapping):
         return set()
-    places = {f"{module}.".lstrip("."): str(place) for module, place in device_map.items()}
-    idle = {"disk"} if set(places.values()) <= {"cpu", "disk"} else {"cpu", "disk"}
-    prefixes = tuple(prefix for prefix, place in places.items() if place in idle)
+    devices = {f"{module}.".lstrip("."): str(device) for module, device in device_map.items()}
+    idle = {"disk"} if set(devices.values()) <= {"cpu", "disk"} else {"cpu", "disk"}
+    prefixes = tuple(prefix for prefix, device in devices.items() if device in idle)
     return {path for path in paths if f"{path}.".startswith(prefixes)}

@@ -53,8 +53,10 @@ def find_stacks(keys: Iterable[str], places: Places) -> list[Stack]:
         for parameter, spellings in _LAYERS_OF.items():
             for kind, name in (("weight", parameter), ("bias", f"{parameter}_bias")):
                 spelled = ([f"{layer}.{kind}" for layer in each] for each in spellings)
-                if own := next((each for each in spelled if present.intersection(each)), None):
-                    stacks.append(_stack(experts, name, own, places))
+                if found_parts := next(
+                    (each for each in spelled if present.intersection(each)), None
+                ):
+                    stacks.append(_stack(experts, name, found_parts, places))
     return [each for each in stacks if each is not None]
 
 

@@ -34,20 +34,20 @@ def chat_text(tokenizer: Any, text: str) -> str:
 
 
 def templated(
-    tokenizer: Any, turns: Any, template: Any = None, options: Mapping[str, Any] | None = None
+    tokenizer: Any, messages: Any, template: Any = None, options: Mapping[str, Any] | None = None
 ) -> str:
     """`options` are the template's variables, and those of `_TEMPLATE_OPTIONS`."""
     options = dict(options or {})
-    own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
-    if taken := options.keys() & own - _TEMPLATE_OPTIONS:
+    reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+    if taken := options.keys() & reserved - _TEMPLATE_OPTIONS:
         raise Ctx2LoraError(f"{min(taken)} is not one of its options")
     template = template_for(template, bool(options.get("tools")))
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-    if template and any(isinstance(t, dict) and t.get("content", "") is None for t in turns):
-        text = _with_null_content(tokenizer, turns, template, options)
+    if template and any(isinstance(t, dict) and t.get("content", "") is None for t in messages):
+        text = _with_null_content(tokenizer, messages, template, options)
     else:
         text = tokenizer.apply_chat_template(
-            turns, chat_template=template, tokenize=False, **options
+            messages, chat_template=template, tokenize=False, **options
         )
     if tokenizer.init_kwargs.get(CHATS_BEGIN_WITH_BOS):
         text = tokenizer.bos_token + text.removeprefix(tokenizer.bos_token)
@@ -61,12 +61,14 @@ def template_for(templates: Any, has_tools: bool) -> str | None:
     return templates or None
 
 
-def _with_null_content(tokenizer: Any, turns: Any, template: str, options: dict[str, Any]) -> str:
+def _with_null_content(
+    tokenizer: Any, messages: Any, template: str, options: dict[str, Any]
+) -> str:
     """`apply_chat_template` drops a null content, by which some templates recognise a call."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     variables = tokenizer.special_tokens_map | options
-    return str(render_jinja_template([turns], chat_template=template, **variables)[0][0])
+    return str(render_jinja_template([messages], chat_template=template, **variables)[0][0])
 
 
 def context_window(config: Any) -> int | None:
@@ -92,10 +94,8 @@ def context_window(config: Any) -> int | None:
 def end_tokens(model: Any, tokenizer: Any) -> list[int]:
     """The generation config's, and then the tokenizer's."""
     ends = model.generation_config.eos_token_id
-    listed = [
-        *(ends if isinstance(ends, list | tuple) else [ends]),
-        getattr(tokenizer, "eos_token_id", None),
-    ]
+    listed = list(ends) if isinstance(ends, list | tuple) else [ends]
+    listed.append(getattr(tokenizer, "eos_token_id", None))
     return [end for end in listed if end is not None]
 
 

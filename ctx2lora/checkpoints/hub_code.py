@@ -50,10 +50,8 @@ def refusing_hub_kernels(options: Mapping[str, Any]) -> Iterator[None]:
     with _LOADING, ExitStack() as patches:
         if not (options.get("use_kernels") or names_a_kernel):
             # Without the package `kernels`, these names may be absent.
-            for owner, name in (
-                (hub_kernels, "get_kernel_hub"),
-                (hub_kernels.LayerRepository, "load"),
-            ):
+            loaders = (hub_kernels, "get_kernel_hub"), (hub_kernels.LayerRepository, "load")
+            for owner, name in loaders:
                 patches.enter_context(mock.patch.object(owner, name, _refuse, create=True))
         yield
 

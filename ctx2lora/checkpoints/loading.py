@@ -95,9 +95,8 @@ def empty_model(name: str, auto_class: str | None, labels: int | None) -> Any:
 
 def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
     source = _gguf_model(name, kwargs)
-    config = copy.deepcopy(
-        source.config() if source and not kwargs.get("config") else _config(name, kwargs)
-    )
+    from_gguf = source.config() if source and not kwargs.get("config") else None
+    config = from_gguf or copy.deepcopy(_config(name, kwargs))
     kwargs = _kernel_options(config, kwargs) | kwargs
     settings = _take_quantization_config(config)
     if not (source or settings or packing.bits):
@@ -136,7 +135,10 @@ def _load_stock(name: str, config: Any, kwargs: dict[str, Any]) -> Any:
 def _load_foreign_gguf(name: str, config: Any, kwargs: dict[str, Any]) -> Any:
     from ctx2lora.checkpoints.gguf import foreign
 
-    foreign.check_file(file := _gguf_file(name, kwargs))
+    if len((file := _gguf_file(name, kwargs)).parts) > 1:
+        raise Ctx2LoraError(
+            "it reads only one part of a split file; join them with llama-gguf-split"
+        )
     if "config" not in kwargs:
         kwargs = foreign.corrections(config) | kwargs
     model = load_checked(_model_class(config), name, kwargs, dict, _sets_depth(config, kwargs))
@@ -161,9 +163,9 @@ def _has_experts_to_stack(name: str, config: Any, kwargs: dict[str, Any]) -> boo
 
 def _kernel_options(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Our choice of attention and of the experts' kernel, where the caller makes none."""
-    is_own = isinstance(kwargs.get("config"), transformers.PreTrainedConfig)
+    is_given = isinstance(kwargs.get("config"), transformers.PreTrainedConfig)
     options: dict[str, Any] = {}
-    if not is_own and not kwargs["use_kernels"]:
+    if not is_given and not kwargs["use_kernels"]:
         options |= overrule_kernel_choices(config)
     is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     if is_capped and config._attn_implementation is None:

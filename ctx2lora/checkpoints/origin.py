@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 from ctx2lora.adapters.sources import CONFIG_FILE
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.files import read_json
-from ctx2lora.io.locations import Location, hub_cause, is_hub_id, lasting_name
+from ctx2lora.io.locations import Location, hub_cause, is_gguf, is_hub_id, lasting_name
 
 HUB_OPTIONS = ["cache_dir", "force_download", "local_files_only", "proxies", "revision"]
 HUB_OPTIONS += ["subfolder", "token"]
@@ -72,7 +72,7 @@ def with_gguf_file(
 ) -> tuple[str, dict[str, Any]]:
     """A name may be a GGUF file's path, or a repository and the file's path in it."""
     name = os.fspath(name)
-    if kwargs.get("gguf_file") or not name.lower().endswith(".gguf") or os.path.isdir(name):
+    if kwargs.get("gguf_file") or not is_gguf(name) or os.path.isdir(name):
         return name, kwargs
     parts = name.split("/", 2)
     if os.path.isdir(folder := os.path.dirname(name) or ".") or len(parts) < 3:

@@ -78,8 +78,12 @@ def check_dense(tensors: Mapping[str, Stored], places: Places) -> None:
 def rounded(name: str, floats: Tensor, bits: int, places: Places, dtype: torch.dtype) -> Tensor:
     """For `quantize`, and unchanged if it is not one of the large weights."""
     target = places.target(name)
-    if target is None or floats.dim() not in (2, 3) or not (own := places.bits(target, bits)):
+    if (
+        target is None
+        or floats.dim() not in (2, 3)
+        or not (target_bits := places.bits(target, bits))
+    ):
         return floats
     if places.is_turned(target, floats.shape):
-        return to_integers(floats.mT, own, dtype).mT
-    return to_integers(floats, own, dtype)
+        return to_integers(floats.mT, target_bits, dtype).mT
+    return to_integers(floats, target_bits, dtype)

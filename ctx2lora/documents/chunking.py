@@ -76,20 +76,19 @@ _AUTHORS_CHATS = {
 
 
 def template_of(tokenizer: Any) -> Template:
-    if (family := _family_of(tokenizer)) is not None:
+    if (family := _find_family(tokenizer)) is not None:
         return _AUTHORS[family]
     before, after = tokenizer.bos_token or "", ""
     if tokenizer.chat_template is not None:
-        before, _, after = templated(tokenizer, _MARKED, question_template(tokenizer)).partition(
-            _MARK
-        )
+        chat = templated(tokenizer, _MARKED, question_template(tokenizer))
+        before, _, after = chat.partition(_MARK)
     return Template(before, after, token_ids(tokenizer, before), token_ids(tokenizer, after))
 
 
 def question_template(tokenizer: Any) -> str | None:
     """A chat template that asks as the authors do, with an empty system turn if none is given."""
     stock = tokenizer.get_chat_template() if tokenizer.chat_template is not None else None
-    if (family := _family_of(tokenizer)) is not None:
+    if (family := _find_family(tokenizer)) is not None:
         return _EMPTY_SYSTEM_TURN + _AUTHORS_CHATS[family[0]]
     if stock is None:
         return None
@@ -100,10 +99,9 @@ def question_template(tokenizer: Any) -> str | None:
     return _EMPTY_SYSTEM_TURN + str(stock)
 
 
-def _family_of(tokenizer: Any) -> tuple[str, int] | None:
-    return next(
-        (key for key in _AUTHORS if tokenizer.convert_tokens_to_ids(key[0]) == key[1]), None
-    )
+def _find_family(tokenizer: Any) -> tuple[str, int] | None:
+    fitting = (key for key in _AUTHORS if tokenizer.convert_tokens_to_ids(key[0]) == key[1])
+    return next(fitting, None)
 
 
 def token_ids(tokenizer: Any, text: str) -> list[int]:

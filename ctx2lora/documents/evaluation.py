@@ -23,7 +23,7 @@ class Asked(NamedTuple):
 
 
 def ask(
-    adapters_of: Callable[[Sequence[str]], Iterable[Adapter]],
+    make_adapters: Callable[[Sequence[str]], Iterable[Adapter]],
     engine: Engine,
     documents: Sequence[Document],
     *,
@@ -53,36 +53,33 @@ def ask(
         pairs = {n: (documents[n].context, _other_context(documents, n)) for n in numbers}
         texts = list(dict.fromkeys(text for pair in pairs.values() for text in pair))
         names = {text: str(index) for index, text in enumerate(texts)}
-        for text, adapter in zip(texts, adapters_of(texts), strict=True):
+        for text, adapter in zip(texts, make_adapters(texts), strict=True):
             engine.model.load_adapter(adapter, names[text])
         questions = [(n, *qa) for n in numbers for qa in zip(*documents[n][2:], strict=True)]
         unasked = list({prompt: None for _, prompt, _ in questions if prompt not in bare})
         bare |= zip(unasked, answers([Prompt(text, BASE_NAME) for text in unasked]), strict=True)
-        own, other = (
+        adapted, other = (
             answers([Prompt(prompt, names[pairs[n][side]]) for n, prompt, _ in questions])
             for side in (0, 1)
         )
         read = [answer for n in numbers for answer in in_the_prompt(documents[n])]
-        for (n, prompt, expected), mine, *controls in zip(questions, own, other, read, strict=True):
-            yield Asked(n, expected, (mine, bare[prompt], *controls))
+        for (n, prompt, expected), first, *controls in zip(
+            questions, adapted, other, read, strict=True
+        ):
+            yield Asked(n, expected, (first, bare[prompt], *controls))
 
 
 def summary(asked: Sequence[Asked], chunks: Sequence[int]) -> list[dict[str, Any]]:
     """A row for each number of chunks, and one for all documents."""
     rows = []
     for group in [*sorted(set(chunks)), "all"]:
-        mine = [each for each in asked if group in (chunks[each.document], "all")]
-        expected, by_condition = (
-            [a.expected for a in mine],
-            zip(*(a.answers for a in mine), strict=True),
-        )
-        rows.append(
-            {"chunks": group, "questions": len(mine)}
-            | {
-                condition: None if None in answers else _scores(answers, expected)
-                for condition, answers in zip(CONDITIONS, by_condition, strict=True)
-            }
-        )
+        members = [each for each in asked if group in (chunks[each.document], "all")]
+        expected = [each.expected for each in members]
+        row: dict[str, Any] = {"chunks": group, "questions": len(members)}
+        for number, condition in enumerate(CONDITIONS):
+            answers: list[Any] = [each.answers[number] for each in members]
+            row[condition] = None if None in answers else _scores(answers, expected)
+        rows.append(row)
     return rows
 
 

@@ -14,11 +14,11 @@ def sentences(text: str) -> list[str]:
     return [each for each in _SENTENCE_END.split(text) if each]
 
 
-def pieces(text: str, limit: int, size_of: Callable[[str], int]) -> list[str]:
+def pieces(text: str, limit: int, measure: Callable[[str], int]) -> list[str]:
     """Of about equal size, each within `limit` by the sum of its sentences."""
-    if size_of(text) <= limit:
+    if measure(text) <= limit:
         return [text.strip()]
-    units = [unit for each in sentences(text) for unit in _halved(each, limit, size_of)]
+    units = [unit for each in sentences(text) for unit in _halved(each, limit, measure)]
     total = sum(size for _, size in units)
     usual, made, length = total / -(-total // limit), [""], 0
     for unit, size in units:
@@ -29,10 +29,10 @@ def pieces(text: str, limit: int, size_of: Callable[[str], int]) -> list[str]:
     return [piece.strip() for piece in made if piece.strip()]
 
 
-def _halved(text: str, limit: int, size_of: Callable[[str], int]) -> Iterator[tuple[str, int]]:
-    if (size := size_of(text)) <= limit or len(text) == 1:
+def _halved(text: str, limit: int, measure: Callable[[str], int]) -> Iterator[tuple[str, int]]:
+    if (size := measure(text)) <= limit or len(text) == 1:
         yield text, size
         return
     middle = max(text.rfind(" ", len(text) // 4, len(text) // 2 + 4), 0) or len(text) // 2
-    yield from _halved(text[:middle], limit, size_of)
-    yield from _halved(text[middle:], limit, size_of)
+    yield from _halved(text[:middle], limit, measure)
+    yield from _halved(text[middle:], limit, measure)

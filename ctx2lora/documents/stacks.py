@@ -4,7 +4,6 @@ Each run works on a shallow copy, which shares the weights and leaves the model 
 """
 
 import copy
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -13,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.patch.overrides import shallow_copy
 
 
 class _Reached(Exception):
@@ -109,8 +109,6 @@ def _replaced(model: nn.Module, path: str, replacement: nn.Module) -> nn.Module:
 
 
 def _twin(module: nn.Module) -> Any:
-    twin = copy.copy(module)
-    for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
-        vars(twin)[name] = OrderedDict(vars(module)[name])
-    vars(twin)["_modules"] = dict(module._modules)
-    return twin
+    """A shallow copy whose children and hooks can be changed."""
+    tables = ("_modules", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+    return shallow_copy(module, **{name: vars(module)[name].copy() for name in tables})

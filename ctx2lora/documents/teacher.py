@@ -47,10 +47,12 @@ class Teacher:
         self, context: str | None, prompts: Sequence[str], max_tokens: int
     ) -> list[tuple[Answer, bool]]:
         """Each greedy answer, with the likeliest tokens at each step, and whether it ended."""
-        turns = [self.turn(p if context is None else with_document(context, p)) for p in prompts]
+        prompt_ids = [
+            self.turn(p if context is None else with_document(context, p)) for p in prompts
+        ]
         params = _AnyTopK(max_tokens, end_tokens=self.ends, logprobs=self._top_k)
-        requests = [Request(turn, params) for turn in turns]
-        complete(self._engine_for(turns, max_tokens).core, requests, [None] * len(turns))
+        requests = [Request(ids, params) for ids in prompt_ids]
+        complete(self._engine_for(prompt_ids, max_tokens).core, requests, [None] * len(prompt_ids))
         return [
             (self._answer(prompt, request), request.finish_reason == "stop")
             for prompt, request in zip(prompts, requests, strict=True)
@@ -80,9 +82,9 @@ class Teacher:
     def turn(self, text: str) -> list[int]:
         if self.tokenizer.chat_template is None:
             return list(self.tokenizer.encode(text, verbose=False))
-        turns = [{"role": "user", "content": text}]
+        messages = [{"role": "user", "content": text}]
         return token_ids(
-            self.tokenizer, templated(self.tokenizer, turns, options=self._template_options)
+            self.tokenizer, templated(self.tokenizer, messages, options=self._template_options)
         )
 
     def _answer(self, prompt: str, request: Request) -> Answer:
@@ -113,8 +115,8 @@ class Teacher:
         """The special token that the chat template puts after an answer."""
         if self.tokenizer.chat_template is None:
             return None
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
-        after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\ue000")[2]
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
+        after = self.tokenizer.apply_chat_template(messages, tokenize=False).rpartition("\ue000")[2]
         special = self.tokenizer.added_tokens_decoder
         ends = (i for i in token_ids(self.tokenizer, after) if i in special and special[i].special)
         return next(ends, None)

@@ -22,17 +22,6 @@ def is_delimited(path: Path, first_line: str, columns: Collection[str]) -> bool:
     return has_header or path.suffix.lower() in SUFFIXES
 
 
-def read_delimited(
-    path: Path, lines: Iterator[str], columns: Collection[str], required: Collection[str]
-) -> Iterator[tuple[int, dict[str, str | None]]]:
-    """Those `columns` of each row, with its line."""
-    table = DelimitedTable(path, lines, required)
-    table.require_unique(columns)
-    for line, cells in table.records():
-        row = table.named(line, cells)
-        yield line, {name: cell for name, cell in row.items() if name in columns}
-
-
 class DelimitedTable:
     """Reads up to the header, which is the first line that has one of the columns `required`."""
 
@@ -65,6 +54,12 @@ class DelimitedTable:
             cells = [cell.strip(" ") if is_padded or cell.isspace() else cell for cell in cells]
             if any(cells) and not is_repeated_header:
                 yield line, cells
+
+    def rows(self, columns: Collection[str]) -> Iterator[tuple[int, dict[str, str | None]]]:
+        """The cells of each row that are in `columns`, with the row's line."""
+        self.require_unique(columns)
+        for line, cells in self.records():
+            yield line, {name: c for name, c in self.named(line, cells).items() if name in columns}
 
     def named(self, line: int, cells: list[str]) -> dict[str, str | None]:
         """The row by column. An empty cell is None."""

@@ -7,9 +7,20 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctx2lora.errors import Ctx2LoraError
+
+
+class FileStamp(NamedTuple):
+    """What changes when a file is written to or replaced."""
+
+    size: int
+    identity: tuple[int, int, int]
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "FileStamp":
+        return cls(status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -18,7 +29,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[io.BufferedReader]:
+def opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with user_path(path).open("rb") as file:
             yield file
@@ -27,12 +38,12 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def leading_bytes(path: Path, count: int = -1) -> bytes:
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.read(count)
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    with _opened(path) as file:
+    with opened(path) as file:
         yield from decode_lines(file, path)
 
 

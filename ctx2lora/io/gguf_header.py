@@ -7,21 +7,20 @@ vocabulary, and hundreds of times the file's size in memory for a long list in a
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.io.files import opened
 from ctx2lora.io.locations import check_not_lfs_pointer
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _MAGIC = b"GGUF"
-_MAX_ADAPTER_HEADER = 1 << 20  # bytes. A model's is larger, because it holds the vocabulary
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4
 _TYPES = gguf.GGUFValueType
@@ -32,7 +31,9 @@ _STRUCT_CODES = {
 }  # fmt: skip
 
 
-class TensorInfo(NamedTuple):
+class GgufTensor(NamedTuple):
+    name: str
+    path: Path
     offset: int  # from the start of the file
     shape: tuple[int, ...]  # in PyTorch's order, which is the reverse of the file's
     kind: gguf.GGMLQuantizationType
@@ -42,62 +43,49 @@ class TensorInfo(NamedTuple):
         values, size = gguf.GGML_QUANT_SIZES[self.kind]
         return int(math.prod(self.shape) // values * size)
 
+    def read_blocks(self) -> Tensor:
+        """The stored bytes, as [..., blocks, bytes of a block]. A float is a block by itself."""
+        with opened(self.path) as file:
+            data = torch.from_numpy(np.fromfile(file, np.uint8, self.nbytes, offset=self.offset))
+        if len(data) < self.nbytes:
+            raise Ctx2LoraError("its file changed while it was being read")
+        return data.view(*self.shape[:-1], -1, gguf.GGML_QUANT_SIZES[self.kind][1])
+
+    def floats(self, blocks: Tensor) -> Tensor:
+        """The values of the blocks: in the stored dtype, or in fp32 if they are quantised."""
+        if dtype := FLOAT_TYPES.get(self.kind.name):
+            return blocks.view(dtype)[..., 0]
+        try:
+            return torch.from_numpy(gguf.dequantize(blocks.flatten(-2).numpy(), self.kind))
+        except NotImplementedError as error:
+            message = f"{self.name:.80} is {self.kind.name}, which is not supported"
+            raise Ctx2LoraError(message) from error
+
 
 class Header(NamedTuple):
     fields: dict[str, Any]
-    tensors: dict[str, TensorInfo]
+    tensors: dict[str, GgufTensor]
 
 
-def header_of(path: Path) -> Header:
-    """Reads no more of the file than its header."""
-    with path.open("rb") as file:
-        return _read_header(file, path.name, max_bytes=None)
+def read_header(path: Path, max_bytes: int | None = None) -> Header:
+    """Reads no more of the file than its header. `max_bytes` limits the header of an adapter."""
+    with opened(path) as file:
+        return _parse_header(file, path, max_bytes)
 
 
-@contextmanager
-def adapter_file(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[], dict[str, Tensor]]]]:
-    """The settings, and a function that reads the tensors into memory of their own."""
-    try:
-        with path.open("rb") as file:
-            header = _read_header(file, path.name, _MAX_ADAPTER_HEADER)
-            if (kind := header.fields.get("general.type", "model")) != "adapter":
-                raise Ctx2LoraError(f"{path.name} is no adapter; its general.type is {kind!r:.40}")
-            yield (
-                header.fields,
-                lambda: {
-                    name: _read_tensor(file, name, info) for name, info in header.tensors.items()
-                },
-            )
-    except OSError as error:
-        raise Ctx2LoraError(f"cannot read {path.name}: {error.strerror}") from error
-
-
-def _read_tensor(file: BinaryIO, name: str, info: TensorInfo) -> Tensor:
-    file.seek(info.offset)
-    if len(data := bytearray(file.read(info.nbytes))) < info.nbytes:
-        raise Ctx2LoraError("its file changed while it was being read")
-    if dtype := FLOAT_TYPES.get(info.kind.name):
-        return torch.frombuffer(data, dtype=dtype).view(info.shape)
-    try:
-        blocks = torch.frombuffer(data, dtype=torch.uint8).numpy()
-        return torch.from_numpy(gguf.dequantize(blocks, info.kind)).view(info.shape)
-    except NotImplementedError as error:
-        raise Ctx2LoraError(f"{name!r:.80} is {info.kind.name}, which is not supported") from error
-
-
-def _read_header(file: BinaryIO, name: str, max_bytes: int | None) -> Header:
-    size = os.fstat(file.fileno()).st_size
+def _parse_header(file: BinaryIO, path: Path, max_bytes: int | None) -> Header:
+    name, size = path.name, os.fstat(file.fileno()).st_size
     cursor = _Cursor(file, size, max_bytes)
     try:
         if cursor.take(len(_MAGIC)) != _MAGIC:
-            check_not_lfs_pointer(Path(file.name))
+            check_not_lfs_pointer(path)
             raise ValueError("it does not begin with GGUF")
         if (version := cursor.number("I")) not in _VERSIONS:
             kind = "big-endian" if version >> 24 in _VERSIONS else f"of GGUF version {version}"
             raise Ctx2LoraError(f"{name} is {kind}, which is not supported")
         tensor_count, field_count = cursor.number("Q"), cursor.number("Q")
         fields = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(field_count)}
-        tensors = {cursor.text(): cursor.tensor() for _ in range(tensor_count)}
+        tensors = {t.name: t for t in (cursor.tensor(path) for _ in range(tensor_count))}
         if (len(fields), len(tensors)) != (field_count, tensor_count):
             raise ValueError("two keys or two tensors have the same name")
         alignment = fields.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
@@ -113,7 +101,7 @@ def _read_header(file: BinaryIO, name: str, max_bytes: int | None) -> Header:
     return Header(fields, tensors)
 
 
-def _check_layout(tensors: dict[str, TensorInfo], size: int) -> None:
+def _check_layout(tensors: dict[str, GgufTensor], size: int) -> None:
     """Tensors that overlapped could together take far more memory than the file has bytes."""
     end = 0
     for key, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
@@ -156,14 +144,15 @@ class _Cursor:
             return self._values(self.number("I"), self.number("Q"))
         return self._values(kind, 1)[0]
 
-    def tensor(self) -> TensorInfo:
+    def tensor(self, path: Path) -> GgufTensor:
+        name = self.text()
         if not 1 <= (dimensions := self.number("I")) <= _MAX_DIMENSIONS:
             raise ValueError(f"a tensor has {dimensions} dimensions")
         shape = self.numbers("Q", dimensions)[::-1]
         kind = gguf.GGMLQuantizationType(self.number("I"))
         if 0 in shape or shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             raise ValueError(f"a tensor of {list(shape)} cannot be made of {kind.name} blocks")
-        return TensorInfo(self.number("Q"), shape, kind)
+        return GgufTensor(name, path, self.number("Q"), shape, kind)
 
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == _TYPES.STRING:

@@ -167,6 +167,10 @@ def lasting_name(name: str) -> str:
     return os.path.abspath(name) if os.path.exists(name) else name
 
 
+def is_gguf(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith(".gguf")
+
+
 def is_hub_id(source: str) -> bool:
     try:
         validate_repo_id(source)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.io.delimited import is_delimited, read_delimited
+from ctx2lora.io.delimited import DelimitedTable, is_delimited
 from ctx2lora.io.files import leading_bytes, parse_json_lines, read_lines, user_path
 
 PARQUET_MAGIC = b"PAR1"
@@ -51,7 +51,7 @@ def read_rows(
     lines = chain(head, lines)
     rows: Iterator[tuple[int, dict[str, Any]]]
     if is_delimited(path, "".join(head), texts):
-        rows = read_delimited(path, lines, columns, texts)
+        rows = DelimitedTable(path, lines, texts).rows(columns)
     elif may_be_plain and path.suffix.lower() not in _JSON_SUFFIXES:
         rows = ((n, {texts[0]: line.strip()}) for n, line in enumerate(lines, 1) if line.strip())
     else:

@@ -13,7 +13,7 @@ from ctx2lora.adapters.sources import AdapterSource
 from ctx2lora.checkpoints.loading import empty_model
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_model import auto_class_for
-from ctx2lora.model.bind.binding import bind
+from ctx2lora.model.bind.binding import Binder
 from ctx2lora.model.patch.registry import patch_of
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 
@@ -42,7 +42,7 @@ def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
     sites = patch_of(empty).sites
     dtype = empty.dtype if empty.dtype in KERNEL_DTYPES else torch.float32
     try:
-        fitted = bind(adapter, empty, sites, dtype, has_weights=False)
+        fitted = Binder(adapter, empty, sites, dtype, has_weights=False).bind()
     except Ctx2LoraError as error:
         return found | {"servable": False, "reason": str(error)}
     size = AdapterPool([site.device for site in sites], dtype, None).bytes_for(fitted)

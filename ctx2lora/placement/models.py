@@ -53,13 +53,13 @@ class MoeModel(NamedTuple):
 
 def read_model(source: str | os.PathLike[str]) -> MoeModel:
     """Reads the sizes from a hub id, a folder or the config's file."""
-    from ctx2lora.io.locations import Location
+    from ctx2lora.io.locations import Location, is_gguf
 
     if not isinstance(source, str | os.PathLike):
         raise Ctx2LoraError(f"expected a model's folder or hub id, not {type(source).__name__}")
     is_file = (path := user_path(source)).is_file()
     with prefixed(str(source)):
-        if path.suffix.lower() == ".gguf" and not path.is_dir():
+        if is_gguf(path) and not path.is_dir():
             raise Ctx2LoraError(
                 "the sizes are not read from a GGUF file; name the original model or its "
                 "config.json, or leave the model out"

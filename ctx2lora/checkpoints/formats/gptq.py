@@ -18,7 +18,7 @@ from ctx2lora.checkpoints.formats.common import (
 )
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.errors import Ctx2LoraError, require_whole
-from ctx2lora_kernels.quant.weight import Codes
+from ctx2lora_kernels.quant.weight import Codes, Form
 
 _WORDS = (torch.int32,)
 # Some are older spellings of the bits and the group size, which the shapes must agree with anyway.
@@ -34,8 +34,8 @@ class Gptq(Format):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        for own in (config.get("dynamic") or {}).values():
-            check_settings(own or {}, ("bits", "desc_act", "group_size", "sym"))
+        for overrides in (config.get("dynamic") or {}).values():
+            check_settings(overrides or {}, ("bits", "desc_act", "group_size", "sym"))
         layouts = {_setting(config, key) for key in ("checkpoint_format", "format")} - {""}
         if other := layouts - {"gptq", "gptq_v2"}:
             raise LeftToTransformers(f"GPTQ in the {min(other)} layout")
@@ -86,10 +86,8 @@ class Awq(Format):
         group = _group_size(self.config, inputs)
         scales = layer.read("scales", FLOATS, count_of(inputs, group), 8 * words).T
         zeros = _by_row(layer.read("qzeros", _WORDS, scales.shape[1], words))
-        offsets = offsets_of(INTEGER_FORMS[4], zeros, scales, is_symmetric=False)
-        yield Codes(
-            INTEGER_FORMS[4], _by_row(layer.read("qweight", _WORDS)), group, scales, offsets
-        )
+        offsets = offsets_of(Form.INT4, zeros, scales, is_symmetric=False)
+        yield Codes(Form.INT4, _by_row(layer.read("qweight", _WORDS)), group, scales, offsets)
 
 
 def _by_row(words: Tensor) -> Tensor:

@@ -62,11 +62,13 @@ class BlockFp8(Format):
         scales = _as_floats(layer.read(part, FLOATS + _EXPONENTS, *experts, *grid))
         scales = scales.float().reciprocal() if self._divides else scales
         codes = fp8_codes(layer, "weight", layer.read("weight", FP8))
-        for own, blocks in zip(codes.view(-1, rows, inputs), scales.view(-1, *grid), strict=True):
+        for matrix, blocks in zip(
+            codes.view(-1, rows, inputs), scales.view(-1, *grid), strict=True
+        ):
             if layer.is_stack and layer.is_turned:
-                yield Codes(Form.FLOAT8, own.T, height, by_row(blocks.T, width, inputs))
+                yield Codes(Form.FLOAT8, matrix.T, height, by_row(blocks.T, width, inputs))
             else:
-                yield Codes(Form.FLOAT8, own, width, by_row(blocks, height, rows))
+                yield Codes(Form.FLOAT8, matrix, width, by_row(blocks, height, rows))
 
 
 class Mxfp4(Format):
@@ -79,8 +81,8 @@ class Mxfp4(Format):
         scales = _as_floats(layer.read("scales", _EXPONENTS, experts, rows, groups))
         if scales.isnan().any():
             raise layer.error("scales", "holds NaN")
-        for own, scale in zip(blocks, scales, strict=True):
-            yield Codes(Form.TABLE4, fields_of(own.flatten(1), 4), 32, scale, table=E2M1)
+        for matrix, scale in zip(blocks, scales, strict=True):
+            yield Codes(Form.TABLE4, fields_of(matrix.flatten(1), 4), 32, scale, table=E2M1)
 
 
 def checked_block(sides: Sequence[int] | None) -> tuple[int, int] | None:

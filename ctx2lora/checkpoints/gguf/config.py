@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ctx2lora.checkpoints.gguf.file import GgufFile
+from ctx2lora.checkpoints.gguf.file import GgufFile, read_tensor
 from ctx2lora.checkpoints.gguf.settings import GgufSettings
 from ctx2lora.errors import Ctx2LoraError
 
@@ -112,14 +112,13 @@ def _gemma(settings: GgufSettings, common: dict[str, Any]) -> dict[str, Any]:
     settings.require("attention.scale", scalar**-0.5)
     window = settings.get("attention.sliding_window", 0 if is_third else 4096)
     is_local = _local_layers(settings, layers, usual_period=6 if is_third else 2)
+    kinds = ["sliding_attention" if window and each else "full_attention" for each in is_local]
+    final_cap = settings.get("final_logit_softcapping", 0 if is_third else 30.0)
     fields = {
         "query_pre_attn_scalar": scalar,
         "sliding_window": window or common["max_position_embeddings"],
-        "layer_types": [
-            "sliding_attention" if window and x else "full_attention" for x in is_local
-        ],
-        "final_logit_softcapping": settings.get("final_logit_softcapping", 0 if is_third else 30.0)
-        or None,
+        "layer_types": kinds,
+        "final_logit_softcapping": final_cap or None,
     }
     rope = common["rope_parameters"]
     if not is_third:
@@ -142,10 +141,8 @@ def _local_layers(settings: GgufSettings, layers: int, usual_period: int) -> lis
 
 def _rope(settings: GgufSettings, file: GgufFile, head_dim: int) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base", 1e4)}
-    kind, old_factor = (
-        settings.get("rope.scaling.type", "linear"),
-        settings.get("rope.scale_linear"),
-    )
+    kind = settings.get("rope.scaling.type", "linear")
+    old_factor = settings.get("rope.scale_linear")
     factor = settings.get("rope.scaling.factor") or old_factor or 1.0
     trained = settings.get("rope.scaling.original_context_length")
     yarn = _present(settings, _YARN)
@@ -155,7 +152,9 @@ def _rope(settings: GgufSettings, file: GgufFile, head_dim: int) -> dict[str, An
     if ROPE_FACTORS in file.tensors:
         if is_scaled:
             raise Ctx2LoraError(f"{ROPE_FACTORS} together with {kind} scaling is not supported")
-        return _llama3_rope(rope, file.tensor(ROPE_FACTORS).read(torch.float32).float(), head_dim)
+        return _llama3_rope(
+            rope, read_tensor(file.tensor(ROPE_FACTORS), torch.float32).float(), head_dim
+        )
     if kind == "yarn":
         rope |= yarn
         rope["original_max_position_embeddings"] = trained or settings.required("context_length")

@@ -1,45 +1,30 @@
 """A model's GGUF file, or all the parts of one, and its tensors."""
 
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import gguf
-import numpy as np
 import torch
 from torch import Tensor
 
 from ctx2lora.checkpoints.formats.rounding import in_pieces
 from ctx2lora.checkpoints.gguf.blocks import BLOCK_TYPES
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.io.gguf_header import FLOAT_TYPES, header_of
+from ctx2lora.io.gguf_header import FLOAT_TYPES, GgufTensor, read_header
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.(?i:gguf))")
 
 
-class GgufTensor(NamedTuple):
-    path: Path
-    offset: int
-    shape: tuple[int, ...]  # in PyTorch's order
-    kind: Any  # gguf's type
-
-    def read(self, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
-        """`dtype` is for a quantised one. `rows` puts them in another order."""
-        values, size = gguf.GGML_QUANT_SIZES[self.kind]
-        count = math.prod(self.shape) // values * size
-        data = torch.from_numpy(np.fromfile(self.path, np.uint8, count, offset=self.offset))
-        data = data.view(*self.shape[:-1], -1, size)
-        data = data if rows is None else data[rows]
-        if stored := FLOAT_TYPES.get(self.kind.name):
-            return data.view(stored)[..., 0]
-        if (codes_of := BLOCK_TYPES.get(self.kind.name)) and len(self.shape) > 1:
-            blocks = data.shape[-2:]
-            return in_pieces(
-                data.flatten(-2), self.shape[-1], lambda p: codes_of(p.unflatten(1, blocks)), dtype
-            )
-        return torch.from_numpy(gguf.dequantize(data.flatten(-2).numpy(), self.kind)).to(dtype)
+def read_tensor(tensor: GgufTensor, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+    """Packed where the kernels allow. `dtype` is for a quantised tensor, and `rows` reorders it."""
+    blocks = tensor.read_blocks() if rows is None else tensor.read_blocks()[rows]
+    if tensor.kind.name in FLOAT_TYPES:
+        return tensor.floats(blocks)
+    if (decode := BLOCK_TYPES.get(tensor.kind.name)) and len(tensor.shape) > 1:
+        inputs, row = tensor.shape[-1], blocks.shape[-2:]
+        return in_pieces(blocks.flatten(-2), inputs, lambda p: decode(p.unflatten(1, row)), dtype)
+    return tensor.floats(blocks).to(dtype)
 
 
 class GgufFile:
@@ -60,18 +45,18 @@ class GgufFile:
         return self.tensors[name]
 
     def _add(self, path: Path, number: int) -> None:
-        header = header_of(path)
+        header = read_header(path)
         # A file that was joined from parts keeps these keys, with a count of 0.
-        own, count = header.fields.get("split.no", 0), header.fields.get("split.count") or 1
-        if (own, count) != (number, len(self.parts)):
+        stated, count = header.fields.get("split.no", 0), header.fields.get("split.count") or 1
+        if (stated, count) != (number, len(self.parts)):
             raise Ctx2LoraError(
-                f"{path.name} says that it is part {own + 1} of {count}; keep every part in one "
+                f"{path.name} says that it is part {stated + 1} of {count}; keep every part in one "
                 "folder under its own name, such as model-00001-of-00002.gguf"
             )
         if repeated := self.tensors.keys() & header.tensors.keys():
             raise Ctx2LoraError(f"{min(repeated)} is in {path.name} and in an earlier part too")
         self.fields = header.fields | self.fields
-        self.tensors |= {key: GgufTensor(path, *info) for key, info in header.tensors.items()}
+        self.tensors |= header.tensors
 
 
 def part_names(name: str) -> list[str]:

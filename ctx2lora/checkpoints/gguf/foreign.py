@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import gguf
-
 from ctx2lora.checkpoints.gguf.config import layer_count
 from ctx2lora.checkpoints.gguf.file import GgufFile
 from ctx2lora.checkpoints.gguf.settings import GgufSettings
@@ -16,14 +14,6 @@ from ctx2lora.errors import Ctx2LoraError
 
 # The tensors' shapes would not fit if these were read wrongly.
 _SIZES = ("_length", "_length_swa", "head_count_kv", "_size", "shared_kv_layers")
-
-
-def check_file(file: GgufFile) -> None:
-    """What can be refused before the load."""
-    if len(file.parts) > 1:
-        raise Ctx2LoraError(
-            "it reads only one part of a split file; join them with llama-gguf-split"
-        )
 
 
 def corrections(config: Any) -> dict[str, Any]:
@@ -86,8 +76,7 @@ def _check_tensors(file: GgufFile, model: Any) -> None:
     state = model.state_dict(keep_vars=True)
     held = state.values() if "output.weight" in stored else set(state.values())
     if sum(math.prod(each.shape) for each in stored.values()) > sum(t.numel() for t in held):
-        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        names = gguf.get_tensor_name_map(numbers[settings.architecture], layers)
+        names = settings.tensor_names(layers)
         used = {names.get_name(key, try_suffixes=(".weight", ".bias")) for key in state}
         unused = min(stored.keys() - used, key=lambda name: ("_exps" in name, name), default="some")
         raise Ctx2LoraError(f"it passes over tensors of the file, such as {unused}")

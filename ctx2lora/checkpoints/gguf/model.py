@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import gguf
 import torch
 from torch import Tensor
 
 from ctx2lora.checkpoints.formats.common import LeftToTransformers
 from ctx2lora.checkpoints.gguf.config import MODEL_TYPES, ROPE_FACTORS, config_of
-from ctx2lora.checkpoints.gguf.file import GgufFile
+from ctx2lora.checkpoints.gguf.file import GgufFile, read_tensor
 from ctx2lora.checkpoints.gguf.settings import GgufSettings
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.gguf_header import FLOAT_TYPES
@@ -42,8 +41,7 @@ class GgufModel:
             raise Ctx2LoraError(
                 f"its {len(file.tensors)} tensors are too few for {self._blocks} layers"
             )
-        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        self._names = gguf.get_tensor_name_map(numbers[self._architecture], self._blocks)
+        self._names = settings.tensor_names(self._blocks)
 
     def config(self) -> Any:
         return config_of(self._file, self._special_tokens())
@@ -54,9 +52,7 @@ class GgufModel:
         used = {name for parts in plan.values() for names in parts for name in names}
         layers = range(model.config.num_hidden_layers, self._blocks)
         left_out = (*(f"blk.{layer}." for layer in layers), ROPE_FACTORS)
-        if unused := [
-            name for name in self._file.tensors.keys() - used if not name.startswith(left_out)
-        ]:
+        if unused := [n for n in self._file.tensors.keys() - used if not n.startswith(left_out)]:
             raise Ctx2LoraError(f"a {type(model).__name__} has no place for {min(unused)}")
         for name, parts in plan.items():
             shape = tuple(model.get_parameter(name).shape)
@@ -106,10 +102,7 @@ class GgufModel:
             raise Ctx2LoraError(f"{name} is {list(tensor.shape)}, not {list(shape)}")
         if self._architecture in PAIRED_ROWS and re.search(r"attn_[qk]\.", name):
             rows = halves_order(shape[0], config.head_dim)
-        try:
-            values = tensor._replace(shape=shape).read(dtype, rows)
-        except NotImplementedError as error:
-            raise Ctx2LoraError(f"{name} is {tensor.kind.name}, which is not supported") from error
+        values = read_tensor(tensor._replace(shape=shape), dtype, rows)
         is_shifted = self._architecture in SHIFTED_NORMS and name.endswith("norm.weight")
         return values.float() - 1 if is_shifted else values
 

@@ -41,13 +41,15 @@ class GgufSettings:
     def __init__(self, fields: dict[str, Any]) -> None:
         self.architecture = str(fields.get("general.architecture", ""))
         self._fields, prefix = fields, f"{self.architecture}."
-        self._own = {k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)}
-        self._used = {*_HARMLESS, *(key for key in self._own if key.startswith(_TOWERS))}
+        self._values = {
+            k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)
+        }
+        self._used = {*_HARMLESS, *(key for key in self._values if key.startswith(_TOWERS))}
 
     def by_layer(self, key: str, default: Any = None) -> Any:
         """The value as it is stored, which may be a list."""
         self._used.add(key)
-        return self._own.get(key, default)
+        return self._values.get(key, default)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = _if_uniform(self.by_layer(key, default))
@@ -65,15 +67,24 @@ class GgufSettings:
         if not math.isclose(self.get(key, wanted), wanted, rel_tol=1e-6):
             raise self.unsupported(key)
 
+    def tensor_names(self, layers: int) -> gguf.TensorNameMap:
+        """The gguf package's table from transformers' names to the file's."""
+        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+        return gguf.get_tensor_name_map(numbers[self.architecture], layers)
+
     def name(self, key: str) -> str:
         return f"{self.architecture}.{key}"
 
     def unsupported(self, key: str) -> Ctx2LoraError:
-        return Ctx2LoraError(f"{self.name(key)} is {self._own[key]!r:.40}, which is not supported")
+        return Ctx2LoraError(
+            f"{self.name(key)} is {self._values[key]!r:.40}, which is not supported"
+        )
 
     def unused(self) -> dict[str, Any]:
         """The architecture's keys that nobody has asked for, and that may change the result."""
-        rest = {key: _if_uniform(self._own[key]) for key in self._own if key not in self._used}
+        rest = {
+            key: _if_uniform(self._values[key]) for key in self._values if key not in self._used
+        }
         return {key: value for key, value in rest.items() if value != _NEUTRAL.get(key, 0)}
 
     def check_other_keys(self) -> None:

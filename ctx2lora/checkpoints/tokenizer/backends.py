@@ -61,7 +61,7 @@ def _byte_level(vocabulary: Vocabulary) -> Backend:
     letters = set(_BYTE_LETTERS.values())
     if rule is None:
         rule, refusal = Rule(()), f"the rule {name!r} for splitting text is not supported"
-        if not all(map(letters.issuperset, _tokens_of(vocabulary, Kind.NORMAL))):
+        if not all(map(letters.issuperset, _tokens_by_kind(vocabulary, Kind.NORMAL))):
             raise Ctx2LoraError(refusal)  # its tokens are not spelt in bytes either
     tokenizer = _bpe(vocabulary, _listed_merges(vocabulary), ignore_merges=rule.takes_whole_words)
     steps: list[Any] = [pre_tokenizers.Split(Regex(each), "isolated") for each in rule.patterns]
@@ -73,7 +73,7 @@ def _byte_level(vocabulary: Vocabulary) -> Backend:
     # These are plain text, but the decoder would take each of their letters for a byte.
     respelt = [
         _respelling(token, "".join(_BYTE_LETTERS[byte] for byte in token.encode()))
-        for token in _tokens_of(vocabulary, *_FOUND_WHOLE)
+        for token in _tokens_by_kind(vocabulary, *_FOUND_WHOLE)
         if letters.issuperset(token) and not token.isascii()
     ]
     tokenizer.decoder = decoders.Sequence([_without_unused(), *respelt, decoders.ByteLevel()])
@@ -82,7 +82,7 @@ def _byte_level(vocabulary: Vocabulary) -> Backend:
 
 def _sentencepiece(vocabulary: Vocabulary) -> Backend:
     # What is found whole is gone before the merges begin, unless the text spells it with a space.
-    gone = {t for t in _tokens_of(vocabulary, *_FOUND_WHOLE) if _SPACE not in t}
+    gone = {t for t in _tokens_by_kind(vocabulary, *_FOUND_WHOLE) if _SPACE not in t}
     listed = zip(vocabulary.tokens, vocabulary.per_token("scores", 0.0), strict=True)
     scores = {token: score for token, score in listed if token not in gone}
     merges = [(a, b) for a, b in merges_of(scores) if a not in gone and b not in gone]
@@ -149,7 +149,7 @@ def _bpe(vocabulary: Vocabulary, merges: list[Merge], **options: Any) -> Tokeniz
 
 def _names(vocabulary: Vocabulary, merges: Iterable[Merge]) -> list[str]:
     """The tokens, with a mark on each unused one that no text can lead to."""
-    unused = {token for token in _tokens_of(vocabulary, Kind.UNUSED) if len(token) > 1}
+    unused = {token for token in _tokens_by_kind(vocabulary, Kind.UNUSED) if len(token) > 1}
     for left, right in merges if unused else ():
         unused.difference_update((left, right, left + right))
     return [_UNUSED_MARK + token if token in unused else token for token in vocabulary.tokens]
@@ -173,7 +173,7 @@ def _piece_decoder(vocabulary: Vocabulary, has_prefix: bool) -> Any:
     """In a token that is found whole, the sign for a space stands for itself."""
     restored = [
         _respelling(token.replace(_SPACE, " "), token)
-        for token in _tokens_of(vocabulary, *_FOUND_WHOLE)
+        for token in _tokens_by_kind(vocabulary, *_FOUND_WHOLE)
         if _SPACE in token
     ]
     steps = [_without_unused(), decoders.Replace(_SPACE, " "), *restored]
@@ -194,6 +194,6 @@ def _escaped(text: str) -> str:
     return "".join(rf"\x{{{ord(character):x}}}" for character in text)
 
 
-def _tokens_of(vocabulary: Vocabulary, *kinds: Kind) -> list[str]:
+def _tokens_by_kind(vocabulary: Vocabulary, *kinds: Kind) -> list[str]:
     pairs = zip(vocabulary.tokens, vocabulary.kinds, strict=True)
     return [token for token, kind in pairs if kind in kinds]

@@ -72,9 +72,9 @@ class Vocabulary:
     """`tokens` is empty for a file that has no tokenizer."""
 
     def __init__(self, path: Path) -> None:
-        from ctx2lora.io.gguf_header import header_of  # `make gpu-check` runs without gguf
+        from ctx2lora.io.gguf_header import read_header  # `make gpu-check` runs without gguf
 
-        self.metadata = header_of(path).fields
+        self.metadata = read_header(path).fields
         self.model: str = self.get("model", "none")
         listed = [] if self.model in ("none", "no_vocab") else self.get("tokens", [])
         self.tokens: list[str] = [token or f"[EMPTY_{n}]" for n, token in enumerate(listed)]
@@ -129,8 +129,8 @@ class Vocabulary:
 
 def generation_settings(path: Path, config: Any) -> dict[str, Any]:
     """What a checkpoint would have in generation_config.json. The config's end tokens are kept."""
-    vocabulary, own = Vocabulary(path), getattr(config.get_text_config(), "eos_token_id", None)
-    listed = [*(own if isinstance(own, list | tuple) else [own]), *vocabulary.end_tokens]
+    vocabulary, named = Vocabulary(path), getattr(config.get_text_config(), "eos_token_id", None)
+    listed = [*(named if isinstance(named, list | tuple) else [named]), *vocabulary.end_tokens]
     ends = [token for token in dict.fromkeys(listed) if token is not None]
     return {
         "eos_token_id": ends[0] if len(ends) == 1 else ends or None,

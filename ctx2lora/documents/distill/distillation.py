@@ -59,7 +59,7 @@ def distill(
     batch_size = require_whole("batch_size", batch_size)
     base = loaded(model, default_dtype(device := _default_device()), device)
     writer = None if teacher is None else loaded(teacher, "auto", base.device)
-    tokenizer = _tokenizer_of(base) if tokenizer is None else tokenizer
+    tokenizer = _required_tokenizer(base) if tokenizer is None else tokenizer
     documents = {}
     for index, text in enumerate(texts):
         with prefixed(name := f"texts[{index}]"):
@@ -77,17 +77,17 @@ def default_dtype(device: torch.device) -> torch.dtype | str:
 def sections_of(text: str, tokenizer: Any, config: Any) -> list[str]:
     """Raises for a text that cannot become an adapter."""
 
-    def size_of(part: str) -> int:
+    def count_tokens(part: str) -> int:
         return len(token_ids(tokenizer, part))
 
     if not (text := checked_text(text, "the document").strip()):
         raise Ctx2LoraError("the document is empty")
     if "\0" in text:
         raise Ctx2LoraError("the document is binary, not text")
-    if len(text) > MAX_DOCUMENT_BYTES or size_of(text) > MAX_DOCUMENT_TOKENS:
+    if len(text) > MAX_DOCUMENT_BYTES or count_tokens(text) > MAX_DOCUMENT_TOKENS:
         raise Ctx2LoraError(f"the document is over the limit of {MAX_DOCUMENT_TOKENS:,} tokens")
     window = context_window(config) or 4 * SECTION_TOKENS
-    return pieces(text, min(SECTION_TOKENS, window // 4), size_of)
+    return pieces(text, min(SECTION_TOKENS, window // 4), count_tokens)
 
 
 class Distiller:
@@ -100,9 +100,9 @@ class Distiller:
         self._student = Student(model, first_layer)
         self.scales = target_scales(model, first_layer)
         self._text_files = _template_without_thoughts(tokenizer)
-        own = Teacher(model, tokenizer, Recipe.top_k, **NO_THOUGHTS)
-        asker = own if writer is None else Teacher(writer, _tokenizer_of(writer), 0)
-        self._study, self._status = SelfStudy(self._student, own, asker), ""
+        teacher = Teacher(model, tokenizer, Recipe.top_k, **NO_THOUGHTS)
+        asker = teacher if writer is None else Teacher(writer, _required_tokenizer(writer), 0)
+        self._study, self._status = SelfStudy(self._student, teacher, asker), ""
 
     def run(
         self, documents: Iterable[tuple[str, Sequence[str]]], count: int, batch_size: int
@@ -196,7 +196,7 @@ def _default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _tokenizer_of(model: Any) -> Any:
+def _required_tokenizer(model: Any) -> Any:
     if (tokenizer := own_tokenizer(model)) is None:
         raise Ctx2LoraError(f"no tokenizer is stored with {model.name_or_path or 'the model'}")
     return tokenizer

@@ -67,14 +67,13 @@ def is_done(folder: Path, text: str, settings: Mapping[str, Any]) -> bool:
             raise Ctx2LoraError(f"{folder} was made with {what}; delete it, or name another output")
     files = origin.get("files", {})
     present = [name for name in os.listdir(folder) if name in files]
-    if changed := [name for name in present if _digest_of_file(folder / name) != files[name]]:
+    if changed := [name for name in present if _file_digest(folder / name) != files[name]]:
         raise Ctx2LoraError(f"{folder / changed[0]} is damaged or was changed; delete the folder")
     if files and not (folder / _CONFIG_FILE).exists():  # a run was killed while it saved
         require_unused(folder, ORIGIN_FILE, *files)
         return False
-    if lost := [
-        name for name in (_CONFIG_FILE, _WEIGHTS_FILE, *files) if not (folder / name).is_file()
-    ]:
+    needed = (_CONFIG_FILE, _WEIGHTS_FILE, *files)
+    if lost := [name for name in needed if not (folder / name).is_file()]:
         raise Ctx2LoraError(f"{folder} has lost its {lost[0]}; delete the folder")
     read_json(folder / _CONFIG_FILE)
     try:
@@ -89,7 +88,7 @@ def write_distilled(folder: Path, adapter: "Adapter", origin: Mapping[str, Any])
         adapter.save(new)
         # The config has no digest, since people edit it when the base model moves.
         names = sorted(set(os.listdir(new)) - {_CONFIG_FILE})
-        files = {name: _digest_of_file(new / name) for name in names}
+        files = {name: _file_digest(new / name) for name in names}
         text = json.dumps({"version": VERSION, **origin, "files": files}, indent=2) + "\n"
         require_unused(folder, *([ORIGIN_FILE, *names] if (folder / ORIGIN_FILE).exists() else []))
         # A folder that exists gets its files one by one. The origin goes first, so that after a
@@ -97,7 +96,7 @@ def write_distilled(folder: Path, adapter: "Adapter", origin: Mapping[str, Any])
         write_text((folder if folder.is_dir() else new) / ORIGIN_FILE, text)
 
 
-def _digest_of_file(path: Path) -> str:
+def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

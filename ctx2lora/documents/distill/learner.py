@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
-from ctx2lora.adapters.config import LoraConfig
-from ctx2lora.adapters.keys import KEY_PREFIX, A, B
+from ctx2lora.adapters.adapter import Adapter, adapter_from_factors
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.documents.recipe import Distillation
 from ctx2lora.documents.stacks import Stack
@@ -40,8 +38,8 @@ def target_scales(model: Any, first_layer: int) -> dict[Site, float]:
     sites = [s for s in patch_of(model).sites if s.may_see_rows and weight_shape(s.module)]
     for layer in range(first_layer, len(stack.blocks)):
         start = f"{stack.path}.{layer}."
-        mine = {s.path.removeprefix(start): s for s in sites if s.path.startswith(start)}
-        matches = ([s for name, s in mine.items() if kind.search(name)] for kind in _TARGETS)
+        in_block = {s.path.removeprefix(start): s for s in sites if s.path.startswith(start)}
+        matches = ([s for name, s in in_block.items() if kind.search(name)] for kind in _TARGETS)
         chosen += next(filter(None, matches), [])
     if not chosen:
         raise Ctx2LoraError(f"a {type(model).__name__} has no linear layers that we can adapt")
@@ -98,20 +96,16 @@ class Learner:
         self.done += 1
 
     def adapter(self, base_model: str, text_files: TextFiles | None = None) -> Adapter:
-        tensors = {}
+        factors = {}
         for site, (a, b) in self._factors.items():
-            tensors[f"{KEY_PREFIX}{site.path}.{A}"] = a.detach().cpu().clone()
             scaled = self._scales[site] * b.detach().cpu()
-            tensors[f"{KEY_PREFIX}{site.path}.{B}"] = scaled.T.contiguous()
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            factors[site.path] = a.detach().cpu().clone(), scaled.T.contiguous()
+        if not all(factor.isfinite().all() for factor in chain(*factors.values())):
             raise Ctx2LoraError("training diverged; use float32, or a lower learning rate")
         fields = {
-            "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base_model,
             "r": self._settings.rank,
             "lora_alpha": self._settings.rank,
-            "target_modules": [site.path for site in self._factors],
             "fan_in_fan_out": any(isinstance(site.module, Conv1D) for site in self._factors),
         }
-        return adapter_from_peft(LoraConfig(fields), tensors, text_files)
+        return adapter_from_factors(factors, base_model, fields, text_files)

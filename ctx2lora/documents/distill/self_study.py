@@ -72,17 +72,17 @@ class SelfStudy:
         answers = self._teacher.answers(None, GENERAL_PROMPTS, GENERAL_ANSWER)
         return self._student.with_states([_sharpened(answer) for answer, _ in answers])
 
-    def _size_of(self, text: str) -> int:
+    def _count_tokens(self, text: str) -> int:
         return len(token_ids(self._teacher.tokenizer, text))
 
     def _questions(self, section: str, count: int, seed: int) -> list[str]:
         """Each is aimed at a sentence or a part of one. Left alone, most are about the first."""
         passages = []
         for whole in filter(str.strip, sentences(section)):
-            for part in pieces(whole, PASSAGE, self._size_of):
+            for part in pieces(whole, PASSAGE, self._count_tokens):
                 passages += [whole.strip(), part]
-        places = (number * len(passages) // count for number in range(count))
-        requests = [_REQUEST.format(section, passages[place]) for place in places]
+        indices = (number * len(passages) // count for number in range(count))
+        requests = [_REQUEST.format(section, passages[index]) for index in indices]
         openings = [_OPENINGS[5 * number % len(_OPENINGS)] for number in range(count)]
         longest = len(token_ids(self._writer.tokenizer, _EXAMPLES + max(requests, key=len)))
         examples = _EXAMPLES if longest + 2 * QUESTION <= self._writer.window else ""
@@ -92,10 +92,10 @@ class SelfStudy:
         return list(dict.fromkeys(match[0].strip() for match in found if match))
 
     def _recitals(self, section: str, before: str | None) -> Iterator[Answer]:
-        for piece in pieces(section, RECITAL, self._size_of):
+        for piece in pieces(section, RECITAL, self._count_tokens):
             prompt = "Repeat the text."
             if before is not None:
-                prompt = f"Continue the text: {pieces(before, CUE, self._size_of)[-1]}"
+                prompt = f"Continue the text: {pieces(before, CUE, self._count_tokens)[-1]}"
             yield self._teacher.given(prompt, piece)
             before = piece
 

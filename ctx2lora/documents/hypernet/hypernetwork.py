@@ -11,9 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
-from ctx2lora.adapters.config import LoraConfig
-from ctx2lora.adapters.keys import KEY_PREFIX, A, B
+from ctx2lora.adapters.adapter import Adapter, adapter_from_factors
 from ctx2lora.adapters.text_files import TEMPLATE_FILE, TextFiles, blob_of
 from ctx2lora.checkpoints.generation_config import context_window
 from ctx2lora.checkpoints.loading import load_model
@@ -94,12 +92,8 @@ class Hypernetwork:
         chunks = list(chunks)
         vocabulary = self._encoder.model.get_input_embeddings().num_embeddings
         for ids in chunks:
-            if (
-                not torch.is_tensor(ids)
-                or ids.dim() != 1
-                or not len(ids)
-                or ids.is_floating_point()
-            ):
+            is_vector = torch.is_tensor(ids) and ids.dim() == 1 and len(ids) > 0
+            if not is_vector or ids.is_floating_point():
                 raise Ctx2LoraError("each chunk must be a 1-D tensor of token ids, and not empty")
             if not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
                 raise Ctx2LoraError(f"token ids must be between 0 and {vocabulary - 1}")
@@ -179,14 +173,12 @@ class Hypernetwork:
     @torch.no_grad()
     def encode(self, chunks: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         """The states, [chunks, tokens, width], and which tokens are not padding."""
-        shape, device = self.architecture, self._encoder.model.device
-        ids = pad_sequence(list(chunks), batch_first=True).to(device)
-        lengths = torch.tensor([len(chunk) for chunk in chunks], device=device)
+        shape, (ids, is_token) = self.architecture, pad_chunks(chunks, self._encoder.model.device)
         wanted = shape.encoder_states or [shape.encoder_depth]
         # The padding is on the right, where a causal model's tokens do not see it.
         with without_adapters(self._encoder.model):
             states = self._encoder.states(shape.encoder_depth, wanted, input_ids=ids)
-        return states, torch.arange(ids.shape[1], device=device) < lengths[:, None]
+        return states, is_token
 
     def _adapters(self, documents: Iterable[list[Tensor]]) -> Iterator[Adapter]:
         parts: list[Factors] = []
@@ -201,23 +193,15 @@ class Hypernetwork:
                     parts = []
 
     def _as_adapter(self, factors: Factors) -> Adapter:
-        tensors = {}
+        by_path = {}
         for name, (a, b) in factors.items():
             if not (a.sum() + b.sum()).isfinite():
                 raise Ctx2LoraError("the encoder's states are not finite; use bfloat16 or float32")
             for layer, path in enumerate(self.paths[name]):
-                tensors[f"{KEY_PREFIX}{path}.{A}"] = a[layer].detach().cpu()
-                tensors[f"{KEY_PREFIX}{path}.{B}"] = b[layer].detach().cpu().T
-        rank = a.shape[1]
-        fields = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self.base_model.name_or_path or self.architecture.base_model,
-            "r": rank,
-            "lora_alpha": self.architecture.alpha * rank,
-            "target_modules": [path for paths in self.paths.values() for path in paths],
-        }
-        return adapter_from_peft(LoraConfig(fields), tensors, self._text_files)
+                by_path[path] = a[layer].detach().cpu(), b[layer].detach().cpu().T
+        rank, base_model = a.shape[1], self.base_model.name_or_path or self.architecture.base_model
+        fields = {"task_type": "CAUSAL_LM", "r": rank, "lora_alpha": self.architecture.alpha * rank}
+        return adapter_from_factors(by_path, base_model, fields, self._text_files)
 
     def _check_models(self) -> None:
         shape, config = self.architecture, self._encoder.model.config.get_text_config()
@@ -259,9 +243,8 @@ def load_hypernetwork(
             raise Ctx2LoraError(f"{error}; {advice}") from error
         encoder = base if encoder_name is None else loaded(encoder_name, dtype, base.device)
         if weights is None:
-            shape, tensors = sakana_checkpoints.convert(
-                entries, tensors, len(Stack(encoder).blocks)
-            )
+            depth = len(Stack(encoder).blocks)
+            shape, tensors = sakana_checkpoints.convert(entries, tensors, depth)
         network = checkpoints.read_network(shape, weights or tensors)
         hypernetwork = Hypernetwork(network.requires_grad_(False), base, encoder, tokenizer)
     if shape.encoder_was_quantized if quantize_encoder is None else quantize_encoder:
@@ -284,13 +267,18 @@ def loaded(
     return made
 
 
+def pad_chunks(chunks: Sequence[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The chunks as one batch, padded on the right, and a mask of what is not padding."""
+    batch = pad_sequence(list(chunks), batch_first=True).to(device)
+    lengths = torch.tensor([len(chunk) for chunk in chunks], device=device)
+    return batch, torch.arange(batch.shape[1], device=device) < lengths[:, None]
+
+
 def _groups(chunks: Iterable[tuple[Tensor, bool]]) -> Iterator[list[tuple[Tensor, bool]]]:
     group: list[tuple[Tensor, bool]] = []
     for chunk in chunks:
-        if (
-            group
-            and (len(group) + 1) * max(len(ids) for ids, _ in [*group, chunk]) > TOKENS_AT_ONCE
-        ):
+        longest = max(len(ids) for ids, _ in [*group, chunk])
+        if group and (len(group) + 1) * longest > TOKENS_AT_ONCE:
             yield group
             group = []
         group.append(chunk)

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora.documents.hypernet.examples import Example
-from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
+from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork, pad_chunks
 from ctx2lora.documents.hypernet.network import Factors
 from ctx2lora.documents.student import Student, Weights
 from ctx2lora_kernels import LoraWeights
@@ -19,7 +18,6 @@ class Objective:
         """`network` is the hypernetwork's, wrapped for several devices if need be."""
         self._hyper, self._network, self._l1 = hyper, network, l1
         self._student = Student(hyper.base_model, min(hyper.architecture.layers))
-        self._device = hyper.base_model.device
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
         """[documents]: the mean over each one's answers of the mean over their tokens."""
@@ -38,9 +36,8 @@ class Objective:
     def _factors(self, examples: Sequence[Example]) -> list[Factors]:
         chunks = [chunk for example in examples for chunk in example.chunks]
         if chunks[0].is_floating_point():
-            states = list(pad_sequence(chunks, batch_first=True).to(self._device).unbind(2))
-            lengths = torch.tensor([len(chunk) for chunk in chunks], device=self._device)
-            is_token = torch.arange(states[0].shape[1], device=self._device) < lengths[:, None]
+            batch, is_token = pad_chunks(chunks, self._hyper.base_model.device)
+            states = list(batch.unbind(2))
         else:
             states, is_token = self._hyper.encode(chunks)
         return list(self._network(states, is_token, [len(example.chunks) for example in examples]))

@@ -112,18 +112,15 @@ def _fields(
             raise Ctx2LoraError(f"{name}={value!r} is not supported")
     layers, (inputs, outputs) = config.layer_indices.tolist(), config.feature_sizes
     if encoder.ctx_encoder_type == "early_exit":
-        states, depth = (
-            None,
-            encoder_layers // 4 if encoder.layer_idx is None else encoder.layer_idx,
-        )
+        depth = encoder_layers // 4 if encoder.layer_idx is None else encoder.layer_idx
+        states = None
     else:
         depth = (getattr(encoder, "ctx_encoder_last_layer", None) or encoder_layers) - 1
         states = list(range(depth + 1))
 
     def numbers(prefix: str) -> list[int]:
-        return sorted(
-            {int(k.removeprefix(prefix).split(".")[0]) for k in tensors if k.startswith(prefix)}
-        )
+        rests = (key.removeprefix(prefix) for key in tensors if key.startswith(prefix))
+        return sorted({int(rest.split(".")[0]) for rest in rests})
 
     def blocks(name: str) -> list[bool]:
         prefix = f"{name}.blocks."
@@ -171,9 +168,8 @@ def _reshaped(tensors: dict[str, Tensor], shape: Architecture) -> dict[str, Tens
         elif (match := _PRE_HEAD_AFFINE.fullmatch(key)) is None:
             result[key] = tensor
         elif match[2] == "bias":  # without `per_layer_processing`, all layers share these
-            result[f"{match[1]}_bias"] = tensor.reshape(-1, 1, tensor.shape[-1]).expand(
-                layers, 1, -1
-            )
+            bias = tensor.reshape(-1, 1, tensor.shape[-1])
+            result[f"{match[1]}_bias"] = bias.expand(layers, 1, -1)
         else:
             result[match[1]] = tensor.T.expand(layers, -1, -1) if tensor.dim() == 2 else tensor
     return result

@@ -56,24 +56,23 @@ def train(
     base = loaded(model, dtype, accelerator.device).requires_grad_(False)
     hyper = _new_hypernetwork(base, model, documents, recipe)
     with accelerator.main_process_first():
-        _claim(output, {"model": model, "dtype": str(dtype), "data": _digest(documents)}, recipe)
+        _claim_folder(
+            output, {"model": model, "dtype": str(dtype), "data": _digest(documents)}, recipe
+        )
     examples = _examples(hyper, documents, recipe, work, accelerator, show)
 
     optimizer = _optimizer(hyper.network, recipe)
-    done, losses = _restore(work / "state.safetensors", hyper.network, optimizer)
+    done, losses = _load_state(work / "state.safetensors", hyper.network, optimizer)
     network = accelerator.prepare_model(hyper.network)
     objective, schedule = Objective(hyper, network, recipe.l1), _Schedule(examples.usable, recipe)
     for step in range(done, recipe.steps):
-        mine = schedule.batch(step)[accelerator.process_index :: accelerator.num_processes]
-        size, total = (
-            recipe.micro_batch_size or len(mine),
-            torch.zeros((), device=accelerator.device),
-        )
-        for start in range(0, len(mine), size):
-            with nullcontext() if start + size >= len(mine) else accelerator.no_sync(network):
-                loss = objective([examples[n] for n in mine[start : start + size]]).sum() / len(
-                    mine
-                )
+        batch = schedule.batch(step)[accelerator.process_index :: accelerator.num_processes]
+        size = recipe.micro_batch_size or len(batch)
+        total = torch.zeros((), device=accelerator.device)
+        for start in range(0, len(batch), size):
+            with nullcontext() if start + size >= len(batch) else accelerator.no_sync(network):
+                micro_batch = [examples[number] for number in batch[start : start + size]]
+                loss = objective(micro_batch).sum() / len(batch)
                 accelerator.backward(loss)
             total += loss.detach()
         losses.append(float(accelerator.reduce(total, "mean")))
@@ -85,10 +84,9 @@ def train(
         optimizer.step()
         optimizer.zero_grad()
         show(f"Step {step + 1} of {recipe.steps}, loss {losses[-1]:.4f}")
-        if accelerator.is_main_process and (
-            (step + 1) % save_every == 0 or step + 1 == recipe.steps
-        ):
-            _keep(work / "state.safetensors", hyper.network, optimizer, losses)
+        is_due = (step + 1) % save_every == 0 or step + 1 == recipe.steps
+        if is_due and accelerator.is_main_process:
+            _save_state(work / "state.safetensors", hyper.network, optimizer, losses)
     summary = None
     if accelerator.is_main_process:
         hyper.save(output)
@@ -115,9 +113,8 @@ def _new_hypernetwork(
     layers = list(range(count))[-(recipe.last_layers or count) :]
     modules = {}
     for module in sorted(set(recipe.modules)):
-        if (
-            sizes := weight_shape(base.get_submodule(stack.module_path(layers[0], module)))
-        ) is None:
+        path = stack.module_path(layers[0], module)
+        if (sizes := weight_shape(base.get_submodule(path))) is None:
             raise Ctx2LoraError(f"{module} is not a linear layer")
         modules[module] = sizes[::-1]
     fields = {
@@ -163,17 +160,17 @@ def _digest(documents: Sequence[Document]) -> str:
     return digest.hexdigest()
 
 
-def _claim(output: Path, inputs: dict[str, Any], recipe: Recipe) -> None:
+def _claim_folder(output: Path, inputs: dict[str, Any], recipe: Recipe) -> None:
     """Makes sure that the folder holds this run or nothing."""
     settings = json.loads(json.dumps(inputs | asdict(recipe)))
     del settings["micro_batch_size"]  # it changes only the rounding
     path = output / WORK_FOLDER / "run.json"
     if path.exists():
         # A setting that is newer than the run had its default then.
-        earlier = json.loads(json.dumps(asdict(Recipe()))) | read_json(path)
+        stored = json.loads(json.dumps(asdict(Recipe()))) | read_json(path)
         with prefixed(str(path)):
-            require_version(earlier.get("version"), VERSION)
-        if changed := [name for name in settings if settings[name] != earlier.get(name)]:
+            require_version(stored.get("version"), VERSION)
+        if changed := [name for name in settings if settings[name] != stored.get(name)]:
             raise Ctx2LoraError(
                 f"{output} holds a run with another {changed[0]}; name a new folder"
             )
@@ -194,8 +191,10 @@ def _examples(
     shards = [work / f"examples-{number:05}.safetensors" for number in range(len(starts))]
     for first in range(0, len(shards), accelerator.num_processes):
         show(f"Preparing document {starts[first] + 1} of {len(documents)}")
-        if (mine := first + accelerator.process_index) < len(shards) and not shards[mine].exists():
-            preparer.write_shard(documents[starts[mine] :][:SHARD_DOCUMENTS], shards[mine])
+        if (shard := first + accelerator.process_index) < len(shards) and not shards[
+            shard
+        ].exists():
+            preparer.write_shard(documents[starts[shard] :][:SHARD_DOCUMENTS], shards[shard])
         accelerator.wait_for_everyone()
     examples = Examples(shards, len(documents))
     if not examples.usable:
@@ -212,8 +211,8 @@ class _Schedule:
 
     def batch(self, step: int) -> list[int]:
         size = self._recipe.batch_size
-        places = (divmod(n, len(self._documents)) for n in range(step * size, (step + 1) * size))
-        return [self._documents[self._order(epoch)[place]] for epoch, place in places]
+        pairs = (divmod(n, len(self._documents)) for n in range(step * size, (step + 1) * size))
+        return [self._documents[self._order(epoch)[index]] for epoch, index in pairs]
 
     def rate(self, step: int) -> float:
         peak, warmup, steps = self._recipe.learning_rate, self._recipe.warmup, self._recipe.steps
@@ -236,7 +235,9 @@ def _optimizer(network: Network, recipe: Recipe) -> torch.optim.AdamW:
     return torch.optim.AdamW(listed, recipe.learning_rate, fused=True)
 
 
-def _keep(path: Path, network: Network, optimizer: torch.optim.AdamW, losses: list[float]) -> None:
+def _save_state(
+    path: Path, network: Network, optimizer: torch.optim.AdamW, losses: list[float]
+) -> None:
     """One file, so that an interruption leaves either this state or the one before."""
     tensors = {f"network/{key}": value for key, value in network.state_dict().items()}
     for index, state in optimizer.state_dict()["state"].items():
@@ -246,7 +247,9 @@ def _keep(path: Path, network: Network, optimizer: torch.optim.AdamW, losses: li
         write_tensors(temporary, {key: value.cpu() for key, value in tensors.items()})
 
 
-def _restore(path: Path, network: Network, optimizer: torch.optim.AdamW) -> tuple[int, list[float]]:
+def _load_state(
+    path: Path, network: Network, optimizer: torch.optim.AdamW
+) -> tuple[int, list[float]]:
     if not path.exists():
         return 0, []
     parts: dict[str, dict[str, torch.Tensor]] = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.errors import brief
-from ctx2lora.io.locations import is_hub_id
+from ctx2lora.io.locations import is_gguf, is_hub_id
 
 logger = logging.getLogger("ctx2lora")
 
@@ -61,7 +61,7 @@ def _hub_id(name: object) -> str | None:
         name = "/".join(snapshot.groups())
     elif os.path.exists(name):
         return None
-    elif name.endswith(".gguf"):
+    elif is_gguf(name):
         name = name.rpartition("/")[0]
     return name if is_hub_id(name) else None
 

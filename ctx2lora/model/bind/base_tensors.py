@@ -51,19 +51,17 @@ def _values_read_by(kind: type[nn.Module]) -> set[str]:
     read: set[str] = set()
     methods = ["forward"]
     for method in methods:  # it grows by those that they mention
-        for node in _nodes_of(kind, method):
+        for node in _syntax_nodes(kind, method):
             for child in ast.iter_child_nodes(node):
                 if isinstance(child, ast.Attribute) and _uses_value(node, child):
                     read.add(ast.unparse(child))
-                    if (
-                        ast.unparse(child.value) in ("self", "super()")
-                        and child.attr not in methods
-                    ):
+                    is_member = ast.unparse(child.value) in ("self", "super()")
+                    if is_member and child.attr not in methods:
                         methods.append(child.attr)
     return read
 
 
-def _nodes_of(kind: type[nn.Module], method: str) -> Iterator[ast.AST]:
+def _syntax_nodes(kind: type[nn.Module], method: str) -> Iterator[ast.AST]:
     for base in kind.__mro__:
         function = vars(base).get(method)
         if base not in (nn.Module, PreTrainedModel) and inspect.isfunction(function):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ctx2lora.adapters.adapter import Adapter
-from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.gguf_lora import GgufLoraConfig
 from ctx2lora.adapters.keys import (
     B_BIAS,
@@ -45,41 +44,25 @@ from ctx2lora_kernels.lora.pool import MAX_RANK, LoraWeights
 _NO_SITE = -1
 
 
-def bind(
-    adapter: Adapter,
-    model: Any,
-    sites: Sequence[Site],
-    dtype: torch.dtype,
-    *,
-    has_weights: bool = True,
-) -> Fitted:
-    """Checked to be finite in `dtype`. Without `has_weights`, the result is good for its sizes."""
-    config, modules = adapter.config, adapter.modules
-    if isinstance(config, GgufLoraConfig):
-        modules = config.for_model(modules, model.config.get_text_config())
-    binder = _Binder(config, modules, model, sites, dtype, has_weights)
-    with torch.no_grad():
-        for path, parts in modules.items():
-            with prefixed(path):
-                binder.add(path, parts)
-        fitted = binder.finish()
-    note_other_model(config, model)
-    return fitted
+class Binder:
+    """Fits one adapter to a model, and checks that its values are finite in the pool's `dtype`.
 
-
-class _Binder:
-    """The config speaks of paths as the adapter has them, which may not be the model's."""
+    A *written* path is a module's path in the adapter's file and config. The model's path for it
+    may have another prefix. Without `has_weights`, only the sizes in the result are right.
+    """
 
     def __init__(
         self,
-        config: LoraConfig,
-        written: dict[str, Parts],
-        model: nn.Module,
+        adapter: Adapter,
+        model: Any,
         sites: Sequence[Site],
         dtype: torch.dtype,
-        has_weights: bool,
+        *,
+        has_weights: bool = True,
     ) -> None:
-        self._config, self._written = config, written
+        self._config, self._written = adapter.config, adapter.modules
+        if isinstance(self._config, GgufLoraConfig):
+            self._written = self._config.for_model(self._written, model.config.get_text_config())
         self._model, self._sites, self._dtype = model, sites, dtype
         self._has_weights = has_weights
         self._modules: dict[str, Any] = dict(model.named_modules())
@@ -90,11 +73,11 @@ class _Binder:
             raise Ctx2LoraError(f"{adapted[0]}: the model has no such module, nor any of the rest")
         by_path = {self._resolved[path]: parts for path, parts in self._written.items()}
         self._vocabulary = Vocabulary(model, by_path, self._config.trained_tokens, has_weights)
-        self._sites_of: dict[str, dict[str, Site]] = defaultdict(dict)
+        self._module_sites: dict[str, dict[str, Site]] = defaultdict(dict)
         for site in sites:
             if site.path in self._vocabulary.tables:
                 site = replace(site, shape=self._vocabulary.shape_of(site.path, site.shape))
-            self._sites_of[site.path][site.parameter] = site
+            self._module_sites[site.path][site.parameter] = site
         self._bound: dict[Site, LoraWeights] = {}
         self._magnitudes: dict[Site, Tensor] = {}
         self._replacements = Replacements(self._config, self._modules, self._vocabulary)
@@ -105,21 +88,30 @@ class _Binder:
         self._per_expert_forms: set[tuple[str, str, int]] = set()
         self._hint = mismatch_hint(self._config, model)
 
-    def add(self, written: str, parts: Parts) -> None:
+    @torch.no_grad()
+    def bind(self) -> Fitted:
+        for written, parts in self._written.items():
+            with prefixed(written):
+                self._add(written, parts)
+        fitted = self._finish()
+        note_other_model(self._config, self._model)
+        return fitted
+
+    def _add(self, written: str, parts: Parts) -> None:
         path, (written, depth) = self._resolved[written], _unnested(written)
         if self._paths.is_unused(path):
-            return None
+            return
         if path not in self._modules:
-            return self._add_shard(written, path, parts)
+            self._add_shard(written, path, parts)
+            return
         self._seen.add(path)
         for part, tensor in parts.items():
             if part not in LORA_PARTS:
                 self._replacements.add(written, path, part, tensor)
         if lora := {part: tensor for part, tensor in parts.items() if part in LORA_PARTS}:
             self._add_lora(written, path, depth, lora)
-        return None
 
-    def finish(self) -> Fitted:
+    def _finish(self) -> Fitted:
         self._bound |= unpack_parameters(self._config, self._stacked)
         for site, shards in self._shards.items():
             with prefixed(f"{site.path}.{site.parameter}"):
@@ -134,36 +126,32 @@ class _Binder:
         special = [s.path for s in self._bound if s in self._magnitudes or s.index == _NO_SITE]
         for path in dict.fromkeys([*special, *sorted(replaced)]):
             with prefixed(path):
-                own = self._sites_of[path].get("weight")
-                if tensors := self._settle(path, own, replaced.get(path, {})):
-                    extras[path] = Extra(
-                        self._stand_in(path).device, self._vocabulary.compact(path, tensors)
-                    )
+                weight_site = self._module_sites[path].get("weight")
+                if tensors := self._settle(path, weight_site, replaced.get(path, {})):
+                    device = self._unpooled_site(path).device
+                    extras[path] = Extra(device, self._vocabulary.compact(path, tensors))
         weights = [self._bound.get(site) for site in self._sites]
         for path in self._vocabulary.tables:
-            self._note_use_of(path)
+            self._depend_on(path)
         used = sorted(self._base_tensors | self._replacements.same_as_base)
         return Fitted(weights, extras, self._vocabulary.size, used)
 
-    def _note_use_of(self, path: str) -> None:
+    def _depend_on(self, path: str) -> None:
         module = self._modules[path]
         named = (*module.named_parameters(path), *module.named_buffers(path))
         self._base_tensors.update(name for name, _ in named)
 
     def _add_lora(self, written: str, path: str, depth: int, parts: Parts) -> None:
         module = self._modules[path]
-        targeted = [
-            name
-            for name in module._parameters
-            if self._config.targets_parameter(f"{written}.{name}")
-        ]
+        is_target = self._config.targets_parameter
+        targeted = [name for name in module._parameters if is_target(f"{written}.{name}")]
         if depth >= max(len(targeted), 1):
             raise Ctx2LoraError("the adapter has more factors for it than its config targets")
         parameter = targeted[-1 - depth] if targeted else "weight"
         if is_lookup(module) and not targeted:
             shape = self._vocabulary.shape_of(path, module.weight.shape)
-            self._sites_of[path].setdefault("weight", self._stand_in(path, shape[::-1]))
-        if (site := self._sites_of[path].get(parameter)) is None:
+            self._module_sites[path].setdefault("weight", self._unpooled_site(path, shape[::-1]))
+        if (site := self._module_sites[path].get(parameter)) is None:
             raise Ctx2LoraError(
                 f"LoRA on the {parameter} of this {type(module).__name__} is not supported; "
                 "merge this adapter into the model"
@@ -216,9 +204,9 @@ class _Binder:
         if TOKEN_IDS in replaced and not (is_lookup(module) or isinstance(module, nn.Linear)):
             raise Ctx2LoraError(f"{TOKENS} on a {type(module).__name__} is not supported")
         check_replaceable(module, replaced, self._has_weights)
-        own = own_tensors(module)
-        tensors = {n: t.to(own[n].dtype) if n in own else t for n, t in replaced.items()}
-        for adapted in (each for each in self._sites_of[path].values() if each in self._bound):
+        base = own_tensors(module)
+        tensors = {n: t.to(base[n].dtype) if n in base else t for n, t in replaced.items()}
+        for adapted in (each for each in self._module_sites[path].values() if each in self._bound):
             is_matrix = weight_shape(module) or is_lookup(module)
             if not is_matrix or (TOKEN_IDS in replaced and adapted in self._magnitudes):
                 raise Ctx2LoraError("its tensors cannot be both replaced and adapted")
@@ -235,7 +223,7 @@ class _Binder:
         if not self._has_weights:
             return replace(lora, gain=torch.ones(outputs), bias=torch.zeros(outputs))
         if site in self._magnitudes:
-            self._note_use_of(site.path)
+            self._depend_on(site.path)
         else:
             self._base_tensors.add(f"{site.path}.bias")
         return folded(
@@ -248,12 +236,14 @@ class _Binder:
             pool_dtype=self._dtype,
         )
 
-    def _stand_in(self, path: str, shape: Sequence[int] = ()) -> Site:
+    def _unpooled_site(self, path: str, shape: Sequence[int] = ()) -> Site:
         return Site(_NO_SITE, path, self._modules[path], "weight", tuple(shape))
 
     def _check_nothing_is_missing(self) -> None:
         config = self._config
-        unbound = [s for s in self._sites if self._sites_of[s.path][s.parameter] not in self._bound]
+        unbound = [
+            s for s in self._sites if self._module_sites[s.path][s.parameter] not in self._bound
+        ]
         missing = [
             site.path
             for site in unbound
@@ -266,7 +256,7 @@ class _Binder:
         bound = {site.path for site in self._bound}
         lookups = (p for p, module in self._modules.items() if isinstance(module, nn.Embedding))
         missing += [path for path in lookups if path not in bound and config.targets(path)]
-        for path in filterfalse(self._paths.may_be_missing, missing):
+        if (path := next(filterfalse(self._paths.may_be_missing, missing), None)) is not None:
             raise Ctx2LoraError(
                 f"{path}: the config targets it, but the adapter has no factors for it{self._hint}"
             )
@@ -282,7 +272,10 @@ class _Binder:
 
     def _add_shard(self, written: str, path: str, parts: Parts) -> None:
         match = PER_EXPERT_PATH.fullmatch(path)
-        if match is None or (found := shard_of(match, self._sites_of[match["experts"]])) is None:
+        if (
+            match is None
+            or (found := shard_of(match, self._module_sites[match["experts"]])) is None
+        ):
             raise Ctx2LoraError(f"the model has no such module{self._hint}")
         site, shard = found
         if shard in self._shards[site] or parts.keys() - {A, B}:
@@ -317,9 +310,8 @@ class _Binder:
         if rank > MAX_RANK:
             raise Ctx2LoraError(f"rank {rank} is above the limit of {MAX_RANK}")
         factors = []
-        for name, shape in zip(
-            keys, ((experts * rank, inputs), (outputs, experts * rank)), strict=True
-        ):
+        shapes = (experts * rank, inputs), (outputs, experts * rank)
+        for name, shape in zip(keys, shapes, strict=True):
             if (factor := parts.get(name)) is None:
                 raise Ctx2LoraError(f"{name} is missing")
             if factor.dim() > 2 and factor.shape[2:].numel() == 1:  # of a 1x1 convolution
@@ -343,5 +335,5 @@ def _unnested(written: str) -> tuple[str, int]:
 
 
 def _check_only(parts: Parts, allowed: Sequence[str]) -> None:
-    for part in sorted(parts.keys() - set(allowed)):
-        raise Ctx2LoraError(f"neither this kind of layer nor the config calls for a {part}")
+    if others := parts.keys() - set(allowed):
+        raise Ctx2LoraError(f"neither this kind of layer nor the config calls for a {min(others)}")

@@ -57,9 +57,9 @@ def stack_shards(site: Site, shards: dict[Shard, LoraWeights]) -> LoraWeights:
     a, b = torch.zeros(experts, max(ranks), inputs), torch.zeros(experts, outputs, max(ranks))
     for (expert, rows), w in shards.items():
         ranks[expert] -= w.rank
-        place = slice(ranks[expert], ranks[expert] + w.rank)
-        a[expert, place] = w.a
-        b[expert, rows.start : rows.stop : rows.step, place] = w.b.float() * (w.scale / scale)
+        span = slice(ranks[expert], ranks[expert] + w.rank)
+        a[expert, span] = w.a
+        b[expert, rows.start : rows.stop : rows.step, span] = w.b.float() * (w.scale / scale)
     return LoraWeights(a, b, scale)
 
 

@@ -30,9 +30,8 @@ def folded(
     weight, old_bias = _affine_form(module, lora.shape[1], model_dtype)
     gain, bias = None, lora.bias
     if magnitude is not None:
-        weight = (
-            _as_outputs_by_inputs(module, replaced["weight"]) if "weight" in replaced else weight
-        )
+        if "weight" in replaced:
+            weight = _as_outputs_by_inputs(module, replaced["weight"])
         gain = _dora_gain(weight, lora, magnitude)
         check_finite("DoRA's gain", gain, pool_dtype)
     if old_bias is not None:
@@ -62,9 +61,8 @@ def _affine_form(
         raise Ctx2LoraError("DoRA and biases need its weight, which is offloaded or quantised")
     # However a layer stores its weight, its answers to zero and to the unit vectors give it away.
     device = next(iter([*module.parameters(), *module.buffers()])).device
-    units = torch.eye(
-        inputs + 1, inputs, dtype=dtype, device="cpu" if device.type == "meta" else device
-    )
+    device = torch.device("cpu") if device.type == "meta" else device
+    units = torch.eye(inputs + 1, inputs, dtype=dtype, device=device)
     answers = torch.cat([module(part).float() for part in units.split(ROWS_AT_ONCE)])
     return (answers[:-1] - answers[-1]).T, answers[-1]
 

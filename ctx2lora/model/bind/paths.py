@@ -97,6 +97,5 @@ class Paths:
         """What transformers applies to the keys of this model's older checkpoints."""
         if not isinstance(self._model, PreTrainedModel):
             return []
-        return [
-            c for c in get_model_conversion_mapping(self._model) if isinstance(c, WeightRenaming)
-        ]
+        rules = get_model_conversion_mapping(self._model)
+        return [rule for rule in rules if isinstance(rule, WeightRenaming)]

@@ -30,7 +30,7 @@ class Replacements:
         self, config: LoraConfig, modules: Mapping[str, nn.Module], vocabulary: Vocabulary
     ) -> None:
         self._config, self._modules, self._vocabulary = config, modules, vocabulary
-        self._own: dict[str, dict[str, Tensor | None]] = defaultdict(dict)  # None: it is the same
+        self._saved: dict[str, dict[str, Tensor | None]] = defaultdict(dict)  # None: it is the same
         self._through_ties: dict[str, Parts] = defaultdict(dict)
         self.same_as_base: set[str] = set()  # the model's tensors that stand in for saved ones
 
@@ -41,7 +41,7 @@ class Replacements:
         name = part.rpartition("base_layer.")[2]
         if (base := own_tensors(module).get(name)) is None:
             raise Ctx2LoraError(f"a {type(module).__name__} has no {part}")
-        self._own[path][name] = None
+        self._saved[path][name] = None
         if is_same(tensor, base):
             self.same_as_base.add(f"{path}.{name}")
             return None
@@ -53,7 +53,7 @@ class Replacements:
                 "model that the adapter was trained on, with its num_labels"
             )
         check_finite(part, tensor, base.dtype)
-        self._own[path][name] = tensor
+        self._saved[path][name] = tensor
         # PEFT copies a saved module. Anything else it loads in place, and so into its ties.
         if not self._config.saves(written):
             for other, other_name in self._holders[id(base)]:
@@ -62,8 +62,8 @@ class Replacements:
 
     def finish(self) -> dict[str, Parts]:
         replaced = {}
-        for path in {*self._own, *self._through_ties}:
-            merged = self._through_ties[path] | self._own[path]
+        for path in {*self._saved, *self._through_ties}:
+            merged = self._through_ties[path] | self._saved[path]
             parts = {name: tensor for name, tensor in merged.items() if tensor is not None}
             if parts := {n: t for n, t in parts.items() if not self._is_alias(path, n)}:
                 replaced[path] = parts
@@ -91,7 +91,7 @@ class Replacements:
             raise Ctx2LoraError(f"trainable_token_indices must be distinct and below {count}")
         check_finite(TOKENS, rows, module.weight.dtype)
         parts = {TOKEN_IDS: torch.tensor(indices, device="cpu"), TOKEN_ROWS: rows}
-        self._own[path] |= parts
+        self._saved[path] |= parts
         if isinstance(module, nn.Embedding):
             for other, _ in self._holders[id(module.weight)]:
                 self._through_ties[other] |= parts

@@ -29,12 +29,12 @@ class Vocabulary:
         """`parts` are by the model's paths. `trained_tokens` is one past the highest trained."""
         tables = token_tables(model)
         self._model, self._has_weights = model, has_weights
-        self._base = min((_rows_of(table) for table in tables.values()), default=0)
+        self._base = min((_token_count(table) for table in tables.values()), default=0)
         sizes = (
             size
             for path, table in tables.items()
             for size in _sizes_in(parts.get(path, {}))
-            if size != _rows_of(table)
+            if size != _token_count(table)
         )
         self.size = next(sizes, trained_tokens if trained_tokens > self._base > 0 else None)
         self.tables = {} if self.size is None else tables
@@ -73,7 +73,7 @@ class Vocabulary:
 
     def _complete(self, table: Any, parts: Parts, size: int) -> bool:
         """Whether the adapter holds the weight."""
-        if not (is_lookup(table) or type(table) is nn.Linear) or _rows_of(table) != self._base:
+        if not (is_lookup(table) or type(table) is nn.Linear) or _token_count(table) != self._base:
             raise self._needs_resizing(f"this {type(table).__name__} cannot differ in size by row")
         if has_weight := "weight" in parts:
             self._check_likeness(parts["weight"], table.weight)
@@ -103,7 +103,7 @@ class Vocabulary:
         )
 
 
-def _rows_of(table: Any) -> int:
+def _token_count(table: Any) -> int:
     return int(table.num_embeddings if isinstance(table, nn.Embedding) else table.out_features)
 
 

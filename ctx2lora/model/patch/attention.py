@@ -20,20 +20,18 @@ _MARK = "_ctx2lora_attention"
 _stock: Callable[..., Any] = sdpa_attention_forward
 
 # With any other option set, the stock function runs.
-_HARMLESS_OPTIONS = frozenset(
-    [
-        "cache_position",
-        "is_causal",
-        "num_items_in_batch",
-        "output_hidden_states",
-        "output_router_logits",
-        "position_ids",
-        "return_dict",
-        "scaling",
-        "sliding_window",
-        "use_cache",
-    ]
-)
+_HARMLESS_OPTIONS = {
+    "cache_position",
+    "is_causal",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "scaling",
+    "sliding_window",
+    "use_cache",
+}
 
 
 def fuse_attention(modules: Iterable[nn.Module]) -> list[nn.Module]:

@@ -63,13 +63,13 @@ class ExtrasHook(OwnHook):
         self.is_resized = False  # whether some adapter has another number of tokens for it
 
     def register(self) -> object:
-        return self.module.register_forward_hook(self._after, prepend=True, with_kwargs=True)
+        return self.module.register_forward_hook(self.hook, prepend=True, with_kwargs=True)
 
     def is_idle(self) -> bool:
         batch = self._current.batch
         return batch is None or not batch.has_extras(self.site.path)
 
-    def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    def hook(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         batch, site = self._current.batch, self.site
         if batch is None or self.is_idle():
             return None

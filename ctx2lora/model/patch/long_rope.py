@@ -120,13 +120,10 @@ class UnpaddedPositions(OwnHook):
                 return hook if "position_ids" in hook._names else None
         return None
 
-    def register(self) -> object:
-        return self.module.register_forward_pre_hook(self._before, with_kwargs=True)
-
     def is_idle(self) -> bool:
         return self._current.batch is None
 
-    def _before(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def hook(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = dict(zip(self._names, args, strict=False)) | kwargs
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
         if self.is_idle() or not isinstance(mask, Tensor) or mask.dim() != 2:

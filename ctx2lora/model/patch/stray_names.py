@@ -20,13 +20,10 @@ class StrayNamesHook(OwnHook):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
-    def register(self) -> object:
-        return self.module.register_forward_pre_hook(self._before, with_kwargs=True)
-
     def is_idle(self) -> bool:
         return True
 
-    def _before(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def hook(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if kwargs.get("adapter_names") is not None:
             raise Ctx2LoraError(STRAY_NAMES)
 

@@ -24,7 +24,10 @@ class OwnHook(ABC):
     def is_idle(self) -> bool: ...
 
     @abstractmethod
-    def register(self) -> object: ...
+    def hook(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def register(self) -> object:
+        return self.module.register_forward_pre_hook(self.hook, with_kwargs=True)
 
     def install(self) -> None:
         """Doing it again, as after an interrupt, changes nothing."""

@@ -1,7 +1,7 @@
 """Running a probe once for each kind of call, and judging adapters by what it has shown."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,11 +29,7 @@ _unfollowed: WeakKeyDictionary[Layout, WeakKeyDictionary[Resident, list[str]]] =
 def text_layout(model: Any, patch: Patch) -> Layout:
     """Of a decoder that is given text, at any sizes."""
     key = _model_state(model, patch)
-    if (layout := _layouts.get(patch, {}).get(key)) is None:
-        with _probing:
-            layout = _layouts.get(patch, {}).get(key) or _probe(model, patch, None, 0, probes.ROWS)
-            _keep(patch, key, layout)
-    return layout
+    return _cached(patch, key, key, lambda: _probe(model, patch, None, 0, probes.ROWS))
 
 
 def layout_of(
@@ -54,6 +50,14 @@ def layout_of(
     attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
     state = _model_state(model, patch), attention, needs_rows
     rounded, exact = ((state, each, probes.sizes_of(inputs, rows, each)) for each in (True, False))
+    count = probes.ROWS if needs_rows else 1
+    return _cached(patch, rounded, exact, lambda: _probe(model, patch, inputs, rows, count))
+
+
+def _cached(
+    patch: Patch, rounded: Hashable, exact: Hashable, probe: Callable[[], Layout]
+) -> Layout:
+    """The layout that is kept under either key, or else that of a new probe."""
 
     def kept() -> Layout | None:
         layouts = _layouts.get(patch, {})
@@ -61,10 +65,13 @@ def layout_of(
 
     if (layout := kept()) is None:
         with _probing:
-            layout = kept() or _probe(model, patch, inputs, rows, probes.ROWS if needs_rows else 1)
+            layout = kept() or probe()
             # Windows and chunks that suit one size may reach across the rows at another.
             has_windows = any(set(shares) - {1, TOKENS} for shares in layout.shares.values())
-            _keep(patch, exact if has_windows else rounded, layout)
+            layouts = _layouts.setdefault(patch, {})
+            layouts[exact if has_windows else rounded] = layout
+            if len(layouts) > _LAYOUTS_KEPT:
+                del layouts[next(iter(layouts))]
     return layout
 
 
@@ -113,13 +120,6 @@ def _check_unchanged(paths: list[str], patch: Patch, adapter: Fitted) -> None:
 def _model_state(model: Any, patch: Patch) -> Hashable:
     """A new hook is one more module to watch, and training takes other code paths."""
     return len(patch.hooks), model.training
-
-
-def _keep(patch: Patch, key: Hashable, layout: Layout) -> None:
-    layouts = _layouts.setdefault(patch, {})
-    layouts[key] = layout
-    if len(layouts) > _LAYOUTS_KEPT:
-        del layouts[next(iter(layouts))]
 
 
 @torch.no_grad()
