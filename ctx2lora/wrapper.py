@@ -10,21 +10,21 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.adapters.mixture import Name, mixture_of
+from ctx2lora.adapters.mixture import Name, checked_mixture
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.errors import Ctx2LoraError, brief, require_whole
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.call import Call
 from ctx2lora.model.changes import converting, evict_outdated
-from ctx2lora.model.compiled import Compiled
+from ctx2lora.model.compiled import CompiledModel
 from ctx2lora.model.layout import UNKNOWN
 from ctx2lora.model.patch.registry import is_patched
 from ctx2lora.model.patch.stray_names import STRAY_NAMES
 from ctx2lora.model.pipelines import let_pipelines_take_names
-from ctx2lora.model.rows.probe import forget_failure, layout_of
+from ctx2lora.model.rows.probe import forget_failure, probed_layout
 from ctx2lora.model.runtime import LoraRuntime, Source
-from ctx2lora.model.sites import dtype_of
+from ctx2lora.model.sites import float_dtype
 from ctx2lora.runner.generate import try_on_runner
 from ctx2lora.runner.runner import RunnerChoice
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES
@@ -64,7 +64,7 @@ class MultiLoraModel(nn.Module):
         self.runner_choice = RunnerChoice(model, self.runtime.patch)
         self.model: Any = model
         self.training = model.training
-        self._compiled: Compiled | None = None
+        self._compiled: CompiledModel | None = None
         self._default_names: AdapterNames = None  # only in the copy that a pipeline gets
 
     @classmethod
@@ -104,7 +104,7 @@ class MultiLoraModel(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return dtype_of(self)
+        return float_dtype(self)
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -162,13 +162,13 @@ class MultiLoraModel(nn.Module):
         use which adapters never causes a recompilation, and sizes that vary soon turn symbolic.
         """
         given = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend, "mode": mode}
-        self._compiled = Compiled(self.model, given | {"options": options})
+        self._compiled = CompiledModel(self.model, given | {"options": options})
 
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's forward. Each row names an adapter, a mixture of several, or None."""
         adapter_names = self._default_names if adapter_names is None else adapter_names
         with self._calling(adapter_names, args, kwargs, generates=False) as call:
-            return call.forward(args, kwargs)
+            return call.forward()
 
     def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's `generate`, with one adapter name a prompt, however many beams it gets."""
@@ -191,7 +191,7 @@ class MultiLoraModel(nn.Module):
             kwargs.setdefault("cache_implementation", "static")
         on_runner = partial(try_on_runner, self.runner_choice, args, kwargs, setting)
         with self._calling(adapter_names, args, kwargs, generates=True, copies=copies) as call:
-            return call.generate(args, kwargs, setting, on_runner)
+            return call.generate(setting, on_runner)
 
     def __getattr__(self, name: str) -> Any:
         """Forwards the model's settings, which pipelines read.
@@ -248,7 +248,7 @@ class MultiLoraModel(nn.Module):
             needs_rows = len(set(ids)) > 1 or compiled is not None
             layout = UNKNOWN
             if slots or needs_rows:
-                layout = layout_of(
+                layout = probed_layout(
                     self.model,
                     runtime.patch,
                     args,
@@ -260,7 +260,7 @@ class MultiLoraModel(nn.Module):
             batch = AdaptedBatch(pinned, ids, copies, may_compile, layout)
             try:
                 with runtime.patch.running(batch):
-                    yield Call(runtime, batch, main_input, kwargs, compiled)
+                    yield Call(runtime, batch, main_input, args, kwargs, compiled)
             except Exception:
                 forget_failure(runtime.patch, layout)
                 raise
@@ -305,5 +305,5 @@ def checked_names(names: AdapterNames, rows: int | None) -> list[Name | None]:
         )
     if rows is not None and len(names) != rows:
         raise Ctx2LoraError(f"got {len(names)} adapter_names for a batch of {rows} rows")
-    named = (mixture_of(name) if isinstance(name, Mapping) else name for name in names)
+    named = (checked_mixture(name) if isinstance(name, Mapping) else name for name in names)
     return [None if name == BASE_NAME else name for name in named]

@@ -11,9 +11,10 @@ from ctx2lora.cli.loading import load_base, with_adapters
 from ctx2lora.cli.options import (
     MODEL_HELP,
     ActivationsOption,
+    AdaptersOption,
+    CheckpointDtypeOption,
     ChunkTokensOption,
     DeviceOption,
-    Dtype,
     JsonOption,
     QuantizeOption,
     parse_adapters,
@@ -25,12 +26,7 @@ from ctx2lora.io.prompts import BASE_NAME, checked_prompt, read_prompts
 
 def generate(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    adapter: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=SOURCE", help="A PEFT folder, a GGUF file or a hub id. Repeatable."
-        ),
-    ] = None,
+    adapter: AdaptersOption = None,
     document: Annotated[
         list[Path] | None,
         typer.Option(help="A text file, which becomes an adapter of its name. Repeatable."),
@@ -58,7 +54,7 @@ def generate(
     chat: Annotated[
         bool, typer.Option(help="Use the model's chat template, if it has one.")
     ] = True,
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    dtype: CheckpointDtypeOption = None,
     quantize: QuantizeOption = None,
     activations: ActivationsOption = None,
     device: DeviceOption = None,

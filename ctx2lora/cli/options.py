@@ -34,6 +34,11 @@ class Activations(StrEnum):
 
 
 MODEL_HELP = "A hub id, a folder or a GGUF file."
+AdaptersOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=SOURCE", help="A PEFT folder, a GGUF file or a hub id. Repeatable."),
+]
+CheckpointDtypeOption = Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")]
 QuantizeOption = Annotated[Quantize | None, typer.Option(help="Pack a float model as it loads.")]
 ActivationsOption = Annotated[
     Activations | None, typer.Option(help="Round the input of packed weights: faster, not exact.")

@@ -10,8 +10,9 @@ from ctx2lora.cli.loading import load_base, with_adapters
 from ctx2lora.cli.options import (
     MODEL_HELP,
     ActivationsOption,
+    AdaptersOption,
+    CheckpointDtypeOption,
     DeviceOption,
-    Dtype,
     QuantizeOption,
     parse_adapters,
 )
@@ -24,12 +25,7 @@ POOL_MB = Limits.pool_bytes >> 20
 def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    adapter: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=SOURCE", help="A PEFT folder, a GGUF file or a hub id. Repeatable."
-        ),
-    ] = None,
+    adapter: AdaptersOption = None,
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     name: Annotated[str | None, typer.Option(help="Of the base model. Default: MODEL.")] = None,
@@ -61,7 +57,7 @@ def serve(
     queue: Annotated[int, typer.Option(min=0, help="Requests that may wait.")] = Limits.queue,
     body_bytes: Annotated[int, typer.Option(min=1, help="Of a request.")] = Limits.body_bytes,
     drain_seconds: Annotated[int, typer.Option(min=0, help="To finish after SIGTERM.")] = 300,
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    dtype: CheckpointDtypeOption = None,
     quantize: QuantizeOption = None,
     activations: ActivationsOption = None,
     device: DeviceOption = None,

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from ctx2lora.checkpoints.generation_config import PLAIN_DECODING
 from ctx2lora.engine.engine import Engine
-from ctx2lora.engine.inputs import AnswerOptions, InputProcessor, InputProcessors
+from ctx2lora.engine.inputs import InputProcessors
 from ctx2lora.engine.request import Request
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.wrapper import MultiLoraModel
@@ -23,23 +23,6 @@ class EncoderDecoderEngine(Engine):
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Ctx2LoraError("a model with an encoder takes only the options of `answer`")
-
-    def _requests_for(
-        self,
-        processor: InputProcessor,
-        ids: list[int],
-        options: AnswerOptions,
-        subject: str,
-        seed: int | None,
-    ) -> list[Request]:
-        """The prompt and the answer are separate sequences, so each must fit the window alone."""
-        if len(ids) > processor.max_length:
-            raise Ctx2LoraError(
-                f"{subject} has {len(ids)} tokens, but the model takes 1 to {processor.max_length}"
-            )
-        (request,) = processor.requests([], options, subject, seed)
-        request.tokens, request.prompt_length = ids, len(ids)
-        return [request]
 
     def _run(
         self, requests: Sequence[Request], names: Sequence[Any], on_finish: Callable[[], object]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ctx2lora.adapters.mixture import Mixture, Name
-from ctx2lora.checkpoints.tokenizer.loading import own_tokenizer
+from ctx2lora.checkpoints.tokenizer.loading import stored_tokenizer
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.inputs import AnswerOptions, InputProcessor, InputProcessors, is_continued
 from ctx2lora.engine.offline import complete
@@ -68,7 +68,7 @@ class Engine:
         }
         self.core = EngineCore(model, **given)
         self.model = model
-        self.tokenizer = own_tokenizer(model.model) if tokenizer is None else tokenizer
+        self.tokenizer = stored_tokenizer(model.model) if tokenizer is None else tokenizer
         self._processors = InputProcessors(model.runtime, self.tokenizer, self.core.cache_tokens)
         self._lock = threading.Lock()
 
@@ -237,18 +237,8 @@ class Engine:
                 options = processor.with_adapter_defaults(constrained, ignore_eos)
             if not is_continued(prompt, template_options):
                 options = options._replace(continues_prompt=False)
-            requests += self._requests_for(processor, ids, options, subject, seed)
+            requests += processor.requests(ids, options, subject, seed)
         return requests
-
-    def _requests_for(
-        self,
-        processor: InputProcessor,
-        ids: list[int],
-        options: AnswerOptions,
-        subject: str,
-        seed: int | None,
-    ) -> list[Request]:
-        return processor.requests(ids, options, subject, seed)
 
     def _run(
         self,

@@ -63,7 +63,8 @@ class InputProcessors:
             "the limit of": max_length,
             "the cache's": cache_tokens,
         }
-        named = (Limit(size, name) for name, size in limits.items() if size)
+        has_encoder = runtime.model.config.is_encoder_decoder
+        named = (Limit(size, name, has_encoder) for name, size in limits.items() if size)
         self.limit = min(named, default=Limit(sys.maxsize, ""))
 
     def for_adapter(self, name: Name | None) -> "InputProcessor":
@@ -89,6 +90,7 @@ class InputProcessors:
 class Limit(NamedTuple):
     tokens: int  # for a prompt together with its answer
     source: str  # as an error message names it
+    is_for_each: bool = False  # with an encoder, the prompt and the answer may each be that long
 
 
 class AnswerOptions(NamedTuple):
@@ -121,7 +123,7 @@ class InputProcessor:
         """
         self.owner, self.has_adapter_tokenizer = owner, TOKENIZER_CONFIG in files
         self.rules, self._files, self._vocabulary = rules, files, vocabulary
-        self._tokenizer, (self.max_length, self._limit_source) = rules.tokenizer, limit
+        self._tokenizer, self._limit, self.max_length = rules.tokenizer, limit, limit.tokens
         self.can_chat = rules.chat_template is not None
 
     def token_ids(
@@ -165,9 +167,13 @@ class InputProcessor:
     ) -> list[Request]:
         """A request for each of the `n` answers. The k-th gets the seed plus k."""
         params, matcher, spelling = options.params, options.matcher, self.rules.spelling
-        if len(ids) + params.max_new_tokens > self.max_length:
+        if params.max_new_tokens + (0 if self._limit.is_for_each else len(ids)) > self.max_length:
             raise self._too_long(
                 f"{subject} has {len(ids)} tokens; with {params.max_new_tokens} new ones that"
+            )
+        if len(ids) > self.max_length:
+            raise Ctx2LoraError(
+                f"{subject} has {len(ids)} tokens, but the model takes 1 to {self.max_length}"
             )
         if options.stops and spelling is None:
             raise Ctx2LoraError("stop strings need a tokenizer")
@@ -278,8 +284,8 @@ class InputProcessor:
         return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
     def _too_long(self, size: str) -> TooLong:
-        advice = "; raise cache_tokens" if self._limit_source == "the cache's" else ""
-        return TooLong(f"{size} is over {self._limit_source} {self.max_length} tokens{advice}")
+        advice = "; raise cache_tokens" if self._limit.source == "the cache's" else ""
+        return TooLong(f"{size} is over {self._limit.source} {self.max_length} tokens{advice}")
 
 
 def _is_integer(token: Any) -> bool:

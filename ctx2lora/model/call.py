@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch
-from ctx2lora.model.compiled import Compiled
+from ctx2lora.model.compiled import CompiledModel
 from ctx2lora.model.layout import RowsLost
 from ctx2lora.model.patch.long_rope import recomputing_by_row
 from ctx2lora.model.patch.whisper import drops_rows, following_rows
@@ -32,17 +32,18 @@ class Call:
         runtime: LoraRuntime,
         batch: AdaptedBatch,
         main_input: Tensor | None,
+        args: Sequence[Any],
         kwargs: dict[str, Any],
-        compiled: Compiled | None,
+        compiled: CompiledModel | None,
     ) -> None:
-        self._batch, self._compiled = batch, compiled
+        self._batch, self._compiled, self._args, self._kwargs = batch, compiled, args, kwargs
         self._patch, self._model = runtime.patch, runtime.model
         towers = self._patch.towers if batch.is_mixed else None
         self._tower_slots = towers.slots_by_row(batch, runtime.sites) if towers else [-1]
         self._towers = towers if set(self._tower_slots) != {-1} else None
         unfollowed = unfollowed_paths(batch.layout, self._patch, batch.pinned)
-        # The probe either lost the rows in these layers, or never reached them, as this call may
-        # not either.
+        # The probe lost the rows in these layers, or did not reach them. This call may never reach
+        # the latter either, so they do not rule out one pass.
         self._unfollowed = [
             path
             for path in (unfollowed if batch.is_mixed else ())
@@ -68,37 +69,28 @@ class Call:
             width = max(batch.vocabulary, runtime.vocabulary)
             self._model = _with_vocabularies(self._model, sizes, width)
 
-    def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def forward(self) -> Any:
+        args, kwargs = self._args, self._kwargs
+
         def in_one_pass() -> Any:
             if self._compiled is not None and self._is_plain:
                 return self._compiled.forward(args, kwargs)
             return self._with_towers(lambda _: self._model(*args, **kwargs))
 
-        return self._run(kwargs, in_one_pass, lambda passes: passes.forward(args, kwargs))
+        return self._run(in_one_pass, lambda passes: passes.forward(args, kwargs))
 
-    def generate(
-        self,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        setting: Callable[[str], Any],
-        fast_generate: FastGenerate,
-    ) -> Any:
+    def generate(self, setting: Callable[[str], Any], fast: FastGenerate) -> Any:
         """`setting` looks an option up in the keywords and then in the generation configs."""
         if self._patch.long_ropes:
             self._model = recomputing_by_row(self._model)
         return self._run(
-            kwargs,
-            lambda: self._generate_in_one_pass(args, kwargs, setting, fast_generate),
-            lambda passes: passes.generate(args, kwargs, setting),
+            lambda: self._generate_in_one_pass(setting, fast),
+            lambda passes: passes.generate(self._args, self._kwargs, setting),
         )
 
-    def _run(
-        self,
-        kwargs: dict[str, Any],
-        in_one_pass: Callable[[], Any],
-        in_passes: Callable[[Passes], Any],
-    ) -> Any:
+    def _run(self, in_one_pass: Callable[[], Any], in_passes: Callable[[Passes], Any]) -> Any:
         """Tries one pass for the whole batch, and falls back to a pass for each adapter."""
+        kwargs = self._kwargs
         if (cause := self._known_row_loss()) is None:
             caches = copied_caches(kwargs) if self._unfollowed else {}
             try:
@@ -120,16 +112,10 @@ class Call:
         path = next((path for path in self._unfollowed if path in layout.lost), None)
         return None if path is None else f"{path} does not get the batch's rows in order"
 
-    def _generate_in_one_pass(
-        self,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        setting: Callable[[str], Any],
-        fast_generate: FastGenerate,
-    ) -> Any:
-        model, batch = self._model, self._batch
+    def _generate_in_one_pass(self, setting: Callable[[str], Any], fast: FastGenerate) -> Any:
+        model, batch, args, kwargs = self._model, self._batch, self._args, self._kwargs
         if self._is_plain and not (batch.is_mixed and drops_rows(model)):
-            if (result := fast_generate(model, batch)) is not None:
+            if (result := fast(model, batch)) is not None:
                 return result
             if self._compiled is not None:
                 return self._compiled.generate(model, args, kwargs)

@@ -11,7 +11,7 @@ from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.grammar import GrammarsBusy
 from ctx2lora.errors import Ctx2LoraError, prefixed
-from ctx2lora.serve.api.protocol import ApiError, ChatBody, CompletionBody
+from ctx2lora.serve.api.protocol import ApiError, ChatBody, CompletionBody, GenerationBody
 from ctx2lora.serve.chat.history import options_for, turns_for
 from ctx2lora.serve.chat.plan import AnswerPlan, constrained_field, constrained_plan, free_plan
 from ctx2lora.serve.chat.reader import Reader
@@ -29,7 +29,7 @@ class Job(NamedTuple):
     new_reader: Callable[[], Reader]
 
 
-def job_for(body: CompletionBody | ChatBody, processor: InputProcessor) -> Job:
+def job_for(body: GenerationBody, processor: InputProcessor) -> Job:
     field = "messages" if isinstance(body, ChatBody) else "prompt"
     with as_api_errors(field):
         if isinstance(body, ChatBody):
@@ -83,7 +83,7 @@ def as_api_errors(field: str) -> Iterator[None]:
 
 
 def _params(
-    body: CompletionBody | ChatBody, processor: InputProcessor, rows: list[list[int]]
+    body: GenerationBody, processor: InputProcessor, rows: list[list[int]]
 ) -> SamplingParams:
     if isinstance(body, ChatBody):
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
@@ -128,7 +128,7 @@ def _params(
 
 
 def _plan(
-    body: CompletionBody | ChatBody,
+    body: GenerationBody,
     processor: InputProcessor,
     prompt: Any,
     ids: list[int],

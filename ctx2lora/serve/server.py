@@ -61,15 +61,11 @@ def for_device(limits: Limits, model: Any, unset: Collection[str]) -> Limits:
         return limits
     batch_size, batch_tokens = default_batch(model.device)
     pool_bytes = max(int(GPU_POOL_FRACTION * free_bytes(model.device)), limits.pool_bytes)
-    changes: dict[str, dict[str, Any]] = {
-        "batch_size": {"batch_size": batch_size},
-        "batch_tokens": {"batch_tokens": batch_tokens},
-        "cache_tokens": {"cache_tokens": None},
-        "pool_mb": {"pool_bytes": pool_bytes},
-    }
-    for option in changes.keys() & unset:
-        limits = replace(limits, **changes[option])
-    return limits
+    sizes = {"batch_size": batch_size, "batch_tokens": batch_tokens, "cache_tokens": None}
+    changes: dict[str, Any] = {name: size for name, size in sizes.items() if name in unset}
+    if "pool_mb" in unset:
+        changes["pool_bytes"] = pool_bytes
+    return replace(limits, **changes)
 
 
 def run(

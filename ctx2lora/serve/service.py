@@ -25,8 +25,7 @@ from ctx2lora.serve.adapters.admission import Admission
 from ctx2lora.serve.adapters.catalog import Catalog, being_written
 from ctx2lora.serve.api.protocol import (
     ApiError,
-    ChatBody,
-    CompletionBody,
+    GenerationBody,
     Model,
     model_name,
     no_such_model,
@@ -129,7 +128,7 @@ class Service:
         return await asyncio.wrap_future(self._readers.submit(work))
 
     async def start(
-        self, body: CompletionBody | ChatBody, hung_up: Callable[[], Awaitable[object]]
+        self, body: GenerationBody, hung_up: Callable[[], Awaitable[object]]
     ) -> RunningJob:
         """Submits a request's answers. `hung_up` returns when the client has gone, or has them."""
         unfinished = body.choices()
@@ -173,7 +172,7 @@ class Service:
         return RunningJob(uuid.uuid4().hex, job, until_the_end())
 
     async def _job_with_its_adapter(
-        self, body: CompletionBody | ChatBody, gone: "asyncio.Future[None]"
+        self, body: GenerationBody, gone: "asyncio.Future[None]"
     ) -> Job:
         """Tokenises and leases, and starts again if the adapter's folder is replaced meanwhile."""
 

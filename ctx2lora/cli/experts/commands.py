@@ -16,6 +16,7 @@ from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import (
     MODEL_HELP,
     ActivationsOption,
+    CheckpointDtypeOption,
     DeviceOption,
     Dtype,
     JsonOption,
@@ -47,7 +48,7 @@ def record(
     shard_tokenizer: Annotated[
         str, typer.Option(help="The tokenizer that token shards were made with.")
     ] = "openai-community/gpt2",
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    dtype: CheckpointDtypeOption = None,
     quantize: QuantizeOption = None,
     activations: ActivationsOption = None,
     device: DeviceOption = None,

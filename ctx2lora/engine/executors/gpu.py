@@ -62,15 +62,13 @@ class GpuExecutor(PagedExecutor):
         return chosen + sampled_now
 
     def _logits(self, step: Sequence[Scheduled]) -> Tensor:
-        self._follow_adapters(step)
-        chunks = [self._chunk(each) for each in step]
+        chunks = self._prepare(step)
         if is_decode(chunks):
             return self._graphs.logits(chunks, self._pinned, self._slots)
         return self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)
 
     def _launch(self, step: Sequence[Scheduled]) -> _Launched:
-        self._follow_adapters(step)
-        chunks = [self._chunk(each) for each in step]
+        chunks = self._prepare(step)
         requests = [each.request for each in step if each.wants_logits]
         sampled, settings = self._graphs.sampled[: len(requests)], sampling_settings(requests)
         if is_decode(chunks):

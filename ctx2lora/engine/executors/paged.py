@@ -31,8 +31,7 @@ class PagedExecutor:
     def run(self, step: Sequence[Scheduled]) -> list[Choice]:
         if not step:
             return []
-        self._follow_adapters(step)
-        chunks = [self._chunk(each) for each in step]
+        chunks = self._prepare(step)
         is_invariant = any(each.request.is_invariant for each in step)
         logits = self._runner.step(
             self._cache, chunks, self._lora(), is_invariant=is_invariant, spent=self._logits_buffer
@@ -50,13 +49,14 @@ class PagedExecutor:
             logits = torch.cat([score_prompt(*each) for each in zip(step, parts, strict=True)])
         return sample(logits, [each.request for each in step if each.wants_logits])
 
-    def _follow_adapters(self, step: Sequence[Scheduled]) -> None:
-        """Rebuilds the adapters' tables only when the batch changes, which is rare in decode."""
+    def _prepare(self, step: Sequence[Scheduled]) -> list[Chunk]:
+        """The step's chunks. The adapters' tables are rebuilt only if the batch has changed."""
         if (leases := [each.request.lease for each in step]) != self._leases:
             self._leases, self._step_lora = [], None
             self._pinned, self._slots = self._pool.view_by_row(leases)
             self._runner.check_device(self._pinned)
             self._leases = leases
+        return [self._chunk(each) for each in step]
 
     def _lora(self) -> LoraArgs | None:
         self._step_lora = self._step_lora or step_lora(self._pinned, self._slots)

@@ -48,14 +48,7 @@ class RuleBook:
         if tokenizer is not None:
             settle(tokenizer)
         ends = frozenset(token for token in end_tokens(model, tokenizer) if token >= 0)
-        self._base = TextRules(
-            tokenizer,
-            None if tokenizer is None else make_spelling(tokenizer),
-            getattr(tokenizer, "chat_template", None),
-            ends,
-            (),
-            GrammarCompiler(tokenizer, ends),
-        )
+        self._base = _plain_rules(tokenizer, getattr(tokenizer, "chat_template", None), ends)
         self._is_shared, self._template_process = is_shared, TemplateProcess()
         self._config, self._tokenizers = model.config, Memo[Hashable, TextRules](TOKENIZERS_KEPT)
 
@@ -118,11 +111,9 @@ def _with_tokenizer(base: TextRules, config: Any, is_shared: bool, files: TextFi
     with _LOADING:
         tokenizer = load_adapter_tokenizer(files, base.tokenizer, config, is_shared)
     ends = base.end_tokens | ({tokenizer.eos_token_id} - {None})
-    return TextRules(
-        tokenizer,
-        make_spelling(tokenizer),
-        tokenizer.chat_template or base.chat_template,
-        ends,
-        (),
-        GrammarCompiler(tokenizer, ends),
-    )
+    return _plain_rules(tokenizer, tokenizer.chat_template or base.chat_template, ends)
+
+
+def _plain_rules(tokenizer: Any, chat_template: Any, ends: frozenset[int]) -> TextRules:
+    spelling = None if tokenizer is None else make_spelling(tokenizer)
+    return TextRules(tokenizer, spelling, chat_template, ends, (), GrammarCompiler(tokenizer, ends))

@@ -9,8 +9,8 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from ctx2lora.adapters.adapter import Adapter
-from ctx2lora.adapters.directory import AdapterDirectory, Look, is_folder_name
-from ctx2lora.adapters.mixture import Name, mixture_of
+from ctx2lora.adapters.directory import AdapterDirectory, FolderState, is_folder_name
+from ctx2lora.adapters.mixture import Name, checked_mixture
 from ctx2lora.adapters.pool import Registration
 from ctx2lora.adapters.residents import Fitted
 from ctx2lora.adapters.text_files import TextFiles
@@ -30,7 +30,7 @@ _NOT_OURS = "is a folder that the server did not make, or that has been changed 
 class _Version:
     """The state of a folder that the pool knows."""
 
-    look: Look
+    look: FolderState
     is_outdated: bool = False  # the folder has changed since, and has not come to rest
 
 
@@ -68,7 +68,7 @@ class Catalog:
         if model is None or model in (self.base_name, BASE_NAME):
             return None
         try:
-            name = model if isinstance(model, str) else mixture_of(model)
+            name = model if isinstance(model, str) else checked_mixture(model)
             for part in adapters_in(name):
                 if not self.is_loaded(part):
                     self._follow(part)
@@ -86,8 +86,8 @@ class Catalog:
     def load(
         self,
         name: str,
-        look: Look,
-        look_again: Callable[[], Look],
+        look: FolderState,
+        look_again: Callable[[], FolderState],
         check_text_files: Callable[[TextFiles], object],
     ) -> None:
         """Loads a folder that a client has named. Unlike the adapter folder, it is not followed."""
@@ -131,7 +131,7 @@ class Catalog:
             message = f"{name!r} {_NOT_OURS}, so it is served until its owner removes it"
             raise ApiError(400, message, "lora_name")
 
-    def _look(self, name: str) -> Look | None:
+    def _look(self, name: str) -> FolderState | None:
         return self.directory.look(name) if self.directory else None
 
     def _is_stored(self, name: str) -> bool:
@@ -146,9 +146,9 @@ class Catalog:
         registration = self._pool.get(name)
         return self._versions.get(registration) if registration and registration.resident else None
 
-    def _is_current(self, name: str, look: Look | None) -> bool:
+    def _is_current(self, name: str, look: FolderState | None) -> bool:
         version = self._version(name)
-        return version is not None and version.look.has_the_files_of(look)
+        return version is not None and version.look.has_same_files(look)
 
     def _follow(self, name: str) -> None:
         """Brings the pool up to date with the folder, once that is at rest."""
@@ -179,7 +179,7 @@ class Catalog:
         self._drop(name)
         raise no_such_model(name)
 
-    def _update(self, name: str, look: Look) -> bool:
+    def _update(self, name: str, look: FolderState) -> bool:
         """Returns False, and keeps the previous version, if the folder changed during the read."""
         try:
             if self._held_version(name) is None:
@@ -187,13 +187,18 @@ class Catalog:
             with self._updates.acquire(name):
                 return self._register(name, look, reads_weights=True)
         except Ctx2LoraError:
-            if not look.has_the_files_of(self._look(name)):
+            if not look.has_same_files(self._look(name)):
                 return False
             self._drop(name)
             raise
 
     def _register(
-        self, name: str, look: Look, *, reads_weights: bool = False, over_a_loaded_one: bool = False
+        self,
+        name: str,
+        look: FolderState,
+        *,
+        reads_weights: bool = False,
+        over_a_loaded_one: bool = False,
     ) -> bool:
         if self._is_current(name, look):
             return True
@@ -212,8 +217,8 @@ class Catalog:
 
     def _read(
         self,
-        look: Look,
-        look_again: Callable[[], Look | None],
+        look: FolderState,
+        look_again: Callable[[], FolderState | None],
         *,
         reads_weights: bool = True,
         is_dispensable: bool = False,
@@ -225,7 +230,7 @@ class Catalog:
         check_text_files(registration.origin.text_files())
         fitted = registration.origin.read() if reads_weights else None
         # A file may have become a link since the look, and then we must not show what we read.
-        return (registration, fitted) if look.has_the_files_of(look_again()) else None
+        return (registration, fitted) if look.has_same_files(look_again()) else None
 
     def _add(self, name: str, registration: Registration, fitted: Fitted | None) -> None:
         """It never waits for room: an adapter that finds none is read again on first use."""

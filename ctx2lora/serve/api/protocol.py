@@ -78,7 +78,7 @@ class ResponseFormat(_Strict):
     json_schema: JsonSchema | None = None
 
 
-class GenerationBody(_Strict):
+class _Generation(_Strict):
     """The fields that both routes share. The engine checks the ranges that are not given here."""
 
     model: Model
@@ -111,7 +111,7 @@ class GenerationBody(_Strict):
         return self.n
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(_Generation):
     IGNORED = ignored_fields.COMPLETION
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: TopLogprobs | None = None
@@ -228,7 +228,7 @@ class Templated(_Strict):
         return switch | self.chat_template_kwargs | given
 
 
-class ChatBody(GenerationBody, Templated):
+class ChatBody(_Generation, Templated):
     IGNORED = ignored_fields.CHAT
     messages: Annotated[Items[Message], Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -237,6 +237,9 @@ class ChatBody(GenerationBody, Templated):
     top_logprobs: TopLogprobs = 0
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+
+
+GenerationBody = CompletionBody | ChatBody
 
 
 class Tokenize(Templated):

@@ -12,7 +12,12 @@ from ctx2lora.engine.text.chat_formats import Calls, Tags
 from ctx2lora.engine.text.grammar import Constraint, Grammar, Matcher, parse_grammar
 from ctx2lora.engine.text.opening import REASONING_FIELDS, Opening, Stage
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.serve.api.protocol import ApiError, ChatBody, CompletionBody, NamedTool
+from ctx2lora.serve.api.protocol import (
+    ApiError,
+    ChatBody,
+    GenerationBody,
+    NamedTool,
+)
 from ctx2lora.serve.chat import forced
 from ctx2lora.serve.chat.calls import CallParser, marker_pattern
 from ctx2lora.serve.chat.markup import (
@@ -35,7 +40,7 @@ class AnswerPlan(NamedTuple):
     end_tokens: Collection[int] = ()
 
 
-def constrained_field(body: CompletionBody | ChatBody) -> str | None:
+def constrained_field(body: GenerationBody) -> str | None:
     """The body's field that gives the grammar, if any does.
 
     A forced call wins over a format, since it leaves no content for the format to apply to.
@@ -60,7 +65,7 @@ def constrained_field(body: CompletionBody | ChatBody) -> str | None:
 
 
 def constrained_plan(
-    body: CompletionBody | ChatBody, processor: InputProcessor, opening: Opening
+    body: GenerationBody, processor: InputProcessor, opening: Opening
 ) -> AnswerPlan:
     """A grammar writes the content, or the calls, after the reasoning."""
     grammar, new_reader = _grammar_and_reader(body)
@@ -114,7 +119,7 @@ def free_plan(
     )
 
 
-def _grammar_and_reader(body: CompletionBody | ChatBody) -> tuple[Grammar, Callable[[], Reader]]:
+def _grammar_and_reader(body: GenerationBody) -> tuple[Grammar, Callable[[], Reader]]:
     if isinstance(body, ChatBody) and isinstance(body.tool_choice, NamedTool):
         name = body.tool_choice.function.name
         grammar = forced.arguments_grammar(body.functions_by_name()[name])

@@ -78,9 +78,7 @@ def make_app(service: Service, management: Management, access: Access, body_byte
             raise ApiError(413, f"the body has over {most} objects and lists")
         return protocol.parse(kind, bytes(data))
 
-    async def generate(
-        request: HttpRequest, body: protocol.CompletionBody | protocol.ChatBody
-    ) -> Response:
+    async def generate(request: HttpRequest, body: protocol.GenerationBody) -> Response:
         async def hung_up() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ctx2lora.adapters.directory import AdapterDirectory, Look
+from ctx2lora.adapters.directory import AdapterDirectory, FolderState
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME
@@ -59,7 +59,7 @@ class Management:
         rank = adapter.config.fields["r"]
         return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
 
-    def _below_root(self, path: str) -> Look:
+    def _below_root(self, path: str) -> FolderState:
         """Every bad path gets the same error, so that it tells nothing about other folders."""
         if self._root is None:
             raise _switched_off("--adapter-root")

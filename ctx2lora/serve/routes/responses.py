@@ -12,7 +12,13 @@ import orjson
 from fastapi.responses import Response, StreamingResponse
 
 from ctx2lora.serve.api.logprobs import LogprobsWriter
-from ctx2lora.serve.api.protocol import ApiError, ChatBody, CompletionBody, NamedTool, model_name
+from ctx2lora.serve.api.protocol import (
+    ApiError,
+    ChatBody,
+    GenerationBody,
+    NamedTool,
+    model_name,
+)
 from ctx2lora.serve.chat.history import ID_LENGTH
 from ctx2lora.serve.chat.reader import Part
 from ctx2lora.serve.service import RunningJob, Update
@@ -23,7 +29,7 @@ ErrorJson = Callable[[ApiError], str]
 
 
 async def respond(
-    body: CompletionBody | ChatBody,
+    body: GenerationBody,
     running: RunningJob,
     notes: dict[str, Any],
     error_json: ErrorJson,
@@ -51,7 +57,7 @@ async def respond(
 
 async def _events(
     builder: "_ResponseBuilder",
-    body: CompletionBody | ChatBody,
+    body: GenerationBody,
     running: RunningJob,
     notes: dict[str, Any],
     error_json: ErrorJson,
@@ -95,7 +101,7 @@ class _ChoiceState:
 class _ResponseBuilder:
     """Builds the JSON of one response, whole or in chunks."""
 
-    def __init__(self, body: CompletionBody | ChatBody, running: RunningJob) -> None:
+    def __init__(self, body: GenerationBody, running: RunningJob) -> None:
         self._body, self._job = body, running.job
         self._choices = [_ChoiceState(running) for _ in running.job.requests]
         spelling, self._logprobs = running.job.processor.rules.spelling, None
