@@ -63,7 +63,7 @@ class Engine:
             "batch_size": batch_size,
             "batch_tokens": batch_tokens,
         }
-        given = {
+        given: dict[str, Any] = {
             name: require_whole(name, size) for name, size in sizes.items() if size is not None
         }
         self.core = EngineCore(model, **given)
