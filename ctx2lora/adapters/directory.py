@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctx2lora.adapters.sources import CONFIG_FILE, WEIGHTS_FILES, adapter_files, is_visible_gguf
-from ctx2lora.adapters.text_files import TEXT_FILES, max_bytes_of
+from ctx2lora.adapters.text_files import TEXT_FILES, max_file_bytes
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.files import FileStamp
 from ctx2lora.io.writing import is_half_written
@@ -15,7 +15,7 @@ from ctx2lora.io.writing import is_half_written
 _READ = frozenset({CONFIG_FILE, *TEXT_FILES})
 
 
-class Look(NamedTuple):
+class FolderState(NamedTuple):
     """What one adapter's folder held at one moment."""
 
     folder: Path
@@ -23,13 +23,13 @@ class Look(NamedTuple):
     last_change: float  # of any file, since a copy may arrive under a temporary name
     is_whole: bool  # whether it has all that an adapter needs
 
-    def has_the_files_of(self, other: "Look | None") -> bool:
+    def has_same_files(self, other: "FolderState | None") -> bool:
         return other is not None and (self.folder, self.stamps) == (other.folder, other.stamps)
 
     def require_sizes(self, max_weights_bytes: int | None) -> None:
         """The files are read whole, so one that is too large is refused unread."""
         for name, stamp in self.stamps.items():
-            limit = max_weights_bytes if _holds_weights(name) else max_bytes_of(name)
+            limit = max_weights_bytes if _holds_weights(name) else max_file_bytes(name)
             if limit is not None and stamp.size > limit:
                 raise Ctx2LoraError(f"{name} has {stamp.size:,} bytes, over the limit of {limit:,}")
 
@@ -43,7 +43,7 @@ class AdapterDirectory:
         """Where the path leads now. A deployment may point a link at a new release."""
         return Path(os.path.realpath(self._given))
 
-    def below(self, path: str) -> Look | None:
+    def below(self, path: str) -> FolderState | None:
         """None if the folder is missing or outside the root, or a file's link leads out of it."""
         try:
             root = self.root
@@ -52,7 +52,7 @@ class AdapterDirectory:
         except (OSError, ValueError):
             return None
 
-    def look(self, name: str) -> Look | None:
+    def look(self, name: str) -> FolderState | None:
         return self.below(name) if is_folder_name(name) else None
 
     def has(self, name: str) -> bool:
@@ -67,7 +67,7 @@ class AdapterDirectory:
         return filter(self.has, names)
 
 
-def _look_at(folder: Path) -> Look | None:
+def _look_at(folder: Path) -> FolderState | None:
     stamps, last_change = {}, folder.stat().st_mtime
     names = os.listdir(folder)
     names += [name for name in _READ if "/" in name and name.partition("/")[0] in names]
@@ -84,7 +84,7 @@ def _look_at(folder: Path) -> Look | None:
             if is_read:
                 stamps[name] = FileStamp.of(found)
     is_whole = bool(adapter_files(stamps)) and not is_half_written(folder)
-    return Look(folder, stamps, last_change, is_whole)
+    return FolderState(folder, stamps, last_change, is_whole)
 
 
 def _holds_weights(name: str) -> bool:

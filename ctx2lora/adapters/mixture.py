@@ -23,7 +23,7 @@ class Mixture(tuple[tuple[str, float], ...]):
 Name = str | Mixture
 
 
-def mixture_of(weights: Mapping[Any, Any]) -> Name:
+def checked_mixture(weights: Mapping[Any, Any]) -> Name:
     if not 1 <= len(weights) <= MAX_PARTS:
         raise Ctx2LoraError(f"a mixture takes 1 to {MAX_PARTS} adapters, not {len(weights)}")
     for name, weight in weights.items():

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ctx2lora.adapters.arena import Arena, Block
 from ctx2lora.adapters.mixture import Mixture, Name, mixed
-from ctx2lora.adapters.residents import Fitted, Resident, table_of
+from ctx2lora.adapters.residents import Fitted, Resident, stacked_table
 from ctx2lora.adapters.saved_copy import SavedCopy
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, prefixed
@@ -247,7 +247,7 @@ class AdapterPool:
 
     def view(self, residents: Sequence[Resident]) -> Pinned:
         """Of adapters that the caller has acquired."""
-        table = table_of(residents, self._home_tensor, len(self._arenas))
+        table = stacked_table(residents, self._home_tensor, len(self._arenas))
         factors = [arena.factors for arena in self._arenas]
         for arena in self._arenas:
             arena.add_reader()

@@ -138,7 +138,7 @@ def _weights_by_home(fitted: Fitted, homes: Sequence[int]) -> dict[int, dict[int
     return by_home
 
 
-def table_of(residents: Sequence[Resident], homes: Tensor, arenas: int) -> Tensor:
+def stacked_table(residents: Sequence[Resident], homes: Tensor, arenas: int) -> Tensor:
     """[residents, sites, fields], with offsets from the start of the arenas."""
     if not residents:
         return empty_table(0, len(homes))

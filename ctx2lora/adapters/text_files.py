@@ -33,14 +33,14 @@ TextFiles = Mapping[str, Blob]  # by name
 _blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
 
 
-def max_bytes_of(name: str) -> int:
+def max_file_bytes(name: str) -> int:
     """For a server. The largest published vocabularies have about 33 MB."""
     if name.endswith(".jinja"):
         return 1 << 20
     return (64 if name in (*VOCABULARY_FILES, "merges.txt") else 16) << 20
 
 
-def blob_of(data: bytes) -> Blob:
+def shared_blob(data: bytes) -> Blob:
     return _blobs.setdefault(hashlib.blake2b(data).digest(), Blob(data))
 
 
@@ -49,4 +49,4 @@ def read_text_files(location: Location) -> TextFiles:
     paths = location.present(_MAIN_FILES)
     if location.repository is None or TOKENIZER_CONFIG in paths:
         paths |= location.present(name for name in TEXT_FILES if name not in _MAIN_FILES)
-    return {name: blob_of(leading_bytes(path)) for name, path in paths.items()}
+    return {name: shared_blob(leading_bytes(path)) for name, path in paths.items()}

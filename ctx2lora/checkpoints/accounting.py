@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from ctx2lora.checkpoints.checkpoint import HOLDS_AN_ADAPTER, Stored
-from ctx2lora.checkpoints.destinations import Places
+from ctx2lora.checkpoints.destinations import KeyMap
 from ctx2lora.checkpoints.modules import KV_MODULES
 from ctx2lora.errors import Ctx2LoraError
 
@@ -149,8 +149,8 @@ def _lies_beside(model: Any, modules: list[nn.Module], rest: list[str]) -> bool:
 
 def _without_zeros(model: Any, biases: list[str], stored: Mapping[str, Stored]) -> list[str]:
     """Old GPTQ files and some converters give every layer a bias, of zeros where it had none."""
-    places, wanted = Places(model), set(biases)
-    found = {name: each for key, each in stored.items() if (name := places.renamed(key)) in wanted}
+    key_map, wanted = KeyMap(model), set(biases)
+    found = {name: each for key, each in stored.items() if (name := key_map.renamed(key)) in wanted}
     return [key for key in biases if key not in found or found[key].read().any()]
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ctx2lora.checkpoints.accounting import load_checked
 from ctx2lora.checkpoints.checkpoint import FLOATS, Stored
-from ctx2lora.checkpoints.destinations import Places, unpackable_experts
+from ctx2lora.checkpoints.destinations import KeyMap, unpackable_experts
 from ctx2lora.checkpoints.devices import device_map_for, offloaded
 from ctx2lora.checkpoints.experts import check_experts, find_stacks, stack_experts
 from ctx2lora.checkpoints.finishing import settle
-from ctx2lora.checkpoints.formats.common import Format
+from ctx2lora.checkpoints.formats.common import QuantFormat
 from ctx2lora.checkpoints.heap import returning_freed_memory
 from ctx2lora.checkpoints.reading import check_dense, rounded, take_quantised
 from ctx2lora.errors import Ctx2LoraError
@@ -33,7 +33,7 @@ class Packing(NamedTuple):
 
 class Checkpoint(NamedTuple):
     tensors: dict[str, Stored]
-    format: Format | None
+    format: QuantFormat | None
 
 
 class _LazyTensor(NamedTuple):
@@ -54,20 +54,20 @@ def assemble(
     is_cut: bool,
 ) -> Any:
     """`empty` is the model on the meta device, and `kwargs` are for `from_pretrained`."""
-    places, config = Places(empty, kwargs.get("key_mapping")), copy.deepcopy(empty.config)
+    key_map, config = KeyMap(empty, kwargs.get("key_mapping")), copy.deepcopy(empty.config)
     dtype = _dtype(kwargs.get("dtype") or kwargs.get("torch_dtype"), config, source)
     dense: dict[str, Stored] = {}
     if isinstance(source, Checkpoint):
         dense = source.tensors
-        held = take_quantised(dense, source.format, places, dtype) if source.format else {}
-        stack_experts(find_stacks([*dense, *held], places), dense, held, dtype)
-        quantised = {places.target(name) or name for name in held}
-        check_dense(dense, places)
-        check_experts({name: tuple(each.shape) for name, each in (dense | held).items()}, places)
+        held = take_quantised(dense, source.format, key_map, dtype) if source.format else {}
+        stack_experts(find_stacks([*dense, *held], key_map), dense, held, dtype)
+        quantised = {key_map.target(name) or name for name in held}
+        check_dense(dense, key_map)
+        check_experts({name: tuple(each.shape) for name, each in (dense | held).items()}, key_map)
         unread: Iterable[tuple[str, Tensor]] = (
             (name, dense.pop(name).read())
             for name in list(dense)
-            if packing.bits and places.target(name)
+            if packing.bits and key_map.target(name)
         )
     else:
         held, quantised = {}, source.quantised_parameters(empty)
@@ -75,9 +75,9 @@ def assemble(
     if packing.bits and quantised:
         raise Ctx2LoraError("it is quantised already, so leave out quantize")
     for name, tensor in unread:
-        held[name] = rounded(name, tensor, packing.bits, places, dtype) if packing.bits else tensor
+        held[name] = rounded(name, tensor, packing.bits, key_map, dtype) if packing.bits else tensor
 
-    targets = {n: places.target(n) or n for n, t in held.items() if isinstance(t, PackedTensor)}
+    targets = {n: key_map.target(n) or n for n, t in held.items() if isinstance(t, PackedTensor)}
     sizes: Counter[str] = Counter()
     for name, target in targets.items():
         sizes[target] += held[name].nbytes

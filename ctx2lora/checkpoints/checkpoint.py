@@ -95,7 +95,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise Ctx2LoraError(f"{path.name} is cut short or damaged ({first_line(error)})") from error
 
 
-class Layer:
+class StoredLayer:
     """The tensors of one quantised weight, which share a prefix. Its bias is not among them.
 
     The prefix of a stack of experts is its name and "_", and its name alone is the part "weight".

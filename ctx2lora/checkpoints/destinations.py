@@ -23,7 +23,7 @@ def takes_transposed(module: nn.Module, parameter: str) -> bool | None:
     return None
 
 
-def parameters_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+def parameter_holders(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """The path, the module and the name of each. Tied ones come once for each holder."""
     for path, _ in model.named_parameters(remove_duplicate=False):
         parent, _, name = path.rpartition(".")
@@ -32,13 +32,13 @@ def parameters_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 
 def unpackable_experts(model: nn.Module) -> Iterator[str]:
     """Stacks outside transformers' experts interface."""
-    for path, module, name in parameters_of(model):
+    for path, module, name in parameter_holders(model):
         is_stack = "Expert" in type(module).__name__ and getattr(module, name).dim() == 3
         if is_stack and not has_stacked_experts(module):
             yield path
 
 
-class Places:
+class KeyMap:
     """Of a model on the meta device."""
 
     def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.checkpoints.checkpoint import FLOATS, Stored
-from ctx2lora.checkpoints.destinations import Places
+from ctx2lora.checkpoints.destinations import KeyMap
 from ctx2lora.checkpoints.modules import has_stacked_experts
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
@@ -29,7 +29,7 @@ _LAYERS_OF: dict[str, list[tuple[str, ...]]] = {
 }
 
 
-class Stack(NamedTuple):
+class ExpertStack(NamedTuple):
     name: str  # in the checkpoint's spelling, which transformers may still rename
     keys: list[list[str]]  # for each expert, its gate and up, or its one tensor
     part_shape: tuple[int, ...]  # [out, in], or [out] for a bias
@@ -42,11 +42,11 @@ class Stack(NamedTuple):
         return len(self.keys), *(shape[::-1] if self.is_transposed else shape)
 
 
-def find_stacks(keys: Iterable[str], places: Places) -> list[Stack]:
+def find_stacks(keys: Iterable[str], key_map: KeyMap) -> list[ExpertStack]:
     """The stacks that these tensors make up, but for those that transformers would make itself."""
     parts: dict[str, set[str]] = defaultdict(set)
     for key in keys:
-        if (found := _NUMBERED.fullmatch(key)) and places.target(key) is None:
+        if (found := _NUMBERED.fullmatch(key)) and key_map.target(key) is None:
             parts[found["experts"]].add(found["part"])
     stacks = []
     for experts, present in parts.items():
@@ -56,14 +56,14 @@ def find_stacks(keys: Iterable[str], places: Places) -> list[Stack]:
                 if found_parts := next(
                     (each for each in spelled if present.intersection(each)), None
                 ):
-                    stacks.append(_stack(experts, name, found_parts, places))
+                    stacks.append(_stack(experts, name, found_parts, key_map))
     return [each for each in stacks if each is not None]
 
 
-def _stack(experts: str, parameter: str, parts: list[str], places: Places) -> Stack | None:
-    if (target := places.target(name := f"{experts}.{parameter}")) is None:
+def _stack(experts: str, parameter: str, parts: list[str], key_map: KeyMap) -> ExpertStack | None:
+    if (target := key_map.target(name := f"{experts}.{parameter}")) is None:
         return None
-    module: Any = places.holder(target)[0]
+    module: Any = key_map.holder(target)[0]
     if has_stacked_experts(module):
         is_transposed, is_interleaved = module.is_transposed, not module.is_concatenated
     elif type(module).__name__ == "Llama4TextExperts":  # it does not say how it is laid out
@@ -73,11 +73,11 @@ def _stack(experts: str, parameter: str, parts: list[str], places: Places) -> St
     count, *shape = module.get_parameter(parameter).shape
     rows, *columns = reversed(shape) if is_transposed else shape
     keys = [[f"{experts}.{number}.{part}" for part in parts] for number in range(count)]
-    return Stack(name, keys, (rows // len(parts), *columns), is_transposed, is_interleaved)
+    return ExpertStack(name, keys, (rows // len(parts), *columns), is_transposed, is_interleaved)
 
 
 def stack_experts(
-    stacks: list[Stack], dense: dict[str, Stored], held: dict[str, Tensor], dtype: torch.dtype
+    stacks: list[ExpertStack], dense: dict[str, Stored], held: dict[str, Tensor], dtype: torch.dtype
 ) -> None:
     """Puts each stack in the place of its parts. One of floats is still read only when wanted."""
     for stack in stacks:
@@ -92,7 +92,7 @@ def stack_experts(
             dense[stack.name] = Stored(stack.shape, dtype, partial(_joined, stack, parts, dtype))
 
 
-def check_experts(shapes: Mapping[str, tuple[int, ...]], places: Places) -> None:
+def check_experts(shapes: Mapping[str, tuple[int, ...]], key_map: KeyMap) -> None:
     """For the stacks that transformers makes itself.
 
     It stacks the experts that it finds in their order, whatever their numbers, and its error for a
@@ -100,12 +100,12 @@ def check_experts(shapes: Mapping[str, tuple[int, ...]], places: Places) -> None
     """
     groups: dict[tuple[str, str], dict[int, tuple[int, ...]]] = defaultdict(dict)
     counts: Counter[str] = Counter()
-    whole = {places.target(key) for key in shapes if not _NUMBERED.fullmatch(key)}
+    whole = {key_map.target(key) for key in shapes if not _NUMBERED.fullmatch(key)}
     for key, shape in shapes.items():
-        if (found := _NUMBERED.fullmatch(key)) and places.is_merged(key):
+        if (found := _NUMBERED.fullmatch(key)) and key_map.is_merged(key):
             (group := groups[found["experts"], found["part"]])[int(found["number"])] = shape
             counts[found["experts"]] = max(counts[found["experts"]], len(group))
-            if (stack := places.renamed(key)) in whole:
+            if (stack := key_map.renamed(key)) in whole:
                 raise Ctx2LoraError(f"{stack} {_TWICE}")
     for (experts, part), group in groups.items():
         usual = Counter(group.values()).most_common(1)[0][0]
@@ -117,7 +117,9 @@ def check_experts(shapes: Mapping[str, tuple[int, ...]], places: Places) -> None
                 raise Ctx2LoraError(f"{key} is {list(group[number])}, not {list(usual)}")
 
 
-def _take(key: str, stack: Stack, dense: dict[str, Stored], held: dict[str, Tensor]) -> Stored:
+def _take(
+    key: str, stack: ExpertStack, dense: dict[str, Stored], held: dict[str, Tensor]
+) -> Stored:
     if key not in dense and key not in held:
         raise Ctx2LoraError(f"{key} is missing")
     part = dense.pop(key) if key in dense else Stored.of(held.pop(key))
@@ -128,7 +130,7 @@ def _take(key: str, stack: Stack, dense: dict[str, Stored], held: dict[str, Tens
     return part
 
 
-def _joined(stack: Stack, parts: Mapping[str, Stored], dtype: torch.dtype) -> Tensor:
+def _joined(stack: ExpertStack, parts: Mapping[str, Stored], dtype: torch.dtype) -> Tensor:
     experts = []
     for keys in stack.keys:
         expert = torch.cat([parts[key].read().to(dtype) for key in keys])

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ctx2lora.checkpoints.destinations import parameters_of, takes_transposed
+from ctx2lora.checkpoints.destinations import parameter_holders, takes_transposed
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
@@ -17,7 +17,7 @@ def settle(model: nn.Module, quantised: Collection[str], int8_activations: bool)
     """`quantised` are the paths that should be packed."""
     settled: dict[Tensor, nn.Parameter] = {}  # so that ties stay
     widened, unrounded = [], []
-    for path, module, name in list(parameters_of(model)):
+    for path, module, name in list(parameter_holders(model)):
         weight, wanted = getattr(module, name), takes_transposed(module, name)
         if isinstance(weight, PackedTensor):
             if weight not in settled:

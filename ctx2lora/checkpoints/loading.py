@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 from ctx2lora.checkpoints.accounting import load_checked
 from ctx2lora.checkpoints.assembly import Checkpoint, Packing, assemble
 from ctx2lora.checkpoints.checkpoint import read_checkpoint
-from ctx2lora.checkpoints.destinations import Places
+from ctx2lora.checkpoints.destinations import KeyMap
 from ctx2lora.checkpoints.experts import check_experts, find_stacks
 from ctx2lora.checkpoints.formats.common import LeftToTransformers
 from ctx2lora.checkpoints.hub_code import (
@@ -27,14 +27,14 @@ from ctx2lora.checkpoints.hub_code import (
 )
 from ctx2lora.checkpoints.origin import (
     HUB_OPTIONS,
-    Origin,
+    ModelOrigin,
     find_file,
     hub_options,
     loading_errors,
     record_origin,
     with_gguf_file,
 )
-from ctx2lora.checkpoints.reading import format_of
+from ctx2lora.checkpoints.reading import choose_format
 from ctx2lora.checkpoints.tokenizer.vocabulary import generation_settings
 from ctx2lora.errors import Ctx2LoraError, first_line, require_choice
 from ctx2lora.io.files import read_json
@@ -68,7 +68,7 @@ def load_model(
             model = _load(folder, packing, options)
         except LeftToTransformers as scheme:
             model = _leave_to_transformers(str(scheme), folder, packing, options)
-        record_origin(model, origin := Origin.of(name, kwargs))
+        record_origin(model, origin := ModelOrigin.of(name, kwargs))
         if origin.gguf_path:
             model.name_or_path = model.config.name_or_path = str(name)
             if model.can_generate() and "generation_config" not in kwargs:
@@ -109,7 +109,7 @@ def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
             "quantization_config does not go with quantize, a GGUF file or experts that are saved "
             "one by one"
         )
-    format_ = format_of(_with_gptqmodels_file(name, settings, kwargs)) if settings else None
+    format_ = choose_format(_with_gptqmodels_file(name, settings, kwargs)) if settings else None
     if config.model_type == "rwkv":
         raise LeftToTransformers("the weights of RWKV, which it rescales in place")
     hub, options = hub_options(kwargs), _model_options(config, kwargs)
@@ -155,10 +155,10 @@ def _has_experts_to_stack(name: str, config: Any, kwargs: dict[str, Any]) -> boo
     config = copy.deepcopy(config)
     _model_options(config, kwargs)
     empty = _on_meta(_model_class(config), config, trust_remote_code=False)
-    places = Places(empty, kwargs.get("key_mapping"))
+    key_map = KeyMap(empty, kwargs.get("key_mapping"))
     tensors = read_checkpoint(name, config, kwargs, hub_options(kwargs))
-    check_experts({key: each.shape for key, each in tensors.items()}, places)
-    return bool(find_stacks(tensors, places))
+    check_experts({key: each.shape for key, each in tensors.items()}, key_map)
+    return bool(find_stacks(tensors, key_map))
 
 
 def _kernel_options(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _ATTRIBUTE = "_ctx2lora_origin"
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelOrigin:
     """A model's name, and the options of `from_pretrained` that say which files it means."""
 
     name: str
@@ -29,7 +29,7 @@ class Origin:
     gguf_path: Path | None = None  # of a split file the first part, which has the vocabulary
 
     @classmethod
-    def of(cls, name: str | os.PathLike[str], kwargs: dict[str, Any]) -> "Origin":
+    def of(cls, name: str | os.PathLike[str], kwargs: dict[str, Any]) -> "ModelOrigin":
         """Paths become absolute, because the working folder may change before they are used."""
         folder, named = with_gguf_file(name, {})
         given, path = kwargs | named, None
@@ -44,7 +44,7 @@ class Origin:
             options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))
         return cls(lasting_name(os.fspath(name)), options, path)
 
-    def __deepcopy__(self, _: object) -> "Origin":
+    def __deepcopy__(self, _: object) -> "ModelOrigin":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,18 +53,13 @@ class Origin:
         return vars(self) | {"options": public}
 
 
-def record_origin(model: Any, origin: Origin) -> None:
+def record_origin(model: Any, origin: ModelOrigin) -> None:
     vars(model)[_ATTRIBUTE] = origin
 
 
-def origin_of(model: Any) -> Origin:
+def model_origin(model: Any) -> ModelOrigin:
     """Of a model that we did not load, transformers has kept only the name."""
-    return vars(model).get(_ATTRIBUTE) or Origin(model.name_or_path or "")
-
-
-def gguf_path(model: Any) -> Path | None:
-    """The GGUF file that the model was loaded from, if any."""
-    return origin_of(model).gguf_path
+    return vars(model).get(_ATTRIBUTE) or ModelOrigin(model.name_or_path or "")
 
 
 def with_gguf_file(

@@ -8,18 +8,18 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from ctx2lora.checkpoints.accounting import ROUNDING_PARTS
-from ctx2lora.checkpoints.checkpoint import FLOATS, Layer, Stored
-from ctx2lora.checkpoints.destinations import Places
+from ctx2lora.checkpoints.checkpoint import FLOATS, Stored, StoredLayer
+from ctx2lora.checkpoints.destinations import KeyMap
 from ctx2lora.checkpoints.experts import find_stacks
 from ctx2lora.checkpoints.formats.bitsandbytes import Bitsandbytes
-from ctx2lora.checkpoints.formats.common import Format, LeftToTransformers, as_tensor
+from ctx2lora.checkpoints.formats.common import LeftToTransformers, QuantFormat, as_tensor
 from ctx2lora.checkpoints.formats.compressed_tensors import CompressedTensors
 from ctx2lora.checkpoints.formats.gptq import Awq, Gptq
 from ctx2lora.checkpoints.formats.microscaled import BlockFp8, Mxfp4
 from ctx2lora.checkpoints.formats.rounding import to_integers
 from ctx2lora.errors import Ctx2LoraError
 
-_FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
+_FORMATS: dict[str, Callable[[Mapping[str, Any]], QuantFormat]] = {
     "bitsandbytes": Bitsandbytes,
     "compressed-tensors": CompressedTensors,
     "gptq": Gptq,
@@ -29,7 +29,7 @@ _FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
 }
 
 
-def format_of(settings: Mapping[str, Any]) -> Format:
+def choose_format(settings: Mapping[str, Any]) -> QuantFormat:
     is_old = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     method = "bitsandbytes" if is_old else settings.get("quant_method")
     if method not in _FORMATS:
@@ -38,20 +38,20 @@ def format_of(settings: Mapping[str, Any]) -> Format:
 
 
 def take_quantised(
-    tensors: dict[str, Stored], format_: Format, places: Places, dtype: torch.dtype
+    tensors: dict[str, Stored], format_: QuantFormat, key_map: KeyMap, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """Leaves in `tensors` the dense ones, and the layers that the model has no place for."""
     names, taken = sorted(tensors), {}
-    prefixes = dict.fromkeys(filter(None, [format_.prefix_of(n, tensors[n]) for n in names]))
-    layers = [Layer(prefix, tensors, names) for prefix in prefixes]
-    stacks = find_stacks([layer.name for layer in layers], places)
+    prefixes = dict.fromkeys(filter(None, [format_.layer_prefix(n, tensors[n]) for n in names]))
+    layers = [StoredLayer(prefix, tensors, names) for prefix in prefixes]
+    stacks = find_stacks([layer.name for layer in layers], key_map)
     experts = {key for stack in stacks for expert in stack.keys for key in expert}
     for layer in layers:
-        if (target := places.target(layer.name)) is not None:
-            layer.is_turned = isinstance(places.holder(target)[0], Conv1D)
+        if (target := key_map.target(layer.name)) is not None:
+            layer.is_turned = isinstance(key_map.holder(target)[0], Conv1D)
             if layer.is_stack:
                 shape = layer.shape("weight") if "weight" in layer.parts else ()
-                layer.is_turned = places.is_turned(target, shape)
+                layer.is_turned = key_map.is_turned(target, shape)
         elif layer.name not in experts:
             continue
         matrices = [as_tensor(each, dtype) for each in format_.read(layer)]
@@ -61,29 +61,29 @@ def take_quantised(
         for name in layer.parts.values():
             del tensors[name]
     for name in list(tensors):  # so that transformers does not log a long table of them
-        if name.rpartition(".")[2] in ROUNDING_PARTS and places.target(name) is None:
+        if name.rpartition(".")[2] in ROUNDING_PARTS and key_map.target(name) is None:
             del tensors[name]
     return taken
 
 
-def check_dense(tensors: Mapping[str, Stored], places: Places) -> None:
+def check_dense(tensors: Mapping[str, Stored], key_map: KeyMap) -> None:
     """Codes that were cast to floats would pass for weights."""
     for name, stored in tensors.items():
-        if stored.dtype not in (*FLOATS, torch.float64) and (target := places.target(name)):
-            module, part = places.holder(target)
+        if stored.dtype not in (*FLOATS, torch.float64) and (target := key_map.target(name)):
+            module, part = key_map.holder(target)
             if getattr(module, part).is_floating_point() and part in module._parameters:
                 raise Ctx2LoraError(f"{name} is quantised, but its scales are missing or unknown")
 
 
-def rounded(name: str, floats: Tensor, bits: int, places: Places, dtype: torch.dtype) -> Tensor:
+def rounded(name: str, floats: Tensor, bits: int, key_map: KeyMap, dtype: torch.dtype) -> Tensor:
     """For `quantize`, and unchanged if it is not one of the large weights."""
-    target = places.target(name)
+    target = key_map.target(name)
     if (
         target is None
         or floats.dim() not in (2, 3)
-        or not (target_bits := places.bits(target, bits))
+        or not (target_bits := key_map.bits(target, bits))
     ):
         return floats
-    if places.is_turned(target, floats.shape):
+    if key_map.is_turned(target, floats.shape):
         return to_integers(floats.mT, target_bits, dtype).mT
     return to_integers(floats, target_bits, dtype)

@@ -26,7 +26,7 @@ class Template(NamedTuple):
 
 # The authors replace these families' templates, one of which takes no system turn. Each is keyed by
 # its first token and that token's id, which tell that a tokenizer is of the family.
-_AUTHORS = {
+_SAKANA_TEMPLATES = {
     ("<start_of_turn>", 106): Template(
         "<bos><start_of_turn>user\n\n\n",
         "<end_of_turn>\n<start_of_turn>model\n",
@@ -60,7 +60,7 @@ def _chat(start: str, user: tuple[str, str], answer: tuple[str, str]) -> str:
 
 
 # The same, for whole chats that begin with a system turn.
-_AUTHORS_CHATS = {
+_SAKANA_CHATS = {
     "<start_of_turn>": _chat(
         "<bos>",
         ("<start_of_turn>user\n", "<end_of_turn>\n"),
@@ -75,9 +75,9 @@ _AUTHORS_CHATS = {
 }
 
 
-def template_of(tokenizer: Any) -> Template:
+def document_template(tokenizer: Any) -> Template:
     if (family := _find_family(tokenizer)) is not None:
-        return _AUTHORS[family]
+        return _SAKANA_TEMPLATES[family]
     before, after = tokenizer.bos_token or "", ""
     if tokenizer.chat_template is not None:
         chat = templated(tokenizer, _MARKED, question_template(tokenizer))
@@ -89,7 +89,7 @@ def question_template(tokenizer: Any) -> str | None:
     """A chat template that asks as the authors do, with an empty system turn if none is given."""
     stock = tokenizer.get_chat_template() if tokenizer.chat_template is not None else None
     if (family := _find_family(tokenizer)) is not None:
-        return _EMPTY_SYSTEM_TURN + _AUTHORS_CHATS[family[0]]
+        return _EMPTY_SYSTEM_TURN + _SAKANA_CHATS[family[0]]
     if stock is None:
         return None
     try:
@@ -100,7 +100,9 @@ def question_template(tokenizer: Any) -> str | None:
 
 
 def _find_family(tokenizer: Any) -> tuple[str, int] | None:
-    fitting = (key for key in _AUTHORS if tokenizer.convert_tokens_to_ids(key[0]) == key[1])
+    fitting = (
+        key for key in _SAKANA_TEMPLATES if tokenizer.convert_tokens_to_ids(key[0]) == key[1]
+    )
     return next(fitting, None)
 
 
@@ -108,7 +110,7 @@ def token_ids(tokenizer: Any, text: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def chunks_of(text: str, tokenizer: Any, template: Template, limit: int) -> list[list[int]]:
+def split_into_chunks(text: str, tokenizer: Any, template: Template, limit: int) -> list[list[int]]:
     """As few equal pieces as keep each within `limit` tokens, before prefix and suffix."""
     if not text.strip():
         raise Ctx2LoraError("the document is empty")

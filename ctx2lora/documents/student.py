@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.documents.stacks import Stack
 from ctx2lora.model.batch import AdaptedBatch
-from ctx2lora.model.patch.registry import patch_of
+from ctx2lora.model.patch.registry import ensure_patched
 from ctx2lora.model.rows.probe import text_layout
 from ctx2lora_kernels import LoraPool, LoraWeights
 from ctx2lora_kernels.lora.pool import empty_table
@@ -45,7 +45,7 @@ def shared_length(rows: Sequence[Sequence[int]]) -> int:
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
-class _Row(NamedTuple):
+class _PackedRow(NamedTuple):
     answers: Sequence[Answer]
     shared: int
 
@@ -92,7 +92,11 @@ def _probes() -> list[Answer]:
 class Student:
     def __init__(self, model: Any, first_layer: int) -> None:
         """No adapter touches a layer below `first_layer`."""
-        self._stack, self._patch, self._first_layer = Stack(model), patch_of(model), first_layer
+        self._stack, self._patch, self._first_layer = (
+            Stack(model),
+            ensure_patched(model),
+            first_layer,
+        )
         self._layout = text_layout(model, self._patch)
         self._site_indices = {site.path: site.index for site in self._patch.sites}
         self._device, self._dtype = model.device, model.dtype
@@ -127,7 +131,7 @@ class Student:
         return [answer for row in self._rows(answers) for answer in self._compute_states(row)]
 
     @torch.no_grad()
-    def _compute_states(self, row: _Row) -> list[Answer]:
+    def _compute_states(self, row: _PackedRow) -> list[Answer]:
         layer, owners = self._first_layer, row.owners()
         state = self._stack.states(layer + 1, [layer], **self._inputs([row]))[0][0].cpu()
         return [
@@ -135,16 +139,16 @@ class Student:
             for number, answer in enumerate(row.answers, 1)
         ]
 
-    def _rows(self, answers: Sequence[Answer]) -> Iterator[_Row]:
+    def _rows(self, answers: Sequence[Answer]) -> Iterator[_PackedRow]:
         shared, start, length = shared_start(answers), 0, 0
         # Our mask would lift a window's limit.
         may_share = self._can_pack and all(len(answer.ids) <= self._window for answer in answers)
         for number, answer in enumerate(answers):
             length += len(answer.ids) - shared
             if number > start and (not may_share or shared + length > ROW_TOKENS):
-                yield _Row(answers[start:number], shared)
+                yield _PackedRow(answers[start:number], shared)
                 start, length = number, len(answer.ids) - shared
-        yield _Row(answers[start:], shared)
+        yield _PackedRow(answers[start:], shared)
 
     @cached_property
     @torch.no_grad()
@@ -152,11 +156,13 @@ class Student:
         """State-space layers, convolutions and ALiBi do not heed a mask or positions."""
         first, other, last = _probes()
         try:
-            packed = self._logits([_Row([first, last], 1), _Row([other, last], 1)], 0).float()
+            packed = self._logits(
+                [_PackedRow([first, last], 1), _PackedRow([other, last], 1)], 0
+            ).float()
         except Exception:  # it takes no such mask
             return False
         is_blind = (packed[2:4] - packed[6:]).norm() <= 1e-5 * packed[6:].norm()
-        return bool(is_blind) and self._agrees(packed[2:4], [_Row([last], 0)])
+        return bool(is_blind) and self._agrees(packed[2:4], [_PackedRow([last], 0)])
 
     @cached_property
     @torch.no_grad()
@@ -165,18 +171,20 @@ class Student:
         if not self._first_layer:
             return 0
         try:
-            rows = [_Row(self._compute_states(_Row([answer], 0)), 0) for answer in _probes()]
+            rows = [
+                _PackedRow(self._compute_states(_PackedRow([answer], 0)), 0) for answer in _probes()
+            ]
             logits = self._logits(rows, self._first_layer)
         except Exception:  # its blocks return more than a tensor
             return 0
         return self._first_layer * self._agrees(logits, rows)
 
-    def _agrees(self, logits: Tensor, rows: Sequence[_Row]) -> bool:
+    def _agrees(self, logits: Tensor, rows: Sequence[_PackedRow]) -> bool:
         plain = self._logits(rows, 0).float()
         rounding = max(4 * torch.finfo(self._dtype).eps, 1e-4) * plain.norm()
         return logits.shape == plain.shape and bool((logits - plain).norm() <= rounding)
 
-    def _inputs(self, rows: Sequence[_Row]) -> dict[str, Tensor]:
+    def _inputs(self, rows: Sequence[_PackedRow]) -> dict[str, Tensor]:
         """Padding comes last, where no token sees it."""
         ids = self._padded([row.joined([answer.ids for answer in row.answers]) for row in rows])
         if all(len(row.answers) == 1 for row in rows):
@@ -187,7 +195,7 @@ class Student:
         positions = self._padded([row.positions() for row in rows])
         return {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
 
-    def _logits(self, rows: Sequence[_Row], skipped: int) -> Tensor:
+    def _logits(self, rows: Sequence[_PackedRow], skipped: int) -> Tensor:
         """[tokens of answers, vocabulary]."""
         states = [row.joined([answer.state for answer in row.answers]) for row in rows]
         is_scored = self._padded([row.is_scored() for row in rows])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.layout import TOKENS, UNKNOWN, Layout, RowsLost
+from ctx2lora.model.layout import TOKENS, UNKNOWN, RowLayout, RowsLost
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.lora.pool import Entry, empty_table
 from ctx2lora_kernels.lora.row_table import LoraArgs, sort_rows
@@ -71,7 +71,7 @@ class AdaptedBatch(Batch):
         ids: list[int],
         copies: int,
         may_compile: bool,
-        layout: Layout = UNKNOWN,
+        layout: RowLayout = UNKNOWN,
     ) -> None:
         super().__init__()
         self.layout = layout

@@ -10,7 +10,7 @@ from ctx2lora.adapters.mixture import Mixture, Name
 from ctx2lora.adapters.pool import AdapterPool, Origin, Registration
 from ctx2lora.adapters.saved_copy import SavedCopy
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.sites import dtype_of
+from ctx2lora.model.sites import float_dtype
 from ctx2lora.model.stamps import Basis
 
 
@@ -51,7 +51,7 @@ def cast_pool(pool: AdapterPool, model: nn.Module) -> None:
     """Gives the pool the model's dtype. The adapters are read again, since their files may hold
     more digits than the pool did.
     """
-    if (dtype := dtype_of(model)) == pool.dtype:
+    if (dtype := float_dtype(model)) == pool.dtype:
         return
     for name in pool.empty_as(dtype):
         # One that overflows the dtype or no longer fits gives its error when it is used.

@@ -15,7 +15,7 @@ CACHE_STEP, CACHES_KEPT = 128, 4  # calls of about one length share a static cac
 _WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class Compiled:
+class CompiledModel:
     """`options` are `torch.compile`'s."""
 
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
@@ -28,7 +28,7 @@ class Compiled:
         self._idle_caches: dict[Hashable, Any] = {}  # the least recently used first
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self._model, self._options)
+        return CompiledModel, (self._model, self._options)
 
     def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with _dynamo_settings():

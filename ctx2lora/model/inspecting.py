@@ -14,7 +14,7 @@ from ctx2lora.checkpoints.loading import empty_model
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_model import auto_class_for
 from ctx2lora.model.bind.binding import Binder
-from ctx2lora.model.patch.registry import patch_of
+from ctx2lora.model.patch.registry import ensure_patched
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 
 _FEATURES = ("use_dora", "use_rslora", "lora_bias", "modules_to_save", "trainable_token_indices")
@@ -39,7 +39,7 @@ def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
             raise
         return found | {"servable": None, "reason": f"{error}; name one with --model"}
     found |= {"model": name, "model_class": type(empty).__name__}
-    sites = patch_of(empty).sites
+    sites = ensure_patched(empty).sites
     dtype = empty.dtype if empty.dtype in KERNEL_DTYPES else torch.float32
     try:
         fitted = Binder(adapter, empty, sites, dtype, has_weights=False).bind()

@@ -21,7 +21,7 @@ class RowsLost(Ctx2LoraError):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class RowLayout:
     """What holds for one kind of call. With no probe, nothing is known and no layer is followed."""
 
     # By module path: how many consecutive entries of the input's first axis each row has.
@@ -33,4 +33,4 @@ class Layout:
     failure: str | None = None  # why the probe could not run
 
 
-UNKNOWN = Layout()
+UNKNOWN = RowLayout()

@@ -17,8 +17,8 @@ from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.bind.binding import Binder
 from ctx2lora.model.changes import cast_pool
-from ctx2lora.model.patch.registry import Patch, patch_of
-from ctx2lora.model.sites import dtype_of
+from ctx2lora.model.patch.registry import Patch, ensure_patched
+from ctx2lora.model.sites import float_dtype
 from ctx2lora.model.stamps import Basis
 
 Source = str | os.PathLike[str] | Adapter
@@ -30,11 +30,11 @@ class LoraRuntime:
     def __init__(
         self, model: nn.Module, pool_bytes: int | None, adapter_dtype: torch.dtype | None
     ) -> None:
-        self.patch = patch_of(model)
+        self.patch = ensure_patched(model)
         self.model: Any = model
         self.sites = self.patch.sites
         devices = [site.device for site in self.sites]
-        self.pool = AdapterPool(devices, adapter_dtype or dtype_of(model), pool_bytes)
+        self.pool = AdapterPool(devices, adapter_dtype or float_dtype(model), pool_bytes)
         self._adapter_dtype = adapter_dtype
 
     @property
@@ -119,7 +119,7 @@ class _SourceOrigin:
     def read(self) -> Fitted:
         _check_patch(self.patch)
         adapter = self.source if isinstance(self.source, Adapter) else self.source.read()
-        dtype = self.adapter_dtype or dtype_of(self.model)
+        dtype = self.adapter_dtype or float_dtype(self.model)
         with self.patch.running(None):  # fitting may call a layer, and we may be inside a call
             fitted = Binder(adapter, self.model, self.patch.sites, dtype).bind()
         self.basis = Basis(self.model, fitted.base_tensors) if fitted.base_tensors else None

@@ -54,10 +54,10 @@ def is_kernel_weight(weight: object) -> TypeGuard[Tensor]:
     return type(weight) in (nn.Parameter, PackedTensor)
 
 
-def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+def direct_tensors(module: nn.Module) -> dict[str, Tensor]:
     tensors = module._parameters | module._buffers
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def dtype_of(model: nn.Module) -> torch.dtype:
+def float_dtype(model: nn.Module) -> torch.dtype:
     return next(p.dtype for p in model.parameters() if p.is_floating_point())

@@ -23,7 +23,7 @@ class Stamp(NamedTuple):
     address: int = 0
 
 
-def stamps_of(groups: Sequence[Iterable[Tensor]], *, sampled: bool = True) -> list[list[Stamp]]:
+def take_stamps(groups: Sequence[Iterable[Tensor]], *, sampled: bool = True) -> list[list[Stamp]]:
     """The stamps of each group. A tensor that is in several is read once.
 
     A sampled stamp costs little, and also differs once a tensor has moved or has been written with
@@ -57,15 +57,15 @@ class Basis:
 
     def renew(self) -> None:
         """Takes the tensors as they are now for those that the adapter was computed from."""
-        (self._sampled,) = stamps_of([self._tensors()])
-        (self._whole,) = stamps_of([self._tensors()], sampled=False)
+        (self._sampled,) = take_stamps([self._tensors()])
+        (self._whole,) = take_stamps([self._tensors()], sampled=False)
 
     @staticmethod
     def have_changed(bases: "Sequence[Basis]") -> list[bool]:
         """A move, a copy of the model or a reload of the same values is no change."""
-        sampled = dict(zip(bases, stamps_of([each._tensors() for each in bases]), strict=True))
+        sampled = dict(zip(bases, take_stamps([each._tensors() for each in bases]), strict=True))
         doubtful = [each for each in bases if sampled[each] != each._sampled]
-        whole = stamps_of([each._tensors() for each in doubtful], sampled=False)
+        whole = take_stamps([each._tensors() for each in doubtful], sampled=False)
         for basis, stamps in zip(doubtful, whole, strict=True):
             if stamps == basis._whole:
                 basis._sampled = sampled[basis]

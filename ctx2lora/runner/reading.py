@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctx2lora.model.patch.experts import is_patched_experts, stacks_of, weight_names
+from ctx2lora.model.patch.experts import is_patched_experts, stacked_weights, weight_names
 from ctx2lora.model.patch.norm import FusedNorm
 from ctx2lora.model.patch.overrides import installed_on
 from ctx2lora.model.patch.registry import Patch
@@ -125,7 +125,7 @@ class _Reader:
         routing = forward.router() if isinstance(forward, RouterForward) else None
         if routing is None or not is_patched_experts(experts) or experts.is_transposed:
             raise Unsupported(f"it does not know the experts of {type(block).__name__}")
-        stacks = stacks_of(experts)
+        stacks = stacked_weights(experts)
         up_site, down_site = (self._sites[experts, name] for name in weight_names(experts))
         return Moe(
             self._linear(router),

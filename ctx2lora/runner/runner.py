@@ -18,7 +18,7 @@ from ctx2lora.model.batch import MOVE
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_hooks
 from ctx2lora.model.sites import is_kernel_weight
-from ctx2lora.model.stamps import Stamp, stamps_of
+from ctx2lora.model.stamps import Stamp, take_stamps
 from ctx2lora.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.runner.reading import Unsupported, read_decoder
 from ctx2lora_kernels.core.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
@@ -59,7 +59,7 @@ class Runner:
 
     def weight_stamps(self) -> list[Stamp]:
         """They differ once a weight has been changed, or has moved. On a GPU, this waits for it."""
-        return stamps_of([self._flat.tensors])[0]
+        return take_stamps([self._flat.tensors])[0]
 
     def check_device(self, pinned: Pinned) -> None:
         ours, theirs = self.decoder.embedding.device, pinned.factors[0].device

@@ -17,7 +17,7 @@ from ctx2lora import Ctx2LoraError, MultiLoraModel
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.bench.models.gguf_writer import write_gguf
 from ctx2lora.checkpoints.loading import load_config, load_model
-from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, stored_tokenizer
 from ctx2lora_kernels.testing.cases import relative_error
 
 IDS = torch.arange(3, 43)[None]
@@ -192,7 +192,7 @@ def test_another_architecture_is_left_to_transformers_with_a_notice(path, caplog
 def test_the_tokenizer_comes_from_the_file(architecture, path):
     theirs, text = load_tokenizer(SMALL_MODEL), "<|im_start|>Naïve  12345 cats' 🐈\n\nend"
     write_gguf(tiny_model(architecture, vocab_size=len(theirs)), path, theirs)
-    ours = own_tokenizer(load_model(path.parent, gguf_file=path.name))
+    ours = stored_tokenizer(load_model(path.parent, gguf_file=path.name))
     # transformers' class for this model leaves out the rule for digits that its file has.
     ids = Tokenizer.from_file(cached_file(SMALL_MODEL, "tokenizer.json")).encode(text).ids
     assert (ours.encode(text), ours.eos_token) == (ids, theirs.eos_token)

@@ -13,7 +13,7 @@ from ctx2lora import Ctx2LoraError, Engine, MultiLoraModel
 from ctx2lora.bench.models import gguf_writer
 from ctx2lora.checkpoints.generation_config import templated
 from ctx2lora.checkpoints.loading import load_model
-from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, stored_tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 CHAT = [{"role": "user", "content": "a"}]
@@ -317,11 +317,11 @@ def test_any_part_of_a_split_file_has_the_first_one_s_vocabulary(tmp_path):
 def test_a_named_folder_s_tokenizer_serves_only_where_the_file_s_cannot(pre, expected, model_file):
     path = model_file(byte_level(pre))
     byte_tokenizer().save_pretrained(path.parent)
-    assert pieces(own_tokenizer(load_model(path.parent, gguf_file=path.name)), "ok") == expected
+    assert pieces(stored_tokenizer(load_model(path.parent, gguf_file=path.name)), "ok") == expected
 
 
 def test_a_tokenizer_that_merely_lies_beside_the_file_is_not_taken(model_file):
     path = model_file(byte_level("qwen2", model="rwkv"))
     byte_tokenizer().save_pretrained(path.parent)
     with pytest.warns(UserWarning, match="'rwkv'"):
-        assert own_tokenizer(load_model(path)) is None
+        assert stored_tokenizer(load_model(path)) is None

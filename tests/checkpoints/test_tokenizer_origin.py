@@ -9,8 +9,8 @@ from tiny_models import tiny_model, word_tokenizer
 
 from ctx2lora import Engine, MultiLoraModel
 from ctx2lora.checkpoints.loading import load_model
-from ctx2lora.checkpoints.origin import origin_of
-from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer
+from ctx2lora.checkpoints.origin import model_origin
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, stored_tokenizer
 
 
 def save(folder, template):
@@ -63,7 +63,7 @@ def test_a_change_of_working_folder_does_not_change_the_tokenizer(tmp_path, monk
     monkeypatch.chdir(tmp_path / "first")
     model = load_model("model")
     monkeypatch.chdir(tmp_path / "second")
-    assert own_tokenizer(model).chat_template == "first"
+    assert stored_tokenizer(model).chat_template == "first"
 
 
 def test_the_access_token_reaches_the_tokenizer_and_no_pickle(cached, monkeypatch):
@@ -74,11 +74,11 @@ def test_the_access_token_reaches_the_tokenizer_and_no_pickle(cached, monkeypatc
         "from_pretrained",
         lambda name, **options: calls.append(options) or load(name, **options),
     )
-    assert own_tokenizer(model).chat_template == "w10"
+    assert stored_tokenizer(model).chat_template == "w10"
     assert calls == [
         cached
         | {"cache_dir": str(cached["cache_dir"])}
         | {"token": "a-secret", "trust_remote_code": False}
     ]
     assert b"a-secret" not in pickle.dumps(model)
-    assert "a-secret" not in repr(origin_of(model))
+    assert "a-secret" not in repr(model_origin(model))

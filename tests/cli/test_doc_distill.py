@@ -119,7 +119,7 @@ def test_an_adapter_is_done_only_if_whole_and_for_these_weights(cli, saved, file
 def test_a_kill_at_any_rename_into_an_empty_folder_is_made_good(saved, tmp_path, monkeypatch):
     """A copy of the folder, taken before each rename, is what a kill would leave."""
     adapter, replace, left = Adapter.load(saved.adapters["a"]), os.replace, []
-    origin = {"document": distilled.digest_of("text"), "model": "m", "sections": 1}
+    origin = {"document": distilled.text_digest("text"), "model": "m", "sections": 1}
     (folder := tmp_path / "folder").mkdir()
 
     def copy_and_replace(*paths):

@@ -113,7 +113,7 @@ def test_each_kind_of_example_gets_its_share():
         ids = [torch.tensor([1] + [10 * size + n] * size) for n in range(count)]
         return [self_study.Answer(each, torch.zeros(2, 1), None, None) for each in ids]
 
-    steps = self_study.steps_of(self_study.Lessons(kind(40, 9), kind(120, 1), kind(15, 5)), 0)
+    steps = self_study.step_batches(self_study.Lessons(kind(40, 9), kind(120, 1), kind(15, 5)), 0)
     sizes = [[len(answer.ids) - 1 for answer in next(steps)] for _ in range(100)]
     assert max(map(sum, sizes)) <= self_study.STEP_TOKENS
     totals = torch.tensor([size * sum(s.count(size) for s in sizes) for size in (40, 120, 15)])
@@ -156,7 +156,7 @@ def test_a_real_model_learns_a_fact_that_peft_then_knows(tmp_path):
     model = MultiLoraModel.from_pretrained(SMALL_MODEL, dtype=torch.float32)
     ctx2lora.distill(model, [text], questions=24, steps=20)[0].save(tmp_path)
     ctx2lora.unpatch(model.model)
-    peer, tokenizer = oracle(model.model, tmp_path), distillation.own_tokenizer(model.model)
+    peer, tokenizer = oracle(model.model, tmp_path), distillation.stored_tokenizer(model.model)
 
     def answer(question):
         chat = [{"role": "user", "content": question}]

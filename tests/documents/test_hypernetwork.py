@@ -20,7 +20,12 @@ from traces import shared_file
 from ctx2lora import Ctx2LoraError, Engine, Hypernetwork, MultiLoraModel
 from ctx2lora.checkpoints.formats.rounding import to_nf4
 from ctx2lora.checkpoints.generation_config import templated
-from ctx2lora.documents.chunking import Template, chunks_of, question_template, template_of
+from ctx2lora.documents.chunking import (
+    Template,
+    document_template,
+    question_template,
+    split_into_chunks,
+)
 from ctx2lora.documents.hypernet import hypernetwork as hypernetwork_module
 from ctx2lora_kernels.testing.cases import relative_error
 
@@ -179,9 +184,9 @@ def test_batching_changes_nothing_and_its_size_is_bounded(hyper, monkeypatch):
 
 def test_chunks_are_equal_and_get_what_was_cut_off():
     template = Template("w4 ", " w5", [90, 91], [92])
-    chunks = chunks_of("\n w10 w11 w12 w13 w14 ", word_tokenizer(), template, 3)
+    chunks = split_into_chunks("\n w10 w11 w12 w13 w14 ", word_tokenizer(), template, 3)
     assert chunks == [[4, 10, 11, 92], [90, 91, 12, 13, 14, 92], [90, 91, 5]]
-    assert chunks_of("w10 w11 w12", word_tokenizer(), template, 4) == [
+    assert split_into_chunks("w10 w11 w12", word_tokenizer(), template, 4) == [
         [4, 10, 11, 92],
         [90, 91, 12, 5],
     ]
@@ -210,7 +215,7 @@ def test_the_authors_templates(token, token_id, text, prefix):
     tokenizer.convert_tokens_to_ids = {token: token_id}.get
     question = [{"role": "user", "content": "D"}]
     assert templated(tokenizer, question, question_template(tokenizer)) == text
-    template = template_of(tokenizer)
+    template = document_template(tokenizer)
     assert (f"{template.before}D{template.after}", len(template.prefix)) == (text, prefix)
 
 

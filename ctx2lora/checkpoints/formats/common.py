@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctx2lora.checkpoints.checkpoint import Layer, Stored
+from ctx2lora.checkpoints.checkpoint import Stored, StoredLayer
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
@@ -23,7 +23,7 @@ class LeftToTransformers(Ctx2LoraError):
     """A scheme that we do not read, and that transformers may."""
 
 
-class Format(ABC):
+class QuantFormat(ABC):
     MARKERS: tuple[str, ...]  # a quantised layer has one of these parts
     # The keys of the config that the reader honours, or that only repeat what the tensors show.
     SETTINGS: tuple[str, ...] = ()
@@ -32,12 +32,12 @@ class Format(ABC):
         check_settings(config, self.SETTINGS)
         self.config = config
 
-    def prefix_of(self, name: str, stored: Stored) -> str | None:
+    def layer_prefix(self, name: str, stored: Stored) -> str | None:
         """The layer's, if the tensor marks one."""
         return next((name.removesuffix(m) for m in self.MARKERS if name.endswith(f".{m}")), None)
 
     @abstractmethod
-    def read(self, layer: Layer) -> Iterable[Codes]:
+    def read(self, layer: StoredLayer) -> Iterable[Codes]:
         """One matrix, or each of a stack's, as [out, in]."""
 
 
@@ -46,7 +46,7 @@ def as_tensor(matrix: Codes, dtype: torch.dtype) -> Tensor:
     return PackedTensor(pack(matrix), dtype) if matrix.can_be_packed else matrix.floats().to(dtype)
 
 
-def fields_of(words: Tensor, bits: int) -> Tensor:
+def unpack_bits(words: Tensor, bits: int) -> Tensor:
     """The unsigned fields along the last axis, from the low bits, as bytes."""
     data = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
@@ -56,21 +56,21 @@ def signed_codes(values: Tensor) -> Tensor:
     return values.view(torch.uint8) ^ 0x80
 
 
-def fp8_codes(layer: Layer, part: str, values: Tensor) -> Tensor:
+def fp8_codes(layer: StoredLayer, part: str, values: Tensor) -> Tensor:
     codes = values.view(torch.uint8)
     if (codes & 0x7F).max() == 0x7F:
         raise layer.error(part, "holds NaN")
     return codes
 
 
-def offsets_of(form: Form, zeros: Tensor, scales: Tensor, is_symmetric: bool) -> Tensor | None:
+def zero_offsets(form: Form, zeros: Tensor, scales: Tensor, is_symmetric: bool) -> Tensor | None:
     """The product is not exact in 16 bits."""
     if is_symmetric and bool((zeros == ZERO_POINTS[form]).all()):
         return None
     return -zeros.float() * scales.float()
 
 
-def by_group_index(matrix: Codes, layer: Layer, part: str) -> Codes:
+def by_group_index(matrix: Codes, layer: StoredLayer, part: str) -> Codes:
     """Brings the columns of each group together."""
     inputs, groups = matrix.codes.shape[1], matrix.scales.shape[1]
     index = layer.read(part, (torch.int32, torch.int64), inputs).long()
@@ -86,5 +86,5 @@ def by_group_index(matrix: Codes, layer: Layer, part: str) -> Codes:
     return matrix._replace(group=1, scales=matrix.scales[:, index], offsets=offsets)
 
 
-def count_of(size: int, step: int) -> int:
+def ceil_div(size: int, step: int) -> int:
     return -(-size // step)

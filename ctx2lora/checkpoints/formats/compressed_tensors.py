@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora.checkpoints.checkpoint import FLOATS, Layer
+from ctx2lora.checkpoints.checkpoint import FLOATS, StoredLayer
 from ctx2lora.checkpoints.formats.common import (
     E2M1,
     FP8,
     INTEGER_FORMS,
-    Format,
+    QuantFormat,
     by_group_index,
-    count_of,
-    fields_of,
+    ceil_div,
     fp8_codes,
-    offsets_of,
     signed_codes,
+    unpack_bits,
+    zero_offsets,
 )
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.checkpoints.formats.microscaled import by_row, checked_block
@@ -31,7 +31,7 @@ _WEIGHT_SETTINGS = (
 _WHOLE = 1 << 40
 
 
-class _Scheme(NamedTuple):
+class _GroupScheme(NamedTuple):
     form: Form
     is_packed: bool  # integers in words
     height: int  # of the block that shares a scale
@@ -40,7 +40,7 @@ class _Scheme(NamedTuple):
     has_group_index: bool
 
 
-class CompressedTensors(Format):
+class CompressedTensors(QuantFormat):
     MARKERS = ("weight_scale", "weight_packed")
     SETTINGS = ("config_groups", "format", "sparsity_config", "version")
 
@@ -59,7 +59,7 @@ class CompressedTensors(Format):
             if each.get("weights")
         )
 
-    def read(self, layer: Layer) -> Iterator[Codes]:
+    def read(self, layer: StoredLayer) -> Iterator[Codes]:
         """A layer's tensors tell which of the config's schemes it has."""
         found, errors = [], []
         for scheme in self._schemes:
@@ -74,7 +74,7 @@ class CompressedTensors(Format):
         yield found[0]
 
 
-def _scheme(weights: Mapping[str, Any], layout: str | None) -> _Scheme:
+def _scheme(weights: Mapping[str, Any], layout: str | None) -> _GroupScheme:
     kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
     if layout not in _LAYOUTS:
         raise Ctx2LoraError(f"the compressed-tensors format {layout!r} is not supported")
@@ -96,13 +96,13 @@ def _scheme(weights: Mapping[str, Any], layout: str | None) -> _Scheme:
             raise Ctx2LoraError(f"the compressed-tensors strategy {other!r} is not supported")
     form = Form.INT8 if kind == "int" and not is_packed else forms[bits]
     has_index = weights.get("actorder") in ("group", "dynamic", True)
-    return _Scheme(form, is_packed, *block, weights.get("symmetric", True), has_index)
+    return _GroupScheme(form, is_packed, *block, weights.get("symmetric", True), has_index)
 
 
-def _read(layer: Layer, scheme: _Scheme) -> Codes:
+def _read(layer: StoredLayer, scheme: _GroupScheme) -> Codes:
     form, codes = scheme.form, _codes(layer, scheme)
     rows, inputs = codes.shape
-    grid = count_of(rows, scheme.height), count_of(inputs, scheme.width)
+    grid = ceil_div(rows, scheme.height), ceil_div(inputs, scheme.width)
     scales = layer.read("weight_scale", FP8 if form == Form.TABLE4 else FLOATS, *grid)
     if form == Form.TABLE4:
         scales = scales.float() / layer.read("weight_global_scale", FLOATS, 1).float()
@@ -124,22 +124,22 @@ def _read(layer: Layer, scheme: _Scheme) -> Codes:
     return matrix
 
 
-def _codes(layer: Layer, scheme: _Scheme) -> Tensor:
+def _codes(layer: StoredLayer, scheme: _GroupScheme) -> Tensor:
     if scheme.form == Form.TABLE4:
         layer.shape("weight_packed", 2)
-        return fields_of(layer.read("weight_packed", (torch.uint8,)), 4)
+        return unpack_bits(layer.read("weight_packed", (torch.uint8,)), 4)
     if scheme.is_packed:
         bits = 4 if scheme.form == Form.INT4 else 8
         rows, inputs = layer.read("weight_shape", (torch.int64, torch.int32), 2).tolist()
-        words = layer.read("weight_packed", (torch.int32,), rows, count_of(inputs * bits, 32))
-        return fields_of(words, bits)[:, :inputs]
+        words = layer.read("weight_packed", (torch.int32,), rows, ceil_div(inputs * bits, 32))
+        return unpack_bits(words, bits)[:, :inputs]
     layer.shape("weight", 2)
     if scheme.form == Form.FLOAT8:
         return fp8_codes(layer, "weight", layer.read("weight", FP8))
     return signed_codes(layer.read("weight", (torch.int8,)))
 
 
-def _offsets(layer: Layer, scheme: _Scheme, scales: Tensor) -> Tensor | None:
+def _offsets(layer: StoredLayer, scheme: _GroupScheme, scales: Tensor) -> Tensor | None:
     part, (rows, groups) = "weight_zero_point", scales.shape
     if scheme.form not in ZERO_POINTS:
         if layer.read(part, ()).float().any():
@@ -147,8 +147,8 @@ def _offsets(layer: Layer, scheme: _Scheme, scales: Tensor) -> Tensor | None:
         return None
     if layer.read(part, ()).dtype == torch.int32:
         bits = 4 if scheme.form == Form.INT4 else 8
-        words = layer.read(part, (), count_of(rows * bits, 32), groups)
-        zeros = fields_of(words.T, bits)[:, :rows].T
+        words = layer.read(part, (), ceil_div(rows * bits, 32), groups)
+        zeros = unpack_bits(words.T, bits)[:, :rows].T
     else:
         zeros = layer.read(part, (torch.int8,), rows, groups).int() + ZERO_POINTS[scheme.form]
-    return offsets_of(scheme.form, zeros, scales, scheme.is_symmetric)
+    return zero_offsets(scheme.form, zeros, scales, scheme.is_symmetric)

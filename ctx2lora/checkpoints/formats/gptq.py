@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctx2lora.checkpoints.checkpoint import FLOATS, Layer
+from ctx2lora.checkpoints.checkpoint import FLOATS, StoredLayer
 from ctx2lora.checkpoints.formats.common import (
     INTEGER_FORMS,
-    Format,
     LeftToTransformers,
+    QuantFormat,
     by_group_index,
-    count_of,
-    fields_of,
-    offsets_of,
+    ceil_div,
+    unpack_bits,
+    zero_offsets,
 )
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.errors import Ctx2LoraError, require_whole
@@ -28,7 +28,7 @@ _SETTINGS = (
 )  # fmt: skip
 
 
-class Gptq(Format):
+class Gptq(QuantFormat):
     MARKERS = ("qweight",)
     SETTINGS = (*_SETTINGS, "is_marlin_format")
 
@@ -46,29 +46,29 @@ class Gptq(Format):
         # Saving a config may add the default beside the key that the file had.
         self._stores_zeros_less_one = "gptq_v2" not in layouts
 
-    def read(self, layer: Layer) -> Iterator[Codes]:
+    def read(self, layer: StoredLayer) -> Iterator[Codes]:
         (words, rows), bits = layer.shape("qweight", 2), self.config["bits"]
         group = _group_size(self.config, words * 32 // bits)
         if self.config.get("dynamic"):  # layers have settings of their own
             bits = layer.shape("qzeros", 2)[1] * 32 // rows
             if bits not in INTEGER_FORMS:
                 raise layer.error("qweight", f"has {bits} bits, which is not supported")
-            group = count_of(words * 32 // bits, layer.shape("scales", 2)[0])
+            group = ceil_div(words * 32 // bits, layer.shape("scales", 2)[0])
             group = 1 << (group - 1).bit_length()
-        groups, form = count_of(words * 32 // bits, group), INTEGER_FORMS[bits]
+        groups, form = ceil_div(words * 32 // bits, group), INTEGER_FORMS[bits]
         scales = layer.read("scales", FLOATS, groups, rows).T
-        zeros = layer.read("qzeros", _WORDS, groups, count_of(rows * bits, 32))
+        zeros = layer.read("qzeros", _WORDS, groups, ceil_div(rows * bits, 32))
         if self._stores_zeros_less_one:  # the whole word, since a zero borrows from its neighbour
             zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
-        zeros = fields_of(zeros, bits)[:, :rows].T
-        offsets = offsets_of(form, zeros, scales, self.config.get("sym", True))
-        codes = fields_of(layer.read("qweight", _WORDS).T, bits)
+        zeros = unpack_bits(zeros, bits)[:, :rows].T
+        offsets = zero_offsets(form, zeros, scales, self.config.get("sym", True))
+        codes = unpack_bits(layer.read("qweight", _WORDS).T, bits)
         matrix = Codes(form, codes, group, scales, offsets)
         has_index = "g_idx" in layer.parts or (self.config.get("desc_act") and groups > 1)
         yield by_group_index(matrix, layer, "g_idx") if has_index else matrix
 
 
-class Awq(Format):
+class Awq(QuantFormat):
     MARKERS = ("qweight",)
     SETTINGS = _SETTINGS
 
@@ -81,18 +81,18 @@ class Awq(Format):
         if config.get("bits", 4) != 4:
             raise LeftToTransformers(f"AWQ with {config['bits']} bits")
 
-    def read(self, layer: Layer) -> Iterator[Codes]:
+    def read(self, layer: StoredLayer) -> Iterator[Codes]:
         inputs, words = layer.shape("qweight", 2)
         group = _group_size(self.config, inputs)
-        scales = layer.read("scales", FLOATS, count_of(inputs, group), 8 * words).T
+        scales = layer.read("scales", FLOATS, ceil_div(inputs, group), 8 * words).T
         zeros = _by_row(layer.read("qzeros", _WORDS, scales.shape[1], words))
-        offsets = offsets_of(Form.INT4, zeros, scales, is_symmetric=False)
+        offsets = zero_offsets(Form.INT4, zeros, scales, is_symmetric=False)
         yield Codes(Form.INT4, _by_row(layer.read("qweight", _WORDS)), group, scales, offsets)
 
 
 def _by_row(words: Tensor) -> Tensor:
     """A word holds the even rows of eight, and then the odd ones."""
-    return fields_of(words, 4).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)
+    return unpack_bits(words, 4).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)
 
 
 def _setting(config: Mapping[str, Any], key: str) -> str:

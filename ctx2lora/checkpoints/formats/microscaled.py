@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctx2lora.checkpoints.checkpoint import FLOATS, Layer, Stored
+from ctx2lora.checkpoints.checkpoint import FLOATS, Stored, StoredLayer
 from ctx2lora.checkpoints.formats.common import (
     E2M1,
     FP8,
-    Format,
     LeftToTransformers,
-    count_of,
-    fields_of,
+    QuantFormat,
+    ceil_div,
     fp8_codes,
+    unpack_bits,
 )
 from ctx2lora.errors import Ctx2LoraError, require_whole
 from ctx2lora_kernels.quant.weight import Codes, Form
@@ -25,7 +25,7 @@ _E4M3 = re.compile(r"(torch\.)?((float8|fp8)_)?e4m3(fn)?|fp8")
 _SCALES = ("weight_scale_inv", "scale_inv", "scale", "weight_scale")
 
 
-class BlockFp8(Format):
+class BlockFp8(QuantFormat):
     SETTINGS = (
         "bits", "checkpoint_format", "fmt", "format", "group_size", "is_checkpoint_fp8_serialized",
         "sym", "weight_block_size", "weight_per_tensor", "weight_scale_method",
@@ -46,19 +46,19 @@ class BlockFp8(Format):
         usual_block = None if self._divides else (128, 128)
         self._block = checked_block(config.get("weight_block_size", usual_block))
 
-    def prefix_of(self, name: str, stored: Stored) -> str | None:
+    def layer_prefix(self, name: str, stored: Stored) -> str | None:
         if stored.dtype not in FP8:
             return None
         return name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
 
-    def read(self, layer: Layer) -> Iterator[Codes]:
+    def read(self, layer: StoredLayer) -> Iterator[Codes]:
         *experts, rows, inputs = layer.shape("weight", 2 + layer.is_stack)
         part = next((each for each in _SCALES if each in layer.parts), _SCALES[layer.is_stack])
         grid = layer.shape(part)[len(experts) :]
         height, width = self._block or (1, inputs)
         if set(grid) <= {1} and (not self._block or len(grid) < 2):  # one for the whole tensor
             height, width = rows, inputs
-        grid = (count_of(rows, height), count_of(inputs, width))
+        grid = (ceil_div(rows, height), ceil_div(inputs, width))
         scales = _as_floats(layer.read(part, FLOATS + _EXPONENTS, *experts, *grid))
         scales = scales.float().reciprocal() if self._divides else scales
         codes = fp8_codes(layer, "weight", layer.read("weight", FP8))
@@ -71,18 +71,18 @@ class BlockFp8(Format):
                 yield Codes(Form.FLOAT8, matrix, width, by_row(blocks, height, rows))
 
 
-class Mxfp4(Format):
-    def prefix_of(self, name: str, stored: Stored) -> str | None:
+class Mxfp4(QuantFormat):
+    def layer_prefix(self, name: str, stored: Stored) -> str | None:
         return name.removesuffix("blocks") if name.endswith("_proj_blocks") else None
 
-    def read(self, layer: Layer) -> Iterator[Codes]:
+    def read(self, layer: StoredLayer) -> Iterator[Codes]:
         experts, rows, groups, _ = layer.shape("blocks", 4)
         blocks = layer.read("blocks", (torch.uint8,), experts, rows, groups, 16)
         scales = _as_floats(layer.read("scales", _EXPONENTS, experts, rows, groups))
         if scales.isnan().any():
             raise layer.error("scales", "holds NaN")
         for matrix, scale in zip(blocks, scales, strict=True):
-            yield Codes(Form.TABLE4, fields_of(matrix.flatten(1), 4), 32, scale, table=E2M1)
+            yield Codes(Form.TABLE4, unpack_bits(matrix.flatten(1), 4), 32, scale, table=E2M1)
 
 
 def checked_block(sides: Sequence[int] | None) -> tuple[int, int] | None:

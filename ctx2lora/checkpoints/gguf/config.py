@@ -35,7 +35,7 @@ _YARN = {
 }
 
 
-def config_of(file: GgufFile, special_tokens: dict[str, Any]) -> Any:
+def build_config(file: GgufFile, special_tokens: dict[str, Any]) -> Any:
     """A key that may change the result is used here, or the file is refused."""
     settings, tensors = GgufSettings(file.fields), file.tensors
     kind = settings.architecture

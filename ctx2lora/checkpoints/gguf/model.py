@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.checkpoints.formats.common import LeftToTransformers
-from ctx2lora.checkpoints.gguf.config import MODEL_TYPES, ROPE_FACTORS, config_of
+from ctx2lora.checkpoints.gguf.config import MODEL_TYPES, ROPE_FACTORS, build_config
 from ctx2lora.checkpoints.gguf.file import GgufFile, read_tensor
 from ctx2lora.checkpoints.gguf.settings import GgufSettings
 from ctx2lora.errors import Ctx2LoraError
@@ -44,7 +44,7 @@ class GgufModel:
         self._names = settings.tensor_names(self._blocks)
 
     def config(self) -> Any:
-        return config_of(self._file, self._special_tokens())
+        return build_config(self._file, self._special_tokens())
 
     def tensors(self, model: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Each parameter of a model that is on the meta device."""

@@ -11,8 +11,8 @@ from ctx2lora.checkpoints.tokenizer.pre_tokenizers import RULES, Rule
 from ctx2lora.checkpoints.tokenizer.scored_merges import (
     LeftmostFirst,
     Merge,
+    derive_merges,
     has_harmful_ties,
-    merges_of,
 )
 from ctx2lora.checkpoints.tokenizer.vocabulary import Kind, Vocabulary
 from ctx2lora.errors import Ctx2LoraError
@@ -34,7 +34,7 @@ class Backend(NamedTuple):
     refusal: str | None = None  # why it can decode only
 
 
-def backend_of(vocabulary: Vocabulary) -> Backend:
+def build_backend(vocabulary: Vocabulary) -> Backend:
     if vocabulary.model not in _BUILDERS:
         raise Ctx2LoraError(f"its tokenizer's model, {vocabulary.model!r}, is not supported")
     if len(vocabulary.ids) < len(vocabulary.tokens):
@@ -85,7 +85,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Backend:
     gone = {t for t in _tokens_by_kind(vocabulary, *_FOUND_WHOLE) if _SPACE not in t}
     listed = zip(vocabulary.tokens, vocabulary.per_token("scores", 0.0), strict=True)
     scores = {token: score for token, score in listed if token not in gone}
-    merges = [(a, b) for a, b in merges_of(scores) if a not in gone and b not in gone]
+    merges = [(a, b) for a, b in derive_merges(scores) if a not in gone and b not in gone]
     # A list of merges cannot join a character that is no token by itself.
     has_all_parts = all(left in scores and right in scores for left, right in merges)
     is_exact = has_all_parts and not has_harmful_ties(merges, scores)
@@ -109,7 +109,7 @@ def _gemma4(vocabulary: Vocabulary) -> Backend:
 def _unigram(vocabulary: Vocabulary) -> Backend:
     names = _names(vocabulary, ())
     scored = list(zip(names, vocabulary.per_token("scores", 0.0), strict=True))
-    tokenizer = Tokenizer(models.Unigram(scored, vocabulary.id_of("unknown")))
+    tokenizer = Tokenizer(models.Unigram(scored, vocabulary.special_id("unknown")))
     steps: list[Any] = [normalizers.NFC()] if vocabulary.get("normalizer.nfc") else []
     if table := vocabulary.get("precompiled_charsmap"):
         steps.append(normalizers.Precompiled(bytes(byte % 256 for byte in table)))
@@ -140,7 +140,7 @@ def _listed_merges(vocabulary: Vocabulary) -> list[Merge]:
 
 def _bpe(vocabulary: Vocabulary, merges: list[Merge], **options: Any) -> Tokenizer:
     names = _names(vocabulary, merges)
-    if options.get("byte_fallback") and (unknown := vocabulary.id_of("unknown")) is not None:
+    if options.get("byte_fallback") and (unknown := vocabulary.special_id("unknown")) is not None:
         options["unk_token"] = names[unknown]
     ids = {name: number for number, name in enumerate(names)}
     known = [(a, b) for a, b in merges if a in ids and b in ids and a + b in ids]

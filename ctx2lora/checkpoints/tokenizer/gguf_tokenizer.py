@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, pre_tokenizers, processors
 from transformers import TokenizersBackend
 
 from ctx2lora.checkpoints.generation_config import CHATS_BEGIN_WITH_BOS
-from ctx2lora.checkpoints.tokenizer.backends import Backend, backend_of
+from ctx2lora.checkpoints.tokenizer.backends import Backend, build_backend
 from ctx2lora.checkpoints.tokenizer.vocabulary import Vocabulary
 from ctx2lora.errors import Ctx2LoraError
 
@@ -51,7 +51,7 @@ class _CutInPython(TokenizersBackend):  # type: ignore[misc]
 
 
 def gguf_tokenizer(vocabulary: Vocabulary, name: str) -> Any:
-    backend = backend_of(vocabulary)
+    backend = build_backend(vocabulary)
     backend.tokenizer.post_processor = _framing(vocabulary, backend)
     options = {
         "chat_template": _templates(vocabulary),
@@ -67,7 +67,7 @@ def gguf_tokenizer(vocabulary: Vocabulary, name: str) -> Any:
         tokenizer = TokenizersBackend(tokenizer_object=backend.tokenizer, **options)
     # Given to the constructor, these would be found whole in a text whatever their kind.
     for attribute, role in _ROLES.items():
-        if (number := vocabulary.id_of(role)) is not None:
+        if (number := vocabulary.special_id(role)) is not None:
             setattr(tokenizer, attribute, backend.tokenizer.id_to_token(number))
     tokenizer.name_or_path = name
     return tokenizer
@@ -78,7 +78,7 @@ def _framing(vocabulary: Vocabulary, backend: Backend) -> Any:
     added = []
     for role, is_added in ("bos", backend.adds_bos), ("eos", backend.adds_eos):
         if is_added:
-            if (number := vocabulary.id_of(role)) is None:
+            if (number := vocabulary.special_id(role)) is None:
                 raise Ctx2LoraError(f"tokenizer.ggml.{role}_token_id is missing")
             added.append({"id": role, "ids": [number], "tokens": [vocabulary.tokens[number]]})
     single = ["bos"] * backend.adds_bos + ["$A"] + ["eos"] * backend.adds_eos

@@ -9,10 +9,10 @@ import transformers
 from transformers.utils import cached_file
 
 from ctx2lora.checkpoints.origin import (
-    Origin,
+    ModelOrigin,
     hub_options,
     loading_errors,
-    origin_of,
+    model_origin,
     with_gguf_file,
 )
 from ctx2lora.checkpoints.tokenizer.gguf_tokenizer import DecodingOnly, gguf_tokenizer
@@ -27,18 +27,18 @@ logger = logging.getLogger("ctx2lora")
 def load_tokenizer(source: Any) -> Any:
     """The tokenizer of a loaded model, or of a name. It can pad a batch."""
     is_name = isinstance(source, str | os.PathLike)
-    name, options = (source, {}) if is_name else (source.name_or_path, origin_of(source).options)
+    name, options = (source, {}) if is_name else (source.name_or_path, model_origin(source).options)
     with loading_errors("the tokenizer of", name, options):
-        origin = Origin.of(source, {}) if is_name else origin_of(source)
+        origin = ModelOrigin.of(source, {}) if is_name else model_origin(source)
         tokenizer = _from_gguf(origin) if origin.gguf_path else _from_files(origin)
     if tokenizer.pad_token is None:  # any will do, since it is masked out
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     return tokenizer
 
 
-def own_tokenizer(model: Any) -> Any:
+def stored_tokenizer(model: Any) -> Any:
     """The one that is stored with the model, or None."""
-    if not (origin := origin_of(model)).name:
+    if not (origin := model_origin(model)).name:
         return None
     try:
         tokenizer = load_tokenizer(model)
@@ -55,7 +55,7 @@ class _NoVocabulary(Ctx2LoraError):
     pass
 
 
-def _from_gguf(origin: Origin) -> Any:
+def _from_gguf(origin: ModelOrigin) -> Any:
     """Where the file's own cannot read text, a folder that was named beside it may have one."""
     assert origin.gguf_path is not None
     try:
@@ -74,7 +74,7 @@ def _from_gguf(origin: Origin) -> Any:
     return tokenizer
 
 
-def _from_files(origin: Origin) -> Any:
+def _from_files(origin: ModelOrigin) -> Any:
     options = origin.options
     if options.get("subfolder"):
         options = _options_with_files(origin) or options
@@ -85,7 +85,7 @@ def _from_files(origin: Origin) -> Any:
     )
 
 
-def _options_with_files(origin: Origin) -> dict[str, Any] | None:
+def _options_with_files(origin: ModelOrigin) -> dict[str, Any] | None:
     """Those that find a tokenizer's files: beside the model, or else at the top of its repository.
 
     Checkpoints in subfolders often share one tokenizer there.

@@ -16,7 +16,7 @@ _SLICES_AT_ONCE = 32
 Merge = tuple[str, str]
 
 
-def merges_of(scores: Mapping[str, float]) -> list[Merge]:
+def derive_merges(scores: Mapping[str, float]) -> list[Merge]:
     """Each way to make a token of two symbols, the best first. Any character is a symbol.
 
     Among equals the longest left part comes first, so that a run of spaces grows from the left.
@@ -34,7 +34,7 @@ def has_harmful_ties(merges: Collection[Merge], scores: Mapping[str, float]) -> 
     """Whether the order of `merges` can differ from llama.cpp's choice of the leftmost.
 
     The ways to make one token never compete, since its characters always join in the same order.
-    Llama's runs of 2, 3, 4, ... spaces tie, but the order of `merges_of` is right for them.
+    Llama's runs of 2, 3, 4, ... spaces tie, but the order of `derive_merges` is right for them.
     """
     by_score = defaultdict(set)
     for left, right in merges:

@@ -94,7 +94,7 @@ class Vocabulary:
             )
         return list(values[: len(self.tokens)])
 
-    def id_of(self, role: str) -> int | None:
+    def special_id(self, role: str) -> int | None:
         """`role` is as in `tokenizer.ggml.bos_token_id`. An id out of range counts as absent."""
         candidates = (
             self.get(f"{_OLDER_ROLES.get(role, role)}_token_id"),
@@ -108,7 +108,7 @@ class Vocabulary:
         """Corrects `kinds` as llama.cpp does, and gives the end tokens, the named ones first."""
         for role, texts in _INFILL.items():
             present = [self.ids[text] for text in texts.split() if text in self.ids]
-            if present and self.id_of(role) is None:
+            if present and self.special_id(role) is None:
                 self._found[role] = present[0]
                 self.kinds[present[0]] = Kind.CONTROL
         ends = _ENDS & self.ids.keys()
@@ -121,7 +121,7 @@ class Vocabulary:
             kinds |= dict.fromkeys(ends & {"</s>"}, Kind.NORMAL)
         for text, kind in kinds.items():
             self.kinds[self.ids[text]] = kind
-        named = [n for n in map(self.id_of, _ENDING_ROLES) if n is not None]
+        named = [n for n in map(self.special_id, _ENDING_ROLES) if n is not None]
         no_ends = {self.ids[text] for text in ends if kinds[text] != Kind.CONTROL}
         ordered = dict.fromkeys([*named, *sorted(self.ids[text] for text in ends)])
         return [number for number in ordered if number not in no_ends]

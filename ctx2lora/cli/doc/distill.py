@@ -1,3 +1,5 @@
+"""`ctx2lora doc distill`: an adapter for each document, by training."""
+
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -74,7 +76,11 @@ def distill(
         return
     from ctx2lora.checkpoints.loading import load_config
     from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
-    from ctx2lora.documents.distill.distillation import Distiller, default_dtype, sections_of
+    from ctx2lora.documents.distill.distillation import (
+        Distiller,
+        default_dtype,
+        split_into_sections,
+    )
     from ctx2lora.documents.hypernet.hypernetwork import loaded
 
     tokenizer, config, facts = load_tokenizer(model), load_config(model), {}
@@ -83,8 +89,8 @@ def distill(
         """Each file is read again when its turn comes, so that none is held for long."""
         text = distilled.read_document(files[name])
         with prefixed(name):
-            parts = sections_of(text, tokenizer, config)
-        facts[name] = {"document": distilled.digest_of(text), "sections": len(parts)}
+            parts = split_into_sections(text, tokenizer, config)
+        facts[name] = {"document": distilled.text_digest(text), "sections": len(parts)}
         return parts
 
     for name in files:

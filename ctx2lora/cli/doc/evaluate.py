@@ -1,5 +1,7 @@
-import json
+"""`ctx2lora doc eval`: how well adapters answer questions on their documents."""
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -7,18 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from ctx2lora.cli.console import notice, print_table, progress
-from ctx2lora.cli.loading import load_base, load_hyper
-from ctx2lora.cli.options import (
-    ActivationsOption,
-    BaseModelOption,
-    ChunkTokensOption,
-    DeviceOption,
-    Dtype,
-    JsonOption,
-    QuantizeOption,
-    start_torch,
-)
+from ctx2lora.cli.console import notice, print_json, print_table, progress
+from ctx2lora.cli.loading import LoadOptions, load_base, load_hyper
+from ctx2lora.cli.option_groups import with_groups
+from ctx2lora.cli.options import BaseModelOption, ChunkTokensOption, JsonOption
 from ctx2lora.documents.distill import distilled
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.files import user_path
@@ -28,14 +22,16 @@ if TYPE_CHECKING:
     from ctx2lora.documents.datasets import Document
 
 
-class _Source(NamedTuple):
+class _Adapters(NamedTuple):
     model: Any
     documents: "list[Document]"
     chunks: list[int]
-    adapters_of: "Callable[[Sequence[str]], Iterable[Adapter]]"
+    make_adapters: "Callable[[Sequence[str]], Iterable[Adapter]]"
 
 
+@with_groups
 def evaluate(
+    *,
     checkpoint: Annotated[
         str, typer.Argument(help="A hypernetwork, or the folder that `doc distill` wrote to.")
     ],
@@ -45,17 +41,13 @@ def evaluate(
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
     batch_size: Annotated[int, typer.Option(min=1)] = 32,
     chunk_tokens: ChunkTokensOption = None,
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: the base model's.")] = None,
-    quantize: QuantizeOption = None,
-    activations: ActivationsOption = None,
-    device: DeviceOption = None,
+    load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
     """Answer each document's questions from its adapter, none, another's, and the prompt."""
     from ctx2lora.documents.datasets import read_documents
 
     documents = list(islice(read_documents(data, need_responses=True), limit))
-    load = {"dtype": dtype, "device": device, "quantize": quantize, "activations": activations}
     if (user_path(checkpoint) / distilled.ORIGIN_FILE).exists():
         raise Ctx2LoraError(f"{checkpoint} is one adapter; name the folder that holds it")
     if origins := distilled.distilled_in(Path(checkpoint)):
@@ -71,7 +63,7 @@ def evaluate(
     from ctx2lora.wrapper import MultiLoraModel
 
     asked = evaluation.ask(
-        source.adapters_of,
+        source.make_adapters,
         Engine(MultiLoraModel(source.model), load_tokenizer(source.model), batch_size=batch_size),
         source.documents,
         batch_size=batch_size,
@@ -81,7 +73,7 @@ def evaluate(
     )
     rows = evaluation.summary(list(asked), source.chunks)
     if as_json:
-        print(json.dumps(rows, indent=2))
+        print_json(rows)
         return
     cell = "{exact:.1%}, {rouge_l:.2f}, {recall:.2f}"
     print_table(
@@ -99,26 +91,24 @@ def _from_hypernetwork(
     documents: "list[Document]",
     model: str | None,
     chunk_tokens: int | None,
-    load: dict[str, Any],
-) -> _Source:
-    target = start_torch(load["device"])
-
-    hyper, chunks = load_hyper(checkpoint, model, **{**load, "device": target}), []
+    load: LoadOptions,
+) -> _Adapters:
+    hyper, chunks = load_hyper(checkpoint, model, load), []
     for document in documents:
         with prefixed(document.place):
             chunks.append(len(hyper.chunks(document.context, chunk_tokens)))
-    adapters_of = partial(hyper.adapters, chunk_tokens=chunk_tokens)
-    return _Source(hyper.base_model, documents, chunks, adapters_of)
+    make_adapters = partial(hyper.adapters, chunk_tokens=chunk_tokens)
+    return _Adapters(hyper.base_model, documents, chunks, make_adapters)
 
 
 def _from_folder(
     origins: dict[Path, dict[str, Any]],
     documents: "list[Document]",
     model: str | None,
-    load: dict[str, Any],
-) -> _Source:
+    load: LoadOptions,
+) -> _Adapters:
     """An adapter is found by its document's text."""
-    wanted = {distilled.digest_of(each.context) for each in documents}
+    wanted = {distilled.text_digest(each.context) for each in documents}
     found: dict[str, Path] = {}
     for folder, origin in origins.items():
         digest = origin["document"]
@@ -127,27 +117,27 @@ def _from_folder(
     if not found:
         raise Ctx2LoraError("none of the adapters was made from a context in the data")
 
-    def folder_of(text: str) -> Path:
-        return found[distilled.digest_of(text)]
+    def find_folder(text: str) -> Path:
+        return found[distilled.text_digest(text)]
 
-    def adapters_of(texts: Sequence[str]) -> "Iterator[Adapter]":
+    def make_adapters(texts: Sequence[str]) -> "Iterator[Adapter]":
         from ctx2lora import Adapter
 
-        return (Adapter.load(folder_of(text)) for text in texts)
+        return (Adapter.load(find_folder(text)) for text in texts)
 
-    kept = [each for each in documents if distilled.digest_of(each.context) in found]
+    kept = [each for each in documents if distilled.text_digest(each.context) in found]
     if len(kept) < len(documents):
         notice(f"Left out {len(documents) - len(kept)} documents that have no adapter.")
     bases = {(origins[each]["model"], origins[each].get("quantize")) for each in found.values()}
     if model is None and len(bases) > 1:
         raise Ctx2LoraError("the adapters were made on different models; name one with --model")
     if len(packings := {quantize for _, quantize in bases}) == 1:
-        load = load | {"quantize": load["quantize"] or packings.pop()}
+        load = replace(load, quantize=load.quantize or packings.pop())
     if model is None:
         model = bases.pop()[0]
         _require_same_weights(model, {folder: origins[folder] for folder in found.values()})
-    chunks = [origins[folder_of(each.context)]["sections"] for each in kept]
-    return _Source(load_base(model, None, **load)[0], kept, chunks, adapters_of)
+    chunks = [origins[find_folder(each.context)]["sections"] for each in kept]
+    return _Adapters(load_base(model, None, load)[0], kept, chunks, make_adapters)
 
 
 def _require_same_weights(model: str, origins: dict[Path, dict[str, Any]]) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ctx2lora.adapters.adapter import Adapter
-from ctx2lora.adapters.text_files import TEMPLATE_FILE, TextFiles, blob_of
+from ctx2lora.adapters.text_files import TEMPLATE_FILE, TextFiles, shared_blob
 from ctx2lora.checkpoints.generation_config import context_window
-from ctx2lora.checkpoints.tokenizer.loading import own_tokenizer
+from ctx2lora.checkpoints.tokenizer.loading import stored_tokenizer
 from ctx2lora.documents.chunking import token_ids
 from ctx2lora.documents.distill.learner import Learner, target_scales
-from ctx2lora.documents.distill.self_study import Lessons, SelfStudy, steps_of
+from ctx2lora.documents.distill.self_study import Lessons, SelfStudy, step_batches
 from ctx2lora.documents.hypernet.hypernetwork import Model, loaded
 from ctx2lora.documents.recipe import MAX_DOCUMENT_BYTES, MAX_DOCUMENT_TOKENS, Distillation, Recipe
 from ctx2lora.documents.sections import pieces
@@ -63,7 +63,7 @@ def distill(
     documents = {}
     for index, text in enumerate(texts):
         with prefixed(name := f"texts[{index}]"):
-            documents[name] = sections_of(text, tokenizer, base.config)
+            documents[name] = split_into_sections(text, tokenizer, base.config)
     distiller = Distiller(base, tokenizer, writer, settings, progress or str)
     adapters = dict(distiller.run(documents.items(), len(documents), batch_size))
     return [adapters[name] for name in documents]
@@ -74,7 +74,7 @@ def default_dtype(device: torch.device) -> torch.dtype | str:
     return torch.float32 if device.type == "cpu" else "auto"
 
 
-def sections_of(text: str, tokenizer: Any, config: Any) -> list[str]:
+def split_into_sections(text: str, tokenizer: Any, config: Any) -> list[str]:
     """Raises for a text that cannot become an adapter."""
 
     def count_tokens(part: str) -> int:
@@ -130,7 +130,7 @@ class Distiller:
             for name, sections in documents:
                 steps = len(sections) * self._settings.steps
                 yield from until_fewer_than(batch_size, most_steps - steps)
-                batches = steps_of(self.lessons(name, sections), self._settings.seed)
+                batches = step_batches(self.lessons(name, sections), self._settings.seed)
                 training[name] = Learner(self.scales, batches, steps, self._settings)
             yield from until_fewer_than(1, 0)
 
@@ -184,7 +184,7 @@ def _template_without_thoughts(tokenizer: Any) -> TextFiles:
     if "enable_thinking" not in stock:
         return {}
     default = "{% set enable_thinking = enable_thinking | default(false) %}"
-    return {TEMPLATE_FILE: blob_of(f"{default}{stock}".encode())}
+    return {TEMPLATE_FILE: shared_blob(f"{default}{stock}".encode())}
 
 
 def _by_token(means: torch.Tensor, answers: Sequence[Answer]) -> torch.Tensor:
@@ -197,7 +197,7 @@ def _default_device() -> torch.device:
 
 
 def _required_tokenizer(model: Any) -> Any:
-    if (tokenizer := own_tokenizer(model)) is None:
+    if (tokenizer := stored_tokenizer(model)) is None:
         raise Ctx2LoraError(f"no tokenizer is stored with {model.name_or_path or 'the model'}")
     return tokenizer
 

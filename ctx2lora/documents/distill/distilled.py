@@ -49,7 +49,7 @@ def read_document(file: Path) -> str:
     return text
 
 
-def digest_of(text: str) -> str:
+def text_digest(text: str) -> str:
     """The same however its lines end or wrap."""
     words = unicodedata.normalize("NFC", text).split()
     return hashlib.sha256(" ".join(words).encode()).hexdigest()
@@ -61,7 +61,7 @@ def is_done(folder: Path, text: str, settings: Mapping[str, Any]) -> bool:
         require_unused(folder)
         return False
     origin = read_origin(folder)
-    for name, value in {"document": digest_of(text), **settings}.items():
+    for name, value in {"document": text_digest(text), **settings}.items():
         if origin.get(name, value) != value:
             what = "other weights" if name == "weights" else f"another {name.replace('_', ' ')}"
             raise Ctx2LoraError(f"{folder} was made with {what}; delete it, or name another output")

@@ -17,7 +17,7 @@ from ctx2lora.documents.recipe import Distillation
 from ctx2lora.documents.stacks import Stack
 from ctx2lora.documents.student import Answer, Weights
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.patch.registry import patch_of
+from ctx2lora.model.patch.registry import ensure_patched
 from ctx2lora.model.sites import Site, weight_shape
 from ctx2lora_kernels import LoraWeights
 
@@ -35,7 +35,7 @@ UNIT = 1 / 14
 def target_scales(model: Any, first_layer: int) -> dict[Site, float]:
     """The weights to adapt, each with the factor on its adapter's output."""
     stack, chosen = Stack(model), []
-    sites = [s for s in patch_of(model).sites if s.may_see_rows and weight_shape(s.module)]
+    sites = [s for s in ensure_patched(model).sites if s.may_see_rows and weight_shape(s.module)]
     for layer in range(first_layer, len(stack.blocks)):
         start = f"{stack.path}.{layer}."
         in_block = {s.path.removeprefix(start): s for s in sites if s.path.startswith(start)}

@@ -106,7 +106,7 @@ def _sharpened(answer: Answer) -> Answer:
     return answer._replace(top_probabilities=squares / squares.sum(1, keepdim=True))
 
 
-def steps_of(lessons: Lessons, seed: int) -> Iterator[list[Answer]]:
+def step_batches(lessons: Lessons, seed: int) -> Iterator[list[Answer]]:
     """Without end. Each is filled from the next few examples, so that little is padding."""
     shared = shared_start([answer for kind in lessons for answer in kind])
     examples, waiting = _mixed(lessons, shared, random.Random(seed)), list[Answer]()

@@ -18,7 +18,7 @@ from ctx2lora.io.locations import Location
 from ctx2lora.io.writing import adding_to
 
 CONFIG_FILE, WEIGHTS_FILE = "hypernetwork.json", "hypernetwork.safetensors"
-AUTHORS_FILE = "pytorch_model.bin"
+SAKANA_FILE = "pytorch_model.bin"
 VERSION = 1
 
 
@@ -31,7 +31,7 @@ def find_checkpoint(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
     location = Location.of(source)
     if location.repository is not None and location.folder.suffix == ".bin":
         return location._replace(folder=location.folder.parent).find(location.folder.name), None
-    found = location.find(CONFIG_FILE, AUTHORS_FILE)
+    found = location.find(CONFIG_FILE, SAKANA_FILE)
     return found, location.find(WEIGHTS_FILE) if found.name == CONFIG_FILE else None
 
 

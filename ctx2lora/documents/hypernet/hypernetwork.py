@@ -12,11 +12,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora.adapters.adapter import Adapter, adapter_from_factors
-from ctx2lora.adapters.text_files import TEMPLATE_FILE, TextFiles, blob_of
+from ctx2lora.adapters.text_files import TEMPLATE_FILE, TextFiles, shared_blob
 from ctx2lora.checkpoints.generation_config import context_window
 from ctx2lora.checkpoints.loading import load_model
-from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, own_tokenizer
-from ctx2lora.documents.chunking import Template, chunks_of, question_template, template_of
+from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer, stored_tokenizer
+from ctx2lora.documents.chunking import (
+    Template,
+    document_template,
+    question_template,
+    split_into_chunks,
+)
 from ctx2lora.documents.hypernet import checkpoints, sakana_checkpoints
 from ctx2lora.documents.hypernet.network import Factors, Network, select
 from ctx2lora.documents.hypernet.nf4_encoder import in_nf4
@@ -115,7 +120,7 @@ class Hypernetwork:
 
     @cached_property
     def _template(self) -> Template:
-        return template_of(self.tokenizer)
+        return document_template(self.tokenizer)
 
     @cached_property
     def _text_files(self) -> TextFiles:
@@ -123,9 +128,9 @@ class Hypernetwork:
         if not self.architecture.asks_with_system_turn:
             return {}
         tokenizer = self._given_tokenizer
-        tokenizer = own_tokenizer(self.base_model) if tokenizer is None else tokenizer
+        tokenizer = stored_tokenizer(self.base_model) if tokenizer is None else tokenizer
         template = None if tokenizer is None else question_template(tokenizer)
-        return {} if template is None else {TEMPLATE_FILE: blob_of(template.encode())}
+        return {} if template is None else {TEMPLATE_FILE: shared_blob(template.encode())}
 
     @property
     def _window(self) -> int | None:
@@ -139,7 +144,9 @@ class Hypernetwork:
                 room = self._window - len(template.prefix) - len(template.suffix)
                 chunk_tokens = min(chunk_tokens, room)
         limit = require_whole("chunk_tokens", chunk_tokens)
-        chunks = chunks_of(checked_text(text, "the document"), self.tokenizer, template, limit)
+        chunks = split_into_chunks(
+            checked_text(text, "the document"), self.tokenizer, template, limit
+        )
         if len(chunks) > (most := self.architecture.max_chunks):
             raise Ctx2LoraError(
                 f"the document needs {len(chunks)} chunks of {limit} tokens, but an adapter's rank "

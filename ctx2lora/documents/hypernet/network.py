@@ -27,7 +27,7 @@ class Glu(nn.Module):
         return out
 
 
-class Block(nn.Module):
+class ResamplerBlock(nn.Module):
     def __init__(self, shape: Architecture, reads_context: bool) -> None:
         super().__init__()
         width, self._head_size = shape.width, shape.head_size
@@ -60,7 +60,9 @@ class Resampler(nn.Module):
     def __init__(self, shape: Architecture, latents: int, blocks: Sequence[bool]) -> None:
         super().__init__()
         self.latents = nn.Parameter(torch.randn(latents, shape.width))
-        self.blocks = nn.ModuleList(Block(shape, reads_context) for reads_context in blocks)
+        self.blocks = nn.ModuleList(
+            ResamplerBlock(shape, reads_context) for reads_context in blocks
+        )
         self.norm = _norm(shape.width)
 
     def forward(self, context: Tensor, mask: Tensor | None = None) -> Tensor:

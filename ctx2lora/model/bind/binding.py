@@ -29,16 +29,16 @@ from ctx2lora.model.bind.expert_factors import (
     PER_EXPERT_PATH,
     PackedFactors,
     Shard,
-    shard_of,
+    find_shard,
     stack_shards,
     unpack_parameters,
 )
 from ctx2lora.model.bind.folding import folded
 from ctx2lora.model.bind.paths import Paths
 from ctx2lora.model.bind.replacements import Replacements, check_replaceable
-from ctx2lora.model.bind.vocabulary import Vocabulary
+from ctx2lora.model.bind.vocabulary import AdapterVocabulary
 from ctx2lora.model.patch.extras import TOKEN_IDS, is_lookup, lora_tensors
-from ctx2lora.model.sites import Site, dtype_of, own_tensors, weight_shape
+from ctx2lora.model.sites import Site, direct_tensors, float_dtype, weight_shape
 from ctx2lora_kernels.lora.pool import MAX_RANK, LoraWeights
 
 _NO_SITE = -1
@@ -72,11 +72,13 @@ class Binder:
         if all(self._paths.is_unused(self._resolved[path]) for path in adapted):
             raise Ctx2LoraError(f"{adapted[0]}: the model has no such module, nor any of the rest")
         by_path = {self._resolved[path]: parts for path, parts in self._written.items()}
-        self._vocabulary = Vocabulary(model, by_path, self._config.trained_tokens, has_weights)
+        self._vocabulary = AdapterVocabulary(
+            model, by_path, self._config.trained_tokens, has_weights
+        )
         self._module_sites: dict[str, dict[str, Site]] = defaultdict(dict)
         for site in sites:
             if site.path in self._vocabulary.tables:
-                site = replace(site, shape=self._vocabulary.shape_of(site.path, site.shape))
+                site = replace(site, shape=self._vocabulary.resized_shape(site.path, site.shape))
             self._module_sites[site.path][site.parameter] = site
         self._bound: dict[Site, LoraWeights] = {}
         self._magnitudes: dict[Site, Tensor] = {}
@@ -149,7 +151,7 @@ class Binder:
             raise Ctx2LoraError("the adapter has more factors for it than its config targets")
         parameter = targeted[-1 - depth] if targeted else "weight"
         if is_lookup(module) and not targeted:
-            shape = self._vocabulary.shape_of(path, module.weight.shape)
+            shape = self._vocabulary.resized_shape(path, module.weight.shape)
             self._module_sites[path].setdefault("weight", self._unpooled_site(path, shape[::-1]))
         if (site := self._module_sites[path].get(parameter)) is None:
             raise Ctx2LoraError(
@@ -204,7 +206,7 @@ class Binder:
         if TOKEN_IDS in replaced and not (is_lookup(module) or isinstance(module, nn.Linear)):
             raise Ctx2LoraError(f"{TOKENS} on a {type(module).__name__} is not supported")
         check_replaceable(module, replaced, self._has_weights)
-        base = own_tensors(module)
+        base = direct_tensors(module)
         tensors = {n: t.to(base[n].dtype) if n in base else t for n, t in replaced.items()}
         for adapted in (each for each in self._module_sites[path].values() if each in self._bound):
             is_matrix = weight_shape(module) or is_lookup(module)
@@ -232,7 +234,7 @@ class Binder:
             self._magnitudes.get(site),
             replaced,
             base_is_replaced=base_is_replaced,
-            model_dtype=dtype_of(self._model),
+            model_dtype=float_dtype(self._model),
             pool_dtype=self._dtype,
         )
 
@@ -274,7 +276,7 @@ class Binder:
         match = PER_EXPERT_PATH.fullmatch(path)
         if (
             match is None
-            or (found := shard_of(match, self._module_sites[match["experts"]])) is None
+            or (found := find_shard(match, self._module_sites[match["experts"]])) is None
         ):
             raise Ctx2LoraError(f"the model has no such module{self._hint}")
         site, shard = found

@@ -32,7 +32,7 @@ class Shard(NamedTuple):
     outputs: range
 
 
-def shard_of(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Shard] | None:
+def find_shard(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Shard] | None:
     """`sites` are those of the experts module, by parameter name."""
     role, expert = _ROLES[match["name"]], int(match["number"])
     site = sites.get(f"{role}_proj") or (sites.get("gate_up_proj") if role != "down" else None)

@@ -18,16 +18,16 @@ from ctx2lora.model.bind.base_tensors import (
     is_plain,
     is_same,
 )
-from ctx2lora.model.bind.vocabulary import Vocabulary
+from ctx2lora.model.bind.vocabulary import AdapterVocabulary
 from ctx2lora.model.patch.extras import TOKEN_IDS, TOKEN_ROWS
-from ctx2lora.model.sites import own_tensors
+from ctx2lora.model.sites import direct_tensors
 
 
 class Replacements:
     """Collects those that differ from the model's, by module path and then by name."""
 
     def __init__(
-        self, config: LoraConfig, modules: Mapping[str, nn.Module], vocabulary: Vocabulary
+        self, config: LoraConfig, modules: Mapping[str, nn.Module], vocabulary: AdapterVocabulary
     ) -> None:
         self._config, self._modules, self._vocabulary = config, modules, vocabulary
         self._saved: dict[str, dict[str, Tensor | None]] = defaultdict(dict)  # None: it is the same
@@ -39,7 +39,7 @@ class Replacements:
         if part == TOKENS:
             return self._add_tokens(written, path, tensor)
         name = part.rpartition("base_layer.")[2]
-        if (base := own_tensors(module).get(name)) is None:
+        if (base := direct_tensors(module).get(name)) is None:
             raise Ctx2LoraError(f"a {type(module).__name__} has no {part}")
         self._saved[path][name] = None
         if is_same(tensor, base):
@@ -47,7 +47,7 @@ class Replacements:
             return None
         if type(base) not in READABLE or base.itemsize == 1 != tensor.itemsize:
             raise Ctx2LoraError(f"{part} cannot replace a quantised tensor; load this layer whole")
-        if tensor.shape != self._vocabulary.shape_of(path, base.shape):
+        if tensor.shape != self._vocabulary.resized_shape(path, base.shape):
             raise Ctx2LoraError(
                 f"{part} is {list(tensor.shape)}, but the model's is {list(base.shape)}; load the "
                 "model that the adapter was trained on, with its num_labels"
@@ -84,7 +84,7 @@ class Replacements:
             raise Ctx2LoraError(f"a {type(module).__name__} has no tokens to train")
         if (indices := self._config.token_indices(written)) is None:
             raise Ctx2LoraError("it has trainable tokens, but trainable_token_indices lists none")
-        count, width = self._vocabulary.shape_of(path, module.weight.shape)
+        count, width = self._vocabulary.resized_shape(path, module.weight.shape)
         if rows.shape != (len(indices), width):
             raise Ctx2LoraError(f"{TOKENS} is {list(rows.shape)}, not {[len(indices), width]}")
         if not all(0 <= index < count for index in indices) or len(set(indices)) < len(indices):
@@ -98,7 +98,7 @@ class Replacements:
 
     def _is_alias(self, path: str, name: str) -> bool:
         """As when BERT's head keeps its decoder's bias under a name of its own."""
-        base = own_tensors(self._modules[path]).get(name)
+        base = direct_tensors(self._modules[path]).get(name)
         return base is not None and any(
             p.startswith(f"{path}.") for p, _ in self._holders[id(base)]
         )
@@ -107,17 +107,17 @@ class Replacements:
     def _holders(self) -> dict[int, list[tuple[str, str]]]:
         holders = defaultdict(list)
         for path, module in self._modules.items():
-            for name, tensor in own_tensors(module).items():
+            for name, tensor in direct_tensors(module).items():
                 holders[id(tensor)].append((path, name))
         return holders
 
 
 def check_replaceable(module: nn.Module, parts: Parts, has_weights: bool) -> None:
     """Whether the module can run again on some rows, with these tensors in place of its own."""
-    tensors = own_tensors(module)
+    tensors = direct_tensors(module)
     if tensors.keys().isdisjoint(parts):
         return
-    if any(own_tensors(child) for child in module.modules() if child is not module):
+    if any(direct_tensors(child) for child in module.modules() if child is not module):
         raise Ctx2LoraError(
             f"replacing the {min(parts)} of a module that has layers of its own is not supported; "
             "merge this adapter into the model"

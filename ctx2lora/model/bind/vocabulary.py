@@ -12,7 +12,7 @@ from ctx2lora.checkpoints.modules import token_tables
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_tensors import is_plain, is_same
 from ctx2lora.model.patch.extras import NEW_ROWS, SIZE, TOKEN_IDS, is_lookup
-from ctx2lora.model.sites import own_tensors
+from ctx2lora.model.sites import direct_tensors
 
 # What tells added tokens from another model's vocabulary. Fine-tuning leaves a table's rows close
 # to what they were. Factors alone give no such evidence, so they may lack only a few tokens.
@@ -20,7 +20,7 @@ _LEAST_LIKENESS, _ROWS_COMPARED = 0.1, 4096
 _MOST_LACKING, _MOST_LACKING_SHARE = 256, 1 / 8
 
 
-class Vocabulary:
+class AdapterVocabulary:
     """`size` is the adapter's, or None if it is the model's. Then `tables` is empty."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Vocabulary:
         self.size = next(sizes, trained_tokens if trained_tokens > self._base > 0 else None)
         self.tables = {} if self.size is None else tables
 
-    def shape_of(self, path: str, shape: Sequence[int]) -> tuple[int, ...]:
+    def resized_shape(self, path: str, shape: Sequence[int]) -> tuple[int, ...]:
         """What the adapter's version of one of the module's tensors must have."""
         if self.size is None or path not in self.tables:
             return tuple(shape)
@@ -49,7 +49,7 @@ class Vocabulary:
         """Gives every table its tensors in the adapter's size."""
         if self.size is None:
             return
-        buffers = own_tensors(self._model).values()  # such as BART's bias of the logits
+        buffers = direct_tensors(self._model).values()  # such as BART's bias of the logits
         if any(each.shape[-1:] == (self._base,) for each in buffers):
             raise self._needs_resizing(f"a {type(self._model).__name__} has one vocabulary for all")
         has_evidence = False
@@ -78,7 +78,7 @@ class Vocabulary:
         if has_weight := "weight" in parts:
             self._check_likeness(parts["weight"], table.weight)
         trained = parts[TOKEN_IDS].tolist() if TOKEN_IDS in parts else []
-        for name, base in own_tensors(table).items():
+        for name, base in direct_tensors(table).items():
             if name in ("weight", "bias") and name not in parts:
                 new = sum(token >= self._base for token in trained) if name == "weight" else 0
                 if self._base + new < size or (self._has_weights and not is_plain(base)):

@@ -59,7 +59,7 @@ def _obstacle(module: Any) -> str | None:
     return None
 
 
-def stacks_of(module: Any) -> ExpertWeights:
+def stacked_weights(module: Any) -> ExpertWeights:
     """Views of the weights as [experts, out, in]."""
     parts: list[Any] = []
     for name in weight_names(module):
@@ -102,7 +102,7 @@ def experts_forward(
     # A model that shares its config with a patched one comes here too, without the attribute.
     patched: ExpertsForward | None = getattr(module, _ATTRIBUTE, None)
     lora = None if patched is None else patched.lora_for(hidden_states)
-    stacks = stacks_of(module)
+    stacks = stacked_weights(module)
     if lora is None and not kernels_can_replace(hidden_states, top_k_weights, *stacks):
         previous = "eager" if patched is None else patched.previous or "eager"
         stock: Callable[..., Tensor] = moe.ALL_EXPERTS_FUNCTIONS.get_interface(

@@ -15,8 +15,8 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.layout import RowsLost
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, with_tensors
-from ctx2lora.model.patch.watch import OwnHook
-from ctx2lora.model.sites import Site, own_tensors
+from ctx2lora.model.patch.watch import OptionalHook
+from ctx2lora.model.sites import Site, direct_tensors
 from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.lora.batched import project
 from ctx2lora_kernels.lora.pool import LoraWeights
@@ -57,7 +57,7 @@ class NewTokensForward(ForwardOverride):
         return self.original(ids.clamp(max=self._last) if is_wider else ids)
 
 
-class ExtrasHook(OwnHook):
+class ExtrasHook(OptionalHook):
     def __init__(self, site: Site, current: CurrentBatch) -> None:
         self.module, self.site, self._current = site.module, site, current
         self.is_resized = False  # whether some adapter has another number of tokens for it
@@ -131,7 +131,7 @@ def _redo(
 ) -> list[Tensor]:
     """The outputs for one adapter's rows, from the base model's."""
     x = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-    weights, is_embedding = own_tensors(module), isinstance(module, nn.Embedding)
+    weights, is_embedding = direct_tensors(module), isinstance(module, nn.Embedding)
     if SIZE in tensors and is_embedding:  # padding may be another adapter's token
         args, kwargs = [x := x.clamp(max=len(tensors[SIZE]) - 1)], {}
     if replaced := {

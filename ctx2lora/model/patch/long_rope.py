@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride, shallow_copy
-from ctx2lora.model.patch.watch import OwnHook
+from ctx2lora.model.patch.watch import OptionalHook
 
 _LIMIT = "original_max_position_embeddings"
 
@@ -102,7 +102,7 @@ def _with_copied_buffers(module: Any) -> Any:
     return shallow_copy(module, _buffers={name: b.clone() for name, b in module._buffers.items()})
 
 
-class UnpaddedPositions(OwnHook):
+class UnpaddedPositions(OptionalHook):
     """On the network that owns such an embedding. It keeps padding out of a row's length."""
 
     def __init__(self, module: nn.Module, current: CurrentBatch) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.model.sites import own_tensors
+from ctx2lora.model.sites import direct_tensors
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES, needs_grad
 
 
@@ -102,5 +102,7 @@ def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> Any:
 def with_random_tensors(module: nn.Module) -> Any:
     """A copy for recognising what a layer computes, in which no trained value hides a term."""
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
-    tensors = {name: draw(t.shape, dtype=torch.float32) for name, t in own_tensors(module).items()}
+    tensors = {
+        name: draw(t.shape, dtype=torch.float32) for name, t in direct_tensors(module).items()
+    }
     return with_tensors(module, tensors)

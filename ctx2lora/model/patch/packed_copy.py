@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.checkpoints.checkpoint import Layer, Stored
+from ctx2lora.checkpoints.checkpoint import Stored, StoredLayer
 from ctx2lora.checkpoints.formats.bitsandbytes import Bitsandbytes
 from ctx2lora.checkpoints.formats.common import as_tensor
-from ctx2lora.model.stamps import Stamp, stamps_of
+from ctx2lora.model.stamps import Stamp, take_stamps
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 
@@ -53,11 +53,11 @@ class PackedCopy:
 
     def _current_stamps(self) -> list[Stamp]:
         weight, _, scales = self._stored()
-        return stamps_of([[weight] if scales is None else [weight, scales]])[0]
+        return take_stamps([[weight] if scales is None else [weight, scales]])[0]
 
     def _read(self) -> PackedTensor | None:
         self._stamps = self._current_stamps()
         tensors = {name: Stored.of(tensor) for name, tensor in self._module.state_dict().items()}
-        (matrix,) = Bitsandbytes({}).read(Layer("", tensors, sorted(tensors)))
+        (matrix,) = Bitsandbytes({}).read(StoredLayer("", tensors, sorted(tensors)))
         packed = as_tensor(matrix, torch.float32)
         return packed if isinstance(packed, PackedTensor) else None

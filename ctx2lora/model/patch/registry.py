@@ -17,7 +17,7 @@ from ctx2lora.model.patch.experts import (
     ExpertsForward,
     find_experts,
     is_patched_experts,
-    stacks_of,
+    stacked_weights,
     weight_names,
 )
 from ctx2lora.model.patch.extras import SIZE, ExtrasHook, NewTokensForward
@@ -30,7 +30,7 @@ from ctx2lora.model.patch.rotary import RotaryForward, restore_rotations, wrap_r
 from ctx2lora.model.patch.router import RouterForward, find_routers
 from ctx2lora.model.patch.stray_names import StrayNamesHook, entry_points
 from ctx2lora.model.patch.towers import Towers, tower_prefixes
-from ctx2lora.model.patch.watch import OwnHook
+from ctx2lora.model.patch.watch import OptionalHook
 from ctx2lora.model.sites import Site, weight_shape
 
 _ATTRIBUTE = "_ctx2lora_patch"
@@ -44,7 +44,7 @@ def patch(model: nn.Module) -> None:
     Parameters, classes and `state_dict` stay as they are. A call that needs gradients, or runs
     under autocast, takes the layers' own forward.
     """
-    patch_of(model)
+    ensure_patched(model)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -63,7 +63,7 @@ def without_adapters(model: nn.Module) -> AbstractContextManager[None]:
     return nullcontext() if applied is None else applied.running(None)
 
 
-def patch_of(model: nn.Module) -> "Patch":
+def ensure_patched(model: nn.Module) -> "Patch":
     _check_patchable(model)
     applied: Patch | None = vars(model).get(_ATTRIBUTE)
     if applied is None or applied.problem() is not None:
@@ -109,7 +109,7 @@ class Patch:
         self.overrides += filter(None, mlps)
         self._attention_layers = fuse_attention(modules.values())
         self.hooks: dict[str, ExtrasHook] = {}
-        self._call_hooks: list[OwnHook] = []
+        self._call_hooks: list[OptionalHook] = []
         self.towers = Towers.of(model, self.current)
         adapted = {site.path for site in self.sites}
         watched = (p for p, module in modules.items() if p and (p in adapted or module._modules))
@@ -226,7 +226,7 @@ class Patch:
         previous = {path: m.config._experts_implementation for path, m in modules.items()}
         forwards = []
         for path, module in modules.items():
-            stacks = stacks_of(module)
+            stacks = stacked_weights(module)
             named = zip(weight_names(module), (stacks.up, stacks.down), strict=True)
             sites = [self._add_site(path, name, stack.shape) for name, stack in named]
             forwards.append(ExpertsForward(module, sites, self.current, previous[path]))

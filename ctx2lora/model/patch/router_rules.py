@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora.model.patch.overrides import with_random_tensors
-from ctx2lora.model.sites import own_tensors
+from ctx2lora.model.sites import direct_tensors
 from ctx2lora_kernels.moe.routing import RouteRule, checked_rule, reference
 
 SELECTION_BIAS = "e_score_correction_bias"
@@ -45,7 +45,7 @@ def routing_settings(module: Any) -> list[Any]:
 
 
 def recognise(module: Any) -> Router | None:
-    tensors = set(own_tensors(module))
+    tensors = set(direct_tensors(module))
     if module._modules or not {"weight"} <= tensors <= {"weight", "bias", SELECTION_BIAS}:
         return None
     with suppress(Exception):  # it takes other arguments, or returns something else

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.patch.watch import OwnHook
+from ctx2lora.model.patch.watch import OptionalHook
 
 STRAY_NAMES = (
     "adapter_names went to the model inside a MultiLoraModel, which cannot apply them; "
@@ -16,7 +16,7 @@ STRAY_NAMES = (
 )
 
 
-class StrayNamesHook(OwnHook):
+class StrayNamesHook(OptionalHook):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 

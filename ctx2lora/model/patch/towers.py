@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ctx2lora.checkpoints.modules import token_tables
 from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
 from ctx2lora.model.layout import RowsLost
-from ctx2lora.model.patch.watch import OwnHook
+from ctx2lora.model.patch.watch import OptionalHook
 from ctx2lora.model.sites import Site
 
 _PLACEHOLDERS = [f"{k}_token_{end}" for k in ("image", "video", "audio") for end in ("id", "index")]
@@ -51,7 +51,7 @@ def placeholder_ids(module: nn.Module) -> list[int]:
     return [token for name in _PLACEHOLDERS if (token := getattr(config, name, None)) is not None]
 
 
-class Towers(OwnHook):
+class Towers(OptionalHook):
     """Of a model that puts the features of images or sound in the places of some tokens."""
 
     def __init__(self, text: nn.Module, paths: Sequence[str], current: CurrentBatch) -> None:

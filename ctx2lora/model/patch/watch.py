@@ -15,7 +15,7 @@ _hook_tables = itemgetter("_forward_hooks", "_forward_pre_hooks")
 class_forward = attrgetter("__class__.forward")
 
 
-class OwnHook(ABC):
+class OptionalHook(ABC):
     """The owner of a hook that most calls do not need."""
 
     module: nn.Module
@@ -113,7 +113,7 @@ def without_foreign_hooks(model: nn.Module) -> Iterator[None]:
 
 
 def _is_foreign(hook: Callable[..., Any]) -> bool:
-    is_ours = isinstance(getattr(hook, "__self__", None), OwnHook)
+    is_ours = isinstance(getattr(hook, "__self__", None), OptionalHook)
     return not is_ours and getattr(hook, "__name__", None) != "output_capturing_hook"
 
 
@@ -122,4 +122,4 @@ def _is_setting(name: str) -> bool:
 
 
 def _can_be_skipped(hook: Callable[..., Any]) -> bool:
-    return isinstance(owner := getattr(hook, "__self__", None), OwnHook) and owner.is_idle()
+    return isinstance(owner := getattr(hook, "__self__", None), OptionalHook) and owner.is_idle()

@@ -51,7 +51,7 @@ def forward_inputs(
     return {n: value for n, value in given.items() if n != "labels" and not is_cache(n, value)}
 
 
-def arguments_of(inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+def as_arguments(inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
     args = [value for name, value in inputs.items() if name.isdigit()]
     return args, {name: value for name, value in inputs.items() if not name.isdigit()}
 
@@ -70,7 +70,7 @@ def is_text(model: Any, inputs: Inputs, has_towers: bool) -> bool:
     return is_decoder and floats <= _FLOATS_OF_TEXT
 
 
-def sizes_of(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
+def size_key(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
     """What calls must share to share a probe. Rounded sizes agree to within a factor of two."""
 
     def described(value: Any) -> Hashable:

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ctx2lora.model.batch import Batch, Index
-from ctx2lora.model.layout import TOKENS, Layout, OutputKey
-from ctx2lora.model.rows.inputs import ODD_ROW, ROWS, Inputs, arguments_of
+from ctx2lora.model.layout import TOKENS, OutputKey, RowLayout
+from ctx2lora.model.rows.inputs import ODD_ROW, ROWS, Inputs, as_arguments
 from ctx2lora.model.rows.outputs import tensors_in
 from ctx2lora.model.sites import Site
 
@@ -70,7 +70,7 @@ class OpWatcher(TorchDispatchMode):
         return result
 
 
-class Observer(Batch):
+class ProbeBatch(Batch):
     """A batch with no adapters, which notes what the layers are called with."""
 
     def __init__(self, sites: Iterable[Site]) -> None:
@@ -87,7 +87,7 @@ class Observer(Batch):
     def watch(self, model: Any, inputs: Inputs) -> Any:
         """Runs one forward pass, and returns its output."""
         self._calls, self._ops = Counter(), OpWatcher()
-        args, kwargs = arguments_of(inputs)
+        args, kwargs = as_arguments(inputs)
         with self._ops:
             output = model(*args, **kwargs)
         # An output that a sibling has computed ahead, and that nobody took, was no call.
@@ -105,10 +105,12 @@ class Observer(Batch):
             elif axes or tensor.shape[:1] != (ROWS,):
                 self._output_axes[names, tensor.dim()] = None
 
-    def layout(self) -> Layout:
+    def layout(self) -> RowLayout:
         followed = self._shares.keys() - self._lost
         shares = {path: tuple(sorted(self._shares[path])) for path in followed}
-        return Layout(shares, frozenset(self._lost), frozenset(self._bypassed), self._output_axes)
+        return RowLayout(
+            shares, frozenset(self._lost), frozenset(self._bypassed), self._output_axes
+        )
 
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> None:
         share = self._share_in(x, self._shares.get(sites[0].path, ()))

@@ -12,27 +12,29 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.adapters.residents import EXTRA_LORA, Fitted, Resident
 from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.errors import Ctx2LoraError, first_line
-from ctx2lora.model.layout import TOKENS, Layout
+from ctx2lora.model.layout import TOKENS, RowLayout
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.watch import without_foreign_hooks
 from ctx2lora.model.rows import inputs as probes
-from ctx2lora.model.rows.observer import Observer
+from ctx2lora.model.rows.observer import ProbeBatch
 from ctx2lora.model.rows.outputs import BACKBONE, MODEL, with_backbone
 
 _LAYOUTS_KEPT = 256
 
 _probing = threading.RLock()
-_layouts: WeakKeyDictionary[Patch, dict[Hashable, Layout]] = WeakKeyDictionary()
-_unfollowed: WeakKeyDictionary[Layout, WeakKeyDictionary[Resident, list[str]]] = WeakKeyDictionary()
+_layouts: WeakKeyDictionary[Patch, dict[Hashable, RowLayout]] = WeakKeyDictionary()
+_unfollowed: WeakKeyDictionary[RowLayout, WeakKeyDictionary[Resident, list[str]]] = (
+    WeakKeyDictionary()
+)
 
 
-def text_layout(model: Any, patch: Patch) -> Layout:
+def text_layout(model: Any, patch: Patch) -> RowLayout:
     """Of a decoder that is given text, at any sizes."""
     key = _model_state(model, patch)
     return _cached(patch, key, key, lambda: _probe(model, patch, None, 0, probes.ROWS))
 
 
-def layout_of(
+def probed_layout(
     model: Any,
     patch: Patch,
     args: Sequence[Any],
@@ -41,7 +43,7 @@ def layout_of(
     *,
     generates: bool,
     needs_rows: bool,
-) -> Layout:
+) -> RowLayout:
     """Of this call. Without `needs_rows`, one row is enough to show the weights that are used."""
     inputs = probes.forward_inputs(model, args, kwargs, generates)
     if probes.is_text(model, inputs, patch.towers is not None):
@@ -49,17 +51,17 @@ def layout_of(
     # An encoder may drop its padding under one kind of attention and keep it under another.
     attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
     state = _model_state(model, patch), attention, needs_rows
-    rounded, exact = ((state, each, probes.sizes_of(inputs, rows, each)) for each in (True, False))
+    rounded, exact = ((state, each, probes.size_key(inputs, rows, each)) for each in (True, False))
     count = probes.ROWS if needs_rows else 1
     return _cached(patch, rounded, exact, lambda: _probe(model, patch, inputs, rows, count))
 
 
 def _cached(
-    patch: Patch, rounded: Hashable, exact: Hashable, probe: Callable[[], Layout]
-) -> Layout:
+    patch: Patch, rounded: Hashable, exact: Hashable, probe: Callable[[], RowLayout]
+) -> RowLayout:
     """The layout that is kept under either key, or else that of a new probe."""
 
-    def kept() -> Layout | None:
+    def kept() -> RowLayout | None:
         layouts = _layouts.get(patch, {})
         return layouts.get(rounded) or layouts.get(exact)
 
@@ -75,7 +77,7 @@ def _cached(
     return layout
 
 
-def forget_failure(patch: Patch, layout: Layout) -> None:
+def forget_failure(patch: Patch, layout: RowLayout) -> None:
     """After a call has failed. Its inputs may be why its probe did, and later calls have others."""
     if layout.failure is not None:
         with _probing:
@@ -83,7 +85,7 @@ def forget_failure(patch: Patch, layout: Layout) -> None:
             _layouts[patch] = {key: each for key, each in kept.items() if each is not layout}
 
 
-def unfollowed_paths(layout: Layout, patch: Patch, pinned: Pinned) -> list[str]:
+def unfollowed_paths(layout: RowLayout, patch: Patch, pinned: Pinned) -> list[str]:
     """The adapted modules whose rows are not known. It raises if an adapter would do nothing."""
     known = _unfollowed.get(layout)
     if known is None:
@@ -124,9 +126,11 @@ def _model_state(model: Any, patch: Patch) -> Hashable:
 
 @torch.no_grad()
 @torch.compiler.disable
-def _probe(model: Any, patch: Patch, like: probes.Inputs | None, rows: int, count: int) -> Layout:
+def _probe(
+    model: Any, patch: Patch, like: probes.Inputs | None, rows: int, count: int
+) -> RowLayout:
     """Runs `count` rows that are like a call's, or else made-up text."""
-    observer = Observer([*patch.sites, *patch.hooked_sites()])
+    observer = ProbeBatch([*patch.sites, *patch.hooked_sites()])
 
     def backbone(forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         observer.note_output(BACKBONE, output := forward(*args, **kwargs))
@@ -150,6 +154,6 @@ def _probe(model: Any, patch: Patch, like: probes.Inputs | None, rows: int, coun
     else:
         return observer.layout()
     if like is None or count == 1:
-        return Layout(failure=failure)
+        return RowLayout(failure=failure)
     # The call's first row, alone and unchanged, may still show the weights that are used.
-    return Layout(bypassed=_probe(model, patch, like, rows, 1).bypassed, failure=failure)
+    return RowLayout(bypassed=_probe(model, patch, like, rows, 1).bypassed, failure=failure)

@@ -6,7 +6,7 @@ import pytest
 from tiny_models import byte_tokenizer, tiny_model
 
 from ctx2lora import Ctx2LoraError
-from ctx2lora.adapters.text_files import blob_of
+from ctx2lora.adapters.text_files import shared_blob
 from ctx2lora.engine.text.rules import RuleBook
 
 SECRET = "hunter2"
@@ -19,7 +19,9 @@ def book():
 
 def tokenizer_of(book, files):
     texts = {name: t if isinstance(t, str) else json.dumps(t) for name, t in files.items()}
-    return book.rules_for({name: blob_of(text.encode()) for name, text in texts.items()}).tokenizer
+    return book.rules_for(
+        {name: shared_blob(text.encode()) for name, text in texts.items()}
+    ).tokenizer
 
 
 def described(**changes):
