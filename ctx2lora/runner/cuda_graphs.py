@@ -32,7 +32,9 @@ class _Inputs(NamedTuple):
     """Views of one buffer, so that a step takes one copy."""
 
     settings: Tensor  # [fields of Sampling, rows]
-    numbers: Tensor  # [token id, position, place in the cache, length, adapter's slot; rows]
+    # [token id, position, adapter's slot, cache index, length; rows]. In third place the slots are
+    # aligned to 16 bytes for any number of rows, which spares Triton a second compilation.
+    numbers: Tensor
     block_table: Tensor  # [blocks, rows]: this way round, short contexts fill only its beginning
 
     @classmethod
@@ -107,15 +109,15 @@ class DecodeGraphs:
         inputs = _Inputs.of(host, rows, blocks)
         inputs.settings[:, : len(chunks)] = settings
         numbers, table = inputs.numbers.numpy().T, inputs.block_table.numpy().T
-        numbers[len(chunks) :] = 0, 0, -1, 0, -1  # padding stores no key, sees none, has no adapter
+        numbers[len(chunks) :] = 0, 0, -1, -1, 0  # padding has no adapter, stores no key, sees none
         for row, ((token,), start, own, *_) in enumerate(chunks):
             place = own[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE
-            numbers[row], table[row, : len(own)] = (token, start, place, start + 1, slots[row]), own
+            numbers[row], table[row, : len(own)] = (token, start, slots[row], place, start + 1), own
         self._buffer[:size].copy_(host, non_blocking=True)
 
     def _call(self, rows: int, adapters: int, kept: list[Tensor] | None = None) -> Replay:
         inputs = _Inputs.of(self._buffer, rows, self._blocks)
-        token_ids, positions, slot_mapping, seq_lens, slots = inputs.numbers
+        token_ids, positions, slots, slot_mapping, seq_lens = inputs.numbers
         count = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
         step = Step(
             token_ids, positions, slot_mapping, count, seq_lens, inputs.block_table.T, count[:-1]

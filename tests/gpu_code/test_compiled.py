@@ -38,12 +38,12 @@ pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="run `mak
 # The most for one block on an A100, an RTX 4090, an H100, a B200 and an RTX 5090.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 ON_TENSOR_CORES = {
-    "triton_prefill.shrink",
-    "triton_prefill.expand",
-    "triton_prefill.fused",
+    "triton_prefill.shrink_kernel",
+    "triton_prefill.expand_kernel",
+    "triton_prefill.fused_kernel",
     "triton_paged.paged_attention_kernel",
-    "triton_expert_kernels.shrink",
-    "triton_expert_kernels.project",
+    "triton_expert_kernels.shrink_kernel",
+    "triton_expert_kernels.project_kernel",
     "triton_linear.matmul_kernel",
     "triton_stacked.shrink_kernel",
     "triton_stacked.expand_kernel",
@@ -164,9 +164,11 @@ def test_triton_lora(compiled, dtype, pool_dtype, tmp_path):
             partial(triton_batched.add_deltas, outs, x, adapters(4, pool_dtype, rank))
         )
     expected = [
-        f"triton_{path}.{part}" for path in ("decode", "prefill") for part in ("shrink", "expand")
+        f"triton_{path}.{part}_kernel"
+        for path in ("decode", "prefill")
+        for part in ("shrink", "expand")
     ]
-    assert_sound(compiled, pool_dtype, tmp_path, ["triton_decode.fused", *expected])
+    assert_sound(compiled, pool_dtype, tmp_path, ["triton_decode.fused_kernel", *expected])
 
 
 @pytest.mark.parametrize(("dtype", "pool_dtype"), DTYPE_PAIRS, ids=str)
@@ -182,7 +184,9 @@ def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
         with_every_choice(
             partial(triton_expert_mlp.experts_down, x, *layer, pairs, topk_weights, pool)
         )
-    expected = [f"triton_expert_kernels.{name}" for name in ("shrink", "project", "weighted_sum")]
+    expected = [
+        f"triton_expert_kernels.{name}_kernel" for name in ("shrink", "project", "weighted_sum")
+    ]
     assert_sound(compiled, pool_dtype, tmp_path, expected)
 
 
@@ -231,7 +235,7 @@ def test_triton_packed(compiled, scheme, dtype, tmp_path):
         compiled,
         dtype,
         tmp_path,
-        [*expected, "triton_expert_kernels.shrink", "triton_expert_kernels.project"],
+        [*expected, "triton_expert_kernels.shrink_kernel", "triton_expert_kernels.project_kernel"],
     )
 
 
@@ -248,26 +252,30 @@ STEPS = {
     ),
     "llama, in fp32": (LLAMA, torch.float32),
 }
-STEP_KERNELS = ["triton_fused.embed_norm", "triton_fused.add_norm", "triton_fused.rotate_and_store"]
+STEP_KERNELS = [
+    "triton_fused.embed_norm_kernel",
+    "triton_fused.add_norm_kernel",
+    "triton_fused.rope_and_store_kernel",
+]
 STEP_KERNELS += [
-    "triton_fused.gated_activation",
+    "triton_fused.gated_activation_kernel",
     "triton_paged.paged_attention_kernel",
     "triton_sampling.sample_kernel",
 ]
 STEP_KERNELS += [
     "triton_sorting.sort_kernel",
-    *(f"triton_prefill.{n}" for n in ("shrink", "expand", "fused")),
+    *(f"triton_prefill.{n}_kernel" for n in ("shrink", "expand", "fused")),
 ]
 
 
 @pytest.mark.parametrize("model", STEPS)
 def test_triton_step(compiled, model, tmp_path):
     case, dtype = STEPS[model]
-    problem, earlier = StepProblem(case, dtype, "meta"), meta(64, dtype=torch.int64)
+    problem, sampled = StepProblem(case, dtype, "meta"), meta(64, dtype=torch.int64)
     for spans, has_adapters in product([[(40, 1)] * 16, [(0, 1024)] * 4], [True, False]):
         cache, step, pool = problem.arguments(spans)
         is_decode = spans[0][1] == 1
-        options = gpu.Options(is_decode, earlier, earlier[:2] if is_decode else None)
+        options = gpu.Options(is_decode, sampled, sampled[:2] if is_decode else None)
         arguments = (cache, problem.decoder, step, pool if has_adapters else None, options)
         call = partial(gpu.run, *arguments)
         if dtype == torch.bfloat16:
@@ -319,6 +327,18 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     logits = gpu.run(cache, problem.decoder, step, pool, gpu.Options(size == 1))
     triton_sampling.sample(logits, Sampling(*meta(3, 1, dtype=torch.float64)))
     assert len({name for name, _ in compiled.values()}) == 20
+
+
+@pytest.mark.parametrize("compiled", [90], indirect=True)
+def test_counts_cause_no_second_compilation(compiled):
+    """Triton specialises an int inside a record, whatever `do_not_specialize` says."""
+    half, tile = torch.bfloat16, tuning.FUSED_TILE
+    for count in (1, 3, 16):  # of rows, of tokens in each and of slots, and the site
+        lora, x = adapters(count, half, 16)._replace(site=count), meta(count**2, 64, dtype=half)
+        tiled = triton_batched.TiledLora(x, (64,), lora, tile)
+        tiled.shrink()
+        tiled.expand((x,))
+    assert len(compiled) == 2
 
 
 def test_the_checks_catch_scalar_loads_and_plain_tf32(compiled, tmp_path, monkeypatch):

@@ -88,7 +88,7 @@ def test_launches_in_a_dense_layer_of_the_step(launches, step, has_adapters, cou
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_with_experts_reads_nothing_back(launches, step):
     counts = step_launches(STEPS[step], experts=128, top_k=8, expert_width=768, is_plain=False)
-    assert counts["triton_expert_kernels.project"] == counts["triton_expert_kernels.shrink"] == 4
+    assert [counts[f"triton_expert_kernels.{n}_kernel"] for n in ("project", "shrink")] == [4, 4]
 
 
 @needs_gpu

@@ -22,7 +22,7 @@ TOKENWISE_TOKENS, TOKENWISE_SHARING = 128, 4
 GRAPH_RANK_HINT = 16  # a captured step's kernels are chosen for this rank, and are right for any
 STEP_SHARING = 8  # tokens for each adapter, from which a step expands by tiles
 # Tokens times rank. Up to here a step's norm expands B from the caches, a token at a time.
-MOST_RANKS_IN_NORM = 2048 * 16
+MAX_RANKS_IN_NORM = 2048 * 16
 
 # With 8 warps, each thread has four 16-byte loads of a half-precision tile in flight.
 DECODE_WARPS, DECODE_BLOCK_R, DECODE_BLOCK_K, DECODE_BLOCK_N = 8, 16, 512, 512
@@ -31,7 +31,7 @@ SPLIT_ROWS = 16 * MAX_SPLITS  # a tile's rows times its splits
 SHRINK_K = 64  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
 SHRINK_WARPS, SHRINK_STAGES = 4, 3
 SEARCH_BLOCK = 128
-MOST_EXPAND_BLOCKS = 64  # of columns. A head has a thousand, and mostly no adapter
+MAX_EXPAND_BLOCKS = 64  # of columns. A head has a thousand, and mostly no adapter
 
 EXPERT_BLOCK_R, SMALL_EXPERT_TILE = 16, 16
 EXPERT_SHRINK_PROGRAMS = 4  # for each tile; they share its adapters and their blocks of ranks
@@ -99,6 +99,16 @@ UNPACK_FIRST = ProductTile(0, 0, 0, 0, 0)
 
 def target_programs() -> int:
     return 2 * current_card().processors
+
+
+def splits_to_fill(programs: int, limit: int) -> int:
+    """Into how many parts, up to `limit`, to cut each program's work so that the GPU is full."""
+    return max(min(target_programs() // programs, limit), 1)
+
+
+def shrink_splits(programs: int, inputs: int, block_m: int) -> int:
+    """Each split of a tiled shrink gets about four blocks of the inputs or more."""
+    return splits_to_fill(programs, min(-(-inputs // (4 * SHRINK_K)), SPLIT_ROWS // block_m))
 
 
 def graph_sizes(batch_size: int) -> list[int]:
@@ -207,7 +217,7 @@ def attention_splits(programs: int, is_decode: bool) -> int:
     """The most for one context. A spare program ends at once; in decode a few rows may be long."""
     if is_decode:
         return max(min(8 * target_programs() // programs, 32), 2)
-    return max(min(target_programs() // programs, 8), 1)
+    return splits_to_fill(programs, 8)
 
 
 def expert_tile(
@@ -247,7 +257,7 @@ def packed_tile(tokens: int, shape: Sequence[int], form: str, dtype: torch.dtype
 
 def packed_splits(programs: int, steps: int) -> int:
     """Until the GPU is full, while each has enough steps to overlap its loads."""
-    return max(min(target_programs() // programs, steps // 4, MAX_SPLITS), 1)
+    return splits_to_fill(programs, min(steps // 4, MAX_SPLITS))
 
 
 def _weight_key(shape: Sequence[int], form: str) -> str:

@@ -1,18 +1,22 @@
-"""LoRA kernels for decode. A program serves one token, so memory bounds it, not arithmetic.
+"""LoRA kernels for decode, where few tokens share an adapter.
 
-The grid is (token, part of the work, projection).
+A program serves one token, so it is bound by memory, and uses no tensor cores. In the formulas, A,
+B, scale, gain and bias are those of the token's adapter at site `site + p`.
 """
 
 import triton
 import triton.language as tl
 
 from ctx2lora_kernels.core import tuning
-from ctx2lora_kernels.core.triton_common import (
+from ctx2lora_kernels.core.triton_common import pick
+from ctx2lora_kernels.lora.triton_pool import (
     MAX_RANK,
-    POOL_COUNTS,
+    LoadedEntry,
+    LoraPointers,
     apply_gain_and_bias,
+    find_shrunk,
+    is_empty,
     load_entry,
-    pick,
 )
 
 BLOCK_R = tl.constexpr(tuning.DECODE_BLOCK_R)
@@ -23,127 +27,127 @@ MAX_SPLITS = tl.constexpr(tuning.MAX_SPLITS)
 
 @triton.jit
 def _shrink_block(
-    x: tl.tensor, a: tl.tensor, ranks: tl.tensor, rank: tl.tensor,
-    inputs: tl.tensor, split: tl.tensor, splits: tl.tensor,
+    x_ptr: tl.tensor, entry: LoadedEntry, ranks: tl.tensor,
+    num_inputs: tl.tensor, split: tl.tensor, num_splits: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """Some ranks of A x, over every `splits`-th block of the inputs."""
+    """A[ranks] @ x, summed over every `num_splits`-th block of the inputs from `split` on."""
     sums = tl.zeros((BLOCK_R, BLOCK_K), tl.float32)
-    for step in range(split, tl.cdiv(inputs, BLOCK_K), splits):
+    for step in range(split, tl.cdiv(num_inputs, BLOCK_K), num_splits):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        inside = (ranks[:, None] < rank) & (k < inputs)
-        factor = tl.load(a + ranks[:, None].to(tl.int64) * inputs + k, mask=inside, other=0)
-        sums += factor.to(tl.float32) * tl.load(x + k, mask=k < inputs, other=0).to(tl.float32)
+        mask = (ranks[:, None] < entry.rank) & (k < num_inputs)
+        a = tl.load(entry.a_ptr + ranks[:, None].to(tl.int64) * num_inputs + k, mask=mask, other=0)
+        sums += a.to(tl.float32) * tl.load(x_ptr + k, mask=k < num_inputs, other=0).to(tl.float32)
     return tl.sum(sums, axis=1)
 
 
 @triton.jit
 def _expand_block(
-    shrunk: tl.tensor, b: tl.tensor, ranks: tl.tensor, rank: tl.tensor,
-    columns: tl.tensor, width: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    inside = (ranks[:, None] < rank) & (columns[None, :] < width)
-    factor = tl.load(
-        b + ranks[:, None].to(tl.int64) * width + columns[None, :], mask=inside, other=0
-    )
-    return tl.sum(shrunk[:, None] * factor.to(tl.float32), axis=0)
+    shrunk: tl.tensor, entry: LoadedEntry, ranks: tl.tensor, columns: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """B[columns, ranks] @ shrunk."""
+    mask = (ranks[:, None] < entry.rank) & (columns[None, :] < width)
+    b_ptrs = entry.b_ptr + ranks[:, None].to(tl.int64) * width + columns[None, :]
+    return tl.sum(shrunk[:, None] * tl.load(b_ptrs, mask=mask, other=0).to(tl.float32), axis=0)
 
 
 @triton.jit
 def token_delta(
-    partial: tl.tensor, splits: tl.tensor, b: tl.tensor, rank: tl.tensor,
+    shrunk_ptr: tl.tensor, num_splits: tl.tensor, entry: LoadedEntry,
     columns: tl.tensor, width: tl.tensor, RANKS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Adds up a token's partial sums in a fixed order, and multiplies by B."""
-    split = tl.arange(0, MAX_SPLITS)[:, None]
+    """scale * B[columns] @ shrunk for one token, whose splits are added up in a fixed order."""
+    splits = tl.arange(0, MAX_SPLITS)[:, None]
     delta = tl.zeros(columns.shape, tl.float32)
-    for first in range(0, rank, RANKS):
+    for first in range(0, entry.rank, RANKS):
         ranks = first + tl.arange(0, RANKS)
-        parts = tl.load(partial + split * MAX_RANK + ranks[None, :], mask=split < splits, other=0)
-        delta += _expand_block(tl.sum(parts, axis=0), b, ranks, rank, columns, width)
-    return delta
+        parts = tl.load(shrunk_ptr + splits * MAX_RANK + ranks[None, :], splits < num_splits, 0)
+        delta += _expand_block(tl.sum(parts, axis=0), entry, ranks, columns, width)
+    return delta * entry.scale
 
 
 @triton.jit
 def _add_to_output(
-    out: tl.tensor, delta: tl.tensor, factors: tl.tensor, gain: tl.tensor, bias: tl.tensor,
-    columns: tl.tensor, width: tl.tensor,
-) -> None:  # fmt: skip
-    y = tl.load(out + columns, mask=columns < width, other=0).to(tl.float32) + delta
-    y = apply_gain_and_bias(y, factors, gain, bias, columns, width)
-    tl.store(out + columns, y, mask=columns < width)
+    out_ptr: tl.tensor, delta: tl.tensor, entry: LoadedEntry, columns: tl.tensor, width: tl.tensor
+) -> None:
+    y = tl.load(out_ptr + columns, mask=columns < width, other=0).to(tl.float32) + delta
+    tl.store(out_ptr + columns, apply_gain_and_bias(y, entry, columns, width), mask=columns < width)
 
 
-@triton.jit(do_not_specialize=[*POOL_COUNTS, "length"])
-def fused(
-    x: tl.tensor, x_stride: tl.tensor, ids: tl.tensor,
-    factors: tl.tensor, pool_size: tl.tensor, table: tl.tensor,
-    slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
-    outs: tl.tuple, out_strides: tl.tuple,
-    length: tl.tensor, inputs: tl.tensor, widths: tl.tuple,
+@triton.jit(do_not_specialize=["site", "num_slots", "tokens_per_row"])
+def fused_kernel(
+    x_ptr: tl.tensor, x_row_stride: tl.tensor, out_ptrs: tl.tuple, out_row_strides: tl.tuple,
+    lora: LoraPointers, site: tl.tensor, num_slots: tl.tensor, tokens_per_row: tl.tensor,
+    num_inputs: tl.tensor, widths: tl.tuple,
 ) -> None:  # fmt: skip
-    """Shrink and expand in one launch. Each program repeats the shrink for its columns."""
+    """out[p][token] = gain * (out[p][token] + scale * B @ A @ x[token]) + bias
+
+    x:      [num_tokens, num_inputs]
+    out[p]: [num_tokens, widths[p]]
+
+    Grid: (token, share of the columns, projection p). Each program repeats the shrink.
+    """
     token, projection = tl.program_id(0).to(tl.int64), tl.program_id(2)
-    width, slot = pick(widths, projection), tl.load(ids + token // length)
-    rank, a, b, gain, bias, scale = load_entry(
-        table, slot, slots, site + projection, sites, pool_size, inputs, width, 1
-    )
-    if (tl.program_id(1) * BLOCK_N >= width) | ((rank == 0) & (gain < 0) & (bias < 0)):
+    width, slot = pick(widths, projection), tl.load(lora.slots_ptr + token // tokens_per_row)
+    entry = load_entry(lora, slot, num_slots, site + projection, num_inputs, width)
+    if (tl.program_id(1) * BLOCK_N >= width) | is_empty(entry):
         return
-    x += token * x_stride
-    out = pick(outs, projection) + token * pick(out_strides, projection)
+    x_ptr += token * x_row_stride
+    out_ptr = pick(out_ptrs, projection) + token * pick(out_row_strides, projection)
     low_ranks = tl.arange(0, BLOCK_R)
-    shrunk = _shrink_block(x, factors + a, low_ranks, rank, inputs, 0, 1)
+    shrunk = _shrink_block(x_ptr, entry, low_ranks, num_inputs, 0, 1)
     for block in range(tl.program_id(1), tl.cdiv(width, BLOCK_N), tl.num_programs(1)):
         columns = block * BLOCK_N + tl.arange(0, BLOCK_N)
-        delta = _expand_block(shrunk, factors + b, low_ranks, rank, columns, width)
-        # Reached only by a graph that replays with a higher rank than it was captured with.
-        for first in range(BLOCK_R, rank, BLOCK_R):
-            more = _shrink_block(x, factors + a, first + low_ranks, rank, inputs, 0, 1)
-            delta += _expand_block(more, factors + b, first + low_ranks, rank, columns, width)
-        _add_to_output(out, delta * scale, factors, gain, bias, columns, width)
+        delta = _expand_block(shrunk, entry, low_ranks, columns, width)
+        # Only a graph that replays with a higher rank than it was captured with enters this loop.
+        for first in range(BLOCK_R, entry.rank, BLOCK_R):
+            more = _shrink_block(x_ptr, entry, first + low_ranks, num_inputs, 0, 1)
+            delta += _expand_block(more, entry, first + low_ranks, columns, width)
+        _add_to_output(out_ptr, delta * entry.scale, entry, columns, width)
 
 
-@triton.jit(do_not_specialize=[*POOL_COUNTS, "length", "splits"])
-def shrink(
-    x: tl.tensor, x_stride: tl.tensor, ids: tl.tensor,
-    factors: tl.tensor, pool_size: tl.tensor, table: tl.tensor,
-    slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
-    partial: tl.tensor,
-    length: tl.tensor, inputs: tl.tensor, widths: tl.tuple, splits: tl.tensor,
+@triton.jit(do_not_specialize=["site", "num_slots", "num_splits", "tokens_per_row"])
+def shrink_kernel(
+    x_ptr: tl.tensor, x_row_stride: tl.tensor,
+    lora: LoraPointers, site: tl.tensor, num_slots: tl.tensor, num_splits: tl.tensor,
+    tokens_per_row: tl.tensor, num_inputs: tl.tensor, widths: tl.tuple,
 ) -> None:  # fmt: skip
-    """Split-K: each program writes its own partial sums of A x."""
+    """shrunk[token, p, split] = A @ x[token], over that split of the inputs
+
+    x: [num_tokens, num_inputs]
+
+    Grid: (token, share of the ranks * num_splits + split, projection p).
+    """
     token, projection = tl.program_id(0).to(tl.int64), tl.program_id(2)
-    width, slot = pick(widths, projection), tl.load(ids + token // length)
-    rank, a, _b, _gain, _bias, _scale = load_entry(
-        table, slot, slots, site + projection, sites, pool_size, inputs, width, 1
-    )
-    split, rank_blocks = tl.program_id(1) % splits, tl.num_programs(1) // splits
-    partial += ((token * len(widths) + projection) * splits + split) * MAX_RANK
-    for block in range(tl.program_id(1) // splits, tl.cdiv(rank, BLOCK_R), rank_blocks):
+    width, slot = pick(widths, projection), tl.load(lora.slots_ptr + token // tokens_per_row)
+    entry = load_entry(lora, slot, num_slots, site + projection, num_inputs, width)
+    split, num_shares = tl.program_id(1) % num_splits, tl.num_programs(1) // num_splits
+    shrunk_ptr = find_shrunk(lora, token, projection, len(widths), num_splits) + split * MAX_RANK
+    x_ptr += token * x_row_stride
+    for block in range(tl.program_id(1) // num_splits, tl.cdiv(entry.rank, BLOCK_R), num_shares):
         ranks = block * BLOCK_R + tl.arange(0, BLOCK_R)
-        tl.store(
-            partial + ranks,
-            _shrink_block(x + token * x_stride, factors + a, ranks, rank, inputs, split, splits),
-        )
+        sums = _shrink_block(x_ptr, entry, ranks, num_inputs, split, num_splits)
+        tl.store(shrunk_ptr + ranks, sums)
 
 
-@triton.jit(do_not_specialize=[*POOL_COUNTS, "length", "splits"])
-def expand(
-    partial: tl.tensor, ids: tl.tensor,
-    factors: tl.tensor, pool_size: tl.tensor, table: tl.tensor,
-    slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
-    outs: tl.tuple, out_strides: tl.tuple,
-    length: tl.tensor, inputs: tl.tensor, widths: tl.tuple, splits: tl.tensor,
+@triton.jit(do_not_specialize=["site", "num_slots", "num_splits", "tokens_per_row"])
+def expand_kernel(
+    out_ptrs: tl.tuple, out_row_strides: tl.tuple,
+    lora: LoraPointers, site: tl.tensor, num_slots: tl.tensor, num_splits: tl.tensor,
+    tokens_per_row: tl.tensor, num_inputs: tl.tensor, widths: tl.tuple,
 ) -> None:  # fmt: skip
+    """out[p][token] = gain * (out[p][token] + scale * B @ sum(shrunk[token, p])) + bias
+
+    out[p]: [num_tokens, widths[p]]
+
+    Grid: (token, block of columns, projection p).
+    """
     token, projection = tl.program_id(0).to(tl.int64), tl.program_id(2)
-    width, slot = pick(widths, projection), tl.load(ids + token // length)
-    rank, _a, b, gain, bias, scale = load_entry(
-        table, slot, slots, site + projection, sites, pool_size, inputs, width, 1
-    )
-    if (tl.program_id(1) * BLOCK_N >= width) | ((rank == 0) & (gain < 0) & (bias < 0)):
+    width, slot = pick(widths, projection), tl.load(lora.slots_ptr + token // tokens_per_row)
+    entry = load_entry(lora, slot, num_slots, site + projection, num_inputs, width)
+    if (tl.program_id(1) * BLOCK_N >= width) | is_empty(entry):
         return
-    partial += (token * len(widths) + projection) * splits * MAX_RANK
+    shrunk_ptr = find_shrunk(lora, token, projection, len(widths), num_splits)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    delta = token_delta(partial, splits, factors + b, rank, columns, width, BLOCK_R)
-    out = pick(outs, projection) + token * pick(out_strides, projection)
-    _add_to_output(out, delta * scale, factors, gain, bias, columns, width)
+    delta = token_delta(shrunk_ptr, num_splits, entry, columns, width, BLOCK_R)
+    out_ptr = pick(out_ptrs, projection) + token * pick(out_row_strides, projection)
+    _add_to_output(out_ptr, delta, entry, columns, width)

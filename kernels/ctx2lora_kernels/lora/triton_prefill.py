@@ -1,191 +1,193 @@
-"""LoRA kernels for rows that share adapters, on tensor cores.
+"""LoRA kernels for tokens that share adapters, as in prefill, on tensor cores.
 
-A program multiplies a tile of one adapter's tokens. The grid is (tile, part of it, projection).
+The batch's rows are sorted by slot, and a program takes a *tile* of BLOCK_M tokens of one adapter.
+In the formulas, A, B, scale, gain and bias are that adapter's at site `site + p`.
 """
 
 import triton
 import triton.language as tl
 
 from ctx2lora_kernels.core import tuning
-from ctx2lora_kernels.core.triton_common import (
+from ctx2lora_kernels.core.triton_common import dot_shrunk, find_segment, pick, shrink_tile
+from ctx2lora_kernels.lora.triton_pool import (
     MAX_RANK,
-    POOL_COUNTS,
+    LoadedEntry,
+    LoraPointers,
     apply_gain_and_bias,
-    dot_shrunk,
-    find_segment,
+    find_shrunk,
+    is_empty,
     load_entry,
-    locate,
-    pick,
-    shrink_tile,
 )
 
 MAX_SPLITS, SPLIT_ROWS = tl.constexpr(tuning.MAX_SPLITS), tl.constexpr(tuning.SPLIT_ROWS)
-_jit = triton.jit(do_not_specialize=[*POOL_COUNTS, "rows", "length", "splits"])
 
 
 @triton.jit
-def _tile_tokens(
-    first: tl.tensor, end: tl.tensor, order: tl.tensor, rows: tl.tensor, length: tl.tensor,
-    BLOCK_M: tl.constexpr,
+def _find_tile(
+    lora: LoraPointers, num_segments: tl.tensor, last_end: tl.tensor,
+    num_rows: tl.tensor, tokens_per_row: tl.tensor, BLOCK_M: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The tokens at the tile's positions in the sorted order, and which of them exist."""
-    positions = first + tl.arange(0, BLOCK_M)
-    live = (positions >= 0) & (positions < end) & (positions // length < rows)
-    row = tl.load(order + positions // length, mask=live, other=-1).to(tl.int64)
-    return (row * length + positions % length)[:, None], ((row >= 0) & (row < rows))[:, None]
-
-
-@triton.jit
-def _tile(
-    order: tl.tensor, starts: tl.tensor, rows: tl.tensor, length: tl.tensor, slots: tl.tensor,
-    BLOCK_M: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """This program's slot, its tokens, which of them exist, and whether none does."""
+    """This program's slot, its tokens and their mask as columns, and whether it has no tokens."""
     slot, first, end = find_segment(
-        tl.program_id(0), starts, slots, length, tl.load(starts + slots), BLOCK_M
+        tl.program_id(0), lora.starts_ptr, num_segments, tokens_per_row, last_end, BLOCK_M
     )
-    tokens, live = _tile_tokens(first, end, order, rows, length, BLOCK_M)
-    return slot, tokens, live, first >= end
+    positions = first + tl.arange(0, BLOCK_M)
+    mask = (positions >= 0) & (positions < end) & (positions // tokens_per_row < num_rows)
+    rows = tl.load(lora.order_ptr + positions // tokens_per_row, mask=mask, other=-1).to(tl.int64)
+    tokens = rows * tokens_per_row + positions % tokens_per_row
+    return slot, tokens[:, None], ((rows >= 0) & (rows < num_rows))[:, None], first >= end
 
 
 @triton.jit
-def tile_of_all(
-    order: tl.tensor, starts: tl.tensor, rows: tl.tensor, slots: tl.tensor, BLOCK_M: tl.constexpr
-) -> tl.tuple:
-    """`_tile` for rows of one token, where those with no adapter get tiles too.
+def _adapter_tile(
+    lora: LoraPointers, num_slots: tl.tensor, num_rows: tl.tensor, tokens_per_row: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`_find_tile` among the rows that have an adapter."""
+    num_adapted = tl.load(lora.starts_ptr + num_slots)
+    return _find_tile(lora, num_slots, num_adapted, num_rows, tokens_per_row, BLOCK_M)
 
-    With tiles of one token, `order` is each token's slot.
+
+@triton.jit
+def token_tile(
+    lora: LoraPointers, num_slots: tl.tensor, num_tokens: tl.tensor, BLOCK_M: tl.constexpr
+) -> tl.tuple:
+    """`_find_tile` among all tokens of a step, where each is a row. `lora` may be None.
+
+    The tokens with no adapter form one more segment. Tiles of one token need no sorting.
     """
-    if starts is None:
+    if lora is None or BLOCK_M == 1:
         first = tl.program_id(0).to(tl.int64) * BLOCK_M
         tokens = (first + tl.arange(0, BLOCK_M))[:, None]
-        return -1 if order is None else tl.load(order + first), tokens, tokens < rows, first >= rows
+        slot = -1 if lora is None else tl.load(lora.slots_ptr + first)
+        return slot, tokens, tokens < num_tokens, first >= num_tokens
     else:
-        slot, first, end = find_segment(tl.program_id(0), starts, slots + 1, 1, rows, BLOCK_M)
-        tokens, live = _tile_tokens(first, end, order, rows, 1, BLOCK_M)
-        return slot, tokens, live, first >= end
+        return _find_tile(lora, num_slots + 1, num_tokens, num_tokens, 1, BLOCK_M)
 
 
 @triton.jit
-def adapted_tile(
-    y: tl.tensor, partial: tl.tensor, splits: tl.tensor, live: tl.tensor, factors: tl.tensor,
-    entry: tl.tuple, columns: tl.tensor, width: tl.tensor, BLOCK_R: tl.constexpr,
+def adapt_tile(
+    y: tl.tensor, shrunk_ptrs: tl.tensor, num_splits: tl.tensor, token_mask: tl.tensor,
+    entry: LoadedEntry, columns: tl.tensor, width: tl.tensor, BLOCK_R: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """BLOCK_R must divide the shrink's, which writes whole blocks, with zeros past the rank."""
-    rank, _a, b, gain, bias, scale = entry
+    """gain * (y + scale * sum(shrunk) @ B[columns].T) + bias, for a tile y of [tokens, columns].
+
+    BLOCK_R must divide the shrink's, which writes whole blocks, with zeros past the rank.
+    """
     delta = tl.zeros(y.shape, tl.float32)
-    for block in tl.range(tl.cdiv(rank, BLOCK_R), num_stages=1):
+    for block in tl.range(tl.cdiv(entry.rank, BLOCK_R), num_stages=1):
         ranks = block * BLOCK_R + tl.arange(0, BLOCK_R)
-        inside = (ranks[:, None] < rank) & (columns < width)
-        factor = tl.load(
-            factors + b + ranks[:, None].to(tl.int64) * width + columns, mask=inside, other=0
-        )
+        mask = (ranks[:, None] < entry.rank) & (columns < width)
+        b = tl.load(entry.b_ptr + ranks[:, None].to(tl.int64) * width + columns, mask=mask, other=0)
         if y.shape[0] == 1:  # tensor cores would multiply fifteen rows of zeros
-            each = tl.arange(0, MAX_SPLITS)[None, :]
-            parts = tl.load(partial + each * MAX_RANK + ranks[:, None], each < splits, other=0)
-            delta += tl.sum(tl.sum(parts, axis=1)[:, None] * factor.to(tl.float32), axis=0)[None, :]
+            splits = tl.arange(0, MAX_SPLITS)[None, :]
+            part_ptrs = shrunk_ptrs + splits * MAX_RANK + ranks[:, None]
+            shrunk = tl.sum(tl.load(part_ptrs, mask=splits < num_splits, other=0), axis=1)
+            delta += tl.sum(shrunk[:, None] * b.to(tl.float32), axis=0)[None, :]
         else:
             shrunk = tl.zeros((y.shape[0], BLOCK_R), tl.float32)
             for split in tl.static_range(SPLIT_ROWS // y.shape[0]):  # unrolled, to load all at once
-                sums = partial + split * MAX_RANK + ranks[None, :]
-                shrunk += tl.load(sums, mask=live & (split < splits), other=0)
-            delta = dot_shrunk(shrunk, factor, delta)
-    return apply_gain_and_bias(y + delta * scale, factors, gain, bias, columns, width)
+                part_ptrs = shrunk_ptrs + split * MAX_RANK + ranks[None, :]
+                shrunk += tl.load(part_ptrs, mask=token_mask & (split < num_splits), other=0)
+            delta = dot_shrunk(shrunk, b, delta)
+    return apply_gain_and_bias(y + delta * entry.scale, entry, columns, width)
 
 
 @triton.jit
 def _expand_columns(
-    out: tl.tensor, first: tl.tensor, partial: tl.tensor, splits: tl.tensor, live: tl.tensor,
-    factors: tl.tensor, entry: tl.tuple, width: tl.tensor,
+    out_ptrs: tl.tensor, first: tl.tensor, shrunk_ptrs: tl.tensor, num_splits: tl.tensor,
+    token_mask: tl.tensor, entry: LoadedEntry, width: tl.tensor,
     BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = first + tl.arange(0, BLOCK_N)[None, :]
-    y = tl.load(out + columns, mask=live & (columns < width), other=0).to(tl.float32)
-    y = adapted_tile(y, partial, splits, live, factors, entry, columns, width, BLOCK_R)
-    tl.store(out + columns, y, mask=live & (columns < width))
+    mask = token_mask & (columns < width)
+    y = tl.load(out_ptrs + columns, mask=mask, other=0).to(tl.float32)
+    y = adapt_tile(y, shrunk_ptrs, num_splits, token_mask, entry, columns, width, BLOCK_R)
+    tl.store(out_ptrs + columns, y, mask=mask)
 
 
-@triton.jit
-def _is_empty(entry: tl.tuple) -> tl.tensor:
-    rank, _a, _b, gain, bias, _scale = entry
-    return (rank == 0) & (gain < 0) & (bias < 0)
-
-
-@_jit
-def shrink(
-    x: tl.tensor, x_stride: tl.tensor,
-    order: tl.tensor, starts: tl.tensor, rows: tl.tensor,
-    factors: tl.tensor, pool_size: tl.tensor, table: tl.tensor,
-    slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
-    partial: tl.tensor,
-    length: tl.tensor, inputs: tl.tensor, widths: tl.tuple, splits: tl.tensor,
+@triton.jit(do_not_specialize=["site", "num_slots", "num_splits", "num_rows", "tokens_per_row"])
+def shrink_kernel(
+    x_ptr: tl.tensor, x_row_stride: tl.tensor,
+    lora: LoraPointers, site: tl.tensor, num_slots: tl.tensor, num_splits: tl.tensor,
+    num_rows: tl.tensor, tokens_per_row: tl.tensor, num_inputs: tl.tensor, widths: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    slot, tokens, live, is_spare = _tile(order, starts, rows, length, slots, BLOCK_M)
+    """shrunk[token, p, split] = A @ x[token], over that split of the inputs
+
+    x: [num_rows * tokens_per_row, num_inputs]
+
+    Grid: (tile, share of the ranks * num_splits + split, projection p).
+    """
+    slot, tokens, mask, is_spare = _adapter_tile(lora, num_slots, num_rows, tokens_per_row, BLOCK_M)
     if is_spare:
         return
     projection = tl.program_id(2)
-    pool, size = locate(factors, pool_size)
-    rank, a, _b, _gain, _bias, _scale = load_entry(
-        table, slot, slots, site + projection, sites, size, inputs, pick(widths, projection), 1
-    )
-    split, rank_blocks = tl.program_id(1) % splits, tl.num_programs(1) // splits
-    partial += ((tokens * len(widths) + projection) * splits + split) * MAX_RANK
-    for block in range(tl.program_id(1) // splits, tl.cdiv(rank, BLOCK_R), rank_blocks):
+    width = pick(widths, projection)
+    entry = load_entry(lora, slot, num_slots, site + projection, num_inputs, width)
+    split, num_shares = tl.program_id(1) % num_splits, tl.num_programs(1) // num_splits
+    shrunk_ptrs = find_shrunk(lora, tokens, projection, len(widths), num_splits) + split * MAX_RANK
+    for block in range(tl.program_id(1) // num_splits, tl.cdiv(entry.rank, BLOCK_R), num_shares):
         ranks = block * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
+        x_ptrs = x_ptr + tokens * x_row_stride
         sums = shrink_tile(
-            x + tokens * x_stride, live, pool + a, ranks, rank, inputs, split, splits
+            x_ptrs, mask, entry.a_ptr, ranks, entry.rank, num_inputs, split, num_splits
         )
-        tl.store(partial + ranks, sums, mask=live)
+        tl.store(shrunk_ptrs + ranks, sums, mask=mask)
 
 
-@_jit
-def expand(
-    partial: tl.tensor,
-    order: tl.tensor, starts: tl.tensor, rows: tl.tensor,
-    factors: tl.tensor, pool_size: tl.tensor, table: tl.tensor,
-    slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
-    outs: tl.tuple, out_strides: tl.tuple,
-    length: tl.tensor, inputs: tl.tensor, widths: tl.tuple, splits: tl.tensor,
+@triton.jit(do_not_specialize=["site", "num_slots", "num_splits", "num_rows", "tokens_per_row"])
+def expand_kernel(
+    out_ptrs: tl.tuple, out_row_strides: tl.tuple,
+    lora: LoraPointers, site: tl.tensor, num_slots: tl.tensor, num_splits: tl.tensor,
+    num_rows: tl.tensor, tokens_per_row: tl.tensor, num_inputs: tl.tensor, widths: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    slot, tokens, live, is_spare = _tile(order, starts, rows, length, slots, BLOCK_M)
+    """out[p][token] = gain * (out[p][token] + scale * B @ sum(shrunk[token, p])) + bias
+
+    out[p]: [num_rows * tokens_per_row, widths[p]]
+
+    Grid: (tile, share of the columns, projection p).
+    """
+    slot, tokens, mask, is_spare = _adapter_tile(lora, num_slots, num_rows, tokens_per_row, BLOCK_M)
     projection, first = tl.program_id(2), tl.program_id(1) * BLOCK_N
     width = pick(widths, projection)
-    pool, size = locate(factors, pool_size)
-    entry = load_entry(table, slot, slots, site + projection, sites, size, inputs, width, 1)
-    if is_spare | (first >= width) | _is_empty(entry):
+    entry = load_entry(lora, slot, num_slots, site + projection, num_inputs, width)
+    if is_spare | (first >= width) | is_empty(entry):
         return
-    partial += (tokens * len(widths) + projection) * splits * MAX_RANK
-    out = pick(outs, projection) + tokens * pick(out_strides, projection)
+    shrunk_ptrs = find_shrunk(lora, tokens, projection, len(widths), num_splits)
+    row_ptrs = pick(out_ptrs, projection) + tokens * pick(out_row_strides, projection)
     for start in tl.range(first, width, tl.num_programs(1) * BLOCK_N, num_stages=1):
-        _expand_columns(out, start, partial, splits, live, pool, entry, width, BLOCK_N, BLOCK_R)
+        _expand_columns(
+            row_ptrs, start, shrunk_ptrs, num_splits, mask, entry, width, BLOCK_N, BLOCK_R
+        )
 
 
-@_jit
-def fused(
-    x: tl.tensor, x_stride: tl.tensor,
-    order: tl.tensor, starts: tl.tensor, rows: tl.tensor,
-    factors: tl.tensor, pool_size: tl.tensor, table: tl.tensor,
-    slots: tl.tensor, site: tl.tensor, sites: tl.tensor,
-    partial: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
-    length: tl.tensor, inputs: tl.tensor, width: tl.tensor,
+@triton.jit(do_not_specialize=["site", "num_slots", "num_rows", "tokens_per_row"])
+def fused_kernel(
+    x_ptr: tl.tensor, x_row_stride: tl.tensor, out_ptr: tl.tensor, out_row_stride: tl.tensor,
+    lora: LoraPointers, site: tl.tensor, num_slots: tl.tensor,
+    num_rows: tl.tensor, tokens_per_row: tl.tensor, num_inputs: tl.tensor, width: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SHRINK_R: tl.constexpr, EXPAND_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One projection in one launch, for steps whose tiles alone fill the GPU."""
-    slot, tokens, live, is_spare = _tile(order, starts, rows, length, slots, BLOCK_M)
-    pool, size = locate(factors, pool_size)
-    entry = load_entry(table, slot, slots, site, sites, size, inputs, width, 1)
-    if is_spare | _is_empty(entry):
+    """out[token] = gain * (out[token] + scale * B @ A @ x[token]) + bias
+
+    x:   [num_rows * tokens_per_row, num_inputs]
+    out: [num_rows * tokens_per_row, width]
+
+    Grid: (tile,). It takes one projection, and suits steps whose tiles alone fill the GPU.
+    """
+    slot, tokens, mask, is_spare = _adapter_tile(lora, num_slots, num_rows, tokens_per_row, BLOCK_M)
+    entry = load_entry(lora, slot, num_slots, site, num_inputs, width)
+    if is_spare | is_empty(entry):
         return
-    partial += tokens * MAX_RANK
-    for block in range(tl.cdiv(entry[0], SHRINK_R)):
+    shrunk_ptrs = lora.shrunk_ptr + tokens * MAX_RANK
+    for block in range(tl.cdiv(entry.rank, SHRINK_R)):
         ranks = block * SHRINK_R + tl.arange(0, SHRINK_R)[None, :]
-        sums = shrink_tile(
-            x + tokens * x_stride, live, pool + entry[1], ranks, entry[0], inputs, 0, 1
-        )
-        tl.store(partial + ranks, sums, mask=live)
-    tl.debug_barrier()  # other threads read those sums
-    out += tokens * out_stride
+        x_ptrs = x_ptr + tokens * x_row_stride
+        sums = shrink_tile(x_ptrs, mask, entry.a_ptr, ranks, entry.rank, num_inputs, 0, 1)
+        tl.store(shrunk_ptrs + ranks, sums, mask=mask)
+    tl.debug_barrier()  # other threads of the program read those sums
+    row_ptrs = out_ptr + tokens * out_row_stride
     for first in tl.range(0, width, BLOCK_N, num_stages=1):
-        _expand_columns(out, first, partial, 1, live, pool, entry, width, BLOCK_N, EXPAND_R)
+        _expand_columns(row_ptrs, first, shrunk_ptrs, 1, mask, entry, width, BLOCK_N, EXPAND_R)

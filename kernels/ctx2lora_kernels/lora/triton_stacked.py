@@ -1,11 +1,11 @@
 """LoRA on an engine's stacked factors in Triton.
 
-A program multiplies a tile of one group's rows, or a single row where few share their factors. The
-grid is (tile, part of it, slice), and depends on shapes alone.
+A program takes a *tile* of rows of one group (see `SlotArgs`), or a single row where few rows share
+their factors. Grids depend on shapes alone.
 """
 
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,7 +15,6 @@ from torch import Tensor
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.triton_common import (
     NO_SPILLS,
-    SHRINK_K,
     as_matrix,
     dot_shrunk,
     find_segment,
@@ -26,183 +25,218 @@ from ctx2lora_kernels.core.triton_common import (
 )
 from ctx2lora_kernels.lora.slot_table import SlotArgs
 
-_jit = triton.jit(
-    do_not_specialize=["known", "num_slots", "experts", "rows", "rows_per_input", "splits"],
-    do_not_specialize_on_alignment=["groups"],
-)
-
 
 @torch.inference_mode()  # which may write to any tensor, as the kernels do
 def shrink(shrunk: Tensor, x: Tensor, a: list[Tensor], slots: SlotArgs) -> None:
-    tiling = _Tiling(shrunk.shape[1], slots)
-    if (splits := tiling.splits(a)) == 1:
-        tiling.shrink(shrunk.zero_()[None], x, a)
+    launcher = _Launcher(shrunk.shape[1], slots)
+    if (splits := launcher.count_splits(a)) == 1:
+        launcher.shrink(shrunk.zero_()[None], x, a)
     else:
-        partial = shrunk.new_zeros(splits, *shrunk.shape)
-        tiling.shrink(partial, x, a)
-        torch.sum(partial, 0, out=shrunk)
+        by_split = shrunk.new_zeros(splits, *shrunk.shape)
+        launcher.shrink(by_split, x, a)
+        torch.sum(by_split, 0, out=shrunk)
 
 
 def expand(out: Tensor, shrunk: Tensor, b: list[Tensor], offset: int, slots: SlotArgs) -> None:
-    _Tiling(len(out), slots).expand(out, shrunk.contiguous()[None], b, offset)
+    _Launcher(len(out), slots).expand(out, shrunk.contiguous()[None], b, offset)
 
 
 def shrink_and_expand(
     out: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], offset: int, slots: SlotArgs
 ) -> None:
-    tiling = _Tiling(len(out), slots)
-    partial = x.new_empty(tiling.splits(a), len(a), len(out), a[0].shape[-2], dtype=torch.float32)
-    tiling.shrink(partial, x, a)
-    tiling.expand(out, partial, b, offset)
+    launcher = _Launcher(len(out), slots)
+    splits = launcher.count_splits(a)
+    shrunk = x.new_empty(splits, len(a), len(out), a[0].shape[-2], dtype=torch.float32)
+    launcher.shrink(shrunk, x, a)
+    launcher.expand(out, shrunk, b, offset)
 
 
-class _Tiling:
-    """Partial sums are [splits, slices, rows, rank]."""
+class _SlotPointers(NamedTuple):
+    """The tensors of a `SlotArgs`. Without an order, each row has a program of its own."""
+
+    groups_ptr: tl.tensor
+    order_ptr: tl.tensor
+    starts_ptr: tl.tensor
+    ranks_ptr: tl.tensor
+    scales_ptr: tl.tensor
+
+
+class _StackPointers(NamedTuple):
+    """Each field has an element for each slice."""
+
+    ptrs: tl.tuple
+    slot_strides: tl.tuple
+    expert_strides: tl.tuple  # 0 where all experts share a matrix
+
+
+def _stack_pointers(stacks: list[Tensor]) -> _StackPointers:
+    by_expert = (each.stride(1) if each.dim() == 4 and each.shape[1] > 1 else 0 for each in stacks)
+    return _StackPointers(tuple(stacks), tuple(each.stride(0) for each in stacks), tuple(by_expert))
+
+
+class _Launcher:
+    """Cuts `rows` rows into tiles, in the same way for the shrink and the expand."""
 
     def __init__(self, rows: int, slots: SlotArgs) -> None:
-        (groups, order, starts), ranks, self._scales, num_slots, experts = slots
-        count = num_slots * experts
-        self._tile = tuning.stacked_tile(rows, count)
-        self._tiles = self._busy = rows
-        if order is None or tuning.is_tokenwise(rows, count):
+        (groups, order, starts), num_groups = slots.rows, slots.num_slots * slots.num_experts
+        self._slots, self._tile = slots, tuning.stacked_tile(rows, num_groups)
+        self._tiles = self._busy_tiles = rows
+        if order is None or tuning.is_tokenwise(rows, num_groups):
             order = starts = None
         else:
-            self._tiles = segment_tiles(rows, count, self._tile.block_m)
-            self._busy = triton.cdiv(rows, self._tile.block_m)
-        self._table = (groups, order, starts, ranks, len(groups), num_slots, experts, rows)
+            self._tiles = segment_tiles(rows, num_groups, self._tile.block_m)
+            self._busy_tiles = triton.cdiv(rows, self._tile.block_m)
+        self._pointers = _SlotPointers(groups, order, starts, slots.ranks, slots.scales)
 
-    def splits(self, a: list[Tensor]) -> int:
-        """Of the inputs, until the GPU is full."""
-        steps = triton.cdiv(a[0].shape[-1], 4 * SHRINK_K.value)
-        room = tuning.target_programs() // max(self._busy * len(a), 1)
-        return max(min(steps, tuning.SPLIT_ROWS // self._tile.block_m, room), 1)
+    def count_splits(self, a: list[Tensor]) -> int:
+        programs = max(self._busy_tiles * len(a), 1)
+        return tuning.shrink_splits(programs, a[0].shape[-1], self._tile.block_m)
 
-    def shrink(self, partial: Tensor, x: Tensor, a: list[Tensor]) -> None:
-        if partial.numel() == 0:
+    def shrink(self, shrunk: Tensor, x: Tensor, a: list[Tensor]) -> None:
+        if shrunk.numel() == 0:
             return
-        x, (splits, slices, rows, rank) = as_matrix(x), partial.shape
+        x, slots, (splits, slices, rows, rank) = as_matrix(x), self._slots, shrunk.shape
         block_r, _ = tuning.rank_blocks(rank, a[0].dtype)
         with on_device_of(x):
             shrink_kernel[self._tiles, triton.cdiv(rank, block_r) * splits, slices](
-                partial, x, x.stride(0), rows // len(x), *_stack_arguments(a), *self._table,
-                x.shape[1], splits, rank, self._tile.block_m, block_r,
+                shrunk_ptr=shrunk, x_ptr=x, x_row_stride=x.stride(0), a=_stack_pointers(a),
+                slots=self._pointers, num_ids=len(slots.rows.ids),
+                num_slots=slots.num_slots, num_experts=slots.num_experts, num_rows=rows,
+                num_splits=splits, rows_per_input=rows // len(x), num_inputs=x.shape[1],
+                MAX_RANK=rank, BLOCK_M=self._tile.block_m, BLOCK_R=block_r,
                 num_warps=tuning.SHRINK_WARPS, num_stages=tuning.SHRINK_STAGES, **NO_SPILLS,
             )  # fmt: skip
 
-    def expand(self, out: Tensor, partial: Tensor, b: list[Tensor], offset: int) -> None:
-        if partial.numel() == 0:
+    def expand(self, out: Tensor, shrunk: Tensor, b: list[Tensor], offset: int) -> None:
+        if shrunk.numel() == 0:
             return
-        (splits, slices, _, rank), (block_m, block_n, warps) = partial.shape, self._tile
+        tile, slots, (splits, slices, rows, rank) = self._tile, self._slots, shrunk.shape
         widths = tuple(each.shape[-2] for each in b)
         offsets = tuple(accumulate(widths[:-1], initial=offset))
-        blocks = min(triton.cdiv(max(widths), block_n), tuning.MOST_EXPAND_BLOCKS)
+        blocks = min(triton.cdiv(max(widths), tile.block_n), tuning.MAX_EXPAND_BLOCKS)
         _, block_r = tuning.rank_blocks(rank, b[0].dtype)
         with on_device_of(out):
             expand_kernel[self._tiles, blocks, slices](
-                out, out.stride(0), partial, *_stack_arguments(b), *self._table, self._scales,
-                widths, offsets, splits, rank, block_m, block_n, block_r,
-                num_warps=warps, num_stages=1, **NO_SPILLS,
+                out_ptr=out, out_row_stride=out.stride(0), shrunk_ptr=shrunk, b=_stack_pointers(b),
+                slots=self._pointers, num_ids=len(slots.rows.ids),
+                num_slots=slots.num_slots, num_experts=slots.num_experts, num_rows=rows,
+                num_splits=splits, widths=widths, offsets=offsets,
+                MAX_RANK=rank, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_R=block_r,
+                num_warps=tile.warps, num_stages=1, **NO_SPILLS,
             )  # fmt: skip
 
 
-def _stack_arguments(stacks: list[Tensor]) -> tuple[Any, ...]:
-    by_expert = (each.stride(1) if each.dim() == 4 and each.shape[1] > 1 else 0 for each in stacks)
-    return tuple(stacks), tuple(each.stride(0) for each in stacks), tuple(by_expert)
-
-
 @triton.jit
-def _tile(
-    groups: tl.tensor, order: tl.tensor, starts: tl.tensor, ranks: tl.tensor, known: tl.tensor,
-    num_slots: tl.tensor, experts: tl.tensor, rows: tl.tensor,
-    MAX_RANK: tl.constexpr, BLOCK_M: tl.constexpr,
+def _find_tile(
+    slots: _SlotPointers, num_ids: tl.tensor, num_slots: tl.tensor, num_experts: tl.tensor,
+    num_rows: tl.tensor, MAX_RANK: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The program's group, its rows, which of them exist, and its rank: 0 for a spare tile."""
-    count, places = num_slots * experts, tl.arange(0, BLOCK_M)[:, None]
-    if order is None:
-        group = tl.load(groups + tl.program_id(0), mask=tl.program_id(0) < known, other=-1)
-        row, live = tl.program_id(0).to(tl.int64) + places, places == 0
-        is_used = (group >= 0) & (group < count)
+    """This program's group, its rows and their mask as columns, and its rank: 0 if it is spare."""
+    tile, num_groups = tl.program_id(0), num_slots * num_experts
+    lanes = tl.arange(0, BLOCK_M)[:, None]
+    if slots.order_ptr is None:
+        group = tl.load(slots.groups_ptr + tile, mask=tile < num_ids, other=-1)
+        rows, mask = tile.to(tl.int64) + lanes, lanes == 0
+        is_used = (group >= 0) & (group < num_groups)
     else:
-        total = tl.load(starts + count)
-        group, first, end = find_segment(tl.program_id(0), starts, count, 1, total, BLOCK_M)
-        inside = (first + places >= 0) & (first + places < tl.minimum(end, known))
-        row = tl.load(order + first + places, mask=inside, other=-1).to(tl.int64)
-        live, is_used = (row >= 0) & (row < rows), first < end
+        num_adapted = tl.load(slots.starts_ptr + num_groups)
+        group, first, end = find_segment(
+            tile, slots.starts_ptr, num_groups, 1, num_adapted, BLOCK_M
+        )
+        in_segment = (first + lanes >= 0) & (first + lanes < tl.minimum(end, num_ids))
+        rows = tl.load(slots.order_ptr + first + lanes, mask=in_segment, other=-1).to(tl.int64)
+        mask, is_used = (rows >= 0) & (rows < num_rows), first < end
     rank = tl.where(is_used, MAX_RANK, 0)
-    if ranks is not None:
-        rank = tl.minimum(tl.load(ranks + group // experts, mask=is_used, other=0), rank)
-    return group.to(tl.int64), row, live, rank
+    if slots.ranks_ptr is not None:
+        slot_rank = tl.load(slots.ranks_ptr + group // num_experts, mask=is_used, other=0)
+        rank = tl.minimum(slot_rank, rank)
+    return group.to(tl.int64), rows, mask, rank
 
 
 @triton.jit
-def _matrix(
-    stacks: tl.tuple, slot_strides: tl.tuple, expert_strides: tl.tuple,
-    group: tl.tensor, experts: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    own = tl.program_id(2)
-    start = group // experts * pick(slot_strides, own) + group % experts * pick(expert_strides, own)
-    return pick(stacks, own) + start
+def _find_matrix(
+    stacks: _StackPointers, part: tl.tensor, group: tl.tensor, num_experts: tl.tensor
+) -> tl.tensor:
+    """Points to the group's matrix in the stack of slice `part`."""
+    offset = group // num_experts * pick(stacks.slot_strides, part)
+    offset += group % num_experts * pick(stacks.expert_strides, part)
+    return pick(stacks.ptrs, part) + offset
 
 
-@_jit
+_COUNTS = ["num_ids", "num_slots", "num_experts", "num_rows", "num_splits"]
+
+
+@triton.jit(do_not_specialize=[*_COUNTS, "rows_per_input"])
 def shrink_kernel(
-    partial: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows_per_input: tl.tensor,
-    stacks: tl.tuple, slot_strides: tl.tuple, expert_strides: tl.tuple,
-    groups: tl.tensor, order: tl.tensor, starts: tl.tensor, ranks: tl.tensor, known: tl.tensor,
-    num_slots: tl.tensor, experts: tl.tensor, rows: tl.tensor,
-    inputs: tl.tensor, splits: tl.tensor,
+    shrunk_ptr: tl.tensor, x_ptr: tl.tensor, x_row_stride: tl.tensor, a: _StackPointers,
+    slots: _SlotPointers, num_ids: tl.tensor, num_slots: tl.tensor, num_experts: tl.tensor,
+    num_rows: tl.tensor, num_splits: tl.tensor, rows_per_input: tl.tensor, num_inputs: tl.tensor,
     MAX_RANK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    group, row, live, rank = _tile(
-        groups, order, starts, ranks, known, num_slots, experts, rows, MAX_RANK, BLOCK_M
+    """shrunk[split, s, row] = a[s][group] @ x[row // rows_per_input], over that split of the inputs
+
+    shrunk: [num_splits, num_slices, num_rows, MAX_RANK]
+    x:      [num_rows / rows_per_input, num_inputs]
+    a[s]:   [num_slots, num_experts, MAX_RANK, num_inputs]
+
+    Grid: (tile, block of ranks * num_splits + split, slice s).
+    """
+    group, rows, mask, rank = _find_tile(
+        slots, num_ids, num_slots, num_experts, num_rows, MAX_RANK, BLOCK_M
     )
-    split, first = tl.program_id(1) % splits, tl.program_id(1) // splits * BLOCK_R
+    split, first = tl.program_id(1) % num_splits, tl.program_id(1) // num_splits * BLOCK_R
     if first >= rank:
         return
-    own = first + tl.arange(0, BLOCK_R)[None, :]
-    a = _matrix(stacks, slot_strides, expert_strides, group, experts)
-    x += row // rows_per_input * x_stride
-    sums = shrink_tile(x, live, a, own, rank, inputs, split, splits)
-    partial += ((split * len(stacks) + tl.program_id(2)).to(tl.int64) * rows + row) * MAX_RANK
-    tl.store(partial + own, tl.where(own < rank, sums, 0), mask=live & (own < MAX_RANK))
+    ranks, part = first + tl.arange(0, BLOCK_R)[None, :], tl.program_id(2)
+    a_ptr = _find_matrix(a, part, group, num_experts)
+    x_ptrs = x_ptr + rows // rows_per_input * x_row_stride
+    sums = shrink_tile(x_ptrs, mask, a_ptr, ranks, rank, num_inputs, split, num_splits)
+    shrunk_ptr += ((split * len(a.ptrs) + part).to(tl.int64) * num_rows + rows) * MAX_RANK
+    tl.store(shrunk_ptr + ranks, tl.where(ranks < rank, sums, 0), mask=mask & (ranks < MAX_RANK))
 
 
-@_jit
+@triton.jit(do_not_specialize=_COUNTS)
 def expand_kernel(
-    out: tl.tensor, out_stride: tl.tensor, partial: tl.tensor,
-    stacks: tl.tuple, slot_strides: tl.tuple, expert_strides: tl.tuple,
-    groups: tl.tensor, order: tl.tensor, starts: tl.tensor, ranks: tl.tensor, known: tl.tensor,
-    num_slots: tl.tensor, experts: tl.tensor, rows: tl.tensor, scales: tl.tensor,
-    widths: tl.tuple, offsets: tl.tuple, splits: tl.tensor,
+    out_ptr: tl.tensor, out_row_stride: tl.tensor, shrunk_ptr: tl.tensor, b: _StackPointers,
+    slots: _SlotPointers, num_ids: tl.tensor, num_slots: tl.tensor, num_experts: tl.tensor,
+    num_rows: tl.tensor, num_splits: tl.tensor, widths: tl.tuple, offsets: tl.tuple,
     MAX_RANK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    group, row, live, rank = _tile(
-        groups, order, starts, ranks, known, num_slots, experts, rows, MAX_RANK, BLOCK_M
+    """out[row, offsets[s]:][:widths[s]] += scales[slot] * b[s][group] @ sum(shrunk[:, s, row])
+
+    out:    [num_rows, columns]
+    shrunk: [num_splits, num_slices, num_rows, MAX_RANK]
+    b[s]:   [num_slots, num_experts, widths[s], MAX_RANK]
+
+    Grid: (tile, share of the columns, slice s).
+    """
+    group, rows, mask, rank = _find_tile(
+        slots, num_ids, num_slots, num_experts, num_rows, MAX_RANK, BLOCK_M
     )
-    width = pick(widths, tl.program_id(2))
-    if (rank <= 0) | (tl.program_id(1) * BLOCK_N >= width):
+    part, first = tl.program_id(2), tl.program_id(1) * BLOCK_N
+    width = pick(widths, part)
+    if (rank <= 0) | (first >= width):
         return
-    scale = 1.0 if scales is None else tl.load(scales + group // experts)
-    b = _matrix(stacks, slot_strides, expert_strides, group, experts)
-    out += row * out_stride + pick(offsets, tl.program_id(2))
-    partial += (tl.program_id(2).to(tl.int64) * rows + row) * MAX_RANK
+    scale = 1.0 if slots.scales_ptr is None else tl.load(slots.scales_ptr + group // num_experts)
+    b_ptr = _find_matrix(b, part, group, num_experts)
+    out_ptr += rows * out_row_stride + pick(offsets, part)
+    shrunk_ptr += (part.to(tl.int64) * num_rows + rows) * MAX_RANK
     # A mask that could end inside 16 bytes would make the loads scalar.
-    loaded = tl.minimum(tl.cdiv(rank, 8) * 8, MAX_RANK)
-    for start in tl.range(
-        tl.program_id(1) * BLOCK_N, width, tl.num_programs(1) * BLOCK_N, num_stages=1
-    ):
+    num_loaded = tl.minimum(tl.cdiv(rank, 8) * 8, MAX_RANK)
+    for start in tl.range(first, width, tl.num_programs(1) * BLOCK_N, num_stages=1):
         columns = start + tl.arange(0, BLOCK_N)[None, :]
         delta = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for block in tl.range(tl.cdiv(rank, BLOCK_R), num_stages=1):
-            own = block * BLOCK_R + tl.arange(0, BLOCK_R)
+            ranks = block * BLOCK_R + tl.arange(0, BLOCK_R)
+            across, down = ranks[None, :], ranks[:, None]
             shrunk = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
-            for split in range(splits):
-                sums = partial + rows.to(tl.int64) * split * len(stacks) * MAX_RANK + own[None, :]
-                shrunk += tl.load(sums, mask=live & (own[None, :] < loaded), other=0).to(tl.float32)
-            inside = (own[:, None] < loaded) & (columns < width)
-            factor = tl.load(b + columns.to(tl.int64) * MAX_RANK + own[:, None], inside, other=0)
-            # What lies past the rank may be stale, and 0 times infinity is no 0.
-            factor = tl.where(own[:, None] < rank, factor, tl.zeros_like(factor))
-            delta = dot_shrunk(tl.where(own[None, :] < rank, shrunk, 0), factor, delta)
-        y = tl.load(out + columns, mask=live & (columns < width), other=0).to(tl.float32)
-        tl.store(out + columns, y + scale * delta, mask=live & (columns < width))
+            for split in range(num_splits):
+                ptrs = shrunk_ptr + num_rows.to(tl.int64) * split * len(widths) * MAX_RANK + across
+                shrunk += tl.load(ptrs, mask=mask & (across < num_loaded), other=0).to(tl.float32)
+            b_mask = (down < num_loaded) & (columns < width)
+            factor = tl.load(b_ptr + columns.to(tl.int64) * MAX_RANK + down, mask=b_mask, other=0)
+            # Both sides are zeroed past the rank: values there may be stale, and 0 * inf is NaN.
+            factor = tl.where(down < rank, factor, tl.zeros_like(factor))
+            delta = dot_shrunk(tl.where(across < rank, shrunk, 0), factor, delta)
+        y = tl.load(out_ptr + columns, mask=mask & (columns < width), other=0).to(tl.float32)
+        tl.store(out_ptr + columns, y + scale * delta, mask=mask & (columns < width))

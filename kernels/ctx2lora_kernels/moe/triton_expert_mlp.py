@@ -1,24 +1,17 @@
 """The experts in Triton: which kernels run, and on what grid. Grids depend on shapes alone."""
 
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.core.triton_common import (
-    NO_SPILLS,
-    as_matrix,
-    on_device_of,
-    pool_arguments,
-    segment_tiles,
-)
+from ctx2lora_kernels.core.triton_common import NO_SPILLS, as_matrix, on_device_of, segment_tiles
 from ctx2lora_kernels.lora.pool import MAX_RANK
 from ctx2lora_kernels.lora.row_table import LoraArgs
+from ctx2lora_kernels.lora.triton_pool import lora_pointers
 from ctx2lora_kernels.moe import triton_expert_kernels
-from ctx2lora_kernels.quant.triton_dequant import weight_arguments
+from ctx2lora_kernels.quant.triton_dequant import weight_args
 from ctx2lora_kernels.quant.triton_linear import in_order
 from ctx2lora_kernels.quant.weight import Weight
 
@@ -32,8 +25,43 @@ def experts_up(
     lora: LoraArgs | None,
     pool_location: Tensor | None = None,
 ) -> Tensor:
+    """Projects each pair's input. `x` has a row for each token, or for each pair."""
+    x, (ids, order, starts), (experts, outputs, inputs) = as_matrix(x), pairs, weight.shape
+    tokens, num_pairs = len(ids), ids.numel()
+    out = x.new_empty(num_pairs, outputs // 2 if swiglu else outputs)
+    if num_pairs == 0:
+        return out
+    tile = tuning.expert_tile(
+        tokens, num_pairs, weight.shape, weight.form_name, x.dtype, lora is not None
+    )
+    block_n = tile.block_n // 2 if swiglu else tile.block_n  # a program then holds two tiles
+    tiles = segment_tiles(num_pairs, experts + 1, tile.block_m)
+    pairs_per_input = num_pairs // len(x)
+    pointers, site, num_slots, pairs_per_row = None, 0, 0, 1
     with on_device_of(x):
-        return _project(x, pairs.ids.shape[1], weight, bias, pairs, swiglu, lora, pool_location)
+        if lora is not None:
+            shrunk = x.new_empty(num_pairs, MAX_RANK, dtype=torch.float32)
+            pointers, site = lora_pointers(lora, shrunk, pool_location), lora.site
+            num_slots, pairs_per_row = len(lora.table), num_pairs // len(lora.rows.ids)
+            triton_expert_kernels.shrink_kernel[tiles, tuning.EXPERT_SHRINK_PROGRAMS](
+                x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=pairs_per_input,
+                order_ptr=order, starts_ptr=starts, num_pairs=num_pairs, num_experts=experts,
+                lora=pointers, site=site, num_slots=num_slots, pairs_per_row=pairs_per_row,
+                num_inputs=inputs, num_outputs=outputs, BLOCK_M=tile.block_m,
+                num_warps=tuning.SHRINK_WARPS, num_stages=tuning.SHRINK_STAGES, **NO_SPILLS,
+            )  # fmt: skip
+        if weight.order is not None:  # each expert has its own, so each pair gets its own input
+            x, pairs_per_input = in_order(x, weight.order, ids), 1
+        triton_expert_kernels.project_kernel[tiles, triton.cdiv(out.shape[1], block_n)](
+            x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=pairs_per_input,
+            order_ptr=order, starts_ptr=starts, num_pairs=num_pairs, num_experts=experts,
+            lora=pointers, site=site, num_slots=num_slots, pairs_per_row=pairs_per_row,
+            weight=weight_args(weight), bias_ptr=None if bias is None else bias.contiguous(),
+            out_ptr=out, num_inputs=inputs, num_outputs=outputs, width=out.shape[1],
+            SWIGLU=swiglu, BLOCK_M=tile.block_m, BLOCK_N=block_n, BLOCK_K=tile.block_k,
+            num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS,
+        )  # fmt: skip
+    return out
 
 
 def experts_down(
@@ -45,66 +73,17 @@ def experts_down(
     lora: LoraArgs | None,
     pool_location: Tensor | None = None,
 ) -> Tensor:
-    with on_device_of(hidden):
-        projected = _project(hidden, 1, weight, bias, pairs, False, lora, pool_location)
+    """Projects `hidden`, which has a row for each pair, and sums each token's results."""
+    projected = experts_up(hidden, weight, bias, pairs, False, lora, pool_location)
     return sum_choices(projected, pairs.ids, topk_weights, weight.shape[0])
 
 
 def sum_choices(projected: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: int) -> Tensor:
-    (tokens, k), width = topk_ids.shape, projected.shape[1]
+    (tokens, top_k), width = topk_ids.shape, projected.shape[1]
     out = projected.new_empty(tokens, width)
     with on_device_of(projected):
-        triton_expert_kernels.weighted_sum[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
-            projected, topk_ids, topk_weights.contiguous(), out, k, experts, width,
-            num_warps=tuning.SUM_WARPS,
+        triton_expert_kernels.weighted_sum_kernel[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
+            y_ptr=projected, ids_ptr=topk_ids, weights_ptr=topk_weights.contiguous(), out_ptr=out,
+            top_k=top_k, num_experts=experts, width=width, num_warps=tuning.SUM_WARPS,
         )  # fmt: skip
-    return out
-
-
-def _project(
-    x: Tensor, pairs_per_input: int, weight: Weight, bias: Tensor | None,
-    sorted_pairs: Segments, swiglu: bool, lora: LoraArgs | None, location: Tensor | None,
-) -> Tensor:  # fmt: skip
-    _, order, offsets = sorted_pairs
-    x, pairs, (experts, outputs, inputs) = as_matrix(x), sorted_pairs.ids.numel(), weight.shape
-    out = x.new_empty(pairs, outputs // 2 if swiglu else outputs)
-    if pairs == 0:
-        return out
-    tokens, is_adapted = len(sorted_pairs.ids), lora is not None
-    tile = tuning.expert_tile(tokens, pairs, weight.shape, weight.form_name, x.dtype, is_adapted)
-    block_m, block_n, block_k, warps, stages = tile
-    block_n //= 2 if swiglu else 1  # it holds a tile of the gate too
-    tiles = segment_tiles(pairs, experts + 1, block_m)
-    source = (x, x.stride(0), pairs_per_input, order, offsets, pairs)
-    shrunk = None
-    adapters: tuple[Any, ...] = (None, 1, None, 0, None, 0, 0, 0)
-    if lora is not None:
-        shrunk = x.new_empty(pairs, MAX_RANK, dtype=torch.float32)
-        adapters = (
-            lora.rows.ids,
-            pairs // len(lora.rows.ids),
-            *pool_arguments(*lora[:3], location),
-        )
-        triton_expert_kernels.shrink[tiles, tuning.EXPERT_SHRINK_PROGRAMS](
-            *source,
-            *adapters,
-            shrunk,
-            experts,
-            inputs,
-            outputs,
-            block_m,
-            num_warps=tuning.SHRINK_WARPS,
-            num_stages=tuning.SHRINK_STAGES,
-            **NO_SPILLS,
-        )
-    if weight.order is not None:
-        x = in_order(x, weight.order, sorted_pairs.ids)
-        source = (x, inputs, 1, *source[3:])
-    triton_expert_kernels.project[tiles, triton.cdiv(out.shape[1], block_n)](
-        *source, *weight_arguments(weight),
-        None if bias is None else bias.contiguous(),
-        *adapters, shrunk, out, experts, inputs, outputs, out.shape[1],
-        swiglu, block_m, block_n, block_k,
-        num_warps=warps, num_stages=stages, **NO_SPILLS,
-    )  # fmt: skip
     return out

@@ -17,20 +17,15 @@ from ctx2lora_kernels.attention.triton_paged import PagedAttention
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.core.sorting import sort_into_segments
-from ctx2lora_kernels.core.triton_common import (
-    FEW_REGISTERS,
-    NO_SPILLS,
-    on_device_of,
-    segment_tiles,
-)
+from ctx2lora_kernels.core.triton_common import FEW_REGISTERS, NO_SPILLS, on_device_of
 from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.lora.triton_batched import Grouped
+from ctx2lora_kernels.lora.triton_batched import PendingDelta, TiledLora
 from ctx2lora_kernels.moe import triton_expert_mlp
 from ctx2lora_kernels.moe.expert_mlp import sort_pairs
 from ctx2lora_kernels.moe.routing import route_op
 from ctx2lora_kernels.quant import triton_linear
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight
-from ctx2lora_kernels.quant.triton_dequant import weight_arguments
+from ctx2lora_kernels.quant.triton_dequant import weight_args
 from ctx2lora_kernels.quant.weight import Weight
 from ctx2lora_kernels.step import triton_fused
 from ctx2lora_kernels.step.decoder import Step
@@ -51,7 +46,7 @@ from ctx2lora_kernels.step.decoder_records import (
 
 class Options(NamedTuple):
     is_decode: bool = False  # each sequence has one token, whose logits are wanted
-    earlier: Tensor | None = None  # the tokens that negative ids stand for; see `embed_norm`
+    prev_sampled_ids: Tensor | None = None  # which negative ids stand for; see `embed_norm_kernel`
     pool_location: Tensor | None = None  # its size and address, if they may change after a capture
     side_stream: torch.cuda.Stream | None = None  # on which a shrink runs beside its base product
 
@@ -60,7 +55,7 @@ class _Product(NamedTuple):
     """Outputs of base products, with the shrink's sums if their LoRA is still to be expanded."""
 
     outs: tuple[Tensor, ...]
-    lora: Grouped | None = None
+    delta: PendingDelta = PendingDelta()
 
 
 def flat_step(
@@ -125,33 +120,38 @@ class _Forward:
     def _embed(self, norm: Norm) -> Tensor:
         embedding, tile = self._decoder.embedding, tuning.norm_tile(self._hidden)
         out = self._cache.new_empty(self._tokens, self._hidden)
-        triton_fused.embed_norm[(self._tokens,)](
-            self._step.token_ids, self._options.earlier, len(embedding),
-            *weight_arguments(as_weight(embedding)),
-            float(self._decoder.embedding_scale), self._residual, out, _plain(norm),
-            self._hidden, tile.block, num_warps=tile.warps,
+        triton_fused.embed_norm_kernel[(self._tokens,)](
+            token_ids_ptr=self._step.token_ids, prev_sampled_ids_ptr=self._options.prev_sampled_ids,
+            embedding=weight_args(as_weight(embedding)), vocab_size=len(embedding),
+            scale=float(self._decoder.embedding_scale), norm=_norm_args(norm),
+            residual_ptr=self._residual, out_ptr=out,
+            WIDTH=self._hidden, BLOCK=tile.block, num_warps=tile.warps,
         )  # fmt: skip
         return out
 
     def _attend(self, a: Attention, x: Tensor, cache: Tensor) -> _Product:
-        qkv, lora = self._project((a.q, a.k, a.v), x)
+        qkv, delta = self._project((a.q, a.k, a.v), x)
         blocks, key_heads, _, block_size, head_dim = cache.shape
         block_m, warps = tuning.rotary_tile(self._tile, head_dim)
-        tiles, adapters = _by_tile(lora, self._tokens, block_m)
-        triton_fused.rotate_and_store[tiles, self._heads + 2 * key_heads](
-            qkv, _plain(a.q_norm), _plain(a.k_norm), self._turns(a.rotary),
-            cache, cache.stride(0), blocks * block_size, self._step.slot_mapping,
-            self._tokens, *adapters, self._heads, key_heads, head_dim // 2, block_size,
-            block_m, max(triton.next_power_of_2(head_dim // 2), 16),
+        grid = delta.count_tiles(self._tokens, block_m), self._heads + 2 * key_heads
+        triton_fused.rope_and_store_kernel[grid](
+            qkv_ptrs=qkv, q_norm=_norm_args(a.q_norm), k_norm=_norm_args(a.k_norm),
+            cos_sin_ptr=self._cos_sin_for(a.rotary),
+            cache_ptr=cache, cache_block_stride=cache.stride(0), cache_size=blocks * block_size,
+            cache_indices_ptr=self._step.slot_mapping, num_tokens=self._tokens,
+            lora=delta.pointers, site=delta.site,
+            num_slots=delta.num_slots, num_splits=delta.num_splits,
+            HEADS=self._heads, KEY_HEADS=key_heads, HALF=head_dim // 2, BLOCK_SIZE=block_size,
+            BLOCK_M=block_m, BLOCK_N=max(triton.next_power_of_2(head_dim // 2), 16),
             num_warps=warps, num_stages=1, **NO_SPILLS,
         )  # fmt: skip
         return self._project_for_norm(a.o, self._attention.run(qkv[0], cache, a.rule))
 
-    def _turns(self, rotary: Rotary | None) -> Tensor | None:
+    def _cos_sin_for(self, rotary: Rotary | None) -> Tensor | None:
         """[tokens, cosines and then sines], once for all layers with that rule."""
         if rotary is not None and rotary not in self._cos_sin:
-            turns = self._step.positions[:, None] * rotary.inv_freq.float()
-            self._cos_sin[rotary] = torch.cat([turns.cos(), turns.sin()], 1) * rotary.scale
+            angles = self._step.positions[:, None] * rotary.inv_freq.float()
+            self._cos_sin[rotary] = torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale
         return self._cos_sin[rotary]
 
     def _feed_forward(self, layer: Layer, x: Tensor, norm: Norm, wanted: Tensor | None) -> Tensor:
@@ -169,11 +169,14 @@ class _Forward:
         return self._project_for_norm(m.down, hidden)
 
     def _activate(self, product: _Product, activation: Activation) -> Tensor:
-        (gate, up), lora, tile = *product, self._tile
-        tiles, adapters = _by_tile(lora, len(gate), tile.block_m)
-        triton_fused.gated_activation[tiles, triton.cdiv(gate.shape[1], tile.block_n)](
-            gate, up, gate.stride(0), gate.shape[1], len(gate), *adapters,
-            activation == Activation.GELU_TANH, tile.block_m, tile.block_n,
+        ((gate, up), delta), tile = product, self._tile
+        grid = delta.count_tiles(len(gate), tile.block_m), triton.cdiv(gate.shape[1], tile.block_n)
+        triton_fused.gated_activation_kernel[grid](
+            gate_ptr=gate, up_ptr=up, row_stride=gate.stride(0),
+            width=gate.shape[1], num_tokens=len(gate),
+            lora=delta.pointers, site=delta.site,
+            num_slots=delta.num_slots, num_splits=delta.num_splits,
+            IS_GELU=activation == Activation.GELU_TANH, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
             num_warps=tile.warps, num_stages=1, **NO_SPILLS,
         )  # fmt: skip
         return gate
@@ -204,54 +207,61 @@ class _Forward:
         experts: Tensor | None = None,
         wanted: Tensor | None = None,
     ) -> Tensor:
-        (y,), lora, tile = *branch, tuning.norm_tile(self._hidden)
+        ((y,), delta), tile = branch, tuning.norm_tile(self._hidden)
         out = y.new_empty(self._tokens if wanted is None else len(wanted), self._hidden)
-        adapters = (
-            (lora.partial, lora.splits, lora.args.rows.ids, *lora.pool) if lora else (None,) * 9
-        )
         if len(out):
-            triton_fused.add_norm[(len(out),)](
-                self._residual, y, gate, experts, _plain(branch_norm), float(layer.residual_scale),
-                _plain(norm), wanted, out, self._tokens, *adapters,
-                self._hidden, tile.block, tile.block_r,
+            triton_fused.add_norm_kernel[(len(out),)](
+                residual_ptr=self._residual, branch_ptr=y, gate_ptr=gate, experts_ptr=experts,
+                branch_norm=_norm_args(branch_norm), scale=float(layer.residual_scale),
+                norm=_norm_args(norm), indices_ptr=wanted, out_ptr=out, num_tokens=self._tokens,
+                lora=delta.pointers, site=delta.site,
+                num_slots=delta.num_slots, num_splits=delta.num_splits,
+                WIDTH=self._hidden, BLOCK=tile.block, BLOCK_R=tile.block_r,
                 num_warps=tile.warps, num_stages=1, **FEW_REGISTERS,
             )  # fmt: skip
         return out
 
-    def _project(self, linears: Sequence[Linear], x: Tensor) -> _Product:
-        """The next kernel has to expand the LoRA."""
+    def _project(self, linears: Sequence[Linear], x: Tensor, is_final: bool = False) -> _Product:
+        """Unless `is_final`, the next kernel has to expand the LoRA."""
         lora, side = self._plan(linears, x), self._options.side_stream
-        if lora is not None and side is not None:
+        if lora is None:
+            return _Product(tuple(_base_product(x, each) for each in linears))
+        if side is not None:
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 lora.shrink()
-        elif lora is not None:
+        else:
             lora.shrink()
         outs = tuple(_base_product(x, each) for each in linears)
-        if lora is not None and side is not None:
+        if side is not None:
             torch.cuda.current_stream().wait_stream(side)
-        return _Product(outs, lora)
+        if not is_final:
+            return _Product(outs, lora.delta)
+        lora.expand(outs)
+        return _Product(outs)
 
     def _project_for_norm(self, linear: Linear, x: Tensor) -> _Product:
         """The norm takes a token at a time, so in a large step it would read B too often."""
-        if not self._lora or self._tokens * self._lora.rank_hint <= tuning.MOST_RANKS_IN_NORM:
+        if not self._lora or self._tokens * self._lora.rank_hint <= tuning.MAX_RANKS_IN_NORM:
             return self._project([linear], x)
         out = _base_product(x, linear)
         if (lora := self._plan([linear], x, is_split=False)) is not None:
-            lora.shrink_and_expand((out,))
+            lora.shrink_and_expand(out)
         return _Product((out,))
 
     def _linear(self, linear: Linear, x: Tensor) -> Tensor:
-        outs, lora = self._project([linear], x)
-        if lora is not None:
-            lora.expand(outs)
-        return outs[0]
+        return self._project([linear], x, is_final=True).outs[0]
 
-    def _plan(self, linears: Sequence[Linear], x: Tensor, is_split: bool = True) -> Grouped | None:
+    def _plan(
+        self, linears: Sequence[Linear], x: Tensor, is_split: bool = True
+    ) -> TiledLora | None:
         if self._lora is None or not len(x):
             return None
-        lora, widths = self._lora._replace(site=linears[0].site), [len(w) for w, *_ in linears]
-        return Grouped(
+        lora, widths = (
+            self._lora._replace(site=linears[0].site),
+            tuple(len(each.weight) for each in linears),
+        )
+        return TiledLora(
             x, widths, lora, tuning.grouped_tile(self._tile), self._options.pool_location, is_split
         )
 
@@ -266,16 +276,5 @@ def _operands(linear: Linear) -> tuple[Weight, Tensor | None]:
     return as_weight(linear.weight), linear.bias
 
 
-def _by_tile(lora: Grouped | None, rows: int, block_m: int) -> tuple[int, tuple[Any, ...]]:
-    """The tiles of a kernel that takes `tile_of_all`, and its arguments for the adapters."""
-    if lora is None:
-        return triton.cdiv(rows, block_m), (None,) * 10
-    args, sums = lora.args, (lora.partial, lora.splits)
-    if block_m == 1:
-        return rows, (*sums, args.rows.ids, None, *lora.pool)
-    tiles = segment_tiles(rows, len(args.table) + 1, block_m)
-    return tiles, (*sums, args.rows.order, args.rows.starts, *lora.pool)
-
-
-def _plain(norm: Norm | None) -> tuple[Tensor, float, float] | None:
-    return norm and (norm.weight, float(norm.offset), float(norm.epsilon))
+def _norm_args(norm: Norm | None) -> triton_fused.NormArgs | None:
+    return norm and triton_fused.NormArgs(norm.weight, float(norm.offset), float(norm.epsilon))

@@ -109,7 +109,7 @@ def test_triton_step(case, backend):
 def test_triton_step_as_an_op_and_with_a_launch_for_what_the_norm_would_expand(
     backend, monkeypatch
 ):
-    monkeypatch.setattr(tuning, "MOST_RANKS_IN_NORM", 0)
+    monkeypatch.setattr(tuning, "MAX_RANKS_IN_NORM", 0)
     problem = Problem(torch.float32, device_for(backend), **ONE_LAYER)
     flat = records.flatten(problem.decoder)
     problem.check(SHORT, run=lambda cache, *rest: problem.logits(backend, cache, flat, *rest))

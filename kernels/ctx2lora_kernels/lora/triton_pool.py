@@ -1,0 +1,124 @@
+"""How a Triton kernel gets a batch's adapters, and finds one's factors in the pool."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctx2lora_kernels.lora import pool
+from ctx2lora_kernels.lora.row_table import LoraArgs
+
+MAX_RANK = tl.constexpr(pool.MAX_RANK)
+ALIGNMENT = tl.constexpr(pool.ALIGNMENT)
+ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
+
+
+class LoraPointers(NamedTuple):
+    """The argument `lora` of a kernel: the tensors of a `LoraArgs`, and the shrink's sums.
+
+    Triton compiles a kernel again when an int inside a record becomes 1 or a multiple of 16,
+    whatever `do_not_specialize` says. So the numbers that vary from call to call, such as `site`,
+    `num_slots` and `num_splits`, are arguments of their own.
+    """
+
+    factors_ptr: tl.tensor
+    factors_size: int
+    # If given, the pool's size and address, which then replace the two fields above. They are read
+    # on the device, so that a captured graph follows a pool that has grown.
+    location_ptr: tl.tensor
+    table_ptr: tl.tensor
+    table_slot_stride: int
+    slots_ptr: tl.tensor  # these three are the `Segments` of the batch's rows
+    order_ptr: tl.tensor
+    starts_ptr: tl.tensor
+    # x @ A.T in fp32, [num_tokens, num_projections, num_splits, MAX_RANK]. Each split holds the sum
+    # over a part of the inputs. Only an adapter's true ranks are written or read.
+    shrunk_ptr: tl.tensor
+
+
+def lora_pointers(
+    lora: LoraArgs, shrunk: Tensor | None, location: Tensor | None = None
+) -> LoraPointers:
+    factors, table, _, (slots, order, starts), _ = lora
+    return LoraPointers(
+        factors, len(factors), location, table, table.stride(0), slots, order, starts, shrunk
+    )
+
+
+class LoadedEntry(NamedTuple):
+    """One adapter at one site: a `pool.Entry` that a kernel has read and checked."""
+
+    rank: tl.tensor
+    a_ptr: tl.tensor  # [rank, num_inputs], for each expert if there are any
+    b_ptr: tl.tensor  # [rank, num_outputs], likewise
+    scale: tl.tensor
+    factors_ptr: tl.tensor
+    gain_offset: tl.tensor  # from `factors_ptr`, or -1 if there is none
+    bias_offset: tl.tensor
+
+
+@triton.jit
+def load_entry(
+    lora: LoraPointers, slot: tl.tensor, num_slots: tl.tensor, site: tl.tensor,
+    num_inputs: tl.tensor, num_outputs: tl.tensor, num_experts: tl.tensor = 1,
+) -> LoadedEntry:  # fmt: skip
+    """A slot that is out of range reads as empty, and so do factors that overrun the pool.
+
+    A kernel that does not read A may give 0 inputs.
+    """
+    if lora.location_ptr is None:
+        factors_ptr, size = lora.factors_ptr, lora.factors_size
+    else:
+        size = tl.load(lora.location_ptr)
+        factors_ptr = tl.multiple_of(tl.load(lora.location_ptr + 1).to(lora.factors_ptr.dtype), 16)
+    mask = (slot >= 0) & (slot < num_slots)
+    entry_ptr = lora.table_ptr + slot.to(tl.int64) * lora.table_slot_stride + site * ENTRY_FIELDS
+    rank = tl.load(entry_ptr, mask=mask, other=0)
+    # The rounding changes nothing; it shows the compiler that wide loads are safe.
+    a = tl.load(entry_ptr + 1, mask=mask, other=0) // ALIGNMENT * ALIGNMENT
+    b = tl.load(entry_ptr + 2, mask=mask, other=0) // ALIGNMENT * ALIGNMENT
+    gain = tl.load(entry_ptr + 3, mask=mask, other=-1)
+    bias = tl.load(entry_ptr + 4, mask=mask, other=-1)
+    scale = tl.load(entry_ptr + 5, mask=mask, other=0).to(tl.float64, bitcast=True).to(tl.float32)
+    fits = (rank >= 0) & (rank <= MAX_RANK) & (a >= 0) & (b >= 0)
+    fits &= a <= size - rank * num_inputs * num_experts
+    fits &= b <= size - rank * num_outputs * num_experts
+    return LoadedEntry(
+        rank=tl.where(fits, rank, 0).to(tl.int32),
+        a_ptr=factors_ptr + a,
+        b_ptr=factors_ptr + b,
+        scale=scale,
+        factors_ptr=factors_ptr,
+        gain_offset=tl.where(gain <= size - num_outputs, gain, -1),
+        bias_offset=tl.where(bias <= size - num_outputs, bias, -1),
+    )
+
+
+@triton.jit
+def is_empty(entry: LoadedEntry) -> tl.tensor:
+    return (entry.rank == 0) & (entry.gain_offset < 0) & (entry.bias_offset < 0)
+
+
+@triton.jit
+def find_shrunk(
+    lora: LoraPointers, tokens: tl.tensor, projection: tl.tensor, num_projections: tl.tensor,
+    num_splits: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Points to each token's [num_splits, MAX_RANK] sums for one projection."""
+    return lora.shrunk_ptr + (tokens * num_projections + projection) * num_splits * MAX_RANK
+
+
+@triton.jit
+def apply_gain_and_bias(
+    y: tl.tensor, entry: LoadedEntry, columns: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """y * gain + bias. The pool holds a gain's distance from 1."""
+    columns = tl.broadcast_to(columns, y.shape)  # in y's layout, a thread loads 16 bytes at once
+    if entry.gain_offset >= 0:
+        gain_ptr = entry.factors_ptr + entry.gain_offset // ALIGNMENT * ALIGNMENT
+        y *= 1 + tl.load(gain_ptr + columns, mask=columns < width, other=0).to(tl.float32)
+    if entry.bias_offset >= 0:
+        bias_ptr = entry.factors_ptr + entry.bias_offset // ALIGNMENT * ALIGNMENT
+        y += tl.load(bias_ptr + columns, mask=columns < width, other=0).to(tl.float32)
+    return y
