@@ -158,7 +158,7 @@ class Engine:
         on_answer: Callable[[int, str], object] = lambda *_: None,
     ) -> list[str]:
         """`generate` as our commands need it: a prompt that fails is an error, and `on_answer` gets
-        each index and text in order, as soon as it can. With `chat`, a prompt is a user's turn.
+        each index and text in order, as soon as it can.
         """
         params = SamplingParams(max_new_tokens, temperature=temperature, top_p=top_p)
         seeds: list[int | None] = [None] * len(prompts)
@@ -166,22 +166,11 @@ class Engine:
             torch.manual_seed(seed)
             if temperature:  # a seed for each, so that the batch size does not change the answers
                 seeds = [int(torch.randint(2**62, (), device="cpu")) for _ in prompts]
-        names = checked_names([each.adapter for each in prompts], len(prompts))
+        texts, names = self._as_chats(prompts, chat)
         subjects = [f"prompt {index + 1}" for index in range(len(prompts))]
-        chats = {
-            name
-            for name in dict.fromkeys(names)
-            if chat and self._processors.for_adapter(name).can_chat
-        }
-        texts = [
-            _user_turn(text) if name in chats else text
-            for (text, _), name in zip(prompts, names, strict=True)
-        ]
         rows = zip(texts, names, seeds, subjects, strict=True)
-        requests, answers = (
-            self._requests(rows, AnswerOptions(params), template_options),
-            list[str](),
-        )
+        requests = self._requests(rows, AnswerOptions(params), template_options)
+        answers: list[str] = []
 
         def deliver_in_order() -> None:
             while (index := len(answers)) < len(requests) and requests[index].finish_reason:
@@ -196,14 +185,24 @@ class Engine:
 
     def encode(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         """The tokens that `answer` would see, as one padded batch of arguments for the wrapper."""
-        names, rows = checked_names([each.adapter for each in prompts], len(prompts)), []
-        for (text, _), processor in zip(
-            prompts, map(self._processors.for_adapter, names), strict=True
-        ):
-            rows.append(
-                processor.token_ids(_user_turn(text) if processor.can_chat else text, "a prompt")
-            )
+        texts, names = self._as_chats(prompts, chat=True)
+        rows = [
+            self._processors.for_adapter(name).token_ids(text, "a prompt")
+            for text, name in zip(texts, names, strict=True)
+        ]
         return self._padded(rows, side="left") | {"adapter_names": [p.adapter for p in prompts]}
+
+    def _as_chats(
+        self, prompts: Sequence[Prompt], chat: bool
+    ) -> tuple[list[PromptInput], list[Name | None]]:
+        """With `chat`, a text becomes a user's turn if its adapter or the model has a template."""
+        names = checked_names([each.adapter for each in prompts], len(prompts))
+        rules = {name: self._processors.for_adapter(name).rules for name in dict.fromkeys(names)}
+        texts: list[PromptInput] = []
+        for (text, _), name in zip(prompts, names, strict=True):
+            is_chat = chat and rules[name].chat_template is not None
+            texts.append([{"role": "user", "content": text}] if is_chat else text)
+        return texts, names
 
     def _requests(
         self,
@@ -252,10 +251,6 @@ class Engine:
     def _padded(self, rows: Sequence[list[int]], side: str) -> dict[str, Any]:
         padded = self.tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt")
         return dict(padded.to(self.model.device))
-
-
-def _user_turn(text: str) -> PromptInput:
-    return [{"role": "user", "content": text}]
 
 
 def _completion(request: Request) -> Completion:

@@ -10,7 +10,7 @@ from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 
 
 class FairScheduler(Scheduler):
-    """It departs from the order of arrival in three ways.
+    """This scheduler departs from the order of arrival in three ways.
 
     - Adapters get equal shares of a full batch, by preemption if need be.
     - While a prompt takes several steps, much shorter prompts get half of each.
@@ -49,14 +49,19 @@ class FairScheduler(Scheduler):
         return None
 
     def _preempt_for(self, request: Request) -> None:
-        """Preempts the fewest requests that let this one in, or none if that cannot be done."""
+        """Preempts requests until this one fits. If it cannot be made to fit, it preempts none."""
         if request.pending_row is not None or request.waits_for_parent:
             return
         prefix, candidates = self._cached_prefix(request), self._victims_for(request)
         victims: list[Request] = []
-        while len(self.running) - len(victims) == self.batch_size or not self.blocks.can_allocate(
-            request.length, prefix, [each.block_tables for each in victims]
-        ):
+
+        def fits() -> bool:
+            if len(self.running) - len(victims) == self.batch_size:
+                return False
+            released = [each.block_tables for each in victims]
+            return self.blocks.can_allocate(request.length, prefix, released)
+
+        while not fits():
             if (victim := next(candidates, None)) is None:
                 return
             victims.append(victim)

@@ -124,7 +124,6 @@ class InputProcessor:
         self.owner, self.has_adapter_tokenizer = owner, TOKENIZER_CONFIG in files
         self.rules, self._files, self._vocabulary = rules, files, vocabulary
         self._tokenizer, self._limit, self.max_length = rules.tokenizer, limit, limit.tokens
-        self.can_chat = rules.chat_template is not None
 
     def token_ids(
         self,
