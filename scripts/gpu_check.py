@@ -36,7 +36,7 @@ SECONDS = {
     "compute-sanitizer": 20,
 }
 VLLM_SECONDS = 300  # on top of those, where vLLM is installed
-LOAN = 150  # from the last stages to the first two, without which none can run
+LOAN = 150  # seconds that the first two stages may borrow from the last, which need them
 # -P keeps the checkout's own ctx2lora, which has no library built, off the path.
 PYTHON = [sys.executable, "-P"]
 STAGE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"]
@@ -67,8 +67,8 @@ class Checker:
 
     def grant(self, seconds: float) -> float:
         """Adds to the time that stages may take, and returns what is left of it."""
-        own = max(self._deadline, time.monotonic()) + seconds * self._patience
-        self._deadline = min(own, self._end)
+        granted = max(self._deadline, time.monotonic()) + seconds * self._patience
+        self._deadline = min(granted, self._end)
         return self.seconds_left()
 
     def prolong(self, seconds: float) -> None:
@@ -109,7 +109,7 @@ class Checker:
         return [line["result"] for line in self.lines if "result" in line]
 
     def _run(self, name: str, command: Command) -> tuple[int | None, str]:
-        """No code if it was stopped."""
+        """Returns the exit code, or None if time ran out, and the output that was not JSON."""
         with subprocess.Popen(
             command,
             cwd=ROOT,
@@ -134,7 +134,7 @@ class Checker:
 
 
 def _stop(process: "subprocess.Popen[str]") -> None:
-    """With its children: a compiler that ran on would disturb the next stage's timings."""
+    """Stops its children too: a compiler that ran on would disturb the next stage's timings."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGINT)  # at which pytest prints its failures
         with suppress(subprocess.TimeoutExpired):

@@ -5,9 +5,7 @@
 The files are quantised versions of the model, and need ctx2lora[llama-cpp].
 """
 
-import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ctx2lora import MultiLoraModel
-from ctx2lora.bench.models.model_base import real_text
+from ctx2lora.bench.harness.processes import in_new_process
+from ctx2lora.bench.models.workload import real_text
 
 ROWS, LENGTH = 8, 128
 
@@ -44,9 +43,8 @@ def main(name: str, *files: str) -> None:
         if quantize is None:
             from ctx2lora.bench.models.llama_cpp_process import all_logits
 
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                theirs = process.submit(all_logits, source, ids.tolist(), torch.get_num_threads())
-                report(weights, "llama.cpp", torch.from_numpy(theirs.result()))
+            logits = in_new_process(all_logits, source, ids.tolist(), torch.get_num_threads())
+            report(weights, "llama.cpp", torch.from_numpy(logits))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from importlib.resources import files
 from itertools import tee
 from typing import Any
 
@@ -14,20 +13,21 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ctx2lora import Adapter, distill, unpatch
+from ctx2lora.bench import DATA
 from ctx2lora.bench.harness.report import Report
 from ctx2lora.bench.harness.samplers import clock
 from ctx2lora.bench.harness.targets import Target
-from ctx2lora.bench.models.generation import path_of
+from ctx2lora.bench.models.generation import generate_path
 from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 from ctx2lora.documents.datasets import Document
 from ctx2lora.documents.distill.distillation import (
     NO_THOUGHTS,
     Distiller,
     default_dtype,
-    sections_of,
+    split_into_sections,
 )
 from ctx2lora.documents.distill.learner import Learner
-from ctx2lora.documents.distill.self_study import steps_of
+from ctx2lora.documents.distill.self_study import step_batches
 from ctx2lora.documents.evaluation import CONDITIONS, ask, recall, rouge_l
 from ctx2lora.documents.hypernet.hypernetwork import loaded
 from ctx2lora.documents.recipe import Distillation
@@ -58,7 +58,7 @@ def run(
     targets += _kept(engine, list(adapters.values()))
     show("Training beside PEFT")
     targets.append(_against_peft(model, texts[0], rounds))
-    path = f"training on patched layers, and answers on {path_of(engine.model)}"
+    path = f"training on patched layers, and answers on {generate_path(engine.model)}"
     return Report.of(f"Distillation on {name}", path, targets, model.dtype, device)
 
 
@@ -85,8 +85,8 @@ def _learned(
         yield Target(f"{condition}: words", statistics.fmean(len(a.split()) for a, _ in pairs))
 
     def closed(totals: Any) -> Any:
-        own, bare, _, read = totals.T
-        return (own - bare) / np.maximum(read - bare, 1e-9)
+        adapted, bare, _, read = totals.T
+        return (adapted - bare) / np.maximum(read - bare, 1e-9)
 
     yield Target("part of the gap in recall that is closed", float(closed(sums.sum(0))), 0.6)
     drawn = np.random.default_rng(0).integers(len(sums), size=(RESAMPLES, len(sums)))
@@ -96,8 +96,8 @@ def _learned(
 
 
 def _kept(engine: Engine, adapters: Sequence[Adapter]) -> Iterator[Target]:
-    """Model-written questions, none of which distillation trains on."""
-    quiz = json.loads((files("ctx2lora.bench") / "data" / "quiz.json").read_text("utf-8"))
+    """Asks general questions, which a model wrote and distillation never trains on."""
+    quiz = json.loads((DATA / "quiz.json").read_text("utf-8"))
 
     def right(questions: Sequence[str], adapter: str) -> list[str]:
         prompts = [Prompt(question, adapter) for question in questions]
@@ -117,12 +117,15 @@ def _kept(engine: Engine, adapters: Sequence[Adapter]) -> Iterator[Target]:
 
 
 def _against_peft(model: Any, text: str, rounds: int) -> Target:
-    """Steps in turns, on the same examples. Ours pays its share of the lower layers' states."""
+    """Times our training step and PEFT's in turns, on the same examples.
+
+    Ours is charged its share of computing the lower layers' states, which it does only once.
+    """
     import peft
 
     settings, tokenizer = Distillation(), load_tokenizer(model.name_or_path)
     distiller = Distiller(model.requires_grad_(False), tokenizer, None, settings, str)
-    lessons = distiller.lessons("", sections_of(text, tokenizer, model.config)[:1])
+    lessons = distiller.lessons("", split_into_sections(text, tokenizer, model.config)[:1])
     student = Student(model, model.config.get_text_config().num_hidden_layers // 2)
     student.with_states(lessons.general[:1])
     start = time.perf_counter()
@@ -133,7 +136,7 @@ def _against_peft(model: Any, text: str, rounds: int) -> Target:
     config = peft.LoraConfig(r=settings.rank, target_modules=[s.path for s in distiller.scales])
     peer = peft.get_peft_model(plain, config)
     optimizer = torch.optim.AdamW([p for p in peer.parameters() if p.requires_grad], fused=True)
-    ours, theirs = zip(*(tee(steps_of(lessons, seed)) for seed in range(TOGETHER)), strict=True)
+    ours, theirs = zip(*(tee(step_batches(lessons, seed)) for seed in range(TOGETHER)), strict=True)
     learners = [Learner(distiller.scales, each, settings.steps, settings) for each in ours]
     ratios = []
     for _ in range(1 + rounds):
@@ -150,7 +153,7 @@ def _against_peft(model: Any, text: str, rounds: int) -> Target:
 
 
 def _padded_loss(model: Any, answers: Sequence[Answer]) -> torch.Tensor:
-    """Padded on the left, so that only the answers' logits are made."""
+    """The distillation loss in PEFT. Rows are padded on the left, so only answers get logits."""
 
     def padded(rows: list[torch.Tensor]) -> torch.Tensor:
         return pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)

@@ -1,13 +1,11 @@
 """What it costs to turn a document into an adapter, and what that saves on each question."""
 
-import multiprocessing
 import random
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import torch
@@ -15,11 +13,13 @@ import transformers
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.documents.needles import QUESTION, needle_record
+from ctx2lora.bench.harness.comparison import Settings
+from ctx2lora.bench.harness.processes import in_new_process
 from ctx2lora.bench.harness.report import Report
-from ctx2lora.bench.harness.samplers import clock
+from ctx2lora.bench.harness.samplers import timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
-from ctx2lora.bench.models.generation import generating, path_of
+from ctx2lora.bench.models.generation import generate_path, generate_sampler
 from ctx2lora.documents.chunking import token_ids
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork, load_hypernetwork
 from ctx2lora.engine.engine import Engine
@@ -30,28 +30,19 @@ CHUNK_TOKENS = 1024
 
 
 def run(
-    checkpoint: str,
-    lengths: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    rounds: int,
-    show: Callable[[str], object],
+    checkpoint: str, lengths: Sequence[int], settings: Settings, show: Callable[[str], object]
 ) -> Report:
     targets: list[Target] = []
     for tokens in lengths:
         show(f"{tokens} tokens")
-        # Each in a new process, whose memory no earlier work has raised.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            path, more = process.submit(
-                _measure, checkpoint, tokens, dtype, device, rounds
-            ).result()
+        # Each length gets a new process, whose memory no earlier work has raised.
+        path, more = in_new_process(_measure, checkpoint, tokens, settings)
         targets += more
-    return Report.of("Documents through a hypernetwork", path, targets, dtype, device)
+    return settings.report("Documents through a hypernetwork", path, targets)
 
 
-def _measure(
-    checkpoint: str, tokens: int, dtype: torch.dtype, device: torch.device, rounds: int
-) -> tuple[str, list[Target]]:
+def _measure(checkpoint: str, tokens: int, settings: Settings) -> tuple[str, list[Target]]:
+    dtype, device, rounds = settings.dtype, settings.device, settings.rounds
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")  # recall is not measured here
     hyper = load_hypernetwork(checkpoint, None, dtype=dtype, device=device)
@@ -63,13 +54,14 @@ def _measure(
     engine = Engine(MultiLoraModel(hyper.base_model), batch_size=1)
     figures += _asking(hyper, engine, text, rounds)
     named = [replace(each, name=f"{tokens:,} tokens: {each.name}") for each in figures]
-    return path_of(engine.model), named
+    return generate_path(engine.model), named
 
 
 def _internalizing(
     hyper: Hypernetwork, text: str, device: torch.device, rounds: int
 ) -> Iterator[Target]:
-    process, done, seconds = psutil.Process(), threading.Event(), []
+    process, done = psutil.Process(), threading.Event()
+    internalize = partial(hyper.adapter, text, chunk_tokens=CHUNK_TOKENS)
 
     def used() -> int:
         is_gpu = device.type == "cuda"
@@ -81,13 +73,10 @@ def _internalizing(
 
     sizes = [used()]
     (watcher := threading.Thread(target=watch)).start()
-    hyper.adapter(text, chunk_tokens=CHUNK_TOKENS)
+    internalize()
     done.set()
     watcher.join()
-    for _ in range(rounds):
-        start = time.perf_counter()
-        hyper.adapter(text, chunk_tokens=CHUNK_TOKENS)
-        seconds.append(clock(device) - start)
+    seconds = [timed(internalize, device) for _ in range(rounds)]
     yield Target.median("seconds to internalise", seconds, better="lower")
     yield Target("peak MB for that, beyond the models", (max(sizes) - sizes[0]) / 1e6)
 
@@ -99,7 +88,7 @@ def _asking(hyper: Hypernetwork, engine: Engine, text: str, rounds: int) -> Iter
         "prompt": Prompt(f"{text}\n\n{QUESTION}", BASE_NAME),
     }
     inputs = {name: engine.encode([prompt]) for name, prompt in prompts.items()}
-    peers = {name: {"": generating(engine.model, each, 1)} for name, each in inputs.items()}
+    peers = {name: {"": generate_sampler(engine.model, each, 1)} for name, each in inputs.items()}
     peers[OURS][""]()  # the first call makes the runner and checks it
     timings = compare(peers, rounds, screen=False)["prefill"]
     output = engine.model(**inputs[OURS], use_cache=True)

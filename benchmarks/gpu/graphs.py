@@ -1,4 +1,4 @@
-"""The ops under CUDA graph replay, where launches cost what the GPU makes them cost and no more."""
+"""Times the ops under CUDA graph replay, which leaves out the host's cost of launching them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.comparison import Comparison, Settings
 from ctx2lora.bench.harness.machine import measure_machine
 from ctx2lora.bench.harness.report import Result
 from ctx2lora.bench.harness.samplers import GRAPH_CALLS, Call, copies_for
@@ -69,14 +69,10 @@ def run(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> Iterator[Res
         ours = theirs = 0.0
         for result in workload:
             yield result
-            timings, floor = (
-                result.timings,
-                machine.floor_milliseconds(result.bytes_moved, result.flops),
-            )
-            yield Target(
-                f"{result.workload}: share of the roofline", floor / timings[OURS].milliseconds
-            )
-            ours += timings[OURS].milliseconds
+            timings, milliseconds = result.timings, result.timings[OURS].milliseconds
+            floor = machine.floor_milliseconds(result.bytes_moved, result.flops)
+            yield Target(f"{result.workload}: share of the roofline", floor / milliseconds)
+            ours += milliseconds
             theirs += timings["vLLM"].milliseconds if "vLLM" in timings else torch.nan
         if goal and theirs > 0 and "H100" in machine.device:
             yield Target(goal, theirs / ours, VLLM_GOALS[goal])
@@ -85,42 +81,44 @@ def run(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> Iterator[Res
 def _lora(name: str, p: LoraProblem) -> Result:
     device, size, pools = p.x.device, p.pool.factors.nbytes, lora_copies(p)
     settings, expected = Settings(p.x.dtype, device, ROUNDS), torch.cat(p.expected(), -1)
-    contest = Contest(name, expected, settings, ours=(OURS, "triton", "cuda"))
+    comparison = Comparison(name, expected, settings, ours=(OURS, "triton", "cuda"))
 
     def ours(backend: Backend | None, outs: list[Tensor]) -> list[Call]:
         return [partial(batched_lora_, outs, p.x, pool, p.rows, backend=backend) for pool in pools]
 
-    def enter(peer: str, make: Callable[[list[Tensor]], list[Call]], outs: list[Tensor]) -> None:
+    def add(peer: str, make: Callable[[list[Tensor]], list[Call]], outs: list[Tensor]) -> None:
         def read(_: None) -> Tensor:
             return torch.cat(outs, -1).view(expected.shape)
 
-        contest.enter(peer, "graph", partial(make, outs), 2 * TOLERANCE[p.x.dtype], read)
+        comparison.add_peer(peer, "graph", partial(make, outs), 2 * TOLERANCE[p.x.dtype], read)
 
     backends: dict[str, Backend | None] = {OURS: None}
     if device.type == "cuda" and not cuda_problem():
         backends |= {"triton": "triton", "cuda": "cuda"}
     for peer, backend in backends.items():
-        enter(peer, partial(ours, backend), [F.linear(p.x, weight) for weight in p.weights])
+        add(peer, partial(ours, backend), [F.linear(p.x, weight) for weight in p.weights])
     if not vllm_peers.lora_problem(device):
-        # One buffer, as it needs; its column ranges are the projections' outputs.
+        # vLLM needs one buffer, whose column ranges are the projections' outputs.
         joined = torch.cat([F.linear(p.x[:, 0], weight) for weight in p.weights], -1)
-        enter("vLLM", partial(vllm_peers.lora, p, len(pools)), [joined])
-    contest.enter("empty launch", "graph", lambda: [p.x.new_zeros(1).zero_] * GRAPH_CALLS, None)
-    return contest.result({}, size, 2 * len(p.x) * size / len(p.adapters) / p.x.itemsize)
+        add("vLLM", partial(vllm_peers.lora, p, len(pools)), [joined])
+    empty = p.x.new_zeros(1).zero_
+    comparison.add_peer("empty launch", "graph", lambda: [empty] * GRAPH_CALLS, None)
+    return comparison.result({}, size, 2 * len(p.x) * size / len(p.adapters) / p.x.itemsize)
 
 
 def _experts(name: str, p: ExpertProblem) -> Result:
     """Each call of a graph has other experts, so that it finds none in the cache."""
     device, count = p.x.device, len(p.up)
-    contest = Contest(name, p.expected()[:, 0], Settings(p.x.dtype, device, ROUNDS))
-    routings = [(p.ids + turn * count // 8) % count for turn in range(8 if p.x.is_cuda else 1)]
+    comparison = Comparison(name, p.expected()[:, 0], Settings(p.x.dtype, device, ROUNDS))
+    routings = [(p.ids + number * count // 8) % count for number in range(8 if p.x.is_cuda else 1)]
 
     def calls(function: Callable[..., Tensor], kind: torch.dtype) -> list[Call]:
         return [partial(function, p.x[:, 0], i.to(kind), p.weights, p.up, p.down) for i in routings]
 
     limit = 2 * EXPERT_TOLERANCE[p.x.dtype]
-    contest.enter(OURS, "graph", partial(calls, experts, torch.int64), limit)
+    comparison.add_peer(OURS, "graph", partial(calls, experts, torch.int64), limit)
     if not vllm_peers.experts_problem(device):
-        contest.enter("vLLM", "graph", partial(calls, vllm_peers.experts, torch.int32), limit)
+        comparison.add_peer("vLLM", "graph", partial(calls, vllm_peers.experts, torch.int32), limit)
     size = p.up[0].numel() + p.down[0].numel()
-    return contest.result({}, len(p.ids.unique()) * size * p.x.itemsize, 2 * p.ids.numel() * size)
+    read = len(p.ids.unique()) * size * p.x.itemsize
+    return comparison.result({}, read, 2 * p.ids.numel() * size)

@@ -13,7 +13,7 @@ _TINY |= {"intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
 DENSE, MOE = "Llama-8B", "Qwen3-30B-A3B, 4 layers"
 
 
-def config_of(name: str, is_tiny: bool = False) -> Any:
+def model_config(name: str, is_tiny: bool = False) -> Any:
     """A tiny one is for rehearsing in Triton's interpreter."""
     if name == DENSE:
         sizes = _TINY if is_tiny else _LLAMA

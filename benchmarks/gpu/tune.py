@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.gpu.graphs import lora_copies
-from ctx2lora.bench.harness.samplers import copies_for, sampler_of
-from ctx2lora.bench.harness.shapes import heads_of
+from ctx2lora.bench.harness.samplers import call_sampler, copies_for
+from ctx2lora.bench.harness.shapes import head_sizes
 from ctx2lora.bench.harness.timing import compare
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.files import user_path
@@ -38,14 +38,14 @@ LEAST_GAIN = 1.01  # below that, a difference may be noise, and the default stay
 ROUNDS = 5
 
 
-class Workload(NamedTuple):
+class TunedCall(NamedTuple):
     """`result` runs it from a fixed start, and `calls` are what is timed."""
 
     result: Callable[[], Tensor]
     calls: Sequence[Callable[[], object]]
 
 
-class Outcome(NamedTuple):
+class TuningOutcome(NamedTuple):
     key: Key
     choice: tuple[Any, ...]
     gain: float  # the workload's time with the default, over its time with the choice
@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """The most valuable first."""
+    """The sizes to tune for, with the most valuable first."""
 
     decode_rows: Sequence[int] = (32, 1, 8, 128)
     context: int = 1024
@@ -73,9 +73,9 @@ def tune(
     seconds: float,
     output: Path | None = None,
     sizes: Sizes | None = None,
-) -> Iterator[Outcome]:
+) -> Iterator[TuningOutcome]:
     """Each outcome is added to the table at once, so an interrupted run keeps what it measured."""
-    deadline, card = time.monotonic() + seconds, card_of(device)
+    deadline, card = time.monotonic() + seconds, select_card(device)
     path = user_path(output or tuning_table.table_path(card))
     _entries_to_keep(path, card)  # refuses before any work
     settled: dict[Key, tuple[Any, ...]] = {}
@@ -96,7 +96,7 @@ def tune(
             yield outcome
 
 
-def _add_to_table(path: Path, card: str, outcome: Outcome) -> None:
+def _add_to_table(path: Path, card: str, outcome: TuningOutcome) -> None:
     # It is read again under the writer's lock, since a run on a second card may share the file.
     with replacing(path) as temporary:
         entries = {**_entries_to_keep(path, card), outcome.key: outcome.choice}
@@ -118,8 +118,8 @@ def _entries_to_keep(path: Path, card: str) -> tuning_table.Entries:
         ) from error
 
 
-def card_of(device: torch.device) -> str:
-    """It also makes that card the current one."""
+def select_card(device: torch.device) -> str:
+    """Makes the device's card the current one, and returns its name."""
     if not HAS_TRITON or choose_backend(torch.empty(0, device=device)) in ("cpp", "reference"):
         raise Ctx2LoraError("tuning needs a GPU and triton; the CPU kernels have nothing to tune")
     if device.type == "cuda":
@@ -129,14 +129,14 @@ def card_of(device: torch.device) -> str:
 
 @torch.no_grad()
 def _best(
-    workload: Workload,
+    workload: TunedCall,
     expected: Tensor,
     key: Key,
     candidates: Sequence[tuple[Any, ...]],
     settled: dict[Key, tuple[Any, ...]],
     deadline: float,
-) -> Outcome | None:
-    """None if the time runs out, since a half-tried choice would pass for a measured one."""
+) -> TuningOutcome | None:
+    """Returns None if time runs out, since a half-tried choice would pass for a measured one."""
     peers, choices, rejected = {}, {}, {}
     for number, candidate in enumerate(candidates):
         if time.monotonic() > deadline:
@@ -148,7 +148,7 @@ def _best(
             if not error <= STEP_TOLERANCE[expected.dtype]:
                 raise Ctx2LoraError(f"it is off by {error:.2g}")
             calls = [partial(_forced, forcing, call) for call in workload.calls]
-            peers[name], choices[name] = {"": sampler_of(calls, expected.device)}, candidate
+            peers[name], choices[name] = {"": call_sampler(calls, expected.device)}, candidate
         except Exception as error:  # one that does not fit this card fails to compile or launch
             if not number:
                 raise
@@ -156,7 +156,7 @@ def _best(
     timings = compare(peers, ROUNDS if expected.is_cuda else 1, screen=expected.is_cuda)["call"]
     best = min(timings, key=lambda name: timings[name].times_ours)
     best = best if 1 / timings[best].times_ours >= LEAST_GAIN else OURS
-    return Outcome(key, choices[best], 1 / timings[best].times_ours, rejected)
+    return TuningOutcome(key, choices[best], 1 / timings[best].times_ours, rejected)
 
 
 def _forced(choices: tuning_table.Entries, call: Callable[[], object]) -> None:
@@ -166,7 +166,7 @@ def _forced(choices: tuning_table.Entries, call: Callable[[], object]) -> None:
 
 def _workloads(
     config: Any, device: torch.device, dtype: torch.dtype, sizes: Sizes
-) -> Iterator[Callable[[], Workload]]:
+) -> Iterator[Callable[[], TunedCall]]:
     case = _one_layer(config)
     step = partial(_step, case, device, dtype)
     for rows in sizes.decode_rows:
@@ -190,7 +190,7 @@ def _one_layer(config: Any) -> StepCase:
     try:
         experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", 0)
         return StepCase(
-            *heads_of(config),
+            *head_sizes(config),
             config.hidden_size,
             0 if experts else config.intermediate_size,
             experts=experts,
@@ -206,7 +206,7 @@ def _one_layer(config: Any) -> StepCase:
 
 def _step(
     case: StepCase, device: torch.device, dtype: torch.dtype, spans: Spans, adapters: int
-) -> Workload:
+) -> TunedCall:
     from ctx2lora_kernels.step import gpu
 
     problem = StepProblem(replace(case, ranks=[16] * max(adapters, 1)), dtype, str(device))
@@ -217,21 +217,21 @@ def _step(
     side_stream = torch.cuda.Stream(device) if is_decode and device.type == "cuda" else None
     options = gpu.Options(is_decode, side_stream=side_stream)
     call = partial(gpu.run, cache, problem.decoder, step, lora if adapters else None, options)
-    return Workload(call, [call])  # a layer's weights are several times the L2 cache
+    return TunedCall(call, [call])  # a layer's weights are several times the L2 cache
 
 
 def _packed(
     tokens: int, shape: tuple[int, int], device: torch.device, dtype: torch.dtype
-) -> Workload:
+) -> TunedCall:
     weight = random_packed("Q4_0", shape, dtype, device)
     x = torch.randn(tokens, shape[1], device=device, dtype=dtype)
     count = copies_for(weight.nbytes, device) if x.is_cuda else 1
     copies = [as_weight(weight).map(torch.clone, PARTS) for _ in range(count)]
     calls = [partial(packed_linear, x, each, None) for each in copies]
-    return Workload(calls[0], calls)
+    return TunedCall(calls[0], calls)
 
 
-def _lora(case: LoraCase, device: torch.device, dtype: torch.dtype) -> Workload:
+def _lora(case: LoraCase, device: torch.device, dtype: torch.dtype) -> TunedCall:
     p = LoraProblem(case, dtype, str(device), zero_base=True)
     outs = [p.x.new_zeros(len(p.x), 1, width) for width in case.widths]
     calls = [partial(batched_lora_, outs, p.x, pool, p.rows) for pool in lora_copies(p)]
@@ -242,4 +242,4 @@ def _lora(case: LoraCase, device: torch.device, dtype: torch.dtype) -> Workload:
         calls[0]()
         return torch.cat(outs, 2)
 
-    return Workload(result, calls)
+    return TunedCall(result, calls)

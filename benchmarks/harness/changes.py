@@ -12,8 +12,8 @@ from ctx2lora.bench import FORMAT, OURS, VERSION
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
 from ctx2lora.io.files import parse_json, read_text
 
-UNKNOWN_SPREAD = 0.05  # of a single round, or of release 0.1.0, which kept none
-MOST_DRIFT = 0.25  # a busy host moves all times by this much; more is no noise
+UNKNOWN_SPREAD = 0.05  # assumed for a single round, and for release 0.1.0, which kept no spread
+MOST_DRIFT = 0.25  # a busy host moves all times by this much; a larger move is not noise
 FAR_INSIDE = 10  # a figure that beats its goal so many times over, such as an error, may move
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -88,7 +88,7 @@ def read_run(path: Path) -> Run:
 
 
 def differences(old: Run, new: Run) -> Iterator[str]:
-    """In all that is not our code."""
+    """Yields a warning for each way in which the runs differ, other than in our code."""
     for what, before, after in ("benchmarks", old.title, new.title), ("paths", old.path, new.path):
         if before and after and before != after:
             yield f"the {what} differ: {before!r} and {after!r}"
@@ -115,7 +115,7 @@ def differences(old: Run, new: Run) -> Iterator[str]:
 
 
 def changes(old: Run, new: Run, threshold: float) -> list[Change]:
-    """`threshold` is the least noise."""
+    """Compares the two runs. A relative change below `threshold` always counts as noise."""
     results = _paired(old.results, new.results, "workload")
     targets = _paired(old.targets, new.targets, "name")
     if not any(before and after for _, before, after in results or targets):
@@ -123,20 +123,20 @@ def changes(old: Run, new: Run, threshold: float) -> list[Change]:
     users, found = {*old.user_peers, *new.user_peers}, list[Change]()
     for name, before, after in results:
         if before and after:
-            found += _of_workload(before, after, users, threshold)
+            found += _workload_changes(before, after, users, threshold)
         else:
-            found.append(_unpaired(name, OURS, _time_of(before, OURS), _time_of(after, OURS)))
+            figures = _milliseconds(before, OURS), _milliseconds(after, OURS)
+            found.append(_unpaired(name, OURS, *figures))
     for name, before, after in targets:
         if before and after:
-            found.append(_of_target(before, after, threshold))
+            found.append(_target_change(before, after, threshold))
         else:
-            found.append(
-                _unpaired(name, None, before and before.measured, after and after.measured)
-            )
+            figures = before and before.measured, after and after.measured
+            found.append(_unpaired(name, None, *figures))
     return found
 
 
-def _time_of(result: _Result | None, peer: str) -> float | None:
+def _milliseconds(result: _Result | None, peer: str) -> float | None:
     return result.timings[peer].milliseconds if result and peer in result.timings else None
 
 
@@ -175,14 +175,16 @@ def _disturbance(old: Run, new: Run) -> Iterator[str]:
         yield f"{peer} moved {factor:.1f}-fold on {name}; if a run was disturbed, repeat it"
 
 
-def _of_workload(old: _Result, new: _Result, users: set[str], threshold: float) -> Iterator[Change]:
+def _workload_changes(
+    old: _Result, new: _Result, users: set[str], threshold: float
+) -> Iterator[Change]:
     """The other peers have not changed, so what their times show is the machine's drift."""
     subjects = [peer for peer in old.timings | new.timings if _is_subject(peer, users)]
     ratios = _ratios(old, new)
     others = [ratio for peer, ratio in ratios.items() if peer not in subjects]
     for peer in subjects:
         before, after = (each.timings.get(peer) for each in (old, new))
-        times = _time_of(old, peer), _time_of(new, peer)
+        times = _milliseconds(old, peer), _milliseconds(new, peer)
         if before is None or after is None:
             change = _unpaired(old.workload, peer, *times)
             has_failed = after is None and peer in new.failures
@@ -196,14 +198,13 @@ def _of_workload(old: _Result, new: _Result, users: set[str], threshold: float) 
         yield Change(old.workload, peer, *times, verdict, verdict == "slower", *figures)
 
 
-def _of_target(old: _Target, new: _Target, threshold: float) -> Change:
+def _target_change(old: _Target, new: _Target, threshold: float) -> Change:
     before, after, noise = old.measured, new.measured, _noise(old, new, threshold)
     if not math.isfinite(before + after):
         has_failed = math.isfinite(before)
         first, second = (each if math.isfinite(each) else None for each in (before, after))
-        return Change(
-            new.name, None, first, second, "failed" if has_failed else "changed", has_failed
-        )
+        verdict = "failed" if has_failed else "changed"
+        return Change(new.name, None, first, second, verdict, has_failed)
     verdict, is_regression = "changed", False
     if abs(after - before) <= noise * min(abs(before), abs(after)):
         verdict = "noise"

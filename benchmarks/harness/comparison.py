@@ -1,4 +1,4 @@
-"""The harness of the ops' benchmarks: each peer is checked, and then all are timed in turns."""
+"""Compares an op with its peers: each is checked, and then all are timed in turns."""
 
 import math
 import traceback
@@ -18,8 +18,8 @@ from ctx2lora.bench.harness.report import Parameters, Report, Result, dtype_name
 from ctx2lora.bench.harness.samplers import (
     Call,
     Sampler,
+    call_sampler,
     output_of_a_replay,
-    sampler_of,
     waits_for_the_gpu,
 )
 from ctx2lora.bench.harness.targets import Target
@@ -36,7 +36,8 @@ from ctx2lora.bench.harness.user_checks import (
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora_kernels.testing.cases import relative_error
 
-ONE_ELEMENT = 32  # times the limit, beside the usual size in its row
+# One element may be off by this many times the limit, relative to the typical size in its row.
+ONE_ELEMENT = 32
 _ON_A_LATER_CALL = "right at first, but on a later call "
 
 
@@ -47,7 +48,7 @@ class Settings:
     rounds: int
     progress: Callable[[Sequence[Any]], Iterable[Any]] = iter
     user_peers: Mapping[str, Kernel] = field(default_factory=dict)
-    tolerance: float | None = None  # for those
+    tolerance: float | None = None  # for the user's peers
     profile: Profile | None = None
 
     @property
@@ -60,7 +61,7 @@ class Settings:
 
 
 def require_accuracy(workload: str, errors: dict[str, float], limit: float) -> None:
-    """A wrong answer is not worth timing."""
+    """Raises if an error is over the limit, since a wrong answer is not worth timing."""
     for name, error in errors.items():
         if not error <= limit:
             raise Ctx2LoraError(f"{workload}: {name} is {_off_by(error, limit)}")
@@ -74,21 +75,25 @@ class _DroppedOut(Exception):
     pass
 
 
-class Contest:
-    """One workload. A peer that raises or is wrong drops out, and a kernel of ours ends the run."""
+class Comparison:
+    """The peers on one workload.
+
+    A peer that raises or is wrong drops out, with the cause recorded. If a kernel of ours does, the
+    run ends.
+    """
 
     def __init__(
         self, workload: str, expected: Tensor, settings: Settings, ours: Sequence[str] = (OURS,)
     ) -> None:
         self._workload, self._expected, self._settings = workload, expected, settings
         self._ours = ours
-        self._entrants: dict[tuple[str, str], tuple[Sequence[Call], Sampler]] = {}
+        self._variants: dict[tuple[str, str], tuple[Sequence[Call], Sampler]] = {}
         self._errors: dict[str, float] = {}
         self._failures: dict[str, str] = {}
         self._user_limit = 0.0
         self._rechecks: dict[str, Callable[[], None]] = {}  # for each of the user's kernels
 
-    def enter(
+    def add_peer(
         self,
         peer: str,
         variant: str | torch.dtype,
@@ -96,10 +101,14 @@ class Contest:
         limit: float | None,
         read: Callable[[Any], Any] = lambda output: output,
     ) -> None:
-        """`read` gives what is checked, from the first call's output. No `limit`, no check."""
+        """Checks one variant of a peer, and prepares to time it.
+
+        `make` builds the calls, which do the same on different memory. `read` takes what is checked
+        from the first call's output. With no `limit`, nothing is checked.
+        """
         variant = variant if isinstance(variant, str) else dtype_name(variant)
         device = self._settings.device
-        with suppress(_DroppedOut), self._blaming(peer, variant):
+        with suppress(_DroppedOut), self._guarding(peer, variant):
             calls = make()
             if limit is not None:
                 error = _checked(read(calls[0]()), self._expected, limit)
@@ -107,16 +116,16 @@ class Contest:
             as_graph = not waits_for_the_gpu(calls[0], device)
             if as_graph and device.type == "cuda" and peer in self._settings.user_peers:
                 as_graph = self._replays_right(calls[0])
-            sampler = sampler_of(calls, device, as_graph)
-            self._entrants[peer, variant + NO_GRAPH * (not as_graph)] = calls, sampler
+            sampler = call_sampler(calls, device, as_graph)
+            self._variants[peer, variant + NO_GRAPH * (not as_graph)] = calls, sampler
 
-    def enter_users(
+    def add_user_peers(
         self,
         copies: Callable[[], Sequence[Arguments]],
         limit: float,
         make_checks: Callable[[], UserChecks],
     ) -> None:
-        """Each gets tensors of its own to spoil."""
+        """Each kernel gets its own copies of the tensors, since it may overwrite them."""
         if not self._settings.user_peers:
             return
         self._user_limit = limit = self._settings.tolerance or limit
@@ -128,9 +137,10 @@ class Contest:
             return [partial(call.function, *call.arguments) for call in calls]
 
         for peer, kernel in self._settings.user_peers.items():
-            self.enter(peer, self._settings.dtype, partial(timed_calls, peer, kernel), limit)
+            self.add_peer(peer, self._settings.dtype, partial(timed_calls, peer, kernel), limit)
 
     def result(self, parameters: Parameters, bytes_moved: float, flops: float) -> Result:
+        """Times the peers. If one fails meanwhile, the others are timed again without it."""
         while True:
             with suppress(_DroppedOut):
                 timings, work = self._timings(), (bytes_moved, flops)
@@ -140,15 +150,15 @@ class Contest:
 
     def _timings(self) -> dict[str, Timing]:
         peers: dict[str, dict[str, Sampler]] = {}
-        for (peer, variant), (_, sample) in self._entrants.items():
-            peers.setdefault(peer, {})[variant] = partial(self._blamed, peer, variant, sample)
+        for (peer, variant), (_, sample) in self._variants.items():
+            peers.setdefault(peer, {})[variant] = partial(self._guarded, peer, variant, sample)
         timings = compare(peers, self._settings.rounds)["call"]
         firsts = {}
         for peer, variant in ((peer, each.variant) for peer, each in timings.items()):
-            calls, _ = self._entrants[peer, variant]
-            firsts[peer] = partial(self._blamed, peer, variant, calls[0])
+            calls, _ = self._variants[peer, variant]
+            firsts[peer] = partial(self._guarded, peer, variant, calls[0])
             if peer in self._rechecks:
-                with suppress(_DroppedOut), self._blaming(peer, variant, _ON_A_LATER_CALL):
+                with suppress(_DroppedOut), self._guarding(peer, variant, _ON_A_LATER_CALL):
                     self._rechecks[peer]()
                 if peer in self._failures:
                     del firsts[peer]
@@ -183,12 +193,12 @@ class Contest:
             return False
         return True
 
-    def _blamed(self, peer: str, variant: str, call: Callable[[], Any]) -> Any:
-        with self._blaming(peer, variant):
+    def _guarded(self, peer: str, variant: str, call: Callable[[], Any]) -> Any:
+        with self._guarding(peer, variant):
             return call()
 
     @contextmanager
-    def _blaming(self, peer: str, variant: str, when: str = "") -> Iterator[None]:
+    def _guarding(self, peer: str, variant: str, when: str = "") -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -198,13 +208,16 @@ class Contest:
                 before = "".join(f"; before that, {p} {why}" for p, why in self._failures.items())
                 raise Ctx2LoraError(f"{self._workload}: {peer} {cause}{before}") from error
             self._failures[peer] = when + cause
-            self._entrants.pop((peer, variant), None)
-            self._rechecks.pop(peer, None)  # which frees its tensors
+            self._variants.pop((peer, variant), None)
+            self._rechecks.pop(peer, None)  # this frees its tensors
             raise _DroppedOut from error
 
 
 def _checked(output: object, expected: Tensor, limit: float) -> float:
-    """The norm alone would hide one wrong column among thousands."""
+    """Returns the relative error, or raises `_Wrong`.
+
+    Single elements are checked too, since the norm would hide one wrong column among thousands.
+    """
     if not isinstance(output, Tensor):
         raise _Wrong(f"returned {type(output).__name__}, not a tensor")
     if output.shape != expected.shape:
@@ -214,8 +227,8 @@ def _checked(output: object, expected: Tensor, limit: float) -> float:
     squares = expected.double().square().mean(-1, keepdim=True)
     errors = (output.to(squares) - expected).abs() / squares.clamp(min=squares.mean()).sqrt()
     if (worst := float(errors.max())) > ONE_ELEMENT * limit:
-        place = list(map(int, torch.unravel_index(errors.argmax(), errors.shape)))
-        raise _Wrong(f"is, at {place}, {_off_by(worst, ONE_ELEMENT * limit)}")
+        where = list(map(int, torch.unravel_index(errors.argmax(), errors.shape)))
+        raise _Wrong(f"is, at {where}, {_off_by(worst, ONE_ELEMENT * limit)}")
     return error
 
 
@@ -226,11 +239,11 @@ def _off_by(error: float, limit: float) -> str:
 
 
 def _raised(error: BaseException) -> str:
-    """With the last line that ran in the peer's own file."""
+    """Describes the error, with the last line that ran in the peer's own file."""
     frames, here = traceback.extract_tb(error.__traceback__), Path(__file__).parent
-    others = [
+    outside = [
         f for f in frames if Path(f.filename).parent != here and "contextlib" not in f.filename
     ]
-    own = [each for each in others if each.filename == others[0].filename]
-    place = f" in {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
-    return f"raised {type(error).__name__}{place}: {first_line(error)}"
+    in_file = [each for each in outside if each.filename == outside[0].filename]
+    where = f" in {Path(in_file[-1].filename).name}, line {in_file[-1].lineno}" if in_file else ""
+    return f"raised {type(error).__name__}{where}: {first_line(error)}"

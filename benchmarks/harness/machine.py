@@ -28,9 +28,9 @@ class Machine:
 
 @torch.no_grad()
 def measure_machine(
-    device: torch.device, dtype: torch.dtype, earlier: Machine | None = None
+    device: torch.device, dtype: torch.dtype, previous: Machine | None = None
 ) -> Machine:
-    """Each rate is the best that PyTorch or our kernel reaches, now or `earlier`.
+    """Each rate is the best that PyTorch or our kernel reaches, now or in `previous`.
 
     A rate measured in a slow moment would flatter every result.
     """
@@ -49,8 +49,8 @@ def measure_machine(
         device_name(device),
         describe_backend(square),
         versions(),
-        max(tall.nbytes / reading / 1e9, earlier.gigabytes_per_second if earlier else 0),
-        max(2 * side**3 / multiplying / 1e9, earlier.gigaflops_per_second if earlier else 0),
+        max(tall.nbytes / reading / 1e9, previous.gigabytes_per_second if previous else 0),
+        max(2 * side**3 / multiplying / 1e9, previous.gigaflops_per_second if previous else 0),
     )
 
 

@@ -33,7 +33,7 @@ def plot(report: Report, path: Path) -> None:
 
 
 def swept_parameter(report: Report) -> str | None:
-    """The one that makes the longest curve."""
+    """The parameter that makes the longest curve, if any makes one."""
     names = (
         n for r in report.results for n, value in r.parameters.items() if isinstance(value, int)
     )
@@ -43,7 +43,7 @@ def swept_parameter(report: Report) -> str | None:
 
 
 def _series(report: Report, axis: str) -> dict[str, list[Result]]:
-    """The results that differ in nothing else."""
+    """Groups the results that differ in nothing but `axis`."""
     series = defaultdict(list)
     for result in sorted(report.results, key=lambda each: each.parameters[axis]):
         others = ((name, value) for name, value in result.parameters.items() if name != axis)
@@ -56,8 +56,8 @@ def _curves(report: Report, axis: str) -> Figure:
     series = _series(report, axis)
     rows, columns = -(-len(series) // COLUMNS), min(len(series), COLUMNS)
     figure = Figure(figsize=(max(4.4 * columns, 7), 1.4 + 3.2 * rows), layout="constrained")
-    for place, (title, results) in enumerate(series.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, yscale="log", xlabel=axis, ylabel="ms")
+    for number, (title, results) in enumerate(series.items(), 1):
+        axes = figure.add_subplot(rows, columns, number, yscale="log", xlabel=axis, ylabel="ms")
         axes.set_title(title, size=9)
         _draw_curves(axes, report, {int(each.parameters[axis]): each for each in results})
     return figure
@@ -86,8 +86,8 @@ def _bars(report: Report) -> Figure:
     axes, height = figure.subplots(), 1 / (len(peers) + 1)
     for index, peer in enumerate(peers):
         timed = {row: r.timings[peer] for row, r in enumerate(results) if peer in r.timings}
-        places = [row + (index - (len(peers) - 1) / 2) * height for row in timed]
-        bars = axes.barh(places, [t.times_ours for t in timed.values()], height, label=peer)
+        positions = [row + (index - (len(peers) - 1) / 2) * height for row in timed]
+        bars = axes.barh(positions, [t.times_ours for t in timed.values()], height, label=peer)
         labels = [f"{each.milliseconds:,.4g} ms" for each in timed.values()]
         axes.bar_label(bars, labels, padding=3, size=8)
     floors = list(map(report.share_of_roofline, results))

@@ -25,7 +25,7 @@ Stepper = Callable[[int, Call], object]
 
 
 class Profile:
-    """It records only in runs of its own, so it disturbs no timing."""
+    """The profiler records separate runs, so it disturbs no timing."""
 
     def __init__(self, device: torch.device) -> None:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports each start and stop
@@ -39,7 +39,7 @@ class Profile:
                     clock(self._device)
 
     def add_steps(self, workload: str, generate: Stepper) -> dict[str, dict[str, float]]:
-        """The milliseconds of each op, by phase."""
+        """Profiles a prefill and some decode steps. Returns each op's milliseconds, by phase."""
 
         def mark() -> None:
             clock(self._device)
@@ -75,7 +75,7 @@ class Profile:
     def _by_op(
         self, events: Sequence[Any], start: float, end: float, steps: int
     ) -> dict[str, float]:
-        """On a GPU, by kernel. The profiler counts in microseconds."""
+        """Sums the time by op, or on a GPU by kernel. The profiler counts in microseconds."""
         times = defaultdict[str, float](float)
         for event in (each for each in events if start <= each.time_range.start < end):
             if self._device.type != "cuda":
@@ -87,7 +87,7 @@ class Profile:
 
 
 def _owner(event: Any) -> str:
-    """The nearest op of ours around it, or else the outermost."""
+    """The name of the nearest op of ours around the event, or else of the outermost op."""
     while not event.name.startswith("ctx2lora::") and getattr(event.cpu_parent, "cpu_parent", None):
         event = event.cpu_parent
     return str(event.name)

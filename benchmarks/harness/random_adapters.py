@@ -1,4 +1,4 @@
-"""Random adapters in PEFT's format."""
+"""Random adapters in PEFT's format, and random prompts."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,21 @@ from ctx2lora.adapters.adapter import Adapter, adapter_from_peft
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import KEY_PREFIX, A, B
 from ctx2lora.model.sites import Site
+from ctx2lora.wrapper import MultiLoraModel
+
+
+def body_sites(model: MultiLoraModel) -> list[Site]:
+    """All the weights that an adapter can change, except the output head."""
+    head = model.model.get_output_embeddings()
+    return [site for site in model.runtime.sites if site.module is not head]
+
+
+def random_prompts(vocabulary: int, rows: int, length: int) -> torch.Tensor:
+    return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0))
 
 
 def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
-    """Strong enough that a dropped adapter fails the check of the logits."""
+    """The adapter is strong enough that dropping it fails a check of the logits."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
     modules, parameters = [], []
     for site in sites:
@@ -23,9 +34,8 @@ def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
         else:
             modules.append(site.path)
         tensors[f"{key}.{A}"] = torch.randn(ranks, inputs, generator=generator) * inputs**-0.5
-        tensors[f"{key}.{B}"] = (
-            torch.randn(outputs, ranks, generator=generator) * (0.02 if stack else 0.2) * rank**-0.5
-        )
+        b = torch.randn(outputs, ranks, generator=generator)
+        tensors[f"{key}.{B}"] = b * (0.02 if stack else 0.2) * rank**-0.5
     config = {
         "peft_type": "LORA",
         "peft_version": "0.22.0",

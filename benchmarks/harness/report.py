@@ -45,7 +45,7 @@ class Report:
         device: torch.device,
         user_peers: Iterable[str] = (),
     ) -> "Report":
-        """The machine is measured before and after the figures are drawn."""
+        """`figures` may be lazy: the machine is measured before and after they are produced."""
         before, drawn = measure_machine(device, dtype), list(figures)
         results = [each for each in drawn if isinstance(each, Result)]
         targets = [each for each in drawn if isinstance(each, Target)]
@@ -70,7 +70,7 @@ class Report:
         return {"format": FORMAT, "version": VERSION} | asdict(self) | {"results": results}
 
     def as_list(self) -> list[dict[str, Any]]:
-        """For the commands that were released with a list of targets. Each has the rest too."""
+        """The JSON of the commands that print a list of targets. Each repeats the run's facts."""
         whole = self.as_dict()
         run = {key: whole[key] for key in ("format", "version", "title", "path", "machine")}
         return [target | run for target in whole["targets"]]

@@ -26,13 +26,20 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def timed(call: Call, device: torch.device | None = None) -> float:
+    """The seconds of one call. With a `device`, they include the work that it queued there."""
+    start = time.perf_counter()
+    call()
+    return (clock(device) if device else time.perf_counter()) - start
+
+
 def copies_for(size: int, device: torch.device, most: int = 512) -> int:
-    """Of that many bytes, so that each has left the cache when its turn comes again."""
+    """How many copies of `size` bytes to rotate, so that each leaves the cache before reuse."""
     return min(-(-UNCACHED_BYTES // size), most, GRAPH_CALLS if device.type == "cuda" else most)
 
 
-def sampler_of(calls: Sequence[Call], device: torch.device, as_graph: bool = True) -> Sampler:
-    """The time of one of the calls, which do the same on different memory."""
+def call_sampler(calls: Sequence[Call], device: torch.device, as_graph: bool = True) -> Sampler:
+    """Times one call. The `calls` do the same on different memory, and are used in rotation."""
     return _by_events(calls, device, as_graph) if device.type == "cuda" else _by_clock(calls)
 
 
@@ -52,7 +59,7 @@ def waits_for_the_gpu(call: Call, device: torch.device) -> bool:
 
 
 def output_of_a_replay(call: Call, device: torch.device) -> torch.Tensor:
-    """NaN where the graph does not write, as with a kernel that ignores the current stream."""
+    """The output is NaN where the graph does not write, as when a kernel ignores the stream."""
     outputs: list[Any] = []
     replay = CudaCapture(device)(lambda: outputs.append(call()))
     torch.cuda.synchronize(device)
@@ -62,12 +69,12 @@ def output_of_a_replay(call: Call, device: torch.device) -> torch.Tensor:
 
 
 def _by_clock(calls: Sequence[Call]) -> Sampler:
-    turns, count = cycle(calls), 1
+    rotation, count = cycle(calls), 1
 
     def sample() -> dict[str, float]:
         nonlocal count
         start = time.perf_counter()
-        for call in islice(turns, count):
+        for call in islice(rotation, count):
             call()
         seconds = (time.perf_counter() - start) / count
         count = max(1, round(SAMPLE_SECONDS / seconds))

@@ -36,7 +36,7 @@ class AttentionShape(NamedTuple):
 Shape = TypeVar("Shape", LinearShape, MoeShape, AttentionShape)
 
 
-def name_of(shape: Sequence[int]) -> str:
+def shape_name(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
@@ -50,7 +50,7 @@ def parse_shapes(asked: Sequence[str], known: Mapping[str, Shape]) -> dict[str, 
             re.fullmatch(r"[1-9]\d{0,8}", s) for s in sizes
         ):
             shape = kind._make(map(int, sizes))
-            shapes[name_of(shape)] = shape
+            shapes[shape_name(shape)] = shape
         else:
             pattern = "x".join(map(str.upper, kind._fields))
             raise Ctx2LoraError(f"unknown shape {text!r}: give {pattern}, or {', '.join(known)}")
@@ -58,12 +58,12 @@ def parse_shapes(asked: Sequence[str], known: Mapping[str, Shape]) -> dict[str, 
 
 
 def linear_shapes(model: str) -> dict[str, LinearShape]:
-    """Each size that the model's decoder has."""
+    """The distinct shapes of the linear layers in the model's decoder."""
     modules = empty_model(model, None, None).get_decoder().modules()
     shapes = [LinearShape(*reversed(each)) for each in filter(None, map(weight_shape, modules))]
     if not shapes:
         raise Ctx2LoraError(f"{model} has no linear layers")
-    return {name_of(shape): shape for shape in shapes}
+    return {shape_name(shape): shape for shape in shapes}
 
 
 def attention_shape(model: str) -> AttentionShape:
@@ -71,12 +71,12 @@ def attention_shape(model: str) -> AttentionShape:
     if getattr(config, "kv_lora_rank", None):
         raise Ctx2LoraError(f"{model} has latent attention, which our kernel does not take")
     try:
-        return heads_of(config)
+        return head_sizes(config)
     except (AttributeError, TypeError) as error:
         raise Ctx2LoraError(f"{model} states no single size of attention; give --shape") from error
 
 
-def heads_of(config: Any) -> AttentionShape:
+def head_sizes(config: Any) -> AttentionShape:
     heads = int(config.num_attention_heads)
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -84,7 +84,7 @@ def heads_of(config: Any) -> AttentionShape:
 
 
 def require_room(sizes: Mapping[str, float], device: torch.device) -> None:
-    """From the bytes of each workload, with its peers' copies and its answer in float64."""
+    """`sizes` has the bytes of each workload, with its peers' copies and its answer in float64."""
     is_gpu = device.type == "cuda"
     free = torch.cuda.mem_get_info(device)[0] if is_gpu else psutil.virtual_memory().available
     for workload, size in sizes.items():

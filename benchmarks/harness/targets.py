@@ -31,11 +31,11 @@ class Target:
         better: str | None = None,
     ) -> "Target":
         return cls(
-            name, statistics.median(samples), goal, is_upper_limit, spread_of(samples), better
+            name, statistics.median(samples), goal, is_upper_limit, relative_spread(samples), better
         )
 
 
-def spread_of(samples: Sequence[float]) -> float | None:
+def relative_spread(samples: Sequence[float]) -> float | None:
     """The range of the middle half, over the median."""
     if len(samples) < 2:
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.samplers import Sampler
-from ctx2lora.bench.harness.targets import Target, spread_of
+from ctx2lora.bench.harness.targets import Target, relative_spread
 
 # A peer has variants, such as dtypes, and is judged by its fastest.
 Peers = Mapping[str, Mapping[str, Sampler]]
@@ -43,16 +43,14 @@ def compare(peers: Peers, rounds: int, screen: bool = True) -> dict[str, dict[st
 
     Without `screen` there is no warming up, for samples so long that it would not show.
     """
-    entrants = [
-        (p, variant) for p in peers for variant in (_contenders(peers[p]) if screen else peers[p])
-    ]
-    samples: dict[tuple[str, str], list[Mapping[str, float]]] = {each: [] for each in entrants}
-    for turn in range(rounds):
-        for peer, variant in entrants[:: -1 if turn % 2 else 1]:
+    runs = [(p, v) for p in peers for v in (_screened(peers[p]) if screen else peers[p])]
+    samples: dict[tuple[str, str], list[Mapping[str, float]]] = {each: [] for each in runs}
+    for number in range(rounds):
+        for peer, variant in runs[:: -1 if number % 2 else 1]:
             samples[peer, variant].append(peers[peer][variant]())
 
     def best(peer: str, phase: str) -> tuple[str, list[float]]:
-        series = {v: [s[phase] for s in samples[p, v]] for p, v in entrants if p == peer}
+        series = {v: [s[phase] for s in samples[p, v]] for p, v in runs if p == peer}
         return min(series.items(), key=lambda item: statistics.median(item[1]))
 
     def timing(peer: str, phase: str) -> Timing:
@@ -60,13 +58,13 @@ def compare(peers: Peers, rounds: int, screen: bool = True) -> dict[str, dict[st
         ratios = [theirs / our for theirs, our in zip(seconds, ours, strict=True)]
         times = [1e3 * each for each in seconds]
         medians = statistics.median(times), statistics.median(ratios)
-        return Timing(variant, *medians, spread_of(times), spread_of(ratios), times)
+        return Timing(variant, *medians, relative_spread(times), relative_spread(ratios), times)
 
-    phases = samples[entrants[0]][0]
+    phases = samples[runs[0]][0]
     return {phase: {peer: timing(peer, phase) for peer in peers} for phase in phases}
 
 
-def _contenders(variants: Mapping[str, Sampler]) -> list[str]:
+def _screened(variants: Mapping[str, Sampler]) -> list[str]:
     """Warms every variant up, and keeps those that may be the fastest in some phase."""
     names = list(variants)
     for margin in SCREENING_MARGINS:

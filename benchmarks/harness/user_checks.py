@@ -46,7 +46,11 @@ class UserCall(NamedTuple):
 
 
 def prepared_calls(kernel: Kernel, copies: Sequence[Arguments]) -> list[UserCall]:
-    """A kernel that returns a function has only prepared, as it then does for each copy."""
+    """Makes the calls to time, alternating between the copies.
+
+    A kernel may return a function instead of a result. Then it is called once for each copy, to
+    prepare, and that function is what is timed.
+    """
     functions = [kernel] * len(copies)
     if callable(first := kernel(*copies[0][0])):
         functions = [first, *(kernel(*each[0]) for each in copies[1:])]

@@ -19,14 +19,14 @@ _numbers = count()
 
 
 def load_peers(specifications: Sequence[str]) -> dict[str, Kernel]:
-    """By the name in the table, which has the folder only where that is needed."""
-    kernels, module_of = {}, cache(partial(_imported, helpers=[]))
+    """Returns the kernels by name. A name includes the folder only where two would clash."""
+    kernels, import_file = {}, cache(partial(_imported, helpers=[]))
     for specification in specifications:
         file, _, name = specification.rpartition(":")
         if not file or not name.isidentifier():
             raise Ctx2LoraError(f"--peer takes FILE.py:FUNCTION, not {specification!r}")
         with prefixed(file):
-            kernel = getattr(module_of(user_path(file).resolve()), name, None)
+            kernel = getattr(import_file(user_path(file).resolve()), name, None)
             if not callable(kernel):
                 raise Ctx2LoraError(f"it has no function {name}")
         kernels[specification] = kernel
@@ -36,7 +36,10 @@ def load_peers(specifications: Sequence[str]) -> dict[str, Kernel]:
 
 
 def _imported(path: Path, helpers: list[str]) -> ModuleType:
-    """It finds the modules beside it, and not the `helpers` that earlier files found."""
+    """Imports a file so that it finds the modules beside it.
+
+    `helpers` names those beside the previous file, which are forgotten first.
+    """
     if not path.is_file():
         raise Ctx2LoraError("there is no such file")
     loader = SourceFileLoader(f"ctx2lora_peer_{next(_numbers)}", str(path))

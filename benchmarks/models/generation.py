@@ -1,26 +1,39 @@
-"""Whole models as peers: building them, and timing the steps of `generate`."""
+"""Timing prefill and decode, through transformers' `generate` and through the engine."""
 
-import copy
 import statistics
-import warnings
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
-import peft
 import torch
 from torch import Tensor
 
-from ctx2lora.bench.harness.report import dtype_name
-from ctx2lora.bench.harness.samplers import Sampler, clock
+from ctx2lora.bench.harness.samplers import Call, Sampler, clock, timed
 from ctx2lora.checkpoints.generation_config import PLAIN_DECODING
-from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.engine.engine import Engine
 from ctx2lora.wrapper import MultiLoraModel
 
 
+class Batch(NamedTuple):
+    """Prompts of one length, and an adapter for each."""
+
+    ids: Tensor  # [rows, tokens]
+    adapter_names: list[str]
+
+    def inputs(self, with_adapters: bool = True) -> dict[str, Any]:
+        """The keywords of `generate`."""
+        bare = bare_inputs(self.ids)
+        return bare | {"adapter_names": self.adapter_names} if with_adapters else bare
+
+
+def bare_inputs(ids: Tensor) -> dict[str, Any]:
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
 class _Observer:
-    """Not a function: transformers would parse the signature of its `__call__` at every step."""
+    """A logits processor. As a function, transformers would parse its signature at every step."""
 
     def __init__(self, after_step: Callable[[Tensor], object]) -> None:
         self._after_step = after_step
@@ -30,8 +43,8 @@ class _Observer:
         return logits
 
 
-def path_of(model: MultiLoraModel) -> str:
-    """Of its `generate`."""
+def generate_path(model: MultiLoraModel) -> str:
+    """Says which path the model's `generate` takes."""
     runner = model.runner_choice.get()
     return f"patched layers, since {runner}" if isinstance(runner, str) else "the runner"
 
@@ -52,8 +65,19 @@ def generate_steps(
     )
 
 
+def first_logits(model: Any, ids: Tensor) -> Tensor:
+    """The logits that follow the prompts, with no adapter."""
+    options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    output = model.generate(**bare_inputs(ids), **options, max_new_tokens=1)
+    logits: Tensor = output.logits[0]
+    return logits
+
+
 def second_logits(model: Any, inputs: Mapping[str, Any]) -> Tensor:
-    """Of the first decode step, which rests on the prefill too. All models get the same token."""
+    """The logits of the first decode step, which depend on the prefill too.
+
+    Every model is made to decode the same token.
+    """
     seen: list[Tensor] = []
 
     def keep_and_steer(logits: Tensor) -> None:
@@ -64,7 +88,7 @@ def second_logits(model: Any, inputs: Mapping[str, Any]) -> Tensor:
     return seen[1]
 
 
-def generating(
+def generate_sampler(
     model: Any,
     inputs: Mapping[str, Any],
     decode_steps: int,
@@ -88,28 +112,40 @@ def generating(
     return sample
 
 
-def peft_variants(
-    name: str, adapters: Mapping[str, Path], dtype: torch.dtype, device: torch.device
-) -> dict[str, Any]:
-    """PEFT in fp32, in `dtype` with its default of fp32 adapters, and wholly in `dtype`."""
-    model = load_model(name, dtype=torch.float32).to(device)
-    with warnings.catch_warnings(action="ignore"):  # such as on fan_in_fan_out, which it corrects
-        for adapter, folder in adapters.items():
-            if isinstance(model, peft.PeftModel):
-                model.load_adapter(folder, adapter)
-            else:
-                model = peft.PeftModel.from_pretrained(model, folder, adapter)
-    variants = {"float32": model.eval()}
-    if dtype != torch.float32:
-        variants[dtype_name(dtype)] = _cast(model, dtype, lambda key: "lora_" not in key)
-        variants[f"all {dtype_name(dtype)}"] = _cast(model, dtype, lambda _: True)
-    return variants
+def engine_steps(
+    engine: Engine, prompts: list[list[int]], names: Sequence[str], steps: int, after_step: Call
+) -> None:
+    """Calls `after_step` once every prompt has its first token, and after each of `steps` more."""
+    core = engine.core
+    step, scheduler = core.step, core.scheduler
+
+    def observed_step() -> Any:
+        if all(each.new_tokens for each in scheduler.running) and not scheduler.waiting:
+            after_step()
+        return step()
+
+    with mock.patch.object(core, "step", observed_step):
+        engine.generate(prompts, names, max_new_tokens=2 + steps, ignore_eos=True)
 
 
-def _cast(model: Any, dtype: torch.dtype, applies: Callable[[str], bool]) -> Any:
-    """Parameters only, as `from_pretrained` does: rotary frequencies stay in fp32."""
-    replaced = {
-        id(parameter): torch.nn.Parameter(parameter.to(dtype)) if applies(key) else parameter
-        for key, parameter in model.named_parameters()
-    }
-    return copy.deepcopy(model, replaced)
+def first_token_seconds(engine: Engine, prompts: list[list[int]], names: Sequence[str]) -> float:
+    return timed(lambda: engine.generate(prompts, names, max_new_tokens=1))
+
+
+def engine_sampler(
+    engine: Engine, prompts: list[list[int]], names: Sequence[str], steps: int
+) -> Sampler:
+    """Times the engine.
+
+    Prefill is a whole call for one token, from an empty cache. Decode is the time from one step to
+    the next in a second call.
+    """
+
+    def sample() -> dict[str, float]:
+        engine.core.clear()
+        prefill, times = first_token_seconds(engine, prompts, names), list[float]()
+        engine_steps(engine, prompts, names, steps, lambda: times.append(time.perf_counter()))
+        decode = statistics.median(end - start for start, end in pairwise(times[: 1 + steps]))
+        return {"prefill": prefill, "decode": decode}
+
+    return sample

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError
 
-# By transformers' model type, which is llama.cpp's name too: whether it rotates neighbours.
+# By model type, which is llama.cpp's name too: whether its RoPE there pairs neighbouring columns.
 ARCHITECTURES = {"llama": True, "granite": True, "granitemoe": True, "qwen2": False, "qwen3": False}
 _KINDS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 
@@ -60,7 +60,7 @@ def _describe(writer: Any, config: Any, head_dim: int) -> None:
 
 
 def _add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
-    """Of a byte-level BPE tokenizer that splits text as SmolLM2's and Granite's do."""
+    """The tokenizer must be a byte-level BPE that splits text as SmolLM2's and Granite's do."""
     writer.add_tokenizer_model("none" if tokenizer is None else "gpt2")
     if tokenizer is None:
         return

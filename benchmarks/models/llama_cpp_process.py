@@ -18,16 +18,12 @@ _contexts: dict[tuple[str, int, int], dict[bool, Any]] = {}  # of the latest wor
 def generate(
     path: str, prompts: list[list[int]], steps: int, flash_attention: bool, threads: int
 ) -> tuple[dict[str, float], Any]:
-    """Greedy. The seconds of the prefill and of a decode step, and the prefill's logits."""
+    """Decodes greedily. Returns the seconds of each phase, and the prefill's logits."""
     rows, length = len(prompts), len(prompts[0])
     context = _context(path, rows, length + steps, flash_attention, threads)
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
-    batch, tokens, seconds, first = (
-        llama_cpp.llama_batch_init(rows * length, 0, 1),
-        prompts,
-        [],
-        None,
-    )
+    batch = llama_cpp.llama_batch_init(rows * length, 0, 1)
+    tokens, seconds, first = prompts, [], None
     for start, end in pairwise([0, *range(length, length + steps + 1)]):
         _fill(batch, tokens, start)  # not timed, since C would do it in no time
         began = time.perf_counter()
@@ -40,12 +36,10 @@ def generate(
 
 
 def all_logits(path: str, prompts: list[list[int]], threads: int) -> Any:
-    """[rows, tokens, vocabulary]"""
+    """The logits after every token, [rows, tokens, vocabulary]."""
     rows, length = len(prompts), len(prompts[0])
-    context, batch = (
-        _context(path, rows, length, False, threads),
-        llama_cpp.llama_batch_init(rows * length, 0, 1),
-    )
+    context = _context(path, rows, length, False, threads)
+    batch = llama_cpp.llama_batch_init(rows * length, 0, 1)
     _fill(batch, prompts, 0)
     for token in range(rows * length):
         batch.logits[token] = True

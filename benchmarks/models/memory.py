@@ -1,8 +1,6 @@
-"""Resident memory while decoding, measured in a process of its own."""
+"""Resident memory while decoding."""
 
-import multiprocessing
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,23 +25,11 @@ def resident_bytes(
     inputs: Mapping[str, Any],
     on_engine: bool,
 ) -> tuple[int, int]:
-    """The most at any decode step, mapped files included, beyond what the imports take; and the
-    bytes of the engine's blocks that were in use.
+    """Loads the model and decodes. Call it in a new process.
+
+    Returns the most memory that was resident at any step, mapped files included and imports left
+    out, and the bytes of the engine's blocks that were in use.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(
-            _measure, name, model_class, options, adapters, inputs, on_engine
-        ).result()
-
-
-def _measure(
-    name: str,
-    model_class: str,
-    options: Mapping[str, Any],
-    adapters: Mapping[str, Path],
-    inputs: Mapping[str, Any],
-    on_engine: bool,
-) -> tuple[int, int]:
     transformers.logging.disable_progress_bar()
     getattr(transformers, model_class)  # imports its modelling code
     process = psutil.Process()
@@ -55,8 +41,8 @@ def _measure(
     if not on_engine:
         generate_steps(model, inputs, 1 + STEPS, lambda _: sizes.append(process.memory_info().rss))
         return max(sizes[1:]) - int(imported), 0
-    core, blocks = (engine := Engine(model)).core, []
-    step = core.step
+    engine, blocks = Engine(model), []
+    core, step = engine.core, engine.core.step
 
     def measured_step() -> Any:
         sizes.append(process.memory_info().rss)

@@ -16,6 +16,7 @@ import torch
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.bench.harness.comparison import Settings, require_accuracy
 from ctx2lora.bench.harness.profiling import Stepper
+from ctx2lora.bench.harness.quantization import Quantization
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
@@ -48,11 +49,8 @@ def run(
     """Sizes that are not given are the defaults for that kind of model."""
     name, device = name or SMALL_MODEL, settings.device
     chosen = _with_llama_cpp(name, device, compiled) if llama_cpp else None
-    options: dict[str, Any] = {
-        "dtype": settings.dtype,
-        "quantize": quantize,
-        "activations": activations,
-    }
+    options: dict[str, Any] = {"quantize": quantize, "activations": activations}
+    options["dtype"] = settings.dtype
     model = MultiLoraModel(load_model(name, **options).to(device))
     if not model.model.can_generate() or model.config.is_encoder_decoder:
         raise Ctx2LoraError(f"{name} is not a causal language model")
@@ -69,10 +67,8 @@ def run(
             path = "patched layers, compiled"
         else:
             path = lineup.engine.path if lineup.engine else generate_path(model)
-        title, path = (
-            f"{name}{Packing(quantize, bool(activations))}",
-            "; ".join([path, *lineup.versions]),
-        )
+        path = "; ".join([path, *lineup.versions])
+        title = f"{name}{Quantization(quantize, bool(activations))}"
         report = settings.report(title, path, _figures(workload, lineup, settings))
     return replace(report, title=f"{report.title}, {spec.adapters} adapters of rank {spec.rank}")
 

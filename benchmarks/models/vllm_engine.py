@@ -1,18 +1,17 @@
 """A decode step inside vLLM: with our LoRA kernels, with its own, and with no adapters."""
 
-import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.harness.random_adapters import random_adapter
+from ctx2lora.bench.harness.processes import spawned
+from ctx2lora.bench.harness.random_adapters import body_sites, random_adapter, random_prompts
 from ctx2lora.bench.harness.report import Report, dtype_name
 from ctx2lora.bench.harness.samplers import Sampler
 from ctx2lora.bench.harness.targets import Target
@@ -44,11 +43,9 @@ def run(
         vocabulary, engines = _save_adapters(name, folders), {}
         for peer, options in ((OURS, with_lora), (STOCK, with_lora), (BARE, common)):
             show(f"Starting vLLM with {peer}")
-            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            engines[peer] = stack.enter_context(process)
-            version = process.submit(
-                vllm_process.start, name, "lora" * (peer == OURS), options
-            ).result()
+            engines[peer] = process = stack.enter_context(spawned())
+            plugins = "lora" if peer == OURS else ""
+            version = process.submit(vllm_process.start, name, plugins, options).result()
         show("Timing")
         targets = [t for n in batches for t in _step(engines, folders[:n], vocabulary, rounds)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -57,21 +54,16 @@ def run(
 
 def _save_adapters(name: str, folders: Sequence[str]) -> int:
     model = MultiLoraModel.from_pretrained(name)
-    head = model.model.get_output_embeddings()
-    sites = [site for site in model.runtime.sites if site.module is not head]
     for seed, folder in enumerate(folders):
-        random_adapter(sites, RANK, seed).save(folder)
+        random_adapter(body_sites(model), RANK, seed).save(folder)
     return int(model.config.get_text_config().vocab_size)
 
 
 def _step(
     engines: dict[str, ProcessPoolExecutor], folders: list[str], vocabulary: int, rounds: int
 ) -> Iterator[Target]:
-    shape, generator = (len(folders), PROMPT_TOKENS), torch.Generator().manual_seed(0)
-    prompts, tokens = (
-        torch.randint(vocabulary, shape, generator=generator).tolist(),
-        dict[str, Any](),
-    )
+    prompts = random_prompts(vocabulary, len(folders), PROMPT_TOKENS).tolist()
+    tokens: dict[str, list[int]] = {}
 
     def sampler(peer: str) -> Sampler:
         def sample() -> dict[str, float]:
@@ -87,6 +79,6 @@ def _step(
         yield timing.time(f"{label}: ms with {peer}")
     yield timings[STOCK].over_ours(f"{label}: speed over {STOCK}", 2)
     yield timings[BARE].ours_over_this(f"{label}: time over {BARE}", 1.3, True)
-    for peer in (STOCK, BARE):  # which shows that the adapters ran
+    for peer in (STOCK, BARE):  # this shows that the adapters ran
         same = sum(a == b for a, b in zip(tokens[OURS], tokens[peer], strict=True))
         yield Target(f"{label}: first tokens as with {peer}", same)

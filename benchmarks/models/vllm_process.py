@@ -10,7 +10,7 @@ _engine: Any = None
 
 
 def start(model: str, parts: str, options: dict[str, Any]) -> str:
-    """Gives vLLM's version."""
+    """Starts the engine with these plug-ins of ours, and returns vLLM's version."""
     global _engine
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output
     os.environ |= {"CTX2LORA_PLUGINS": parts, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -26,7 +26,7 @@ def start(model: str, parts: str, options: dict[str, Any]) -> str:
 def generate(
     prompts: list[list[int]], folders: list[str] | None, steps: int
 ) -> tuple[float, list[int]]:
-    """The seconds of a decode step of all rows, and each row's first token."""
+    """Returns the seconds of a decode step of all rows, and each row's first token."""
     from vllm import SamplingParams
     from vllm.lora.request import LoRARequest
 

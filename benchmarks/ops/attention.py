@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.comparison import Comparison, Settings
 from ctx2lora.bench.harness.report import Parameters, Report, Result, dtype_name
 from ctx2lora.bench.harness.samplers import Call, copies_for
 from ctx2lora.bench.harness.shapes import (
     AttentionShape,
     attention_shape,
-    name_of,
     parse_shapes,
     require_few,
     require_room,
+    shape_name,
 )
 from ctx2lora.bench.harness.user_checks import Arguments, NextStep, OtherBatch, UserChecks
 from ctx2lora.errors import Ctx2LoraError
@@ -70,7 +70,7 @@ def run(sweep: Sweep, settings: Settings) -> Report:
     shapes = parse_shapes(sweep.shapes, SHAPES)
     if sweep.model:
         shape = attention_shape(sweep.model)
-        shapes[name_of(shape)] = shape
+        shapes[shape_name(shape)] = shape
     for name, shape in shapes.items():
         if shape.heads % shape.key_heads:
             raise Ctx2LoraError(f"{name}: the heads must be a multiple of the key heads")
@@ -94,18 +94,20 @@ def run(sweep: Sweep, settings: Settings) -> Report:
 
 def _measure(name: str, shape: str, case: Case, settings: Settings) -> Result:
     p, limit = Problem(case, settings.dtype, settings.device), 2 * TOLERANCE[settings.dtype]
-    contest = Contest(name, expected := p.expected(), settings)
-    contest.enter(OURS, settings.dtype, p.ours, limit)
+    comparison = Comparison(name, expected := p.expected(), settings)
+    comparison.add_peer(OURS, settings.dtype, p.ours, limit)
     for dtype, is_gathered in product(settings.peer_dtypes, (False, True)):
         for is_folded in (False, True)[: 1 + (case.tokens == 1)]:
             make = partial(p.sdpa, dtype, is_gathered, is_folded)
             variant = dtype_name(dtype) + ", folded" * is_folded
-            contest.enter("gather + SDPA" if is_gathered else "SDPA", variant, make, 2 * limit)
-    contest.enter_users(p.user_arguments, 2 * limit, partial(p.user_checks, expected))
+            peer = "gather + SDPA" if is_gathered else "SDPA"
+            comparison.add_peer(peer, variant, make, 2 * limit)
+    comparison.add_user_peers(p.user_arguments, 2 * limit, partial(p.user_checks, expected))
     seen = torch.arange(case.context + 1, case.length + 1).clamp(max=case.window or case.length)
     flops = 4 * case.rows * case.shape.heads * case.shape.head_dim * int(seen.sum())
     sizes: Parameters = {"shape": shape, "rows": case.rows, "tokens": case.tokens}
-    return contest.result(sizes | {"context": case.context}, p.seen_bytes + 2 * p.q.nbytes, flops)
+    sizes["context"] = case.context
+    return comparison.result(sizes, p.seen_bytes + 2 * p.q.nbytes, flops)
 
 
 class Problem:
@@ -113,19 +115,15 @@ class Problem:
 
     def __init__(self, case: Case, dtype: torch.dtype, device: torch.device) -> None:
         self._case, (heads, key_heads, head_dim) = case, case.shape
-        options: dict[str, Any] = {
-            "generator": torch.Generator(device).manual_seed(0),
-            "device": device,
-        }
-        passed = case.first_seen // BLOCK_SIZE  # by the window; an engine has freed those
+        generator = torch.Generator(device).manual_seed(0)
+        options: dict[str, Any] = {"generator": generator, "device": device}
+        passed = case.first_seen // BLOCK_SIZE  # blocks behind the window, which an engine frees
         blocks = case.rows * (-(-case.length // BLOCK_SIZE) - passed)
         self.q = torch.randn(case.rows, case.tokens, heads, head_dim, **options).to(dtype)
-        self._k, self._v = torch.randn(2, blocks, BLOCK_SIZE, key_heads, head_dim, **options).to(
-            dtype
-        )
-        self._table = F.pad(
-            torch.randperm(blocks, **options).int().view(case.rows, -1), (passed, 0)
-        )
+        cache = torch.randn(2, blocks, BLOCK_SIZE, key_heads, head_dim, **options)
+        self._k, self._v = cache.to(dtype)
+        table = torch.randperm(blocks, **options).int().view(case.rows, -1)
+        self._table = F.pad(table, (passed, 0))
         self._seq_lens = self._table.new_full((case.rows,), case.length)
         seen_values = 2 * case.rows * (case.length - case.first_seen) * key_heads * head_dim
         self.seen_bytes = seen_values * dtype.itemsize
@@ -137,15 +135,14 @@ class Problem:
         Otherwise one key too many or too few would be lost in the rounding of a long context.
         """
         case = self._case
-        own = [case.context, case.length - 1]  # of the first and the last new token
-        oldest = [max(place + 1 - case.window, 0) if case.window else 0 for place in own]
-        edges = {*own, *oldest, *(place + 1 for place in own), *(place - 1 for place in oldest)}
-        stored = range(
-            case.first_seen // BLOCK_SIZE * BLOCK_SIZE, self._table.shape[1] * BLOCK_SIZE
-        )
-        for place in edges:
-            if place in stored:
-                block, offset = divmod(place, BLOCK_SIZE)
+        newest = [case.context, case.length - 1]  # of the first and the last new token
+        oldest = [max(each + 1 - case.window, 0) if case.window else 0 for each in newest]
+        edges = {*newest, *oldest, *(each + 1 for each in newest), *(each - 1 for each in oldest)}
+        first_stored = case.first_seen // BLOCK_SIZE * BLOCK_SIZE
+        stored = range(first_stored, self._table.shape[1] * BLOCK_SIZE)
+        for position in edges:
+            if position in stored:
+                block, offset = divmod(position, BLOCK_SIZE)
                 self._v[self._table[:, block], offset] *= (case.context + 1 - oldest[0]) ** 0.5
 
     def expected(self) -> Tensor:
@@ -172,7 +169,7 @@ class Problem:
         def call(k: Tensor, v: Tensor) -> Tensor:
             if is_gathered:
                 k, v = self._seen(k), self._seen(v)
-            if is_folded:  # the heads that share a key stand for tokens, so it is read once
+            if is_folded:  # the heads that share a key stand in for tokens, so the key is read once
                 folded = q.view(case.rows, case.shape.key_heads, -1, case.shape.head_dim)
                 return F.scaled_dot_product_attention(folded, k, v).reshape(q.shape)
             return _sdpa(q, k, v, mask)
@@ -202,7 +199,7 @@ class Problem:
         return range(copies_for(2 * self._k.numel() * dtype.itemsize, self.q.device))
 
     def _seen(self, cache: Tensor) -> Tensor:
-        """[rows, key heads, keys, head_dim]"""
+        """Gathers what the new tokens see of a cache, as [rows, key heads, keys, head_dim]."""
         first, skipped = divmod(self._case.first_seen, BLOCK_SIZE)
         blocks = cache.index_select(0, self._table[:, first:].flatten())
         keys = blocks.view(self._case.rows, -1, *cache.shape[2:])
@@ -210,20 +207,20 @@ class Problem:
 
     def _mask(self) -> Tensor:
         case = self._case
-        places = torch.arange(case.first_seen, case.length, device=self.q.device)
-        distance = places[-case.tokens :, None] - places
+        positions = torch.arange(case.first_seen, case.length, device=self.q.device)
+        distance = positions[-case.tokens :, None] - positions
         return (distance >= 0) & (distance < (case.window or case.length))
 
 
 def _reference(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, seq_lens: Tensor, window: int
 ) -> Tensor:
-    """In float64. It takes a head at a time, since a GPU then keeps all the scores."""
-    own = seq_lens[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
-    first_block = max(int(own.min()) + 1 - window, 0) // BLOCK_SIZE if window else 0
-    places = torch.arange(first_block * BLOCK_SIZE, table.shape[1] * BLOCK_SIZE, device=q.device)
-    distance = own[:, None, :, None] - places
-    mask = (distance >= 0) & (distance < (window or len(places)))
+    """Attention in float64. It takes one head at a time, since a GPU keeps all the scores."""
+    new_positions = seq_lens[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
+    first_block = max(int(new_positions.min()) + 1 - window, 0) // BLOCK_SIZE if window else 0
+    positions = torch.arange(first_block * BLOCK_SIZE, table.shape[1] * BLOCK_SIZE, device=q.device)
+    distance = new_positions[:, None, :, None] - positions
+    mask = (distance >= 0) & (distance < (window or len(positions)))
     outs = []
     for head, group in enumerate(q.double().chunk(k.shape[2], 2)):
         keys, values = (
@@ -235,6 +232,5 @@ def _reference(
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(
-        1, 2
-    )
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True)
+    return out.transpose(1, 2)

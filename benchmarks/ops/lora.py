@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.comparison import Comparison, Settings
 from ctx2lora.bench.harness.quantization import Quantization
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.samplers import copies_for
@@ -35,7 +35,7 @@ SHAPES = {
 }
 BATCHES = ((1, 1), (32, 1), (32, 16))  # rows, and tokens in each
 SPREADS = ("distinct", "zipf", "identical")
-MOST_PEFT_ADAPTERS = 256  # its time to add one grows with their number
+MOST_PEFT_ADAPTERS = 256  # PEFT's time to add an adapter grows with their number
 
 
 class Sweep(NamedTuple):
@@ -50,8 +50,8 @@ class Sweep(NamedTuple):
     spreads: Sequence[str] = ()
 
 
-def slots_of(rows: int, spread: str, adapters: int) -> list[int]:
-    """Each row's, sorted and with no slot unused."""
+def assign_slots(rows: int, spread: str, adapters: int) -> list[int]:
+    """Gives each row an adapter's slot. The slots ascend, and none is left unused."""
     drawn = [0 if spread == "identical" else row % adapters for row in range(rows)]
     if spread == "zipf":
         weights = [1 / k for k in range(1, adapters + 1)]
@@ -73,19 +73,18 @@ def run(sweep: Sweep, quantization: Quantization, delta_only: bool, settings: Se
         yield from _accuracy_targets(widest, settings.device)
 
     title = "LoRA deltas" if delta_only else f"A linear layer with LoRA{quantization}"
-    return settings.report(title, path_of(delta_only), figures())
+    return settings.report(title, op_name(delta_only), figures())
 
 
-def path_of(delta_only: bool) -> str:
+def op_name(delta_only: bool) -> str:
     return "batched_lora_" if delta_only else "batched_lora"
 
 
 def _workloads(
     sweep: Sweep, quantization: Quantization
 ) -> Iterator[tuple[str, tuple[LoraCase, Parameters]]]:
-    shapes = parse_shapes(sweep.shapes, SHAPES) | (
-        linear_shapes(sweep.model) if sweep.model else {}
-    )
+    shapes = parse_shapes(sweep.shapes, SHAPES)
+    shapes |= linear_shapes(sweep.model) if sweep.model else {}
     batches: Sequence[tuple[int, int]] = BATCHES
     if sweep.rows or sweep.tokens:
         batches = list(product(sweep.rows or [32], sweep.tokens or [1]))
@@ -98,7 +97,7 @@ def _workloads(
         given = {name: each for name, each in (("rank", rank), ("adapters", adapters)) if each}
         rank = rank or (64 if label.startswith("mistral") else 16)
         for spread in sweep.spreads or (SPREADS if rows > 1 else ["identical"]):
-            ids = slots_of(rows, spread, adapters or rows)
+            ids = assign_slots(rows, spread, adapters or rows)
             case = LoraCase(
                 ids, [rank] * (ids[-1] + 1), inputs, [outputs], tokens, scheme=quantization.scheme
             )
@@ -132,26 +131,26 @@ def measure(
         return copies_for(size, p.x.device, 8192 if delta_only else 512)
 
     (expected,) = p.expected()
-    contest, limit = Contest(name, expected, settings), TOLERANCE[dtype]
+    comparison, limit = Comparison(name, expected, settings), TOLERANCE[dtype]
     ours = partial(lora_peers.ours, p, quantization, delta_only, copies(size))
-    contest.enter(OURS, dtype, ours, quantization.tolerance(limit))
+    comparison.add_peer(OURS, dtype, ours, quantization.tolerance(limit))
     limit *= 4  # the peers round after every step
     peers = {"gather + bmm": lora_peers.gather_bmm, "segment loop": lora_peers.segment_loop}
     for each in settings.peer_dtypes:
         count = copies((base + all_factors) * each.itemsize)
-        if not delta_only and len(p.adapters) <= MOST_PEFT_ADAPTERS:  # it always has a base
-            contest.enter("PEFT", each, partial(lora_peers.peft_layer, p, each, count), limit)
+        if not delta_only and len(p.adapters) <= MOST_PEFT_ADAPTERS:  # PEFT always has a base
+            comparison.add_peer("PEFT", each, partial(lora_peers.peft_layer, p, each, count), limit)
         for peer, make in peers.items():
-            contest.enter(peer, each, partial(make, p, each, delta_only, count), limit)
+            comparison.add_peer(peer, each, partial(make, p, each, delta_only, count), limit)
     arguments = partial(lora_peers.user_arguments, p, delta_only, copies(size))
     checks = partial(lora_peers.user_checks, p, delta_only, expected)
-    contest.enter_users(arguments, max(limit, quantization.tolerance(0)), checks)
+    comparison.add_user_peers(arguments, max(limit, quantization.tolerance(0)), checks)
     activations = tokens * (inputs + outputs * (2 if delta_only else 1)) * dtype.itemsize
-    return contest.result(parameters, size + activations, 2 * tokens * (base + factors))
+    return comparison.result(parameters, size + activations, 2 * tokens * (base + factors))
 
 
 def _accuracy_targets(widest: LoraCase, device: torch.device) -> Iterator[Target]:
-    """On the delta alone: a base product would hide its error."""
+    """Measures the error of the delta alone, which a base product would hide."""
 
     def error(p: LoraProblem) -> float:
         return relative_error(batched_lora(p.x, p.weights[0], p.pool, p.rows), p.expected()[0])

@@ -95,7 +95,7 @@ def gather_bmm(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int
 
 
 def segment_loop(p: LoraProblem, dtype: torch.dtype, delta_only: bool, copies: int) -> list[Call]:
-    """Needs the rows sorted by slot, which the workloads are for its sake."""
+    """This needs the rows sorted by slot, which is why every workload is sorted."""
     x, counts = p.x.to(dtype), torch.tensor(p.case.ids).bincount().mul(p.case.length).tolist()
 
     def segments(a: Tensor, b: Tensor) -> list[tuple[Tensor, ...]]:

@@ -12,7 +12,7 @@ from ctx2lora.bench.harness.comparison import Settings, require_accuracy
 from ctx2lora.bench.harness.quantization import Quantization
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.targets import Target
-from ctx2lora.bench.ops.lora import measure, path_of
+from ctx2lora.bench.ops.lora import measure, op_name
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora
 from ctx2lora_kernels.testing.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
@@ -34,7 +34,7 @@ class RowProblem(LoraProblem):
         self.rows = RowTable.from_ids(list(slots), self.pool)
 
     def expected(self) -> list[Tensor]:
-        """From the merged weights, in float64."""
+        """Computes the answer from the merged weights, in float64."""
         base = self.weights[0].double()
         merged = (base.addmm(w.b.double(), w.a.double(), alpha=w.scale) for (w,) in self.adapters)
         return [torch.stack(list(map(F.linear, self.x.double(), merged)))]
@@ -46,7 +46,7 @@ class RowProblem(LoraProblem):
 
 def run(path: Path, delta_only: bool, settings: Settings) -> Report:
     figures = _figures(Subset(path), path, delta_only, settings)
-    return settings.report("LoWRA-Bench", path_of(delta_only), figures)
+    return settings.report("LoWRA-Bench", op_name(delta_only), figures)
 
 
 def _figures(

@@ -13,11 +13,17 @@ import torch
 from torch import Tensor
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.harness.comparison import Contest, Settings
+from ctx2lora.bench.harness.comparison import Comparison, Settings
 from ctx2lora.bench.harness.quantization import Quantization, as_floats
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.samplers import GRAPH_CALLS, Call, copies_for
-from ctx2lora.bench.harness.shapes import MoeShape, name_of, parse_shapes, require_few, require_room
+from ctx2lora.bench.harness.shapes import (
+    MoeShape,
+    parse_shapes,
+    require_few,
+    require_room,
+    shape_name,
+)
 from ctx2lora.bench.harness.user_checks import Arguments, NextStep, UserChecks
 from ctx2lora.bench.ops import moe_peers, vllm_peers
 from ctx2lora.bench.ops.moe_routing import BATCHES, Batches, routings
@@ -62,15 +68,13 @@ def run(sweep: Sweep, quantization: Quantization, settings: Settings) -> Report:
         for name, count in settings.progress(list(product(shapes, tokens))):
             if layer is None or layer.name != name:
                 layer = None  # frees its weights first
-                layer = Layer(name, shapes[name], quantization, settings)
+                layer = MoeLayer(name, shapes[name], quantization, settings)
             yield from layer.measure(count, routings(shapes[name], count, trace, phase))
 
-    routed = f", routed as in the {phase} of {', '.join(p.name for p in sweep.traces)}" * bool(
-        trace
-    )
-    return settings.report(
-        f"A MoE layer{quantization}{routed}", "route, sort_by_expert and experts", figures()
-    )
+    title = f"A MoE layer{quantization}"
+    if trace:
+        title += f", routed as in the {phase} of {', '.join(p.name for p in sweep.traces)}"
+    return settings.report(title, "route, sort_by_expert and experts", figures())
 
 
 def _shapes_and_trace(sweep: Sweep) -> tuple[dict[str, MoeShape], Trace | None]:
@@ -80,7 +84,7 @@ def _shapes_and_trace(sweep: Sweep) -> tuple[dict[str, MoeShape], Trace | None]:
         if m.matrices != 3 or not (m.top_k and m.hidden and m.intermediate):
             raise Ctx2LoraError(f"{sweep.model} states no sizes of gated experts; give --shape")
         shape = MoeShape(m.experts, m.top_k, m.hidden, m.intermediate)
-        shapes[name_of(shape)] = shape
+        shapes[shape_name(shape)] = shape
     if not sweep.traces:
         return shapes or {name: SHAPES[name] for name in DEFAULT_SHAPES}, None
     if len({shape[:2] for shape in shapes.values()}) > 1:
@@ -103,16 +107,12 @@ def _bytes_needed(shape: MoeShape, tokens: int, settings: Settings) -> int:
     return 3 * shape.experts * shape.hidden * shape.width * size + pairs
 
 
-class Layer:
+class MoeLayer:
     def __init__(
         self, name: str, shape: MoeShape, quantization: Quantization, settings: Settings
     ) -> None:
-        self.name, self._shape, self._quantization, self._settings = (
-            name,
-            shape,
-            quantization,
-            settings,
-        )
+        self.name, self._shape = name, shape
+        self._quantization, self._settings = quantization, settings
         case = ExpertCase([-1], *shape, scheme=quantization.scheme)
         self._problem = p = ExpertProblem(case, settings.dtype, str(settings.device))
         self._size = p.up.nbytes + p.down.nbytes
@@ -122,9 +122,8 @@ class Layer:
         }
         self._ours = self._floats[settings.dtype]
         if quantization.scheme:
-            self._ours = self._copies(
-                quantization.copy(p.up), quantization.copy(p.down), quantization.copy
-            )
+            clone = quantization.copy
+            self._ours = self._copies(clone(p.up), clone(p.down), clone)
 
     def measure(self, tokens: int, named: dict[str, Batches]) -> Iterator[Result]:
         def sizes(op: str, **others: str) -> Parameters:
@@ -171,13 +170,14 @@ class Layer:
         limit: float,
         read: Callable[[Any], Tensor],
     ) -> Result:
-        """That is the real case for these: the step before has just written them."""
-        contest = Contest(_workload(sizes), expected, self._settings)
+        """Times calls whose inputs stay in the cache, as they do in a model, which has just written
+        them.
+        """
+        comparison = Comparison(_workload(sizes), expected, self._settings)
         for peer, call in calls.items():
-            contest.enter(
-                peer, self._settings.dtype, partial(list, [call] * GRAPH_CALLS), limit, read
-            )
-        result = contest.result(sizes, bytes_moved, 0)
+            repeated = partial(list, [call] * GRAPH_CALLS)
+            comparison.add_peer(peer, self._settings.dtype, repeated, limit, read)
+        result = comparison.result(sizes, bytes_moved, 0)
         return replace(result, errors={key.split()[0]: each for key, each in result.errors.items()})
 
     def _experts(self, sizes: Parameters, batches: Batches) -> Result:
@@ -187,14 +187,14 @@ class Layer:
         p.x = torch.randn(len(p.ids), 1, p.case.hidden, device=s.device, generator=generator)
         p.x = p.x.to(s.dtype)
         p.weights = torch.randn(p.ids.shape, device=s.device, generator=generator).softmax(-1)
-        contest = Contest(_workload(sizes), p.expected()[:, 0], s)
+        comparison = Comparison(_workload(sizes), p.expected()[:, 0], s)
         limit, expert_size = EXPERT_TOLERANCE[s.dtype], 3 * p.case.hidden * p.case.width
 
         def calls(
-            layer_of: Callable[..., Any], copies: list[Any], dtype: torch.dtype
+            make_layer: Callable[..., Any], copies: list[Any], dtype: torch.dtype
         ) -> list[Call]:
             x, weights = p.x[:, 0].to(dtype), p.weights.to(dtype)
-            layers = cycle([layer_of(up=up, down=down) for up, down in copies])
+            layers = cycle([make_layer(up=up, down=down) for up, down in copies])
             return [partial(next(layers), x, ids, weights) for ids in batches]
 
         def user_arguments() -> list[Arguments]:
@@ -215,21 +215,20 @@ class Layer:
             return UserChecks(last.expected()[:, 0], [next_step])
 
         ours = partial(calls, partial(partial, experts), self._ours, s.dtype)
-        contest.enter(OURS, s.dtype, ours, self._quantization.tolerance(limit))
+        comparison.add_peer(OURS, s.dtype, ours, self._quantization.tolerance(limit))
         for peer, (dtype, copies) in product(moe_peers.IMPLEMENTATIONS, self._floats.items()):
             if peer != "batched_mm" or pairs * expert_size * dtype.itemsize <= MAX_COPIED_BYTES:
                 stock = partial(calls, partial(moe_peers.experts, peer), copies, dtype)
-                contest.enter(peer, dtype, stock, 2 * limit)
+                comparison.add_peer(peer, dtype, stock, 2 * limit)
         if s.device.type == "cuda" and not vllm_peers.experts_problem(s.device):
-            fused = partial(partial, vllm_peers.experts)
-            contest.enter(
-                "vLLM", s.dtype, partial(calls, fused, self._floats[s.dtype], s.dtype), 2 * limit
+            fused = partial(
+                calls, partial(partial, vllm_peers.experts), self._floats[s.dtype], s.dtype
             )
-        contest.enter_users(
-            user_arguments, max(2 * limit, self._quantization.tolerance(0)), user_checks
-        )
+            comparison.add_peer("vLLM", s.dtype, fused, 2 * limit)
+        user_limit = max(2 * limit, self._quantization.tolerance(0))
+        comparison.add_user_peers(user_arguments, user_limit, user_checks)
         used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
-        return contest.result(sizes, used * self._size, 2 * pairs * expert_size)
+        return comparison.result(sizes, used * self._size, 2 * pairs * expert_size)
 
 
 def _workload(sizes: Parameters) -> str:

@@ -9,13 +9,13 @@ IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm")
 
 
 def route(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """As Qwen's, Mixtral's and OLMoE's routers do it."""
+    """Routes as Qwen's, Mixtral's and OLMoE's routers do."""
     weights, ids = logits.softmax(-1, dtype=torch.float32).topk(k)
     return weights / weights.sum(-1, keepdim=True), ids
 
 
 def sort(ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """As `grouped_mm` does it."""
+    """Sorts as `grouped_mm` does."""
     keys, order = ids.flatten().sort()
     counts = torch.histc(keys.float() if keys.is_cpu else keys.int(), count, 0, count - 1)
     return order, counts, counts.cumsum(0, dtype=torch.int32)

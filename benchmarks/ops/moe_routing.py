@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from importlib.resources import as_file, files
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ctx2lora.bench import DATA
 from ctx2lora.bench.harness.shapes import MoeShape
 from ctx2lora.placement.cost.batches import TooFewTokens, cut_batches
 from ctx2lora.placement.traces.reading import Reading
@@ -17,13 +17,16 @@ from ctx2lora.placement.traces.sources import entries
 from ctx2lora.placement.traces.trace import Trace
 
 RECORDED_EXPERTS, RECORDED_K = 32, 8
-BATCHES = 24  # different routings to take turns among
+BATCHES = 24  # different routings, which the timed calls rotate through
 
 Batches = Sequence[Tensor]  # each [tokens, k]
 
 
 def routings(shape: MoeShape, tokens: int, trace: Trace | None, phase: str) -> dict[str, Batches]:
-    """By name. For a trace of counts, or one that is too short, tokens are drawn by the counts."""
+    """The routings to time, by name.
+
+    For a trace of counts, or one that is too short, tokens are drawn in proportion to the counts.
+    """
 
     def each(draw: Callable[[int], Tensor]) -> Batches:
         return list(map(draw, range(BATCHES)))
@@ -39,29 +42,27 @@ def routings(shape: MoeShape, tokens: int, trace: Trace | None, phase: str) -> d
     return {"counts": each(partial(_drawn, trace.counts(phase), tokens, shape))}
 
 
-def _place(batch: int, count: int) -> int:
-    """Evenly through that many."""
+def _spread_index(batch: int, count: int) -> int:
+    """Picks one of `count` items for this batch, so that the batches cover them evenly."""
     return batch * count // BATCHES if count > BATCHES else batch % count
 
 
 def _traced(batches: np.ndarray, batch: int) -> Tensor:
-    ids = batches[_place(batch, len(batches)), :, _place(batch, batches.shape[2])]
+    ids = batches[_spread_index(batch, len(batches)), :, _spread_index(batch, batches.shape[2])]
     return torch.from_numpy(ids.astype(np.int64))
 
 
 def _drawn(counts: np.ndarray, tokens: int, shape: MoeShape, batch: int) -> Tensor:
-    weights = torch.from_numpy(counts[_place(batch, len(counts))] + 1e-9).expand(tokens, -1)
+    weights = torch.from_numpy(counts[_spread_index(batch, len(counts))] + 1e-9).expand(tokens, -1)
     return weights.multinomial(shape.top_k, generator=torch.Generator().manual_seed(batch))
 
 
 @cache
 def _recorded() -> Tensor:
-    """[requests, decode steps, layers, k]"""
-    with as_file(files("ctx2lora.bench") / "data" / "granite-test.tar.gz") as path:
-        requests = [entry.record for entry in entries([path], Reading())]
-    return torch.tensor(
-        np.stack([r.phases["decode"] for r in requests if isinstance(r, RequestRouting)])
-    ).long()
+    """Granite's recorded choices, as [requests, decode steps, layers, k]."""
+    records = (entry.record for entry in entries([DATA / "granite-test.tar.gz"], Reading()))
+    ids = np.stack([r.phases["decode"] for r in records if isinstance(r, RequestRouting)])
+    return torch.tensor(ids).long()
 
 
 def _real(tokens: int, experts: int, batch: int) -> Tensor:

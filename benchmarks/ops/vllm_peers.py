@@ -77,7 +77,7 @@ def lora(p: LoraProblem, copies: int, outs: list[Tensor]) -> list[Callable[[], o
     sites = list(zip(*p.adapters, strict=True))
 
     def call(a: list[Tensor], b: list[Tensor]) -> None:
-        lora_shrink(x, a, shrunk, *rows, 1.0)  # which clears its output first
+        lora_shrink(x, a, shrunk, *rows, 1.0)  # this clears its output first
         lora_expand(shrunk, b, outs[0], *rows, offset_start=0, add_inputs=True)
 
     a = [torch.stack([w.a for w in site]) for site in sites]

@@ -33,8 +33,8 @@ def mount(wheel: Path) -> None:
     for name, module in modules.items():
         sys.modules[f"vllm.{name}".rstrip(".")] = module
         if name:
-            parent, _, own = name.rpartition(".")
-            setattr(modules[parent], own, module)
+            parent, _, attribute = name.rpartition(".")
+            setattr(modules[parent], attribute, module)
 
 
 def load_libraries(wheel: Path) -> None:

@@ -1,10 +1,8 @@
 """The estimate of a layer's time against this machine: the expert kernel, and a replay."""
 
-import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ctx2lora.bench.harness.machine import measure_machine
+from ctx2lora.bench.harness.processes import spawned
+from ctx2lora.bench.harness.samplers import timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.placement.quality import granite_trace
 from ctx2lora.placement import TimeModel, plan, replay
@@ -29,7 +29,7 @@ MESSAGES_OF_AN_EXCHANGE = 2.5  # a replay sends four on the way out, and one bac
 
 
 def _time_model(link_bandwidth: float | None = None, latency: float = 0) -> TimeModel:
-    """With rates from other work than that which is checked."""
+    """The rates are measured on other work than that which they are to predict."""
     machine = measure_machine(CPU, DTYPE)
     return TimeModel(
         hidden=HIDDEN,
@@ -45,7 +45,7 @@ def _time_model(link_bandwidth: float | None = None, latency: float = 0) -> Time
 def against_the_kernel(stacks: int = 4) -> Iterator[Target]:
     trace = granite_trace("test")
     costs = unit_costs(_time_model(), trace)
-    # Several, so that none stays in the cache.
+    # There are several stacks, so that none stays in the cache.
     up = torch.full((stacks, trace.experts, 2 * INTERMEDIATE, HIDDEN), 0.01, dtype=DTYPE)
     down = torch.full((stacks, trace.experts, HIDDEN, INTERMEDIATE), 0.01, dtype=DTYPE)
     for size in KERNEL_SIZES:
@@ -60,7 +60,7 @@ def against_the_kernel(stacks: int = 4) -> Iterator[Target]:
 
 
 def against_a_replay(folder: Path) -> Iterator[Target]:
-    with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as ranks:
+    with spawned(RANKS) as ranks:
         work = partial(_replay, folder=folder, sizes=REPLAY_SIZES, rounds=REPLAY_ROUNDS)
         jobs = [ranks.submit(work, rank) for rank in range(RANKS)]
         yield from [job.result() for job in jobs][0]  # noqa: RUF015  # any rank's error shows
@@ -98,9 +98,5 @@ def _replay(rank: int, folder: Path, sizes: tuple[int, ...], rounds: int) -> lis
 
 
 def _exchange_seconds(count: int) -> float:
-    sent, arrived, seconds = torch.zeros(count), torch.zeros(count), []
-    for _ in range(50):
-        start = time.perf_counter()
-        dist.all_to_all_single(arrived, sent)
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    exchange = partial(dist.all_to_all_single, torch.zeros(count), torch.zeros(count))
+    return statistics.median(timed(exchange) for _ in range(50))

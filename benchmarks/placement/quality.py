@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from importlib.resources import as_file, files
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ctx2lora.bench import DATA
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.placement import Trace, plan, score
 from ctx2lora.placement.cost.batches import cut_batches
@@ -24,6 +24,7 @@ EPLB_ON_COUNTS = {
     "qwen3-next-80b-a3b": {(64, 576): 1.0047},
     "glm-5.2": {(32, 288): 1.0061, (144, 288): 1.2021},
 }
+METHODS = ("ctx2lora", "eplb")
 BATCHES = {"mixed": (24, False, 0.25), "one-kind": (6, True, 0.30)}
 REPRODUCED_WITHIN = 0.005
 STEPS_GOAL = 0.25
@@ -40,21 +41,21 @@ WORKLOAD_GOALS = {
 
 
 def granite_trace(part: str) -> Trace:
-    with as_file(files("ctx2lora.bench") / "data" / f"granite-{part}.tar.gz") as path:
-        return Trace.load(path)
+    return Trace.load(DATA / f"granite-{part}.tar.gz")
 
 
 def held_out() -> Iterator[Target]:
     train, test = granite_trace("train"), granite_trace("test")
     gaps = []
-    for (gpus, slots), published in EPLB_ON_GRANITE.items():
-        plans = [plan(train, gpus, slots=slots, method=method) for method in ("ctx2lora", "eplb")]
+    for (gpus, num_physical), published in EPLB_ON_GRANITE.items():
+        plans = [plan(train, gpus, slots=num_physical, method=method) for method in METHODS]
         for (kind, (size, by_label, goal)), theirs in zip(BATCHES.items(), published, strict=True):
             ours, eplb = (
                 score(p, test, batch_size=size, by_label=by_label).imbalance for p in plans
             )
             gaps.append(abs(eplb - theirs))
-            name = f"{gpus} GPUs, {slots} slots, {kind}: excess removed, {eplb:.4f} to {ours:.4f}"
+            name = f"{gpus} GPUs, {num_physical} slots, {kind}"
+            name += f": excess removed, {eplb:.4f} to {ours:.4f}"
             yield Target(name, 1 - (ours - 1) / (min(eplb, theirs) - 1), goal)
     yield Target("our EPLB against DeepSeek's, Granite", max(gaps), REPRODUCED_WITHIN, True)
 
@@ -64,8 +65,10 @@ def from_steps() -> Iterator[Target]:
         _as_steps(cut_batches(each, "decode", each.requests, False), each.experts)
         for each in map(granite_trace, ("train", "test"))
     )
-    for gpus, slots in list(EPLB_ON_GRANITE)[-2:]:
-        yield _removed("Granite's counts with steps", [(train, test)], gpus, slots, STEPS_GOAL)
+    for gpus, num_physical in list(EPLB_ON_GRANITE)[-2:]:
+        yield _removed(
+            "Granite's counts with steps", [(train, test)], gpus, num_physical, STEPS_GOAL
+        )
 
 
 def on_given(paths: Sequence[Path], folder: Path) -> Iterator[Target]:
@@ -85,24 +88,21 @@ def _removed(
     name: str,
     pairs: Sequence[tuple[Trace, Trace]],
     gpus: int,
-    slots: int,
+    num_physical: int,
     goal: float | None = None,
     dispatch: str = "even",
 ) -> Target:
-    """Planned on the first of each pair, and scored on the second."""
-    ours, eplb = (
-        fmean(
-            score(
-                plan(train, gpus, slots=slots, method=method, dispatch=dispatch),
-                test,
-                dispatch=dispatch,
-                held_out=False,
-            ).imbalance
-            for train, test in pairs
-        )
-        for method in ("ctx2lora", "eplb")
-    )
-    name = f"{name}, {gpus} GPUs, {slots} slots: excess removed, {eplb:.4f} to {ours:.4f}"
+    """The share of EPLB's excess load that our plan removes.
+
+    Both are made from the first trace of each pair, and scored on the second.
+    """
+
+    def imbalance(method: str, train: Trace, test: Trace) -> float:
+        made = plan(train, gpus, slots=num_physical, method=method, dispatch=dispatch)
+        return score(made, test, dispatch=dispatch, held_out=False).imbalance
+
+    ours, eplb = (fmean(imbalance(each, *pair) for pair in pairs) for each in METHODS)
+    name = f"{name}, {gpus} GPUs, {num_physical} slots: excess removed, {eplb:.4f} to {ours:.4f}"
     return Target(name, (eplb - ours) / max(eplb - 1, 1e-9), goal)
 
 
@@ -113,13 +113,13 @@ def _as_steps(batches: Ints, experts: int) -> Trace:
 
 def _on_counts(name: str, trace: Trace) -> Iterator[Target]:
     known, gaps = EPLB_ON_COUNTS.get(name, {}), []
-    for gpus, slots in known or [(8, trace.experts + 8 + -trace.experts % 8)]:
+    for gpus, num_physical in known or [(8, trace.experts + 8 + -trace.experts % 8)]:
         ours, eplb = (
-            score(plan(trace, gpus, slots=slots, method=method), trace).imbalance
-            for method in ("ctx2lora", "eplb")
+            score(plan(trace, gpus, slots=num_physical, method=method), trace).imbalance
+            for method in METHODS
         )
-        gaps.append(abs(eplb - known.get((gpus, slots), eplb)))
-        yield Target(f"{name}, {gpus} GPUs, {slots} slots: imbalance", ours, eplb, True)
+        gaps.append(abs(eplb - known.get((gpus, num_physical), eplb)))
+        yield Target(f"{name}, {gpus} GPUs, {num_physical} slots: imbalance", ours, eplb, True)
     if known:
         yield Target(f"our EPLB against DeepSeek's, {name}", max(gaps), REPRODUCED_WITHIN, True)
 
@@ -145,5 +145,5 @@ def _on_halves(name: str, trace: Trace, folder: Path) -> Iterator[Target]:
     train = Trace.load(path, experts=trace.experts)
     test = _as_steps(ids[half : 2 * half].reshape(-1, 32, *ids.shape[1:]), trace.experts)
     for gpus, spare in (8, 0), (16, 16):
-        slots = trace.experts + spare + -trace.experts % gpus
-        yield _removed(f"{name}, one half on the other", [(train, test)], gpus, slots, 0)
+        num_physical = trace.experts + spare + -trace.experts % gpus
+        yield _removed(f"{name}, one half on the other", [(train, test)], gpus, num_physical, 0)

@@ -3,15 +3,12 @@
 import gzip
 import io
 import json
-import multiprocessing
 import subprocess
 import sys
 import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +16,8 @@ import numpy as np
 import orjson
 import psutil
 
+from ctx2lora.bench import DATA
+from ctx2lora.bench.harness.processes import in_new_process
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.placement import quality
 from ctx2lora.errors import Ctx2LoraError
@@ -60,7 +59,7 @@ def planning_time(folder: Path) -> Iterator[Target]:
 
 
 def planning_from_steps(folder: Path, layers: int = 58) -> Iterator[Target]:
-    """The whole command, on a dump as SGLang writes it."""
+    """Times the whole command, on a dump as SGLang writes it."""
     import torch
 
     random = np.random.default_rng(0)
@@ -83,17 +82,17 @@ def planning_from_steps(folder: Path, layers: int = 58) -> Iterator[Target]:
 
 
 def rebalancing_time(layers: int = 58) -> Iterator[Target]:
-    """As the plug-ins call it, after each expert's load has drifted by about 15%."""
+    """Times the plug-ins' call, after each expert's load has drifted by about 15%."""
     random = np.random.default_rng(0)
     load = random.lognormal(5, 0.8, (1, layers, 256))
-    for slots, gpus in (288, 32), (320, 320):
-        in_force = rebalance(load, slots, 1, 1, gpus).reshape(layers, -1)
+    for num_physical, gpus in (288, 32), (320, 320):
+        in_force = rebalance(load, num_physical, 1, 1, gpus).reshape(layers, -1)
         drifted, start = load * random.lognormal(0, 0.15, load.shape), time.perf_counter()
-        layout = rebalance(drifted, slots, 1, 1, gpus, in_force).reshape(layers, -1)
+        layout = rebalance(drifted, num_physical, 1, 1, gpus, in_force).reshape(layers, -1)
         seconds = time.perf_counter() - start
         yield Target(f"seconds to rebalance {layers} x 256 on {gpus} GPUs", seconds, 60, True)
         changed = float((layout != in_force).mean())
-        yield Target(f"part of the {slots} slots that it changes", changed)
+        yield Target(f"part of the {num_physical} slots that it changes", changed)
 
 
 def reading(folder: Path, requests: int = 300) -> Iterator[Target]:
@@ -102,10 +101,7 @@ def reading(folder: Path, requests: int = 300) -> Iterator[Target]:
     write_synthetic(large, 10 * requests, layers=94, experts=128)
     ratios = [_seconds(Trace.load, small) / _seconds(_parse_only, small) for _ in range(5)]
     yield Target.median("a pass, over decompressing and parsing", ratios, 3, True)
-    peaks = []
-    for path in (small, large):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            peaks.append(process.submit(_peak_bytes, path).result())
+    peaks = [in_new_process(_peak_bytes, path) for path in (small, large)]
     yield Target(f"MB to read {10 * requests} requests of 94 x 128", peaks[1] / 1e6, 1000, True)
     yield Target("that, over the memory for a tenth of them", peaks[1] / peaks[0], 1.1, True)
 
@@ -121,20 +117,20 @@ def recording(folder: Path, name: str, rounds: int = 5) -> Iterator[Target]:
     transformers.logging.disable_progress_bar()
     model, tokenizer = load_model(name, dtype="bfloat16"), load_tokenizer(name)
     patch(model)
-    passages = json.loads((files("ctx2lora.bench") / "data" / "passages.json").read_text("utf-8"))
+    passages = json.loads((DATA / "passages.json").read_text("utf-8"))
     texts = [passage[:120] for passage in passages]
     prompts = [np.array(tokenizer.encode(text)) for text in texts]
     options: dict[str, Any] = {"decode_steps": 32, "batch_size": len(texts), "chat": False}
     ratios = []
-    for turn in range(1 + rounds):
-        output = folder / f"recorded-{turn}.tar.gz"
+    for number in range(1 + rounds):
+        output = folder / f"recorded-{number}.tar.gz"
         recorded = _seconds(record, model, tokenizer, texts, output, **options)
         ratios.append(recorded / _seconds(generate_greedily, model, prompts, 32))
     yield Target.median("recording, over generating alone", ratios[1:], 1.05, True)
 
 
 def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]) -> "Report":
-    # They load torch, which the processes whose memory is measured must not.
+    # These load torch, which must stay out of the processes whose memory is measured.
     from ctx2lora.bench.harness.report import Report
     from ctx2lora.bench.placement import estimates
 

@@ -2,9 +2,9 @@
 
 import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -12,11 +12,13 @@ import psutil
 import torch
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.harness.random_adapters import random_adapter
+from ctx2lora.bench.harness.comparison import Settings
+from ctx2lora.bench.harness.random_adapters import body_sites, random_adapter
 from ctx2lora.bench.harness.report import Report
+from ctx2lora.bench.harness.samplers import timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
-from ctx2lora.bench.models.generation import generating, path_of
+from ctx2lora.bench.models.generation import Batch, generate_path, generate_sampler
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.wrapper import MultiLoraModel
 
@@ -25,17 +27,9 @@ CHURN_RANKS = (4, 8, 16, 32)
 CHURN_BUDGET = 128 * 2**20
 
 
-def run(
-    name: str,
-    dtype: torch.dtype,
-    device: torch.device,
-    loads: int,
-    rounds: int,
-    show: Callable[[str], object],
-) -> Report:
-    base = load_model(name, dtype=dtype).to(device)
-    head = base.get_output_embeddings()
-    sites = [site for site in MultiLoraModel(base).runtime.sites if site.module is not head]
+def run(name: str, loads: int, settings: Settings, show: Callable[[str], object]) -> Report:
+    base, rounds = load_model(name, dtype=settings.dtype).to(settings.device), settings.rounds
+    sites = body_sites(MultiLoraModel(base))
     with tempfile.TemporaryDirectory() as temporary:
         folders = {rank: Path(temporary, str(rank)) for rank in CHURN_RANKS}
         for rank, folder in folders.items():
@@ -45,9 +39,7 @@ def run(
         show("Decoding")
         targets.append(_registered(base, folders[RANK], rounds))
         targets += _churn(base, list(folders.values()), loads, show)
-    return Report.of(
-        f"Many adapters on {name}", path_of(MultiLoraModel(base)), targets, dtype, device
-    )
+    return settings.report(f"Many adapters on {name}", generate_path(MultiLoraModel(base)), targets)
 
 
 def _loading(base: torch.nn.Module, name: str, folder: Path, rounds: int) -> Iterator[Target]:
@@ -55,12 +47,10 @@ def _loading(base: torch.nn.Module, name: str, folder: Path, rounds: int) -> Ite
     seconds: tuple[list[float], list[float]] = ([], [])
     with warnings.catch_warnings(action="ignore"):
         theirs = peft.PeftModel.from_pretrained(load_model(name, dtype=ours.dtype), folder)
-        for turn in range(rounds):
+        for number in range(rounds):
             for model, times, repeats in zip((ours, theirs), seconds, (5, 1), strict=True):
-                for _ in range(repeats):
-                    start = time.perf_counter()
-                    model.load_adapter(folder, f"adapter_{turn}")
-                    times.append(1e3 * (time.perf_counter() - start))
+                load = partial(model.load_adapter, folder, f"adapter_{number}")
+                times.extend(1e3 * timed(load) for _ in range(repeats))
     yield Target.median(f"ms to load a rank-{RANK} adapter", seconds[0], 50, True)
     yield Target.median("ms for PEFT to add one", seconds[1])
 
@@ -73,8 +63,7 @@ def _registered(base: torch.nn.Module, folder: Path, rounds: int) -> Target:
             model.register_adapter(folder, str(number))
         names = [str(number) for number in range(0, count, count // BATCH)][:BATCH]
         ids = torch.ones(BATCH, 4, dtype=torch.long, device=model.device)
-        inputs = {"input_ids": ids, "attention_mask": ids, "adapter_names": names}
-        peers[peer] = {"": generating(model, inputs, 6)}
+        peers[peer] = {"": generate_sampler(model, Batch(ids, names).inputs(), 6)}
     many = compare(peers, 2 * rounds)["decode"]["many"]
     return many.over_ours(f"a decode step with {REGISTERED:,} registered, over {BATCH}", 1.05, True)
 

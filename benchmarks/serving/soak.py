@@ -29,9 +29,9 @@ Adapter = str | tuple[tuple[str, float], ...]
 Judge = Callable[[Adapter, tuple[int, ...], tuple[int, ...]], bool]
 
 
-class Outcome(NamedTuple):
+class SoakOutcome(NamedTuple):
     kinds: Counter[str]
-    lost: int  # no answer, an answer of the wrong kind, or a place that was not freed
+    lost: int  # no answer, an answer of the wrong kind, or a request that the server still holds
     wrong: int
     memory_growth: float  # of the server, from the second quarter of the requests to the last
 
@@ -56,7 +56,7 @@ def greedy(adapter: Any, prompt: Sequence[int], tokens: int) -> dict[str, Any]:
 
 
 def takes_grammars(server: Server) -> bool:
-    """Some tokenizers do not."""
+    """Whether the server takes a grammar, which it does not with every tokenizer."""
     body = greedy("__base__", [0], 1) | {"structured_outputs": {"regex": "a"}}
     return server.call("/v1/completions", body)[0] == 200
 
@@ -70,10 +70,10 @@ def soak(
     *,
     requests: int,
     clients: int,
-) -> Outcome:
+) -> SoakOutcome:
     """`root` is the server's adapter root and folder, and has the adapters under their names."""
     swapping, process = threading.Lock(), psutil.Process(server.process.pid)
-    # What the one name has stood for: a swap is listed when it starts, and counted when it ends.
+    # The adapters that SWAPPED has named. A swap is listed when it starts, and counted at its end.
     history, swaps_done = [adapters[0]], [1]
     answers: list[tuple[Sequence[Adapter], tuple[int, ...], tuple[int, ...]]] = []
     sizes, has_grammars = [0] * requests, takes_grammars(server)
@@ -137,8 +137,7 @@ def soak(
     held = int(server.metric("ctx2lora_requests_in_flight"))
     wrong = sum(not any(judge(a, *each) for a in allowed) for allowed, *each in answers)
     quarter = max(requests // 4, 1)
-    growth = statistics.median(sizes[-quarter:]) / statistics.median(
-        sizes[quarter:][:quarter] or sizes
-    )
+    second, last = sizes[quarter:][:quarter] or sizes, sizes[-quarter:]
+    growth = statistics.median(last) / statistics.median(second)
     lost = held + sum(not is_right for _, is_right in results)
-    return Outcome(Counter(kind for kind, _ in results), lost, wrong, growth)
+    return SoakOutcome(Counter(kind for kind, _ in results), lost, wrong, growth)

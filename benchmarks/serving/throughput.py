@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
@@ -12,12 +11,14 @@ from typing import Any
 import torch
 
 from ctx2lora.bench import OURS
-from ctx2lora.bench.harness.random_adapters import random_adapter
+from ctx2lora.bench.harness.comparison import Settings
+from ctx2lora.bench.harness.random_adapters import body_sites, random_adapter, random_prompts
 from ctx2lora.bench.harness.report import Report, dtype_name
-from ctx2lora.bench.harness.samplers import Sampler, clock
+from ctx2lora.bench.harness.samplers import Sampler, timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
-from ctx2lora.bench.models.generation import generate_steps, generating, peft_variants
+from ctx2lora.bench.models.generation import Batch, generate_sampler, generate_steps
+from ctx2lora.bench.models.peers import peft_variants
 from ctx2lora.bench.serving import traffic
 from ctx2lora.bench.serving.server_process import Server, serving
 from ctx2lora.bench.serving.soak import greedy, judge_by, soak, takes_grammars
@@ -25,29 +26,22 @@ from ctx2lora.engine.engine import Engine
 from ctx2lora.wrapper import MultiLoraModel
 
 CLIENTS, RANK, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 16, 64
-TURNS = 3  # the requests of each client in a round of traffic
+REQUESTS_A_CLIENT = 3  # the requests of each client in a round of traffic
 USUAL_LOAD = 0.5  # of what the server can take, for arrivals at no given rate
 
 
 def run(
     name: str,
-    dtype: torch.dtype,
-    device: torch.device,
     requests: int,
-    rounds: int,
     fleet: int,
     rate: float | None,
+    settings: Settings,
     show: Callable[[str], object],
 ) -> Report:
+    dtype, device, rounds = settings.dtype, settings.device, settings.rounds
     model = MultiLoraModel.from_pretrained(name, dtype=dtype).to(device)
-    head, vocabulary = (
-        model.model.get_output_embeddings(),
-        model.config.get_text_config().vocab_size,
-    )
-    sites = [site for site in model.runtime.sites if site.module is not head]
-    prompts = torch.randint(
-        vocabulary, (CLIENTS, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)
-    )
+    sites, vocabulary = body_sites(model), model.config.get_text_config().vocab_size
+    prompts = random_prompts(vocabulary, CLIENTS, PROMPT_TOKENS)
     with tempfile.TemporaryDirectory() as root:
         folders = {str(seed): Path(root, str(seed)) for seed in range(CLIENTS)}
         for seed, (adapter, folder) in enumerate(folders.items()):
@@ -69,7 +63,7 @@ def run(
             exact.load_adapter(folder, adapter)
         with serving([*arguments, "--dtype=float32"]) as server:
             targets += _exactness(server, exact, Path(root), prompts, requests)
-    return Report.of(f"Serving {name}", Engine(model).path, targets, dtype, device)
+    return settings.report(f"Serving {name}", Engine(model).path, targets)
 
 
 def _all_at_once(server: Server, prompts: torch.Tensor) -> list[tuple[int, ...]]:
@@ -87,13 +81,13 @@ def _traffic(
     vocabulary: int,
 ) -> Iterator[Target]:
     """`arguments` are for a second server, whose pool holds a tenth of the `fleet`."""
-    size, generator = CLIENTS * TURNS, torch.Generator().manual_seed(1)
+    size, generator = CLIENTS * REQUESTS_A_CLIENT, torch.Generator().manual_seed(1)
     warming = fleet // 4  # requests, which fill the pool
     zipf = traffic.zipf_names(fleet, warming + size * rounds)
-    own = [str(number % CLIENTS) for number in range(size)]
+    resident_names = [str(number % CLIENTS) for number in range(size)]
 
     def bodies(names: Sequence[str], **options: Any) -> list[traffic.Body]:
-        """With new prompts each time, so that none is cached."""
+        """The prompts are new each time, so that none is cached."""
         prompts = torch.randint(vocabulary, (len(names), PROMPT_TOKENS), generator=generator)
         pairs = zip(names, prompts.tolist(), strict=True)
         return [greedy(name, prompt, OUTPUT_TOKENS) | options for name, prompt in pairs]
@@ -107,11 +101,11 @@ def _traffic(
             traffic.answer_all(server, bodies(zipf[:warming], max_tokens=1), CLIENTS)
             misses = server.metric("ctx2lora_pool_misses_total")
             by_round = (zipf[start : start + size] for start in range(warming, len(zipf), size))
-            peers = {OURS: peer(resident, repeat(own)), "folder": peer(server, by_round)}
-            peers["seed"] = peer(resident, repeat(own), seed=1)
+            peers = {OURS: peer(resident, repeat(resident_names)), "folder": peer(server, by_round)}
+            peers["seed"] = peer(resident, repeat(resident_names), seed=1)
             if takes_grammars(resident):
                 schema = {"json": traffic.SCHEMA}
-                peers["schema"] = peer(resident, repeat(own), structured_outputs=schema)
+                peers["schema"] = peer(resident, repeat(resident_names), structured_outputs=schema)
             timings = compare(peers, rounds, screen=False)["token"]
             misses = server.metric("ctx2lora_pool_misses_total") - misses
     name = f"{fleet:,} adapters in a folder, over {CLIENTS} resident ones"
@@ -121,7 +115,7 @@ def _traffic(
         yield timings["schema"].ours_over_this("a schema on each request, over none", 0.85)
     yield timings["seed"].ours_over_this("a seed on each request, over none")
     capacity = 1e3 / timings[OURS].milliseconds / OUTPUT_TOKENS
-    yield from traffic.latencies(resident, bodies(own), rate or USUAL_LOAD * capacity)
+    yield from traffic.latencies(resident, bodies(resident_names), rate or USUAL_LOAD * capacity)
 
 
 def _throughput(
@@ -132,31 +126,22 @@ def _throughput(
     prompts: torch.Tensor,
     rounds: int,
 ) -> Iterator[Target]:
-    inputs = {
-        "input_ids": prompts,
-        "attention_mask": torch.ones_like(prompts),
-        "adapter_names": list(folders),
-    }
+    inputs = Batch(prompts, list(folders)).inputs()
 
-    def timed(call: Callable[[], object]) -> Sampler:
-        def sample() -> dict[str, float]:
-            start = time.perf_counter()
-            call()
-            return {"all": clock(prompts.device) - start}
-
-        return sample
+    def whole(call: Callable[[], object]) -> Sampler:
+        return lambda: {"all": timed(call, prompts.device)}
 
     def static(each: Any) -> Sampler:
-        return timed(lambda: generate_steps(each, inputs, OUTPUT_TOKENS, lambda _: None))
+        return whole(lambda: generate_steps(each, inputs, OUTPUT_TOKENS, lambda _: None))
 
     # PEFT takes a minute a round, so its best variant is picked on a few steps.
     variants = peft_variants(name, folders, model.dtype, prompts.device)
-    trials = {variant: generating(each, inputs, 3)() for variant, each in variants.items()}
+    trials = {variant: generate_sampler(each, inputs, 3)() for variant, each in variants.items()}
     best = min(trials, key=lambda v: trials[v]["prefill"] + OUTPUT_TOKENS * trials[v]["decode"])
     generate = partial(Engine(model).generate, max_new_tokens=OUTPUT_TOKENS, ignore_eos=True)
     peers = {
-        OURS: {"": timed(lambda: _all_at_once(server, prompts))},
-        "engine": {"": timed(lambda: generate(prompts.tolist(), list(folders)))},
+        OURS: {"": whole(lambda: _all_at_once(server, prompts))},
+        "engine": {"": whole(lambda: generate(prompts.tolist(), list(folders)))},
         "static": {"": static(model)},
         "PEFT": {best: static(variants[best])},
     }
@@ -174,9 +159,8 @@ def _exactness(
     judge, listed = judge_by(model), [tuple(prompt) for prompt in prompts.tolist()]
     answers = _all_at_once(server, prompts)
     differing = sum(not judge(str(n), listed[n], answer) for n, answer in enumerate(answers))
-    yield Target(
-        f"of {CLIENTS} answers, those that differ from the request alone", differing, 0, True
-    )
+    name = f"of {CLIENTS} answers, those that differ from the request alone"
+    yield Target(name, differing, 0, True)
     short = [listed[0][:3], listed[1][:6], listed[2][:9]]
     outcome = soak(server, judge, root, model.adapters, short, requests=requests, clients=CLIENTS)
     yield Target(f"of {requests:,} mixed requests, those lost", outcome.lost, 0, True)

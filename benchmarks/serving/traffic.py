@@ -37,7 +37,7 @@ def zipf_names(count: int, draws: int) -> list[str]:
 
 
 def fill_folder(root: Path, count: int, sources: Sequence[Path], asked: Sequence[str]) -> None:
-    """Each has files of its own, except that those which nobody asks for are hard links."""
+    """Fills `root` with adapters. Those `asked` for are copies, and the rest are hard links."""
     for name in map(str, range(count)):
         copy = shutil.copyfile if name in asked else os.link
         shutil.copytree(sources[int(name) % len(sources)], root / name, copy_function=copy)

@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor
 import typer
 
 from ctx2lora.cli import adapters, demo, doctor, generate, serve, tune
-from ctx2lora.cli.bench import commands
+from ctx2lora.cli.bench import commands as bench
 from ctx2lora.cli.console import as_text, notice
 from ctx2lora.cli.doc import commands as doc
 from ctx2lora.cli.experts import commands as experts
@@ -29,7 +29,7 @@ app.command()(tune.tune)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(experts.app, name="experts")
 app.add_typer(doc.app, name="doc")
-app.add_typer(commands.app, name="bench")
+app.add_typer(bench.app, name="bench")
 
 
 def main(arguments: list[str] | None = None) -> int:

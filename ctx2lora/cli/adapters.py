@@ -1,10 +1,12 @@
+"""`ctx2lora adapters`: inspecting an adapter, and importing LoWRA-Bench."""
+
 import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ctx2lora.cli.console import as_text, progress
+from ctx2lora.cli.console import as_text, print_json, progress
 from ctx2lora.cli.options import JsonOption
 
 app = typer.Typer(help="Look into adapters, and convert them.")
@@ -21,7 +23,7 @@ def inspect(
 
     found = inspect_adapter(source, model)
     if as_json:
-        print(json.dumps(found, indent=2))
+        print_json(found)
     else:
         for name, value in found.items():
             if name == "servable" or value not in (None, []):

@@ -1,5 +1,6 @@
 """Printing. Results go to standard output and progress to standard error."""
 
+import json
 import math
 import re
 import time
@@ -31,7 +32,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def progress(items: Sequence[Item], description: str = "Measuring") -> Iterable[Item]:
-    """Redrawn between items only: a drawing thread would disturb the timings."""
+    """A bar that is redrawn only between items, since a drawing thread would disturb timings."""
     errors = console(stderr=True)
     return track(
         items,
@@ -73,6 +74,10 @@ def activity(log_every: float = math.inf) -> Iterator[Callable[[str], None]]:
 
 def notice(text: str) -> None:
     console(stderr=True).print(as_text(text), style="dim", soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,11 +1,12 @@
-import json
+"""`ctx2lora demo`: printing what the demonstration finds."""
+
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 from rich.table import Table
 
-from ctx2lora.cli.console import announce, as_text, console
+from ctx2lora.cli.console import announce, as_text, console, print_json
 from ctx2lora.cli.options import DeviceOption, JsonOption, start_torch
 from ctx2lora.io.prompts import BASE_NAME, checked_prompt
 
@@ -43,19 +44,8 @@ def demo(
     timings = show.decode_timings()
     if as_json:
         decode = {peer: asdict(timing) for peer, timing in timings.items()}
-        print(
-            json.dumps(
-                {
-                    "prompt": prompt,
-                    "answers": answers,
-                    "documents": documents,
-                    "backend": show.backend,
-                    "path": show.path,
-                    "decode": decode,
-                },
-                indent=2,
-            )
-        )
+        found = {"prompt": prompt, "answers": answers, "documents": documents}
+        print_json(found | {"backend": show.backend, "path": show.path, "decode": decode})
         return
     for peer, timing in timings.items():
         rate = 1e3 * len(answers) / timing.milliseconds

@@ -1,11 +1,12 @@
-import json
+"""`ctx2lora doctor`: printing the diagnosis."""
+
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Table
 
-from ctx2lora.cli.console import console
+from ctx2lora.cli.console import console, print_json
 from ctx2lora.cli.options import DeviceOption, JsonOption, start_torch
 from ctx2lora.errors import Ctx2LoraError
 
@@ -20,7 +21,7 @@ def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
 
     diagnosis = diagnose(target)
     if as_json:
-        print(json.dumps(asdict(diagnosis), indent=2))
+        print_json(asdict(diagnosis))
     else:
         _print(diagnosis)
     if diagnosis.toolchain_problem:

@@ -7,16 +7,13 @@ from typing import Annotated
 import typer
 
 from ctx2lora.cli.console import as_text, progress
-from ctx2lora.cli.loading import load_base, with_adapters
+from ctx2lora.cli.loading import LoadOptions, load_base, with_adapters
+from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import (
     MODEL_HELP,
-    ActivationsOption,
     AdaptersOption,
-    CheckpointDtypeOption,
     ChunkTokensOption,
-    DeviceOption,
     JsonOption,
-    QuantizeOption,
     parse_adapters,
 )
 from ctx2lora.errors import Ctx2LoraError, prefixed
@@ -24,7 +21,9 @@ from ctx2lora.io.files import read_text
 from ctx2lora.io.prompts import BASE_NAME, checked_prompt, read_prompts
 
 
+@with_groups
 def generate(
+    *,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     adapter: AdaptersOption = None,
     document: Annotated[
@@ -54,10 +53,7 @@ def generate(
     chat: Annotated[
         bool, typer.Option(help="Use the model's chat template, if it has one.")
     ] = True,
-    dtype: CheckpointDtypeOption = None,
-    quantize: QuantizeOption = None,
-    activations: ActivationsOption = None,
-    device: DeviceOption = None,
+    load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
     """Answer prompts, each with its own adapter."""
@@ -81,9 +77,7 @@ def generate(
         names = use or list(adapters) or [BASE_NAME]
         requests = [checked_prompt(text, name, adapters) for text in prompt or [] for name in names]
 
-    base, hyper = load_base(
-        model, hypernetwork, dtype, device, quantize=quantize, activations=activations
-    )
+    base, hyper = load_base(model, hypernetwork, load)
     from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
     from ctx2lora.engine.encoder_decoder import EncoderDecoderEngine
     from ctx2lora.engine.engine import Engine

@@ -1,30 +1,43 @@
 """The models and hypernetworks that commands run."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from ctx2lora.cli.console import notice
-from ctx2lora.cli.options import Dtype, start_torch
+from ctx2lora.cli.options import ActivationsOption, DeviceOption, Dtype, QuantizeOption, start_torch
 from ctx2lora.errors import Ctx2LoraError
 
 if TYPE_CHECKING:
-    import torch
-
     from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
     from ctx2lora.wrapper import MultiLoraModel
 
 
+@dataclass(frozen=True)
+class LoadOptions:
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the base model's.")] = None
+    quantize: QuantizeOption = None
+    activations: ActivationsOption = None
+    device: DeviceOption = None
+
+    def keywords(self) -> dict[str, Any]:
+        """Imports the libraries, and returns the loaders' keywords."""
+        return asdict(self) | {"dtype": self.dtype or "auto", "device": start_torch(self.device)}
+
+
 def load_base(
-    name: str, hypernetwork: str | None, dtype: Dtype | None, device: str | None, **options: Any
+    name: str, hypernetwork: str | None, options: LoadOptions
 ) -> "tuple[Any, Hypernetwork | None]":
     """A hypernetwork loads the model itself, since its encoder may need another attention."""
-    target = start_torch(device)
+    if hypernetwork is not None:
+        hyper = load_hyper(hypernetwork, name, options)
+        return hyper.base_model, hyper
+    device = (keywords := options.keywords()).pop("device")
     from ctx2lora.checkpoints.loading import load_model
 
-    if hypernetwork is None:
-        return load_model(name, dtype=dtype or "auto", **options).to(target), None
-    hyper = load_hyper(hypernetwork, name, dtype, target, **options)
-    return hyper.base_model, hyper
+    return load_model(name, **keywords).to(device), None
 
 
 def with_adapters(
@@ -42,12 +55,11 @@ def with_adapters(
     return model
 
 
-def load_hyper(
-    checkpoint: str, model: str | None, dtype: Dtype | None, device: "torch.device", **options: Any
-) -> "Hypernetwork":
+def load_hyper(checkpoint: str, model: str | None, options: LoadOptions) -> "Hypernetwork":
+    keywords = options.keywords()
     from ctx2lora.documents.hypernet.hypernetwork import load_hypernetwork
 
-    hyper = load_hypernetwork(checkpoint, model, dtype=dtype or "auto", device=device, **options)
+    hyper = load_hypernetwork(checkpoint, model, **keywords)
     for note in hyper.notes:
         notice(f"Warning: {note}")
     return hyper

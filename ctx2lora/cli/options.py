@@ -38,7 +38,6 @@ AdaptersOption = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=SOURCE", help="A PEFT folder, a GGUF file or a hub id. Repeatable."),
 ]
-CheckpointDtypeOption = Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")]
 QuantizeOption = Annotated[Quantize | None, typer.Option(help="Pack a float model as it loads.")]
 ActivationsOption = Annotated[
     Activations | None, typer.Option(help="Round the input of packed weights: faster, not exact.")
@@ -56,7 +55,7 @@ def count(help: str = "", least: int = 1) -> Any:
 
 
 def start_torch(device: str | None) -> "torch.device":
-    """Import the libraries, and return the device to use."""
+    """Imports the libraries, and returns the device to use."""
     import torch
     import transformers
 

@@ -6,23 +6,18 @@ from typing import Annotated
 import typer
 
 from ctx2lora.cli.console import notice
-from ctx2lora.cli.loading import load_base, with_adapters
-from ctx2lora.cli.options import (
-    MODEL_HELP,
-    ActivationsOption,
-    AdaptersOption,
-    CheckpointDtypeOption,
-    DeviceOption,
-    QuantizeOption,
-    parse_adapters,
-)
+from ctx2lora.cli.loading import LoadOptions, load_base, with_adapters
+from ctx2lora.cli.option_groups import with_groups
+from ctx2lora.cli.options import MODEL_HELP, AdaptersOption, parse_adapters
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.serve.settings import Access, Limits
 
 POOL_MB = Limits.pool_bytes >> 20
 
 
+@with_groups
 def serve(
+    *,
     context: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     adapter: AdaptersOption = None,
@@ -57,10 +52,7 @@ def serve(
     queue: Annotated[int, typer.Option(min=0, help="Requests that may wait.")] = Limits.queue,
     body_bytes: Annotated[int, typer.Option(min=1, help="Of a request.")] = Limits.body_bytes,
     drain_seconds: Annotated[int, typer.Option(min=0, help="To finish after SIGTERM.")] = 300,
-    dtype: CheckpointDtypeOption = None,
-    quantize: QuantizeOption = None,
-    activations: ActivationsOption = None,
-    device: DeviceOption = None,
+    load: LoadOptions,
 ) -> None:
     """Serve a model and its adapters behind OpenAI's API.
 
@@ -78,9 +70,7 @@ def serve(
     from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 
     with bind(host, port) as listener:
-        base, hyper = load_base(
-            model, hypernetwork, dtype, device, quantize=quantize, activations=activations
-        )
+        base, hyper = load_base(model, hypernetwork, load)
         limits = Limits(
             batch_size=batch_size,
             batch_tokens=batch_tokens,

@@ -1,10 +1,11 @@
-import json
+"""`ctx2lora tune`: running the tuner, and printing its choices."""
+
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ctx2lora.cli.console import activity, notice, print_table
+from ctx2lora.cli.console import activity, notice, print_json, print_table
 from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
 
 
@@ -24,12 +25,13 @@ def tune(
     """Time the GPU kernels' tiles on this card, and keep the fastest."""
     target = start_torch(device)
     from ctx2lora.bench.gpu import tune as tuner
-    from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, config_of
+    from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, model_config
     from ctx2lora.checkpoints.loading import load_config
     from ctx2lora_kernels.core.tuning_table import table_path
 
-    card, is_tiny = tuner.card_of(target), target.type != "cuda"
-    configs = list(map(load_config, model or [])) or [config_of(n, is_tiny) for n in (DENSE, MOE)]
+    card, is_tiny = tuner.select_card(target), target.type != "cuda"
+    configs = list(map(load_config, model or []))
+    configs = configs or [model_config(name, is_tiny) for name in (DENSE, MOE)]
     sizes, outcomes = tuner.TINY_SIZES if is_tiny else None, []
     with activity(log_every=30) as show:
         for outcome in tuner.tune(configs, target, dtype.resolve(), seconds, output, sizes):
@@ -40,7 +42,7 @@ def tune(
     path = str(output or table_path(card))
     if as_json:
         choices = [each.as_dict() for each in outcomes]
-        print(json.dumps({"card": card, "table": path, "choices": choices}, indent=2))
+        print_json({"card": card, "table": path, "choices": choices})
         return
     rows = ((*each.key, each.choice, f"{each.gain:.2f}x") for each in outcomes)
     print_table(["kernel", "shape", "tokens", "choice", "gain"], rows)

@@ -10,8 +10,8 @@ from ctx2lora.bench import OURS, SMALL_MODEL
 from ctx2lora.bench.documents.needles import CHECKPOINT, needle_record
 from ctx2lora.bench.harness.report import dtype_name
 from ctx2lora.bench.harness.timing import Timing, compare
-from ctx2lora.bench.models.engine_timing import on_engine
-from ctx2lora.bench.models.generation import generating, peft_variants
+from ctx2lora.bench.models.generation import engine_sampler, generate_sampler
+from ctx2lora.bench.models.peers import peft_variants
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.engine.engine import Engine
@@ -61,7 +61,9 @@ class Demo:
         prompts = inputs["input_ids"].tolist()
         variants = peft_variants(SMALL_MODEL, ADAPTERS, DTYPE, self._device)
         peers = {
-            OURS: {dtype_name(DTYPE): on_engine(self._engine, prompts, inputs["adapter_names"], 4)},
-            "PEFT": {name: generating(model, inputs, 4) for name, model in variants.items()},
+            OURS: {
+                dtype_name(DTYPE): engine_sampler(self._engine, prompts, inputs["adapter_names"], 4)
+            },
+            "PEFT": {name: generate_sampler(model, inputs, 4) for name, model in variants.items()},
         }
         return compare(peers, rounds=3)["decode"]

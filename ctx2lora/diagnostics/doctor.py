@@ -79,7 +79,7 @@ def _experts(case: ExpertCase, dtype: torch.dtype, device: str, backend: Backend
 
 
 def _packed(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
-    """Each form, at sizes that take each of the GPU's tiles."""
+    """Runs each packed form, at sizes that reach each of the GPU's tiles."""
     x = torch.randn(256, 512, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     sizes = {"Q4_K": 3, "NF4": 20, "block FP8": 1, "Q6_K": 16, "GPTQ": 256}
     return [
@@ -112,12 +112,12 @@ def _step(
     return [logits.float(), cache.nan_to_num()]
 
 
-def _rowwise(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
+def _patched_layers(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
     x = _logits(dtype, device)
-    heads, turns = x.view(2, 2, 2, 64), x.view(4, 2, 64)
+    heads, angles = x.view(2, 2, 2, 64), x.view(4, 2, 64)
     return [
         rms_norm_op(backend, x, x[0], 1.0, 1e-5),
-        rotary_op(backend, heads, turns[:2].cos(), turns[:2].sin()),
+        rotary_op(backend, heads, angles[:2].cos(), angles[:2].sin()),
         swiglu_op(backend, x, x.flip(0)),
         decode_op(backend, heads[:, :, :1], heads, heads.flip(2), None, 0.1),
     ]
@@ -162,7 +162,7 @@ _OPS = {
     "step in prefill: a window and a soft cap": _step_op([(9, 16)], window=7, softcap=3.0),
     "step with experts": _step_op([(4, 1), (0, 1)], experts=2),
     "step with packed weights": _step_op([(4, 1)], is_plain=True, schemes=["Q4_0", "Q8_0"]),
-    "patched layers: norm, rotary, gate, attention": _Op(_rowwise, is_on_gpu=False),
+    "patched layers: norm, rotary, gate, attention": _Op(_patched_layers, is_on_gpu=False),
 }
 
 
@@ -192,8 +192,8 @@ def checks(
         has_kernel = op.is_on_gpu and (backend == "triton" or op.cuda_is_faster is not None)
         if backend == "cpp" or has_kernel:
             is_default = backend == choose_kernel(chosen, name, op.cuda_is_faster)
-            place = "cpu" if backend == "cpp" else str(device)
-            yield Check(name, backend, is_default, *_compare(op, place, backend, dtypes))
+            where = "cpu" if backend == "cpp" else str(device)
+            yield Check(name, backend, is_default, *_compare(op, where, backend, dtypes))
 
 
 def _unavailable(device: torch.device) -> dict[str, str]:
@@ -210,21 +210,21 @@ def _unavailable(device: torch.device) -> dict[str, str]:
 
 @torch.no_grad()
 def _compare(
-    op: _Op, place: str, backend: Backend, dtypes: Sequence[torch.dtype]
+    op: _Op, where: str, backend: Backend, dtypes: Sequence[torch.dtype]
 ) -> tuple[float | None, str | None]:
     worst = 0.0
     for dtype in dtypes:
-        if (place, backend, dtype) == ("cpu", "triton", torch.bfloat16):
+        if (where, backend, dtype) == ("cpu", "triton", torch.bfloat16):
             continue  # the interpreter multiplies the bits of bf16 as integers
         try:
             pairs = list(
-                zip(op.run(dtype, place, backend), op.run(dtype, place, "reference"), strict=True)
+                zip(op.run(dtype, where, backend), op.run(dtype, where, "reference"), strict=True)
             )
         except Exception as error:  # a kernel that does not compile or launch is a finding too
             return None, f"{dtype}: {first_line(error)}"
         for ours, expected in pairs:
             difference = relative_error(ours, expected)
-            is_step = op.tolerance is STEP_TOLERANCE  # whose logits are fp32 in any case
+            is_step = op.tolerance is STEP_TOLERANCE  # a step's logits are always fp32
             if not difference <= op.tolerance.get(dtype if is_step else expected.dtype, 0):
                 return None, f"{dtype}: differs from the reference by {difference:.2g}"
             worst = max(worst, difference)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ctx2lora.bench.gpu import decode_step, graphs, tune
-from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, config_of
+from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, model_config
 from ctx2lora.bench.harness.machine import versions
 from ctx2lora.bench.ops import vllm_peers
 from ctx2lora.diagnostics import doctor
@@ -48,7 +48,7 @@ def ops() -> Results:
 
 
 def tuning(seconds: str, output: str) -> Results:
-    configs = [config_of(name, IS_REHEARSAL) for name in (DENSE, MOE)]
+    configs = [model_config(name, IS_REHEARSAL) for name in (DENSE, MOE)]
     sizes = tune.TINY_SIZES if IS_REHEARSAL else None
     for outcome in tune.tune(configs, DEVICE, DTYPE, float(seconds), Path(output), sizes):
         yield outcome.as_dict()

@@ -39,10 +39,8 @@ def expert_dtype(
     floats = str(config.get("dtype") or config.get("torch_dtype"))
     floats = floats if floats in WEIGHT_BYTES else "bfloat16"
     in_config = config.get("quantization_config") or config.get("compression_config") or {}
-    packing = {
-        **(hf_quant_config.get("quantization") or hf_quant_config),
-        **{k: v for k, v in in_config.items() if v},
-    }
+    packing = {**(hf_quant_config.get("quantization") or hf_quant_config)}
+    packing |= {key: value for key, value in in_config.items() if value}
     default = _by_default(packing, floats)
     by_layer: dict[int, str | None] = dict.fromkeys(moe_layers, default)
     for target, dtype in _by_module(packing, floats):

@@ -16,9 +16,12 @@ from ctx2lora.bench.harness.quantization import Quantization
 from ctx2lora.bench.harness.shapes import LinearShape, MoeShape
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
+from ctx2lora.bench.models import model
+from ctx2lora.bench.models.peers import Check, Peer
 from ctx2lora.bench.ops import lora, lora_peers, moe
 from ctx2lora.bench.placement import estimates, quality, suite
 from ctx2lora.bench.serving import throughput
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem
 
 
@@ -89,6 +92,19 @@ def test_a_wrong_result_is_not_timed(cli, monkeypatch):
     result = cli("bench", "lora")
     assert (result.status, result.out) == (1, "")
     assert "ctx2lora bfloat16 is off by" in result.err
+
+
+def test_a_models_peer_is_checked_against_its_own_limit():
+    def peer(name, logit, limit):
+        return Peer(
+            name, None, Check(lambda _: torch.tensor([logit]), lambda _: torch.ones(1), limit)
+        )
+
+    peers = [peer(OURS, 1.5, lambda errors: 3 * errors["PEFT"]), peer("bare", 9.0, None)]
+    errors = model._checked([*peers, peer("PEFT", 1.25, None)], None, "1x1")
+    assert errors == {OURS: 0.5, "bare": 8.0, "PEFT": 0.25}
+    with pytest.raises(Ctx2LoraError, match=r"1x1: ctx2lora is off by 0\.5"):
+        model._checked([*peers, peer("PEFT", 1.125, None)], None, "1x1")
 
 
 @pytest.mark.slow

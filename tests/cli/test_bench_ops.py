@@ -14,7 +14,7 @@ from ctx2lora.bench import OURS
 from ctx2lora.bench.harness import plots, samplers
 from ctx2lora.bench.harness.shapes import MoeShape
 from ctx2lora.bench.ops import moe_routing
-from ctx2lora.bench.ops.lora import slots_of
+from ctx2lora.bench.ops.lora import assign_slots
 from ctx2lora.bench.placement.suite import write_synthetic
 from ctx2lora.cli import main
 from ctx2lora.cli.bench.options import swept
@@ -289,8 +289,8 @@ def test_bad_input(cli, tmp_path, monkeypatch, arguments, cause):
 def test_sweeps():
     assert swept("", ["1..8", "3, 8", "48..100"]) == [1, 2, 4, 8, 3, 48, 96, 100]
     assert swept("", ["0..2"], least=0) == [0, 1, 2]
-    assert slots_of(5, "distinct", 2) == [0, 0, 0, 1, 1]
-    counts = torch.tensor(slots_of(6000, "zipf", 3)).bincount()
+    assert assign_slots(5, "distinct", 2) == [0, 0, 0, 1, 1]
+    counts = torch.tensor(assign_slots(6000, "zipf", 3)).bincount()
     assert (counts[0] / counts).tolist() == pytest.approx([1, 2, 3], rel=0.1)
 
 
@@ -364,7 +364,7 @@ def test_a_profile_names_our_ops(bench, tmp_path, monkeypatch, command, op, back
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--quantize=int8"]], ids=["generate", "engine"])
 def test_a_models_profile_says_where_a_step_goes(bench, saved, tmp_path, monkeypatch, options):
-    monkeypatch.setattr("ctx2lora.bench.models.model_base.resident_bytes", lambda *_: (1, 0))
+    monkeypatch.setattr("ctx2lora.bench.models.workload.in_new_process", lambda *_: (1, 0))
     options = [*options, "--adapters=1", "--batch=2x9", "--profile", tmp_path / "trace.json"]
     for result in bench("model", saved.model, *options)["results"]:
         for part in ("qkv_proj", "attention", "down_proj", "head"):
@@ -401,6 +401,6 @@ def test_on_a_gpu_events_time_a_replay_after_a_flush(monkeypatch):
     monkeypatch.setattr(
         samplers, "CudaCapture", lambda _: lambda run: run() or (lambda: log.append("replay"))
     )
-    sample = samplers.sampler_of([lambda: log.append("call")] * 2, torch.device("cuda"))
+    sample = samplers.call_sampler([lambda: log.append("call")] * 2, torch.device("cuda"))
     assert sample() == {"call": 0.003}
     assert log == ["call", "call", "flush", "event", "replay", "event", "wait"]

@@ -1,7 +1,7 @@
 import torch
 from kernel_cases import needs_gpu
 
-from ctx2lora.bench.harness.samplers import output_of_a_replay, sampler_of, waits_for_the_gpu
+from ctx2lora.bench.harness.samplers import call_sampler, output_of_a_replay, waits_for_the_gpu
 
 pytestmark = needs_gpu
 
@@ -11,7 +11,7 @@ def test_the_benchmarks_capture_all_but_calls_that_wait():
     assert waits_for_the_gpu(lambda: x.sum().item(), x.device)
     assert not waits_for_the_gpu(x.sum, x.device)
     for as_graph in (True, False):
-        sample, before = sampler_of([lambda: x.add_(1)] * 3, x.device, as_graph), x[0].item()
+        sample, before = call_sampler([lambda: x.add_(1)] * 3, x.device, as_graph), x[0].item()
         assert sample()["call"] > 0
         assert x[0].item() == before + 3
 

@@ -1,6 +1,7 @@
 """The benchmarks of whole models and of the product's other parts."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +9,7 @@ import typer
 
 from ctx2lora.bench import SMALL_MODEL
 from ctx2lora.cli.bench import compare, ops
-from ctx2lora.cli.bench.options import Harness, RoundsOption
+from ctx2lora.cli.bench.options import Harness, RoundsOption, RunOptions
 from ctx2lora.cli.bench.output import show
 from ctx2lora.cli.console import activity, announce
 from ctx2lora.cli.option_groups import with_groups
@@ -88,43 +89,35 @@ def model(
 
 
 @app.command()
+@with_groups
 def adapters(
+    options: RunOptions,
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
     loads: Annotated[int, typer.Option(min=1, help="Adapters to page through the pool.")] = 10_000,
-    dtype: Dtype = Dtype.bfloat16,
-    device: DeviceOption = None,
     rounds: RoundsOption = 5,
-    as_json: JsonOption = False,
 ) -> None:
     """Loading adapters, and having thousands of them."""
-    target = start_torch(device)
     from ctx2lora.bench.serving.adapter_pool import run
 
-    with activity() as say:
-        report = run(model, dtype.resolve(), target, loads, rounds, say)
-    show(report, as_json, is_a_list=True)
+    options.list_targets(partial(run, model, loads), rounds)
 
 
 @app.command()
+@with_groups
 def serve(
+    options: RunOptions,
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
     requests: Annotated[int, typer.Option(min=1, help="In the test of endurance.")] = 1000,
     adapters: Annotated[int, typer.Option(min=1, help="In the folder.")] = 1000,
     rate: Annotated[
         float | None, typer.Option(min=0.01, help="Arrivals a second. Default: half the most.")
     ] = None,
-    dtype: Dtype = Dtype.bfloat16,
-    device: DeviceOption = None,
     rounds: RoundsOption = 3,
-    as_json: JsonOption = False,
 ) -> None:
     """The server under load, on loopback."""
-    target = start_torch(device)
     from ctx2lora.bench.serving.throughput import run
 
-    with activity() as say:
-        report = run(model, dtype.resolve(), target, requests, rounds, adapters, rate, say)
-    show(report, as_json, is_a_list=True)
+    options.list_targets(partial(run, model, requests, adapters, rate), rounds)
 
 
 @app.command()
@@ -146,25 +139,22 @@ def vllm(
 
 
 @app.command()
+@with_groups
 def doc(
+    options: RunOptions,
     checkpoint: Annotated[str | None, typer.Argument(help="Default: the demonstration.")] = None,
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1000 and 10000.")
     ] = None,
-    dtype: Dtype = Dtype.bfloat16,
-    device: DeviceOption = None,
     rounds: RoundsOption = 3,
-    as_json: JsonOption = False,
 ) -> None:
     """Turning a document into an adapter, against keeping it in the prompt."""
-    target = start_torch(device)
     from ctx2lora.bench.documents.hypernetwork import run
     from ctx2lora.bench.documents.needles import CHECKPOINT
 
-    with activity() as say:
-        lengths = tokens or [1000, 10_000]
-        report = run(checkpoint or str(CHECKPOINT), lengths, dtype.resolve(), target, rounds, say)
-    show(report, as_json, is_a_list=True)
+    options.list_targets(
+        partial(run, checkpoint or str(CHECKPOINT), tokens or [1000, 10_000]), rounds
+    )
 
 
 @app.command()

@@ -1,10 +1,11 @@
-import json
+"""`ctx2lora bench compare`: printing what has changed between two saved runs."""
+
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ctx2lora.cli.console import notice, print_table
+from ctx2lora.cli.console import notice, print_json, print_table
 from ctx2lora.cli.options import JsonOption
 
 
@@ -29,7 +30,7 @@ def compare(
         notice(f"Warning: {warning}")
     if as_json:
         whole = {"changes": [each._asdict() for each in found], "warnings": warnings}
-        print(json.dumps(whole | {"regressions": regressions}, indent=2))
+        print_json(whole | {"regressions": regressions})
     else:
         rows = (
             [

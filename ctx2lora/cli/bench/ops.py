@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ctx2lora.cli.bench.options import Harness, Peers, RoundsOption, sweep_option, swept
+from ctx2lora.cli.bench.options import Harness, PeerOptions, RoundsOption, sweep_option, swept
 from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import ActivationsOption
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MOST_RANK, MOST_ROWS = 512, 1 << 16
 
 
-class Format(StrEnum):
+class WeightFormat(StrEnum):
     int4 = "int4"
     int8 = "int8"
     q4_k = "q4_k"
@@ -35,14 +35,14 @@ class Spread(StrEnum):
 
 
 FormatOption = Annotated[
-    Format | None, typer.Option(case_sensitive=False, help="Pack our base weights so.")
+    WeightFormat | None, typer.Option(case_sensitive=False, help="Pack our base weights so.")
 ]
 ModelOption = Annotated[str | None, typer.Option(help="Take the shapes from this model's config.")]
 
 
 @with_groups
 def lora(
-    peers: Peers,
+    peers: PeerOptions,
     harness: Harness,
     shape: Annotated[
         list[str] | None,
@@ -93,7 +93,7 @@ def lora(
 
 @with_groups
 def moe(
-    peers: Peers,
+    peers: PeerOptions,
     harness: Harness,
     shape: Annotated[
         list[str] | None,
@@ -128,7 +128,7 @@ def moe(
 
 @with_groups
 def attention(
-    peers: Peers,
+    peers: PeerOptions,
     harness: Harness,
     shape: Annotated[
         list[str] | None,

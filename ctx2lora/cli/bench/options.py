@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ctx2lora.cli.bench.output import show
-from ctx2lora.cli.console import progress
+from ctx2lora.cli.console import activity, progress
 from ctx2lora.cli.options import DeviceOption, Dtype, JsonOption, start_torch
 from ctx2lora.errors import Ctx2LoraError
 
@@ -29,7 +29,7 @@ def sweep_option(help: str) -> Any:
 
 
 def swept(option: str, texts: list[str] | None, least: int = 1, most: int = 1 << 20) -> list[int]:
-    """From numbers, lists such as 1,8,32, and ranges such as 1..64, which go by doubling."""
+    """Parses numbers, lists such as 1,8,32, and ranges such as 1..64, which go by doubling."""
     numbers = []
     for text in ",".join(texts).split(",") if texts else ():
         # 1,024 would be two numbers.
@@ -67,7 +67,7 @@ def _output_as_progress() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Peers:
+class PeerOptions:
     peer: Annotated[
         list[str] | None,
         typer.Option(metavar="FILE.py:FUNCTION", help="Your kernel, which is run. Repeatable."),
@@ -78,19 +78,35 @@ class Peers:
 
 
 @dataclass(frozen=True)
-class Harness:
+class RunOptions:
     dtype: Dtype = Dtype.bfloat16
     device: DeviceOption = None
     as_json: JsonOption = False
+
+    def list_targets(self, measure: "Callable[..., Report]", rounds: int) -> None:
+        """Runs a benchmark whose JSON is a list of targets.
+
+        `measure` takes the settings, and a function that shows what it is doing.
+        """
+        device = start_torch(self.device)
+        from ctx2lora.bench.harness.comparison import Settings
+
+        with activity() as say:
+            report = measure(Settings(self.dtype.resolve(), device, rounds), say)
+        show(report, self.as_json, is_a_list=True)
+
+
+@dataclass(frozen=True)
+class Harness(RunOptions):
     plot: Annotated[
         Path | None, typer.Option(callback=_picture, help="Draw the results into this file.")
     ] = None
     profile: Annotated[Path | None, typer.Option(help="Write a Chrome trace to this file.")] = None
 
     def run(
-        self, measure: "Callable[[Settings], Report]", rounds: int, peers: Peers | None = None
+        self, measure: "Callable[[Settings], Report]", rounds: int, peers: PeerOptions | None = None
     ) -> None:
-        device, peers = start_torch(self.device), peers or Peers()
+        device, peers = start_torch(self.device), peers or PeerOptions()
         import torch
 
         from ctx2lora.bench.harness.comparison import Settings

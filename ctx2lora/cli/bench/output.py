@@ -1,11 +1,10 @@
 """A benchmark's report as tables."""
 
-import json
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from ctx2lora.bench import NO_GRAPH, OURS
-from ctx2lora.cli.console import as_text, console, print_table
+from ctx2lora.cli.console import as_text, console, print_json, print_table
 
 if TYPE_CHECKING:
     from ctx2lora.bench.harness.report import Report, Result
@@ -16,7 +15,7 @@ LISTED_OPS = 12
 
 def show(report: "Report", as_json: bool, is_a_list: bool = False) -> None:
     if as_json:
-        print(json.dumps(report.as_list() if is_a_list else report.as_dict(), indent=2))
+        print_json(report.as_list() if is_a_list else report.as_dict())
         return
     out, machine = console(), report.machine
     out.print(as_text(f"{report.title}; {report.path}"), style="bold")

@@ -1,22 +1,22 @@
+"""The `doc` commands that use and train hypernetworks, and that describe their data."""
+
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from ctx2lora.cli.console import activity, as_text, print_table, progress
+from ctx2lora.cli.console import activity, as_text, print_json, print_table, progress
 from ctx2lora.cli.doc.distill import distill
 from ctx2lora.cli.doc.evaluate import evaluate
-from ctx2lora.cli.loading import load_hyper
+from ctx2lora.cli.loading import LoadOptions, load_hyper
+from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import (
-    ActivationsOption,
     BaseModelOption,
     ChunkTokensOption,
-    DeviceOption,
     Dtype,
     JsonOption,
-    QuantizeOption,
     count,
     start_torch,
 )
@@ -31,7 +31,6 @@ app = typer.Typer(help="Turn documents into adapters, and train the hypernetwork
 Checkpoint = Annotated[str, typer.Argument(help="A file, a folder or a hub id.")]
 Data = Annotated[Path, typer.Argument(help="JSON lines, CSV, TSV or parquet.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="A folder.")]
-DtypeOption = Annotated[Dtype | None, typer.Option(help="Default: the base model's.")]
 
 
 class Loss(StrEnum):
@@ -40,16 +39,15 @@ class Loss(StrEnum):
 
 
 @app.command()
+@with_groups
 def internalize(
+    *,
     checkpoint: Checkpoint,
     files: Annotated[list[Path], typer.Argument(help="Text files.")],
     output: Output,
     model: BaseModelOption = None,
     chunk_tokens: ChunkTokensOption = None,
-    dtype: DtypeOption = None,
-    quantize: QuantizeOption = None,
-    activations: ActivationsOption = None,
-    device: DeviceOption = None,
+    load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
     """Write a PEFT folder for each file, under the file's name."""
@@ -58,9 +56,8 @@ def internalize(
         if folder.exists():
             raise Ctx2LoraError(f"{folder} exists already")
     texts = [read_text(file) for file in files]
-    target = start_torch(device)
 
-    hyper = load_hyper(checkpoint, model, dtype, target, quantize=quantize, activations=activations)
+    hyper = load_hyper(checkpoint, model, load)
     for file, text in zip(files, texts, strict=True):
         with prefixed(str(file)):
             hyper.chunks(text, chunk_tokens)
@@ -117,10 +114,7 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Train a hypernetwork. The same command goes on after an interruption."""
-    given: dict[str, Any] = locals() | {
-        "loss": loss.value,
-        "modules": tuple(module or Recipe.modules),
-    }
+    given = locals() | {"loss": loss.value, "modules": tuple(module or Recipe.modules)}
     recipe = Recipe(**{name: given[name] for name in Recipe.__dataclass_fields__})
     require_choice("--device", device or "cpu", ("cpu", "cuda"))
     start_torch(device or "cpu")
@@ -138,7 +132,7 @@ def train(
             show=show,
         )
     if summary is not None and as_json:
-        print(json.dumps(summary, indent=2))
+        print_json(summary)
     elif summary is not None:
         print_table(["", ""], ([name.replace("_", " "), f"{v:.6g}"] for name, v in summary.items()))
 
@@ -176,7 +170,7 @@ def stats(
         if histograms is not None:
             draw_histogram(lengths, name, histograms / f"{name}.png")
     if as_json:
-        print(json.dumps(summaries, indent=2))
+        print_json(summaries)
         return
     columns = ["count", "mean", "deviation", "minimum", "maximum"]
     print_table(
@@ -185,8 +179,5 @@ def stats(
     )
     for name, summary in summaries.items():
         for each in summary["below"] + summary["above"]:
-            print(
-                as_text(
-                    f"{each['place']}: {each['length']} {name.replace('_', ' ')}: {each['text']!r}"
-                )
-            )
+            length = f"{each['length']} {name.replace('_', ' ')}"
+            print(as_text(f"{each['place']}: {length}: {each['text']!r}"))

@@ -8,21 +8,13 @@ from typing import Annotated
 
 import typer
 
-from ctx2lora.cli.console import activity, as_text
+from ctx2lora.cli.console import activity, as_text, print_json
 from ctx2lora.cli.experts import options as shared
 from ctx2lora.cli.experts.options import Dispatch
 from ctx2lora.cli.experts.output import print_plan, print_replay, print_report, print_scores
+from ctx2lora.cli.loading import LoadOptions, load_base
 from ctx2lora.cli.option_groups import with_groups
-from ctx2lora.cli.options import (
-    MODEL_HELP,
-    ActivationsOption,
-    CheckpointDtypeOption,
-    DeviceOption,
-    Dtype,
-    JsonOption,
-    QuantizeOption,
-    start_torch,
-)
+from ctx2lora.cli.options import MODEL_HELP, Dtype, JsonOption, start_torch
 from ctx2lora.errors import Ctx2LoraError, require_choice
 
 app = typer.Typer(help="Profile and plan where MoE experts sit on GPUs.")
@@ -33,7 +25,9 @@ StatedNodes = Annotated[int | None, typer.Option(min=1, help="If a plan's file d
 
 
 @app.command()
+@with_groups
 def record(
+    *,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompts: Annotated[
         Path,
@@ -48,10 +42,7 @@ def record(
     shard_tokenizer: Annotated[
         str, typer.Option(help="The tokenizer that token shards were made with.")
     ] = "openai-community/gpt2",
-    dtype: CheckpointDtypeOption = None,
-    quantize: QuantizeOption = None,
-    activations: ActivationsOption = None,
-    device: DeviceOption = None,
+    load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
     """Write down the experts that a model chooses."""
@@ -59,14 +50,10 @@ def record(
 
     if not prompts.is_fifo():  # a pipe can be read only once
         next(read_prompt_set(prompts), None)  # a wrong file shows before the model is loaded
-    target = start_torch(device)
+    loaded, _ = load_base(model, None, load)
     from ctx2lora import patch, placement
-    from ctx2lora.checkpoints.loading import load_model
     from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
 
-    loaded = load_model(
-        model, dtype=dtype or "auto", quantize=quantize, activations=activations
-    ).to(target)
     patch(loaded)
     with activity() as show:
         count = placement.record(
@@ -212,9 +199,9 @@ def score(
             or planning.plan_baseline(name, known, gpus, slots, nodes or 1, groups, chosen)
             for name in plan
         }
-        comparison = scoring.compare(plans, trace, chosen, held_out)
-        measured = scoring.measure(comparison, chosen, batch_size, dispatch, costs, by_label)
-        by_size = scoring.by_batch_size(comparison, chosen, batch_size, dispatch, costs, by_label)
+        scoring_set = scoring.compare(plans, trace, chosen, held_out)
+        measured = scoring.measure(scoring_set, batch_size, dispatch, costs, by_label)
+        by_size = scoring.by_batch_size(scoring_set, batch_size, dispatch, costs, by_label)
     scores = {
         name: asdict(each) | {"slots": plans[name].slots} for name, (each, _) in measured.items()
     }
@@ -223,9 +210,9 @@ def score(
             each["batch_sizes"] = [
                 row | {key: row[key][name] for key in ("imbalance", "time_ms")} for row in by_size
             ]
-        print(json.dumps(scores, indent=2))
+        print_json(scores)
     else:
-        print_scores(scores, comparison.basis, by_size, costs.assumptions)
+        print_scores(scores, scoring_set.basis, by_size, costs.assumptions)
 
 
 @app.command()
@@ -275,6 +262,6 @@ def replay(
             progress=show if is_first else None,
         )
     if is_first and as_json:
-        print(json.dumps(result, indent=2))
+        print_json(result)
     elif is_first:
         print_replay(result)

@@ -91,14 +91,12 @@ def _sglang(plan: Writable) -> str:
 def _tensorrt_llm(plan: Writable) -> str:
     import yaml
 
-    kept = plan.export_info.kept_rows
-    rows = {
-        layer: kept.get(layer, _in_order(plan).tolist()) for layer in plan.export_info.other_layers
-    }
+    info, in_order = plan.export_info, _in_order(plan)
+    rows = {layer: info.kept_rows.get(layer, in_order.tolist()) for layer in info.other_layers}
+    rows |= zip(plan.layers, plan.layout.tolist(), strict=True)
     config = {
         "num_slots": plan.slots,
-        "initial_global_assignments": rows
-        | dict(zip(plan.layers, plan.layout.tolist(), strict=True)),
+        "initial_global_assignments": rows,
         "layer_updates_per_iter": 0,
     }
     return yaml.safe_dump(config, default_flow_style=None, width=1 << 20)
@@ -162,9 +160,8 @@ def _fields(document: Any) -> tuple[dict[str, Any], PlanOrigin | None, ExportInf
             origin = PlanOrigin(dict(document["settings"]), seen, shares)
         others = (require_whole("a layer's number", n, 0) for n in document.get("other_layers", ()))
         kept = {int(layer): list(row) for layer, row in document.get("kept_rows", {}).items()}
-        info = ExportInfo(
-            str(document.get("architecture") or "") or None, tuple(others), False, kept
-        )
+        architecture = str(document.get("architecture") or "") or None
+        info = ExportInfo(architecture, tuple(others), kept_rows=kept)
         return fields | {"layers": list(document["layers"])}, origin, info
     if "physical_to_logical_map" in keys:
         return {"layout": document["physical_to_logical_map"]}, None, ExportInfo()
@@ -178,9 +175,6 @@ def _fields(document: Any) -> tuple[dict[str, Any], PlanOrigin | None, ExportInf
             for layer in document["layer_list"]
         ]
         layout = np.array(devices)
-        return (
-            {"layout": layout.reshape(len(layout), -1), "gpus": layout.shape[1]},
-            None,
-            ExportInfo(),
-        )
+        fields = {"layout": layout.reshape(len(layout), -1), "gpus": layout.shape[1]}
+        return fields, None, ExportInfo()
     raise Ctx2LoraError(f"not a plan in any of the formats {', '.join(WRITERS)}")

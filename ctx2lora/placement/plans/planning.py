@@ -11,17 +11,12 @@ from ctx2lora.placement.cost.batches import TooFewTokens, cut_batches, drawn_bat
 from ctx2lora.placement.cost.demand import estimate_demand
 from ctx2lora.placement.cost.time_model import TimeModel, unit_costs
 from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints
-from ctx2lora.placement.plans.plan import (
-    Plan,
-    check_cluster,
-    inherit,
-    layout_for,
-    plan_from_layout,
-)
+from ctx2lora.placement.plans.plan import Plan, check_cluster, inherit, layout_for, plan_from_layout
 from ctx2lora.placement.plans.plan_files import PlanOrigin, load_shares
-from ctx2lora.placement.search import baselines, clusters, time_objective
+from ctx2lora.placement.search import baselines, clusters
 from ctx2lora.placement.search.clusters import Cluster
 from ctx2lora.placement.search.migration import keep_positions, renumbered
+from ctx2lora.placement.search.time_objective import fastest
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 
 OURS = "ctx2lora"
@@ -130,9 +125,7 @@ def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: floa
             layout = clusters.limit_moves(layout, demand, before, max_moves, cluster)
         if costs is not None:  # time does depend on the order of the GPUs
             batches = _planned_batches(trace, phase, batch_size)
-            layout = time_objective.fastest(
-                layout, batches, costs, cluster, before, max_moves, effort
-            )
+            layout = fastest(layout, batches, costs, cluster, before, max_moves, effort)
         elif max_moves is None and cluster.nearest_nodes is None and before is not None:
             # No load depends on the order of the GPUs, so they take that which moves least.
             fits = before.shape == layout.shape
@@ -220,9 +213,8 @@ def _baseline(
                 raise Ctx2LoraError(f"it needs groups that divide among the {nodes} nodes")
             return baselines.eplb_hierarchical(load, gpus, num_physical, nodes, groups)
         if method in ("eplb", "duplicate"):
-            return (baselines.eplb if method == "eplb" else baselines.duplicate)(
-                load, gpus, num_physical
-            )
+            with_copies = baselines.eplb if method == "eplb" else baselines.duplicate
+            return with_copies(load, gpus, num_physical)
         if num_physical != load.shape[1]:
             raise Ctx2LoraError("it has no use for spare slots")
         without_copies = {

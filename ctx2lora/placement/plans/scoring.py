@@ -49,6 +49,7 @@ class ScoringSet(NamedTuple):
 
     plans: dict[str, Plan]
     trace: Trace
+    phase: str
     basis: str
 
 
@@ -71,7 +72,7 @@ def score(
     phase = checked_phase(trace, phase)
     scoring_set = compare({"the plan": plan}, trace, phase, held_out)
     costs = unit_costs(time_model, trace)
-    return measure(scoring_set, phase, batch_size, dispatch, costs, by_label)["the plan"][0]
+    return measure(scoring_set, batch_size, dispatch, costs, by_label)["the plan"][0]
 
 
 def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool) -> ScoringSet:
@@ -86,7 +87,7 @@ def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool)
     }
     basis = "unknown" if any(plan.origin is None for plan in plans.values()) else "unseen"
     if not seen:
-        return ScoringSet(dict(plans), trace, basis)
+        return ScoringSet(dict(plans), trace, phase, basis)
     if held_out:
         unseen = set(sampled_requests(trace, phase))
         for keys in seen.values():
@@ -94,18 +95,16 @@ def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool)
             is_whole = len(keys) < KEPT_KEYS
             unseen = {key for key in unseen - set(keys) if is_whole or key < keys[-1]}
         if unseen:
-            return ScoringSet(dict(plans), subset(trace, unseen), basis)
+            return ScoringSet(dict(plans), subset(trace, unseen), phase, basis)
         if (parts := split(trace, phase)) is not None:
             remade = {name: plan_again(plans[name], parts[0]) for name in seen}
-            return ScoringSet(
-                {**plans, **remade}, parts[1], "remade" if basis == "unseen" else basis
-            )
-    return ScoringSet(dict(plans), trace, "seen")
+            basis = "remade" if basis == "unseen" else basis
+            return ScoringSet({**plans, **remade}, parts[1], phase, basis)
+    return ScoringSet(dict(plans), trace, phase, "seen")
 
 
 def measure(
     scoring_set: ScoringSet,
-    phase: str,
     batch_size: int,
     dispatch: str,
     costs: Costs,
@@ -115,7 +114,7 @@ def measure(
     """Each plan's score, and its GPUs' loads over the mean, [layers, GPUs]."""
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size = require_whole("batch_size", batch_size)
-    plans, trace, basis = scoring_set
+    plans, trace, phase, basis = scoring_set
     ids = None
     if trace.top_k is None:
         steps = np.stack([piece.values for piece in trace.sample[phase]], 1, dtype=float)
@@ -154,15 +153,10 @@ def measure(
 
 
 def by_batch_size(
-    scoring_set: ScoringSet,
-    phase: str,
-    batch_size: int,
-    dispatch: str,
-    costs: Costs,
-    by_label: bool = False,
+    scoring_set: ScoringSet, batch_size: int, dispatch: str, costs: Costs, by_label: bool = False
 ) -> list[dict[str, Any]]:
     """Each plan's imbalance and time. Mixed batches that the trace cannot fill are drawn."""
-    (plans, trace, _), rows = scoring_set, []
+    (plans, trace, phase, _), rows = scoring_set, []
     for size in sorted({*BATCH_SIZES, batch_size}):
         ids = None
         with suppress(TooFewTokens):

@@ -122,10 +122,8 @@ def labels(trace: Trace, phase: str) -> list[dict[str, Any]]:
     present = [label for label, its_phase in trace.label_counts if its_phase == phase]
     if len(present) < 2:
         return []
-    listed = sorted(present, key=lambda label: (-trace.label_requests[label], label))[
-        :LISTED_LABELS
-    ]
-    counts = {label: trace.counts(phase, label) for label in listed}
+    by_size = sorted(present, key=lambda label: (-trace.label_requests[label], label))
+    counts = {label: trace.counts(phase, label) for label in by_size[:LISTED_LABELS]}
     return [
         {
             "label": label,

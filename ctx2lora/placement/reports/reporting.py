@@ -85,18 +85,18 @@ def report(
         scoring_set = scoring_set._replace(basis="remade")
 
     progress("Scoring")
-    measured = measure(scoring_set, phase, batch_size, dispatch, costs)
+    measured = measure(scoring_set, batch_size, dispatch, costs)
     present = next(iter(plans))
     before, after = (measured[name][0] for name in (present, PLAN))
     by_size = [
         row
         for by_label in ((False, True) if len(scoring_set.trace.labels) > 1 else (False,))
-        for row in by_batch_size(scoring_set, phase, batch_size, dispatch, costs, by_label)
+        for row in by_batch_size(scoring_set, batch_size, dispatch, costs, by_label)
     ]
 
     def score(trial: Plan) -> Score:
         alone = scoring_set._replace(plans={PLAN: trial})
-        return measure(alone, phase, batch_size, dispatch, costs, with_traffic=False)[PLAN][0]
+        return measure(alone, batch_size, dispatch, costs, with_traffic=False)[PLAN][0]
 
     progress("Trying other slots, fewer moves and a shorter trace")
     questions = Questions(known, options, ours, costs, score)

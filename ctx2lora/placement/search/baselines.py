@@ -53,9 +53,7 @@ def eplb(load: Floats, gpus: int, num_physical: int) -> Ints:
     layers, experts = load.shape
     load = load.astype(np.float32)
     copies = replicate(lambda copies: load / copies, load.shape, num_physical)
-    owners = np.repeat(np.tile(np.arange(experts), layers), copies.ravel()).reshape(
-        layers, num_physical
-    )
+    owners = np.repeat(np.tile(np.arange(experts), layers), copies.ravel()).reshape(layers, -1)
     return to_physical(owners, _packed(to_physical(load / copies, owners), gpus))
 
 
@@ -63,9 +61,8 @@ def eplb_hierarchical(load: Floats, gpus: int, num_physical: int, nodes: int, gr
     layers, size = len(load), load.shape[1] // groups
     packed = _packed(load.reshape(layers, groups, size).sum(2), nodes)
     members = (packed[..., None] * size + np.arange(size)).reshape(layers, nodes, -1)
-    inner = eplb(
-        to_physical(load, members).reshape(layers * nodes, -1), gpus // nodes, num_physical // nodes
-    )
+    by_node = to_physical(load, members).reshape(layers * nodes, -1)
+    inner = eplb(by_node, gpus // nodes, num_physical // nodes)
     return to_physical(members.reshape(layers * nodes, -1), inner).reshape(layers, gpus, -1)
 
 

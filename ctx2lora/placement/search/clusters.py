@@ -69,16 +69,14 @@ def limit_moves(
             f"under the layout in force a node has too few experts for a GPU's {width} slots; "
             "leave the groups out"
         )
-    layout, _ = improve(
-        demand, before, cluster.num_physical, limit, cluster.nearest_nodes, cluster.reach
-    )
+    layout, _ = improve(demand, before, gpus * width, limit, cluster.nearest_nodes, cluster.reach)
     options = [layout, where_layers(moves(unlimited, before, experts) <= limit, unlimited, layout)]
     demand = demand.normalised(gpus)
     if cluster.dispatch == "lp":  # swaps that suit an even split can break a ring
         options.insert(0, keep_current(before, layout, cluster))
-        return cheapest_by_layer(options, expected_peaks(demand, options))
+        return cheapest_layers(options, expected_peaks(demand, options))
     swaps = (start_swaps(demand, each, cluster.nearest_nodes) for each in options)
-    return cheapest_by_layer(options, np.stack([layout_cost(demand, each) for each in swaps]))
+    return cheapest_layers(options, np.stack([layout_cost(demand, each) for each in swaps]))
 
 
 def groups_on_nodes(layout: Ints, experts: int, cluster: Cluster) -> Ints:
@@ -99,7 +97,7 @@ def where_layers(by_layer: Ints, chosen: Ints, other: Ints) -> Ints:
     return np.where(by_layer[:, None, None], chosen, other)
 
 
-def cheapest_by_layer(layouts: list[Ints], costs: Floats) -> Ints:
+def cheapest_layers(layouts: list[Ints], costs: Floats) -> Ints:
     """Picks each layer from the layout that costs least there. `costs` is [layouts, layers]."""
     layout: Ints = np.stack(layouts)[costs.argmin(0), np.arange(costs.shape[1])]
     return layout

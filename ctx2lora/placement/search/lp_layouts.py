@@ -19,7 +19,7 @@ from ctx2lora.placement.search.planner import (
     search,
     start_swaps,
 )
-from ctx2lora.placement.search.replication import replicate_by_need
+from ctx2lora.placement.search.replication import copies_by_need
 
 # A variant says whether an expert's first copy shares a GPU with the last copy of the one before,
 # and how much less load and how many fewer heavy experts a GPU gets if it shares no expert.
@@ -37,9 +37,8 @@ def search_rings(demand: Demand, gpus: int, num_physical: int, effort: float) ->
     demand = demand.normalised(gpus)
     random, candidates = np.random.default_rng(0), [even]
     _, rounds = attempts_and_rounds(demand, gpus, num_physical, effort / 2 / len(VARIANTS))
-    copies = replicate_by_need(
-        choose_need(demand, gpus, num_physical, None), gpus, num_physical, None
-    )
+    need = choose_need(demand, gpus, num_physical, None)
+    copies = copies_by_need(need, gpus, num_physical, None)
     for number, (overlaps, relief, caution) in enumerate(VARIANTS):
         layout = even.copy()
         for layer, (load, counts) in enumerate(zip(demand.mean, copies, strict=True)):

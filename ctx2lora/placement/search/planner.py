@@ -8,10 +8,10 @@ import numpy as np
 from ctx2lora.placement.cost.demand import Demand
 from ctx2lora.placement.layouts import Floats, Ints, traffic_split
 from ctx2lora.placement.search.replication import (
+    copies_by_need,
     heaviest_first,
     refined,
     replica_need,
-    replicate_by_need,
 )
 from ctx2lora.placement.search.swaps import Swaps
 
@@ -39,9 +39,9 @@ def search(demand: Demand, gpus: int, num_physical: int, nodes: int | None, effo
     attempts, rounds = attempts_and_rounds(demand, gpus, num_physical, effort)
     random = np.random.default_rng(0)
     need = choose_need(demand, gpus, num_physical, nodes)
-    candidates = [replicate_by_need(need, gpus, num_physical, nodes)]
+    candidates = [copies_by_need(need, gpus, num_physical, nodes)]
     if nodes is not None and num_physical > experts:
-        candidates.append(replicate_by_need(need, gpus, num_physical, None))
+        candidates.append(copies_by_need(need, gpus, num_physical, None))
     if not has_covariance and nodes is None and experts < num_physical <= FEW_PER_GPU * gpus:
         candidates.append(refined(candidates[0], demand.mean, gpus, REFINING_STEPS))
 
@@ -52,7 +52,7 @@ def search(demand: Demand, gpus: int, num_physical: int, nodes: int | None, effo
             trial_need, copies = need, candidates[attempt]
         else:
             trial_need = need * np.exp(NEED_JITTER * random.standard_normal(need.shape))
-            copies = replicate_by_need(trial_need, gpus, num_physical, nodes)
+            copies = copies_by_need(trial_need, gpus, num_physical, nodes)
         swaps = start_swaps(demand, _deal_copies(copies, demand.mean, gpus, nodes or 1), nodes)
         swaps.anneal(rounds, TEMPERATURE if has_covariance else 0, random)
         cost = layout_cost(demand, swaps)
@@ -73,10 +73,8 @@ def choose_need(demand: Demand, gpus: int, num_physical: int, nodes: int | None)
     needs = replica_need(demand), demand.mean + np.sqrt(np.einsum("lee->le", demand.covariance))
     excess = []
     for need in needs:
-        start = _deal_copies(
-            replicate_by_need(need, gpus, num_physical, nodes), demand.mean, gpus, nodes or 1
-        )
-        swaps = start_swaps(demand, start, nodes)
+        copies = copies_by_need(need, gpus, num_physical, nodes)
+        swaps = start_swaps(demand, _deal_copies(copies, demand.mean, gpus, nodes or 1), nodes)
         swaps.anneal(2 * gpus, 0, np.random.default_rng(0))
         excess.append(layout_cost(demand, swaps) - 1)
     return np.where((excess[1] < CLEARLY_LESS * excess[0])[:, None], needs[1], needs[0])

@@ -32,7 +32,7 @@ def largest_share(copies: Ints, gpus: int, nodes: int | None) -> Floats:
     return np.where(copies <= nodes, 1 / copies, (gpus - copies + nodes) / (nodes * gpus))
 
 
-def replicate_by_need(need: Floats, gpus: int, num_physical: int, nodes: int | None) -> Ints:
+def copies_by_need(need: Floats, gpus: int, num_physical: int, nodes: int | None) -> Ints:
     """Copies the experts whose busiest copy has the most `need`, which is in units of load."""
     return replicate(
         lambda copies: np.where(copies < gpus, need * largest_share(copies, gpus, nodes), -1),

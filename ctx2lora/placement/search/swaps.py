@@ -66,9 +66,8 @@ class Swaps:
         layer = self._layer
         left_loads, right_loads = self._loads[layer, left], self._loads[layer, right]
         gained = right_loads[:, :, None, :] - left_loads[:, :, :, None]
-        change: Floats = gained * (
-            gained + (left_loads.sum(2) - right_loads.sum(2))[:, :, None, None]
-        )
+        lead = left_loads.sum(2) - right_loads.sum(2)
+        change: Floats = gained * (gained + lead[:, :, None, None])
         change += self._leaving(left, right)[:, :, :, None]
         change += self._leaving(right, left)[:, :, None, :]
         if self._covariance is not None:

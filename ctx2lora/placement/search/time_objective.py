@@ -15,7 +15,7 @@ from ctx2lora.placement.layouts import Floats, Ints, count_in_rows, logical_to_p
 from ctx2lora.placement.search.baselines import contiguous
 from ctx2lora.placement.search.clusters import (
     Cluster,
-    cheapest_by_layer,
+    cheapest_layers,
     keep_current,
     limit_moves,
     where_layers,
@@ -52,7 +52,7 @@ def fastest(
     seconds = [
         estimated_seconds(each, batches, cluster.dispatch, cluster.nodes, costs) for each in options
     ]
-    return cheapest_by_layer(options, np.stack([seconds[0] * (1 - CHANCE), *seconds[1:]]))
+    return cheapest_layers(options, np.stack([seconds[0] * (1 - CHANCE), *seconds[1:]]))
 
 
 def estimated_seconds(

@@ -19,7 +19,7 @@ class Reading:
     experts: int | None = None
     model_layers: int | None = None
     top_k: int | None = None
-    physical_to_logical: Mapping[int, Ints] | None = None  # by layer, as it was while recording
+    phy2log: Mapping[int, Ints] | None = None  # each layer's layout while it was recorded
     left_out: Counter[str] = field(default_factory=Counter)  # how many, by what they are
     unread_files: int = 0
     unread_names: list[str] = field(default_factory=list)  # of the first of those

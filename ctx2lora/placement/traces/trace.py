@@ -231,9 +231,7 @@ def _reading(
     if recorded_under is not None:
         if not hasattr(recorded_under, "layout"):
             raise Ctx2LoraError(f"expected a Plan, not {type(recorded_under).__name__}")
-        reading.physical_to_logical = dict(
-            zip(recorded_under.layers, recorded_under.layout, strict=True)
-        )
+        reading.phy2log = dict(zip(recorded_under.layers, recorded_under.layout, strict=True))
     return reading
 
 

@@ -190,9 +190,6 @@ def _runs(record: Mapping[str, Any]) -> Iterator[tuple[str, int, Ints]]:
     start = 0
     for length in filter(None, lengths):
         is_prefill = mode == PREFILL or (mode == MIXED and (length > 1 or positions[start] == 0))
-        yield (
-            "prefill" if is_prefill else "decode",
-            positions[start],
-            physical[start : start + length],
-        )
+        phase = "prefill" if is_prefill else "decode"
+        yield phase, positions[start], physical[start : start + length]
         start += length

@@ -42,28 +42,22 @@ def read_statistics(folder: Path, reading: Reading) -> Iterator[TraceEntry]:
             for iteration, layer, counts in _vectors(path, width):
                 iterations[iteration][layer] = iterations[iteration].get(layer, 0) + counts
     layers = {layer for step in iterations.values() for layer in step}
-    physical_to_logical = reading.physical_to_logical
-    if physical_to_logical is not None and (unplanned := layers - physical_to_logical.keys()):
+    phy2log = reading.phy2log
+    if phy2log is not None and (unplanned := layers - phy2log.keys()):
         raise Ctx2LoraError(f"{folder}: the plan that it ran under lacks layer {min(unplanned)}")
-    experts = (
-        width
-        if physical_to_logical is None
-        else max(int(row.max()) for row in physical_to_logical.values()) + 1
-    )
+    experts = width if phy2log is None else max(int(row.max()) for row in phy2log.values()) + 1
     for iteration in sorted(iterations):
         step = np.zeros((1, max(layers) + 1, experts))
         for layer, counts in iterations.pop(iteration).items():
             step[0, layer] = (
-                counts
-                if physical_to_logical is None
-                else np.bincount(physical_to_logical[layer], counts, experts)
+                counts if phy2log is None else np.bincount(phy2log[layer], counts, experts)
             )
         yield TraceEntry(f"{folder}, iteration {iteration}", Counts(step, top_k))
 
 
 def _check_width(width: int, reading: Reading) -> None:
-    if reading.physical_to_logical is not None:
-        if (planned := len(next(iter(reading.physical_to_logical.values())))) != width:
+    if reading.phy2log is not None:
+        if (planned := len(next(iter(reading.phy2log.values())))) != width:
             raise Ctx2LoraError(f"it counts {width} slots, but the plan it ran under has {planned}")
     elif width > (reading.experts or MAX_EXPERTS):
         raise Ctx2LoraError(

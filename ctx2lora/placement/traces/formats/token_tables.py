@@ -14,12 +14,7 @@ from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, stated_size
 from ctx2lora.placement.traces.formats.counts_or_tokens import TableCheck
 from ctx2lora.placement.traces.formats.table_rows import Token, parse_row, required_columns
 from ctx2lora.placement.traces.reading import Reading, TraceEntry, attempted
-from ctx2lora.placement.traces.records import (
-    PHASES,
-    Choices,
-    RequestRouting,
-    checked_ids,
-)
+from ctx2lora.placement.traces.records import PHASES, Choices, RequestRouting, checked_ids
 
 # Choices wait as rows until their token has all its layers, and then as tokens until their request
 # has not been seen for long. A request that comes back after that counts as another.
