@@ -1,3 +1,5 @@
+"""The package's error, and helpers for checking arguments and wording messages."""
+
 import reprlib
 import textwrap
 from collections.abc import Collection, Iterator
@@ -12,7 +14,7 @@ class Ctx2LoraError(Exception):
     """The base of every error that ctx2lora raises on purpose."""
 
     def __str__(self) -> str:
-        """A name from a user's file can have any length. The subject and the advice are kept."""
+        """Cuts the middle out of a long message, since a name in a user's file has any length."""
         text, half = super().__str__(), _MAX_MESSAGE // 2
         return text if len(text) <= _MAX_MESSAGE else f"{text[:half]} ... {text[-half:]}"
 
@@ -28,7 +30,7 @@ def prefixed(subject: str) -> Iterator[None]:
 
 
 def is_failure(error: BaseException) -> bool:
-    """As opposed to an interrupt. A panic in a Rust library is a failure, but no `Exception`."""
+    """False for an interrupt. A panic in a Rust library is a failure, but no `Exception`."""
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 
@@ -65,6 +67,6 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def require_version(found: object, known: int) -> None:
-    """Of a stored file. A format that changes must go on reading every earlier version."""
+    """Checks a stored file's version. A format that changes must still read the older ones."""
     if require_whole("the version", found) > known:
         raise Ctx2LoraError(f"version {found} needs a newer ctx2lora")

@@ -1,1 +1,1 @@
-"""From files to `Adapter`, and the pool that holds the loaded ones."""
+"""Reading adapters' files into an `Adapter`, and the pool that holds the loaded ones."""

@@ -1,4 +1,4 @@
-"""One adapter, as PEFT's format describes it."""
+"""`Adapter`, which holds one adapter as PEFT's format describes it, and its files on disk."""
 
 import json
 import os
@@ -90,8 +90,8 @@ class Adapter:
 
 
 def _superseded(folder: Path, text_files: TextFiles) -> list[str]:
-    """The text files that saving would overwrite, or that would pass for the new adapter's."""
-    # Files that came before any adapter, or that a whole model needs, are there on purpose.
+    """The text files that saving would overwrite, or that would be taken for the new adapter's."""
+    # Files that were there before any adapter, or that a whole model needs, must stay.
     holds_adapter = (folder / CONFIG_FILE).exists() and not (folder / "config.json").exists()
 
     def is_superseded(name: str) -> bool:
@@ -129,7 +129,7 @@ def adapter_from_factors(
 
 
 class StoredAdapter:
-    """An adapter's files. Every read gives what the first gave, or fails."""
+    """An adapter on disk or on the hub. Every read gives what the first read gave, or fails."""
 
     __slots__ = ("_checksum", "_files", "_last_seen", "_name", "_source", "_text_files")
 
@@ -139,17 +139,17 @@ class StoredAdapter:
         for name, value in (("subfolder", subfolder), ("revision", revision)):
             if not isinstance(value, str | os.PathLike | None):
                 raise Ctx2LoraError(f"{name} must be a text, not {brief(value)}")
-        # Anything else is refused below, and may be a state dict, which no message must hold.
+        # Another kind of source is refused below. It may be a state dict, so we do not print it.
         self._name = str(source) if isinstance(source, str | os.PathLike) else "the source"
         with prefixed(self._name):
             self._source = AdapterSource.of(source, subfolder, revision)
         self._files: tuple[Path, ...] = ()
         self._text_files: TextFiles | None = None
         self._checksum: int | None = None  # of the first read
-        self._last_seen: tuple[object, int | None] = None, None  # stamps, and their checksum
+        self._last_seen: tuple[object, int | None] = None, None  # the files' stamps and checksum
 
     def check(self) -> None:
-        """What can be refused without reading or downloading the weights."""
+        """Raises for the faults that show without reading or downloading the weights."""
         with prefixed(self._name):
             location = self._source.location
             if location.repository is not None and self._source.gguf_name is not None:
@@ -182,7 +182,10 @@ class StoredAdapter:
         return adapter
 
     def text_files(self) -> TextFiles:
-        """They are read once, and kept. Those beside a file that was named need not be its own."""
+        """They are read once and kept. A source that names one GGUF file has none.
+
+        The files beside a GGUF file may belong to any other adapter or model.
+        """
         if self._text_files is None:
             is_folder = self._source.gguf_name is None
             self._text_files = read_text_files(self._source.location) if is_folder else {}
@@ -192,7 +195,7 @@ class StoredAdapter:
         return self._checksum == self._current_checksum(self._files)
 
     def _current_checksum(self, files: tuple[Path, ...]) -> int | None:
-        """Bytes decide, not dates; but they are read only when a date or a size is new."""
+        """Reads the files only if a date or a size has changed since the last call."""
         seen, checksum = self._last_seen
         if (stamps := _stamps(files)) != seen:
             self._last_seen = stamps, (checksum := _checksum(files))
@@ -207,7 +210,7 @@ def _stamps(files: tuple[Path, ...]) -> list[FileStamp]:
 
 
 def _checksum(files: tuple[Path, ...]) -> int | None:
-    """Against accidents, not forgery. A cryptographic hash would take longer than the load."""
+    """A CRC, which catches accidents. A cryptographic hash would take longer than the load."""
     checksum = 0
     try:
         for path in files:

@@ -1,4 +1,4 @@
-"""One device's share of the pool: a flat tensor, and the blocks that lie in it."""
+"""One device's part of the pool: a flat tensor, and an allocator of blocks within it."""
 
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable, Iterator
@@ -10,14 +10,15 @@ import torch
 
 from ctx2lora.errors import Ctx2LoraError
 
-# malloc would keep a smaller tensor's memory once it is outgrown. Untouched pages cost nothing.
+# The least size of a growing arena on a CPU. malloc would not return a smaller tensor's memory to
+# the system when the arena outgrows it, and untouched pages cost nothing.
 MIN_GROWN_BYTES = 40 << 20
 
 
 @dataclass(eq=False)
 class Block:
     size: int
-    leases: Collection[object]  # its adapter's. While there is one, it can neither move nor go
+    leases: Collection[object]  # its adapter's; while there is one, the block must stay put
     start: int = 0  # set by `Arena.place`
 
 
@@ -50,8 +51,10 @@ class _Holes:
 
 
 class Arena:
-    """With a budget, the tensor is allocated once. Without, a larger one replaces it when full,
-    with the same offsets; a call that is running keeps the one that it started with.
+    """Places blocks by best fit, and slides idle blocks together when no hole is large enough.
+
+    With a budget, the tensor is allocated once. Without one, a larger tensor with the same offsets
+    replaces it when it is full, and a running call keeps the tensor that it started with.
     """
 
     def __init__(self, dtype: torch.dtype, device: torch.device, budget_bytes: int | None) -> None:
@@ -59,7 +62,7 @@ class Arena:
         size = (budget_bytes or 0) // dtype.itemsize
         self.factors = torch.empty(size, dtype=dtype, device=device)
         self._blocks: list[Block] = []  # by address
-        # None while the blocks change, so that an interrupt leaves no wrong index behind.
+        # This is None while the blocks change, so that an interrupt cannot leave it wrong.
         self._known_holes: _Holes | None = None
         self._readers: set[torch.cuda.Stream] = set()
 
@@ -74,13 +77,13 @@ class Arena:
         self._factors = tensor
 
     def add_reader(self) -> None:
-        """The calling thread's stream may still read a block when the host has let go of it."""
+        """Notes this thread's stream, which may still read a block after its lease has ended."""
         if self.factors.is_cuda:
             self._readers.add(torch.cuda.current_stream(self.factors.device))
 
     @contextmanager
     def filling(self, block: Block) -> Iterator[torch.Tensor]:
-        """Memory for the block's contents. For a GPU it is the host's, and is copied after."""
+        """Yields memory to write the block into. For a GPU it is pinned, and copied afterwards."""
         memory = self.factors[block.start :][: block.size]
         if not memory.is_cuda:
             yield memory
@@ -91,12 +94,13 @@ class Arena:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """On a stream of its own, after the queued reads. Only this thread waits for it."""
+        """Runs writes on a new stream, after the queued reads. Only this thread waits for it."""
         if not self.factors.is_cuda:
             yield
             return
         self.add_reader()
-        # Streams are handed out in turn, and one of the usual priority may be in a capture.
+        # PyTorch takes streams from a shared pool, so one of the usual priority may be in a graph
+        # capture.
         stream = torch.cuda.Stream(self.factors.device, priority=-1)
         for reader in self._readers.copy():
             stream.wait_stream(reader)
@@ -107,7 +111,10 @@ class Arena:
             stream.synchronize()
 
     def has_room(self, size: int, without: Collection[Block] = ()) -> bool:
-        """The cheap tests come first, since a full pool asks at every load."""
+        """Whether a block of `size` would fit, once the blocks in `without` were freed.
+
+        The cheap tests come first, because a full pool asks at every load.
+        """
         holes = self._holes()
         if self._can_grow or holes.best_fit(size):
             return True
@@ -119,7 +126,7 @@ class Arena:
         return _best_run(blocks, len(self.factors), size) is not None
 
     def place(self, block: Block) -> None:
-        """There must be room."""
+        """Sets the block's start. The caller has checked `has_room`."""
         if not self._holes().best_fit(block.size):
             self._open_a_hole(block.size)
         holes, self._known_holes = self._holes(), None
@@ -182,6 +189,7 @@ class Arena:
 
 
 def _end_after(blocks: list[Block], count: int) -> int:
+    """Where the first `count` blocks end."""
     return blocks[count - 1].start + blocks[count - 1].size if count else 0
 
 

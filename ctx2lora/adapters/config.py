@@ -19,7 +19,7 @@ _HARMLESS = {
     # These configure an initialisation, and `init_lora_weights` says whether it was used.
     "astra_config", "corda_config", "loftq_config", "lora_ga_config",
 }  # fmt: skip
-_NOTES = "unsloth_"  # how the fields begin in which Unsloth says how it trained
+_NOTES = "unsloth_"  # the prefix of the fields in which Unsloth records how it trained
 
 _UNSUPPORTED = {
     "alora_invocation_tokens": "activated LoRA",
@@ -142,7 +142,7 @@ class LoraConfig:
 
     @property
     def trained_tokens(self) -> int:
-        """One past the highest of `trainable_token_indices`."""
+        """The highest of `trainable_token_indices` plus one, or 0 if there are none."""
         listed = self.fields.get("trainable_token_indices") or []
         lists = listed.values() if isinstance(listed, dict) else [listed]
         return max((index + 1 for indices in lists for index in indices or ()), default=0)

@@ -1,4 +1,4 @@
-"""A folder of adapters, which others may change at any time."""
+"""The server's folder of adapters, which other programs may change at any time."""
 
 import os
 import stat
@@ -20,14 +20,14 @@ class FolderState(NamedTuple):
 
     folder: Path
     stamps: dict[str, FileStamp]  # of the files that we read
-    last_change: float  # of any file, since a copy may arrive under a temporary name
+    last_change: float  # of any file, because a copy may arrive under a temporary name
     is_whole: bool  # whether it has all that an adapter needs
 
     def has_same_files(self, other: "FolderState | None") -> bool:
         return other is not None and (self.folder, self.stamps) == (other.folder, other.stamps)
 
     def require_sizes(self, max_weights_bytes: int | None) -> None:
-        """The files are read whole, so one that is too large is refused unread."""
+        """Refuses a file that is too large before it is read, since files are read whole."""
         for name, stamp in self.stamps.items():
             limit = max_weights_bytes if _holds_weights(name) else max_file_bytes(name)
             if limit is not None and stamp.size > limit:
@@ -40,11 +40,15 @@ class AdapterDirectory:
 
     @property
     def root(self) -> Path:
-        """Where the path leads now. A deployment may point a link at a new release."""
+        """Where the path leads now. A deployment may point a symbolic link at a new release."""
         return Path(os.path.realpath(self._given))
 
     def below(self, path: str) -> FolderState | None:
-        """None if the folder is missing or outside the root, or a file's link leads out of it."""
+        """The state of the folder at `path` below the root.
+
+        Returns None if the folder is missing or outside the root, or if one of its files is a link
+        that leads out of it.
+        """
         try:
             root = self.root
             folder = Path(os.path.realpath(root / path))
@@ -92,12 +96,12 @@ def _holds_weights(name: str) -> bool:
 
 
 def _belongs_to(folder: Path, link: str) -> bool:
-    """The hub's cache keeps a repository's files in `blobs`, and links to them from `snapshots`."""
+    """Whether a link stays in the folder, or leads to the `blobs` of the hub's cache."""
     target = Path(os.path.realpath(link))
     blobs = (each.with_name("blobs") for each in folder.parents if each.name == "snapshots")
     return target.is_relative_to(folder) or target.parent in blobs
 
 
 def is_folder_name(name: str) -> bool:
-    """Hidden folders are where copies are prepared."""
+    """Whether a name may be an adapter's. People prepare copies in hidden folders."""
     return name[:1] not in ("", ".") and "/" not in name and name.isprintable()

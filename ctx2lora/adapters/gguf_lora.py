@@ -69,12 +69,15 @@ _BY_ARCHITECTURE = {
 _NAME = re.compile(r"(blk\.(?P<layer>\d{1,4})\.)?(?P<module>\w+)\.weight(\.lora_(?P<factor>[ab]))?")
 _MAX_HEADER_BYTES = 1 << 20  # a model's header is larger, because it holds the vocabulary
 _ALPHA = "adapter.lora.alpha"
-# The prefix is a text for the application to put before its prompts, which llama.cpp only reports.
+# The prompt prefix is for the application to use. llama.cpp only reports it, and we ignore it.
 _KNOWN_KEYS = ("adapter.type", _ALPHA, "adapter.lora.task_name", "adapter.lora.prompt_prefix")
 
 
 class GgufLoraConfig(LoraConfig):
-    """The file does not say how wide a head is, so q and k stay in its order until a model does."""
+    """The config of an adapter whose q and k may still be in llama.cpp's order of rows.
+
+    Reordering them takes the width of a head, which only the model knows.
+    """
 
     def __init__(self, fields: Mapping[str, Any], architecture: str) -> None:
         super().__init__(fields)
@@ -96,7 +99,7 @@ class GgufLoraConfig(LoraConfig):
         for path in self.paired_paths(modules):
             b, heads = modules[path][B], config.num_attention_heads
             width = getattr(config, "head_dim", None) or config.hidden_size // heads
-            if len(b) % width == 0:  # or else the binding refuses its shape
+            if len(b) % width == 0:  # otherwise binding refuses its shape
                 ordered[path] = modules[path] | {B: b[halves_order(len(b), width)]}
         return ordered
 
@@ -163,7 +166,7 @@ def _by_module(
         path = f"model.layers.{found['layer']}.{module}" if found["layer"] else module
         if found["factor"]:
             loras[path] = _pair(stored, name.rpartition(".")[0], path, alpha)
-        else:  # llama.cpp passes over these, but the adapter was made with them
+        else:  # llama.cpp ignores these norms, but the adapter was trained with them
             norms[path] = tensor.float() - 1 if architecture in SHIFTED_NORMS else tensor
     return loras, norms
 
@@ -182,7 +185,10 @@ def _pair(stored: Mapping[str, Tensor], name: str, path: str, alpha: float) -> _
 
 
 def _with_gate_and_up_joined(loras: Mapping[str, _Lora]) -> dict[str, _Lora]:
-    """By PEFT's targets, which are parameters for the experts and for the router."""
+    """Joins the experts' gate and up, and keys all factors by PEFT's targets.
+
+    For the experts and the router, PEFT targets a parameter and not a module.
+    """
     joined: dict[str, _Lora] = {}
     halves: dict[str, dict[str, _Lora]] = defaultdict(dict)
     for path, lora in loras.items():
@@ -197,7 +203,7 @@ def _with_gate_and_up_joined(loras: Mapping[str, _Lora]) -> dict[str, _Lora]:
 
 
 def _block_diagonal(target: str, halves: Mapping[str, _Lora]) -> _Lora:
-    """Gate and up keep ranks of their own. A half that the file lacks stays unchanged."""
+    """One pair of factors for gate and up together. A half that the file lacks adds zero."""
     parts = list(halves.values())
     if len({(each.a.shape[-1], *each.b.shape[:-1]) for each in parts}) > 1:
         raise Ctx2LoraError(f"the factors for the gate and for up of {target} differ in shape")
@@ -239,7 +245,7 @@ def _config(
     )
     return {
         "peft_type": "LORA",
-        "peft_version": "0.20.0",  # which way round the factors of square experts are
+        "peft_version": "0.20.0",  # this tells how the factors of square experts are oriented
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base and base[1],
         "r": rank,

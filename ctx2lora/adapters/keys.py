@@ -1,4 +1,4 @@
-"""The names of an adapter's tensors: as PEFT writes them, and as people have them."""
+"""The names of an adapter's tensors, as PEFT writes them and as other trainers leave them."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ A, B, B_BIAS = "lora_A.weight", "lora_B.weight", "lora_B.bias"
 EMBEDDING_A, EMBEDDING_B = "lora_embedding_A", "lora_embedding_B"
 MAGNITUDE = "lora_magnitude_vector"
 TOKENS = "token_adapter.trainable_tokens_delta"
-# Any other part is the name of one of the module's own tensors, maybe after `base_layer.`.
+# A *part* is what follows the module's path in a key. Any part but these names one of the module's
+# tensors, perhaps after `base_layer.`.
 LORA_PARTS = (A, B, B_BIAS, EMBEDDING_A, EMBEDDING_B, MAGNITUDE)
 
 Parts = dict[str, Tensor]
@@ -26,7 +27,7 @@ _FORMS = [
     re.compile(r"\.([^.]+)$"),
 ]
 _SAVED_COPY = re.compile(r"\.modules_to_save\.(?:(?P<name>[^.]+)\.)?(?=.)")
-# What a module was before `modules_to_save` copied it, and what only training uses.
+# These keys hold the original of a module in `modules_to_save`, or state that only training uses.
 _UNUSED = re.compile(r"\.(original_module|lora_velora_[a-z_]+|lora_monteclora_sampler)(\.|$)")
 
 

@@ -29,7 +29,7 @@ class FineTune(NamedTuple):
 
 
 class Subset:
-    """A subset's folder, or one of its files. Only the columns asked for are read."""
+    """The folder of one of the data set's subsets, or one of its files."""
 
     def __init__(self, path: Path) -> None:
         self._files = sorted(path.glob("*.parquet")) if path.is_dir() else [path]
@@ -49,7 +49,10 @@ class Subset:
         return total
 
     def rows(self, columns: Sequence[str], adapters: Iterable[int]) -> Iterator[tuple[str, Row]]:
-        """Each row with its place. Matrices come as tensors, and fine-tune i under the key i."""
+        """Yields each row's position, for messages, and the row. Only these columns are read.
+
+        Matrices come as tensors, and the `FineTune` of adapter i is under the key `str(i)`.
+        """
         adapters = list(adapters)
         columns = [*columns, *(f"lora_{i}_{field}" for i in adapters for field in _FIELDS)]
         for path in self._files:
@@ -82,7 +85,7 @@ def import_subset(
 
 
 def _adapters(subset: Subset, index: int) -> Iterator[tuple[Path, Adapter]]:
-    """One fine-tune: an adapter for each component of the model, with its folder."""
+    """The adapters of one fine-tune, one for each component of the model, with their folders."""
     components: dict[str, dict[str, FineTune]] = defaultdict(dict)
     for place, row in subset.rows(["layer_model", "layer_name", "pre_ft_name"], [index]):
         with prefixed(place):

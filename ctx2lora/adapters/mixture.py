@@ -1,4 +1,4 @@
-"""A weighted sum of adapters, which is one adapter with their factors side by side."""
+"""A weighted sum of adapters, which runs as one adapter with their factors concatenated."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -14,7 +14,7 @@ MAX_PARTS, MAX_WEIGHT = 8, 100
 
 
 class Mixture(tuple[tuple[str, float], ...]):
-    """Names and weights, the heaviest first."""
+    """Pairs of an adapter's name and its weight, the largest weight first."""
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -24,6 +24,7 @@ Name = str | Mixture
 
 
 def checked_mixture(weights: Mapping[Any, Any]) -> Name:
+    """A user's weights as a `Mixture`, or as a plain name for one adapter of weight 1."""
     if not 1 <= len(weights) <= MAX_PARTS:
         raise Ctx2LoraError(f"a mixture takes 1 to {MAX_PARTS} adapters, not {len(weights)}")
     for name, weight in weights.items():
@@ -38,7 +39,11 @@ def checked_mixture(weights: Mapping[Any, Any]) -> Name:
 
 
 def mixed(mixture: Mixture, parts: Sequence[Fitted], dtype: torch.dtype) -> Fitted:
-    """Parts are rounded to the pool's `dtype` first, so those that come from it give the same."""
+    """The adapter that a mixture stands for.
+
+    Each part is first rounded to the pool's `dtype`, so the result is the same whether that part
+    was read from the pool or from its files.
+    """
     for (name, _), part in zip(mixture, parts, strict=True):
         if kind := _kind_without_a_sum(part):
             raise Ctx2LoraError(f"{name!r} has {kind}, so it cannot be part of a mixture")
@@ -71,6 +76,7 @@ def _lora_in(extra: Extra | None) -> LoraWeights | None:
 
 
 def _kind_without_a_sum(part: Fitted) -> str | None:
+    """The feature, if any, that keeps this adapter out of mixtures."""
     sites = list(filter(None, part.sites))
     if any(each.gain is not None for each in sites):
         return "DoRA's magnitudes"

@@ -9,9 +9,10 @@ import regex
 
 from ctx2lora.errors import Ctx2LoraError
 
-# Matching may take this much CPU time at a stretch, and earns more with each module that it judges.
+# Matching has a budget of CPU time. It holds at most MAX_SECONDS, and each module that is matched
+# refills it by SECONDS_PER_MODULE.
 MAX_SECONDS, SECONDS_PER_MODULE = 2.0, 0.02
-# `regex` writes a counted repeat out, so a pattern's size is its length times all its counts.
+# `regex` expands a counted repeat, so a pattern's size is its length times all its counts.
 MAX_SIZE, MAX_PATTERNS = 250_000, 100_000  # in one field
 _COUNTED_REPEAT = re.compile(r"\{([\d\s]*\d)")
 _MODULE_PATH = re.compile(r"\^?[\w.]{0,256}")

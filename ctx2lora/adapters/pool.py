@@ -1,4 +1,12 @@
-"""Adapters by name, paged in and out of a memory budget. Safe to use from many threads."""
+"""Adapters by name, paged in and out of a memory budget. Any thread may use the pool.
+
+A name leads to a `Registration`, whose `Origin` can read the adapter. While the adapter is in
+memory, the registration has a `Resident`: factors at their true rank in one flat tensor for each
+device, found through a table of offset, rank and scale for each site.
+
+A call takes a `Lease` on its adapters, which keeps them in place until it ends. Space is never
+freed by hand. Whatever no name and no lease holds is free, so an interrupt cannot lose any.
+"""
 
 import secrets
 import threading
@@ -23,8 +31,10 @@ from ctx2lora.adapters.saved_copy import SavedCopy
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, prefixed
 
-TIMEOUT_SECONDS = 30.0  # for other calls to end, when their adapters fill the pool
-IDLE_MIXTURES = 16  # that stay resident. Weights that keep changing would otherwise fill any pool
+TIMEOUT_SECONDS = 30.0  # how long a load waits while other calls' adapters fill the pool
+# At most this many idle mixtures stay resident. Otherwise a client that keeps changing its weights
+# would fill any pool.
+IDLE_MIXTURES = 16
 
 
 class UnknownAdapter(Ctx2LoraError):
@@ -40,7 +50,7 @@ class PoolBusy(Ctx2LoraError):
 
 
 class Origin(Protocol):
-    """Where an adapter comes from."""
+    """Where an adapter is read from, at first and after an eviction."""
 
     def read(self) -> Fitted: ...
 
@@ -51,20 +61,20 @@ class Origin(Protocol):
 
 @dataclass(eq=False)
 class Registration:
-    """One load under a name. It outlasts evictions, and a new load under the name is a new one."""
+    """One load under a name. It outlasts evictions, and a new load makes a new registration."""
 
     origin: Origin
     resident: Resident | None = None
-    # Drawn, since a count would start again in the process that unpickles a model.
+    # This is random, because a counter would start again in a process that unpickles the model.
     load_id: int = field(default_factory=partial(secrets.randbits, 64))
-    # Once it has been read:
-    sizes: dict[int, int] = field(default_factory=dict)  # by arena
+    # These are known once the adapter has been read.
+    sizes: dict[int, int] = field(default_factory=dict)  # in elements, by arena
     vocabulary: int | None = None
 
 
 @dataclass(eq=False)
 class _Mixed:
-    """The origin of a mixture. Reading it needs the pool's `_writing`."""
+    """The origin of a mixture. The caller of `read` holds the pool's `_writing` lock."""
 
     mixture: Mixture
     parts: list[Registration]
@@ -90,8 +100,10 @@ class _Mixed:
 
 @dataclass(eq=False)
 class Lease:
-    """Keeps adapters where they are. The caller makes it first and releases it in any case, so
-    that an interrupt at any point leaves nothing pinned.
+    """Keeps adapters where they are in the pool.
+
+    The caller creates it before acquiring, and always releases it, so that an interrupt at any
+    point leaves nothing pinned.
     """
 
     residents: list[Resident] = field(default_factory=list)
@@ -99,17 +111,17 @@ class Lease:
 
 @dataclass(frozen=True)
 class Pinned:
-    """Adapters that stay where they are until they are released."""
+    """The leased adapters of a batch, and the tensors through which the kernels find them."""
 
     residents: Sequence[Resident]
     table: Tensor  # [adapters, sites, fields], on the CPU
     factors: list[Tensor]  # one for each device
     homes: list[int]  # for each site, which of those holds its factors
-    max_rank: int  # of all that the pool has held
+    max_rank: int  # the highest of any adapter that the pool has ever held
 
 
 class AdapterPool:
-    """`devices[site]` is where the site's layer runs."""
+    """Evicts the least recently used adapters. `devices[site]` is where a site's layer runs."""
 
     def __init__(
         self, devices: Sequence[torch.device], dtype: torch.dtype, budget_bytes: int | None
@@ -121,11 +133,11 @@ class AdapterPool:
             self._arenas = [Arena(dtype, device, budget_bytes) for device in distinct]
         self._home_tensor = torch.tensor(self._homes, dtype=torch.long, device="cpu")
         self._max_rank = self._releases = 0
-        self.misses = 0  # adapters that were read for a call
+        self.misses = 0  # how often a call had to wait for an adapter to be read
         # With this set, an adapter whose files are gone is evicted to a temporary file.
         self.may_spill = False
         self._registrations: dict[str, Registration] = {}
-        self._mixtures = WeakValueDictionary[int, Registration]()  # by load
+        self._mixtures = WeakValueDictionary[int, Registration]()  # by load_id
         self._recent: OrderedDict[Registration, None] = OrderedDict()  # resident, oldest first
         # Residents that are arriving or leaving. Each is listed before its state changes, so that
         # no interrupt can lose its space.
@@ -157,9 +169,9 @@ class AdapterPool:
     def put(
         self, name: str, registration: Registration, fitted: Fitted, *, wait: bool = True
     ) -> None:
-        """Register an adapter and make it resident. If that fails, the name keeps its adapter.
+        """Registers an adapter and makes it resident. If that fails, the name keeps its adapter.
 
-        Without `wait`, it stays outside while running calls hold the room.
+        Without `wait`, the adapter is only registered if running calls hold the room that it needs.
         """
 
         def attempt() -> None:
@@ -184,7 +196,7 @@ class AdapterPool:
             del self._registrations[name]
 
     def evict(self, registration: Registration) -> None:
-        """It is read again on its next use, as are its mixtures. Running calls finish with it."""
+        """Evicts an adapter and its mixtures. Running calls finish with it."""
         with self._state:
             self._retire(registration)
             for each in list(self._mixtures.values()):
@@ -206,19 +218,19 @@ class AdapterPool:
         raise UnknownAdapter(f"no adapter is named {name!r}; there are: {listed}{others}")
 
     def check(self, mixture: Mixture) -> None:
-        """Refuses one that cannot be made."""
+        """Raises if the mixture cannot be made."""
         if (registration := self.find(mixture)).resident is None:
             with self._writing, torch.no_grad(), prefixed(f"cannot mix {mixture!r}"):
                 registration.origin.read()
 
     def acquire(self, names: Sequence[Name], lease: Lease, timeout: float | None = None) -> None:
-        """All of them or none, read if need be."""
+        """Leases all the adapters or none, and loads those that are not resident."""
         if not self.take(names, lease):
             attempt = partial(self._load_and_take, names, lease)
             self._retrying(attempt, TIMEOUT_SECONDS if timeout is None else timeout)
 
     def take(self, names: Sequence[Name], lease: Lease) -> bool:
-        """`acquire`, if all are resident."""
+        """Leases all the adapters if all are resident, and returns whether it did."""
         with self._state:
             registrations = [self.find(name) for name in names]
             residents = [each.resident for each in registrations if each.resident is not None]
@@ -231,14 +243,14 @@ class AdapterPool:
             return True
 
     def share(self, held: Lease, lease: Lease) -> None:
-        """Gives another lease the same adapters, even if their names have changed hands."""
+        """Gives another lease the same adapters, even if their names now mean others."""
         with self._state:
             lease.residents += held.residents
             for resident in held.residents:
                 resident.leases.add(lease)
 
     def release(self, lease: Lease) -> None:
-        """Doing it twice changes nothing."""
+        """Ends a lease. Releasing it again changes nothing."""
         with self._state:
             for resident in lease.residents:
                 resident.leases.discard(lease)
@@ -246,7 +258,7 @@ class AdapterPool:
             self._released.notify_all()
 
     def view(self, residents: Sequence[Resident]) -> Pinned:
-        """Of adapters that the caller has acquired."""
+        """The tables of adapters that the caller has leased."""
         table = stacked_table(residents, self._home_tensor, len(self._arenas))
         factors = [arena.factors for arena in self._arenas]
         for arena in self._arenas:
@@ -254,7 +266,7 @@ class AdapterPool:
         return Pinned(residents, table, factors, self._homes, self._max_rank)
 
     def view_by_row(self, leases: Sequence[Lease]) -> tuple[Pinned, list[int]]:
-        """For rows that hold one adapter or none: the view, and each row's slot in it or -1."""
+        """For leases of one adapter or none: their view, and each lease's slot in it or -1."""
         slots: dict[Resident, int] = {}
         ids = [
             slots.setdefault(each.residents[0], len(slots)) if each.residents else -1
@@ -323,7 +335,7 @@ class AdapterPool:
             self._max_rank = max(self._max_rank, resident.max_rank)
 
     def _retrying(self, attempt: Callable[[], None], seconds: float) -> None:
-        """The waiting thread holds no lock and no adapter, so it blocks no other."""
+        """Repeats `attempt` after each release. The thread waits with no lock and no lease."""
         deadline = time.monotonic() + seconds
         while True:
             releases = self._releases
@@ -337,7 +349,7 @@ class AdapterPool:
                         self._released.wait(left)
 
     def _mixture(self, mixture: Mixture) -> Registration:
-        """Its load follows from theirs, so that its cached prefixes outlast it."""
+        """A mixture's load_id follows from its parts', so its cached prefixes outlast eviction."""
         parts = [self.find(name) for name, _ in mixture]
         identity = repr((mixture, [part.load_id for part in parts])).encode()
         load_id = int.from_bytes(blake2b(identity, digest_size=8).digest())
@@ -354,13 +366,13 @@ class AdapterPool:
                     missing = next(each for each in wanted if each.resident is None)
                 others = f", one of the batch's {len(wanted)}" if len(wanted) > 1 else ""
                 with prefixed(f"cannot load the adapter {wanted[missing]!r}{others}"):
-                    with self._state:  # no use reading it again while there is no room
+                    with self._state:  # raises before the slow read if there is no room
                         self._drop_idle_mixtures(wanted)
                         self._victims(missing.sizes, wanted, None)
                     resident = self._admit(missing, missing.origin.read(), wanted, None)
                 with self._state:
                     self.misses += 1
-                    if self.find(wanted[missing]) is missing:  # or it was replaced meanwhile
+                    if self.find(wanted[missing]) is missing:  # unless it was replaced meanwhile
                         missing.resident, self._recent[missing] = resident, None
 
     def _drop_idle_mixtures(self, keep: Collection[Registration]) -> None:
@@ -378,6 +390,7 @@ class AdapterPool:
         keep: Collection[Registration],
         replaced: Registration | None,
     ) -> Resident:
+        """Writes an adapter into the pool. Those in `keep` are not evicted to make room."""
         with torch.inference_mode(False), torch.no_grad():
             resident = Resident(fitted, self._homes, self._arenas)
             arriving.sizes, arriving.vocabulary = resident.sizes, fitted.vocabulary
@@ -400,7 +413,10 @@ class AdapterPool:
         keep: Collection[Registration],
         replaced: Registration | None,
     ) -> dict[Registration, Resident]:
-        """Evicts others to give it its blocks, unless some must be spilled. Those are returned."""
+        """Evicts adapters to make room, and places the resident's blocks.
+
+        If some of the victims must be spilled first, it changes nothing and returns those.
+        """
         with self._state:
             victims = self._victims(arriving.sizes, keep, replaced)
             unsaved = {
@@ -421,7 +437,7 @@ class AdapterPool:
     def _victims(
         self, sizes: dict[int, int], keep: Collection[Registration], replaced: Registration | None
     ) -> list[Registration]:
-        """The least recently used adapters that have to go. None goes unless that makes room."""
+        """The least recently used adapters whose eviction makes room. It raises if none would."""
         self._reclaim()
         victims: list[Registration] = []
         freed: dict[int, set[Block]] = {home: set() for home in sizes}
@@ -455,6 +471,7 @@ class AdapterPool:
         )
 
     def _require_fit(self, sizes: dict[int, int], staying: Sequence[Resident]) -> None:
+        """Raises if waiting cannot help, because the adapter does not fit beside `staying`."""
         for home, size in sizes.items():
             held = sum(r.blocks[home].size for r in staying if home in r.blocks)
             if held + size > len(self._arenas[home].factors):
@@ -470,13 +487,14 @@ class AdapterPool:
                 )
 
     def _retire(self, registration: Registration) -> None:
+        """Takes the adapter out of the pool. `_reclaim` frees its blocks after its last lease."""
         if registration.resident is not None:
             self._in_transit[registration.resident] = registration
             del self._recent[registration]
             registration.resident = None
 
     def _reclaim(self) -> None:
-        """Frees the blocks that no name and no call holds. It needs `_writing`."""
+        """Frees the blocks that no name and no call holds. The caller holds `_writing`."""
         for resident, registration in list(self._in_transit.items()):
             if registration.resident is not resident:
                 if resident.leases:
@@ -487,7 +505,7 @@ class AdapterPool:
 
 
 def _in_the_way(sizes: dict[int, int], in_use: dict[Registration, Resident]) -> set[Registration]:
-    """The adapters at the lowest addresses. Once they are idle, there is room in one piece."""
+    """The leased adapters at the lowest addresses. Once they are idle, the new one fits there."""
     return {
         registration
         for registration, resident in in_use.items()

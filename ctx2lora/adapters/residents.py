@@ -1,4 +1,4 @@
-"""An adapter that is fitted to a model, and how it lies in the pool."""
+"""An adapter that is fitted to a model, and where its tensors lie in the pool."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from ctx2lora_kernels.lora.pool import (
 )
 
 _IS_OFFSET = torch.tensor([name in ("a", "b", "gain", "bias") for name in Entry._fields])
-# Among an Extra's tensors: both factors, transposed, and the scale.
+# The keys of LoRA among an Extra's tensors: both factors, transposed, and the scale.
 EXTRA_LORA = ("lora.down", "lora.up", "lora.scale")
 
 
@@ -33,10 +33,12 @@ class Extra(NamedTuple):
 
 
 class Fitted(NamedTuple):
+    """An adapter in the terms of one model: weights for each of its sites, and the rest."""
+
     sites: Sequence[LoraWeights | None]
     extras: Mapping[str, Extra]  # by module path
     vocabulary: int | None = None  # its number of tokens, if that is not the model's
-    base_tensors: Sequence[str] = ()  # the names of the model's tensors that went into it
+    base_tensors: Sequence[str] = ()  # the model's tensors that it was computed from, by name
 
 
 def check_finite(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
@@ -102,7 +104,7 @@ class Resident:
         }
 
     def read_back(self, factors: Sequence[Tensor], homes: Sequence[int]) -> Fitted:
-        """Good for as long as nothing writes to the pool."""
+        """The adapter's tensors. They may be views, which a write to the pool invalidates."""
         memory = {home: factors[home][block.start :] for home, block in self.blocks.items()}
         sites = [
             None if shape is None else read_entry(memory[home], Entry(*entry), shape)
@@ -113,7 +115,7 @@ class Resident:
         return Fitted(sites, placed, self.vocabulary)
 
     def taken_out(self, arenas: Sequence[Arena]) -> "tuple[Resident, dict[int, Tensor]]":
-        """A twin that lies in no arena, and the contents of its blocks."""
+        """For pickling: a copy that lies in no arena, and the contents of its blocks."""
         contents = {
             home: arenas[home].factors[block.start :][: block.size].clone()
             for home, block in self.blocks.items()
@@ -139,7 +141,7 @@ def _weights_by_home(fitted: Fitted, homes: Sequence[int]) -> dict[int, dict[int
 
 
 def stacked_table(residents: Sequence[Resident], homes: Tensor, arenas: int) -> Tensor:
-    """[residents, sites, fields], with offsets from the start of the arenas."""
+    """The kernels' table, [residents, sites, fields], with offsets from the start of an arena."""
     if not residents:
         return empty_table(0, len(homes))
     table = torch.stack([resident.entries for resident in residents])

@@ -1,4 +1,4 @@
-"""The files of an adapter, and reading and writing tensors."""
+"""Finding an adapter's files from what a user has named, and reading and writing tensors."""
 
 import os
 import zipfile
@@ -63,7 +63,7 @@ class AdapterSource(NamedTuple):
 
 
 def adapter_files(names: Collection[str]) -> tuple[str, ...]:
-    """Those of a folder's files that hold its adapter, if it has a whole one. PEFT's come first."""
+    """The files that hold a folder's adapter, if it is complete. PEFT's win over a GGUF file."""
     weights = [name for name in WEIGHTS_FILES if name in names]
     if CONFIG_FILE in names and weights:
         return CONFIG_FILE, weights[0]
@@ -81,7 +81,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         if path.name.endswith(".bin"):
             tensors = _unpickled(path)
         else:
-            # Not mapped: the adapter must outlive its file being overwritten.
+            # The file is not mapped, because the adapter must survive its being overwritten.
             tensors = safetensors.torch.load(path.read_bytes())
     except Ctx2LoraError:
         raise
@@ -95,7 +95,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
-    """A small file can stand for any amount of memory, by compression or by strides of zero."""
+    """Limits the size, since compression or zero strides let a small file unpack to any size."""
     limit = _MAX_GROWTH * path.stat().st_size
     too_large = Ctx2LoraError(f"{path.name} unpacks to over {_MAX_GROWTH} times its size")
     if zipfile.is_zipfile(path):

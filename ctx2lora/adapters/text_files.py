@@ -1,4 +1,4 @@
-"""The files beside an adapter's weights that say how it reads and writes text."""
+"""The tokenizer, chat template and generation config that an adapter may bring along."""
 
 import hashlib
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ TEXT_FILES = (*_MAIN_FILES, *_OLDER_VOCABULARIES, *_TOKENIZER_PARTS, TOOL_TEMPLA
 
 @dataclass(frozen=True, eq=False)
 class Blob:
-    """Equal files share one, since a thousand adapters often carry the same tokenizer."""
+    """A file's contents. Equal files share one, as many adapters carry the same tokenizer."""
 
     data: bytes
 
@@ -34,7 +34,7 @@ _blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
 
 
 def max_file_bytes(name: str) -> int:
-    """For a server. The largest published vocabularies have about 33 MB."""
+    """The server's limit for a file. The largest published vocabularies have about 33 MB."""
     if name.endswith(".jinja"):
         return 1 << 20
     return (64 if name in (*VOCABULARY_FILES, "merges.txt") else 16) << 20
@@ -45,7 +45,8 @@ def shared_blob(data: bytes) -> Blob:
 
 
 def read_text_files(location: Location) -> TextFiles:
-    # On the hub, each name costs a request.
+    # On the hub each name costs a request, so we ask for the rarer files only where there is a
+    # tokenizer.
     paths = location.present(_MAIN_FILES)
     if location.repository is None or TOKENIZER_CONFIG in paths:
         paths |= location.present(name for name in TEXT_FILES if name not in _MAIN_FILES)

@@ -1,8 +1,8 @@
-"""The rule for every checkpoint, whatever its format.
+"""Checking that a checkpoint and its model fit each other, whatever the format.
 
-Each parameter of the model is filled from the files, and each tensor in the files that could change
-the result is used. Otherwise the load is refused by name. transformers only logs what did not fit,
-and goes on with random weights.
+Each parameter of the model must be filled from the files, and each tensor in the files that could
+change the result must be used. Otherwise we refuse the load, and name the tensor. transformers only
+logs what did not fit, and goes on with random weights.
 """
 
 import inspect
@@ -17,7 +17,8 @@ from ctx2lora.checkpoints.destinations import KeyMap
 from ctx2lora.checkpoints.modules import KV_MODULES
 from ctx2lora.errors import Ctx2LoraError
 
-# These round the activations or the KV cache. We leave both unrounded, which is the more exact.
+# These tensors are for quantising the activations or the KV cache. We quantise neither, which is
+# more exact.
 ROUNDING_PARTS = tuple(
     f"{what}_{part}"
     for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
@@ -52,7 +53,7 @@ def load_checked(
     stored: Callable[[], Mapping[str, Stored]],
     is_cut: bool,
 ) -> Any:
-    """`kind.from_pretrained`, under the rule.
+    """Calls `kind.from_pretrained`, and refuses a model with missing or unused tensors.
 
     `stored` gives the files' tensors, for the rare one that is judged by its values. `is_cut` says
     that the caller has set the number of layers, so that the files may hold more.
@@ -81,9 +82,10 @@ def _missing(model: Any, keys: set[str]) -> list[str]:
 
 
 def _drop_absent_pooler(model: Any, missing: set[str]) -> set[str]:
-    """Encoders are often saved without BERT's pooler, which only a classifier's head reads.
+    """Removes BERT's pooler if the files lack it, and returns the keys that went with it.
 
-    Its output is then None, and not random. Returns the keys that the model no longer has.
+    Encoders are often saved without the pooler, which only a classifier's head reads. Its output is
+    then None, and not random.
     """
     is_pair = model.config.is_encoder_decoder and hasattr(model, "encoder")
     prefix, encoder = ("encoder.", model.encoder) if is_pair else ("", model)
@@ -98,7 +100,7 @@ def _drop_absent_pooler(model: Any, missing: set[str]) -> set[str]:
 
 
 def _dropped(model: Any, keys: set[str], is_cut: bool) -> list[str]:
-    """Those of the tensors with no place in the model that could have changed its result."""
+    """The unused tensors that could have changed the model's result."""
     mtp_layers = {
         key.partition(f".{part}.")[0] for key in keys for part in _MTP_PARTS if f".{part}." in key
     }
@@ -148,7 +150,7 @@ def _lies_beside(model: Any, modules: list[nn.Module], rest: list[str]) -> bool:
 
 
 def _without_zeros(model: Any, biases: list[str], stored: Mapping[str, Stored]) -> list[str]:
-    """Old GPTQ files and some converters give every layer a bias, of zeros where it had none."""
+    """Leaves out the biases of zeros that old GPTQ files and some converters give every layer."""
     key_map, wanted = KeyMap(model), set(biases)
     found = {name: each for key, each in stored.items() if (name := key_map.renamed(key)) in wanted}
     return [key for key in biases if key not in found or found[key].read().any()]

@@ -1,4 +1,4 @@
-"""A model with packed weights. transformers builds it, and takes the tensors from us."""
+"""Building a model with packed weights: transformers makes the modules, and we read the tensors."""
 
 import copy
 from collections import Counter
@@ -26,9 +26,11 @@ if TYPE_CHECKING:
 
 
 class Packing(NamedTuple):
-    bits: int | None = None  # to which floats are rounded
+    """How the user wants the weights held."""
+
+    bits: int | None = None  # the bits to which a float checkpoint is quantised
     int8_activations: bool = False
-    widens: bool = False  # the user wants floats
+    widens: bool = False  # whether a quantised checkpoint is to be held as floats
 
 
 class Checkpoint(NamedTuple):
@@ -37,7 +39,7 @@ class Checkpoint(NamedTuple):
 
 
 class _LazyTensor(NamedTuple):
-    """What transformers takes for a tensor that is not read yet."""
+    """Stands in a state dict for a tensor. transformers reads it by indexing."""
 
     read: Callable[[], Tensor]
 
@@ -85,7 +87,7 @@ def assemble(
     widened = sizes.keys() if packing.widens else offloaded(device_map, sizes)
 
     def hand_over(name: str) -> Tensor:
-        """Once, so that what transformers merges or casts is not held twice."""
+        """Lets go of the tensor, so that what transformers merges or casts is not held twice."""
         tensor = held.pop(name)
         if isinstance(tensor, PackedTensor) and targets[name] in widened:
             return tensor.floats()

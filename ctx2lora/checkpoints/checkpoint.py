@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, each read when it is wanted."""
+"""Finding a checkpoint's files, and reading each tensor when it is needed."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
@@ -29,8 +29,10 @@ _DTYPES = dict(zip(("F32", "BF16", "F16"), FLOATS, strict=True)) | {
 
 
 class Stored(NamedTuple):
+    """A tensor that has not been read yet."""
+
     shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None for those that matter only once they are read
+    dtype: torch.dtype | None  # None for a dtype that nobody tests before reading
     read: Callable[[], Tensor]
 
     @classmethod
@@ -41,7 +43,7 @@ class Stored(NamedTuple):
 def read_checkpoint(
     name: str, config: Any, options: Mapping[str, Any], hub: Mapping[str, Any]
 ) -> dict[str, Stored]:
-    """`options` are `from_pretrained`'s, and `hub` those of them that find a file."""
+    """Lists the tensors. `options` are `from_pretrained`'s, and `hub` those that locate files."""
     tensors: dict[str, Stored] = {}
     for path in checkpoint_files(name, config, options, hub):
         if path.suffix != ".safetensors":
@@ -102,7 +104,7 @@ class StoredLayer:
     """
 
     def __init__(self, prefix: str, tensors: Mapping[str, Stored], names: list[str]) -> None:
-        """`names` are those of the tensors, sorted."""
+        """`names` are the keys of `tensors`, sorted."""
         self._prefix, self._tensors, self.is_stack = prefix, tensors, prefix.endswith("_")
         self.name = prefix[:-1] if self.is_stack else f"{prefix}weight"
         self.is_turned = False  # whether transformers expects [..., in, out]
@@ -122,7 +124,7 @@ class StoredLayer:
         return shape
 
     def read(self, part: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> Tensor:
-        """Without `dtypes` or `shape`, any will do. Axes of one element may come and go."""
+        """Reads a part, and checks `dtypes` and `shape` if given. Axes of size 1 are ignored."""
         found = self.shape(part)
         if shape and [n for n in found if n != 1] != [n for n in shape if n != 1]:
             raise self.error(part, f"is {list(found)}, not {list(shape)}")

@@ -1,4 +1,4 @@
-"""Where a checkpoint's tensors go in a model, and which of those places take packed ones."""
+"""Which parameter of a model each tensor of a checkpoint fills, and whether it may be packed."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,12 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 from ctx2lora.checkpoints.modules import has_stacked_experts, token_tables
 
-# Small, and a rounding error in them changes which expert or label wins.
+# These layers stay in floats. They are small, and a rounding error in them changes which expert or
+# label wins.
 _DECIDING = {"gate", "router", "shared_expert_gate", "score", "classifier"}
 
 
 def takes_transposed(module: nn.Module, parameter: str) -> bool | None:
-    """Whether the kernels want the last two axes the other way round. None if they never see it."""
+    """Whether the module stores this weight as [..., in, out]. None if no kernel reads it."""
     if has_stacked_experts(module):
         return bool(module.is_transposed) if parameter.endswith("_proj") else None
     if parameter == "weight" and isinstance(module, nn.Linear | nn.Embedding | Conv1D):
@@ -24,14 +25,14 @@ def takes_transposed(module: nn.Module, parameter: str) -> bool | None:
 
 
 def parameter_holders(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The path, the module and the name of each. Tied ones come once for each holder."""
+    """Each parameter's path, module and name. A tied parameter comes once for each module."""
     for path, _ in model.named_parameters(remove_duplicate=False):
         parent, _, name = path.rpartition(".")
         yield path, model.get_submodule(parent), name
 
 
 def unpackable_experts(model: nn.Module) -> Iterator[str]:
-    """Stacks outside transformers' experts interface."""
+    """The stacked weights of experts that do not use transformers' experts interface."""
     for path, module, name in parameter_holders(model):
         is_stack = "Expert" in type(module).__name__ and getattr(module, name).dim() == 3
         if is_stack and not has_stacked_experts(module):
@@ -39,7 +40,7 @@ def unpackable_experts(model: nn.Module) -> Iterator[str]:
 
 
 class KeyMap:
-    """Of a model on the meta device."""
+    """Maps a checkpoint's keys to the tensors of an empty model, as transformers does."""
 
     def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
         self._model, self._state = model, model.state_dict()
@@ -52,11 +53,12 @@ class KeyMap:
         self._splitting = {pattern for each in splitters for pattern in each.source_patterns}
 
     def target(self, key: str) -> str | None:
+        """The name of the model's tensor that this key fills, if there is one."""
         name = self.renamed(key)
         return name if name in self._state else None
 
     def renamed(self, key: str) -> str:
-        """As transformers reports it, whether or not the model has a place for it."""
+        """The key after transformers' renaming, whether or not the model has such a tensor."""
         return self._renamed(key)[0]
 
     def is_merged(self, key: str) -> bool:
@@ -75,7 +77,10 @@ class KeyMap:
         return bool(takes_transposed(*self.holder(target))) != is_converted
 
     def bits(self, target: str, wanted: int) -> int | None:
-        """For `quantize`. Four bits cost the head and the embedding too much accuracy."""
+        """The bits to which `quantize` packs a weight, or None to leave it in floats.
+
+        The head and the embedding get 8, because 4 cost them too much accuracy.
+        """
         module, name = self.holder(target)
         if module in self._tables:
             return 8 if name == "weight" else None

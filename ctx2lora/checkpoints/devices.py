@@ -1,4 +1,4 @@
-"""`device_map` for a model whose weights are smaller than their shapes say."""
+"""Working out a `device_map` from the packed size of each weight, and not from its shape."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 def device_map_for(
     empty: Any, dtype: torch.dtype, sizes: Mapping[str, int], options: Mapping[str, Any]
 ) -> Any:
-    """`sizes` are the packed parameters' bytes. The model, on the meta device, is used up."""
+    """`sizes` are the packed parameters' bytes. It alters `empty`, the model on the meta device."""
     if (asked := options.get("device_map")) not in _STRATEGIES:
         return asked
     empty.to(dtype).requires_grad_(False)
@@ -25,7 +25,7 @@ def device_map_for(
 
 
 def offloaded(device_map: Any, paths: Collection[str]) -> set[str]:
-    """accelerate makes these weights anew for each call, which it can do only with floats."""
+    """The weights that accelerate would fetch for each call, which it can do only with floats."""
     if not isinstance(device_map, Mapping):
         return set()
     devices = {f"{module}.".lstrip("."): str(device) for module, device in device_map.items()}

@@ -21,7 +21,7 @@ from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 _NUMBERED = re.compile(r"(?P<experts>.+\.experts)\.(?P<number>\d+)\.(?P<part>\w+\.(weight|bias))")
 _TWICE = "is there both as a stack and expert by expert"
-# The layers that make up each of the model's stacks, in each spelling.
+# For each stacked weight, the names that its per-expert layers have in different families.
 _LAYERS_OF: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
@@ -43,7 +43,7 @@ class ExpertStack(NamedTuple):
 
 
 def find_stacks(keys: Iterable[str], key_map: KeyMap) -> list[ExpertStack]:
-    """The stacks that these tensors make up, but for those that transformers would make itself."""
+    """The stacks that we must build from these keys, because transformers would not."""
     parts: dict[str, set[str]] = defaultdict(set)
     for key in keys:
         if (found := _NUMBERED.fullmatch(key)) and key_map.target(key) is None:
@@ -79,7 +79,7 @@ def _stack(experts: str, parameter: str, parts: list[str], key_map: KeyMap) -> E
 def stack_experts(
     stacks: list[ExpertStack], dense: dict[str, Stored], held: dict[str, Tensor], dtype: torch.dtype
 ) -> None:
-    """Puts each stack in the place of its parts. One of floats is still read only when wanted."""
+    """Replaces the per-expert tensors by their stacks. A stack of floats is still read lazily."""
     for stack in stacks:
         if stack.name in dense or stack.name in held:
             raise Ctx2LoraError(f"{stack.name} {_TWICE}")
@@ -93,10 +93,10 @@ def stack_experts(
 
 
 def check_experts(shapes: Mapping[str, tuple[int, ...]], key_map: KeyMap) -> None:
-    """For the stacks that transformers makes itself.
+    """Checks the experts that transformers stacks by itself.
 
-    It stacks the experts that it finds in their order, whatever their numbers, and its error for a
-    wrong shape names no tensor.
+    It stacks those that it finds in their order, whatever their numbers, and its error for a wrong
+    shape names no tensor.
     """
     groups: dict[tuple[str, str], dict[int, tuple[int, ...]]] = defaultdict(dict)
     counts: Counter[str] = Counter()
@@ -142,6 +142,7 @@ def _joined(stack: ExpertStack, parts: Mapping[str, Stored], dtype: torch.dtype)
 
 
 def _interleaved(halves: Tensor) -> Tensor:
+    """Alternates the rows of the first half with those of the second."""
     order = torch.arange(len(halves), device=halves.device).view(2, -1).T.flatten()
     if isinstance(halves, PackedTensor):
         return PackedTensor(halves.weight.take_rows(order), halves.dtype)

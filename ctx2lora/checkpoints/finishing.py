@@ -1,4 +1,4 @@
-"""What is left to do once packed tensors stand in a model."""
+"""The last step of a load: checking that the kernels can take each packed weight where it is."""
 
 import logging
 from collections.abc import Collection
@@ -14,8 +14,8 @@ logger = logging.getLogger("ctx2lora")
 
 
 def settle(model: nn.Module, quantised: Collection[str], int8_activations: bool) -> None:
-    """`quantised` are the paths that should be packed."""
-    settled: dict[Tensor, nn.Parameter] = {}  # so that ties stay
+    """Unpacks the weights that no kernel takes, and warns of floats among the `quantised` paths."""
+    settled: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     widened, unrounded = [], []
     for path, module, name in list(parameter_holders(model)):
         weight, wanted = getattr(module, name), takes_transposed(module, name)
@@ -48,7 +48,7 @@ def settle(model: nn.Module, quantised: Collection[str], int8_activations: bool)
 
 
 def describe_weights(model: nn.Module) -> str:
-    """To follow the name of the back end."""
+    """Words on the model's weights, to be appended to the name of the back end."""
     packed = [each for each in model.parameters() if isinstance(each, PackedTensor)]
     if not any(each.weight.int8_activations for each in packed):
         return " with packed weights" if packed else ""
@@ -67,7 +67,7 @@ def _settled(
 
 
 def _save_as_floats(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """No other library knows our layout. With `keep_vars` the parameter itself stays."""
+    """A `state_dict` hook, since no other library reads our layout. `keep_vars` turns it off."""
     for name, weight in module._parameters.items():
         if isinstance(weight, PackedTensor) and state.get(prefix + name, weight) is not weight:
             state[prefix + name] = weight.floats()

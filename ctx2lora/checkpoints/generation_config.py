@@ -9,9 +9,11 @@ from ctx2lora.errors import Ctx2LoraError
 _TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents", "tools"}
 # Llama 3's factor is not a ratio of lengths: 3.2 has 32 times 8,192, and a window of half that.
 _STRETCHING_RULES = ("dynamic", "linear", "longrope", "yarn")
-# An option of a GGUF file's tokenizer. llama.cpp adds the first token if the template does not.
+# We set this option on a GGUF file's tokenizer, because llama.cpp adds BOS to a chat whose template
+# does not.
 CHATS_BEGIN_WITH_BOS = "chats_begin_with_bos"
-# For `generate`, which would take these from the model's generation config even when greedy.
+# Options that turn off what `generate` would take from the model's generation config, even when
+# greedy.
 PLAIN_DECODING: Mapping[str, Any] = {
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -36,7 +38,7 @@ def chat_text(tokenizer: Any, text: str) -> str:
 def templated(
     tokenizer: Any, messages: Any, template: Any = None, options: Mapping[str, Any] | None = None
 ) -> str:
-    """`options` are the template's variables, and those of `_TEMPLATE_OPTIONS`."""
+    """A chat as text. `options` are the template's variables, and those in `_TEMPLATE_OPTIONS`."""
     options = dict(options or {})
     reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
     if taken := options.keys() & reserved - _TEMPLATE_OPTIONS:
@@ -55,7 +57,7 @@ def templated(
 
 
 def template_for(templates: Any, has_tools: bool) -> str | None:
-    """A tokenizer has one chat template, or several by name."""
+    """Chooses a chat template, since a tokenizer may have several by name."""
     if isinstance(templates, dict):
         templates = (has_tools and templates.get("tool_use")) or templates.get("default")
     return templates or None
@@ -64,7 +66,7 @@ def template_for(templates: Any, has_tools: bool) -> str | None:
 def _with_null_content(
     tokenizer: Any, messages: Any, template: str, options: dict[str, Any]
 ) -> str:
-    """`apply_chat_template` drops a null content, by which some templates recognise a call."""
+    """`apply_chat_template` drops a null content, by which some templates know a tool call."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     variables = tokenizer.special_tokens_map | options
@@ -92,7 +94,7 @@ def context_window(config: Any) -> int | None:
 
 
 def end_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """The generation config's, and then the tokenizer's."""
+    """The ids that end an answer: the generation config's, and then the tokenizer's."""
     ends = model.generation_config.eos_token_id
     listed = list(ends) if isinstance(ends, list | tuple) else [ends]
     listed.append(getattr(tokenizer, "eos_token_id", None))

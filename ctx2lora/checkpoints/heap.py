@@ -1,4 +1,4 @@
-"""Keeping the memory of a load near what it ends up holding."""
+"""Keeping the peak memory of a load close to the size of the loaded model."""
 
 import ctypes
 import threading
@@ -11,9 +11,10 @@ _PAUSE_SECONDS = 0.05
 
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
-    """glibc keeps the holes that temporaries leave between the weights, as much again as those.
+    """Calls glibc's `malloc_trim` again and again while the block runs.
 
-    A thread, because transformers frees its share in a loop of its own.
+    Otherwise glibc keeps the holes that temporaries leave between the weights, which can double the
+    memory. It takes a thread, because many of the temporaries are freed in a loop of transformers'.
     """
     trim, done = getattr(ctypes.CDLL(None), "malloc_trim", None), threading.Event()
 

@@ -13,8 +13,8 @@ _BUILT_IN = {
     "attn_implementation": (None, "eager", "sdpa", "flex_attention"),
     "experts_implementation": (None, "auto", "eager", "batched_mm", "grouped_mm"),
 }
-# The patches below hold for the whole process, so loads take turns. Two that overlapped would undo
-# each other's patches, and could leave them in place for good.
+# The patches below affect the whole process, so only one load runs at a time. Two that overlapped
+# would undo each other's patches, and could leave them in place for good.
 _LOADING = threading.RLock()
 
 
@@ -29,7 +29,7 @@ def without_hub_code(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overrule_kernel_choices(config: Any) -> dict[str, None]:
-    """Undoes a config.json's own choice of a hub kernel, and gives the options that do the same."""
+    """Undoes config.json's choice of a hub kernel, and returns options that undo it too."""
     parts = [config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))]
     options: dict[str, None] = {}
     for option, built_in in _BUILT_IN.items():

@@ -1,4 +1,4 @@
-"""Loading a model by name without being told its task."""
+"""Loading a model by name: choosing its class, and whether we or transformers read its weights."""
 
 import copy
 import inspect
@@ -55,7 +55,7 @@ def load_model(
     activations: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """The class that the checkpoint was saved from, with its head."""
+    """Loads a checkpoint as the class that it was saved from, with that class's head."""
     if quantize is not None:
         require_choice("quantize", quantize, _BITS)
     if activations is not None:
@@ -127,7 +127,7 @@ def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
 
 
 def _load_stock(name: str, config: Any, kwargs: dict[str, Any]) -> Any:
-    """transformers reads the files itself."""
+    """Lets transformers read the files, and checks the result."""
     stored = partial(read_checkpoint, name, config, kwargs, hub_options(kwargs))
     return load_checked(_model_class(config), name, kwargs, stored, _sets_depth(config, kwargs))
 
@@ -231,7 +231,7 @@ def _config(name: str, kwargs: dict[str, Any]) -> Any:
 
 
 def _take_quantization_config(config: Any) -> dict[str, Any]:
-    """Once the weights are ours, transformers must see a float model."""
+    """Removes it from the config, since transformers must see a float model while we pack it."""
     owners = [config, *(getattr(config, key, None) for key in config.sub_configs)]
     found = [vars(each).pop("quantization_config", None) for each in owners if each is not None]
     settings: Any = next(filter(None, found), {})
@@ -241,7 +241,7 @@ def _take_quantization_config(config: Any) -> dict[str, Any]:
 def _with_gptqmodels_file(
     name: str, settings: dict[str, Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """GPTQModel runs by a file of its own. transformers drops unknown keys from config.json."""
+    """Adds the settings in GPTQModel's file. transformers drops unknown keys from config.json."""
     if settings.get("quant_method") not in ("gptq", "awq"):
         return settings
     options = hub_options(kwargs) | {"_raise_exceptions_for_missing_entries": False}
@@ -250,7 +250,7 @@ def _with_gptqmodels_file(
 
 
 def _model_options(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Without those that find the files, and those that it sets in the config."""
+    """The options for building the model. Those that are fields of the config are set in it."""
     used = (*HUB_OPTIONS, "config", "gguf_file", "quantization_config", "variant")
     options = {key: value for key, value in kwargs.items() if key not in used}
     if not isinstance(kwargs.get("config"), transformers.PreTrainedConfig):
@@ -291,7 +291,7 @@ def _is_remote(config: Any) -> bool:
 
 
 def cache_keyword(model: Any) -> str:
-    """The name of the cache among a forward's arguments and outputs, which has changed."""
+    """The name of the cache among a forward's arguments and outputs. Models differ in it."""
     parameters = inspect.signature(model.forward).parameters
     names = ("cache", "past_key_values", "cache_params")
     return next(filter(parameters.__contains__, names), names[0])

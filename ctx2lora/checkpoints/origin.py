@@ -26,7 +26,7 @@ class ModelOrigin:
 
     name: str
     options: dict[str, Any] = field(default_factory=dict, repr=False)
-    gguf_path: Path | None = None  # of a split file the first part, which has the vocabulary
+    gguf_path: Path | None = None  # for a split file, the first part: it has the vocabulary
 
     @classmethod
     def of(cls, name: str | os.PathLike[str], kwargs: dict[str, Any]) -> "ModelOrigin":
@@ -58,14 +58,14 @@ def record_origin(model: Any, origin: ModelOrigin) -> None:
 
 
 def model_origin(model: Any) -> ModelOrigin:
-    """Of a model that we did not load, transformers has kept only the name."""
+    """For a model that we did not load, only the name that transformers has kept is known."""
     return vars(model).get(_ATTRIBUTE) or ModelOrigin(model.name_or_path or "")
 
 
 def with_gguf_file(
     name: str | os.PathLike[str], kwargs: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
-    """A name may be a GGUF file's path, or a repository and the file's path in it."""
+    """Splits a GGUF file's path, on disk or on the hub, into a name and the option `gguf_file`."""
     name = os.fspath(name)
     if kwargs.get("gguf_file") or not is_gguf(name) or os.path.isdir(name):
         return name, kwargs
@@ -87,6 +87,7 @@ def find_file(name: str, kwargs: dict[str, Any], file: str) -> Path:
 def loading_errors(
     what: str, name: str | os.PathLike[str], kwargs: dict[str, Any]
 ) -> Iterator[None]:
+    """Turns any error in the block into ours, with the most helpful cause that we can find."""
     try:
         yield
     except Exception as error:  # damaged files and missing libraries each fail in their own way
@@ -99,6 +100,7 @@ def loading_errors(
 
 
 def _is_an_adapter(name: str | os.PathLike[str], kwargs: dict[str, Any]) -> str | None:
+    """A message for a user who has named an adapter where a model belongs, or else None."""
     try:
         location = Location.of(name, kwargs.get("subfolder"), kwargs.get("revision"))
         if kwargs.get("local_files_only") and location.repository is not None:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, with the quantised ones packed."""
+"""Choosing the reader for a checkpoint's format, and packing its quantised layers."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -40,7 +40,10 @@ def choose_format(settings: Mapping[str, Any]) -> QuantFormat:
 def take_quantised(
     tensors: dict[str, Stored], format_: QuantFormat, key_map: KeyMap, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """Leaves in `tensors` the dense ones, and the layers that the model has no place for."""
+    """Packs the quantised layers, and removes their parts from `tensors`.
+
+    What remains there is the float tensors, and any layer that the model lacks.
+    """
     names, taken = sorted(tensors), {}
     prefixes = dict.fromkeys(filter(None, [format_.layer_prefix(n, tensors[n]) for n in names]))
     layers = [StoredLayer(prefix, tensors, names) for prefix in prefixes]
@@ -67,7 +70,7 @@ def take_quantised(
 
 
 def check_dense(tensors: Mapping[str, Stored], key_map: KeyMap) -> None:
-    """Codes that were cast to floats would pass for weights."""
+    """Refuses codes that no reader has taken, which transformers would cast and use as weights."""
     for name, stored in tensors.items():
         if stored.dtype not in (*FLOATS, torch.float64) and (target := key_map.target(name)):
             module, part = key_map.holder(target)
@@ -76,7 +79,7 @@ def check_dense(tensors: Mapping[str, Stored], key_map: KeyMap) -> None:
 
 
 def rounded(name: str, floats: Tensor, bits: int, key_map: KeyMap, dtype: torch.dtype) -> Tensor:
-    """For `quantize`, and unchanged if it is not one of the large weights."""
+    """Packs a float tensor for `quantize`, or returns it as it is if it is not a large weight."""
     target = key_map.target(name)
     if (
         target is None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ctx2lora.checkpoints.generation_config import templated
 from ctx2lora.errors import Ctx2LoraError
 
-_MARK = "\ue000"  # of private use, so no template holds it
+_MARK = "\ue000"  # a private-use character, which no template holds
 _MARKED = [{"role": "user", "content": _MARK}]
 _EMPTY_SYSTEM_TURN = (
     "{% if messages[0]['role'] != 'system' %}"
@@ -19,13 +19,14 @@ class Template(NamedTuple):
 
     before: str
     after: str
-    # What is added where a chunk is cut off. They need not be the tokens of the two texts.
+    # The tokens that are added where a chunk is cut off. They may differ from the two texts'
+    # tokens.
     prefix: Sequence[int]
     suffix: Sequence[int]
 
 
-# The authors replace these families' templates, one of which takes no system turn. Each is keyed by
-# its first token and that token's id, which tell that a tokenizer is of the family.
+# Doc-to-LoRA's authors at Sakana AI replace the chat templates of Gemma, Qwen and Mistral. Each is
+# keyed by a token and its id, by which we recognise the family's tokenizer.
 _SAKANA_TEMPLATES = {
     ("<start_of_turn>", 106): Template(
         "<bos><start_of_turn>user\n\n\n",
@@ -59,7 +60,7 @@ def _chat(start: str, user: tuple[str, str], answer: tuple[str, str]) -> str:
     )
 
 
-# The same, for whole chats that begin with a system turn.
+# Their templates for whole chats, which begin with a system turn.
 _SAKANA_CHATS = {
     "<start_of_turn>": _chat(
         "<bos>",
@@ -86,7 +87,7 @@ def document_template(tokenizer: Any) -> Template:
 
 
 def question_template(tokenizer: Any) -> str | None:
-    """A chat template that asks as the authors do, with an empty system turn if none is given."""
+    """A chat template that adds an empty system turn if none is given, as Doc-to-LoRA does."""
     stock = tokenizer.get_chat_template() if tokenizer.chat_template is not None else None
     if (family := _find_family(tokenizer)) is not None:
         return _EMPTY_SYSTEM_TURN + _SAKANA_CHATS[family[0]]
@@ -94,7 +95,7 @@ def question_template(tokenizer: Any) -> str | None:
         return None
     try:
         templated(tokenizer, _MARKED, _EMPTY_SYSTEM_TURN + stock)
-    except Exception:  # a template refuses a system turn by raising what it likes
+    except Exception:  # a template may refuse a system turn with any exception
         return str(stock)
     return _EMPTY_SYSTEM_TURN + str(stock)
 
@@ -111,7 +112,7 @@ def token_ids(tokenizer: Any, text: str) -> list[int]:
 
 
 def split_into_chunks(text: str, tokenizer: Any, template: Template, limit: int) -> list[list[int]]:
-    """As few equal pieces as keep each within `limit` tokens, before prefix and suffix."""
+    """The fewest equal chunks of at most `limit` tokens, not counting prefix and suffix."""
     if not text.strip():
         raise Ctx2LoraError("the document is empty")
     ids = token_ids(tokenizer, template.before + text.strip() + template.after)

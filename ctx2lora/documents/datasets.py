@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.tables import checked_text, read_rows
 
-# The authors' generated data has two rounds of questions.
+# The suffixes of the columns that hold lists. Doc-to-LoRA's generated data has two rounds of
+# questions.
 _LISTS = ("s", "s_level_0", "s_level_1")
 _COLUMNS = [f"{kind}{end}" for kind in ("prompt", "response") for end in ("", *_LISTS)]
 

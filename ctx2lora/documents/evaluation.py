@@ -1,4 +1,4 @@
-"""How well a model answers from a document's adapter, beside controls."""
+"""Scoring a model's answers with a document's adapter, and under three control conditions."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -102,7 +102,7 @@ def _is_exact(answer: str, expected: str) -> bool:
 
 
 def recall(answer: str, expected: str) -> float:
-    """The part of the expected words that the answer has. A whole sentence loses nothing."""
+    """The fraction of the expected words that the answer has. Further words cost nothing."""
     said, wanted = set(_words(answer)), _words(expected)
     return sum(word in said for word in wanted) / max(len(wanted), 1)
 

@@ -10,7 +10,7 @@ from ctx2lora.checkpoints.origin import find_file, loading_errors, with_gguf_fil
 
 
 def digest_of_weights(name: str) -> str:
-    """It reads every byte, since more training keeps the sizes, and a copy changes the dates."""
+    """Hashes every byte, because more training keeps the sizes, and a copy changes the dates."""
     config, digest = load_config(name), hashlib.sha256()
     with loading_errors("the model", name, {}):
         for path in _weights_files(name, config):

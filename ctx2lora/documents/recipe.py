@@ -5,7 +5,7 @@ from numbers import Real
 
 from ctx2lora.errors import Ctx2LoraError, require_whole
 
-# Of a document that is distilled, which takes hours at that length.
+# The limits for a document that is distilled, which takes hours at that length.
 MAX_DOCUMENT_TOKENS, MAX_DOCUMENT_BYTES = 32_768, 1_000_000
 
 
@@ -32,7 +32,7 @@ class Distillation:
 
 @dataclass(frozen=True)
 class Recipe:
-    """For a hypernetwork. The defaults are the authors'."""
+    """The settings for training a hypernetwork. The defaults are those of Doc-to-LoRA."""
 
     loss: str = "distill"  # or "cross-entropy"
     top_k: int = 16
@@ -61,5 +61,8 @@ class Recipe:
 
     @property
     def caches_context(self) -> bool:
-        """A state for every layer would take as many times the disk."""
+        """Whether the encoder's states are kept on disk.
+
+        One for every layer would take too much.
+        """
         return self.exit_layer is not None

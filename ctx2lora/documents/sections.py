@@ -10,12 +10,15 @@ _SENTENCE_END = re.compile(
 
 
 def sentences(text: str) -> list[str]:
-    """Joined, they are the text."""
+    """Splits a text into sentences, and loses none of its characters."""
     return [each for each in _SENTENCE_END.split(text) if each]
 
 
 def pieces(text: str, limit: int, measure: Callable[[str], int]) -> list[str]:
-    """Of about equal size, each within `limit` by the sum of its sentences."""
+    """Cuts a text into pieces of about equal size.
+
+    In each, the sentences add up to at most `limit`.
+    """
     if measure(text) <= limit:
         return [text.strip()]
     units = [unit for each in sentences(text) for unit in _halved(each, limit, measure)]

@@ -20,6 +20,8 @@ class _Reached(Exception):
 
 
 class Stack:
+    """A decoder-only model and its list of blocks."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
         config = model.config.get_text_config()
@@ -35,7 +37,7 @@ class Stack:
         self.path, self.blocks = path, list(model.get_submodule(path))
 
     def copy(self, replacements: Mapping[int, Tensor]) -> "Stack":
-        """It shares every tensor but those in `replacements`, which go by the old one's id."""
+        """A copy that shares every tensor but `replacements`, which maps old ids to new ones."""
         shared = {id(each): each for each in (*self.model.parameters(), *self.model.buffers())}
         return Stack(copy.deepcopy(self.model, {**shared, **replacements}))
 

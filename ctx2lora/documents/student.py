@@ -50,7 +50,7 @@ class _PackedRow(NamedTuple):
     shared: int
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
-        """From one tensor over the tokens of each answer."""
+        """Joins a tensor for each answer into one for the row, with the shared prefix once."""
         return torch.cat([parts[0], *(part[self.shared :] for part in parts[1:])])
 
     def positions(self) -> Tensor:
@@ -68,7 +68,10 @@ class _PackedRow(NamedTuple):
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Against a few tokens' probabilities. Autograd would fill three tensors like the logits."""
+    """Cross entropy against the top-k targets.
+
+    Autograd would make three tensors like the logits.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, top_ids: Tensor, targets: Tensor) -> Tensor:
@@ -125,7 +128,7 @@ class Student:
         return list(torch.stack(means).split([len(each) for each in answers]))
 
     def with_states(self, answers: Sequence[Answer]) -> list[Answer]:
-        """The layers below the adapters are run once, here."""
+        """Runs the layers below the adapters once, and stores their output in each answer."""
         if not answers or not self._skipped_layers:
             return list(answers)
         return [answer for row in self._rows(answers) for answer in self._compute_states(row)]
@@ -141,7 +144,7 @@ class Student:
 
     def _rows(self, answers: Sequence[Answer]) -> Iterator[_PackedRow]:
         shared, start, length = shared_start(answers), 0, 0
-        # Our mask would lift a window's limit.
+        # Our mask replaces the model's, so it would undo a sliding window.
         may_share = self._can_pack and all(len(answer.ids) <= self._window for answer in answers)
         for number, answer in enumerate(answers):
             length += len(answer.ids) - shared
@@ -153,7 +156,10 @@ class Student:
     @cached_property
     @torch.no_grad()
     def _can_pack(self) -> bool:
-        """State-space layers, convolutions and ALiBi do not heed a mask or positions."""
+        """Whether answers can share a row.
+
+        State-space layers, convolutions and ALiBi ignore our mask.
+        """
         first, other, last = _probes()
         try:
             packed = self._logits(
@@ -167,7 +173,10 @@ class Student:
     @cached_property
     @torch.no_grad()
     def _skipped_layers(self) -> int:
-        """None, if the lower layers hand on more than their output, such as keys to share."""
+        """How many lower layers need not run again.
+
+        It is 0 if they pass on more, such as shared keys.
+        """
         if not self._first_layer:
             return 0
         try:
@@ -185,7 +194,7 @@ class Student:
         return logits.shape == plain.shape and bool((logits - plain).norm() <= rounding)
 
     def _inputs(self, rows: Sequence[_PackedRow]) -> dict[str, Tensor]:
-        """Padding comes last, where no token sees it."""
+        """The model's inputs for these rows. Padding comes last, where no token sees it."""
         ids = self._padded([row.joined([answer.ids for answer in row.answers]) for row in rows])
         if all(len(row.answers) == 1 for row in rows):
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -196,7 +205,7 @@ class Student:
         return {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
 
     def _logits(self, rows: Sequence[_PackedRow], skipped: int) -> Tensor:
-        """[tokens of answers, vocabulary]."""
+        """The logits of the answers' tokens, [tokens, vocabulary]."""
         states = [row.joined([answer.state for answer in row.answers]) for row in rows]
         is_scored = self._padded([row.is_scored() for row in rows])
         model = self._stack.from_layer(skipped, self._padded(states), is_scored)
@@ -204,7 +213,10 @@ class Student:
         return logits
 
     def _pinned(self, adapters: Sequence[Weights]) -> Pinned:
-        """A pool for each module's children, since a site's gradient is as large as its pool."""
+        """Packs the adapters into a pool for each parent module.
+
+        One pool for all would be slower, because each site's gradient is as large as its pool.
+        """
         groups = defaultdict(list)
         for path in adapters[0]:
             groups[path.rpartition(".")[0]].append(path)

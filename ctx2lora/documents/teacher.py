@@ -1,4 +1,4 @@
-"""The model with the document in view, through the engine, where that is a cached prefix."""
+"""The model with the document in its prompt. It runs on the engine, which caches that prefix."""
 
 import math
 from collections.abc import Sequence
@@ -59,13 +59,13 @@ class Teacher:
         ]
 
     def given(self, prompt: str, response: str) -> Answer:
-        """An answer of which the teacher is certain."""
+        """The given response as an answer in which each token has probability 1."""
         tokens = [*token_ids(self.tokenizer, response), self.ends[0]]
         ids, top_ids = torch.tensor(self.turn(prompt) + tokens[:-1]), torch.tensor(tokens)[:, None]
         return Answer(ids, top_ids, torch.ones(top_ids.shape), torch.empty(0))
 
     def lines(self, texts: Sequence[str], max_tokens: int, seed: int) -> list[str]:
-        """A drawn continuation of each text, to the end of its line."""
+        """A sampled continuation of each text, to the end of its line."""
         prompts = [self.tokenizer.encode(text, verbose=False) for text in texts]
         done = self._engine_for(prompts, max_tokens).generate(
             prompts,
@@ -100,7 +100,10 @@ class Teacher:
         )
 
     def _engine_for(self, prompts: Sequence[list[int]], max_tokens: int) -> Engine:
-        """With a cache for one batch. A larger one would fill with documents that are done."""
+        """An engine whose cache holds one batch.
+
+        A larger cache would only keep finished documents.
+        """
         longest = max(map(len, prompts), default=0) + max_tokens
         if longest > self.window:
             raise Ctx2LoraError(f"the teacher needs {longest} tokens, but takes {self.window}")

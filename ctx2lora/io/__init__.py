@@ -1,1 +1,1 @@
-"""Text, tables and prompt files, and atomic writes."""
+"""Reading text, tables, prompts and GGUF, finding files on the hub, and atomic writes."""

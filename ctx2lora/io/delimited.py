@@ -11,12 +11,16 @@ from ctx2lora.errors import Ctx2LoraError
 
 SUFFIXES = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _DELIMITERS = ",;\t|"
-_TITLE_LINES = 20  # that may stand above the header
+_TITLE_LINES = 20  # how many lines may stand above the header
 _CELL_CHARACTERS = 1 << 30  # a cell may hold a whole document; the module's own limit is 128 KiB
 
 
 def is_delimited(path: Path, first_line: str, columns: Collection[str]) -> bool:
-    """Tables also come as .txt, or through a pipe. Unlike a sentence, a header has no spaces."""
+    """Whether a file is a table, by its suffix or else by its first line.
+
+    Tables also come as .txt files and through pipes. Unlike a sentence, a header with commas has no
+    spaces.
+    """
     headers = (_names(first_line, d) for d in ("\t" if " " in first_line.strip() else _DELIMITERS))
     has_header = any(len(names) > 1 and not set(names).isdisjoint(columns) for names in headers)
     return has_header or path.suffix.lower() in SUFFIXES
@@ -85,7 +89,7 @@ def _records(
         except csv.Error as error:
             if delimiter != "\t" or reader.line_num > 1:
                 raise _misquoted(path, line, str(error), delimiter) from error
-            cells = first.rstrip("\n").split("\t")  # between tabs, people type quotes as text
+            cells = first.rstrip("\n").split("\t")  # in TSV, people type quotes as plain text
         yield line, cells
         line += reader.line_num
 
@@ -100,7 +104,7 @@ def _misquoted(path: Path, line: int, cause: str, delimiter: str) -> Ctx2LoraErr
 def _find_header(
     path: Path, lines: Iterator[str], wanted: Collection[str]
 ) -> tuple[list[tuple[int, str]], str]:
-    """The numbered lines that are not blank, which end with the header, and its delimiter."""
+    """The numbered lines up to the header, without blank ones, and the header's delimiter."""
     usual, above = SUFFIXES.get(path.suffix.lower(), "\t"), ""
     read: list[tuple[int, str]] = []
     for number, text in enumerate(lines, 1):
@@ -110,7 +114,8 @@ def _find_header(
             break
         for delimiter in usual + _DELIMITERS:
             names, title = (list(filter(None, _names(each, delimiter))) for each in (text, above))
-            # Right below a full row, such a word is more likely a cell of a table with no header.
+            # If the line above has as many cells, this line is more likely a row of a table with no
+            # header.
             if any(name in wanted for name in names) and not 1 < len(names) == len(title):
                 return read, delimiter
         above = text

@@ -1,4 +1,4 @@
-"""Reading text as people save it."""
+"""Reading text and JSON in the encodings that people use, with errors that name the line."""
 
 import codecs
 import io
@@ -24,7 +24,7 @@ class FileStamp(NamedTuple):
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With `~` expanded, which a shell does not do after `=` and Python does not do at all."""
+    """Expands `~`, which a shell does not do after `=`."""
     return Path(os.path.expanduser(path))
 
 
@@ -56,9 +56,9 @@ def decode_text(data: bytes, name: object) -> str:
 
 
 def decode_lines(file: io.BufferedReader, name: object, longest: int = -1) -> Iterator[str]:
-    """UTF-8 with or without a byte-order mark, or UTF-16 with one. They end in a bare newline."""
+    """Decodes UTF-8, or UTF-16 with a byte-order mark. Every line ending becomes a newline."""
     is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Escaped, because an error would come with its whole buffer, and not with its line.
+    # Bad bytes are escaped and found line by line. The decoder's error would not tell the line.
     text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
     number = 1
     try:
@@ -89,7 +89,7 @@ def parse_json(text: str, name: object, first_line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise Ctx2LoraError(f"{name}, line {line}: not JSON: {error.msg}") from error
-    except (RecursionError, ValueError) as error:  # the second is for a number of endless digits
+    except (RecursionError, ValueError) as error:  # ValueError is for a number with too many digits
         raise Ctx2LoraError(f"{name}, line {first_line}: JSON beyond Python's limits") from error
 
 

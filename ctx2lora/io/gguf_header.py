@@ -1,4 +1,4 @@
-"""Reading a GGUF file: its settings, where each tensor lies, and the whole of an adapter.
+"""Reading a GGUF file: its settings, where each tensor lies, and a tensor's bytes.
 
 The gguf package's reader makes an array view for every element of a list. That takes seconds for a
 vocabulary, and hundreds of times the file's size in memory for a long list in a damaged file.
@@ -102,7 +102,7 @@ def _parse_header(file: BinaryIO, path: Path, max_bytes: int | None) -> Header:
 
 
 def _check_layout(tensors: dict[str, GgufTensor], size: int) -> None:
-    """Tensors that overlapped could together take far more memory than the file has bytes."""
+    """Refuses overlapping tensors, which could take far more memory than the file has bytes."""
     end = 0
     for key, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
         if tensor.offset < end:

@@ -19,7 +19,7 @@ _OTHER_FORMATS = {
     "*/adapter_config.json": "so name that subfolder",
     "*adapters.safetensors": "which is mlx-lm's format and not PEFT's",
 }
-# The first that fits counts, since a gated repository is also one that was not found.
+# The first match counts, because GatedRepoError is also a RepositoryNotFoundError.
 _HUB_CAUSES: dict[type[Exception], str] = {
     hub_errors.GatedRepoError: "the hub's repository is gated; ask for access, and `hf auth login`",
     hub_errors.RevisionNotFoundError: "the hub's repository has no such revision",
@@ -33,7 +33,7 @@ logger = logging.getLogger("ctx2lora")
 
 
 class Location(NamedTuple):
-    """A folder, or one in a repository of the hub."""
+    """A folder on disk, or a folder in a repository of the hub."""
 
     folder: Path
     repository: str | None = None
@@ -46,7 +46,7 @@ class Location(NamedTuple):
         subfolder: str | None = None,
         revision: str | None = None,
     ) -> "Location":
-        """What is not on disk is read as `owner/name[/subfolder][@revision]`."""
+        """A source that is not on disk is read as `owner/name[/subfolder][@revision]`."""
         if not isinstance(source, str | os.PathLike):
             raise Ctx2LoraError(f"expected a folder or a hub id, not {type(source).__name__}")
         if os.path.isdir(folder := os.path.expanduser(source)):
@@ -64,7 +64,10 @@ class Location(NamedTuple):
         return cls(Path(*path.split("/")[2:], subfolder or ""), repository, tagged or revision)
 
     def find(self, *names: str, hub_hint: str = "") -> Path:
-        """The first of `names` that is there. `hub_hint` is for a repository that has none."""
+        """The first of `names` that exists.
+
+        `hub_hint` ends the error for a repository with none.
+        """
         unreachable = None
         for name in names:
             try:
@@ -76,7 +79,7 @@ class Location(NamedTuple):
         raise unreachable or Ctx2LoraError(f"found no {' or '.join(names)}{hint}")
 
     def names(self) -> list[str]:
-        """The files of a folder on disk. Those of the hub are not listed."""
+        """The names of the files in a folder on disk. It is empty for a folder on the hub."""
         if self.repository is not None or not self.folder.is_dir():
             return []
         return [name for name in os.listdir(self.folder) if os.path.isfile(self.folder / name)]
@@ -85,10 +88,10 @@ class Location(NamedTuple):
         return self.present([name]).get(name)
 
     def present(self, names: Iterable[str]) -> dict[str, Path]:
-        """Those of the files that are there.
+        """The paths of those files that exist.
 
-        The hub's cache remembers which files a repository lacks. Of one that it never asked for,
-        nothing is known. In offline mode that file counts as absent, with a notice.
+        The hub's cache remembers which files a repository lacks, but knows nothing of a file that
+        nobody has asked for. In offline mode such a file counts as absent, with a warning.
         """
         paths, unknown = {}, []
         for name in names:
@@ -119,7 +122,8 @@ class Location(NamedTuple):
                 file = path.as_posix()
                 path = Path(hf_hub_download(self.repository, file, revision=self.revision))
         except hub_errors.LocalEntryNotFoundError as error:
-            if isinstance(error.__cause__, hub_errors.HfHubHTTPError):  # it is there, and failing
+            # The hub answered with an error.
+            if isinstance(error.__cause__, hub_errors.HfHubHTTPError):
                 raise _not_served(error.__cause__) from error
             raise _NotCached(hub_cause(error)) from error
         except hub_errors.EntryNotFoundError:
@@ -129,7 +133,7 @@ class Location(NamedTuple):
         return path if os.path.isfile(path) else None
 
     def _hint(self) -> str:
-        """What a folder holds in the place of an adapter."""
+        """Says what a folder holds instead of an adapter."""
         for pattern, kind in _OTHER_FORMATS.items():
             if found := next(self.folder.glob(pattern), None):
                 return f"; it holds {found.relative_to(self.folder)}, {kind}"
@@ -157,13 +161,13 @@ def _not_served(error: BaseException) -> Ctx2LoraError:
 
 
 def check_not_lfs_pointer(path: Path) -> None:
-    """For a file that could not be read. A clone without Git LFS has a few lines in its place."""
+    """Explains an unreadable file, if it is the stub that a clone without Git LFS leaves."""
     if leading_bytes(path, len(_LFS_POINTER)) == _LFS_POINTER:
         raise Ctx2LoraError(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
 
 
 def lasting_name(name: str) -> str:
-    """Of a model, to be stored: it means the same from any working folder."""
+    """A model's name in a form that can be stored: it means the same from any working folder."""
     return os.path.abspath(name) if os.path.exists(name) else name
 
 

@@ -1,4 +1,4 @@
-"""Prompts and the adapters that are to answer them."""
+"""Reading a file of prompts, each with the adapter that is to answer it."""
 
 from collections.abc import Collection
 from pathlib import Path

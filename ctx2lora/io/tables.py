@@ -17,7 +17,8 @@ _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 def is_parquet(path: Path) -> bool:
     if path.suffix.lower() == ".parquet":
         return True
-    return user_path(path).is_file() and leading_bytes(path, 4) == PARQUET_MAGIC  # not of a pipe
+    # A pipe reads once.
+    return user_path(path).is_file() and leading_bytes(path, 4) == PARQUET_MAGIC
 
 
 @contextmanager
@@ -38,9 +39,11 @@ def open_parquet(path: Path) -> Iterator[Any]:
 def read_rows(
     path: Path, texts: Sequence[str], others: Sequence[str], *, may_be_plain: bool = False
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place in the file, read as it is needed. Other columns may be left out.
+    """Yields each row's position, for messages, and the row.
 
-    A table has one of the columns `texts`. In a plain file, each line is the first of those.
+    A row has the columns `texts` and `others` where the file does, and perhaps no more. A table's
+    header must have one of `texts`. With `may_be_plain`, each line of a plain text file is a row
+    with the column `texts[0]`.
     """
     columns = [*texts, *others]
     if is_parquet(path):

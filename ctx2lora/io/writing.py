@@ -14,7 +14,9 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.files import user_path
 
 _STAGE = ".ctx2lora-partial"
-_OLD = "old"  # in a stage, for as long as its target is neither as it was nor complete
+# This folder exists in a stage while files are being moved, when the target is neither as it was
+# nor complete.
+_OLD = "old"
 
 
 @contextmanager
@@ -70,6 +72,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def require_unused(path: Path, *but: str) -> None:
+    """Raises unless the folder is missing, or holds nothing except the files named in `but`."""
     folder = user_path(path)
     names = os.listdir(folder) if folder.is_dir() else []
     if folder.is_file() or any(n not in but and not n.startswith(_STAGE) for n in names):
@@ -77,7 +80,7 @@ def require_unused(path: Path, *but: str) -> None:
 
 
 def is_half_written(folder: Path) -> bool:
-    """Whether `adding_to` is moving files into it, or was killed at that."""
+    """Whether `adding_to` is moving files into the folder, or was killed while it did."""
     return (folder / _STAGE / _OLD).exists()
 
 
@@ -87,6 +90,7 @@ def file_name(text: str) -> str:
 
 
 def _move_all(moves: list[tuple[Path, Path]], old: Path) -> None:
+    """Makes all the moves, or undoes those that it has made."""
     started = 0
     try:
         old.mkdir()
@@ -109,7 +113,10 @@ def _stage_beside(path: Path) -> Path:
 
 @contextmanager
 def _staging(stage: Path, target: Path) -> Iterator[Path]:
-    """A target always has the same stage, so the next writer clears what a killed one has left."""
+    """A locked temporary folder, or *stage*, in which to prepare `target`.
+
+    A target always has the same stage, so the next writer clears what a killed one has left.
+    """
     lock_file = stage.with_name(f"{stage.name}.lock")
     try:
         stage.parent.mkdir(parents=True, exist_ok=True)
@@ -119,7 +126,8 @@ def _staging(stage: Path, target: Path) -> Iterator[Path]:
                 stage.mkdir()
                 yield stage
             finally:
-                if not (stage / _OLD).exists():  # or it holds files that could not be put back
+                # Otherwise it holds files that we could not put back.
+                if not (stage / _OLD).exists():
                     shutil.rmtree(stage, ignore_errors=True)
                 lock_file.unlink(missing_ok=True)  # filelock then gives a waiting writer a new one
     except OSError as error:

@@ -1,1 +1,1 @@
-"""The thin wrapper over transformers."""
+"""Running adapters in a transformers model: fitting them, patching layers and following rows."""

@@ -15,9 +15,10 @@ from ctx2lora.model.stamps import Basis
 
 
 def evict_outdated(pool: AdapterPool, names: Iterable[Name | None]) -> None:
-    """Evicts those that were computed from weights which have changed, to be fitted anew on use.
+    """Evicts the adapters that were computed from weights which have changed since.
 
-    Most adapters take nothing from the base weights, and then no weight is read.
+    They are fitted again on their next use. Most adapters take nothing from the base weights, and
+    then no weight is read here.
     """
     single: set[str] = set()
     for name in filter(None, names):
@@ -35,8 +36,9 @@ def evict_outdated(pool: AdapterPool, names: Iterable[Name | None]) -> None:
 
 @contextmanager
 def converting(pool: AdapterPool) -> Iterator[None]:
-    """For a cast of the model, which only rounds its weights. An adapter that cannot be fitted
-    again stays valid through it.
+    """Wraps a cast of the model, which only rounds its weights.
+
+    An adapter that could not be fitted again stays valid, though the weights' stamps change.
     """
     based = _with_bases(pool, pool.names)
     bases = [basis for _, registration, basis in based if not _can_fit_again(registration.origin)]
@@ -48,8 +50,9 @@ def converting(pool: AdapterPool) -> Iterator[None]:
 
 
 def cast_pool(pool: AdapterPool, model: nn.Module) -> None:
-    """Gives the pool the model's dtype. The adapters are read again, since their files may hold
-    more digits than the pool did.
+    """Gives the pool the model's dtype.
+
+    The adapters are read again, since their files may be more precise than the pool was.
     """
     if (dtype := float_dtype(model)) == pool.dtype:
         return

@@ -1,4 +1,4 @@
-"""The model under `torch.compile`."""
+"""The wrapped model under `torch.compile`, with the static caches of its `generate`."""
 
 import copy
 import threading
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from transformers import CompileConfig
 
-# PyTorch's own is 8. Sizes turn symbolic once they vary, but a cache of a fixed address does not.
+# PyTorch's default is 8. Sizes turn symbolic once they vary, but each static cache has a fixed
+# address, and so a graph.
 RECOMPILE_LIMIT = 256
 CACHE_STEP, CACHES_KEPT = 128, 4  # calls of about one length share a static cache
 _WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
@@ -35,7 +36,7 @@ class CompiledModel:
             return self._for_this_thread()[1](*args, **kwargs)
 
     def generate(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """`model` is the compiled one, or a twin with the same forward."""
+        """`model` is the compiled model, or a shallow copy of it with the same forward."""
         twin, taken = copy.copy(model), {}
         config, call = self._for_this_thread()
 
@@ -51,13 +52,14 @@ class CompiledModel:
             taken[key] = cache
             return cache
 
-        if not model.config.is_encoder_decoder:  # whose cache also follows the input's length
+        # There the cache also depends on the input's length.
+        if not model.config.is_encoder_decoder:
             twin._prepare_static_cache = static_cache
         if "compile_config" not in kwargs:
             kwargs, twin.get_compiled_call = kwargs | {"compile_config": config}, lambda _: call
         with _dynamo_settings():
             result = twin.generate(*args, **kwargs)
-        if not isinstance(result, Mapping):  # or the caller has the cache now
+        if not isinstance(result, Mapping):  # a mapping has given the cache to the caller
             self._idle_caches.update(taken.items())
             for key in list(self._idle_caches)[:-CACHES_KEPT]:
                 self._idle_caches.pop(key, None)
@@ -82,7 +84,8 @@ class CompiledModel:
 def _dynamo_settings() -> Any:
     config = torch._dynamo.config
     return config.patch(
-        # The layers reach the batch through the model, and what is reached so counts as constant.
+        # The layers reach the batch through the model, and dynamo would treat its sizes as
+        # constants.
         force_nn_module_property_static_shapes=False,
         allow_unspec_int_on_nn_module=True,
         recompile_limit=max(config.recompile_limit, RECOMPILE_LIMIT),

@@ -21,7 +21,10 @@ _FEATURES = ("use_dora", "use_rslora", "lora_bias", "modules_to_save", "trainabl
 
 
 def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
-    """`servable` is None if there is no model to try; by default it is the adapter's own."""
+    """Describes an adapter, and tries it on `model`, by default the one that it names.
+
+    The result's `servable` is None if there is no model to try.
+    """
     with prefixed(source):
         AdapterSource.of(source)
     try:
@@ -54,7 +57,8 @@ def _describe(adapter: Adapter) -> dict[str, Any]:
     adapted = [path for path, parts in modules.items() if A in parts or EMBEDDING_A in parts]
     tensors = [tensor for parts in modules.values() for tensor in parts.values()]
     paths = [re.sub(r"(\.base_layer)+$", "", path) for path in adapted]
-    # The factors of a stack of experts hold all their ranks side by side.
+    # A stack of experts has all their ranks side by side in its factors, so we ask the config for
+    # the rank.
     parameters = [t.rpartition(".")[2] for t in config.fields.get("target_parameters") or []]
     names = [
         next(filter(config.targets_parameter, (f"{path}.{each}" for each in parameters)), path)

@@ -10,23 +10,23 @@ from dataclasses import dataclass, field
 
 from ctx2lora.errors import Ctx2LoraError
 
-# In place of a number of entries for each row: the first axis holds every token, row after row.
+# A value in `shares`: the input's first axis holds every token, row after row.
 TOKENS = -1
 # A tensor among a model's outputs: the names that lead to it, and its number of axes.
 OutputKey = tuple[tuple[str, ...], int]
 
 
 class RowsLost(Ctx2LoraError):
-    """The rows of a batch with several adapters cannot be told apart at some place."""
+    """Some layer or output cannot tell apart the rows of a batch with several adapters."""
 
 
 @dataclass(frozen=True, eq=False)
 class RowLayout:
-    """What holds for one kind of call. With no probe, nothing is known and no layer is followed."""
+    """What a probe found for one kind of call. In `UNKNOWN`, no layer's rows are known."""
 
     # By module path: how many consecutive entries of the input's first axis each row has.
     shares: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    lost: frozenset[str] = frozenset()  # modules that were called with something else
+    lost: frozenset[str] = frozenset()  # modules whose input does not have the rows in order
     bypassed: frozenset[str] = frozenset()  # modules whose weight was used without a call
     # The axis of an output that holds the rows, or None if it has no single such axis.
     output_axes: Mapping[OutputKey, int | None] = field(default_factory=dict)

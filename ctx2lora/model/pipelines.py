@@ -15,7 +15,10 @@ from ctx2lora.errors import Ctx2LoraError
 
 
 def let_pipelines_take_names(with_names: Callable[[Any, Any], Any]) -> None:
-    """`with_names(model, names)` gives such a model, or None if the model is not one of ours."""
+    """Wraps transformers' `Pipeline`. Pipelines of other models pass straight through.
+
+    `with_names(model, names)` gives the model with those names, or None if it is not one of ours.
+    """
     stock_init, stock_call = Pipeline.__init__, Pipeline.__call__
 
     def named(model: Any, kwargs: dict[str, Any]) -> Any:
@@ -46,7 +49,10 @@ def let_pipelines_take_names(with_names: Callable[[Any, Any], Any]) -> None:
 
 
 def _keep_inputs_whole(pipeline: Any, names: object) -> None:
-    """Some pipelines make a row of each label or chunk, and these would get other inputs' names."""
+    """Refuses mixed names in a pipeline that makes several rows of one input.
+
+    Those rows, one for each label or chunk, would get the names that were meant for other inputs.
+    """
     is_mixed = isinstance(names, Sequence) and any(name != names[0] for name in names)
     if is_mixed and isinstance(pipeline, ChunkPipeline):
         pipeline.preprocess = partial(_one_row, pipeline.preprocess)

@@ -1,4 +1,4 @@
-"""A site is a weight of the model that adapters can change."""
+"""A site is a weight that adapters can change. These functions read the modules that hold them."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,8 @@ class Site:
     shape: tuple[int, ...]  # [out, in] or [experts, out, in]
 
     def __post_init__(self) -> None:
-        # An expert gets a selection of the tokens, which in a probe may be all of them.
+        # An expert gets only some of the tokens. In a probe those may be all, so the probe cannot
+        # be trusted here.
         self.may_see_rows = _IN_NUMBERED_EXPERT.search(self.path) is None
 
     @property
@@ -50,11 +51,12 @@ def weight_shape(module: nn.Module) -> tuple[int, int] | None:
 
 
 def is_kernel_weight(weight: object) -> TypeGuard[Tensor]:
-    """Another subclass of Parameter or Tensor is quantised or sharded, and has its own product."""
+    """Whether our kernels can read it. Other tensor classes are sharded, or another library's."""
     return type(weight) in (nn.Parameter, PackedTensor)
 
 
 def direct_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's parameters and buffers, without those of its children."""
     tensors = module._parameters | module._buffers
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 

@@ -39,7 +39,7 @@ def take_stamps(groups: Sequence[Iterable[Tensor]], *, sampled: bool = True) -> 
 
 
 def _stored_parts(tensor: Tensor) -> Iterator[Tensor]:
-    """A packed tensor gives its codes and scales. An offloaded one has nothing to read."""
+    """The tensors that hold its data: a packed tensor's codes and scales, and none if offloaded."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _stored_parts(getattr(tensor, name))
@@ -48,7 +48,7 @@ def _stored_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 
 class Basis:
-    """The model's tensors from which part of an adapter was computed, and how they were then."""
+    """The model's tensors from which part of an adapter was computed, with their stamps then."""
 
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
         paths = (name.rpartition(".") for name in names)
@@ -56,13 +56,13 @@ class Basis:
         self.renew()
 
     def renew(self) -> None:
-        """Takes the tensors as they are now for those that the adapter was computed from."""
+        """Accepts the tensors' present values as those that the adapter was computed from."""
         (self._sampled,) = take_stamps([self._tensors()])
         (self._whole,) = take_stamps([self._tensors()], sampled=False)
 
     @staticmethod
     def have_changed(bases: "Sequence[Basis]") -> list[bool]:
-        """A move, a copy of the model or a reload of the same values is no change."""
+        """Whether each basis has other values now. A move, a copy or a reload is no change."""
         sampled = dict(zip(bases, take_stamps([each._tensors() for each in bases]), strict=True))
         doubtful = [each for each in bases if sampled[each] != each._sampled]
         whole = take_stamps([each._tensors() for each in doubtful], sampled=False)

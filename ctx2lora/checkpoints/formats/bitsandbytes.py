@@ -28,7 +28,10 @@ class Bitsandbytes(QuantFormat):
 
 
 def in_flat_blocks(codes: Tensor, table: Tensor, absmax: Tensor, block: int) -> Codes:
-    """Blocks run on from one row into the next, so they are cut where all rows agree."""
+    """`Codes` from bitsandbytes' blocks, which run on from one row into the next.
+
+    Our groups end with the row, so each block is cut into groups whose size divides a row.
+    """
     group = math.gcd(codes.shape[1], block)
     scales = absmax.repeat_interleave(block // group)[: codes.numel() // group]
     return Codes(Form.TABLE4, codes, group, scales.view(len(codes), -1), table=table)

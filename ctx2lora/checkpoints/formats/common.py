@@ -1,4 +1,4 @@
-"""What the readers of the formats share."""
+"""The base class of the formats' readers, and the bit operations that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -33,21 +33,21 @@ class QuantFormat(ABC):
         self.config = config
 
     def layer_prefix(self, name: str, stored: Stored) -> str | None:
-        """The layer's, if the tensor marks one."""
+        """The prefix of a quantised layer's keys, if this tensor marks such a layer."""
         return next((name.removesuffix(m) for m in self.MARKERS if name.endswith(f".{m}")), None)
 
     @abstractmethod
     def read(self, layer: StoredLayer) -> Iterable[Codes]:
-        """One matrix, or each of a stack's, as [out, in]."""
+        """The layer's matrix as [out, in], or each matrix of a stack of experts."""
 
 
 def as_tensor(matrix: Codes, dtype: torch.dtype) -> Tensor:
-    """In floats only if its groups are too irregular for the kernels."""
+    """A `PackedTensor`, or floats if the groups are too irregular for the kernels."""
     return PackedTensor(pack(matrix), dtype) if matrix.can_be_packed else matrix.floats().to(dtype)
 
 
 def unpack_bits(words: Tensor, bits: int) -> Tensor:
-    """The unsigned fields along the last axis, from the low bits, as bytes."""
+    """Splits the last axis into unsigned fields of `bits`, low bits first, and a byte each."""
     data = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
 
@@ -64,14 +64,21 @@ def fp8_codes(layer: StoredLayer, part: str, values: Tensor) -> Tensor:
 
 
 def zero_offsets(form: Form, zeros: Tensor, scales: Tensor, is_symmetric: bool) -> Tensor | None:
-    """The product is not exact in 16 bits."""
+    """Each group's offset, `-zero * scale`, or None if the zero points are the form's default.
+
+    The offsets are fp32, because that product is not exact in 16 bits.
+    """
     if is_symmetric and bool((zeros == ZERO_POINTS[form]).all()):
         return None
     return -zeros.float() * scales.float()
 
 
 def by_group_index(matrix: Codes, layer: StoredLayer, part: str) -> Codes:
-    """Brings the columns of each group together."""
+    """Reorders the columns so that each group's are adjacent, as `g_idx` calls for.
+
+    The kernels gather the input in the same order. If the groups differ in size, each column gets a
+    scale.
+    """
     inputs, groups = matrix.codes.shape[1], matrix.scales.shape[1]
     index = layer.read(part, (torch.int32, torch.int64), inputs).long()
     if not 0 <= index.min() <= index.max() < groups:

@@ -33,7 +33,7 @@ _WHOLE = 1 << 40
 
 class _GroupScheme(NamedTuple):
     form: Form
-    is_packed: bool  # integers in words
+    is_packed: bool  # whether several integers share an int32
     height: int  # of the block that shares a scale
     width: int
     is_symmetric: bool
@@ -60,7 +60,7 @@ class CompressedTensors(QuantFormat):
         )
 
     def read(self, layer: StoredLayer) -> Iterator[Codes]:
-        """A layer's tensors tell which of the config's schemes it has."""
+        """Tries each of the config's schemes. The layer's tensors tell which one it has."""
         found, errors = [], []
         for scheme in self._schemes:
             try:

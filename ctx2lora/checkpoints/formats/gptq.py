@@ -21,7 +21,7 @@ from ctx2lora.errors import Ctx2LoraError, require_whole
 from ctx2lora_kernels.quant.weight import Codes, Form
 
 _WORDS = (torch.int32,)
-# Some are older spellings of the bits and the group size, which the shapes must agree with anyway.
+# Some of these are older names for the bits and the group size. The shapes check those anyway.
 _SETTINGS = (
     "bits", "checkpoint_format", "desc_act", "dynamic", "format", "group_size", "q_group_size",
     "sym", "version", "w_bit", "wbits", "zero_point",
@@ -49,7 +49,7 @@ class Gptq(QuantFormat):
     def read(self, layer: StoredLayer) -> Iterator[Codes]:
         (words, rows), bits = layer.shape("qweight", 2), self.config["bits"]
         group = _group_size(self.config, words * 32 // bits)
-        if self.config.get("dynamic"):  # layers have settings of their own
+        if self.config.get("dynamic"):  # each layer may have other bits and groups
             bits = layer.shape("qzeros", 2)[1] * 32 // rows
             if bits not in INTEGER_FORMS:
                 raise layer.error("qweight", f"has {bits} bits, which is not supported")
@@ -58,7 +58,9 @@ class Gptq(QuantFormat):
         groups, form = ceil_div(words * 32 // bits, group), INTEGER_FORMS[bits]
         scales = layer.read("scales", FLOATS, groups, rows).T
         zeros = layer.read("qzeros", _WORDS, groups, ceil_div(rows * bits, 32))
-        if self._stores_zeros_less_one:  # the whole word, since a zero borrows from its neighbour
+        # GPTQ stores each zero point less one. We add to the whole word, because a zero point of 0
+        # has borrowed from its neighbour.
+        if self._stores_zeros_less_one:
             zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
         zeros = unpack_bits(zeros, bits)[:, :rows].T
         offsets = zero_offsets(form, zeros, scales, self.config.get("sym", True))
@@ -91,7 +93,7 @@ class Awq(QuantFormat):
 
 
 def _by_row(words: Tensor) -> Tensor:
-    """A word holds the even rows of eight, and then the odd ones."""
+    """Unpacks AWQ's words to [out, in]. A word holds 8 rows: the even ones, and then the odd."""
     return unpack_bits(words, 4).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)
 
 

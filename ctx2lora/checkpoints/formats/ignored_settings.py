@@ -9,7 +9,7 @@ from typing import Any
 
 from ctx2lora.errors import Ctx2LoraError
 
-# We go by the tensors, which show what each layer has.
+# These say which layers are quantised, which we see from the tensors.
 _WHICH_LAYERS = """
     block_name_to_quantize extra_config ignore ignored_layers llm_int8_skip_modules lm_head
     module_name_preceding_first_block modules_in_block_to_quantize modules_to_convert
@@ -29,7 +29,7 @@ _WHICH_KERNELS = """
     backend dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length
     modules_to_fuse run_compressed use_cuda_fp16 use_exllama use_optimized_inference
 """
-# We leave the activations and the KV cache unrounded, which is the more exact.
+# These quantise the activations or the KV cache. We quantise neither, which is more exact.
 _ROUNDING = """
     act_bits act_data_type act_dynamic act_group_size act_per_tensor act_sym activation
     activation_dtype activation_scheme attention_input_activations input_activations

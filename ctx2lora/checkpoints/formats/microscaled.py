@@ -34,7 +34,8 @@ class BlockFp8(QuantFormat):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        # GPTQModel stores, under the same name as the others, what each block is divided by.
+        # GPTQModel stores a divisor for each block, under the name that others use for a
+        # multiplier.
         self._divides = "weight_scale_semantics" in config
         if self._divides and (semantics := config["weight_scale_semantics"]) != "inverse":
             raise Ctx2LoraError(f"the weight_scale_semantics {semantics!r} is not supported")
@@ -94,10 +95,10 @@ def checked_block(sides: Sequence[int] | None) -> tuple[int, int] | None:
 
 
 def by_row(scales: Tensor, height: int, rows: int) -> Tensor:
-    """The last block may be short."""
+    """Repeats each block's scales for its `height` rows. The last block may be short."""
     return scales[torch.arange(rows, device=scales.device) // height]
 
 
 def _as_floats(scales: Tensor) -> Tensor:
-    """bf16 holds every power of two that a byte can name."""
+    """Decodes scales that are stored as exponents. bf16 holds each of those powers of two."""
     return scales.view(torch.float8_e8m0fnu).bfloat16() if scales.itemsize == 1 else scales

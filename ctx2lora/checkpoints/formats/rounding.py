@@ -1,4 +1,4 @@
-"""Rounding floats to codes."""
+"""Quantising float weights at load time, to integers or to NF4."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,7 @@ from ctx2lora.checkpoints.formats.bitsandbytes import in_flat_blocks
 from ctx2lora.checkpoints.formats.common import INTEGER_FORMS, as_tensor
 from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, TILE_ROWS, ZERO_POINTS, Codes
 
-_VALUES_AT_ONCE = 1 << 19  # they stay in the cache
+_VALUES_AT_ONCE = 1 << 19  # so that the temporaries stay in the CPU's cache
 _NF4_BLOCK, _NESTED_BLOCK = 64, 256
 # Quantiles of the normal distribution, from the QLoRA paper.
 _NF4 = [-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635]
@@ -23,7 +23,7 @@ _NF4 += [0.7229568362236023, 1]
 def in_pieces(
     rows: Tensor, inputs: int, to_codes: Callable[[Tensor], Codes], dtype: torch.dtype
 ) -> Tensor:
-    """A matrix, or a stack, that is packed some rows at a time."""
+    """Packs a matrix, or a stack of them, some rows at a time."""
     if rows.dim() == 3:
         return torch.stack([in_pieces(each, inputs, to_codes, dtype) for each in rows])
     step = max(_VALUES_AT_ONCE // inputs // TILE_ROWS, 1) * TILE_ROWS
@@ -31,7 +31,7 @@ def in_pieces(
 
 
 def to_integers(floats: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
-    """With a scale for each 32 values, like llama.cpp's Q4_0 and Q8_0."""
+    """Quantises with a scale for each 32 values, like llama.cpp's Q4_0 and Q8_0."""
     return in_pieces(floats, floats.shape[-1], partial(_integers, bits=bits), dtype)
 
 
@@ -39,7 +39,8 @@ def _integers(floats: Tensor, bits: int) -> Codes:
     form, inputs = INTEGER_FORMS[bits], floats.shape[1]
     blocks = F.pad(floats.float(), (0, -inputs % BLOCK_COLUMNS)).unflatten(1, (-1, BLOCK_COLUMNS))
     lowest, highest, centre = blocks.amin(2), blocks.amax(2), ZERO_POINTS[form]
-    # The negative side has a code more, so the value of the largest size goes there.
+    # There is one more negative code than positive, so the sign of the scale maps the largest
+    # magnitude there.
     scales = (torch.where(highest > -lowest, highest, lowest) / -centre).half()
     steps = (blocks / scales.float()[:, :, None]).nan_to_num_().round_().clamp_(-centre, centre - 1)
     codes = steps.add_(centre).to(torch.uint8).flatten(1)[:, :inputs]
@@ -47,7 +48,7 @@ def _integers(floats: Tensor, bits: int) -> Codes:
 
 
 def to_nf4(floats: Tensor, dtype: torch.dtype) -> Tensor:
-    """As bitsandbytes does with double quantisation."""
+    """Quantises as bitsandbytes does with double quantisation."""
     table = torch.tensor(_NF4, device=floats.device)
     codes, absmax = _nearest(floats.flatten().float(), table, _NF4_BLOCK)
     mean, decades = absmax.mean(), _decades(floats.device)
@@ -57,7 +58,7 @@ def to_nf4(floats: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _nearest(values: Tensor, table: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """The entries of an ascending table, and the size that each block was divided by."""
+    """Each value's nearest index in an ascending table, and each block's largest magnitude."""
     blocks = F.pad(values, (0, -len(values) % block)).view(-1, block)
     absmax = blocks.abs().amax(1)
     scaled = (blocks * (1 / absmax[:, None])).nan_to_num_()
@@ -66,7 +67,7 @@ def _nearest(values: Tensor, table: Tensor, block: int) -> tuple[Tensor, Tensor]
 
 
 def _decades(device: torch.device) -> Tensor:
-    """bitsandbytes' table for a byte. Each of seven decades has twice the steps of the last."""
+    """bitsandbytes' 8-bit table for scales. Each of 7 decades has twice the steps of the last."""
     edges = [torch.linspace(0.1, 1, 2**n + 1, device=device) for n in range(7)]
     sizes = torch.cat([(e[1:] + e[:-1]) / 2 * 10.0 ** (n - 6) for n, e in enumerate(edges)])
     return torch.cat([-sizes.flip(0), sizes.new_zeros(1), sizes, sizes.new_ones(1)])

@@ -1,1 +1,1 @@
-"""llama.cpp's model files."""
+"""Loading a model from llama.cpp's GGUF files."""

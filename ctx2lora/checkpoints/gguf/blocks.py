@@ -15,7 +15,7 @@ def _halves(data: Tensor) -> Tensor:
 
 
 def _planes(data: Tensor, bits: int, run: int) -> Tensor:
-    """Each run of bytes holds its first values in the low bits, and later ones above them."""
+    """Unpacks fields of `bits`. A run of bytes has its first values in the lowest bits of each."""
     runs = data.unflatten(2, (-1, run))
     planes = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return torch.stack(planes, 3).flatten(1)
@@ -38,7 +38,8 @@ def _k_blocks(data: Tensor, has_fifth_bit: bool) -> Codes:
     codes = _planes(data[:, :, -128:], 4, 32)
     if has_fifth_bit:
         codes |= _planes(data[:, :, 16:48], 1, 32) << 4
-    # Four scales and four minimums lend their top bits to the other four of each.
+    # Eight scales and eight minimums of 6 bits share 12 bytes. The last four of each have their top
+    # 2 bits in the bytes of the first four.
     scales, minimums, rest = data[:, :, 4:16].split(4, dim=2)
     scales, minimums = (
         torch.cat([first & 63, low | first >> 6 << 4], 2).flatten(1).view(torch.int8)

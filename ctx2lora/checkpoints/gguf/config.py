@@ -14,7 +14,9 @@ MODEL_TYPES = {name: name for name in ("llama", "qwen2", "qwen3", "gemma2", "gra
 MODEL_TYPES |= {"qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe", "granitemoe": "granitemoe"}
 MODEL_TYPES |= {"gemma3": "gemma3_text"}
 ROPE_FACTORS = "rope_freqs.weight"
-_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # by their layers; their scores are scaled otherwise
+# The number of layers in the largest Gemma of each generation, which scales its attention scores by
+# another width.
+_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}
 
 _REQUIRED = {
     "hidden_size": "embedding_length",
@@ -36,7 +38,7 @@ _YARN = {
 
 
 def build_config(file: GgufFile, special_tokens: dict[str, Any]) -> Any:
-    """A key that may change the result is used here, or the file is refused."""
+    """Every key that may change the result is used here, or else the file is refused."""
     settings, tensors = GgufSettings(file.fields), file.tensors
     kind = settings.architecture
     fields = {name: settings.required(key) for name, key in _REQUIRED.items()}
@@ -74,7 +76,7 @@ def build_config(file: GgufFile, special_tokens: dict[str, Any]) -> Any:
 
 
 def layer_count(settings: GgufSettings) -> int:
-    """The file counts the blocks that predict further tokens too."""
+    """The decoder's layers. The file's count includes those for multi-token prediction."""
     return int(settings.required("block_count") - settings.get("nextn_predict_layers", 0))
 
 
@@ -162,7 +164,7 @@ def _rope(settings: GgufSettings, file: GgufFile, head_dim: int) -> dict[str, An
 
 
 def _llama3_rope(plain: dict[str, Any], factors: torch.Tensor, head_dim: int) -> dict[str, Any]:
-    """The file has only what each frequency is divided by."""
+    """Recovers Llama 3's RoPE settings from the file, which has a divisor for each frequency."""
     rope = plain | {"rope_type": "llama3", "factor": float(factors.max())}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope |= {"original_max_position_embeddings": 8192}

@@ -1,6 +1,6 @@
-"""The loader's rule for a GGUF architecture that is left to transformers.
+"""Checks on a GGUF file whose architecture we leave to transformers' reader.
 
-Its reader passes over the settings and the tensors that it has no name for, and reports neither.
+That reader silently skips the settings and tensors that it has no name for, so we look for them.
 """
 
 import math
@@ -12,7 +12,7 @@ from ctx2lora.checkpoints.gguf.file import GgufFile
 from ctx2lora.checkpoints.gguf.settings import GgufSettings
 from ctx2lora.errors import Ctx2LoraError
 
-# The tensors' shapes would not fit if these were read wrongly.
+# These settings need no check, because the tensors would not fit if they were read wrongly.
 _SIZES = ("_length", "_length_swa", "head_count_kv", "_size", "shared_kv_layers")
 
 
@@ -31,7 +31,7 @@ def check_model(file: GgufFile, model: Any) -> None:
 
 
 def _check_settings(settings: GgufSettings, config: Any) -> None:
-    """Each family names its fields differently, so a setting's value is looked for in all."""
+    """Looks for each setting's value in the whole config, since fields' names vary by family."""
     values = [*_values(config.to_dict()), *_rotary_widths(config)]
     layer_count(settings)
     if settings.architecture == "phi3":  # llama.cpp gives it no window either
@@ -44,7 +44,7 @@ def _check_settings(settings: GgufSettings, config: Any) -> None:
 
 
 def _rotary_widths(config: Any) -> list[int]:
-    """The file counts the rotated dimensions, where a config has a share of the head."""
+    """The number of rotated dimensions, as the file states it. A config states a fraction."""
     fields = config.to_dict()
     if not (heads := fields.get("num_attention_heads")):
         return []
@@ -68,7 +68,7 @@ def _is_same(stored: Any, field: Any) -> bool:
 
 
 def _check_tensors(file: GgufFile, model: Any) -> None:
-    """transformers splits and joins tensors, so they are counted in numbers."""
+    """Compares the total numbers of values, because transformers splits and joins tensors."""
     settings = GgufSettings(file.fields)
     layers = layer_count(settings)
     left_out = tuple(f"blk.{n}." for n in range(layers, settings.required("block_count")))

@@ -15,7 +15,7 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.gguf_header import FLOAT_TYPES
 from ctx2lora.io.gguf_layout import PAIRED_ROWS, SHIFTED_NORMS, halves_order
 
-# What gguf's own table lacks.
+# The names that the gguf package's table lacks.
 _NAMES = {
     r"experts\.gate_up_proj": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
     r"experts\.down_proj": ("ffn_down_exps.weight",),
@@ -47,7 +47,7 @@ class GgufModel:
         return build_config(self._file, self._special_tokens())
 
     def tensors(self, model: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter of a model that is on the meta device."""
+        """Reads the value of each parameter of `model`, which is on the meta device."""
         plan = self._plan(model)
         used = {name for parts in plan.values() for names in parts for name in names}
         layers = range(model.config.num_hidden_layers, self._blocks)
@@ -84,7 +84,7 @@ class GgufModel:
         return [source]
 
     def _by_expert(self, name: str, count: int) -> list[str]:
-        """The first files of Mixtral have a tensor for each expert."""
+        """The tensors that make up a stack. Mixtral's oldest files have one for each expert."""
         if "_exps." in name and name.replace("_exps.", ".0.") in self._file.tensors:
             return [name.replace("_exps.", f".{number}.") for number in range(count)]
         return [name]

@@ -1,4 +1,4 @@
-"""The settings of a GGUF file, with an account of those that have been used."""
+"""The settings of a GGUF file. It records which were read, so that the rest can be refused."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import gguf
 
 from ctx2lora.errors import Ctx2LoraError
 
-# These describe the file, its text or its training, and the last belongs to vision towers.
+# Keys with these prefixes describe the file, its tokenizer, its training or its vision tower.
 _NOTES = ("general", "tokenizer", "split", "quantize", "imatrix", "training", "clip")
 # Keys of an architecture that change nothing, or only what the tensors' shapes show too.
 _HARMLESS = (
@@ -36,7 +36,7 @@ _NEUTRAL: dict[str, Any] = {
 
 
 class GgufSettings:
-    """Keys are given without the architecture's name, with which they begin in the file."""
+    """Its methods take a key without the architecture's name, which is its prefix in the file."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.architecture = str(fields.get("general.architecture", ""))
@@ -63,7 +63,7 @@ class GgufSettings:
         return value
 
     def require(self, key: str, wanted: float) -> None:
-        """For a key that the model's class cannot follow, but that may say what it does anyway."""
+        """Refuses any value but `wanted`, for a key that the model's class has no setting for."""
         if not math.isclose(self.get(key, wanted), wanted, rel_tol=1e-6):
             raise self.unsupported(key)
 
@@ -88,9 +88,10 @@ class GgufSettings:
         return {key: value for key, value in rest.items() if value != _NEUTRAL.get(key, 0)}
 
     def check_other_keys(self) -> None:
-        """Forks of llama.cpp keep their settings under names of their own, as prism.hadamard is.
+        """Refuses keys with an unknown prefix, unless they hold text.
 
-        People who publish files leave notes in the same way, but those are text.
+        Forks of llama.cpp keep settings under such keys, as in prism.hadamard. Publishers leave
+        notes in the same way, but those are text.
         """
         known = {*_NOTES, *gguf.MODEL_ARCH_NAMES.values(), self.architecture}
         for key, value in self._fields.items():

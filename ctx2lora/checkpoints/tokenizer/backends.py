@@ -18,8 +18,8 @@ from ctx2lora.checkpoints.tokenizer.vocabulary import Kind, Vocabulary
 from ctx2lora.errors import Ctx2LoraError
 
 _SPACE = "▁"
-# An unused token must be special, so that grammars and answers leave it out, yet its name in a
-# prompt is plain text. So its name gets this noncharacter in front.
+# An unused token must be special, so that grammars and answers leave it out. But its name in a
+# prompt must be read as plain text, so the name gets this noncharacter in front.
 _UNUSED_MARK = "\uffff"
 _FOUND_WHOLE = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
 _RAW_BYTE = re.compile(r"[\udc80-\udcff]")  # as the header's reader escapes it
@@ -30,8 +30,8 @@ class Backend(NamedTuple):
     tokenizer: Tokenizer
     adds_bos: bool = False
     adds_eos: bool = False
-    cutter: LeftmostFirst | None = None  # where the tokenizer's own merges would not be exact
-    refusal: str | None = None  # why it can decode only
+    cutter: LeftmostFirst | None = None  # splits the text if the merges would not be exact
+    refusal: str | None = None  # why it cannot encode text, if it cannot
 
 
 def build_backend(vocabulary: Vocabulary) -> Backend:
@@ -81,7 +81,8 @@ def _byte_level(vocabulary: Vocabulary) -> Backend:
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Backend:
-    # What is found whole is gone before the merges begin, unless the text spells it with a space.
+    # Special tokens are cut out of the text before merging, unless the text spells one with a
+    # space.
     gone = {t for t in _tokens_by_kind(vocabulary, *_FOUND_WHOLE) if _SPACE not in t}
     listed = zip(vocabulary.tokens, vocabulary.per_token("scores", 0.0), strict=True)
     scores = {token: score for token, score in listed if token not in gone}
@@ -132,7 +133,7 @@ _BUILDERS: dict[str, Callable[[Vocabulary], Backend]] = {
 
 
 def _listed_merges(vocabulary: Vocabulary) -> list[Merge]:
-    """A merge that is listed twice keeps its first place. Its left part may be a space."""
+    """A merge that is listed twice keeps its first rank. Its left part may be a space."""
     lines = dict.fromkeys(vocabulary.get("merges"))
     cuts = ((line, line.find(" ", 1)) for line in lines)
     return [(line[:at], line[at + 1 :]) for line, at in cuts if at > 0]
@@ -170,7 +171,7 @@ def _added_tokens(vocabulary: Vocabulary, tokenizer: Tokenizer) -> list[AddedTok
 
 
 def _piece_decoder(vocabulary: Vocabulary, has_prefix: bool) -> Any:
-    """In a token that is found whole, the sign for a space stands for itself."""
+    """SentencePiece's decoder. In a special token, the sign for a space stays as it is."""
     restored = [
         _respelling(token.replace(_SPACE, " "), token)
         for token in _tokens_by_kind(vocabulary, *_FOUND_WHOLE)

@@ -18,7 +18,7 @@ _CHATML = (
 
 
 class DecodingOnly(TokenizersBackend):  # type: ignore[misc]
-    """With this, a model whose text we would split wrongly still answers prompts of token ids."""
+    """For a file whose rule for splitting text we lack. Its model can still take token ids."""
 
     refusal: str
 
@@ -86,7 +86,7 @@ def _framing(vocabulary: Vocabulary, backend: Backend) -> Any:
 
 
 def _templates(vocabulary: Vocabulary) -> str | dict[str, str] | None:
-    """llama.cpp takes the one named tool_use for a chat with tools, and where there is no other."""
+    """The chat templates. llama.cpp uses `tool_use` for tools, and where there is no default."""
     default = vocabulary.metadata.get("tokenizer.chat_template") or None
     with_tools = vocabulary.metadata.get("tokenizer.chat_template.tool_use") or None
     if default in (None, "chatml"):

@@ -37,7 +37,7 @@ def load_tokenizer(source: Any) -> Any:
 
 
 def stored_tokenizer(model: Any) -> Any:
-    """The one that is stored with the model, or None."""
+    """The tokenizer that is stored with the model, or None if it has none."""
     if not (origin := model_origin(model)).name:
         return None
     try:
@@ -56,7 +56,7 @@ class _NoVocabulary(Ctx2LoraError):
 
 
 def _from_gguf(origin: ModelOrigin) -> Any:
-    """Where the file's own cannot read text, a folder that was named beside it may have one."""
+    """Falls back on the tokenizer files of a named folder, if the GGUF's cannot encode text."""
     assert origin.gguf_path is not None
     try:
         vocabulary = Vocabulary(origin.gguf_path)
@@ -86,9 +86,10 @@ def _from_files(origin: ModelOrigin) -> Any:
 
 
 def _options_with_files(origin: ModelOrigin) -> dict[str, Any] | None:
-    """Those that find a tokenizer's files: beside the model, or else at the top of its repository.
+    """The options under which a tokenizer's files are found, or None.
 
-    Checkpoints in subfolders often share one tokenizer there.
+    They may be beside the model, or at the top of its repository, where checkpoints in subfolders
+    often share one tokenizer.
     """
     if "gguf_file" in with_gguf_file(origin.name, {})[1]:
         return None  # what lies beside a file may belong to any other model

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Rule(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it has left
     takes_whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges
-    adds_bos: bool = False  # in a file that does not say
+    adds_bos: bool = False  # the default, for a file that does not say
 
 
 _CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"

@@ -35,7 +35,8 @@ _ENDS = {
     "[EOS]",
     "[e~[",
 }
-# The tokens for filling in the middle, by which a file that does not name them is searched.
+# The texts by which llama.cpp finds the fill-in-the-middle tokens, in a file that does not name
+# them.
 _INFILL = {
     "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <\uff5cfim▁begin\uff5c> <PRE> ▁<PRE> "
     "<|code_prefix|> <|prefix|>",
@@ -117,7 +118,7 @@ class Vocabulary:
         # Where other tokens end the turn, this one ends only a part of it.
         if ends & {"<|call|>", "<|calls|>"} and ends & {"<|return|>", "<|flush|>"}:
             kinds |= dict.fromkeys(ends & {"<|end|>"}, Kind.USER_DEFINED)
-        if "<|tool_response>" in ends:  # Gemma 4, to which this is HTML
+        if "<|tool_response>" in ends:  # Gemma 4, for which </s> is an HTML tag
             kinds |= dict.fromkeys(ends & {"</s>"}, Kind.NORMAL)
         for text, kind in kinds.items():
             self.kinds[self.ids[text]] = kind

@@ -26,7 +26,7 @@ from ctx2lora.io.locations import lasting_name
 from ctx2lora.io.tables import checked_text
 
 SECTION_TOKENS = 320
-SECTIONS_AT_ONCE = 64  # whose examples are in memory; a longer document is alone
+SECTIONS_AT_ONCE = 64  # how many have examples in memory; a longer document trains alone
 # A CPU is no faster with more in one pass, which takes more memory.
 ADAPTERS_A_CPU_PASS = 4
 # An answer that began with thoughts would be cut off before its fact.
@@ -75,7 +75,7 @@ def default_dtype(device: torch.device) -> torch.dtype | str:
 
 
 def split_into_sections(text: str, tokenizer: Any, config: Any) -> list[str]:
-    """Raises for a text that cannot become an adapter."""
+    """The sections that the teacher reads one at a time. It raises for a text that is unfit."""
 
     def count_tokens(part: str) -> int:
         return len(token_ids(tokenizer, part))
@@ -95,7 +95,8 @@ class Distiller:
         self, model: Any, tokenizer: Any, writer: Any, settings: Distillation, progress: Progress
     ) -> None:
         self._model, self._settings, self._progress = model, settings, progress
-        # The upper half learns as much in the same time, since the lower half then runs once.
+        # We adapt only the upper half of the layers. It learns as much in the same time, since the
+        # lower half then runs only once for each example.
         first_layer = len(Stack(model).blocks) // 2
         self._student = Student(model, first_layer)
         self.scales = target_scales(model, first_layer)
@@ -107,7 +108,7 @@ class Distiller:
     def run(
         self, documents: Iterable[tuple[str, Sequence[str]]], count: int, batch_size: int
     ) -> Iterator[tuple[str, Adapter]]:
-        """From names with sections. When one is done, the next takes its place."""
+        """Yields each document's name and adapter. When one is done, the next starts to train."""
         training: dict[str, Learner] = {}
         most_steps, finished = SECTIONS_AT_ONCE * self._settings.steps, 0
         base_model = lasting_name(self._model.name_or_path)
@@ -163,7 +164,7 @@ class Distiller:
 
     @torch.enable_grad()
     def step(self, learners: Sequence[Learner]) -> list[float]:
-        """One for each learner. A loss is the mean over the tokens of its answers."""
+        """Takes a step for each learner, and returns its mean loss over its answers' tokens."""
         size = ADAPTERS_A_CPU_PASS if self._model.device.type == "cpu" else len(learners)
         pairs = [(each, next(each.batches)) for each in learners]
         losses: dict[Learner, float] = {}
@@ -179,7 +180,7 @@ class Distiller:
 
 
 def _template_without_thoughts(tokenizer: Any) -> TextFiles:
-    """So that by default an adapter is asked as it was trained."""
+    """A chat template in which thinking is off by default, as it was in training."""
     stock = tokenizer.get_chat_template() if tokenizer.chat_template is not None else ""
     if "enable_thinking" not in stock:
         return {}
@@ -204,7 +205,7 @@ def _required_tokenizer(model: Any) -> Any:
 
 @contextmanager
 def _frozen(model: Any) -> Iterator[None]:
-    """A caller's model is left as it was."""
+    """Freezes the model in eval mode, and afterwards leaves it as the caller had it."""
     learning = [each for each in model.parameters() if each.requires_grad]
     modes = {module: module.training for module in model.modules()}
     try:

@@ -23,7 +23,7 @@ _CONFIG_FILE, _WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 
 def folders_for(files: Sequence[Path], output: Path) -> dict[Path, Path]:
-    """By file. Names that differ only in case are one on some disks."""
+    """Each file's adapter folder. Names may not differ only in case, which some disks ignore."""
     seen: dict[str, Path] = {}
     if user_path(output).is_file():
         raise Ctx2LoraError(f"{output} is a file; name a folder")
@@ -50,13 +50,16 @@ def read_document(file: Path) -> str:
 
 
 def text_digest(text: str) -> str:
-    """The same however its lines end or wrap."""
+    """A digest that does not depend on how the text's lines end or wrap."""
     words = unicodedata.normalize("NFC", text).split()
     return hashlib.sha256(" ".join(words).encode()).hexdigest()
 
 
 def is_done(folder: Path, text: str, settings: Mapping[str, Any]) -> bool:
-    """Raises if the folder holds anything but this text's adapter, or the start of it."""
+    """Whether the folder holds this text's adapter. It raises if it holds anything else.
+
+    What a killed run has left of that adapter counts as not done.
+    """
     if not (folder / ORIGIN_FILE).is_file():
         require_unused(folder)
         return False
@@ -77,7 +80,7 @@ def is_done(folder: Path, text: str, settings: Mapping[str, Any]) -> bool:
         raise Ctx2LoraError(f"{folder} has lost its {lost[0]}; delete the folder")
     read_json(folder / _CONFIG_FILE)
     try:
-        safe_open(folder / _WEIGHTS_FILE, "numpy")  # older origins have no digest of it
+        safe_open(folder / _WEIGHTS_FILE, "numpy")  # an older distillation.json has no digest
     except SafetensorError as error:
         raise Ctx2LoraError(f"{folder / _WEIGHTS_FILE} is damaged; delete the folder") from error
     return True
@@ -91,8 +94,8 @@ def write_distilled(folder: Path, adapter: "Adapter", origin: Mapping[str, Any])
         files = {name: _file_digest(new / name) for name in names}
         text = json.dumps({"version": VERSION, **origin, "files": files}, indent=2) + "\n"
         require_unused(folder, *([ORIGIN_FILE, *names] if (folder / ORIGIN_FILE).exists() else []))
-        # A folder that exists gets its files one by one. The origin goes first, so that after a
-        # kill the next run knows the others for its own.
+        # A folder that exists gets its files one by one. distillation.json goes first, so that
+        # after a kill the next run knows that the others are ours.
         write_text((folder if folder.is_dir() else new) / ORIGIN_FILE, text)
 
 
@@ -114,6 +117,6 @@ def read_origin(folder: Path) -> dict[str, Any]:
 
 
 def distilled_in(folder: Path) -> dict[Path, dict[str, Any]]:
-    """The origin of each adapter. Empty for any other folder."""
+    """The distillation.json of each adapter in the folder, by the adapter's path."""
     paths = sorted(user_path(folder).glob(f"*/{ORIGIN_FILE}"))
     return {path.parent: read_origin(path.parent) for path in paths}

@@ -21,14 +21,16 @@ from ctx2lora.model.patch.registry import ensure_patched
 from ctx2lora.model.sites import Site, weight_shape
 from ctx2lora_kernels import LoraWeights
 
-# In each block the first that matches: its MLP, or else its attention, or else its mixer.
+# In each block we adapt the first of these that matches: its MLP, its attention, or its state-space
+# mixer.
 _TARGETS = (
     re.compile(r"(mlp|feed_forward|ffn|shared_experts?)\.(?!.*router)(?!(\w*_)?gate$)|^fc\d$"),
     re.compile(r"(attn|attention)\.|\b[qkvo]_proj$"),
     re.compile(r"\b(in|up|down)_proj$"),
 )
 BETAS, WARMUP_STEPS, DECAYING_PART, USUAL_WIDTH = (0.5, 0.95), 2, 0.6, 1024
-# Models' weights differ tenfold in size, so an update is measured in this part of their norm.
+# Models' weights differ tenfold in size, so a site's delta is scaled by this fraction of its
+# weight's norm.
 UNIT = 1 / 14
 
 
@@ -48,7 +50,10 @@ def target_scales(model: Any, first_layer: int) -> dict[Site, float]:
 
 @torch.no_grad()
 def _spectral_norm(site: Site, dtype: torch.dtype) -> float:
-    """Of a random matrix with entries as large. They may be packed, so the layer is called."""
+    """Estimates the weight's norm as that of a random matrix with entries of the same size.
+
+    The weight may be packed, so we measure it by calling the layer.
+    """
     outputs, inputs = site.shape
     x = torch.randn(16, inputs, generator=torch.Generator().manual_seed(0)).to(site.device, dtype)
     y = (site.module(x).float() - site.module(-x).float()) / 2
@@ -74,7 +79,8 @@ class Learner:
         by_width = defaultdict(list)
         for factor in chain(*self._factors.values()):
             by_width[factor.shape[1]].append(factor)
-        # So that a step changes a factor's norm as much in a wide model as in a narrow one.
+        # The rate depends on the width, so that a step changes a factor's norm as much in a wide
+        # model as in a narrow one.
         groups = [
             {"params": factors, "peak": settings.learning_rate * math.sqrt(USUAL_WIDTH / width)}
             for width, factors in by_width.items()

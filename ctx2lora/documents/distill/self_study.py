@@ -13,11 +13,13 @@ from ctx2lora.documents.sections import pieces, sentences
 from ctx2lora.documents.student import Answer, Student, shared_start
 from ctx2lora.documents.teacher import Teacher
 
-# In tokens. An answer is cut off: its start holds the fact, and its rest often rambles.
+# The most tokens in each kind of text. An answer is cut off, because its start holds the fact and
+# its rest often rambles.
 QUESTION, ANSWER, GENERAL_ANSWER, PASSAGE, RECITAL, CUE = 24, 32, 12, 20, 128, 24
-STEP_TOKENS = 192  # of one adapter, beside the start that its turns share
+STEP_TOKENS = 192  # one adapter's tokens in a step, without the prefix that its examples share
 
-# Asked in a chat, small models write long and vague questions. They do better going on from these.
+# Asked in a chat, small models write long and vague questions. They do better when they continue
+# these examples.
 _EXAMPLES = """\
 Text: The bridge over the Tamar was designed by Isambard Brunel. It opened in 1859 and carries \
 two railway tracks into Cornwall.
@@ -76,7 +78,7 @@ class SelfStudy:
         return len(token_ids(self._teacher.tokenizer, text))
 
     def _questions(self, section: str, count: int, seed: int) -> list[str]:
-        """Each is aimed at a sentence or a part of one. Left alone, most are about the first."""
+        """Aims each question at a sentence or a part of one. Otherwise most ask about the first."""
         passages = []
         for whole in filter(str.strip, sentences(section)):
             for part in pieces(whole, PASSAGE, self._count_tokens):
@@ -101,13 +103,13 @@ class SelfStudy:
 
 
 def _sharpened(answer: Answer) -> Answer:
-    """Where the base model nearly ties, a small error in copying it would flip the answer."""
+    """Squares the probabilities. At a near tie, a small error would otherwise flip the answer."""
     squares = answer.top_probabilities.square()
     return answer._replace(top_probabilities=squares / squares.sum(1, keepdim=True))
 
 
 def step_batches(lessons: Lessons, seed: int) -> Iterator[list[Answer]]:
-    """Without end. Each is filled from the next few examples, so that little is padding."""
+    """Endless batches. Each is filled from the next few examples, so that little is padding."""
     shared = shared_start([answer for kind in lessons for answer in kind])
     examples, waiting = _mixed(lessons, shared, random.Random(seed)), list[Answer]()
     while True:
@@ -124,7 +126,7 @@ def step_batches(lessons: Lessons, seed: int) -> Iterator[list[Answer]]:
 
 
 def _mixed(kinds: Sequence[list[Answer]], shared: int, draw: random.Random) -> Iterator[Answer]:
-    """Always of the kind that is furthest behind its share."""
+    """Endless examples, each of the kind that is furthest behind its share of the tokens."""
     used = {kind: 0.0 for kind, answers in enumerate(kinds) if answers}
     queues: dict[int, list[Answer]] = {kind: [] for kind in used}
     while True:

@@ -41,9 +41,9 @@ class Architecture:
     chunk_tokens: PositiveInt
     trained_chunks: PositiveInt
 
-    # A file holds these only where they are set.
-    asks_with_system_turn: bool = False  # an empty one before a question, as before a document
-    note: str = ""  # what the commands tell whoever uses it
+    # hypernetwork.json holds these only if they are set.
+    asks_with_system_turn: bool = False  # whether a question gets an empty system turn too
+    note: str = ""  # a text that the commands show to whoever uses it
 
     def __post_init__(self) -> None:
         states = self.encoder_states

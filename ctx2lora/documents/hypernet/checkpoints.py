@@ -23,7 +23,7 @@ VERSION = 1
 
 
 def find_checkpoint(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
-    """Our config and weights, or the authors' file and None."""
+    """The paths of our config and weights, or that of Sakana's checkpoint and None."""
     if os.path.isfile(path := os.path.expanduser(source)):
         if os.path.basename(path) not in (CONFIG_FILE, WEIGHTS_FILE):
             return Path(path), None

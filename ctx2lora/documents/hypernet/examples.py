@@ -1,4 +1,4 @@
-"""What the frozen model contributes to training, computed once and kept on disk."""
+"""A hypernetwork's training examples, which the frozen model computes once and keeps on disk."""
 
 from collections.abc import Sequence
 from functools import lru_cache

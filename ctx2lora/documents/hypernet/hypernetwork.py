@@ -1,4 +1,4 @@
-"""A hypernetwork with the models that it reads from and writes for."""
+"""`Hypernetwork`: the network, with the encoder that it reads and the model that it adapts."""
 
 import os
 import warnings
@@ -65,7 +65,7 @@ class Hypernetwork:
         tokenizer: Any = None,
         quantize_encoder: bool | None = None,
     ) -> "Hypernetwork":
-        """Read our format or the authors', from a file, a folder or the hub.
+        """Read our format or Sakana's, from a file, a folder or the hub.
 
         The encoder shares the weights of `base_model`: a loaded model, or a name, by default the
         checkpoint's. `tokenizer` defaults to the one stored with that model. With
@@ -124,7 +124,7 @@ class Hypernetwork:
 
     @cached_property
     def _text_files(self) -> TextFiles:
-        """What makes the engine ask an adapter in the way that it was trained."""
+        """The chat template with which the engine asks an adapter as it was asked in training."""
         if not self.architecture.asks_with_system_turn:
             return {}
         tokenizer = self._given_tokenizer
@@ -137,6 +137,7 @@ class Hypernetwork:
         return context_window(self._encoder.model.config)
 
     def chunks(self, text: str, chunk_tokens: int | None = None) -> list[Tensor]:
+        """The token ids of each chunk. It raises for a document that cannot become an adapter."""
         template = self._template
         if chunk_tokens is None:
             chunk_tokens = self.architecture.chunk_tokens
@@ -262,7 +263,7 @@ def load_hypernetwork(
 def loaded(
     model: Model, dtype: torch.dtype | str, device: torch.device | None, **options: Any
 ) -> Any:
-    """A model that is loaded here runs on our kernels."""
+    """The transformers model behind `model`. If that is a name, it is loaded and patched."""
     if isinstance(model, MultiLoraModel):
         return model.model
     if isinstance(model, nn.Module):
@@ -282,6 +283,7 @@ def pad_chunks(chunks: Sequence[Tensor], device: torch.device) -> tuple[Tensor, 
 
 
 def _groups(chunks: Iterable[tuple[Tensor, bool]]) -> Iterator[list[tuple[Tensor, bool]]]:
+    """Groups consecutive chunks into padded batches of at most TOKENS_AT_ONCE."""
     group: list[tuple[Tensor, bool]] = []
     for chunk in chunks:
         longest = max(len(ids) for ids, _ in [*group, chunk])

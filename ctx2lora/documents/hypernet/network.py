@@ -1,4 +1,8 @@
-"""From the encoder's states to LoRA factors."""
+"""The hypernetwork's layers, from the encoder's states to LoRA factors.
+
+Attribute names here are the tensors' names in stored files, and a stored training run keeps its
+optimiser state by the parameters' order. Neither may change.
+"""
 
 from collections.abc import Sequence
 
@@ -89,7 +93,7 @@ class PreHead(nn.Module):
         return nn.Parameter(weight), nn.Parameter(bias)
 
     def forward(self, e: Tensor) -> Tensor:
-        """[layers, vectors, width]"""
+        """`e` is [layers, vectors, width]."""
         hidden = F.silu(self.norm(e) @ self.up + self.up_bias)
         out: Tensor = e + self.output_norm(hidden @ self.down + self.down_bias)
         return out
@@ -112,7 +116,7 @@ class Head(nn.Module):
             self.bias_b = nn.Parameter(torch.zeros(layers, rank, outputs))
 
     def forward(self, e: Tensor) -> tuple[Tensor, Tensor]:
-        """From [layers, chunks, rank, width]."""
+        """A and transposed B, from `e` of [layers, chunks, rank, width]."""
         rows = (e.flatten(1, 2) @ self.weight).unflatten(1, e.shape[1:3]).transpose(0, 1)
         a, b = rows.split(self._sizes, dim=-1)
         return a * self.scale_a, b * self.scale_b
@@ -145,7 +149,7 @@ class Network(nn.Module):
     def read(self, states: Sequence[Tensor], is_token: Tensor) -> Factors:
         """Each chunk's factors, from states of [chunks, tokens, width]."""
         shape, chunks, mask = self.shape, len(is_token), is_token[:, None, None]
-        # One state after the other, since the projection is several times as wide.
+        # We take one state at a time to save memory, since the projection is several times as wide.
         like = self.encoder.latents
         summaries = [self.decoder(self.encoder(self.projection(z.to(like)), mask)) for z in states]
         e = torch.cat(summaries, 1).view(chunks, len(shape.layers), -1).transpose(0, 1)

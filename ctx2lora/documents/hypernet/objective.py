@@ -20,7 +20,7 @@ class Objective:
         self._student = Student(hyper.base_model, min(hyper.architecture.layers))
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
-        """[documents]: the mean over each one's answers of the mean over their tokens."""
+        """Each document's loss: the mean over its answers of their mean over tokens, plus L1."""
         documents = self._factors(examples)
         by_document = self._student.losses(
             list(map(self._weights, documents)), [example.answers for example in examples]

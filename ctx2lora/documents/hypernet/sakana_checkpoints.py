@@ -1,4 +1,4 @@
-"""The checkpoints of Doc-to-LoRA's authors: a pickle of tensors and three configs."""
+"""Reading the checkpoints of Sakana AI's Doc-to-LoRA: a pickle of tensors and three configs."""
 
 import re
 from pathlib import Path
@@ -10,8 +10,9 @@ from torch import Tensor
 from ctx2lora.documents.hypernet.architecture import Architecture
 from ctx2lora.errors import Ctx2LoraError, first_line
 
-# The checkpoints do not state these. The first is the authors' for questions. Their first stage of
-# training, from which the released checkpoint-80000 files come, saw one chunk only.
+# The checkpoints do not state these. The chunk size is the one that the authors use for questions.
+# Their first stage of training, from which the released checkpoint-80000 files come, saw one chunk
+# only.
 CHUNK_TOKENS, TRAINED_CHUNKS = 8192, 1
 HEAD_SIZE = 128
 

@@ -1,4 +1,4 @@
-"""Training a hypernetwork, on one device or several, so that it can stop and go on."""
+"""Training a hypernetwork on one device or several. A run can be stopped and resumed."""
 
 import hashlib
 import json
@@ -203,7 +203,7 @@ def _examples(
 
 
 class _Schedule:
-    """Functions of the step alone, so that a run has no position to remember."""
+    """The batch and the learning rate follow from the step alone, so a run can resume."""
 
     def __init__(self, documents: Sequence[int], recipe: Recipe) -> None:
         self._documents, self._recipe = documents, recipe
@@ -238,7 +238,7 @@ def _optimizer(network: Network, recipe: Recipe) -> torch.optim.AdamW:
 def _save_state(
     path: Path, network: Network, optimizer: torch.optim.AdamW, losses: list[float]
 ) -> None:
-    """One file, so that an interruption leaves either this state or the one before."""
+    """Writes one file, so that an interruption leaves either this state or the one before."""
     tensors = {f"network/{key}": value for key, value in network.state_dict().items()}
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"{index}/{key}": value for key, value in state.items()}

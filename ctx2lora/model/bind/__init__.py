@@ -1,1 +1,1 @@
-"""From an `Adapter` and a model to factors at the model's sites."""
+"""Fitting an `Adapter` to a model, which gives its factors at each of the model's sites."""

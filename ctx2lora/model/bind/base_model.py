@@ -46,7 +46,7 @@ def mismatch_hint(config: LoraConfig, model: Any) -> str:
 
 
 def note_other_model(config: LoraConfig, model: Any) -> None:
-    """Not an error, because people do use a model's adapter on one of its fine-tunes."""
+    """Warns if the adapter names another base model. People do use adapters on fine-tunes."""
     theirs = _hub_id(config.fields.get("base_model_name_or_path"))
     ours = _hub_id(getattr(model, "name_or_path", None))
     if theirs and ours and _stem(theirs) != _stem(ours):
@@ -54,7 +54,7 @@ def note_other_model(config: LoraConfig, model: Any) -> None:
 
 
 def _hub_id(name: object) -> str | None:
-    """A folder's name says nothing about its weights, unless it is in the hub's cache."""
+    """The hub id that a name stands for. A folder has one only if it is in the hub's cache."""
     if not isinstance(name, str):
         return None
     if snapshot := _SNAPSHOT.search(name):
@@ -67,7 +67,7 @@ def _hub_id(name: object) -> str | None:
 
 
 def _stem(hub_id: str) -> str:
-    """The same for a model's mirrors and quantised copies."""
+    """The part of a hub id that a model shares with its mirrors and quantised copies."""
     return re.sub(r"[^a-z0-9]", "", _PACKAGING.sub("", hub_id.rpartition("/")[2].lower()))
 
 

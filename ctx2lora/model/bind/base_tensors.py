@@ -24,7 +24,7 @@ def is_plain(tensor: Tensor | None) -> bool:
 
 
 def is_same(saved: Tensor, base: Tensor) -> bool:
-    """Either may be the other, rounded."""
+    """Whether the tensors are equal once either is rounded to the other's dtype."""
     if base.is_meta or saved.shape != base.shape:
         return False
     base = base.detach().cpu()
@@ -50,7 +50,7 @@ def _values_read_by(kind: type[nn.Module]) -> set[str]:
     """The attributes, such as `self.proj.weight`, whose values a forward pass may use."""
     read: set[str] = set()
     methods = ["forward"]
-    for method in methods:  # it grows by those that they mention
+    for method in methods:  # the list grows by the methods that these mention
         for node in _syntax_nodes(kind, method):
             for child in ast.iter_child_nodes(node):
                 if isinstance(child, ast.Attribute) and _uses_value(node, child):
@@ -72,7 +72,7 @@ def _syntax_nodes(kind: type[nn.Module], method: str) -> Iterator[ast.AST]:
 
 
 def _uses_value(parent: ast.AST, attribute: ast.Attribute) -> bool:
-    """Not so if it is assigned, or only its kind is asked for."""
+    """False where the attribute is assigned, or only its dtype, shape or the like is read."""
     match parent:
         case ast.Attribute(attr=asked):
             return asked not in ("dtype", "device", "shape", "size") and not asked.startswith("is_")

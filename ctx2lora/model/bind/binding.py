@@ -1,4 +1,4 @@
-"""Fitting an adapter's tensors to a model: all of them, or not at all."""
+"""Fitting an adapter's tensors to a model. Either all of them are applied, or it is refused."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -84,7 +84,7 @@ class Binder:
         self._magnitudes: dict[Site, Tensor] = {}
         self._replacements = Replacements(self._config, self._modules, self._vocabulary)
         self._seen: set[str] = set()
-        self._base_tensors: set[str] = set()  # the names of those that were folded in
+        self._base_tensors: set[str] = set()  # the model's tensors that the result depends on
         self._shards: dict[Site, dict[Shard, LoraWeights]] = defaultdict(dict)
         self._stacked: dict[Site, PackedFactors] = {}
         self._per_expert_forms: set[tuple[str, str, int]] = set()
@@ -139,6 +139,7 @@ class Binder:
         return Fitted(weights, extras, self._vocabulary.size, used)
 
     def _depend_on(self, path: str) -> None:
+        """Records that the result was computed from this module's tensors."""
         module = self._modules[path]
         named = (*module.named_parameters(path), *module.named_buffers(path))
         self._base_tensors.update(name for name, _ in named)
@@ -177,6 +178,7 @@ class Binder:
         self._stacked[site] = PackedFactors(*packed, self._config.scale(name))
 
     def _with_vectors(self, site: Site, name: str, parts: Parts) -> LoraWeights:
+        """The factors of a matrix, with LoRA's bias. DoRA's magnitude is kept for `_folded`."""
         keys = (EMBEDDING_A, EMBEDDING_B) if site.index == _NO_SITE else (A, B)
         fields = {MAGNITUDE: "use_dora", B_BIAS: "lora_bias"}
         vectors = [part for part, field in fields.items() if self._config.fields.get(field)]
@@ -198,7 +200,7 @@ class Binder:
         return LoraWeights(*factors, scale, bias=bias)
 
     def _settle(self, path: str, site: Site | None, replaced: Parts) -> dict[str, Tensor]:
-        """Puts into the module's LoraWeights what the op can do, and returns the rest."""
+        """Folds what the LoRA op can express into the site's weights, and returns the rest."""
         module = self._modules[path]
         if site is not None and site.index != _NO_SITE and replaced.keys() <= {"bias"}:
             self._bound[site] = self._folded(site, replaced, base_is_replaced=False)
@@ -239,6 +241,7 @@ class Binder:
         )
 
     def _unpooled_site(self, path: str, shape: Sequence[int] = ()) -> Site:
+        """A site for a module that the LoRA op does not serve, such as an embedding."""
         return Site(_NO_SITE, path, self._modules[path], "weight", tuple(shape))
 
     def _check_nothing_is_missing(self) -> None:
@@ -273,6 +276,7 @@ class Binder:
             raise Ctx2LoraError(f"trainable_token_indices is set, but there is no {TOKENS}")
 
     def _add_shard(self, written: str, path: str, parts: Parts) -> None:
+        """Adds the factors of one expert's linear layer, which the model holds in a stack."""
         match = PER_EXPERT_PATH.fullmatch(path)
         if (
             match is None
@@ -329,7 +333,10 @@ class Binder:
 
 
 def _unnested(written: str) -> tuple[str, int]:
-    """PEFT nests one wrapper for each targeted parameter of a module, the first innermost."""
+    """The path without PEFT's wrappers, and their number.
+
+    PEFT nests one wrapper for each targeted parameter of a module, with the first innermost.
+    """
     depth = 0
     while written.endswith(".base_layer"):
         written, depth = written.removesuffix(".base_layer"), depth + 1

@@ -1,4 +1,4 @@
-"""Adapters on experts, from both of PEFT's forms to one stack of factors for each weight."""
+"""LoRA on experts. PEFT stores it by expert or by stacked weight, and we need stacks of factors."""
 
 import re
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ class Shard(NamedTuple):
 
 
 def find_shard(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Shard] | None:
-    """`sites` are those of the experts module, by parameter name."""
+    """The stack and the rows that a per-expert path means. `sites` are by parameter name."""
     role, expert = _ROLES[match["name"]], int(match["number"])
     site = sites.get(f"{role}_proj") or (sites.get("gate_up_proj") if role != "down" else None)
     if site is None or expert >= site.shape[0]:
@@ -48,7 +48,10 @@ def find_shard(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Shar
 
 
 def stack_shards(site: Site, shards: dict[Shard, LoraWeights]) -> LoraWeights:
-    """Gate and up get ranks of their own, so B is block-diagonal. What is absent stays zero."""
+    """Stacks per-expert factors, with zeros for what is absent.
+
+    Gate and up each keep their ranks, so B is block-diagonal.
+    """
     experts, outputs, inputs = site.shape
     ranks = [
         sum(w.rank for shard, w in shards.items() if shard.expert == e) for e in range(experts)
@@ -74,8 +77,12 @@ class PackedFactors(NamedTuple):
 def unpack_parameters(
     config: LoraConfig, packed: dict[Site, PackedFactors]
 ) -> dict[Site, LoraWeights]:
-    """A pair is flipped if B A is the transpose of the change to [out, in]."""
-    # PEFT turns both weights of a module the same way, which shapes show if one is not square.
+    """Splits PEFT's factors by expert.
+
+    Some releases of PEFT *flip* the pair, so that B A is the transpose of the change to [out, in].
+    """
+    # PEFT orients both weights of a module alike, and the shape of one that is not square shows
+    # how.
     shown = {
         site.module: factors.a.shape[1] != site.shape[2]
         for site, factors in packed.items()
@@ -97,7 +104,7 @@ def unpack_parameters(
 
 
 def _is_flipped(config: LoraConfig, module: Any) -> bool:
-    """By the release that wrote the file. PEFT has changed its mind twice."""
+    """Decides by the release of PEFT that wrote the file. The orientation has changed twice."""
     written = config.fields.get("peft_version")
     match = re.match(r"(\d+)\.(\d+)\.(\d+)(.*)", str(written))
     version = tuple(map(int, match.groups()[:3])) if match else ()

@@ -26,7 +26,10 @@ def folded(
     model_dtype: torch.dtype,
     pool_dtype: torch.dtype,
 ) -> LoraWeights:
-    """With `base_is_replaced`, the base output will be computed from the replaced tensors."""
+    """Gives `lora` the gain and bias that stand for DoRA's magnitude and for a replaced bias.
+
+    With `base_is_replaced`, the base output will be computed from the replaced tensors.
+    """
     weight, old_bias = _affine_form(module, lora.shape[1], model_dtype)
     gain, bias = None, lora.bias
     if magnitude is not None:
@@ -59,7 +62,7 @@ def _affine_form(
         return _as_outputs_by_inputs(module, exact), bias
     if isinstance(module, nn.modules.conv._ConvNd | nn.Embedding):
         raise Ctx2LoraError("DoRA and biases need its weight, which is offloaded or quantised")
-    # However a layer stores its weight, its answers to zero and to the unit vectors give it away.
+    # However a layer stores its weight, its outputs for zero and for the unit vectors reveal it.
     device = next(iter([*module.parameters(), *module.buffers()])).device
     device = torch.device("cpu") if device.type == "meta" else device
     units = torch.eye(inputs + 1, inputs, dtype=dtype, device=device)

@@ -19,14 +19,17 @@ _WRAPPER_NAMES = {
     "backbone", "base_model", "language_model", "llm", "model", "module", "policy",
     "pretrained_model", "text_model", "transformer",
 }  # fmt: skip
-# The parts of a multimodal model: that which its text-only twin has too, and the others.
+# The parts of a multimodal model: its text model, and the towers for images and sound.
 _TEXT_MODEL = re.compile(r"(^|\.)(language_model|text_model)\.")
 _TOWER = re.compile(r"(^|[._])(vision|visual|image|video|audio|projector|connector)([._]|$)")
 _HEAD_ALIAS = re.compile(r"(model\.)?unembed_tokens")  # Tinker's name
 
 
 class Paths:
-    """`adapted` are the adapter's paths that have factors. They show its prefix."""
+    """Finds the prefix to remove from an adapter's paths, and the one to add.
+
+    `adapted` are the adapter's paths that have factors, and the longest serves as the example.
+    """
 
     def __init__(self, model: Any, modules: Mapping[str, nn.Module], adapted: list[str]) -> None:
         text = [path for path in adapted if not _TOWER.search(path)]
@@ -64,7 +67,7 @@ class Paths:
     def resolve(self, written: str) -> str:
         if written not in self._modules and _HEAD_ALIAS.fullmatch(written):
             written = "lm_head"
-        # A head lies beside the network that has the other prefix, or below the same wrapper.
+        # A head lies outside the network whose prefix we found, so it may lose less of its path.
         options = [self._with_prefix(written, self._surplus, self._lacking)]
         if not self._exists(options[0]):
             names = self._surplus.split(".")[:-1]
@@ -73,7 +76,7 @@ class Paths:
         return next(filter(self._exists, options), options[0])
 
     def _is_shared_kv(self, path: str) -> bool:
-        """Such a layer takes an earlier one's keys and values, whether or not it has these."""
+        """Whether the module is unused, as its layer takes an earlier one's keys and values."""
         attention, _, name = path.rpartition(".")
         is_sharing = getattr(self._modules.get(attention), "is_kv_shared_layer", False)
         return name in KV_MODULES and bool(is_sharing)

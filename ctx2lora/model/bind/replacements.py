@@ -1,4 +1,4 @@
-"""An adapter's own versions of base tensors: saved modules, biases, and trainable tokens."""
+"""The base tensors that an adapter replaces: saved modules, biases, and trainable tokens."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -24,15 +24,15 @@ from ctx2lora.model.sites import direct_tensors
 
 
 class Replacements:
-    """Collects those that differ from the model's, by module path and then by name."""
+    """Collects the saved tensors that differ from the model's, by module path and name."""
 
     def __init__(
         self, config: LoraConfig, modules: Mapping[str, nn.Module], vocabulary: AdapterVocabulary
     ) -> None:
         self._config, self._modules, self._vocabulary = config, modules, vocabulary
-        self._saved: dict[str, dict[str, Tensor | None]] = defaultdict(dict)  # None: it is the same
+        self._saved: dict[str, dict[str, Tensor | None]] = defaultdict(dict)  # None if unchanged
         self._through_ties: dict[str, Parts] = defaultdict(dict)
-        self.same_as_base: set[str] = set()  # the model's tensors that stand in for saved ones
+        self.same_as_base: set[str] = set()  # the model's tensors that equal the saved ones
 
     def add(self, written: str, path: str, part: str, tensor: Tensor) -> None:
         module = self._modules[path]
@@ -54,7 +54,8 @@ class Replacements:
             )
         check_finite(part, tensor, base.dtype)
         self._saved[path][name] = tensor
-        # PEFT copies a saved module. Anything else it loads in place, and so into its ties.
+        # PEFT copies a module in `modules_to_save`. It loads any other tensor in place, which
+        # changes the modules tied to it too.
         if not self._config.saves(written):
             for other, other_name in self._holders[id(base)]:
                 self._through_ties[other][other_name] = tensor
@@ -97,7 +98,7 @@ class Replacements:
                 self._through_ties[other] |= parts
 
     def _is_alias(self, path: str, name: str) -> bool:
-        """As when BERT's head keeps its decoder's bias under a name of its own."""
+        """Whether a child holds the same tensor, as BERT's head and its decoder share a bias."""
         base = direct_tensors(self._modules[path]).get(name)
         return base is not None and any(
             p.startswith(f"{path}.") for p, _ in self._holders[id(base)]

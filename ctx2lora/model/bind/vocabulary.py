@@ -14,14 +14,18 @@ from ctx2lora.model.bind.base_tensors import is_plain, is_same
 from ctx2lora.model.patch.extras import NEW_ROWS, SIZE, TOKEN_IDS, is_lookup
 from ctx2lora.model.sites import direct_tensors
 
-# What tells added tokens from another model's vocabulary. Fine-tuning leaves a table's rows close
-# to what they were. Factors alone give no such evidence, so they may lack only a few tokens.
+# These tell a resized vocabulary from another model's. Fine-tuning leaves a table's rows close to
+# what they were. An adapter with only factors gives no such evidence, so it may lack only a few
+# tokens.
 _LEAST_LIKENESS, _ROWS_COMPARED = 0.1, 4096
 _MOST_LACKING, _MOST_LACKING_SHARE = 256, 1 / 8
 
 
 class AdapterVocabulary:
-    """`size` is the adapter's, or None if it is the model's. Then `tables` is empty."""
+    """`size` is the adapter's number of tokens, and `tables` the modules that have that many.
+
+    If the adapter has as many tokens as the model, `size` is None and `tables` is empty.
+    """
 
     def __init__(
         self, model: Any, parts: Mapping[str, Parts], trained_tokens: int, has_weights: bool
@@ -40,7 +44,7 @@ class AdapterVocabulary:
         self.tables = {} if self.size is None else tables
 
     def resized_shape(self, path: str, shape: Sequence[int]) -> tuple[int, ...]:
-        """What the adapter's version of one of the module's tensors must have."""
+        """The shape that the adapter's version of one of the module's tensors must have."""
         if self.size is None or path not in self.tables:
             return tuple(shape)
         return self.size, *shape[1:]
@@ -62,7 +66,7 @@ class AdapterVocabulary:
             raise self._needs_resizing("it was probably trained on another model")
 
     def compact(self, path: str, tensors: Parts) -> Parts:
-        """Mostly the old rows are the model's, and then the pool holds only the new ones."""
+        """Keeps only the new tokens' rows if the others equal the model's, as is usual."""
         if self.size is None or (table := self.tables.get(path)) is None:
             return tensors
         tensors = tensors | {SIZE: torch.empty(self.size, 0)}
@@ -72,7 +76,7 @@ class AdapterVocabulary:
         return tensors
 
     def _complete(self, table: Any, parts: Parts, size: int) -> bool:
-        """Whether the adapter holds the weight."""
+        """Pads or cuts the tensors that the adapter lacks. Returns whether it has the weight."""
         if not (is_lookup(table) or type(table) is nn.Linear) or _token_count(table) != self._base:
             raise self._needs_resizing(f"this {type(table).__name__} cannot differ in size by row")
         if has_weight := "weight" in parts:

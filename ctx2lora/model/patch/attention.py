@@ -35,7 +35,7 @@ _HARMLESS_OPTIONS = {
 
 
 def fuse_attention(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    if ALL_ATTENTION_FUNCTIONS["sdpa"] is _stock:  # and not someone else's replacement
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is _stock:  # we leave someone else's replacement alone
         ALL_ATTENTION_FUNCTIONS["sdpa"] = _attention
     layers = [module for module in modules if hasattr(module, "is_causal")]
     for layer in layers:

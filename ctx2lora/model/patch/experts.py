@@ -33,7 +33,7 @@ def is_patched_experts(module: nn.Module) -> bool:
 
 
 def find_experts(modules: dict[str, Any]) -> dict[str, Any]:
-    """The experts modules that we can run. The others are named in a notice."""
+    """The experts modules that our kernels can run. A warning names the others."""
     found = {path: module for path, module in modules.items() if has_stacked_experts(module)}
     # One setting serves all the experts of a config, so one that we cannot run rules out the rest.
     obstacles = {id(m.config): reason for m in found.values() if (reason := _obstacle(m))}
@@ -60,7 +60,7 @@ def _obstacle(module: Any) -> str | None:
 
 
 def stacked_weights(module: Any) -> ExpertWeights:
-    """Views of the weights as [experts, out, in]."""
+    """Views of the module's weights as [experts, out, in], with their biases."""
     parts: list[Any] = []
     for name in weight_names(module):
         weight = getattr(module, name)

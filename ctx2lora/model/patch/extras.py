@@ -21,15 +21,16 @@ from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.lora.batched import project
 from ctx2lora_kernels.lora.pool import LoraWeights
 
-# Names beside those of the module's own tensors, which cannot hold a dot.
+# Keys among an Extra's tensors. They have a dot, so they cannot clash with a module's tensors.
 TOKEN_IDS, TOKEN_ROWS = "tokens.ids", "tokens.rows"
-# For a vocabulary of another size: a tensor that long and empty, and the rows past the model's.
+# For a vocabulary of another size: an empty tensor whose length is that size, and the rows of the
+# new tokens.
 SIZE, NEW_ROWS = "vocabulary.size", "vocabulary.rows"
 (_DOWN, _UP, _SCALE), _GAIN, _BIAS = EXTRA_LORA, "lora.gain", "lora.bias"
 
 
 def lora_tensors(weights: LoraWeights, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The factors are transposed, so that a token's part of an embedding's is one row."""
+    """LoRA as extras. The factors are transposed, so that an embedding can look up rows of A."""
     vectors = {_SCALE: torch.tensor(weights.scale), _GAIN: weights.gain, _BIAS: weights.bias}
     present = {name: vector.float() for name, vector in vectors.items() if vector is not None}
     return present | {_DOWN: weights.a.T.to(dtype), _UP: weights.b.T.to(dtype)}
@@ -45,7 +46,7 @@ def is_lookup(module: nn.Module) -> bool:
 
 
 class NewTokensForward(ForwardOverride):
-    """Lets an embedding pass over the tokens that it lacks. Its hook then gives their rows."""
+    """Clamps the token ids that the embedding lacks. Its `ExtrasHook` then fills in their rows."""
 
     def __init__(self, module: nn.Embedding, current: CurrentBatch) -> None:
         self._last, self._current = module.num_embeddings - 1, current
@@ -118,7 +119,7 @@ class ExtrasHook(OptionalHook):
 
 
 def _widened(logits: Tensor, width: int) -> Tensor:
-    """A row never picks a token that it lacks."""
+    """Pads with minus infinity, so that a row never picks a token that its adapter lacks."""
     return F.pad(logits, (0, width - logits.shape[-1]), value=-torch.inf)
 
 
@@ -129,7 +130,7 @@ def _redo(
     kwargs: dict[str, Any],
     outputs: list[Tensor],
 ) -> list[Tensor]:
-    """The outputs for one adapter's rows, from the base model's."""
+    """Computes the outputs of one adapter's rows, given the base model's `outputs` for them."""
     x = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
     weights, is_embedding = direct_tensors(module), isinstance(module, nn.Embedding)
     if SIZE in tensors and is_embedding:  # padding may be another adapter's token

@@ -50,7 +50,7 @@ class LinearForward(ForwardOverride):
         group = self.group
         if len(group) > 1:
             if any(member.site.index in batch.ahead for member in group):
-                self.dissolve_group()  # a sibling was skipped last time
+                self.dissolve_group()  # a sibling's output from last time was never used
             elif not _is_hooked(group) and (outs := fused(group, input, batch)):
                 version = _write_count(input)
                 for member, out in zip(group, outs, strict=True):
@@ -81,14 +81,17 @@ class LinearForward(ForwardOverride):
 
 
 def _is_hooked(layers: list[LinearForward]) -> bool:
-    """A hook may change the input or a weight in place, in ways that PyTorch does not count."""
+    """Whether a hook might change the input or a weight between the calls of two siblings.
+
+    PyTorch's version counter does not see every such write.
+    """
     modules = (layer.module for layer in layers)
     hooked = (each for each in modules if each._forward_pre_hooks or each._forward_hooks)
     return has_global_hooks() or any(any(foreign_hooks(each)) for each in hooked)
 
 
 def _write_count(x: Tensor) -> int:
-    """It rises with each change in place, where PyTorch keeps count."""
+    """The tensor's version, which rises with each write in place. It is 0 where none is kept."""
     return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 

@@ -51,10 +51,10 @@ class LongRopeForward(ForwardOverride):
             return self.original(x, position_ids, *args, **kwargs)
 
         def at_length(length: int, positions: Tensor) -> Any:
-            """One more position tells the module the length."""
+            """Runs the module as for a sequence of `length`, by appending that last position."""
             forward, twin = type(module).forward, _with_copied_buffers(module)
             last = torch.full_like(positions[..., :1], length - 1)
-            if rule != "longrope":  # a short input makes it forget the calls before
+            if rule != "longrope":  # a short input resets what dynamic NTK kept from earlier calls
                 forward(twin, x, torch.zeros_like(last), *args, **kwargs)
             output = forward(twin, x, torch.cat([positions, last], -1), *args, **kwargs)
             # The module would have kept these constants, and they are slow to make at every step.
@@ -85,7 +85,7 @@ class LongRopeForward(ForwardOverride):
 def _by_length(
     at_length: Callable[[int, Tensor], Any], positions: Tensor, lengths: Tensor, limit: int
 ) -> Any:
-    """Past the limit, every length has frequencies of its own."""
+    """For dynamic NTK, where each length past the limit has other frequencies."""
     output = at_length(limit, positions.clamp(max=limit - 1))
     for length in lengths[lengths > limit].unique().tolist():
         rows, tokens = (lengths == length).nonzero(as_tuple=True)
@@ -96,14 +96,14 @@ def _by_length(
 
 
 def _with_copied_buffers(module: Any) -> Any:
-    """The module writes its frequencies into its buffers, which other threads read."""
+    """A copy to run, because the module writes frequencies into buffers that other threads read."""
     if torch.compiler.is_compiling():
         return module
     return shallow_copy(module, _buffers={name: b.clone() for name, b in module._buffers.items()})
 
 
 class UnpaddedPositions(OptionalHook):
-    """On the network that owns such an embedding. It keeps padding out of a row's length."""
+    """Keeps padding out of a row's length. It hooks the network that holds the rotary module."""
 
     def __init__(self, module: nn.Module, current: CurrentBatch) -> None:
         self.module, self._current = module, current
@@ -140,10 +140,10 @@ class UnpaddedPositions(OptionalHook):
 
 
 def recomputing_by_row(model: Any) -> Any:
-    """A twin whose `generate` computes the cache again when any row passes LongRoPE's limit.
+    """A copy of the model whose `generate` recomputes the cache when any row passes the limit.
 
-    Phi-3 does that once, when the padded batch passes the limit in its config. So for each step we
-    raise that limit by the padding of the last row that has passed it.
+    Phi-3 does that once, when the padded batch passes LongRoPE's limit in its config. So for each
+    step we raise that limit by the padding of the last row that has passed it.
     """
     if (limit := vars(model.config).get(_LIMIT)) is None:
         return model

@@ -1,4 +1,7 @@
-"""Gated MLPs in three calls. Each architecture has its own, so they are known by behaviour."""
+"""SwiGLU MLPs on a CPU, in three calls.
+
+Each family has a class, so we recognise them by behaviour.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -59,7 +62,8 @@ def _is_swiglu(module: nn.Module) -> bool:
         return False
     generator = torch.Generator().manual_seed(0)
     gate, up, down, x = torch.randn(4, 5, 5, generator=generator, device="cpu", dtype=torch.float32)
-    x = x * torch.logspace(-2, 3, 5, device="cpu", dtype=torch.float32)[:, None]  # shows a clamp
+    # Large rows reveal a clamp.
+    x = x * torch.logspace(-2, 3, 5, device="cpu", dtype=torch.float32)[:, None]
     linears = (partial(F.linear, weight=weight) for weight in (gate, up, down))
     stand_ins = dict(zip(MLP_PROJECTIONS, linears, strict=True), act_fn=activation.forward)
     twin = shallow_copy(module, training=False, _modules=stand_ins)

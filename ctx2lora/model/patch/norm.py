@@ -1,4 +1,4 @@
-"""RMSNorm layers. Every architecture has its own class, so they are recognised by behaviour."""
+"""RMSNorm on a CPU. Each family has a class for it, so we recognise them by behaviour."""
 
 from contextlib import suppress
 from typing import Any

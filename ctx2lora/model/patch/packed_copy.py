@@ -13,7 +13,7 @@ from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
 
 class PackedCopy:
-    """The weight of one of bitsandbytes' own layers, whose product on a CPU is not exact."""
+    """A bitsandbytes layer's weight in our layout, since their product on a CPU is not exact."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -28,19 +28,23 @@ class PackedCopy:
         return is_theirs and isinstance(module, nn.Linear)
 
     def get(self) -> PackedTensor | None:
-        """None where the layer has to run itself."""
+        """The packed weight, or None where the layer has to run its own forward."""
         if torch.compiler.is_compiling():
             return self._packed
         weight, state, scales = self._stored()
         version = 0 if scales is None or scales.is_inference() else scales._version
         if scales is not self._source[0] or version != self._source[1]:
-            # Once it has repacked the weight, the scales are rounded, and saving would change them.
+            # After bitsandbytes has repacked a weight for the CPU, its scales are rounded, and
+            # `state_dict` would change them.
             is_readable = weight.is_cpu and not getattr(state, "packing_format_for_cpu", False)
             self._packed, self._source = self._read() if is_readable else None, (scales, version)
         return self._packed
 
     def follow_writes(self) -> None:
-        """Sees the writes that PyTorch does not count, which would cost `get` too much."""
+        """Reads the weight again after a write that PyTorch did not count.
+
+        It is too slow for `get`.
+        """
         if self._packed is not None and self._stamps != self._current_stamps():
             self._source = None, 0
             self.get()

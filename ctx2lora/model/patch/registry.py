@@ -58,12 +58,13 @@ def is_patched(model: nn.Module) -> bool:
 
 
 def without_adapters(model: nn.Module) -> AbstractContextManager[None]:
-    """For running the bare model while this thread may be inside a call with adapters."""
+    """A context for running the bare model, even if this thread is in a call with adapters."""
     applied: Patch | None = vars(model).get(_ATTRIBUTE)
     return nullcontext() if applied is None else applied.running(None)
 
 
 def ensure_patched(model: nn.Module) -> "Patch":
+    """The model's patch. It is applied anew if there is none, or if it no longer holds."""
     _check_patchable(model)
     applied: Patch | None = vars(model).get(_ATTRIBUTE)
     if applied is None or applied.problem() is not None:
@@ -74,6 +75,8 @@ def ensure_patched(model: nn.Module) -> "Patch":
 
 
 class Patch:
+    """All that we have changed in one model, and the sites at which adapters can act."""
+
     def __init__(self, model: nn.Module) -> None:
         self.sites: list[Site] = []
         self.current = CurrentBatch()
@@ -98,7 +101,7 @@ class Patch:
                 site = self._add_site(path, "weight", module.get_parameter("weight").shape[:2])
                 self.overrides.append(PointwiseForward(site, self.current))
         self.overrides += filter(None, map(fuse_rms_norm, modules.values()))
-        # Our layers stand for these forwards, and would not follow a change of them.
+        # Our layers replace these classes' forwards, and would not follow a later change of them.
         kinds = {type(each.module) for each in self.overrides}
         self._class_forwards = {kind: kind.forward for kind in kinds}
         self.long_ropes = list(find_long_ropes(modules))
@@ -116,19 +119,19 @@ class Patch:
         self._links = list(map(self._link, watched))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Of a copy. Its modules may not be whole yet, so `restore` does the rest."""
+        """Runs for a copy, whose modules may not be complete yet. `restore` does the rest."""
         vars(self).update(state)
         if not self._is_removed:
             _applied.add(self)
 
     def restore(self) -> None:
-        """In another process, transformers' functions are not wrapped yet."""
+        """Wraps transformers' functions again, for a model that another process unpickles."""
         if not self._is_removed:
             fuse_attention(self._attention_layers)
             wrap_rotations(self._modules.values())
 
     def refresh_copies(self) -> None:
-        """Only bitsandbytes' layers on a CPU run on a copy of their weights."""
+        """Updates the packed copies on which bitsandbytes' layers run on a CPU."""
         for linear in self._linears.values():
             if linear.packed_copy is not None:
                 linear.packed_copy.follow_writes()
@@ -182,6 +185,10 @@ class Patch:
 
     @contextmanager
     def running(self, batch: Batch | None) -> Iterator[None]:
+        """Makes `batch` this thread's.
+
+        Afterwards, siblings whose output went unused are ungrouped.
+        """
         with self.current.set(batch):
             yield
         for index in batch.ahead if batch else ():
@@ -249,7 +256,7 @@ def _check_patchable(model: nn.Module) -> None:
 
 
 def _check_no_overlap(model: nn.Module) -> None:
-    """A second patch on the same layers would hide the first one's adapters from them."""
+    """Refuses a second patch on a layer, which would hide the first patch's adapters from it."""
     for path, module in model.named_modules():
         if is_patched_experts(module) or is_installed(LinearForward, module):
             raise Ctx2LoraError(

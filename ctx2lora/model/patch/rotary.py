@@ -38,7 +38,11 @@ def _has_our_rotation(file: str) -> bool:
 
 
 def _home_of_rotation(file: str) -> tuple[Any, str]:
-    """transformers may have made the function a module, whose class unpickling then looks up."""
+    """The object and the attribute at which to wrap a modelling file's function.
+
+    transformers may have made that function a module. We then wrap its forward, because unpickling
+    looks up its class in the file.
+    """
     holder = sys.modules.get(file)
     function = getattr(holder, _FUNCTION, None)
     return (function, "forward") if isinstance(function, nn.Module) else (holder, _FUNCTION)

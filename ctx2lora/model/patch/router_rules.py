@@ -62,7 +62,8 @@ def _match(twin: Any) -> Router | None:
     torch.testing.assert_close(_outputs(twin, 1e3 * x)[0], uncapped, rtol=1e-6, atol=0)
     rules = _agreeing(twin, x, _candidates(twin))
     if (selection_bias := getattr(twin, SELECTION_BIAS, None)) is not None:
-        # A large bias picks the same groups under any rule. Negative keys show a mask of 0.
+        # A large bias picks the same groups under any rule, so we try small ones. A negative one
+        # reveals a router that masks groups with 0.
         for other in (0 * selection_bias, 0.1 * selection_bias, selection_bias - 10):
             selection_bias.copy_(other)
             rules = _agreeing(twin, x, rules)

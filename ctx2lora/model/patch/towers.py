@@ -1,7 +1,9 @@
 """Images and sound in a batch with several adapters.
 
-A row has any number of them, and each model packs them in its own way. So what comes before the
-text model runs once for each adapter that changes it, and a row takes the result of its own.
+A *tower* is the network that encodes them. A row has any number of images, and each model packs
+them in its own way, so we cannot tell which row owns one. Instead, all that comes before the text
+model runs once for each adapter that changes it, and each row keeps the result of its adapter's
+run.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +25,7 @@ Arguments = dict[int | str, Any]  # of the text model, by position or keyword
 
 
 def tower_prefixes(model: Any) -> tuple[str, ...]:
-    """Of a text model's towers, each with the largest module around it that holds no text."""
+    """The path of each tower, widened to the largest module around it that holds no token table."""
     if getattr(model, "main_input_name", None) != "input_ids":
         return ()
     if not hasattr(model, "generate") and not any(map(placeholder_ids, model.modules())):
@@ -46,13 +48,13 @@ def _has_tower(module: nn.Module) -> bool:
 
 
 def placeholder_ids(module: nn.Module) -> list[int]:
-    """The tokens whose places the features of images or sound take."""
+    """The tokens that the features of images or sound replace."""
     config = getattr(module, "config", None)
     return [token for name in _PLACEHOLDERS if (token := getattr(config, name, None)) is not None]
 
 
 class Towers(OptionalHook):
-    """Of a model that puts the features of images or sound in the places of some tokens."""
+    """A hook on the text model, which merges its inputs from the runs of the towers."""
 
     def __init__(self, text: nn.Module, paths: Sequence[str], current: CurrentBatch) -> None:
         """`paths` are the text model's, and then those of other parts that keep the rows."""
@@ -74,6 +76,7 @@ class Towers(OptionalHook):
         return cls(text, [paths[part] for part in parts if part in paths], current)
 
     def may_hold(self, path: str) -> bool:
+        """Whether the module lies outside those parts, and so may belong to a tower."""
         return not f"{path}.".startswith(self._by_row)
 
     def register(self) -> Any:
@@ -90,7 +93,7 @@ class Towers(OptionalHook):
         return tuple(merged[n] for n in range(len(args))), {name: merged[name] for name in kwargs}
 
     def slots_by_row(self, batch: AdaptedBatch, sites: Sequence[Site]) -> list[int]:
-        """-1 also for a row whose adapter leaves the towers alone."""
+        """Each row's slot, or -1 if it has no adapter or one that leaves the towers alone."""
         outside = [site.index for site in sites if self.may_hold(site.path)]
         changing = {
             slot
@@ -121,7 +124,7 @@ class Towers(OptionalHook):
 
 
 class _Reached(BaseException):
-    """No Exception, so that the model does not catch it."""
+    """Ends a rehearsal. It is not an `Exception`, so that the model does not catch it."""
 
 
 def _stop(_: Arguments) -> Arguments:
@@ -129,7 +132,7 @@ def _stop(_: Arguments) -> Arguments:
 
 
 class _Pass(Relay):
-    """Until the text model is reached, one adapter serves all that lies outside it."""
+    """A batch in which one adapter serves every layer that runs before the text model."""
 
     def __init__(
         self, whole: AdaptedBatch, slot: int, text: str, then: Callable[[Arguments], Arguments]
@@ -151,6 +154,8 @@ class _Pass(Relay):
 
 
 def _with_rows(ours: Arguments, theirs: Arguments, is_theirs: Tensor) -> Arguments:
+    """The text model's arguments, with the rows that `is_theirs` marks taken from another run."""
+
     def of_rows(count: int) -> Tensor:  # `generate` may have made copies of each
         return is_theirs.repeat_interleave(count // len(is_theirs))
 

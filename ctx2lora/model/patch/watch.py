@@ -1,4 +1,8 @@
-"""Noticing when someone takes an interest in modules whose work we do without calling them."""
+"""Our hooks on modules, and noticing other people's.
+
+A fused layer does the work of its children without calling them, so it must stand back when someone
+hooks or changes one.
+"""
 
 import threading
 from abc import ABC, abstractmethod
@@ -16,7 +20,7 @@ class_forward = attrgetter("__class__.forward")
 
 
 class OptionalHook(ABC):
-    """The owner of a hook that most calls do not need."""
+    """A hook of ours. While it `is_idle`, a fused layer may skip the call of its module."""
 
     module: nn.Module
 
@@ -30,7 +34,7 @@ class OptionalHook(ABC):
         return self.module.register_forward_pre_hook(self.hook, with_kwargs=True)
 
     def install(self) -> None:
-        """Doing it again, as after an interrupt, changes nothing."""
+        """Registers the hook, unless it is registered already."""
         if not self._hook_keys():
             self.register()
 
@@ -46,9 +50,10 @@ class OptionalHook(ABC):
 
 
 class Watch:
-    """Over a module and all below it. Of those with children, every public attribute counts.
+    """Notices changes in a module and all below it.
 
-    It is asked at every step, so it leaves the loops to `map`.
+    In a module with children, every public attribute counts. It is asked at every step, so its
+    loops are left to `map` for speed.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -87,14 +92,14 @@ def has_global_hooks() -> bool:
 
 
 def foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
-    """Not ours, and not those through which transformers collects outputs on request."""
+    """The module's hooks, without ours and those with which transformers collects outputs."""
     hooks = chain.from_iterable(table.values() for table in _hook_tables(vars(module)))
     return (hook for hook in hooks if _is_foreign(hook))
 
 
 @contextmanager
 def without_foreign_hooks(model: nn.Module) -> Iterator[None]:
-    """Hides this thread's calls from them, so that nobody records a probe's activations."""
+    """Mutes other people's hooks in this thread, so that nobody records a probe's activations."""
     thread = threading.get_ident()
 
     def muted(hook: Callable[..., Any]) -> Callable[..., Any]:

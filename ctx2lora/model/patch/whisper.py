@@ -25,7 +25,10 @@ def one_window(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def following_rows(model: Any, batch: AdaptedBatch, current: CurrentBatch, samples: int) -> Any:
-    """A twin whose `generate` keeps each row's adapter. It makes `samples` of each at the start."""
+    """A copy of the model whose `generate` keeps each row's adapter.
+
+    That `generate` begins by making `samples` copies of each row.
+    """
     twin = copy.copy(model)  # other threads go on using the model itself
 
     def transcribe_window(**inputs: Any) -> Any:

@@ -71,7 +71,7 @@ def is_text(model: Any, inputs: Inputs, has_towers: bool) -> bool:
 
 
 def size_key(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
-    """What calls must share to share a probe. Rounded sizes agree to within a factor of two."""
+    """A key for the calls that can share a probe. Rounded sizes agree within a factor of two."""
 
     def described(value: Any) -> Hashable:
         if not isinstance(value, Tensor):
@@ -83,7 +83,7 @@ def size_key(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
 
 
 def text_inputs(model: Any) -> Inputs:
-    """The odd row has other tokens, and padding on the left."""
+    """Made-up tokens for a probe. The odd row has other tokens, and padding on the left."""
     ids = _made_up_ids(model, ROWS)
     mask = torch.ones_like(ids)
     mask[ODD_ROW, 0] = 0
@@ -162,13 +162,13 @@ def _changed(model: Any, name: str, row: Tensor) -> Tensor:
 
 
 def _counted_ids(model: Any) -> list[int]:
-    """A model may need as many of these in one row as in another, as BART does of end tokens."""
+    """The tokens whose number in a row must not change, such as BART's end tokens."""
     end = getattr(model.config, "eos_token_id", None) if is_encoder_decoder(model) else None
     return placeholder_ids(model) + ([end] if isinstance(end, int) else [])
 
 
 def _made_up_ids(model: Any, count: int) -> Tensor:
-    """Small enough for any vocabulary, and not among the usual special tokens."""
+    """Token ids that are small enough for any vocabulary, and are not the usual special tokens."""
     ordinary = [each for each in range(3, 16) if each not in placeholder_ids(model)]
     rows = [ordinary[int(row == ODD_ROW) :][:_TEXT_LENGTH] for row in range(count)]
     size = min((len(table.weight) for table in token_tables(model).values()), default=16)
@@ -178,7 +178,7 @@ def _made_up_ids(model: Any, count: int) -> Tensor:
 
 
 def _positions(ids: Tensor) -> Tensor:
-    """They differ in the odd row, so that a table of positions shows the pattern too."""
+    """Positions that differ in the odd row, so that a position embedding shows the pattern too."""
     positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
     positions[ODD_ROW : ODD_ROW + 1].sub_(1).clamp_(min=0)
     return positions

@@ -37,14 +37,16 @@ class OpWatcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.used: set[int] = set()  # the ids of the parameters that ops have read
-        # The latest tensor whose size followed from data, unless rows have been seen since then.
+        # The latest tensor whose size depended on data, as after `nonzero`. It is cleared when a
+        # layer gets the rows again.
         self.selection: Tensor | None = None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         op, kwargs = func.overloadpacket, kwargs or {}
-        if torch.is_inference_mode_enabled():  # which hands us `where` and `dropout` whole
+        # In this mode, `where` and `dropout` arrive undecomposed.
+        if torch.is_inference_mode_enabled():
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -71,7 +73,7 @@ class OpWatcher(TorchDispatchMode):
 
 
 class ProbeBatch(Batch):
-    """A batch with no adapters, which notes what the layers are called with."""
+    """A batch with no adapters, which records the input that each layer gets."""
 
     def __init__(self, sites: Iterable[Site]) -> None:
         super().__init__()
@@ -129,6 +131,7 @@ class ProbeBatch(Batch):
         return []
 
     def _share_in(self, x: Tensor, known_shares: Iterable[int]) -> int | None:
+        """Each row's number of entries on the first axis, or TOKENS, or None if rows are lost."""
         if x.dim() < 2 or x.is_nested:
             return None
         if not has_pattern(x, 0):
@@ -150,7 +153,7 @@ class ProbeBatch(Batch):
         return share if share == 1 or x.dim() > 2 else None
 
     def _share_of_copies(self, x: Tensor) -> int | None:
-        """For an input that is the same in all rows, such as the queries of DETR or a Q-Former.
+        """The share of an input that is the same in all rows, such as DETR's queries.
 
         A model would not pass four equal copies to a layer, unless there is one for each row.
         """

@@ -16,7 +16,7 @@ Names = tuple[str, ...]
 
 
 def with_backbone(model: Any, call: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> Any:
-    """A twin that runs `call(backbone, args, kwargs)` for the network below its head, if any."""
+    """A copy of the model that runs `call(backbone, args, kwargs)` in place of its backbone."""
     name = getattr(model, "base_model_prefix", "")
     if (backbone := model._modules.get(name)) is None:
         return model
@@ -26,7 +26,7 @@ def with_backbone(model: Any, call: Callable[[Any, Sequence[Any], dict[str, Any]
 
 
 def tensors_in(output: Any, names: Names) -> Iterator[tuple[Names, Tensor]]:
-    """Each with the names of the fields that lead to it. The items of a list share theirs."""
+    """Each tensor, with the names of the fields that lead to it. A list's items share a name."""
     if isinstance(output, Tensor):
         yield names, output
     elif isinstance(output, list | tuple):
@@ -38,7 +38,7 @@ def tensors_in(output: Any, names: Names) -> Iterator[tuple[Names, Tensor]]:
 
 
 def _named_fields(output: Any) -> Mapping[Any, Any]:
-    """Of a model's output, a cache or one of a cache's layers."""
+    """The fields of a model's output, of a cache or of a cache's layer."""
     if isinstance(output, Mapping):
         return output
     is_opaque = isinstance(output, nn.Module | PreTrainedConfig) or callable(output)
@@ -90,7 +90,7 @@ class Merge:
 
 
 class GenerationMerge(Merge):
-    """For the outputs of `generate`, whose passes end after different numbers of steps."""
+    """Merges the outputs of `generate`, whose passes end after different numbers of steps."""
 
     def __init__(self, is_theirs: Tensor, pad_token_id: int) -> None:
         super().__init__(is_theirs, {})

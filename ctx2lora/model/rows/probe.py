@@ -1,4 +1,4 @@
-"""Running a probe once for each kind of call, and judging adapters by what it has shown."""
+"""Running a probe once for each kind of call, and checking adapters against its result."""
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -29,7 +29,7 @@ _unfollowed: WeakKeyDictionary[RowLayout, WeakKeyDictionary[Resident, list[str]]
 
 
 def text_layout(model: Any, patch: Patch) -> RowLayout:
-    """Of a decoder that is given text, at any sizes."""
+    """The layout of a decoder that is given text. It holds at any sizes."""
     key = _model_state(model, patch)
     return _cached(patch, key, key, lambda: _probe(model, patch, None, 0, probes.ROWS))
 
@@ -44,7 +44,7 @@ def probed_layout(
     generates: bool,
     needs_rows: bool,
 ) -> RowLayout:
-    """Of this call. Without `needs_rows`, one row is enough to show the weights that are used."""
+    """The layout of this call. Without `needs_rows`, the probe only looks for bypassed weights."""
     inputs = probes.forward_inputs(model, args, kwargs, generates)
     if probes.is_text(model, inputs, patch.towers is not None):
         return text_layout(model, patch)
@@ -68,7 +68,8 @@ def _cached(
     if (layout := kept()) is None:
         with _probing:
             layout = kept() or probe()
-            # Windows and chunks that suit one size may reach across the rows at another.
+            # Windows and chunks that stay within the rows at one size may cross them at another, so
+            # such a layout holds only for the exact sizes.
             has_windows = any(set(shares) - {1, TOKENS} for shares in layout.shares.values())
             layouts = _layouts.setdefault(patch, {})
             layouts[exact if has_windows else rounded] = layout
@@ -78,7 +79,7 @@ def _cached(
 
 
 def forget_failure(patch: Patch, layout: RowLayout) -> None:
-    """After a call has failed. Its inputs may be why its probe did, and later calls have others."""
+    """Drops a failed probe if its call has failed too, as the inputs may have been at fault."""
     if layout.failure is not None:
         with _probing:
             kept = _layouts.get(patch, {})
@@ -103,7 +104,10 @@ def unfollowed_paths(layout: RowLayout, patch: Patch, pinned: Pinned) -> list[st
 
 
 def _check_unchanged(paths: list[str], patch: Patch, adapter: Fitted) -> None:
-    """PEFT leaves a factor at zero if its layer is never called, and such an adapter is right."""
+    """Refuses an adapter that changes a weight which the model uses without calling its layer.
+
+    PEFT's training leaves a factor of such a layer at zero, and that adapter is fine.
+    """
     sites = zip(patch.sites, adapter.sites, strict=True)
     factors = {site.path: (weights.a, weights.b) for site, weights in sites if weights is not None}
     down, up, _ = EXTRA_LORA
@@ -120,7 +124,10 @@ def _check_unchanged(paths: list[str], patch: Patch, adapter: Fitted) -> None:
 
 
 def _model_state(model: Any, patch: Patch) -> Hashable:
-    """A new hook is one more module to watch, and training takes other code paths."""
+    """What a layout depends on.
+
+    A new hook adds a module to watch, and training takes other paths.
+    """
     return len(patch.hooks), model.training
 
 
