@@ -33,7 +33,7 @@ def activate(engine: str, versions: str) -> None:
 
 
 def build_key() -> str:
-    """What an engine's compiled graphs depend on."""
+    """A key for the engine's compile cache: its graphs depend on our parts and our version."""
     return " ".join([*chosen_parts(), metadata.version("ctx2lora")])
 
 

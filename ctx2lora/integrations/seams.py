@@ -40,7 +40,7 @@ def check_uses(uses: Uses) -> None:
 
 
 def check_parameters(theirs: Callable[..., Any], expected: list[str]) -> None:
-    """A parameter that we do not know would be ignored, and so change the answer."""
+    """Refuses a parameter that we do not know: to ignore it could change the answer."""
     if (found := parameters_of(theirs)) != expected[: len(found)]:
         raise Ctx2LoraError(
             f"{theirs.__qualname__} takes ({', '.join(found)}), not ({', '.join(expected)})"
@@ -82,7 +82,7 @@ def _check_call(theirs: Callable[..., Any], filled: list[str], path: str) -> Non
 
 
 def _instance_attributes(owner: object) -> set[str]:
-    """Those that a class declares or that its methods assign, since no instance exists yet."""
+    """The attributes that a class declares or its methods assign. No instance exists yet."""
     names: set[str] = set()
     for base in getattr(owner, "__mro__", ()):
         names.update(get_annotations(base))

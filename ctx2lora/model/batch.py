@@ -1,4 +1,8 @@
-"""The adapters of the call in progress, as the layers see them."""
+"""The adapters of the call in progress, as the patched layers see them.
+
+A call groups its rows by adapter once, and keeps the result in thread-local state for the layers to
+read. So threads do not interfere with each other, and a failed call leaves nothing behind.
+"""
 
 import threading
 from abc import ABC, abstractmethod
@@ -24,20 +28,22 @@ _latest = threading.local()
 
 @torch.compiler.assume_constant_result
 def _rank_when_compiled() -> int:
-    """Only a hint, so it is read once, while tracing, and not guarded."""
+    """The rank is only a hint, so it is read once, while tracing, and gets no guard."""
     return int(_latest.max_rank)
 
 
 class Batch(ABC):
-    """One call of the model."""
+    """What the layers need to know about one call of the model."""
 
     def __init__(self) -> None:
-        # By site: an input, its version, and the output that a sibling computed from it ahead.
+        # Outputs that a sibling has computed ahead, as q_proj does for k_proj. For each site it
+        # holds the input, the input's version and the output.
         self.ahead: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.is_training = False  # whether its adapters need gradients
-        self.vocabulary = 0  # the largest, of those adapters that have their own
-        self.adapts_router = False  # one that keeps its own forward, which cannot be compiled then
-        # From the engine, which may take a prompt in chunks, or together with its answer so far.
+        self.vocabulary = 0  # the largest size among the adapters that change the vocabulary
+        # Whether an adapter changes a router that is not patched. Such a call cannot be compiled.
+        self.adapts_router = False
+        # The engine sets these, since its input may be part of a prompt, or include the answer.
         self.prompt_lengths: list[int] | None = None
 
     @abstractmethod
@@ -46,11 +52,11 @@ class Batch(ABC):
 
     @abstractmethod
     def has_extras(self, path: str) -> bool:
-        """Whether the module's hook has anything to do."""
+        """Whether an adapter has *extras* for the module: tensors that its forward hook applies."""
 
     @abstractmethod
     def extras_for(self, site: Site, x: Tensor) -> list[tuple[Index, dict[str, Tensor]]]:
-        """For each adapter with tensors for the module: its part of `x`, and those tensors."""
+        """For each adapter with extras for the module, the index of its rows in `x`, and those."""
 
     def shared_by(self, site: Site, x: Tensor) -> int:
         """The number of rows, if `x` is a single row that stands for all of them. Otherwise 0."""
@@ -77,27 +83,31 @@ class AdaptedBatch(Batch):
         self.layout = layout
         self.is_mixed = len(set(ids)) > 1
         self.vocabulary = max((each.vocabulary or 0 for each in pinned.residents), default=0)
-        self._rows, self._copies = len(ids), copies  # no tuple, which a compiler holds constant
-        self._tokens = -1  # in the last input that had its rows on the first axis
+        self._rows, self._copies = len(ids), copies  # the compiler would freeze a tuple
+        self._tokens = -1  # the number in the last input that had its rows on the first axis
         self.pinned = pinned
         self.ids, self.is_training = ids, pinned.factors[0].requires_grad
         self._ranks = [0] * len(pinned.homes)
         self.paths_with_extras = {path for each in pinned.residents for path in each.extras}
         self._extras: dict[tuple[str, int], list[tuple[Index, dict[str, Tensor]]]] = {}
         if len(pinned.table):
-            self._ranks = _ranks_of(pinned.table.amax(dim=0)).tolist()
+            self._ranks = _effective_ranks(pinned.table.amax(dim=0)).tolist()
             # With one adapter for all, the batch is one row, whatever the model does to its axes.
-            self._tables = _tables(pinned, pinned.table, ids if self.is_mixed else ids[:1])
-        self._fixed_tables = None
+            self._eager_args = _args_by_device(
+                pinned, pinned.table, ids if self.is_mixed else ids[:1]
+            )
+        self._compiled_args = None
         if may_compile:
             _latest.max_rank = pinned.max_rank
             spare_slots = empty_table(len(ids) - len(pinned.table), len(pinned.homes))
-            self._fixed_tables = _tables(pinned, torch.cat([pinned.table, spare_slots]), ids)
+            self._compiled_args = _args_by_device(
+                pinned, torch.cat([pinned.table, spare_slots]), ids
+            )
 
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
         first = sites[0].index
-        if torch.compiler.is_compiling() and self._fixed_tables and self._follow_rows(sites[0], x):
-            tables, rank = self._fixed_tables, _rank_when_compiled()
+        if torch.compiler.is_compiling() and self._compiled_args and self._follow_rows(sites[0], x):
+            args, rank = self._compiled_args, _rank_when_compiled()
         else:
             has_rows = not self.is_mixed or self._follow_rows(sites[0], x)
             rank = max(self._ranks[first : first + len(sites)])
@@ -105,8 +115,8 @@ class AdaptedBatch(Batch):
                 return None
             if not has_rows:
                 raise self._lost_rows(sites[0], x)
-            tables = self._tables
-        factors, table, _, rows, _ = tables[self.pinned.homes[first]]
+            args = self._eager_args
+        factors, table, _, rows, _ = args[self.pinned.homes[first]]
         if factors.device != x.device:
             raise Ctx2LoraError(
                 f"{sites[0].path} runs on {x.device}, but its adapters are on {factors.device}; "
@@ -115,11 +125,11 @@ class AdaptedBatch(Batch):
         return LoraArgs(factors, table, first, rows, rank)
 
     def regrouped(self, ids: list[int], copies: int) -> "AdaptedBatch":
-        """Other rows, on the same adapters."""
+        """A batch of other rows, on the same pinned adapters."""
         return AdaptedBatch(self.pinned, ids, copies, may_compile=False, layout=self.layout)
 
     def adapts(self, slot: int, sites: list[int]) -> bool:
-        return bool(_ranks_of(self.pinned.table[slot, sites]).any())
+        return bool(_effective_ranks(self.pinned.table[slot, sites]).any())
 
     def has_extras(self, path: str) -> bool:
         return path in self.paths_with_extras
@@ -169,24 +179,23 @@ class AdaptedBatch(Batch):
         return False
 
 
-def _ranks_of(entries: Tensor) -> Tensor:
-    """At least 1 for an entry that has a gain or a bias."""
+def _effective_ranks(entries: Tensor) -> Tensor:
+    """Each entry's rank. An entry with a gain or a bias counts as at least 1, so that it runs."""
     fields = dict(zip(Entry._fields, entries.unbind(1), strict=True))
     return torch.maximum(fields["rank"], torch.maximum(fields["gain"], fields["bias"]) >= 0)
 
 
-def _tables(pinned: Pinned, table: Tensor, ids: list[int]) -> list[LoraArgs]:
-    """The op's tensors on each of the pool's devices."""
-    tables: list[LoraArgs] = []
+def _args_by_device(pinned: Pinned, table: Tensor, ids: list[int]) -> list[LoraArgs]:
+    """The batch's adapters on each of the pool's devices. `lora_for` fills in site and rank."""
+    slots, args = torch.tensor(ids, device="cpu"), []
     for factors in pinned.factors:
-        rows = sort_rows(torch.tensor(ids, device="cpu"), len(table), factors.device)
-        moved = table.to(factors.device, non_blocking=True)
-        tables.append(LoraArgs(factors, moved, 0, rows, 0))
-    return tables
+        rows = sort_rows(slots, len(table), factors.device)
+        args.append(LoraArgs(factors, table.to(factors.device, non_blocking=True), 0, rows, 0))
+    return args
 
 
 class Relay(Batch):
-    """For a model whose layers do not all see the same rows."""
+    """Hands each layer on to another batch, for a model whose layers see different rows."""
 
     def __init__(self, whole: AdaptedBatch) -> None:
         super().__init__()

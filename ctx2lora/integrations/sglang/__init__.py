@@ -8,4 +8,5 @@ def register() -> None:
     try:
         activate("sglang", "1.0")
     except Ctx2LoraError as error:
-        raise SystemExit(str(error)) from error  # it would log an exception, and go on without us
+        # SGLang would only log any other exception, and go on without the plug-in.
+        raise SystemExit(str(error)) from error

@@ -44,7 +44,7 @@ class RunnerCore(DispatchMoeRunnerCore):
         super().__init__(config)
         if config.no_combine or config.apply_router_weight_on_input:
             raise refusal("experts", "this model does not weigh and sum their outputs")
-        self._activation = _activation_of(config)
+        self._activation = _read_activation(config)
 
     @property
     def runner_backend(self) -> Any:
@@ -59,7 +59,7 @@ class RunnerCore(DispatchMoeRunnerCore):
     ) -> Any:
         x, chosen = dispatch_output.hidden_states, dispatch_output.topk_output
         weights, scale = chosen.topk_weights, runner_config.routed_scaling_factor
-        b13, b2 = quant_info.b13, quant_info.b2  # which SGLang keeps in float32
+        b13, b2 = quant_info.b13, quant_info.b2  # SGLang keeps these biases in float32
         after_up, after_down = hooks or (None, None)
         output = experts(
             x,
@@ -77,7 +77,7 @@ class RunnerCore(DispatchMoeRunnerCore):
         return StandardCombineInput(x.copy_(output) if runner_config.inplace else output)
 
 
-def _activation_of(config: Any) -> Activation:
+def _read_activation(config: Any) -> Activation:
     name, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
     is_clamped = None not in (alpha, limit) and config.gemm1_beta in (None, 1)
     if name == "silu" and config.is_gated and is_clamped:
@@ -96,14 +96,14 @@ def _activation_of(config: Any) -> Activation:
 
 
 def _clamped_swiglu(alpha: float, limit: float, is_interleaved: bool, both: Tensor) -> Tensor:
-    """gpt-oss's."""
+    """The activation of gpt-oss."""
     gate, up = both.unflatten(1, (-1, 2)).unbind(2) if is_interleaved else both.chunk(2, 1)
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
 
 
 def _lora_hooks(hidden_states: Tensor, lora_info: Any, topk_ids: Tensor) -> Hooks | None:
-    """Here SGLang has folded the scales into B."""
+    """Hooks that add the experts' deltas. SGLang has folded the scales into their B."""
     lora, rank = lora_info, lora_info.max_lora_rank
     if rank == 0 or not (lora.has_active_lora or get_is_capture_mode()):
         return None

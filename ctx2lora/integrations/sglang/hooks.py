@@ -15,6 +15,6 @@ def replace(target: str, function: Callable[..., Any]) -> None:
 
 
 def follow(target: str, function: Callable[..., None]) -> None:
-    """The function gets the target's result, and then its arguments."""
+    """Calls `function` after the target, with the target's result and then its arguments."""
     resolve_name(f"sglang.srt.{target}")
     HookRegistry.register(f"sglang.srt.{target}", function, HookType.AFTER)

@@ -17,7 +17,7 @@ from ctx2lora_kernels import SlotTable, lora_expand_, lora_shrink_, stacked_lora
 
 NAME = "ctx2lora"
 REPLACED = (NAME, "csgmv", "triton")  # SGLang's default is csgmv
-INTERNAL = "uno_cublas"  # for speculative decoding, not for users' adapters
+INTERNAL = "uno_cublas"  # SGLang's back end for speculative decoding, which we leave alone
 
 
 class LoraBackend(TritonLoRABackend):
@@ -108,7 +108,7 @@ class LoraBackend(TritonLoRABackend):
         return output
 
     def _table(self, batch: Any, tokens: int) -> SlotTable:
-        """Outside graphs, each step has new descriptions of its batch."""
+        """The batch's table. Outside graphs each step has a new `batch`, and so plans a new one."""
         batch = batch or self.get_batch_info()
         if not hasattr(batch, "slot_table"):
             batch.slot_table = SlotTable(tokens or 1, self.max_device_loras, device=self.device)
@@ -121,18 +121,20 @@ class LoraBackend(TritonLoRABackend):
             return
         if not hasattr(batch, "slot_table"):
             is_prefill = batch is self.prefill_cuda_graph_batch_info
-            most = self.prefill_cuda_graph_max_tokens if is_prefill else int(batch.seg_indptr[-1])
-            batch.slot_table = SlotTable(most, self.max_device_loras, device=self.device)
+            max_tokens = (
+                self.prefill_cuda_graph_max_tokens if is_prefill else int(batch.seg_indptr[-1])
+            )
+            batch.slot_table = SlotTable(max_tokens, self.max_device_loras, device=self.device)
         _plan(batch, batch.expected_tokens)
 
 
 def _plan(batch: Any, tokens: int) -> None:
-    """A request with no adapter has a slot of rank 0."""
+    """Turns SGLang's segments into a slot for each token. No adapter is a slot of rank 0 there."""
     count, table = batch.num_segments, batch.slot_table
     ends = batch.seg_indptr[1 : count + 1]
-    places = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
+    positions = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
     slots = torch.nn.functional.pad(batch.weight_indices[:count], (0, 1), value=-1)
-    table.plan(slots[torch.searchsorted(ends, places, right=True)])
+    table.plan(slots[torch.searchsorted(ends, positions, right=True)])
     table.ranks.copy_(batch.lora_ranks)
     table.scales.copy_(batch.scalings)
 

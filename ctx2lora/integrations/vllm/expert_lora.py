@@ -14,12 +14,12 @@ from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op
 
 
 class ExpertDeltas(NamedTuple):
-    """Outputs have a row for each pair of a token and an expert."""
+    """Adds the deltas to outputs that have a row for each pair of a token and an expert."""
 
     pairs: SlotArgs
 
     @classmethod
-    def of(
+    def for_batch(
         cls,
         wrapper: Any,
         dispatched_slots: Tensor | None,
@@ -28,7 +28,10 @@ class ExpertDeltas(NamedTuple):
         expert_map: Tensor | None,
         experts: int,
     ) -> "ExpertDeltas | None":
-        """None for a batch with no adapter, which has its own graph. The wrapper may be vLLM's."""
+        """Returns None for a batch with no adapter, for which vLLM captures a separate graph.
+
+        `wrapper` is our punica wrapper, or vLLM's if the part `lora` is off.
+        """
         slots = dispatched_slots
         if slots is None:
             if (mapping := getattr(wrapper, "token_mapping_meta", None)) is None:
@@ -44,7 +47,7 @@ class ExpertDeltas(NamedTuple):
     def add_up(
         self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], is_sharded: bool
     ) -> None:
-        """Fully sharded, each rank holds some rows of A."""
+        """With fully sharded LoRA, each tensor-parallel rank holds some rows of A."""
         if is_sharded:
             shrunk = tensor_model_parallel_all_gather(self._shrunk(len(y), x, a))
             expand_op(choose_backend(y), y, shrunk, [*b], 0, self.pairs)
@@ -60,7 +63,7 @@ class ExpertDeltas(NamedTuple):
         shard: int | None,
         topk_weights: Tensor | None = None,
     ) -> None:
-        """Fully sharded, each rank holds the `shard`-th part of B's outputs."""
+        """With fully sharded LoRA, this rank holds the `shard`-th part of B's outputs."""
         if shard is None and topk_weights is None:
             fused_op(choose_backend(y), y, x, [*a], [*b], 0, self.pairs)
             return

@@ -58,7 +58,7 @@ class Ctx2LoraExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:
-        """These exchanges need expert kernels of their own."""
+        """These all-to-all back ends work only with their own expert kernels."""
         return not (
             moe_parallel_config.use_moonep_kernels
             or moe_parallel_config.use_fi_nvl_two_sided_kernels
@@ -90,7 +90,7 @@ class Ctx2LoraExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
         a1q_scale: None, a2_scale: None, workspace13: Tensor, workspace2: Tensor,
         expert_tokens_meta: object, apply_router_weight_on_input: bool,
     ) -> None:  # fmt: skip
-        if apply_router_weight_on_input:  # which vLLM has done
+        if apply_router_weight_on_input:  # vLLM has weighted the input already
             topk_weights = torch.ones_like(topk_weights)
         is_swiglu = activation == MoEActivation.SILU and self.activation_config.clamp_limit is None
         after_up, after_down = self._lora_hooks(topk_ids, expert_map, activation)
@@ -118,7 +118,7 @@ class Ctx2LoraExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
         self, topk_ids: Tensor, expert_map: Tensor | None, activation: Any
     ) -> tuple[Hook, Hook] | tuple[None, None]:
         lora = self._lora_context
-        deltas = lora and ExpertDeltas.of(
+        deltas = lora and ExpertDeltas.for_batch(
             lora.punica_wrapper,
             lora.local_token_lora_mapping,
             lora.adapter_enabled,
@@ -161,7 +161,7 @@ def _select_backend(moe_config: Any) -> tuple[Any, type]:
     is_supported, cause = ours.is_supported_config(ours, moe_config, None, None, token_format)
     if not is_supported:
         raise refusal("experts", f"our {cause}")
-    return UnquantizedMoeBackend.TRITON, ours  # the one that leaves the weights as they are
+    return UnquantizedMoeBackend.TRITON, ours  # this back end does not repack the weights
 
 
 def install() -> str:

@@ -43,8 +43,8 @@ class PunicaWrapper(PunicaWrapperBase):
         sizes = max_num_batched_tokens, lora_config.max_loras
         self.tokens, self.logits = (SlotTable(*sizes, device=device) for _ in range(2))
         self.slot_ranks = self.tokens.ranks
-        is_bare = torch.ones(1, dtype=torch.bool, device="cpu")
-        self.token_mapping_meta = TokenMapping(self.tokens.args.rows.ids, is_bare)
+        no_lora_flag = torch.ones(1, dtype=torch.bool, device="cpu")
+        self.token_mapping_meta = TokenMapping(self.tokens.args.rows.ids, no_lora_flag)
 
     def update_metadata(
         self, mapping: Any, lora_index_to_id: list[int | None], max_loras: int, vocab_size: int
@@ -55,7 +55,7 @@ class PunicaWrapper(PunicaWrapperBase):
         super().update_metadata(as_decode, lora_index_to_id, max_loras, vocab_size)
         self.is_prefill = mapping.is_prefill
         slots = {lora_id: slot for slot, lora_id in enumerate(lora_index_to_id)} | {0: -1}
-        # From the host's lists, which costs a GPU no launches.
+        # The slots are sorted from the host's lists, so that the GPU only has to copy them.
         self.tokens.plan([slots[lora_id] for lora_id in mapping.index_mapping])
         self.logits.plan([slots[lora_id] for lora_id in mapping.prompt_mapping])
         self.no_lora = not any(mapping.index_mapping)
@@ -150,9 +150,9 @@ class PunicaWrapper(PunicaWrapperBase):
         bias_stacked: Tensor,
         module_enabled: Tensor,
     ) -> None:
-        own = x.new_empty(1, len(x), weight_stacked.shape[-2], dtype=torch.float32)
-        shrink_op(choose_backend(y), own, x, [weight_stacked], self.logits.args)
-        y.copy_(self._select_full_linear_output(y, own[0], bias_stacked, module_enabled))
+        product = x.new_empty(1, len(x), weight_stacked.shape[-2], dtype=torch.float32)
+        shrink_op(choose_backend(y), product, x, [weight_stacked], self.logits.args)
+        y.copy_(self._select_full_linear_output(y, product[0], bias_stacked, module_enabled))
 
     # vLLM's own expert kernels call these two, and hand the first one's results to the second.
 
@@ -166,7 +166,7 @@ class PunicaWrapper(PunicaWrapperBase):
     ) -> tuple[ExpertDeltas | None, None, None, None]:  # fmt: skip
         if not add_inputs:
             y.zero_()
-        deltas = ExpertDeltas.of(
+        deltas = ExpertDeltas.for_batch(
             self, token_lora_mapping, adapter_enabled, topk_ids, expert_map, local_num_experts
         )
         if deltas is not None:
@@ -202,18 +202,18 @@ def _with_dense_matrices(stack: Tensor) -> Tensor:
 
 @torch.library.custom_op("ctx2lora_vllm::add_unless", mutates_args=["y"])
 def _add_unless(
-    is_bare: Tensor, y: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], groups: Tensor,
+    no_lora_flag: Tensor, y: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], groups: Tensor,
     order: Tensor | None, starts: Tensor | None, ranks: Tensor | None, scales: Tensor | None,
     num_slots: int, experts: int,
 ) -> None:  # fmt: skip
     """Hides a branch from the trace: vLLM captures batches with no adapter in their own graphs."""
-    if not is_bare.item():
+    if not no_lora_flag.item():
         slots = SlotArgs(Segments(groups, order, starts), ranks, scales, num_slots, experts)
         fused_op(choose_backend(y), y, x, a, b, 0, slots)
 
 
 def _record_ranks(manager: Any, lora_id: int) -> None:
-    """vLLM pads a slot to the largest rank, and tells a wrapper nothing."""
+    """Tells the wrappers an adapter's true rank. vLLM pads it to the largest, and does not say."""
     adapter, ranks = manager.get_adapter(lora_id), {}
     for name, weights in adapter.loras.items():
         slices = weights.lora_a if isinstance(weights.lora_a, list) else [weights.lora_a]

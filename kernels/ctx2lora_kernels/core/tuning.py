@@ -10,28 +10,31 @@ import torch
 
 from ctx2lora_kernels.core.tuning_table import Key, choose, current_card
 
-# Up to these the CUDA kernel runs, and beyond them Triton's. CTX2LORA_BACKEND overrides that.
+# The CUDA kernels run up to these sizes, and Triton's beyond. CTX2LORA_BACKEND overrides that.
 CUDA_ROUTE_TOKENS = 1024  # a warp for each token has the lowest latency
 MAX_EXPERTS = 1024  # that the routing kernels and the CUDA sort can hold
 CUDA_SORT_PAIRS = 4096  # one block does it all, which beats many only while the pairs are few
 
 # Above this rank, repeating the shrink in every block costs more than a second launch.
 FUSED_MAX_RANK = 16
-# A program for each token reads a shared adapter once for each. Tiles take a second launch.
+# The tokenwise kernels read a shared adapter once for each token, but the tiled ones take a second
+# launch. The former run up to this many tokens, and this many tokens for each adapter.
 TOKENWISE_TOKENS, TOKENWISE_SHARING = 128, 4
 GRAPH_RANK_HINT = 16  # a captured step's kernels are chosen for this rank, and are right for any
-STEP_SHARING = 8  # tokens for each adapter, from which a step expands by tiles
-# Tokens times rank. Up to here a step's norm expands B from the caches, a token at a time.
+STEP_SHARING = 8  # from this many tokens for each adapter on, a step expands by tiles
+# Up to this product of tokens and rank, a step's norm kernel does the expand of the layer before
+# it. It takes a token at a time, and so reads B from the GPU's caches once for each.
 MAX_RANKS_IN_NORM = 2048 * 16
 
 # With 8 warps, each thread has four 16-byte loads of a half-precision tile in flight.
 DECODE_WARPS, DECODE_BLOCK_R, DECODE_BLOCK_K, DECODE_BLOCK_N = 8, 16, 512, 512
 MAX_SPLITS = 8  # every block of an expand reads all the partial sums again
-SPLIT_ROWS = 16 * MAX_SPLITS  # a tile's rows times its splits
+SPLIT_ROWS = 16 * MAX_SPLITS  # the most for a tile's rows times its splits
 SHRINK_K = 64  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
 SHRINK_WARPS, SHRINK_STAGES = 4, 3
-SEARCH_BLOCK = 128
-MAX_EXPAND_BLOCKS = 64  # of columns. A head has a thousand, and mostly no adapter
+SEARCH_BLOCK = 128  # segments that `find_segment` compares at a time
+# Programs along an expand's columns. An LM head would launch a thousand, mostly for no adapter.
+MAX_EXPAND_BLOCKS = 64
 
 EXPERT_BLOCK_R, SMALL_EXPERT_TILE = 16, 16
 EXPERT_SHRINK_PROGRAMS = 4  # for each tile; they share its adapters and their blocks of ranks
@@ -45,7 +48,8 @@ CHECKSUM_BLOCK, CHECKSUM_WARPS = 128, 8  # windows at a time
 CHECKSUM_SPLITS = 32  # the most programs for one tensor
 CHECKSUM_WHOLE_BYTES = 1 << 16  # a tensor of up to this size is read whole
 CHECKSUM_CODE_ROW = 2048  # the bytes that count as a row where codes have no rows
-# What the step's kernels can hold in registers.
+# The largest head, number of query heads for each key head, and hidden size that the step's kernels
+# can hold in registers.
 MAX_HEAD_DIM, MAX_GROUP, MAX_HIDDEN = 256, 64, 16_384
 
 BLOCK_SIZE = 16  # tokens in a block of the cache; a prefix is shared in whole blocks
@@ -77,7 +81,7 @@ class NormTile(NamedTuple):
 class AttentionTile(NamedTuple):
     block_m: int  # queries
     block_n: int  # keys
-    split_keys: int  # the fewest that are worth a program of their own
+    split_keys: int  # the fewest keys that are worth a program of their own
     warps: int
     stages: int
 
@@ -90,14 +94,15 @@ class ProductTile(NamedTuple):
     stages: int
 
 
-# Small, so that several blocks share a multiprocessor, and one's loads hide behind another's sums.
+# The tiles are small, so that several programs share an SM and hide each other's memory latency.
 _SHORT, _TALL, _WIDE = LoraTile(16, 128, 4), LoraTile(32, 64, 4), LoraTile(16, 256, 8)
 FUSED_TILE = _WIDE
 _ONE_TOKEN = LoraTile(1, 1024, 4)
-UNPACK_FIRST = ProductTile(0, 0, 0, 0, 0)
+UNPACK_FIRST = ProductTile(0, 0, 0, 0, 0)  # dequantise the whole weight, and then call cuBLAS
 
 
 def target_programs() -> int:
+    """The number of programs with which the GPU counts as full."""
     return 2 * current_card().processors
 
 
@@ -112,7 +117,7 @@ def shrink_splits(programs: int, inputs: int, block_m: int) -> int:
 
 
 def graph_sizes(batch_size: int) -> list[int]:
-    """The sizes to which a decode batch is padded. Weights bound a step, so that costs little."""
+    """The sizes to which a decode batch is padded. That costs little, as memory bounds a step."""
     usual = [1, 2, 4, 8, 16, 32, 48, *range(64, 128, 32), *range(128, batch_size, 64)]
     return [*(size for size in usual if size < batch_size), batch_size]
 
@@ -122,7 +127,7 @@ def _shape(dtype: torch.dtype, *sizes: object) -> str:
 
 
 def _tiles(tokens: int, adapters: int) -> tuple[LoraTile, ...]:
-    """Short runs of one adapter would leave most of a tall tile empty."""
+    """A tall tile comes first only if adapters have enough tokens to fill it."""
     return (_TALL, _SHORT, _WIDE) if tokens >= max(32 * adapters, 256) else (_SHORT, _TALL, _WIDE)
 
 
@@ -148,7 +153,7 @@ def lora_kernel(
 
 
 def step_tile(tokens: int, adapters: int, hidden: int, dtype: torch.dtype) -> LoraTile:
-    """For the kernels that expand while they do something else."""
+    """The tile of the step's kernels that do an expand together with their own work."""
     is_shared, tiles = tokens >= STEP_SHARING * adapters, _tiles(tokens, adapters)
     candidates = (*tiles, _ONE_TOKEN) if is_shared else (_ONE_TOKEN, *tiles)
     shape = _shape(dtype, hidden, "shared" if is_shared else "distinct")
@@ -156,8 +161,8 @@ def step_tile(tokens: int, adapters: int, hidden: int, dtype: torch.dtype) -> Lo
 
 
 def adapter_counts(rows: int) -> list[int]:
-    """The most adapters of each graph for a batch size. The last takes any batch."""
-    # Tiles pay from 64 rows on. Fewer get a shared B from the L2 cache just as fast.
+    """A batch size has a graph for each of these limits on its adapters. The last takes any."""
+    # Tiles pay from 64 rows on. Fewer rows get a shared B from the L2 cache just as fast.
     return [0, rows // STEP_SHARING, rows] if rows >= 64 else [0, rows]
 
 
@@ -166,12 +171,12 @@ def grouped_tile(step: LoraTile) -> LoraTile:
 
 
 def rotary_tile(step: LoraTile, head_dim: int) -> tuple[int, int]:
-    """Its tokens and warps."""
+    """The tokens and the warps of a program of the rotary kernel."""
     return (1, 1 + (head_dim > 128)) if step.block_m == 1 else (16, 4 if head_dim <= 128 else 8)
 
 
 def rank_blocks(rank_hint: int, dtype: torch.dtype) -> tuple[int, int]:
-    """Of the shrink, and of the expand, whose tf32x3 needs registers."""
+    """Ranks at a time in the shrink, and in the expand, where tf32x3 needs more registers."""
     block_r = 16 if rank_hint <= 16 else 64
     return block_r, min(block_r, 32) if dtype == torch.bfloat16 else 16
 
@@ -186,7 +191,7 @@ def norm_tile(hidden: int) -> NormTile:
 def attention_tile(
     tokens: int, is_decode: bool, key_heads: int, group: int, width: int, dtype: torch.dtype
 ) -> AttentionTile:
-    """`width` is the head's, padded. A stage of keys and values takes at most 32 KB."""
+    """`width` is the padded head size. A pipeline stage of keys and values takes at most 32 KB."""
     keys = max(min(16_384 // (width * dtype.itemsize), 64), 16)
     least = max(_next_power_of_2(group), 16)
     if is_decode:
@@ -214,7 +219,10 @@ def attention_tile(
 
 
 def attention_splits(programs: int, is_decode: bool) -> int:
-    """The most for one context. A spare program ends at once; in decode a few rows may be long."""
+    """The most splits of one context. Decode gets more, since a few of its rows may be long.
+
+    Splits that a context does not need cost little: their programs end at once.
+    """
     if is_decode:
         return max(min(8 * target_programs() // programs, 32), 2)
     return splits_to_fill(programs, 8)
@@ -230,8 +238,7 @@ def expert_tile(
         ProductTile(SMALL_EXPERT_TILE, 64, 2 * block_k, 4, 3),
         ProductTile(64, 128, block_k, 8, 3),
     ]
-    # The adapters' products need a second set of sums, for which a larger tile leaves no room.
-    # Nor does it for unpacking.
+    # A larger tile leaves no registers for the adapters' products, or for dequantising.
     if dtype.itemsize == 2 and not is_adapted and form == "float":
         if _takes_large_tiles():
             tiles.append(ProductTile(128, 256, block_k, 8, 3))
@@ -256,7 +263,7 @@ def packed_tile(tokens: int, shape: Sequence[int], form: str, dtype: torch.dtype
 
 
 def packed_splits(programs: int, steps: int) -> int:
-    """Until the GPU is full, while each has enough steps to overlap its loads."""
+    """Each split of a packed product keeps enough steps of k to overlap its loads."""
     return splits_to_fill(programs, min(steps // 4, MAX_SPLITS))
 
 
@@ -265,7 +272,7 @@ def _weight_key(shape: Sequence[int], form: str) -> str:
 
 
 def _takes_large_tiles() -> bool:
-    """From the H100 on. An A100 has the shared memory for them, but would spill registers."""
+    """True from the H100 on. An A100 has the shared memory for them, but would spill registers."""
     return current_card().shared_memory > 200 << 10
 
 

@@ -1,4 +1,4 @@
-"""What `ctx2lora tune` has measured on a card, and reading it back."""
+"""The tuning table: the choices that `ctx2lora tune` has measured to be fastest on a card."""
 
 import json
 import math
@@ -15,7 +15,7 @@ import torch
 
 FORMAT, VERSION = "ctx2lora-tuning", 1
 SHIPPED = Path(__file__).parents[1] / "tuned"
-_REACH = 2  # an entry serves up to this many times its tokens, and down to that share
+_REACH = 2  # an entry serves token counts that are within this factor of its own
 
 Choice = TypeVar("Choice", bound=tuple[Any, ...])
 
@@ -23,12 +23,12 @@ Choice = TypeVar("Choice", bound=tuple[Any, ...])
 class Card(NamedTuple):
     name: str
     processors: int
-    shared_memory: int  # for one block
+    shared_memory: int  # the most bytes for one thread block
 
 
 class Key(NamedTuple):
     kernel: str
-    shape: str  # with the dtype
+    shape: str  # the sizes and the dtype, as text
     tokens: int
 
 
@@ -37,11 +37,11 @@ Entries = Mapping[Key, tuple[Any, ...]]
 
 class Table(NamedTuple):
     entries: Entries
-    origin: str  # in words
+    origin: str  # says to a user where the entries come from
 
 
 class Trial(NamedTuple):
-    """While it runs, `forced` takes the table's place, and `asked` collects the candidates."""
+    """During a trial, `forced` replaces the table, and `asked` collects each key's candidates."""
 
     forced: Entries
     asked: dict[Key, Sequence[tuple[Any, ...]]]
@@ -64,7 +64,7 @@ def _card(index: int) -> Card:
 
 
 def table_path(card: str) -> Path:
-    """Where `tune` writes."""
+    """The file to which `ctx2lora tune` writes this card's table."""
     if named := os.environ.get("CTX2LORA_TUNING"):
         return Path(named).expanduser()
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
@@ -77,8 +77,8 @@ def _file_name(card: str) -> str:
 
 def path_in_use(card: str) -> Path:
     """The table that the kernels read: the user's, or else one that ships with the package."""
-    own, shipped = table_path(card), SHIPPED / _file_name(card)
-    return shipped if shipped.exists() and not own.exists() else own
+    users, shipped = table_path(card), SHIPPED / _file_name(card)
+    return shipped if shipped.exists() and not users.exists() else users
 
 
 @cache
@@ -95,7 +95,7 @@ def table_for(card: str) -> Table:
 
 
 def read_table(path: Path, card: str) -> dict[Key, tuple[Any, ...]]:
-    """Raises ValueError with the cause, unless it is a whole table of this card."""
+    """Raises ValueError with the cause, unless the file holds an intact table for this card."""
     try:
         table = json.loads(path.read_bytes())
         is_known = (table["format"], table["version"]) == (FORMAT, VERSION)
@@ -135,6 +135,7 @@ def choose(key: Key, candidates: tuple[Choice, ...]) -> Choice:
 
 @lru_cache(4096)
 def _measured(card: str, key: Key, candidates: tuple[tuple[Any, ...], ...]) -> int:
+    """The index of the candidate that was measured at the nearest number of tokens, or 0."""
     entries = table_for(card).entries
     distances = {
         k: abs(math.log(k.tokens / (key.tokens or 1))) for k in entries if k[:2] == key[:2]

@@ -14,13 +14,13 @@ from torch.autograd.function import once_differentiable
 from ctx2lora_kernels.lora.pool import Entry, read_entry
 from ctx2lora_kernels.lora.row_table import LoraArgs
 
-# One projection: from x, the weight, the bias and the adapters to the output.
+# Computes one projection from x, the weight, the bias and the adapters.
 Projection = Callable[[Tensor, Tensor, Tensor | None, LoraArgs | None], Tensor]
 _A, _B, _GAIN, _BIAS = (Entry._fields.index(name) for name in ("a", "b", "gain", "bias"))
 
 
 class Differentiable(torch.autograd.Function):
-    """`factors` is `lora.factors`, listed apart for autograd to see."""
+    """One projection. `factors` repeats `lora.factors`, since autograd cannot see into a record."""
 
     @staticmethod
     def forward(
@@ -45,10 +45,10 @@ class Differentiable(torch.autograd.Function):
         grad = grad.contiguous()
         if lora is not None and grad.numel():
             if (lora.table[:, lora.site, _GAIN] >= 0).any():
-                grad = grad.clone()  # it is scaled in place
+                grad = grad.clone()  # the gains will be applied to it in place
             grad_factors = torch.zeros_like(factors) if needs_factors else None
-            _through_adapters(grad, grad_factors, x, lora, lambda: ctx.run(x, weight, bias, None))
-            # B is stored transposed, so with the two exchanged the op itself runs backwards.
+            _backward_adapters(grad, grad_factors, x, lora, lambda: ctx.run(x, weight, bias, None))
+            # B is stored transposed, so with A and B exchanged the forward op gives x's gradient.
             table = lora.table[:, lora.site : lora.site + 1].clone()
             table[..., [_A, _B]] = table[..., [_B, _A]]
             table[..., [_GAIN, _BIAS]] = -1
@@ -64,12 +64,12 @@ class Differentiable(torch.autograd.Function):
         )
 
 
-def _through_adapters(
+def _backward_adapters(
     grad: Tensor, grad_factors: Tensor | None, x: Tensor, lora: LoraArgs, base: Callable[[], Tensor]
 ) -> None:
     """Adds the adapters' gradients to `grad_factors`, and multiplies `grad` by their gains."""
-    rows, outputs, inputs = len(lora.rows.ids), grad.shape[-1], x.shape[-1]
-    grad, x = grad.view(rows, -1, outputs), x.reshape(rows, -1, inputs)
+    num_rows, outputs, inputs = len(lora.rows.ids), grad.shape[-1], x.shape[-1]
+    grad, x = grad.view(num_rows, -1, outputs), x.reshape(num_rows, -1, inputs)
     assert lora.rows.order is not None
     assert lora.rows.starts is not None
     order, starts, base_output = lora.rows.order.tolist(), lora.rows.starts.tolist(), None
@@ -80,23 +80,26 @@ def _through_adapters(
 
     for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
         entry = Entry(*fields)
-        mine: Any = order[starts[slot] : starts[slot + 1]]
-        if not mine or (grad_factors is None and entry.gain < 0):
+        rows: Any = order[starts[slot] : starts[slot + 1]]
+        if not rows or (grad_factors is None and entry.gain < 0):
             continue
-        if mine == [*range(mine[0], mine[0] + len(mine))]:
-            mine = slice(mine[0], mine[-1] + 1)  # a view, where a list of rows copies
+        if rows == [*range(rows[0], rows[0] + len(rows))]:
+            rows = slice(rows[0], rows[-1] + 1)  # a slice is a view; a list would copy
         w = read_entry(lora.factors, entry, (outputs, inputs))
         dtype = torch.promote_types(w.a.dtype, x.dtype)
         a, b = w.a.to(dtype), w.b.to(dtype)
-        mine_x, mine_grad = (each[mine].flatten(0, 1).to(dtype) for each in (x, grad))
-        low = w.scale * mine_x @ a.T
+        slot_x, slot_grad = (each[rows].flatten(0, 1).to(dtype) for each in (x, grad))
+        shrunk = w.scale * slot_x @ a.T
         if w.bias is not None:
-            add(entry.bias, mine_grad.sum(0))
+            add(entry.bias, slot_grad.sum(0))
         if w.gain is not None:
             if grad_factors is not None:
                 base_output = base().view(grad.shape) if base_output is None else base_output
-                add(entry.gain, (mine_grad * (base_output[mine].flatten(0, 1) + low @ b.T)).sum(0))
-            mine_grad = mine_grad * w.gain
-            grad[mine] = mine_grad.view(-1, *grad.shape[1:]).to(grad.dtype)
-        add(entry.a, w.scale * (mine_grad @ b).T @ mine_x)
-        add(entry.b, low.T @ mine_grad)
+                add(
+                    entry.gain,
+                    (slot_grad * (base_output[rows].flatten(0, 1) + shrunk @ b.T)).sum(0),
+                )
+            slot_grad = slot_grad * w.gain
+            grad[rows] = slot_grad.view(-1, *grad.shape[1:]).to(grad.dtype)
+        add(entry.a, w.scale * (slot_grad @ b).T @ slot_x)
+        add(entry.b, shrunk.T @ slot_grad)

@@ -110,7 +110,7 @@ def batched_lora_(
 
 
 def reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tensor:
-    """The definition: `base` adapted, in fp32 or wider."""
+    """The definition: the base product `base` with each row's adapter applied, in fp32 or wider."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     out = base.to(dtype, copy=True, memory_format=torch.contiguous_format)
     if out.numel() == 0:
@@ -118,13 +118,13 @@ def reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tenso
     out_by_row = out.view(len(lora.rows.ids), -1, out.shape[-1])
     x_by_row = x.to(dtype).reshape(len(lora.rows.ids), -1, x.shape[-1])
     for slot, fields in enumerate(lora.table[:, lora.site + projection].tolist()):
-        mine = lora.rows.ids == slot
+        has_slot = lora.rows.ids == slot
         w = read_entry(lora.factors, Entry(*fields), (out.shape[-1], x.shape[-1]))
-        y = out_by_row[mine] + w.scale * F.linear(
-            F.linear(x_by_row[mine], w.a.to(dtype)), w.b.to(dtype)
+        y = out_by_row[has_slot] + w.scale * F.linear(
+            F.linear(x_by_row[has_slot], w.a.to(dtype)), w.b.to(dtype)
         )
         y = y if w.gain is None else y * w.gain
-        out_by_row[mine] = y if w.bias is None else y + w.bias
+        out_by_row[has_slot] = y if w.bias is None else y + w.bias
     return out
 
 
@@ -162,12 +162,15 @@ def project_with_gradients(
 
     outs = []
     for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        own = None if lora is None else lora._replace(site=lora.site + index)
-        outs.append(Differentiable.apply(x, weight, bias, own and own.factors, own, run))
+        at_site = None if lora is None else lora._replace(site=lora.site + index)
+        outs.append(
+            Differentiable.apply(x, weight, bias, at_site and at_site.factors, at_site, run)
+        )
     return outs
 
 
 def has_separate_rows(out: Tensor) -> bool:
+    """Whether each row is contiguous and overlaps no other, as writing in place needs."""
     return out.is_contiguous() or (
         out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1]
     )
@@ -188,7 +191,7 @@ def _base_products(
 
     def product(weight: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(weight, PackedTensor):
-            if not weight.is_transposed:  # which spares it the way through the dispatcher
+            if not weight.is_transposed:  # calling the op directly skips PyTorch's dispatcher
                 return packed_linear(x, weight.weight, bias)
             weight = weight.floats()
         if backend == "cpp":  # the bits of PyTorch's product change with the number of threads
@@ -224,7 +227,7 @@ def _fake_linear(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
 
 def kernel_for(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> LoraKernel:
     tokens, outputs = x.shape[:-1].numel(), sum(out.shape[-1] for out in outs)
-    adapters = max(min(len(lora.table), len(lora.rows.ids)), 1)  # at most
+    adapters = max(min(len(lora.table), len(lora.rows.ids)), 1)  # an upper bound
     return lora_kernel(tokens, adapters, x.shape[-1], outputs, lora.rank_hint, lora.factors.dtype)
 
 

@@ -1,4 +1,8 @@
-"""Adapters' factors in one flat tensor, and the table that finds them."""
+"""The pool: adapters' factors in one flat tensor, and the table that finds them.
+
+A *slot* holds one adapter, and a *site* is a weight that adapters can change. Factors are stored at
+their true rank, so an adapter of rank 256 costs its neighbour of rank 8 neither memory nor time.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -24,7 +28,11 @@ ALIGNMENT = 16  # in elements; the GPU's 16-byte loads rely on it
 
 
 class Entry(NamedTuple):
-    """A row of the table, laid out as `LoraEntry` in csrc/lora_table.h."""
+    """One adapter at one site: a row of the table, laid out as `LoraEntry` in csrc/lora_table.h.
+
+    `a`, `b`, `gain` and `bias` are offsets in the pool, and -1 stands for no gain or no bias. B is
+    stored transposed, as [rank, out]. `scale_bits` are those of a float64.
+    """
 
     rank: int = 0
     a: int = 0
@@ -108,15 +116,15 @@ class LoraPool:
         if len({len(sites) for sites in adapters}) > 1:
             raise ValueError("every adapter must list the same sites; use None to skip one")
         shapes = tuple(
-            _shape_of(site, slots) for site, slots in enumerate(zip(*adapters, strict=True))
+            _common_shape(site, slots) for site, slots in enumerate(zip(*adapters, strict=True))
         )
         dtype = present[0].a.dtype if dtype is None else dtype
         if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
             raise ValueError(f"a pool holds floats of 16 bits or more, not {dtype!r:.40}")
         check_device(device)
         like = present[0].a.new_empty(0, dtype=dtype, device=device)
-        entries, parts = _laid_out([weights for sites in adapters for weights in sites])
-        # One concatenation, through which gradients can flow back to the parts.
+        entries, parts = _lay_out([weights for sites in adapters for weights in sites])
+        # The pool is one concatenation, so that gradients can flow back to the parts.
         flat = (_converted(part, like).flatten() for part in parts.values())
         factors = torch.cat([like, *(F.pad(part, (0, -len(part) % ALIGNMENT)) for part in flat)])
         table = entries.view(len(adapters), len(shapes), -1).to(factors.device)
@@ -139,14 +147,14 @@ def packed_size(sites: Sequence[LoraWeights | None]) -> int:
 
 def write_entries(factors: Tensor, sites: Sequence[LoraWeights | None]) -> Tensor:
     """Copy the weights into `factors`, and return their rows of the table."""
-    entries, parts = _laid_out(sites)
+    entries, parts = _lay_out(sites)
     for start, part in parts.items():
         factors[start : start + part.numel()].view(part.shape).copy_(part)
     return entries
 
 
-def _laid_out(sites: Sequence[LoraWeights | None]) -> tuple[Tensor, dict[int, Tensor]]:
-    """The rows of the table, and the tensors by their offsets."""
+def _lay_out(sites: Sequence[LoraWeights | None]) -> tuple[Tensor, dict[int, Tensor]]:
+    """Returns the rows of the table, and the tensors to be stored, by their offsets in the pool."""
     parts: dict[int, Tensor] = {}
     offset = 0
 
@@ -155,7 +163,7 @@ def _laid_out(sites: Sequence[LoraWeights | None]) -> tuple[Tensor, dict[int, Te
         if part is None:
             return -1
         start, offset = offset, offset + aligned(part.numel())
-        parts[start] = part  # an empty one is overwritten by the next
+        parts[start] = part  # the next part replaces an empty one, which has its offset
         return start
 
     def entry(w: LoraWeights) -> Entry:
@@ -206,7 +214,7 @@ def _converted(part: Tensor, like: Tensor) -> Tensor:
     if part.is_meta and not like.is_meta:
         raise ValueError(f"a factor on the meta device has no values for a pool on {like.device}")
     converted = part.to(like.dtype)
-    # Only a dtype of smaller range calls for a look at the values, for which a GPU must be awaited.
+    # Looking at the values waits for the GPU, so it is done only for a dtype of smaller range.
     limits = torch.finfo if part.is_floating_point() else torch.iinfo
     may_overflow = part.itemsize > 1 and limits(part.dtype).max > torch.finfo(like.dtype).max
     if may_overflow and not part.is_meta and (converted.isinf() & part.isfinite()).any():
@@ -214,7 +222,7 @@ def _converted(part: Tensor, like: Tensor) -> Tensor:
     return converted.to(like.device)
 
 
-def _shape_of(site: int, slots: Sequence[LoraWeights | None]) -> tuple[int, ...] | None:
+def _common_shape(site: int, slots: Sequence[LoraWeights | None]) -> tuple[int, ...] | None:
     shapes = {weights.shape for weights in slots if weights is not None}
     if len(shapes) > 1:
         raise ValueError(f"the adapters disagree on the shape of site {site}: {sorted(shapes)}")

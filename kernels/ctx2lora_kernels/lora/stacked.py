@@ -1,4 +1,4 @@
-"""LoRA for an engine, on factors that it keeps in stacks of slots, padded to one rank."""
+"""LoRA on factors that an engine such as vLLM keeps: in stacks of slots, padded to one rank."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -37,9 +37,9 @@ def stacked_lora_(
     by side in `out`, from column `offset` on. With `table.for_experts`, an axis of experts follows
     the slots, `out` has a row for each pair, and `x` one for each pair or each token.
     """
-    a, b = _checked(a, "a", -2, table), _checked(b, "b", -1, table)
+    a, b = _checked_stacks(a, "a", -2, table), _checked_stacks(b, "b", -1, table)
     if len(a) != len(b) or a[0].shape[-2] != b[0].shape[-1] or a[0].dtype != b[0].dtype:
-        raise ValueError(f"a ({_described(a)}) does not match b ({_described(b)})")
+        raise ValueError(f"a ({_describe_all(a)}) does not match b ({_describe_all(b)})")
     offset = whole_number("offset", offset)
     _check_output(out, b, offset, table)
     _check_input(x, a, out.shape[0], table)
@@ -53,7 +53,7 @@ def lora_shrink_(
 
     `shrunk` is float32 and contiguous. It gets zeros past a slot's rank, and where there is none.
     """
-    a = _checked(a, "a", -2, table)
+    a = _checked_stacks(a, "a", -2, table)
     _check_shrunk(shrunk, a, -2)
     _check_input(x, a, shrunk.shape[1], table)
     if shrunk.dtype != torch.promote_types(x.dtype, torch.float32) or not shrunk.is_contiguous():
@@ -72,7 +72,7 @@ def lora_expand_(
     backend: Backend | None = None,
 ) -> None:
     """The second half of `stacked_lora_`, which applies the scales. `shrunk` holds any floats."""
-    b = _checked(b, "b", -1, table)
+    b = _checked_stacks(b, "b", -1, table)
     _check_shrunk(shrunk, b, -1)
     offset = whole_number("offset", offset)
     _check_output(out, b, offset, table)
@@ -81,7 +81,7 @@ def lora_expand_(
     expand_op(_checked_backend(backend, table, out, shrunk, *b), out, shrunk, b, offset, table.args)
 
 
-def _checked(stacks: Stacks, name: str, rank_axis: int, table: SlotTable) -> list[Tensor]:
+def _checked_stacks(stacks: Stacks, name: str, rank_axis: int, table: SlotTable) -> list[Tensor]:
     check_type("table", table, SlotTable)
     listed, slots = as_tensors(name, stacks), table.args
     if not listed:
@@ -91,7 +91,9 @@ def _checked(stacks: Stacks, name: str, rank_axis: int, table: SlotTable) -> lis
             experts = f" of {slots.num_experts} experts" if slots.num_experts > 1 else ""
             raise ValueError(f"{name} ({describe(each)}) is not a stack of {n} slots{experts}")
         if (each.shape[rank_axis], each.dtype) != (listed[0].shape[rank_axis], listed[0].dtype):
-            raise ValueError(f"the slices of {name} ({_described(listed)}) differ in rank or dtype")
+            raise ValueError(
+                f"the slices of {name} ({_describe_all(listed)}) differ in rank or dtype"
+            )
         if each.device != table.ranks.device:
             raise ValueError(f"{name} is on {each.device}, and the table on {table.ranks.device}")
         rows, columns = each.shape[-2:]
@@ -108,7 +110,7 @@ def _check_input(x: Tensor, a: list[Tensor], rows: int, table: SlotTable) -> Non
         or x.device != a[0].device
         or any(s.shape[-1] != x.shape[1] for s in a)
     ):
-        raise ValueError(f"x ({describe(x)}) does not match a ({_described(a)})")
+        raise ValueError(f"x ({describe(x)}) does not match a ({_describe_all(a)})")
     if not torch.compiler.is_compiling() and rows not in (len(x), len(x) * table.rows_per_token):
         raise ValueError(f"x has {len(x)} rows, and the output {rows}")
 
@@ -137,7 +139,7 @@ def _check_shrunk(shrunk: Tensor, stacks: list[Tensor], rank_axis: int) -> None:
 def _checked_backend(
     requested: Backend | None, table: SlotTable, out: Tensor, x: Tensor, *stacks: Tensor
 ) -> Backend:
-    """Refuses what no back end can do in place."""
+    """Chooses the back end, after refusing a call that cannot be done in place."""
     if needs_grad([out, x, *stacks]):
         raise ValueError("the in-place ops have no gradient: use torch.no_grad()")
     if not torch.compiler.is_compiling():
@@ -159,14 +161,14 @@ def _fake(out: Tensor, x: Tensor, *rest: object) -> None:
     _check_apart(out, [x, *stacks], overlaps_in_trace)
 
 
-def _described(stacks: list[Tensor]) -> str:
+def _describe_all(stacks: list[Tensor]) -> str:
     return "; ".join(map(describe, stacks))
 
 
-def _factors(
+def _group_matrices(
     stack: Tensor, rows: int, slots: SlotArgs, rank_axis: int
 ) -> Iterator[tuple[Tensor, Tensor, float]]:
-    """For each group that has rows: those, its matrix at its true rank, and its scale."""
+    """For each group that has rows, yields them, its matrix cut to its true rank, and its scale."""
     groups = slots.rows.ids[:rows]
     for group in groups.unique().tolist():
         slot, expert = divmod(group, slots.num_experts)
@@ -180,19 +182,21 @@ def _factors(
 
 def reference_shrink(shrunk: Tensor, x: Tensor, a: list[Tensor], slots: SlotArgs) -> None:
     shrunk.zero_()
-    for own, stack in zip(shrunk, a, strict=True):
-        for rows, matrix, _ in _factors(stack, len(own), slots, -2):
-            own[rows, : len(matrix)] = x[rows // (len(own) // len(x))].to(own) @ matrix.to(own).T
+    for by_row, stack in zip(shrunk, a, strict=True):
+        for rows, matrix, _ in _group_matrices(stack, len(by_row), slots, -2):
+            by_row[rows, : len(matrix)] = (
+                x[rows // (len(by_row) // len(x))].to(by_row) @ matrix.to(by_row).T
+            )
 
 
 def reference_expand(
     out: Tensor, shrunk: Tensor, b: list[Tensor], offset: int, slots: SlotArgs
 ) -> None:
     dtype = torch.promote_types(out.dtype, torch.float32)
-    for own, stack in zip(shrunk.to(dtype), b, strict=True):
+    for by_row, stack in zip(shrunk.to(dtype), b, strict=True):
         columns = out[:, offset : (offset := offset + stack.shape[-2])]
-        for rows, matrix, scale in _factors(stack, len(out), slots, -1):
-            delta = scale * own[rows, : matrix.shape[1]] @ matrix.to(dtype).T
+        for rows, matrix, scale in _group_matrices(stack, len(out), slots, -1):
+            delta = scale * by_row[rows, : matrix.shape[1]] @ matrix.to(dtype).T
             columns[rows] = (columns[rows] + delta).to(out.dtype)
 
 

@@ -62,7 +62,7 @@ def experts(
     "swiglu" is `silu(first half) * second half`, fused. Any other layout or gate is a function from
     up's output to down's input, one pair a row. A `pool` adapts `up` at `site`, `down` at the next.
 
-    `expert_map[id]` is an expert's place in the stacks, or -1 if another rank holds it. `after_up`
+    `expert_map[id]` is an expert's index in the stacks, or -1 if another rank holds it. `after_up`
     and `after_down` get that projection's output, one pair a row, and its input. They may change
     the output in place, as `stacked_lora_` does.
     """
@@ -138,17 +138,18 @@ def run_experts(
     if after_down is None:
         out: Tensor = down_op(backend, hidden, *layer, pairs, weights, down)
         return out
-    singly = pairs._replace(ids=pairs.ids.view(-1, 1))
-    projected = up_op(backend, hidden, *layer, singly, False, down)
+    # The hook needs each pair's output before the sum. As a token of its own, a pair gets that.
+    by_pair = pairs._replace(ids=pairs.ids.view(-1, 1))
+    projected = up_op(backend, hidden, *layer, by_pair, False, down)
     after_down(projected, hidden)
     summed: Tensor = sum_op(backend, projected, pairs.ids, weights, stacks.down.shape[0])
     return summed
 
 
 def sort_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backend) -> Segments:
-    """On a GPU, by expert and then by adapter, once an expert's pairs fill several tiles.
+    """Groups the pairs by expert. On a GPU, an expert with several tiles has them by adapter too.
 
-    A tile takes a pass for each adapter among its pairs, and then meets as few as it can.
+    A tile takes a pass for each adapter among its pairs, so that order spares it most passes.
     """
     is_eager_gpu = backend in ("gpu", "triton") and HAS_TRITON and not torch.compiler.is_compiling()
     if is_eager_gpu and lora and len(lora.table) > 1 and ids.numel() > SMALL_EXPERT_TILE * count:
@@ -161,7 +162,7 @@ def sort_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backend)
 def reference_projection(
     inputs: Tensor, weight: Weight, bias: Tensor | None, ids: Tensor, lora: LoraArgs | None
 ) -> Tensor:
-    """Each pair's input through its expert and its adapter; zeros for a placeholder."""
+    """Projects each pair's input with its expert and adapter. A pair with no expert gets zeros."""
     dtype = torch.promote_types(inputs.dtype, torch.float32)
     inputs, ids = inputs.to(dtype), ids.flatten()
     out = inputs.new_zeros(len(ids), weight.shape[1])
@@ -176,8 +177,8 @@ def reference_projection(
     for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
         w = read_entry(lora.factors, Entry(*fields), weight.shape)
         for e in used:
-            mine = (ids == e) & (slot_of_pair == slot)
-            out[mine] += w.scale * inputs[mine] @ w.a[e].to(dtype).T @ w.b[e].to(dtype).T
+            selected = (ids == e) & (slot_of_pair == slot)
+            out[selected] += w.scale * inputs[selected] @ w.a[e].to(dtype).T @ w.b[e].to(dtype).T
     return out
 
 
