@@ -27,7 +27,7 @@ class Op:
     "folder.module.name", take the same. Without `triton`, the reference runs on other devices.
 
     A schema cannot hold a record. So a NamedTuple parameter appears there as one parameter for each
-    field, and all of them are None if the record is.
+    field, and all of them are None if the record is. A field may itself be a record.
     """
 
     def __init__(
