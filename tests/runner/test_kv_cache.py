@@ -1,5 +1,9 @@
 """The block allocator, with one group and with two."""
 
+import torch
+from tiny_models import tiny_model
+
+from ctx2lora import MultiLoraModel
 from ctx2lora.runner.kv_cache import BlockManager
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 
@@ -62,3 +66,15 @@ def test_no_group_gives_a_block_unless_all_can():
     blocks.release(tables)
     blocks.release([[], other[1]])
     assert blocks.num_free == 4
+
+
+def test_beams_fork_and_outgrow_the_cache_of_a_model_with_two_kinds_of_layer():
+    stock, ours = tiny_model("gemma3"), MultiLoraModel(tiny_model("gemma3"))
+    assert not isinstance(ours.runner_choice.get(), str)
+    prompt = torch.arange(3, 15)[None]
+    options = {"num_beams": 3, "num_return_sequences": 3, "do_sample": True, "temperature": 5.0}
+    sequences = []
+    for model in stock, ours:
+        torch.manual_seed(0)  # sampled beams diverge early, and so need more blocks
+        sequences.append(model.generate(prompt, min_new_tokens=90, max_new_tokens=90, **options))
+    assert torch.equal(*sequences)

@@ -276,8 +276,8 @@ def test_a_thousand_mixed_requests(served):
     outcome = soak(server, judge_by(model), served.adapters, "abcd", prompts, **options)
     assert (outcome.lost, outcome.wrong, outcome.kinds.keys()) == (0, 0, KINDS.keys())
     assert outcome.memory_growth < 1.05
-    assert server.metric("ctx2lora_batch_size_count") - steps < 2000  # they shared steps
     idle = ("requests_running", "requests_waiting", "cache_usage_ratio")
     assert [server.metric(f"ctx2lora_{name}") for name in idle] == [0, 0, 0]
     hits, queries = (server.metric(f"ctx2lora_prefix_cache_{n}_total") for n in ("hits", "queries"))
     assert 0 < hits < queries == server.metric("ctx2lora_prompt_tokens_total")
+    assert server.metric("ctx2lora_batch_size_count") - steps < 2000  # they shared steps
