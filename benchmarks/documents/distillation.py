@@ -136,14 +136,16 @@ def _against_peft(model: Any, text: str, rounds: int) -> Target:
     config = peft.LoraConfig(r=settings.rank, target_modules=[s.path for s in distiller.scales])
     peer = peft.get_peft_model(plain, config)
     optimizer = torch.optim.AdamW([p for p in peer.parameters() if p.requires_grad], fused=True)
-    ours, theirs = zip(*(tee(step_batches(lessons, seed)) for seed in range(TOGETHER)), strict=True)
+    ours, in_peft = zip(
+        *(tee(step_batches(lessons, seed)) for seed in range(TOGETHER)), strict=True
+    )
     learners = [Learner(distiller.scales, each, settings.steps, settings) for each in ours]
     ratios = []
     for _ in range(1 + rounds):
         start = time.perf_counter()
         distiller.step(learners)
         middle = clock(model.device)
-        for batches in theirs:
+        for batches in in_peft:
             _padded_loss(peer, next(batches)).backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -46,8 +46,8 @@ def run(name: str, device: torch.device, dtype: torch.dtype, is_tiny: bool) -> I
     with device:
         base = AutoModelForCausalLM.from_config(model_config(name, is_tiny), dtype=dtype).eval()
     prompts = random_prompts(base.config.vocab_size, rows, context)
-    theirs, expected = _transformers(base, prompts.to(device), steps)
-    yield Target(f"{name}: ms a step in transformers, with no adapter", theirs)
+    eager_ms, expected = _transformers(base, prompts.to(device), steps)
+    yield Target(f"{name}: ms a step in transformers, with no adapter", eager_ms)
 
     model = MultiLoraModel(base)
     error = relative_error(first_logits(model, prompts[:2].to(device)), expected)

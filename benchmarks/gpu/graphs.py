@@ -66,16 +66,16 @@ def run(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> Iterator[Res
     others = [*(lora(*each) for each in batches[1:]), *map(moe, tokens[1:])]
     goals = [*VLLM_GOALS, *[""] * len(others)]
     for goal, workload in zip(goals, [lora(*batches[0]), moe(tokens[0]), *others], strict=True):
-        ours = theirs = 0.0
+        ours = vllm = 0.0
         for result in workload:
             yield result
             timings, milliseconds = result.timings, result.timings[OURS].milliseconds
             floor = machine.floor_milliseconds(result.bytes_moved, result.flops)
             yield Target(f"{result.workload}: share of the roofline", floor / milliseconds)
             ours += milliseconds
-            theirs += timings["vLLM"].milliseconds if "vLLM" in timings else torch.nan
-        if goal and theirs > 0 and "H100" in machine.device:
-            yield Target(goal, theirs / ours, VLLM_GOALS[goal])
+            vllm += timings["vLLM"].milliseconds if "vLLM" in timings else torch.nan
+        if goal and vllm > 0 and "H100" in machine.device:
+            yield Target(goal, vllm / ours, VLLM_GOALS[goal])
 
 
 def _lora(name: str, p: LoraProblem) -> Result:

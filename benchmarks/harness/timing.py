@@ -55,7 +55,7 @@ def compare(peers: Peers, rounds: int, screen: bool = True) -> dict[str, dict[st
 
     def timing(peer: str, phase: str) -> Timing:
         (variant, seconds), (_, ours) = best(peer, phase), best(OURS, phase)
-        ratios = [theirs / our for theirs, our in zip(seconds, ours, strict=True)]
+        ratios = [each / base for each, base in zip(seconds, ours, strict=True)]
         times = [1e3 * each for each in seconds]
         medians = statistics.median(times), statistics.median(ratios)
         return Timing(variant, *medians, relative_spread(times), relative_spread(ratios), times)

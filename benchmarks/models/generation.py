@@ -16,7 +16,7 @@ from ctx2lora.engine.engine import Engine
 from ctx2lora.wrapper import MultiLoraModel
 
 
-class Batch(NamedTuple):
+class Prompts(NamedTuple):
     """Prompts of one length, and an adapter for each."""
 
     ids: Tensor  # [rows, tokens]

@@ -14,7 +14,7 @@ from ctx2lora.bench.harness.report import Result, dtype_name
 from ctx2lora.bench.harness.samplers import Sampler
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.models.generation import (
-    Batch,
+    Prompts,
     bare_inputs,
     first_logits,
     generate_sampler,
@@ -94,11 +94,11 @@ def against_transformers(w: Workload) -> Lineup:
     """A MoE model with no adapter, against plain transformers and against adapters on experts."""
     dtype, goals, stock = dtype_name(w.dtype), _goals(w, MOE_MODEL, MOE), stock_variants(w)
 
-    def eager_logits(variant: str, batch: Batch) -> Tensor:
+    def eager_logits(variant: str, batch: Prompts) -> Tensor:
         stock[variant].set_experts_implementation("eager")
         return second_logits(stock[variant], bare_inputs(batch.ids))
 
-    def first_row_in_peft(batch: Batch) -> Tensor:
+    def first_row_in_peft(batch: Prompts) -> Tensor:
         """PEFT takes no mixed batch on experts, so it gets the first row and its adapter alone."""
         stock["float32"].set_experts_implementation("eager")
         with warnings.catch_warnings(action="ignore"):
@@ -107,7 +107,7 @@ def against_transformers(w: Workload) -> Lineup:
         alone.unload()
         return logits
 
-    def stock_samplers(batch: Batch) -> dict[str, Sampler]:
+    def stock_samplers(batch: Prompts) -> dict[str, Sampler]:
         return {
             f"{variant} {decode}": partial(_sample_with, model, batch, prefill, decode)
             for variant, model in stock.items()
@@ -157,7 +157,7 @@ def on_the_engine(w: Workload) -> Lineup:
 
 
 def _in_floats(w: Workload) -> MultiLoraModel:
-    unpacked = {"activations": None, "quantization_config": {"dequantize": True}}
+    unpacked: dict[str, Any] = {"activations": None, "quantization_config": {"dequantize": True}}
     model = MultiLoraModel.from_pretrained(w.name, **w.load_options | unpacked).to(w.model.device)
     for adapter, folder in w.folders.items():
         model.load_adapter(folder, adapter)
@@ -174,7 +174,7 @@ def _second_logits(model: Any, with_adapters: bool = True) -> Logits:
     return lambda batch: second_logits(model, batch.inputs(with_adapters))
 
 
-def _sample_with(model: Any, batch: Batch, prefill: str, decode: str) -> Mapping[str, float]:
+def _sample_with(model: Any, batch: Prompts, prefill: str, decode: str) -> Mapping[str, float]:
     model.set_experts_implementation(prefill)
     to_decode = partial(model.set_experts_implementation, decode)
     return generate_sampler(model, bare_inputs(batch.ids), GENERATE_STEPS, to_decode)()

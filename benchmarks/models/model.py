@@ -21,7 +21,7 @@ from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
 from ctx2lora.bench.models import lineups
-from ctx2lora.bench.models.generation import Batch, engine_steps, generate_path, generate_steps
+from ctx2lora.bench.models.generation import Prompts, engine_steps, generate_path, generate_steps
 from ctx2lora.bench.models.lineups import Lineup
 from ctx2lora.bench.models.peers import Peer
 from ctx2lora.bench.models.workload import Spec, Workload, is_experts, packed_bits
@@ -118,7 +118,7 @@ def _figures(workload: Workload, lineup: Lineup, settings: Settings) -> Iterator
     yield from lineup.targets(results)
 
 
-def _checked(peers: Sequence[Peer], batch: Batch, label: str) -> dict[str, float]:
+def _checked(peers: Sequence[Peer], batch: Prompts, label: str) -> dict[str, float]:
     """Returns each peer's relative error, or raises if one is over its limit."""
     checks = {peer.name: peer.check for peer in peers if peer.check}
     expected = {each: each(batch) for each in dict.fromkeys(c.reference for c in checks.values())}
@@ -131,7 +131,7 @@ def _checked(peers: Sequence[Peer], batch: Batch, label: str) -> dict[str, float
     return errors
 
 
-def _stepper(workload: Workload, lineup: Lineup, batch: Batch) -> Stepper:
+def _stepper(workload: Workload, lineup: Lineup, batch: Prompts) -> Stepper:
     """Runs what was timed as ours, for the profiler."""
     if lineup.engine:
         lineup.engine.core.clear()

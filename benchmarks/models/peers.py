@@ -15,7 +15,7 @@ from torch import Tensor
 from ctx2lora.bench.harness.processes import spawned
 from ctx2lora.bench.harness.report import dtype_name
 from ctx2lora.bench.harness.samplers import Sampler
-from ctx2lora.bench.models.generation import Batch, engine_sampler, generate_sampler
+from ctx2lora.bench.models.generation import Prompts, engine_sampler, generate_sampler
 from ctx2lora.bench.models.workload import Workload
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.engine.engine import Engine
@@ -23,8 +23,8 @@ from ctx2lora.engine.engine import Engine
 GENERATE_STEPS, ENGINE_STEPS = 5, 12  # the decode steps in one sample
 SETTLE_SECONDS = 0.05  # until another process's idle threads have stopped spinning
 
-Logits = Callable[[Batch], Tensor]
-Samplers = Callable[[Batch], Mapping[str, Sampler]]  # by variant, of which the fastest counts
+Logits = Callable[[Prompts], Tensor]
+Samplers = Callable[[Prompts], Mapping[str, Sampler]]  # by variant, of which the fastest counts
 
 
 class Check(NamedTuple):
@@ -70,7 +70,7 @@ def through_process(
     """
     process = workload.resources.enter_context(spawned())
 
-    def generate(variant: str, batch: Batch) -> Any:
+    def generate(variant: str, batch: Prompts) -> Any:
         prompts, threads = batch.ids.tolist(), torch.get_num_threads()
         time.sleep(SETTLE_SECONDS)
         job = process.submit(
@@ -80,7 +80,7 @@ def through_process(
         time.sleep(SETTLE_SECONDS)
         return result
 
-    def samplers(batch: Batch) -> dict[str, Sampler]:
+    def samplers(batch: Prompts) -> dict[str, Sampler]:
         return {each: partial(lambda name: generate(name, batch)[0], each) for each in variants}
 
     return samplers, lambda batch: torch.from_numpy(generate(checked_variant, batch)[1])

@@ -14,7 +14,7 @@ from torch import Tensor
 from ctx2lora.bench import DATA
 from ctx2lora.bench.harness.processes import in_new_process
 from ctx2lora.bench.harness.random_adapters import body_sites, random_adapter, random_prompts
-from ctx2lora.bench.models.generation import Batch, bare_inputs, first_logits, generate_sampler
+from ctx2lora.bench.models.generation import Prompts, bare_inputs, first_logits, generate_sampler
 from ctx2lora.bench.models.memory import resident_bytes
 from ctx2lora.checkpoints.origin import model_origin
 from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
@@ -62,19 +62,19 @@ class Workload:
             random_adapter(self._adapted, spec.rank, seed).save(folder)
             model.load_adapter(folder, adapter)
 
-    def batch(self, rows: int, length: int) -> Batch:
+    def batch(self, rows: int, length: int) -> Prompts:
         """Row i has adapter i, and the adapters start again if they run out."""
         if self.spec.has_real_text:
             ids = real_text(self.name, rows, length)
         else:
             ids = random_prompts(len(self._head), rows, length)
-        return Batch(ids.to(self.model.device), list(islice(cycle(self.folders), rows)))
+        return Prompts(ids.to(self.model.device), list(islice(cycle(self.folders), rows)))
 
-    def first_logits(self, batch: Batch) -> Tensor:
+    def first_logits(self, batch: Prompts) -> Tensor:
         """Our logits with no adapter, which other engines are checked against."""
         return first_logits(self.model, batch.ids)
 
-    def work(self, batch: Batch, with_adapters: bool) -> dict[str, tuple[float, float]]:
+    def work(self, batch: Prompts, with_adapters: bool) -> dict[str, tuple[float, float]]:
         """Bytes and FLOPs by phase, of the linear layers and of the experts that this text uses.
 
         The head sees one token a row. Attention is left out, so the floor is too low for long rows.

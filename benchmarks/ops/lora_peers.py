@@ -65,7 +65,7 @@ def user_arguments(p: LoraProblem, delta_only: bool, copies: int) -> list[Argume
 
 
 def user_checks(p: LoraProblem, delta_only: bool, expected: Tensor) -> UserChecks:
-    """For the calls of `user_arguments`. The op is linear in x, so -x needs no new answer."""
+    """Checks the calls of `user_arguments`. The op is linear in x, so -x needs no new answer."""
     ids, (a, b) = torch.tensor(p.case.ids, device=p.x.device), _stacked(p, p.x.dtype)
     delta = _delta(p.x, a, b, ids)
     steps = [NextStep("x", {0: -p.x}, -expected), NextStep("x", {0: -p.x}, -delta, call=-1)]

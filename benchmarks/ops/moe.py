@@ -175,7 +175,7 @@ class MoeLayer:
         """
         comparison = Comparison(_workload(sizes), expected, self._settings)
         for peer, call in calls.items():
-            repeated = partial(list, [call] * GRAPH_CALLS)
+            repeated = ([call] * GRAPH_CALLS).copy
             comparison.add_peer(peer, self._settings.dtype, repeated, limit, read)
         result = comparison.result(sizes, bytes_moved, 0)
         return replace(result, errors={key.split()[0]: each for key, each in result.errors.items()})

@@ -49,14 +49,16 @@ def held_out() -> Iterator[Target]:
     gaps = []
     for (gpus, num_physical), published in EPLB_ON_GRANITE.items():
         plans = [plan(train, gpus, slots=num_physical, method=method) for method in METHODS]
-        for (kind, (size, by_label, goal)), theirs in zip(BATCHES.items(), published, strict=True):
+        for (kind, (size, by_label, goal)), deepseeks in zip(
+            BATCHES.items(), published, strict=True
+        ):
             ours, eplb = (
                 score(p, test, batch_size=size, by_label=by_label).imbalance for p in plans
             )
-            gaps.append(abs(eplb - theirs))
+            gaps.append(abs(eplb - deepseeks))
             name = f"{gpus} GPUs, {num_physical} slots, {kind}"
             name += f": excess removed, {eplb:.4f} to {ours:.4f}"
-            yield Target(name, 1 - (ours - 1) / (min(eplb, theirs) - 1), goal)
+            yield Target(name, 1 - (ours - 1) / (min(eplb, deepseeks) - 1), goal)
     yield Target("our EPLB against DeepSeek's, Granite", max(gaps), REPRODUCED_WITHIN, True)
 
 

@@ -18,7 +18,7 @@ from ctx2lora.bench.harness.report import Report
 from ctx2lora.bench.harness.samplers import timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
-from ctx2lora.bench.models.generation import Batch, generate_path, generate_sampler
+from ctx2lora.bench.models.generation import Prompts, generate_path, generate_sampler
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.wrapper import MultiLoraModel
 
@@ -46,9 +46,9 @@ def _loading(base: torch.nn.Module, name: str, folder: Path, rounds: int) -> Ite
     ours = MultiLoraModel(base, pool_bytes=CHURN_BUDGET)
     seconds: tuple[list[float], list[float]] = ([], [])
     with warnings.catch_warnings(action="ignore"):
-        theirs = peft.PeftModel.from_pretrained(load_model(name, dtype=ours.dtype), folder)
+        in_peft = peft.PeftModel.from_pretrained(load_model(name, dtype=ours.dtype), folder)
         for number in range(rounds):
-            for model, times, repeats in zip((ours, theirs), seconds, (5, 1), strict=True):
+            for model, times, repeats in zip((ours, in_peft), seconds, (5, 1), strict=True):
                 load = partial(model.load_adapter, folder, f"adapter_{number}")
                 times.extend(1e3 * timed(load) for _ in range(repeats))
     yield Target.median(f"ms to load a rank-{RANK} adapter", seconds[0], 50, True)
@@ -63,7 +63,7 @@ def _registered(base: torch.nn.Module, folder: Path, rounds: int) -> Target:
             model.register_adapter(folder, str(number))
         names = [str(number) for number in range(0, count, count // BATCH)][:BATCH]
         ids = torch.ones(BATCH, 4, dtype=torch.long, device=model.device)
-        peers[peer] = {"": generate_sampler(model, Batch(ids, names).inputs(), 6)}
+        peers[peer] = {"": generate_sampler(model, Prompts(ids, names).inputs(), 6)}
     many = compare(peers, 2 * rounds)["decode"]["many"]
     return many.over_ours(f"a decode step with {REGISTERED:,} registered, over {BATCH}", 1.05, True)
 

@@ -17,7 +17,7 @@ from ctx2lora.bench.harness.report import Report, dtype_name
 from ctx2lora.bench.harness.samplers import Sampler, timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
-from ctx2lora.bench.models.generation import Batch, generate_sampler, generate_steps
+from ctx2lora.bench.models.generation import Prompts, generate_sampler, generate_steps
 from ctx2lora.bench.models.peers import peft_variants
 from ctx2lora.bench.serving import traffic
 from ctx2lora.bench.serving.server_process import Server, serving
@@ -126,7 +126,7 @@ def _throughput(
     prompts: torch.Tensor,
     rounds: int,
 ) -> Iterator[Target]:
-    inputs = Batch(prompts, list(folders)).inputs()
+    inputs = Prompts(prompts, list(folders)).inputs()
 
     def whole(call: Callable[[], object]) -> Sampler:
         return lambda: {"all": timed(call, prompts.device)}

@@ -37,7 +37,7 @@ from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, Spans, StepCase,
 
 
 @dataclass(frozen=True)
-class Check:
+class OpCheck:
     op: str
     backend: str
     is_default: bool
@@ -51,7 +51,7 @@ class Diagnosis:
     device: str
     cpu_instructions: str
     unavailable: dict[str, str]
-    checks: list[Check]
+    checks: list[OpCheck]
     tuning: str  # of the GPU kernels
     toolchain_problem: str  # why Triton cannot build its launcher, or ""
 
@@ -184,7 +184,7 @@ def checks(
     part: slice = slice(None),
     on_cpu: bool = True,
     left_out: Collection[str] = (),
-) -> Iterator[Check]:
+) -> Iterator[OpCheck]:
     chosen = choose_backend(torch.empty(0, device=device))
     on_gpu = [name for name in ("triton", "cuda") if name not in {*_unavailable(device), *left_out}]
     backends: list[Any] = ["cpp"] * on_cpu + on_gpu
@@ -193,7 +193,7 @@ def checks(
         if backend == "cpp" or has_kernel:
             is_default = backend == choose_kernel(chosen, name, op.cuda_is_faster)
             where = "cpu" if backend == "cpp" else str(device)
-            yield Check(name, backend, is_default, *_compare(op, where, backend, dtypes))
+            yield OpCheck(name, backend, is_default, *_compare(op, where, backend, dtypes))
 
 
 def _unavailable(device: torch.device) -> dict[str, str]:

@@ -115,10 +115,9 @@ class Harness(RunOptions):
 
         profile = Profile(device) if self.profile else None
         with _output_as_progress(), torch.cuda.device(device if device.type == "cuda" else -1):
-            theirs = load_peers(peers.peer or []), peers.tolerance
-            report = measure(
-                Settings(self.dtype.resolve(), device, rounds, progress, *theirs, profile)
-            )
+            kernels, dtype = load_peers(peers.peer or []), self.dtype.resolve()
+            settings = Settings(dtype, device, rounds, progress, kernels, peers.tolerance, profile)
+            report = measure(settings)
         show(report, self.as_json)
         if profile and self.profile:
             profile.save(self.profile)

@@ -114,7 +114,8 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Train a hypernetwork. The same command goes on after an interruption."""
-    given = locals() | {"loss": loss.value, "modules": tuple(module or Recipe.modules)}
+    given = dict(locals())
+    given |= {"loss": loss.value, "modules": tuple(module or Recipe.modules)}
     recipe = Recipe(**{name: given[name] for name in Recipe.__dataclass_fields__})
     require_choice("--device", device or "cpu", ("cpu", "cuda"))
     start_torch(device or "cpu")

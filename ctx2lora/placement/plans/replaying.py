@@ -26,7 +26,7 @@ ROUNDINGS = 4
 FLOAT32_TOLERANCE = 1e-5
 
 
-class ExpertWeights(NamedTuple):
+class ExpertStacks(NamedTuple):
     up: Tensor
     down: Tensor
 
@@ -74,7 +74,7 @@ def replay(
             if progress is not None:
                 progress(f"Replaying layer {layer + 1} of {len(layout)}")
             held = torch.tensor(layout[layer, rank], device=target)
-            local = ExpertWeights(whole.up[held], whole.down[held])
+            local = ExpertStacks(whole.up[held], whole.down[held])
             ids = chosen[:, :, layer]
             physical = dispatch_choices(ids, layout[layer], dispatch, plan.nodes)
             counts = count_in_rows(ids, trace.experts)
@@ -132,7 +132,7 @@ def _process_group(
 
 def _random_stacks(
     count: int, hidden: int, intermediate: int, dtype: torch.dtype, device: torch.device
-) -> ExpertWeights:
+) -> ExpertStacks:
     """Makes the same weights on every rank."""
     generator = torch.Generator().manual_seed(0)
 
@@ -142,10 +142,10 @@ def _random_stacks(
             matrix.copy_(torch.randn(outputs, inputs, generator=generator) / inputs**0.5)
         return made
 
-    return ExpertWeights(stack(2 * intermediate, hidden), stack(hidden, intermediate))
+    return ExpertStacks(stack(2 * intermediate, hidden), stack(hidden, intermediate))
 
 
-def _step(x: Tensor, physical: Tensor, weights: Tensor, local: ExpertWeights) -> StepResult:
+def _step(x: Tensor, physical: Tensor, weights: Tensor, local: ExpertStacks) -> StepResult:
     """A token goes once to each GPU that it needs, which sends back its experts' weighted sum."""
     width, ranks = len(local.up), torch.arange(dist.get_world_size(), device=x.device)
     dist.barrier()

@@ -102,7 +102,7 @@ class Trace:
 
     @classmethod
     def from_counts(cls, counts: Any) -> "Trace":
-        """From [layers, experts] or [steps, layers, experts]. A layer of zeros is a dense one."""
+        """Takes [layers, experts] or [steps, layers, experts]. A layer of zeros is a dense one."""
         tally = Tally(None)
         tally.add(parse_counts(counts))
         if not tally.counts:
