@@ -95,8 +95,8 @@ def empty_model(name: str, auto_class: str | None, labels: int | None) -> Any:
 
 def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
     source = _gguf_model(name, kwargs)
-    from_gguf = source.config() if source and not kwargs.get("config") else None
-    config = from_gguf or copy.deepcopy(_config(name, kwargs))
+    found = source.config() if source and not kwargs.get("config") else _config(name, kwargs)
+    config = copy.deepcopy(found)
     kwargs = _kernel_options(config, kwargs) | kwargs
     settings = _take_quantization_config(config)
     if not (source or settings or packing.bits):

@@ -63,10 +63,9 @@ def ask(
             for side in (0, 1)
         )
         read = [answer for n in numbers for answer in in_the_prompt(documents[n])]
-        for (n, prompt, expected), first, *controls in zip(
-            questions, adapted, other, read, strict=True
-        ):
-            yield Asked(n, expected, (first, bare[prompt], *controls))
+        rows = zip(questions, adapted, other, read, strict=True)
+        for (n, prompt, expected), answer, *controls in rows:
+            yield Asked(n, expected, (answer, bare[prompt], *controls))
 
 
 def summary(asked: Sequence[Asked], chunks: Sequence[int]) -> list[dict[str, Any]]:

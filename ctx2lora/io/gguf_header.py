@@ -58,7 +58,7 @@ class GgufTensor(NamedTuple):
         try:
             return torch.from_numpy(gguf.dequantize(blocks.flatten(-2).numpy(), self.kind))
         except NotImplementedError as error:
-            message = f"{self.name:.80} is {self.kind.name}, which is not supported"
+            message = f"{self.name!r:.80} is {self.kind.name}, which is not supported"
             raise Ctx2LoraError(message) from error
 
 

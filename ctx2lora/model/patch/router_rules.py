@@ -102,6 +102,8 @@ def _candidates(module: Any) -> Iterator[RouteRule]:
     k, _, scale, groups, top_groups, _ = routing_settings(module)
     groupings = [(1, 1, "max"), (groups or 1, top_groups, "max"), (groups or 1, top_groups, "top2")]
     scorings, scale = ("topk_softmax", "softmax", "sigmoid"), 1.0 if scale is None else scale
-    for scoring, grouping, renormalize in product(scorings, groupings, (False, True)):
+    for scoring, (count, top, score), renormalize in product(scorings, groupings, (False, True)):
         with suppress(ValueError):
-            yield checked_rule(len(module.weight), k, scoring, *grouping, renormalize, scale)
+            yield checked_rule(
+                len(module.weight), k, scoring, count, top, score, renormalize, scale
+            )

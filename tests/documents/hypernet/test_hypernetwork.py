@@ -223,7 +223,7 @@ def test_the_authors_adapters_are_asked_after_an_empty_system_turn(tmp_path):
     def asked(hyper, turns):
         model = MultiLoraModel(hyper.base_model)
         model.load_adapter(hyper.adapter(words(9)), "a")
-        return Engine(model, tokenizer)._inputs.of("a").token_ids(turns, "")
+        return Engine(model, tokenizer)._processors.for_adapter("a").token_ids(turns, "")
 
     tokenizer, question = word_tokenizer(), [{"role": "user", "content": "w30"}]
     tokenizer.chat_template = (
