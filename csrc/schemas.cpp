@@ -51,10 +51,10 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
       "paged_attention(Tensor query, Tensor cache, Tensor seq_lens, Tensor block_table, "
       "Tensor? cu_seqlens, float scale, float softcap, int window) -> Tensor");
   m.def(
-      "decoder_step_(Tensor(a!) logits, Tensor(b!) cache, Tensor[] tensors, Tensor numbers, "
-      "Tensor token_ids, Tensor positions, Tensor slot_mapping, Tensor cu_seqlens, "
-      "Tensor seq_lens, Tensor block_table, Tensor logit_indices, " OPTIONAL_LORA_ARGUMENTS
-      ", bool is_invariant) -> ()");
+      "decoder_step_(Tensor(a!) logits, Tensor(b!)[] caches, Tensor[] tensors, Tensor fields, "
+      "str words, Tensor token_ids, Tensor positions, Tensor cache_indices, Tensor cu_seqlens, "
+      "Tensor seq_lens, Tensor block_tables, Tensor logit_indices, Tensor? factors, Tensor? table, "
+      "Tensor? slots, bool is_invariant) -> ()");
   m.def("sample(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform) -> Tensor");
   m.def("checksums(Tensor[] tensors, int[] steps) -> Tensor");
 

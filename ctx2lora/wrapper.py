@@ -25,8 +25,8 @@ from ctx2lora.model.pipelines import let_pipelines_take_names
 from ctx2lora.model.rows.probe import forget_failure, probed_layout
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import float_dtype
+from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.generate import try_on_runner
-from ctx2lora.runner.runner import RunnerChoice
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 
 AdapterNames = Sequence[str | Mapping[str, float] | None] | None

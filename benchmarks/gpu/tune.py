@@ -29,7 +29,7 @@ from ctx2lora_kernels.core.backends import HAS_TRITON, choose_backend
 from ctx2lora_kernels.core.tuning_table import Key, trying
 from ctx2lora_kernels.quant.packed_tensor import as_weight, packed_linear
 from ctx2lora_kernels.quant.weight import PARTS
-from ctx2lora_kernels.step.decoder import gpu_obstacle
+from ctx2lora_kernels.step.program import Unsupported
 from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem, relative_error
 from ctx2lora_kernels.testing.packed_cases import random_packed
 from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
@@ -210,13 +210,15 @@ def _step(
     from ctx2lora_kernels.step import gpu
 
     problem = StepProblem(replace(case, ranks=[16] * max(adapters, 1)), dtype, str(device))
-    if obstacle := gpu_obstacle(problem.decoder, case.head_dim):
-        raise Ctx2LoraError(f"the runner does not take this model: {obstacle}")
+    try:
+        program = gpu.GpuProgram(problem.program)
+    except Unsupported as reason:
+        raise Ctx2LoraError(f"the runner does not take this model: {reason}") from reason
     cache, step, lora = problem.arguments(spans)
     is_decode = spans[0][1] == 1
     side_stream = torch.cuda.Stream(device) if is_decode and device.type == "cuda" else None
     options = gpu.Options(is_decode, side_stream=side_stream)
-    call = partial(gpu.run, cache, problem.decoder, step, lora if adapters else None, options)
+    call = partial(program.run, cache, step, lora if adapters else None, options)
     return TunedCall(call, [call])  # a layer's weights are several times the L2 cache
 
 

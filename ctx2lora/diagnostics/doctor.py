@@ -22,8 +22,8 @@ from ctx2lora_kernels.layers.norm_rope import rms_norm_op, rotary_op, swiglu_op
 from ctx2lora_kernels.layers.sampling import Sampling, sample_op
 from ctx2lora_kernels.quant.linear import packed_linear_op
 from ctx2lora_kernels.quant.packed_tensor import as_weight
-from ctx2lora_kernels.step.decoder import new_logits, step_op
-from ctx2lora_kernels.step.decoder_records import flatten
+from ctx2lora_kernels.step.cpu import CpuProgram
+from ctx2lora_kernels.step.reference import reference_step
 from ctx2lora_kernels.testing.cases import (
     EXPERT_TOLERANCE,
     ExpertCase,
@@ -105,11 +105,12 @@ def _step(
         from ctx2lora_kernels.step import gpu
 
         options = gpu.Options(is_decode=len(step.token_ids) == len(spans))
-        logits = gpu.run(cache, problem.decoder, step, lora, options)
+        logits = gpu.GpuProgram(problem.program).run(cache, step, lora, options)
+    elif backend == "cpp":
+        logits = CpuProgram(problem.program).run(cache, step, lora)
     else:
-        logits = new_logits(problem.decoder, len(step.logit_indices))
-        step_op(backend, logits, cache, flatten(problem.decoder), step, lora, False)
-    return [logits.float(), cache.nan_to_num()]
+        logits = reference_step(problem.program, cache, step, lora)
+    return [logits.float(), *(each.nan_to_num() for each in cache)]
 
 
 def _patched_layers(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:

@@ -46,13 +46,18 @@ def free_bytes(device: torch.device) -> int:
 
 def bytes_per_token(model: Any) -> int:
     """An estimate that assumes plain attention in every layer, which few models exceed."""
-    config = model.config.get_text_config()
+    config, hidden = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
 
-    def size(name: str, default: int) -> int:
-        value = getattr(config, name, None)
+    def size(layer: Any, name: str, default: int) -> int:
+        value = getattr(layer, name, None)
         return value if isinstance(value, int) and value > 0 else default
 
-    heads = size("num_attention_heads", 1)
-    head_dim = size("head_dim", model.get_input_embeddings().weight.shape[1] // heads or 1)
-    width = size("num_key_value_heads", heads) * head_dim
-    return 2 * size("num_hidden_layers", 1) * width * int(model.dtype.itemsize)
+    def key_width(layer: Any) -> int:
+        heads = size(layer, "num_attention_heads", 1)
+        head_dim = size(layer, "head_dim", hidden // heads or 1)
+        return size(layer, "num_key_value_heads", heads) * head_dim
+
+    # Gemma 4's layers differ in their heads, and its config refuses to answer for all at once.
+    layers = config.per_layer_config if config.is_heterogeneous else None
+    widths = map(key_width, layers or [config] * size(config, "num_hidden_layers", 1))
+    return 2 * sum(widths) * int(model.dtype.itemsize)

@@ -16,54 +16,58 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.runner.capture import CudaCapture, Replay
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.core.tuning import BLOCK_SIZE, GRAPH_RANK_HINT, adapter_counts, graph_sizes
+from ctx2lora_kernels.core.tuning import GRAPH_RANK_HINT, adapter_counts, graph_sizes
 from ctx2lora_kernels.layers import triton_sampling
 from ctx2lora_kernels.layers.sampling import Sampling
 from ctx2lora_kernels.lora.pool import ALIGNMENT, empty_table
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.step import gpu
-from ctx2lora_kernels.step.batch import Chunk, staged
-from ctx2lora_kernels.step.decoder import Step
+from ctx2lora_kernels.step.batch import Cache, Chunk, Step, cache_index, staged
 
-_SETTINGS, _NUMBERS = 6, 5  # the int32 places of a row: three float64, and then five int32
+_SETTINGS = 6  # the int32 that a row's three float64 settings take
+_FIELDS = 4  # a row's token id, position, adapter's slot and length
 
 
 class _Inputs(NamedTuple):
-    """Views of one buffer, so that a step takes one copy."""
+    """Views of one int32 buffer, so that a step takes one copy."""
 
     settings: Tensor  # [fields of Sampling, rows]
-    # [token id, position, adapter's slot, cache index, length; rows]. In third place the slots are
-    # aligned to 16 bytes for any number of rows, which spares Triton a second compilation.
-    numbers: Tensor
-    block_table: Tensor  # [blocks, rows]: this way round, short contexts fill only its beginning
+    # [_FIELDS + a cache index for each group, rows]. In third place the slots are aligned to 16
+    # bytes for any number of rows, which spares Triton a second compilation.
+    fields: Tensor
+    # [blocks, groups, rows]. This way round, short contexts fill only the buffer's beginning.
+    block_tables: Tensor
+
+    @staticmethod
+    def size(rows: int, groups: int, blocks: int) -> int:
+        return (_SETTINGS + _FIELDS + groups + blocks * groups) * rows
 
     @classmethod
-    def of(cls, buffer: Tensor, rows: int, blocks: int) -> "_Inputs":
-        settings, numbers, table = (
-            buffer[: (_SETTINGS + _NUMBERS + blocks) * rows]
-            .view(-1, rows)
-            .split([_SETTINGS, _NUMBERS, blocks])
-        )
-        return cls(settings.view(-1).view(torch.float64).view(-1, rows), numbers, table)
+    def from_buffer(cls, buffer: Tensor, rows: int, groups: int, blocks: int) -> "_Inputs":
+        used = buffer[: cls.size(rows, groups, blocks)].view(-1, rows)
+        settings, fields, tables = used.split([_SETTINGS, _FIELDS + groups, blocks * groups])
+        settings = settings.view(-1).view(torch.float64).view(-1, rows)
+        return cls(settings, fields, tables.view(blocks, groups, rows))
 
 
 class DecodeGraphs:
     """A replay writes each row's next token to `sampled`, where the next step can find it."""
 
     def __init__(
-        self, runner: Runner, cache: Tensor, pool: Pinned, batch_size: int, context_blocks: int
+        self, runner: Runner, cache: Cache, pool: Pinned, batch_size: int, context_blocks: int
     ) -> None:
-        self._runner, self._cache, self._blocks = runner, cache, context_blocks
-        self._sizes, device = graph_sizes(batch_size), cache.device
-        size = (_SETTINGS + _NUMBERS + context_blocks) * batch_size
+        assert isinstance(runner.lowered, gpu.GpuProgram)
+        self._program, self._cache, self._blocks = runner.lowered, cache, context_blocks
+        self._sizes, device = graph_sizes(batch_size), cache[0].device
+        size = _Inputs.size(batch_size, len(cache), context_blocks)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._table = empty_table(batch_size, len(pool.homes)).to(device)
         self._location = torch.zeros(2, dtype=torch.int64, device=device)
         self._like_factors = pool.factors[0].new_empty(ALIGNMENT)
         self._adapters: Pinned | None = None  # whose table is on the device
         self.sampled = torch.zeros(batch_size, dtype=torch.int64, device=device)
-        self._capture = CudaCapture(device) if cache.is_cuda else lambda call: call
-        self._side_stream = torch.cuda.Stream(device) if cache.is_cuda else None
+        self._capture = CudaCapture(device) if cache[0].is_cuda else lambda call: call
+        self._side_stream = torch.cuda.Stream(device) if cache[0].is_cuda else None
         self._replays: dict[tuple[int, int], Replay] = {}  # by rows and most adapters
         self._unsampled: dict[tuple[int, int], tuple[Replay, list[Tensor]]] = {}
         for rows in reversed(self._sizes):  # the largest first, so that the others reuse its memory
@@ -103,31 +107,41 @@ class DecodeGraphs:
     def _fill(
         self, rows: int, chunks: Sequence[Chunk], slots: Sequence[int], settings: Tensor
     ) -> None:
-        blocks = max((len(chunk.blocks) for chunk in chunks), default=0)
-        size, is_pinned = (_SETTINGS + _NUMBERS + blocks) * rows, self._buffer.is_cuda
+        groups = len(self._cache)
+        blocks = max((len(table) for each in chunks for table in each.block_tables), default=0)
+        size, is_pinned = _Inputs.size(rows, groups, blocks), self._buffer.is_cuda
         host = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=is_pinned)
-        inputs = _Inputs.of(host, rows, blocks)
+        inputs = _Inputs.from_buffer(host, rows, groups, blocks)
         inputs.settings[:, : len(chunks)] = settings
-        numbers, table = inputs.numbers.numpy().T, inputs.block_table.numpy().T
-        numbers[len(chunks) :] = 0, 0, -1, -1, 0  # padding has no adapter, stores no key, sees none
-        for row, ((token,), start, own, *_) in enumerate(chunks):
-            place = own[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE
-            numbers[row], table[row, : len(own)] = (token, start, slots[row], place, start + 1), own
+        fields, tables = inputs.fields.numpy().T, inputs.block_tables.numpy().T
+        # A row of padding has no adapter, sees no key and stores none.
+        fields[len(chunks) :] = 0, 0, -1, 0, *[-1] * groups
+        for row, ((token,), start, block_tables, *_) in enumerate(chunks):
+            indices = [cache_index(table, start) for table in block_tables]
+            fields[row] = token, start, slots[row], start + 1, *indices
+            for group, table in enumerate(block_tables):
+                tables[row, group, : len(table)] = table
         self._buffer[:size].copy_(host, non_blocking=True)
 
     def _call(self, rows: int, adapters: int, kept: list[Tensor] | None = None) -> Replay:
-        inputs = _Inputs.of(self._buffer, rows, self._blocks)
-        token_ids, positions, slots, slot_mapping, seq_lens = inputs.numbers
+        inputs = _Inputs.from_buffer(self._buffer, rows, len(self._cache), self._blocks)
+        token_ids, positions, slots, seq_lens = inputs.fields[:_FIELDS]
         count = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
         step = Step(
-            token_ids, positions, slot_mapping, count, seq_lens, inputs.block_table.T, count[:-1]
+            token_ids,
+            positions,
+            cache_indices=inputs.fields[_FIELDS:],
+            cu_seqlens=count,
+            seq_lens=seq_lens,
+            block_tables=inputs.block_tables.permute(1, 2, 0),
+            logit_indices=count[:-1],
         )
         lora = None
         if adapters:
             table = self._table[:adapters]
             lora = LoraArgs(self._like_factors, table, 0, Segments(slots), GRAPH_RANK_HINT)
         options = gpu.Options(True, self.sampled, self._location, side_stream=self._side_stream)
-        logits = partial(gpu.run, self._cache, self._runner.decoder, step, lora, options)
+        logits = partial(self._program.run, self._cache, step, lora, options)
         if kept is not None:
             return lambda: operator.setitem(kept, slice(None), [logits()])
         settings, sampled = Sampling(*inputs.settings), self.sampled

@@ -20,10 +20,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.kv_cache import BlockManager
-from ctx2lora.runner.runner import Runner, RunnerChoice, step_lora
+from ctx2lora.runner.runner import Runner, step_lora
 from ctx2lora.runner.sequence import PagedSequence, fill_step
-from ctx2lora_kernels.attention.paged import keys_and_values
 from ctx2lora_kernels.core.tuning import BATCH_TOKENS, BLOCK_SIZE
 from ctx2lora_kernels.step.batch import blocks_for
 
@@ -161,9 +161,13 @@ class _PagedCache:
             step = list(fill_step(iter(unfinished), budget))
             chunks = [row.chunk(start, end) for row, start, end in step]
             lora = self._lora_for(tuple(row.slot for row, _, _ in step))
-            logits.append(self._runner.step(self._caches[0], chunks, lora))
+            logits.append(self._runner.step(self._caches, chunks, lora))
             budget = BATCH_TOKENS
         return torch.cat(logits) if len(logits) > 1 else logits[0]
+
+    def get_seq_length(self) -> int:
+        """With the padding, as in transformers' caches. Phi-3's `generate` asks for it."""
+        return self._shared_padding + max(row.length for row in self._rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Beam search calls this: row i continues from row `beam_idx[i]`."""
@@ -178,12 +182,12 @@ class _PagedCache:
 
     def as_transformers_cache(self) -> Any:
         """Copies the keys and values out for the caller. The padding, which is masked, is zeros."""
-        width = self._shared_padding + max(row.length for row in self._rows)
-        for layer in range(self._caches[0].shape[1]):
-            states = (
-                keys_and_values(self._caches[0][row.block_tables[0], layer], row.length)
-                for row in self._rows
-            )
+        width = self.get_seq_length()
+        rows = (
+            self._runner.keys_and_values(self._caches, row.block_tables, row.length)
+            for row in self._rows
+        )
+        for layer, states in enumerate(zip(*rows, strict=True)):
             padded = [F.pad(each, (0, 0, width - each.shape[2], 0)) for each in states]
             self._transformers_cache.update(*torch.stack(padded, 1), layer)
         return self._transformers_cache
@@ -210,11 +214,11 @@ class _PagedCache:
     def _new_caches(self, num_blocks: int) -> list[Tensor]:
         """Adds room to grow. On a GPU that takes memory at once, so a large cache gets less."""
         spare = min(num_blocks, max(num_blocks // 4, _SPARE_BLOCKS * len(self._rows)))
-        return [self._runner.new_cache(num_blocks + spare)]
+        return self._runner.new_cache(num_blocks + spare)
 
     def _check_tokens(self, row: int, tokens: list[int]) -> None:
         """A GPU's step would silently embed an unknown token as zeros."""
-        size, lowest, highest = self._runner.vocabulary, min(tokens), max(tokens)
+        size, lowest, highest = self._runner.program.vocabulary, min(tokens), max(tokens)
         if lowest < 0 or highest >= size:
             raise Ctx2LoraError(
                 f"row {row} has the token id {highest if 0 <= lowest < size else lowest}, "

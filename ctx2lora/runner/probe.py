@@ -1,99 +1,156 @@
-"""Whether a model computes what its records say.
+"""Whether a model computes what its family has read.
 
-A narrow twin is built from the model's config, with all of its layers and with random weights. The
-twin's own forward must give what the step's reference gives for the twin's records.
+The model itself may be too large or too coarsely rounded to compare. So a narrow twin is built from
+its config, in float64, with all of its layers and with random weights. The twin's own forward must
+give what the reference executor gives for the twin's program.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ctx2lora.errors import first_line
 from ctx2lora.model.patch.registry import Patch
-from ctx2lora.runner.reading import Unsupported, read_decoder
-from ctx2lora_kernels.step.batch import Chunk, new_cache, packed
-from ctx2lora_kernels.step.decoder import reference
+from ctx2lora.runner.reader import Reader
+from ctx2lora_kernels.step.batch import Chunk, new_cache, pack_step
+from ctx2lora_kernels.step.program import Op, Program, Unsupported
+from ctx2lora_kernels.step.reference import reference_step
 
 FLASH_ATTENTION = ("flash_attention_2", "flash_attention_3")  # they compute what "eager" does
+MAX_TWIN_BYTES = 128 << 20
 
-_TOKENS, _WINDOW = 7, 3
-_SIZES = {
-    "vocab_size": _TOKENS,
-    "hidden_size": 12,
-    "intermediate_size": 10,
-    "moe_intermediate_size": 6,
-    "shared_expert_intermediate_size": 4,
-}
+_TOKENS = 7
+# The first row is cut into two chunks. The second ends with one token on a cache, as in decode.
+_CUTS = (4, 6)
+# transformers computes norms and softmaxes in fp32, whatever the model's dtype.
+_TOLERANCE = 3e-5
 # Large values show a clamp. The projection after them hides them from the rest.
 _GAINS = {"q_proj": 3, "v_proj": 1e3, "o_proj": 3e-4, "gate_proj": 10, "gate_up_proj": 10}
 _GAINS |= {"down_proj": 1e-2}
 
 
-def confirm(model: Any, head_dim: int) -> None:
+@torch.inference_mode(False)
+@torch.no_grad()
+def confirm(model: Any, family: Reader) -> None:
+    """Raises `Unsupported`, which names the first projection at which the two differ."""
+    twin = narrow_twin(model, family)
+    _randomise(twin)
+    patch = Patch(twin)
+    reader = type(family)(twin, patch)
     try:
-        with torch.inference_mode(False), torch.no_grad():
-            agrees = _agrees(_twin_of(model, head_dim))
-    except Unsupported:
-        raise
-    except Exception as error:  # it takes other arguments or sizes
-        raise Unsupported(f"a narrow {type(model).__name__} does not run") from error
-    if not agrees:
-        raise Unsupported(f"{type(model).__name__} computes something else")
+        program = reader.read()
+    except Unsupported as reason:  # the family's narrow sizes do not suit this model
+        raise _does_not_run(model, reason) from reason
+    patch.remove()
+
+    # Some models treat far positions differently.
+    far = max(reader.config.max_position_embeddings - _TOKENS, 0)
+    ids = torch.arange(_TOKENS, device="cpu")
+    token_ids, positions = torch.stack([ids, ids.flip(0)]), torch.stack([ids, ids + far])
+    theirs = _their_values(twin, reader, program, token_ids, positions)
+
+    def compare(tokens: list[int], op: Op, ours: Tensor) -> Tensor:
+        """Later ops go on from transformers' value, or a deep twin would magnify its rounding."""
+        if op not in theirs:
+            return ours
+        expected = theirs[op][tokens] if len(theirs[op]) == token_ids.numel() else None
+        if expected is None or not _agree(ours, expected):
+            part = reader.projections.get(op)
+            raise Unsupported(
+                f"{type(model).__name__} computes something else than the family "
+                f"{type(family).__name__}, on the way to {part.path if part else 'the logits'}"
+            )
+        return expected
+
+    cache = new_cache(program, len(_CUTS))
+    for spans in ([range(cut) for cut in _CUTS], [range(cut, _TOKENS) for cut in _CUTS]):
+        chunks = [
+            Chunk(token_ids[row, span].tolist(), span.start, [[row]] * len(cache))
+            for row, span in enumerate(spans)
+        ]
+        tokens = [row * _TOKENS + token for row, span in enumerate(spans) for token in span]
+        step = pack_step(chunks)._replace(positions=positions.flatten()[tokens])
+        reference_step(program, cache, step, None, partial(compare, tokens))
 
 
-def _agrees(twin: Any) -> bool:
-    ids, generator = list(range(_TOKENS)), torch.Generator().manual_seed(0)
+def _their_values(
+    twin: Any, reader: Reader, program: Program, token_ids: Tensor, positions: Tensor
+) -> dict[Op, Tensor]:
+    """The outputs of the linear layers and the logits, as [tokens, columns], by the program's op."""
+    values = {}
+
+    def keep(op: Op, _module: nn.Module, _inputs: Any, out: Tensor) -> None:
+        values[op] = out.flatten(0, -2).clone()  # the model may change it in place
+
+    for op, part in reader.projections.items():
+        if isinstance(part.module, nn.Linear):
+            part.module.register_forward_hook(partial(keep, op))
+    try:
+        out = twin(input_ids=token_ids, position_ids=positions, use_cache=False, return_dict=True)
+    except Exception as error:  # only transformers' code runs here
+        raise _does_not_run(twin, error) from error
+    return values | {program.logits.source: out.logits.flatten(0, 1).double()}
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= _TOLERANCE * theirs.norm())
+
+
+def _randomise(twin: Any) -> None:
+    generator = torch.Generator().manual_seed(0)
     for module in twin.get_decoder(), twin.get_output_embeddings():
         for name, parameter in module.named_parameters():
             gain = next((gain for part, gain in _GAINS.items() if part in name.split(".")), 1)
             width = parameter.shape[-1] if parameter.dim() > 1 else 1
             parameter.normal_(std=gain * width**-0.5, generator=generator)
-    patch = Patch(twin)
-    decoder = read_decoder(twin, patch)
-    patch.remove()
-
-    # Some models treat far positions differently.
-    first = max(twin.config.get_text_config().max_position_embeddings - _TOKENS, 0)
-    step = packed([Chunk(ids, 0, [0])])
-    step = step._replace(positions=step.positions + first, logit_indices=step.token_ids)
-    ours = reference(
-        new_cache(decoder, 1, twin.config.get_text_config().head_dim), decoder, step, None
-    )
-    inputs = {"input_ids": step.token_ids[None].long(), "position_ids": step.positions[None].long()}
-    theirs = twin(**inputs, use_cache=False, return_dict=True).logits[0].double()
-    # transformers computes norms and softmaxes in fp32 whatever the model's dtype.
-    return bool((ours - theirs).norm() < 3e-5 * theirs.norm())
 
 
-def _twin_of(model: Any, head_dim: int) -> Any:
+def narrow_twin(model: Any, family: Reader) -> Any:
+    """Its decoder and its head have memory, and no values yet. Other parts have no memory."""
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
-    sizes = {name: size for name, size in _SIZES.items() if hasattr(text, name)}
-    sizes |= {"sliding_window": _WINDOW} if getattr(text, "sliding_window", None) else {}
-    vars(text).update(sizes, head_dim=head_dim, pad_token_id=None)
+    family.narrow(text)
     config._experts_implementation = "eager"
     if text._attn_implementation in FLASH_ATTENTION:
         config._attn_implementation = "eager"
-    with torch.device("meta"):
-        twin = type(model)(config).eval()
-    for get in ("get_decoder", "get_output_embeddings"):
-        originals = dict(getattr(model, get)().named_modules())
-        part = getattr(twin, get)().to(torch.float64).to_empty(device="cpu")
-        for path, module in part.named_modules():
-            _take_settings(module, originals[path])
+    try:
+        with torch.device("meta"):
+            twin = type(model)(config).eval()
+    except Exception as error:  # only transformers' code runs here
+        raise _does_not_run(model, error) from error
+
+    parts = twin.get_decoder(), twin.get_output_embeddings()
+    size = sum(8 * parameter.numel() for part in parts for parameter in part.parameters())
+    if size > MAX_TWIN_BYTES:
+        raise Unsupported(
+            f"{type(model).__name__} cannot be made narrow enough to check: "
+            f"the twin would take {size >> 20} MiB"
+        )
+    originals = dict(model.named_modules())
+    for part in parts:
+        part.to(torch.float64).to_empty(device="cpu")
+    used = {module for part in parts for module in part.modules()}
+    for path, module in twin.named_modules():
+        if module in used:
+            _take_settings(module, originals.get(path), path)
     return twin
 
 
-def _take_settings(twin: nn.Module, original: nn.Module) -> None:
-    """Whatever was changed after the model was built, except sizes."""
-    if type(twin) is not type(original):
-        raise Unsupported(f"a {type(original).__name__} stands where a {type(twin).__name__} did")
+def _does_not_run(model: Any, error: Exception) -> Unsupported:
+    return Unsupported(f"a narrow {type(model).__name__} does not run: {first_line(error)}")
+
+
+def _take_settings(twin: nn.Module, original: nn.Module | None, path: str) -> None:
+    """Copies whatever may have been changed after the model was built, except sizes."""
+    if original is None or type(twin) is not type(original):
+        raise Unsupported(f"{path} is no longer a {type(twin).__name__}")
     for name, value in vars(original).items():
         if isinstance(value, float | bool | str) and not name.startswith("_"):
             vars(twin)[name] = value
     for name, buffer in original.named_buffers(recurse=False):
-        ramp = torch.linspace(0, 1, buffer.numel(), device="cpu").view(buffer.shape)
-        setattr(
-            twin, name, buffer.to("cpu", copy=True) if buffer.any() else ramp
-        )  # zeros would hide a bias
+        if buffer.is_meta or not buffer.any():  # zeros would hide a bias
+            buffer = torch.linspace(0.1, 1, buffer.numel(), device="cpu").view(buffer.shape)
+        setattr(twin, name, buffer.to("cpu", copy=True))

@@ -22,7 +22,7 @@ class PagedSequence:
     def chunk(self, start: int, end: int, num_scored: int = 0) -> Chunk:
         """The runner's input for these tokens. Only the sequence's last token gets sampled from."""
         wants_logits = end == self.length
-        return Chunk(self.tokens[start:end], start, self.block_tables[0], wants_logits, num_scored)
+        return Chunk(self.tokens[start:end], start, self.block_tables, wants_logits, num_scored)
 
 
 S = TypeVar("S", bound=PagedSequence)

@@ -38,9 +38,9 @@ def llama(tmp_path_factory):
 def test_on_the_runner(architecture, tmp_path):
     recipes = [
         {"target_modules": r".*(attn|mlp|shared_expert)\.\w+_proj|lm_head"},
-        {"use_dora": True, "target_modules": ["q_proj", "o_proj"]},
+        {"use_dora": True, "target_modules": ["q_proj", "qkv_proj", "o_proj"]},
     ]
-    if architecture in MOE_ARCHITECTURES:
+    if "moe" in architecture or architecture in MOE_ARCHITECTURES:
         parameters = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
         recipes.append({"target_modules": ["v_proj"], "target_parameters": parameters})
     served = Served(tmp_path, architecture, recipes, tie_word_embeddings=False)

@@ -12,7 +12,8 @@ from kernel_cases import device_for, needs_gpu
 from ctx2lora import Engine
 from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.layers.sampling import sample_op
-from ctx2lora_kernels.step.decoder import Step, reference
+from ctx2lora_kernels.step.batch import Step
+from ctx2lora_kernels.step.reference import reference_step
 
 graphs = pytest.importorskip("ctx2lora.runner.cuda_graphs")
 
@@ -54,8 +55,21 @@ def captures(on_triton, monkeypatch):
             [{"target_modules": ["v_proj"]} | EXPERTS],
             {"num_hidden_layers": 1, "num_experts": 3},
         ),
+        ("phi3", [{}], {"num_hidden_layers": 1}),
+        (
+            "glm4_moe",
+            [{"target_modules": ["v_proj", "down_proj"]} | EXPERTS],
+            {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+        ),
+        ("gemma4_moe", [{"target_modules": ["k_proj", "proj"]}], {}),
+        (
+            "gemma4",
+            [{"target_modules": ["q_proj"]}],
+            {"num_hidden_layers": 2, "num_kv_shared_layers": 1}
+            | {"layer_types": ["full_attention"] * 2},
+        ),
     ],
-    ids=["dense", "windowed", "experts"],
+    ids=["dense", "windowed", "experts", "phi3", "glm4_moe", "gemma4_moe", "gemma4"],
 )
 def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp_path):
     """The batch is padded and then shrinks, and the first prompt takes two steps."""
@@ -114,22 +128,28 @@ def test_ragged_batches_wait_only_for_their_tokens_on_gpu(architecture, tmp_path
         torch.cuda.set_sync_debug_mode("default")
 
 
-def defined_step(cache, decoder, step, lora, options):
+def defined_step(self, cache, step, lora, options):
     """What the kernels compute, at a speed that lets the schedule be tested at length."""
     ids = step.token_ids.long()
     ids[ids < 0] = options.prev_sampled_ids[-1 - ids[ids < 0]].clamp(min=0)
     step, rows = step._replace(token_ids=ids), len(step.logit_indices)
     if (location := options.pool_location) is not None:  # a graph, whose padding comes last
         real = int((step.seq_lens > 0).sum())
-        step = Step(*(each[:real] for each in step))._replace(
-            cu_seqlens=step.cu_seqlens[: real + 1]
+        step = Step(
+            step.token_ids[:real],
+            step.positions[:real],
+            step.cache_indices[:, :real],
+            step.cu_seqlens[: real + 1],
+            step.seq_lens[:real],
+            step.block_tables[:, :real],
+            step.logit_indices[:real],
         )
         if lora is not None:
             memory = (ctypes.c_float * int(location[0])).from_address(int(location[1]))
             factors = torch.frombuffer(memory, dtype=torch.float32)
             lora = lora._replace(factors=factors, rows=Segments(lora.rows.ids[:real]))
-    table = step.block_table.clamp(0, len(cache) - 1)  # past a sequence's end it holds leftovers
-    logits = reference(cache, decoder, step._replace(block_table=table), lora)
+    tables = step.block_tables.clamp(0, len(cache[0]) - 1)  # past a sequence's end are leftovers
+    logits = reference_step(self.program, cache, step._replace(block_tables=tables), lora)
     return torch.cat([logits, logits.new_zeros(rows - len(logits), logits.shape[1])])
 
 
@@ -143,7 +163,7 @@ def ahead(tmp_path, monkeypatch):
 
     monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", "triton")
     monkeypatch.setattr("ctx2lora_kernels.core.backends._INTERPRETED", True)
-    monkeypatch.setattr("ctx2lora_kernels.step.gpu.run", defined_step)
+    monkeypatch.setattr("ctx2lora_kernels.step.gpu.GpuProgram.run", defined_step)
     monkeypatch.setattr("ctx2lora_kernels.layers.triton_sampling.sample", sample)
     monkeypatch.setattr("ctx2lora.engine.executors.gpu.sample", sample)
     return Served(tmp_path, recipes=[{}, {"r": 3}, {"lora_alpha": 1e39}], num_hidden_layers=1)

@@ -276,13 +276,25 @@ def test_triton_step(compiled, model, tmp_path):
         cache, step, pool = problem.arguments(spans)
         is_decode = spans[0][1] == 1
         options = gpu.Options(is_decode, sampled, sampled[:2] if is_decode else None)
-        arguments = (cache, problem.decoder, step, pool if has_adapters else None, options)
-        call = partial(gpu.run, *arguments)
+        lora = pool if has_adapters else None
+        call = partial(gpu.GpuProgram(problem.program).run, cache, step, lora, options)
         if dtype == torch.bfloat16:
             with_every_choice(call)
         logits = call()
         triton_sampling.sample(logits, Sampling(*meta(3, len(logits), dtype=torch.float64)))
     assert_sound(compiled, dtype, tmp_path, STEP_KERNELS)
+
+
+@pytest.mark.parametrize("compiled", [90], indirect=True)
+@pytest.mark.parametrize("options", [{"is_fused": True, "rotated": 96}, {"rotated": 64}], ids=str)
+def test_views_and_a_partial_rotary_keep_wide_loads(compiled, options, tmp_path):
+    """These are Phi-4-mini's heads, and GLM-4.5's, which have norms."""
+    case = replace(LLAMA, is_plain="is_fused" in options, **options)
+    problem = StepProblem(case, torch.bfloat16, "meta")
+    gpu.GpuProgram(problem.program).run(*problem.arguments([(40, 1)] * 16), gpu.Options(True))
+    names = ["triton_fused.rope_and_store_kernel", "triton_fused.gated_activation_kernel"]
+    readers = {key: each for key, each in compiled.items() if each[0] in names}
+    assert_sound(readers, torch.bfloat16, tmp_path, names)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -324,7 +336,7 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     )
     problem = StepProblem(case, half, "meta")
     cache, step, pool = problem.arguments([(0, 1)])
-    logits = gpu.run(cache, problem.decoder, step, pool, gpu.Options(size == 1))
+    logits = gpu.GpuProgram(problem.program).run(cache, step, pool, gpu.Options(size == 1))
     triton_sampling.sample(logits, Sampling(*meta(3, 1, dtype=torch.float64)))
     assert len({name for name, _ in compiled.values()}) == 20
 

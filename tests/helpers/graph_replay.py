@@ -30,7 +30,9 @@ class Graph(TorchDispatchMode):
         assert op != torch.ops.aten._local_scalar_dense.default, "a capture cannot read a tensor"
         run = partial(op, *args, **kwargs or {})
         result = run()
-        if not op.is_view and "empty" not in op.__name__:
+        if "empty" in op.__name__:
+            result.zero_()  # the kernels do not run yet, but PyTorch's ops do, and may index by it
+        elif not op.is_view and op != torch.ops.aten.promote_types.default:
             self.launches.append(op.__name__)
             self._replays.append(partial(_overwrite, result, run))
         return result

@@ -67,7 +67,45 @@ MOE_ARCHITECTURES = {
     ),
 }
 
+GEMMA4 = (
+    DECODER
+    | {"num_hidden_layers": 4, "sliding_window": 5, "layer_types": WINDOWED["layer_types"] * 2}
+    | {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": VOCABULARY}
+)
+QWEN3_5 = (
+    {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+)
+
 ARCHITECTURES = MOE_ARCHITECTURES | {
+    "phi3": (hf.Phi3ForCausalLM, DECODER | {"partial_rotary_factor": 0.75}),
+    "glm4_moe": (
+        hf.Glm4MoeForCausalLM,
+        MOE
+        | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 24}
+        | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True}
+        | {"routed_scaling_factor": 2.5},
+    ),
+    "gemma4": (
+        hf.Gemma4ForCausalLM,
+        GEMMA4 | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2},
+    ),
+    "gemma4_moe": (
+        hf.Gemma4ForCausalLM,
+        GEMMA4
+        | WINDOWED
+        | {"num_hidden_layers": 2, "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+        | {"moe_intermediate_size": 24, "final_logit_softcapping": 4.0}
+        | {"experts_implementation": "eager"},
+    ),
+    "qwen3_5": (hf.Qwen3_5ForCausalLM, DECODER | QWEN3_5),
+    "qwen3_5_moe": (
+        hf.Qwen3_5MoeForCausalLM,
+        QWEN_MOE | QWEN3_5 | {"shared_expert_intermediate_size": 16},
+    ),
     "phimoe": (hf.PhimoeForCausalLM, MOE | {"num_local_experts": 4}),
     "llama4": (
         hf.Llama4ForCausalLM,
@@ -159,6 +197,7 @@ ARCHITECTURES = MOE_ARCHITECTURES | {
 }
 RUNNER_MODELS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "granite"]
 RUNNER_MODELS += ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"]
+RUNNER_MODELS += ["phi3", "glm4_moe", "gemma4", "gemma4_moe"]
 
 
 def tiny_model(architecture, dtype=torch.float32, **overrides):

@@ -16,8 +16,7 @@ from stacked_cases import STACKED_CASES, StackedProblem
 from ctx2lora_kernels import batched_lora, route, stacked_lora_
 from ctx2lora_kernels.core.native import ops
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
-from ctx2lora_kernels.step.decoder import new_logits, step_op
-from ctx2lora_kernels.step.decoder_records import flatten
+from ctx2lora_kernels.step.cpu import CpuProgram
 from ctx2lora_kernels.testing.cases import ExpertCase, ExpertProblem, LoraCase, LoraProblem
 from ctx2lora_kernels.testing.packed_cases import SCHEMES
 from ctx2lora_kernels.testing.step_cases import StepCase, StepProblem
@@ -142,9 +141,9 @@ def test_the_bits_of_the_other_ops_do_not_depend_on_the_threads(dtype):
     cache, step, lora = decoder.arguments([(0, 70), (600, 1)])
 
     def call():
-        out, logits = stacked.base.clone(), new_logits(decoder.decoder, len(step.logit_indices))
+        out = stacked.base.clone()
         stacked_lora_(out, stacked.x, stacked.a, stacked.b, stacked.table)
-        step_op("cpp", logits, cache.clone(), flatten(decoder.decoder), step, lora, False)
+        logits = CpuProgram(decoder.program).run([each.clone() for each in cache], step, lora)
         return moe.run(), out, logits, route(stacked.x, 4)[0]
 
     assert_same_bits_with_any_threads(call)

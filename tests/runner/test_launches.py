@@ -66,7 +66,7 @@ def step_launches(spans, has_adapters=True, **changes):
     )
 
     def call():
-        logits = gpu.run(cache, p.decoder, step, lora if has_adapters else None, options)
+        logits = gpu.GpuProgram(p.program).run(cache, step, lora if has_adapters else None, options)
         triton_sampling.sample(logits, settings)
 
     return Counter(Graph(call).launches)

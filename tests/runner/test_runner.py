@@ -84,13 +84,8 @@ YARN = {
         ),
         ("Helium", {"head_dim": 8}, "Helium"),  # rotates neighbours, not halves
         ("Ministral3", {"head_dim": 8}, "something else"),  # scales queries from position 16,384 on
-        ("Olmo2", {}, "other parts"),
-        (
-            "Olmoe",
-            {"num_experts": 4, "num_experts_per_tok": 2},
-            "does not run",
-        ),  # norms all heads as one
-        ("Phi3", {}, "other parts"),
+        ("Phi3", {}, None),
+        ("Phi3", {"sliding_window": 4, "original_max_position_embeddings": 8}, None),
     ],
 )
 def test_only_a_model_that_computes_the_same_is_taken(name, options, reason):
@@ -157,9 +152,9 @@ CHANGES = {
     "replaced": (False, lambda layer: setattr(layer, "input_layernorm", torch.nn.Tanh())),
     "another class": (False, lambda layer: setattr(layer, "__class__", OddInDecode)),
     "pruned": (False, lambda layer: prune.l1_unstructured(layer.mlp.up_proj, "weight", 0.5)),
-    "fewer heads": (False, drop_heads),
+    "fewer heads": (True, drop_heads),
     "training": (False, lambda layer: layer.self_attn.train()),
-    "a setting that it ignores": (False, lambda layer: setattr(layer, "residual_multiplier", 0.5)),
+    "a setting that it ignores": (True, lambda layer: setattr(layer, "residual_multiplier", 0.5)),
     "scale": (True, lambda layer: setattr(layer.self_attn, "scaling", 0.01)),
     "another weight": (True, negate),
     "in place": (True, lambda layer: layer.mlp.up_proj.weight.data.mul_(2)),
@@ -247,7 +242,7 @@ def test_a_long_prompts_cache_is_little_larger_than_it_needs(monkeypatch):
     assert sizes == [250]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "gemma4"])
 def test_the_cache_that_comes_back_is_the_models_own_and_can_go_on(architecture):
     ours, stock = pair(architecture)
     keyword, mask = cache_keyword(stock), tiny_inputs("llama", 3, 9)["attention_mask"]

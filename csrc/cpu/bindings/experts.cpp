@@ -116,7 +116,7 @@ Tensor sum_pairs(Tensor projected, Tensor ids, Tensor topk_weights, int64_t expe
     thread_local Scratch scratch;
     float* wide_weights = scratch.reserve(padded(k));
     isa.widen(weights.row(token), wide_weights, k);
-    sum_choices(from.from(token * k, 0), expert_ids + token * k, wide_weights, k, experts, {},
+    sum_choices(from.from(token * k, 0), expert_ids + token * k, wide_weights, k, experts,
                 to.row(token), width);
   });
   return out;

@@ -1,193 +1,282 @@
-// From the flat form of `decoder_records.py` to ours, checking every shape.
+// From the fields of a lowered program to its launches.
+//
+// Python has checked the shapes already, with better messages. The checks here keep memory safe.
 #pragma once
 
-#include "cpu/bindings/arguments.h"
+#include "cpu/bindings/fields.h"
+#include "cpu/bindings/paged.h"
 #include "cpu/ops/program.h"
 
 namespace ctx2lora::cpu {
 
-// Fields are read in their order, which braces guarantee and a function's arguments do not.
-class DecoderReader {
+class ProgramReader {
  public:
-  DecoderReader(const Tensors& tensors, const Tensor& numbers, const PagedCache& cache,
-                int64_t sites)
-      : tensors_(tensors), cache_(cache), sites_(sites) {
-    STD_TORCH_CHECK(
-        numbers.is_cpu() && numbers.scalar_type() == ScalarType::Double && numbers.is_contiguous(),
-        "the decoder's numbers must be contiguous float64 on the CPU");
-    next_ = static_cast<const double*>(numbers.data_ptr()), end_ = next_ + numbers.numel();
+  using Field = FieldTree::Field;
+
+  ProgramReader(const Tensors& caches, int64_t sites) : sites_(sites) {
+    STD_TORCH_CHECK(!caches.empty(), "the cache has no groups");
+    for (const Tensor& cache : caches) groups_.push_back({as_paged_cache(cache), cache.size(1)});
   }
 
-  Decoder decoder() {
-    start_record();
-    const Weight embedding = weight();
-    STD_TORCH_CHECK(embedding.dim() == 2 && embedding.values.numel() > 0,
-                    "the embedding must be a matrix");
-    hidden_ = embedding.in(), vocabulary = embedding.out();
-    Decoder decoder{as_projection(embedding, {}, hidden_), hidden_, real()};
-    STD_TORCH_CHECK(!decoder.embedding.is_transposed, "the embedding must have contiguous rows");
-    STD_TORCH_CHECK(embedding.form || decoder.embedding.weight.data.dtype == cache_.data.dtype,
-                    "the cache must have the model's dtype");
-    const int64_t layers = integer();
-    STD_TORCH_CHECK(layers > 0, "the decoder has no layers");
-    for (int64_t index = 0; index < layers; ++index) decoder.layers.push_back(layer());
-    decoder.norm = norm(hidden_), decoder.head = linear(hidden_, kAny);
-    decoder.logit_scale = real(), decoder.logit_softcap = real();
-    STD_TORCH_CHECK(next_ == end_, "the decoder has too many numbers");
-    return decoder;
+  Program read(Field root) {
+    for (const Field buffer : root["buffers"].items()) {
+      const Dtype dtype = buffer.flag("is_fp32") ? Dtype::kFloat32 : groups_[0].cache.data.dtype;
+      program_.buffers.push_back({buffer["columns"].integer(), dtype});
+    }
+    for (const Field each : root["launches"].items()) program_.launches.push_back(launch(each));
+    require(has_dropped_tokens_, "the logits");
+    return std::move(program_);
   }
 
-  int64_t vocabulary = 0;
+  int64_t vocabulary = INT32_MAX;  // the rows of the smallest embedding
 
  private:
-  static constexpr int64_t kAny = -1, kNone = -1, kPacked = -2;
-
-  double peek() const {
-    STD_TORCH_CHECK(next_ < end_, "the decoder has too few numbers");
-    return *next_;
+  static void require(bool fits, const char* what) {
+    STD_TORCH_CHECK(fits, "the program's shapes do not fit at ", what);
   }
 
-  float real() {
-    const double value = peek();
-    return ++next_, value;
+  // Calls `read` with the field of that name and with `extra`, if the record has the field.
+  template <class Result, class... Extra>
+  std::optional<Result> optional(Field record, std::string_view name,
+                                 Result (ProgramReader::*read)(Field, Extra...) const,
+                                 Extra... extra) const {
+    const std::optional<Field> field = record.find(name);
+    return field ? std::optional((this->*read)(*field, extra...)) : std::nullopt;
   }
 
-  int64_t integer() {
-    const double value = peek();
-    STD_TORCH_CHECK(value >= 0 && value < 0x1p53,
-                    "a count or an index of the decoder is out of range");
-    return ++next_, value;
+  View view(Field f) const {
+    const View view{f["source"].integer(program_.buffers.size()), f["offset"].integer(),
+                    f["heads"].integer(), f["head_stride"].integer(), f["width"].integer()};
+    const int64_t end = view.offset + (view.heads - 1) * view.head_stride + view.width;
+    require(view.columns() > 0 && end <= program_.buffers[view.buffer].columns, "a view");
+    // The logits have a row only for each token that stays.
+    require(view.buffer != kLogitsBuffer || has_dropped_tokens_, "the logits");
+    return view;
   }
 
-  void start_record() { integer(); }
-
-  const Tensor& tensor() {
-    const size_t index = integer();
-    STD_TORCH_CHECK(index < tensors_.size(), "the decoder has too few tensors");
-    return tensors_[index];
+  View shaped(Field f, int64_t heads, int64_t width) const {
+    const View result = view(f);
+    require(result.heads == heads && result.width == width, "a view");
+    return result;
   }
 
-  template <class Read>
-  auto optional(const Read& read) -> std::optional<decltype(read())> {
-    if (peek() != kNone) return read();
-    return ++next_, std::nullopt;
+  View row(Field f, int64_t width) const { return shaped(f, 1, width); }
+
+  View dense(Field f) const {
+    const View result = view(f);
+    require(result.heads == 1 || result.head_stride == result.width, "adjacent heads");
+    return result;
   }
 
-  Weight weight() {
-    if (peek() != kPacked) return {tensor()};
-    ++next_, start_record();
-    const auto part = [&] { return optional([&] { return tensor(); }); };
-    return {tensor(),  part(),    part(),    part(),    part(),        part(),
-            integer(), integer(), integer(), integer(), integer() != 0};
+  View flat(Field f) const {
+    const View result = view(f);
+    require(result.heads == 1, "a view without heads");
+    return result;
   }
 
-  Pointer vector(int64_t size) {
-    const Tensor& values = tensor();
-    STD_TORCH_CHECK(values.dim() == 1 && values.size(0) == size && values.is_contiguous(),
-                    "a vector of the decoder must have ", size, " adjacent elements");
-    return float_data(values, "a vector of the decoder");
+  Pointer vector(Field f, int64_t size) const {
+    const Tensor& values = f.tensor();
+    require(values.dim() == 1 && values.size(0) == size && values.is_contiguous(), "a vector");
+    return float_data(values, "a vector of the program");
   }
 
-  Norm norm(int64_t width) {
-    start_record();
-    return {vector(width), real(), real()};
+  Pointer vector_or_null(Field record, std::string_view name, int64_t size) const {
+    return optional(record, name, &ProgramReader::vector, size).value_or(Pointer{});
   }
 
-  std::optional<Norm> optional_norm(int64_t width) {
-    return optional([&] { return norm(width); });
+  Norm norm(Field f, int64_t width) const {
+    return {vector_or_null(f, "weight", width), f["offset"].real(), f["epsilon"].real()};
   }
 
-  // With `experts`, the weight is a stack.
-  Linear linear(int64_t in, int64_t out, int64_t experts = 0) {
-    start_record();
-    const Weight weight = this->weight();
-    STD_TORCH_CHECK(weight.dim() == (experts ? 3 : 2) && weight.values.numel() > 0 &&
-                        (!experts || weight.experts() == experts) &&
-                        (out == kAny || weight.out() == out),
-                    "the shapes of a layer's weights do not agree");
-    const Linear linear{as_projection(weight, optional([&] { return tensor(); }), in), in,
-                        std::max<int64_t>(experts, 1), integer()};
-    STD_TORCH_CHECK(linear.site < sites_, "the pool's table has no site ", linear.site);
-    return linear;
+  Rotary rotary(Field f, int64_t width) const {
+    const int64_t pairs = f["inv_freq"].tensor().numel();
+    require(pairs > 0 && 2 * pairs <= width, "a rotary embedding");
+    return {vector(f["inv_freq"], pairs), pairs, f["scale"].real()};
   }
 
-  Linear sibling_of(const Linear& before, int64_t out) {
-    const Linear next = linear(before.in, out);
-    STD_TORCH_CHECK(next.site == before.site + 1,
-                    "layers that share an input need consecutive sites");
-    return next;
+  PagedState state(Field f) const {
+    const int64_t group = f["group"].integer(groups_.size());
+    auto [cache, layers] = groups_[group];
+    cache.data = cache.data + f["layer"].integer(layers) * (cache.block_stride / layers);
+    require(f["heads"].integer() == cache.heads && f["head_dim"].integer() == cache.head_dim,
+            "the cache");
+    return {cache, group, f["window"].integer()};
   }
 
-  Activation activation() {
-    const int64_t value = integer();
-    STD_TORCH_CHECK(value <= int64_t(Activation::kGeluTanh), "unknown activation");
-    return Activation(value);
+  Tensor tensor(Field f) const { return f.tensor(); }
+
+  Weight weight(Field f) const {
+    if (!f.is_record()) return {f.tensor()};
+    const auto part = [&](const char* name) { return optional(f, name, &ProgramReader::tensor); };
+    return {
+        f["values"].tensor(),  part("scales"),       part("offsets"),           part("units"),
+        part("table"),         part("order"),        f["form"].integer(),       f["rows"].integer(),
+        f["inputs"].integer(), f["group"].integer(), f.flag("int8_activations")};
   }
 
-  SelfAttention attention() {
-    start_record();
-    const int64_t head_dim = cache_.head_dim, key_width = cache_.heads * head_dim;
-    const Linear q = linear(hidden_, kAny), k = sibling_of(q, key_width),
-                 v = sibling_of(k, key_width);
-    STD_TORCH_CHECK(q.projection.width % key_width == 0,
-                    "the queries do not fit the cache's heads");
-    const auto rotary = [&] {
-      start_record();
-      STD_TORCH_CHECK(head_dim % 2 == 0, "a rotary embedding needs an even head_dim");
-      return Rotary{vector(head_dim / 2), real()};
-    };
-    return {q,
-            k,
-            v,
-            linear(q.projection.width, hidden_),
-            optional_norm(head_dim),
-            optional_norm(head_dim),
-            optional(rotary),
-            {q.projection.width / head_dim, real(), real(), integer()}};
+  Linear linear(Field f, int64_t inputs, bool is_stack = false) const {
+    const Weight matrix = weight(f["weight"]);
+    require(matrix.dim() == 2 + is_stack && matrix.values.numel() > 0, "a weight");
+    return {as_projection(matrix, optional(f, "bias", &ProgramReader::tensor), inputs),
+            matrix.experts(), f["site"].integer(sites_)};
   }
 
-  Mlp mlp() {
-    start_record();
-    const Linear gate = linear(hidden_, kAny);
-    const int64_t width = gate.projection.width;
-    return {gate, sibling_of(gate, width), linear(width, hidden_), activation(),
-            optional([&] { return linear(hidden_, 1); })};
+  static Activation activation(Field f, bool is_gated) {
+    const std::string_view name = f.word();
+    if (name == "silu") return Activation::kSilu;
+    if (name == "gelu_tanh") return Activation::kGeluTanh;
+    STD_TORCH_CHECK(!is_gated && (name == "sigmoid" || name == "softcap"),
+                    "the CPU's kernels do not know the activation ", name);
+    return name == "sigmoid" ? Activation::kSigmoid : Activation::kSoftcap;
   }
 
-  Moe moe() {
-    start_record();
-    const Linear router = linear(hidden_, kAny);
-    start_record();
-    const int64_t experts = router.projection.width, k = integer(), scoring = integer();
-    const int64_t groups = integer(), top_groups = integer();
-    const bool group_by_top2 = integer(), renormalize = integer();
+  launch::EmbedNorm embed_norm(Field f) {
+    const Weight table = weight(f["table"]);
+    require(table.dim() == 2 && table.values.numel() > 0, "the embedding");
+    const int64_t width = table.in();
+    const Projection rows = as_projection(table, {}, width);
+    STD_TORCH_CHECK(!rows.is_transposed, "the embedding must have contiguous rows");
+    STD_TORCH_CHECK(table.form || rows.weight.data.dtype == groups_[0].cache.data.dtype,
+                    "the cache must have the model's dtype");
+    vocabulary = std::min(vocabulary, table.out());
+    return {rows, f["scale"].real(), row(f["embedded"], width),
+            optional(f, "norm", &ProgramReader::norm, width),
+            optional(f, "normed", &ProgramReader::row, width)};
+  }
+
+  launch::GroupedLinear grouped_linear(Field f) const {
+    launch::GroupedLinear op{f["stage"].word().data(), flat(f["x"])};
+    const std::vector<Field> linears = f["linears"].items(), outs = f["outs"].items();
+    require(!linears.empty() && linears.size() == outs.size(), "a group of projections");
+    for (int64_t i = 0; i < std::ssize(linears); ++i) {
+      const Linear& next = op.linears.emplace_back(linear(linears[i], op.x.width));
+      require(next.site == op.linears[0].site + i, "the sites of a group of projections");
+      op.outs.push_back(row(outs[i], next.projection.width));
+    }
+    return op;
+  }
+
+  launch::AddNorm add_norm(Field f) const {
+    const View sum = flat(f["sum"]);
+    return {row(f["residual"], sum.width),
+            row(f["branch"], sum.width),
+            optional(f, "gate", &ProgramReader::row, int64_t{1}),
+            optional(f, "addend", &ProgramReader::row, sum.width),
+            optional(f, "branch_norm", &ProgramReader::norm, sum.width),
+            f["scale"].real(),
+            sum,
+            norm(f["norm"], sum.width),
+            row(f["normed"], sum.width)};
+  }
+
+  launch::RopeStore rope_store(Field f) const {
+    const PagedState paged = state(f["state"]);
+    const int64_t heads = paged.cache.heads, width = paged.cache.head_dim;
+    const std::optional<View> query = optional(f, "query", &ProgramReader::view);
+    require(!query || query->width == width, "the query");
+    return {query,
+            query ? std::optional(shaped(f["out"], query->heads, width)) : std::nullopt,
+            shaped(f["key"], heads, width),
+            shaped(f["value"], heads, width),
+            optional(f, "query_norm", &ProgramReader::norm, width),
+            optional(f, "key_norm", &ProgramReader::norm, width),
+            optional(f, "rotary", &ProgramReader::rotary, width),
+            paged};
+  }
+
+  launch::GatedActivation gated_activation(Field f) const {
+    const View out = flat(f["out"]);
+    return {row(f["gate"], out.width), row(f["up"], out.width), out,
+            activation(f["activation"], true)};
+  }
+
+  launch::DropTokens drop_tokens(Field f) {
+    launch::DropTokens op;
+    for (const Field value : f["values"].items()) op.values.push_back(dense(value));
+    has_dropped_tokens_ = true;
+    return op;
+  }
+
+  launch::Attention attention(Field f) const {
+    const PagedState paged = state(f["state"]);
+    const View query = dense(f["query"]), out = dense(f["out"]);
+    require(query.width == paged.cache.head_dim && query.heads % paged.cache.heads == 0 &&
+                out.columns() == query.columns(),
+            "attention");
+    return {query, out, paged, f["scale"].real(), f["softcap"].real()};
+  }
+
+  launch::Route route(Field f) const {
+    const View logits = flat(f["logits"]);
+    const Field r = f["rule"];
     const RouteRule rule =
-        checked_rule(experts, k, scoring, groups, top_groups, group_by_top2, renormalize, real());
-    const Linear gate_up = linear(hidden_, kAny, experts);
-    STD_TORCH_CHECK(gate_up.projection.width % 2 == 0, "gated experts need an even width");
-    return {router, rule, gate_up, linear(gate_up.projection.width / 2, hidden_, experts),
-            activation()};
+        checked_rule(logits.width, r["k"].integer(), r["scoring"].integer(), r["groups"].integer(),
+                     r["top_groups"].integer(), r.flag("group_by_top2"), r.flag("renormalize"),
+                     r["scale"].real());
+    return {logits, row(f["out"], 2 * rule.k), rule,
+            vector_or_null(f, "selection_bias", logits.width),
+            vector_or_null(f, "expert_scale", logits.width)};
   }
 
-  DecoderLayer layer() {
-    start_record();
-    const DecoderLayer layer{norm(hidden_),
-                             attention(),
-                             optional_norm(hidden_),
-                             norm(hidden_),
-                             optional([&] { return mlp(); }),
-                             optional([&] { return moe(); }),
-                             optional_norm(hidden_),
-                             real()};
-    STD_TORCH_CHECK(layer.mlp || layer.moe, "a layer needs an MLP or experts");
-    return layer;
+  launch::Experts experts(Field f) const {
+    const View x = flat(f["x"]), routing = flat(f["routing"]);
+    const Linear gate_up = linear(f["gate_up"], x.width, true);
+    const Linear down = linear(f["down"], gate_up.projection.width / 2, true);
+    require(gate_up.projection.width % 2 == 0 && down.experts == gate_up.experts &&
+                program_.buffers[routing.buffer].dtype == Dtype::kFloat32,
+            "the experts");
+    return {x,       routing, row(f["out"], down.projection.width),
+            gate_up, down,    activation(f["activation"], true)};
   }
 
-  const Tensors& tensors_;
-  const PagedCache& cache_;
+  // These ops give a value of their input's shape.
+  Launch elementwise(Field f, std::string_view kind) const {
+    const View x = view(f["x"]), out = shaped(f["out"], x.heads, x.width);
+    if (kind == "Activate") {
+      return launch::Activate{x, out, activation(f["activation"], false), f["cap"].real()};
+    }
+    if (kind == "Norm" || kind == "Rope") {
+      return launch::NormOrRope{x, out, optional(f, "norm", &ProgramReader::norm, x.width),
+                                optional(f, "rotary", &ProgramReader::rotary, x.width)};
+    }
+    launch::Arithmetic op{kind == "Add", x, out, optional(f, "y", &ProgramReader::view), {}, 1};
+    if (op.view) {
+      op.y_width = op.view->width;
+    } else if (const std::optional<Field> constant = f.find("constant")) {
+      op.y_width = constant->tensor().numel(), op.constant = vector(*constant, op.y_width);
+    } else {
+      op.number = f["number"].real();
+    }
+    require(op.y_width == 1 || op.y_width == x.width, "a sum or a product");
+    return op;
+  }
+
+  Launch launch(Field f) {
+    const std::string_view kind = f["kind"].word();
+    if (kind == "GroupedLinear") return grouped_linear(f);
+    if (kind == "AddNorm") return add_norm(f);
+    if (kind == "RopeStore") return rope_store(f);
+    if (kind == "Attention") return attention(f);
+    if (kind == "GatedActivation") return gated_activation(f);
+    if (kind == "Route") return route(f);
+    if (kind == "Experts") return experts(f);
+    if (kind == "EmbedNorm") return embed_norm(f);
+    if (kind == "DropTokens") return drop_tokens(f);
+    for (const char* known : {"Activate", "Add", "Multiply", "Norm", "Rope"}) {
+      if (kind == known) return elementwise(f, kind);
+    }
+    STD_TORCH_CHECK(false, "the CPU's kernels do not know the launch ", kind);
+  }
+
+  struct Group {
+    PagedCache cache;  // of its first layer
+    int64_t layers;
+  };
+
+  std::vector<Group> groups_;
   const int64_t sites_;
-  const double *next_, *end_;
-  int64_t hidden_ = 0;
+  Program program_;
+  bool has_dropped_tokens_ = false;
 };
 
 }  // namespace ctx2lora::cpu

@@ -4,8 +4,12 @@
 
 namespace ctx2lora::cpu {
 
-const float* gain_of(const Norm& norm, float* gain, int64_t width) {
-  active_isa().widen(norm.weight, gain, width);
+const float* norm_gain(const Norm& norm, float* gain, int64_t width) {
+  if (norm.weight) {
+    active_isa().widen(norm.weight, gain, width);
+  } else {
+    std::fill_n(gain, round_up(width, kMaxLanes), 1.0f);
+  }
   if (norm.offset != 0) {
     for (int64_t i = 0; i < width; ++i) gain[i] += norm.offset;
   }
@@ -16,7 +20,7 @@ void rms_norm(Matrix x, const Norm& norm, Matrix out, int64_t rows, int64_t widt
               const Threads& threads) {
   const Isa& isa = active_isa();
   thread_local Scratch gain_scratch;
-  const float* gain = gain_of(norm, gain_scratch.reserve(padded(width)), width);
+  const float* gain = norm_gain(norm, gain_scratch.reserve(padded(width)), width);
   threads.for_each(rows, width, [&](int64_t row) {
     thread_local Scratch scratch;
     float* values = scratch.reserve(padded(width));
@@ -40,12 +44,11 @@ void gated(Activation activation, Matrix gate, Matrix up, Matrix out, int64_t ro
 }
 
 void sum_choices(Matrix outputs, const int64_t* topk_ids, const float* topk_weights, int64_t k,
-                 int64_t experts, Pointer start, Pointer out, int64_t width) {
+                 int64_t experts, Pointer out, int64_t width) {
   const Isa& isa = active_isa();
   thread_local Scratch scratch;
   float* sum = scratch.reserve(padded(width));
   std::fill_n(sum, padded(width), 0.0f);
-  if (start) isa.widen(start, sum, width);
   for (int64_t choice = 0; choice < k; ++choice) {
     if (topk_ids[choice] < 0 || topk_ids[choice] >= experts) continue;
     isa.add_scaled(sum, outputs.row(choice), topk_weights[choice], width);

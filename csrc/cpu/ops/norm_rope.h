@@ -1,4 +1,5 @@
-// The small steps of a layer. Each computes in fp32, rounds once, and may write over its input.
+// The small ops between a layer's products. Each computes in fp32, rounds once, and may write over
+// its input.
 #pragma once
 
 #include "cpu/runtime/threads.h"
@@ -7,26 +8,33 @@
 namespace ctx2lora::cpu {
 
 struct Norm {
-  Pointer weight;
+  Pointer weight;  // null for a weight of ones
   float offset, epsilon;
 };
 
-// A row of each for every token. If there are fewer, they repeat.
+// Each has `count` rows, one for each token. If there are fewer rows than tokens, they repeat.
 struct CosSin {
   Matrix cos, sin;
   int64_t count;
 };
 
-// Fills `gain` with what the norm multiplies by, and returns it.
-const float* gain_of(const Norm& norm, float* gain, int64_t width);
+// Fills `gain` with weight + offset, and returns it.
+const float* norm_gain(const Norm& norm, float* gain, int64_t width);
 
+// out = x / sqrt(mean(x^2) + epsilon) * (weight + offset), for each row.
 void rms_norm(Matrix x, const Norm& norm, Matrix out, int64_t rows, int64_t width,
               const Threads& threads);
+
+// out = activation(gate) * up
 void gated(Activation activation, Matrix gate, Matrix up, Matrix out, int64_t rows, int64_t width,
            const Threads& threads);
-// For one token: `start`, which may be null, plus the weighted outputs of its k experts.
+
+// out = the sum of topk_weights[i] * outputs[i] over one token's k choices. A choice whose id is
+// not an expert's is skipped.
 void sum_choices(Matrix outputs, const int64_t* topk_ids, const float* topk_weights, int64_t k,
-                 int64_t experts, Pointer start, Pointer out, int64_t width);
+                 int64_t experts, Pointer out, int64_t width);
+
+// out = x * cos + rotate_half(x) * sin, as transformers has it.
 void rotary(const Heads& x, const CosSin& cos_sin, const Heads& out, const Threads& threads);
 
 }  // namespace ctx2lora::cpu

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 #include <numeric>
+#include <stdexcept>
 
 #include "cpu/ops/quant_linear.h"
 #include "cpu/ops/routing.h"
@@ -19,309 +20,378 @@ bool is_finite(const float* values, int64_t count) {
   return faults == 0;
 }
 
-// The residual stream and the logits are fp32. What goes into or comes out of a linear layer has
-// the model's dtype, as it has in transformers.
-class Forward {
+// What the scratch held before is lost.
+Matrix reserve(Scratch& scratch, int64_t rows, int64_t width, Dtype dtype) {
+  const int64_t stride = padded(width);
+  return {{scratch.reserve(rows * stride * element_size(dtype) / 4), dtype}, stride};
+}
+
+// A row of floats that belongs to the calling thread. A task may use two at a time.
+float* thread_row(int64_t width, int which = 0) {
+  thread_local Scratch rows[2];
+  return rows[which].reserve(padded(width));
+}
+
+// A norm that is ready for rows of floats. Without a norm, it leaves them as they are.
+class RowNorm {
  public:
-  Forward(const Decoder& decoder, const Step& step, const Threads& threads)
-      : isa_(active_isa()),
-        decoder_(decoder),
-        step_(step),
-        threads_(threads),
-        hidden_(decoder.hidden_size),
-        tokens_(step.tokens),
-        chunks_(step.chunks),
-        residual_(buffer(kResidual, tokens_, hidden_, Dtype::kFloat32)),
-        normed_(buffer(kNormed, tokens_, hidden_)),
-        branch_(buffer(kBranch, tokens_, hidden_)) {
-    for (size_t i = 0; i < chunks_.size(); ++i) {
-      slots_.insert(slots_.end(), chunks_[i].tokens, step.adapter_slots[i]);
-    }
-    group_by_adapter();
+  RowNorm(const std::optional<Norm>& norm, int64_t width, int which) : width_(width) {
+    if (!norm) return;
+    thread_local Scratch gains[2];
+    gain_ = norm_gain(*norm, gains[which].reserve(padded(width)), width), epsilon_ = norm->epsilon;
   }
 
-  void run(Matrix logits) {
-    const std::vector<DecoderLayer>& layers = decoder_.layers;
-    embed(layers[0].attention_norm);
-    for (size_t index = 0; index < layers.size(); ++index) {
-      const DecoderLayer& layer = layers[index];
-      const bool is_last = index + 1 == layers.size();
-      PagedCache cache = step_.cache;
-      cache.data = cache.data + index * step_.layer_stride;
-
-      const Matrix queries = project_and_store(layer.attention, cache);
-      if (is_last) keep_wanted(queries, layer.attention.q.projection.width);
-      if (tokens_ == 0) return;
-      step_.begin_stage("ctx2lora::step.attention");
-      const Matrix attended = buffer(kNarrow, tokens_, layer.attention.o.in);
-      AttentionRule rule = layer.attention.rule;
-      rule.is_invariant = step_.is_invariant;
-      paged_attention(queries, cache, chunks_, rule, attended, threads_);
-      step_.begin_stage("ctx2lora::step.o_proj");
-      linear({&layer.attention.o}, attended, branch_, rows_);
-      add_and_norm(layer.attention_output_norm, layer.residual_scale, layer.mlp_norm);
-
-      if (layer.mlp) mlp(*layer.mlp);
-      if (layer.moe) moe(*layer.moe, layer.mlp.has_value());
-      add_and_norm(layer.mlp_output_norm, layer.residual_scale,
-                   is_last ? decoder_.norm : layers[index + 1].attention_norm);
-    }
-    head(logits);
+  void apply(const Isa& isa, float* row) const {
+    if (gain_) isa.rms_norm(row, gain_, width_, epsilon_);
   }
 
  private:
-  enum Buffer { kResidual, kNormed, kBranch, kWide, kNarrow, kGains, kBuffers };
+  const float* gain_ = nullptr;
+  int64_t width_;
+  float epsilon_ = 0;
+};
 
-  // What the buffer held before is lost.
-  Matrix buffer(Buffer which, int64_t rows, int64_t width, std::optional<Dtype> wanted = {}) const {
-    thread_local Scratch buffers[kBuffers];
-    const Dtype dtype = wanted.value_or(step_.cache.data.dtype);
-    const int64_t stride = padded(width);
-    return {{buffers[which].reserve(rows * stride * element_size(dtype) / 4), dtype}, stride};
+// For each token, the cosines and then the sines of its angles. Without a table, nothing turns.
+struct RowRope {
+  const float* table = nullptr;
+  int64_t pairs = 0;
+
+  void apply(const Isa& isa, float* head, int64_t token) const {
+    if (table) isa.rotate(head, table + token * 2 * pairs, pairs);
   }
+};
 
-  static float* floats(Matrix matrix, int64_t row) {
-    return static_cast<float*>(matrix.row(row).address);
-  }
-
-  // Up to two norms' gains at a time.
-  std::pair<const float*, const float*> gains(const Norm* first, const Norm* second,
-                                              int64_t width) const {
-    const Matrix both = buffer(kGains, 2, width, Dtype::kFloat32);
-    return {first ? gain_of(*first, floats(both, 0), width) : nullptr,
-            second ? gain_of(*second, floats(both, 1), width) : nullptr};
-  }
-
-  void group_by_adapter() {
-    rows_.resize(tokens_);
-    for (int64_t token = 0; token < tokens_; ++token)
-      rows_[token] = {token, token, 0, slots_[token]};
-    std::stable_sort(rows_.begin(), rows_.end(),
-                     [](const Row& a, const Row& b) { return a.slot < b.slot; });
-  }
-
-  // The outputs lie side by side.
-  void linear(std::initializer_list<const Linear*> linears, Matrix x, Matrix out,
-              const std::vector<Row>& rows) const {
-    const Linear& first = **linears.begin();
-    LinearCall layer{x, first.in, first.experts, {}, step_.pool, step_.is_invariant};
-    if (layer.pool.entries) layer.pool.entries += first.site;
-    for (const Linear* each : linears) {
-      Projection& projection = layer.projections.emplace_back(each->projection);
-      projection.out = out, out = out.from(0, projection.width);
+// Each launch computes in fp32, and rounds once to the dtype of the buffer that it writes.
+class Replay {
+ public:
+  Replay(const Program& program, const Step& step, Matrix logits, const Threads& threads)
+      : isa_(active_isa()),
+        step_(step),
+        threads_(threads),
+        tokens_(step.tokens),
+        groups_(step.groups),
+        origins_(step.tokens),
+        buffers_{logits} {
+    thread_local std::vector<Scratch> memory;
+    if (memory.size() < program.buffers.size()) memory.resize(program.buffers.size());
+    for (size_t i = kLogitsBuffer + 1; i < program.buffers.size(); ++i) {
+      const Buffer& buffer = program.buffers[i];
+      buffers_.push_back(reserve(memory[i], tokens_, buffer.columns, buffer.dtype));
     }
-    project(layer, rows, threads_);
-  }
-
-  void embed(const Norm& norm) const {
-    step_.begin_stage("ctx2lora::step.embedding");
-    const Projection& table = decoder_.embedding;
-    const float* gain = gains(&norm, nullptr, hidden_).first;
-    threads_.for_each(tokens_, hidden_, [&](int64_t token) {
-      float* x = floats(residual_, token);
-      if (table.quant) {
-        std::fill(x + hidden_, x + round_up(hidden_, kMaxLanes), 0.0f);
-        QuantRowReader(table.quant, hidden_).read(step_.token_ids[token], x);
-      } else {
-        isa_.widen(table.weight.row(step_.token_ids[token]), x, hidden_);
-      }
-      for (int64_t i = 0; i < hidden_; ++i) x[i] *= decoder_.embedding_scale;
-      write_normed(token, gain, norm.epsilon);
-    });
-  }
-
-  // Adds the branch to the residual stream, and normalises that for the next branch.
-  void add_and_norm(const std::optional<Norm>& own, float scale, const Norm& next) const {
-    step_.begin_stage("ctx2lora::step.add_and_norm");
-    const auto gain = gains(own ? &*own : nullptr, &next, hidden_);
-    threads_.for_each(tokens_, hidden_, [&](int64_t token) {
-      thread_local Scratch scratch;
-      float* term = scratch.reserve(padded(hidden_));
-      isa_.widen(branch_.row(token), term, hidden_);
-      if (own) isa_.rms_norm(term, gain.first, hidden_, own->epsilon);
-      isa_.add_scaled(floats(residual_, token), {term}, scale, hidden_);
-      write_normed(token, gain.second, next.epsilon);
-    });
-  }
-
-  void write_normed(int64_t token, const float* gain, float epsilon) const {
-    thread_local Scratch scratch;
-    float* x = scratch.reserve(padded(hidden_));
-    isa_.widen(residual_.row(token), x, hidden_);
-    isa_.rms_norm(x, gain, hidden_, epsilon);
-    isa_.narrow(x, normed_.row(token), hidden_);
-  }
-
-  // [tokens, head_dim]: each token's cosines and then its sines. Layers share them.
-  const float* cos_sin_of(const Rotary& rotary) {
-    const int64_t head_dim = step_.cache.head_dim, half = head_dim / 2;
-    std::vector<float>& table = cos_sin_[{rotary.inv_freq.address, rotary.scale}];
-    if (table.empty()) {
-      table.resize(tokens_ * head_dim);
-      std::vector<float> inv_freq(padded(half));
-      isa_.widen(rotary.inv_freq, inv_freq.data(), half);
-      threads_.for_each(tokens_, 32 * head_dim, [&](int64_t token) {
-        for (int64_t i = 0; i < half; ++i) {
-          const float angle = step_.positions[token] * inv_freq[i];
-          table[token * head_dim + i] = std::cos(angle) * rotary.scale;
-          table[token * head_dim + half + i] = std::sin(angle) * rotary.scale;
-        }
-      });
-    }
-    return table.data();
-  }
-
-  // Writes the keys and values into the cache, and returns the queries.
-  Matrix project_and_store(const SelfAttention& a, const PagedCache& cache) {
-    const int64_t head_dim = cache.head_dim, heads = a.rule.heads;
-    const int64_t width = (heads + 2 * cache.heads) * head_dim;
-    const Matrix qkv = buffer(kWide, tokens_, width);
-    step_.begin_stage("ctx2lora::step.qkv_proj");
-    linear({&a.q, &a.k, &a.v}, normed_, qkv, rows_);
-    step_.begin_stage("ctx2lora::step.rotary_and_cache");
-    const auto gain =
-        gains(a.q_norm ? &*a.q_norm : nullptr, a.k_norm ? &*a.k_norm : nullptr, head_dim);
-    const float* cos_sin = a.rotary ? cos_sin_of(*a.rotary) : nullptr;
-    threads_.for_each(tokens_, 2 * width, [&](int64_t token) {
-      thread_local Scratch scratch;
-      float* x = scratch.reserve(padded(head_dim));
-      const auto rotate = [&](Pointer from, Pointer to, const std::optional<Norm>& norm,
-                              const float* gain) {
-        isa_.widen(from, x, head_dim);
-        if (norm) isa_.rms_norm(x, gain, head_dim, norm->epsilon);
-        if (cos_sin) isa_.rotate(x, cos_sin + token * head_dim, head_dim / 2);
-        isa_.narrow(x, to, head_dim);
-      };
-      const auto part = [&](int64_t head) { return qkv.row(token) + head * head_dim; };
-      for (int64_t head = 0; head < heads; ++head)
-        rotate(part(head), part(head), a.q_norm, gain.first);
-      const int64_t block = step_.slot_mapping[token] / cache.block_size;
-      const int64_t offset = step_.slot_mapping[token] % cache.block_size;
-      for (int64_t head = 0; head < cache.heads; ++head) {
-        const Pointer key = cache.key(block, head, offset);
-        rotate(part(heads + head), key, a.k_norm, gain.second);
-        isa_.widen(part(heads + cache.heads + head), x, head_dim);
-        // A hidden key's weight is zero, and zero times NaN would spoil earlier tokens, whose
-        // blocks other sequences may share. A key that is hidden does no harm, so the fault moves
-        // there.
-        if (!is_finite(x, head_dim)) {
-          std::fill_n(x, head_dim, NAN);
-          isa_.narrow(x, key, head_dim);
-          std::fill_n(x, head_dim, 0.0f);
-        }
-        isa_.narrow(x, key + cache.value_offset(), head_dim);
-      }
-    });
-    return qkv;
-  }
-
-  // Once the last keys are stored, only the tokens whose logits are wanted go on.
-  void keep_wanted(Matrix queries, int64_t width) {
-    if (std::ssize(step_.logit_indices) == tokens_) return;
-    const Chunk* chunk = step_.chunks.data();
-    chunks_.clear(), tokens_ = 0;
-    for (const int64_t token : step_.logit_indices) {
-      while (token >= chunk->row + chunk->tokens) ++chunk;
-      chunks_.push_back({tokens_, 1, chunk->position + token - chunk->row, chunk->block_table});
-      std::memmove(queries.row(tokens_).address, queries.row(token).address,
-                   width * element_size(queries.data.dtype));
-      std::memmove(floats(residual_, tokens_), floats(residual_, token),
-                   residual_.stride * sizeof(float));
-      slots_[tokens_++] = slots_[token];
-    }
+    std::iota(origins_.begin(), origins_.end(), 0);
     group_by_adapter();
   }
 
-  void mlp(const Mlp& m) const {
-    const int64_t width = m.down.in;
-    const Matrix gate = buffer(kWide, tokens_, 2 * width);
-    step_.begin_stage("ctx2lora::step.gate_up_proj");
-    linear({&m.gate, &m.up}, normed_, gate, rows_);
-    step_.begin_stage("ctx2lora::step.activation");
-    gated(m.activation, gate, gate.from(0, width), gate, tokens_, width, threads_);
-    step_.begin_stage("ctx2lora::step.down_proj");
-    linear({&m.down}, gate, branch_, rows_);
-    if (!m.output_gate) return;
-    const Matrix logits = buffer(kNarrow, tokens_, 1, Dtype::kFloat32);
-    linear({&*m.output_gate}, normed_, logits, rows_);
-    threads_.for_each(tokens_, hidden_, [&](int64_t token) {
-      const float weight = 1 / (1 + std::exp(-*floats(logits, token)));
-      const int64_t only = 0;
-      sum_choices(branch_.from(token, 0), &only, &weight, 1, 1, {}, branch_.row(token), hidden_);
+  bool has_tokens() const { return tokens_ > 0; }
+
+  void operator()(const launch::EmbedNorm& op) const {
+    step_.begin_stage("ctx2lora::step.embedding");
+    const int64_t width = op.embedded.width;
+    const RowNorm norm(op.norm, width, 0);
+    threads_.for_each(tokens_, width, [&](int64_t token) {
+      float* x = thread_row(width);
+      const int32_t id = step_.token_ids[origins_[token]];
+      if (op.table.quant) {
+        std::fill(x + width, x + round_up(width, kMaxLanes), 0.0f);
+        QuantRowReader(op.table.quant, width).read(id, x);
+      } else {
+        isa_.widen(op.table.weight.row(id), x, width);
+      }
+      for (int64_t i = 0; i < width; ++i) x[i] *= op.scale;
+      isa_.narrow(x, at(op.embedded, token), width);
+      norm.apply(isa_, x);
+      if (op.normed) isa_.narrow(x, at(*op.normed, token), width);
     });
   }
 
-  void moe(const Moe& m, bool adds_to_branch) const {
-    const int64_t k = m.rule.k, pairs = tokens_ * k, width = m.down.in;
-    const Matrix logits = buffer(kNarrow, tokens_, m.rule.experts, Dtype::kFloat32);
-    step_.begin_stage("ctx2lora::step.route_and_sort");
-    linear({&m.router}, normed_, logits, rows_);
-    std::vector<float> topk_weights(pairs);
-    std::vector<int64_t> topk_ids(pairs);
-    threads_.for_each(tokens_, 8 * m.rule.experts, [&](int64_t token) {
-      route_token(m.rule, logits.row(token), nullptr, &topk_weights[token * k],
-                  &topk_ids[token * k]);
-    });
+  void operator()(const launch::GroupedLinear& op) const {
+    step_.begin_stage(op.stage);
+    LinearCall call = linear_call(op.linears[0], matrix(op.x), op.x.width);
+    for (size_t i = 0; i < op.linears.size(); ++i) {
+      call.projections.emplace_back(op.linears[i].projection).out = matrix(op.outs[i]);
+    }
+    project(call, rows_, threads_);
+  }
 
-    // By expert, and within one still by adapter.
-    std::vector<int64_t> next(m.rule.experts + 1);
-    for (const int64_t expert : topk_ids) ++next[expert + 1];
+  void operator()(const launch::AddNorm& op) const {
+    step_.begin_stage("ctx2lora::step.add_and_norm");
+    const int64_t width = op.sum.width;
+    const RowNorm branch_norm(op.branch_norm, width, 0), norm(op.norm, width, 1);
+    threads_.for_each(tokens_, width, [&](int64_t token) {
+      float *x = thread_row(width, 0), *branch = thread_row(width, 1);
+      isa_.widen(at(op.branch, token), branch, width);
+      if (op.gate) {
+        isa_.widen(at(*op.gate, token), x, 1);
+        const float weight = 1 / (1 + std::exp(-*x));
+        for (int64_t i = 0; i < width; ++i) branch[i] *= weight;
+      }
+      if (op.addend) isa_.add_scaled(branch, at(*op.addend, token), 1, width);
+      branch_norm.apply(isa_, branch);
+      isa_.widen(at(op.residual, token), x, width);
+      isa_.add_scaled(x, {branch}, op.scale, width);
+      isa_.narrow(x, at(op.sum, token), width);
+      norm.apply(isa_, x);
+      isa_.narrow(x, at(op.normed, token), width);
+    });
+  }
+
+  void operator()(const launch::RopeStore& op) {
+    step_.begin_stage("ctx2lora::step.rotary_and_cache");
+    const PagedCache& cache = op.state.cache;
+    const int64_t width = cache.head_dim, query_heads = op.query ? op.query->heads : 0;
+    const RowNorm query_norm(op.query_norm, width, 0), key_norm(op.key_norm, width, 1);
+    const RowRope rope = angles(op.rotary);
+    threads_.for_each(tokens_, 2 * (query_heads + 2 * cache.heads) * width, [&](int64_t token) {
+      float* x = thread_row(width);
+      const auto norm_and_rotate = [&](Pointer from, const RowNorm& norm, Pointer to) {
+        isa_.widen(from, x, width);
+        norm.apply(isa_, x);
+        rope.apply(isa_, x, token);
+        isa_.narrow(x, to, width);
+      };
+      for (int64_t head = 0; head < query_heads; ++head) {
+        norm_and_rotate(at(*op.query, token, head), query_norm, at(*op.out, token, head));
+      }
+      const int64_t index = groups_[op.state.group].cache_indices[origins_[token]];
+      for (int64_t head = 0; head < cache.heads; ++head) {
+        const Pointer key = cache.key(index / cache.block_size, head, index % cache.block_size);
+        norm_and_rotate(at(op.key, token, head), key_norm, key);
+        isa_.widen(at(op.value, token, head), x, width);
+        // Attention gives a masked value the weight zero, but zero times NaN would still spoil
+        // earlier tokens, whose blocks other sequences may share. A masked key does no harm, so
+        // the NaN moves from the value to the key.
+        if (!is_finite(x, width)) {
+          std::fill_n(x, width, NAN);
+          isa_.narrow(x, key, width);
+          std::fill_n(x, width, 0.0f);
+        }
+        isa_.narrow(x, key + cache.value_offset(), width);
+      }
+    });
+  }
+
+  void operator()(const launch::GatedActivation& op) const {
+    step_.begin_stage("ctx2lora::step.activation");
+    gated(op.activation, matrix(op.gate), matrix(op.up), matrix(op.out), tokens_, op.out.width,
+          threads_);
+  }
+
+  // Each token that stays becomes a chunk of its own.
+  void operator()(const launch::DropTokens& op) {
+    const std::vector<int32_t>& wanted = step_.logit_indices;
+    if (std::ssize(wanted) == tokens_) return;
+    origins_ = wanted, tokens_ = wanted.size();
+    for (const View& value : op.values) {
+      const int64_t bytes = value.columns() * element_size(matrix(value).data.dtype);
+      for (int64_t token = 0; token < tokens_; ++token) {
+        std::memmove(at(value, token).address, at(value, wanted[token]).address, bytes);
+      }
+    }
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      const Chunk* chunk = step_.groups[group].chunks.data();
+      groups_[group].chunks.clear();
+      for (int64_t token = 0; token < tokens_; ++token) {
+        while (wanted[token] >= chunk->row + chunk->tokens) ++chunk;
+        const int64_t position = chunk->position + wanted[token] - chunk->row;
+        groups_[group].chunks.push_back({token, 1, position, chunk->block_table});
+      }
+    }
+    cos_sin_.clear();
+    group_by_adapter();
+  }
+
+  void operator()(const launch::Attention& op) const {
+    step_.begin_stage("ctx2lora::step.attention");
+    const AttentionRule rule{op.query.heads, op.scale, op.softcap, op.state.window,
+                             step_.is_invariant};
+    paged_attention(matrix(op.query), op.state.cache, groups_[op.state.group].chunks, rule,
+                    matrix(op.out), threads_);
+  }
+
+  void operator()(const launch::Route& op) const {
+    step_.begin_stage("ctx2lora::step.route_and_sort");
+    const int64_t k = op.rule.k, experts = op.rule.experts;
+    const std::vector<float> bias = widened(op.selection_bias, experts),
+                             scale = widened(op.expert_scale, experts);
+    threads_.for_each(tokens_, 8 * experts, [&](int64_t token) {
+      float* row = thread_row(2 * k);
+      int64_t ids[kMaxTopK];
+      route_token(op.rule, at(op.logits, token), op.selection_bias ? bias.data() : nullptr, row,
+                  ids);
+      for (int64_t choice = 0; choice < k; ++choice) {
+        if (op.expert_scale) row[choice] *= scale[ids[choice]];
+        row[k + choice] = ids[choice];
+      }
+      isa_.narrow(row, at(op.out, token), 2 * k);
+    });
+  }
+
+  // A pair is one of a token's k choices: pair = token * k + choice.
+  void operator()(const launch::Experts& op) const {
+    const int64_t k = op.routing.width / 2, pairs = tokens_ * k, experts = op.down.experts;
+    const int64_t hidden = op.out.width, width = op.gate_up.projection.width / 2;
+    const auto routing = [&](int64_t token) {
+      return static_cast<const float*>(at(op.routing, token).address);
+    };
+
+    // A counting sort by expert, which keeps an expert's pairs in the order of their adapters.
+    std::vector<int64_t> ids(pairs), next(experts + 1);
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const float id = routing(pair / k)[k + pair % k];
+      if (!(id >= 0 && id < experts)) throw std::out_of_range("the routing names no expert");
+      ++next[(ids[pair] = id) + 1];
+    }
     std::partial_sum(next.begin(), next.end(), next.begin());
     std::vector<Row> rows(pairs);
     for (const Row& row : rows_) {
       for (int64_t pair = row.input * k; pair < (row.input + 1) * k; ++pair) {
-        rows[next[topk_ids[pair]]++] = {row.input, pair, int32_t(topk_ids[pair]), row.slot};
+        rows[next[ids[pair]]++] = {row.input, pair, int32_t(ids[pair]), row.slot};
       }
     }
 
-    const Matrix gate = buffer(kWide, pairs, 2 * width), down = buffer(kNarrow, pairs, hidden_);
+    thread_local Scratch gate_memory, down_memory;
+    const Dtype dtype = matrix(op.out).data.dtype;
+    const Matrix gate = reserve(gate_memory, pairs, 2 * width, dtype);
+    const Matrix down = reserve(down_memory, pairs, hidden, dtype);
+    const auto project_pairs = [&](const Linear& linear, Matrix x, int64_t inputs, Matrix out) {
+      LinearCall call = linear_call(linear, x, inputs);
+      call.projections.emplace_back(linear.projection).out = out;
+      project(call, rows, threads_);
+    };
     step_.begin_stage("ctx2lora::step.experts_up");
-    linear({&m.gate_up}, normed_, gate, rows);
+    project_pairs(op.gate_up, matrix(op.x), op.x.width, gate);
     step_.begin_stage("ctx2lora::step.activation");
-    gated(m.activation, gate, gate.from(0, width), gate, pairs, width, threads_);
+    gated(op.activation, gate, gate.from(0, width), gate, pairs, width, threads_);
     step_.begin_stage("ctx2lora::step.experts_down");
     for (Row& row : rows) row.input = row.output;
-    linear({&m.down}, gate, down, rows);
-    threads_.for_each(tokens_, k * hidden_ / 4, [&](int64_t token) {
-      const Pointer out = branch_.row(token);
-      sum_choices(down.from(token * k, 0), &topk_ids[token * k], &topk_weights[token * k], k,
-                  m.rule.experts, adds_to_branch ? out : Pointer{}, out, hidden_);
+    project_pairs(op.down, gate, width, down);
+    threads_.for_each(tokens_, k * hidden / 4, [&](int64_t token) {
+      sum_choices(down.from(token * k, 0), &ids[token * k], routing(token), k, experts,
+                  at(op.out, token), hidden);
     });
   }
 
-  void head(Matrix logits) const {
-    step_.begin_stage("ctx2lora::step.head");
-    linear({&decoder_.head}, normed_, logits, rows_);
-    if (decoder_.logit_scale == 1 && decoder_.logit_softcap == 0) return;
-    const int64_t width = decoder_.head.projection.width;
-    threads_.for_each(tokens_, width, [&](int64_t token) {
-      thread_local Scratch scratch;
-      float* x = scratch.reserve(padded(width));
-      std::fill_n(x, padded(width), 0.0f);
-      isa_.add_scaled(x, logits.row(token), decoder_.logit_scale, width);
-      if (decoder_.logit_softcap) isa_.softcap(x, width, decoder_.logit_softcap);
-      isa_.narrow(x, logits.row(token), width);
+  void operator()(const launch::NormOrRope& op) {
+    const RowNorm norm(op.norm, op.x.width, 0);
+    const RowRope rope = angles(op.rotary);
+    transform_heads(op.x, op.out, [&](float* x, int64_t token, int64_t) {
+      norm.apply(isa_, x);
+      rope.apply(isa_, x, token);
     });
+  }
+
+  void operator()(const launch::Arithmetic& op) const {
+    const int64_t width = op.x.width;
+    transform_heads(op.x, op.out, [&](float* x, int64_t token, int64_t head) {
+      float* y = thread_row(width, 1);
+      if (op.view) {
+        isa_.widen(at(*op.view, token, head % op.view->heads), y, op.y_width);
+      } else if (op.constant) {
+        isa_.widen(op.constant, y, op.y_width);
+      } else {
+        *y = op.number;
+      }
+      std::fill(y + op.y_width, y + width, float(*y));
+      for (int64_t i = 0; i < width; ++i) x[i] = op.is_sum ? x[i] + y[i] : x[i] * y[i];
+    });
+  }
+
+  void operator()(const launch::Activate& op) const {
+    const int64_t width = op.x.width;
+    transform_heads(op.x, op.out, [&](float* x, int64_t, int64_t) {
+      if (op.activation == Activation::kSigmoid) return isa_.sigmoid(x, width);
+      if (op.activation == Activation::kSoftcap) return isa_.softcap(x, width, op.cap);
+      float* ones = thread_row(width, 1);
+      std::fill_n(ones, padded(width), 1.0f);
+      isa_.gated(op.activation, x, ones, width);
+    });
+  }
+
+ private:
+  // The view's heads must be adjacent.
+  Matrix matrix(const View& view) const { return buffers_[view.buffer].from(0, view.offset); }
+
+  Pointer at(const View& view, int64_t token, int64_t head = 0) const {
+    return matrix(view).row(token) + head * view.head_stride;
+  }
+
+  std::vector<float> widened(Pointer values, int64_t count) const {
+    std::vector<float> floats(values ? padded(count) : 0);
+    if (values) isa_.widen(values, floats.data(), count);
+    return floats;
+  }
+
+  // out = transform(x), which changes one head at a time, as a row of floats.
+  template <class Transform>
+  void transform_heads(const View& x, const View& out, const Transform& transform) const {
+    step_.begin_stage(out.buffer == kLogitsBuffer ? "ctx2lora::step.head"
+                                                  : "ctx2lora::step.unfused");
+    threads_.for_each(tokens_, x.columns(), [&](int64_t token) {
+      float* row = thread_row(x.width);
+      for (int64_t head = 0; head < x.heads; ++head) {
+        isa_.widen(at(x, token, head), row, x.width);
+        transform(row, token, head);
+        isa_.narrow(row, at(out, token, head), x.width);
+      }
+    });
+  }
+
+  // The caller adds the projections, whose sites begin with that of `first`.
+  LinearCall linear_call(const Linear& first, Matrix x, int64_t inputs) const {
+    LinearCall call{x, inputs, first.experts, {}, step_.pool, step_.is_invariant};
+    if (call.pool.entries) call.pool.entries += first.site;
+    return call;
+  }
+
+  void group_by_adapter() {
+    rows_.resize(tokens_);
+    for (int64_t token = 0; token < tokens_; ++token) {
+      rows_[token] = {token, token, 0, step_.slots[origins_[token]]};
+    }
+    std::stable_sort(rows_.begin(), rows_.end(),
+                     [](const Row& a, const Row& b) { return a.slot < b.slot; });
+  }
+
+  // Layers with the same frequencies share one table.
+  RowRope angles(const std::optional<Rotary>& rotary) {
+    if (!rotary) return {};
+    const int64_t pairs = rotary->pairs;
+    std::vector<float>& table = cos_sin_[{rotary->inv_freq.address, pairs, rotary->scale}];
+    if (table.empty()) {
+      table.resize(tokens_ * 2 * pairs);
+      const std::vector<float> inv_freq = widened(rotary->inv_freq, pairs);
+      threads_.for_each(tokens_, 64 * pairs, [&](int64_t token) {
+        for (int64_t i = 0; i < pairs; ++i) {
+          const float angle = step_.positions[origins_[token]] * inv_freq[i];
+          table[token * 2 * pairs + i] = std::cos(angle) * rotary->scale;
+          table[token * 2 * pairs + pairs + i] = std::sin(angle) * rotary->scale;
+        }
+      });
+    }
+    return {table.data(), pairs};
   }
 
   const Isa& isa_;
-  const Decoder& decoder_;
   const Step& step_;
   const Threads& threads_;
-  const int64_t hidden_;
-  int64_t tokens_;
-  std::vector<Chunk> chunks_;
-  const Matrix residual_, normed_, branch_;
-  std::vector<int32_t> slots_;  // of each token
+  int64_t tokens_;  // that are still computed
+  std::vector<CacheGroup> groups_;
+  std::vector<int32_t> origins_;  // the index in the step of each of those tokens
+  std::vector<Matrix> buffers_;
   std::vector<Row> rows_;
-  std::map<std::pair<void*, float>, std::vector<float>> cos_sin_;
+  std::map<std::tuple<void*, int64_t, float>, std::vector<float>> cos_sin_;
 };
 
 }  // namespace
 
-void run_step(const Decoder& decoder, const Step& step, Matrix logits, const Threads& threads) {
+void run_step(const Program& program, const Step& step, Matrix logits, const Threads& threads) {
   if (step.tokens == 0) return;
-  Team::run(threads, [&](const Threads& own) { Forward(decoder, step, own).run(logits); });
+  Team::run(threads, [&](const Threads& team) {
+    Replay replay(program, step, logits, team);
+    for (const Launch& launch : program.launches) {
+      if (replay.has_tokens()) std::visit(replay, launch);
+    }
+  });
 }
 
 }  // namespace ctx2lora::cpu

@@ -1,82 +1,39 @@
-// One step of a whole decoder. `decoder.py` defines the meaning of each record and field.
+// One step of a whole decoder: replays a list of launches, and knows no model.
+//
+// The threads are woken once, and stay awake for the whole step.
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <vector>
 
-#include "cpu/ops/linear.h"
-#include "cpu/ops/norm_rope.h"
+#include "cpu/ops/launches.h"
 #include "cpu/ops/paged_attention.h"
-#include "route_rule.h"
 
 namespace ctx2lora::cpu {
 
-struct Linear {
-  Projection projection;  // its `out` is not read
-  int64_t in, experts, site;
+struct Program {
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;
 };
 
-struct Rotary {
-  Pointer inv_freq;
-  float scale;
-};
-
-struct SelfAttention {
-  Linear q, k, v, o;  // the first three have consecutive sites
-  std::optional<Norm> q_norm, k_norm;
-  std::optional<Rotary> rotary;
-  AttentionRule rule;
-};
-
-struct Mlp {
-  Linear gate, up, down;  // the first two have consecutive sites
-  Activation activation;
-  std::optional<Linear> output_gate;
-};
-
-struct Moe {
-  Linear router;
-  RouteRule rule;
-  Linear gate_up, down;
-  Activation activation;
-};
-
-struct DecoderLayer {
-  Norm attention_norm;
-  SelfAttention attention;
-  std::optional<Norm> attention_output_norm;
-  Norm mlp_norm;
-  std::optional<Mlp> mlp;
-  std::optional<Moe> moe;
-  std::optional<Norm> mlp_output_norm;
-  float residual_scale;
-};
-
-struct Decoder {
-  Projection embedding;
-  int64_t hidden_size;
-  float embedding_scale;
-  std::vector<DecoderLayer> layers;
-  Norm norm;
-  Linear head;
-  float logit_scale, logit_softcap;
+// Where the step's tokens lie in the cache of one group of states.
+struct CacheGroup {
+  const int32_t* cache_indices;
+  std::vector<Chunk> chunks;  // they cover the tokens, in order
 };
 
 struct Step {
   int64_t tokens;
-  const int32_t *token_ids, *positions, *slot_mapping;
-  std::vector<Chunk> chunks;           // they cover the tokens, in order
-  std::vector<int32_t> adapter_slots;  // of each chunk
+  const int32_t *token_ids, *positions;
+  std::vector<CacheGroup> groups;
+  std::vector<int32_t> slots;          // of each token's adapter
   std::vector<int32_t> logit_indices;  // ascending
-  PagedCache cache;                    // of the first layer
-  int64_t layer_stride;
-  LoraPool pool;      // from site 0
+  LoraPool pool;                       // from site 0
   bool is_invariant;  // a token's bits depend on no other sequence, nor on where its chunk begins
   std::function<void(const char* name)> begin_stage = [](const char*) {};  // for a profiler
 };
 
-// The caller vouches for every shape and index. `logits` is fp32.
-void run_step(const Decoder& decoder, const Step& step, Matrix logits, const Threads& threads);
+// The caller must have checked every shape and index. `logits` is fp32.
+void run_step(const Program& program, const Step& step, Matrix logits, const Threads& threads);
 
 }  // namespace ctx2lora::cpu

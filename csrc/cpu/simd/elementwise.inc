@@ -1,4 +1,4 @@
-// Functions of one row of floats.
+// Conversions, norms, activations and reductions on one row of floats. `isa.h` defines each.
 
 template <class T>
 CTX2LORA_INLINE void widen_as(const T* from, float* to, int64_t count) {
@@ -23,7 +23,7 @@ void add_scaled_as(float* sum, const T* term, float scale, int64_t count) {
   if (i < count) store(sum + i, load(sum + i) + scale * load_first(term + i, count - i));
 }
 
-// Within two ulps, up to x = 88. Results below the smallest normal float are zero.
+// exp(x), within two ulps up to x = 88. Results below the smallest normal float are zero.
 CTX2LORA_INLINE Vec exp_of_negative(Vec x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Vec shifted = x * 1.44269504f + kRounder;
@@ -98,7 +98,7 @@ void softcap(float* row, int64_t count, float cap) {
 
 void gated(Activation activation, float* gate, const float* up, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    // Both are x times a sigmoid.
+    // SiLU and the tanh form of GELU are both x times a sigmoid.
     const Vec x = load(gate + i);
     const Vec inner =
         activation == Activation::kSilu ? x : x * (1.59576912f + 0.0713548163f * x * x);

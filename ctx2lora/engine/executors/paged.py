@@ -12,7 +12,6 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.runner.runner import Runner, step_lora
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.step.batch import Chunk
-from ctx2lora_kernels.step.decoder import new_logits
 
 
 class PagedExecutor:
@@ -26,7 +25,9 @@ class PagedExecutor:
         self._pinned, self._slots = pool.view_by_row([])
         self._step_lora: LoraArgs | None = None
         # New logits for every step would cost page faults, and leave holes in the heap.
-        self._logits_buffer = new_logits(runner.decoder, 0)
+        self._logits_buffer = torch.empty(
+            0, runner.program.logits.width, dtype=torch.float32, device="cpu"
+        )
 
     def run(self, step: Sequence[Scheduled]) -> list[Choice]:
         if not step:
@@ -34,11 +35,10 @@ class PagedExecutor:
         chunks = self._prepare(step)
         is_invariant = any(each.request.is_invariant for each in step)
         logits = self._runner.step(
-            self._cache, chunks, self._lora(), is_invariant=is_invariant, spent=self._logits_buffer
+            self._cache, chunks, self._lora(), is_invariant=is_invariant, out=self._logits_buffer
         )
-        if (
-            len(self._logits_buffer) < len(logits) <= len(step)
-        ):  # a scored prompt's are too large to keep
+        # The logits of a scored prompt, which outnumber the requests, are too large to keep.
+        if len(self._logits_buffer) < len(logits) <= len(step):
             self._logits_buffer = logits
         return self._choose(step, logits)
 

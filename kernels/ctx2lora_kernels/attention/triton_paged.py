@@ -32,7 +32,9 @@ def attend(query: Tensor, cache: Tensor, sequences: Sequences, rule: AttentionRu
             f"a GPU takes heads of up to {tuning.MAX_HEAD_DIM}, in groups of {tuning.MAX_GROUP}"
         )
     with on_device_of(query):
-        return PagedAttention(cache, sequences, tokens, heads).run(query, cache, rule)
+        return PagedAttention(cache, sequences, tokens, heads).run(
+            query, cache, sequences.block_table, rule
+        )
 
 
 class PagedAttention:
@@ -54,9 +56,9 @@ class PagedAttention:
         self._log_sums = cache.new_empty(partial_rows, dtype=torch.float32)
         self._arrivals = cache.new_zeros(tiles * key_heads, dtype=torch.int32)
 
-    def run(self, q: Tensor, cache: Tensor, rule: AttentionRule) -> Tensor:
-        """Runs one layer, whose part of the cache is `cache`."""
-        (seq_lens, table, cu_seqlens), tile, out = self._sequences, self._tile, torch.empty_like(q)
+    def run(self, q: Tensor, cache: Tensor, table: Tensor, rule: AttentionRule) -> Tensor:
+        """Runs one layer, given its part of the cache and its block table."""
+        (seq_lens, _, cu_seqlens), tile, out = self._sequences, self._tile, torch.empty_like(q)
         paged_attention_kernel[self._grid](
             q_ptr=q, out_ptr=out,
             cache_ptr=cache, cache_block_stride=cache.stride(0), num_blocks=len(cache),

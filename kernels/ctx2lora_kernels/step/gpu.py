@@ -1,47 +1,44 @@
-"""A decoder's step on a GPU: cuBLAS for the float base products, and our kernels for the rest.
+"""A program on a GPU: cuBLAS for the float base products, and our kernels for the rest.
 
 Nothing here reads a tensor back, and grids follow from shapes, so a captured step replays with any
 tokens, blocks and adapters.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from ctx2lora_kernels.attention.paged import softcapped
+from ctx2lora_kernels.attention.paged import AttentionRule
 from ctx2lora_kernels.attention.triton_paged import PagedAttention
 from ctx2lora_kernels.core import tuning
-from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.core.backends import Backend, choose_backend
 from ctx2lora_kernels.core.sorting import sort_into_segments
 from ctx2lora_kernels.core.triton_common import FEW_REGISTERS, NO_SPILLS, on_device_of
+from ctx2lora_kernels.core.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_batched import PendingDelta, TiledLora
-from ctx2lora_kernels.moe import triton_expert_mlp
 from ctx2lora_kernels.moe.expert_mlp import sort_pairs
 from ctx2lora_kernels.moe.routing import route_op
+from ctx2lora_kernels.moe.triton_expert_mlp import experts_down, experts_up
 from ctx2lora_kernels.quant import triton_linear
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight
 from ctx2lora_kernels.quant.triton_dequant import weight_args
-from ctx2lora_kernels.quant.weight import Weight
-from ctx2lora_kernels.step import triton_fused
-from ctx2lora_kernels.step.decoder import Step
-from ctx2lora_kernels.step.decoder_records import (
-    Activation,
-    Attention,
-    Decoder,
-    FlatDecoder,
-    Layer,
-    Linear,
-    Mlp,
-    Moe,
-    Norm,
-    Rotary,
-    unflatten,
+from ctx2lora_kernels.step import lower, reference, triton_fused
+from ctx2lora_kernels.step import program as ops
+from ctx2lora_kernels.step.batch import Cache, Step
+from ctx2lora_kernels.step.program import Op, Program, Unsupported, View
+
+TARGET = lower.Target(
+    "GPU",
+    lower.PATTERNS,
+    alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts),
+    drops_tokens_early=False,
+    defers_lora=True,
 )
+_NO_DELTA = PendingDelta()
 
 
 class Options(NamedTuple):
@@ -51,230 +48,282 @@ class Options(NamedTuple):
     side_stream: torch.cuda.Stream | None = None  # on which a shrink runs beside its base product
 
 
-class _Product(NamedTuple):
-    """Outputs of base products, with the shrink's sums if their LoRA is still to be expanded."""
+class GpuProgram:
+    def __init__(self, program: Program) -> None:
+        self.program, self.lowered = program, lower.lower(program, TARGET)
+        for launch in self.lowered.launches:
+            _check_limits(launch)
 
-    outs: tuple[Tensor, ...]
-    delta: PendingDelta = PendingDelta()
-
-
-def flat_step(
-    logits: Tensor, cache: Tensor, flat: FlatDecoder, step: Step, lora: LoraArgs | None, *_: Any
-) -> None:
-    logits.copy_(run(cache, unflatten(flat, cache.dtype), step, lora, Options()))
-
-
-def run(
-    cache: Tensor, decoder: Decoder, step: Step, lora: LoraArgs | None, options: Options
-) -> Tensor:
-    """The logits, in the model's dtype or in fp32. `decoder.gpu_obstacle` must have found none."""
-    with on_device_of(cache), torch.no_grad():
-        return _Forward(cache, decoder, step, lora, options).logits()
+    def run(self, cache: Cache, step: Step, lora: LoraArgs | None, options: Options) -> Tensor:
+        """The logits, in the model's dtype or in fp32. `lora` has a row for each sequence."""
+        with on_device_of(cache[0]), torch.no_grad():
+            return _Launcher(self, cache, step, lora, options).logits()
 
 
-class _Forward:
+def _check_limits(launch: lower.Launch) -> None:
+    match launch:
+        case lower.Alone(op=ops.Attention(query=query, state=state)):
+            if query.width % 2 or query.width > MAX_HEAD_DIM:
+                limit = f"the GPU takes even sizes to {MAX_HEAD_DIM}"
+                raise Unsupported(f"its heads have {query.width} features; {limit}")
+            if query.heads // state.heads > MAX_GROUP:
+                limit = f"the GPU takes groups of up to {MAX_GROUP}"
+                raise Unsupported(f"{query.heads} heads share {state.heads} keys; {limit}")
+        case lower.EmbedNorm(embedded=row) | lower.AddNorm(sum=row) if row.width > MAX_HIDDEN:
+            raise Unsupported(f"it is {row.width} wide; the GPU takes up to {MAX_HIDDEN}")
+        case lower.EmbedNorm(table=table):
+            if not table.is_contiguous() or as_weight(table).order is not None:
+                raise Unsupported("the GPU takes no embedding that is strided or has a group index")
+
+
+class _Launcher:
+    """One step. PyTorch's allocator hands out the buffers, and a graph records where they lie."""
+
     def __init__(
-        self, cache: Tensor, decoder: Decoder, step: Step, lora: LoraArgs | None, options: Options
+        self, gpu: GpuProgram, cache: Cache, step: Step, lora: LoraArgs | None, options: Options
     ) -> None:
-        self._cache, self._decoder, self._step, self._options = cache, decoder, step, options
-        self._tokens, self._hidden = len(step.token_ids), decoder.embedding.shape[1]
-        self._residual = cache.new_empty(self._tokens, self._hidden, dtype=torch.float32)
-        self._heads = len(decoder.layers[0].attention.q.weight) // cache.shape[-1]
-        sequences = (
-            step.sequences._replace(cu_seqlens=None) if options.is_decode else step.sequences
-        )
-        self._attention = PagedAttention(cache, sequences, self._tokens, self._heads)
-        self._cos_sin: dict[Rotary | None, Tensor | None] = {None: None}
-        self._lora: LoraArgs | None = None
-        if lora is not None:  # each token is a row
-            ids = lora.rows.ids
+        self._program, self._lowered = gpu.program, gpu.lowered
+        self._cache, self._step, self._options = cache, step, options
+        self._tokens, self._positions = len(step.token_ids), step.positions
+        self._values: dict[Op, Tensor] = {}
+        self._deltas: dict[Op, PendingDelta] = {}  # by the first output that still lacks them
+        self._routings: dict[Op, tuple[Tensor, Tensor]] = {}
+        self._cos_sin: dict[ops.Rotary, Tensor] = {}
+        self._attention_plans: dict[tuple[int, ...], PagedAttention] = {}
+        self._lora, segments = None, 0
+        if lora is not None:  # from here on, each token is a row
+            slots, segments = lora.rows.ids, min(len(lora.table), len(lora.rows.ids))
             if not options.is_decode:
-                ids = ids.repeat_interleave(step.cu_seqlens.diff(), output_size=self._tokens)
-            self._lora = self._grouped(lora, ids)
-        segments = 0 if lora is None else min(len(lora.table), len(lora.rows.ids))
-        self._tile = tuning.step_tile(self._tokens, segments, self._hidden, cache.dtype)
+                slots = slots.repeat_interleave(step.cu_seqlens.diff(), output_size=self._tokens)
+            self._lora = _with_rows(lora, slots)
+        hidden = self._program.ops[0].columns
+        self._tile = tuning.step_tile(self._tokens, segments, hidden, cache[0].dtype)
 
     def logits(self) -> Tensor:
-        decoder, wanted = self._decoder, self._step.logit_indices
-        x = self._embed(decoder.layers[0].attention_norm)
-        for index, layer in enumerate(decoder.layers):
-            attended = self._attend(layer.attention, x, self._cache[:, index])
-            x = self._add_norm(attended, layer.attention_output_norm, layer, layer.mlp_norm)
-            is_last = index + 1 == len(decoder.layers)
-            x = self._feed_forward(
-                layer,
-                x,
-                decoder.norm if is_last else decoder.layers[index + 1].attention_norm,
-                wanted if is_last and not self._options.is_decode else None,
-            )
-        if self._lora is not None and not self._options.is_decode:
-            self._lora = self._grouped(self._lora, self._lora.rows.ids.index_select(0, wanted))
-        logits = self._linear(decoder.head, x)
-        if decoder.logit_scale != 1 or decoder.logit_softcap:
-            logits = logits.float() * decoder.logit_scale
-        return softcapped(logits, decoder.logit_softcap)
+        for launch, dead in zip(self._lowered.launches, self._lowered.dead_after, strict=True):
+            match launch:
+                case lower.GroupedLinear():
+                    self._grouped_linear(launch)
+                case lower.AddNorm():
+                    self._add_norm(launch)
+                case lower.RopeStore():
+                    self._rope_store(launch)
+                case lower.GatedActivation(gate, up, activation, out):
+                    delta = self._deltas.pop(gate.source, _NO_DELTA)
+                    hidden = self._gated(self._read(gate), self._read(up), activation, delta)
+                    self._values[out.source] = hidden
+                case lower.Alone(op=ops.Attention() as op):
+                    self._values[op] = self._attend(op)
+                case lower.Alone(op=ops.Route() as op):
+                    self._routings[op] = self._route(op)
+                case lower.Alone(op=ops.Experts() as op):
+                    self._values[op] = self._experts(op)
+                case lower.Alone(op=ops.Elementwise() as op):
+                    value = reference.elementwise(op, self._values, self._positions)
+                    self._values[op] = value.flatten(1).to(self._dtype(op.out)).contiguous()
+                case lower.EmbedNorm():
+                    self._embed_norm(launch)
+                case lower.DropTokens(values):
+                    self._drop_tokens(values)
+            for op in dead:
+                self._values.pop(op, None)
+        return self._values[self._program.logits.source]
 
-    def _grouped(self, lora: LoraArgs, ids: Tensor) -> LoraArgs:
-        return lora._replace(rows=sort_into_segments(ids, len(lora.table), "triton"))
+    def _read(self, view: View) -> Tensor:
+        """[tokens, columns], whose rows may lie further apart than they are wide."""
+        if view.is_whole:
+            return self._values[view.source]
+        return reference.read(view, self._values).flatten(1)
 
-    def _embed(self, norm: Norm) -> Tensor:
-        embedding, tile = self._decoder.embedding, tuning.norm_tile(self._hidden)
-        out = self._cache.new_empty(self._tokens, self._hidden)
+    def _dtype(self, view: View) -> torch.dtype:
+        buffer = self._lowered.buffers[self._lowered.buffer_index[view.source]]
+        return torch.float32 if buffer.is_fp32 else self._program.dtype
+
+    def _new(self, view: View) -> Tensor:
+        out = self._cache[0].new_empty(self._tokens, view.source.columns, dtype=self._dtype(view))
+        self._values[view.source] = out
+        return out
+
+    def _drop_tokens(self, values: list[View]) -> None:
+        if self._options.is_decode:
+            return
+        wanted = self._step.logit_indices
+        self._tokens = len(wanted)
+        for view in values:
+            self._values[view.source] = self._read(view).index_select(0, wanted)
+        if self._lora is not None:
+            self._lora = _with_rows(self._lora, self._lora.rows.ids.index_select(0, wanted))
+
+    def _embed_norm(self, launch: lower.EmbedNorm) -> None:
+        width, tile = launch.embedded.width, tuning.norm_tile(launch.embedded.width)
         triton_fused.embed_norm_kernel[(self._tokens,)](
             token_ids_ptr=self._step.token_ids, prev_sampled_ids_ptr=self._options.prev_sampled_ids,
-            embedding=weight_args(as_weight(embedding)), vocab_size=len(embedding),
-            scale=float(self._decoder.embedding_scale), norm=_norm_args(norm),
-            residual_ptr=self._residual, out_ptr=out,
-            WIDTH=self._hidden, BLOCK=tile.block, num_warps=tile.warps,
+            embedding=weight_args(as_weight(launch.table)), vocab_size=len(launch.table),
+            scale=float(launch.scale), embedded_ptr=self._new(launch.embedded),
+            norm=_norm_args(launch.norm), normed_ptr=launch.normed and self._new(launch.normed),
+            WIDTH=width, BLOCK=tile.block, num_warps=tile.warps,
         )  # fmt: skip
-        return out
 
-    def _attend(self, a: Attention, x: Tensor, cache: Tensor) -> _Product:
-        qkv, delta = self._project((a.q, a.k, a.v), x)
-        blocks, key_heads, _, block_size, head_dim = cache.shape
-        block_m, warps = tuning.rotary_tile(self._tile, head_dim)
-        grid = delta.count_tiles(self._tokens, block_m), self._heads + 2 * key_heads
-        triton_fused.rope_and_store_kernel[grid](
-            qkv_ptrs=qkv, q_norm=_norm_args(a.q_norm), k_norm=_norm_args(a.k_norm),
-            cos_sin_ptr=self._cos_sin_for(a.rotary),
-            cache_ptr=cache, cache_block_stride=cache.stride(0), cache_size=blocks * block_size,
-            cache_indices_ptr=self._step.slot_mapping, num_tokens=self._tokens,
-            lora=delta.pointers, site=delta.site,
-            num_slots=delta.num_slots, num_splits=delta.num_splits,
-            HEADS=self._heads, KEY_HEADS=key_heads, HALF=head_dim // 2, BLOCK_SIZE=block_size,
-            BLOCK_M=block_m, BLOCK_N=max(triton.next_power_of_2(head_dim // 2), 16),
-            num_warps=warps, num_stages=1, **NO_SPILLS,
-        )  # fmt: skip
-        return self._project_for_norm(a.o, self._attention.run(qkv[0], cache, a.rule))
-
-    def _cos_sin_for(self, rotary: Rotary | None) -> Tensor | None:
-        """[tokens, cosines and then sines], once for all layers with that rule."""
-        if rotary is not None and rotary not in self._cos_sin:
-            angles = self._step.positions[:, None] * rotary.inv_freq.float()
-            self._cos_sin[rotary] = torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale
-        return self._cos_sin[rotary]
-
-    def _feed_forward(self, layer: Layer, x: Tensor, norm: Norm, wanted: Tensor | None) -> Tensor:
-        experts, gate = layer.moe and self._moe(layer.moe, x), None
-        if layer.mlp is None:
-            assert experts is not None
-            branch, experts = _Product((experts,)), None
-        else:
-            branch = self._mlp(layer.mlp, x)
-            gate = layer.mlp.output_gate and self._linear(layer.mlp.output_gate, x)
-        return self._add_norm(branch, layer.mlp_output_norm, layer, norm, gate, experts, wanted)
-
-    def _mlp(self, m: Mlp, x: Tensor) -> _Product:
-        hidden = self._activate(self._project((m.gate, m.up), x), m.activation)
-        return self._project_for_norm(m.down, hidden)
-
-    def _activate(self, product: _Product, activation: Activation) -> Tensor:
-        ((gate, up), delta), tile = product, self._tile
-        grid = delta.count_tiles(len(gate), tile.block_m), triton.cdiv(gate.shape[1], tile.block_n)
-        triton_fused.gated_activation_kernel[grid](
-            gate_ptr=gate, up_ptr=up, row_stride=gate.stride(0),
-            width=gate.shape[1], num_tokens=len(gate),
-            lora=delta.pointers, site=delta.site,
-            num_slots=delta.num_slots, num_splits=delta.num_splits,
-            IS_GELU=activation == Activation.GELU_TANH, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
-            num_warps=tile.warps, num_stages=1, **NO_SPILLS,
-        )  # fmt: skip
-        return gate
-
-    def _moe(self, m: Moe, x: Tensor) -> Tensor:
-        backend, lora, location = choose_backend(x), self._lora, self._options.pool_location
-        backend = "triton" if backend == "cpp" else backend
-        weights, ids = route_op(backend, self._linear(m.router, x), None, m.rule)
-        pairs = sort_pairs(ids, len(m.gate_up.weight), lora, backend)
-        up, down = (lora and lora._replace(site=each.site) for each in (m.gate_up, m.down))
-        is_silu = m.activation == Activation.SILU
-        hidden = triton_expert_mlp.experts_up(
-            x, *_operands(m.gate_up), pairs, is_silu, up, location
-        )
-        if not is_silu:
-            hidden = self._activate(_Product(hidden.chunk(2, dim=1)), m.activation)
-        return triton_expert_mlp.experts_down(
-            hidden, *_operands(m.down), pairs, weights, down, location
-        )
-
-    def _add_norm(
-        self,
-        branch: _Product,
-        branch_norm: Norm | None,
-        layer: Layer,
-        norm: Norm,
-        gate: Tensor | None = None,
-        experts: Tensor | None = None,
-        wanted: Tensor | None = None,
-    ) -> Tensor:
-        ((y,), delta), tile = branch, tuning.norm_tile(self._hidden)
-        out = y.new_empty(self._tokens if wanted is None else len(wanted), self._hidden)
-        if len(out):
-            triton_fused.add_norm_kernel[(len(out),)](
-                residual_ptr=self._residual, branch_ptr=y, gate_ptr=gate, experts_ptr=experts,
-                branch_norm=_norm_args(branch_norm), scale=float(layer.residual_scale),
-                norm=_norm_args(norm), indices_ptr=wanted, out_ptr=out, num_tokens=self._tokens,
+    def _add_norm(self, launch: lower.AddNorm) -> None:
+        num_tokens, width, indices = self._tokens, launch.sum.width, None
+        delta, tile = self._deltas.pop(launch.branch.source, _NO_DELTA), tuning.norm_tile(width)
+        if launch.drops_tokens and not self._options.is_decode:
+            indices = self._step.logit_indices
+            self._drop_tokens([])
+        normed = self._new(launch.normed)
+        if len(normed):
+            triton_fused.add_norm_kernel[(len(normed),)](
+                residual_ptr=self._read(launch.residual), branch_ptr=self._read(launch.branch),
+                gate_ptr=launch.gate and self._read(launch.gate),
+                addend_ptr=launch.addend and self._read(launch.addend),
+                branch_norm=_norm_args(launch.branch_norm), scale=launch.scale,
+                sum_ptr=self._new(launch.sum), norm=_norm_args(launch.norm), normed_ptr=normed,
+                indices_ptr=indices, num_tokens=num_tokens,
                 lora=delta.pointers, site=delta.site,
                 num_slots=delta.num_slots, num_splits=delta.num_splits,
-                WIDTH=self._hidden, BLOCK=tile.block, BLOCK_R=tile.block_r,
+                WIDTH=width, BLOCK=tile.block, BLOCK_R=tile.block_r,
                 num_warps=tile.warps, num_stages=1, **FEW_REGISTERS,
             )  # fmt: skip
+
+    def _rope_store(self, launch: lower.RopeStore) -> None:
+        group, cache = self._state(launch.state)
+        blocks, key_heads, _, block_size, head_dim = cache.shape
+        query, rotary = launch.query or launch.key, launch.rotary  # without heads, it is not read
+        heads = launch.query.heads if launch.query else 0
+        q, k, v = (self._read(each) for each in (query, launch.key, launch.value))
+        if rotary is not None and rotary not in self._cos_sin:
+            self._cos_sin[rotary] = reference.cos_and_sin(self._positions, rotary)
+        pairs = len(rotary.inv_freq) if rotary else head_dim // 2
+        rest = head_dim - 2 * pairs
+        delta = self._deltas.pop(query.source, _NO_DELTA)
+        block_m, warps = tuning.rotary_tile(self._tile, head_dim)
+        grid = delta.count_tiles(self._tokens, block_m), heads + 2 * key_heads
+        triton_fused.rope_and_store_kernel[grid](
+            qkv_ptrs=(q, k, v), qkv_row_strides=(q.stride(0), k.stride(0), v.stride(0)),
+            q_norm=_norm_args(launch.query_norm), k_norm=_norm_args(launch.key_norm),
+            cos_sin_ptr=rotary and self._cos_sin[rotary],
+            out_ptr=self._new(launch.out) if launch.out else q,
+            cache_ptr=cache, cache_block_stride=cache.stride(0), cache_size=blocks * block_size,
+            cache_indices_ptr=self._step.cache_indices[group], num_tokens=self._tokens,
+            lora=delta.pointers, site=delta.site,
+            num_slots=delta.num_slots, num_splits=delta.num_splits,
+            HEADS=heads, KEY_HEADS=key_heads, PAIRS=pairs, REST=rest, BLOCK_SIZE=block_size,
+            BLOCK_M=block_m, BLOCK_N=triton.next_power_of_2(max(pairs, rest, 16)),
+            num_warps=warps, num_stages=1, **NO_SPILLS,
+        )  # fmt: skip
+
+    def _state(self, state: ops.State) -> tuple[int, Tensor]:
+        group, layer = self._program.locations[state]
+        return group, self._cache[group][:, layer]
+
+    def _attend(self, op: ops.Attention) -> Tensor:
+        group, cache = self._state(op.state)
+        sizes = *op.query.shape, op.state.heads
+        if sizes not in self._attention_plans:
+            sequences = self._step.sequences(group)
+            if self._options.is_decode:
+                sequences = sequences._replace(cu_seqlens=None)
+            plan = PagedAttention(cache, sequences, self._tokens, op.query.heads)
+            self._attention_plans[sizes] = plan
+        rule = AttentionRule(op.scale, op.softcap, op.state.window)
+        query, block_table = self._read(op.query).contiguous(), self._step.block_tables[group]
+        return self._attention_plans[sizes].run(query, cache, block_table, rule)
+
+    def _gated(
+        self, gate: Tensor, up: Tensor, activation: ops.Activation, delta: PendingDelta = _NO_DELTA
+    ) -> Tensor:
+        (tokens, width), tile = gate.shape, self._tile
+        out = self._cache[0].new_empty(tokens, width)
+        grid = delta.count_tiles(tokens, tile.block_m), triton.cdiv(width, tile.block_n)
+        triton_fused.gated_activation_kernel[grid](
+            gate_ptr=gate, gate_row_stride=gate.stride(0), up_ptr=up, up_row_stride=up.stride(0),
+            out_ptr=out, width=width, num_tokens=tokens,
+            lora=delta.pointers, site=delta.site,
+            num_slots=delta.num_slots, num_splits=delta.num_splits,
+            IS_GELU=activation == "gelu_tanh", BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+            num_warps=tile.warps, num_stages=1, **NO_SPILLS,
+        )  # fmt: skip
         return out
 
-    def _project(self, linears: Sequence[Linear], x: Tensor, is_final: bool = False) -> _Product:
-        """Unless `is_final`, the next kernel has to expand the LoRA."""
-        lora, side = self._plan(linears, x), self._options.side_stream
-        if lora is None:
-            return _Product(tuple(_base_product(x, each) for each in linears))
-        if side is not None:
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                lora.shrink()
-        else:
-            lora.shrink()
-        outs = tuple(_base_product(x, each) for each in linears)
-        if side is not None:
-            torch.cuda.current_stream().wait_stream(side)
-        if not is_final:
-            return _Product(outs, lora.delta)
-        lora.expand(outs)
-        return _Product(outs)
+    def _route(self, op: ops.Route) -> tuple[Tensor, Tensor]:
+        logits = self._read(op.logits)
+        bias = None if op.selection_bias is None else op.selection_bias.float()
+        weights, ids = route_op(_gpu_backend(logits), logits, bias, op.rule)
+        return weights if op.expert_scale is None else weights * op.expert_scale[ids], ids
 
-    def _project_for_norm(self, linear: Linear, x: Tensor) -> _Product:
-        """The norm takes a token at a time, so in a large step it would read B too often."""
-        if not self._lora or self._tokens * self._lora.rank_hint <= tuning.MAX_RANKS_IN_NORM:
-            return self._project([linear], x)
-        out = _base_product(x, linear)
-        if (lora := self._plan([linear], x, is_split=False)) is not None:
-            lora.shrink_and_expand(out)
-        return _Product((out,))
+    def _experts(self, op: ops.Experts) -> Tensor:
+        x, lora, location = self._read(op.x), self._lora, self._options.pool_location
+        weights, ids = self._routings.pop(op.routing.source)
+        pairs = sort_pairs(ids, len(op.gate_up.weight), lora, _gpu_backend(x))
+        up, down, is_silu = op.gate_up, op.down, op.activation == "silu"
+        up_lora, down_lora = (lora and lora._replace(site=each.site) for each in (up, down))
+        hidden = experts_up(x, as_weight(up.weight), up.bias, pairs, is_silu, up_lora, location)
+        if not is_silu:
+            gate_half, up_half = hidden.chunk(2, dim=1)
+            hidden = self._gated(gate_half, up_half, op.activation)
+        return experts_down(
+            hidden, as_weight(down.weight), down.bias, pairs, weights, down_lora, location
+        )
 
-    def _linear(self, linear: Linear, x: Tensor) -> Tensor:
-        return self._project([linear], x, is_final=True).outs[0]
-
-    def _plan(
-        self, linears: Sequence[Linear], x: Tensor, is_split: bool = True
-    ) -> TiledLora | None:
+    def _grouped_linear(self, launch: lower.GroupedLinear) -> None:
+        x, linears, side = self._read(launch.x), launch.linears, self._options.side_stream
+        x = x.float() if launch.in_fp32 else x
         if self._lora is None or not len(x):
-            return None
-        lora, widths = (
-            self._lora._replace(site=linears[0].site),
-            tuple(len(each.weight) for each in linears),
-        )
-        return TiledLora(
-            x, widths, lora, tuning.grouped_tile(self._tile), self._options.pool_location, is_split
-        )
+            outs = _base_products(x, linears)
+        elif self._is_too_large_for_norm(launch, self._lora):
+            outs = _base_products(x, linears)
+            self._plan_lora(x, linears, self._lora, is_split=False).shrink_and_expand(outs[0])
+        else:
+            lora = self._plan_lora(x, linears, self._lora, is_split=True)
+            if side is None:
+                lora.shrink()
+                outs = _base_products(x, linears)
+            else:
+                side.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side):
+                    lora.shrink()
+                outs = _base_products(x, linears)
+                torch.cuda.current_stream().wait_stream(side)
+            if launch.expanded_by is None:
+                lora.expand(outs)
+            else:
+                self._deltas[launch.outs[0].source] = lora.delta
+        for view, out in zip(launch.outs, outs, strict=True):
+            self._values[view.source] = out
+
+    def _is_too_large_for_norm(self, launch: lower.GroupedLinear, lora: LoraArgs) -> bool:
+        """The norm takes a token at a time, so in a large step it would read B too often."""
+        is_large = self._tokens * lora.rank_hint > tuning.MAX_RANKS_IN_NORM
+        return is_large and launch.expanded_by is lower.AddNorm
+
+    def _plan_lora(
+        self, x: Tensor, linears: list[ops.Linear], lora: LoraArgs, is_split: bool
+    ) -> TiledLora:
+        widths, tile = tuple(len(each.weight) for each in linears), tuning.grouped_tile(self._tile)
+        lora = lora._replace(site=linears[0].site)
+        return TiledLora(x, widths, lora, tile, self._options.pool_location, is_split)
 
 
-def _base_product(x: Tensor, linear: Linear) -> Tensor:
-    if isinstance(linear.weight, PackedTensor):
-        return triton_linear.linear(x, *_operands(linear))
-    return F.linear(x, linear.weight, linear.bias)
+def _with_rows(lora: LoraArgs, slots: Tensor) -> LoraArgs:
+    return lora._replace(rows=sort_into_segments(slots, len(lora.table), "triton"))
 
 
-def _operands(linear: Linear) -> tuple[Weight, Tensor | None]:
-    return as_weight(linear.weight), linear.bias
+def _gpu_backend(x: Tensor) -> Backend:
+    """Triton's interpreter runs these launches on CPU tensors."""
+    backend = choose_backend(x)
+    return "triton" if backend == "cpp" else backend
 
 
-def _norm_args(norm: Norm | None) -> triton_fused.NormArgs | None:
+def _base_products(x: Tensor, linears: list[ops.Linear]) -> tuple[Tensor, ...]:
+    def product(weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, PackedTensor):
+            return triton_linear.linear(x, weight.weight, bias)
+        if weight.dtype != x.dtype:  # a router that multiplies in fp32
+            weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+        return F.linear(x, weight, bias)
+
+    return tuple(product(each.weight, each.bias) for each in linears)
+
+
+def _norm_args(norm: ops.RmsNorm | None) -> triton_fused.NormArgs | None:
     return norm and triton_fused.NormArgs(norm.weight, float(norm.offset), float(norm.epsilon))

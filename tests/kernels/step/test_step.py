@@ -1,4 +1,9 @@
-"""The step's op against its reference in float64. tests/model holds both against transformers."""
+"""Each lowering of a program against its unfused reference in float64.
+
+tests/runner holds programs against transformers.
+"""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,34 +11,34 @@ from kernel_cases import DTYPES, TRITON, device_for
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.step import decoder_records as records
-from ctx2lora_kernels.step.decoder import gpu_obstacle, new_logits, reference, step_op
+from ctx2lora_kernels.step import cpu, lower
+from ctx2lora_kernels.step.cpu import CpuProgram, step_op
+from ctx2lora_kernels.step.program import Norm, Program, Unsupported
+from ctx2lora_kernels.step.reference import reference_step
 from ctx2lora_kernels.testing.cases import relative_error
 from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, StepCase, StepProblem
+
+# These are all that a back end must list. Every other op then runs alone.
+FEWEST_PATTERNS = lower.embed_with_norm, lower.grouped_projections, lower.rope_with_store
 
 
 class Problem(StepProblem):
     def __init__(self, dtype, device="cpu", **options):
         super().__init__(StepCase(**options), dtype, device)
 
-    def arguments(self, spans):
-        cache, step, lora = super().arguments(spans)
-        return cache, records.flatten(self.decoder), step, lora
-
-    def logits(self, backend, cache, flat, step, lora):
-        logits = new_logits(self.decoder, len(step.logit_indices)).fill_(torch.nan)
-        step_op(backend, logits, cache, flat, step, lora, False)
-        return logits
-
     def check(self, spans, every_token=False, run=None):
-        cache, flat, step, lora = self.arguments(spans)
+        cache, step, lora = self.arguments(spans)
         if every_token:
             step = step._replace(logit_indices=torch.arange(len(step.token_ids), dtype=torch.int32))
-        expected = reference(wide := cache.double(), self.decoder, step, lora)
-        logits = run(cache, step, lora) if run else self.logits("cpp", cache, flat, step, lora)
+        wide = [each.double() for each in cache]
+        expected = reference_step(self.program, wide, step, lora)
+        logits = (run or CpuProgram(self.program).run)(cache, step, lora)
+        assert len(logits) == len(expected)
         assert max(map(relative_error, logits, expected)) <= STEP_TOLERANCE[self.dtype]
-        assert torch.equal(cache.isnan(), wide.isnan())
-        assert relative_error(cache.nan_to_num(), wide.nan_to_num()) <= STEP_TOLERANCE[self.dtype]
+        for ours, exact in zip(cache, wide, strict=True):
+            assert torch.equal(ours.isnan(), exact.isnan())
+            error = relative_error(ours.nan_to_num(), exact.nan_to_num())
+            assert error <= STEP_TOLERANCE[self.dtype]
 
 
 MIXED = [(0, 1), (5, 70), (37, 1), (16, 2), (0, 17), (90, 5)]
@@ -49,6 +54,7 @@ CASES = {
     "long": ({"layers": 1}, [(1500, 1), (0, 3), (511, 2), (700, 250)]),
     "long with a window": ({"layers": 1, "window": 600}, [(1500, 1), (0, 3), (650, 130)]),
     "experts": ({"experts": 3}, MIXED),
+    "fused weights and a partial rotary": ({"is_fused": True, "rotated": 6}, MIXED),
     "packed": ({"experts": 3, "schemes": ["GPTQ", "Q4_0", "NF4", "block FP8", "Q5_1"]}, MIXED),
 }
 
@@ -62,8 +68,16 @@ def test_cpp_step(case, dtype):
     problem.check(spans, every_token=True)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("softcap", [0.0, 3.0])
+def test_cpp_ops_that_no_pattern_fuses(dtype, softcap, monkeypatch):
+    monkeypatch.setattr(cpu, "TARGET", cpu.TARGET._replace(patterns=FEWEST_PATTERNS))
+    Problem(dtype, experts=3, is_fused=True, softcap=softcap).check(MIXED)
+
+
 SHORT, DECODE = [(0, 1), (5, 37), (16, 2)], [(0, 1), (37, 1), (16, 1)]
 ONE_LAYER = {"layers": 1, "heads": 2, "key_heads": 1}
+FUSED = {"is_fused": True, "rotated": 6}
 TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
     "mixed": (torch.float32, {}, SHORT),
     "decode": (torch.bfloat16, {}, DECODE),
@@ -74,6 +88,9 @@ TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
     "window and soft cap": (torch.float32, ONE_LAYER | {"window": 21, "softcap": 3.0}, [(70, 50)]),
     "split in decode": (torch.float32, {"heads": 2, "key_heads": 1}, [(700, 1), (3, 1), (256, 1)]),
     "split in prefill": (torch.float32, ONE_LAYER | {"window": 1100}, [(2100, 3), (0, 3)]),
+    "fused weights and a partial rotary": (torch.float32, ONE_LAYER | FUSED, SHORT),
+    "a partial rotary": (torch.float32, ONE_LAYER | {"rotated": 4}, DECODE),
+    "two groups": (torch.float32, {"heads": 2, "key_heads": 1, "window": 3}, DECODE),
     "experts": (torch.float32, ONE_LAYER | {"experts": 3}, SHORT),
     "packed": (torch.float32, ONE_LAYER | {"experts": 2, "schemes": ["Q4_0", "GPTQ"]}, DECODE),
     "experts alone": (
@@ -97,22 +114,24 @@ def test_triton_step(case, backend):
 
     def run(cache, step, lora):
         # As after a capture: the pool is found through its address, and the rank was not known.
-        location = torch.tensor([len(lora.factors), lora.factors.data_ptr()], device=cache.device)
+        location = lora.table.new_tensor([len(lora.factors), lora.factors.data_ptr()])
         moved = lora._replace(factors=torch.zeros_like(lora.factors[:16]))
         options = gpu.Options(is_decode, pool_location=location)
-        return gpu.run(cache, problem.decoder, step, moved, options)
+        return gpu.GpuProgram(problem.program).run(cache, step, moved, options)
 
     problem.check(spans, run=run)
 
 
 @pytest.mark.parametrize("backend", TRITON)
-def test_triton_step_as_an_op_and_with_a_launch_for_what_the_norm_would_expand(
-    backend, monkeypatch
-):
+@pytest.mark.parametrize("patterns", [lower.PATTERNS, FEWEST_PATTERNS], ids=["fused", "unfused"])
+def test_triton_step_whose_norms_expand_no_lora(backend, patterns, monkeypatch):
+    from ctx2lora_kernels.step import gpu
+
     monkeypatch.setattr(tuning, "MAX_RANKS_IN_NORM", 0)
+    monkeypatch.setattr(gpu, "TARGET", gpu.TARGET._replace(patterns=patterns))
     problem = Problem(torch.float32, device_for(backend), **ONE_LAYER)
-    flat = records.flatten(problem.decoder)
-    problem.check(SHORT, run=lambda cache, *rest: problem.logits(backend, cache, flat, *rest))
+    program = gpu.GpuProgram(problem.program)
+    problem.check(SHORT, run=lambda *arguments: program.run(*arguments, gpu.Options()))
 
 
 @pytest.mark.parametrize(
@@ -124,65 +143,102 @@ def test_triton_step_as_an_op_and_with_a_launch_for_what_the_norm_would_expand(
     ],
 )
 def test_what_the_gpu_cannot_take_is_named(options, cause):
-    problem = Problem(torch.float32, "meta", **options)
-    assert cause in gpu_obstacle(problem.decoder, problem.case.head_dim)
-    assert gpu_obstacle(Problem(torch.float32, "meta", experts=2).decoder, 16) is None
+    gpu = pytest.importorskip("ctx2lora_kernels.step.gpu")
+    with pytest.raises(Unsupported, match=cause):
+        gpu.GpuProgram(Problem(torch.float32, "meta", **options).program)
+
+
+def launch_kinds(program):
+    launches = lower.lower(program, cpu.TARGET).launches
+    return [type(getattr(each, "op", each)).__name__ for each in launches]
+
+
+@pytest.mark.parametrize("options", [{"is_plain": True}, {}, {"is_fused": True, "rotated": 4}])
+def test_a_dense_layer_takes_nine_launches_and_no_buffers_of_its_own(options):
+    two, four = (Problem(torch.float32, "meta", layers=n, **options).program for n in (2, 4))
+    assert launch_kinds(two)[1:10] == [
+        *("GroupedLinear", "RopeStore", "Attention", "GroupedLinear", "AddNorm"),
+        *("GroupedLinear", "GatedActivation", "GroupedLinear", "AddNorm"),
+    ]
+    assert launch_kinds(two)[11:14] == ["RopeStore", "DropTokens", "Attention"]
+    assert len(launch_kinds(four)) - len(launch_kinds(two)) == 18
+    assert lower.lower(two, cpu.TARGET).buffers == lower.lower(four, cpu.TARGET).buffers
+
+
+def test_a_value_with_a_second_reader_is_not_fused_away():
+    problem = Problem(torch.float32, layers=1)
+    *ops, final_norm, head, _ = problem.program.ops
+    first_sum = next(op for op in ops if type(op).__name__ == "Add")
+    branch_norm = first_sum.y.source.x.source
+    assert isinstance(branch_norm, Norm)
+    again = type(first_sum)(final_norm.out, branch_norm.out)
+    problem.program = Program([*ops, final_norm, again, replace(head, x=again.out)])
+    assert "Norm" in launch_kinds(problem.program)
+    problem.check(MIXED)
 
 
 def test_cpp_a_fault_does_not_reach_earlier_tokens():
     problem = Problem(torch.float32)
-    cache, flat, step, _ = problem.arguments([(0, 40)])
+    cache, step, _ = problem.arguments([(0, 40)])
     step = step._replace(logit_indices=torch.arange(40, dtype=torch.int32))
     step.token_ids.clamp_(min=1)[20] = 0
-    problem.decoder.embedding[0] = torch.inf
-    logits = problem.logits("cpp", cache, flat, step, None)
+    problem.program.ops[0].table[0] = torch.inf
+    logits = CpuProgram(problem.program).run(cache, step, None)
     assert logits.isfinite().all(1).tolist() == [True] * 20 + [False] * 20
 
 
+INDICES = ["token_ids", "cache_indices", "cu_seqlens", "seq_lens", "block_tables", "logit_indices"]
+
+
 @pytest.mark.parametrize("value", [-1, 10**6])
-@pytest.mark.parametrize(
-    "field", ["token_ids", "slot_mapping", "cu_seqlens", "seq_lens", "block_table", "logit_indices"]
-)
+@pytest.mark.parametrize("field", INDICES)
 def test_no_index_leads_out_of_bounds(field, value):
-    problem = Problem(torch.float32)
-    cache, flat, step, lora = problem.arguments(MIXED)
-    getattr(step, field).view(-1)[1] = value
-    with pytest.raises(RuntimeError, match=field):
-        problem.logits("cpp", cache, flat, step, lora)
+    problem = Problem(torch.float32, window=4)
+    cache, step, lora = problem.arguments(MIXED)
+    getattr(step, field).view(-1)[-2] = value
+    with pytest.raises(RuntimeError, match=field.removesuffix("s")):
+        CpuProgram(problem.program).run(cache, step, lora)
 
 
-def test_damaged_records_are_refused():
+def test_arguments_that_do_not_fit_are_refused():
     problem = Problem(torch.float32)
-    cache, flat, step, lora = problem.arguments(MIXED)
-    swapped = flat._replace(tensors=flat.tensors[::-1])
+    program, (cache, step, lora) = CpuProgram(problem.program), problem.arguments(MIXED)
     for arguments, cause in [
-        ((cache, flat._replace(numbers=flat.numbers[:-1]), step, lora), "too few numbers"),
-        ((cache, flat._replace(tensors=flat.tensors[:-1]), step, lora), "too few tensors"),
-        ((cache, swapped, step, lora), "must be a matrix"),
-        ((cache[:, :1].contiguous(), flat, step, lora), "other layers"),
-        ((cache.half(), flat, step, lora), "dtype"),
-        ((cache, flat, step, lora._replace(rows=Segments(lora.rows.ids + 2))), "slot of the pool"),
-        ((cache, flat, step, lora._replace(table=lora.table[:, :3].contiguous())), "no site 3"),
+        (([cache[0][:, :1].contiguous()], step, lora), "field layer is out of range"),
+        (([cache[0].half()], step, lora), "dtype"),
+        ((cache * 2, step, lora), "for each group"),
+        ((cache, step, lora._replace(rows=Segments(lora.rows.ids + 2))), "slot of the pool"),
+        ((cache, step, lora._replace(table=lora.table[:, :3].contiguous())), "field site"),
     ]:
         with pytest.raises(RuntimeError, match=cause):
-            problem.logits("cpp", *arguments)
-
-
-def test_logits_that_do_not_fit_are_refused():
-    problem = Problem(torch.float32)
-    cache, flat, step, lora = problem.arguments(MIXED)
-    fitting = new_logits(problem.decoder, len(step.logit_indices))
+            program.run(*arguments)
+    fitting = program.run(cache, step, lora)
     for logits in (fitting[1:], fitting[:, 1:].contiguous(), fitting.half(), fitting[0]):
         with pytest.raises(RuntimeError, match="logits must be"):
-            step_op("cpp", logits, cache, flat, step, lora, False)
+            step_op(*program.arguments(logits, cache, step, lora, False))
 
 
-def test_the_flat_form_loses_nothing_and_passes_opcheck():
-    problem = Problem(torch.float32, experts=2)
-    cache, *rest = problem.arguments(MIXED[:3])
-    assert records.unflatten(rest[0], torch.float32) == problem.decoder
-    expected = problem.logits("reference", cache.clone(), *rest)
-    torch.testing.assert_close(problem.logits("cpp", cache, *rest), expected, rtol=1e-4, atol=1e-4)
-    torch.library.opcheck(
-        step_op.registered, step_op.flatten(expected, cache.nan_to_num(), *rest, False)
-    )
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("fields", lambda fields: fields[:-1], "damaged"),
+        ("tensors", lambda tensors: tensors[:-1], "out of range"),
+        ("tensors", lambda tensors: tensors[::-1], "do not fit at the embedding"),
+        ("words", lambda words: words.replace("epsilon", "eps"), "has no field epsilon"),
+        ("words", lambda words: words.replace("key_norm", "sinks"), "do not know the field sinks"),
+        ("words", lambda words: words.replace("AddNorm", "Other"), "do not know the launch Other"),
+    ],
+)
+def test_fields_cross_into_cpp_by_name_and_none_is_ignored(name, damage, cause):
+    problem = Problem(torch.float32)
+    program = CpuProgram(problem.program)
+    setattr(program, name, damage(getattr(program, name)))
+    with pytest.raises(RuntimeError, match=cause):
+        program.run(*problem.arguments(MIXED))
+
+
+def test_the_op_passes_opcheck():
+    problem = Problem(torch.float32, experts=2, window=4)
+    program, (cache, step, lora) = CpuProgram(problem.program), problem.arguments(MIXED[:3])
+    logits, cache = program.run(cache, step, lora), [each.nan_to_num() for each in cache]
+    torch.library.opcheck(step_op, program.arguments(logits, cache, step, lora, False))

@@ -23,7 +23,8 @@ constexpr int64_t kBf16TileRows = 16;  // rows of x in a tile, as AMX needs; see
 // 4 KB do not all fall into one cache set.
 constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
 
-enum class Activation { kSilu, kGeluTanh };
+// `gated` takes only the first two.
+enum class Activation { kSilu, kGeluTanh, kSigmoid, kSoftcap };
 
 // c[m, n] += x[m, k] @ weight, with m rows (tokens), n outputs and k inputs. Rows of x are padded
 // with zeros up to a multiple of kMaxLanes, and rows of c have room up to such a multiple. The

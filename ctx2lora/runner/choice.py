@@ -1,0 +1,129 @@
+"""Whether a model can have a runner, which is decided again whenever the model has changed."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from itertools import chain
+from operator import is_, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, DynamicLayer, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ctx2lora.model.patch.registry import Patch
+from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_hooks
+from ctx2lora.model.sites import is_kernel_weight
+from ctx2lora.runner.families import family_for
+from ctx2lora.runner.probe import FLASH_ATTENTION, confirm
+from ctx2lora.runner.runner import Runner
+from ctx2lora_kernels.core.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.step.program import Program, Project, Unsupported
+
+_module_tables = itemgetter(
+    "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+)
+
+
+class RunnerChoice:
+    """A model's runner or the reason for having none, worked out anew when the model changes."""
+
+    def __init__(self, model: nn.Module, patch: Patch) -> None:
+        self._model, self._patch, self._lock = model, patch, threading.Lock()
+        self._modules: list[nn.Module] = []
+        self._packed: list[Tensor] = []
+        self._state: list[Any] = []
+        self._choice: Runner | str = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunnerChoice, (self._model, self._patch)  # a copy chooses anew
+
+    def get(self) -> Runner | str:
+        weight = next(self._model.parameters())
+        backend = choose_backend(weight)
+        if weight.dtype not in KERNEL_DTYPES or backend == "reference":
+            return "it needs our kernels, on a CPU or a GPU"
+        if backend != "cpp" and not HAS_TRITON:
+            return "on a GPU it needs triton"
+        if torch.is_autocast_enabled("cuda" if weight.is_cuda else "cpu") or has_global_hooks():
+            return "autocast or a global hook is on"
+        with self._lock:
+            state = [weight.dtype, backend, *self._current_state()]
+            if len(state) != len(self._state) or not all(map(is_, state, self._state)):
+                self._state, self._modules = [], list(self._model.modules())
+                self._packed = [p for p in self._model.parameters() if isinstance(p, PackedTensor)]
+                try:
+                    with self._patch.running(None):
+                        self._choice = _make_runner(self._model, self._patch)
+                except Unsupported as reason:
+                    self._choice = str(reason)
+                self._state = [weight.dtype, backend, *self._current_state()]
+            return self._choice
+
+    def _current_state(self) -> Iterator[Any]:
+        """Every object that a forward pass could look at. `map` keeps it to a millisecond."""
+        fields = list(map(vars, self._modules))
+        kinds = set(map(type, self._modules))
+        files = filter(None, map(sys.modules.get, sorted({kind.__module__ for kind in kinds})))
+        config = getattr(self._model, "config", None)
+        owners = [
+            *files,
+            *([config, config.get_text_config()] if isinstance(config, PreTrainedConfig) else []),
+        ]
+        tables = chain(fields, chain.from_iterable(map(_module_tables, fields)), map(vars, owners))
+        return chain(
+            chain.from_iterable(map(dict.values, filter(None, tables))),
+            map(class_forward, self._modules),
+            # The runner holds a packed weight's parts, which new `data` or a swap replaces.
+            (vars(each).get("weight") for each in self._packed),
+            [ALL_ATTENTION_FUNCTIONS["sdpa"], *_cache_updates()],
+        )
+
+
+def _make_runner(model: Any, patch: Patch) -> Runner:
+    if not isinstance(model, PreTrainedModel):
+        raise Unsupported(f"{type(model).__name__} is not a model of transformers")
+    reader = family_for(model.config)(model, patch)
+    program = reader.read()
+    _check_stock_code(model, patch)
+    _check_weights(model, program)
+    runner = Runner(program)
+    confirm(model, reader)
+    return runner
+
+
+def _cache_updates() -> list[Any]:
+    return [DynamicCache.update, DynamicLayer.update]
+
+
+def _check_stock_code(model: Any, patch: Patch) -> None:
+    """The probe vouches only for transformers' own code, and the runner calls no module or hook."""
+    implementation = model.config.get_text_config()._attn_implementation
+    if implementation not in ("eager", "sdpa", *FLASH_ATTENTION):
+        raise Unsupported(f"its attention is {implementation!r}")
+    if not all(each.__module__.startswith("transformers.") for each in _cache_updates()):
+        raise Unsupported("transformers' cache has been given another `update`")
+    ours = {each.module for each in patch.overrides if each.is_the_only_one()}
+    for path, module in model.named_modules():
+        name, kind = path or "the model", type(module)
+        sources = (getattr(each, "__module__", None) or "" for each in (kind, kind.forward))
+        is_stock = all(source.startswith(("transformers.", "torch.nn.")) for source in sources)
+        if not is_stock or ("forward" in vars(module) and module not in ours):
+            raise Unsupported(f"{name} runs code of its own")
+        if any(foreign_hooks(module)):
+            raise Unsupported(f"{name} has a hook")
+        if module.training:
+            raise Unsupported(f"{name} is in training mode")
+
+
+def _check_weights(model: Any, program: Program) -> None:
+    parts = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    in_fp32 = {op.linear.weight for op in program.ops if isinstance(op, Project) and op.in_fp32}
+    for path, module in model.named_modules():
+        for weight in module.parameters(recurse=False) if module in parts else ():
+            dtypes = KERNEL_DTYPES if weight in in_fp32 else (program.dtype,)
+            is_alike = weight.dtype in dtypes and weight.device == program.device
+            if not is_kernel_weight(weight) or not is_alike:
+                raise Unsupported(f"{path} has another kind of tensor, device or dtype")

@@ -1,0 +1,21 @@
+"""Phi-3 and Phi-4: q, k and v come from one weight, and so do gate and up.
+
+The rotary frequencies may cover only a part of each head, which `Rope` sees from their number.
+"""
+
+from ctx2lora.runner.families.llama import Llama
+from ctx2lora.runner.reader import Part
+from ctx2lora_kernels.step.program import View
+
+
+class Phi3(Llama):
+    def qkv(self, x: View, attention: Part) -> list[View]:
+        queries = self.config.num_attention_heads * attention.head_dim
+        keys = attention.num_key_value_heads * attention.head_dim
+        return self.project(x, attention.qkv_proj).split(queries, keys, keys)
+
+    def mlp(self, x: View, mlp: Part) -> View:
+        both = self.project(x, mlp.gate_up_proj)
+        gate, up = both.split(both.width // 2, both.width // 2)
+        hidden = self.multiply(self.activate(gate, mlp.activation_fn), up)
+        return self.project(hidden, mlp.down_proj)

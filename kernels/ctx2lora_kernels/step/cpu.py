@@ -1,0 +1,141 @@
+"""A program on the CPU: C++ replays its launches in one call.
+
+A schema knows no records, so the launches cross as a tree of named fields, which
+csrc/cpu/bindings/fields.h reads back. The tree is listed depth first, with a row for each node: the
+index of its name, the row after its last descendant, and its value. A tensor or a word has its
+index as its value. A field that is None or False is left out.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.lora.row_table import LoraArgs
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.step import lower
+from ctx2lora_kernels.step.batch import Cache, Step
+from ctx2lora_kernels.step.lower import Alone, GatedActivation, GroupedLinear, Launch, RopeStore
+from ctx2lora_kernels.step.program import (
+    Arithmetic,
+    Attention,
+    Elementwise,
+    Experts,
+    Multiply,
+    Op,
+    PagedState,
+    Program,
+    Route,
+    View,
+    named_fields,
+)
+
+TARGET = lower.Target(
+    "CPU",
+    lower.PATTERNS,
+    alone=(Elementwise, Attention, Route, Experts),
+    drops_tokens_early=True,
+    defers_lora=False,
+)
+
+step_op = ops.decoder_step_.default
+torch.library.register_fake("ctx2lora::decoder_step_", lambda *_: None)
+
+
+class CpuProgram:
+    def __init__(self, program: Program) -> None:
+        self.program, self.lowered = program, lower.lower(program, TARGET)
+        self._rows: list[list[float]] = []
+        self._words: dict[str, int] = {}
+        self._tensors: dict[Tensor, int] = {}
+        launches = self.lowered.launches
+        described = map(self._describe, launches, [*launches[1:], None])
+        self._add_node("program", {"buffers": self.lowered.buffers, "launches": list(described)})
+        self.tensors, self.words = list(self._tensors), " ".join(self._words)
+        self.fields = torch.tensor(self._rows, dtype=torch.float64, device="cpu")
+
+    def run(
+        self,
+        cache: Cache,
+        step: Step,
+        lora: LoraArgs | None,
+        is_invariant: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The fp32 logits, which are written over `out` if that has rows enough.
+
+        `is_invariant` gives a token the same bits in any batch, and is slower.
+        """
+        rows = len(step.logit_indices)
+        if out is None or len(out) < rows:
+            out = torch.empty(rows, self.program.logits.width, dtype=torch.float32, device="cpu")
+        logits = out[:rows]
+        step_op(*self.arguments(logits, cache, step, lora, is_invariant))
+        return logits
+
+    def arguments(
+        self, logits: Tensor, cache: Cache, step: Step, lora: LoraArgs | None, is_invariant: bool
+    ) -> tuple[Any, ...]:
+        """As the op's schema has them."""
+        adapters = (lora.factors, lora.table, lora.rows.ids) if lora else (None, None, None)
+        return logits, cache, self.tensors, self.fields, self.words, *step, *adapters, is_invariant
+
+    def _describe(self, launch: Launch, following: Launch | None) -> dict[str, Any]:
+        if isinstance(launch, Alone):
+            op = launch.op
+            fields = {"kind": type(op).__name__, **dict(named_fields(op)), "out": launch.out}
+            if isinstance(op, Arithmetic) and not isinstance(op.y, View):
+                fields["constant" if isinstance(op.y, Tensor) else "number"] = fields.pop("y")
+            return fields
+        fields = {"kind": type(launch).__name__, **dict(named_fields(launch))}
+        if isinstance(launch, GroupedLinear):
+            del fields["in_fp32"]  # the CPU always multiplies in fp32
+            fields["stage"] = f"ctx2lora::step.{self._role(launch, following)}"
+        return fields
+
+    def _role(self, launch: GroupedLinear, following: Launch | None) -> str:
+        """The name under which the profiler shows a product."""
+        if self.lowered.buffer_index[launch.outs[0].source] == lower.LOGITS_BUFFER:
+            return "head"
+        match launch.x.source, following:
+            case _, RopeStore():
+                return "qkv_proj"
+            case _, GatedActivation():
+                return "gate_up_proj"
+            case _, Alone(op=Route()):
+                return "route_and_sort"
+            case Attention(), _:
+                return "o_proj"
+            case Multiply(), _:
+                return "down_proj"
+        return "projection"
+
+    def _add_node(self, name: str, value: Any) -> None:
+        if value is None or value is False:
+            return
+        row: list[float] = [self._words.setdefault(name, len(self._words)), 0, 0]
+        self._rows.append(row)
+        children: list[tuple[str, Any]] = []
+        match value:
+            case PackedTensor():
+                children = list(named_fields(value.weight))
+            case Tensor():
+                row[2] = self._tensors.setdefault(value, len(self._tensors))
+            case str():
+                row[2] = self._words.setdefault(value, len(self._words))
+            case int() | float():
+                row[2] = value
+            case list():
+                children = [("item", each) for each in value]
+            case dict():
+                children = list(value.items())
+            case Op():  # the source of a view
+                row[2] = self.lowered.buffer_index[value]
+            case PagedState():
+                children = [*named_fields(value), *named_fields(self.program.locations[value])]
+            case _:
+                children = list(named_fields(value))
+        for child in children:
+            self._add_node(*child)
+        row[1] = len(self._rows)

@@ -1,0 +1,424 @@
+"""From a program to the launches of a back end. All fusing happens here.
+
+1. Each pattern that the back end lists replaces a few ops by one launch. Other ops run alone.
+2. The tokens that need no logits are dropped, once no state is left to write.
+3. Each value gets a buffer, which a later value reuses once its last reader has run.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+from ctx2lora_kernels.step.program import (
+    Activate,
+    Activation,
+    Add,
+    Attention,
+    Conv,
+    Embed,
+    Experts,
+    GatedDelta,
+    Linear,
+    Multiply,
+    Norm,
+    Op,
+    PagedState,
+    Program,
+    Project,
+    RmsNorm,
+    Rope,
+    Rotary,
+    Route,
+    Store,
+    Unsupported,
+    View,
+    find_all,
+)
+
+O = TypeVar("O", bound=Op)  # noqa: E741
+
+MAX_GROUPED = 3  # projections in one launch
+LOGITS_BUFFER = 0  # the caller supplies this one
+
+
+class EmbedNorm(NamedTuple):
+    """embedded = table[token id] * scale; normed = norm(embedded)"""
+
+    table: Tensor
+    scale: float
+    embedded: View
+    norm: RmsNorm | None = None
+    normed: View | None = None
+
+
+class GroupedLinear(NamedTuple):
+    """Projections of one input, whose sites are consecutive."""
+
+    x: View
+    linears: list[Linear]
+    outs: list[View]
+    in_fp32: bool
+    expanded_by: type | None = None  # the kind of launch that adds the adapters' deltas to `outs`
+
+
+class AddNorm(NamedTuple):
+    """sum = residual + scale * branch_norm(sigmoid(gate) * branch + addend); normed = norm(sum)"""
+
+    residual: View
+    branch: View
+    gate: View | None
+    addend: View | None
+    branch_norm: RmsNorm | None
+    scale: float
+    sum: View
+    norm: RmsNorm
+    normed: View
+    drops_tokens: bool = False  # `normed` gets only the tokens whose logits are wanted
+
+
+class RopeStore(NamedTuple):
+    """Norms and rotates the query into `out`, and the key into the state, beside the value."""
+
+    query: View | None
+    key: View
+    value: View
+    query_norm: RmsNorm | None
+    key_norm: RmsNorm | None
+    rotary: Rotary | None
+    state: PagedState
+    out: View | None
+
+
+class GatedActivation(NamedTuple):
+    """out = activation(gate) * up"""
+
+    gate: View
+    up: View
+    activation: Activation
+    out: View
+
+
+class Alone(NamedTuple):
+    op: Op
+    out: View
+
+
+class DropTokens(NamedTuple):
+    """Keeps the rows of these values, and of all later ones, whose logits are wanted."""
+
+    values: list[View]
+
+
+Launch = EmbedNorm | GroupedLinear | AddNorm | RopeStore | GatedActivation | Alone | DropTokens
+
+
+class Buffer(NamedTuple):
+    """Memory for one value at a time, with a row for each token."""
+
+    columns: int
+    is_fp32: bool  # if not, it has the model's dtype
+
+
+class Lowered(NamedTuple):
+    launches: list[Launch]
+    dead_after: list[list[Op]]  # for each launch, the values that no later one needs
+    buffers: list[Buffer]
+    buffer_index: dict[Op, int]  # of each value that a launch reads or writes
+
+
+class Matcher:
+    """What the patterns ask about a program. An op that is `taken` belongs to a launch."""
+
+    def __init__(self, program: Program) -> None:
+        self.ops = program.ops
+        self.positions = {op: position for position, op in enumerate(self.ops)}
+        self.taken: set[Op] = set()
+        self.readers: dict[Op, list[Op]] = defaultdict(list)
+        for op in self.ops:
+            for view in find_all(View, op):
+                self.readers[view.source].append(op)
+
+    def inner(self, view: object, kind: type[O]) -> O | None:
+        """The op behind a view, if it is of that kind and nothing else needs its value."""
+        if not isinstance(view, View) or not isinstance(op := view.source, kind):
+            return None
+        is_private = view == op.out and len(self.readers[op]) == 1 and op not in self.taken
+        return op if is_private else None
+
+
+class Match(NamedTuple):
+    launch: Launch
+    at: Op  # the launch runs where this op stood
+    ops: Sequence[Op | None]  # all that it replaces
+
+
+Pattern = Callable[[Op, Matcher], Match | None]
+
+
+def _is_whole_row(view: object) -> bool:
+    return isinstance(view, View) and view.is_whole and view.heads == 1
+
+
+def _weighted_norm(view: View, matcher: Matcher) -> Norm | None:
+    norm = matcher.inner(view, Norm)
+    return norm if norm and norm.norm.weight is not None else None
+
+
+def embed_with_norm(op: Op, matcher: Matcher) -> Match | None:
+    if isinstance(op, Embed):
+        return Match(EmbedNorm(op.table, op.scale, op.out), op, [op])
+    if not isinstance(op, Norm) or op.norm.weight is None or not _is_whole_row(op.x):
+        return None
+    embed = op.x.source
+    if not isinstance(embed, Embed) or embed in matcher.taken:
+        return None
+    return Match(EmbedNorm(embed.table, embed.scale, op.x, op.norm, op.out), embed, [embed, op])
+
+
+def add_with_norm(op: Op, matcher: Matcher) -> Match | None:
+    if not isinstance(op, Norm) or op.norm.weight is None or not _is_whole_row(op.x):
+        return None
+    add = op.x.source
+    if not isinstance(add, Add) or add in matcher.taken or not isinstance(add.y, View):
+        return None
+
+    # Each optional step is peeled off the branch, from the outside in.
+    branch, scale, addend, gate = add.y, 1.0, None, None
+    scaled = matcher.inner(branch, Multiply)
+    if scaled and isinstance(scaled.y, float):
+        branch, scale = scaled.x, scaled.y
+    else:
+        scaled = None
+    if normed := _weighted_norm(branch, matcher):
+        branch = normed.x
+    summed = matcher.inner(branch, Add)
+    if summed and isinstance(summed.y, View):
+        branch, addend = summed.x, summed.y
+    else:
+        summed = None
+    gated = matcher.inner(branch, Multiply)
+    sigmoid = matcher.inner(gated and gated.y, Activate)
+    if gated and sigmoid and sigmoid.activation == "sigmoid" and sigmoid.columns == 1:
+        branch, gate = gated.x, sigmoid.x
+    else:
+        gated = sigmoid = None
+
+    terms = [view for view in (add.x, branch, addend) if view]
+    if any(view.shape != op.x.shape for view in terms) or not all(
+        _is_whole_row(view) for view in (*terms, gate) if view
+    ):
+        return None
+    branch_norm = normed.norm if normed else None
+    launch = AddNorm(add.x, branch, gate, addend, branch_norm, scale, op.x, op.norm, op.out)
+    return Match(launch, add, [op, add, scaled, normed, summed, gated, sigmoid])
+
+
+def _before_rope(view: View, matcher: Matcher) -> tuple[View, Norm | None, Rope | None]:
+    """Peels rope(norm(x)), either of which may be missing."""
+    if rope := matcher.inner(view, Rope):
+        view = rope.x
+    if norm := _weighted_norm(view, matcher):
+        view = norm.x
+    return view, norm, rope
+
+
+def rope_with_store(op: Op, matcher: Matcher) -> Match | None:
+    if not isinstance(op, Store):
+        return None
+    key, key_norm, rope = _before_rope(op.key, matcher)
+    rotary, position = rope.rotary if rope else None, matcher.positions[op]
+    launch = RopeStore(
+        None, key, op.value, None, key_norm and key_norm.norm, rotary, op.state, None
+    )
+
+    # The query of the attention that follows comes along, if it turns as the key does.
+    attention = matcher.ops[position + 1]
+    if isinstance(attention, Attention) and attention.state is op.state:
+        query, norm, query_rope = _before_rope(attention.query, matcher)
+        if (query_rope.rotary if query_rope else None) is rotary:
+            out = attention.query
+            launch = launch._replace(query=query, query_norm=norm and norm.norm, out=out)
+            return Match(launch, op, [op, key_norm, rope, norm, query_rope])
+    return Match(launch, op, [op, key_norm, rope])
+
+
+def activation_with_multiply(op: Op, matcher: Matcher) -> Match | None:
+    if not isinstance(op, Multiply) or not isinstance(op.y, View):
+        return None
+    activate = matcher.inner(op.x, Activate)
+    if not activate or activate.activation not in ("silu", "gelu_tanh"):
+        return None
+    if op.y.shape != op.x.shape or not (activate.x.is_dense and op.y.is_dense):
+        return None
+    launch = GatedActivation(activate.x.flat(), op.y.flat(), activate.activation, op.out.flat())
+    return Match(launch, op, [activate, op])
+
+
+def grouped_projections(op: Op, matcher: Matcher) -> Match | None:
+    if not isinstance(op, Project):
+        return None
+    group = [op]
+    while len(group) < MAX_GROUPED:
+        before = matcher.ops[matcher.positions[group[0]] - 1]
+        if not isinstance(before, Project) or before.linear.site + 1 != group[0].linear.site:
+            break
+        if (before.x, before.in_fp32) != (op.x, op.in_fp32):
+            break
+        group.insert(0, before)
+    linears, outs = [each.linear for each in group], [each.out for each in group]
+    return Match(GroupedLinear(op.x, linears, outs, op.in_fp32), op, group)
+
+
+PATTERNS = (
+    embed_with_norm,
+    grouped_projections,
+    add_with_norm,
+    rope_with_store,
+    activation_with_multiply,
+)
+
+
+class Target(NamedTuple):
+    """What a back end can launch."""
+
+    name: str
+    patterns: Sequence[Pattern]
+    alone: tuple[type[Op], ...]  # the ops that it can run unfused
+    # Whether its attention can go on with single tokens of a prompt. If not, all tokens go as far
+    # as the last projection.
+    drops_tokens_early: bool
+    # Whether its fused launches can add the adapters' deltas of the product before them.
+    defers_lora: bool
+
+
+def lower(program: Program, target: Target) -> Lowered:
+    matcher = Matcher(program)
+    launches = _fuse(matcher, target)
+    if target.defers_lora:
+        launches = _defer_lora(launches, matcher)
+    launches = _drop_tokens(launches, target)
+    dead_after = _find_dead_values(launches, program.logits.source)
+    buffers, index = _assign_buffers(launches, dead_after, program.logits.source)
+    return Lowered(launches, dead_after, buffers, index)
+
+
+def _fuse(matcher: Matcher, target: Target) -> list[Launch]:
+    """Patterns start from their last op, so the walk goes backwards and the longest match wins."""
+    launches: dict[Op, Launch] = {}
+    for op in reversed(matcher.ops):
+        if op in matcher.taken:
+            continue
+        if match := next(filter(None, (each(op, matcher) for each in target.patterns)), None):
+            launches[match.at] = match.launch
+            matcher.taken.update(filter(None, match.ops))
+        elif isinstance(op, target.alone):
+            launches[op] = Alone(op, op.out)
+        else:
+            raise Unsupported(f"the {target.name} has no kernel for the op {type(op).__name__}")
+    return [launches[op] for op in matcher.ops if op in launches]
+
+
+def _deferrable_inputs(launch: Launch) -> list[View]:
+    """The inputs to which a launch can add deltas, if they are all the outputs of one product."""
+    match launch:
+        case AddNorm():
+            return [launch.branch]
+        case RopeStore(query=View() as query):
+            return [query, launch.key, launch.value]
+        case GatedActivation():
+            return [launch.gate, launch.up]
+    return []
+
+
+def _defer_lora(launches: list[Launch], matcher: Matcher) -> list[Launch]:
+    """That saves a launch, and a pass over the product's outputs."""
+    deferred = {
+        tuple(view.source for view in views): type(launch)
+        for launch, views in zip(launches, map(_deferrable_inputs, launches), strict=True)
+        if all(view.is_whole and len(matcher.readers[view.source]) == 1 for view in views)
+    }
+    return [
+        each._replace(expanded_by=deferred.get(tuple(_values(each.outs))))
+        if isinstance(each, GroupedLinear)
+        else each
+        for each in launches
+    ]
+
+
+def _values(record: object) -> list[Op]:
+    """The values that launches read or write, in their order."""
+    return list(dict.fromkeys(view.source for view in find_all(View, record)))
+
+
+def _drop_tokens(launches: list[Launch], target: Target) -> list[Launch]:
+    def needs_all_tokens(launch: Launch) -> bool:
+        if isinstance(launch, Alone):
+            return isinstance(launch.op, Conv | GatedDelta)
+        return isinstance(launch, RopeStore)
+
+    if target.drops_tokens_early:
+        cut = 1 + max(i for i, each in enumerate(launches) if needs_all_tokens(each))
+    else:
+        cut = max(i for i, each in enumerate(launches) if isinstance(each, GroupedLinear))
+    before, after = launches[:cut], launches[cut:]
+    written = set(_values(before))
+    kept = [op.out for op in _values(after) if op in written]
+    if isinstance(last := before[-1], AddNorm) and kept == [last.normed]:
+        return [*before[:-1], last._replace(drops_tokens=True), *after]
+    return [*before, DropTokens(kept), *after]
+
+
+def _values_in_model_dtype(launches: list[Launch]) -> set[Op]:
+    """What goes into or comes out of a product is rounded, as it is in transformers.
+
+    Everything else stays fp32: the residual stream, and the scores of routers and gates.
+    """
+    rounded: set[Op] = set()
+    scores: set[Op] = set()
+    for launch in launches:
+        match launch:
+            case GroupedLinear():
+                rounded.update(_values(launch.x if launch.in_fp32 else launch))
+            case RopeStore() | GatedActivation() | Alone(op=Attention() | Experts()):
+                rounded.update(_values(launch))
+            case Alone(op=Route()):
+                scores.update(_values(launch))
+            case AddNorm(gate=View() as gate):
+                scores.add(gate.source)
+    return rounded - scores
+
+
+def _find_dead_values(launches: list[Launch], logits: Op) -> list[list[Op]]:
+    last_use = {op: position for position, each in enumerate(launches) for op in _values(each)}
+    dead_after: list[list[Op]] = [[] for _ in launches]
+    for op, position in last_use.items():
+        if op is not logits:
+            dead_after[position].append(op)
+    return dead_after
+
+
+def _assign_buffers(
+    launches: list[Launch], dead_after: list[list[Op]], logits: Op
+) -> tuple[list[Buffer], dict[Op, int]]:
+    """A launch never writes where it reads, except that the large logits are scaled in place."""
+    buffers = [Buffer(logits.columns, is_fp32=True)]
+    index = {logits: LOGITS_BUFFER}
+    while isinstance(logits, Activate | Multiply) and logits.x.is_whole:
+        logits = logits.x.source
+        index[logits] = LOGITS_BUFFER
+
+    rounded = _values_in_model_dtype(launches)
+    free: dict[Buffer, list[int]] = defaultdict(list)
+    for launch, dead in zip(launches, dead_after, strict=True):
+        for op in (op for op in _values(launch) if op not in index):
+            buffer = Buffer(op.columns, is_fp32=op not in rounded)
+            if not free[buffer]:
+                free[buffer].append(len(buffers))
+                buffers.append(buffer)
+            index[op] = free[buffer].pop()
+        for op in dead:
+            if index[op] != LOGITS_BUFFER:
+                free[buffers[index[op]]].append(index[op])
+    return buffers, index

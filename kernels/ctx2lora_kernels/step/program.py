@@ -1,0 +1,392 @@
+"""A decoder's arithmetic, as a list of unfused ops.
+
+Each op writes one new value, a matrix with a row for each token of the step. Its operands are
+views of earlier values. `reference.py` defines what each op computes, and `lower.py` fuses them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ctx2lora_kernels.moe.routing import RouteRule
+
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "softcap"]
+T = TypeVar("T")
+
+
+class Unsupported(Exception):
+    """A model cannot be written as a program, or a back end cannot run it. The message says why."""
+
+
+class ShapeError(Unsupported):
+    """An op's operands do not fit each other."""
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise ShapeError(reason)
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [out, in], or [experts, out, in]
+    bias: Tensor | None
+    site: int  # where the pool keeps the adapters of this weight
+
+
+class RmsNorm(NamedTuple):
+    weight: Tensor | None
+    offset: float  # added to the weight
+    epsilon: float
+
+
+class Rotary(NamedTuple):
+    """Feature i of a head turns with feature i + len(inv_freq). Later features stay as they are."""
+
+    inv_freq: Tensor
+    scale: float  # of the cosines and sines
+
+
+class State:
+    """What a sequence keeps from one step to the next."""
+
+
+@dataclass(frozen=True, eq=False)
+class PagedState(State):
+    """One layer's keys and values. Several layers may attend to the same state."""
+
+    heads: int
+    head_dim: int
+    window: int = 0  # the keys that a token sees, its own included; 0 for all
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentState(State):
+    """A tensor for each sequence, which starts as zeros and is updated in place."""
+
+    shape: tuple[int, ...]
+
+
+class StateLocation(NamedTuple):
+    """The state is `cache[group][:, layer]`."""
+
+    group: int
+    layer: int
+
+
+@dataclass(frozen=True)
+class View:
+    """Some columns of a value, as [tokens, heads, width]. Splitting by views moves no data."""
+
+    source: "Op" = field(repr=False)
+    offset: int
+    heads: int
+    head_stride: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.heads, self.width
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the heads are adjacent."""
+        return self.heads == 1 or self.head_stride == self.width
+
+    @property
+    def is_whole(self) -> bool:
+        return self.heads * self.width == self.source.columns
+
+    def by_head(self, width: int) -> "View":
+        """The same columns as heads of that width."""
+        columns = self.heads * self.width
+        _require(
+            self.is_dense and columns % width == 0, f"{columns} features are not heads of {width}"
+        )
+        return View(self.source, self.offset, columns // width, width, width)
+
+    def flat(self) -> "View":
+        return self.by_head(self.heads * self.width)
+
+    def split(self, *widths: int) -> list["View"]:
+        """Cuts each head into parts, as `torch.split` does along the last axis."""
+        _require(sum(widths) == self.width, f"{self.width} features do not split into {widths}")
+        starts = accumulate(widths, initial=self.offset)
+        return [
+            replace(self, offset=start, width=width)
+            for start, width in zip(starts, widths, strict=False)
+        ]
+
+
+class Op:
+    """A subclass lists its operands as fields, and checks their shapes in `output_shape`."""
+
+    def output_shape(self) -> tuple[int, int]:
+        """The heads and the width of the value."""
+        raise NotImplementedError
+
+    @property
+    def out(self) -> View:
+        """This is not cached, since a reference cycle would keep a dropped model's weights."""
+        heads, width = self.output_shape()
+        return View(self, 0, heads, width, width)
+
+    @cached_property
+    def columns(self) -> int:
+        return math.prod(self.output_shape())
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Op):
+    """table[token id] * scale"""
+
+    table: Tensor
+    scale: float = 1.0
+
+    def output_shape(self) -> tuple[int, int]:
+        return 1, self.table.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Project(Op):
+    """x W^T + bias, with each token's adapter"""
+
+    x: View
+    linear: Linear
+    in_fp32: bool = False  # the product may not be rounded to the model's dtype
+
+    def output_shape(self) -> tuple[int, int]:
+        outputs, inputs = self.linear.weight.shape
+        _require(self.x.shape == (1, inputs), f"it takes {inputs} features, not {self.x.shape}")
+        return 1, outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Op):
+    """An op that changes each head of a token on its own."""
+
+    x: View
+
+    def output_shape(self) -> tuple[int, int]:
+        return self.x.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Elementwise):
+    """x / sqrt(mean(x^2) + epsilon) * (weight + offset), for each head of the view"""
+
+    norm: RmsNorm
+
+    def output_shape(self) -> tuple[int, int]:
+        _require_vector(self.norm.weight, self.x.width)
+        return self.x.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic(Elementwise):
+    """`y` is a view of the same shape or of one column, or a constant number or row."""
+
+    y: View | Tensor | float
+
+    def output_shape(self) -> tuple[int, int]:
+        if isinstance(self.y, View):
+            _require(
+                self.y.shape in (self.x.shape, (1, 1)), f"{self.y.shape} is not {self.x.shape}"
+            )
+        elif isinstance(self.y, Tensor) and self.y.shape != (1,):
+            _require_vector(self.y, self.x.width)
+        return self.x.shape
+
+
+class Add(Arithmetic):
+    """x + y"""
+
+
+class Multiply(Arithmetic):
+    """x * y"""
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(Elementwise):
+    """activation(x), where "softcap" is cap * tanh(x / cap)"""
+
+    activation: Activation
+    cap: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rope(Elementwise):
+    """Turns the features of each head by the angles position * inv_freq."""
+
+    rotary: Rotary
+
+    def output_shape(self) -> tuple[int, int]:
+        rotated = 2 * len(self.rotary.inv_freq)
+        _require(rotated <= self.x.width, f"it turns {rotated} features of {self.x.width}")
+        return self.x.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Op):
+    """Writes each token's key and value into the state. It has no value of its own."""
+
+    key: View
+    value: View
+    state: PagedState
+
+    def output_shape(self) -> tuple[int, int]:
+        shape = self.state.heads, self.state.head_dim
+        _require(self.key.shape == self.value.shape == shape, f"keys and values must be {shape}")
+        return 1, 0
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """softmax(softcap(query K^T * scale)) V, over the tokens up to each one, within the window"""
+
+    query: View
+    state: PagedState
+    scale: float
+    softcap: float = 0.0  # 0 for none
+
+    def output_shape(self) -> tuple[int, int]:
+        query, state = self.query, self.state
+        fits = query.width == state.head_dim and query.heads % state.heads == 0
+        _require(fits, f"queries of {query.shape} cannot share {state.heads} keys")
+        return query.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Op):
+    """Chooses each token's experts, as `route` does. The value is k weights, and then k ids."""
+
+    logits: View
+    rule: RouteRule
+    selection_bias: Tensor | None = None  # counts for choosing, and not for the weights
+    expert_scale: Tensor | None = None  # multiplies the weight of each chosen expert
+
+    def output_shape(self) -> tuple[int, int]:
+        _require_vector(self.selection_bias, self.logits.width)
+        _require_vector(self.expert_scale, self.logits.width)
+        return 1, 2 * self.rule.k
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Op):
+    """The weighted sum of down(activation(gate(x)) * up(x)) over each token's chosen experts."""
+
+    x: View
+    routing: View
+    gate_up: Linear  # the gate's rows, and then the up projection's
+    down: Linear
+    activation: Activation
+
+    def output_shape(self) -> tuple[int, int]:
+        experts, outputs, width = self.down.weight.shape
+        route = self.routing.source
+        _require(
+            isinstance(route, Route)
+            and route.logits.shape == (1, experts)
+            and (self.x.heads, *self.gate_up.weight.shape) == (1, experts, 2 * width, self.x.width),
+            "the experts' shapes do not fit their input and their router",
+        )
+        return 1, outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Op):
+    """A causal convolution of each column over the tokens. The state keeps the last inputs."""
+
+    x: View
+    state: RecurrentState
+    taps: Tensor  # [columns, 1, taps], as nn.Conv1d has them
+    bias: Tensor | None = None
+
+    def output_shape(self) -> tuple[int, int]:
+        columns, _, taps = self.taps.shape
+        fits = self.x.shape == (1, columns) and self.state.shape == (columns, taps - 1)
+        _require(fits, "the convolution's taps do not fit its input and its state")
+        return self.x.shape
+
+
+@dataclass(frozen=True, eq=False)
+class GatedDelta(Op):
+    """The gated delta rule. Each value head has a state S of [key width, value width].
+
+    With unit queries and keys, for each token in turn:
+        S *= exp(-exp(a_log) * softplus(dt + dt_bias))
+        S += key^T (value - key S) * beta
+        out = query S / sqrt(key width)
+    """
+
+    query: View
+    key: View
+    value: View
+    beta: View  # like `dt`, a column for each value head
+    dt: View
+    state: RecurrentState
+    a_log: Tensor
+    dt_bias: Tensor
+
+    def output_shape(self) -> tuple[int, int]:
+        heads, width = self.value.shape
+        _require(
+            self.query.shape == self.key.shape
+            and heads % self.key.heads == 0
+            and self.beta.shape == self.dt.shape == (1, heads)
+            and self.state.shape == (heads, self.key.width, width),
+            "the delta rule's heads do not fit each other and its state",
+        )
+        return heads, width
+
+
+def _require_vector(tensor: Tensor | None, width: int) -> None:
+    if tensor is not None and (tensor.shape != (width,) or not tensor.is_contiguous()):
+        raise ShapeError(f"a tensor of {list(tensor.shape)} cannot apply to {width} features")
+
+
+def named_fields(record: Any) -> Iterator[tuple[str, Any]]:
+    """The fields of a dataclass or of a NamedTuple."""
+    names = record._fields if isinstance(record, tuple) else (each.name for each in fields(record))
+    return ((name, getattr(record, name)) for name in names)
+
+
+def find_all(kind: type[T], record: Any) -> Iterator[T]:
+    """Everything of that kind in an op or a launch. It does not follow a view to its source."""
+    if isinstance(record, kind):
+        yield record
+    elif isinstance(record, list | tuple):
+        for each in record:
+            yield from find_all(kind, each)
+    elif isinstance(record, Op):
+        yield from find_all(kind, [each for _, each in named_fields(record)])
+
+
+class Program:
+    """The ops in their order. The last one's value is the logits."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.ops = list(ops)
+        self.logits = self.ops[-1].out
+        tables = [each.table for each in self.ops if isinstance(each, Embed)]
+        self.vocabulary = min(map(len, tables))
+        self.tensors = list(dict.fromkeys(find_all(Tensor, self.ops)))
+        self.dtype: torch.dtype = tables[0].dtype
+        self.device: torch.device = tables[0].device
+
+        # States of one shape and window form a group, which has one tensor and one block table.
+        self.states = list(dict.fromkeys(find_all(State, self.ops)))
+        groups: dict[tuple[Any, ...], list[State]] = {}
+        for state in self.states:
+            groups.setdefault(tuple(named_fields(state)), []).append(state)
+        self.groups = list(groups.values())
+        self.locations = {
+            state: StateLocation(group, layer)
+            for group, states in enumerate(self.groups)
+            for layer, state in enumerate(states)
+        }

@@ -1,0 +1,127 @@
+"""Each family's program against transformers, and why other models are refused."""
+
+import pytest
+import torch
+import transformers as hf
+from tiny_models import DECODER, RUNNER_MODELS, oracle, save_adapter, tiny_model
+
+from ctx2lora import MultiLoraModel
+from ctx2lora.model.patch.registry import Patch
+from ctx2lora.runner import probe
+from ctx2lora.runner.families import FAMILIES, family_for
+from ctx2lora.runner.families.llama import Llama
+from ctx2lora.runner.runner import step_lora
+from ctx2lora_kernels.step.batch import Chunk, new_cache, pack_step
+from ctx2lora_kernels.step.program import Unsupported
+from ctx2lora_kernels.step.reference import reference_step
+
+# These have a program, and no back end but the reference yet.
+REFERENCE_ONLY = ["qwen3_5", "qwen3_5_moe"]
+
+
+@pytest.mark.parametrize("architecture", [*RUNNER_MODELS, *REFERENCE_ONLY])
+def test_the_reference_gives_pefts_logits_in_chunks_and_in_decode(architecture, tmp_path):
+    folder = save_adapter(tiny_model(architecture), tmp_path, target_modules=r".*_proj(_\w+)?")
+    wrapper = MultiLoraModel(tiny_model(architecture))
+    wrapper.load_adapter(folder, "a")
+    model, pool = wrapper.model, wrapper.runtime.pool
+    program = family_for(model.config)(model, wrapper.runtime.patch).read()
+
+    ids = torch.randint(3, 97, (2, 24), generator=torch.Generator().manual_seed(0))
+    cache = [each.fill_(torch.nan) for each in new_cache(program, 4)]
+    tables, steps = ([[2, 0]] * len(cache), [[1, 3]] * len(cache)), []
+    with torch.no_grad(), pool.pin(["a"]) as pinned:
+        for start, end in (0, 3), (3, 22), (22, 23), (23, 24):
+            chunks = [
+                Chunk(row[start:end], start, table, scored=end - start - 1)
+                for row, table in zip(ids.tolist(), tables, strict=True)
+            ]
+            logits = reference_step(program, cache, pack_step(chunks), step_lora(pinned, [0, -1]))
+            steps.append(logits.unflatten(0, (2, -1)))
+        for row, adapter in enumerate([folder, None]):
+            expected = oracle(tiny_model(architecture), adapter)(input_ids=ids[None, row]).logits
+            torch.testing.assert_close(torch.cat(steps, 1)[row], expected[0], rtol=1e-4, atol=1e-4)
+
+
+def test_every_family_is_tested():
+    tested = {family_for(tiny_model(each).config) for each in [*RUNNER_MODELS, *REFERENCE_ONLY]}
+    assert tested == {Llama, *FAMILIES.values()}
+
+
+@pytest.mark.parametrize("architecture", REFERENCE_ONLY)
+def test_a_program_without_kernels_passes_the_probe_and_names_the_op(architecture):
+    wrapper = MultiLoraModel(model := tiny_model(architecture))
+    probe.confirm(model, family_for(model.config)(model, wrapper.runtime.patch))
+    assert wrapper.runner_choice.get() == "the CPU has no kernel for the op GatedDelta"
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("Olmo2", {}, "model.layers.0 (Olmo2DecoderLayer) has no input_layernorm"),
+        ("Olmoe", {"num_experts": 8}, "self_attn.q_norm (OlmoeRMSNorm), a tensor of [32] cannot"),
+        ("Cohere", {}, "input_layernorm (CohereLayerNorm) is not a plain RMSNorm"),
+        ("GPT2", {}, "transformer (GPT2Model) has no embed_tokens"),
+        ("Llama", {"hidden_act": "relu"}, "mlp.act_fn (ReLU) is neither SiLU nor GELU"),
+        ("Phi3", {"rope_parameters": LONG_ROPE}, "follows the rule 'longrope'"),
+        ("Helium", {"head_dim": 8}, "a narrow HeliumForCausalLM does not run: at model.layers.0"),
+        # It rotates neighbouring features, and not halves.
+        ("Ernie4_5", {}, "on the way to model.layers.0.self_attn.o_proj"),
+    ],
+)
+def test_a_refusal_names_the_part(name, options, reason):
+    config = getattr(hf, f"{name}Config")(**DECODER | options)
+    model = hf.AutoModelForCausalLM.from_config(config).eval()
+    assert reason in MultiLoraModel(model).runner_choice.get()
+
+
+def test_a_bug_in_a_family_is_not_taken_for_a_refusal(monkeypatch):
+    monkeypatch.setattr(Llama, "mlp", lambda self, x, mlp: x.no_such_field)
+    with pytest.raises(AttributeError, match="no_such_field"):
+        MultiLoraModel(tiny_model("llama")).runner_choice.get()
+
+
+def layers(count, **sizes):
+    return {"num_hidden_layers": count, **sizes}
+
+
+FULL_SIZE = {  # the largest of each family; sizes that are not given are the config's defaults
+    "llama": layers(126, hidden_size=16384, num_attention_heads=128, intermediate_size=53248),
+    "qwen3_moe": layers(94, hidden_size=4096, num_attention_heads=64, head_dim=128),
+    "qwen2_moe": layers(28, hidden_size=3584, shared_expert_intermediate_size=20480),
+    "gemma3_text": layers(62, hidden_size=5376, num_attention_heads=32, intermediate_size=21504),
+    "gemma4_text": layers(60, num_attention_heads=32, num_key_value_heads=16)
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 4, "num_kv_shared_layers": 18}
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
+    | {"moe_intermediate_size": 704},
+    "granite": layers(64, intermediate_size=32768),
+    "phi3": layers(40, hidden_size=5120, num_attention_heads=40, intermediate_size=17920),
+    "glm4_moe": layers(92, hidden_size=5120, head_dim=128, n_routed_experts=160),
+    "qwen3_5_moe_text": layers(60, hidden_size=4096, num_attention_heads=32, num_experts=512),
+}
+
+
+def full_size(model_type):
+    with torch.device("meta"):
+        config = hf.AutoConfig.for_model(model_type, **FULL_SIZE[model_type])
+        model = hf.AutoModelForCausalLM.from_config(config).eval()
+    return model, family_for(config)(model, Patch(torch.nn.Module()))
+
+
+@pytest.mark.parametrize("model_type", FULL_SIZE)
+def test_the_twin_of_a_full_size_model_is_small(model_type):
+    twin = probe.narrow_twin(*full_size(model_type))
+    assert sum(each.nbytes for each in twin.parameters()) < 80 << 20
+
+
+def test_every_family_has_a_full_size_config():
+    assert {FAMILIES.get(each, Llama) for each in FULL_SIZE} == {Llama, *FAMILIES.values()}
+
+
+def test_a_twin_past_the_cap_is_refused_before_it_is_built(monkeypatch):
+    monkeypatch.setattr(Llama, "narrow_sizes", {})
+    with pytest.raises(Unsupported, match=r"the twin would take \d{7} MiB"):
+        probe.narrow_twin(*full_size("llama"))
