@@ -20,13 +20,15 @@ class LoraPointers(NamedTuple):
     Triton compiles a kernel again when an int inside a record becomes 1 or a multiple of 16,
     whatever `do_not_specialize` says. So the numbers that vary from call to call, such as `site`,
     `num_slots` and `num_splits`, are arguments of their own.
+
+    Triton 3.6 cannot compile `lora is None` if a field is None. A kernel that asks that must be
+    given sorted rows and a tensor for the sums.
     """
 
     factors_ptr: tl.tensor
-    factors_size: int
-    # If given, the pool's size and address, which then replace the two fields above. They are read
-    # on the device, so that a captured graph follows a pool that has grown.
-    location_ptr: tl.tensor
+    # The number of elements in the pool. Or a pointer to that number and to the pool's address,
+    # which then replaces `factors_ptr`: so a captured graph follows a pool that has grown.
+    size_or_location: tl.tensor
     table_ptr: tl.tensor
     table_slot_stride: int
     slots_ptr: tl.tensor  # these three are the `Segments` of the batch's rows
@@ -41,9 +43,8 @@ def lora_pointers(
     lora: LoraArgs, shrunk: Tensor | None, location: Tensor | None = None
 ) -> LoraPointers:
     factors, table, _, (slots, order, starts), _ = lora
-    return LoraPointers(
-        factors, len(factors), location, table, table.stride(0), slots, order, starts, shrunk
-    )
+    size = len(factors) if location is None else location
+    return LoraPointers(factors, size, table, table.stride(0), slots, order, starts, shrunk)
 
 
 class LoadedEntry(NamedTuple):
@@ -67,11 +68,11 @@ def load_entry(
 
     A kernel that does not read A may give 0 inputs.
     """
-    if lora.location_ptr is None:
-        factors_ptr, size = lora.factors_ptr, lora.factors_size
+    if lora.size_or_location.dtype.is_ptr():
+        size, address = tl.load(lora.size_or_location), tl.load(lora.size_or_location + 1)
+        factors_ptr = tl.multiple_of(address.to(lora.factors_ptr.dtype), 16)
     else:
-        size = tl.load(lora.location_ptr)
-        factors_ptr = tl.multiple_of(tl.load(lora.location_ptr + 1).to(lora.factors_ptr.dtype), 16)
+        factors_ptr, size = lora.factors_ptr, lora.size_or_location
     mask = (slot >= 0) & (slot < num_slots)
     entry_ptr = lora.table_ptr + slot.to(tl.int64) * lora.table_slot_stride + site * ENTRY_FIELDS
     rank = tl.load(entry_ptr, mask=mask, other=0)
