@@ -79,7 +79,7 @@ def confirm(model: Any, family: Reader) -> None:
 def _their_values(
     twin: Any, reader: Reader, program: Program, token_ids: Tensor, positions: Tensor
 ) -> dict[Op, Tensor]:
-    """The outputs of the linear layers and the logits, as [tokens, columns], by the program's op."""
+    """The logits and each linear layer's output, as [tokens, columns], by the program's op."""
     values = {}
 
     def keep(op: Op, _module: nn.Module, _inputs: Any, out: Tensor) -> None:

@@ -11,35 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core.native import ops
+from ctx2lora_kernels.core import native
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 from ctx2lora_kernels.step import lower
 from ctx2lora_kernels.step.batch import Cache, Step
 from ctx2lora_kernels.step.lower import Alone, GatedActivation, GroupedLinear, Launch, RopeStore
-from ctx2lora_kernels.step.program import (
-    Arithmetic,
-    Attention,
-    Elementwise,
-    Experts,
-    Multiply,
-    Op,
-    PagedState,
-    Program,
-    Route,
-    View,
-    named_fields,
-)
+from ctx2lora_kernels.step import program as ops
+from ctx2lora_kernels.step.program import Op, Program, View, named_fields
 
 TARGET = lower.Target(
     "CPU",
     lower.PATTERNS,
-    alone=(Elementwise, Attention, Route, Experts),
+    alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts),
     drops_tokens_early=True,
     defers_lora=False,
 )
 
-step_op = ops.decoder_step_.default
+step_op = native.ops.decoder_step_.default
 torch.library.register_fake("ctx2lora::decoder_step_", lambda *_: None)
 
 
@@ -85,7 +74,7 @@ class CpuProgram:
         if isinstance(launch, Alone):
             op = launch.op
             fields = {"kind": type(op).__name__, **dict(named_fields(op)), "out": launch.out}
-            if isinstance(op, Arithmetic) and not isinstance(op.y, View):
+            if isinstance(op, ops.Arithmetic) and not isinstance(op.y, View):
                 fields["constant" if isinstance(op.y, Tensor) else "number"] = fields.pop("y")
             return fields
         fields = {"kind": type(launch).__name__, **dict(named_fields(launch))}
@@ -103,11 +92,11 @@ class CpuProgram:
                 return "qkv_proj"
             case _, GatedActivation():
                 return "gate_up_proj"
-            case _, Alone(op=Route()):
+            case _, Alone(op=ops.Route()):
                 return "route_and_sort"
-            case Attention(), _:
+            case ops.Attention(), _:
                 return "o_proj"
-            case Multiply(), _:
+            case ops.Multiply(), _:
                 return "down_proj"
         return "projection"
 
@@ -132,7 +121,7 @@ class CpuProgram:
                 children = list(value.items())
             case Op():  # the source of a view
                 row[2] = self.lowered.buffer_index[value]
-            case PagedState():
+            case ops.PagedState():
                 children = [*named_fields(value), *named_fields(self.program.locations[value])]
             case _:
                 children = list(named_fields(value))

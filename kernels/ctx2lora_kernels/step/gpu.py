@@ -125,8 +125,8 @@ class _Launcher:
                     self._embed_norm(launch)
                 case lower.DropTokens(values):
                     self._drop_tokens(values)
-            for op in dead:
-                self._values.pop(op, None)
+            for source in dead:
+                self._values.pop(source, None)
         return self._values[self._program.logits.source]
 
     def _read(self, view: View) -> Tensor:

@@ -11,31 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ctx2lora_kernels.step.program import (
-    Activate,
-    Activation,
-    Add,
-    Attention,
-    Conv,
-    Embed,
-    Experts,
-    GatedDelta,
-    Linear,
-    Multiply,
-    Norm,
-    Op,
-    PagedState,
-    Program,
-    Project,
-    RmsNorm,
-    Rope,
-    Rotary,
-    Route,
-    Store,
-    Unsupported,
-    View,
-    find_all,
-)
+from ctx2lora_kernels.step import program as ops
+from ctx2lora_kernels.step.program import Op, Program, Unsupported, View, find_all
 
 O = TypeVar("O", bound=Op)  # noqa: E741
 
@@ -49,7 +26,7 @@ class EmbedNorm(NamedTuple):
     table: Tensor
     scale: float
     embedded: View
-    norm: RmsNorm | None = None
+    norm: ops.RmsNorm | None = None
     normed: View | None = None
 
 
@@ -57,7 +34,7 @@ class GroupedLinear(NamedTuple):
     """Projections of one input, whose sites are consecutive."""
 
     x: View
-    linears: list[Linear]
+    linears: list[ops.Linear]
     outs: list[View]
     in_fp32: bool
     expanded_by: type | None = None  # the kind of launch that adds the adapters' deltas to `outs`
@@ -70,10 +47,10 @@ class AddNorm(NamedTuple):
     branch: View
     gate: View | None
     addend: View | None
-    branch_norm: RmsNorm | None
+    branch_norm: ops.RmsNorm | None
     scale: float
     sum: View
-    norm: RmsNorm
+    norm: ops.RmsNorm
     normed: View
     drops_tokens: bool = False  # `normed` gets only the tokens whose logits are wanted
 
@@ -81,14 +58,14 @@ class AddNorm(NamedTuple):
 class RopeStore(NamedTuple):
     """Norms and rotates the query into `out`, and the key into the state, beside the value."""
 
-    query: View | None
     key: View
     value: View
-    query_norm: RmsNorm | None
-    key_norm: RmsNorm | None
-    rotary: Rotary | None
-    state: PagedState
-    out: View | None
+    key_norm: ops.RmsNorm | None
+    rotary: ops.Rotary | None
+    state: ops.PagedState
+    query: View | None = None
+    query_norm: ops.RmsNorm | None = None
+    out: View | None = None
 
 
 class GatedActivation(NamedTuple):
@@ -96,7 +73,7 @@ class GatedActivation(NamedTuple):
 
     gate: View
     up: View
-    activation: Activation
+    activation: ops.Activation
     out: View
 
 
@@ -151,7 +128,7 @@ class Matcher:
 class Match(NamedTuple):
     launch: Launch
     at: Op  # the launch runs where this op stood
-    ops: Sequence[Op | None]  # all that it replaces
+    replaced: Sequence[Op | None]
 
 
 Pattern = Callable[[Op, Matcher], Match | None]
@@ -161,45 +138,45 @@ def _is_whole_row(view: object) -> bool:
     return isinstance(view, View) and view.is_whole and view.heads == 1
 
 
-def _weighted_norm(view: View, matcher: Matcher) -> Norm | None:
-    norm = matcher.inner(view, Norm)
+def _weighted_norm(view: View, matcher: Matcher) -> ops.Norm | None:
+    norm = matcher.inner(view, ops.Norm)
     return norm if norm and norm.norm.weight is not None else None
 
 
 def embed_with_norm(op: Op, matcher: Matcher) -> Match | None:
-    if isinstance(op, Embed):
+    if isinstance(op, ops.Embed):
         return Match(EmbedNorm(op.table, op.scale, op.out), op, [op])
-    if not isinstance(op, Norm) or op.norm.weight is None or not _is_whole_row(op.x):
+    if not isinstance(op, ops.Norm) or op.norm.weight is None or not _is_whole_row(op.x):
         return None
     embed = op.x.source
-    if not isinstance(embed, Embed) or embed in matcher.taken:
+    if not isinstance(embed, ops.Embed) or embed in matcher.taken:
         return None
     return Match(EmbedNorm(embed.table, embed.scale, op.x, op.norm, op.out), embed, [embed, op])
 
 
 def add_with_norm(op: Op, matcher: Matcher) -> Match | None:
-    if not isinstance(op, Norm) or op.norm.weight is None or not _is_whole_row(op.x):
+    if not isinstance(op, ops.Norm) or op.norm.weight is None or not _is_whole_row(op.x):
         return None
     add = op.x.source
-    if not isinstance(add, Add) or add in matcher.taken or not isinstance(add.y, View):
+    if not isinstance(add, ops.Add) or add in matcher.taken or not isinstance(add.y, View):
         return None
 
     # Each optional step is peeled off the branch, from the outside in.
     branch, scale, addend, gate = add.y, 1.0, None, None
-    scaled = matcher.inner(branch, Multiply)
+    scaled = matcher.inner(branch, ops.Multiply)
     if scaled and isinstance(scaled.y, float):
         branch, scale = scaled.x, scaled.y
     else:
         scaled = None
     if normed := _weighted_norm(branch, matcher):
         branch = normed.x
-    summed = matcher.inner(branch, Add)
+    summed = matcher.inner(branch, ops.Add)
     if summed and isinstance(summed.y, View):
         branch, addend = summed.x, summed.y
     else:
         summed = None
-    gated = matcher.inner(branch, Multiply)
-    sigmoid = matcher.inner(gated and gated.y, Activate)
+    gated = matcher.inner(branch, ops.Multiply)
+    sigmoid = matcher.inner(gated and gated.y, ops.Activate)
     if gated and sigmoid and sigmoid.activation == "sigmoid" and sigmoid.columns == 1:
         branch, gate = gated.x, sigmoid.x
     else:
@@ -215,9 +192,9 @@ def add_with_norm(op: Op, matcher: Matcher) -> Match | None:
     return Match(launch, add, [op, add, scaled, normed, summed, gated, sigmoid])
 
 
-def _before_rope(view: View, matcher: Matcher) -> tuple[View, Norm | None, Rope | None]:
+def _before_rope(view: View, matcher: Matcher) -> tuple[View, ops.Norm | None, ops.Rope | None]:
     """Peels rope(norm(x)), either of which may be missing."""
-    if rope := matcher.inner(view, Rope):
+    if rope := matcher.inner(view, ops.Rope):
         view = rope.x
     if norm := _weighted_norm(view, matcher):
         view = norm.x
@@ -225,29 +202,27 @@ def _before_rope(view: View, matcher: Matcher) -> tuple[View, Norm | None, Rope 
 
 
 def rope_with_store(op: Op, matcher: Matcher) -> Match | None:
-    if not isinstance(op, Store):
+    if not isinstance(op, ops.Store):
         return None
     key, key_norm, rope = _before_rope(op.key, matcher)
-    rotary, position = rope.rotary if rope else None, matcher.positions[op]
-    launch = RopeStore(
-        None, key, op.value, None, key_norm and key_norm.norm, rotary, op.state, None
-    )
+    rotary = rope.rotary if rope else None
+    launch = RopeStore(key, op.value, key_norm.norm if key_norm else None, rotary, op.state)
 
     # The query of the attention that follows comes along, if it turns as the key does.
-    attention = matcher.ops[position + 1]
-    if isinstance(attention, Attention) and attention.state is op.state:
+    attention = matcher.ops[matcher.positions[op] + 1]
+    if isinstance(attention, ops.Attention) and attention.state is op.state:
         query, norm, query_rope = _before_rope(attention.query, matcher)
         if (query_rope.rotary if query_rope else None) is rotary:
-            out = attention.query
-            launch = launch._replace(query=query, query_norm=norm and norm.norm, out=out)
+            query_norm = norm.norm if norm else None
+            launch = launch._replace(query=query, query_norm=query_norm, out=attention.query)
             return Match(launch, op, [op, key_norm, rope, norm, query_rope])
     return Match(launch, op, [op, key_norm, rope])
 
 
 def activation_with_multiply(op: Op, matcher: Matcher) -> Match | None:
-    if not isinstance(op, Multiply) or not isinstance(op.y, View):
+    if not isinstance(op, ops.Multiply) or not isinstance(op.y, View):
         return None
-    activate = matcher.inner(op.x, Activate)
+    activate = matcher.inner(op.x, ops.Activate)
     if not activate or activate.activation not in ("silu", "gelu_tanh"):
         return None
     if op.y.shape != op.x.shape or not (activate.x.is_dense and op.y.is_dense):
@@ -257,12 +232,12 @@ def activation_with_multiply(op: Op, matcher: Matcher) -> Match | None:
 
 
 def grouped_projections(op: Op, matcher: Matcher) -> Match | None:
-    if not isinstance(op, Project):
+    if not isinstance(op, ops.Project):
         return None
     group = [op]
     while len(group) < MAX_GROUPED:
         before = matcher.ops[matcher.positions[group[0]] - 1]
-        if not isinstance(before, Project) or before.linear.site + 1 != group[0].linear.site:
+        if not isinstance(before, ops.Project) or before.linear.site + 1 != group[0].linear.site:
             break
         if (before.x, before.in_fp32) != (op.x, op.in_fp32):
             break
@@ -312,7 +287,7 @@ def _fuse(matcher: Matcher, target: Target) -> list[Launch]:
             continue
         if match := next(filter(None, (each(op, matcher) for each in target.patterns)), None):
             launches[match.at] = match.launch
-            matcher.taken.update(filter(None, match.ops))
+            matcher.taken.update(filter(None, match.replaced))
         elif isinstance(op, target.alone):
             launches[op] = Alone(op, op.out)
         else:
@@ -355,7 +330,7 @@ def _values(record: object) -> list[Op]:
 def _drop_tokens(launches: list[Launch], target: Target) -> list[Launch]:
     def needs_all_tokens(launch: Launch) -> bool:
         if isinstance(launch, Alone):
-            return isinstance(launch.op, Conv | GatedDelta)
+            return isinstance(launch.op, ops.Conv | ops.GatedDelta)
         return isinstance(launch, RopeStore)
 
     if target.drops_tokens_early:
@@ -381,9 +356,9 @@ def _values_in_model_dtype(launches: list[Launch]) -> set[Op]:
         match launch:
             case GroupedLinear():
                 rounded.update(_values(launch.x if launch.in_fp32 else launch))
-            case RopeStore() | GatedActivation() | Alone(op=Attention() | Experts()):
+            case RopeStore() | GatedActivation() | Alone(op=ops.Attention() | ops.Experts()):
                 rounded.update(_values(launch))
-            case Alone(op=Route()):
+            case Alone(op=ops.Route()):
                 scores.update(_values(launch))
             case AddNorm(gate=View() as gate):
                 scores.add(gate.source)
@@ -405,7 +380,7 @@ def _assign_buffers(
     """A launch never writes where it reads, except that the large logits are scaled in place."""
     buffers = [Buffer(logits.columns, is_fp32=True)]
     index = {logits: LOGITS_BUFFER}
-    while isinstance(logits, Activate | Multiply) and logits.x.is_whole:
+    while isinstance(logits, ops.Activate | ops.Multiply) and logits.x.is_whole:
         logits = logits.x.source
         index[logits] = LOGITS_BUFFER
 

@@ -6,7 +6,7 @@ views of earlier values. `reference.py` defines what each op computes, and `lowe
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -52,12 +52,8 @@ class Rotary(NamedTuple):
     scale: float  # of the cosines and sines
 
 
-class State:
-    """What a sequence keeps from one step to the next."""
-
-
 @dataclass(frozen=True, eq=False)
-class PagedState(State):
+class PagedState:
     """One layer's keys and values. Several layers may attend to the same state."""
 
     heads: int
@@ -66,10 +62,13 @@ class PagedState(State):
 
 
 @dataclass(frozen=True, eq=False)
-class RecurrentState(State):
+class RecurrentState:
     """A tensor for each sequence, which starts as zeros and is updated in place."""
 
     shape: tuple[int, ...]
+
+
+State = PagedState | RecurrentState  # what a sequence keeps from one step to the next
 
 
 class StateLocation(NamedTuple):
@@ -352,7 +351,7 @@ def _require_vector(tensor: Tensor | None, width: int) -> None:
 
 def named_fields(record: Any) -> Iterator[tuple[str, Any]]:
     """The fields of a dataclass or of a NamedTuple."""
-    names = record._fields if isinstance(record, tuple) else (each.name for each in fields(record))
+    names = [each.name for each in fields(record)] if is_dataclass(record) else record._fields
     return ((name, getattr(record, name)) for name in names)
 
 
@@ -380,13 +379,14 @@ class Program:
         self.device: torch.device = tables[0].device
 
         # States of one shape and window form a group, which has one tensor and one block table.
-        self.states = list(dict.fromkeys(find_all(State, self.ops)))
+        states = (op.state for op in self.ops if hasattr(op, "state"))
+        self.states: list[State] = list(dict.fromkeys(states))
         groups: dict[tuple[Any, ...], list[State]] = {}
         for state in self.states:
             groups.setdefault(tuple(named_fields(state)), []).append(state)
         self.groups = list(groups.values())
         self.locations = {
             state: StateLocation(group, layer)
-            for group, states in enumerate(self.groups)
-            for layer, state in enumerate(states)
+            for group, members in enumerate(self.groups)
+            for layer, state in enumerate(members)
         }

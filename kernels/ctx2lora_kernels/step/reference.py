@@ -3,6 +3,7 @@
 It computes in fp32 or wider, and only the cache rounds.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
@@ -158,7 +159,7 @@ class _Evaluation:
 
         pairs = self._read(op.x)[:, 0].repeat_interleave(ids.shape[1], dim=0)
         gate, up = project(op.gate_up, pairs).chunk(2, dim=1)
-        out = project(op.down, activate(gate, op.activation) * up).unflatten(0, ids.shape)
+        out = project(op.down, activate(gate, op.activation) * up).view(*ids.shape, op.columns)
         return (out * weights[:, :, None]).sum(1)
 
     def _conv(self, op: ops.Conv) -> Tensor:
@@ -187,4 +188,4 @@ class _Evaluation:
                 state = state + torch.einsum("hk,hv,h->hkv", key[t], error, beta[t])
                 out[t] = torch.einsum("hk,hkv->hv", query[t], state)
             stored.copy_(state)
-        return out * op.key.width**-0.5
+        return out / math.sqrt(op.key.width)
