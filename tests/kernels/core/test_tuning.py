@@ -116,8 +116,10 @@ def run_tune(monkeypatch):
             choose(Key("kernel", "shape", tokens), CANDIDATES)
 
     monkeypatch.setattr(tune, "select_card", lambda _: current_card().name)
-    monkeypatch.setattr(tune, "_workloads", lambda *_: [lambda: tune.Workload(result, [])])
-    monkeypatch.setattr(tune, "_best", lambda _, __, key, *___: tune.Outcome(key, (64, "c"), 2, {}))
+    monkeypatch.setattr(tune, "_workloads", lambda *_: [lambda: tune.TunedCall(result, [])])
+    monkeypatch.setattr(
+        tune, "_best", lambda _, __, key, *___: tune.TuningOutcome(key, (64, "c"), 2, {})
+    )
     return lambda output=None: tune.tune([None], torch.device("cpu"), torch.float32, 60, output)
 
 
