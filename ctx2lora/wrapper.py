@@ -27,7 +27,7 @@ from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import float_dtype
 from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.generate import try_on_runner
-from ctx2lora_kernels.core.backends import KERNEL_DTYPES
+from ctx2lora_kernels.core import KERNEL_DTYPES
 
 AdapterNames = Sequence[str | Mapping[str, float] | None] | None
 _SETTINGS_METHODS = ("can_generate", "_prepare_generation_config")

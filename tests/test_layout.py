@@ -2,6 +2,7 @@
 
 import ast
 import pkgutil
+import re
 from collections import Counter
 from importlib import import_module
 from pathlib import Path
@@ -59,3 +60,10 @@ def test_no_module_shadows_a_public_function(name):
     package = import_module(name)
     modules = {each.name for each in pkgutil.iter_modules(package.__path__)}
     assert modules & set(package.__all__) <= {"placement"}  # which is public as a module
+
+
+def test_ctx2lora_takes_from_each_folder_of_kernels_only_what_it_exports():
+    """Modules that need triton are the exception, since they are imported only when used."""
+    deep_import = re.compile(r"from (ctx2lora_kernels\.\w+\.(?!triton_|gpu\b)\w+) import")
+    files = (ROOT / "ctx2lora").rglob("*.py")
+    assert [name for file in files for name in deep_import.findall(file.read_text())] == []

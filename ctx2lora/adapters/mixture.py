@@ -8,7 +8,7 @@ import torch
 
 from ctx2lora.adapters.residents import EXTRA_LORA, Extra, Fitted
 from ctx2lora.errors import Ctx2LoraError, brief
-from ctx2lora_kernels.lora.pool import MAX_RANK, LoraWeights
+from ctx2lora_kernels.lora import MAX_RANK, LoraWeights
 
 MAX_PARTS, MAX_WEIGHT = 8, 100
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ctx2lora.adapters.arena import Arena, Block
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.lora.pool import (
+from ctx2lora_kernels.lora import (
     Entry,
     LoraWeights,
     aligned,

@@ -19,7 +19,7 @@ from ctx2lora.checkpoints.formats.common import QuantFormat
 from ctx2lora.checkpoints.heap import returning_freed_memory
 from ctx2lora.checkpoints.reading import check_dense, rounded, take_quantised
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant import PackedTensor
 
 if TYPE_CHECKING:
     from ctx2lora.checkpoints.gguf.model import GgufModel

@@ -17,7 +17,7 @@ from ctx2lora.checkpoints.checkpoint import FLOATS, Stored
 from ctx2lora.checkpoints.destinations import KeyMap
 from ctx2lora.checkpoints.modules import has_stacked_experts
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant import PackedTensor
 
 _NUMBERED = re.compile(r"(?P<experts>.+\.experts)\.(?P<number>\d+)\.(?P<part>\w+\.(weight|bias))")
 _TWICE = "is there both as a stack and expert by expert"

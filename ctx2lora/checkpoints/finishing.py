@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ctx2lora.checkpoints.destinations import parameter_holders, takes_transposed
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant import PackedTensor
 
 logger = logging.getLogger("ctx2lora")
 

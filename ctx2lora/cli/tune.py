@@ -27,7 +27,7 @@ def tune(
     from ctx2lora.bench.gpu import tune as tuner
     from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, model_config
     from ctx2lora.checkpoints.loading import load_config
-    from ctx2lora_kernels.core.tuning_table import table_path
+    from ctx2lora_kernels.core import table_path
 
     card, is_tiny = tuner.select_card(target), target.type != "cuda"
     configs = list(map(load_config, model or []))

@@ -17,7 +17,7 @@ from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
 from ctx2lora.engine.engine import Engine
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.wrapper import MultiLoraModel
-from ctx2lora_kernels.core.backends import describe_backend
+from ctx2lora_kernels.core import describe_backend
 
 DTYPE = torch.bfloat16
 ADAPTERS = {

@@ -12,28 +12,35 @@ from torch import Tensor
 from ctx2lora.bench.harness.machine import device_name, versions
 from ctx2lora.errors import first_line
 from ctx2lora_kernels import batched_lora, route, sort_by_expert
-from ctx2lora_kernels.attention.decode import decode_op
-from ctx2lora_kernels.core.backends import HAS_TRITON, KERNEL_DTYPES, Backend, choose_backend
-from ctx2lora_kernels.core.dispatch import choose_kernel
-from ctx2lora_kernels.core.native import CPU_ISA, cuda_problem
-from ctx2lora_kernels.core.toolchain import toolchain_problem
-from ctx2lora_kernels.core.tuning_table import current_card, table_for
-from ctx2lora_kernels.layers.norm_rope import rms_norm_op, rotary_op, swiglu_op
-from ctx2lora_kernels.layers.sampling import Sampling, sample_op
-from ctx2lora_kernels.quant.linear import packed_linear_op
-from ctx2lora_kernels.quant.packed_tensor import as_weight
-from ctx2lora_kernels.step.cpu import CpuProgram
-from ctx2lora_kernels.step.reference import reference_step
-from ctx2lora_kernels.testing.cases import (
+from ctx2lora_kernels.attention import decode_op
+from ctx2lora_kernels.core import (
+    CPU_ISA,
+    HAS_TRITON,
+    KERNEL_DTYPES,
+    Backend,
+    choose_backend,
+    choose_kernel,
+    cuda_problem,
+    current_card,
+    table_for,
+    toolchain_problem,
+)
+from ctx2lora_kernels.layers import Sampling, rms_norm_op, rotary_op, sample_op, swiglu_op
+from ctx2lora_kernels.quant import as_weight, packed_linear_op
+from ctx2lora_kernels.step import CpuProgram, reference_step
+from ctx2lora_kernels.testing import (
     EXPERT_TOLERANCE,
+    STEP_TOLERANCE,
     ExpertCase,
     ExpertProblem,
     LoraCase,
     LoraProblem,
+    Spans,
+    StepCase,
+    StepProblem,
+    random_packed,
     relative_error,
 )
-from ctx2lora_kernels.testing.packed_cases import random_packed
-from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 
 
 @dataclass(frozen=True)

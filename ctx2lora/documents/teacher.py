@@ -16,7 +16,7 @@ from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.wrapper import MultiLoraModel
-from ctx2lora_kernels.core.tuning import BATCH_SIZE, BLOCK_SIZE
+from ctx2lora_kernels.core import BATCH_SIZE, BLOCK_SIZE
 
 TEACHER_PROMPT = (
     "You are a helpful assistant.\n\n{context}\n\n"

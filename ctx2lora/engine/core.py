@@ -14,9 +14,8 @@ from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
 from ctx2lora.wrapper import MultiLoraModel
-from ctx2lora_kernels.core.backends import describe_backend
-from ctx2lora_kernels.core.tuning import BLOCK_SIZE
-from ctx2lora_kernels.step.batch import blocks_for
+from ctx2lora_kernels.core import BLOCK_SIZE, describe_backend
+from ctx2lora_kernels.step import blocks_for
 
 NOT_FINITE = "the model's output is not finite"
 MAX_LOGITS = 1 << 29  # for the prompt logprobs of a model that takes no chunks

@@ -6,7 +6,7 @@ from itertools import chain
 
 from ctx2lora.engine.request import Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
-from ctx2lora_kernels.core.tuning import BLOCK_SIZE
+from ctx2lora_kernels.core import BLOCK_SIZE
 
 
 class FairScheduler(Scheduler):

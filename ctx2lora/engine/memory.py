@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from ctx2lora.wrapper import MultiLoraModel
-from ctx2lora_kernels.core.tuning import BATCH_SIZE, BATCH_TOKENS
+from ctx2lora_kernels.core import BATCH_SIZE, BATCH_TOKENS
 
 # These are shares of the free memory. The rest is
 # for adapters, activations and, on a CPU, other programs.

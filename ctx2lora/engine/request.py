@@ -14,7 +14,7 @@ from ctx2lora.engine.text.detokenizer import Detokenizer
 from ctx2lora.engine.text.grammar import Constraint
 from ctx2lora.runner.kv_cache import block_key
 from ctx2lora.runner.sequence import PagedSequence
-from ctx2lora_kernels.core.tuning import BLOCK_SIZE
+from ctx2lora_kernels.core import BLOCK_SIZE
 
 Logprobs = dict[int, float]  # by token id: the likeliest in order, and then the token itself
 

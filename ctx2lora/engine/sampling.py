@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ctx2lora.engine.request import Choice, Logprobs, Request, Scheduled
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.layers.sampling import Sampling, sample_op
+from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.layers import Sampling, sample_op
 
 _ROWS_AT_ONCE = 16  # so that their softmax stays in the CPU's cache
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ctx2lora.engine.request import Request, Scheduled
 from ctx2lora.runner.kv_cache import BlockManager, BlockTables
 from ctx2lora.runner.sequence import fill_step
-from ctx2lora_kernels.core.tuning import BLOCK_SIZE
+from ctx2lora_kernels.core import BLOCK_SIZE
 
 MAX_SCORED_TOKENS = 512  # that get prompt logprobs in one step, since each has a row of logits
 

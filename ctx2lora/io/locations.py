@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub import errors as hub_errors
+from huggingface_hub import constants, errors as hub_errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
 
 from ctx2lora.errors import Ctx2LoraError, first_line

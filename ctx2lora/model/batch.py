@@ -17,8 +17,7 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.layout import TOKENS, UNKNOWN, RowLayout, RowsLost
 from ctx2lora.model.sites import Site
-from ctx2lora_kernels.lora.pool import Entry, empty_table
-from ctx2lora_kernels.lora.row_table import LoraArgs, sort_rows
+from ctx2lora_kernels.lora import Entry, LoraArgs, empty_table, sort_rows
 
 Index = tuple[Any, ...]
 MOVE = "move the MultiLoraModel, not the model inside it"

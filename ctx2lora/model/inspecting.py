@@ -15,7 +15,7 @@ from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_model import auto_class_for
 from ctx2lora.model.bind.binding import Binder
 from ctx2lora.model.patch.registry import ensure_patched
-from ctx2lora_kernels.core.backends import KERNEL_DTYPES
+from ctx2lora_kernels.core import KERNEL_DTYPES
 
 _FEATURES = ("use_dora", "use_rslora", "lora_bias", "modules_to_save", "trainable_token_indices")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant import PackedTensor
 
 _IN_NUMBERED_EXPERT = re.compile(r"(^|\.)experts\.(expert_)?\d+\.")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ctx2lora_kernels.core.checksum import checksums
+from ctx2lora_kernels.core import checksums
 
 
 class Stamp(NamedTuple):

@@ -18,9 +18,9 @@ from ctx2lora.model.sites import is_kernel_weight
 from ctx2lora.runner.families import family_for
 from ctx2lora.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.runner.runner import Runner
-from ctx2lora_kernels.core.backends import HAS_TRITON, KERNEL_DTYPES, choose_backend
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
-from ctx2lora_kernels.step.program import Program, Project, Unsupported
+from ctx2lora_kernels.core import HAS_TRITON, KERNEL_DTYPES, choose_backend
+from ctx2lora_kernels.quant import PackedTensor
+from ctx2lora_kernels.step import Program, Project, Unsupported
 
 _module_tables = itemgetter(
     "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"

@@ -15,14 +15,10 @@ from torch import Tensor
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.runner.capture import CudaCapture, Replay
 from ctx2lora.runner.runner import Runner
-from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.core.tuning import GRAPH_RANK_HINT, adapter_counts, graph_sizes
-from ctx2lora_kernels.layers import triton_sampling
-from ctx2lora_kernels.layers.sampling import Sampling
-from ctx2lora_kernels.lora.pool import ALIGNMENT, empty_table
-from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.step import gpu
-from ctx2lora_kernels.step.batch import Cache, Chunk, Step, cache_index, staged
+from ctx2lora_kernels.core import GRAPH_RANK_HINT, Segments, adapter_counts, graph_sizes
+from ctx2lora_kernels.layers import Sampling, triton_sampling
+from ctx2lora_kernels.lora import ALIGNMENT, LoraArgs, empty_table
+from ctx2lora_kernels.step import Cache, Chunk, Step, cache_index, gpu, staged
 
 _SETTINGS = 6  # the int32 that a row's three float64 settings take
 _FIELDS = 4  # a row's token id, position, adapter's slot and length

@@ -24,8 +24,8 @@ from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.kv_cache import BlockManager
 from ctx2lora.runner.runner import Runner, step_lora
 from ctx2lora.runner.sequence import PagedSequence, fill_step
-from ctx2lora_kernels.core.tuning import BATCH_TOKENS, BLOCK_SIZE
-from ctx2lora_kernels.step.batch import blocks_for
+from ctx2lora_kernels.core import BATCH_TOKENS, BLOCK_SIZE
+from ctx2lora_kernels.step import blocks_for
 
 # With any of these, `generate` does more with the cache than to extend and reorder it.
 _SETTINGS_THAT_NEED_A_CACHE = (

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from itertools import chain, takewhile
 
-from ctx2lora_kernels.step.batch import blocks_for
+from ctx2lora_kernels.step import blocks_for
 
 BlockTables = list[list[int]]  # for each group, the ids of a sequence's blocks in order
 

@@ -15,9 +15,15 @@ from torch import Tensor, nn
 from ctx2lora.errors import first_line
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.runner.reader import Reader
-from ctx2lora_kernels.step.batch import Chunk, new_cache, pack_step
-from ctx2lora_kernels.step.program import Op, Program, Unsupported
-from ctx2lora_kernels.step.reference import reference_step
+from ctx2lora_kernels.step import (
+    Chunk,
+    Op,
+    Program,
+    Unsupported,
+    new_cache,
+    pack_step,
+    reference_step,
+)
 
 FLASH_ATTENTION = ("flash_attention_2", "flash_attention_3")  # they compute what "eager" does
 MAX_TWIN_BYTES = 128 << 20

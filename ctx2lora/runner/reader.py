@@ -16,9 +16,15 @@ from ctx2lora.model.patch.overrides import installed_on
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.router import RouterForward
 from ctx2lora.model.patch.router_rules import SELECTION_BIAS
-from ctx2lora_kernels.step import program as ops
-from ctx2lora_kernels.step.program import Activation, Op, Program, Unsupported, View
-from ctx2lora_kernels.step.reference import activate
+from ctx2lora_kernels.step import (
+    Activation,
+    Op,
+    Program,
+    Unsupported,
+    View,
+    activate,
+    program as ops,
+)
 
 # The frequencies of the others change with the length of the sequence.
 _FIXED_ROTARY_RULES = ("default", "linear", "llama3", "proportional", "yarn")

@@ -10,13 +10,20 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import MOVE
 from ctx2lora.model.stamps import Stamp, take_stamps
-from ctx2lora_kernels.attention.paged import keys_and_values
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.step.batch import Cache, Chunk, is_decode, new_cache, pack_step, uploaded
-from ctx2lora_kernels.step.cpu import CpuProgram
-from ctx2lora_kernels.step.program import Program, Unsupported
+from ctx2lora_kernels.attention import keys_and_values
+from ctx2lora_kernels.core import Segments, choose_backend
+from ctx2lora_kernels.lora import LoraArgs
+from ctx2lora_kernels.step import (
+    Cache,
+    Chunk,
+    CpuProgram,
+    Program,
+    Unsupported,
+    is_decode,
+    new_cache,
+    pack_step,
+    uploaded,
+)
 
 if TYPE_CHECKING:
     from ctx2lora_kernels.step.gpu import GpuProgram

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TypeVar
 
 from ctx2lora.runner.kv_cache import BlockTables
-from ctx2lora_kernels.step.batch import Chunk
+from ctx2lora_kernels.step import Chunk
 
 
 @dataclass(eq=False)

@@ -5,8 +5,7 @@ import re
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from tiny_models import save_adapter, tiny_model
 
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from kernel_cases import DTYPES, ISAS, assert_close
 from stacked_cases import STACKED_CASES, StackedProblem
 

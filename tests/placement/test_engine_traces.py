@@ -22,8 +22,7 @@ from engine_traces import (
     write_lines,
     write_statistics,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from tiny_models import MOE_ARCHITECTURES
 from traces import counts_of, shared_file, write_archive
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import yaml
 from engine_traces import write_config
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from traces import records, shared_file, write_archive
 
 from ctx2lora import Ctx2LoraError

@@ -10,7 +10,7 @@ from torch import Tensor
 from ctx2lora.checkpoints.checkpoint import FLOATS, StoredLayer
 from ctx2lora.checkpoints.formats.common import QuantFormat, ceil_div, signed_codes
 from ctx2lora.errors import require_whole
-from ctx2lora_kernels.quant.weight import Codes, Form
+from ctx2lora_kernels.quant import Codes, Form
 
 _STATES = tuple(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4"))
 

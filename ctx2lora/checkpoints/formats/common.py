@@ -10,8 +10,7 @@ from torch import Tensor
 from ctx2lora.checkpoints.checkpoint import Stored, StoredLayer
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
-from ctx2lora_kernels.quant.weight import ZERO_POINTS, Codes, Form, pack
+from ctx2lora_kernels.quant import ZERO_POINTS, Codes, Form, PackedTensor, pack
 
 _MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 E2M1 = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], device="cpu")

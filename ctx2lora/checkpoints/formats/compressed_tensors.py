@@ -22,7 +22,7 @@ from ctx2lora.checkpoints.formats.common import (
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.checkpoints.formats.microscaled import by_row, checked_block
 from ctx2lora.errors import Ctx2LoraError, require_whole
-from ctx2lora_kernels.quant.weight import ZERO_POINTS, Codes, Form
+from ctx2lora_kernels.quant import ZERO_POINTS, Codes, Form
 
 _LAYOUTS = [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack")]
 _WEIGHT_SETTINGS = (

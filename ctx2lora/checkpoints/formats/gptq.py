@@ -18,7 +18,7 @@ from ctx2lora.checkpoints.formats.common import (
 )
 from ctx2lora.checkpoints.formats.ignored_settings import check_settings
 from ctx2lora.errors import Ctx2LoraError, require_whole
-from ctx2lora_kernels.quant.weight import Codes, Form
+from ctx2lora_kernels.quant import Codes, Form
 
 _WORDS = (torch.int32,)
 # Some of these are older names for the bits and the group size. The shapes check those anyway.

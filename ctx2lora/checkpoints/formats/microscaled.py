@@ -18,7 +18,7 @@ from ctx2lora.checkpoints.formats.common import (
     unpack_bits,
 )
 from ctx2lora.errors import Ctx2LoraError, require_whole
-from ctx2lora_kernels.quant.weight import Codes, Form
+from ctx2lora_kernels.quant import Codes, Form
 
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _E4M3 = re.compile(r"(torch\.)?((float8|fp8)_)?e4m3(fn)?|fp8")

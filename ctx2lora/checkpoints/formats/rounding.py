@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctx2lora.checkpoints.formats.bitsandbytes import in_flat_blocks
 from ctx2lora.checkpoints.formats.common import INTEGER_FORMS, as_tensor
-from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, TILE_ROWS, ZERO_POINTS, Codes
+from ctx2lora_kernels.quant import BLOCK_COLUMNS, TILE_ROWS, ZERO_POINTS, Codes
 
 _VALUES_AT_ONCE = 1 << 19  # so that the temporaries stay in the CPU's cache
 _NF4_BLOCK, _NESTED_BLOCK = 64, 256

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.checkpoints.formats.common import signed_codes
-from ctx2lora_kernels.quant.weight import Codes, Form
+from ctx2lora_kernels.quant import Codes, Form
 
 
 def _halves(data: Tensor) -> Tensor:

@@ -80,8 +80,7 @@ def lora(
 
     def measure(settings: "Settings") -> "Report":
         from ctx2lora.bench.harness.quantization import Quantization
-        from ctx2lora.bench.ops import lora as on_shapes
-        from ctx2lora.bench.ops import lowra as on_subset
+        from ctx2lora.bench.ops import lora as on_shapes, lowra as on_subset
 
         if lowra:
             return on_subset.run(lowra, delta_only, settings)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
 
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora_kernels.lora.pool import MAX_RANK
+from ctx2lora_kernels.lora import MAX_RANK
 
 
 @dataclass(frozen=True)

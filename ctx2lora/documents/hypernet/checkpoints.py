@@ -2,8 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict
-from dataclasses import fields as dataclass_fields
+from dataclasses import asdict, fields as dataclass_fields
 from pathlib import Path
 
 import torch

@@ -8,8 +8,7 @@ from torch import nn
 from ctx2lora.checkpoints.formats.rounding import to_nf4
 from ctx2lora.documents.stacks import Stack
 from ctx2lora.model.bind.base_tensors import is_plain
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
-from ctx2lora_kernels.quant.weight import Form
+from ctx2lora_kernels.quant import Form, PackedTensor
 
 
 @torch.no_grad()

@@ -12,9 +12,9 @@ from ctx2lora.engine.request import Choice, Request, Scheduled
 from ctx2lora.engine.sampling import sampling_settings
 from ctx2lora.runner.cuda_graphs import DecodeGraphs
 from ctx2lora.runner.runner import Runner
-from ctx2lora_kernels.layers.sampling import Sampling
+from ctx2lora_kernels.layers import Sampling
 from ctx2lora_kernels.layers.triton_sampling import sample
-from ctx2lora_kernels.step.batch import Chunk, is_decode, staged
+from ctx2lora_kernels.step import Chunk, is_decode, staged
 
 
 class _Launched(NamedTuple):

@@ -10,8 +10,8 @@ from ctx2lora.engine.request import Choice, Scheduled
 from ctx2lora.engine.sampling import sample, score_prompt
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.runner.runner import Runner, step_lora
-from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.step.batch import Chunk
+from ctx2lora_kernels.lora import LoraArgs
+from ctx2lora_kernels.step import Chunk
 
 
 class PagedExecutor:

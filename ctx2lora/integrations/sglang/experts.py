@@ -23,11 +23,9 @@ from ctx2lora.integrations.seams import check_overrides, check_uses
 from ctx2lora.integrations.sglang import uses
 from ctx2lora.integrations.sglang.hooks import follow, replace
 from ctx2lora_kernels import experts
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.lora.slot_table import SlotArgs, pair_args
-from ctx2lora_kernels.lora.stacked import fused_op
-from ctx2lora_kernels.moe.expert_mlp import Activation, Hook
+from ctx2lora_kernels.core import Segments, choose_backend
+from ctx2lora_kernels.lora import SlotArgs, fused_op, pair_args
+from ctx2lora_kernels.moe import ExpertActivation, Hook
 
 NAME = "ctx2lora"
 Hooks = tuple[Hook, Hook]
@@ -77,7 +75,7 @@ class RunnerCore(DispatchMoeRunnerCore):
         return StandardCombineInput(x.copy_(output) if runner_config.inplace else output)
 
 
-def _read_activation(config: Any) -> Activation:
+def _read_activation(config: Any) -> ExpertActivation:
     name, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
     is_clamped = None not in (alpha, limit) and config.gemm1_beta in (None, 1)
     if name == "silu" and config.is_gated and is_clamped:

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
 
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.core.sorting import Segments, local_ids
-from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, pair_args
-from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op
+from ctx2lora_kernels.core import Segments, choose_backend, local_ids
+from ctx2lora_kernels.lora import ANY_RANK, SlotArgs, expand_op, fused_op, pair_args, shrink_op
 
 
 class ExpertDeltas(NamedTuple):

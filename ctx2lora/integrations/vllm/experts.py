@@ -25,7 +25,7 @@ from ctx2lora.integrations.seams import check_overrides, check_parameters, check
 from ctx2lora.integrations.vllm import uses
 from ctx2lora.integrations.vllm.expert_lora import ExpertDeltas
 from ctx2lora_kernels import experts
-from ctx2lora_kernels.moe.expert_mlp import Hook
+from ctx2lora_kernels.moe import Hook
 
 Shape = tuple[int, ...]
 _CONFIG_HAS_FORMAT = hasattr(FusedMoEConfig, "activation_format")  # from vLLM 0.35 on

@@ -17,10 +17,16 @@ from vllm.platforms import current_platform
 from ctx2lora.integrations.seams import check_overrides, check_parameters, check_uses
 from ctx2lora.integrations.vllm import uses
 from ctx2lora.integrations.vllm.expert_lora import ExpertDeltas
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, SlotTable, pair_args
-from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op
+from ctx2lora_kernels.core import Segments, choose_backend
+from ctx2lora_kernels.lora import (
+    ANY_RANK,
+    SlotArgs,
+    SlotTable,
+    expand_op,
+    fused_op,
+    pair_args,
+    shrink_op,
+)
 
 
 class TokenMapping(NamedTuple):

@@ -39,7 +39,7 @@ from ctx2lora.model.bind.replacements import Replacements, check_replaceable
 from ctx2lora.model.bind.vocabulary import AdapterVocabulary
 from ctx2lora.model.patch.extras import TOKEN_IDS, is_lookup, lora_tensors
 from ctx2lora.model.sites import Site, direct_tensors, float_dtype, weight_shape
-from ctx2lora_kernels.lora.pool import MAX_RANK, LoraWeights
+from ctx2lora_kernels.lora import MAX_RANK, LoraWeights
 
 _NO_SITE = -1
 

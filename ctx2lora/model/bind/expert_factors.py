@@ -9,7 +9,7 @@ from torch import Tensor
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.model.sites import Site
-from ctx2lora_kernels.lora.pool import LoraWeights
+from ctx2lora_kernels.lora import LoraWeights
 
 # transformers 4 had a Linear for each expert and projection.
 PER_EXPERT_PATH = re.compile(

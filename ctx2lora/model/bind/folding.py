@@ -10,8 +10,8 @@ from ctx2lora.adapters.keys import Parts
 from ctx2lora.adapters.residents import check_finite
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.bind.base_tensors import is_plain
-from ctx2lora_kernels.lora.pool import LoraWeights
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.lora import LoraWeights
+from ctx2lora_kernels.quant import PackedTensor
 
 ROWS_AT_ONCE = 1024
 

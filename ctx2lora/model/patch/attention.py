@@ -13,8 +13,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ctx2lora.model.patch.overrides import kernels_can_replace
-from ctx2lora_kernels.attention.decode import decode_op
-from ctx2lora_kernels.core.backends import choose_backend
+from ctx2lora_kernels.attention import decode_op
+from ctx2lora_kernels.core import choose_backend
 
 _MARK = "_ctx2lora_attention"
 _stock: Callable[..., Any] = sdpa_attention_forward

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride
 from ctx2lora.model.sites import Site
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.lora.batched import add_op
+from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.lora import add_op
 
 
 def is_pointwise(module: Any) -> bool:

@@ -13,9 +13,9 @@ from ctx2lora.checkpoints.modules import has_stacked_experts
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import kernels_can_replace
 from ctx2lora.model.sites import Site, is_kernel_weight
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.moe.expert_mlp import Activation, ExpertWeights, run_experts
+from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.lora import LoraArgs
+from ctx2lora_kernels.moe import ExpertActivation, ExpertWeights, run_experts
 
 IMPLEMENTATION = "ctx2lora"
 _ATTRIBUTE = "_ctx2lora_experts"
@@ -123,7 +123,7 @@ def experts_forward(
     return out.to(hidden_states.dtype)
 
 
-def _activation(module: Any) -> Activation:
+def _activation(module: Any) -> ExpertActivation:
     function: Callable[[Tensor], Tensor] = module._apply_gate if module.has_gate else module.act_fn
     is_default_gate = getattr(function, "__func__", None) is moe._default_apply_gate
     return "swiglu" if is_default_gate and type(module.act_fn) in _SILU_CLASSES else function

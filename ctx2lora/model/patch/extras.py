@@ -17,9 +17,8 @@ from ctx2lora.model.layout import RowsLost
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, with_tensors
 from ctx2lora.model.patch.watch import OptionalHook
 from ctx2lora.model.sites import Site, direct_tensors
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.lora.batched import project
-from ctx2lora_kernels.lora.pool import LoraWeights
+from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.lora import LoraWeights, project
 
 # Keys among an Extra's tensors. They have a dot, so they cannot clash with a module's tensors.
 TOKEN_IDS, TOKEN_ROWS = "tokens.ids", "tokens.rows"

@@ -15,8 +15,8 @@ from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.linear import LinearForward, fused
 from ctx2lora.model.patch.overrides import ForwardOverride, shallow_copy
 from ctx2lora.model.patch.watch import Watch
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.layers.norm_rope import swiglu_op, swiglu_reference
+from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.layers import swiglu_op, swiglu_reference
 
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 

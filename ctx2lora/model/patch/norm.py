@@ -12,8 +12,8 @@ from ctx2lora.model.patch.overrides import (
     runs_forward,
     with_random_tensors,
 )
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.layers.norm_rope import rms_norm_op, rms_norm_reference
+from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.layers import rms_norm_op, rms_norm_reference
 
 
 def fuse_rms_norm(module: nn.Module) -> ForwardOverride | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ctx2lora.model.sites import direct_tensors
-from ctx2lora_kernels.core.backends import KERNEL_DTYPES, needs_grad
+from ctx2lora_kernels.core import KERNEL_DTYPES, needs_grad
 
 
 class ForwardOverride(ABC):

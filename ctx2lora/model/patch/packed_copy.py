@@ -9,7 +9,7 @@ from ctx2lora.checkpoints.checkpoint import Stored, StoredLayer
 from ctx2lora.checkpoints.formats.bitsandbytes import Bitsandbytes
 from ctx2lora.checkpoints.formats.common import as_tensor
 from ctx2lora.model.stamps import Stamp, take_stamps
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant import PackedTensor
 
 
 class PackedCopy:

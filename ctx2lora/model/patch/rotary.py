@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.layers.norm_rope import rotary_op, rotary_reference
+from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.layers import rotary_op, rotary_reference
 
 _FUNCTION, _MARK = "apply_rotary_pos_emb", "_ctx2lora_rotary"
 _stock_rotations: dict[str, Any] = {}  # by modelling file

@@ -14,10 +14,9 @@ from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, runs_forward
 from ctx2lora.model.patch.router_rules import SELECTION_BIAS, Router, recognise, routing_settings
 from ctx2lora.model.sites import Site, weight_shape
-from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.lora.batched import add_op, project
-from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.moe.routing import route_op
+from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.lora import LoraArgs, add_op, project
+from ctx2lora_kernels.moe import route_op
 
 logger = logging.getLogger("ctx2lora")
 _NAMES = ("gate", "router")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ctx2lora.model.patch.overrides import with_random_tensors
 from ctx2lora.model.sites import direct_tensors
-from ctx2lora_kernels.moe.routing import RouteRule, checked_rule, reference
+from ctx2lora_kernels.moe import RouteRule, checked_rule, route_reference
 
 SELECTION_BIAS = "e_score_correction_bias"
 _SETTINGS = (
@@ -91,7 +91,7 @@ def _agreeing(twin: Any, x: Tensor, rules: Iterable[RouteRule]) -> list[RouteRul
         return torch.zeros_like(logits).scatter(1, ids, weights)
 
     def agrees(rule: RouteRule) -> bool:
-        ours = reference(logits, getattr(twin, SELECTION_BIAS, None), rule)
+        ours = route_reference(logits, getattr(twin, SELECTION_BIAS, None), rule)
         same_form = (ours[1].shape, ours[1].dtype) == (ids.shape, ids.dtype)
         return same_form and torch.allclose(by_expert(*ours), by_expert(weights, ids), 1e-5, 1e-12)
 

@@ -19,7 +19,7 @@ from ctx2lora.placement.plans.plan import Plan, layout_for
 from ctx2lora.placement.plans.planning import DEFAULT_BATCH_SIZE
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 from ctx2lora_kernels import experts
-from ctx2lora_kernels.core.backends import describe_backend
+from ctx2lora_kernels.core import describe_backend
 
 # A token's sum is rounded once on each GPU, so it differs from the whole by a few roundings.
 ROUNDINGS = 4

@@ -2,7 +2,7 @@
 
 from ctx2lora.runner.families.llama import Llama
 from ctx2lora.runner.reader import Part
-from ctx2lora_kernels.step.program import View
+from ctx2lora_kernels.step import View
 
 
 class Gemma2(Llama):

@@ -5,8 +5,8 @@ from typing import Any
 
 from ctx2lora.runner.families.gemma import Gemma2
 from ctx2lora.runner.reader import Part
-from ctx2lora_kernels.moe.routing import checked_rule
-from ctx2lora_kernels.step.program import Attention, PagedState, Rope, Route, Store, View
+from ctx2lora_kernels.moe import checked_rule
+from ctx2lora_kernels.step import Attention, PagedState, Rope, Route, Store, View
 
 
 class Gemma4(Gemma2):

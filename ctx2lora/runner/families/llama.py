@@ -6,7 +6,7 @@ Other families are subclasses that replace a few methods.
 from typing import ClassVar
 
 from ctx2lora.runner.reader import Part, Reader
-from ctx2lora_kernels.step.program import Attention, PagedState, Rope, Store, Unsupported, View
+from ctx2lora_kernels.step import Attention, PagedState, Rope, Store, Unsupported, View
 
 
 class Llama(Reader):

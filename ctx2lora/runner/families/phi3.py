@@ -5,7 +5,7 @@ The rotary frequencies may cover only a part of each head, which `Rope` sees fro
 
 from ctx2lora.runner.families.llama import Llama
 from ctx2lora.runner.reader import Part
-from ctx2lora_kernels.step.program import View
+from ctx2lora_kernels.step import View
 
 
 class Phi3(Llama):

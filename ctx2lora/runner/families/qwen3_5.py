@@ -2,7 +2,7 @@
 
 from ctx2lora.runner.families.qwen2_moe import Qwen2Moe
 from ctx2lora.runner.reader import Part
-from ctx2lora_kernels.step.program import Conv, GatedDelta, RecurrentState, View
+from ctx2lora_kernels.step import Conv, GatedDelta, RecurrentState, View
 
 
 class Qwen35(Qwen2Moe):

@@ -6,7 +6,7 @@ PyTorch's SDPA is slow there for a few tokens in half precision.
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core.dispatch import Op
+from ctx2lora_kernels.core.dispatch import RegisteredOp
 
 
 def reference(
@@ -32,4 +32,6 @@ def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
-decode_op = Op("decode_attention", reference, _fake)  # the kernel takes one token for each row
+decode_op = RegisteredOp(
+    "decode_attention", reference, _fake
+)  # the kernel takes one token for each row

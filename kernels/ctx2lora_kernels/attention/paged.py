@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core.dispatch import Op
+from ctx2lora_kernels.core.dispatch import RegisteredOp
 
 
 class Sequences(NamedTuple):
@@ -57,4 +57,6 @@ def _fake(query: Tensor, *_: Any) -> Tensor:
     return query.new_empty(query.shape)
 
 
-paged_attention_op = Op("paged_attention", reference, _fake, "attention.triton_paged.attend")
+paged_attention_op = RegisteredOp(
+    "paged_attention", reference, _fake, "attention.triton_paged.attend"
+)

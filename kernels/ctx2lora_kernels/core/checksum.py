@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels.core.backends import choose_backend
-from ctx2lora_kernels.core.dispatch import Op
+from ctx2lora_kernels.core.dispatch import RegisteredOp
 from ctx2lora_kernels.core.tuning import CHECKSUM_CODE_ROW, CHECKSUM_WHOLE_BYTES
 
 # These two are as in csrc/cpu/bindings/checksum.cpp. A window's sum fits 32 bits.
@@ -89,4 +89,4 @@ def _fake(tensors: list[Tensor], steps: list[int]) -> Tensor:
     return tensors[0].new_empty(len(tensors), dtype=torch.int64)
 
 
-checksums_op = Op("checksums", reference, _fake, "core.triton_checksum.checksums")
+checksums_op = RegisteredOp("checksums", reference, _fake, "core.triton_checksum.checksums")

@@ -1,4 +1,4 @@
-"""`Op`, which joins an op's reference, C++, Triton and CUDA back ends under one name."""
+"""`RegisteredOp`, which joins an op's reference, C++, Triton and CUDA back ends under one name."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ class CudaKernel(NamedTuple):
     options: Callable[..., tuple[Any, ...]] = lambda *_: ()  # arguments that only it takes
 
 
-class Op:
+class RegisteredOp:
     """An op whose schema and C++ kernel the native library registers.
 
     `reference` defines the op and its parameters. `fake` and the function that `triton` names, as

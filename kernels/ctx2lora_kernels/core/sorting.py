@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.core.backends import Backend, choose_backend
 from ctx2lora_kernels.core.checks import check_ids, describe, whole_number
-from ctx2lora_kernels.core.dispatch import CudaKernel, Op
+from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp
 from ctx2lora_kernels.core.tuning import CUDA_SORT_PAIRS, MAX_EXPERTS
 
 
@@ -79,7 +79,7 @@ def _cuda_is_faster(ids: Tensor, num_experts: int) -> bool | None:
     return ids.numel() <= CUDA_SORT_PAIRS if num_experts <= MAX_EXPERTS else None
 
 
-sort_op = Op(
+sort_op = RegisteredOp(
     "sort_by_expert",
     reference,
     _fake,

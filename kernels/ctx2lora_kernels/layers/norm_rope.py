@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.core.dispatch import Op
+from ctx2lora_kernels.core.dispatch import RegisteredOp
 
 
 def rms_norm_reference(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
@@ -37,6 +37,6 @@ def _fake(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-rms_norm_op = Op("rms_norm", rms_norm_reference, _fake)
-rotary_op = Op("rotary", rotary_reference, _fake)
-swiglu_op = Op("swiglu", swiglu_reference, _fake)
+rms_norm_op = RegisteredOp("rms_norm", rms_norm_reference, _fake)
+rotary_op = RegisteredOp("rotary", rotary_reference, _fake)
+swiglu_op = RegisteredOp("swiglu", swiglu_reference, _fake)

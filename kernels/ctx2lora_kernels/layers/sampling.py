@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core.dispatch import Op
+from ctx2lora_kernels.core.dispatch import RegisteredOp
 
 
 class Sampling(NamedTuple):
@@ -40,4 +40,4 @@ def _fake(logits: Tensor, _: Any) -> Tensor:
     return logits.new_empty(len(logits), dtype=torch.int64)
 
 
-sample_op = Op("sample", reference, _fake, "layers.triton_sampling.sample")
+sample_op = RegisteredOp("sample", reference, _fake, "layers.triton_sampling.sample")

@@ -1,1 +1,22 @@
 """LoRA with an adapter for each row, on our pool or on an engine's stacks."""
+
+from ctx2lora_kernels.lora.batched import (
+    add_op,
+    project,
+    project_with_gradients,
+    reference as lora_reference,
+)
+from ctx2lora_kernels.lora.pool import (
+    ALIGNMENT,
+    MAX_RANK,
+    Entry,
+    LoraWeights,
+    aligned,
+    empty_table,
+    packed_size,
+    read_entry,
+    write_entries,
+)
+from ctx2lora_kernels.lora.row_table import LoraArgs, sort_rows
+from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, SlotTable, pair_args
+from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.core.backends import Backend, backend_for_call, choose_backend, needs_grad
 from ctx2lora_kernels.core.checks import as_list, as_tensors, check_linear, check_rows, describe
-from ctx2lora_kernels.core.dispatch import CudaKernel, Op
+from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp
 from ctx2lora_kernels.core.overlap import overlaps, overlaps_in_trace
 from ctx2lora_kernels.core.tuning import LoraKernel, lora_kernel
 from ctx2lora_kernels.lora.backward import Differentiable
@@ -237,10 +237,10 @@ def _cuda_is_faster(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> bool | Non
     return kernel_for(outs, x, lora).path != "segmented"
 
 
-linear_op = Op("linear", _reference_linear, _fake_linear)
-lora_linear_op = Op("lora_linear", _reference_lora_linear, _fake_linear)
+linear_op = RegisteredOp("linear", _reference_linear, _fake_linear)
+lora_linear_op = RegisteredOp("lora_linear", _reference_lora_linear, _fake_linear)
 # `batched_lora_` for callers that have checked their arguments.
-add_op = Op(
+add_op = RegisteredOp(
     "lora_add_",
     _reference_add,
     lambda outs, x, _: _check_apart(outs, x, overlaps_in_trace),

@@ -13,7 +13,7 @@ from ctx2lora_kernels.core.checks import (
     describe,
     whole_number,
 )
-from ctx2lora_kernels.core.dispatch import Op
+from ctx2lora_kernels.core.dispatch import RegisteredOp
 from ctx2lora_kernels.core.overlap import overlaps, overlaps_in_trace
 from ctx2lora_kernels.lora.batched import has_separate_rows
 from ctx2lora_kernels.lora.slot_table import SlotArgs, SlotTable
@@ -210,6 +210,6 @@ def reference(
 
 
 # These are for callers that have checked their arguments.
-shrink_op = Op("lora_shrink_", reference_shrink, _fake, "lora.triton_stacked.shrink")
-expand_op = Op("lora_expand_", reference_expand, _fake, "lora.triton_stacked.expand")
-fused_op = Op("stacked_lora_", reference, _fake, "lora.triton_stacked.shrink_and_expand")
+shrink_op = RegisteredOp("lora_shrink_", reference_shrink, _fake, "lora.triton_stacked.shrink")
+expand_op = RegisteredOp("lora_expand_", reference_expand, _fake, "lora.triton_stacked.expand")
+fused_op = RegisteredOp("stacked_lora_", reference, _fake, "lora.triton_stacked.shrink_and_expand")

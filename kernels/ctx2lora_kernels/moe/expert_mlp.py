@@ -16,7 +16,7 @@ from ctx2lora_kernels.core.checks import (
     check_tensor,
     describe,
 )
-from ctx2lora_kernels.core.dispatch import Op, on_triton
+from ctx2lora_kernels.core.dispatch import RegisteredOp, on_triton
 from ctx2lora_kernels.core.sorting import Segments, local_ids, sort_into_segments
 from ctx2lora_kernels.core.tuning import SMALL_EXPERT_TILE
 from ctx2lora_kernels.layers.norm_rope import swiglu_op
@@ -26,7 +26,7 @@ from ctx2lora_kernels.quant.linear import reference_product
 from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.quant.weight import Weight
 
-Activation = Literal["swiglu"] | Callable[[Tensor], Tensor]
+ExpertActivation = Literal["swiglu"] | Callable[[Tensor], Tensor]
 Hook = Callable[[Tensor, Tensor], object]
 
 
@@ -46,7 +46,7 @@ def experts(
     *,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: Activation = "swiglu",
+    activation: ExpertActivation = "swiglu",
     pool: LoraPool | None = None,
     rows: RowTable | None = None,
     site: int = 0,
@@ -110,7 +110,7 @@ def run_experts(
     ids: Tensor,
     weights: Tensor,
     stacks: ExpertWeights,
-    activation: Activation,
+    activation: ExpertActivation,
     lora: LoraArgs | None,
     backend: Backend,
     after_up: Hook | None = None,
@@ -233,6 +233,8 @@ def _fake_sum(projected: Tensor, topk_ids: Tensor, *_: Any) -> Tensor:
     return projected.new_empty(topk_ids.shape[0], projected.shape[1])
 
 
-sum_op = Op("sum_choices", reference_sum, _fake_sum, "moe.triton_expert_mlp.sum_choices")
-up_op = Op("experts_up", reference_up, _fake_up, "moe.triton_expert_mlp.experts_up")
-down_op = Op("experts_down", reference_down, _fake_down, "moe.triton_expert_mlp.experts_down")
+sum_op = RegisteredOp("sum_choices", reference_sum, _fake_sum, "moe.triton_expert_mlp.sum_choices")
+up_op = RegisteredOp("experts_up", reference_up, _fake_up, "moe.triton_expert_mlp.experts_up")
+down_op = RegisteredOp(
+    "experts_down", reference_down, _fake_down, "moe.triton_expert_mlp.experts_down"
+)

@@ -16,7 +16,7 @@ from ctx2lora_kernels.core.checks import (
     real_number,
     whole_number,
 )
-from ctx2lora_kernels.core.dispatch import CudaKernel, Op
+from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp
 from ctx2lora_kernels.core.tuning import CUDA_ROUTE_TOKENS, MAX_EXPERTS
 
 Scoring = Literal["softmax", "sigmoid", "topk_softmax"]
@@ -158,7 +158,7 @@ def _fake(logits: Tensor, bias: Tensor | None, rule: RouteRule) -> tuple[Tensor,
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
 
 
-route_op = Op(
+route_op = RegisteredOp(
     "route",
     reference,
     _fake,

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.core.dispatch import Op
+from ctx2lora_kernels.core.dispatch import RegisteredOp
 from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, Weight, to_floats
 
 
@@ -34,13 +34,13 @@ def _reference_rows(ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
     return to_floats(weight.take_rows(ids)).to(dtype).contiguous()
 
 
-packed_linear_op = Op(
+packed_linear_op = RegisteredOp(
     "packed_linear",
     _reference_linear,
     lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.rows),
     "quant.triton_linear.linear",
 )
-packed_rows_op = Op(
+packed_rows_op = RegisteredOp(
     "packed_rows",
     _reference_rows,
     lambda ids, weight, dtype: ids.new_empty(ids.shape[0], weight.inputs, dtype=dtype),

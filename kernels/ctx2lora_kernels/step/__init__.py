@@ -1,1 +1,32 @@
 """One step of a whole decoder."""
+
+from ctx2lora_kernels.step.batch import (
+    Cache,
+    Chunk,
+    Step,
+    blocks_for,
+    cache_index,
+    is_decode,
+    new_cache,
+    pack_step,
+    staged,
+    uploaded,
+)
+from ctx2lora_kernels.step.cpu import CpuProgram
+from ctx2lora_kernels.step.program import (
+    Activation,
+    Attention,
+    Conv,
+    GatedDelta,
+    Op,
+    PagedState,
+    Program,
+    Project,
+    RecurrentState,
+    Rope,
+    Route,
+    Store,
+    Unsupported,
+    View,
+)
+from ctx2lora_kernels.step.reference import activate, reference_step

@@ -14,10 +14,9 @@ from torch import Tensor
 from ctx2lora_kernels.core import native
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
-from ctx2lora_kernels.step import lower
+from ctx2lora_kernels.step import lower, program as ops
 from ctx2lora_kernels.step.batch import Cache, Step
 from ctx2lora_kernels.step.lower import Alone, GatedActivation, GroupedLinear, Launch, RopeStore
-from ctx2lora_kernels.step import program as ops
 from ctx2lora_kernels.step.program import Op, Program, View, named_fields
 
 TARGET = lower.Target(

@@ -26,8 +26,7 @@ from ctx2lora_kernels.moe.triton_expert_mlp import experts_down, experts_up
 from ctx2lora_kernels.quant import triton_linear
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight
 from ctx2lora_kernels.quant.triton_dequant import weight_args
-from ctx2lora_kernels.step import lower, reference, triton_fused
-from ctx2lora_kernels.step import program as ops
+from ctx2lora_kernels.step import lower, program as ops, reference, triton_fused
 from ctx2lora_kernels.step.batch import Cache, Step
 from ctx2lora_kernels.step.program import Op, Program, Unsupported, View
 

@@ -1,1 +1,12 @@
 """Cases and tolerances, shared by the tests, `doctor` and the benchmarks."""
+
+from ctx2lora_kernels.testing.cases import (
+    EXPERT_TOLERANCE,
+    ExpertCase,
+    ExpertProblem,
+    LoraCase,
+    LoraProblem,
+    relative_error,
+)
+from ctx2lora_kernels.testing.packed_cases import random_packed
+from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
