@@ -14,7 +14,7 @@ from ctx2lora.cli import main
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page: page.read_text(encoding="utf-8")
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))
 }
 SERVING = ROOT / "docs" / "serving.md"
 QUICK = ("README.md", "api.md")
@@ -105,3 +105,9 @@ def test_links(page):
 
     links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page])
     assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:benchmarks|csrc|ctx2lora|kernels|tests)/[\w./]*)`", PAGES[page])
+    assert [path for path in paths if not (ROOT / path).exists()] == []
