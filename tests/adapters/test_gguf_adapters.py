@@ -117,7 +117,8 @@ def test_each_way_to_name_it(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     merged = save_lora(folder / "a@b.GGUF", tiny_model("llama"), "llama", "attn_k")
     (folder / "._a@b.GGUF").write_bytes(b"what macOS leaves")
-    for source in (folder, str(folder / "a@b.GGUF"), Adapter.load(folder)):
+    (hidden := folder / ".hidden.gguf").write_bytes((folder / "a@b.GGUF").read_bytes())
+    for source in (folder, str(folder / "a@b.GGUF"), Adapter.load(folder), hidden):
         assert_runs_as(source, tiny_model("llama"), merged)
     assert AdapterDirectory(folder.parent).has(folder.name)
     tiny_model("llama").config.save_pretrained(tmp_path)

@@ -101,9 +101,19 @@ def served(source, base=None, **options):
     return model
 
 
-def served_without_files(source, tmp_path):
-    model = served(shutil.copytree(source, tmp_path / "gone"))
+def served_without_files(source, tmp_path, **options):
+    model = served(shutil.copytree(source, tmp_path / "gone"), **options)
     shutil.rmtree(tmp_path / "gone")
+    return model
+
+
+def spilled(source, tmp_path):
+    """A model whose adapter "a" has lost its files, and has left a pool with room for one."""
+    size = MultiLoraModel(new_model()).runtime.bytes_for(Adapter.load(source))
+    model = served_without_files(source, tmp_path, pool_bytes=size)
+    model.runtime.pool.may_spill = True
+    model.load_adapter(source, "b")
+    assert model.loaded_adapters == ("b",)
     return model
 
 
@@ -177,6 +187,19 @@ def test_a_cast_is_no_change_of_the_weights_and_hides_none(folder, tmp_path):
     model.model.get_parameter(DOWN).data.mul_(2)
     with pytest.raises(Ctx2LoraError, match="weights have changed"):
         logits(model.bfloat16())
+
+
+def test_a_spilled_adapter_is_refused_only_while_the_weights_differ(folder, tmp_path):
+    model = spilled(folder("dora"), tmp_path)
+    weights = copy.deepcopy(model.model.state_dict())
+    fused_step(model.model, DOWN)
+    with pytest.raises(Ctx2LoraError, match="weights have changed since the adapter 'a'"):
+        logits(model)
+    model.model.load_state_dict(weights)
+    model.model.lm_head.weight.data.mul_(2)  # the adapter took nothing from this one
+    assert_same_logits(logits(model), expected(model, folder("dora")))
+    logits(model, "b")
+    assert logits(model.half()).isfinite().all()
 
 
 def answer(engine, name):
@@ -273,14 +296,15 @@ def test_a_cast_loses_no_adapter_that_has_no_files(folder):
     assert torch.equal(logits(model, {"a": 0.5}), mixed)
 
 
-@pytest.mark.parametrize("read", [str, Adapter.load], ids=["folder", "Adapter"])
-def test_an_adapter_that_overflows_after_a_cast_is_refused_by_name(folder, read, tmp_path):
+@pytest.mark.parametrize("held", ["folder", "Adapter", "spilled"])
+def test_an_adapter_that_overflows_after_a_cast_is_refused_by_name(folder, held, tmp_path):
     tensors = load_file(shutil.copytree(folder("plain"), tmp_path / "a") / WEIGHTS)
     save_file(
         {key: each * (1e7 if "lora_A" in key else 1e-7) for key, each in tensors.items()},
         tmp_path / "a" / WEIGHTS,
     )
-    model = served(read(tmp_path / "a")).half()
+    source = Adapter.load(tmp_path / "a") if held == "Adapter" else tmp_path / "a"
+    model = spilled(source, tmp_path) if held == "spilled" else served(source)
     with pytest.raises(Ctx2LoraError, match=r"'a'.*overflows torch\.float16"):
-        logits(model)
+        logits(model.half())
     assert logits(model.float()).isfinite().all()
