@@ -52,7 +52,7 @@ class AdapterDirectory:
         try:
             root = self.root
             folder = Path(os.path.realpath(root / path))
-            return _look_at(folder) if folder.is_relative_to(root) else None
+            return _folder_state(folder) if folder.is_relative_to(root) else None
         except (OSError, ValueError):
             return None
 
@@ -60,8 +60,8 @@ class AdapterDirectory:
         return self.below(name) if is_folder_name(name) else None
 
     def has(self, name: str) -> bool:
-        look = self.look(name)
-        return look is not None and look.is_whole
+        state = self.look(name)
+        return state is not None and state.is_whole
 
     def names(self) -> Iterator[str]:
         try:
@@ -71,7 +71,7 @@ class AdapterDirectory:
         return filter(self.has, names)
 
 
-def _look_at(folder: Path) -> FolderState | None:
+def _folder_state(folder: Path) -> FolderState | None:
     stamps, last_change = {}, folder.stat().st_mtime
     names = os.listdir(folder)
     names += [name for name in _READ if "/" in name and name.partition("/")[0] in names]

@@ -20,6 +20,7 @@ class SavedCopy:
 
     def __init__(self, fitted: Fitted, origin: Any, dtype: torch.dtype) -> None:
         self.dtype = dtype  # the pool's, which the pool keeps up to date
+        # The copy cannot be fitted again, so it is refused if these base weights change.
         self.basis = getattr(origin, "basis", None)
         self._text_files: TextFiles = origin.text_files()
         self._tensors: dict[str, Tensor] = {}

@@ -15,6 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
+from ctx2lora.checkpoints.origin import hub_options
 from ctx2lora.errors import Ctx2LoraError, first_line
 
 HOLDS_AN_ADAPTER = "it holds an adapter too; move that to a folder of its own"
@@ -40,12 +41,10 @@ class Stored(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, tensor.clone)
 
 
-def read_checkpoint(
-    name: str, config: Any, options: Mapping[str, Any], hub: Mapping[str, Any]
-) -> dict[str, Stored]:
-    """Lists the tensors. `options` are `from_pretrained`'s, and `hub` those that locate files."""
+def read_checkpoint(name: str, config: Any, options: dict[str, Any]) -> dict[str, Stored]:
+    """Lists the tensors. `options` are `from_pretrained`'s."""
     tensors: dict[str, Stored] = {}
-    for path in checkpoint_files(name, config, options, hub):
+    for path in checkpoint_files(name, config, options):
         if path.suffix != ".safetensors":
             state = load_state_dict(str(path), weights_only=True)
             tensors |= {key: Stored.of(tensor) for key, tensor in state.items()}
@@ -59,9 +58,8 @@ def read_checkpoint(
     return tensors
 
 
-def checkpoint_files(
-    name: str, config: Any, options: Mapping[str, Any], hub: Mapping[str, Any]
-) -> list[Path]:
+def checkpoint_files(name: str, config: Any, options: dict[str, Any]) -> list[Path]:
+    hub = hub_options(options)
     find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False, **hub)
     if find("adapter_config.json"):  # transformers would apply it, and we would not
         raise Ctx2LoraError(HOLDS_AN_ADAPTER)
@@ -107,7 +105,7 @@ class StoredLayer:
         """`names` are the keys of `tensors`, sorted."""
         self._prefix, self._tensors, self.is_stack = prefix, tensors, prefix.endswith("_")
         self.name = prefix[:-1] if self.is_stack else f"{prefix}weight"
-        self.is_turned = False  # whether transformers expects [..., in, out]
+        self.is_transposed = False  # whether transformers expects [..., in, out]
         start = bisect_left(names, prefix)
         found = takewhile(lambda name: name.startswith(prefix), islice(names, start, None))
         self.parts = {name.removeprefix(prefix): name for name in found if name != f"{prefix}bias"}

@@ -70,7 +70,7 @@ class KeyMap:
         parent, _, name = target.rpartition(".")
         return self._model.get_submodule(parent), name
 
-    def is_turned(self, target: str, shape: Sequence[int]) -> bool:
+    def is_transposed(self, target: str, shape: Sequence[int]) -> bool:
         """Whether a stored tensor of that shape is [..., in, out]."""
         wanted = tuple(self._state[target].shape)
         is_converted = tuple(shape) != wanted and (*shape[:-2], *shape[:-3:-1]) == wanted

@@ -53,9 +53,7 @@ def find_stacks(keys: Iterable[str], key_map: KeyMap) -> list[ExpertStack]:
         for parameter, spellings in _LAYERS_OF.items():
             for kind, name in (("weight", parameter), ("bias", f"{parameter}_bias")):
                 spelled = ([f"{layer}.{kind}" for layer in each] for each in spellings)
-                if found_parts := next(
-                    (each for each in spelled if present.intersection(each)), None
-                ):
+                if found_parts := next(filter(present.intersection, spelled), None):
                     stacks.append(_stack(experts, name, found_parts, key_map))
     return [each for each in stacks if each is not None]
 

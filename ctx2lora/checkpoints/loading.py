@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from transformers import GenerationConfig
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
@@ -113,14 +114,12 @@ def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
     if config.model_type == "rwkv":
         raise LeftToTransformers("the weights of RWKV, which it rescales in place")
     hub, options = hub_options(kwargs), _model_options(config, kwargs)
-    checkpoint = source or Checkpoint(read_checkpoint(name, config, kwargs, hub), format_)
+    checkpoint = source or Checkpoint(read_checkpoint(name, config, kwargs), format_)
     config.name_or_path = name
     empty = _on_meta(_model_class(config), config, kwargs["trust_remote_code"])
     if not source and "generation_config" not in options:
         with suppress(OSError):  # without one, it follows from the model's config
-            options["generation_config"] = transformers.GenerationConfig.from_pretrained(
-                name, **hub
-            )
+            options["generation_config"] = GenerationConfig.from_pretrained(name, **hub)
     model = assemble(empty, checkpoint, packing, options, _sets_depth(config, kwargs))
     model.name_or_path = model.config.name_or_path = name
     return model
@@ -128,7 +127,7 @@ def _load(name: str, packing: Packing, kwargs: dict[str, Any]) -> Any:
 
 def _load_stock(name: str, config: Any, kwargs: dict[str, Any]) -> Any:
     """Lets transformers read the files, and checks the result."""
-    stored = partial(read_checkpoint, name, config, kwargs, hub_options(kwargs))
+    stored = partial(read_checkpoint, name, config, kwargs)
     return load_checked(_model_class(config), name, kwargs, stored, _sets_depth(config, kwargs))
 
 
@@ -156,7 +155,7 @@ def _has_experts_to_stack(name: str, config: Any, kwargs: dict[str, Any]) -> boo
     _model_options(config, kwargs)
     empty = _on_meta(_model_class(config), config, trust_remote_code=False)
     key_map = KeyMap(empty, kwargs.get("key_mapping"))
-    tensors = read_checkpoint(name, config, kwargs, hub_options(kwargs))
+    tensors = read_checkpoint(name, config, kwargs)
     check_experts({key: each.shape for key, each in tensors.items()}, key_map)
     return bool(find_stacks(tensors, key_map))
 

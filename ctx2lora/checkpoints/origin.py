@@ -12,7 +12,14 @@ from transformers.utils import cached_file
 from ctx2lora.adapters.sources import CONFIG_FILE
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.files import read_json
-from ctx2lora.io.locations import Location, hub_cause, is_gguf, is_hub_id, lasting_name
+from ctx2lora.io.locations import (
+    Location,
+    gguf_part_names,
+    hub_cause,
+    is_gguf,
+    is_hub_id,
+    lasting_name,
+)
 
 HUB_OPTIONS = ["cache_dir", "force_download", "local_files_only", "proxies", "revision"]
 HUB_OPTIONS += ["subfolder", "token"]
@@ -34,11 +41,8 @@ class ModelOrigin:
         folder, named = with_gguf_file(name, {})
         given, path = kwargs | named, None
         if file := given.get("gguf_file"):
-            # `make gpu-check` runs without gguf.
-            from ctx2lora.checkpoints.gguf.file import part_names
-
             cached = given | {"force_download": False}  # loading the model has fetched it anew
-            path = find_file(folder, cached, part_names(str(file))[0]).absolute()
+            path = find_file(folder, cached, gguf_part_names(str(file))[0]).absolute()
         options = {key: value for key, value in kwargs.items() if key in _KEPT_OPTIONS}
         if options.get("cache_dir"):
             options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))

@@ -51,16 +51,16 @@ def take_quantised(
     experts = {key for stack in stacks for expert in stack.keys for key in expert}
     for layer in layers:
         if (target := key_map.target(layer.name)) is not None:
-            layer.is_turned = isinstance(key_map.holder(target)[0], Conv1D)
+            layer.is_transposed = isinstance(key_map.holder(target)[0], Conv1D)
             if layer.is_stack:
                 shape = layer.shape("weight") if "weight" in layer.parts else ()
-                layer.is_turned = key_map.is_turned(target, shape)
+                layer.is_transposed = key_map.is_transposed(target, shape)
         elif layer.name not in experts:
             continue
         matrices = [as_tensor(each, dtype) for each in format_.read(layer)]
         layer.check_all_read(ROUNDING_PARTS)
         weight = torch.stack(matrices) if layer.is_stack else matrices[0]
-        taken[layer.name] = weight.mT if layer.is_turned else weight
+        taken[layer.name] = weight.mT if layer.is_transposed else weight
         for name in layer.parts.values():
             del tensors[name]
     for name in list(tensors):  # so that transformers does not log a long table of them
@@ -81,12 +81,10 @@ def check_dense(tensors: Mapping[str, Stored], key_map: KeyMap) -> None:
 def rounded(name: str, floats: Tensor, bits: int, key_map: KeyMap, dtype: torch.dtype) -> Tensor:
     """Packs a float tensor for `quantize`, or returns it as it is if it is not a large weight."""
     target = key_map.target(name)
-    if (
-        target is None
-        or floats.dim() not in (2, 3)
-        or not (target_bits := key_map.bits(target, bits))
-    ):
+    if target is None or floats.dim() not in (2, 3):
         return floats
-    if key_map.is_turned(target, floats.shape):
+    if (target_bits := key_map.bits(target, bits)) is None:
+        return floats
+    if key_map.is_transposed(target, floats.shape):
         return to_integers(floats.mT, target_bits, dtype).mT
     return to_integers(floats, target_bits, dtype)

@@ -4,9 +4,9 @@ import hashlib
 from pathlib import Path
 
 from ctx2lora.checkpoints.checkpoint import checkpoint_files
-from ctx2lora.checkpoints.gguf.file import part_names
 from ctx2lora.checkpoints.loading import load_config
 from ctx2lora.checkpoints.origin import find_file, loading_errors, with_gguf_file
+from ctx2lora.io.locations import gguf_part_names
 
 
 def digest_of_weights(name: str) -> str:
@@ -22,5 +22,5 @@ def digest_of_weights(name: str) -> str:
 def _weights_files(name: str, config: object) -> list[Path]:
     folder, options = with_gguf_file(name, {})
     if not options:
-        return checkpoint_files(name, config, {}, {})
-    return [find_file(folder, {}, part) for part in part_names(options["gguf_file"])]
+        return checkpoint_files(name, config, {})
+    return [find_file(folder, {}, part) for part in gguf_part_names(options["gguf_file"])]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.files import leading_bytes
 
 _LFS_POINTER = b"version https://git-lfs"
+_GGUF_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.(?i:gguf))")
 _OTHER_FORMATS = {
     "config.json": "so it is a whole model",
     "*/adapter_config.json": "so name that subfolder",
@@ -63,10 +65,7 @@ class Location(NamedTuple):
         return cls(Path(*path.split("/")[2:], subfolder or ""), repository, tagged or revision)
 
     def find(self, *names: str, hub_hint: str = "") -> Path:
-        """The first of `names` that exists.
-
-        `hub_hint` ends the error for a repository with none.
-        """
+        """The first of `names` that exists. If a repository has none, `hub_hint` ends the error."""
         unreachable = None
         for name in names:
             try:
@@ -121,7 +120,7 @@ class Location(NamedTuple):
                 file = path.as_posix()
                 path = Path(hf_hub_download(self.repository, file, revision=self.revision))
         except hub_errors.LocalEntryNotFoundError as error:
-            # The hub answered with an error.
+            # The client raises this too when the hub was reached, and answered with an error.
             if isinstance(error.__cause__, hub_errors.HfHubHTTPError):
                 raise _not_served(error.__cause__) from error
             raise _NotCached(hub_cause(error)) from error
@@ -172,6 +171,14 @@ def lasting_name(name: str) -> str:
 
 def is_gguf(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).lower().endswith(".gguf")
+
+
+def gguf_part_names(name: str) -> list[str]:
+    """All the parts of a split GGUF file, from the name of any one."""
+    if (part := _GGUF_PART.fullmatch(name)) is None:
+        return [name]
+    numbers = range(1, int(part["count"]) + 1)
+    return [f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}" for number in numbers]
 
 
 def is_hub_id(source: str) -> bool:

@@ -17,7 +17,7 @@ _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 def is_parquet(path: Path) -> bool:
     if path.suffix.lower() == ".parquet":
         return True
-    # A pipe reads once.
+    # We must not look into a pipe, since it can be read only once.
     return user_path(path).is_file() and leading_bytes(path, 4) == PARQUET_MAGIC
 
 

@@ -126,7 +126,7 @@ def _staging(stage: Path, target: Path) -> Iterator[Path]:
                 stage.mkdir()
                 yield stage
             finally:
-                # Otherwise it holds files that we could not put back.
+                # A stage that holds old files which we could not put back must stay.
                 if not (stage / _OLD).exists():
                     shutil.rmtree(stage, ignore_errors=True)
                 lock_file.unlink(missing_ok=True)  # filelock then gives a waiting writer a new one

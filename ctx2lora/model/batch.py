@@ -82,7 +82,7 @@ class AdaptedBatch(Batch):
         self.layout = layout
         self.is_mixed = len(set(ids)) > 1
         self.vocabulary = max((each.vocabulary or 0 for each in pinned.residents), default=0)
-        self._rows, self._copies = len(ids), copies  # the compiler would freeze a tuple
+        self._rows, self._copies = len(ids), copies  # in a tuple, dynamo would freeze them
         self._tokens = -1  # the number in the last input that had its rows on the first axis
         self.pinned = pinned
         self.ids, self.is_training = ids, pinned.factors[0].requires_grad

@@ -52,7 +52,7 @@ class CompiledModel:
             taken[key] = cache
             return cache
 
-        # There the cache also depends on the input's length.
+        # An encoder-decoder's cache also depends on the input's length, so it is not reused.
         if not model.config.is_encoder_decoder:
             twin._prepare_static_cache = static_cache
         if "compile_config" not in kwargs:

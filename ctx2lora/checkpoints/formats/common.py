@@ -55,10 +55,10 @@ def signed_codes(values: Tensor) -> Tensor:
     return values.view(torch.uint8) ^ 0x80
 
 
-def fp8_codes(layer: StoredLayer, part: str, values: Tensor) -> Tensor:
-    codes = values.view(torch.uint8)
+def fp8_codes(layer: StoredLayer) -> Tensor:
+    codes = layer.read("weight", FP8).view(torch.uint8)
     if (codes & 0x7F).max() == 0x7F:
-        raise layer.error(part, "holds NaN")
+        raise layer.error("weight", "holds NaN")
     return codes
 
 

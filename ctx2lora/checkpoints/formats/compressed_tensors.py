@@ -135,7 +135,7 @@ def _codes(layer: StoredLayer, scheme: _GroupScheme) -> Tensor:
         return unpack_bits(words, bits)[:, :inputs]
     layer.shape("weight", 2)
     if scheme.form == Form.FLOAT8:
-        return fp8_codes(layer, "weight", layer.read("weight", FP8))
+        return fp8_codes(layer)
     return signed_codes(layer.read("weight", (torch.int8,)))
 
 

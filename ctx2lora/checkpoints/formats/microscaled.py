@@ -62,11 +62,9 @@ class BlockFp8(QuantFormat):
         grid = (ceil_div(rows, height), ceil_div(inputs, width))
         scales = _as_floats(layer.read(part, FLOATS + _EXPONENTS, *experts, *grid))
         scales = scales.float().reciprocal() if self._divides else scales
-        codes = fp8_codes(layer, "weight", layer.read("weight", FP8))
-        for matrix, blocks in zip(
-            codes.view(-1, rows, inputs), scales.view(-1, *grid), strict=True
-        ):
-            if layer.is_stack and layer.is_turned:
+        matrices = fp8_codes(layer).view(-1, rows, inputs)
+        for matrix, blocks in zip(matrices, scales.view(-1, *grid), strict=True):
+            if layer.is_stack and layer.is_transposed:
                 yield Codes(Form.FLOAT8, matrix.T, height, by_row(blocks.T, width, inputs))
             else:
                 yield Codes(Form.FLOAT8, matrix, width, by_row(blocks, height, rows))

@@ -154,9 +154,8 @@ def _rope(settings: GgufSettings, file: GgufFile, head_dim: int) -> dict[str, An
     if ROPE_FACTORS in file.tensors:
         if is_scaled:
             raise Ctx2LoraError(f"{ROPE_FACTORS} together with {kind} scaling is not supported")
-        return _llama3_rope(
-            rope, read_tensor(file.tensor(ROPE_FACTORS), torch.float32).float(), head_dim
-        )
+        factors = read_tensor(file.tensor(ROPE_FACTORS), torch.float32).float()
+        return _llama3_rope(rope, factors, head_dim)
     if kind == "yarn":
         rope |= yarn
         rope["original_max_position_embeddings"] = trained or settings.required("context_length")

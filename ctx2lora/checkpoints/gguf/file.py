@@ -1,6 +1,5 @@
 """A model's GGUF file, or all the parts of one, and its tensors."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,7 @@ from ctx2lora.checkpoints.formats.rounding import in_pieces
 from ctx2lora.checkpoints.gguf.blocks import BLOCK_TYPES
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.gguf_header import FLOAT_TYPES, GgufTensor, read_header
-
-_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.(?i:gguf))")
+from ctx2lora.io.locations import gguf_part_names
 
 
 def read_tensor(tensor: GgufTensor, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
@@ -31,7 +29,7 @@ class GgufFile:
     """`find` gives the path of a file by its name, for a model that is split into several."""
 
     def __init__(self, name: str, find: Callable[[str], Path]) -> None:
-        self.name, self.parts = name, [find(each) for each in part_names(name)]
+        self.name, self.parts = name, [find(each) for each in gguf_part_names(name)]
         self.fields: dict[str, Any] = {}
         self.tensors: dict[str, GgufTensor] = {}
         for number, path in enumerate(self.parts):
@@ -57,11 +55,3 @@ class GgufFile:
             raise Ctx2LoraError(f"{min(repeated)} is in {path.name} and in an earlier part too")
         self.fields = header.fields | self.fields
         self.tensors |= header.tensors
-
-
-def part_names(name: str) -> list[str]:
-    """All the parts of a split file, from the name of any one."""
-    if (part := _PART.fullmatch(name)) is None:
-        return [name]
-    numbers = range(1, int(part["count"]) + 1)
-    return [f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}" for number in numbers]

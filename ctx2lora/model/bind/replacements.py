@@ -12,12 +12,7 @@ from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import TOKENS, Parts
 from ctx2lora.adapters.residents import check_finite
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.bind.base_tensors import (
-    READABLE,
-    direct_reader,
-    is_plain,
-    is_same,
-)
+from ctx2lora.model.bind.base_tensors import READABLE, direct_reader, is_plain, is_same
 from ctx2lora.model.bind.vocabulary import AdapterVocabulary
 from ctx2lora.model.patch.extras import TOKEN_IDS, TOKEN_ROWS
 from ctx2lora.model.sites import direct_tensors
@@ -37,14 +32,15 @@ class Replacements:
     def add(self, written: str, path: str, part: str, tensor: Tensor) -> None:
         module = self._modules[path]
         if part == TOKENS:
-            return self._add_tokens(written, path, tensor)
+            self._add_tokens(written, path, tensor)
+            return
         name = part.rpartition("base_layer.")[2]
         if (base := direct_tensors(module).get(name)) is None:
             raise Ctx2LoraError(f"a {type(module).__name__} has no {part}")
         self._saved[path][name] = None
         if is_same(tensor, base):
             self.same_as_base.add(f"{path}.{name}")
-            return None
+            return
         if type(base) not in READABLE or base.itemsize == 1 != tensor.itemsize:
             raise Ctx2LoraError(f"{part} cannot replace a quantised tensor; load this layer whole")
         if tensor.shape != self._vocabulary.resized_shape(path, base.shape):
@@ -59,7 +55,6 @@ class Replacements:
         if not self._config.saves(written):
             for other, other_name in self._holders[id(base)]:
                 self._through_ties[other][other_name] = tensor
-        return None
 
     def finish(self) -> dict[str, Parts]:
         replaced = {}

@@ -134,10 +134,8 @@ def _redo(
     weights, is_embedding = direct_tensors(module), isinstance(module, nn.Embedding)
     if SIZE in tensors and is_embedding:  # padding may be another adapter's token
         args, kwargs = [x := x.clamp(max=len(tensors[SIZE]) - 1)], {}
-    if replaced := {
-        name: tensors[name].to(weights[name].dtype) for name in weights.keys() & tensors
-    }:
-        weights |= replaced
+    if replaced := weights.keys() & tensors:
+        weights |= {name: tensors[name].to(weights[name].dtype) for name in replaced}
         outputs = _run_with(module, weights, x, args, kwargs)
     out, embed_scale = outputs[0], getattr(module, "embed_scale", 1.0)
     if NEW_ROWS in tensors:

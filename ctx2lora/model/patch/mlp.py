@@ -1,4 +1,4 @@
-"""SwiGLU MLPs on a CPU, in three calls.
+"""SwiGLU MLPs on a CPU, in three calls: gate with up, the activation, and down.
 
 Each family has a class, so we recognise them by behaviour.
 """

@@ -87,9 +87,8 @@ class RouterForward(ForwardOverride):
         super().__init__(site.module)
 
     def router(self) -> Router | None:
-        if (
-            settings := routing_settings(self.module)
-        ) != self._settings:  # someone changed top_k, say
+        """Recognises the module again if a setting such as `top_k` has been changed."""
+        if (settings := routing_settings(self.module)) != self._settings:
             self._router, self._settings = recognise(self.module), settings
         return self._router
 

@@ -59,6 +59,8 @@ def following_rows(model: Any, batch: AdaptedBatch, current: CurrentBatch, sampl
 
 
 class _Window(Relay):
+    """The batch of one window of sound. `attempt` holds the rows that are being tried now."""
+
     def __init__(self, whole: AdaptedBatch) -> None:
         super().__init__(whole)
         self.attempt = whole

@@ -29,6 +29,8 @@ _announced: WeakSet[Patch] = WeakSet()
 
 
 class Passes:
+    """The passes of one call. `cause` says why one will not do, and is logged once a model."""
+
     def __init__(self, model: Any, patch: Patch, batch: AdaptedBatch, cause: str) -> None:
         self._model, self._current, self._batch = model, patch.current, batch
         self._ids = torch.tensor(batch.ids, device="cpu")
