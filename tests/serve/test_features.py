@@ -264,9 +264,16 @@ def test_tokenize_gives_what_a_chat_gets_with_the_adapters_tokenizer(served):
     assert [call(*each)[0] for each in refused] == [400, 400, 404]
 
 
+def steps_that_requests_shared(server):
+    """No request of the soak has more than four answers, so a larger step holds several."""
+    small = server.metric('ctx2lora_batch_size_bucket{le="4.0"}')
+    assert small, "the start-up's trial request ran alone, so the bucket's name is wrong"
+    return server.metric("ctx2lora_batch_size_count") - small
+
+
 def test_a_thousand_mixed_requests(served):
     server, model = served.server, MultiLoraModel(make())
-    steps = server.metric("ctx2lora_batch_size_count")
+    shared_before = steps_that_requests_shared(server)
     for name in "abcd":
         model.load_adapter(served.adapters / name, name)
     prompts, options = (
@@ -280,4 +287,4 @@ def test_a_thousand_mixed_requests(served):
     assert [server.metric(f"ctx2lora_{name}") for name in idle] == [0, 0, 0]
     hits, queries = (server.metric(f"ctx2lora_prefix_cache_{n}_total") for n in ("hits", "queries"))
     assert 0 < hits < queries == server.metric("ctx2lora_prompt_tokens_total")
-    assert server.metric("ctx2lora_batch_size_count") - steps < 2000  # they shared steps
+    assert steps_that_requests_shared(server) > shared_before
