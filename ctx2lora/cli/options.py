@@ -54,6 +54,11 @@ def count(help: str = "", least: int = 1) -> Any:
     return typer.Option(min=least, help=help)
 
 
+def is_given(context: typer.Context, option: str) -> bool:
+    source = context.get_parameter_source(option)
+    return source is not None and source.name != "DEFAULT"
+
+
 def start_torch(device: str | None) -> "torch.device":
     """Imports the libraries, and returns the device to use."""
     import torch

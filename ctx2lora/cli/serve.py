@@ -8,11 +8,9 @@ import typer
 from ctx2lora.cli.console import notice
 from ctx2lora.cli.loading import LoadOptions, load_base, with_adapters
 from ctx2lora.cli.option_groups import with_groups
-from ctx2lora.cli.options import MODEL_HELP, AdaptersOption, parse_adapters
+from ctx2lora.cli.options import MODEL_HELP, AdaptersOption, is_given, parse_adapters
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.serve.settings import Access, Limits
-
-POOL_MB = Limits.pool_bytes >> 20
 
 
 @with_groups
@@ -40,18 +38,7 @@ def serve(
         typer.Option(exists=True, file_okay=False, help="Let clients load adapters from below it."),
     ] = None,
     hypernetwork: Annotated[str | None, typer.Option(help="Let clients post documents.")] = None,
-    pool_mb: Annotated[int, typer.Option(min=1, help="MiB for adapters.")] = POOL_MB,
-    cache_tokens: Annotated[
-        int | None, typer.Option(min=2, help="Of the key-value cache.")
-    ] = Limits.cache_tokens,
-    batch_size: Annotated[int, typer.Option(min=1, help="Requests a step.")] = Limits.batch_size,
-    batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens a step.")] = Limits.batch_tokens,
-    max_length: Annotated[
-        int | None, typer.Option(min=2, help="Of prompt and answer. Default: what fits.")
-    ] = None,
-    queue: Annotated[int, typer.Option(min=0, help="Requests that may wait.")] = Limits.queue,
-    body_bytes: Annotated[int, typer.Option(min=1, help="Of a request.")] = Limits.body_bytes,
-    drain_seconds: Annotated[int, typer.Option(min=0, help="To finish after SIGTERM.")] = 300,
+    limits: Limits,
     load: LoadOptions,
 ) -> None:
     """Serve a model and its adapters behind OpenAI's API.
@@ -71,20 +58,10 @@ def serve(
 
     with bind(host, port) as listener:
         base, hyper = load_base(model, hypernetwork, load)
-        limits = Limits(
-            batch_size=batch_size,
-            batch_tokens=batch_tokens,
-            cache_tokens=cache_tokens,
-            max_length=max_length,
-            queue=queue,
-            body_bytes=body_bytes,
-            pool_bytes=pool_mb << 20,
-        )
-        sources = {name: context.get_parameter_source(name) for name in context.params}
-        unset = {name for name, source in sources.items() if source and source.name == "DEFAULT"}
+        unset = {option for option in context.params if not is_given(context, option)}
         limits = for_device(limits, base, unset)
         run(
-            with_adapters(base, adapters, limits.pool_bytes),
+            with_adapters(base, adapters, limits.pool_mb << 20),
             load_tokenizer(base),
             listener,
             name=name,
@@ -93,6 +70,5 @@ def serve(
                 api_key, admin_key, adapter_root, adapter_dir, (model, *adapters.values())
             ),
             hyper=hyper,
-            drain_seconds=drain_seconds,
             announce=notice,
         )

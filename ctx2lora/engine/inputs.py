@@ -17,7 +17,7 @@ from ctx2lora.engine.params import BadOption, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.detokenizer import Detokenizer
 from ctx2lora.engine.text.fair_share import FairSemaphore, adapters_in
-from ctx2lora.engine.text.grammar import Constraint, Grammar, Matcher
+from ctx2lora.engine.text.grammar import Constraint, Grammar, GrammarMatcher
 from ctx2lora.engine.text.opening import Opening, Stage, find_opening
 from ctx2lora.engine.text.rules import RuleBook, TextRules
 from ctx2lora.engine.text.trials import TrialFailed
@@ -99,7 +99,7 @@ class AnswerOptions(NamedTuple):
     params: SamplingParams
     n: int = 1
     stops: Sequence[str] = ()
-    matcher: Matcher | None = None
+    matcher: GrammarMatcher | None = None
     cache_salt: str = ""
     continues_prompt: bool = False  # so that a space at the answer's start is kept
     shown_tokens: Collection[int] = ()  # the special tokens that stay in the text
@@ -170,7 +170,7 @@ class InputProcessor:
             raise self._too_long(
                 f"{subject} has {len(ids)} tokens; with {params.max_new_tokens} new ones that"
             )
-        if len(ids) > self.max_length:
+        if len(ids) > self.max_length:  # only with an encoder, whose prompt was not counted above
             raise Ctx2LoraError(
                 f"{subject} has {len(ids)} tokens, but the model takes 1 to {self.max_length}"
             )
@@ -229,7 +229,7 @@ class InputProcessor:
 
         return find_opening(template, response_template, is_token, text, continued)
 
-    def matcher(self, grammar: Grammar, opening: Opening) -> tuple[Matcher, Collection[int]]:
+    def matcher(self, grammar: Grammar, opening: Opening) -> tuple[GrammarMatcher, Collection[int]]:
         """Returns a matcher that applies the grammar once any reasoning has ended.
 
         It comes with the special tokens that mark the reasoning, which must stay in the text.

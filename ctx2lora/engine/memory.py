@@ -10,8 +10,8 @@ import torch
 from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.core import BATCH_SIZE, BATCH_TOKENS
 
-# These are shares of the free memory. The rest is
-# for adapters, activations and, on a CPU, other programs.
+# These are shares of the free memory. The rest is for adapters, activations and, on a CPU, other
+# programs.
 CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.15
 GPU_CACHE_FRACTION, BESIDE_A_GROWING_POOL = 0.8, 0.5
 # A card with at least so many free bytes gets so many requests and tokens in a step.

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 from ctx2lora.adapters.pool import UnknownAdapter
 from ctx2lora.engine.inputs import AnswerOptions, InputProcessor, TooLong, is_continued
-from ctx2lora.engine.params import BadOption, SamplingParams
+from ctx2lora.engine.params import RANGES, BadOption, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.grammar import GrammarsBusy
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.serve.api.protocol import ApiError, ChatBody, CompletionBody, GenerationBody
 from ctx2lora.serve.chat.history import options_for, turns_for
 from ctx2lora.serve.chat.plan import AnswerPlan, constrained_field, constrained_plan, free_plan
-from ctx2lora.serve.chat.reader import Reader
+from ctx2lora.serve.chat.reader import AnswerReader
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 MAX_ECHOED_LOGPROBS, MAX_GENERATED_LOGPROBS = 1 << 19, 1 << 20  # in one request
+_SAMPLING_FIELDS = (*RANGES, "top_k", "min_tokens")  # the same in a body and in `SamplingParams`
 
 
 class Job(NamedTuple):
@@ -26,7 +27,7 @@ class Job(NamedTuple):
     requests: list[Request]  # in the order of the choices
     processor: InputProcessor
     echoes: list[str]  # for each prompt, the text that its choices start with
-    new_reader: Callable[[], Reader]
+    new_reader: Callable[[], AnswerReader]
 
 
 def job_for(body: GenerationBody, processor: InputProcessor) -> Job:
@@ -113,17 +114,10 @@ def _params(
     return SamplingParams(
         max_tokens,
         end_tokens=body.stop_token_ids,
-        temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=body.top_k,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
-        min_tokens=body.min_tokens,
         logprobs=logprobs,
         prompt_logprobs=echoed,
+        **{name: getattr(body, name) for name in _SAMPLING_FIELDS},
     )
 
 

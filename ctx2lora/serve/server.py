@@ -25,7 +25,7 @@ from ctx2lora.wrapper import MultiLoraModel
 FAREWELL_SECONDS = 5  # after the drain, to end the step in hand and tell the clients
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, drain: Drain) -> None:
         super().__init__(config)
         self._drain = drain
@@ -60,12 +60,11 @@ def for_device(limits: Limits, model: Any, unset: Collection[str]) -> Limits:
     if model.device.type != "cuda":
         return limits
     batch_size, batch_tokens = default_batch(model.device)
-    pool_bytes = max(int(GPU_POOL_FRACTION * free_bytes(model.device)), limits.pool_bytes)
-    sizes = {"batch_size": batch_size, "batch_tokens": batch_tokens, "cache_tokens": None}
-    changes: dict[str, Any] = {name: size for name, size in sizes.items() if name in unset}
-    if "pool_mb" in unset:
-        changes["pool_bytes"] = pool_bytes
-    return replace(limits, **changes)
+    pool_mb = max(int(GPU_POOL_FRACTION * free_bytes(model.device)) >> 20, limits.pool_mb)
+    fitted = replace(
+        limits, batch_size=batch_size, batch_tokens=batch_tokens, cache_tokens=None, pool_mb=pool_mb
+    )
+    return replace(limits, **{name: size for name, size in vars(fitted).items() if name in unset})
 
 
 def run(
@@ -77,22 +76,19 @@ def run(
     limits: Limits,
     access: Access,
     hyper: Hypernetwork | None,
-    drain_seconds: int,
     announce: Callable[[str], object],
 ) -> None:
     with (
         asyncio.Runner() as loop,  # it closes last, since the engine's thread reports to it
         closing(RequestLog()) as log,
-        closing(
-            Service(model, tokenizer, name, limits, Drain(drain_seconds), access.adapter_dir)
-        ) as service,
+        closing(Service(model, tokenizer, name, limits, access.adapter_dir)) as service,
         closing(Management(service, access.adapter_root, hyper)) as management,
     ):
         loop.run(_try_a_request(service))
         app = log.around(make_app(service, management, access, limits.body_bytes))
-        patience = drain_seconds + FAREWELL_SECONDS
+        patience = limits.drain_seconds + FAREWELL_SECONDS
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=patience)
-        server = _Server(config, service.drain)
+        server = _DrainingServer(config, service.drain)
         # uvicorn drains, puts this handler back, and raises the signal again.
         signal.signal(signal.SIGTERM, server.handle_exit)
         host, port = listener.getsockname()[:2]
@@ -107,7 +103,8 @@ async def _try_a_request(service: Service) -> None:
     """A model that cannot answer should stop the start-up, and not fail each client."""
     body = CompletionBody(model=service.catalog.base_name, prompt=[0], max_tokens=1, temperature=0)
     try:
-        async for _ in (await service.start(body, asyncio.Event().wait)).updates:
+        _, updates = await service.start(body, asyncio.Event().wait)
+        async for _update in updates:
             pass
     except ApiError as error:
         raise Ctx2LoraError(f"cannot serve this model: {error}") from error

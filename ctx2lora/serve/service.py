@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -23,13 +22,7 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.serve.adapters.admission import Admission
 from ctx2lora.serve.adapters.catalog import Catalog, being_written
-from ctx2lora.serve.api.protocol import (
-    ApiError,
-    GenerationBody,
-    Model,
-    model_name,
-    no_such_model,
-)
+from ctx2lora.serve.api.protocol import ApiError, GenerationBody, Model, model_name, no_such_model
 from ctx2lora.serve.drain import Drain, unless
 from ctx2lora.serve.jobs import Job, as_api_errors, job_for
 from ctx2lora.serve.metrics import Metrics
@@ -43,15 +36,8 @@ ATTEMPTS = 3
 
 class Update(NamedTuple):
     choice: int
-    tokens: int  # generated so far. The engine no longer writes to the request's record of these
+    tokens: int  # generated so far. Their text and logprobs are final, so the loop may read them
     finish: str | None  # in a choice's last update
-
-
-@dataclass(frozen=True)
-class RunningJob:
-    id: str
-    job: Job
-    updates: AsyncIterator[Update]  # one for each token of a stream, or else for each choice
 
 
 @dataclass
@@ -74,18 +60,16 @@ class Service:
         tokenizer: Any,
         base_name: str,
         limits: Limits,
-        drain: Drain,
         adapter_dir: Path | None,
     ) -> None:
-        self.model, self.drain, self.limiter = model, drain, QueueLimiter(limits)
-        runtime, sizes = self.model.runtime, (limits.batch_size, limits.batch_tokens)
-        self._core = core = EngineCore(
-            self.model, limits.cache_tokens, *sizes, policy=FairScheduler
-        )
+        self.model, self.limiter = model, QueueLimiter(limits)
+        self.drain = Drain(limits.drain_seconds)
+        runtime, sizes = model.runtime, (limits.batch_size, limits.batch_tokens)
+        self._core = core = EngineCore(model, limits.cache_tokens, *sizes, policy=FairScheduler)
         runtime.pool.may_spill = True
         lengths = core.cache_tokens, limits.max_length
         self.processors = InputProcessors(runtime, tokenizer, *lengths, is_shared=True)
-        for name in self.model.adapters:  # so that a tokenizer that does not load shows at once
+        for name in model.adapters:  # so that a tokenizer that does not load shows at once
             self.processors.for_adapter(name)
         with suppress(Ctx2LoraError):  # building this later would hold up the streams
             self.processors.for_adapter(None).rules.grammars.tokenizer()
@@ -116,8 +100,8 @@ class Service:
 
         def run() -> tuple[Name | None, Result]:
             try:
-                name = self.catalog.resolve(model)
                 with as_api_errors("model"):
+                    name = self.catalog.resolve(model)
                     return name, work(self.processors.for_adapter(name))
             except UnknownAdapter:
                 raise no_such_model(model_name(model)) from None
@@ -129,8 +113,11 @@ class Service:
 
     async def start(
         self, body: GenerationBody, hung_up: Callable[[], Awaitable[object]]
-    ) -> RunningJob:
-        """Submits a request's answers. `hung_up` returns when the client has gone, or has them."""
+    ) -> tuple[Job, AsyncIterator[Update]]:
+        """Submits a request's answers. `hung_up` returns when the client has gone, or has them.
+
+        A stream gets an update for each token, and any other request one for each choice.
+        """
         unfinished = body.choices()
         ticket = self.limiter.take(self.queue_owner(body.model), unfinished)
         updates, arrival = asyncio.Queue[Update](), time.monotonic()
@@ -169,7 +156,7 @@ class Service:
             finally:
                 gone.cancel()
 
-        return RunningJob(uuid.uuid4().hex, job, until_the_end())
+        return job, until_the_end()
 
     async def _job_with_its_adapter(
         self, body: GenerationBody, gone: "asyncio.Future[None]"

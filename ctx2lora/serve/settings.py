@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 
 @dataclass(frozen=True)
@@ -15,10 +18,15 @@ class Access:
 
 @dataclass(frozen=True)
 class Limits:
-    batch_size: int = 64  # requests in a step
-    batch_tokens: int = 512  # in a step; a longer prompt is taken in chunks
-    cache_tokens: int | None = 16_384  # for all running requests; None follows the free memory
-    max_length: int | None = None  # of a prompt with its answer
-    queue: int = 192  # requests that may wait beside those that run
-    body_bytes: int = 1 << 20
-    pool_bytes: int = 1 << 30
+    """Each field is an option of `ctx2lora serve`. A size of None follows what fits."""
+
+    batch_size: Annotated[int, Option(min=1, help="Requests a step.")] = 64
+    batch_tokens: Annotated[int, Option(min=1, help="Tokens a step.")] = 512
+    cache_tokens: Annotated[int | None, Option(min=2, help="Of the key-value cache.")] = 16_384
+    pool_mb: Annotated[int, Option(min=1, help="MiB for adapters.")] = 1024
+    max_length: Annotated[
+        int | None, Option(min=2, help="Of prompt and answer. Default: what fits.")
+    ] = None
+    queue: Annotated[int, Option(min=0, help="Requests that may wait.")] = 192
+    body_bytes: Annotated[int, Option(min=1, help="Of a request.")] = 1 << 20
+    drain_seconds: Annotated[int, Option(min=0, help="To finish after SIGTERM.")] = 300

@@ -19,7 +19,6 @@ from ctx2lora.engine import sampling
 from ctx2lora.engine.executors import paged
 from ctx2lora.engine.text.detokenizer import make_spelling
 from ctx2lora.engine.text.token_text import token_bytes
-from ctx2lora.serve.drain import Drain
 from ctx2lora.serve.log import RequestLog
 from ctx2lora.serve.routes.app import make_app
 from ctx2lora.serve.routes.management import Management
@@ -101,9 +100,9 @@ def reciting_server(tokenizer, templates, folder):
     for name, template in templates.items():
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         model.load_adapter(folder, name)
-    limits = Limits(batch_tokens=4096)
+    limits = Limits(batch_tokens=4096, drain_seconds=1)
     with (
-        closing(Service(model, tokenizer, "base", limits, Drain(1), None)) as service,
+        closing(Service(model, tokenizer, "base", limits, None)) as service,
         closing(RequestLog()) as log,
         socket.create_server(("127.0.0.1", 0)) as listener,
         Reciter(tokenizer).reciting() as reciter,

@@ -14,7 +14,7 @@ from ctx2lora.cli.experts.options import Dispatch
 from ctx2lora.cli.experts.output import print_plan, print_replay, print_report, print_scores
 from ctx2lora.cli.loading import LoadOptions, load_base
 from ctx2lora.cli.option_groups import with_groups
-from ctx2lora.cli.options import MODEL_HELP, Dtype, JsonOption, start_torch
+from ctx2lora.cli.options import MODEL_HELP, Dtype, JsonOption, is_given, start_torch
 from ctx2lora.errors import Ctx2LoraError, require_choice
 
 app = typer.Typer(help="Profile and plan where MoE experts sit on GPUs.")
@@ -241,9 +241,9 @@ def replay(
     is_first = os.environ.get("RANK", "0") == "0"
     loaded = placement.Plan.load(plan, gpus=int(ranks) if ranks else None, nodes=nodes)
     trace = reading.read(traces, loaded.experts)
-    if (model := trace.model) is not None and not shared.is_given(context, "hidden"):
+    if (model := trace.model) is not None and not is_given(context, "hidden"):
         hidden = model.hidden or hidden
-    if model is not None and not shared.is_given(context, "intermediate"):
+    if model is not None and not is_given(context, "intermediate"):
         intermediate = model.intermediate or intermediate
     if device is not None:
         start_torch(device)

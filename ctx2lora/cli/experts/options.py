@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ctx2lora.cli.console import activity, notice
-from ctx2lora.cli.options import count
+from ctx2lora.cli.options import count, is_given
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.files import user_path
 
@@ -135,11 +135,6 @@ class TimeOptions:
         from ctx2lora.placement import TimeModel
 
         return TimeModel(**asdict(self))
-
-
-def is_given(context: typer.Context, option: str) -> bool:
-    source = context.get_parameter_source(option)
-    return source is not None and source.name != "DEFAULT"
 
 
 def groups_for(context: typer.Context, trace: "Trace", nodes: int) -> int:

@@ -90,10 +90,11 @@ class _CompiledGrammar(NamedTuple):
 
 
 _COMPILING = FairSemaphore(total=4, each=3)
-_large_in_use, _counting = WeakKeyDictionary["Matcher", _CompiledGrammar](), threading.RLock()
+_large_in_use = WeakKeyDictionary["GrammarMatcher", _CompiledGrammar]()
+_counting = threading.RLock()
 
 
-class Matcher:
+class GrammarMatcher:
     """Where one answer stands in its grammar."""
 
     def __init__(self, compiled: _CompiledGrammar, state: "LLMatcher") -> None:
@@ -105,8 +106,8 @@ class Matcher:
                     raise GrammarsBusy("too many large grammars are in use; try again")
                 _large_in_use[self] = compiled
 
-    def copy(self) -> "Matcher":
-        return Matcher(self._compiled, self._matcher)
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._compiled, self._matcher)
 
     def barred(self, width: int, end_tokens: Collection[int]) -> Tensor:
         """A mask on the CPU, which is true for the tokens that may not come next."""
@@ -153,12 +154,12 @@ class GrammarCompiler:
             GRAMMARS_KEPT, BYTES_KEPT, lambda compiled: compiled.nbytes
         )
 
-    def matcher(self, grammar: Grammar, owner: Hashable = None) -> Matcher:
+    def matcher(self, grammar: Grammar, owner: Hashable = None) -> GrammarMatcher:
         """A new matcher at the grammar's start. One `owner` cannot keep others from compiling."""
         if (size := len(grammar.text.encode(errors="replace"))) > MAX_GRAMMAR_BYTES:
             raise Ctx2LoraError(f"it has {size:,} bytes, over the limit of {MAX_GRAMMAR_BYTES:,}")
         compiled = self._compiled.get(grammar, lambda: self._compile(grammar, owner))
-        return Matcher(compiled, compiled.start)
+        return GrammarMatcher(compiled, compiled.start)
 
     def tokenizer(self) -> "LLTokenizer":
         """llguidance's form of the tokenizer. The first call takes up to a second."""

@@ -28,6 +28,11 @@ class Opening(NamedTuple):
     written: str  # the reasoning's markers with which the template has ended the prompt
     continued: str  # what the final message holds already, if the answer goes on with it
 
+    @property
+    def follows_a_marker(self) -> bool:
+        """Whether the template has put no newline after its marker, so that the model will."""
+        return not self.continued and self.written.endswith((">", "]"))
+
 
 def find_opening(
     chat_template: str | None,

@@ -14,8 +14,8 @@ from ctx2lora.adapters.patterns import Patterns
 from ctx2lora.errors import Ctx2LoraError
 
 _STEPS = ("normalizer", "pre_tokenizer", "decoder")
-# These hold for each top-level alternative. The published
-# tokenizers need two repeats and eight choices.
+# These limits hold for each top-level alternative of a pattern. The published tokenizers need two
+# repeats and eight branches.
 MAX_REPEATS, MAX_BRANCHES = 4, 12
 MAX_GROWTH = 16  # of a text, by all replacements together
 

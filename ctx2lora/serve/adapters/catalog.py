@@ -2,9 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -12,8 +10,6 @@ from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.directory import AdapterDirectory, FolderState, is_folder_name
 from ctx2lora.adapters.mixture import Name, checked_mixture
 from ctx2lora.adapters.pool import Registration
-from ctx2lora.adapters.residents import Fitted
-from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.engine.text.fair_share import FairSemaphore, adapters_in
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.prompts import BASE_NAME
@@ -30,7 +26,7 @@ _NOT_OURS = "is a folder that the server did not make, or that has been changed 
 class _Version:
     """The state of a folder that the pool knows."""
 
-    look: FolderState
+    state: FolderState
     is_outdated: bool = False  # the folder has changed since, and has not come to rest
 
 
@@ -48,7 +44,7 @@ class Catalog:
         self._updates = FairSemaphore(total=1, each=1)
         # A file may be in a wider dtype than the pool, and hold copies of both token tables.
         budget, table = self._pool.budget_bytes, runtime.model.get_input_embeddings().weight
-        self._max_weights_bytes = budget and 4 * budget + 8 * table.numel()
+        self.max_weights_bytes = budget and 4 * budget + 8 * table.numel()
 
     def names(self) -> list[str]:
         loaded = (name for name in self._pool.names if self.is_loaded(name))
@@ -67,13 +63,10 @@ class Catalog:
         """Registers the current files of a model, and returns its name in the pool, or None."""
         if model is None or model in (self.base_name, BASE_NAME):
             return None
-        try:
-            name = model if isinstance(model, str) else checked_mixture(model)
-            for part in adapters_in(name):
-                if not self.is_loaded(part):
-                    self._follow(part)
-        except Ctx2LoraError as error:
-            raise ApiError(400, str(error), "model") from None
+        name = model if isinstance(model, str) else checked_mixture(model)
+        for part in adapters_in(name):
+            if not self.is_loaded(part):
+                self._follow(part)
         return name
 
     def has_changed(self, name: Name) -> bool:
@@ -82,19 +75,6 @@ class Catalog:
             self.is_loaded(part) or self._is_current(part, self._look(part))
             for part in adapters_in(name)
         )
-
-    def load(
-        self,
-        name: str,
-        look: FolderState,
-        look_again: Callable[[], FolderState],
-        check_text_files: Callable[[TextFiles], object],
-    ) -> None:
-        """Loads a folder that a client has named. Unlike the adapter folder, it is not followed."""
-        with prefixed(f"cannot load the adapter {name!r}"):
-            if (read := self._read(look, look_again, check_text_files=check_text_files)) is None:
-                raise Ctx2LoraError("its files changed while they were being read")
-            self._add(name, *read)
 
     def check_can_keep(self, name: str) -> None:
         assert self.directory is not None
@@ -116,8 +96,8 @@ class Catalog:
         with self._writing:
             self.check_can_keep(name)  # again, since the document took a while
             document_folders.write(adapter, self.directory.root / name)
-            look = self._look(name)
-        if look is None or not self._register(name, look, over_a_loaded_one=True):
+            state = self._look(name)
+        if state is None or not self._register(name, state, over_a_loaded_one=True):
             raise being_written(name)
 
     def remove(self, name: str) -> None:
@@ -146,30 +126,30 @@ class Catalog:
         registration = self._pool.get(name)
         return self._versions.get(registration) if registration and registration.resident else None
 
-    def _is_current(self, name: str, look: FolderState | None) -> bool:
+    def _is_current(self, name: str, state: FolderState | None) -> bool:
         version = self._version(name)
-        return version is not None and version.look.has_same_files(look)
+        return version is not None and version.state.has_same_files(state)
 
     def _follow(self, name: str) -> None:
         """Brings the pool up to date with the folder, once that is at rest."""
-        if (look := self._look(name)) is None or not look.is_whole:
+        if (state := self._look(name)) is None or not state.is_whole:
             with self._writing:  # we may be replacing it ourselves
-                look = self._look(name)
+                state = self._look(name)
         held = self._held_version(name)
         # In a training that never pauses, only the first requests wait for the full time.
         for _ in range(1 if held and held.is_outdated else LOOKS):
-            if self._is_current(name, look):
+            if self._is_current(name, state):
                 return
-            if look is None or not (look.is_whole or held):
+            if state is None or not (state.is_whole or held):
                 break
             # The folder's clock may be ahead of ours.
-            time.sleep(min(max(look.last_change + QUIET_SECONDS - time.time(), 0), QUIET_SECONDS))
-            before, look = look, self._look(name)
-            if look != before:
+            time.sleep(min(max(state.last_change + QUIET_SECONDS - time.time(), 0), QUIET_SECONDS))
+            before, state = state, self._look(name)
+            if state != before:
                 continue
-            if look is None or not look.is_whole:
+            if state is None or not state.is_whole:
                 break
-            if self._update(name, look):
+            if self._update(name, state):
                 return
         else:
             if (held := self._held_version(name)) is None:
@@ -179,15 +159,15 @@ class Catalog:
         self._drop(name)
         raise no_such_model(name)
 
-    def _update(self, name: str, look: FolderState) -> bool:
+    def _update(self, name: str, state: FolderState) -> bool:
         """Returns False, and keeps the previous version, if the folder changed during the read."""
         try:
             if self._held_version(name) is None:
-                return self._register(name, look)
+                return self._register(name, state)
             with self._updates.acquire(name):
-                return self._register(name, look, reads_weights=True)
+                return self._register(name, state, reads_weights=True)
         except Ctx2LoraError:
-            if not look.has_same_files(self._look(name)):
+            if not state.has_same_files(self._look(name)):
                 return False
             self._drop(name)
             raise
@@ -195,49 +175,32 @@ class Catalog:
     def _register(
         self,
         name: str,
-        look: FolderState,
+        state: FolderState,
         *,
         reads_weights: bool = False,
         over_a_loaded_one: bool = False,
     ) -> bool:
-        if self._is_current(name, look):
+        """Gives the folder to the pool. Returns False if its files changed while they were read."""
+        if self._is_current(name, state):
             return True
         with prefixed(f"cannot load the adapter {name!r}"):
-            look_again = partial(self._look, name)
-            read = self._read(look, look_again, reads_weights=reads_weights, is_dispensable=True)
-            if read is None:
+            state.require_sizes(self.max_weights_bytes)
+            registration = self._runtime.stored(state.folder, is_dispensable=True)
+            registration.origin.text_files()
+            fitted = registration.origin.read() if reads_weights else None
+            # A file may have become a link meanwhile, and then we must not show what we read.
+            if not state.has_same_files(self._look(name)):
                 return False
-            registration, fitted = read
             with self._changing:
-                if self._is_current(name, look) or (self.is_loaded(name) and not over_a_loaded_one):
+                is_hidden = self.is_loaded(name) and not over_a_loaded_one
+                if is_hidden or self._is_current(name, state):
                     return True
-                self._versions[registration] = _Version(look)
-                self._add(name, registration, fitted)
+                self._versions[registration] = _Version(state)
+                if fitted is None:
+                    self._pool.register(name, registration)
+                else:
+                    self._pool.put(name, registration, fitted, wait=False)
         return True
-
-    def _read(
-        self,
-        look: FolderState,
-        look_again: Callable[[], FolderState | None],
-        *,
-        reads_weights: bool = True,
-        is_dispensable: bool = False,
-        check_text_files: Callable[[TextFiles], object] = lambda _: None,
-    ) -> tuple[Registration, Fitted | None] | None:
-        """Checks and reads a stranger's folder. Returns None if its files changed meanwhile."""
-        look.require_sizes(self._max_weights_bytes)
-        registration = self._runtime.stored(look.folder, is_dispensable=is_dispensable)
-        check_text_files(registration.origin.text_files())
-        fitted = registration.origin.read() if reads_weights else None
-        # A file may have become a link since the look, and then we must not show what we read.
-        return (registration, fitted) if look.has_same_files(look_again()) else None
-
-    def _add(self, name: str, registration: Registration, fitted: Fitted | None) -> None:
-        """It never waits for room: an adapter that finds none is read again on first use."""
-        if fitted is None:
-            self._pool.register(name, registration)
-        else:
-            self._pool.put(name, registration, fitted, wait=False)
 
     def _drop(self, name: str) -> None:
         """Forgets the adapter of a folder that is gone or broken."""

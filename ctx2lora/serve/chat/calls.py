@@ -60,8 +60,7 @@ class CallParser:
     def read(self, text: str) -> tuple[list[ParsedCall], int]:
         """Returns the calls that the text begins with, and where they end.
 
-        If the markup cannot be read, there are no calls, and the end is that of the unreadable
-        part.
+        If the markup cannot be read, there are no calls, and the end is the unreadable part's.
         """
         if (opening := self.opener.match(text)) is None:
             return [], len(text)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ctx2lora.engine.text.grammar import Grammar, schema_text
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.serve.chat.reader import Function, Part, Reader
+from ctx2lora.serve.chat.reader import AnswerPart, AnswerReader, Function
 
 MAX_FORCED_CALLS = 16
 
@@ -33,34 +33,34 @@ def calls_grammar(functions: Sequence[Function], is_parallel: bool) -> Grammar:
     return Grammar("lark", "\n".join(rules))
 
 
-class NamedCallReader(Reader):
+class NamedCallReader(AnswerReader):
     """Reads an answer that follows `arguments_grammar`."""
 
     def __init__(self, name: str) -> None:
-        self._unsent = [Part("name", name)]
+        self._unsent = [AnswerPart("name", name)]
 
-    def feed(self, text: str, is_last: bool) -> Iterator[Part]:
+    def feed(self, text: str, is_last: bool) -> Iterator[AnswerPart]:
         unsent, self._unsent = self._unsent, []
-        yield from (*unsent, Part("arguments", text))
+        yield from (*unsent, AnswerPart("arguments", text))
 
 
-class ForcedCallsReader(Reader):
+class ForcedCallsReader(AnswerReader):
     """Reads an answer that follows `calls_grammar`."""
 
     def __init__(self) -> None:
         self._between: str | None = ""  # the text since the last call, or None inside one
         self._depth, self._is_quoted, self._is_escaped = 0, False, False
 
-    def feed(self, text: str, is_last: bool) -> Iterator[Part]:
+    def feed(self, text: str, is_last: bool) -> Iterator[AnswerPart]:
         while text:
             if self._between is not None:
                 self._between += text
                 if (head := _HEAD.search(self._between)) is None:
                     return
                 text, self._between = self._between[head.end() :], None
-                yield Part("name", json.loads(head[1]))
+                yield AnswerPart("name", json.loads(head[1]))
             end = self._end_of_arguments(text)
-            yield Part("arguments", text[:end])
+            yield AnswerPart("arguments", text[:end])
             text, self._between = ("", None) if end is None else (text[end:], "")
 
     def _end_of_arguments(self, text: str) -> int | None:

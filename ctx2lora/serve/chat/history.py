@@ -6,7 +6,7 @@ what they do not expect. So each is tried once on a short conversation.
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product, takewhile
@@ -23,7 +23,7 @@ Turn = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class _TemplateQuirks:
+class _HistoryForm:
     """How one template wants earlier calls and reasoning to be written."""
 
     has_text_arguments: bool = False
@@ -34,7 +34,7 @@ class _TemplateQuirks:
     joins_content_to_reasoning: bool = False  # beside calls, it takes only one of the two
 
 
-_forms = Memo[tuple[str, bool], _TemplateQuirks](64)
+_forms = Memo[tuple[str, bool], _HistoryForm](64)
 _takes_bare_tools = Memo[str, bool](64)
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -54,11 +54,14 @@ def options_for(body: Templated, processor: InputProcessor) -> dict[str, Any]:
 
 def _renders_a_bare_tool(processor: InputProcessor) -> bool:
     chat = [{"role": "user", "content": "Go."}]
+    return _try_render(processor, chat, {"tools": [_tool({"name": "probe"})]}) is not None
+
+
+def _try_render(processor: InputProcessor, chat: list[Turn], options: dict[str, Any]) -> str | None:
     try:
-        processor.render(chat, "the probe", {"tools": [_tool({"name": "probe"})]})
+        return processor.render(chat, "the probe", options)
     except TemplateRefusal:
-        return False
-    return True
+        return None
 
 
 def _tool(function: dict[str, Any]) -> dict[str, Any]:
@@ -68,13 +71,13 @@ def _tool(function: dict[str, Any]) -> dict[str, Any]:
 def turns_for(
     messages: Sequence[Message], processor: InputProcessor, has_tools: bool
 ) -> list[Turn]:
-    form, template = _TemplateQuirks(), template_for(processor.rules.chat_template, has_tools)
+    form, template = _HistoryForm(), template_for(processor.rules.chat_template, has_tools)
     if template and any(each.tool_calls or each.thoughts for each in messages):
         form = _forms.get((template, has_tools), lambda: _probe_form(processor, has_tools))
     return _turns(messages, form)
 
 
-def _turns(messages: Sequence[Message], form: _TemplateQuirks) -> list[Turn]:
+def _turns(messages: Sequence[Message], form: _HistoryForm) -> list[Turn]:
     names = {call.id: call.function.name for each in messages for call in each.tool_calls}
     turns: list[Turn] = []
     for message in _arranged(messages, form):
@@ -83,7 +86,7 @@ def _turns(messages: Sequence[Message], form: _TemplateQuirks) -> list[Turn]:
     return turns
 
 
-def _arranged(messages: Sequence[Message], form: _TemplateQuirks) -> Iterator[Message]:
+def _arranged(messages: Sequence[Message], form: _HistoryForm) -> Iterator[Message]:
     """Most templates show no ids, so results must follow in the order of their calls."""
     at = 0
     while at < len(messages):
@@ -109,7 +112,7 @@ def _arranged(messages: Sequence[Message], form: _TemplateQuirks) -> Iterator[Me
         yield from results[len(calls) :]
 
 
-def _turn(message: Message, form: _TemplateQuirks, function_name: str) -> Turn:
+def _turn(message: Message, form: _HistoryForm, function_name: str) -> Turn:
     content: Any = message.text
     thoughts = message.thoughts
     if message.tool_calls and thoughts and content and form.joins_content_to_reasoning:
@@ -128,7 +131,7 @@ def _turn(message: Message, form: _TemplateQuirks, function_name: str) -> Turn:
     return turn | {name: value for name, value in others.items() if value}
 
 
-def _call(call: ToolCall, form: _TemplateQuirks) -> dict[str, Any]:
+def _call(call: ToolCall, form: _HistoryForm) -> dict[str, Any]:
     arguments: Any = call.function.arguments or "{}"
     if not form.has_text_arguments:
         with suppress(ValueError, RecursionError):  # those of a cut-off call stay a text
@@ -137,18 +140,18 @@ def _call(call: ToolCall, form: _TemplateQuirks) -> dict[str, Any]:
     return {"id": _id(call.id, form), "type": "function", "function": function}
 
 
-def _id(given: str, form: _TemplateQuirks) -> str:
+def _id(given: str, form: _HistoryForm) -> str:
     if not form.has_short_ids or (len(given) == ID_LENGTH and given.isalnum()):
         return given
     return hashlib.sha256(given.encode()).hexdigest()[:ID_LENGTH]
 
 
-def _probe_form(processor: InputProcessor, has_tools: bool) -> _TemplateQuirks:
+def _probe_form(processor: InputProcessor, has_tools: bool) -> _HistoryForm:
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}}
     function = {"name": "probe", "description": "A probe.", "parameters": parameters}
     options = {"tools": [_tool(function)] if has_tools else None}
 
-    def render(form: _TemplateQuirks, calls: int = 1, **said: Any) -> str:
+    def render(form: _HistoryForm, calls: int = 1, **said: Any) -> str:
         """The prompt after that many calls, or "" if the template refuses it."""
         made = [
             ToolCall(
@@ -162,21 +165,14 @@ def _probe_form(processor: InputProcessor, has_tools: bool) -> _TemplateQuirks:
             Message(role="assistant", tool_calls=made, **said),
         ]
         messages += [Message(role="tool", content="Done.", tool_call_id=call.id) for call in made]
-        try:
-            return processor.render(_turns(messages, form), "the probe", options)
-        except TemplateRefusal:
-            return ""
+        return _try_render(processor, _turns(messages, form), options) or ""
 
-    return _probed(render)
-
-
-def _probed(render: Callable[..., str]) -> _TemplateQuirks:
-    def shows_the_call(form: _TemplateQuirks) -> bool:
+    def shows_the_call(form: _HistoryForm) -> bool:
         """The arguments must appear, and neither as a Python object nor as a text inside JSON."""
         text = render(form)
         return "VALUE0" in text and "'VALUE0'" not in text and '\\"VALUE0' not in text
 
-    forms = [_TemplateQuirks(text, null, True) for text, null in product((False, True), repeat=2)]
+    forms = [_HistoryForm(text, null, True) for text, null in product((False, True), repeat=2)]
     form = next(filter(shows_the_call, forms), forms[0])
     if render(any_ids := replace(form, has_short_ids=False)) or not render(form):
         form = any_ids

@@ -10,7 +10,7 @@ from transformers.utils.chat_parsing import ResponseParser
 from ctx2lora.engine.text.chat_formats import Reasoning
 from ctx2lora.engine.text.opening import REASONING_FIELDS
 from ctx2lora.serve.chat.calls import CallParser, ParsedCall, marker_pattern
-from ctx2lora.serve.chat.reader import Part, Reader
+from ctx2lora.serve.chat.reader import AnswerPart, AnswerReader
 from ctx2lora.serve.chat.timed import Budget
 
 Fields = Mapping[str, Mapping[str, Any]]  # of a response template
@@ -64,7 +64,7 @@ class _Newlines:
         return "" if self._follows_a_call else self._held
 
 
-class MarkupReader(Reader):
+class MarkupReader(AnswerReader):
     """Only markers, and the newlines next to them, are dropped.
 
     Text streams as it comes. From the first call on it is kept until the answer ends, because only
@@ -99,9 +99,9 @@ class MarkupReader(Reader):
         held = ResponseParser(self._template, prefix=prefix).finalize()[1] if prefix else []
         self._of_the_prompt = "".join(event.get("text", "") for event in held)
 
-    def feed(self, text: str, is_last: bool) -> Iterator[Part]:
+    def feed(self, text: str, is_last: bool) -> Iterator[AnswerPart]:
         if self._parser is None:
-            yield Part("content", text)
+            yield AnswerPart("content", text)
             return
         events = self._parser.feed(text)
         self._count_token(events)
@@ -111,7 +111,7 @@ class MarkupReader(Reader):
             yield from self._finish()
         elif self._has_one_block and any(part.kind == "content" and part.text for part in parts):
             self._parser = None
-            yield Part("content", self._newlines.rest())
+            yield AnswerPart("content", self._newlines.rest())
 
     def _count_token(self, events: Sequence[Event]) -> None:
         """A marker may take several tokens, which count as reasoning once it is whole."""
@@ -122,7 +122,7 @@ class MarkupReader(Reader):
         elif events:
             self._uncounted_tokens = 0
 
-    def _to_parts(self, events: Sequence[Event]) -> Iterator[Part]:
+    def _to_parts(self, events: Sequence[Event]) -> Iterator[AnswerPart]:
         for event in events:
             if event["field"] == CALLS_FIELD:
                 continue
@@ -138,13 +138,13 @@ class MarkupReader(Reader):
     def _follow(self, event: Event) -> None:
         self._field = self._unmarked if event["type"] == "region_close" else event["field"]
 
-    def _text(self, text: str) -> Part:
-        return Part(self._kind(), self._newlines.certain(text))
+    def _text(self, text: str) -> AnswerPart:
+        return AnswerPart(self._kind(), self._newlines.certain(text))
 
     def _kind(self) -> str:
         return "reasoning" if self._field in REASONING_FIELDS else "content"
 
-    def _finish(self) -> Iterator[Part]:
+    def _finish(self) -> Iterator[AnswerPart]:
         """The parser gives all from the first call on as one text. We take one stretch of calls
         from it, and have a new parser split what is left.
         """
@@ -167,16 +167,16 @@ class MarkupReader(Reader):
             yield from self._to_parts(self._parser.feed(rest))
         else:
             yield self._text("".join(self._parser.finalize()[0].get(CALLS_FIELD, ())))
-        yield Part(self._kind(), self._newlines.rest())
+        yield AnswerPart(self._kind(), self._newlines.rest())
 
-    def _called(self, calls: Sequence[ParsedCall]) -> Iterator[Part]:
+    def _called(self, calls: Sequence[ParsedCall]) -> Iterator[AnswerPart]:
         allowed = len(calls) if self._is_parallel else 1
         self._has_called = True
         self._newlines.at_a_call()
         for call in calls[:allowed]:
-            yield Part("id", call.id)
-            yield Part("name", call.name)
-            yield Part("arguments", call.arguments)
+            yield AnswerPart("id", call.id)
+            yield AnswerPart("name", call.name)
+            yield AnswerPart("arguments", call.arguments)
         for call in calls[allowed:]:  # the rest of a list has no markup of its own to give back
             yield self._text(
                 f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}\n'
@@ -206,13 +206,13 @@ def _splitting(fields: Fields, calls: CallParser | None) -> tuple[dict[str, Any]
     return {"start_anchor_pattern": r"\A", "fields": split}, unmarked
 
 
-class ReasoningThen(Reader):
+class ReasoningThen(AnswerReader):
     """Splits off the reasoning with `outer`, and gives the content to `inner`."""
 
-    def __init__(self, outer: Reader, inner: Reader) -> None:
+    def __init__(self, outer: AnswerReader, inner: AnswerReader) -> None:
         self._outer, self._inner = outer, inner
 
-    def feed(self, text: str, is_last: bool) -> Iterator[Part]:
+    def feed(self, text: str, is_last: bool) -> Iterator[AnswerPart]:
         for part in self._outer.feed(text, is_last):
             if part.kind != "content":
                 yield part

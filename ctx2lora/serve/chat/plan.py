@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ctx2lora.engine.inputs import InputProcessor
 from ctx2lora.engine.params import BadOption
 from ctx2lora.engine.text.chat_formats import Calls, Tags
-from ctx2lora.engine.text.grammar import Constraint, Grammar, Matcher, parse_grammar
+from ctx2lora.engine.text.grammar import Constraint, Grammar, GrammarMatcher, parse_grammar
 from ctx2lora.engine.text.opening import REASONING_FIELDS, Opening, Stage
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.serve.api.protocol import (
@@ -22,19 +22,18 @@ from ctx2lora.serve.chat import forced
 from ctx2lora.serve.chat.calls import CallParser, marker_pattern
 from ctx2lora.serve.chat.markup import (
     CALLS_FIELD,
-    Fields,
     MarkupReader,
     ReasoningThen,
     leading_block,
 )
-from ctx2lora.serve.chat.reader import Reader
+from ctx2lora.serve.chat.reader import AnswerReader
 from ctx2lora.serve.chat.strict import StrictCalls, StrictGuide
 from ctx2lora.serve.chat.timed import Budget
 
 
 class AnswerPlan(NamedTuple):
-    new_reader: Callable[[], Reader] = Reader
-    matcher: Matcher | None = None
+    new_reader: Callable[[], AnswerReader] = AnswerReader
+    matcher: GrammarMatcher | None = None
     guide: Constraint | None = None
     shown_tokens: Collection[int] = ()  # the special tokens that the reader must see
     end_tokens: Collection[int] = ()
@@ -73,9 +72,11 @@ def constrained_plan(
     if opening.stage is Stage.ANSWERING or not isinstance(body, ChatBody):
         return AnswerPlan(new_reader, matcher, shown_tokens=shown_tokens)
     new_outer = partial(
-        _markup_reader(
-            opening, leading_block(opening.reasoning), _answer_prefix(opening), Budget()
-        ),
+        MarkupReader,
+        leading_block(opening.reasoning),
+        _answer_prefix(opening),
+        Budget(),
+        follows_a_marker=opening.follows_a_marker,
         has_one_block=True,
         keeps_gap=not grammar.allows_gap,
     )
@@ -98,7 +99,9 @@ def free_plan(
         )
     else:
         fields = (opening.calls and opening.calls.other_fields) or block
-    new_reader = _markup_reader(opening, fields, prefix, budget)
+    new_reader = partial(
+        MarkupReader, fields, prefix, budget, follows_a_marker=opening.follows_a_marker
+    )
 
     is_auto = body.tools and body.tool_choice == "auto"
     if is_auto and (calls := _calls_format(opening, budget)):
@@ -119,7 +122,7 @@ def free_plan(
     )
 
 
-def _grammar_and_reader(body: GenerationBody) -> tuple[Grammar, Callable[[], Reader]]:
+def _grammar_and_reader(body: GenerationBody) -> tuple[Grammar, Callable[[], AnswerReader]]:
     if isinstance(body, ChatBody) and isinstance(body.tool_choice, NamedTool):
         name = body.tool_choice.function.name
         grammar = forced.arguments_grammar(body.functions_by_name()[name])
@@ -128,20 +131,12 @@ def _grammar_and_reader(body: GenerationBody) -> tuple[Grammar, Callable[[], Rea
         functions = list(body.functions_by_name().values())
         return forced.calls_grammar(functions, body.parallel_tool_calls), forced.ForcedCallsReader
     if body.response_format is None:
-        return parse_grammar(body.structured_outputs), Reader
+        return parse_grammar(body.structured_outputs), AnswerReader
     if body.response_format.type == "json_object":
-        return parse_grammar({"json_object": True}), Reader
+        return parse_grammar({"json_object": True}), AnswerReader
     if (described := body.response_format.json_schema) is None or described.schema_ is None:
         raise Ctx2LoraError("json_schema.schema is missing")
-    return parse_grammar({"json": described.schema_}), Reader
-
-
-def _markup_reader(
-    opening: Opening, fields: Fields, prefix: str, budget: Budget
-) -> Callable[..., Reader]:
-    # Where the template has not put a newline after its marker, the model will.
-    follows_a_marker = not opening.continued and opening.written.endswith((">", "]"))
-    return partial(MarkupReader, fields, prefix, budget, follows_a_marker=follows_a_marker)
+    return parse_grammar({"json": described.schema_}), AnswerReader
 
 
 def _answer_prefix(opening: Opening) -> str:
@@ -200,6 +195,5 @@ def _call_parser(
     if not (strict := {name: each for name, each in functions.items() if each["strict"]}):
         return CallParser(calls, functions, budget), None
     checks = StrictCalls(strict, calls, processor, budget)
-    return CallParser(calls, functions, budget, checks.fits), StrictGuide(
-        checks, opening, processor
-    )
+    guide = StrictGuide(checks, opening, processor)
+    return CallParser(calls, functions, budget, checks.fits), guide

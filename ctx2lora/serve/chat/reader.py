@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 Function = Mapping[str, Any]  # as OpenAI describes one
 
 
-class Part(NamedTuple):
+class AnswerPart(NamedTuple):
     """The next piece of an answer.
 
     Its kind is "content", "reasoning", "name", which begins a call, or "arguments". An "id" that
@@ -17,10 +17,10 @@ class Part(NamedTuple):
     text: str
 
 
-class Reader:
+class AnswerReader:
     """It is fed the text of one token at a time. This base class takes it all as content."""
 
     reasoning_tokens = 0
 
-    def feed(self, text: str, is_last: bool) -> Iterator[Part]:
-        yield Part("content", text)
+    def feed(self, text: str, is_last: bool) -> Iterator[AnswerPart]:
+        yield AnswerPart("content", text)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ctx2lora.engine.inputs import InputProcessor
 from ctx2lora.engine.text.chat_formats import Calls
-from ctx2lora.engine.text.grammar import Grammar, Matcher
+from ctx2lora.engine.text.grammar import Grammar, GrammarMatcher
 from ctx2lora.engine.text.markers import ANY_TEXT
 from ctx2lora.engine.text.opening import Opening, Stage
 from ctx2lora.engine.text.token_text import token_bytes
@@ -79,7 +79,7 @@ class StrictCalls:
         matcher = self._json.copy()
         return matcher.takes(text) and matcher.is_accepting
 
-    def guide_for(self, name: str) -> Matcher | None:
+    def guide_for(self, name: str) -> GrammarMatcher | None:
         if (number := self._numbers.get(name)) not in self._guided:
             return None
         matcher = self._guide.copy()
@@ -96,7 +96,7 @@ class StrictGuide:
         self._spelling = processor.rules.spelling
         self._is_thinking, self._recent = opening.stage is Stage.THINKING, ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._matcher: Matcher | None = None
+        self._matcher: GrammarMatcher | None = None
 
     def copy(self) -> "StrictGuide":
         """Only a guide that has seen no token is copied."""

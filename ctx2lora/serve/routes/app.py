@@ -22,7 +22,7 @@ from ctx2lora.serve.api.redaction import without_paths
 from ctx2lora.serve.drain import unless
 from ctx2lora.serve.routes import tokenization
 from ctx2lora.serve.routes.management import Management
-from ctx2lora.serve.routes.responses import respond
+from ctx2lora.serve.routes.responses import ResponseBuilder
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access
 
@@ -83,8 +83,9 @@ def make_app(service: Service, management: Management, access: Access, body_byte
                 pass
 
         request.state.notes["model"] = model_name(body.model)
-        answer = await service.start(body, hung_up)
-        return await respond(body, answer, request.state.notes, error_json)
+        job, updates = await service.start(body, hung_up)
+        builder = ResponseBuilder(body, job, request.state.notes)
+        return builder.stream(updates, error_json) if body.stream else await builder.whole(updates)
 
     async def with_tokenizer(
         model: Model | None, work: Callable[[InputProcessor], Any]

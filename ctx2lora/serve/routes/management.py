@@ -10,7 +10,7 @@ from typing import Any
 
 from ctx2lora.adapters.directory import AdapterDirectory, FolderState
 from ctx2lora.documents.hypernet.hypernetwork import Hypernetwork
-from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.serve.api.protocol import ApiError, LoadAdapter, PostDocument, UnloadAdapter
 from ctx2lora.serve.service import Service
@@ -18,7 +18,7 @@ from ctx2lora.serve.service import Service
 
 class Management:
     def __init__(self, service: Service, root: Path | None, hyper: Hypernetwork | None) -> None:
-        self._service, self._model, self._hyper = service, service.model, hyper
+        self._service, self._runtime, self._hyper = service, service.model.runtime, hyper
         self._root = None if root is None else AdapterDirectory(root)
         self._catalog = service.catalog
         self._arriving: set[str] = set()
@@ -29,13 +29,9 @@ class Management:
         self._loader.shutdown(cancel_futures=True)
 
     async def load(self, body: LoadAdapter) -> str:
-        look, check = (
-            partial(self._below_root, body.lora_path),
-            self._service.processors.rule_book.rules_for,
-        )
-        load = partial(self._catalog.load, body.lora_name, look(), look, check)
+        state = self._below_root(body.lora_path)
         with self._adding(body.lora_name, body.load_inplace, "lora_name"):
-            await asyncio.wrap_future(self._loader.submit(load))
+            await asyncio.wrap_future(self._loader.submit(self._load, state, body))
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
     async def unload(self, body: UnloadAdapter) -> str:
@@ -54,17 +50,28 @@ class Management:
             if is_kept:
                 self._catalog.check_can_keep(body.name)
             adapter, notes = await asyncio.wrap_future(self._service.engine.between_steps(read))
-            store = self._catalog.keep if is_kept else partial(self._model.runtime.load, wait=False)
+            store = self._catalog.keep if is_kept else partial(self._runtime.load, wait=False)
             await asyncio.wrap_future(self._loader.submit(store, adapter, body.name))
         rank = adapter.config.fields["r"]
         return {"id": body.name, "object": "model", "rank": rank, "warnings": notes}
+
+    def _load(self, state: FolderState, body: LoadAdapter) -> None:
+        """It never waits for room: an adapter that finds none is read again on first use."""
+        with prefixed(f"cannot load the adapter {body.lora_name!r}"):
+            state.require_sizes(self._catalog.max_weights_bytes)
+            registration = self._runtime.stored(state.folder)
+            self._service.processors.rule_book.rules_for(registration.origin.text_files())
+            fitted = registration.origin.read()
+            if not state.has_same_files(self._below_root(body.lora_path)):
+                raise Ctx2LoraError("its files changed while they were being read")
+            self._runtime.pool.put(body.lora_name, registration, fitted, wait=False)
 
     def _below_root(self, path: str) -> FolderState:
         """Every bad path gets the same error, so that it tells nothing about other folders."""
         if self._root is None:
             raise _switched_off("--adapter-root")
-        if (look := self._root.below(path)) is not None:
-            return look
+        if (state := self._root.below(path)) is not None:
+            return state
         message = "lora_path is not a folder below the adapter root, or has links that leave it"
         raise ApiError(400, message, "lora_path")
 

@@ -5,6 +5,7 @@ import json
 import secrets
 import string
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -12,114 +13,95 @@ import orjson
 from fastapi.responses import Response, StreamingResponse
 
 from ctx2lora.serve.api.logprobs import LogprobsWriter
-from ctx2lora.serve.api.protocol import (
-    ApiError,
-    ChatBody,
-    GenerationBody,
-    NamedTool,
-    model_name,
-)
+from ctx2lora.serve.api.protocol import ApiError, ChatBody, GenerationBody, NamedTool, model_name
 from ctx2lora.serve.chat.history import ID_LENGTH
-from ctx2lora.serve.chat.reader import Part
-from ctx2lora.serve.service import RunningJob, Update
+from ctx2lora.serve.chat.reader import AnswerPart, AnswerReader
+from ctx2lora.serve.jobs import Job
+from ctx2lora.serve.service import Update
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _MAX_TOKENS_IN_THE_LOOP = 2048  # reading the markup of more would hold up other requests
 ErrorJson = Callable[[ApiError], str]
 
 
-async def respond(
-    body: GenerationBody,
-    running: RunningJob,
-    notes: dict[str, Any],
-    error_json: ErrorJson,
-) -> Response:
-    """`notes` collects what the request's line in the log will say."""
-    builder = _ResponseBuilder(body, running)
-    notes["id"] = builder.head["id"]
-    if body.stream:
-        events = _events(builder, body, running, notes, error_json)
-        lines = (f"data: {each}\n\n" async for each in events)
-        return StreamingResponse(lines, media_type="text/event-stream")
-    updates = sorted([update async for update in running.updates])
-
-    def whole() -> Response:
-        # Each choice becomes text at once, since logprobs take ten times as much as objects.
-        choices = [orjson.Fragment(orjson.dumps(builder.choice(each))) for each in updates]
-        content = orjson.dumps(builder.head | {"choices": choices, "usage": builder.usage()})
-        return Response(content, media_type="application/json")
-
-    is_slow = builder.is_large or sum(each.tokens for each in updates) > _MAX_TOKENS_IN_THE_LOOP
-    response = await asyncio.to_thread(whole) if is_slow else whole()
-    notes |= builder.notes()
-    return response
-
-
-async def _events(
-    builder: "_ResponseBuilder",
-    body: GenerationBody,
-    running: RunningJob,
-    notes: dict[str, Any],
-    error_json: ErrorJson,
-) -> AsyncIterator[str]:
-    options = body.stream_options
-
-    def event(update: Update) -> str | None:
-        if (choice := builder.choice(update)) is None:
-            return None
-        chunk = builder.head | {"choices": [choice]}
-        if options.continuous_usage_stats or options.include_usage:
-            chunk["usage"] = builder.usage() if options.continuous_usage_stats else None
-        return json.dumps(chunk)
-
-    try:
-        async for update in running.updates:
-            is_large = builder.is_large and update.tokens <= 1  # it may hold the prompt's logprobs
-            if data := await asyncio.to_thread(event, update) if is_large else event(update):
-                yield data
-        if options.include_usage:
-            yield json.dumps(builder.head | {"choices": [], "usage": builder.usage()})
-    except ApiError as error:  # the status has been sent
-        notes["failed"] = error.status
-        yield error_json(error)
-    finally:
-        notes |= builder.notes()
-    yield "[DONE]"
-
-
 class _ChoiceState:
     """How much of one choice has been parsed and sent."""
 
-    def __init__(self, running: RunningJob) -> None:
-        self.reader, self.calls = running.job.new_reader(), 0
+    def __init__(self, reader: AnswerReader) -> None:
+        self.reader, self.calls = reader, 0
         self.read = self.sent = 0  # tokens
         self.is_begun = False
         self.given_id = ""  # by the model, to the call that is about to begin
         self.finish = "cancelled"
 
 
-class _ResponseBuilder:
-    """Builds the JSON of one response, whole or in chunks."""
+class ResponseBuilder:
+    """Builds one response, whole or in chunks, and adds to the `notes` for its line in the log."""
 
-    def __init__(self, body: GenerationBody, running: RunningJob) -> None:
-        self._body, self._job = body, running.job
-        self._choices = [_ChoiceState(running) for _ in running.job.requests]
-        spelling, self._logprobs = running.job.processor.rules.spelling, None
-        if spelling is not None and running.job.requests[0].params.logprobs is not None:
+    def __init__(self, body: GenerationBody, job: Job, notes: dict[str, Any]) -> None:
+        self._body, self._job, self._notes = body, job, notes
+        self._choices = [_ChoiceState(job.new_reader()) for _ in job.requests]
+        spelling, self._logprobs = job.processor.rules.spelling, None
+        if spelling is not None and job.requests[0].params.logprobs is not None:
             self._logprobs = LogprobsWriter(spelling)
-        self.is_large = self._logprobs is not None
         is_chat = isinstance(body, ChatBody)
         messages = body.messages if isinstance(body, ChatBody) else []
         self._call_ids = {call.id for message in messages for call in message.tool_calls}
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self.head: dict[str, Any] = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{running.id}",
+        self._head: dict[str, Any] = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": chat_object if is_chat else "text_completion",
             "created": int(time.time()),
             "model": model_name(body.model),
         }
+        notes["id"] = self._head["id"]
 
-    def usage(self) -> dict[str, Any]:
+    async def whole(self, updates: AsyncIterator[Update]) -> Response:
+        ends = sorted([update async for update in updates])
+
+        def build() -> Response:
+            # Each choice becomes text at once, since logprobs take ten times as much as objects.
+            choices = [orjson.Fragment(orjson.dumps(self._choice(each))) for each in ends]
+            content = orjson.dumps(self._head | {"choices": choices, "usage": self._usage()})
+            return Response(content, media_type="application/json")
+
+        is_slow = self._logprobs or sum(each.tokens for each in ends) > _MAX_TOKENS_IN_THE_LOOP
+        response = await asyncio.to_thread(build) if is_slow else build()
+        self._note_the_outcome()
+        return response
+
+    def stream(self, updates: AsyncIterator[Update], error_json: ErrorJson) -> Response:
+        lines = (f"data: {each}\n\n" async for each in self._events(updates, error_json))
+        return StreamingResponse(lines, media_type="text/event-stream")
+
+    async def _events(
+        self, updates: AsyncIterator[Update], error_json: ErrorJson
+    ) -> AsyncIterator[str]:
+        options = self._body.stream_options
+
+        def event(update: Update) -> str | None:
+            if (choice := self._choice(update)) is None:
+                return None
+            chunk = self._head | {"choices": [choice]}
+            if options.continuous_usage_stats or options.include_usage:
+                chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+            return json.dumps(chunk)
+
+        try:
+            async for update in updates:
+                is_slow = self._logprobs and update.tokens <= 1  # it may hold the prompt's logprobs
+                if data := await asyncio.to_thread(event, update) if is_slow else event(update):
+                    yield data
+            if options.include_usage:
+                yield json.dumps(self._head | {"choices": [], "usage": self._usage()})
+        except ApiError as error:  # the status has been sent
+            self._notes["failed"] = error.status
+            yield error_json(error)
+        finally:
+            self._note_the_outcome()
+        yield "[DONE]"
+
+    def _usage(self) -> dict[str, Any]:
         parents = self._job.requests[:: self._body.n]
         prompts = sum(each.prompt_length for each in parents)
         answers = sum(each.read for each in self._choices)
@@ -133,13 +115,12 @@ class _ResponseBuilder:
             },
         }
 
-    def notes(self) -> dict[str, Any]:
-        usage, finish = self.usage(), ",".join(sorted({each.finish for each in self._choices}))
-        return {name: usage[name] for name in ("prompt_tokens", "completion_tokens")} | {
-            "finish": finish
-        }
+    def _note_the_outcome(self) -> None:
+        usage = self._usage()
+        self._notes |= {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
+        self._notes["finish"] = ",".join(sorted({each.finish for each in self._choices}))
 
-    def choice(self, update: Update) -> dict[str, Any] | None:
+    def _choice(self, update: Update) -> dict[str, Any] | None:
         """The part of a choice that is new, or None if its new tokens have no certain text yet."""
         body, state = self._body, self._choices[update.choice]
         request, echo = self._job.requests[update.choice], self._job.echoes[update.choice // body.n]
@@ -172,7 +153,9 @@ class _ResponseBuilder:
             choice["token_ids"] = request.new_tokens[new]
         return choice
 
-    def _message(self, state: _ChoiceState, parts: list[Part], is_first: bool) -> dict[str, Any]:
+    def _message(
+        self, state: _ChoiceState, parts: list[AnswerPart], is_first: bool
+    ) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant"} if is_first else {}
         calls: dict[int, dict[str, Any]] = {}
         for kind, text in parts:

@@ -123,4 +123,4 @@ def test_no_request_takes_the_reserve_however_many_answers_it_asks_for():
 def test_limits_that_are_not_given_follow_the_card(device, gibibytes, unset, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gibibytes << 30, 80 << 30))
     found = for_device(Limits(), SimpleNamespace(device=torch.device(device)), unset)
-    assert (*astuple(found)[:3], found.pool_bytes / 2**30) == expected
+    assert (*astuple(found)[:3], found.pool_mb / 1024) == expected
