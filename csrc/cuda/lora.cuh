@@ -33,17 +33,17 @@ constexpr int kResidentBlocks = 2;
 // x, the outputs and the pool have one dtype.
 struct LoraParams {
   const void* x;
-  int64_t x_stride, inputs, tokens, length;
-  const int32_t* ids;  // [tokens / length]: a slot for each `length` consecutive tokens
+  int64_t x_row_stride, num_inputs, num_tokens, tokens_per_row;
+  const int32_t* ids;  // [num_tokens / tokens_per_row], the slot of each row of the batch
   const void* factors;
   int64_t pool_size;
   const LoraEntry* entries;  // slot 0's entry for the first projection
-  int64_t slots, slot_stride;
-  int projections;
+  int64_t num_slots, entry_slot_stride;
+  int num_projections;
   void* outs[kMaxProjections];
-  int64_t out_strides[kMaxProjections], widths[kMaxProjections];
+  int64_t out_row_strides[kMaxProjections], widths[kMaxProjections];
   float* partial;  // [tokens, projections, kMaxSplits, kMaxRank]; null for the fused kernel
-  int splits;
+  int num_splits;
 };
 
 // One block's token (blockIdx.x) and projection (blockIdx.z). A load moves kCount elements: 16
@@ -62,10 +62,10 @@ class LoraBlock {
         p_(p),
         token_(blockIdx.x),
         factors_(static_cast<const T*>(p.factors)) {
-    const int32_t slot = p.ids[token_ / p.length];
-    if (slot < 0 || slot >= p.slots) return;
-    const LoraEntry found = p.entries[slot * p.slot_stride + blockIdx.z];
-    if (found.fits(p.pool_size, p.inputs, width)) entry = found;
+    const int32_t slot = p.ids[token_ / p.tokens_per_row];
+    if (slot < 0 || slot >= p.num_slots) return;
+    const LoraEntry found = p.entries[slot * p.entry_slot_stride + blockIdx.z];
+    if (found.fits(p.pool_size, p.num_inputs, width)) entry = found;
   }
 
   // Writes this warp's share of the kRankBlock ranks of A x from `first_rank` on. The sums cover
@@ -73,20 +73,20 @@ class LoraBlock {
   __device__ void shrink(int first_rank, int split, int splits, float* to) const {
     const int rank = first_rank + threadIdx.x / kWarp * kRanksPerWarp, lane = threadIdx.x % kWarp;
     if (rank >= entry.rank) return;
-    const T* x = static_cast<const T*>(p_.x) + token_ * p_.x_stride;
+    const T* x = static_cast<const T*>(p_.x) + token_ * p_.x_row_stride;
     const T* rows[kRanksPerWarp];
     // Past the last rank the first row is read again, which keeps branches out of the loop.
     for (int r = 0; r < kRanksPerWarp; ++r) {
-      rows[r] = at(entry.a) + (rank + r < entry.rank ? rank + r : rank) * p_.inputs;
+      rows[r] = at(entry.a) + (rank + r < entry.rank ? rank + r : rank) * p_.num_inputs;
     }
     float sums[kRanksPerWarp] = {};
     const int64_t step = splits * kTile;
-    for (int64_t first = split * kTile + lane * kCount; first < p_.inputs;
+    for (int64_t first = split * kTile + lane * kCount; first < p_.num_inputs;
          first += kShrinkBatch * step) {
       Vector inputs[kShrinkBatch], factors[kShrinkBatch][kRanksPerWarp];
 #pragma unroll
       for (int n = 0; n < kShrinkBatch; ++n) {
-        const int64_t k = first + n * step < p_.inputs ? first + n * step : first;
+        const int64_t k = first + n * step < p_.num_inputs ? first + n * step : first;
         inputs[n] = Vector::load(x + k);
         for (int r = 0; r < kRanksPerWarp; ++r) factors[n][r] = Vector::load(rows[r] + k);
       }
@@ -95,7 +95,7 @@ class LoraBlock {
         for (int r = 0; r < kRanksPerWarp; ++r) {
           float sum = sums[r];
           for (int i = 0; i < kCount; ++i) sum += inputs[n][i] * factors[n][r][i];
-          sums[r] = first + n * step < p_.inputs ? sum : sums[r];
+          sums[r] = first + n * step < p_.num_inputs ? sum : sums[r];
         }
       }
     }
@@ -124,7 +124,8 @@ class LoraBlock {
   }
 
   __device__ void add_to_output(int64_t column, const float (&delta)[kCount]) const {
-    T* out = static_cast<T*>(p_.outs[blockIdx.z]) + token_ * p_.out_strides[blockIdx.z] + column;
+    T* out =
+        static_cast<T*>(p_.outs[blockIdx.z]) + token_ * p_.out_row_strides[blockIdx.z] + column;
     Vector y = Vector::load(out), gain_less_one = {}, bias = {};
     if (entry.gain >= 0) gain_less_one = Vector::load(at(entry.gain) + column);
     if (entry.bias >= 0) bias = Vector::load(at(entry.bias) + column);
@@ -136,7 +137,8 @@ class LoraBlock {
   }
 
   __device__ float* partial_sums(int split) const {
-    return p_.partial + ((token_ * p_.projections + blockIdx.z) * kMaxSplits + split) * kMaxRank;
+    return p_.partial +
+           ((token_ * p_.num_projections + blockIdx.z) * kMaxSplits + split) * kMaxRank;
   }
 
  private:
@@ -181,9 +183,9 @@ template <class T, int kCount>
 __global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
     lora_shrink(const __grid_constant__ LoraParams p) {
   const LoraBlock<T, kCount> block(p);
-  const int split = blockIdx.y % p.splits, step = gridDim.y / p.splits * kRankBlock;
-  for (int rank = blockIdx.y / p.splits * kRankBlock; rank < block.entry.rank; rank += step) {
-    block.shrink(rank, split, p.splits, block.partial_sums(split));
+  const int split = blockIdx.y % p.num_splits, step = gridDim.y / p.num_splits * kRankBlock;
+  for (int rank = blockIdx.y / p.num_splits * kRankBlock; rank < block.entry.rank; rank += step) {
+    block.shrink(rank, split, p.num_splits, block.partial_sums(split));
   }
 }
 
@@ -201,7 +203,7 @@ __global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
   if (block.entry.is_empty() || blockIdx.y * block.kTile >= block.width) return;
   for (int rank = threadIdx.x; rank < block.entry.rank; rank += kLoraWarps * kWarp) {
     float sum = 0;
-    for (int split = 0; split < p.splits; ++split) sum += block.partial_sums(split)[rank];
+    for (int split = 0; split < p.num_splits; ++split) sum += block.partial_sums(split)[rank];
     shrunk[rank] = sum;
   }
   __syncthreads();
@@ -221,17 +223,17 @@ __global__ void __launch_bounds__(kLoraWarps* kWarp, kResidentBlocks)
 template <class T, int kCount>
 void launch_lora_as(LoraParams p, int64_t rank_hint, cudaStream_t stream) {
   constexpr int kThreads = kLoraWarps * kWarp, kTile = kWarp * kCount;
-  const int64_t tiles = ceil_div(*std::max_element(p.widths, p.widths + p.projections), kTile);
+  const int64_t tiles = ceil_div(*std::max_element(p.widths, p.widths + p.num_projections), kTile);
   // With few tokens, each is cut into many parts, so that there are enough blocks to fill the GPU.
-  const int64_t parts = std::max<int64_t>(1, kTargetBlocks / (p.tokens * p.projections));
-  const auto grid = [&](int64_t y) { return dim3(p.tokens, y, p.projections); };
+  const int64_t parts = std::max<int64_t>(1, kTargetBlocks / (p.num_tokens * p.num_projections));
+  const auto grid = [&](int64_t y) { return dim3(p.num_tokens, y, p.num_projections); };
   if (p.partial == nullptr) {
     return launch(lora_fused<T, kCount>, grid(std::min(parts, tiles)), kThreads, stream, p);
   }
   const int64_t rank_blocks = ceil_div(std::clamp<int64_t>(rank_hint, 1, kMaxRank), kRankBlock);
-  p.splits =
-      std::clamp<int64_t>(std::min(parts / rank_blocks, ceil_div(p.inputs, kTile)), 1, kMaxSplits);
-  launch(lora_shrink<T, kCount>, grid(rank_blocks * p.splits), kThreads, stream, p);
+  p.num_splits = std::clamp<int64_t>(std::min(parts / rank_blocks, ceil_div(p.num_inputs, kTile)),
+                                     1, kMaxSplits);
+  launch(lora_shrink<T, kCount>, grid(rank_blocks * p.num_splits), kThreads, stream, p);
   launch(lora_expand<T, kCount>, grid(tiles), kThreads, stream, p);
 }
 
@@ -242,9 +244,10 @@ void launch_lora(const LoraParams& p, int64_t rank_hint, cudaStream_t stream) {
     return reinterpret_cast<uintptr_t>(address) % 16 == 0 && stride % kCount == 0 &&
            width % kCount == 0;
   };
-  bool wide = aligned(p.x, p.x_stride, p.inputs) && aligned(p.factors, 0, 0);
-  for (int i = 0; i < p.projections; ++i) wide &= aligned(p.outs[i], p.out_strides[i], p.widths[i]);
-  if (p.tokens == 0) return;
+  bool wide = aligned(p.x, p.x_row_stride, p.num_inputs) && aligned(p.factors, 0, 0);
+  for (int i = 0; i < p.num_projections; ++i)
+    wide &= aligned(p.outs[i], p.out_row_strides[i], p.widths[i]);
+  if (p.num_tokens == 0) return;
   wide ? launch_lora_as<T, kCount>(p, rank_hint, stream)
        : launch_lora_as<T, 1>(p, rank_hint, stream);
 }

@@ -65,16 +65,16 @@ void lora_add_(std::vector<Tensor> outs, Tensor x, Tensor factors, Tensor table,
 
   LoraParams p{};
   p.x = device.data(x, type, "x");
-  p.x_stride = row_stride(x, "x"), p.inputs = x.size(-1), p.tokens = tokens;
-  p.length = tokens_per_row(tokens, ids.numel());
+  p.x_row_stride = row_stride(x, "x"), p.num_inputs = x.size(-1), p.num_tokens = tokens;
+  p.tokens_per_row = tokens_per_row(tokens, ids.numel());
   p.ids = device.dense<int32_t>(ids, ScalarType::Int, "the row ids");
   p.factors = device.data(factors, type, "the pool"), p.pool_size = factors.numel();
   p.entries = device.dense<LoraEntry>(table, ScalarType::Long, "the pool's table") + site;
-  p.slots = table.size(0), p.slot_stride = table.size(1), p.projections = projections;
+  p.num_slots = table.size(0), p.entry_slot_stride = table.size(1), p.num_projections = projections;
   for (int i = 0; i < projections; ++i) {
     STD_TORCH_CHECK(row_count(outs[i], "out") == tokens, "out and x must have the same rows");
     p.outs[i] = device.data(outs[i], type, "out");
-    p.out_strides[i] = row_stride(outs[i], "out"), p.widths[i] = outs[i].size(-1);
+    p.out_row_strides[i] = row_stride(outs[i], "out"), p.widths[i] = outs[i].size(-1);
   }
   std::optional<Tensor> partial;
   if (!fused) {
@@ -95,12 +95,13 @@ std::tuple<Tensor, Tensor> route(Tensor logits, std::optional<Tensor> bias, int6
   logits = with_contiguous_rows(logits);
   const Tensor weights = empty_beside(logits, {tokens, k}, ScalarType::Float);
   const Tensor ids = empty_beside(logits, {tokens, k}, ScalarType::Long);
-  const RouteParams p{device.data(logits, logits.scalar_type(), "the logits"),
-                      row_stride(logits, "the logits"),
-                      bias ? device.dense<float>(*bias, ScalarType::Float, "the bias") : nullptr,
-                      static_cast<float*>(weights.data_ptr()),
-                      static_cast<int64_t*>(ids.data_ptr()),
-                      rule};
+  const RouteParams p{
+      .logits = device.data(logits, logits.scalar_type(), "the logits"),
+      .logits_row_stride = row_stride(logits, "the logits"),
+      .bias = bias ? device.dense<float>(*bias, ScalarType::Float, "the bias") : nullptr,
+      .weights = static_cast<float*>(weights.data_ptr()),
+      .ids = static_cast<int64_t*>(ids.data_ptr()),
+      .rule = rule};
   with_float_type(logits.scalar_type(),
                   [&](auto zero) { launch_route<decltype(zero)>(p, tokens, device.stream()); });
   return {weights, ids};
@@ -115,9 +116,13 @@ std::tuple<Tensor, Tensor, Tensor> sort_by_expert(Tensor ids, int64_t experts) {
   const Tensor counts = empty_beside(ids, {experts}, ScalarType::Int);
   const Tensor offsets = empty_beside(ids, {experts + 1}, ScalarType::Int);
   const auto data = [](const Tensor& tensor) { return static_cast<int32_t*>(tensor.data_ptr()); };
-  launch_sort({device.dense<int64_t>(ids, ScalarType::Long, "the ids"), data(order), data(counts),
-               data(offsets), int32_t(ids.numel()), int32_t(experts)},
-              device.stream());
+  const SortParams p{.ids = device.dense<int64_t>(ids, ScalarType::Long, "the ids"),
+                     .order = data(order),
+                     .counts = data(counts),
+                     .offsets = data(offsets),
+                     .num_pairs = int32_t(ids.numel()),
+                     .num_experts = int32_t(experts)};
+  launch_sort(p, device.stream());
   return {order, counts, offsets};
 }
 

@@ -9,7 +9,7 @@ namespace ctx2lora::cuda {
 
 struct RouteParams {
   const void* logits;
-  int64_t logits_stride;
+  int64_t logits_row_stride;
   const float* bias;  // may be null
   float* weights;
   int64_t* ids;
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kWarp) route_kernel(const __grid_constant__ Ro
   const RouteRule& rule = p.rule;
   const int lane = threadIdx.x;
   const int64_t token = blockIdx.x;
-  const T* logits = static_cast<const T*>(p.logits) + token * p.logits_stride;
+  const T* logits = static_cast<const T*>(p.logits) + token * p.logits_row_stride;
 
   float peak = -INFINITY, total = 0;
   for (int e = lane; e < rule.experts; e += kWarp) {

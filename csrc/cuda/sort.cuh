@@ -12,7 +12,7 @@ constexpr int kSortWarps = 8;  // their counters fill 32 KB of a block's default
 struct SortParams {
   const int64_t* ids;
   int32_t *order, *counts, *offsets;
-  int32_t pairs, experts;
+  int32_t num_pairs, num_experts;
 };
 
 // Walks this warp's pairs in order, and increments next[bucket] for each. With kScatter, `next`
@@ -20,13 +20,13 @@ struct SortParams {
 template <bool kScatter>
 __device__ void walk_pairs(const SortParams& p, int32_t* next) {
   const int lane = threadIdx.x % kWarp;
-  const int64_t per_warp = ceil_div(p.pairs, kSortWarps * kWarp) * kWarp,
+  const int64_t per_warp = ceil_div(p.num_pairs, kSortWarps * kWarp) * kWarp,
                 first = threadIdx.x / kWarp * per_warp;
-  for (int64_t start = first; start < first + per_warp && start < p.pairs; start += kWarp) {
+  for (int64_t start = first; start < first + per_warp && start < p.num_pairs; start += kWarp) {
     const int64_t pair = start + lane;
     int bucket = -1;
-    if (pair < p.pairs)
-      bucket = p.ids[pair] >= 0 && p.ids[pair] < p.experts ? p.ids[pair] : p.experts;
+    if (pair < p.num_pairs)
+      bucket = p.ids[pair] >= 0 && p.ids[pair] < p.num_experts ? p.ids[pair] : p.num_experts;
     const unsigned peers = __match_any_sync(kAllLanes, bucket);
     const int peers_before = __popc(peers & ((1u << lane) - 1));
     if (kScatter && bucket >= 0) p.order[next[bucket] + peers_before] = pair;
@@ -45,7 +45,7 @@ static __global__ void __launch_bounds__(kSortWarps* kWarp)
     sort_kernel(const __grid_constant__ SortParams p) {
   __shared__ int32_t next[kSortWarps][kMaxExperts + 1];
   __shared__ int32_t totals[kSortWarps * kWarp];
-  const int thread = threadIdx.x, warp = thread / kWarp, buckets = p.experts + 1;
+  const int thread = threadIdx.x, warp = thread / kWarp, buckets = p.num_experts + 1;
   for (int bucket = thread % kWarp; bucket < buckets; bucket += kWarp) next[warp][bucket] = 0;
   __syncwarp();
   walk_pairs<false>(p, next[warp]);
@@ -68,7 +68,7 @@ static __global__ void __launch_bounds__(kSortWarps* kWarp)
       next[w][bucket] = position;
       position += count;
     }
-    if (bucket < p.experts) p.counts[bucket] = position - offset;
+    if (bucket < p.num_experts) p.counts[bucket] = position - offset;
   }
   __syncthreads();
   walk_pairs<true>(p, next[warp]);

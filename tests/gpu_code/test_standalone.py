@@ -192,7 +192,7 @@ def planted(folder, file, old, new):
 
 
 def test_a_planted_out_of_bounds_access_is_caught(tmp_path):
-    program = planted(tmp_path, "lora.cuh", "first < p_.inputs;", "first <= p_.inputs;")
+    program = planted(tmp_path, "lora.cuh", "first < p_.num_inputs;", "first <= p_.num_inputs;")
     with pytest.raises(Crash, match="heap-buffer-overflow"):
         check_lora(program, "odd sizes")
 

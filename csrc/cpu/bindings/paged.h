@@ -1,4 +1,4 @@
-// From the tensors of a paged cache and its sequences to the kernels' types, checking every index.
+// Converts a paged cache and its sequences into the kernels' types, and checks every index.
 #pragma once
 
 #include <numeric>
@@ -18,7 +18,7 @@ inline const int32_t* indices_below(const Tensor& tensor, int64_t count, int64_t
   return values;
 }
 
-// The result stands for the first layer.
+// Returns a view of the cache's first layer.
 inline PagedCache as_paged_cache(const Tensor& cache) {
   STD_TORCH_CHECK(
       cache.dim() == 6 && cache.size(3) == 2 && cache.numel() > 0 && cache.is_contiguous(),

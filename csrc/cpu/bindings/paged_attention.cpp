@@ -1,4 +1,4 @@
-// The op `paged_attention`, on one layer of a cache.
+// Registers `paged_attention`, on one layer of a cache. See ops/paged_attention.h for its formula.
 #include "cpu/bindings/paged.h"
 
 namespace ctx2lora::cpu {

@@ -1,3 +1,5 @@
+// Computes the formulas of norm_rope.h: RMSNorm, the gated activation, the weighted sum of a
+// token's experts, and the rotary embedding.
 #include "cpu/ops/norm_rope.h"
 
 #include "cpu/runtime/scratch.h"

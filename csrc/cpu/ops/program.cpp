@@ -1,3 +1,5 @@
+// Computes the logits of one step, and writes its keys and values into the cache, by running a
+// lowered program's launches in order. `step/lower.py` says what each launch computes.
 #include "cpu/ops/program.h"
 
 #include <cmath>

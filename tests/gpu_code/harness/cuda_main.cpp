@@ -26,16 +26,17 @@ void run(const std::string& op, Buffers& b) {
         nullptr);
   }
   LoraParams p{};
-  p.x = b.data("x"), p.x_stride = p.inputs = b.integer("inputs");
-  p.tokens = b.integer("tokens"), p.length = b.integer("length"), p.ids = b.data<int32_t>("slots");
+  p.x = b.data("x"), p.x_row_stride = p.num_inputs = b.integer("inputs");
+  p.num_tokens = b.integer("tokens"), p.tokens_per_row = b.integer("length"),
+  p.ids = b.data<int32_t>("slots");
   p.factors = b.data("factors"), p.pool_size = b.integer("pool_size");
-  p.entries = b.data<LoraEntry>("table"), p.slots = b.integer("slot_count");
-  p.slot_stride = p.projections = b.integer("projections");
-  for (int i = 0; i < p.projections; ++i) {
+  p.entries = b.data<LoraEntry>("table"), p.num_slots = b.integer("slot_count");
+  p.entry_slot_stride = p.num_projections = b.integer("projections");
+  for (int i = 0; i < p.num_projections; ++i) {
     p.outs[i] = b.data("out" + std::to_string(i));
-    p.out_strides[i] = p.widths[i] = b.integer("width" + std::to_string(i));
+    p.out_row_strides[i] = p.widths[i] = b.integer("width" + std::to_string(i));
   }
-  std::vector<float> partial(p.tokens * p.projections * kMaxSplits * kMaxRank, NAN);
+  std::vector<float> partial(p.num_tokens * p.num_projections * kMaxSplits * kMaxRank, NAN);
   p.partial = b.integer("fused") ? nullptr : partial.data();
   launch_lora<T>(p, b.integer("rank_hint"), nullptr);
   *b.data<int64_t>("launches") = emulation::launches;
