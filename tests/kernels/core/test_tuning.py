@@ -98,12 +98,12 @@ def test_tune_writes_what_the_kernels_then_use_and_keeps_to_its_time(table, monk
     assert main(["tune", "--seconds", "9", "--json"]) == 0
     choices = json.loads(capsys.readouterr().out)["choices"]
     assert [(c["kernel"], c["gain"], c["rejected"]) for c in choices] == [
-        ("attention in decode", 3, {}),
         ("step", 4, {}),
+        ("attention in decode", 3, {}),
     ]
     assert len(table_for(current_card().name).entries) == 4
-    tokens, hidden = choices[1]["tokens"], int(choices[1]["shape"].split()[0])
-    assert [*tuning.step_tile(tokens, tokens, hidden, torch.bfloat16)] == choices[1]["choice"]
+    tokens, hidden = choices[0]["tokens"], int(choices[0]["shape"].split()[0])
+    assert [*tuning.step_tile(tokens, tokens, hidden, torch.bfloat16)] == choices[0]["choice"]
 
 
 @pytest.fixture
