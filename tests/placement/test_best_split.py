@@ -31,6 +31,12 @@ def test_the_split_is_the_linear_programs(seed, gpus, width, spare):
     np.testing.assert_allclose(loads.max(1), [least_peak(c, layer) for c in counts], rtol=2e-4)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_empty_batch_is_split_without_a_warning():
+    loads = best_loads(np.array([[0.0, 0, 0], [3, 4, 1]]), np.array([[0, 1], [1, 2]]))
+    np.testing.assert_allclose(loads, [[0, 0], [4, 4]], rtol=2e-4)
+
+
 def test_a_score_splits_each_batch_anew(train, test):
     made = plan(train, 4, slots=16, dispatch="lp")
     peaks = [

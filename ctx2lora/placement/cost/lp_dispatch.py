@@ -35,7 +35,7 @@ def best_weights(counts: Floats, layer: Ints, tolerance: float = TOLERANCE) -> F
     for iteration in range(1, MAX_ROUNDS + 1):
         trial = np.exp(-prices)
         loads = fixed + trial * ((shared / (trial @ links)) @ links.T)
-        peak = loads.max(1)
+        peak = np.maximum(loads.max(1), 1e-300)  # a step of counts may leave a layer empty
         if iteration % CHECK_EVERY == 0:
             is_better = peak < least
             weights[pending[is_better]], least = trial[is_better], np.minimum(peak, least)
@@ -53,8 +53,9 @@ def best_weights(counts: Floats, layer: Ints, tolerance: float = TOLERANCE) -> F
 
 
 def _floor(order: Ints, fixed: Floats, shared: Floats, links: Floats) -> Floats:
-    """A lower bound on the peak: the first n GPUs of `order` must bear all the experts that have no
-    copy elsewhere.
+    """A lower bound on the peak load.
+
+    The first n GPUs of `order` must bear all the experts that have no copy elsewhere.
     """
     rank = np.argsort(order, axis=1)
     expert, gpu = np.nonzero(links.T)
