@@ -29,6 +29,15 @@ def prefixed(subject: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def reported_as(cause: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns other libraries' errors of these kinds into ours, with `cause` before their gist."""
+    try:
+        yield
+    except kinds as error:
+        raise Ctx2LoraError(f"{cause}: {first_line(error)}") from error
+
+
 def is_failure(error: BaseException) -> bool:
     """False for an interrupt. A panic in a Rust library is a failure, but no `Exception`."""
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_whole
+from ctx2lora.errors import Ctx2LoraError, prefixed, reported_as, require_whole
 from ctx2lora.io.files import read_json, user_path
 from ctx2lora.placement.expert_dtype import expert_dtype
 
@@ -68,11 +68,9 @@ def read_model(source: str | os.PathLike[str]) -> MoeModel:
         path = path if is_file else location.find("config.json")
         quantisation = location.optional("hf_quant_config.json")  # NVIDIA's checkpoints have it
     config, hf_quant_config = read_json(path), read_json(quantisation) if quantisation else {}
-    with prefixed(str(source)):
-        try:
-            return _parse_config(config, hf_quant_config)
-        except (AttributeError, LookupError, TypeError) as error:
-            raise Ctx2LoraError(f"not a model's config: {first_line(error)}") from error
+    misshapen = reported_as("not a model's config", AttributeError, LookupError, TypeError)
+    with prefixed(str(source)), misshapen:
+        return _parse_config(config, hf_quant_config)
 
 
 def _parse_config(whole: Mapping[str, Any], hf_quant_config: Mapping[str, Any]) -> MoeModel:
@@ -119,7 +117,7 @@ def _routed_layers(config: Mapping[str, Any]) -> list[bool]:
     if (listed := config.get("moe_layers")) is not None:
         return [layer in listed for layer in range(count)]
     first = _size(config, _LEADING_DENSE_LAYERS) or 0
-    # A step counts the layers from 1, and a period counts them from 0.
+    # Configs that state a step count the layers from 1, and those with a period count from 0.
     step = _size(config, ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval"))
     period = _size(config, ("moe_layer_freq", "expert_layer_period")) or 1
     return [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.documents.hypernet.architecture import Architecture
-from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.errors import Ctx2LoraError, first_line, reported_as
 
 # The checkpoints do not state these. The chunk size is the one that the authors use for questions.
 # Their first stage of training, from which the released checkpoint-80000 files come, saw one chunk
@@ -83,12 +83,11 @@ def convert(
     entries: dict[str, Any], tensors: dict[str, Tensor], encoder_layers: int
 ) -> tuple[Architecture, dict[str, Tensor]]:
     """`encoder_layers` is the depth of the encoder's model."""
-    try:
+    failures = AttributeError, LookupError, TypeError, ValueError, RuntimeError
+    with reported_as("an entry is missing or misshapen", *failures):
         renamed = {_renamed(key): tensor for key, tensor in tensors.items()}
         shape = Architecture.checked(_fields(entries, renamed, encoder_layers))
         return shape, _reshaped(renamed, shape)
-    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise Ctx2LoraError(f"an entry is missing or misshapen: {first_line(error)}") from error
 
 
 def _renamed(key: str) -> str:

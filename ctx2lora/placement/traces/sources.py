@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, first_line
+from ctx2lora.errors import Ctx2LoraError, reported_as
 from ctx2lora.io.files import decode_lines, leading_bytes
 from ctx2lora.io.tables import is_parquet, open_parquet
 from ctx2lora.io.writing import is_half_written
@@ -136,16 +136,14 @@ def _entries_of_file(path: Path, reading: Reading, dumps: Dumps) -> Iterator[Tra
     elif head.startswith((b"PK\x03\x04", b"\x80\x02")):
         yield from dumps.read(path)
     else:
-        try:
-            with gzip.open(path) if head.startswith(_GZIP_MAGIC) else path.open("rb") as file:
-                is_tar = file.read(512)[257:262] == b"ustar"
-                file.seek(0)
-                if is_tar:
-                    yield from _members(path, file, reading)
-                else:
-                    yield from _entries_of_stream(str(path), file, label, reading)
-        except (*_GZIP_ERRORS, tarfile.TarError) as error:
-            raise Ctx2LoraError(f"{path}: cut short or damaged: {first_line(error)}") from error
+        damage = reported_as(f"{path}: cut short or damaged", *_GZIP_ERRORS, tarfile.TarError)
+        with damage, gzip.open(path) if head.startswith(_GZIP_MAGIC) else path.open("rb") as file:
+            is_tar = file.read(512)[257:262] == b"ustar"
+            file.seek(0)
+            if is_tar:
+                yield from _members(path, file, reading)
+            else:
+                yield from _entries_of_stream(str(path), file, label, reading)
 
 
 def _entries_of_stream(name: str, file: Any, label: str, reading: Reading) -> Iterator[TraceEntry]:
@@ -212,11 +210,8 @@ def _entries_of_member(name: str, file: Any, label: str, reading: Reading) -> It
     if not file.peek(2).startswith(_GZIP_MAGIC):
         yield from _entries_of_stream(name, file, label, reading)
         return
-    try:
-        with gzip.open(file) as unpacked:
-            yield from _entries_of_stream(name, unpacked, label, reading)
-    except _GZIP_ERRORS as error:
-        raise Ctx2LoraError(f"{name}: cut short or damaged: {first_line(error)}") from error
+    with reported_as(f"{name}: cut short or damaged", *_GZIP_ERRORS), gzip.open(file) as unpacked:
+        yield from _entries_of_stream(name, unpacked, label, reading)
 
 
 def _parquet_rows(path: Path, reading: Reading) -> Iterator[TraceEntry]:

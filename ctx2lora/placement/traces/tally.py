@@ -41,8 +41,8 @@ class Sample:
         if priority >= self._cut:
             return
         self._added += 1
-        owned = piece._replace(values=piece.values.copy())  # a view would keep its whole request
-        heapq.heappush(self._heap, (-priority, piece.label, self._added, size, owned))
+        copied = piece._replace(values=piece.values.copy())  # a view would keep its whole request
+        heapq.heappush(self._heap, (-priority, piece.label, self._added, size, copied))
         self._room -= size
         while self._room < 0:
             negated, _, _, freed, _ = heapq.heappop(self._heap)
@@ -70,7 +70,7 @@ class Tally:
         return sorted(self._keys)[:KEPT_KEYS]
 
     def add(self, record: RequestRouting | Counts) -> None:
-        """A record that is refused leaves no mark."""
+        """If it raises, the tally is as it was, so that reading can skip the record."""
         if self.layers and isinstance(record, Counts) != (self.top_k is None):
             raise Ctx2LoraError("counts and per-request records cannot be mixed")
         if isinstance(record, Counts):

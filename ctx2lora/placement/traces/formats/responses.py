@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_whole
+from ctx2lora.errors import Ctx2LoraError, prefixed, reported_as, require_whole
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.traces.reading import Reading
 from ctx2lora.placement.traces.records import RequestRouting, parse_array
@@ -31,7 +31,7 @@ def is_response(value: Mapping[str, Any]) -> bool:
 def parse_response(response: Mapping[str, Any], reading: Reading) -> Iterator[RequestRouting]:
     """Yields a request for each choice of the response."""
     arrays: list[Any]
-    try:
+    with reported_as("not a response of vLLM or SGLang", AttributeError, LookupError, TypeError):
         if "custom_id" in response:  # from `vllm run-batch`
             response = (response.get("response") or {}).get("body") or {}
         usage = response.get("meta_info") or response.get("usage") or {}
@@ -48,8 +48,6 @@ def parse_response(response: Mapping[str, Any], reading: Reading) -> Iterator[Re
             elif None in made:
                 _check_one_prompt(arrays, usage)
         prompt = _count(usage, "prompt_tokens")
-    except (AttributeError, LookupError, TypeError) as error:
-        raise Ctx2LoraError(f"not a response of vLLM or SGLang: {first_line(error)}") from error
     for ids, tokens in zip(arrays, made, strict=True):
         if ids is None or not ids.size:
             reading.left_out[_UNROUTED] += 1
@@ -60,11 +58,10 @@ def parse_response(response: Mapping[str, Any], reading: Reading) -> Iterator[Re
 
 
 def load_array(file: Path | IO[bytes]) -> Any:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of Python's parser, on a damaged header
-            return np.load(file, mmap_mode="r" if isinstance(file, Path) else None)
-    except Exception as error:  # the header is Python source, which fails in many ways
-        raise Ctx2LoraError(f"not readable as a NumPy array: {first_line(error)}") from error
+    # The header is Python source. When damaged it fails in many ways, and Python's parser warns.
+    unreadable = reported_as("not readable as a NumPy array", Exception)
+    with unreadable, warnings.catch_warnings(action="ignore"):
+        return np.load(file, mmap_mode="r" if isinstance(file, Path) else None)
 
 
 def _count(usage: Mapping[str, Any], key: str) -> int | None:
@@ -72,10 +69,8 @@ def _count(usage: Mapping[str, Any], key: str) -> int | None:
 
 
 def _decoded(text: str) -> bytes:
-    try:
+    with reported_as("routed_experts is not base64", ValueError):
         return base64.b64decode(text, validate=True)
-    except ValueError as error:
-        raise Ctx2LoraError(f"routed_experts is not base64: {error}") from error
 
 
 def _array(value: Any) -> Ints | None:

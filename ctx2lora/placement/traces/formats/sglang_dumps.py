@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, first_line, require_whole
+from ctx2lora.errors import Ctx2LoraError, first_line, reported_as, require_whole
 from ctx2lora.placement.layouts import Ints, count_in_rows
 from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS
 from ctx2lora.placement.traces.reading import Reading, TraceEntry, attempted
@@ -35,7 +35,7 @@ class _Sequence:
 
 
 class Dumps:
-    """Reads the files of one trace. `steps` has what can be told only after the last of them."""
+    """Reads one trace's dumps. Counts are summed over files, so call `steps` after the last."""
 
     def __init__(self, reading: Reading) -> None:
         self._left_out = reading.left_out
@@ -55,10 +55,9 @@ class Dumps:
     def _parse(self, path: Path) -> Sequence[RequestRouting | Counts]:
         import torch
 
-        try:
+        # A damaged pickle fails in many ways.
+        with reported_as("not a file of plain tensors", Exception):
             dump = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged pickle fails in many ways
-            raise Ctx2LoraError(f"not a file of plain tensors: {first_line(error)}") from error
         if isinstance(dump, dict) and isinstance(counts := dump.get("logical_count"), torch.Tensor):
             counts = counts.detach().double() if counts.is_floating_point() else counts
             return [parse_counts(counts.numpy())]
@@ -100,7 +99,7 @@ class Dumps:
             physical = _whole(each["global_physical_count"], 2)
             if physical.shape != logical.shape or physical.min() < 0:
                 raise Ctx2LoraError("its counts are negative, or do not fit its map of slots")
-            # Two runs of a server number their passes alike, so a rank's second file is apart.
+            # Two runs of a server number their passes alike, so the key has the file's number.
             key = self._files_of_rank[rank], int(each["forward_pass_id"])
             counts = count_in_rows(logical, experts, physical).astype(np.uint32)
             if key in self._passes and self._passes[key][1].shape != counts.shape:
@@ -176,7 +175,7 @@ def _sequences(passes: Sequence[Mapping[str, Any]]) -> list[_Sequence]:
 
 
 def _runs(record: Mapping[str, Any]) -> Iterator[tuple[str, int, Ints]]:
-    """The phase, first position and [tokens, layers, 8] of each request in a pass."""
+    """Yields the phase, first position and physical experts of each request in a pass."""
     mode, physical = record["forward_mode"], np.asarray(record["topk_ids_of_layer"]).swapaxes(0, 1)
     if mode not in (PREFILL, DECODE, MIXED, IDLE, VERIFY):
         raise Ctx2LoraError(f"the forward mode {mode!r:.20} is not known")

@@ -36,7 +36,7 @@ _BETWEEN_IDS = re.compile(r"[\s,;|\[\](){}]+")
 
 
 class Token(NamedTuple):
-    """Identifies a token. If a layer comes again under the same key, it is of the next token."""
+    """Identifies a token. If a layer repeats under one key, the next token has begun."""
 
     label: str
     request: str

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
+from ctx2lora.errors import Ctx2LoraError, prefixed, reported_as
 from ctx2lora.io.files import read_json
 from ctx2lora.placement.layouts import Ints
 from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, stated_size
@@ -69,10 +69,8 @@ def _check_width(width: int, reading: Reading) -> None:
 def _vectors(path: Path, width: int) -> Iterator[tuple[int, int, Ints]]:
     from safetensors.numpy import load_file
 
-    try:
+    with reported_as("not readable as safetensors", Exception):  # its errors share no base class
         vectors = load_file(path)
-    except Exception as error:  # its errors share no base class
-        raise Ctx2LoraError(f"not readable as safetensors: {first_line(error)}") from error
     for key, counts in vectors.items():
         if (match := _KEY.fullmatch(key)) is None or int(match[2]) >= MAX_LAYERS:
             raise Ctx2LoraError(f"the key {key!r:.40} is not <iteration>_<layer>")

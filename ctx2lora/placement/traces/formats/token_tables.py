@@ -19,7 +19,7 @@ from ctx2lora.placement.traces.records import PHASES, Choices, RequestRouting, c
 # Choices wait as rows until their token has all its layers, and then as tokens until their request
 # has not been seen for long. A request that comes back after that counts as another.
 WAITING_ROWS, WAITING_BYTES = 1 << 19, 1 << 27
-_TOKEN_BYTES = 256  # that Python takes for a token, beside its choices
+_TOKEN_BYTES = 256  # the memory that Python takes for a token, beside its choices
 _SORT = "a long table must be sorted by token"
 _NO_RANK = MAX_EXPERTS
 
@@ -118,7 +118,7 @@ class TokenTable:
             number, *_, line = rows[starts[index]].tolist()
             self._keep(tokens[number], line, ids[index].copy())
 
-        # A token that got no row since the last time will get none.
+        # A token that got no row since the last call is taken to be incomplete for good.
         waits = ~is_whole & (np.bincount(owner[self._carried :], minlength=len(first)) > 0)
         waits &= not is_last
         last_lines = {
@@ -191,7 +191,7 @@ class TokenTable:
     def _request(self, request: _OpenRequest) -> list[RequestRouting]:
         tokens, layers, phases = request.tokens, tuple(sorted(self._layers)), {}
         order = list(range(len(tokens)))
-        # What repeats is no position, but a step of many tokens or a word's id.
+        # A value that repeats is not a position, but a step of many tokens or a word's id.
         if len(set(tokens)) == len(tokens) and all(
             isinstance(part, int) for token in tokens for part in token.position
         ):
