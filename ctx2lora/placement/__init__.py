@@ -13,11 +13,11 @@ from ctx2lora.placement.plans.plan import Plan
 from ctx2lora.placement.plans.planning import plan
 from ctx2lora.placement.plans.rebalancing import rebalance_experts
 from ctx2lora.placement.plans.scoring import Score, score
+from ctx2lora.placement.reports.reporting import report
 from ctx2lora.placement.traces.trace import Trace
 
 if TYPE_CHECKING:
     from ctx2lora.placement.plans.replaying import replay
-    from ctx2lora.placement.reports.reporting import report
     from ctx2lora.placement.traces.recording import record
 
 __all__ = [
@@ -33,11 +33,8 @@ __all__ = [
     "score",
 ]
 
-_HOMES = {
-    "record": "traces.recording",
-    "replay": "plans.replaying",
-    "report": "reports.reporting",
-}
+# These import torch, so they are loaded on first use.
+_HOMES = {"record": "traces.recording", "replay": "plans.replaying"}
 
 
 def __getattr__(name: str) -> Any:

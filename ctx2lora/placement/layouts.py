@@ -78,6 +78,17 @@ def traffic_split(layout: Ints, experts: int, dispatch: str = "even", nodes: int
     return result
 
 
+def where_layers(by_layer: Ints, chosen: Ints, other: Ints) -> Ints:
+    """Takes `chosen` in the layers where `by_layer` is true, and `other` in the rest."""
+    return np.where(by_layer[:, None, None], chosen, other)
+
+
+def cheapest_layers(layouts: list[Ints], costs: Floats | list[Floats]) -> Ints:
+    """Picks each layer from the layout that costs least there. `costs` is [layouts, layers]."""
+    layout: Ints = np.stack(layouts)[np.argmin(costs, 0), np.arange(len(layouts[0]))]
+    return layout
+
+
 def moves(layout: Ints, before: Ints, experts: int) -> Ints:
     """Counts, in each layer, the copies whose weights a GPU has to fetch."""
     fetched: Ints = ((by_gpu(layout, experts) > 0) & (by_gpu(before, experts) == 0)).sum((1, 2))

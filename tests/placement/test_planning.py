@@ -10,7 +10,7 @@ from ctx2lora.bench.placement import quality as benchmark
 from ctx2lora.placement import Plan, Trace, plan, rebalance_experts, score
 from ctx2lora.placement.cost.demand import estimate_demand
 from ctx2lora.placement.layouts import by_gpu, traffic_split
-from ctx2lora.placement.search.planner import start_swaps
+from ctx2lora.placement.search.swaps import Swaps
 
 
 def on_gpus(made):
@@ -71,7 +71,7 @@ def test_it_finds_the_best_of_all_layouts(train):
 def test_swaps_keep_their_books(train, nodes):
     start = plan(train, 6, slots=18, method="duplicate").by_gpu
     demand = estimate_demand(train, "decode", 8).normalised(6)
-    swaps = start_swaps(demand, start, nodes)
+    swaps = Swaps(demand, start, nodes)
     swaps.anneal(60, 1.0, np.random.default_rng(0))
     assert (swaps.layout != start).any()
     true_fractions = traffic_split(

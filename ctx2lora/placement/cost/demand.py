@@ -106,15 +106,10 @@ def pair_counts(first: Ints, second: Ints, experts: int) -> Ints:
     return np.bincount(bins.ravel(), minlength=experts**2).reshape(experts, experts)
 
 
-def grouped_counts(chosen: Ints, group: Ints, experts: int) -> Ints:
-    """Counts the choices, [tokens, k], by each token's group. Returns [groups, experts]."""
-    bins = group[:, None] * experts + chosen
-    return np.bincount(bins.ravel(), minlength=(group.max() + 1) * experts).reshape(-1, experts)
-
-
 def _spread(chosen: Ints, group: Ints, mean: Floats) -> Floats:
     """The covariance of the groups' means, each weighted by its tokens."""
-    sizes = np.bincount(group)[:, None]
-    deviations = (grouped_counts(chosen, group, len(mean)) - sizes * mean) / np.sqrt(sizes)
+    sizes, experts = np.bincount(group)[:, None], len(mean)
+    counts = np.bincount((group[:, None] * experts + chosen).ravel(), None, len(sizes) * experts)
+    deviations = (counts.reshape(-1, experts) - sizes * mean) / np.sqrt(sizes)
     spread: Floats = deviations.T @ deviations / len(group)
     return spread

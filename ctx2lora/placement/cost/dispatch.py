@@ -1,11 +1,8 @@
 """Dispatch: which copy of an expert each token goes to, and the loads and traffic that follow."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ctx2lora.placement.cost.batches import home_gpus
-from ctx2lora.placement.cost.demand import grouped_counts
 from ctx2lora.placement.cost.lp_dispatch import COARSE, best_loads, best_weights
 from ctx2lora.placement.layouts import (
     Floats,
@@ -19,55 +16,43 @@ from ctx2lora.placement.layouts import (
 SPREAD = -1  # in place of a physical expert, where any copy will do
 
 
-class Dispatcher(NamedTuple):
-    """Finds the physical expert for each choice of a token, in one layer."""
-
-    nearest: Ints  # [home GPU, expert]: a physical expert, or SPREAD
-    physical: Ints  # [expert, copy]
-    copies: Ints  # [expert]
-
-    @classmethod
-    def of(cls, layer: Ints, experts: int, dispatch: str, nodes: int) -> "Dispatcher":
-        """`layer` is one layer of a layout, [GPUs, width]."""
-        gpus, width = layer.shape
-        physical = logical_to_physical(layer[None], experts)[0]
-        nearest = np.full((gpus, experts), SPREAD)
-        if dispatch == "nearest":
-            for span in (gpus // nodes, 1):  # the node, and then the GPU itself
-                domains = layer.reshape(gpus // span, -1)
-                first = logical_to_physical(domains, experts)[:, :, 0]
-                first += np.arange(len(domains))[:, None] * span * width
-                is_held = by_gpu(domains[None], experts)[0] > 0
-                if span > 1:  # where one node has all the copies, none is nearer than another
-                    is_held &= is_held.sum(0) > 1
-                nearest = np.where(is_held.repeat(span, 0), first.repeat(span, 0), nearest)
-        return cls(nearest, physical, count_in_rows(layer[None], experts)[0])
-
-    def nearest_copies(self, ids: Ints, homes: Ints) -> Ints:
-        """Maps ids of [tokens, k] to physical experts, or to SPREAD where any copy will do."""
-        physical: Ints = self.nearest.take(homes[:, None] * self.nearest.shape[1] + ids)
-        return physical
-
-
 def dispatch_choices(ids: Ints, layer: Ints, dispatch: str, nodes: int) -> Ints:
-    """Maps one layer's ids, [batches, size, k], to physical experts.
+    """Maps ids of [batches, size, k] to physical experts in one layer of a layout, [GPUs, width].
 
     Where any copy will do, each token draws one.
     """
-    (batches, size, k), (gpus, width), experts = ids.shape, layer.shape, int(layer.max()) + 1
-    ids = ids.astype(np.intp)
-    dispatcher = Dispatcher.of(layer, experts, dispatch, nodes)
+    (batches, size, _), width, experts = ids.shape, layer.shape[1], int(layer.max()) + 1
+    ids, physical = ids.astype(np.intp), logical_to_physical(layer[None], experts)[0]
+    copies = count_in_rows(layer[None], experts)[0, ids]
     draws = np.random.default_rng(0).integers(1 << 30, size=(batches, size, 1))
-    copy = draws % dispatcher.copies[ids]
+    copy = draws % copies
     if dispatch == "lp":
         weights = best_weights(count_in_rows(ids, experts), layer, COARSE)
-        batch, token, _ = shared = np.nonzero(dispatcher.copies[ids] > 1)
-        options = dispatcher.physical[ids[shared]]
+        batch, token, _ = shared = np.nonzero(copies > 1)
+        options = physical[ids[shared]]
         shares = np.where(options < 0, 0, weights[batch[:, None], options // width]).cumsum(1)
         copy[shared] = (shares <= shares[:, -1:] * draws[batch, token] / (1 << 30)).sum(1)
-    fixed = dispatcher.nearest_copies(ids.reshape(-1, k), home_gpus(batches, size, gpus).ravel())
-    fixed = fixed.reshape(ids.shape)
-    return np.where(fixed == SPREAD, dispatcher.physical[ids, copy], fixed)
+    drawn: Ints = physical[ids, copy]
+    if dispatch != "nearest":
+        return drawn
+    nearest = _nearest_copies(ids, layer, experts, nodes)
+    return np.where(nearest == SPREAD, drawn, nearest)
+
+
+def _nearest_copies(ids: Ints, layer: Ints, experts: int, nodes: int) -> Ints:
+    """Maps each choice to the copy nearest its token's home GPU, or to SPREAD."""
+    gpus, width = layer.shape
+    nearest = np.full((gpus, experts), SPREAD)
+    for span in (gpus // nodes, 1):  # the node, and then the GPU itself
+        first = logical_to_physical(layer.reshape(-1, span * width), experts)[:, :, 0]
+        is_held = first >= 0
+        if span > 1:  # where one node has all the copies, none is nearer than another
+            is_held &= is_held.sum(0) > 1
+        first += np.arange(len(first))[:, None] * span * width
+        nearest = np.where(is_held.repeat(span, 0), first.repeat(span, 0), nearest)
+    homes = home_gpus(len(ids), ids.shape[1], gpus)[:, :, None]
+    physical: Ints = nearest.take(homes * experts + ids)
+    return physical
 
 
 def loads_from_counts(
@@ -84,14 +69,10 @@ def loads_from_counts(
 
 def nearest_loads(ids: Ints, layer: Ints, experts: int, nodes: int) -> Floats:
     """The load of each GPU, [batches, GPUs], if each token goes to the copy nearest its home."""
-    (batches, size, k), (gpus, width) = ids.shape, layer.shape
-    flat, batch = ids.reshape(-1, k).astype(np.intp), np.arange(batches).repeat(size)
-    dispatcher = Dispatcher.of(layer, experts, "nearest", nodes)
-    physical = dispatcher.nearest_copies(flat, home_gpus(batches, size, gpus).ravel())
+    (gpus, width), physical = layer.shape, _nearest_copies(ids, layer, experts, nodes)
     # Columns for the experts whose tokens are spread, and then for the GPUs.
-    counts = grouped_counts(
-        np.where(physical == SPREAD, flat, experts + physical // width), batch, experts + gpus
-    )
+    columns = np.where(physical == SPREAD, ids, experts + physical // width)
+    counts = count_in_rows(columns, experts + gpus)
     loads: Floats = loads_from_counts(counts[:, :experts], layer) + counts[:, experts:]
     return loads
 

@@ -37,7 +37,7 @@ class Plan:
         self.layout = _checked_layout(layout)
         rows, self.slots = self.layout.shape
         self.experts = int(self.layout.max()) + 1
-        self.gpus, self.nodes = check_cluster(gpus, nodes, self.slots)
+        self.gpus, self.nodes = checked_division(gpus, nodes, self.slots)
         numbers = range(rows) if layers is None else layers
         self.layers = tuple(require_whole("a layer's number", each, 0) for each in numbers)
         if len(self.layers) != rows or list(self.layers) != sorted(set(self.layers)):
@@ -126,7 +126,7 @@ def inherit(made: Plan, current: Plan, trace: Trace) -> None:
     """
     used, known = rows_for(current, trace), current.export_info
     layers = tuple(current.layers[row] for row in used)
-    if layers != trace.layers:  # one of the two numbers its MoE layers alone
+    if layers != trace.layers:  # the plan or the trace numbers only the MoE layers
         if trace.model is not None or trace.model_layers > len(trace.layers):
             return
         made.layers, made.model_layers = layers, current.model_layers
@@ -146,7 +146,8 @@ def inherit(made: Plan, current: Plan, trace: Trace) -> None:
         warnings.warn(f"{message}, an export puts their experts back in order", stacklevel=4)
 
 
-def check_cluster(gpus: int, nodes: int, num_physical: int) -> tuple[int, int]:
+def checked_division(gpus: int, nodes: int, num_physical: int) -> tuple[int, int]:
+    """Returns the GPUs and nodes as ints, if the physical experts divide evenly among them."""
     gpus, nodes = require_whole("gpus", gpus), require_whole("nodes", nodes)
     if gpus % nodes:
         raise Ctx2LoraError(f"{gpus} GPUs do not divide among {nodes} nodes")
@@ -185,7 +186,7 @@ def rows_for(plan: Plan, trace: Trace) -> list[int]:
 
 
 def moves_between(before: Plan | None, after: Plan, trace: Trace) -> int | None:
-    """Counts the moves from `before`, by default the contiguous layout. None if there is none."""
+    """Counts the moves from `before`, or else from the contiguous layout if that exists."""
     if before is None and trace.experts % after.gpus:
         return None
     start = contiguous(trace.counts(), after.gpus) if before is None else layout_for(before, trace)

@@ -11,7 +11,13 @@ from ctx2lora.placement.cost.batches import TooFewTokens, cut_batches, drawn_bat
 from ctx2lora.placement.cost.demand import estimate_demand
 from ctx2lora.placement.cost.time_model import TimeModel, unit_costs
 from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints
-from ctx2lora.placement.plans.plan import Plan, check_cluster, inherit, layout_for, plan_from_layout
+from ctx2lora.placement.plans.plan import (
+    Plan,
+    checked_division,
+    inherit,
+    layout_for,
+    plan_from_layout,
+)
 from ctx2lora.placement.plans.plan_files import PlanOrigin, load_shares
 from ctx2lora.placement.search import baselines, clusters
 from ctx2lora.placement.search.clusters import Cluster
@@ -32,7 +38,7 @@ MAX_GPUS, MAX_PHYSICAL = 4096, 16_384
 
 
 class PlanOptions(NamedTuple):
-    """The options of `plan`."""
+    """The keywords of `plan`, in one record that the report can vary for its trials."""
 
     slots: int | None
     nodes: int
@@ -104,8 +110,7 @@ def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: floa
     if slots is None:
         slots = trace.experts if current is None else current.slots
     slots = require_whole("slots", slots, trace.experts)
-    gpus, nodes = plannable_cluster(gpus, nodes, slots)
-    check_groups(trace.experts, gpus, slots, nodes, groups)
+    cluster = checked_cluster(trace.experts, Cluster(gpus, slots, nodes, groups, dispatch))
     if groups > 1 and nodes > 1 and method not in GROUP_KEEPERS:
         raise Ctx2LoraError(f"{method} does not keep groups on nodes; leave the groups out")
     if max_moves is not None:
@@ -114,11 +119,11 @@ def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: floa
             raise Ctx2LoraError(f"{method} cannot limit its moves")
 
     if method != OURS:
-        layout = _baseline(method, trace.counts(phase), gpus, slots, nodes, groups)
+        with prefixed(method):
+            layout = _baseline(method, trace.counts(phase), cluster)
     else:
-        cluster = Cluster(gpus, slots, nodes, groups, dispatch)
         if max_moves is not None and before is None:
-            before = baselines.contiguous(trace.counts(phase), gpus)
+            before = baselines.contiguous(trace.counts(phase), cluster.gpus)
         demand = estimate_demand(trace, phase, batch_size)
         layout = clusters.search_cluster(demand, cluster, effort / 4 if is_timed else effort)
         if before is not None and max_moves is not None:
@@ -127,9 +132,9 @@ def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: floa
             batches = _planned_batches(trace, phase, batch_size)
             layout = fastest(layout, batches, costs, cluster, before, max_moves, effort)
         elif max_moves is None and cluster.nearest_nodes is None and before is not None:
-            # No load depends on the order of the GPUs, so they take that which moves least.
+            # No load depends on the order of the GPUs, so we take the order that moves least.
             fits = before.shape == layout.shape
-            layout = renumbered(layout, before, trace.experts, nodes) if fits else layout
+            layout = renumbered(layout, before, trace.experts, cluster.nodes) if fits else layout
         if before is not None:
             layout = keep_positions(layout, before)
 
@@ -159,7 +164,7 @@ def plan_baseline(
 ) -> Plan:
     """Plans by a baseline, and leaves out the redundancy and groups that it cannot use."""
     groups = groups if name in GROUP_KEEPERS else 1
-    slots = None if name in (*BLIND_METHODS, "remap") else slots
+    slots = None if name in baselines.WITHOUT_COPIES else slots
     return plan(trace, gpus, slots=slots, nodes=nodes, groups=groups, method=name, phase=phase)
 
 
@@ -184,42 +189,34 @@ def _planned_batches(trace: Trace, phase: str, size: int) -> Ints:
     return drawn_batches(trace, phase, size, PLANNED_TOKENS)
 
 
-def plannable_cluster(gpus: int, nodes: int, num_physical: int) -> tuple[int, int]:
-    if (gpus := require_whole("gpus", gpus)) > MAX_GPUS:
+def checked_cluster(experts: int, cluster: Cluster) -> Cluster:
+    """Raises unless the experts can be laid out on it. The counts returned are Python's ints."""
+    gpus, num_physical, nodes, groups, _ = cluster
+    if require_whole("gpus", gpus) > MAX_GPUS:
         raise Ctx2LoraError(f"{gpus:,} GPUs; the limit is {MAX_GPUS:,}")
     if num_physical > MAX_PHYSICAL:
         raise Ctx2LoraError(f"{num_physical:,} slots; the limit is {MAX_PHYSICAL:,}")
-    return check_cluster(gpus, nodes, num_physical)
-
-
-def check_groups(experts: int, gpus: int, num_physical: int, nodes: int, groups: int) -> None:
+    gpus, nodes = checked_division(gpus, nodes, num_physical)
     if experts % groups:
         raise Ctx2LoraError(f"{experts} experts do not divide into {groups} groups")
     if groups > 1 and groups % nodes:
         raise Ctx2LoraError(f"{groups} groups do not divide among {nodes} nodes; leave them out")
-    available = experts // nodes if groups > 1 else experts
-    if num_physical // gpus > available:
-        raise Ctx2LoraError(
-            f"a GPU would have {num_physical // gpus} slots for {available} different experts"
-        )
+    width, available = num_physical // gpus, experts // nodes if groups > 1 else experts
+    if width > available:
+        raise Ctx2LoraError(f"a GPU would have {width} slots for {available} different experts")
+    return cluster._replace(gpus=gpus, nodes=nodes)
 
 
-def _baseline(
-    method: str, load: Floats, gpus: int, num_physical: int, nodes: int, groups: int
-) -> Ints:
-    with prefixed(method):
-        if method == "eplb-hierarchical":
-            if groups % nodes:
-                raise Ctx2LoraError(f"it needs groups that divide among the {nodes} nodes")
-            return baselines.eplb_hierarchical(load, gpus, num_physical, nodes, groups)
-        if method in ("eplb", "duplicate"):
-            with_copies = baselines.eplb if method == "eplb" else baselines.duplicate
-            return with_copies(load, gpus, num_physical)
-        if num_physical != load.shape[1]:
-            raise Ctx2LoraError("it has no use for spare slots")
-        without_copies = {
-            "contiguous": baselines.contiguous,
-            "round-robin": baselines.round_robin,
-            "remap": baselines.remap,
-        }
-        return without_copies[method](load, gpus)
+def _baseline(method: str, load: Floats, cluster: Cluster) -> Ints:
+    gpus, num_physical, nodes, groups, _ = cluster
+    if method == "eplb-hierarchical":
+        if groups % nodes:
+            raise Ctx2LoraError(f"it needs groups that divide among the {nodes} nodes")
+        return baselines.eplb_hierarchical(load, gpus, num_physical, nodes, groups)
+    if method == "eplb":
+        return baselines.eplb(load, gpus, num_physical)
+    if method == "duplicate":
+        return baselines.duplicate(load, gpus, num_physical)
+    if num_physical != load.shape[1]:
+        raise Ctx2LoraError("it has no use for spare slots")
+    return baselines.WITHOUT_COPIES[method](load, gpus)

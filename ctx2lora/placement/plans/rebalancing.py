@@ -14,7 +14,7 @@ from ctx2lora.placement.layouts import (
     count_in_rows,
     logical_to_physical,
 )
-from ctx2lora.placement.plans.planning import check_groups, plannable_cluster
+from ctx2lora.placement.plans.planning import checked_cluster
 from ctx2lora.placement.search.clusters import Cluster, groups_on_nodes, search_cluster
 from ctx2lora.placement.search.migration import improve, keep_positions, renumbered
 from ctx2lora.placement.traces.records import parse_counts
@@ -67,12 +67,11 @@ def rebalance(
     num_physical = require_whole("num_replicas", num_physical, experts)
     groups, nodes = require_whole("num_groups", groups), require_whole("num_nodes", nodes)
     groups, nodes = (1, 1) if groups % nodes else (groups, nodes)
-    gpus, nodes = plannable_cluster(gpus, nodes, num_physical)
-    check_groups(experts, gpus, num_physical, nodes, groups)
+    cluster = checked_cluster(experts, Cluster(gpus, num_physical, nodes, groups))
     steps = steps[steps.any((1, 2))] if steps.any() else steps[:1]
     demand = demand_from_steps(steps)
     effort = 1 if demand.covariance is None else EFFORT_WITH_STEPS
-    fresh = search_cluster(demand, Cluster(gpus, num_physical, nodes, groups), effort)
+    fresh = search_cluster(demand, cluster, effort)
     # While a cluster grows or shrinks, its map has another size, or holes.
     if in_force is None or in_force.shape != (layers, num_physical) or in_force.min() < 0:
         return fresh
@@ -80,29 +79,30 @@ def rebalance(
     if before.max() >= experts or not count_in_rows(before, experts).all():
         return fresh
     judged = steps[:: -(-len(steps) // JUDGED_STEPS)]
-    return _with_few_moves(fresh, before, demand, judged, nodes if groups > 1 else 1, groups)
+    return _with_few_moves(fresh, before, demand, judged, cluster)
 
 
 def _with_few_moves(
-    fresh: Ints, before: Ints, demand: Demand, steps: Floats, nodes: int, groups: int
+    fresh: Ints, before: Ints, demand: Demand, steps: Floats, cluster: Cluster
 ) -> Ints:
-    (_, gpus, width), experts = fresh.shape, steps.shape[2]
+    """In each layer, takes the fewest moves from `before` that gain nearly as much as `fresh`."""
+    (gpus, num_physical, nodes, groups, _), experts = cluster, steps.shape[2]
     best, present = _peaks(fresh, steps), _peaks(before, steps)
     enough = best + np.maximum((1 - ENOUGH_GAIN) * (present - best), NEGLIGIBLE)
     # A layout that spreads a group over nodes, as an engine's first one may, cannot stay.
-    held = groups_on_nodes(before, experts, Cluster(gpus, gpus * width, nodes, groups))
+    held = groups_on_nodes(before, experts, cluster)
     can_stay = (held.sum(1) == 1).all(1) & (held.sum(2) * nodes == groups).all(1)
     stays = (can_stay & (present <= enough)) | (present == 0)
     moved = keep_positions(renumbered(fresh, before, experts, nodes), before)
     layout, is_open = np.where(stays[:, None, None], before, moved), can_stay & ~stays
     repeats = (copy_numbers(before) > 0).sum((1, 2))
     for part in LIMITS:
-        limit = max(round(part * gpus * width), 2)
+        limit = max(round(part * num_physical), 2)
         if len(tried := np.flatnonzero(is_open & (repeats <= limit))):
-            start, swaps = before[tried], len(tried) * gpus * width**2
+            start, swaps = before[tried], len(tried) * num_physical**2 // gpus
             rounds = max(min(2 * limit, int(SWAPS_OF_A_TRIAL / swaps)), 1)
-            trial, _ = improve(
-                demand.select_layers(tried), start, gpus * width, limit, None, gpus // nodes, rounds
+            trial = improve(
+                demand.select_layers(tried), start, num_physical, limit, None, gpus // nodes, rounds
             )
             is_enough = _peaks(trial, steps[:, tried]) <= enough[tried]
             layout[tried[is_enough]] = keep_positions(trial, start)[is_enough]

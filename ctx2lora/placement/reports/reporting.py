@@ -180,15 +180,9 @@ def describe(trace: Trace) -> dict[str, Any]:
 
 def _baselines(ours: Plan, groups: int) -> list[str]:
     """Names the baselines to compare with. If no layout is in force, the first stands for it."""
-    eplb = ["eplb-hierarchical" if groups > 1 and ours.nodes > 1 else "eplb"]
-    if ours.experts % ours.gpus:
-        return eplb
-    return [
-        "contiguous",
-        "round-robin",
-        "duplicate" if ours.slots > ours.experts else "remap",
-        *eplb,
-    ]
+    eplb = "eplb-hierarchical" if groups > 1 and ours.nodes > 1 else "eplb"
+    greedy = "duplicate" if ours.slots > ours.experts else "remap"
+    return [eplb] if ours.experts % ours.gpus else ["contiguous", "round-robin", greedy, eplb]
 
 
 def _by_runs(trace: Trace, phase: str, batch_size: int) -> tuple[Trace, Trace] | None:

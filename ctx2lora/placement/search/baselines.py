@@ -24,6 +24,9 @@ def remap(load: Floats, gpus: int) -> Ints:
     return _packed(load, gpus)
 
 
+WITHOUT_COPIES = {"contiguous": contiguous, "round-robin": round_robin, "remap": remap}
+
+
 def duplicate(load: Floats, gpus: int, num_physical: int) -> Ints:
     """From the same paper: the contiguous layout, plus the copies that lower the peak most."""
     start = contiguous(load, gpus)

@@ -1,6 +1,4 @@
-"""The entry to our planner: it picks the search that suits the nodes, the dispatch and a limit on
-moves.
-"""
+"""The entry to our planner. It picks the search that suits the cluster and a limit on moves."""
 
 from typing import NamedTuple
 
@@ -8,10 +6,19 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.cost.demand import Demand
-from ctx2lora.placement.layouts import Floats, Ints, by_gpu, copy_numbers, moves, to_physical
+from ctx2lora.placement.layouts import (
+    Ints,
+    by_gpu,
+    cheapest_layers,
+    copy_numbers,
+    moves,
+    to_physical,
+    where_layers,
+)
 from ctx2lora.placement.search.lp_layouts import expected_peaks, search_rings
 from ctx2lora.placement.search.migration import improve
-from ctx2lora.placement.search.planner import layout_cost, search, start_swaps
+from ctx2lora.placement.search.planner import search
+from ctx2lora.placement.search.swaps import Swaps
 
 
 class Cluster(NamedTuple):
@@ -69,14 +76,14 @@ def limit_moves(
             f"under the layout in force a node has too few experts for a GPU's {width} slots; "
             "leave the groups out"
         )
-    layout, _ = improve(demand, before, gpus * width, limit, cluster.nearest_nodes, cluster.reach)
+    layout = improve(demand, before, gpus * width, limit, cluster.nearest_nodes, cluster.reach)
     options = [layout, where_layers(moves(unlimited, before, experts) <= limit, unlimited, layout)]
     demand = demand.normalised(gpus)
     if cluster.dispatch == "lp":  # swaps that suit an even split can break a ring
         options.insert(0, keep_current(before, layout, cluster))
         return cheapest_layers(options, expected_peaks(demand, options))
-    swaps = (start_swaps(demand, each, cluster.nearest_nodes) for each in options)
-    return cheapest_layers(options, np.stack([layout_cost(demand, each) for each in swaps]))
+    costs = [Swaps(demand, each, cluster.nearest_nodes).layer_costs() for each in options]
+    return cheapest_layers(options, costs)
 
 
 def groups_on_nodes(layout: Ints, experts: int, cluster: Cluster) -> Ints:
@@ -91,13 +98,3 @@ def keep_current(before: Ints, other: Ints, cluster: Cluster) -> Ints:
         return other
     is_spread = groups_on_nodes(before, int(before.max()) + 1, cluster).sum(1) > 1
     return where_layers(copy_numbers(before).any((1, 2)) | is_spread.any(1), other, before)
-
-
-def where_layers(by_layer: Ints, chosen: Ints, other: Ints) -> Ints:
-    return np.where(by_layer[:, None, None], chosen, other)
-
-
-def cheapest_layers(layouts: list[Ints], costs: Floats) -> Ints:
-    """Picks each layer from the layout that costs least there. `costs` is [layouts, layers]."""
-    layout: Ints = np.stack(layouts)[costs.argmin(0), np.arange(costs.shape[1])]
-    return layout

@@ -11,15 +11,10 @@ import numpy as np
 
 from ctx2lora.placement.cost.demand import Demand
 from ctx2lora.placement.cost.lp_dispatch import COARSE, best_loads
-from ctx2lora.placement.layouts import FREE, Floats, Ints, to_physical
-from ctx2lora.placement.search.planner import (
-    TEMPERATURE,
-    attempts_and_rounds,
-    choose_need,
-    search,
-    start_swaps,
-)
+from ctx2lora.placement.layouts import FREE, Floats, Ints, cheapest_layers, to_physical
+from ctx2lora.placement.search.planner import TEMPERATURE, attempts_and_rounds, choose_need, search
 from ctx2lora.placement.search.replication import copies_by_need
+from ctx2lora.placement.search.swaps import Swaps
 
 # A variant says whether an expert's first copy shares a GPU with the last copy of the one before,
 # and how much less load and how many fewer heavy experts a GPU gets if it shares no expert.
@@ -46,15 +41,13 @@ def search_rings(demand: Demand, gpus: int, num_physical: int, effort: float) ->
             weight = load * np.exp(bool(number) * DRIFT * random.standard_normal(len(load)))
             if (ring := _ring(weight, counts, even.shape[1:], overlaps, random)) is not None:
                 layout[layer] = _filled(ring, load, counts)
-        swaps = start_swaps(demand, layout, None)
+        swaps = Swaps(demand, layout)
         is_alone = (to_physical(copies, layout) == 1).all(2)
         surcharge = demand.mean * (2 * relief + caution * demand.mean)
         swaps.hold_copies(is_alone[:, :, None] * surcharge[:, None])
         swaps.anneal(rounds, 0 if demand.covariance is None else TEMPERATURE, random)
         candidates.append(np.sort(swaps.layout, axis=2))
-    best = expected_peaks(demand, candidates).argmin(0)
-    chosen: Ints = np.stack(candidates)[best, np.arange(len(even))]
-    return chosen
+    return cheapest_layers(candidates, expected_peaks(demand, candidates))
 
 
 def expected_peaks(demand: Demand, layouts: list[Ints]) -> Floats:

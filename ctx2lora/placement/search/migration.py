@@ -4,8 +4,16 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.cost.demand import Demand
-from ctx2lora.placement.layouts import FREE, Floats, Ints, by_gpu, copy_numbers, moves
-from ctx2lora.placement.search.planner import choose_need, layout_cost, start_swaps
+from ctx2lora.placement.layouts import (
+    FREE,
+    Floats,
+    Ints,
+    by_gpu,
+    cheapest_layers,
+    copy_numbers,
+    moves,
+)
+from ctx2lora.placement.search.planner import choose_need
 from ctx2lora.placement.search.swaps import LEAST_GAIN, Swaps
 
 
@@ -17,8 +25,8 @@ def improve(
     nodes: int | None,
     reach: int,
     rounds: int | None = None,
-) -> tuple[Ints, Floats]:
-    """Returns a layout within `limit` moves of `before`, and its cost.
+) -> Ints:
+    """Returns a layout within `limit` moves of `before`.
 
     No copy leaves its run of `reach` GPUs. `nodes` is given for dispatch to the nearest copy.
     """
@@ -32,24 +40,21 @@ def improve(
             f"filling new slots and replacing repeats on one GPU takes {required} moves in a "
             f"layer, but the limit is {limit}"
         )
-    results = []
+    layouts, costs = [], []
     # Giving a redundant position to another expert is one move, and a swap is two. Try some mixes.
     for part in (0, 0.25, 0.5, 1) if num_physical > experts else (0,):
         allowed = ((limit - (start == FREE).sum((1, 2))) * part).astype(int)
         layers = zip(start, need, demand.mean, allowed, strict=True)
-        swaps = start_swaps(demand, np.stack([_refilled(*each, reach) for each in layers]), nodes)
-        swaps.confine(reach)
+        swaps = Swaps(demand, np.stack([_refilled(*each, reach) for each in layers]), nodes, reach)
         spare_moves = limit - moves(swaps.layout, before, experts)
         _descend(swaps, by_gpu(before, experts) > 0, spare_moves, rounds or 4 * num_physical)
-        results.append((swaps.layout, layout_cost(demand, swaps)))
-    layouts, costs = map(np.stack, zip(*results, strict=True))
-    return layouts[costs.argmin(0), np.arange(len(before))], costs.min(0)
+        layouts.append(swaps.layout)
+        costs.append(swaps.layer_costs())
+    return cheapest_layers(layouts, costs)
 
 
 def _refilled(start: Ints, need: Floats, load: Floats, changes: int, reach: int) -> Ints:
-    """Fills one layer's free positions, and gives up to `changes` redundant ones to needier
-    experts.
-    """
+    """Fills one layer's free positions, and gives up to `changes` redundant ones to others."""
     layout = start.copy()
     copies = np.bincount(layout[layout != FREE], minlength=len(need))
 
@@ -58,12 +63,9 @@ def _refilled(start: Ints, need: Floats, load: Floats, changes: int, reach: int)
         candidates = np.setdiff1d(nearby[nearby != FREE], layout[gpu])
         return int(candidates[(need / copies)[candidates].argmax()]) if len(candidates) else FREE
 
-    def gpu_loads() -> Floats:
-        loads: Floats = np.where(layout == FREE, 0, (load / copies)[layout]).sum(1)
-        return loads
-
     while (has_room := (layout == FREE).any(1)).any():
-        gpu = int(np.where(has_room, gpu_loads(), np.inf).argmin())
+        loads = np.where(layout == FREE, 0, (load / copies)[layout]).sum(1)
+        gpu = int(np.where(has_room, loads, np.inf).argmin())
         layout[gpu, (layout[gpu] == FREE).argmax()] = expert = neediest(gpu)
         copies[expert] += 1
     for _ in range(changes):
@@ -79,9 +81,7 @@ def _refilled(start: Ints, need: Floats, load: Floats, changes: int, reach: int)
 
 
 def _descend(swaps: Swaps, was_there: Ints, spare_moves: Ints, rounds: int) -> None:
-    """Makes the best swap of the costliest GPU that has a useful one, for as long as moves are
-    left.
-    """
+    """While moves are left, makes the best swap of the costliest GPU that has a useful one."""
     layers, gpus, width = swaps.layout.shape
     layer, others = np.arange(layers), np.arange(1, gpus)
     failures = np.zeros(layers, np.int64)

@@ -6,7 +6,7 @@ Effort is counted in operations, never in seconds, so that a plan is repeatable.
 import numpy as np
 
 from ctx2lora.placement.cost.demand import Demand
-from ctx2lora.placement.layouts import Floats, Ints, traffic_split
+from ctx2lora.placement.layouts import Floats, Ints
 from ctx2lora.placement.search.replication import (
     copies_by_need,
     heaviest_first,
@@ -53,9 +53,9 @@ def search(demand: Demand, gpus: int, num_physical: int, nodes: int | None, effo
         else:
             trial_need = need * np.exp(NEED_JITTER * random.standard_normal(need.shape))
             copies = copies_by_need(trial_need, gpus, num_physical, nodes)
-        swaps = start_swaps(demand, _deal_copies(copies, demand.mean, gpus, nodes or 1), nodes)
+        swaps = Swaps(demand, _deal_copies(copies, demand.mean, gpus, nodes or 1), nodes)
         swaps.anneal(rounds, TEMPERATURE if has_covariance else 0, random)
-        cost = layout_cost(demand, swaps)
+        cost = swaps.layer_costs()
         is_better = cost < best_cost
         best[is_better], best_cost[is_better] = swaps.layout[is_better], cost[is_better]
         need = np.where(is_better[:, None], trial_need, need)
@@ -74,9 +74,9 @@ def choose_need(demand: Demand, gpus: int, num_physical: int, nodes: int | None)
     excess = []
     for need in needs:
         copies = copies_by_need(need, gpus, num_physical, nodes)
-        swaps = start_swaps(demand, _deal_copies(copies, demand.mean, gpus, nodes or 1), nodes)
+        swaps = Swaps(demand, _deal_copies(copies, demand.mean, gpus, nodes or 1), nodes)
         swaps.anneal(2 * gpus, 0, np.random.default_rng(0))
-        excess.append(layout_cost(demand, swaps) - 1)
+        excess.append(swaps.layer_costs() - 1)
     return np.where((excess[1] < CLEARLY_LESS * excess[0])[:, None], needs[1], needs[0])
 
 
@@ -91,20 +91,6 @@ def attempts_and_rounds(
     wanted = 20 * num_physical if has_covariance else 3 * least
     attempts = int(np.clip(affordable // wanted, 1, MAX_ATTEMPTS))
     return attempts, max(min(affordable // attempts, 2 * wanted), least)
-
-
-def start_swaps(demand: Demand, layout: Ints, nodes: int | None) -> Swaps:
-    experts, gpus = demand.mean.shape[1], layout.shape[1]
-    if nodes is None:
-        return Swaps(demand, layout, traffic_split(layout, experts))
-    return Swaps(demand, layout, traffic_split(layout, experts, "nearest", nodes), gpus // nodes)
-
-
-def layout_cost(demand: Demand, swaps: Swaps) -> Floats:
-    """Without a covariance the peak load is known, so it counts in place of the mean square."""
-    costs = swaps.gpu_costs()
-    cost: Floats = costs.max(1) if demand.covariance is None else costs.mean(1)
-    return cost
 
 
 def _deal_copies(copies: Ints, load: Floats, gpus: int, nodes: int) -> Ints:

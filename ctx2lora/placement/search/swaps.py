@@ -11,7 +11,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from ctx2lora.placement.cost.demand import Demand
-from ctx2lora.placement.layouts import Floats, Ints, by_gpu, to_physical
+from ctx2lora.placement.layouts import Floats, Ints, by_gpu, to_physical, traffic_split
 
 # A GPU's mean load is 1, so this balances two of them to about 1e-5.
 LEAST_GAIN = 1e-10
@@ -20,22 +20,25 @@ LEAST_GAIN = 1e-10
 class Swaps:
     """The state of a search. `layout` and `fractions` are [layers, GPUs, width].
 
-    A fraction is a copy's share of its expert's tokens, and it moves with the copy. `gpus_per_node`
-    is given for dispatch to the nearest copy. There the shares depend on where the copies lie, so
-    only swaps that preserve them are allowed.
+    A fraction is a copy's share of its expert's tokens, and it moves with the copy. `nodes` is
+    given for dispatch to the nearest copy. There the shares depend on where the copies lie, so only
+    swaps that preserve them are allowed. With `reach`, a copy stays within its aligned run of that
+    many GPUs.
     """
 
     def __init__(
-        self, demand: Demand, layout: Ints, fractions: Floats, gpus_per_node: int | None = None
+        self, demand: Demand, layout: Ints, nodes: int | None = None, reach: int | None = None
     ) -> None:
+        experts, gpus = demand.mean.shape[1], layout.shape[1]
+        fractions = traffic_split(layout, experts, "nearest" if nodes else "even", nodes or 1)
         self.layout, self.fractions = layout.copy(), fractions.astype(np.float32)
         self._layer = np.arange(len(layout))[:, None]
         self._mean, self._covariance = demand.mean.astype(np.float32), demand.covariance
-        self._gpus_per_node, self._reach = gpus_per_node, layout.shape[1]
+        self._gpus_per_node, self._reach = gpus // nodes if nodes else None, reach or gpus
         # Under nearest-copy dispatch, the copies of an expert all move in this direction during a
         # round. Otherwise two could pass each other, which would change their shares.
         self._drift = 0
-        matrix = by_gpu(layout, demand.mean.shape[1], fractions).astype(np.float32)
+        matrix = by_gpu(layout, experts, fractions).astype(np.float32)
         if self._covariance is not None:
             self._variance = np.einsum("lee->le", self._covariance).copy()
             # The covariance of each GPU's load with each expert's.
@@ -43,10 +46,6 @@ class Swaps:
         self._holds = matrix > 0
         self._loads = to_physical(self._mean, layout) * self.fractions
         self._surcharges: Floats | None = None
-
-    def confine(self, gpus: int) -> None:
-        """From now on, a copy stays within its aligned run of this many GPUs."""
-        self._reach = gpus
 
     def hold_copies(self, surcharges: Floats) -> None:
         """Freezes the experts that have several copies.
@@ -60,6 +59,12 @@ class Swaps:
         if self._covariance is not None:
             costs += (np.take_along_axis(self._coupling, self.layout, 2) * self.fractions).sum(2)
         return costs
+
+    def layer_costs(self) -> Floats:
+        """Without a covariance the peak load is known, so it counts in place of the mean square."""
+        costs = self.gpu_costs()
+        by_layer: Floats = costs.max(1) if self._covariance is None else costs.mean(1)
+        return by_layer
 
     def changes(self, left: Ints, right: Ints) -> Floats:
         """Half the change in cost of each swap: [layers, pairs, left index, right index]."""

@@ -11,16 +11,19 @@ import numpy as np
 from ctx2lora.placement.cost.demand import Demand, pair_counts
 from ctx2lora.placement.cost.dispatch import dispatch_choices
 from ctx2lora.placement.cost.time_model import Costs, layer_seconds
-from ctx2lora.placement.layouts import Floats, Ints, count_in_rows, logical_to_physical, moves
-from ctx2lora.placement.search.baselines import contiguous
-from ctx2lora.placement.search.clusters import (
-    Cluster,
+from ctx2lora.placement.layouts import (
+    Floats,
+    Ints,
     cheapest_layers,
-    keep_current,
-    limit_moves,
+    count_in_rows,
+    logical_to_physical,
+    moves,
     where_layers,
 )
-from ctx2lora.placement.search.planner import TEMPERATURE, attempts_and_rounds, start_swaps
+from ctx2lora.placement.search.baselines import contiguous
+from ctx2lora.placement.search.clusters import Cluster, keep_current, limit_moves
+from ctx2lora.placement.search.planner import TEMPERATURE, attempts_and_rounds
+from ctx2lora.placement.search.swaps import Swaps
 
 # How much of the traffic that two experts save by sharing a GPU is set against the imbalance.
 # The right part depends on how far the peak lies above the mean, so several are tried.
@@ -42,7 +45,7 @@ def fastest(
     gpus, experts = cluster.gpus, int(for_load.max()) + 1
     options = [for_load, *_candidates(for_load, batches, costs, cluster, effort * 3 / 4)]
     if before is not None and limit is not None:
-        demand = _demand_in_time(for_load, batches, costs, _exchange(costs, cluster))
+        demand = _demand_in_time(for_load, batches, costs, cluster)
         options = [where_layers(moves(o, before, experts) <= limit, o, for_load) for o in options]
         options.append(limit_moves(for_load, demand, before, limit, cluster))
     if before is None and experts % gpus == 0:
@@ -52,7 +55,7 @@ def fastest(
     seconds = [
         estimated_seconds(each, batches, cluster.dispatch, cluster.nodes, costs) for each in options
     ]
-    return cheapest_layers(options, np.stack([seconds[0] * (1 - CHANCE), *seconds[1:]]))
+    return cheapest_layers(options, [seconds[0] * (1 - CHANCE), *seconds[1:]])
 
 
 def estimated_seconds(
@@ -66,14 +69,12 @@ def estimated_seconds(
     return seconds
 
 
-def _demand_in_time(layout: Ints, batches: Ints, costs: Costs, exchange: float) -> Demand:
-    """Measures each expert's demand as its time in a batch, with the copies that it has in
-    `layout`.
+def _demand_in_time(layout: Ints, batches: Ints, costs: Costs, cluster: Cluster) -> Demand:
+    """Measures each expert's demand as its time in a batch, with its copies in `layout`.
 
-    The unit is one reading of an expert's weights. `exchange` is the time to send a token and fetch
-    its result.
+    The unit is one reading of an expert's weights.
     """
-    experts, count = int(layout.max()) + 1, len(batches)
+    experts, count, exchange = int(layout.max()) + 1, len(batches), _exchange(costs, cluster)
     mean = np.empty((len(layout), experts))
     covariance = np.empty((len(layout), experts, experts), np.float32)
     trust = np.where(np.eye(experts), 1, count / (count + experts))
@@ -88,6 +89,7 @@ def _demand_in_time(layout: Ints, batches: Ints, costs: Costs, exchange: float) 
 
 
 def _exchange(costs: Costs, cluster: Cluster) -> float:
+    """The mean time to send a token to its expert and to fetch the result."""
     return 2 * max(costs.link * (1 - 1 / cluster.gpus), costs.network * (1 - 1 / cluster.nodes))
 
 
@@ -98,11 +100,10 @@ def _candidates(
     starts = [start]
     if gpus * width > experts:
         starts.append(_with_cold_copies(start, batches, reach))
-    exchange = _exchange(costs, cluster)
     for layout in starts:
-        demand = _demand_in_time(layout, batches, costs, exchange)
+        demand = _demand_in_time(layout, batches, costs, cluster)
         # What a pair on one GPU saves of both exchanges, in units of a GPU's time for experts.
-        worth = exchange * batches.shape[1] / (costs.read * demand.mean.sum(1))
+        worth = _exchange(costs, cluster) * batches.shape[1] / (costs.read * demand.mean.sum(1))
         demand = demand.normalised(gpus)
         assert demand.covariance is not None
         for weight in TRAFFIC_WEIGHTS:
@@ -111,8 +112,7 @@ def _candidates(
                 ids = batches[:, :, number].reshape(-1, batches.shape[3])
                 together = pair_counts(ids, ids, experts) * (1 - np.eye(experts)) / len(ids)
                 covariance[number] -= weight * worth[number] * gpus / width * together
-            swaps = start_swaps(Demand(demand.mean, covariance), layout, None)
-            swaps.confine(reach)
+            swaps = Swaps(Demand(demand.mean, covariance), layout, reach=reach)
             part = effort / len(starts) / len(TRAFFIC_WEIGHTS)
             rounds = attempts_and_rounds(demand, gpus, gpus * width, part)[1]
             swaps.anneal(rounds, TEMPERATURE, np.random.default_rng(0))
