@@ -63,6 +63,6 @@ class Recipe:
     def caches_context(self) -> bool:
         """Whether the encoder's states are kept on disk.
 
-        One for every layer would take too much.
+        Only those of one exit layer are, since the states of all layers would take too much room.
         """
         return self.exit_layer is not None

@@ -70,7 +70,7 @@ class _PackedRow(NamedTuple):
 class _CrossEntropy(torch.autograd.Function):
     """Cross entropy against the top-k targets.
 
-    Autograd would make three tensors like the logits.
+    It has its own backward, because autograd's would allocate three tensors as large as the logits.
     """
 
     @staticmethod
@@ -95,11 +95,8 @@ def _probes() -> list[Answer]:
 class Student:
     def __init__(self, model: Any, first_layer: int) -> None:
         """No adapter touches a layer below `first_layer`."""
-        self._stack, self._patch, self._first_layer = (
-            Stack(model),
-            ensure_patched(model),
-            first_layer,
-        )
+        self._stack, self._patch = Stack(model), ensure_patched(model)
+        self._first_layer = first_layer
         self._layout = text_layout(model, self._patch)
         self._site_indices = {site.path: site.index for site in self._patch.sites}
         self._device, self._dtype = model.device, model.dtype
@@ -161,10 +158,9 @@ class Student:
         State-space layers, convolutions and ALiBi ignore our mask.
         """
         first, other, last = _probes()
+        rows = [_PackedRow([first, last], 1), _PackedRow([other, last], 1)]
         try:
-            packed = self._logits(
-                [_PackedRow([first, last], 1), _PackedRow([other, last], 1)], 0
-            ).float()
+            packed = self._logits(rows, 0).float()
         except Exception:  # it takes no such mask
             return False
         is_blind = (packed[2:4] - packed[6:]).norm() <= 1e-5 * packed[6:].norm()
@@ -175,7 +171,7 @@ class Student:
     def _skipped_layers(self) -> int:
         """How many lower layers need not run again.
 
-        It is 0 if they pass on more, such as shared keys.
+        It is 0 if they pass on more than the hidden state, such as shared keys.
         """
         if not self._first_layer:
             return 0

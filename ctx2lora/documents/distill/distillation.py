@@ -57,7 +57,8 @@ def distill(
         raise Ctx2LoraError("texts must be a list; for one text, pass [text]")
     settings = Distillation(rank, questions, steps, learning_rate, seed)
     batch_size = require_whole("batch_size", batch_size)
-    base = loaded(model, default_dtype(device := _default_device()), device)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    base = loaded(model, default_dtype(device), device)
     writer = None if teacher is None else loaded(teacher, "auto", base.device)
     tokenizer = _required_tokenizer(base) if tokenizer is None else tokenizer
     documents = {}
@@ -166,17 +167,17 @@ class Distiller:
     def step(self, learners: Sequence[Learner]) -> list[float]:
         """Takes a step for each learner, and returns its mean loss over its answers' tokens."""
         size = ADAPTERS_A_CPU_PASS if self._model.device.type == "cpu" else len(learners)
-        pairs = [(each, next(each.batches)) for each in learners]
-        losses: dict[Learner, float] = {}
-        for start in range(0, len(pairs), size):
-            some, batches = zip(*pairs[start : start + size], strict=True)
+        losses: list[float] = []
+        for start in range(0, len(learners), size):
+            some = learners[start : start + size]
+            batches = [next(each.batches) for each in some]
             means = self._student.losses([each.weights() for each in some], batches)
             totals = torch.stack(list(map(_by_token, means, batches)))
             totals.sum().backward()
-            losses |= zip(some, totals.tolist(), strict=True)
+            losses += totals.tolist()
             for each in some:
                 each.step()
-        return [losses[each] for each in learners]
+        return losses
 
 
 def _template_without_thoughts(tokenizer: Any) -> TextFiles:
@@ -191,10 +192,6 @@ def _template_without_thoughts(tokenizer: Any) -> TextFiles:
 def _by_token(means: torch.Tensor, answers: Sequence[Answer]) -> torch.Tensor:
     lengths = means.new_tensor([len(answer.top_ids) for answer in answers])
     return means @ lengths / lengths.sum()
-
-
-def _default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _required_tokenizer(model: Any) -> Any:

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from ctx2lora.documents.hypernet.network import Network
 from ctx2lora.documents.hypernet.objective import Objective
 from ctx2lora.documents.recipe import Recipe
 from ctx2lora.documents.stacks import Stack
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version
+from ctx2lora.errors import Ctx2LoraError, prefixed, reported_as, require_version
 from ctx2lora.io.files import read_json
 from ctx2lora.io.locations import lasting_name
 from ctx2lora.io.writing import replacing, require_unused, write_text
@@ -62,11 +62,12 @@ def train(
     examples = _examples(hyper, documents, recipe, work, accelerator, show)
 
     optimizer = _optimizer(hyper.network, recipe)
-    done, losses = _load_state(work / "state.safetensors", hyper.network, optimizer)
+    losses = _load_state(work / "state.safetensors", hyper.network, optimizer)
     network = accelerator.prepare_model(hyper.network)
-    objective, schedule = Objective(hyper, network, recipe.l1), _Schedule(examples.usable, recipe)
+    objective, done = Objective(hyper, network, recipe.l1), len(losses)
     for step in range(done, recipe.steps):
-        batch = schedule.batch(step)[accelerator.process_index :: accelerator.num_processes]
+        batch = _batch(examples.usable, step, recipe)
+        batch = batch[accelerator.process_index :: accelerator.num_processes]
         size = recipe.micro_batch_size or len(batch)
         total = torch.zeros((), device=accelerator.device)
         for start in range(0, len(batch), size):
@@ -80,7 +81,7 @@ def train(
         if not norm.isfinite():
             raise Ctx2LoraError(f"step {step + 1} diverged; start anew with a lower learning rate")
         for group in optimizer.param_groups:
-            group["lr"] = schedule.rate(step)
+            group["lr"] = _learning_rate(step, recipe)
         optimizer.step()
         optimizer.zero_grad()
         show(f"Step {step + 1} of {recipe.steps}, loss {losses[-1]:.4f}")
@@ -139,18 +140,16 @@ def _new_hypernetwork(
         "pre_head_layers": 1,
         "use_bias": True,
         "chunk_tokens": recipe.chunk_tokens,
+        "trained_chunks": 1,
     }
-
-    def build(trained_chunks: int) -> Hypernetwork:
-        torch.manual_seed(recipe.seed)
-        shape = Architecture.checked(fields | {"trained_chunks": trained_chunks})
-        return Hypernetwork(Network(shape, recipe.scale_b), base, base, load_tokenizer(name))
-
-    counter, most = build(1), 1
-    for document in documents:  # which also finds a document that is too long before any work
+    shape, most = Architecture.checked(fields), 1
+    torch.manual_seed(recipe.seed)
+    hyper = Hypernetwork(Network(shape, recipe.scale_b), base, base, load_tokenizer(name))
+    for document in documents:  # this also finds a document that is too long, before any work
         with prefixed(document.place):
-            most = max(most, len(counter.chunks(document.context)))
-    return build(most)
+            most = max(most, len(hyper.chunks(document.context)))
+    hyper.architecture = hyper.network.shape = replace(shape, trained_chunks=most)
+    return hyper
 
 
 def _digest(documents: Sequence[Document]) -> str:
@@ -191,9 +190,8 @@ def _examples(
     shards = [work / f"examples-{number:05}.safetensors" for number in range(len(starts))]
     for first in range(0, len(shards), accelerator.num_processes):
         show(f"Preparing document {starts[first] + 1} of {len(documents)}")
-        if (shard := first + accelerator.process_index) < len(shards) and not shards[
-            shard
-        ].exists():
+        shard = first + accelerator.process_index
+        if shard < len(shards) and not shards[shard].exists():
             preparer.write_shard(documents[starts[shard] :][:SHARD_DOCUMENTS], shards[shard])
         accelerator.wait_for_everyone()
     examples = Examples(shards, len(documents))
@@ -202,28 +200,25 @@ def _examples(
     return examples
 
 
-class _Schedule:
-    """The batch and the learning rate follow from the step alone, so a run can resume."""
+def _batch(documents: Sequence[int], step: int, recipe: Recipe) -> list[int]:
+    """A batch follows from the seed and the step alone, so that a run can resume."""
+    size, count = recipe.batch_size, len(documents)
+    pairs = (divmod(n, count) for n in range(step * size, (step + 1) * size))
+    return [documents[_epoch_order(count, recipe.seed, epoch)[index]] for epoch, index in pairs]
 
-    def __init__(self, documents: Sequence[int], recipe: Recipe) -> None:
-        self._documents, self._recipe = documents, recipe
-        self._order = lru_cache(2)(self._shuffled)
 
-    def batch(self, step: int) -> list[int]:
-        size = self._recipe.batch_size
-        pairs = (divmod(n, len(self._documents)) for n in range(step * size, (step + 1) * size))
-        return [self._documents[self._order(epoch)[index]] for epoch, index in pairs]
+@lru_cache(2)
+def _epoch_order(count: int, seed: int, epoch: int) -> list[int]:
+    generator = torch.Generator().manual_seed(seed * 1_000_003 + epoch)
+    return list(torch.randperm(count, generator=generator).tolist())
 
-    def rate(self, step: int) -> float:
-        peak, warmup, steps = self._recipe.learning_rate, self._recipe.warmup, self._recipe.steps
-        if step < warmup:
-            return peak * (step + 1) / warmup
-        cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-        return FINAL_RATE + (peak - FINAL_RATE) * cosine
 
-    def _shuffled(self, epoch: int) -> list[int]:
-        generator = torch.Generator().manual_seed(self._recipe.seed * 1_000_003 + epoch)
-        return list(torch.randperm(len(self._documents), generator=generator).tolist())
+def _learning_rate(step: int, recipe: Recipe) -> float:
+    peak, warmup = recipe.learning_rate, recipe.warmup
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    cosine = (1 + math.cos(math.pi * (step - warmup) / (recipe.steps - warmup))) / 2
+    return FINAL_RATE + (peak - FINAL_RATE) * cosine
 
 
 def _optimizer(network: Network, recipe: Recipe) -> torch.optim.AdamW:
@@ -247,20 +242,17 @@ def _save_state(
         write_tensors(temporary, {key: value.cpu() for key, value in tensors.items()})
 
 
-def _load_state(
-    path: Path, network: Network, optimizer: torch.optim.AdamW
-) -> tuple[int, list[float]]:
+def _load_state(path: Path, network: Network, optimizer: torch.optim.AdamW) -> list[float]:
+    """Restores a stopped run, if there is one, and returns the loss of each step that it took."""
     if not path.exists():
-        return 0, []
+        return []
     parts: dict[str, dict[str, torch.Tensor]] = {}
     for key, tensor in read_tensors(path).items():
         part, _, name = key.partition("/")
         parts.setdefault(part, {})[name] = tensor
-    try:
+    with reported_as(f"{path} is not this run's state", KeyError, RuntimeError, ValueError):
         network.load_state_dict(parts.pop("network"))
-        losses = parts.pop("run")["losses"].tolist()
+        losses: list[float] = parts.pop("run")["losses"].tolist()
         state = {int(index): tensors for index, tensors in parts.items()}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    except (KeyError, RuntimeError, ValueError) as error:
-        raise Ctx2LoraError(f"{path} is not this run's state: {first_line(error)}") from error
-    return len(losses), losses
+    return losses
