@@ -3,7 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -23,10 +23,6 @@ from ctx2lora.cli.options import (
     start_torch,
 )
 from ctx2lora.errors import Ctx2LoraError
-
-if TYPE_CHECKING:
-    from ctx2lora.bench.harness.comparison import Settings
-    from ctx2lora.bench.harness.report import Report
 
 app = typer.Typer(help="Time kernels, ours and yours, against their peers and the roofline.")
 app.command()(ops.lora)
@@ -69,22 +65,19 @@ def model(
     """Prefill and decode of a whole model. With --profile, also where their time goes."""
     batches = [_rows_and_tokens(each) for each in batch or []]
     announce("Loading the model and its peers")
+    from ctx2lora.bench.models.model import run
 
-    def measure(settings: "Settings") -> "Report":
-        from ctx2lora.bench.models.model import run
-
-        return run(
-            model,
-            settings,
-            adapters=adapters,
-            rank=rank,
-            batches=batches,
-            quantize=quantize,
-            activations=activations,
-            compiled=compiled,
-            llama_cpp=llama_cpp,
-        )
-
+    measure = partial(
+        run,
+        model,
+        adapters=adapters,
+        rank=rank,
+        batches=batches,
+        quantize=quantize,
+        activations=activations,
+        compiled=compiled,
+        llama_cpp=llama_cpp,
+    )
     harness.run(measure, rounds)
 
 

@@ -1,18 +1,15 @@
 """The benchmarks of single ops, which take the user's shapes and kernels."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ctx2lora.cli.bench.options import Harness, PeerOptions, RoundsOption, sweep_option, swept
 from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import ActivationsOption
-
-if TYPE_CHECKING:
-    from ctx2lora.bench.harness.comparison import Settings
-    from ctx2lora.bench.harness.report import Report
 
 MOST_RANK, MOST_ROWS = 512, 1 << 16
 
@@ -77,16 +74,15 @@ def lora(
         swept("--tokens", tokens),
         swept("--adapters", adapters, most=MOST_ROWS),
     )
+    from ctx2lora.bench.harness.quantization import Quantization
+    from ctx2lora.bench.ops import lora as on_shapes, lowra as on_subset
 
-    def measure(settings: "Settings") -> "Report":
-        from ctx2lora.bench.harness.quantization import Quantization
-        from ctx2lora.bench.ops import lora as on_shapes, lowra as on_subset
-
-        if lowra:
-            return on_subset.run(lowra, delta_only, settings)
+    if lowra:
+        measure = partial(on_subset.run, lowra, delta_only)
+    else:
         sweep = on_shapes.Sweep(shape or [], model, *sizes, spread or [])
-        return on_shapes.run(sweep, Quantization(quantize, bool(activations)), delta_only, settings)
-
+        quantization = Quantization(quantize, bool(activations))
+        measure = partial(on_shapes.run, sweep, quantization, delta_only)
     harness.run(measure, rounds, peers)
 
 
@@ -114,15 +110,11 @@ def moe(
     if phase and not trace:
         raise typer.BadParameter("--phase needs --trace")
     counts = swept("--tokens", tokens)
+    from ctx2lora.bench.harness.quantization import Quantization
+    from ctx2lora.bench.ops.moe import Sweep, run
 
-    def measure(settings: "Settings") -> "Report":
-        from ctx2lora.bench.harness.quantization import Quantization
-        from ctx2lora.bench.ops.moe import Sweep, run
-
-        sweep = Sweep(shape or [], model, counts, trace or [], phase)
-        return run(sweep, Quantization(quantize, bool(activations)), settings)
-
-    harness.run(measure, rounds, peers)
+    sweep = Sweep(shape or [], model, counts, trace or [], phase)
+    harness.run(partial(run, sweep, Quantization(quantize, bool(activations))), rounds, peers)
 
 
 @with_groups
@@ -144,10 +136,6 @@ def attention(
 ) -> None:
     """Causal attention on a paged cache. Sizes may be repeated, listed or swept."""
     sizes = swept("--rows", rows), swept("--tokens", tokens), swept("--context", context, least=0)
+    from ctx2lora.bench.ops.attention import Sweep, run
 
-    def measure(settings: "Settings") -> "Report":
-        from ctx2lora.bench.ops.attention import Sweep, run
-
-        return run(Sweep(shape or [], model, *sizes, window), settings)
-
-    harness.run(measure, rounds, peers)
+    harness.run(partial(run, Sweep(shape or [], model, *sizes, window)), rounds, peers)
