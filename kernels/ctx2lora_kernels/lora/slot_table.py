@@ -16,7 +16,6 @@ from ctx2lora_kernels.core.checks import (
 )
 from ctx2lora_kernels.core.sorting import Segments, local_ids, sort_into_segments
 from ctx2lora_kernels.core.tuning import is_tokenwise
-from ctx2lora_kernels.lora.row_table import sort_rows
 
 ANY_RANK = 2**31 - 1
 
@@ -83,7 +82,8 @@ class SlotTable:
             raise ValueError("a table for experts cannot be planned: call for_experts again")
         if len(slots) > len(ids):
             raise ValueError(f"{len(slots)} tokens are too many for a table of {len(ids)}")
-        parts: Any = zip(self.args.rows, sort_rows(slots, num_slots, slots.device), strict=True)
+        known = torch.where((slots >= 0) & (slots < num_slots), slots, -1)
+        parts: Any = zip(self.args.rows, sort_into_segments(known, num_slots), strict=True)
         for buffer, values in parts:
             # A copy to the GPU need not block, but a copy from it must.
             buffer[: len(values)].copy_(values, non_blocking=slots.is_cpu)
