@@ -32,6 +32,5 @@ def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
-decode_op = RegisteredOp(
-    "decode_attention", reference, _fake
-)  # the kernel takes one token for each row
+# The kernel takes one token for each row.
+decode_op = RegisteredOp("decode_attention", reference, _fake)

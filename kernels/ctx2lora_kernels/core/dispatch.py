@@ -40,11 +40,10 @@ class RegisteredOp:
     ) -> None:
         self.registered = getattr(ops, name).default
         self._name, self._reference, self._triton, self._cuda = name, reference, triton, cuda
-        self._layouts = [_Layout(p.annotation) for p in signature(reference).parameters.values()]
+        parameters = signature(reference).parameters
+        self._layouts = [_Layout(each.annotation) for each in parameters.values()]
         written = [each.name for each in self.registered._schema.arguments if each.is_write]
-        self._written = [
-            i for i, name in enumerate(signature(reference).parameters) if name in written
-        ]
+        self._written = [index for index, each in enumerate(parameters) if each in written]
         torch.library.impl(f"ctx2lora::{name}", "CompositeExplicitAutograd", self._on_any_device)
         torch.library.register_fake(f"ctx2lora::{name}", lambda *flat: fake(*self._grouped(flat)))
 

@@ -1,11 +1,6 @@
 """LoRA with an adapter for each row, on our pool or on an engine's stacks."""
 
-from ctx2lora_kernels.lora.batched import (
-    add_op,
-    project,
-    project_with_gradients,
-    reference as lora_reference,
-)
+from ctx2lora_kernels.lora.batched import add_op, lora_reference, project, project_with_gradients
 from ctx2lora_kernels.lora.pool import (
     ALIGNMENT,
     MAX_RANK,

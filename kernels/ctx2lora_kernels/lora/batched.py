@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.core.backends import Backend, backend_for_call, choose_backend, needs_grad
+from ctx2lora_kernels.core.backends import Backend, choose_backend, needs_grad
 from ctx2lora_kernels.core.checks import as_list, as_tensors, check_linear, check_rows, describe
 from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp
 from ctx2lora_kernels.core.overlap import overlaps, overlaps_in_trace
@@ -93,11 +93,7 @@ def batched_lora_(
     if not outs:
         raise ValueError("got no outputs")
     for each in outs:
-        if each.dim() < 2 or (each.shape[:-1], each.dtype, each.device) != (
-            x.shape[:-1],
-            x.dtype,
-            x.device,
-        ):
+        if (each.shape[:-1], each.dtype, each.device) != (x.shape[:-1], x.dtype, x.device):
             raise ValueError(f"out ({describe(each)}) does not match x ({describe(x)})")
         if not has_separate_rows(each):
             raise ValueError("out must be contiguous, or a matrix with contiguous rows")
@@ -106,10 +102,10 @@ def batched_lora_(
     lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
     if needs_grad([x, *outs, lora.factors]):
         raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")
-    add_op(backend_for_call(backend, x), outs, x, lora)
+    add_op(choose_backend(x, backend), outs, x, lora)
 
 
-def reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tensor:
+def lora_reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tensor:
     """The definition: the base product `base` with each row's adapter applied, in fp32 or wider."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     out = base.to(dtype, copy=True, memory_format=torch.contiguous_format)
@@ -145,7 +141,7 @@ def project(
     if lora is None:
         return outs
     if backend == "reference":
-        return [reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
+        return [lora_reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
     add_op(backend, outs, x, lora)
     return outs
 
@@ -210,7 +206,7 @@ def _reference_linear(
 
 def _reference_add(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
     for projection, out in enumerate(outs):
-        out.copy_(reference(out, x, lora, projection))
+        out.copy_(lora_reference(out, x, lora, projection))
 
 
 def _reference_lora_linear(

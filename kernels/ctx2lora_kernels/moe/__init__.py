@@ -1,9 +1,4 @@
 """Routing, and the experts of a MoE layer."""
 
 from ctx2lora_kernels.moe.expert_mlp import ExpertActivation, ExpertWeights, Hook, run_experts
-from ctx2lora_kernels.moe.routing import (
-    RouteRule,
-    checked_rule,
-    reference as route_reference,
-    route_op,
-)
+from ctx2lora_kernels.moe.routing import RouteRule, checked_rule, route_op, route_reference

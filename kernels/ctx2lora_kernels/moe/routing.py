@@ -123,7 +123,7 @@ _cached_rule = lru_cache(64, typed=True)(checked_rule)
 _IMMUTABLE = {int, float, bool, str, type(None)}
 
 
-def reference(logits: Tensor, bias: Tensor | None, rule: RouteRule) -> tuple[Tensor, Tensor]:
+def route_reference(logits: Tensor, bias: Tensor | None, rule: RouteRule) -> tuple[Tensor, Tensor]:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scores = {SOFTMAX: logits.softmax(-1), SIGMOID: logits.sigmoid()}.get(rule.scoring, logits)
     # Experts are ranked by their logits wherever that gives the order of the scores, because
@@ -160,7 +160,7 @@ def _fake(logits: Tensor, bias: Tensor | None, rule: RouteRule) -> tuple[Tensor,
 
 route_op = RegisteredOp(
     "route",
-    reference,
+    route_reference,
     _fake,
     "moe.triton_routing.route",
     CudaKernel(lambda logits, *_: len(logits) <= CUDA_ROUTE_TOKENS),

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ctx2lora_kernels.attention import paged
 from ctx2lora_kernels.layers.norm_rope import rms_norm_reference
-from ctx2lora_kernels.lora import batched
+from ctx2lora_kernels.lora.batched import lora_reference
 from ctx2lora_kernels.lora.row_table import LoraArgs, sort_rows
-from ctx2lora_kernels.moe import routing
 from ctx2lora_kernels.moe.expert_mlp import reference_projection
+from ctx2lora_kernels.moe.routing import route_reference
 from ctx2lora_kernels.quant.linear import reference_product
 from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.quant.weight import to_floats
@@ -107,7 +107,7 @@ class _Evaluation:
             case ops.Project(linear=(weight, bias, site)):
                 x = self._read(op.x)[:, 0]
                 out = reference_product(x, as_weight(weight), bias)
-                return batched.reference(out, x, self._lora, site) if self._lora else out
+                return lora_reference(out, x, self._lora, site) if self._lora else out
             case ops.Store():
                 group, cache = self._state(op.state)
                 indices, block_size = step.cache_indices[group], cache.shape[-2]
@@ -119,7 +119,7 @@ class _Evaluation:
                 rule = paged.AttentionRule(op.scale, op.softcap, op.state.window)
                 return paged.reference(self._read(op.query), cache, step.sequences(group), rule)
             case ops.Route():
-                weights, ids = routing.reference(
+                weights, ids = route_reference(
                     self._read(op.logits)[:, 0], op.selection_bias, op.rule
                 )
                 if op.expert_scale is not None:
