@@ -36,7 +36,7 @@ SECONDS = {
     "compute-sanitizer": 20,
 }
 VLLM_SECONDS = 300  # on top of those, where vLLM is installed
-LOAN = 150  # seconds that the first two stages may borrow from the last, which need them
+LOAN = 150  # seconds that the first two stages may take from the others, which need the build
 # -P keeps the checkout's own ctx2lora, which has no library built, off the path.
 PYTHON = [sys.executable, "-P"]
 STAGE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"]

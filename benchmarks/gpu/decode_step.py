@@ -92,9 +92,7 @@ def _transformers(model: Any, prompts: torch.Tensor, steps: int) -> tuple[float,
 
 
 def _bytes_read(model: MultiLoraModel, sites: list[Any], w: StepSizes, adapters: int) -> float:
-    """Counts weights, keys, values and factors. Of the experts, it counts those that even routing
-    is expected to reach.
-    """
+    """Counts weights, keys, values and factors, and the experts that even routing would reach."""
     config, total = model.config, float(model.model.get_output_embeddings().weight.numel())
 
     def reached(rows: float) -> float:

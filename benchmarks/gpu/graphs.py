@@ -97,7 +97,7 @@ def _lora(name: str, p: LoraProblem) -> Result:
         backends |= {"triton": "triton", "cuda": "cuda"}
     for peer, backend in backends.items():
         add(peer, partial(ours, backend), [F.linear(p.x, weight) for weight in p.weights])
-    if not vllm_peers.lora_problem(device):
+    if not vllm_peers.why_no_lora(device):
         # vLLM needs one buffer, whose column ranges are the projections' outputs.
         joined = torch.cat([F.linear(p.x[:, 0], weight) for weight in p.weights], -1)
         add("vLLM", partial(vllm_peers.lora, p, len(pools)), [joined])
@@ -117,7 +117,7 @@ def _experts(name: str, p: ExpertProblem) -> Result:
 
     limit = 2 * EXPERT_TOLERANCE[p.x.dtype]
     comparison.add_peer(OURS, "graph", partial(calls, experts, torch.int64), limit)
-    if not vllm_peers.experts_problem(device):
+    if not vllm_peers.why_no_experts(device):
         comparison.add_peer("vLLM", "graph", partial(calls, vllm_peers.experts, torch.int32), limit)
     size = p.up[0].numel() + p.down[0].numel()
     read = len(p.ids.unique()) * size * p.x.itemsize

@@ -34,7 +34,7 @@ from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem, relative_error
 from ctx2lora_kernels.testing.packed_cases import random_packed
 from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem
 
-LEAST_GAIN = 1.01  # below that, a difference may be noise, and the default stays
+MIN_GAIN = 1.01  # below that, a difference may be noise, and the default stays
 ROUNDS = 5
 
 
@@ -147,7 +147,7 @@ def _best(
                 error = relative_error(workload.result(), expected)
             if not error <= STEP_TOLERANCE[expected.dtype]:
                 raise Ctx2LoraError(f"it is off by {error:.2g}")
-            calls = [partial(_forced, forcing, call) for call in workload.calls]
+            calls = [trying(forcing)(call) for call in workload.calls]
             peers[name], choices[name] = {"": call_sampler(calls, expected.device)}, candidate
         except Exception as error:  # one that does not fit this card fails to compile or launch
             if not number:
@@ -155,13 +155,8 @@ def _best(
             rejected[name] = first_line(error)
     timings = compare(peers, ROUNDS if expected.is_cuda else 1, screen=expected.is_cuda)["call"]
     best = min(timings, key=lambda name: timings[name].times_ours)
-    best = best if 1 / timings[best].times_ours >= LEAST_GAIN else OURS
+    best = best if 1 / timings[best].times_ours >= MIN_GAIN else OURS
     return TuningOutcome(key, choices[best], 1 / timings[best].times_ours, rejected)
-
-
-def _forced(choices: tuning_table.Entries, call: Callable[[], object]) -> None:
-    with trying(choices):
-        call()
 
 
 def _workloads(

@@ -13,7 +13,7 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
 from ctx2lora.io.files import parse_json, read_text
 
 UNKNOWN_SPREAD = 0.05  # assumed for a single round, and for release 0.1.0, which kept no spread
-MOST_DRIFT = 0.25  # a busy host moves all times by this much; a larger move is not noise
+MAX_DRIFT = 0.25  # a busy host moves all times by this much; a larger move is not noise
 FAR_INSIDE = 10  # a figure that beats its goal so many times over, such as an error, may move
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -110,7 +110,7 @@ def differences(old: Run, new: Run) -> Iterator[str]:
         ("GB/s", first.gigabytes_per_second, second.gigabytes_per_second),
         ("GFLOP/s", first.gigaflops_per_second, second.gigaflops_per_second),
     ):
-        if max(one / other, other / one) > 1 + MOST_DRIFT:
+        if max(one / other, other / one) > 1 + MAX_DRIFT:
             yield f"the machines differ, or one was busy: {one:,.0f} and {other:,.0f} {unit}"
 
 
@@ -170,7 +170,7 @@ def _disturbance(old: Run, new: Run) -> Iterator[str]:
         for peer, ratio in (_ratios(before, after) if before and after else {}).items()
         if not _is_subject(peer, {*old.user_peers, *new.user_peers})
     ]
-    if moves and (largest := max(moves))[0] > 1 + MOST_DRIFT:
+    if moves and (largest := max(moves))[0] > 1 + MAX_DRIFT:
         factor, peer, name = largest
         yield f"{peer} moved {factor:.1f}-fold on {name}; if a run was disturbed, repeat it"
 
@@ -192,7 +192,7 @@ def _workload_changes(
             continue
         is_slower = ratios[peer] > 1
         factor, *along = (each if is_slower else 1 / each for each in (ratios[peer], 1, *others))
-        noise = _noise(before, after, threshold) + min(max(along) - 1, MOST_DRIFT)
+        noise = _noise(before, after, threshold) + min(max(along) - 1, MAX_DRIFT)
         verdict = "noise" if factor <= 1 + noise else "slower" if is_slower else "faster"
         figures = ratios[peer] - 1, noise, statistics.median(others) - 1 if others else None
         yield Change(old.workload, peer, *times, verdict, verdict == "slower", *figures)

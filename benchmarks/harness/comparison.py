@@ -151,12 +151,12 @@ class Comparison:
     def _timings(self) -> dict[str, Timing]:
         peers: dict[str, dict[str, Sampler]] = {}
         for (peer, variant), (_, sample) in self._variants.items():
-            peers.setdefault(peer, {})[variant] = partial(self._guarded, peer, variant, sample)
+            peers.setdefault(peer, {})[variant] = self._guarding(peer, variant)(sample)
         timings = compare(peers, self._settings.rounds)["call"]
         firsts = {}
         for peer, variant in ((peer, each.variant) for peer, each in timings.items()):
             calls, _ = self._variants[peer, variant]
-            firsts[peer] = partial(self._guarded, peer, variant, calls[0])
+            firsts[peer] = self._guarding(peer, variant)(calls[0])
             if peer in self._rechecks:
                 with suppress(_DroppedOut), self._guarding(peer, variant, _ON_A_LATER_CALL):
                     self._rechecks[peer]()
@@ -186,19 +186,15 @@ class Comparison:
 
     def _replays_right(self, call: Call) -> bool:
         try:
-            _checked(
-                output_of_a_replay(call, self._settings.device), self._expected, self._user_limit
-            )
+            output = output_of_a_replay(call, self._settings.device)
+            _checked(output, self._expected, self._user_limit)
         except (RuntimeError, _Wrong):
             return False
         return True
 
-    def _guarded(self, peer: str, variant: str, call: Callable[[], Any]) -> Any:
-        with self._guarding(peer, variant):
-            return call()
-
     @contextmanager
     def _guarding(self, peer: str, variant: str, when: str = "") -> Iterator[None]:
+        """Drops the peer if the block, or the function that this decorates, raises."""
         try:
             yield
         except (Exception, SystemExit) as error:

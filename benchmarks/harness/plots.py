@@ -12,7 +12,7 @@ from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.report import Report, Result
 from ctx2lora.io.writing import replacing
 
-LEAST_POINTS, COLUMNS = 3, 3
+MIN_POINTS, COLUMNS = 3, 3
 
 
 def plot(report: Report, path: Path) -> None:
@@ -39,7 +39,7 @@ def swept_parameter(report: Report) -> str | None:
     )
     points = {name: max(map(len, _series(report, name).values())) for name in dict.fromkeys(names)}
     longest = max(points, key=points.__getitem__, default=None)
-    return longest if longest and points[longest] >= LEAST_POINTS else None
+    return longest if longest and points[longest] >= MIN_POINTS else None
 
 
 def _series(report: Report, axis: str) -> dict[str, list[Result]]:

@@ -17,7 +17,7 @@ Sampler = Callable[[], Mapping[str, float]]
 
 UNCACHED_BYTES = 256 * 2**20  # several times the last-level cache of a CPU or GPU
 SAMPLE_SECONDS = 0.02
-GRAPH_CALLS, MOST_REPLAYS = 128, 50
+GRAPH_CALLS, MAX_REPLAYS = 128, 50
 
 
 def clock(device: torch.device) -> float:
@@ -101,7 +101,7 @@ def _by_events(calls: Sequence[Call], device: torch.device, as_graph: bool) -> S
                 end.record()
             torch.cuda.synchronize()
         seconds = statistics.median(float(start.elapsed_time(end)) for start, end in events) / 1e3
-        count = min(max(1, round(SAMPLE_SECONDS / seconds)), MOST_REPLAYS)
+        count = min(max(1, round(SAMPLE_SECONDS / seconds)), MAX_REPLAYS)
         return {"call": seconds / len(calls)}
 
     return sample

@@ -12,7 +12,7 @@ from ctx2lora.checkpoints.loading import empty_model, load_config
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.sites import weight_shape
 
-MOST_WORKLOADS = 1000
+MAX_WORKLOADS = 1000
 
 
 class LinearShape(NamedTuple):
@@ -96,5 +96,5 @@ def require_room(sizes: Mapping[str, float], device: torch.device) -> None:
 
 
 def require_few(*axes: Sized) -> None:
-    if (workloads := math.prod(map(len, axes))) > MOST_WORKLOADS:
-        raise Ctx2LoraError(f"that is {workloads:,} workloads; the limit is {MOST_WORKLOADS:,}")
+    if (workloads := math.prod(map(len, axes))) > MAX_WORKLOADS:
+        raise Ctx2LoraError(f"that is {workloads:,} workloads; the limit is {MAX_WORKLOADS:,}")

@@ -38,6 +38,8 @@ class UserChecks(NamedTuple):
 
 
 class UserCall(NamedTuple):
+    """Unlike `partial`, this keeps the arguments apart from any that the user has bound."""
+
     function: Kernel
     arguments: Sequence[Any]
 

@@ -35,7 +35,7 @@ SHAPES = {
 }
 BATCHES = ((1, 1), (32, 1), (32, 16))  # rows, and tokens in each
 SPREADS = ("distinct", "zipf", "identical")
-MOST_PEFT_ADAPTERS = 256  # PEFT's time to add an adapter grows with their number
+MAX_PEFT_ADAPTERS = 256  # PEFT's time to add an adapter grows with their number
 
 
 class Sweep(NamedTuple):
@@ -138,7 +138,7 @@ def measure(
     peers = {"gather + bmm": lora_peers.gather_bmm, "segment loop": lora_peers.segment_loop}
     for each in settings.peer_dtypes:
         count = copies((base + all_factors) * each.itemsize)
-        if not delta_only and len(p.adapters) <= MOST_PEFT_ADAPTERS:  # PEFT always has a base
+        if not delta_only and len(p.adapters) <= MAX_PEFT_ADAPTERS:  # PEFT always has a base
             comparison.add_peer("PEFT", each, partial(lora_peers.peft_layer, p, each, count), limit)
         for peer, make in peers.items():
             comparison.add_peer(peer, each, partial(make, p, each, delta_only, count), limit)

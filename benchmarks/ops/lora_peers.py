@@ -7,7 +7,6 @@ import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
 
 import peft
 import torch
@@ -40,11 +39,13 @@ def ours(p: LoraProblem, quantization: Quantization, delta_only: bool, copies: i
             for pool in pools
         ]
 
-    def call(base: Call, pool: LoraPool) -> Tensor:
-        batched_lora_(out := base(), p.x, pool, p.rows)
+    out = p.x.new_zeros(*p.x.shape[:-1], len(p.weights[0]))
+
+    def call(pool: LoraPool) -> Tensor:
+        batched_lora_(out, p.x, pool, p.rows)
         return out
 
-    return list(map(partial, repeat(call), _bases(p, p.x, delta_only, copies), pools))
+    return [partial(call, pool) for pool in pools]
 
 
 def _stacked(p: LoraProblem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -55,14 +55,14 @@ def _figures(
     """Checks every row, and times the first of each shape."""
     like = torch.empty(0, dtype=settings.dtype, device=settings.device)
     rows, shapes, errors = subset.rows(["pre_ft_weight"], range(subset.size)), set(), []
-    for _, (place, row) in zip(settings.progress(range(subset.count_rows())), rows, strict=True):
+    for _, (location, row) in zip(settings.progress(range(subset.count_rows())), rows, strict=True):
         weight, tunes = row["pre_ft_weight"], [row[str(index)] for index in range(subset.size)]
         if any((len(tune.b), tune.a.shape[1]) != weight.shape for tune in tunes):
-            raise Ctx2LoraError(f"{place}: the factors do not fit pre_ft_weight")
+            raise Ctx2LoraError(f"{location}: the factors do not fit pre_ft_weight")
         # Real deltas are small beside the base, so the check needs fp32, and also a base of zero.
         for base in (weight, torch.zeros_like(weight)):
             errors.append(RowProblem(base, tunes, 2, like.float()).error())
-            require_accuracy(place, {"ctx2lora": errors[-1]}, TOLERANCE[torch.float32])
+            require_accuracy(location, {"ctx2lora": errors[-1]}, TOLERANCE[torch.float32])
         for length in LENGTHS if weight.shape not in shapes else ():
             problem = RowProblem(weight * (not delta_only), tunes, length, like)
             shape = f"{weight.shape[1]} to {len(weight)}"

@@ -170,9 +170,7 @@ class MoeLayer:
         limit: float,
         read: Callable[[Any], Tensor],
     ) -> Result:
-        """Times calls whose inputs stay in the cache, as they do in a model, which has just written
-        them.
-        """
+        """Times calls whose inputs stay in the cache, as in a model that has just written them."""
         comparison = Comparison(_workload(sizes), expected, self._settings)
         for peer, call in calls.items():
             repeated = ([call] * GRAPH_CALLS).copy
@@ -220,7 +218,7 @@ class MoeLayer:
             if peer != "batched_mm" or pairs * expert_size * dtype.itemsize <= MAX_COPIED_BYTES:
                 stock = partial(calls, partial(moe_peers.experts, peer), copies, dtype)
                 comparison.add_peer(peer, dtype, stock, 2 * limit)
-        if s.device.type == "cuda" and not vllm_peers.experts_problem(s.device):
+        if s.device.type == "cuda" and not vllm_peers.why_no_experts(s.device):
             fused = partial(
                 calls, partial(partial, vllm_peers.experts), self._floats[s.dtype], s.dtype
             )

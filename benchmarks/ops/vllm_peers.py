@@ -19,37 +19,32 @@ from ctx2lora_kernels.testing.cases import ExpertCase, ExpertProblem, LoraCase, 
 
 
 @cache
-def lora_problem(device: torch.device) -> str:
+def why_no_lora(device: torch.device) -> str:
     """Why vLLM's LoRA is left out, or "" if it is not."""
-
-    def attempt(_: Path | None) -> None:
+    try:
+        _find_vllm()
         p = LoraProblem(LoraCase([0], [16], 128, [128]), torch.float16, str(device))
         lora(p, 1, [p.x[:, 0].clone()])[0]()
-
-    return _problem(attempt)
-
-
-@cache
-def experts_problem(device: torch.device) -> str:
-    def attempt(wheel: Path | None) -> None:
-        if wheel is not None:
-            vllm_wheel.load_libraries(wheel)
-        p = ExpertProblem(ExpertCase([-1], 8, 2, 128, 128), torch.float16, str(device))
-        experts(p.x[:, 0], p.ids, p.weights, p.up, p.down)
-
-    return _problem(attempt)
-
-
-def _problem(attempt: Callable[[Path | None], None]) -> str:
-    try:
-        attempt(_source())
     except Exception as error:  # another release, with other names or arguments
         return first_line(error)
     return ""
 
 
 @cache
-def _source() -> Path | None:
+def why_no_experts(device: torch.device) -> str:
+    try:
+        if wheel := _find_vllm():
+            vllm_wheel.load_libraries(wheel)
+        p = ExpertProblem(ExpertCase([-1], 8, 2, 128, 128), torch.float16, str(device))
+        experts(p.x[:, 0], p.ids, p.weights, p.up, p.down)
+    except Exception as error:
+        return first_line(error)
+    return ""
+
+
+@cache
+def _find_vllm() -> Path | None:
+    """Makes vLLM's kernels importable. Returns their wheel, or None if vLLM is installed."""
     if named := os.environ.get("CTX2LORA_VLLM_WHEEL"):
         vllm_wheel.mount(Path(named))
         return Path(named)

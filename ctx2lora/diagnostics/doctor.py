@@ -135,12 +135,12 @@ class _Op(NamedTuple):
     run: Callable[..., list[Tensor]]
     cuda_is_faster: bool | None = None  # None where there is no CUDA kernel
     is_on_gpu: bool = True
-    tolerance: dict[torch.dtype, float] = EXPERT_TOLERANCE  # both sides round, so the looser one
+    is_step: bool = False
 
 
 def _step_op(spans: Spans, **changes: Any) -> _Op:
     case = StepCase(2, 1, hidden=64, width=48, expert_width=16, layers=1)
-    return _Op(partial(_step, replace(case, **changes), spans), tolerance=STEP_TOLERANCE)
+    return _Op(partial(_step, replace(case, **changes), spans), is_step=True)
 
 
 _ROWS = [1, -1, 0]
@@ -232,8 +232,9 @@ def _compare(
             return None, f"{dtype}: {first_line(error)}"
         for ours, expected in pairs:
             difference = relative_error(ours, expected)
-            is_step = op.tolerance is STEP_TOLERANCE  # a step's logits are always fp32
-            if not difference <= op.tolerance.get(dtype if is_step else expected.dtype, 0):
+            # Both sides round, so all ops get the experts' looser limit. Integers must be equal.
+            limit = STEP_TOLERANCE[dtype] if op.is_step else EXPERT_TOLERANCE.get(expected.dtype, 0)
+            if not difference <= limit:
                 return None, f"{dtype}: differs from the reference by {difference:.2g}"
             worst = max(worst, difference)
     return worst, None

@@ -42,8 +42,8 @@ def model(name: str) -> Results:
 
 
 def ops() -> Results:
-    yield {"vLLM's LoRA": vllm_peers.lora_problem(DEVICE) or "a peer"}
-    yield {"vLLM's experts": vllm_peers.experts_problem(DEVICE) or "a peer"}
+    yield {"vLLM's LoRA": vllm_peers.why_no_lora(DEVICE) or "a peer"}
+    yield {"vLLM's experts": vllm_peers.why_no_experts(DEVICE) or "a peer"}
     yield from map(asdict, graphs.run(DEVICE, DTYPE, IS_REHEARSAL))
 
 

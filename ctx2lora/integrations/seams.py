@@ -24,7 +24,7 @@ Uses = Mapping[str, Sequence[str]]
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-def parameters_of(function: Callable[..., Any]) -> list[str]:
+def parameter_names(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in _named_parameters(function)]
 
 
@@ -41,7 +41,7 @@ def check_uses(uses: Uses) -> None:
 
 def check_parameters(theirs: Callable[..., Any], expected: list[str]) -> None:
     """Refuses a parameter that we do not know: to ignore it could change the answer."""
-    if (found := parameters_of(theirs)) != expected[: len(found)]:
+    if (found := parameter_names(theirs)) != expected[: len(found)]:
         raise Ctx2LoraError(
             f"{theirs.__qualname__} takes ({', '.join(found)}), not ({', '.join(expected)})"
         )
@@ -59,7 +59,7 @@ def check_overrides(ours: type, optional: Collection[str] = ()) -> None:
         if not isroutine(method := getattr(ours, name)):
             continue
         if (theirs := getattr(super(ours, ours), name, None)) is not None:
-            check_parameters(theirs, parameters_of(method))
+            check_parameters(theirs, parameter_names(method))
         elif name not in optional:
             raise Ctx2LoraError(f"the engine no longer has {name}")
 

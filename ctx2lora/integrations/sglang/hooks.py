@@ -6,11 +6,11 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from ctx2lora.integrations.seams import check_parameters, parameters_of
+from ctx2lora.integrations.seams import check_parameters, parameter_names
 
 
 def replace(target: str, function: Callable[..., Any]) -> None:
-    check_parameters(resolve_name(f"sglang.srt.{target}"), parameters_of(function))
+    check_parameters(resolve_name(f"sglang.srt.{target}"), parameter_names(function))
     HookRegistry.register(f"sglang.srt.{target}", function, HookType.REPLACE)
 
 

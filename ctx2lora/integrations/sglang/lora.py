@@ -129,7 +129,10 @@ class LoraBackend(TritonLoRABackend):
 
 
 def _plan(batch: Any, tokens: int) -> None:
-    """Turns SGLang's segments into a slot for each token. No adapter is a slot of rank 0 there."""
+    """Turns SGLang's segments into a slot for each token.
+
+    SGLang gives the requests that have no adapter a slot of rank 0.
+    """
     count, table = batch.num_segments, batch.slot_table
     ends = batch.seg_indptr[1 : count + 1]
     positions = torch.arange(tokens, dtype=ends.dtype, device=ends.device)

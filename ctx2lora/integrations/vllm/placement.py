@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from vllm.distributed.eplb.policy import EPLB_POLICIES, AbstractEplbPolicy
 
-from ctx2lora.integrations.seams import check_overrides, check_uses, parameters_of
+from ctx2lora.integrations.seams import check_overrides, check_uses, parameter_names
 from ctx2lora.integrations.vllm import uses
 from ctx2lora.placement.plans.rebalancing import rebalance
 
@@ -45,7 +45,7 @@ class PolicyOfStats(AbstractEplbPolicy):
 
 def install() -> str:
     check_uses(uses.PLACEMENT)
-    takes_stats = "stats" in parameters_of(EPLB_POLICIES["default"].rebalance_experts)
+    takes_stats = "stats" in parameter_names(EPLB_POLICIES["default"].rebalance_experts)
     if takes_stats:
         check_uses(uses.PLACEMENT_FROM_0_35)
     policy = PolicyOfStats if takes_stats else PolicyOfArguments
