@@ -85,6 +85,7 @@ class RunnerChoice:
 def _make_runner(model: Any, patch: Patch) -> Runner:
     if not isinstance(model, PreTrainedModel):
         raise Unsupported(f"{type(model).__name__} is not a model of transformers")
+    _check_stock_classes(model)
     reader = family_for(model.config)(model, patch)
     program = reader.read()
     _check_stock_code(model, patch)
@@ -98,6 +99,15 @@ def _cache_updates() -> list[Any]:
     return [DynamicCache.update, DynamicLayer.update]
 
 
+def _check_stock_classes(model: nn.Module) -> None:
+    """This comes before reading, since a foreign class may keep anything under a familiar name."""
+    for path, module in model.named_modules():
+        kind = type(module)
+        sources = (getattr(each, "__module__", None) or "" for each in (kind, kind.forward))
+        if not all(source.startswith(("transformers.", "torch.nn.")) for source in sources):
+            raise Unsupported(f"{path or 'the model'} runs code of its own")
+
+
 def _check_stock_code(model: Any, patch: Patch) -> None:
     """The probe vouches only for transformers' own code, and the runner calls no module or hook."""
     implementation = model.config.get_text_config()._attn_implementation
@@ -107,10 +117,8 @@ def _check_stock_code(model: Any, patch: Patch) -> None:
         raise Unsupported("transformers' cache has been given another `update`")
     ours = {each.module for each in patch.overrides if each.is_the_only_one()}
     for path, module in model.named_modules():
-        name, kind = path or "the model", type(module)
-        sources = (getattr(each, "__module__", None) or "" for each in (kind, kind.forward))
-        is_stock = all(source.startswith(("transformers.", "torch.nn.")) for source in sources)
-        if not is_stock or ("forward" in vars(module) and module not in ours):
+        name = path or "the model"
+        if "forward" in vars(module) and module not in ours:
             raise Unsupported(f"{name} runs code of its own")
         if any(foreign_hooks(module)):
             raise Unsupported(f"{name} has a hook")

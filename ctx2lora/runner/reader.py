@@ -174,9 +174,8 @@ class Reader:
 def _recognise_activation(part: Part) -> Activation:
     """transformers has several classes for each function, so they are known by their values."""
     x = torch.linspace(-4, 4, 9, dtype=torch.float64, device="cpu")
-    names: tuple[Activation, ...] = ("silu", "gelu_tanh")
     if isinstance(part, Part) and not part.module.state_dict():
-        for name in names:
+        for name in ops.GATE_ACTIVATIONS:
             if torch.allclose(part.module.forward(x.clone()), activate(x, name)):
                 return name
     raise Unsupported(f"{part} is neither SiLU nor GELU with tanh")

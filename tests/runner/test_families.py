@@ -66,6 +66,8 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": 
         ("Cohere", {}, "input_layernorm (CohereLayerNorm) is not a plain RMSNorm"),
         ("GPT2", {}, "transformer (GPT2Model) has no embed_tokens"),
         ("Llama", {"hidden_act": "relu"}, "mlp.act_fn (ReLU) is neither SiLU nor GELU"),
+        ("Llama", {"num_hidden_layers": 0}, "none of its layers has a cache"),
+        ("Glm4Moe", {"n_shared_experts": 0, "moe_intermediate_size": 2}, "it has no outputs"),
         ("Phi3", {"rope_parameters": LONG_ROPE}, "follows the rule 'longrope'"),
         ("Helium", {"head_dim": 8}, "a narrow HeliumForCausalLM does not run: at model.layers.0"),
         # It rotates neighbouring features, and not halves.
@@ -82,6 +84,16 @@ def test_a_bug_in_a_family_is_not_taken_for_a_refusal(monkeypatch):
     monkeypatch.setattr(Llama, "mlp", lambda self, x, mlp: x.no_such_field)
     with pytest.raises(AttributeError, match="no_such_field"):
         MultiLoraModel(tiny_model("llama")).runner_choice.get()
+
+
+def test_a_family_never_reads_code_from_outside_transformers():
+    class Unrolled(hf.LlamaModel):
+        layers = property(lambda self: list(self.blocks))
+
+    model = tiny_model("llama")
+    model.model.blocks = model.model._modules.pop("layers")
+    model.model.__class__ = Unrolled
+    assert MultiLoraModel(model).runner_choice.get() == "model runs code of its own"
 
 
 def layers(count, **sizes):

@@ -1,7 +1,9 @@
 """Which models and calls the runner takes, and that `generate` gives the same either way."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -269,6 +271,19 @@ def test_a_copy_runs_its_own_weights(duplicate):
     twin, stock = ctx2lora.MultiLoraModel(duplicate(ours.model)), duplicate(stock)
     torch.nn.init.zeros_(ours.model.model.layers[1].mlp.up_proj.weight)
     assert uses_runner(twin, stock)
+
+
+def test_replaced_weights_are_freed_without_a_garbage_collection():
+    ours, stock = pair()
+    logits(ours)
+    old = [weakref.ref(each) for each in ours.model.parameters()]
+    gc.disable()
+    try:
+        ours.model.load_state_dict(stock.state_dict(), assign=True)
+        logits(ours)
+        assert all(each() is None for each in old)
+    finally:
+        gc.enable()
 
 
 def test_a_saved_module_costs_only_the_batches_that_use_it(tmp_path):

@@ -126,6 +126,7 @@ class _Launcher:
                     self._drop_tokens(values)
             for source in dead:
                 self._values.pop(source, None)
+                self._routings.pop(source, None)
         return self._values[self._program.logits.source]
 
     def _read(self, view: View) -> Tensor:
@@ -252,7 +253,7 @@ class _Launcher:
 
     def _experts(self, op: ops.Experts) -> Tensor:
         x, lora, location = self._read(op.x), self._lora, self._options.pool_location
-        weights, ids = self._routings.pop(op.routing.source)
+        weights, ids = self._routings[op.routing.source]
         pairs = sort_pairs(ids, len(op.gate_up.weight), lora, _gpu_backend(x))
         up, down, is_silu = op.gate_up, op.down, op.activation == "silu"
         up_lora, down_lora = (lora and lora._replace(site=each.site) for each in (up, down))

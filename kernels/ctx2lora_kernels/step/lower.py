@@ -1,8 +1,9 @@
 """From a program to the launches of a back end. All fusing happens here.
 
 1. Each pattern that the back end lists replaces a few ops by one launch. Other ops run alone.
-2. The tokens that need no logits are dropped, once no state is left to write.
-3. Each value gets a buffer, which a later value reuses once its last reader has run.
+2. On a GPU, a fused launch takes over the adapters' deltas of the product that it reads.
+3. The tokens that need no logits are dropped, once no state is left to write.
+4. Each value gets a buffer, which a later value reuses once its last reader has run.
 """
 
 from collections import defaultdict
@@ -117,12 +118,15 @@ class Matcher:
             for view in find_all(View, op):
                 self.readers[view.source].append(op)
 
+    def is_private(self, view: View) -> bool:
+        """Whether the view is all of a value that only one op reads."""
+        return view.is_whole and len(self.readers[view.source]) == 1
+
     def inner(self, view: object, kind: type[O]) -> O | None:
         """The op behind a view, if it is of that kind and nothing else needs its value."""
         if not isinstance(view, View) or not isinstance(op := view.source, kind):
             return None
-        is_private = view == op.out and len(self.readers[op]) == 1 and op not in self.taken
-        return op if is_private else None
+        return op if view == op.out and self.is_private(view) and op not in self.taken else None
 
 
 class Match(NamedTuple):
@@ -208,11 +212,12 @@ def rope_with_store(op: Op, matcher: Matcher) -> Match | None:
     rotary = rope.rotary if rope else None
     launch = RopeStore(key, op.value, key_norm.norm if key_norm else None, rotary, op.state)
 
-    # The query of the attention that follows comes along, if it turns as the key does.
+    # The query of the attention that follows comes along, if it turns as the key does. The launch
+    # writes a whole value, so a query that is only some columns of one stays where it is.
     attention = matcher.ops[matcher.positions[op] + 1]
     if isinstance(attention, ops.Attention) and attention.state is op.state:
         query, norm, query_rope = _before_rope(attention.query, matcher)
-        if (query_rope.rotary if query_rope else None) is rotary:
+        if attention.query.is_whole and (query_rope.rotary if query_rope else None) is rotary:
             query_norm = norm.norm if norm else None
             launch = launch._replace(query=query, query_norm=query_norm, out=attention.query)
             return Match(launch, op, [op, key_norm, rope, norm, query_rope])
@@ -223,7 +228,7 @@ def activation_with_multiply(op: Op, matcher: Matcher) -> Match | None:
     if not isinstance(op, ops.Multiply) or not isinstance(op.y, View):
         return None
     activate = matcher.inner(op.x, ops.Activate)
-    if not activate or activate.activation not in ("silu", "gelu_tanh"):
+    if not activate or activate.activation not in ops.GATE_ACTIVATIONS:
         return None
     if op.y.shape != op.x.shape or not (activate.x.is_dense and op.y.is_dense):
         return None
@@ -275,7 +280,7 @@ def lower(program: Program, target: Target) -> Lowered:
         launches = _defer_lora(launches, matcher)
     launches = _drop_tokens(launches, target)
     dead_after = _find_dead_values(launches, program.logits.source)
-    buffers, index = _assign_buffers(launches, dead_after, program.logits.source)
+    buffers, index = _assign_buffers(launches, dead_after, _values_in_logits(matcher))
     return Lowered(launches, dead_after, buffers, index)
 
 
@@ -308,11 +313,11 @@ def _deferrable_inputs(launch: Launch) -> list[View]:
 
 
 def _defer_lora(launches: list[Launch], matcher: Matcher) -> list[Launch]:
-    """That saves a launch, and a pass over the product's outputs."""
+    """Leaves a product's deltas to its only reader, which saves a launch and a pass over memory."""
     deferred = {
         tuple(view.source for view in views): type(launch)
         for launch, views in zip(launches, map(_deferrable_inputs, launches), strict=True)
-        if all(view.is_whole and len(matcher.readers[view.source]) == 1 for view in views)
+        if all(map(matcher.is_private, views))
     }
     return [
         each._replace(expanded_by=deferred.get(tuple(_values(each.outs))))
@@ -333,10 +338,16 @@ def _drop_tokens(launches: list[Launch], target: Target) -> list[Launch]:
             return isinstance(launch.op, ops.Conv | ops.GatedDelta)
         return isinstance(launch, RopeStore)
 
+    def needs_only_its_operands(launch: Launch) -> bool:
+        kinds = ops.Norm, ops.Arithmetic, ops.Activate
+        return isinstance(launch, Alone) and isinstance(launch.op, kinds)
+
     if target.drops_tokens_early:
         cut = 1 + max(i for i, each in enumerate(launches) if needs_all_tokens(each))
     else:
         cut = max(i for i, each in enumerate(launches) if isinstance(each, GroupedLinear))
+        if not all(map(needs_only_its_operands, launches[cut + 1 :])):
+            raise Unsupported(f"the {target.name} takes only arithmetic after the last projection")
     before, after = launches[:cut], launches[cut:]
     written = set(_values(before))
     kept = [op.out for op in _values(after) if op in written]
@@ -374,16 +385,20 @@ def _find_dead_values(launches: list[Launch], logits: Op) -> list[list[Op]]:
     return dead_after
 
 
-def _assign_buffers(
-    launches: list[Launch], dead_after: list[list[Op]], logits: Op
-) -> tuple[list[Buffer], dict[Op, int]]:
-    """A launch never writes where it reads, except that the large logits are scaled in place."""
-    buffers = [Buffer(logits.columns, is_fp32=True)]
-    index = {logits: LOGITS_BUFFER}
-    while isinstance(logits, ops.Activate | ops.Multiply) and logits.x.is_whole:
-        logits = logits.x.source
-        index[logits] = LOGITS_BUFFER
+def _values_in_logits(matcher: Matcher) -> list[Op]:
+    """The logits, and the values before them that are scaled or capped in place to save memory."""
+    values = [op := matcher.ops[-1]]
+    while isinstance(op, ops.Activate | ops.Multiply) and matcher.is_private(op.x):
+        values.append(op := op.x.source)
+    return values
 
+
+def _assign_buffers(
+    launches: list[Launch], dead_after: list[list[Op]], in_logits: list[Op]
+) -> tuple[list[Buffer], dict[Op, int]]:
+    """No two values of a launch share a buffer, except those that are `in_logits`."""
+    buffers = [Buffer(in_logits[0].columns, is_fp32=True)]
+    index = dict.fromkeys(in_logits, LOGITS_BUFFER)
     rounded = _values_in_model_dtype(launches)
     free: dict[Buffer, list[int]] = defaultdict(list)
     for launch, dead in zip(launches, dead_after, strict=True):

@@ -17,6 +17,7 @@ from torch import Tensor
 from ctx2lora_kernels.moe.routing import RouteRule
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid", "softcap"]
+GATE_ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")  # those of a gated MLP
 T = TypeVar("T")
 
 
@@ -162,6 +163,7 @@ class Project(Op):
     def output_shape(self) -> tuple[int, int]:
         outputs, inputs = self.linear.weight.shape
         _require(self.x.shape == (1, inputs), f"it takes {inputs} features, not {self.x.shape}")
+        _require(outputs, "it has no outputs")
         return 1, outputs
 
 
@@ -257,6 +259,7 @@ class Attention(Op):
         query, state = self.query, self.state
         fits = query.width == state.head_dim and query.heads % state.heads == 0
         _require(fits, f"queries of {query.shape} cannot share {state.heads} keys")
+        _require(query.is_dense, "the queries' heads must be adjacent")
         return query.shape
 
 
@@ -294,6 +297,7 @@ class Experts(Op):
             and (self.x.heads, *self.gate_up.weight.shape) == (1, experts, 2 * width, self.x.width),
             "the experts' shapes do not fit their input and their router",
         )
+        _require(self.activation in GATE_ACTIVATIONS, f"experts cannot gate by {self.activation}")
         return 1, outputs
 
 
@@ -371,7 +375,7 @@ class Program:
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self.ops = list(ops)
-        self.logits = self.ops[-1].out
+        self.logits = self.ops[-1].out.flat()
         tables = [each.table for each in self.ops if isinstance(each, Embed)]
         self.vocabulary = min(map(len, tables))
         self.tensors = list(dict.fromkeys(find_all(Tensor, self.ops)))
@@ -381,6 +385,8 @@ class Program:
         # States of one shape and window form a group, which has one tensor and one block table.
         states = (op.state for op in self.ops if hasattr(op, "state"))
         self.states: list[State] = list(dict.fromkeys(states))
+        if not self.states:
+            raise Unsupported("none of its layers has a cache")
         groups: dict[tuple[Any, ...], list[State]] = {}
         for state in self.states:
             groups.setdefault(tuple(named_fields(state)), []).append(state)

@@ -3,7 +3,9 @@
 tests/runner holds programs against transformers.
 """
 
+import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,9 +13,9 @@ from kernel_cases import DTYPES, TRITON, device_for
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.step import cpu, lower
+from ctx2lora_kernels.step import cpu, lower, program as ops
 from ctx2lora_kernels.step.cpu import CpuProgram, step_op
-from ctx2lora_kernels.step.program import Norm, Program, Unsupported
+from ctx2lora_kernels.step.program import Program, Unsupported
 from ctx2lora_kernels.step.reference import reference_step
 from ctx2lora_kernels.testing.cases import relative_error
 from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, StepCase, StepProblem
@@ -167,14 +169,103 @@ def test_a_dense_layer_takes_nine_launches_and_no_buffers_of_its_own(options):
 
 def test_a_value_with_a_second_reader_is_not_fused_away():
     problem = Problem(torch.float32, layers=1)
-    *ops, final_norm, head, _ = problem.program.ops
-    first_sum = next(op for op in ops if type(op).__name__ == "Add")
+    *body, final_norm, head, _ = problem.program.ops
+    first_sum = next(op for op in body if isinstance(op, ops.Add))
     branch_norm = first_sum.y.source.x.source
-    assert isinstance(branch_norm, Norm)
-    again = type(first_sum)(final_norm.out, branch_norm.out)
-    problem.program = Program([*ops, final_norm, again, replace(head, x=again.out)])
+    assert isinstance(branch_norm, ops.Norm)
+    again = ops.Add(final_norm.out, branch_norm.out)
+    problem.program = Program([*body, final_norm, again, replace(head, x=again.out)])
     assert "Norm" in launch_kinds(problem.program)
     problem.check(MIXED)
+
+
+class Unusual(Problem):
+    """One layer of what a new family might write, and no pattern expects."""
+
+    def _decoder(self):
+        emit, hidden = self._emit, self.case.hidden
+        x = emit(ops.Embed(self._normal(self.case.vocabulary, hidden)))
+
+        # Attention from one weight, with a norm over all keys, no rotary embedding, and a gate.
+        q, k, v, gate = self._project(x, 48).split(16, 8, 8, 16)
+        state = ops.PagedState(2, 4)
+        emit(ops.Store(self._norm(k).by_head(4), v.by_head(4), state))
+        attended = emit(ops.Attention(q.by_head(4), state, 0.5)).flat()
+        gated = emit(ops.Multiply(attended, emit(ops.Activate(gate, "sigmoid"))))
+        attended = self._project(gated, hidden)
+
+        # Beside it, two sets of experts that share a router, and a second embedding.
+        routed = self._experts(x)
+        again = emit(replace(routed.source, x=self._norm(x)))
+        embedded = emit(ops.Embed(self._normal(self.case.vocabulary, hidden)))
+        for branch in routed, self._norm(again), embedded, attended:
+            x = emit(ops.Add(x, branch))
+
+        logits = self._project(self._norm(x), self.case.vocabulary)
+        emit(ops.Multiply(emit(ops.Activate(logits, "sigmoid")), logits))
+
+
+@pytest.mark.parametrize("backend", ["cpp", *TRITON])
+def test_an_unusual_program(backend):
+    problem, run = Unusual(torch.float32, device_for(backend), experts=2, ranks=[3]), None
+    if backend != "cpp":
+        from ctx2lora_kernels.step import gpu
+
+        run = partial(gpu.GpuProgram(problem.program).run, options=gpu.Options())
+    problem.check([(0, 1), (5, 3), (2, 2)], run=run)
+
+
+class Mutated(Problem):
+    """The usual decoder, in which some values are replaced at random, to upset the patterns."""
+
+    def __init__(self, seed):
+        self._random = random.Random(seed)
+        options = {name: self._random.choice([0, 1]) for name in ("is_plain", "is_fused")}
+        options |= {name: self._random.choice([0, 3]) for name in ("experts", "softcap", "window")}
+        super().__init__(torch.float32, hidden=32, width=32, **options)
+
+    def _emit(self, op):
+        view = super()._emit(op)
+        is_kept = isinstance(op, ops.Store | ops.Route) or self._random.random() > 0.15
+        return view if is_kept else self._mutate(view)
+
+    def _mutate(self, x):
+        emit, choice, columns = self._emit, self._random.choice, x.source.columns
+        alike = [op for op in self._ops if op.columns == columns and not isinstance(op, ops.Route)]
+        other = choice(alike).out.by_head(x.width)
+
+        def activated(view):
+            return emit(ops.Activate(view, choice(["silu", "sigmoid", "softcap"]), 2.0))
+
+        def every_other_head():
+            return self._project(x, 2 * columns).by_head(2 * x.width).split(x.width, x.width)[1]
+
+        mutations = [
+            lambda: other,
+            lambda: self._norm(emit(ops.Add(other, x))),
+            lambda: emit(ops.Multiply(activated(x), x)),
+            lambda: emit(ops.Multiply(activated(every_other_head()), other)),
+            lambda: emit(ops.Multiply(x, activated(self._project(other, 1)))),
+            lambda: emit(ops.Add(x, self._normal(x.width))),
+            lambda: self._norm(x.flat()),
+            lambda: self._project(x, 3 + columns).split(3, columns)[1],
+            lambda: choice([self._project(x, columns) for _ in range(4)]),
+        ]
+        return choice(mutations)().by_head(x.width)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_cpp_random_programs(seed, monkeypatch):
+    monkeypatch.setitem(STEP_TOLERANCE, torch.float32, 1e-4)  # they are deeper, and not well scaled
+    Mutated(seed).check(SHORT)
+
+
+def test_a_gpu_refuses_to_rotate_the_tokens_that_it_has_dropped():
+    gpu = pytest.importorskip("ctx2lora_kernels.step.gpu")
+    program = Problem(torch.float32, "meta").program
+    rotated = ops.Rope(program.logits, ops.Rotary(torch.ones(2), 1.0))
+    with pytest.raises(Unsupported, match="after the last projection"):
+        gpu.GpuProgram(Program([*program.ops, rotated]))
 
 
 def test_cpp_a_fault_does_not_reach_earlier_tokens():
