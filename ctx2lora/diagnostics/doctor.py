@@ -131,46 +131,48 @@ def _patched_layers(dtype: torch.dtype, device: str, backend: Backend) -> list[T
     ]
 
 
-class _Op(NamedTuple):
+class _CheckedOp(NamedTuple):
     run: Callable[..., list[Tensor]]
     cuda_is_faster: bool | None = None  # None where there is no CUDA kernel
     is_on_gpu: bool = True
     is_step: bool = False
 
 
-def _step_op(spans: Spans, **changes: Any) -> _Op:
+def _step_op(spans: Spans, **changes: Any) -> _CheckedOp:
     case = StepCase(2, 1, hidden=64, width=48, expert_width=16, layers=1)
-    return _Op(partial(_step, replace(case, **changes), spans), is_step=True)
+    return _CheckedOp(partial(_step, replace(case, **changes), spans), is_step=True)
 
 
 _ROWS = [1, -1, 0]
 _OPS = {
-    "batched_lora, decode": _Op(
+    "batched_lora, decode": _CheckedOp(
         partial(_lora, LoraCase(_ROWS, [4, 16], 256, [512, 64], gain_and_bias=True)), True
     ),
-    "batched_lora, high rank": _Op(partial(_lora, LoraCase(_ROWS, [24, 96], 1024, [256])), True),
-    "batched_lora, prefill": _Op(
+    "batched_lora, high rank": _CheckedOp(
+        partial(_lora, LoraCase(_ROWS, [24, 96], 1024, [256])), True
+    ),
+    "batched_lora, prefill": _CheckedOp(
         partial(_lora, LoraCase(_ROWS, [4, 32], 256, [256], length=48)), False
     ),
-    "route": _Op(_route, True),
-    "sort_by_expert": _Op(_sort, True),
-    "experts": _Op(
+    "route": _CheckedOp(_route, True),
+    "sort_by_expert": _CheckedOp(_sort, True),
+    "experts": _CheckedOp(
         partial(
             _experts, ExpertCase([0, -1, 1], 8, 2, 128, 64, length=5, ranks=[4, 16], biased=True)
         )
     ),
-    "experts in block FP8": _Op(
+    "experts in block FP8": _CheckedOp(
         partial(_experts, ExpertCase([0, -1], 2, 2, 160, 32, ranks=[4], scheme="block FP8"))
     ),
-    "packed products": _Op(_packed),
-    "sample": _Op(_sample),
+    "packed products": _CheckedOp(_packed),
+    "sample": _CheckedOp(_sample),
     "step in decode: attention, norms, rotary, gate": _step_op([(9, 1), (0, 1), (16, 1)]),
     "step in decode: attention split over a long context": _step_op([(600, 1)], is_plain=True),
     "step in prefill: attention, norms, rotary, gate": _step_op([(0, 14), (20, 4)]),
     "step in prefill: a window and a soft cap": _step_op([(9, 16)], window=7, softcap=3.0),
     "step with experts": _step_op([(4, 1), (0, 1)], experts=2),
     "step with packed weights": _step_op([(4, 1)], is_plain=True, schemes=["Q4_0", "Q8_0"]),
-    "patched layers: norm, rotary, gate, attention": _Op(_patched_layers, is_on_gpu=False),
+    "patched layers: norm, rotary, gate, attention": _CheckedOp(_patched_layers, is_on_gpu=False),
 }
 
 
@@ -218,7 +220,7 @@ def _unavailable(device: torch.device) -> dict[str, str]:
 
 @torch.no_grad()
 def _compare(
-    op: _Op, where: str, backend: Backend, dtypes: Sequence[torch.dtype]
+    op: _CheckedOp, where: str, backend: Backend, dtypes: Sequence[torch.dtype]
 ) -> tuple[float | None, str | None]:
     worst = 0.0
     for dtype in dtypes:

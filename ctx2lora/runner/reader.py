@@ -70,6 +70,7 @@ class Reader:
             raise Unsupported(f"{type(model).__name__} has no language-model head")
         self.body, self.lm_head = Part(body, paths[body]), Part(head, paths[head])
         self.config = Part(model.config.get_text_config(), "the config")
+        self.is_multimodal = self.config.module is not model.config
         self.projections: dict[Op, Part] = {}  # for the probe, which compares each of them
         self._sites = {(site.module, site.parameter): site.index for site in patch.sites}
         self._ops: list[Op] = []

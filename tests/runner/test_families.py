@@ -80,6 +80,12 @@ def test_a_refusal_names_the_part(name, options, reason):
     assert reason in MultiLoraModel(model).runner_choice.get()
 
 
+def test_gemma_4_with_towers_is_refused_since_it_embeds_other_tokens():
+    config = hf.Gemma4Config(text_config=tiny_model("gemma4").config)
+    wrapper = MultiLoraModel(hf.Gemma4ForConditionalGeneration(config).eval())
+    assert "placeholders of images" in wrapper.runner_choice.get()
+
+
 def test_a_bug_in_a_family_is_not_taken_for_a_refusal(monkeypatch):
     monkeypatch.setattr(Llama, "mlp", lambda self, x, mlp: x.no_such_field)
     with pytest.raises(AttributeError, match="no_such_field"):

@@ -121,7 +121,7 @@ def measure(
         timed = drawn_batches(trace, phase, batch_size)
     else:
         timed = thinned(ids := cut_batches(trace, phase, batch_size, by_label))
-    counts = steps if ids is None else _Counts(ids, trace.experts)
+    counts = steps if ids is None else _CountsByLayer(ids, trace.experts)
     clusters = {(plan.gpus, plan.slots) for plan in plans.values()}
     work = np.stack([layer.sum(1) for layer in counts])
     bounds = {c: np.stack([least_peak(layer, *c) for layer in counts]) for c in clusters}
@@ -166,7 +166,7 @@ def by_batch_size(
             continue
         timed = thinned(ids := drawn_batches(trace, phase, size) if ids is None else ids)
         ids = timed if dispatch == "lp" else ids  # each takes a linear program in each layer
-        counts, row["imbalance"], row["time_ms"] = _Counts(ids, trace.experts), {}, {}
+        counts, row["imbalance"], row["time_ms"] = _CountsByLayer(ids, trace.experts), {}, {}
         for name, plan in plans.items():
             layout = layout_for(plan, trace)
             peaks, _ = _loads(layout, plan.nodes, counts, ids, dispatch)
@@ -178,7 +178,7 @@ def by_batch_size(
 
 
 @dataclass
-class _Counts:
+class _CountsByLayer:
     """Yields each layer's counts, [batches, experts]. All at once, they could take gigabytes."""
 
     ids: Ints

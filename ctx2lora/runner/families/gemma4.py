@@ -6,7 +6,7 @@ from typing import Any
 from ctx2lora.runner.families.gemma import Gemma2
 from ctx2lora.runner.reader import Part
 from ctx2lora_kernels.moe import checked_rule
-from ctx2lora_kernels.step import Attention, PagedState, Rope, Route, Store, View
+from ctx2lora_kernels.step import Attention, PagedState, Rope, Route, Store, Unsupported, View
 
 
 class Gemma4(Gemma2):
@@ -27,6 +27,8 @@ class Gemma4(Gemma2):
         return {}
 
     def embedding(self) -> View:
+        if self.is_multimodal:
+            raise Unsupported("it embeds padding for the placeholders of images and sound")
         x, body = super().embedding(), self.body
         if width := body.get("hidden_size_per_layer_input"):
             mixed = self.project(x, body.per_layer_model_projection)

@@ -16,7 +16,7 @@ TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 NO_ID = tl.constexpr(2**31 - 1)
 
 
-class _Row(NamedTuple):
+class _LogitsRow(NamedTuple):
     """One row's logits, and what turns them into weights."""
 
     logits_ptr: tl.tensor
@@ -43,7 +43,9 @@ def sample(logits: Tensor, sampling: Sampling, out: Tensor | None = None) -> Ten
 
 
 @triton.jit
-def _weights(row: _Row, threshold: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _weights(
+    row: _LogitsRow, threshold: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
     """A block's probabilities divided by the row's largest, with 0 for those below `threshold`."""
     ids = first + tl.arange(0, BLOCK)
     logits = tl.load(row.logits_ptr + ids, mask=ids < row.vocab_size, other=-float("inf"))
@@ -52,7 +54,7 @@ def _weights(row: _Row, threshold: tl.tensor, first: tl.tensor, BLOCK: tl.conste
 
 
 @triton.jit
-def _total(row: _Row, threshold: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _total(row: _LogitsRow, threshold: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     sums = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, row.vocab_size, BLOCK):
         sums += _weights(row, threshold, first, BLOCK)
@@ -60,7 +62,7 @@ def _total(row: _Row, threshold: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _top_p_threshold(row: _Row, top_p: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _top_p_threshold(row: _LogitsRow, top_p: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The smallest weight in the nucleus.
 
     Positive floats are ordered as their bits are, so a binary search over the bits finds it.
@@ -75,7 +77,9 @@ def _top_p_threshold(row: _Row, top_p: tl.tensor, BLOCK: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _draw(row: _Row, threshold: tl.tensor, uniform: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _draw(
+    row: _LogitsRow, threshold: tl.tensor, uniform: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
     """The last id with a nonzero weight whose exclusive prefix sum is at most uniform * total.
 
     It finds that id's block first, and then scans only this block. An id without weight is never
@@ -126,7 +130,7 @@ def sample_kernel(
         token = tl.full((), -1, tl.int32)
     elif temperature > 0:
         inverse_temperature = 1 / tl.maximum(temperature.to(tl.float32), TINY)
-        row = _Row(logits_ptr, vocab_size, max_logit, inverse_temperature)
+        row = _LogitsRow(logits_ptr, vocab_size, max_logit, inverse_temperature)
         threshold = tl.full((), 0, tl.float32)
         if top_p < 1:
             threshold = _top_p_threshold(row, top_p, BLOCK)

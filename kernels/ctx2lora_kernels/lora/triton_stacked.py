@@ -28,7 +28,7 @@ from ctx2lora_kernels.lora.slot_table import SlotArgs
 
 @torch.inference_mode()  # which may write to any tensor, as the kernels do
 def shrink(shrunk: Tensor, x: Tensor, a: list[Tensor], slots: SlotArgs) -> None:
-    launcher = _Launcher(shrunk.shape[1], slots)
+    launcher = _RowTiles(shrunk.shape[1], slots)
     if (splits := launcher.count_splits(a)) == 1:
         launcher.shrink(shrunk.zero_()[None], x, a)
     else:
@@ -38,13 +38,13 @@ def shrink(shrunk: Tensor, x: Tensor, a: list[Tensor], slots: SlotArgs) -> None:
 
 
 def expand(out: Tensor, shrunk: Tensor, b: list[Tensor], offset: int, slots: SlotArgs) -> None:
-    _Launcher(len(out), slots).expand(out, shrunk.contiguous()[None], b, offset)
+    _RowTiles(len(out), slots).expand(out, shrunk.contiguous()[None], b, offset)
 
 
 def shrink_and_expand(
     out: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], offset: int, slots: SlotArgs
 ) -> None:
-    launcher = _Launcher(len(out), slots)
+    launcher = _RowTiles(len(out), slots)
     splits = launcher.count_splits(a)
     shrunk = x.new_empty(splits, len(a), len(out), a[0].shape[-2], dtype=torch.float32)
     launcher.shrink(shrunk, x, a)
@@ -74,7 +74,7 @@ def _stack_pointers(stacks: list[Tensor]) -> _StackPointers:
     return _StackPointers(tuple(stacks), tuple(each.stride(0) for each in stacks), tuple(by_expert))
 
 
-class _Launcher:
+class _RowTiles:
     """Cuts `rows` rows into tiles, in the same way for the shrink and the expand."""
 
     def __init__(self, rows: int, slots: SlotArgs) -> None:

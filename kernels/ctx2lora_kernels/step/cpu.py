@@ -19,7 +19,7 @@ from ctx2lora_kernels.step.batch import Cache, Step
 from ctx2lora_kernels.step.lower import Alone, GatedActivation, GroupedLinear, Launch, RopeStore
 from ctx2lora_kernels.step.program import Op, Program, View, named_fields
 
-TARGET = lower.Target(
+CAPABILITIES = lower.Capabilities(
     "CPU",
     lower.PATTERNS,
     alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts),
@@ -33,7 +33,7 @@ torch.library.register_fake("ctx2lora::decoder_step_", lambda *_: None)
 
 class CpuProgram:
     def __init__(self, program: Program) -> None:
-        self.program, self.lowered = program, lower.lower(program, TARGET)
+        self.program, self.lowered = program, lower.lower(program, CAPABILITIES)
         self._rows: list[list[float]] = []
         self._words: dict[str, int] = {}
         self._tensors: dict[Tensor, int] = {}

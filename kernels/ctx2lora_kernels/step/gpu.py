@@ -30,7 +30,7 @@ from ctx2lora_kernels.step import lower, program as ops, reference, triton_fused
 from ctx2lora_kernels.step.batch import Cache, Step
 from ctx2lora_kernels.step.program import Op, Program, Unsupported, View
 
-TARGET = lower.Target(
+CAPABILITIES = lower.Capabilities(
     "GPU",
     lower.PATTERNS,
     alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts),
@@ -49,7 +49,7 @@ class Options(NamedTuple):
 
 class GpuProgram:
     def __init__(self, program: Program) -> None:
-        self.program, self.lowered = program, lower.lower(program, TARGET)
+        self.program, self.lowered = program, lower.lower(program, CAPABILITIES)
         for launch in self.lowered.launches:
             _check_limits(launch)
 

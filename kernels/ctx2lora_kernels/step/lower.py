@@ -260,7 +260,7 @@ PATTERNS = (
 )
 
 
-class Target(NamedTuple):
+class Capabilities(NamedTuple):
     """What a back end can launch."""
 
     name: str
@@ -273,30 +273,30 @@ class Target(NamedTuple):
     defers_lora: bool
 
 
-def lower(program: Program, target: Target) -> Lowered:
+def lower(program: Program, backend: Capabilities) -> Lowered:
     matcher = Matcher(program)
-    launches = _fuse(matcher, target)
-    if target.defers_lora:
+    launches = _fuse(matcher, backend)
+    if backend.defers_lora:
         launches = _defer_lora(launches, matcher)
-    launches = _drop_tokens(launches, target)
+    launches = _drop_tokens(launches, backend)
     dead_after = _find_dead_values(launches, program.logits.source)
     buffers, index = _assign_buffers(launches, dead_after, _values_in_logits(matcher))
     return Lowered(launches, dead_after, buffers, index)
 
 
-def _fuse(matcher: Matcher, target: Target) -> list[Launch]:
+def _fuse(matcher: Matcher, backend: Capabilities) -> list[Launch]:
     """Patterns start from their last op, so the walk goes backwards and the longest match wins."""
     launches: dict[Op, Launch] = {}
     for op in reversed(matcher.ops):
         if op in matcher.taken:
             continue
-        if match := next(filter(None, (each(op, matcher) for each in target.patterns)), None):
+        if match := next(filter(None, (each(op, matcher) for each in backend.patterns)), None):
             launches[match.at] = match.launch
             matcher.taken.update(filter(None, match.replaced))
-        elif isinstance(op, target.alone):
+        elif isinstance(op, backend.alone):
             launches[op] = Alone(op, op.out)
         else:
-            raise Unsupported(f"the {target.name} has no kernel for the op {type(op).__name__}")
+            raise Unsupported(f"the {backend.name} has no kernel for the op {type(op).__name__}")
     return [launches[op] for op in matcher.ops if op in launches]
 
 
@@ -332,7 +332,7 @@ def _values(record: object) -> list[Op]:
     return list(dict.fromkeys(view.source for view in find_all(View, record)))
 
 
-def _drop_tokens(launches: list[Launch], target: Target) -> list[Launch]:
+def _drop_tokens(launches: list[Launch], backend: Capabilities) -> list[Launch]:
     def needs_all_tokens(launch: Launch) -> bool:
         if isinstance(launch, Alone):
             return isinstance(launch.op, ops.Conv | ops.GatedDelta)
@@ -342,12 +342,12 @@ def _drop_tokens(launches: list[Launch], target: Target) -> list[Launch]:
         kinds = ops.Norm, ops.Arithmetic, ops.Activate
         return isinstance(launch, Alone) and isinstance(launch.op, kinds)
 
-    if target.drops_tokens_early:
+    if backend.drops_tokens_early:
         cut = 1 + max(i for i, each in enumerate(launches) if needs_all_tokens(each))
     else:
         cut = max(i for i, each in enumerate(launches) if isinstance(each, GroupedLinear))
         if not all(map(needs_only_its_operands, launches[cut + 1 :])):
-            raise Unsupported(f"the {target.name} takes only arithmetic after the last projection")
+            raise Unsupported(f"the {backend.name} takes only arithmetic after the last projection")
     before, after = launches[:cut], launches[cut:]
     written = set(_values(before))
     kept = [op.out for op in _values(after) if op in written]

@@ -73,7 +73,7 @@ def test_cpp_step(case, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("softcap", [0.0, 3.0])
 def test_cpp_ops_that_no_pattern_fuses(dtype, softcap, monkeypatch):
-    monkeypatch.setattr(cpu, "TARGET", cpu.TARGET._replace(patterns=FEWEST_PATTERNS))
+    monkeypatch.setattr(cpu, "CAPABILITIES", cpu.CAPABILITIES._replace(patterns=FEWEST_PATTERNS))
     Problem(dtype, experts=3, is_fused=True, softcap=softcap).check(MIXED)
 
 
@@ -130,7 +130,7 @@ def test_triton_step_whose_norms_expand_no_lora(backend, patterns, monkeypatch):
     from ctx2lora_kernels.step import gpu
 
     monkeypatch.setattr(tuning, "MAX_RANKS_IN_NORM", 0)
-    monkeypatch.setattr(gpu, "TARGET", gpu.TARGET._replace(patterns=patterns))
+    monkeypatch.setattr(gpu, "CAPABILITIES", gpu.CAPABILITIES._replace(patterns=patterns))
     problem = Problem(torch.float32, device_for(backend), **ONE_LAYER)
     program = gpu.GpuProgram(problem.program)
     problem.check(SHORT, run=lambda *arguments: program.run(*arguments, gpu.Options()))
@@ -151,7 +151,7 @@ def test_what_the_gpu_cannot_take_is_named(options, cause):
 
 
 def launch_kinds(program):
-    launches = lower.lower(program, cpu.TARGET).launches
+    launches = lower.lower(program, cpu.CAPABILITIES).launches
     return [type(getattr(each, "op", each)).__name__ for each in launches]
 
 
@@ -164,7 +164,7 @@ def test_a_dense_layer_takes_nine_launches_and_no_buffers_of_its_own(options):
     ]
     assert launch_kinds(two)[11:14] == ["RopeStore", "DropTokens", "Attention"]
     assert len(launch_kinds(four)) - len(launch_kinds(two)) == 18
-    assert lower.lower(two, cpu.TARGET).buffers == lower.lower(four, cpu.TARGET).buffers
+    assert lower.lower(two, cpu.CAPABILITIES).buffers == lower.lower(four, cpu.CAPABILITIES).buffers
 
 
 def test_a_value_with_a_second_reader_is_not_fused_away():
