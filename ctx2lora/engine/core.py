@@ -10,7 +10,7 @@ from ctx2lora.checkpoints.generation_config import context_window, continues_tex
 from ctx2lora.engine.executors.paged import PagedExecutor
 from ctx2lora.engine.executors.patched import PatchedExecutor
 from ctx2lora.engine.memory import affordable_tokens, default_batch
-from ctx2lora.engine.request import Choice, Request, Scheduled
+from ctx2lora.engine.request import Request, SampledToken, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
 from ctx2lora.wrapper import MultiLoraModel
@@ -174,7 +174,7 @@ class EngineCore:
         if self._patched is not None:
             self._patched.keep_only(self.scheduler.running)
 
-    def _execute(self, step: Sequence[Scheduled]) -> list[Choice]:
+    def _execute(self, step: Sequence[Scheduled]) -> list[SampledToken]:
         paged = [each for each in step if each.request.is_paged]
         patched = [each for each in step if not each.request.is_paged]
         chosen = self._patched.run(patched) if self._patched else []
@@ -201,7 +201,7 @@ class EngineCore:
             logger.warning("a batch failed, so its requests ran one at a time: %s", cause)
         return list(dict.fromkeys(advanced))
 
-    def _append_tokens(self, chosen: Sequence[Choice]) -> list[Request]:
+    def _append_tokens(self, chosen: Sequence[SampledToken]) -> list[Request]:
         """On a GPU, `chosen` may hold two tokens for a request, or one for a request that ended."""
         advanced = dict.fromkeys(each.request for each in chosen if not each.request.finish_reason)
         for request, token, logprobs in chosen:

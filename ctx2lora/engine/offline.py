@@ -22,7 +22,8 @@ def complete(
     All adapters that fit the pool are leased at the start, and the rest as room comes free.
     """
     pool, leases = core.runtime.pool, {name: Lease() for name in names}
-    _found = [pool.find(name) for name in filter(None, leases)]  # so a mixture remembers its size
+    # The pool refers to a mixture weakly, so this variable keeps its known size alive.
+    _found = [pool.find(name) for name in filter(None, leases)]
     for request, name in zip(requests, names, strict=True):
         request.lease = leases[name]
     unfinished = Counter(request.lease for request in requests)

@@ -156,7 +156,7 @@ class Scheduled(NamedTuple):
         return max(min(self.end, request.prompt_length - 1) - len(request.prompt_logprobs), 0)
 
 
-class Choice(NamedTuple):
+class SampledToken(NamedTuple):
     """The token that a step has sampled for a request."""
 
     request: Request

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ctx2lora.engine.request import Choice, Logprobs, Request, Scheduled
+from ctx2lora.engine.request import Logprobs, Request, SampledToken, Scheduled
 from ctx2lora_kernels.core import choose_backend
 from ctx2lora_kernels.layers import Sampling, sample_op
 
@@ -24,7 +24,7 @@ def sampling_settings(requests: Sequence[Request]) -> Tensor:
     return torch.tensor(columns, dtype=torch.float64, device="cpu")
 
 
-def sample(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
+def sample(logits: Tensor, requests: Sequence[Request]) -> list[SampledToken]:
     """Chooses a token for each request from its row of fp32 logits, which it overwrites."""
     if not requests:
         return []
@@ -49,7 +49,10 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
             return None
         return _top_logprobs(raw[request][None], [token], request.params.logprobs or 0)[0]
 
-    return [Choice(r, token, logprobs(r, token)) for r, token in zip(requests, tokens, strict=True)]
+    return [
+        SampledToken(r, token, logprobs(r, token))
+        for r, token in zip(requests, tokens, strict=True)
+    ]
 
 
 def score_prompt(each: Scheduled, logits: Tensor) -> Tensor:

@@ -92,7 +92,8 @@ class Scheduler:
 
         A step writes all keys before it reads any, so its later requests can share these blocks.
         """
-        # The token before `start` may have been pending, which left its block without a key.
+        # On a GPU the token before `start` may not have been read back in the last step, so its
+        # block may have no prefix-cache hash yet.
         first, num_known = max(start - 1, 0) // BLOCK_SIZE, min(end, len(request.tokens))
         if first < num_known // BLOCK_SIZE:
             self.blocks.publish(request.block_tables, first, request.block_keys(num_known)[first:])
@@ -118,7 +119,8 @@ class Scheduler:
             if request.parent is None:
                 self.stats.prompt_tokens += request.prompt_length
                 self.stats.cached_tokens += request.cached_tokens
-        elif not request.num_generated:  # blocks that it filled before a preemption are no hits
+        elif not request.num_generated:
+            # Blocks that it filled itself before a preemption do not count as prefix-cache hits.
             request.cached_tokens = min(request.cached_tokens, request.num_computed)
         self.waiting.remove(request)
         self.running.append(request)

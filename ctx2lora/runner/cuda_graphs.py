@@ -52,8 +52,8 @@ class DecodeGraphs:
     def __init__(
         self, runner: Runner, cache: Cache, pool: Pinned, batch_size: int, context_blocks: int
     ) -> None:
-        assert isinstance(runner.lowered, gpu.GpuProgram)
-        self._program, self._cache, self._blocks = runner.lowered, cache, context_blocks
+        assert isinstance(runner.executable, gpu.GpuProgram)
+        self._program, self._cache, self._blocks = runner.executable, cache, context_blocks
         self._sizes, device = graph_sizes(batch_size), cache[0].device
         size = _Inputs.size(batch_size, len(cache), context_blocks)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)

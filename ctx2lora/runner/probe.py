@@ -64,11 +64,7 @@ def confirm(model: Any, family: Reader) -> None:
             return ours
         expected = theirs[op][tokens] if len(theirs[op]) == token_ids.numel() else None
         if expected is None or not _agree(ours, expected):
-            part = reader.projections.get(op)
-            raise Unsupported(
-                f"{type(model).__name__} computes something else than the family "
-                f"{type(family).__name__}, on the way to {part.path if part else 'the logits'}"
-            )
+            raise Unsupported(_describe_difference(twin, reader, program, op))
         return expected
 
     cache = new_cache(program, len(_CUTS))
@@ -99,6 +95,21 @@ def _their_values(
     except Exception as error:  # only transformers' code runs here
         raise _does_not_run(twin, error) from error
     return values | {program.logits.source: out.logits.flatten(0, 1).double()}
+
+
+def _describe_difference(twin: Any, reader: Reader, program: Program, op: Op) -> str:
+    """Names the stretch in which the two part, and a weight that the family has not read."""
+    paths = [part.path for part in reader.projections.values()]
+    paths = ["the embedding", *paths, "the logits"]
+    index = [*reader.projections, op].index(op)
+    reason = (
+        f"{type(twin).__name__} differs from the family {type(reader).__name__} "
+        f"between {paths[index]} and {paths[index + 1]}"
+    )
+    read = set(program.tensors)
+    weights = reader.body.module.named_parameters(reader.body.path)
+    unread = next((name for name, weight in weights if weight not in read), None)
+    return f"{reason}; the family does not read {unread}" if unread else reason
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:

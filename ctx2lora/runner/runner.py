@@ -35,13 +35,13 @@ class Runner:
     def __init__(self, program: Program) -> None:
         self.program, self.num_groups = program, len(program.groups)
         self.is_on_triton = choose_backend(program.tensors[0]) != "cpp"
-        self.lowered: CpuProgram | GpuProgram
+        self.executable: CpuProgram | GpuProgram
         if self.is_on_triton:
             from ctx2lora_kernels.step import gpu
 
-            self.lowered = gpu.GpuProgram(program)
+            self.executable = gpu.GpuProgram(program)
             return
-        self.lowered = CpuProgram(program)
+        self.executable = CpuProgram(program)
         no_tokens = Chunk([], 0, [[0]] * self.num_groups, wants_logits=False)
         try:  # C++ checks the weights' strides
             self.step(self.new_cache(1), [no_tokens], None)
@@ -74,13 +74,13 @@ class Runner:
         On a GPU, the token id -1 - n stands for `prev_sampled_ids[n]`. On a CPU, `is_invariant` and
         `out` are as `CpuProgram.run` takes them.
         """
-        if isinstance(self.lowered, CpuProgram):
-            return self.lowered.run(cache, pack_step(chunks), lora, is_invariant, out)
+        if isinstance(self.executable, CpuProgram):
+            return self.executable.run(cache, pack_step(chunks), lora, is_invariant, out)
         from ctx2lora_kernels.step import gpu
 
         step = pack_step(chunks, self.program.device)
         options = gpu.Options(is_decode(chunks), prev_sampled_ids)
-        return self.lowered.run(cache, step, lora, options).float()
+        return self.executable.run(cache, step, lora, options).float()
 
     def keys_and_values(
         self, cache: Cache, block_tables: Sequence[Sequence[int]], length: int

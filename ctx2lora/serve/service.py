@@ -36,7 +36,7 @@ ATTEMPTS = 3
 
 class Update(NamedTuple):
     choice: int
-    tokens: int  # generated so far. Their text and logprobs are final, so the loop may read them
+    tokens: int  # generated so far. Their text and logprobs are final, and safe for any thread
     finish: str | None  # in a choice's last update
 
 
@@ -79,7 +79,8 @@ class Service:
         self._listeners: dict[Request, _Listener] = {}
         self.engine = BackgroundEngine(core, self._report)
         self._admission = Admission(runtime.pool)
-        # A thread for each permit, so that a slow schema or folder holds up only those who need it.
+        # There is a thread for each request that the limiter can accept, so that a slow schema or
+        # folder holds up only those who need it.
         self._readers = ThreadPoolExecutor(
             self.limiter.count + self.limiter.reserve, "ctx2lora read"
         )
@@ -114,9 +115,10 @@ class Service:
     async def start(
         self, body: GenerationBody, hung_up: Callable[[], Awaitable[object]]
     ) -> tuple[Job, AsyncIterator[Update]]:
-        """Submits a request's answers. `hung_up` returns when the client has gone, or has them.
+        """Submits a request's answers to the engine.
 
-        A stream gets an update for each token, and any other request one for each choice.
+        `hung_up` returns when the client disconnects, or has received the whole response. A stream
+        gets an update for each token, and any other request one for each choice.
         """
         unfinished = body.choices()
         ticket = self.limiter.take(self.queue_owner(body.model), unfinished)
@@ -186,7 +188,7 @@ class Service:
         """Waits for the adapter. Returns False if its folder changed while it was read."""
         has_changed = partial(self._in_a_thread, partial(self.catalog.has_changed, name))
         try:
-            has_read = await self._admission.adapter(name, lease, gone)
+            has_read = await self._admission.lease_adapter(name, lease, gone)
         except ApiError:
             if await has_changed():
                 return False
@@ -208,7 +210,10 @@ class Service:
             raise ApiError(409, adapter_mismatch, "model")
 
     def _report(self, requests: Sequence[Request], batch_size: int) -> None:
-        """Runs in the engine's thread. It wakes the loop sparingly, since that takes a core."""
+        """Runs in the engine's thread, after each step.
+
+        It wakes the event loop only when it must, since that competes with the kernels for a core.
+        """
         metrics, now = self.metrics, time.monotonic()
         if batch_size:
             metrics.batch_size.observe(batch_size)

@@ -12,7 +12,7 @@ from ctx2lora.runner.families import FAMILIES, family_for
 from ctx2lora.runner.families.llama import Llama
 from ctx2lora.runner.runner import step_lora
 from ctx2lora_kernels.step.batch import Chunk, new_cache, pack_step
-from ctx2lora_kernels.step.program import Unsupported
+from ctx2lora_kernels.step.program import Attention, PagedState, Unsupported
 from ctx2lora_kernels.step.reference import reference_step
 
 # These have a program, and no back end but the reference yet.
@@ -61,7 +61,6 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": 
 @pytest.mark.parametrize(
     ("name", "options", "reason"),
     [
-        ("Olmo2", {}, "model.layers.0 (Olmo2DecoderLayer) has no input_layernorm"),
         ("Olmoe", {"num_experts": 8}, "self_attn.q_norm (OlmoeRMSNorm), a tensor of [32] cannot"),
         ("Cohere", {}, "input_layernorm (CohereLayerNorm) is not a plain RMSNorm"),
         ("GPT2", {}, "transformer (GPT2Model) has no embed_tokens"),
@@ -71,13 +70,32 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": 
         ("Phi3", {"rope_parameters": LONG_ROPE}, "follows the rule 'longrope'"),
         ("Helium", {"head_dim": 8}, "a narrow HeliumForCausalLM does not run: at model.layers.0"),
         # It rotates neighbouring features, and not halves.
-        ("Ernie4_5", {}, "on the way to model.layers.0.self_attn.o_proj"),
+        ("Ernie4_5", {}, "v_proj and model.layers.0.self_attn.o_proj"),
     ],
 )
 def test_a_refusal_names_the_part(name, options, reason):
     config = getattr(hf, f"{name}Config")(**DECODER | options)
     model = hf.AutoModelForCausalLM.from_config(config).eval()
-    assert reason in MultiLoraModel(model).runner_choice.get()
+    choice = MultiLoraModel(model).runner_choice.get()
+    assert isinstance(choice, str), f"{name} has a runner now, so take it out of this list"
+    assert reason in choice
+
+
+def test_a_family_that_leaves_out_a_norm_is_told_which(monkeypatch):
+    monkeypatch.setattr(Llama, "norm_qk", lambda self, q, k, attention: (q, k))
+    assert MultiLoraModel(tiny_model("qwen3")).runner_choice.get() == (
+        "Qwen3ForCausalLM differs from the family Llama between model.layers.0.self_attn.v_proj "
+        "and model.layers.0.self_attn.o_proj; "
+        "the family does not read model.layers.0.self_attn.q_norm.weight"
+    )
+
+
+def test_a_family_that_stores_no_keys_is_told_so(monkeypatch):
+    def attend(self, q, k, v, attention, index):
+        return self.emit(Attention(q, PagedState(k.heads, k.width), 1.0))
+
+    monkeypatch.setattr(Llama, "attend", attend)
+    assert "no Store writes" in MultiLoraModel(tiny_model("llama")).runner_choice.get()
 
 
 def test_gemma_4_with_towers_is_refused_since_it_embeds_other_tokens():

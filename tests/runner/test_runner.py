@@ -85,7 +85,7 @@ YARN = {
             "dynamic",
         ),
         ("Helium", {"head_dim": 8}, "Helium"),  # rotates neighbours, not halves
-        ("Ministral3", {"head_dim": 8}, "something else"),  # scales queries from position 16,384 on
+        ("Ministral3", {"head_dim": 8}, "differs from"),  # scales queries from position 16,384 on
         ("Phi3", {}, None),
         ("Phi3", {"sliding_window": 4, "original_max_position_embeddings": 8}, None),
     ],

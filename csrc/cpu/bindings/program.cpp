@@ -30,7 +30,7 @@ std::vector<int32_t> slots_by_token(const Tensor& slots, int64_t pool_slots,
   STD_TORCH_CHECK(
       slots.numel() == std::ssize(chunks) &&
           std::all_of(slot, slot + chunks.size(), [&](int32_t s) { return s < pool_slots; }),
-      "each sequence needs a slot of the pool, or a negative one");
+      "each sequence needs a slot of the table, or a negative one");
   std::vector<int32_t> by_token;
   for (const Chunk& chunk : chunks) by_token.insert(by_token.end(), chunk.tokens, *slot++);
   return by_token;

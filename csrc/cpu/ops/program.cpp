@@ -53,7 +53,7 @@ class RowNorm {
   float epsilon_ = 0;
 };
 
-// For each token, the cosines and then the sines of its angles. Without a table, nothing turns.
+// For each token, the cosines and then the sines of its angles. A null table means no RoPE.
 struct RowRope {
   const float* table = nullptr;
   int64_t pairs = 0;
@@ -376,7 +376,7 @@ class Replay {
   const Isa& isa_;
   const Step& step_;
   const Threads& threads_;
-  int64_t tokens_;  // that are still computed
+  int64_t tokens_;  // the step's, until `DropTokens` leaves fewer
   std::vector<CacheGroup> groups_;
   std::vector<int32_t> origins_;  // the index in the step of each of those tokens
   std::vector<Matrix> buffers_;

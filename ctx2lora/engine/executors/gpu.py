@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.engine.executors.paged import PagedExecutor
-from ctx2lora.engine.request import Choice, Request, Scheduled
+from ctx2lora.engine.request import Request, SampledToken, Scheduled
 from ctx2lora.engine.sampling import sampling_settings
 from ctx2lora.runner.cuda_graphs import DecodeGraphs
 from ctx2lora.runner.runner import Runner
@@ -24,11 +24,11 @@ class _Launched(NamedTuple):
     tokens: Tensor | None = None  # on the host, once `done` has passed
     done: torch.cuda.Event | None = None
 
-    def read(self) -> list[Choice]:
+    def read(self) -> list[SampledToken]:
         if self.done is not None:
             self.done.synchronize()
         tokens = [] if self.tokens is None else self.tokens.tolist()
-        return [Choice(*each) for each in zip(self.requests, tokens, strict=True)]
+        return [SampledToken(*each) for each in zip(self.requests, tokens, strict=True)]
 
 
 class GpuExecutor(PagedExecutor):
@@ -45,7 +45,7 @@ class GpuExecutor(PagedExecutor):
         self._graphs = DecodeGraphs(runner, self._cache, pool.view([]), batch_size, context_blocks)
         self._launched = _Launched()
 
-    def run(self, step: Sequence[Scheduled]) -> list[Choice]:
+    def run(self, step: Sequence[Scheduled]) -> list[SampledToken]:
         launched, sampled_now = _Launched(), []
         if any(
             not each.request.is_plain and (each.wants_logits or each.num_scored) for each in step

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora.adapters.pool import AdapterPool, Lease
-from ctx2lora.engine.request import Choice, Scheduled
+from ctx2lora.engine.request import SampledToken, Scheduled
 from ctx2lora.engine.sampling import sample, score_prompt
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.runner.runner import Runner, step_lora
@@ -29,7 +29,7 @@ class PagedExecutor:
             0, runner.program.logits.width, dtype=torch.float32, device="cpu"
         )
 
-    def run(self, step: Sequence[Scheduled]) -> list[Choice]:
+    def run(self, step: Sequence[Scheduled]) -> list[SampledToken]:
         if not step:
             return []
         chunks = self._prepare(step)
@@ -42,7 +42,7 @@ class PagedExecutor:
             self._logits_buffer = logits
         return self._choose(step, logits)
 
-    def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[Choice]:
+    def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[SampledToken]:
         """Takes the prompts' logprobs from the step's logits, and samples from the rest."""
         if any(each.num_scored for each in step):
             parts = logits.split([each.num_scored + each.wants_logits for each in step])

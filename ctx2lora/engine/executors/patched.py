@@ -17,7 +17,7 @@ from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.engine.executors import padded_caches
 from ctx2lora.engine.executors.padded_caches import CacheRow
 from ctx2lora.engine.params import SamplingParams
-from ctx2lora.engine.request import Choice, Request, Scheduled
+from ctx2lora.engine.request import Request, SampledToken, Scheduled
 from ctx2lora.engine.sampling import sample, score_prompt
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import AdaptedBatch
@@ -54,7 +54,7 @@ class PatchedExecutor:
         """Drops the caches of all other requests."""
         self._rows = {request: self._rows[request] for request in requests if request in self._rows}
 
-    def run(self, step: Sequence[Scheduled]) -> list[Choice]:
+    def run(self, step: Sequence[Scheduled]) -> list[SampledToken]:
         if not (logits := self._logits(step)):
             return []
         # Adapters may differ in their vocabulary.

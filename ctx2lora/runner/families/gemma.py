@@ -10,10 +10,10 @@ class Gemma2(Llama):
         attended = self.attention(self.norm(x, layer.input_layernorm), layer, index)
         x = self.add(x, self.norm(attended, layer.post_attention_layernorm))
         return self.add(
-            x, self.norm(self.second_branch(x, layer), layer.post_feedforward_layernorm)
+            x, self.norm(self.feed_forward_branch(x, layer), layer.post_feedforward_layernorm)
         )
 
-    def second_branch(self, x: View, layer: Part) -> View:
+    def feed_forward_branch(self, x: View, layer: Part) -> View:
         return self.feed_forward(self.norm(x, layer.pre_feedforward_layernorm), layer)
 
     def head(self, x: View) -> View:

@@ -62,8 +62,8 @@ class Gemma4(Gemma2):
         attended = self.emit(Attention(q, self.latest_states[layer_type], attention.scaling))
         return self.project(attended, attention.o_proj)
 
-    def second_branch(self, x: View, layer: Part) -> View:
-        dense = super().second_branch(x, layer)
+    def feed_forward_branch(self, x: View, layer: Part) -> View:
+        dense = super().feed_forward_branch(x, layer)
         if not layer.get("experts"):
             return dense
         dense = self.norm(dense, layer.post_feedforward_layernorm_1)

@@ -52,7 +52,7 @@ class Llama(Reader):
 
     def attend(self, q: View, k: View, v: View, attention: Part, index: int) -> View:
         layer_type = self.layer_type(index)
-        q, k = self.norm(q, attention.get("q_norm")), self.norm(k, attention.get("k_norm"))
+        q, k = self.norm_qk(q, k, attention)
         if attention.get("use_rope", True):
             rotary = self.rotary(layer_type)
             q, k = self.emit(Rope(q, rotary)), self.emit(Rope(k, rotary))
@@ -60,6 +60,10 @@ class Llama(Reader):
         self.emit(Store(k, v, state))
         softcap = attention.get("attn_logit_softcapping", 0.0)
         return self.emit(Attention(q, state, attention.scaling, softcap))
+
+    def norm_qk(self, q: View, k: View, attention: Part) -> tuple[View, View]:
+        """Qwen 3 and Gemma 3 have a norm for each head."""
+        return self.norm(q, attention.get("q_norm")), self.norm(k, attention.get("k_norm"))
 
     def layer_type(self, index: int) -> str:
         if types := self.config.get("layer_types"):

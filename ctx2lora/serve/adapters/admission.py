@@ -28,13 +28,14 @@ class Admission:
         # New requests for these adapters wait too, or the room that is needed might never come.
         self._in_the_way: Collection[Registration] = ()
 
-    async def adapter(self, name: Name, lease: Lease, gone: "asyncio.Future[Any]") -> bool:
+    async def lease_adapter(self, name: Name, lease: Lease, gone: "asyncio.Future[Any]") -> bool:
         """Leases the adapter, and returns whether its files had to be read.
 
         The lease stays empty if `gone` is done first.
         """
         try:
-            found = self._pool.find(name)  # held, so that a mixture remembers its size
+            # The pool refers to a mixture weakly, so this variable keeps its known size alive.
+            found = self._pool.find(name)
             before = found.resident
             if found in self._in_the_way or not self._pool.take([name], lease):
                 await self._wait(name, lease, gone)

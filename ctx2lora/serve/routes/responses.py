@@ -60,7 +60,7 @@ class ResponseBuilder:
         ends = sorted([update async for update in updates])
 
         def build() -> Response:
-            # Each choice becomes text at once, since logprobs take ten times as much as objects.
+            # Each choice becomes JSON at once, since as objects its logprobs are ten times larger.
             choices = [orjson.Fragment(orjson.dumps(self._choice(each))) for each in ends]
             content = orjson.dumps(self._head | {"choices": choices, "usage": self._usage()})
             return Response(content, media_type="application/json")

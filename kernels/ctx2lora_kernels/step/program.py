@@ -350,7 +350,7 @@ class GatedDelta(Op):
 
 def _require_vector(tensor: Tensor | None, width: int) -> None:
     if tensor is not None and (tensor.shape != (width,) or not tensor.is_contiguous()):
-        raise ShapeError(f"a tensor of {list(tensor.shape)} cannot apply to {width} features")
+        raise ShapeError(f"a tensor of {list(tensor.shape)} cannot apply to a view {width} wide")
 
 
 def named_fields(record: Any) -> Iterator[tuple[str, Any]]:
@@ -387,6 +387,9 @@ class Program:
         self.states: list[State] = list(dict.fromkeys(states))
         if not self.states:
             raise Unsupported("none of its layers has a cache")
+        stored = {op.state for op in self.ops if isinstance(op, Store)}
+        if any(isinstance(op, Attention) and op.state not in stored for op in self.ops):
+            raise Unsupported("an Attention reads a state that no Store writes")
         groups: dict[tuple[Any, ...], list[State]] = {}
         for state in self.states:
             groups.setdefault(tuple(named_fields(state)), []).append(state)

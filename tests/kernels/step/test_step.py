@@ -298,7 +298,7 @@ def test_arguments_that_do_not_fit_are_refused():
         (([cache[0][:, :1].contiguous()], step, lora), "field layer is out of range"),
         (([cache[0].half()], step, lora), "dtype"),
         ((cache * 2, step, lora), "for each group"),
-        ((cache, step, lora._replace(rows=Segments(lora.rows.ids + 2))), "slot of the pool"),
+        ((cache, step, lora._replace(rows=Segments(lora.rows.ids + 2))), "slot of the table"),
         ((cache, step, lora._replace(table=lora.table[:, :3].contiguous())), "field site"),
     ]:
         with pytest.raises(RuntimeError, match=cause):

@@ -26,11 +26,11 @@ def test_requests_get_a_short_pool_in_order_and_may_hang_up(tmp_path):
             asyncio.Future(),
             asyncio.Future(),
         )
-        await admission.adapter("a", running := Lease(), stays)
+        await admission.lease_adapter("a", running := Lease(), stays)
         waiting, leases = [], []
         for name, gone in (("b", leaves), ("b", stays), ("a", stays)):
             leases.append(Lease())
-            waiting.append(asyncio.ensure_future(admission.adapter(name, leases[-1], gone)))
+            waiting.append(asyncio.ensure_future(admission.lease_adapter(name, leases[-1], gone)))
             await asyncio.sleep(0.3)
         leaves.set_result(None)
         await waiting[0]
@@ -54,12 +54,12 @@ def test_adapters_take_turns_and_only_those_in_the_way_wait(tmp_path):
         admission, stays, order = Admission(pool), asyncio.Future(), []
 
         async def request(name):
-            await admission.adapter(name, lease := Lease(), stays)
+            await admission.lease_adapter(name, lease := Lease(), stays)
             order.append(name)
             pool.release(lease)
 
         for name, lease in (running := {"a": Lease(), "b": Lease()}).items():
-            await admission.adapter(name, lease, stays)
+            await admission.lease_adapter(name, lease, stays)
         waiting = [asyncio.ensure_future(request(name)) for name in "ccdc"]
         while not admission._in_the_way:
             await asyncio.sleep(0.01)
