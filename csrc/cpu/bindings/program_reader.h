@@ -23,7 +23,10 @@ class ProgramReader {
       const Dtype dtype = buffer.flag("is_fp32") ? Dtype::kFloat32 : groups_[0].cache.data.dtype;
       program_.buffers.push_back({buffer["columns"].integer(), dtype});
     }
-    for (const Field each : root["launches"].items()) program_.launches.push_back(launch(each));
+    for (const Field each : root["views"].items()) views_.push_back(read_view(each));
+    const std::vector<Field> launches = root["launches"].items();
+    program_.launches.reserve(launches.size());
+    for (const Field each : launches) program_.launches.push_back(launch(each));
     require(has_dropped_tokens_, "the logits");
     return std::move(program_);
   }
@@ -44,11 +47,16 @@ class ProgramReader {
     return field ? std::optional((this->*read)(*field, extra...)) : std::nullopt;
   }
 
-  View view(Field f) const {
-    const View view{f["source"].integer(program_.buffers.size()), f["offset"].integer(),
+  View read_view(Field f) const {
+    const View view{f["buffer"].integer(program_.buffers.size()), f["offset"].integer(),
                     f["heads"].integer(), f["head_stride"].integer(), f["width"].integer()};
     const int64_t end = view.offset + (view.heads - 1) * view.head_stride + view.width;
     require(view.columns() > 0 && end <= program_.buffers[view.buffer].columns, "a view");
+    return view;
+  }
+
+  View view(Field f) const {
+    const View view = views_[f.integer(views_.size())];
     // The logits have a row only for each token that stays.
     require(view.buffer != kLogitsBuffer || has_dropped_tokens_, "the logits");
     return view;
@@ -147,6 +155,7 @@ class ProgramReader {
   launch::GroupedLinear grouped_linear(Field f) const {
     launch::GroupedLinear op{f["stage"].word().data(), flat(f["x"])};
     const std::vector<Field> linears = f["linears"].items(), outs = f["outs"].items();
+    op.linears.reserve(linears.size());
     require(!linears.empty() && linears.size() == outs.size(), "a group of projections");
     for (int64_t i = 0; i < std::ssize(linears); ++i) {
       const Linear& next = op.linears.emplace_back(linear(linears[i], op.x.width));
@@ -274,6 +283,7 @@ class ProgramReader {
   };
 
   std::vector<Group> groups_;
+  std::vector<View> views_;
   const int64_t sites_;
   Program program_;
   bool has_dropped_tokens_ = false;

@@ -2,11 +2,11 @@
 
 A torch op's schema cannot hold structs, so the launches cross as a tree of named fields, which
 csrc/cpu/bindings/fields.h reads back for `decoder_step_`. The tree is listed depth first, with a
-row for each node: the index of its name, the row after its last descendant, and its value. A tensor
-or a word has its index as its value. A field that is None or False is left out.
+row for each node: the index of its name, the row after its last descendant, and its value. A tensor,
+a word or a view has its index as its value. A field that is None or False is left out.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 from ctx2lora_kernels.step import lower, program as ops
 from ctx2lora_kernels.step.batch import Cache, Step
 from ctx2lora_kernels.step.lower import Alone, GatedActivation, GroupedLinear, Launch, RopeStore
-from ctx2lora_kernels.step.program import Op, Program, View, named_fields
+from ctx2lora_kernels.step.program import Program, View, find_all, named_fields
 
 CAPABILITIES = lower.Capabilities(
     "CPU",
@@ -31,6 +31,16 @@ step_op = native.ops.decoder_step_.default
 torch.library.register_fake("ctx2lora::decoder_step_", lambda *_: None)
 
 
+class _BufferView(NamedTuple):
+    """Layers reuse their buffers, so a few of these serve all launches, and C++ reads them once."""
+
+    buffer: int
+    offset: int
+    heads: int
+    head_stride: int
+    width: int
+
+
 class CpuProgram:
     def __init__(self, program: Program) -> None:
         self.program, self.lowered = program, lower.lower(program, CAPABILITIES)
@@ -39,7 +49,10 @@ class CpuProgram:
         self._tensors: dict[Tensor, int] = {}
         launches = self.lowered.launches
         described = map(self._describe, launches, [*launches[1:], None])
-        self._add_node("program", {"buffers": self.lowered.buffers, "launches": list(described)})
+        views = {self._locate(view): None for view in find_all(View, launches)}
+        self._views = {view: index for index, view in enumerate(views)}
+        tables = {"buffers": self.lowered.buffers, "views": list(views)}
+        self._add_node("program", tables | {"launches": list(described)})
         self.tensors, self.words = list(self._tensors), " ".join(self._words)
         self.fields = torch.tensor(self._rows, dtype=torch.float64, device="cpu")
 
@@ -68,6 +81,10 @@ class CpuProgram:
         """As the op's schema has them."""
         adapters = (lora.factors, lora.table, lora.rows.ids) if lora else (None, None, None)
         return logits, cache, self.tensors, self.fields, self.words, *step, *adapters, is_invariant
+
+    def _locate(self, view: View) -> _BufferView:
+        buffer = self.lowered.buffer_index[view.source]
+        return _BufferView(buffer, view.offset, view.heads, view.head_stride, view.width)
 
     def _describe(self, launch: Launch, following: Launch | None) -> dict[str, Any]:
         if isinstance(launch, Alone):
@@ -118,8 +135,8 @@ class CpuProgram:
                 children = [("item", each) for each in value]
             case dict():
                 children = list(value.items())
-            case Op():  # the source of a view
-                row[2] = self.lowered.buffer_index[value]
+            case View():
+                row[2] = self._views[self._locate(value)]
             case ops.PagedState():
                 children = [*named_fields(value), *named_fields(self.program.locations[value])]
             case _:

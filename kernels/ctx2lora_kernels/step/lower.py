@@ -393,17 +393,35 @@ def _values_in_logits(matcher: Matcher) -> list[Op]:
     return values
 
 
+def _in_place(launch: Launch) -> dict[Op, View]:
+    """An output, and the input that it may replace, because the launch reads that first."""
+    match launch:
+        case AddNorm():
+            return {launch.sum.source: launch.residual}
+        case GatedActivation():
+            return {launch.out.source: launch.gate}
+        case RopeStore(query=View() as query, out=View() as out):
+            if query.source not in (launch.key.source, launch.value.source):
+                return {out.source: query}
+    return {}
+
+
 def _assign_buffers(
     launches: list[Launch], dead_after: list[list[Op]], in_logits: list[Op]
 ) -> tuple[list[Buffer], dict[Op, int]]:
-    """No two values of a launch share a buffer, except those that are `in_logits`."""
+    """Writing in place, and reusing what was freed last, keeps a step in the processor's cache."""
     buffers = [Buffer(in_logits[0].columns, is_fp32=True)]
     index = dict.fromkeys(in_logits, LOGITS_BUFFER)
     rounded = _values_in_model_dtype(launches)
     free: dict[Buffer, list[int]] = defaultdict(list)
-    for launch, dead in zip(launches, dead_after, strict=True):
+    for launch, dead in zip(launches, map(list, dead_after), strict=True):
         for op in (op for op in _values(launch) if op not in index):
             buffer = Buffer(op.columns, is_fp32=op not in rounded)
+            old = _in_place(launch).get(op)
+            if old and old.is_whole and old.source in dead and buffers[index[old.source]] == buffer:
+                index[op] = index[old.source]
+                dead.remove(old.source)
+                continue
             if not free[buffer]:
                 free[buffer].append(len(buffers))
                 buffers.append(buffer)
