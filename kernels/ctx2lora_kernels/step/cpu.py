@@ -2,8 +2,8 @@
 
 A torch op's schema cannot hold structs, so the launches cross as a tree of named fields, which
 csrc/cpu/bindings/fields.h reads back for `decoder_step_`. The tree is listed depth first, with a
-row for each node: the index of its name, the row after its last descendant, and its value. A tensor,
-a word or a view has its index as its value. A field that is None or False is left out.
+row for each node: the index of its name, the row after its last descendant, and its value. A
+tensor, a word or a view has its index as its value. A field that is None or False is left out.
 """
 
 from typing import Any, NamedTuple
