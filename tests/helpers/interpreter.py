@@ -6,6 +6,7 @@ It holds bf16 as uint16, multiplies those integers in `tl.dot`, and truncates wh
 from dataclasses import replace
 
 import numpy as np
+import ptx
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
@@ -21,6 +22,7 @@ def widened(handle):
 def install():
     mend_bf16()
     save_time()
+    ptx.install()
 
 
 def save_time():

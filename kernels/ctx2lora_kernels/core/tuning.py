@@ -72,6 +72,10 @@ class LoraKernel(NamedTuple):
     warps: int
 
 
+class Chaining(NamedTuple):
+    is_chained: bool
+
+
 class NormTile(NamedTuple):
     block: int
     block_r: int
@@ -124,6 +128,14 @@ def graph_sizes(batch_size: int) -> list[int]:
 
 def _shape(dtype: torch.dtype, *sizes: object) -> str:
     return " ".join(map(str, (*sizes, dtype))).replace("torch.", "")
+
+
+def is_chained(job: str, tokens: int, dtype: torch.dtype, *sizes: object) -> bool:
+    """Whether a job's kernels use dependent launch, which `triton_chain.py` explains."""
+    if current_card().architecture < 90:
+        return False
+    key = Key("dependent launch", _shape(dtype, job, *sizes), tokens)
+    return choose(key, (Chaining(False), Chaining(True))).is_chained
 
 
 def _tiles(tokens: int, adapters: int) -> tuple[LoraTile, ...]:

@@ -24,6 +24,7 @@ class Card(NamedTuple):
     name: str
     processors: int
     shared_memory: int  # the most bytes for one thread block
+    architecture: int  # 90 for sm_90. It is 0 for what runs no PTX: AMD, and Triton's interpreter
 
 
 class Key(NamedTuple):
@@ -52,7 +53,7 @@ _trials: list[Trial] = []
 
 def current_card() -> Card:
     if not torch.cuda.is_initialized():
-        return Card("no card", 132, 99 << 10)  # for Triton's interpreter
+        return Card("no card", 132, 99 << 10, 0)  # for Triton's interpreter
     return _card(torch.cuda.current_device())
 
 
@@ -60,7 +61,8 @@ def current_card() -> Card:
 def _card(index: int) -> Card:
     found = torch.cuda.get_device_properties(index)
     shared_memory = getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block)
-    return Card(found.name, found.multi_processor_count, shared_memory)
+    architecture = 0 if torch.version.hip else 10 * found.major + found.minor
+    return Card(found.name, found.multi_processor_count, shared_memory, architecture)
 
 
 def table_path(card: str) -> Path:

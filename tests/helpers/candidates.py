@@ -1,0 +1,38 @@
+"""Forces the candidate kernels on, which otherwise run only where `tune` has seen them win."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.core.tuning_table import Card, current_card
+
+# It has few multiprocessors, because the interpreter pays for each split.
+HOPPER = Card("no card", 4, 227 << 10, 90)
+
+# For each candidate, whether a choice of the tuning module uses it.
+CANDIDATES = {
+    "dependent launch": lambda choice: getattr(choice, "is_chained", False),
+}
+
+
+@contextmanager
+def forcing(*names):
+    """Takes the first choice that uses the most of these candidates. Each must have been used."""
+    used, card = set(), current_card() if torch.cuda.is_initialized() else HOPPER
+
+    def uses(choice):
+        return {name for name in names if CANDIDATES[name](choice)}
+
+    def choose(key, choices):
+        best = max(choices, key=lambda choice: len(uses(choice)))
+        used.update(uses(best))
+        return best
+
+    with patch.object(tuning, "choose", choose), patch.object(tuning, "current_card", lambda: card):
+        yield
+    if used != set(names) and card.architecture != HOPPER.architecture:
+        pytest.skip(f"this card is not offered {set(names) - used}")
+    assert used == set(names)

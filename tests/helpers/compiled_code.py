@@ -1,0 +1,120 @@
+"""Checks of what the compilers make of the GPU kernels. Nothing here runs a kernel."""
+
+import math
+import re
+import subprocess
+
+import torch
+import triton
+from kernel_cases import DTYPES
+
+from ctx2lora_kernels import SlotTable
+from ctx2lora_kernels.core.sorting import Segments
+from ctx2lora_kernels.core.tuning_table import trying
+from ctx2lora_kernels.lora import triton_stacked
+from ctx2lora_kernels.lora.pool import Entry
+from ctx2lora_kernels.lora.row_table import LoraArgs
+from ctx2lora_kernels.quant.weight import PARTS, pack
+from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes
+
+# The most for one block on an A100, an RTX 4090, an H100, a B200 and an RTX 5090.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+ON_TENSOR_CORES = {
+    "triton_prefill.shrink_kernel",
+    "triton_prefill.expand_kernel",
+    "triton_prefill.fused_kernel",
+    "triton_paged.paged_attention_kernel",
+    "triton_expert_kernels.shrink_kernel",
+    "triton_expert_kernels.project_kernel",
+    "triton_linear.matmul_kernel",
+    "triton_stacked.shrink_kernel",
+    "triton_stacked.expand_kernel",
+}
+INDEX_KERNELS = {"triton_routing.route_kernel", "triton_sorting.sort_kernel"}
+
+
+def cuobjdump(*arguments):
+    return subprocess.run(
+        [triton.knobs.nvidia.cuobjdump.path, *arguments], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def faults(name, kernel, dtype, folder):
+    ptx = kernel.asm["ptx"]
+    if kernel.metadata.shared > SHARED_MEMORY[kernel.metadata.target.arch]:
+        yield f"{kernel.metadata.shared} bytes of shared memory"
+    if re.search(r"inputPrecision = tf32 : tensor<[\dx]+xf32>", kernel.asm["ttir"]):
+        yield "plain TF32"
+    if dtype == torch.float32:
+        return
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = cuobjdump("-res-usage", folder / "kernel.cubin")
+    if "STACK:0 " not in usage:
+        yield f"spills: {usage.split()[-7:]}"
+    is_gather = name in INDEX_KERNELS or name == "triton_linear.reorder_kernel"
+    if not is_gather and (narrow := narrow_loads(ptx)) > short_loads(kernel):
+        yield f"{narrow} scalar loads"
+    if name in ON_TENSOR_CORES and not re.search(
+        r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx
+    ):
+        yield "no tensor-core instructions"
+
+
+def narrow_loads(ptx):
+    """Loads of one 16-bit value. Wider scalars are the tables' entries."""
+    return len(re.findall(r"ld\.global(?:\.[a-zA-Z][\w:]*)*?(?<!\.v2)(?<!\.v4)\.[bu]16\b", ptx))
+
+
+def short_loads(kernel):
+    """Those with at most 16 bits for each thread, which cannot be wider."""
+    loads = re.findall(
+        r"tt\.load .*: tensor<([\dx]+)x!tt\.ptr<(?:b?f|i)(16|8)>", kernel.asm["ttgir"]
+    )
+    most = 16 * 32 * kernel.metadata.num_warps
+    return sum(math.prod(map(int, shape.split("x"))) * int(bits) <= most for shape, bits in loads)
+
+
+def assert_sound(kernels, dtype, folder, expected):
+    assert {name for name, _ in kernels.values()} == set(expected)
+    found = [
+        f"{name} {kernel.src.constants}: {fault}"
+        for name, kernel in kernels.values()
+        for fault in faults(name, kernel, dtype, folder)
+    ]
+    assert not found, "\n".join(found)
+
+
+def meta(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def adapters(rows, dtype, rank):
+    table = meta(rows, 7, len(Entry._fields), dtype=torch.int64)
+    ids, order, starts = (meta(size, dtype=torch.int32) for size in (rows, rows, rows + 1))
+    return LoraArgs(meta(1 << 24, dtype=dtype), table, 1, Segments(ids, order, starts), rank)
+
+
+def with_every_choice(call):
+    """Once for each candidate that `ctx2lora tune` could pick."""
+    with trying({}) as trial:
+        call()
+    for key, candidates in trial.asked.items():
+        for candidate in candidates[1:]:
+            with trying({key: candidate}):
+                call()
+
+
+# The pool has the model's dtype, or fp32 on request.
+DTYPE_PAIRS = [*zip(DTYPES, DTYPES, strict=True), (torch.bfloat16, torch.float32)]
+
+
+def run_stacked(tokens, rank, inputs, widths, dtype):
+    slots = SlotTable(tokens, 8, device="meta").args
+    a = [meta(8, 1, rank, inputs, dtype=dtype) for _ in widths]
+    b = [meta(8, 1, width, rank, dtype=dtype) for width in widths]
+    out, x = meta(tokens, sum(widths), dtype=dtype), meta(tokens, inputs, dtype=dtype)
+    triton_stacked.shrink_and_expand(out, x, a, b, 0, slots)
+
+
+def packed_on_meta(scheme, rows, inputs):
+    return pack(random_codes(SCHEMES[scheme], rows, inputs, 0)).map(lambda t: t.to("meta"), PARTS)
