@@ -4,7 +4,6 @@ All that varies lies in buffers that never move: the tokens, the block table, th
 and even the address of the pool. Without a card, a replay calls the step on those same buffers.
 """
 
-import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -16,38 +15,32 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.runner.capture import CudaCapture, Replay
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.core import GRAPH_RANK_HINT, Segments, adapter_counts, graph_sizes
-from ctx2lora_kernels.layers import Sampling, triton_sampling
 from ctx2lora_kernels.lora import ALIGNMENT, LoraArgs, empty_table
-from ctx2lora_kernels.step import Cache, Chunk, Step, cache_index, gpu, staged
+from ctx2lora_kernels.step import Cache, Chunk, Project, Step, cache_index, gpu, staged
 
-_SETTINGS = 6  # the int32 that a row's three float64 settings take
 _FIELDS = 4  # a row's token id, position, adapter's slot and length
 
 
 class _Inputs(NamedTuple):
     """Views of one int32 buffer, so that a step takes one copy."""
 
-    settings: Tensor  # [fields of Sampling, rows]
-    # [_FIELDS + a cache index for each group, rows]. In third place the slots are aligned to 16
-    # bytes for any number of rows, which spares Triton a second compilation.
-    fields: Tensor
+    fields: Tensor  # [_FIELDS + a cache index for each group, rows]
     # [blocks, groups, rows]. This way round, short contexts fill only the buffer's beginning.
     block_tables: Tensor
 
     @staticmethod
     def size(rows: int, groups: int, blocks: int) -> int:
-        return (_SETTINGS + _FIELDS + groups + blocks * groups) * rows
+        return (_FIELDS + groups + blocks * groups) * rows
 
     @classmethod
     def from_buffer(cls, buffer: Tensor, rows: int, groups: int, blocks: int) -> "_Inputs":
         used = buffer[: cls.size(rows, groups, blocks)].view(-1, rows)
-        settings, fields, tables = used.split([_SETTINGS, _FIELDS + groups, blocks * groups])
-        settings = settings.view(-1).view(torch.float64).view(-1, rows)
-        return cls(settings, fields, tables.view(blocks, groups, rows))
+        fields, tables = used.split([_FIELDS + groups, blocks * groups])
+        return cls(fields, tables.view(blocks, groups, rows))
 
 
 class DecodeGraphs:
-    """A replay writes each row's next token to `sampled`, where the next step can find it."""
+    """The graphs end at the logits. They read the token id -1 - n as `sampled[n]`."""
 
     def __init__(
         self, runner: Runner, cache: Cache, pool: Pinned, batch_size: int, context_blocks: int
@@ -65,30 +58,22 @@ class DecodeGraphs:
         self._capture = CudaCapture(device) if cache[0].is_cuda else lambda call: call
         self._side_stream = torch.cuda.Stream(device) if cache[0].is_cuda else None
         self._replays: dict[tuple[int, int], Replay] = {}  # by rows and most adapters
-        self._unsampled: dict[tuple[int, int], tuple[Replay, list[Tensor]]] = {}
+        head, dtype = runner.program.logits, runner.program.dtype
+        is_rounded = isinstance(head.source, Project) and not head.source.in_fp32
+        dtype = dtype if is_rounded else torch.float32
+        self._logits = torch.empty(batch_size, head.width, dtype=dtype, device=device)
         for rows in reversed(self._sizes):  # the largest first, so that the others reuse its memory
-            self._fill(rows, [], [], torch.empty(3, 0))
+            self._fill(rows, [], [])
             for adapters in reversed(adapter_counts(rows)):
                 self._replays[rows, adapters] = self._capture(self._call(rows, adapters))
 
-    def run(
-        self, chunks: Sequence[Chunk], pinned: Pinned, slots: Sequence[int], settings: Tensor
-    ) -> None:
-        """Each chunk has one token. `settings` is [fields of Sampling, chunks]."""
-        self._replays[self._prepare(chunks, pinned, slots, settings)]()
-
     def logits(self, chunks: Sequence[Chunk], pinned: Pinned, slots: Sequence[int]) -> Tensor:
-        """A step that does not sample. Its graph holds on to logits, so it is made on demand."""
-        size = self._prepare(chunks, pinned, slots, torch.zeros(3, len(chunks), device="cpu"))
-        if size not in self._unsampled:
-            kept: list[Tensor] = []
-            self._unsampled[size] = self._capture(self._call(*size, kept)), kept
-        replay, kept = self._unsampled[size]
-        replay()
-        return kept[0][: len(chunks)].to(torch.float32, copy=True)
+        """Each chunk has one token. The next replay overwrites the result."""
+        self._replays[self._prepare(chunks, pinned, slots)]()
+        return self._logits[: len(chunks)]
 
     def _prepare(
-        self, chunks: Sequence[Chunk], pinned: Pinned, slots: Sequence[int], settings: Tensor
+        self, chunks: Sequence[Chunk], pinned: Pinned, slots: Sequence[int]
     ) -> tuple[int, int]:
         rows = next(size for size in self._sizes if size >= len(chunks))
         if pinned.residents and pinned is not self._adapters:
@@ -97,18 +82,15 @@ class DecodeGraphs:
             self._table[: len(pinned.table)].copy_(staged(pinned.table, device), non_blocking=True)
             self._location.copy_(staged(location, device), non_blocking=True)
             self._adapters = pinned
-        self._fill(rows, chunks, slots, settings)
+        self._fill(rows, chunks, slots)
         return rows, next(most for most in adapter_counts(rows) if most >= len(pinned.residents))
 
-    def _fill(
-        self, rows: int, chunks: Sequence[Chunk], slots: Sequence[int], settings: Tensor
-    ) -> None:
+    def _fill(self, rows: int, chunks: Sequence[Chunk], slots: Sequence[int]) -> None:
         groups = len(self._cache)
         blocks = max((len(table) for each in chunks for table in each.block_tables), default=0)
         size, is_pinned = _Inputs.size(rows, groups, blocks), self._buffer.is_cuda
         host = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=is_pinned)
         inputs = _Inputs.from_buffer(host, rows, groups, blocks)
-        inputs.settings[:, : len(chunks)] = settings
         fields, tables = inputs.fields.numpy().T, inputs.block_tables.numpy().T
         # A row of padding has no adapter, sees no key and stores none.
         fields[len(chunks) :] = 0, 0, -1, 0, *[-1] * groups
@@ -119,7 +101,7 @@ class DecodeGraphs:
                 tables[row, group, : len(table)] = table
         self._buffer[:size].copy_(host, non_blocking=True)
 
-    def _call(self, rows: int, adapters: int, kept: list[Tensor] | None = None) -> Replay:
+    def _call(self, rows: int, adapters: int) -> Replay:
         inputs = _Inputs.from_buffer(self._buffer, rows, len(self._cache), self._blocks)
         token_ids, positions, slots, seq_lens = inputs.fields[:_FIELDS]
         count = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
@@ -138,7 +120,5 @@ class DecodeGraphs:
             lora = LoraArgs(self._like_factors, table, 0, Segments(slots), GRAPH_RANK_HINT)
         options = gpu.Options(True, self.sampled, self._location, side_stream=self._side_stream)
         logits = partial(self._program.run, self._cache, step, lora, options)
-        if kept is not None:
-            return lambda: operator.setitem(kept, slice(None), [logits()])
-        settings, sampled = Sampling(*inputs.settings), self.sampled
-        return lambda: triton_sampling.sample(logits(), settings, sampled)
+        out = self._logits[:rows]
+        return lambda: out.copy_(logits())

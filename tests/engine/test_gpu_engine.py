@@ -104,7 +104,7 @@ def test_triton_gives_logits_to_the_host_from_a_graph(captures, tmp_path):
         each[n] for each, n in zip(done.prompt_logprobs[1:] + done.logprobs, ids[1:], strict=True)
     ]
     assert found == pytest.approx(expected[range(5), ids[1:]].tolist(), abs=1e-4)
-    assert (done.token_ids, len(captures)) == (s.alone([5, 6, 7], "a", 3), 3)
+    assert (done.token_ids, len(captures)) == (s.alone([5, 6, 7], "a", 3), 2)
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ class GpuExecutor(PagedExecutor):
         if any(
             not each.request.is_plain and (each.wants_logits or each.num_scored) for each in step
         ):
-            sampled_now = self._choose(step, self._logits(step))
+            sampled_now = self._choose(step, self._logits(step).float())
         elif step:
             launched = self._launch(step)
         chosen = self._launched.read()
@@ -62,22 +62,18 @@ class GpuExecutor(PagedExecutor):
         return chosen + sampled_now
 
     def _logits(self, step: Sequence[Scheduled]) -> Tensor:
+        """Launches the model. The logits have its dtype or fp32, and last until the next launch."""
         chunks = self._prepare(step)
         if is_decode(chunks):
             return self._graphs.logits(chunks, self._pinned, self._slots)
         return self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)
 
     def _launch(self, step: Sequence[Scheduled]) -> _Launched:
-        chunks = self._prepare(step)
-        requests = [each.request for each in step if each.wants_logits]
+        logits = self._logits(step)
+        if not (requests := [each.request for each in step if each.wants_logits]):
+            return _Launched()
         sampled, settings = self._graphs.sampled[: len(requests)], sampling_settings(requests)
-        if is_decode(chunks):
-            self._graphs.run(chunks, self._pinned, self._slots, settings)
-        else:
-            logits = self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)
-            if not requests:
-                return _Launched()
-            sample(logits, Sampling(*staged(settings, sampled.device)), sampled)
+        sample(logits, Sampling(*staged(settings, sampled.device)), sampled)
         tokens = sampled.to("cpu", non_blocking=True, copy=True)
         done = torch.cuda.current_stream(sampled.device).record_event() if sampled.is_cuda else None
         return _Launched(requests, tokens, done)
