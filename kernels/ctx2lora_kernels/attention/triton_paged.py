@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.attention.paged import AttentionRule, Sequences
 from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.core.triton_chain import await_input, chaining
 from ctx2lora_kernels.core.triton_common import (
     NO_SPILLS,
     dot,
@@ -40,9 +41,11 @@ def attend(query: Tensor, cache: Tensor, sequences: Sequences, rule: AttentionRu
 class PagedAttention:
     """The grid and the workspace for a step's attention. They are planned once, for all layers."""
 
-    def __init__(self, cache: Tensor, sequences: Sequences, tokens: int, heads: int) -> None:
+    def __init__(
+        self, cache: Tensor, sequences: Sequences, tokens: int, heads: int, is_chained: bool = False
+    ) -> None:
         key_heads, _, self._block_size, self._head_dim = cache.shape[-4:]
-        self._sequences, self._group = sequences, heads // key_heads
+        self._sequences, self._group, self._is_chained = sequences, heads // key_heads, is_chained
         self._block_d = max(triton.next_power_of_2(self._head_dim), 16)
         count, is_decode = len(sequences.seq_lens), sequences.cu_seqlens is None
         self._tile = tile = tuning.attention_tile(
@@ -70,7 +73,8 @@ class PagedAttention:
             softcap=float(rule.softcap) or None, window=rule.window or 2**31 - 1,
             GROUP=self._group, HEAD_DIM=self._head_dim, BLOCK_SIZE=self._block_size,
             BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_D=self._block_d,
-            num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS,
+            num_warps=tile.warps, num_stages=tile.stages,
+            **NO_SPILLS, **chaining(self._is_chained),
         )  # fmt: skip
         return out
 
@@ -91,7 +95,7 @@ def paged_attention_kernel(
     partial_ptr: tl.tensor, log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor,
     min_split_keys: tl.tensor, scale: tl.tensor, softcap: tl.tensor, window: tl.tensor,
     GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = softmax(softcap(scale * q @ K.T)) @ V, causal and within a sliding window.
 
@@ -109,6 +113,7 @@ def paged_attention_kernel(
     head. A long context is split among programs. The last of them to finish merges their results
     in a fixed order, so there is no second launch and no program waits for another.
     """
+    await_input(CHAINED)
     tile, key_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if cu_seqlens_ptr is None:
         sequence, first, end = tile, tile, tile + 1
