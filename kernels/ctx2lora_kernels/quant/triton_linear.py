@@ -23,17 +23,31 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         raise ValueError(
             f"x {list(x.shape)} or the bias does not match a weight {[outputs, inputs]}"
         )
-    out = x.new_empty(*x.shape[:-1], outputs)
     if tokens == 0:
-        return out
+        return x.new_empty(*x.shape[:-1], outputs)
+    sums = partial_sums(x.reshape(tokens, inputs), weight, bias)
+    if (splits := sums.shape[1]) == 1:
+        return sums.view(*x.shape[:-1], outputs)
+    out = x.new_empty(*x.shape[:-1], outputs)
+    with on_device_of(x):
+        sum_splits_kernel[tokens, triton.cdiv(outputs, tuning.SUM_BLOCK)](
+            sums_ptr=sums, out_ptr=out, num_splits=splits, num_outputs=outputs,
+            num_warps=tuning.SUM_WARPS,
+        )  # fmt: skip
+    return out
+
+
+def partial_sums(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """The product as [tokens, splits, outputs]. One split has x's dtype, and several are fp32."""
+    (tokens, inputs), outputs = x.shape, weight.rows
     tile = tuning.packed_tile(tokens, weight.shape, weight.form_name, x.dtype)
     if tile == tuning.UNPACK_FIRST:
-        return F.linear(x, rows(None, weight, x.dtype), bias)
-    x = x.reshape(tokens, inputs).contiguous()
+        return F.linear(x, rows(None, weight, x.dtype), bias)[:, None]
+    x = x.contiguous()
     x = x if weight.order is None else in_order(x, weight.order)
     tiles_m, tiles_n = triton.cdiv(tokens, tile.block_m), triton.cdiv(outputs, tile.block_n)
     splits = tuning.packed_splits(tiles_m * tiles_n, triton.cdiv(inputs, tile.block_k))
-    sums = out if splits == 1 else x.new_empty(splits, tokens, outputs, dtype=torch.float32)
+    sums = x.new_empty(tokens, splits, outputs, dtype=x.dtype if splits == 1 else torch.float32)
     with on_device_of(x):
         matmul_kernel[tiles_m, tiles_n, splits](
             x_ptr=x, bias_ptr=None if bias is None else bias.contiguous(), out_ptr=sums,
@@ -41,12 +55,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
             BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
             num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS,
         )  # fmt: skip
-        if splits > 1:
-            sum_splits_kernel[tokens, triton.cdiv(outputs, tuning.SUM_BLOCK)](
-                sums_ptr=sums, out_ptr=out, num_splits=splits, num_tokens=tokens,
-                num_outputs=outputs, num_warps=tuning.SUM_WARPS,
-            )  # fmt: skip
-    return out
+    return sums
 
 
 def rows(ids: Tensor | None, weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -117,12 +126,12 @@ def matmul_kernel(
     num_tokens: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor, weight: WeightArgs,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out.sum(0) = x @ dequantize(weight).T + bias, with split-K.
+    """out.sum(1) = x @ dequantize(weight).T + bias, with split-K.
 
     x: [num_tokens, num_inputs]
     weight: [num_outputs, num_inputs]
     bias: [num_outputs], or None
-    out: [num_splits, num_tokens, num_outputs]
+    out: [num_tokens, num_splits, num_outputs]
     Grid: (tiles of tokens, tiles of outputs, splits)
 
     A split takes every num_splits-th block of inputs, and the first adds the bias.
@@ -139,18 +148,17 @@ def matmul_kernel(
     if bias_ptr is not None:
         bias_mask = (output < num_outputs) & (split == 0)
         sums += tl.load(bias_ptr + output, mask=bias_mask, other=0).to(tl.float32)
-    out_ptr += (split * num_tokens + token) * num_outputs + output
+    out_ptr += (token * tl.num_programs(2) + split) * num_outputs + output
     tl.store(out_ptr, sums, mask=(token < num_tokens) & (output < num_outputs))
 
 
-@triton.jit(do_not_specialize=["num_splits", "num_tokens"])
+@triton.jit(do_not_specialize=["num_splits"])
 def sum_splits_kernel(
-    sums_ptr: tl.tensor, out_ptr: tl.tensor,
-    num_splits: tl.tensor, num_tokens: tl.tensor, num_outputs: tl.tensor,
-) -> None:  # fmt: skip
-    """out = sums.sum(0), in a fixed order.
+    sums_ptr: tl.tensor, out_ptr: tl.tensor, num_splits: tl.tensor, num_outputs: tl.tensor
+) -> None:
+    """out = sums.sum(1), in a fixed order.
 
-    sums: [num_splits, num_tokens, num_outputs], in fp32
+    sums: [num_tokens, num_splits, num_outputs], in fp32
     out: [num_tokens, num_outputs]
     Grid: (tokens, blocks of outputs)
     """
@@ -158,7 +166,7 @@ def sum_splits_kernel(
     output = tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
     mask, total = output < num_outputs, tl.zeros((SUM_BLOCK,), tl.float32)
     for split in range(num_splits):
-        row_ptr = sums_ptr + (split * num_tokens + token) * num_outputs
+        row_ptr = sums_ptr + (token * num_splits + split) * num_outputs
         total += tl.load(row_ptr + output, mask=mask, other=0)
     tl.store(out_ptr + token * num_outputs + output, total, mask=mask)
 
