@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from runpy import run_path
 
 import torch
 from setuptools import Extension, find_packages, setup
@@ -20,6 +21,12 @@ ARCHITECTURES = {"8.0": (11, 0), "8.9": (11, 8), "9.0": (11, 8), "10.0": (12, 8)
 
 def files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("csrc").glob(pattern))
+
+
+def build_id(library: str) -> str:
+    """The linker's flag that marks a library with its sources, so that a stale one is known."""
+    digest: bytes = run_path("scripts/source_digest.py")["source_digest"](library)
+    return f"-Wl,--build-id=0x{digest.hex()}"
 
 
 def find_cuda() -> str | None:
@@ -60,6 +67,7 @@ extensions: list[Extension] = [
         depends=files("*.h", "cpu/**/*.h", "cpu/**/*.inc"),
         include_dirs=INCLUDE_DIRS,
         extra_compile_args=COMPILER_FLAGS,
+        extra_link_args=[build_id("_cpu")],
         py_limited_api=True,
     )
 ]
@@ -80,6 +88,7 @@ else:
                 "cxx": COMPILER_FLAGS,
                 "nvcc": ["-O3", "--threads=0", "-DUSE_CUDA", STABLE_ABI, *conversions],
             },
+            extra_link_args=[build_id("_cuda")],
             py_limited_api=True,
         )
     )

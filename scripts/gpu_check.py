@@ -1,9 +1,10 @@
-"""Check, time and tune on this machine's card, in ten minutes, with no network and no weights.
+"""Check, tune and time on this machine's card, in ten minutes, with no network and no weights.
 
     python scripts/gpu_check.py [--output gpu-check.jsonl] [--vllm UNPACKED_WHEEL] [--rehearse]
 
-It installs nothing: the build goes to build/gpu-check. The most valuable stage comes first, and
-each result is a line of the output as soon as it is known. An installed vLLM adds a last stage.
+It installs nothing, and works in build/gpu-check. The stages that mostly compile run side by side.
+Those that time then have the card to themselves, the most valuable first. Each result is a line of
+the output as soon as it is known. An installed vLLM adds a last stage.
 """
 
 import argparse
@@ -15,89 +16,135 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from runpy import run_path
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "gpu-check"
-# They add up to 570, which leaves room to start and to stop. What a stage saves goes to the next.
-SECONDS = {
-    "card": 15,
-    "build": 90,
-    "check": 60,
-    "dense model": 120,
-    "MoE model": 70,
-    "ops": 70,
-    "tune": 80,
-    "tests": 45,
-    "compute-sanitizer": 20,
+LIB = WORK / "lib"
+BUILT = ROOT / "kernels" / "ctx2lora_kernels"  # where `make build` leaves the libraries
+DEFERRED = WORK / "candidates"  # a file for each candidate, which lists the tests that force it on
+
+SECONDS = 570  # for all stages, which leaves room to start and to stop
+# The most that each part may take. They seldom need it all, and the last stages get what is left.
+BUILD_SECONDS, COMPILING_SECONDS, CANDIDATE_SECONDS = 240, 130, 40
+TUNE_SECONDS, TIMING_SECONDS = 170, 75
+VLLM_SECONDS = 300  # on top of all that, where vLLM is installed
+
+# The figures that have a goal on an H100, by the names that the benchmarks give them.
+TARGETS = {
+    "Llama-8B: ms a step with an adapter for each row": ("at most", 8.6),
+    "Llama-8B: that step over the one with no adapter": ("at most", 1.18),
+    "Llama-8B: the step with one adapter over the one with none": ("at most", 1.03),
+    "Llama-8B: speed in 4 bits over bf16, at one row": ("at least", 2.5),
+    "Qwen3-30B-A3B, 4 layers: speed with an adapter for each row over none": ("at least", 0.85),
+    "batched_lora: vLLM's time over ours": ("at least", 1.2),
+    "experts: vLLM's time over ours": ("at least", 1.2),
 }
-VLLM_SECONDS = 300  # on top of those, where vLLM is installed
-LOAN = 150  # seconds that the first two stages may take from the others, which need the build
-# -P keeps the checkout's own ctx2lora, which has no library built, off the path.
+TIMED_STAGES = ("dense step", "MoE step", "packed steps", "ops", "serving")
+
+# -P keeps the checkout's own ctx2lora, which may have no library built, off the path.
 PYTHON = [sys.executable, "-P"]
-STAGE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"]
+WORKER, DONE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"], "The call is done.\n"
 PYTEST = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+FAMILY_TESTS = "tests/gpu_code/test_families_on_card.py"
+KERNEL_TESTS = ("tests/engine/test_gpu_engine.py", "tests/runner/test_launches.py", "tests/kernels")
+REHEARSED_TEST = ("tests/kernels/attention", "-k", "test_flash_attention_declines")  # a candidate's
 SANITIZER_REFUSALS = ("Device not supported", "Error: Failed to", "not supported on this")
-NOT_ON_A_RENTED_MACHINE = ("pydantic", "fastapi", "orjson", "gguf")
 
 DESCRIBE = """
 import json, os, torch
-is_real = "TRITON_INTERPRET" not in os.environ
-major, minor = torch.cuda.get_device_capability() if is_real else (9, 0)
-name = torch.cuda.get_device_name() if is_real else "none: this is a rehearsal"
-print(json.dumps({"card": name, "architecture": f"{major}.{minor}"}))
+card = {"card": "no card (a rehearsal)", "architecture": "9.0", "GiB": 80, "unusable": {}}
+if is_real := os.environ.get("TRITON_INTERPRET") != "1":
+    found = torch.cuda.get_device_properties(0)
+    card |= {"card": found.name, "architecture": f"{found.major}.{found.minor}"}
+    card["GiB"] = found.total_memory >> 30
+try:
+    from ctx2lora_kernels.core import cuda_problem
+    card["unusable"]["_cuda"] = cuda_problem() if is_real else ""
+except Exception as error:
+    card["unusable"]["_cpu"] = str(error)
+print(json.dumps(card))
 """
 
+# Every process of a rehearsal lacks what a rented machine lacks, and gets the tests' interpreter.
+REHEARSAL_START = """
+import sys
+sys.modules.update(dict.fromkeys(["pydantic", "fastapi", "orjson", "gguf"]))
+if "pytest" not in sys.orig_argv:
+    import interpreter
+    interpreter.install()
+"""
+
+say = partial(print, flush=True)  # a run that is cut short has then shown what it knew
 Command = list[str]
+Process = subprocess.Popen[str]
+
+
+class Call(NamedTuple):
+    """A function of gpu_stages.py. Workers take one after another, as importing takes seconds."""
+
+    function: str
+    arguments: Sequence[object] = ()
 
 
 class Checker:
-    def __init__(self, output: Path, patience: float = 1) -> None:
+    """Runs jobs in the order in which they come, one for each core at a time."""
+
+    def __init__(self, output: Path, cores: int, patience: float = 1) -> None:
         self.lines: list[dict[str, Any]] = []
-        self.environment = os.environ | {"PYTHONPATH": str(WORK / "lib"), "HF_HUB_OFFLINE": "1"}
+        self.environment = os.environ | {"PYTHONPATH": str(LIB), "HF_HUB_OFFLINE": "1"}
+        self.environment["OMP_WAIT_POLICY"] = "PASSIVE"  # or idle threads would take the cores
+        self.cores, self.start_time = cores, time.monotonic()
         self._output, self._patience, self._writing = output, patience, threading.Lock()
-        self._deadline = time.monotonic()
-        self._end = self._deadline + sum(SECONDS.values()) * patience
+        self._threads = ThreadPoolExecutor(cores)
+        self._processes: list[Process] = []
+        self._idle_workers: list[Process] = []
+        self.end_in(SECONDS)
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text("")
 
-    def grant(self, seconds: float) -> float:
-        """Adds to the time that stages may take, and returns what is left of it."""
-        granted = max(self._deadline, time.monotonic()) + seconds * self._patience
-        self._deadline = min(granted, self._end)
-        return self.seconds_left()
-
-    def prolong(self, seconds: float) -> None:
+    def end_in(self, seconds: float) -> None:
         self._deadline = self._end = time.monotonic() + seconds * self._patience
 
-    def seconds_left(self) -> float:
+    def grant(self, seconds: float) -> float:
+        """Sets the time for the stages that start next, and returns how much of it there is."""
+        self._deadline = min(time.monotonic() + seconds * self._patience, self._end)
         return self._deadline - time.monotonic()
 
-    def stage(self, name: str, commands: list[Command], *needs: str) -> bool:
-        """Runs the commands side by side. Each JSON object that they print is a result."""
-        start = time.monotonic()
+    def stage(self, name: str, jobs: Sequence[Command | Call], *needs: str) -> bool:
+        return self.start(name, jobs, *needs)()
+
+    def start(self, name: str, jobs: Sequence[Command | Call], *needs: str) -> Callable[[], bool]:
+        """Returns a function that waits for the stage. Each JSON object it prints is a result."""
         if missing := [need for need in needs if not (shutil.which(need) or find_spec(need))]:
-            return self.end(name, "skipped", reason=f"{missing[0]} is missing")
-        with ThreadPoolExecutor(len(commands)) as threads:
-            codes, logs = zip(
-                *threads.map(lambda each: self._run(name, each), commands), strict=True
-            )
-        if "compute-sanitizer" in needs and any(text in logs[0] for text in SANITIZER_REFUSALS):
-            return self.end(name, "skipped", reason="it refuses this device", log=logs[0][:1000])
-        has_failed = any(code not in (0, None) for code in codes)
-        status = "failed" if has_failed else "timed out" if None in codes else "passed"
-        tails = [
-            log[-(300 if code == 0 else 6000) :] for code, log in zip(codes, logs, strict=True)
-        ]
-        return self.end(name, status, seconds=round(time.monotonic() - start), log=tails)
+            return lambda: self.end(name, "skipped", reason=f"{missing[0]} is missing")
+        start = time.monotonic()
+        running = [self._threads.submit(self._run, name, job, self._deadline) for job in jobs]
+
+        def wait() -> bool:
+            codes, logs = zip(*(each.result() for each in running), strict=True)
+            if "compute-sanitizer" in needs and any(text in logs[0] for text in SANITIZER_REFUSALS):
+                reason = "it refuses this device"
+                return self.end(name, "skipped", reason=reason, log=logs[0][:1000])
+            has_failed = any(code not in (0, None) for code in codes)
+            status = "failed" if has_failed else "timed out" if None in codes else "passed"
+            tails = [
+                log[-(300 if code == 0 else 6000) :] for code, log in zip(codes, logs, strict=True)
+            ]
+            return self.end(name, status, seconds=round(time.monotonic() - start), log=tails)
+
+        return wait
 
     def end(self, name: str, status: str, **details: Any) -> bool:
         self.record({"stage": name, "status": status, **details})
-        print(f"{name}: {status} {details.get('reason', '')}".strip(), flush=True)
+        say(f"{name}: {status}" + f", since {details.get('reason')}" * ("reason" in details))
         return status == "passed"
 
     def record(self, line: dict[str, Any]) -> None:
@@ -105,36 +152,70 @@ class Checker:
             self.lines.append(line)
             print(json.dumps(line), file=file)
 
-    def results(self) -> list[dict[str, Any]]:
-        return [line["result"] for line in self.lines if "result" in line]
+    def results(self, stage: str | None = None) -> list[dict[str, Any]]:
+        lines = (line for line in self.lines if "result" in line)
+        return [line["result"] for line in lines if stage in (None, line["stage"])]
 
-    def _run(self, name: str, command: Command) -> tuple[int | None, str]:
+    def keep_one_worker(self) -> None:
+        while len(self._idle_workers) > 1:
+            _stop(self._idle_workers.pop())
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in self._processes:
+            _stop(process)
+
+    def _run(self, name: str, job: Command | Call, deadline: float) -> tuple[int | None, str]:
         """Returns the exit code, or None if time ran out, and the output that was not JSON."""
-        with subprocess.Popen(
+        if time.monotonic() >= deadline:
+            return None, "no time was left to start it"
+        process = self._ask_a_worker(job) if isinstance(job, Call) else self._spawn(job)
+        timer = threading.Timer(deadline - time.monotonic(), _stop, [process])
+        timer.start()
+        log: list[str] = []
+        for line in process.stdout or ():
+            if line.endswith(DONE):
+                timer.cancel()
+                self._idle_workers.append(process)
+                return 0, "".join(log)
+            try:
+                self.record({"stage": name, "result": {**json.loads(line)}})
+            except (ValueError, TypeError):
+                log.append(line)
+        code = process.wait()
+        timer.cancel()
+        is_late = code != 0 and time.monotonic() >= deadline
+        return None if is_late else code, "".join(log)
+
+    def _ask_a_worker(self, call: Call) -> Process:
+        """A worker ends at its first failure, since a fault on a GPU spoils the whole process."""
+        try:
+            worker = self._idle_workers.pop()
+        except IndexError:
+            worker = self._spawn(WORKER)
+        with suppress(BrokenPipeError):  # its output then says why it has ended
+            print(json.dumps([call.function, *call.arguments]), file=worker.stdin, flush=True)
+        return worker
+
+    def _spawn(self, command: Command) -> Process:
+        process = subprocess.Popen(
             command,
             cwd=ROOT,
             env=self.environment,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
             start_new_session=True,
-        ) as process:
-            timer = threading.Timer(self.seconds_left(), _stop, [process])
-            timer.start()
-            log = []
-            for line in process.stdout or ():
-                try:
-                    self.record({"stage": name, "result": {**json.loads(line)}})
-                except (ValueError, TypeError):
-                    log.append(line)
-            code = process.wait()
-            timer.cancel()
-        is_late = code != 0 and self.seconds_left() <= 0
-        return None if is_late else code, "".join(log)
+        )
+        self._processes.append(process)
+        return process
 
 
-def _stop(process: "subprocess.Popen[str]") -> None:
+def _stop(process: Process) -> None:
     """Stops its children too: a compiler that ran on would disturb the next stage's timings."""
+    if process.returncode is not None:  # its id may be another's by now
+        return
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGINT)  # at which pytest prints its failures
         with suppress(subprocess.TimeoutExpired):
@@ -142,100 +223,178 @@ def _stop(process: "subprocess.Popen[str]") -> None:
         os.killpg(process.pid, signal.SIGKILL)
 
 
-def build(checker: Checker, is_rehearsal: bool) -> bool:
-    """Triton needs only the CPU library, which declares the ops. The CUDA one builds beside it."""
-    if is_rehearsal:  # the build then finds its libraries up to date
-        for library in (ROOT / "kernels").rglob("*.so"):
-            folder = WORK / ("cuda" if "cuda" in library.name else "lib") / "ctx2lora_kernels"
-            folder.mkdir(parents=True, exist_ok=True)
-            shutil.copy(library, folder)
-
-    def setup(command: str, name: str, only: str) -> Command:
-        folders = ["--build-temp", str(WORK / f"{name}-objects"), "--build-lib", str(WORK / name)]
-        return ["env", only, *PYTHON, "setup.py", command, *folders]
-
-    with ThreadPoolExecutor(1) as thread:
-        command = setup("build_ext", "cuda", "CTX2LORA_BUILD_CPU=0")
-        cuda = thread.submit(checker.stage, "CUDA build", [command], "nvcc")
-        is_built = checker.stage("build", [setup("build", "lib", "CTX2LORA_BUILD_CUDA=0")])
-    for library in (WORK / "cuda").rglob("_cuda*.so") if is_built and cuda.result() else ():
-        shutil.copy(library, WORK / "lib" / "ctx2lora_kernels")
-    return is_built
+def take_libraries(built: Path, target: Path) -> dict[str, str]:
+    """Copies the libraries that were built from today's sources. Says why, for each of the rest."""
+    source_digest = run_path(str(ROOT / "scripts" / "source_digest.py"))["source_digest"]
+    problems = {}
+    for name in ("_cpu", "_cuda"):
+        library = built / f"{name}.abi3.so"
+        if not library.exists():
+            problems[name] = "it is not there"
+        elif source_digest(name) not in library.read_bytes():
+            problems[name] = "it was built from other sources"
+        else:
+            shutil.copy(library, target)
+    return problems
 
 
-def check(checker: Checker, table: Path, is_rehearsal: bool) -> None:
-    def stage(name: str, commands: list[Command], *needs: str) -> bool:
-        checker.grant(SECONDS[name])
-        return checker.stage(name, commands, *needs)
+def prepare(checker: Checker) -> dict[str, Any] | None:
+    """Lays the packages out as they are installed, with their libraries. Describes the card."""
+    kernels = LIB / "ctx2lora_kernels"
+    shutil.copytree(ROOT / "ctx2lora", LIB / "ctx2lora")
+    shutil.copytree(ROOT / "benchmarks", LIB / "ctx2lora" / "bench")
+    shutil.copytree(BUILT, kernels, ignore=shutil.ignore_patterns("*.so"))
+    problems = take_libraries(BUILT, kernels)
+    checker.grant(BUILD_SECONDS)
+    if not checker.stage("card", [[*PYTHON, "-c", DESCRIBE]], "torch", "triton"):
+        return None
+    card = checker.results("card")[0]
+    problems = {name: cause for name, cause in card["unusable"].items() if cause} | problems
+    if "_cpu" in problems:
+        problems.setdefault("_cuda", "it cannot be tried without the CPU library")
+    checker.environment["TORCH_CUDA_ARCH_LIST"] = card["architecture"]
 
-    checker.grant(LOAN)
-    if not stage("card", [[*PYTHON, "-c", DESCRIBE]], "torch", "triton"):
-        return
-    checker.environment["TORCH_CUDA_ARCH_LIST"] = checker.results()[0]["architecture"]
-    checker.grant(SECONDS["build"])
-    if not build(checker, is_rehearsal):
-        return
-    checker.grant(-LOAN)
-    # Compiling Triton kernels takes most of the time, and each process does one at a time.
-    shards = [f"{n}/{count}" for count in [min(12, os.cpu_count() or 1)] for n in range(count)]
-    stage("check", [[*STAGE, "check", shard] for shard in shards])
-    stage("dense model", [[*STAGE, "dense"]])
-    stage("MoE model", [[*STAGE, "moe"]])
-    stage("ops", [[*STAGE, "ops"]])
-    left = checker.grant(SECONDS["tune"])
-    checker.stage("tune", [[*STAGE, "tune", str(8 if is_rehearsal else left - 20), str(table)]])
-
-    files = ["tests/engine/test_gpu_engine.py", "tests/runner/test_launches.py", "tests/kernels"]
-    chosen = [*PYTEST, *files, "-k", "triton or cuda or on_gpu"]
-    tests = [[*chosen, f"--shard={shard}"] for shard in shards]
-    stage("tests", [[*chosen, "--collect-only"]] if is_rehearsal else tests, "pytest", "peft")
-    if is_rehearsal or not any((WORK / "lib").rglob("_cuda*.so")):
-        checker.end("compute-sanitizer", "skipped", reason="no CUDA kernel runs")
-    else:
-        stage("compute-sanitizer", sanitizer_commands(), "compute-sanitizer", "pytest")
-    check_plugins(checker)
-
-
-def check_plugins(checker: Checker) -> None:
-    checker.prolong(VLLM_SECONDS)
-    entry_points = [*PYTHON, "setup.py", "egg_info", "--egg-base", str(WORK / "lib")]
-    if checker.stage("vLLM entry point", [entry_points], "vllm"):
-        test = [*PYTEST, "tests/integrations/vllm/test_engine_with_plugins.py", "-k"]
-        checker.stage("vLLM plug-ins", [[*test, "dense"], [*test, "MoE"]], "pytest", "peft")
+    builds = {}
+    for name, other, needs in ("_cpu", "CUDA", ()), ("_cuda", "CPU", ("nvcc",)):
+        library = f"{name}.abi3.so"
+        checker.record({"library": library, "is_taken": name not in problems})
+        if name not in problems:
+            say(f"{library} is taken as it is")
+            continue
+        say(f"{library} has to be built: {problems[name]}")
+        (kernels / library).unlink(missing_ok=True)
+        command = ["env", f"CTX2LORA_BUILD_{other}=0", *PYTHON, "setup.py", "build_ext"]
+        command += ["--build-temp", str(WORK / f"objects{name}"), "--build-lib", str(LIB)]
+        builds[name] = checker.start(f"build of {library}", [command], *needs)
+    # Triton's kernels need only the CPU library, which declares the ops.
+    is_built = {name: wait() for name, wait in builds.items()}
+    return card if is_built.get("_cpu", True) else None
 
 
-def sanitizer_commands() -> list[Command]:
+def compile_and_check(checker: Checker, card: dict[str, Any], is_rehearsal: bool) -> None:
+    """Compiling Triton's kernels takes most of this time, and a process does one at a time."""
+
+    def shards(share: float) -> list[str]:
+        count = max(int(checker.cores * share), 1)
+        return [f"{index}/{count}" for index in range(count)]
+
+    def pytest(share: float, *arguments: str) -> list[Command]:
+        return [[*PYTEST, *arguments, f"--shard={shard}"] for shard in shards(share)]
+
+    families = pytest(0.5, FAMILY_TESTS)
+    tests = pytest(0.75, *KERNEL_TESTS, "-k", "triton or cuda or on_gpu")
+    # A small card has no memory for several of them at once.
+    compiled: Sequence[str] = TIMED_STAGES if card["GiB"] >= 64 else TIMED_STAGES[:1]
+    if is_rehearsal:  # it collects all the tests, and runs two
+        families = pytest(1, FAMILY_TESTS, *KERNEL_TESTS, "-k", "test_family and phi3")
+        tests, compiled = pytest(1, *REHEARSED_TEST), ["ops"]
+    DEFERRED.mkdir()
+    tests = [["env", f"DEFER_CANDIDATES_TO={DEFERRED}", *command] for command in tests]
+
+    checker.grant(COMPILING_SECONDS)
+    check = checker.start("check", [Call("check", [shard]) for shard in shards(0.5)])
+    others = [
+        checker.start("families", families, "pytest", "peft"),
+        checker.start("compiling ahead", [Call("compile", [stage]) for stage in compiled]),
+        start_sanitizer(checker, is_rehearsal),
+        checker.start("tests", tests, "pytest", "peft"),
+    ]
+    print_first_verdict(checker, card["card"], has_passed=check())
+    for wait in others:
+        wait()
+
+    # Each candidate's tests have their own processes, so that a fault costs no other result.
+    checker.grant(CANDIDATE_SECONDS)
+    lists = {file.name: file.read_text().splitlines() for file in sorted(DEFERRED.iterdir())}
+    waits = []
+    for name, ids in lists.items():
+        count = min(max(checker.cores // len(lists), 1), len(ids))
+        commands = [[*PYTEST, *ids[index::count]] for index in range(count)]
+        waits.append(checker.start(f"candidate: {name}", commands))
+    for wait in waits:
+        wait()
+
+
+def print_first_verdict(checker: Checker, card: str, has_passed: bool) -> None:
+    checks = [each for each in checker.results("check") if "op" in each]
+    wrong = [each for each in checks if each["failure"]]
+    verdict = "right" if has_passed else "wrong" if wrong else "not known to be right"
+    seconds = round(time.monotonic() - checker.start_time)
+    checker.record({"kernels": verdict, "seconds": seconds})
+    say(f"First verdict, after {seconds} s: the kernels are {verdict} on {card}.")
+    say(f"  {len(checks) - len(wrong)} of {len(checks)} comparisons with the reference agree")
+    for each in wrong:
+        say(f"  {each['op']} ({each['backend']}): {each['failure']}")
+
+
+def start_sanitizer(checker: Checker, is_rehearsal: bool) -> Callable[[], bool]:
+    if is_rehearsal or not any(LIB.rglob("_cuda*.so")):
+        return lambda: checker.end("compute-sanitizer", "skipped", reason="no CUDA kernel runs")
     # Without the caching allocator, each tensor has an end that memcheck knows.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
     sanitizer += ["--error-exitcode", "1", "--kernel-name", "kns=ctx2lora", "--tool"]
     files = ["tests/kernels/lora/test_lora.py", "tests/kernels/moe/test_routing.py"]
     chosen = [*PYTEST, *files, "-k", "cuda and (bfloat16 and not delta or sort)"]
-    return [[*sanitizer, tool, *chosen] for tool in ("memcheck", "racecheck", "synccheck")]
+    commands = [[*sanitizer, tool, *chosen] for tool in ("memcheck", "racecheck", "synccheck")]
+    return checker.start("compute-sanitizer", commands, "compute-sanitizer", "pytest")
 
 
-def summarise(checker: Checker) -> None:
-    results = checker.results()
-    figures = {each["name"]: each for each in results if "measured" in each}
-    goals = [name for each in results for name in each.get("goals", ())]
-    for name in (name for name in figures if name not in goals):
-        print(f"  {name}: {figures[name]['measured']:.3g}")
-    for name in goals:
-        found = figures.get(name)
-        verdict = "not measured" if found is None else "met" if found["met"] else "missed"
-        checker.record({"target": name, "verdict": verdict})
-        figure = f", {found['measured']:.3g} against {found['goal']}" if found else ""
-        print(f"  {name}: {verdict}{figure}")
+def tune_and_time(checker: Checker, table: Path, is_rehearsal: bool) -> None:
+    checker.keep_one_worker()
+    seconds = checker.grant(TUNE_SECONDS) - 20  # it may be in the middle of a choice by then
+    checker.stage("tune", [Call("tune", [1 if is_rehearsal else seconds, str(table)])])
+    calls = {stage: Call("time", [stage, str(table)]) for stage in TIMED_STAGES}
+    calls["dense step without the table"] = Call("time", [TIMED_STAGES[0]])
+    for stage, call in calls.items():
+        checker.grant(TIMING_SECONDS)
+        checker.stage(stage, [call])
+        for each in checker.results(stage):
+            if "measured" in each:
+                say(f"  {each['name']}: {each['measured']:.3g}, {describe_tuning(each)}")
+
+
+def describe_tuning(figure: dict[str, Any]) -> str:
+    """A table may have changed none of the choices behind a figure."""
+    return "tuned" if figure["tuned_choices"] else "default kernels"
+
+
+def check_plugins(checker: Checker) -> None:
+    checker.end_in(VLLM_SECONDS)
+    entry_points = [*PYTHON, "setup.py", "egg_info", "--egg-base", str(LIB)]
+    if checker.stage("vLLM entry point", [entry_points], "vllm"):
+        test = [*PYTEST, "tests/integrations/vllm/test_engine_with_plugins.py", "-k"]
+        checker.stage("vLLM plug-ins", [[*test, "dense"], [*test, "MoE"]], "pytest", "peft")
+
+
+def print_targets(checker: Checker, card: str) -> None:
+    """Where a figure was measured twice, the first counts, which had the table."""
+    figures = {each["name"]: each for each in checker.results()[::-1] if "measured" in each}
+    say("Targets on an H100:")
+    for name, (bound, goal) in TARGETS.items():
+        verdict, detail = "not measured", ""
+        if figure := figures.get(name):
+            measured = figure["measured"]
+            detail = f" ({measured:.4g} on {card}, {describe_tuning(figure)})"
+            if "H100" in card:
+                is_met = measured <= goal if bound == "at most" else measured >= goal
+                verdict = "met" if is_met else "missed"
+        checker.record({"target": name, "goal": goal, "verdict": verdict})
+        say(f"  {name}, {bound} {goal}: {verdict}{detail}")
+
+
+def check_rehearsal(checker: Checker) -> None:
+    """A renamed figure or test would otherwise be missed only on a card."""
+    names = {each.get("name") for each in checker.results()}
+    missing = [name for name in TARGETS if name not in names and "vLLM" not in name]
+    missing += [] if any(DEFERRED.glob("*")) else ["a test with a candidate"]
+    if missing:
+        checker.end("rehearsal", "failed", reason=f"nothing gave {missing}")
 
 
 def rehearsing(environment: dict[str, str]) -> None:
-    absent = WORK / "absent"
-    absent.mkdir(exist_ok=True)
-    lines = f"import sys\nsys.modules.update(dict.fromkeys({NOT_ON_A_RENTED_MACHINE}))\n"
-    (absent / "sitecustomize.py").write_text(lines)
-    (absent / "ninja").symlink_to(shutil.which("false") or "")  # with it, all is built again
-    environment["PATH"] = f"{absent}{os.pathsep}{environment['PATH']}"
+    (WORK / "sitecustomize.py").write_text(REHEARSAL_START)
     environment |= {"TRITON_INTERPRET": "1", "CTX2LORA_BACKEND": "triton"}
-    environment["PYTHONPATH"] += f"{os.pathsep}{absent}"
+    environment["PYTHONPATH"] += os.pathsep.join(["", str(WORK), str(ROOT / "tests" / "helpers")])
 
 
 def main() -> int:
@@ -244,19 +403,26 @@ def main() -> int:
     parser.add_argument("--vllm", type=Path, help="Its unpacked wheel, whose kernels are peers.")
     parser.add_argument("--rehearse", action="store_true", help="On a CPU, with tiny shapes.")
     options = parser.parse_args()
-    output = options.output.resolve()
+    output, is_rehearsal = options.output.resolve(), options.rehearse
     shutil.rmtree(WORK, ignore_errors=True)
     WORK.mkdir(parents=True)
-    checker = Checker(output, patience=10 if options.rehearse else 1)
+    cores = 1 if is_rehearsal else max(len(os.sched_getaffinity(0)), 2)
+    checker = Checker(output, min(cores, 16), patience=10 if is_rehearsal else 1)
     if options.vllm:
         checker.environment["CTX2LORA_VLLM_WHEEL"] = str(options.vllm.resolve())
-    if options.rehearse:
+    if is_rehearsal:
         rehearsing(checker.environment)
     # A rehearsal's table is for no card, and `tune` would refuse to add a real card's to it.
-    table = (WORK if options.rehearse else output.parent) / "tuning.json"
-    check(checker, table, options.rehearse)
-    summarise(checker)
-    print(f"details are in {output}")
+    table = (WORK if is_rehearsal else output.parent) / "tuning.json"
+    with closing(checker):
+        if card := prepare(checker):
+            compile_and_check(checker, card, is_rehearsal)
+            tune_and_time(checker, table, is_rehearsal)
+            check_plugins(checker)
+    if is_rehearsal:
+        check_rehearsal(checker)
+    print_targets(checker, card["card"] if card else "")
+    say(f"The details are in {output}.")
     return int(any(line.get("status") in ("failed", "timed out") for line in checker.lines))
 
 

@@ -1,8 +1,15 @@
 """The models whose shapes a card is timed and tuned on. Their weights are random."""
 
+from functools import cache
 from typing import Any
 
+import torch
 import transformers
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from ctx2lora.bench.harness.quantization import Quantization
+from ctx2lora_kernels.testing.packed_cases import random_packed
 
 _LLAMA = {"intermediate_size": 14_336, "num_key_value_heads": 8, "vocab_size": 128_256}
 _QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
@@ -11,6 +18,9 @@ _TINY = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, 
 _TINY |= {"intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
 
 DENSE, MOE = "Llama-8B", "Qwen3-30B-A3B, 4 layers"
+INT4, FP8 = "Q4_0", "block FP8"
+# `quantize="int4"` gives the head and the embedding 8 bits. FP8 checkpoints leave them in floats.
+_TABLE_SCHEMES = {INT4: "Q8_0"}
 
 
 def model_config(name: str, is_tiny: bool = False) -> Any:
@@ -21,3 +31,33 @@ def model_config(name: str, is_tiny: bool = False) -> Any:
     few_experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     sizes = _TINY | few_experts if is_tiny else _QWEN | {"num_hidden_layers": 4}
     return transformers.Qwen3MoeConfig(**sizes)
+
+
+def random_model(
+    name: str,
+    scheme: str | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    layers: int | None = None,
+    is_tiny: bool = False,
+) -> Any:
+    """With a `scheme`, the dense model is packed, and its floats never take memory."""
+    config = model_config(name, is_tiny)
+    config.num_hidden_layers = min(config.num_hidden_layers, layers or config.num_hidden_layers)
+    with init_empty_weights():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    packed = cache(random_packed)  # since packing on the host takes seconds
+
+    def weight(shape: torch.Size, scheme: str | None) -> Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=dtype, device=device)
+        if scheme:
+            return Quantization().copy(packed(scheme, shape, dtype, device))
+        return torch.empty(shape, dtype=dtype, device=device).normal_(std=config.initializer_range)
+
+    for module in model.modules():
+        own_scheme = _TABLE_SCHEMES.get(scheme or "") if module in tables else scheme
+        for key, empty in list(module.named_parameters(recurse=False)):
+            setattr(module, key, nn.Parameter(weight(empty.shape, own_scheme), False))
+    return model.to(device).eval()

@@ -113,7 +113,12 @@ def generate_sampler(
 
 
 def engine_steps(
-    engine: Engine, prompts: list[list[int]], names: Sequence[str], steps: int, after_step: Call
+    engine: Engine,
+    prompts: list[list[int]],
+    names: Sequence[str],
+    steps: int,
+    after_step: Call,
+    **options: Any,
 ) -> None:
     """Calls `after_step` once every prompt has its first token, and after each of `steps` more."""
     core = engine.core
@@ -125,11 +130,22 @@ def engine_steps(
         return step()
 
     with mock.patch.object(core, "step", observed_step):
-        engine.generate(prompts, names, max_new_tokens=2 + steps, ignore_eos=True)
+        engine.generate(prompts, names, max_new_tokens=2 + steps, ignore_eos=True, **options)
 
 
 def first_token_seconds(engine: Engine, prompts: list[list[int]], names: Sequence[str]) -> float:
     return timed(lambda: engine.generate(prompts, names, max_new_tokens=1))
+
+
+def step_seconds(
+    engine: Engine, prompts: list[list[int]], names: Sequence[str], steps: int, **options: Any
+) -> float:
+    """The median time from one decode step to the next."""
+    times: list[float] = []
+    engine_steps(
+        engine, prompts, names, steps, lambda: times.append(time.perf_counter()), **options
+    )
+    return statistics.median(end - start for start, end in pairwise(times[: 1 + steps]))
 
 
 def engine_sampler(
@@ -143,9 +159,7 @@ def engine_sampler(
 
     def sample() -> dict[str, float]:
         engine.core.clear()
-        prefill, times = first_token_seconds(engine, prompts, names), list[float]()
-        engine_steps(engine, prompts, names, steps, lambda: times.append(time.perf_counter()))
-        decode = statistics.median(end - start for start, end in pairwise(times[: 1 + steps]))
-        return {"prefill": prefill, "decode": decode}
+        prefill = first_token_seconds(engine, prompts, names)
+        return {"prefill": prefill, "decode": step_seconds(engine, prompts, names, steps)}
 
     return sample

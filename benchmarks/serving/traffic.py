@@ -79,11 +79,16 @@ def latencies(server: Server, bodies: Sequence[Body], rate: float) -> Iterator[T
 
     with ThreadPoolExecutor(len(bodies)) as threads:
         streams = list(threads.map(times, bodies, arrivals))
+    yield Target("arrivals a second", rate)
+    yield from latency_percentiles(streams)
+
+
+def latency_percentiles(streams: Sequence[Sequence[float]]) -> Iterator[Target]:
+    """Each stream has the time of a request's arrival, and then those of its tokens."""
     waits = {
         "to the first token": [first - arrival for arrival, first, *_ in streams],
         "between tokens": [late - early for each in streams for early, late in pairwise(each[1:])],
     }
-    yield Target("arrivals a second", rate)
     for name, seconds in waits.items():
         for percent in PERCENTILES if seconds else ():
             yield Target(f"ms {name}, p{percent}", 1e3 * float(np.percentile(seconds, percent)))

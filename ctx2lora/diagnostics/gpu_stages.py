@@ -1,75 +1,114 @@
-"""The stages of `make gpu-check`. Each prints a JSON line for every result, as soon as it has it.
+"""A worker of `make gpu-check`. It prints a JSON line for every result, as soon as it has it.
 
-    python -m ctx2lora.diagnostics.gpu_stages STAGE [ARGUMENT]
+    echo '["time", "dense step"]' | python -m ctx2lora.diagnostics.gpu_stages
 
-Without a card it rehearses, with tiny shapes in Triton's interpreter.
+Each line of its input names one of `FUNCTIONS`, with the arguments. It ends at the first that
+fails. Without a card it rehearses, with tiny shapes in Triton's interpreter.
 """
 
+import gc
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
-from ctx2lora.bench.gpu import decode_step, graphs, tune
+from ctx2lora.bench.gpu import decode_step, graphs, serving, tune
+from ctx2lora.bench.gpu.decode_step import Setup
 from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, model_config
 from ctx2lora.bench.harness.machine import versions
 from ctx2lora.bench.ops import vllm_peers
 from ctx2lora.diagnostics import doctor
+from ctx2lora_kernels.core import tuning as choices, tuning_table
 
 Results = Iterator[dict[str, Any]]
 
 IS_REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if IS_REHEARSAL else "cuda")
 DTYPE = torch.float16 if IS_REHEARSAL else torch.bfloat16  # the interpreter's bf16 is wrong
+SETUP = Setup(DEVICE, DTYPE)
+if IS_REHEARSAL:
+    SETUP = SETUP._replace(rows=2, context=1, steps=1, rounds=1, is_tiny=True)
+
+BENCHMARKS: dict[str, Callable[[Setup], Iterator[Any]]] = {
+    "dense step": partial(decode_step.float_steps, DENSE),
+    "MoE step": partial(decode_step.float_steps, MOE),
+    "packed steps": decode_step.packed_steps,
+    "ops": lambda setup: graphs.run(setup.device, setup.dtype, setup.is_tiny),
+    "serving": serving.run,
+}
 
 
 def check(shard: str) -> Results:
-    """`shard` is I/N. The goals come first, so that a run which ends early still lists them."""
+    """`shard` is I/N."""
     index, count = map(int, shard.split("/"))
     if not index:
-        yield {"versions": versions(), "goals": [*decode_step.GOALS, *graphs.VLLM_GOALS]}
+        yield {"versions": versions()}
     for each in doctor.checks(DEVICE, [DTYPE], slice(index, None, count), on_cpu=False):
         yield asdict(each)
 
 
-def model(name: str) -> Results:
-    yield from map(asdict, decode_step.run(name, DEVICE, DTYPE, IS_REHEARSAL))
+def compile_ahead(benchmark: str) -> Results:
+    """Fills Triton's cache on disk. The figures are dropped, since others share the card."""
+    figures = list(BENCHMARKS[benchmark](SETUP._replace(layers=2, steps=1, rounds=1)))
+    yield {"compiled": benchmark, "figures": len(figures)}
 
 
-def ops() -> Results:
-    yield {"vLLM's LoRA": vllm_peers.why_no_lora(DEVICE) or "a peer"}
-    yield {"vLLM's experts": vllm_peers.why_no_experts(DEVICE) or "a peer"}
-    yield from map(asdict, graphs.run(DEVICE, DTYPE, IS_REHEARSAL))
-
-
-def tuning(seconds: str, output: str) -> Results:
+def tuning(seconds: float, output: str) -> Results:
     configs = [model_config(name, IS_REHEARSAL) for name in (DENSE, MOE)]
     sizes = tune.TINY_SIZES if IS_REHEARSAL else None
-    for outcome in tune.tune(configs, DEVICE, DTYPE, float(seconds), Path(output), sizes):
+    for outcome in tune.tune(configs, DEVICE, DTYPE, seconds, Path(output), sizes):
         yield outcome.as_dict()
 
 
-STAGES: dict[str, Callable[..., Results]] = {
+def time(benchmark: str, table: str | None = None) -> Results:
+    """Each figure says how many choices the table had changed from their defaults by then."""
+    if table:
+        os.environ["CTX2LORA_TUNING"] = table
+        tuning_table.forget_tables()
+    if benchmark == "ops":
+        yield {"vLLM's LoRA": vllm_peers.why_no_lora(DEVICE) or "a peer"}
+        yield {"vLLM's experts": vllm_peers.why_no_experts(DEVICE) or "a peer"}
+    changed = set()
+
+    def choose(key: tuning_table.Key, candidates: tuple[Any, ...]) -> Any:
+        choice = tuning_table.choose(key, candidates) if table else candidates[0]
+        if choice != candidates[0]:
+            changed.add(key)
+        return choice
+
+    with mock.patch.object(choices, "choose", choose):
+        for figure in BENCHMARKS[benchmark](SETUP):
+            yield asdict(figure) | {"tuned_choices": len(changed)}
+
+
+FUNCTIONS: dict[str, Callable[..., Results]] = {
     "check": check,
-    "dense": lambda: model(DENSE),
-    "moe": lambda: model(MOE),
-    "ops": ops,
+    "compile": compile_ahead,
     "tune": tuning,
+    "time": time,
 }
 
 
-def main(stage: str, *arguments: str) -> int:
-    has_failed = False
-    for result in STAGES[stage](*arguments):
-        print(json.dumps(result), flush=True)
-        has_failed |= bool(result.get("failure"))
-    return int(has_failed)
+def main() -> int:
+    for function, *arguments in map(json.loads, sys.stdin):
+        has_failed = False
+        for result in FUNCTIONS[function](*arguments):
+            print(json.dumps(result), flush=True)
+            has_failed |= bool(result.get("failure"))
+        if has_failed:
+            return 1
+        gc.collect()
+        torch.cuda.empty_cache()
+        print("The call is done.", flush=True)
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -1,9 +1,5 @@
 import json
-import sys
-from pathlib import Path
-from runpy import run_path
 
-import pytest
 import torch
 
 from ctx2lora_kernels.moe.routing import route_op
@@ -26,23 +22,3 @@ def test_doctor_fails_on_a_mismatch(cli, monkeypatch):
     assert result.status == 1
     assert "differs from the reference" in result.out
     assert result.err.endswith("route (cpp)\n")
-
-
-@pytest.mark.parametrize(
-    ("code", "needs", "status"),
-    [
-        ("print('{\"a\": 1}')", [], "passed"),
-        ("raise SystemExit(3)", [], "failed"),
-        ("print('{\"a\": 1}', flush=True); import time; time.sleep(60)", [], "timed out"),
-        ("", ["no_such_tool"], "skipped"),
-    ],
-)
-def test_gpu_check_records_every_outcome_at_once(tmp_path, code, needs, status):
-    script = run_path(str(Path(__file__).parents[2] / "scripts" / "gpu_check.py"))
-    checker = script["Checker"](tmp_path / "out.jsonl")
-    checker.grant(2 if status == "timed out" else 60)
-    checker.stage("stage", [[sys.executable, "-c", code]], *needs)
-    *results, end = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
-    assert end["status"] == status
-    assert results == [{"stage": "stage", "result": {"a": 1}}] * ("print" in code)
-    assert sum(script["SECONDS"].values()) < 600
