@@ -38,6 +38,7 @@ STEP_KERNELS = [
 STEP_KERNELS += [
     "triton_fused.gated_activation_kernel",
     "triton_paged.paged_attention_kernel",
+    "triton_plan.plan_attention_kernel",
     "triton_sampling.sample_kernel",
 ]
 STEP_KERNELS += [

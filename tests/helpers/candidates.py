@@ -14,6 +14,7 @@ HOPPER = Card("no card", 4, 227 << 10, 90)
 
 # For each candidate, whether a choice of the tuning module uses it.
 CANDIDATES = {
+    "flash attention": lambda choice: getattr(choice, "uses_flash", False),
     "dependent launch": lambda choice: getattr(choice, "is_chained", False),
 }
 

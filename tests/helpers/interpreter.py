@@ -5,6 +5,7 @@ It holds bf16 as uint16, multiplies those integers in `tl.dot`, and truncates wh
 
 from dataclasses import replace
 
+import flash_attention
 import numpy as np
 import ptx
 import torch
@@ -23,6 +24,7 @@ def install():
     mend_bf16()
     save_time()
     ptx.install()
+    flash_attention.install()
 
 
 def save_time():

@@ -79,6 +79,7 @@ STEPS = {"decode": [(64, 1)] * 32, "shared": [(64, 1)] * 256, "prefill": [(0, 20
 @pytest.mark.parametrize(("has_adapters", "count"), [(True, 16), (False, 12)])
 def test_launches_in_a_dense_layer_of_the_step(launches, step, has_adapters, count):
     one, two = (step_launches(STEPS[step], has_adapters, layers=n) for n in (1, 2))
+    count += step == "prefill"  # attention has a launch for the prompts
     assert ((two - one).total(), (two - one)["mm.default"]) == (count, 7)
     assert has_adapters == any(
         name.startswith(("triton_decode", "triton_prefill", "triton_sorting")) for name in two

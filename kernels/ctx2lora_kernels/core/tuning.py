@@ -51,6 +51,11 @@ CHECKSUM_CODE_ROW = 2048  # the bytes that count as a row where codes have no ro
 # The largest head, number of query heads for each key head, and hidden size that the step's kernels
 # can hold in registers.
 MAX_HEAD_DIM, MAX_GROUP, MAX_HIDDEN = 256, 64, 16_384
+MAX_ATTENTION_SPLITS = 32  # of one context. They are merged one after the other
+# Beside prompts, the host does not know whether a step's decodes fill the GPU. So they are split
+# from a length between those that suit a full GPU and an empty one.
+MIXED_SPLIT_KEYS = 512
+USUAL_PROMPTS = 4  # in a step. With more, some of attention's programs take a second tile
 
 BLOCK_SIZE = 16  # tokens in a block of the cache; a prefix is shared in whole blocks
 BATCH_SIZE = 64  # requests in a step. On a CPU, arithmetic bounds it well before that
@@ -80,6 +85,10 @@ class NormTile(NamedTuple):
     block: int
     block_r: int
     warps: int
+
+
+class PrefillAttention(NamedTuple):
+    uses_flash: bool
 
 
 class AttentionTile(NamedTuple):
@@ -208,7 +217,7 @@ def attention_tile(
     least = max(_next_power_of_2(group), 16)
     if is_decode:
         # Split only until the GPU is full, and after that only very long contexts.
-        is_full = tokens * key_heads >= current_card().processors
+        is_full = _next_power_of_2(tokens) * key_heads >= current_card().processors
         split, other = (2048, 256) if is_full else (256, 2048)
         warps = 4 if least * width <= 4096 else 8
         # The block table takes every second stage, so five keep two tiles of keys on their way.
@@ -225,19 +234,38 @@ def attention_tile(
             keys = min(keys, 32)
         candidates = [AttentionTile(rows, keys, 1024, 4 if rows * width <= 8192 else 8, 2)]
         if is_large and rows * width <= 8192 and dtype.itemsize == 2:
-            candidates.insert(0 if tokens >= 1024 else 1, AttentionTile(2 * rows, keys, 1024, 8, 3))
+            candidates.insert(0 if tokens > 512 else 1, AttentionTile(2 * rows, keys, 1024, 8, 3))
     kernel = "attention in decode" if is_decode else "attention in prefill"
     return choose(Key(kernel, _shape(dtype, key_heads, group, width), tokens), tuple(candidates))
 
 
-def attention_splits(programs: int, is_decode: bool) -> int:
-    """The most splits of one context. Decode gets more, since a few of its rows may be long.
+def attention_partials(tiles: int, key_heads: int, max_splits: int, is_decode: bool) -> int:
+    """Into how many parts a step's long contexts are split, in all.
 
-    Splits that a context does not need cost little: their programs end at once.
+    Decode gets more, since its programs are small and the parts are cheap to merge.
     """
-    if is_decode:
-        return max(min(8 * target_programs() // programs, 32), 2)
-    return splits_to_fill(programs, 8)
+    to_fill = (4 if is_decode else 1) * target_programs() // key_heads
+    return max(min(to_fill, tiles * min(max_splits, MAX_ATTENTION_SPLITS)), 1)
+
+
+def attention_plan_tile(sequences: int) -> tuple[int, int]:
+    """The items and the sequences of a program. One compilation serves every usual batch."""
+    block = max(_next_power_of_2(sequences), 512)
+    return max(4096 // block, 1), block
+
+
+def uses_flash(tokens: int, heads: int, key_heads: int, head_dim: int, dtype: torch.dtype) -> bool:
+    """Whether PyTorch's FlashAttention takes a step's prompts, as `attention/flash.py` explains."""
+    can_run = current_card().architecture >= 80 and dtype.itemsize == 2 and head_dim % 8 == 0
+    if not (can_run and tokens > 1 and torch.backends.cuda.is_flash_attention_available()):
+        return False
+    key = Key("attention by PyTorch", _shape(dtype, heads, key_heads, head_dim), tokens)
+    return choose(key, (PrefillAttention(False), PrefillAttention(True))).uses_flash
+
+
+def flash_prompts(tokens: int) -> int:
+    """How many sequences FlashAttention takes. Its grid has room for all the tokens in each."""
+    return min(max(tokens // 256, 2), 16)
 
 
 def expert_tile(

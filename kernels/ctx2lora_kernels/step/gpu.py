@@ -88,7 +88,7 @@ class _Launcher:
         self._deltas: dict[Op, PendingDelta] = {}  # by the first output that still lacks them
         self._routings: dict[Op, tuple[Tensor, Tensor]] = {}
         self._cos_sin: dict[ops.Rotary, Tensor] = {}
-        self._attention_plans: dict[tuple[int, ...], PagedAttention] = {}
+        self._attention_plans: dict[tuple[int, int, AttentionRule], PagedAttention] = {}
         self._lora, segments = None, 0
         if lora is not None:  # from here on, each token is a row
             slots, segments = lora.rows.ids, min(len(lora.table), len(lora.rows.ids))
@@ -218,16 +218,14 @@ class _Launcher:
 
     def _attend(self, op: ops.Attention) -> Tensor:
         group, cache = self._state(op.state)
-        sizes = *op.query.shape, op.state.heads
-        if sizes not in self._attention_plans:
+        rule = AttentionRule(op.scale, op.softcap, op.state.window)
+        if (kind := (group, op.query.heads, rule)) not in self._attention_plans:
             sequences = self._step.sequences(group)
             if self._options.is_decode:
                 sequences = sequences._replace(cu_seqlens=None)
-            plan = PagedAttention(cache, sequences, self._tokens, op.query.heads)
-            self._attention_plans[sizes] = plan
-        rule = AttentionRule(op.scale, op.softcap, op.state.window)
-        query, block_table = self._read(op.query).contiguous(), self._step.block_tables[group]
-        return self._attention_plans[sizes].run(query, cache, block_table, rule)
+            plan = PagedAttention(cache, sequences, self._tokens, op.query.heads, rule)
+            self._attention_plans[kind] = plan
+        return self._attention_plans[kind].run(self._read(op.query).contiguous(), cache)
 
     def _gated(
         self, gate: Tensor, up: Tensor, activation: ops.Activation, delta: PendingDelta = _NO_DELTA

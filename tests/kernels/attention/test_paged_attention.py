@@ -1,9 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from candidates import forcing
 from kernel_cases import DTYPES, TRITON, device_for
 
 from ctx2lora_kernels.attention.paged import AttentionRule, Sequences, paged_attention_op
+from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.testing.cases import TOLERANCE, relative_error
 
 BLOCK = 16
@@ -36,6 +38,77 @@ def problem(spans, dtype, device="cpu", window=0):
 def test_against_pytorch(backend, dtype, window, spans):
     arguments, expected = problem(spans, dtype, device_for(backend), window)
     assert relative_error(paged_attention_op(backend, *arguments), expected) <= 2 * TOLERANCE[dtype]
+
+
+def run_padded(arguments, tokens=5, is_chained=False):
+    """As a graph does: empty sequences follow, and then one of `tokens` that has no keys."""
+    from ctx2lora_kernels.attention.triton_paged import PagedAttention
+
+    q, cache, (seq_lens, table, cu_seqlens), rule = arguments
+    unused = torch.ones(cache.shape[0], BLOCK, dtype=torch.bool, device=q.device)
+    for blocks, length in zip(table, seq_lens.tolist(), strict=True):
+        positions = torch.arange(length, device=q.device)
+        unused[blocks[positions // BLOCK], positions % BLOCK] = False
+    cache.movedim(3, 1)[unused] = torch.nan
+    cu_seqlens = torch.cat([cu_seqlens, cu_seqlens.new_tensor([len(q), len(q) + tokens])])
+    sequences = Sequences(F.pad(seq_lens, (0, 2)), F.pad(table, (0, 0, 0, 2)), cu_seqlens)
+    q = F.pad(q, (0, 0, 0, 0, 0, tokens), value=1)
+    out = PagedAttention(cache, sequences, len(q), q.shape[1], rule, is_chained).run(q, cache)
+    assert not out[-tokens:].any()
+    return out[:-tokens]
+
+
+@pytest.fixture
+def short_splits(monkeypatch):
+    """Contexts are split from 32 keys on, and there are fewer programs than tiles of prompts."""
+    tile = tuning.attention_tile
+    shorter = {"block_n": 16, "split_keys": 16}
+    monkeypatch.setattr(tuning, "attention_tile", lambda *sizes: tile(*sizes)._replace(**shorter))
+    monkeypatch.setattr(tuning, "USUAL_PROMPTS", 0)
+    monkeypatch.setattr(tuning, "target_programs", lambda: 12)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("window", [0, 40])
+@pytest.mark.parametrize(
+    "spans",
+    [[(100, 1), (3, 1), (120, 2)], [(0, 2)] * 7 + [(40, 1), (90, 22)]],
+    ids=["long", "many"],
+)
+def test_a_padded_batch_with_splits(backend, window, spans, short_splits):
+    arguments, expected = problem(spans, torch.float32, device_for(backend), window)
+    assert relative_error(run_padded(arguments), expected) <= 2 * TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize(
+    ("spans", "window", "dtype"),
+    [
+        ([(37, 1), (0, 40), (21, 19), (9, 3), (0, 2)], 0, torch.float16),
+        ([(70, 30), (4, 1), (0, 2)], 21, torch.float16),
+        ([(9, 1), (120, 3)], 0, torch.bfloat16),
+        ([(5, 3)], 1, torch.float16),
+    ],
+    ids=["more prompts than it takes", "a window", "splits and padding", "a window of one"],
+)
+def test_flash_attention(backend, spans, window, dtype, short_splits):
+    arguments, expected = problem(spans, dtype, device_for(backend), window)
+    with forcing("flash attention", "dependent launch"):
+        out = run_padded(arguments, is_chained=tuning.is_chained("attention", 1, dtype))
+    assert relative_error(out, expected) <= 2 * TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_flash_attention_declines_a_soft_cap_and_fp32(backend, monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", None)
+    for dtype, softcap in [(torch.float16, 2.0), (torch.float32, 0.0)]:
+        (*tensors, rule), _ = problem([(3, 4)], dtype, device_for(backend))
+        arguments = *tensors, rule._replace(softcap=softcap)
+        with forcing("flash attention"):
+            assert tuning.uses_flash(4, 6, 2, 24, torch.float16)
+            out = paged_attention_op(backend, *arguments)
+        expected = paged_attention_op("reference", *arguments)
+        assert relative_error(out, expected) <= 2 * TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("spans", [[(3, 1)], [(3, 4)]], ids=str)
