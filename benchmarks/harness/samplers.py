@@ -92,19 +92,26 @@ def _by_events(calls: Sequence[Call], device: torch.device, as_graph: bool) -> S
 
     def sample() -> dict[str, float]:
         nonlocal count
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        with torch.cuda.device(device):
-            for start, end in events:
-                _ballast(device).zero_()  # flushes the cache
-                start.record()
-                run()
-                end.record()
-            torch.cuda.synchronize()
-        seconds = statistics.median(float(start.elapsed_time(end)) for start, end in events) / 1e3
+        seconds = statistics.median(cold_seconds([run] * count, device))
         count = min(max(1, round(SAMPLE_SECONDS / seconds)), MAX_REPLAYS)
         return {"call": seconds / len(calls)}
 
     return sample
+
+
+def cold_seconds(calls: Sequence[Call], device: torch.device) -> list[float]:
+    """The seconds of each call. On a GPU, each starts with nothing in the L2 cache."""
+    if device.type != "cuda":
+        return list(map(timed, calls))
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in calls]
+    with torch.cuda.device(device):
+        for call, (start, end) in zip(calls, events, strict=True):
+            _ballast(device).zero_()
+            start.record()
+            call()
+            end.record()
+        torch.cuda.synchronize()
+    return [float(start.elapsed_time(end)) / 1e3 for start, end in events]
 
 
 @cache

@@ -83,13 +83,27 @@ def load_config(name: str) -> Any:
         return _config(*with_gguf_file(name, {}))
 
 
-def empty_model(name: str, auto_class: str | None, labels: int | None) -> Any:
+def stored_kinds(name: str) -> dict[str, object]:
+    """The shape and the type of each tensor in the model's files, from their headers."""
+    with loading_errors("the model", name, {}):
+        folder, options = with_gguf_file(name, {})
+        if options:
+            tensors = _gguf_file(folder, options).tensors
+            return {key: (*each.shape, each.kind.name) for key, each in tensors.items()}
+        stored = read_checkpoint(name, _config(name, {}), {})
+        return {key: (*each.shape, each.dtype) for key, each in stored.items()}
+
+
+def empty_model(
+    name: str, auto_class: str | None, labels: int | None, dtype: torch.dtype | None = None
+) -> Any:
     """The model's modules on the meta device, from its config alone."""
     config = load_config(name)
     with loading_errors("the model", name, {}), refusing_hub_kernels({}):
         overrule_kernel_choices(config)
         if labels is not None:
             config.num_labels = labels
+        config.dtype = dtype or config.dtype
         kind = getattr(transformers, auto_class) if auto_class else _model_class(config)
         return _on_meta(kind, config, trust_remote_code=False)
 
