@@ -7,8 +7,10 @@ from itertools import product
 import pytest
 import torch
 import triton
+from candidates import forcing
 from compiled_code import assert_sound, meta, with_every_choice
 
+from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.layers import triton_sampling
 from ctx2lora_kernels.layers.sampling import Sampling
 from ctx2lora_kernels.step import gpu
@@ -43,7 +45,7 @@ STEP_KERNELS += [
 ]
 STEP_KERNELS += [
     "triton_sorting.sort_kernel",
-    *(f"triton_prefill.{n}_kernel" for n in ("shrink", "expand", "fused")),
+    *(f"triton_adapters.{name}_kernel" for name in ("shrink", "expand")),
 ]
 
 
@@ -58,10 +60,24 @@ def test_triton_step(compiled, model, tmp_path):
         lora = pool if has_adapters else None
         call = partial(gpu.GpuProgram(problem.program).run, cache, step, lora, options)
         if dtype == torch.bfloat16:
-            with_every_choice(call)
+            with_every_choice(call, "attention")
         logits = call()
         triton_sampling.sample(logits, Sampling(*meta(3, len(logits), dtype=torch.float64)))
     assert_sound(compiled, dtype, tmp_path, STEP_KERNELS)
+
+
+@pytest.mark.parametrize("compiled", [90, 100, 120], indirect=True, ids="sm_{}".format)
+def test_the_nine_launches_of_a_chained_layer(compiled, tmp_path):
+    problem = StepProblem(LLAMA, torch.bfloat16, "meta")
+    options = gpu.Options(True, pool_location=meta(2, dtype=torch.int64))
+    with forcing("one launch", "dependent launch", card=tuning.current_card()):
+        gpu.GpuProgram(problem.program).run(*problem.arguments([(40, 1)] * 32), options)
+    names = ["triton_project.project_kernel", "triton_paged.paged_attention_kernel"]
+    names += [
+        f"triton_fused.{n}_kernel" for n in ("add_norm", "rope_and_store", "gated_activation")
+    ]
+    chained = {key: each for key, each in compiled.items() if each[1].metadata.launch_pdl}
+    assert_sound(chained, torch.bfloat16, tmp_path, [*names, "triton_planes.finish_kernel"])
 
 
 @pytest.mark.parametrize("compiled", [90], indirect=True)

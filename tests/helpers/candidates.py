@@ -14,15 +14,22 @@ HOPPER = Card("no card", 4, 227 << 10, 90)
 
 # For each candidate, whether a choice of the tuning module uses it.
 CANDIDATES = {
+    "one launch": lambda choice: (
+        getattr(choice, "path", "") == "one launch"
+        or (isinstance(choice, tuning.ProjectionTile) and choice != tuning.SEPARATE_PRODUCTS)
+    ),
     "flash attention": lambda choice: getattr(choice, "uses_flash", False),
     "dependent launch": lambda choice: getattr(choice, "is_chained", False),
 }
 
 
 @contextmanager
-def forcing(*names):
+def forcing(*names, card=HOPPER):
     """Takes the first choice that uses the most of these candidates. Each must have been used."""
-    used, card = set(), current_card() if torch.cuda.is_initialized() else HOPPER
+    if not names:
+        yield
+        return
+    used, card = set(), current_card() if torch.cuda.is_initialized() else card
 
     def uses(choice):
         return {name for name in names if CANDIDATES[name](choice)}

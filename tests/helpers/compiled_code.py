@@ -20,15 +20,13 @@ from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes
 # The most for one block on an A100, an RTX 4090, an H100, a B200 and an RTX 5090.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 ON_TENSOR_CORES = {
-    "triton_prefill.shrink_kernel",
-    "triton_prefill.expand_kernel",
-    "triton_prefill.fused_kernel",
+    "triton_adapters.shrink_kernel",
+    "triton_adapters.expand_kernel",
+    "triton_project.project_kernel",
     "triton_paged.paged_attention_kernel",
     "triton_expert_kernels.shrink_kernel",
     "triton_expert_kernels.project_kernel",
     "triton_linear.matmul_kernel",
-    "triton_stacked.shrink_kernel",
-    "triton_stacked.expand_kernel",
 }
 INDEX_KERNELS = {"triton_routing.route_kernel", "triton_sorting.sort_kernel"}
 
@@ -50,7 +48,7 @@ def faults(name, kernel, dtype, folder):
     (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
     usage = cuobjdump("-res-usage", folder / "kernel.cubin")
     if "STACK:0 " not in usage:
-        yield f"spills: {usage.split()[-7:]}"
+        yield f"spills: {usage.split()[-8:-6]}"
     is_gather = name in INDEX_KERNELS or name == "triton_linear.reorder_kernel"
     if not is_gather and (narrow := narrow_loads(ptx)) > short_loads(kernel):
         yield f"{narrow} scalar loads"
@@ -58,6 +56,33 @@ def faults(name, kernel, dtype, folder):
         r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx
     ):
         yield "no tensor-core instructions"
+    if kernel.metadata.launch_pdl and touches_memory_before_its_wait(sass(kernel, folder)):
+        yield "a load or a store before the wait"
+
+
+def sass(kernel, folder):
+    """The kernel's instructions, by their addresses."""
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    text = cuobjdump("-sass", folder / "kernel.cubin")
+    return {int(at, 16): op for at, op in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *;", text)}
+
+
+def touches_memory_before_its_wait(code):
+    """Follows every path from the kernel's start to its `griddepcontrol.wait`."""
+    seen, pending = set(), [0]
+    while pending:
+        if (at := pending.pop()) in seen:
+            continue
+        seen.add(at)
+        is_conditional, op = code[at].startswith("@"), re.sub(r"^@\S+ ", "", code[at])
+        if re.match(r"LDG|STG|ATOMG|REDG?\.", op):
+            return True
+        if op.startswith("BRA"):
+            pending.append(int(op.split()[-1], 16))
+            is_conditional |= "," in op
+        if is_conditional or not op.startswith(("ACQBULK", "BRA", "EXIT")):
+            pending.append(at + 16)
+    return False
 
 
 def narrow_loads(ptx):
@@ -77,7 +102,7 @@ def short_loads(kernel):
 def assert_sound(kernels, dtype, folder, expected):
     assert {name for name, _ in kernels.values()} == set(expected)
     found = [
-        f"{name} {kernel.src.constants}: {fault}"
+        f"{name}: {fault}, with {kernel.src.constants}"
         for name, kernel in kernels.values()
         for fault in faults(name, kernel, dtype, folder)
     ]
@@ -94,12 +119,12 @@ def adapters(rows, dtype, rank):
     return LoraArgs(meta(1 << 24, dtype=dtype), table, 1, Segments(ids, order, starts), rank)
 
 
-def with_every_choice(call):
-    """Once for each candidate that `ctx2lora tune` could pick."""
+def with_every_choice(call, kernel=""):
+    """Once for each choice that `ctx2lora tune` could pick, for kernels with that in their name."""
     with trying({}) as trial:
         call()
     for key, candidates in trial.asked.items():
-        for candidate in candidates[1:]:
+        for candidate in candidates[1:] if kernel in key.kernel else ():
             with trying({key: candidate}):
                 call()
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from candidates import forcing
 from kernel_cases import needs_gpu
 from tiny_models import assert_same_logits, tiny_model
 from torch._dynamo.utils import counters
@@ -29,10 +30,10 @@ def launches(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize(("names", "per_layer"), [(NAMES, 4), ([None] * 3, 0)])
+@pytest.mark.parametrize(("names", "per_layer"), [(NAMES, 8), ([None] * 3, 0)])
 def test_lora_launches_in_a_llama_layer(served, launches, names, per_layer):
     served("llama").model(IDS, adapter_names=names)
-    assert launches == Counter(triton_decode=2 * per_layer)
+    assert launches == Counter(triton_adapters=2 * per_layer)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
@@ -42,7 +43,7 @@ def test_a_decode_step_reads_nothing_back(served, architecture, request):
     model(IDS, adapter_names=NAMES)  # the first call probes the model, which needs values
     model, launches = model.to("meta"), request.getfixturevalue("launches")
     assert model(IDS.to("meta"), adapter_names=NAMES).logits.is_meta
-    assert launches["triton_decode"] > 0
+    assert launches["triton_adapters"] > 0
     assert (
         architecture == "llama"
         or min(launches[m] for m in ("triton_routing", "triton_sorting", "triton_expert_kernels"))
@@ -76,14 +77,22 @@ STEPS = {"decode": [(64, 1)] * 32, "shared": [(64, 1)] * 256, "prefill": [(0, 20
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize(("has_adapters", "count"), [(True, 16), (False, 12)])
+@pytest.mark.parametrize(("has_adapters", "count"), [(True, 20), (False, 12)])
 def test_launches_in_a_dense_layer_of_the_step(launches, step, has_adapters, count):
     one, two = (step_launches(STEPS[step], has_adapters, layers=n) for n in (1, 2))
     count += step == "prefill"  # attention has a launch for the prompts
     assert ((two - one).total(), (two - one)["mm.default"]) == (count, 7)
-    assert has_adapters == any(
-        name.startswith(("triton_decode", "triton_prefill", "triton_sorting")) for name in two
-    )
+    assert has_adapters == any(name.startswith("triton_adapters") for name in two)
+
+
+@pytest.mark.parametrize("has_adapters", [True, False])
+@pytest.mark.parametrize("options", [{}, {"is_fused": True}, {"is_plain": False}], ids=str)
+def test_the_candidate_layer_takes_nine_launches(launches, has_adapters, options):
+    with forcing("one launch"):
+        one, two = (
+            step_launches(STEPS["decode"], has_adapters, layers=n, **options) for n in (1, 2)
+        )
+    assert ((two - one).total(), (two - one)["triton_project.project_kernel"]) == (9, 4)
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -16,12 +16,18 @@ start_triton()
 
 # Triton's default, plain TF32, is off by 1e-3. AMD has no tf32x3.
 FP32_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
-# Options for the compiler, which AMD's does not take. Without a stated limit, ptxas spills a few
-# registers to reach the next step of occupancy.
-NO_SPILLS: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 255}
-FEW_REGISTERS: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 128}  # for 16 warps
 SEARCH_BLOCK = tl.constexpr(tuning.SEARCH_BLOCK)
 SHRINK_K = tl.constexpr(tuning.SHRINK_K)
+
+
+def register_limit(count: int) -> dict[str, Any]:
+    """A compiler option, which AMD's compiler does not take."""
+    return {} if torch.version.hip else {"maxnreg": count}
+
+
+# Without a stated limit, ptxas spills a few registers to reach the next step of occupancy.
+NO_SPILLS = register_limit(255)
+FEW_REGISTERS = register_limit(128)  # for 16 warps
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
@@ -76,6 +82,23 @@ def find_segment(
 
 
 @triton.jit
+def count_tiles(
+    starts_ptr: tl.tensor, num_segments: tl.tensor, num_rows: tl.tensor, items_per_row: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The number past the last tile that `find_segment` fills. Empty segments at the end add none.
+
+    `starts` has one more element, where the last segment ends.
+    """
+    end, num_used = tl.minimum(tl.load(starts_ptr + num_segments), num_rows), 0
+    for first in range(0, num_segments, SEARCH_BLOCK):
+        segments = first + tl.arange(0, SEARCH_BLOCK)
+        begins = tl.load(starts_ptr + segments, mask=segments < num_segments, other=2**31 - 1)
+        num_used += tl.sum((begins < end).to(tl.int32))
+    return (end.to(tl.int64) * items_per_row // BLOCK).to(tl.int32) + num_used
+
+
+@triton.jit
 def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """`sums + left @ right` on tensor cores, losing none of the operands' precision."""
     if left.dtype == right.dtype and left.dtype != tl.float32:
@@ -90,14 +113,15 @@ def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
 def shrink_tile(
     x_ptrs: tl.tensor, row_mask: tl.tensor, a_ptr: tl.tensor, ranks: tl.tensor, rank: tl.tensor,
     num_inputs: tl.tensor, split: tl.tensor, num_splits: tl.tensor,
+    BLOCK_K: tl.constexpr = SHRINK_K, STAGES: tl.constexpr = None,
 ) -> tl.tensor:  # fmt: skip
     """x @ A[ranks].T, summed over every `num_splits`-th block of the inputs from `split` on.
 
     `x_ptrs`, [rows, 1], point to the rows of x. `ranks` is [1, ranks]; those past `rank` give 0.
     """
     sums = tl.zeros((x_ptrs.shape[0], ranks.shape[1]), tl.float32)
-    for step in range(split, tl.cdiv(num_inputs, SHRINK_K), num_splits):
-        k = step * SHRINK_K + tl.arange(0, SHRINK_K)
+    for step in tl.range(split, tl.cdiv(num_inputs, BLOCK_K), num_splits, num_stages=STAGES):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)
         x = tl.load(x_ptrs + k[None, :], mask=row_mask & (k[None, :] < num_inputs), other=0)
         mask = (ranks < rank) & (k[:, None] < num_inputs)
         a = tl.load(a_ptr + ranks.to(tl.int64) * num_inputs + k[:, None], mask=mask, other=0)

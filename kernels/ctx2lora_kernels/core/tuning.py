@@ -15,30 +15,30 @@ CUDA_ROUTE_TOKENS = 1024  # a warp for each token has the lowest latency
 MAX_EXPERTS = 1024  # that the routing kernels and the CUDA sort can hold
 CUDA_SORT_PAIRS = 4096  # one block does it all, which beats many only while the pairs are few
 
-# Above this rank, repeating the shrink in every block costs more than a second launch.
+# Above this rank, a second CUDA launch costs less than repeating the shrink in every block.
 FUSED_MAX_RANK = 16
-# The tokenwise kernels read a shared adapter once for each token, but the tiled ones take a second
-# launch. The former run up to this many tokens, and this many tokens for each adapter.
+# Taking a token at a time reads a shared adapter once for each, but needs no search for its tile.
+# That pays up to this many tokens, and this many tokens for each adapter.
 TOKENWISE_TOKENS, TOKENWISE_SHARING = 128, 4
 GRAPH_RANK_HINT = 16  # a captured step's kernels are chosen for this rank, and are right for any
 STEP_SHARING = 8  # from this many tokens for each adapter on, a step expands by tiles
-# Up to this product of tokens and rank, a step's norm kernel does the expand of the layer before
-# it. It takes a token at a time, and so reads B from the GPU's caches once for each.
-MAX_RANKS_IN_NORM = 2048 * 16
 
-# With 8 warps, each thread has four 16-byte loads of a half-precision tile in flight.
-DECODE_WARPS, DECODE_BLOCK_R, DECODE_BLOCK_K, DECODE_BLOCK_N = 8, 16, 512, 512
-MAX_SPLITS = 8  # every block of an expand reads all the partial sums again
-SPLIT_ROWS = 16 * MAX_SPLITS  # the most for a tile's rows times its splits
+# With that many registers for a thread, two or three programs of 4 warps share a multiprocessor.
+ALL_REGISTERS, THIRD_OF_REGISTERS = 255, 168
+
+ONE_LAUNCH_TOKENS = 128  # that a tile of `project_kernel` holds. With more, cuBLAS is the faster
+ONE_LAUNCH_WEIGHTS = 4  # each is compiled into that kernel separately
+MAX_SPLITS = 8  # whoever reads a split product reads all its partial sums
 SHRINK_K = 64  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
 SHRINK_WARPS, SHRINK_STAGES = 4, 3
 SEARCH_BLOCK = 128  # segments that `find_segment` compares at a time
-# Programs along an expand's columns. An LM head would launch a thousand, mostly for no adapter.
-MAX_EXPAND_BLOCKS = 64
+# A grid has programs for this many part-filled tiles. With more adapters, a program takes several.
+RAGGED_TILES = 64
 
 EXPERT_BLOCK_R, SMALL_EXPERT_TILE = 16, 16
 EXPERT_SHRINK_PROGRAMS = 4  # for each tile; they share its adapters and their blocks of ranks
 SUM_BLOCK, SUM_WARPS = 1024, 4
+ROTARY_WARPS = 2
 UNPACK_BLOCK = 32, 128  # rows and columns
 # From here on cuBLAS's lead over our product pays for writing the floats out and reading them.
 UNPACK_FIRST_TOKENS = 256
@@ -61,20 +61,37 @@ BLOCK_SIZE = 16  # tokens in a block of the cache; a prefix is shared in whole b
 BATCH_SIZE = 64  # requests in a step. On a CPU, arithmetic bounds it well before that
 BATCH_TOKENS = 512  # in a step. More would hold up running requests, and be no faster
 
-LoraPath = Literal["fused", "split_k", "segmented"]
-
-
-class LoraTile(NamedTuple):
-    block_m: int
-    block_n: int
-    warps: int
+LoraPath = Literal["two launches", "one launch", "cuda"]
 
 
 class LoraKernel(NamedTuple):
     path: LoraPath
-    block_m: int  # the tile, if it is segmented
-    block_n: int
+    block_m: int  # the tokens of a tile, in Triton's two launches
+
+
+class LoraRows(NamedTuple):
+    block_m: int
+
+
+class AdapterBlocks(NamedTuple):
+    m: int  # tokens
+    n: int  # columns of the expand
+    k: int  # inputs of the shrink
+    shrink_r: int  # ranks at a time
+    expand_r: int
+    stages: int
     warps: int
+    registers: int  # the most for a thread
+    shrink_registers: int = ALL_REGISTERS
+
+
+class ProjectionTile(NamedTuple):
+    block_m: int  # tokens
+    block_n: int  # rows of a weight
+    block_k: int
+    warps: int
+    stages: int
+    registers: int  # the most for a thread
 
 
 class Chaining(NamedTuple):
@@ -83,7 +100,6 @@ class Chaining(NamedTuple):
 
 class NormTile(NamedTuple):
     block: int
-    block_r: int
     warps: int
 
 
@@ -107,10 +123,8 @@ class ProductTile(NamedTuple):
     stages: int
 
 
-# The tiles are small, so that several programs share an SM and hide each other's memory latency.
-_SHORT, _TALL, _WIDE = LoraTile(16, 128, 4), LoraTile(32, 64, 4), LoraTile(16, 256, 8)
-FUSED_TILE = _WIDE
-_ONE_TOKEN = LoraTile(1, 1024, 4)
+SEPARATE_PRODUCTS = ProjectionTile(0, 0, 0, 0, 0, 0)  # the plain path: a launch for each weight
+NO_PRODUCT = ProjectionTile(0, 0, 0, 4, 3, ALL_REGISTERS)  # for a launch with only adapters
 UNPACK_FIRST = ProductTile(0, 0, 0, 0, 0)  # dequantise the whole weight, and then call cuBLAS
 
 
@@ -124,9 +138,14 @@ def splits_to_fill(programs: int, limit: int) -> int:
     return max(min(target_programs() // programs, limit), 1)
 
 
+def max_splits(block_m: int) -> int:
+    """An expand holds all the splits of its tile at once, so a taller tile gets fewer."""
+    return MAX_SPLITS * 16 // block_m
+
+
 def shrink_splits(programs: int, inputs: int, block_m: int) -> int:
     """Each split of a tiled shrink gets about four blocks of the inputs or more."""
-    return splits_to_fill(programs, min(-(-inputs // (4 * SHRINK_K)), SPLIT_ROWS // block_m))
+    return splits_to_fill(programs, min(-(-inputs // (4 * SHRINK_K)), max_splits(block_m)))
 
 
 def graph_sizes(batch_size: int) -> list[int]:
@@ -147,38 +166,106 @@ def is_chained(job: str, tokens: int, dtype: torch.dtype, *sizes: object) -> boo
     return choose(key, (Chaining(False), Chaining(True))).is_chained
 
 
-def _tiles(tokens: int, adapters: int) -> tuple[LoraTile, ...]:
-    """A tall tile comes first only if adapters have enough tokens to fill it."""
-    return (_TALL, _SHORT, _WIDE) if tokens >= max(32 * adapters, 256) else (_SHORT, _TALL, _WIDE)
-
-
 def is_tokenwise(tokens: int, adapters: int) -> bool:
     return tokens <= min(TOKENWISE_TOKENS, TOKENWISE_SHARING * adapters)
 
 
-def stacked_tile(rows: int, groups: int) -> LoraTile:
-    return _tiles(rows, groups)[0]
+def lora_rows(tokens: int, adapters: int) -> tuple[int, int]:
+    """The heights of a tile. The tall one comes first if adapters have the tokens to fill it."""
+    return (32, 16) if tokens >= max(32 * adapters, 256) else (16, 32)
 
 
 def lora_kernel(
-    tokens: int, adapters: int, inputs: int, outputs: int, rank_hint: int, dtype: torch.dtype
+    tokens: int,
+    adapters: int,
+    inputs: int,
+    outputs: int,
+    rank_hint: int,
+    dtype: torch.dtype,
+    layout: Literal["pool", "pool with cuda", "stacks"],
 ) -> LoraKernel:
-    is_shared = tokens > TOKENWISE_SHARING * adapters
-    grouped = [LoraKernel("segmented", *tile) for tile in _tiles(tokens, adapters)]
-    paths: list[LoraPath] = ["fused", "split_k"] if rank_hint <= FUSED_MAX_RANK else ["split_k"]
-    tokenwise = [LoraKernel(path, *_SHORT) for path in paths]
-    candidates = tokenwise + grouped if is_tokenwise(tokens, adapters) else grouped + tokenwise
+    """The kernels that add adapters to base products in place."""
+    default, other = lora_rows(tokens, adapters)
+    choices = [LoraKernel("two launches", default), LoraKernel("one launch", default)]
+    if tokens > TOKENWISE_TOKENS:
+        choices.append(LoraKernel("two launches", other))
+    elif layout == "pool with cuda":
+        cuda = LoraKernel("cuda", default)
+        choices.insert(0 if is_tokenwise(tokens, adapters) else len(choices), cuda)
     rank = f"rank {max(_next_power_of_2(rank_hint), FUSED_MAX_RANK)}"
-    shape = _shape(dtype, inputs, outputs, rank, "shared" if is_shared else "distinct")
-    return choose(Key("lora", shape, tokens), tuple(candidates))
+    sharing = "shared" if tokens > TOKENWISE_SHARING * adapters else "distinct"
+    shape = _shape(dtype, layout, inputs, outputs, rank, sharing)
+    return choose(Key("lora in place", shape, tokens), tuple(choices))
 
 
-def step_tile(tokens: int, adapters: int, hidden: int, dtype: torch.dtype) -> LoraTile:
-    """The tile of the step's kernels that do an expand together with their own work."""
-    is_shared, tiles = tokens >= STEP_SHARING * adapters, _tiles(tokens, adapters)
-    candidates = (*tiles, _ONE_TOKEN) if is_shared else (_ONE_TOKEN, *tiles)
-    shape = _shape(dtype, hidden, "shared" if is_shared else "distinct")
-    return choose(Key("step", shape, tokens), candidates)
+def step_lora_rows(tokens: int, dtype: torch.dtype) -> int:
+    """A step has many tokens only if it holds prompts, whose tokens share their adapters."""
+    heights = lora_rows(tokens, adapters=1)[: 1 + (tokens > TOKENWISE_TOKENS)]
+    return choose(Key("lora in a step", _shape(dtype), tokens), tuple(map(LoraRows, heights)))[0]
+
+
+def adapter_blocks(
+    block_m: int, rank_hint: int, x_dtype: torch.dtype, dtype: torch.dtype
+) -> AdapterBlocks:
+    """The plain kernels' blocks are small, so that programs hide each other's memory latency."""
+    shrink_r, is_bf16 = 16 if rank_hint <= 16 else 64, x_dtype == dtype == torch.bfloat16
+    # Other dtypes expand in tf32x3, which needs more registers.
+    block_n, expand_r = (4096 // block_m, min(shrink_r, 32)) if is_bf16 else (2048 // block_m, 16)
+    blocks = AdapterBlocks(
+        block_m, block_n, SHRINK_K, shrink_r, expand_r, SHRINK_STAGES, SHRINK_WARPS, ALL_REGISTERS
+    )
+    if is_bf16 and shrink_r == 16:
+        return blocks._replace(registers=THIRD_OF_REGISTERS, shrink_registers=96)
+    return blocks
+
+
+def adapter_program_blocks(x_dtype: torch.dtype, dtype: torch.dtype) -> AdapterBlocks:
+    """One program reads a whole factor, so it keeps up to 32 KB of it on their way."""
+    block_k = 256 if x_dtype == dtype and dtype.itemsize == 2 else 64
+    is_bf16 = x_dtype == dtype == torch.bfloat16
+    block_n, registers = (256, THIRD_OF_REGISTERS) if is_bf16 else (128, ALL_REGISTERS)
+    return AdapterBlocks(16, block_n, block_k, 16, 16, stages=5, warps=4, registers=registers)
+
+
+def tile_programs(tokens: int, adapters: int, block_m: int) -> int:
+    return tokens // block_m + min(adapters, RAGGED_TILES)
+
+
+def expand_shares(programs: int, width: int, block_n: int) -> int:
+    """The programs along the columns. It asks for many, since most tiles may turn out empty."""
+    return max(min(3 * target_programs() // programs, -(-width // block_n)), 1)
+
+
+def adapter_program_shares(programs: int, width: int, is_alone: bool) -> int:
+    """Each share repeats the shrink. Beside a base product, they leave it most of the GPU."""
+    room, columns = (target_programs(), 512) if is_alone else (target_programs() // 3, 2048)
+    return max(min(room // programs, -(-width // columns), 2 * MAX_SPLITS), 1)
+
+
+def projection_tile(
+    tokens: int,
+    weights: Sequence[tuple[Sequence[int], str]],
+    dtype: torch.dtype,
+    is_adapted: bool,
+    leaves_planes: bool,
+) -> ProjectionTile:
+    """`weights` has the shape and the form of each weight that multiplies one input."""
+    is_empty = any(0 in shape for shape, _ in weights)
+    if tokens > ONE_LAUNCH_TOKENS or len(weights) > ONE_LAUNCH_WEIGHTS or is_empty:
+        return SEPARATE_PRODUCTS
+    block_m, block_k = max(_next_power_of_2(tokens), 16), 128 // dtype.itemsize
+    # With few tokens three programs share a multiprocessor of an H100, so that the adapters' find
+    # room beside the others. The taller tile reads x half as often.
+    is_small = block_m <= 32 and dtype.itemsize == 2 and {form for _, form in weights} == {"float"}
+    registers = THIRD_OF_REGISTERS if is_small else ALL_REGISTERS
+    tiles = (
+        SEPARATE_PRODUCTS,
+        ProjectionTile(block_m, 64, 2 * block_k if block_m <= 32 else block_k, 4, 3, registers),
+        ProjectionTile(block_m, 128, block_k, 4 if block_m <= 64 else 8, 3, registers),
+    )
+    kinds = "adapted" if is_adapted else "plain", "planes" if leaves_planes else "finished"
+    shape = _shape(dtype, *(_weight_key(*each) for each in weights), *kinds)
+    return choose(Key("projections", shape, tokens), tiles)
 
 
 def adapter_counts(rows: int) -> list[int]:
@@ -187,26 +274,15 @@ def adapter_counts(rows: int) -> list[int]:
     return [0, rows // STEP_SHARING, rows] if rows >= 64 else [0, rows]
 
 
-def grouped_tile(step: LoraTile) -> LoraTile:
-    return _SHORT if step.block_m == 1 else step
-
-
-def rotary_tile(step: LoraTile, head_dim: int) -> tuple[int, int]:
-    """The tokens and the warps of a program of the rotary kernel."""
-    return (1, 1 + (head_dim > 128)) if step.block_m == 1 else (16, 4 if head_dim <= 128 else 8)
-
-
-def rank_blocks(rank_hint: int, dtype: torch.dtype) -> tuple[int, int]:
-    """Ranks at a time in the shrink, and in the expand, where tf32x3 needs more registers."""
-    block_r = 16 if rank_hint <= 16 else 64
-    return block_r, min(block_r, 32) if dtype == torch.bfloat16 else 16
+def rotary_heads(block_n: int) -> int:
+    """The heads of a program of the rotary kernel, whose threads then load 16 bytes each."""
+    return max(256 * ROTARY_WARPS // block_n, 1)
 
 
 def norm_tile(hidden: int) -> NormTile:
-    """A thread holds up to 32 values of the row, and has four 16-byte loads of B in flight."""
+    """A thread holds up to 32 values of the row."""
     block = _next_power_of_2(hidden)
-    warps = min(max(block // 256, 1), 16)
-    return NormTile(block, max(min(32 * 32 * warps // block, 16), 1), warps)
+    return NormTile(block, min(max(block // 256, 1), 16))
 
 
 def attention_tile(

@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.core.backends import Backend, choose_backend, needs_grad
+from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, choose_backend, needs_grad
 from ctx2lora_kernels.core.checks import as_list, as_tensors, check_linear, check_rows, describe
-from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp
+from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp, on_triton
+from ctx2lora_kernels.core.native import cuda_problem
 from ctx2lora_kernels.core.overlap import overlaps, overlaps_in_trace
-from ctx2lora_kernels.core.tuning import LoraKernel, lora_kernel
+from ctx2lora_kernels.core.tuning import FUSED_MAX_RANK, LoraKernel, lora_kernel
 from ctx2lora_kernels.lora.backward import Differentiable
 from ctx2lora_kernels.lora.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor, packed_linear
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight, packed_linear
 
 CUDA_MAX_PROJECTIONS = 4  # kMaxProjections in csrc/cuda/lora.cuh
 
@@ -133,17 +134,17 @@ def project(
 ) -> list[Tensor]:
     """`batched_lora` for callers that have checked their arguments."""
     is_packed = any(isinstance(each, PackedTensor) for each in weights)
-    if backend == "cpp" and not is_packed:
-        if lora is None:
-            return list(linear_op(backend, x, weights, biases))
-        return list(lora_linear_op(backend, x, weights, biases, lora))
-    outs = _base_products(x, weights, biases, backend)
     if lora is None:
-        return outs
+        if backend == "cpp" and not is_packed:
+            return list(linear_op(backend, x, weights, biases))
+        return _base_products(x, weights, biases, backend)
     if backend == "reference":
+        outs = _base_products(x, weights, biases)
         return [lora_reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
-    add_op(backend, outs, x, lora)
-    return outs
+    # In a compiled graph the whole is one op, so that it can choose its kernels when it runs.
+    if not is_packed and (backend == "cpp" or torch.compiler.is_compiling()):
+        return list(lora_linear_op(backend, x, weights, biases, lora))
+    return _adapted_products(x, weights, biases, lora, backend)
 
 
 def project_with_gradients(
@@ -198,6 +199,20 @@ def _base_products(
     return [product(w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
 
 
+def _adapted_products(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], lora: LoraArgs, backend: Backend
+) -> list[Tensor]:
+    is_on_triton = backend in ("gpu", "triton") and HAS_TRITON and not torch.compiler.is_compiling()
+    is_transposed = any(isinstance(each, PackedTensor) and each.is_transposed for each in weights)
+    if is_on_triton and not is_transposed:
+        try_one_launch = on_triton("lora.triton_batched.try_one_launch")
+        if outs := try_one_launch(x, list(map(as_weight, weights)), biases, lora):
+            return list(outs)
+    outs = _base_products(x, weights, biases, backend)
+    add_op(backend, outs, x, lora)
+    return outs
+
+
 def _reference_linear(
     x: Tensor, weights: list[Tensor], biases: list[Tensor | None]
 ) -> list[Tensor]:
@@ -212,9 +227,7 @@ def _reference_add(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
 def _reference_lora_linear(
     x: Tensor, weights: list[Tensor], biases: list[Tensor | None], lora: LoraArgs
 ) -> list[Tensor]:
-    outs = _base_products(x, weights, biases)
-    add_op(choose_backend(x), outs, x, lora)
-    return outs
+    return _adapted_products(x, weights, biases, lora, choose_backend(x))
 
 
 def _fake_linear(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
@@ -224,13 +237,17 @@ def _fake_linear(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
 def kernel_for(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> LoraKernel:
     tokens, outputs = x.shape[:-1].numel(), sum(out.shape[-1] for out in outs)
     adapters = max(min(len(lora.table), len(lora.rows.ids)), 1)  # an upper bound
-    return lora_kernel(tokens, adapters, x.shape[-1], outputs, lora.rank_hint, lora.factors.dtype)
+    sizes = tokens, adapters, x.shape[-1], outputs, lora.rank_hint
+    has_cuda = _fits_cuda(outs, x, lora) and x.is_cuda and not cuda_problem()
+    return lora_kernel(*sizes, lora.factors.dtype, "pool with cuda" if has_cuda else "pool")
+
+
+def _fits_cuda(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> bool:
+    return len(outs) <= CUDA_MAX_PROJECTIONS and x.dtype == lora.factors.dtype == outs[0].dtype
 
 
 def _cuda_is_faster(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> bool | None:
-    if len(outs) > CUDA_MAX_PROJECTIONS or not x.dtype == lora.factors.dtype == outs[0].dtype:
-        return None
-    return kernel_for(outs, x, lora).path != "segmented"
+    return kernel_for(outs, x, lora).path == "cuda" if _fits_cuda(outs, x, lora) else None
 
 
 linear_op = RegisteredOp("linear", _reference_linear, _fake_linear)
@@ -241,5 +258,5 @@ add_op = RegisteredOp(
     _reference_add,
     lambda outs, x, _: _check_apart(outs, x, overlaps_in_trace),
     "lora.triton_batched.add_deltas",
-    CudaKernel(_cuda_is_faster, lambda *arguments: (kernel_for(*arguments).path == "fused",)),
+    CudaKernel(_cuda_is_faster, lambda outs, x, lora: (lora.rank_hint <= FUSED_MAX_RANK,)),
 )

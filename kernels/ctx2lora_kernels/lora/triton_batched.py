@@ -1,157 +1,192 @@
-"""Batched LoRA in Triton: which kernels run, and on what grid.
+"""Projections of one input with adapters from the pool, for `batched_lora` and for the step."""
 
-Grids depend on shapes alone, so a captured graph replays with other adapters.
-"""
-
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
-from ctx2lora_kernels.core.triton_common import NO_SPILLS, as_matrix, on_device_of, segment_tiles
-from ctx2lora_kernels.lora import triton_decode, triton_prefill
+from ctx2lora_kernels.core.triton_common import as_matrix, on_device_of
+from ctx2lora_kernels.lora import triton_launch
 from ctx2lora_kernels.lora.batched import kernel_for
-from ctx2lora_kernels.lora.pool import MAX_RANK
 from ctx2lora_kernels.lora.row_table import LoraArgs
+from ctx2lora_kernels.lora.triton_launch import Adapters
+from ctx2lora_kernels.lora.triton_planes import Planes, finish
 from ctx2lora_kernels.lora.triton_pool import LoraPointers, lora_pointers
+from ctx2lora_kernels.lora.triton_project import ProductArgs
+from ctx2lora_kernels.quant import triton_linear
+from ctx2lora_kernels.quant.triton_dequant import weight_args
+from ctx2lora_kernels.quant.weight import Form, Weight
+
+
+class Projections(NamedTuple):
+    """Linear layers on one input, `x`, which is a matrix with at least one row."""
+
+    x: Tensor
+    weights: Sequence[Weight]
+    biases: Sequence[Tensor | None]
+    lora: LoraArgs | None
+    pool_location: Tensor | None = None  # see `LoraPointers`
+    is_chained: bool = False
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(weight.shape[0] for weight in self.weights)
+
+    def choose_tile(self, leaves_planes: bool) -> tuning.ProjectionTile:
+        shapes = [(each.shape, each.form_name) for each in self.weights]
+        is_adapted = self.lora is not None
+        return tuning.projection_tile(len(self.x), shapes, self.x.dtype, is_adapted, leaves_planes)
 
 
 def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
     if x.numel() == 0 or not any(out.numel() for out in outs):
         return
     x, widths = as_matrix(x), tuple(out.shape[-1] for out in outs)
-    matrices = tuple(out.view(len(x), out.shape[-1]) for out in outs)
+    matrices = [out.view(len(x), out.shape[-1]) for out in outs]
     with on_device_of(x):
-        path, *tile = kernel_for(matrices, x, lora)
-        if path == "segmented":
-            tiled = TiledLora(x, widths, lora, tuning.LoraTile(*tile))
-            tiled.shrink()
-            tiled.expand(matrices)
-        else:
-            launch = _fused_by_token if path == "fused" else _split_by_token
-            launch(matrices, widths, x, lora)
+        kernel = kernel_for(matrices, x, lora)
+        triton_launch.adapt_in_place(_pool_adapters(x, widths, lora), x, matrices, kernel)
 
 
-class PendingDelta(NamedTuple):
-    """The arguments with which a kernel expands a shrink's sums. The default has no adapters."""
+def try_one_launch(
+    x: Tensor, weights: list[Weight], biases: list[Tensor | None], lora: LoraArgs
+) -> list[Tensor] | None:
+    """`batched_lora` through `project_kernel`, or None where that has not been chosen."""
+    if x.numel() == 0:
+        return None
+    group = Projections(as_matrix(x), weights, biases, lora)
+    with on_device_of(x):
+        if (tile := group.choose_tile(leaves_planes=False)) == tuning.SEPARATE_PRODUCTS:
+            return None
+        sizes = x.shape[-1], sum(group.widths)
+        is_chained = tuning.is_chained("projections", len(group.x), x.dtype, *sizes)
+        outs = finish(_in_one_launch(group._replace(is_chained=is_chained), tile), x, is_chained)
+    return [out.view(*x.shape[:-1], out.shape[1]) for out in outs]
 
-    pointers: LoraPointers | None = None
-    site: int = 0
-    num_slots: int = 0
-    num_splits: int = 0
 
-    def count_tiles(self, num_tokens: int, block_m: int) -> int:
-        """The number of programs for a kernel that calls `token_tile`."""
-        if self.pointers is None or block_m == 1:
-            return -(-num_tokens // block_m)
-        return segment_tiles(num_tokens, self.num_slots + 1, block_m)
+def project(
+    group: Projections, leaves_planes: bool, side_stream: torch.cuda.Stream | None
+) -> list[Planes]:
+    """A step's projections. Unless their readers take planes, the outputs are finished.
 
-
-class TiledLora:
-    """Launches the tiled kernels for projections of one input, whose outputs have `widths`.
-
-    After `shrink`, either call `expand` or hand `delta` to a kernel that expands as it does other
-    work. `shrink_and_expand` does both in one launch, and needs `is_split=False`.
+    On the plain path, the adapters run on `side_stream` if there is one, beside the base products.
     """
+    group = group._replace(x=as_matrix(group.x))
+    x, lora, is_chained = group.x, group.lora, group.is_chained
+    if (tile := group.choose_tile(leaves_planes)) != tuning.SEPARATE_PRODUCTS:
+        planes = _in_one_launch(group, tile)
+        return planes if leaves_planes else _as_planes(finish(planes, x, is_chained))
+    if lora is None:
+        return _base_products(group, leaves_planes)
 
-    def __init__(
-        self,
-        x: Tensor,
-        widths: tuple[int, ...],
-        lora: LoraArgs,
-        tile: tuning.LoraTile,
-        pool_location: Tensor | None = None,
-        is_split: bool = True,
-    ) -> None:
-        (tokens, inputs), num_slots = x.shape, len(lora.table)
-        self._x, self._widths, self._tile = x, widths, tile
-        self._num_rows = len(lora.rows.ids)
-        self._tokens_per_row = tokens // self._num_rows
-        self._tiles = segment_tiles(tokens, num_slots, tile.block_m)
-        self._shrink_r, self._expand_r = tuning.rank_blocks(lora.rank_hint, lora.factors.dtype)
-        self._rank_blocks = triton.cdiv(max(lora.rank_hint, 1), self._shrink_r)
-        programs = triton.cdiv(tokens, tile.block_m) * self._rank_blocks * len(widths)
-        splits = tuning.shrink_splits(programs, inputs, tile.block_m) if is_split else 1
-        pointers = lora_pointers(lora, _new_shrunk(x, len(widths), splits), pool_location)
-        self.delta = PendingDelta(pointers, lora.site, num_slots, splits)
-
-    def shrink(self) -> None:
-        x, (pointers, site, num_slots, splits) = self._x, self.delta
-        triton_prefill.shrink_kernel[self._tiles, self._rank_blocks * splits, len(self._widths)](
-            x_ptr=x, x_row_stride=x.stride(0),
-            lora=pointers, site=site, num_slots=num_slots, num_splits=splits,
-            num_rows=self._num_rows, tokens_per_row=self._tokens_per_row,
-            num_inputs=x.shape[1], widths=self._widths,
-            BLOCK_M=self._tile.block_m, BLOCK_R=self._shrink_r,
-            num_warps=tuning.SHRINK_WARPS, num_stages=tuning.SHRINK_STAGES, **NO_SPILLS,
-        )  # fmt: skip
-
-    def expand(self, outs: tuple[Tensor, ...]) -> None:
-        tile, (pointers, site, num_slots, splits) = self._tile, self.delta
-        blocks = min(triton.cdiv(max(self._widths), tile.block_n), tuning.MAX_EXPAND_BLOCKS)
-        triton_prefill.expand_kernel[self._tiles, blocks, len(outs)](
-            out_ptrs=outs, out_row_strides=_row_strides(outs),
-            lora=pointers, site=site, num_slots=num_slots, num_splits=splits,
-            num_rows=self._num_rows, tokens_per_row=self._tokens_per_row,
-            num_inputs=self._x.shape[1], widths=self._widths,
-            BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_R=self._expand_r,
-            num_warps=tile.warps, num_stages=1, **NO_SPILLS,
-        )  # fmt: skip
-
-    def shrink_and_expand(self, out: Tensor) -> None:
-        x, tile, (pointers, site, num_slots, _) = self._x, tuning.FUSED_TILE, self.delta
-        triton_prefill.fused_kernel[(segment_tiles(len(x), num_slots, tile.block_m),)](
-            x_ptr=x, x_row_stride=x.stride(0), out_ptr=out, out_row_stride=out.stride(0),
-            lora=pointers, site=site, num_slots=num_slots,
-            num_rows=self._num_rows, tokens_per_row=self._tokens_per_row,
-            num_inputs=x.shape[1], width=out.shape[1],
-            BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
-            SHRINK_R=self._shrink_r, EXPAND_R=self._expand_r,
-            num_warps=tile.warps, num_stages=tuning.SHRINK_STAGES, **NO_SPILLS,
-        )  # fmt: skip
+    adapters = _pool_adapters(x, group.widths, lora, group.pool_location)
+    block_m = tuning.step_lora_rows(len(x), x.dtype)
+    blocks = tuning.adapter_blocks(block_m, lora.rank_hint, x.dtype, adapters.dtype)
+    shrunk = adapters.new_shrunk(x, adapters.count_splits(blocks))
+    deltas = _new_deltas(group) if leaves_planes else []
+    with _forked(side_stream):
+        with _on(side_stream):
+            triton_launch.shrink(adapters, x, shrunk, blocks, is_chained)
+            if leaves_planes:
+                triton_launch.expand(adapters, shrunk, deltas, blocks, is_chained, False)
+        planes = _base_products(group, leaves_planes)
+    if leaves_planes:
+        return _with_deltas(planes, deltas, group)
+    triton_launch.expand(adapters, shrunk, finish(planes, x), blocks, is_chained)
+    return planes
 
 
-def _fused_by_token(
-    outs: tuple[Tensor, ...], widths: tuple[int, ...], x: Tensor, lora: LoraArgs
-) -> None:
-    (tokens, inputs), blocks = x.shape, triton.cdiv(max(widths), tuning.DECODE_BLOCK_N)
-    shares = tuning.splits_to_fill(tokens * len(outs), blocks)
-    triton_decode.fused_kernel[tokens, shares, len(outs)](
-        x_ptr=x, x_row_stride=x.stride(0), out_ptrs=outs, out_row_strides=_row_strides(outs),
-        lora=lora_pointers(lora, None), site=lora.site, num_slots=len(lora.table),
-        tokens_per_row=tokens // len(lora.rows.ids), num_inputs=inputs, widths=widths,
-        num_warps=tuning.DECODE_WARPS,
+@contextmanager
+def _forked(side_stream: torch.cuda.Stream | None) -> Iterator[None]:
+    if side_stream is not None:
+        side_stream.wait_stream(torch.cuda.current_stream())
+    yield
+    if side_stream is not None:
+        torch.cuda.current_stream().wait_stream(side_stream)
+
+
+def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[object]:
+    return nullcontext() if stream is None else torch.cuda.stream(stream)
+
+
+def _base_products(group: Projections, leaves_planes: bool) -> list[Planes]:
+    """A launch for each weight: cuBLAS's for a float one, and ours for a packed one."""
+    x = group.x
+
+    def sums(weight: Weight, bias: Tensor | None) -> Tensor:
+        if weight.form != Form.FLOAT:
+            return triton_linear.partial_sums(x, weight, bias)
+        # A router may multiply in fp32, whatever its weight's dtype.
+        bias = None if bias is None else bias.to(x.dtype)
+        return F.linear(x, weight.values.to(x.dtype), bias)[:, None]
+
+    planes = [Planes(sums(*each)) for each in zip(group.weights, group.biases, strict=True)]
+    return planes if leaves_planes else _as_planes(finish(planes, x, group.is_chained))
+
+
+def _in_one_launch(group: Projections, tile: tuning.ProjectionTile) -> list[Planes]:
+    x, widths = group.x, group.widths
+    programs = sum(triton.cdiv(width, tile.block_n) for width in widths)
+    splits = tuning.packed_splits(programs, triton.cdiv(x.shape[1], tile.block_k))
+
+    def product(weight: Weight, bias: Tensor | None, width: int) -> ProductArgs:
+        inputs = x if weight.order is None else triton_linear.in_order(x, weight.order)
+        sums = x.new_empty(len(x), splits, width, dtype=x.dtype if splits == 1 else torch.float32)
+        bias = None if bias is None else bias.contiguous()
+        return ProductArgs(
+            inputs, inputs.stride(0), weight_args(weight), bias, sums, x.shape[1], width
+        )
+
+    products = tuple(map(product, group.weights, group.biases, widths))
+    planes = [Planes(each.sums_ptr) for each in products]
+    if group.lora is None:
+        triton_launch.in_one_launch(x, products, tile, None, (), group.is_chained)
+        return planes
+    adapters, deltas = (
+        _pool_adapters(x, widths, group.lora, group.pool_location),
+        _new_deltas(group),
+    )
+    triton_launch.in_one_launch(x, products, tile, adapters, deltas, group.is_chained)
+    return _with_deltas(planes, deltas, group)
+
+
+def _pool_adapters(
+    x: Tensor, widths: tuple[int, ...], lora: LoraArgs, location: Tensor | None = None
+) -> Adapters:
+    return Adapters(
+        _at_site(lora, 0, location), lora.rows,
+        num_groups=len(lora.table), tokens_per_row=len(x) // len(lora.rows.ids),
+        num_tokens=len(x), num_inputs=x.shape[1], widths=widths,
+        rank_hint=lora.rank_hint, dtype=lora.factors.dtype,
     )  # fmt: skip
 
 
-def _split_by_token(
-    outs: tuple[Tensor, ...], widths: tuple[int, ...], x: Tensor, lora: LoraArgs
-) -> None:
-    (tokens, inputs), blocks = x.shape, triton.cdiv(max(widths), tuning.DECODE_BLOCK_N)
-    num_slots, tokens_per_row = len(lora.table), tokens // len(lora.rows.ids)
-    rank_blocks = triton.cdiv(max(lora.rank_hint, 1), tuning.DECODE_BLOCK_R)
-    max_splits = min(triton.cdiv(inputs, tuning.DECODE_BLOCK_K), tuning.MAX_SPLITS)
-    splits = tuning.splits_to_fill(tokens * rank_blocks * len(outs), max_splits)
-    pointers = lora_pointers(lora, _new_shrunk(x, len(outs), splits))
-    triton_decode.shrink_kernel[tokens, rank_blocks * splits, len(outs)](
-        x_ptr=x, x_row_stride=x.stride(0),
-        lora=pointers, site=lora.site, num_slots=num_slots, num_splits=splits,
-        tokens_per_row=tokens_per_row, num_inputs=inputs, widths=widths,
-        num_warps=tuning.DECODE_WARPS,
-    )  # fmt: skip
-    triton_decode.expand_kernel[tokens, blocks, len(outs)](
-        out_ptrs=outs, out_row_strides=_row_strides(outs),
-        lora=pointers, site=lora.site, num_slots=num_slots, num_splits=splits,
-        tokens_per_row=tokens_per_row, num_inputs=inputs, widths=widths,
-        num_warps=tuning.DECODE_WARPS,
-    )  # fmt: skip
+def _at_site(lora: LoraArgs, projection: int, location: Tensor | None) -> LoraPointers:
+    table = lora.table[:, lora.site + projection :]
+    return lora_pointers(lora._replace(table=table), None, location)
 
 
-def _new_shrunk(x: Tensor, projections: int, splits: int) -> Tensor:
-    return x.new_empty(x.shape[0], projections, splits, MAX_RANK, dtype=torch.float32)
+def _new_deltas(group: Projections) -> list[Tensor]:
+    return [group.x.new_empty(len(group.x), width) for width in group.widths]
 
 
-def _row_strides(outs: tuple[Tensor, ...]) -> tuple[int, ...]:
-    return tuple(out.stride(0) for out in outs)
+def _with_deltas(planes: list[Planes], deltas: list[Tensor], group: Projections) -> list[Planes]:
+    (tokens, inputs), lora = group.x.shape, group.lora
+    assert lora is not None
+    return [
+        each._replace(
+            deltas=delta, lora=_at_site(lora, projection, group.pool_location),
+            num_slots=len(lora.table), tokens_per_row=tokens // len(lora.rows.ids),
+            num_inputs=inputs,
+        )
+        for projection, (each, delta) in enumerate(zip(planes, deltas, strict=True))
+    ]  # fmt: skip
+
+
+def _as_planes(outs: list[Tensor]) -> list[Planes]:
+    return [Planes(out[:, None]) for out in outs]

@@ -102,15 +102,6 @@ def is_empty(entry: LoadedEntry) -> tl.tensor:
 
 
 @triton.jit
-def find_shrunk(
-    lora: LoraPointers, tokens: tl.tensor, projection: tl.tensor, num_projections: tl.tensor,
-    num_splits: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Points to each token's [num_splits, MAX_RANK] sums for one projection."""
-    return lora.shrunk_ptr + (tokens * num_projections + projection) * num_splits * MAX_RANK
-
-
-@triton.jit
 def apply_gain_and_bias(
     y: tl.tensor, entry: LoadedEntry, columns: tl.tensor, width: tl.tensor
 ) -> tl.tensor:

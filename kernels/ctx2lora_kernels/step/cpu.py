@@ -24,7 +24,6 @@ CAPABILITIES = lower.Capabilities(
     lower.PATTERNS,
     alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts),
     drops_tokens_early=True,
-    defers_lora=False,
 )
 
 step_op = native.ops.decoder_step_.default

@@ -1,4 +1,4 @@
-"""A program on a GPU: cuBLAS for the float base products, and our kernels for the rest.
+"""A program on a GPU: its launches, one after the other.
 
 Nothing here reads a tensor back, and grids follow from shapes, so a captured step replays with any
 tokens, blocks and adapters.
@@ -7,8 +7,8 @@ tokens, blocks and adapters.
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from ctx2lora_kernels.attention.paged import AttentionRule
@@ -16,35 +16,35 @@ from ctx2lora_kernels.attention.triton_paged import PagedAttention
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.backends import Backend, choose_backend
 from ctx2lora_kernels.core.sorting import sort_into_segments
+from ctx2lora_kernels.core.triton_chain import chaining
 from ctx2lora_kernels.core.triton_common import FEW_REGISTERS, NO_SPILLS, on_device_of
 from ctx2lora_kernels.core.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN
 from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.lora.triton_batched import PendingDelta, TiledLora
+from ctx2lora_kernels.lora.triton_batched import Projections, project
+from ctx2lora_kernels.lora.triton_planes import PlanePointers, Planes
 from ctx2lora_kernels.moe.expert_mlp import sort_pairs
 from ctx2lora_kernels.moe.routing import route_op
 from ctx2lora_kernels.moe.triton_expert_mlp import experts_down, experts_up
-from ctx2lora_kernels.quant import triton_linear
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight
+from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.quant.triton_dequant import weight_args
 from ctx2lora_kernels.step import lower, program as ops, reference, triton_fused
 from ctx2lora_kernels.step.batch import Cache, Step
 from ctx2lora_kernels.step.program import Op, Program, Unsupported, View
+from ctx2lora_kernels.step.triton_fused import HeadArgs
 
 CAPABILITIES = lower.Capabilities(
     "GPU",
     lower.PATTERNS,
     alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts),
     drops_tokens_early=False,
-    defers_lora=True,
 )
-_NO_DELTA = PendingDelta()
 
 
 class Options(NamedTuple):
     is_decode: bool = False  # each sequence has one token, whose logits are wanted
     prev_sampled_ids: Tensor | None = None  # which negative ids stand for; see `embed_norm_kernel`
     pool_location: Tensor | None = None  # its size and address, if they may change after a capture
-    side_stream: torch.cuda.Stream | None = None  # on which a shrink runs beside its base product
+    side_stream: torch.cuda.Stream | None = None  # on which the adapters run beside cuBLAS
 
 
 class GpuProgram:
@@ -85,18 +85,18 @@ class _Launcher:
         self._cache, self._step, self._options = cache, step, options
         self._tokens, self._positions = len(step.token_ids), step.positions
         self._values: dict[Op, Tensor] = {}
-        self._deltas: dict[Op, PendingDelta] = {}  # by the first output that still lacks them
+        self._planes: dict[Op, Planes] = {}  # the products that their readers finish
         self._routings: dict[Op, tuple[Tensor, Tensor]] = {}
         self._cos_sin: dict[ops.Rotary, Tensor] = {}
         self._attention_plans: dict[tuple[int, int, AttentionRule], PagedAttention] = {}
-        self._lora, segments = None, 0
+        self._lora, self._num_slots = None, 0
         if lora is not None:  # from here on, each token is a row
-            slots, segments = lora.rows.ids, min(len(lora.table), len(lora.rows.ids))
+            slots, self._num_slots = lora.rows.ids, len(lora.table)
             if not options.is_decode:
                 slots = slots.repeat_interleave(step.cu_seqlens.diff(), output_size=self._tokens)
             self._lora = _with_rows(lora, slots)
-        hidden = self._program.ops[0].columns
-        self._tile = tuning.step_tile(self._tokens, segments, hidden, cache[0].dtype)
+        sizes = self._program.ops[0].columns, "plain" if lora is None else "adapted"
+        self._is_chained = tuning.is_chained("step", self._tokens, cache[0].dtype, *sizes)
 
     def logits(self) -> Tensor:
         for launch, dead in zip(self._lowered.launches, self._lowered.dead_after, strict=True):
@@ -108,9 +108,8 @@ class _Launcher:
                 case lower.RopeStore():
                     self._rope_store(launch)
                 case lower.GatedActivation(gate, up, activation, out):
-                    delta = self._deltas.pop(gate.source, _NO_DELTA)
-                    hidden = self._gated(self._read(gate), self._read(up), activation, delta)
-                    self._values[out.source] = hidden
+                    halves = self._read_planes(gate), self._read_planes(up)
+                    self._gated(*halves, activation, self._new(out))
                 case lower.Alone(op=ops.Attention() as op):
                     self._values[op] = self._attend(op)
                 case lower.Alone(op=ops.Route() as op):
@@ -126,6 +125,7 @@ class _Launcher:
                     self._drop_tokens(values)
             for source in dead:
                 self._values.pop(source, None)
+                self._planes.pop(source, None)
                 self._routings.pop(source, None)
         return self._values[self._program.logits.source]
 
@@ -134,6 +134,13 @@ class _Launcher:
         if view.is_whole:
             return self._values[view.source]
         return reference.read(view, self._values).flatten(1)
+
+    def _read_planes(self, view: View) -> PlanePointers:
+        if view.source in self._planes:
+            return self._planes[view.source].pointers(view.offset)
+        if view.is_dense:
+            return Planes(self._values[view.source][:, None]).pointers(view.offset)
+        return Planes(self._read(view).contiguous()[:, None]).pointers()
 
     def _dtype(self, view: View) -> torch.dtype:
         buffer = self._lowered.buffers[self._lowered.buffer_index[view.source]]
@@ -166,50 +173,49 @@ class _Launcher:
 
     def _add_norm(self, launch: lower.AddNorm) -> None:
         num_tokens, width, indices = self._tokens, launch.sum.width, None
-        delta, tile = self._deltas.pop(launch.branch.source, _NO_DELTA), tuning.norm_tile(width)
+        tile = tuning.norm_tile(width)
         if launch.drops_tokens and not self._options.is_decode:
             indices = self._step.logit_indices
             self._drop_tokens([])
         normed = self._new(launch.normed)
         if len(normed):
             triton_fused.add_norm_kernel[(len(normed),)](
-                residual_ptr=self._read(launch.residual), branch_ptr=self._read(launch.branch),
+                residual_ptr=self._read(launch.residual), branch=self._read_planes(launch.branch),
                 gate_ptr=launch.gate and self._read(launch.gate),
                 addend_ptr=launch.addend and self._read(launch.addend),
                 branch_norm=_norm_args(launch.branch_norm), scale=launch.scale,
                 sum_ptr=self._new(launch.sum), norm=_norm_args(launch.norm), normed_ptr=normed,
-                indices_ptr=indices, num_tokens=num_tokens,
-                lora=delta.pointers, site=delta.site,
-                num_slots=delta.num_slots, num_splits=delta.num_splits,
-                WIDTH=width, BLOCK=tile.block, BLOCK_R=tile.block_r,
-                num_warps=tile.warps, num_stages=1, **FEW_REGISTERS,
+                indices_ptr=indices, num_tokens=num_tokens, num_slots=self._num_slots,
+                WIDTH=width, BLOCK=tile.block,
+                num_warps=tile.warps, **chaining(self._is_chained), **FEW_REGISTERS,
             )  # fmt: skip
 
     def _rope_store(self, launch: lower.RopeStore) -> None:
         group, cache = self._state(launch.state)
         blocks, key_heads, _, block_size, head_dim = cache.shape
-        query, rotary = launch.query or launch.key, launch.rotary  # without heads, it is not read
-        heads = launch.query.heads if launch.query else 0
-        q, k, v = (self._read(each) for each in (query, launch.key, launch.value))
+        rotary, heads = launch.rotary, launch.query.heads if launch.query else 0
         if rotary is not None and rotary not in self._cos_sin:
             self._cos_sin[rotary] = reference.cos_and_sin(self._positions, rotary)
+        cos_sin = rotary and self._cos_sin[rotary]
+
+        def source(view: View, norm: ops.RmsNorm | None, turns: bool, heads: int) -> HeadArgs:
+            planes, angles = self._read_planes(view), cos_sin if turns else None
+            return HeadArgs(planes, _norm_args(norm), angles, tl.constexpr(heads))
+
+        q = source(launch.query or launch.key, launch.query_norm, True, heads)
+        k = source(launch.key, launch.key_norm, True, key_heads)
+        v = source(launch.value, None, False, key_heads)
         pairs = len(rotary.inv_freq) if rotary else head_dim // 2
-        rest = head_dim - 2 * pairs
-        delta = self._deltas.pop(query.source, _NO_DELTA)
-        block_m, warps = tuning.rotary_tile(self._tile, head_dim)
-        grid = delta.count_tiles(self._tokens, block_m), heads + 2 * key_heads
-        triton_fused.rope_and_store_kernel[grid](
-            qkv_ptrs=(q, k, v), qkv_row_strides=(q.stride(0), k.stride(0), v.stride(0)),
-            q_norm=_norm_args(launch.query_norm), k_norm=_norm_args(launch.key_norm),
-            cos_sin_ptr=rotary and self._cos_sin[rotary],
-            out_ptr=self._new(launch.out) if launch.out else q,
+        block_n = triton.next_power_of_2(max(pairs, head_dim - 2 * pairs))
+        block_h = min(tuning.rotary_heads(block_n), triton.next_power_of_2(max(heads, key_heads)))
+        head_blocks = triton.cdiv(heads, block_h) + 2 * triton.cdiv(key_heads, block_h)
+        triton_fused.rope_and_store_kernel[self._tokens, head_blocks](
+            q=q, k=k, v=v, num_slots=self._num_slots, out_ptr=launch.out and self._new(launch.out),
             cache_ptr=cache, cache_block_stride=cache.stride(0), cache_size=blocks * block_size,
-            cache_indices_ptr=self._step.cache_indices[group], num_tokens=self._tokens,
-            lora=delta.pointers, site=delta.site,
-            num_slots=delta.num_slots, num_splits=delta.num_splits,
-            HEADS=heads, KEY_HEADS=key_heads, PAIRS=pairs, REST=rest, BLOCK_SIZE=block_size,
-            BLOCK_M=block_m, BLOCK_N=triton.next_power_of_2(max(pairs, rest, 16)),
-            num_warps=warps, num_stages=1, **NO_SPILLS,
+            cache_indices_ptr=self._step.cache_indices[group],
+            PAIRS=pairs, REST=head_dim - 2 * pairs, BLOCK_SIZE=block_size,
+            BLOCK_H=block_h, BLOCK_N=block_n,
+            num_warps=tuning.ROTARY_WARPS, **chaining(self._is_chained), **NO_SPILLS,
         )  # fmt: skip
 
     def _state(self, state: ops.State) -> tuple[int, Tensor]:
@@ -223,25 +229,20 @@ class _Launcher:
             sequences = self._step.sequences(group)
             if self._options.is_decode:
                 sequences = sequences._replace(cu_seqlens=None)
-            plan = PagedAttention(cache, sequences, self._tokens, op.query.heads, rule)
+            sizes = self._tokens, op.query.heads
+            plan = PagedAttention(cache, sequences, *sizes, rule, self._is_chained)
             self._attention_plans[kind] = plan
         return self._attention_plans[kind].run(self._read(op.query).contiguous(), cache)
 
     def _gated(
-        self, gate: Tensor, up: Tensor, activation: ops.Activation, delta: PendingDelta = _NO_DELTA
-    ) -> Tensor:
-        (tokens, width), tile = gate.shape, self._tile
-        out = self._cache[0].new_empty(tokens, width)
-        grid = delta.count_tiles(tokens, tile.block_m), triton.cdiv(width, tile.block_n)
-        triton_fused.gated_activation_kernel[grid](
-            gate_ptr=gate, gate_row_stride=gate.stride(0), up_ptr=up, up_row_stride=up.stride(0),
-            out_ptr=out, width=width, num_tokens=tokens,
-            lora=delta.pointers, site=delta.site,
-            num_slots=delta.num_slots, num_splits=delta.num_splits,
-            IS_GELU=activation == "gelu_tanh", BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
-            num_warps=tile.warps, num_stages=1, **NO_SPILLS,
+        self, gate: PlanePointers, up: PlanePointers, activation: ops.Activation, out: Tensor
+    ) -> None:
+        tokens, width = out.shape
+        triton_fused.gated_activation_kernel[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
+            gate_planes=gate, up_planes=up, num_slots=self._num_slots, out_ptr=out, width=width,
+            IS_GELU=activation == "gelu_tanh", BLOCK=tuning.SUM_BLOCK,
+            num_warps=tuning.SUM_WARPS, **chaining(self._is_chained), **NO_SPILLS,
         )  # fmt: skip
-        return out
 
     def _route(self, op: ops.Route) -> tuple[Tensor, Tensor]:
         logits = self._read(op.logits)
@@ -257,49 +258,31 @@ class _Launcher:
         up_lora, down_lora = (lora and lora._replace(site=each.site) for each in (up, down))
         hidden = experts_up(x, as_weight(up.weight), up.bias, pairs, is_silu, up_lora, location)
         if not is_silu:
-            gate_half, up_half = hidden.chunk(2, dim=1)
-            hidden = self._gated(gate_half, up_half, op.activation)
+            both, width = Planes(hidden[:, None]), hidden.shape[1] // 2
+            hidden = hidden.new_empty(len(hidden), width)
+            self._gated(both.pointers(), both.pointers(width), op.activation, hidden)
         return experts_down(
             hidden, as_weight(down.weight), down.bias, pairs, weights, down_lora, location
         )
 
     def _grouped_linear(self, launch: lower.GroupedLinear) -> None:
-        x, linears, side = self._read(launch.x), launch.linears, self._options.side_stream
+        x, linears, options = self._read(launch.x), launch.linears, self._options
         x = x.float() if launch.in_fp32 else x
-        if self._lora is None or not len(x):
-            outs = _base_products(x, linears)
-        elif self._is_too_large_for_norm(launch, self._lora):
-            outs = _base_products(x, linears)
-            self._plan_lora(x, linears, self._lora, is_split=False).shrink_and_expand(outs[0])
-        else:
-            lora = self._plan_lora(x, linears, self._lora, is_split=True)
-            if side is None:
-                lora.shrink()
-                outs = _base_products(x, linears)
+        if not len(x):  # a step of prompts that all go on wants no logits
+            self._values |= {out.source: x.new_empty(0, out.width) for out in launch.outs}
+            return
+        group = Projections(
+            x, [as_weight(each.weight) for each in linears], [each.bias for each in linears],
+            self._lora and self._lora._replace(site=linears[0].site),
+            options.pool_location, self._is_chained,
+        )  # fmt: skip
+        leaves_planes = all(out.source in self._lowered.read_as_planes for out in launch.outs)
+        outs = project(group, leaves_planes, options.side_stream)
+        for view, planes in zip(launch.outs, outs, strict=True):
+            if planes.is_finished:
+                self._values[view.source] = planes.sums[:, 0]
             else:
-                side.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(side):
-                    lora.shrink()
-                outs = _base_products(x, linears)
-                torch.cuda.current_stream().wait_stream(side)
-            if launch.expanded_by is None:
-                lora.expand(outs)
-            else:
-                self._deltas[launch.outs[0].source] = lora.delta
-        for view, out in zip(launch.outs, outs, strict=True):
-            self._values[view.source] = out
-
-    def _is_too_large_for_norm(self, launch: lower.GroupedLinear, lora: LoraArgs) -> bool:
-        """The norm takes a token at a time, so in a large step it would read B too often."""
-        is_large = self._tokens * lora.rank_hint > tuning.MAX_RANKS_IN_NORM
-        return is_large and launch.expanded_by is lower.AddNorm
-
-    def _plan_lora(
-        self, x: Tensor, linears: list[ops.Linear], lora: LoraArgs, is_split: bool
-    ) -> TiledLora:
-        widths, tile = tuple(len(each.weight) for each in linears), tuning.grouped_tile(self._tile)
-        lora = lora._replace(site=linears[0].site)
-        return TiledLora(x, widths, lora, tile, self._options.pool_location, is_split)
+                self._planes[view.source] = planes
 
 
 def _with_rows(lora: LoraArgs, slots: Tensor) -> LoraArgs:
@@ -310,17 +293,6 @@ def _gpu_backend(x: Tensor) -> Backend:
     """Triton's interpreter runs these launches on CPU tensors."""
     backend = choose_backend(x)
     return "triton" if backend == "cpp" else backend
-
-
-def _base_products(x: Tensor, linears: list[ops.Linear]) -> tuple[Tensor, ...]:
-    def product(weight: Tensor, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, PackedTensor):
-            return triton_linear.linear(x, weight.weight, bias)
-        if weight.dtype != x.dtype:  # a router that multiplies in fp32
-            weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-        return F.linear(x, weight, bias)
-
-    return tuple(product(each.weight, each.bias) for each in linears)
 
 
 def _norm_args(norm: ops.RmsNorm | None) -> triton_fused.NormArgs | None:

@@ -1,9 +1,9 @@
 """From a program to the launches of a back end. All fusing happens here.
 
 1. Each pattern that the back end lists replaces a few ops by one launch. Other ops run alone.
-2. On a GPU, a fused launch takes over the adapters' deltas of the product that it reads.
-3. The tokens that need no logits are dropped, once no state is left to write.
-4. Each value gets a buffer, which a later value reuses once its last reader has run.
+2. The tokens that need no logits are dropped, once no state is left to write.
+3. Each value gets a buffer, which a later value reuses once its last reader has run.
+4. A product may stay unfinished if only fused launches read it, since on a GPU they add up planes.
 """
 
 from collections import defaultdict
@@ -38,7 +38,6 @@ class GroupedLinear(NamedTuple):
     linears: list[ops.Linear]
     outs: list[View]
     in_fp32: bool
-    expanded_by: type | None = None  # the kind of launch that adds the adapters' deltas to `outs`
 
 
 class AddNorm(NamedTuple):
@@ -104,6 +103,7 @@ class Lowered(NamedTuple):
     dead_after: list[list[Op]]  # for each launch, the values that no later one needs
     buffers: list[Buffer]
     buffer_index: dict[Op, int]  # of each value that a launch reads or writes
+    read_as_planes: set[Op]  # the projections whose readers can all add up their planes
 
 
 class Matcher:
@@ -269,19 +269,14 @@ class Capabilities(NamedTuple):
     # Whether its attention can go on with single tokens of a prompt. If not, all tokens go as far
     # as the last projection.
     drops_tokens_early: bool
-    # Whether its fused launches can add the adapters' deltas of the product before them.
-    defers_lora: bool
 
 
 def lower(program: Program, backend: Capabilities) -> Lowered:
     matcher = Matcher(program)
-    launches = _fuse(matcher, backend)
-    if backend.defers_lora:
-        launches = _defer_lora(launches, matcher)
-    launches = _drop_tokens(launches, backend)
+    launches = _drop_tokens(_fuse(matcher, backend), backend)
     dead_after = _find_dead_values(launches, program.logits.source)
     buffers, index = _assign_buffers(launches, dead_after, _values_in_logits(matcher))
-    return Lowered(launches, dead_after, buffers, index)
+    return Lowered(launches, dead_after, buffers, index, _find_planes(launches))
 
 
 def _fuse(matcher: Matcher, backend: Capabilities) -> list[Launch]:
@@ -300,31 +295,29 @@ def _fuse(matcher: Matcher, backend: Capabilities) -> list[Launch]:
     return [launches[op] for op in matcher.ops if op in launches]
 
 
-def _deferrable_inputs(launch: Launch) -> list[View]:
-    """The inputs to which a launch can add deltas, if they are all the outputs of one product."""
+def _plane_operands(launch: Launch) -> list[str]:
+    """The fields that a launch can read as planes."""
     match launch:
         case AddNorm():
-            return [launch.branch]
-        case RopeStore(query=View() as query):
-            return [query, launch.key, launch.value]
+            return ["branch"]
+        case RopeStore():
+            return ["query", "key", "value"]
         case GatedActivation():
-            return [launch.gate, launch.up]
+            return ["gate", "up"]
     return []
 
 
-def _defer_lora(launches: list[Launch], matcher: Matcher) -> list[Launch]:
-    """Leaves a product's deltas to its only reader, which saves a launch and a pass over memory."""
-    deferred = {
-        tuple(view.source for view in views): type(launch)
-        for launch, views in zip(launches, map(_deferrable_inputs, launches), strict=True)
-        if all(map(matcher.is_private, views))
-    }
-    return [
-        each._replace(expanded_by=deferred.get(tuple(_values(each.outs))))
-        if isinstance(each, GroupedLinear)
-        else each
-        for each in launches
-    ]
+def _find_planes(launches: list[Launch]) -> set[Op]:
+    as_planes: set[Op] = set()
+    finished: set[Op] = set()
+    for launch in launches:
+        for name, operand in ops.named_fields(launch):
+            if isinstance(launch, GroupedLinear) and name == "outs":
+                continue
+            for view in find_all(View, operand):
+                takes_planes = name in _plane_operands(launch) and view.is_dense
+                (as_planes if takes_planes else finished).add(view.source)
+    return {op for op in as_planes - finished if isinstance(op, ops.Project)}
 
 
 def _values(record: object) -> list[Op]:

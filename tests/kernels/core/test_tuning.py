@@ -35,16 +35,17 @@ def table(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "adapters", "rank", "path"),
+    ("rows", "adapters", "layout", "path"),
     [
-        (32, 32, 16, "fused"),
-        (32, 32, 64, "split_k"),
-        (128, 4, 16, "segmented"),
-        (32, 1, 16, "segmented"),
+        (32, 32, "pool with cuda", "cuda"),
+        (128, 4, "pool with cuda", "two launches"),
+        (32, 1, "pool with cuda", "two launches"),
+        (32, 32, "pool", "two launches"),
+        (32, 32, "stacks", "two launches"),
     ],
 )
-def test_rows_that_share_an_adapter_go_to_tensor_cores(rows, adapters, rank, path):
-    assert tuning.lora_kernel(rows, adapters, 4096, 4096, rank, torch.bfloat16).path == path
+def test_rows_that_share_an_adapter_go_to_tensor_cores(rows, adapters, layout, path):
+    assert tuning.lora_kernel(rows, adapters, 4096, 4096, 16, torch.bfloat16, layout).path == path
 
 
 @pytest.mark.parametrize(

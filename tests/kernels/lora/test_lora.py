@@ -5,14 +5,24 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_cases import BACKENDS, DTYPES, LORA_CASES, assert_close, device_for, needs_triton
+from candidates import forcing
+from kernel_cases import (
+    BACKENDS,
+    DTYPES,
+    LORA_CASES,
+    TRITON,
+    assert_close,
+    device_for,
+    needs_triton,
+)
 
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora, batched_lora_
+from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.native import ops
-from ctx2lora_kernels.core.tuning_table import trying
-from ctx2lora_kernels.lora.batched import add_op, kernel_for, lora_linear_op
+from ctx2lora_kernels.lora.batched import add_op, lora_linear_op
 from ctx2lora_kernels.lora.row_table import checked_lora_args
 from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem, relative_error
+from ctx2lora_kernels.testing.packed_cases import random_packed
 
 
 def run(p, backend=None):
@@ -78,21 +88,67 @@ def test_inputs_of_any_strides(backend):
 
 
 @needs_triton
-@pytest.mark.parametrize("number", range(5))
-def test_every_triton_path_is_right_above_the_hinted_rank(number):
-    from ctx2lora_kernels.lora.triton_batched import add_deltas
-
+@pytest.mark.parametrize("path", ["two launches", "one launch"])
+@pytest.mark.parametrize("block_m", [16, 32])
+def test_every_triton_path_is_right_above_the_hinted_rank(path, block_m, monkeypatch):
+    monkeypatch.setattr(
+        "ctx2lora_kernels.lora.batched.lora_kernel", lambda *_: tuning.LoraKernel(path, block_m)
+    )
     p = LoraProblem(
         LoraCase([1, -1, 0], [70, 3], 600, [40], length=2), torch.float32, device_for("triton")
     )
-    outs, lora = base_products(p), lora_args(p)._replace(rank_hint=1)
-    with trying({}) as trial:
-        kernel_for(outs, p.x, lora)
-    ((key, candidates),) = trial.asked.items()
-    assert len(candidates) == 5
-    with trying({key: candidates[number]}):
-        add_deltas(outs, p.x, lora)
+    outs = base_products(p)
+    add_op("triton", outs, p.x, lora_args(p)._replace(rank_hint=1))
     assert_solves(outs, p)
+
+
+CANDIDATE_CASES = {
+    "one element": torch.float32,
+    "odd sizes": torch.float16,
+    "rank 512 beside rank 1": torch.bfloat16,
+    "no adapter at all": torch.float32,
+    "gain and bias": torch.bfloat16,
+    "aligned group": torch.float16,
+    "transposed prefill": torch.float32,
+    "prefill with gain and bias": torch.float32,
+}
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("form", ["delta", "sum", "in place"])
+@pytest.mark.parametrize("case", CANDIDATE_CASES)
+def test_the_candidates_match_float64(case, form, backend):
+    dtype, device = CANDIDATE_CASES[case], device_for(backend)
+    p = LoraProblem(LORA_CASES[case], dtype, device, zero_base=form == "delta")
+    with forcing("one launch", "dependent launch"):
+        if form == "in place":
+            batched_lora_(outs := base_products(p), p.x, p.pool, p.rows, backend=backend)
+        else:
+            outs = run(p, backend)
+    assert_solves(outs, p)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_one_launch_takes_weights_of_different_forms(backend):
+    device = device_for(backend)
+    p = LoraProblem(LoraCase([0, -1, 1], [4, 20], 256, [24, 70, 8]), torch.float32, device)
+    p.weights[:2] = (
+        random_packed(scheme, weight.shape, torch.float32, device)
+        for scheme, weight in zip(["Q4_K", "GPTQ"], p.weights, strict=False)
+    )
+    with forcing("one launch"):
+        assert_solves(run(p, backend), p)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("candidates", [(), ("one launch",)], ids=str)
+def test_a_program_takes_several_tiles_and_passes_empty_slots(backend, candidates, monkeypatch):
+    monkeypatch.setattr(tuning, "RAGGED_TILES", 1)
+    monkeypatch.setattr("ctx2lora_kernels.core.triton_common.SEARCH_BLOCK.value", 4)
+    case = LoraCase([6, 0, -1, 3, 6, 2], [2] * 9, 16, [16], length=9)
+    p = LoraProblem(case, torch.float32, device_for(backend))
+    with forcing(*candidates):
+        assert_solves(run(p, backend), p)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from candidates import forcing
 from kernel_cases import BACKENDS, DTYPES, TRITON, assert_close, device_for
 from stacked_cases import STACKED_CASES, StackedCase, StackedProblem
 
@@ -38,6 +39,14 @@ def test_matches_float64(case, dtype, backend):
 def test_deltas_alone_with_shrink_and_expand_apart(case, backend):
     p = StackedProblem(STACKED_CASES[case], torch.float32, device_for(backend), zero_base=True)
     assert_close(apart(p, backend), p.expected(), torch.float32)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("case", STACKED_CASES)
+def test_the_candidates_match_float64(case, backend):
+    p = StackedProblem(STACKED_CASES[case], torch.bfloat16, device_for(backend))
+    with forcing("one launch", "dependent launch"):
+        assert_close(fused(p, backend), p.expected(), torch.bfloat16)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -9,9 +9,9 @@ from functools import partial
 
 import pytest
 import torch
+from candidates import forcing
 from kernel_cases import DTYPES, TRITON, device_for
 
-from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.step import cpu, lower, program as ops
 from ctx2lora_kernels.step.cpu import CpuProgram, step_op
@@ -103,9 +103,20 @@ TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
 }
 
 
+WITH_CANDIDATES = ["decode", "fused weights and a partial rotary", "packed"]
+
+
 @pytest.mark.parametrize("backend", TRITON)
-@pytest.mark.parametrize("case", TRITON_CASES)
-def test_triton_step(case, backend):
+@pytest.mark.parametrize(
+    ("case", "candidates"),
+    [
+        *((case, ()) for case in TRITON_CASES),
+        *((case, ("one launch", "dependent launch")) for case in WITH_CANDIDATES),
+        ("plain", ("dependent launch",)),
+    ],
+    ids=str,
+)
+def test_triton_step(case, candidates, backend):
     from ctx2lora_kernels.step import gpu
 
     dtype, options, spans = TRITON_CASES[case]
@@ -121,19 +132,20 @@ def test_triton_step(case, backend):
         options = gpu.Options(is_decode, pool_location=location)
         return gpu.GpuProgram(problem.program).run(cache, step, moved, options)
 
-    problem.check(spans, run=run)
+    with forcing(*candidates):
+        problem.check(spans, run=run)
 
 
 @pytest.mark.parametrize("backend", TRITON)
-@pytest.mark.parametrize("patterns", [lower.PATTERNS, FEWEST_PATTERNS], ids=["fused", "unfused"])
-def test_triton_step_whose_norms_expand_no_lora(backend, patterns, monkeypatch):
+@pytest.mark.parametrize("candidates", [(), ("one launch",)], ids=str)
+def test_triton_finishes_the_planes_that_no_fused_launch_reads(backend, candidates, monkeypatch):
     from ctx2lora_kernels.step import gpu
 
-    monkeypatch.setattr(tuning, "MAX_RANKS_IN_NORM", 0)
-    monkeypatch.setattr(gpu, "CAPABILITIES", gpu.CAPABILITIES._replace(patterns=patterns))
+    monkeypatch.setattr(gpu, "CAPABILITIES", gpu.CAPABILITIES._replace(patterns=FEWEST_PATTERNS))
     problem = Problem(torch.float32, device_for(backend), **ONE_LAYER)
     program = gpu.GpuProgram(problem.program)
-    problem.check(SHORT, run=lambda *arguments: program.run(*arguments, gpu.Options()))
+    with forcing(*candidates):
+        problem.check(DECODE, run=lambda *arguments: program.run(*arguments, gpu.Options()))
 
 
 @pytest.mark.parametrize(
