@@ -7,6 +7,9 @@ from torch import Tensor
 from ctx2lora_kernels.core.dispatch import RegisteredOp
 from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, Weight, to_floats
 
+# The reference widens this many values of a weight at a time. A large head would take gigabytes.
+MAX_WIDENED = 1 << 24
+
 
 def reference_product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias in fp32 or wider, for a float or a packed matrix."""
@@ -15,7 +18,16 @@ def reference_product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         order = slice(None) if weight.order is None else weight.order.long()
         x = x.clone()
         x[..., order] = _fake_quantize(x[..., order])
-    return F.linear(x, to_floats(weight).to(x), None if bias is None else bias.to(x))
+    outputs, inputs = weight.shape
+
+    def product(piece: Weight, rows: slice) -> Tensor:
+        return F.linear(x, to_floats(piece).to(x), None if bias is None else bias[rows].to(x))
+
+    if outputs * inputs <= MAX_WIDENED:
+        return product(weight, slice(None))
+    step = max(MAX_WIDENED // inputs, 1)
+    pieces = (slice(start, start + step) for start in range(0, outputs, step))
+    return torch.cat([product(weight.take_rows(rows), rows) for rows in pieces], -1)
 
 
 def _fake_quantize(x: Tensor) -> Tensor:

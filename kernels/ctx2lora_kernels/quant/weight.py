@@ -113,6 +113,15 @@ class Weight(NamedTuple):
         return Form(self.form).name.lower()
 
     @property
+    def scheme(self) -> str:
+        """In words, all that a kernel is compiled for: "float", or such as "int4/32 float16"."""
+        if self.scales is None:
+            return "float"
+        form = f"{Form(self.form).name.lower()}/{self.group}"
+        offsets = "" if self.offsets is None else " offsets"
+        return f"{form} {str(self.scales.dtype).removeprefix('torch.')}{offsets}"
+
+    @property
     def shape(self) -> torch.Size:
         if self.form == Form.FLOAT:
             return self.values.shape
@@ -136,10 +145,13 @@ class Weight(NamedTuple):
         return self.map(lambda part: part[index], (*TILED_PARTS, "order"))
 
     def take_rows(self, index: slice | Tensor) -> Self:
-        """A copy of these rows that is still packed."""
-        count = len(range(self.rows)[index]) if isinstance(index, slice) else len(index)
-        taken = self.map(lambda part: _tiled(_by_row(part, self.rows)[..., index, :]), TILED_PARTS)
-        return taken._replace(rows=count)
+        """These rows. Those of a packed weight are a copy that is still packed."""
+        if self.form == Form.FLOAT:
+            return self._replace(values=self.values[..., index, :])
+        rows = torch.arange(self.rows, device=self.values.device)[index]
+        tiles, lanes = rows // TILE_ROWS, rows % TILE_ROWS
+        taken = self.map(lambda part: _tiled(part.mT[..., tiles, lanes, :]), TILED_PARTS)
+        return taken._replace(rows=len(rows))
 
 
 PARTS = Weight._fields[: Weight._fields.index("form")]

@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels.attention import paged
+from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.layers.norm_rope import rms_norm_reference
 from ctx2lora_kernels.lora.batched import lora_reference
-from ctx2lora_kernels.lora.row_table import LoraArgs, sort_rows
+from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.moe.expert_mlp import reference_projection
 from ctx2lora_kernels.moe.routing import route_reference
 from ctx2lora_kernels.quant.linear import reference_product
@@ -36,7 +37,7 @@ def reference_step(
 
     `intercept` sees each op's value, as [tokens, columns], and returns what later ops will read.
     """
-    evaluation = _Evaluation(program, cache, step, lora)
+    evaluation = Evaluation(program, cache, step, lora)
     for op in program.ops:
         evaluation.values[op] = intercept(op, evaluation.compute(op).flatten(1)).contiguous()
     return evaluation.values[program.logits.source][step.logit_indices]
@@ -88,14 +89,17 @@ def elementwise(op: ops.Elementwise, values: dict[Op, Tensor], positions: Tensor
     raise NotImplementedError(type(op).__name__)
 
 
-class _Evaluation:
+class Evaluation:
+    """Computes any op whose operands are in `values`."""
+
     def __init__(self, program: Program, cache: Cache, step: Step, lora: LoraArgs | None) -> None:
         self.values: dict[Op, Tensor] = {}
-        self._program, self._cache, self._step, self._lora = program, cache, step, None
+        self.lora: LoraArgs | None = None  # with a row for each token
+        self._program, self._cache, self._step = program, cache, step
         self._dtype = torch.promote_types(cache[0].dtype, torch.float32)
-        if lora is not None:  # from here on, each token is a row
+        if lora is not None:
             slots = lora.rows.ids.repeat_interleave(step.cu_seqlens.diff())
-            self._lora = lora._replace(rows=sort_rows(slots, len(lora.table), slots.device))
+            self.lora = lora._replace(rows=Segments(slots))
 
     def compute(self, op: Op) -> Tensor:
         step = self._step
@@ -103,11 +107,12 @@ class _Evaluation:
             case ops.Elementwise():
                 return elementwise(op, self.values, step.positions)
             case ops.Embed():
-                return to_floats(as_weight(op.table))[step.token_ids].to(self._dtype) * op.scale
+                rows = as_weight(op.table).take_rows(step.token_ids)
+                return to_floats(rows).to(self._dtype) * op.scale
             case ops.Project(linear=(weight, bias, site)):
                 x = self._read(op.x)[:, 0]
                 out = reference_product(x, as_weight(weight), bias)
-                return lora_reference(out, x, self._lora, site) if self._lora else out
+                return lora_reference(out, x, self.lora, site) if self.lora else out
             case ops.Store():
                 group, cache = self._state(op.state)
                 indices, block_size = step.cache_indices[group], cache.shape[-2]
@@ -152,7 +157,7 @@ class _Evaluation:
         weights, ids = self._read(op.routing)[:, 0].chunk(2, dim=1)
 
         def project(linear: ops.Linear, pairs: Tensor) -> Tensor:
-            lora = self._lora and self._lora._replace(site=linear.site)
+            lora = self.lora and self.lora._replace(site=linear.site)
             return reference_projection(
                 pairs, as_weight(linear.weight), linear.bias, ids.long(), lora
             )

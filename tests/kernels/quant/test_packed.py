@@ -10,8 +10,8 @@ from kernel_cases import BACKENDS, DTYPES, TRITON, device_for
 
 from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora
 from ctx2lora_kernels.core.native import ops
-from ctx2lora_kernels.quant.linear import packed_linear_op, packed_rows_op
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.linear import packed_linear_op, packed_rows_op, reference_product
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight
 from ctx2lora_kernels.quant.weight import PARTS, Codes, Form, pack
 from ctx2lora_kernels.testing.cases import TOLERANCE, relative_error
 from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes, random_packed
@@ -135,6 +135,18 @@ def test_cpp_rounding_does_not_hide_a_broken_input(tokens, dtype, value):
     out = packed_linear_op("cpp", x, weight._replace(int8_activations=True), None)
     assert out[0].isfinite().all()
     assert not out[1].isfinite().any()
+
+
+@pytest.mark.parametrize("scheme", [None, "Q4_K", "GPTQ"])
+def test_the_reference_widens_a_large_weight_in_pieces(scheme, monkeypatch):
+    monkeypatch.setattr("ctx2lora_kernels.quant.linear.MAX_WIDENED", 7 * 256)
+    x, bias, floats = torch.randn(3, 256), torch.randn(40), torch.randn(40, 256)
+    weight = as_weight(floats)
+    if scheme:
+        codes = random_codes(SCHEMES[scheme], 40, 256, 0)
+        weight, floats = pack(codes), codes.floats()
+    expected = F.linear(x.double(), floats.double(), bias.double())
+    assert relative_error(reference_product(x, weight, bias), expected) <= TOLERANCE[x.dtype]
 
 
 def test_adapters_read_the_unrounded_input():
