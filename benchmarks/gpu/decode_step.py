@@ -10,7 +10,7 @@ import torch
 
 from ctx2lora.bench.gpu.model_shapes import DENSE, FP8, INT4, random_model
 from ctx2lora.bench.harness.comparison import require_accuracy
-from ctx2lora.bench.harness.machine import measure_machine
+from ctx2lora.bench.harness.machine import Machine, measure_machine
 from ctx2lora.bench.harness.random_adapters import body_sites, random_adapter, random_prompts
 from ctx2lora.bench.harness.samplers import clock
 from ctx2lora.bench.harness.targets import Target
@@ -41,6 +41,12 @@ class Setup(NamedTuple):
     def model(self, name: str, scheme: str | None = None) -> Any:
         return random_model(name, scheme, self.device, self.dtype, self.layers, self.is_tiny)
 
+    def machine(self) -> Machine:
+        """A rehearsal's figures mean nothing, so it saves the seconds that measuring takes."""
+        return (
+            Machine("", "", {}, 1, 1) if self.is_tiny else measure_machine(self.device, self.dtype)
+        )
+
 
 class Batch(NamedTuple):
     rows: int
@@ -64,7 +70,7 @@ def float_steps(name: str, setup: Setup) -> Iterator[Target]:
 
     batches = {"no adapter": 0, "one adapter": 1, "an adapter for each row": rows}
     times = _step_milliseconds(engine, [Batch(rows, count) for count in batches.values()], setup)
-    machine = measure_machine(setup.device, setup.dtype)
+    machine = setup.machine()
     for (batch, count), milliseconds in zip(batches.items(), times, strict=True):
         floor = machine.floor_milliseconds(_bytes_read(engine.model, setup, count), 0)
         yield Target(f"{name}: ms a step with {batch}", milliseconds)

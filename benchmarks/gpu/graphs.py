@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.comparison import Comparison, Settings
-from ctx2lora.bench.harness.machine import measure_machine
+from ctx2lora.bench.harness.machine import Machine
 from ctx2lora.bench.harness.report import Result
 from ctx2lora.bench.harness.samplers import GRAPH_CALLS, Call, copies_for
 from ctx2lora.bench.harness.targets import Target
@@ -48,9 +48,10 @@ def lora_copies(p: LoraProblem) -> list[LoraPool]:
 
 
 @torch.no_grad()
-def run(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> Iterator[Result | Target]:
+def run(
+    device: torch.device, dtype: torch.dtype, machine: Machine, is_tiny: bool
+) -> Iterator[Result | Target]:
     """The workloads that have a goal come first."""
-    machine = measure_machine(device, dtype)
     layer = {"qkv": (32, [32, 16, 16])} if is_tiny else LAYER
 
     def lora(op: LoraTimer, rows: int, adapters: int, rank: int) -> Iterator[Result]:

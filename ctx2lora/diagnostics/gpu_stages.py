@@ -40,7 +40,7 @@ BENCHMARKS: dict[str, Callable[[Setup], Iterator[Any]]] = {
     "dense step": partial(decode_step.float_steps, DENSE),
     "MoE step": partial(decode_step.float_steps, MOE),
     "packed steps": decode_step.packed_steps,
-    "ops": lambda setup: graphs.run(setup.device, setup.dtype, setup.is_tiny),
+    "ops": lambda setup: graphs.run(setup.device, setup.dtype, setup.machine(), setup.is_tiny),
     "serving": serving.run,
 }
 

@@ -1,6 +1,8 @@
 """Forces the candidate kernels on, which otherwise run only where `tune` has seen them win."""
 
+import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -29,6 +31,12 @@ def forcing(*names, card=HOPPER):
     if not names:
         yield
         return
+    if folder := os.environ.get("DEFER_CANDIDATES_TO"):
+        # A fault on a card fails every later test of its process, so `make gpu-check` runs each
+        # candidate's tests apart.
+        with Path(folder, " and ".join(sorted(names))).open("a") as tests:
+            print(os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0], file=tests)
+        pytest.skip("it runs later, in another process")
     used, card = set(), current_card() if torch.cuda.is_initialized() else card
 
     def uses(choice):
