@@ -56,6 +56,7 @@ class EngineCore:
         )
         self.cache_tokens = self.scheduler.blocks.num_blocks * BLOCK_SIZE
         self.last_batch_size = 0
+        self.graphs_summary = ""  # on a GPU: their count, memory and time
         self._model_state: object = None
         self._batch_failures: set[type[Exception]] = set()  # those that have been logged
         self._paged: PagedExecutor | None = None
@@ -80,6 +81,7 @@ class EngineCore:
             return
         self.scheduler.restart(num_groups=1 if isinstance(runner, str) else runner.num_groups)
         self._model_state = self._paged = self._patched = None
+        sizes = self.scheduler.blocks.num_blocks, self.scheduler.batch_size
         backend = describe_backend(next(model.parameters())) + describe_weights(model)
         if isinstance(runner, str):
             self._patched = PatchedExecutor(self.runtime)
@@ -89,12 +91,15 @@ class EngineCore:
             from ctx2lora.engine.executors.gpu import GpuExecutor  # which needs triton
 
             context = blocks_for(int(min(self.cache_tokens, self._window)))
-            sizes = (self.scheduler.blocks.num_blocks, self.scheduler.batch_size, context)
-            self._paged = GpuExecutor(runner, self.runtime.pool, *sizes)
+            tokens = self.scheduler.batch_tokens
+            self._paged = executor = GpuExecutor(runner, self.runtime.pool, *sizes, tokens, context)
+            if model.device.type == "cuda":
+                self.graphs_summary = executor.graphs_summary
+                logger.info("captured %s", self.graphs_summary)
             graphs = "captured graphs" if model.device.type == "cuda" else "Triton's interpreter"
             self.path = f"the runner on {backend}, with {graphs}"
         else:
-            self._paged = PagedExecutor(runner, self.runtime.pool, self.scheduler.blocks.num_blocks)
+            self._paged = PagedExecutor(runner, self.runtime.pool, *sizes)
             self.path = f"the runner on {backend}"
         self._model_state = model_state
 

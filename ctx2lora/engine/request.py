@@ -15,6 +15,7 @@ from ctx2lora.engine.text.grammar import Constraint
 from ctx2lora.runner.kv_cache import block_key
 from ctx2lora.runner.sequence import PagedSequence
 from ctx2lora_kernels.core import BLOCK_SIZE
+from ctx2lora_kernels.step import Chunk
 
 Logprobs = dict[int, float]  # by token id: the likeliest in order, and then the token itself
 
@@ -154,6 +155,13 @@ class Scheduled(NamedTuple):
         if not (request := self.request).is_scoring:
             return 0
         return max(min(self.end, request.prompt_length - 1) - len(request.prompt_logprobs), 0)
+
+    def chunk(self) -> Chunk:
+        """The id -1 - n makes a GPU take a pending token from row n of the previous step's."""
+        request, start, end = self
+        if (row := request.pending_row) is not None:
+            return Chunk((-1 - row,), start, request.block_tables)
+        return request.chunk(start, end, self.num_scored)
 
 
 class SampledToken(NamedTuple):

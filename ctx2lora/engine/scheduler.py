@@ -30,14 +30,14 @@ class Scheduler:
     def __init__(self, num_blocks: int, batch_size: int, batch_tokens: int) -> None:
         self.blocks = BlockManager(num_blocks, num_groups=1)  # until `restart` says otherwise
         self.stats = SchedulerStats()
-        self.batch_size, self._batch_tokens = batch_size, max(batch_tokens, batch_size)
+        self.batch_size, self.batch_tokens = batch_size, max(batch_tokens, batch_size)
         self.running: list[Request] = []  # the oldest first
         self.waiting: deque[Request] = deque()
 
     def schedule(self) -> list[Scheduled]:
         """The step's tokens count as computed from here on. If it then fails, call `restart`."""
         step = self._schedule_decodes()
-        return step + self._schedule_prefills(self._batch_tokens - len(step))
+        return step + self._schedule_prefills(self.batch_tokens - len(step))
 
     def remove(self, request: Request) -> None:
         if request in self.running:
@@ -85,7 +85,7 @@ class Scheduler:
         return [self._scheduled(*span) for span in fill_step(requests, budget, self._token_cost)]
 
     def _token_cost(self, request: Request) -> int:
-        return -(-self._batch_tokens // MAX_SCORED_TOKENS) if request.is_scoring else 1
+        return -(-self.batch_tokens // MAX_SCORED_TOKENS) if request.is_scoring else 1
 
     def _scheduled(self, request: Request, start: int, end: int) -> Scheduled:
         """Publishes the blocks that these tokens fill, before they have been computed.

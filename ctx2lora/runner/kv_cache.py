@@ -7,13 +7,15 @@ each group. This module only counts: whoever owns the manager owns the tensors.
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
 from hashlib import blake2b
 from itertools import chain, takewhile
 
 from ctx2lora_kernels.step import blocks_for
 
-BlockTables = list[list[int]]  # for each group, the ids of a sequence's blocks in order
+# For each group, the ids of a sequence's blocks in order. The manager gives out arrays, which a
+# step copies without looking at each id.
+BlockTables = list[MutableSequence[int]]
 
 
 def block_key(parent_key: bytes, tokens: Sequence[int]) -> bytes:
@@ -100,9 +102,9 @@ class _BlockPool:
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
+    def find(self, keys: Iterable[bytes]) -> MutableSequence[int]:
         cached = self._block_by_key
-        return [cached[key] for key in takewhile(cached.__contains__, keys)]
+        return array("i", [cached[key] for key in takewhile(cached.__contains__, keys)])
 
     def num_held_with(self, shared: Sequence[int], released: Sequence[Sequence[int]]) -> int:
         """How many blocks would be held after releasing those tables and sharing those blocks."""
@@ -111,11 +113,11 @@ class _BlockPool:
         revived = sum(block in self._evictable or block in freed for block in shared)
         return len(self.ref_counts) - len(freed) + revived
 
-    def share(self, blocks: Sequence[int]) -> list[int]:
+    def share(self, blocks: Sequence[int]) -> MutableSequence[int]:
         for block in blocks:
             self._evictable.pop(block, None)
             self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
-        return list(blocks)
+        return array("i", blocks)
 
     def take(self, num_blocks: int) -> int:
         """Empty blocks go before untouched ones, which on a CPU take no memory until written."""

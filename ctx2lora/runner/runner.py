@@ -1,12 +1,13 @@
 """Runs a model's program, a step at a time, on the device that holds its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ctx2lora.adapters.pool import Pinned
+from ctx2lora.adapters.residents import Resident
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import MOVE
 from ctx2lora.model.stamps import Stamp, take_stamps
@@ -18,8 +19,8 @@ from ctx2lora_kernels.step import (
     Chunk,
     CpuProgram,
     Program,
+    StepShape,
     Unsupported,
-    is_decode,
     new_cache,
     pack_step,
     uploaded,
@@ -79,7 +80,7 @@ class Runner:
         from ctx2lora_kernels.step import gpu
 
         step = pack_step(chunks, self.program.device)
-        options = gpu.Options(is_decode(chunks), prev_sampled_ids)
+        options = gpu.Options(StepShape.of(chunks).is_decode, prev_sampled_ids)
         return self.executable.run(cache, step, lora, options).float()
 
     def keys_and_values(
@@ -88,13 +89,19 @@ class Runner:
         """One sequence's [2, key heads, length, head_dim], for each layer that stores keys."""
         for state in self.program.states:
             group, layer = self.program.locations[state]
-            yield keys_and_values(cache[group][block_tables[group], layer], length)
+            yield keys_and_values(cache[group][list(block_tables[group]), layer], length)
 
 
 def step_lora(pinned: Pinned, slots: Sequence[int]) -> LoraArgs | None:
     if not pinned.residents:
         return None
-    factors, ids = pinned.factors[0], torch.tensor(slots, dtype=torch.int32, device="cpu")
-    table, ids = (uploaded(each, factors.device) for each in (pinned.table, ids))
-    rank = max(each.max_rank for each in pinned.residents)
-    return LoraArgs(factors, table, 0, Segments(ids), rank)
+    factors = pinned.factors[0]
+    return rows_lora(factors, uploaded(pinned.table, factors.device), pinned.residents, slots)
+
+
+def rows_lora(
+    factors: Tensor, table: Tensor, residents: Iterable[Resident], slots: Sequence[int]
+) -> LoraArgs:
+    """`table` is on the factors' device already, and has a row for each of the residents."""
+    ids = uploaded(torch.tensor(slots, dtype=torch.int32, device="cpu"), factors.device)
+    return LoraArgs(factors, table, 0, Segments(ids), max(each.max_rank for each in residents))

@@ -95,6 +95,8 @@ def run(
         with _at_address(listener, host, port):  # two servers that are starting can both bind
             listener.listen(config.backlog)
         announce(f"Running {service.path}")
+        if service.graphs_summary:
+            announce(f"Captured {service.graphs_summary}")
         announce(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
         loop.run(server.serve([listener]))
 

@@ -75,6 +75,7 @@ class Service:
             self.processors.for_adapter(None).rules.grammars.tokenizer()
         self.catalog = Catalog(runtime, base_name, adapter_dir)
         self.max_length, self.path = self.processors.limit.tokens, core.path
+        self.graphs_summary = core.graphs_summary
         self.metrics = Metrics(core, self.limiter)
         self._listeners: dict[Request, _Listener] = {}
         self.engine = BackgroundEngine(core, self._report)

@@ -10,6 +10,7 @@ from engine_cases import Served, at_step, prompt_of
 from kernel_cases import device_for, needs_gpu
 
 from ctx2lora import Engine
+from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.layers.sampling import sample_op
 from ctx2lora_kernels.step.batch import Step
@@ -34,13 +35,13 @@ def captures(on_triton, monkeypatch):
     """Lists the graphs. Without a card they replay their first call's launches on its tensors."""
     from graph_replay import Graph
 
-    made, call = [], graphs.DecodeGraphs._call
+    made, call = [], graphs.StepGraphs._call
 
     def capture(self, *size):
         made.append(size)
         return Graph(call(self, *size)) if DEVICE == "cpu" else call(self, *size)
 
-    monkeypatch.setattr(graphs.DecodeGraphs, "_call", capture)
+    monkeypatch.setattr(graphs.StepGraphs, "_call", capture)
     return made
 
 
@@ -71,40 +72,42 @@ def captures(on_triton, monkeypatch):
     ],
     ids=["dense", "windowed", "experts", "phi3", "glm4_moe", "gemma4_moe", "gemma4"],
 )
-def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp_path):
-    """The batch is padded and then shrinks, and the first prompt takes two steps."""
+def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp_path, monkeypatch):
+    """The batch is padded and then shrinks, and the first prompt takes two steps. All replay."""
     s = Served(tmp_path, architecture, recipes, device=DEVICE, **SMALL | options)
     engine = Engine(s.model, batch_size=4, batch_tokens=12, cache_tokens=128)
     assert re.match("the runner on .*triton", engine.path)
+    monkeypatch.setattr("ctx2lora_kernels.step.gpu.GpuProgram.run", None)
     names = list(s.oracles)[::-1]
     s.check(engine, [prompt_of(n) for n in (15, 1, 3)[: len(names)]], names, 3)
-    assert sorted(captures) == [(rows, n) for rows in (1, 2, 4) for n in (0, rows)]
+    shapes = [(1, 1, 1), (2, 2, 2), (4, 4, 4), (12, 5, 4)]
+    assert sorted(captures) == [(shape, lora) for shape in shapes for lora in (False, True)]
 
 
 @pytest.mark.slow
 def test_triton_graphs_outlive_loads_that_move_the_pool(captures, tmp_path, monkeypatch):
     monkeypatch.setattr("ctx2lora.adapters.arena.MIN_GROWN_BYTES", 0)
     s = Served(tmp_path, recipes=[{"r": 1}, {"r": 40}], device=DEVICE, num_hidden_layers=1, **SMALL)
-    engine, arena = Engine(s.model, batch_size=1), s.model.runtime.pool._arenas[0]
+    engine, arena = Engine(s.model, batch_size=1, batch_tokens=2), s.model.runtime.pool._arenas[0]
     s.check(engine, [[5]], ["a"], 1)
     before = arena.factors
     s.check(engine, [[5]] * 3, ["b", None, "a"], 1)
     assert arena.factors.data_ptr() != before.data_ptr()
-    assert len(captures) == 2
+    assert len(captures) == 4
 
 
 @pytest.mark.slow
 def test_triton_gives_logits_to_the_host_from_a_graph(captures, tmp_path):
     s = Served(tmp_path, recipes=[{}], device=DEVICE, num_hidden_layers=1, **SMALL)
     options = {"max_new_tokens": 3, "logprobs": 0, "prompt_logprobs": 0, "ignore_eos": True}
-    (done,) = Engine(s.model, batch_size=1).generate([[5, 6, 7]], ["a"], **options)
+    (done,) = Engine(s.model, batch_size=1, batch_tokens=4).generate([[5, 6, 7]], ["a"], **options)
     ids = [5, 6, 7, *done.token_ids]
     expected = s.oracles["a"](input_ids=torch.tensor([ids])).logits[0].log_softmax(1)
     found = [
         each[n] for each, n in zip(done.prompt_logprobs[1:] + done.logprobs, ids[1:], strict=True)
     ]
     assert found == pytest.approx(expected[range(5), ids[1:]].tolist(), abs=1e-4)
-    assert (done.token_ids, len(captures)) == (s.alone([5, 6, 7], "a", 3), 2)
+    assert (done.token_ids, len(captures)) == (s.alone([5, 6, 7], "a", 3), 4)
 
 
 @pytest.mark.slow
@@ -135,14 +138,16 @@ def defined_step(self, cache, step, lora, options):
     step, rows = step._replace(token_ids=ids), len(step.logit_indices)
     if (location := options.pool_location) is not None:  # a graph, whose padding comes last
         real = int((step.seq_lens > 0).sum())
+        tokens = int(step.cu_seqlens[real])
+        assert (step.cache_indices[:, tokens:] == -1).all()
         step = Step(
-            step.token_ids[:real],
-            step.positions[:real],
-            step.cache_indices[:, :real],
+            step.token_ids[:tokens],
+            step.positions[:tokens],
+            step.cache_indices[:, :tokens],
             step.cu_seqlens[: real + 1],
             step.seq_lens[:real],
             step.block_tables[:, :real],
-            step.logit_indices[:real],
+            step.logit_indices[step.logit_indices < tokens],
         )
         if lora is not None:
             memory = (ctypes.c_float * int(location[0])).from_address(int(location[1]))
@@ -186,6 +191,20 @@ def test_steps_ahead_with_preemption_shared_prefixes_and_end_tokens(ahead, seed)
             assert each.token_ids == expected[: last + 1]
             prompt += each.token_ids
         ahead.assert_nothing_is_held(engine)
+
+
+def test_a_step_that_no_graph_holds_runs_without_one(ahead, monkeypatch):
+    monkeypatch.setattr("ctx2lora_kernels.core.tuning.GRAPH_PROMPT_TOKENS", 0)
+    engine, step, sizes = Engine(ahead.model, batch_size=2, cache_tokens=256), Runner.step, []
+
+    def counted(self, cache, chunks, *rest):
+        sizes.append([len(each.token_ids) for each in chunks])
+        return step(self, cache, chunks, *rest)
+
+    monkeypatch.setattr(Runner, "step", counted)
+    prompts = [prompt_of(100), prompt_of(29), prompt_of(70), prompt_of(58)]
+    ahead.check(engine, prompts, ["a", "b", None, "a"], 2)
+    assert sizes == [[100, 29]]
 
 
 def test_a_step_is_launched_before_the_one_before_is_read(ahead, monkeypatch):

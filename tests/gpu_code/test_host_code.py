@@ -33,6 +33,7 @@ from ctx2lora_kernels.core.triton_sorting import sort_by_expert
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 PROMPT, NEW_TOKENS = prompt_of(5), 3
+MIXED = [(prompt_of(3), "b"), (prompt_of(13), None), ([7], "a"), (prompt_of(6), "b")]
 CUDA = torch.device("cuda:0")
 
 
@@ -49,8 +50,10 @@ def saved(tmp_path_factory):
     word_tokenizer().save_pretrained(root / "model")
     answers = {name: served.alone(PROMPT, name, NEW_TOKENS) for name in served.oracles}
     assert len({tuple(each) for each in answers.values()}) == 3
+    mixed = [served.alone(*request, NEW_TOKENS) for request in MIXED]
     stand_in.install()
-    return SimpleNamespace(model=root / "model", adapters=root / "adapters", answers=answers)
+    folders = {"model": root / "model", "adapters": root / "adapters"}
+    return SimpleNamespace(**folders, answers=answers, mixed=mixed)
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +121,7 @@ def test_serve(saved, monkeypatch):
             assert status == 200, body
             assert body["choices"][0]["text"].strip() == words(saved.answers[name])
         assert "the runner on cuda and triton" in server.log.read_text()
+        assert "Captured 6 graphs, 0 MB" in server.log.read_text()
 
 
 def test_tune(cli, saved, tmp_path, monkeypatch):
@@ -150,6 +154,17 @@ def test_a_load_with_a_device_map_takes_no_kernels_from_the_hub(saved):
     assert answer(engine) == saved.answers["a"]
 
 
+def test_graphs_replay_any_mix_of_prompts_answers_and_adapters(saved, monkeypatch):
+    """They were captured on padding alone, before any adapter was loaded."""
+    model = MultiLoraModel.from_pretrained(saved.model, device_map="cuda")
+    engine = Engine(model, batch_size=3, batch_tokens=8, cache_tokens=96)
+    monkeypatch.setattr("ctx2lora_kernels.step.gpu.GpuProgram.run", None)
+    for name in "ab":
+        model.register_adapter(saved.adapters / name, name)
+    done = engine.generate(*zip(*MIXED, strict=True), max_new_tokens=NEW_TOKENS, ignore_eos=True)
+    assert [each.token_ids for each in done] == saved.mixed
+
+
 def test_a_packed_model_moves_to_the_card(saved):
     packed = {"quantize": "int8", "dtype": torch.float32}
     on_the_cpu = MultiLoraModel.from_pretrained(saved.model, **packed)
@@ -176,7 +191,7 @@ FAULTS_IN_THE_ENGINE = {
     "being copied": (Event, "synchronize", lambda self: None),
     "memory in the cache": (torch.cuda, "empty_cache", lambda: None),
     "a stream outside the capture": (Stream, "wait_stream", lambda self, other: None),
-    "on cuda:0 and on the CPU": ("ctx2lora_kernels.step.batch.uploaded", lambda x, device: x),
+    "on cuda:0 and on the CPU": ("ctx2lora.runner.adapter_table.uploaded", lambda x, device: x),
 }
 
 

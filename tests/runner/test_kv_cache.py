@@ -12,6 +12,10 @@ def allocate(blocks, count, prefix=None):
     return blocks.allocate(count * BLOCK_SIZE, prefix or blocks.find_prefix([]))
 
 
+def listed(tables):
+    return list(map(list, tables))
+
+
 def test_prefixes_are_evicted_last_and_from_their_end():
     blocks = BlockManager(4, num_groups=1)
     old, new, unpublished = allocate(blocks, 2), allocate(blocks, 1), allocate(blocks, 1)
@@ -19,17 +23,17 @@ def test_prefixes_are_evicted_last_and_from_their_end():
     blocks.publish(new, 0, [b"c"])
     for tables in old, new, unpublished:
         blocks.release(tables)
-    assert allocate(blocks, 2) == [[unpublished[0][0], old[0][1]]]
+    assert listed(allocate(blocks, 2)) == [[unpublished[0][0], old[0][1]]]
     assert blocks.find_prefix([b"a", b"ab"]) == [old[0][:1]]
-    assert blocks.find_prefix([b"x", b"c"]) == [[]]
+    assert listed(blocks.find_prefix([b"x", b"c"])) == [[]]
     assert allocate(blocks, 3, prefix=new) is None
-    assert allocate(blocks, 2, prefix=new) == [[new[0][0], old[0][0]]]
+    assert listed(allocate(blocks, 2, prefix=new)) == [[new[0][0], old[0][0]]]
 
 
 def test_a_block_is_used_again_before_another_is_touched():
     blocks = BlockManager(10**9, num_groups=1)
     blocks.release(first := allocate(blocks, 3))
-    assert sorted(allocate(blocks, 3)[0]) == first[0]
+    assert sorted(allocate(blocks, 3)[0]) == list(first[0])
 
 
 def test_a_shared_block_is_free_once_its_last_holder_lets_go():
@@ -59,10 +63,10 @@ def test_no_group_gives_a_block_unless_all_can():
     blocks.release([other[0], []])  # so that only the second group is full
     assert not blocks.extend(tables, 2 * BLOCK_SIZE)
     assert allocate(blocks, 2, prefix=tables) is None
-    assert tables == [[0], [0]]
+    assert listed(tables) == [[0], [0]]
     blocks.num_blocks = 4
     assert blocks.extend(tables, 2 * BLOCK_SIZE)
-    assert tables == [[0, 1], [0, 3]]
+    assert listed(tables) == [[0, 1], [0, 3]]
     blocks.release(tables)
     blocks.release([[], other[1]])
     assert blocks.num_free == 4

@@ -1,5 +1,6 @@
 """Runs a step on a GPU. It is launched before the previous one is read, so the GPU never idles."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,13 +9,16 @@ from torch import Tensor
 
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.engine.executors.paged import PagedExecutor
+from ctx2lora.engine.memory import free_bytes
 from ctx2lora.engine.request import Request, SampledToken, Scheduled
 from ctx2lora.engine.sampling import sampling_settings
-from ctx2lora.runner.cuda_graphs import DecodeGraphs
+from ctx2lora.runner.cuda_graphs import StepGraphs
 from ctx2lora.runner.runner import Runner
+from ctx2lora_kernels.core import BLOCK_SIZE
 from ctx2lora_kernels.layers import Sampling
 from ctx2lora_kernels.layers.triton_sampling import sample
-from ctx2lora_kernels.step import Chunk, is_decode, staged
+from ctx2lora_kernels.step import staged
+from ctx2lora_kernels.step.padded import graph_shapes
 
 
 class _Launched(NamedTuple):
@@ -39,10 +43,20 @@ class GpuExecutor(PagedExecutor):
     """
 
     def __init__(
-        self, runner: Runner, pool: AdapterPool, blocks: int, batch_size: int, context_blocks: int
+        self,
+        runner: Runner,
+        pool: AdapterPool,
+        blocks: int,
+        batch_size: int,
+        batch_tokens: int,
+        context_blocks: int,
     ) -> None:
-        super().__init__(runner, pool, blocks)
-        self._graphs = DecodeGraphs(runner, self._cache, pool.view([]), batch_size, context_blocks)
+        super().__init__(runner, pool, blocks, batch_size)
+        shapes = graph_shapes(batch_size, min(batch_tokens, blocks * BLOCK_SIZE))
+        free, began = free_bytes(runner.program.device), time.perf_counter()
+        self._graphs = StepGraphs(runner, self._cache, self._adapters.fixed, shapes, context_blocks)
+        size, seconds = free - free_bytes(runner.program.device), time.perf_counter() - began
+        self.graphs_summary = f"{len(self._graphs)} graphs, {size / 1e6:,.0f} MB, {seconds:.1f} s"
         self._launched = _Launched()
 
     def run(self, step: Sequence[Scheduled]) -> list[SampledToken]:
@@ -63,10 +77,10 @@ class GpuExecutor(PagedExecutor):
 
     def _logits(self, step: Sequence[Scheduled]) -> Tensor:
         """Launches the model. The logits have its dtype or fp32, and last until the next launch."""
-        chunks = self._prepare(step)
-        if is_decode(chunks):
-            return self._graphs.logits(chunks, self._pinned, self._slots)
-        return self._runner.step(self._cache, chunks, self._lora(), self._graphs.sampled)
+        chunks, adapters = self._prepare(step), self._adapters
+        if (logits := self._graphs.logits(chunks, adapters.slots)) is not None:
+            return logits
+        return self._runner.step(self._cache, chunks, adapters.lora(), self._graphs.sampled)
 
     def _launch(self, step: Sequence[Scheduled]) -> _Launched:
         logits = self._logits(step)
@@ -77,10 +91,3 @@ class GpuExecutor(PagedExecutor):
         tokens = sampled.to("cpu", non_blocking=True, copy=True)
         done = torch.cuda.current_stream(sampled.device).record_event() if sampled.is_cuda else None
         return _Launched(requests, tokens, done)
-
-    def _chunk(self, scheduled: Scheduled) -> Chunk:
-        """The id -1 - n makes the device take the token from row n of the previous step's."""
-        chunk, pending = super()._chunk(scheduled), scheduled.request.pending_row
-        if pending is None or not chunk.wants_logits:
-            return chunk
-        return chunk._replace(token_ids=[*chunk.token_ids, -1 - pending])

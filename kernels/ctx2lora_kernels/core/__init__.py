@@ -17,8 +17,5 @@ from ctx2lora_kernels.core.tuning import (
     BATCH_SIZE,
     BATCH_TOKENS,
     BLOCK_SIZE,
-    GRAPH_RANK_HINT,
-    adapter_counts,
-    graph_sizes,
 )
 from ctx2lora_kernels.core.tuning_table import current_card, table_for, table_path

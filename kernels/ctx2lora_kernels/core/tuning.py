@@ -20,6 +20,8 @@ FUSED_MAX_RANK = 16
 # Taking a token at a time reads a shared adapter once for each, but needs no search for its tile.
 # That pays up to this many tokens, and this many tokens for each adapter.
 TOKENWISE_TOKENS, TOKENWISE_SHARING = 128, 4
+# A step with more tokens of prompts keeps the GPU busy for longer than its launches take.
+GRAPH_PROMPT_TOKENS = 1024
 GRAPH_RANK_HINT = 16  # a captured step's kernels are chosen for this rank, and are right for any
 STEP_SHARING = 8  # from this many tokens for each adapter on, a step expands by tiles
 
@@ -36,13 +38,16 @@ SEARCH_BLOCK = 128  # segments that `find_segment` compares at a time
 RAGGED_TILES = 64
 
 EXPERT_BLOCK_R, SMALL_EXPERT_TILE = 16, 16
-EXPERT_SHRINK_PROGRAMS = 4  # for each tile; they share its adapters and their blocks of ranks
+EXPERT_TILE_GROUP = 8  # tiles that go through a weight's outputs together
+# The list of steps takes every second stage, so seven keep three blocks of B on their way.
+EXPERT_EXPAND_STAGES = 7
+SUM_CHOICES = 8  # of a token, which the experts' sum loads together
 SUM_BLOCK, SUM_WARPS = 1024, 4
 ROTARY_WARPS = 2
 UNPACK_BLOCK = 32, 128  # rows and columns
-# From here on cuBLAS's lead over our product pays for writing the floats out and reading them.
+# Above this, cuBLAS's lead over the plain product pays for writing the floats out and reading them.
 UNPACK_FIRST_TOKENS = 256
-SORT_BLOCK, SORT_WARPS = 1024, 4
+SORT_WARPS = 16
 SAMPLE_BLOCK, SAMPLE_WARPS = 8192, 16
 CHECKSUM_BLOCK, CHECKSUM_WARPS = 128, 8  # windows at a time
 CHECKSUM_SPLITS = 32  # the most programs for one tensor
@@ -115,12 +120,21 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
+class ExpertShrink(NamedTuple):
+    strip: int  # pairs
+    workers: int  # programs that share a strip's adapters and their blocks of ranks
+    block_k: int
+    warps: int
+    stages: int
+
+
 class ProductTile(NamedTuple):
     block_m: int  # tokens, or pairs
     block_n: int
     block_k: int
     warps: int
     stages: int
+    in_registers: bool = False  # the candidate product of quant/triton_registers.py
 
 
 SEPARATE_PRODUCTS = ProjectionTile(0, 0, 0, 0, 0, 0)  # the plain path: a launch for each weight
@@ -148,10 +162,20 @@ def shrink_splits(programs: int, inputs: int, block_m: int) -> int:
     return splits_to_fill(programs, min(-(-inputs // (4 * SHRINK_K)), max_splits(block_m)))
 
 
-def graph_sizes(batch_size: int) -> list[int]:
+def decode_graph_rows(batch_size: int) -> list[int]:
     """The sizes to which a decode batch is padded. That costs little, as memory bounds a step."""
     usual = [1, 2, 4, 8, 16, 32, 48, *range(64, 128, 32), *range(128, batch_size, 64)]
     return [*(size for size in usual if size < batch_size), batch_size]
+
+
+def mixed_graph_tokens(batch_size: int, batch_tokens: int) -> list[int]:
+    """The sizes to which a step with prompts is padded.
+
+    Arithmetic bounds the larger ones, so they go by the 128 rows of a product's tile. The largest
+    holds a full batch of decodes and GRAPH_PROMPT_TOKENS more.
+    """
+    most = min(-(-(batch_size + GRAPH_PROMPT_TOKENS) // 128) * 128, batch_tokens)
+    return [*(size for size in (64, 128, 192, *range(256, most, 128)) if size < most), most]
 
 
 def _shape(dtype: torch.dtype, *sizes: object) -> str:
@@ -268,12 +292,6 @@ def projection_tile(
     return choose(Key("projections", shape, tokens), tiles)
 
 
-def adapter_counts(rows: int) -> list[int]:
-    """A batch size has a graph for each of these limits on its adapters. The last takes any."""
-    # Tiles pay from 64 rows on. Fewer rows get a shared B from the L2 cache just as fast.
-    return [0, rows // STEP_SHARING, rows] if rows >= 64 else [0, rows]
-
-
 def rotary_heads(block_n: int) -> int:
     """The heads of a program of the rotary kernel, whose threads then load 16 bytes each."""
     return max(256 * ROTARY_WARPS // block_n, 1)
@@ -345,37 +363,86 @@ def flash_prompts(tokens: int) -> int:
 
 
 def expert_tile(
-    tokens: int, pairs: int, shape: Sequence[int], form: str, dtype: torch.dtype, is_adapted: bool
+    tokens: int,
+    pairs: int,
+    shape: Sequence[int],
+    forms: Sequence[str],
+    dtype: torch.dtype,
+    pool_dtype: torch.dtype | None,
 ) -> ProductTile:
-    """The tile whose height suits the pairs of an expert comes first."""
+    """The tile of a layer's products, whose weights have these `forms`. `shape` is the first's.
+
+    The tile whose height suits the pairs of an expert comes first.
+    """
     block_k = 128 // dtype.itemsize
     # With few pairs for each expert memory is the limit, and narrow tiles keep more loads going.
     tiles = [
         ProductTile(SMALL_EXPERT_TILE, 64, 2 * block_k, 4, 3),
         ProductTile(64, 128, block_k, 8, 3),
     ]
-    # A larger tile leaves no registers for the adapters' products, or for dequantising.
-    if dtype.itemsize == 2 and not is_adapted and form == "float":
+    # A larger tile leaves no registers for dequantising, or for the second accumulator of tf32x3.
+    if dtype.itemsize == (pool_dtype or dtype).itemsize == 2 and set(forms) == {"float"}:
         if _takes_large_tiles():
             tiles.append(ProductTile(128, 256, block_k, 8, 3))
         else:  # A whole step of k would spill registers on sm_120.
             tiles.append(ProductTile(128, 128, block_k // 2, 8, 4))
-    size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs < 128 * shape[0] else -1
+    size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs <= 64 * shape[0] else -1
     tiles.insert(0, tiles.pop(size))
-    sizes = _weight_key(shape, form), "adapted" if is_adapted else "plain"
-    return choose(Key("experts", _shape(dtype, *sizes), tokens), tuple(tiles))
+    adapters = "plain" if pool_dtype is None else f"{pool_dtype} adapters"
+    sizes = _weight_key(shape, " and ".join(dict.fromkeys(forms))), adapters
+    return choose(Key("expert layer", _shape(dtype, *sizes), tokens), tuple(tiles))
 
 
-def packed_tile(tokens: int, shape: Sequence[int], form: str, dtype: torch.dtype) -> ProductTile:
+def expert_shrink(tiles: int, block_m: int, itemsize: int) -> ExpertShrink:
+    """A program reads a thin slice of A, so it takes many stages to keep the memory busy."""
+    strip = min(block_m, 32)
+    # Many workers find no step of their own and end at once, so there may be more than fit.
+    workers = splits_to_fill(-(-tiles * block_m // strip // 4), 8)
+    return ExpertShrink(strip, workers, 256 // itemsize, strip // 8, 5 if itemsize == 2 else 3)
+
+
+def sort_block(items: int) -> int:
+    """The ids that a program of the sort reads at a time: one for each thread, if they are few."""
+    return 32 * SORT_WARPS * (1 if items <= 1024 else 8)
+
+
+def packed_tile(tokens: int, shape: Sequence[int], scheme: str, dtype: torch.dtype) -> ProductTile:
     """Every tile of tokens unpacks the weight again, so one should hold them all."""
     block_k = 128 // dtype.itemsize
-    tiles = [
-        ProductTile(16, 64, 2 * block_k, 4, 3),
-        ProductTile(64, 64, block_k, 4, 3),
-        UNPACK_FIRST,
-    ]
-    tiles.insert(0, tiles.pop((tokens > 16) + (tokens >= UNPACK_FIRST_TOKENS)))
-    return choose(Key("packed", _shape(dtype, _weight_key(shape, form)), tokens), tuple(tiles))
+    short, tall = ProductTile(16, 64, 2 * block_k, 4, 3), ProductTile(64, 64, block_k, 4, 3)
+    plain, other = (short, tall) if tokens <= 16 else (tall, short)
+    tiles = (UNPACK_FIRST, plain) if tokens > UNPACK_FIRST_TOKENS else (plain, UNPACK_FIRST)
+    others = register_tiles(tokens, shape, scheme, dtype)[:1] or (other,)
+    key = Key("packed product", _shape(dtype, _weight_key(shape, scheme)), tokens)
+    return choose(key, tiles + others)
+
+
+def register_tiles(
+    tokens: int, shape: Sequence[int], scheme: str, dtype: torch.dtype
+) -> tuple[ProductTile, ...]:
+    """The tiles of the product that decodes in registers, or none if it declines this weight.
+
+    A thread decodes 128 weights a step. With fewer, its share of the scales would be too small to
+    load ahead, and with more, or with more than 64 tokens, it would spill registers.
+    """
+    is_aligned = shape[-1] % 16 == 0  # or x is loaded an element at a time
+    if scheme == "float" or dtype.itemsize != 2 or not is_aligned:
+        return ()
+    if current_card().architecture < 80:
+        return ()
+    block_m = min(max(_next_power_of_2(tokens), 16), 64)
+    tall = ProductTile(block_m, 128, 128, 4, 4 if block_m == 16 else 3, in_registers=True)
+    return (tall, ProductTile(16, 64, 256, 4, 3, in_registers=True)) if block_m == 16 else (tall,)
+
+
+def operand_run(has_units: bool) -> int:
+    """How many neighbouring columns Triton gives a thread, in the tensor cores' left operand."""
+    generation = current_card().architecture // 10
+    if generation == 9:
+        return 2
+    if generation in (10, 11):  # a thread has a whole row
+        return 32
+    return 8 if has_units else 4  # the narrower the loads that lead to it, the longer the run
 
 
 def packed_splits(programs: int, steps: int) -> int:

@@ -3,10 +3,10 @@
 from ctx2lora_kernels.step.batch import (
     Cache,
     Chunk,
+    FixedPool,
     Step,
+    StepShape,
     blocks_for,
-    cache_index,
-    is_decode,
     new_cache,
     pack_step,
     staged,

@@ -8,9 +8,9 @@ In each layer all of a step's keys are written before any is read, so one sequen
 that another fills in the same step.
 """
 
+import struct
 from array import array
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,16 +48,57 @@ class Step(NamedTuple):
         return Sequences(self.seq_lens, self.block_tables[group], self.cu_seqlens)
 
 
-def is_decode(chunks: Sequence[Chunk]) -> bool:
-    return all(len(each.token_ids) == 1 and each.wants_logits for each in chunks)
+class StepShape(NamedTuple):
+    """How many tokens, sequences and rows of logits a step has, or is padded to."""
+
+    tokens: int
+    sequences: int
+    logits: int
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> "StepShape":
+        tokens = logits = 0
+        for each in chunks:
+            tokens += len(each.token_ids)
+            logits += each.wants_logits + each.scored
+        return cls(tokens, len(chunks), logits)
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether each sequence has one token, whose logits are wanted."""
+        return self.tokens == self.sequences == self.logits
+
+    def holds(self, step: "StepShape") -> bool:
+        """Whether the step can be padded to this shape."""
+        if step.tokens > self.tokens:
+            return False
+        if self.is_decode:
+            return step.is_decode
+        return step.sequences < self.sequences and step.logits <= self.logits
+
+    def index_sizes(self, groups: int) -> list[int]:
+        """Of a step's tensors, without its block tables."""
+        tokens, sequences, logits = self
+        return [tokens, tokens, groups * tokens, sequences + 1, sequences, logits]
+
+
+class FixedPool:
+    """A table of adapters and the location of their factors, at addresses that a graph can keep."""
+
+    def __init__(self, factors: Tensor, table: Tensor) -> None:
+        self.table, self.location = table, table.new_zeros(2)
+        self.factors = factors.new_empty(0)
+
+    def follow(self, factors: Tensor) -> None:
+        """From the next step on, the table's offsets refer to this tensor."""
+        if factors is not self.factors:
+            location = torch.tensor([len(factors), factors.data_ptr()], device="cpu")
+            self.location.copy_(staged(location, self.location.device), non_blocking=True)
+            self.factors = factors
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
-
-
-def cache_index(block_table: Sequence[int], position: int) -> int:
-    return block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
 
 @torch.inference_mode(False)
@@ -89,33 +130,84 @@ def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def pack_step(chunks: Sequence[Chunk], device: torch.device | None = None) -> Step:
-    """The step's tensors are views of one, since making a tensor costs as much as filling it."""
-    spans = [range(chunk.start, chunk.start + len(chunk.token_ids)) for chunk in chunks]
-    cu_seqlens = [0, *accumulate(map(len, spans))]
-    groups = list(zip(*(chunk.block_tables for chunk in chunks), strict=True))
-    tables = list(chain.from_iterable(groups))
-    width = max(map(len, tables))
-    parts = (
-        [*chain.from_iterable(chunk.token_ids for chunk in chunks)],
-        [*chain.from_iterable(spans)],
-        [
-            cache_index(table, position)
-            for table, span in zip(tables, spans * len(groups), strict=True)
-            for position in span
-        ],
+    shape = StepShape.of(chunks)
+    indices, tables = pack_ints(step_indices(chunks, shape)), pack_block_tables(chunks)
+    if device is not None:
+        indices, tables = uploaded(indices, device), uploaded(tables, device)
+    return view_step(indices, tables, shape)
+
+
+def step_indices(chunks: Sequence[Chunk], shape: StepShape) -> list[list[int]]:
+    """The values of a step's tensors but the block tables, in order, and padded to `shape`.
+
+    Sequences that pad it have the length 0, so they see no key. The last of them has the tokens
+    that pad it, which store none.
+    """
+    token_ids: list[int] = []
+    positions: list[int] = []
+    cache_indices: list[list[int]] = [[] for _ in chunks[0].block_tables]
+    logit_indices: list[int] = []
+    seq_lens, cu_seqlens, groups = [], [0], range(len(cache_indices))
+    for ids, start, tables, wants_logits, scored in chunks:
+        token_ids += ids
+        end, stop = len(token_ids), start + len(ids)
+        cu_seqlens.append(end)
+        seq_lens.append(stop)
+        if stop == start + 1 and wants_logits:  # Most chunks are so, and ranges would cost double.
+            positions.append(start)
+            logit_indices.append(end - 1)
+            for group in groups:
+                block = tables[group][start // BLOCK_SIZE]
+                cache_indices[group].append(block * BLOCK_SIZE + start % BLOCK_SIZE)
+            continue
+        positions += range(start, stop)
+        logit_indices += range(end - wants_logits - scored, end)
+        for indices, table in zip(cache_indices, tables, strict=True):
+            indices += _cache_indices(table, start, stop)
+
+    spare_tokens, spare_sequences = shape.tokens - len(token_ids), shape.sequences - len(chunks)
+    cu_seqlens += [len(token_ids)] * spare_sequences
+    cu_seqlens[-1] = shape.tokens
+    return [
+        token_ids + [0] * spare_tokens,
+        positions + [0] * spare_tokens,
+        *(indices + [-1] * spare_tokens for indices in cache_indices),
         cu_seqlens,
-        [span.stop for span in spans],
-        [*chain.from_iterable([*table, *[0] * (width - len(table))] for table in tables)],
-        [
-            index
-            for end, chunk in zip(cu_seqlens[1:], chunks, strict=True)
-            for index in range(end - chunk.wants_logits - chunk.scored, end)
-        ],
+        seq_lens + [0] * spare_sequences,
+        logit_indices + [shape.tokens - 1] * (shape.logits - len(logit_indices)),
+    ]
+
+
+def _cache_indices(table: Sequence[int], start: int, stop: int) -> list[int]:
+    indices: list[int] = []
+    for block in table[start // BLOCK_SIZE : blocks_for(stop)]:
+        indices += range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
+    return indices[start % BLOCK_SIZE :][: stop - start]
+
+
+def pack_ints(parts: Iterable[Sequence[int]]) -> Tensor:
+    """Joins them in an int32 tensor. `struct` converts several times faster than torch does."""
+    packed = [struct.pack(f"{len(part)}i", *part) for part in parts]
+    return torch.frombuffer(bytearray().join(packed), dtype=torch.int32)
+
+
+def pack_block_tables(chunks: Sequence[Chunk]) -> Tensor:
+    """[groups, chunks, blocks]. A table that is an `array("i")` is copied as a whole."""
+    groups = range(len(chunks[0].block_tables))
+    tables = [array("i", each.block_tables[group]) for group in groups for each in chunks]
+    row_bytes = max(map(len, tables)) * tables[0].itemsize
+    packed = bytearray().join([table.tobytes().ljust(row_bytes, b"\0") for table in tables])
+    return torch.frombuffer(packed, dtype=torch.int32).view(len(groups), len(chunks), -1)
+
+
+def view_step(indices: Tensor, block_tables: Tensor, shape: StepShape) -> Step:
+    """The step's tensors are views of one, since making a tensor costs as much as filling it."""
+    groups = len(block_tables)
+    sizes = shape.index_sizes(groups)
+    token_ids, positions, cache_indices, cu_seqlens, seq_lens, logit_indices = (
+        indices.split_with_sizes(sizes)
     )
-    joined = torch.frombuffer(array("i", [*chain.from_iterable(parts)]), dtype=torch.int32)
-    joined = joined if device is None else uploaded(joined, device)
-    step = Step(*joined.split_with_sizes([*map(len, parts)]))
-    return step._replace(
-        cache_indices=step.cache_indices.view(len(groups), cu_seqlens[-1]),
-        block_tables=step.block_tables.view(len(groups), len(chunks), width),
+    cache_indices = cache_indices.view(groups, shape.tokens)
+    return Step(
+        token_ids, positions, cache_indices, cu_seqlens, seq_lens, block_tables, logit_indices
     )

@@ -41,6 +41,7 @@ CARD = SimpleNamespace(
     multi_processor_count=4,
     shared_memory_per_block=99 << 10,
 )
+BATCH_TOKENS = 16  # the engine's default here, since the interpreter runs each graph's padding too
 MAX_GRID = 65_535  # in the second and third dimension
 
 
@@ -48,6 +49,7 @@ def install():
     """This lasts for the process. TRITON_INTERPRET must have been 1 when triton was imported."""
     # Libraries that found a card while they are imported would go on to ask its driver.
     import_module("transformers.modeling_utils")
+    import_module("ctx2lora.engine.memory").BATCH_TOKENS = BATCH_TOKENS
     _replace_kernels()
     _replace_tensor_properties()
     _replace_cuda_module()
