@@ -21,6 +21,7 @@ CANDIDATES = {
         or (isinstance(choice, tuning.ProjectionTile) and choice != tuning.SEPARATE_PRODUCTS)
     ),
     "flash attention": lambda choice: getattr(choice, "uses_flash", False),
+    "decoding in registers": lambda choice: getattr(choice, "in_registers", False),
     "dependent launch": lambda choice: getattr(choice, "is_chained", False),
 }
 

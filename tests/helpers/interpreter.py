@@ -1,6 +1,7 @@
 """Makes Triton's interpreter treat bf16 as a GPU does, and takes out work that it repeats.
 
-It holds bf16 as uint16, multiplies those integers in `tl.dot`, and truncates when it casts.
+It holds bf16 as uint16, computes on those integers, and truncates when it casts. It also rounds the
+product inside `tl.fma`.
 """
 
 from dataclasses import replace
@@ -22,6 +23,7 @@ def widened(handle):
 
 def install():
     mend_bf16()
+    mend_arithmetic()
     save_time()
     ptx.install()
     flash_attention.install()
@@ -40,6 +42,35 @@ def save_time():
         return call(self, *args, **kwargs) if is_new else self.rewrite()(*args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call_patched_once
+
+
+def rounded_once(exact, dtype):
+    """From float64 to the nearest even value of a 16-bit dtype, without passing through fp32."""
+    info = torch.finfo(torch.bfloat16 if dtype == tl.bfloat16 else torch.float16)
+    step = np.maximum(np.ldexp(0.5, np.frexp(exact)[1]), info.tiny) * info.eps
+    nearest = (np.rint(exact / step) * step).astype(np.float32)
+    if dtype == tl.bfloat16:
+        return TensorHandle((nearest.view(np.uint32) >> 16).astype(np.uint16), dtype)
+    return TensorHandle(nearest.astype(np.float16), dtype)
+
+
+def mend_arithmetic():
+    def mend(name, formula):
+        plain = getattr(InterpreterBuilder, name)
+
+        def mended(self, *operands):
+            dtype = operands[0].dtype.scalar
+            if dtype.primitive_bitwidth != 16:
+                return plain(self, *operands)
+            exact = formula(*(widened(each).data.astype(np.float64) for each in operands))
+            return rounded_once(exact, dtype)
+
+        setattr(InterpreterBuilder, name, mended)
+
+    mend("create_fsub", np.subtract)
+    mend("create_fma", lambda a, b, c: a * b + c)
+    # Triton 3.6's passes a NaN on, where a GPU takes the other operand.
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
 
 
 def mend_bf16():

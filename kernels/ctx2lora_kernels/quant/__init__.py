@@ -2,4 +2,12 @@
 
 from ctx2lora_kernels.quant.linear import packed_linear_op
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight
-from ctx2lora_kernels.quant.weight import BLOCK_COLUMNS, TILE_ROWS, ZERO_POINTS, Codes, Form, pack
+from ctx2lora_kernels.quant.weight import (
+    BLOCK_COLUMNS,
+    TILE_ROWS,
+    ZERO_POINTS,
+    Codes,
+    Form,
+    pack,
+    to_floats,
+)

@@ -1,10 +1,11 @@
-"""Loads a tile of a base weight in a Triton kernel. Packed codes are dequantised in registers."""
+"""Loads a tile of a base weight in a Triton kernel, and dequantises it if it is packed."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.quant import weight as layout
 from ctx2lora_kernels.quant.weight import Form, Weight
 
@@ -16,12 +17,14 @@ class WeightArgs(NamedTuple):
     """A `Weight` as one argument of a kernel. The fields that its form does not use are None."""
 
     FORM: tl.constexpr
+    RUN: tl.constexpr  # `tuning.operand_run` for the product that decodes in registers, or else 0
     values_ptr: tl.tensor  # the floats, or the words of codes
     # A float weight has these. The stride between experts is 0 for a matrix.
     expert_stride: int | None = None
     row_stride: int | None = None
     column_stride: int | None = None
     # A packed weight has these.
+    PER_WORD: tl.constexpr | None = None  # codes
     GROUP: tl.constexpr | None = None
     scales_ptr: tl.tensor | None = None
     offsets_ptr: tl.tensor | None = None
@@ -32,14 +35,23 @@ class WeightArgs(NamedTuple):
     num_groups: int | None = None  # in a row
 
 
-def weight_args(weight: Weight) -> WeightArgs:
+class TiledRows(NamedTuple):
+    """Rows of a packed weight, as tile * TILE_ROWS + lane."""
+
+    tile: tl.tensor
+    lane: tl.tensor
+
+
+def weight_args(weight: Weight, in_registers: bool = False) -> WeightArgs:
     form, data = tl.constexpr(weight.form), weight.values
     if weight.form == Form.FLOAT:
         expert_stride = data.stride(0) if data.dim() == 3 else 0
-        return WeightArgs(form, data, expert_stride, data.stride(-2), data.stride(-1))
+        return WeightArgs(form, tl.constexpr(0), data, expert_stride, *data.stride()[-2:])
     assert weight.scales is not None
+    run = tuning.operand_run(weight.units is not None) if in_registers else 0
     return WeightArgs(
-        form, data, GROUP=tl.constexpr(weight.group),
+        form, tl.constexpr(run), data, GROUP=tl.constexpr(weight.group),
+        PER_WORD=tl.constexpr(32 // layout.code_bits(weight.form)),
         scales_ptr=weight.scales, offsets_ptr=weight.offsets,
         units_ptr=weight.units, table_ptr=weight.table,
         num_rows=data.shape[-3] * layout.TILE_ROWS,
@@ -64,37 +76,49 @@ def load_weight_tile(
         return tl.load(weight.values_ptr + offsets, mask=row_mask & (k < num_inputs), other=0)
     else:
         rows = rows.to(tl.int64) + expert * weight.num_rows
+        rows = TiledRows(rows // TILE_ROWS, rows % TILE_ROWS)
         return _dequantize(weight, rows, row_mask, first_column, BLOCK_K)
 
 
 @triton.jit
-def _load_tiled(
-    part_ptr: tl.tensor, rows: tl.tensor, index: tl.tensor, row_length: tl.tensor, mask: tl.tensor
+def load_tiled(
+    part_ptr: tl.tensor, rows: TiledRows, index: tl.tensor, row_length: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """part[rows, index], for a part of the weight that is interleaved in tiles of rows."""
-    offsets = (rows // TILE_ROWS * row_length + index) * TILE_ROWS + rows % TILE_ROWS
+    offsets = (rows.tile * row_length + index) * TILE_ROWS + rows.lane
     return tl.load(part_ptr + offsets, mask=mask, other=0)
 
 
 @triton.jit
+def load_group_part(
+    weight: WeightArgs, part_ptr: tl.tensor, UNIT: tl.constexpr, rows: TiledRows,
+    columns: tl.tensor, mask: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """These weights' scales or offsets in fp32. A K-quant's UNIT is 0 for scales, 1 for offsets."""
+    part = load_tiled(part_ptr, rows, columns // weight.GROUP, weight.num_groups, mask)
+    part = part.to(tl.float32)
+    if weight.units_ptr is not None:
+        unit = columns // UNIT_COLUMNS * 2 + UNIT
+        num_units = weight.num_groups * weight.GROUP // UNIT_COLUMNS * 2
+        part *= load_tiled(weight.units_ptr, rows, unit, num_units, mask).to(tl.float32)
+    return part
+
+
+@triton.jit
 def _dequantize(
-    weight: WeightArgs, rows: tl.tensor, row_mask: tl.tensor, first_column: tl.tensor,
+    weight: WeightArgs, rows: TiledRows, row_mask: tl.tensor, first_column: tl.tensor,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """value(code) * scale + offset. A word's codes share a group, so scales are loaded by word."""
     FORM: tl.constexpr = weight.FORM
-    PER_WORD: tl.constexpr = 8 if FORM == INT4 or FORM == TABLE4 else 4  # noqa: SIM109
+    PER_WORD: tl.constexpr = weight.PER_WORD
     word = (first_column // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD))[:, None]
-    mask, group = row_mask & (word < weight.num_words), word * PER_WORD // weight.GROUP
-    words = _load_tiled(weight.values_ptr, rows, word, weight.num_words, mask)
-    scale = _load_tiled(weight.scales_ptr, rows, group, weight.num_groups, mask).to(tl.float32)
-    if weight.units_ptr is not None:
-        unit = word * PER_WORD // UNIT_COLUMNS * 2  # the scales' unit; the offsets' is the next
-        num_units = weight.num_words * PER_WORD // UNIT_COLUMNS * 2
-        scale *= _load_tiled(weight.units_ptr, rows, unit, num_units, mask).to(tl.float32)
+    mask = row_mask & (word < weight.num_words)
+    words = load_tiled(weight.values_ptr, rows, word, weight.num_words, mask)
+    scale = load_group_part(weight, weight.scales_ptr, 0, rows, word * PER_WORD, mask)
 
     column = tl.arange(0, PER_WORD)[None, :, None]
-    codes = words[:, None, :] >> (column % 4 * 8 + column // 4 * 4) & (1 << 32 // PER_WORD) - 1
+    codes = words[:, None, :] >> (column % 4 * 8 + column // 4 * 4) & (15 if PER_WORD == 8 else 255)
     if FORM == TABLE4:
         values = tl.load(weight.table_ptr + codes)
     elif FORM == FLOAT8:
@@ -111,9 +135,6 @@ def _dequantize(
         values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO_POINT)
     values *= scale[:, None, :]
     if weight.offsets_ptr is not None:
-        offset = _load_tiled(weight.offsets_ptr, rows, group, weight.num_groups, mask)
-        offset = offset.to(tl.float32)
-        if weight.units_ptr is not None:
-            offset *= _load_tiled(weight.units_ptr, rows, unit + 1, num_units, mask).to(tl.float32)
+        offset = load_group_part(weight, weight.offsets_ptr, 1, rows, word * PER_WORD, mask)
         values += offset[:, None, :]
-    return tl.reshape(values, (BLOCK_K, rows.shape[1]))
+    return tl.reshape(values, (BLOCK_K, values.shape[2]))

@@ -10,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
-from ctx2lora_kernels.core.triton_common import NO_SPILLS, dot, on_device_of
+from ctx2lora_kernels.core.triton_chain import await_input, chaining
+from ctx2lora_kernels.core.triton_common import NO_SPILLS, on_device_of
 from ctx2lora_kernels.quant.triton_dequant import WeightArgs, load_weight_tile, weight_args
+from ctx2lora_kernels.quant.triton_product import prefetch_tile, product_tile, split_steps
 from ctx2lora_kernels.quant.weight import Weight
 
 SUM_BLOCK = tl.constexpr(tuning.SUM_BLOCK)
@@ -25,35 +27,39 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         )
     if tokens == 0:
         return x.new_empty(*x.shape[:-1], outputs)
-    sums = partial_sums(x.reshape(tokens, inputs), weight, bias)
+    is_chained = tuning.is_chained("packed", tokens, x.dtype, outputs, inputs, weight.scheme)
+    sums = partial_sums(x.reshape(tokens, inputs), weight, bias, is_chained)
     if (splits := sums.shape[1]) == 1:
         return sums.view(*x.shape[:-1], outputs)
     out = x.new_empty(*x.shape[:-1], outputs)
     with on_device_of(x):
         sum_splits_kernel[tokens, triton.cdiv(outputs, tuning.SUM_BLOCK)](
             sums_ptr=sums, out_ptr=out, num_splits=splits, num_outputs=outputs,
-            num_warps=tuning.SUM_WARPS,
+            num_warps=tuning.SUM_WARPS, **chaining(is_chained),
         )  # fmt: skip
     return out
 
 
-def partial_sums(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+def partial_sums(
+    x: Tensor, weight: Weight, bias: Tensor | None, is_chained: bool = False
+) -> Tensor:
     """The product as [tokens, splits, outputs]. One split has x's dtype, and several are fp32."""
     (tokens, inputs), outputs = x.shape, weight.rows
-    tile = tuning.packed_tile(tokens, weight.shape, weight.form_name, x.dtype)
+    tile = tuning.packed_tile(tokens, weight.shape, weight.scheme, x.dtype)
     if tile == tuning.UNPACK_FIRST:
         return F.linear(x, rows(None, weight, x.dtype), bias)[:, None]
     x = x.contiguous()
-    x = x if weight.order is None else in_order(x, weight.order)
+    x = x if weight.order is None else in_order(x, weight.order, is_chained=is_chained)
     tiles_m, tiles_n = triton.cdiv(tokens, tile.block_m), triton.cdiv(outputs, tile.block_n)
     splits = tuning.packed_splits(tiles_m * tiles_n, triton.cdiv(inputs, tile.block_k))
     sums = x.new_empty(tokens, splits, outputs, dtype=x.dtype if splits == 1 else torch.float32)
     with on_device_of(x):
         matmul_kernel[tiles_m, tiles_n, splits](
             x_ptr=x, bias_ptr=None if bias is None else bias.contiguous(), out_ptr=sums,
-            num_tokens=tokens, num_inputs=inputs, num_outputs=outputs, weight=weight_args(weight),
+            num_tokens=tokens, num_inputs=inputs, num_outputs=outputs,
+            weight=weight_args(weight, tile.in_registers),
             BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
-            num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS,
+            num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS, **chaining(is_chained),
         )  # fmt: skip
     return sums
 
@@ -73,7 +79,9 @@ def rows(ids: Tensor | None, weight: Weight, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def in_order(x: Tensor, order: Tensor, topk_ids: Tensor | None = None) -> Tensor:
+def in_order(
+    x: Tensor, order: Tensor, topk_ids: Tensor | None = None, is_chained: bool = False
+) -> Tensor:
     """x with its columns in a weight's order, as GPTQ's act-order needs.
 
     With `topk_ids` the result has a row for each pair, in the order of that pair's expert.
@@ -84,7 +92,7 @@ def in_order(x: Tensor, order: Tensor, topk_ids: Tensor | None = None) -> Tensor
         reorder_kernel[pairs, triton.cdiv(inputs, tuning.SUM_BLOCK)](
             x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=pairs // len(x),
             order_ptr=order, topk_ids_ptr=topk_ids, num_experts=order.numel() // inputs,
-            out_ptr=out, num_inputs=inputs, num_warps=tuning.SUM_WARPS,
+            out_ptr=out, num_inputs=inputs, num_warps=tuning.SUM_WARPS, **chaining(is_chained),
         )  # fmt: skip
     return out
 
@@ -102,7 +110,7 @@ def _input_index(order_ptr: tl.tensor, k: tl.tensor, num_inputs: tl.tensor) -> t
 def reorder_kernel(
     x_ptr: tl.tensor, x_row_stride: tl.tensor, pairs_per_input: tl.tensor,
     order_ptr: tl.tensor, topk_ids_ptr: tl.tensor, num_experts: tl.tensor,
-    out_ptr: tl.tensor, num_inputs: tl.tensor,
+    out_ptr: tl.tensor, num_inputs: tl.tensor, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[pair, k] = x[pair // pairs_per_input, order[topk_ids[pair], k]]
 
@@ -111,6 +119,7 @@ def reorder_kernel(
     out: [num_pairs, num_inputs]
     Grid: (pairs, blocks of inputs)
     """
+    await_input(CHAINED)
     pair, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
     if topk_ids_ptr is not None:
         expert = tl.minimum(tl.maximum(tl.load(topk_ids_ptr + pair), 0), num_experts - 1)
@@ -124,7 +133,7 @@ def reorder_kernel(
 def matmul_kernel(
     x_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
     num_tokens: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor, weight: WeightArgs,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """out.sum(1) = x @ dequantize(weight).T + bias, with split-K.
 
@@ -134,34 +143,38 @@ def matmul_kernel(
     out: [num_tokens, num_splits, num_outputs]
     Grid: (tiles of tokens, tiles of outputs, splits)
 
-    A split takes every num_splits-th block of inputs, and the first adds the bias.
+    The first split adds the bias.
     """
-    token = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
-    output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    split, sums = tl.program_id(2), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(split, tl.cdiv(num_inputs, BLOCK_K), tl.num_programs(2)):
-        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        x_mask, output_mask = (token < num_tokens) & (k < num_inputs), output < num_outputs
-        x = tl.load(x_ptr + token * num_inputs + k, mask=x_mask, other=0)
-        w = load_weight_tile(weight, 0, output, output_mask, step * BLOCK_K, num_inputs, BLOCK_K)
-        sums = dot(x, w.to(x.dtype), sums)
+    first_row, split, num_splits = tl.program_id(1) * BLOCK_N, tl.program_id(2), tl.num_programs(2)
+    first_step, end_step = split_steps(num_inputs, split, num_splits, BLOCK_K)
+    if CHAINED:
+        prefetch_tile(weight, first_row, num_outputs, num_inputs, first_step, BLOCK_N, BLOCK_K)
+    await_input(CHAINED)
+    tokens = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    sums = product_tile(
+        x_ptr + tokens * num_inputs, tokens < num_tokens,
+        weight, first_row, num_outputs, num_inputs, first_step, end_step, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+    rows = first_row + tl.arange(0, BLOCK_N)[:, None]
     if bias_ptr is not None:
-        bias_mask = (output < num_outputs) & (split == 0)
-        sums += tl.load(bias_ptr + output, mask=bias_mask, other=0).to(tl.float32)
-    out_ptr += (token * tl.num_programs(2) + split) * num_outputs + output
-    tl.store(out_ptr, sums, mask=(token < num_tokens) & (output < num_outputs))
+        bias = tl.load(bias_ptr + rows, mask=(rows < num_outputs) & (split == 0), other=0)
+        sums += bias.to(tl.float32)
+    out_ptrs = out_ptr + (tokens * num_splits + split) * num_outputs + rows
+    tl.store(out_ptrs, sums, mask=(tokens < num_tokens) & (rows < num_outputs))
 
 
 @triton.jit(do_not_specialize=["num_splits"])
 def sum_splits_kernel(
-    sums_ptr: tl.tensor, out_ptr: tl.tensor, num_splits: tl.tensor, num_outputs: tl.tensor
-) -> None:
+    sums_ptr: tl.tensor, out_ptr: tl.tensor, num_splits: tl.tensor, num_outputs: tl.tensor,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     """out = sums.sum(1), in a fixed order.
 
     sums: [num_tokens, num_splits, num_outputs], in fp32
     out: [num_tokens, num_outputs]
     Grid: (tokens, blocks of outputs)
     """
+    await_input(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     output = tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
     mask, total = output < num_outputs, tl.zeros((SUM_BLOCK,), tl.float32)
