@@ -1,5 +1,6 @@
 """What the compilers make of the experts' kernels."""
 
+import re
 from functools import partial
 from itertools import product
 
@@ -8,39 +9,88 @@ import torch
 import triton
 from compiled_code import (
     DTYPE_PAIRS,
-    INDEX_KERNELS,
+    SHARED_MEMORY,
     adapters,
     assert_sound,
+    faults,
     meta,
+    product_loops,
     with_every_choice,
 )
 from kernel_cases import DTYPES, ROUTE_CASES
 
 from ctx2lora_kernels import route, sort_by_expert
-from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.moe import triton_expert_mlp
+from ctx2lora_kernels.moe import checked_rule, triton_routing
+from ctx2lora_kernels.moe.triton_expert_mlp import experts_down, experts_up
+from ctx2lora_kernels.moe.triton_tile_table import tile_pairs
 from ctx2lora_kernels.quant.weight import Weight
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="run `make test-gpu-code`")
+
+KERNELS = [
+    "triton_tile_table.tile_table_kernel",
+    "triton_expert_lora.shrink_kernel",
+    "triton_expert_kernels.project_kernel",
+    "triton_expert_kernels.weighted_sum_kernel",
+]
+
+
+def project(tokens, weight, bias, is_up, pool, is_chained=False):
+    """The table, and one projection of Qwen3-30B-A3B's 8 experts a token."""
+    x, stack = (
+        meta(tokens * (1 if is_up else 8), weight.shape[2], dtype=weight.dtype),
+        Weight(weight),
+    )
+    table = tile_pairs(meta(tokens, 8, dtype=torch.int64), [stack], x.dtype, pool, is_chained)
+    if is_up:
+        experts_up(x, stack, bias, table, True, pool)
+    else:
+        experts_down(x, stack, bias, table, meta(tokens, 8, dtype=torch.float32), pool)
+
+
+def products(compiled):
+    return [kernel for name, kernel in compiled.values() if name.endswith(".project_kernel")]
 
 
 @pytest.mark.parametrize(("dtype", "pool_dtype"), DTYPE_PAIRS, ids=str)
 def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
     """Transposed weights come with a bias, as in gpt-oss."""
-    ids, topk_weights = meta(64, 8, dtype=torch.int64), meta(64, 8, dtype=torch.float32)
-    pairs = Segments(ids, meta(512, dtype=torch.int32), meta(129, dtype=torch.int32))
-    weight, x = meta(128, 2048, 2048, dtype=dtype), meta(512, 2048, dtype=dtype)
-    stacks = [(Weight(weight), None), (Weight(weight.mT), meta(128, 2048, dtype=dtype))]
+    weight, bias = meta(128, 2048, 2048, dtype=dtype), meta(128, 2048, dtype=dtype)
     pools = [adapters(8, pool_dtype, 8), *[None] * (dtype == pool_dtype)]
-    for layer, pool in product(stacks, pools):
-        with_every_choice(partial(triton_expert_mlp.experts_up, x[:64], *layer, pairs, True, pool))
-        with_every_choice(
-            partial(triton_expert_mlp.experts_down, x, *layer, pairs, topk_weights, pool)
-        )
-    expected = [
-        f"triton_expert_kernels.{name}_kernel" for name in ("shrink", "project", "weighted_sum")
-    ]
-    assert_sound(compiled, pool_dtype, tmp_path, expected)
+    for layer, pool in product([(weight, None, True), (weight.mT, bias, False)], pools):
+        with_every_choice(partial(project, 64, *layer, pool))
+    assert_sound(compiled, pool_dtype, tmp_path, KERNELS)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("is_up", [True, False], ids=["up", "down"])
+def test_adapted_prefill_keeps_the_large_tile(compiled, is_up, dtype, tmp_path):
+    weight = meta(128, *((1536, 2048) if is_up else (2048, 768)), dtype=dtype)
+    project(8192, weight, None, is_up, adapters(8, dtype, 8))
+    (kernel,) = products(compiled)
+    assert not list(faults("triton_expert_kernels.project_kernel", kernel, dtype, tmp_path))
+    has_room = SHARED_MEMORY[kernel.metadata.target.arch] > 200 << 10
+    assert f"tensor<128x{256 if has_room else 128}xf32>" in kernel.asm["ttir"]
+    expand, base = product_loops(kernel, tmp_path)
+    for loop in (expand, base):
+        assert not re.search(r"\b(STS|LDG)\b", loop)
+    assert base.count("LDGSTS") == base.count("LDGSTS.E.BYPASS.128")
+    assert expand.count("LDGSTS.E.BYPASS.128") >= 4  # the others copy the step's three numbers
+    if kernel.metadata.target.arch == 90:
+        assert set(re.findall(r"m64n\d+k\d+", kernel.asm["ptx"])) == {"m64n256k16"}
+        # One wgmma stays in flight over each step, unless fp16's sums have to be rescaled. Triton
+        # asks for that with `pendings = 1`, but ptxas may refuse, so this reads what it made.
+        waits = [re.findall(r"WARPGROUP.DEPBAR.LE gsb0, 0x(\d)", loop) for loop in (expand, base)]
+        assert waits == [["1" if dtype == torch.bfloat16 else "0"], ["1"]]
+
+
+@pytest.mark.parametrize("compiled", [90, 100, 120], indirect=True, ids="sm_{}".format)
+def test_chained_experts_wait_before_they_touch_memory(compiled, tmp_path):
+    half, rule = torch.bfloat16, checked_rule(128, 8, "softmax", 1, 1, "max", True, 1.0)
+    triton_routing.route(meta(32, 128, dtype=half), None, rule, meta(128, dtype=half), True)
+    project(32, meta(128, 2048, 768, dtype=half), None, False, adapters(32, half, 16), True)
+    assert_sound(compiled, half, tmp_path, [*KERNELS, "triton_routing.route_kernel"])
+    assert all(kernel.metadata.launch_pdl for _, kernel in compiled.values())
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -49,4 +99,5 @@ def test_triton_routing(compiled, dtype, tmp_path):
         bias = meta(count, dtype=torch.float32) if options.get("bias") else None
         ids = route(meta(5, count, dtype=dtype), k, **options | {"bias": bias}, backend="triton")[1]
         sort_by_expert(ids, count, backend="triton")
-    assert_sound(compiled, dtype, tmp_path, INDEX_KERNELS)
+    expected = ["triton_routing.route_kernel", "triton_sorting.sort_kernel"]
+    assert_sound(compiled, dtype, tmp_path, expected)

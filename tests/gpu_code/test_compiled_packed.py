@@ -35,10 +35,11 @@ def test_triton_packed(compiled, scheme, dtype, tmp_path):
         partial(triton_expert_mlp.experts_up, x[:64], experts, None, pairs, True, pool)
     )
     expected = [f"triton_linear.{name}_kernel" for name in ("matmul", "sum_splits", "dequantize")]
+    expected += ["triton_tile_table.tile_table_kernel"]
     expected += [] if weight.order is None else ["triton_linear.reorder_kernel"]
     assert_sound(
         compiled,
         dtype,
         tmp_path,
-        [*expected, "triton_expert_kernels.shrink_kernel", "triton_expert_kernels.project_kernel"],
+        [*expected, "triton_expert_lora.shrink_kernel", "triton_expert_kernels.project_kernel"],
     )

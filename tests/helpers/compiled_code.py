@@ -24,11 +24,15 @@ ON_TENSOR_CORES = {
     "triton_adapters.expand_kernel",
     "triton_project.project_kernel",
     "triton_paged.paged_attention_kernel",
-    "triton_expert_kernels.shrink_kernel",
+    "triton_expert_lora.shrink_kernel",
     "triton_expert_kernels.project_kernel",
     "triton_linear.matmul_kernel",
 }
-INDEX_KERNELS = {"triton_routing.route_kernel", "triton_sorting.sort_kernel"}
+INDEX_KERNELS = {
+    "triton_routing.route_kernel",
+    "triton_sorting.sort_kernel",
+    "triton_tile_table.tile_table_kernel",
+}
 
 
 def cuobjdump(*arguments):
@@ -41,6 +45,8 @@ def faults(name, kernel, dtype, folder):
     ptx = kernel.asm["ptx"]
     if kernel.metadata.shared > SHARED_MEMORY[kernel.metadata.target.arch]:
         yield f"{kernel.metadata.shared} bytes of shared memory"
+    if (kernel.metadata.tmem_size or 0) > 512:  # ptxas then compiles the kernel to a trap
+        yield f"{kernel.metadata.tmem_size} columns of tensor memory"
     if re.search(r"inputPrecision = tf32 : tensor<[\dx]+xf32>", kernel.asm["ttir"]):
         yield "plain TF32"
     if dtype == torch.float32:
@@ -83,6 +89,17 @@ def touches_memory_before_its_wait(code):
         if is_conditional or not op.startswith(("ACQBULK", "BRA", "EXIT")):
             pending.append(at + 16)
     return False
+
+
+def product_loops(kernel, folder):
+    """The SASS of each loop that is pipelined: it copies asynchronously, and holds no other."""
+    code, loops = sass(kernel, folder), []
+    for end, text in code.items():
+        if (target := re.search(r"\bBRA\b.* 0x([\da-f]+)", text)) and int(target[1], 16) < end:
+            body = "\n".join(code[at] for at in code if int(target[1], 16) <= at <= end)
+            if "LDGSTS" in body and "EXIT" not in body and not any(each in body for each in loops):
+                loops.append(body)
+    return loops
 
 
 def narrow_loads(ptx):

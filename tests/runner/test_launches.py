@@ -46,7 +46,7 @@ def test_a_decode_step_reads_nothing_back(served, architecture, request):
     assert launches["triton_adapters"] > 0
     assert (
         architecture == "llama"
-        or min(launches[m] for m in ("triton_routing", "triton_sorting", "triton_expert_kernels"))
+        or min(launches[m] for m in ("triton_routing", "triton_tile_table", "triton_expert_lora"))
         > 0
     )
 
@@ -98,7 +98,9 @@ def test_the_candidate_layer_takes_nine_launches(launches, has_adapters, options
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_with_experts_reads_nothing_back(launches, step):
     counts = step_launches(STEPS[step], experts=128, top_k=8, expert_width=768, is_plain=False)
-    assert [counts[f"triton_expert_kernels.{n}_kernel"] for n in ("project", "shrink")] == [4, 4]
+    assert counts["triton_tile_table.tile_table_kernel"] == 2
+    assert counts["triton_expert_kernels.project_kernel"] == 4
+    assert counts["triton_expert_lora.shrink_kernel"] == 4
 
 
 @needs_gpu

@@ -23,7 +23,6 @@ TOKENWISE_TOKENS, TOKENWISE_SHARING = 128, 4
 # A step with more tokens of prompts keeps the GPU busy for longer than its launches take.
 GRAPH_PROMPT_TOKENS = 1024
 GRAPH_RANK_HINT = 16  # a captured step's kernels are chosen for this rank, and are right for any
-STEP_SHARING = 8  # from this many tokens for each adapter on, a step expands by tiles
 
 # With that many registers for a thread, two or three programs of 4 warps share a multiprocessor.
 ALL_REGISTERS, THIRD_OF_REGISTERS = 255, 168

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, backend_for_call
 from ctx2lora_kernels.core.checks import (
     check_floats,
@@ -18,7 +19,6 @@ from ctx2lora_kernels.core.checks import (
 )
 from ctx2lora_kernels.core.dispatch import RegisteredOp, on_triton
 from ctx2lora_kernels.core.sorting import Segments, local_ids, sort_into_segments
-from ctx2lora_kernels.core.tuning import SMALL_EXPERT_TILE
 from ctx2lora_kernels.layers.norm_rope import swiglu_op
 from ctx2lora_kernels.lora.pool import Entry, LoraPool, read_entry
 from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
@@ -117,10 +117,11 @@ def run_experts(
     after_down: Hook | None = None,
 ) -> Tensor:
     """`experts` for callers that have checked their arguments."""
-    pairs = sort_pairs(ids.long().contiguous(), stacks.up.shape[0], lora, backend)
-    down = None if lora is None else lora._replace(site=lora.site + 1)
+    up, down = as_weight(stacks.up), as_weight(stacks.down)
+    pairs = _group_pairs(x, ids.long().contiguous(), up, down, lora, backend)
+    down_lora = None if lora is None else lora._replace(site=lora.site + 1)
     is_fused = isinstance(activation, str) and after_up is None
-    hidden = up_op(backend, x, as_weight(stacks.up), stacks.up_bias, pairs, is_fused, lora)
+    hidden = up_op(backend, x, up, stacks.up_bias, pairs, is_fused, lora)
     if after_up is not None:
         after_up(hidden, x)
         if isinstance(activation, str):
@@ -134,29 +135,31 @@ def run_experts(
                 f"the activation gave {list(hidden.shape)}, which does not feed "
                 f"down {list(stacks.down.shape)}"
             )
-    layer = as_weight(stacks.down), stacks.down_bias
     if after_down is None:
-        out: Tensor = down_op(backend, hidden, *layer, pairs, weights, down)
+        out: Tensor = down_op(backend, hidden, down, stacks.down_bias, pairs, weights, down_lora)
         return out
     # The hook needs each pair's output before the sum. As a token of its own, a pair gets that.
     by_pair = pairs._replace(ids=pairs.ids.view(-1, 1))
-    projected = up_op(backend, hidden, *layer, by_pair, False, down)
+    projected = up_op(backend, hidden, down, stacks.down_bias, by_pair, False, down_lora)
     after_down(projected, hidden)
     summed: Tensor = sum_op(backend, projected, pairs.ids, weights, stacks.down.shape[0])
     return summed
 
 
-def sort_pairs(ids: Tensor, count: int, lora: LoraArgs | None, backend: Backend) -> Segments:
-    """Groups the pairs by expert. On a GPU, an expert with several tiles has them by adapter too.
-
-    A tile takes a pass for each adapter among its pairs, so that order spares it most passes.
-    """
-    is_eager_gpu = backend in ("gpu", "triton") and HAS_TRITON and not torch.compiler.is_compiling()
-    if is_eager_gpu and lora and len(lora.table) > 1 and ids.numel() > SMALL_EXPERT_TILE * count:
-        sort = on_triton("core.triton_sorting.sort_by_expert")
-        order, _, starts = sort(ids, count, row_order=lora.rows.order)
-        return Segments(ids, order, starts)
-    return sort_into_segments(ids, count, backend)
+def _group_pairs(
+    x: Tensor, ids: Tensor, up: Weight, down: Weight, lora: LoraArgs | None, backend: Backend
+) -> Any:
+    """Groups the pairs by expert: into `Segments`, or for Triton's kernels into a `TileTable`."""
+    if HAS_TRITON and backend not in ("reference", "cpp"):
+        if not torch.compiler.is_compiling():
+            adapters = "plain" if lora is None else "adapted"
+            sizes = *up.shape, up.form_name, down.form_name, adapters
+            is_chained = tuning.is_chained("experts", len(x), x.dtype, *sizes)
+            tile_pairs = on_triton("moe.triton_tile_table.tile_pairs")
+            return tile_pairs(ids, (up, down), x.dtype, lora, is_chained)
+        if ids.is_cuda:  # each registered op will make its own table, so a sort would go unused
+            return Segments(ids, ids.new_empty(0), ids.new_empty(0))
+    return sort_into_segments(ids, up.shape[0], backend)
 
 
 def reference_projection(

@@ -1,4 +1,8 @@
-"""The experts in Triton: which kernels run, and on what grid. Grids depend on shapes alone."""
+"""The experts in Triton: which kernels run, and on what grid. Grids depend on shapes alone.
+
+A layer is the tile table, the up and the down projection, and the sum. With adapters, a shrink
+comes before each projection.
+"""
 
 import torch
 import triton
@@ -6,11 +10,19 @@ from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.core.triton_common import NO_SPILLS, as_matrix, on_device_of, segment_tiles
+from ctx2lora_kernels.core.triton_chain import chaining
+from ctx2lora_kernels.core.triton_common import NO_SPILLS, as_matrix, on_device_of
 from ctx2lora_kernels.lora.pool import MAX_RANK
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_pool import lora_pointers
-from ctx2lora_kernels.moe import triton_expert_kernels
+from ctx2lora_kernels.moe.triton_expert_kernels import project_kernel, weighted_sum_kernel
+from ctx2lora_kernels.moe.triton_expert_lora import (
+    MAX_STEPS,
+    STEP_FIELDS,
+    ExpandArgs,
+    shrink_kernel,
+)
+from ctx2lora_kernels.moe.triton_tile_table import TileTable, tile_pairs
 from ctx2lora_kernels.quant.triton_dequant import weight_args
 from ctx2lora_kernels.quant.triton_linear import in_order
 from ctx2lora_kernels.quant.weight import Weight
@@ -20,46 +32,32 @@ def experts_up(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    pairs: Segments,
+    pairs: TileTable | Segments,
     swiglu: bool,
     lora: LoraArgs | None,
     pool_location: Tensor | None = None,
 ) -> Tensor:
     """Projects each pair's input. `x` has a row for each token, or for each pair."""
-    x, (ids, order, starts), (experts, outputs, inputs) = as_matrix(x), pairs, weight.shape
-    tokens, num_pairs = len(ids), ids.numel()
+    x, (experts, outputs, inputs) = as_matrix(x), weight.shape
+    table, num_pairs = _table_of(pairs, weight, x.dtype, lora), pairs.ids.numel()
     out = x.new_empty(num_pairs, outputs // 2 if swiglu else outputs)
     if num_pairs == 0:
         return out
-    tile = tuning.expert_tile(
-        tokens, num_pairs, weight.shape, weight.form_name, x.dtype, lora is not None
-    )
-    block_n = tile.block_n // 2 if swiglu else tile.block_n  # a program then holds two tiles
-    tiles = segment_tiles(num_pairs, experts + 1, tile.block_m)
-    pairs_per_input = num_pairs // len(x)
-    pointers, site, num_slots, pairs_per_row = None, 0, 0, 1
+    tile, num_tiles = table.tile, len(table.pairs)
+    num_blocks = triton.cdiv(out.shape[1], tile.block_n // 2 if swiglu else tile.block_n)
     with on_device_of(x):
-        if lora is not None:
-            shrunk = x.new_empty(num_pairs, MAX_RANK, dtype=torch.float32)
-            pointers, site = lora_pointers(lora, shrunk, pool_location), lora.site
-            num_slots, pairs_per_row = len(lora.table), num_pairs // len(lora.rows.ids)
-            triton_expert_kernels.shrink_kernel[tiles, tuning.EXPERT_SHRINK_PROGRAMS](
-                x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=pairs_per_input,
-                order_ptr=order, starts_ptr=starts, num_pairs=num_pairs, num_experts=experts,
-                lora=pointers, site=site, num_slots=num_slots, pairs_per_row=pairs_per_row,
-                num_inputs=inputs, num_outputs=outputs, BLOCK_M=tile.block_m,
-                num_warps=tuning.SHRINK_WARPS, num_stages=tuning.SHRINK_STAGES, **NO_SPILLS,
-            )  # fmt: skip
+        expand = None if lora is None else _shrink(x, weight, table, lora, pool_location)
         if weight.order is not None:  # each expert has its own, so each pair gets its own input
-            x, pairs_per_input = in_order(x, weight.order, ids), 1
-        triton_expert_kernels.project_kernel[tiles, triton.cdiv(out.shape[1], block_n)](
-            x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=pairs_per_input,
-            order_ptr=order, starts_ptr=starts, num_pairs=num_pairs, num_experts=experts,
-            lora=pointers, site=site, num_slots=num_slots, pairs_per_row=pairs_per_row,
+            x = in_order(x, weight.order, table.ids)
+        project_kernel[(num_tiles * num_blocks,)](
+            x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=num_pairs // len(x),
+            headers_ptr=table.headers, pairs_ptr=table.pairs,
+            num_tiles=num_tiles, num_experts=experts,
             weight=weight_args(weight), bias_ptr=None if bias is None else bias.contiguous(),
-            out_ptr=out, num_inputs=inputs, num_outputs=outputs, width=out.shape[1],
-            SWIGLU=swiglu, BLOCK_M=tile.block_m, BLOCK_N=block_n, BLOCK_K=tile.block_k,
-            num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS,
+            expand=expand, out_ptr=out, num_inputs=inputs, num_outputs=outputs, width=out.shape[1],
+            SWIGLU=swiglu, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
+            num_warps=tile.warps, num_stages=tile.stages,
+            **chaining(table.is_chained), **NO_SPILLS,
         )  # fmt: skip
     return out
 
@@ -68,22 +66,65 @@ def experts_down(
     hidden: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    pairs: Segments,
+    pairs: TileTable | Segments,
     topk_weights: Tensor,
     lora: LoraArgs | None,
     pool_location: Tensor | None = None,
 ) -> Tensor:
     """Projects `hidden`, which has a row for each pair, and sums each token's results."""
-    projected = experts_up(hidden, weight, bias, pairs, False, lora, pool_location)
-    return sum_choices(projected, pairs.ids, topk_weights, weight.shape[0])
+    table = _table_of(pairs, weight, hidden.dtype, lora)
+    projected = experts_up(hidden, weight, bias, table, False, lora, pool_location)
+    return sum_choices(projected, table.ids, topk_weights, weight.shape[0], table.is_chained)
 
 
-def sum_choices(projected: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: int) -> Tensor:
+def sum_choices(
+    projected: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: int,
+    is_chained: bool = False,
+) -> Tensor:
     (tokens, top_k), width = topk_ids.shape, projected.shape[1]
     out = projected.new_empty(tokens, width)
     with on_device_of(projected):
-        triton_expert_kernels.weighted_sum_kernel[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
+        weighted_sum_kernel[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
             y_ptr=projected, ids_ptr=topk_ids, weights_ptr=topk_weights.contiguous(), out_ptr=out,
             top_k=top_k, num_experts=experts, width=width, num_warps=tuning.SUM_WARPS,
+            **chaining(is_chained),
         )  # fmt: skip
+    return out
+
+
+def _table_of(
+    pairs: TileTable | Segments, weight: Weight, dtype: torch.dtype, lora: LoraArgs | None
+) -> TileTable:
+    """A compiled graph calls the registered ops, which take no table. Each then makes its own."""
+    return pairs if isinstance(pairs, TileTable) else tile_pairs(pairs.ids, [weight], dtype, lora)
+
+
+def _shrink(
+    x: Tensor, weight: Weight, table: TileTable, lora: LoraArgs, pool_location: Tensor | None
+) -> ExpandArgs:
+    (experts, outputs, inputs), (num_tiles, block_m) = weight.shape, table.pairs.shape
+    num_pairs = table.ids.numel()
+    out = ExpandArgs(
+        factors_ptr=lora.factors,
+        shrunk_ptr=lora.factors.new_empty(num_pairs, MAX_RANK, 4 // lora.factors.itemsize),
+        units_ptr=x.new_empty(num_pairs, MAX_STEPS.value, dtype=torch.float32),
+        num_steps_ptr=table.pairs.new_empty(num_tiles),
+        first_steps_ptr=torch.empty_like(table.pairs),
+        steps_ptr=x.new_empty(
+            num_tiles, block_m * MAX_STEPS.value, STEP_FIELDS.value, dtype=torch.int64
+        ),
+    )
+    shrink = tuning.expert_shrink(num_tiles, block_m, max(x.itemsize, lora.factors.itemsize))
+    shrink_kernel[num_tiles * block_m // shrink.strip, shrink.workers](
+        x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=num_pairs // len(x),
+        headers_ptr=table.headers, pairs_ptr=table.pairs, num_experts=experts,
+        lora=lora_pointers(lora, None, pool_location), site=lora.site, num_slots=len(lora.table),
+        pairs_per_row=num_pairs // len(lora.rows.ids), out=out,
+        num_inputs=inputs, num_outputs=outputs,
+        BLOCK_M=block_m, STRIP=shrink.strip, BLOCK_K=shrink.block_k,
+        num_warps=shrink.warps, num_stages=shrink.stages, **chaining(table.is_chained), **NO_SPILLS,
+    )  # fmt: skip
     return out

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.core.triton_chain import await_input, chaining
 from ctx2lora_kernels.core.triton_common import as_matrix, on_device_of
 from ctx2lora_kernels.moe import routing
 
@@ -16,7 +17,13 @@ MAX_TOP_K = tl.constexpr(routing.MAX_TOP_K)
 NO_ID = tl.constexpr(2**30)
 
 
-def route(logits: Tensor, bias: Tensor | None, rule: routing.RouteRule) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor,
+    bias: Tensor | None,
+    rule: routing.RouteRule,
+    expert_scale: Tensor | None = None,
+    is_chained: bool = False,
+) -> tuple[Tensor, Tensor]:
     logits = as_matrix(logits)
     tokens, experts = logits.shape
     weights = logits.new_empty(tokens, rule.k, dtype=torch.float32)
@@ -27,10 +34,11 @@ def route(logits: Tensor, bias: Tensor | None, rule: routing.RouteRule) -> tuple
         route_kernel[(tokens,)](
             logits_ptr=logits, logits_row_stride=logits.stride(0),
             bias_ptr=None if bias is None else bias.contiguous(), weights_ptr=weights, ids_ptr=ids,
+            expert_scale_ptr=None if expert_scale is None else expert_scale.contiguous(),
             k=rule.k, num_groups=rule.groups, group_size=group_size, top_groups=rule.top_groups,
             scale=rule.scale, SCORING=rule.scoring, GROUP_BY_TOP2=rule.group_by_top2,
             RENORMALIZE=rule.renormalize, BLOCK_G=block_g, BLOCK_E=block_e,
-            num_warps=tuning.route_warps(block_g * block_e),
+            num_warps=tuning.route_warps(block_g * block_e), **chaining(is_chained),
         )  # fmt: skip
     return weights, ids
 
@@ -60,23 +68,25 @@ def _softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["k", "num_groups", "top_groups"])
 def route_kernel(
     logits_ptr: tl.tensor, logits_row_stride: tl.tensor, bias_ptr: tl.tensor,
-    weights_ptr: tl.tensor, ids_ptr: tl.tensor, k: tl.tensor,
+    expert_scale_ptr: tl.tensor, weights_ptr: tl.tensor, ids_ptr: tl.tensor, k: tl.tensor,
     num_groups: tl.tensor, group_size: tl.tensor, top_groups: tl.tensor, scale: tl.tensor,
     SCORING: tl.constexpr, GROUP_BY_TOP2: tl.constexpr, RENORMALIZE: tl.constexpr,
-    BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """ids = top_k(scores + bias) within the best groups, and weights = scale * scores[ids].
+    """ids = top_k(scores + bias) within the best groups
+    weights = scale * scores[ids] * expert_scale[ids]
 
     The scores are the softmax or the sigmoid of the logits, and the weights may be renormalised.
 
     logits: [num_tokens, num_groups * group_size]
-    bias: [num_groups * group_size], or None
+    bias, expert_scale: [num_groups * group_size], or None
     weights, ids: [num_tokens, k]
     Grid: (tokens,)
 
     A program holds its token's experts as [BLOCK_G groups, BLOCK_E experts of a group]. It ranks
     them by `keys`, which are the logits wherever those rank as the scores do.
     """
+    await_input(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_E)[None, :]
     expert = group[:, None] * group_size + member
@@ -117,5 +127,8 @@ def route_kernel(
         weights = _softmax(weights, choice < k)
     if RENORMALIZE:
         weights /= tl.sum(weights) + 1e-20
-    tl.store(weights_ptr + token * k + choice, weights * scale, mask=choice < k)
+    weights *= scale
+    if expert_scale_ptr is not None:
+        weights *= tl.load(expert_scale_ptr + ids).to(tl.float32)
+    tl.store(weights_ptr + token * k + choice, weights, mask=choice < k)
     tl.store(ids_ptr + token * k + choice, ids, mask=choice < k)

@@ -4,6 +4,7 @@ Nothing here reads a tensor back, and grids follow from shapes, so a captured st
 tokens, blocks and adapters.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,6 @@ from torch import Tensor
 from ctx2lora_kernels.attention.paged import AttentionRule
 from ctx2lora_kernels.attention.triton_paged import PagedAttention
 from ctx2lora_kernels.core import tuning
-from ctx2lora_kernels.core.backends import Backend, choose_backend
 from ctx2lora_kernels.core.sorting import sort_into_segments
 from ctx2lora_kernels.core.triton_chain import chaining
 from ctx2lora_kernels.core.triton_common import FEW_REGISTERS, NO_SPILLS, on_device_of
@@ -22,9 +22,9 @@ from ctx2lora_kernels.core.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_batched import Projections, project
 from ctx2lora_kernels.lora.triton_planes import PlanePointers, Planes
-from ctx2lora_kernels.moe.expert_mlp import sort_pairs
-from ctx2lora_kernels.moe.routing import route_op
 from ctx2lora_kernels.moe.triton_expert_mlp import experts_down, experts_up
+from ctx2lora_kernels.moe.triton_routing import route
+from ctx2lora_kernels.moe.triton_tile_table import tile_pairs
 from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.quant.triton_dequant import weight_args
 from ctx2lora_kernels.step import lower, program as ops, reference, triton_fused
@@ -39,12 +39,17 @@ CAPABILITIES = lower.Capabilities(
     drops_tokens_early=False,
 )
 
+# An op's value: finished, as a product's planes, or as a routing's weights and ids.
+Value = Tensor | Planes | tuple[Tensor, Tensor]
+
 
 class Options(NamedTuple):
     is_decode: bool = False  # each sequence has one token, whose logits are wanted
     prev_sampled_ids: Tensor | None = None  # which negative ids stand for; see `embed_norm_kernel`
     pool_location: Tensor | None = None  # its size and address, if they may change after a capture
     side_stream: torch.cuda.Stream | None = None  # on which the adapters run beside cuBLAS
+    # It is called after each launch, with that launch's position and the values that are alive.
+    observe: Callable[[int, dict[Op, Value]], None] | None = None
 
 
 class GpuProgram:
@@ -99,7 +104,7 @@ class _Launcher:
         self._is_chained = tuning.is_chained("step", self._tokens, cache[0].dtype, *sizes)
 
     def logits(self) -> Tensor:
-        for launch, dead in zip(self._lowered.launches, self._lowered.dead_after, strict=True):
+        for position, launch in enumerate(self._lowered.launches):
             match launch:
                 case lower.GroupedLinear():
                     self._grouped_linear(launch)
@@ -123,7 +128,9 @@ class _Launcher:
                     self._embed_norm(launch)
                 case lower.DropTokens(values):
                     self._drop_tokens(values)
-            for source in dead:
+            if observe := self._options.observe:
+                observe(position, {**self._values, **self._planes, **self._routings})
+            for source in self._lowered.dead_after[position]:
                 self._values.pop(source, None)
                 self._planes.pop(source, None)
                 self._routings.pop(source, None)
@@ -246,24 +253,21 @@ class _Launcher:
 
     def _route(self, op: ops.Route) -> tuple[Tensor, Tensor]:
         logits = self._read(op.logits)
-        bias = None if op.selection_bias is None else op.selection_bias.float()
-        weights, ids = route_op(_gpu_backend(logits), logits, bias, op.rule)
-        return weights if op.expert_scale is None else weights * op.expert_scale[ids], ids
+        return route(logits, op.selection_bias, op.rule, op.expert_scale, self._is_chained)
 
     def _experts(self, op: ops.Experts) -> Tensor:
         x, lora, location = self._read(op.x), self._lora, self._options.pool_location
-        weights, ids = self._routings[op.routing.source]
-        pairs = sort_pairs(ids, len(op.gate_up.weight), lora, _gpu_backend(x))
-        up, down, is_silu = op.gate_up, op.down, op.activation == "silu"
-        up_lora, down_lora = (lora and lora._replace(site=each.site) for each in (up, down))
-        hidden = experts_up(x, as_weight(up.weight), up.bias, pairs, is_silu, up_lora, location)
+        (weights, ids), linears = self._routings[op.routing.source], (op.gate_up, op.down)
+        up, down = (as_weight(each.weight) for each in linears)
+        up_lora, down_lora = (lora and lora._replace(site=each.site) for each in linears)
+        table = tile_pairs(ids, (up, down), x.dtype, lora, self._is_chained)
+        is_silu = op.activation == "silu"
+        hidden = experts_up(x, up, op.gate_up.bias, table, is_silu, up_lora, location)
         if not is_silu:
             both, width = Planes(hidden[:, None]), hidden.shape[1] // 2
             hidden = hidden.new_empty(len(hidden), width)
             self._gated(both.pointers(), both.pointers(width), op.activation, hidden)
-        return experts_down(
-            hidden, as_weight(down.weight), down.bias, pairs, weights, down_lora, location
-        )
+        return experts_down(hidden, down, op.down.bias, table, weights, down_lora, location)
 
     def _grouped_linear(self, launch: lower.GroupedLinear) -> None:
         x, linears, options = self._read(launch.x), launch.linears, self._options
@@ -287,12 +291,6 @@ class _Launcher:
 
 def _with_rows(lora: LoraArgs, slots: Tensor) -> LoraArgs:
     return lora._replace(rows=sort_into_segments(slots, len(lora.table), "triton"))
-
-
-def _gpu_backend(x: Tensor) -> Backend:
-    """Triton's interpreter runs these launches on CPU tensors."""
-    backend = choose_backend(x)
-    return "triton" if backend == "cpp" else backend
 
 
 def _norm_args(norm: ops.RmsNorm | None) -> triton_fused.NormArgs | None:

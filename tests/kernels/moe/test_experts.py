@@ -5,8 +5,7 @@ from kernel_cases import BACKENDS, DTYPES, EXPERT_CASES, TRITON, device_for
 from ctx2lora_kernels import LoraPool, LoraWeights, experts, sort_by_expert
 from ctx2lora_kernels.core.native import ops
 from ctx2lora_kernels.core.tuning_table import trying
-from ctx2lora_kernels.lora.row_table import LoraArgs, checked_lora_args, sort_rows
-from ctx2lora_kernels.moe.expert_mlp import sort_pairs
+from ctx2lora_kernels.lora.row_table import checked_lora_args
 from ctx2lora_kernels.quant.weight import Weight
 from ctx2lora_kernels.testing.cases import (
     EXPERT_TOLERANCE,
@@ -112,17 +111,6 @@ def test_bad_arguments(change, message):
 def test_expert_adapters_take_no_gain():
     with pytest.raises(ValueError, match="takes no gain"):
         LoraWeights(torch.zeros(2, 1, 3), torch.zeros(2, 4, 1), gain=torch.ones(2, 4))
-
-
-@pytest.mark.parametrize("backend", TRITON)
-def test_pairs_are_sorted_by_expert_and_then_by_adapter(backend):
-    device = device_for(backend)
-    slots = torch.tensor([2, 0, -1, 1, 0, 2] * 4, device=device)
-    ids = torch.randint(2, (48, 2), generator=torch.Generator().manual_seed(0)).to(device)
-    lora = LoraArgs(None, torch.empty(3), 0, sort_rows(slots, 3, device), 16)
-    order = sort_pairs(ids, 2, lora, backend).order.tolist()
-    keys = [(int(ids.flatten()[pair]), int(slots[pair // 4]) % 4) for pair in order]
-    assert (sorted(order), keys) == (list(range(96)), sorted(keys))
 
 
 @pytest.mark.parametrize("backend", TRITON)
