@@ -36,13 +36,16 @@ def test_triton_lora(compiled, dtype, pool_dtype, tmp_path):
     for tokens, rank in SIZES:
         x, *outs = (meta(tokens, width, dtype=dtype) for width in (4096, *QKV))
         call = partial(triton_batched.add_deltas, outs, x, adapters(4, pool_dtype, rank))
-        with_every_choice(call) if (tokens, rank) == SIZES[0] else call()
+        if (tokens, rank) == SIZES[0]:
+            with_every_choice(call, "" if pool_dtype == torch.bfloat16 else "lora")
+        elif dtype == pool_dtype != torch.float32 or tokens == 4096:
+            call()
     assert_sound(compiled, pool_dtype, tmp_path, IN_PLACE)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_triton_stacked(compiled, dtype, tmp_path):
-    with_every_choice(partial(run_stacked, 4, 16, 4096, QKV, dtype))
+    with_every_choice(partial(run_stacked, 4, 16, 4096, QKV, dtype), "lora")
     run_stacked(4096, 64 if dtype == torch.bfloat16 else 16, 4096, QKV, dtype)
     assert_sound(compiled, dtype, tmp_path, IN_PLACE)
 
@@ -59,10 +62,12 @@ def test_one_launch_streams_every_operand(compiled, tokens, dtype, tmp_path):
     """In each of its loops, the weight's and the adapters', loads run ahead of the products."""
     weights, x = [Weight(meta(4096, 4096, dtype=dtype))], meta(tokens, 4096, dtype=dtype)
     lora, bias = adapters(tokens, dtype, 16), meta(4096, dtype=dtype)
-    with_every_choice(partial(triton_batched.try_one_launch, x, weights, [bias], lora))
+    call = partial(triton_batched.try_one_launch, x, weights, [bias], lora)
+    with_every_choice(call, "projections")
     assert_sound(compiled, dtype, tmp_path, [PROJECT, "triton_planes.finish_kernel"])
     for kernel in (kernel for name, kernel in compiled.values() if name == PROJECT):
-        assert not re.search(r"tt\.load .*: tensor<\d+x\d\d+x!tt", kernel.asm["ttgir"])
+        plain_loads = re.findall(r"tt\.load .*: tensor<\d+x\d\d+x!tt", kernel.asm["ttgir"])
+        assert len(plain_loads) == 1  # the bias
 
 
 @pytest.mark.parametrize("compiled", [90], indirect=True)

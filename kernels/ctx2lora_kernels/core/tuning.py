@@ -195,7 +195,7 @@ def is_tokenwise(tokens: int, adapters: int) -> bool:
 
 def lora_rows(tokens: int, adapters: int) -> tuple[int, int]:
     """The heights of a tile. The tall one comes first if adapters have the tokens to fill it."""
-    return (32, 16) if tokens >= max(32 * adapters, 256) else (16, 32)
+    return (32, 16) if tokens > max(32 * adapters, TOKENWISE_TOKENS) else (16, 32)
 
 
 def lora_kernel(

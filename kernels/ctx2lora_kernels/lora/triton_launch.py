@@ -132,8 +132,7 @@ def in_one_launch(
     """Beside products, the adapters write their deltas to `outs`. Alone, they work in place."""
     splits = products[0].sums_ptr.shape[1] if products else 1
     programs = splits * sum(triton.cdiv(each.width, tile.block_n) for each in products)
-    arguments: AdapterArgs | tuple[()] = ()
-    blocks, tile_programs, shares, registers = None, 0, 0, tile.registers
+    arguments, blocks, tile_programs, shares, registers = None, None, 0, 0, tile.registers
     if adapters is not None:
         blocks = tuning.adapter_program_blocks(x.dtype, adapters.dtype)
         tile_programs, projections = adapters.tile_programs(blocks.m), len(adapters.widths)
@@ -145,7 +144,8 @@ def in_one_launch(
         registers = max(registers, blocks.registers)
     project_kernel[(programs,)](
         products=products, num_tokens=adapters.num_tokens if adapters else len(x),
-        num_splits=splits, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
+        num_splits=splits, NUM_PRODUCTS=len(products),
+        BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
         adapters=arguments, num_groups=adapters and adapters.num_groups,
         num_rows=adapters and len(adapters.rows.ids),
         tokens_per_row=adapters and adapters.tokens_per_row,

@@ -63,7 +63,7 @@ def finish(group: Sequence[Planes], like: Tensor, is_chained: bool = False) -> l
     finish_kernel[tokens, triton.cdiv(max(widths), tuning.SUM_BLOCK), len(group)](
         planes=tuple(each.pointers() for each in group), out_ptrs=tuple(outs),
         num_slots=group[0].num_slots, tokens_per_row=group[0].tokens_per_row,
-        num_warps=tuning.SUM_WARPS, **chaining(is_chained),
+        NUM_PLANES=len(group), num_warps=tuning.SUM_WARPS, **chaining(is_chained),
     )  # fmt: skip
     return outs
 
@@ -91,7 +91,7 @@ def load_planes(
 @triton.jit(do_not_specialize=["num_slots", "tokens_per_row"])
 def finish_kernel(
     planes: tl.tuple, out_ptrs: tl.tuple, num_slots: tl.tensor, tokens_per_row: tl.tensor,
-    CHAINED: tl.constexpr,
+    NUM_PLANES: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[p] = planes[p], added up
 
@@ -102,7 +102,7 @@ def finish_kernel(
     await_input(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
-    for p in tl.static_range(len(planes)):
+    for p in tl.static_range(NUM_PLANES):
         if tl.program_id(2) == p:
             mask = columns < planes[p].width
             y = load_planes(planes[p], token, columns, mask, num_slots, tokens_per_row)

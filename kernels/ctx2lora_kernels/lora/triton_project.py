@@ -57,7 +57,7 @@ def _base_program(
 
 @triton.jit(do_not_specialize=[*Counts._fields, "tile_programs", "num_shares", "num_splits"])
 def project_kernel(
-    products: tl.tuple, num_tokens: tl.tensor, num_splits: tl.tensor,
+    products: tl.tuple, num_tokens: tl.tensor, num_splits: tl.tensor, NUM_PRODUCTS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     adapters: AdapterArgs, num_groups: tl.tensor, num_rows: tl.tensor, tokens_per_row: tl.tensor,
     tile_programs: tl.tensor, num_shares: tl.tensor, blocks: Blocks, CHAINED: tl.constexpr,
@@ -66,19 +66,19 @@ def project_kernel(
     adapters.out[p] as `expand_kernel` writes it, from the shrink of x
 
     `products` has a `ProductArgs` for each projection p, so each weight keeps its own storage and
-    form. Either `products` or `adapters` may be an empty tuple.
+    form. It may be empty. Or `adapters` may be None, along with its counts.
 
     Grid: (program,). The adapters' come first, and then each weight's [blocks of rows, splits].
     """
     program = tl.program_id(0)
-    if len(adapters) > 0:
+    if num_groups is not None:
         num_programs = tile_programs * len(adapters.widths) * num_shares
         if program < num_programs:
             await_input(CHAINED)
             counts = Counts(num_groups, num_rows, tokens_per_row, num_tokens)
             adapter_program(adapters, counts, program, tile_programs, num_shares, blocks)
         program -= num_programs
-    for p in tl.static_range(len(products)):
+    for p in tl.static_range(NUM_PRODUCTS):
         num_programs = tl.cdiv(products[p].width, BLOCK_N) * num_splits
         if (program >= 0) & (program < num_programs):
             _base_program(
