@@ -25,7 +25,18 @@ from ctx2lora_kernels.core import (
     table_for,
     toolchain_problem,
 )
-from ctx2lora_kernels.layers import Sampling, rms_norm_op, rotary_op, sample_op, swiglu_op
+from ctx2lora_kernels.layers import (
+    LogitRules,
+    RuledRow,
+    RuleTable,
+    Sampling,
+    apply_masks,
+    apply_rules,
+    rms_norm_op,
+    rotary_op,
+    sample,
+    swiglu_op,
+)
 from ctx2lora_kernels.quant import as_weight, packed_linear_op
 from ctx2lora_kernels.step import CpuProgram, reference_step
 from ctx2lora_kernels.testing import (
@@ -98,8 +109,21 @@ def _packed(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
 
 
 def _sample(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
-    settings = torch.tensor([[0, 1, 0.7, 1.3], [1, 1, 0.8, 0.3], [0, 0.31, 0.62, 0.9]]).double()
-    return [sample_op(backend, _logits(dtype, device)[:4], Sampling(*settings))]
+    """The logits after a mask and the rules, and draws from before and after.
+
+    A row spans two of the GPU's splits, and the penalties count a token that is on the device.
+    """
+    logits = 3 * torch.randn(5, 5000, generator=torch.Generator().manual_seed(0))
+    barred, best = logits[1] > 4, logits[2].topk(6).indices.tolist()
+    settings = [Sampling(), Sampling(1.0), Sampling(0.7, top_p=0.8), Sampling(1.3, min_p=0.1)]
+    settings += [Sampling(1.5, min_p=0.01, top_k=40, top_p=0.9)]
+    logits, uniforms = logits.to(device, dtype), [0, 0.31, 0.62, 0.9, 0.45]
+    greedy = sample(backend, logits[:1], settings[:1], [0])
+    apply_masks(backend, logits, [(1, barred)])
+    rules = LogitRules({best[0]: -2.0}, best[1:2], best[2:3], 5, 1.3, 0.4, 0.2)
+    table, ruled = RuleTable(rules, best[3:5], best[4:], logits), logits.float()
+    apply_rules(backend, ruled, [RuledRow(2, table, 3, -1)], torch.tensor(best[5:], device=device))
+    return [greedy, ruled.softmax(1), sample(backend, ruled, settings, uniforms)]
 
 
 def _step(

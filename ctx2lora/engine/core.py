@@ -7,7 +7,7 @@ import torch
 
 from ctx2lora.checkpoints.finishing import describe_weights
 from ctx2lora.checkpoints.generation_config import context_window, continues_text
-from ctx2lora.engine.executors.paged import PagedExecutor
+from ctx2lora.engine.executors.paged import Accept, PagedExecutor
 from ctx2lora.engine.executors.patched import PatchedExecutor
 from ctx2lora.engine.memory import affordable_tokens, default_batch
 from ctx2lora.engine.request import Request, SampledToken, Scheduled
@@ -49,7 +49,7 @@ class EngineCore:
         self._window = context_window(model.config) or torch.inf
         self._suppressed_tokens = tuple(model.generation_config.suppress_tokens or ())
         if cache_tokens is None:
-            affordable = affordable_tokens(wrapper)
+            affordable = affordable_tokens(wrapper, batch_size)
             cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
         self.scheduler = policy(
             blocks_for(cache_tokens), batch_size, batch_tokens or default_tokens
@@ -164,50 +164,56 @@ class EngineCore:
         step = self.scheduler.schedule()
         self.last_batch_size = len(step)
         self._drop_unused_caches()
+        advanced: list[Request] = []
+
+        def accept(chosen: Sequence[SampledToken]) -> None:
+            advanced.extend(self._append_tokens(chosen))
+
         try:
-            chosen = self._execute(step)
+            chosen = self._execute(step, accept)
         except Exception as error:
             if not step:  # the GPU has failed in the step before
                 raise
             failure = type(error), first_line(error)  # its traceback would hold the step's memory
         else:
             self.last_batch_size = len(step) or len(chosen)
-            return self._append_tokens(chosen)
-        return self._retry_one_by_one(step, *failure)
+            accept(chosen)
+            return advanced
+        failed = self._retry_one_by_one(step, accept, *failure)
+        return list(dict.fromkeys(advanced + failed))
 
     def _drop_unused_caches(self) -> None:
         if self._patched is not None:
             self._patched.keep_only(self.scheduler.running)
 
-    def _execute(self, step: Sequence[Scheduled]) -> list[SampledToken]:
+    def _execute(self, step: Sequence[Scheduled], accept: Accept) -> list[SampledToken]:
         paged = [each for each in step if each.request.is_paged]
         patched = [each for each in step if not each.request.is_paged]
         chosen = self._patched.run(patched) if self._patched else []
         # The runner goes last: on a GPU it returns the previous step's tokens, which a later
         # failure would lose.
-        return chosen + (self._paged.run(paged) if self._paged else [])
+        return chosen + (self._paged.run(paged, accept) if self._paged else [])
 
     def _retry_one_by_one(
-        self, step: Sequence[Scheduled], kind: type[Exception], cause: str
+        self, step: Sequence[Scheduled], accept: Accept, kind: type[Exception], cause: str
     ) -> list[Request]:
-        """Runs a failed step's requests singly, so that only the one at fault ends."""
-        advanced: list[Request] = []
+        """Runs a failed step's requests singly, and ends and returns only the one at fault."""
         for each in (each for each in step if each.request.finish_reason is None):
             try:
-                chosen = self._execute([each])
+                chosen = self._execute([each], accept)
             except Exception as error:
                 logger.exception("a request failed")
                 self.end(each.request, "error", first_line(error))
                 self.scheduler.restart()  # others may count on the blocks that it did not fill
-                return list(dict.fromkeys([*advanced, each.request]))
-            advanced += self._append_tokens(chosen)
+                return [each.request]
+            accept(chosen)
         if kind not in self._batch_failures:
             self._batch_failures.add(kind)
             logger.warning("a batch failed, so its requests ran one at a time: %s", cause)
-        return list(dict.fromkeys(advanced))
+        return []
 
     def _append_tokens(self, chosen: Sequence[SampledToken]) -> list[Request]:
-        """On a GPU, `chosen` may hold two tokens for a request, or one for a request that ended."""
+        """On a GPU, `chosen` may hold a token for a request that has ended."""
         advanced = dict.fromkeys(each.request for each in chosen if not each.request.finish_reason)
         for request, token, logprobs in chosen:
             if request.finish_reason is not None:

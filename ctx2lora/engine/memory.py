@@ -14,17 +14,22 @@ from ctx2lora_kernels.core import BATCH_SIZE, BATCH_TOKENS
 # programs.
 CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.15
 GPU_CACHE_FRACTION, BESIDE_A_GROWING_POOL = 0.8, 0.5
+# Sampling works on up to three fp32 copies of each logit: for penalties, logprobs and cutoffs.
+SAMPLING_BYTES = 12
 # A card with at least so many free bytes gets so many requests and tokens in a step.
 _GPU_BATCHES = {32 << 30: (256, 8192), 8 << 30: (128, 2048)}
 
 
-def affordable_tokens(wrapper: MultiLoraModel) -> int:
+def affordable_tokens(wrapper: MultiLoraModel, batch_size: int) -> int:
     """The patched layers get the smaller share, since transformers' cache is copied as it grows."""
     model, fraction = wrapper.model, CACHE_FRACTION
     if model.device.type == "cuda" and not isinstance(wrapper.runner_choice.get(), str):
         is_pool_fixed = bool(wrapper.runtime.pool.budget_bytes)
         fraction = GPU_CACHE_FRACTION if is_pool_fixed else BESIDE_A_GROWING_POOL
-    return int(fraction * free_bytes(model.device)) // bytes_per_token(model)
+    free = free_bytes(model.device)
+    if model.device.type == "cuda":
+        free = max(free - SAMPLING_BYTES * batch_size * wrapper.runtime.vocabulary, 0)
+    return int(fraction * free) // bytes_per_token(model)
 
 
 def default_batch(device: torch.device) -> tuple[int, int]:

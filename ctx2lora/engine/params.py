@@ -8,6 +8,7 @@ from numbers import Real
 from typing import ClassVar
 
 from ctx2lora.errors import Ctx2LoraError, require_whole
+from ctx2lora_kernels.layers import LogitRules, Sampling
 
 MAX_LOGPROBS, MAX_CHOICES = 20, 128
 RANGES = {
@@ -66,17 +67,30 @@ class SamplingParams:
             require_whole("a token id in stop_token_ids", token, 0)
 
     @cached_property
+    def sampling(self) -> Sampling:
+        top_k = min(max(self.top_k, 0), 2**31)  # which is more than any vocabulary
+        return Sampling(float(self.temperature), float(self.min_p), top_k, float(self.top_p))
+
+    @cached_property
+    def edits_logits(self) -> bool:
+        """Whether it has a bias or a penalty."""
+        penalties = self.repetition_penalty, self.frequency_penalty, self.presence_penalty
+        return bool(self.logit_bias) or penalties != (1, 0, 0)
+
+    @cached_property
     def is_plain(self) -> bool:
-        """Whether the sampling op does all that is asked, and nothing else reads the logits."""
-        return not (
-            self.logit_bias
-            or self.repetition_penalty != 1
-            or self.presence_penalty
-            or self.frequency_penalty
-            or (self.temperature and (self.top_k > 0 or self.min_p))
-            or self.logprobs is not None
-            or self.prompt_logprobs is not None
-            or not self.max_new_tokens
+        """Whether `sampling` is all that it asks of the logits."""
+        return not (self.edits_logits or self.min_tokens) and self.logprobs is None
+
+    def logit_rules(self, suppressed_tokens: Collection[int]) -> LogitRules:
+        return LogitRules(
+            self.logit_bias,
+            suppressed_tokens,
+            self.end_tokens,
+            self.min_tokens,
+            self.repetition_penalty,
+            self.frequency_penalty,
+            self.presence_penalty,
         )
 
 

@@ -15,9 +15,11 @@ from ctx2lora.engine.text.grammar import Constraint
 from ctx2lora.runner.kv_cache import block_key
 from ctx2lora.runner.sequence import PagedSequence
 from ctx2lora_kernels.core import BLOCK_SIZE
+from ctx2lora_kernels.layers import RuleTable
 from ctx2lora_kernels.step import Chunk
 
 Logprobs = dict[int, float]  # by token id: the likeliest in order, and then the token itself
+_DRAWS_AT_ONCE = 64  # a call of the generator costs more than that many numbers
 
 
 @dataclass(eq=False)
@@ -46,13 +48,15 @@ class Request(PagedSequence):
     # The engine sets these. A GPU runs a step ahead of the host, so a request's newest token may be
     # pending: it is not in `tokens` yet, but in that row of the sampled ids on the device.
     pending_row: int | None = None
+    pending_scores: int = 0  # and so may that many of `prompt_logprobs`
+    rule_table: RuleTable | None = None  # its biases and penalties, while it runs
     is_paged: bool = True  # otherwise it runs on the patched layers, and its blocks only count room
     suppressed_tokens: tuple[int, ...] = ()  # the model must never say these
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self._block_keys: list[bytes] = []
-        self._last_draw = -1, 0.0  # the length at which it was made, and its value
+        self._draws: list[float] = []
 
     @property
     def adapter(self) -> Resident | None:
@@ -76,16 +80,14 @@ class Request(PagedSequence):
         return self.tokens[self.prompt_length :]
 
     @property
+    def num_scores(self) -> int:
+        return len(self.prompt_logprobs) + self.pending_scores
+
+    @property
     def is_scoring(self) -> bool:
         """Whether tokens of the prompt still wait for their logprobs."""
         is_asked = self.params.prompt_logprobs is not None and self.parent is None
-        return is_asked and len(self.prompt_logprobs) < self.prompt_length - 1
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the sampling op alone chooses its next token, with no work on the host."""
-        is_free = self.matcher is None and self.num_generated >= self.params.min_tokens
-        return is_free and not self.suppressed_tokens and self.params.is_plain
+        return is_asked and self.num_scores < self.prompt_length - 1
 
     @property
     def waits_for_parent(self) -> bool:
@@ -114,11 +116,11 @@ class Request(PagedSequence):
         return blake2b(identity, digest_size=32).digest()
 
     def uniform(self) -> float:
-        """The random number for the next token. It stays the same if the step is run again."""
-        if self._last_draw[0] != self.length:
-            draw = torch.rand((), dtype=torch.float64, generator=self.generator, device="cpu")
-            self._last_draw = self.length, float(draw)
-        return self._last_draw[1]
+        """Its generator's number for the next token. It stays the same if the step is run again."""
+        while len(self._draws) <= (index := self.num_generated):
+            draws = torch.empty(_DRAWS_AT_ONCE, dtype=torch.float64, device="cpu")
+            self._draws += draws.uniform_(generator=self.generator).tolist()
+        return self._draws[index]
 
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
         if not self.params.max_new_tokens:
@@ -154,7 +156,7 @@ class Scheduled(NamedTuple):
         """How many of the other tokens get logits too, for the prompt's logprobs."""
         if not (request := self.request).is_scoring:
             return 0
-        return max(min(self.end, request.prompt_length - 1) - len(request.prompt_logprobs), 0)
+        return max(min(self.end, request.prompt_length - 1) - request.num_scores, 0)
 
     def chunk(self) -> Chunk:
         """The id -1 - n makes a GPU take a pending token from row n of the previous step's."""

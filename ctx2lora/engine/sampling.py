@@ -1,117 +1,188 @@
-"""From logits to tokens and logprobs. The rules apply in vLLM's order."""
+"""From logits to tokens and logprobs. The rules apply in vLLM's order.
+
+Making a `PendingTokens` or a `PendingScores` launches the work and waits for no GPU. Reading waits.
+"""
 
 import math
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice, repeat
 
 import torch
 from torch import Tensor
 
 from ctx2lora.engine.request import Logprobs, Request, SampledToken, Scheduled
-from ctx2lora_kernels.core import choose_backend
-from ctx2lora_kernels.layers import Sampling, sample_op
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora_kernels import layers
+from ctx2lora_kernels.core import Download, choose_backend, uploaded
 
-_ROWS_AT_ONCE = 16  # so that their softmax stays in the CPU's cache
+# Logprobs are taken for so many rows at once. On a CPU they then stay in the cache.
+_CPU_ROWS, _GPU_ROWS = 16, 256
 
-
-def sampling_settings(requests: Sequence[Request]) -> Tensor:
-    """The sampling op's arguments, as [fields of Sampling, requests] on the CPU."""
-    rows = (
-        (each.params.temperature, each.params.top_p, each.params.temperature and each.uniform())
-        for each in requests
-    )
-    columns = [[*map(float, column)] for column in zip(*rows, strict=True)]
-    return torch.tensor(columns, dtype=torch.float64, device="cpu")
+Counts = Sequence[
+    int | None
+]  # for each row, how many of the likeliest to give. None is no logprobs
 
 
 def sample(logits: Tensor, requests: Sequence[Request]) -> list[SampledToken]:
-    """Chooses a token for each request from its row of fp32 logits, which it overwrites."""
-    if not requests:
-        return []
-    raw: dict[Request, Tensor] = {}
-    for row, request in enumerate(requests):
-        if request.is_plain:
+    return PendingTokens(logits, requests).read() if requests else []
+
+
+def score_prompts(step: Sequence[Scheduled], logits: Tensor) -> Tensor:
+    """Records the prompts' logprobs, and returns the rows to sample from."""
+    if not any(each.num_scored for each in step):
+        return logits
+    scores, rest = PendingScores(step, logits), rows_to_sample(step, logits)
+    scores.record()
+    return rest
+
+
+def rows_to_sample(step: Sequence[Scheduled], logits: Tensor) -> Tensor:
+    sizes = [size for each in step for size in (each.num_scored, int(each.wants_logits))]
+    return torch.cat(logits.split(sizes)[1::2])
+
+
+class PendingTokens:
+    """Chooses a token for each request from its row of logits, which it may overwrite.
+
+    `sampled` holds the requests' pending tokens, and then gets the new ones. A request with a
+    grammar must have none pending. One that has ended gets any token.
+    """
+
+    def __init__(
+        self, logits: Tensor, requests: Sequence[Request], sampled: Tensor | None = None
+    ) -> None:
+        self.requests, backend, width = requests, choose_backend(logits), logits.shape[1]
+        special = [
+            (row, each)
+            for row, each in enumerate(requests)
+            if (each.matcher or each.suppressed_tokens or not each.params.is_plain)
+            and not each.finish_reason
+        ]
+        counts: list[int | None] = [None] * len(requests)
+        raw = []
+        if special:
+            masks = (
+                (row, each.matcher.barred(width, each.params.end_tokens))
+                for row, each in special
+                if each.matcher
+            )
+            layers.apply_masks(backend, logits, masks)
+            for row, each in special:
+                counts[row] = each.params.logprobs
+            raw = [*_log_softmax(logits, counts)]
+            if ruled := _ruled_rows(special, logits):
+                logits = layers.in_fp32(logits)
+                layers.apply_rules(backend, logits, ruled, sampled)
+        settings = [each.params.sampling for each in requests]
+        out = None if sampled is None else sampled[: len(requests)]
+        tokens = layers.sample(backend, logits, settings, _uniforms(requests), out)
+        self._logprobs = _PendingLogprobs(raw, counts, tokens.clamp(min=0)) if raw else None
+        self._tokens = Download(tokens)
+
+    def read(self) -> list[SampledToken]:
+        logprobs = self._logprobs.read() if self._logprobs else repeat(None)
+        return [*map(SampledToken, self.requests, self._tokens.wait()[0].tolist(), logprobs)]
+
+
+class PendingScores:
+    """Takes the logprobs of the prompts' tokens from a step's logits."""
+
+    def __init__(self, step: Sequence[Scheduled], logits: Tensor) -> None:
+        self.sizes = {each.request: each.num_scored for each in step if each.num_scored}
+        counts: list[int | None] = []
+        tokens: list[int] = []
+        for each in step:
+            request, first, size = each.request, each.request.num_scores + 1, each.num_scored
+            counts += [request.params.prompt_logprobs] * size + [None] * each.wants_logits
+            tokens += request.tokens[first : first + size] + [0] * each.wants_logits
+        if max(tokens) >= logits.shape[1]:  # a model may embed more tokens than it predicts
+            raise Ctx2LoraError(f"the model gives no logprob for the prompt's token {max(tokens)}")
+        ids = uploaded(torch.tensor(tokens, device="cpu"), logits.device)
+        self._logprobs = _PendingLogprobs(_log_softmax(logits, counts), counts, ids)
+
+    def record(self) -> None:
+        """Adds them to their requests."""
+        found = filter(None, self._logprobs.read())
+        for request, size in self.sizes.items():
+            scores = [*islice(found, size)]
+            request.has_nan_scores |= any(math.isnan(sum(each.values())) for each in scores)
+            request.prompt_logprobs += scores
+
+
+class _PendingLogprobs:
+    """For each row with a count, the logprobs of so many likeliest tokens and of its own token."""
+
+    def __init__(
+        self, pieces: Iterable[tuple[slice, Tensor]], counts: Counts, tokens: Tensor
+    ) -> None:
+        self._counts, self._pieces = counts, []
+        for rows, logprobs in pieces:
+            most = min(max(count or 0 for count in counts[rows]), logprobs.shape[1])
+            ids = torch.cat([logprobs.topk(most).indices, tokens[rows, None]], 1)
+            self._pieces.append((rows, Download(ids, logprobs.gather(1, ids))))
+
+    def read(self) -> list[Logprobs | None]:
+        found: list[Logprobs | None] = [None] * len(self._counts)
+        for rows, download in self._pieces:
+            lists = (each.tolist() for each in download.wait())
+            for row, (ids, values) in enumerate(zip(*lists, strict=True), rows.start):
+                if (count := self._counts[row]) is not None:
+                    best = zip(ids[:count], values[:count], strict=True)
+                    found[row] = {token: value for token, value in best if value > -math.inf} | {
+                        ids[-1]: values[-1]
+                    }
+        return found
+
+
+def _log_softmax(logits: Tensor, counts: Counts) -> Iterator[tuple[slice, Tensor]]:
+    """Yields runs of rows that cover those with a count.
+
+    A GPU takes as few runs as it can, since launches cost more than rows. On a CPU a run has one
+    count, so that the order of equal logprobs does not depend on the batch.
+    """
+    if not (wanted := [row for row, count in enumerate(counts) if count is not None]):
+        return
+    if logits.is_cuda:
+        runs, most = [(wanted[0], wanted[-1] + 1)], _GPU_ROWS
+    else:
+        groups = ([*rows] for _, rows in groupby(range(len(counts)), counts.__getitem__))
+        runs = [(rows[0], rows[-1] + 1) for rows in groups if counts[rows[0]] is not None]
+        most = _CPU_ROWS
+    for start, end in runs:
+        for first in range(start, end, most):
+            rows = slice(first, min(first + most, end))
+            piece = layers.in_fp32(logits[rows])
+            yield rows, torch.log_softmax(piece, 1, out=layers.scratch_like(piece))
+
+
+def _ruled_rows(requests: Sequence[tuple[int, Request]], logits: Tensor) -> list[layers.RuledRow]:
+    """A request's table is made on first need, so that a step does not walk through its tokens."""
+    rows, width = [], logits.shape[1]
+    for row, request in requests:
+        params, length = request.params, request.num_generated
+        if not (params.edits_logits or request.suppressed_tokens or length < params.min_tokens):
             continue
-        row_logits = logits[row]
-        if request.matcher is not None:
-            barred = request.matcher.barred(len(row_logits), request.params.end_tokens)
-            row_logits.masked_fill_(barred.to(row_logits.device), -torch.inf)
-        if request.params.logprobs is not None:
-            raw[request] = row_logits.log_softmax(0)
-        _apply_penalties(row_logits, request)
-        _apply_min_p_and_top_k(row_logits, request)
-    tokens = sample_op(
-        choose_backend(logits), logits, Sampling(*sampling_settings(requests))
-    ).tolist()
-
-    def logprobs(request: Request, token: int) -> Logprobs | None:
-        if request not in raw or token < 0:
-            return None
-        return _top_logprobs(raw[request][None], [token], request.params.logprobs or 0)[0]
-
-    return [
-        SampledToken(r, token, logprobs(r, token))
-        for r, token in zip(requests, tokens, strict=True)
-    ]
+        if (table := request.rule_table) is None or not table.fits(width, length):
+            rules = params.logit_rules(request.suppressed_tokens)
+            prompt = request.tokens[: request.prompt_length]
+            table = request.rule_table = layers.RuleTable(rules, prompt, request.new_tokens, logits)
+        token = request.tokens[-1] if request.pending_row is None else -1 - request.pending_row
+        rows.append(layers.RuledRow(row, table, length, token))
+    return rows
 
 
-def score_prompt(each: Scheduled, logits: Tensor) -> Tensor:
-    """Records the prompt's logprobs from the first rows, and returns the row to sample, if any."""
-    request, count = each.request, each.num_scored
-    for rows in logits[:count].split(_ROWS_AT_ONCE) if count else ():
-        tokens = request.tokens[len(request.prompt_logprobs) + 1 :][: len(rows)]
-        logprobs = rows.float().log_softmax(1)
-        request.has_nan_scores |= bool(logprobs[:, 0].isnan().any())
-        best = request.params.prompt_logprobs or 0
-        request.prompt_logprobs += _top_logprobs(logprobs, tokens, best)
-    return logits[count:]
-
-
-def _top_logprobs(logprobs: Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:
-    """For each row, the logprobs of the `count` likeliest tokens and of its entry in `tokens`."""
-    best = logprobs.topk(min(count, logprobs.shape[1])).indices
-    ids = torch.cat([best, _ids(tokens, logprobs)[:, None]], 1)
-    rows = zip(ids.tolist(), logprobs.gather(1, ids).tolist(), tokens, strict=True)
-    return [
-        {
-            token: value
-            for token, value in zip(*row, strict=True)
-            if value > -math.inf or token == chosen
-        }
-        for *row, chosen in rows
-    ]
-
-
-def _apply_penalties(logits: Tensor, request: Request) -> None:
-    params = request.params
-    if params.logit_bias:
-        biases = logits.new_tensor([*map(float, params.logit_bias.values())])
-        logits[_ids(params.logit_bias, logits)] += biases
-    ends = params.end_tokens if request.num_generated < params.min_tokens else ()
-    if unwanted := [t for t in (*request.suppressed_tokens, *ends) if 0 <= t < len(logits)]:
-        barred = logits.index_fill(0, _ids(unwanted, logits), -torch.inf)
-        # A grammar may allow only these tokens, and then they stay.
-        logits.copy_(torch.where(barred.max() > -torch.inf, barred, logits))
-    if (penalty := float(params.repetition_penalty)) != 1:
-        seen = _ids({token for token in request.tokens if token < len(logits)}, logits)
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if (params.presence_penalty or params.frequency_penalty) and request.num_generated:
-        generated, counts = _ids(request.new_tokens, logits).unique(return_counts=True)
-        logits[generated] -= float(params.frequency_penalty) * counts + float(
-            params.presence_penalty
-        )
-
-
-def _apply_min_p_and_top_k(logits: Tensor, request: Request) -> None:
-    """Tokens that tie with the last one kept are kept too."""
-    params = request.params
-    if params.temperature and params.min_p:
-        floor = logits.max() + params.temperature * math.log(params.min_p)
-        logits.masked_fill_(logits < floor, -torch.inf)
-    if params.temperature and 0 < params.top_k < len(logits):
-        logits.masked_fill_(logits < logits.topk(params.top_k).values[-1], -torch.inf)
-
-
-def _ids(tokens: Iterable[int], like: Tensor) -> Tensor:
-    return torch.frombuffer(array("q", tokens), dtype=torch.int64).to(like.device)
+def _uniforms(requests: Sequence[Request]) -> list[float]:
+    """A random number for each request that is not greedy. Those without a seed share one call."""
+    uniforms, unseeded = [0.0] * len(requests), []
+    for row, request in enumerate(requests):
+        if not request.params.temperature:
+            continue
+        if request.generator is None:
+            unseeded.append(row)
+        else:
+            uniforms[row] = request.uniform()
+    if unseeded:
+        draws = torch.rand(len(unseeded), dtype=torch.float64, device="cpu").tolist()
+        for row, draw in zip(unseeded, draws, strict=True):
+            uniforms[row] = draw
+    return uniforms

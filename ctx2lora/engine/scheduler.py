@@ -60,7 +60,7 @@ class Scheduler:
             if request.length != start + 1:
                 continue
             is_pending = request.pending_row is not None
-            if is_pending and request.num_generated == request.params.max_new_tokens:
+            if is_pending and request.num_generated >= request.params.max_new_tokens:
                 continue  # the GPU is sampling its last token
             if start % BLOCK_SIZE or self._append_block(request):
                 request.num_computed += 1
@@ -128,7 +128,7 @@ class Scheduler:
 
     def _cached_prefix(self, request: Request) -> BlockTables:
         """The prefix ends before the first token whose logits are wanted."""
-        limit = len(request.prompt_logprobs) if request.is_scoring else len(request.tokens) - 1
+        limit = request.num_scores if request.is_scoring else len(request.tokens) - 1
         return self.blocks.find_prefix(request.block_keys(limit))
 
     def _append_block(self, request: Request) -> bool:
@@ -147,4 +147,4 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         self.running.remove(request)
         self.blocks.release(request.block_tables)
-        request.block_tables, request.num_computed = [], 0
+        request.block_tables, request.num_computed, request.rule_table = [], 0, None

@@ -187,7 +187,7 @@ def test_blocks_that_a_failed_request_did_not_fill_are_not_used(llama, monkeypat
     engine, prefix = Engine(llama.model), prompt_of(40)
     run = engine.core._paged.run
     monkeypatch.setattr(
-        engine.core._paged, "run", lambda step: 1 / step[0].request.tokens[-1] and run(step)
+        engine.core._paged, "run", lambda s, accept: 1 / s[0].request.tokens[-1] and run(s, accept)
     )
     with pytest.warns(UserWarning, match="division by zero"):
         _, done = engine.generate([[*prefix, 0], prefix], max_new_tokens=1)
@@ -197,7 +197,7 @@ def test_blocks_that_a_failed_request_did_not_fill_are_not_used(llama, monkeypat
 def test_a_step_that_fails_only_as_a_batch_is_reported_once(llama, monkeypatch, caplog):
     engine = Engine(llama.model)
     run = engine.core._paged.run
-    monkeypatch.setattr(engine.core._paged, "run", lambda s: 1 / (len(s) - 2) and run(s))
+    monkeypatch.setattr(engine.core._paged, "run", lambda s, a: 1 / (len(s) - 2) and run(s, a))
     llama.check(engine, [[5, 6], [7]], ["a", None])
     assert caplog.text.count("its requests ran one at a time: division by zero") == 1
 

@@ -3,16 +3,25 @@
 import ctypes
 import random
 import re
+from itertools import count, cycle
 
 import pytest
 import torch
-from engine_cases import Served, at_step, prompt_of
+from engine_cases import (
+    SAMPLING_OPTIONS,
+    Served,
+    assert_same_answers,
+    at_step,
+    generate_together,
+    prompt_of,
+)
 from kernel_cases import device_for, needs_gpu
+from tiny_models import BYTE_VOCABULARY, byte_tokenizer
 
 from ctx2lora import Engine
+from ctx2lora.engine import sampling
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.layers.sampling import sample_op
 from ctx2lora_kernels.step.batch import Step
 from ctx2lora_kernels.step.reference import reference_step
 
@@ -159,18 +168,16 @@ def defined_step(self, cache, step, lora, options):
 
 
 @pytest.fixture
-def ahead(tmp_path, monkeypatch):
-    """A model whose engine launches each step before it has read the one before."""
-
-    def sample(logits, settings, out=None):
-        tokens = sample_op("cpp", logits, settings)
-        return tokens if out is None else out[: len(logits)].copy_(tokens)
-
+def _steps_ahead(monkeypatch):
+    """Engines launch each step before they have read the one before."""
     monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", "triton")
     monkeypatch.setattr("ctx2lora_kernels.core.backends._INTERPRETED", True)
     monkeypatch.setattr("ctx2lora_kernels.step.gpu.GpuProgram.run", defined_step)
-    monkeypatch.setattr("ctx2lora_kernels.layers.triton_sampling.sample", sample)
-    monkeypatch.setattr("ctx2lora.engine.executors.gpu.sample", sample)
+    monkeypatch.setattr("ctx2lora.engine.sampling.choose_backend", lambda logits: "cpp")
+
+
+@pytest.fixture
+def ahead(_steps_ahead, tmp_path):
     return Served(tmp_path, recipes=[{}, {"r": 3}, {"lora_alpha": 1e39}], num_hidden_layers=1)
 
 
@@ -207,47 +214,72 @@ def test_a_step_that_no_graph_holds_runs_without_one(ahead, monkeypatch):
     assert sizes == [[100, 29]]
 
 
-def test_a_step_is_launched_before_the_one_before_is_read(ahead, monkeypatch):
-    engine, known = Engine(ahead.model), []
-    executor, launch = engine.core._paged, engine.core._paged._launch
-    monkeypatch.setattr(
-        executor, "_launch", lambda step: known.append(len(step[0].request.tokens)) or launch(step)
-    )
-    ahead.check(engine, [[5, 6]], ["a"], 4)
-    assert known == [2, 2, 3, 4]
+@pytest.fixture(scope="module")
+def speller(tmp_path_factory):
+    """A model for grammars, with the answers that the CPU's engine gives."""
+    served = Served(tmp_path_factory.mktemp("bytes"), vocab_size=BYTE_VOCABULARY, **SMALL)
+    served.model.generation_config.suppress_tokens = [72, 9]
+    served.expected = answer_with_every_option(Engine(served.model, byte_tokenizer()))
+    return served
 
 
-def test_steps_ahead_sample_as_the_cpu_does(ahead, monkeypatch):
-    prompts, options = [[5, 6], prompt_of(20), [7]], {"temperature": 1.5, "seed": [1, 2, 3]}
-    options |= {"top_p": 0.9, "max_new_tokens": 8, "ignore_eos": True}
-    done = Engine(ahead.model, batch_tokens=9).generate(prompts, ["a", None, "b"], **options)
-    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", None)
-    assert done == Engine(ahead.model).generate(prompts, ["a", None, "b"], **options)
+@pytest.mark.parametrize("options", SAMPLING_OPTIONS.values(), ids=SAMPLING_OPTIONS)
+@pytest.mark.usefixtures("_steps_ahead")
+def test_a_step_is_launched_before_the_one_before_is_read(speller, options):
+    """Its model is launched while the last token, and the last chunk's logprobs, are pending."""
+    engine, unread = Engine(speller.model, byte_tokenizer(), batch_tokens=4, batch_size=1), []
+    executor, launch = engine.core._paged, engine.core._paged._logits
+
+    def watched(step):
+        ((request, start, _),) = step
+        is_prompt = start < request.prompt_length
+        unread.append(request.pending_scores if is_prompt else request.pending_row is not None)
+        return launch(step)
+
+    executor._logits = watched
+    calls = [(prompt_of(6), "a", options | {"n": 1})]
+    (done,) = generate_together(engine, calls, max_new_tokens=3, temperature=1)
+    assert unread[:2] == [0, 4 * ("prompt_logprobs" in options)]
+    assert all(unread[2:])
+    assert len(unread[2:]) >= len(done.new_tokens) - 1
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"min_tokens": 3, "stop_token_ids": list(range(3, 40))},
-        {"frequency_penalty": 1, "top_k": 5, "logprobs": 0, "prompt_logprobs": 0, "n": 2},
-    ],
-    ids=["for a while", "throughout"],
-)
-def test_steps_that_need_the_host_give_what_the_cpu_does(ahead, options, monkeypatch):
-    """With `min_tokens`, later prompts start while the earlier ones run a step ahead."""
+def answer_with_every_option(engine):
+    calls = [
+        (prompt_of(length), name, options)
+        for options, length, name in zip(
+            SAMPLING_OPTIONS.values(), cycle([15, 1, 30, 14]), cycle(["a", None, "b"])
+        )
+    ]
+    return generate_together(engine, calls, max_new_tokens=9, temperature=1)
 
-    def run():
-        engine = Engine(ahead.model, batch_tokens=6, batch_size=3, cache_tokens=96)
-        prompts, names = [[5, 6], prompt_of(30), [7], prompt_of(17)], ["a", None, "b", "a"]
-        return engine.generate(prompts, names, max_new_tokens=9, temperature=1, seed=3, **options)
 
-    done = run()
-    monkeypatch.setattr("ctx2lora_kernels.core.backends._FORCED", None)
-    for ours, cpu in zip(done, run(), strict=True):
-        assert ours.token_ids == cpu.token_ids
-        for name in ("logprobs", "prompt_logprobs"):
-            maps = (filter(None, getattr(each, name) or ()) for each in (ours, cpu))
-            assert all(a == pytest.approx(b, abs=1e-4) for a, b in zip(*maps, strict=True))
+@pytest.mark.parametrize("batch_size", [4, 16])
+@pytest.mark.usefixtures("_steps_ahead")
+def test_steps_ahead_sample_as_the_cpu_does(speller, batch_size, monkeypatch):
+    """Requests are preempted, their rows move, and the penalties' tables have to grow."""
+    monkeypatch.setattr("ctx2lora_kernels.layers.logit_rules.SPARE_TOKENS", 1)
+    sizes = {"batch_size": batch_size, "batch_tokens": 7, "cache_tokens": 96}
+    engine = Engine(speller.model, byte_tokenizer(), **sizes)
+    assert_same_answers(answer_with_every_option(engine), speller.expected)
+    assert engine.core.scheduler.stats.preemptions
+    assert not any({72, 9} & {*each.new_tokens} for each in speller.expected)
+    speller.assert_nothing_is_held(engine)
+
+
+@pytest.mark.usefixtures("_steps_ahead")
+def test_a_step_that_fails_after_it_has_sampled_is_retried(speller, monkeypatch):
+    download, calls = sampling.Download, count()
+
+    def fail_at_times(*tensors):
+        if len(tensors) == 1 and len(tensors[0]) > 1 and next(calls) % 3 == 1:
+            raise RuntimeError("out of memory")
+        return download(*tensors)
+
+    monkeypatch.setattr(sampling, "Download", fail_at_times)
+    engine = Engine(speller.model, byte_tokenizer(), batch_size=8, batch_tokens=40)
+    assert_same_answers(answer_with_every_option(engine), speller.expected)
+    assert next(calls) > 6
 
 
 def test_steps_ahead_fail_alone(ahead):

@@ -115,7 +115,7 @@ def test_choices_have_seeds_in_a_row_and_compute_the_prompt_once(
     if paged := engine.core._paged:
         run = paged.run
         monkeypatch.setattr(
-            paged, "run", lambda s: computed.extend(e.end - e.start for e in s) or run(s)
+            paged, "run", lambda s, a: computed.extend(e.end - e.start for e in s) or run(s, a)
         )
     else:
         embedding = served.model.model.get_input_embeddings()

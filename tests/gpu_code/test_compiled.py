@@ -22,8 +22,6 @@ from compiled_code import (
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.checksum import checksums_op
 from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.layers import triton_sampling
-from ctx2lora_kernels.layers.sampling import Sampling
 from ctx2lora_kernels.lora import triton_batched
 from ctx2lora_kernels.moe import triton_expert_mlp
 from ctx2lora_kernels.quant import triton_linear
@@ -67,8 +65,7 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     )
     problem = StepProblem(case, half, "meta")
     cache, step, pool = problem.arguments([(0, 1)])
-    logits = gpu.GpuProgram(problem.program).run(cache, step, pool, gpu.Options(size == 1))
-    triton_sampling.sample(logits, Sampling(*meta(3, 1, dtype=torch.float64)))
+    gpu.GpuProgram(problem.program).run(cache, step, pool, gpu.Options(size == 1))
     assert len({name for name, _ in compiled.values()}) >= 16
 
 

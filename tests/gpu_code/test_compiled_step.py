@@ -11,8 +11,6 @@ from candidates import forcing
 from compiled_code import assert_sound, meta, with_every_choice
 
 from ctx2lora_kernels.core import tuning
-from ctx2lora_kernels.layers import triton_sampling
-from ctx2lora_kernels.layers.sampling import Sampling
 from ctx2lora_kernels.step import gpu
 from ctx2lora_kernels.testing.step_cases import StepCase, StepProblem
 
@@ -41,7 +39,6 @@ STEP_KERNELS += [
     "triton_fused.gated_activation_kernel",
     "triton_paged.paged_attention_kernel",
     "triton_plan.plan_attention_kernel",
-    "triton_sampling.sample_kernel",
 ]
 STEP_KERNELS += [
     "triton_sorting.sort_kernel",
@@ -61,8 +58,7 @@ def test_triton_step(compiled, model, tmp_path):
         call = partial(gpu.GpuProgram(problem.program).run, cache, step, lora, options)
         if dtype == torch.bfloat16:
             with_every_choice(call, "attention")
-        logits = call()
-        triton_sampling.sample(logits, Sampling(*meta(3, len(logits), dtype=torch.float64)))
+        call()
     assert_sound(compiled, dtype, tmp_path, STEP_KERNELS)
 
 

@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import pytest
 import stand_in
 import torch
-from engine_cases import Served, prompt_of
-from stand_in.state import CardError
+from engine_cases import SAMPLING_OPTIONS, Served, assert_same_answers, generate_together, prompt_of
+from stand_in.state import CardError, setting
 from stand_in.streams import Event, Stream
 from tiny_models import (
+    BYTE_VOCABULARY,
     assert_same_logits,
+    byte_tokenizer,
     expected_logits,
     save_adapter,
     tiny_inputs,
@@ -114,7 +116,6 @@ def test_serve(saved, monkeypatch):
     options = ["--name", "base", "--adapter-dir", saved.adapters, "--device", "cuda"]
     options += ["--batch-size", 2, "--cache-tokens", 128, "--pool-mb", 1]
     with server_process.serving([saved.model, *options]) as server:
-        # The last two settings need the host between steps, and so take another graph.
         for name, settings in [(None, {}), ("a", {}), ("b", {"logprobs": 1}), ("a", {"top_k": 1})]:
             request = {"model": name or "base", "prompt": PROMPT, "max_tokens": NEW_TOKENS}
             status, body = server.call("/v1/completions", request | {"temperature": 0} | settings)
@@ -185,6 +186,53 @@ def test_a_mixed_batch_on_the_patched_layers(architecture, recipe, tmp_path):
         on_the_card = {name: tensor.to(CUDA) for name, tensor in inputs.items()}
         logits = model(**on_the_card, adapter_names=names).logits
     assert_same_logits(logits.cpu(), expected_logits(make, folders, names, inputs))
+
+
+def answer_with_options(architecture, device, watch=lambda engine: None):
+    model = tiny_model(architecture, vocab_size=BYTE_VOCABULARY, **SMALL).to(device)
+    model.generation_config.suppress_tokens = [72]
+    engine = Engine(MultiLoraModel(model), byte_tokenizer(), batch_size=4, cache_tokens=64)
+    watch(engine)
+    options = [
+        SAMPLING_OPTIONS[name] | {"n": 1} for name in ("logprobs", "frequency", "min_tokens")
+    ]
+    options += [SAMPLING_OPTIONS["a grammar that completes"] | {"top_p": 0.9}]
+    calls = [(prompt_of(3), None, each) for each in options]
+    return generate_together(engine, calls, max_new_tokens=4, temperature=1)
+
+
+def test_sampling_options_wait_only_for_the_step_before(monkeypatch):
+    record, synchronize, launches, lags = Event.record, Event.synchronize, [], []
+
+    def record_with_step(event, stream=None):
+        event.step = len(launches)
+        return record(event, stream)
+
+    def wait(event):
+        lags.append((len(launches) - event.step, event.step))
+        with setting("sync_debug_mode", 0):  # as on a card, a wait for an event passes
+            synchronize(event)
+
+    def watch(engine):
+        executor = engine.core._paged
+        logits, step = executor._logits, engine.core.step
+
+        def step_without_waiting():
+            with setting("sync_debug_mode", "error"):
+                return step()
+
+        executor._logits = lambda step: launches.append(step) or logits(step)
+        engine.core.step = step_without_waiting
+        monkeypatch.setattr(Event, "record", record_with_step)
+        monkeypatch.setattr(Event, "synchronize", wait)
+
+    found = answer_with_options("llama", CUDA, watch)
+    assert_same_answers(found, answer_with_options("llama", "cpu"))
+    assert set(lags) == {(1, 1), (1, 2), (1, 3), (0, 4)}  # no step follows the last
+
+
+def test_sampling_options_on_the_patched_layers():
+    assert_same_answers(*(answer_with_options("gpt2", device) for device in (CUDA, "cpu")))
 
 
 FAULTS_IN_THE_ENGINE = {

@@ -9,7 +9,6 @@ from kernel_cases import needs_gpu
 from tiny_models import assert_same_logits, tiny_model
 from torch._dynamo.utils import counters
 
-from ctx2lora_kernels.layers.sampling import Sampling
 from ctx2lora_kernels.testing.step_cases import StepCase, StepProblem
 
 IDS, NAMES = torch.tensor([[5], [6], [7]]), ["plain", None, "patterns"]
@@ -55,20 +54,15 @@ def step_launches(spans, has_adapters=True, **changes):
     """Of the runner's step on Llama-8B's shapes. A meta tensor cannot be read back."""
     from graph_replay import Graph
 
-    from ctx2lora_kernels.layers import triton_sampling
     from ctx2lora_kernels.step import gpu
 
     case = {"width": 14336, "ranks": [16] * 32, "is_plain": True} | changes
     p = StepProblem(StepCase(32, 8, 128, 4096, **case), torch.bfloat16, "meta")
     cache, step, lora = p.arguments(spans)
     options = gpu.Options(is_decode=spans[0][1] == 1)
-    settings = Sampling(
-        *torch.empty(3, len(step.logit_indices), dtype=torch.float64, device="meta")
-    )
 
     def call():
-        logits = gpu.GpuProgram(p.program).run(cache, step, lora if has_adapters else None, options)
-        triton_sampling.sample(logits, settings)
+        gpu.GpuProgram(p.program).run(cache, step, lora if has_adapters else None, options)
 
     return Counter(Graph(call).launches)
 

@@ -4,42 +4,34 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ctx2lora.adapters.pool import AdapterPool
-from ctx2lora.engine.executors.paged import PagedExecutor
+from ctx2lora.engine.executors.paged import Accept, PagedExecutor
 from ctx2lora.engine.memory import free_bytes
-from ctx2lora.engine.request import Request, SampledToken, Scheduled
-from ctx2lora.engine.sampling import sampling_settings
+from ctx2lora.engine.request import SampledToken, Scheduled
+from ctx2lora.engine.sampling import PendingScores, PendingTokens, rows_to_sample
 from ctx2lora.runner.cuda_graphs import StepGraphs
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.core import BLOCK_SIZE
-from ctx2lora_kernels.layers import Sampling
-from ctx2lora_kernels.layers.triton_sampling import sample
-from ctx2lora_kernels.step import staged
 from ctx2lora_kernels.step.padded import graph_shapes
 
 
 class _Launched(NamedTuple):
-    """A step whose sampled tokens are on their way to the host."""
+    """A step whose results are on their way to the host."""
 
-    requests: Sequence[Request] = ()
-    tokens: Tensor | None = None  # on the host, once `done` has passed
-    done: torch.cuda.Event | None = None
-
-    def read(self) -> list[SampledToken]:
-        if self.done is not None:
-            self.done.synchronize()
-        tokens = [] if self.tokens is None else self.tokens.tolist()
-        return [SampledToken(*each) for each in zip(self.requests, tokens, strict=True)]
+    tokens: PendingTokens | None = None
+    scores: PendingScores | None = None
 
 
 class GpuExecutor(PagedExecutor):
     """`run` returns the tokens of the previous step. Until then they are pending.
 
-    A request that ends on such a token has computed one more, which is dropped. A step with a
-    request that is not plain samples on the host, so `run` returns that step's tokens too.
+    A request that ends on such a token has computed one more, which is dropped. A grammar's mask
+    depends on the pending token, so that token is read between the model and the sampling:
+
+        GPU:   model 1, sample 1 | model 2 ..................................., sample 2 | model 3
+        host:  launch model 2    | read 1, make the mask, launch sample 2 and model 3    | read 2
     """
 
     def __init__(
@@ -59,21 +51,32 @@ class GpuExecutor(PagedExecutor):
         self.graphs_summary = f"{len(self._graphs)} graphs, {size / 1e6:,.0f} MB, {seconds:.1f} s"
         self._launched = _Launched()
 
-    def run(self, step: Sequence[Scheduled]) -> list[SampledToken]:
-        launched, sampled_now = _Launched(), []
-        if any(
-            not each.request.is_plain and (each.wants_logits or each.num_scored) for each in step
-        ):
-            sampled_now = self._choose(step, self._logits(step).float())
-        elif step:
-            launched = self._launch(step)
-        chosen = self._launched.read()
-        for request in self._launched.requests:
-            request.pending_row = None
-        for row, request in enumerate(launched.requests):
+    def run(self, step: Sequence[Scheduled], accept: Accept) -> list[SampledToken]:
+        try:
+            launched = self._launch(step, accept) if step else _Launched()
+        except Exception:
+            # Sampling may have overwritten the pending tokens, so a retry takes the host's copy.
+            accept(self._read())
+            raise
+        chosen, self._launched = self._read(), launched
+        for row, request in enumerate(launched.tokens.requests if launched.tokens else ()):
             request.pending_row = row
-        self._launched = launched
-        return chosen + sampled_now
+        for request, size in launched.scores.sizes.items() if launched.scores else ():
+            request.pending_scores = size
+        return chosen
+
+    def _read(self) -> list[SampledToken]:
+        """Waits for the previous step, unless it has been read. Nothing is pending afterwards."""
+        tokens, scores = self._launched
+        chosen = tokens.read() if tokens else []
+        for request in tokens.requests if tokens else ():
+            request.pending_row = None
+        if scores:
+            scores.record()
+            for request in scores.sizes:
+                request.pending_scores = 0
+        self._launched = _Launched()
+        return chosen
 
     def _logits(self, step: Sequence[Scheduled]) -> Tensor:
         """Launches the model. The logits have its dtype or fp32, and last until the next launch."""
@@ -82,12 +85,12 @@ class GpuExecutor(PagedExecutor):
             return logits
         return self._runner.step(self._cache, chunks, adapters.lora(), self._graphs.sampled)
 
-    def _launch(self, step: Sequence[Scheduled]) -> _Launched:
-        logits = self._logits(step)
-        if not (requests := [each.request for each in step if each.wants_logits]):
-            return _Launched()
-        sampled, settings = self._graphs.sampled[: len(requests)], sampling_settings(requests)
-        sample(logits, Sampling(*staged(settings, sampled.device)), sampled)
-        tokens = sampled.to("cpu", non_blocking=True, copy=True)
-        done = torch.cuda.current_stream(sampled.device).record_event() if sampled.is_cuda else None
-        return _Launched(requests, tokens, done)
+    def _launch(self, step: Sequence[Scheduled], accept: Accept) -> _Launched:
+        logits, scores = self._logits(step), None
+        requests = [each.request for each in step if each.wants_logits]
+        if len(logits) > len(requests):
+            scores, logits = PendingScores(step, logits), rows_to_sample(step, logits)
+        if any(each.matcher and each.pending_row is not None for each in requests):
+            accept(self._read())
+        tokens = PendingTokens(logits, requests, self._graphs.sampled) if requests else None
+        return _Launched(tokens, scores)

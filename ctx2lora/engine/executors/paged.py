@@ -1,17 +1,18 @@
 """Runs a step on the runner, with keys and values in the paged cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.engine.request import SampledToken, Scheduled
-from ctx2lora.engine.sampling import sample, score_prompt
+from ctx2lora.engine.sampling import sample, score_prompts
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.runner.adapter_table import AdapterTable
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.step import Chunk
+
+Accept = Callable[[list[SampledToken]], object]  # appends tokens to their requests
 
 
 class PagedExecutor:
@@ -28,7 +29,8 @@ class PagedExecutor:
             0, runner.program.logits.width, dtype=torch.float32, device="cpu"
         )
 
-    def run(self, step: Sequence[Scheduled]) -> list[SampledToken]:
+    def run(self, step: Sequence[Scheduled], accept: Accept) -> list[SampledToken]:
+        """Returns the new tokens, but for those that a GPU has had to `accept` on the way."""
         if not step:
             return []
         chunks = self._prepare(step)
@@ -38,14 +40,8 @@ class PagedExecutor:
         # The logits of a scored prompt, which outnumber the requests, are too large to keep.
         if len(self._logits_buffer) < len(logits) <= len(step):
             self._logits_buffer = logits
-        return self._choose(step, logits)
-
-    def _choose(self, step: Sequence[Scheduled], logits: Tensor) -> list[SampledToken]:
-        """Takes the prompts' logprobs from the step's logits, and samples from the rest."""
-        if any(each.num_scored for each in step):
-            parts = logits.split([each.num_scored + each.wants_logits for each in step])
-            logits = torch.cat([score_prompt(*each) for each in zip(step, parts, strict=True)])
-        return sample(logits, [each.request for each in step if each.wants_logits])
+        requests = [each.request for each in step if each.wants_logits]
+        return sample(score_prompts(step, logits), requests)
 
     def _prepare(self, step: Sequence[Scheduled]) -> list[Chunk]:
         """Gives the step's adapters their slots, and returns its chunks."""

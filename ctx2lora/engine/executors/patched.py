@@ -18,7 +18,7 @@ from ctx2lora.engine.executors import padded_caches
 from ctx2lora.engine.executors.padded_caches import CacheRow
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Request, SampledToken, Scheduled
-from ctx2lora.engine.sampling import sample, score_prompt
+from ctx2lora.engine.sampling import sample, score_prompts
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.layout import UNKNOWN, RowsLost
@@ -101,7 +101,7 @@ class PatchedExecutor:
                 group, counts, self._forward(group, max(counts)), strict=True
             ):
                 wanted = rows[len(rows) - count :, : self._vocabulary_size(each.request)]
-                for row in score_prompt(each, wanted):
+                for row in score_prompts([each], wanted):
                     logits[each.request] = row.float()
         return logits
 

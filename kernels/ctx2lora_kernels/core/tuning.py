@@ -47,7 +47,10 @@ UNPACK_BLOCK = 32, 128  # rows and columns
 # Above this, cuBLAS's lead over the plain product pays for writing the floats out and reading them.
 UNPACK_FIRST_TOKENS = 256
 SORT_WARPS = 16
-SAMPLE_BLOCK, SAMPLE_WARPS = 8192, 16
+SAMPLE_BLOCK, SAMPLE_WARPS = 4096, 4  # a split of a row's logits
+DRAW_WARPS = 8  # for the kernels that scan a split, which takes more registers
+SAMPLE_PIVOTS = 32  # each costs a sum over the logits, and shortens the band that is bisected
+RULES_BLOCK, RULES_WARPS = 2048, 8  # ids at a time, for biases and penalties
 CHECKSUM_BLOCK, CHECKSUM_WARPS = 128, 8  # windows at a time
 CHECKSUM_SPLITS = 32  # the most programs for one tensor
 CHECKSUM_WHOLE_BYTES = 1 << 16  # a tensor of up to this size is read whole

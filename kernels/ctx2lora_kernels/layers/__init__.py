@@ -1,5 +1,12 @@
 """Norms, rotary embeddings, gated activations and sampling."""
 
+from ctx2lora_kernels.layers.logit_rules import (
+    LogitRules,
+    RuledRow,
+    RuleTable,
+    apply_masks,
+    apply_rules,
+)
 from ctx2lora_kernels.layers.norm_rope import (
     rms_norm_op,
     rms_norm_reference,
@@ -8,4 +15,4 @@ from ctx2lora_kernels.layers.norm_rope import (
     swiglu_op,
     swiglu_reference,
 )
-from ctx2lora_kernels.layers.sampling import Sampling, sample_op
+from ctx2lora_kernels.layers.sampling import Sampling, in_fp32, sample, scratch_like

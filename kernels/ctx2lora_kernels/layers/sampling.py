@@ -1,32 +1,89 @@
 """Choosing the next token for a whole batch."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core.dispatch import RegisteredOp
+from ctx2lora_kernels.core.backends import Backend
+from ctx2lora_kernels.core.dispatch import RegisteredOp, choose_kernel, on_triton
+from ctx2lora_kernels.core.transfers import tensor_of
 
 
 class Sampling(NamedTuple):
-    """Each row's settings, as float64 tensors [rows]."""
+    """One row's settings, in the order in which they apply.
 
-    temperature: Tensor  # 0 is greedy
-    top_p: Tensor  # the nucleus includes all tokens that tie with its last
-    uniform: Tensor  # in [0, 1); the caller draws it, so that no row depends on the others
-
-
-def reference(logits: Tensor, sampling: Sampling) -> Tensor:
-    """The id at which the running sum of probabilities passes `uniform`.
-
-    A row gets -1 if it holds NaN, or if its largest logit is not finite.
+    The last three are cutoffs. Each keeps all tokens that tie with the last one that it keeps.
     """
-    temperature, top_p, uniform = (each.to(logits.device)[:, None] for each in sampling)
+
+    temperature: float = 0.0  # 0 is greedy
+    min_p: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+
+
+def sample(
+    backend: Backend,
+    logits: Tensor,
+    settings: Sequence[Sampling],
+    uniforms: Sequence[float],
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each row, the id at which the running sum of its probabilities passes its uniform number.
+
+    The caller draws those numbers from [0, 1), so that no row depends on the others. A row gets -1
+    if it holds NaN, or if its largest logit is not finite. `logits` may be overwritten.
+    """
+    if not logits.shape[0] == len(settings) == len(uniforms):
+        raise ValueError("each row of logits needs its settings and a uniform number")
+    if choose_kernel(backend, "sample", None) == "triton":
+        ids: Tensor = on_triton("layers.triton_sampling.sample")(logits, settings, uniforms, out)
+        return ids
+    logits = logits.float()
+    for row, each in enumerate(settings):
+        if each.temperature and (each.min_p or each.top_k):
+            _apply_min_p_and_top_k(logits[row], each)
+    temperatures, _, _, top_ps = zip(*settings, strict=True)
+    columns = (tensor_of(each, torch.float64) for each in (temperatures, top_ps, uniforms))
+    ids = draw_op(backend, logits, *columns)
+    return ids if out is None else out.copy_(ids)
+
+
+def scratch_like(logits: Tensor) -> Tensor:
+    """An empty fp32 tensor of the logits' shape.
+
+    Its rows are allocated in powers of two. A GPU's allocator would otherwise keep a block for each
+    size that a growing batch has had.
+    """
+    rows, width = logits.shape
+    return logits.new_empty(1 << (rows - 1).bit_length(), width, dtype=torch.float32)[:rows]
+
+
+def in_fp32(logits: Tensor) -> Tensor:
+    return logits if logits.dtype == torch.float32 else scratch_like(logits).copy_(logits)
+
+
+def _apply_min_p_and_top_k(logits: Tensor, settings: Sampling) -> None:
+    if settings.min_p:
+        floor = logits.max() + settings.temperature * math.log(settings.min_p)
+        logits.masked_fill_(logits < floor, -torch.inf)
+    if 0 < settings.top_k < len(logits):
+        logits.masked_fill_(logits < logits.topk(settings.top_k).values[-1], -torch.inf)
+
+
+def draw_reference(logits: Tensor, temperature: Tensor, top_p: Tensor, uniform: Tensor) -> Tensor:
+    """`sample` without `min_p` and `top_k`. The settings are float64 tensors [rows] on the CPU."""
+    is_random, has_nucleus = temperature.any(), (top_p < 1).any()
+    temperature, top_p, uniform = (
+        each.to(logits.device)[:, None] for each in (temperature, top_p, uniform)
+    )
     peak, ids = logits.max(1, keepdim=True)
-    if sampling.temperature.any():
+    if is_random:
         tiny = torch.finfo(torch.float32).tiny
         probabilities = ((logits.float() - peak) / temperature.float().clamp(min=tiny)).softmax(1)
-        if (sampling.top_p < 1).any():
+        if has_nucleus:
             ordered = probabilities.sort(descending=True).values
             last = (ordered.cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
             probabilities *= (probabilities >= ordered.gather(1, last)) | (top_p >= 1)
@@ -36,8 +93,8 @@ def reference(logits: Tensor, sampling: Sampling) -> Tensor:
     return torch.where(peak.isfinite(), ids, -1)[:, 0]
 
 
-def _fake(logits: Tensor, _: Any) -> Tensor:
+def _fake(logits: Tensor, *_: Any) -> Tensor:
     return logits.new_empty(len(logits), dtype=torch.int64)
 
 
-sample_op = RegisteredOp("sample", reference, _fake, "layers.triton_sampling.sample")
+draw_op = RegisteredOp("sample", draw_reference, _fake)

@@ -1,5 +1,6 @@
 """One step of a whole decoder."""
 
+from ctx2lora_kernels.core.transfers import staged, uploaded
 from ctx2lora_kernels.step.batch import (
     Cache,
     Chunk,
@@ -9,8 +10,6 @@ from ctx2lora_kernels.step.batch import (
     blocks_for,
     new_cache,
     pack_step,
-    staged,
-    uploaded,
 )
 from ctx2lora_kernels.step.cpu import CpuProgram
 from ctx2lora_kernels.step.program import (

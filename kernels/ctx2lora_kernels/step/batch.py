@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.attention.paged import Sequences
+from ctx2lora_kernels.core.transfers import staged, uploaded
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 from ctx2lora_kernels.step.program import PagedState, Program
 
@@ -118,15 +119,6 @@ def new_cache(program: Program, blocks: int, is_by_layer: bool = False) -> Cache
         tensor = torch.empty(*outer, *shape, dtype=dtype, device=program.device)
         cache.append(tensor.transpose(0, 1) if is_by_layer else tensor)
     return cache
-
-
-def staged(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy to a GPU goes on without the host only if it starts from pinned memory."""
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
-    return staged(tensor, device).to(device, non_blocking=True)
 
 
 def pack_step(chunks: Sequence[Chunk], device: torch.device | None = None) -> Step:
