@@ -64,6 +64,9 @@ def faults(name, kernel, dtype, folder):
         yield "no tensor-core instructions"
     if kernel.metadata.launch_pdl and touches_memory_before_its_wait(sass(kernel, folder)):
         yield "a load or a store before the wait"
+    has_register_operand = re.search(r"wgmma\.mma_async\S* {[^}]*}, {", ptx)
+    if has_register_operand and overwrites_an_operand_in_flight(sass(kernel, folder)):
+        yield "a register is overwritten while wgmma may still read it"
 
 
 def sass(kernel, folder):
@@ -73,21 +76,57 @@ def sass(kernel, folder):
     return {int(at, 16): op for at, op in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *;", text)}
 
 
+def successors(code, at):
+    """The addresses that can follow an instruction."""
+    is_conditional, op = code[at].startswith("@"), unconditional(code[at])
+    if op.startswith("BRA"):
+        yield int(op.split()[-1], 16)
+        is_conditional |= "," in op
+    if is_conditional or not op.startswith(("BRA", "EXIT")):
+        yield at + 16
+
+
+def unconditional(op):
+    return re.sub(r"^@\S+ ", "", op)
+
+
 def touches_memory_before_its_wait(code):
     """Follows every path from the kernel's start to its `griddepcontrol.wait`."""
     seen, pending = set(), [0]
     while pending:
-        if (at := pending.pop()) in seen:
+        if (at := pending.pop()) in seen or code[at].startswith("ACQBULK"):
             continue
         seen.add(at)
-        is_conditional, op = code[at].startswith("@"), re.sub(r"^@\S+ ", "", code[at])
-        if re.match(r"LDG|STG|ATOMG|REDG?\.", op):
+        if re.match(r"LDG|STG|ATOMG|REDG?\.", unconditional(code[at])):
             return True
-        if op.startswith("BRA"):
-            pending.append(int(op.split()[-1], 16))
-            is_conditional |= "," in op
-        if is_conditional or not op.startswith(("ACQBULK", "BRA", "EXIT")):
-            pending.append(at + 16)
+        pending += successors(code, at)
+    return False
+
+
+def overwrites_an_operand_in_flight(code):
+    """CUDA 12's ptxas may reuse the registers of wgmma's left operand before its group is awaited.
+
+    This follows every path, with the registers of each group in flight. The last group is open.
+    """
+    seen, pending = set(), [(0, (frozenset(),))]
+    while pending:
+        if (state := pending.pop()) in seen:
+            continue
+        seen.add(state)
+        at, groups = state
+        op = unconditional(code[at])
+        if op.startswith("HGMMA"):
+            if operand := re.match(r"\S+ R\d+, R(\d+)", op):
+                groups = (*groups[:-1], groups[-1] | {int(operand[1]) + i for i in range(4)})
+            groups += (frozenset(),) if "gsb0" in op else ()
+        elif wait := re.match(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", op):
+            groups = groups[-1 - int(wait[1], 16) :]
+        elif write := re.match(r"(\S+) (?:P\w, )?R(\d+)", op):
+            count = 4 if re.search(r"\.(128|4)\b", write[1]) else 1 + ("64" in write[1])
+            count += "WIDE" in write[1]
+            if any(int(write[2]) + i in group for group in groups for i in range(count)):
+                return True
+        pending += ((each, groups) for each in successors(code, at))
     return False
 
 

@@ -99,6 +99,7 @@ class ProjectionTile(NamedTuple):
     warps: int
     stages: int
     registers: int  # the most for a thread
+    in_registers: bool = False  # as in `ProductTile`
 
 
 class Chaining(NamedTuple):
@@ -275,23 +276,25 @@ def projection_tile(
     is_adapted: bool,
     leaves_planes: bool,
 ) -> ProjectionTile:
-    """`weights` has the shape and the form of each weight that multiplies one input."""
+    """`weights` has the shape and the scheme of each weight that multiplies one input."""
     is_empty = any(0 in shape for shape, _ in weights)
     if tokens > ONE_LAUNCH_TOKENS or len(weights) > ONE_LAUNCH_WEIGHTS or is_empty:
         return SEPARATE_PRODUCTS
     block_m, block_k = max(_next_power_of_2(tokens), 16), 128 // dtype.itemsize
     # With few tokens three programs share a multiprocessor of an H100, so that the adapters' find
     # room beside the others. The taller tile reads x half as often.
-    is_small = block_m <= 32 and dtype.itemsize == 2 and {form for _, form in weights} == {"float"}
+    is_small = block_m <= 32 and dtype.itemsize == 2 and {kind for _, kind in weights} == {"float"}
     registers = THIRD_OF_REGISTERS if is_small else ALL_REGISTERS
-    tiles = (
-        SEPARATE_PRODUCTS,
+    tiles = [
         ProjectionTile(block_m, 64, 2 * block_k if block_m <= 32 else block_k, 4, 3, registers),
         ProjectionTile(block_m, 128, block_k, 4 if block_m <= 64 else 8, 3, registers),
-    )
+    ]
+    schemes = [scheme for _, scheme in weights]
+    if decoding := register_tiles(tokens, weights[0][0][-1], schemes, dtype):
+        tiles = [ProjectionTile(*each[:-1], ALL_REGISTERS, in_registers=True) for each in decoding]
     kinds = "adapted" if is_adapted else "plain", "planes" if leaves_planes else "finished"
     shape = _shape(dtype, *(_weight_key(*each) for each in weights), *kinds)
-    return choose(Key("projections", shape, tokens), tiles)
+    return choose(Key("projections", shape, tokens), (SEPARATE_PRODUCTS, *tiles))
 
 
 def rotary_heads(block_n: int) -> int:
@@ -368,11 +371,11 @@ def expert_tile(
     tokens: int,
     pairs: int,
     shape: Sequence[int],
-    forms: Sequence[str],
+    schemes: Sequence[str],
     dtype: torch.dtype,
     pool_dtype: torch.dtype | None,
 ) -> ProductTile:
-    """The tile of a layer's products, whose weights have these `forms`. `shape` is the first's.
+    """The tile of a layer's products, whose weights have these `schemes`. `shape` is the first's.
 
     The tile whose height suits the pairs of an expert comes first.
     """
@@ -383,15 +386,17 @@ def expert_tile(
         ProductTile(64, 128, block_k, 8, 3),
     ]
     # A larger tile leaves no registers for dequantising, or for the second accumulator of tf32x3.
-    if dtype.itemsize == (pool_dtype or dtype).itemsize == 2 and set(forms) == {"float"}:
+    if dtype.itemsize == (pool_dtype or dtype).itemsize == 2 and set(schemes) == {"float"}:
         if _takes_large_tiles():
             tiles.append(ProductTile(128, 256, block_k, 8, 3))
         else:  # A whole step of k would spill registers on sm_120.
             tiles.append(ProductTile(128, 128, block_k // 2, 8, 4))
     size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs <= 64 * shape[0] else -1
     tiles.insert(0, tiles.pop(size))
+    if shape[1] % 32 == 0:  # so that a gate and an up projection each start a tile of 16 rows
+        tiles += register_tiles(tiles[0].block_m, shape[2], schemes, dtype)
     adapters = "plain" if pool_dtype is None else f"{pool_dtype} adapters"
-    sizes = _weight_key(shape, " and ".join(dict.fromkeys(forms))), adapters
+    sizes = _weight_key(shape, " and ".join(dict.fromkeys(schemes))), adapters
     return choose(Key("expert layer", _shape(dtype, *sizes), tokens), tuple(tiles))
 
 
@@ -414,21 +419,21 @@ def packed_tile(tokens: int, shape: Sequence[int], scheme: str, dtype: torch.dty
     short, tall = ProductTile(16, 64, 2 * block_k, 4, 3), ProductTile(64, 64, block_k, 4, 3)
     plain, other = (short, tall) if tokens <= 16 else (tall, short)
     tiles = (UNPACK_FIRST, plain) if tokens > UNPACK_FIRST_TOKENS else (plain, UNPACK_FIRST)
-    others = register_tiles(tokens, shape, scheme, dtype)[:1] or (other,)
+    others = register_tiles(tokens, shape[-1], [scheme], dtype)[:1] or (other,)
     key = Key("packed product", _shape(dtype, _weight_key(shape, scheme)), tokens)
     return choose(key, tiles + others)
 
 
 def register_tiles(
-    tokens: int, shape: Sequence[int], scheme: str, dtype: torch.dtype
+    tokens: int, inputs: int, schemes: Sequence[str], dtype: torch.dtype
 ) -> tuple[ProductTile, ...]:
-    """The tiles of the product that decodes in registers, or none if it declines this weight.
+    """The tiles of the product that decodes in registers, or none if it declines these weights.
 
     A thread decodes 128 weights a step. With fewer, its share of the scales would be too small to
     load ahead, and with more, or with more than 64 tokens, it would spill registers.
     """
-    is_aligned = shape[-1] % 16 == 0  # or x is loaded an element at a time
-    if scheme == "float" or dtype.itemsize != 2 or not is_aligned:
+    is_aligned = inputs % 16 == 0  # or x is loaded an element at a time
+    if "float" in schemes or dtype.itemsize != 2 or not is_aligned:
         return ()
     if current_card().architecture < 80:
         return ()
@@ -452,8 +457,8 @@ def packed_splits(programs: int, steps: int) -> int:
     return splits_to_fill(programs, min(steps // 4, MAX_SPLITS))
 
 
-def _weight_key(shape: Sequence[int], form: str) -> str:
-    return " ".join(map(str, shape if form == "float" else [*shape, form]))
+def _weight_key(shape: Sequence[int], scheme: str) -> str:
+    return " ".join(map(str, shape if scheme == "float" else [*shape, scheme]))
 
 
 def _takes_large_tiles() -> bool:

@@ -38,7 +38,7 @@ class Projections(NamedTuple):
         return tuple(weight.shape[0] for weight in self.weights)
 
     def choose_tile(self, leaves_planes: bool) -> tuning.ProjectionTile:
-        shapes = [(each.shape, each.form_name) for each in self.weights]
+        shapes = [(each.shape, each.scheme) for each in self.weights]
         is_adapted = self.lora is not None
         return tuning.projection_tile(len(self.x), shapes, self.x.dtype, is_adapted, leaves_planes)
 
@@ -120,7 +120,7 @@ def _base_products(group: Projections, leaves_planes: bool) -> list[Planes]:
 
     def sums(weight: Weight, bias: Tensor | None) -> Tensor:
         if weight.form != Form.FLOAT:
-            return triton_linear.partial_sums(x, weight, bias)
+            return triton_linear.partial_sums(x, weight, bias, group.is_chained)
         # A router may multiply in fp32, whatever its weight's dtype.
         bias = None if bias is None else bias.to(x.dtype)
         return F.linear(x, weight.values.to(x.dtype), bias)[:, None]
@@ -131,16 +131,15 @@ def _base_products(group: Projections, leaves_planes: bool) -> list[Planes]:
 
 def _in_one_launch(group: Projections, tile: tuning.ProjectionTile) -> list[Planes]:
     x, widths = group.x, group.widths
-    programs = sum(triton.cdiv(width, tile.block_n) for width in widths)
+    programs = triton_launch.count_tiles(len(x), widths, tile)
     splits = tuning.packed_splits(programs, triton.cdiv(x.shape[1], tile.block_k))
 
     def product(weight: Weight, bias: Tensor | None, width: int) -> ProductArgs:
-        inputs = x if weight.order is None else triton_linear.in_order(x, weight.order)
+        inputs = triton_linear.in_order(x, weight.order, is_chained=group.is_chained)
         sums = x.new_empty(len(x), splits, width, dtype=x.dtype if splits == 1 else torch.float32)
         bias = None if bias is None else bias.contiguous()
-        return ProductArgs(
-            inputs, inputs.stride(0), weight_args(weight), bias, sums, x.shape[1], width
-        )
+        arguments = weight_args(weight, tile.in_registers)
+        return ProductArgs(inputs, inputs.stride(0), arguments, bias, sums, x.shape[1], width)
 
     products = tuple(map(product, group.weights, group.biases, widths))
     planes = [Planes(each.sums_ptr) for each in products]

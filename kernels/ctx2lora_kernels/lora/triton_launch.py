@@ -121,6 +121,11 @@ def adapt_in_place(
     expand(adapters, shrunk, outs, blocks, is_chained)
 
 
+def count_tiles(tokens: int, widths: Sequence[int], tile: tuning.ProjectionTile) -> int:
+    """The base products' programs in `project_kernel`, for each split."""
+    return sum(triton.cdiv(tokens, tile.block_m) * triton.cdiv(n, tile.block_n) for n in widths)
+
+
 def in_one_launch(
     x: Tensor,
     products: tuple[ProductArgs, ...],
@@ -131,7 +136,7 @@ def in_one_launch(
 ) -> None:
     """Beside products, the adapters write their deltas to `outs`. Alone, they work in place."""
     splits = products[0].sums_ptr.shape[1] if products else 1
-    programs = splits * sum(triton.cdiv(each.width, tile.block_n) for each in products)
+    programs = splits * count_tiles(len(x), [each.width for each in products], tile)
     arguments, blocks, tile_programs, shares, registers = None, None, 0, 0, tile.registers
     if adapters is not None:
         blocks = tuning.adapter_program_blocks(x.dtype, adapters.dtype)

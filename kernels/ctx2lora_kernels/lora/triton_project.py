@@ -34,14 +34,16 @@ def _base_program(
     product: ProductArgs, program: tl.tensor, num_tokens: tl.tensor, num_splits: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Multiplies BLOCK_N rows of the weight with all tokens, over one split of the inputs."""
+    """Multiplies BLOCK_N rows of the weight with BLOCK_M tokens, over one split of the inputs."""
+    token_blocks = tl.cdiv(num_tokens, BLOCK_M)
+    program, first_token = program // token_blocks, program % token_blocks * BLOCK_M
     first_row, split = program // num_splits * BLOCK_N, program % num_splits
     num_inputs, width = product.num_inputs, product.width
     first_step, end_step = split_steps(num_inputs, split, num_splits, BLOCK_K)
     if CHAINED:
         prefetch_tile(product.weight, first_row, width, num_inputs, first_step, BLOCK_N, BLOCK_K)
     await_input(CHAINED)
-    tokens = tl.arange(0, BLOCK_M)[None, :].to(tl.int64)
+    tokens = (first_token + tl.arange(0, BLOCK_M))[None, :].to(tl.int64)
     sums = product_tile(
         product.x_ptr + tokens * product.x_row_stride, tokens < num_tokens,
         product.weight, first_row, width, num_inputs, first_step, end_step, BLOCK_N, BLOCK_K,
@@ -62,13 +64,14 @@ def project_kernel(
     adapters: AdapterArgs, num_groups: tl.tensor, num_rows: tl.tensor, tokens_per_row: tl.tensor,
     tile_programs: tl.tensor, num_shares: tl.tensor, blocks: Blocks, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """products[p].sums.sum(1) = x @ weight.T + bias, for up to BLOCK_M tokens
+    """products[p].sums.sum(1) = x @ weight.T + bias
     adapters.out[p] as `expand_kernel` writes it, from the shrink of x
 
     `products` has a `ProductArgs` for each projection p, so each weight keeps its own storage and
     form. It may be empty. Or `adapters` may be None, along with its counts.
 
-    Grid: (program,). The adapters' come first, and then each weight's [blocks of rows, splits].
+    Grid: (program,). The adapters' come first, and then each weight's
+    [blocks of rows, splits, blocks of tokens].
     """
     program = tl.program_id(0)
     if num_groups is not None:
@@ -80,6 +83,7 @@ def project_kernel(
         program -= num_programs
     for p in tl.static_range(NUM_PRODUCTS):
         num_programs = tl.cdiv(products[p].width, BLOCK_N) * num_splits
+        num_programs *= tl.cdiv(num_tokens, BLOCK_M)
         if (program >= 0) & (program < num_programs):
             _base_program(
                 products[p], program, num_tokens, num_splits, BLOCK_M, BLOCK_N, BLOCK_K, CHAINED

@@ -153,7 +153,7 @@ def _group_pairs(
     if HAS_TRITON and backend not in ("reference", "cpp"):
         if not torch.compiler.is_compiling():
             adapters = "plain" if lora is None else "adapted"
-            sizes = *up.shape, up.form_name, down.form_name, adapters
+            sizes = *up.shape, up.scheme, down.scheme, adapters
             is_chained = tuning.is_chained("experts", len(x), x.dtype, *sizes)
             tile_pairs = on_triton("moe.triton_tile_table.tile_pairs")
             return tile_pairs(ids, (up, down), x.dtype, lora, is_chained)

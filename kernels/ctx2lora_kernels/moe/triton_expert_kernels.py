@@ -5,29 +5,24 @@ import triton.language as tl
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.triton_chain import await_input
-from ctx2lora_kernels.core.triton_common import dot
 from ctx2lora_kernels.moe.triton_expert_lora import ExpandArgs, expand_tile
 from ctx2lora_kernels.moe.triton_tile_table import load_header
-from ctx2lora_kernels.quant.triton_dequant import WeightArgs, load_weight_tile
+from ctx2lora_kernels.quant.triton_dequant import WeightArgs
+from ctx2lora_kernels.quant.triton_product import add_product, block_rows
 
 TILE_GROUP = tl.constexpr(tuning.EXPERT_TILE_GROUP)
 SUM_BLOCK, SUM_CHOICES = tl.constexpr(tuning.SUM_BLOCK), tl.constexpr(tuning.SUM_CHOICES)
 
 
 @triton.jit
-def _add_product(
-    sums: tl.tensor, x_ptrs: tl.tensor, pair_mask: tl.tensor,
-    weight: WeightArgs, expert: tl.tensor, outputs: tl.tensor, output_mask: tl.tensor,
-    num_inputs: tl.tensor, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """sums + x @ weight[expert, outputs].T, where `x_ptrs`, [BLOCK_M, 1], point to rows of x."""
-    tl.assume(num_inputs > 0)  # if the loop could be skipped, ptxas would wait after every wgmma
-    for start in range(0, num_inputs, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        x = tl.load(x_ptrs + k, mask=pair_mask & (k < num_inputs), other=0)
-        w = load_weight_tile(weight, expert, outputs, output_mask, start, num_inputs, BLOCK_K)
-        sums = dot(x, w.to(x.dtype), sums)
-    return sums
+def _store_block(
+    out_ptr: tl.tensor, y: tl.tensor, pair_ptrs: tl.tensor, pair_mask: tl.tensor,
+    block: tl.tensor, width: tl.tensor,
+) -> None:  # fmt: skip
+    """The pairs are loaded again, since the largest tile has no registers to keep them in."""
+    columns = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    out_ptrs = out_ptr + tl.load(pair_ptrs).to(tl.int64) * width + columns
+    tl.store(out_ptrs, y, mask=pair_mask & (columns < width))
 
 
 @triton.jit(do_not_specialize=["pairs_per_input", "num_tiles", "num_experts"])
@@ -56,34 +51,33 @@ def project_kernel(
     tile, index = tile.to(tl.int64), tl.arange(0, BLOCK_M)[:, None]
     await_input(CHAINED)
     expert, count = load_header(headers_ptr, tile)
-    pairs, pair_mask = tl.load(pairs_ptr + tile * BLOCK_M + index), index < count
+    pair_ptrs, pair_mask = pairs_ptr + tile * BLOCK_M + index, index < count
+    pairs = tl.load(pair_ptrs)  # unmasked, like the next load, so as not to wait for the count
+    num_steps = 0 if expand is None else tl.load(expand.num_steps_ptr + tile)
     if count == 0:
         return
-    columns = block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[None, :]
-    out_ptrs = out_ptr + pairs.to(tl.int64) * width + columns
     if expert == num_experts:
-        tl.store(out_ptrs, 0.0, mask=pair_mask & (columns < width))
+        zeros = tl.zeros((BLOCK_M, BLOCK_OUT), tl.float32)
+        _store_block(out_ptr, zeros, pair_ptrs, pair_mask, block, width)
         return
 
-    position = tl.arange(0, BLOCK_N)[None, :]
-    outputs = block * BLOCK_OUT + position % BLOCK_OUT
-    output_mask = outputs < width
-    outputs += position // BLOCK_OUT * width
+    outputs, output_mask = block_rows(block * BLOCK_OUT, width, BLOCK_N, BLOCK_N // BLOCK_OUT)
     if expand is None:
         y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     else:
-        y = expand_tile(expand, tile, expert, pairs.to(tl.int64), outputs, output_mask, num_outputs)
+        y = expand_tile(expand, tile, num_steps, expert, pairs, outputs, output_mask, num_outputs)
     x_ptrs = x_ptr + (pairs // pairs_per_input).to(tl.int64) * x_row_stride
-    y = _add_product(
-        y, x_ptrs, pair_mask, weight, expert, outputs, output_mask, num_inputs, BLOCK_K
-    )
+    y = add_product(
+        y, x_ptrs, pair_mask, weight, expert, block * BLOCK_OUT, width,
+        num_inputs, 0, tl.cdiv(num_inputs, BLOCK_K), BLOCK_N // BLOCK_OUT, BLOCK_K,
+    )  # fmt: skip
     if bias_ptr is not None:
         bias_ptrs = bias_ptr + expert * num_outputs + outputs
         y += tl.load(bias_ptrs, mask=output_mask, other=0).to(tl.float32)
     if SWIGLU:
         gate, up = tl.split(tl.permute(tl.reshape(y, (BLOCK_M, 2, BLOCK_OUT)), (0, 2, 1)))
         y = gate * tl.sigmoid(gate) * up
-    tl.store(out_ptrs, y, mask=pair_mask & (columns < width))
+    _store_block(out_ptr, y, pair_ptrs, pair_mask, block, width)
 
 
 @triton.jit(do_not_specialize=["top_k", "num_experts"])

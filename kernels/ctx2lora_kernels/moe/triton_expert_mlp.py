@@ -47,13 +47,13 @@ def experts_up(
     num_blocks = triton.cdiv(out.shape[1], tile.block_n // 2 if swiglu else tile.block_n)
     with on_device_of(x):
         expand = None if lora is None else _shrink(x, weight, table, lora, pool_location)
-        if weight.order is not None:  # each expert has its own, so each pair gets its own input
-            x = in_order(x, weight.order, table.ids)
+        x = in_order(x, weight.order, table.ids, table.is_chained)
         project_kernel[(num_tiles * num_blocks,)](
             x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=num_pairs // len(x),
             headers_ptr=table.headers, pairs_ptr=table.pairs,
             num_tiles=num_tiles, num_experts=experts,
-            weight=weight_args(weight), bias_ptr=None if bias is None else bias.contiguous(),
+            weight=weight_args(weight, tile.in_registers),
+            bias_ptr=None if bias is None else bias.contiguous(),
             expand=expand, out_ptr=out, num_inputs=inputs, num_outputs=outputs, width=out.shape[1],
             SWIGLU=swiglu, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
             num_warps=tile.warps, num_stages=tile.stages,

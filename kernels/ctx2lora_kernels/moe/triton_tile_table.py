@@ -54,8 +54,8 @@ def tile_pairs(
     With adapters, an expert's pairs are sorted by slot, so that a tile meets few adapters.
     """
     num_pairs, shape = ids.numel(), weights[0].shape
-    forms, pool_dtype = [each.form_name for each in weights], lora and lora.factors.dtype
-    tile = tuning.expert_tile(len(ids), num_pairs, shape, forms, dtype, pool_dtype)
+    schemes, pool_dtype = [each.scheme for each in weights], lora and lora.factors.dtype
+    tile = tuning.expert_tile(len(ids), num_pairs, shape, schemes, dtype, pool_dtype)
     num_tiles = min(num_pairs, num_pairs // tile.block_m + shape[0] + 1)  # as in `_first_tile`
     headers, pairs = (ids.new_empty(num_tiles, n, dtype=torch.int32) for n in (2, tile.block_m))
     if num_pairs:

@@ -112,7 +112,7 @@ def _dequantize(
     """value(code) * scale + offset. A word's codes share a group, so scales are loaded by word."""
     FORM: tl.constexpr = weight.FORM
     PER_WORD: tl.constexpr = weight.PER_WORD
-    word = (first_column // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD))[:, None]
+    word = tl.arange(0, BLOCK_K // PER_WORD)[:, None] + first_column // PER_WORD
     mask = row_mask & (word < weight.num_words)
     words = load_tiled(weight.values_ptr, rows, word, weight.num_words, mask)
     scale = load_group_part(weight, weight.scales_ptr, 0, rows, word * PER_WORD, mask)

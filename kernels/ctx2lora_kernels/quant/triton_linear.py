@@ -48,8 +48,7 @@ def partial_sums(
     tile = tuning.packed_tile(tokens, weight.shape, weight.scheme, x.dtype)
     if tile == tuning.UNPACK_FIRST:
         return F.linear(x, rows(None, weight, x.dtype), bias)[:, None]
-    x = x.contiguous()
-    x = x if weight.order is None else in_order(x, weight.order, is_chained=is_chained)
+    x = in_order(x.contiguous(), weight.order, is_chained=is_chained)
     tiles_m, tiles_n = triton.cdiv(tokens, tile.block_m), triton.cdiv(outputs, tile.block_n)
     splits = tuning.packed_splits(tiles_m * tiles_n, triton.cdiv(inputs, tile.block_k))
     sums = x.new_empty(tokens, splits, outputs, dtype=x.dtype if splits == 1 else torch.float32)
@@ -80,12 +79,14 @@ def rows(ids: Tensor | None, weight: Weight, dtype: torch.dtype) -> Tensor:
 
 
 def in_order(
-    x: Tensor, order: Tensor, topk_ids: Tensor | None = None, is_chained: bool = False
+    x: Tensor, order: Tensor | None, topk_ids: Tensor | None = None, is_chained: bool = False
 ) -> Tensor:
-    """x with its columns in a weight's order, as GPTQ's act-order needs.
+    """x with its columns in a weight's order, if it has one, as GPTQ's act-order needs.
 
     With `topk_ids` the result has a row for each pair, in the order of that pair's expert.
     """
+    if order is None:
+        return x
     pairs, inputs = len(x) if topk_ids is None else topk_ids.numel(), x.shape[1]
     out = x.new_empty(pairs, inputs)
     with on_device_of(x):

@@ -1,9 +1,4 @@
-"""One tile of a base product for few tokens, with a float or a packed weight.
-
-A float weight is the tensor cores' tall left operand, so a small batch wastes none of their rows.
-So is a packed one in the candidate, `triton_registers.py`. The plain packed product keeps it on the
-right, where on an H100 its trip through shared memory takes far fewer barriers.
-"""
+"""One tile of a base product, with a float or a packed weight."""
 
 import triton
 import triton.language as tl
@@ -17,7 +12,7 @@ from ctx2lora_kernels.quant.triton_dequant import (
     WeightArgs,
     load_weight_tile,
 )
-from ctx2lora_kernels.quant.triton_registers import product_in_registers
+from ctx2lora_kernels.quant.triton_registers import add_product_in_registers
 
 LINE_BITS = tl.constexpr(128 * 8)  # of a line of the L2 cache
 PREFETCH_LINES = tl.constexpr(4)  # of each row of the weight
@@ -46,7 +41,7 @@ def prefetch_tile(
         offsets = rows[:, None] * weight.row_stride + k[None, :] * weight.column_stride
         prefetch(weight.values_ptr + offsets)
     else:
-        tiles, first = _row_tiles(first_row, num_rows, BLOCK_N), first_step * BLOCK_K
+        tiles, first = _block_tiles(first_row, num_rows, BLOCK_N, 1), first_step * BLOCK_K
         LINES: tl.constexpr = PREFETCH_LINES * TILE_ROWS
         _prefetch_part(weight.values_ptr, tiles, first // weight.PER_WORD, weight.num_words, LINES)
         group = first // weight.GROUP
@@ -70,10 +65,58 @@ def _prefetch_part(
 
 
 @triton.jit
-def _row_tiles(first_row: tl.tensor, num_rows: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """A packed weight's tiles that hold these rows, as a column. The last one fills the block."""
-    tiles = first_row // TILE_ROWS + tl.arange(0, BLOCK_N // TILE_ROWS)[:, None]
-    return tl.minimum(tiles, (num_rows - 1) // TILE_ROWS).to(tl.int64)
+def block_rows(
+    first_row: tl.tensor, width: tl.tensor, BLOCK_N: tl.constexpr, PARTS: tl.constexpr,
+    STEP: tl.constexpr = 1,
+) -> tl.tuple:  # fmt: skip
+    """Every STEP-th of a block's BLOCK_N rows, and whether it exists, as [1, rows].
+
+    The weight has PARTS parts of `width` rows, such as a gate and an up projection, and the block
+    takes the same rows from each.
+    """
+    position = tl.arange(0, BLOCK_N // STEP)[None, :] * STEP
+    rows = first_row + position % (BLOCK_N // PARTS)
+    return rows + position // (BLOCK_N // PARTS) * width, rows < width
+
+
+@triton.jit
+def _block_tiles(
+    first_row: tl.tensor, width: tl.tensor, BLOCK_N: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    """The tiles of a packed weight's block, as [tiles, 1]. Tile 0 stands in for those past it."""
+    rows, mask = block_rows(first_row, width, BLOCK_N, PARTS, TILE_ROWS)
+    return tl.trans(tl.where(mask, rows // TILE_ROWS, 0)).to(tl.int64)
+
+
+@triton.jit
+def add_product(
+    sums: tl.tensor, x_ptrs: tl.tensor, token_mask: tl.tensor,
+    weight: WeightArgs, expert: tl.tensor, first_row: tl.tensor, width: tl.tensor,
+    num_inputs: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
+    PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """sums + x @ weight[expert, `block_rows`].T, over at least one block of BLOCK_K inputs.
+
+    `sums` is [tokens, BLOCK_N], and `x_ptrs` and `token_mask` are [tokens, 1]. The sums of rows
+    that do not exist are not defined. To decode in registers, each part must start a tile of rows.
+    """
+    BLOCK_N: tl.constexpr = sums.shape[1]
+    if weight.RUN > 0:
+        tiles = _block_tiles(first_row, width, BLOCK_N, PARTS)
+        tiles += expert * (weight.num_rows // TILE_ROWS)
+        sums = add_product_in_registers(
+            sums, x_ptrs, token_mask, weight, tiles, num_inputs, first_step, end_step, BLOCK_K
+        )
+    else:
+        rows, row_mask = block_rows(first_row, width, BLOCK_N, PARTS)
+        tl.assume(first_step < end_step)  # or ptxas would wait after every wgmma
+        for step in range(first_step, end_step):
+            first = step * BLOCK_K
+            k = first + tl.arange(0, BLOCK_K)[None, :]
+            x = tl.load(x_ptrs + k, mask=token_mask & (k < num_inputs), other=0)
+            w = load_weight_tile(weight, expert, rows, row_mask, first, num_inputs, BLOCK_K)
+            sums = dot(x, w.to(x.dtype), sums)
+    return sums
 
 
 @triton.jit
@@ -84,25 +127,20 @@ def product_tile(
 ) -> tl.tensor:  # fmt: skip
     """weight[first_row:][:BLOCK_N] @ x.T in fp32, over the given blocks of BLOCK_K inputs.
 
-    `x_ptrs` and `token_mask` are [1, tokens], and the result is [BLOCK_N, tokens]. `first_row` is a
-    multiple of BLOCK_N, and the rows past `num_rows` are not defined.
+    `x_ptrs` and `token_mask` are [1, tokens], and the result is [BLOCK_N, tokens]. A float weight
+    is the tensor cores' tall operand, so that a small batch wastes none of their rows.
     """
-    if weight.RUN > 0:
-        tiles = _row_tiles(first_row, num_rows, BLOCK_N)
-        return product_in_registers(
-            x_ptrs, token_mask, weight, tiles, num_inputs, first_step, end_step, BLOCK_K
-        )
-    else:
-        rows = first_row + tl.arange(0, BLOCK_N)[None, :]
-        sums = tl.zeros((BLOCK_N, x_ptrs.shape[1]), tl.float32)
-        sums = sums if weight.FORM == FLOAT else tl.trans(sums)
+    sums = tl.zeros((BLOCK_N, x_ptrs.shape[1]), tl.float32)
+    if weight.FORM == FLOAT:
+        rows, row_mask = block_rows(first_row, num_rows, BLOCK_N, 1)
         for step in range(first_step, end_step):
-            first = step * BLOCK_K
-            k = first + tl.arange(0, BLOCK_K)[:, None]
+            k = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
             x = tl.load(x_ptrs + k, mask=token_mask & (k < num_inputs), other=0)
-            w = load_weight_tile(weight, 0, rows, rows < num_rows, first, num_inputs, BLOCK_K)
-            if weight.FORM == FLOAT:
-                sums = dot(tl.trans(w.to(x.dtype)), x, sums)
-            else:
-                sums = dot(tl.trans(x), w.to(x.dtype), sums)
-        return sums if weight.FORM == FLOAT else tl.trans(sums)
+            w = load_weight_tile(weight, 0, rows, row_mask, step * BLOCK_K, num_inputs, BLOCK_K)
+            sums = dot(tl.trans(w.to(x.dtype)), x, sums)
+    else:
+        sums = add_product(
+            sums.T, x_ptrs.T, token_mask.T, weight, 0, first_row, num_rows,
+            num_inputs, first_step, end_step, 1, BLOCK_K,
+        ).T  # fmt: skip
+    return sums

@@ -36,25 +36,30 @@ def _gcd(a: int, b: int) -> int:
 
 
 @triton.jit
-def product_in_registers(
-    x_ptrs: tl.tensor, token_mask: tl.tensor, weight: WeightArgs, tiles: tl.tensor,
+def add_product_in_registers(
+    sums: tl.tensor, x_ptrs: tl.tensor, token_mask: tl.tensor, weight: WeightArgs, tiles: tl.tensor,
     num_inputs: tl.tensor, first_step: tl.tensor, end_step: tl.tensor, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The product of some tiles of rows with x.T in fp32, over the given blocks of BLOCK_K inputs.
+    """sums + x @ weight[rows].T, over the given blocks of BLOCK_K inputs.
 
-    `tiles` is [tiles, 1], and each must exist. `x_ptrs` and `token_mask` are [1, tokens], and the
-    result is [tiles * TILE_ROWS, tokens].
+    sums:               [tokens, tiles * TILE_ROWS], in fp32
+    x_ptrs, token_mask: [tokens, 1]
+    tiles:              [tiles, 1], the weight's tiles of rows. Each must exist
     """
+    TOKENS: tl.constexpr = sums.shape[0]
+    ROWS: tl.constexpr = sums.shape[1]
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
     PER_WORD: tl.constexpr = weight.PER_WORD
     word_rows, word_k = _places(tiles, PER_WORD, BLOCK_K)
     scale_rows, scale_k = _places(tiles, _gcd(weight.GROUP, BLOCK_K // 4), BLOCK_K)
     table = _load_table(weight.table_ptr, DTYPE) if weight.FORM == TABLE4 else ()
-    sums = tl.zeros((tiles.numel * TILE_ROWS, x_ptrs.shape[1]), tl.float32)
+    # The sums are transposed, and their rows follow `_by_thread`'s order.
+    sums = sums.reshape(TOKENS, ROWS // TILE_ROWS, TILE_ROWS // 2, 2).permute(1, 3, 2, 0)
+    sums = sums.reshape(ROWS, TOKENS)
     for step in range(first_step, end_step):
-        first, k = step * BLOCK_K, tl.arange(0, BLOCK_K)[:, None]
+        first, k = step * BLOCK_K, tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(x_ptrs + first + k, mask=token_mask & (k < num_inputs - first), other=0)
-        word, mask = step * (BLOCK_K // PER_WORD) + word_k // PER_WORD, word_k < num_inputs - first
+        word, mask = word_k // PER_WORD + step * (BLOCK_K // PER_WORD), word_k < num_inputs - first
         words = _by_thread(load_tiled(weight.values_ptr, word_rows, word, weight.num_words, mask))
         columns, mask = first + scale_k, scale_k < num_inputs - first
         scale = _by_thread(load_group_part(weight, weight.scales_ptr, 0, scale_rows, columns, mask))
@@ -68,10 +73,10 @@ def product_in_registers(
             values = _decode_nibbles(weight, words, scale, offset, table, DTYPE)
         # Reordering x here also makes an H100 finish this dot before the next step. It must:
         # otherwise CUDA 12's ptxas reuses the operand's registers while they are still being read.
-        x = _in_dot_order(tl.trans(x), weight.RUN)
+        x = _in_dot_order(x, weight.RUN)
         sums = tl.dot(_in_dot_order(values, weight.RUN), tl.trans(x), sums)
-    by_tile = sums.reshape(tiles.numel, 2, TILE_ROWS // 2, x_ptrs.shape[1])
-    return by_tile.permute(0, 2, 1, 3).reshape(sums.shape)  # undoes `_by_thread`'s order of rows
+    sums = sums.reshape(ROWS // TILE_ROWS, 2, TILE_ROWS // 2, TOKENS).permute(3, 0, 2, 1)
+    return sums.reshape(TOKENS, ROWS)
 
 
 @triton.jit

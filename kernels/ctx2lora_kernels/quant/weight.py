@@ -109,10 +109,6 @@ class Weight(NamedTuple):
     int8_activations: bool = False  # a CPU quantises the input to int8, in blocks
 
     @property
-    def form_name(self) -> str:
-        return Form(self.form).name.lower()
-
-    @property
     def scheme(self) -> str:
         """In words, all that a kernel is compiled for: "float", or such as "int4/32 float16"."""
         if self.scales is None:

@@ -6,12 +6,21 @@ import torch.nn.functional as F
 from candidates import forcing
 from kernel_cases import device_for, needs_triton
 
+from ctx2lora_kernels import batched_lora
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.tuning_table import Card
 from ctx2lora_kernels.quant.linear import packed_linear_op
 from ctx2lora_kernels.quant.weight import PARTS, Codes, Form, code_bits, pack
-from ctx2lora_kernels.testing.cases import TOLERANCE, relative_error
-from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes
+from ctx2lora_kernels.testing.cases import (
+    EXPERT_TOLERANCE,
+    TOLERANCE,
+    ExpertCase,
+    ExpertProblem,
+    LoraCase,
+    LoraProblem,
+    relative_error,
+)
+from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes, random_packed
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -107,6 +116,59 @@ def test_the_orders_of_other_architectures(run, monkeypatch):
         check_random_product(scheme, 3, 40, 256, torch.bfloat16)
 
 
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "dtype"), [(1, torch.bfloat16), (23, torch.float16)], ids=str)
+def test_three_schemes_and_their_adapters_in_one_launch(length, dtype):
+    device = device_for("triton")
+    case = LoraCase([0, -1, 1], [4, 20], 256, [24, 140, 8], length=length, gain_and_bias=True)
+    p = LoraProblem(case, dtype, device)
+    p.weights = [
+        random_packed(scheme, weight.shape, dtype, device)
+        for scheme, weight in zip(["Q4_K", "GPTQ", "Q6_K"], p.weights, strict=True)
+    ]
+    with forcing("decoding in registers", "one launch", "dependent launch"):
+        outs = batched_lora(p.x, p.weights, p.pool, p.rows, bias=p.biases, backend="triton")
+    for out, expected in zip(outs, p.expected(), strict=True):
+        assert relative_error(out, expected) <= TOLERANCE[dtype]
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        (ExpertCase([0, -1], 3, 2, 160, 80, ranks=[3], biased=True, scheme="GPTQ"), torch.float16),
+        (
+            ExpertCase([-1], 2, 2, 32, 48, length=20, activation="interleaved", scheme="MXFP4"),
+            torch.bfloat16,
+        ),
+    ],
+    ids=["few pairs", "many pairs"],
+)
+def test_experts(case, dtype):
+    p = ExpertProblem(case, dtype, device_for("triton"))
+    with forcing("decoding in registers"):
+        assert relative_error(p.run("triton"), p.expected()) <= EXPERT_TOLERANCE[dtype]
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_tile_with_longer_steps(monkeypatch):
+    tiles = tuning.register_tiles
+    monkeypatch.setattr(tuning, "register_tiles", lambda *sizes: tiles(*sizes)[1:])
+    for scheme in ("Q4_K", "NF4", "block FP8"):
+        check_random_product(scheme, 3, 70, 400, torch.bfloat16)
+
+
+def test_experts_are_declined_if_their_up_projection_starts_inside_a_tile(monkeypatch):
+    monkeypatch.setattr(tuning, "current_card", lambda: Card("", 4, 99 << 10, 90))
+    monkeypatch.setattr(tuning, "choose", lambda _, tiles: tiles[-1])
+    for width, is_offered in ((32, True), (24, False)):
+        tile = tuning.expert_tile(1, 2, (4, 2 * width, 64), ["int4"], torch.float16, None)
+        assert tile.in_registers == is_offered
+
+
 @pytest.mark.parametrize(
     ("architecture", "inputs", "scheme", "dtype", "is_offered"),
     [
@@ -120,5 +182,5 @@ def test_the_orders_of_other_architectures(run, monkeypatch):
 )
 def test_what_is_declined(architecture, inputs, scheme, dtype, is_offered, monkeypatch):
     monkeypatch.setattr(tuning, "current_card", lambda: Card("", 4, 99 << 10, architecture))
-    assert bool(tuning.register_tiles(1, (16, inputs), scheme, dtype)) == is_offered
+    assert bool(tuning.register_tiles(1, inputs, [scheme], dtype)) == is_offered
     assert not tuning.packed_tile(1, (16, inputs), scheme, dtype).in_registers

@@ -95,6 +95,11 @@ TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
     "two groups": (torch.float32, {"heads": 2, "key_heads": 1, "window": 3}, DECODE),
     "experts": (torch.float32, ONE_LAYER | {"experts": 3}, SHORT),
     "packed": (torch.float32, ONE_LAYER | {"experts": 2, "schemes": ["Q4_0", "GPTQ"]}, DECODE),
+    "packed in bf16": (
+        torch.bfloat16,
+        ONE_LAYER | {"hidden": 48, "width": 32, "schemes": ["Q4_0", "GPTQ", "NF4"]},
+        DECODE,
+    ),
     "experts alone": (
         torch.bfloat16,
         ONE_LAYER | {"experts": 2, "width": 0, "softcap": 3.0},
@@ -113,6 +118,7 @@ WITH_CANDIDATES = ["decode", "fused weights and a partial rotary", "packed"]
         *((case, ()) for case in TRITON_CASES),
         *((case, ("one launch", "dependent launch")) for case in WITH_CANDIDATES),
         ("plain", ("dependent launch",)),
+        ("packed in bf16", ("decoding in registers", "one launch", "dependent launch")),
     ],
     ids=str,
 )
