@@ -7,8 +7,9 @@ import torch
 from ctx2lora.adapters.pool import AdapterPool, Lease, Pinned
 from ctx2lora.adapters.residents import Resident
 from ctx2lora.runner.runner import Runner, rows_lora
+from ctx2lora_kernels.core import uploaded
 from ctx2lora_kernels.lora import LoraArgs, empty_table
-from ctx2lora_kernels.step import FixedPool, uploaded
+from ctx2lora_kernels.step import FixedPool
 
 
 class AdapterTable:

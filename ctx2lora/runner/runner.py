@@ -12,7 +12,7 @@ from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import MOVE
 from ctx2lora.model.stamps import Stamp, take_stamps
 from ctx2lora_kernels.attention import keys_and_values
-from ctx2lora_kernels.core import Segments, choose_backend
+from ctx2lora_kernels.core import Segments, choose_backend, uploaded
 from ctx2lora_kernels.lora import LoraArgs
 from ctx2lora_kernels.step import (
     Cache,
@@ -23,7 +23,6 @@ from ctx2lora_kernels.step import (
     Unsupported,
     new_cache,
     pack_step,
-    uploaded,
 )
 
 if TYPE_CHECKING:

@@ -135,7 +135,9 @@ def test_ragged_batches_wait_only_for_their_tokens_on_gpu(architecture, tmp_path
     engine = Engine(s.model, cache_tokens=96, batch_size=2)
     torch.cuda.set_sync_debug_mode("error")  # which lets a wait for an event pass
     try:
-        engine.generate([prompt_of(20), [5]], ["a", None], max_new_tokens=4, temperature=1)
+        calls = [(prompt_of(20), "a", {}), ([5], None, {"top_p": 0.5})]
+        calls += [(prompt_of(9), "a", SAMPLING_OPTIONS[n]) for n in ("frequency", "logprobs")]
+        generate_together(engine, calls, max_new_tokens=4, temperature=1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

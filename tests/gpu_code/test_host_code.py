@@ -29,6 +29,7 @@ from ctx2lora.bench.harness import samplers, timing
 from ctx2lora.bench.serving import server_process
 from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
+from ctx2lora.engine.memory import affordable_tokens
 from ctx2lora.runner.capture import CudaCapture
 from ctx2lora_kernels.core import tuning_table
 from ctx2lora_kernels.core.triton_sorting import sort_by_expert
@@ -229,6 +230,15 @@ def test_sampling_options_wait_only_for_the_step_before(monkeypatch):
     found = answer_with_options("llama", CUDA, watch)
     assert_same_answers(found, answer_with_options("llama", "cpu"))
     assert set(lags) == {(1, 1), (1, 2), (1, 3), (0, 4)}  # no step follows the last
+
+
+def test_the_default_cache_leaves_room_for_sampling():
+    """Three fp32 copies of this batch's logits would take half of the memory."""
+    model = MultiLoraModel(tiny_model("llama", **SMALL).to(CUDA))
+    rows = stand_in.MEMORY // 2 // (3 * 4 * model.runtime.vocabulary)
+    assert affordable_tokens(model, rows) == pytest.approx(
+        affordable_tokens(model, 1) / 2, rel=1e-3
+    )
 
 
 def test_sampling_options_on_the_patched_layers():

@@ -9,10 +9,10 @@ from torch import Tensor
 _STRUCT_CODES = {torch.int32: "i", torch.int64: "q", torch.float64: "d"}
 
 
-def tensor_of(numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
-    """A tensor on the CPU, made several times faster than by `torch.tensor`."""
-    data = struct.pack(f"{len(numbers)}{_STRUCT_CODES[dtype]}", *numbers)
-    return torch.frombuffer(bytearray(data), dtype=dtype)
+def tensor_of(*parts: Sequence[float], dtype: torch.dtype) -> Tensor:
+    """Joins them in a tensor on the CPU. `struct` converts several times faster than torch does."""
+    packed = [struct.pack(f"{len(part)}{_STRUCT_CODES[dtype]}", *part) for part in parts]
+    return torch.frombuffer(bytearray().join(packed), dtype=dtype)
 
 
 def staged(tensor: Tensor, device: torch.device) -> Tensor:

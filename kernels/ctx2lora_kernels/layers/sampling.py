@@ -46,7 +46,7 @@ def sample(
         if each.temperature and (each.min_p or each.top_k):
             _apply_min_p_and_top_k(logits[row], each)
     temperatures, _, _, top_ps = zip(*settings, strict=True)
-    columns = (tensor_of(each, torch.float64) for each in (temperatures, top_ps, uniforms))
+    columns = (tensor_of(each, dtype=torch.float64) for each in (temperatures, top_ps, uniforms))
     ids = draw_op(backend, logits, *columns)
     return ids if out is None else out.copy_(ids)
 

@@ -22,6 +22,7 @@ HEADER_WORDS = tl.constexpr(len(TableHeader._fields))
 
 
 def apply_masks(logits: Tensor, masks: Iterable[tuple[int, Tensor]]) -> None:
+    _check_logits(logits)
     vocab_size = logits.shape[1]
     words, data = triton.cdiv(vocab_size, 32), bytearray()
     for row, barred in masks:
@@ -38,10 +39,11 @@ def apply_masks(logits: Tensor, masks: Iterable[tuple[int, Tensor]]) -> None:
 
 
 def apply_rules(logits: Tensor, rows: Sequence[RuledRow], prev_sampled_ids: Tensor | None) -> None:
+    _check_logits(logits)
     numbers: list[int] = []
     for row, table, answer_length, token in rows:
         numbers += row, table.address, answer_length, token
-    ruled = uploaded(tensor_of(numbers, torch.int64), logits.device)
+    ruled = uploaded(tensor_of(numbers, dtype=torch.int64), logits.device)
     with on_device_of(logits):
         rules_kernel[(len(rows),)](
             logits_ptr=logits, logits_row_stride=logits.stride(0), vocab_size=logits.shape[1],
@@ -49,6 +51,11 @@ def apply_rules(logits: Tensor, rows: Sequence[RuledRow], prev_sampled_ids: Tens
             tallies_ptr=scratch_like(logits).view(torch.int32),
             BLOCK=tuning.RULES_BLOCK, num_warps=tuning.RULES_WARPS,
         )  # fmt: skip
+
+
+def _check_logits(logits: Tensor) -> None:
+    if logits.dim() != 2 or (logits.stride(1) != 1 and logits.shape[1] > 1):
+        raise ValueError("the logits must be [rows, vocabulary], with contiguous rows")
 
 
 @triton.jit

@@ -70,8 +70,8 @@ def sample(
     batch = _Batch(logits, logits.stride(0), vocab_size, stats)
     table = band = None
     if drawing := [each for each in set(settings) if each.temperature]:
-        numbers = [*chain.from_iterable(settings), *uniforms]
-        table = uploaded(tensor_of(numbers, torch.float64), logits.device)
+        numbers = tensor_of([*chain.from_iterable(settings)], uniforms, dtype=torch.float64)
+        table = uploaded(numbers, logits.device)
     with on_device_of(logits):
         summarise_kernel[rows, num_splits](
             batch=batch, settings_ptr=table, SPLITS=splits, BLOCK=block, num_warps=warps

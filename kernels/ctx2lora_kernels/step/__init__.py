@@ -1,6 +1,5 @@
 """One step of a whole decoder."""
 
-from ctx2lora_kernels.core.transfers import staged, uploaded
 from ctx2lora_kernels.step.batch import (
     Cache,
     Chunk,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
+from ctx2lora_kernels.core.transfers import staged, tensor_of, uploaded
 from ctx2lora_kernels.lora.pool import ALIGNMENT
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.step import batch, gpu
@@ -52,9 +53,9 @@ class PaddedSteps:
         """With no chunks, the step is all padding. Slots must be below the number of sequences."""
         chunks = chunks or [Chunk([], 0, [[0]] * len(self._cache), wants_logits=False)]
         no_slots, device = [-1] * (shape.sequences - len(slots)), self._indices.device
-        indices = batch.pack_ints([slots, no_slots, *batch.step_indices(chunks, shape)])
-        self._indices[: len(indices)].copy_(batch.staged(indices, device), non_blocking=True)
-        tables = batch.uploaded(batch.pack_block_tables(chunks), device)
+        indices = tensor_of(slots, no_slots, *batch.step_indices(chunks, shape), dtype=torch.int32)
+        self._indices[: len(indices)].copy_(staged(indices, device), non_blocking=True)
+        tables = uploaded(batch.pack_block_tables(chunks), device)
         self._block_tables[:, : tables.shape[1], : tables.shape[2]] = tables
 
     def run(self, shape: StepShape, has_adapters: bool) -> Tensor:
