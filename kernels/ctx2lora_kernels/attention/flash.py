@@ -50,8 +50,9 @@ class FlashPrefill:
         # Indexing copies an element at a time, so wide elements are faster.
         own = cache.view(torch.int64)[self._blocks, :, :, self._offsets].view(cache.dtype)
         out, log_sums = varlen.varlen_attn(
-            q, *own.unbind(2), self._cu_seqlens, self._cu_seqlens, len(q), len(q),
+            q.view(len(q), -1, cache.shape[4]), *own.unbind(2),
+            self._cu_seqlens, self._cu_seqlens, len(q), len(q),
             return_aux=varlen.AuxRequest(lse=True), scale=rule.scale,
             window_size=(rule.window - 1, 0), **_GROUPED,
         )  # fmt: skip
-        return out, log_sums
+        return out.view(q.shape), log_sums

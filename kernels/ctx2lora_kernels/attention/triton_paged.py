@@ -62,7 +62,7 @@ class PagedAttention:
         self._prompts = launch(takes_prompts=True, keys_left=keys_left)
 
     def run(self, q: Tensor, cache: Tensor) -> Tensor:
-        """Runs one layer, given its part of the cache."""
+        """Runs one layer, given its part of the cache. `q` is contiguous, with a row a token."""
         flash = self._flash
         out, log_sums = flash.run(q, cache, self._rule) if flash else (torch.empty_like(q), None)
         self._decodes.run(q, cache, out, None, self._is_chained)

@@ -23,6 +23,7 @@ def route(
     rule: routing.RouteRule,
     expert_scale: Tensor | None = None,
     is_chained: bool = False,
+    is_padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     logits = as_matrix(logits)
     tokens, experts = logits.shape
@@ -35,6 +36,7 @@ def route(
             logits_ptr=logits, logits_row_stride=logits.stride(0),
             bias_ptr=None if bias is None else bias.contiguous(), weights_ptr=weights, ids_ptr=ids,
             expert_scale_ptr=None if expert_scale is None else expert_scale.contiguous(),
+            is_padding_ptr=is_padding,
             k=rule.k, num_groups=rule.groups, group_size=group_size, top_groups=rule.top_groups,
             scale=rule.scale, SCORING=rule.scoring, GROUP_BY_TOP2=rule.group_by_top2,
             RENORMALIZE=rule.renormalize, BLOCK_G=block_g, BLOCK_E=block_e,
@@ -68,7 +70,8 @@ def _softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["k", "num_groups", "top_groups"])
 def route_kernel(
     logits_ptr: tl.tensor, logits_row_stride: tl.tensor, bias_ptr: tl.tensor,
-    expert_scale_ptr: tl.tensor, weights_ptr: tl.tensor, ids_ptr: tl.tensor, k: tl.tensor,
+    expert_scale_ptr: tl.tensor, is_padding_ptr: tl.tensor,
+    weights_ptr: tl.tensor, ids_ptr: tl.tensor, k: tl.tensor,
     num_groups: tl.tensor, group_size: tl.tensor, top_groups: tl.tensor, scale: tl.tensor,
     SCORING: tl.constexpr, GROUP_BY_TOP2: tl.constexpr, RENORMALIZE: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, CHAINED: tl.constexpr,
@@ -80,6 +83,7 @@ def route_kernel(
 
     logits: [num_tokens, num_groups * group_size]
     bias, expert_scale: [num_groups * group_size], or None
+    is_padding: [num_tokens], or None. Such a token gets the ids -1, so no expert is read for it
     weights, ids: [num_tokens, k]
     Grid: (tokens,)
 
@@ -130,5 +134,7 @@ def route_kernel(
     weights *= scale
     if expert_scale_ptr is not None:
         weights *= tl.load(expert_scale_ptr + ids).to(tl.float32)
+    if is_padding_ptr is not None:
+        ids = tl.where(tl.load(is_padding_ptr + token), -1, ids)
     tl.store(weights_ptr + token * k + choice, weights, mask=choice < k)
     tl.store(ids_ptr + token * k + choice, ids, mask=choice < k)

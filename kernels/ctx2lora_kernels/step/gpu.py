@@ -5,6 +5,7 @@ tokens, blocks and adapters.
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -252,8 +253,14 @@ class _Launcher:
         )  # fmt: skip
 
     def _route(self, op: ops.Route) -> tuple[Tensor, Tensor]:
-        logits = self._read(op.logits)
-        return route(logits, op.selection_bias, op.rule, op.expert_scale, self._is_chained)
+        return route(
+            self._read(op.logits), op.selection_bias, op.rule, op.expert_scale,
+            self._is_chained, self._is_padding,
+        )  # fmt: skip
+
+    @cached_property
+    def _is_padding(self) -> Tensor:
+        return self._step.cache_indices[0] < 0
 
     def _experts(self, op: ops.Experts) -> Tensor:
         x, lora, location = self._read(op.x), self._lora, self._options.pool_location
