@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from ctx2lora_kernels.lora import (
     write_entries,
 )
 
-_IS_OFFSET = torch.tensor([name in ("a", "b", "gain", "bias") for name in Entry._fields])
+_IS_OFFSET = np.array([name in ("a", "b", "gain", "bias") for name in Entry._fields])
 # The keys of LoRA among an Extra's tensors: both factors, transposed, and the scale.
 EXTRA_LORA = ("lora.down", "lora.up", "lora.scale")
 
@@ -144,10 +145,10 @@ def stacked_table(residents: Sequence[Resident], homes: Tensor, arenas: int) -> 
     """The kernels' table, [residents, sites, fields], with offsets from the start of an arena."""
     if not residents:
         return empty_table(0, len(homes))
-    table = torch.stack([resident.entries for resident in residents])
+    table = np.array([resident.entries.numpy() for resident in residents])  # torch is slower here
     starts = [[r.blocks[h].start if h in r.blocks else 0 for h in range(arenas)] for r in residents]
-    shifts = torch.tensor(starts, device="cpu")[:, homes, None]
-    return table + shifts * (_IS_OFFSET & (table >= 0))
+    shifts = np.array(starts)[:, homes.numpy(), None]
+    return torch.from_numpy(table + shifts * (_IS_OFFSET & (table >= 0)))
 
 
 def _view(factors: Tensor, start: int, placed: _Placed) -> Tensor:

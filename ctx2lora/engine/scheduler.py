@@ -56,15 +56,18 @@ class Scheduler:
     def _schedule_decodes(self) -> list[Scheduled]:
         step = []
         for request in self.running:  # preemption shortens this list, but only from its end
-            start = request.num_computed
-            if request.length != start + 1:
+            # This runs for every row of every step, so it does without `Request`'s properties.
+            start, is_pending = request.num_computed, request.pending_row is not None
+            if len(request.tokens) + is_pending != (end := start + 1):
                 continue
-            is_pending = request.pending_row is not None
-            if is_pending and request.num_generated >= request.params.max_new_tokens:
+            if is_pending and end - request.prompt_length == request.params.max_new_tokens:
                 continue  # the GPU is sampling its last token
-            if start % BLOCK_SIZE or self._append_block(request):
-                request.num_computed += 1
-                step.append(self._scheduled(request, start, start + 1))
+            if start % BLOCK_SIZE and end % BLOCK_SIZE:  # it neither needs a block nor fills one
+                request.num_computed = end
+                step.append(Scheduled(request, start, end))
+            elif start % BLOCK_SIZE or self._append_block(request):
+                request.num_computed = end
+                step.append(self._scheduled(request, start, end))
         return step
 
     def _schedule_prefills(self, budget: int) -> list[Scheduled]:
@@ -79,7 +82,8 @@ class Scheduler:
                 return
 
     def _started_prefills(self) -> list[Request]:
-        return [each for each in self.running if each.length - each.num_computed > 1]
+        unfinished = (each for each in self.running if each.num_computed < len(each.tokens))
+        return [each for each in unfinished if each.length - each.num_computed > 1]
 
     def _fill(self, requests: Iterator[Request], budget: int) -> list[Scheduled]:
         return [self._scheduled(*span) for span in fill_step(requests, budget, self._token_cost)]

@@ -5,22 +5,26 @@ Each group has its own cache tensor and so its own block ids, and a sequence has
 each group. This module only counts: whoever owns the manager owns the tensors.
 """
 
+import struct
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, MutableSequence, Sequence
 from hashlib import blake2b
 from itertools import chain, takewhile
 
+from ctx2lora_kernels.core import BLOCK_SIZE
 from ctx2lora_kernels.step import blocks_for
 
 # For each group, the ids of a sequence's blocks in order. The manager gives out arrays, which a
 # step copies without looking at each id.
 BlockTables = list[MutableSequence[int]]
 
+_pack_block = struct.Struct(f"{BLOCK_SIZE}q").pack
+
 
 def block_key(parent_key: bytes, tokens: Sequence[int]) -> bytes:
     """The hash is cryptographic, since a collision would serve one user's prefix to another."""
-    return blake2b(parent_key + array("q", tokens).tobytes(), digest_size=16).digest()
+    return blake2b(parent_key + _pack_block(*tokens), digest_size=16).digest()
 
 
 class BlockManager:
@@ -70,7 +74,7 @@ class BlockManager:
             if len(pool.ref_counts) + needed - len(table) > self.num_blocks:
                 return False
         for pool, table in groups:
-            while len(table) < needed:
+            for _ in range(needed - len(table)):
                 table.append(pool.take(self.num_blocks))
         return True
 
@@ -135,13 +139,12 @@ class _BlockPool:
     def release(self, blocks: Sequence[int]) -> None:
         # The last block is evicted first, since it is of no use without those before it.
         for block in reversed(blocks):
-            self.ref_counts[block] -= 1
-            if not self.ref_counts[block]:
-                del self.ref_counts[block]
-                if block in self._key_by_block:
-                    self._evictable[block] = None
-                else:
-                    self._empty.append(block)
+            if (holders := self.ref_counts.pop(block)) > 1:
+                self.ref_counts[block] = holders - 1
+            elif block in self._key_by_block:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
 
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._block_by_key:

@@ -21,6 +21,7 @@ from ctx2lora.bench.models.peers import Check, Peer
 from ctx2lora.bench.ops import lora, lora_peers, moe
 from ctx2lora.bench.placement import estimates, quality, suite
 from ctx2lora.bench.serving import throughput
+from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.testing.cases import LoraCase, LoraProblem
 
@@ -199,6 +200,20 @@ def test_bench_serve(cli, saved, monkeypatch):
 
 
 @pytest.mark.slow
+def test_bench_host(cli, monkeypatch):
+    pytest.importorskip("triton")
+    sizes = {"LAYERS": 1, "CONTEXT": 32, "ROWS": (3,), "PROMPT_TOKENS": (16, 32), "STEPS": 4}
+    for name, size in sizes.items():
+        monkeypatch.setattr(f"ctx2lora.bench.serving.host_work.{name}", size)
+    steps, schedule = [], Scheduler.schedule
+    monkeypatch.setattr(Scheduler, "schedule", lambda s: steps.append(schedule(s)) or steps[-1])
+    figures = figures_of(cli("bench", "host", "--rounds=1", "--json"))
+    assert list(figures) == [f"ms a step for 3 rows and a prompt of {n} tokens" for n in (16, 32)]
+    assert min(figures.values()) > 0
+    for step, tokens in [(steps[len(steps) // 2 - 1], 16), (steps[-1], 32)]:
+        assert [each.end - each.start for each in step] == [1, 1, tokens]
+
+
 def test_bench_doc(cli, saved, tmp_path):
     checkpoint = save_as_authors(tmp_path / "a.bin", authors_tensors(), saved.model)
     figures = figures_of(cli("bench", "doc", checkpoint, "--tokens=40", "--rounds=1", "--json"))

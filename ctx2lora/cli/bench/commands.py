@@ -114,6 +114,15 @@ def serve(
 
 
 @app.command()
+@with_groups
+def host(options: RunOptions, rounds: RoundsOption = 5) -> None:
+    """The host's work for a step on a GPU, with the launches left out. It needs no GPU."""
+    from ctx2lora.bench.serving.host_work import run
+
+    options.list_targets(run, rounds)
+
+
+@app.command()
 def vllm(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
     rows: Annotated[

@@ -8,16 +8,15 @@ In each layer all of a step's keys are written before any is read, so one sequen
 that another fills in the same step.
 """
 
-import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ctx2lora_kernels.attention.paged import Sequences
-from ctx2lora_kernels.core.transfers import staged, uploaded
+from ctx2lora_kernels.core.transfers import staged, tensor_of, uploaded
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 from ctx2lora_kernels.step.program import PagedState, Program
 
@@ -123,7 +122,8 @@ def new_cache(program: Program, blocks: int, is_by_layer: bool = False) -> Cache
 
 def pack_step(chunks: Sequence[Chunk], device: torch.device | None = None) -> Step:
     shape = StepShape.of(chunks)
-    indices, tables = pack_ints(step_indices(chunks, shape)), pack_block_tables(chunks)
+    indices = tensor_of(*step_indices(chunks, shape), dtype=torch.int32)
+    tables = pack_block_tables(chunks)
     if device is not None:
         indices, tables = uploaded(indices, device), uploaded(tables, device)
     return view_step(indices, tables, shape)
@@ -160,35 +160,31 @@ def step_indices(chunks: Sequence[Chunk], shape: StepShape) -> list[list[int]]:
     spare_tokens, spare_sequences = shape.tokens - len(token_ids), shape.sequences - len(chunks)
     cu_seqlens += [len(token_ids)] * spare_sequences
     cu_seqlens[-1] = shape.tokens
-    return [
-        token_ids + [0] * spare_tokens,
-        positions + [0] * spare_tokens,
-        *(indices + [-1] * spare_tokens for indices in cache_indices),
-        cu_seqlens,
-        seq_lens + [0] * spare_sequences,
-        logit_indices + [shape.tokens - 1] * (shape.logits - len(logit_indices)),
-    ]
+    seq_lens += [0] * spare_sequences
+    logit_indices += [shape.tokens - 1] * (shape.logits - len(logit_indices))
+    token_ids += [0] * spare_tokens
+    positions += [0] * spare_tokens
+    for indices in cache_indices:
+        indices += [-1] * spare_tokens
+    return [token_ids, positions, *cache_indices, cu_seqlens, seq_lens, logit_indices]
 
 
 def _cache_indices(table: Sequence[int], start: int, stop: int) -> list[int]:
+    """Where the keys of these positions go."""
     indices: list[int] = []
     for block in table[start // BLOCK_SIZE : blocks_for(stop)]:
         indices += range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
-    return indices[start % BLOCK_SIZE :][: stop - start]
-
-
-def pack_ints(parts: Iterable[Sequence[int]]) -> Tensor:
-    """Joins them in an int32 tensor. `struct` converts several times faster than torch does."""
-    packed = [struct.pack(f"{len(part)}i", *part) for part in parts]
-    return torch.frombuffer(bytearray().join(packed), dtype=torch.int32)
+    first = start % BLOCK_SIZE
+    return indices[first : first + stop - start]
 
 
 def pack_block_tables(chunks: Sequence[Chunk]) -> Tensor:
     """[groups, chunks, blocks]. A table that is an `array("i")` is copied as a whole."""
     groups = range(len(chunks[0].block_tables))
-    tables = [array("i", each.block_tables[group]) for group in groups for each in chunks]
-    row_bytes = max(map(len, tables)) * tables[0].itemsize
-    packed = bytearray().join([table.tobytes().ljust(row_bytes, b"\0") for table in tables])
+    tables = [each.block_tables[group] for group in groups for each in chunks]
+    rows = [(each if isinstance(each, array) else array("i", each)).tobytes() for each in tables]
+    width = max(map(len, rows))
+    packed = bytearray().join([row.ljust(width, b"\0") for row in rows])
     return torch.frombuffer(packed, dtype=torch.int32).view(len(groups), len(chunks), -1)
 
 
