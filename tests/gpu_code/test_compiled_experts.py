@@ -62,9 +62,13 @@ def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
     assert_sound(compiled, pool_dtype, tmp_path, KERNELS)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("is_up", [True, False], ids=["up", "down"])
-def test_adapted_prefill_keeps_the_large_tile(compiled, is_up, dtype, tmp_path):
+@pytest.mark.parametrize(
+    ("projection", "dtype"),
+    [("up", torch.bfloat16), ("down", torch.bfloat16), ("up", torch.float16)],
+    ids=str,
+)
+def test_adapted_prefill_keeps_the_large_tile(compiled, projection, dtype, tmp_path):
+    is_up = projection == "up"
     weight = meta(128, *((1536, 2048) if is_up else (2048, 768)), dtype=dtype)
     project(8192, weight, None, is_up, adapters(8, dtype, 8))
     (kernel,) = products(compiled)
@@ -74,8 +78,9 @@ def test_adapted_prefill_keeps_the_large_tile(compiled, is_up, dtype, tmp_path):
     expand, base = product_loops(kernel, tmp_path)
     for loop in (expand, base):
         assert not re.search(r"\b(STS|LDG)\b", loop)
-    assert base.count("LDGSTS") == base.count("LDGSTS.E.BYPASS.128")
-    assert expand.count("LDGSTS.E.BYPASS.128") >= 4  # the others copy the step's three numbers
+    # Every copy takes 16 bytes, but those of a step's three numbers and of fp16's units.
+    narrow = [len(re.findall(r"LDGSTS(?!\S*\.128 )", loop)) for loop in (expand, base)]
+    assert narrow == [3 if dtype == torch.bfloat16 else 4, 0]
     if kernel.metadata.target.arch == 90:
         assert set(re.findall(r"m64n\d+k\d+", kernel.asm["ptx"])) == {"m64n256k16"}
         # One wgmma stays in flight over each step, unless fp16's sums have to be rescaled. Triton

@@ -158,27 +158,27 @@ def _list_steps(
 
 @triton.jit
 def expand_tile(
-    args: ExpandArgs, tile: tl.tensor, expert: tl.tensor, pairs: tl.tensor,
-    outputs: tl.tensor, output_mask: tl.tensor, num_outputs: tl.tensor,
+    args: ExpandArgs, tile: tl.tensor, num_steps: tl.tensor, expert: tl.tensor, pairs: tl.tensor,
+    outputs: tl.tensor, mask: tl.tensor, num_outputs: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """B[expert, :, outputs] @ shrunk[pair] in fp32, with each pair's own adapter, or 0 for none.
 
-    `pairs` is [BLOCK_M, 1], and `outputs` and its mask are [1, BLOCK_N].
+    `pairs` is [BLOCK_M, 1], and `outputs` and their `mask` are [1, BLOCK_N].
 
     If one adapter's B holds inf or NaN, the other pairs' zeros turn it into NaN in their rows too.
     Looking at every B would take it through registers. So the sums are looked at instead, which is
     why they come before the base product, and only a tile that has a NaN is computed again.
     """
-    sums = _sum_steps(args, tile, expert, pairs, outputs, output_mask, num_outputs, False)
+    sums = _sum_steps(args, tile, num_steps, expert, pairs, outputs, mask, num_outputs, False)
     total = tl.sum(sums)
     if total != total:
-        sums = _sum_steps(args, tile, expert, pairs, outputs, output_mask, num_outputs, True)
+        sums = _sum_steps(args, tile, num_steps, expert, pairs, outputs, mask, num_outputs, True)
     return sums
 
 
 @triton.jit
 def _sum_steps(
-    args: ExpandArgs, tile: tl.tensor, expert: tl.tensor, pairs: tl.tensor,
+    args: ExpandArgs, tile: tl.tensor, num_steps: tl.tensor, expert: tl.tensor, pairs: tl.tensor,
     outputs: tl.tensor, output_mask: tl.tensor, num_outputs: tl.tensor, CHECKS_B: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """With CHECKS_B, a block of B that is not finite gives NaN to its own run alone."""
@@ -190,11 +190,11 @@ def _sum_steps(
     sums = tl.zeros((BLOCK_M, outputs.shape[1]), tl.float32)
     k, units = tl.arange(0, BLOCK_R * TERMS), tl.full((BLOCK_M, 1), 1, tl.float32)
     STAGES: tl.constexpr = 1 if CHECKS_B else EXPAND_STAGES
-    for step in tl.range(tl.load(args.num_steps_ptr + tile), num_stages=STAGES):
+    for step in tl.range(num_steps, num_stages=STAGES):
         step_ptr = steps_ptr + step * STEP_FIELDS
         b_ptr = args.factors_ptr + tl.multiple_of(tl.load(step_ptr), 4 * TERMS)  # 16 bytes
         rank, block = tl.load(step_ptr + 1).to(tl.int32), tl.load(step_ptr + 2).to(tl.int32)
-        in_run, blocks = first_steps == step - block, pairs * MAX_STEPS + block
+        in_run, blocks = first_steps == step - block, pairs.to(tl.int64) * MAX_STEPS + block
         shrunk_ptrs = args.shrunk_ptr + blocks * (BLOCK_R * TERMS) + k[None, :]
         shrunk = tl.load(shrunk_ptrs, mask=in_run, other=0)
         ranks = block * BLOCK_R + k[:, None] // TERMS
