@@ -19,9 +19,12 @@ from unittest import mock
 
 import torch
 
-from ctx2lora.bench.gpu import decode_step, graphs, serving, tune
+from ctx2lora.bench.gpu import decode_step, graphs, serving
 from ctx2lora.bench.gpu.decode_step import Setup
-from ctx2lora.bench.gpu.model_shapes import DENSE, MOE, model_config
+from ctx2lora.bench.gpu.model_shapes import DENSE, INT4, MOE, random_model
+from ctx2lora.bench.gpu.tune.models import sketch_of
+from ctx2lora.bench.gpu.tune.run import Tuner
+from ctx2lora.bench.gpu.tune.workloads import workloads_for
 from ctx2lora.bench.harness.machine import versions
 from ctx2lora.bench.ops import vllm_peers
 from ctx2lora.diagnostics import doctor
@@ -61,9 +64,10 @@ def compile_ahead(benchmark: str) -> Results:
 
 
 def tuning(seconds: float, output: str) -> Results:
-    configs = [model_config(name, IS_REHEARSAL) for name in (DENSE, MOE)]
-    sizes = tune.TINY_SIZES if IS_REHEARSAL else None
-    for outcome in tune.tune(configs, DEVICE, DTYPE, seconds, Path(output), sizes):
+    tuner, meta = Tuner(DEVICE, seconds, Path(output)), torch.device("meta")
+    kinds = [(DENSE, None, meta), (MOE, None, meta), (DENSE, INT4, DEVICE)]
+    sketches = [sketch_of(random_model(*each, DTYPE, 2, IS_REHEARSAL)) for each in kinds]
+    for outcome in tuner.tune(workloads_for(sketches, tuner.effort)):
         yield outcome.as_dict()
 
 

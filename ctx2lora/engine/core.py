@@ -13,6 +13,7 @@ from ctx2lora.engine.memory import affordable_tokens, default_batch
 from ctx2lora.engine.request import Request, SampledToken, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
+from ctx2lora.runner.tuned import tuning_advice
 from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.core import BLOCK_SIZE, describe_backend
 from ctx2lora_kernels.step import blocks_for
@@ -101,6 +102,7 @@ class EngineCore:
         else:
             self._paged = PagedExecutor(runner, self.runtime.pool, *sizes)
             self.path = f"the runner on {backend}"
+        self.path += tuning_advice(model)
         self._model_state = model_state
 
     def check_scoring(self, requests: Sequence[Request]) -> None:

@@ -1,6 +1,7 @@
 """The host's code for a GPU, on the stand-in. That lasts for a process, so run this file alone."""
 
 import json
+import re
 import subprocess
 from functools import partial
 from pathlib import Path
@@ -24,8 +25,8 @@ from tiny_models import (
 )
 
 from ctx2lora import Engine, MultiLoraModel
-from ctx2lora.bench.gpu import tune
-from ctx2lora.bench.harness import samplers, timing
+from ctx2lora.bench.gpu.tune import run, workloads
+from ctx2lora.bench.gpu.tune.case import REHEARSAL
 from ctx2lora.bench.serving import server_process
 from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
@@ -33,6 +34,7 @@ from ctx2lora.engine.memory import affordable_tokens
 from ctx2lora.runner.capture import CudaCapture
 from ctx2lora_kernels.core import tuning_table
 from ctx2lora_kernels.core.triton_sorting import sort_by_expert
+from ctx2lora_kernels.step import gpu
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 PROMPT, NEW_TOKENS = prompt_of(5), 3
@@ -123,20 +125,29 @@ def test_serve(saved, monkeypatch):
             assert status == 200, body
             assert body["choices"][0]["text"].strip() == words(saved.answers[name])
         assert "the runner on cuda and triton" in server.log.read_text()
+        assert f"run `ctx2lora tune {saved.model}`" in server.log.read_text()
         assert "Captured 6 graphs, 0 MB" in server.log.read_text()
 
 
 def test_tune(cli, saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(tune, "Sizes", lambda: tune.TINY_SIZES)
-    monkeypatch.setattr(tune, "ROUNDS", 1)
-    monkeypatch.setattr(timing, "SCREENING_MARGINS", ())
-    monkeypatch.setattr(samplers, "UNCACHED_BYTES", 1)
-    monkeypatch.setattr(samplers, "SAMPLE_SECONDS", 0)
-    table = tmp_path / "table.json"
-    choices = json.loads(cli("tune", saved.model, "--output", table))["choices"]
-    assert {each["kernel"] for each in choices} >= {"step", "attention in decode", "lora", "packed"}
-    assert [each["rejected"] for each in choices if each["rejected"]] == []
-    assert len(tuning_table.read_table(table, "stand-in")) == len(choices)
+    """Its worker is on the stand-in too. It gets one workload of steps, and one of an op."""
+    monkeypatch.setenv("CTX2LORA_TUNING", str(table := tmp_path / "table.json"))
+    table.write_text(tuning_table.table_text("stand-in", {}))
+    tuning_table.forget_tables()
+    assert f"run `ctx2lora tune {saved.model}`" in engine_on_the_card(saved).path
+    monkeypatch.setattr(run, "Effort", lambda: REHEARSAL._replace(tokens=[1]))
+    every = workloads.workloads_for
+    monkeypatch.setattr(workloads, "workloads_for", lambda *given: every(*given)[::4])
+    found = json.loads(cli("tune", saved.model))
+    assert (found["card"], found["table"], found["left"]) == ("stand-in", str(table), 0)
+    kernels = {each["kernel"] for each in found["choices"]}
+    assert kernels >= {"projections", "attention in decode", "lora in place"}
+    assert [each["rejected"] for each in found["choices"] if each["rejected"]] == []
+    engine = engine_on_the_card(saved)
+    assert "tune" not in engine.path
+    assert answer(engine) == saved.answers["a"]
+    assert "ctx2lora tune" in engine_on_the_card(saved, dtype=torch.float16).path
+    tuning_table.forget_tables()
 
 
 def engine_on_the_card(saved, **options):
@@ -243,6 +254,19 @@ def test_the_default_cache_leaves_room_for_sampling():
 
 def test_sampling_options_on_the_patched_layers():
     assert_same_answers(*(answer_with_options("gpt2", device) for device in (CUDA, "cpu")))
+
+
+@pytest.mark.card_check
+def test_a_step_that_is_wrong_only_on_replay_is_left_to_the_patched_layers(saved, monkeypatch):
+    """The launch misses the capture, as one on the wrong stream would."""
+    gated = gpu._Launcher._gated
+    is_capturing = torch.cuda.is_current_stream_capturing
+    monkeypatch.setattr(gpu._Launcher, "_gated", lambda *args: is_capturing() or gated(*args))
+    message = "the op Multiply after model.layers.0.mlp.up_proj is .* when it is replayed"
+    with pytest.warns(UserWarning, match=message):
+        engine = engine_on_the_card(saved)
+    assert re.match(f"patched layers.*{message}", engine.path)
+    assert answer(engine) == saved.answers["a"]
 
 
 FAULTS_IN_THE_ENGINE = {

@@ -82,7 +82,7 @@ def write_hypernetwork_and_training():
 
 def write_distilled_and_measurements():
     assert main(DISTILL) == 0
-    Path("tuning.json").write_text(table_text(CARD, TUNED))
+    Path("tuning.json").write_text(table_text(CARD, {"": TUNED}))
     with open("bench-adapters.json", "w") as file, redirect_stdout(file):
         assert main(["bench", "adapters", "model", "--loads=2", "--rounds=1", "--json"]) == 0
 

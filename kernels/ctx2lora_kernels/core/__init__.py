@@ -19,4 +19,4 @@ from ctx2lora_kernels.core.tuning import (
     BATCH_TOKENS,
     BLOCK_SIZE,
 )
-from ctx2lora_kernels.core.tuning_table import current_card, table_for, table_path
+from ctx2lora_kernels.core.tuning_table import WORKLOAD, current_card, table_for, table_path

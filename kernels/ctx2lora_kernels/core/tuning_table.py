@@ -1,21 +1,29 @@
-"""The tuning table: the choices that `ctx2lora tune` has measured to be fastest on a card."""
+"""The tuning table: the choices that `ctx2lora tune` has checked, and found fastest, on a card.
 
+Block sizes follow the next power of two of a step's tokens. So an entry is for a power of two, and
+serves the counts that round up to it, which run the kernels that were checked.
+"""
+
+import hashlib
 import json
-import math
 import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from ctx2lora_kernels.core.backends import HAS_TRITON
+
 FORMAT, VERSION = "ctx2lora-tuning", 1
 SHIPPED = Path(__file__).parents[1] / "tuned"
-_REACH = 2  # an entry serves token counts that are within this factor of its own
+DEFAULT = ()  # as an entry's choice, it says that no other has won
+WORKLOAD = "workload"  # as an entry's kernel, it says that `tune` has finished that workload
 
 Choice = TypeVar("Choice", bound=tuple[Any, ...])
 
@@ -84,25 +92,54 @@ def path_in_use(card: str) -> Path:
 
 
 @cache
+def software() -> str:
+    """What a check vouches for. A digest stands for our kernels, since a clone's version stays."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    triton = import_module("triton").__version__ if HAS_TRITON else "absent"
+    return f"kernels {digest[:12]}, torch {torch.__version__}, triton {triton}"
+
+
+@cache
 def table_for(card: str) -> Table:
     path = path_in_use(card)
     if not path.exists() and not os.environ.get("CTX2LORA_TUNING"):
         return Table({}, "the reasoned defaults; `ctx2lora tune` measures this card")
     try:
-        entries = read_table(path, card)
+        stored = read_by_software(path, card)
     except ValueError as error:
         warnings.warn(f"the tuning table {path} is ignored: {error}", stacklevel=1)
         return Table({}, f"the reasoned defaults, since {path} is ignored: {error}")
-    return Table(entries, f"{len(entries)} measured choices from {path}")
+    entries = _in_use(stored)
+    if stored and not entries:
+        cause = f"{path} is for other versions of ctx2lora, torch or triton"
+        return Table({}, f"the reasoned defaults, since {cause}; run `ctx2lora tune` again")
+    count = sum(key.kernel != WORKLOAD for key in entries)
+    return Table(entries, f"{count} measured choices from {path}")
 
 
-def read_table(path: Path, card: str) -> dict[Key, tuple[Any, ...]]:
+def read_table(path: Path, card: str) -> Entries:
+    """The entries that hold for this software."""
+    return _in_use(read_by_software(path, card))
+
+
+def _in_use(stored: Mapping[str, Entries]) -> Entries:
+    """Entries that name no software are from before there were candidates, and only size tiles."""
+    return {**stored.get("", {}), **stored.get(software(), {})}
+
+
+def read_by_software(path: Path, card: str) -> dict[str, Entries]:
     """Raises ValueError with the cause, unless the file holds an intact table for this card."""
+    stored: dict[str, dict[Key, tuple[Any, ...]]] = {}
     try:
         table = json.loads(path.read_bytes())
         is_known = (table["format"], table["version"]) == (FORMAT, VERSION)
-        rows = table["entries"] if is_known else []
-        entries = {Key(*map(row.get, Key._fields)): tuple(row["choice"]) for row in rows}
+        for row in table["entries"] if is_known else []:
+            key, checked_with = Key(*map(row.get, Key._fields)), row.get("checked_with", "")
+            kinds = tuple(map(type, (*key, row["choice"], checked_with)))
+            if kinds != (str, str, int, list, str) or key.tokens < 1:
+                raise ValueError(row)
+            stored.setdefault(checked_with, {})[key] = tuple(row["choice"])
     except OSError as error:
         raise ValueError(error.strerror) from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -111,44 +148,36 @@ def read_table(path: Path, card: str) -> dict[Key, tuple[Any, ...]]:
         raise ValueError("it is of another format, or of a newer ctx2lora")
     if table.get("card") != card:
         raise ValueError(f"it was measured on another card, {table.get('card')!r:.60}")
-    if not all(tuple(map(type, key)) == (str, str, int) and key.tokens > 0 for key in entries):
-        raise ValueError("it is damaged")
-    return entries
+    return dict(stored)
 
 
-def table_text(card: str, entries: Entries) -> str:
-    rows = [json.dumps(key._asdict() | {"choice": entries[key]}) for key in sorted(entries)]
+def table_text(card: str, by_software: Mapping[str, Entries]) -> str:
+    rows = [
+        json.dumps(key._asdict() | {"choice": entries[key], "checked_with": checked_with})
+        for checked_with, entries in by_software.items()
+        for key in sorted(entries)
+    ]
     head = json.dumps({"format": FORMAT, "version": VERSION, "card": card})[:-1]
     return f'{head}, "entries": [\n' + ",\n".join(rows) + "\n]}\n"
 
 
 def forget_tables() -> None:
     table_for.cache_clear()
-    _measured.cache_clear()
 
 
 def choose(key: Key, candidates: tuple[Choice, ...]) -> Choice:
-    """The first candidate, unless another was measured to be faster."""
-    if not _trials:
-        return candidates[_measured(current_card().name, key, candidates)]
-    _trials[-1].asked[key] = candidates
-    return next((each for each in candidates if each == _trials[-1].forced.get(key)), candidates[0])
-
-
-@lru_cache(4096)
-def _measured(card: str, key: Key, candidates: tuple[tuple[Any, ...], ...]) -> int:
-    """The index of the candidate that was measured at the nearest number of tokens, or 0."""
-    entries = table_for(card).entries
-    distances = {
-        k: abs(math.log(k.tokens / (key.tokens or 1))) for k in entries if k[:2] == key[:2]
-    }
-    nearest = min(distances, key=distances.__getitem__, default=None)
-    if nearest is None or distances[nearest] > math.log(_REACH):
-        return 0
-    if entries[nearest] not in candidates:
-        warnings.warn(f"the tuning table's choice for {nearest} is ignored: unknown", stacklevel=1)
-        return 0
-    return candidates.index(entries[nearest])
+    """The first candidate, unless another was checked and was faster."""
+    entry = key._replace(tokens=1 << max(key.tokens - 1, 0).bit_length())
+    if _trials:
+        _trials[-1].asked[entry] = candidates
+    entries = _trials[-1].forced if _trials else table_for(current_card().name).entries
+    chosen = entries.get(entry, DEFAULT)
+    if chosen in candidates:
+        return candidates[candidates.index(chosen)]
+    # A choice may well decline fewer tokens than its entry's.
+    if chosen != DEFAULT and entry == key and not _trials:
+        warnings.warn(f"the tuning table's choice for {key} is ignored: unknown", stacklevel=1)
+    return candidates[0]
 
 
 @contextmanager

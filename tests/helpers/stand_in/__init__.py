@@ -50,7 +50,14 @@ def install():
     # Libraries that found a card while they are imported would go on to ask its driver.
     import_module("transformers.modeling_utils")
     import_module("ctx2lora.engine.memory").BATCH_TOKENS = BATCH_TOKENS
+    import_module(
+        "ctx2lora.bench.harness.samplers"
+    ).UNCACHED_BYTES = 1  # there is no cache to flush
+    command = import_module("ctx2lora.bench.gpu.tune.worker").COMMAND
+    command[-1] = f"import interpreter as i, stand_in as s; i.install(); s.install(); {command[-1]}"
     _replace_kernels()
+    card_check = import_module("ctx2lora.runner.card_check")
+    card_check.ROWS_ON_A_CARD = card_check.ROWS_IN_THE_INTERPRETER
     _replace_tensor_properties()
     _replace_cuda_module()
     _enter_modes()

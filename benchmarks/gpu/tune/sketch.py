@@ -1,0 +1,91 @@
+"""A model's layers without their weights, which is cheap to send to a worker, and filling them."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctx2lora.bench.gpu.tune.adapters import RandomAdapters
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
+from ctx2lora_kernels.quant.weight import PARTS, TILE_ROWS, TILED_PARTS, Weight, to_floats
+from ctx2lora_kernels.step.program import Linear, Program, find_all
+
+SAMPLE_ROWS = 256
+
+
+class Experts(NamedTuple):
+    up: Linear
+    down: Linear
+    top_k: int
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    """One layer of each kind. Matrices are on the meta device, and vectors on the CPU."""
+
+    kind: str  # names the model in the table
+    dtype: torch.dtype
+    program: Program | None  # if the runner takes the model
+    groups: list[list[Linear]]  # the projections that share an input
+    experts: list[Experts]
+    packed_rows: dict[Tensor, Weight]  # for each matrix that is packed, a sample in its very form
+
+    @property
+    def parts(self) -> list[object]:
+        return [self.program.ops if self.program else [], self.groups, self.experts]
+
+    def filled(self, device: torch.device) -> "Sketch":
+        """A copy with random weights, whose outputs are about as large as their inputs."""
+        found = dict.fromkeys(find_all(Tensor, self.parts))
+        tensors = {id(each): self._filled(each, device) for each in found}
+        made = copy.deepcopy(replace(self, packed_rows={}), tensors)
+        return replace(made, program=made.program and Program(made.program.ops))
+
+    def _filled(self, tensor: Tensor, device: torch.device) -> Tensor:
+        if tensor in self.packed_rows:
+            return PackedTensor(_tiled(self.packed_rows[tensor], tensor.shape, device), self.dtype)
+        if not tensor.is_meta:
+            return tensor.to(device)
+        floats = torch.empty_strided(tensor.shape, tensor.stride(), dtype=self.dtype, device=device)
+        return floats.normal_(std=tensor.shape[-1] ** -0.5)
+
+
+_latest: dict[str, tuple[Sketch, RandomAdapters]] = {}
+
+
+def with_weights(sketch: Sketch, device: torch.device) -> tuple[Sketch, RandomAdapters]:
+    """The filled sketch, and adapters for it. Only one model's are held at a time."""
+    if sketch.kind not in _latest:
+        _latest.clear()
+        torch.manual_seed(0)
+        filled = sketch.filled(device)
+        by_site = {each.site: each.weight for each in find_all(Linear, filled.parts)}
+        weights = [by_site.get(site) for site in range(max(by_site) + 1)]
+        heads = list(find_all(Linear, filled.program.ops))[-1:] if filled.program else []
+        like = torch.empty(0, dtype=sketch.dtype, device=device)
+        _latest[sketch.kind] = filled, RandomAdapters(weights, like, [each.site for each in heads])
+    return _latest[sketch.kind]
+
+
+def first_rows(weight: Weight) -> Weight:
+    """They are scaled by a power of two, which changes no code, to the size of random weights."""
+    matrix = weight.expert(0) if len(weight.shape) == 3 else weight
+    tiles = matrix.map(lambda part: part[: SAMPLE_ROWS // TILE_ROWS], TILED_PARTS)
+    sample = tiles._replace(rows=min(weight.rows, SAMPLE_ROWS))
+    sample = sample.map(lambda part: part.to("cpu", copy=True), PARTS)
+    length = to_floats(sample).norm(dim=1).mean()
+    factor = float(2 ** -length.log2().round()) if length else 1.0
+    scaling = ["scales", "offsets"] if sample.units is None else ["units"]
+    return sample.map(lambda part: part * factor, scaling)
+
+
+def _tiled(sample: Weight, shape: torch.Size, device: torch.device) -> Weight:
+    """A weight of that shape, each of whose tiles of rows is drawn from the sample's."""
+    *experts, rows, _ = shape
+    sample, count = sample.map(lambda part: part.to(device), PARTS), len(sample.values)
+    size = torch.Size([*experts, -(-rows // TILE_ROWS)])
+    drawn = torch.randperm(size.numel(), device=device).view(size) % count
+    weight = sample.map(lambda part: part[drawn], TILED_PARTS)._replace(rows=rows)
+    return weight.map(lambda order: order.repeat(*experts, 1), ["order"])

@@ -1,0 +1,153 @@
+"""The tuner's workloads on tiny real models, in Triton's interpreter."""
+
+from functools import partial
+
+import pytest
+import torch
+from candidates import HOPPER
+from gguf_files import save_gguf
+from quantised import save_quantised
+from tiny_models import tiny_model
+
+from ctx2lora import MultiLoraModel
+from ctx2lora.bench.gpu.tune import compiling, judge, ops, run
+from ctx2lora.bench.gpu.tune.case import Effort
+from ctx2lora.bench.gpu.tune.models import load_shapes, sketch_of
+from ctx2lora.bench.gpu.tune.search import Gain
+from ctx2lora.bench.gpu.tune.steps import StepCase
+from ctx2lora.bench.gpu.tune.worker import Failure
+from ctx2lora.bench.gpu.tune.workloads import workloads_for
+from ctx2lora.engine.executors.gpu import GpuExecutor
+from ctx2lora.runner.cuda_graphs import StepGraphs
+from ctx2lora.runner.tuned import model_kind
+from ctx2lora_kernels.attention.triton_paged import PagedAttention
+from ctx2lora_kernels.core import tuning, tuning_table
+from ctx2lora_kernels.step import StepShape
+
+pytestmark = [
+    pytest.mark.usefixtures("table"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu-check` runs the tuner itself"),
+]
+CPU, HALF = torch.device("cpu"), torch.float16
+TYPES = ["Q8_0"] * 22 + ["Q4_0"]  # of the matrices in turn, so that only a late layer has Q4_0
+
+
+@pytest.fixture(autouse=True)
+def _every_candidate_is_offered(monkeypatch):
+    monkeypatch.setattr(tuning, "current_card", lambda: HOPPER)
+
+
+def saved(architecture, folder, **options):
+    tiny_model(architecture, HALF, **options).save_pretrained(folder)
+
+
+# Each saves a model into a folder, or a GGUF file there. The second value is `quantize`.
+MODELS = {
+    "dense": (partial(saved, "llama", num_hidden_layers=3), None),
+    "fused qkv, quantised as it loads": (partial(saved, "phi3"), "int4"),
+    "MoE after a dense layer": (partial(saved, "glm4_moe", num_hidden_layers=3), None),
+    "act-order": (partial(save_quantised, name="w4a16, group index", num_hidden_layers=3), None),
+    "GGUF of mixed types": (
+        lambda folder: save_gguf(
+            folder / "a.gguf", "llama", TYPES, config={"num_hidden_layers": 5}
+        ),
+        None,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("name", MODELS)
+def test_the_engines_graphs_find_an_entry_for_every_key(name, tmp_path, monkeypatch):
+    """No kernel runs, and a candidate wins by being the last of its list."""
+    save, quantize = MODELS[name]
+    save(tmp_path)
+    path = str(next(tmp_path.glob("*.gguf"), tmp_path))
+
+    def gain(self, before, after):
+        lists = self.asked(before) | self.asked(after)
+        old, new = (sum(lists[k].index(c) for k, c in each.items()) for each in (before, after))
+        return Gain([2.0 ** (new - old)])
+
+    monkeypatch.setattr(judge.Judge, "gain", gain)
+    for method in ("compile_ahead", "run", "check"):
+        monkeypatch.setattr(judge.Judge, method, lambda *_: 0)
+    sketch = sketch_of(load_shapes(path, HALF, quantize))
+    workloads = workloads_for([sketch], Effort([1, 2, 64], context=3))
+    list(run.Tuner(CPU, 600).tune([each for each in workloads if "steps" in each.name]))
+
+    asked = {}
+
+    def choose(key, candidates):
+        asked[key] = candidates, tuning_table.choose(key, candidates)
+        return asked[key][1]
+
+    monkeypatch.setattr(tuning, "choose", choose)
+    # Without a card nothing is captured, so this makes each graph's call as a capture would.
+    make_call = StepGraphs._call
+    monkeypatch.setattr(StepGraphs, "_call", lambda *arguments: make_call(*arguments)())
+    model = MultiLoraModel.from_pretrained(path, dtype=HALF, quantize=quantize)
+    with compiling.dry_launches():
+        GpuExecutor(model.runner_choice.get(), model.runtime.pool, 8, 1, 50, 4)
+    assert {key.tokens for key in asked} >= {1, 50}
+    assert [key for key, (candidates, chosen) in asked.items() if chosen != candidates[-1]] == []
+    assert model_kind(model.model) == sketch.kind
+
+
+def test_a_float_model_needs_only_its_config(tmp_path):
+    tiny_model("gemma3", num_hidden_layers=7, layer_types=None).config.save_pretrained(tmp_path)
+    sketch = sketch_of(load_shapes(str(tmp_path), None, None))
+    assert sorted(state.window for state in sketch.program.states) == [0, 5]
+
+
+def test_a_quantised_model_without_its_files_is_tuned_as_floats(tmp_path):
+    save_quantised(tmp_path, "w4a16")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.warns(UserWarning, match="no model.safetensors; it is tuned as if it were not"):
+        assert not sketch_of(load_shapes(str(tmp_path), None, None)).packed_rows
+
+
+def test_a_model_without_a_runner_gets_the_ops():
+    names = [each.name for each in workloads_for([sketch_of(tiny_model("gpt2"))], Effort([1]))]
+    assert [name.split()[3] for name in names] == ["batched_lora", "stacked_lora_", "batched_lora_"]
+
+
+def spoiling(function):
+    """Doubles the first row that the function returns or changes, unless that is the reference."""
+
+    def spoiled(first, *arguments, **options):
+        result = function(first, *arguments, **options)
+        if options.get("backend") != "reference":
+            out = first if result is None else result
+            (out if isinstance(out, torch.Tensor) else out[0])[0] *= 2
+        return result
+
+    return spoiled
+
+
+BATCH = ops.Batch(3, 1, 3)
+CASES = {
+    "batched_lora": partial(ops.Projections, batch=BATCH),
+    "batched_lora_": partial(ops.InPlace, batch=BATCH),
+    "stacked_lora_": partial(ops.Stacked, batch=BATCH),
+    "experts": partial(ops.Experts, batch=BATCH),
+    "step": partial(StepCase, shape=StepShape(5, 3, 2), is_adapted=True, context=4),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_passes_our_kernels_and_fails_a_wrong_row(name, monkeypatch):
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 3}
+    sketch = sketch_of(tiny_model("qwen3_moe", HALF, num_hidden_layers=1, **sizes))
+    case = CASES[name](sketch, CPU, is_timed=False)
+    checker = judge.Judge(CPU, Effort())
+    checker.open(run.Workload(name, 4, lambda _: [case]))
+    checker.check({})
+    if name == "step":
+        monkeypatch.setattr(PagedAttention, "run", spoiling(PagedAttention.run))
+    else:
+        monkeypatch.setattr(ops, name, spoiling(getattr(ops, name)))
+    with pytest.raises(Failure, match="it is wrong .* (Attention|columns) is off by"):
+        checker.check({})
