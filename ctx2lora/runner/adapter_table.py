@@ -35,11 +35,12 @@ class AdapterTable:
         outdated = {each for new in set(leases).difference(self._leases) for each in new.residents}
         by_row = [each.residents[0] if each.residents else None for each in leases]
         wanted = dict.fromkeys(filter(None, by_row))
-        count, before = len(wanted), self._slot_of
+        count, slot_of = len(wanted), self._slot_of
         # These stay empty until the table is written, in case that fails.
         self.slots, self._leases, self._slot_of, self._lora = [], [], {}, None
-        slot_of = {each: slot for each, slot in before.items() if slot < count and each in wanted}
-        for each in outdated:
+        if count < len(slot_of):
+            outdated.update(each for each, slot in slot_of.items() if slot >= count)
+        for each in outdated | (slot_of.keys() - wanted):
             slot_of.pop(each, None)
         if len(slot_of) < count:
             arriving = [each for each in wanted if each not in slot_of]
