@@ -67,9 +67,11 @@ def project_kernel(
     else:
         y = expand_tile(expand, tile, num_steps, expert, pairs, outputs, output_mask, num_outputs)
     x_ptrs = x_ptr + (pairs // pairs_per_input).to(tl.int64) * x_row_stride
+    # If the compiler thought that the loop could be skipped, ptxas would wait after every wgmma.
+    end_step = tl.maximum(tl.cdiv(num_inputs, BLOCK_K), 1)
     y = add_product(
         y, x_ptrs, pair_mask, weight, expert, block * BLOCK_OUT, width,
-        num_inputs, 0, tl.cdiv(num_inputs, BLOCK_K), BLOCK_N // BLOCK_OUT, BLOCK_K,
+        num_inputs, 0, end_step, BLOCK_N // BLOCK_OUT, BLOCK_K,
     )  # fmt: skip
     if bias_ptr is not None:
         bias_ptrs = bias_ptr + expert * num_outputs + outputs
