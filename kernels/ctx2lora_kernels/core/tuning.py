@@ -241,16 +241,18 @@ def adapter_blocks(
     blocks = AdapterBlocks(
         block_m, block_n, SHRINK_K, shrink_r, expand_r, SHRINK_STAGES, SHRINK_WARPS, ALL_REGISTERS
     )
-    if is_bf16 and shrink_r == 16:
+    if is_bf16 and shrink_r == 16 and _is_hopper():
         return blocks._replace(registers=THIRD_OF_REGISTERS, shrink_registers=96)
     return blocks
 
 
 def adapter_program_blocks(x_dtype: torch.dtype, dtype: torch.dtype) -> AdapterBlocks:
     """One program reads a whole factor, so it keeps up to 32 KB of it on their way."""
-    block_k = 256 if x_dtype == dtype and dtype.itemsize == 2 else 64
-    is_bf16 = x_dtype == dtype == torch.bfloat16
-    block_n, registers = (256, THIRD_OF_REGISTERS) if is_bf16 else (128, ALL_REGISTERS)
+    is_half, is_bf16 = x_dtype == dtype and dtype.itemsize == 2, x_dtype == dtype == torch.bfloat16
+    block_k = 64 if not is_half else 256 if _is_hopper() else 128
+    block_n, registers = (
+        (256, THIRD_OF_REGISTERS) if is_bf16 and _is_hopper() else (128, ALL_REGISTERS)
+    )
     return AdapterBlocks(16, block_n, block_k, 16, 16, stages=5, warps=4, registers=registers)
 
 
@@ -284,7 +286,7 @@ def projection_tile(
     # With few tokens three programs share a multiprocessor of an H100, so that the adapters' find
     # room beside the others. The taller tile reads x half as often.
     is_small = block_m <= 32 and dtype.itemsize == 2 and {kind for _, kind in weights} == {"float"}
-    registers = THIRD_OF_REGISTERS if is_small else ALL_REGISTERS
+    registers = THIRD_OF_REGISTERS if is_small and _is_hopper() else ALL_REGISTERS
     tiles = [
         ProjectionTile(block_m, 64, 2 * block_k if block_m <= 32 else block_k, 4, 3, registers),
         ProjectionTile(block_m, 128, block_k, 4 if block_m <= 64 else 8, 3, registers),
@@ -464,6 +466,11 @@ def _weight_key(shape: Sequence[int], scheme: str) -> str:
 def _takes_large_tiles() -> bool:
     """True from the H100 on. An A100 has the shared memory for them, but would spill registers."""
     return current_card().shared_memory > 200 << 10
+
+
+def _is_hopper() -> bool:
+    """Only there do the adapters' largest blocks, and the lower limits on registers, not spill."""
+    return current_card().architecture == 90
 
 
 def _next_power_of_2(count: int) -> int:
