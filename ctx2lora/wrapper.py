@@ -61,7 +61,7 @@ class MultiLoraModel(nn.Module):
             )
         self.runtime = LoraRuntime(model, pool_bytes, adapter_dtype)
         self.runtime.patch.prepare_for_calls()
-        self.runner_choice = RunnerChoice(model, self.runtime.patch)
+        self.runner_choice = RunnerChoice(model, self.runtime.patch, adapter_dtype)
         self.model: Any = model
         self.training = model.training
         self._compiled: CompiledModel | None = None

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,14 @@ if os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() el
         pass
     else:
         interpreter.install()
+
+
+@pytest.fixture(autouse=True)
+def _without_the_card_check(request, monkeypatch):
+    """In the interpreter it takes seconds for each runner, so only tests with the mark get it."""
+    runner = sys.modules.get("ctx2lora.runner.runner")
+    if runner and not request.node.get_closest_marker("card_check"):
+        monkeypatch.setattr(runner.Runner, "check_on_card", lambda *_: None)
 
 
 def pytest_addoption(parser):

@@ -32,9 +32,14 @@ STEPS = 200  # in a round
 def run(settings: Settings, show: Callable[[str], object]) -> Report:
     if not HAS_TRITON:
         raise Ctx2LoraError("this times the engine's GPU executor, which needs triton")
+    title, targets = f"The host's work for a GPU step of {LAYERS} layers", figures(settings, show)
+    return settings.report(title, "the runner's graphs, with no launches", list(targets))
+
+
+def figures(settings: Settings, show: Callable[[str], object]) -> Iterator[Target]:
     with _without_launches():
         show("Loading adapters")
-        model, targets = _narrow_model(settings), []
+        model = _narrow_model(settings)
         for rows, tokens in product(ROWS, PROMPT_TOKENS):
             show(name := f"ms a step for {rows} rows and a prompt of {tokens:,} tokens")
             steps = _step_seconds(model, rows, tokens)
@@ -42,9 +47,7 @@ def run(settings: Settings, show: Callable[[str], object]) -> Report:
                 next(steps)
             rounds = [sum(next(steps) for _ in range(STEPS)) for _ in range(settings.rounds)]
             milliseconds = [1e3 * seconds / STEPS for seconds in rounds]
-            targets.append(Target.median(name, milliseconds, GOAL_MILLISECONDS, True))
-    title = f"The host's work for a GPU step of {LAYERS} layers"
-    return settings.report(title, "the runner's graphs, with no launches", targets)
+            yield Target.median(name, milliseconds, GOAL_MILLISECONDS, True)
 
 
 @contextmanager
@@ -57,6 +60,7 @@ def _without_launches() -> Iterator[None]:
     with (
         patch("ctx2lora.runner.runner.choose_backend", lambda _: "triton"),
         patch("ctx2lora.engine.sampling.choose_backend", lambda _: "triton"),
+        patch("ctx2lora.runner.runner.Runner.check_on_card"),
         patch("ctx2lora.runner.runner.Runner.step", refuse),
         patch("ctx2lora_kernels.step.padded.PaddedSteps.run", lambda *_: 0.0),
         patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None),

@@ -30,15 +30,16 @@ _module_tables = itemgetter(
 class RunnerChoice:
     """A model's runner or the reason for having none, worked out anew when the model changes."""
 
-    def __init__(self, model: nn.Module, patch: Patch) -> None:
-        self._model, self._patch, self._lock = model, patch, threading.Lock()
+    def __init__(self, model: nn.Module, patch: Patch, adapter_dtype: torch.dtype | None) -> None:
+        self._model, self._patch, self._adapter_dtype = model, patch, adapter_dtype
+        self._lock = threading.Lock()
         self._modules: list[nn.Module] = []
         self._packed: list[Tensor] = []
         self._state: list[Any] = []
         self._choice: Runner | str = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RunnerChoice, (self._model, self._patch)  # a copy chooses anew
+        return RunnerChoice, (self._model, self._patch, self._adapter_dtype)  # a copy chooses anew
 
     def get(self) -> Runner | str:
         weight = next(self._model.parameters())
@@ -56,7 +57,7 @@ class RunnerChoice:
                 self._packed = [p for p in self._model.parameters() if isinstance(p, PackedTensor)]
                 try:
                     with self._patch.running(None):
-                        self._choice = _make_runner(self._model, self._patch)
+                        self._choice = _make_runner(self._model, self._patch, self._adapter_dtype)
                 except Unsupported as reason:
                     self._choice = str(reason)
                 self._state = [weight.dtype, backend, *self._current_state()]
@@ -82,7 +83,7 @@ class RunnerChoice:
         )
 
 
-def _make_runner(model: Any, patch: Patch) -> Runner:
+def _make_runner(model: Any, patch: Patch, adapter_dtype: torch.dtype | None) -> Runner:
     if not isinstance(model, PreTrainedModel):
         raise Unsupported(f"{type(model).__name__} is not a model of transformers")
     _check_stock_classes(model)
@@ -92,6 +93,8 @@ def _make_runner(model: Any, patch: Patch) -> Runner:
     _check_weights(model, program)
     runner = Runner(program)
     confirm(model, reader)
+    paths = {op: part.path for op, part in reader.projections.items()}
+    runner.check_on_card(paths, len(patch.sites), adapter_dtype or program.dtype)
     return runner
 
 

@@ -1,6 +1,6 @@
 """Runs a model's program, a step at a time, on the device that holds its weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,6 +18,7 @@ from ctx2lora_kernels.step import (
     Cache,
     Chunk,
     CpuProgram,
+    Op,
     Program,
     StepShape,
     Unsupported,
@@ -47,6 +48,13 @@ class Runner:
             self.step(self.new_cache(1), [no_tokens], None)
         except RuntimeError as error:
             raise Unsupported(first_line(error)) from error
+
+    def check_on_card(self, paths: Mapping[Op, str], sites: int, pool_dtype: torch.dtype) -> None:
+        """On a GPU, raises unless a step agrees with the reference. See `card_check.py`."""
+        if not isinstance(self.executable, CpuProgram):
+            from ctx2lora.runner import card_check  # which needs triton
+
+            card_check.check(self.executable, paths, sites, pool_dtype)
 
     def new_cache(self, blocks: int) -> Cache:
         return new_cache(self.program, blocks, is_by_layer=self.is_on_triton)

@@ -13,6 +13,7 @@ from ctx2lora import Engine
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
+@pytest.mark.card_check
 @pytest.mark.parametrize("architecture", RUNNER_MODELS)
 def test_family(architecture, tmp_path, monkeypatch):
     """The first prompt takes two steps, and shares the second with the others' answers."""
