@@ -46,8 +46,9 @@ TARGETS = {
     "Qwen3-30B-A3B, 4 layers: speed with an adapter for each row over none": ("at least", 0.85),
     "batched_lora: vLLM's time over ours": ("at least", 1.2),
     "experts: vLLM's time over ours": ("at least", 1.2),
+    "32 layers: ms of the host's work for a step with a prompt": ("at most", 1.0),
 }
-TIMED_STAGES = ("dense step", "MoE step", "packed steps", "ops", "serving")
+TIMED_STAGES = ("dense step", "MoE step", "packed steps", "ops", "host's work", "serving")
 
 # -P keeps the checkout's own ctx2lora, which may have no library built, off the path.
 PYTHON = [sys.executable, "-P"]
@@ -283,8 +284,8 @@ def compile_and_check(checker: Checker, card: dict[str, Any], is_rehearsal: bool
 
     families = pytest(0.5, FAMILY_TESTS)
     tests = pytest(0.75, *KERNEL_TESTS, "-k", "triton or cuda or on_gpu")
-    # A small card has no memory for several of them at once.
-    compiled: Sequence[str] = TIMED_STAGES if card["GiB"] >= 64 else TIMED_STAGES[:1]
+    compiled = [each for each in TIMED_STAGES if each != "host's work"]
+    compiled = compiled if card["GiB"] >= 64 else compiled[:1]  # a small card holds one at a time
     if is_rehearsal:  # it collects all the tests, and runs two
         families = pytest(1, FAMILY_TESTS, *KERNEL_TESTS, "-k", "test_family and phi3")
         tests, compiled = pytest(1, *REHEARSED_TEST), ["ops"]

@@ -25,8 +25,11 @@ from ctx2lora.bench.gpu.model_shapes import DENSE, INT4, MOE, random_model
 from ctx2lora.bench.gpu.tune.models import sketch_of
 from ctx2lora.bench.gpu.tune.run import Tuner
 from ctx2lora.bench.gpu.tune.workloads import workloads_for
+from ctx2lora.bench.harness.comparison import Settings
 from ctx2lora.bench.harness.machine import versions
+from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.ops import vllm_peers
+from ctx2lora.bench.serving import host_work
 from ctx2lora.diagnostics import doctor
 from ctx2lora_kernels.core import tuning as choices, tuning_table
 
@@ -39,11 +42,22 @@ SETUP = Setup(DEVICE, DTYPE)
 if IS_REHEARSAL:
     SETUP = SETUP._replace(rows=2, context=1, steps=1, rounds=1, is_tiny=True)
 
+
+def _host_work(setup: Setup) -> Iterator[Target]:
+    tiny = {"LAYERS": 1, "CONTEXT": 16, "ROWS": [2], "PROMPT_TOKENS": [16], "STEPS": 2}
+    with mock.patch.dict(vars(host_work), tiny if setup.is_tiny else {}):
+        settings = Settings(setup.dtype, setup.device, setup.rounds)
+        yield from (figures := list(host_work.figures(settings, lambda _: None)))
+    slowest = max(each.measured for each in figures)
+    yield Target("32 layers: ms of the host's work for a step with a prompt", slowest)
+
+
 BENCHMARKS: dict[str, Callable[[Setup], Iterator[Any]]] = {
     "dense step": partial(decode_step.float_steps, DENSE),
     "MoE step": partial(decode_step.float_steps, MOE),
     "packed steps": decode_step.packed_steps,
     "ops": lambda setup: graphs.run(setup.device, setup.dtype, setup.machine(), setup.is_tiny),
+    "host's work": _host_work,
     "serving": serving.run,
 }
 
