@@ -135,7 +135,7 @@ def _load_tile(
     else:
         width = pick(args.widths, projection)
         entry = load_entry(
-            args.factors, group, counts.num_groups, projection, args.num_inputs, width
+            args.factors, group, counts.num_groups, args.num_inputs, width, projection=projection
         )
     return _Tile(tokens, mask, entry)
 

@@ -16,7 +16,7 @@ from ctx2lora_kernels.lora.batched import kernel_for
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_launch import Adapters
 from ctx2lora_kernels.lora.triton_planes import Planes, finish
-from ctx2lora_kernels.lora.triton_pool import LoraPointers, lora_pointers
+from ctx2lora_kernels.lora.triton_pool import lora_pointers
 from ctx2lora_kernels.lora.triton_project import ProductArgs
 from ctx2lora_kernels.quant import triton_linear
 from ctx2lora_kernels.quant.triton_dequant import weight_args
@@ -158,16 +158,11 @@ def _pool_adapters(
     x: Tensor, widths: tuple[int, ...], lora: LoraArgs, location: Tensor | None = None
 ) -> Adapters:
     return Adapters(
-        _at_site(lora, 0, location), lora.rows,
+        lora_pointers(lora, location), lora.rows,
         num_groups=len(lora.table), tokens_per_row=len(x) // len(lora.rows.ids),
         num_tokens=len(x), num_inputs=x.shape[1], widths=widths,
         rank_hint=lora.rank_hint, dtype=lora.factors.dtype,
     )  # fmt: skip
-
-
-def _at_site(lora: LoraArgs, projection: int, location: Tensor | None) -> LoraPointers:
-    table = lora.table[:, lora.site + projection :]
-    return lora_pointers(lora._replace(table=table), None, location)
 
 
 def _new_deltas(group: Projections) -> list[Tensor]:
@@ -179,7 +174,7 @@ def _with_deltas(planes: list[Planes], deltas: list[Tensor], group: Projections)
     assert lora is not None
     return [
         each._replace(
-            deltas=delta, lora=_at_site(lora, projection, group.pool_location),
+            deltas=delta, lora=lora_pointers(lora, group.pool_location, projection),
             num_slots=len(lora.table), tokens_per_row=tokens // len(lora.rows.ids),
             num_inputs=inputs,
         )

@@ -37,7 +37,7 @@ class Planes(NamedTuple):
     sums: Tensor  # [tokens, splits, width]
     # [tokens, width]. A token's row is written only if its adapter has a rank at this site.
     deltas: Tensor | None = None
-    lora: LoraPointers | None = None  # whose table starts at this site
+    lora: LoraPointers | None = None
     num_slots: int = 0
     tokens_per_row: int = 1
     num_inputs: int = 0
@@ -81,7 +81,7 @@ def load_planes(
         y += tl.load(row_ptr + columns, mask=mask, other=0).to(tl.float32)
     if planes.deltas_ptr is not None:
         slot = tl.load(planes.lora.slots_ptr + token // tokens_per_row)
-        entry = load_entry(planes.lora, slot, num_slots, 0, planes.num_inputs, planes.width)
+        entry = load_entry(planes.lora, slot, num_slots, planes.num_inputs, planes.width)
         delta_ptrs = planes.deltas_ptr + token * planes.width + columns
         y += tl.load(delta_ptrs, mask=mask & (entry.rank > 0), other=0).to(tl.float32)
         y = tl.where(mask, apply_gain_and_bias(y, entry, columns, planes.width), 0)

@@ -15,36 +15,25 @@ ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
 
 
 class LoraPointers(NamedTuple):
-    """The argument `lora` of a kernel: the tensors of a `LoraArgs`, and the shrink's sums.
+    """The argument `lora` of a kernel: the pool, from one site on, and each row's slot in it.
 
     Triton compiles a kernel again when an int inside a record becomes 1 or a multiple of 16,
-    whatever `do_not_specialize` says. So the numbers that vary from call to call, such as `site`,
-    `num_slots` and `num_splits`, are arguments of their own.
-
-    Triton 3.6 cannot compile `lora is None` if a field is None. A kernel that asks that must be
-    given sorted rows and a tensor for the sums.
+    whatever `do_not_specialize` says. So `num_slots`, which varies, is an argument of its own.
     """
 
     factors_ptr: tl.tensor
     # The number of elements in the pool. Or a pointer to that number and to the pool's address,
     # which then replaces `factors_ptr`: so a captured graph follows a pool that has grown.
     size_or_location: tl.tensor
-    table_ptr: tl.tensor
+    table_ptr: tl.tensor  # to the first slot's entry at the site
     table_slot_stride: int
-    slots_ptr: tl.tensor  # these three are the `Segments` of the batch's rows
-    order_ptr: tl.tensor
-    starts_ptr: tl.tensor
-    # x @ A.T in fp32, [num_tokens, num_projections, num_splits, MAX_RANK]. Each split holds the sum
-    # over a part of the inputs. Only an adapter's true ranks are written or read.
-    shrunk_ptr: tl.tensor
+    slots_ptr: tl.tensor
 
 
-def lora_pointers(
-    lora: LoraArgs, shrunk: Tensor | None, location: Tensor | None = None
-) -> LoraPointers:
-    factors, table, _, (slots, order, starts), _ = lora
-    size = len(factors) if location is None else location
-    return LoraPointers(factors, size, table, table.stride(0), slots, order, starts, shrunk)
+def lora_pointers(lora: LoraArgs, location: Tensor | None, projection: int = 0) -> LoraPointers:
+    size, table = len(lora.factors) if location is None else location, lora.table
+    at_site = table.select(1, lora.site + projection)
+    return LoraPointers(lora.factors, size, at_site, table.stride(0), lora.rows.ids)
 
 
 class LoadedEntry(NamedTuple):
@@ -61,12 +50,12 @@ class LoadedEntry(NamedTuple):
 
 @triton.jit
 def load_entry(
-    lora: LoraPointers, slot: tl.tensor, num_slots: tl.tensor, site: tl.tensor,
-    num_inputs: tl.tensor, num_outputs: tl.tensor, num_experts: tl.tensor = 1,
+    lora: LoraPointers, slot: tl.tensor, num_slots: tl.tensor, num_inputs: tl.tensor,
+    num_outputs: tl.tensor, num_experts: tl.tensor = 1, projection: tl.tensor = 0,
 ) -> LoadedEntry:  # fmt: skip
     """A slot that is out of range reads as empty, and so do factors that overrun the pool.
 
-    A kernel that does not read A may give 0 inputs.
+    `projection` counts the sites after that of `lora`.
     """
     if lora.size_or_location.dtype.is_ptr():
         size, address = tl.load(lora.size_or_location), tl.load(lora.size_or_location + 1)
@@ -74,7 +63,8 @@ def load_entry(
     else:
         factors_ptr, size = lora.factors_ptr, lora.size_or_location
     mask = (slot >= 0) & (slot < num_slots)
-    entry_ptr = lora.table_ptr + slot.to(tl.int64) * lora.table_slot_stride + site * ENTRY_FIELDS
+    entry_ptr = lora.table_ptr + slot.to(tl.int64) * lora.table_slot_stride
+    entry_ptr += projection * ENTRY_FIELDS
     rank = tl.load(entry_ptr, mask=mask, other=0)
     # The rounding changes nothing; it shows the compiler that wide loads are safe.
     a = tl.load(entry_ptr + 1, mask=mask, other=0) // ALIGNMENT * ALIGNMENT

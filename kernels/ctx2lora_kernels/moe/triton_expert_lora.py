@@ -68,13 +68,11 @@ def _number_steps(ranks: tl.tensor, begins_run: tl.tensor) -> tl.tuple:
     return ends - num_steps, ends
 
 
-@triton.jit(
-    do_not_specialize=["site", "num_slots", "num_experts", "pairs_per_input", "pairs_per_row"]
-)
+@triton.jit(do_not_specialize=["num_slots", "num_experts", "pairs_per_input", "pairs_per_row"])
 def shrink_kernel(
     x_ptr: tl.tensor, x_row_stride: tl.tensor, pairs_per_input: tl.tensor,
     headers_ptr: tl.tensor, pairs_ptr: tl.tensor, num_experts: tl.tensor,
-    lora: LoraPointers, site: tl.tensor, num_slots: tl.tensor, pairs_per_row: tl.tensor,
+    lora: LoraPointers, num_slots: tl.tensor, pairs_per_row: tl.tensor,
     out: ExpandArgs, num_inputs: tl.tensor, num_outputs: tl.tensor,
     BLOCK_M: tl.constexpr, STRIP: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -98,18 +96,18 @@ def shrink_kernel(
         _, tile_slots, begins_tile_run = _load_runs(pairs_ptr, count, lora, pairs_per_row, BLOCK_M)
         _list_steps(
             out, tile, begins_tile_run,
-            load_entry(lora, tile_slots, num_slots, site, num_inputs, num_outputs, num_experts),
+            load_entry(lora, tile_slots, num_slots, num_inputs, num_outputs, num_experts),
         )  # fmt: skip
 
     pairs, slots, begins_run = _load_runs(pairs_ptr, count - first, lora, pairs_per_row, STRIP)
-    entries = load_entry(lora, slots, num_slots, site, num_inputs, num_outputs, num_experts)
+    entries = load_entry(lora, slots, num_slots, num_inputs, num_outputs, num_experts)
     first_steps, end_steps = _number_steps(entries.rank, begins_run)
     x_ptrs = (x_ptr + pairs // pairs_per_input * x_row_stride)[:, None]
     for step in range(worker, tl.max(end_steps), num_workers):
         in_run = (first_steps <= step) & (step < end_steps)
         slot = tl.max(tl.where(in_run, slots, -1))
         block = step - tl.max(tl.where(in_run, first_steps, 0))
-        entry = load_entry(lora, slot, num_slots, site, num_inputs, num_outputs, num_experts)
+        entry = load_entry(lora, slot, num_slots, num_inputs, num_outputs, num_experts)
         a_ptr = entry.a_ptr + expert * entry.rank * num_inputs
         ranks = block * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
         mask = in_run[:, None]

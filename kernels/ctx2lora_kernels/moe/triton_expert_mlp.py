@@ -39,7 +39,7 @@ def experts_up(
 ) -> Tensor:
     """Projects each pair's input. `x` has a row for each token, or for each pair."""
     x, (experts, outputs, inputs) = as_matrix(x), weight.shape
-    table, num_pairs = _table_of(pairs, weight, x.dtype, lora), pairs.ids.numel()
+    table, num_pairs = _tile_table(pairs, weight, x.dtype, lora), pairs.ids.numel()
     out = x.new_empty(num_pairs, outputs // 2 if swiglu else outputs)
     if num_pairs == 0:
         return out
@@ -72,7 +72,7 @@ def experts_down(
     pool_location: Tensor | None = None,
 ) -> Tensor:
     """Projects `hidden`, which has a row for each pair, and sums each token's results."""
-    table = _table_of(pairs, weight, hidden.dtype, lora)
+    table = _tile_table(pairs, weight, hidden.dtype, lora)
     projected = experts_up(hidden, weight, bias, table, False, lora, pool_location)
     return sum_choices(projected, table.ids, topk_weights, weight.shape[0], table.is_chained)
 
@@ -95,7 +95,7 @@ def sum_choices(
     return out
 
 
-def _table_of(
+def _tile_table(
     pairs: TileTable | Segments, weight: Weight, dtype: torch.dtype, lora: LoraArgs | None
 ) -> TileTable:
     """A compiled graph calls the registered ops, which take no table. Each then makes its own."""
@@ -121,7 +121,7 @@ def _shrink(
     shrink_kernel[num_tiles * block_m // shrink.strip, shrink.workers](
         x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=num_pairs // len(x),
         headers_ptr=table.headers, pairs_ptr=table.pairs, num_experts=experts,
-        lora=lora_pointers(lora, None, pool_location), site=lora.site, num_slots=len(lora.table),
+        lora=lora_pointers(lora, pool_location), num_slots=len(lora.table),
         pairs_per_row=num_pairs // len(lora.rows.ids), out=out,
         num_inputs=inputs, num_outputs=outputs,
         BLOCK_M=block_m, STRIP=shrink.strip, BLOCK_K=shrink.block_k,
