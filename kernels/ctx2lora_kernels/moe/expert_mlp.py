@@ -179,7 +179,7 @@ def reference_projection(
     slot_of_pair = lora.rows.ids.repeat_interleave(len(ids) // len(lora.rows.ids))
     for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
         w = read_entry(lora.factors, Entry(*fields), weight.shape)
-        for e in used:
+        for e in set(used).intersection(ids[slot_of_pair == slot].tolist()):
             selected = (ids == e) & (slot_of_pair == slot)
             out[selected] += w.scale * inputs[selected] @ w.a[e].to(dtype).T @ w.b[e].to(dtype).T
     return out
