@@ -114,12 +114,12 @@ def _sample(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
     A row spans two of the GPU's splits, and the penalties count a token that is on the device.
     """
     logits = 3 * torch.randn(5, 5000, generator=torch.Generator().manual_seed(0))
-    barred, best = logits[1] > 4, logits[2].topk(6).indices.tolist()
+    best = logits[2].topk(6).indices.tolist()
     settings = [Sampling(), Sampling(1.0), Sampling(0.7, top_p=0.8), Sampling(1.3, min_p=0.1)]
     settings += [Sampling(1.5, min_p=0.01, top_k=40, top_p=0.9)]
     logits, uniforms = logits.to(device, dtype), [0, 0.31, 0.62, 0.9, 0.45]
     greedy = sample(backend, logits[:1], settings[:1], [0])
-    apply_masks(backend, logits, [(1, barred)])
+    apply_masks(backend, logits, {1: bytes(range(256)) * 2})
     rules = LogitRules({best[0]: -2.0}, best[1:2], best[2:3], 5, 1.3, 0.4, 0.2)
     table, ruled = RuleTable(rules, best[3:5], best[4:], logits), logits.float()
     apply_rules(backend, ruled, [RuledRow(2, table, 3, -1)], torch.tensor(best[5:], device=device))

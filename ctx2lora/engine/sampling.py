@@ -61,12 +61,7 @@ class PendingTokens:
         counts: list[int | None] = [None] * len(requests)
         raw = []
         if special:
-            masks = (
-                (row, each.matcher.barred(width, each.params.end_tokens))
-                for row, each in special
-                if each.matcher
-            )
-            layers.apply_masks(backend, logits, masks)
+            layers.apply_masks(backend, logits, _masks(special, width))
             for row, each in special:
                 counts[row] = each.params.logprobs
             raw = [*_log_softmax(logits, counts)]
@@ -153,6 +148,15 @@ def _log_softmax(logits: Tensor, counts: Counts) -> Iterator[tuple[slice, Tensor
             rows = slice(first, min(first + most, end))
             piece = layers.in_fp32(logits[rows])
             yield rows, torch.log_softmax(piece, 1, out=layers.scratch_like(piece))
+
+
+def _masks(requests: Sequence[tuple[int, Request]], width: int) -> dict[int, bytes]:
+    masks = {
+        row: each.matcher.allowed(width, each.params.end_tokens)
+        for row, each in requests
+        if each.matcher
+    }
+    return {row: mask for row, mask in masks.items() if mask is not None}
 
 
 def _ruled_rows(requests: Sequence[tuple[int, Request]], logits: Tensor) -> list[layers.RuledRow]:

@@ -18,7 +18,7 @@ KERNELS += [f"triton_logit_rules.{n}_kernel" for n in ("mask", "rules")]
 
 def run_every_kernel(rows, vocabulary, dtype):
     logits = meta(rows, vocabulary, dtype=dtype)
-    layers.apply_masks("triton", logits, [(0, torch.zeros(vocabulary, dtype=torch.bool))])
+    layers.apply_masks("triton", logits, {0: b"\1"})
     ruled = [RuledRow(0, RuleTable(LogitRules(), [], [], logits), 0, 0)]
     layers.apply_rules("triton", layers.in_fp32(logits), ruled, meta(rows, dtype=torch.int64))
     for settings in (Sampling(), Sampling(1.0, top_p=0.9)):

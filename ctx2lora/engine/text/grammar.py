@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ctx2lora.engine.text.fair_share import FairSemaphore
 from ctx2lora.engine.text.markers import Markers
@@ -71,7 +69,8 @@ class Constraint(Protocol):
 
     def copy(self) -> "Constraint": ...
 
-    def barred(self, width: int, end_tokens: Collection[int]) -> Tensor: ...
+    def allowed(self, width: int, end_tokens: Collection[int]) -> bytes | None:
+        """A bit for each token, which is set if it may come next. None allows all."""
 
     def completes_with(self, token: int) -> bool: ...
 
@@ -109,17 +108,17 @@ class GrammarMatcher:
     def copy(self) -> "GrammarMatcher":
         return GrammarMatcher(self._compiled, self._matcher)
 
-    def barred(self, width: int, end_tokens: Collection[int]) -> Tensor:
-        """A mask on the CPU, which is true for the tokens that may not come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        barred = np.unpackbits(bits, count=width, bitorder="little") == 0
-        if self._matcher.is_accepting():
-            # The request decides what ends an answer: it may add end tokens, or ignore them all.
-            barred[[token for token in self._compiled.tokenizer.eos_tokens if token < width]] = True
-            barred[[token for token in end_tokens if token < width]] = False
-            if barred.all():  # so that a grammar which cannot go on may still end
-                barred[self._compiled.tokenizer.eos_token] = False
-        return torch.from_numpy(barred)
+    def allowed(self, width: int, end_tokens: Collection[int]) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        if not self._matcher.is_accepting():
+            return mask
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=width, bitorder="little")
+        # The request decides what ends an answer: it may add end tokens, or ignore them all.
+        bits[[token for token in self._compiled.tokenizer.eos_tokens if token < width]] = 0
+        bits[[token for token in end_tokens if token < width]] = 1
+        if not bits.any():  # so that a grammar which cannot go on may still end
+            bits[self._compiled.tokenizer.eos_token] = 1
+        return np.packbits(bits, bitorder="little").tobytes()
 
     def completes_with(self, token: int) -> bool:
         """Consumes the token, and returns whether the grammar allows nothing after it."""

@@ -13,8 +13,6 @@ from decimal import Decimal
 from typing import Any
 
 import regex
-import torch
-from torch import Tensor
 
 from ctx2lora.engine.inputs import InputProcessor
 from ctx2lora.engine.text.chat_formats import Calls
@@ -104,13 +102,13 @@ class StrictGuide:
         twin._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         return twin
 
-    def barred(self, width: int, end_tokens: Collection[int]) -> Tensor:
+    def allowed(self, width: int, end_tokens: Collection[int]) -> bytes | None:
         if self._matcher is not None:
-            barred = self._matcher.barred(width, end_tokens)
+            mask = self._matcher.allowed(width, end_tokens)
             if self._matcher.error is None:
-                return barred
+                return mask
             self._matcher = None
-        return torch.zeros(width, dtype=torch.bool, device="cpu")
+        return None
 
     def completes_with(self, token: int) -> bool:
         if self._matcher is not None:

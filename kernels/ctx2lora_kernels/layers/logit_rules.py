@@ -1,9 +1,10 @@
 """What changes single logits before sampling: a grammar's mask, biases, bars and penalties."""
 
+import struct
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,10 @@ from ctx2lora_kernels.core.dispatch import choose_kernel, on_triton
 from ctx2lora_kernels.core.transfers import uploaded
 
 SPARE_TOKENS = 256  # a table has room for an answer to double, and for this many tokens more
+# For each value of a mask's byte, the eight bools that say which tokens it bars, as one word.
+_BARRED_BY_BYTE = torch.tensor(
+    [[not byte >> bit & 1 for bit in range(8)] for byte in range(256)], device="cpu"
+).view(torch.int64)[:, 0]
 
 
 class LogitRules(NamedTuple):
@@ -61,20 +66,15 @@ class RuleTable:
             len(biased), len(suppressed), len(suppressed) + len(ends), rules.min_tokens,
             len(seen), room, *map(float, penalties),
         )  # fmt: skip
-        parts = [
-            np.array(self.header, np.float64),
-            np.array(biased, np.int64),
-            np.array([rules.logit_bias[each] for each in biased], np.float64),
-            np.array(suppressed + ends, np.int64),
-            np.array([*seen, *answer, *[0] * (room - len(answer))] if room else [], np.int64),
-        ]
-        words = torch.from_numpy(np.concatenate([each.view(np.int64) for each in parts]))
-        self.words = uploaded(words, logits.device)
-        self.address = self.words.data_ptr()
-        _, self.biased_ids, biases, self.barred_ids, self.tokens = self.words.split_with_sizes(
-            [*map(len, parts)]
-        )
-        self.biases = biases.view(torch.float64)
+        biases = [rules.logit_bias[each] for each in biased]
+        tokens = [*seen, *answer, *[0] * (room - len(answer))] if room else []
+        parts: list[Sequence[float]] = [self.header, biased, biases, suppressed + ends, tokens]
+        sizes = [*map(len, parts)]
+        packed = struct.pack("{}d{}q{}d{}q{}q".format(*sizes), *chain(*parts))
+        words = uploaded(torch.frombuffer(bytearray(packed), dtype=torch.int64), logits.device)
+        self.address = words.data_ptr()
+        _, self.biased_ids, bias_words, self.barred_ids, self.tokens = words.split_with_sizes(sizes)
+        self.biases = bias_words.view(torch.float64)
 
     def fits(self, width: int, answer_length: int) -> bool:
         """Whether it still serves. If not, make a new one."""
@@ -93,12 +93,20 @@ class RuledRow(NamedTuple):
     newest_token: int  # the id -1 - n stands for `prev_sampled_ids[n]`
 
 
-def apply_masks(backend: Backend, logits: Tensor, masks: Iterable[tuple[int, Tensor]]) -> None:
-    """Each of `masks` has a row, and a bool tensor on the CPU that marks the tokens to bar."""
-    if choose_kernel(backend, "sample", None) == "triton":
+def apply_masks(backend: Backend, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+    """In each row that has a mask, bars all tokens but those whose bit is set.
+
+    Token n has bit n % 8 of byte n // 8, as in llguidance. A mask may have any length.
+    """
+    width = logits.shape[1]
+    size = 4 * -(-width // 32)
+    masks = {row: mask[:size].ljust(size, b"\0") for row, mask in masks.items()}
+    if masks and choose_kernel(backend, "sample", None) == "triton":
         on_triton("layers.triton_logit_rules.apply_masks")(logits, masks)
         return
-    for row, barred in masks:
+    for row, mask in masks.items():
+        codes = torch.frombuffer(bytearray(mask), dtype=torch.uint8).int()
+        barred = _BARRED_BY_BYTE.index_select(0, codes).view(torch.bool)[:width]
         logits[row].masked_fill_(barred.to(logits.device), -torch.inf)
 
 

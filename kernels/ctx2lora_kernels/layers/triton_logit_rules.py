@@ -1,8 +1,7 @@
 """The masks and rules of logit_rules.py in Triton."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -21,18 +20,13 @@ HEADER_WORDS = tl.constexpr(len(TableHeader._fields))
 ) = map(tl.constexpr, range(HEADER_WORDS))  # fmt: skip
 
 
-def apply_masks(logits: Tensor, masks: Iterable[tuple[int, Tensor]]) -> None:
+def apply_masks(logits: Tensor, masks: Mapping[int, bytes]) -> None:
     _check_logits(logits)
     vocab_size = logits.shape[1]
-    words, data = triton.cdiv(vocab_size, 32), bytearray()
-    for row, barred in masks:
-        data += row.to_bytes(4, "little")
-        data += np.packbits(barred.numpy(), bitorder="little").tobytes().ljust(4 * words, b"\0")
-    if not data:
-        return
-    table = uploaded(torch.frombuffer(data, dtype=torch.int32).view(-1, 1 + words), logits.device)
+    data = bytearray().join(row.to_bytes(4, "little") + mask for row, mask in masks.items())
+    table = uploaded(torch.frombuffer(data, dtype=torch.int32), logits.device)
     with on_device_of(logits):
-        mask_kernel[len(table), triton.cdiv(vocab_size, tuning.SAMPLE_BLOCK)](
+        mask_kernel[len(masks), triton.cdiv(vocab_size, tuning.SAMPLE_BLOCK)](
             logits_ptr=logits, logits_row_stride=logits.stride(0), vocab_size=vocab_size,
             masks_ptr=table, BLOCK=tuning.SAMPLE_BLOCK, num_warps=tuning.SAMPLE_WARPS,
         )  # fmt: skip
@@ -63,7 +57,7 @@ def mask_kernel(
     logits_ptr: tl.tensor, logits_row_stride: tl.tensor, vocab_size: tl.tensor,
     masks_ptr: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """logits[row, id] = -inf where bit `id` of the row's mask is set.
+    """logits[row, id] = -inf where bit `id` of the row's mask is 0.
 
     logits: [rows, vocab_size]
     masks:  [masks, 1 + cdiv(vocab_size, 32)], each a row's number and then its bits
@@ -71,8 +65,8 @@ def mask_kernel(
     """
     mask_ptr = masks_ptr + tl.program_id(0).to(tl.int64) * (1 + (vocab_size + 31) // 32)
     words, bits = tl.program_id(1) * (BLOCK // 32) + tl.arange(0, BLOCK // 32), tl.arange(0, 32)
-    barred = tl.load(mask_ptr + 1 + words, mask=words * 32 < vocab_size, other=0)
-    is_barred = ((barred[:, None] >> bits[None, :]) & 1) != 0
+    allowed = tl.load(mask_ptr + 1 + words, mask=words * 32 < vocab_size, other=0)
+    is_barred = ((allowed[:, None] >> bits[None, :]) & 1) == 0
     ids = words[:, None] * 32 + bits[None, :]
     ptrs = logits_ptr + tl.load(mask_ptr).to(tl.int64) * logits_row_stride + ids
     logits = tl.load(ptrs, mask=ids < vocab_size).to(tl.float32)

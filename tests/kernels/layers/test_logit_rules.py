@@ -1,5 +1,6 @@
 """Masks, biases, bars and penalties, against transformers' processors in float64."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -82,10 +83,12 @@ def test_ids_without_a_logit_touch_nothing(backend):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_masks(backend, dtype):
-    logits = random_logits(4, backend).to(dtype)
-    barred = torch.rand(4, WIDTH, generator=torch.Generator().manual_seed(0)) < 0.5
-    barred[[0, 2]] = False
-    expected = logits.cpu().masked_fill(barred, -torch.inf)
-    apply_masks(backend, logits, [])
-    apply_masks(backend, logits, [(3, barred[3]), (1, barred[1])])
+    """One is longer than the logits, and one is shorter."""
+    logits, draw = random_logits(4, backend).to(dtype), random.Random(0)
+    masks, expected = {3: draw.randbytes(15), 1: draw.randbytes(5)}, logits.cpu().clone()
+    for row, mask in masks.items():
+        allowed = int.from_bytes(mask, "little")
+        expected[row, [n for n in range(WIDTH) if not allowed >> n & 1]] = -torch.inf
+    apply_masks(backend, logits, {})
+    apply_masks(backend, logits, masks)
     assert torch.equal(logits.cpu(), expected)
