@@ -106,7 +106,7 @@ def test_triton_graphs_outlive_loads_that_move_the_pool(captures, tmp_path, monk
 
 
 @pytest.mark.slow
-def test_triton_gives_logits_to_the_host_from_a_graph(captures, tmp_path):
+def test_triton_gives_pefts_logprobs(captures, tmp_path):
     s = Served(tmp_path, recipes=[{}], device=DEVICE, num_hidden_layers=1, **SMALL)
     options = {"max_new_tokens": 3, "logprobs": 0, "prompt_logprobs": 0, "ignore_eos": True}
     (done,) = Engine(s.model, batch_size=1, batch_tokens=4).generate([[5, 6, 7]], ["a"], **options)
