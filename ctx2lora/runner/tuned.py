@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core import WORKLOAD, current_card, table_for
+from ctx2lora_kernels.core import HAS_TRITON, WORKLOAD, current_card, table_for
 from ctx2lora_kernels.quant import PackedTensor
 
 
@@ -28,7 +28,7 @@ def model_kind(model: Any) -> str:
 
 def tuning_advice(model: Any) -> str:
     """Words to be appended to the engine's path, if the card's table has nothing for the model."""
-    if model.device.type != "cuda":
+    if model.device.type != "cuda" or not HAS_TRITON:
         return ""
     with torch.cuda.device(model.device):
         entries, kind = table_for(current_card().name).entries, model_kind(model)

@@ -27,11 +27,13 @@ from tiny_models import (
 from ctx2lora import Engine, MultiLoraModel
 from ctx2lora.bench.gpu.tune import run, workloads
 from ctx2lora.bench.gpu.tune.case import REHEARSAL
+from ctx2lora.bench.gpu.tune.search import Gain, Search
 from ctx2lora.bench.serving import server_process
 from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
 from ctx2lora.engine.memory import affordable_tokens
 from ctx2lora.runner.capture import CudaCapture
+from ctx2lora.runner.tuned import tuning_advice
 from ctx2lora_kernels.core import tuning_table
 from ctx2lora_kernels.core.triton_sorting import sort_by_expert
 from ctx2lora_kernels.step import gpu
@@ -130,23 +132,23 @@ def test_serve(saved, monkeypatch):
 
 
 def test_tune(cli, saved, tmp_path, monkeypatch):
-    """Its worker is on the stand-in too. It gets one workload of steps, and one of an op."""
+    """A step and an op each get one candidate, which is made to win so that it is checked."""
     monkeypatch.setenv("CTX2LORA_TUNING", str(table := tmp_path / "table.json"))
-    table.write_text(tuning_table.table_text("stand-in", {}))
-    tuning_table.forget_tables()
-    assert f"run `ctx2lora tune {saved.model}`" in engine_on_the_card(saved).path
+    every, open_keys, contenders = workloads.workloads_for, Search._open_keys, Search._contenders
     monkeypatch.setattr(run, "Effort", lambda: REHEARSAL._replace(tokens=[1]))
-    every = workloads.workloads_for
-    monkeypatch.setattr(workloads, "workloads_for", lambda *given: every(*given)[::4])
+    monkeypatch.setattr(workloads, "workloads_for", lambda *given: every(*given)[1::3])
+    monkeypatch.setattr(Search, "_open_keys", lambda *given: open_keys(*given)[:1])
+    monkeypatch.setattr(Search, "_contenders", lambda *given: contenders(*given)[:1])
+    monkeypatch.setattr(Gain, "beats_noise", True)
     found = json.loads(cli("tune", saved.model))
     assert (found["card"], found["table"], found["left"]) == ("stand-in", str(table), 0)
-    kernels = {each["kernel"] for each in found["choices"]}
-    assert kernels >= {"projections", "attention in decode", "lora in place"}
-    assert [each["rejected"] for each in found["choices"] if each["rejected"]] == []
-    engine = engine_on_the_card(saved)
-    assert "tune" not in engine.path
-    assert answer(engine) == saved.answers["a"]
-    assert "ctx2lora tune" in engine_on_the_card(saved, dtype=torch.float16).path
+    assert [(each["kernel"], each["is_default"]) for each in found["choices"]] == [
+        ("projections", False),
+        ("lora in place", False),
+    ]
+    model = MultiLoraModel.from_pretrained(saved.model, device_map="cuda").model
+    assert tuning_advice(model) == ""
+    assert "ctx2lora tune" in tuning_advice(model.half())
     tuning_table.forget_tables()
 
 

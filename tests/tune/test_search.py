@@ -36,7 +36,7 @@ CAUSES = {
     "wrong for some values": "it is wrong for 8 tokens with twos",
     "wrong for some sizes": "it is wrong for 5 tokens with ones",
     "unstable": "it is unstable",
-    "too large": "it does not run: out of memory",
+    "too large": "it does not run (OutOfMemoryError): out of memory",
     "crashing": "it crashes (Killed)",
     "hanging": "it hangs",
     "poisonous": "it fails: an illegal memory access",

@@ -14,7 +14,7 @@ from ctx2lora.bench.gpu.tune import compiling, judge, ops, run
 from ctx2lora.bench.gpu.tune.case import Effort
 from ctx2lora.bench.gpu.tune.models import load_shapes, sketch_of
 from ctx2lora.bench.gpu.tune.search import Gain
-from ctx2lora.bench.gpu.tune.steps import StepCase
+from ctx2lora.bench.gpu.tune.steps import PaddedStepCase
 from ctx2lora.bench.gpu.tune.worker import Failure
 from ctx2lora.bench.gpu.tune.workloads import workloads_for
 from ctx2lora.engine.executors.gpu import GpuExecutor
@@ -126,13 +126,13 @@ def spoiling(function):
     return spoiled
 
 
-BATCH = ops.Batch(3, 1, 3)
+BATCH = ops.RowsAndSlots(3, 1, 3)
 CASES = {
-    "batched_lora": partial(ops.Projections, batch=BATCH),
-    "batched_lora_": partial(ops.InPlace, batch=BATCH),
-    "stacked_lora_": partial(ops.Stacked, batch=BATCH),
-    "experts": partial(ops.Experts, batch=BATCH),
-    "step": partial(StepCase, shape=StepShape(5, 3, 2), is_adapted=True, context=4),
+    "batched_lora": partial(ops.ProjectionsCall, batch=BATCH),
+    "batched_lora_": partial(ops.InPlaceCall, batch=BATCH),
+    "stacked_lora_": partial(ops.StackedCall, batch=BATCH),
+    "experts": partial(ops.ExpertsCall, batch=BATCH),
+    "step": partial(PaddedStepCase, shape=StepShape(5, 3, 2), is_adapted=True, context=4),
 }
 
 
@@ -149,5 +149,5 @@ def test_a_case_passes_our_kernels_and_fails_a_wrong_row(name, monkeypatch):
         monkeypatch.setattr(PagedAttention, "run", spoiling(PagedAttention.run))
     else:
         monkeypatch.setattr(ops, name, spoiling(getattr(ops, name)))
-    with pytest.raises(Failure, match="it is wrong .* (Attention|columns) is off by"):
+    with pytest.raises(Failure, match=r"it is wrong .* (Attention|columns) is off by"):
         checker.check({})

@@ -5,6 +5,7 @@ So the launches are first made dry, to collect the compilations, and forked proc
 results into Triton's cache on disk. Those processes never touch the card.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -52,7 +53,8 @@ def compile_pending() -> None:
         return
     patience = signal.alarm(0)  # each compilation gets its own
     count, forked = min(count_compilers(), len(_pending)), multiprocessing.get_context("fork")
-    with suppress(BrokenExecutor), ProcessPoolExecutor(count, forked) as pool:
+    # Collecting an old graph would call the driver, which a forked process may not.
+    with suppress(BrokenExecutor), ProcessPoolExecutor(count, forked, gc.disable) as pool:
         list(pool.map(partial(_compile, patience), _pending))
     _pending.clear()
     signal.alarm(patience)

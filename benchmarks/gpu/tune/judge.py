@@ -135,7 +135,8 @@ def _classifying_errors() -> Iterator[None]:
     try:
         yield
     except (TritonError, torch.OutOfMemoryError) as error:
-        raise Failure(f"it does not run: {first_line(error)}", is_fault=False) from error
+        cause = f"it does not run ({type(error).__name__}): {first_line(error)}"
+        raise Failure(cause, is_fault=False) from error
 
 
 def _bits(tensors: Sequence[Tensor]) -> list[Tensor]:

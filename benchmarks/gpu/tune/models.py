@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, logging
 
-from ctx2lora.bench.gpu.tune.sketch import Experts, Sketch, first_rows
+from ctx2lora.bench.gpu.tune.sketch import ExpertLayer, Sketch, first_rows
 from ctx2lora.checkpoints.loading import empty_model, load_config, load_model, stored_kinds
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.locations import is_gguf
@@ -157,7 +157,7 @@ def _linear(layer: LinearForward) -> Linear:
     return Linear(weight.T if layer.is_conv1d else weight, layer.module.bias, site.index)
 
 
-def _experts(model: Any, patch: Patch, kinds: dict[Tensor, str]) -> list[Experts]:
+def _experts(model: Any, patch: Patch, kinds: dict[Tensor, str]) -> list[ExpertLayer]:
     settings = vars(model.config.get_text_config())
     top_k = settings.get("num_experts_per_tok") or settings.get("top_k_experts")
     found = {}
@@ -168,5 +168,5 @@ def _experts(model: Any, patch: Patch, kinds: dict[Tensor, str]) -> list[Experts
                 Linear(w.up, w.up_bias, site.index),
                 Linear(w.down, w.down_bias, site.index + 1),
             )
-            found[kinds.get(w.up), kinds.get(w.down)] = Experts(up, down, top_k)
+            found[kinds.get(w.up), kinds.get(w.down)] = ExpertLayer(up, down, top_k)
     return list(found.values())

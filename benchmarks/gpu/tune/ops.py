@@ -28,7 +28,7 @@ from ctx2lora_kernels.testing.cases import EXPERT_TOLERANCE
 ROW_TOLERANCE = {dtype: 2 * error for dtype, error in EXPERT_TOLERANCE.items()}
 
 
-class Batch(NamedTuple):
+class RowsAndSlots(NamedTuple):
     rows: int
     length: int
     slots: int  # 0 for a call that takes no adapters
@@ -37,7 +37,9 @@ class Batch(NamedTuple):
 class _OpCase:
     """A subclass makes one call for each of the layer's groups of weights."""
 
-    def __init__(self, sketch: Sketch, device: torch.device, batch: Batch, is_timed: bool) -> None:
+    def __init__(
+        self, sketch: Sketch, device: torch.device, batch: RowsAndSlots, is_timed: bool
+    ) -> None:
         self._layer, self._adapters = with_weights(sketch, device)
         self._batch, self.is_timed = batch, is_timed
         self.inputs = input_names(batch.slots > 0, is_timed)
@@ -94,7 +96,7 @@ class _OpCase:
         raise NotImplementedError
 
 
-class Projections(_OpCase):
+class ProjectionsCall(_OpCase):
     """`batched_lora`, or the base products alone."""
 
     def run(self) -> None:
@@ -113,13 +115,13 @@ class Projections(_OpCase):
                 yield self._adapted(reference_product(x, as_weight(weight), bias), x, site)
 
 
-class _InPlace(_OpCase):
+class _InPlaceOpCase(_OpCase):
     def load(self, name: str) -> None:
         super().load(name)
         self._bases = [each.clone() for each in self._outs]
 
 
-class InPlace(_InPlace):
+class InPlaceCall(_InPlaceOpCase):
     """`batched_lora_`"""
 
     def _prepare(self) -> None:
@@ -138,7 +140,7 @@ class InPlace(_InPlace):
             yield from (self._adapted(next(bases), x, each.site) for each in group)
 
 
-class Stacked(_InPlace):
+class StackedCall(_InPlaceOpCase):
     """`stacked_lora_`, whose stacks have no gains or biases. Its slots differ in rank and scale."""
 
     def _prepare(self) -> None:
@@ -173,7 +175,7 @@ class Stacked(_InPlace):
             stacked_lora_(out.flatten(0, 1), x.flatten(0, 1), a, b, self._table, backend=backend)
 
 
-class Experts(_OpCase):
+class ExpertsCall(_OpCase):
     """`experts`"""
 
     def _prepare(self) -> None:

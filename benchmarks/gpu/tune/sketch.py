@@ -15,7 +15,7 @@ from ctx2lora_kernels.step.program import Linear, Program, find_all
 SAMPLE_ROWS = 256
 
 
-class Experts(NamedTuple):
+class ExpertLayer(NamedTuple):
     up: Linear
     down: Linear
     top_k: int
@@ -29,7 +29,7 @@ class Sketch:
     dtype: torch.dtype
     program: Program | None  # if the runner takes the model
     groups: list[list[Linear]]  # the projections that share an input
-    experts: list[Experts]
+    experts: list[ExpertLayer]
     packed_rows: dict[Tensor, Weight]  # for each matrix that is packed, a sample in its very form
 
     @property

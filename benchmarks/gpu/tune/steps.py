@@ -32,7 +32,7 @@ MAX_CONTEXT_BLOCKS = 4096  # several times the L2 cache. Further sequences read 
 
 def step_cases(
     sketch: Sketch, tokens: int, is_adapted: bool, context: int, device: torch.device
-) -> list["StepCase"]:
+) -> list["PaddedStepCase"]:
     """A case for each graph that the entries for `tokens` serve. The largest are timed."""
     fewest = tokens // 2 + 1
     shapes = graph_shapes(BATCH_SIZE, BATCH_TOKENS)
@@ -42,7 +42,9 @@ def step_cases(
         shapes += [StepShape(count, DECODES + 8, DECODES + 7) for count in (fewest, tokens)]
     served = sorted({each for each in shapes if fewest <= each.tokens <= tokens})
     timed = {each.is_decode: each for each in served}.values()
-    return [StepCase(sketch, device, each, is_adapted, context, each in timed) for each in served]
+    return [
+        PaddedStepCase(sketch, device, each, is_adapted, context, each in timed) for each in served
+    ]
 
 
 class _Input(NamedTuple):
@@ -51,7 +53,7 @@ class _Input(NamedTuple):
     is_unwritten: Tensor  # for each place in the blocks that the step may write
 
 
-class StepCase:
+class PaddedStepCase:
     """The cache begins with the blocks that the step writes. Whole blocks of context follow."""
 
     def __init__(

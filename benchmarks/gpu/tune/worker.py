@@ -95,6 +95,7 @@ def serve() -> None:
     """The worker's side."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that what a kernel prints is not taken for an answer
+    os.register_at_fork(after_in_child=answers.close)  # or a compiler would hide our death
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_read_until_orphaned, args=[messages], daemon=True).start()
     served = pickle.loads(messages.get())()

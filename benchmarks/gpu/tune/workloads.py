@@ -14,7 +14,7 @@ from ctx2lora_kernels.core.tuning import TOKENWISE_SHARING
 EARLY_STEPS = 3  # these many sizes of step come before the ops' first size, and the others after
 MAX_ROWS, PROMPTS = 256, 4  # more tokens than the first are taken as that many prompts
 
-_OpCase = Callable[[Sketch, torch.device, ops.Batch, bool], Case]
+_OpCase = Callable[[Sketch, torch.device, ops.RowsAndSlots, bool], Case]
 
 
 def workloads_for(sketches: Sequence[Sketch], effort: Effort) -> list[Workload]:
@@ -43,25 +43,27 @@ def _ops(sketch: Sketch, tokens: int) -> Iterator[Workload]:
     calls: list[tuple[str, _OpCase, dict[str, int]]] = []
     if sketch.groups:
         calls += [
-            ("batched_lora", ops.Projections, sharing),
-            ("packed products", ops.Projections, none if sketch.packed_rows else {}),
-            ("stacked_lora_", ops.Stacked, sharing),
-            ("batched_lora_", ops.InPlace, sharing),
+            ("batched_lora", ops.ProjectionsCall, sharing),
+            ("packed products", ops.ProjectionsCall, none if sketch.packed_rows else {}),
+            ("stacked_lora_", ops.StackedCall, sharing),
+            ("batched_lora_", ops.InPlaceCall, sharing),
         ]
     if sketch.experts:
-        calls.insert(0, ("experts", ops.Experts, none | any_adapters))
+        calls.insert(0, ("experts", ops.ExpertsCall, none | any_adapters))
     for op, kind, batches in calls:
         for name, slots in batches.items():
-            cases = partial(_op_cases, kind, sketch, ops.Batch(rows, tokens // rows, slots))
+            cases = partial(_op_cases, kind, sketch, ops.RowsAndSlots(rows, tokens // rows, slots))
             yield Workload(f"{sketch.kind}: {op} with {name}", tokens, cases)
 
 
-def _op_cases(kind: _OpCase, sketch: Sketch, timed: ops.Batch, device: torch.device) -> list[Case]:
+def _op_cases(
+    kind: _OpCase, sketch: Sketch, timed: ops.RowsAndSlots, device: torch.device
+) -> list[Case]:
     """The others are the fewest tokens that the entries serve, and three rows that fill no tile."""
     tokens = timed.rows * timed.length
     fewest = tokens // 2 + 1
     shapes = [(fewest, 1) if tokens <= MAX_ROWS else (1, fewest)]
     if tokens >= 8:
         shapes.append((3, tokens // 3))
-    others = [ops.Batch(*each, timed.slots) for each in shapes if each != timed[:2]]
+    others = [ops.RowsAndSlots(*each, timed.slots) for each in shapes if each != timed[:2]]
     return [kind(sketch, device, batch, batch is timed) for batch in [timed, *others]]

@@ -1,4 +1,4 @@
-"""A random decoder with every feature, and a step of it. `doctor`, `tune` and the tests use it."""
+"""A random decoder with every feature, and a step of it. `doctor` and the tests use it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

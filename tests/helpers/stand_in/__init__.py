@@ -50,9 +50,8 @@ def install():
     # Libraries that found a card while they are imported would go on to ask its driver.
     import_module("transformers.modeling_utils")
     import_module("ctx2lora.engine.memory").BATCH_TOKENS = BATCH_TOKENS
-    import_module(
-        "ctx2lora.bench.harness.samplers"
-    ).UNCACHED_BYTES = 1  # there is no cache to flush
+    import_module("ctx2lora.bench.harness.samplers").UNCACHED_BYTES = 1  # it has no L2 cache
+    # The tuner's worker is a process of its own, and needs the stand-in too.
     command = import_module("ctx2lora.bench.gpu.tune.worker").COMMAND
     command[-1] = f"import interpreter as i, stand_in as s; i.install(); s.install(); {command[-1]}"
     _replace_kernels()
