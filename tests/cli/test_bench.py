@@ -204,7 +204,7 @@ def test_bench_host(cli, monkeypatch):
     pytest.importorskip("triton")
     sizes = {"LAYERS": 1, "CONTEXT": 32, "ROWS": (3,), "PROMPT_TOKENS": (16, 32), "STEPS": 4}
     for name, size in sizes.items():
-        monkeypatch.setattr(f"ctx2lora.bench.serving.host_work.{name}", size)
+        monkeypatch.setattr(f"ctx2lora.bench.gpu.host_work.{name}", size)
     steps, schedule = [], Scheduler.schedule
     monkeypatch.setattr(Scheduler, "schedule", lambda s: steps.append(schedule(s)) or steps[-1])
     figures = figures_of(cli("bench", "host", "--rounds=1", "--json"))

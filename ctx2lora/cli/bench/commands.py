@@ -117,7 +117,7 @@ def serve(
 @with_groups
 def host(options: RunOptions, rounds: RoundsOption = 5) -> None:
     """The host's work for a step on a GPU, with the launches left out. It needs no GPU."""
-    from ctx2lora.bench.serving.host_work import run
+    from ctx2lora.bench.gpu.host_work import run
 
     options.list_targets(run, rounds)
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from itertools import cycle, product
 from unittest.mock import patch
 
-import torch
 import transformers
 
 from ctx2lora.bench.gpu.model_shapes import DENSE, model_config
