@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from ctx2lora.bench.gpu import decode_step, graphs, serving
+from ctx2lora.bench.gpu import decode_step, graphs, host_work, serving
 from ctx2lora.bench.gpu.decode_step import Setup
 from ctx2lora.bench.gpu.model_shapes import DENSE, INT4, MOE, random_model
 from ctx2lora.bench.gpu.tune.models import sketch_of
@@ -29,7 +29,6 @@ from ctx2lora.bench.harness.comparison import Settings
 from ctx2lora.bench.harness.machine import versions
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.ops import vllm_peers
-from ctx2lora.bench.serving import host_work
 from ctx2lora.diagnostics import doctor
 from ctx2lora_kernels.core import tuning as choices, tuning_table
 

@@ -60,7 +60,7 @@ class Scheduler:
             start, is_pending = request.num_computed, request.pending_row is not None
             if len(request.tokens) + is_pending != (end := start + 1):
                 continue
-            if is_pending and end - request.prompt_length == request.params.max_new_tokens:
+            if is_pending and end - request.prompt_length >= request.params.max_new_tokens:
                 continue  # the GPU is sampling its last token
             if start % BLOCK_SIZE and end % BLOCK_SIZE:  # it neither needs a block nor fills one
                 request.num_computed = end

@@ -38,7 +38,7 @@ class AdapterTable:
         count, slot_of = len(wanted), self._slot_of
         # These stay empty until the table is written, in case that fails.
         self.slots, self._leases, self._slot_of, self._lora = [], [], {}, None
-        if count < len(slot_of):
+        if count < len(slot_of):  # those in the last slots move into the gaps
             outdated.update(each for each, slot in slot_of.items() if slot >= count)
         for each in outdated | (slot_of.keys() - wanted):
             slot_of.pop(each, None)

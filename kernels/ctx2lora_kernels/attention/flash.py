@@ -6,6 +6,7 @@ goes on from the result, with the keys that were cached before the step, if ther
 """
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from ctx2lora_kernels.core import tuning
 
 # torch 2.11 takes grouped queries without being told.
 _HAS_GQA_OPTION = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-_GROUPED = {"enable_gqa": True} if _HAS_GQA_OPTION else {}
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA_OPTION else {}
 
 
 class FlashPrefill:
@@ -50,7 +51,7 @@ class FlashPrefill:
         # Indexing copies an element at a time, so wide elements are faster.
         own = cache.view(torch.int64)[self._blocks, :, :, self._offsets].view(cache.dtype)
         out, log_sums = varlen.varlen_attn(
-            q.view(len(q), -1, cache.shape[4]), *own.unbind(2),
+            q.view(len(q), -1, cache.shape[4]), own[:, :, 0], own[:, :, 1],
             self._cu_seqlens, self._cu_seqlens, len(q), len(q),
             return_aux=varlen.AuxRequest(lse=True), scale=rule.scale,
             window_size=(rule.window - 1, 0), **_GROUPED,
