@@ -202,6 +202,13 @@ def test_steps_ahead_with_preemption_shared_prefixes_and_end_tokens(ahead, seed)
         ahead.assert_nothing_is_held(engine)
 
 
+def test_a_prompt_that_is_only_scored_may_fill_the_context(ahead, caplog):
+    ahead.model.config.max_position_embeddings = 32
+    engine = Engine(ahead.model, cache_tokens=96)
+    (done,) = engine.generate([prompt_of(32)], ["a"], max_new_tokens=0, prompt_logprobs=0)
+    assert (len(done.prompt_logprobs), done.finish_reason, caplog.text) == (32, "length", "")
+
+
 def test_a_step_that_no_graph_holds_runs_without_one(ahead, monkeypatch):
     monkeypatch.setattr("ctx2lora_kernels.core.tuning.GRAPH_PROMPT_TOKENS", 0)
     engine, step, sizes = Engine(ahead.model, batch_size=2, cache_tokens=256), Runner.step, []
@@ -227,13 +234,6 @@ def speller(tmp_path_factory):
 
 @pytest.mark.parametrize("options", SAMPLING_OPTIONS.values(), ids=SAMPLING_OPTIONS)
 @pytest.mark.usefixtures("_steps_ahead")
-def test_a_prompt_that_is_only_scored_may_fill_the_context(ahead, caplog):
-    ahead.model.config.max_position_embeddings = 32
-    engine = Engine(ahead.model, cache_tokens=96)
-    (done,) = engine.generate([prompt_of(32)], ["a"], max_new_tokens=0, prompt_logprobs=0)
-    assert (len(done.prompt_logprobs), done.finish_reason, caplog.text) == (32, "length", "")
-
-
 def test_a_step_is_launched_before_the_one_before_is_read(speller, options):
     """Its model is launched while the last token, and the last chunk's logprobs, are pending."""
     engine, unread = Engine(speller.model, byte_tokenizer(), batch_tokens=4, batch_size=1), []
