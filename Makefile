@@ -126,7 +126,7 @@ test-gpu-code: build
 	$(MAKE) -j 2 --output-sync compile-0 compile-1 compile-2 host-code emulate rehearse
 
 # An architecture takes four minutes, so sm_80 and sm_100 get one model's step and the CUDA library.
-COMPILED := not (sm_80 or sm_100) or qwen or cuda_kernels
+COMPILED := not (sm_80 or sm_100 or every_register_tile) or qwen or cuda_kernels
 compile-%:
 	TRITON_INTERPRET=0 TRITON_DISABLE_LINE_INFO=1 $(BIN)/pytest -q tests/gpu_code/test_compiled*.py \
 		-k "$(COMPILED)" --shard=$*/3

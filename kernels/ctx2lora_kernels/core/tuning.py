@@ -396,7 +396,9 @@ def expert_tile(
     size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs <= 64 * shape[0] else -1
     tiles.insert(0, tiles.pop(size))
     if shape[1] % 32 == 0:  # so that a gate and an up projection each start a tile of 16 rows
-        tiles += register_tiles(tiles[0].block_m, shape[2], schemes, dtype)
+        # Beside the adapters' products, 8-bit codes leave no registers for more than 32 pairs.
+        most = 32 if any(each.startswith(("int8", "float8")) for each in schemes) else 64
+        tiles += register_tiles(min(tiles[0].block_m, most), shape[2], schemes, dtype)
     adapters = "plain" if pool_dtype is None else f"{pool_dtype} adapters"
     sizes = _weight_key(shape, " and ".join(dict.fromkeys(schemes))), adapters
     return choose(Key("expert layer", _shape(dtype, *sizes), tokens), tuple(tiles))
@@ -432,14 +434,13 @@ def register_tiles(
     """The tiles of the product that decodes in registers, or none if it declines these weights.
 
     A thread decodes 128 weights a step. With fewer, its share of the scales would be too small to
-    load ahead, and with more, or with more than 64 tokens, it would spill registers.
+    load ahead, and with more, or with more tokens, it would spill registers.
     """
-    is_aligned = inputs % 16 == 0  # or x is loaded an element at a time
-    if "float" in schemes or dtype.itemsize != 2 or not is_aligned:
+    architecture, is_aligned = current_card().architecture, inputs % 16 == 0  # for wide loads of x
+    if architecture < 80 or "float" in schemes or dtype.itemsize != 2 or not is_aligned:
         return ()
-    if current_card().architecture < 80:
-        return ()
-    block_m = min(max(_next_power_of_2(tokens), 16), 64)
+    # On other cards, two warps would share 64 tokens, and each would decode all their weights.
+    block_m = min(max(_next_power_of_2(tokens), 16), 64 if 90 <= architecture < 120 else 32)
     tall = ProductTile(block_m, 128, 128, 4, 4 if block_m == 16 else 3, in_registers=True)
     return (tall, ProductTile(16, 64, 256, 4, 3, in_registers=True)) if block_m == 16 else (tall,)
 

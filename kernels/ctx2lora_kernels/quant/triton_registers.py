@@ -59,6 +59,9 @@ def add_product_in_registers(
     for step in range(first_step, end_step):
         first, k = step * BLOCK_K, tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(x_ptrs + first + k, mask=token_mask & (k < num_inputs - first), other=0)
+        # Reordering x here also makes an H100 finish the dot before the next step. It must:
+        # otherwise CUDA 12's ptxas reuses the operand's registers while they are still being read.
+        x = _in_dot_order(x, weight.RUN)
         word, mask = word_k // PER_WORD + step * (BLOCK_K // PER_WORD), word_k < num_inputs - first
         words = _by_thread(load_tiled(weight.values_ptr, word_rows, word, weight.num_words, mask))
         columns, mask = first + scale_k, scale_k < num_inputs - first
@@ -71,9 +74,6 @@ def add_product_in_registers(
             values = _decode_bytes(words, scale, offset, weight.FORM).to(DTYPE)
         else:
             values = _decode_nibbles(weight, words, scale, offset, table, DTYPE)
-        # Reordering x here also makes an H100 finish this dot before the next step. It must:
-        # otherwise CUDA 12's ptxas reuses the operand's registers while they are still being read.
-        x = _in_dot_order(x, weight.RUN)
         sums = tl.dot(_in_dot_order(values, weight.RUN), tl.trans(x), sums)
     sums = sums.reshape(ROWS // TILE_ROWS, 2, TILE_ROWS // 2, TOKENS).permute(3, 0, 2, 1)
     return sums.reshape(TOKENS, ROWS)
@@ -124,8 +124,9 @@ def _decode_bytes(
 ) -> tl.tensor:
     """8-bit codes arrive slowly enough for fp32 arithmetic, with the tricks of `_dequantize`."""
     if FORM == FLOAT8:
-        signed = tl.join(_pick(words, words, 0x9180), _pick(words, words, 0xB3A2))
-        values = _halves(signed << 7 & ~0x407F407F, tl.float16).to(tl.float32)
+        even = _halves(_pick(words, words, 0xA280) << 7 & ~0x407F407F, tl.float16)
+        odd = _halves(_pick(words, words, 0xB391) << 7 & ~0x407F407F, tl.float16)
+        values = tl.join(even.to(tl.float32), odd.to(tl.float32))
         scale *= 256
     else:
         base = tl.full(words.shape, 0x4B000000, tl.int32)
