@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from itertools import product
 
 import pytest
 import torch
@@ -57,14 +56,18 @@ def test_triton_experts(compiled, dtype, pool_dtype, tmp_path):
     """Transposed weights come with a bias, as in gpt-oss."""
     weight, bias = meta(128, 2048, 2048, dtype=dtype), meta(128, 2048, dtype=dtype)
     pools = [adapters(8, pool_dtype, 8), *[None] * (dtype == pool_dtype)]
-    for layer, pool in product([(weight, None, True), (weight.mT, bias, False)], pools):
-        with_every_choice(partial(project, 64, *layer, pool))
+    for pool in pools:
+        with_every_choice(partial(project, 64, weight, None, True, pool))
+        down = partial(project, 64, weight.mT, bias, False, pool)
+        if pool_dtype == torch.bfloat16:  # every tile for every dtype would take too long
+            with_every_choice(down)
+        down()
     assert_sound(compiled, pool_dtype, tmp_path, KERNELS)
 
 
 @pytest.mark.parametrize(
     ("projection", "dtype"),
-    [("up", torch.bfloat16), ("down", torch.bfloat16), ("up", torch.float16)],
+    [("up", torch.bfloat16), ("down", torch.bfloat16), ("down", torch.float16)],
     ids=str,
 )
 def test_adapted_prefill_keeps_the_large_tile(compiled, projection, dtype, tmp_path):
