@@ -2,7 +2,7 @@
 
 import re
 from functools import partial
-from itertools import product
+from itertools import count, product
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +14,7 @@ from compiled_code import (
     assert_sound,
     faults,
     meta,
+    overwrites_an_operand_in_flight,
     packed_on_meta,
     product_loops,
     with_every_choice,
@@ -138,6 +139,18 @@ def check_candidate(compiled, folder, run, schemes, tokens, dtype, index=0):
 )
 def test_the_weight_stays_in_registers(compiled, run, schemes, tokens, dtype, tmp_path):
     assert not check_candidate(compiled, tmp_path, run, schemes, tokens, dtype)
+
+
+@pytest.mark.parametrize(("in_flight", "is_a_race"), [(0, False), (1, True)])
+def test_a_planted_race_for_an_operand_is_found(in_flight, is_a_race):
+    code = [
+        "LDS.64 R40, [R2]",
+        "HGMMA.64x16x16.F32.BF16 R24, R40, gdesc[UR16], R24, gsb0",
+        f"WARPGROUP.DEPBAR.LE gsb0, {in_flight:#x}",
+        "@P0 BRA 0x0",
+        "EXIT",
+    ]
+    assert overwrites_an_operand_in_flight(dict(zip(count(0, 16), code))) == is_a_race
 
 
 @pytest.mark.parametrize("scheme", INSTRUCTIONS)

@@ -6,11 +6,13 @@ import torch.nn.functional as F
 from candidates import forcing
 from kernel_cases import device_for, needs_triton
 
+from ctx2lora.checkpoints.formats.rounding import to_nf4
 from ctx2lora_kernels import batched_lora
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.tuning_table import Card
 from ctx2lora_kernels.quant.linear import packed_linear_op
-from ctx2lora_kernels.quant.weight import PARTS, Codes, Form, code_bits, pack
+from ctx2lora_kernels.quant.packed_tensor import as_weight
+from ctx2lora_kernels.quant.weight import PARTS, Codes, Form, code_bits, pack, unpack
 from ctx2lora_kernels.testing.cases import (
     EXPERT_TOLERANCE,
     TOLERANCE,
@@ -84,6 +86,17 @@ def test_any_scale_and_offset_cost_little_more_than_one_rounding(dtype):
     exact = matrix.floats()
     one_rounding = relative_error(exact.to(dtype), exact)
     assert relative_error(decoded(matrix, dtype), exact) <= 1.25 * one_rounding
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_nf4_costs_a_second_rounding(dtype):
+    floats = torch.randn(64, 128, generator=torch.Generator().manual_seed(0)) / 50
+    matrix = unpack(as_weight(to_nf4(floats, torch.float32)))
+    exact = matrix.floats()
+    one_rounding = relative_error(exact.to(dtype), exact)
+    assert relative_error(decoded(matrix, dtype), exact) <= 1.5 * one_rounding
 
 
 def check_random_product(scheme, tokens, rows, inputs, dtype, *other_candidates):
