@@ -134,12 +134,13 @@ compile-%:
 host-code:
 	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_host_code.py
 
-# What is too slow for CI: every tile for every architecture, and a real model on the stand-in.
+# What is too slow for CI: every tile for every architecture, a real model on the stand-in, and every family.
 release-check: build
 	$(MAKE) -j 2 --output-sync real-model compile-0 compile-1 compile-2 COMPILED=
 
 real-model:
 	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_real_model.py
+	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_families_on_card.py
 
 emulate:
 	TRITON_INTERPRET=0 $(BIN)/pytest -q tests/gpu_code/test_standalone.py

@@ -48,6 +48,7 @@ TARGETS = {
     "experts: vLLM's time over ours": ("at least", 1.2),
     "32 layers: ms of the host's work for a step with a prompt": ("at most", 1.0),
 }
+COMPILING_AHEAD = "compiling ahead"  # it only saves time, so its end does not judge the run
 TIMED_STAGES = ("dense step", "MoE step", "packed steps", "ops", "host's work", "serving")
 
 # -P keeps the checkout's own ctx2lora, which may have no library built, off the path.
@@ -61,7 +62,7 @@ SANITIZER_REFUSALS = ("Device not supported", "Error: Failed to", "not supported
 
 DESCRIBE = """
 import json, os, torch
-card = {"card": "no card (a rehearsal)", "architecture": "9.0", "GiB": 80, "unusable": {}}
+card = {"card": "a CPU", "architecture": "9.0", "GiB": 80, "unusable": {}}
 if is_real := os.environ.get("TRITON_INTERPRET") != "1":
     found = torch.cuda.get_device_properties(0)
     card |= {"card": found.name, "architecture": f"{found.major}.{found.minor}"}
@@ -222,6 +223,7 @@ def _stop(process: Process) -> None:
         with suppress(subprocess.TimeoutExpired):
             process.wait(3)
         os.killpg(process.pid, signal.SIGKILL)
+    process.wait()  # until it has left the card
 
 
 def take_libraries(built: Path, target: Path) -> dict[str, str]:
@@ -295,8 +297,8 @@ def compile_and_check(checker: Checker, card: dict[str, Any], is_rehearsal: bool
     checker.grant(COMPILING_SECONDS)
     check = checker.start("check", [Call("check", [shard]) for shard in shards(0.5)])
     others = [
+        checker.start(COMPILING_AHEAD, [Call("compile", [stage]) for stage in compiled]),
         checker.start("families", families, "pytest", "peft"),
-        checker.start("compiling ahead", [Call("compile", [stage]) for stage in compiled]),
         start_sanitizer(checker, is_rehearsal),
         checker.start("tests", tests, "pytest", "peft"),
     ]
@@ -340,10 +342,10 @@ def start_sanitizer(checker: Checker, is_rehearsal: bool) -> Callable[[], bool]:
     return checker.start("compute-sanitizer", commands, "compute-sanitizer", "pytest")
 
 
-def tune_and_time(checker: Checker, table: Path, is_rehearsal: bool) -> None:
+def tune_and_time(checker: Checker, table: Path) -> None:
     checker.keep_one_worker()
     seconds = checker.grant(TUNE_SECONDS) - 20  # it may be in the middle of a choice by then
-    checker.stage("tune", [Call("tune", [1 if is_rehearsal else seconds, str(table)])])
+    checker.stage("tune", [Call("tune", [seconds, str(table)])])
     calls = {stage: Call("time", [stage, str(table)]) for stage in TIMED_STAGES}
     calls["dense step without the table"] = Call("time", [TIMED_STAGES[0]])
     for stage, call in calls.items():
@@ -351,7 +353,7 @@ def tune_and_time(checker: Checker, table: Path, is_rehearsal: bool) -> None:
         checker.stage(stage, [call])
         for each in checker.results(stage):
             if "measured" in each:
-                say(f"  {each['name']}: {each['measured']:.3g}, {describe_tuning(each)}")
+                say(f"  {each['name']}: {each['measured']:.4g}, {describe_tuning(each)}")
 
 
 def describe_tuning(figure: dict[str, Any]) -> str:
@@ -383,11 +385,12 @@ def print_targets(checker: Checker, card: str) -> None:
         say(f"  {name}, {bound} {goal}: {verdict}{detail}")
 
 
-def check_rehearsal(checker: Checker) -> None:
+def check_rehearsal(checker: Checker, table: Path) -> None:
     """A renamed figure or test would otherwise be missed only on a card."""
     names = {each.get("name") for each in checker.results()}
     missing = [name for name in TARGETS if name not in names and "vLLM" not in name]
     missing += [] if any(DEFERRED.glob("*")) else ["a test with a candidate"]
+    missing += [] if table.exists() else ["a tuning table"]
     if missing:
         checker.end("rehearsal", "failed", reason=f"nothing gave {missing}")
 
@@ -418,13 +421,16 @@ def main() -> int:
     with closing(checker):
         if card := prepare(checker):
             compile_and_check(checker, card, is_rehearsal)
-            tune_and_time(checker, table, is_rehearsal)
+            tune_and_time(checker, table)
             check_plugins(checker)
     if is_rehearsal:
-        check_rehearsal(checker)
+        check_rehearsal(checker, table)
     print_targets(checker, card["card"] if card else "")
     say(f"The details are in {output}.")
-    return int(any(line.get("status") in ("failed", "timed out") for line in checker.lines))
+    statuses = {
+        line.get("status") for line in checker.lines if line.get("stage") != COMPILING_AHEAD
+    }
+    return int("failed" in statuses or "timed out" in statuses)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,8 @@ def tuning(seconds: float, output: str) -> Results:
     tuner, meta = Tuner(DEVICE, seconds, Path(output)), torch.device("meta")
     kinds = [(DENSE, None, meta), (MOE, None, meta), (DENSE, INT4, DEVICE)]
     sketches = [sketch_of(random_model(*each, DTYPE, 2, IS_REHEARSAL)) for each in kinds]
-    for outcome in tuner.tune(workloads_for(sketches, tuner.effort)):
+    workloads = workloads_for(sketches, tuner.effort)
+    for outcome in tuner.tune(workloads[:1] if IS_REHEARSAL else workloads):
         yield outcome.as_dict()
 
 

@@ -54,6 +54,7 @@ RANKS = (5, tuning.GRAPH_RANK_HINT + 4)  # the second adapter has gains too, as 
 # long as their positions differ modulo the cache's size.
 CACHE_BLOCKS = 5
 DECODE_SPACING, LONG_CONTEXT, SHORT_CONTEXT = 19, 600, 60
+TABLE_BLOCKS = 256  # the width of the block tables, for a context such as an engine allows
 
 Spans = list[tuple[int, int]]  # each sequence's cached tokens, and its new ones
 
@@ -121,8 +122,7 @@ class _Checks:
         table[: len(RANKS)] = self._pool.table
         pool = FixedPool(self._pool.factors, table)
         pool.follow(self._pool.factors)
-        context_blocks = 2 * blocks_for(LONG_CONTEXT)
-        self._steps = padded.PaddedSteps(self._witness, self._cache, pool, shapes, context_blocks)
+        self._steps = padded.PaddedSteps(self._witness, self._cache, pool, shapes, TABLE_BLOCKS)
 
         decodes = [(row * DECODE_SPACING, 1) for row in range(rows - 1)]
         prompts = [(0, rows), (LONG_CONTEXT, rows // 4 + 1), (SHORT_CONTEXT, 1)]

@@ -3,11 +3,18 @@
 import ctypes
 import os
 from functools import cache, partial
-from importlib.util import find_spec
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 
 import torch
 
-_library = find_spec("ctx2lora_kernels._cpu")
+
+def _find_library(name: str) -> ModuleSpec | None:
+    """Only in this copy of the package. An editable install elsewhere may offer a stale one."""
+    return PathFinder.find_spec(name, [str(Path(__file__).parents[1])])
+
+
+_library = _find_library("_cpu")
 if _library is None:
     raise ImportError("ctx2lora's native library is not built: run `make build` or `pip install .`")
 torch.ops.load_library(_library.origin)
@@ -25,7 +32,7 @@ os.register_at_fork(before=partial(_pause_threads, _OMP_PAUSE_SOFT))
 @cache
 def cuda_problem() -> str:
     """Loads the CUDA library. Says why its kernels cannot run, or "" if they can."""
-    library = find_spec("ctx2lora_kernels._cuda")
+    library = _find_library("_cuda")
     if library is None:
         return "the CUDA library was not built, which needs an nvcc that matches PyTorch"
     try:

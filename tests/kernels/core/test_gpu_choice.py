@@ -40,5 +40,5 @@ def test_the_cuda_library_loads_even_without_a_gpu():
 
 
 def test_a_cuda_library_that_was_not_built_is_named(monkeypatch):
-    monkeypatch.setattr(native, "find_spec", lambda _: None)
+    monkeypatch.setattr(native, "_find_library", lambda _: None)
     assert "was not built" in native.cuda_problem.__wrapped__()
