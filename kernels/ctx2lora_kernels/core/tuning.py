@@ -44,7 +44,7 @@ SUM_CHOICES = 8  # of a token, which the experts' sum loads together
 SUM_BLOCK, SUM_WARPS = 1024, 4
 ROTARY_WARPS = 2
 UNPACK_BLOCK = 32, 128  # rows and columns
-# Above this, cuBLAS's lead over the plain product pays for writing the floats out and reading them.
+# From here on cuBLAS's lead over the plain product pays for writing and reading the floats.
 UNPACK_FIRST_TOKENS = 256
 SORT_WARPS = 16
 SAMPLE_BLOCK, SAMPLE_WARPS = 4096, 4  # a split of a row's logits
@@ -422,7 +422,7 @@ def packed_tile(tokens: int, shape: Sequence[int], scheme: str, dtype: torch.dty
     block_k = 128 // dtype.itemsize
     short, tall = ProductTile(16, 64, 2 * block_k, 4, 3), ProductTile(64, 64, block_k, 4, 3)
     plain, other = (short, tall) if tokens <= 16 else (tall, short)
-    tiles = (UNPACK_FIRST, plain) if tokens > UNPACK_FIRST_TOKENS else (plain, UNPACK_FIRST)
+    tiles = (UNPACK_FIRST, plain) if tokens >= UNPACK_FIRST_TOKENS else (plain, UNPACK_FIRST)
     others = register_tiles(tokens, shape[-1], [scheme], dtype)[:1] or (other,)
     key = Key("packed product", _shape(dtype, _weight_key(shape, scheme)), tokens)
     return choose(key, tiles + others)

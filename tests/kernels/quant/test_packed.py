@@ -80,7 +80,7 @@ def test_cpp_nf4_in_bf16_is_the_dequantised_weight(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_triton_product(scheme, backend):
     """With splits, with a tall tile, and unpacked for cuBLAS."""
-    for *sizes, dtype in zip((3, 20, 257), (70, 17, 9), (520, 75, 40), DTYPES, strict=True):
+    for *sizes, dtype in zip((3, 20, 256), (70, 17, 9), (520, 75, 40), DTYPES, strict=True):
         x, weight, bias, floats = problem(scheme, *sizes, dtype, device_for(backend))
         expected = F.linear(x.double(), floats.to(dtype).double(), bias.double())
         out = packed_linear_op(backend, x, weight, bias)
