@@ -14,15 +14,17 @@ from ctx2lora.bench.gpu.tune import compiling, judge, ops, run
 from ctx2lora.bench.gpu.tune.case import Effort
 from ctx2lora.bench.gpu.tune.models import load_shapes, sketch_of
 from ctx2lora.bench.gpu.tune.search import Gain
-from ctx2lora.bench.gpu.tune.steps import PaddedStepCase
+from ctx2lora.bench.gpu.tune.steps import PaddedStepCase, step_cases
 from ctx2lora.bench.gpu.tune.worker import Failure
 from ctx2lora.bench.gpu.tune.workloads import workloads_for
 from ctx2lora.engine.executors.gpu import GpuExecutor
+from ctx2lora.engine.memory import _GPU_BATCHES
 from ctx2lora.runner.cuda_graphs import StepGraphs
 from ctx2lora.runner.tuned import model_kind
 from ctx2lora_kernels.attention.triton_paged import PagedAttention
 from ctx2lora_kernels.core import tuning, tuning_table
 from ctx2lora_kernels.step import StepShape
+from ctx2lora_kernels.step.padded import graph_shapes
 
 pytestmark = [
     pytest.mark.usefixtures("table"),
@@ -65,11 +67,18 @@ def test_the_engines_graphs_find_an_entry_for_every_key(name, tmp_path, monkeypa
     save(tmp_path)
     path = str(next(tmp_path.glob("*.gguf"), tmp_path))
 
-    def gain(self, before, after):
-        lists = self.asked(before) | self.asked(after)
-        old, new = (sum(lists[k].index(c) for k, c in each.items()) for each in (before, after))
+    asked, ranks = {}, {}
+
+    def choose(key, candidates):
+        ranks.update({(key.kernel, key.shape, each): n for n, each in enumerate(candidates)})
+        asked[key] = candidates, tuning_table.choose(key, candidates)
+        return asked[key][1]
+
+    def gain(_, before, after):
+        old, new = (sum(ranks[*k[:2], c] for k, c in each.items()) for each in (before, after))
         return Gain([2.0 ** (new - old)])
 
+    monkeypatch.setattr(tuning, "choose", choose)
     monkeypatch.setattr(judge.Judge, "gain", gain)
     for method in ("compile_ahead", "run", "check"):
         monkeypatch.setattr(judge.Judge, method, lambda *_: 0)
@@ -77,13 +86,7 @@ def test_the_engines_graphs_find_an_entry_for_every_key(name, tmp_path, monkeypa
     workloads = workloads_for([sketch], Effort([1, 2, 64], context=3))
     list(run.Tuner(CPU, 600).tune([each for each in workloads if "steps" in each.name]))
 
-    asked = {}
-
-    def choose(key, candidates):
-        asked[key] = candidates, tuning_table.choose(key, candidates)
-        return asked[key][1]
-
-    monkeypatch.setattr(tuning, "choose", choose)
+    asked.clear()
     # Without a card nothing is captured, so this makes each graph's call as a capture would.
     make_call = StepGraphs._call
     monkeypatch.setattr(StepGraphs, "_call", lambda *arguments: make_call(*arguments)())
@@ -93,6 +96,18 @@ def test_the_engines_graphs_find_an_entry_for_every_key(name, tmp_path, monkeypa
     assert {key.tokens for key in asked} >= {1, 50}
     assert [key for key, (candidates, chosen) in asked.items() if chosen != candidates[-1]] == []
     assert model_kind(model.model) == sketch.kind
+
+
+@pytest.mark.slow
+def test_every_graph_of_the_engine_is_a_case_whose_inputs_fit_it():
+    sketch, shapes = sketch_of(tiny_model("llama", num_hidden_layers=1)), set()
+    for tokens in Effort().tokens:
+        for case in step_cases(sketch, tokens, True, 20, CPU):
+            shapes.add(case._shape)
+            for name in case.inputs:
+                case.load(name)
+                assert case._shape.holds(StepShape.of(case._input.chunks))
+    assert shapes >= set(graph_shapes(*max(_GPU_BATCHES.values())))
 
 
 def test_a_float_model_needs_only_its_config(tmp_path):
@@ -139,8 +154,8 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_case_passes_our_kernels_and_fails_a_wrong_row(name, monkeypatch):
-    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 3}
-    sketch = sketch_of(tiny_model("qwen3_moe", HALF, num_hidden_layers=1, **sizes))
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    sketch = sketch_of(tiny_model("mixtral" if name == "experts" else "llama", HALF, **sizes))
     case = CASES[name](sketch, CPU, is_timed=False)
     checker = judge.Judge(CPU, Effort())
     checker.open(run.Workload(name, 4, lambda _: [case]))

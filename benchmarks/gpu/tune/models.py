@@ -76,7 +76,7 @@ def _firsts(kinds: Iterable[tuple[int, object]]) -> set[int]:
 
 def _keep_in_config(config: Any, kept: list[int]) -> None:
     config.num_hidden_layers = len(kept)
-    if types := getattr(config, "layer_types", None):
+    if types := vars(config).get("layer_types"):  # some configs derive them instead
         config.layer_types = [types[index] for index in kept]
 
 

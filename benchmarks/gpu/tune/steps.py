@@ -26,6 +26,7 @@ from ctx2lora_kernels.testing.witness import Witness, tolerance
 
 BATCH_SIZE, BATCH_TOKENS = 256, 8192  # the engine's on a large card
 DECODES, PROMPT_TOKENS = 32, 2048  # the most in a timed step with prompts, and in one of those
+MOST_PROMPTS = 5  # in a checked step
 LONGEST = 5  # a checked context is up to this many times a timed one, so that attention splits it
 MAX_CONTEXT_BLOCKS = 4096  # several times the L2 cache. Further sequences read the same blocks
 
@@ -39,7 +40,7 @@ def step_cases(
     if tokens <= BATCH_SIZE:  # a user's `batch_size` gets a graph of its own
         shapes.append(StepShape(fewest, fewest, fewest))
     elif tokens > max(shapes).tokens:  # the engine launches such a step without a graph
-        shapes += [StepShape(count, DECODES + 8, DECODES + 7) for count in (fewest, tokens)]
+        shapes += [StepShape(count, BATCH_SIZE + 1, BATCH_SIZE) for count in (fewest, tokens)]
     served = sorted({each for each in shapes if fewest <= each.tokens <= tokens})
     timed = {each.is_decode: each for each in served}.values()
     return [
@@ -124,7 +125,7 @@ class PaddedStepCase:
             found = witness.difference(self._cache, step, lora)
         if found:
             return f"{type(found.op).__name__} is off by {found.error:.2g}"
-        if not (error := relative_error(replayed, launched)) <= tolerance(self._cache[0].dtype):
+        if not (error := relative_error(replayed, launched)) <= tolerance(witness.program):
             return f"its replay is off by {error:.2g}"
         return None
 
@@ -164,8 +165,8 @@ class PaddedStepCase:
         if self._shape.is_decode:
             lengths = [1] * tokens
         else:
-            decodes = draws.randint(0, min(tokens // 2, DECODES))
-            prompts = max(min(self._shape.logits - decodes, tokens // 4, 5), 1)
+            decodes = draws.randint(0, min(tokens // 2, DECODES, self._shape.logits - 1))
+            prompts = max(min(self._shape.logits - decodes, tokens // 4, MOST_PROMPTS), 1)
             cuts = sorted(draws.sample(range(decodes + 1, tokens), prompts - 1))
             lengths = [b - a for a, b in pairwise([decodes, *cuts, tokens])] + [1] * decodes
         edges = [0, BLOCK_SIZE - 1, BLOCK_SIZE, self._context]

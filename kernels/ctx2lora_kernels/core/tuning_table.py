@@ -142,6 +142,8 @@ def read_by_software(path: Path, card: str) -> dict[str, Entries]:
             stored.setdefault(checked_with, {})[key] = tuple(row["choice"])
     except OSError as error:
         raise ValueError(error.strerror) from error
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is damaged at line {error.lineno}") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("it is damaged") from error
     if not is_known:
