@@ -13,6 +13,7 @@ from compiled_code import (
     assert_sound,
     faults,
     meta,
+    product_loops,
     run_stacked,
     with_every_choice,
 )
@@ -68,6 +69,8 @@ def test_one_launch_streams_every_operand(compiled, tokens, dtype, tmp_path):
     for kernel in (kernel for name, kernel in compiled.values() if name == PROJECT):
         plain_loads = re.findall(r"tt\.load .*: tensor<\d+x\d\d+x!tt", kernel.asm["ttgir"])
         assert len(plain_loads) == 1  # the bias
+        loops = product_loops(kernel, tmp_path) if dtype == torch.bfloat16 else []
+        assert all(loop.count("WARPGROUP.DEPBAR") <= 1 for loop in loops), "a wait for each wgmma"
 
 
 @pytest.mark.parametrize("compiled", [90], indirect=True)

@@ -11,7 +11,7 @@ a captured graph replays with any adapters, and slots that stand empty cost next
 The plain kernels take a launch each. `adapter_program` does both halves, in `project_kernel`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -28,7 +28,6 @@ from ctx2lora_kernels.core.triton_common import (
 from ctx2lora_kernels.lora.triton_pool import (
     MAX_RANK,
     LoadedEntry,
-    LoraPointers,
     apply_gain_and_bias,
     is_empty,
     load_entry,
@@ -57,7 +56,7 @@ class AdapterArgs(NamedTuple):
     """The projections of one input, and their adapters. A kernel ignores what it does not need."""
 
     rows: Segments  # by group. Without an order, each token is a tile
-    factors: LoraPointers | StackPointers
+    factors: Any  # `StackPointers` if there is a STACK_RANK, or else `LoraPointers`
     x_ptr: tl.tensor  # [num_tokens / tokens_per_input, num_inputs]
     x_row_stride: int
     tokens_per_input: int

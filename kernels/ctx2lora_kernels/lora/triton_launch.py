@@ -57,7 +57,7 @@ class Adapters(NamedTuple):
         return tuning.shrink_splits(programs, self.num_inputs, blocks.m)
 
     def rank_shares(self, blocks: tuning.AdapterBlocks) -> int:
-        return triton.cdiv(max(self.rank_hint, 1), blocks.shrink_r)
+        return -(-max(self.rank_hint, 1) // blocks.shrink_r)
 
     def arguments(
         self, x: Tensor | None, shrunk: Tensor, outs: Sequence[Tensor], is_in_place: bool

@@ -6,7 +6,7 @@ So the splits of k and the adapters can run side by side, with no launch to join
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -24,7 +24,7 @@ class PlanePointers(NamedTuple):
 
     sums_ptr: tl.tensor
     deltas_ptr: tl.tensor
-    lora: LoraPointers
+    lora: Any  # `LoraPointers`, or None along with the deltas
     num_inputs: int
     width: int
     first_column: int
