@@ -121,7 +121,7 @@ def check_candidate(compiled, folder, run, schemes, tokens, dtype, index=0):
     for name, kernel in compiled.values():
         found += faults(name, kernel, dtype, folder)
         if name.endswith(("matmul_kernel", "project_kernel")):
-            loops += [loop for loop in product_loops(kernel, folder) if loop.count("PRMT") >= 64]
+            loops += [loop for loop in product_loops(kernel, folder) if loop.count("PRMT") >= 32]
     for scheme, loop in zip(schemes, loops, strict=True):
         found += loop_faults(loop, scheme, tile, card.architecture)
     return [f"{run.__name__} {schemes} {tile[:3]} {dtype}: {fault}" for fault in found]

@@ -293,7 +293,8 @@ def projection_tile(
     ]
     schemes = [scheme for _, scheme in weights]
     if decoding := register_tiles(tokens, weights[0][0][-1], schemes, dtype):
-        tiles = [ProjectionTile(*each[:-1], ALL_REGISTERS, in_registers=True) for each in decoding]
+        registers = THIRD_OF_REGISTERS if block_m == 16 and _is_hopper() else ALL_REGISTERS
+        tiles = [ProjectionTile(*each[:-1], registers, in_registers=True) for each in decoding]
     kinds = "adapted" if is_adapted else "plain", "planes" if leaves_planes else "finished"
     shape = _shape(dtype, *(_weight_key(*each) for each in weights), *kinds)
     return choose(Key("projections", shape, tokens), (SEPARATE_PRODUCTS, *tiles))
@@ -396,9 +397,7 @@ def expert_tile(
     size = 0 if pairs <= SMALL_EXPERT_TILE * shape[0] else 1 if pairs <= 64 * shape[0] else -1
     tiles.insert(0, tiles.pop(size))
     if shape[1] % 32 == 0:  # so that a gate and an up projection each start a tile of 16 rows
-        # Beside the adapters' products, 8-bit codes leave no registers for more than 32 pairs.
-        most = 32 if any(each.startswith(("int8", "float8")) for each in schemes) else 64
-        tiles += register_tiles(min(tiles[0].block_m, most), shape[2], schemes, dtype)
+        tiles += register_tiles(tiles[0].block_m, shape[2], schemes, dtype)
     adapters = "plain" if pool_dtype is None else f"{pool_dtype} adapters"
     sizes = _weight_key(shape, " and ".join(dict.fromkeys(schemes))), adapters
     return choose(Key("expert layer", _shape(dtype, *sizes), tokens), tuple(tiles))
@@ -433,15 +432,17 @@ def register_tiles(
 ) -> tuple[ProductTile, ...]:
     """The tiles of the product that decodes in registers, or none if it declines these weights.
 
-    A thread decodes 128 weights a step. With fewer, its share of the scales would be too small to
-    load ahead, and with more, or with more tokens, it would spill registers.
+    With smaller tiles, a thread's share of the scales would be too small to load ahead, and with
+    larger ones it would spill registers. 8-bit codes take the most.
     """
     architecture, is_aligned = current_card().architecture, inputs % 16 == 0  # for wide loads of x
     if architecture < 80 or "float" in schemes or dtype.itemsize != 2 or not is_aligned:
         return ()
     # On other cards, two warps would share 64 tokens, and each would decode all their weights.
     block_m = min(max(_next_power_of_2(tokens), 16), 64 if 90 <= architecture < 120 else 32)
-    tall = ProductTile(block_m, 128, 128, 4, 4 if block_m == 16 else 3, in_registers=True)
+    has_bytes = any(each.startswith(("int8", "float8")) for each in schemes)
+    block_k = 64 if has_bytes and block_m == 64 else 128
+    tall = ProductTile(block_m, 128, block_k, 4, 4 if block_m == 16 else 3, in_registers=True)
     return (tall, ProductTile(16, 64, 256, 4, 3, in_registers=True)) if block_m == 16 else (tall,)
 
 

@@ -111,10 +111,11 @@ def _by_scale(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _in_dot_order(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """[rows, columns], with RUN columns from each quarter in turn."""
+    """[rows, columns], with RUN columns from each quarter in turn, or all that it has."""
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.numel // ROWS
-    runs = values.reshape(ROWS, 4, COLUMNS // (4 * RUN), RUN)
+    LENGTH: tl.constexpr = _gcd(RUN, COLUMNS // 4)
+    runs = values.reshape(ROWS, 4, COLUMNS // (4 * LENGTH), LENGTH)
     return runs.permute(0, 2, 1, 3).reshape(ROWS, COLUMNS)
 
 
