@@ -10,7 +10,7 @@ from torch import Tensor
 class Case(Protocol):
     """A call on fixed buffers, which is captured as one graph. Its `str` names its size."""
 
-    inputs: Sequence[str]  # the names of what it is checked on. It starts with the first loaded
+    inputs: list[str]  # the names of what it is checked on. It starts with the first loaded
     is_timed: bool  # on the first of them
 
     def load(self, name: str) -> None:

@@ -154,7 +154,8 @@ def _linear(layer: LinearForward) -> Linear:
     site, weight = layer.site, getattr(layer.module, "weight", None)
     if not layer.is_plain or weight is None:
         return Linear(torch.empty(site.shape, device="meta"), None, site.index)
-    return Linear(weight.T if layer.is_conv1d else weight, layer.module.bias, site.index)
+    bias = getattr(layer.module, "bias", None)
+    return Linear(weight.T if layer.is_conv1d else weight, bias, site.index)
 
 
 def _experts(model: Any, patch: Patch, kinds: dict[Tensor, str]) -> list[ExpertLayer]:

@@ -132,7 +132,8 @@ class Search:
         completed = {
             key: candidates[candidates.index(choice)]
             for key, candidates in self._asked(choices).items()
-            if (choice := wanted.get(key)) in candidates and not self._objection(key, choice)
+            if (choice := wanted.get(key, DEFAULT)) in candidates
+            and not self._objection(key, choice)
         }
         return completed if completed == choices else self._completed(completed)
 
