@@ -81,7 +81,9 @@ def tuning(seconds: float, output: str) -> Results:
     kinds = [(DENSE, None, meta), (MOE, None, meta), (DENSE, INT4, DEVICE)]
     sketches = [sketch_of(random_model(*each, DTYPE, 2, IS_REHEARSAL)) for each in kinds]
     workloads = workloads_for(sketches, tuner.effort)
-    for outcome in tuner.tune(workloads[:1] if IS_REHEARSAL else workloads):
+    if IS_REHEARSAL:  # the quickest, since a whole step takes the interpreter minutes
+        workloads = [each for each in workloads if each.name.endswith("experts with no adapter")]
+    for outcome in tuner.tune(workloads):
         yield outcome.as_dict()
 
 
