@@ -140,7 +140,11 @@ class Checker:
             tails = [
                 log[-(300 if code == 0 else 6000) :] for code, log in zip(codes, logs, strict=True)
             ]
-            return self.end(name, status, seconds=round(time.monotonic() - start), log=tails)
+            has_passed = self.end(name, status, seconds=round(time.monotonic() - start), log=tails)
+            for code, log in zip(codes, logs, strict=True):
+                if code and log.strip():
+                    say(f"  {log.strip().splitlines()[-1]:.200}")
+            return has_passed
 
         return wait
 

@@ -132,7 +132,7 @@ class _Checks:
             launch = partial(self._steps.run, shape, has_adapters=True)
             self._compare("launched", launch, shape, spans, first_slot=0)
             if is_on_card:
-                with self._running("a step cannot be captured"):
+                with self._running("a step fails when it is captured", self._witness):
                     replay = CudaCapture(self._device)(launch)
                 self._compare("replayed", replay, shape, spans, first_slot=1)
 

@@ -5,9 +5,9 @@ and a token that was routed otherwise does not spoil what follows. Layers repeat
 launch of each kind is compared.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import is_dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -180,7 +180,7 @@ def _values_of(launch: lower.Launch) -> list[Op]:
 def _first_of_each_kind(gpu: GpuProgram) -> Iterator[tuple[int, Sample]]:
     stores = {op.state: op for op in gpu.program.ops if isinstance(op, ops.Store)}
     written: set[Op] = set()
-    kinds, has_dropped = set[Hashable](), False
+    kinds, has_dropped = set[object](), False
     for position, launch in enumerate(gpu.lowered.launches):
         results = [op for op in _values_of(launch) if op not in written]
         written.update(results)
@@ -195,7 +195,7 @@ def _first_of_each_kind(gpu: GpuProgram) -> Iterator[tuple[int, Sample]]:
             yield position, Sample(launch, results, dropped)
 
 
-def _kind(part: Any) -> Hashable:
+def _kind(part: object) -> object:
     """All that can choose a kernel or a path through it: sizes, forms and options."""
     match part:
         case View(source, offset, heads, head_stride, width):
