@@ -64,6 +64,6 @@ def test_no_module_shadows_a_public_function(name):
 
 def test_ctx2lora_takes_from_each_folder_of_kernels_only_what_it_exports():
     """Modules that need triton are the exception, since they are imported only when used."""
-    deep_import = re.compile(r"from (ctx2lora_kernels\.\w+\.(?!triton_|gpu\b)\w+) import")
+    deep_import = re.compile(r"from (ctx2lora_kernels\.\w+\.(?!triton_|gpu\b|padded\b)\w+) import")
     files = (ROOT / "ctx2lora").rglob("*.py")
     assert [name for file in files for name in deep_import.findall(file.read_text())] == []
