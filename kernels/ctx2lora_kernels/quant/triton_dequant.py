@@ -33,6 +33,7 @@ class WeightArgs(NamedTuple):
     num_rows: int | None = None  # of one expert, padded to whole tiles
     num_words: int | None = None  # in a row
     num_groups: int | None = None  # in a row
+    num_units: int | None = None  # in a row
 
 
 class TiledRows(NamedTuple):
@@ -56,6 +57,7 @@ def weight_args(weight: Weight, in_registers: bool = False) -> WeightArgs:
         units_ptr=weight.units, table_ptr=weight.table,
         num_rows=data.shape[-3] * layout.TILE_ROWS,
         num_words=data.shape[-2], num_groups=weight.scales.shape[-2],
+        num_units=None if weight.units is None else weight.units.shape[-2],
     )  # fmt: skip
 
 
@@ -99,8 +101,7 @@ def load_group_part(
     part = part.to(tl.float32)
     if weight.units_ptr is not None:
         unit = columns // UNIT_COLUMNS * 2 + UNIT
-        num_units = weight.num_groups * weight.GROUP // UNIT_COLUMNS * 2
-        part *= load_tiled(weight.units_ptr, rows, unit, num_units, mask).to(tl.float32)
+        part *= load_tiled(weight.units_ptr, rows, unit, weight.num_units, mask).to(tl.float32)
     return part
 
 

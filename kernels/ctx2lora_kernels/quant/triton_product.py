@@ -49,8 +49,7 @@ def prefetch_tile(
         if weight.offsets_ptr is not None:
             _prefetch_part(weight.offsets_ptr, tiles, group, weight.num_groups, LINES // 8)
         if weight.units_ptr is not None:
-            num_units = num_inputs // UNIT_COLUMNS * 2
-            _prefetch_part(weight.units_ptr, tiles, first // UNIT_COLUMNS * 2, num_units, 2)
+            _prefetch_part(weight.units_ptr, tiles, first // UNIT_COLUMNS * 2, weight.num_units, 2)
 
 
 @triton.jit

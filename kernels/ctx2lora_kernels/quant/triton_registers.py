@@ -73,7 +73,9 @@ def add_product_in_registers(
         if PER_WORD == 4:
             values = _decode_bytes(words, scale, offset, weight.FORM).to(DTYPE)
         else:
-            values = _decode_nibbles(weight, words, scale, offset, table, DTYPE)
+            values = _decode_nibbles(
+                words, scale, offset, table, weight.scales_ptr, weight.FORM, DTYPE
+            )
         sums = tl.dot(_in_dot_order(values, weight.RUN), tl.trans(x), sums)
     sums = sums.reshape(ROWS // TILE_ROWS, 2, TILE_ROWS // 2, TOKENS).permute(3, 0, 2, 1)
     return sums.reshape(TOKENS, ROWS)
@@ -142,8 +144,8 @@ def _decode_bytes(
 
 @triton.jit
 def _decode_nibbles(
-    weight: WeightArgs, words: tl.tensor, scale: tl.tensor, offset: tl.tensor, table: tl.tuple,
-    DTYPE: tl.constexpr,
+    words: tl.tensor, scale: tl.tensor, offset: tl.tensor, table: tl.tuple, scales_ptr: tl.tensor,
+    FORM: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """4-bit codes are decoded in DTYPE, where one instruction serves two.
 
@@ -154,7 +156,7 @@ def _decode_nibbles(
         weight = value * high + (value * low + rest)
     """
     rest = tl.zeros(scale.shape, tl.float32) if offset is None else offset
-    if weight.FORM == TABLE4:
+    if FORM == TABLE4:
         values = _by_scale(_halves(_look_up(words, table), DTYPE), scale)
     else:
         # From BASE on, values of DTYPE are 1 apart, so a code in their low bits is BASE + code.
@@ -173,7 +175,7 @@ def _decode_nibbles(
             rest += (centre.to(tl.float32) - BASE) * scale
         values = _by_scale(_halves(pairs, DTYPE), scale) - centre
     high, rest = scale.to(DTYPE), rest.to(DTYPE)
-    if weight.scales_ptr.dtype.element_ty != DTYPE:
+    if scales_ptr.dtype.element_ty != DTYPE:  # otherwise `high` is the whole scale
         rest = tl.fma(values, (scale - high.to(tl.float32)).to(DTYPE), rest)
     return tl.fma(values, high, rest)
 
@@ -181,7 +183,7 @@ def _decode_nibbles(
 @triton.jit
 def _load_table(table_ptr: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     """The table rounded to DTYPE: four words of its entries' low bytes, and four of high bytes."""
-    table = ()
+    table: tl.tuple = ()
     for byte in tl.static_range(2):
         for first in tl.static_range(0, 16, 4):
             word = tl.zeros((1, 1, 1, 1), tl.int32)
