@@ -185,11 +185,17 @@ def _shape(dtype: torch.dtype, *sizes: object) -> str:
     return " ".join(map(str, (*sizes, dtype))).replace("torch.", "")
 
 
-def is_chained(job: str, tokens: int, dtype: torch.dtype, *sizes: object) -> bool:
+def _adapters_key(pool_dtype: torch.dtype | None) -> str:
+    return "plain" if pool_dtype is None else f"{pool_dtype} adapters"
+
+
+def is_chained(
+    job: str, tokens: int, dtype: torch.dtype, pool_dtype: torch.dtype | None, *sizes: object
+) -> bool:
     """Whether a job's kernels use dependent launch, which `triton_chain.py` explains."""
     if current_card().architecture < 90:
         return False
-    key = Key("dependent launch", _shape(dtype, job, *sizes), tokens)
+    key = Key("dependent launch", _shape(dtype, job, *sizes, _adapters_key(pool_dtype)), tokens)
     return choose(key, (Chaining(False), Chaining(True))).is_chained
 
 
@@ -209,6 +215,7 @@ def lora_kernel(
     outputs: int,
     rank_hint: int,
     dtype: torch.dtype,
+    pool_dtype: torch.dtype,
     layout: Literal["pool", "pool with cuda", "stacks"],
 ) -> LoraKernel:
     """The kernels that add adapters to base products in place."""
@@ -221,14 +228,15 @@ def lora_kernel(
         choices.insert(0 if is_tokenwise(tokens, adapters) else len(choices), cuda)
     rank = f"rank {max(_next_power_of_2(rank_hint), FUSED_MAX_RANK)}"
     sharing = "shared" if tokens > TOKENWISE_SHARING * adapters else "distinct"
-    shape = _shape(dtype, layout, inputs, outputs, rank, sharing)
+    shape = _shape(dtype, layout, inputs, outputs, rank, sharing, _adapters_key(pool_dtype))
     return choose(Key("lora in place", shape, tokens), tuple(choices))
 
 
-def step_lora_rows(tokens: int, dtype: torch.dtype) -> int:
+def step_lora_rows(tokens: int, dtype: torch.dtype, pool_dtype: torch.dtype) -> int:
     """A step has many tokens only if it holds prompts, whose tokens share their adapters."""
     heights = lora_rows(tokens, adapters=1)[: 1 + (tokens > TOKENWISE_TOKENS)]
-    return choose(Key("lora in a step", _shape(dtype), tokens), tuple(map(LoraRows, heights)))[0]
+    key = Key("lora in a step", _shape(dtype, _adapters_key(pool_dtype)), tokens)
+    return choose(key, tuple(map(LoraRows, heights))).block_m
 
 
 def adapter_blocks(
@@ -275,7 +283,7 @@ def projection_tile(
     tokens: int,
     weights: Sequence[tuple[Sequence[int], str]],
     dtype: torch.dtype,
-    is_adapted: bool,
+    pool_dtype: torch.dtype | None,
     leaves_planes: bool,
 ) -> ProjectionTile:
     """`weights` has the shape and the scheme of each weight that multiplies one input."""
@@ -295,7 +303,7 @@ def projection_tile(
     if decoding := register_tiles(tokens, weights[0][0][-1], schemes, dtype):
         registers = THIRD_OF_REGISTERS if block_m == 16 and _is_hopper() else ALL_REGISTERS
         tiles = [ProjectionTile(*each[:-1], registers, in_registers=True) for each in decoding]
-    kinds = "adapted" if is_adapted else "plain", "planes" if leaves_planes else "finished"
+    kinds = _adapters_key(pool_dtype), "planes" if leaves_planes else "finished"
     shape = _shape(dtype, *(_weight_key(*each) for each in weights), *kinds)
     return choose(Key("projections", shape, tokens), (SEPARATE_PRODUCTS, *tiles))
 
@@ -398,8 +406,7 @@ def expert_tile(
     tiles.insert(0, tiles.pop(size))
     if shape[1] % 32 == 0:  # so that a gate and an up projection each start a tile of 16 rows
         tiles += register_tiles(tiles[0].block_m, shape[2], schemes, dtype)
-    adapters = "plain" if pool_dtype is None else f"{pool_dtype} adapters"
-    sizes = _weight_key(shape, " and ".join(dict.fromkeys(schemes))), adapters
+    sizes = _weight_key(shape, " and ".join(dict.fromkeys(schemes))), _adapters_key(pool_dtype)
     return choose(Key("expert layer", _shape(dtype, *sizes), tokens), tuple(tiles))
 
 

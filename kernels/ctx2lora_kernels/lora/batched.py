@@ -239,7 +239,8 @@ def kernel_for(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> LoraKernel:
     adapters = max(min(len(lora.table), len(lora.rows.ids)), 1)  # an upper bound
     sizes = tokens, adapters, x.shape[-1], outputs, lora.rank_hint
     has_cuda = _fits_cuda(outs, x, lora) and x.is_cuda and not cuda_problem()
-    return lora_kernel(*sizes, lora.factors.dtype, "pool with cuda" if has_cuda else "pool")
+    dtypes = x.dtype, lora.factors.dtype
+    return lora_kernel(*sizes, *dtypes, "pool with cuda" if has_cuda else "pool")
 
 
 def _fits_cuda(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> bool:

@@ -39,8 +39,8 @@ class Projections(NamedTuple):
 
     def choose_tile(self, leaves_planes: bool) -> tuning.ProjectionTile:
         shapes = [(each.shape, each.scheme) for each in self.weights]
-        is_adapted = self.lora is not None
-        return tuning.projection_tile(len(self.x), shapes, self.x.dtype, is_adapted, leaves_planes)
+        dtypes = self.x.dtype, self.lora and self.lora.factors.dtype
+        return tuning.projection_tile(len(self.x), shapes, *dtypes, leaves_planes)
 
 
 def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
@@ -63,8 +63,9 @@ def try_one_launch(
     with on_device_of(x):
         if (tile := group.choose_tile(leaves_planes=False)) == tuning.SEPARATE_PRODUCTS:
             return None
-        sizes = x.shape[-1], sum(group.widths)
-        is_chained = tuning.is_chained("projections", len(group.x), x.dtype, *sizes)
+        dtypes, sizes = (x.dtype, lora.factors.dtype), (x.shape[-1], *group.widths)
+        schemes = (each.scheme for each in weights)
+        is_chained = tuning.is_chained("projections", len(group.x), *dtypes, *sizes, *schemes)
         outs = finish(_in_one_launch(group._replace(is_chained=is_chained), tile), x, is_chained)
     return [out.view(*x.shape[:-1], out.shape[1]) for out in outs]
 
@@ -85,7 +86,7 @@ def project(
         return _base_products(group, leaves_planes)
 
     adapters = _pool_adapters(x, group.widths, lora, group.pool_location)
-    block_m = tuning.step_lora_rows(len(x), x.dtype)
+    block_m = tuning.step_lora_rows(len(x), x.dtype, adapters.dtype)
     blocks = tuning.adapter_blocks(block_m, lora.rank_hint, x.dtype, adapters.dtype)
     shrunk = adapters.new_shrunk(x, adapters.count_splits(blocks))
     deltas = _new_deltas(group) if leaves_planes else []

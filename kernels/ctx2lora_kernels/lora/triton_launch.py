@@ -110,8 +110,9 @@ def adapt_in_place(
     adapters: Adapters, x: Tensor, outs: Sequence[Tensor], kernel: tuning.LoraKernel
 ) -> None:
     """Adds the adapters to base products that are done."""
+    job = "lora on stacks" if adapters.stack_rank else "lora"
     sizes = adapters.num_inputs, sum(adapters.widths)
-    is_chained = tuning.is_chained("lora", adapters.num_tokens, adapters.dtype, *sizes)
+    is_chained = tuning.is_chained(job, adapters.num_tokens, x.dtype, adapters.dtype, *sizes)
     if kernel.path == "one launch":
         in_one_launch(x, (), tuning.NO_PRODUCT, adapters, outs, is_chained)
         return

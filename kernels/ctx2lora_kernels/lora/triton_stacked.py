@@ -44,7 +44,7 @@ def shrink_and_expand(
     adapters = _stack_adapters(len(out), rank, a, b, slots)
     sizes = len(out), adapters.num_groups, adapters.num_inputs, sum(adapters.widths)
     with on_device_of(out):
-        kernel = tuning.lora_kernel(*sizes, rank, adapters.dtype, "stacks")
+        kernel = tuning.lora_kernel(*sizes, rank, x.dtype, adapters.dtype, "stacks")
         outs = _slices(out, offset, adapters.widths)
         triton_launch.adapt_in_place(adapters, as_matrix(x), outs, kernel)
 

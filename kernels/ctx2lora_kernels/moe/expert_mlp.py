@@ -152,9 +152,8 @@ def _group_pairs(
     """Groups the pairs by expert: into `Segments`, or for Triton's kernels into a `TileTable`."""
     if HAS_TRITON and backend not in ("reference", "cpp"):
         if not torch.compiler.is_compiling():
-            adapters = "plain" if lora is None else "adapted"
-            sizes = *up.shape, up.scheme, down.scheme, adapters
-            is_chained = tuning.is_chained("experts", len(x), x.dtype, *sizes)
+            sizes, pool_dtype = (*up.shape, up.scheme, down.scheme), lora and lora.factors.dtype
+            is_chained = tuning.is_chained("experts", len(x), x.dtype, pool_dtype, *sizes)
             tile_pairs = on_triton("moe.triton_tile_table.tile_pairs")
             return tile_pairs(ids, (up, down), x.dtype, lora, is_chained)
         if ids.is_cuda:  # each registered op will make its own table, so a sort would go unused

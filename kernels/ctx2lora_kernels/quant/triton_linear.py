@@ -27,7 +27,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         )
     if tokens == 0:
         return x.new_empty(*x.shape[:-1], outputs)
-    is_chained = tuning.is_chained("packed", tokens, x.dtype, outputs, inputs, weight.scheme)
+    is_chained = tuning.is_chained("packed", tokens, x.dtype, None, outputs, inputs, weight.scheme)
     sums = partial_sums(x.reshape(tokens, inputs), weight, bias, is_chained)
     if (splits := sums.shape[1]) == 1:
         return sums.view(*x.shape[:-1], outputs)

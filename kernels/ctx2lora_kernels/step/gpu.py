@@ -4,6 +4,7 @@ Nothing here reads a tensor back, and grids follow from shapes, so a captured st
 tokens, blocks and adapters.
 """
 
+import zlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -59,6 +60,13 @@ class GpuProgram:
         for launch in self.lowered.launches:
             _check_limits(launch)
 
+    @cached_property
+    def weights_digest(self) -> str:
+        """Stands for the shapes and forms of the weights, so that tuning tells models apart."""
+        weights = (as_weight(each.weight) for each in ops.find_all(ops.Linear, self.program.ops))
+        kinds = sorted({(*each.shape, each.scheme) for each in weights}, key=str)
+        return f"{zlib.crc32(str(kinds).encode()):08x}"
+
     def run(self, cache: Cache, step: Step, lora: LoraArgs | None, options: Options) -> Tensor:
         """The logits, in the model's dtype or in fp32. `lora` has a row for each sequence."""
         with on_device_of(cache[0]), torch.no_grad():
@@ -101,8 +109,8 @@ class _Launcher:
             if not options.is_decode:
                 slots = slots.repeat_interleave(step.cu_seqlens.diff(), output_size=self._tokens)
             self._lora = _with_rows(lora, slots)
-        sizes = self._program.ops[0].columns, "plain" if lora is None else "adapted"
-        self._is_chained = tuning.is_chained("step", self._tokens, cache[0].dtype, *sizes)
+        dtypes = cache[0].dtype, lora and lora.factors.dtype
+        self._is_chained = tuning.is_chained("step", self._tokens, *dtypes, gpu.weights_digest)
 
     def logits(self) -> Tensor:
         for position, launch in enumerate(self._lowered.launches):

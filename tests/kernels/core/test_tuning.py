@@ -40,7 +40,8 @@ def table(tmp_path, monkeypatch):
     ],
 )
 def test_rows_that_share_an_adapter_go_to_tensor_cores(rows, adapters, layout, path):
-    assert tuning.lora_kernel(rows, adapters, 4096, 4096, 16, torch.bfloat16, layout).path == path
+    dtypes = torch.bfloat16, torch.bfloat16
+    assert tuning.lora_kernel(rows, adapters, 4096, 4096, 16, *dtypes, layout).path == path
 
 
 @pytest.mark.parametrize(
