@@ -79,7 +79,7 @@ def load_weight_tile(
     else:
         rows = rows.to(tl.int64) + expert * weight.num_rows
         rows = TiledRows(rows // TILE_ROWS, rows % TILE_ROWS)
-        return _dequantize(weight, rows, row_mask, first_column, BLOCK_K)
+        return dequantize(weight, rows, row_mask, first_column, BLOCK_K)
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def load_group_part(
 
 
 @triton.jit
-def _dequantize(
+def dequantize(
     weight: WeightArgs, rows: TiledRows, row_mask: tl.tensor, first_column: tl.tensor,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip

@@ -9,7 +9,9 @@ from ctx2lora_kernels.quant.triton_dequant import (
     FLOAT,
     TILE_ROWS,
     UNIT_COLUMNS,
+    TiledRows,
     WeightArgs,
+    dequantize,
     load_weight_tile,
 )
 from ctx2lora_kernels.quant.triton_registers import add_product_in_registers
@@ -88,6 +90,24 @@ def _block_tiles(
 
 
 @triton.jit
+def _tiled_block_rows(
+    first_row: tl.tensor, width: tl.tensor, BLOCK_N: tl.constexpr, PARTS: tl.constexpr
+) -> TiledRows:
+    """`block_rows` for a packed weight. Triton widens the loads only if it sees each part's rows
+    divided as one unbroken range.
+    """
+    position = tl.arange(0, BLOCK_N)[None, :]
+    rows = first_row + position.to(tl.int64)
+    tile, lane = rows // TILE_ROWS, rows % TILE_ROWS
+    for part in tl.static_range(1, PARTS):
+        rows += width - BLOCK_N // PARTS
+        is_in_part = position // (BLOCK_N // PARTS) == part
+        tile = tl.where(is_in_part, rows // TILE_ROWS, tile)
+        lane = tl.where(is_in_part, rows % TILE_ROWS, lane)
+    return TiledRows(tile, lane)
+
+
+@triton.jit
 def add_product(
     sums: tl.tensor, x_ptrs: tl.tensor, token_mask: tl.tensor,
     weight: WeightArgs, expert: tl.tensor, first_row: tl.tensor, width: tl.tensor,
@@ -108,12 +128,17 @@ def add_product(
         )
     else:
         rows, row_mask = block_rows(first_row, width, BLOCK_N, PARTS)
+        if weight.FORM != FLOAT:
+            tiled = _tiled_block_rows(first_row + expert * weight.num_rows, width, BLOCK_N, PARTS)
         tl.assume(first_step < end_step)  # or ptxas would wait after every wgmma
         for step in range(first_step, end_step):
             first = step * BLOCK_K
             k = first + tl.arange(0, BLOCK_K)[None, :]
             x = tl.load(x_ptrs + k, mask=token_mask & (k < num_inputs), other=0)
-            w = load_weight_tile(weight, expert, rows, row_mask, first, num_inputs, BLOCK_K)
+            if weight.FORM == FLOAT:
+                w = load_weight_tile(weight, expert, rows, row_mask, first, num_inputs, BLOCK_K)
+            else:
+                w = dequantize(weight, tiled, row_mask, first, BLOCK_K)
             sums = dot(x, w.to(x.dtype), sums)
     return sums
 

@@ -125,7 +125,7 @@ def _in_dot_order(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 def _decode_bytes(
     words: tl.tensor, scale: tl.tensor, offset: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
-    """8-bit codes arrive slowly enough for fp32 arithmetic, with the tricks of `_dequantize`."""
+    """8-bit codes arrive slowly enough for fp32 arithmetic, with the tricks of `dequantize`."""
     if FORM == FLOAT8:
         even = _halves(_pick(words, words, 0xA280) << 7 & ~0x407F407F, tl.float16)
         odd = _halves(_pick(words, words, 0xB391) << 7 & ~0x407F407F, tl.float16)
