@@ -94,7 +94,7 @@ def test_a_padded_batch_with_splits(backend, window, spans, short_splits):
 def test_flash_attention(backend, spans, window, dtype, short_splits):
     arguments, expected = problem(spans, dtype, device_for(backend), window)
     with forcing("flash attention", "dependent launch"):
-        out = run_padded(arguments, is_chained=tuning.is_chained("attention", 1, dtype))
+        out = run_padded(arguments, is_chained=tuning.is_chained("attention", 1, dtype, None))
     assert relative_error(out, expected) <= 2 * TOLERANCE[dtype]
 
 
