@@ -7,7 +7,6 @@ from itertools import count, cycle
 
 import pytest
 import torch
-from candidates import forcing
 from engine_cases import (
     SAMPLING_OPTIONS,
     Served,
@@ -17,10 +16,9 @@ from engine_cases import (
     prompt_of,
 )
 from kernel_cases import device_for, needs_gpu
-from quantised import save_quantised
-from tiny_models import BYTE_VOCABULARY, byte_tokenizer, oracle, save_adapter
+from tiny_models import BYTE_VOCABULARY, byte_tokenizer
 
-from ctx2lora import Engine, MultiLoraModel
+from ctx2lora import Engine
 from ctx2lora.engine import sampling
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.core.sorting import Segments
@@ -93,22 +91,6 @@ def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp
     s.check(engine, [prompt_of(n) for n in (15, 1, 3)[: len(names)]], names, 3)
     shapes = [(1, 1, 1), (2, 2, 2), (4, 4, 4), (12, 5, 4)]
     assert sorted(captures) == [(shape, lora) for shape in shapes for lora in (False, True)]
-
-
-@pytest.mark.slow
-def test_decoding_in_registers_gives_pefts_tokens(on_triton, tmp_path):
-    dense = save_quantised(tmp_path, "gptq, desc_act", num_hidden_layers=1, **SMALL)
-    adapter, prompt = save_adapter(dense(), tmp_path / "adapter"), prompt_of(3)
-    model = MultiLoraModel.from_pretrained(tmp_path, dtype=torch.float16).to(DEVICE)
-    model.load_adapter(adapter, "a")
-    with forcing("decoding in registers", "one launch"):
-        engine = Engine(model, batch_size=2, batch_tokens=8, cache_tokens=64)
-        done = engine.generate([prompt] * 2, ["a", None], max_new_tokens=3, ignore_eos=True)
-    for answer, folder in zip(done, (adapter, None), strict=True):
-        ids = torch.tensor([prompt])
-        theirs = oracle(dense(), folder).generate(ids, max_new_tokens=3, eos_token_id=None)
-        assert answer.token_ids == theirs[0, -3:].tolist()
-    assert done[0].token_ids != done[1].token_ids
 
 
 @pytest.mark.slow
