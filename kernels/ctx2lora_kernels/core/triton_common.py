@@ -17,7 +17,6 @@ start_triton()
 # Triton's default, plain TF32, is off by 1e-3. AMD has no tf32x3.
 FP32_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 SEARCH_BLOCK = tl.constexpr(tuning.SEARCH_BLOCK)
-SHRINK_K = tl.constexpr(tuning.SHRINK_K)
 
 
 def register_limit(count: int) -> dict[str, Any]:
@@ -50,35 +49,51 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
     return value
 
 
-def segment_tiles(items: int, segments: int, block: int) -> int:
-    """A number of tiles that is enough for `find_segment`, however the items are split."""
-    return items // block + segments
+@triton.jit
+def first_tile(segment: tl.tensor, num_before: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The number of a segment's first tile, if the earlier segments have `num_before` items.
+
+    A tile has up to BLOCK items of one segment. The earlier segments need at most a tile for each
+    item, and at most one partly filled tile each. Either bound leaves every segment enough tiles
+    without a prefix sum, and so does the lower of the two. The tiles left over are *spare*.
+    """
+    return tl.minimum(num_before, num_before // BLOCK + segment)
+
+
+@triton.jit
+def _search_segments(
+    tile: tl.tensor, starts_ptr: tl.tensor, num_segments: tl.tensor, items_per_row: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The last segment whose first tile is at most `tile`.
+
+    An engine's stacks have a segment for each slot and expert, which makes thousands. So each round
+    compares SEARCH_BLOCK evenly spaced ones, and the next looks between two of those.
+    """
+    segment, spacing = 0, num_segments
+    while spacing > 1:
+        spacing = tl.cdiv(spacing, SEARCH_BLOCK)
+        probes = segment + tl.arange(0, SEARCH_BLOCK) * spacing
+        mask = probes < num_segments
+        begins = tl.load(starts_ptr + probes, mask=mask, other=0).to(tl.int64) * items_per_row
+        num_reached = tl.sum((mask & (first_tile(probes, begins, BLOCK) <= tile)).to(tl.int32))
+        segment += tl.maximum(num_reached - 1, 0) * spacing
+    return segment
 
 
 @triton.jit
 def find_segment(
     tile: tl.tensor, starts_ptr: tl.tensor, num_segments: tl.tensor, items_per_row: tl.tensor,
-    last_end: tl.tensor, BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Finds a tile of BLOCK consecutive items that all lie in one segment.
+    """A tile's segment, its first item, and the segment's end. A spare tile has first >= end.
 
-    Returns the segment, the tile's first item and the segment's end. A spare tile has first >= end.
-    `starts` and `last_end`, where the last segment ends, count rows of `items_per_row` items.
-
-    If segment s begins at item b, its tiles are numbered from b // BLOCK + s on. That leaves each
-    segment enough tiles without a prefix sum.
+    `starts`, [num_segments + 1], counts rows of `items_per_row` items.
     """
-    segment = -1
-    for first in range(0, num_segments, SEARCH_BLOCK):
-        candidates = first + tl.arange(0, SEARCH_BLOCK)
-        mask = candidates < num_segments
-        begins = tl.load(starts_ptr + candidates, mask=mask, other=0).to(tl.int64) * items_per_row
-        segment += tl.sum((mask & (begins // BLOCK + candidates <= tile)).to(tl.int32))
-    segment = tl.maximum(segment, 0)
+    segment = _search_segments(tile, starts_ptr, num_segments, items_per_row, BLOCK)
     begin = tl.load(starts_ptr + segment).to(tl.int64) * items_per_row
-    end = tl.load(starts_ptr + segment + 1, mask=segment + 1 < num_segments, other=last_end)
-    first_item = begin + (tile - begin // BLOCK - segment) * BLOCK
-    return segment, first_item, end.to(tl.int64) * items_per_row
+    end = tl.load(starts_ptr + segment + 1).to(tl.int64) * items_per_row
+    return segment, begin + (tile - first_tile(segment, begin, BLOCK)) * BLOCK, end
 
 
 @triton.jit
@@ -86,16 +101,10 @@ def count_tiles(
     starts_ptr: tl.tensor, num_segments: tl.tensor, num_rows: tl.tensor, items_per_row: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The number past the last tile that `find_segment` fills. Empty segments at the end add none.
-
-    `starts` has one more element, where the last segment ends.
-    """
-    end, num_used = tl.minimum(tl.load(starts_ptr + num_segments), num_rows), 0
-    for first in range(0, num_segments, SEARCH_BLOCK):
-        segments = first + tl.arange(0, SEARCH_BLOCK)
-        begins = tl.load(starts_ptr + segments, mask=segments < num_segments, other=2**31 - 1)
-        num_used += tl.sum((begins < end).to(tl.int32))
-    return (end.to(tl.int64) * items_per_row // BLOCK).to(tl.int32) + num_used
+    """How many tiles to ask `find_segment` for. Empty segments at the end add none."""
+    end = tl.minimum(tl.load(starts_ptr + num_segments), num_rows)
+    last_used = _search_segments(end - 1, starts_ptr, num_segments, 1, 1)  # in tiles of one row
+    return first_tile(last_used + 1, end.to(tl.int64) * items_per_row, BLOCK).to(tl.int32)
 
 
 @triton.jit
@@ -113,7 +122,7 @@ def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
 def shrink_tile(
     x_ptrs: tl.tensor, row_mask: tl.tensor, a_ptr: tl.tensor, ranks: tl.tensor, rank: tl.tensor,
     num_inputs: tl.tensor, split: tl.tensor, num_splits: tl.tensor,
-    BLOCK_K: tl.constexpr = SHRINK_K, STAGES: tl.constexpr = None,
+    BLOCK_K: tl.constexpr, STAGES: tl.constexpr = None,
 ) -> tl.tensor:  # fmt: skip
     """x @ A[ranks].T, summed over every `num_splits`-th block of the inputs from `split` on.
 

@@ -30,8 +30,7 @@ ALL_REGISTERS, THIRD_OF_REGISTERS = 255, 168
 ONE_LAUNCH_TOKENS = 128  # that a tile of `project_kernel` holds. With more, cuBLAS is the faster
 ONE_LAUNCH_WEIGHTS = 4  # each is compiled into that kernel separately
 MAX_SPLITS = 8  # whoever reads a split product reads all its partial sums
-SHRINK_K = 64  # three stages of fp32 tiles fit the 99 KB of a consumer GPU
-SHRINK_WARPS, SHRINK_STAGES = 4, 3
+SHRINK_SPLIT_INPUTS = 256  # about the fewest that are worth a split of their own
 SEARCH_BLOCK = 128  # segments that `find_segment` compares at a time
 # A grid has programs for this many part-filled tiles. With more adapters, a program takes several.
 RAGGED_TILES = 64
@@ -161,8 +160,7 @@ def max_splits(block_m: int) -> int:
 
 
 def shrink_splits(programs: int, inputs: int, block_m: int) -> int:
-    """Each split of a tiled shrink gets about four blocks of the inputs or more."""
-    return splits_to_fill(programs, min(-(-inputs // (4 * SHRINK_K)), max_splits(block_m)))
+    return splits_to_fill(programs, min(-(-inputs // SHRINK_SPLIT_INPUTS), max_splits(block_m)))
 
 
 def decode_graph_rows(batch_size: int) -> list[int]:
@@ -199,8 +197,10 @@ def is_chained(
     return choose(key, (Chaining(False), Chaining(True))).is_chained
 
 
-def is_tokenwise(tokens: int, adapters: int) -> bool:
-    return tokens <= min(TOKENWISE_TOKENS, TOKENWISE_SHARING * adapters)
+def is_tokenwise(tokens: int, adapters: int, experts: int = 1) -> bool:
+    """Pairs spread over the experts, so few share a matrix even if all have one adapter."""
+    most = min(TOKENWISE_TOKENS, TOKENWISE_SHARING * adapters)
+    return tokens <= max(most, TOKENWISE_SHARING * experts)
 
 
 def lora_rows(tokens: int, adapters: int) -> tuple[int, int]:
@@ -246,12 +246,11 @@ def adapter_blocks(
     shrink_r, is_bf16 = 16 if rank_hint <= 16 else 64, x_dtype == dtype == torch.bfloat16
     # Other dtypes expand in tf32x3, which needs more registers.
     block_n, expand_r = (4096 // block_m, min(shrink_r, 32)) if is_bf16 else (2048 // block_m, 16)
-    blocks = AdapterBlocks(
-        block_m, block_n, SHRINK_K, shrink_r, expand_r, SHRINK_STAGES, SHRINK_WARPS, ALL_REGISTERS
-    )
     if is_bf16 and shrink_r == 16 and _is_hopper():
-        return blocks._replace(registers=THIRD_OF_REGISTERS, shrink_registers=96)
-    return blocks
+        # So thin a slice of A needs long steps, or too few bytes would be on their way.
+        return AdapterBlocks(block_m, block_n, 128, 16, 16, 3, 4, THIRD_OF_REGISTERS, 96)
+    # In fp32, three stages of 64 inputs fit the 99 KB of a consumer GPU.
+    return AdapterBlocks(block_m, block_n, 64, shrink_r, expand_r, 3, 4, ALL_REGISTERS)
 
 
 def adapter_program_blocks(x_dtype: torch.dtype, dtype: torch.dtype) -> AdapterBlocks:
@@ -265,7 +264,7 @@ def adapter_program_blocks(x_dtype: torch.dtype, dtype: torch.dtype) -> AdapterB
 
 
 def tile_programs(tokens: int, adapters: int, block_m: int) -> int:
-    return tokens // block_m + min(adapters, RAGGED_TILES)
+    return min(tokens // block_m + min(adapters, RAGGED_TILES), tokens)
 
 
 def expand_shares(programs: int, width: int, block_n: int) -> int:

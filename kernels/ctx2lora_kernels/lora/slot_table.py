@@ -130,7 +130,7 @@ def pair_args(tokens: SlotArgs, ids: Tensor, num_experts: int) -> SlotArgs:
     groups = torch.where(is_adapted, slots * num_experts + ids, -1).int().flatten()
     # Only the GPU's tiled kernels read the order.
     needs_order = choose_backend(ids) != "cpp" and (
-        torch.compiler.is_compiling() or not is_tokenwise(len(groups), num_groups)
+        torch.compiler.is_compiling() or not is_tokenwise(len(groups), num_groups, num_experts)
     )
     rows = sort_into_segments(groups, num_groups) if needs_order else Segments(groups)
     return tokens._replace(rows=rows, num_experts=num_experts)

@@ -120,10 +120,7 @@ def _load_tile(
     if rows.order is None:
         group, tokens, mask = tl.load(rows.ids + tile), tile + lanes.to(tl.int64), lanes == 0
     else:
-        num_adapted = tl.load(rows.starts + counts.num_groups)
-        group, first, end = find_segment(
-            tile, rows.starts, counts.num_groups, per_row, num_adapted, BLOCK_M
-        )
+        group, first, end = find_segment(tile, rows.starts, counts.num_groups, per_row, BLOCK_M)
         group, positions = tl.where(first < end, group, -1), first + lanes
         in_segment = (positions >= 0) & (positions < end) & (positions // per_row < counts.num_rows)
         row = tl.load(rows.order + positions // per_row, mask=in_segment, other=-1).to(tl.int64)

@@ -55,7 +55,7 @@ def _stack_adapters(
     """An op that has only one of the factors passes it as both, since the other is never read."""
     a, b = a or b or [], b or a or []
     num_groups, segments = slots.num_slots * slots.num_experts, slots.rows
-    if tuning.is_tokenwise(rows, num_groups):
+    if tuning.is_tokenwise(rows, num_groups, slots.num_experts):
         segments = Segments(segments.ids)
     return Adapters(
         StackPointers(_stacks(a), _stacks(b), slots.ranks, slots.scales, slots.num_experts),

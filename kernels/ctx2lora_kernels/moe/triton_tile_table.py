@@ -24,7 +24,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.triton_chain import await_input, chaining
-from ctx2lora_kernels.core.triton_common import on_device_of
+from ctx2lora_kernels.core.triton_common import first_tile, on_device_of
 from ctx2lora_kernels.core.triton_sorting import list_segment, measure_segment
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.quant.weight import Weight
@@ -56,7 +56,7 @@ def tile_pairs(
     num_pairs, shape = ids.numel(), weights[0].shape
     schemes, pool_dtype = [each.scheme for each in weights], lora and lora.factors.dtype
     tile = tuning.expert_tile(len(ids), num_pairs, shape, schemes, dtype, pool_dtype)
-    num_tiles = min(num_pairs, num_pairs // tile.block_m + shape[0] + 1)  # as in `_first_tile`
+    num_tiles = min(num_pairs, num_pairs // tile.block_m + shape[0] + 1)  # as in `first_tile`
     headers, pairs = (ids.new_empty(num_tiles, n, dtype=torch.int32) for n in (2, tile.block_m))
     if num_pairs:
         with on_device_of(ids):
@@ -68,16 +68,6 @@ def tile_pairs(
                 num_warps=tuning.SORT_WARPS, **chaining(is_chained),
             )  # fmt: skip
     return TileTable(ids, headers, pairs, tile, is_chained)
-
-
-@triton.jit
-def _first_tile(expert: tl.tensor, num_before: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
-    """The first tile of an expert, if the earlier experts have `num_before` pairs.
-
-    Those experts need at most a tile for each pair, and at most one partly filled tile each. Either
-    bound leaves every expert enough tiles without a prefix sum, and so does the lower of the two.
-    """
-    return tl.minimum(num_before, num_before // BLOCK_M + expert)
 
 
 @triton.jit(
@@ -102,15 +92,15 @@ def tile_table_kernel(
     await_input(CHAINED)
     expert = tl.program_id(0)
     num_before, count = measure_segment(ids_ptr, num_pairs, num_experts, expert, BLOCK)
-    first_tile = _first_tile(expert, num_before, BLOCK_M).to(tl.int64)
-    num_tiles = _first_tile(expert + 1, num_before + count, BLOCK_M) - first_tile
+    start = first_tile(expert, num_before, BLOCK_M).to(tl.int64)
+    num_tiles = first_tile(expert + 1, num_before + count, BLOCK_M) - start
     count = list_segment(
         ids_ptr, num_pairs, num_experts, expert, row_order_ptr, pairs_per_row,
-        pairs_ptr + first_tile * BLOCK_M, count, BLOCK,
+        pairs_ptr + start * BLOCK_M, count, BLOCK,
     )  # fmt: skip
     for first in range(0, num_tiles, FILL_BLOCK):
         tiles = tl.arange(0, FILL_BLOCK) + first
-        header_ptrs, mask = headers_ptr + (first_tile + tiles) * 2, tiles < num_tiles
+        header_ptrs, mask = headers_ptr + (start + tiles) * 2, tiles < num_tiles
         tl.store(header_ptrs, expert, mask=mask)
         counts = tl.minimum(tl.maximum(count - tiles * BLOCK_M, 0), BLOCK_M)
         tl.store(header_ptrs + 1, counts, mask=mask)
