@@ -142,7 +142,8 @@ def project(
         outs = _base_products(x, weights, biases)
         return [lora_reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
     # In a compiled graph the whole is one op, so that it can choose its kernels when it runs.
-    if not is_packed and (backend == "cpp" or torch.compiler.is_compiling()):
+    is_one_op = backend == "cpp" or (torch.compiler.is_compiling() and not _is_autocast(x))
+    if is_one_op and not is_packed:
         return list(lora_linear_op(backend, x, weights, biases, lora))
     return _adapted_products(x, weights, biases, lora, backend)
 
@@ -204,13 +205,18 @@ def _adapted_products(
 ) -> list[Tensor]:
     is_on_triton = backend in ("gpu", "triton") and HAS_TRITON and not torch.compiler.is_compiling()
     is_transposed = any(isinstance(each, PackedTensor) and each.is_transposed for each in weights)
-    if is_on_triton and not is_transposed:
+    if is_on_triton and not is_transposed and not _is_autocast(x):
         try_one_launch = on_triton("lora.triton_batched.try_one_launch")
         if outs := try_one_launch(x, list(map(as_weight, weights)), biases, lora):
             return list(outs)
     outs = _base_products(x, weights, biases, backend)
     add_op(backend, outs, x, lora)
     return outs
+
+
+def _is_autocast(x: Tensor) -> bool:
+    """Autocast changes the dtype of `F.linear`, but not that of our own products."""
+    return torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
 
 
 def _reference_linear(

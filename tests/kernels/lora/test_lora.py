@@ -129,6 +129,25 @@ def test_the_candidates_match_float64(case, form, backend):
 
 
 @pytest.mark.parametrize("backend", TRITON)
+def test_autocast_gives_its_dtype_whatever_is_tuned_or_compiled(backend):
+    p = LoraProblem(LORA_CASES["group"], torch.float32, device_for(backend))
+    dtypes = []
+
+    def trace_only(graph, _):
+        (outs,) = graph.graph.output_node().args
+        dtypes.extend(each.meta["example_value"].dtype for each in outs)
+        return lambda *_: [None] * len(outs)
+
+    with torch.autocast(p.x.device.type, torch.float16):
+        with forcing("one launch"):
+            outs = run(p, backend)
+        torch.compile(lambda: run(p, backend), fullgraph=True, backend=trace_only)()
+    assert [out.dtype for out in outs] == dtypes == [torch.float16] * len(outs)
+    for out, expected in zip(outs, p.expected(), strict=True):
+        assert_close(out, expected, torch.float16)
+
+
+@pytest.mark.parametrize("backend", TRITON)
 def test_one_launch_takes_weights_of_different_forms(backend):
     device = device_for(backend)
     p = LoraProblem(LoraCase([0, -1, 1], [4, 20], 256, [24, 70, 8]), torch.float32, device)
@@ -145,7 +164,7 @@ def test_one_launch_takes_weights_of_different_forms(backend):
 def test_a_program_takes_several_tiles_and_passes_empty_slots(backend, candidates, monkeypatch):
     monkeypatch.setattr(tuning, "RAGGED_TILES", 1)
     monkeypatch.setattr("ctx2lora_kernels.core.triton_common.SEARCH_BLOCK.value", 4)
-    case = LoraCase([6, 0, -1, 3, 6, 2], [2] * 9, 16, [16], length=9)
+    case = LoraCase([6, 0, -1, 17, 3, 6, 2], [2] * 21, 16, [16], length=9)
     p = LoraProblem(case, torch.float32, device_for(backend))
     with forcing(*candidates):
         assert_solves(run(p, backend), p)
