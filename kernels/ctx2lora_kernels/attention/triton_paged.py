@@ -53,9 +53,8 @@ class PagedAttention:
             return
         key_heads, head_dim = cache.shape[1], cache.shape[4]
         if not rule.softcap and tuning.uses_flash(tokens, heads, key_heads, head_dim, cache.dtype):
-            from ctx2lora_kernels.attention.flash import (
-                FlashPrefill,
-            )  # which loads torch's compiler
+            # It is imported late, because it loads torch's compiler.
+            from ctx2lora_kernels.attention.flash import FlashPrefill
 
             self._flash = FlashPrefill(cache, sequences, tokens)
         keys_left = self._flash.keys_left if self._flash else None
@@ -81,7 +80,7 @@ class _Launch:
         seq_lens, table, cu_seqlens = sequences
         _, key_heads, _, block_size, head_dim = cache.shape
         self._table, self._rule, self._group = table, rule, heads // key_heads
-        self._block_d = max(triton.next_power_of_2(head_dim), 16)
+        self._block_d = max(tuning.next_power_of_2(head_dim), 16)
         rows, max_keys = min(len(seq_lens), tokens), table.shape[1] * block_size
         self._tile = tile = tuning.attention_tile(
             tokens if takes_prompts else rows, not takes_prompts,
@@ -104,7 +103,7 @@ class _Launch:
         self._partial = self._log_sums.new_empty(len(self._log_sums), self._block_d)
         self._arrivals = seq_lens.new_zeros(partials * key_heads)
         block_items, block_sequences = tuning.attention_plan_tile(len(seq_lens))
-        plan_attention_kernel[(triton.cdiv(len(self._items), block_items),)](
+        plan_attention_kernel[(tuning.cdiv(len(self._items), block_items),)](
             cu_seqlens_ptr=cu_seqlens, seq_lens_ptr=seq_lens, keys_left_ptr=keys_left,
             num_sequences=len(seq_lens), num_tokens=tokens, max_keys=max_keys,
             window=rule.window or NO_WINDOW, takes_prompts=int(takes_prompts),

@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from importlib import import_module
 from inspect import signature
+from types import ModuleType
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -94,7 +96,12 @@ class RegisteredOp:
 def on_triton(function: str) -> Any:
     """The function "folder.module.name". It is imported late, since triton may be missing."""
     module, name = function.rsplit(".", 1)
-    return getattr(import_module(f"ctx2lora_kernels.{module}"), name)
+    return getattr(_imported(module), name)
+
+
+@cache
+def _imported(module: str) -> ModuleType:
+    return import_module(f"ctx2lora_kernels.{module}")
 
 
 def choose_kernel(backend: Backend, op: str, cuda_is_faster: bool | None) -> Backend:

@@ -1,6 +1,7 @@
 """Device functions and launch helpers that the Triton kernels of several ops use."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ start_triton()
 FP32_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 SEARCH_BLOCK = tl.constexpr(tuning.SEARCH_BLOCK)
 
+# A constant for a record. At each launch Triton compares it with those that it has compiled for,
+# which is slow unless it is the same object.
+constant = lru_cache(None, typed=True)(tl.constexpr)
+
 
 def register_limit(count: int) -> dict[str, Any]:
     """A compiler option, which AMD's compiler does not take."""
@@ -30,13 +35,13 @@ FEW_REGISTERS = register_limit(128)  # for 16 warps
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, which need not be the tensors'."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+    """Triton launches on the current device, and tuning chooses for it. It need not be this one."""
+    return torch.cuda.device(tensor.get_device()) if tensor.is_cuda else nullcontext()
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
     """The tensor as contiguous rows, copied only if it has to be."""
-    matrix = tensor.flatten(0, -2)
+    matrix = tensor if tensor.dim() == 2 else tensor.flatten(0, -2)
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 

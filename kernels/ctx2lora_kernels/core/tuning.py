@@ -4,6 +4,7 @@ Where the GPU has candidates, the first is the reasoned default. `ctx2lora tune`
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import torch
@@ -144,6 +145,15 @@ NO_PRODUCT = ProjectionTile(0, 0, 0, 4, 3, ALL_REGISTERS)  # for a launch with o
 UNPACK_FIRST = ProductTile(0, 0, 0, 0, 0)  # dequantise the whole weight, and then call cuBLAS
 
 
+def cdiv(count: int, block: int) -> int:
+    """For the host. Triton's own, like its `next_power_of_2`, takes microseconds there."""
+    return -(-count // block)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
 def target_programs() -> int:
     """The number of programs with which the GPU counts as full."""
     return 2 * current_card().processors
@@ -160,7 +170,7 @@ def max_splits(block_m: int) -> int:
 
 
 def shrink_splits(programs: int, inputs: int, block_m: int) -> int:
-    return splits_to_fill(programs, min(-(-inputs // SHRINK_SPLIT_INPUTS), max_splits(block_m)))
+    return splits_to_fill(programs, min(cdiv(inputs, SHRINK_SPLIT_INPUTS), max_splits(block_m)))
 
 
 def decode_graph_rows(batch_size: int) -> list[int]:
@@ -175,14 +185,16 @@ def mixed_graph_tokens(batch_size: int, batch_tokens: int) -> list[int]:
     Arithmetic bounds the larger ones, so they go by the 128 rows of a product's tile. The largest
     holds a full batch of decodes and GRAPH_PROMPT_TOKENS more.
     """
-    most = min(-(-(batch_size + GRAPH_PROMPT_TOKENS) // 128) * 128, batch_tokens)
+    most = min(cdiv(batch_size + GRAPH_PROMPT_TOKENS, 128) * 128, batch_tokens)
     return [*(size for size in (64, 128, 192, *range(256, most, 128)) if size < most), most]
 
 
+@lru_cache(4096)  # an eager op asks for its key in every layer
 def _shape(dtype: torch.dtype, *sizes: object) -> str:
     return " ".join(map(str, (*sizes, dtype))).replace("torch.", "")
 
 
+@lru_cache
 def _adapters_key(pool_dtype: torch.dtype | None) -> str:
     return "plain" if pool_dtype is None else f"{pool_dtype} adapters"
 
@@ -226,7 +238,7 @@ def lora_kernel(
     elif layout == "pool with cuda":
         cuda = LoraKernel("cuda", default)
         choices.insert(0 if is_tokenwise(tokens, adapters) else len(choices), cuda)
-    rank = f"rank {max(_next_power_of_2(rank_hint), FUSED_MAX_RANK)}"
+    rank = f"rank {max(next_power_of_2(rank_hint), FUSED_MAX_RANK)}"
     sharing = "shared" if tokens > TOKENWISE_SHARING * adapters else "distinct"
     shape = _shape(dtype, layout, inputs, outputs, rank, sharing, _adapters_key(pool_dtype))
     return choose(Key("lora in place", shape, tokens), tuple(choices))
@@ -269,18 +281,18 @@ def tile_programs(tokens: int, adapters: int, block_m: int) -> int:
 
 def expand_shares(programs: int, width: int, block_n: int) -> int:
     """The programs along the columns. It asks for many, since most tiles may turn out empty."""
-    return max(min(3 * target_programs() // programs, -(-width // block_n)), 1)
+    return max(min(3 * target_programs() // programs, cdiv(width, block_n)), 1)
 
 
 def adapter_program_shares(programs: int, width: int, is_alone: bool) -> int:
     """Each share repeats the shrink. Beside a base product, they leave it most of the GPU."""
     room, columns = (target_programs(), 512) if is_alone else (target_programs() // 3, 2048)
-    return max(min(room // programs, -(-width // columns), 2 * MAX_SPLITS), 1)
+    return max(min(room // programs, cdiv(width, columns), 2 * MAX_SPLITS), 1)
 
 
 def projection_tile(
     tokens: int,
-    weights: Sequence[tuple[Sequence[int], str]],
+    weights: Sequence[tuple[tuple[int, ...], str]],
     dtype: torch.dtype,
     pool_dtype: torch.dtype | None,
     leaves_planes: bool,
@@ -289,7 +301,7 @@ def projection_tile(
     is_empty = any(0 in shape for shape, _ in weights)
     if tokens > ONE_LAUNCH_TOKENS or len(weights) > ONE_LAUNCH_WEIGHTS or is_empty:
         return SEPARATE_PRODUCTS
-    block_m, block_k = max(_next_power_of_2(tokens), 16), 128 // dtype.itemsize
+    block_m, block_k = max(next_power_of_2(tokens), 16), 128 // dtype.itemsize
     # With few tokens three programs share a multiprocessor of an H100, so that the adapters' find
     # room beside the others. The taller tile reads x half as often.
     is_small = block_m <= 32 and dtype.itemsize == 2 and {kind for _, kind in weights} == {"float"}
@@ -314,7 +326,7 @@ def rotary_heads(block_n: int) -> int:
 
 def norm_tile(hidden: int) -> NormTile:
     """A thread holds up to 32 values of the row."""
-    block = _next_power_of_2(hidden)
+    block = next_power_of_2(hidden)
     return NormTile(block, min(max(block // 256, 1), 16))
 
 
@@ -323,10 +335,10 @@ def attention_tile(
 ) -> AttentionTile:
     """`width` is the padded head size. A pipeline stage of keys and values takes at most 32 KB."""
     keys = max(min(16_384 // (width * dtype.itemsize), 64), 16)
-    least = max(_next_power_of_2(group), 16)
+    least = max(next_power_of_2(group), 16)
     if is_decode:
         # Split only until the GPU is full, and after that only very long contexts.
-        is_full = _next_power_of_2(tokens) * key_heads >= current_card().processors
+        is_full = next_power_of_2(tokens) * key_heads >= current_card().processors
         split, other = (2048, 256) if is_full else (256, 2048)
         warps = 4 if least * width <= 4096 else 8
         # The block table takes every second stage, so five keep two tiles of keys on their way.
@@ -359,7 +371,7 @@ def attention_partials(tiles: int, key_heads: int, max_splits: int, is_decode: b
 
 def attention_plan_tile(sequences: int) -> tuple[int, int]:
     """The items and the sequences of a program. One compilation serves every usual batch."""
-    block = max(_next_power_of_2(sequences), 512)
+    block = max(next_power_of_2(sequences), 512)
     return max(4096 // block, 1), block
 
 
@@ -380,7 +392,7 @@ def flash_prompts(tokens: int) -> int:
 def expert_tile(
     tokens: int,
     pairs: int,
-    shape: Sequence[int],
+    shape: tuple[int, ...],
     schemes: Sequence[str],
     dtype: torch.dtype,
     pool_dtype: torch.dtype | None,
@@ -413,7 +425,7 @@ def expert_shrink(tiles: int, block_m: int, itemsize: int) -> ExpertShrink:
     """A program reads a thin slice of A, so it takes many stages to keep the memory busy."""
     strip = min(block_m, 32)
     # Many workers find no step of their own and end at once, so there may be more than fit.
-    workers = splits_to_fill(-(-tiles * block_m // strip // 4), 8)
+    workers = splits_to_fill(cdiv(tiles * block_m // strip, 4), 8)
     return ExpertShrink(strip, workers, 256 // itemsize, strip // 8, 5 if itemsize == 2 else 3)
 
 
@@ -422,7 +434,9 @@ def sort_block(items: int) -> int:
     return 32 * SORT_WARPS * (1 if items <= 1024 else 8)
 
 
-def packed_tile(tokens: int, shape: Sequence[int], scheme: str, dtype: torch.dtype) -> ProductTile:
+def packed_tile(
+    tokens: int, shape: tuple[int, ...], scheme: str, dtype: torch.dtype
+) -> ProductTile:
     """Every tile of tokens unpacks the weight again, so one should hold them all."""
     block_k = 128 // dtype.itemsize
     short, tall = ProductTile(16, 64, 2 * block_k, 4, 3), ProductTile(64, 64, block_k, 4, 3)
@@ -445,7 +459,7 @@ def register_tiles(
     if architecture < 80 or "float" in schemes or dtype.itemsize != 2 or not is_aligned:
         return ()
     # On other cards, two warps would share 64 tokens, and each would decode all their weights.
-    block_m = min(max(_next_power_of_2(tokens), 16), 64 if 90 <= architecture < 120 else 32)
+    block_m = min(max(next_power_of_2(tokens), 16), 64 if 90 <= architecture < 120 else 32)
     has_bytes = any(each.startswith(("int8", "float8")) for each in schemes)
     block_k = 64 if has_bytes and block_m == 64 else 128
     tall = ProductTile(block_m, 128, block_k, 4, 4 if block_m == 16 else 3, in_registers=True)
@@ -462,12 +476,21 @@ def operand_run(has_units: bool) -> int:
     return 8 if has_units else 4  # the narrower the loads that lead to it, the longer the run
 
 
-def packed_splits(programs: int, steps: int) -> int:
-    """Each split of a packed product keeps enough steps of k to overlap its loads."""
-    return splits_to_fill(programs, min(steps // 4, MAX_SPLITS))
+def product_programs(tokens: int, widths: Sequence[int], tile: ProductTile | ProjectionTile) -> int:
+    """For each split of the inputs."""
+    return sum(cdiv(tokens, tile.block_m) * cdiv(width, tile.block_n) for width in widths)
 
 
-def _weight_key(shape: Sequence[int], scheme: str) -> str:
+def product_splits(
+    tokens: int, widths: Sequence[int], inputs: int, tile: ProductTile | ProjectionTile
+) -> int:
+    """Each split of a product keeps enough steps of k to overlap its loads."""
+    most = min(cdiv(inputs, tile.block_k) // 4, MAX_SPLITS)
+    return splits_to_fill(product_programs(tokens, widths, tile), most)
+
+
+@lru_cache(4096)
+def _weight_key(shape: tuple[int, ...], scheme: str) -> str:
     return " ".join(map(str, shape if scheme == "float" else [*shape, scheme]))
 
 
@@ -479,10 +502,6 @@ def _takes_large_tiles() -> bool:
 def _is_hopper() -> bool:
     """Only there do the adapters' largest blocks, and the lower limits on registers, not spill."""
     return current_card().architecture == 90
-
-
-def _next_power_of_2(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def route_warps(keys: int) -> int:

@@ -169,7 +169,7 @@ def forget_tables() -> None:
 
 def choose(key: Key, candidates: tuple[Choice, ...]) -> Choice:
     """The first candidate, unless another was checked and was faster."""
-    entry = key._replace(tokens=1 << max(key.tokens - 1, 0).bit_length())
+    entry = Key(key.kernel, key.shape, 1 << max(key.tokens - 1, 0).bit_length())
     if _trials:
         _trials[-1].asked[entry] = candidates
     entries = _trials[-1].forced if _trials else table_for(current_card().name).entries

@@ -244,17 +244,17 @@ def kernel_for(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> LoraKernel:
     tokens, outputs = x.shape[:-1].numel(), sum(out.shape[-1] for out in outs)
     adapters = max(min(len(lora.table), len(lora.rows.ids)), 1)  # an upper bound
     sizes = tokens, adapters, x.shape[-1], outputs, lora.rank_hint
-    has_cuda = _fits_cuda(outs, x, lora) and x.is_cuda and not cuda_problem()
     dtypes = x.dtype, lora.factors.dtype
-    return lora_kernel(*sizes, *dtypes, "pool with cuda" if has_cuda else "pool")
+    return lora_kernel(*sizes, *dtypes, "pool with cuda" if _has_cuda(outs, x, lora) else "pool")
 
 
-def _fits_cuda(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> bool:
-    return len(outs) <= CUDA_MAX_PROJECTIONS and x.dtype == lora.factors.dtype == outs[0].dtype
+def _has_cuda(outs: Sequence[Tensor], x: Tensor, lora: LoraArgs) -> bool:
+    fits = len(outs) <= CUDA_MAX_PROJECTIONS and x.dtype == lora.factors.dtype == outs[0].dtype
+    return fits and x.is_cuda and not cuda_problem()
 
 
 def _cuda_is_faster(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> bool | None:
-    return kernel_for(outs, x, lora).path == "cuda" if _fits_cuda(outs, x, lora) else None
+    return kernel_for(outs, x, lora).path == "cuda" if _has_cuda(outs, x, lora) else None
 
 
 linear_op = RegisteredOp("linear", _reference_linear, _fake_linear)

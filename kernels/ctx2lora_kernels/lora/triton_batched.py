@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
@@ -17,9 +16,7 @@ from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_launch import Adapters
 from ctx2lora_kernels.lora.triton_planes import Planes, finish
 from ctx2lora_kernels.lora.triton_pool import lora_pointers
-from ctx2lora_kernels.lora.triton_project import ProductArgs
 from ctx2lora_kernels.quant import triton_linear
-from ctx2lora_kernels.quant.triton_dequant import weight_args
 from ctx2lora_kernels.quant.weight import Form, Weight
 
 
@@ -47,7 +44,7 @@ def add_deltas(outs: list[Tensor], x: Tensor, lora: LoraArgs) -> None:
     if x.numel() == 0 or not any(out.numel() for out in outs):
         return
     x, widths = as_matrix(x), tuple(out.shape[-1] for out in outs)
-    matrices = [out.view(len(x), out.shape[-1]) for out in outs]
+    matrices = [out if out.dim() == 2 else out.view(len(x), out.shape[-1]) for out in outs]
     with on_device_of(x):
         kernel = kernel_for(matrices, x, lora)
         triton_launch.adapt_in_place(_pool_adapters(x, widths, lora), x, matrices, kernel)
@@ -132,25 +129,17 @@ def _base_products(group: Projections, leaves_planes: bool) -> list[Planes]:
 
 def _in_one_launch(group: Projections, tile: tuning.ProjectionTile) -> list[Planes]:
     x, widths = group.x, group.widths
-    programs = triton_launch.count_tiles(len(x), widths, tile)
-    splits = tuning.packed_splits(programs, triton.cdiv(x.shape[1], tile.block_k))
-
-    def product(weight: Weight, bias: Tensor | None, width: int) -> ProductArgs:
-        inputs = triton_linear.in_order(x, weight.order, is_chained=group.is_chained)
-        sums = x.new_empty(len(x), splits, width, dtype=x.dtype if splits == 1 else torch.float32)
-        bias = None if bias is None else bias.contiguous()
-        arguments = weight_args(weight, tile.in_registers)
-        return ProductArgs(inputs, inputs.stride(0), arguments, bias, sums, x.shape[1], width)
-
-    products = tuple(map(product, group.weights, group.biases, widths))
+    splits = tuning.product_splits(len(x), widths, x.shape[1], tile)
+    products = tuple(
+        triton_linear.product_args(x, weight, bias, splits, tile.in_registers, group.is_chained)
+        for weight, bias in zip(group.weights, group.biases, strict=True)
+    )
     planes = [Planes(each.sums_ptr) for each in products]
     if group.lora is None:
         triton_launch.in_one_launch(x, products, tile, None, (), group.is_chained)
         return planes
-    adapters, deltas = (
-        _pool_adapters(x, widths, group.lora, group.pool_location),
-        _new_deltas(group),
-    )
+    adapters = _pool_adapters(x, widths, group.lora, group.pool_location)
+    deltas = _new_deltas(group)
     triton_launch.in_one_launch(x, products, tile, adapters, deltas, group.is_chained)
     return _with_deltas(planes, deltas, group)
 
@@ -158,10 +147,10 @@ def _in_one_launch(group: Projections, tile: tuning.ProjectionTile) -> list[Plan
 def _pool_adapters(
     x: Tensor, widths: tuple[int, ...], lora: LoraArgs, location: Tensor | None = None
 ) -> Adapters:
+    (tokens, inputs), rows = x.shape, lora.rows.ids.shape[0]
     return Adapters(
-        lora_pointers(lora, location), lora.rows,
-        num_groups=len(lora.table), tokens_per_row=len(x) // len(lora.rows.ids),
-        num_tokens=len(x), num_inputs=x.shape[1], widths=widths,
+        lora_pointers(lora, location), lora.rows, num_groups=lora.table.shape[0], num_rows=rows,
+        tokens_per_row=tokens // rows, num_tokens=tokens, num_inputs=inputs, widths=widths,
         rank_hint=lora.rank_hint, dtype=lora.factors.dtype,
     )  # fmt: skip
 

@@ -1,17 +1,17 @@
 """Launches the adapters' kernels, for the pool and for stacks. Grids depend on shapes alone."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.core.triton_chain import chaining
-from ctx2lora_kernels.core.triton_common import register_limit
+from ctx2lora_kernels.core.triton_common import constant, register_limit
+from ctx2lora_kernels.core.tuning import cdiv
 from ctx2lora_kernels.lora.pool import MAX_RANK
 from ctx2lora_kernels.lora.triton_adapters import (
     AdapterArgs,
@@ -21,7 +21,8 @@ from ctx2lora_kernels.lora.triton_adapters import (
     shrink_kernel,
 )
 from ctx2lora_kernels.lora.triton_pool import LoraPointers
-from ctx2lora_kernels.lora.triton_project import ProductArgs, project_kernel
+from ctx2lora_kernels.lora.triton_project import project_kernel
+from ctx2lora_kernels.quant.triton_product import ProductArgs
 
 
 class Adapters(NamedTuple):
@@ -30,6 +31,7 @@ class Adapters(NamedTuple):
     factors: LoraPointers | StackPointers
     rows: Segments  # by group
     num_groups: int
+    num_rows: int
     tokens_per_row: int
     num_tokens: int
     num_inputs: int
@@ -52,12 +54,12 @@ class Adapters(NamedTuple):
 
     def count_splits(self, blocks: tuning.AdapterBlocks) -> int:
         """For the shrink, which must fill the GPU even if all tokens share one adapter."""
-        tiles = self.num_tokens if self.rows.order is None else -(-self.num_tokens // blocks.m)
+        tiles = self.num_tokens if self.rows.order is None else cdiv(self.num_tokens, blocks.m)
         programs = tiles * self.rank_shares(blocks) * len(self.widths)
         return tuning.shrink_splits(programs, self.num_inputs, blocks.m)
 
     def rank_shares(self, blocks: tuning.AdapterBlocks) -> int:
-        return -(-max(self.rank_hint, 1) // blocks.shrink_r)
+        return cdiv(max(self.rank_hint, 1), blocks.shrink_r)
 
     def arguments(
         self, x: Tensor | None, shrunk: Tensor, outs: Sequence[Tensor], is_in_place: bool
@@ -65,23 +67,24 @@ class Adapters(NamedTuple):
         return AdapterArgs(
             self.rows, self.factors,
             x_ptr=x, x_row_stride=0 if x is None else x.stride(0),
-            tokens_per_input=1 if x is None else self.num_tokens // len(x),
+            tokens_per_input=1 if x is None else self.num_tokens // x.shape[0],
             num_inputs=self.num_inputs, shrunk_ptr=shrunk,
             out_ptrs=tuple(outs), out_row_strides=tuple(out.stride(0) for out in outs),
             widths=self.widths,
-            IN_PLACE=tl.constexpr(is_in_place), STACK_RANK=tl.constexpr(self.stack_rank),
+            IN_PLACE=constant(is_in_place), STACK_RANK=constant(self.stack_rank),
         )  # fmt: skip
 
 
 def shrink(
     adapters: Adapters, x: Tensor, shrunk: Tensor, blocks: tuning.AdapterBlocks, is_chained: bool
 ) -> None:
-    shares = adapters.rank_shares(blocks) * len(shrunk)
+    splits = shrunk.shape[0]
+    shares = adapters.rank_shares(blocks) * splits
     shrink_kernel[adapters.tile_programs(blocks.m), shares, len(adapters.widths)](
         args=adapters.arguments(x, shrunk, (), is_in_place=False),
-        num_groups=adapters.num_groups, num_rows=len(adapters.rows.ids),
+        num_groups=adapters.num_groups, num_rows=adapters.num_rows,
         tokens_per_row=adapters.tokens_per_row, num_tokens=adapters.num_tokens,
-        num_splits=len(shrunk), blocks=_constants(blocks),
+        num_splits=splits, blocks=_constants(blocks),
         num_warps=blocks.warps, **chaining(is_chained), **register_limit(blocks.shrink_registers),
     )  # fmt: skip
 
@@ -95,12 +98,13 @@ def expand(
     is_in_place: bool = True,
 ) -> None:
     tile_programs, projections = adapters.tile_programs(blocks.m), len(adapters.widths)
+    splits = shrunk.shape[0]
     shares = tuning.expand_shares(tile_programs * projections, max(adapters.widths), blocks.n)
     expand_kernel[tile_programs, shares, projections](
         args=adapters.arguments(None, shrunk, outs, is_in_place),
-        num_groups=adapters.num_groups, num_rows=len(adapters.rows.ids),
+        num_groups=adapters.num_groups, num_rows=adapters.num_rows,
         tokens_per_row=adapters.tokens_per_row, num_tokens=adapters.num_tokens,
-        num_splits=len(shrunk), MAX_SPLITS=tuning.max_splits(blocks.m) if len(shrunk) > 1 else 1,
+        num_splits=splits, MAX_SPLITS=tuning.max_splits(blocks.m) if splits > 1 else 1,
         blocks=_constants(blocks),
         num_warps=blocks.warps, **chaining(is_chained), **register_limit(blocks.registers),
     )  # fmt: skip
@@ -122,11 +126,6 @@ def adapt_in_place(
     expand(adapters, shrunk, outs, blocks, is_chained)
 
 
-def count_tiles(tokens: int, widths: Sequence[int], tile: tuning.ProjectionTile) -> int:
-    """The base products' programs in `project_kernel`, for each split."""
-    return sum(triton.cdiv(tokens, tile.block_m) * triton.cdiv(n, tile.block_n) for n in widths)
-
-
 def in_one_launch(
     x: Tensor,
     products: tuple[ProductArgs, ...],
@@ -137,7 +136,7 @@ def in_one_launch(
 ) -> None:
     """Beside products, the adapters write their deltas to `outs`. Alone, they work in place."""
     splits = products[0].sums_ptr.shape[1] if products else 1
-    programs = splits * count_tiles(len(x), [each.width for each in products], tile)
+    programs = splits * tuning.product_programs(len(x), [each.width for each in products], tile)
     arguments, blocks, tile_programs, shares, registers = None, None, 0, 0, tile.registers
     if adapters is not None:
         blocks = tuning.adapter_program_blocks(x.dtype, adapters.dtype)
@@ -153,7 +152,7 @@ def in_one_launch(
         num_splits=splits, NUM_PRODUCTS=len(products),
         BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
         adapters=arguments, num_groups=adapters and adapters.num_groups,
-        num_rows=adapters and len(adapters.rows.ids),
+        num_rows=adapters and adapters.num_rows,
         tokens_per_row=adapters and adapters.tokens_per_row,
         tile_programs=tile_programs, num_shares=shares, blocks=blocks and _constants(blocks),
         num_warps=tile.warps, num_stages=tile.stages,
@@ -161,5 +160,6 @@ def in_one_launch(
     )  # fmt: skip
 
 
+@cache
 def _constants(blocks: tuning.AdapterBlocks) -> Blocks:
-    return Blocks(*map(tl.constexpr, blocks[: len(Blocks._fields)]))
+    return Blocks(*map(constant, blocks[: len(Blocks._fields)]))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.triton_chain import await_input, chaining
+from ctx2lora_kernels.core.triton_common import constant
 from ctx2lora_kernels.lora.triton_pool import LoraPointers, apply_gain_and_bias, load_entry
 
 SUM_BLOCK = tl.constexpr(tuning.SUM_BLOCK)
@@ -50,7 +51,7 @@ class Planes(NamedTuple):
         _, splits, width = self.sums.shape
         return PlanePointers(
             self.sums, self.deltas, self.lora, self.num_inputs, width, first_column,
-            tl.constexpr(splits),
+            constant(splits),
         )  # fmt: skip
 
 
@@ -60,7 +61,7 @@ def finish(group: Sequence[Planes], like: Tensor, is_chained: bool = False) -> l
         return [each.sums[:, 0] for each in group]
     tokens, widths = len(group[0].sums), [each.sums.shape[2] for each in group]
     outs = [like.new_empty(tokens, width) for width in widths]
-    finish_kernel[tokens, triton.cdiv(max(widths), tuning.SUM_BLOCK), len(group)](
+    finish_kernel[tokens, tuning.cdiv(max(widths), tuning.SUM_BLOCK), len(group)](
         planes=tuple(each.pointers() for each in group), out_ptrs=tuple(outs),
         num_slots=group[0].num_slots, tokens_per_row=group[0].tokens_per_row,
         NUM_PLANES=len(group), num_warps=tuning.SUM_WARPS, **chaining(is_chained),

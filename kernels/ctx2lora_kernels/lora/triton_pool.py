@@ -31,7 +31,7 @@ class LoraPointers(NamedTuple):
 
 
 def lora_pointers(lora: LoraArgs, location: Tensor | None, projection: int = 0) -> LoraPointers:
-    size, table = len(lora.factors) if location is None else location, lora.table
+    size, table = lora.factors.numel() if location is None else location, lora.table
     at_site = table.select(1, lora.site + projection)
     return LoraPointers(lora.factors, size, at_site, table.stride(0), lora.rows.ids)
 

@@ -39,10 +39,11 @@ def expand(out: Tensor, shrunk: Tensor, b: list[Tensor], offset: int, slots: Slo
 def shrink_and_expand(
     out: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], offset: int, slots: SlotArgs
 ) -> None:
-    if 0 in (len(out), rank := a[0].shape[-2]):
+    rows, rank = out.shape[0], a[0].shape[-2]
+    if 0 in (rows, rank):
         return
-    adapters = _stack_adapters(len(out), rank, a, b, slots)
-    sizes = len(out), adapters.num_groups, adapters.num_inputs, sum(adapters.widths)
+    adapters = _stack_adapters(rows, rank, a, b, slots)
+    sizes = rows, adapters.num_groups, adapters.num_inputs, sum(adapters.widths)
     with on_device_of(out):
         kernel = tuning.lora_kernel(*sizes, rank, x.dtype, adapters.dtype, "stacks")
         outs = _slices(out, offset, adapters.widths)
@@ -59,8 +60,9 @@ def _stack_adapters(
         segments = Segments(segments.ids)
     return Adapters(
         StackPointers(_stacks(a), _stacks(b), slots.ranks, slots.scales, slots.num_experts),
-        segments, num_groups, tokens_per_row=1, num_tokens=rows, num_inputs=a[0].shape[-1],
-        widths=tuple(each.shape[-2] for each in b), rank_hint=rank, dtype=a[0].dtype,
+        segments, num_groups, num_rows=segments.ids.shape[0], tokens_per_row=1, num_tokens=rows,
+        num_inputs=a[0].shape[-1], widths=tuple(each.shape[-2] for each in b),
+        rank_hint=rank, dtype=a[0].dtype,
     )  # fmt: skip
 
 

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, backend_for_call
 from ctx2lora_kernels.core.checks import (
     check_floats,
@@ -152,10 +151,7 @@ def _group_pairs(
     """Groups the pairs by expert: into `Segments`, or for Triton's kernels into a `TileTable`."""
     if HAS_TRITON and backend not in ("reference", "cpp"):
         if not torch.compiler.is_compiling():
-            sizes, pool_dtype = (*up.shape, up.scheme, down.scheme), lora and lora.factors.dtype
-            is_chained = tuning.is_chained("experts", len(x), x.dtype, pool_dtype, *sizes)
-            tile_pairs = on_triton("moe.triton_tile_table.tile_pairs")
-            return tile_pairs(ids, (up, down), x.dtype, lora, is_chained)
+            return on_triton("moe.triton_tile_table.tile_pairs")(ids, (up, down), x.dtype, lora)
         if ids.is_cuda:  # each registered op will make its own table, so a sort would go unused
             return Segments(ids, ids.new_empty(0), ids.new_empty(0))
     return sort_into_segments(ids, up.shape[0], backend)

@@ -5,7 +5,6 @@ comes before each projection.
 """
 
 import torch
-import triton
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
@@ -43,13 +42,13 @@ def experts_up(
     out = x.new_empty(num_pairs, outputs // 2 if swiglu else outputs)
     if num_pairs == 0:
         return out
-    tile, num_tiles = table.tile, len(table.pairs)
-    num_blocks = triton.cdiv(out.shape[1], tile.block_n // 2 if swiglu else tile.block_n)
+    tile, num_tiles = table.tile, table.pairs.shape[0]
+    num_blocks = tuning.cdiv(out.shape[1], tile.block_n // 2 if swiglu else tile.block_n)
     with on_device_of(x):
         expand = None if lora is None else _shrink(x, weight, table, lora, pool_location)
         x = in_order(x, weight.order, table.ids, table.is_chained)
         project_kernel[(num_tiles * num_blocks,)](
-            x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=num_pairs // len(x),
+            x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=num_pairs // x.shape[0],
             headers_ptr=table.headers, pairs_ptr=table.pairs,
             num_tiles=num_tiles, num_experts=experts,
             weight=weight_args(weight, tile.in_registers),
@@ -87,7 +86,7 @@ def sum_choices(
     (tokens, top_k), width = topk_ids.shape, projected.shape[1]
     out = projected.new_empty(tokens, width)
     with on_device_of(projected):
-        weighted_sum_kernel[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
+        weighted_sum_kernel[tokens, tuning.cdiv(width, tuning.SUM_BLOCK)](
             y_ptr=projected, ids_ptr=topk_ids, weights_ptr=topk_weights.contiguous(), out_ptr=out,
             top_k=top_k, num_experts=experts, width=width, num_warps=tuning.SUM_WARPS,
             **chaining(is_chained),
@@ -119,7 +118,7 @@ def _shrink(
     )
     shrink = tuning.expert_shrink(num_tiles, block_m, max(x.itemsize, lora.factors.itemsize))
     shrink_kernel[num_tiles * block_m // shrink.strip, shrink.workers](
-        x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=num_pairs // len(x),
+        x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=num_pairs // x.shape[0],
         headers_ptr=table.headers, pairs_ptr=table.pairs, num_experts=experts,
         lora=lora_pointers(lora, pool_location), num_slots=len(lora.table),
         pairs_per_row=num_pairs // len(lora.rows.ids), out=out,

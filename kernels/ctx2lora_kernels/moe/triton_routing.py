@@ -30,7 +30,7 @@ def route(
     weights = logits.new_empty(tokens, rule.k, dtype=torch.float32)
     ids = logits.new_empty(tokens, rule.k, dtype=torch.int64)
     group_size = experts // rule.groups
-    block_g, block_e = triton.next_power_of_2(rule.groups), triton.next_power_of_2(group_size)
+    block_g, block_e = tuning.next_power_of_2(rule.groups), tuning.next_power_of_2(group_size)
     with on_device_of(logits):
         route_kernel[(tokens,)](
             logits_ptr=logits, logits_row_stride=logits.stride(0),

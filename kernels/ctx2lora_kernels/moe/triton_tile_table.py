@@ -47,19 +47,22 @@ def tile_pairs(
     weights: Sequence[Weight],
     dtype: torch.dtype,
     lora: LoraArgs | None,
-    is_chained: bool = False,
+    is_chained: bool | None = None,
 ) -> TileTable:
     """The table for products with these stacks of `weights`.
 
-    With adapters, an expert's pairs are sorted by slot, so that a tile meets few adapters.
+    With adapters, an expert's pairs are sorted by slot, so that a tile meets few adapters. A step
+    says whether its kernels are chained. The public op leaves that to its own tuned choice.
     """
-    num_pairs, shape = ids.numel(), weights[0].shape
+    tokens, num_pairs, shape = ids.shape[0], ids.numel(), weights[0].shape
     schemes, pool_dtype = [each.scheme for each in weights], lora and lora.factors.dtype
-    tile = tuning.expert_tile(len(ids), num_pairs, shape, schemes, dtype, pool_dtype)
-    num_tiles = min(num_pairs, num_pairs // tile.block_m + shape[0] + 1)  # as in `first_tile`
-    headers, pairs = (ids.new_empty(num_tiles, n, dtype=torch.int32) for n in (2, tile.block_m))
-    if num_pairs:
-        with on_device_of(ids):
+    with on_device_of(ids):
+        if is_chained is None:
+            is_chained = tuning.is_chained("experts", tokens, dtype, pool_dtype, *shape, *schemes)
+        tile = tuning.expert_tile(tokens, num_pairs, shape, schemes, dtype, pool_dtype)
+        num_tiles = min(num_pairs, num_pairs // tile.block_m + shape[0] + 1)  # as in `first_tile`
+        headers, pairs = (ids.new_empty(num_tiles, n, dtype=torch.int32) for n in (2, tile.block_m))
+        if num_pairs:
             tile_table_kernel[(shape[0] + 1,)](
                 ids_ptr=ids, num_pairs=num_pairs, num_experts=shape[0],
                 headers_ptr=headers, pairs_ptr=pairs, row_order_ptr=lora and lora.rows.order,

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ctx2lora_kernels.core import tuning
+from ctx2lora_kernels.core.triton_common import constant
 from ctx2lora_kernels.quant import weight as layout
 from ctx2lora_kernels.quant.weight import Form, Weight
 
@@ -44,15 +45,15 @@ class TiledRows(NamedTuple):
 
 
 def weight_args(weight: Weight, in_registers: bool = False) -> WeightArgs:
-    form, data = tl.constexpr(weight.form), weight.values
+    form, data = constant(weight.form), weight.values
     if weight.form == Form.FLOAT:
         expert_stride = data.stride(0) if data.dim() == 3 else 0
-        return WeightArgs(form, tl.constexpr(0), data, expert_stride, *data.stride()[-2:])
+        return WeightArgs(form, constant(0), data, expert_stride, *data.stride()[-2:])
     assert weight.scales is not None
     run = tuning.operand_run(weight.units is not None) if in_registers else 0
     return WeightArgs(
-        form, tl.constexpr(run), data, GROUP=tl.constexpr(weight.group),
-        PER_WORD=tl.constexpr(32 // layout.code_bits(weight.form)),
+        form, constant(run), data, GROUP=constant(weight.group),
+        PER_WORD=constant(32 // layout.code_bits(weight.form)),
         scales_ptr=weight.scales, offsets_ptr=weight.offsets,
         units_ptr=weight.units, table_ptr=weight.table,
         num_rows=data.shape[-3] * layout.TILE_ROWS,

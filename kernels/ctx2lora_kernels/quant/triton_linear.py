@@ -13,7 +13,7 @@ from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.triton_chain import await_input, chaining
 from ctx2lora_kernels.core.triton_common import NO_SPILLS, on_device_of
 from ctx2lora_kernels.quant.triton_dequant import WeightArgs, load_weight_tile, weight_args
-from ctx2lora_kernels.quant.triton_product import prefetch_tile, product_tile, split_steps
+from ctx2lora_kernels.quant.triton_product import ProductArgs, product_program
 from ctx2lora_kernels.quant.weight import Weight
 
 SUM_BLOCK = tl.constexpr(tuning.SUM_BLOCK)
@@ -27,40 +27,50 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         )
     if tokens == 0:
         return x.new_empty(*x.shape[:-1], outputs)
-    is_chained = tuning.is_chained("packed", tokens, x.dtype, None, outputs, inputs, weight.scheme)
-    sums = partial_sums(x.reshape(tokens, inputs), weight, bias, is_chained)
-    if (splits := sums.shape[1]) == 1:
-        return sums.view(*x.shape[:-1], outputs)
-    out = x.new_empty(*x.shape[:-1], outputs)
     with on_device_of(x):
-        sum_splits_kernel[tokens, triton.cdiv(outputs, tuning.SUM_BLOCK)](
+        sizes = outputs, inputs, weight.scheme
+        is_chained = tuning.is_chained("packed", tokens, x.dtype, None, *sizes)
+        sums = partial_sums(x.reshape(tokens, inputs), weight, bias, is_chained)
+        if (splits := sums.shape[1]) == 1:
+            return sums.view(*x.shape[:-1], outputs)
+        out = x.new_empty(*x.shape[:-1], outputs)
+        sum_splits_kernel[tokens, tuning.cdiv(outputs, tuning.SUM_BLOCK)](
             sums_ptr=sums, out_ptr=out, num_splits=splits, num_outputs=outputs,
             num_warps=tuning.SUM_WARPS, **chaining(is_chained),
         )  # fmt: skip
     return out
 
 
-def partial_sums(
-    x: Tensor, weight: Weight, bias: Tensor | None, is_chained: bool = False
-) -> Tensor:
-    """The product as [tokens, splits, outputs]. One split has x's dtype, and several are fp32."""
+def partial_sums(x: Tensor, weight: Weight, bias: Tensor | None, is_chained: bool) -> Tensor:
+    """The product as [tokens, splits, outputs], on the current device."""
     (tokens, inputs), outputs = x.shape, weight.rows
     tile = tuning.packed_tile(tokens, weight.shape, weight.scheme, x.dtype)
     if tile == tuning.UNPACK_FIRST:
         return F.linear(x, rows(None, weight, x.dtype), bias)[:, None]
-    x = in_order(x.contiguous(), weight.order, is_chained=is_chained)
-    tiles_m, tiles_n = triton.cdiv(tokens, tile.block_m), triton.cdiv(outputs, tile.block_n)
-    splits = tuning.packed_splits(tiles_m * tiles_n, triton.cdiv(inputs, tile.block_k))
-    sums = x.new_empty(tokens, splits, outputs, dtype=x.dtype if splits == 1 else torch.float32)
-    with on_device_of(x):
-        matmul_kernel[tiles_m, tiles_n, splits](
-            x_ptr=x, bias_ptr=None if bias is None else bias.contiguous(), out_ptr=sums,
-            num_tokens=tokens, num_inputs=inputs, num_outputs=outputs,
-            weight=weight_args(weight, tile.in_registers),
-            BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
-            num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS, **chaining(is_chained),
-        )  # fmt: skip
-    return sums
+    splits = tuning.product_splits(tokens, [outputs], inputs, tile)
+    product = product_args(x.contiguous(), weight, bias, splits, tile.in_registers, is_chained)
+    matmul_kernel[tuning.cdiv(tokens, tile.block_m), tuning.cdiv(outputs, tile.block_n), splits](
+        product=product, num_tokens=tokens,
+        BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
+        num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS, **chaining(is_chained),
+    )  # fmt: skip
+    return product.sums_ptr
+
+
+def product_args(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    splits: int,
+    in_registers: bool,
+    is_chained: bool,
+) -> ProductArgs:
+    """Makes room for the sums. One split has x's dtype, and several are fp32."""
+    (tokens, inputs), width = x.shape, weight.shape[0]
+    x = in_order(x, weight.order, is_chained=is_chained)
+    sums = x.new_empty(tokens, splits, width, dtype=x.dtype if splits == 1 else torch.float32)
+    bias = None if bias is None else bias.contiguous()
+    return ProductArgs(x, x.stride(0), weight_args(weight, in_registers), bias, sums, inputs, width)
 
 
 def rows(ids: Tensor | None, weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -70,7 +80,7 @@ def rows(ids: Tensor | None, weight: Weight, dtype: torch.dtype) -> Tensor:
     block_n, block_k = tuning.UNPACK_BLOCK
     if count:
         with on_device_of(out):
-            dequantize_kernel[triton.cdiv(count, block_n), triton.cdiv(weight.inputs, block_k)](
+            dequantize_kernel[tuning.cdiv(count, block_n), tuning.cdiv(weight.inputs, block_k)](
                 ids_ptr=ids, out_ptr=out, num_ids=count, num_rows=weight.rows,
                 num_inputs=weight.inputs, order_ptr=weight.order, weight=weight_args(weight),
                 BLOCK_N=block_n, BLOCK_K=block_k, **NO_SPILLS,
@@ -89,12 +99,11 @@ def in_order(
         return x
     pairs, inputs = len(x) if topk_ids is None else topk_ids.numel(), x.shape[1]
     out = x.new_empty(pairs, inputs)
-    with on_device_of(x):
-        reorder_kernel[pairs, triton.cdiv(inputs, tuning.SUM_BLOCK)](
-            x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=pairs // len(x),
-            order_ptr=order, topk_ids_ptr=topk_ids, num_experts=order.numel() // inputs,
-            out_ptr=out, num_inputs=inputs, num_warps=tuning.SUM_WARPS, **chaining(is_chained),
-        )  # fmt: skip
+    reorder_kernel[pairs, tuning.cdiv(inputs, tuning.SUM_BLOCK)](
+        x_ptr=x, x_row_stride=x.stride(0), pairs_per_input=pairs // len(x),
+        order_ptr=order, topk_ids_ptr=topk_ids, num_experts=order.numel() // inputs,
+        out_ptr=out, num_inputs=inputs, num_warps=tuning.SUM_WARPS, **chaining(is_chained),
+    )  # fmt: skip
     return out
 
 
@@ -132,36 +141,17 @@ def reorder_kernel(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def matmul_kernel(
-    x_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
-    num_tokens: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor, weight: WeightArgs,
+    product: ProductArgs, num_tokens: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out.sum(1) = x @ dequantize(weight).T + bias, with split-K.
+    """sums.sum(1) = x @ dequantize(weight).T + bias, with the shapes of `ProductArgs`
 
-    x: [num_tokens, num_inputs]
-    weight: [num_outputs, num_inputs]
-    bias: [num_outputs], or None
-    out: [num_tokens, num_splits, num_outputs]
-    Grid: (tiles of tokens, tiles of outputs, splits)
-
-    The first split adds the bias.
+    Grid: (block of tokens, block of the weight's rows, split).
     """
-    first_row, split, num_splits = tl.program_id(1) * BLOCK_N, tl.program_id(2), tl.num_programs(2)
-    first_step, end_step = split_steps(num_inputs, split, num_splits, BLOCK_K)
-    if CHAINED:
-        prefetch_tile(weight, first_row, num_outputs, num_inputs, first_step, BLOCK_N, BLOCK_K)
-    await_input(CHAINED)
-    tokens = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
-    sums = product_tile(
-        x_ptr + tokens * num_inputs, tokens < num_tokens,
-        weight, first_row, num_outputs, num_inputs, first_step, end_step, BLOCK_N, BLOCK_K,
+    product_program(
+        product, tl.program_id(0), tl.program_id(1), tl.program_id(2),
+        num_tokens, tl.num_programs(2), BLOCK_M, BLOCK_N, BLOCK_K, CHAINED,
     )  # fmt: skip
-    rows = first_row + tl.arange(0, BLOCK_N)[:, None]
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + rows, mask=(rows < num_outputs) & (split == 0), other=0)
-        sums += bias.to(tl.float32)
-    out_ptrs = out_ptr + (tokens * num_splits + split) * num_outputs + rows
-    tl.store(out_ptrs, sums, mask=(tokens < num_tokens) & (rows < num_outputs))
 
 
 @triton.jit(do_not_specialize=["num_splits"])

@@ -1,9 +1,11 @@
 """One tile of a base product, with a float or a packed weight."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from ctx2lora_kernels.core.triton_chain import prefetch
+from ctx2lora_kernels.core.triton_chain import await_input, prefetch
 from ctx2lora_kernels.core.triton_common import dot
 from ctx2lora_kernels.quant.triton_dequant import (
     FLOAT,
@@ -20,21 +22,54 @@ LINE_BITS = tl.constexpr(128 * 8)  # of a line of the L2 cache
 PREFETCH_LINES = tl.constexpr(4)  # of each row of the weight
 
 
+class ProductArgs(NamedTuple):
+    """One base product: sums.sum(1) = x @ weight.T + bias"""
+
+    x_ptr: tl.tensor  # [num_tokens, num_inputs], with its columns in the weight's order
+    x_row_stride: int
+    weight: WeightArgs  # [width, num_inputs]
+    bias_ptr: tl.tensor  # [width] or None
+    sums_ptr: tl.tensor  # [num_tokens, num_splits, width]
+    num_inputs: int
+    width: int
+
+
 @triton.jit
-def split_steps(
-    num_inputs: tl.tensor, split: tl.tensor, num_splits: tl.tensor, BLOCK_K: tl.constexpr
-) -> tl.tuple:
-    """The first block of inputs that a split multiplies, and the end of its blocks."""
+def product_program(
+    product: ProductArgs, token_block: tl.tensor, row_block: tl.tensor, split: tl.tensor,
+    num_tokens: tl.tensor, num_splits: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Multiplies BLOCK_N rows of the weight with BLOCK_M tokens, over one split of the inputs.
+
+    The first split adds the bias.
+    """
+    num_inputs, width, first_row = product.num_inputs, product.width, row_block * BLOCK_N
     num_steps = tl.cdiv(num_inputs, BLOCK_K)
-    return split * num_steps // num_splits, (split + 1) * num_steps // num_splits
+    first_step, end_step = split * num_steps // num_splits, (split + 1) * num_steps // num_splits
+    if CHAINED:
+        _prefetch_tile(product.weight, first_row, width, num_inputs, first_step, BLOCK_N, BLOCK_K)
+    await_input(CHAINED)
+    tokens = (token_block * BLOCK_M + tl.arange(0, BLOCK_M))[None, :].to(tl.int64)
+    sums = _product_tile(
+        product.x_ptr + tokens * product.x_row_stride, tokens < num_tokens,
+        product.weight, first_row, width, num_inputs, first_step, end_step, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+    # In the layout of the whole tile, the bias's loads are wide.
+    rows = tl.broadcast_to(first_row + tl.arange(0, BLOCK_N)[:, None], sums.shape)
+    if product.bias_ptr is not None:
+        bias = tl.load(product.bias_ptr + rows, mask=(rows < width) & (split == 0), other=0)
+        sums += bias.to(tl.float32)
+    sums_ptrs = product.sums_ptr + (tokens * num_splits + split) * width + rows
+    tl.store(sums_ptrs, sums, mask=(tokens < num_tokens) & (rows < width))
 
 
 @triton.jit
-def prefetch_tile(
+def _prefetch_tile(
     weight: WeightArgs, first_row: tl.tensor, num_rows: tl.tensor, num_inputs: tl.tensor,
     first_step: tl.tensor, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Asks the L2 cache for the weights that `product_tile` will read first."""
+    """Asks the L2 cache for the weights that `_product_tile` will read first."""
     if weight.FORM == FLOAT:
         PER_LINE: tl.constexpr = LINE_BITS // weight.values_ptr.dtype.element_ty.primitive_bitwidth
         rows = tl.minimum(first_row + tl.arange(0, BLOCK_N), num_rows - 1).to(tl.int64)
@@ -144,7 +179,7 @@ def add_product(
 
 
 @triton.jit
-def product_tile(
+def _product_tile(
     x_ptrs: tl.tensor, token_mask: tl.tensor,
     weight: WeightArgs, first_row: tl.tensor, num_rows: tl.tensor, num_inputs: tl.tensor,
     first_step: tl.tensor, end_step: tl.tensor, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,

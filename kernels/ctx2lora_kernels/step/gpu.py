@@ -10,8 +10,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ctx2lora_kernels.attention.paged import AttentionRule
@@ -19,8 +17,8 @@ from ctx2lora_kernels.attention.triton_paged import PagedAttention
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import sort_into_segments
 from ctx2lora_kernels.core.triton_chain import chaining
-from ctx2lora_kernels.core.triton_common import FEW_REGISTERS, NO_SPILLS, on_device_of
-from ctx2lora_kernels.core.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN
+from ctx2lora_kernels.core.triton_common import FEW_REGISTERS, NO_SPILLS, constant, on_device_of
+from ctx2lora_kernels.core.tuning import MAX_GROUP, MAX_HEAD_DIM, MAX_HIDDEN, cdiv, next_power_of_2
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_batched import Projections, project
 from ctx2lora_kernels.lora.triton_planes import PlanePointers, Planes
@@ -216,15 +214,15 @@ class _Launcher:
 
         def source(view: View, norm: ops.RmsNorm | None, turns: bool, heads: int) -> HeadArgs:
             planes, angles = self._read_planes(view), cos_sin if turns else None
-            return HeadArgs(planes, _norm_args(norm), angles, tl.constexpr(heads))
+            return HeadArgs(planes, _norm_args(norm), angles, constant(heads))
 
         q = source(launch.query or launch.key, launch.query_norm, True, heads)
         k = source(launch.key, launch.key_norm, True, key_heads)
         v = source(launch.value, None, False, key_heads)
         pairs = len(rotary.inv_freq) if rotary else head_dim // 2
-        block_n = triton.next_power_of_2(max(pairs, head_dim - 2 * pairs))
-        block_h = min(tuning.rotary_heads(block_n), triton.next_power_of_2(max(heads, key_heads)))
-        head_blocks = triton.cdiv(heads, block_h) + 2 * triton.cdiv(key_heads, block_h)
+        block_n = next_power_of_2(max(pairs, head_dim - 2 * pairs))
+        block_h = min(tuning.rotary_heads(block_n), next_power_of_2(max(heads, key_heads)))
+        head_blocks = cdiv(heads, block_h) + 2 * cdiv(key_heads, block_h)
         triton_fused.rope_and_store_kernel[self._tokens, head_blocks](
             q=q, k=k, v=v, num_slots=self._num_slots, out_ptr=launch.out and self._new(launch.out),
             cache_ptr=cache, cache_block_stride=cache.stride(0), cache_size=blocks * block_size,
@@ -254,7 +252,7 @@ class _Launcher:
         self, gate: PlanePointers, up: PlanePointers, activation: ops.Activation, out: Tensor
     ) -> None:
         tokens, width = out.shape
-        triton_fused.gated_activation_kernel[tokens, triton.cdiv(width, tuning.SUM_BLOCK)](
+        triton_fused.gated_activation_kernel[tokens, cdiv(width, tuning.SUM_BLOCK)](
             gate_planes=gate, up_planes=up, num_slots=self._num_slots, out_ptr=out, width=width,
             IS_GELU=activation == "gelu_tanh", BLOCK=tuning.SUM_BLOCK,
             num_warps=tuning.SUM_WARPS, **chaining(self._is_chained), **NO_SPILLS,
