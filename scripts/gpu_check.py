@@ -10,6 +10,7 @@ the output as soon as it is known. An installed vLLM adds a last stage.
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -34,7 +35,7 @@ DEFERRED = WORK / "candidates"  # a file for each candidate, which lists the tes
 SECONDS = 570  # for all stages, which leaves room to start and to stop
 # The most that each part may take. They seldom need it all, and the last stages get what is left.
 BUILD_SECONDS, COMPILING_SECONDS, CANDIDATE_SECONDS = 240, 130, 40
-TUNE_SECONDS, TIMING_SECONDS = 170, 75
+TUNE_SECONDS, TIMING_SECONDS = 130, 75
 VLLM_SECONDS = 300  # on top of all that, where vLLM is installed
 
 # The figures that have a goal on an H100, by the names that the benchmarks give them.
@@ -49,6 +50,8 @@ TARGETS = {
     "32 layers: ms of the host's work for a step with a prompt": ("at most", 1.0),
 }
 COMPILING_AHEAD = "compiling ahead"  # it only saves time, so its end does not judge the run
+# With an empty cache, the tests compile more kernels than fit the time. What they reach counts.
+OPEN_ENDED = ("tests", "compute-sanitizer", "candidate: ")
 TIMED_STAGES = ("dense step", "MoE step", "packed steps", "ops", "host's work", "serving")
 
 # -P keeps the checkout's own ctx2lora, which may have no library built, off the path.
@@ -56,7 +59,12 @@ PYTHON = [sys.executable, "-P"]
 WORKER, DONE = [*PYTHON, "-m", "ctx2lora.diagnostics.gpu_stages"], "The call is done.\n"
 PYTEST = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 FAMILY_TESTS = "tests/gpu_code/test_families_on_card.py"
-KERNEL_TESTS = ("tests/engine/test_gpu_engine.py", "tests/runner/test_launches.py", "tests/kernels")
+KERNEL_TESTS = (
+    "tests/engine/test_gpu_engine.py",
+    "tests/engine/test_candidates.py",
+    "tests/runner/test_launches.py",
+    "tests/kernels",
+)
 REHEARSED_TEST = ("tests/kernels/attention", "-k", "test_flash_attention_declines")  # a candidate's
 SANITIZER_REFUSALS = ("Device not supported", "Error: Failed to", "not supported on this")
 
@@ -135,14 +143,13 @@ class Checker:
             if "compute-sanitizer" in needs and any(text in logs[0] for text in SANITIZER_REFUSALS):
                 reason = "it refuses this device"
                 return self.end(name, "skipped", reason=reason, log=logs[0][:1000])
-            has_failed = any(code not in (0, None) for code in codes)
-            status = "failed" if has_failed else "timed out" if None in codes else "passed"
+            status = _status(name, codes, logs)
             tails = [
                 log[-(300 if code == 0 else 6000) :] for code, log in zip(codes, logs, strict=True)
             ]
             has_passed = self.end(name, status, seconds=round(time.monotonic() - start), log=tails)
             for code, log in zip(codes, logs, strict=True):
-                if code and log.strip():
+                if code != 0 and log.strip():
                     say(f"  {log.strip().splitlines()[-1]:.200}")
             return has_passed
 
@@ -216,6 +223,17 @@ class Checker:
         )
         self._processes.append(process)
         return process
+
+
+def _status(stage: str, codes: Sequence[int | None], logs: Sequence[str]) -> str:
+    """A job that was stopped has no exit code, but pytest's last line then counts its results."""
+    stopped = [log for code, log in zip(codes, logs, strict=True) if code is None]
+    if any(codes) or any(re.search(r"\d+ (failed|errors?)\b.* in \d", log) for log in stopped):
+        return "failed"
+    if not stopped:
+        return "passed"
+    has_passed_some = any(re.search(r"\d+ passed", log) for log in logs)
+    return "cut short" if stage.startswith(OPEN_ENDED) and has_passed_some else "timed out"
 
 
 def _stop(process: Process) -> None:

@@ -18,7 +18,7 @@ SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers"
 EXPERTS = {"target_modules": ["v_proj"], "target_parameters": ["experts.down_proj"]}
 # The model or the quantised format, its adapter, and the candidates.
 CASES = [
-    ("qwen2", {"use_dora": True, "r": 17}, ["one launch"]),
+    ("qwen3", {"use_dora": True, "r": 17}, ["one launch"]),
     ("llama", {}, ["flash attention"]),
     ("qwen3_moe", EXPERTS, ["dependent launch"]),
     ("gptq, desc_act", {}, list(CANDIDATES)),
