@@ -124,7 +124,7 @@ def test_a_wrong_packed_product_stops_the_call(plant):
     query = base.model.layers[0].self_attn.q_proj
     packed = random_packed("Q4_0", query.weight.shape, torch.float32, DEVICE)
     query.weight = torch.nn.Parameter(packed, requires_grad=False)
-    plant("matmul_kernel", lambda arguments: arguments["out_ptr"].mul_(1.1))
+    plant("matmul_kernel", lambda arguments: arguments["product"].sums_ptr.mul_(1.1))
     with pytest.raises(Ctx2LoraError, match=f"on the patched layers the product of {LAYER}"):
         MultiLoraModel(base).runner_choice.get()
 
