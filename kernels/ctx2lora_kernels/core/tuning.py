@@ -32,14 +32,15 @@ ONE_LAUNCH_TOKENS = 128  # that a tile of `project_kernel` holds. With more, cuB
 ONE_LAUNCH_WEIGHTS = 4  # each is compiled into that kernel separately
 MAX_SPLITS = 8  # whoever reads a split product reads all its partial sums
 SHRINK_SPLIT_INPUTS = 256  # about the fewest that are worth a split of their own
-SEARCH_BLOCK = 128  # segments that `find_segment` compares at a time
+SEARCH_BLOCK = 128  # segments that `find_segment` compares in a round
 # A grid has programs for this many part-filled tiles. With more adapters, a program takes several.
 RAGGED_TILES = 64
 
 EXPERT_BLOCK_R, SMALL_EXPERT_TILE = 16, 16
 EXPERT_TILE_GROUP = 8  # tiles that go through a weight's outputs together
 # The list of steps takes every second stage, so seven keep three blocks of B on their way.
-EXPERT_EXPAND_STAGES = 7
+# They would not fit the 64 KB of an AMD card.
+EXPERT_EXPAND_STAGES = 3 if torch.version.hip else 7
 SUM_CHOICES = 8  # of a token, which the experts' sum loads together
 SUM_BLOCK, SUM_WARPS = 1024, 4
 ROTARY_WARPS = 2
@@ -260,7 +261,8 @@ def adapter_blocks(
     block_n, expand_r = (4096 // block_m, min(shrink_r, 32)) if is_bf16 else (2048 // block_m, 16)
     if is_bf16 and shrink_r == 16 and _is_hopper():
         # So thin a slice of A needs long steps, or too few bytes would be on their way.
-        return AdapterBlocks(block_m, block_n, 128, 16, 16, 3, 4, THIRD_OF_REGISTERS, 96)
+        registers = THIRD_OF_REGISTERS, 96 if block_m == 16 else 128
+        return AdapterBlocks(block_m, block_n, 128, 16, 16, 3, 4, *registers)
     # In fp32, three stages of 64 inputs fit the 99 KB of a consumer GPU.
     return AdapterBlocks(block_m, block_n, 64, shrink_r, expand_r, 3, 4, ALL_REGISTERS)
 

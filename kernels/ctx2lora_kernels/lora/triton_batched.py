@@ -101,10 +101,14 @@ def project(
 
 @contextmanager
 def _forked(side_stream: torch.cuda.Stream | None) -> Iterator[None]:
-    if side_stream is not None:
-        side_stream.wait_stream(torch.cuda.current_stream())
-    yield
-    if side_stream is not None:
+    """Joins even after an error, or the allocator would reuse what the side stream still writes."""
+    if side_stream is None:
+        yield
+        return
+    side_stream.wait_stream(torch.cuda.current_stream())
+    try:
+        yield
+    finally:
         torch.cuda.current_stream().wait_stream(side_stream)
 
 
