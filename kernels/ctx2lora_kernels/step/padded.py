@@ -47,7 +47,8 @@ class PaddedSteps:
         self._block_tables = self._indices.new_zeros(groups, largest.sequences, context_blocks)
         self.sampled = cache[0].new_zeros(largest.logits, dtype=torch.int64)
         self._like_factors = pool.factors.new_empty(ALIGNMENT)
-        self._side_stream = torch.cuda.Stream(cache[0].device) if cache[0].is_cuda else None
+        # PyTorch hands out the same 32 streams in turn, so one of these may be the capture's own.
+        self._streams = [torch.cuda.Stream(cache[0].device) for _ in range(2 * cache[0].is_cuda)]
 
     def fill(self, shape: StepShape, chunks: Sequence[Chunk], slots: Sequence[int]) -> None:
         """With no chunks, the step is all padding. Slots must be below the number of sequences."""
@@ -66,7 +67,6 @@ class PaddedSteps:
         table, lora = self._pool.table[: shape.sequences], None
         if has_adapters:
             lora = LoraArgs(self._like_factors, table, 0, Segments(slots), tuning.GRAPH_RANK_HINT)
-        options = gpu.Options(
-            shape.is_decode, self.sampled, self._pool.location, side_stream=self._side_stream
-        )
+        side = next((s for s in self._streams if s != torch.cuda.current_stream(s.device)), None)
+        options = gpu.Options(shape.is_decode, self.sampled, self._pool.location, side_stream=side)
         return self._program.run(self._cache, step, lora, options)
