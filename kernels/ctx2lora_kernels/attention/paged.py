@@ -12,6 +12,9 @@ from torch import Tensor
 
 from ctx2lora_kernels.core.dispatch import RegisteredOp
 
+# The reference takes this many queries at a time. A long prompt's scores would take gigabytes.
+MAX_QUERIES = 512
+
 
 class Sequences(NamedTuple):
     """The batch's sequences, as int32 tensors. The new tokens' keys are in the cache already."""
@@ -41,15 +44,17 @@ def reference(query: Tensor, cache: Tensor, sequences: Sequences, rule: Attentio
     q, out = query.to(torch.promote_types(query.dtype, torch.float32)), torch.empty_like(query)
     seq_lens, block_table, cu_seqlens = sequences
     spans = pairwise(range(len(q) + 1) if cu_seqlens is None else cu_seqlens.tolist())
-    for (first, end), length, table in zip(spans, seq_lens, block_table, strict=True):
+    for (first, end), length, table in zip(spans, seq_lens.tolist(), block_table, strict=True):
         stored = keys_and_values(cache[table], length).to(q)
         keys, values = stored.repeat_interleave(q.shape[1] // cache.shape[1], dim=1)
-        scores = softcapped(q[first:end].transpose(0, 1) @ keys.mT * rule.scale, rule.softcap)
         positions = torch.arange(length, device=q.device)
-        distance = positions[length - (end - first) :, None] - positions
-        is_hidden = (distance < 0) | (distance >= (rule.window or length))
-        weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
-        out[first:end] = (weights @ values).transpose(0, 1)
+        for start in range(first, end, MAX_QUERIES):
+            stop = min(start + MAX_QUERIES, end)
+            scores = softcapped(q[start:stop].transpose(0, 1) @ keys.mT * rule.scale, rule.softcap)
+            distance = positions[length - end + start : length - end + stop, None] - positions
+            is_hidden = (distance < 0) | (distance >= (rule.window or length))
+            weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+            out[start:stop] = (weights @ values).transpose(0, 1)
     return out
 
 
