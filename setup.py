@@ -23,10 +23,10 @@ def files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("csrc").glob(pattern))
 
 
-def build_id(library: str) -> str:
+def build_id(library: str) -> list[str]:
     """The linker's flag that marks a library with its sources, so that a stale one is known."""
     digest: bytes = run_path("scripts/source_digest.py")["source_digest"](library)
-    return f"-Wl,--build-id=0x{digest.hex()}"
+    return [f"-Wl,--build-id=0x{digest.hex()}"] if sys.platform == "linux" else []
 
 
 def find_cuda() -> str | None:
@@ -67,7 +67,7 @@ extensions: list[Extension] = [
         depends=files("*.h", "cpu/**/*.h", "cpu/**/*.inc"),
         include_dirs=INCLUDE_DIRS,
         extra_compile_args=COMPILER_FLAGS,
-        extra_link_args=[build_id("_cpu")],
+        extra_link_args=build_id("_cpu"),
         py_limited_api=True,
     )
 ]
@@ -88,7 +88,7 @@ else:
                 "cxx": COMPILER_FLAGS,
                 "nvcc": ["-O3", "--threads=0", "-DUSE_CUDA", STABLE_ABI, *conversions],
             },
-            extra_link_args=[build_id("_cuda")],
+            extra_link_args=build_id("_cuda"),
             py_limited_api=True,
         )
     )
