@@ -8,8 +8,8 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from ctx2lora.bench.harness.quantization import Quantization
-from ctx2lora_kernels.testing.packed_cases import random_packed
+from ctx2lora_kernels.quant import as_weight
+from ctx2lora_kernels.testing.packed_cases import SAMPLE_ROWS, random_packed, tiled
 
 _LLAMA = {"intermediate_size": 14_336, "num_key_value_heads": 8, "vocab_size": 128_256}
 _QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
@@ -47,13 +47,14 @@ def random_model(
     with init_empty_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     tables = model.get_input_embeddings(), model.get_output_embeddings()
-    packed = cache(random_packed)  # since packing on the host takes seconds
+    packed = cache(random_packed)
 
     def weight(shape: torch.Size, scheme: str | None) -> Tensor:
         if len(shape) == 1:
             return torch.ones(shape, dtype=dtype, device=device)
         if scheme:
-            return Quantization().copy(packed(scheme, shape, dtype, device))
+            sample = packed(scheme, (SAMPLE_ROWS, shape[1]), dtype, device)
+            return tiled(as_weight(sample), shape, dtype, device)
         return torch.empty(shape, dtype=dtype, device=device).normal_(std=config.initializer_range)
 
     for module in model.modules():

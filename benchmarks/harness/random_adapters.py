@@ -1,6 +1,7 @@
 """Random adapters in PEFT's format, and random prompts."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -9,6 +10,7 @@ from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import KEY_PREFIX, A, B
 from ctx2lora.model.sites import Site
 from ctx2lora.wrapper import MultiLoraModel
+from ctx2lora_kernels.testing.random_adapters import random_factors
 
 
 def body_sites(model: MultiLoraModel) -> list[Site]:
@@ -23,19 +25,20 @@ def random_prompts(vocabulary: int, rows: int, length: int) -> torch.Tensor:
 
 def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
     """The adapter is strong enough that dropping it fails a check of the logits."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    normal, tensors = partial(torch.randn, generator=torch.Generator().manual_seed(seed)), {}
     modules, parameters = [], []
     for site in sites:
         *stack, outputs, inputs = site.shape
+        # PEFT joins the experts' factors along the rank.
         key, ranks = KEY_PREFIX + site.path, rank * (stack[0] if stack else 1)
         if stack:
             parameters.append(f"{site.path}.{site.parameter}")
             key += "" if site.parameter == "down_proj" else ".base_layer"
         else:
             modules.append(site.path)
-        tensors[f"{key}.{A}"] = torch.randn(ranks, inputs, generator=generator) * inputs**-0.5
-        b = torch.randn(outputs, ranks, generator=generator)
-        tensors[f"{key}.{B}"] = b * (0.02 if stack else 0.2) * rank**-0.5
+        size = 0.02 * stack[0] ** 0.5 if stack else 0.2
+        factors = random_factors((outputs, inputs), ranks, normal, size)
+        tensors |= {f"{key}.{A}": factors.a, f"{key}.{B}": factors.b}
     config = {
         "peft_type": "LORA",
         "peft_version": "0.22.0",

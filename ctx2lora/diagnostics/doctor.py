@@ -18,12 +18,14 @@ from ctx2lora_kernels.core import (
     HAS_TRITON,
     KERNEL_DTYPES,
     Backend,
+    Key,
     choose_backend,
     choose_kernel,
     cuda_problem,
     current_card,
     table_for,
     toolchain_problem,
+    trying,
 )
 from ctx2lora_kernels.layers import (
     LogitRules,
@@ -162,6 +164,14 @@ class _CheckedOp(NamedTuple):
     is_step: bool = False
 
 
+class _Choice(NamedTuple):
+    """An entry of the tuning table, without its sizes."""
+
+    kernel: str
+    dtype: str
+    choice: tuple[Any, ...]
+
+
 def _step_op(spans: Spans, **changes: Any) -> _CheckedOp:
     case = StepCase(2, 1, hidden=64, width=48, expert_width=16, layers=1)
     return _CheckedOp(partial(_step, replace(case, **changes), spans), is_step=True)
@@ -204,11 +214,18 @@ def diagnose(device: torch.device) -> Diagnosis:
     unavailable = _unavailable(device)
     if device.type == "cuda":
         torch.cuda.set_device(torch.empty(0, device=device).device)
-    tuning = table_for(current_card().name).origin
     problem = toolchain_problem() if device.type == "cuda" and HAS_TRITON else ""
     if problem:
         unavailable["triton"] = problem
-    found = list(checks(device, left_out=unavailable))
+    found, table = list(checks(device, left_out=unavailable)), table_for(current_card().name)
+    chosen, tuning = {_choice_of(*each) for each in table.entries.items() if each[1]}, table.origin
+    if chosen and "triton" not in unavailable:
+        reached: set[_Choice] = set()
+        found += filter(None, (_as_tuned(name, device, chosen, reached) for name in _OPS))
+        tuning += (
+            f"; of the {len(chosen)} candidates among them, {len(reached)} fit the small shapes "
+            'below and are checked "as tuned"'
+        )
     return Diagnosis(versions(), device_name(device), CPU_ISA, unavailable, found, tuning, problem)
 
 
@@ -228,6 +245,40 @@ def checks(
             is_default = backend == choose_kernel(chosen, name, op.cuda_is_faster)
             where = "cpu" if backend == "cpp" else str(device)
             yield OpCheck(name, backend, is_default, *_compare(op, where, backend, dtypes))
+
+
+def _as_tuned(
+    name: str, device: torch.device, chosen: set[_Choice], reached: set[_Choice]
+) -> OpCheck | None:
+    """The op with each candidate that it is offered and that the table holds for any shape.
+
+    The table's own keys are for a model's shapes, which these ops never ask for.
+    """
+    op, forced, tried = _OPS[name], dict[Key, tuple[Any, ...]](), set[_Choice]()
+    check: OpCheck | None = None
+    dtypes = [each for each in KERNEL_DTYPES if any(str(each) == one.dtype for one in chosen)]
+    while op.is_on_gpu and not (check and check.failure):
+        with trying(forced) as trial:
+            result = _compare(op, str(device), "triton", dtypes)
+        if forced:
+            check = OpCheck(f"{name}, as tuned", "triton", False, *result)
+            reached |= {_choice_of(key, forced[key]) for key in forced.keys() & trial.asked}
+        # A choice may bring further keys into play, so this goes on until nothing is new.
+        fresh = {
+            key: each
+            for key, candidates in trial.asked.items()
+            for each in candidates[1:]
+            if _choice_of(key, each) in chosen - tried
+        }
+        if not fresh:
+            break
+        tried |= {_choice_of(*each) for each in fresh.items()}
+        forced = forced | fresh
+    return check
+
+
+def _choice_of(key: Key, choice: tuple[Any, ...]) -> _Choice:
+    return _Choice(key.kernel, f"torch.{key.shape.rpartition(' ')[2]}", choice)
 
 
 def _unavailable(device: torch.device) -> dict[str, str]:

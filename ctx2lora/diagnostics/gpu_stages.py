@@ -80,11 +80,17 @@ def tuning(seconds: float, output: str) -> Results:
     tuner, meta = Tuner(DEVICE, seconds, Path(output)), torch.device("meta")
     kinds = [(DENSE, None, meta), (MOE, None, meta), (DENSE, INT4, DEVICE)]
     sketches = [sketch_of(random_model(*each, DTYPE, 2, IS_REHEARSAL)) for each in kinds]
-    workloads = workloads_for(sketches, tuner.effort)
+    dense, moe, packed = (workloads_for([each], tuner.effort) for each in sketches)
+    rows = SETUP.rows
+    # What the targets need comes first. The dense model's other sizes get the time that is left.
+    workloads = [each for each in dense + moe if each.tokens == rows]
+    workloads += [each for each in packed if each.tokens in (1, rows) and "steps" in each.name]
+    workloads += dense
     if IS_REHEARSAL:  # the quickest, since a whole step takes the interpreter minutes
-        workloads = [each for each in workloads if each.name.endswith("experts with no adapter")]
+        workloads = [each for each in moe if each.name.endswith("experts with no adapter")]
     for outcome in tuner.tune(workloads):
         yield outcome.as_dict()
+    yield {"workloads left": len(tuner.unfinished(workloads))}
 
 
 def time(benchmark: str, table: str | None = None) -> Results:

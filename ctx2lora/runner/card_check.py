@@ -4,7 +4,6 @@ Two short steps with random adapters, one of decodes and one with prompts, are l
 replayed from a graph. They are padded as the engine's are, so they compile what it needs anyway.
 """
 
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,47 +15,18 @@ from torch import Tensor
 
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.runner.capture import CudaCapture
-from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora, experts
-from ctx2lora_kernels.core import (
-    BLOCK_SIZE,
-    Backend,
-    Segments,
-    choose_backend,
-    current_card,
-    table_for,
-    tuning,
-)
+from ctx2lora_kernels import LoraPool, RowTable, batched_lora, experts
+from ctx2lora_kernels.core import Backend, choose_backend, current_card, table_for
 from ctx2lora_kernels.core.triton_common import on_device_of
-from ctx2lora_kernels.lora import LoraArgs, empty_table
 from ctx2lora_kernels.moe import route_op
-from ctx2lora_kernels.quant import PackedTensor, as_weight, packed_linear_op, to_floats
-from ctx2lora_kernels.step import (
-    Chunk,
-    FixedPool,
-    Op,
-    StepShape,
-    Unsupported,
-    activate,
-    blocks_for,
-    gpu,
-    lower,
-    new_cache,
-    pack_step,
-    padded,
-    program as ops,
-)
-from ctx2lora_kernels.testing import witness
+from ctx2lora_kernels.quant import PackedTensor, as_weight, packed_linear_op
+from ctx2lora_kernels.step import Op, StepShape, Unsupported, activate, gpu, lower, program as ops
+from ctx2lora_kernels.testing import RANK, Mix, RandomAdapters, Spans, random_steps, witness
 
 # The rows of the decode step. The step with prompts has twice as many tokens.
 ROWS_ON_A_CARD, ROWS_IN_THE_INTERPRETER = 32, 4
-RANKS = (5, tuning.GRAPH_RANK_HINT + 4)  # the second adapter has gains too, as DoRA does
-# All sequences share these few blocks of random keys. Their new tokens go to different places, as
-# long as their positions differ modulo the cache's size.
-CACHE_BLOCKS = 5
 DECODE_SPACING, LONG_CONTEXT, SHORT_CONTEXT = 19, 600, 60
-TABLE_BLOCKS = 256  # the width of the block tables, for a context such as an engine allows
-
-Spans = list[tuple[int, int]]  # each sequence's cached tokens, and its new ones
+CONTEXT_BLOCKS = 5  # all sequences share them, since a block spans every layer of the model
 
 
 class _Fault(Exception):
@@ -99,73 +69,50 @@ class _Checks:
     def __init__(
         self, executable: gpu.GpuProgram, paths: Mapping[Op, str], sites: int, dtype: torch.dtype
     ) -> None:
-        self._program, self._paths = executable.program, paths
-        self._device, self._witness = self._program.device, witness.Witness(executable)
-        self._draw, self._generator = random.Random(0), torch.Generator(self._device).manual_seed(0)
-        self._launches = [sample.launch for sample in self._witness.samples.values()]
+        self._executable, self._program, self._paths = executable, executable.program, paths
+        self._device = self._program.device
+        self._launches = [sample.launch for sample in witness.Witness(executable).samples.values()]
         # The other weights get no adapters, since their launches are not compared.
-        linears = {each.site: each for each in ops.find_all(ops.Linear, self._launches)}
-        adapters = [
-            [linears.get(site) and self._factors(linears[site], r, dtype) for site in range(sites)]
-            for r in RANKS
-        ]
-        self._pool = LoraPool.pack(adapters)
+        self._adapters = RandomAdapters(ops.find_all(ops.Linear, self._launches), sites, dtype)
 
     def steps(self) -> None:
-        is_on_card = self._device.type == "cuda"
-        rows = ROWS_ON_A_CARD if is_on_card else ROWS_IN_THE_INTERPRETER
-        shapes = padded.graph_shapes(2 * rows, 2 * rows)
-        self._cache = new_cache(self._program, CACHE_BLOCKS, is_by_layer=True)
-        for tensor in self._cache:
-            tensor.normal_(generator=self._generator)
-        table = empty_table(shapes[-1].sequences, len(self._pool.shapes)).to(self._device)
-        table[: len(RANKS)] = self._pool.table
-        pool = FixedPool(self._pool.factors, table)
-        pool.follow(self._pool.factors)
-        self._steps = padded.PaddedSteps(self._witness, self._cache, pool, shapes, TABLE_BLOCKS)
-
+        rows = ROWS_ON_A_CARD if self._device.type == "cuda" else ROWS_IN_THE_INTERPRETER
         decodes = [(row * DECODE_SPACING, 1) for row in range(rows - 1)]
         prompts = [(0, rows), (LONG_CONTEXT, rows // 4 + 1), (SHORT_CONTEXT, 1)]
-        for spans in decodes, prompts:
-            size = StepShape.of(self._chunks(spans))
-            shape = next(each for each in shapes if each.holds(size))
-            launch = partial(self._steps.run, shape, has_adapters=True)
-            self._compare("launched", launch, shape, spans, first_slot=0)
-            if is_on_card:
-                with self._running("a step fails when it is captured", self._witness):
-                    replay = CudaCapture(self._device)(launch)
-                self._compare("replayed", replay, shape, spans, first_slot=1)
+        self._step(StepShape(rows, rows, rows), decodes)
+        self._step(StepShape(2 * rows, 2 * rows + 1, 2 * rows), prompts)
 
-    def _compare(
-        self, how: str, run: Callable[[], object], shape: StepShape, spans: Spans, first_slot: int
-    ) -> None:
-        """Each run has other tokens, so that none can pass on what an earlier one has left."""
-        chunks, slots = self._chunks(spans), _slots(len(spans), first_slot)
-        self._steps.fill(shape, chunks, slots)
-        with self._running(f"a step fails when it is {how}", self._witness):
-            run()
-        rows = Segments(torch.tensor(slots, dtype=torch.int32, device=self._device))
-        lora = LoraArgs(self._pool.factors, self._pool.table, 0, rows, tuning.GRAPH_RANK_HINT)
-        if found := self._witness.difference(self._cache, pack_step(chunks, self._device), lora):
-            raise _Fault(f"{self._name(found.op)} is {_off_by(found.error)} when it is {how}")
+    def _step(self, shape: StepShape, spans: Spans) -> None:
+        """The replay has other tokens and adapters, so it cannot pass on what the launch left."""
+        ways = ["launched", "replayed"] if self._device.type == "cuda" else ["launched"]
+        inputs = {how: (spans, self._mix(len(spans), first)) for first, how in enumerate(ways)}
+        steps = random_steps.RandomSteps(
+            self._executable, self._adapters, inputs, shape, CONTEXT_BLOCKS
+        )
+        run: Callable[[], object] = steps.launch
+        for how in ways:
+            if how == "replayed":
+                with self._running("a step fails when it is captured", steps.witness):
+                    run = CudaCapture(self._device)(steps.launch)
+            steps.load(how)
+            with self._running(f"a step fails when it is {how}", steps.witness):
+                run()
+            if found := steps.wrong_op():
+                raise _Fault(f"{self._name(found.op)} is {_off_by(found.error)} when it is {how}")
 
-    def _chunks(self, spans: Spans) -> list[Chunk]:
-        chunks = []
-        for cached, new in spans:
-            earlier = self._draw.choices(range(CACHE_BLOCKS), k=cached // BLOCK_SIZE)
-            written = [n % CACHE_BLOCKS for n in range(len(earlier), blocks_for(cached + new))]
-            token_ids = self._draw.choices(range(self._program.vocabulary), k=new)
-            chunks.append(Chunk(token_ids, cached, [earlier + written] * len(self._cache)))
-        return chunks
+    def _mix(self, rows: int, first: int) -> Mix:
+        """The rows take each adapter in turn, and then none."""
+        count = self._adapters.pool.num_slots
+        return Mix([*range(count)], [(first + row + 1) % (count + 1) - 1 for row in range(rows)])
 
     def patched_layers(self) -> None:
         """The ops that they would call, with the same weights: in decode, and for a prompt."""
         limit = witness.tolerance(self._program)
         backend = choose_backend(self._program.tensors[0])
-        for length, rank_hint in (1, tuning.GRAPH_RANK_HINT), (48, max(RANKS)):
-            pool = replace(self._pool, max_rank=rank_hint)
+        whole = self._adapters.pool
+        for length, pool in (1, replace(whole, max_rank=RANK)), (48, whole):
             with self._running("the adapters' rows cannot be sorted"):
-                rows = RowTable.from_ids(_slots(len(RANKS) + 1, 0), pool)
+                rows = RowTable.from_ids(self._mix(pool.num_slots + 1, 0).slots, pool)
             for op, call in self._ops_of_patched_layers(pool, rows, length):
                 with self._running(f"{self._name(op)} fails"):
                     ours, expected = call(backend), call("reference")
@@ -175,8 +122,11 @@ class _Checks:
     def _ops_of_patched_layers(
         self, pool: LoraPool, rows: RowTable, length: int
     ) -> Iterator[tuple[Op, Callable[[Backend], Tensor]]]:
+        generator = torch.Generator(self._device).manual_seed(0)
+
         def normal(width: int, dtype: torch.dtype = self._program.dtype) -> Tensor:
-            return self._normal(len(rows.segments.ids), length, width, dtype=dtype)
+            shape = len(rows.segments.ids), length, width
+            return torch.randn(shape, generator=generator, device=self._device, dtype=dtype)
 
         for launch in self._launches:
             match launch:
@@ -213,26 +163,6 @@ class _Checks:
         earlier = self._program.ops[: self._program.ops.index(op)]
         path = next((self._paths[each] for each in reversed(earlier) if each in self._paths), None)
         return f"the op {type(op).__name__} " + (f"after {path}" if path else "at the embedding")
-
-    def _normal(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self._device, dtype=dtype)
-
-    def _factors(self, linear: ops.Linear, rank: int, dtype: torch.dtype) -> LoraWeights:
-        """The delta is about half as large as the base product, so that neither hides the other."""
-        *stack, outputs, inputs = linear.weight.shape
-        matrix = as_weight(linear.weight).expert(0) if stack else as_weight(linear.weight)
-        some_rows = to_floats(matrix.take_rows(slice(None, None, max(outputs // 64, 1))))
-        row_norm = some_rows.float().norm(dim=1).mean()
-        a = self._normal(*stack, rank, inputs, dtype=dtype).mul_(inputs**-0.5)
-        b = self._normal(*stack, outputs, rank, dtype=dtype).mul_(row_norm * rank**-0.5)
-        has_gain = rank == RANKS[-1] and not stack
-        gain = 1 + 0.1 * self._normal(outputs, dtype=dtype) if has_gain else None
-        return LoraWeights(a, b, 0.5, gain)
-
-
-def _slots(count: int, first: int) -> list[int]:
-    """Each adapter in turn, and then none."""
-    return [(first + row + 1) % (len(RANKS) + 1) - 1 for row in range(count)]
 
 
 def _packed_product(x: Tensor, linear: ops.Linear, backend: Backend) -> Tensor:

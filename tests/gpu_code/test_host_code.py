@@ -36,6 +36,7 @@ from ctx2lora.runner.capture import CudaCapture
 from ctx2lora.runner.tuned import tuning_advice
 from ctx2lora_kernels.core import tuning_table
 from ctx2lora_kernels.core.triton_sorting import sort_by_expert
+from ctx2lora_kernels.lora import triton_launch
 from ctx2lora_kernels.step import gpu
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
@@ -136,15 +137,15 @@ def test_tune(cli, saved, tmp_path, monkeypatch):
     monkeypatch.setenv("CTX2LORA_TUNING", str(table := tmp_path / "table.json"))
     every, open_keys, contenders = workloads.workloads_for, Search._open_keys, Search._contenders
     monkeypatch.setattr(run, "Effort", lambda: REHEARSAL._replace(tokens=[1]))
-    monkeypatch.setattr(workloads, "workloads_for", lambda *given: every(*given)[1::3])
+    monkeypatch.setattr(workloads, "workloads_for", lambda *given: every(*given)[1::2])
     monkeypatch.setattr(Search, "_open_keys", lambda *given: open_keys(*given)[:1])
     monkeypatch.setattr(Search, "_contenders", lambda *given: contenders(*given)[:1])
     monkeypatch.setattr(Gain, "beats_noise", True)
     found = json.loads(cli("tune", saved.model))
     assert (found["card"], found["table"], found["left"]) == ("stand-in", str(table), 0)
-    assert [(each["kernel"], each["is_default"]) for each in found["choices"]] == [
-        ("projections", False),
-        ("lora in place", False),
+    assert [(each["kernel"], each["gain"] != 1) for each in found["choices"]] == [
+        ("projections", True),
+        ("lora in place", True),
     ]
     model = MultiLoraModel.from_pretrained(saved.model, device_map="cuda").model
     assert tuning_advice(model) == ""
@@ -269,6 +270,21 @@ def test_a_step_that_is_wrong_only_on_replay_is_left_to_the_patched_layers(saved
         engine = engine_on_the_card(saved)
     assert re.match(f"patched layers.*{message}", engine.path)
     assert answer(engine) == saved.answers["a"]
+
+
+@pytest.mark.card_check
+def test_running_out_of_memory_in_a_capture_is_no_verdict(saved, monkeypatch):
+    """It happens while the adapters' stream is forked, which must not keep the capture open."""
+    expand = triton_launch.expand
+
+    def expand_or_run_out(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        expand(*arguments)
+
+    monkeypatch.setattr(triton_launch, "expand", expand_or_run_out)
+    with pytest.raises(torch.OutOfMemoryError):
+        engine_on_the_card(saved)
 
 
 FAULTS_IN_THE_ENGINE = {

@@ -57,7 +57,6 @@ def assert_rejects(names):
     """Each of them would be the fastest."""
     (outcome,) = tuning(workload([*names, "slow", "good"]))
     assert (outcome.choice, outcome.gain) == (Planted("good"), 10 / 9)
-    assert outcome.slower == [repr(Planted("slow"))]
     assert list(outcome.rejected) == [repr(Planted(name)) for name in names]
     for name, cause in zip(names, outcome.rejected.values(), strict=True):
         assert cause.startswith(CAUSES[name])
@@ -119,6 +118,20 @@ class TestSearch:
             return [], 9.5 if pick("plain tile", tokens, "wide") == "wide" else 10
 
         assert winners(workload(layer)) == {"path": "fused", "fused tile": "wide"}
+
+    def test_a_size_that_is_not_searched_tries_only_the_winners_and_still_judges_them(self):
+        ran = set()
+
+        def layer(tokens):
+            names = [pick(k, tokens, "slow", n) for k, n in zip("ab", ["good", "x"], strict=True)]
+            ran.update(names if tokens == 16 else [])
+            seconds = {"default": 10, "slow": 10.5, "good": 9, "x": 9 if tokens <= 8 else 10.5}
+            return ["wrong"] * (tokens == 17 and "good" in names), sum(map(seconds.get, names))
+
+        assert winners(workload(layer)) == {"a": "good", "b": "x"}
+        assert winners(workload(layer, 16)._replace(is_searched=False)) == {"a": "good"}
+        assert ran == {"default", "good", "x"}
+        assert winners(workload(layer, 32)._replace(is_searched=False)) == {}
 
     def test_the_culprit_among_several_winners_is_found(self):
         def layer(tokens):

@@ -14,15 +14,18 @@ from ctx2lora.bench.gpu.tune import compiling, judge, ops, run
 from ctx2lora.bench.gpu.tune.case import Effort
 from ctx2lora.bench.gpu.tune.models import load_shapes, sketch_of
 from ctx2lora.bench.gpu.tune.search import Gain
-from ctx2lora.bench.gpu.tune.steps import PaddedStepCase, step_cases
+from ctx2lora.bench.gpu.tune.steps import StepCall, step_cases
 from ctx2lora.bench.gpu.tune.worker import Failure
 from ctx2lora.bench.gpu.tune.workloads import workloads_for
+from ctx2lora.diagnostics import doctor
 from ctx2lora.engine.executors.gpu import GpuExecutor
 from ctx2lora.engine.memory import _GPU_BATCHES
 from ctx2lora.runner.cuda_graphs import StepGraphs
 from ctx2lora.runner.tuned import model_kind
 from ctx2lora_kernels.attention.triton_paged import PagedAttention
 from ctx2lora_kernels.core import tuning, tuning_table
+from ctx2lora_kernels.core.tuning_table import Key, software, table_text
+from ctx2lora_kernels.lora import triton_batched
 from ctx2lora_kernels.step import StepShape
 from ctx2lora_kernels.step.padded import graph_shapes
 
@@ -84,7 +87,8 @@ def test_the_engines_graphs_find_an_entry_for_every_key(name, tmp_path, monkeypa
         monkeypatch.setattr(judge.Judge, method, lambda *_: 0)
     sketch = sketch_of(load_shapes(path, HALF, quantize))
     workloads = workloads_for([sketch], Effort([1, 2, 64], context=3))
-    list(run.Tuner(CPU, 600).tune([each for each in workloads if "steps" in each.name]))
+    steps = [each._replace(is_searched=True) for each in workloads if "steps" in each.name]
+    list(run.Tuner(CPU, 600).tune(steps))
 
     asked.clear()
     # Without a card nothing is captured, so this makes each graph's call as a capture would.
@@ -103,11 +107,28 @@ def test_every_graph_of_the_engine_is_a_case_whose_inputs_fit_it():
     sketch, shapes = sketch_of(tiny_model("llama", num_hidden_layers=1)), set()
     for tokens in Effort().tokens:
         for case in step_cases(sketch, tokens, True, 20, CPU):
-            shapes.add(case._shape)
+            shapes.add(case.shape)
             for name in case.inputs:
                 case.load(name)
-                assert case._shape.holds(StepShape.of(case._input.chunks))
+                assert case.shape.holds(case.size)
     assert shapes >= set(graph_shapes(*max(_GPU_BATCHES.values())))
+
+
+@pytest.mark.slow
+def test_doctor_checks_what_the_table_has_chosen_for_other_shapes(table, monkeypatch):
+    tile = tuning.ProjectionTile(16, 128, 64, 4, 3, tuning.THIRD_OF_REGISTERS)
+    entries = {Key("projections", "4096 4096 float16", 8): tile}
+    entries[Key("projections", "4096 4096 float16", 128)] = tile._replace(block_m=128)
+    table.write_text(table_text(tuning_table.current_card().name, {software(): entries}))
+    monkeypatch.setattr(
+        doctor, "_OPS", {n: doctor._OPS[n] for n in ("batched_lora, decode", "route")}
+    )
+    monkeypatch.setattr(doctor, "checks", lambda *_, **__: [])
+    found = doctor.diagnose(CPU)
+    assert "of the 2 candidates among them, 1 fit" in found.tuning
+    assert [(c.op, c.failure) for c in found.checks] == [("batched_lora, decode, as tuned", None)]
+    monkeypatch.setattr(triton_batched, "finish", spoiling(triton_batched.finish))
+    assert "differs from the reference" in doctor.diagnose(CPU).checks[0].failure
 
 
 def test_a_float_model_needs_only_its_config(tmp_path):
@@ -125,7 +146,7 @@ def test_a_quantised_model_without_its_files_is_tuned_as_floats(tmp_path):
 
 def test_a_model_without_a_runner_gets_the_ops():
     names = [each.name for each in workloads_for([sketch_of(tiny_model("gpt2"))], Effort([1]))]
-    assert [name.split()[3] for name in names] == ["batched_lora", "stacked_lora_", "batched_lora_"]
+    assert [name.split()[3] for name in names] == ["batched_lora", "stacked_lora_"]
 
 
 def spoiling(function):
@@ -142,12 +163,13 @@ def spoiling(function):
 
 
 BATCH = ops.RowsAndSlots(3, 1, 3)
+STEP = partial(StepCall, shape=StepShape(5, 3, 2), is_adapted=True, context=4)
 CASES = {
     "batched_lora": partial(ops.ProjectionsCall, batch=BATCH),
-    "batched_lora_": partial(ops.InPlaceCall, batch=BATCH),
     "stacked_lora_": partial(ops.StackedCall, batch=BATCH),
     "experts": partial(ops.ExpertsCall, batch=BATCH),
-    "step": partial(PaddedStepCase, shape=StepShape(5, 3, 2), is_adapted=True, context=4),
+    "step": STEP,
+    "step without a graph": partial(STEP, is_padded=False),
 }
 
 
@@ -160,7 +182,7 @@ def test_a_case_passes_our_kernels_and_fails_a_wrong_row(name, monkeypatch):
     checker = judge.Judge(CPU, Effort())
     checker.open(run.Workload(name, 4, lambda _: [case]))
     checker.check({})
-    if name == "step":
+    if "step" in name:
         monkeypatch.setattr(PagedAttention, "run", spoiling(PagedAttention.run))
     else:
         monkeypatch.setattr(ops, name, spoiling(getattr(ops, name)))

@@ -6,6 +6,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+# Any other size has the tiles of a neighbour, and tries only what has won at another size.
+SEARCHED_TOKENS = (1, 32, 64, 128, 256, 1024, 4096)
+
 
 class Case(Protocol):
     """A call on fixed buffers, which is captured as one graph. Its `str` names its size."""
@@ -25,17 +28,25 @@ class Case(Protocol):
         """How the outputs differ from the reference's for the loaded inputs, if they do."""
 
 
+def input_names(is_adapted: bool, is_timed: bool) -> list[str]:
+    """A case that is not timed is there for its size, and gets only the hardest input."""
+    adapted = ["usual adapters", "unusual adapters", "one adapter", "no adapter"]
+    names = adapted if is_adapted else ["usual tokens", "other tokens"]
+    return names if is_timed else names[1:2]
+
+
 class Workload(NamedTuple):
     """Cases that ask for the same entries of the table. They are chosen and written together."""
 
     name: str
     tokens: int  # a power of two
     cases: Callable[[torch.device], Sequence[Case]]  # it is pickled, and called in the worker
+    is_searched: bool = True  # see SEARCHED_TOKENS
 
 
 class Effort(NamedTuple):
-    # The most valuable come first.
-    tokens: Sequence[int] = (32, 1, 1024, 8, 16, 64, 128, 2, 4, 256, 512, 2048, 4096, 8192)
+    # The most valuable come first, and a size that is not searched comes after its neighbours.
+    tokens: Sequence[int] = (32, 1, 16, 8, 4, 2, 1024, 64, 128, 256, 512, 4096, 2048, 8192)
     context: int = 1024  # the tokens that a timed request has behind it
     rounds: int = 12  # of timing
     replays: int = 48  # of each timed case, which must all give the same bits

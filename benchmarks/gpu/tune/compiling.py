@@ -1,8 +1,8 @@
 """Compiling Triton kernels side by side, before they are needed.
 
-A model has hundreds of variants, and each takes a second or more. Threads would queue for the GIL.
-So the launches are first made dry, to collect the compilations, and forked processes then put the
-results into Triton's cache on disk. Those processes never touch the card.
+A model has hundreds of variants, and each takes about a second. Threads would queue for the GIL.
+So the launches are first made dry, to collect the compilations. Forked processes then put the
+results into Triton's cache on disk while the tuning goes on. They never touch the card.
 """
 
 import gc
@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -21,19 +21,13 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import KernelInterface
 
-BYTES_FOR_A_COMPILER = 1 << 29
+from ctx2lora.bench.gpu.tune.worker import PATIENCE
 
-_pending: dict[str, Callable[[], object]] = {}  # by Triton's key. A forked process inherits them
-_seen: set[str] = set()
+MAX_COMPILERS, BYTES_FOR_A_COMPILER = 32, 1 << 29
 
-
-def count_compilers() -> int:
-    affordable = int(psutil.virtual_memory().available) // BYTES_FOR_A_COMPILER
-    return max(min(len(os.sched_getaffinity(0)), affordable), 1)
-
-
-def count_pending() -> int:
-    return len(_pending)
+# Both are by Triton's key. A forked process inherits the first, since a closure has no pickle.
+pending: dict[str, Callable[[], Any]] = {}
+_started: dict[str, Future[None]] = {}
 
 
 @contextmanager
@@ -47,31 +41,54 @@ def dry_launches() -> Iterator[None]:
         yield
 
 
-def compile_pending() -> None:
-    """A compilation that fails here does so again at its launch, where it can be blamed."""
-    if not _pending:
-        return
-    patience = signal.alarm(0)  # each compilation gets its own
-    count, forked = min(count_compilers(), len(_pending)), multiprocessing.get_context("fork")
-    # Collecting an old graph would call the driver, which a forked process may not.
-    with suppress(BrokenExecutor), ProcessPoolExecutor(count, forked, gc.disable) as pool:
-        list(pool.map(partial(_compile, patience), _pending))
-    _pending.clear()
-    signal.alarm(patience)
+def start_pending() -> list[Future[None]]:
+    """One that has started before is not repeated, unless a crash has taken its pool down."""
+    new = [key for key in pending if key not in _started or _is_lost(_started[key])]
+    if new:
+        count, forked = min(_count_compilers(), len(new)), multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(count, forked, _become_a_compiler)
+        _started.update({key: pool.submit(_compile, key) for key in new})
+        pool.shutdown(wait=False)
+    futures = [_started[key] for key in pending]
+    pending.clear()
+    return futures
 
 
-def _compile(seconds: int, key: str) -> None:
-    signal.alarm(seconds)
+def finish_pending() -> None:
+    """A compilation that has failed does so again at its launch, where it can be blamed."""
+    if pending:
+        patience = signal.alarm(0)  # each compilation has its own
+        wait(start_pending())
+        signal.alarm(patience)
+
+
+def _is_lost(future: Future[None]) -> bool:
+    return future.done() and future.exception() is not None
+
+
+def _count_compilers() -> int:
+    """They leave a core to the process that times."""
+    affordable = int(psutil.virtual_memory().available) // BYTES_FOR_A_COMPILER
+    return max(min(len(os.sched_getaffinity(0)) - 1, affordable, MAX_COMPILERS), 1)
+
+
+def _become_a_compiler() -> None:
+    gc.disable()  # collecting an old graph would call the driver, which a forked process may not
+    os.nice(5)
+
+
+def _compile(key: str) -> None:
+    signal.alarm(PATIENCE)
     with suppress(Exception):
-        _pending[key]()
+        kernel = pending[key]()
+        # Triton 3.6 also runs a C compiler for each signature, to build the kernel's launcher.
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
     signal.alarm(0)
 
 
 class _Collector(triton.AsyncCompileMode):  # type: ignore[misc]
-    def submit(self, key: str, compile_kernel: Callable[[], object], _finalize: object) -> None:
-        if key not in _seen:
-            _seen.add(key)
-            _pending[key] = compile_kernel
+    def submit(self, key: str, compile_kernel: Callable[[], Any], _finalize: object) -> None:
+        pending[key] = compile_kernel
 
 
 class _Zeroing(TorchDispatchMode):

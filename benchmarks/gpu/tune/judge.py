@@ -21,8 +21,8 @@ from ctx2lora.runner.capture import CudaCapture, Replay
 from ctx2lora_kernels.core.tuning_table import Key, trying
 
 FIRST_ROUNDS = 4  # after these, a candidate that can no longer win is timed no further
-FRUITLESS_DRAWS = 3  # of choices, after which a workload is taken to have no further kernels
-COMPILATIONS_FOR_EACH_CORE, COLLECTING_SECONDS = 4, 10  # either ends a batch of compilations
+FRUITLESS_DRAWS = 5  # of choices, after which a workload is taken to have no further kernels
+COLLECTING_SECONDS = 20  # the kernels that are not found by then are compiled when they are needed
 
 
 class Judge:
@@ -31,8 +31,8 @@ class Judge:
     def __init__(self, device: torch.device, effort: Effort) -> None:
         self._device, self._effort = device, effort
         self._cases: Sequence[Case] = []
-        # Two are compared at a time, and each holds its graphs' memory.
-        self._replays = lru_cache(2)(self._capture_timed)
+        # Each holds its graphs' memory. With only two, a challenger would evict the best so far.
+        self._replays = lru_cache(3)(self._capture_timed)
         if device.type == "cuda":
             torch.cuda.set_device(device)
 
@@ -42,19 +42,18 @@ class Judge:
         with _classifying_errors():
             self._cases = workload.cases(self._device)
 
-    def compile_ahead(self, workloads: Sequence[Workload], barred: Barred) -> int:
-        """Compiles for as many of the workloads as keep the cores busy, and returns how many."""
-        enough = COMPILATIONS_FOR_EACH_CORE * compiling.count_compilers()
-        deadline, count = time.monotonic() + COLLECTING_SECONDS, 0
-        while count < len(workloads) and compiling.count_pending() < enough:
+    def compile_ahead(self, workloads: Sequence[Workload], barred: Barred) -> None:
+        """Starts compiling their kernels, in their order, and does not wait."""
+        deadline = time.monotonic() + COLLECTING_SECONDS
+        for index, workload in enumerate(workloads):
             with suppress(Failure):  # the search will meet it again
-                self.open(workloads[count])
+                self.open(workload)
                 self._draw_choices(barred)
-            count += 1
+            if index == 0:  # so that the cores do not idle while the rest are collected
+                compiling.start_pending()
             if time.monotonic() > deadline:
                 break
-        compiling.compile_pending()
-        return count
+        compiling.start_pending()
 
     def asked(self, choices: Choices) -> dict[Key, Sequence[Choice]]:
         """The keys that the timed cases ask for, with their candidates."""
@@ -108,7 +107,7 @@ class Judge:
         return replays
 
     def _capture(self, case: Case, choices: Choices) -> Replay:
-        compiling.compile_pending()
+        compiling.finish_pending()
         case.load(case.inputs[0])
         run: Callable[[], object] = trying(choices)(case.run)
         return CudaCapture(self._device)(run) if self._device.type == "cuda" else run
@@ -121,12 +120,13 @@ class Judge:
 
     def _draw_choices(self, barred: Barred) -> None:
         """A kernel may depend on several choices, so this runs them dry in random combinations."""
-        known, fruitless, draws = self.asked({}), 0, random.Random(0)
+        known, fruitless, draws = self._dry_run(self._cases, {}), 0, random.Random(0)
         while fruitless < FRUITLESS_DRAWS:
-            before = len(known), compiling.count_pending()
+            before = len(known), len(compiling.pending)
             drawn = {key: draws.choice(candidates) for key, candidates in known.items()}
-            known |= self.asked({k: c for k, c in drawn.items() if (k.kernel, c) not in barred})
-            fruitless = fruitless + 1 if before == (len(known), compiling.count_pending()) else 0
+            allowed = {key: each for key, each in drawn.items() if (key.kernel, each) not in barred}
+            known |= self._dry_run(self._cases, allowed)
+            fruitless = fruitless + 1 if before == (len(known), len(compiling.pending)) else 0
 
 
 @contextmanager

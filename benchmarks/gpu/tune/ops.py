@@ -8,21 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora.bench.gpu.tune.adapters import RANK, input_names
+from ctx2lora.bench.gpu.tune.case import input_names
 from ctx2lora.bench.gpu.tune.sketch import Sketch, with_weights
-from ctx2lora_kernels import (
-    RowTable,
-    SlotTable,
-    batched_lora,
-    batched_lora_,
-    experts,
-    stacked_lora_,
-)
+from ctx2lora_kernels import RowTable, SlotTable, batched_lora, experts, stacked_lora_
 from ctx2lora_kernels.core.backends import Backend
 from ctx2lora_kernels.lora.batched import lora_reference
 from ctx2lora_kernels.quant.linear import reference_product
 from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.testing.cases import EXPERT_TOLERANCE
+from ctx2lora_kernels.testing.random_adapters import RANK
 
 # Each row is held to it on its own, so that a few wrong rows cannot hide among many.
 ROW_TOLERANCE = {dtype: 2 * error for dtype, error in EXPERT_TOLERANCE.items()}
@@ -47,6 +41,7 @@ class _OpCase:
         table = whole.table.new_zeros(max(batch.slots, 1), *whole.table.shape[1:])
         self._pool = replace(whole, table=table, max_rank=RANK)
         self._rows = RowTable.from_ids([-1] * batch.rows, self._pool)
+        self._generator = torch.Generator(device)
         self._normals: list[Tensor] = []
         self._outs: list[Tensor] = []
         self._prepare()
@@ -56,9 +51,9 @@ class _OpCase:
         return f"{self._batch.rows} rows of {self._batch.length} tokens"
 
     def load(self, name: str) -> None:
-        torch.manual_seed(self.inputs.index(name))
+        self._generator.manual_seed(self.inputs.index(name))
         for each in self._normals:
-            each.normal_()
+            each.normal_(generator=self._generator)
         self._mix = mix = self._adapters.mix(name, self._batch.rows, self._batch.slots)
         self._pool.table[: len(mix.adapters)].copy_(self._adapters.table(mix))
         planned = RowTable.from_ids(mix.slots, self._pool)
@@ -89,9 +84,6 @@ class _OpCase:
     def _prepare(self) -> None:
         self._xs = [self._normal(group[0].weight.shape[1]) for group in self._layer.groups]
 
-    def _adapted(self, base: Tensor, x: Tensor, site: int) -> Tensor:
-        return lora_reference(base, x, self._adapters.for_reference(self._mix), site)
-
     def _expected(self) -> Iterator[Tensor]:
         raise NotImplementedError
 
@@ -110,37 +102,13 @@ class ProjectionsCall(_OpCase):
             self._outs += outs
 
     def _expected(self) -> Iterator[Tensor]:
+        lora = self._adapters.compact(self._mix)
         for x, group in zip(self._xs, self._layer.groups, strict=True):
             for weight, bias, site in group:
-                yield self._adapted(reference_product(x, as_weight(weight), bias), x, site)
+                yield lora_reference(reference_product(x, as_weight(weight), bias), x, lora, site)
 
 
-class _InPlaceOpCase(_OpCase):
-    def load(self, name: str) -> None:
-        super().load(name)
-        self._bases = [each.clone() for each in self._outs]
-
-
-class InPlaceCall(_InPlaceOpCase):
-    """`batched_lora_`"""
-
-    def _prepare(self) -> None:
-        super()._prepare()
-        groups = self._layer.groups
-        self._by_group = [[self._normal(len(each.weight)) for each in group] for group in groups]
-        self._outs = [out for outs in self._by_group for out in outs]
-
-    def run(self) -> None:
-        for outs, x, group in zip(self._by_group, self._xs, self._layer.groups, strict=True):
-            batched_lora_(outs, x, self._pool, self._rows, site=group[0].site)
-
-    def _expected(self) -> Iterator[Tensor]:
-        bases = iter(self._bases)
-        for x, group in zip(self._xs, self._layer.groups, strict=True):
-            yield from (self._adapted(next(bases), x, each.site) for each in group)
-
-
-class StackedCall(_InPlaceOpCase):
+class StackedCall(_OpCase):
     """`stacked_lora_`, whose stacks have no gains or biases. Its slots differ in rank and scale."""
 
     def _prepare(self) -> None:
@@ -157,9 +125,10 @@ class StackedCall(_InPlaceOpCase):
 
     def load(self, name: str) -> None:
         super().load(name)
-        is_usual = self._is_timed_input(name)
-        self._table.ranks.random_(RANK if is_usual else 1, RANK + 1)
-        self._table.scales.uniform_(0.5, 1)
+        self._bases = [each.clone() for each in self._outs]
+        lowest = RANK if self._is_timed_input(name) else 1
+        self._table.ranks.random_(lowest, RANK + 1, generator=self._generator)
+        self._table.scales.uniform_(0.5, 1, generator=self._generator)
         self._table.plan([slot for slot in self._mix.slots for _ in range(self._batch.length)])
 
     def run(self) -> None:
@@ -202,6 +171,10 @@ class ExpertsCall(_OpCase):
 
     def _results(self, backend: Backend | None) -> Iterator[Tensor]:
         pool, rows = (self._pool, self._rows) if self._batch.slots else (None, None)
+        if backend == "reference" and self._batch.slots:
+            lora = self._adapters.compact(self._mix)
+            pool = replace(self._pool, table=lora.table)
+            rows = RowTable.from_ids(lora.rows.ids, pool)
         for up, down, _ in self._layer.experts:
             yield experts(
                 self._x, self._ids, self._weights, up.weight, down.weight,

@@ -53,16 +53,15 @@ class Tuner:
         """A key comes a second time if its choice is revoked."""
         from ctx2lora.bench.gpu.tune.judge import Judge  # which needs triton
 
-        workloads, compiled = self.unfinished(workloads), 0
+        workloads, faults = self.unfinished(workloads), -1
         with closing(Worker(partial(Judge, self._device, self.effort))) as worker:
             for index, workload in enumerate(workloads):
                 if time.monotonic() >= self._deadline:
                     return
-                if index >= compiled:
+                if faults != len(self._barred):  # a fault has ended the worker and its compilers
+                    faults = len(self._barred)
                     with suppress(Failure):
-                        compiled = index + worker.call(
-                            "compile_ahead", workloads[index:], self._barred
-                        )
+                        worker.call("compile_ahead", workloads[index:], self._barred)
                 yield from self._tune(workload, worker)
 
     def _tune(self, workload: Workload, worker: Worker) -> list[Outcome]:
@@ -79,7 +78,7 @@ class Tuner:
 
         outcomes, entries = [], {}
         try:
-            outcomes = Search(ask, workload.tokens, self._settled, self._barred).outcomes()
+            outcomes = Search(ask, workload, self._settled, self._barred).outcomes()
             entries[_entry_of(workload)] = DEFAULT
         except Failure as failure:
             what = f"{workload.name} at {workload.tokens} tokens"

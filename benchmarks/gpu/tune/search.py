@@ -2,8 +2,10 @@
 
 Choices depend on each other. One may make other keys appear or vanish, and two may win only
 together, as dependent launch does with a product of ours that is level with cuBLAS. So the search
-climbs twice: from the defaults, and then with every near miss switched on at once. After each climb
-it drops the choices that do not pay in the company of the rest.
+first climbs from the defaults, a choice at a time. It then switches every near miss on at once, and
+drops the choices that do not pay in the company of the rest.
+
+A size that is not searched takes only the second step, with the winners of the other sizes.
 
 Checks cost more than timings, so only the winners are checked, and all together.
 """
@@ -12,6 +14,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ctx2lora.bench.gpu.tune.case import Workload
 from ctx2lora.bench.gpu.tune.worker import Failure
 from ctx2lora_kernels.core.tuning_table import DEFAULT, Entries, Key
 
@@ -45,10 +48,12 @@ class Gain(NamedTuple):
 class Outcome(NamedTuple):
     key: Key
     choice: Choice
-    is_default: bool
-    gain: float  # the workload's time with the default, over its time with the choice
+    gain: float  # the workload's time with the default over its time with the choice, or 1
     rejected: dict[str, str]  # the candidates that failed, with the cause
-    slower: list[str]  # those that ran, and did not win
+
+    @property
+    def is_default(self) -> bool:
+        return self.gain == 1
 
     def as_dict(self) -> dict[str, Any]:
         return self.key._asdict() | dict(zip(self._fields[1:], self[1:], strict=True))
@@ -61,12 +66,13 @@ class Search:
     """
 
     def __init__(
-        self, ask: Callable[..., Any], tokens: int, settled: Entries, barred: Barred
+        self, ask: Callable[..., Any], workload: Workload, settled: Entries, barred: Barred
     ) -> None:
-        self._ask, self._tokens, self._settled, self._barred = ask, tokens, settled, barred
+        self._ask, self._workload, self._settled, self._barred = ask, workload, settled, barred
         self._unfit: dict[tuple[Key, Choice], str] = {}  # those that do not compile or fit here
         self._answers: dict[object, Any] = {}
-        self._last_gains: dict[tuple[Key, Choice], float] = {}
+        self._tried: dict[tuple[Key, Choice], float] = {}  # the gain over the best until then
+        self._gains: dict[Key, float] = {}  # of each choice that was kept, beside the others
         self._running: Choices = {}
         self._have_run: set[tuple[Key, Choice]] = set()
 
@@ -82,48 +88,53 @@ class Search:
                 self._blame(failure)
 
     def _fastest(self) -> Choices:
-        self._last_gains.clear()
+        self._tried.clear()
         start = self._completed({})
-        best = self._pruned(self._climbed(start))
-        bold = self._completed(self._near_misses(best) | best)
-        if bold != best:
-            other = self._pruned(self._climbed(bold))
-            best = other if other != best and self._gain(best, other).beats_noise else best
+        best = self._climbed(start) if self._workload.is_searched else start
+        bold = self._pruned(self._climbed(self._completed(self._near_misses(best) | best)))
+        best = bold if bold == best or self._gain(best, bold).beats_noise else self._pruned(best)
         return best if best == start or self._gain(start, best).beats_noise else start
 
     def _climbed(self, choices: Choices) -> Choices:
-        """Tries the other candidates for each key in turn, also for the keys that a win reveals."""
+        """Tries each untried candidate for each key, also for the keys that a win reveals."""
         done: set[Key] = set()
         while key := next((k for k in self._open_keys(choices) if k not in done), None):
             done.add(key)
             for choice in self._contenders(key, choices):
-                challenger = self._completed(choices | {key: choice})
-                gain = self._gain(choices, challenger)
-                self._last_gains[key, choice] = gain.median
-                choices = challenger if gain.beats_noise else choices
+                if (key, choice) not in self._tried:
+                    challenger = self._completed(choices | {key: choice})
+                    gain = self._gain(choices, challenger)
+                    self._tried[key, choice] = gain.median
+                    choices = challenger if gain.beats_noise else choices
         return choices
 
     def _contenders(self, key: Key, choices: Choices) -> list[Choice]:
+        winners = {choice for other, choice in self._settled.items() if other[:2] == key[:2]}
         return [
             choice
             for choice in self._asked(choices)[key][1:]
             if choice != choices.get(key)
             and not self._objection(key, choice)
-            and self._last_gains.get((key, choice), 1) >= NEAR_MISS
+            and self._tried.get((key, choice), 1) >= NEAR_MISS
+            and (self._workload.is_searched or not winners or choice in winners)
         ]
 
     def _near_misses(self, choices: Choices) -> Choices:
         """The best of each key's candidates that did not win."""
         return {
-            key: max(contenders, key=lambda choice: self._last_gains.get((key, choice), 0))
+            key: max(contenders, key=lambda choice: self._tried.get((key, choice), 0))
             for key in self._open_keys(choices)
             if (contenders := self._contenders(key, choices))
         }
 
     def _pruned(self, choices: Choices) -> Choices:
-        for key in self._open_keys(choices):
-            if key in choices and not self._gain_of(key, choices).beats_noise:
-                return self._pruned(self._without(key, choices))
+        """It goes backwards, since a key that is asked for earlier may depend on the later ones."""
+        for key in reversed(self._open_keys(choices)):
+            if key in choices:
+                without = self._completed({k: each for k, each in choices.items() if k != key})
+                gain = self._gain(without, choices)
+                self._gains[key] = gain.median
+                choices = choices if gain.beats_noise else without
         return choices
 
     def _completed(self, choices: Choices) -> Choices:
@@ -137,15 +148,13 @@ class Search:
         }
         return completed if completed == choices else self._completed(completed)
 
-    def _without(self, key: Key, choices: Choices) -> Choices:
-        return self._completed({k: choice for k, choice in choices.items() if k != key})
-
     def _open_keys(self, choices: Choices) -> list[Key]:
         """A key for another size, such as the head's in prefill, has a better workload."""
+        tokens = self._workload.tokens
         return [
             key
             for key, candidates in self._asked(choices).items()
-            if len(candidates) > 1 and key.tokens == self._tokens and key not in self._settled
+            if len(candidates) > 1 and key.tokens == tokens and key not in self._settled
         ]
 
     def _objection(self, key: Key, choice: Choice) -> str | None:
@@ -160,9 +169,6 @@ class Search:
             self._have_run |= choices.items()
         gain: Gain = self._answer("gain", before, after)
         return gain
-
-    def _gain_of(self, key: Key, choices: Choices) -> Gain:
-        return self._gain(self._without(key, choices), choices)
 
     def _answer(self, method: str, *arguments: Choices) -> Any:
         """Answers are kept, so that searching again after a rejection costs little."""
@@ -196,21 +202,16 @@ class Search:
 
     def _outcome(self, key: Key, choices: Choices) -> Outcome:
         default, *others = self._asked(choices)[key]
-        losers = {each: self._objection(key, each) for each in others if each != choices.get(key)}
-        return Outcome(
-            key,
-            choices.get(key, default),
-            is_default=key not in choices,
-            gain=self._gain_of(key, choices).median if key in choices else 1.0,
-            rejected={repr(each): cause for each, cause in losers.items() if cause},
-            slower=[repr(each) for each, cause in losers.items() if not cause],
-        )
+        rejected = {repr(each): cause for each in others if (cause := self._objection(key, each))}
+        if key in choices:
+            return Outcome(key, choices[key], self._gains[key], rejected)
+        return Outcome(key, default, 1.0, rejected)
 
 
 def revocations(settled: Entries, barred: Barred) -> list[Outcome]:
     """A fault may have been there in earlier checks too, without showing."""
     return [
-        Outcome(key, DEFAULT, True, 1.0, {repr(choice): barred[key.kernel, choice]}, [])
+        Outcome(key, DEFAULT, 1.0, {repr(choice): barred[key.kernel, choice]})
         for key, choice in settled.items()
         if (key.kernel, choice) in barred
     ]

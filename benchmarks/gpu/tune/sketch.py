@@ -7,12 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora.bench.gpu.tune.adapters import RandomAdapters
-from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 from ctx2lora_kernels.quant.weight import PARTS, TILE_ROWS, TILED_PARTS, Weight, to_floats
 from ctx2lora_kernels.step.program import Linear, Program, find_all
-
-SAMPLE_ROWS = 256
+from ctx2lora_kernels.testing.packed_cases import SAMPLE_ROWS, tiled
+from ctx2lora_kernels.testing.random_adapters import RandomAdapters
 
 
 class ExpertLayer(NamedTuple):
@@ -45,7 +43,7 @@ class Sketch:
 
     def _filled(self, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor in self.packed_rows:
-            return PackedTensor(_tiled(self.packed_rows[tensor], tensor.shape, device), self.dtype)
+            return tiled(self.packed_rows[tensor], tensor.shape, self.dtype, device)
         if not tensor.is_meta:
             return tensor.to(device)
         floats = torch.empty_strided(tensor.shape, tensor.stride(), dtype=self.dtype, device=device)
@@ -61,11 +59,12 @@ def with_weights(sketch: Sketch, device: torch.device) -> tuple[Sketch, RandomAd
         _latest.clear()
         torch.manual_seed(0)
         filled = sketch.filled(device)
-        by_site = {each.site: each.weight for each in find_all(Linear, filled.parts)}
-        weights = [by_site.get(site) for site in range(max(by_site) + 1)]
+        linears = list(find_all(Linear, filled.parts))
+        sites = {each.site for each in linears}
         heads = list(find_all(Linear, filled.program.ops))[-1:] if filled.program else []
-        like = torch.empty(0, dtype=sketch.dtype, device=device)
-        _latest[sketch.kind] = filled, RandomAdapters(weights, like, [each.site for each in heads])
+        usual_sites = sites - {each.site for each in heads}
+        adapters = RandomAdapters(linears, 1 + max(sites), sketch.dtype, usual_sites)
+        _latest[sketch.kind] = filled, adapters
     return _latest[sketch.kind]
 
 
@@ -79,13 +78,3 @@ def first_rows(weight: Weight) -> Weight:
     factor = float(2 ** -length.log2().round()) if length else 1.0
     scaling = ["scales", "offsets"] if sample.units is None else ["units"]
     return sample.map(lambda part: part * factor, scaling)
-
-
-def _tiled(sample: Weight, shape: torch.Size, device: torch.device) -> Weight:
-    """A weight of that shape, each of whose tiles of rows is drawn from the sample's."""
-    *experts, rows, _ = shape
-    sample, count = sample.map(lambda part: part.to(device), PARTS), len(sample.values)
-    size = torch.Size([*experts, -(-rows // TILE_ROWS)])
-    drawn = torch.randperm(size.numel(), device=device).view(size) % count
-    weight = sample.map(lambda part: part[drawn], TILED_PARTS)._replace(rows=rows)
-    return weight.map(lambda order: order.repeat(*experts, 1), ["order"])

@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
-from ctx2lora_kernels.quant.weight import UNIT_COLUMNS, ZERO_POINTS, Codes, Form, code_bits, pack
+from ctx2lora_kernels.quant.weight import (
+    PARTS,
+    TILE_ROWS,
+    TILED_PARTS,
+    UNIT_COLUMNS,
+    ZERO_POINTS,
+    Codes,
+    Form,
+    Weight,
+    code_bits,
+    pack,
+)
 
 
 class Scheme(NamedTuple):
@@ -33,6 +44,7 @@ SCHEMES = {
     "MXFP4": Scheme(Form.TABLE4, 32, torch.bfloat16, table_dtype=torch.bfloat16),
     "block FP8": Scheme(Form.FLOAT8, 128, torch.float32),
 }
+SAMPLE_ROWS = 256  # of a weight that is to be `tiled`
 INT8_TOLERANCE = 0.02  # the relative error allowed with int8 activations
 # The standard deviation of the values of random codes.
 _DEVIATIONS = {Form.INT4: 5, Form.INT8: 74, Form.TABLE4: 1, Form.FLOAT8: 100}
@@ -79,3 +91,16 @@ def random_packed(
         for n in range(experts[0] if experts else 1)
     ]
     return (torch.stack(matrices) if experts else matrices[0]).to(device)
+
+
+def tiled(sample: Weight, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A `PackedTensor` whose tiles of rows are drawn from the sample's, on the device.
+
+    Packing a whole weight on the host would take seconds.
+    """
+    *experts, rows, _ = shape
+    sample, count = sample.map(lambda part: part.to(device), PARTS), len(sample.values)
+    size = torch.Size([*experts, -(-rows // TILE_ROWS)])
+    drawn = torch.randperm(size.numel(), device=device).view(size) % count
+    weight = sample.map(lambda part: part[drawn], TILED_PARTS)._replace(rows=rows)
+    return PackedTensor(weight.map(lambda order: order.repeat(*experts, 1), ["order"]), dtype)

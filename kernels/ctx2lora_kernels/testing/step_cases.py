@@ -16,6 +16,7 @@ from ctx2lora_kernels.step import program as ops
 from ctx2lora_kernels.step.batch import Cache, Chunk, Step, blocks_for, new_cache, pack_step
 from ctx2lora_kernels.step.program import View
 from ctx2lora_kernels.testing.packed_cases import random_packed
+from ctx2lora_kernels.testing.random_adapters import random_factors
 
 # Relative error against float64, through two layers.
 STEP_TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -166,9 +167,6 @@ class StepProblem:
         return self._emit(ops.Norm(x, ops.RmsNorm(weight, 1.0, 0.01)))
 
     def _factors(self, rank: int, *shape: int) -> LoraWeights:
-        *stack, outputs, inputs = shape
         normal = partial(self._normal, dtype=self.dtype)
-        a, b = normal(*stack, rank, inputs), normal(*stack, outputs, rank)
-        has_vectors = rank > 16 and not stack and not self.case.is_plain
-        vectors = (1 + 0.1 * normal(outputs), 0.1 * normal(outputs)) if has_vectors else ()
-        return LoraWeights(a, b, 0.5 / (rank * inputs) ** 0.5, *vectors)
+        has_vectors = rank > 16 and not self.case.is_plain
+        return random_factors(shape, rank, normal, has_gain=has_vectors, has_bias=has_vectors)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.lora.batched import lora_reference
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_planes import Planes
@@ -45,11 +46,13 @@ class Witness(GpuProgram):
     def __init__(self, gpu: GpuProgram) -> None:
         self.program, self.lowered = gpu.program, gpu.lowered
         self.samples = dict(_first_of_each_kind(gpu))  # by their positions among the launches
+        self.is_watching = True
         self._values: dict[int, dict[Op, Value]] = {}
 
     def run(self, cache: Cache, step: Step, lora: LoraArgs | None, options: Options) -> Tensor:
         self._values = {}
-        return super().run(cache, step, lora, options._replace(observe=self._keep))
+        observe = self._keep if self.is_watching else None
+        return super().run(cache, step, lora, options._replace(observe=observe))
 
     @property
     def unfinished_op(self) -> Op | None:
@@ -62,8 +65,8 @@ class Witness(GpuProgram):
         """The first op that the last run or replay got wrong. Here the step has no padding."""
         limit = tolerance(self.program)
         for position, sample in self.samples.items():
-            comparison = _Comparison(self.program, cache, step, lora)
-            for op, error in comparison.errors(sample, self._values[position]):
+            comparison = _Comparison(self.program, cache, step, lora, sample)
+            for op, error in comparison.errors(self._values[position]):
                 if not error <= limit:
                     return Difference(op, error)
         return None
@@ -109,25 +112,29 @@ def _by_expert(routing: Tensor, op: ops.Route) -> Tensor:
 
 
 class _Comparison:
-    """One launch's results beside the reference's."""
+    """One launch's results beside the reference's.
+
+    Where the GPU has dropped tokens, so does this. Logits for a whole prompt would take gigabytes.
+    """
 
     def __init__(
-        self, program: ops.Program, cache: Cache, step: Step, lora: LoraArgs | None
+        self, program: ops.Program, cache: Cache, step: Step, lora: LoraArgs | None, sample: Sample
     ) -> None:
-        self._program, self._cache, self._step = program, cache, step
+        self._program, self._cache, self._step, self._sample = program, cache, step, sample
         self._reference = reference.Evaluation(program, cache, step, lora)
         self._known = self._reference.values
+        self._tokens = step.logit_indices if sample.dropped else slice(len(step.token_ids))
+        if lora := self._reference.lora:
+            self._reference.lora = lora._replace(rows=Segments(lora.rows.ids[self._tokens]))
 
-    def errors(self, sample: Sample, values: dict[Op, Value]) -> Iterator[tuple[Op, float]]:
+    def errors(self, values: dict[Op, Value]) -> Iterator[tuple[Op, float]]:
         for op, value in values.items():
-            self._known[op] = self._by_token(op, value, op in sample.dropped)
-        for op in sample.results:
+            self._known[op] = self._by_token(op, value)
+        for op in self._sample.results:
             if isinstance(op, ops.Store):
                 yield from ((op, error) for error in self._stored_errors(op))
-                continue
-            rows = self._step.logit_indices if op in sample.dropped else slice(None)
-            ours, expected = self._known[op][rows], self._expected(op)[rows]
-            yield op, value_error(op, ours, expected, self._program.dtype)
+            else:
+                yield op, value_error(op, self._known[op], self._expected(op), self._program.dtype)
 
     def _expected(self, op: Op) -> Tensor:
         self._compute_operands(op)
@@ -148,29 +155,23 @@ class _Comparison:
             expected = reference.read(view, self._known)
             yield value_error(op, ours.flatten(1), expected.flatten(1), cache.dtype)
 
-    def _by_token(self, op: Op, value: Value, is_dropped: bool) -> Tensor:
-        """The value in fp32, with a row for each token of the step, and none for padding."""
-        tokens, wanted = len(self._step.token_ids), self._step.logit_indices
-
-        def spread(part: Tensor) -> Tensor:
-            if not is_dropped:
-                return part[:tokens].float()
-            rows = part.new_zeros(tokens, part.shape[1], dtype=torch.float32)
-            return rows.index_copy_(0, wanted.long(), part[: len(wanted)].float())
-
+    def _by_token(self, op: Op, value: Value) -> Tensor:
+        """The value in fp32, with a row for each token that is compared, and none for padding."""
+        is_dropped = op in self._sample.dropped
+        rows = slice(len(self._step.logit_indices)) if is_dropped else self._tokens
         if isinstance(value, Tensor):
-            return spread(value)
+            return value[rows].float()
         if not isinstance(value, Planes):
-            return torch.cat([spread(part) for part in value], 1)  # a routing's weights and ids
-        sums, lora = spread(value.sums.sum(1, dtype=torch.float32)), self._reference.lora
+            return torch.cat([part[rows].float() for part in value], 1)  # weights and expert ids
+        sums, lora = value.sums[rows].sum(1, dtype=torch.float32), self._reference.lora
         if value.deltas is None or lora is None:
             return sums
         assert isinstance(op, ops.Project)
         slots, site = lora.rows.ids, op.linear.site
         has_delta = (slots >= 0) & (lora.table[slots, site, 0] > 0)
-        sums += torch.where(has_delta[:, None], spread(value.deltas), 0)
+        sums += torch.where(has_delta[:, None], value.deltas[rows], 0)
         # On an input of zeros, the reference applies only the adapters' gains and biases.
-        return lora_reference(sums, sums.new_zeros(tokens, op.x.width), lora, site)
+        return lora_reference(sums, sums.new_zeros(len(sums), op.x.width), lora, site)
 
 
 def _values_of(launch: lower.Launch) -> list[Op]:
