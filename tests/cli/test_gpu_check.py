@@ -53,6 +53,19 @@ def test_every_outcome_is_recorded_at_once(checker, tmp_path, code, needs, statu
     assert results == [{"stage": "stage", "result": {"a": 1}}] * ("print" in code)
 
 
+@pytest.mark.parametrize(
+    ("stage", "summary", "status"),
+    [
+        ("tests", "3 passed in 2.01s", "cut short"),
+        ("tests", "1 failed, 2 passed in 2.01s", "failed"),
+        ("tests", "no tests ran in 2.01s", "timed out"),
+        ("families", "3 passed in 2.01s", "timed out"),
+    ],
+)
+def test_tests_that_are_stopped_count_as_far_as_they_came(script, stage, summary, status):
+    assert script._status(stage, [0, None], ["", f"KeyboardInterrupt\n{summary}\n"]) == status
+
+
 def test_no_stage_gets_time_past_the_end(checker):
     assert checker.grant(10_000) < 600
     checker.end_in(0)
