@@ -54,7 +54,8 @@ def partial_sums(x: Tensor, weight: Weight, bias: Tensor | None, is_chained: boo
         BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
         num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS, **chaining(is_chained),
     )  # fmt: skip
-    return product.sums_ptr
+    sums: Tensor = product.sums_ptr
+    return sums
 
 
 def product_args(
