@@ -216,10 +216,11 @@ class EngineCore:
 
     def _append_tokens(self, chosen: Sequence[SampledToken]) -> list[Request]:
         """On a GPU, `chosen` may hold a token for a request that has ended."""
-        advanced = dict.fromkeys(each.request for each in chosen if not each.request.finish_reason)
+        advanced = []
         for request, token, logprobs in chosen:
             if request.finish_reason is not None:
                 continue
+            advanced.append(request)
             token = -1 if (request.parent or request).has_nan_scores else token
             try:
                 if token >= 0:
@@ -238,4 +239,4 @@ class EngineCore:
                 self.end(request, "error", NOT_FINITE)
             elif request.finish_reason is not None:
                 self.end(request, request.finish_reason)
-        return list(advanced)
+        return advanced

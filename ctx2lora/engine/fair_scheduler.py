@@ -36,6 +36,8 @@ class FairScheduler(Scheduler):
 
     def _waiting_by_share(self) -> list[Request]:
         """The adapter with the fewest running requests comes first."""
+        if len(self.waiting) == 1:  # which is usual, and saves a pass over the batch
+            return list(self.waiting)
         shares = Counter(each.load_id for each in self.running)
         return sorted(self.waiting, key=lambda each: shares[each.load_id])
 

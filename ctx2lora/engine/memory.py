@@ -14,7 +14,7 @@ from ctx2lora_kernels.core import BATCH_SIZE, BATCH_TOKENS
 # programs.
 CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.15
 GPU_CACHE_FRACTION, BESIDE_A_GROWING_POOL = 0.8, 0.5
-# Sampling works on up to three fp32 copies of each logit: for penalties, logprobs and cutoffs.
+# Sampling takes three fp32 values for each logit: itself, its logprob, and working memory.
 SAMPLING_BYTES = 12
 # A card with at least so many free bytes gets so many requests and tokens in a step.
 _GPU_BATCHES = {32 << 30: (256, 8192), 8 << 30: (128, 2048)}

@@ -65,7 +65,7 @@ class Request(PagedSequence):
     @property
     def load_id(self) -> int:
         """Identifies the adapter's weights: a reload under the same name gets another id."""
-        return self.adapter.load_id if self.adapter else 0
+        return self.lease.residents[0].load_id if self.lease.residents else 0
 
     @property
     def length(self) -> int:
@@ -149,7 +149,7 @@ class Scheduled(NamedTuple):
     @property
     def wants_logits(self) -> bool:
         """Whether a token is sampled, which is not so for a prompt with more chunks to come."""
-        return self.end == self.request.length
+        return self.end >= len(self.request.tokens)  # it is past them if the newest is pending
 
     @property
     def num_scored(self) -> int:
@@ -166,9 +166,5 @@ class Scheduled(NamedTuple):
         return request.chunk(start, end, self.num_scored)
 
 
-class SampledToken(NamedTuple):
-    """The token that a step has sampled for a request."""
-
-    request: Request
-    token: int  # -1 stands for logits that are not finite
-    logprobs: Logprobs | None = None
+# The token that a step has sampled for a request, or -1 if its logits were not finite.
+SampledToken = tuple[Request, int, Logprobs | None]

@@ -5,7 +5,7 @@ Making a `PendingTokens` or a `PendingScores` launches the work and waits for no
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice, repeat
+from itertools import groupby, islice
 
 import torch
 from torch import Tensor
@@ -18,9 +18,8 @@ from ctx2lora_kernels.core import Download, choose_backend, uploaded
 # Logprobs are taken for so many rows at once. On a CPU they then stay in the cache.
 _CPU_ROWS, _GPU_ROWS = 16, 256
 
-Counts = Sequence[
-    int | None
-]  # for each row, how many of the likeliest to give. None is no logprobs
+# For each row, how many of the likeliest tokens get a logprob. None stands for no logprobs.
+Counts = Sequence[int | None]
 
 
 def sample(logits: Tensor, requests: Sequence[Request]) -> list[SampledToken]:
@@ -41,8 +40,18 @@ def rows_to_sample(step: Sequence[Scheduled], logits: Tensor) -> Tensor:
     return torch.cat(logits.split(sizes)[1::2])
 
 
+def compile_sampling(vocabulary: int, sampled: Tensor) -> None:
+    """Launches each of a GPU's sampling kernels once, so that no step waits for the compiler."""
+    logits = sampled.new_zeros(1, vocabulary, dtype=torch.float32)
+    layers.apply_masks("triton", logits, {0: b""})
+    table = layers.RuleTable(layers.LogitRules(), [], [], logits)
+    layers.apply_rules("triton", logits, [layers.RuledRow(0, table, 0, 0)], sampled)
+    for settings in (layers.Sampling(), layers.Sampling(1.0), layers.Sampling(1.0, top_p=0.5)):
+        layers.sample("triton", logits, [settings], [0.0])
+
+
 class PendingTokens:
-    """Chooses a token for each request from its row of logits, which it may overwrite.
+    """Chooses a token for each request from its row of fp32 logits, which it may overwrite.
 
     `sampled` holds the requests' pending tokens, and then gets the new ones. A request with a
     grammar must have none pending. One that has ended gets any token.
@@ -66,7 +75,6 @@ class PendingTokens:
                 counts[row] = each.params.logprobs
             raw = [*_log_softmax(logits, counts)]
             if ruled := _ruled_rows(special, logits):
-                logits = layers.in_fp32(logits)
                 layers.apply_rules(backend, logits, ruled, sampled)
         settings = [each.params.sampling for each in requests]
         out = None if sampled is None else sampled[: len(requests)]
@@ -75,8 +83,8 @@ class PendingTokens:
         self._tokens = Download(tokens)
 
     def read(self) -> list[SampledToken]:
-        logprobs = self._logprobs.read() if self._logprobs else repeat(None)
-        return [*map(SampledToken, self.requests, self._tokens.wait()[0].tolist(), logprobs)]
+        logprobs = self._logprobs.read() if self._logprobs else [None] * len(self.requests)
+        return [*zip(self.requests, self._tokens.wait()[0].tolist(), logprobs, strict=True)]
 
 
 class PendingScores:
@@ -123,9 +131,8 @@ class _PendingLogprobs:
             for row, (ids, values) in enumerate(zip(*lists, strict=True), rows.start):
                 if (count := self._counts[row]) is not None:
                     best = zip(ids[:count], values[:count], strict=True)
-                    found[row] = {token: value for token, value in best if value > -math.inf} | {
-                        ids[-1]: values[-1]
-                    }
+                    allowed = {token: value for token, value in best if value > -math.inf}
+                    found[row] = allowed | {ids[-1]: values[-1]}
         return found
 
 
@@ -146,7 +153,7 @@ def _log_softmax(logits: Tensor, counts: Counts) -> Iterator[tuple[slice, Tensor
     for start, end in runs:
         for first in range(start, end, most):
             rows = slice(first, min(first + most, end))
-            piece = layers.in_fp32(logits[rows])
+            piece = logits[rows].float()
             yield rows, torch.log_softmax(piece, 1, out=layers.scratch_like(piece))
 
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ctx2lora.runner.capture import CudaCapture, Replay
 from ctx2lora.runner.runner import Runner
-from ctx2lora_kernels.step import Cache, Chunk, FixedPool, Project, StepShape, gpu
+from ctx2lora_kernels.step import Cache, Chunk, FixedPool, StepShape, gpu
 from ctx2lora_kernels.step.padded import PaddedSteps
 
 
 class StepGraphs:
     """Each shape has a graph with no LoRA, and one that takes any adapters.
 
-    They end at the logits, and read the token id -1 - n as `sampled[n]`.
+    They end at the fp32 logits, and read the token id -1 - n as `sampled[n]`.
     """
 
     def __init__(
@@ -29,10 +29,8 @@ class StepGraphs:
         assert isinstance(runner.executable, gpu.GpuProgram)
         self._steps = PaddedSteps(runner.executable, cache, pool, shapes, context_blocks)
         self._shapes, self.sampled = shapes, self._steps.sampled
-        head, device = runner.program.logits, cache[0].device
-        is_rounded = isinstance(head.source, Project) and not head.source.in_fp32
-        dtype = runner.program.dtype if is_rounded else torch.float32
-        self._logits = torch.empty(len(self.sampled), head.width, dtype=dtype, device=device)
+        width, device = runner.program.logits.width, cache[0].device
+        self._logits = torch.empty(len(self.sampled), width, dtype=torch.float32, device=device)
         capture = CudaCapture(device) if cache[0].is_cuda else lambda call: call
         self._replays: dict[tuple[StepShape, bool], Replay] = {}
         # The largest comes first, so that the others reuse its memory.

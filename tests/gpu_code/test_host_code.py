@@ -291,7 +291,7 @@ FAULTS_IN_THE_ENGINE = {
     "being copied": (Event, "synchronize", lambda self: None),
     "memory in the cache": (torch.cuda, "empty_cache", lambda: None),
     "a stream outside the capture": (Stream, "wait_stream", lambda self, other: None),
-    "on cuda:0 and on the CPU": ("ctx2lora.runner.adapter_table.uploaded", lambda x, device: x),
+    "a host tensor": ("ctx2lora_kernels.layers.triton_sampling.uploaded", lambda x, device: x),
 }
 
 

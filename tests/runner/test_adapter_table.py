@@ -14,7 +14,7 @@ from ctx2lora.runner.adapter_table import AdapterTable
 def pool_and_table(tmp_path):
     model = Served(tmp_path, recipes=[{"r": n} for n in range(1, 6)], num_hidden_layers=1).model
     pool = model.runtime.pool
-    return pool, AdapterTable(model.runner_choice.get(), pool.view([]), 6)
+    return pool, AdapterTable(model.runner_choice.get(), pool, 6)
 
 
 def leased(pool, name):
@@ -33,23 +33,23 @@ def assert_is_current(pool, table, leases):
 
 def test_only_the_rows_that_change_are_written(pool_and_table, monkeypatch):
     (pool, table), leases, draw, written = pool_and_table, [], random.Random(0), []
-    write = table.write
-    monkeypatch.setattr(table, "write", lambda *args: written.extend(args[0]) or write(*args))
+    write = table._write
+    monkeypatch.setattr(table, "_write", lambda *args: written.extend(args[0]) or write(*args))
     for _ in range(200):
         if len(leases) > draw.randrange(6):
             pool.release(leases.pop(draw.randrange(len(leases))))
         else:
             leases.append(leased(pool, draw.choice([*"abcde", None])))
         written.clear()
-        table.assign(pool, leases.copy())
+        table.assign(leases.copy())
         assert_is_current(pool, table, leases)
         assert len(written) <= 1
 
 
 def test_an_adapter_that_moved_between_two_leases_is_found(pool_and_table):
     pool, table = pool_and_table
-    table.assign(pool, [first := leased(pool, "a")])
+    table.assign([first := leased(pool, "a")])
     pool.release(first)
     first.residents[0].blocks[0].start += 64
-    table.assign(pool, leases := [leased(pool, "a")])
+    table.assign(leases := [leased(pool, "a")])
     assert_is_current(pool, table, leases)

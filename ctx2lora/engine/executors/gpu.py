@@ -10,7 +10,7 @@ from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.engine.executors.paged import Accept, PagedExecutor
 from ctx2lora.engine.memory import free_bytes
 from ctx2lora.engine.request import SampledToken, Scheduled
-from ctx2lora.engine.sampling import PendingScores, PendingTokens, rows_to_sample
+from ctx2lora.engine.sampling import PendingScores, PendingTokens, compile_sampling, rows_to_sample
 from ctx2lora.runner.cuda_graphs import StepGraphs
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.core import BLOCK_SIZE
@@ -45,9 +45,12 @@ class GpuExecutor(PagedExecutor):
     ) -> None:
         super().__init__(runner, pool, blocks, batch_size)
         shapes = graph_shapes(batch_size, min(batch_tokens, blocks * BLOCK_SIZE))
-        free, began = free_bytes(runner.program.device), time.perf_counter()
+        device = runner.program.device
+        free, began = free_bytes(device), time.perf_counter()
         self._graphs = StepGraphs(runner, self._cache, self._adapters.fixed, shapes, context_blocks)
-        size, seconds = free - free_bytes(runner.program.device), time.perf_counter() - began
+        if device.type == "cuda":
+            compile_sampling(runner.program.logits.width, self._graphs.sampled)
+        size, seconds = free - free_bytes(device), time.perf_counter() - began
         self.graphs_summary = f"{len(self._graphs)} graphs, {size / 1e6:,.0f} MB, {seconds:.1f} s"
         self._launched = _Launched()
 
@@ -79,7 +82,7 @@ class GpuExecutor(PagedExecutor):
         return chosen
 
     def _logits(self, step: Sequence[Scheduled]) -> Tensor:
-        """Launches the model. The logits have its dtype or fp32, and last until the next launch."""
+        """Launches the model. Its fp32 logits last until the next launch."""
         chunks, adapters = self._prepare(step), self._adapters
         if (logits := self._graphs.logits(chunks, adapters.slots)) is not None:
             return logits

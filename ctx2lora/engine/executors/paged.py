@@ -17,13 +17,13 @@ Accept = Callable[[list[SampledToken]], object]  # appends tokens to their reque
 
 class PagedExecutor:
     def __init__(self, runner: Runner, pool: AdapterPool, blocks: int, batch_size: int) -> None:
-        self._runner, self._pool = runner, pool
+        self._runner = runner
         try:
             self._cache = runner.new_cache(blocks)
         except RuntimeError as error:
             raise Ctx2LoraError("the cache does not fit the memory; lower cache_tokens") from error
         # Each request of a step has a block of its own.
-        self._adapters = AdapterTable(runner, pool.view([]), min(batch_size, blocks))
+        self._adapters = AdapterTable(runner, pool, min(batch_size, blocks))
         # New logits for every step would cost page faults, and leave holes in the heap.
         self._logits_buffer = torch.empty(
             0, runner.program.logits.width, dtype=torch.float32, device="cpu"
@@ -45,5 +45,5 @@ class PagedExecutor:
 
     def _prepare(self, step: Sequence[Scheduled]) -> list[Chunk]:
         """Gives the step's adapters their slots, and returns its chunks."""
-        self._adapters.assign(self._pool, [each.request.lease for each in step])
+        self._adapters.assign([each.request.lease for each in step])
         return [each.chunk() for each in step]

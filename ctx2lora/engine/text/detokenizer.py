@@ -95,7 +95,9 @@ class Detokenizer:
 
     def _step(self, token: int) -> str:
         self._pending.append(token)
-        tokens, self._unsent = [*self._unsent, token], []
+        # The stream takes a bare id about twice as fast as a list of one.
+        tokens: int | list[int] = [*self._unsent, token] if self._unsent else token
+        self._unsent = []
         try:
             text: str | None = self._stream.step(self._decoder, tokens)
         except Exception:  # a stray byte has changed how the bytes before it are spelt

@@ -15,4 +15,4 @@ from ctx2lora_kernels.layers.norm_rope import (
     swiglu_op,
     swiglu_reference,
 )
-from ctx2lora_kernels.layers.sampling import Sampling, in_fp32, sample, scratch_like
+from ctx2lora_kernels.layers.sampling import Sampling, sample, scratch_like

@@ -61,10 +61,6 @@ def scratch_like(logits: Tensor) -> Tensor:
     return logits.new_empty(1 << (rows - 1).bit_length(), width, dtype=torch.float32)[:rows]
 
 
-def in_fp32(logits: Tensor) -> Tensor:
-    return logits if logits.dtype == torch.float32 else scratch_like(logits).copy_(logits)
-
-
 def _apply_min_p_and_top_k(logits: Tensor, settings: Sampling) -> None:
     if settings.min_p:
         floor = logits.max() + settings.temperature * math.log(settings.min_p)
