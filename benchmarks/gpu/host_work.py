@@ -8,6 +8,7 @@ from itertools import cycle, product
 from unittest.mock import patch
 
 import transformers
+from tokenizers import Tokenizer, decoders, models
 
 from ctx2lora.bench.gpu.model_shapes import DENSE, model_config
 from ctx2lora.bench.harness.comparison import Settings
@@ -15,8 +16,10 @@ from ctx2lora.bench.harness.random_adapters import body_sites, random_adapter
 from ctx2lora.bench.harness.report import Report
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.engine.core import EngineCore
+from ctx2lora.engine.fair_scheduler import FairScheduler
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Request
+from ctx2lora.engine.text.detokenizer import Detokenizer, Spelling
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.core import HAS_TRITON
@@ -80,15 +83,18 @@ def _narrow_model(settings: Settings) -> MultiLoraModel:
 
 
 def _step_seconds(model: MultiLoraModel, rows: int, prompt_tokens: int) -> Iterator[float]:
-    """Yields the processor time of each step. In each, one request starts and one ends."""
+    """Yields the processor time of the server's steps. In each, one request starts and one ends."""
     draw, pool, vocabulary = random.Random(0), model.runtime.pool, range(model.config.vocab_size)
     cache_tokens = 2 * (rows + IDLE_ADAPTERS) * CONTEXT
     # A request keeps its place for one more step, while its last token is read.
-    core = EngineCore(model, cache_tokens, batch_size=rows + 1, batch_tokens=rows + CONTEXT)
-    params = SamplingParams(rows, temperature=0.7, top_k=20, top_p=0.8)
+    core = EngineCore(model, cache_tokens, rows + 1, rows + CONTEXT, FairScheduler)
+    tokenizer = Tokenizer(models.WordLevel({f"word{n}": n for n in vocabulary}, "word0"))
+    tokenizer.decoder = decoders.ByteLevel()
     cached = draw.choices(vocabulary, k=CONTEXT - prompt_tokens)
     for name in cycle(map(str, range(rows + IDLE_ADAPTERS))):
-        request = Request(cached + draw.choices(vocabulary, k=prompt_tokens), params)
+        prompt = cached + draw.choices(vocabulary, k=prompt_tokens)
+        params = SamplingParams(rows, temperature=0.7, top_k=20, top_p=0.8)
+        request = Request(prompt, params, detokenizer=Detokenizer(Spelling(tokenizer, {}), [], []))
         pool.acquire([name], request.lease)
         core.add(request)
         began = time.thread_time()
