@@ -53,6 +53,8 @@ COMPILING_AHEAD = "compiling ahead"  # it only saves time, so its end does not j
 # With an empty cache, the tests compile more kernels than fit the time. What they reach counts.
 OPEN_ENDED = ("tests", "compute-sanitizer", "candidate: ")
 TIMED_STAGES = ("dense step", "MoE step", "packed steps", "ops", "host's work", "serving")
+# These hold Llama-8B in bf16, with 32 adapters and 32 contexts.
+LLAMA_STAGES, LLAMA_GIB = ("dense step", "packed steps", "serving"), 30
 
 # -P keeps the checkout's own ctx2lora, which may have no library built, off the path.
 PYTHON = [sys.executable, "-P"]
@@ -364,13 +366,16 @@ def start_sanitizer(checker: Checker, is_rehearsal: bool) -> Callable[[], bool]:
     return checker.start("compute-sanitizer", commands, "compute-sanitizer", "pytest")
 
 
-def tune_and_time(checker: Checker, table: Path) -> None:
+def tune_and_time(checker: Checker, card: dict[str, Any], table: Path) -> None:
     checker.keep_one_worker()
     seconds = checker.grant(TUNE_SECONDS) - 20  # it may be in the middle of a choice by then
     checker.stage("tune", [Call("tune", [seconds, str(table)])])
     calls = {stage: Call("time", [stage, str(table)]) for stage in TIMED_STAGES}
     calls["dense step without the table"] = Call("time", [TIMED_STAGES[0]])
     for stage, call in calls.items():
+        if card["GiB"] < LLAMA_GIB and call.arguments[0] in LLAMA_STAGES:
+            checker.end(stage, "skipped", reason=f"it needs {LLAMA_GIB} GiB")
+            continue
         checker.grant(TIMING_SECONDS)
         checker.stage(stage, [call])
         for each in checker.results(stage):
@@ -443,7 +448,7 @@ def main() -> int:
     with closing(checker):
         if card := prepare(checker):
             compile_and_check(checker, card, is_rehearsal)
-            tune_and_time(checker, table)
+            tune_and_time(checker, card, table)
             check_plugins(checker)
     if is_rehearsal:
         check_rehearsal(checker, table)

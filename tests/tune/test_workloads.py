@@ -28,6 +28,7 @@ from ctx2lora_kernels.core.tuning_table import Key, software, table_text
 from ctx2lora_kernels.lora import triton_batched
 from ctx2lora_kernels.step import StepShape
 from ctx2lora_kernels.step.padded import graph_shapes
+from ctx2lora_kernels.testing import witness
 
 pytestmark = [
     pytest.mark.usefixtures("table"),
@@ -147,6 +148,17 @@ def test_a_quantised_model_without_its_files_is_tuned_as_floats(tmp_path):
 def test_a_model_without_a_runner_gets_the_ops():
     names = [each.name for each in workloads_for([sketch_of(tiny_model("gpt2"))], Effort([1]))]
     assert [name.split()[3] for name in names] == ["batched_lora", "stacked_lora_"]
+
+
+def test_the_reference_makes_logits_only_for_the_tokens_that_want_them(monkeypatch):
+    """For all of a long prompt, they would take more memory than a card has."""
+    sketch, shapes = sketch_of(tiny_model("llama", HALF, num_hidden_layers=1)), []
+    case = StepCall(sketch, CPU, True, 4, StepShape(9, 3, 2), is_timed=False)
+    with compiling.dry_launches(), tuning_table.trying({}):
+        case.launch()
+    monkeypatch.setattr(witness, "value_error", lambda *given: shapes.append(given[2].shape) or 0)
+    assert case.wrong_op() is None
+    assert (shapes[0][0], shapes[-1]) == (9, (case.size.logits, sketch.program.vocabulary))
 
 
 def spoiling(function):

@@ -35,7 +35,8 @@ def problem(spans, dtype, device="cpu", window=0):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("window", [0, 21])
 @pytest.mark.parametrize("spans", [[(0, 1), (100, 1)], [(5, 70), (37, 1), (0, 17)]], ids=str)
-def test_against_pytorch(backend, dtype, window, spans):
+def test_against_pytorch(backend, dtype, window, spans, monkeypatch):
+    monkeypatch.setattr("ctx2lora_kernels.attention.paged.MAX_QUERIES", 32)  # as in a long prompt
     arguments, expected = problem(spans, dtype, device_for(backend), window)
     assert relative_error(paged_attention_op(backend, *arguments), expected) <= 2 * TOLERANCE[dtype]
 
