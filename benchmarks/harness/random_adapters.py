@@ -25,7 +25,8 @@ def random_prompts(vocabulary: int, rows: int, length: int) -> torch.Tensor:
 
 def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
     """The adapter is strong enough that dropping it fails a check of the logits."""
-    normal, tensors = partial(torch.randn, generator=torch.Generator().manual_seed(seed)), {}
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+    tensors: dict[str, torch.Tensor] = {}
     modules, parameters = [], []
     for site in sites:
         *stack, outputs, inputs = site.shape

@@ -124,7 +124,7 @@ class TestSearch:
 
         def layer(tokens):
             names = [pick(k, tokens, "slow", n) for k, n in zip("ab", ["good", "x"], strict=True)]
-            ran.update(names if tokens == 16 else [])
+            ran.update(names if tokens == 16 and not planted.is_dry() else [])
             seconds = {"default": 10, "slow": 10.5, "good": 9, "x": 9 if tokens <= 8 else 10.5}
             return ["wrong"] * (tokens == 17 and "good" in names), sum(map(seconds.get, names))
 

@@ -9,16 +9,8 @@ from torch import Tensor
 
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.step.batch import (
-    Cache,
-    Chunk,
-    FixedPool,
-    Step,
-    StepShape,
-    blocks_for,
-    new_cache,
-    pack_step,
-)
+from ctx2lora_kernels.step import batch
+from ctx2lora_kernels.step.batch import Cache, Chunk, FixedPool, Step, StepShape, blocks_for
 from ctx2lora_kernels.step.gpu import GpuProgram, Options
 from ctx2lora_kernels.step.padded import PaddedSteps
 from ctx2lora_kernels.testing.random_adapters import Mix, RandomAdapters
@@ -53,7 +45,7 @@ class RandomSteps:
         written = (sum(blocks_for(cached % BLOCK_SIZE + new) for cached, new in s) for s in steps)
         self._written = 1 + max(written)  # the first block is for padding
         read = min(max(sum(cached // BLOCK_SIZE for cached, _ in s) for s in steps), context_blocks)
-        self._cache = new_cache(gpu.program, self._written + read, is_by_layer=True)
+        self._cache = batch.new_cache(gpu.program, self._written + read, is_by_layer=True)
         self._generator = torch.Generator(gpu.program.device).manual_seed(0)
         for each in self._cache:
             each.normal_(generator=self._generator)
@@ -104,7 +96,10 @@ class RandomSteps:
         return self.witness.difference(*self._arguments(self._loaded))
 
     def _arguments(self, name: str) -> tuple[Cache, Step, LoraArgs | None]:
-        step, mix = pack_step(self._layouts[name][0], self._cache[0].device), self._mixes[name]
+        step, mix = (
+            batch.pack_step(self._layouts[name][0], self._cache[0].device),
+            self._mixes[name],
+        )
         return self._cache, step, self._adapters.compact(mix) if mix else None
 
     def _lay_out(self, name: str, spans: Spans) -> tuple[list[Chunk], Tensor]:
