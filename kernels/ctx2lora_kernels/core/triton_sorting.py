@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
-from ctx2lora_kernels.core.triton_common import on_device_of
+from ctx2lora_kernels.core.triton_common import FEW_REGISTERS, on_device_of
 
 
 def sort_by_expert(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -20,7 +20,7 @@ def sort_by_expert(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tenso
         sort_kernel[(num_experts + 1,)](
             ids_ptr=ids, order_ptr=order, counts_ptr=counts, starts_ptr=starts,
             num_items=ids.numel(), num_segments=num_experts,
-            BLOCK=tuning.sort_block(ids.numel()), num_warps=tuning.SORT_WARPS,
+            BLOCK=tuning.sort_block(ids.numel()), num_warps=tuning.SORT_WARPS, **FEW_REGISTERS,
         )  # fmt: skip
     return order, counts, starts
 

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.triton_chain import await_input, chaining
-from ctx2lora_kernels.core.triton_common import first_tile, on_device_of
+from ctx2lora_kernels.core.triton_common import FEW_REGISTERS, first_tile, on_device_of
 from ctx2lora_kernels.core.triton_sorting import list_segment, measure_segment
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.quant.weight import Weight
@@ -68,7 +68,7 @@ def tile_pairs(
                 headers_ptr=headers, pairs_ptr=pairs, row_order_ptr=lora and lora.rows.order,
                 pairs_per_row=1 if lora is None else num_pairs // len(lora.rows.ids),
                 BLOCK_M=tile.block_m, BLOCK=tuning.sort_block(num_pairs),
-                num_warps=tuning.SORT_WARPS, **chaining(is_chained),
+                num_warps=tuning.SORT_WARPS, **chaining(is_chained), **FEW_REGISTERS,
             )  # fmt: skip
     return TileTable(ids, headers, pairs, tile, is_chained)
 
