@@ -73,10 +73,12 @@ def test_a_worker_that_crashes_or_hangs_loses_no_other_result():
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_the_tuner(ending, tmp_path):
     code = f"""if True:
+        import signal
         from contextlib import closing
         from functools import partial
         from importlib import import_module
         from ctx2lora.bench.gpu.tune.worker import Worker
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         with closing(Worker(partial(import_module, "os"))) as worker:
             worker.call("system", "echo $PPID $$ > ids; mv ids {tmp_path}/hanging; exec sleep 600")
     """
