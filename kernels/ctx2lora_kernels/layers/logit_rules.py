@@ -11,6 +11,7 @@ from torch import Tensor
 from ctx2lora_kernels.core.backends import Backend
 from ctx2lora_kernels.core.dispatch import choose_kernel, on_triton
 from ctx2lora_kernels.core.transfers import uploaded
+from ctx2lora_kernels.core.tuning import cdiv
 
 SPARE_TOKENS = 256  # a table has room for an answer to double, and for this many tokens more
 # For each value of a mask's byte, the eight bools that say which tokens it bars, as one word.
@@ -99,7 +100,7 @@ def apply_masks(backend: Backend, logits: Tensor, masks: Mapping[int, bytes]) ->
     Token n has bit n % 8 of byte n // 8, as in llguidance. A mask may have any length.
     """
     width = logits.shape[1]
-    size = 4 * -(-width // 32)
+    size = 4 * cdiv(width, 32)
     masks = {row: mask[:size].ljust(size, b"\0") for row, mask in masks.items()}
     if masks and choose_kernel(backend, "sample", None) == "triton":
         on_triton("layers.triton_logit_rules.apply_masks")(logits, masks)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ctx2lora_kernels.core.backends import Backend
 from ctx2lora_kernels.core.dispatch import RegisteredOp, choose_kernel, on_triton
 from ctx2lora_kernels.core.transfers import tensor_of
+from ctx2lora_kernels.core.tuning import next_power_of_2
 
 
 class Sampling(NamedTuple):
@@ -58,7 +59,7 @@ def scratch_like(logits: Tensor) -> Tensor:
     size that a growing batch has had.
     """
     rows, width = logits.shape
-    return logits.new_empty(1 << (rows - 1).bit_length(), width, dtype=torch.float32)[:rows]
+    return logits.new_empty(next_power_of_2(rows), width, dtype=torch.float32)[:rows]
 
 
 def _apply_min_p_and_top_k(logits: Tensor, settings: Sampling) -> None:

@@ -64,8 +64,8 @@ def sample(
     rows, vocab_size = logits.shape
     out = logits.new_empty(rows, dtype=torch.int64) if out is None else out
     block, warps = tuning.SAMPLE_BLOCK, tuning.SAMPLE_WARPS
-    num_splits = -(-vocab_size // block)
-    splits = 1 << (num_splits - 1).bit_length()
+    num_splits = tuning.cdiv(vocab_size, block)
+    splits = tuning.next_power_of_2(num_splits)
     stats = logits.new_empty(rows, NUM_STATS.value, splits, dtype=torch.float32)
     batch = _Batch(logits, logits.stride(0), vocab_size, stats)
     table = band = None
