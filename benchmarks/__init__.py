@@ -7,3 +7,4 @@ FORMAT, VERSION = "ctx2lora-bench", 1  # of their JSON
 OURS = "ctx2lora"
 NO_GRAPH = ", no graph"  # after a variant that a GPU had to launch call by call
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -22,6 +22,7 @@ from ctx2lora.bench.models.generation import (
 )
 from ctx2lora.bench.models.peers import (
     GENERATE_STEPS,
+    BatchGoals,
     Check,
     Logits,
     Peer,
@@ -38,6 +39,8 @@ MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DENSE = Spec(32, 16, [(1, 16), (8, 16), (32, 16)], lambda _: True, has_real_text=False)
 MOE = Spec(8, 8, [(1, 128), (8, 16)], is_experts)
 ENGINE = Spec(8, 16, [(1, 128), (8, 16)], lambda site: not site.path.endswith("router"))
+# These options load a quantised model's weights as floats.
+UNPACKED: dict[str, Any] = {"activations": None, "quantization_config": {"dequantize": True}}
 
 PEFT, BARE, STOCK = "PEFT", "no adapter", "transformers"
 ADAPTED, FLOATS = "ours with adapters", "ours in floats"
@@ -156,9 +159,14 @@ def on_the_engine(w: Workload) -> Lineup:
     return Lineup(peers, targets, engine)
 
 
+def engine_spec(goals: BatchGoals) -> Spec:
+    """The batches that have goals against another engine, with an adapter for every row."""
+    batches = list(goals or ENGINE.batches)
+    return ENGINE._replace(adapters=max(batches)[0], batches=batches)
+
+
 def _in_floats(w: Workload) -> MultiLoraModel:
-    unpacked: dict[str, Any] = {"activations": None, "quantization_config": {"dequantize": True}}
-    model = MultiLoraModel.from_pretrained(w.name, **w.load_options | unpacked).to(w.model.device)
+    model = MultiLoraModel.from_pretrained(w.name, **w.load_options | UNPACKED).to(w.model.device)
     for adapter, folder in w.folders.items():
         model.load_adapter(folder, adapter)
     return model

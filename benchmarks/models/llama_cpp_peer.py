@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 from importlib.metadata import version
 
-import torch
-
-from ctx2lora.bench import SMALL_MODEL
+from ctx2lora.bench import LARGE_MODEL, SMALL_MODEL
 from ctx2lora.bench.harness.report import Result
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.models.generation import first_token_seconds
 from ctx2lora.bench.models.gguf_writer import write_gguf
-from ctx2lora.bench.models.lineups import ENGINE, MOE_MODEL, Lineup, on_the_engine
+from ctx2lora.bench.models.lineups import MOE_MODEL, Lineup, engine_spec, on_the_engine
 from ctx2lora.bench.models.llama_cpp_process import generate
-from ctx2lora.bench.models.peers import Check, Peer, through_process
+from ctx2lora.bench.models.peers import Check, Peer, engine_goals, through_process
 from ctx2lora.bench.models.workload import Spec, Workload, packed_bits
 from ctx2lora.checkpoints.generation_config import context_window
 from ctx2lora.engine.engine import Engine
@@ -31,15 +29,14 @@ GOALS = {
         (1, 2048): (1.5, 1.1),
     },
     MOE_MODEL: {(1, 128): (1.5, 1.0), (8, 16): (1.5, 1.3)},
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": {(1, 128): (1.2, 1.0), (8, 16): (1.3, 1.5)},
+    LARGE_MODEL: {(1, 128): (1.2, 1.0), (8, 16): (1.3, 1.5)},
 }
 # These are for a large quantised model, with activations rounded as llama.cpp rounds them.
 ROUNDED_GOALS = {(1, 128): (1.5, 0.95), (8, 16): (1.5, 1.5)}
 
 
 def default_spec(model: str) -> Spec:
-    batches = list(GOALS.get(model, ENGINE.batches))
-    return ENGINE._replace(adapters=max(batches)[0], batches=batches)
+    return engine_spec(GOALS.get(model, {}))
 
 
 def against_llama_cpp(w: Workload) -> Lineup:
@@ -68,16 +65,11 @@ def _peer(w: Workload) -> Peer:
         "flash attention": partial(generate, str(file), flash_attention=True),
         "plain attention": partial(generate, str(file), flash_attention=False),
     }
-    samplers, logits = through_process(w, variants, "plain attention")
+    samplers, logits = through_process(w, variants, variants["plain attention"])
     # On K-quants, llama.cpp rounds 256 activations together, and is itself 0.13 from exact.
     check = Check(logits, w.first_logits, lambda _: 0.2 if bits else 0.1)
     is_rounded = w.load_options["activations"] and w.is_large
-    goals = {
-        f"{phase} {rows}x{length}": goal
-        for (rows, length), both in (ROUNDED_GOALS if is_rounded else GOALS.get(w.name, {})).items()
-        for phase, goal in zip(("prefill", "decode"), both, strict=True)
-        if (w.spec.rank, w.dtype) == (ENGINE.rank, torch.bfloat16) and rows <= w.spec.adapters
-    }
+    goals = engine_goals(w, ROUNDED_GOALS if is_rounded else GOALS.get(w.name, {}))
     return Peer("llama.cpp", samplers, check, goals)
 
 

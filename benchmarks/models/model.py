@@ -44,11 +44,11 @@ def run(
     quantize: str | None,
     activations: str | None,
     compiled: bool,
-    llama_cpp: bool,
+    other_engine: str | None,
 ) -> Report:
     """Sizes that are not given are the defaults for that kind of model."""
     name, device = name or SMALL_MODEL, settings.device
-    chosen = _with_llama_cpp(name, device, compiled) if llama_cpp else None
+    chosen = _with_engine(other_engine, name, device, compiled) if other_engine else None
     options: dict[str, Any] = {"quantize": quantize, "activations": activations}
     options["dtype"] = settings.dtype
     model = MultiLoraModel(load_model(name, **options).to(device))
@@ -81,16 +81,20 @@ def _by_kind(model: MultiLoraModel) -> Choice:
     return lineups.DENSE, lineups.against_peft
 
 
-def _with_llama_cpp(name: str, device: torch.device, compiled: bool) -> Choice:
+def _with_engine(extra: str, name: str, device: torch.device, compiled: bool) -> Choice:
+    """`extra` installs the other engine, and is also the name of its flag."""
     if device.type != "cpu" or compiled:
-        raise Ctx2LoraError("the comparison with llama.cpp runs on the CPU, and without --compile")
+        raise Ctx2LoraError(f"--{extra} runs on the CPU, and without --compile")
     try:
-        from ctx2lora.bench.models.llama_cpp_peer import against_llama_cpp, default_spec
+        if extra == "llama-cpp":
+            from ctx2lora.bench.models.llama_cpp_peer import against_llama_cpp, default_spec
+
+            return default_spec(name), against_llama_cpp
+        from ctx2lora.bench.models.openvino_peer import against_openvino, default_spec
+
+        return default_spec(name), against_openvino
     except ModuleNotFoundError as error:
-        raise Ctx2LoraError(
-            f"--llama-cpp needs {error.name}; install ctx2lora[llama-cpp]"
-        ) from error
-    return default_spec(name), against_llama_cpp
+        raise Ctx2LoraError(f"--{extra} needs {error.name}; install ctx2lora[{extra}]") from error
 
 
 def _figures(workload: Workload, lineup: Lineup, settings: Settings) -> Iterator[Result | Target]:

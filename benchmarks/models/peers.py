@@ -25,6 +25,7 @@ SETTLE_SECONDS = 0.05  # until another process's idle threads have stopped spinn
 
 Logits = Callable[[Prompts], Tensor]
 Samplers = Callable[[Prompts], Mapping[str, Sampler]]  # by variant, of which the fastest counts
+BatchGoals = Mapping[tuple[int, int], tuple[float, float]]  # by batch, for prefill and for decode
 
 
 class Check(NamedTuple):
@@ -61,29 +62,38 @@ def through_engine(engine: Engine, dtype: torch.dtype) -> Samplers:
 
 
 def through_process(
-    workload: Workload, variants: Mapping[str, Callable[..., Any]], checked_variant: str
+    workload: Workload, variants: Mapping[str, Callable[..., Any]], checked: Callable[..., Any]
 ) -> tuple[Samplers, Logits]:
     """Runs another engine with no adapter, in a process where PyTorch's threads cannot disturb it.
 
-    A variant is a function from a module that imports no torch. It takes the keywords `prompts`,
-    `steps` and `threads`. It returns the seconds by phase, and the prefill's logits as an array.
+    The variants and `checked` are functions from a module that imports no torch. They take the
+    keywords `prompts`, `steps` and `threads`, and return a pair. A variant's begins with the
+    seconds by phase, and that of `checked` ends with the prefill's logits as an array.
     """
     process = workload.resources.enter_context(spawned())
 
-    def generate(variant: str, batch: Prompts) -> Any:
+    def call(function: Callable[..., Any], batch: Prompts) -> Any:
         prompts, threads = batch.ids.tolist(), torch.get_num_threads()
         time.sleep(SETTLE_SECONDS)
-        job = process.submit(
-            variants[variant], prompts=prompts, steps=ENGINE_STEPS, threads=threads
-        )
+        job = process.submit(function, prompts=prompts, steps=ENGINE_STEPS, threads=threads)
         result = job.result()
         time.sleep(SETTLE_SECONDS)
         return result
 
     def samplers(batch: Prompts) -> dict[str, Sampler]:
-        return {each: partial(lambda name: generate(name, batch)[0], each) for each in variants}
+        return {name: partial(lambda f: call(f, batch)[0], f) for name, f in variants.items()}
 
-    return samplers, lambda batch: torch.from_numpy(generate(checked_variant, batch)[1])
+    return samplers, lambda batch: torch.from_numpy(call(checked, batch)[1])
+
+
+def engine_goals(w: Workload, goals: BatchGoals) -> dict[str, float]:
+    """Goals against another engine hold in bf16, with another rank-16 adapter on each row."""
+    return {
+        f"{phase} {rows}x{length}": goal
+        for (rows, length), both in goals.items()
+        for phase, goal in zip(("prefill", "decode"), both, strict=True)
+        if (w.spec.rank, w.dtype) == (16, torch.bfloat16) and rows <= w.spec.adapters
+    }
 
 
 def stock_variants(workload: Workload) -> dict[str, Any]:

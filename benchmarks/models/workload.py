@@ -18,6 +18,7 @@ from ctx2lora.bench.models.generation import Prompts, bare_inputs, first_logits,
 from ctx2lora.bench.models.memory import resident_bytes
 from ctx2lora.checkpoints.origin import model_origin
 from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
+from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.sites import Site
 from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor
@@ -136,5 +137,7 @@ def real_text(model: str, rows: int, length: int) -> Tensor:
     """Row i starts at passage i, and runs on into the next if it has to."""
     text = (DATA / "passages.json").read_text(encoding="utf-8")
     passages = load_tokenizer(model)(json.loads(text)).input_ids
+    if not any(passages):
+        raise Ctx2LoraError(f"the tokenizer of {model} gives no tokens for English text")
     streams = (chain.from_iterable(islice(cycle(passages), row, None)) for row in range(rows))
     return torch.tensor([list(islice(stream, length)) for stream in streams])

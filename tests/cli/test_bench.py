@@ -3,8 +3,10 @@
 import json
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -155,6 +157,30 @@ def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monke
     decode = json.loads(result.out)["results"][1]
     assert set(decode["timings"]) == {OURS, "llama.cpp"}
     assert decode["errors"]["llama.cpp"] < 1e-2  # its cache is fp16
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "limit"),
+    [("qwen2", [], 1e-3), ("qwen3", [], 1e-3), ("llama", ["--quantize=int8"], 0.05)],
+)
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("openvino_genai"), reason="the extra openvino is not installed")
+def test_bench_model_against_openvino(cli, saved, tmp_path, family, flags, limit, monkeypatch):
+    monkeypatch.setattr("ctx2lora.bench.models.workload.in_new_process", lambda *_: (1, 0))
+    monkeypatch.setattr(
+        "ctx2lora.bench.models.workload.real_text", lambda _, *shape: torch.randint(50, shape)
+    )
+    saved.tokenizer.save_pretrained(tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "sliding_window": 64}
+    tiny_model(family, **sizes).save_pretrained(tmp_path)
+    options = ["--batch=2x9", "--rounds=1", "--dtype=float32", "--json", *flags]
+    result = cli("bench", "model", tmp_path, "--openvino", *options)
+    assert result.out, result.err
+    decode = json.loads(result.out)["results"][1]
+    assert decode["timings"]["OpenVINO"]["milliseconds"] > 0
+    assert decode["errors"]["OpenVINO"] < limit
+    assert "openvino.tools.ovc.telemetry_stub" in sys.modules
+    assert "openvino_telemetry.main" not in sys.modules
 
 
 def test_a_crash_in_another_process_gives_one_line(cli, monkeypatch):

@@ -58,11 +58,17 @@ def model(
         bool,
         typer.Option("--llama-cpp", help="Time the engine against llama.cpp, in place of PEFT."),
     ] = False,
+    openvino: Annotated[
+        bool,
+        typer.Option("--openvino", help="Time the engine against OpenVINO, in place of PEFT."),
+    ] = False,
     quantize: QuantizeOption = None,
     activations: ActivationsOption = None,
     rounds: RoundsOption = 5,
 ) -> None:
     """Prefill and decode of a whole model. With --profile, also where their time goes."""
+    if llama_cpp and openvino:
+        raise typer.BadParameter("give --llama-cpp or --openvino, not both")
     batches = [_rows_and_tokens(each) for each in batch or []]
     announce("Loading the model and its peers")
     from ctx2lora.bench.models.model import run
@@ -76,7 +82,7 @@ def model(
         quantize=quantize,
         activations=activations,
         compiled=compiled,
-        llama_cpp=llama_cpp,
+        other_engine="llama-cpp" if llama_cpp else "openvino" if openvino else None,
     )
     harness.run(measure, rounds)
 
