@@ -55,7 +55,7 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
       "str words, Tensor token_ids, Tensor positions, Tensor cache_indices, Tensor cu_seqlens, "
       "Tensor seq_lens, Tensor block_tables, Tensor logit_indices, Tensor? factors, Tensor? table, "
       "Tensor? slots, bool is_invariant) -> ()");
-  m.def("sample(Tensor logits, Tensor temperature, Tensor top_p, Tensor uniform) -> Tensor");
+  m.def("sample(Tensor logits, Tensor settings, Tensor uniform) -> Tensor");
   m.def("checksums(Tensor[] tensors, int[] steps) -> Tensor");
 
   // On a GPU, the ops above choose between Triton and these, which the CUDA library implements.

@@ -77,6 +77,10 @@ constexpr int64_t kDecodeBlocksAhead = 2;  // the prefetch distance, in blocks o
 // Queries in a decode tile. Each has four vectors of sums.
 constexpr int decode_rows(int lanes) { return lanes == 16 ? 4 : 3; }
 
+// ---- Sampling
+
+constexpr int64_t kDrawBlock = 256;  // probabilities that a draw skips with one sum of vectors
+
 // ---- Checksums
 
 constexpr int64_t kChecksumWindows = 2048;     // windows in one task

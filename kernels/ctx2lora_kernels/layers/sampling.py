@@ -41,13 +41,9 @@ def sample(
     if choose_kernel(backend, "sample", None) == "triton":
         ids: Tensor = on_triton("layers.triton_sampling.sample")(logits, settings, uniforms, out)
         return ids
-    logits = logits.float()
-    for row, each in enumerate(settings):
-        if each.temperature and (each.min_p or each.top_k):
-            _apply_min_p_and_top_k(logits[row], each)
-    temperatures, _, _, top_ps = zip(*settings, strict=True)
-    columns = (tensor_of(each, dtype=torch.float64) for each in (temperatures, top_ps, uniforms))
-    ids = draw_op(backend, logits, *columns)
+    table = tensor_of([field for each in settings for field in each], dtype=torch.float64)
+    table = table.view(len(settings), len(Sampling._fields))
+    ids = draw_op(backend, logits, table, tensor_of(uniforms, dtype=torch.float64))
     return ids if out is None else out.copy_(ids)
 
 
@@ -66,11 +62,16 @@ def _apply_min_p_and_top_k(logits: Tensor, settings: Sampling) -> None:
         floor = logits.max() + settings.temperature * math.log(settings.min_p)
         logits.masked_fill_(logits < floor, -torch.inf)
     if 0 < settings.top_k < len(logits):
-        logits.masked_fill_(logits < logits.topk(settings.top_k).values[-1], -torch.inf)
+        logits.masked_fill_(logits < logits.topk(int(settings.top_k)).values[-1], -torch.inf)
 
 
-def draw_reference(logits: Tensor, temperature: Tensor, top_p: Tensor, uniform: Tensor) -> Tensor:
-    """`sample` without `min_p` and `top_k`. The settings are float64 tensors [rows] on the CPU."""
+def draw_reference(logits: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
+    """`settings` has the fields of a `Sampling` for each row. It and `uniform` are CPU float64."""
+    logits = logits.to(torch.float32, copy=True)
+    for row, fields in zip(logits, settings.tolist(), strict=True):
+        if (each := Sampling(*fields)).temperature:
+            _apply_min_p_and_top_k(row, each)
+    temperature, _, _, top_p = settings.T
     is_random, has_nucleus = temperature.any(), (top_p < 1).any()
     temperature, top_p, uniform = (
         each.to(logits.device)[:, None] for each in (temperature, top_p, uniform)
@@ -78,7 +79,7 @@ def draw_reference(logits: Tensor, temperature: Tensor, top_p: Tensor, uniform: 
     peak, ids = logits.max(1, keepdim=True)
     if is_random:
         tiny = torch.finfo(torch.float32).tiny
-        probabilities = ((logits.float() - peak) / temperature.float().clamp(min=tiny)).softmax(1)
+        probabilities = ((logits - peak) / temperature.float().clamp(min=tiny)).softmax(1)
         if has_nucleus:
             ordered = probabilities.sort(descending=True).values
             last = (ordered.cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)

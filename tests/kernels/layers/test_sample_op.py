@@ -85,6 +85,14 @@ def test_rows_of_several_whole_splits(backend):
     assert_draws_the_least_likely(backend, logits, settings)
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpp"])
+def test_draws_pass_over_long_runs_of_barred_tokens(backend):
+    logits = torch.full((4, 3000), -torch.inf)
+    logits[:, [600, 1023, 1024]] = 0
+    ids = drawn(backend, logits, [Sampling(1.0)] * 4, [0, 0.5, 0.7, LAST])
+    assert ids == [600, 1023, 1024, 1024]
+
+
 @every_backend
 @pytest.mark.usefixtures("_short_splits")
 def test_the_first_and_the_last_draw_are_tokens_that_are_kept(backend):
@@ -124,5 +132,6 @@ def test_the_first_of_equals_wins_and_a_broken_row_is_marked(backend, settings):
 
 
 def test_the_op():
-    settings = torch.tensor([[1, 0.5, 0.3]] * 4, dtype=torch.float64).T.contiguous()
-    torch.library.opcheck(draw_op.registered, (random_logits(4, 70), *settings))
+    settings = torch.tensor([Sampling(1, 0.1, 9, 0.5)] * 4, dtype=torch.float64)
+    uniform = torch.full([4], 0.3, dtype=torch.float64)
+    torch.library.opcheck(draw_op.registered, (random_logits(4, 70), settings, uniform))
