@@ -1,8 +1,8 @@
 """`MultiLoraModel.generate` on the runner.
 
 The loop stays transformers' own, with its logits processors, beams and streamers. Only the model's
-forward is replaced. A call that needs more than the next token's logits for prompts that are padded
-on the left, such as hidden states or assisted decoding, runs on the patched layers.
+forward and `top_p` are replaced. A call that needs more than the next token's logits for prompts
+that are padded on the left, such as hidden states or assisted decoding, runs on the patched layers.
 """
 
 import copy
@@ -24,6 +24,7 @@ from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.kv_cache import BlockManager
 from ctx2lora.runner.runner import Runner, step_lora
 from ctx2lora.runner.sequence import PagedSequence, fill_step
+from ctx2lora.runner.top_p import with_fast_top_p
 from ctx2lora_kernels.core import BATCH_TOKENS, BLOCK_SIZE
 from ctx2lora_kernels.step import blocks_for
 
@@ -87,6 +88,7 @@ def try_on_runner(
 
     twin = copy.copy(model)  # other threads go on using the model itself
     twin.forward = forward
+    twin._get_logits_processor = with_fast_top_p(model._get_logits_processor)
     result = twin.generate(*args, **kwargs)
     if isinstance(result, Mapping) and isinstance(cache := result.get(keyword), _PagedCache):
         setattr(result, keyword, cache.as_transformers_cache())
