@@ -1,4 +1,4 @@
-"""Decode attention on the CPU, for layers that use transformers' "sdpa".
+"""Attention on the CPU, for layers that use transformers' "sdpa".
 
 We wrap that entry of its attention table, and act only for the layers of patched models. An entry
 under a new name would not do: model code compares the name with "sdpa".
@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ctx2lora.model.patch.overrides import kernels_can_replace
-from ctx2lora_kernels.attention import decode_op
+from ctx2lora_kernels.attention import beats_sdpa_on_cpu, causal_attention, decode_op
 from ctx2lora_kernels.core import choose_backend
 
 _MARK = "_ctx2lora_attention"
@@ -67,13 +67,17 @@ def _attention(
         and query.is_cpu
         and not args
         and _are_harmless(options)
-        and _is_decode_step(query, key, value, attention_mask)
+        and _have_plain_shapes(query, key, value)
         and kernels_can_replace(query, key, value)
         and choose_backend(query) == "cpp"
     ):
         scale = options.get("scaling")
         scale = query.shape[3] ** -0.5 if scale is None else scale
-        return decode_op("cpp", query, key, value, attention_mask, scale), None
+        if _is_decode_step(query, key, attention_mask):
+            return decode_op("cpp", query, key, value, attention_mask, scale), None
+        is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
+        if is_causal and attention_mask is None and _is_long_prompt(query, key, value):
+            return causal_attention("cpp", query, key, value, scale), None
     return _stock(module, query, key, value, attention_mask, *args, **options)
 
 
@@ -86,9 +90,21 @@ def _is_off(option: Any) -> bool:
     return option is None or (isinstance(option, (int, float)) and not option)
 
 
-def _is_decode_step(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    if query.dim() != 4 or query.shape[2] != 1 or key.shape[:3] != value.shape[:3]:
+def _have_plain_shapes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if query.dim() != 4 or key.shape[:3] != value.shape[:3]:
         return False
-    if key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
+    return key.shape[0] == query.shape[0] and query.shape[1] % key.shape[1] == 0
+
+
+def _is_decode_step(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
+    if query.shape[2] != 1:
         return False
     return mask is None or (mask.dtype == torch.bool and mask.shape[1:] == (1, 1, key.shape[2]))
+
+
+def _is_long_prompt(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the queries are those of all the keys, and enough for our kernel to be faster."""
+    if not query.numel() or not query.dtype == key.dtype == value.dtype:
+        return False
+    is_whole = query.shape[2:] == key.shape[2:] == value.shape[2:]
+    return is_whole and beats_sdpa_on_cpu(query.shape[2], query.dtype)

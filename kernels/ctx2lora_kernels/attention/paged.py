@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ctx2lora_kernels.core.backends import Backend
 from ctx2lora_kernels.core.dispatch import RegisteredOp
+from ctx2lora_kernels.core.native import CPU_ISA
+from ctx2lora_kernels.core.tuning import MIN_PROMPT_TOKENS_FP32, MIN_PROMPT_TOKENS_HALF
 
 # The reference takes this many queries at a time. A long prompt's scores would take gigabytes.
 MAX_QUERIES = 512
@@ -65,3 +68,25 @@ def _fake(query: Tensor, *_: Any) -> Tensor:
 paged_attention_op = RegisteredOp(
     "paged_attention", reference, _fake, "attention.triton_paged.attend"
 )
+
+
+def beats_sdpa_on_cpu(tokens: int, dtype: torch.dtype) -> bool:
+    """Whether to use `causal_attention`. With AMX, PyTorch's attention has the matrix unit."""
+    least = MIN_PROMPT_TOKENS_FP32 if dtype == torch.float32 else MIN_PROMPT_TOKENS_HALF
+    return CPU_ISA != "amx" and tokens >= least
+
+
+def causal_attention(
+    backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> Tensor:
+    """For whole prompts of one length, each of which becomes a single block of a cache.
+
+    The inputs are [rows, heads, tokens, head_dim]. The result is [rows, tokens, heads, head_dim].
+    """
+    rows, _, tokens, _ = query.shape
+    numbers = torch.arange(rows + 1, dtype=torch.int32, device=query.device)
+    sequences = Sequences(numbers.new_full([rows], tokens), numbers[:-1, None], numbers * tokens)
+    queries = query.transpose(1, 2).flatten(0, 1).contiguous()
+    cache = torch.stack([key, value], 2).contiguous()
+    out: Tensor = paged_attention_op(backend, queries, cache, sequences, AttentionRule(scale))
+    return out.view(rows, tokens, *out.shape[1:])

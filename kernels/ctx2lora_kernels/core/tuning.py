@@ -68,6 +68,8 @@ USUAL_PROMPTS = 4  # in a step. With more, some of attention's programs take a s
 BLOCK_SIZE = 16  # tokens in a block of the cache; a prefix is shared in whole blocks
 BATCH_SIZE = 64  # requests in a step. On a CPU, arithmetic bounds it well before that
 BATCH_TOKENS = 512  # in a step. More would hold up running requests, and be no faster
+# On a CPU, the patched layers leave shorter prompts to PyTorch's attention, which needs no copies.
+MIN_PROMPT_TOKENS_HALF, MIN_PROMPT_TOKENS_FP32 = 64, 256
 
 LoraPath = Literal["two launches", "one launch", "cuda"]
 

@@ -7,6 +7,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 import ctx2lora
+from ctx2lora_kernels.core import CPU_ISA
 
 
 class CentredRMSNorm(LlamaRMSNorm):
@@ -78,6 +79,25 @@ def test_decode_steps_match_the_stock_model(architecture, options, norms, attent
     assert counts["rotary"] == (0 if architecture == "gpt2" else 12)
     assert counts["swiglu"] == (6 if architecture in ("llama", "qwen3") else 0)
     assert not op_counts(lambda: logits(stock))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "attentions"),
+    [
+        ("llama", {}, 2),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, 2),
+        ("mistral", {"sliding_window": 4}, 0),  # which needs a mask
+        ("roberta", {}, 0),  # which is not causal
+    ],
+)
+@torch.no_grad()
+def test_long_prompts_without_padding_match_the_stock_model(architecture, options, attentions):
+    options = options | {"max_position_embeddings": 300}
+    ours, stock = (tiny_model(architecture, **options) for _ in range(2))
+    ctx2lora.patch(ours)
+    ids = torch.randint(3, 50, (3, 261), generator=torch.Generator().manual_seed(0))
+    assert_same_logits(ours(ids).logits, stock(ids).logits)
+    assert op_counts(lambda: ours(ids))["paged_attention"] == attentions * (CPU_ISA != "amx")
 
 
 class ClampedMLP(LlamaMLP):
