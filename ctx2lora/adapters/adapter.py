@@ -5,10 +5,10 @@ import os
 import shutil
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -27,6 +27,8 @@ from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.files import FileStamp, leading_bytes, read_json, user_path
 from ctx2lora.io.locations import is_gguf
 from ctx2lora.io.writing import adding_to
+
+Result = TypeVar("Result")
 
 
 class Adapter:
@@ -131,7 +133,15 @@ def adapter_from_factors(
 class StoredAdapter:
     """An adapter on disk or on the hub. Every read gives what the first read gave, or fails."""
 
-    __slots__ = ("_checksum", "_files", "_last_seen", "_name", "_source", "_text_files")
+    __slots__ = (
+        "_checksum",
+        "_files",
+        "_last_seen",
+        "_name",
+        "_source",
+        "_text_files",
+        "by_stamps",
+    )
 
     def __init__(
         self, source: str | os.PathLike[str], subfolder: str | None, revision: str | None
@@ -147,6 +157,8 @@ class StoredAdapter:
         self._text_files: TextFiles | None = None
         self._checksum: int | None = None  # of the first read
         self._last_seen: tuple[object, int | None] = None, None  # the files' stamps and checksum
+        # With this set, files count as changed once their stamps have, which saves the checksum.
+        self.by_stamps = False
 
     def check(self) -> None:
         """Raises for the faults that show without reading or downloading the weights."""
@@ -162,6 +174,11 @@ class StoredAdapter:
                 location.find(*WEIGHTS_FILES)
 
     def read(self) -> Adapter:
+        return self.read_with(lambda *_: None)
+
+    def read_with(self, shortcut: Callable[[LoraConfig, Path], Result | None]) -> Adapter | Result:
+        """`shortcut` gets PEFT's config and the file of weights. With None, they are read here."""
+        adapter: Adapter | Result
         with prefixed(self._name):
             files = self._files or (self._source.first_file(),)
             stamps = _stamps(files)
@@ -174,7 +191,10 @@ class StoredAdapter:
                 if not self._files:
                     files = (*files, self._source.location.find(*WEIGHTS_FILES))
                     stamps += _stamps(files[1:])
-                adapter = adapter_from_peft(config, read_tensors(files[1]), self.text_files())
+                text_files = self.text_files()
+                adapter = shortcut(config, files[1]) or adapter_from_peft(
+                    config, read_tensors(files[1]), text_files
+                )
             checksum = self._current_checksum(files)
             if checksum is None or stamps != _stamps(files):
                 raise Ctx2LoraError("its files changed while they were being read")
@@ -198,7 +218,8 @@ class StoredAdapter:
         """Reads the files only if a date or a size has changed since the last call."""
         seen, checksum = self._last_seen
         if (stamps := _stamps(files)) != seen:
-            self._last_seen = stamps, (checksum := _checksum(files))
+            checksum = hash(tuple(stamps)) if self.by_stamps else _checksum(files)
+            self._last_seen = stamps, checksum
         return checksum
 
 

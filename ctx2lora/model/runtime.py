@@ -16,6 +16,7 @@ from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.bind.binding import Binder
+from ctx2lora.model.bind.known_layouts import KnownLayouts
 from ctx2lora.model.changes import cast_pool
 from ctx2lora.model.patch.registry import Patch, ensure_patched
 from ctx2lora.model.sites import float_dtype
@@ -35,7 +36,7 @@ class LoraRuntime:
         self.sites = self.patch.sites
         devices = [site.device for site in self.sites]
         self.pool = AdapterPool(devices, adapter_dtype or float_dtype(model), pool_bytes)
-        self._adapter_dtype = adapter_dtype
+        self._adapter_dtype, self._layouts = adapter_dtype, KnownLayouts()
 
     @property
     def vocabulary(self) -> int:
@@ -83,10 +84,12 @@ class LoraRuntime:
     def stored(self, folder: os.PathLike[str], *, is_dispensable: bool = False) -> Registration:
         """A registration for a folder, which has no name in the pool yet.
 
-        If it `is_dispensable`, it may be evicted even though its files have changed since.
+        If it `is_dispensable`, it may be evicted even though its files have changed since. The
+        caller then registers the folder anew whenever a file's stamp changes.
         """
         origin = self._origin(folder, None, None)
-        origin.is_dispensable = is_dispensable
+        assert isinstance(origin.source, StoredAdapter)
+        origin.is_dispensable = origin.source.by_stamps = is_dispensable
         return _checked(origin)
 
     def bytes_for(self, adapter: Adapter) -> int:
@@ -99,7 +102,7 @@ class LoraRuntime:
             raise Ctx2LoraError("an Adapter has no subfolder or revision")
         kept = source if isinstance(source, Adapter) else StoredAdapter(source, subfolder, revision)
         self.follow_dtype()
-        return _SourceOrigin(kept, self.model, self.patch, self._adapter_dtype)
+        return _SourceOrigin(kept, self.model, self.patch, self._layouts, self._adapter_dtype)
 
 
 @dataclass(eq=False, slots=True)
@@ -112,16 +115,23 @@ class _SourceOrigin:
     source: Adapter | StoredAdapter
     model: nn.Module
     patch: Patch
+    layouts: KnownLayouts
     adapter_dtype: torch.dtype | None
     is_dispensable: bool = False
     basis: Basis | None = None  # of the last read
 
     def read(self) -> Fitted:
         _check_patch(self.patch)
-        adapter = self.source if isinstance(self.source, Adapter) else self.source.read()
-        dtype = self.adapter_dtype or float_dtype(self.model)
-        with self.patch.running(None):  # fitting may call a layer, and we may be inside a call
-            fitted = Binder(adapter, self.model, self.patch.sites, dtype).bind()
+        source, dtype = self.source, self.adapter_dtype or float_dtype(self.model)
+
+        def bind(adapter: Adapter) -> Fitted:
+            with self.patch.running(None):  # fitting may call a layer, and we may be inside a call
+                return Binder(adapter, self.model, self.patch.sites, dtype).bind()
+
+        if isinstance(source, Adapter):
+            fitted = bind(source)
+        else:
+            fitted = self.layouts.fit(source, dtype, bind)
         self.basis = Basis(self.model, fitted.base_tensors) if fitted.base_tensors else None
         self.patch.prepare_for(fitted)
         return fitted

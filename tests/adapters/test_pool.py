@@ -21,9 +21,9 @@ from tiny_models import (
 
 from ctx2lora import Adapter, Ctx2LoraError, MultiLoraModel
 from ctx2lora.adapters import pool as pool_module
+from ctx2lora.adapters.adapter import StoredAdapter
 from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, Registration
 from ctx2lora.adapters.residents import Extra, Fitted
-from ctx2lora.adapters.sources import read_tensors
 from ctx2lora_kernels.lora.pool import Entry, LoraWeights, read_entry
 
 CPU, UNIT, CAPACITY = torch.device("cpu"), 32, 12  # a unit is the elements of one rank
@@ -151,9 +151,8 @@ PLAIN_BYTES = 15_872
 
 def test_weights_are_read_on_first_use_and_again_after_eviction(served, monkeypatch):
     s, reads = served("llama"), []
-    monkeypatch.setattr(
-        "ctx2lora.adapters.adapter.read_tensors", lambda path: reads.append(1) or read_tensors(path)
-    )
+    read = StoredAdapter.read_with
+    monkeypatch.setattr(StoredAdapter, "read_with", lambda *both: reads.append(1) or read(*both))
     model = MultiLoraModel(tiny_model("llama"), pool_bytes=2 * PLAIN_BYTES + 999)
     for number in range(200):
         model.register_adapter(s.folders["plain"], str(number))
