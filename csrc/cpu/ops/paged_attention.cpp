@@ -35,7 +35,10 @@ class Attention {
         rule_(rule),
         group_(rule.heads / cache.heads),
         window_(rule.window > 0 ? std::min<int64_t>(rule.window, INT32_MAX) : INT32_MAX),
-        stride_(padded(cache.head_dim)) {}
+        stride_(padded(cache.head_dim)),
+        has_bf16_pairs_(isa_.bf16_prefill_attention && cache.head_dim % 2 == 0 &&
+                        queries.data.dtype == Dtype::kBFloat16 &&
+                        cache.data.dtype == Dtype::kBFloat16) {}
 
   void add(const Chunk& chunk) {
     const bool is_prefill = !rule_.is_invariant && chunk.tokens > 1 &&
@@ -96,16 +99,21 @@ class Attention {
     float* log_sums = scratch.reserve(padded(count) + scratch_size + count * stride_);
     float* work = log_sums + padded(count);
     float* rows = task.split < 0 ? work + scratch_size : partial_ + task.split * group_ * stride_;
+    const bool takes_pairs = task.is_prefill && has_bf16_pairs_;
     float* row = rows;
     for (int64_t token = 0; token < task.chunk.tokens; ++token) {
       for (int64_t member = 0; member < group_; ++member, row += stride_) {
-        isa_.widen(head_vector(queries_, task, token, member), row, head_dim);
-        for (int64_t d = 0; d < head_dim; ++d) row[d] *= rule_.scale;
+        Pointer query = head_vector(queries_, task, token, member);
+        if (takes_pairs) query.dtype = Dtype::kFloat32;  // so `widen` copies the pairs' bits
+        isa_.widen(query, row, takes_pairs ? head_dim / 2 : head_dim);
       }
     }
-    (task.is_prefill ? isa_.prefill_attention : isa_.decode_attention)(
-        {cache_, task.chunk.block_table, task.head, task.first_key, task.end_key, count,
-         task.chunk.position, group_, window_, rule_.softcap, rows, stride_, log_sums, work});
+    const auto kernel = takes_pairs       ? isa_.bf16_prefill_attention
+                        : task.is_prefill ? isa_.prefill_attention
+                                          : isa_.decode_attention;
+    kernel({cache_, task.chunk.block_table, task.head, task.first_key, task.end_key, count,
+            task.chunk.position, group_, window_, rule_.scale, rule_.softcap, rows, stride_,
+            log_sums, work});
     if (task.split >= 0) {  // the last float of a row's padding takes its log-sum-exp to `merge`
       for (int64_t i = 0; i < count; ++i) rows[(i + 1) * stride_ - 1] = log_sums[i];
       return;
@@ -138,6 +146,7 @@ class Attention {
   const PagedCache& cache_;
   const AttentionRule& rule_;
   const int64_t group_, window_, stride_;
+  const bool has_bf16_pairs_;
   std::vector<Task> tasks_;
   std::vector<Merge> merges_;
   int64_t splits_ = 0;

@@ -10,7 +10,6 @@
 #include <bit>
 #include <cstring>
 #include <numeric>
-#include <tuple>
 
 #include "cpu/ops/linear.h"
 #include "cpu/runtime/scratch.h"
@@ -27,24 +26,42 @@ class QuantLinear {
   void multiply(const Row* rows, int64_t count, const QuantWeight& weight, float* sums,
                 int64_t stride, int64_t width, Prefetcher& factor_prefetcher) {
     const Input input = choose_input(weight, count);
-    const bool needs_sums = (input == kFloats || input == kBf16Pairs) && weight.has_offsets();
-    const int64_t sum_group = needs_sums ? weight.group : 0;
+    const int64_t span = std::gcd(std::gcd(weight.group, weight.columns), kMaxSpanColumns);
+    const bool needs_sums = is_in_bands(input) && weight.has_offsets();
+    const Int8Rule rule{zero_point(weight.form), weight.group < kBlockColumns};
+    const Layout layout{rows,
+                        count,
+                        weight.order,
+                        input,
+                        needs_sums ? span : 0,
+                        input == kInt8 ? rule : Int8Rule{}};
     // Consecutive tasks mostly want the same rows in the same form, so the last copy is reused.
-    if (const Key key{rows, count, weight.order, input, sum_group}; key != gathered_) {
-      gather(rows, count, weight, input, sum_group);
-      gathered_ = key;
-    }
-    const QuantGemmKernel products[] = {isa_.quant_nk, isa_.quant_bf16_dot_nk, isa_.int8_nk,
-                                        isa_.amx_quant_nk, isa_.amx_quant_nk};
-    products[input]({x_, x_stride_, x_sums_, int8_blocks_, weight, sums, stride, count, width,
-                     &factor_prefetcher});
+    if (layout != gathered_) gather(weight, layout);
+    gathered_ = layout;
+    const QuantGemmKernel products[] = {
+        isa_.quant_tiles_nk,      isa_.quant_bf16_tiles_nk, isa_.int8_nk,     isa_.quant_panel_nk,
+        isa_.quant_bf16_panel_nk, isa_.amx_quant_nk,        isa_.amx_quant_nk};
+    products[input]({x_, x_stride_, span, x_sums_, x_sums_stride_, weight, sums, stride, count,
+                     width, &factor_prefetcher});
   }
 
  private:
-  // The forms of x: fp32, pairs of bf16, or int8 blocks. AMX takes each bf16 value twice, to meet
-  // the two bf16 parts of a weight, or once after it has been quantised to int8 and back.
-  enum Input { kFloats, kBf16Pairs, kInt8, kAmxDuplicated, kAmxInt8 };
-  using Key = std::tuple<const Row*, int64_t, const int32_t*, Input, int64_t>;
+  // The forms of x: fp32 or pairs of bf16, in bands or in rows, or int8 blocks. AMX takes each bf16
+  // value twice, to meet the two bf16 parts of a weight, or once after it has been quantised to
+  // int8 and back.
+  enum Input { kFloatBands, kPairBands, kInt8, kFloatRows, kPairRows, kAmxDuplicated, kAmxInt8 };
+
+  // All that the copy of x depends on.
+  struct Layout {
+    const Row* rows;
+    int64_t count;
+    const int32_t* order;
+    Input input;
+    int64_t summed_span;  // 0 if the product needs no sums of x
+    Int8Rule int8_rule;
+
+    bool operator==(const Layout&) const = default;
+  };
 
   Input choose_input(const QuantWeight& weight, int64_t count) const {
     const bool may_stay_bf16 = !call_.is_invariant && call_.x.data.dtype == Dtype::kBFloat16;
@@ -53,44 +70,66 @@ class QuantLinear {
       return may_use_amx && count >= kMinAmxInt8Rows ? kAmxInt8 : kInt8;
     }
     if (may_use_amx && count >= kMinAmxQuantRows) return kAmxDuplicated;
-    const bool is_faster =
-        count >= kMinQuantBf16PanelRows || (code_bits(weight.form) == 4 && weight.fits_bf16());
-    return may_stay_bf16 && isa_.quant_bf16_dot_nk && is_faster ? kBf16Pairs : kFloats;
+    if (!may_stay_bf16 || !isa_.quant_bf16_tiles_nk) {
+      return count >= kMinQuantPanelRows ? kFloatRows : kFloatBands;
+    }
+    if (weight.has_bf16_nibbles()) return count >= kMinLookupPanelRows ? kPairRows : kPairBands;
+    if (count >= kMinQuantPanelRows) return kPairRows;
+    return count >= kMinQuantPairRows ? kPairBands : kFloatBands;
   }
 
-  // If `sum_group` is not 0, this also sums each group of that many columns into `x_sums_`.
-  void gather(const Row* rows, int64_t count, const QuantWeight& weight, Input input,
-              int64_t sum_group) {
-    thread_local Scratch two_rows, gathered, sums;
-    const int64_t in = call_.in_features, columns = weight.columns,
-                  blocks = columns / kBlockColumns;
-    const bool is_in_place = input == kFloats || input == kAmxDuplicated;
-    float* unordered = two_rows.reserve(2 * padded(columns));
-    x_stride_ = input == kInt8 ? blocks * sizeof(Int8Block) / sizeof(float)
-                               : padded(is_in_place ? columns : columns / 2);
-    x_ = gathered.reserve((input >= kAmxDuplicated ? round_up(count, kBf16TileRows) : count) *
-                          x_stride_);
-    int8_blocks_ = reinterpret_cast<Int8Block*>(x_);
-    x_sums_ = sum_group ? sums.reserve(count * weight.groups()) : nullptr;
-    for (int64_t i = 0; i < count; ++i) {
-      float* x = is_in_place ? x_ + i * x_stride_ : unordered + padded(columns);
-      isa_.widen(call_.x.row(rows[i].input), weight.order ? unordered : x, in);
-      for (int64_t k = 0; weight.order && k < in; ++k) {
-        x[k] = unordered[std::clamp<int64_t>(weight.order[k], 0, in - 1)];
+  static bool is_in_bands(Input input) { return input == kFloatBands || input == kPairBands; }
+
+  // The rows are widened a band at a time, and then converted.
+  void gather(const QuantWeight& weight, const Layout& layout) {
+    thread_local Scratch floats, gathered, sums;
+    const Input input = layout.input;
+    const int64_t columns = weight.columns, stride = padded(columns), count = layout.count;
+    const bool is_in_place = input == kFloatRows || input == kAmxDuplicated;
+    const int64_t row_words = is_in_place || input == kFloatBands ? stride : padded(columns / 2);
+    x_ = gathered.reserve(round_up(count, kBf16TileRows) * row_words);
+    x_stride_ = input == kInt8       ? round_up(count, kBandRows)
+                : is_in_bands(input) ? kBandRows * row_words
+                                     : row_words;
+    x_sums_stride_ = layout.summed_span ? columns / layout.summed_span * kBandRows : 0;
+    x_sums_ = x_sums_stride_ ? sums.reserve(ceil_div(count, kBandRows) * x_sums_stride_) : nullptr;
+    float* const unordered = floats.reserve((1 + kBandRows) * stride);
+    for (int64_t first = 0; first < count; first += kBandRows) {
+      float* const to = x_ + first * row_words;
+      float* const x = is_in_place ? to : unordered + stride;
+      const int64_t height = std::min<int64_t>(kBandRows, count - first);
+      for (int64_t i = 0; i < height; ++i) {
+        read_row(layout.rows[first + i], weight, unordered, x + i * stride);
       }
-      std::fill(x + in, x + columns, 0.0f);
-      for (int64_t k = 0; sum_group && k < columns; k += sum_group) {
-        x_sums_[i * weight.groups() + k / sum_group] =
-            sum_floats(x + k, std::min(sum_group, columns - k));
+      if (input == kInt8) {
+        isa_.quantize_band(x, stride, height, columns / kBlockColumns, layout.int8_rule,
+                           reinterpret_cast<Int8Block*>(x_) + first, x_stride_);
       }
-      if (input == kInt8) isa_.quantize_row(x, blocks, int8_blocks_ + i, count);
-      if (input == kBf16Pairs) pair_up(x, columns, x_ + i * x_stride_);
-      if (input == kAmxDuplicated) repeat_halves(x, columns);
-      if (input == kAmxInt8) {
-        fake_quantize(x, columns);
-        isa_.narrow(x, {x_ + i * x_stride_, Dtype::kBFloat16}, columns);
+      if (input == kAmxInt8) fake_quantize(x, stride, columns);
+      for (int64_t i = 0; i < height; ++i) {
+        float* const row = x + i * stride;
+        if (x_sums_) {
+          sum_spans(row, columns, layout.summed_span,
+                    x_sums_ + first / kBandRows * x_sums_stride_ + i);
+        }
+        if (input == kFloatBands) copy_into_band(row, columns, to + i * kStepColumns);
+        if (input == kPairBands) pair_into_band(row, columns, to + i * kStepColumns / 2);
+        if (input == kAmxDuplicated) repeat_halves(row, columns);
+        if (input == kPairRows || input == kAmxInt8) {
+          isa_.narrow(row, {to + i * row_words, Dtype::kBFloat16}, columns);
+        }
       }
     }
+  }
+
+  // Widens a row of x into the weight's order of columns.
+  void read_row(const Row& row, const QuantWeight& weight, float* unordered, float* x) const {
+    const int64_t in = call_.in_features;
+    isa_.widen(call_.x.row(row.input), weight.order ? unordered : x, in);
+    for (int64_t k = 0; weight.order && k < in; ++k) {
+      x[k] = unordered[std::clamp<int64_t>(weight.order[k], 0, in - 1)];
+    }
+    std::fill(x + in, x + weight.columns, 0.0f);
   }
 
   // Turns each float, which is exact in bf16, into a pair of that value.
@@ -101,41 +140,52 @@ class QuantLinear {
     }
   }
 
-  // Rounds x as the int8 kernel does, so that a row's result hardly changes when a larger batch
-  // moves to AMX.
-  void fake_quantize(float* x, int64_t count) const {
-    for (const float* end = x + count; x < end; x += kBlockColumns) {
-      Int8Block block;
-      isa_.quantize_row(x, 1, &block, 1);
-      const auto codes = std::bit_cast<std::array<int8_t, kBlockColumns>>(block.words);
-      for (int i = 0; i < kBlockColumns; ++i) x[i] = codes[i] * block.scale;
+  // Rounds a band as the int8 kernel does, so that a row's result hardly changes when a larger
+  // batch moves to AMX.
+  void fake_quantize(float* x, int64_t stride, int64_t columns) const {
+    for (const float* end = x + columns; x < end; x += kBlockColumns) {
+      Int8Block blocks[kBandRows];
+      isa_.quantize_band(x, stride, kBandRows, 1, {}, blocks, 0);
+      for (int row = 0; row < kBandRows; ++row) {
+        const auto codes = std::bit_cast<std::array<int8_t, kBlockColumns>>(blocks[row].words);
+        for (int k = 0; k < kBlockColumns; ++k) x[row * stride + k] = codes[k] * blocks[row].scale;
+      }
     }
   }
 
-  // `count` is a multiple of 8.
-  static float sum_floats(const float* x, int64_t count) {
-    float sums[8] = {};
-    for (int64_t k = 0; k < count; k += 8) {
-      for (int i = 0; i < 8; ++i) sums[i] += x[k + i];
+  static void sum_spans(const float* x, int64_t columns, int64_t span, float* to) {
+    for (const float* end = x + columns; x < end; x += span, to += kBandRows) {
+      float sums[kStepColumns] = {};
+      for (int64_t k = 0; k < span; k += kStepColumns) {
+        for (int i = 0; i < kStepColumns; ++i) sums[i] += x[k + i];
+      }
+      *to = std::accumulate(sums, sums + kStepColumns, 0.0f);
     }
-    return std::accumulate(sums, sums + 8, 0.0f);
+  }
+
+  static void copy_into_band(const float* x, int64_t columns, float* to) {
+    for (int64_t k = 0; k < columns; k += kStepColumns) {
+      std::memcpy(to + k * kBandRows, x + k, kStepColumns * sizeof(float));
+    }
   }
 
   // Packs columns (0, 2) and (1, 3) of every four into pairs, the order in which codes are decoded.
-  static void pair_up(const float* x, int64_t count, float* to) {
-    const auto bits = [&](int64_t k) { return std::bit_cast<uint32_t>(x[k]); };
-    for (int64_t k = 0; k < count; k += 4) {
-      const uint32_t pairs[] = {bits(k) >> 16 | bits(k + 2), bits(k + 1) >> 16 | bits(k + 3)};
-      std::memcpy(to + k / 2, pairs, sizeof(pairs));
+  static void pair_into_band(const float* x, int64_t columns, float* to) {
+    typedef uint32_t Words __attribute__((vector_size(16)));
+    for (int64_t k = 0; k < columns; k += kStepColumns) {
+      Words step[2];
+      std::memcpy(step, x + k, sizeof(step));
+      const Words pairs = __builtin_shufflevector(step[0], step[1], 0, 1, 4, 5) >> 16 |
+                          __builtin_shufflevector(step[0], step[1], 2, 3, 6, 7);
+      std::memcpy(to + k / 2 * kBandRows, &pairs, sizeof(pairs));
     }
   }
 
   const Isa& isa_;
   const LinearCall& call_;
-  Key gathered_{};
+  Layout gathered_{};
   float *x_ = nullptr, *x_sums_ = nullptr;
-  int64_t x_stride_ = 0;
-  Int8Block* int8_blocks_ = nullptr;
+  int64_t x_stride_ = 0, x_sums_stride_ = 0;
 };
 
 // Reads rows of a quantised matrix as floats. It dequantises a whole tile, so that the other rows

@@ -11,6 +11,10 @@ enum class Dtype { kFloat32, kBFloat16, kFloat16 };
 constexpr int64_t element_size(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+// The size that cuts `total` into the fewest equal parts of at most `most`, rounded up to a `step`.
+constexpr int64_t balanced_part(int64_t total, int64_t most, int64_t step = 1) {
+  return total == 0 ? 0 : round_up(ceil_div(total, ceil_div(total, most)), step);
+}
 
 struct Pointer {
   void* address = nullptr;

@@ -12,6 +12,7 @@
 //   block 1:   | k0 k1 ... k15 | v0 v1 ... v15 | k0 k1 ... k15 | v0 v1 ... v15 | ...
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cpu/runtime/matrix.h"
@@ -31,6 +32,12 @@ struct PagedCache {
   int64_t value_offset() const { return block_size * head_dim; }
 };
 
+// Consecutive keys that lie in one block of the cache.
+struct KeyRun {
+  Pointer keys;
+  int64_t count;
+};
+
 // One task for the attention loops: queries of one sequence that share the KV head `head`, on the
 // keys at positions [first_key, end_key). A query is one query head of one token.
 struct AttentionTile {
@@ -40,13 +47,21 @@ struct AttentionTile {
   // Query i belongs to the token at `position + i / group`. It sees the last `window` keys up to
   // and including that token's.
   int64_t queries, position, group, window;
+  float scale;
   float softcap;  // 0 for none
-  // [queries, stride], padded with zeros. A row holds the scaled query on entry, and its attention
-  // output on return.
+  // [queries, stride], padded with zeros. A row holds the query on entry, and its attention output
+  // on return.
   float* rows;
   int64_t stride;
   float* log_sums;  // [queries]: the log-sum-exp of each query's scores, written by decode only
   float* scratch;
+
+  // The keys from position `first` to the end of its block, or to `end`.
+  KeyRun run_at(int64_t first, int64_t end) const {
+    const uint32_t size = cache.block_size, block = uint32_t(first) / size;
+    const int64_t offset = first - block * size;
+    return {cache.key(block_table[block], head, offset), std::min(size - offset, end - first)};
+  }
 };
 
 }  // namespace ctx2lora::cpu

@@ -35,6 +35,9 @@ constexpr int kBlockColumns = 32;   // int8 activations have one scale for this 
 constexpr int kUnitColumns = 256;
 
 constexpr int code_bits(Form form) { return form == Form::kInt4 || form == Form::kTable4 ? 4 : 8; }
+constexpr int zero_point(Form form) {
+  return form == Form::kInt4 ? 8 : form == Form::kInt8 ? 128 : 0;
+}
 
 // The position of a column's code in its word. With 4 bits, columns 0-3 take the low nibbles and
 // 4-7 the high ones, so that one mask leaves four consecutive columns as bytes:
@@ -66,10 +69,10 @@ struct QuantWeight {
   bool has_offsets() const { return offsets || int8_offsets; }
   int64_t words() const { return columns * code_bits(form) / 32; }
   int64_t groups() const { return ceil_div(columns, group); }
-  // Whether the codes' values are exact in bf16 before they are scaled. NF4's are not.
-  bool fits_bf16() const {
+  // Whether it has 4-bit codes whose values are exact in bf16 until they are scaled. NF4's are not.
+  bool has_bf16_nibbles() const {
     const auto fits = [](float value) { return (std::bit_cast<uint32_t>(value) & 0xffff) == 0; };
-    return !table || std::all_of(table, table + 16, fits);
+    return form == Form::kInt4 || (form == Form::kTable4 && std::all_of(table, table + 16, fits));
   }
 
   // The weight of one expert from `row` on, which must be the first row of a tile.
@@ -87,13 +90,24 @@ struct QuantWeight {
   }
 };
 
+// Rows of x are interleaved in bands; see `QuantGemm`. A group is a whole number of steps.
+constexpr int kBandRows = 4, kStepColumns = 8;
+
 // kBlockColumns values of one row of x, quantised to int8: x is about code * scale.
 struct Int8Block {
   uint32_t words[kBlockColumns / 4];
   float scale;
-  // The sum of code * scale over the block, and over each half of it. A product needs them for the
-  // weight's offsets and zero point.
-  float sum, half_sums[2];
+  float sum;  // of code * scale, for a weight's offsets
+  // A weight's codes are multiplied with their zero point still in them. To cancel that, the sum
+  // for each of its groups in the block starts from -zero_point * sum(code).
+  int32_t starts[2];
+};
+
+// What an `Int8Block` needs to know of the weight that it will meet.
+struct Int8Rule {
+  int zero_point;
+  bool has_halves;  // two groups in a block, as in Q6_K
+  bool operator==(const Int8Rule&) const = default;
 };
 
 }  // namespace ctx2lora::cpu

@@ -34,14 +34,21 @@ constexpr int strip_lines_ahead(int rows) { return rows > 16 ? 6 : 4; }
 
 // ---- Quantised weights
 
-constexpr int kCodeBytesAhead = 4096, kScaleBytesAhead = 1024;  // prefetch distances in a stream
-// Tiles that are read at once. Four rows then have 16 or 8 vectors of sums.
-constexpr int quant_streams(int lanes) { return lanes == 16 ? 4 : 1; }
-constexpr int64_t kMinQuantPanelRows = 9;  // with fewer, decoding twice is cheaper than a panel
-// With fewer rows, a bf16 tile has too few independent sums to hide the instruction's latency.
-constexpr int64_t kMinQuantBf16PanelRows = 3;
-constexpr int kQuantBf16PanelDepth = 256;  // the panel's pairs then take 24 KB
-constexpr int kInt8Streams = 2;  // tiles that the int8 product reads at once; 4 measured the same
+// Prefetch distances in a stream of the weight.
+constexpr int kCodeBytesAhead = 4096, kScalesAhead = 512;
+// Tiles of the weight that are read at once, and the most vectors of sums in a register tile.
+constexpr int quant_streams(int lanes) { return lanes == 16 ? 3 : lanes == 8 ? 2 : 1; }
+constexpr int quant_tile_sums(int lanes) { return lanes == 16 ? 12 : 8; }
+// Limits on what all rows are multiplied by in turn, so that its codes stay in the L1 cache.
+constexpr int kQuantSlabColumns = 512, kQuantSlabSpans = 16;
+constexpr int64_t kMaxSpanColumns = 128;  // scaling the sums then costs under 2%
+// With fewer rows, decoding in each band's registers is cheaper than writing a panel. The second
+// is for 4-bit codes that one lookup turns into bf16.
+constexpr int64_t kMinQuantPanelRows = 9, kMinLookupPanelRows = 64;
+// With fewer rows, pairing decoded floats costs more than the bf16 dot product saves.
+constexpr int64_t kMinQuantPairRows = 3;
+constexpr int kInt8Streams = 2;   // tiles that the int8 product reads at once; 3 are a tenth slower
+constexpr int kVnniTileRows = 4;  // eight independent sums then hide the latency of a dot product
 // So many blocks of x are multiplied at a time, so that they stay in the L2 cache.
 constexpr int64_t kMaxInt8Blocks = 8192;
 // With fewer rows, the int8 product leaves memory no idle time for prefetching LoRA factors.

@@ -15,7 +15,7 @@ constexpr int kSide = kBf16TileRows, kStepValues = 2 * kSide;
 // The size that cuts `total` into the fewest equal parts of at most `most`, rounded up to whole
 // steps.
 CTX2LORA_INLINE int64_t balanced_depth(int64_t total, int64_t most) {
-  return total == 0 ? 0 : round_up(ceil_div(total, ceil_div(total, most)), kStepValues);
+  return balanced_part(total, most, kStepValues);
 }
 
 // Loads up to kStepValues bf16 values, and zeros after the first `count`.

@@ -2,6 +2,7 @@
 // the same column of kLanes rows; runtime/quant_weight.h has the layout.
 
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int32_t IntQuad __attribute__((vector_size(16)));
 typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 
 // Prefetches into the L2 cache, which keeps more misses in flight than the L1 does. On a Zen, that
@@ -16,12 +17,6 @@ CTX2LORA_INLINE int64_t tiled_index(int64_t row, int64_t index, int64_t count) {
   return (row / kQuantTileRows * count + index) * kQuantTileRows + row % kQuantTileRows;
 }
 
-CTX2LORA_INLINE Vec load_any(Pointer from, int64_t at) {
-  if (from.dtype == Dtype::kFloat16) return load(static_cast<const Float16*>(from.address) + at);
-  if (from.dtype == Dtype::kBFloat16) return load(static_cast<const BFloat16*>(from.address) + at);
-  return load(static_cast<const float*>(from.address) + at);
-}
-
 CTX2LORA_INLINE Vec load(const int8_t* from) {
 #if defined(CTX2LORA_AVX512)
   return __builtin_convertvector((Ints)_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)),
@@ -33,29 +28,46 @@ CTX2LORA_INLINE Vec load(const int8_t* from) {
 #endif
 }
 
-// Loads kLanes scales (kWhich = 0) or offsets (1) from the tiled index `at`, and prefetches those
-// of later groups.
-template <int kWhich>
-CTX2LORA_INLINE Vec load_scale_or_offset(const QuantWeight& w, int64_t at) {
+// Loads kCount vectors of scales (kWhich = 0) or offsets (1) from the tiled indices `at`, and
+// prefetches those that lie `ahead` of them.
+template <int kWhich, int kCount>
+CTX2LORA_INLINE void load_scales_or_offsets(const QuantWeight& w, const int64_t* at, int64_t ahead,
+                                            Vec (&to)[kCount]) {
+  const auto load_from = [&]<class T>(const T* values) CTX2LORA_INLINED {
+    CTX2LORA_UNROLL for (int i = 0; i < kCount; ++i) {
+      prefetch_far(values + at[i], ahead * sizeof(T));
+      to[i] = load(values + at[i]);
+    }
+  };
   if (!w.units) {
-    const Pointer floats = kWhich ? w.offsets : w.scales;
-    prefetch_far((floats + at).address, kScaleBytesAhead);
-    return load_any(floats, at);
+    const auto [address, dtype] = kWhich ? w.offsets : w.scales;
+    if (dtype == Dtype::kFloat16) return load_from(static_cast<const Float16*>(address));
+    if (dtype == Dtype::kBFloat16) return load_from(static_cast<const BFloat16*>(address));
+    return load_from(static_cast<const float*>(address));
   }
-  const uint64_t index = at, super_block = index / kQuantTileRows >> w.unit_shift;
-  const uint16_t* units =
-      w.units + (2 * super_block + kWhich) * kQuantTileRows + index % kQuantTileRows;
-  const int8_t* multiples = (kWhich ? w.int8_offsets : w.int8_scales) + at;
-  prefetch_far(multiples, kScaleBytesAhead), prefetch_far(units, kScaleBytesAhead / 2);
-  return load(multiples) * load(reinterpret_cast<const Float16*>(units));
+  load_from(kWhich ? w.int8_offsets : w.int8_scales);
+  CTX2LORA_UNROLL for (int i = 0; i < kCount; ++i) {
+    const uint64_t index = at[i], super_block = index / kQuantTileRows >> w.unit_shift;
+    const uint16_t* units =
+        w.units + (2 * super_block + kWhich) * kQuantTileRows + index % kQuantTileRows;
+    if (kWhich == 0) prefetch_far(units, 2 * sizeof(*units) * ahead >> w.unit_shift);
+    to[i] *= load(reinterpret_cast<const Float16*>(units));
+  }
 }
 
-constexpr float zero_point(Form form) {
-  return form == Form::kInt4 ? 8 : form == Form::kInt8 ? 128 : 0;
+// A weight is `value * scale + offset`. An integer form's value always has its zero point
+// subtracted, so this adds it back to the stored offsets.
+template <int kCount>
+CTX2LORA_INLINE void load_offsets(const QuantWeight& w, const int64_t* at, int64_t ahead,
+                                  const Vec (&scales)[kCount], Vec (&to)[kCount]) {
+  Vec stored[kCount];
+  load_scales_or_offsets<1>(w, at, ahead, stored);
+  CTX2LORA_UNROLL for (int i = 0; i < kCount; ++i) {
+    to[i] = stored[i] + float(zero_point(w.form)) * scales[i];
+  }
 }
 
-// A weight is `value(words, column) * scale + offset`. `value` always subtracts an integer form's
-// zero point, so `load_group` adds it back to the offset of a weight that has offsets.
+// Gives the values of the codes in a word.
 template <Form kForm>
 class Dequantizer {
  public:
@@ -63,6 +75,7 @@ class Dequantizer {
   // Processors with narrow vectors have few shift units. There an integer code is left in the high
   // bits of its lane, which saves a shift, and the scale is divided to make up for that.
   static constexpr bool kKeepsHighBits = zero_point(kForm) != 0 && kLanes < 16;
+  static constexpr float kScaleFactor = kKeepsHighBits ? 1.0f / (1 << kRest) : 1;
 
   CTX2LORA_INLINE explicit Dequantizer(const QuantWeight& w) {
     if constexpr (code_bits(kForm) == 4) {
@@ -72,11 +85,13 @@ class Dequantizer {
     }
   }
 
+  // The scale and the offset that go with `value`.
   static CTX2LORA_INLINE void load_group(const QuantWeight& w, int64_t at, Vec& scale,
                                          Vec& offset) {
-    scale = load_scale_or_offset<0>(w, at);
-    offset = w.has_offsets() ? load_scale_or_offset<1>(w, at) + zero_point(kForm) * scale : Vec{};
-    if constexpr (kKeepsHighBits) scale *= 1.0f / (1 << kRest);
+    Vec scales[1], offsets[1] = {};
+    load_scales_or_offsets<0>(w, &at, kScalesAhead, scales);
+    if (w.has_offsets()) load_offsets(w, &at, kScalesAhead, scales, offsets);
+    scale = scales[0] * kScaleFactor, offset = offsets[0];
   }
 
   CTX2LORA_INLINE Vec value(Bits words, int column) const {
@@ -115,8 +130,11 @@ class Dequantizer {
   Vec table_[16 / kLanes];
 };
 
-#define CTX2LORA_FOR_FORM(form, function)            \
-  (form == Form::kInt4     ? function<Form::kInt4>   \
-   : form == Form::kTable4 ? function<Form::kTable4> \
-   : form == Form::kInt8   ? function<Form::kInt8>   \
-                           : function<Form::kFloat8>)
+// Calls `work` with the form as a compile-time constant.
+template <class Work>
+CTX2LORA_INLINE void with_form(Form form, const Work& work) {
+  if (form == Form::kInt4) return work(std::integral_constant<Form, Form::kInt4>{});
+  if (form == Form::kTable4) return work(std::integral_constant<Form, Form::kTable4>{});
+  if (form == Form::kInt8) return work(std::integral_constant<Form, Form::kInt8>{});
+  work(std::integral_constant<Form, Form::kFloat8>{});
+}

@@ -1,15 +1,6 @@
 // Conversions, norms, activations and reductions on one row of floats. `isa.h` defines each.
 
 template <class T>
-CTX2LORA_INLINE void widen_as(const T* from, float* to, int64_t count) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-  for (; i < round_up(count, kMaxLanes); i += kLanes) {
-    store(to + i, i < count ? load_first(from + i, count - i) : Vec{});
-  }
-}
-
-template <class T>
 void narrow_as(const float* from, T* to, int64_t count) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
@@ -22,26 +13,6 @@ void add_scaled_as(float* sum, const T* term, float scale, int64_t count) {
   for (; i + kLanes <= count; i += kLanes) store(sum + i, load(sum + i) + scale * load(term + i));
   if (i < count) store(sum + i, load(sum + i) + scale * load_first(term + i, count - i));
 }
-
-// exp(x), within two ulps up to x = 88. Results below the smallest normal float are zero.
-CTX2LORA_INLINE Vec exp_of_negative(Vec x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const Vec shifted = x * 1.44269504f + kRounder;
-  const Vec n = shifted - kRounder;
-  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, with ln 2 in two parts
-  Vec series = splat(1.0f / 5040);
-  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * r + term;
-  }
-  return x < -87.3f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
-}
-
-CTX2LORA_INLINE Vec exp(Vec x) { return x > 88.37f ? splat(INFINITY) : exp_of_negative(x); }
-
-CTX2LORA_INLINE float sum(Vec v) { return sum_each(v, v, v, v)[0]; }
-
-// A NaN in `a` is passed over.
-CTX2LORA_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 // Fills the row's padding with -inf.
 CTX2LORA_INLINE float largest_in(float* row, int64_t count) {
@@ -91,9 +62,7 @@ void sigmoid(float* row, int64_t count) {
 }
 
 void softcap(float* row, int64_t count, float cap) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    store(row + i, cap - 2 * cap / (1 + exp(load(row + i) * (2 / cap))));
-  }
+  for (int64_t i = 0; i < count; i += kLanes) store(row + i, softcapped(load(row + i), cap));
 }
 
 void gated(Activation activation, float* gate, const float* up, int64_t count) {

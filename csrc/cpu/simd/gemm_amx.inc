@@ -140,11 +140,6 @@ CTX2LORA_INLINE Vec split_into_bf16_pair(Vec values) {
   return (Vec)(first | (Bits)(values - (Vec)first) >> 16);
 }
 
-CTX2LORA_INLINE Vec to_bf16_pairs(Vec even, Vec odd) {
-  const Bits zip = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
-  return (Vec)_mm512_permutexvar_epi16((__m512i)zip, (__m512i)_mm512_cvtne2ps_pbh(odd, even));
-}
-
 // A dequantised weight does not fit bf16, so it is multiplied as the sum of two bf16 parts, and x
 // holds each value twice. With int8 activations, one part is precise enough.
 template <Form kForm, int kParts>
@@ -166,7 +161,8 @@ void amx_quant_in(const QuantGemm& g) {
         CTX2LORA_UNROLL for (int column = 0; column < kPerWord; column += 2) {
           const Vec even = dequantizer.value(code_words, column) * scale + offset;
           const Vec odd = dequantizer.value(code_words, column + 1) * scale + offset;
-          if (kParts == 1) *to++ = to_bf16_pairs(even, odd);
+          const Vec both[] = {even, odd};
+          if (kParts == 1) *to++ = to_words<Bf16Pair>(both);
           if (kParts == 2) *to++ = split_into_bf16_pair(even), *to++ = split_into_bf16_pair(odd);
         }
         codes += kQuantTileRows;
@@ -184,9 +180,8 @@ void amx_quant_in(const QuantGemm& g) {
   }
 }
 
-template <Form kForm>
-void amx_quant_as(const QuantGemm& g) {
-  g.weight.int8_activations ? amx_quant_in<kForm, 1>(g) : amx_quant_in<kForm, 2>(g);
+void amx_quant_nk(const QuantGemm& g) {
+  with_form(g.weight.form, [&](auto form) CTX2LORA_INLINED {
+    g.weight.int8_activations ? amx_quant_in<form(), 1>(g) : amx_quant_in<form(), 2>(g);
+  });
 }
-
-void amx_quant_nk(const QuantGemm& g) { CTX2LORA_FOR_FORM(g.weight.form, amx_quant_as)(g); }

@@ -269,9 +269,6 @@ void stream_kn(const Gemm& g, const T* w) {
 // A panel is a piece of the weight, copied into the L1 cache as [depth, kPanelWidth] words,
 // whichever layout it had. A word is a float or a Bf16Pair.
 
-template <class Word>
-constexpr int kValuesIn = std::is_same_v<Word, Bf16Pair> ? 2 : 1;
-
 template <class T>
 void pack_nk(const T* w, int64_t stride, int64_t columns, int64_t depth, float* panel) {
   constexpr int kPerWord = 4 / sizeof(T), kStep = 4 * kPerWord;

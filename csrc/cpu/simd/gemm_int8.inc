@@ -3,9 +3,8 @@
 // x is quantised in blocks of kBlockColumns columns (`Int8Block`). The codes stay bytes, for VNNI's
 // dot product or AVX2's multiply-add, and each block's integer sum is then scaled in fp32:
 //
-//   dot = x_scale * sum(x_code * code)
-//   c  += scale * dot + offset * sum(x)            with offsets
-//   c  += scale * (dot - zero_point * sum(x))      without
+//   c += (scale * x_scale) * (sum(x_code * code) - zero_point * sum(x_code))      without offsets
+//   c += (scale * x_scale) * sum(x_code * code) + offset * sum(x)                 with them
 //
 // A block of the weight stays in registers while all rows of x pass, so one loop serves any batch.
 
@@ -46,24 +45,61 @@ CTX2LORA_INLINE Ints widen_sums(Ints sums, int factor) {
 }
 #endif
 
-[[maybe_unused]] void quantize_row(const float* x, int64_t blocks, Int8Block* to, int64_t stride) {
+CTX2LORA_INLINE Ints larger_neighbours(Ints a, Ints b) {
+  const Ints even = (Ints)shuffle_quads<0, 2, 4, 6>((Vec)a, (Vec)b);
+  const Ints odd = (Ints)shuffle_quads<1, 3, 5, 7>((Vec)a, (Vec)b);
+  return even > odd ? even : odd;
+}
+
+// The largest of the lanes of each of four vectors.
+CTX2LORA_INLINE IntQuad largest_of_each(const Ints (&vectors)[4]) {
+  IntQuad quads[kLanes / 4], largest = {};
+  write(quads, larger_neighbours(larger_neighbours(vectors[0], vectors[1]),
+                                 larger_neighbours(vectors[2], vectors[3])));
+  for (const IntQuad quad : quads) largest = quad > largest ? quad : largest;
+  return largest;
+}
+
+// Quantises one block of up to four rows, whose maxima and sums share the steps across lanes.
+template <int kRows>
+CTX2LORA_INLINE void quantize_block(const float* x, int64_t stride, const Int8Rule& rule,
+                                    Int8Block* to) {
   constexpr int kVectors = kBlockColumns / kLanes;
   constexpr float kShifter = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  for (const float* end = x + blocks * kBlockColumns; x < end; x += kBlockColumns, to += stride) {
-    uint32_t largest = 0;  // compared as bits, so that a NaN wins and makes the scale NaN
-    for (int i = 0; i < kBlockColumns; ++i) {
-      largest = std::max(largest, read<uint32_t>(x + i) & 0x7fffffff);
-    }
-    const float peak = read<float>(&largest), inverse = peak > 1e-30f ? 127 / peak : 0;
-    Vec sums[2] = {};
+  Ints largest[kBandRows] = {};  // compared as bits, so that a NaN wins and makes the scale NaN
+  CTX2LORA_UNROLL for (int row = 0; row < kRows; ++row) {
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec shifted = load(x + v * kLanes) * inverse + kShifter;
-      write(to->words + v * kLanes / 4, __builtin_convertvector((Ints)shifted, LaneBytes));
-      sums[2 * v / kVectors] += shifted - kShifter;
+      const Ints size = read<Ints>(x + row * stride + v * kLanes) & 0x7fffffff;
+      largest[row] = size > largest[row] ? size : largest[row];
     }
-    const Quad totals =
-        sum_each(sums[0], sums[1], sums[0] + sums[1], Vec{}) * (to->scale = peak / 127);
-    to->half_sums[0] = totals[0], to->half_sums[1] = totals[1], to->sum = totals[2];
+  }
+  const Quad peaks = (Quad)largest_of_each(largest);
+  const Quad inverses = peaks > 1e-30f ? 127 / peaks : Quad{}, scales = peaks / 127;
+  Vec halves[2][kBandRows] = {};
+  CTX2LORA_UNROLL for (int row = 0; row < kRows; ++row) {
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vec shifted = load(x + row * stride + v * kLanes) * inverses[row] + kShifter;
+      write(to[row].words + v * kLanes / 4, __builtin_convertvector((Ints)shifted, LaneBytes));
+      halves[2 * v / kVectors][row] += shifted - kShifter;
+    }
+  }
+  const Quad first = sum_each(halves[0][0], halves[0][1], halves[0][2], halves[0][3]);
+  const Quad second = sum_each(halves[1][0], halves[1][1], halves[1][2], halves[1][3]);
+  const Quad sums = (first + second) * scales;
+  const IntQuad starts[] = {
+      __builtin_convertvector(rule.has_halves ? first : first + second, IntQuad) * -rule.zero_point,
+      __builtin_convertvector(second, IntQuad) * -rule.zero_point};
+  CTX2LORA_UNROLL for (int row = 0; row < kRows; ++row) {
+    to[row].scale = scales[row], to[row].sum = sums[row];
+    to[row].starts[0] = starts[0][row], to[row].starts[1] = starts[1][row];
+  }
+}
+
+[[maybe_unused]] void quantize_band(const float* x, int64_t x_stride, int64_t rows, int64_t blocks,
+                                    Int8Rule rule, Int8Block* to, int64_t stride) {
+  for (int64_t block = 0; block < blocks; ++block, x += kBlockColumns, to += stride) {
+    rows == 1 ? quantize_block<1>(x, x_stride, rule, to)
+              : quantize_block<kBandRows>(x, x_stride, rule, to);
   }
 }
 
@@ -74,6 +110,41 @@ struct Scheme {
   static constexpr bool kHasOffsets = kHasOffsets_;
   static constexpr int kGroups = kGroups_;
 };
+
+// Multiplies kRows rows of x by one group of one block, whose codes `w` are in registers.
+template <class S, int kRows, int kVectors, int kQuads, int kPlanes>
+CTX2LORA_INLINE void int8_rows(const Bits (&w)[kVectors][kQuads][kPlanes], int group,
+                               const Vec* scales, const Vec* offsets, const Int8Block* x,
+                               float* totals, int64_t stride) {
+  // Sums in int16 have no room for the start, so they get it at the end.
+  const auto start = [&](int row)
+                         CTX2LORA_INLINED { return S::kHasOffsets ? 0 : x[row].starts[group]; };
+  Ints sums[kRows][kVectors][kPlanes] = {};
+  CTX2LORA_UNROLL for (int row = 0; row < kRows; ++row) {
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v][0] +=
+        kMultipliesBytes ? start(row) : 0;
+  }
+  CTX2LORA_UNROLL for (int q = 0; q < kQuads; ++q) {
+    CTX2LORA_UNROLL for (int row = 0; row < kRows; ++row) {
+      const Bits values = Bits{} + x[row].words[group * kQuads + q];
+      CTX2LORA_UNROLL for (int i = 0; i < kVectors * kPlanes; ++i) {
+        Ints& sum = sums[row][i / kPlanes][i % kPlanes];
+        keep_in_register(sum = add_products(sum, w[i / kPlanes][q][i % kPlanes], values));
+      }
+    }
+  }
+  CTX2LORA_UNROLL for (int row = 0; row < kRows; ++row, totals += stride) {
+    const Vec x_scale = splat(x[row].scale), x_sum = splat(x[row].sum);
+    const int late_start = kMultipliesBytes ? 0 : start(row);
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      Ints whole = widen_sums(sums[row][v][0], 1) + late_start;
+      if constexpr (kPlanes == 2) whole += widen_sums(sums[row][v][1], 16);
+      const Vec dot = __builtin_convertvector(whole, Vec);
+      const Vec total = load(totals + v * kLanes) + dot * (x_scale * scales[v]);
+      store(totals + v * kLanes, S::kHasOffsets ? total + x_sum * offsets[v] : total);
+    }
+  }
+}
 
 // Multiplies one group of one block, for kRegisterVectors vectors of outputs and every row of x.
 template <class S, int kRegisterVectors>
@@ -92,26 +163,14 @@ CTX2LORA_INLINE void int8_group(const uint32_t* const* codes, int group, const V
               : read<Bits>(codes[v] + at / 2 * kQuantTileRows) >> at % 2 * 4 & 0x0f0f0f0f;
     }
   }
-  CTX2LORA_NO_UNROLL for (const Int8Block* end = x + rows; x < end; ++x, totals += stride) {
-    Ints sums[kRegisterVectors][kPlanes] = {};
-    CTX2LORA_UNROLL for (int q = 0; q < kQuads; ++q) {
-      const Bits values = Bits{} + x->words[group * kQuads + q];
-      CTX2LORA_UNROLL for (int i = 0; i < kRegisterVectors * kPlanes; ++i) {
-        Ints& sum = sums[i / kPlanes][i % kPlanes];
-        sum = add_products(sum, w[i / kPlanes][q][i % kPlanes], values);
-        keep_in_register(sum);
-      }
-    }
-    const Vec scale = splat(x->scale), sum = splat(S::kGroups == 1 ? x->sum : x->half_sums[group]);
-    CTX2LORA_UNROLL for (int v = 0; v < kRegisterVectors; ++v) {
-      Ints whole = widen_sums(sums[v][0], 1);
-      if constexpr (kPlanes == 2) whole += widen_sums(sums[v][1], 16);
-      const Vec dot = __builtin_convertvector(whole, Vec) * scale;
-      const Vec total = load(totals + v * kLanes);
-      store(totals + v * kLanes, S::kHasOffsets
-                                     ? total + dot * scales[v] + sum * offsets[v]
-                                     : total + (dot - zero_point(S::kForm) * sum) * scales[v]);
-    }
+  constexpr int kRows = kMultipliesBytes && kLanes == 16 ? kVnniTileRows : 1;
+  const Int8Block* const end = x + rows;
+  CTX2LORA_NO_UNROLL for (; end - x >= kRows; x += kRows, totals += kRows * stride) {
+    int8_rows<S, kRows>(w, group, scales, offsets, x, totals, stride);
+  }
+  if constexpr (kRows == 1) return;
+  CTX2LORA_NO_UNROLL for (; x < end; ++x, totals += stride) {
+    int8_rows<S, 1>(w, group, scales, offsets, x, totals, stride);
   }
 }
 
@@ -124,9 +183,15 @@ void int8_tiles(const QuantGemm& g, int64_t row, int64_t gap, int64_t first, int
                 kWords = code_bits(S::kForm);
   const QuantWeight w = g.weight;
   const int64_t rows = g.m, group_blocks = ceil_div(w.group, kBlockColumns);
+  const Int8Block* const x = reinterpret_cast<const Int8Block*>(g.x);
   const auto vector_row = [&](int v) { return row + v / kParts * gap + v % kParts * kLanes; };
   alignas(kCacheLine) float totals[kMaxBlockRows][kVectors * kLanes];
-  std::fill_n(totals[0], rows * kVectors * kLanes, 0.0f);
+  // The totals start from c, so that a row has the same bits however the columns are cut up.
+  for (int64_t i = 0; i < rows; ++i) {
+    CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store(totals[i] + v * kLanes, load(g.c + i * g.c_stride + vector_row(v)));
+    }
+  }
   const uint32_t* codes[kVectors];
   int64_t groups[kVectors];
   CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -141,11 +206,11 @@ void int8_tiles(const QuantGemm& g, int64_t row, int64_t gap, int64_t first, int
       }
       CTX2LORA_UNROLL for (int group = 0; group < S::kGroups; ++group) {
         Vec scales[kRegisterVectors], offsets[kRegisterVectors];
-        CTX2LORA_UNROLL for (int h = 0; h < kRegisterVectors; ++h) {
-          scales[h] = load_scale_or_offset<0>(w, groups[v + h] + group * kQuantTileRows);
-          offsets[h] = S::kHasOffsets ? load_scale_or_offset<1>(w, groups[v + h]) : Vec{};
-        }
-        int8_group<S, kRegisterVectors>(codes + v, group, scales, offsets, g.x_int8 + block * rows,
+        int64_t at[kRegisterVectors];
+        for (int h = 0; h < kRegisterVectors; ++h) at[h] = groups[v + h] + group * kQuantTileRows;
+        load_scales_or_offsets<0>(w, at, kScalesAhead, scales);
+        if (S::kHasOffsets) load_scales_or_offsets<1>(w, at, kScalesAhead, offsets);
+        int8_group<S, kRegisterVectors>(codes + v, group, scales, offsets, x + block * g.x_stride,
                                         rows, totals[0] + v * kLanes, kVectors * kLanes);
       }
     }
@@ -158,8 +223,7 @@ void int8_tiles(const QuantGemm& g, int64_t row, int64_t gap, int64_t first, int
   }
   for (int64_t i = 0; i < rows; ++i) {
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* c = g.c + i * g.c_stride + vector_row(v);
-      store(c, load(c) + load(totals[i] + v * kLanes));
+      store(g.c + i * g.c_stride + vector_row(v), load(totals[i] + v * kLanes));
     }
   }
 }

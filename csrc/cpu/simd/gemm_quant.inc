@@ -1,68 +1,102 @@
-// c[m, n] += x[m, k] @ dequantize(weight)[n, k]^T, in fp32.
+// c[m, n] += x[m, k] @ dequantize(weight)[n, k]^T, for an x that is not quantised.
 //
-// From kMinQuantPanelRows rows of x on, a panel of the weight is dequantised into the L1 cache and
-// multiplied as in gemm_f32.inc. Fewer rows go to gemv_quant.inc.
+// A few rows go to quant_tiles.inc. For many, a panel of the weight is dequantised into the L1
+// cache and multiplied as in gemm_f32.inc. A Word is a float or a Bf16Pair. A panel of pairs holds
+// the same weight as dequantising to bf16 gives.
 
-// Dequantises columns [first, end) of kLanes rows. Each column becomes a vector, and those lie
-// `stride` apart.
-template <Form kForm>
+// Dequantises columns [first, end) of kLanes rows. Each Word of columns becomes a vector, and those
+// lie `stride` apart.
+template <class Word, Form kForm>
 CTX2LORA_INLINE void dequantize_columns(const QuantWeight& w, const Dequantizer<kForm>& dequantizer,
                                         int64_t row, int64_t first, int64_t end, float* to,
                                         int64_t stride) {
-  constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
+  constexpr int kPerWord = Dequantizer<kForm>::kPerWord, kValues = kValuesIn<Word>;
   const uint32_t* codes = w.codes + tiled_index(row, first / kPerWord, w.words());
   for (int64_t k = first, group = first / w.group; k < end; ++group) {
     Vec scale, offset;
     dequantizer.load_group(w, tiled_index(row, group, w.groups()), scale, offset);
     for (const int64_t stop = std::min((group + 1) * w.group, end); k < stop; k += kPerWord) {
       const Bits code_words = read<Bits>(codes);
-      CTX2LORA_UNROLL for (int column = 0; column < kPerWord; ++column, to += stride) {
-        store(to, dequantizer.value(code_words, column) * scale + offset);
+      CTX2LORA_UNROLL for (int column = 0; column < kPerWord; column += kValues, to += stride) {
+        Vec values[kValues];
+        CTX2LORA_UNROLL for (int i = 0; i < kValues; ++i) {
+          values[i] = dequantizer.value(code_words, column + i) * scale + offset;
+        }
+        store(to, to_words<Word>(values));
       }
       codes += kQuantTileRows;
     }
   }
 }
 
-template <Form kForm>
-void quant_by_panels(const QuantGemm& g) {
-  constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
+// Multiplies the columns [first, end).
+template <class Word, Form kForm>
+void quant_panel_pass(const QuantGemm& g, int64_t first, int64_t end) {
+  constexpr int kPerWord = Dequantizer<kForm>::kPerWord, kValues = kValuesIn<Word>;
   alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];
+  const Word* const words = reinterpret_cast<const Word*>(panel);
   const QuantWeight w = g.weight;
   const Dequantizer<kForm> dequantizer(w);
   const Matrix tiles{{const_cast<uint32_t*>(w.codes)}, w.words() * kQuantTileRows};
+  const int64_t depth = balanced_part(end - first, kPanelDepth * kValues, kBlockColumns);
   for (int64_t n = 0; n < g.n; n += kPanelWidth) {
     const int64_t rows = round_up(std::min<int64_t>(kPanelWidth, g.n - n), kLanes);
-    for (int64_t k = 0; k < w.columns; k += kPanelDepth) {
-      const int64_t end = std::min<int64_t>(k + kPanelDepth, w.columns);
+    for (int64_t k = first; k < end; k += depth) {
+      const int64_t stop = std::min(k + depth, end);
       for (int64_t row = 0; row < rows; row += kLanes) {
-        dequantize_columns(w, dequantizer, n + row, k, end, panel + row, kPanelWidth);
+        dequantize_columns<Word>(w, dequantizer, n + row, k, stop, panel + row, kPanelWidth);
       }
-      const int64_t next_k = end % w.columns, next_n = next_k ? n : n + kPanelWidth;
+      const int64_t next_k = stop < end ? stop : first, next_n = stop < end ? n : n + kPanelWidth;
       const Region next{tiles.from(next_n / kQuantTileRows, next_k / kPerWord * kQuantTileRows),
-                        ceil_div(kPanelWidth, kQuantTileRows),
-                        kPanelDepth / kPerWord * kQuantTileRows};
+                        ceil_div(kPanelWidth, kQuantTileRows), depth / kPerWord * kQuantTileRows};
       Prefetcher next_panel(&next, next_n < g.n);
-      Tile<float> t{g.x + k, g.x_stride, panel, kPanelWidth, g.c + n, g.c_stride, end - k};
+      Tile<Word> t{g.x + k / kValues, g.x_stride,          words, kPanelWidth, g.c + n,
+                   g.c_stride,        (stop - k) / kValues};
       t.next_panel = &next_panel, t.factor_prefetcher = g.factor_prefetcher;
       outer_rows<false>(t, g.m, rows);
     }
   }
 }
 
-template <Form kForm>
-void dequantize_tile_as(const QuantWeight& w, float* to) {
-  const Dequantizer<kForm> dequantizer(w);
-  for (int row = 0; row < kQuantTileRows; row += kLanes) {
-    dequantize_columns(w, dequantizer, row, 0, w.columns, to + row, kQuantTileRows);
+// Each pass takes as much of x as stays in the L2 cache.
+template <class Word>
+void quant_panel_nk(const QuantGemm& g) {
+  const int64_t columns = g.weight.columns;
+  const int64_t most = kBroadcastFloats / g.m * kValuesIn<Word>;
+  for (int64_t k = 0, step = balanced_part(columns, most, kBlockColumns); k < columns; k += step) {
+    with_form(g.weight.form, [&](auto form) CTX2LORA_INLINED {
+      quant_panel_pass<Word, form()>(g, k, std::min(k + step, columns));
+    });
   }
 }
 
-void quant_nk(const QuantGemm& g) {
-  if (g.m < kMinQuantPanelRows) return CTX2LORA_FOR_FORM(g.weight.form, stream_quant)(g);
-  CTX2LORA_FOR_FORM(g.weight.form, quant_by_panels)(g);
+// The first of the columns that operand `index` of a word of codes holds. A pair's second is two
+// columns later: with 4 bits, that code lies 16 bits higher in the word.
+template <class Word>
+constexpr int first_column(int index) {
+  return kValuesIn<Word> == 1 ? index : index / 2 * 4 + index % 2;
 }
 
-void dequantize_tile(const QuantWeight& w, float* to) {
-  CTX2LORA_FOR_FORM(w.form, dequantize_tile_as)(w, to);
+// A Decoder for quant_tiles.inc that takes each code's value as a float. Those of a table need not
+// be exact in bf16, so they are scaled and then rounded, as in a panel.
+template <class Word, Form kForm>
+struct FloatDecoder {
+  static constexpr int kPerWord = Dequantizer<kForm>::kPerWord / kValuesIn<Word>;
+  static constexpr float kScaleFactor = Dequantizer<kForm>::kScaleFactor;
+  static constexpr bool kAppliesScale = kValuesIn<Word> == 2 && kForm == Form::kTable4;
+
+  CTX2LORA_INLINE Vec operator()(Bits words, int index, Vec scale) const {
+    const Vec first = dequantizer.value(words, first_column<Word>(index));
+    if constexpr (kValuesIn<Word> == 1) return first;
+    const Vec second = dequantizer.value(words, first_column<Word>(index) + 2);
+    const Vec scaled[] = {first * scale, second * scale};
+    return kAppliesScale ? to_words<Word>(scaled) : (Vec)((Bits)first >> 16 | (Bits)second);
+  }
+
+  Dequantizer<kForm> dequantizer;
+};
+
+template <class Word, Form kForm>
+void quant_tiles_nk_as(const QuantGemm& g) {
+  quant_by_tiles<Word>(g, FloatDecoder<Word, kForm>{Dequantizer<kForm>(g.weight)});
 }

@@ -13,6 +13,9 @@ enum class Float16 : uint16_t {};
 // Two bf16 values that are neighbours along a dot product, in one word. See bf16_dot.inc.
 enum class Bf16Pair : uint32_t {};
 
+template <class Word>
+constexpr int kValuesIn = std::is_same_v<Word, Bf16Pair> ? 2 : 1;
+
 template <class V>
 CTX2LORA_INLINE V read(const void* from) {
   V value;
@@ -37,6 +40,20 @@ CTX2LORA_INLINE Vec multiply_add(Vec sum, Vec x, Vec w) {
   if constexpr (std::is_same_v<T, Bf16Pair>) return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
 #endif
   return sum + x * w;
+}
+
+// A vector of Words from one vector of floats, or for Bf16Pair from two, which it rounds.
+template <class Word>
+CTX2LORA_INLINE Vec to_words(const Vec* values) {
+#if defined(CTX2LORA_AVX512_BF16)
+  if constexpr (std::is_same_v<Word, Bf16Pair>) {
+    const Bits zip =
+        Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+    const auto halves = _mm512_cvtne2ps_pbh(values[1], values[0]);
+    return (Vec)_mm512_permutexvar_epi16((__m512i)zip, (__m512i)halves);
+  }
+#endif
+  return values[0];
 }
 
 // A barrier for the optimiser. In a loop that uses every register, GCC would otherwise reorder the
@@ -140,6 +157,15 @@ CTX2LORA_INLINE void store_first(T* to, Vec value, int64_t count) {
   T padded[kLanes];
   store(padded, value);
   std::memcpy(to, padded, count * sizeof(T));
+}
+
+template <class T>
+CTX2LORA_INLINE void widen_as(const T* from, float* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  for (; i < round_up(count, kMaxLanes); i += kLanes) {
+    store(to + i, i < count ? load_first(from + i, count - i) : Vec{});
+  }
 }
 
 // Loads one half of 2 * kLanes elements. For bf16, half 0 is the even elements and half 1 the odd

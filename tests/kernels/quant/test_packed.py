@@ -60,6 +60,7 @@ def test_cpp_product(scheme, dtype):
         (9, 97, 700),
         (35, 40, 2200),
         (131, 50, 264),
+        (131, 20, 2900),  # x is too large for one pass
     ]:
         x, weight, bias, floats = problem(scheme, *sizes, dtype)
         expected = F.linear(x.double(), floats.double(), bias.double())
@@ -116,6 +117,22 @@ def test_cpp_rounds_a_bf16_input_in_a_batch_of_any_size(scheme):
         assert (
             relative_error(packed_linear_op("cpp", x, weight, bias), expected) <= TOLERANCE[x.dtype]
         )
+
+
+@pytest.mark.parametrize("scheme", ["Q4_0", "Q4_K", "Q6_K"])
+def test_cpp_rounded_row_has_the_same_bits_in_any_batch(scheme):
+    x, weight, bias, _ = problem(scheme, 127, 40, 2304)
+    weight = weight._replace(int8_activations=True)
+    whole = packed_linear_op("cpp", x, weight, bias)
+    for rows in (slice(5, 6), slice(122, 127)):
+        assert torch.equal(packed_linear_op("cpp", x[rows], weight, bias), whole[rows])
+
+
+def test_cpp_offsets_may_have_another_dtype_than_scales():
+    x, weight, _, floats = problem("GPTQ", 5, 40, 256)
+    weight = weight._replace(offsets=weight.offsets.float())
+    expected = F.linear(x.double(), floats.double())
+    assert relative_error(packed_linear_op("cpp", x, weight, None), expected) <= TOLERANCE[x.dtype]
 
 
 @pytest.mark.parametrize("form", [Form.INT4, Form.INT8])

@@ -49,26 +49,23 @@ constexpr int64_t gemm_scratch(int64_t m, int64_t k) {
 }
 
 // The same product with a quantised weight, for up to kMaxBlockRows rows. The columns of x are in
-// the weight's order, with zeros for its padding.
+// the weight's order, with zeros for its padding. Panels and AMX take x in rows. The products of
+// quant_tiles.inc take it in "bands" of kBandRows rows, so that a register tile reads one stream:
+//
+//   band 0:   | step 0: row 0, row 1, row 2, row 3 | step 1: row 0, row 1, row 2, row 3 | ...
+//
+// A step is kStepColumns columns. For int8_nk, x is `Int8Block`s: [blocks, x_stride].
 struct QuantGemm {
   const float* x;
-  int64_t x_stride;
-  const float* x_sums;      // [m, groups]: each group's sum of x; null without offsets
-  const Int8Block* x_int8;  // [blocks, m]: what int8_nk reads in place of x
+  int64_t x_stride;     // between rows, or between bands
+  int64_t span;         // columns that share a scale; it divides the group and the weight's columns
+  const float* x_sums;  // [bands, spans, kBandRows]: each span's sum of x; null without offsets
+  int64_t x_sums_stride;
   QuantWeight weight;
   float* c;
   int64_t c_stride;
   int64_t m, n;
   Prefetcher* factor_prefetcher;
-
-  // The product that remains after the first `rows` rows of x.
-  QuantGemm below(int64_t rows) const {
-    QuantGemm rest = *this;
-    if ((rest.m -= rows) <= 0) return rest;
-    rest.x += rows * x_stride, rest.c += rows * c_stride;
-    if (x_sums) rest.x_sums += rows * weight.groups();
-    return rest;
-  }
 };
 
 using QuantGemmKernel = void (*)(const QuantGemm&);
@@ -104,25 +101,29 @@ struct Isa {
   // 2 * (kMaxPrefillQueries + kPrefillKeys) rows of the tile's stride.
   void (*prefill_attention)(const AttentionTile&);
   // Takes x in fp32.
-  QuantGemmKernel quant_nk;
+  QuantGemmKernel quant_tiles_nk, quant_panel_nk;
   // Writes the weight's first tile as floats, [columns, kQuantTileRows].
   void (*dequantize_tile)(const QuantWeight&, float* to);
-  // Quantises one row of x into blocks that lie `stride` apart, for int8_nk.
-  void (*quantize_row)(const float* x, int64_t blocks, Int8Block* to, int64_t stride);
+  // Quantises up to kBandRows rows of x for int8_nk, into `Int8Block`s [blocks, stride]. Both x and
+  // the blocks need room for a whole band.
+  void (*quantize_band)(const float* x, int64_t x_stride, int64_t rows, int64_t blocks, Int8Rule,
+                        Int8Block* to, int64_t stride);
   QuantGemmKernel int8_nk;
   // The rest is null unless the processor has bf16 dot products. x and a float weight are bf16, and
   // each float of `x` holds the bits of a pair of values (see bf16_dot.inc). Subnormal numbers
   // count as zero. The first two need an even k.
   void (*bf16_dot_nk)(const Gemm&) = nullptr;  // the weight's stride must be even too
   void (*bf16_dot_kn)(const Gemm&) = nullptr;
-  // Here the pairs of x are columns (0, 2) and (1, 3) of every four.
-  QuantGemmKernel quant_bf16_dot_nk = nullptr;
+  // In a band, the pairs are columns (0, 2) and (1, 3) of every four.
+  QuantGemmKernel quant_bf16_tiles_nk = nullptr, quant_bf16_panel_nk = nullptr;
   // These take up to kMaxBlockRows rows, and x needs room for whole tiles. `bf16_tiled_nk` takes
   // any k, with x as `transpose_rows` writes it. The AMX products take rows of pairs.
   void (*transpose_rows)(const Pointer* rows, int64_t count, int64_t k, float* to) = nullptr;
   void (*bf16_tiled_nk)(const Gemm&) = nullptr;
   void (*amx_kn)(const Gemm&) = nullptr;
   QuantGemmKernel amx_quant_nk = nullptr;
+  // prefill_attention for a cache in bf16 and an even head_dim. The queries come as rows of pairs.
+  void (*bf16_prefill_attention)(const AttentionTile&) = nullptr;
 };
 
 extern const Isa kPortable;

@@ -5,6 +5,7 @@
 
 #define CTX2LORA_LANES 16
 #define CTX2LORA_AVX512
+#define CTX2LORA_AVX512_BF16
 
 namespace ctx2lora::cpu {
 namespace {

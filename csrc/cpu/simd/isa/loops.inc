@@ -3,14 +3,16 @@
 
 // clang-format off
 #include "cpu/simd/vector.inc"
+#include "cpu/simd/vector_math.inc"
 #include "cpu/simd/gemm_f32.inc"
 #include "cpu/simd/gemm_f32_broadcast.inc"
 #include "cpu/simd/dequant.inc"
-#include "cpu/simd/gemv_quant.inc"
+#include "cpu/simd/quant_tiles.inc"
 #include "cpu/simd/gemm_quant.inc"
 #include "cpu/simd/gemm_int8.inc"
 #include "cpu/simd/elementwise.inc"
-#include "cpu/simd/attention.inc"
+#include "cpu/simd/attention_decode.inc"
+#include "cpu/simd/attention_prefill.inc"
 // clang-format on
 
 template <class T>
@@ -53,6 +55,20 @@ void small_k_nk(const Gemm& gemm) {
   CTX2LORA_WITH_TYPE(gemm.weight.data.dtype, small_k_nk_as<T>(gemm))
 }
 
+void quant_tiles_nk(const QuantGemm& g) {
+  with_form(g.weight.form,
+            [&](auto form) CTX2LORA_INLINED { quant_tiles_nk_as<float, form()>(g); });
+}
+
+void dequantize_tile(const QuantWeight& w, float* to) {
+  with_form(w.form, [&](auto form) CTX2LORA_INLINED {
+    const Dequantizer<form()> dequantizer(w);
+    for (int row = 0; row < kQuantTileRows; row += kLanes) {
+      dequantize_columns<float>(w, dequantizer, row, 0, w.columns, to + row, kQuantTileRows);
+    }
+  });
+}
+
 void widen(Pointer from, float* to, int64_t count) {
   CTX2LORA_WITH_TYPE(from.dtype, widen_as(static_cast<const T*>(from.address), to, count))
 }
@@ -71,7 +87,7 @@ void decode_attention(const AttentionTile& tile) {
 }
 
 void prefill_attention(const AttentionTile& tile) {
-  CTX2LORA_WITH_TYPE(tile.cache.data.dtype, prefill_attention_as<T>(tile))
+  CTX2LORA_WITH_TYPE(tile.cache.data.dtype, prefill_attention_as<float, T>(tile))
 }
 
 // constexpr, so that no code of this instruction set runs when the library loads.
@@ -93,8 +109,9 @@ constexpr Isa make_isa(const char* name) {
           rotate,
           decode_attention,
           prefill_attention,
-          quant_nk,
+          quant_tiles_nk,
+          quant_panel_nk<float>,
           dequantize_tile,
-          quantize_row,
+          quantize_band,
           int8_nk};
 }
