@@ -21,9 +21,6 @@ GOALS = {
 }
 # These are for a large model in 4 bits, with int8 activations.
 INT4_GOALS = {(8, 16): (1.6, 2.0), (32, 16): (1.6, 2.0)}
-# The limits of the logits' error, by OpenVINO's bits. Each engine rounds the weights in its own
-# way, which moves SmolLM2-135M's logits by 0.5 in 4 bits. Those of another prompt are off by 1.
-LIMITS = {None: 0.1, 8: 0.2, 4: 0.7}
 
 
 def default_spec(model: str) -> Spec:
@@ -44,7 +41,14 @@ def _peer(w: Workload) -> Peer:
     options = {"dtype": w.dtype}
     if bits and not w.load_options["quantize"]:
         options |= UNPACKED
-    in_new_process(write_openvino, w.name, options, bits, folder := w.scratch / "openvino")
+    # Each engine rounds the weights in its own way, which in 4 bits moves the logits by over half.
+    # So there, OpenVINO is checked against transformers on the weights as it has rounded them.
+    folder, batches = (
+        w.scratch / "openvino",
+        [w.batch(*each).ids for each in w.spec.batches if bits],
+    )
+    rounded = in_new_process(write_openvino, w.name, options, bits, folder, batches)
+    reference = (lambda batch: rounded[batch.ids.shape]) if bits else w.first_logits
 
     # The pipeline's default cache has 8 bits, and the exporter asks for 16 if weights are floats.
     is_fp32 = w.dtype == torch.float32
@@ -54,5 +58,5 @@ def _peer(w: Workload) -> Peer:
     goals = {} if bits else GOALS.get(w.name, {})
     if bits == 4 and w.is_large and w.load_options["activations"]:
         goals = INT4_GOALS
-    check = Check(logits, w.first_logits, lambda _: LIMITS[bits])
+    check = Check(logits, reference, lambda _: 0.2 if bits else 0.1)  # it rounds activations too
     return Peer("OpenVINO", samplers, check, engine_goals(w, goals))

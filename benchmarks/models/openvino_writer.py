@@ -24,12 +24,18 @@ Node = Any
 
 
 @torch.no_grad()
-def write_openvino(name: str, options: dict[str, Any], bits: int | None, folder: Path) -> None:
-    """The `options` must load the model in floats. With `bits`, its weights are then rounded."""
+def write_openvino(
+    name: str, options: dict[str, Any], bits: int | None, folder: Path, batches: list[Tensor]
+) -> dict[torch.Size, Tensor]:
+    """The `options` must load the model in floats. With `bits`, its weights are then rounded.
+
+    Returns transformers' logits on the written weights for each batch of ids, by its shape.
+    """
     model = load_model(name, **options)
     graph = _Graph(model, bits).build()
     ov.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
     model.config.save_pretrained(folder)
+    return {ids.shape: model(ids, logits_to_keep=1).logits[:, 0] for ids in batches}
 
 
 class _Graph:
@@ -126,7 +132,10 @@ class _Graph:
 
 
 def _quantised(weight: Tensor, bits: int) -> Node:
-    """The exporter's default: a scale and a zero point for each group, or with 8 bits each row."""
+    """The exporter's default: a scale and a zero point for each group, or with 8 bits each row.
+
+    `weight` is overwritten with the rounded values.
+    """
     rows, columns = weight.shape
     groups = weight.float()
     if bits == 4:
@@ -136,6 +145,7 @@ def _quantised(weight: Tensor, bits: int) -> Node:
     scales = ((high - low) / largest).clamp(min=torch.finfo(torch.float16).tiny).half()
     zeros = (-low / scales).round().clamp(max=largest)
     codes = (groups / scales).round_().add_(zeros).clamp_(0, largest)
+    weight.copy_((codes - zeros).mul_(scales).view_as(weight))
     centred = ops.subtract(_integers(codes, bits), _integers(zeros, bits))
     scaled = ops.multiply(centred, scales.numpy())
     matrix = ops.reshape(scaled, [rows, columns], False) if bits == 4 else scaled

@@ -161,15 +161,14 @@ def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monke
 
 @pytest.mark.parametrize(
     ("family", "flags", "limit"),
-    [("qwen2", [], 1e-3), ("qwen3", [], 1e-3), ("llama", ["--quantize=int8"], 0.05)],
+    [("qwen2", [], 1e-3), ("qwen3", [], 1e-3), ("llama", ["--quantize=int4"], 0.05)],
 )
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("openvino_genai"), reason="the extra openvino is not installed")
 def test_bench_model_against_openvino(cli, saved, tmp_path, family, flags, limit, monkeypatch):
     monkeypatch.setattr("ctx2lora.bench.models.workload.in_new_process", lambda *_: (1, 0))
-    monkeypatch.setattr(
-        "ctx2lora.bench.models.workload.real_text", lambda _, *shape: torch.randint(50, shape)
-    )
+    ids = torch.arange(3, 21).view(2, 9)
+    monkeypatch.setattr("ctx2lora.bench.models.workload.real_text", lambda *_: ids)
     saved.tokenizer.save_pretrained(tmp_path)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "sliding_window": 64}
     tiny_model(family, **sizes).save_pretrained(tmp_path)
