@@ -121,6 +121,21 @@ def test_the_bits_of_a_product_do_not_depend_on_the_threads(dtype, transposed, l
         )
 
 
+# The factors are several times what may wait in the cache, so most are applied in the pauses of the
+# base product, at moments that vary with the threads.
+@pytest.mark.parametrize("rows", [7, 37])
+@pytest.mark.parametrize("transposed", [False, True], ids=["nk", "kn"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_adapters_that_run_during_the_base_product(dtype, transposed, rows):
+    ranks = [(16, 0, 70, 5, 33)[slot % 5] for slot in range(rows - 1)]
+    case = LoraCase(range(-1, rows - 1), ranks, 330, [700, 52], 1, True, transposed)
+    p = LoraProblem(case, dtype)
+    call = partial(batched_lora, p.x, p.weights, p.pool, p.rows, bias=p.biases)
+    for out, expected in zip(call(), p.expected(), strict=True):
+        assert_close(out, expected, dtype)
+    assert_same_bits_with_any_threads(call)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_bits_of_a_packed_product_do_not_depend_on_the_threads(dtype, scheme):

@@ -8,15 +8,16 @@
 //   block 1  |       tile      |       tile      |
 //            +-----------------+-----------------+
 //
-// A tile's fp32 sums stay in the L2 cache through the base product, the LoRA expand (B) and the
-// final rounding. The LoRA shrinks (A x) are shared by all tiles, so they are tasks of their own.
+// A tile's fp32 sums stay in the L2 cache from the base product to the final rounding. Its adapters
+// run in the pauses of the base product, as lora_deltas.h describes.
 #include "cpu/ops/linear.h"
 
 #include <algorithm>
-#include <memory>
 #include <stdexcept>
 #include <string>
 
+#include "cpu/ops/float_linear.h"
+#include "cpu/ops/lora_deltas.h"
 #include "cpu/ops/quant_linear.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/simd/isa/isa.h"
@@ -24,26 +25,18 @@
 namespace ctx2lora::cpu {
 namespace {
 
-struct Span {
-  int64_t first, count;
-};
-
-// Rows of one block that have the same adapter. Their scale * A x is [projections, rows,
-// rank_stride], at offset `shrunk` of the call's buffer.
+// Rows of one block that have the same adapter.
 struct Run {
   Span rows;
   const LoraEntry* entries;
-  int64_t expert, shrunk, rank_stride;
 };
 
-// Up to kMaxBlockRows rows that have the same expert.
+// Up to kMaxBlockRows rows that have the same expert. Projection p has the rank slices from
+// Plan::slice_starts[first_start + p] up to the next start.
 struct Block {
   Span rows, runs;
-};
-
-struct ShrinkTask {
-  int64_t run, projection;
-  Span ranks;
+  int64_t first_start;
+  bool expands_early = false;  // see lora_deltas.h
 };
 
 // The columns are numbered through all projections, as if they were one wide layer. Each projection
@@ -51,6 +44,7 @@ struct ShrinkTask {
 struct TileTask {
   int64_t block;
   Span columns;
+  Span shrinks;  // its share of the block's rank slices
 };
 
 // For batch invariance, blocks stay below the size at which another kernel would take over.
@@ -67,6 +61,8 @@ class Plan {
   Plan(const LinearCall& call, const std::vector<Row>& rows, int64_t threads)
       : call_(call), rows_(rows) {
     const int64_t total = rows.size(), most = max_block_rows(call);
+    const int64_t likely_runs = call.pool.entries ? std::min(total, most) : 0;
+    runs.reserve(likely_runs), slices.reserve(likely_runs * call.projections.size());
     for (int64_t first = 0, end = 0; first < total; first = end) {
       while (end < total && rows[end].expert == rows[first].expert) ++end;
       const int64_t step = round_up(ceil_div(end - first, ceil_div(end - first, most)), 8);
@@ -78,43 +74,70 @@ class Plan {
     add_tiles(threads);
   }
 
+  // A block's rank slices in `count` projections from `first` on.
+  Span slices_of(const Block& block, int64_t first, int64_t count = 1) const {
+    const int64_t* starts = &slice_starts[block.first_start + first];
+    return {starts[0], starts[count] - starts[0]};
+  }
+
   std::vector<Block> blocks;
   std::vector<Run> runs;
-  std::vector<ShrinkTask> shrinks;
+  std::vector<RankSlice> slices;
+  std::vector<int64_t> slice_starts{0};
   std::vector<TileTask> tiles;
   int64_t shrunk_floats = 0;
 
  private:
   void add_block(Span rows) {
-    const int64_t first_run = runs.size(), last = rows.first + rows.count;
-    for (int64_t first = rows.first, end = first; first < last; first = end) {
-      while (end < last && rows_[end].slot == rows_[first].slot) ++end;
-      if (rows_[first].slot >= 0) add_run({first, end - first});
+    const int64_t first_run = runs.size();
+    for (int64_t first = rows.first, end = first; first < rows.end(); first = end) {
+      const int64_t slot = rows_[first].slot;
+      while (end < rows.end() && rows_[end].slot == slot) ++end;
+      if (slot < 0) continue;
+      runs.push_back({{first, end - first}, call_.pool.entries + slot * call_.pool.slot_stride});
     }
-    blocks.push_back({rows, {first_run, static_cast<int64_t>(runs.size()) - first_run}});
+    blocks.push_back(
+        {rows, {first_run, std::ssize(runs) - first_run}, std::ssize(slice_starts) - 1});
+    // In the order of the columns, so that a thread mostly runs the shrinks that it needs itself.
+    for (int64_t p = 0; p < std::ssize(call_.projections); ++p) {
+      for (int64_t r = first_run; r < std::ssize(runs); ++r) add_slices(runs[r], p);
+      slice_starts.push_back(slices.size());
+    }
+    blocks.back().expands_early = should_expand_early(blocks.back());
   }
 
-  void add_run(Span rows) {
-    const Row& row = rows_[rows.first];
-    const LoraEntry* entries = call_.pool.entries + row.slot * call_.pool.slot_stride;
+  // During the base product, either B or the deltas must wait in the cache, so the smaller does.
+  // The two orders round differently, and batch invariance needs one of them for all blocks.
+  bool should_expand_early(const Block& block) const {
     const int64_t projections = call_.projections.size();
-    int64_t max_rank = 0;
-    for (int64_t p = 0; p < projections; ++p) {
-      if (entries[p].is_empty()) continue;
-      if (!entries[p].fits(call_.pool.size, call_.in_features, call_.projections[p].width,
-                           call_.num_experts)) {
-        throw std::invalid_argument("the table entry of slot " + std::to_string(row.slot) +
-                                    " does not fit the pool at this layer's shape");
-      }
-      const int64_t rank = entries[p].rank;
-      for (int64_t first = 0; first < rank; first += kRankStep) {
-        shrinks.push_back(
-            {static_cast<int64_t>(runs.size()), p, {first, std::min(kRankStep, rank - first)}});
-      }
-      max_rank = std::max(max_rank, rank);
+    const Span all = slices_of(block, 0, projections);
+    if (all.count == 0 || !call_.projections[0].has_weight()) return false;
+    int64_t ranks = 0;
+    for (int64_t s = all.first; s < all.end(); ++s) ranks += slices[s].ranks.count;
+    const int64_t b_bytes = ranks * element_size(call_.pool.factors.dtype);
+    return call_.is_invariant || b_bytes > projections * block.rows.count * int64_t{sizeof(float)};
+  }
+
+  void add_slices(const Run& run, int64_t p) {
+    const LoraEntry& entry = run.entries[p];
+    if (entry.is_empty()) return;
+    const Row& row = rows_[run.rows.first];
+    const int64_t in = call_.in_features, width = call_.projections[p].width;
+    if (!entry.fits(call_.pool.size, in, width, call_.num_experts)) {
+      throw std::invalid_argument("the table entry of slot " + std::to_string(row.slot) +
+                                  " does not fit the pool at this layer's shape");
     }
-    runs.push_back({rows, entries, row.expert, shrunk_floats, round_up(max_rank, kMaxLanes)});
-    shrunk_floats += projections * rows.count * runs.back().rank_stride;
+    const int64_t step = run.rows.count < kMinPanelRows ? kStreamedRankStep : kRankStep;
+    for (int64_t first = 0; first < entry.rank; first += step) {
+      const int64_t above = row.expert * entry.rank + first;  // rows of A and of B
+      slices.push_back({run.rows,
+                        {first, std::min(step, entry.rank - first)},
+                        call_.pool.factors + (entry.a + above * in),
+                        call_.pool.factors + (entry.b + above * width),
+                        static_cast<float>(entry.scale),
+                        shrunk_floats});
+      shrunk_floats += run.rows.count * slices.back().shrunk_stride();
+    }
   }
 
   void add_tiles(int64_t threads) {
@@ -132,10 +155,19 @@ class Plan {
                                 ceil_div(cost(blocks[block]) * tasks, total_cost));
       if (block_count == 1) pieces = round_up(pieces, threads);
       pieces = std::min(pieces, steps);
+      // The block's first tiles run at the same time, so they share its shrinks.
+      const Span all = slices_of(blocks[block], 0, call_.projections.size());
+      const int64_t sharers = std::min(pieces, threads);
+      const auto shrinks_before = [&](int64_t piece) {
+        return all.count * std::min(piece, sharers) / sharers;
+      };
       for (int64_t piece = 0; piece < pieces; ++piece) {
         const int64_t first = steps * piece / pieces * kColumnStep;
         const int64_t end = std::min(steps * (piece + 1) / pieces * kColumnStep, width);
-        tiles.push_back({block, {first, end - first}});
+        const int64_t before = shrinks_before(piece);
+        tiles.push_back({block,
+                         {first, end - first},
+                         {all.first + before, shrinks_before(piece + 1) - before}});
       }
     }
   }
@@ -144,80 +176,64 @@ class Plan {
   const std::vector<Row>& rows_;
 };
 
-// The part of a tile that lies in one projection, and its fp32 sums.
+// The part of a tile that lies in one projection, with its fp32 sums and its adapters' deltas.
 struct Piece {
   int64_t projection;
   Span columns;
-  float* sums;
+  float *sums, *deltas;  // the same, unless the block expands early
 };
 
-// Computes tiles on one thread. It runs its first base product before the shrinks, so that the
-// factors are prefetched behind that arithmetic, and a thread that is ahead takes more shrinks.
+// Computes tiles on one thread.
 class Worker {
  public:
-  Worker(const LinearCall& call, const std::vector<Row>& rows, const Plan& plan, float* shrunk,
-         SharedTasks& shrinks, int64_t threads)
+  Worker(const LinearCall& call, const std::vector<Row>& rows, const Plan& plan, Shrinks& shrinks)
       : isa_(active_isa()),
         call_(call),
         rows_(rows),
         plan_(plan),
-        shrunk_(shrunk),
-        shrinks_(shrinks),
+        floats_(call),
         quant_(call),
-        threads_(std::min<int64_t>(threads, plan.tiles.size())) {}
+        lora_(call, rows.data(), shrinks, floats_) {}
 
-  void operator()(int64_t tile) {
-    const Block& block = plan_.blocks[plan_.tiles[tile].block];
-    const Span columns = plan_.tiles[tile].columns;
-    const int64_t stride = padded(columns.count) + kMaxLanes * (call_.projections.size() - 1);
+  void operator()(int64_t index) {
+    const TileTask& tile = plan_.tiles[index];
+    const Block& block = plan_.blocks[tile.block];
+    const int64_t stride = padded(tile.columns.count) + kMaxLanes * (call_.projections.size() - 1);
+    const int64_t floats = block.rows.count * stride, to_deltas = block.expands_early ? floats : 0;
     thread_local Scratch scratch;
-    float* sums = scratch.reserve((block.rows.count + 1) * stride);
-    cut_into_pieces(columns, sums);
+    float* spare_row = scratch.reserve(stride + to_deltas + floats);
+    cut_into_pieces(tile.columns, spare_row + stride, to_deltas);
 
-    const int64_t total = plan_.shrinks.size(), share = std::min(tile, threads_);
-    const int64_t first = total * share / threads_;
-    list_factors(block, {first, std::min(total * (share + 1) / threads_, total) - first});
-    Prefetcher factor_prefetcher(factors_.data(), factors_.size());
-    for (const Piece& piece : pieces_) base_product(block, piece, stride, factor_prefetcher);
-    shrinks_.finish(first, [&](int64_t task) { shrink(plan_.shrinks[task]); });
-    for (const Piece& piece : pieces_)
-      expand_and_store(block, piece, stride, sums + block.rows.count * stride);
+    lora_.reserve(plan_.slices_of(block, 0, call_.projections.size()).count);
+    lora_.add_shrinks(tile.shrinks);
+    int64_t base_columns = 0;
+    for (const Piece& piece : pieces_) {
+      const Projection& projection = call_.projections[piece.projection];
+      lora_.add_expands(plan_.slices_of(block, piece.projection), projection.width, piece.columns,
+                        piece.deltas, stride, block.rows.first);
+      if (projection.has_weight()) base_columns += piece.columns.count;
+    }
+    lora_.start(block.rows.count * base_columns * call_.in_features, block.expands_early);
+    for (const Piece& piece : pieces_) base_product(block, piece, stride);
+    lora_.finish();
+    for (const Piece& piece : pieces_) store(block, piece, stride, spare_row);
   }
 
  private:
-  void cut_into_pieces(Span columns, float* sums) {
+  void cut_into_pieces(Span columns, float* sums, int64_t to_deltas) {
     pieces_.clear();
-    int64_t first = columns.first, end = first + columns.count;
+    int64_t first = columns.first, end = columns.end();
     for (size_t p = 0; p < call_.projections.size(); ++p) {
       const int64_t width = call_.projections[p].width, from = std::max<int64_t>(first, 0);
       if (const int64_t count = std::min(end, width) - from; count > 0) {
-        pieces_.push_back({static_cast<int64_t>(p), {from, count}, sums});
+        pieces_.push_back({static_cast<int64_t>(p), {from, count}, sums, sums + to_deltas});
         sums += round_up(count, kMaxLanes);
       }
       first -= round_up(width, kQuantTileRows), end -= round_up(width, kQuantTileRows);
     }
   }
 
-  // Lists the factors to prefetch: A for this tile's share of the shrinks, and B for its columns.
-  void list_factors(const Block& block, Span shrinks) {
-    factors_.clear();
-    for (int64_t s = shrinks.first; s < shrinks.first + shrinks.count; ++s) {
-      const ShrinkTask& task = plan_.shrinks[s];
-      factors_.push_back({factor_a(task), 1, task.ranks.count * call_.in_features});
-    }
-    for (const Piece& piece : pieces_) {
-      for (int64_t r = block.runs.first; r < block.runs.first + block.runs.count; ++r) {
-        const Run& run = plan_.runs[r];
-        if (const int64_t rank = run.entries[piece.projection].rank; rank > 0) {
-          factors_.push_back(
-              {factor_b(run, piece.projection, piece.columns), rank, piece.columns.count});
-        }
-      }
-    }
-  }
-
-  void base_product(const Block& block, const Piece& piece, int64_t stride,
-                    Prefetcher& factor_prefetcher) {
+  void base_product(const Block& block, const Piece& piece, int64_t stride) {
     const Projection& projection = call_.projections[piece.projection];
     const Span rows = block.rows, columns = piece.columns;
     const int64_t expert = rows_[rows.first].expert;
@@ -235,161 +251,65 @@ class Worker {
     if (projection.quant) {
       const QuantWeight weight = projection.quant.from(expert, columns.first);
       return quant_.multiply(&rows_[rows.first], rows.count, weight, piece.sums, stride,
-                             columns.count, factor_prefetcher);
+                             columns.count, lora_);
     }
     const Matrix weight{projection.weight.data + expert * projection.expert_stride,
                         projection.weight.stride};
     const bool transposed = projection.is_transposed;
-    multiply(rows, transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0),
-             transposed, piece.sums, stride, columns.count, projection.width, &factor_prefetcher);
+    floats_.multiply(&rows_[rows.first], rows.count,
+                     transposed ? weight.from(0, columns.first) : weight.from(columns.first, 0),
+                     transposed, piece.sums, stride, columns.count, projection.width, lora_);
   }
 
-  void shrink(const ShrinkTask& task) {
-    const Run& run = plan_.runs[task.run];
-    float* shrunk = shrunk_rows(run, task.projection) + task.ranks.first;
-    for (int64_t i = 0; i < run.rows.count; ++i) {
-      std::fill_n(shrunk + i * run.rank_stride, round_up(task.ranks.count, kMaxLanes), 0.0f);
-    }
-    multiply(run.rows, factor_a(task), false, shrunk, run.rank_stride, task.ranks.count,
-             task.ranks.count, nullptr);
-    const float scale = run.entries[task.projection].scale;
-    for (int64_t i = 0; i < run.rows.count; ++i) {
-      for (int64_t r = 0; r < task.ranks.count; ++r) shrunk[i * run.rank_stride + r] *= scale;
-    }
-  }
-
-  void expand_and_store(const Block& block, const Piece& piece, int64_t stride,
-                        float* scratch_row) {
-    for (int64_t r = block.runs.first; r < block.runs.first + block.runs.count; ++r) {
-      const Run& run = plan_.runs[r];
-      apply_adapter(run, piece.projection, piece.columns,
-                    piece.sums + (run.rows.first - block.rows.first) * stride, stride, scratch_row);
-    }
-    for (int64_t i = 0; i < block.rows.count; ++i) {
-      isa_.narrow(piece.sums + i * stride, output_row(piece, block.rows.first + i),
-                  piece.columns.count);
-    }
-  }
-
-  void apply_adapter(const Run& run, int64_t p, Span columns, float* tile, int64_t stride,
-                     float* scratch_row) {
-    const LoraEntry& entry = run.entries[p];
-    if (entry.rank > 0) {
-      isa_.gemm_kn({shrunk_rows(run, p), run.rank_stride, factor_b(run, p, columns), tile, stride,
-                    run.rows.count, columns.count, entry.rank});
-    }
-    const auto combine = [&](int64_t offset, auto operation) {
-      if (offset < 0) return;
-      isa_.widen(call_.pool.factors + (offset + columns.first), scratch_row, columns.count);
-      for (float* row = tile; row < tile + run.rows.count * stride; row += stride) {
-        for (int64_t n = 0; n < columns.count; ++n) row[n] = operation(row[n], scratch_row[n]);
+  // Finishes a row at a time, so that it stays in the L1 cache.
+  void store(const Block& block, const Piece& piece, int64_t stride, float* spare_row) {
+    int64_t r = block.runs.first;
+    for (int64_t row = block.rows.first; row < block.rows.end(); ++row) {
+      const int64_t at = (row - block.rows.first) * stride;
+      if (r < block.runs.end() && row >= plan_.runs[r].rows.first) {
+        const Run& run = plan_.runs[r];
+        apply_adapter(run.entries[piece.projection], piece.columns, piece.sums + at,
+                      piece.deltas + at, spare_row);
+        if (row + 1 == run.rows.end()) ++r;
       }
-    };
-    combine(entry.gain, [](float sum, float gain_less_one) { return sum * (1 + gain_less_one); });
-    combine(entry.bias, [](float sum, float bias) { return sum + bias; });
+      isa_.narrow(piece.sums + at, output_row(piece, row), piece.columns.count);
+    }
+  }
+
+  void apply_adapter(const LoraEntry& entry, Span columns, float* sums, float* deltas,
+                     float* spare_row) const {
+    if (entry.rank > 0 && deltas != sums)
+      isa_.add_scaled(sums, {deltas}, 1, round_up(columns.count, kMaxLanes));
+    if (entry.gain >= 0) {
+      isa_.widen(call_.pool.factors + (entry.gain + columns.first), spare_row, columns.count);
+      for (int64_t n = 0; n < columns.count; ++n) sums[n] *= 1 + spare_row[n];
+    }
+    if (entry.bias >= 0) {
+      isa_.add_scaled(sums, call_.pool.factors + (entry.bias + columns.first), 1, columns.count);
+    }
   }
 
   Pointer output_row(const Piece& piece, int64_t row) const {
     return call_.projections[piece.projection].out.row(rows_[row].output) + piece.columns.first;
   }
 
-  Matrix factor_a(const ShrinkTask& task) const {
-    const Run& run = plan_.runs[task.run];
-    const LoraEntry& entry = run.entries[task.projection];
-    const Matrix a{call_.pool.factors + entry.a, call_.in_features};
-    return a.from(run.expert * entry.rank + task.ranks.first, 0);
-  }
-
-  Matrix factor_b(const Run& run, int64_t p, Span columns) const {
-    const Matrix b{call_.pool.factors + run.entries[p].b, call_.projections[p].width};
-    return b.from(run.expert * run.entries[p].rank, columns.first);
-  }
-
-  float* shrunk_rows(const Run& run, int64_t p) const {
-    return shrunk_ + run.shrunk + p * run.rows.count * run.rank_stride;
-  }
-
-  // How a kernel wants x: as fp32 rows, as rows of bf16 pairs, or as transposed bf16 tiles.
-  enum Input { kFloats, kBf16Pairs, kBf16Tiles };
-
-  Input choose_input(int64_t rows, Matrix weight, bool transposed) const {
-    if (call_.x.data.dtype != Dtype::kBFloat16 || weight.data.dtype != Dtype::kBFloat16) {
-      return kFloats;
-    }
-    const bool has_pairs = call_.in_features % 2 == 0;
-    if (transposed) {
-      const bool is_faster =
-          isa_.amx_kn ? rows >= kMinAmxKnRows : isa_.bf16_dot_kn && rows >= kMinBf16DotKnRows;
-      return has_pairs && is_faster && !call_.is_invariant ? kBf16Pairs : kFloats;
-    }
-    if (isa_.bf16_tiled_nk && (rows >= kMinBf16TiledRows || call_.is_invariant)) return kBf16Tiles;
-    return has_pairs && weight.stride % 2 == 0 && isa_.bf16_dot_nk ? kBf16Pairs : kFloats;
-  }
-
-  // Adds these rows of x times a weight to `sums`.
-  void multiply(Span rows, Matrix weight, bool transposed, float* sums, int64_t stride,
-                int64_t columns, int64_t full_columns, Prefetcher* factor_prefetcher) {
-    const Input input = choose_input(rows.count, weight, transposed);
-    const float* x = gather(rows, input);
-    Gemm g{x,       x_stride_,        weight, sums, stride, rows.count, columns, call_.in_features,
-           nullptr, factor_prefetcher};
-    g.full_n = full_columns;
-    if (input == kBf16Tiles) return isa_.bf16_tiled_nk(g);
-    if (transposed) {
-      return (input == kFloats ? isa_.gemm_kn : isa_.amx_kn ? isa_.amx_kn : isa_.bf16_dot_kn)(g);
-    }
-    thread_local Scratch scratch;
-    g.scratch = scratch.reserve(gemm_scratch(g.m, g.k));
-    (input == kFloats ? isa_.gemm_nk : isa_.bf16_dot_nk)(g);
-  }
-
-  // Copies these rows of x into scratch memory, in the kernel's layout. Consecutive tasks often
-  // want the same rows, or some of them, so the last copy is reused.
-  const float* gather(Span rows, Input input) {
-    const int64_t skipped = rows.first - gathered_.first;
-    if (input == input_ && skipped >= 0 && skipped + rows.count <= gathered_.count &&
-        (input != kBf16Tiles || skipped % kBf16TileRows == 0)) {
-      return x_ + skipped * x_stride_;
-    }
-    thread_local Scratch scratch;
-    const int64_t words = input == kFloats ? call_.in_features : ceil_div(call_.in_features, 2);
-    x_stride_ = input == kBf16Tiles ? round_up(words, kMaxLanes) : padded(words);
-    x_ = scratch.reserve((rows.count + (input == kFloats ? 0 : kBf16TileRows)) * x_stride_);
-    Pointer from[kMaxBlockRows];
-    for (int64_t i = 0; i < rows.count; ++i) {
-      from[i] = call_.x.row(rows_[rows.first + i].input);
-      // Read as a float, a pair keeps its bits in `widen`.
-      if (input == kBf16Pairs) from[i].dtype = Dtype::kFloat32;
-      if (input != kBf16Tiles) isa_.widen(from[i], x_ + i * x_stride_, words);
-    }
-    if (input == kBf16Tiles) isa_.transpose_rows(from, rows.count, call_.in_features, x_);
-    gathered_ = rows, input_ = input;
-    return x_;
-  }
-
   const Isa& isa_;
   const LinearCall& call_;
   const std::vector<Row>& rows_;
   const Plan& plan_;
-  float* shrunk_;
-  SharedTasks& shrinks_;
+  FloatLinear floats_;
   QuantLinear quant_;
-  int64_t threads_, x_stride_ = 0;
-  float* x_ = nullptr;
-  Input input_ = kFloats;
-  Span gathered_{0, 0};
+  LoraDeltas lora_;
   std::vector<Piece> pieces_;
-  std::vector<Region> factors_;
 };
 
 }  // namespace
 
 void project(const LinearCall& call, const std::vector<Row>& rows, const Threads& threads) {
   const Plan plan(call, rows, threads.count);
-  const std::unique_ptr<float[]> shrunk(new float[plan.shrunk_floats]);
-  SharedTasks shrinks(plan.shrinks.size());
-  threads.share(plan.tiles.size(),
-                [&] { return Worker(call, rows, plan, shrunk.get(), shrinks, threads.count); });
+  thread_local Scratch shrunk;
+  Shrinks shrinks{plan.slices, shrunk.reserve(plan.shrunk_floats), SharedTasks(plan.slices.size())};
+  threads.share(plan.tiles.size(), [&] { return Worker(call, rows, plan, shrinks); });
 }
 
 }  // namespace ctx2lora::cpu

@@ -24,7 +24,7 @@ class QuantLinear {
 
   // Adds the product of these rows of x and the weight's first `width` rows to `sums`.
   void multiply(const Row* rows, int64_t count, const QuantWeight& weight, float* sums,
-                int64_t stride, int64_t width, Prefetcher& factor_prefetcher) {
+                int64_t stride, int64_t width, FactorPrefetcher& factor_prefetcher) {
     const Input input = choose_input(weight, count);
     const int64_t span = std::gcd(std::gcd(weight.group, weight.columns), kMaxSpanColumns);
     const bool needs_sums = is_in_bands(input) && weight.has_offsets();

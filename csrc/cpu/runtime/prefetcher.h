@@ -16,6 +16,12 @@ constexpr int64_t kCacheLine = 64;
 struct Region {
   Matrix matrix;
   int64_t rows, columns;
+
+  // The cache lines that it covers, if all its rows are aligned as the first is.
+  int64_t lines() const {
+    const int64_t skipped = reinterpret_cast<uintptr_t>(matrix.data.address) % kCacheLine;
+    return rows * ceil_div(skipped + columns * element_size(matrix.data.dtype), kCacheLine);
+  }
 };
 
 // Prefetches into the L2 cache. A prefetch cannot fault, so the address need not be valid.
@@ -49,6 +55,14 @@ class Prefetcher {
     return {first, line_ < row_end_ ? line_ : row_end_};
   }
 
+ protected:
+  void restart(const Region* regions) {
+    region_ = last_ = regions;
+    row_ = line_ = row_end_ = 0;
+  }
+
+  const Region *region_, *last_;
+
  private:
   __attribute__((always_inline)) bool next_row() {
     for (; region_ != last_; ++region_, row_ = 0) {
@@ -61,9 +75,54 @@ class Prefetcher {
     return false;
   }
 
-  const Region *region_, *last_;
   int64_t row_ = 0;
   uintptr_t line_ = 0, row_end_ = 0;
+};
+
+// What a product's loops do for the LoRA factors. See ops/lora_deltas.h. An object of this class
+// itself has no factors.
+class FactorPrefetcher : public Prefetcher {
+ public:
+  FactorPrefetcher() : Prefetcher(nullptr, 0) {}
+
+  // Prefetches the share of the factors that goes with so much of the product's work. An inner loop
+  // calls this every 50 to 200 cycles. It makes no call and uses no vector register.
+  __attribute__((always_inline)) void advance(int64_t multiply_adds) {
+    const uint64_t due = fraction_ + multiply_adds * pace_;
+    fraction_ = due % kWholeLine;
+    for (int64_t left = due / kWholeLine; left > 0;) {
+      const Lines lines = take(left);
+      if (lines.first == lines.end) break;
+      // Into the L1 cache, since they are used so soon.
+      for (uintptr_t line = lines.first; line < lines.end; line += kCacheLine, --left) {
+        __builtin_prefetch(reinterpret_cast<const void*>(line));
+      }
+    }
+  }
+
+  // Runs the shrinks and expands whose factors have been prefetched. An outer loop calls this every
+  // few microseconds, where it has no sums in registers.
+  __attribute__((always_inline)) void use_arrived() {
+    if (region_ > unused_) use_before(region_);
+  }
+
+ protected:
+  virtual void use_before(const Region*) {}
+
+  void set_pace(int64_t lines, int64_t multiply_adds) {
+    pace_ = multiply_adds > 0 ? lines * kWholeLine / multiply_adds : 0;
+  }
+
+  void prefetch_through(const Region* region) {
+    while (region_ <= region && step()) continue;
+  }
+
+  const Region* unused_ = nullptr;  // the first region that has yet to be used
+  int64_t pace_ = 0;                // lines for each multiply-add, in units of 1 / kWholeLine
+
+ private:
+  static constexpr uint64_t kWholeLine = uint64_t{1} << 32;
+  uint64_t fraction_ = 0;
 };
 
 }  // namespace ctx2lora::cpu

@@ -54,35 +54,42 @@ struct Threads {
   }
 };
 
-// Tasks whose results every thread needs, within one parallel region. Each is run by the first
+// Tasks whose results several threads need, within one parallel region. Each is run by the first
 // thread that claims it.
 class SharedTasks {
  public:
-  explicit SharedTasks(int64_t count) : is_taken_(count), left_(count) {}
+  explicit SharedTasks(int64_t count) : states_(count) {}
 
-  // Runs the unclaimed tasks, starting at `first` and wrapping around, and then waits for the rest.
-  // It waits only for tasks that are already running, so it cannot deadlock in a pool that runs its
-  // workers one after the other.
+  bool is_done(int64_t index) const {
+    return states_[index].load(std::memory_order_acquire) == kDone;
+  }
+
   template <class Task>
-  void finish(int64_t first, const Task& task) {
-    const int64_t count = is_taken_.size();
-    for (int64_t i = 0; i < count && left_.load(std::memory_order_relaxed) > 0; ++i) {
-      const int64_t index = (first + i) % count;
-      if (is_taken_[index].exchange(true, std::memory_order_relaxed)) continue;
-      const Done done{left_};
-      task(index);
-    }
-    spin_until([&] { return left_.load(std::memory_order_acquire) == 0; });
+  void run_if_unclaimed(int64_t index, const Task& task) {
+    State expected = kUnclaimed;
+    if (!states_[index].compare_exchange_strong(expected, kRunning)) return;
+    const Done done{states_[index]};
+    task();
+  }
+
+  // This waits only for a task that is already running, so it cannot deadlock in a pool that runs
+  // its workers one after the other.
+  template <class Task>
+  void finish(int64_t index, const Task& task) {
+    if (is_done(index)) return;
+    run_if_unclaimed(index, task);
+    spin_until([&] { return is_done(index); });
   }
 
  private:
-  struct Done {  // counts a task as done even if it throws
-    std::atomic<int64_t>& left;
-    ~Done() { left.fetch_sub(1, std::memory_order_release); }
+  enum State { kUnclaimed, kRunning, kDone };
+
+  struct Done {  // marks a task as done even if it throws
+    std::atomic<State>& state;
+    ~Done() { state.store(kDone, std::memory_order_release); }
   };
 
-  std::vector<std::atomic<bool>> is_taken_;
-  std::atomic<int64_t> left_;
+  std::vector<std::atomic<State>> states_;
 };
 
 }  // namespace ctx2lora::cpu

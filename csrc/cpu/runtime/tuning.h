@@ -27,10 +27,8 @@ constexpr int kBytesAhead = 768;
 
 constexpr int64_t kMinBf16DotKnRows = 8;  // a weight [k, n] must first be zipped into pairs
 constexpr int64_t kMinBf16TiledRows = 5;  // with fewer, streaming the weight keeps up with memory
+constexpr int64_t kTransposeStepsAhead = 4;  // the prefetch distance in a row of x, in cache lines
 constexpr int kStripColumns = 8;  // more weight rows of 4 KB would overfill a set of the L1 cache
-// Cache lines that are prefetched for every 4 that are used. With 32 rows, memory has time to
-// deliver the LoRA factors too.
-constexpr int strip_lines_ahead(int rows) { return rows > 16 ? 6 : 4; }
 
 // ---- Quantised weights
 
@@ -51,8 +49,6 @@ constexpr int kInt8Streams = 2;   // tiles that the int8 product reads at once; 
 constexpr int kVnniTileRows = 4;  // eight independent sums then hide the latency of a dot product
 // So many blocks of x are multiplied at a time, so that they stay in the L2 cache.
 constexpr int64_t kMaxInt8Blocks = 8192;
-// With fewer rows, the int8 product leaves memory no idle time for prefetching LoRA factors.
-constexpr int64_t kMinPrefetchingRows = 4;
 
 // ---- AMX
 
@@ -71,6 +67,10 @@ constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2
 constexpr int64_t kColumnStep = 48;            // a multiple of every instruction set's panel width
 constexpr int64_t kRowsPerRead = 6;  // reading a weight takes as long as this many rows' FMAs
 constexpr int64_t kRankStep = 96;    // ranks in one shrink task, so that threads share a high rank
+// The same for a run of fewer than kMinPanelRows rows, whose factors then fit the L2 cache.
+constexpr int64_t kStreamedRankStep = 16;
+// So many bytes of LoRA factors may wait in the L2 cache to be used.
+constexpr int64_t kMaxFactorBytesAhead = 256 * 1024;
 // Columns of a stacked B in one task, so that threads can share a single row.
 constexpr int64_t kMaxExpandColumns = 768;
 

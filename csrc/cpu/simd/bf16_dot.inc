@@ -15,7 +15,7 @@ void bf16_dot_nk(const Gemm& gemm) {
   g.k /= 2, g.weight.stride /= 2;
   const Bf16Pair* w = static_cast<const Bf16Pair*>(g.weight.data.address);
   if (g.m >= kTileRows) return stream_nk<kTileRows, kTileVectors>(g, w);
-  stream_nk<4, 4>(g, w);
+  stream_nk<4, 4, false>(g, w);
 }
 
 void bf16_dot_kn(const Gemm& g) {

@@ -7,8 +7,8 @@
 //   ...
 //   vector 15:   | row 0: x30 x31 | row 1: x30 x31 | ... | row 15: x30 x31 |
 //
-// x is then [ceil(m / 16), ceil(k / 32), 16 pairs, 16 rows], padded with zeros. A "step" along k is
-// one tile.
+// x is then [ceil(m / 16), ceil(k / 32), 16 pairs, 16 rows], and k is padded with zeros. A "step"
+// along k is one tile.
 
 constexpr int kSide = kBf16TileRows, kStepValues = 2 * kSide;
 
@@ -24,18 +24,47 @@ CTX2LORA_INLINE Vec load_values(Pointer from, int64_t count) {
   return (Vec)_mm512_maskz_loadu_epi16(mask, from.address);
 }
 
+// Alternates the lanes of the low (0) or the high (1) halves of `a` and `b`.
+template <int kHalf>
+CTX2LORA_INLINE Vec zip(Vec a, Vec b) {
+#define CTX2LORA_TWO(i) 8 * kHalf + i, 8 * kHalf + i + kLanes
+  return __builtin_shufflevector(a, b, CTX2LORA_TWO(0), CTX2LORA_TWO(1), CTX2LORA_TWO(2),
+                                 CTX2LORA_TWO(3), CTX2LORA_TWO(4), CTX2LORA_TWO(5), CTX2LORA_TWO(6),
+                                 CTX2LORA_TWO(7));
+}
+
+// Each of the four rounds zips row i with row i + 8.
+CTX2LORA_INLINE void transpose_tile(Vec (&tile)[kSide]) {
+  CTX2LORA_UNROLL for (int round = 0; round < 4; ++round) {
+    Vec zipped[kSide];
+    CTX2LORA_UNROLL for (int i = 0; i < kSide / 2; ++i) {
+      zipped[2 * i] = zip<0>(tile[i], tile[i + kSide / 2]);
+      zipped[2 * i + 1] = zip<1>(tile[i], tile[i + kSide / 2]);
+    }
+    CTX2LORA_UNROLL for (int i = 0; i < kSide; ++i) tile[i] = zipped[i];
+  }
+}
+
+// Another core has often just written x, so each tile prefetches a later one.
 void transpose_rows(const Pointer* rows, int64_t count, int64_t k, float* to) {
   for (int64_t first = 0; first < count; first += kSide) {
+    // A missing row repeats the last one, and its sums are not used.
+    const auto row = [&](int64_t i) {
+      return static_cast<const BFloat16*>(rows[std::min(first + i, count - 1)].address);
+    };
+    const BFloat16 *from[kSide], *next[kSide];
+    for (int i = 0; i < kSide; ++i) from[i] = row(i), next[i] = row(i + kSide);
+    const int64_t ahead = kTransposeStepsAhead * kStepValues;
     for (int64_t at = 0; at < k; at += kStepValues, to += kSide * kLanes) {
-      Vec words[kSide] = {};
-      for (int64_t i = 0; i < std::min<int64_t>(kSide, count - first); ++i) {
-        words[i] = load_values(rows[first + i] + at, k - at);
+      Vec tile[kSide];
+      const BFloat16* const* later = at + ahead < k ? from : next;
+      const int64_t later_at = at + ahead < k ? at + ahead : at + ahead - k;
+      CTX2LORA_UNROLL for (int i = 0; i < kSide; ++i) {
+        __builtin_prefetch(later[i] + later_at);
+        tile[i] = load_values({const_cast<BFloat16*>(from[i] + at)}, k - at);
       }
-      for (int word = 0; word < kSide; word += 4) {
-        Vec columns[4];
-        load_transposed(reinterpret_cast<const float*>(words) + word, kSide, columns);
-        CTX2LORA_UNROLL for (int i = 0; i < 4; ++i) store(to + (word + i) * kLanes, columns[i]);
-      }
+      transpose_tile(tile);
+      CTX2LORA_UNROLL for (int i = 0; i < kSide; ++i) store(to + i * kLanes, tile[i]);
     }
   }
 }

@@ -34,10 +34,8 @@ struct Tile {
   int64_t c_stride;
   int64_t depth;
   int64_t bytes_ahead = 0;           // how far ahead of its loads a streaming tile prefetches
-  Prefetcher* next_panel = nullptr;  // a tile on a panel prefetches this, and then the factors
-  Prefetcher* factor_prefetcher = nullptr;
-
-  CTX2LORA_INLINE bool fetch() const { return next_panel->step() || factor_prefetcher->step(); }
+  Prefetcher* next_panel = nullptr;  // what a tile on a panel prefetches
+  FactorPrefetcher* factor_prefetcher = nullptr;
 
   CTX2LORA_INLINE Tile below(int64_t rows) const {
     Tile moved = *this;
@@ -144,13 +142,20 @@ CTX2LORA_INLINE void interleave_rows(const Gemm& g, int64_t stride) {
 // The weight is cut into kStreams ranges of rows, and a tile takes one row from each. Memory then
 // sees a few long sequential reads. Adjacent short rows would defeat the hardware prefetcher and
 // lose a third of the bandwidth.
-template <int kMaxRows, int kStreams, class T>
+//
+// With very few rows, memory has no time to spare for the LoRA factors, and even the test for them
+// between two tiles would slow the streams. Those callers leave out kHidesFactors.
+template <int kMaxRows, int kStreams, bool kHidesFactors = true, class T>
 void stream_nk(const Gemm& g, const T* w) {
   const int64_t stride = g.weight.stride, x_stride = round_up(g.k, kLanes), gap = g.n / kStreams;
   interleave_rows<kMaxRows, T>(g, x_stride);
   for (int64_t n = 0; n < gap; ++n) {
     const Tile<T> t{g.scratch, x_stride, w + n * stride, gap * stride, g.c + n, g.c_stride, g.k};
     dot_rows<kMaxRows, kStreams>(t, g.m, gap);
+    if (kHidesFactors && g.factor_prefetcher) {
+      g.factor_prefetcher->use_arrived();
+      g.factor_prefetcher->advance(g.m * kStreams * g.k * kValuesIn<T>);
+    }
   }
   for (int64_t n = gap * kStreams; n < g.n; ++n) {
     const Tile<T> t{g.scratch, x_stride, w + n * stride, 0, g.c + n, g.c_stride, g.k};
@@ -192,8 +197,9 @@ CTX2LORA_INLINE void outer_tile(const Tile<T>& t, int64_t columns) {
   bool fetching = !kStreaming;
   const int64_t unrolled = t.depth / 4 * 4;
   for (int64_t k = 0; k < unrolled; k += 4) {
-    if (fetching) fetching = t.fetch();
-    if (std::is_same_v<T, Bf16Pair> && fetching) fetching = t.fetch();  // pairs use twice the bytes
+    if (fetching) fetching = t.next_panel->step();
+    if (std::is_same_v<T, Bf16Pair> && fetching)
+      fetching = t.next_panel->step();  // pairs use twice the bytes
     CTX2LORA_UNROLL for (int step = 0; step < 4; ++step) {
       outer_step<kRows, kVectors, kWhole, kStreaming>(t, k + step, columns, sums);
     }
@@ -225,18 +231,28 @@ void outer_columns(Tile<T> t, int64_t columns) {
     } else {
       outer_tile<kRows, 1, false, kStreaming>(t, done = columns);
     }
+    if (kStreaming && t.factor_prefetcher) t.factor_prefetcher->advance(kRows * done * t.depth);
     t.w += done, t.c += done, columns -= done;
   }
 }
 
 template <bool kStreaming, class T>
 CTX2LORA_INLINE void outer_rows(Tile<T> t, int64_t rows, int64_t columns) {
+  // A panel is one tile wide, and its share of the LoRA factors is prefetched here. Any more code
+  // in `outer_columns` makes GCC spill one of AVX2's sums.
+  const auto prefetch_factors = [&](int64_t height) CTX2LORA_INLINED {
+    if (kStreaming || !t.factor_prefetcher) return;
+    t.factor_prefetcher->advance(height * columns * t.depth * kValuesIn<T>);
+  };
   if constexpr (kTileRows > 4) {
     for (; rows >= kTileRows; rows -= kTileRows, t = t.below(kTileRows)) {
-      outer_columns<kTileRows, kStreaming>(t, columns);
+      prefetch_factors(kTileRows), outer_columns<kTileRows, kStreaming>(t, columns);
     }
   }
-  for (; rows > 4; rows -= 4, t = t.below(4)) outer_columns<4, kStreaming>(t, columns);
+  for (; rows > 4; rows -= 4, t = t.below(4)) {
+    prefetch_factors(4), outer_columns<4, kStreaming>(t, columns);
+  }
+  prefetch_factors(rows);
   if (rows == 4) outer_columns<4, kStreaming>(t, columns);
   if (rows == 3) outer_columns<3, kStreaming>(t, columns);
   if (rows == 2) outer_columns<2, kStreaming>(t, columns);
@@ -254,14 +270,23 @@ void stream_kn(const Gemm& g, const T* w) {
     for (int64_t i = 0; i < g.m; ++i) {
       for (int j = 0; j < kStreams; ++j) x[i * kStreams + j] = g.x[i * g.x_stride + k + j * gap];
     }
-    const Tile<T> t{x,   kStreams,   w + k * stride, gap * stride,
-                    g.c, g.c_stride, kStreams,       row_bytes};
+    Tile<T> t{x, kStreams, w + k * stride, gap * stride, g.c, g.c_stride, kStreams, row_bytes};
+    t.factor_prefetcher = g.factor_prefetcher;
     outer_rows<true>(t, g.m, g.n);
+    if (g.factor_prefetcher) g.factor_prefetcher->use_arrived();
   }
   if (const int64_t k = gap * kStreams; k < g.k) {
     const Tile<T> t{g.x + k, g.x_stride, w + k * stride, stride, g.c, g.c_stride, g.k - k};
     outer_rows<true>(t, g.m, g.n);
   }
+}
+
+// With a k as small as a LoRA rank, the sums stay in registers through all of it.
+template <class T>
+void small_k_kn(const Gemm& g, const T* w) {
+  Tile<T> t{g.x, g.x_stride, w, g.weight.stride, g.c, g.c_stride, g.k};
+  t.factor_prefetcher = g.factor_prefetcher;
+  outer_rows<true>(t, g.m, g.n);
 }
 
 // ---- Panels
@@ -313,7 +338,6 @@ void gemm_by_panels(const Gemm& g, const T* w) {
   constexpr int kDepth = kPanelDepth * kValuesIn<Word>;
   alignas(kCacheLine) float panel[kPanelDepth * kPanelWidth];
   const int64_t stride = g.weight.stride;
-  Prefetcher nothing(nullptr, 0);
   for (int64_t n = 0; n < g.n; n += kPanelWidth) {
     const int64_t columns = std::min<int64_t>(kPanelWidth, g.n - n);
     for (int64_t k = 0; k < g.k; k += kDepth) {
@@ -332,9 +356,9 @@ void gemm_by_panels(const Gemm& g, const T* w) {
       const float* x = g.x + k / kValuesIn<Word>;
       const Word* words = reinterpret_cast<const Word*>(panel);
       Tile<Word> t{x, g.x_stride, words, kPanelWidth, g.c + n, g.c_stride, depth / kValuesIn<Word>};
-      t.next_panel = &next_panel,
-      t.factor_prefetcher = g.factor_prefetcher ? g.factor_prefetcher : &nothing;
+      t.next_panel = &next_panel, t.factor_prefetcher = g.factor_prefetcher;
       outer_rows<false>(t, g.m, round_up(columns, kLanes));
+      if (g.factor_prefetcher) g.factor_prefetcher->use_arrived();
     }
   }
 }
@@ -384,7 +408,7 @@ void small_k_nk_as(const Gemm& g) {
       const int64_t in_whole_loads = std::min(round_up(depth, 16 / sizeof(T)), stride - k);
       pack_nk(w + n * stride + k, stride, columns, in_whole_loads, panel);
       Tile<float> t{g.x + k, g.x_stride, panel, kPanelWidth, g.c + n, g.c_stride, depth};
-      t.next_panel = t.factor_prefetcher = &nothing;
+      t.next_panel = &nothing;
       outer_rows<false>(t, g.m, round_up(columns, kLanes));
     }
   }

@@ -18,7 +18,8 @@ CTX2LORA_INLINE void copy_padded(const T* from, int64_t stride, int64_t rows, in
 // totals[j] = row j of the weight times the panel of x, for j < kColumns. Meanwhile it prefetches
 // the weight's next kColumns rows.
 template <int kVectors, int kColumns, class T>
-__attribute__((noinline)) void broadcast_tile(const Tile<T>& t, int64_t columns, float* totals) {
+__attribute__((noinline)) void broadcast_tile(const Tile<T>& t, int64_t rows, int64_t columns,
+                                              float* totals) {
   constexpr int kStep = 2 * kLanes;
   constexpr int kLines = ceil_div(kStep * sizeof(T), kCacheLine);
   constexpr bool kIsSplit = std::is_same_v<T, BFloat16>;
@@ -35,16 +36,16 @@ __attribute__((noinline)) void broadcast_tile(const Tile<T>& t, int64_t columns,
     const float* const first = wide[0] + half * kLanes;
     CTX2LORA_NO_UNROLL for (const float* w = first; w < first + kLanes; ++w) {
       fetch();
-      Vec rows[kVectors];
+      Vec inputs[kVectors];
       CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
         // The panel comes from the L2 cache, in an order that the hardware cannot predict.
         prefetch(x + v * kLanes, kStep * kPanelWidth * sizeof(float));
-        keep_in_register(rows[v] = load(x + v * kLanes));
+        keep_in_register(inputs[v] = load(x + v * kLanes));
       }
       CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
         const Vec factor = splat(w[j * kStep]);
         CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v)
-            keep_in_register(sums[j][v] += factor * rows[v]);
+            keep_in_register(sums[j][v] += factor * inputs[v]);
       }
       x += (kIsSplit ? 2 : 1) * kPanelWidth;
     }
@@ -63,10 +64,8 @@ __attribute__((noinline)) void broadcast_tile(const Tile<T>& t, int64_t columns,
           prefetch_line(next + line * kCacheLine);
       next += row_bytes;
     });
-    Lines lines = t.factor_prefetcher->take(kLanes);
-    multiply_half(t.x + k * kPanelWidth, 1, [&]() CTX2LORA_INLINED {
-      if (lines.first < lines.end) prefetch_line(lines.first), lines.first += kCacheLine;
-    });
+    t.factor_prefetcher->advance(rows * kColumns * kStep);
+    multiply_half(t.x + k * kPanelWidth, 1, []() CTX2LORA_INLINED {});
   }
   CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v)
@@ -85,7 +84,8 @@ void broadcast_square(Tile<T> t, int64_t rows, int64_t columns) {
     // The last tile overlaps the one before it, so that it is whole.
     const int64_t first = std::max<int64_t>(std::min(n, columns - kColumns), 0);
     t.w = w + first * t.w_stride;
-    broadcast_tile<kVectors, kColumns>(t, columns - first, totals[first]);
+    broadcast_tile<kVectors, kColumns>(t, rows, columns - first, totals[first]);
+    t.factor_prefetcher->use_arrived();
   }
   for (int64_t n = columns; n < round_up(columns, kLanes); ++n)
     std::fill_n(totals[n], kPanelWidth, 0.0f);
@@ -107,7 +107,7 @@ void broadcast_nk(const Gemm& g, const T* w) {
   const int64_t panels = ceil_div(g.m, kPanelWidth), stride = g.weight.stride;
   const int64_t max_depth =
       round_up(ceil_div(g.k, ceil_div(g.k * g.m, kBroadcastFloats)), kMaxStep);
-  Prefetcher nothing(nullptr, 0);
+  FactorPrefetcher nothing;
   for (int64_t k = 0; k < g.k; k += max_depth) {
     const int64_t depth = std::min(max_depth, g.k - k),
                   size = round_up(depth, kMaxStep) * kPanelWidth;

@@ -214,7 +214,7 @@ void int8_tiles(const QuantGemm& g, int64_t row, int64_t gap, int64_t first, int
                                         rows, totals[0] + v * kLanes, kVectors * kLanes);
       }
     }
-    if (rows >= kMinPrefetchingRows) g.factor_prefetcher->step();
+    g.factor_prefetcher->advance(rows * kVectors * kLanes * kBlockColumns);
     const bool is_last = --left == 0;
     left = is_last ? group_blocks : left;
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -237,6 +237,7 @@ void int8_nk_as(const QuantGemm& g) {
     const int64_t end = std::min(first + step, blocks);
     for (int64_t n = 0; n < gap; n += kQuantTileRows) {
       int8_tiles<S, kInt8Streams>(g, n, gap, first, end);
+      g.factor_prefetcher->use_arrived();
     }
     for (int64_t n = gap * kInt8Streams; n < g.n; n += kQuantTileRows) {
       int8_tiles<S, 1>(g, n, 0, first, end);

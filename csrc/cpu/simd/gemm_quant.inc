@@ -54,6 +54,7 @@ void quant_panel_pass(const QuantGemm& g, int64_t first, int64_t end) {
                    g.c_stride,        (stop - k) / kValues};
       t.next_panel = &next_panel, t.factor_prefetcher = g.factor_prefetcher;
       outer_rows<false>(t, g.m, rows);
+      g.factor_prefetcher->use_arrived();
     }
   }
 }

@@ -66,7 +66,7 @@ __attribute__((noinline)) void quant_tile(const QuantGemm& g, const Decoder deco
   int64_t at = 0, due = slab.bytes_ahead + band * slab.spans * steps * slab.step_bytes;
   int64_t fetched = round_up(due, kCacheLine);
   for (int64_t span = 0; span < slab.spans; ++span) {
-    if (kRows == kBandRows) g.factor_prefetcher->step();
+    if (kRows == kBandRows) g.factor_prefetcher->advance(kRows * kVectors * kLanes * g.span);
     if (band == 0 && first == 0) slab.decode_scales(g, span, Decoder::kScaleFactor);
     const Vec *scales = slab.scales[span] + first, *offsets = slab.offsets[span] + first;
     Vec sums[kRows][kVectors] = {};
@@ -136,6 +136,7 @@ void quant_slabs(const QuantGemm& g, const Decoder& decode, int64_t first, int64
     if (g.m % kBandRows == 1) quant_band<Word, 1>(g, decode, slab, whole);
     if (g.m % kBandRows == 2) quant_band<Word, 2>(g, decode, slab, whole);
     if (g.m % kBandRows == 3) quant_band<Word, 3>(g, decode, slab, whole);
+    g.factor_prefetcher->use_arrived();
   }
 }
 

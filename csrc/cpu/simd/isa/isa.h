@@ -37,8 +37,8 @@ struct Gemm {
   int64_t c_stride;
   int64_t m, n, k;
   float* scratch = nullptr;  // `gemm_scratch` floats, for gemm_nk and bf16_dot_nk
-  // The LoRA factors that are needed next. The loop prefetches them when memory would be idle.
-  Prefetcher* factor_prefetcher = nullptr;
+  // The loops prefetch the LoRA factors through this, and pause to let them be used. May be null.
+  FactorPrefetcher* factor_prefetcher = nullptr;
   // The number of outputs of the whole weight, of which this call computes n. Kernels sum in
   // different orders, so they are chosen by this and not by n, which varies with the thread count.
   int64_t full_n = n;
@@ -65,7 +65,7 @@ struct QuantGemm {
   float* c;
   int64_t c_stride;
   int64_t m, n;
-  Prefetcher* factor_prefetcher;
+  FactorPrefetcher* factor_prefetcher;
 };
 
 using QuantGemmKernel = void (*)(const QuantGemm&);

@@ -24,7 +24,7 @@ void gemm_nk_as(const Gemm& g) {
   } else {
     if (g.m >= kMinPanelRows) return gemm_by_panels<true, float>(g, w);
   }
-  if (g.m <= 2) return stream_nk<2, 4>(g, w);
+  if (g.m <= 2) return stream_nk<2, 4, false>(g, w);
   stream_nk<4, kTileRows * kTileVectors / 4>(g, w);
 }
 
@@ -32,6 +32,7 @@ template <class T>
 void gemm_kn_as(const Gemm& g) {
   const T* w = static_cast<const T*>(g.weight.data.address);
   if (g.m >= kMinPanelRows) return gemm_by_panels<false, float>(g, w);
+  if (g.k <= kStreamedRankStep) return small_k_kn(g, w);
   stream_kn<8>(g, w);
 }
 
