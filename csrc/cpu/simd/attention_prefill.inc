@@ -17,22 +17,25 @@ struct QueryPanel {
   int64_t first, count, first_position, last_position;
 };
 
-// Up to kPrefillKeys keys and their values, padded with zeros. The words of a key run along
-// head_dim, and those of the values along the keys.
+// Up to kPrefillKeys keys and their values. The words of a key run along head_dim, and those of the
+// values along the keys.
 struct KeyTile {
-  float* keys;    // [keys, stride]
-  float* values;  // [words of keys, stride]
-  int64_t stride, first, count;
-  Prefetcher* next;     // the next tile's part of the cache
-  int64_t lines_ahead;  // of it, for each register tile
+  int64_t first, count;
+  const float* keys[kPrefillKeys / kTileRows];  // each is [kTileRows, words of head_dim]
+  float* values;                                // [words of keys, the tile's stride]
+  Prefetcher* next;                             // the next tile's part of the cache
+  int64_t lines_ahead;                          // of it, for each register tile
 };
 
 // sums[i] += the sum over k of x[i * row_step + k * k_step] times row k of the panel.
 template <class Word, int kVectors>
 CTX2LORA_INLINE void multiply_panel(const float* x, int64_t row_step, int64_t k_step,
-                                    const float* panel, int64_t depth,
+                                    const float* panel, int64_t depth, const KeyTile& tile,
                                     Vec (&sums)[kTileRows][kVectors]) {
+  Prefetcher& next = *tile.next;
+  const int64_t lines = tile.lines_ahead;
   for (int64_t k = 0; k < depth; ++k, x += k_step, panel += kPanelWidth) {
+    if (k < lines) next.step();
     Vec w[kVectors];
     CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
       keep_in_register(w[j] = load(panel + j * kLanes));
@@ -46,21 +49,16 @@ CTX2LORA_INLINE void multiply_panel(const float* x, int64_t row_step, int64_t k_
   }
 }
 
-CTX2LORA_INLINE void prefetch_keys(const KeyTile& keys) {
-  for (int64_t line = 0; line < keys.lines_ahead && keys.next->step();) ++line;
-}
-
 // Writes the scores of the tile's first `count` keys, which is a multiple of kTileRows, and raises
 // `peak` to their maximum. A key that a query does not see scores -inf.
 template <class Word, int kVectors>
 CTX2LORA_INLINE void score_panel(const AttentionTile& t, const QueryPanel& panel,
                                  const KeyTile& keys, int64_t count, Vec (*scores)[kTileVectors],
                                  Vec (&peak)[kVectors]) {
+  const int64_t words = t.cache.head_dim / kValuesIn<Word>;
   for (int64_t key = 0; key < count; key += kTileRows) {
-    prefetch_keys(keys);
     Vec sums[kTileRows][kVectors] = {};
-    multiply_panel<Word>(keys.keys + key * keys.stride, keys.stride, 1, panel.queries,
-                         t.cache.head_dim / kValuesIn<Word>, sums);
+    multiply_panel<Word>(keys.keys[key / kTileRows], words, 1, panel.queries, words, keys, sums);
     const Vec scale = splat(t.scale);
     CTX2LORA_UNROLL for (int i = 0; i < kTileRows; ++i) {
       CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
@@ -111,7 +109,6 @@ void attend_panel(const AttentionTile& t, QueryPanel& panel, const KeyTile& keys
   }
 
   for (int64_t d = 0; d < t.cache.head_dim; d += kTileRows) {
-    prefetch_keys(keys);
     float* const to = panel.sums + d * kPanelWidth;
     Vec sums[kTileRows][kVectors];
     CTX2LORA_UNROLL for (int i = 0; i < kTileRows; ++i) {
@@ -119,8 +116,8 @@ void attend_panel(const AttentionTile& t, QueryPanel& panel, const KeyTile& keys
         sums[i][j] = load(to + i * kPanelWidth + j * kLanes) * decay[j];
       }
     }
-    multiply_panel<Word>(keys.values + d, 1, keys.stride, reinterpret_cast<const float*>(scores),
-                         words, sums);
+    multiply_panel<Word>(keys.values + d, 1, t.stride, reinterpret_cast<const float*>(scores),
+                         words, keys, sums);
     CTX2LORA_UNROLL for (int i = 0; i < kTileRows; ++i) {
       CTX2LORA_UNROLL for (int j = 0; j < kVectors; ++j) {
         store(to + i * kPanelWidth + j * kLanes, sums[i][j]);
@@ -166,23 +163,40 @@ void finish_panel(const AttentionTile& t, const QueryPanel& panel) {
   }
 }
 
-// Copies the tile's keys and values out of the cache, whose dtype is T.
+// Finds the tile's keys in the cache, whose dtype is T. They are read in place if they are words
+// already and lie together. Otherwise they are copied to `to`, and padded with zeros.
 template <class Word, class T>
-void gather_keys(const AttentionTile& t, const KeyTile& tile) {
+CTX2LORA_INLINE void gather_keys(const AttentionTile& t, KeyTile& tile, float* to) {
+  using Stored = std::conditional_t<kValuesIn<Word> == 1, T, Word>;
+  const int64_t words = t.cache.head_dim / kValuesIn<Word>, end = tile.first + tile.count;
+  const float** keys = tile.keys;
+  for (int64_t first = tile.first; first < end; first += kTileRows, ++keys) {
+    if (const KeyRun run = t.run_at(first, end);
+        sizeof(Stored) == sizeof(float) && run.count >= kTileRows) {
+      *keys = static_cast<const float*>(run.keys.address);
+      continue;
+    }
+    *keys = to;
+    const int64_t last = std::min(first + kTileRows, end);
+    for (int64_t key = first; key < last;) {
+      const KeyRun run = t.run_at(key, last);
+      widen_as(static_cast<const Stored*>(run.keys.address), to, run.count * words);
+      key += run.count, to += run.count * words;
+    }
+    std::fill_n(to, (first + kTileRows - last) * words, 0.0f);
+  }
+}
+
+template <class Word, class T>
+CTX2LORA_INLINE void gather_values(const AttentionTile& t, const KeyTile& tile) {
   constexpr int kValues = kValuesIn<Word>;
-  using KeyWord = std::conditional_t<kValues == 1, T, Word>;
-  const int64_t head_dim = t.cache.head_dim, words = head_dim / kValues, stride = tile.stride;
+  const int64_t head_dim = t.cache.head_dim, stride = t.stride;
   const T* values[kPrefillKeys + 1];
   for (int64_t key = 0; key < tile.count;) {
     const KeyRun run = t.run_at(tile.first + key, tile.first + tile.count);
-    const T* from = static_cast<const T*>(run.keys.address);
-    for (const int64_t end = key + run.count; key < end; ++key, from += head_dim) {
-      widen_as(reinterpret_cast<const KeyWord*>(from), tile.keys + key * stride, words);
-      values[key] = from + t.cache.value_offset();
-    }
+    const T* from = static_cast<const T*>(run.keys.address) + t.cache.value_offset();
+    for (int64_t i = 0; i < run.count; ++i) values[key++] = from + i * head_dim;
   }
-  std::fill(tile.keys + tile.count * stride, tile.keys + round_up(tile.count, kTileRows) * stride,
-            0.0f);
   values[tile.count] = values[tile.count - 1];  // completes the last pair, with a weight of zero
   float* to = tile.values;
   for (int64_t key = 0; key < tile.count; key += kValues, to += stride) {
@@ -200,11 +214,24 @@ void gather_keys(const AttentionTile& t, const KeyTile& tile) {
   }
 }
 
+// Lists the keys and values of the tile that starts at `first`, if there is one.
+Prefetcher keys_from(const AttentionTile& t, int64_t first, Region (&regions)[kPrefillKeys]) {
+  int64_t count = 0;
+  for (const int64_t end = std::min(first + kPrefillKeys, t.end_key); first < end;) {
+    const KeyRun run = t.run_at(first, end);
+    regions[count++] = {{run.keys, t.cache.value_offset()}, 2, run.count * t.cache.head_dim};
+    first += run.count;
+  }
+  return Prefetcher(regions, count);
+}
+
 template <class Word, class T>
 void prefill_attention_as(const AttentionTile& t) {
   const int64_t head_dim = t.cache.head_dim;
-  KeyTile tile{t.scratch, t.scratch + kPrefillKeys * t.stride, t.stride, t.first_key, 0, nullptr,
-               0};
+  Region regions[kPrefillKeys];
+  Prefetcher next = keys_from(t, t.first_key, regions);
+  while (next.step()) continue;
+  KeyTile tile{t.first_key, 0, {}, t.scratch + kPrefillKeys * t.stride, &next, 0};
   // The panels are equally wide, since a single vector has too few sums to keep the core busy.
   const int64_t vectors = ceil_div(t.queries, kLanes), count = ceil_div(vectors, kTileVectors);
   QueryPanel panels[kMaxPrefillQueries / kPanelWidth];
@@ -218,17 +245,9 @@ void prefill_attention_as(const AttentionTile& t) {
   for (; tile.first < t.end_key; tile.first += kPrefillKeys) {
     const int64_t end = std::min(tile.first + kPrefillKeys, t.end_key);
     tile.count = end - tile.first;
-    gather_keys<Word, T>(t, tile);
-
-    Region ahead[kPrefillKeys];
-    int64_t regions = 0;
-    for (int64_t key = end, last = std::min(end + kPrefillKeys, t.end_key); key < last;) {
-      const KeyRun run = t.run_at(key, last);
-      ahead[regions++] = {{run.keys, t.cache.value_offset()}, 2, run.count * head_dim};
-      key += run.count;
-    }
-    Prefetcher next(ahead, regions);
-    tile.next = &next;
+    gather_keys<Word, T>(t, tile, t.scratch);
+    gather_values<Word, T>(t, tile);
+    next = keys_from(t, end, regions);
     for (QueryPanel* panel = panels; panel < panels + count; ++panel) {
       if (tile.first > panel->last_position || end - 1 <= panel->first_position - t.window)
         continue;
