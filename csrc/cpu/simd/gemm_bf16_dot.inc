@@ -17,18 +17,17 @@ struct TiledStrip {
   FactorPrefetcher* factor_prefetcher;
 };
 
-// With up to 8 rows of x, a vector has room for two pairs of each row.
 CTX2LORA_INLINE Vec broadcast_two(const float* from) {
   return (Vec)_mm512_set1_epi64(read<int64_t>(from));
 }
 
-// Adds a strip's products with 8, 16 or 32 rows of x to totals[tile * kSide + column]. With 16
-// rows, even and odd pairs have separate sums. That hides the instruction's latency, and gives a
-// row the same bits as with 8 rows.
+// Adds a strip's products with 8, 16, 24 or 32 rows of x to totals[tile * kSide + column]. With
+// fewer than 32, a vector holds two pairs of each of 8 rows. So at most 7 rows are padding, a
+// broadcast serves up to three products, and a row has the same bits with 8, 16 and 24.
 template <int kRows>
 __attribute__((noinline)) void multiply_strip(const TiledStrip& s, int64_t row_count, Vec* totals) {
-  constexpr int kSums = kRows < kSide ? 1 : 2, kAdvance = kRows > kSide ? 1 : 2;
-  const int64_t second = kRows > kSide ? s.tile_stride : kLanes;
+  constexpr bool kTakesTwoPairs = kRows < 2 * kSide;
+  constexpr int kAdvance = kTakesTwoPairs ? 2 : 1, kSums = kRows * kAdvance / kLanes;
   Vec sums[kSums][kStripColumns] = {};
   const float* x = s.x;
   FactorPrefetcher& factor_prefetcher = *s.factor_prefetcher;
@@ -38,19 +37,26 @@ __attribute__((noinline)) void multiply_strip(const TiledStrip& s, int64_t row_c
   const char* next = static_cast<const char*>(s.next.matrix.data.address);
   const int64_t row_bytes = s.next.columns * sizeof(BFloat16);
   int64_t left_in_row = row_bytes;
-  const float* x_below = x + second;
+  const float* x_below = x + (kRows > kSide ? s.tile_stride : 0);
   CTX2LORA_NO_UNROLL for (int64_t k = 0; k < s.words; k += kHalfStep) {
     factor_prefetcher.advance(row_count * kStripColumns * 2 * kHalfStep);
     CTX2LORA_UNROLL for (int word = 0; word < kHalfStep; word += kAdvance) {
       if (word * kBytes / kHalfStep % kCacheLine == 0) prefetch(next, word * kBytes / kHalfStep);
-      Vec rows[2] = {load(x + word * kLanes), load(x_below + word * kLanes)};
-      if (kRows < kSide) rows[0] = zip<0>(rows[0], rows[1]);
+      Vec rows[kSums];
+      CTX2LORA_UNROLL for (int i = 0; i < kSums; ++i) {
+        const float* pairs = (i < kAdvance ? x : x_below) + word * kLanes;
+        rows[i] = load(pairs);
+        if constexpr (kTakesTwoPairs) {
+          const Vec later = load(pairs + kLanes);
+          keep_in_register(rows[i] = i % 2 ? zip<1>(rows[i], later) : zip<0>(rows[i], later));
+        }
+      }
       CTX2LORA_UNROLL for (int j = 0; j < kStripColumns; ++j) {
+        const float* at = s.w[j] + k + word;
+        const Vec w = kTakesTwoPairs ? broadcast_two(at) : broadcast(at);
         CTX2LORA_UNROLL for (int i = 0; i < kSums; ++i) {
-          const float* at = s.w[j] + k + word + (kRows == kSide ? i : 0);
-          const Vec w = kRows < kSide ? broadcast_two(at) : broadcast(at);
           sums[i][j] = multiply_add<Bf16Pair>(sums[i][j], rows[i], w);
-          keep_in_register(sums[i][j]);
+          if (!kTakesTwoPairs) keep_in_register(sums[i][j]);
         }
       }
     }
@@ -61,19 +67,24 @@ __attribute__((noinline)) void multiply_strip(const TiledStrip& s, int64_t row_c
     }
   }
   CTX2LORA_UNROLL for (int j = 0; j < kStripColumns; ++j) {
-    const Vec first = sums[0][j], last = sums[kSums - 1][j];
-    if (kRows < kSide) totals[j] += every_other<0>(first, first) + every_other<1>(first, first);
-    if (kRows == kSide) totals[j] += first + last;
-    if (kRows > kSide) totals[j] += first, totals[kSide + j] += last;
+    CTX2LORA_UNROLL for (int i = 0; i < kSums; i += kAdvance) {
+      const Vec first = sums[i][j], second = sums[std::min(i + 1, kSums - 1)][j];
+      totals[i / kAdvance * kSide + j] +=
+          kTakesTwoPairs ? every_other<0>(first, second) + every_other<1>(first, second) : first;
+    }
   }
 }
 
-CTX2LORA_INLINE void multiply_rows(TiledStrip s, int64_t rows, Vec* totals) {
-  for (; rows > kSide; rows -= 2 * kSide, totals += 2 * kSide, s.x += 2 * s.tile_stride) {
-    multiply_strip<2 * kSide>(s, std::min<int64_t>(rows, 2 * kSide), totals);
+// 40 rows go as 16 and 24, since 8 have too few sums to hide the instruction's latency.
+CTX2LORA_INLINE void multiply_rows(TiledStrip s, int64_t left, Vec* totals) {
+  for (int64_t rows; left > 0; left -= rows) {
+    rows = round_up(left, 8) == 40 ? kSide : std::min<int64_t>(left, 2 * kSide);
+    (rows <= 8    ? multiply_strip<8>
+     : rows <= 16 ? multiply_strip<16>
+     : rows <= 24 ? multiply_strip<24>
+                  : multiply_strip<32>)(s, rows, totals);
+    totals += rows, s.x += rows / kSide * s.tile_stride;
   }
-  if (rows > 0)
-    (rows > kSide / 2 ? multiply_strip<kSide> : multiply_strip<kSide / 2>)(s, rows, totals);
 }
 
 // Adds the products of `depth` inputs from `k` to the totals of kStripColumns outputs from `n`.
