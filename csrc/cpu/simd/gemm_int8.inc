@@ -45,6 +45,18 @@ CTX2LORA_INLINE Ints widen_sums(Ints sums, int factor) {
 }
 #endif
 
+// GCC would convert the lanes one by one.
+CTX2LORA_INLINE void store_low_bytes(void* to, Ints values) {
+#if defined(CTX2LORA_AVX512)
+  write(to, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)values));
+#elif defined(CTX2LORA_AVX2)
+  const Ints quads = (Ints)_mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
+  write(to, __builtin_shufflevector(quads, quads, 0, 4));
+#else
+  write(to, __builtin_convertvector(values, LaneBytes));
+#endif
+}
+
 CTX2LORA_INLINE Ints larger_neighbours(Ints a, Ints b) {
   const Ints even = (Ints)shuffle_quads<0, 2, 4, 6>((Vec)a, (Vec)b);
   const Ints odd = (Ints)shuffle_quads<1, 3, 5, 7>((Vec)a, (Vec)b);
@@ -79,16 +91,17 @@ CTX2LORA_INLINE void quantize_block(const float* x, int64_t stride, const Int8Ru
   CTX2LORA_UNROLL for (int row = 0; row < kRows; ++row) {
     CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vec shifted = load(x + row * stride + v * kLanes) * inverses[row] + kShifter;
-      write(to[row].words + v * kLanes / 4, __builtin_convertvector((Ints)shifted, LaneBytes));
+      store_low_bytes(to[row].words + v * kLanes / 4, (Ints)shifted);
       halves[2 * v / kVectors][row] += shifted - kShifter;
     }
   }
   const Quad first = sum_each(halves[0][0], halves[0][1], halves[0][2], halves[0][3]);
   const Quad second = sum_each(halves[1][0], halves[1][1], halves[1][2], halves[1][3]);
   const Quad sums = (first + second) * scales;
+  const float factor = -rule.zero_point;
   const IntQuad starts[] = {
-      __builtin_convertvector(rule.has_halves ? first : first + second, IntQuad) * -rule.zero_point,
-      __builtin_convertvector(second, IntQuad) * -rule.zero_point};
+      __builtin_convertvector((rule.has_halves ? first : first + second) * factor, IntQuad),
+      __builtin_convertvector(second * factor, IntQuad)};
   CTX2LORA_UNROLL for (int row = 0; row < kRows; ++row) {
     to[row].scale = scales[row], to[row].sum = sums[row];
     to[row].starts[0] = starts[0][row], to[row].starts[1] = starts[1][row];
