@@ -88,6 +88,11 @@ constexpr int decode_rows(int lanes) { return lanes == 16 ? 4 : 3; }
 
 constexpr int64_t kDrawBlock = 256;  // probabilities that a draw skips with one sum of vectors
 
+// ---- Norms and activations
+
+// The prefetch distance in their input, which another core has often just written.
+constexpr int kRowBytesAhead = 3072;
+
 // ---- Checksums
 
 constexpr int64_t kChecksumWindows = 2048;     // windows in one task

@@ -60,7 +60,7 @@ void transpose_rows(const Pointer* rows, int64_t count, int64_t k, float* to) {
       const BFloat16* const* later = at + ahead < k ? from : next;
       const int64_t later_at = at + ahead < k ? at + ahead : at + ahead - k;
       CTX2LORA_UNROLL for (int i = 0; i < kSide; ++i) {
-        __builtin_prefetch(later[i] + later_at);
+        prefetch(later[i], later_at * sizeof(BFloat16));
         tile[i] = load_values({const_cast<BFloat16*>(from[i] + at)}, k - at);
       }
       transpose_tile(tile);

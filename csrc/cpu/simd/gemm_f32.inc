@@ -11,11 +11,6 @@
 constexpr int kTileRows = tile_rows(kLanes);
 constexpr int kPanelWidth = kTileVectors * kLanes, kPanelDepth = panel_depth(kLanes);
 
-// Prefetching cannot fault, so the address may lie past the end of the weight.
-CTX2LORA_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
-}
-
 template <class T>
 CTX2LORA_INLINE void prefetch_lines(const T* from, int count, int64_t bytes_ahead) {
   CTX2LORA_UNROLL for (size_t line = 0; line < count * sizeof(T); line += kCacheLine) {

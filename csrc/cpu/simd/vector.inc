@@ -28,6 +28,11 @@ CTX2LORA_INLINE void write(void* to, V value) {
   std::memcpy(to, &value, sizeof(V));
 }
 
+// Prefetching cannot fault, so the address may lie past the end of the memory.
+CTX2LORA_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
+}
+
 CTX2LORA_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Unlike `splat`, this does no arithmetic on the value, so it also works for a Bf16Pair.
@@ -159,10 +164,14 @@ CTX2LORA_INLINE void store_first(T* to, Vec value, int64_t count) {
   std::memcpy(to, padded, count * sizeof(T));
 }
 
-template <class T>
+// With kPrefetches it reads ahead, which in a matrix reaches into the next rows.
+template <bool kPrefetches = false, class T>
 CTX2LORA_INLINE void widen_as(const T* from, float* to, int64_t count) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  for (; i + kLanes <= count; i += kLanes) {
+    if (kPrefetches) prefetch(from + i, kRowBytesAhead);
+    store(to + i, load(from + i));
+  }
   for (; i < round_up(count, kMaxLanes); i += kLanes) {
     store(to + i, i < count ? load_first(from + i, count - i) : Vec{});
   }

@@ -71,7 +71,7 @@ void dequantize_tile(const QuantWeight& w, float* to) {
 }
 
 void widen(Pointer from, float* to, int64_t count) {
-  CTX2LORA_WITH_TYPE(from.dtype, widen_as(static_cast<const T*>(from.address), to, count))
+  CTX2LORA_WITH_TYPE(from.dtype, widen_as<true>(static_cast<const T*>(from.address), to, count))
 }
 
 void narrow(const float* from, Pointer to, int64_t count) {
