@@ -127,7 +127,8 @@ class Plan {
       throw std::invalid_argument("the table entry of slot " + std::to_string(row.slot) +
                                   " does not fit the pool at this layer's shape");
     }
-    const int64_t step = run.rows.count < kMinPanelRows ? kStreamedRankStep : kRankStep;
+    const int64_t most = run.rows.count < kMinPanelRows ? kStreamedRankStep : kRankStep;
+    const int64_t step = balanced_part(entry.rank, most, kMaxLanes);
     for (int64_t first = 0; first < entry.rank; first += step) {
       const int64_t above = row.expert * entry.rank + first;  // rows of A and of B
       slices.push_back({run.rows,

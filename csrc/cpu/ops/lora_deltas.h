@@ -75,7 +75,7 @@ class LoraDeltas final : public FactorPrefetcher {
 
   // Spreads the prefetches of what is listed over base products of this size.
   void start(int64_t multiply_adds, bool expands_early) {
-    expands_early_ = expands_early;
+    expands_early_ = expands_early, is_paused_ = false;
     restart(factors_.data());
     done_ = allowed_ = lines_ahead_ = 0;
     set_pace(total_lines_, multiply_adds);
@@ -85,10 +85,16 @@ class LoraDeltas final : public FactorPrefetcher {
   // Runs what is left, and empties the list. With no base product to hide behind, each job
   // prefetches the factors of the next.
   void finish() {
+    is_paused_ = true;
     while (done_ < std::ssize(jobs_)) {
       const Job& job = jobs_[done_];
-      prefetch_through(&factors_[done_]);
-      if (job.deltas) shrinks_.tasks.finish(job.slice, [&] { shrink(job.slice); });
+      if (shrinks_.slices[job.slice].rows.count < kMinPanelRows) {
+        prefetch_through(&factors_[done_]);
+      } else if (region_ <= &factors_[done_]) {
+        // With so many rows, the kernel hides the reading of its factor by itself.
+        restart(factors_.data() + done_ + 1), widen_window();
+      }
+      if (job.deltas) shrinks_.tasks.finish(job.slice, [&](int64_t s) { shrink(s); });
       run_next(done_ + 1 < std::ssize(jobs_) ? factors_[done_ + 1].lines() : 0);
     }
     jobs_.clear(), factors_.clear();
@@ -110,12 +116,14 @@ class LoraDeltas final : public FactorPrefetcher {
 
   // An expand whose shrink another thread has yet to finish waits for a later pause.
   void use_before(const Region* end) override {
-    if (is_in_job_) return;
+    if (is_paused_) return;  // a job's own kernel is calling
+    is_paused_ = true;
     while (factors_.data() + done_ < end) {
       const Job& job = jobs_[done_];
-      if (job.deltas && !(expands_early_ && shrinks_.tasks.is_done(job.slice))) return;
+      if (job.deltas && !(expands_early_ && shrinks_.tasks.is_done(job.slice))) break;
       run_next(0);
     }
+    is_paused_ = false;
   }
 
   // Runs the next job, which prefetches so many lines meanwhile.
@@ -124,13 +132,12 @@ class LoraDeltas final : public FactorPrefetcher {
     const Region& factor = factors_[done_];
     const int64_t outer_pace = pace_;
     set_pace(lines, shrinks_.slices[job.slice].rows.count * factor.rows * factor.columns);
-    is_in_job_ = true;
     if (job.deltas) {
       expand(job, factor);
     } else {
-      shrinks_.tasks.run_if_unclaimed(job.slice, [&] { shrink(job.slice); });
+      shrinks_.tasks.run_if_unclaimed(job.slice, [&](int64_t s) { shrink(s); });
     }
-    is_in_job_ = false, pace_ = outer_pace;
+    pace_ = outer_pace;
     lines_ahead_ -= factor.lines(), ++done_;
     widen_window();
   }
@@ -173,7 +180,8 @@ class LoraDeltas final : public FactorPrefetcher {
   int64_t total_lines_ = 0;
   // Jobs [done_, allowed_) may be prefetched, and their factors have `lines_ahead_` lines.
   int64_t done_ = 0, allowed_ = 0, lines_ahead_ = 0;
-  bool expands_early_ = false, is_in_job_ = false;
+  bool expands_early_ = false;
+  bool is_paused_ = false;  // no base product is running
 };
 
 }  // namespace ctx2lora::cpu

@@ -64,20 +64,23 @@ class SharedTasks {
     return states_[index].load(std::memory_order_acquire) == kDone;
   }
 
+  // Calls `task(index)` unless another thread has.
   template <class Task>
   void run_if_unclaimed(int64_t index, const Task& task) {
-    State expected = kUnclaimed;
-    if (!states_[index].compare_exchange_strong(expected, kRunning)) return;
+    State state = states_[index].load(std::memory_order_relaxed);
+    if (state != kUnclaimed || !states_[index].compare_exchange_strong(state, kRunning)) return;
     const Done done{states_[index]};
-    task();
+    task(index);
   }
 
-  // This waits only for a task that is already running, so it cannot deadlock in a pool that runs
-  // its workers one after the other.
+  // Returns once this task is done. While another thread runs it, this one runs later tasks. It
+  // waits only for a task that is already running, so it cannot deadlock in a pool that runs its
+  // workers one after the other.
   template <class Task>
   void finish(int64_t index, const Task& task) {
-    if (is_done(index)) return;
-    run_if_unclaimed(index, task);
+    for (int64_t i = index; i < std::ssize(states_) && !is_done(index); ++i) {
+      run_if_unclaimed(i, task);
+    }
     spin_until([&] { return is_done(index); });
   }
 
