@@ -21,8 +21,8 @@ struct QuantSlab {
   int64_t outputs[kQuantVectors];
   int64_t first_span, spans;
   const uint32_t* codes[kQuantVectors];
-  // Meanwhile the codes that lie `bytes_ahead` are prefetched. Each step of each band gets
-  // `step_bytes` further in them.
+  // Meanwhile the codes that lie `bytes_ahead` are prefetched. Each step of each whole band
+  // gets `step_bytes` further in them. A short band has no time for such counting.
   int64_t bytes_ahead, step_bytes;
   // The first band decodes the scales as it goes, and leaves them here for the others. Decoding
   // them all beforehand would leave memory idle meanwhile.
@@ -47,6 +47,8 @@ template <class Word, int kRows, int kVectors, class Decoder>
 __attribute__((noinline)) void quant_tile(const QuantGemm& g, const Decoder decode, QuantSlab& slab,
                                           int64_t band, int first) {
   constexpr int kStepWords = kStepColumns / kValuesIn<Word>;
+  // The registers hold either a word of each row of x, or all the decoded vectors: the fewer.
+  constexpr int kAtOnce = kRows < kVectors ? 1 : kVectors;
   if (kVectors == kQuantVectors) first = 0;
   const auto for_each_sum = [](const auto& work) CTX2LORA_INLINED {
     CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -63,7 +65,8 @@ __attribute__((noinline)) void quant_tile(const QuantGemm& g, const Decoder deco
   const float* x = g.x + band * g.x_stride + slab.first_span * span_words;
   const uint32_t* codes[kVectors];
   CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = slab.codes[first + v];
-  int64_t at = 0, due = slab.bytes_ahead + band * slab.spans * steps * slab.step_bytes;
+  const int64_t bytes_ahead = slab.bytes_ahead;
+  int64_t at = 0, due = bytes_ahead + band * slab.spans * steps * slab.step_bytes;
   int64_t fetched = round_up(due, kCacheLine);
   for (int64_t span = 0; span < slab.spans; ++span) {
     if (kRows == kBandRows) g.factor_prefetcher->advance(kRows * kVectors * kLanes * g.span);
@@ -72,22 +75,28 @@ __attribute__((noinline)) void quant_tile(const QuantGemm& g, const Decoder deco
     Vec sums[kRows][kVectors] = {};
     const float* const end = x + span_words;
     do {
-      for (due += slab.step_bytes; fetched < due; fetched += kCacheLine) {
+      for (due += slab.step_bytes; kRows == kBandRows && fetched < due; fetched += kCacheLine) {
         CTX2LORA_UNROLL for (int v = 0; v < kVectors; v += kTileParts) {
           prefetch_far(codes[v], fetched);
         }
       }
       CTX2LORA_UNROLL for (int word = 0; word < kStepWords; ++word) {
-        Vec w[kVectors];
-        CTX2LORA_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const Bits code_words =
-              read<Bits>(codes[v] + at + word / Decoder::kPerWord * kQuantTileRows);
-          keep_in_register(w[v] = decode(code_words, word % Decoder::kPerWord, scales[v]));
+        const int index = word % Decoder::kPerWord;
+        CTX2LORA_UNROLL for (int done = 0; done < kVectors; done += kAtOnce) {
+          Vec w[kVectors];
+          CTX2LORA_UNROLL for (int v = done; v < done + kAtOnce; ++v) {
+            const uint32_t* from = codes[v] + at + word / Decoder::kPerWord * kQuantTileRows;
+            if (kRows < kBandRows && index == 0 && v % kTileParts == 0)
+              prefetch_far(from, bytes_ahead);
+            keep_in_register(w[v] = decode(read<Bits>(from), index, scales[v]));
+          }
+          CTX2LORA_UNROLL for (int i = 0; i < kRows; ++i) {
+            const Vec values = broadcast(x + i * kStepWords + word);
+            CTX2LORA_UNROLL for (int v = done; v < done + kAtOnce; ++v) {
+              keep_in_register(sums[i][v] = multiply_add<Word>(sums[i][v], values, w[v]));
+            }
+          }
         }
-        for_each_sum([&](int i, int v) CTX2LORA_INLINED {
-          const Vec values = broadcast(x + i * kStepWords + word);
-          keep_in_register(sums[i][v] = multiply_add<Word>(sums[i][v], values, w[v]));
-        });
       }
       at += kStepWords / Decoder::kPerWord * kQuantTileRows, x += kStepWords * kBandRows;
     } while (x < end);
@@ -152,9 +161,9 @@ void quant_by_tiles(const QuantGemm& g, const Decoder& decode) {
   // next does not follow in memory, but lies in its next tile.
   const int64_t pass = ceil_div(spans, ceil_div(bands * g.x_stride, kBroadcastFloats));
   QuantSlab slab;
-  slab.bytes_ahead = pass < spans ? w.columns * column_bytes : kCodeBytesAhead;
+  slab.bytes_ahead = (pass < spans ? w.columns : kQuantSlabColumns) * column_bytes;
   slab.scales_ahead = pass < spans ? w.groups() * kQuantTileRows : kScalesAhead;
-  slab.step_bytes = ceil_div(kStepColumns * column_bytes, bands);
+  slab.step_bytes = ceil_div(kStepColumns * column_bytes, std::max<int64_t>(g.m / kBandRows, 1));
   for (int64_t first = 0; first < spans; first += pass) {
     for (int64_t n = 0; n < gap; n += kQuantTileRows) {
       for (int v = 0; v < kQuantVectors; ++v) {
