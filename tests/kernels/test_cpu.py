@@ -127,8 +127,8 @@ def test_the_bits_of_a_product_do_not_depend_on_the_threads(dtype, transposed, l
 @pytest.mark.parametrize("transposed", [False, True], ids=["nk", "kn"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_adapters_that_run_during_the_base_product(dtype, transposed, rows):
-    ranks = [(16, 0, 70, 5, 33)[slot % 5] for slot in range(rows - 1)]
-    case = LoraCase(range(-1, rows - 1), ranks, 330, [700, 52], 1, True, transposed)
+    ranks = [(16, 0, 33, 5, 1)[slot % 5] for slot in range(rows - 1)]
+    case = LoraCase(range(-1, rows - 1), ranks, 1300, [700, 52], 1, True, transposed)
     p = LoraProblem(case, dtype)
     call = partial(batched_lora, p.x, p.weights, p.pool, p.rows, bias=p.biases)
     for out, expected in zip(call(), p.expected(), strict=True):

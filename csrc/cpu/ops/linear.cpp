@@ -96,29 +96,54 @@ class Plan {
       if (slot < 0) continue;
       runs.push_back({{first, end - first}, call_.pool.entries + slot * call_.pool.slot_stride});
     }
-    blocks.push_back(
-        {rows, {first_run, std::ssize(runs) - first_run}, std::ssize(slice_starts) - 1});
+    Block& block = blocks.emplace_back(
+        Block{rows, {first_run, std::ssize(runs) - first_run}, std::ssize(slice_starts) - 1});
+    // Each choice rounds in its own way, so batch invariance needs the same one for all blocks.
+    const bool hides_factors = call_.is_invariant || can_hide_factors(block);
     // In the order of the columns, so that a thread mostly runs the shrinks that it needs itself.
     for (int64_t p = 0; p < std::ssize(call_.projections); ++p) {
-      for (int64_t r = first_run; r < std::ssize(runs); ++r) add_slices(runs[r], p);
+      for (int64_t r = first_run; r < std::ssize(runs); ++r) add_slices(runs[r], p, hides_factors);
       slice_starts.push_back(slices.size());
     }
-    blocks.back().expands_early = should_expand_early(blocks.back());
+    block.expands_early =
+        block.runs.count > 0 && hides_factors && (call_.is_invariant || has_large_b(block));
+  }
+
+  // The sum of the block's ranks on a projection. The entries have yet to be checked.
+  int64_t total_rank(const Block& block, int64_t p) const {
+    int64_t ranks = 0;
+    for (int64_t r = block.runs.first; r < block.runs.end(); ++r) {
+      ranks += std::clamp<int64_t>(runs[r].entries[p].rank, 0, kMaxRank);
+    }
+    return ranks;
+  }
+
+  // Whether the base product leaves memory the time to deliver half of the factors. If not, they
+  // are read fastest in long slices.
+  bool can_hide_factors(const Block& block) const {
+    if (block.rows.count < kMinHidingRows) return false;
+    int64_t multiply_adds = 0, values = 0;
+    for (int64_t p = 0; p < std::ssize(call_.projections); ++p) {
+      const Projection& projection = call_.projections[p];
+      if (!projection.has_weight()) return false;
+      multiply_adds += block.rows.count * call_.in_features * projection.width;
+      values += total_rank(block, p) * (call_.in_features + projection.width);
+    }
+    const int64_t lines = values * element_size(call_.pool.factors.dtype) / kCacheLine;
+    return multiply_adds / kMinWorkPerFactorLine >= lines / 2;
   }
 
   // During the base product, either B or the deltas must wait in the cache, so the smaller does.
-  // The two orders round differently, and batch invariance needs one of them for all blocks.
-  bool should_expand_early(const Block& block) const {
-    const int64_t projections = call_.projections.size();
-    const Span all = slices_of(block, 0, projections);
-    if (all.count == 0 || !call_.projections[0].has_weight()) return false;
-    int64_t ranks = 0;
-    for (int64_t s = all.first; s < all.end(); ++s) ranks += slices[s].ranks.count;
-    const int64_t b_bytes = ranks * element_size(call_.pool.factors.dtype);
-    return call_.is_invariant || b_bytes > projections * block.rows.count * int64_t{sizeof(float)};
+  bool has_large_b(const Block& block) const {
+    int64_t excess = 0;  // bytes in a column of each projection
+    for (int64_t p = 0; p < std::ssize(call_.projections); ++p) {
+      excess += total_rank(block, p) * element_size(call_.pool.factors.dtype) -
+                block.rows.count * element_size(Dtype::kFloat32);
+    }
+    return excess > 0;
   }
 
-  void add_slices(const Run& run, int64_t p) {
+  void add_slices(const Run& run, int64_t p, bool hides_factors) {
     const LoraEntry& entry = run.entries[p];
     if (entry.is_empty()) return;
     const Row& row = rows_[run.rows.first];
@@ -127,7 +152,8 @@ class Plan {
       throw std::invalid_argument("the table entry of slot " + std::to_string(row.slot) +
                                   " does not fit the pool at this layer's shape");
     }
-    const int64_t most = run.rows.count < kMinPanelRows ? kStreamedRankStep : kRankStep;
+    const bool is_streamed = hides_factors && run.rows.count < kMinPanelRows;
+    const int64_t most = is_streamed ? kStreamedRankStep : kRankStep;
     const int64_t step = balanced_part(entry.rank, most, kMaxLanes);
     for (int64_t first = 0; first < entry.rank; first += step) {
       const int64_t above = row.expert * entry.rank + first;  // rows of A and of B

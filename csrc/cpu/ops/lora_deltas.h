@@ -13,7 +13,8 @@
 //
 // Such "early" expands write to a buffer of their own, so that no bit depends on when they ran.
 // Where many rows share each adapter, that buffer would take more of the cache than B does. Then
-// the expands wait for the end of the base product, and add straight to its sums.
+// the expands wait for the end of the base product, and add straight to its sums. They also wait
+// if the base product is too short to hide them.
 #pragma once
 
 #include <algorithm>
@@ -73,29 +74,28 @@ class LoraDeltas final : public FactorPrefetcher {
     }
   }
 
-  // Spreads the prefetches of what is listed over base products of this size.
+  // Spreads the prefetches of what is listed over base products of this size, as far as they fit.
   void start(int64_t multiply_adds, bool expands_early) {
     expands_early_ = expands_early, is_paused_ = false;
     restart(factors_.data());
     done_ = allowed_ = lines_ahead_ = 0;
-    set_pace(total_lines_, multiply_adds);
+    set_pace(std::min(total_lines_, multiply_adds / kMinWorkPerFactorLine), multiply_adds);
     widen_window();
   }
 
-  // Runs what is left, and empties the list. With no base product to hide behind, each job
-  // prefetches the factors of the next.
+  // Runs what is left, and empties the list. With no base product to hide behind, a job prefetches
+  // the factor of the next one if that needs it.
   void finish() {
     is_paused_ = true;
     while (done_ < std::ssize(jobs_)) {
       const Job& job = jobs_[done_];
-      if (shrinks_.slices[job.slice].rows.count < kMinPanelRows) {
+      if (needs_prefetching(done_)) {
         prefetch_through(&factors_[done_]);
       } else if (region_ <= &factors_[done_]) {
-        // With so many rows, the kernel hides the reading of its factor by itself.
         restart(factors_.data() + done_ + 1), widen_window();
       }
       if (job.deltas) shrinks_.tasks.finish(job.slice, [&](int64_t s) { shrink(s); });
-      run_next(done_ + 1 < std::ssize(jobs_) ? factors_[done_ + 1].lines() : 0);
+      run_next(needs_prefetching(done_ + 1) ? factors_[done_ + 1].lines() : 0);
     }
     jobs_.clear(), factors_.clear();
     total_lines_ = 0;
@@ -112,6 +112,13 @@ class LoraDeltas final : public FactorPrefetcher {
   void add_job(Job job, Region factor) {
     jobs_.push_back(job), factors_.push_back(factor);
     total_lines_ += factor.lines();
+  }
+
+  // The kernels of all jobs but small expands prefetch their own factor.
+  bool needs_prefetching(int64_t index) const {
+    if (index == std::ssize(jobs_) || !jobs_[index].deltas) return false;
+    const RankSlice& slice = shrinks_.slices[jobs_[index].slice];
+    return slice.rows.count < kMinPanelRows && slice.ranks.count <= kStreamedRankStep;
   }
 
   // An expand whose shrink another thread has yet to finish waits for a later pause.

@@ -67,8 +67,13 @@ constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2
 constexpr int64_t kColumnStep = 48;            // a multiple of every instruction set's panel width
 constexpr int64_t kRowsPerRead = 6;  // reading a weight takes as long as this many rows' FMAs
 constexpr int64_t kRankStep = 96;    // ranks in one shrink task, so that threads share a high rank
-// The same for a run of fewer than kMinPanelRows rows, whose factors then fit the L2 cache.
+// The same where the factors hide behind the base product, for fewer than kMinPanelRows rows with
+// one adapter. A slice then fits the cache.
 constexpr int64_t kStreamedRankStep = 16;
+constexpr int64_t kMinHidingRows = 5;  // with fewer, the weight alone keeps memory busy
+// A base product prefetches at most one cache line of factors for so many multiply-adds. More
+// would only stall it.
+constexpr int64_t kMinWorkPerFactorLine = 512;
 // So many bytes of LoRA factors may wait in the L2 cache to be used.
 constexpr int64_t kMaxFactorBytesAhead = 256 * 1024;
 // Columns of a stacked B in one task, so that threads can share a single row.
