@@ -27,25 +27,28 @@ constexpr int kBytesAhead = 768;
 
 constexpr int64_t kMinBf16DotKnRows = 8;  // a weight [k, n] must first be zipped into pairs
 constexpr int64_t kMinBf16TiledRows = 5;  // with fewer, streaming the weight keeps up with memory
+constexpr int64_t kTransposeStepsAhead = 4;  // the prefetch distance in a row of x, in cache lines
 constexpr int kStripColumns = 8;  // more weight rows of 4 KB would overfill a set of the L1 cache
-// Cache lines that are prefetched for every 4 that are used. With 32 rows, memory has time to
-// deliver the LoRA factors too.
-constexpr int strip_lines_ahead(int rows) { return rows > 16 ? 6 : 4; }
 
 // ---- Quantised weights
 
-constexpr int kCodeBytesAhead = 4096, kScaleBytesAhead = 1024;  // prefetch distances in a stream
-// Tiles that are read at once. Four rows then have 16 or 8 vectors of sums.
-constexpr int quant_streams(int lanes) { return lanes == 16 ? 4 : 1; }
-constexpr int64_t kMinQuantPanelRows = 9;  // with fewer, decoding twice is cheaper than a panel
-// With fewer rows, a bf16 tile has too few independent sums to hide the instruction's latency.
-constexpr int64_t kMinQuantBf16PanelRows = 3;
-constexpr int kQuantBf16PanelDepth = 256;  // the panel's pairs then take 24 KB
-constexpr int kInt8Streams = 2;  // tiles that the int8 product reads at once; 4 measured the same
+// Prefetch distances in a stream of the weight.
+constexpr int kCodeBytesAhead = 4096, kScalesAhead = 512;
+// Tiles of the weight that are read at once, and the most vectors of sums in a register tile.
+constexpr int quant_streams(int lanes) { return lanes == 16 ? 3 : lanes == 8 ? 2 : 1; }
+constexpr int quant_tile_sums(int lanes) { return lanes == 16 ? 12 : 8; }
+// Limits on what all rows are multiplied by in turn, so that its codes stay in the L1 cache.
+constexpr int kQuantSlabColumns = 512, kQuantSlabSpans = 16;
+constexpr int64_t kMaxSpanColumns = 128;  // scaling the sums then costs under 2%
+// With fewer rows, decoding in each band's registers is cheaper than writing a panel. The second
+// is for 4-bit codes that one lookup turns into bf16.
+constexpr int64_t kMinQuantPanelRows = 9, kMinLookupPanelRows = 64;
+// With fewer rows, pairing decoded floats costs more than the bf16 dot product saves.
+constexpr int64_t kMinQuantPairRows = 3;
+constexpr int kInt8Streams = 2;   // tiles that the int8 product reads at once; 3 are a tenth slower
+constexpr int kVnniTileRows = 4;  // eight independent sums then hide the latency of a dot product
 // So many blocks of x are multiplied at a time, so that they stay in the L2 cache.
 constexpr int64_t kMaxInt8Blocks = 8192;
-// With fewer rows, the int8 product leaves memory no idle time for prefetching LoRA factors.
-constexpr int64_t kMinPrefetchingRows = 4;
 
 // ---- AMX
 
@@ -64,6 +67,15 @@ constexpr int64_t kMaxTileFloats = 48 * 1024;  // a tile of sums stays in the L2
 constexpr int64_t kColumnStep = 48;            // a multiple of every instruction set's panel width
 constexpr int64_t kRowsPerRead = 6;  // reading a weight takes as long as this many rows' FMAs
 constexpr int64_t kRankStep = 96;    // ranks in one shrink task, so that threads share a high rank
+// The same where the factors hide behind the base product, for fewer than kMinPanelRows rows with
+// one adapter. A slice then fits the cache.
+constexpr int64_t kStreamedRankStep = 16;
+constexpr int64_t kMinHidingRows = 5;  // with fewer, the weight alone keeps memory busy
+// A base product prefetches at most one cache line of factors for so many multiply-adds. More
+// would only stall it.
+constexpr int64_t kMinWorkPerFactorLine = 512;
+// So many bytes of LoRA factors may wait in the L2 cache to be used.
+constexpr int64_t kMaxFactorBytesAhead = 256 * 1024;
 // Columns of a stacked B in one task, so that threads can share a single row.
 constexpr int64_t kMaxExpandColumns = 768;
 
@@ -76,6 +88,15 @@ constexpr int64_t kDecodeKeys = 512;  // keys in one task, so that threads share
 constexpr int64_t kDecodeBlocksAhead = 2;  // the prefetch distance, in blocks of the cache
 // Queries in a decode tile. Each has four vectors of sums.
 constexpr int decode_rows(int lanes) { return lanes == 16 ? 4 : 3; }
+
+// ---- Sampling
+
+constexpr int64_t kDrawBlock = 256;  // probabilities that a draw skips with one sum of vectors
+
+// ---- Norms and activations
+
+// The prefetch distance in their input, which another core has often just written.
+constexpr int kRowBytesAhead = 3072;
 
 // ---- Checksums
 
