@@ -77,7 +77,7 @@ class Attention {
  private:
   void add_in_splits(Task task) {
     const int64_t first = task.first_key, length = task.end_key - first;
-    const int64_t step = round_up(ceil_div(length, ceil_div(length, kDecodeKeys)), kMaxLanes);
+    const int64_t step = balanced_part(length, kDecodeKeys, kMaxLanes);
     const int64_t splits = ceil_div(length, step);
     for (int64_t split = 0; split < splits; ++split) {
       task.first_key = first + split * step, task.split = splits_++;

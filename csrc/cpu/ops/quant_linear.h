@@ -38,6 +38,7 @@ class QuantLinear {
     // Consecutive tasks mostly want the same rows in the same form, so the last copy is reused.
     if (layout != gathered_) gather(weight, layout);
     gathered_ = layout;
+    // There is one product for each `Input`, in that order.
     const QuantGemmKernel products[] = {
         isa_.quant_tiles_nk,      isa_.quant_bf16_tiles_nk, isa_.int8_nk,     isa_.quant_panel_nk,
         isa_.quant_bf16_panel_nk, isa_.amx_quant_nk,        isa_.amx_quant_nk};

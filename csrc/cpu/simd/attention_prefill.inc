@@ -8,6 +8,9 @@
 // A Word is a float or a Bf16Pair. With pairs, the scores are as exact as in fp32, and the
 // softmax's weights are rounded to bf16 before they meet V, as in PyTorch. Sums are always in fp32.
 
+static_assert(kPrefillKeys % kTileRows == 0 && kMaxPrefillQueries % kPanelWidth == 0,
+              "arrays here have room only for whole register tiles and whole panels");
+
 // Up to kPanelWidth queries, one in each lane. `peak` and `total` are the softmax's running maximum
 // and sum.
 struct QueryPanel {

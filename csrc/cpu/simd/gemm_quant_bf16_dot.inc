@@ -1,6 +1,7 @@
 // The product of quant_tiles.inc with AVX512-BF16's dot product, for x in bf16.
 //
-// Most codes' values are exact in bf16 until they are scaled, so the weight is not rounded.
+// Most codes' values are exact in bf16 until they are scaled, so the weight is not rounded. NF4's
+// are not exact. They are scaled and then rounded, as dequantising to bf16 does.
 
 // A Decoder that looks up both values of a pair at once, for 4-bit codes.
 struct PairLookup {
