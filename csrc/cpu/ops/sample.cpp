@@ -106,7 +106,9 @@ int64_t sample(Pointer logits, int64_t count, const Sampling& settings, double u
     keep_at_least(row, count, std::min(floor, peak), kept_ids);
     count = kept_ids.size(), best = isa.argmax(row, count);
   }
-  const float scale = 1 / std::max(float(settings.temperature), FLT_MIN), top_p = settings.top_p;
+  // With a scale of zero, a barred token's -inf would become NaN.
+  const float scale = 1 / float(std::clamp<double>(settings.temperature, FLT_MIN, 1e30));
+  const float top_p = settings.top_p;
   for (int64_t i = 0; i < count; ++i) row[i] = (row[i] - peak) * scale;
   isa.softmax(row, count);
   const float floor = top_p < 1 ? nucleus_floor(isa, row, count, row[best], top_p) : 0;

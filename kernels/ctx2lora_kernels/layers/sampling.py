@@ -12,6 +12,9 @@ from ctx2lora_kernels.core.dispatch import RegisteredOp, choose_kernel, on_trito
 from ctx2lora_kernels.core.transfers import tensor_of
 from ctx2lora_kernels.core.tuning import next_power_of_2
 
+# A temperature is clamped to these, since dividing by zero or by infinity in fp32 would give NaN.
+MIN_TEMPERATURE, MAX_TEMPERATURE = torch.finfo(torch.float32).tiny, 1e30
+
 
 class Sampling(NamedTuple):
     """One row's settings, in the order in which they apply.
@@ -79,8 +82,8 @@ def draw_reference(logits: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
     )
     peak, ids = logits.max(1, keepdim=True)
     if is_random:
-        tiny = torch.finfo(torch.float32).tiny
-        probabilities = ((logits - peak) / temperature.float().clamp(min=tiny)).softmax(1)
+        divisor = temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).float()
+        probabilities = ((logits - peak) / divisor).softmax(1)
         if has_nucleus:
             ordered = probabilities.sort(descending=True).values
             last = (ordered.cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)

@@ -25,7 +25,12 @@ from torch import Tensor
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.transfers import tensor_of, uploaded
 from ctx2lora_kernels.core.triton_common import as_matrix, on_device_of
-from ctx2lora_kernels.layers.sampling import Sampling, scratch_like
+from ctx2lora_kernels.layers.sampling import (
+    MAX_TEMPERATURE,
+    MIN_TEMPERATURE,
+    Sampling,
+    scratch_like,
+)
 
 NUM_SETTINGS = tl.constexpr(len(Sampling._fields))
 TEMPERATURE, MIN_P, TOP_K, TOP_P = map(tl.constexpr, range(NUM_SETTINGS))
@@ -35,7 +40,7 @@ PIVOTS = tl.constexpr(tuning.SAMPLE_PIVOTS)
 NUM_STATS = tl.constexpr(ABOVE_PIVOT.value + PIVOTS.value)
 # The pivots lie this far apart: in logits for `top_k`, and in temperatures for `top_p`.
 TOP_K_SPACING, TOP_P_SPACING = tl.constexpr(64 / PIVOTS.value), tl.constexpr(16 / PIVOTS.value)
-TINY, HUGE = tl.constexpr(torch.finfo(torch.float32).tiny), tl.constexpr(1e30)
+TINY, HUGE = tl.constexpr(MIN_TEMPERATURE), tl.constexpr(MAX_TEMPERATURE)
 NO_ID = tl.constexpr(2**31 - 1)
 
 

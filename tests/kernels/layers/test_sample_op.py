@@ -131,6 +131,12 @@ def test_the_first_of_equals_wins_and_a_broken_row_is_marked(backend, settings):
     assert drawn(backend, logits, [settings] * 4, [0.1] * 4) == [21, -1, -1, -1]
 
 
+@every_backend
+def test_a_temperature_beyond_fp32_draws_evenly_among_the_allowed_tokens(backend):
+    logits = torch.tensor([[-torch.inf, 5, -torch.inf, -3, -torch.inf]] * 2)
+    assert drawn(backend, logits, [Sampling(1e300)] * 2, [0.4, 0.6]) == [1, 3]
+
+
 def test_the_op():
     settings = torch.tensor([Sampling(1, 0.1, 9, 0.5)] * 4, dtype=torch.float64)
     uniform = torch.full([4], 0.3, dtype=torch.float64)
