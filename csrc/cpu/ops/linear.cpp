@@ -49,6 +49,7 @@ struct TileTask {
 
 // For batch invariance, blocks stay below the size at which another kernel would take over.
 int64_t max_block_rows(const LinearCall& call) {
+  static_assert(kMinQuantPanelRows > 8 && kMinPanelRows > 8, "a block has a multiple of 8 rows");
   if (!call.is_invariant) return kMaxBlockRows;
   const auto dequantizes = [](const Projection& p) { return p.quant && !p.quant.int8_activations; };
   const bool is_dequantized =

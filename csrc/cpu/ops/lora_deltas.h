@@ -149,10 +149,12 @@ class LoraDeltas final : public FactorPrefetcher {
     widen_window();
   }
 
-  // Lets the prefetches run ahead of the jobs by as much as the L2 cache can keep.
+  // Lets the prefetches run ahead of the jobs by as much as the L2 cache can keep. A product on AMX
+  // cannot pause, because a shrink would reset its tiles, so it may prefetch all the factors.
   void widen_window() {
+    const int64_t most_bytes = isa_.amx_kn ? INT64_MAX : kMaxFactorBytesAhead;
     while (allowed_ < std::ssize(jobs_) &&
-           (allowed_ < done_ + 2 || lines_ahead_ * kCacheLine < kMaxFactorBytesAhead)) {
+           (allowed_ < done_ + 2 || lines_ahead_ * kCacheLine < most_bytes)) {
       lines_ahead_ += factors_[allowed_++].lines();
     }
     last_ = factors_.data() + allowed_, unused_ = factors_.data() + done_;

@@ -130,6 +130,32 @@ class Dequantizer {
   Vec table_[16 / kLanes];
 };
 
+// Dequantises columns [first, end) of kLanes rows, and hands them to `use`, kColumns at a time.
+// With `bytes_ahead`, it prefetches the codes that lie so far ahead.
+template <int kColumns, Form kForm, class Use>
+CTX2LORA_INLINE void dequantize_columns(const QuantWeight& w, const Dequantizer<kForm>& dequantizer,
+                                        int64_t row, int64_t first, int64_t end, const Use& use,
+                                        int64_t bytes_ahead = 0) {
+  constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
+  const uint32_t* codes = w.codes + tiled_index(row, first / kPerWord, w.words());
+  for (int64_t k = first, group = first / w.group; k < end; ++group) {
+    Vec scale, offset;
+    dequantizer.load_group(w, tiled_index(row, group, w.groups()), scale, offset);
+    for (const int64_t stop = std::min((group + 1) * w.group, end); k < stop; k += kPerWord) {
+      const Bits code_words = read<Bits>(codes);
+      if (bytes_ahead) prefetch_far(codes, bytes_ahead);
+      CTX2LORA_UNROLL for (int column = 0; column < kPerWord; column += kColumns) {
+        Vec values[kColumns];
+        CTX2LORA_UNROLL for (int i = 0; i < kColumns; ++i) {
+          values[i] = dequantizer.value(code_words, column + i) * scale + offset;
+        }
+        use(values);
+      }
+      codes += kQuantTileRows;
+    }
+  }
+}
+
 // Calls `work` with the form as a compile-time constant.
 template <class Work>
 CTX2LORA_INLINE void with_form(Form form, const Work& work) {

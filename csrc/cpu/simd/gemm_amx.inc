@@ -144,30 +144,19 @@ CTX2LORA_INLINE Vec split_into_bf16_pair(Vec values) {
 // holds each value twice. With int8 activations, one part is precise enough.
 template <Form kForm, int kParts>
 void amx_quant_in(const QuantGemm& g) {
-  constexpr int kPerWord = Dequantizer<kForm>::kPerWord;
   const QuantWeight w = g.weight;
   const Dequantizer<kForm> dequantizer(w);
   const auto weight_tiles = [&](int64_t row, int64_t first, int64_t end, Vec* panel,
                                 Lookahead&) CTX2LORA_INLINED {
-    first /= kParts, end /= kParts;
-    const uint32_t* codes = w.codes + tiled_index(row, first / kPerWord, w.words());
     Vec* to = panel;
-    for (int64_t k = first, group = first / w.group; k < end; ++group) {
-      Vec scale, offset;
-      dequantizer.load_group(w, tiled_index(row, group, w.groups()), scale, offset);
-      for (const int64_t stop = std::min((group + 1) * w.group, end); k < stop; k += kPerWord) {
-        const Bits code_words = read<Bits>(codes);
-        prefetch_far(codes, kBlockSide * w.words() * sizeof(*codes));  // for the next outputs
-        CTX2LORA_UNROLL for (int column = 0; column < kPerWord; column += 2) {
-          const Vec even = dequantizer.value(code_words, column) * scale + offset;
-          const Vec odd = dequantizer.value(code_words, column + 1) * scale + offset;
-          const Vec both[] = {even, odd};
-          if (kParts == 1) *to++ = to_words<Bf16Pair>(both);
-          if (kParts == 2) *to++ = split_into_bf16_pair(even), *to++ = split_into_bf16_pair(odd);
-        }
-        codes += kQuantTileRows;
-      }
-    }
+    const auto write_pair = [&](const Vec(&values)[2]) CTX2LORA_INLINED {
+      if (kParts == 1) *to++ = to_words<Bf16Pair>(values);
+      if (kParts == 2) *to++ = split_into_bf16_pair(values[0]);
+      if (kParts == 2) *to++ = split_into_bf16_pair(values[1]);
+    };
+    const int64_t to_next_outputs = kBlockSide * w.words() * sizeof(*w.codes);
+    dequantize_columns<2>(w, dequantizer, row, first / kParts, end / kParts, write_pair,
+                          to_next_outputs);
     return Tiles{panel};
   };
   const MatrixUnit unit;

@@ -4,29 +4,16 @@
 // cache and multiplied as in gemm_f32.inc. A Word is a float or a Bf16Pair. A panel of pairs holds
 // the same weight as dequantising to bf16 gives.
 
-// Dequantises columns [first, end) of kLanes rows. Each Word of columns becomes a vector, and those
-// lie `stride` apart.
+// Writes columns [first, end) of kLanes rows. Each Word of columns becomes a vector, and those lie
+// `stride` apart.
 template <class Word, Form kForm>
-CTX2LORA_INLINE void dequantize_columns(const QuantWeight& w, const Dequantizer<kForm>& dequantizer,
-                                        int64_t row, int64_t first, int64_t end, float* to,
-                                        int64_t stride) {
-  constexpr int kPerWord = Dequantizer<kForm>::kPerWord, kValues = kValuesIn<Word>;
-  const uint32_t* codes = w.codes + tiled_index(row, first / kPerWord, w.words());
-  for (int64_t k = first, group = first / w.group; k < end; ++group) {
-    Vec scale, offset;
-    dequantizer.load_group(w, tiled_index(row, group, w.groups()), scale, offset);
-    for (const int64_t stop = std::min((group + 1) * w.group, end); k < stop; k += kPerWord) {
-      const Bits code_words = read<Bits>(codes);
-      CTX2LORA_UNROLL for (int column = 0; column < kPerWord; column += kValues, to += stride) {
-        Vec values[kValues];
-        CTX2LORA_UNROLL for (int i = 0; i < kValues; ++i) {
-          values[i] = dequantizer.value(code_words, column + i) * scale + offset;
-        }
-        store(to, to_words<Word>(values));
-      }
-      codes += kQuantTileRows;
-    }
-  }
+CTX2LORA_INLINE void write_columns(const QuantWeight& w, const Dequantizer<kForm>& dequantizer,
+                                   int64_t row, int64_t first, int64_t end, float* to,
+                                   int64_t stride) {
+  const auto write_word = [&](const Vec(&values)[kValuesIn<Word>]) CTX2LORA_INLINED {
+    store(to, to_words<Word>(values)), to += stride;
+  };
+  dequantize_columns<kValuesIn<Word>>(w, dequantizer, row, first, end, write_word);
 }
 
 // Multiplies the columns [first, end).
@@ -44,7 +31,7 @@ void quant_panel_pass(const QuantGemm& g, int64_t first, int64_t end) {
     for (int64_t k = first; k < end; k += depth) {
       const int64_t stop = std::min(k + depth, end);
       for (int64_t row = 0; row < rows; row += kLanes) {
-        dequantize_columns<Word>(w, dequantizer, n + row, k, stop, panel + row, kPanelWidth);
+        write_columns<Word>(w, dequantizer, n + row, k, stop, panel + row, kPanelWidth);
       }
       const int64_t next_k = stop < end ? stop : first, next_n = stop < end ? n : n + kPanelWidth;
       const Region next{tiles.from(next_n / kQuantTileRows, next_k / kPerWord * kQuantTileRows),

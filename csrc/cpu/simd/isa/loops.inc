@@ -65,7 +65,7 @@ void dequantize_tile(const QuantWeight& w, float* to) {
   with_form(w.form, [&](auto form) CTX2LORA_INLINED {
     const Dequantizer<form()> dequantizer(w);
     for (int row = 0; row < kQuantTileRows; row += kLanes) {
-      dequantize_columns<float>(w, dequantizer, row, 0, w.columns, to + row, kQuantTileRows);
+      write_columns<float>(w, dequantizer, row, 0, w.columns, to + row, kQuantTileRows);
     }
   });
 }
