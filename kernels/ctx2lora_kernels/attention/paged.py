@@ -71,9 +71,12 @@ paged_attention_op = RegisteredOp(
 
 
 def beats_sdpa_on_cpu(tokens: int, dtype: torch.dtype) -> bool:
-    """Whether to use `causal_attention`. With AMX, PyTorch's attention has the matrix unit."""
+    """Whether to use `causal_attention`.
+
+    PyTorch's attention has the matrix unit with AMX, and tuned code where ours is only portable.
+    """
     least = MIN_PROMPT_TOKENS_FP32 if dtype == torch.float32 else MIN_PROMPT_TOKENS_HALF
-    return CPU_ISA != "amx" and tokens >= least
+    return CPU_ISA not in ("amx", "portable") and tokens >= least
 
 
 def causal_attention(

@@ -97,7 +97,8 @@ def test_long_prompts_without_padding_match_the_stock_model(architecture, option
     ctx2lora.patch(ours)
     ids = torch.randint(3, 50, (3, 261), generator=torch.Generator().manual_seed(0))
     assert_same_logits(ours(ids).logits, stock(ids).logits)
-    assert op_counts(lambda: ours(ids))["paged_attention"] == attentions * (CPU_ISA != "amx")
+    is_ours = CPU_ISA not in ("amx", "portable")
+    assert op_counts(lambda: ours(ids))["paged_attention"] == attentions * is_ours
 
 
 class ClampedMLP(LlamaMLP):
