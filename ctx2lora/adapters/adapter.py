@@ -134,18 +134,24 @@ class StoredAdapter:
     """An adapter on disk or on the hub. Every read gives what the first read gave, or fails."""
 
     __slots__ = (
+        "_by_stamps",
         "_checksum",
         "_files",
         "_last_seen",
         "_name",
         "_source",
         "_text_files",
-        "by_stamps",
     )
 
     def __init__(
-        self, source: str | os.PathLike[str], subfolder: str | None, revision: str | None
+        self,
+        source: str | os.PathLike[str],
+        subfolder: str | None,
+        revision: str | None,
+        *,
+        by_stamps: bool = False,
     ) -> None:
+        """With `by_stamps`, files count as changed once their stamps have. That saves a checksum."""
         for name, value in (("subfolder", subfolder), ("revision", revision)):
             if not isinstance(value, str | os.PathLike | None):
                 raise Ctx2LoraError(f"{name} must be a text, not {brief(value)}")
@@ -157,8 +163,7 @@ class StoredAdapter:
         self._text_files: TextFiles | None = None
         self._checksum: int | None = None  # of the first read
         self._last_seen: tuple[object, int | None] = None, None  # the files' stamps and checksum
-        # With this set, files count as changed once their stamps have, which saves the checksum.
-        self.by_stamps = False
+        self._by_stamps = by_stamps
 
     def check(self) -> None:
         """Raises for the faults that show without reading or downloading the weights."""
@@ -218,7 +223,7 @@ class StoredAdapter:
         """Reads the files only if a date or a size has changed since the last call."""
         seen, checksum = self._last_seen
         if (stamps := _stamps(files)) != seen:
-            checksum = hash(tuple(stamps)) if self.by_stamps else _checksum(files)
+            checksum = hash(tuple(stamps)) if self._by_stamps else _checksum(files)
             self._last_seen = stamps, checksum
         return checksum
 

@@ -68,7 +68,7 @@ class LoraRuntime:
         wait: bool = True,
     ) -> None:
         with _adding(name):
-            origin = self._origin(source, subfolder, revision)
+            origin = self._origin(_located(source, subfolder, revision))
             fitted = origin.read()
             # The caller's Adapter is kept only if a change of the base weights would need it again.
             is_needless = isinstance(source, Adapter) and origin.basis is None
@@ -79,7 +79,8 @@ class LoraRuntime:
         self, source: Source, name: str, subfolder: str | None = None, revision: str | None = None
     ) -> None:
         with _adding(name):
-            self.pool.register(name, _checked(self._origin(source, subfolder, revision)))
+            origin = self._origin(_located(source, subfolder, revision))
+            self.pool.register(name, _checked(origin))
 
     def stored(self, folder: os.PathLike[str], *, is_dispensable: bool = False) -> Registration:
         """A registration for a folder, which has no name in the pool yet.
@@ -87,22 +88,16 @@ class LoraRuntime:
         If it `is_dispensable`, it may be evicted even though its files have changed since. The
         caller then registers the folder anew whenever a file's stamp changes.
         """
-        origin = self._origin(folder, None, None)
-        assert isinstance(origin.source, StoredAdapter)
-        origin.is_dispensable = origin.source.by_stamps = is_dispensable
+        origin = self._origin(StoredAdapter(folder, None, None, by_stamps=is_dispensable))
+        origin.is_dispensable = is_dispensable
         return _checked(origin)
 
     def bytes_for(self, adapter: Adapter) -> int:
-        return self.pool.bytes_for(self._origin(adapter, None, None).read())
+        return self.pool.bytes_for(self._origin(adapter).read())
 
-    def _origin(
-        self, source: Source, subfolder: str | None, revision: str | None
-    ) -> "_SourceOrigin":
-        if isinstance(source, Adapter) and (subfolder or revision):
-            raise Ctx2LoraError("an Adapter has no subfolder or revision")
-        kept = source if isinstance(source, Adapter) else StoredAdapter(source, subfolder, revision)
+    def _origin(self, source: Adapter | StoredAdapter) -> "_SourceOrigin":
         self.follow_dtype()
-        return _SourceOrigin(kept, self.model, self.patch, self._layouts, self._adapter_dtype)
+        return _SourceOrigin(source, self.model, self.patch, self._layouts, self._adapter_dtype)
 
 
 @dataclass(eq=False, slots=True)
@@ -159,6 +154,16 @@ class _PoolOnlyOrigin:
 
     def text_files(self) -> TextFiles:
         return self.files
+
+
+def _located(
+    source: Source, subfolder: str | None, revision: str | None
+) -> Adapter | StoredAdapter:
+    if not isinstance(source, Adapter):
+        return StoredAdapter(source, subfolder, revision)
+    if subfolder or revision:
+        raise Ctx2LoraError("an Adapter has no subfolder or revision")
+    return source
 
 
 def _checked(origin: _SourceOrigin) -> Registration:
