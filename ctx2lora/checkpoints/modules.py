@@ -27,3 +27,7 @@ def token_tables(model: Any) -> dict[str, Any]:
         if isinstance(module, nn.Embedding | nn.Linear)
         and (module in ends or getattr(module, "weight", None) is ends[0].weight)
     }
+
+
+def token_count(table: Any) -> int:
+    return int(table.num_embeddings if isinstance(table, nn.Embedding) else table.out_features)

@@ -183,3 +183,4 @@ def _adding(name: str) -> Iterator[None]:
 def _check_patch(patch: Patch) -> None:
     if problem := patch.problem():
         raise Ctx2LoraError(f"{problem} after this MultiLoraModel was made; make a new one")
+    patch.follow_vocabulary()

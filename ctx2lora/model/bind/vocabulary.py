@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ctx2lora.adapters.keys import EMBEDDING_A, B, Parts
-from ctx2lora.checkpoints.modules import token_tables
+from ctx2lora.checkpoints.modules import token_count, token_tables
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_tensors import is_plain, is_same
 from ctx2lora.model.patch.extras import NEW_ROWS, SIZE, TOKEN_IDS, is_lookup
@@ -33,12 +33,12 @@ class AdapterVocabulary:
         """`parts` are by the model's paths. `trained_tokens` is one past the highest trained."""
         tables = token_tables(model)
         self._model, self._has_weights = model, has_weights
-        self._base = min((_token_count(table) for table in tables.values()), default=0)
+        self._base = min((token_count(table) for table in tables.values()), default=0)
         sizes = (
             size
             for path, table in tables.items()
             for size in _sizes_in(parts.get(path, {}))
-            if size != _token_count(table)
+            if size != token_count(table)
         )
         self.size = next(sizes, trained_tokens if trained_tokens > self._base > 0 else None)
         self.tables = {} if self.size is None else tables
@@ -77,7 +77,7 @@ class AdapterVocabulary:
 
     def _complete(self, table: Any, parts: Parts, size: int) -> bool:
         """Pads or cuts the tensors that the adapter lacks. Returns whether it has the weight."""
-        if not (is_lookup(table) or type(table) is nn.Linear) or _token_count(table) != self._base:
+        if not (is_lookup(table) or type(table) is nn.Linear) or token_count(table) != self._base:
             raise self._needs_resizing(f"this {type(table).__name__} cannot differ in size by row")
         if has_weight := "weight" in parts:
             self._check_likeness(parts["weight"], table.weight)
@@ -105,10 +105,6 @@ class AdapterVocabulary:
             f"the adapter has {self.size} tokens and the model {self._base}, and {cause}; "
             f"if this is the right model, call its resize_token_embeddings({self.size})"
         )
-
-
-def _token_count(table: Any) -> int:
-    return int(table.num_embeddings if isinstance(table, nn.Embedding) else table.out_features)
 
 
 def _sizes_in(parts: Parts) -> list[int]:

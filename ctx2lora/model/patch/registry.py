@@ -9,6 +9,7 @@ from weakref import WeakSet
 from torch import nn
 
 from ctx2lora.adapters.residents import Fitted
+from ctx2lora.checkpoints.modules import token_count, token_tables
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.patch.attention import fuse_attention, restore_attention_table, unfuse_attention
@@ -117,6 +118,10 @@ class Patch:
         adapted = {site.path for site in self.sites}
         watched = (p for p, module in modules.items() if p and (p in adapted or module._modules))
         self._links = list(map(self._link, watched))
+        # If the head is tied to the embedding, transformers resizes both without replacing them.
+        self._tables = token_tables(model)
+        self._head_sites = [site for site in self.sites if site.path in self._tables]
+        self._adapted_table_sizes: list[int] | None = None  # set once an adapter changes a table
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Runs for a copy, whose modules may not be complete yet. `restore` does the rest."""
@@ -136,8 +141,13 @@ class Patch:
             if linear.packed_copy is not None:
                 linear.packed_copy.follow_writes()
 
+    def follow_vocabulary(self) -> None:
+        """Gives the head's site its new size, if the vocabulary has been resized."""
+        for site in self._head_sites:
+            site.shape = weight_shape(site.module) or site.shape
+
     def problem(self) -> str | None:
-        """Why the model would now run without our layers, if it would."""
+        """Why the model would now run without our layers, or with adapters that no longer fit."""
         if self._is_removed:
             return "the model was unpatched"
         if not all(experts.is_selected for experts in self._experts):
@@ -148,6 +158,8 @@ class Patch:
         for kind, forward in self._class_forwards.items():
             if kind.forward is not forward:
                 return f"the forward of {kind.__name__} was replaced"
+        if self._adapted_table_sizes not in (None, self._table_sizes()):
+            return "the vocabulary was resized"
         return None
 
     def prepare_for_calls(self) -> None:
@@ -180,8 +192,11 @@ class Patch:
                 if SIZE in tensors and isinstance(module, nn.Embedding):
                     self._pass_over_new_tokens(module)
             adapted = (s.path for s, w in zip(self.sites, fitted.sites, strict=True) if w)
-            if self.towers and any(map(self.towers.may_hold, [*adapted, *fitted.extras])):
+            paths = [*adapted, *fitted.extras]
+            if self.towers and any(map(self.towers.may_hold, paths)):
                 self.towers.install()
+            if not self._tables.keys().isdisjoint(paths):
+                self._adapted_table_sizes = self._table_sizes()
 
     @contextmanager
     def running(self, batch: Batch | None) -> Iterator[None]:
@@ -214,6 +229,9 @@ class Patch:
         """What `problem` needs in order to notice that a module was replaced in its parent."""
         parent, _, name = path.rpartition(".")
         return self._modules[parent]._modules, name, path, self._modules[path]
+
+    def _table_sizes(self) -> list[int]:
+        return list(map(token_count, self._tables.values()))
 
     def _pass_over_new_tokens(self, embedding: nn.Embedding) -> None:
         if not is_installed(NewTokensForward, embedding):

@@ -84,6 +84,38 @@ def test_the_pool_holds_only_the_new_rows(tmp_path):
     assert sum(model.runtime.pool.find("a").sizes.values()) < VOCABULARY * 32
 
 
+def test_a_tied_model_may_be_resized_in_its_wrapper_until_an_adapter_changes_a_table(tmp_path):
+    def tied(added):
+        return resized("llama", added, tie_word_embeddings=True)
+
+    plain = save_adapter(tied(0), tmp_path / "plain", 0, target_modules=["v_proj"])
+    on_head = save_adapter(tied(4), tmp_path / "head", 1, target_modules=["lm_head"])
+    model, ids = MultiLoraModel(tied(0)), torch.tensor([[5, VOCABULARY + 1, 7]] * 2)
+    model.load_adapter(plain, "plain")
+    engine = Engine(model)
+    engine.generate([[5, 6]], ["plain"], max_new_tokens=1)
+
+    model.model.resize_token_embeddings(VOCABULARY + 4, mean_resizing=False)
+    model.model.load_state_dict(tied(4).state_dict())
+    model.load_adapter(on_head, "head")
+    logits = model(ids, adapter_names=["plain", "head"]).logits
+    answers = engine.generate(ids, ["plain", "head"], max_new_tokens=3)
+    for row, folder in enumerate([plain, on_head]):
+        theirs = oracle(tied(4), folder)
+        assert_same_logits(logits[row], theirs(ids[:1]).logits[0])
+        greedy = theirs.generate(input_ids=ids[:1], max_new_tokens=3, do_sample=False)
+        assert answers[row].token_ids == greedy[0, 3:].tolist()
+
+    model.model.resize_token_embeddings(VOCABULARY + 2, mean_resizing=False)
+    for call in (
+        lambda: model(ids, adapter_names=["head"] * 2),
+        lambda: engine.generate(ids, ["head"] * 2, max_new_tokens=1),
+        lambda: model.load_adapter(on_head, "again"),
+    ):
+        with pytest.raises(Ctx2LoraError, match="the vocabulary was resized"):
+            call()
+
+
 def another_model(size):
     model = tiny_model("llama", vocab_size=size)
     for table in (model.lm_head, model.model.embed_tokens):
