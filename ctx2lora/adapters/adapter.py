@@ -151,7 +151,7 @@ class StoredAdapter:
         *,
         by_stamps: bool = False,
     ) -> None:
-        """With `by_stamps`, files count as changed once their stamps have. That saves a checksum."""
+        """With `by_stamps`, new stamps count as a change, which saves the checksum."""
         for name, value in (("subfolder", subfolder), ("revision", revision)):
             if not isinstance(value, str | os.PathLike | None):
                 raise Ctx2LoraError(f"{name} must be a text, not {brief(value)}")

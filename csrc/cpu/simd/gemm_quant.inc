@@ -10,9 +10,8 @@ template <class Word, Form kForm>
 CTX2LORA_INLINE void write_columns(const QuantWeight& w, const Dequantizer<kForm>& dequantizer,
                                    int64_t row, int64_t first, int64_t end, float* to,
                                    int64_t stride) {
-  const auto write_word = [&](const Vec(&values)[kValuesIn<Word>]) CTX2LORA_INLINED {
-    store(to, to_words<Word>(values)), to += stride;
-  };
+  const auto write_word = [&](const Vec(&values)[kValuesIn<Word>])
+                              CTX2LORA_INLINED { store(to, to_words<Word>(values)), to += stride; };
   dequantize_columns<kValuesIn<Word>>(w, dequantizer, row, first, end, write_word);
 }
 
