@@ -10,12 +10,13 @@ ORACLES := build/oracles
 VOCABULARIES := build/vocabularies
 CLIENTS := build/clients
 ENGINES := build/engines
+OPENVINO := build/openvino
 PYTHON_SOURCES := $(shell find ctx2lora kernels benchmarks -name '*.py')
 
 # Packages are installed without bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-gpu-code host-code emulate rehearse release-check real-model gpu-check lint format clean
+.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-openvino test-gpu-code host-code emulate rehearse release-check real-model gpu-check lint format clean
 
 build: $(VENV)/.built
 
@@ -120,6 +121,14 @@ test-vllm: $(ENGINES)/.ours $(ENGINES)/vllm-0.35 $(ENGINES)/vllm-0.36
 test-sglang: $(ENGINES)/.ours $(ENGINES)/sglang
 	PYTHONPATH=$(abspath $(ENGINES)/sglang) $(ENGINES)/bin/pytest tests/integrations/sglang
 
+$(OPENVINO)/.installed: pyproject.toml | build
+	rm -rf $(OPENVINO)
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(OPENVINO) openvino-genai
+	touch $@
+
+test-openvino: $(OPENVINO)/.installed
+	PYTHONPATH=$(abspath $(OPENVINO)) $(BIN)/pytest tests/cli/test_bench.py -k openvino
+
 # Compiles the GPU kernels, runs the CUDA ones in emulation and the host's code on a stand-in for a card,
 # and rehearses gpu-check. Needs nvcc, and no GPU.
 test-gpu-code: build
@@ -134,9 +143,10 @@ compile-%:
 host-code:
 	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_host_code.py
 
-# What is too slow for CI: every tile for every architecture, a real model on the stand-in, and every family.
+# What is too slow for CI: every tile for every architecture, a real model on the stand-in, every family,
+# and the comparison with OpenVINO.
 release-check: build
-	$(MAKE) -j 2 --output-sync real-model compile-0 compile-1 compile-2 COMPILED=
+	$(MAKE) -j 2 --output-sync real-model test-openvino compile-0 compile-1 compile-2 COMPILED=
 
 real-model:
 	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_real_model.py

@@ -48,7 +48,11 @@ def run(
 ) -> Report:
     """Sizes that are not given are the defaults for that kind of model."""
     name, device = name or SMALL_MODEL, settings.device
-    chosen = _with_engine(other_engine, name, device, compiled) if other_engine else None
+    chosen = None
+    if other_engine:
+        if device.type != "cpu" or compiled:
+            raise Ctx2LoraError(f"--{other_engine} runs on the CPU, and without --compile")
+        chosen = _with_engine(other_engine, name, bool(quantize))
     options: dict[str, Any] = {"quantize": quantize, "activations": activations}
     options["dtype"] = settings.dtype
     model = MultiLoraModel(load_model(name, **options).to(device))
@@ -81,18 +85,16 @@ def _by_kind(model: MultiLoraModel) -> Choice:
     return lineups.DENSE, lineups.against_peft
 
 
-def _with_engine(extra: str, name: str, device: torch.device, compiled: bool) -> Choice:
+def _with_engine(extra: str, name: str, is_quantized: bool) -> Choice:
     """`extra` installs the other engine, and is also the name of its flag."""
-    if device.type != "cpu" or compiled:
-        raise Ctx2LoraError(f"--{extra} runs on the CPU, and without --compile")
     try:
         if extra == "llama-cpp":
-            from ctx2lora.bench.models.llama_cpp_peer import against_llama_cpp, default_spec
+            from ctx2lora.bench.models import llama_cpp_peer
 
-            return default_spec(name), against_llama_cpp
-        from ctx2lora.bench.models.openvino_peer import against_openvino, default_spec
+            return llama_cpp_peer.default_spec(name), llama_cpp_peer.against_llama_cpp
+        from ctx2lora.bench.models import openvino_peer
 
-        return default_spec(name), against_openvino
+        return openvino_peer.default_spec(name, is_quantized), openvino_peer.against_openvino
     except ModuleNotFoundError as error:
         raise Ctx2LoraError(f"--{extra} needs {error.name}; install ctx2lora[{extra}]") from error
 

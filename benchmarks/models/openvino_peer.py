@@ -23,8 +23,8 @@ GOALS = {
 INT4_GOALS = {(8, 16): (1.6, 2.0), (32, 16): (1.6, 2.0)}
 
 
-def default_spec(model: str) -> Spec:
-    return engine_spec(GOALS.get(model, INT4_GOALS))
+def default_spec(model: str, is_quantized: bool) -> Spec:
+    return engine_spec(INT4_GOALS if is_quantized else GOALS.get(model, {}))
 
 
 def against_openvino(w: Workload) -> Lineup:
@@ -43,10 +43,8 @@ def _peer(w: Workload) -> Peer:
         options |= UNPACKED
     # Each engine rounds the weights in its own way, which in 4 bits moves the logits by over half.
     # So there, OpenVINO is checked against transformers on the weights as it has rounded them.
-    folder, batches = (
-        w.scratch / "openvino",
-        [w.batch(*each).ids for each in w.spec.batches if bits],
-    )
+    folder = w.scratch / "openvino"
+    batches = [w.batch(*each).ids for each in w.spec.batches if bits]
     rounded = in_new_process(write_openvino, w.name, options, bits, folder, batches)
     reference = (lambda batch: rounded[batch.ids.shape]) if bits else w.first_logits
 
@@ -54,7 +52,7 @@ def _peer(w: Workload) -> Peer:
     is_fp32 = w.dtype == torch.float32
     narrow, wide = (Variant(str(folder), each, is_fp32) for each in ("u8", "f16"))
     variants = {"8-bit cache": partial(generate, narrow), "16-bit cache": partial(generate, wide)}
-    samplers, logits = through_process(w, variants, partial(first_logits, wide))
+    samplers, logits = through_process(w, variants, partial(first_logits, (wide, narrow)))
     goals = {} if bits else GOALS.get(w.name, {})
     if bits == 4 and w.is_large and w.load_options["activations"]:
         goals = INT4_GOALS

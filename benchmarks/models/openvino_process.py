@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -42,6 +43,8 @@ def generate(
 
     As for our engine, prefill is a whole call for one token, and decode is timed in a second call.
     """
+    if len(prompts) > (most := genai.SchedulerConfig().max_num_batched_tokens):
+        raise Ctx2LoraError(f"OpenVINO's pipeline decodes at most {most} rows in a step")
     pipeline = _pipeline(variant, threads)
     inputs = [ov.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
     began = time.perf_counter()
@@ -67,12 +70,12 @@ def generate(
 
 
 def first_logits(
-    variant: Variant, prompts: list[list[int]], steps: int, threads: int
+    variants: Sequence[Variant], prompts: list[list[int]], steps: int, threads: int
 ) -> tuple[dict[str, float], Any]:
     """As `generate`, but with the prefill's logits.
 
-    The pipeline shows no logits. These come from the same graph run directly, and the pipeline's
-    tokens must agree with them.
+    The pipeline shows no logits. These come from the first variant's graph run directly, and the
+    tokens of every variant's pipeline must agree with them.
     """
     ids = np.array(prompts, np.int64)
     inputs = {
@@ -81,12 +84,13 @@ def first_logits(
         "position_ids": np.ones_like(ids).cumsum(1) - 1,
         "beam_idx": np.arange(len(ids), dtype=np.int32),
     }
-    path, properties = f"{variant.folder}/openvino_model.xml", variant.properties(threads)
+    path, properties = f"{variants[0].folder}/openvino_model.xml", variants[0].properties(threads)
     logits = ov.Core().compile_model(path, "CPU", properties)(inputs)["logits"][:, -1].copy()
-    seconds, tokens = generate(variant, prompts, steps, threads)
-    shortfall = logits.max(1) - logits[range(len(ids)), tokens]
-    if not (shortfall <= NEAR_TIE * logits.std(1)).all():
-        raise Ctx2LoraError("the tokens of OpenVINO's pipeline disagree with its logits")
+    for variant in variants:
+        seconds, tokens = generate(variant, prompts, steps, threads)
+        shortfall = logits.max(1) - logits[range(len(ids)), tokens]
+        if not (shortfall <= NEAR_TIE * logits.std(1)).all():
+            raise Ctx2LoraError("the tokens of OpenVINO's pipeline disagree with its logits")
     return seconds, logits
 
 

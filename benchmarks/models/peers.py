@@ -21,6 +21,7 @@ from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.engine.engine import Engine
 
 GENERATE_STEPS, ENGINE_STEPS = 5, 12  # the decode steps in one sample
+GOAL_RANK = 16  # of the adapters, in the goals against another engine
 SETTLE_SECONDS = 0.05  # until another process's idle threads have stopped spinning
 
 Logits = Callable[[Prompts], Tensor]
@@ -87,12 +88,12 @@ def through_process(
 
 
 def engine_goals(w: Workload, goals: BatchGoals) -> dict[str, float]:
-    """Goals against another engine hold in bf16, with another rank-16 adapter on each row."""
+    """Goals against another engine hold in bf16, with another adapter on each row."""
     return {
         f"{phase} {rows}x{length}": goal
         for (rows, length), both in goals.items()
         for phase, goal in zip(("prefill", "decode"), both, strict=True)
-        if (w.spec.rank, w.dtype) == (16, torch.bfloat16) and rows <= w.spec.adapters
+        if (w.spec.rank, w.dtype) == (GOAL_RANK, torch.bfloat16) and rows <= w.spec.adapters
     }
 
 
