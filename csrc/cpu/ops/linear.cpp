@@ -294,6 +294,9 @@ class Worker {
     int64_t r = block.runs.first;
     for (int64_t row = block.rows.first; row < block.rows.end(); ++row) {
       const int64_t at = (row - block.rows.first) * stride;
+      if (row + kOutputRowsAhead < block.rows.end()) {
+        prefetch_for_writing(output_row(piece, row + kOutputRowsAhead), piece.columns.count);
+      }
       if (r < block.runs.end() && row >= plan_.runs[r].rows.first) {
         const Run& run = plan_.runs[r];
         apply_adapter(run.entries[piece.projection], piece.columns, piece.sums + at,

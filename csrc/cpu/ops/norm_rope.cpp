@@ -38,6 +38,7 @@ void gated(Activation activation, Matrix gate, Matrix up, Matrix out, int64_t ro
   threads.for_each(rows, width, [&](int64_t row) {
     thread_local Scratch scratch;
     float* values = scratch.reserve(2 * padded(width));
+    prefetch_for_writing(out.row(row), width);
     isa.widen(gate.row(row), values, width);
     isa.widen(up.row(row), values + padded(width), width);
     isa.gated(activation, values, values + padded(width), width);

@@ -121,6 +121,8 @@ class Replay {
     const RowNorm branch_norm(op.branch_norm, width, 0), norm(op.norm, width, 1);
     threads_.for_each(tokens_, width, [&](int64_t token) {
       float *x = thread_row(width, 0), *branch = thread_row(width, 1);
+      prefetch_for_writing(at(op.sum, token), width);
+      prefetch_for_writing(at(op.normed, token), width);
       isa_.widen(at(op.branch, token), branch, width);
       if (op.gate) {
         isa_.widen(at(*op.gate, token), x, 1);
@@ -145,6 +147,15 @@ class Replay {
     const RowRope rope = angles(op.rotary);
     threads_.for_each(tokens_, 2 * (query_heads + 2 * cache.heads) * width, [&](int64_t token) {
       float* x = thread_row(width);
+      const int64_t index = groups_[op.state.group].cache_indices[origins_[token]];
+      const auto cached_key = [&](int64_t head) {
+        return cache.key(index / cache.block_size, head, index % cache.block_size);
+      };
+      for (int64_t head = 0; head < cache.heads; ++head) {
+        prefetch_for_writing(cached_key(head), width);
+        prefetch_for_writing(cached_key(head) + cache.value_offset(), width);
+      }
+      if (op.query) prefetch_for_writing(at(*op.out, token), op.out->columns());
       const auto norm_and_rotate = [&](Pointer from, const RowNorm& norm, Pointer to) {
         isa_.widen(from, x, width);
         norm.apply(isa_, x);
@@ -154,9 +165,8 @@ class Replay {
       for (int64_t head = 0; head < query_heads; ++head) {
         norm_and_rotate(at(*op.query, token, head), query_norm, at(*op.out, token, head));
       }
-      const int64_t index = groups_[op.state.group].cache_indices[origins_[token]];
       for (int64_t head = 0; head < cache.heads; ++head) {
-        const Pointer key = cache.key(index / cache.block_size, head, index % cache.block_size);
+        const Pointer key = cached_key(head);
         norm_and_rotate(at(op.key, token, head), key_norm, key);
         isa_.widen(at(op.value, token, head), x, width);
         // Attention gives a masked value the weight zero, but zero times NaN would still spoil

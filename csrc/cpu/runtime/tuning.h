@@ -76,6 +76,8 @@ constexpr int64_t kMinHidingRows = 5;  // with fewer, the weight alone keeps mem
 constexpr int64_t kMinWorkPerFactorLine = 512;
 // So many bytes of LoRA factors may wait in the L2 cache to be used.
 constexpr int64_t kMaxFactorBytesAhead = 256 * 1024;
+// The prefetch distance in a tile's output, whose rows are too short for the hardware prefetcher.
+constexpr int64_t kOutputRowsAhead = 4;
 // Columns of a stacked B in one task, so that threads can share a single row.
 constexpr int64_t kMaxExpandColumns = 768;
 
