@@ -71,7 +71,7 @@ void dot_tile(const Tile<T>& t, int64_t gap) {
   }
   for (int64_t k = 0; k < whole; k += kLine) {
     CTX2LORA_UNROLL for (int j = 0; j < kColumns; ++j) {
-      prefetch_lines(t.w + j * t.w_stride + k, kLine, kBytesAhead);
+      prefetch_lines(t.w + j * t.w_stride + k, kLine, t.bytes_ahead);
     }
     CTX2LORA_UNROLL for (int part = 0; part < kLine / kLanes; ++part) {
       const auto load_weight = [&](const T* row) CTX2LORA_INLINED {
@@ -101,6 +101,8 @@ template <int kMaxRows, int kColumns, class T>
 CTX2LORA_INLINE void dot_rows(Tile<T> t, int64_t left, int64_t gap) {
   for (int64_t rows; left > 0; left -= rows, t = t.below(rows)) {
     rows = dot_tile_rows<kMaxRows>(left);
+    // Each tile prefetches further than the one above, so that memory is busy during all of them.
+    t.bytes_ahead += kBytesAhead;
     if (rows == kMaxRows) dot_tile<kMaxRows, kColumns>(t, gap);
     if constexpr (kMaxRows > 4)
       if (rows == 4) dot_tile<4, kColumns>(t, gap);
