@@ -1,5 +1,6 @@
 """Timing peers against each other on a noisy machine."""
 
+import resource
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,12 +8,15 @@ from dataclasses import dataclass
 from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.samplers import Sampler
 from ctx2lora.bench.harness.targets import Target, relative_spread
+from ctx2lora.errors import Ctx2LoraError
 
 # A peer has variants, such as dtypes, and is judged by its fastest.
 Peers = Mapping[str, Mapping[str, Sampler]]
 
 # A variant that is this much slower than its peer's best, cold and then warm, is dropped.
 SCREENING_MARGINS = (3.0, 1.5)
+# Waits for the disk in one sample. Library code that runs for the first time causes fewer.
+MAX_MAJOR_FAULTS = 500
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,18 @@ def compare(peers: Peers, rounds: int, screen: bool = True) -> dict[str, dict[st
     """
     runs = [(p, v) for p in peers for v in (_screened(peers[p]) if screen else peers[p])]
     samples: dict[tuple[str, str], list[Mapping[str, float]]] = {each: [] for each in runs}
+    faults: dict[str, list[int]] = {peer: [] for peer in peers}
     for number in range(rounds):
         for peer, variant in runs[:: -1 if number % 2 else 1]:
+            before = _major_faults()
             samples[peer, variant].append(peers[peer][variant]())
+            faults[peer].append(_major_faults() - before)
+    for peer, counts in faults.items():
+        if rounds > 1 and statistics.median_low(counts) > MAX_MAJOR_FAULTS:
+            raise Ctx2LoraError(
+                f"{peer} kept waiting for the disk, because the peers do not fit in memory "
+                "together; choose a smaller model, or close other programs"
+            )
 
     def best(peer: str, phase: str) -> tuple[str, list[float]]:
         series = {v: [s[phase] for s in samples[p, v]] for p, v in runs if p == peer}
@@ -62,6 +75,11 @@ def compare(peers: Peers, rounds: int, screen: bool = True) -> dict[str, dict[st
 
     phases = samples[runs[0]][0]
     return {phase: {peer: timing(peer, phase) for peer in peers} for phase in phases}
+
+
+def _major_faults() -> int:
+    """When memory is short, weights that are mapped from a file are evicted and read again."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 def _screened(variants: Mapping[str, Sampler]) -> list[str]:

@@ -4,10 +4,11 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from ctx2lora.errors import Ctx2LoraError
 
@@ -20,6 +21,8 @@ import openvino_genai as genai  # noqa: E402
 # The pipeline may choose another token than the plain graph does, if their logits are this close.
 # The unit is the standard deviation of a row's logits.
 NEAR_TIE = 0.5
+# A pipeline in bf16 takes three times the size of its weights, and ours must stay in memory too.
+MEMORY_OVER_WEIGHTS = 4.5
 
 
 class Variant(NamedTuple):
@@ -36,6 +39,9 @@ class Variant(NamedTuple):
         }
 
 
+_pipelines: dict[Variant, Any] = {}
+
+
 def generate(
     variant: Variant, prompts: list[list[int]], steps: int, threads: int
 ) -> tuple[dict[str, float], Any]:
@@ -45,7 +51,13 @@ def generate(
     """
     if len(prompts) > (most := genai.SchedulerConfig().max_num_batched_tokens):
         raise Ctx2LoraError(f"OpenVINO's pipeline decodes at most {most} rows in a step")
-    pipeline = _pipeline(variant, threads)
+    if variant not in _pipelines:
+        _start_pipeline(variant, threads)
+        _time(_pipelines[variant], prompts, 1)  # its first calls prepare the weights
+    return _time(_pipelines[variant], prompts, steps)
+
+
+def _time(pipeline: Any, prompts: list[list[int]], steps: int) -> tuple[dict[str, float], Any]:
     inputs = [ov.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
     began = time.perf_counter()
     answers = pipeline.generate(inputs, [_greedy(1)] * len(inputs))
@@ -98,7 +110,12 @@ def _greedy(tokens: int) -> Any:
     return genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
 
 
-@cache
-def _pipeline(variant: Variant, threads: int) -> Any:
+def _start_pipeline(variant: Variant, threads: int) -> None:
+    """Where two pipelines do not fit in memory, each replaces the other."""
+    weights = Path(variant.folder, "openvino_model.bin").stat().st_size
+    if psutil.virtual_memory().available < MEMORY_OVER_WEIGHTS * weights:
+        _pipelines.clear()
     scheduler, properties = genai.SchedulerConfig(), variant.properties(threads)
-    return genai.ContinuousBatchingPipeline(variant.folder, scheduler, "CPU", properties)
+    _pipelines[variant] = genai.ContinuousBatchingPipeline(
+        variant.folder, scheduler, "CPU", properties
+    )

@@ -182,6 +182,25 @@ def test_bench_model_against_openvino(cli, saved, tmp_path, family, flags, limit
     assert "openvino_telemetry.main" not in sys.modules
 
 
+def test_a_peer_whose_weights_keep_being_evicted_is_not_timed(monkeypatch):
+    faults = [0]
+    monkeypatch.setattr("ctx2lora.bench.harness.timing._major_faults", lambda: faults[0])
+
+    def peers(*faults_by_round):
+        left = iter(faults_by_round)
+
+        def sample():
+            faults[0] += next(left)
+            return {"call": 1.0}
+
+        return {"ctx2lora": {"": sample}, "other": {"": lambda: {"call": 2.0}}}
+
+    only_the_first_is_cold = compare(peers(9000, 0), 2, screen=False)
+    assert only_the_first_is_cold["call"]["other"].times_ours == 2
+    with pytest.raises(Ctx2LoraError, match="ctx2lora kept waiting for the disk"):
+        compare(peers(9000, 9000, 0), 3, screen=False)
+
+
 def test_a_crash_in_another_process_gives_one_line(cli, monkeypatch):
     def crash(*_, **__):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
