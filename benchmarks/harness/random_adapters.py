@@ -30,16 +30,16 @@ def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
     modules, parameters = [], []
     for site in sites:
         *stack, outputs, inputs = site.shape
-        # PEFT joins the experts' factors along the rank.
-        key, ranks = KEY_PREFIX + site.path, rank * (stack[0] if stack else 1)
+        key = KEY_PREFIX + site.path
         if stack:
             parameters.append(f"{site.path}.{site.parameter}")
             key += "" if site.parameter == "down_proj" else ".base_layer"
         else:
             modules.append(site.path)
-        size = 0.02 * stack[0] ** 0.5 if stack else 0.2
-        factors = random_factors((outputs, inputs), ranks, normal, size)
-        tensors |= {f"{key}.{A}": factors.a, f"{key}.{B}": factors.b}
+        factors = random_factors(site.shape, rank, normal, 0.02 if stack else 0.2)
+        # PEFT joins the experts' factors along the rank.
+        tensors[f"{key}.{A}"] = factors.a.reshape(-1, inputs)
+        tensors[f"{key}.{B}"] = factors.b.movedim(-2, 0).reshape(outputs, -1)
     config = {
         "peft_type": "LORA",
         "peft_version": "0.22.0",

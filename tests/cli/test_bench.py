@@ -13,8 +13,10 @@ import torch
 from hypernetworks import authors_tensors, save_as_authors
 from tiny_models import tiny_model
 
+from ctx2lora import MultiLoraModel
 from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.quantization import Quantization
+from ctx2lora.bench.harness.random_adapters import body_sites, random_adapter
 from ctx2lora.bench.harness.shapes import LinearShape, MoeShape
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
@@ -180,6 +182,15 @@ def test_bench_model_against_openvino(cli, saved, tmp_path, family, flags, limit
     assert decode["errors"]["OpenVINO"] < limit
     assert "openvino.tools.ovc.telemetry_stub" in sys.modules
     assert "openvino_telemetry.main" not in sys.modules
+
+
+def test_a_random_adapter_fits_experts_whose_ranks_add_up_to_more_than_the_limit():
+    wrapped = MultiLoraModel(tiny_model("qwen3_moe", num_experts=128, num_hidden_layers=1))
+    wrapped.load_adapter(random_adapter(body_sites(wrapped), 16, 0), "a")
+    ids = torch.tensor([[5, 6, 7]] * 2)
+    with torch.no_grad():
+        adapted, plain = wrapped(ids, adapter_names=["a", None]).logits
+    assert not torch.allclose(adapted, plain, atol=1e-3)
 
 
 def test_a_peer_whose_weights_keep_being_evicted_is_not_timed(monkeypatch):

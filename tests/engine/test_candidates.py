@@ -16,6 +16,7 @@ pytestmark = [needs_triton, pytest.mark.slow]
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 EXPERTS = {"target_modules": ["v_proj"], "target_parameters": ["experts.down_proj"]}
+EXPERTS |= {"lora_alpha": 64}  # so that two small layers change the tokens of any random model
 # The model or the quantised format, its adapter, and the candidates.
 CASES = [
     ("qwen3", {"use_dora": True, "r": 17}, ["one launch"]),

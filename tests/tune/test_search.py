@@ -200,6 +200,15 @@ class TestSearch:
         assert read_by_software(tuning_table.table_path(CARD), CARD).keys() == {*OLD, software()}
 
 
+def test_the_shipped_table_is_found_by_its_cards_name(monkeypatch, tmp_path):
+    monkeypatch.delenv("CTX2LORA_TUNING", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = tuning_table.path_in_use("NVIDIA H200")
+    assert path.parent == tuning_table.SHIPPED
+    (entries,) = read_by_software(path, "NVIDIA H200").values()
+    assert any(entries.values())
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [

@@ -119,6 +119,7 @@ def test_every_tile(case, backend):
     p = ExpertProblem(EXPERT_CASES[case], torch.float16, device_for(backend))
     with trying({}) as trial:
         p.run(backend)
-    for others in list(zip(*trial.asked.values(), strict=True))[1:]:
-        with trying(dict(zip(trial.asked, others, strict=True))):
+    # A card is asked about several things, each with its own number of choices.
+    for index in range(1, max(map(len, trial.asked.values()))):
+        with trying({key: each[index] for key, each in trial.asked.items() if index < len(each)}):
             assert_solves(p.run(backend), p)
