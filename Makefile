@@ -160,7 +160,8 @@ rehearse:
 
 # For a machine with a card. Uses the Python that it finds, and no network.
 gpu-check:
-	$(PYTHON) scripts/gpu_check.py --output "$(or $(OUT),.)/gpu-check.jsonl" $(if $(VLLM),--vllm "$(VLLM)")
+	$(PYTHON) scripts/gpu_check.py --output "$(or $(OUT),.)/gpu-check.jsonl" \
+		$(if $(VLLM),--vllm "$(VLLM)") $(if $(ONLY),--only "$(ONLY)")
 
 # mypy and the check of imports read the packages as they are installed, with benchmarks/ as ctx2lora.bench.
 lint: build

@@ -1,6 +1,7 @@
 """Check, tune and time on this machine's card, in ten minutes, with no network and no weights.
 
-    python scripts/gpu_check.py [--output gpu-check.jsonl] [--vllm UNPACKED_WHEEL] [--rehearse]
+    python scripts/gpu_check.py [--output gpu-check.jsonl] [--vllm UNPACKED_WHEEL]
+                                [--only STAGE,STAGE] [--rehearse]
 
 It installs nothing, and works in build/gpu-check. The stages that mostly compile run side by side.
 Those that time then have the card to themselves, the most valuable first. Each result is a line of
@@ -376,11 +377,22 @@ def tune_and_time(checker: Checker, card: dict[str, Any], table: Path) -> None:
         if card["GiB"] < LLAMA_GIB and call.arguments[0] in LLAMA_STAGES:
             checker.end(stage, "skipped", reason=f"it needs {LLAMA_GIB} GiB")
             continue
-        checker.grant(TIMING_SECONDS)
-        checker.stage(stage, [call])
-        for each in checker.results(stage):
-            if "measured" in each:
-                say(f"  {each['name']}: {each['measured']:.4g}, {describe_tuning(each)}")
+        time_stage(checker, stage, call, TIMING_SECONDS)
+
+
+def time_stage(checker: Checker, stage: str, call: Call, seconds: float) -> None:
+    checker.grant(seconds)
+    checker.stage(stage, [call])
+    for each in checker.results(stage):
+        if "measured" in each:
+            say(f"  {each['name']}: {each['measured']:.4g}, {describe_tuning(each)}")
+
+
+def timed_stages(text: str) -> list[str]:
+    stages = [each.strip() for each in text.split(",")]
+    if not set(stages) <= set(TIMED_STAGES):
+        raise argparse.ArgumentTypeError(f"the timed stages are {', '.join(TIMED_STAGES)}")
+    return stages
 
 
 def describe_tuning(figure: dict[str, Any]) -> str:
@@ -432,6 +444,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Check ctx2lora on this machine's GPU.")
     parser.add_argument("--output", type=Path, default=Path("gpu-check.jsonl"))
     parser.add_argument("--vllm", type=Path, help="Its unpacked wheel, whose kernels are peers.")
+    parser.add_argument(
+        "--only", type=timed_stages, help="Time these, with the tuning.json beside the output."
+    )
     parser.add_argument("--rehearse", action="store_true", help="On a CPU, with tiny shapes.")
     options = parser.parse_args()
     output, is_rehearsal = options.output.resolve(), options.rehearse
@@ -446,11 +461,15 @@ def main() -> int:
     # A rehearsal's table is for no card, and `tune` would refuse to add a real card's to it.
     table = (WORK if is_rehearsal else output.parent) / "tuning.json"
     with closing(checker):
-        if card := prepare(checker):
+        card = prepare(checker)
+        if card and options.only:
+            for stage in options.only:
+                time_stage(checker, stage, Call("time", [stage, str(table)]), SECONDS)
+        elif card:
             compile_and_check(checker, card, is_rehearsal)
             tune_and_time(checker, card, table)
             check_plugins(checker)
-    if is_rehearsal:
+    if is_rehearsal and not options.only:
         check_rehearsal(checker, table)
     print_targets(checker, card["card"] if card else "")
     say(f"The details are in {output}.")

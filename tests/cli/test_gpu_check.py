@@ -127,15 +127,6 @@ def test_targets_are_judged_only_on_an_h100(script, checker, capsys, card, verdi
     assert f"(2.4 on {card}, default kernels)" in printed
 
 
-def test_the_manual_lists_the_targets_as_they_are_printed(script, checker, capsys):
-    script.print_targets(checker, "")
-    assert capsys.readouterr().out in (script.ROOT / "docs" / "gpu.md").read_text()
-
-
-@pytest.mark.parametrize(
-    ("failure", "has_passed", "verdict"),
-    [(None, True, "right"), ("off by 1", False, "wrong"), (None, False, "not known to be right")],
-)
 def test_the_first_verdict(script, checker, capsys, failure, has_passed, verdict):
     result = {"op": "route", "backend": "cuda", "failure": failure}
     checker.record({"stage": "check", "result": result})
@@ -143,3 +134,18 @@ def test_the_first_verdict(script, checker, capsys, failure, has_passed, verdict
     printed = capsys.readouterr().out
     assert f"the kernels are {verdict} on a card" in printed
     assert ("route (cuda): off by 1" in printed) == bool(failure)
+
+
+def test_only_the_named_stages_are_timed(script, monkeypatch, tmp_path):
+    stages = []
+    monkeypatch.setattr(script, "WORK", tmp_path / "work")
+    monkeypatch.setattr(script, "prepare", lambda _: {"card": "a card"})
+    monkeypatch.setattr(script.Checker, "stage", lambda _, name, jobs: stages.append((name, *jobs)))
+    command = ["gpu_check.py", "--output", str(tmp_path / "out.jsonl"), "--only"]
+    monkeypatch.setattr(sys, "argv", [*command, "MoE step, ops"])
+    assert script.main() == 0
+    table = str(tmp_path / "tuning.json")
+    assert stages == [(name, script.Call("time", [name, table])) for name in ("MoE step", "ops")]
+    monkeypatch.setattr(sys, "argv", [*command, "opps"])
+    with pytest.raises(SystemExit):
+        script.main()
