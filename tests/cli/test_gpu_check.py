@@ -127,6 +127,10 @@ def test_targets_are_judged_only_on_an_h100(script, checker, capsys, card, verdi
     assert f"(2.4 on {card}, default kernels)" in printed
 
 
+@pytest.mark.parametrize(
+    ("failure", "has_passed", "verdict"),
+    [(None, True, "right"), ("off by 1", False, "wrong"), (None, False, "not known to be right")],
+)
 def test_the_first_verdict(script, checker, capsys, failure, has_passed, verdict):
     result = {"op": "route", "backend": "cuda", "failure": failure}
     checker.record({"stage": "check", "result": result})
