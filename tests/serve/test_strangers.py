@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -139,20 +139,22 @@ def test_an_error_names_the_cause_and_no_path(served, file, content, cause, requ
 
 
 def test_the_last_whole_version_answers_during_a_training(served):
-    folder, done = served.add("policy"), threading.Event()
+    folder = served.add("policy")
     newer = (served.root / "b" / WEIGHTS).read_bytes()
 
     def train():
-        while not done.wait(0.02):
+        for _ in range(5):
             (folder / WEIGHTS).unlink()
-            done.wait(0.02)
+            time.sleep(0.02)
             (folder / WEIGHTS).write_bytes(newer)
+            time.sleep(0.02)
 
     assert served.ask("policy") == served.a
     with ThreadPoolExecutor(1) as thread:
         training = thread.submit(train)
-        answers = [served.ask("policy") for _ in range(3)]
-        done.set()
+        answers = [served.ask("policy")]
+        while not training.done():
+            answers.append(served.ask("policy"))
         training.result()
     assert all(answer in (served.a, served.b) for answer in answers)  # the trainer may stall
     assert served.ask("policy") == served.b
