@@ -176,11 +176,11 @@ def test_cpu_paged_attention(
 
 @pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])
 def test_cpu_sampling(programs, isa):
-    for logits in torch.randn(1), torch.randn(16), torch.randn(1003):
-        assert (
-            programs[isa].run("sample", logits=logits, count=len(logits), id=-1)["id"]
-            == logits.argmax()
-        )
+    """Each cutoff is at its tightest, so that it leaves only the likeliest token."""
+    for count, cutoff in product((1, 16, 1003), ({"min_p": 1}, {"top_k": 1}, {"top_p": 0})):
+        logits, settings = torch.randn(count), {"min_p": 0, "top_k": 0, "top_p": 1} | cutoff
+        found = programs[isa].run("sample", logits=logits, count=count, id=-1, **settings)
+        assert found["id"] == logits.argmax()
 
 
 def planted(folder, file, old, new):

@@ -106,7 +106,9 @@ int main(int, char** arguments) {
   if (op == "stacked") run_stacked(b, dtype);
   if (op == "attention") run_attention(b, dtype);
   if (op == "sample") {
-    *b.data<int64_t>("id") = sample({b.data("logits"), dtype}, b.integer("count"), 1, 0, 0.5);
+    const Sampling settings{1, double(b.integer("min_p")), double(b.integer("top_k")),
+                            double(b.integer("top_p"))};
+    *b.data<int64_t>("id") = sample({b.data("logits"), dtype}, b.integer("count"), settings, 0.5);
   }
   if (op == "sort") {
     sort_by_expert(b.data<int64_t>("ids"), b.integer("pairs"), b.integer("experts"),
