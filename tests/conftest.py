@@ -22,6 +22,12 @@ def _without_the_card_check(request, monkeypatch):
         monkeypatch.setattr(runner.Runner, "check_on_card", lambda *_: None)
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A rare draw, such as a sum that cancels, would fail a test that cannot then be repeated."""
+    torch.default_generator.manual_seed(0)
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--shard", default="0/1", help="I/N runs every N-th test, starting at the I-th"
