@@ -1,4 +1,4 @@
-// The table that locates each adapter's factors in the pool. `lora/pool.py` writes it.
+// The table that locates each adapter's factors in the pool. `lora/entries.py` writes it.
 #pragma once
 
 #include <cstdint>

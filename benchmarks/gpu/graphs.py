@@ -1,7 +1,7 @@
 """Times the ops under CUDA graph replay, which leaves out the host's cost of launching them."""
 
+import copy
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -44,7 +44,7 @@ LoraTimer = Callable[[str, LoraProblem], Result]
 
 def lora_copies(p: LoraProblem) -> list[LoraPool]:
     copies = copies_for(p.pool.factors.nbytes, p.x.device) if p.x.is_cuda else 1
-    return [replace(p.pool, factors=p.pool.factors.clone()) for _ in range(copies)]
+    return [copy.deepcopy(p.pool) for _ in range(copies)]
 
 
 @torch.no_grad()

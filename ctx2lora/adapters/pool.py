@@ -2,7 +2,8 @@
 
 A name leads to a `Registration`, whose `Origin` can read the adapter. While the adapter is in
 memory, the registration has a `Resident`: factors at their true rank in one flat tensor for each
-device, found through a table of offset, rank and scale for each site.
+device, found through a table of offset, rank and scale for each site. The allocator and the layout
+are `LoraPool`'s; this adds names, eviction, several devices, and calls that run during a load.
 
 A call takes a `Lease` on its adapters, which keeps them in place until it ends. Space is never
 freed by hand. Whatever no name and no lease holds is free, so an interrupt cannot lose any.
@@ -24,12 +25,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ctx2lora.adapters.arena import Arena, Block
 from ctx2lora.adapters.mixture import Mixture, Name, mixed
 from ctx2lora.adapters.residents import Fitted, Resident, stacked_table
 from ctx2lora.adapters.saved_copy import SavedCopy
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError, prefixed
+from ctx2lora_kernels.lora import Arena, Block
 
 TIMEOUT_SECONDS = 30.0  # how long a load waits while other calls' adapters fill the pool
 # At most this many idle mixtures stay resident. Otherwise a client that keeps changing its weights
@@ -118,6 +119,7 @@ class Pinned:
     factors: list[Tensor]  # one for each device
     homes: list[int]  # for each site, which of those holds its factors
     max_rank: int  # the highest of any adapter that the pool has ever held
+    ranks: Sequence[tuple[int, ...]]  # by slot and site, as in `Resident`
 
 
 class AdapterPool:
@@ -130,8 +132,7 @@ class AdapterPool:
         distinct = list(dict.fromkeys(devices)) or [torch.device("cpu")]
         self._homes = [distinct.index(device) for device in devices]
         with torch.inference_mode(False):  # or only code in that mode could write to it
-            self._arenas = [Arena(dtype, device, budget_bytes) for device in distinct]
-        self._home_tensor = torch.tensor(self._homes, dtype=torch.long, device="cpu")
+            self._arenas = [Arena.empty(budget_bytes, dtype, device) for device in distinct]
         self._max_rank = self._releases = 0
         self.misses = 0  # how often a call had to wait for an adapter to be read
         # With this set, an adapter whose files are gone is evicted to a temporary file.
@@ -259,11 +260,12 @@ class AdapterPool:
 
     def view(self, residents: Sequence[Resident]) -> Pinned:
         """The tables of adapters that the caller has leased."""
-        table = stacked_table(residents, self._home_tensor, len(self._arenas))
+        table = stacked_table(residents, self._homes)
         factors = [arena.factors for arena in self._arenas]
         for arena in self._arenas:
             arena.add_reader()
-        return Pinned(residents, table, factors, self._homes, self._max_rank)
+        ranks = [resident.ranks for resident in residents]
+        return Pinned(residents, table, factors, self._homes, self._max_rank, ranks)
 
     def view_by_row(self, leases: Sequence[Lease]) -> tuple[Pinned, list[int]]:
         """For leases of one adapter or none: their view, and each lease's slot in it or -1."""
@@ -306,7 +308,7 @@ class AdapterPool:
                 if isinstance(each.origin, SavedCopy):
                     each.origin.dtype = dtype
             self._arenas[:] = [
-                Arena(dtype, a.factors.device, self.budget_bytes) for a in self._arenas
+                Arena.empty(self.budget_bytes, dtype, a.factors.device) for a in self._arenas
             ]
             self.dtype = dtype
             return names
@@ -431,7 +433,7 @@ class AdapterPool:
             self._reclaim()
             self._in_transit[resident] = arriving
             for home, block in resident.blocks.items():
-                self._arenas[home].place(block)
+                _place_or_explain(self._arenas[home], block)
             return {}
 
     def _victims(
@@ -502,6 +504,16 @@ class AdapterPool:
                 for home, block in resident.blocks.items():
                     self._arenas[home].free(block)
             del self._in_transit[resident]
+
+
+def _place_or_explain(arena: Arena, block: Block) -> None:
+    try:
+        arena.place(block)
+    except torch.OutOfMemoryError as error:
+        raise Ctx2LoraError(
+            f"the pool cannot grow past {arena.factors.nbytes:,} bytes on {arena.factors.device}; "
+            "set pool_bytes, so that adapters are evicted, or lower the engine's cache_tokens"
+        ) from error
 
 
 def _in_the_way(sizes: dict[int, int], in_use: dict[Registration, Resident]) -> set[Registration]:

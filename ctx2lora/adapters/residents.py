@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctx2lora.adapters.arena import Arena, Block
 from ctx2lora.adapters.text_files import TextFiles
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora_kernels.lora import (
+    OFFSET_FIELDS,
+    Arena,
+    Block,
     Entry,
     LoraWeights,
     aligned,
@@ -21,7 +23,7 @@ from ctx2lora_kernels.lora import (
     write_entries,
 )
 
-_IS_OFFSET = np.array([name in ("a", "b", "gain", "bias") for name in Entry._fields])
+_IS_OFFSET = np.array(OFFSET_FIELDS)
 # The keys of LoRA among an Extra's tensors: both factors, transposed, and the scale.
 EXTRA_LORA = ("lora.down", "lora.up", "lora.scale")
 
@@ -71,9 +73,13 @@ class Resident:
         self.text_files: TextFiles = {}
         self.leases: set[object] = set()
         self.vocabulary = fitted.vocabulary
-        self.entries = empty_table(1, len(fitted.sites))[0]  # [sites, fields]
+        # [sites, fields]. Every call reads this, and NumPy is faster than PyTorch at that size.
+        self.entries = empty_table(1, len(fitted.sites))[0].numpy()
+        self._last_placed: tuple[list[int] | None, np.ndarray] = None, self.entries
         self.shapes = [None if each is None else each.shape for each in fitted.sites]
         self.max_rank = max((each.rank for each in filter(None, fitted.sites)), default=0)
+        # By site. A gain or a bias counts as a rank of at least 1, so that the op runs there.
+        self.ranks = tuple(0 if each is None else max(each.rank, 1) for each in fitted.sites)
         by_home = _weights_by_home(fitted, homes)
         self.sizes = {home: packed_size([*each.values()]) for home, each in by_home.items()}
         self.extras: dict[str, dict[str, _Placed]] = {path: {} for path in fitted.extras}
@@ -92,11 +98,22 @@ class Resident:
         for home, block in self.blocks.items():
             with arenas[home].filling(block) as memory:
                 if weights := by_home.get(home):
-                    self.entries[list(weights)] = write_entries(memory, list(weights.values()))
+                    entries = write_entries(memory, list(weights.values()))
+                    self.entries[list(weights)] = entries.numpy()
                 for path, (_, tensors) in fitted.extras.items():
                     for name, placed in self.extras[path].items():
                         if placed.home == home:
                             _view(memory, 0, placed).copy_(tensors[name])
+
+    def placed_entries(self, homes: Sequence[int]) -> np.ndarray:
+        """The entries with offsets from the start of an arena, kept until a block moves."""
+        starts, (known_starts, placed) = [b.start for b in self.blocks.values()], self._last_placed
+        if starts != known_starts:
+            by_site = [self.blocks[home].start if home in self.blocks else 0 for home in homes]
+            is_offset = _IS_OFFSET & (self.entries >= 0)
+            placed = self.entries + np.array(by_site, np.int64)[:, None] * is_offset
+            self._last_placed = starts, placed
+        return placed
 
     def extra(self, path: str, factors: Sequence[Tensor]) -> dict[str, Tensor]:
         return {
@@ -141,14 +158,11 @@ def _weights_by_home(fitted: Fitted, homes: Sequence[int]) -> dict[int, dict[int
     return by_home
 
 
-def stacked_table(residents: Sequence[Resident], homes: Tensor, arenas: int) -> Tensor:
-    """The kernels' table, [residents, sites, fields], with offsets from the start of an arena."""
+def stacked_table(residents: Sequence[Resident], homes: Sequence[int]) -> Tensor:
+    """The kernels' table, [residents, sites, fields]."""
     if not residents:
         return empty_table(0, len(homes))
-    table = np.array([resident.entries.numpy() for resident in residents])  # torch is slower here
-    starts = [[r.blocks[h].start if h in r.blocks else 0 for h in range(arenas)] for r in residents]
-    shifts = np.array(starts)[:, homes.numpy(), None]
-    return torch.from_numpy(table + shifts * (_IS_OFFSET & (table >= 0)))
+    return torch.from_numpy(np.array([resident.placed_entries(homes) for resident in residents]))
 
 
 def _view(factors: Tensor, start: int, placed: _Placed) -> Tensor:

@@ -21,7 +21,7 @@ from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.patch.registry import ensure_patched
 from ctx2lora.model.rows.probe import text_layout
 from ctx2lora_kernels import LoraPool, LoraWeights
-from ctx2lora_kernels.lora import empty_table
+from ctx2lora_kernels.lora import Entry, empty_table
 
 ROW_TOKENS = 512  # attention within a row is quadratic
 _PROBES = ([3, 4, 5, 6, 7], [3, 9, 8, 7, 6], [3, 8, 9, 4])
@@ -228,6 +228,7 @@ class Student:
             [pool.factors for pool in pools],
             [homes.get(site.path.rpartition(".")[0], 0) for site in self._patch.sites],
             max(pool.max_rank for pool in pools),
+            [tuple(Entry(*entry).rank for entry in sites) for sites in table.tolist()],
         )
 
     def _padded(self, rows: list[Tensor]) -> Tensor:

@@ -7,7 +7,6 @@ replayed from a graph. They are padded as the engine's are, so they compile what
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -110,7 +109,7 @@ class _Checks:
         limit = witness.tolerance(self._program)
         backend = choose_backend(self._program.tensors[0])
         whole = self._adapters.pool
-        for length, pool in (1, replace(whole, max_rank=RANK)), (48, whole):
+        for length, pool in (1, whole.with_table(whole.table, RANK)), (48, whole):
             with self._running("the adapters' rows cannot be sorted"):
                 rows = RowTable.from_ids(self._mix(pool.num_slots + 1, 0).slots, pool)
             for op, call in self._ops_of_patched_layers(pool, rows, length):

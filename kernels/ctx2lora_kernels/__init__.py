@@ -2,7 +2,8 @@
 
 from ctx2lora_kernels.core.sorting import sort_by_expert
 from ctx2lora_kernels.lora.batched import batched_lora, batched_lora_
-from ctx2lora_kernels.lora.pool import LoraPool, LoraWeights
+from ctx2lora_kernels.lora.entries import LoraWeights
+from ctx2lora_kernels.lora.pool import LoraPool
 from ctx2lora_kernels.lora.row_table import RowTable
 from ctx2lora_kernels.lora.slot_table import SlotTable
 from ctx2lora_kernels.lora.stacked import lora_expand_, lora_shrink_, stacked_lora_

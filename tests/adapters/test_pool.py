@@ -24,7 +24,7 @@ from ctx2lora.adapters import pool as pool_module
 from ctx2lora.adapters.adapter import StoredAdapter
 from ctx2lora.adapters.pool import AdapterPool, Lease, PoolBusy, Registration
 from ctx2lora.adapters.residents import Extra, Fitted
-from ctx2lora_kernels.lora.pool import Entry, LoraWeights, read_entry
+from ctx2lora_kernels.lora.entries import Entry, LoraWeights, read_entry
 
 CPU, UNIT, CAPACITY = torch.device("cpu"), 32, 12  # a unit is the elements of one rank
 NAMES, RANKS = st.sampled_from("abcdef"), st.integers(1, 6)

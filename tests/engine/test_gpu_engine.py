@@ -95,7 +95,7 @@ def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp
 
 @pytest.mark.slow
 def test_triton_graphs_outlive_loads_that_move_the_pool(captures, tmp_path, monkeypatch):
-    monkeypatch.setattr("ctx2lora.adapters.arena.MIN_GROWN_BYTES", 0)
+    monkeypatch.setattr("ctx2lora_kernels.lora.arena.MIN_GROWN_BYTES", 0)
     s = Served(tmp_path, recipes=[{"r": 1}, {"r": 40}], device=DEVICE, num_hidden_layers=1, **SMALL)
     engine, arena = Engine(s.model, batch_size=1, batch_tokens=2), s.model.runtime.pool._arenas[0]
     s.check(engine, [[5]], ["a"], 1)

@@ -12,7 +12,7 @@ from ctx2lora_kernels import SlotTable
 from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.core.tuning_table import trying
 from ctx2lora_kernels.lora import triton_stacked
-from ctx2lora_kernels.lora.pool import Entry
+from ctx2lora_kernels.lora.entries import Entry
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.quant.weight import PARTS, pack
 from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes

@@ -39,7 +39,7 @@ def test_two_threads_in_step_keep_their_own_adapters(served):
 
 
 def test_a_running_call_keeps_an_adapter_that_is_deleted_or_replaced(served, monkeypatch):
-    monkeypatch.setattr("ctx2lora.adapters.arena.MIN_GROWN_BYTES", 0)
+    monkeypatch.setattr("ctx2lora_kernels.lora.arena.MIN_GROWN_BYTES", 0)
     s = served("llama")
 
     def churn(*_):

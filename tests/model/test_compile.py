@@ -75,7 +75,7 @@ def test_another_thread_gets_its_own_adapters_from_the_same_graph(served):
 
 
 def test_batch_sizes_and_a_growing_pool_need_a_few_graphs_in_all(tmp_path, monkeypatch):
-    monkeypatch.setattr("ctx2lora.adapters.arena.MIN_GROWN_BYTES", 0)
+    monkeypatch.setattr("ctx2lora_kernels.lora.arena.MIN_GROWN_BYTES", 0)
     make = partial(tiny_model, "llama", num_hidden_layers=1)
     model, folder, counter = (
         MultiLoraModel(make()),

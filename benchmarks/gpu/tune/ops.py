@@ -1,7 +1,6 @@
 """The public ops on one layer's weights, as the patched layers and the plug-ins call them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -39,7 +38,7 @@ class _OpCase:
         self.inputs = input_names(batch.slots > 0, is_timed)
         whole = self._adapters.pool
         table = whole.table.new_zeros(max(batch.slots, 1), *whole.table.shape[1:])
-        self._pool = replace(whole, table=table, max_rank=RANK)
+        self._pool = whole.with_table(table, RANK)
         self._rows = RowTable.from_ids([-1] * batch.rows, self._pool)
         self._generator = torch.Generator(device)
         self._normals: list[Tensor] = []
@@ -173,7 +172,7 @@ class ExpertsCall(_OpCase):
         pool, rows = (self._pool, self._rows) if self._batch.slots else (None, None)
         if backend == "reference" and self._batch.slots:
             lora = self._adapters.compact(self._mix)
-            pool = replace(self._pool, table=lora.table)
+            pool = self._pool.with_table(lora.table, RANK)
             rows = RowTable.from_ids(lora.rows.ids, pool)
         for up, down, _ in self._layer.experts:
             yield experts(

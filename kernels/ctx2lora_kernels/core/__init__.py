@@ -4,6 +4,7 @@ from ctx2lora_kernels.core.backends import (
     HAS_TRITON,
     KERNEL_DTYPES,
     Backend,
+    backend_for_call,
     choose_backend,
     describe_backend,
     needs_grad,

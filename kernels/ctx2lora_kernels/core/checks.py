@@ -33,14 +33,14 @@ def check_floats(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} must hold floats of 16 bits or more, not {value.dtype}")
 
 
-def whole_number(name: str, value: Any) -> int:
+def whole_number(name: str, value: Any, bits: int = 32) -> int:
     """The value as an int. NumPy's integers pass, and a float does not, even if it is 2.0."""
     try:
         number = value if type(value) is int else operator.index(value)
     except (TypeError, RuntimeError):
         raise ValueError(f"{name} must be a whole number, not {value!r:.40}") from None
-    if not -(2**31) <= number < 2**31:
-        raise ValueError(f"{name} is {number}, which does not fit 32 bits")
+    if not -(2 ** (bits - 1)) <= number < 2 ** (bits - 1):
+        raise ValueError(f"{name} is {number}, which does not fit {bits} bits")
     return number
 
 
@@ -115,6 +115,13 @@ def check_rows(x: Tensor) -> None:
         raise ValueError(f"x must be [rows, ..., features] and have features, not {list(x.shape)}")
 
 
+def as_pairs(ids: Tensor) -> Tensor:
+    """Experts' ids of [..., k], checked, as [tokens, k]."""
+    check_tensor("ids", ids)
+    check_ids(pairs := ids.flatten(0, -2) if ids.dim() > 2 else ids, 2)
+    return pairs
+
+
 def check_ids(ids: Tensor, dimensions: int, name: str = "ids") -> None:
     check_tensor(name, ids)
     if ids.dim() != dimensions or ids.dtype not in (torch.int32, torch.int64):
@@ -128,8 +135,8 @@ def check_ids(ids: Tensor, dimensions: int, name: str = "ids") -> None:
 def checked_slots(name: str, slots: Tensor | Sequence[int], num_slots: int) -> Tensor:
     """Each row's adapter slot as a tensor, checked to be below `num_slots`.
 
-    Slots on a GPU are checked there, so that the host need not wait and a graph can capture the
-    check. PyTorch's assertion is compiled into every build, which Triton's is not.
+    Slots on a GPU or in a trace are checked there, so that the host need not wait and a graph can
+    hold the check. PyTorch's assertion is compiled into every build, which Triton's is not.
     """
     if not isinstance(slots, Tensor):
         try:
@@ -140,7 +147,7 @@ def checked_slots(name: str, slots: Tensor | Sequence[int], num_slots: int) -> T
             ) from error
     check_ids(slots, 1, name)
     is_in_range = (slots < num_slots).all()
-    if not slots.is_cpu:
+    if not slots.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(is_in_range, f"ctx2lora: one of the {name} is past the last slot")
     elif not is_in_range:
         raise ValueError(f"slot {int(slots.max())} is out of range: there are {num_slots} slots")

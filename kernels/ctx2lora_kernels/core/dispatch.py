@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from inspect import signature
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from ctx2lora_kernels.core.autocast import without_autocast
 from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, choose_backend
 from ctx2lora_kernels.core.native import cuda_problem, ops
 
@@ -86,11 +88,13 @@ class RegisteredOp:
                 return kernel(*self.flatten(*arguments), *self._cuda.options(*arguments))
             if backend == "triton":
                 return on_triton(self._triton)(*arguments)
-        if self._written:
-            # In this mode the reference may write to any tensor, as the kernels do.
-            with torch.inference_mode():
-                return self._reference(*arguments)
-        return self._reference(*arguments)
+        x = next((each for each in arguments if isinstance(each, Tensor)), None)
+        with nullcontext() if x is None else without_autocast(x):
+            if self._written:
+                # In this mode the reference may write to any tensor, as the kernels do.
+                with torch.inference_mode():
+                    return self._reference(*arguments)
+            return self._reference(*arguments)
 
 
 def on_triton(function: str) -> Any:

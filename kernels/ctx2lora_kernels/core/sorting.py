@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ctx2lora_kernels.core.backends import Backend, choose_backend
-from ctx2lora_kernels.core.checks import check_ids, describe, whole_number
+from ctx2lora_kernels.core.checks import as_pairs, check_ids, describe, whole_number
 from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp
 from ctx2lora_kernels.core.tuning import CUDA_SORT_PAIRS, MAX_EXPERTS
 
@@ -37,12 +37,12 @@ def sort_into_segments(ids: Tensor, count: int, backend: Backend = "reference") 
 def sort_by_expert(
     ids: Tensor, num_experts: int, *, backend: Backend | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A stable sort of `ids`, [tokens, k], as int32 `order`, `counts` and `offsets`.
+    """A stable sort of `ids`, [..., k], as int32 `order`, `counts` and `offsets`.
 
     `order[offsets[e]:offsets[e + 1]]` lists expert e's `counts[e]` pairs, as `token * k + choice`.
     An id outside [0, num_experts) is a placeholder: no expert counts it, and it comes last.
     """
-    check_ids(ids, 2)
+    ids = as_pairs(ids)
     num_experts = whole_number("num_experts", num_experts)
     if num_experts < 1:
         raise ValueError(f"num_experts must be positive, not {num_experts}")

@@ -1,9 +1,11 @@
 """LoRA with an adapter for each row, on our pool or on an engine's stacks."""
 
+from ctx2lora_kernels.lora.arena import Arena, Block
 from ctx2lora_kernels.lora.batched import add_op, lora_reference, project, project_with_gradients
-from ctx2lora_kernels.lora.pool import (
+from ctx2lora_kernels.lora.entries import (
     ALIGNMENT,
     MAX_RANK,
+    OFFSET_FIELDS,
     Entry,
     LoraWeights,
     aligned,

@@ -11,8 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ctx2lora_kernels.lora.pool import Entry, read_entry
+from ctx2lora_kernels.core.dispatch import RegisteredOp
+from ctx2lora_kernels.lora.entries import Entry, read_entry
 from ctx2lora_kernels.lora.row_table import LoraArgs
+from ctx2lora_kernels.quant.linear import reference_product
+from ctx2lora_kernels.quant.packed_tensor import as_weight
+from ctx2lora_kernels.quant.weight import Weight
 
 # Computes one projection from x, the weight, the bias and the adapters.
 Projection = Callable[[Tensor, Tensor, Tensor | None, LoraArgs | None], Tensor]
@@ -39,15 +43,13 @@ class Differentiable(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, factors = ctx.saved_tensors
+        x, weight, bias, _ = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_factors = ctx.needs_input_grad[:4]
         lora, transposed, grad_factors = ctx.lora, None, None
         grad = grad.contiguous()
         if lora is not None and grad.numel():
-            if (lora.table[:, lora.site, _GAIN] >= 0).any():
-                grad = grad.clone()  # the gains will be applied to it in place
-            grad_factors = torch.zeros_like(factors) if needs_factors else None
-            _backward_adapters(grad, grad_factors, x, lora, lambda: ctx.run(x, weight, bias, None))
+            base = as_weight(weight)
+            grad, grad_factors = backward_op("reference", grad, x, base, bias, needs_factors, lora)
             # B is stored transposed, so with A and B exchanged the forward op gives x's gradient.
             table = lora.table[:, lora.site : lora.site + 1].clone()
             table[..., [_A, _B]] = table[..., [_B, _A]]
@@ -58,30 +60,37 @@ class Differentiable(torch.autograd.Function):
             ctx.run(grad, weight.T, None, transposed) if needs_x else None,
             tokens.T @ x.flatten(0, -2) if needs_weight else None,
             tokens.sum(0) if needs_bias else None,
-            grad_factors,
+            grad_factors if needs_factors else None,
             None,
             None,
         )
 
 
-def _backward_adapters(
-    grad: Tensor, grad_factors: Tensor | None, x: Tensor, lora: LoraArgs, base: Callable[[], Tensor]
-) -> None:
-    """Adds the adapters' gradients to `grad_factors`, and multiplies `grad` by their gains."""
+def reference_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    needs_factors: bool,
+    lora: LoraArgs,
+) -> tuple[Tensor, Tensor]:
+    """Returns `grad` times the adapters' gains, and the factors' gradient if that is needed."""
     num_rows, outputs, inputs = len(lora.rows.ids), grad.shape[-1], x.shape[-1]
-    grad, x = grad.view(num_rows, -1, outputs), x.reshape(num_rows, -1, inputs)
+    gained = grad.clone(memory_format=torch.contiguous_format)
+    grad_factors = lora.factors.new_zeros(len(lora.factors) if needs_factors else 0)
+    grad, x = gained.view(num_rows, -1, outputs), x.reshape(num_rows, -1, inputs)
     assert lora.rows.order is not None
     assert lora.rows.starts is not None
-    order, starts, base_output = lora.rows.order.tolist(), lora.rows.starts.tolist(), None
+    order, starts = lora.rows.order.tolist(), lora.rows.starts.tolist()
 
     def add(offset: int, values: Tensor) -> None:
-        if grad_factors is not None:
+        if needs_factors:
             grad_factors[offset : offset + values.numel()] += values.flatten()
 
     for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
         entry = Entry(*fields)
         rows: Any = order[starts[slot] : starts[slot + 1]]
-        if not rows or (grad_factors is None and entry.gain < 0):
+        if not rows or (not needs_factors and entry.gain < 0):
             continue
         if rows == [*range(rows[0], rows[0] + len(rows))]:
             rows = slice(rows[0], rows[-1] + 1)  # a slice is a view; a list would copy
@@ -93,13 +102,22 @@ def _backward_adapters(
         if w.bias is not None:
             add(entry.bias, slot_grad.sum(0))
         if w.gain is not None:
-            if grad_factors is not None:
-                base_output = base().view(grad.shape) if base_output is None else base_output
-                add(
-                    entry.gain,
-                    (slot_grad * (base_output[rows].flatten(0, 1) + shrunk @ b.T)).sum(0),
-                )
+            if needs_factors:
+                before_gain = reference_product(slot_x, weight, bias) + shrunk @ b.T
+                add(entry.gain, (slot_grad * before_gain).sum(0))
             slot_grad = slot_grad * w.gain
             grad[rows] = slot_grad.view(-1, *grad.shape[1:]).to(grad.dtype)
         add(entry.a, w.scale * (slot_grad @ b).T @ slot_x)
         add(entry.b, shrunk.T @ slot_grad)
+    return gained, grad_factors
+
+
+def _fake(
+    grad: Tensor, x: Tensor, weight: Weight, bias: Any, needs_factors: bool, lora: LoraArgs
+) -> tuple[Tensor, Tensor]:
+    size = lora.factors.shape[0] if needs_factors else 0
+    return grad.new_empty(grad.shape), lora.factors.new_empty(size)
+
+
+# This is an op because its loop reads the tables, which a compiler cannot trace.
+backward_op = RegisteredOp("lora_backward", reference_backward, _fake)

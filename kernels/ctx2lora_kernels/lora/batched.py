@@ -1,20 +1,29 @@
 """Batched LoRA: a linear layer in which each row has its own adapter."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, overload
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, choose_backend, needs_grad
+from ctx2lora_kernels.core.autocast import autocast_operand, is_autocast, without_autocast
+from ctx2lora_kernels.core.backends import (
+    HAS_TRITON,
+    KERNEL_DTYPES,
+    Backend,
+    choose_backend,
+    needs_grad,
+)
 from ctx2lora_kernels.core.checks import as_list, as_tensors, check_linear, check_rows, describe
 from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp, on_triton
 from ctx2lora_kernels.core.native import cuda_problem
 from ctx2lora_kernels.core.overlap import overlaps, overlaps_in_trace
 from ctx2lora_kernels.core.tuning import FUSED_MAX_RANK, LoraKernel, lora_kernel
 from ctx2lora_kernels.lora.backward import Differentiable
-from ctx2lora_kernels.lora.pool import Entry, LoraPool, read_entry
+from ctx2lora_kernels.lora.entries import Entry, read_entry
+from ctx2lora_kernels.lora.pool import LoraPool
 from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight, packed_linear
 
@@ -62,6 +71,7 @@ def batched_lora(
     `x` is [rows, ..., in] and `weight` is [out, in]; pass `weight.T` for one stored the other way.
     A list of weights that share `x` takes one call and consecutive sites, and returns a list.
     Gradients reach `x`, the weights and biases, and the tensors that the pool was packed from.
+    Autocast casts `x`, the weights and the biases, and leaves the pool as it is.
     """
     if isinstance(weight, Tensor):
         return batched_lora(x, [weight], pool, rows, bias=[bias], site=site, backend=backend)[0]
@@ -72,6 +82,9 @@ def batched_lora(
     )
     if not weights or len(biases) != len(weights):
         raise ValueError(f"got {len(weights)} weights and {len(biases)} biases")
+    if is_autocast(x):
+        x = autocast_operand(x)
+        weights, biases = [*map(autocast_operand, weights)], [*map(autocast_operand, biases)]
     for w, b in zip(weights, biases, strict=True):
         check_linear(x, w, b)
     lora = checked_lora_args(x, [w.shape for w in weights], pool, rows, site)
@@ -88,22 +101,29 @@ def batched_lora_(
     site: int = 0,
     backend: Backend | None = None,
 ) -> None:
-    """Adapt `out`, the result of a base layer on `x`, in place. Otherwise as `batched_lora`."""
+    """Adapt `out`, the result of a base layer on `x`, in place. Otherwise as `batched_lora`.
+
+    `out` may be a slice of a wider output, such as the q of a fused q, k and v.
+    """
     check_rows(x)
     outs = as_tensors("out", out)
     if not outs:
         raise ValueError("got no outputs")
+    # Under autocast, the base layer has cast its input to the dtype of its output.
+    dtype = outs[0].dtype if is_autocast(x) else x.dtype
     for each in outs:
-        if (each.shape[:-1], each.dtype, each.device) != (x.shape[:-1], x.dtype, x.device):
+        if (each.shape[:-1], each.dtype, each.device) != (x.shape[:-1], dtype, x.device):
             raise ValueError(f"out ({describe(each)}) does not match x ({describe(x)})")
         if not has_separate_rows(each):
-            raise ValueError("out must be contiguous, or a matrix with contiguous rows")
+            raise ValueError("out must be contiguous, or a slice of the last axis of what is")
     if not torch.compiler.is_compiling():
         _check_apart(outs, x, overlaps)
     lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
     if needs_grad([x, *outs, lora.factors]):
         raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")
-    add_op(choose_backend(x, backend), outs, x, lora)
+    x = x if x.dtype == dtype else x.to(dtype)
+    matrices = [each if each.is_contiguous() else each.view(-1, each.shape[-1]) for each in outs]
+    add_op(choose_backend(x, backend), matrices, x, lora)
 
 
 def lora_reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> Tensor:
@@ -117,9 +137,9 @@ def lora_reference(base: Tensor, x: Tensor, lora: LoraArgs, projection: int) -> 
     for slot, fields in enumerate(lora.table[:, lora.site + projection].tolist()):
         has_slot = lora.rows.ids == slot
         w = read_entry(lora.factors, Entry(*fields), (out.shape[-1], x.shape[-1]))
-        y = out_by_row[has_slot] + w.scale * F.linear(
-            F.linear(x_by_row[has_slot], w.a.to(dtype)), w.b.to(dtype)
-        )
+        with without_autocast(x):
+            delta = F.linear(F.linear(x_by_row[has_slot], w.a.to(dtype)), w.b.to(dtype))
+        y = out_by_row[has_slot] + w.scale * delta
         y = y if w.gain is None else y * w.gain
         out_by_row[has_slot] = y if w.bias is None else y + w.bias
     return out
@@ -138,11 +158,11 @@ def project(
         if backend == "cpp" and not is_packed:
             return list(linear_op(backend, x, weights, biases))
         return _base_products(x, weights, biases, backend)
-    if backend == "reference":
+    if backend == "reference" and not (torch.compiler.is_compiling() and x.dtype in KERNEL_DTYPES):
         outs = _base_products(x, weights, biases)
         return [lora_reference(out, x, lora, p).to(out.dtype) for p, out in enumerate(outs)]
     # In a compiled graph the whole is one op, so that it can choose its kernels when it runs.
-    is_one_op = backend == "cpp" or (torch.compiler.is_compiling() and not _is_autocast(x))
+    is_one_op = backend == "cpp" or torch.compiler.is_compiling()
     if is_one_op and not is_packed:
         return list(lora_linear_op(backend, x, weights, biases, lora))
     return _adapted_products(x, weights, biases, lora, backend)
@@ -168,10 +188,13 @@ def project_with_gradients(
 
 
 def has_separate_rows(out: Tensor) -> bool:
-    """Whether each row is contiguous and overlaps no other, as writing in place needs."""
-    return out.is_contiguous() or (
-        out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1]
-    )
+    """Whether the rows are contiguous, evenly spaced and apart, as writing in place needs."""
+    if out.is_contiguous():
+        return True
+    axes = [each for each in zip(out.shape[:-1], out.stride()[:-1], strict=True) if each[0] != 1]
+    is_even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
+    is_apart = not axes or axes[-1][1] >= out.shape[-1]
+    return is_even and is_apart and (out.stride(-1) == 1 or out.shape[-1] == 1)
 
 
 def _check_apart(
@@ -205,18 +228,13 @@ def _adapted_products(
 ) -> list[Tensor]:
     is_on_triton = backend in ("gpu", "triton") and HAS_TRITON and not torch.compiler.is_compiling()
     is_transposed = any(isinstance(each, PackedTensor) and each.is_transposed for each in weights)
-    if is_on_triton and not is_transposed and not _is_autocast(x):
+    if is_on_triton and not is_transposed:
         try_one_launch = on_triton("lora.triton_batched.try_one_launch")
         if outs := try_one_launch(x, list(map(as_weight, weights)), biases, lora):
             return list(outs)
     outs = _base_products(x, weights, biases, backend)
     add_op(backend, outs, x, lora)
     return outs
-
-
-def _is_autocast(x: Tensor) -> bool:
-    """Autocast changes the dtype of `F.linear`, but not that of our own products."""
-    return torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
 
 
 def _reference_linear(

@@ -1,13 +1,16 @@
 """The pool: adapters' factors in one flat tensor, and the table that finds them.
 
-A *slot* holds one adapter, and a *site* is a weight that adapters can change. Factors are stored at
-their true rank, so an adapter of rank 256 costs its neighbour of rank 8 neither memory nor time.
+A *slot* holds one adapter, and a *site* is a weight that adapters can change. A slot's factors lie
+together in one block, so changing it takes one copy and one row of the table:
+
+    table     slot 0: (rank, offsets, scale) for each site    slot 1: empty    slot 2: ...
+                              |                                                  |
+    factors   | A B  A B  A B |            free             | A B  A B  A B |    free
 """
 
-import struct
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -18,89 +21,44 @@ from ctx2lora_kernels.core.checks import (
     as_list,
     check_device,
     check_scale,
-    check_tensor,
     check_type,
-    real_number,
+    whole_number,
 )
+from ctx2lora_kernels.lora.arena import Arena, Block, at_a_fixed_address
+from ctx2lora_kernels.lora.entries import (
+    ALIGNMENT,
+    OFFSET_FIELDS,
+    LoraWeights,
+    empty_table,
+    lay_out,
+    packed_size,
+    write_parts,
+)
+from ctx2lora_kernels.lora.site_shapes import OpenShapes, SiteShapes
 
-MAX_RANK = 512
-ALIGNMENT = 16  # in elements; the GPU's 16-byte loads rely on it
-
-
-class Entry(NamedTuple):
-    """One adapter at one site: a row of the table, laid out as `LoraEntry` in csrc/lora_table.h.
-
-    `a`, `b`, `gain` and `bias` are offsets in the pool, and -1 stands for no gain or no bias. B is
-    stored transposed, as [rank, out]. `scale_bits` are those of a float64.
-    """
-
-    rank: int = 0
-    a: int = 0
-    b: int = 0
-    gain: int = -1
-    bias: int = -1
-    scale_bits: int = 0
-
-    @property
-    def scale(self) -> float:
-        return float(struct.unpack("d", struct.pack("q", self.scale_bits))[0])
+Sites = Sequence[LoraWeights | None]
 
 
-@dataclass(frozen=True, eq=False)
-class LoraWeights:
-    """One adapter on one projection: `y = gain * (base(x) + scale * b @ a @ x) + bias`.
-
-    `a` is [rank, in] and `b` is [out, rank], as PEFT keeps them. `gain` and `bias` are [out].
-    On experts, `a` and `b` are stacks with one member for each, and there is no gain or bias.
-    """
-
-    a: Tensor
-    b: Tensor
-    scale: float = 1.0
-    gain: Tensor | None = None
-    bias: Tensor | None = None
-
-    def __post_init__(self) -> None:
-        check_tensor("a", self.a)
-        check_tensor("b", self.b)
-        real_number("scale", self.scale)
-        a, b = self.a.shape, self.b.shape
-        if len(a) not in (2, 3) or len(b) != len(a) or a[:-1] != (*b[:-2], b[-1]):
-            raise ValueError(f"a {list(a)} and b {list(b)} are not [rank, in] and [out, rank]")
-        if self.rank > MAX_RANK:
-            raise ValueError(f"rank {self.rank} is above the limit of {MAX_RANK}")
-        for name, vector in (("gain", self.gain), ("bias", self.bias)):
-            if vector is None:
-                continue
-            check_tensor(name, vector)
-            if len(b) == 3:
-                raise ValueError(f"an adapter on experts takes no {name}")
-            if vector.shape != b[:-1]:
-                raise ValueError(f"{name} is {list(vector.shape)}, but b has {b[-2]} outputs")
-
-    @property
-    def rank(self) -> int:
-        return self.a.shape[-2]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the weight that this adapts: [out, in] or [experts, out, in]."""
-        return (*self.b.shape[:-1], self.a.shape[-1])
-
-
-@dataclass(frozen=True, eq=False)
 class LoraPool:
-    """Adapters, each in a *slot*, for one or more projections, each a *site*. Made by `pack`."""
+    """Adapters, each in a *slot*, for one or more projections, each a *site*.
 
-    factors: Tensor  # flat
-    table: Tensor  # [slots, sites, fields of Entry]
-    shapes: tuple[tuple[int, ...] | None, ...]  # of the weight at each site
-    max_rank: int
+    `pack` makes one that is just large enough for its adapters, and `reserve` an empty one.
+    """
+
+    def __init__(self, arena: Arena, table: Tensor, shapes: SiteShapes) -> None:
+        self.factors = arena.factors  # flat
+        self.table = table  # [slots, sites, fields of Entry]
+        self.shapes = shapes
+        self.max_rank = 0  # the highest that it has ever held
+        self._arena = arena
+        self._blocks: dict[int, Block] = {}  # by slot
+        # For each block, its slot and that slot's entries with offsets from the block's start.
+        self._contents: dict[Block, tuple[int, Tensor]] = {}
 
     @classmethod
     def pack(
         cls,
-        adapters: Sequence[Sequence[LoraWeights | None]],
+        adapters: Sequence[Sites],
         *,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
@@ -109,105 +67,148 @@ class LoraPool:
 
         The dtype and device default to those of the first factor.
         """
-        adapters = _checked_adapters(adapters)
+        by_slot = as_list("adapters", adapters, "a list with a list of sites for each slot")
+        adapters = [_checked_sites(f"adapters[{n}]", sites) for n, sites in enumerate(by_slot)]
         present = [weights for sites in adapters for weights in sites if weights is not None]
         if not present:
             raise ValueError("a pool needs at least one LoraWeights")
         if len({len(sites) for sites in adapters}) > 1:
             raise ValueError("every adapter must list the same sites; use None to skip one")
-        shapes = tuple(
-            _common_shape(site, slots) for site, slots in enumerate(zip(*adapters, strict=True))
-        )
-        dtype = present[0].a.dtype if dtype is None else dtype
-        if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
-            raise ValueError(f"a pool holds floats of 16 bits or more, not {dtype!r:.40}")
+        shapes = [_common_shape(*each) for each in enumerate(zip(*adapters, strict=True))]
+        dtype = _checked_dtype(present[0].a.dtype if dtype is None else dtype)
         check_device(device)
         like = present[0].a.new_empty(0, dtype=dtype, device=device)
-        entries, parts = _lay_out([weights for sites in adapters for weights in sites])
+        entries, parts = zip(*map(lay_out, adapters), strict=True)
         # The pool is one concatenation, so that gradients can flow back to the parts.
-        flat = (_converted(part, like).flatten() for part in parts.values())
+        flat = (_converted(part, like).flatten() for each in parts for part in each.values())
         factors = torch.cat([like, *(F.pad(part, (0, -len(part) % ALIGNMENT)) for part in flat)])
-        table = entries.view(len(adapters), len(shapes), -1).to(factors.device)
-        return cls(factors, table, shapes, max(weights.rank for weights in present))
+        sizes = list(map(packed_size, adapters))
+        starts = accumulate(sizes, initial=0)
+        blocks = [Block(size, start=start) for size, start in zip(sizes, starts, strict=False)]
+        table = torch.stack(list(map(_in_block, entries, blocks))).to(factors.device)
+        pool = cls(
+            Arena(factors, [each for each in blocks if each.size]), table, SiteShapes(shapes)
+        )
+        for slot, sites in enumerate(adapters):
+            pool._note(slot, sites, blocks[slot], entries[slot])
+        return pool
+
+    @classmethod
+    def reserve(
+        cls,
+        num_slots: int,
+        num_sites: int,
+        nbytes: int,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> "LoraPool":
+        """An empty pool with `nbytes` for factors, whose tensors never move or change their size.
+
+        The dtype and device default to PyTorch's.
+        """
+        num_slots = whole_number("num_slots", num_slots)
+        num_sites = whole_number("num_sites", num_sites)
+        nbytes = whole_number("nbytes", nbytes, bits=64)
+        if min(num_slots, num_sites, nbytes) < 1:
+            raise ValueError(
+                f"a pool needs slots, sites and bytes, not {num_slots}, {num_sites} and {nbytes}"
+            )
+        dtype = _checked_dtype(torch.get_default_dtype() if dtype is None else dtype)
+        check_device(device)
+        with torch.inference_mode(False):  # or autograd could not save the factors
+            arena = Arena.empty(nbytes, dtype, device)
+            table = empty_table(num_slots, num_sites).to(arena.factors.device)
+        for tensor in (arena.factors, table):  # or a graph may tie their sizes to a batch's
+            torch._dynamo.mark_static(tensor)
+        return cls(arena, at_a_fixed_address(table), OpenShapes([None] * num_sites))
 
     @property
     def num_slots(self) -> int:
         return self.table.shape[0]
 
+    def with_table(self, table: Tensor, rank_hint: int) -> "LoraPool":
+        """The same factors behind another table, for checks and timings. It must not be changed."""
+        view = copy.copy(self)
+        view.table, view.max_rank = table, rank_hint
+        return view
 
-def empty_table(slots: int, sites: int) -> Tensor:
-    return torch.tensor(Entry(), device="cpu").repeat(slots, sites, 1)
+    def store(self, slot: int, factors: Sites) -> None:
+        """Copy `factors[site]` into the slot, in place of what it held. An error changes nothing.
+
+        Like any write in place, this must not overlap with a call that reads the pool.
+        """
+        slot, sites = self._checked_slot(slot), _checked_sites("factors", factors)
+        self.shapes.check_adapter(sites)
+        # In this mode we may write to the pool wherever it was made, and no gradient is recorded.
+        with torch.inference_mode():
+            entries, parts = lay_out(sites)
+            parts = {offset: _converted(part, self.factors) for offset, part in parts.items()}
+            block = Block(packed_size(sites))
+            self._require_room(slot, block.size)
+            self.clear(slot)
+            for moved in self._arena.place(block) if block.size else ():
+                self._write_entries(*self._contents[moved], moved)
+            self._note(slot, sites, block, entries)
+            write_parts(self.factors[block.start :], parts)
+            self._write_entries(slot, entries, block)
+
+    def clear(self, slot: int) -> None:
+        """Free the slot's memory. Its rows then have no adapter."""
+        slot = self._checked_slot(slot)
+        with torch.inference_mode():
+            self.table[slot] = empty_table(1, self.table.shape[1])[0]
+        if (block := self._blocks.pop(slot, None)) is not None:
+            self._arena.free(block)
+            del self._contents[block]
+
+    def _checked_slot(self, slot: int) -> int:
+        """Checks that this slot can be changed."""
+        slot = whole_number("slot", slot)
+        if not 0 <= slot < self.num_slots:
+            raise ValueError(f"slot {slot} is out of range: there are {self.num_slots} slots")
+        if self.factors.requires_grad:
+            raise ValueError("a pool that passes gradients on cannot be changed: pack it again")
+        return slot
+
+    def _require_room(self, slot: int, size: int) -> None:
+        replaced = [self._blocks[slot]] if slot in self._blocks else []
+        if size and not self._arena.has_room(size, without=replaced):
+            itemsize = self.factors.itemsize
+            free = self._arena.free_bytes + sum(block.size for block in replaced) * itemsize
+            raise ValueError(
+                f"the pool is full: the adapter needs {size * itemsize:,} bytes, and {free:,} of "
+                f"{self.factors.nbytes:,} are free for it; clear a slot, or reserve more"
+            )
+
+    def _note(self, slot: int, sites: Sites, block: Block, entries: Tensor) -> None:
+        self._blocks[slot], self._contents[block] = block, (slot, entries)
+        self.shapes.learn([None if weights is None else weights.shape for weights in sites])
+        self.max_rank = max([self.max_rank, *(weights.rank for weights in filter(None, sites))])
+
+    def _write_entries(self, slot: int, entries: Tensor, block: Block) -> None:
+        self.table[slot] = _in_block(entries, block)
 
 
-def packed_size(sites: Sequence[LoraWeights | None]) -> int:
-    """How many pool elements `write_entries` fills."""
-    parts = (part for w in sites if w is not None for part in (w.a, w.b, w.gain, w.bias))
-    return sum(aligned(part.numel()) for part in parts if part is not None)
+def _in_block(entries: Tensor, block: Block) -> Tensor:
+    """The entries, with offsets from the start of the pool and not from that of the block."""
+    is_offset = torch.tensor(OFFSET_FIELDS, device="cpu") & (entries >= 0)
+    return entries + block.start * is_offset
 
 
-def write_entries(factors: Tensor, sites: Sequence[LoraWeights | None]) -> Tensor:
-    """Copy the weights into `factors`, and return their rows of the table."""
-    entries, parts = _lay_out(sites)
-    for start, part in parts.items():
-        factors[start : start + part.numel()].view(part.shape).copy_(part)
-    return entries
-
-
-def _lay_out(sites: Sequence[LoraWeights | None]) -> tuple[Tensor, dict[int, Tensor]]:
-    """Returns the rows of the table, and the tensors to be stored, by their offsets in the pool."""
-    parts: dict[int, Tensor] = {}
-    offset = 0
-
-    def place(part: Tensor | None) -> int:
-        nonlocal offset
-        if part is None:
-            return -1
-        start, offset = offset, offset + aligned(part.numel())
-        parts[start] = part  # the next part replaces an empty one, which has its offset
-        return start
-
-    def entry(w: LoraWeights) -> Entry:
-        # A gain is near 1, so its distance from 1 loses far less to a half-precision pool.
-        gain = None if w.gain is None else w.gain - 1
-        (scale_bits,) = struct.unpack("q", struct.pack("d", w.scale))
-        return Entry(w.rank, place(w.a), place(w.b.mT), place(gain), place(w.bias), scale_bits)
-
-    empty = Entry()
-    entries = [empty if weights is None else entry(weights) for weights in sites]
-    return torch.tensor(entries, dtype=torch.int64, device="cpu"), parts
-
-
-def read_entry(factors: Tensor, entry: Entry, shape: Sequence[int]) -> LoraWeights:
-    """The inverse of `write_entries` for one weight of `shape`, in at least fp32."""
-    *stack, outputs, inputs = shape
-    dtype = torch.promote_types(factors.dtype, torch.float32)
-
-    def part(offset: int, *sizes: int) -> Tensor:
-        return factors[offset : offset + torch.Size(sizes).numel()].view(sizes).to(dtype)
-
-    return LoraWeights(
-        part(entry.a, *stack, entry.rank, inputs),
-        part(entry.b, *stack, entry.rank, outputs).mT,
-        entry.scale,
-        gain=1 + part(entry.gain, outputs) if entry.gain >= 0 else None,
-        bias=part(entry.bias, outputs) if entry.bias >= 0 else None,
-    )
-
-
-def aligned(count: int) -> int:
-    return -(-count // ALIGNMENT) * ALIGNMENT
-
-
-def _checked_adapters(adapters: object) -> list[list[LoraWeights | None]]:
-    by_slot = as_list("adapters", adapters, "a list with a list of sites for each slot")
-    contents = "a list with a LoraWeights or None for each site"
-    listed = [as_list(f"adapters[{slot}]", sites, contents) for slot, sites in enumerate(by_slot)]
-    for slot, sites in enumerate(listed):
-        for site, weights in enumerate(sites):
-            if weights is not None:
-                check_type(f"adapters[{slot}][{site}]", weights, LoraWeights)
-                check_scale(float(weights.scale))
+def _checked_sites(name: str, sites: object) -> list[LoraWeights | None]:
+    listed = as_list(name, sites, "a list with a LoraWeights or None for each site")
+    for site, weights in enumerate(listed):
+        if weights is not None:
+            check_type(f"{name}[{site}]", weights, LoraWeights)
+            check_scale(float(weights.scale))
     return listed
+
+
+def _checked_dtype(dtype: object) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
+        raise ValueError(f"a pool holds floats of 16 bits or more, not {dtype!r:.40}")
+    return dtype
 
 
 def _converted(part: Tensor, like: Tensor) -> Tensor:
@@ -222,7 +223,7 @@ def _converted(part: Tensor, like: Tensor) -> Tensor:
     return converted.to(like.device)
 
 
-def _common_shape(site: int, slots: Sequence[LoraWeights | None]) -> tuple[int, ...] | None:
+def _common_shape(site: int, slots: Sites) -> tuple[int, ...] | None:
     shapes = {weights.shape for weights in slots if weights is not None}
     if len(shapes) > 1:
         raise ValueError(f"the adapters disagree on the shape of site {site}: {sorted(shapes)}")

@@ -10,6 +10,7 @@ from torch import Tensor
 from ctx2lora_kernels.core.backends import KERNEL_DTYPES
 from ctx2lora_kernels.core.checks import check_type, checked_slots, whole_number
 from ctx2lora_kernels.core.sorting import Segments, sort_into_segments
+from ctx2lora_kernels.lora.entries import Entry
 from ctx2lora_kernels.lora.pool import LoraPool
 
 
@@ -23,20 +24,25 @@ class RowTable:
     def from_ids(cls, ids: Tensor | Sequence[int], pool: LoraPool) -> "RowTable":
         """`ids[row]` is a slot of `pool`, or negative for no adapter.
 
-        An id past the last slot is an error. Ids that are already on a GPU are not read back, so
-        there it fails an assertion on the device.
+        An id past the last slot is an error. Ids on a GPU or in a compiled graph are not read
+        back, so there it fails an assertion.
         """
         check_type("pool", pool, LoraPool)
         ids = checked_slots("ids", ids, pool.num_slots)
         if ids.is_meta and not pool.factors.is_meta:
             raise ValueError("ids on the meta device have no values")
-        return cls(sort_rows(ids, pool.num_slots, pool.factors.device))
+        slots = torch.where((ids >= 0) & (ids < pool.num_slots), ids, -1)
+        return cls(sort_rows(slots, pool.num_slots, pool.factors.device))
 
 
 def sort_rows(slots: Tensor, num_slots: int, device: torch.device) -> Segments:
-    """Groups rows by slot, in int32 tensors on `device`. A row with no adapter gets the id -1."""
-    ids = torch.where((slots >= 0) & (slots < num_slots), slots, -1).int()
-    parts: Any = sort_into_segments(ids, num_slots)
+    """Groups rows by slot, in int32 tensors on `device`. A row with no adapter has the slot -1."""
+    # The C++ sort is one call and the reference is ten, which a short forward pass would notice.
+    in_cpp = slots.is_cpu and num_slots > 0 and not torch.compiler.is_compiling()
+    _, *order_and_starts = sort_into_segments(
+        slots.long(), num_slots, "cpp" if in_cpp else "reference"
+    )
+    parts: Any = slots.int(), *order_and_starts
     # A copy to the GPU need not block. A copy from it must, or the CPU would read it too early.
     return Segments(*(part.to(device, non_blocking=slots.is_cpu) for part in parts))
 
@@ -64,15 +70,6 @@ def checked_lora_args(
     check_type("pool", pool, LoraPool)
     check_type("rows", rows, RowTable)
     site, (ids, _, starts) = whole_number("site", site), rows.segments
-    if not 0 <= site <= len(pool.shapes) - len(shapes):
-        raise ValueError(
-            f"the pool has {len(pool.shapes)} sites, too few for {len(shapes)} from site {site}"
-        )
-    for index, shape in enumerate(shapes, site):
-        if (packed := pool.shapes[index]) not in (None, tuple(shape)):
-            raise ValueError(
-                f"site {index} was packed for a weight of {packed}, not {tuple(shape)}"
-            )
     if starts is None or starts.shape[0] != pool.num_slots + 1:
         raise ValueError("the row table was made for a pool with another number of slots")
     if x.dim() < 2 or x.shape[0] != ids.shape[0]:
@@ -83,4 +80,19 @@ def checked_lora_args(
         )
     if pool.factors.dtype not in (*KERNEL_DTYPES, x.dtype):
         raise ValueError(f"a pool of {pool.factors.dtype} cannot adapt an input of {x.dtype}")
-    return LoraArgs(pool.factors, pool.table, site, rows.segments, pool.max_rank)
+    if problem := pool.shapes.problem_with_call(site, shapes):
+        raise ValueError(problem)
+    return LoraArgs(pool.factors, pool.table, site, rows.segments, _rank_hint(pool))
+
+
+def _rank_hint(pool: LoraPool) -> int:
+    """A graph keeps the hint that it was traced with, so that a new rank compiles nothing."""
+    if not torch.compiler.is_dynamo_compiling():
+        return max(pool.max_rank, 1)
+    from ctx2lora_kernels.core.traced import at_trace_time
+
+    return max(at_trace_time(_highest_rank, pool.table), 1)
+
+
+def _highest_rank(table: Tensor) -> int:
+    return int(table[..., Entry._fields.index("rank")].max())

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ctx2lora_kernels.core.backends import choose_backend
 from ctx2lora_kernels.core.checks import (
+    as_pairs,
     check_device,
-    check_ids,
     checked_slots,
     describe,
     whole_number,
@@ -93,11 +93,11 @@ class SlotTable:
     def for_experts(
         self, ids: Tensor, num_experts: int, *, expert_map: Tensor | None = None
     ) -> "SlotTable":
-        """A table whose rows are the pairs `token * k + choice` of `ids`, [tokens, k].
+        """A table whose rows are the pairs `token * k + choice` of `ids`, [..., k].
 
         It is for one layer's stacks of `num_experts` experts, and can be made inside a graph.
         """
-        check_ids(ids, 2)
+        ids = as_pairs(ids)
         num_experts = whole_number("num_experts", num_experts)
         if self._is_for_experts:
             raise ValueError("this table is for experts already: use the one that was planned")

@@ -12,7 +12,7 @@ from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.core.triton_chain import chaining
 from ctx2lora_kernels.core.triton_common import constant, register_limit
 from ctx2lora_kernels.core.tuning import cdiv
-from ctx2lora_kernels.lora.pool import MAX_RANK
+from ctx2lora_kernels.lora.entries import MAX_RANK
 from ctx2lora_kernels.lora.triton_adapters import (
     AdapterArgs,
     Blocks,

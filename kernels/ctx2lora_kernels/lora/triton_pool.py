@@ -6,12 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctx2lora_kernels.lora import pool
+from ctx2lora_kernels.lora import entries
 from ctx2lora_kernels.lora.row_table import LoraArgs
 
-MAX_RANK = tl.constexpr(pool.MAX_RANK)
-ALIGNMENT = tl.constexpr(pool.ALIGNMENT)
-ENTRY_FIELDS = tl.constexpr(len(pool.Entry._fields))
+MAX_RANK = tl.constexpr(entries.MAX_RANK)
+ALIGNMENT = tl.constexpr(entries.ALIGNMENT)
+ENTRY_FIELDS = tl.constexpr(len(entries.Entry._fields))
 
 
 class LoraPointers(NamedTuple):
@@ -37,7 +37,7 @@ def lora_pointers(lora: LoraArgs, location: Tensor | None, projection: int = 0) 
 
 
 class LoadedEntry(NamedTuple):
-    """One adapter at one site: a `pool.Entry` that a kernel has read and checked."""
+    """One adapter at one site: an `Entry` that a kernel has read and checked."""
 
     rank: tl.tensor
     a_ptr: tl.tensor  # [rank, num_inputs], for each expert if there are any

@@ -1,5 +1,6 @@
 """The experts of a MoE layer. A pair is one of a token's k choices: `token * k + choice`."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -7,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, backend_for_call
+from ctx2lora_kernels.core.autocast import autocast_operand, is_autocast
+from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, backend_for_call, needs_grad
 from ctx2lora_kernels.core.checks import (
+    as_pairs,
     check_floats,
-    check_ids,
     check_linear,
     check_rows,
     check_tensor,
@@ -19,8 +21,10 @@ from ctx2lora_kernels.core.checks import (
 from ctx2lora_kernels.core.dispatch import RegisteredOp, on_triton
 from ctx2lora_kernels.core.sorting import Segments, local_ids, sort_into_segments
 from ctx2lora_kernels.layers.norm_rope import swiglu_op
-from ctx2lora_kernels.lora.pool import Entry, LoraPool, read_entry
+from ctx2lora_kernels.lora.entries import Entry, read_entry
+from ctx2lora_kernels.lora.pool import LoraPool
 from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
+from ctx2lora_kernels.moe.backward import DifferentiableExperts
 from ctx2lora_kernels.quant.linear import reference_product
 from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.quant.weight import Weight
@@ -56,8 +60,10 @@ def experts(
 ) -> Tensor:
     """For each token, the sum over its `ids` of `weights * down[e] @ activation(up[e] @ x)`.
 
-    `x` is [rows, ..., hidden]; `ids` and `weights` are [tokens, k], and an id that names no expert
-    is skipped. `up` and `down` are [experts, out, in]; pass `.mT` for a stack stored the other way.
+    `x` is [rows, ..., hidden]; `ids` and `weights` are [rows, ..., k] or [tokens, k], and an id
+    that names no expert is skipped. `up` and `down` are [experts, out, in]; pass `.mT` for a stack
+    stored the other way. Autocast casts `x`, the stacks and their biases.
+
     "swiglu" is `silu(first half) * second half`, fused. Any other layout or gate is a function from
     up's output to down's input, one pair a row. A `pool` adapts `up` at `site`, `down` at the next.
 
@@ -66,7 +72,7 @@ def experts(
     the output in place, as `stacked_lora_` does.
     """
     check_rows(x)
-    check_ids(ids, 2)
+    pairs = as_pairs(ids)
     for name, tensor in (("weights", weights), ("up", up), ("down", down)):
         check_floats(name, tensor)
     if not (activation == "swiglu" if isinstance(activation, str) else callable(activation)):
@@ -74,18 +80,22 @@ def experts(
     for hook in (after_up, after_down):
         if hook is not None and not callable(hook):
             raise ValueError(f"after_up and after_down must be functions, not {hook!r:.40}")
-    if ids.shape[1] == 0:
+    if ids.shape[-1] == 0:
         raise ValueError("ids must give each token one expert or more")
-    if ids.shape[0] != x.shape[:-1].numel() or ids.device != x.device:
+    leading = x.shape[:-1] if ids.dim() > 2 else (math.prod(x.shape[:-1]),)
+    if ids.shape[:-1] != leading or ids.device != x.device:
         raise ValueError(
             f"ids ({describe(ids)}) must have a row for each token of x ({describe(x)})"
         )
     if weights.shape != ids.shape or weights.device != x.device:
         raise ValueError(f"weights ({describe(weights)}) must match ids ({describe(ids)})")
+    if is_autocast(x):
+        x, up, down = map(autocast_operand, (x, up, down))
+        up_bias, down_bias = map(autocast_operand, (up_bias, down_bias))
     check_linear(x, up, up_bias, stacked=True)
     check_linear(x, down, down_bias, stacked=True, inputs=down.shape[-1] if down.dim() else 0)
     if (
-        len(up) != len(down)
+        up.shape[0] != down.shape[0]
         or 0 in (up.numel(), down.numel())
         or (activation == "swiglu" and up.shape[1] != 2 * down.shape[2])
     ):
@@ -96,11 +106,13 @@ def experts(
     if pool is not None and rows is not None:
         lora = checked_lora_args(x, [up.shape, down.shape], pool, rows, site)
     stacks = ExpertWeights(up, up_bias, down, down_bias)
-    chosen = backend_for_call(backend, x, weights, *stacks, lora.factors if lora else None)
+    operands = (x, weights, *stacks, lora.factors if lora else None)
+    chosen = backend_for_call(backend, *operands)
     if weights.dtype == torch.float64:
         weights = weights.to(torch.promote_types(x.dtype, torch.float32))
-    ids, hooks = local_ids(ids, expert_map), (after_up, after_down)
-    out = run_experts(x.flatten(0, -2), ids, weights, stacks, activation, lora, chosen, *hooks)
+    run = _run_traced if torch.compiler.is_compiling() and needs_grad(operands) else run_experts
+    routing, hooks = (local_ids(pairs, expert_map), weights.flatten(0, -2)), (after_up, after_down)
+    out = run(x.flatten(0, -2), *routing, stacks, activation, lora, chosen, *hooks)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
@@ -126,14 +138,7 @@ def run_experts(
         if isinstance(activation, str):
             hidden = swiglu_op(backend, *hidden.chunk(2, dim=1))
     if not isinstance(activation, str):
-        hidden = activation(hidden)
-        check_tensor("the activation's result", hidden)
-        hidden = hidden.to(x.dtype)
-        if hidden.shape != (ids.numel(), stacks.down.shape[2]):
-            raise ValueError(
-                f"the activation gave {list(hidden.shape)}, which does not feed "
-                f"down {list(stacks.down.shape)}"
-            )
+        hidden = _activated(hidden, activation, stacks.down)
     if after_down is None:
         out: Tensor = down_op(backend, hidden, down, stacks.down_bias, pairs, weights, down_lora)
         return out
@@ -143,6 +148,57 @@ def run_experts(
     after_down(projected, hidden)
     summed: Tensor = sum_op(backend, projected, pairs.ids, weights, stacks.down.shape[0])
     return summed
+
+
+def _run_traced(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    stacks: ExpertWeights,
+    activation: ExpertActivation,
+    lora: LoraArgs | None,
+    backend: Backend,
+    after_up: Hook | None,
+    after_down: Hook | None,
+) -> Tensor:
+    """`run_experts` with gradients, for a compiled graph. Each pair is a token of its own."""
+    by_pair = sort_into_segments(ids.long().reshape(-1, 1), stacks.up.shape[0])
+
+    def run(inputs: Tensor, weight: Weight, bias: Tensor | None, lora: LoraArgs | None) -> Tensor:
+        out: Tensor = up_op(backend, inputs, weight, bias, by_pair, False, lora)
+        return out
+
+    def project(inputs: Tensor, weight: Tensor, bias: Tensor | None, site: int) -> Tensor:
+        at_site = None if lora is None else lora._replace(site=lora.site + site)
+        factors = None if lora is None else lora.factors
+        out: Tensor = DifferentiableExperts.apply(
+            inputs, weight, bias, factors, by_pair.ids[:, 0], at_site, run
+        )
+        return out
+
+    hidden = project(x.repeat_interleave(ids.shape[1], dim=0), stacks.up, stacks.up_bias, 0)
+    if after_up is not None:
+        after_up(hidden, x)
+    hidden = _activated(hidden, _swiglu if isinstance(activation, str) else activation, stacks.down)
+    projected = project(hidden, stacks.down, stacks.down_bias, 1)
+    if after_down is not None:
+        after_down(projected, hidden)
+    return reference_sum(projected, ids, weights, stacks.down.shape[0])
+
+
+def _activated(hidden: Tensor, activation: Callable[[Tensor], Tensor], down: Tensor) -> Tensor:
+    result = activation(hidden)
+    check_tensor("the activation's result", result)
+    if result.shape != (hidden.shape[0], down.shape[2]):
+        raise ValueError(
+            f"the activation gave {list(result.shape)}, which does not feed down {list(down.shape)}"
+        )
+    return result.to(hidden.dtype)
+
+
+def _swiglu(hidden: Tensor) -> Tensor:
+    gate, up = hidden.chunk(2, dim=1)
+    return F.silu(gate) * up
 
 
 def _group_pairs(
@@ -190,10 +246,7 @@ def reference_up(
 ) -> Tensor:
     ids = pairs.ids
     out = reference_projection(x.repeat_interleave(ids.shape[1], dim=0), weight, bias, ids, lora)
-    if swiglu:
-        gate, up = out.chunk(2, dim=1)
-        out = F.silu(gate) * up
-    return out.to(x.dtype)
+    return (_swiglu(out) if swiglu else out).to(x.dtype)
 
 
 def reference_down(

@@ -1,12 +1,12 @@
 """MoE routing: `route` chooses each token's top k experts, by the rules of common routers."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from ctx2lora_kernels.core.backends import Backend, backend_for_call
+from ctx2lora_kernels.core.backends import Backend, backend_for_call, needs_grad
 from ctx2lora_kernels.core.checks import (
     check_floats,
     check_scale,
@@ -54,29 +54,32 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """The fp32 weights and int64 ids of each token's `k` best experts, best first.
 
-    An expert's score is the softmax or the sigmoid of `logits`, [tokens, experts]; with
+    An expert's score is the softmax or the sigmoid of `logits`, [..., experts]; with
     "topk_softmax" it is the logit, and the softmax is over the chosen. `bias` counts for choosing
     only. With `groups`, the choice is among the `top_groups` groups of experts that have the best
     score ("max") or the best sum of two ("top2"). The lower id wins a tie, and NaN ranks as -inf.
     A softmax over logits that are all -inf gives NaN, as PyTorch's does.
     """
     check_floats("logits", logits)
-    if logits.dim() != 2:
-        raise ValueError(f"the logits must be [tokens, experts], not {describe(logits)}")
+    if logits.dim() == 0:
+        raise ValueError(f"the logits must be [..., experts], not {describe(logits)}")
     if bias is not None:
         check_tensor("bias", bias)
-        if bias.shape != logits.shape[1:] or bias.device != logits.device:
+        if bias.shape != logits.shape[-1:] or bias.device != logits.device:
             raise ValueError(
                 f"the bias ({describe(bias)}) does not match the logits ({describe(logits)})"
             )
-    options = (logits.shape[1], k, scoring, groups, top_groups, group_score, renormalize, scale)
+    options = (logits.shape[-1], k, scoring, groups, top_groups, group_score, renormalize, scale)
     may_cache = not torch.compiler.is_compiling() and _IMMUTABLE.issuperset(map(type, options))
     rule = (_cached_rule if may_cache else checked_rule)(*options)
     chosen = backend_for_call(backend, logits, bias)
-    weights, ids = route_op(
-        chosen, logits, None if bias is None else bias.float().contiguous(), rule
-    )
-    return weights, ids
+    # A compiler can trace the reference and its gradient, which the registered op does not have.
+    run = route_reference if needs_grad((logits, bias)) else partial(route_op, chosen)
+    bias = None if bias is None else bias.float().contiguous()
+    if logits.dim() == 2:
+        return run(logits, bias, rule)
+    weights, ids = run(logits.reshape(-1, logits.shape[-1]), bias, rule)
+    return weights.view(*logits.shape[:-1], rule.k), ids.view(*logits.shape[:-1], rule.k)
 
 
 def checked_rule(

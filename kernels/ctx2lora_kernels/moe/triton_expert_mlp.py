@@ -11,7 +11,7 @@ from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.core.triton_chain import chaining
 from ctx2lora_kernels.core.triton_common import NO_SPILLS, as_matrix, on_device_of
-from ctx2lora_kernels.lora.pool import MAX_RANK
+from ctx2lora_kernels.lora.entries import MAX_RANK
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.lora.triton_pool import lora_pointers
 from ctx2lora_kernels.moe.triton_expert_kernels import project_kernel, weighted_sum_kernel

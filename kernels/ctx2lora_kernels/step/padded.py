@@ -12,7 +12,7 @@ from torch import Tensor
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.sorting import Segments
 from ctx2lora_kernels.core.transfers import staged, tensor_of, uploaded
-from ctx2lora_kernels.lora.pool import ALIGNMENT
+from ctx2lora_kernels.lora.entries import ALIGNMENT
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.step import batch, gpu
 from ctx2lora_kernels.step.batch import Cache, Chunk, FixedPool, StepShape

@@ -295,7 +295,7 @@ class TestBadInput:
             (lambda p: {"x": p.x.repeat(2, 1, 1)}, "has 3 rows"),
             (lambda p: {"x": p.x.bfloat16()}, "does not match x"),
             (lambda p: {"x": p.x[..., :8]}, "does not match x"),
-            (lambda p: {"weight": p.weights[0][:8]}, "packed for"),
+            (lambda p: {"weight": p.weights[0][:8]}, "is for a weight of"),
             (lambda p: {"bias": torch.zeros(3)}, "does not match weight"),
             (lambda p: {"site": 1}, "too few"),
             (lambda p: {"site": -1}, "too few"),

@@ -97,7 +97,7 @@ def test_opcheck():
         (lambda p: {"pool": p.pool}, "go together"),
         (
             lambda p: {"pool": LoraPool.pack([a[::-1] for a in p.adapters]), "rows": p.rows},
-            "packed for",
+            "is for a weight of",
         ),
     ],
 )

@@ -108,10 +108,10 @@ class Deltas:
     def __init__(self, adapters, slots, dtype):
         self.adapters, self.slots = adapters, slots
         pool = LoraPool.pack([[each] for each in adapters], dtype=dtype, device=DEVICE)
-        self.base = pool.factors.new_zeros(pool.shapes[0])
+        self.base = pool.factors.new_zeros(pool.shapes.by_site[0])
         self.x = normal(len(slots), self.base.shape[2]).to(DEVICE, dtype)
         rows = RowTable.from_ids(slots, pool)
-        self.lora = checked_lora_args(self.x, pool.shapes, pool, rows, 0)
+        self.lora = checked_lora_args(self.x, pool.shapes.by_site, pool, rows, 0)
 
     def run(self, location=None):
         """The pairs come without a table, as they do from a compiled graph."""

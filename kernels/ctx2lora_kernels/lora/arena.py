@@ -1,4 +1,4 @@
-"""One device's part of the pool: a flat tensor, and an allocator of blocks within it."""
+"""The memory of a pool: a flat tensor, and an allocator of blocks within it."""
 
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable, Iterator
@@ -8,8 +8,6 @@ from operator import attrgetter
 
 import torch
 
-from ctx2lora.errors import Ctx2LoraError
-
 # The least size of a growing arena on a CPU. malloc would not return a smaller tensor's memory to
 # the system when the arena outgrows it, and untouched pages cost nothing.
 MIN_GROWN_BYTES = 40 << 20
@@ -18,7 +16,7 @@ MIN_GROWN_BYTES = 40 << 20
 @dataclass(eq=False)
 class Block:
     size: int
-    leases: Collection[object]  # its adapter's; while there is one, the block must stay put
+    leases: Collection[object] = ()  # calls that are using it; while there is one, it stays put
     start: int = 0  # set by `Arena.place`
 
 
@@ -53,18 +51,31 @@ class _Holes:
 class Arena:
     """Places blocks by best fit, and slides idle blocks together when no hole is large enough.
 
-    With a budget, the tensor is allocated once. Without one, a larger tensor with the same offsets
-    replaces it when it is full, and a running call keeps the tensor that it started with.
+    If it `can_grow`, a larger tensor with the same offsets replaces a full one, and a running call
+    keeps the tensor that it started with. `blocks` are those that `factors` holds already.
     """
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, budget_bytes: int | None) -> None:
-        self._can_grow = budget_bytes is None
-        size = (budget_bytes or 0) // dtype.itemsize
-        self.factors = torch.empty(size, dtype=dtype, device=device)
-        self._blocks: list[Block] = []  # by address
+    def __init__(
+        self, factors: torch.Tensor, blocks: Iterable[Block] = (), *, can_grow: bool = False
+    ) -> None:
+        self._factors, self._can_grow = factors, can_grow
+        self._blocks = sorted(blocks, key=_by_start)
         # This is None while the blocks change, so that an interrupt cannot leave it wrong.
         self._known_holes: _Holes | None = None
         self._readers: set[torch.cuda.Stream] = set()
+
+    @classmethod
+    def empty(
+        cls, nbytes: int | None, dtype: torch.dtype, device: torch.device | str | None
+    ) -> "Arena":
+        """Without `nbytes`, it grows as needed."""
+        size = (nbytes or 0) // dtype.itemsize
+        factors = at_a_fixed_address(torch.empty(size, dtype=dtype, device=device))
+        return cls(factors, can_grow=nbytes is None)
+
+    @property
+    def free_bytes(self) -> int:
+        return self._holes().total * self.factors.itemsize
 
     @property
     def factors(self) -> torch.Tensor:
@@ -72,9 +83,7 @@ class Arena:
 
     @factors.setter
     def factors(self, tensor: torch.Tensor) -> None:
-        # Otherwise a CUDA graph would copy the whole pool into a buffer of its own at each replay.
-        torch._dynamo.mark_static_address(tensor, guard=False)
-        self._factors = tensor
+        self._factors = at_a_fixed_address(tensor)
 
     def add_reader(self) -> None:
         """Notes this thread's stream, which may still read a block after its lease has ended."""
@@ -125,10 +134,9 @@ class Arena:
         blocks = [block for block in self._blocks if block not in without]
         return _best_run(blocks, len(self.factors), size) is not None
 
-    def place(self, block: Block) -> None:
-        """Sets the block's start. The caller has checked `has_room`."""
-        if not self._holes().best_fit(block.size):
-            self._open_a_hole(block.size)
+    def place(self, block: Block) -> list[Block]:
+        """Sets the block's start, and returns the blocks that slid. Check `has_room` first."""
+        moved = [] if self._holes().best_fit(block.size) else self._open_a_hole(block.size)
         holes, self._known_holes = self._holes(), None
         hole = holes.best_fit(block.size)
         assert hole is not None
@@ -137,6 +145,7 @@ class Arena:
         holes.remove(hole)
         holes.add(hole[block.size :])
         self._known_holes = holes
+        return moved
 
     def free(self, block: Block) -> None:
         """A block that was never placed, or is free already, is ignored."""
@@ -160,32 +169,34 @@ class Arena:
         end = self._blocks[index].start if index < len(self._blocks) else len(self.factors)
         return range(_end_after(self._blocks, index), end)
 
-    def _open_a_hole(self, size: int) -> None:
-        """Slides blocks together, or grows if that would not be enough."""
+    def _open_a_hole(self, size: int) -> list[Block]:
+        """Slides blocks together and returns them, or grows if that would not be enough."""
         blocks, self._known_holes = self._blocks, None
         run = _best_run(blocks, len(self.factors), size)
         if run is None:
             assert self._can_grow
-            return self._grow(size)
+            self._grow(size)
+            return []
         with self._writing():
             for index in run:
                 block, start = blocks[index], _end_after(blocks, index)
                 moved = self.factors[block.start :][: block.size].clone()  # they may overlap
                 self.factors[start : start + block.size], block.start = moved, start
+        return blocks[run.start : run.stop]
 
     def _grow(self, size: int) -> None:
         old, end = self.factors, _end_after(self._blocks, len(self._blocks))
         least = MIN_GROWN_BYTES // old.itemsize if old.is_cpu else 0
-        try:
-            larger = old.new_empty(max(end + size, len(old) * 3 // 2, least))
-        except torch.OutOfMemoryError as error:
-            raise Ctx2LoraError(
-                f"the pool cannot grow past {old.nbytes:,} bytes on {old.device}; set pool_bytes, "
-                "so that adapters are evicted, or lower the engine's cache_tokens"
-            ) from error
+        larger = old.new_empty(max(end + size, len(old) * 3 // 2, least))
         with self._writing():
             larger[:end] = old[:end]
         self.factors = larger
+
+
+def at_a_fixed_address(tensor: torch.Tensor) -> torch.Tensor:
+    """Without this mark, a compiled CUDA graph would copy the tensor at each replay."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+    return tensor
 
 
 def _end_after(blocks: list[Block], count: int) -> int:
