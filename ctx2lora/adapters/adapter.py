@@ -13,7 +13,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from ctx2lora.adapters.config import LoraConfig
+from ctx2lora.adapters.factors import lora_factors
 from ctx2lora.adapters.gguf_lora import GgufLoraConfig, read_gguf_lora, read_lora_header
+from ctx2lora.adapters.image_formats import refuse_image_keys
+from ctx2lora.adapters.in_memory import check_modules, config_fields, copied_tensors
 from ctx2lora.adapters.keys import EMBEDDING_A, KEY_PREFIX, A, B, Parts, by_module
 from ctx2lora.adapters.sources import (
     CONFIG_FILE,
@@ -27,19 +30,20 @@ from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.files import FileStamp, leading_bytes, read_json, user_path
 from ctx2lora.io.locations import is_gguf
 from ctx2lora.io.writing import adding_to
+from ctx2lora_kernels.lora import LoraWeights
 
 Result = TypeVar("Result")
 
 
 class Adapter:
-    """A LoRA adapter in CPU memory, in its file's dtype and tied to no model. Made by `load`."""
+    """A LoRA adapter in CPU memory, in its file's dtype and tied to no model."""
 
     config: LoraConfig
     modules: dict[str, Parts]  # by module path
     text_files: TextFiles
 
     def __init__(self) -> None:
-        raise TypeError("use Adapter.load(source)")
+        raise TypeError("use Adapter.load(source) or Adapter.from_state_dict(state_dict, config)")
 
     @classmethod
     def load(
@@ -51,6 +55,27 @@ class Adapter:
     ) -> "Adapter":
         """Read a PEFT folder or hub id, or a LoRA file in llama.cpp's format."""
         return StoredAdapter(source, subfolder, revision).read()
+
+    @classmethod
+    def from_state_dict(cls, state_dict: Mapping[str, Tensor], config: Any) -> "Adapter":
+        """Copy tensors that have PEFT's keys. `config` is a `peft.LoraConfig` or a dict.
+
+        Without `target_modules`, the targets are the modules that have factors.
+        """
+        fields = config_fields(config)
+        adapter = adapter_from_peft(LoraConfig(fields), copied_tensors(state_dict))
+        check_modules(adapter.config, adapter.modules)
+        if not (fields.get("target_modules") or fields.get("target_parameters")):
+            paths = [p for p, parts in adapter.modules.items() if parts.keys() & {A, EMBEDDING_A}]
+            adapter.config = LoraConfig(fields | {"target_modules": paths})
+        return adapter
+
+    def factors(self) -> dict[str, LoraWeights]:
+        """Copies of the factors and their scale by module path, for `LoraPool`.
+
+        An adapter that does more than these can express is refused.
+        """
+        return lora_factors(self.config, self.modules)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that PEFT loads. If that fails, the folder is as it was.
@@ -107,9 +132,10 @@ def _superseded(folder: Path, text_files: TextFiles) -> list[str]:
 def adapter_from_peft(
     config: LoraConfig, tensors: Mapping[str, Tensor], text_files: TextFiles | None = None
 ) -> Adapter:
+    refuse_image_keys(tensors)
     modules = by_module(tensors)
     if not any(A in parts or EMBEDDING_A in parts for parts in modules.values()):
-        raise Ctx2LoraError("it holds no LoRA factors")
+        raise Ctx2LoraError(f"it holds no LoRA factors, whose keys end in {A} and {B}")
     adapter = Adapter.__new__(Adapter)
     adapter.config, adapter.modules, adapter.text_files = config, modules, text_files or {}
     return adapter

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ctx2lora.adapters.image_formats import CONVERT, refuse_image_files
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.io.locations import Location, check_not_lfs_pointer, is_gguf, is_hub_id
 
@@ -38,6 +39,8 @@ class AdapterSource(NamedTuple):
         if os.path.isfile(name) and is_gguf(name):
             folder, file = os.path.split(os.path.abspath(name))
             return cls(Location.of(folder, revision=revision), file)
+        if os.path.isfile(name):
+            refuse_image_files([Path(name)])
         path, at, tag = name.partition("@")
         parts = path.split("/")
         is_on_hub = isinstance(source, str) and len(parts) > 1 and is_hub_id("/".join(parts[:2]))
@@ -58,7 +61,12 @@ class AdapterSource(NamedTuple):
             raise Ctx2LoraError(
                 f"it holds {len(several)} GGUF files; name one, such as {several[0]}"
             )
-        hint = "; for llama.cpp's format name the file, as in OWNER/REPO/FILE.gguf"
+        if CONFIG_FILE not in names:
+            refuse_image_files(self.location.folder / name for name in names)
+        hint = (
+            "; for llama.cpp's format name the file, as in OWNER/REPO/FILE.gguf; if it is in "
+            f"diffusers' or kohya's format, {CONVERT}"
+        )
         return self.location.find(CONFIG_FILE, hub_hint=hint)
 
 
