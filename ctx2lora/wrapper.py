@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -18,13 +18,17 @@ from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.call import Call
 from ctx2lora.model.changes import converting, evict_outdated
 from ctx2lora.model.compiled import CompiledModel
+from ctx2lora.model.labels import label_count
 from ctx2lora.model.layout import UNKNOWN
+from ctx2lora.model.patch.entry_points import EntryPoint, Method
 from ctx2lora.model.patch.registry import is_patched
 from ctx2lora.model.patch.stray_names import STRAY_NAMES
+from ctx2lora.model.patch.watch import foreign_hooks
 from ctx2lora.model.pipelines import let_pipelines_take_names
 from ctx2lora.model.rows.probe import forget_failure, probed_layout
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import float_dtype
+from ctx2lora.model.using import Held, UsingBlock
 from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.generate import try_on_runner
 from ctx2lora_kernels.core import KERNEL_DTYPES
@@ -164,10 +168,28 @@ class MultiLoraModel(nn.Module):
         given = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend, "mode": mode}
         self._compiled = CompiledModel(self.model, given | {"options": options})
 
+    @contextmanager
+    def using(self, adapter_names: str | Mapping[str, float] | AdapterNames) -> Iterator[None]:
+        """Choose the adapters for whatever calls the wrapped model in this thread.
+
+        One name or mixture serves any call. A list needs a name for each row of every forward pass.
+        Blocks nest, and keep their adapters even if those are deleted or replaced meanwhile.
+        """
+        is_by_row = not isinstance(adapter_names, str | Mapping | None)
+        names: Any = adapter_names if is_by_row else [adapter_names]
+        names, patch = checked_names(names, None), self.runtime.patch
+        self.runtime.check()
+        patch.prepare_for_using()
+        with (
+            self._holding(names) as held,
+            patch.running(UsingBlock(held, is_by_row, self._receive)),
+        ):
+            yield
+
     def forward(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
         """The model's forward. Each row names an adapter, a mixture of several, or None."""
         adapter_names = self._default_names if adapter_names is None else adapter_names
-        with self._calling(adapter_names, args, kwargs, generates=False) as call:
+        with self._calling(Method(self.model), adapter_names, args, kwargs) as call:
             return call.forward()
 
     def generate(self, *args: Any, adapter_names: AdapterNames = None, **kwargs: Any) -> Any:
@@ -175,6 +197,9 @@ class MultiLoraModel(nn.Module):
         if not hasattr(self.model, "generate"):
             raise Ctx2LoraError(f"a {type(self.model).__name__} cannot generate")
         adapter_names = self._default_names if adapter_names is None else adapter_names
+        return self._generate(adapter_names, args, kwargs)
+
+    def _generate(self, names: AdapterNames, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
 
         def setting(name: str) -> Any:
@@ -182,7 +207,8 @@ class MultiLoraModel(nn.Module):
             values = (kwargs.get(name), *(getattr(each, name, None) for each in configs))
             return next((value for value in values if value is not None), None)
 
-        if "paged" in (setting("cache_implementation") or "") and adapter_names is not None:
+        has_names = names is not None or isinstance(self.runtime.patch.current.batch, UsingBlock)
+        if "paged" in (setting("cache_implementation") or "") and has_names:
             raise Ctx2LoraError(
                 "paged generation regroups the rows, so it cannot take adapter_names"
             )
@@ -190,7 +216,8 @@ class MultiLoraModel(nn.Module):
         if self._compiled and not {"cache", "past_key_values"} & kwargs.keys():
             kwargs.setdefault("cache_implementation", "static")
         on_runner = partial(try_on_runner, self.runner_choice, args, kwargs, setting)
-        with self._calling(adapter_names, args, kwargs, generates=True, copies=copies) as call:
+        method = Method(self.model)
+        with self._calling(method, names, args, kwargs, generates=True, copies=copies) as call:
             return call.generate(setting, on_runner)
 
     def __getattr__(self, name: str) -> Any:
@@ -215,66 +242,88 @@ class MultiLoraModel(nn.Module):
         self.runtime.follow_dtype()
         return self
 
+    def _receive(self, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs a call that reached the wrapped model in a `using` block."""
+        if method.name == "generate":
+            return self._generate(None, args, kwargs)
+        with self._calling(method, None, args, kwargs) as call:
+            return call.forward()
+
+    @contextmanager
+    def _holding(self, names: list[Name | None]) -> Iterator[Held]:
+        slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, names)))}
+        evict_outdated(self.runtime.pool, slots)
+        with self.runtime.pool.pin(list(slots)) as pinned:
+            yield Held(pinned, names, [-1 if name is None else slots[name] for name in names])
+
+    def _adapters_of_call(
+        self, names: AdapterNames, rows: int | None
+    ) -> AbstractContextManager[Held]:
+        """Those that the call names, or else those of this thread's `using` block."""
+        block = self.runtime.patch.current.batch
+        if names is None and isinstance(block, UsingBlock):
+            return nullcontext(block.for_rows(rows))
+        return self._holding(checked_names(names, rows))
+
     @contextmanager
     def _calling(
         self,
+        method: Method,
         names: AdapterNames,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         *,
-        generates: bool,
+        generates: bool = False,
         copies: int = 1,
     ) -> Iterator[Call]:
         """Holds a call's adapters in the pool, and makes them this thread's batch.
 
         `copies` is the number of rows that `generate` makes of each prompt.
         """
-        runtime, compiled = self.runtime, self._compiled
+        runtime, patch = self.runtime, self.runtime.patch
         runtime.check()
-        main_input = self._main_input(args, kwargs)
-        rows = checked_names(names, None if main_input is None else len(main_input))
-        slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, rows)))}
-        if slots and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise Ctx2LoraError(
-                "a call's tables do not outlive it; "
-                'for CUDA graphs, use compile(mode="reduce-overhead")'
-            )
-        evict_outdated(runtime.pool, slots)
-        with torch.no_grad(), runtime.pool.pin(list(slots)) as pinned:
-            ids = [-1 if name is None else slots[name] for name in rows]
+        is_whole = method.module is self.model and method.is_forward
+        # The compiled call includes the model's hooks, which have run before an entry point.
+        reruns_hooks = isinstance(method, EntryPoint) and any(foreign_hooks(method.module))
+        compiled = self._compiled if is_whole and not reruns_hooks else None
+        main_input = _main_input(method, args, kwargs)
+        rows = None if main_input is None else len(main_input)
+        with torch.no_grad(), self._adapters_of_call(names, rows) as held:
+            pinned, _, ids = held
+            if pinned.residents and _is_capturing():
+                raise Ctx2LoraError(
+                    "a call's tables do not outlive it; "
+                    'for CUDA graphs, use compile(mode="reduce-overhead")'
+                )
+            head = patch.label_head if is_whole else None
+            labels = None if head is None else label_count(head, self.model, held)
             # Given a static cache, transformers may compile the decode step of its own accord.
             may_compile = generates or compiled is not None
             # One graph serves every mix of adapters, so even a bare batch needs to know its rows.
             needs_rows = len(set(ids)) > 1 or compiled is not None
             layout = UNKNOWN
-            if slots or needs_rows:
-                layout = probed_layout(
-                    self.model,
-                    runtime.patch,
-                    args,
-                    kwargs,
-                    len(ids),
-                    generates=generates,
-                    needs_rows=needs_rows,
-                )
+            if pinned.residents or needs_rows:
+                options = {"generates": generates, "needs_rows": needs_rows}
+                layout = probed_layout(method, patch, args, kwargs, len(ids), **options)
             batch = AdaptedBatch(pinned, ids, copies, may_compile, layout)
             try:
-                with runtime.patch.running(batch):
-                    yield Call(runtime, batch, main_input, args, kwargs, compiled)
+                with patch.running(batch):
+                    yield Call(runtime, method, batch, main_input, args, kwargs, compiled, labels)
             except Exception:
-                forget_failure(runtime.patch, layout)
+                forget_failure(patch, layout)
                 raise
 
-    def _main_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        """The argument whose first axis gives the number of rows."""
-        names = (
-            getattr(self.model, "main_input_name", ""),
-            "inputs",
-            "inputs_embeds",
-            "attention_mask",
-        )
-        candidates = [*args[:1], *map(kwargs.get, names), *kwargs.values()]
-        return next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _main_input(method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The argument whose first axis gives the number of rows."""
+    main = getattr(method.module, "main_input_name", "") if method.is_forward else ""
+    names = (main, *method.parameter_names[:1], "inputs", "inputs_embeds", "attention_mask")
+    candidates = [*args[:1], *map(kwargs.get, names), *kwargs.values()]
+    return next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
 
 
 def _with_default_names(model: Any, names: AdapterNames) -> MultiLoraModel | None:

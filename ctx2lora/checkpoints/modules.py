@@ -29,5 +29,14 @@ def token_tables(model: Any) -> dict[str, Any]:
     }
 
 
+def label_head(model: Any) -> str | None:
+    """The path of a classifier's last layer, which has an output for each label."""
+    if not any(kind.__name__.endswith("Classification") for kind in type(model).__mro__):
+        return None
+    linears = [(path, each) for path, each in model.named_modules() if isinstance(each, nn.Linear)]
+    labels = getattr(getattr(model, "config", None), "num_labels", None)
+    return linears[-1][0] if linears and linears[-1][1].out_features == labels else None
+
+
 def token_count(table: Any) -> int:
     return int(table.num_embeddings if isinstance(table, nn.Embedding) else table.out_features)

@@ -19,6 +19,8 @@ from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.grammar import Grammar, parse_grammar
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.prompts import Prompt
+from ctx2lora.model.patch.registry import without_adapters
+from ctx2lora.model.using import UsingBlock
 from ctx2lora.wrapper import AdapterNames, MultiLoraModel, checked_names
 
 PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -66,7 +68,8 @@ class Engine:
         given: dict[str, Any] = {
             name: require_whole(name, size) for name, size in sizes.items() if size is not None
         }
-        self.core = EngineCore(model, **given)
+        with without_adapters(model.model):
+            self.core = EngineCore(model, **given)
         self.model = model
         self.tokenizer = stored_tokenizer(model.model) if tokenizer is None else tokenizer
         self._processors = InputProcessors(model.runtime, self.tokenizer, self.core.cache_tokens)
@@ -116,7 +119,12 @@ class Engine:
         if not isinstance(cache_salt, str):
             raise Ctx2LoraError(f"cache_salt must be a text, not {cache_salt!r:.40}")
         prompts = list(prompts)
-        names, seeds = checked_names(adapter_names, len(prompts)), _seeds(seed, len(prompts))
+        block = self.model.runtime.patch.current.batch
+        if adapter_names is None and isinstance(block, UsingBlock):
+            names = block.for_rows(len(prompts)).names
+        else:
+            names = checked_names(adapter_names, len(prompts))
+        seeds = _seeds(seed, len(prompts))
         params = SamplingParams(
             require_whole("max_new_tokens", max_new_tokens, int(prompt_logprobs is None)),
             end_tokens=() if stop_token_ids is None else stop_token_ids,
@@ -245,7 +253,7 @@ class Engine:
         names: Sequence[Name | None],
         on_finish: Callable[[], object],
     ) -> None:
-        with self._lock:
+        with self._lock, without_adapters(self.model.model):
             complete(self.core, requests, names, on_finish)
 
     def _padded(self, rows: Sequence[list[int]], side: str) -> dict[str, Any]:

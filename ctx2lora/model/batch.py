@@ -8,6 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.layout import TOKENS, UNKNOWN, RowLayout, RowsLost
 from ctx2lora.model.sites import Site
-from ctx2lora_kernels.lora import Entry, LoraArgs, empty_table, sort_rows
+from ctx2lora_kernels.core import Segments
+from ctx2lora_kernels.lora import LoraArgs, empty_table, sort_rows
 
 Index = tuple[Any, ...]
 MOVE = "move the MultiLoraModel, not the model inside it"
@@ -86,11 +88,10 @@ class AdaptedBatch(Batch):
         self._tokens = -1  # the number in the last input that had its rows on the first axis
         self.pinned = pinned
         self.ids, self.is_training = ids, pinned.factors[0].requires_grad
-        self._ranks = [0] * len(pinned.homes)
+        self._ranks = _highest_ranks(pinned)
         self.paths_with_extras = {path for each in pinned.residents for path in each.extras}
         self._extras: dict[tuple[str, int], list[tuple[Index, dict[str, Tensor]]]] = {}
         if len(pinned.table):
-            self._ranks = _effective_ranks(pinned.table.amax(dim=0)).tolist()
             # With one adapter for all, the batch is one row, whatever the model does to its axes.
             self._eager_args = _args_by_device(
                 pinned, pinned.table, ids if self.is_mixed else ids[:1]
@@ -128,7 +129,7 @@ class AdaptedBatch(Batch):
         return AdaptedBatch(self.pinned, ids, copies, may_compile=False, layout=self.layout)
 
     def adapts(self, slot: int, sites: list[int]) -> bool:
-        return bool(_effective_ranks(self.pinned.table[slot, sites]).any())
+        return any(self.pinned.ranks[slot][site] for site in sites)
 
     def has_extras(self, path: str) -> bool:
         return path in self.paths_with_extras
@@ -178,19 +179,28 @@ class AdaptedBatch(Batch):
         return False
 
 
-def _effective_ranks(entries: Tensor) -> Tensor:
-    """Each entry's rank. An entry with a gain or a bias counts as at least 1, so that it runs."""
-    fields = dict(zip(Entry._fields, entries.unbind(1), strict=True))
-    return torch.maximum(fields["rank"], torch.maximum(fields["gain"], fields["bias"]) >= 0)
+def _highest_ranks(pinned: Pinned) -> Sequence[int]:
+    """For each site. A batch's adapters mostly have the same ranks, which makes this quick."""
+    distinct = set(pinned.ranks) or {(0,) * len(pinned.homes)}
+    return distinct.pop() if len(distinct) == 1 else list(map(max, *distinct))
 
 
 def _args_by_device(pinned: Pinned, table: Tensor, ids: list[int]) -> list[LoraArgs]:
     """The batch's adapters on each of the pool's devices. `lora_for` fills in site and rank."""
-    slots, args = torch.tensor(ids, device="cpu"), []
+    rows, args = _sorted_rows(tuple(ids), len(table)), []
     for factors in pinned.factors:
-        rows = sort_rows(slots, len(table), factors.device)
-        args.append(LoraArgs(factors, table.to(factors.device, non_blocking=True), 0, rows, 0))
+        parts: Any = table, *rows
+        if not factors.is_cpu:
+            parts = [each.to(factors.device, non_blocking=True) for each in parts]
+        args.append(LoraArgs(factors, parts[0], 0, Segments(*parts[1:]), 0))
     return args
+
+
+@lru_cache(64)
+def _sorted_rows(ids: tuple[int, ...], num_slots: int) -> Segments:
+    """Slots are numbered as they first appear, so batches of other adapters often share this."""
+    with torch.inference_mode(False):  # so that calls in any mode can use it
+        return sort_rows(torch.tensor(ids, device="cpu"), num_slots, torch.device("cpu"))
 
 
 class Relay(Batch):

@@ -12,8 +12,11 @@ from torch import Tensor
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.compiled import CompiledModel
+from ctx2lora.model.labels import with_label_count
 from ctx2lora.model.layout import RowsLost
+from ctx2lora.model.patch.entry_points import Method
 from ctx2lora.model.patch.long_rope import recomputing_by_row
+from ctx2lora.model.patch.overrides import shallow_copy
 from ctx2lora.model.patch.whisper import drops_rows, following_rows
 from ctx2lora.model.rows.inputs import is_cache
 from ctx2lora.model.rows.passes import Passes, copied_caches
@@ -25,20 +28,27 @@ FastGenerate = Callable[[Any, AdaptedBatch], Any]
 
 
 class Call:
-    """A call of `forward` or `generate`. The caller has made `batch` this thread's batch."""
+    """A call of `method` or of `generate`. The caller has made `batch` this thread's batch.
+
+    `labels` is the size of the rows' heads, if the method runs a classifier's.
+    """
 
     def __init__(
         self,
         runtime: LoraRuntime,
+        method: Method,
         batch: AdaptedBatch,
         main_input: Tensor | None,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         compiled: CompiledModel | None,
+        labels: int | None,
     ) -> None:
         self._batch, self._compiled, self._args, self._kwargs = batch, compiled, args, kwargs
-        self._patch, self._model = runtime.patch, runtime.model
+        self._patch, self._model = runtime.patch, method.module
+        self._method = method
         towers = self._patch.towers if batch.is_mixed else None
+        towers = towers if towers and towers.are_joined_by(method) else None
         self._tower_slots = towers.slots_by_row(batch, runtime.sites) if towers else [-1]
         self._towers = towers if set(self._tower_slots) != {-1} else None
         unfollowed = unfollowed_paths(batch.layout, self._patch, batch.pinned)
@@ -61,13 +71,16 @@ class Call:
                 "tokens, or rows that cannot be followed runs without compilation",
                 stacklevel=1,
             )
+        if labels is not None:
+            self._model = with_label_count(self._model, labels)
         if batch.vocabulary:
             by_slot = [each.vocabulary or runtime.vocabulary for each in batch.pinned.residents]
             sizes = [runtime.vocabulary if slot < 0 else by_slot[slot] for slot in batch.ids]
             _check_tokens(sizes, main_input, kwargs.get("attention_mask"))
             _check_tokens(sizes, *map(kwargs.get, ("decoder_input_ids", "decoder_attention_mask")))
-            width = max(batch.vocabulary, runtime.vocabulary)
-            self._model = _with_vocabularies(self._model, sizes, width)
+            if method.module is runtime.model:
+                width = max(batch.vocabulary, runtime.vocabulary)
+                self._model = _with_vocabularies(self._model, sizes, width)
 
     def forward(self) -> Any:
         args, kwargs = self._args, self._kwargs
@@ -75,9 +88,9 @@ class Call:
         def in_one_pass() -> Any:
             if self._compiled is not None and self._is_plain:
                 return self._compiled.forward(args, kwargs)
-            return self._with_towers(lambda _: self._model(*args, **kwargs))
+            return self._with_towers(lambda _: self._method.on(self._model)(*args, **kwargs))
 
-        return self._run(in_one_pass, lambda passes: passes.forward(args, kwargs))
+        return self._run(in_one_pass, lambda passes: passes.forward(self._method, args, kwargs))
 
     def generate(self, setting: Callable[[str], Any], fast: FastGenerate) -> Any:
         """`setting` looks an option up in the keywords and then in the generation configs."""
@@ -157,9 +170,8 @@ def _check_tokens(sizes: list[int], ids: Tensor | None, mask: Tensor | None) -> 
 
 def _with_vocabularies(model: Any, sizes: list[int], width: int) -> Any:
     """A view of the model with logits of that width, for rows whose vocabularies have `sizes`."""
-    twin = copy.copy(model)  # other threads go on using the model itself
-    twin.config = copy.deepcopy(model.config)
-    config, stock = twin.config.get_text_config(), copy.copy(twin).forward
+    twin = shallow_copy(model, config=copy.deepcopy(model.config))
+    config, stock = twin.config.get_text_config(), shallow_copy(twin).forward
     config.vocab_size = width  # beam search and the loss take the width of the logits from it
 
     @wraps(stock)

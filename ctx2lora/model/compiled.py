@@ -1,6 +1,5 @@
 """The wrapped model under `torch.compile`, with the static caches of its `generate`."""
 
-import copy
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -8,6 +7,8 @@ from typing import Any
 
 import torch
 from transformers import CompileConfig
+
+from ctx2lora.model.patch.overrides import shallow_copy
 
 # PyTorch's default is 8. Sizes turn symbolic once they vary, but each static cache has a fixed
 # address, and so a graph.
@@ -37,7 +38,7 @@ class CompiledModel:
 
     def generate(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`model` is the compiled model, or a shallow copy of it with the same forward."""
-        twin, taken = copy.copy(model), {}
+        twin, taken = shallow_copy(model), {}
         config, call = self._for_this_thread()
 
         def static_cache(

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from ctx2lora.adapters.adapter import Adapter
 from ctx2lora.adapters.keys import EMBEDDING_A, LORA_PARTS, A
 from ctx2lora.adapters.pool import AdapterPool
 from ctx2lora.adapters.sources import AdapterSource
+from ctx2lora.checkpoints.diffusion import diffusion_configs, empty_components
 from ctx2lora.checkpoints.loading import empty_model
 from ctx2lora.errors import Ctx2LoraError, prefixed
 from ctx2lora.model.bind.base_model import auto_class_for
@@ -36,12 +39,30 @@ def inspect_adapter(source: str, model: str | None = None) -> dict[str, Any]:
     try:
         if not isinstance(name, str):
             raise Ctx2LoraError("the adapter names no base model")
-        empty = empty_model(name, auto_class_for(adapter.config), _label_count(adapter))
+        trials = [_tried(adapter, *each) for each in _empty_networks(name, adapter)]
     except Ctx2LoraError as error:
         if model is not None:
             raise
         return found | {"servable": None, "reason": f"{error}; name one with --model"}
-    found |= {"model": name, "model_class": type(empty).__name__}
+    if not any(each["servable"] for each in trials) and len(trials) > 1:
+        reasons = (f"{each['component']}: {each['reason']}" for each in trials)
+        return found | {"model": name, "servable": False, "reason": ". ".join(reasons)}
+    return found | {"model": name} | max(trials, key=itemgetter("servable"))
+
+
+def _empty_networks(name: str, adapter: Adapter) -> Iterable[tuple[str, Any]]:
+    """The model, or each component of a diffusion pipeline with its name."""
+    try:
+        return [("", empty_model(name, auto_class_for(adapter.config), _label_count(adapter)))]
+    except Ctx2LoraError:
+        if not (configs := diffusion_configs(name)):
+            raise
+    return empty_components(configs)
+
+
+def _tried(adapter: Adapter, component: str, empty: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {"component": component} if component else {}
+    found["model_class"] = type(empty).__name__
     sites = ensure_patched(empty).sites
     dtype = empty.dtype if empty.dtype in KERNEL_DTYPES else torch.float32
     try:
@@ -70,7 +91,7 @@ def _describe(adapter: Adapter) -> dict[str, Any]:
         "base_model": config.fields.get("base_model_name_or_path"),
         "task_type": task if isinstance(task, str) else None,
         "ranks": sorted({config.rank(name) for name in names}),
-        "targets": dict(Counter(path.rpartition(".")[2] for path in paths)),
+        "targets": dict(Counter(map(_layer_name, paths))),
         "features": features
         + (["bias"] if config.fields.get("bias") not in (None, "none") else []),
         "other_tensors": sum(p not in LORA_PARTS for parts in modules.values() for p in parts),
@@ -78,6 +99,13 @@ def _describe(adapter: Adapter) -> dict[str, Any]:
         "bytes": sum(tensor.nbytes for tensor in tensors),
         "dtypes": sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors}),
     }
+
+
+def _layer_name(path: str) -> str:
+    """The path's last name, with any numbers that follow it, as in `to_out.0`."""
+    names = path.split(".")
+    last = max((index for index, name in enumerate(names) if not name.isdigit()), default=0)
+    return ".".join(names[last:])
 
 
 def _label_count(adapter: Adapter) -> int | None:

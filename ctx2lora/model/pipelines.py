@@ -5,13 +5,16 @@ learns of it. We take it out first, and give the pipeline a model that has the n
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any
 
+from torch import nn
 from transformers.pipelines.base import ChunkPipeline, Pipeline
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.labels import with_label_count
+from ctx2lora.model.patch.registry import patch_of
 
 
 def let_pipelines_take_names(with_names: Callable[[Any, Any], Any]) -> None:
@@ -43,9 +46,27 @@ def let_pipelines_take_names(with_names: Callable[[Any, Any], Any]) -> None:
             self = copy.copy(self)
             self.model = bound
             _keep_inputs_whole(self, names)
+        if (classifier := _patched_classifier(self.model)) is not None:
+            stock, self = self, copy.copy(self)
+            self.postprocess = partial(_labelled, stock, classifier)
         return stock_call(self, *args, **kwargs)
 
     Pipeline.__init__, Pipeline.__call__ = init, call
+
+
+def _patched_classifier(model: Any) -> Any:
+    """The classifier that the model is or wraps, if adapters may give it other heads."""
+    modules = (model, *model.children()) if isinstance(model, nn.Module) else ()
+    return next((m for m in modules if (patch := patch_of(m)) and patch.label_head), None)
+
+
+def _labelled(pipeline: Any, classifier: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Postprocesses with a config that has as many labels as the adapter's head has given."""
+    first = outputs[0] if isinstance(outputs, list) else outputs
+    if isinstance(first, Mapping) and "logits" in first:
+        pipeline = copy.copy(pipeline)
+        pipeline.model = with_label_count(classifier, first["logits"].shape[-1])
+    return pipeline.postprocess(outputs, *args, **kwargs)
 
 
 def _keep_inputs_whole(pipeline: Any, names: object) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, DynamicLayer, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ctx2lora.model.patch.entry_points import has_own_forward
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_hooks
 from ctx2lora.model.sites import is_kernel_weight
@@ -121,7 +122,7 @@ def _check_stock_code(model: Any, patch: Patch) -> None:
     ours = {each.module for each in patch.overrides if each.is_the_only_one()}
     for path, module in model.named_modules():
         name = path or "the model"
-        if "forward" in vars(module) and module not in ours:
+        if has_own_forward(module) and module not in ours:
             raise Unsupported(f"{name} runs code of its own")
         if any(foreign_hooks(module)):
             raise Unsupported(f"{name} has a hook")

@@ -5,7 +5,6 @@ forward and `top_p` are replaced. A call that needs more than the next token's l
 that are padded on the left, such as hidden states or assisted decoding, runs on the patched layers.
 """
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, wraps
@@ -20,6 +19,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch
+from ctx2lora.model.patch.overrides import shallow_copy
 from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.kv_cache import BlockManager
 from ctx2lora.runner.runner import Runner, step_lora
@@ -86,8 +86,7 @@ def try_on_runner(
             return model(*args, **inputs)
         return CausalLMOutputWithPast(logits=logits[:, None], **{keyword: cache})
 
-    twin = copy.copy(model)  # other threads go on using the model itself
-    twin.forward = forward
+    twin = shallow_copy(model, forward=forward)
     twin._get_logits_processor = with_fast_top_p(model._get_logits_processor)
     result = twin.generate(*args, **kwargs)
     if isinstance(result, Mapping) and isinstance(cache := result.get(keyword), _PagedCache):

@@ -146,6 +146,9 @@ class Binder:
 
     def _add_lora(self, written: str, path: str, depth: int, parts: Parts) -> None:
         module = self._modules[path]
+        if isinstance(self._modules[path.rpartition(".")[0]], nn.MultiheadAttention):
+            _check_untrained(parts)
+            return
         is_target = self._config.targets_parameter
         targeted = [name for name in module._parameters if is_target(f"{written}.{name}")]
         if depth >= max(len(targeted), 1):
@@ -212,7 +215,10 @@ class Binder:
         tensors = {n: t.to(base[n].dtype) if n in base else t for n, t in replaced.items()}
         for adapted in (each for each in self._module_sites[path].values() if each in self._bound):
             is_matrix = weight_shape(module) or is_lookup(module)
-            if not is_matrix or (TOKEN_IDS in replaced and adapted in self._magnitudes):
+            is_resized = bool(weight_shape(module)) and path not in self._vocabulary.tables
+            is_resized &= "weight" in replaced and len(replaced["weight"]) != adapted.shape[-2]
+            is_dora_on_tokens = TOKEN_IDS in replaced and adapted in self._magnitudes
+            if not is_matrix or is_resized or is_dora_on_tokens:
                 raise Ctx2LoraError("its tensors cannot be both replaced and adapted")
             weights = self._folded(adapted, replaced, base_is_replaced=True)
             tensors |= lora_tensors(weights, self._dtype)
@@ -341,6 +347,18 @@ def _unnested(written: str) -> tuple[str, int]:
     while written.endswith(".base_layer"):
         written, depth = written.removesuffix(".base_layer"), depth + 1
     return written, depth
+
+
+def _check_untrained(parts: Parts) -> None:
+    """PEFT adapts MultiheadAttention's `out_proj`, as in SigLIP, but never runs those factors.
+
+    So training leaves one of them at zero, and then they can be left out.
+    """
+    if all(parts[name].any() for name in (A, B) if name in parts):
+        raise Ctx2LoraError(
+            "MultiheadAttention uses this layer's weight without calling the layer, so LoRA on it "
+            "is not supported; merge the adapter into the model, or remove this layer from it"
+        )
 
 
 def _check_only(parts: Parts, allowed: Sequence[str]) -> None:

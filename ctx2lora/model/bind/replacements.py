@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.keys import TOKENS, Parts
 from ctx2lora.adapters.residents import check_finite
+from ctx2lora.checkpoints.modules import label_head
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.bind.base_tensors import READABLE, direct_reader, is_plain, is_same
 from ctx2lora.model.bind.vocabulary import AdapterVocabulary
@@ -43,10 +44,13 @@ class Replacements:
             return
         if type(base) not in READABLE or base.itemsize == 1 != tensor.itemsize:
             raise Ctx2LoraError(f"{part} cannot replace a quantised tensor; load this layer whole")
-        if tensor.shape != self._vocabulary.resized_shape(path, base.shape):
+        shape = self._vocabulary.resized_shape(path, base.shape)
+        if path == self._label_head and tensor.numel():
+            shape = (*tensor.shape[:1], *base.shape[1:])
+        if tensor.shape != shape or tensor.dim() != base.dim():
             raise Ctx2LoraError(
                 f"{part} is {list(tensor.shape)}, but the model's is {list(base.shape)}; load the "
-                "model that the adapter was trained on, with its num_labels"
+                "model that the adapter was trained on"
             )
         check_finite(part, tensor, base.dtype)
         self._saved[path][name] = tensor
@@ -64,6 +68,13 @@ class Replacements:
             if parts := {n: t for n, t in parts.items() if not self._is_alias(path, n)}:
                 replaced[path] = parts
         self._vocabulary.complete(replaced)
+        if self._label_head in replaced:
+            head = direct_tensors(self._modules[self._label_head]) | replaced[self._label_head]
+            if "bias" in head and len(head["bias"]) != len(head["weight"]):
+                raise Ctx2LoraError(
+                    f"{self._label_head}: its weight has {len(head['weight'])} labels, and its "
+                    f"bias {len(head['bias'])}"
+                )
         for path, parts in replaced.items():
             for name in parts:
                 stored = "weight" if name in (TOKEN_IDS, TOKEN_ROWS) else name
@@ -98,6 +109,10 @@ class Replacements:
         return base is not None and any(
             p.startswith(f"{path}.") for p, _ in self._holders[id(base)]
         )
+
+    @cached_property
+    def _label_head(self) -> str | None:
+        return label_head(self._modules[""])
 
     @cached_property
     def _holders(self) -> dict[int, list[tuple[str, str]]]:

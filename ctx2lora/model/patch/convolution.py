@@ -5,10 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ctx2lora.model.batch import CurrentBatch
+from ctx2lora.model.patch.linear import with_deltas
 from ctx2lora.model.patch.overrides import ForwardOverride
 from ctx2lora.model.sites import Site
-from ctx2lora_kernels.core import choose_backend
-from ctx2lora_kernels.lora import add_op
 
 
 def is_pointwise(module: Any) -> bool:
@@ -34,6 +33,5 @@ class PointwiseForward(ForwardOverride):
         x, batch = input[self._visited].movedim(self._channels, -1), self._current.batch
         if batch is None or (lora := batch.lora_for([self._site], x)) is None:
             return out
-        adapted = out.movedim(self._channels, -1).contiguous()
-        add_op(choose_backend(out), [adapted], x.to(out.dtype).contiguous(), lora)
+        adapted = with_deltas(out.movedim(self._channels, -1), x.to(out.dtype).contiguous(), lora)
         return out.copy_(adapted.movedim(-1, self._channels))

@@ -13,7 +13,7 @@ from ctx2lora.checkpoints.modules import has_stacked_experts
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import kernels_can_replace
 from ctx2lora.model.sites import Site, is_kernel_weight
-from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.core import backend_for_call
 from ctx2lora_kernels.lora import LoraArgs
 from ctx2lora_kernels.moe import ExpertActivation, ExpertWeights, run_experts
 
@@ -111,7 +111,7 @@ def experts_forward(
         return stock(module, hidden_states, top_k_index, top_k_weights)
 
     x = hidden_states.to(stacks.up.dtype)
-    options = (stacks, _activation(module), lora, choose_backend(x))
+    options = (stacks, _activation(module), lora, backend_for_call(None, x, top_k_weights, *stacks))
     if not getattr(module, "has_post_expert_norm", False):
         return run_experts(x, top_k_index, top_k_weights, *options).to(hidden_states.dtype)
     # The norm comes before the weighting, so each pair goes through as a token of its own.

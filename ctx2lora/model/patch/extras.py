@@ -61,6 +61,7 @@ class ExtrasHook(OptionalHook):
     def __init__(self, site: Site, current: CurrentBatch) -> None:
         self.module, self.site, self._current = site.module, site, current
         self.is_resized = False  # whether some adapter has another number of tokens for it
+        self.gives_labels = False  # whether it is a classifier's head, whose size may differ
 
     def register(self) -> object:
         return self.module.register_forward_hook(self.hook, prepend=True, with_kwargs=True)
@@ -112,6 +113,9 @@ class ExtrasHook(OptionalHook):
                 )
             if is_head:
                 redone = [_widened(redone[0], outputs[0].shape[-1])]
+            if self.gives_labels and redone[0].shape[-1] != outputs[0].shape[-1]:
+                # The call has checked that every row has a head of this size.
+                outputs = [base[0].new_zeros(*base[0].shape[:-1], redone[0].shape[-1])]
             for whole, part in zip(outputs, redone, strict=True):
                 whole[index] = part.to(whole.dtype)
         return tuple(outputs) if isinstance(output, tuple) else outputs[0]

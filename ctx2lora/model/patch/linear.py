@@ -12,8 +12,8 @@ from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace,
 from ctx2lora.model.patch.packed_copy import PackedCopy
 from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
 from ctx2lora.model.sites import Site, is_kernel_weight
-from ctx2lora_kernels.core import choose_backend
-from ctx2lora_kernels.lora import add_op, lora_reference, project, project_with_gradients
+from ctx2lora_kernels.core import choose_backend, needs_grad
+from ctx2lora_kernels.lora import LoraArgs, add_op, lora_reference, project, project_with_gradients
 
 # Siblings with these names usually get the same input, so one call can serve them all. That is
 # checked on every call: a wrong guess costs one wasted product, and the group is dissolved.
@@ -73,11 +73,16 @@ class LinearForward(ForwardOverride):
             raise Ctx2LoraError(
                 f"{self.site.path} does not behave as a linear layer, so LoRA cannot adapt it"
             )
-        if batch.is_training:
-            return lora_reference(out, x, lora, 0).to(out.dtype)
-        out = out.contiguous()
-        add_op(choose_backend(x), [out], x, lora)
-        return out
+        return with_deltas(out, x, lora)
+
+
+def with_deltas(out: Tensor, x: Tensor, lora: LoraArgs) -> Tensor:
+    """A base product with its adapters applied, in place if no gradient is needed."""
+    if needs_grad((x, out, lora.factors)):
+        return lora_reference(out, x, lora, 0).to(out.dtype)
+    out = out.contiguous()
+    add_op(choose_backend(x), [out], x, lora)
+    return out
 
 
 def _is_hooked(layers: list[LinearForward]) -> bool:

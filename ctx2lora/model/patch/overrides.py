@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ctx2lora.model.patch.entry_points import EntryPoint
 from ctx2lora.model.sites import direct_tensors
 from ctx2lora_kernels.core import KERNEL_DTYPES, needs_grad
 
@@ -88,6 +89,8 @@ def kernels_can_replace(x: Tensor, *operands: Any) -> bool:
 def shallow_copy(module: nn.Module, **attributes: Any) -> Any:
     """A copy that differs in `attributes` alone. Other threads go on using the module itself."""
     twin = copy.copy(module)
+    for entry_point in [each for each in vars(twin).values() if type(each) is EntryPoint]:
+        entry_point.remove_from(twin)
     vars(twin).update(attributes)
     return twin
 

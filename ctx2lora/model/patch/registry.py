@@ -9,11 +9,12 @@ from weakref import WeakSet
 from torch import nn
 
 from ctx2lora.adapters.residents import Fitted
-from ctx2lora.checkpoints.modules import token_count, token_tables
+from ctx2lora.checkpoints.modules import label_head, token_count, token_tables
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, CurrentBatch
 from ctx2lora.model.patch.attention import fuse_attention, restore_attention_table, unfuse_attention
 from ctx2lora.model.patch.convolution import PointwiseForward, is_pointwise
+from ctx2lora.model.patch.entry_points import EntryPoint, entry_methods
 from ctx2lora.model.patch.experts import (
     ExpertsForward,
     find_experts,
@@ -29,7 +30,7 @@ from ctx2lora.model.patch.norm import fuse_rms_norm
 from ctx2lora.model.patch.overrides import ForwardOverride, is_installed
 from ctx2lora.model.patch.rotary import RotaryForward, restore_rotations, wrap_rotations
 from ctx2lora.model.patch.router import RouterForward, find_routers
-from ctx2lora.model.patch.stray_names import StrayNamesHook, entry_points
+from ctx2lora.model.patch.stray_names import StrayNamesHook, keyword_takers
 from ctx2lora.model.patch.towers import Towers, tower_prefixes
 from ctx2lora.model.patch.watch import OptionalHook
 from ctx2lora.model.sites import Site, weight_shape
@@ -58,16 +59,21 @@ def is_patched(model: nn.Module) -> bool:
     return _ATTRIBUTE in vars(model)
 
 
+def patch_of(model: nn.Module) -> "Patch | None":
+    applied: Patch | None = vars(model).get(_ATTRIBUTE)
+    return applied
+
+
 def without_adapters(model: nn.Module) -> AbstractContextManager[None]:
     """A context for running the bare model, even if this thread is in a call with adapters."""
-    applied: Patch | None = vars(model).get(_ATTRIBUTE)
+    applied = patch_of(model)
     return nullcontext() if applied is None else applied.running(None)
 
 
 def ensure_patched(model: nn.Module) -> "Patch":
     """The model's patch. It is applied anew if there is none, or if it no longer holds."""
     _check_patchable(model)
-    applied: Patch | None = vars(model).get(_ATTRIBUTE)
+    applied = patch_of(model)
     if applied is None or applied.problem() is not None:
         unpatch(model)
         _check_no_overlap(model)
@@ -114,7 +120,9 @@ class Patch:
         self._attention_layers = fuse_attention(modules.values())
         self.hooks: dict[str, ExtrasHook] = {}
         self._call_hooks: list[OptionalHook] = []
+        self._entry_points: list[EntryPoint] = []
         self.towers = Towers.of(model, self.current)
+        self.label_head = label_head(model)
         adapted = {site.path for site in self.sites}
         watched = (p for p, module in modules.items() if p and (p in adapted or module._modules))
         self._links = list(map(self._link, watched))
@@ -170,10 +178,17 @@ class Patch:
                     UnpaddedPositions.above(path, self._modules, self.current)
                     for path in self.long_ropes
                 )
-                self._call_hooks += map(StrayNamesHook, entry_points(self._modules[""]))
+                self._call_hooks += map(StrayNamesHook, keyword_takers(self._modules[""]))
                 self._call_hooks += {hook.module: hook for hook in above if hook}.values()
             for hook in self._call_hooks:
                 hook.install()
+
+    def prepare_for_using(self) -> None:
+        """Adds the entry points. A model that is only called through its wrapper needs none."""
+        with _hooking:
+            if not self._entry_points:
+                methods = entry_methods(self._modules[""])
+                self._entry_points = [EntryPoint(*method, self.current) for method in methods]
 
     def hooked_sites(self) -> list[Site]:
         with _hooking:
@@ -188,6 +203,7 @@ class Patch:
                     self.hooks[path] = ExtrasHook(self._site(-1, path, "", ()), self.current)
                 self.hooks[path].install()
                 self.hooks[path].is_resized |= SIZE in tensors
+                self.hooks[path].gives_labels = path == self.label_head
                 module = self._modules[path]
                 if SIZE in tensors and isinstance(module, nn.Embedding):
                     self._pass_over_new_tokens(module)
@@ -211,6 +227,8 @@ class Patch:
 
     def remove(self) -> None:
         self._is_removed = True
+        for entry_point in self._entry_points:
+            entry_point.remove_from(entry_point.module)
         for override in reversed(self.overrides):  # a module may have two, one around the other
             override.remove()
         for hook in (*self.hooks.values(), *self._call_hooks):

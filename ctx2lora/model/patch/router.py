@@ -11,11 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import CurrentBatch
+from ctx2lora.model.patch.linear import with_deltas
 from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace, runs_forward
 from ctx2lora.model.patch.router_rules import SELECTION_BIAS, Router, recognise, routing_settings
 from ctx2lora.model.sites import Site, weight_shape
-from ctx2lora_kernels.core import choose_backend
-from ctx2lora_kernels.lora import LoraArgs, add_op, project
+from ctx2lora_kernels.core import choose_backend, needs_grad
+from ctx2lora_kernels.lora import LoraArgs, project
 from ctx2lora_kernels.moe import route_op
 
 logger = logging.getLogger("ctx2lora")
@@ -69,9 +70,9 @@ class _AdaptedProduct(TorchFunctionMode):
         if func in (Tensor.to, Tensor.float, Tensor.type) and self._is_weight(args[0]):
             self._weights.append(out)
         elif func is F.linear and len(args) > 1 and self._is_weight(args[1]):
-            x, out = args[0].flatten(0, -2), out.contiguous()
+            x = args[0].flatten(0, -2)
             if self._lora is not None and len(x) == self._tokens:
-                add_op(choose_backend(x), [out.flatten(0, -2)], x.to(out.dtype), self._lora)
+                out = with_deltas(out.flatten(0, -2), x.to(out.dtype), self._lora).view(out.shape)
                 self.count += 1
         return out
 
@@ -105,7 +106,7 @@ class RouterForward(ForwardOverride):
             is_ours and not module.training and kernels_can_replace(x, weight, bias)
         ):
             return self.original(hidden_states, *args, **kwargs)
-        if router is None or not is_ours:
+        if router is None or not is_ours or needs_grad((x, weight, bias)):
             with _AdaptedProduct(weight, len(x), lora) as product:
                 output = self.original(hidden_states, *args, **kwargs)
             if product.count != 1:

@@ -28,7 +28,7 @@ class StrayNamesHook(OptionalHook):
             raise Ctx2LoraError(STRAY_NAMES)
 
 
-def entry_points(model: nn.Module) -> Iterator[nn.Module]:
+def keyword_takers(model: nn.Module) -> Iterator[nn.Module]:
     """The modules that a user's unknown keywords reach first, and that would swallow them.
 
     `forward` itself and methods such as `get_image_features` run no hook of their own module, but

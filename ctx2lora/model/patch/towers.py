@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ctx2lora.checkpoints.modules import token_tables
 from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
 from ctx2lora.model.layout import RowsLost
+from ctx2lora.model.patch.entry_points import Method
 from ctx2lora.model.patch.watch import OptionalHook
 from ctx2lora.model.sites import Site
 
@@ -78,6 +79,11 @@ class Towers(OptionalHook):
     def may_hold(self, path: str) -> bool:
         """Whether the module lies outside those parts, and so may belong to a tower."""
         return not f"{path}.".startswith(self._by_row)
+
+    def are_joined_by(self, method: Method) -> bool:
+        """Whether the method runs the text model after the towers, and is not one of the parts."""
+        module = method.module
+        return method.is_forward and module is not self.module and self.module in module.modules()
 
     def register(self) -> Any:
         return self.module.register_forward_pre_hook(self.hook, prepend=True, with_kwargs=True)

@@ -3,13 +3,13 @@
 It transcribes a window at a time, and tries some rows of a window again at a higher temperature.
 """
 
-import copy
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch, Relay
+from ctx2lora.model.patch.overrides import shallow_copy
 
 
 def drops_rows(model: Any) -> bool:
@@ -29,7 +29,7 @@ def following_rows(model: Any, batch: AdaptedBatch, current: CurrentBatch, sampl
 
     That `generate` begins by making `samples` copies of each row.
     """
-    twin = copy.copy(model)  # other threads go on using the model itself
+    twin = shallow_copy(model)
 
     def transcribe_window(**inputs: Any) -> Any:
         config = inputs["generation_config"]

@@ -4,9 +4,8 @@ A layer sees the rows in order if its input has that pattern too. Putting time f
 reversing or selecting tokens, and a table that belongs to no row all break the pattern.
 """
 
-import inspect
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ctx2lora.checkpoints.modules import token_tables
+from ctx2lora.model.patch.entry_points import Method
 from ctx2lora.model.patch.towers import placeholder_ids
 from ctx2lora.model.patch.whisper import drops_rows, one_window
 
@@ -36,10 +36,10 @@ def is_encoder_decoder(model: Any) -> bool:
 
 
 def forward_inputs(
-    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], generates: bool
+    method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], generates: bool
 ) -> Inputs:
     """A call's arguments by name, without caches, labels and the options of `generate`."""
-    names = _parameter_names(model)
+    model, names = method.module, method.parameter_names
     if generates:
         main = args[0] if args else kwargs.get("inputs")
         given = {} if main is None else {getattr(model, "main_input_name", "0"): main}
@@ -56,18 +56,25 @@ def as_arguments(inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
     return args, {name: value for name, value in inputs.items() if not name.isdigit()}
 
 
-def is_text(model: Any, inputs: Inputs, has_towers: bool) -> bool:
+def is_text(method: Method, inputs: Inputs, has_towers: bool) -> bool:
     """Whether a few made-up tokens can stand for these inputs, as they can for a decoder.
 
     Towers are run apart from the text, unless the text model attends to their output.
     """
-    if getattr(model, "main_input_name", None) != "input_ids":
+    model = method.module
+    if not method.is_forward or getattr(model, "main_input_name", None) != "input_ids":
         return False
     if has_towers and inputs.get("cross_attention_mask") is None:
         return True
     floats = {n for n, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()}
     is_decoder = hasattr(model, "generate") and not is_encoder_decoder(model)
     return is_decoder and floats <= _FLOATS_OF_TEXT
+
+
+def choice_count(inputs: Inputs) -> int:
+    """The number of texts in a row, which is more than 1 for multiple choice."""
+    ids = inputs.get("input_ids")
+    return ids.shape[1] if isinstance(ids, Tensor) and ids.dim() == 3 else 1
 
 
 def size_key(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
@@ -79,7 +86,10 @@ def size_key(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
         sizes = tuple(size.bit_length() if is_rounded else size for size in value.shape[1:])
         return value.shape[:1] == (rows,), sizes
 
-    return tuple((name, *map(described, tree_leaves(inputs[name]))) for name in sorted(inputs))
+    def leaves(value: Any) -> list[Any]:
+        return [value] if value is None or isinstance(value, Tensor) else tree_leaves(value)
+
+    return tuple((name, *map(described, leaves(inputs[name]))) for name in sorted(inputs))
 
 
 def text_inputs(model: Any) -> Inputs:
@@ -88,7 +98,7 @@ def text_inputs(model: Any) -> Inputs:
     mask = torch.ones_like(ids)
     mask[ODD_ROW, 0] = 0
     optional = {"attention_mask": mask, "position_ids": _positions(ids), "decoder_input_ids": ids}
-    names = _parameter_names(model)
+    names = Method(model).parameter_names
     return {"input_ids": ids} | {name: each for name, each in optional.items() if name in names}
 
 
@@ -102,11 +112,12 @@ def next_text_inputs(inputs: Inputs) -> Inputs:
     return step
 
 
-def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
+def inputs_like(method: Method, inputs: Inputs, rows: int, count: int) -> Inputs:
     """`count` copies of a call's first row, at its own sizes, with the odd row changed.
 
     Some models choose their arithmetic by the length, and BigBird does so for good.
     """
+    model, names = method.module, method.parameter_names
 
     def copied(name: str, tensor: Tensor) -> Tensor:
         if tensor.shape[:1] != (rows,):
@@ -118,7 +129,7 @@ def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
             # An adapter's own tokens do not exist in a probe, which runs the base model.
             tensor.clamp_(max=min(len(table.weight) for table in tables.values()) - 1)
         if count > ODD_ROW:
-            tensor[ODD_ROW] = _changed(model, name, tensor[ODD_ROW])
+            tensor[ODD_ROW] = _changed(method, name, tensor[ODD_ROW])
         return tensor
 
     # A classifier makes its decoder's input from the encoder's, and needs them equally long.
@@ -129,7 +140,6 @@ def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
     if drops_rows(model):
         inputs = one_window(model, inputs)
     inputs = {n: tree_map_only(Tensor, partial(copied, n), value) for n, value in inputs.items()}
-    names = _parameter_names(model)
     if is_encoder_decoder(model) and needs_decoder_ids and "decoder_input_ids" in names:
         inputs["decoder_input_ids"] = _made_up_ids(model, count)
     # BLIP generates from an image alone, but its forward needs text.
@@ -142,15 +152,16 @@ def inputs_like(model: Any, inputs: Inputs, rows: int, count: int) -> Inputs:
     return inputs
 
 
-def _changed(model: Any, name: str, row: Tensor) -> Tensor:
+def _changed(method: Method, name: str, row: Tensor) -> Tensor:
     """Other data of the same kind. Tensors that may describe the layout stay as they are."""
+    model = method.module
     if name == "attention_mask" and row.dim() == 1 and len(row) > 1:
         return torch.cat([row[:-1], torch.zeros_like(row[-1:])])
     if row.is_floating_point() and "mask" not in name:
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(row.shape, generator=generator, device="cpu").to(row)
         return row + noise * (float(row.abs().mean()) or 1.0)
-    if name.endswith("input_ids") or name in ("0", *_parameter_names(model)[:1]):
+    if name.endswith("input_ids") or name in ("0", *method.parameter_names[:1]):
         counted, other = row.new_tensor(_counted_ids(model)), (row - 1).abs()
         is_kept = torch.isin(row, counted) | torch.isin(other, counted)
         other = torch.where(is_kept, row, other)
@@ -182,13 +193,3 @@ def _positions(ids: Tensor) -> Tensor:
     positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
     positions[ODD_ROW : ODD_ROW + 1].sub_(1).clamp_(min=0)
     return positions
-
-
-def _parameter_names(model: Any) -> tuple[str, ...]:
-    return _named_parameters(type(model).forward)
-
-
-@cache
-def _named_parameters(forward: Any) -> tuple[str, ...]:
-    _, *parameters = inspect.signature(forward).parameters.values()
-    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)

@@ -31,6 +31,11 @@ def has_pattern(tensor: Tensor, axis: int) -> bool:
     return bool(max(gaps) * _CONTRAST < odd_gap)
 
 
+def _are_copies(tensor: Tensor) -> bool:
+    """Whether it holds the same for each row. Its size alone may match theirs by chance."""
+    return tensor.shape[:1] == (ROWS,) and tensor.allclose(tensor[:1], rtol=1e-2, equal_nan=True)
+
+
 class OpWatcher(TorchDispatchMode):
     """Sees every op of this thread, also those that a module runs on its children's weights."""
 
@@ -85,6 +90,7 @@ class ProbeBatch(Batch):
         self._output_axes: dict[OutputKey, int | None] = {}
         # All axes but the last, of the latest input that had the rows first.
         self._leading = torch.Size([0])
+        self._sequences = 0  # in the latest input that had several for each row, such as choices
 
     def watch(self, model: Any, inputs: Inputs) -> Any:
         """Runs one forward pass, and returns its output."""
@@ -104,7 +110,7 @@ class ProbeBatch(Batch):
             axes = [axis for axis in range(tensor.dim()) if has_pattern(tensor, axis)]
             if len(axes) == 1:
                 self._output_axes.setdefault((names, tensor.dim()), axes[0])
-            elif axes or tensor.shape[:1] != (ROWS,):
+            elif axes or not _are_copies(tensor):
                 self._output_axes[names, tensor.dim()] = None
 
     def layout(self) -> RowLayout:
@@ -150,7 +156,10 @@ class ProbeBatch(Batch):
         # After a selection, the rows may have had equally many entries only by chance.
         if self._ops.selection is not None and share not in known_shares:
             return None
-        return share if share == 1 or x.dim() > 2 else None
+        if x.dim() > 2:
+            self._sequences = len(x)
+        # A matrix may hold a pooled vector for each of those sequences.
+        return share if share == 1 or len(x) == self._sequences else None
 
     def _share_of_copies(self, x: Tensor) -> int | None:
         """The share of an input that is the same in all rows, such as DETR's queries.

@@ -17,6 +17,7 @@ from transformers import StoppingCriteriaList
 
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.layout import RowsLost
+from ctx2lora.model.patch.entry_points import Method
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.whisper import drops_rows
 from ctx2lora.model.rows.inputs import is_cache
@@ -38,16 +39,16 @@ class Passes:
             _announced.add(patch)
             logger.warning("%s, so such a batch runs once for each of its adapters", cause)
 
-    def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def forward(self, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if any(name.endswith(_LABELS) and value is not None for name, value in kwargs.items()):
             # A loss covers all the rows, so the head has to see them together.
             model = with_backbone(self._model, partial(self._forward, BACKBONE))
             try:
-                return model(*args, **kwargs)
+                return method.on(model)(*args, **kwargs)
             except RowsLost as error:
                 advice = "leave out the labels, and compute the loss from the logits"
                 raise RowsLost(f"{error}; {advice}") from error
-        return self._forward(MODEL, self._model, args, kwargs)
+        return self._forward(MODEL, method.on(self._model), args, kwargs)
 
     def generate(
         self, args: Sequence[Any], kwargs: dict[str, Any], setting: Callable[[str], Any]

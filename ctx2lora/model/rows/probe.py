@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,7 @@ from ctx2lora.adapters.residents import EXTRA_LORA, Fitted, Resident
 from ctx2lora.checkpoints.loading import cache_keyword
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.layout import TOKENS, RowLayout
+from ctx2lora.model.patch.entry_points import Method
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.watch import without_foreign_hooks
 from ctx2lora.model.rows import inputs as probes
@@ -31,11 +33,11 @@ _unfollowed: WeakKeyDictionary[RowLayout, WeakKeyDictionary[Resident, list[str]]
 def text_layout(model: Any, patch: Patch) -> RowLayout:
     """The layout of a decoder that is given text. It holds at any sizes."""
     key = _model_state(model, patch)
-    return _cached(patch, key, key, lambda: _probe(model, patch, None, 0, probes.ROWS))
+    return _cached(patch, key, key, lambda: _probe(Method(model), patch, None, 0, probes.ROWS))
 
 
 def probed_layout(
-    model: Any,
+    method: Method,
     patch: Patch,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -45,19 +47,25 @@ def probed_layout(
     needs_rows: bool,
 ) -> RowLayout:
     """The layout of this call. Without `needs_rows`, the probe only looks for bypassed weights."""
-    inputs = probes.forward_inputs(model, args, kwargs, generates)
-    if probes.is_text(model, inputs, patch.towers is not None):
+    model, inputs = method.module, probes.forward_inputs(method, args, kwargs, generates)
+    if probes.is_text(method, inputs, patch.towers is not None):
         return text_layout(model, patch)
     # An encoder may drop its padding under one kind of attention and keep it under another.
     attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
-    state = _model_state(model, patch), attention, needs_rows
+    choices, name = probes.choice_count(inputs), "forward" if method.is_forward else method.name
+    state = _model_state(model, patch), name, attention, needs_rows, choices
     rounded, exact = ((state, each, probes.size_key(inputs, rows, each)) for each in (True, False))
     count = probes.ROWS if needs_rows else 1
-    return _cached(patch, rounded, exact, lambda: _probe(model, patch, inputs, rows, count))
+    probe = partial(_probe, method, patch, inputs, rows, count)
+    return _cached(patch, rounded, exact, probe, choices)
 
 
 def _cached(
-    patch: Patch, rounded: Hashable, exact: Hashable, probe: Callable[[], RowLayout]
+    patch: Patch,
+    rounded: Hashable,
+    exact: Hashable,
+    probe: Callable[[], RowLayout],
+    choices: int = 1,
 ) -> RowLayout:
     """The layout that is kept under either key, or else that of a new probe."""
 
@@ -70,7 +78,9 @@ def _cached(
             layout = kept() or probe()
             # Windows and chunks that stay within the rows at one size may cross them at another, so
             # such a layout holds only for the exact sizes.
-            has_windows = any(set(shares) - {1, TOKENS} for shares in layout.shares.values())
+            has_windows = any(
+                set(shares) - {1, choices, TOKENS} for shares in layout.shares.values()
+            )
             layouts = _layouts.setdefault(patch, {})
             layouts[exact if has_windows else rounded] = layout
             if len(layouts) > _LAYOUTS_KEPT:
@@ -126,18 +136,19 @@ def _check_unchanged(paths: list[str], patch: Patch, adapter: Fitted) -> None:
 def _model_state(model: Any, patch: Patch) -> Hashable:
     """What a layout depends on.
 
-    A new hook adds a module to watch, and training takes other paths.
+    The model may be a network within the patched one. A new hook adds a module to watch, and
+    training takes other paths.
     """
-    return len(patch.hooks), model.training
+    return id(model), len(patch.hooks), model.training
 
 
 @torch.no_grad()
 @torch.compiler.disable
 def _probe(
-    model: Any, patch: Patch, like: probes.Inputs | None, rows: int, count: int
+    method: Method, patch: Patch, like: probes.Inputs | None, rows: int, count: int
 ) -> RowLayout:
     """Runs `count` rows that are like a call's, or else made-up text."""
-    observer = ProbeBatch([*patch.sites, *patch.hooked_sites()])
+    model, observer = method.module, ProbeBatch([*patch.sites, *patch.hooked_sites()])
 
     def backbone(forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         observer.note_output(BACKBONE, output := forward(*args, **kwargs))
@@ -148,8 +159,8 @@ def _probe(
             if like is None:
                 inputs = probes.text_inputs(model)
             else:
-                inputs = probes.inputs_like(model, like, rows, count)
-            output = observer.watch(with_backbone(model, backbone), inputs)
+                inputs = probes.inputs_like(method, like, rows, count)
+            output = observer.watch(method.on(with_backbone(model, backbone)), inputs)
             observer.note_output(MODEL, output)
             cache = getattr(output, keyword := cache_keyword(model), None)
             if like is None and cache is not None and not probes.is_encoder_decoder(model):
@@ -163,4 +174,4 @@ def _probe(
     if like is None or count == 1:
         return RowLayout(failure=failure)
     # The call's first row, alone and unchanged, may still show the weights that are used.
-    return RowLayout(bypassed=_probe(model, patch, like, rows, 1).bypassed, failure=failure)
+    return RowLayout(bypassed=_probe(method, patch, like, rows, 1).bypassed, failure=failure)
