@@ -37,6 +37,7 @@ LORA_CASES = {
     "transposed": LoraCase([0, -1, 1], [4, 9], 75, [301], transposed=True),
     "transposed prefill": LoraCase([0, -1, 1], [4, 9], 300, [77], length=13, transposed=True),
     "prefill": LoraCase([1, 0, -1, 1], [16, 5], 300, [131, 48], length=37),
+    "rows that straddle tiles": LoraCase([0, 1, 2, 3, 4], [16, 8, 4, 16, 3], 96, [48], length=11),
     "prefill of long rows": LoraCase([0, -1], [16], 1703, [61, 12], length=26),
     "prefill at high rank": LoraCase([1, 0, 1], [512, 65], 530, [50], length=9),
     "prefill with gain and bias": LoraCase(

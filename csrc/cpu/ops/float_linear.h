@@ -47,8 +47,12 @@ class FloatLinear {
     float* data = nullptr;
     int64_t stride = 0;
 
+    bool covers(const Row* first, int64_t wanted, Input form) const {
+      return rows && form == input && first >= rows && first + wanted <= rows + count;
+    }
+    // Whether a kernel can read them here. In tiles, it can begin only where a tile does.
     bool holds(const Row* first, int64_t wanted, Input form) const {
-      return rows && form == input && first >= rows && first + wanted <= rows + count &&
+      return covers(first, wanted, form) &&
              (form != kBf16Tiles || (first - rows) % kBf16TileRows == 0);
     }
     const float* row(const Row* first) const { return data + (first - rows) * stride; }
@@ -85,6 +89,9 @@ class FloatLinear {
     const int64_t stride = input == kBf16Tiles ? round_up(words, kMaxLanes) : padded(words);
     float* data = memory_.x.reserve((count + (input == kFloats ? 0 : kBf16TileRows)) * stride);
     x_ = {rows, count, input, data, stride};
+    if (input == kBf16Tiles && base_ && base_->x_.covers(rows, count, input)) {
+      return isa_.slice_tiles(base_->x_.data, stride, rows - base_->x_.rows, count, data);
+    }
     if (input == kBf16Tiles) {
       Pointer from[kMaxBlockRows];
       for (int64_t i = 0; i < count; ++i) from[i] = call_.x.row(rows[i].input);

@@ -134,12 +134,13 @@ class Plan {
     return multiply_adds / kMinWorkPerFactorLine >= lines / 2;
   }
 
-  // During the base product, either B or the deltas must wait in the cache, so the smaller does.
+  // During the base product, either B or the deltas must wait in the cache. The deltas do if they
+  // are much smaller.
   bool has_large_b(const Block& block) const {
     int64_t excess = 0;  // bytes in a column of each projection
     for (int64_t p = 0; p < std::ssize(call_.projections); ++p) {
       excess += total_rank(block, p) * element_size(call_.pool.factors.dtype) -
-                block.rows.count * element_size(Dtype::kFloat32);
+                block.rows.count * element_size(Dtype::kFloat32) * kMinEarlyExpandGain;
     }
     return excess > 0;
   }

@@ -74,6 +74,9 @@ constexpr int64_t kMinHidingRows = 5;  // with fewer, the weight alone keeps mem
 // A base product prefetches at most one cache line of factors for so many multiply-adds. More
 // would only stall it.
 constexpr int64_t kMinWorkPerFactorLine = 512;
+// Early expands cost a pass that zeroes the deltas and one that adds them. That pays once B is this
+// many times as large as they are.
+constexpr int64_t kMinEarlyExpandGain = 2;
 // So many bytes of LoRA factors may wait in the L2 cache to be used.
 constexpr int64_t kMaxFactorBytesAhead = 256 * 1024;
 // The prefetch distance in a tile's output, whose rows are too short for the hardware prefetcher.

@@ -69,6 +69,24 @@ void transpose_rows(const Pointer* rows, int64_t count, int64_t k, float* to) {
   }
 }
 
+// Copies `count` rows from row `first` on into tiles of their own, with `stride` pairs in a row. It
+// takes one shuffle for each vector, where transposing those rows again would take four.
+void slice_tiles(const float* tiles, int64_t stride, int64_t first, int64_t count, float* to) {
+  const int64_t lane = first % kSide, tile_floats = kSide * stride;
+  const __m512i lanes =
+      _mm512_add_epi32(_mm512_set1_epi32(lane),
+                       _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0));
+  const float* low = tiles + first / kSide * tile_floats;
+  for (int64_t left = count; left > 0; left -= kSide, low += tile_floats, to += tile_floats) {
+    // The next tile may not exist, so it is read only if it holds some of the rows.
+    const float* high = lane + left > kSide ? low + tile_floats : low;
+    for (int64_t at = 0; at < tile_floats; at += kLanes) {
+      store(to + at,
+            (Vec)_mm512_permutex2var_ps((__m512)load(low + at), lanes, (__m512)load(high + at)));
+    }
+  }
+}
+
 // Adds the first `rows` rows of a 16 x 16 tile of sums to c.
 template <bool kIsTransposed>
 CTX2LORA_INLINE void add_to_rows(const Vec* tile, int64_t rows, float* c, int64_t stride) {

@@ -119,6 +119,8 @@ struct Isa {
   // These take up to kMaxBlockRows rows, and x needs room for whole tiles. `bf16_tiled_nk` takes
   // any k, with x as `transpose_rows` writes it. The AMX products take rows of pairs.
   void (*transpose_rows)(const Pointer* rows, int64_t count, int64_t k, float* to) = nullptr;
+  void (*slice_tiles)(const float* tiles, int64_t stride, int64_t first, int64_t count,
+                      float* to) = nullptr;
   void (*bf16_tiled_nk)(const Gemm&) = nullptr;
   void (*amx_kn)(const Gemm&) = nullptr;
   QuantGemmKernel amx_quant_nk = nullptr;

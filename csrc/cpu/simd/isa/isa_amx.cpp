@@ -22,7 +22,7 @@ CTX2LORA_END_TARGET
 
 const Isa kAmx = [] {
   Isa isa = kAvx512;
-  isa.name = "amx", isa.transpose_rows = transpose_rows;
+  isa.name = "amx", isa.transpose_rows = transpose_rows, isa.slice_tiles = slice_tiles;
   isa.bf16_tiled_nk = amx_nk, isa.amx_kn = amx_kn, isa.amx_quant_nk = amx_quant_nk;
   return isa;
 }();

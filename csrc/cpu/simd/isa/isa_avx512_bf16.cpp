@@ -29,7 +29,8 @@ CTX2LORA_END_TARGET
 const Isa kAvx512Bf16 = [] {
   Isa isa = kAvx512;
   isa.name = "avx512_bf16", isa.bf16_dot_nk = bf16_dot_nk, isa.bf16_dot_kn = bf16_dot_kn;
-  isa.transpose_rows = transpose_rows, isa.bf16_tiled_nk = bf16_dot_tiled_nk;
+  isa.transpose_rows = transpose_rows, isa.slice_tiles = slice_tiles,
+  isa.bf16_tiled_nk = bf16_dot_tiled_nk;
   isa.quant_bf16_tiles_nk = quant_bf16_tiles_nk;
   isa.quant_bf16_panel_nk = quant_panel_nk<Bf16Pair>;
   isa.bf16_prefill_attention = prefill_attention_as<Bf16Pair, BFloat16>;
