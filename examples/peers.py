@@ -37,6 +37,32 @@ def moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down
     return out.to(x.dtype)
 
 
+def moe_lora(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_a: Tensor,
+    gate_up_b: Tensor,
+    down_a: Tensor,
+    down_b: Tensor,
+    adapter_ids: Tensor,
+) -> Tensor:
+    """For `bench moe --adapters`."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in topk_ids.unique().tolist():
+        tokens, choices = torch.where(topk_ids == expert)
+        ids = adapter_ids[tokens]
+        hidden = lora(
+            x[tokens, None], gate_up[expert], gate_up_a[:, expert], gate_up_b[:, expert], ids
+        )
+        gate, up = hidden.chunk(2, dim=2)
+        y = lora(F.silu(gate) * up, down[expert], down_a[:, expert], down_b[:, expert], ids)
+        out.index_add_(0, tokens, y[:, 0] * topk_weights[tokens, choices, None])
+    return out.to(x.dtype)
+
+
 def attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor, window: int
 ) -> Tensor:

@@ -6,6 +6,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,24 @@ class Profile:
 
     def add_steps(self, workload: str, generate: Stepper) -> dict[str, dict[str, float]]:
         """Profiles a prefill and some decode steps. Returns each op's milliseconds, by phase."""
+        ops, (start, prefilled, *ends) = self._marked(workload, partial(generate, DECODE_STEPS))
+        return {
+            "prefill": self._by_op(ops, start, prefilled, 1),
+            "decode": self._by_op(ops, prefilled, ends[DECODE_STEPS - 1], DECODE_STEPS),
+        }
+
+    def add_forward(self, workload: str, forward: Call) -> dict[str, float]:
+        """Profiles one pass of an encoder. Returns each op's milliseconds."""
+        ops, (start, end) = self._marked(workload, lambda mark: (forward(), mark()))
+        return self._by_op(ops, start, end, 1)
+
+    def save(self, path: Path) -> None:
+        write_text(path, json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}))
+
+    def _marked(
+        self, workload: str, run: Callable[[Call], object]
+    ) -> tuple[list[Any], list[float]]:
+        """Returns the events of a run, and the times of its start and of each call of its mark."""
 
         def mark() -> None:
             clock(self._device)
@@ -48,20 +67,13 @@ class Profile:
 
         with self._recording() as profiler, record_function(workload):
             mark()
-            generate(DECODE_STEPS, mark)
+            run(mark)
         events = [each for each in profiler.events() if each.name != workload]
         marks = (
             each for each in events if (each.name, each.device_type) == (_MARK, DeviceType.CPU)
         )
-        start, prefilled, *ends = sorted(each.time_range.start for each in marks)
-        ops = [each for each in events if each.name != _MARK]
-        return {
-            "prefill": self._by_op(ops, start, prefilled, 1),
-            "decode": self._by_op(ops, prefilled, ends[DECODE_STEPS - 1], DECODE_STEPS),
-        }
-
-    def save(self, path: Path) -> None:
-        write_text(path, json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}))
+        times = sorted(each.time_range.start for each in marks)
+        return [each for each in events if each.name != _MARK], times
 
     @contextmanager
     def _recording(self) -> Iterator[profile]:

@@ -23,7 +23,9 @@ def random_prompts(vocabulary: int, rows: int, length: int) -> torch.Tensor:
     return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0))
 
 
-def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
+def random_adapter(
+    sites: Sequence[Site], rank: int, seed: int, task_type: str | None = "CAUSAL_LM"
+) -> Adapter:
     """The adapter is strong enough that dropping it fails a check of the logits."""
     normal = partial(torch.randn, generator=torch.Generator().manual_seed(seed))
     tensors: dict[str, torch.Tensor] = {}
@@ -43,7 +45,7 @@ def random_adapter(sites: Sequence[Site], rank: int, seed: int) -> Adapter:
     config = {
         "peft_type": "LORA",
         "peft_version": "0.22.0",
-        "task_type": "CAUSAL_LM",
+        "task_type": task_type,
         "r": rank,
         "lora_alpha": 2 * rank,
         "target_modules": modules,

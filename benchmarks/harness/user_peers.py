@@ -1,10 +1,13 @@
 """Loading the kernels that `--peer` names."""
 
 import importlib.util
+import os
 import pkgutil
+import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from itertools import count
@@ -15,6 +18,8 @@ from ctx2lora.bench.harness.user_checks import Kernel
 from ctx2lora.errors import Ctx2LoraError, first_line, prefixed
 from ctx2lora.io.files import user_path
 
+_FORMS = "FILE.py:FUNCTION or PACKAGE.MODULE:FUNCTION"
+_MODULE_NAME = re.compile(r"\w+(\.\w+)*")
 _numbers = count()
 
 
@@ -24,9 +29,12 @@ def load_peers(specifications: Sequence[str]) -> dict[str, Kernel]:
     for specification in specifications:
         file, _, name = specification.rpartition(":")
         if not file or not name.isidentifier():
-            raise Ctx2LoraError(f"--peer takes FILE.py:FUNCTION, not {specification!r}")
+            raise Ctx2LoraError(f"--peer takes {_FORMS}, not {specification!r}")
         with prefixed(file):
-            kernel = getattr(import_file(user_path(file).resolve()), name, None)
+            path = user_path(file)
+            is_file = path.is_file() or not _MODULE_NAME.fullmatch(file) or file.endswith(".py")
+            module = import_file(path.resolve()) if is_file else _imported_by_name(file)
+            kernel = getattr(module, name, None)
             if not callable(kernel):
                 raise Ctx2LoraError(f"it has no function {name}")
         kernels[specification] = kernel
@@ -52,11 +60,26 @@ def _imported(path: Path, helpers: list[str]) -> ModuleType:
     beside = [each.name for each in pkgutil.iter_modules([folder])]
     helpers[:] = [name for name in beside if name not in sys.modules]
     try:
-        loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise Ctx2LoraError(f"importing it raised {cause}") from error
+        with _reporting_errors():
+            loader.exec_module(module)
     finally:  # from now on, they must not hide an installed package
         sys.path.remove(folder)
         sys.path.append(folder)
     return module
+
+
+def _imported_by_name(name: str) -> ModuleType:
+    """Imports a module that is installed, or else that lies in the working folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    with _reporting_errors():
+        return importlib.import_module(name)
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Ctx2LoraError(f"importing it raised {cause}") from error

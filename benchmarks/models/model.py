@@ -1,4 +1,4 @@
-"""`bench model`: the prefill and decode of a whole model, beside its peers.
+"""`bench model`: the prefill and decode of a whole model, or an encoder's pass, beside its peers.
 
 A `Workload` is the model with its adapters and prompts. A `Lineup` lists the `Peer`s for that kind
 of model. For each batch, every peer's logits are checked, and then all are timed in turns.
@@ -20,12 +20,13 @@ from ctx2lora.bench.harness.quantization import Quantization
 from ctx2lora.bench.harness.report import Parameters, Report, Result
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
-from ctx2lora.bench.models import lineups
+from ctx2lora.bench.models import encoders, lineups
 from ctx2lora.bench.models.generation import Prompts, engine_steps, generate_path, generate_steps
 from ctx2lora.bench.models.lineups import Lineup
 from ctx2lora.bench.models.peers import Peer
-from ctx2lora.bench.models.workload import Spec, Workload, is_experts, packed_bits
+from ctx2lora.bench.models.workload import Spec, Workload, is_decoder, is_experts, packed_bits
 from ctx2lora.checkpoints.loading import load_model
+from ctx2lora.checkpoints.modules import token_tables
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.wrapper import MultiLoraModel
 from ctx2lora_kernels.testing.cases import relative_error
@@ -56,8 +57,14 @@ def run(
     options: dict[str, Any] = {"quantize": quantize, "activations": activations}
     options["dtype"] = settings.dtype
     model = MultiLoraModel(load_model(name, **options).to(device))
-    if not model.model.can_generate() or model.config.is_encoder_decoder:
-        raise Ctx2LoraError(f"{name} is not a causal language model")
+    if (
+        model.config.is_encoder_decoder
+        or model.model.main_input_name != "input_ids"
+        or not token_tables(model.model)
+    ):
+        raise Ctx2LoraError(f"{name} is not a causal language model or a text encoder")
+    if not is_decoder(model) and (other_engine or packed_bits(model)):
+        raise Ctx2LoraError(f"{name} is an encoder, which is timed in floats and against PEFT")
     if packed_bits(model) and compiled:
         raise Ctx2LoraError("a quantised model is timed on the engine, so without --compile")
     spec, make_lineup = chosen or _by_kind(model)
@@ -65,10 +72,13 @@ def run(
         adapters=adapters or spec.adapters, rank=rank or spec.rank, batches=batches or spec.batches
     )
     with ExitStack() as resources:
-        lineup = make_lineup(workload := Workload(name, model, options, spec, resources))
+        kind = Workload if is_decoder(model) else encoders.EncoderWorkload
+        lineup = make_lineup(workload := kind(name, model, options, spec, resources))
         if compiled:
             model.compile(mode="reduce-overhead" if device.type == "cuda" else None, dynamic=False)
             path = "patched layers, compiled"
+        elif not is_decoder(model):
+            path = "patched layers"
         else:
             path = lineup.engine.path if lineup.engine else generate_path(model)
         path = "; ".join([path, *lineup.versions])
@@ -78,6 +88,8 @@ def run(
 
 
 def _by_kind(model: MultiLoraModel) -> Choice:
+    if not is_decoder(model):
+        return encoders.ENCODER, encoders.against_peft
     if packed_bits(model):
         return lineups.ENGINE, lineups.on_the_engine
     if any(map(is_experts, model.runtime.sites)):
@@ -110,7 +122,10 @@ def _figures(workload: Workload, lineup: Lineup, settings: Settings) -> Iterator
         # The check has warmed a large model up, and each further pass would take seconds.
         is_warm = workload.is_large and lineup.engine is not None
         timings, ops = compare(samplers, settings.rounds, screen=not is_warm), {}
-        if settings.profile:
+        if settings.profile and not is_decoder(workload.model):
+            forward = partial(workload.model, **batch.inputs())
+            ops = {encoders.PHASE: settings.profile.add_forward(label, forward)}
+        elif settings.profile:
             ops = settings.profile.add_steps(label, _stepper(workload, lineup, batch))
         for phase, by_peer in timings.items():
             sizes: Parameters = {"phase": phase, "rows": rows, "tokens": length}

@@ -57,10 +57,10 @@ class Workload:
         self.resources = resources
         self.scratch = Path(resources.enter_context(tempfile.TemporaryDirectory()))
         self.folders = {f"adapter{i}": self.scratch / str(i) for i in range(spec.adapters)}
-        self._head, self._body = model.model.get_output_embeddings().weight, body_sites(model)
-        self._adapted = list(filter(spec.adapts, self._body))
+        self._body, task_type = body_sites(model), "CAUSAL_LM" if is_decoder(model) else None
+        self.adapted = list(filter(spec.adapts, self._body))
         for seed, (adapter, folder) in enumerate(self.folders.items()):
-            random_adapter(self._adapted, spec.rank, seed).save(folder)
+            random_adapter(self.adapted, spec.rank, seed, task_type).save(folder)
             model.load_adapter(folder, adapter)
 
     def batch(self, rows: int, length: int) -> Prompts:
@@ -68,7 +68,7 @@ class Workload:
         if self.spec.has_real_text:
             ids = real_text(self.name, rows, length)
         else:
-            ids = random_prompts(len(self._head), rows, length)
+            ids = random_prompts(self.model.runtime.vocabulary, rows, length)
         return Prompts(ids.to(self.model.device), list(islice(cycle(self.folders), rows)))
 
     def first_logits(self, batch: Prompts) -> Tensor:
@@ -89,11 +89,12 @@ class Workload:
         for hook in hooks:
             hook.remove()
         (rows, length), work = batch.ids.shape, {}
+        head = self.model.model.get_output_embeddings().weight
         for step, (phase, tokens) in enumerate([("prefill", rows * length), ("decode", rows)]):
-            read, products = self._head.nbytes, rows * self._head.numel()
+            read, products = head.nbytes, rows * head.numel()
             for site in self._body:
                 size = site.shape[-2] * site.shape[-1]
-                factors = self._factors(site) if with_adapters and self.spec.adapts(site) else 0
+                factors = self.factors(site) if with_adapters and self.spec.adapts(site) else 0
                 ids = experts[site.module][step] if site.module in experts else torch.zeros(tokens)
                 by_adapter = ids.view(rows, -1)[: self.spec.adapters]
                 weight = getattr(site.module, site.parameter)
@@ -109,7 +110,7 @@ class Workload:
         model, inputs = self.model.model, self.batch(*max(self.spec.batches)).inputs()
         source = self.name, type(model).__name__, self.load_options
         resident, blocks = in_new_process(resident_bytes, *source, self.folders, inputs, on_engine)
-        factors = sum(torch.Size(s.shape[:-2]).numel() * self._factors(s) for s in self._adapted)
+        factors = sum(torch.Size(s.shape[:-2]).numel() * self.factors(s) for s in self.adapted)
         file = self.gguf_file()
         weights = file.stat().st_size if file else sum(p.nbytes for p in model.parameters())
         return resident / (weights + factors * self.spec.adapters * self.dtype.itemsize + blocks)
@@ -118,9 +119,13 @@ class Workload:
         """The GGUF file that holds the model's weights as they are, if there is one."""
         return None if self.load_options["quantize"] else model_origin(self.model.model).gguf_path
 
-    def _factors(self, site: Site) -> int:
+    def factors(self, site: Site) -> int:
         """The number of one adapter's parameters on a layer, or on one of its experts."""
         return self.spec.rank * sum(site.shape[-2:])
+
+
+def is_decoder(model: MultiLoraModel) -> bool:
+    return bool(model.model.can_generate())
 
 
 def is_experts(site: Site) -> bool:

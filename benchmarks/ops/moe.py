@@ -24,13 +24,14 @@ from ctx2lora.bench.harness.shapes import (
     require_room,
     shape_name,
 )
-from ctx2lora.bench.harness.user_checks import Arguments, NextStep, UserChecks
+from ctx2lora.bench.harness.user_checks import Arguments, NextStep, OtherBatch, UserChecks
 from ctx2lora.bench.ops import moe_peers, vllm_peers
+from ctx2lora.bench.ops.moe_adapters import StackedFactors, random_adapters, segment_loop
 from ctx2lora.bench.ops.moe_routing import BATCHES, Batches, routings
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.models import read_model
 from ctx2lora.placement.traces.trace import Trace, checked_phase
-from ctx2lora_kernels import experts, route, sort_by_expert
+from ctx2lora_kernels import LoraPool, RowTable, experts, route, sort_by_expert
 from ctx2lora_kernels.core.tuning import MAX_EXPERTS
 from ctx2lora_kernels.moe.routing import MAX_TOP_K
 from ctx2lora_kernels.testing.cases import EXPERT_TOLERANCE, ExpertCase, ExpertProblem
@@ -41,7 +42,11 @@ SHAPES = {
     "qwen3-235b-a22b": MoeShape(128, 8, 4096, 1536),
 }
 DEFAULT_SHAPES = ("granite", "qwen3-30b-a3b")  # the largest takes 25 GB with its fp32 copy
+DEFAULT_ADAPTERS, DEFAULT_RANK = 8, 16
 MAX_COPIED_BYTES = 2**32  # batched_mm copies an expert for every pair; above this it is left out
+
+# Makes a peer's calls from what builds its layer, the copies of the weights, and their dtype.
+MakeCalls = Callable[[Callable[..., Any], list[Any], torch.dtype], list[Call]]
 
 
 class Sweep(NamedTuple):
@@ -50,18 +55,28 @@ class Sweep(NamedTuple):
     tokens: Sequence[int] = ()
     traces: Sequence[Path] = ()
     phase: str | None = None
+    adapters: Sequence[int] = ()
+    ranks: Sequence[int] = ()
+
+    @property
+    def adapter_sizes(self) -> list[tuple[int, int]]:
+        """Each number of adapters with each rank. Without either option, there are none."""
+        if not self.adapters and not self.ranks:
+            return [(0, 0)]
+        return list(product(self.adapters or [DEFAULT_ADAPTERS], self.ranks or [DEFAULT_RANK]))
 
 
 def run(sweep: Sweep, quantization: Quantization, settings: Settings) -> Report:
     (shapes, trace), tokens = _shapes_and_trace(sweep), sweep.tokens or [1, 8, 128]
     phase = checked_phase(trace, sweep.phase) if trace else ""
-    require_few(shapes, tokens)
+    require_few(shapes, tokens, sweep.adapter_sizes)
+    ranks = max(min(count, max(tokens)) * rank for count, rank in sweep.adapter_sizes)
     for name, shape in shapes.items():
         if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, MAX_TOP_K):
             limits = f"{MAX_EXPERTS} experts, of which a token takes up to {MAX_TOP_K}"
             raise Ctx2LoraError(f"{name}: there may be {limits}, and no more than there are")
         quantization.check(name, shape.hidden, shape.width)
-        require_room({name: _bytes_needed(shape, max(tokens), settings)}, settings.device)
+        require_room({name: _bytes_needed(shape, max(tokens), ranks, settings)}, settings.device)
 
     def figures() -> Iterator[Result]:
         layer = None
@@ -69,7 +84,8 @@ def run(sweep: Sweep, quantization: Quantization, settings: Settings) -> Report:
             if layer is None or layer.name != name:
                 layer = None  # frees its weights first
                 layer = MoeLayer(name, shapes[name], quantization, settings)
-            yield from layer.measure(count, routings(shapes[name], count, trace, phase))
+            named = routings(shapes[name], count, trace, phase)
+            yield from layer.measure(count, named, sweep.adapter_sizes)
 
     title = f"A MoE layer{quantization}"
     if trace:
@@ -101,10 +117,12 @@ def _shapes_and_trace(sweep: Sweep) -> tuple[dict[str, MoeShape], Trace | None]:
     return shapes, trace
 
 
-def _bytes_needed(shape: MoeShape, tokens: int, settings: Settings) -> int:
+def _bytes_needed(shape: MoeShape, tokens: int, ranks: int, settings: Settings) -> int:
+    """`ranks` is the sum over the adapters."""
     size = 4 + settings.dtype.itemsize * (2 + len(settings.user_peers))
     pairs = tokens * shape.top_k * (24 * (shape.hidden + shape.width) + 16 * BATCHES)
-    return 3 * shape.experts * shape.hidden * shape.width * size + pairs
+    factors = ranks * (2 * shape.hidden + 3 * shape.width)
+    return shape.experts * (3 * shape.hidden * shape.width + factors) * size + pairs
 
 
 class MoeLayer:
@@ -125,7 +143,12 @@ class MoeLayer:
             clone = quantization.copy
             self._ours = self._copies(clone(p.up), clone(p.down), clone)
 
-    def measure(self, tokens: int, named: dict[str, Batches]) -> Iterator[Result]:
+    def measure(
+        self,
+        tokens: int,
+        named: dict[str, Batches],
+        adapter_sizes: Sequence[tuple[int, int]] = ((0, 0),),
+    ) -> Iterator[Result]:
         def sizes(op: str, **others: str) -> Parameters:
             return {"op": op, "shape": self.name, "tokens": tokens, **others}
 
@@ -133,7 +156,10 @@ class MoeLayer:
         for routing, batches in named.items():
             batches = [each.to(self._settings.device) for each in batches]
             yield self._sort(sizes("sort", routing=routing), batches[0])
-            yield self._experts(sizes("experts", routing=routing), batches)
+            for count, rank in dict.fromkeys((min(n, tokens), rank) for n, rank in adapter_sizes):
+                lora: Parameters = {"adapters": count, "rank": rank} if count else {}
+                self._problem.adapters = random_adapters(self._problem, count, rank)
+                yield self._experts(sizes("experts", routing=routing) | lora, batches)
 
     def _copies(
         self, up: Tensor, down: Tensor, clone: Callable[[Tensor], Tensor]
@@ -180,7 +206,8 @@ class MoeLayer:
 
     def _experts(self, sizes: Parameters, batches: Batches) -> Result:
         p, s, pairs = self._problem, self._settings, batches[0].numel()
-        p.case, p.ids = replace(p.case, slots=[-1] * len(batches[0])), batches[0]
+        slots = [t % len(p.adapters) if p.adapters else -1 for t in range(len(batches[0]))]
+        p.case, p.ids = replace(p.case, slots=slots), batches[0]
         generator = torch.Generator(s.device).manual_seed(0)
         p.x = torch.randn(len(p.ids), 1, p.case.hidden, device=s.device, generator=generator)
         p.x = p.x.to(s.dtype)
@@ -198,8 +225,12 @@ class MoeLayer:
         def user_arguments() -> list[Arguments]:
             x, weights = p.x[:, 0].clone(), p.weights.clone()
             copies = [(up.clone(), down.clone()) for up, down in self._floats[s.dtype]]
+            lora = self._user_adapters(slots)
             return [
-                [(x, ids.clone(), weights, *stacks) for ids in batches[number :: len(copies)]]
+                [
+                    (x, ids.clone(), weights, *stacks, *lora)
+                    for ids in batches[number :: len(copies)]
+                ]
                 for number, stacks in enumerate(copies)
             ]
 
@@ -210,12 +241,41 @@ class MoeLayer:
             step.x, step.ids, step.weights = -p.x, (p.ids + 1) % p.case.experts, 0.5 + p.weights
             values = {0: step.x[:, 0], 1: step.ids, 2: step.weights}
             next_step = NextStep("x, topk_ids and topk_weights", values, step.expected()[:, 0])
-            return UserChecks(last.expected()[:, 0], [next_step])
+            other_batch = None
+            if len(p.adapters) > 1:
+                other = copy.copy(p)
+                other.case = replace(p.case, slots=[len(p.adapters) - 1 - each for each in slots])
+                arguments: tuple[Tensor, ...] = (
+                    p.x[:, 0],
+                    p.ids,
+                    p.weights,
+                    *self._floats[s.dtype][0],
+                )
+                arguments += self._user_adapters(other.case.slots)
+                other_batch = OtherBatch("adapter_ids", arguments, other.expected()[:, 0])
+            return UserChecks(last.expected()[:, 0], [next_step], other_batch)
 
+        if p.adapters:
+            self._add_adapted_peers(comparison, calls, limit)
+        else:
+            self._add_bare_peers(comparison, calls, limit)
+        user_limit = max(2 * limit, self._quantization.tolerance(0))
+        comparison.add_user_peers(user_arguments, user_limit, user_checks)
+        used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
+        # Each adapter's factors for an expert are read once, if some token takes both.
+        factors = sum(w.rank * sum(w.shape[1:]) for each in p.adapters[:1] for w in each)
+        by_token = torch.tensor(slots, device=s.device)[:, None] * self._shape.experts
+        groups = sum(len((by_token + ids).unique()) for ids in batches) / len(batches)
+        size = used * self._size + groups * factors * s.dtype.itemsize
+        return comparison.result(sizes, size, 2 * pairs * (expert_size + factors))
+
+    def _add_bare_peers(self, comparison: Comparison, calls: MakeCalls, limit: float) -> None:
+        p, s = self._problem, self._settings
+        copied = p.ids.numel() * 3 * p.case.hidden * p.case.width
         ours = partial(calls, partial(partial, experts), self._ours, s.dtype)
         comparison.add_peer(OURS, s.dtype, ours, self._quantization.tolerance(limit))
         for peer, (dtype, copies) in product(moe_peers.IMPLEMENTATIONS, self._floats.items()):
-            if peer != "batched_mm" or pairs * expert_size * dtype.itemsize <= MAX_COPIED_BYTES:
+            if peer != "batched_mm" or copied * dtype.itemsize <= MAX_COPIED_BYTES:
                 stock = partial(calls, partial(moe_peers.experts, peer), copies, dtype)
                 comparison.add_peer(peer, dtype, stock, 2 * limit)
         if s.device.type == "cuda" and not vllm_peers.why_no_experts(s.device):
@@ -223,11 +283,32 @@ class MoeLayer:
                 calls, partial(partial, vllm_peers.experts), self._floats[s.dtype], s.dtype
             )
             comparison.add_peer("vLLM", s.dtype, fused, 2 * limit)
-        user_limit = max(2 * limit, self._quantization.tolerance(0))
-        comparison.add_user_peers(user_arguments, user_limit, user_checks)
-        used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
-        return comparison.result(sizes, used * self._size, 2 * pairs * expert_size)
+
+    def _add_adapted_peers(self, comparison: Comparison, calls: MakeCalls, limit: float) -> None:
+        """transformers has no adapters, and PEFT takes no mixed batch on experts."""
+        p, s = self._problem, self._settings
+        pool = LoraPool.pack(p.adapters)
+        adapted = partial(experts, pool=pool, rows=RowTable.from_ids(p.case.slots, pool))
+        ours = partial(calls, partial(partial, adapted), self._ours, s.dtype)
+        comparison.add_peer(OURS, s.dtype, ours, self._quantization.tolerance(limit))
+        bare = partial(calls, partial(partial, experts), self._ours, s.dtype)
+        comparison.add_peer("ours with no adapter", s.dtype, bare, None)
+        slots = torch.tensor(p.case.slots, device=s.device)
+        for dtype, copies in self._floats.items():
+            factors = StackedFactors.of(p.adapters, dtype)
+            loop = partial(partial, segment_loop, factors=factors, slots=slots)
+            comparison.add_peer(
+                "segment loop", dtype, partial(calls, loop, copies, dtype), 2 * limit
+            )
+
+    def _user_adapters(self, slots: Sequence[int]) -> tuple[Tensor, ...]:
+        """The arguments that a user's kernel gets after the usual five."""
+        if not self._problem.adapters:
+            return ()
+        factors = StackedFactors.of(self._problem.adapters, self._settings.dtype)
+        return (*factors, torch.tensor(slots, device=self._settings.device))
 
 
 def _workload(sizes: Parameters) -> str:
-    return " ".join(map(str, sizes.values()))
+    named = ("adapters", "rank")
+    return " ".join(f"{key} {each}" if key in named else str(each) for key, each in sizes.items())

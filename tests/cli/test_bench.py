@@ -128,6 +128,22 @@ def test_bench_model(cli, saved):
         assert expected in result.out
 
 
+@pytest.mark.slow
+def test_bench_model_on_an_encoder(cli, tmp_path):
+    tiny_model("roberta").save_pretrained(tmp_path)
+    options = ("--adapters=3", "--rounds=1", "--dtype=float32", "--json")
+    profile = f"--profile={tmp_path / 'trace.json'}"
+    report = json.loads(cli("bench", "model", tmp_path, "--batch=4x9", profile, *options).out)
+    (result,) = report["results"]
+    assert set(result["timings"]) == {OURS, "ours with no adapter", "PEFT", "transformers"}
+    assert max(result["errors"].values()) < 1e-4
+    assert "ctx2lora::lora_linear" in result["breakdown"]
+    assert report["targets"][0]["name"] == "forward 4x9: ours over ours with no adapter"
+    assert "tokens in a row" in cli("bench", "model", tmp_path, "--batch=1x9999", *options).err
+    tiny_model("vit").save_pretrained(tmp_path)
+    assert "or a text encoder" in cli("bench", "model", tmp_path).err
+
+
 def test_bench_moe(cli):
     result = cli("bench", "moe", "--shape=tiny", "--tokens=30", "--rounds=1", "--json")
     peers = {r["workload"]: set(r["timings"]) for r in json.loads(result.out)["results"]}

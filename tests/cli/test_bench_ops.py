@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -51,6 +52,8 @@ def bench(cli):
         ((*LORA, "--quantize=int4"), "prepared_lora"),
         (MOE, "moe"),
         ((*MOE, "--quantize=NF4"), "moe"),
+        ((*MOE, "--adapters=3", "--rank=4"), "moe_lora"),
+        ((*MOE, "--quantize=int4", "--rank=2"), "moe_lora"),
         (ATTENTION, "attention"),
         ((*ATTENTION, "--window=3"), "attention"),
     ],
@@ -63,6 +66,25 @@ def test_the_examples_and_every_peer_are_right(bench, command, function, dtype):
     last = report["results"][-1]
     assert last["errors"][f"{name} {dtype}"] < 10 * torch.finfo(getattr(torch, dtype)).eps
     assert len(last["timings"][name]["samples"]) == 2
+
+
+def test_a_peer_in_a_package_and_one_that_ignores_the_adapters(bench, tmp_path, monkeypatch):
+    (package := tmp_path / "peer_package").mkdir()
+    (package / "examples.py").write_text(EXAMPLES.read_text())
+    (package / "kernels.py").write_text(
+        "import torch\n"
+        "from .examples import moe, moe_lora\n"
+        "def bare(*arguments): return moe(*arguments[:5])\n"
+        "def in_turns(*arguments): return moe_lora(*arguments[:9], torch.arange(5) % 3)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    names = [f"peer_package.kernels:{name}" for name in ("moe_lora", "bare", "in_turns")]
+    result = bench(*MOE, "--adapters=3", *(f"--peer={name}" for name in names))["results"][-1]
+    assert result["workload"].endswith("adapters 3 rank 16")
+    assert set(result["timings"]) == {OURS, "ours with no adapter", "segment loop", names[0]}
+    assert "is off by" in result["failures"][names[1]]
+    assert "other adapter_ids" in result["failures"][names[2]]
 
 
 BAD_PEERS = """
@@ -254,6 +276,9 @@ def test_a_tolerance_admits_a_rough_peer(bench, bad_peers):
     [
         ("lora --peer=k.py", "FILE.py:FUNCTION"),
         ("lora --peer=missing.py:f", "missing.py: there is no such file"),
+        ("lora --peer=missing.module:f", "raised ModuleNotFoundError: No module named 'missing'"),
+        ("lora --peer=json.decoder:f", "json.decoder: it has no function f"),
+        ("moe --adapters=60000 --tokens=60000 --rank=512", "GB are free"),
         ("lora --peer=k.py:g", "k.py: it has no function g"),
         ("lora --peer=broken.py:f", "broken.py: importing it raised SyntaxError"),
         ("lora --shape=12x0", "give INPUTSxOUTPUTS"),

@@ -39,7 +39,10 @@ def model(
         str | None, typer.Argument(help=f"{MODEL_HELP} Default: SmolLM2-135M-Instruct.")
     ] = None,
     adapters: Annotated[
-        int | None, typer.Option(min=1, help="Random adapters to load. Default: 32, or 8 for MoE.")
+        int | None,
+        typer.Option(
+            min=1, help="Random adapters to load. Default: 32, 8 for MoE, 16 for an encoder."
+        ),
     ] = None,
     rank: Annotated[
         int | None, typer.Option(min=1, max=512, help="Default: 16, or 8 for MoE.")
@@ -48,7 +51,8 @@ def model(
         list[str] | None,
         typer.Option(
             metavar="ROWSxTOKENS",
-            help="Repeatable. Default: 1x16, 8x16, 32x16, or 1x128, 8x16 for MoE.",
+            help="Repeatable. Default: 1x16, 8x16, 32x16; for MoE 1x128, 8x16; for an encoder "
+            "16x12, 16x128.",
         ),
     ] = None,
     compiled: Annotated[
@@ -66,7 +70,7 @@ def model(
     activations: ActivationsOption = None,
     rounds: RoundsOption = 5,
 ) -> None:
-    """Prefill and decode of a whole model. With --profile, also where their time goes."""
+    """A decoder's prefill and decode, or an encoder's pass. --profile shows where time goes."""
     if llama_cpp and openvino:
         raise typer.BadParameter("give --llama-cpp or --openvino, not both")
     batches = [_rows_and_tokens(each) for each in batch or []]

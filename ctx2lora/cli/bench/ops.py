@@ -96,6 +96,11 @@ def moe(
     ] = None,
     model: ModelOption = None,
     tokens: Annotated[list[str] | None, sweep_option("Default: 1, 8 and 128.")] = None,
+    adapters: Annotated[
+        list[str] | None,
+        sweep_option("On the experts, taken by the tokens in turn. Default: none."),
+    ] = None,
+    rank: Annotated[list[str] | None, sweep_option("Default: 16. It implies 8 adapters.")] = None,
     trace: Annotated[
         list[Path] | None, typer.Option(help="Take the routing from this. Repeatable.")
     ] = None,
@@ -110,10 +115,11 @@ def moe(
     if phase and not trace:
         raise typer.BadParameter("--phase needs --trace")
     counts = swept("--tokens", tokens)
+    lora = swept("--adapters", adapters, most=MOST_ROWS), swept("--rank", rank, most=MOST_RANK)
     from ctx2lora.bench.harness.quantization import Quantization
     from ctx2lora.bench.ops.moe import Sweep, run
 
-    sweep = Sweep(shape or [], model, counts, trace or [], phase)
+    sweep = Sweep(shape or [], model, counts, trace or [], phase, *lora)
     harness.run(partial(run, sweep, Quantization(quantize, bool(activations))), rounds, peers)
 
 

@@ -70,7 +70,10 @@ def _output_as_progress() -> Iterator[None]:
 class PeerOptions:
     peer: Annotated[
         list[str] | None,
-        typer.Option(metavar="FILE.py:FUNCTION", help="Your kernel, which is run. Repeatable."),
+        typer.Option(
+            metavar="FILE.py:FUNCTION",
+            help="Your kernel, which is run. Or PACKAGE.MODULE:FUNCTION. Repeatable.",
+        ),
     ] = None
     tolerance: Annotated[
         float | None, typer.Option(min=1e-12, help="Its largest relative error. Default: by dtype.")
