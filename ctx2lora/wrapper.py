@@ -182,7 +182,7 @@ class MultiLoraModel(nn.Module):
         patch.prepare_for_using()
         with (
             self._holding(names) as held,
-            patch.running(UsingBlock(held, is_by_row, self._receive)),
+            UsingBlock(held, is_by_row, self._receive).opened(patch.current),
         ):
             yield
 
@@ -318,12 +318,15 @@ def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _main_input(method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+def _main_input(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
     """The argument whose first axis gives the number of rows."""
     main = getattr(method.module, "main_input_name", "") if method.is_forward else ""
     names = (main, *method.parameter_names[:1], "inputs", "inputs_embeds", "attention_mask")
-    candidates = [*args[:1], *map(kwargs.get, names), *kwargs.values()]
-    return next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
+    candidates = [*args[:1], *map(kwargs.get, names), *kwargs.values(), *args[1:]]
+    found = next((c for c in candidates if isinstance(c, Tensor) and c.dim() > 1), None)
+    # Some models take all their tensors in one mapping, as SentenceTransformer does.
+    inner = (_main_input(method, (), each) for each in candidates if isinstance(each, Mapping))
+    return next((each for each in inner if each is not None), None) if found is None else found
 
 
 def _with_default_names(model: Any, names: AdapterNames) -> MultiLoraModel | None:

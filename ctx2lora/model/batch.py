@@ -40,6 +40,7 @@ class Batch(ABC):
         # Outputs that a sibling has computed ahead, as q_proj does for k_proj. For each site it
         # holds the input, the input's version and the output.
         self.ahead: dict[int, tuple[Tensor, int, Tensor]] = {}
+        self.computes_ahead = True
         self.is_training = False  # whether its adapters need gradients
         self.vocabulary = 0  # the largest size among the adapters that change the vocabulary
         # Whether an adapter changes a router that is not patched. Such a call cannot be compiled.

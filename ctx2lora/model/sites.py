@@ -24,6 +24,7 @@ class Site:
     def __post_init__(self) -> None:
         # An expert gets only some of the tokens. In a probe those may be all, so the probe cannot
         # be trusted here.
+        self.is_in_tower = False  # a network for images or sound, of which a row may have several
         self.may_see_rows = _IN_NUMBERED_EXPERT.search(self.path) is None
 
     @property

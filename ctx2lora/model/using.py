@@ -1,6 +1,8 @@
 """The adapters of a `using` block, which is this thread's batch between the model's calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +11,13 @@ from torch import Tensor
 from ctx2lora.adapters.mixture import Name
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.batch import AdaptedBatch, Batch
+from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch
 from ctx2lora.model.patch.entry_points import Method, Receiver
 
 Run = Callable[[Method, Sequence[Any], dict[str, Any]], Any]
+
+# A block is its thread's batch, but asyncio's tasks share a thread. These are the running task's.
+_own_blocks: ContextVar[frozenset[object]] = ContextVar("own_blocks", default=frozenset())
 
 
 class Held(NamedTuple):
@@ -33,14 +38,38 @@ class UsingBlock(Receiver):
     def __init__(self, held: Held, is_by_row: bool, run: Run) -> None:
         super().__init__(AdaptedBatch(held.pinned, [max(held.ids, default=-1)], 1, False))
         self._held, self._is_by_row, self._run = held, is_by_row, run
+        self.computes_ahead = False  # the caller may change an input between two layers' calls
+        self._key, self._is_open = object(), False
+        self._outer: Batch | None = None
+
+    @contextmanager
+    def opened(self, current: CurrentBatch) -> Iterator[None]:
+        """Makes it this thread's batch. Blocks in generators may end in any order."""
+        if isinstance(current.batch, UsingBlock):
+            current.batch._check_task()
+        _own_blocks.set(_own_blocks.get() | {self._key})
+        self._outer, self._is_open, current.batch = current.batch, True, self
+        try:
+            yield
+        finally:
+            self._is_open = False
+            _own_blocks.set(_own_blocks.get() - {self._key})
+            while isinstance(current.batch, UsingBlock) and not current.batch._is_open:
+                current.batch = current.batch._outer
 
     def for_rows(self, rows: int | None) -> Held:
         """The adapters of a call. `rows` is None if its arguments do not show their number."""
+        self._check_task()
         pinned, names, ids = self._held
         if not self._is_by_row:
             count = 1 if rows is None else rows
             return Held(pinned, names * count, ids * count)
-        if rows not in (None, len(ids)):
+        if rows is None:
+            raise Ctx2LoraError(
+                "`using` was given a list, but this call has no tensor of [rows, ...], "
+                "so its rows cannot be counted; give one name for all"
+            )
+        if rows != len(ids):
             raise Ctx2LoraError(
                 f"`using` was given {len(ids)} names, but the model was called with {rows} rows; "
                 "give one name for all, or one for each row of every call, in the model's order. "
@@ -50,12 +79,33 @@ class UsingBlock(Receiver):
 
     @torch.compiler.disable
     def receive(self, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.whole.pinned.residents:
+            _refuse_lora_scale(kwargs)
         return self._run(method, args, kwargs)
 
     def batch_for(self, path: str, x: Tensor | None) -> Batch:
+        self._check_task()
         if self._is_by_row and x is not None and self.whole.pinned.residents:
             raise Ctx2LoraError(
                 f"{path} was not called through the model's forward, so the rows of its input are "
                 "not known; give `using` one name, or call the model"
             )
         return self.whole
+
+    def _check_task(self) -> None:
+        if self._key not in _own_blocks.get():
+            raise Ctx2LoraError(
+                "another task of this thread has a `using` block open; do not `await` inside a "
+                "block, or give each task's block a thread, as with asyncio.to_thread"
+            )
+
+
+def _refuse_lora_scale(kwargs: Mapping[str, Any]) -> None:
+    """diffusers passes this strength to PEFT's layers only, so ours would ignore it."""
+    for name, options in kwargs.items():
+        is_for_attention = name.endswith("attention_kwargs") and isinstance(options, Mapping)
+        if is_for_attention and (scale := options.get("scale", 1)) != 1:
+            raise Ctx2LoraError(
+                f"the scale in {name} does not reach these adapters; leave it out, and give "
+                f'`using` a mixture, such as {{"name": {scale}}}'
+            )

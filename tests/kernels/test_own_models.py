@@ -23,6 +23,7 @@ from ctx2lora_kernels import (
     stacked_lora_,
 )
 from ctx2lora_kernels.testing.cases import ExpertProblem, LoraCase, LoraProblem, relative_error
+from ctx2lora_kernels.testing.packed_cases import random_packed
 
 HIDDEN, WIDTH, EXPERTS = 16, 8, 4
 SHAPES = [(HIDDEN, HIDDEN)] * 3 + [(EXPERTS, 2 * WIDTH, HIDDEN), (EXPERTS, HIDDEN, WIDTH)]
@@ -299,3 +300,25 @@ def test_other_views_are_refused(out):
     pool = LoraPool.pack([adapter(4, [(8, HIDDEN)])])
     with pytest.raises(ValueError, match="slice of the last axis"):
         batched_lora_(out, torch.randn(2, 3, HIDDEN), pool, RowTable.from_ids([0, 0], pool))
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled", "with gradients"])
+def test_packed_weights_under_autocast(mode):
+    up, down = (random_packed("Q4_0", (2, n, 32), torch.float32, "cpu", n) for n in (64, 32))
+    weight = random_packed("Q4_0", (32, 32), torch.float32, "cpu", 0)
+    pool = LoraPool.pack([[LoraWeights(torch.randn(4, 32) / 8, torch.randn(32, 4) / 8)]])
+    x = torch.randn(2, 32, requires_grad=mode == "with gradients")
+
+    def block(x):
+        hidden = batched_lora(x, weight, pool, RowTable.from_ids(torch.tensor([0, -1]), pool))
+        return experts(hidden, torch.tensor([[0], [1]]), torch.ones(2, 1), up, down)
+
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu"):
+        out = compiled(x) if mode == "compiled" else block(x)
+    expected = block(x)
+    assert out.dtype == torch.bfloat16
+    assert relative_error(out.detach(), expected.detach()) < 3e-2
+    if x.requires_grad:
+        gradients = (torch.autograd.grad(each.sum(), x)[0] for each in (out, expected))
+        assert relative_error(*gradients) < 3e-2

@@ -102,3 +102,12 @@ def test_calls_of_one_size_share_a_static_cache(served, monkeypatch):
     for call, tokens in zip(calls, expected, strict=True):
         assert torch.equal(s.model.generate(**call, adapter_names=BATCHES[0]), tokens)
     assert len(made) == 1
+
+
+def test_a_hook_on_a_projection_is_compiled_with_it(served):
+    (s, _), inputs = compiled(served, "llama"), forward_inputs("llama", 3)
+    projection = s.model.model.model.layers[0].self_attn.q_proj
+    handle = projection.register_forward_hook(lambda module, args, out: out)
+    logits = s.model(**inputs, adapter_names=BATCHES[0], use_cache=False).logits
+    handle.remove()
+    assert_same_logits(logits, s.expected(BATCHES[0], inputs))

@@ -118,3 +118,11 @@ def test_inspect_builds_only_networks_and_needs_diffusers(lowra, tmp_path, monke
     monkeypatch.setitem(sys.modules, "diffusers", None)
     with pytest.raises(Ctx2LoraError, match="so install that"):
         inspect_adapter(adapter, str(lowra[0] / "pipe"))
+
+
+def test_the_pipelines_own_strength_is_refused_and_not_ignored(wrapped):
+    pipe, unet, _ = wrapped
+    with unet.using("3"):
+        assert_same(draw(pipe, 1, cross_attention_kwargs={"scale": 1.0}), draw(pipe, 1))
+        with pytest.raises(Ctx2LoraError, match=r"cross_attention_kwargs.*0\.3"):
+            draw(pipe, 1, cross_attention_kwargs={"scale": 0.3})

@@ -1,5 +1,6 @@
 """`with model.using(...)`, against PEFT with each adapter alone."""
 
+import asyncio
 import copy
 import inspect
 import pickle
@@ -9,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 import transformers as hf
-from multimodal_models import CLIP
+from multimodal_models import CLIP, multimodal_inputs, multimodal_model
 from served_models import adapter_folders, served  # noqa: F401
 from tiny_models import (
     DECODER,
@@ -263,3 +264,94 @@ def test_a_classification_pipeline(is_wrapped, tmp_path):
         )
     with model.using(["b", "a"]), pytest.raises(Ctx2LoraError, match=r"2 names.* 1 rows"):
         classify(texts)
+
+
+class WritesIntoItsInput(HandWritten):
+    def __init__(self, keeps_rows):
+        super().__init__()
+        self.keeps_rows = keeps_rows
+
+    def forward(self, features):
+        x = features["x"]
+        x += self.layer(x) if self.keeps_rows else self.score(x)
+        features["y"] = 2 * x
+        return features
+
+
+@pytest.mark.parametrize("keeps_rows", [True, False])
+@pytest.mark.parametrize("mapping", [dict, hf.BatchEncoding])
+def test_a_model_that_takes_a_mapping_and_writes_into_it(mapping, keeps_rows, tmp_path, caplog):
+    x, names = torch.randn(3, 3, 8), ["a", "b", None]
+    base = WritesIntoItsInput(keeps_rows)
+    model, expected = with_two_adapters(base, tmp_path, target_modules=["layer"])
+
+    def call(each):
+        return each(mapping({"x": x.clone()}))["y"]
+
+    with model.using(names):
+        assert_same_logits(call(model.model), expected(names, call))
+    assert ("once for each" in caplog.text) != keeps_rows
+    with model.using(names[:2]), pytest.raises(Ctx2LoraError, match=r"2 names.* 3 rows"):
+        call(model.model)
+
+
+def test_a_list_is_refused_if_the_rows_cannot_be_counted(tmp_path):
+    base = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8))
+    model, _ = with_two_adapters(base, tmp_path, target_modules=["1"])
+    with model.using(["a", "b"]), pytest.raises(Ctx2LoraError, match="cannot be counted"):
+        model.model(torch.arange(4))
+
+
+def test_a_block_never_serves_another_asyncio_task(s):
+    async def holds_a_block(may_go_on):
+        with s.model.using("plain"):
+            await may_go_on.wait()
+            s.check(["plain"] * 3)
+
+    async def comes_between(may_go_on):
+        with pytest.raises(Ctx2LoraError, match="another task"), s.model.using("rslora"):
+            pass
+        with pytest.raises(Ctx2LoraError, match="another task"):
+            s.inner(**INPUTS)
+        s.check(NAMES, partial(s.model, adapter_names=NAMES))
+        may_go_on.set()
+
+    async def both():
+        may_go_on = asyncio.Event()
+        await asyncio.gather(holds_a_block(may_go_on), comes_between(may_go_on))
+
+    asyncio.run(both())
+    s.check([None] * 3)
+
+
+def test_blocks_may_end_in_any_order(s):
+    first, second = s.model.using("plain"), s.model.using("rslora")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    s.check(["rslora"] * 3)
+    second.__exit__(None, None, None)
+    s.check([None] * 3)
+
+
+@torch.inference_mode()
+def test_a_layer_that_is_called_directly_sees_its_input_as_it_is_now(s):
+    attention = s.inner.model.layers[0].self_attn
+    x = torch.randn(1, 3, attention.q_proj.in_features)
+    with s.model.using("plain"):
+        expected = attention.v_proj(2 * x)
+        attention.q_proj(x)
+        assert attention.v_proj(x.mul_(2)).equal(expected)
+
+
+def test_each_image_gets_its_adapter_in_the_tower_of_a_chat_model(tmp_path, caplog):
+    names, images = ["a", None, "b"], multimodal_inputs("llava", [1, 1, 1])["pixel_values"]
+    base = multimodal_model("llava")
+    model, expected = with_two_adapters(base, tmp_path, target_modules=["q_proj", "linear_1"])
+
+    def call(each):
+        return torch.stack([*each.get_image_features(images).pooler_output])
+
+    with model.using(names):
+        assert_same_logits(call(model.model), expected(names, call))
+    assert "once for each" not in caplog.text

@@ -37,7 +37,8 @@ UNIT = 1 / 14
 def target_scales(model: Any, first_layer: int) -> dict[Site, float]:
     """The weights to adapt, each with the factor on its adapter's output."""
     stack, chosen = Stack(model), []
-    sites = [s for s in ensure_patched(model).sites if s.may_see_rows and weight_shape(s.module)]
+    linears = (each for each in ensure_patched(model).sites if weight_shape(each.module))
+    sites = [each for each in linears if each.may_see_rows and not each.is_in_tower]
     for layer in range(first_layer, len(stack.blocks)):
         start = f"{stack.path}.{layer}."
         in_block = {s.path.removeprefix(start): s for s in sites if s.path.startswith(start)}

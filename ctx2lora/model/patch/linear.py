@@ -48,7 +48,7 @@ class LinearForward(ForwardOverride):
                 return out
             self.dissolve_group()
         group = self.group
-        if len(group) > 1:
+        if len(group) > 1 and batch.computes_ahead:
             if any(member.site.index in batch.ahead for member in group):
                 self.dissolve_group()  # a sibling's output from last time was never used
             elif not _is_hooked(group) and (outs := fused(group, input, batch)):

@@ -257,7 +257,7 @@ class Patch:
 
     def _site(self, index: int, path: str, parameter: str, shape: Sequence[int]) -> Site:
         site = Site(index, path, self._modules[path], parameter, tuple(shape))
-        site.may_see_rows &= not path.startswith(self._tower_prefixes)
+        site.is_in_tower = path.startswith(self._tower_prefixes)
         return site
 
     def _add_site(self, path: str, parameter: str, shape: Sequence[int]) -> Site:

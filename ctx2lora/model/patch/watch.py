@@ -93,7 +93,7 @@ def has_global_hooks() -> bool:
 
 def foreign_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
     """The module's hooks, without ours and those with which transformers collects outputs."""
-    hooks = chain.from_iterable(table.values() for table in _hook_tables(vars(module)))
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     return (hook for hook in hooks if _is_foreign(hook))
 
 

@@ -4,13 +4,13 @@ A layer sees the rows in order if its input has that pattern too. Putting time f
 reversing or selecting tokens, and a table that belongs to no row all break the pattern.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+import copy
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ctx2lora.checkpoints.modules import token_tables
 from ctx2lora.model.patch.entry_points import Method
@@ -35,6 +35,23 @@ def is_encoder_decoder(model: Any) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
+def with_changed_leaves(change: Callable[[str, Any], Any], name: str, value: Any) -> Any:
+    """A copy of a nested argument. `change` gets each leaf, with the last name that leads to it.
+
+    PyTorch's trees do not look into other mappings than dicts, such as a tokenizer's output.
+    """
+
+    def changed(leaf: Any) -> Any:
+        if not isinstance(leaf, MutableMapping):
+            return change(name, leaf)
+        twin = copy.copy(leaf)
+        for key, item in leaf.items():
+            twin[key] = with_changed_leaves(change, str(key), item)
+        return twin
+
+    return tree_map(changed, value, is_leaf=lambda each: isinstance(each, MutableMapping))
+
+
 def forward_inputs(
     method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], generates: bool
 ) -> Inputs:
@@ -54,6 +71,10 @@ def forward_inputs(
 def as_arguments(inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
     args = [value for name, value in inputs.items() if name.isdigit()]
     return args, {name: value for name, value in inputs.items() if not name.isdigit()}
+
+
+def has_text(inputs: Inputs) -> bool:
+    return any(inputs.get(name) is not None for name in _TEXT_INPUTS)
 
 
 def is_text(method: Method, inputs: Inputs, has_towers: bool) -> bool:
@@ -87,7 +108,11 @@ def size_key(inputs: Inputs, rows: int, is_rounded: bool) -> Hashable:
         return value.shape[:1] == (rows,), sizes
 
     def leaves(value: Any) -> list[Any]:
-        return [value] if value is None or isinstance(value, Tensor) else tree_leaves(value)
+        if value is None or isinstance(value, Tensor):
+            return [value]
+        if isinstance(value, Mapping):
+            return [leaf for item in value.values() for leaf in leaves(item)]
+        return tree_leaves(value)
 
     return tuple((name, *map(described, leaves(inputs[name]))) for name in sorted(inputs))
 
@@ -119,8 +144,8 @@ def inputs_like(method: Method, inputs: Inputs, rows: int, count: int) -> Inputs
     """
     model, names = method.module, method.parameter_names
 
-    def copied(name: str, tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] != (rows,):
+    def copied(name: str, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor) or tensor.shape[:1] != (rows,):
             return tensor
         tensor = tensor[:1].repeat_interleave(count, 0)
         if name == "attention_mask" and tensor.dim() == 2:
@@ -139,12 +164,11 @@ def inputs_like(method: Method, inputs: Inputs, rows: int, count: int) -> Inputs
         inputs = {name: each for name, each in inputs.items() if not name.startswith("decoder_")}
     if drops_rows(model):
         inputs = one_window(model, inputs)
-    inputs = {n: tree_map_only(Tensor, partial(copied, n), value) for n, value in inputs.items()}
+    inputs = {n: with_changed_leaves(copied, n, value) for n, value in inputs.items()}
     if is_encoder_decoder(model) and needs_decoder_ids and "decoder_input_ids" in names:
         inputs["decoder_input_ids"] = _made_up_ids(model, count)
     # BLIP generates from an image alone, but its forward needs text.
-    has_text = any(inputs.get(name) is not None for name in _TEXT_INPUTS)
-    if generates and "input_ids" in names and not has_text:
+    if generates and "input_ids" in names and not has_text(inputs):
         inputs["input_ids"] = _made_up_ids(model, count)
     ids = inputs.get("input_ids")
     if "position_ids" in names and isinstance(ids, Tensor) and ids.dim() == 2:

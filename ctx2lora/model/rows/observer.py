@@ -78,10 +78,14 @@ class OpWatcher(TorchDispatchMode):
 
 
 class ProbeBatch(Batch):
-    """A batch with no adapters, which records the input that each layer gets."""
+    """A batch with no adapters, which records the input that each layer gets.
 
-    def __init__(self, sites: Iterable[Site]) -> None:
+    If the call `takes_text`, a row may have any number of images, whatever the probe's rows have.
+    """
+
+    def __init__(self, sites: Iterable[Site], takes_text: bool) -> None:
         super().__init__()
+        self._takes_text = takes_text
         self._sites, self._ops = list(sites), OpWatcher()
         self._shares: dict[str, set[int]] = defaultdict(set)
         self._calls: Counter[str] = Counter()
@@ -124,7 +128,8 @@ class ProbeBatch(Batch):
         share = self._share_in(x, self._shares.get(sites[0].path, ()))
         for site in sites:
             self._calls[site.path] += 1
-            if share is None or not site.may_see_rows:
+            may_vary = site.is_in_tower and (self._takes_text or share != 1)
+            if share is None or may_vary or not site.may_see_rows:
                 self._lost.add(site.path)
             else:
                 self._shares[site.path].add(share)

@@ -54,7 +54,8 @@ class Merge:
     def __call__(self, ours: Any, theirs: Any, names: Names) -> Any:
         if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
             return self._tensor(ours, theirs, names)
-        if type(ours) is not type(theirs):
+        # If both passes have written into one object, only the last one's values are left.
+        if type(ours) is not type(theirs) or (ours is theirs and any(tensors_in(ours, names))):
             raise self._lost(names)
         if isinstance(ours, list | tuple):
             if len(ours) != len(theirs):

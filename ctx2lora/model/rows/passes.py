@@ -20,7 +20,7 @@ from ctx2lora.model.layout import RowsLost
 from ctx2lora.model.patch.entry_points import Method
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.patch.whisper import drops_rows
-from ctx2lora.model.rows.inputs import is_cache
+from ctx2lora.model.rows.inputs import is_cache, with_changed_leaves
 from ctx2lora.model.rows.outputs import BACKBONE, MODEL, GenerationMerge, Merge, with_backbone
 
 logger = logging.getLogger("ctx2lora")
@@ -75,7 +75,11 @@ class Passes:
     def _forward(self, root: str, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def run(slot: int, is_last: bool) -> Any:
             # The last pass has the caller's cache, into which the others' rows are then written.
-            return model(*args, **kwargs if is_last else kwargs | copied_caches(kwargs))
+            if is_last:
+                return model(*args, **kwargs)
+            # A model may write into its other arguments too, as SentenceTransformer does.
+            own_args, own_kwargs = with_changed_leaves(_cloned, "", (args, kwargs))
+            return model(*own_args, **own_kwargs | copied_caches(kwargs))
 
         return self._merged(run, root, partial(Merge, axes=self._batch.layout.output_axes))
 
@@ -94,6 +98,10 @@ class Passes:
 
 def copied_caches(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: copy.deepcopy(value) for name, value in kwargs.items() if is_cache(name, value)}
+
+
+def _cloned(_name: str, leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
 class _EndsRows:

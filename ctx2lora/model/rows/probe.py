@@ -148,7 +148,8 @@ def _probe(
     method: Method, patch: Patch, like: probes.Inputs | None, rows: int, count: int
 ) -> RowLayout:
     """Runs `count` rows that are like a call's, or else made-up text."""
-    model, observer = method.module, ProbeBatch([*patch.sites, *patch.hooked_sites()])
+    model, takes_text = method.module, like is None or probes.has_text(like)
+    observer = ProbeBatch([*patch.sites, *patch.hooked_sites()], takes_text or method.is_forward)
 
     def backbone(forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         observer.note_output(BACKBONE, output := forward(*args, **kwargs))

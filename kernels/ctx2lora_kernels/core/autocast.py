@@ -16,8 +16,14 @@ def is_autocast(x: Tensor) -> bool:
 def autocast_operand(operand: Any) -> Any:
     """A tensor of floats in autocast's dtype, unless it is float64. Anything else is left alone."""
     if isinstance(operand, Tensor) and operand.dtype in KERNEL_DTYPES and is_autocast(operand):
-        return operand.to(torch.get_autocast_dtype(_device_type(operand)))
+        dtype = torch.get_autocast_dtype(_device_type(operand))
+        return operand if needs_no_cast(operand) else operand.to(dtype)
     return operand
+
+
+def needs_no_cast(weight: Tensor) -> bool:
+    """Packed codes serve any dtype, and the compiler could not follow a cast of them."""
+    return is_autocast(weight) and not getattr(weight, "is_transposed", True)
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:

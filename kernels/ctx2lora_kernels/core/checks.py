@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ctx2lora_kernels.core.autocast import needs_no_cast
+
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
@@ -102,7 +104,8 @@ def check_linear(
     if (
         weight.dim() != 2 + stacked
         or weight.shape[-1] != inputs
-        or (weight.dtype, weight.device) != kind
+        or weight.device != like.device
+        or (weight.dtype != like.dtype and not needs_no_cast(weight))
     ):
         raise ValueError(f"weight ({describe(weight)}) does not match x ({describe(like)})")
     if bias is not None and (bias.shape != weight.shape[:-1] or (bias.dtype, bias.device) != kind):

@@ -214,7 +214,7 @@ def _base_products(
         if isinstance(weight, PackedTensor):
             if not weight.is_transposed:  # calling the op directly skips PyTorch's dispatcher
                 return packed_linear(x, weight.weight, bias)
-            weight = weight.floats()
+            weight = weight.floats().to(x.dtype)
         if backend == "cpp":  # the bits of PyTorch's product change with the number of threads
             out: Tensor = linear_op(backend, x, [weight], [bias])[0]
             return out

@@ -158,6 +158,8 @@ class LoraPool:
         slot = self._checked_slot(slot)
         with torch.inference_mode():
             self.table[slot] = empty_table(1, self.table.shape[1])[0]
+        # A backward pass that is still to come reads the table, and watches only the factors.
+        torch.autograd.graph.increment_version(self.factors)
         if (block := self._blocks.pop(slot, None)) is not None:
             self._arena.free(block)
             del self._contents[block]

@@ -150,3 +150,13 @@ def test_a_copy_shares_nothing(copied):
 def test_bad_sizes(sizes):
     with pytest.raises(ValueError, match=r"needs slots|whole number"):
         LoraPool.reserve(*sizes)
+
+
+@pytest.mark.parametrize("change", [LoraPool.clear, lambda pool, slot: pool.store(slot, [lora(2)])])
+def test_a_change_before_the_backward_pass_is_noticed(change):
+    pool, x = LoraPool.reserve(1, 1, 8 * RANK_BYTES), torch.randn(1, INPUTS, requires_grad=True)
+    pool.store(0, [lora(4)])
+    out = batched_lora(x, torch.zeros(OUTPUTS, INPUTS), pool, RowTable.from_ids([0], pool))
+    change(pool, 0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
