@@ -47,19 +47,18 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def(
       "sum_choices(Tensor projected, Tensor topk_ids, Tensor topk_weights, int experts) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");
-  m.def("rotary(Tensor x, Tensor cos, Tensor sin) -> Tensor");
   m.def("swiglu(Tensor gate, Tensor up) -> Tensor");
   m.def(
       "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "
       "Tensor");
   m.def(
       "paged_attention(Tensor query, Tensor cache, Tensor seq_lens, Tensor block_table, "
-      "Tensor? cu_seqlens, float scale, float softcap, int window) -> Tensor");
+      "Tensor? cu_seqlens, float scale, float softcap, int window, Tensor? sinks) -> Tensor");
   m.def(
       "decoder_step_(Tensor(a!) logits, Tensor(b!)[] caches, Tensor[] tensors, Tensor fields, "
       "str words, Tensor token_ids, Tensor positions, Tensor cache_indices, Tensor cu_seqlens, "
-      "Tensor seq_lens, Tensor block_tables, Tensor logit_indices, Tensor? factors, Tensor? table, "
-      "Tensor? slots, bool is_invariant) -> ()");
+      "Tensor seq_lens, Tensor block_tables, Tensor logit_indices, Tensor? sequence_info, "
+      "Tensor? factors, Tensor? table, Tensor? slots, bool is_invariant) -> ()");
   m.def("sample(Tensor logits, Tensor settings, Tensor uniform) -> Tensor");
   m.def("checksums(Tensor[] tensors, int[] steps) -> Tensor");
 

@@ -35,7 +35,6 @@ from ctx2lora_kernels.layers import (
     apply_masks,
     apply_rules,
     rms_norm_op,
-    rotary_op,
     sample,
     swiglu_op,
 )
@@ -148,10 +147,9 @@ def _step(
 
 def _patched_layers(dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
     x = _logits(dtype, device)
-    heads, angles = x.view(2, 2, 2, 64), x.view(4, 2, 64)
+    heads = x.view(2, 2, 2, 64)
     return [
         rms_norm_op(backend, x, x[0], 1.0, 1e-5),
-        rotary_op(backend, heads, angles[:2].cos(), angles[:2].sin()),
         swiglu_op(backend, x, x.flip(0)),
         decode_op(backend, heads[:, :, :1], heads, heads.flip(2), None, 0.1),
     ]
@@ -205,8 +203,10 @@ _OPS = {
     "step in prefill: attention, norms, rotary, gate": _step_op([(0, 14), (20, 4)]),
     "step in prefill: a window and a soft cap": _step_op([(9, 16)], window=7, softcap=3.0),
     "step with experts": _step_op([(4, 1), (0, 1)], experts=2),
+    "step with sinks and a clamped gate": _step_op([(4, 2)], experts=2, is_gpt_oss=True),
+    "step with a convolution and a delta rule": _step_op([(9, 1), (3, 20)], delta=(1, 2, 16, 16)),
     "step with packed weights": _step_op([(4, 1)], is_plain=True, schemes=["Q4_0", "Q8_0"]),
-    "patched layers: norm, rotary, gate, attention": _CheckedOp(_patched_layers, is_on_gpu=False),
+    "patched layers: norm, gate, attention": _CheckedOp(_patched_layers, is_on_gpu=False),
 }
 
 

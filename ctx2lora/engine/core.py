@@ -9,7 +9,7 @@ from ctx2lora.checkpoints.finishing import describe_weights
 from ctx2lora.checkpoints.generation_config import context_window, continues_text
 from ctx2lora.engine.executors.paged import Accept, PagedExecutor
 from ctx2lora.engine.executors.patched import PatchedExecutor
-from ctx2lora.engine.memory import affordable_tokens, default_batch
+from ctx2lora.engine.memory import CacheLimits, affordable, cache_layout, default_batch
 from ctx2lora.engine.request import Request, SampledToken, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError, first_line, is_failure
@@ -19,6 +19,7 @@ from ctx2lora_kernels.core import BLOCK_SIZE, describe_backend
 from ctx2lora_kernels.step import blocks_for
 
 NOT_FINITE = "the model's output is not finite"
+MAX_CACHE_TOKENS = 1 << 30  # by default, so that a step can number their places in 32 bits
 MAX_LOGITS = 1 << 29  # for the prompt logprobs of a model that takes no chunks
 
 logger = logging.getLogger("ctx2lora")
@@ -49,13 +50,15 @@ class EngineCore:
         batch_size = batch_size or default_size
         self._window = context_window(model.config) or torch.inf
         self._suppressed_tokens = tuple(model.generation_config.suppress_tokens or ())
-        if cache_tokens is None:
-            affordable = affordable_tokens(wrapper, batch_size)
-            cache_tokens = int(min(affordable, batch_size * (self._window + BLOCK_SIZE))) or 1
-        self.scheduler = policy(
-            blocks_for(cache_tokens), batch_size, batch_tokens or default_tokens
+        batch_tokens = max(batch_tokens or default_tokens, batch_size)
+        wanted = cache_tokens or int(
+            min(batch_size * (self._window + BLOCK_SIZE), MAX_CACHE_TOKENS)
         )
-        self.cache_tokens = self.scheduler.blocks.num_blocks * BLOCK_SIZE
+        self._limits = CacheLimits(blocks_for(wanted), batch_size, batch_tokens)
+        if cache_tokens is None:
+            self._limits = affordable(wrapper, self._limits)
+        self.scheduler = policy(*self._limits)
+        self.cache_tokens = self._limits.num_blocks * BLOCK_SIZE
         self.last_batch_size = 0
         self.graphs_summary = ""  # on a GPU: their count, memory and time
         self._model_state: object = None
@@ -80,9 +83,10 @@ class EngineCore:
         model_state = runner, model.dtype, model.device, weights
         if model_state == self._model_state:
             return
-        self.scheduler.restart(num_groups=1 if isinstance(runner, str) else runner.num_groups)
+        layout = cache_layout(None if isinstance(runner, str) else runner.program, self._limits)
+        self.scheduler.restart(layout)
         self._model_state = self._paged = self._patched = None
-        sizes = self.scheduler.blocks.num_blocks, self.scheduler.batch_size
+        sizes = layout, self.scheduler.batch_size
         backend = describe_backend(next(model.parameters())) + describe_weights(model)
         if isinstance(runner, str):
             self._patched = PatchedExecutor(self.runtime)
@@ -92,7 +96,7 @@ class EngineCore:
             from ctx2lora.engine.executors.gpu import GpuExecutor  # which needs triton
 
             context = blocks_for(int(min(self.cache_tokens, self._window)))
-            tokens = self.scheduler.batch_tokens
+            tokens = min(self.scheduler.batch_tokens, self.cache_tokens)
             self._paged = executor = GpuExecutor(runner, self.runtime.pool, *sizes, tokens, context)
             if model.device.type == "cuda":
                 self.graphs_summary = executor.graphs_summary
@@ -179,9 +183,11 @@ class EngineCore:
             failure = type(error), first_line(error)  # its traceback would hold the step's memory
         else:
             self.last_batch_size = len(step) or len(chosen)
+            self.scheduler.settle(has_succeeded=True)
             accept(chosen)
             return advanced
         failed = self._retry_one_by_one(step, accept, *failure)
+        self.scheduler.settle(has_succeeded=False)
         return list(dict.fromkeys(advanced + failed))
 
     def _drop_unused_caches(self) -> None:
@@ -202,6 +208,8 @@ class EngineCore:
         """Runs a failed step's requests singly, and ends and returns only the one at fault."""
         for each in (each for each in step if each.request.finish_reason is None):
             try:
+                if self._paged is not None and each.request.is_paged:
+                    self._paged.restore_states(each)
                 chosen = self._execute([each], accept)
             except Exception as error:
                 logger.exception("a request failed")
@@ -234,8 +242,8 @@ class EngineCore:
                 self.end(request, "error", refusal)
             elif token < 0:
                 # On tensor cores, a value that is not finite also spoils the tokens before it.
-                if tables := request.block_tables:
-                    self.scheduler.blocks.unpublish(tables, request.cached_tokens // BLOCK_SIZE)
+                keys = request.block_keys(len(request.tokens))
+                self.scheduler.blocks.unpublish(keys[request.cached_tokens // BLOCK_SIZE :])
                 self.end(request, "error", NOT_FINITE)
             elif request.finish_reason is not None:
                 self.end(request, request.finish_reason)

@@ -6,7 +6,7 @@ from itertools import chain
 
 from ctx2lora.engine.request import Request, Scheduled
 from ctx2lora.engine.scheduler import Scheduler
-from ctx2lora_kernels.core import BLOCK_SIZE
+from ctx2lora.runner.kv_cache import CacheLayout
 
 
 class FairScheduler(Scheduler):
@@ -21,8 +21,8 @@ class FairScheduler(Scheduler):
         super().__init__(num_blocks, batch_size, batch_tokens)
         self._overtaken: dict[Request, set[Request]] = {}  # by the running request that overtook
 
-    def restart(self, num_groups: int | None = None) -> None:
-        super().restart(num_groups)
+    def restart(self, layout: CacheLayout | None = None) -> None:
+        super().restart(layout)
         self._overtaken.clear()
 
     def _release(self, request: Request) -> None:
@@ -60,8 +60,7 @@ class FairScheduler(Scheduler):
         def fits() -> bool:
             if len(self.running) - len(victims) == self.batch_size:
                 return False
-            released = [each.block_tables for each in victims]
-            return self.blocks.can_allocate(request.length, prefix, released)
+            return self.blocks.can_allocate(request.length, prefix, victims)
 
         while not fits():
             if (victim := next(candidates, None)) is None:
@@ -102,7 +101,7 @@ class FairScheduler(Scheduler):
         work = {each: self._work(each, each.num_computed) for each in started}
         for each in self.waiting if len(self.running) < self.batch_size else ():
             if not each.waits_for_parent:
-                work[each] = self._work(each, len(self._cached_prefix(each)[0]) * BLOCK_SIZE)
+                work[each] = self._work(each, self._cached_prefix(each).num_tokens)
         short = sorted((each for each in work if work[each] <= max_work), key=work.__getitem__)
         return (each for each in short if each in started or self._admit(each))
 

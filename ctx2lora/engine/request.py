@@ -1,5 +1,6 @@
 """The state of one answer on its way through the engine, and what a step does with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
@@ -52,10 +53,14 @@ class Request(PagedSequence):
     rule_table: RuleTable | None = None  # its biases and penalties, while it runs
     is_paged: bool = True  # otherwise it runs on the patched layers, and its blocks only count room
     suppressed_tokens: tuple[int, ...] = ()  # the model must never say these
+    admitted_length: int = 0  # when it was last admitted
+    kept_positions: Sequence[int] = ()  # in its prompt, where it keeps its recurrent states
+    answer_state_key: bytes = b""  # of the state that it has last kept in its answer
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self._block_keys: list[bytes] = []
+        self._is_long = False
         self._draws: list[float] = []
 
     @property
@@ -97,6 +102,10 @@ class Request(PagedSequence):
             return False
         return parent.num_computed < parent.prompt_length
 
+    def set_rope_regime(self, is_long: bool) -> None:
+        if is_long != self._is_long:
+            self._is_long, self._block_keys = is_long, []
+
     def block_keys(self, num_tokens: int) -> list[bytes]:
         """The prefix cache's keys for the full blocks among the first `num_tokens`.
 
@@ -112,7 +121,7 @@ class Request(PagedSequence):
     def _root_key(self) -> bytes:
         """It is longer than a block's key, so that no salt can pass for a prefix."""
         salt = self.cache_salt.encode(errors="surrogatepass")
-        identity = self.load_id.to_bytes(8) + bytes([self.is_invariant]) + salt
+        identity = self.load_id.to_bytes(8) + bytes([self.is_invariant, self._is_long]) + salt
         return blake2b(identity, digest_size=32).digest()
 
     def uniform(self) -> float:
@@ -162,7 +171,7 @@ class Scheduled(NamedTuple):
         """The id -1 - n makes a GPU take a pending token from row n of the previous step's."""
         request, start, end = self
         if (row := request.pending_row) is not None:
-            return Chunk((-1 - row,), start, request.block_tables)
+            return Chunk((-1 - row,), start, request.block_tables, info=request.info)
         return request.chunk(start, end, self.num_scored)
 
 

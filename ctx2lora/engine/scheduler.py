@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ctx2lora.engine.kept_states import KeptStates
 from ctx2lora.engine.request import Request, Scheduled
-from ctx2lora.runner.kv_cache import BlockManager, BlockTables
+from ctx2lora.runner.kv_cache import BlockManager, CacheLayout, PagedGroup, Prefix
 from ctx2lora.runner.sequence import fill_step
 from ctx2lora_kernels.core import BLOCK_SIZE
 
@@ -28,16 +29,25 @@ class Scheduler:
     """
 
     def __init__(self, num_blocks: int, batch_size: int, batch_tokens: int) -> None:
-        self.blocks = BlockManager(num_blocks, num_groups=1)  # until `restart` says otherwise
+        self._use(CacheLayout([PagedGroup(num_blocks)]))  # until `restart` says otherwise
         self.stats = SchedulerStats()
         self.batch_size, self.batch_tokens = batch_size, max(batch_tokens, batch_size)
         self.running: list[Request] = []  # the oldest first
         self.waiting: deque[Request] = deque()
 
     def schedule(self) -> list[Scheduled]:
-        """The step's tokens count as computed from here on. If it then fails, call `restart`."""
+        """The step's tokens count as computed from here on. Call `settle` once it has run.
+
+        If some of them could not be computed, call `restart`.
+        """
+        if self.blocks.layout.rope_limit is not None:
+            self._requeue_those_that_turn_long()
         step = self._schedule_decodes()
         return step + self._schedule_prefills(self.batch_tokens - len(step))
+
+    def settle(self, has_succeeded: bool) -> None:
+        if self._kept is not None:
+            self._kept.settle(has_succeeded)
 
     def remove(self, request: Request) -> None:
         if request in self.running:
@@ -45,27 +55,41 @@ class Scheduler:
         elif request in self.waiting:
             self.waiting.remove(request)
 
-    def restart(self, num_groups: int | None = None) -> None:
+    def restart(self, layout: CacheLayout | None = None) -> None:
         """Forgets all that the cache holds. Running requests wait to be computed again."""
-        self.blocks = BlockManager(self.blocks.num_blocks, num_groups or self.blocks.num_groups)
+        self._use(layout or self.blocks.layout)
         for request in self.running:
-            request.block_tables, request.num_computed = [], 0
+            request.forget_cache()
         self.waiting.extendleft(reversed(self.running))
         self.running = []
 
+    def _use(self, layout: CacheLayout) -> None:
+        self.blocks = BlockManager(layout)
+        self._kept = KeptStates(self.blocks.places) if layout.num_places else None
+
+    def _requeue_those_that_turn_long(self) -> None:
+        """Past LongRoPE's limit, all of a request's keys have other frequencies."""
+        for request in self.running[::-1]:
+            if request.info is not None and request.info.is_long != self.blocks.is_long(request):
+                self._release(request)
+                self.waiting.appendleft(request)
+
     def _schedule_decodes(self) -> list[Scheduled]:
+        """It also moves the windows of the prompts under way, so that the oldest get room first."""
         step = []
         for request in self.running:  # preemption shortens this list, but only from its end
             # This runs for every row of every step, so it does without `Request`'s properties.
             start, is_pending = request.num_computed, request.pending_row is not None
             if len(request.tokens) + is_pending != (end := start + 1):
+                self._make_room(request)
                 continue
             if is_pending and end - request.prompt_length >= request.params.max_new_tokens:
                 continue  # the GPU is sampling its last token
-            if start % BLOCK_SIZE and end % BLOCK_SIZE:  # it neither needs a block nor fills one
+            # Inside a block, only the first decode has work: the window leaves the prompt behind.
+            if start % BLOCK_SIZE and end % BLOCK_SIZE and start > request.admitted_length:
                 request.num_computed = end
                 step.append(Scheduled(request, start, end))
-            elif start % BLOCK_SIZE or self._append_block(request):
+            elif self._make_room(request):
                 request.num_computed = end
                 step.append(self._scheduled(request, start, end))
         return step
@@ -101,6 +125,8 @@ class Scheduler:
         first, num_known = max(start - 1, 0) // BLOCK_SIZE, min(end, len(request.tokens))
         if first < num_known // BLOCK_SIZE:
             self.blocks.publish(request.block_tables, first, request.block_keys(num_known)[first:])
+        if self._kept is not None:
+            self._kept.schedule(request, start, end)
         return Scheduled(request, start, end)
 
     def _admit_next(self) -> Request | None:
@@ -115,9 +141,14 @@ class Scheduler:
         if request.pending_row is not None or len(self.running) == self.batch_size:
             return False
         prefix = self._cached_prefix(request)
-        if (tables := self.blocks.allocate(request.length, prefix)) is None:
+        if self._waits_for_state(request, prefix):
             return False
-        request.block_tables, request.num_computed = tables, len(prefix[0]) * BLOCK_SIZE
+        if not self.blocks.can_allocate(request.length, prefix):
+            return False
+        self.blocks.allocate(request, prefix)
+        request.admitted_length = request.length
+        if self._kept is not None:
+            self._kept.plan(request, prefix)
         if request.admitted_at is None:
             request.admitted_at, request.cached_tokens = time.monotonic(), request.num_computed
             if request.parent is None:
@@ -130,14 +161,22 @@ class Scheduler:
         self.running.append(request)
         return True
 
-    def _cached_prefix(self, request: Request) -> BlockTables:
+    def _waits_for_state(self, request: Request, prefix: Prefix) -> bool:
+        """Whether it can resume from further on if it waits for one step."""
+        if self._kept is None or prefix.num_seen == prefix.num_tokens:
+            return False
+        keys = request.block_keys(prefix.num_seen)
+        return self._kept.is_coming(keys[prefix.num_tokens // BLOCK_SIZE :])
+
+    def _cached_prefix(self, request: Request) -> Prefix:
         """The prefix ends before the first token whose logits are wanted."""
+        request.set_rope_regime(self.blocks.is_long(request))
         limit = request.num_scores if request.is_scoring else len(request.tokens) - 1
         return self.blocks.find_prefix(request.block_keys(limit))
 
-    def _append_block(self, request: Request) -> bool:
+    def _make_room(self, request: Request) -> bool:
         """Preempts the newest requests until there is room. False if this one had to go too."""
-        while not self.blocks.extend(request.block_tables, request.length):
+        while not self.blocks.extend(request):
             self._preempt(newest := self.running[-1])
             if newest is request:
                 return False
@@ -150,5 +189,5 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self.running.remove(request)
-        self.blocks.release(request.block_tables)
-        request.block_tables, request.num_computed, request.rule_table = [], 0, None
+        self.blocks.release(request)
+        request.rule_table = None

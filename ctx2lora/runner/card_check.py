@@ -19,7 +19,15 @@ from ctx2lora_kernels.core import Backend, choose_backend, current_card, table_f
 from ctx2lora_kernels.core.triton_common import on_device_of
 from ctx2lora_kernels.moe import route_op
 from ctx2lora_kernels.quant import PackedTensor, as_weight, packed_linear_op
-from ctx2lora_kernels.step import Op, StepShape, Unsupported, activate, gpu, lower, program as ops
+from ctx2lora_kernels.step import (
+    Op,
+    StepShape,
+    Unsupported,
+    gate_experts,
+    gpu,
+    lower,
+    program as ops,
+)
 from ctx2lora_kernels.testing import RANK, Mix, RandomAdapters, Spans, random_steps, witness
 
 # The rows of the decode step. The step with prompts has twice as many tokens.
@@ -185,10 +193,7 @@ def _route(logits: Tensor, op: ops.Route, backend: Backend) -> Tensor:
 def _experts(
     x: Tensor, routing: Tensor, op: ops.Experts, pool: LoraPool, rows: RowTable, backend: Backend
 ) -> Tensor:
-    def gated(both: Tensor) -> Tensor:
-        gate, up = both.chunk(2, dim=1)
-        return activate(gate, op.activation) * up
-
+    gated = partial(gate_experts, activation=op.activation)
     weights, ids = routing.chunk(2, dim=1)
     return experts(
         x, ids.long(), weights, op.gate_up.weight, op.down.weight,

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from itertools import chain
-from operator import is_, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -14,15 +14,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ctx2lora.model.patch.entry_points import has_own_forward
 from ctx2lora.model.patch.registry import Patch
-from ctx2lora.model.patch.watch import class_forward, foreign_hooks, has_global_hooks
+from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
 from ctx2lora.model.sites import is_kernel_weight
 from ctx2lora.runner.families import family_for
 from ctx2lora.runner.probe import FLASH_ATTENTION, confirm
 from ctx2lora.runner.runner import Runner
 from ctx2lora_kernels.core import HAS_TRITON, KERNEL_DTYPES, choose_backend
 from ctx2lora_kernels.quant import PackedTensor
-from ctx2lora_kernels.step import Program, Project, Unsupported
+from ctx2lora_kernels.step import Linear, Program, Project, Unsupported, find_all
 
+_class_forward = attrgetter("__class__.forward")
 _module_tables = itemgetter(
     "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
 )
@@ -36,6 +37,8 @@ class RunnerChoice:
         self._lock = threading.Lock()
         self._modules: list[nn.Module] = []
         self._packed: list[Tensor] = []
+        self._stacks: list[Tensor] = []
+        self._with_rope_deltas: list[int] = []  # among the modules
         self._state: list[Any] = []
         self._choice: Runner | str = ""
 
@@ -54,8 +57,8 @@ class RunnerChoice:
         with self._lock:
             state = [weight.dtype, backend, *self._current_state()]
             if len(state) != len(self._state) or not all(map(is_, state, self._state)):
-                self._state, self._modules = [], list(self._model.modules())
-                self._packed = [p for p in self._model.parameters() if isinstance(p, PackedTensor)]
+                self._state = []
+                self._find_what_to_watch()
                 try:
                     with self._patch.running(None):
                         self._choice = _make_runner(self._model, self._patch, self._adapter_dtype)
@@ -64,9 +67,18 @@ class RunnerChoice:
                 self._state = [weight.dtype, backend, *self._current_state()]
             return self._choice
 
+    def _find_what_to_watch(self) -> None:
+        self._modules, weights = list(self._model.modules()), list(self._model.parameters())
+        self._packed = [each for each in weights if isinstance(each, PackedTensor)]
+        self._stacks = [each for each in weights if type(each) is nn.Parameter and each.dim() == 3]
+        numbered = enumerate(self._modules)
+        self._with_rope_deltas = [n for n, each in numbered if "rope_deltas" in vars(each)]
+
     def _current_state(self) -> Iterator[Any]:
         """Every object that a forward pass could look at. `map` keeps it to a millisecond."""
         fields = list(map(vars, self._modules))
+        for index in self._with_rope_deltas:  # `generate` writes these, and only images need them
+            fields[index] = fields[index] | {"rope_deltas": None}
         kinds = set(map(type, self._modules))
         files = filter(None, map(sys.modules.get, sorted({kind.__module__ for kind in kinds})))
         config = getattr(self._model, "config", None)
@@ -77,9 +89,11 @@ class RunnerChoice:
         tables = chain(fields, chain.from_iterable(map(_module_tables, fields)), map(vars, owners))
         return chain(
             chain.from_iterable(map(dict.values, filter(None, tables))),
-            map(class_forward, self._modules),
+            map(_class_forward, self._modules),
             # The runner holds a packed weight's parts, which new `data` or a swap replaces.
             (vars(each).get("weight") for each in self._packed),
+            # It holds views of transposed experts, which new `data` leaves behind.
+            map(Tensor.untyped_storage, self._stacks),
             [ALL_ATTENTION_FUNCTIONS["sdpa"], *_cache_updates()],
         )
 
@@ -133,9 +147,12 @@ def _check_stock_code(model: Any, patch: Patch) -> None:
 def _check_weights(model: Any, program: Program) -> None:
     parts = {*model.get_decoder().modules(), model.get_output_embeddings()}
     in_fp32 = {op.linear.weight for op in program.ops if isinstance(op, Project) and op.in_fp32}
+    biases = {each.bias for each in find_all(Linear, program.ops)}
     for path, module in model.named_modules():
         for weight in module.parameters(recurse=False) if module in parts else ():
-            dtypes = KERNEL_DTYPES if weight in in_fp32 else (program.dtype,)
+            # The kernels widen these as they read them. Some models keep their norms in fp32.
+            is_widened = weight in in_fp32 or (weight.dim() == 1 and weight not in biases)
+            dtypes = KERNEL_DTYPES if is_widened else (program.dtype,)
             is_alike = weight.dtype in dtypes and weight.device == program.device
             if not is_kernel_weight(weight) or not is_alike:
                 raise Unsupported(f"{path} has another kind of tensor, device or dtype")

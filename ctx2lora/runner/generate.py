@@ -6,14 +6,14 @@ that are padded on the left, such as hidden states or assisted decoding, runs on
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ctx2lora.checkpoints.loading import cache_keyword
@@ -21,9 +21,9 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.patch.overrides import shallow_copy
 from ctx2lora.runner.choice import RunnerChoice
-from ctx2lora.runner.kv_cache import BlockManager
+from ctx2lora.runner.kv_cache import BlockManager, CacheLayout, PagedGroup, Prefix
 from ctx2lora.runner.runner import Runner, step_lora
-from ctx2lora.runner.sequence import PagedSequence, fill_step
+from ctx2lora.runner.sequence import BlockTable, PagedSequence, fill_step
 from ctx2lora.runner.top_p import with_fast_top_p
 from ctx2lora_kernels.core import BATCH_TOKENS, BLOCK_SIZE
 from ctx2lora_kernels.step import blocks_for
@@ -70,6 +70,8 @@ def try_on_runner(
         return None
     if not isinstance(runner := choice.get(), Runner):
         return None
+    if runner.program.is_recurrent and setting("return_dict_in_generate"):
+        return None  # the result has transformers' cache, into which only keys are copied
     keyword = cache_keyword(model)
     is_first = True
 
@@ -86,7 +88,16 @@ def try_on_runner(
             return model(*args, **inputs)
         return CausalLMOutputWithPast(logits=logits[:, None], **{keyword: cache})
 
+    @wraps(model.prepare_inputs_for_generation)
+    def prepare(*args: Any, **inputs: Any) -> Any:
+        """Phi-3's own would drop our cache at LongRoPE's limit, which `extend` takes care of."""
+        if isinstance(inputs.get(keyword), _PagedCache):
+            return GenerationMixin.prepare_inputs_for_generation(twin, *args, **inputs)
+        return model.prepare_inputs_for_generation(*args, **inputs)
+
     twin = shallow_copy(model, forward=forward)
+    if runner.program.rope_limit is not None:
+        twin.prepare_inputs_for_generation = prepare
     twin._get_logits_processor = with_fast_top_p(model._get_logits_processor)
     result = twin.generate(*args, **kwargs)
     if isinstance(result, Mapping) and isinstance(cache := result.get(keyword), _PagedCache):
@@ -106,8 +117,8 @@ def _plain_prompts(inputs: Mapping[str, Any], keyword: str) -> list[list[int]] |
         return None
     mask = others.pop("attention_mask", torch.ones_like(ids))
     positions = others.pop("position_ids", None)
-    if mask.shape != ids.shape or positions is None or positions.dim() != 2:
-        return None
+    if mask.shape != ids.shape or positions is None or positions.dim() not in (2, 3):
+        return None  # a model for images has positions on several axes, which agree for text
     is_token = mask != 0
     expected = is_token.cumsum(1) - 1
     is_plain = (
@@ -144,12 +155,18 @@ class _PagedCache:
         self._lora_for = lru_cache(1)(partial(step_lora, batch.pinned))
         self._shared_padding = width - max(map(len, prompts))
         self._rows = [
-            _AdaptedSequence([], slot, block_tables=[[] for _ in range(runner.num_groups)])
+            _AdaptedSequence([], slot)
             for slot in batch.ids
             for _ in range(len(prompts) // len(batch.ids))  # beams or samples
         ]
-        self._caches = self._new_caches(sum(blocks_for(len(prompt) + 1) for prompt in prompts))
-        self._blocks = BlockManager(len(self._caches[0]), runner.num_groups)
+        program, blocks = runner.program, sum(blocks_for(len(each) + 1) for each in prompts)
+        blocks, self._num_paged = self._with_room_to_grow(blocks), len(program.windows)
+        # The caller may ask for the whole cache afterwards, so a window gives back no blocks.
+        groups, places = [PagedGroup(blocks)] * self._num_paged, program.is_recurrent * len(prompts)
+        layout = CacheLayout(groups, places, rope_limit=program.rope_limit)
+        self._blocks, self._caches = BlockManager(layout), runner.new_cache(layout)
+        for row in self._rows:
+            self._blocks.allocate(row, self._blocks.find_prefix([]))
 
     def extend(self, new_tokens: list[list[int]]) -> Tensor:
         """Appends tokens to each row, and returns the logits of each row's last."""
@@ -157,6 +174,8 @@ class _PagedCache:
             self._check_tokens(index, tokens)
             row.tokens += tokens
             self._reserve_blocks(row)
+            if row.info is not None and row.info.is_long != self._blocks.is_long(row):
+                row.info, row.num_computed = row.info._replace(is_long=True), 0
         logits, budget = [], max(BATCH_TOKENS, len(self._rows))
         while unfinished := [row for row in self._rows if row.num_computed < row.length]:
             step = list(fill_step(iter(unfinished), budget))
@@ -167,7 +186,7 @@ class _PagedCache:
         return torch.cat(logits) if len(logits) > 1 else logits[0]
 
     def get_seq_length(self) -> int:
-        """With the padding, as in transformers' caches. Phi-3's `generate` asks for it."""
+        """With the padding, as in transformers' caches."""
         return self._shared_padding + max(row.length for row in self._rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -176,7 +195,7 @@ class _PagedCache:
         unclaimed = set(sources)
         for row in self._rows:
             if row not in unclaimed:
-                self._blocks.release(row.block_tables)
+                self._blocks.release(row)
         for index, source in enumerate(sources):
             self._rows[index] = source if source in unclaimed else self._fork(source)
             unclaimed.discard(source)
@@ -194,28 +213,36 @@ class _PagedCache:
         return self._transformers_cache
 
     def _fork(self, source: _AdaptedSequence) -> _AdaptedSequence:
-        """The new beam shares the full blocks, and gets a copy of the one that is being filled."""
-        num_full, remainder = divmod(source.length, BLOCK_SIZE)
-        tables = self._blocks.share([table[:num_full] for table in source.block_tables])
-        beam = replace(source, tokens=source.tokens.copy(), block_tables=tables)
-        if remainder:
-            self._reserve_blocks(beam)
-            for cache, new, old in zip(self._caches, tables, source.block_tables, strict=True):
+        """The new beam shares the full blocks, and gets a copy of the last and of the states."""
+        num_full = source.length // BLOCK_SIZE
+        shared = [BlockTable.of(table[:num_full]) for table in source.block_tables]
+        beam = _AdaptedSequence([], source.slot)
+        self._blocks.allocate(beam, Prefix(source.length, shared))
+        beam.tokens += source.tokens
+        self._reserve_blocks(beam)
+        for cache, new, old in zip(self._caches, shared, source.block_tables, strict=False):
+            if len(old) > num_full:
                 cache[new[-1]] = cache[old[-1]]
+        if beam.info is not None and source.info is not None:
+            beam.info = beam.info._replace(is_long=source.info.is_long)
+            for states in self._caches[self._num_paged :]:
+                states[beam.info.place] = states[source.info.place]
         return beam
 
     def _reserve_blocks(self, row: _AdaptedSequence) -> None:
         """Grows the cache if it is full, since `generate` cannot preempt a row."""
-        while not self._blocks.extend(row.block_tables, row.length):
-            smaller, self._caches = self._caches, self._new_caches(self._blocks.num_blocks)
+        while not self._blocks.extend(row):
+            size, smaller = self._with_room_to_grow(len(self._caches[0])), self._caches
+            larger = self._blocks.layout._replace(groups=[PagedGroup(size)] * self._num_paged)
+            self._caches = self._runner.new_cache(larger)
             for new, old in zip(self._caches, smaller, strict=True):
                 new[: len(old)] = old
-            self._blocks.num_blocks = len(self._caches[0])
+            for pool in self._blocks.pools:
+                pool.size = size
 
-    def _new_caches(self, num_blocks: int) -> list[Tensor]:
-        """Adds room to grow. On a GPU that takes memory at once, so a large cache gets less."""
-        spare = min(num_blocks, max(num_blocks // 4, _SPARE_BLOCKS * len(self._rows)))
-        return self._runner.new_cache(num_blocks + spare)
+    def _with_room_to_grow(self, num_blocks: int) -> int:
+        """On a GPU that room takes memory at once, so a large cache gets less."""
+        return num_blocks + min(num_blocks, max(num_blocks // 4, _SPARE_BLOCKS * len(self._rows)))
 
     def _check_tokens(self, row: int, tokens: list[int]) -> None:
         """A GPU's step would silently embed an unknown token as zeros."""

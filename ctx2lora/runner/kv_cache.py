@@ -1,23 +1,29 @@
-"""The block allocator of the paged KV cache, and its prefix cache.
+"""The allocator of the paged KV cache, and its prefix cache.
 
 A model's paged states form groups, such as Gemma 3's global layers and its sliding-window layers.
 Each group has its own cache tensor and so its own block ids, and a sequence has a block table for
-each group. This module only counts: whoever owns the manager owns the tensors.
+each group. A group with a window holds only the blocks that the next chunk can see or write:
+
+    global    | held | held | held | held | held | held | held | held |
+    window    | given back  | held | held | held | held |   to come   |
+                               [ window ][ next chunk ]
+
+Recurrent states have *places*, which are counted like blocks. A sequence has one of its own, and
+the others keep states for the prefix cache.
+
+This module only counts: whoever owns the manager owns the tensors.
 """
 
 import struct
-from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, MutableSequence, Sequence
+from collections.abc import Sequence
 from hashlib import blake2b
-from itertools import chain, takewhile
+from itertools import takewhile
+from typing import NamedTuple
 
+from ctx2lora.runner.block_pool import BlockPool
+from ctx2lora.runner.sequence import BlockTable, PagedSequence
 from ctx2lora_kernels.core import BLOCK_SIZE
-from ctx2lora_kernels.step import blocks_for
-
-# For each group, the ids of a sequence's blocks in order. The manager gives out arrays, which a
-# step copies without looking at each id.
-BlockTables = list[MutableSequence[int]]
+from ctx2lora_kernels.step import SequenceInfo, blocks_for
 
 _pack_block = struct.Struct(f"{BLOCK_SIZE}q").pack
 
@@ -27,129 +33,144 @@ def block_key(parent_key: bytes, tokens: Sequence[int]) -> bytes:
     return blake2b(parent_key + _pack_block(*tokens), digest_size=16).digest()
 
 
-class BlockManager:
-    """Gives sequences their blocks in all groups at once. Each group has `num_blocks` of them."""
+class PagedGroup(NamedTuple):
+    num_blocks: int
+    window: int = 0  # in tokens; 0 if it keeps all of a sequence's blocks
 
-    def __init__(self, num_blocks: int, num_groups: int) -> None:
-        self.num_blocks = num_blocks  # it may be raised, once the tensors have grown
-        self.num_groups = num_groups
-        self._pools = [_BlockPool() for _ in range(num_groups)]
+
+class CacheLayout(NamedTuple):
+    groups: Sequence[PagedGroup]
+    num_places: int = 0  # of recurrent states
+    max_chunk: int = 0  # a group with a window has room for so many of a sequence's next tokens
+    rope_limit: int | None = None  # a longer sequence has other keys, in all of its positions
+
+
+class Prefix(NamedTuple):
+    """What a new sequence shares with others."""
+
+    num_tokens: int
+    tables: list[BlockTable]
+    state: int | None = None  # the place of the recurrent states after those tokens
+    num_seen: int = 0  # the cached tokens, of which the last may lack a state to resume from
+
+
+class BlockManager:
+    """Gives sequences their blocks in all groups at once, and their places."""
+
+    def __init__(self, layout: CacheLayout) -> None:
+        self.layout, self.places = layout, BlockPool(layout.num_places)
+        self.pools = [BlockPool(group.num_blocks) for group in layout.groups]
+        self._windows = [group.window for group in layout.groups]
 
     @property
-    def num_free(self) -> int:
-        """The blocks that no sequence holds, in the fullest group."""
-        return self.num_blocks - max(len(pool.ref_counts) for pool in self._pools)
+    def usage(self) -> float:
+        """The share of the blocks that sequences hold, in the fullest group."""
+        return max(len(pool.ref_counts) / pool.size for pool in self.pools)
 
-    def find_prefix(self, keys: Sequence[bytes]) -> BlockTables:
-        """Returns the cached blocks of as many leading keys as every group can resume from."""
-        found = [pool.find(keys) for pool in self._pools]
-        length = min(map(len, found))
-        return [blocks[:length] for blocks in found]
+    def find_prefix(self, keys: Sequence[bytes]) -> Prefix:
+        """The cached blocks of as many leading keys as every group can resume from."""
+        count = len(keys)
+        for pool, window in zip(self.pools, self._windows, strict=True):
+            if not window:
+                count = len(list(takewhile(pool.block_by_key.__contains__, keys[:count])))
+        num_seen = count * BLOCK_SIZE
+        while count and (shorter := self._resumable(keys, count)) < count:
+            count = shorter
+        tables = []
+        for pool, window in zip(self.pools, self._windows, strict=True):
+            first = _first_visible(count * BLOCK_SIZE, window)
+            tables.append(BlockTable.of([pool.block_by_key[k] for k in keys[first:count]], first))
+        state = self.places.block_by_key.get(keys[count - 1]) if count else None
+        return Prefix(count * BLOCK_SIZE, tables, state, num_seen)
+
+    def _resumable(self, keys: Sequence[bytes], count: int) -> int:
+        """`count` if the states and windows there are cached, or else the next count to try."""
+        if self.places.size and keys[count - 1] not in self.places.block_by_key:
+            return count - 1
+        for pool, window in zip(self.pools, self._windows, strict=True):
+            first = _first_visible(count * BLOCK_SIZE, window) if window else count
+            for position in reversed(range(first, count)):
+                if keys[position] not in pool.block_by_key:
+                    return position
+        return count
 
     def can_allocate(
-        self, num_tokens: int, prefix: BlockTables, released: Sequence[BlockTables] = ()
+        self, length: int, prefix: Prefix, released: Sequence[PagedSequence] = ()
     ) -> bool:
         """Whether `allocate` would succeed, after `release` of each of the `released`."""
-        for group, pool in enumerate(self._pools):
-            held = pool.num_held_with(prefix[group], [tables[group] for tables in released])
-            if held + blocks_for(num_tokens) - len(prefix[group]) > self.num_blocks:
+        needed = self._blocks_needed(length, prefix.num_tokens)
+        for group, (pool, table) in enumerate(zip(self.pools, prefix.tables, strict=True)):
+            freed = [each.block_tables[group].held for each in released]
+            if needed[group] - len(table) > pool.num_free_with(table.held, freed):
                 return False
+        if not self.places.size:
+            return True
+        shared = [] if prefix.state is None else [prefix.state]
+        return self.places.num_free_with(shared, list(map(_places, released))) > 0
+
+    def allocate(self, sequence: PagedSequence, prefix: Prefix) -> None:
+        """Starts a sequence after `prefix`. The caller has asked `can_allocate`."""
+        for pool, table in zip(self.pools, prefix.tables, strict=True):
+            pool.share(table.held)
+        sequence.block_tables, sequence.num_computed = prefix.tables, prefix.num_tokens
+        place = source = 0
+        if self.places.size:
+            self.places.share([] if prefix.state is None else [prefix.state])
+            place = self.places.take()
+            source = place if prefix.state is None else prefix.state
+        if self.places.size or self.layout.rope_limit is not None:
+            sequence.info = SequenceInfo(place, source, is_long=self.is_long(sequence))
+        self.extend(sequence)
+
+    def is_long(self, sequence: PagedSequence) -> bool:
+        return self.layout.rope_limit is not None and sequence.length > self.layout.rope_limit
+
+    def extend(self, sequence: PagedSequence) -> bool:
+        """Gives back the blocks behind each window, and then makes room for the next tokens.
+
+        If a group lacks room, no group gets a block.
+        """
+        needed = self._blocks_needed(sequence.length, sequence.num_computed)
+        groups = list(zip(self.pools, sequence.block_tables, needed, strict=True))
+        for (pool, table, _), window in zip(groups, self._windows, strict=True):
+            if window and (first := _first_visible(sequence.num_computed, window)) > table.first:
+                pool.release(table[table.first : first][::-1])
+                table.first = first
+        if any(count - len(table) > pool.num_free for pool, table, count in groups):
+            return False
+        for pool, table, count in groups:
+            table.extend([pool.take() for _ in range(count - len(table))])
         return True
 
-    def allocate(self, num_tokens: int, prefix: BlockTables) -> BlockTables | None:
-        """Returns tables for a new sequence that shares `prefix`, or None if a group lacks room."""
-        if not self.can_allocate(num_tokens, prefix):
-            return None
-        self.extend(tables := self.share(prefix), num_tokens)
-        return tables
+    def _blocks_needed(self, length: int, num_computed: int) -> list[int]:
+        soon = min(length, num_computed + self.layout.max_chunk)
+        return [blocks_for(soon if window else length) for window in self._windows]
 
-    def share(self, prefix: BlockTables) -> BlockTables:
-        """Returns tables for one more sequence that holds these full blocks."""
-        return [pool.share(blocks) for pool, blocks in zip(self._pools, prefix, strict=True)]
+    def release(self, sequence: PagedSequence) -> None:
+        for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+            pool.release(table.held)
+        if self.places.size:
+            self.places.release(_places(sequence))
+        sequence.forget_cache()
 
-    def extend(self, tables: BlockTables, num_tokens: int) -> bool:
-        """Appends blocks until `num_tokens` fit. If a group lacks room, it changes no group."""
-        needed, groups = blocks_for(num_tokens), list(zip(self._pools, tables, strict=True))
-        for pool, table in groups:
-            if len(pool.ref_counts) + needed - len(table) > self.num_blocks:
-                return False
-        for pool, table in groups:
-            for _ in range(needed - len(table)):
-                table.append(pool.take(self.num_blocks))
-        return True
-
-    def release(self, tables: BlockTables) -> None:
-        for pool, table in zip(self._pools, tables, strict=True):
-            pool.release(table)
-
-    def publish(self, tables: BlockTables, first: int, keys: Sequence[bytes]) -> None:
+    def publish(self, tables: Sequence[BlockTable], first: int, keys: Sequence[bytes]) -> None:
         """Enters full blocks into the prefix cache: one for each key, from position `first` on."""
-        for pool, table in zip(self._pools, tables, strict=True):
-            for position, key in enumerate(keys, first):
-                pool.publish(table[position], key)
+        for pool, table in zip(self.pools, tables, strict=True):
+            for position in range(max(first, table.first), first + len(keys)):
+                pool.publish(table[position], keys[position - first])
 
-    def unpublish(self, tables: BlockTables, first: int) -> None:
-        """Takes a sequence's blocks out of the prefix cache, from position `first` on."""
-        for pool, table in zip(self._pools, tables, strict=True):
-            for block in table[first:]:
-                pool.unpublish(block)
+    def unpublish(self, keys: Sequence[bytes]) -> None:
+        for pool in (*self.pools, self.places):
+            for key in keys:
+                pool.unpublish(key)
 
 
-class _BlockPool:
-    """One group's blocks. A released block stays in the prefix cache until no other is free."""
+def _first_visible(num_computed: int, window: int) -> int:
+    """The first block that a sequence's next token attends to."""
+    return max(num_computed + 1 - window, 0) // BLOCK_SIZE if window else 0
 
-    def __init__(self) -> None:
-        self.ref_counts: dict[int, int] = {}  # of the blocks that some sequence holds
-        self._num_touched = 0  # no block from this id on has ever been taken
-        self._empty: list[int] = []
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # the least recently used first
-        self._block_by_key: dict[bytes, int] = {}
-        self._key_by_block: dict[int, bytes] = {}
 
-    def find(self, keys: Iterable[bytes]) -> MutableSequence[int]:
-        cached = self._block_by_key
-        return array("i", [cached[key] for key in takewhile(cached.__contains__, keys)])
-
-    def num_held_with(self, shared: Sequence[int], released: Sequence[Sequence[int]]) -> int:
-        """How many blocks would be held after releasing those tables and sharing those blocks."""
-        dropped = Counter(chain.from_iterable(released)).items() if released else ()
-        freed = {block for block, count in dropped if count == self.ref_counts[block]}
-        revived = sum(block in self._evictable or block in freed for block in shared)
-        return len(self.ref_counts) - len(freed) + revived
-
-    def share(self, blocks: Sequence[int]) -> MutableSequence[int]:
-        for block in blocks:
-            self._evictable.pop(block, None)
-            self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
-        return array("i", blocks)
-
-    def take(self, num_blocks: int) -> int:
-        """Empty blocks go before untouched ones, which on a CPU take no memory until written."""
-        if self._empty:
-            block = self._empty.pop()
-        elif self._num_touched < num_blocks:
-            block = self._num_touched
-            self._num_touched += 1
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            self.unpublish(block)
-        self.ref_counts[block] = 1
-        return block
-
-    def release(self, blocks: Sequence[int]) -> None:
-        # The last block is evicted first, since it is of no use without those before it.
-        for block in reversed(blocks):
-            if (holders := self.ref_counts.pop(block)) > 1:
-                self.ref_counts[block] = holders - 1
-            elif block in self._key_by_block:
-                self._evictable[block] = None
-            else:
-                self._empty.append(block)
-
-    def publish(self, block: int, key: bytes) -> None:
-        if key not in self._block_by_key:
-            self._block_by_key[key], self._key_by_block[block] = block, key
-
-    def unpublish(self, block: int) -> None:
-        if (key := self._key_by_block.pop(block, None)) is not None:
-            del self._block_by_key[key]
+def _places(sequence: PagedSequence) -> list[int]:
+    """Its own, and that of the prefix from which it has yet to resume."""
+    assert sequence.info is not None
+    return list({sequence.info.place, sequence.info.source})

@@ -6,6 +6,7 @@ give what the reference executor gives for the twin's program.
 """
 
 import copy
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from ctx2lora_kernels.step import (
     Chunk,
     Op,
     Program,
+    SequenceInfo,
     Unsupported,
     new_cache,
     pack_step,
@@ -68,9 +70,18 @@ def confirm(model: Any, family: Reader) -> None:
         return expected
 
     cache = new_cache(program, len(_CUTS))
+    infos: list[SequenceInfo | None] = [None] * len(_CUTS)
+    if program.needs_sequence_info:
+        are_long = positions[:, -1] >= (program.rope_limit or torch.inf)
+        infos = [SequenceInfo(row, row, is_long=each) for row, each in enumerate(are_long.tolist())]
     for spans in ([range(cut) for cut in _CUTS], [range(cut, _TOKENS) for cut in _CUTS]):
         chunks = [
-            Chunk(token_ids[row, span].tolist(), span.start, [[row]] * len(cache))
+            Chunk(
+                token_ids[row, span].tolist(),
+                span.start,
+                [[row]] * len(program.windows),
+                info=infos[row],
+            )
             for row, span in enumerate(spans)
         ]
         tokens = [row * _TOKENS + token for row, span in enumerate(spans) for token in span]
@@ -82,19 +93,24 @@ def _their_values(
     twin: Any, reader: Reader, program: Program, token_ids: Tensor, positions: Tensor
 ) -> dict[Op, Tensor]:
     """The logits and each linear layer's output, as [tokens, columns], by the program's op."""
-    values = {}
+    rows: dict[Op, list[Tensor]] = defaultdict(list)
 
     def keep(op: Op, _module: nn.Module, _inputs: Any, out: Tensor) -> None:
-        values[op] = out.flatten(0, -2).clone()  # the model may change it in place
+        rows[op].append(out.flatten(0, -2).clone())  # the model may change it in place
 
     for op, part in reader.projections.items():
         if isinstance(part.module, nn.Linear):
             part.module.register_forward_hook(partial(keep, op))
-    try:
-        out = twin(input_ids=token_ids, position_ids=positions, use_cache=False, return_dict=True)
-    except Exception as error:  # only transformers' code runs here
-        raise _does_not_run(twin, error) from error
-    return values | {program.logits.source: out.logits.flatten(0, 1).double()}
+    logits = []
+    # Each row runs alone, since LongRoPE chooses its frequencies for a whole batch.
+    for ids, at in zip(token_ids[:, None], positions[:, None], strict=True):
+        try:
+            out = twin(input_ids=ids, position_ids=at, use_cache=False, return_dict=True)
+        except Exception as error:  # only transformers' code runs here
+            raise _does_not_run(twin, error) from error
+        logits.append(out.logits[0].double())
+    rows[program.logits.source] = logits
+    return {op: torch.cat(parts) for op, parts in rows.items()}
 
 
 def _describe_difference(twin: Any, reader: Reader, program: Program, op: Op) -> str:

@@ -11,6 +11,7 @@ from ctx2lora.adapters.residents import Resident
 from ctx2lora.errors import Ctx2LoraError, first_line
 from ctx2lora.model.batch import MOVE
 from ctx2lora.model.stamps import Stamp, take_stamps
+from ctx2lora.runner.kv_cache import CacheLayout
 from ctx2lora_kernels.attention import keys_and_values
 from ctx2lora_kernels.core import Segments, choose_backend, uploaded
 from ctx2lora_kernels.lora import LoraArgs
@@ -22,6 +23,7 @@ from ctx2lora_kernels.step import (
     Program,
     StepShape,
     Unsupported,
+    empty_chunk,
     new_cache,
     pack_step,
 )
@@ -34,7 +36,7 @@ class Runner:
     """Any thread may step it, on a cache of its own."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.num_groups = program, len(program.groups)
+        self.program = program
         self.is_on_triton = choose_backend(program.tensors[0]) != "cpp"
         self.executable: CpuProgram | GpuProgram
         if self.is_on_triton:
@@ -43,9 +45,8 @@ class Runner:
             self.executable = gpu.GpuProgram(program)
             return
         self.executable = CpuProgram(program)
-        no_tokens = Chunk([], 0, [[0]] * self.num_groups, wants_logits=False)
         try:  # C++ checks the weights' strides
-            self.step(self.new_cache(1), [no_tokens], None)
+            self.step(new_cache(program, 1), [empty_chunk(program)], None)
         except RuntimeError as error:
             raise Unsupported(first_line(error)) from error
 
@@ -56,8 +57,10 @@ class Runner:
 
             card_check.check(self.executable, paths, sites, pool_dtype)
 
-    def new_cache(self, blocks: int) -> Cache:
-        return new_cache(self.program, blocks, is_by_layer=self.is_on_triton)
+    def new_cache(self, layout: CacheLayout) -> Cache:
+        sizes = [group.num_blocks for group in layout.groups]
+        sizes += [layout.num_places] * (len(self.program.groups) - len(sizes))
+        return new_cache(self.program, sizes, is_by_layer=self.is_on_triton)
 
     def weight_stamps(self) -> list[Stamp]:
         """They differ once a weight has been changed, or has moved. On a GPU, this waits for it."""

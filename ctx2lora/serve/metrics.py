@@ -42,7 +42,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         scheduler, pool, limiter = self._core.scheduler, self._core.runtime.pool, self._limiter
         stats, blocks, running = scheduler.stats, scheduler.blocks, len(scheduler.running)
-        waiting, usage = max(limiter.answers - running, 0), 1 - blocks.num_free / blocks.num_blocks
+        waiting, usage = max(limiter.answers - running, 0), blocks.usage
         for name, text, total in (
             ("prefix_cache_queries", "Prompt tokens looked for in the cache.", stats.prompt_tokens),
             ("prefix_cache_hits", "Prompt tokens found there.", stats.cached_tokens),

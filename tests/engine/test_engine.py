@@ -13,7 +13,7 @@ import pytest
 import torch
 from engine_cases import Served, at_step, prompt_of
 from tiny_models import (
-    MOE_ARCHITECTURES,
+    ARCHITECTURES,
     RUNNER_MODELS,
     tiny_model,
     word_tokenizer,
@@ -36,12 +36,13 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", RUNNER_MODELS)
 def test_on_the_runner(architecture, tmp_path):
+    """The first adapter is on every linear layer of the decoder, and the last on its experts."""
     recipes = [
-        {"target_modules": r".*(attn|mlp|shared_expert)\.\w+_proj|lm_head"},
+        {"target_modules": r"(?!.*visual).*(_proj(_\w+)?|_linear|\.w\d)|lm_head"},
         {"use_dora": True, "target_modules": ["q_proj", "qkv_proj", "o_proj"]},
     ]
-    if "moe" in architecture or architecture in MOE_ARCHITECTURES:
-        parameters = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
+    if "experts_implementation" in ARCHITECTURES[architecture][1]:
+        parameters = ["experts.gate_up_proj", "experts.down_proj", "gate.weight", "router.weight"]
         recipes.append({"target_modules": ["v_proj"], "target_parameters": parameters})
     served = Served(tmp_path, architecture, recipes, tie_word_embeddings=False)
     assert served.check_ragged().startswith("the runner on cpp")
@@ -54,6 +55,8 @@ EXTRAS = {
         {"modules_to_save": ["norm", "lm_head"]},
     ],
     "qwen3": [{"modules_to_save": ["q_norm"]}],
+    "qwen3_next": [{"target_modules": ["q_proj"], "modules_to_save": ["q_norm"]}],
+    "phi3_long": [{"target_modules": ["embed_tokens"]}],
     "gemma2": [{"trainable_token_indices": list(range(3, 90))}],
     "qwen3_moe": [{"target_modules": ["q_proj"], "modules_to_save": ["gate"]}],
 }
@@ -68,12 +71,11 @@ def test_adapters_that_the_runner_cannot_take_run_beside_it(architecture, tmp_pa
 SHARE, ALONE, UNCACHED = "requests share forward passes;", "one request a forward pass;", "no cache"
 OTHERS = {
     "deepseek_v3": (["kv_b_proj", "o_proj"], SHARE),
-    "gpt_oss": (["q_proj"], SHARE),
+    "llama4": (["q_proj"], SHARE),
     "gpt2": (["c_attn"], SHARE),
     "opt": (["fc1"], SHARE),
     "mamba": (["in_proj", "x_proj"], SHARE),
-    "lfm2": (["in_proj", "q_proj"], SHARE),
-    "qwen3_next": (["in_proj_qkvz", "q_proj"], SHARE),
+    "granite4_h": (["in_proj", "q_proj"], SHARE),
     "gemma3n": (["q_proj", "down_proj"], "forward pass"),  # which, depends on the version
     "bloom": (["query_key_value"], ALONE),
     "rwkv": (["key", "value"], UNCACHED),
@@ -87,10 +89,11 @@ def test_on_the_patched_layers(architecture, tmp_path):
     assert mode in served.check_ragged(cache_tokens=64)
 
 
-def test_longrope_does_not_depend_on_the_neighbours(tmp_path):
+@pytest.mark.parametrize("activation", ["silu", "relu"], ids=["runner", "patched"])
+def test_longrope_does_not_depend_on_the_neighbours(activation, tmp_path):
     factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 32.0}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, "rope_theta": 1e4}
-    Served(tmp_path, rope_parameters=rope | factors).check_ragged()
+    Served(tmp_path, rope_parameters=rope | factors, hidden_act=activation).check_ragged()
 
 
 def test_a_cache_too_small_for_them_all(llama):

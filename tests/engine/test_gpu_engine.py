@@ -78,8 +78,11 @@ def captures(on_triton, monkeypatch):
             {"num_hidden_layers": 2, "num_kv_shared_layers": 1}
             | {"layer_types": ["full_attention"] * 2},
         ),
+        ("gpt_oss", [{"target_modules": ["v_proj"]} | EXPERTS], {"num_hidden_layers": 1}),
+        ("qwen3_5", [{}], {}),
+        ("lfm2", [{}], {"block_auto_adjust_ff_dim": False}),
     ],
-    ids=["dense", "windowed", "experts", "phi3", "glm4_moe", "gemma4_moe", "gemma4"],
+    ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp_path, monkeypatch):
     """The batch is padded and then shrinks, and the first prompt takes two steps. All replay."""
@@ -91,6 +94,16 @@ def test_triton_gives_pefts_tokens(architecture, recipes, options, captures, tmp
     s.check(engine, [prompt_of(n) for n in (15, 1, 3)[: len(names)]], names, 3)
     shapes = [(1, 1, 1), (2, 2, 2), (4, 4, 4), (12, 5, 4)]
     assert sorted(captures) == [(shape, lora) for shape in shapes for lora in (False, True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["qwen3_5", "phi3_long"])
+def test_triton_resumes_from_a_prefix_and_crosses_a_rope_regime(architecture, captures, tmp_path):
+    """The first answer passes LongRoPE's limit, and then the end of a block."""
+    s, prompt = Served(tmp_path, architecture, [{}], device=DEVICE), prompt_of(43)
+    engine = Engine(s.model, batch_size=1, batch_tokens=32, cache_tokens=128)
+    s.check(engine, [prompt], ["a"], 7)
+    assert s.check(engine, [prompt + s.alone(prompt, "a", 7)], ["a"], 1) == [48]
 
 
 @pytest.mark.slow
@@ -121,10 +134,10 @@ def test_triton_gives_pefts_logprobs(captures, tmp_path):
 
 @pytest.mark.slow
 def test_triton_leaves_what_it_cannot_take_to_the_patched_layers(on_triton, tmp_path):
-    s = Served(tmp_path, recipes=[{}], device=DEVICE, num_hidden_layers=1, head_dim=258, **SMALL)
+    s = Served(tmp_path, recipes=[{}], device=DEVICE, num_hidden_layers=1, head_dim=514, **SMALL)
     engine = Engine(s.model)
     s.check(engine, [[5, 6]], ["a"], 1)
-    assert "no runner, since its heads have 258 features" in engine.path
+    assert "no runner, since its heads have 514 features" in engine.path
 
 
 @needs_gpu

@@ -10,7 +10,9 @@ from ctx2lora.engine.fair_scheduler import FairScheduler
 from ctx2lora.engine.params import SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.scheduler import Scheduler
+from ctx2lora.runner.kv_cache import CacheLayout, PagedGroup
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
+from ctx2lora_kernels.step import blocks_for
 
 
 def new_request(draw, capacity):
@@ -23,22 +25,56 @@ def new_request(draw, capacity):
     return Request(tokens, params, lease=lease, is_paged=draw.random() < 0.9)
 
 
-def entries(request, start, end):
-    """Each token's cache index and content, which depends on the adapter and all tokens so far."""
-    for position in range(start, end):
-        content = request.adapter and request.adapter.load_id, request.tokens[: position + 1]
-        for group, table in enumerate(request.block_tables):
-            yield (group, table[position // BLOCK_SIZE], position % BLOCK_SIZE), content
+def content(request, length):
+    """What keys and states depend on: the adapter, the RoPE regime, and all tokens so far."""
+    return request.load_id, request.info and request.info.is_long, request.tokens[:length]
+
+
+def entries(request, start, end, windows):
+    """Each token's cache index and content. A group's window hides the tokens before it."""
+    for group, (table, window) in enumerate(zip(request.block_tables, windows, strict=True)):
+        for position in range(max(start + 1 - window, 0) if window else 0, end):
+            index = group, table[position // BLOCK_SIZE], position % BLOCK_SIZE
+            yield position, index, content(request, position + 1)
+
+
+def move_states(step, states):
+    """As the kernels do, which may take the sequences in any order."""
+    infos = [each.request.info for each in step]
+    written = [place for info in infos for place in (info.place, info.kept) if place >= 0]
+    assert len(set(written)) == len(written)
+    for (request, start, end), info in zip(step, infos, strict=True):
+        assert info.source == info.place or info.source not in written
+        assert start == 0 or states[info.source] == content(request, start)
+        if info.kept >= 0:
+            assert start <= info.kept_position < end
+            assert info.kept_position % BLOCK_SIZE == 0
+            states[info.kept] = content(request, info.kept_position)
+        states[info.place] = content(request, end)
+
+
+def random_layout(draw, kind, blocks, batch_size, batch_tokens):
+    """Its windows and places are scarcer than the engine's, down to what one request needs."""
+    groups = [PagedGroup(blocks)] * draw.randint(kind != "windows", 2)
+    if kind == "windows":
+        window = draw.randint(1, 40)
+        least = blocks_for(window) + blocks_for(batch_tokens) + 1
+        groups.append(PagedGroup(min(least + draw.randrange(5), blocks), window))
+    places = draw.randint(2, batch_size + 4) if kind == "states" else 0
+    return CacheLayout(groups, places, batch_tokens, 60 if kind == "regimes" else None)
 
 
 @pytest.mark.parametrize("is_fair", [False, True])
-@pytest.mark.parametrize("seed", range(40))
-def test_every_request_reads_its_own_keys_and_finishes(seed, is_fair):
+@pytest.mark.parametrize("kind", ["plain", "windows", "states", "regimes"])
+@pytest.mark.parametrize("seed", range(20))
+def test_every_request_reads_its_own_keys_and_finishes(seed, kind, is_fair):
     draw = random.Random(seed)
-    blocks, batch_size, batch_tokens = draw.randint(1, 12), draw.randint(1, 6), draw.randint(1, 70)
+    blocks, batch_size, batch_tokens = draw.randint(1, 16), draw.randint(1, 6), draw.randint(1, 70)
     scheduler = (FairScheduler if is_fair else Scheduler)(blocks, batch_size, batch_tokens)
-    num_groups, cache = 1 + seed % 2, {}
-    scheduler.restart(num_groups)
+    scheduler.restart(
+        layout := random_layout(draw, kind, blocks, batch_size, scheduler.batch_tokens)
+    )
+    windows, cache, states = [group.window for group in layout.groups], {}, {}
     requests = [new_request(draw, blocks * BLOCK_SIZE) for _ in range(25)]
     arriving, started = requests[::-1], []
     while arriving or scheduler.running or scheduler.waiting:
@@ -50,14 +86,17 @@ def test_every_request_reads_its_own_keys_and_finishes(seed, is_fair):
         oldest = next(iter([*scheduler.running, *scheduler.waiting]), None)
 
         step = scheduler.schedule()
-        assert oldest is None or (step if is_fair else oldest in [each.request for each in step])
+        is_in_order = not is_fair and kind != "regimes"
+        assert oldest is None or (
+            oldest in [each.request for each in step] if is_in_order else step
+        )
         assert len({each.request for each in step}) == len(step)
         assert len(step) <= batch_size
         assert sum(end - start for _, start, end in step) <= max(batch_tokens, batch_size)
-        for group in range(num_groups):
-            held = {block for each in scheduler.running for block in each.block_tables[group]}
-            assert scheduler.blocks.num_free == blocks - len(held)
-            assert all(0 <= block < blocks for block in held)
+        for group, pool in enumerate(scheduler.blocks.pools):
+            held = {block for each in scheduler.running for block in each.block_tables[group].held}
+            assert pool.num_free == pool.size - len(held)
+            assert all(0 <= block < pool.size for block in held)
         started += [each.request for each in step if each.request not in started]
         if draw.random() < 0.002:  # the step failed
             scheduler.restart()
@@ -65,10 +104,14 @@ def test_every_request_reads_its_own_keys_and_finishes(seed, is_fair):
 
         for request, start, end in step:
             assert start < end
-            cache.update(entries(request, start, end))
+            assert kind != "regimes" or request.info.is_long == (request.length > 60)
+            touched = entries(request, start, end, windows)
+            cache.update((index, value) for position, index, value in touched if position >= start)
+        if kind == "states":
+            move_states(step, states)
+        scheduler.settle(has_succeeded=True)
         for each in step:
-            stored = entries(each.request, 0, each.end)
-            assert all(cache[index] == content for index, content in stored)
+            assert all(cache[index] == value for _, index, value in entries(*each, windows))
             if each.wants_logits:
                 each.request.append(draw.randrange(2))
             if each.request.finish_reason:
@@ -76,7 +119,7 @@ def test_every_request_reads_its_own_keys_and_finishes(seed, is_fair):
     assert is_fair or started == [request for request in requests if request in started]
     assert all(request.finish_reason for request in requests)
     assert all(request.is_paged or not request.cached_tokens for request in requests)
-    assert scheduler.blocks.num_free == blocks
+    assert (scheduler.blocks.usage, scheduler.blocks.places.ref_counts) == (0, {})
 
 
 def waiting(scheduler, length, load=0, token=5, new=100):

@@ -86,3 +86,51 @@ def test_views_and_a_partial_rotary_keep_wide_loads(compiled, options, tmp_path)
     names = ["triton_fused.rope_and_store_kernel", "triton_fused.gated_activation_kernel"]
     readers = {key: each for key, each in compiled.items() if each[0] in names}
     assert_sound(readers, torch.bfloat16, tmp_path, names)
+
+
+NEWER = {  # each has the kernels that only it needs, at its own sizes
+    "qwen3.5": (
+        replace(
+            LLAMA,
+            heads=8,
+            key_heads=2,
+            head_dim=256,
+            rotated=64,
+            layers=2,
+            delta=(16, 32, 128, 128),
+        ),
+        ["triton_recurrent.short_conv_kernel", "triton_recurrent.gated_delta_kernel"],
+    ),
+    "qwen3-next": (
+        replace(LLAMA, layers=2, is_fused=True, delta=(16, 32, 128, 128)),
+        ["triton_recurrent.gated_delta_kernel", "triton_fused.gated_activation_kernel"],
+    ),
+    "gpt-oss": (
+        StepCase(64, 8, 64, 2880, 0, 128, 0, 32, 2880, 4, layers=1, ranks=[16], is_gpt_oss=True),
+        ["triton_fused.clamped_gate_kernel", "triton_paged.paged_attention_kernel"],
+    ),
+    "olmo 2": (
+        replace(LLAMA, is_plain=False, is_post_norm=True),
+        ["triton_fused.gated_activation_kernel", "triton_fused.add_norm_kernel"],
+    ),
+    "glm-4": (
+        replace(LLAMA, rotated=64, has_special_tokens=True),
+        ["triton_fused.embed_norm_kernel", "triton_fused.rope_and_store_kernel"],
+    ),
+    "gemma 4": (
+        replace(GEMMA, heads=32, head_dim=512, window=0, softcap=0),
+        ["triton_fused.rope_and_store_kernel", "triton_paged.paged_attention_kernel"],
+    ),
+}
+
+
+@pytest.mark.parametrize("model", NEWER)
+def test_the_kernels_of_newer_families(compiled, model, tmp_path):
+    case, names = NEWER[model]
+    problem = StepProblem(case, torch.bfloat16, "meta")
+    for spans in [(40, 1)] * 16, [(0, 1024)] * 4:
+        gpu.GpuProgram(problem.program).run(
+            *problem.arguments(spans), gpu.Options(spans[0][1] == 1)
+        )
+    own = {key: each for key, each in compiled.items() if each[0] in names}
+    assert_sound(own, torch.bfloat16, tmp_path, names)

@@ -31,7 +31,7 @@ from ctx2lora.bench.gpu.tune.search import Gain, Search
 from ctx2lora.bench.serving import server_process
 from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
-from ctx2lora.engine.memory import affordable_tokens
+from ctx2lora.engine.memory import CacheLimits, affordable
 from ctx2lora.runner.capture import CudaCapture
 from ctx2lora.runner.tuned import tuning_advice
 from ctx2lora_kernels.core import tuning_table
@@ -250,9 +250,8 @@ def test_the_default_cache_leaves_room_for_sampling():
     """Three fp32 copies of this batch's logits would take half of the memory."""
     model = MultiLoraModel(tiny_model("llama", **SMALL).to(CUDA))
     rows = stand_in.MEMORY // 2 // (3 * 4 * model.runtime.vocabulary)
-    assert affordable_tokens(model, rows) == pytest.approx(
-        affordable_tokens(model, 1) / 2, rel=1e-3
-    )
+    many, one = (affordable(model, CacheLimits(1 << 30, n, n)).num_blocks for n in (rows, 1))
+    assert many == pytest.approx(one / 2, rel=1e-3)
 
 
 def test_sampling_options_on_the_patched_layers():

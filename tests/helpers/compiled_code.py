@@ -56,7 +56,7 @@ def faults(name, kernel, dtype, folder):
     if "STACK:0 " not in usage:
         yield f"spills: {usage.split()[-8:-6]}"
     is_gather = name in INDEX_KERNELS or name == "triton_linear.reorder_kernel"
-    if not is_gather and (narrow := narrow_loads(ptx)) > short_loads(kernel):
+    if not is_gather and (narrow := narrow_loads(ptx)) > short_loads(kernel) + gates(kernel):
         yield f"{narrow} scalar loads"
     if name in ON_TENSOR_CORES and not re.search(
         r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx
@@ -144,6 +144,13 @@ def product_loops(kernel, folder):
 def narrow_loads(ptx):
     """Loads of one 16-bit value. Wider scalars are the tables' entries."""
     return len(re.findall(r"ld\.global(?:\.[a-zA-Z][\w:]*)*?(?<!\.v2)(?<!\.v4)\.[bu]16\b", ptx))
+
+
+def gates(kernel):
+    """The loads of what has one value for each head or token: sinks, and the delta rule's gates."""
+    if kernel.name == "gated_delta_kernel":
+        return 16
+    return 2 * str(kernel.src.signature.get("sinks_ptr")).startswith("*")
 
 
 def short_loads(kernel):

@@ -59,7 +59,7 @@ class Served:
 
     def assert_nothing_is_held(self, engine):
         blocks = engine.core.scheduler.blocks
-        assert (blocks.num_free, engine.core.is_idle) == (blocks.num_blocks, True)
+        assert (blocks.usage, blocks.places.ref_counts, engine.core.is_idle) == (0, {}, True)
         assert not any(block.leases for block in self.model.runtime.pool._arenas[0]._blocks)
 
 

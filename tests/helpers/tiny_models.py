@@ -1,5 +1,6 @@
 """Tiny random models, PEFT adapters for them, and PEFT as the oracle."""
 
+import copy
 import warnings
 from collections import Counter
 
@@ -63,7 +64,9 @@ MOE_ARCHITECTURES = {
     ),
     "gpt_oss": (
         hf.GptOssForCausalLM,
-        MOE | {"num_local_experts": 4, "head_dim": 8, "intermediate_size": 32, "swiglu_limit": 1.0},
+        MOE
+        | {"num_local_experts": 4, "head_dim": 8, "intermediate_size": 32, "swiglu_limit": 1.0}
+        | {"sliding_window": 5},
     ),
 }
 
@@ -77,6 +80,30 @@ QWEN3_5 = (
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 )
+
+LONG_ROPE = {
+    "max_position_embeddings": 512,
+    "original_max_position_embeddings": 44,
+    "rope_parameters": {"rope_type": "longrope", "rope_theta": 100.0}
+    | {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 2.0, 4.0, 8.0]},
+}
+GROWING = {
+    "max_position_embeddings": 512,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0}
+    | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3},
+}
+GRANITE4 = (
+    MOE
+    | MULTIPLIERS
+    | {"num_local_experts": 4, "mamba_n_heads": 4, "shared_intermediate_size": 24}
+    | {"position_embedding_type": "nope"}
+)
+QWEN_VL = {
+    "text_config": DECODER
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
+    | {"out_hidden_size": 32},
+}
 
 ARCHITECTURES = MOE_ARCHITECTURES | {
     "phi3": (hf.Phi3ForCausalLM, DECODER | {"partial_rotary_factor": 0.75}),
@@ -105,6 +132,27 @@ ARCHITECTURES = MOE_ARCHITECTURES | {
     "qwen3_5_moe": (
         hf.Qwen3_5MoeForCausalLM,
         QWEN_MOE | QWEN3_5 | {"shared_expert_intermediate_size": 16},
+    ),
+    "phi3_long": (hf.Phi3ForCausalLM, DECODER | LONG_ROPE),
+    "glm4": (hf.Glm4ForCausalLM, DECODER | {"head_dim": 16}),
+    "olmo2": (hf.Olmo2ForCausalLM, DECODER),
+    "olmo3": (hf.Olmo3ForCausalLM, DECODER | WINDOWED),
+    "olmoe_silu": (hf.OlmoeForCausalLM, MOE | {"num_experts": 5}),
+    "minimax_m2": (hf.MiniMaxM2ForCausalLM, MOE | {"num_local_experts": 4, "head_dim": 8}),
+    "ministral3": (hf.Ministral3ForCausalLM, DECODER | GROWING | {"head_dim": 8}),
+    "granite4": (hf.GraniteMoeHybridForCausalLM, GRANITE4 | {"layer_types": ["attention"] * 2}),
+    "granite4_h": (
+        hf.GraniteMoeHybridForCausalLM,
+        GRANITE4
+        | {"layer_types": ["mamba", "attention"], "mamba_d_state": 8, "mamba_chunk_size": 8},
+    ),
+    "qwen2_5_vl": (hf.Qwen2_5_VLForConditionalGeneration, QWEN_VL),
+    "lfm2_moe": (
+        hf.Lfm2MoeForCausalLM,
+        QWEN_MOE
+        | UNTIED
+        | {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
+        | {"num_dense_layers": 1, "conv_bias": True, "routed_scaling_factor": 1.5},
     ),
     "phimoe": (hf.PhimoeForCausalLM, MOE | {"num_local_experts": 4}),
     "llama4": (
@@ -197,14 +245,17 @@ ARCHITECTURES = MOE_ARCHITECTURES | {
 }
 RUNNER_MODELS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "granite"]
 RUNNER_MODELS += ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"]
-RUNNER_MODELS += ["phi3", "glm4_moe", "gemma4", "gemma4_moe"]
+RUNNER_MODELS += ["phi3", "glm4_moe", "gemma4", "gemma4_moe", "phi3_long", "glm4", "olmo2"]
+RUNNER_MODELS += ["olmo3", "olmoe_silu", "minimax_m2", "ministral3", "granite4", "qwen2_5_vl"]
+RECURRENT_MODELS = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm2_moe"]
+RUNNER_MODELS += ["gpt_oss", *RECURRENT_MODELS]
 
 
 def tiny_model(architecture, dtype=torch.float32, **overrides):
     """The same weights on every call."""
     model_class, options = ARCHITECTURES[architecture]
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**options | overrides))
+    model = model_class(model_class.config_class(**copy.deepcopy(options | overrides)))
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if tensor.dim() == 1 or name.endswith("bias"):  # zeros and ones hide a dropped term

@@ -94,7 +94,7 @@ def test_shared_inputs_share_a_call_and_bare_batches_skip_lora(served):
     model = served("llama").model
     model(**INPUTS, adapter_names=["plain", None])  # the first call probes the model
     adapted = op_counts(lambda: model(**INPUTS, adapter_names=["plain", None]))
-    others = {"rms_norm": 5, "rotary": 4, "swiglu": 2}
+    others = {"rms_norm": 5}
     assert adapted == {"lora_linear": 2 * 4, "linear": 1} | others
     assert op_counts(lambda: model(**INPUTS, adapter_names=[None, None])) == {
         "linear": 9,

@@ -4,72 +4,97 @@ import torch
 from tiny_models import tiny_model
 
 from ctx2lora import MultiLoraModel
-from ctx2lora.runner.kv_cache import BlockManager
+from ctx2lora.runner.kv_cache import BlockManager, CacheLayout, PagedGroup
+from ctx2lora.runner.sequence import PagedSequence
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
 
-
-def allocate(blocks, count, prefix=None):
-    return blocks.allocate(count * BLOCK_SIZE, prefix or blocks.find_prefix([]))
+KEYS = [b"a", b"ab", b"abc", b"abcd", b"abcde"]
 
 
-def listed(tables):
-    return list(map(list, tables))
+def manager(*groups, **options):
+    return BlockManager(CacheLayout([PagedGroup(*each) for each in groups], **options))
+
+
+def allocate(blocks, count, keys=()):
+    sequence, prefix = PagedSequence([0] * count * BLOCK_SIZE), blocks.find_prefix(keys)
+    if not blocks.can_allocate(sequence.length, prefix):
+        return None
+    blocks.allocate(sequence, prefix)
+    return sequence
+
+
+def listed(holder):
+    return [list(table.held) for table in getattr(holder, "tables", None) or holder.block_tables]
 
 
 def test_prefixes_are_evicted_last_and_from_their_end():
-    blocks = BlockManager(4, num_groups=1)
+    blocks = manager([4])
     old, new, unpublished = allocate(blocks, 2), allocate(blocks, 1), allocate(blocks, 1)
-    blocks.publish(old, 0, [b"a", b"ab"])
-    blocks.publish(new, 0, [b"c"])
-    for tables in old, new, unpublished:
-        blocks.release(tables)
-    assert listed(allocate(blocks, 2)) == [[unpublished[0][0], old[0][1]]]
-    assert blocks.find_prefix([b"a", b"ab"]) == [old[0][:1]]
+    assert [listed(each) for each in (old, new, unpublished)] == [[[0, 1]], [[2]], [[3]]]
+    blocks.publish(old.block_tables, 0, KEYS[:2])
+    blocks.publish(new.block_tables, 0, [b"c"])
+    for sequence in old, new, unpublished:
+        blocks.release(sequence)
+    assert listed(allocate(blocks, 2)) == [[3, 1]]
+    assert listed(blocks.find_prefix(KEYS)) == [[0]]
     assert listed(blocks.find_prefix([b"x", b"c"])) == [[]]
-    assert allocate(blocks, 3, prefix=new) is None
-    assert listed(allocate(blocks, 2, prefix=new)) == [[new[0][0], old[0][0]]]
+    assert allocate(blocks, 3, [b"c"]) is None
+    assert listed(allocate(blocks, 2, [b"c"])) == [[2, 0]]
 
 
 def test_a_block_is_used_again_before_another_is_touched():
-    blocks = BlockManager(10**9, num_groups=1)
-    blocks.release(first := allocate(blocks, 3))
-    assert sorted(allocate(blocks, 3)[0]) == list(first[0])
+    blocks = manager([10**9])
+    blocks.release(allocate(blocks, 3))
+    assert sorted(listed(allocate(blocks, 3))[0]) == [0, 1, 2]
 
 
 def test_a_shared_block_is_free_once_its_last_holder_lets_go():
-    blocks = BlockManager(3, num_groups=2)
-    first = allocate(blocks, 2)
-    second = blocks.share([table[:1] for table in first])
-    assert blocks.can_allocate(3 * BLOCK_SIZE, [[], []], released=[first, second])
-    assert not blocks.can_allocate(3 * BLOCK_SIZE, [[], []], released=[first])
+    blocks = manager([3], [3])
+    first, nothing = allocate(blocks, 2), blocks.find_prefix([])
+    blocks.publish(first.block_tables, 0, KEYS[:1])
+    second = allocate(blocks, 1, KEYS)
+    assert blocks.can_allocate(3 * BLOCK_SIZE, nothing, released=[first, second])
+    assert not blocks.can_allocate(3 * BLOCK_SIZE, nothing, released=[first])
     blocks.release(first)
-    assert blocks.num_free == 2
+    assert blocks.usage == 1 / 3
     blocks.release(second)
-    assert blocks.num_free == 3
+    assert blocks.usage == 0
 
 
-def test_a_prefix_matches_only_as_far_as_every_group_has_it():
-    blocks, keys = BlockManager(3, num_groups=2), [b"a", b"ab", b"abc"]
-    tables = allocate(blocks, 3)
-    blocks.publish(tables, 0, keys)
-    assert blocks.find_prefix(keys) == tables
-    blocks.unpublish([[], tables[1]], 1)
-    assert blocks.find_prefix(keys) == [table[:1] for table in tables]
+def test_a_prefix_matches_only_as_far_as_every_group_can_resume():
+    blocks = manager([5], [5, BLOCK_SIZE + 2], max_chunk=99)
+    blocks.publish(allocate(blocks, 5).block_tables, 0, KEYS)
+    assert listed(blocks.find_prefix(KEYS)) == [[0, 1, 2, 3, 4], [3, 4]]
+    blocks.pools[1].unpublish(KEYS[0])  # which the window no longer sees
+    blocks.pools[0].unpublish(KEYS[4])
+    assert listed(blocks.find_prefix(KEYS)) == [[0, 1, 2, 3], [2, 3]]
+    blocks.pools[1].unpublish(KEYS[3])
+    assert listed(blocks.find_prefix(KEYS)) == [[0, 1, 2], [1, 2]]
+    blocks.pools[1].unpublish(KEYS[1])
+    assert blocks.find_prefix(KEYS).num_tokens == 0
+
+
+def test_a_prefix_ends_at_a_kept_state():
+    blocks = manager([5], num_places=3)
+    blocks.publish(allocate(blocks, 5).block_tables, 0, KEYS)
+    blocks.places.publish(kept := blocks.places.take(), KEYS[1])
+    prefix = blocks.find_prefix(KEYS)
+    assert (prefix.num_tokens, prefix.state, prefix.num_seen) == (
+        2 * BLOCK_SIZE,
+        kept,
+        5 * BLOCK_SIZE,
+    )
 
 
 def test_no_group_gives_a_block_unless_all_can():
-    blocks = BlockManager(3, num_groups=2)
-    tables, other = allocate(blocks, 1), allocate(blocks, 2)
-    blocks.release([other[0], []])  # so that only the second group is full
-    assert not blocks.extend(tables, 2 * BLOCK_SIZE)
-    assert allocate(blocks, 2, prefix=tables) is None
-    assert listed(tables) == [[0], [0]]
-    blocks.num_blocks = 4
-    assert blocks.extend(tables, 2 * BLOCK_SIZE)
-    assert listed(tables) == [[0, 1], [0, 3]]
-    blocks.release(tables)
-    blocks.release([[], other[1]])
-    assert blocks.num_free == 4
+    blocks = manager([3], [2])
+    sequence, other = allocate(blocks, 1), allocate(blocks, 1)
+    sequence.tokens.append(0)
+    assert not blocks.extend(sequence)
+    assert listed(sequence) == [[0], [0]]
+    blocks.release(other)
+    assert blocks.extend(sequence)
+    assert listed(sequence) == [[0, 1], [0, 1]]
 
 
 def test_beams_fork_and_outgrow_the_cache_of_a_model_with_two_kinds_of_layer():

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from tiny_models import (
     DECODER,
+    RECURRENT_MODELS,
     RUNNER_MODELS,
     assert_same_logits,
     op_counts,
@@ -56,11 +57,42 @@ def pair(architecture="llama", **options):
     return ctx2lora.MultiLoraModel(ours), stock
 
 
+def plain_logits(model, steps=STEPS, length=7, **options):
+    """Without `return_dict_in_generate`, for which a recurrent model takes its patched layers."""
+    found = []
+    model.generate(
+        **tiny_inputs("llama", 3, length) | options,
+        min_new_tokens=steps,
+        max_new_tokens=steps,
+        logits_processor=[lambda _, scores: found.append(scores.clone()) or scores],
+    )
+    return torch.stack(found)
+
+
 @pytest.mark.parametrize("architecture", RUNNER_MODELS)
 def test_a_step_is_one_call(architecture):
+    # In transformers, a bias carries the padding into LFM2's convolution.
+    ours, stock = pair(architecture, **{"conv_bias": False} if "lfm2" in architecture else {})
+    assert_same_logits(plain_logits(ours), plain_logits(stock))
+    assert op_counts(lambda: plain_logits(ours)) == {"decoder_step_": STEPS}
+    assert uses_runner(ours, stock) == (architecture not in RECURRENT_MODELS)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5", "lfm2"])
+def test_a_beam_takes_its_recurrent_states_along(architecture):
     ours, stock = pair(architecture)
-    assert_same_logits(logits(ours), logits(stock))
-    assert op_counts(lambda: logits(ours)) == {"decoder_step_": STEPS}
+    assert_same_logits(*(plain_logits(each, 20, num_beams=3) for each in (ours, stock)))
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_each_row_passes_longropes_limit_at_its_own_length(beams):
+    (ours, stock), inputs = pair("phi3_long"), tiny_inputs("llama", 3, 42)
+    found = plain_logits(ours, 7, 42, num_beams=beams).unflatten(1, (3, beams))
+    assert op_counts(lambda: plain_logits(ours, 7, 42)).keys() == {"decoder_step_"}
+    for row, (ids, mask) in enumerate(zip(*inputs.values(), strict=True)):
+        alone = {"input_ids": ids[None, mask > 0], "attention_mask": mask[None, mask > 0]}
+        expected = plain_logits(stock, 7, num_beams=beams, use_cache=False, **alone)
+        assert_same_logits(found[:, row], expected)
 
 
 YARN = {
@@ -85,7 +117,7 @@ YARN = {
             "dynamic",
         ),
         ("Helium", {"head_dim": 8}, "Helium"),  # rotates neighbours, not halves
-        ("Ministral3", {"head_dim": 8}, "differs from"),  # scales queries from position 16,384 on
+        ("Ministral3", {"head_dim": 8}, None),
         ("Phi3", {}, None),
         ("Phi3", {"sliding_window": 4, "original_max_position_embeddings": 8}, None),
     ],
@@ -241,7 +273,7 @@ def test_a_long_prompts_cache_is_little_larger_than_it_needs(monkeypatch):
     new_cache = runner.new_cache
     monkeypatch.setattr(runner, "new_cache", lambda n: sizes.append(n) or new_cache(n))
     generated(ours, rows=1, length=3199, steps=20)
-    assert sizes == [250]
+    assert [each.groups[0].num_blocks for each in sizes] == [250]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "gemma4"])

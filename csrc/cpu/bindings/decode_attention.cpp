@@ -1,9 +1,24 @@
 // Registers `decode_attention`. See ops/decode_attention.h for what it computes.
 #include "cpu/ops/decode_attention.h"
-#include "cpu/bindings/heads.h"
+#include "cpu/bindings/arguments.h"
 
 namespace ctx2lora::cpu {
 namespace {
+
+// It may replace the tensor with a contiguous copy, which must outlive the result.
+Heads as_heads(Tensor& tensor, const char* name) {
+  STD_TORCH_CHECK(tensor.dim() == 4, name, " must be [rows, heads, tokens, features]");
+  if (tensor.stride(3) != 1) tensor = torch::stable::contiguous(tensor);
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  return {float_data(tensor, name),
+          sizes[0],
+          sizes[1],
+          sizes[2],
+          sizes[3],
+          strides[0],
+          strides[1],
+          strides[2]};
+}
 
 Mask as_mask(OptionalTensor& mask, int64_t rows, int64_t keys) {
   if (!mask) return {};

@@ -7,7 +7,7 @@
 //
 // A pair whose id is no expert's is a placeholder, and adds nothing.
 #include "cpu/bindings/arguments.h"
-#include "cpu/ops/norm_rope.h"
+#include "cpu/ops/elementwise.h"
 #include "cpu/runtime/scratch.h"
 
 namespace ctx2lora::cpu {

@@ -36,28 +36,54 @@ std::vector<int32_t> slots_by_token(const Tensor& slots, int64_t pool_slots,
   return by_token;
 }
 
+// `step/batch.py` defines the fields, as `SequenceInfo`.
+void read_sequence_info(const Tensor& tensor, int64_t places, Step& step) {
+  struct Info {
+    int32_t place, source, kept, kept_position, is_long;
+  };
+  const std::vector<Chunk>& chunks = step.groups[0].chunks;
+  const auto* info = reinterpret_cast<const Info*>(int32_data(tensor, "sequence_info"));
+  STD_TORCH_CHECK(tensor.numel() == 5 * std::ssize(chunks),
+                  "sequence_info must have a row for each sequence");
+  for (const Chunk& chunk : chunks) {
+    const auto [place, source, kept, kept_position, is_long] = *info++;
+    STD_TORCH_CHECK(std::min(place, source) >= 0 && std::max({place, source, kept}) < places,
+                    "sequence_info names a place that the cache does not have");
+    step.is_long.insert(step.is_long.end(), chunk.tokens, is_long != 0);
+    if (chunk.tokens == 0) continue;
+    const int64_t kept_after = kept < 0 ? -1 : kept_position - chunk.position;
+    STD_TORCH_CHECK(kept < 0 || (kept_after >= 0 && kept_after < chunk.tokens),
+                    "a state can be kept only before a token of its chunk");
+    step.recurrent_chunks.push_back(
+        {chunk.row, chunk.tokens, chunk.position > 0 ? source : -1, place, kept, kept_after});
+  }
+}
+
 void decoder_step_(Tensor logits, Tensors caches, Tensors tensors, Tensor fields, std::string words,
                    Tensor token_ids, Tensor positions, Tensor cache_indices, Tensor cu_seqlens,
                    Tensor seq_lens, Tensor block_tables, Tensor logit_indices,
-                   OptionalTensor factors, OptionalTensor table, OptionalTensor slots,
-                   bool is_invariant) {
+                   OptionalTensor sequence_info, OptionalTensor factors, OptionalTensor table,
+                   OptionalTensor slots, bool is_invariant) {
   STD_TORCH_CHECK(!factors == !table && !table == !slots, "a pool and its slots go together");
   const int64_t tokens = token_ids.numel(), wanted = logit_indices.numel();
   Step step{tokens};
   step.is_invariant = is_invariant;
   if (factors) step.pool = as_lora_pool(*factors, *table, 0, 0);
 
+  const int64_t paged_groups = std::ranges::count(caches, 6, &Tensor::dim);
+  STD_TORCH_CHECK(
+      paged_groups > 0 && cache_indices.dim() == 2 && cache_indices.size(0) == paged_groups &&
+          block_tables.dim() == 3 && block_tables.size(0) == paged_groups,
+      "cache_indices and block_tables must have an entry for each group of paged states");
+
   FieldTree tree(tensors, fields, std::move(words));
-  ProgramReader reader(caches, factors ? table->size(1) : INT32_MAX);
+  ProgramReader reader(caches, paged_groups, factors ? table->size(1) : INT32_MAX);
   const Program program = reader.read(tree.root());
   tree.check_all_read();
 
   step.token_ids = indices_below(token_ids, tokens, reader.vocabulary, "token_ids");
   step.positions = indices_below(positions, tokens, INT32_MAX, "positions");
-  STD_TORCH_CHECK(cache_indices.dim() == 2 && cache_indices.size(0) == std::ssize(caches) &&
-                      block_tables.dim() == 3 && block_tables.size(0) == std::ssize(caches),
-                  "cache_indices and block_tables must have an entry for each group of the cache");
-  for (int64_t group = 0; group < std::ssize(caches); ++group) {
+  for (int64_t group = 0; group < paged_groups; ++group) {
     const int64_t blocks = caches[group].size(0), block_size = caches[group].size(4);
     const Tensor indices = torch::stable::select(cache_indices, 0, group);
     const Tensor block_table = torch::stable::select(block_tables, 0, group);
@@ -65,6 +91,8 @@ void decoder_step_(Tensor logits, Tensors caches, Tensors tensors, Tensor fields
         {indices_below(indices, tokens, blocks * block_size, "cache_indices"),
          as_chunks(cu_seqlens, seq_lens, block_table, tokens, blocks, block_size)});
   }
+  STD_TORCH_CHECK(sequence_info || !reader.needs_sequence_info, "this program needs sequence_info");
+  if (sequence_info) read_sequence_info(*sequence_info, reader.places, step);
   step.slots = slots ? slots_by_token(*slots, table->size(0), step.groups[0].chunks)
                      : std::vector<int32_t>(tokens, -1);
 

@@ -5,7 +5,7 @@
 
 #include "cpu/bindings/fields.h"
 #include "cpu/bindings/paged.h"
-#include "cpu/ops/program.h"
+#include "cpu/step/program.h"
 
 namespace ctx2lora::cpu {
 
@@ -13,9 +13,12 @@ class ProgramReader {
  public:
   using Field = FieldTree::Field;
 
-  ProgramReader(const Tensors& caches, int64_t sites) : sites_(sites) {
-    STD_TORCH_CHECK(!caches.empty(), "the cache has no groups");
-    for (const Tensor& cache : caches) groups_.push_back({as_paged_cache(cache), cache.size(1)});
+  // The first `paged_groups` of the caches are paged, and the others are recurrent.
+  ProgramReader(const Tensors& caches, int64_t paged_groups, int64_t sites)
+      : caches_(caches), sites_(sites) {
+    for (int64_t group = 0; group < paged_groups; ++group) {
+      groups_.push_back({as_paged_cache(caches[group]), caches[group].size(1)});
+    }
   }
 
   Program read(Field root) {
@@ -32,6 +35,8 @@ class ProgramReader {
   }
 
   int64_t vocabulary = INT32_MAX;  // the rows of the smallest embedding
+  int64_t places = INT32_MAX;      // of the smallest group of recurrent states
+  mutable bool needs_sequence_info = false;
 
  private:
   static void require(bool fits, const char* what) {
@@ -99,7 +104,29 @@ class ProgramReader {
   Rotary rotary(Field f, int64_t width) const {
     const int64_t pairs = f["inv_freq"].tensor().numel();
     require(pairs > 0 && 2 * pairs <= width, "a rotary embedding");
-    return {vector(f["inv_freq"], pairs), pairs, f["scale"].real()};
+    Rotary result{vector(f["inv_freq"], pairs), pairs, f["scale"].real(), f.flag("in_pairs"),
+                  vector_or_null(f, "long_inv_freq", pairs)};
+    if (const std::optional<Field> growth = f.find("growth")) {
+      result.growth_rate = (*growth)["rate"].real();
+      result.growth_period = (*growth)["period"].integer();
+    }
+    require(result.growth_period > 0, "a rotary embedding");
+    if (result.long_inv_freq) needs_sequence_info = true;
+    return result;
+  }
+
+  // Each state has `size` floats.
+  RecurrentStates recurrent_states(Field f, int64_t size) {
+    const int64_t group = f["group"].integer(caches_.size());
+    const Tensor& cache = caches_[group];
+    require(group >= std::ssize(groups_) && !has_dropped_tokens_ && cache.dim() > 2 &&
+                cache.is_cpu() && cache.is_contiguous() &&
+                cache.scalar_type() == ScalarType::Float && cache.numel() > 0 &&
+                cache.numel() == cache.size(0) * cache.size(1) * size,
+            "a recurrent state");
+    places = std::min(places, cache.size(0)), needs_sequence_info = true;
+    float* first = static_cast<float*>(cache.data_ptr()) + f["layer"].integer(cache.size(1)) * size;
+    return {first, cache.size(1) * size};
   }
 
   PagedState state(Field f) const {
@@ -133,9 +160,10 @@ class ProgramReader {
     const std::string_view name = f.word();
     if (name == "silu") return Activation::kSilu;
     if (name == "gelu_tanh") return Activation::kGeluTanh;
-    STD_TORCH_CHECK(!is_gated && (name == "sigmoid" || name == "softcap"),
-                    "the CPU's kernels do not know the activation ", name);
-    return name == "sigmoid" ? Activation::kSigmoid : Activation::kSoftcap;
+    if (name == "sigmoid") return Activation::kSigmoid;
+    STD_TORCH_CHECK(!is_gated && name == "softcap", "the CPU's kernels do not know the activation ",
+                    name);
+    return Activation::kSoftcap;
   }
 
   launch::EmbedNorm embed_norm(Field f) {
@@ -147,7 +175,17 @@ class ProgramReader {
     STD_TORCH_CHECK(table.form || rows.weight.data.dtype == groups_[0].cache.data.dtype,
                     "the cache must have the model's dtype");
     vocabulary = std::min(vocabulary, table.out());
-    return {rows, f["scale"].real(), row(f["embedded"], width),
+    std::vector<int64_t> placeholders;
+    int64_t placeholders_row = 0;
+    if (const std::optional<Field> record = f.find("placeholders")) {
+      for (const Field id : (*record)["ids"].items()) placeholders.push_back(id.integer());
+      placeholders_row = (*record)["embedded_as"].integer(table.out());
+    }
+    return {rows,
+            f["scale"].real(),
+            placeholders,
+            placeholders_row,
+            row(f["embedded"], width),
             optional(f, "norm", &ProgramReader::norm, width),
             optional(f, "normed", &ProgramReader::row, width)};
   }
@@ -174,8 +212,8 @@ class ProgramReader {
             optional(f, "branch_norm", &ProgramReader::norm, sum.width),
             f["scale"].real(),
             sum,
-            norm(f["norm"], sum.width),
-            row(f["normed"], sum.width)};
+            optional(f, "norm", &ProgramReader::norm, sum.width),
+            optional(f, "normed", &ProgramReader::row, sum.width)};
   }
 
   launch::RopeStore rope_store(Field f) const {
@@ -189,14 +227,55 @@ class ProgramReader {
             shaped(f["value"], heads, width),
             optional(f, "query_norm", &ProgramReader::norm, width),
             optional(f, "key_norm", &ProgramReader::norm, width),
+            optional(f, "query_rotary", &ProgramReader::rotary, width),
             optional(f, "rotary", &ProgramReader::rotary, width),
             paged};
   }
 
   launch::GatedActivation gated_activation(Field f) const {
-    const View out = flat(f["out"]);
-    return {row(f["gate"], out.width), row(f["up"], out.width), out,
-            activation(f["activation"], true)};
+    const View out = dense(f["out"]);
+    const std::optional<Field> name = f.find("activation");
+    return {shaped(f["gate"], out.heads, out.width), shaped(f["up"], out.heads, out.width), out,
+            name ? activation(*name, true) : Activation::kNone,
+            optional(f, "up_norm", &ProgramReader::norm, out.width)};
+  }
+
+  launch::Conv conv(Field f) {
+    launch::Conv op{{}, flat(f["out"])};
+    int64_t columns = 0;
+    for (const Field each : f["inputs"].items()) {
+      columns += op.inputs.emplace_back(view(each)).columns();
+    }
+    const Tensor& weight = f["taps"].tensor();
+    const int64_t taps = weight.numel() / op.out.width;
+    require(columns == op.out.width && weight.numel() == columns * taps && taps > 1 &&
+                taps <= kMaxConvTaps && weight.is_contiguous(),
+            "a convolution");
+    op.conv = {{},
+               float_data(weight, "the taps"),
+               vector_or_null(f, "bias", columns),
+               columns,
+               taps,
+               f.flag("with_silu"),
+               recurrent_states(f["state"], (taps - 1) * columns)};
+    return op;
+  }
+
+  launch::Delta delta(Field f) {
+    const View key = view(f["key"]), value = view(f["value"]), out = dense(f["out"]);
+    const View beta = view(f["beta"]), dt = view(f["dt"]);
+    require(value.heads % key.heads == 0 && beta.columns() == value.heads &&
+                dt.columns() == value.heads && out.columns() == value.columns(),
+            "the delta rule");
+    return {shaped(f["query"], key.heads, key.width),
+            key,
+            value,
+            beta,
+            dt,
+            out,
+            vector(f["a_log"], value.heads),
+            vector(f["dt_bias"], value.heads),
+            recurrent_states(f["state"], value.columns() * key.width)};
   }
 
   launch::DropTokens drop_tokens(Field f) {
@@ -212,7 +291,12 @@ class ProgramReader {
     require(query.width == paged.cache.head_dim && query.heads % paged.cache.heads == 0 &&
                 out.columns() == query.columns(),
             "attention");
-    return {query, out, paged, f["scale"].real(), f["softcap"].real()};
+    return {query,
+            out,
+            paged,
+            f["scale"].real(),
+            f["softcap"].real(),
+            vector_or_null(f, "sinks", query.heads)};
   }
 
   launch::Route route(Field f) const {
@@ -234,8 +318,13 @@ class ProgramReader {
     require(gate_up.projection.width % 2 == 0 && down.experts == gate_up.experts &&
                 program_.buffers[routing.buffer].dtype == Dtype::kFloat32,
             "the experts");
-    return {x,       routing, row(f["out"], down.projection.width),
-            gate_up, down,    activation(f["activation"], true)};
+    launch::Experts op{x, routing, row(f["out"], down.projection.width), gate_up, down};
+    if (const Field gate = f["activation"]; gate.is_record()) {
+      op.activation = ClampedGate{gate["slope"].real(), gate["limit"].real()};
+    } else {
+      op.activation = activation(gate, true);
+    }
+    return op;
   }
 
   // These ops give a value of their input's shape.
@@ -269,6 +358,8 @@ class ProgramReader {
     if (kind == "GatedActivation") return gated_activation(f);
     if (kind == "Route") return route(f);
     if (kind == "Experts") return experts(f);
+    if (kind == "Conv") return conv(f);
+    if (kind == "GatedDelta") return delta(f);
     if (kind == "EmbedNorm") return embed_norm(f);
     if (kind == "DropTokens") return drop_tokens(f);
     for (const char* known : {"Activate", "Add", "Multiply", "Norm", "Rope"}) {
@@ -282,7 +373,8 @@ class ProgramReader {
     int64_t layers;
   };
 
-  std::vector<Group> groups_;
+  const Tensors& caches_;
+  std::vector<Group> groups_;  // the paged ones
   std::vector<View> views_;
   const int64_t sites_;
   Program program_;

@@ -113,7 +113,7 @@ class Attention {
                                           : isa_.decode_attention;
     kernel({cache_, task.chunk.block_table, task.head, task.first_key, task.end_key, count,
             task.chunk.position, group_, window_, rule_.scale, rule_.softcap, rows, stride_,
-            log_sums, work});
+            task.is_prefill && !rule_.sinks ? nullptr : log_sums, work});
     if (task.split >= 0) {  // the last float of a row's padding takes its log-sum-exp to `merge`
       for (int64_t i = 0; i < count; ++i) rows[(i + 1) * stride_ - 1] = log_sums[i];
       return;
@@ -121,7 +121,7 @@ class Attention {
     row = rows;
     for (int64_t token = 0; token < task.chunk.tokens; ++token) {
       for (int64_t member = 0; member < group_; ++member, row += stride_) {
-        isa_.narrow(row, head_vector(out_, task, token, member), head_dim);
+        write(row, log_sums + token * group_ + member, task, token, member);
       }
     }
   }
@@ -133,12 +133,24 @@ class Attention {
     for (int64_t member = 0; member < group_; ++member) {
       float* rows = partial_ + (merge.first.split * group_ + member) * stride_;
       for (int64_t s = 0; s < merge.splits; ++s) weights[s] = rows[(s * group_ + 1) * stride_ - 1];
-      isa_.softmax(weights, merge.splits);
+      const float log_sum = isa_.softmax(weights, merge.splits);
       std::fill_n(sum, stride_, 0.0f);
       isa_.gemm_kn(
           {weights, 0, {{rows}, group_ * stride_}, sum, 0, 1, cache_.head_dim, merge.splits});
-      isa_.narrow(sum, head_vector(out_, merge.first, 0, member), cache_.head_dim);
+      write(sum, &log_sum, merge.first, 0, member);
     }
+  }
+
+  // A sink takes its share of the softmax from all the keys alike. `log_sum` is read only for it.
+  void write(float* row, const float* log_sum, const Task& task, int64_t token,
+             int64_t member) const {
+    if (rule_.sinks) {
+      float sink[kMaxLanes];
+      isa_.widen(rule_.sinks + (task.head * group_ + member), sink, 1);
+      const float share = 1 / (1 + std::exp(*sink - *log_sum));
+      for (int64_t i = 0; i < cache_.head_dim; ++i) row[i] *= share;
+    }
+    isa_.narrow(row, head_vector(out_, task, token, member), cache_.head_dim);
   }
 
   const Isa& isa_;

@@ -25,8 +25,9 @@ struct Chunk {
 struct AttentionRule {
   int64_t heads;
   float scale;
-  float softcap;   // 0 for none
-  int64_t window;  // how many keys a token sees, its own included; 0 for all
+  float softcap;       // 0 for none
+  int64_t window;      // how many keys a token sees, its own included; 0 for all
+  Pointer sinks = {};  // for each head, one more score in the softmax, with no value. May be null
   // Batch invariance: prompts use the decode kernel too, so chunk boundaries change no bit.
   bool is_invariant = false;
 };

@@ -53,7 +53,7 @@ struct AttentionTile {
   // on return.
   float* rows;
   int64_t stride;
-  float* log_sums;  // [queries]: the log-sum-exp of each query's scores, written by decode only
+  float* log_sums;  // [queries]: the log-sum-exp of each query's scores. Prefill takes null
   float* scratch;
 
   // The keys from position `first` to the end of its block, or to `end`.

@@ -29,6 +29,14 @@ __attribute__((always_inline)) inline void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+inline void prefetch_row(Pointer first, int64_t count) {
+  const auto start = reinterpret_cast<uintptr_t>(first.address);
+  const uintptr_t end = start + count * element_size(first.dtype);
+  for (uintptr_t line = start / kCacheLine * kCacheLine; line < end; line += kCacheLine) {
+    prefetch_line(line);
+  }
+}
+
 // Asks for the right to write `count` elements. A store that misses the cache holds up the stores
 // after it, so without this their waits for memory, or for another core, would add up.
 inline void prefetch_for_writing(Pointer first, int64_t count) {

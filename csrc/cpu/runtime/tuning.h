@@ -94,6 +94,16 @@ constexpr int64_t kDecodeBlocksAhead = 2;  // the prefetch distance, in blocks o
 // Queries in a decode tile. Each has four vectors of sums.
 constexpr int decode_rows(int lanes) { return lanes == 16 ? 4 : 3; }
 
+// ---- Recurrent layers
+
+constexpr int64_t kMaxConvTaps = 8;
+constexpr int64_t kConvColumns = 512;  // in one task, whose window and taps stay in the L1 cache
+constexpr int64_t kDeltaTokens = 16;   // that pass over a strip of the state while it is in the L1
+// Vectors across a strip of the state. Each needs three registers.
+constexpr int delta_vectors(int lanes) { return lanes == 16 ? 4 : 2; }
+// Prefetch distances in tokens, whose rows are too far apart for the hardware prefetcher.
+constexpr int64_t kConvRowsAhead = 4, kDeltaRowsAhead = 8;
+
 // ---- Sampling
 
 constexpr int64_t kDrawBlock = 256;  // probabilities that a draw skips with one sum of vectors

@@ -153,6 +153,10 @@ void start_panel(const AttentionTile& t, int64_t first, int64_t end, float* memo
 
 // Transposes the panel's sums back into the tile's rows, and divides them by the softmax's total.
 void finish_panel(const AttentionTile& t, const QueryPanel& panel) {
+  for (int64_t i = 0; t.log_sums && i < panel.count; ++i) {
+    const int64_t j = i / kLanes, lane = i % kLanes;
+    t.log_sums[panel.first + i] = panel.peak[j][lane] + __builtin_logf(panel.total[j][lane]);
+  }
   for (int64_t first = 0; first < panel.count; first += 4) {
     const Quad scales = 1 / read<Quad>(reinterpret_cast<const float*>(panel.total) + first);
     for (int64_t d = 0; d < t.cache.head_dim; d += kLanes) {

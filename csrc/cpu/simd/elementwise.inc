@@ -66,12 +66,26 @@ void softcap(float* row, int64_t count, float cap) {
 }
 
 void gated(Activation activation, float* gate, const float* up, int64_t count) {
+  if (activation == Activation::kNone || activation == Activation::kSigmoid) {
+    if (activation == Activation::kSigmoid) sigmoid(gate, count);
+    for (int64_t i = 0; i < count; i += kLanes) store(gate + i, load(gate + i) * load(up + i));
+    return;
+  }
   for (int64_t i = 0; i < count; i += kLanes) {
     // SiLU and the tanh form of GELU are both x times a sigmoid.
     const Vec x = load(gate + i);
     const Vec inner =
         activation == Activation::kSilu ? x : x * (1.59576912f + 0.0713548163f * x * x);
     store(gate + i, x / (1 + exp(-inner)) * load(up + i));
+  }
+}
+
+void clamped_gate(ClampedGate rule, float* gate, const float* up, int64_t count) {
+  const Vec limit = splat(rule.limit);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vec x = load(gate + i), y = load(up + i);  // the comparisons leave a NaN as it is
+    x = x > limit ? limit : x, y = y > limit ? limit : y < -limit ? -limit : y;
+    store(gate + i, x / (1 + exp(-rule.slope * x)) * (y + 1));
   }
 }
 

@@ -12,8 +12,8 @@ from ctx2lora.engine.memory import free_bytes
 from ctx2lora.engine.request import SampledToken, Scheduled
 from ctx2lora.engine.sampling import PendingScores, PendingTokens, compile_sampling, rows_to_sample
 from ctx2lora.runner.cuda_graphs import StepGraphs
+from ctx2lora.runner.kv_cache import CacheLayout
 from ctx2lora.runner.runner import Runner
-from ctx2lora_kernels.core import BLOCK_SIZE
 from ctx2lora_kernels.step.padded import graph_shapes
 
 
@@ -38,13 +38,13 @@ class GpuExecutor(PagedExecutor):
         self,
         runner: Runner,
         pool: AdapterPool,
-        blocks: int,
+        layout: CacheLayout,
         batch_size: int,
         batch_tokens: int,
         context_blocks: int,
     ) -> None:
-        super().__init__(runner, pool, blocks, batch_size)
-        shapes = graph_shapes(batch_size, min(batch_tokens, blocks * BLOCK_SIZE))
+        super().__init__(runner, pool, layout, batch_size)
+        shapes = graph_shapes(batch_size, batch_tokens)
         device = runner.program.device
         free, began = free_bytes(device), time.perf_counter()
         self._graphs = StepGraphs(runner, self._cache, self._adapters.fixed, shapes, context_blocks)

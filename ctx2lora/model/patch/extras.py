@@ -66,13 +66,9 @@ class ExtrasHook(OptionalHook):
     def register(self) -> object:
         return self.module.register_forward_hook(self.hook, prepend=True, with_kwargs=True)
 
-    def is_idle(self) -> bool:
-        batch = self._current.batch
-        return batch is None or not batch.has_extras(self.site.path)
-
     def hook(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         batch, site = self._current.batch, self.site
-        if batch is None or self.is_idle():
+        if batch is None or not batch.has_extras(site.path):
             return None
         outputs = list(output) if isinstance(output, tuple) else [output]
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)

@@ -120,13 +120,10 @@ class UnpaddedPositions(OptionalHook):
                 return hook if "position_ids" in hook._names else None
         return None
 
-    def is_idle(self) -> bool:
-        return self._current.batch is None
-
     def hook(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = dict(zip(self._names, args, strict=False)) | kwargs
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-        if self.is_idle() or not isinstance(mask, Tensor) or mask.dim() != 2:
+        if self._current.batch is None or not isinstance(mask, Tensor) or mask.dim() != 2:
             return None
         is_token = mask != 0
         if positions is None:

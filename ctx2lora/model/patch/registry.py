@@ -25,10 +25,8 @@ from ctx2lora.model.patch.experts import (
 from ctx2lora.model.patch.extras import SIZE, ExtrasHook, NewTokensForward
 from ctx2lora.model.patch.linear import SHARED_INPUT_NAMES, LinearForward
 from ctx2lora.model.patch.long_rope import LongRopeForward, UnpaddedPositions, find_long_ropes
-from ctx2lora.model.patch.mlp import fuse_mlp
 from ctx2lora.model.patch.norm import fuse_rms_norm
 from ctx2lora.model.patch.overrides import ForwardOverride, is_installed
-from ctx2lora.model.patch.rotary import RotaryForward, restore_rotations, wrap_rotations
 from ctx2lora.model.patch.router import RouterForward, find_routers
 from ctx2lora.model.patch.stray_names import StrayNamesHook, keyword_takers
 from ctx2lora.model.patch.towers import Towers, tower_prefixes
@@ -37,7 +35,7 @@ from ctx2lora.model.sites import Site, weight_shape
 
 _ATTRIBUTE = "_ctx2lora_patch"
 _hooking = threading.Lock()
-_applied: "WeakSet[Patch]" = WeakSet()  # the last to go restores transformers' own functions
+_applied: "WeakSet[Patch]" = WeakSet()  # the last to go restores transformers' attention
 
 
 def patch(model: nn.Module) -> None:
@@ -113,10 +111,6 @@ class Patch:
         self._class_forwards = {kind: kind.forward for kind in kinds}
         self.long_ropes = list(find_long_ropes(modules))
         self.overrides += [LongRopeForward(modules[p], self.current) for p in self.long_ropes]
-        self.overrides += map(RotaryForward, wrap_rotations(modules.values()))
-        linears = {layer.module: layer for layer in self._linears.values()}
-        mlps = (fuse_mlp(module, linears, self.current) for module in modules.values())
-        self.overrides += filter(None, mlps)
         self._attention_layers = fuse_attention(modules.values())
         self.hooks: dict[str, ExtrasHook] = {}
         self._call_hooks: list[OptionalHook] = []
@@ -138,10 +132,9 @@ class Patch:
             _applied.add(self)
 
     def restore(self) -> None:
-        """Wraps transformers' functions again, for a model that another process unpickles."""
+        """Wraps transformers' attention again, for a model that another process unpickles."""
         if not self._is_removed:
             fuse_attention(self._attention_layers)
-            wrap_rotations(self._modules.values())
 
     def refresh_copies(self) -> None:
         """Updates the packed copies on which bitsandbytes' layers run on a CPU."""
@@ -241,7 +234,6 @@ class Patch:
         _applied.discard(self)
         if not _applied:
             restore_attention_table()
-            restore_rotations()
 
     def _link(self, path: str) -> tuple[dict[str, Any], str, str, nn.Module]:
         """What `problem` needs in order to notice that a module was replaced in its parent."""

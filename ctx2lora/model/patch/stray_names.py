@@ -20,9 +20,6 @@ class StrayNamesHook(OptionalHook):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
-    def is_idle(self) -> bool:
-        return True
-
     def hook(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if kwargs.get("adapter_names") is not None:
             raise Ctx2LoraError(STRAY_NAMES)

@@ -88,9 +88,6 @@ class Towers(OptionalHook):
     def register(self) -> Any:
         return self.module.register_forward_pre_hook(self.hook, prepend=True, with_kwargs=True)
 
-    def is_idle(self) -> bool:
-        return not isinstance(self._current.batch, _Pass)
-
     def hook(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(batch := self._current.batch, _Pass) or batch.has_reached_text:
             return None

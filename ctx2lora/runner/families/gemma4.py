@@ -6,7 +6,7 @@ from typing import Any
 from ctx2lora.runner.families.gemma import Gemma2
 from ctx2lora.runner.reader import Part
 from ctx2lora_kernels.moe import checked_rule
-from ctx2lora_kernels.step import Attention, PagedState, Rope, Route, Store, Unsupported, View
+from ctx2lora_kernels.step import Attention, PagedState, Placeholders, Rope, Route, Store, View
 
 
 class Gemma4(Gemma2):
@@ -27,15 +27,16 @@ class Gemma4(Gemma2):
         return {}
 
     def embedding(self) -> View:
-        if self.is_multimodal:
-            raise Unsupported("it embeds padding for the placeholders of images and sound")
-        x, body = super().embedding(), self.body
+        body, names = self.body, (f"{kind}_token_id" for kind in ("image", "video", "audio"))
+        ids = [token for name in names if (token := getattr(self.outer_config, name, None))]
+        placeholders = Placeholders(ids, self.config.pad_token_id) if ids else None
+        x = self.embed(body.embed_tokens, placeholders=placeholders)
         if width := body.get("hidden_size_per_layer_input"):
             mixed = self.project(x, body.per_layer_model_projection)
             mixed = self.multiply(mixed, body.per_layer_model_projection_scale)
             mixed = self.norm(mixed.by_head(width), body.per_layer_projection_norm).flat()
-            inputs = self.add(mixed, self.embed(body.embed_tokens_per_layer))
-            inputs = self.multiply(inputs, body.per_layer_input_scale)
+            embedded = self.embed(body.embed_tokens_per_layer, placeholders=placeholders)
+            inputs = self.multiply(self.add(mixed, embedded), body.per_layer_input_scale)
             self.layer_inputs = inputs.split(*[width] * (inputs.width // width))
         return x
 

@@ -6,7 +6,7 @@ Other families are subclasses that replace a few methods.
 from typing import ClassVar
 
 from ctx2lora.runner.reader import Part, Reader
-from ctx2lora_kernels.step import Attention, PagedState, Rope, Store, Unsupported, View
+from ctx2lora_kernels.step import Attention, PagedState, Rope, Rotary, Store, Unsupported, View
 
 
 class Llama(Reader):
@@ -21,13 +21,17 @@ class Llama(Reader):
     }
 
     def logits(self) -> View:
+        self._refuse_other_designs()
         x = self.embedding()
         for index, layer in enumerate(list(self.body.layers)[: self.config.num_hidden_layers]):
             x = self.layer(x, layer, index)
-        return self.head(self.norm(x, self.body.norm))
+        return self.head(self.final_norm(x))
 
     def embedding(self) -> View:
         return self.embed(self.body.embed_tokens)
+
+    def final_norm(self, x: View) -> View:
+        return self.norm(x, self.body.norm)
 
     def head(self, x: View) -> View:
         return self.project(x, self.lm_head)
@@ -53,13 +57,15 @@ class Llama(Reader):
     def attend(self, q: View, k: View, v: View, attention: Part, index: int) -> View:
         layer_type = self.layer_type(index)
         q, k = self.norm_qk(q, k, attention)
-        if attention.get("use_rope", True):
-            rotary = self.rotary(layer_type)
-            q, k = self.emit(Rope(q, rotary)), self.emit(Rope(k, rotary))
+        if attention.get("use_rope", True) and self.body.get("rotary_emb"):
+            q, k = self.rope(q, k, self.rotary(layer_type))
         state = PagedState(k.heads, k.width, self.window(layer_type))
         self.emit(Store(k, v, state))
         softcap = attention.get("attn_logit_softcapping", 0.0)
-        return self.emit(Attention(q, state, attention.scaling, softcap))
+        return self.emit(Attention(q, state, attention.scaling, softcap, attention.get("sinks")))
+
+    def rope(self, q: View, k: View, rotary: Rotary) -> tuple[View, View]:
+        return self.emit(Rope(q, rotary)), self.emit(Rope(k, rotary))
 
     def norm_qk(self, q: View, k: View, attention: Part) -> tuple[View, View]:
         """Qwen 3 and Gemma 3 have a norm for each head."""
@@ -83,6 +89,21 @@ class Llama(Reader):
         gate, up = self.project(x, mlp.gate_proj), self.project(x, mlp.up_proj)
         return self.project(self.multiply(self.activate(gate, mlp.act_fn), up), mlp.down_proj)
 
+    def fused_mlp(self, x: View, gate_up: Part, activation: Part, down: Part) -> View:
+        both = self.project(x, gate_up)
+        gate, up = both.split(both.width // 2, both.width // 2)
+        return self.project(self.multiply(self.activate(gate, activation), up), down)
+
     def moe(self, x: View, block: Part) -> View:
         """As in Mixtral and Qwen3-MoE."""
         return self.experts(x, self.route(x, block.get("router") or block.gate), block.experts)
+
+    def _refuse_other_designs(self) -> None:
+        """Reading these would stop at some missing part, which would tell a user less."""
+        kinds = " ".join({type(each).__name__ for each in self.body.module.modules()})
+        if "Mamba" in kinds:
+            raise Unsupported("it has Mamba layers")
+        if self.config.get("kv_lora_rank") or self.config.get("q_lora_rank"):
+            raise Unsupported("it has latent attention")
+        if self.config.get("attention_chunk_size"):
+            raise Unsupported("it attends within fixed chunks")

@@ -1,6 +1,7 @@
 """Phi-3 and Phi-4: q, k and v come from one weight, and so do gate and up.
 
 The rotary frequencies may cover only a part of each head, which `Rope` sees from their number.
+`Reader.rotary` finds LongRoPE by itself.
 """
 
 from ctx2lora.runner.families.llama import Llama
@@ -15,7 +16,4 @@ class Phi3(Llama):
         return self.project(x, attention.qkv_proj).split(queries, keys, keys)
 
     def mlp(self, x: View, mlp: Part) -> View:
-        both = self.project(x, mlp.gate_up_proj)
-        gate, up = both.split(both.width // 2, both.width // 2)
-        hidden = self.multiply(self.activate(gate, mlp.activation_fn), up)
-        return self.project(hidden, mlp.down_proj)
+        return self.fused_mlp(x, mlp.gate_up_proj, mlp.activation_fn, mlp.down_proj)

@@ -31,6 +31,7 @@ class AttentionRule(NamedTuple):
     scale: float
     softcap: float = 0.0  # 0 for none
     window: int = 0  # how many keys a token sees, its own included; 0 for all
+    sinks: Tensor | None = None  # for each head, one more score in the softmax, with no value
 
 
 def keys_and_values(blocks: Tensor, length: int | Tensor) -> Tensor:
@@ -48,15 +49,21 @@ def reference(query: Tensor, cache: Tensor, sequences: Sequences, rule: Attentio
     seq_lens, block_table, cu_seqlens = sequences
     spans = pairwise(range(len(q) + 1) if cu_seqlens is None else cu_seqlens.tolist())
     for (first, end), length, table in zip(spans, seq_lens.tolist(), block_table, strict=True):
-        stored = keys_and_values(cache[table], length).to(q)
+        # The blocks before the window may have gone to another sequence.
+        oldest = max(length - (end - first) + 1 - rule.window, 0) if rule.window else 0
+        stored = keys_and_values(cache[table], length)[:, :, oldest:].to(q)
         keys, values = stored.repeat_interleave(q.shape[1] // cache.shape[1], dim=1)
         positions = torch.arange(length, device=q.device)
         for start in range(first, end, MAX_QUERIES):
             stop = min(start + MAX_QUERIES, end)
             scores = softcapped(q[start:stop].transpose(0, 1) @ keys.mT * rule.scale, rule.softcap)
-            distance = positions[length - end + start : length - end + stop, None] - positions
+            own = positions[length - end + start : length - end + stop, None]
+            distance = own - positions[oldest:]
             is_hidden = (distance < 0) | (distance >= (rule.window or length))
-            weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(is_hidden, -torch.inf)
+            weights = scores.softmax(-1)
+            if rule.sinks is not None:
+                weights *= (scores.logsumexp(-1) - rule.sinks[:, None]).sigmoid()[..., None]
             out[start:stop] = (weights @ values).transpose(0, 1)
     return out
 

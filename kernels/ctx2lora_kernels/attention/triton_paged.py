@@ -30,9 +30,11 @@ def attend(query: Tensor, cache: Tensor, sequences: Sequences, rule: AttentionRu
         raise ValueError(
             f"a GPU takes heads of up to {tuning.MAX_HEAD_DIM}, in groups of {tuning.MAX_GROUP}"
         )
+    if rule.sinks is not None and (rule.sinks.shape, rule.sinks.stride()) != ((heads,), (1,)):
+        raise ValueError("the sinks must be contiguous, with one for each head")
     sequences = sequences._replace(block_table=sequences.block_table.contiguous())
     with on_device_of(query):
-        return PagedAttention(cache, sequences, tokens, heads, rule).run(query, cache)
+        return PagedAttention(cache, sequences, tokens, heads, rule).run(query, cache, rule.sinks)
 
 
 class PagedAttention:
@@ -52,7 +54,8 @@ class PagedAttention:
         if sequences.cu_seqlens is None:
             return
         key_heads, head_dim = cache.shape[1], cache.shape[4]
-        if not rule.softcap and tuning.uses_flash(tokens, heads, key_heads, head_dim, cache.dtype):
+        is_plain = not rule.softcap and rule.sinks is None
+        if is_plain and tuning.uses_flash(tokens, heads, key_heads, head_dim, cache.dtype):
             # It is imported late, because it loads torch's compiler.
             from ctx2lora_kernels.attention.flash import FlashPrefill
 
@@ -60,13 +63,13 @@ class PagedAttention:
         keys_left = self._flash.keys_left if self._flash else None
         self._prompts = launch(takes_prompts=True, keys_left=keys_left)
 
-    def run(self, q: Tensor, cache: Tensor) -> Tensor:
-        """Runs one layer, given its part of the cache. `q` is contiguous, with a row a token."""
+    def run(self, q: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """Runs one layer, given its own cache and sinks. `q` is contiguous, with a row a token."""
         flash = self._flash
         out, log_sums = flash.run(q, cache, self._rule) if flash else (torch.empty_like(q), None)
-        self._decodes.run(q, cache, out, None, self._is_chained)
+        self._decodes.run(q, cache, sinks, out, None, self._is_chained)
         if self._prompts is not None:
-            self._prompts.run(q, cache, out, log_sums, self._is_chained)
+            self._prompts.run(q, cache, sinks, out, log_sums, self._is_chained)
         return out
 
 
@@ -114,8 +117,9 @@ class _Launch:
         )  # fmt: skip
 
     def run(
-        self, q: Tensor, cache: Tensor, out: Tensor, out_log_sums: Tensor | None, is_chained: bool
-    ) -> None:
+        self, q: Tensor, cache: Tensor, sinks: Tensor | None, out: Tensor,
+        out_log_sums: Tensor | None, is_chained: bool,
+    ) -> None:  # fmt: skip
         tile, rule = self._tile, self._rule
         paged_attention_kernel[self._grid](
             q_ptr=q, out_ptr=out, out_log_sums_ptr=out_log_sums, num_tokens=len(q),
@@ -124,7 +128,7 @@ class _Launch:
             items_ptr=self._items, num_items_ptr=self._num_items,
             partial_ptr=self._partial, log_sums_ptr=self._log_sums, arrivals_ptr=self._arrivals,
             scale=float(rule.scale), softcap=float(rule.softcap) or None,
-            window=rule.window or NO_WINDOW,
+            window=rule.window or NO_WINDOW, sinks_ptr=sinks,
             GROUP=self._group, HEAD_DIM=cache.shape[4], BLOCK_SIZE=cache.shape[3],
             BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_D=self._block_d,
             num_warps=tile.warps, num_stages=tile.stages, **NO_SPILLS, **chaining(is_chained),
@@ -141,7 +145,7 @@ def paged_attention_kernel(
     table_ptr: tl.tensor, table_row_stride: tl.tensor,
     items_ptr: tl.tensor, num_items_ptr: tl.tensor,
     partial_ptr: tl.tensor, log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor, window: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, window: tl.tensor, sinks_ptr: tl.tensor,
     GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -151,6 +155,7 @@ def paged_attention_kernel(
     out_log_sums: [key_heads * GROUP, num_tokens], or None. An item that resumes finds the attention
                   to its tile's other keys in `out`, and here its log-sum-exp
     cache:        [num_blocks, key_heads, 2, BLOCK_SIZE, HEAD_DIM], the keys and then the values
+    sinks:        [key_heads * GROUP], or None. The first split of a tile starts from this score
     table:        [sequences, blocks], the block table
     items:        [num_items, fields of WorkItem], from `plan_attention_kernel`
     partial:      [partials, key_heads, BLOCK_M, BLOCK_D], each split's output
@@ -182,6 +187,11 @@ def paged_attention_kernel(
         # FlashAttention's online softmax, in base 2.
         row_max, row_sum = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
         out = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+        if sinks_ptr is not None:
+            has_sink = row_mask & (item.split == 0)
+            sinks = tl.load(sinks_ptr + head, mask=has_sink, other=0).to(tl.float32)
+            row_max = tl.where(has_sink, tl.maximum(sinks * LOG2_E, LOWEST), LOWEST)
+            row_sum = has_sink.to(tl.float32)
         if out_log_sums_ptr is not None:
             resumes = row_mask & (item.resumes != 0)
             log_sum_ptrs = out_log_sums_ptr + head.to(tl.int64) * num_tokens + token

@@ -58,7 +58,9 @@ CHECKSUM_WHOLE_BYTES = 1 << 16  # a tensor of up to this size is read whole
 CHECKSUM_CODE_ROW = 2048  # the bytes that count as a row where codes have no rows
 # The largest head, number of query heads for each key head, and hidden size that the step's kernels
 # can hold in registers.
-MAX_HEAD_DIM, MAX_GROUP, MAX_HIDDEN = 256, 64, 16_384
+MAX_HEAD_DIM, MAX_GROUP, MAX_HIDDEN = 512, 64, 16_384
+MAX_DELTA_KEY = 256  # the delta rule holds all the rows of a state in registers
+CONV_BLOCK, CONV_WARPS = 512, 2  # columns of the short convolution
 MAX_ATTENTION_SPLITS = 32  # of one context. They are merged one after the other
 # Beside prompts, the host does not know whether a step's decodes fill the GPU. So they are split
 # from a length between those that suit a full GPU and an empty one.
@@ -334,6 +336,27 @@ def norm_tile(hidden: int) -> NormTile:
     return NormTile(block, min(max(block // 256, 1), 16))
 
 
+def head_tile(heads: int, width: int, has_norm: bool) -> tuple[int, int, int]:
+    """The heads, the columns and the warps of a program. A norm needs a head's whole width."""
+    columns = next_power_of_2(width)
+    if has_norm and columns > SUM_BLOCK:
+        return 1, *norm_tile(width)
+    columns = min(columns, SUM_BLOCK)
+    return min(SUM_BLOCK // columns, next_power_of_2(heads)), columns, SUM_WARPS
+
+
+def delta_tile(key_width: int, value_width: int, takes_prompts: bool) -> tuple[int, int, int]:
+    """The rows and columns of a state that a program holds, and its warps.
+
+    Columns do not affect each other. Narrow strips give one long prompt more programs, and wider
+    ones would spill its products' registers.
+    """
+    rows = max(next_power_of_2(key_width), 16)
+    if takes_prompts:
+        return rows, 16, 8
+    return rows, 16 if value_width <= 16 else 32, 4 if rows <= 128 else 8
+
+
 def attention_tile(
     tokens: int, is_decode: bool, key_heads: int, group: int, width: int, dtype: torch.dtype
 ) -> AttentionTile:
@@ -382,6 +405,7 @@ def attention_plan_tile(sequences: int) -> tuple[int, int]:
 def uses_flash(tokens: int, heads: int, key_heads: int, head_dim: int, dtype: torch.dtype) -> bool:
     """Whether PyTorch's FlashAttention takes a step's prompts, as `attention/flash.py` explains."""
     can_run = current_card().architecture >= 80 and dtype.itemsize == 2 and head_dim % 8 == 0
+    can_run &= head_dim <= 256
     if not (can_run and tokens > 1 and torch.backends.cuda.is_flash_attention_available()):
         return False
     key = Key("attention by PyTorch", _shape(dtype, heads, key_heads, head_dim), tokens)

@@ -20,7 +20,7 @@ from ctx2lora_kernels.core.checks import (
 )
 from ctx2lora_kernels.core.dispatch import RegisteredOp, on_triton
 from ctx2lora_kernels.core.sorting import Segments, local_ids, sort_into_segments
-from ctx2lora_kernels.layers.norm_rope import swiglu_op
+from ctx2lora_kernels.layers.elementwise import swiglu_op
 from ctx2lora_kernels.lora.entries import Entry, read_entry
 from ctx2lora_kernels.lora.pool import LoraPool
 from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args

@@ -2,12 +2,13 @@
 
 The cache has one tensor for each of the program's groups of states. That of paged states is
 [blocks, layers, key heads, keys and then values, block_size, head_dim]. That of recurrent states is
-[blocks, layers, *shape], and a sequence's state lies in the first block of its table.
+[places, layers, *shape], and a sequence has the same place in each such group.
 
 In each layer all of a step's keys are written before any is read, so one sequence may list blocks
 that another fills in the same step.
 """
 
+import math
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,9 +19,28 @@ from torch import Tensor
 from ctx2lora_kernels.attention.paged import Sequences
 from ctx2lora_kernels.core.transfers import staged, tensor_of, uploaded
 from ctx2lora_kernels.core.tuning import BLOCK_SIZE
-from ctx2lora_kernels.step.program import PagedState, Program
+from ctx2lora_kernels.step.program import PagedState, Program, State
 
 Cache = list[Tensor]
+
+
+class SequenceInfo(NamedTuple):
+    """What a program with recurrent states or with LongRoPE needs to know of a sequence.
+
+    A copy of the states at the start of a block is a prefix that another sequence can resume from:
+
+        tokens    |      block      |      block      |      block      |
+        chunk             [========================================]
+        states            source                      kept         place
+
+    No other sequence of the step may write to `source`, or use `place` or `kept`.
+    """
+
+    place: int = 0  # where its states go after the chunk
+    source: int = 0  # where they are before it. They are zeros at the start of a sequence
+    kept: int = -1  # where a copy goes, or -1
+    kept_position: int = 0  # the copy is made before this token of the chunk, which starts a block
+    is_long: bool = False
 
 
 class Chunk(NamedTuple):
@@ -28,9 +48,10 @@ class Chunk(NamedTuple):
 
     token_ids: Sequence[int]
     start: int  # how many tokens the sequence has before them
-    block_tables: Sequence[Sequence[int]]  # one for each group of states
+    block_tables: Sequence[Sequence[int]]  # one for each group of paged states
     wants_logits: bool = True  # of the last token
     scored: int = 0  # how many more tokens at its end get logits
+    info: SequenceInfo | None = None  # all chunks of a step have one, or none
 
 
 class Step(NamedTuple):
@@ -43,6 +64,11 @@ class Step(NamedTuple):
     seq_lens: Tensor  # with the tokens that were cached before
     block_tables: Tensor  # [groups, sequences, blocks], padded with any block
     logit_indices: Tensor  # the tokens whose logits are wanted, ascending
+    sequence_info: Tensor | None = None  # [sequences, fields of SequenceInfo]
+
+    def by_token(self, values: Tensor) -> Tensor:
+        """Repeats each sequence's value for its tokens, without waiting for a device."""
+        return values.repeat_interleave(self.cu_seqlens.diff(), output_size=len(self.token_ids))
 
     def sequences(self, group: int) -> Sequences:
         return Sequences(self.seq_lens, self.block_tables[group], self.cu_seqlens)
@@ -76,10 +102,11 @@ class StepShape(NamedTuple):
             return step.is_decode
         return step.sequences < self.sequences and step.logits <= self.logits
 
-    def index_sizes(self, groups: int) -> list[int]:
+    def index_sizes(self, groups: int, has_info: bool) -> list[int]:
         """Of a step's tensors, without its block tables."""
         tokens, sequences, logits = self
-        return [tokens, tokens, groups * tokens, sequences + 1, sequences, logits]
+        sizes = [tokens, tokens, groups * tokens, sequences + 1, sequences, logits]
+        return [*sizes, sequences * len(SequenceInfo._fields)] if has_info else sizes
 
 
 class FixedPool:
@@ -102,22 +129,37 @@ def blocks_for(tokens: int) -> int:
 
 
 @torch.inference_mode(False)
-def new_cache(program: Program, blocks: int, is_by_layer: bool = False) -> Cache:
-    """On a CPU a block is contiguous, so that it takes no memory until it is first written.
+def new_cache(program: Program, sizes: int | Sequence[int], is_by_layer: bool = False) -> Cache:
+    """`sizes` is the number of blocks or places, of each group or of all.
 
-    On a GPU a layer is (`is_by_layer`), so that its attention touches few pages.
+    On a CPU a block is contiguous, so that it takes no memory until it is first written. On a GPU a
+    layer is (`is_by_layer`), so that its attention touches few pages.
     """
-    cache = []
-    for group in program.groups:
-        state, dtype = group[0], program.dtype
-        if isinstance(state, PagedState):
-            shape: tuple[int, ...] = (state.heads, 2, BLOCK_SIZE, state.head_dim)
-        else:
-            shape, dtype = state.shape, torch.promote_types(dtype, torch.float32)
+    cache, sizes = [], [sizes] * len(program.groups) if isinstance(sizes, int) else sizes
+    for group, blocks in zip(program.groups, sizes, strict=True):
+        shape, dtype = _block_layout(group[0], program.dtype)
         outer = (len(group), blocks) if is_by_layer else (blocks, len(group))
         tensor = torch.empty(*outer, *shape, dtype=dtype, device=program.device)
         cache.append(tensor.transpose(0, 1) if is_by_layer else tensor)
     return cache
+
+
+def block_bytes(program: Program) -> list[int]:
+    """For each group, the size of one block or place, with all of its layers."""
+    layouts = ((len(group), *_block_layout(group[0], program.dtype)) for group in program.groups)
+    return [layers * math.prod(shape) * dtype.itemsize for layers, shape, dtype in layouts]
+
+
+def _block_layout(state: State, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    if isinstance(state, PagedState):
+        return (state.heads, 2, BLOCK_SIZE, state.head_dim), dtype
+    return state.shape, torch.promote_types(dtype, torch.float32)
+
+
+def empty_chunk(program: Program) -> Chunk:
+    """A step of only this chunk reads and writes nothing."""
+    info = SequenceInfo() if program.needs_sequence_info else None
+    return Chunk([], 0, [[0]] * len(program.windows), wants_logits=False, info=info)
 
 
 def pack_step(chunks: Sequence[Chunk], device: torch.device | None = None) -> Step:
@@ -126,21 +168,21 @@ def pack_step(chunks: Sequence[Chunk], device: torch.device | None = None) -> St
     tables = pack_block_tables(chunks)
     if device is not None:
         indices, tables = uploaded(indices, device), uploaded(tables, device)
-    return view_step(indices, tables, shape)
+    return view_step(indices, tables, shape, chunks[0].info is not None)
 
 
 def step_indices(chunks: Sequence[Chunk], shape: StepShape) -> list[list[int]]:
     """The values of a step's tensors but the block tables, in order, and padded to `shape`.
 
-    Sequences that pad it have the length 0, so they see no key. The last of them has the tokens
-    that pad it, which store none.
+    Sequences that pad it have the length 0, so they see no key and store no state. The last of
+    them has the tokens that pad it.
     """
     token_ids: list[int] = []
     positions: list[int] = []
     cache_indices: list[list[int]] = [[] for _ in chunks[0].block_tables]
     logit_indices: list[int] = []
     seq_lens, cu_seqlens, groups = [], [0], range(len(cache_indices))
-    for ids, start, tables, wants_logits, scored in chunks:
+    for ids, start, tables, wants_logits, scored, _ in chunks:
         token_ids += ids
         end, stop = len(token_ids), start + len(ids)
         cu_seqlens.append(end)
@@ -166,7 +208,11 @@ def step_indices(chunks: Sequence[Chunk], shape: StepShape) -> list[list[int]]:
     positions += [0] * spare_tokens
     for indices in cache_indices:
         indices += [-1] * spare_tokens
-    return [token_ids, positions, *cache_indices, cu_seqlens, seq_lens, logit_indices]
+    values = [token_ids, positions, *cache_indices, cu_seqlens, seq_lens, logit_indices]
+    if chunks[0].info is not None:
+        infos = [each.info or () for each in chunks] + [SequenceInfo()] * spare_sequences
+        values.append([value for info in infos for value in info])
+    return values
 
 
 def _cache_indices(table: Sequence[int], start: int, stop: int) -> list[int]:
@@ -188,14 +234,15 @@ def pack_block_tables(chunks: Sequence[Chunk]) -> Tensor:
     return torch.frombuffer(packed, dtype=torch.int32).view(len(groups), len(chunks), -1)
 
 
-def view_step(indices: Tensor, block_tables: Tensor, shape: StepShape) -> Step:
+def view_step(indices: Tensor, block_tables: Tensor, shape: StepShape, has_info: bool) -> Step:
     """The step's tensors are views of one, since making a tensor costs as much as filling it."""
     groups = len(block_tables)
-    sizes = shape.index_sizes(groups)
-    token_ids, positions, cache_indices, cu_seqlens, seq_lens, logit_indices = (
+    sizes = shape.index_sizes(groups, has_info)
+    token_ids, positions, cache_indices, cu_seqlens, seq_lens, logit_indices, *info = (
         indices.split_with_sizes(sizes)
     )
     cache_indices = cache_indices.view(groups, shape.tokens)
     return Step(
-        token_ids, positions, cache_indices, cu_seqlens, seq_lens, block_tables, logit_indices
-    )
+        token_ids, positions, cache_indices, cu_seqlens, seq_lens, block_tables, logit_indices,
+        info[0].view(shape.sequences, -1) if info else None,
+    )  # fmt: skip

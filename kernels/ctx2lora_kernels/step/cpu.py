@@ -22,7 +22,7 @@ from ctx2lora_kernels.step.program import Program, View, find_all, named_fields
 CAPABILITIES = lower.Capabilities(
     "CPU",
     lower.PATTERNS,
-    alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts),
+    alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts, ops.Conv, ops.GatedDelta),
     drops_tokens_early=True,
 )
 
@@ -103,7 +103,7 @@ class CpuProgram:
         if self.lowered.buffer_index[launch.outs[0].source] == lower.LOGITS_BUFFER:
             return "head"
         match launch.x.source, following:
-            case _, RopeStore():
+            case _, RopeStore() | Alone(op=ops.Conv()):
                 return "qkv_proj"
             case _, GatedActivation():
                 return "gate_up_proj"
@@ -138,6 +138,8 @@ class CpuProgram:
                 row[2] = self._views[self._locate(value)]
             case ops.PagedState():
                 children = [*named_fields(value), *named_fields(self.program.locations[value])]
+            case ops.RecurrentState():
+                children = list(named_fields(self.program.locations[value]))
             case _:
                 children = list(named_fields(value))
         for child in children:

@@ -27,7 +27,7 @@ from ctx2lora_kernels.moe.triton_routing import route
 from ctx2lora_kernels.moe.triton_tile_table import tile_pairs
 from ctx2lora_kernels.quant.packed_tensor import as_weight
 from ctx2lora_kernels.quant.triton_dequant import weight_args
-from ctx2lora_kernels.step import lower, program as ops, reference, triton_fused
+from ctx2lora_kernels.step import lower, program as ops, reference, triton_fused, triton_recurrent
 from ctx2lora_kernels.step.batch import Cache, Step
 from ctx2lora_kernels.step.program import Op, Program, Unsupported, View
 from ctx2lora_kernels.step.triton_fused import HeadArgs
@@ -35,7 +35,7 @@ from ctx2lora_kernels.step.triton_fused import HeadArgs
 CAPABILITIES = lower.Capabilities(
     "GPU",
     lower.PATTERNS,
-    alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts),
+    alone=(ops.Elementwise, ops.Attention, ops.Route, ops.Experts, ops.Conv, ops.GatedDelta),
     drops_tokens_early=False,
 )
 
@@ -80,7 +80,15 @@ def _check_limits(launch: lower.Launch) -> None:
             if query.heads // state.heads > MAX_GROUP:
                 limit = f"the GPU takes groups of up to {MAX_GROUP}"
                 raise Unsupported(f"{query.heads} heads share {state.heads} keys; {limit}")
-        case lower.EmbedNorm(embedded=row) | lower.AddNorm(sum=row) if row.width > MAX_HIDDEN:
+        case lower.Alone(op=ops.GatedDelta(key=key)) if key.width > tuning.MAX_DELTA_KEY:
+            limit = f"the GPU takes up to {tuning.MAX_DELTA_KEY}"
+            raise Unsupported(f"the keys of its delta rule have {key.width} features; {limit}")
+        case (
+            lower.EmbedNorm(embedded=row)
+            | lower.AddNorm(sum=row)
+            | lower.GatedActivation(out=row, up_norm=ops.RmsNorm())
+            | lower.Alone(op=ops.Norm(), out=row)
+        ) if row.width > MAX_HIDDEN:
             raise Unsupported(f"it is {row.width} wide; the GPU takes up to {MAX_HIDDEN}")
         case lower.EmbedNorm(table=table):
             if not table.is_contiguous() or as_weight(table).order is not None:
@@ -95,18 +103,16 @@ class _Launcher:
     ) -> None:
         self._program, self._lowered = gpu.program, gpu.lowered
         self._cache, self._step, self._options = cache, step, options
-        self._tokens, self._positions = len(step.token_ids), step.positions
+        self._tokens = len(step.token_ids)
         self._values: dict[Op, Tensor] = {}
         self._planes: dict[Op, Planes] = {}  # the products that their readers finish
         self._routings: dict[Op, tuple[Tensor, Tensor]] = {}
         self._cos_sin: dict[ops.Rotary, Tensor] = {}
-        self._attention_plans: dict[tuple[int, int, AttentionRule], PagedAttention] = {}
+        self._attention_plans: dict[tuple[object, ...], PagedAttention] = {}
         self._lora, self._num_slots = None, 0
         if lora is not None:  # from here on, each token is a row
             slots, self._num_slots = lora.rows.ids, len(lora.table)
-            if not options.is_decode:
-                slots = slots.repeat_interleave(step.cu_seqlens.diff(), output_size=self._tokens)
-            self._lora = _with_rows(lora, slots)
+            self._lora = _with_rows(lora, slots if options.is_decode else step.by_token(slots))
         dtypes = cache[0].dtype, lora and lora.factors.dtype
         self._is_chained = tuning.is_chained("step", self._tokens, *dtypes, gpu.weights_digest)
 
@@ -119,9 +125,18 @@ class _Launcher:
                     self._add_norm(launch)
                 case lower.RopeStore():
                     self._rope_store(launch)
-                case lower.GatedActivation(gate, up, activation, out):
-                    halves = self._read_planes(gate), self._read_planes(up)
-                    self._gated(*halves, activation, self._new(out))
+                case lower.GatedActivation(gate, up, activation, out, norm):
+                    sources = self._heads(gate), self._heads(up, norm)
+                    self._gated(*sources, activation, self._new(out))
+                case lower.Alone(op=ops.Norm(x, norm), out=out):
+                    self._gated(None, self._heads(x, norm), None, self._new(out))
+                case lower.Alone(op=ops.Conv() as op):
+                    inputs = [reference.read(each, self._values) for each in op.inputs]
+                    self._recurrence.convolve(
+                        op, inputs, self._state(op.state)[1], self._new(op.out)
+                    )
+                case lower.Alone(op=ops.GatedDelta() as op):
+                    self._gated_delta(op)
                 case lower.Alone(op=ops.Attention() as op):
                     self._values[op] = self._attend(op)
                 case lower.Alone(op=ops.Route() as op):
@@ -129,7 +144,7 @@ class _Launcher:
                 case lower.Alone(op=ops.Experts() as op):
                     self._values[op] = self._experts(op)
                 case lower.Alone(op=ops.Elementwise() as op):
-                    value = reference.elementwise(op, self._values, self._positions)
+                    value = reference.elementwise(op, self._values, self._step)
                     self._values[op] = value.flatten(1).to(self._dtype(op.out)).contiguous()
                 case lower.EmbedNorm():
                     self._embed_norm(launch)
@@ -152,9 +167,15 @@ class _Launcher:
     def _read_planes(self, view: View) -> PlanePointers:
         if view.source in self._planes:
             return self._planes[view.source].pointers(view.offset)
-        if view.is_dense:
-            return Planes(self._values[view.source][:, None]).pointers(view.offset)
-        return Planes(self._read(view).contiguous()[:, None]).pointers()
+        return Planes(self._values[view.source][:, None]).pointers(view.offset)
+
+    def _heads(
+        self, view: View, norm: ops.RmsNorm | None = None, rotary: ops.Rotary | None = None
+    ) -> HeadArgs:
+        if rotary is not None and rotary not in self._cos_sin:
+            self._cos_sin[rotary] = reference.cos_and_sin(self._step, rotary)
+        cos_sin, sizes = rotary and self._cos_sin[rotary], (view.heads, view.head_stride)
+        return HeadArgs(self._read_planes(view), _norm_args(norm), cos_sin, *map(constant, sizes))
 
     def _dtype(self, view: View) -> torch.dtype:
         buffer = self._lowered.buffers[self._lowered.buffer_index[view.source]]
@@ -180,6 +201,8 @@ class _Launcher:
         triton_fused.embed_norm_kernel[(self._tokens,)](
             token_ids_ptr=self._step.token_ids, prev_sampled_ids_ptr=self._options.prev_sampled_ids,
             embedding=weight_args(as_weight(launch.table)), vocab_size=len(launch.table),
+            placeholders=launch.placeholders and tuple(map(constant, launch.placeholders.ids)),
+            placeholders_row=launch.placeholders and constant(launch.placeholders.embedded_as),
             scale=float(launch.scale), embedded_ptr=self._new(launch.embedded),
             norm=_norm_args(launch.norm), normed_ptr=launch.normed and self._new(launch.normed),
             WIDTH=width, BLOCK=tile.block, num_warps=tile.warps,
@@ -191,14 +214,14 @@ class _Launcher:
         if launch.drops_tokens and not self._options.is_decode:
             indices = self._step.logit_indices
             self._drop_tokens([])
-        normed = self._new(launch.normed)
-        if len(normed):
-            triton_fused.add_norm_kernel[(len(normed),)](
+        normed, total = launch.normed and self._new(launch.normed), self._new(launch.sum)
+        if len(total):
+            triton_fused.add_norm_kernel[(len(total),)](
                 residual_ptr=self._read(launch.residual), branch=self._read_planes(launch.branch),
                 gate_ptr=launch.gate and self._read(launch.gate),
                 addend_ptr=launch.addend and self._read(launch.addend),
                 branch_norm=_norm_args(launch.branch_norm), scale=launch.scale,
-                sum_ptr=self._new(launch.sum), norm=_norm_args(launch.norm), normed_ptr=normed,
+                sum_ptr=total, norm=_norm_args(launch.norm), normed_ptr=normed,
                 indices_ptr=indices, num_tokens=num_tokens, num_slots=self._num_slots,
                 WIDTH=width, BLOCK=tile.block,
                 num_warps=tile.warps, **chaining(self._is_chained), **FEW_REGISTERS,
@@ -208,17 +231,10 @@ class _Launcher:
         group, cache = self._state(launch.state)
         blocks, key_heads, _, block_size, head_dim = cache.shape
         rotary, heads = launch.rotary, launch.query.heads if launch.query else 0
-        if rotary is not None and rotary not in self._cos_sin:
-            self._cos_sin[rotary] = reference.cos_and_sin(self._positions, rotary)
-        cos_sin = rotary and self._cos_sin[rotary]
-
-        def source(view: View, norm: ops.RmsNorm | None, turns: bool, heads: int) -> HeadArgs:
-            planes, angles = self._read_planes(view), cos_sin if turns else None
-            return HeadArgs(planes, _norm_args(norm), angles, constant(heads))
-
-        q = source(launch.query or launch.key, launch.query_norm, True, heads)
-        k = source(launch.key, launch.key_norm, True, key_heads)
-        v = source(launch.value, None, False, key_heads)
+        k, v = self._heads(launch.key, launch.key_norm, rotary), self._heads(launch.value)
+        q = k._replace(HEADS=constant(0))
+        if launch.query:
+            q = self._heads(launch.query, launch.query_norm, launch.query_rotary)
         pairs = len(rotary.inv_freq) if rotary else head_dim // 2
         block_n = next_power_of_2(max(pairs, head_dim - 2 * pairs))
         block_h = min(tuning.rotary_heads(block_n), next_power_of_2(max(heads, key_heads)))
@@ -227,8 +243,8 @@ class _Launcher:
             q=q, k=k, v=v, num_slots=self._num_slots, out_ptr=launch.out and self._new(launch.out),
             cache_ptr=cache, cache_block_stride=cache.stride(0), cache_size=blocks * block_size,
             cache_indices_ptr=self._step.cache_indices[group],
-            PAIRS=pairs, REST=head_dim - 2 * pairs, BLOCK_SIZE=block_size,
-            BLOCK_H=block_h, BLOCK_N=block_n,
+            PAIRS=pairs, REST=head_dim - 2 * pairs, IN_PAIRS=bool(rotary and rotary.in_pairs),
+            BLOCK_SIZE=block_size, BLOCK_H=block_h, BLOCK_N=block_n,
             num_warps=tuning.ROTARY_WARPS, **chaining(self._is_chained), **NO_SPILLS,
         )  # fmt: skip
 
@@ -238,25 +254,39 @@ class _Launcher:
 
     def _attend(self, op: ops.Attention) -> Tensor:
         group, cache = self._state(op.state)
-        rule = AttentionRule(op.scale, op.softcap, op.state.window)
-        if (kind := (group, op.query.heads, rule)) not in self._attention_plans:
+        rule = AttentionRule(op.scale, op.softcap, op.state.window, op.sinks)
+        kind = group, op.query.heads, op.scale, op.softcap, op.sinks is None
+        if kind not in self._attention_plans:
             sequences = self._step.sequences(group)
             if self._options.is_decode:
                 sequences = sequences._replace(cu_seqlens=None)
             sizes = self._tokens, op.query.heads
             plan = PagedAttention(cache, sequences, *sizes, rule, self._is_chained)
             self._attention_plans[kind] = plan
-        return self._attention_plans[kind].run(self._read(op.query).contiguous(), cache)
+        return self._attention_plans[kind].run(self._read(op.query).contiguous(), cache, op.sinks)
 
     def _gated(
-        self, gate: PlanePointers, up: PlanePointers, activation: ops.Activation, out: Tensor
+        self, gate: HeadArgs | None, up: HeadArgs, activation: ops.Activation | None, out: Tensor
     ) -> None:
-        tokens, width = out.shape
-        triton_fused.gated_activation_kernel[tokens, cdiv(width, tuning.SUM_BLOCK)](
-            gate_planes=gate, up_planes=up, num_slots=self._num_slots, out_ptr=out, width=width,
-            IS_GELU=activation == "gelu_tanh", BLOCK=tuning.SUM_BLOCK,
-            num_warps=tuning.SUM_WARPS, **chaining(self._is_chained), **NO_SPILLS,
-        )  # fmt: skip
+        heads = up.HEADS.value
+        width = out.shape[1] // heads
+        block_h, block_n, warps = tuning.head_tile(heads, width, has_norm=up.norm is not None)
+        if len(out):
+            grid = len(out), cdiv(heads, block_h), cdiv(width, block_n)
+            triton_fused.gated_activation_kernel[grid](
+                gate=gate, up=up, num_slots=self._num_slots, out_ptr=out, width=width,
+                ACTIVATION=activation, BLOCK_H=block_h, BLOCK_N=block_n,
+                num_warps=warps, **chaining(self._is_chained), **FEW_REGISTERS,
+            )  # fmt: skip
+
+    @cached_property
+    def _recurrence(self) -> triton_recurrent.Recurrence:
+        return triton_recurrent.Recurrence(self._step, self._options.is_decode, self._is_chained)
+
+    def _gated_delta(self, op: ops.GatedDelta) -> None:
+        views = op.query, op.key, op.value, op.beta, op.dt
+        inputs = [reference.read(each, self._values) for each in views]
+        self._recurrence.gated_delta(op, inputs, self._state(op.state)[1], self._new(op.out))
 
     def _route(self, op: ops.Route) -> tuple[Tensor, Tensor]:
         return route(
@@ -277,10 +307,27 @@ class _Launcher:
         is_silu = op.activation == "silu"
         hidden = experts_up(x, up, op.gate_up.bias, table, is_silu, up_lora, location)
         if not is_silu:
-            both, width = Planes(hidden[:, None]), hidden.shape[1] // 2
-            hidden = hidden.new_empty(len(hidden), width)
-            self._gated(both.pointers(), both.pointers(width), op.activation, hidden)
+            hidden = self._gate_experts(hidden, op.activation)
         return experts_down(hidden, down, op.down.bias, table, weights, down_lora, location)
+
+    def _gate_experts(
+        self, gate_up: Tensor, activation: ops.Activation | ops.ClampedGate
+    ) -> Tensor:
+        pairs, width = len(gate_up), gate_up.shape[1] // 2
+        out = gate_up.new_empty(pairs, width)
+        if isinstance(activation, ops.ClampedGate):
+            triton_fused.clamped_gate_kernel[pairs, cdiv(width, tuning.SUM_BLOCK)](
+                gate_up_ptr=gate_up, out_ptr=out, width=width,
+                slope=float(activation.slope), limit=float(activation.limit),
+                BLOCK=tuning.SUM_BLOCK, num_warps=tuning.SUM_WARPS, **chaining(self._is_chained),
+            )  # fmt: skip
+            return out
+        gate, up = (
+            HeadArgs(Planes(gate_up[:, None]).pointers(first), None, None, *[constant(1)] * 2)
+            for first in (0, width)
+        )
+        self._gated(gate, up, activation, out)
+        return out
 
     def _grouped_linear(self, launch: lower.GroupedLinear) -> None:
         x, linears, options = self._read(launch.x), launch.linears, self._options

@@ -26,6 +26,7 @@ class EmbedNorm(NamedTuple):
 
     table: Tensor
     scale: float
+    placeholders: ops.Placeholders | None
     embedded: View
     norm: ops.RmsNorm | None = None
     normed: View | None = None
@@ -50,8 +51,8 @@ class AddNorm(NamedTuple):
     branch_norm: ops.RmsNorm | None
     scale: float
     sum: View
-    norm: ops.RmsNorm
-    normed: View
+    norm: ops.RmsNorm | None = None
+    normed: View | None = None
     drops_tokens: bool = False  # `normed` gets only the tokens whose logits are wanted
 
 
@@ -65,16 +66,18 @@ class RopeStore(NamedTuple):
     state: ops.PagedState
     query: View | None = None
     query_norm: ops.RmsNorm | None = None
+    query_rotary: ops.Rotary | None = None  # it differs from `rotary` only in its growth
     out: View | None = None
 
 
 class GatedActivation(NamedTuple):
-    """out = activation(gate) * up"""
+    """out = activation(gate) * up_norm(up), for each head of the views"""
 
     gate: View
     up: View
-    activation: ops.Activation
+    activation: ops.Activation | None
     out: View
+    up_norm: ops.RmsNorm | None = None
 
 
 class Alone(NamedTuple):
@@ -149,19 +152,22 @@ def _weighted_norm(view: View, matcher: Matcher) -> ops.Norm | None:
 
 def embed_with_norm(op: Op, matcher: Matcher) -> Match | None:
     if isinstance(op, ops.Embed):
-        return Match(EmbedNorm(op.table, op.scale, op.out), op, [op])
+        return Match(EmbedNorm(op.table, op.scale, op.placeholders, op.out), op, [op])
     if not isinstance(op, ops.Norm) or op.norm.weight is None or not _is_whole_row(op.x):
         return None
     embed = op.x.source
     if not isinstance(embed, ops.Embed) or embed in matcher.taken:
         return None
-    return Match(EmbedNorm(embed.table, embed.scale, op.x, op.norm, op.out), embed, [embed, op])
+    launch = EmbedNorm(embed.table, embed.scale, embed.placeholders, op.x, op.norm, op.out)
+    return Match(launch, embed, [embed, op])
 
 
 def add_with_norm(op: Op, matcher: Matcher) -> Match | None:
-    if not isinstance(op, ops.Norm) or op.norm.weight is None or not _is_whole_row(op.x):
+    """OLMo 2 norms only the branch, so one of the two norms is enough."""
+    norm = op if isinstance(op, ops.Norm) else None
+    if norm and (norm.norm.weight is None or not _is_whole_row(norm.x)):
         return None
-    add = op.x.source
+    add, total = (norm.x.source, norm.x) if norm else (op, op.out)
     if not isinstance(add, ops.Add) or add in matcher.taken or not isinstance(add.y, View):
         return None
 
@@ -187,22 +193,32 @@ def add_with_norm(op: Op, matcher: Matcher) -> Match | None:
         gated = sigmoid = None
 
     terms = [view for view in (add.x, branch, addend) if view]
-    if any(view.shape != op.x.shape for view in terms) or not all(
-        _is_whole_row(view) for view in (*terms, gate) if view
-    ):
+    fits = all(view.shape == total.shape for view in terms)
+    if not (fits and (norm or normed) and all(map(_is_whole_row, filter(None, (*terms, gate))))):
         return None
     branch_norm = normed.norm if normed else None
-    launch = AddNorm(add.x, branch, gate, addend, branch_norm, scale, op.x, op.norm, op.out)
+    launch = AddNorm(add.x, branch, gate, addend, branch_norm, scale, total)
+    launch = launch._replace(norm=norm.norm, normed=norm.out) if norm else launch
     return Match(launch, add, [op, add, scaled, normed, summed, gated, sigmoid])
 
 
 def _before_rope(view: View, matcher: Matcher) -> tuple[View, ops.Norm | None, ops.Rope | None]:
     """Peels rope(norm(x)), either of which may be missing."""
-    if rope := matcher.inner(view, ops.Rope):
+    rope = matcher.inner(view, ops.Rope)
+    # The GPU holds the turning features in two halves, and a pair must not lie across them.
+    if rope and not (rope.rotary.in_pairs and len(rope.rotary.inv_freq) % 2):
         view = rope.x
+    else:
+        rope = None
     if norm := _weighted_norm(view, matcher):
         view = norm.x
     return view, norm, rope
+
+
+def _turn_alike(first: ops.Rotary | None, second: ops.Rotary | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first.inv_freq is second.inv_freq and first.in_pairs == second.in_pairs
 
 
 def rope_with_store(op: Op, matcher: Matcher) -> Match | None:
@@ -217,23 +233,29 @@ def rope_with_store(op: Op, matcher: Matcher) -> Match | None:
     attention = matcher.ops[matcher.positions[op] + 1]
     if isinstance(attention, ops.Attention) and attention.state is op.state:
         query, norm, query_rope = _before_rope(attention.query, matcher)
-        if attention.query.is_whole and (query_rope.rotary if query_rope else None) is rotary:
-            query_norm = norm.norm if norm else None
-            launch = launch._replace(query=query, query_norm=query_norm, out=attention.query)
+        query_rotary = query_rope.rotary if query_rope else None
+        if attention.query.is_whole and _turn_alike(query_rotary, rotary):
+            launch = launch._replace(
+                query=query,
+                query_norm=norm.norm if norm else None,
+                query_rotary=query_rotary,
+                out=attention.query,
+            )
             return Match(launch, op, [op, key_norm, rope, norm, query_rope])
     return Match(launch, op, [op, key_norm, rope])
 
 
 def activation_with_multiply(op: Op, matcher: Matcher) -> Match | None:
-    if not isinstance(op, ops.Multiply) or not isinstance(op.y, View):
+    if not isinstance(op, ops.Multiply) or not isinstance(op.y, View) or op.y.shape != op.x.shape:
         return None
-    activate = matcher.inner(op.x, ops.Activate)
-    if not activate or activate.activation not in ops.GATE_ACTIVATIONS:
-        return None
-    if op.y.shape != op.x.shape or not (activate.x.is_dense and op.y.is_dense):
-        return None
-    launch = GatedActivation(activate.x.flat(), op.y.flat(), activate.activation, op.out.flat())
-    return Match(launch, op, [activate, op])
+    activate, norm = matcher.inner(op.x, ops.Activate), _weighted_norm(op.y, matcher)
+    activate = activate if activate and activate.activation != "softcap" else None
+    gate, up, out = activate.x if activate else op.x, norm.x if norm else op.y, op.out
+    if gate.is_dense and up.is_dense and not norm:
+        gate, up, out = gate.flat(), up.flat(), out.flat()
+    activation = activate.activation if activate else None
+    launch = GatedActivation(gate, up, activation, out, norm.norm if norm else None)
+    return Match(launch, op, [activate, norm, op])
 
 
 def grouped_projections(op: Op, matcher: Matcher) -> Match | None:
@@ -304,6 +326,8 @@ def _plane_operands(launch: Launch) -> list[str]:
             return ["query", "key", "value"]
         case GatedActivation():
             return ["gate", "up"]
+        case Alone(op=ops.Norm()):
+            return ["op"]
     return []
 
 
@@ -315,8 +339,7 @@ def _find_planes(launches: list[Launch]) -> set[Op]:
             if isinstance(launch, GroupedLinear) and name == "outs":
                 continue
             for view in find_all(View, operand):
-                takes_planes = name in _plane_operands(launch) and view.is_dense
-                (as_planes if takes_planes else finished).add(view.source)
+                (as_planes if name in _plane_operands(launch) else finished).add(view.source)
     return {op for op in as_planes - finished if isinstance(op, ops.Project)}
 
 
@@ -333,7 +356,8 @@ def _drop_tokens(launches: list[Launch], backend: Capabilities) -> list[Launch]:
 
     def needs_only_its_operands(launch: Launch) -> bool:
         kinds = ops.Norm, ops.Arithmetic, ops.Activate
-        return isinstance(launch, Alone) and isinstance(launch.op, kinds)
+        is_simple = isinstance(launch, Alone) and isinstance(launch.op, kinds)
+        return is_simple or isinstance(launch, GatedActivation)
 
     if backend.drops_tokens_early:
         cut = 1 + max(i for i, each in enumerate(launches) if needs_all_tokens(each))
@@ -361,6 +385,8 @@ def _values_in_model_dtype(launches: list[Launch]) -> set[Op]:
             case GroupedLinear():
                 rounded.update(_values(launch.x if launch.in_fp32 else launch))
             case RopeStore() | GatedActivation() | Alone(op=ops.Attention() | ops.Experts()):
+                rounded.update(_values(launch))
+            case Alone(op=ops.Conv() | ops.GatedDelta()):
                 rounded.update(_values(launch))
             case Alone(op=ops.Route()):
                 scores.update(_values(launch))
@@ -391,7 +417,7 @@ def _in_place(launch: Launch) -> dict[Op, View]:
     match launch:
         case AddNorm():
             return {launch.sum.source: launch.residual}
-        case GatedActivation():
+        case GatedActivation() if launch.gate.source is not launch.up.source:
             return {launch.out.source: launch.gate}
         case RopeStore(query=View() as query, out=View() as out):
             if query.source not in (launch.key.source, launch.value.source):

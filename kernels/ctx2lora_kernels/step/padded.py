@@ -41,8 +41,10 @@ class PaddedSteps:
         context_blocks: int,
     ) -> None:
         self._program, self._cache, self._pool = program, cache, pool
-        largest, groups = StepShape(*map(max, zip(*shapes, strict=True))), len(cache)
-        size = largest.sequences + sum(largest.index_sizes(groups))
+        self._groups = groups = len(program.program.windows)
+        self._has_info = program.program.needs_sequence_info
+        largest = StepShape(*map(max, zip(*shapes, strict=True)))
+        size = largest.sequences + sum(largest.index_sizes(groups, self._has_info))
         self._indices = cache[0].new_zeros(size, dtype=torch.int32)  # the slots come first
         self._block_tables = self._indices.new_zeros(groups, largest.sequences, context_blocks)
         self.sampled = cache[0].new_zeros(largest.logits, dtype=torch.int64)
@@ -52,7 +54,7 @@ class PaddedSteps:
 
     def fill(self, shape: StepShape, chunks: Sequence[Chunk], slots: Sequence[int]) -> None:
         """With no chunks, the step is all padding. Slots must be below the number of sequences."""
-        chunks = chunks or [Chunk([], 0, [[0]] * len(self._cache), wants_logits=False)]
+        chunks = chunks or [batch.empty_chunk(self._program.program)]
         no_slots, device = [-1] * (shape.sequences - len(slots)), self._indices.device
         indices = tensor_of(slots, no_slots, *batch.step_indices(chunks, shape), dtype=torch.int32)
         self._indices[: len(indices)].copy_(staged(indices, device), non_blocking=True)
@@ -61,9 +63,10 @@ class PaddedSteps:
 
     def run(self, shape: StepShape, has_adapters: bool) -> Tensor:
         """The logits. What it launches does not depend on what the buffers hold."""
-        size = sum(shape.index_sizes(len(self._cache)))
+        size = sum(shape.index_sizes(self._groups, self._has_info))
         slots, indices = self._indices[: shape.sequences + size].split([shape.sequences, size])
-        step = batch.view_step(indices, self._block_tables[:, : shape.sequences], shape)
+        block_tables = self._block_tables[:, : shape.sequences]
+        step = batch.view_step(indices, block_tables, shape, self._has_info)
         table, lora = self._pool.table[: shape.sequences], None
         if has_adapters:
             lora = LoraArgs(self._like_factors, table, 0, Segments(slots), tuning.GRAPH_RANK_HINT)

@@ -18,6 +18,7 @@ from ctx2lora_kernels.moe.routing import RouteRule
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid", "softcap"]
 GATE_ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")  # those of a gated MLP
+MAX_CONV_TAPS = 8  # kMaxConvTaps in csrc/cpu/runtime/tuning.h
 T = TypeVar("T")
 
 
@@ -46,11 +47,39 @@ class RmsNorm(NamedTuple):
     epsilon: float
 
 
+class Growth(NamedTuple):
+    """A factor of 1 + rate * log(1 + position // period), as Ministral 3 gives its queries."""
+
+    rate: float
+    period: int
+
+
 class Rotary(NamedTuple):
-    """Feature i of a head turns with feature i + len(inv_freq). Later features stay as they are."""
+    """The first 2 * len(inv_freq) features of a head turn, and later ones stay as they are."""
 
     inv_freq: Tensor
     scale: float  # of the cosines and sines
+    in_pairs: bool = False  # feature 2 i turns with the next, and not i with i + len(inv_freq)
+    long_inv_freq: Tensor | None = None  # LongRoPE's, for the sequences that a step calls long
+    growth: Growth | None = None  # of `scale`
+
+
+class ClampedGate(NamedTuple):
+    """gpt-oss's activation, in whose input the gate's and the up projection's features alternate.
+
+    The gate is cut off above `limit`, and up outside [-limit, limit]. The result is
+    gate * sigmoid(slope * gate) * (up + 1).
+    """
+
+    slope: float
+    limit: float
+
+
+class Placeholders(NamedTuple):
+    """Tokens that stand for images or sound. In plain text, they are embedded as another."""
+
+    ids: list[int]
+    embedded_as: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +176,7 @@ class Embed(Op):
 
     table: Tensor
     scale: float = 1.0
+    placeholders: Placeholders | None = None
 
     def output_shape(self) -> tuple[int, int]:
         return 1, self.table.shape[1]
@@ -229,6 +259,7 @@ class Rope(Elementwise):
     def output_shape(self) -> tuple[int, int]:
         rotated = 2 * len(self.rotary.inv_freq)
         _require(rotated <= self.x.width, f"it turns {rotated} features of {self.x.width}")
+        _require_vector(self.rotary.long_inv_freq, rotated // 2)
         return self.x.shape
 
 
@@ -254,12 +285,14 @@ class Attention(Op):
     state: PagedState
     scale: float
     softcap: float = 0.0  # 0 for none
+    sinks: Tensor | None = None  # for each head, one more score in the softmax, with no value
 
     def output_shape(self) -> tuple[int, int]:
         query, state = self.query, self.state
         fits = query.width == state.head_dim and query.heads % state.heads == 0
         _require(fits, f"queries of {query.shape} cannot share {state.heads} keys")
         _require(query.is_dense, "the queries' heads must be adjacent")
+        _require_vector(self.sinks, query.heads)
         return query.shape
 
 
@@ -284,9 +317,9 @@ class Experts(Op):
 
     x: View
     routing: View
-    gate_up: Linear  # the gate's rows, and then the up projection's
+    gate_up: Linear  # the gate's rows and then the up projection's, unless the gate is clamped
     down: Linear
-    activation: Activation
+    activation: Activation | ClampedGate
 
     def output_shape(self) -> tuple[int, int]:
         experts, outputs, width = self.down.weight.shape
@@ -297,7 +330,8 @@ class Experts(Op):
             and (self.x.heads, *self.gate_up.weight.shape) == (1, experts, 2 * width, self.x.width),
             "the experts' shapes do not fit their input and their router",
         )
-        _require(self.activation in GATE_ACTIVATIONS, f"experts cannot gate by {self.activation}")
+        is_gate = self.activation in GATE_ACTIVATIONS or isinstance(self.activation, ClampedGate)
+        _require(is_gate, f"experts cannot gate by {self.activation}")
         return 1, outputs
 
 
@@ -305,16 +339,23 @@ class Experts(Op):
 class Conv(Op):
     """A causal convolution of each column over the tokens. The state keeps the last inputs."""
 
-    x: View
-    state: RecurrentState
+    inputs: list[View]  # their columns, side by side
+    state: RecurrentState  # [taps - 1, columns], the oldest first
     taps: Tensor  # [columns, 1, taps], as nn.Conv1d has them
     bias: Tensor | None = None
+    with_silu: bool = False  # of the result
 
     def output_shape(self) -> tuple[int, int]:
         columns, _, taps = self.taps.shape
-        fits = self.x.shape == (1, columns) and self.state.shape == (columns, taps - 1)
-        _require(fits, "the convolution's taps do not fit its input and its state")
-        return self.x.shape
+        _require(1 < taps <= MAX_CONV_TAPS, f"it has {taps} taps, and not 2 to {MAX_CONV_TAPS}")
+        _require(
+            sum(math.prod(each.shape) for each in self.inputs) == columns
+            and self.state.shape == (taps - 1, columns)
+            and self.taps.is_contiguous(),
+            "the convolution's taps do not fit its input and its state",
+        )
+        _require_vector(self.bias, columns)
+        return 1, columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -323,14 +364,14 @@ class GatedDelta(Op):
 
     With unit queries and keys, for each token in turn:
         S *= exp(-exp(a_log) * softplus(dt + dt_bias))
-        S += key^T (value - key S) * beta
+        S += key^T (value - key S) * sigmoid(beta)
         out = query S / sqrt(key width)
     """
 
     query: View
     key: View
-    value: View
-    beta: View  # like `dt`, a column for each value head
+    value: View  # consecutive heads of it share a query and a key
+    beta: View  # like `dt`, it has an element for each value head, in any shape
     dt: View
     state: RecurrentState
     a_log: Tensor
@@ -341,10 +382,12 @@ class GatedDelta(Op):
         _require(
             self.query.shape == self.key.shape
             and heads % self.key.heads == 0
-            and self.beta.shape == self.dt.shape == (1, heads)
+            and math.prod(self.beta.shape) == math.prod(self.dt.shape) == heads
             and self.state.shape == (heads, self.key.width, width),
             "the delta rule's heads do not fit each other and its state",
         )
+        _require_vector(self.a_log, heads)
+        _require_vector(self.dt_bias, heads)
         return heads, width
 
 
@@ -371,10 +414,13 @@ def find_all(kind: type[T], record: Any) -> Iterator[T]:
 
 
 class Program:
-    """The ops in their order. The last one's value is the logits."""
+    """The ops in their order. The last one's value is the logits.
 
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self.ops = list(ops)
+    With a `rope_limit`, a sequence of more tokens than that is long, in all of its positions.
+    """
+
+    def __init__(self, ops: Sequence[Op], rope_limit: int | None = None) -> None:
+        self.ops, self.rope_limit = list(ops), rope_limit
         self.logits = self.ops[-1].out.flat()
         tables = [each.table for each in self.ops if isinstance(each, Embed)]
         self.vocabulary = min(map(len, tables))
@@ -382,18 +428,23 @@ class Program:
         self.dtype: torch.dtype = tables[0].dtype
         self.device: torch.device = tables[0].device
 
-        # States of one shape and window form a group, which has one tensor and one block table.
+        # States of one shape and window form a group, which has one tensor. The paged groups come
+        # first, and each of them has a block table.
         states = (op.state for op in self.ops if hasattr(op, "state"))
         self.states: list[State] = list(dict.fromkeys(states))
-        if not self.states:
-            raise Unsupported("none of its layers has a cache")
         stored = {op.state for op in self.ops if isinstance(op, Store)}
         if any(isinstance(op, Attention) and op.state not in stored for op in self.ops):
             raise Unsupported("an Attention reads a state that no Store writes")
+        if not stored:
+            raise Unsupported("none of its layers has a cache of keys")
         groups: dict[tuple[Any, ...], list[State]] = {}
         for state in self.states:
             groups.setdefault(tuple(named_fields(state)), []).append(state)
-        self.groups = list(groups.values())
+        self.groups = sorted(groups.values(), key=lambda each: isinstance(each[0], RecurrentState))
+        firsts = (group[0] for group in self.groups)
+        self.windows = [each.window for each in firsts if isinstance(each, PagedState)]
+        self.is_recurrent = len(self.windows) < len(self.groups)
+        self.needs_sequence_info = self.is_recurrent or rope_limit is not None
         self.locations = {
             state: StateLocation(group, layer)
             for group, members in enumerate(self.groups)

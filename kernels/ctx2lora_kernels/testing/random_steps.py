@@ -14,7 +14,7 @@ from ctx2lora_kernels.step.batch import Cache, Chunk, FixedPool, Step, StepShape
 from ctx2lora_kernels.step.gpu import GpuProgram, Options
 from ctx2lora_kernels.step.padded import PaddedSteps
 from ctx2lora_kernels.testing.random_adapters import Mix, RandomAdapters
-from ctx2lora_kernels.testing.step_cases import Spans
+from ctx2lora_kernels.testing.step_cases import Spans, sequence_infos
 from ctx2lora_kernels.testing.witness import Difference, Witness
 
 TABLE_BLOCKS = 256  # the least width of the block tables, for a context such as an engine allows
@@ -45,7 +45,10 @@ class RandomSteps:
         written = (sum(blocks_for(cached % BLOCK_SIZE + new) for cached, new in s) for s in steps)
         self._written = 1 + max(written)  # the first block is for padding
         read = min(max(sum(cached // BLOCK_SIZE for cached, _ in s) for s in steps), context_blocks)
-        self._cache = batch.new_cache(gpu.program, self._written + read, is_by_layer=True)
+        self._paged, groups = len(gpu.program.windows), len(gpu.program.groups)
+        places = 1 + 3 * max(map(len, steps))
+        sizes = [self._written + read] * self._paged + [places] * (groups - self._paged)
+        self._cache = batch.new_cache(gpu.program, sizes, is_by_layer=True)
         self._generator = torch.Generator(gpu.program.device).manual_seed(0)
         for each in self._cache:
             each.normal_(generator=self._generator)
@@ -69,7 +72,9 @@ class RandomSteps:
 
     @property
     def written_blocks(self) -> list[Tensor]:
-        return [each[: self._written] for each in self._cache]
+        """With all the recurrent states."""
+        paged, recurrent = self._cache[: self._paged], self._cache[self._paged :]
+        return [each[: self._written] for each in paged] + recurrent
 
     def load(self, name: str) -> None:
         """An input has the same values each time."""
@@ -77,7 +82,9 @@ class RandomSteps:
         self._generator.manual_seed(1 + list(self._mixes).index(name))
         for each in self.written_blocks:
             each.normal_(generator=self._generator)
+        for each in self.written_blocks[: self._paged]:
             each.masked_fill_(is_unwritten[:, None, None, None, :, None], torch.nan)
+        self.witness.note_states(self._cache)
         if self._shape is None:
             return
         if mix := self._mixes[name]:
@@ -108,14 +115,16 @@ class RandomSteps:
         free = draws.sample(range(1, self._written), self._written - 1)
         shared = cycle(draws.sample(context, len(context)))
         lengths, chunks = [0] * self._written, list[Chunk]()
-        for cached, new in spans:
+        infos = sequence_infos(self.witness.program, spans)
+        for (cached, new), info in zip(spans, infos, strict=True):
             whole, rest = divmod(cached, BLOCK_SIZE)
             own = [free.pop() for _ in range(blocks_for(rest + new))]
             lengths[own[0]] = rest
-            tables = [[*islice(shared, whole), *own]] * len(self._cache)
+            tables = [[*islice(shared, whole), *own]] * self._paged
             ids = draws.choices(range(self.witness.program.vocabulary), k=new)
             # The second sequence, if it is a prompt, goes on in the next step and wants no logits.
-            chunks.append(Chunk(ids, cached, tables, wants_logits=new == 1 or len(chunks) != 1))
+            wants_logits = new == 1 or len(chunks) != 1
+            chunks.append(Chunk(ids, cached, tables, wants_logits, info=info))
         device = self._cache[0].device
         places = torch.arange(BLOCK_SIZE, device=device)
         return chunks, places >= torch.tensor(lengths, device=device)[:, None]

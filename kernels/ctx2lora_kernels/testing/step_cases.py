@@ -13,7 +13,15 @@ from ctx2lora_kernels.core.tuning import BLOCK_SIZE, GRAPH_RANK_HINT
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.moe.routing import checked_rule
 from ctx2lora_kernels.step import program as ops
-from ctx2lora_kernels.step.batch import Cache, Chunk, Step, blocks_for, new_cache, pack_step
+from ctx2lora_kernels.step.batch import (
+    Cache,
+    Chunk,
+    SequenceInfo,
+    Step,
+    blocks_for,
+    new_cache,
+    pack_step,
+)
 from ctx2lora_kernels.step.program import View
 from ctx2lora_kernels.testing.packed_cases import random_packed
 from ctx2lora_kernels.testing.random_adapters import random_factors
@@ -43,6 +51,26 @@ class StepCase:
     schemes: Sequence[str] = ()  # of packed weights, which take turns
     is_fused: bool = False  # as in Phi-3: one weight for q, k and v, and one for gate and up
     rotated: int | None = None  # the features of a head that turn; by default all
+    is_gpt_oss: bool = False  # sinks, a clamped gate, and experts that are stored transposed
+    is_post_norm: bool = False  # as in OLMo 2, which also norms all heads together
+    has_special_tokens: bool = False  # placeholders; RoPE in pairs, with LongRoPE and growth
+    # As in Qwen3.5, every other layer is then a delta rule, starting with the first. These are its
+    # key heads and its value heads, and the widths of both. `is_fused` interleaves its inputs.
+    delta: tuple[int, int, int, int] | None = None
+
+
+def sequence_infos(program: ops.Program, spans: Spans) -> list[SequenceInfo | None]:
+    """Some sequences resume from another place, some keep a copy, and some are long.
+
+    Each has three places. The first place of all is for padding.
+    """
+    infos: list[SequenceInfo | None] = []
+    for number, (cached, new) in enumerate(spans):
+        place, block_start = 1 + 3 * number, blocks_for(cached) * BLOCK_SIZE
+        kept = place + 2 if number % 4 < 3 and block_start < cached + new else -1
+        info = SequenceInfo(place, place + number % 2, kept, block_start, number % 3 == 1)
+        infos.append(info if program.needs_sequence_info else None)
+    return infos
 
 
 class StepProblem:
@@ -55,8 +83,12 @@ class StepProblem:
         self._activation: ops.Activation = "gelu_tanh" if case.softcap else "silu"
         pairs = torch.arange((case.rotated or case.head_dim) // 2, device=device)
         self._rotary = ops.Rotary(0.6**pairs, 1.1)
+        self._query_rotary = self._rotary
+        if case.has_special_tokens:
+            self._rotary = self._rotary._replace(in_pairs=True, long_inv_freq=0.4**pairs / 2)
+            self._query_rotary = self._rotary._replace(growth=ops.Growth(0.3, 7))
         self._decoder()
-        self.program = ops.Program(self._ops)
+        self.program = ops.Program(self._ops, rope_limit=32 if case.has_special_tokens else None)
         adapters = [[self._factors(rank, *shape) for shape in self._shapes] for rank in case.ranks]
         self.pool = LoraPool.pack(adapters, dtype=dtype)
 
@@ -64,15 +96,25 @@ class StepProblem:
         """Blocks are shuffled, and unused parts hold NaN. Some sequences have no adapter."""
         device, draws = self.program.device, torch.Generator().manual_seed(0)
         sizes = [blocks_for(cached + new) for cached, new in spans]
-        cache = new_cache(self.program, 1 + sum(sizes), is_by_layer=device.type != "cpu")
-        groups = [(1 + torch.randperm(sum(sizes), generator=draws)).split(sizes) for _ in cache]
+        paged, infos = len(self.program.windows), sequence_infos(self.program, spans)
+        counts = [1 + sum(sizes)] * paged + [1 + 3 * len(spans)] * (
+            len(self.program.groups) - paged
+        )
+        cache = new_cache(self.program, counts, is_by_layer=device.type != "cpu")
+        groups = [
+            (1 + torch.randperm(sum(sizes), generator=draws)).split(sizes) for _ in range(paged)
+        ]
         is_decode, chunks, prefixes = all(new == 1 for _, new in spans), [], []
         for number, (cached, new) in enumerate(spans):
             ids = torch.randint(self.case.vocabulary, (new,), generator=draws).tolist()
             tables = [group[number].tolist() for group in groups]
-            chunks.append(Chunk(ids, cached, tables, is_decode or number != 1))
+            chunks.append(Chunk(ids, cached, tables, is_decode or number != 1, info=infos[number]))
             prefixes.append(Chunk([0] * cached, 0, tables))
-        for tensor, filled in zip(cache, pack_step(prefixes, device).cache_indices, strict=True):
+        for tensor in cache[paged:]:
+            tensor.fill_(torch.nan)
+            for info in (each.info for each in chunks if each.start and each.info):
+                tensor[info.source] = self._normal(tensor[0].shape)
+        for tensor, filled in zip(cache, pack_step(prefixes, device).cache_indices, strict=False):
             by_token = tensor.fill_(torch.nan).movedim(4, 1)
             index = filled.long() // BLOCK_SIZE, filled.long() % BLOCK_SIZE
             by_token[index] = self._normal(by_token[index].shape).to(self.dtype)
@@ -89,12 +131,18 @@ class StepProblem:
     def _decoder(self) -> None:
         c, emit = self.case, self._emit
         if c.schemes:  # packed values are smaller, by the root of the width
-            x = emit(ops.Embed(self._packed(c.vocabulary, c.hidden), 1.5 * c.hidden**0.5))
+            table, scale = self._packed(c.vocabulary, c.hidden), 1.5 * c.hidden**0.5
         else:
-            x = emit(ops.Embed(self._normal(c.vocabulary, c.hidden).to(self.dtype), 1.5))
+            table, scale = self._normal(c.vocabulary, c.hidden).to(self.dtype), 1.5
+        placeholders = ops.Placeholders([*range(1, 20, 2)], 0) if c.has_special_tokens else None
+        x = emit(ops.Embed(table, scale, placeholders))
         for layer in range(c.layers):
-            x = self._add(x, self._attention(self._norm(x), 0 if layer % 2 else c.window))
-            x = self._add(x, self._feed_forward(self._norm(x)))
+            normed = x if c.is_post_norm else self._norm(x)
+            if c.delta and layer % 2 == 0:
+                x = self._add(x, self._gated_delta(normed, *c.delta))
+            else:
+                x = self._add(x, self._attention(normed, 0 if layer % 2 else c.window))
+            x = self._add(x, self._feed_forward(x if c.is_post_norm else self._norm(x)))
         logits = self._project(self._norm(x), c.vocabulary)
         if not c.is_plain:
             logits = emit(ops.Multiply(logits, 0.7))
@@ -108,15 +156,51 @@ class StepProblem:
     def _attention(self, x: View, window: int) -> View:
         c, emit = self.case, self._emit
         widths = [heads * c.head_dim for heads in (c.heads, c.key_heads, c.key_heads)]
-        q, k, v = (each.by_head(c.head_dim) for each in self._project_all(x, widths))
-        q, k = (
-            emit(ops.Rope(each if c.is_plain else self._norm(each), self._rotary))
-            for each in (q, k)
-        )
+        if c.delta:  # each head of the query has a gate beside it
+            widths[0] *= 2
+        q, k, v = self._project_all(x, widths)
+        if c.delta:
+            q, gate = q.by_head(2 * c.head_dim).split(c.head_dim, c.head_dim)
+
+        def turned(heads: View, rotary: ops.Rotary) -> View:
+            if c.is_post_norm:
+                return emit(ops.Rope(self._norm(heads).by_head(c.head_dim), rotary))
+            heads = heads if heads.width == c.head_dim else heads.by_head(c.head_dim)
+            return emit(ops.Rope(heads if c.is_plain else self._norm(heads), rotary))
+
+        q, k, v = turned(q, self._query_rotary), turned(k, self._rotary), v.by_head(c.head_dim)
         state = ops.PagedState(c.key_heads, c.head_dim, window)
         emit(ops.Store(k, v, state))
         scale = (1 if c.is_plain else 2) / c.head_dim**0.5
-        return self._project(emit(ops.Attention(q, state, scale, c.softcap)), c.hidden)
+        sinks = 2 + self._normal(c.heads, dtype=self.dtype) if c.is_gpt_oss else None
+        attended = emit(ops.Attention(q, state, scale, c.softcap, sinks))
+        if c.delta:
+            attended = emit(ops.Multiply(emit(ops.Activate(gate, "sigmoid")), attended))
+        return self._project(attended, c.hidden)
+
+    def _gated_delta(self, x: View, key_heads: int, heads: int, key: int, value: int) -> View:
+        emit, group = self._emit, heads // key_heads
+        normal = partial(self._normal, dtype=self.dtype)
+        widths = [key_heads * key, key_heads * key, heads * value]
+        if self.case.is_fused:
+            parts = [key, key, group * value, group * value]
+            *inputs, gate = (
+                self._project(x, key_heads * sum(parts)).by_head(sum(parts)).split(*parts)
+            )
+            beta, dt = self._project(x, 2 * heads).by_head(2 * group).split(group, group)
+        else:
+            *inputs, gate, beta, dt = self._project_all(x, [sum(widths), widths[2], heads, heads])
+            gate = gate.by_head(value)
+        history, taps = ops.RecurrentState((3, sum(widths))), normal(sum(widths), 1, 4) / 2
+        bias = None if self.case.is_plain else normal(sum(widths))
+        q, k, v = emit(ops.Conv(inputs, history, taps, bias, with_silu=True)).split(*widths)
+        rule = ops.GatedDelta(
+            q.by_head(key), k.by_head(key), v.by_head(value), beta, dt,
+            ops.RecurrentState((heads, key, value)), normal(heads) - 1, normal(heads),
+        )  # fmt: skip
+        normed = self._norm(emit(rule)).by_head(gate.width)
+        gated = emit(ops.Multiply(emit(ops.Activate(gate, "silu")), normed))
+        return self._project(gated, self.case.hidden)
 
     def _feed_forward(self, x: View) -> View:
         c, emit = self.case, self._emit
@@ -138,7 +222,13 @@ class StepProblem:
         routing = self._emit(ops.Route(self._project(x, c.experts), rule, None, expert_scale))
         gate_up = self._linear(c.experts, 2 * c.expert_width, c.hidden)
         down = self._linear(c.experts, c.hidden, c.expert_width)
-        return self._emit(ops.Experts(x, routing, gate_up, down, self._activation))
+        if not c.is_gpt_oss:
+            return self._emit(ops.Experts(x, routing, gate_up, down, self._activation))
+        if not c.schemes:
+            gate_up, down = (
+                e._replace(weight=e.weight.mT.contiguous().mT) for e in (gate_up, down)
+            )
+        return self._emit(ops.Experts(x, routing, gate_up, down, ops.ClampedGate(1.702, 0.8)))
 
     def _project_all(self, x: View, widths: list[int]) -> list[View]:
         if self.case.is_fused:

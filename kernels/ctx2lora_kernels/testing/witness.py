@@ -48,6 +48,14 @@ class Witness(GpuProgram):
         self.samples = dict(_first_of_each_kind(gpu))  # by their positions among the launches
         self.is_watching = True
         self._values: dict[int, dict[Op, Value]] = {}
+        self._states_before: dict[ops.State, Tensor] = {}
+
+    def note_states(self, cache: Cache) -> None:
+        """Call it before a step, which overwrites the recurrent states that it starts from."""
+        for op in (op for sample in self.samples.values() for op in sample.results):
+            if isinstance(op, ops.Conv | ops.GatedDelta):
+                group, layer = self.program.locations[op.state]
+                self._states_before[op.state] = cache[group][:, layer].clone()
 
     def run(self, cache: Cache, step: Step, lora: LoraArgs | None, options: Options) -> Tensor:
         self._values = {}
@@ -66,7 +74,7 @@ class Witness(GpuProgram):
         limit = tolerance(self.program)
         for position, sample in self.samples.items():
             comparison = _Comparison(self.program, cache, step, lora, sample)
-            for op, error in comparison.errors(self._values[position]):
+            for op, error in comparison.errors(self._values[position], self._states_before):
                 if not error <= limit:
                     return Difference(op, error)
         return None
@@ -127,14 +135,22 @@ class _Comparison:
         if lora := self._reference.lora:
             self._reference.lora = lora._replace(rows=Segments(lora.rows.ids[self._tokens]))
 
-    def errors(self, values: dict[Op, Value]) -> Iterator[tuple[Op, float]]:
+    def errors(
+        self, values: dict[Op, Value], states_before: dict[ops.State, Tensor]
+    ) -> Iterator[tuple[Op, float]]:
         for op, value in values.items():
             self._known[op] = self._by_token(op, value)
         for op in self._sample.results:
             if isinstance(op, ops.Store):
                 yield from ((op, error) for error in self._stored_errors(op))
-            else:
-                yield op, value_error(op, self._known[op], self._expected(op), self._program.dtype)
+                continue
+            if isinstance(op, ops.Conv | ops.GatedDelta):
+                self._reference.states[op.state] = states_before[op.state].clone()
+            yield op, value_error(op, self._known[op], self._expected(op), self._program.dtype)
+            if isinstance(op, ops.Conv | ops.GatedDelta):
+                group, layer = self._program.locations[op.state]
+                ours, expected = self._cache[group][:, layer], self._reference.states[op.state]
+                yield op, value_error(op, ours.flatten(1), expected.flatten(1), ours.dtype)
 
     def _expected(self, op: Op) -> Tensor:
         self._compute_operands(op)

@@ -2,15 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import DTYPES, assert_close
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from ctx2lora_kernels.attention import decode
 from ctx2lora_kernels.core.native import ops
-from ctx2lora_kernels.layers import norm_rope
+from ctx2lora_kernels.layers import elementwise
 
 
 @pytest.mark.parametrize(
-    "op", [norm_rope.rms_norm_reference, ops.rms_norm.default], ids=["reference", "cpp"]
+    "op", [elementwise.rms_norm_reference, ops.rms_norm.default], ids=["reference", "cpp"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1,), (0, 8), (3, 7), (2, 40, 300)])
@@ -24,25 +23,13 @@ def test_rms_norm(op, dtype, shape, offset):
 
 
 @pytest.mark.parametrize(
-    "op", [norm_rope.swiglu_reference, ops.swiglu.default], ids=["reference", "cpp"]
+    "op", [elementwise.swiglu_reference, ops.swiglu.default], ids=["reference", "cpp"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7, 13), (300, 50)])
 def test_swiglu(op, dtype, shape):
     gate, up = (9 * torch.randn(*shape, 2)).to(dtype).unbind(-1)
     assert_close(op(gate, up), gate.double() * gate.double().sigmoid() * up.double(), dtype)
-
-
-@pytest.mark.parametrize(
-    "op", [norm_rope.rotary_reference, ops.rotary.default], ids=["reference", "cpp"]
-)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("rows", "tokens", "width"), [(1, 1, 2), (3, 7, 26), (1, 300, 64)])
-def test_rotary(op, dtype, rows, tokens, width):
-    x = torch.randn(3, tokens, 5, width).to(dtype).transpose(1, 2)
-    cos, sin = torch.randn(2, rows, tokens, width).to(dtype)
-    expected, _ = apply_rotary_pos_emb(*(each.double() for each in (x, x, cos, sin)))
-    assert_close(op(x, cos, sin), expected, dtype)
 
 
 def attention_inputs(heads, key_heads, length, depth, dtype=torch.float32):
@@ -80,6 +67,5 @@ def test_cpp_attention_shows_nan_and_checks_shapes():
 
 def test_opcheck():
     torch.library.opcheck(ops.swiglu.default, torch.randn(2, 3, 5).unbind())
-    torch.library.opcheck(ops.rotary.default, (torch.randn(2, 3, 1, 4), *torch.randn(2, 1, 1, 4)))
     torch.library.opcheck(ops.rms_norm.default, (torch.randn(8, 3).T, torch.randn(8), 1.0, 1e-6))
     torch.library.opcheck(ops.decode_attention.default, (*attention_inputs(4, 2, 5, 8), 0.5))

@@ -58,6 +58,13 @@ CASES = {
     "experts": ({"experts": 3}, MIXED),
     "fused weights and a partial rotary": ({"is_fused": True, "rotated": 6}, MIXED),
     "packed": ({"experts": 3, "schemes": ["GPTQ", "Q4_0", "NF4", "block FP8", "Q5_1"]}, MIXED),
+    "gpt-oss": ({"is_gpt_oss": True, "experts": 3, "window": 21}, [*MIXED, (1100, 1)]),
+    "gpt-oss, packed": ({"is_gpt_oss": True, "experts": 3, "schemes": ["MXFP4"]}, MIXED),
+    "post-norm": ({"is_post_norm": True}, MIXED),
+    "special tokens": ({"has_special_tokens": True, "rotated": 12}, MIXED),
+    "an odd number of pairs": ({"has_special_tokens": True, "rotated": 6}, MIXED),
+    "a delta rule": ({"delta": (2, 4, 32, 96), "layers": 3}, [*MIXED, (32, 1), (3, 13)]),
+    "an odd delta rule": ({"delta": (2, 6, 5, 67), "is_fused": True}, [*MIXED, (32, 1), (15, 2)]),
 }
 
 
@@ -79,6 +86,7 @@ def test_cpp_ops_that_no_pattern_fuses(dtype, softcap, monkeypatch):
 
 SHORT, DECODE = [(0, 1), (5, 37), (16, 2)], [(0, 1), (37, 1), (16, 1)]
 ONE_LAYER = {"layers": 1, "heads": 2, "key_heads": 1}
+DELTA = {"heads": 2, "key_heads": 1, "delta": (1, 2, 16, 16)}
 FUSED = {"is_fused": True, "rotated": 6}
 TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
     "mixed": (torch.float32, {}, SHORT),
@@ -92,6 +100,17 @@ TRITON_CASES = {  # the interpreter is slow, so each case has one dtype
     "split in prefill": (torch.float32, ONE_LAYER | {"window": 1100}, [(2100, 3), (0, 3)]),
     "fused weights and a partial rotary": (torch.float32, ONE_LAYER | FUSED, SHORT),
     "a partial rotary": (torch.float32, ONE_LAYER | {"rotated": 4}, DECODE),
+    "gpt-oss": (torch.float32, ONE_LAYER | {"is_gpt_oss": True, "experts": 2, "width": 0}, SHORT),
+    "sinks in splits": (torch.float32, ONE_LAYER | {"is_gpt_oss": True}, [(700, 1), (3, 1)]),
+    "post-norm": (torch.float32, ONE_LAYER | {"is_post_norm": True}, SHORT),
+    "special tokens": (
+        torch.float32,
+        ONE_LAYER | {"has_special_tokens": True, "rotated": 12},
+        SHORT,
+    ),
+    "a delta rule": (torch.float32, DELTA, [(16, 1), (5, 37), (0, 2), (1, 2), (0, 1), (32, 9)]),
+    "an odd delta rule": (torch.float32, DELTA | {"delta": (2, 4, 5, 35), "is_fused": True}, SHORT),
+    "a delta rule in decode": (torch.bfloat16, DELTA, [(32, 1), (16, 1), (0, 1), (5, 1)]),
     "two groups": (torch.float32, {"heads": 2, "key_heads": 1, "window": 3}, DECODE),
     "experts": (torch.float32, ONE_LAYER | {"experts": 3}, SHORT),
     "packed": (torch.float32, ONE_LAYER | {"experts": 2, "schemes": ["Q4_0", "GPTQ"]}, DECODE),
@@ -118,6 +137,7 @@ WITH_CANDIDATES = ["decode", "fused weights and a partial rotary", "packed"]
         *((case, ()) for case in TRITON_CASES),
         *((case, ("one launch", "dependent launch")) for case in WITH_CANDIDATES),
         ("plain", ("dependent launch",)),
+        ("a delta rule in decode", ("one launch", "dependent launch")),
         ("packed in bf16", ("decoding in registers", "one launch", "dependent launch")),
     ],
     ids=str,
@@ -157,7 +177,8 @@ def test_triton_finishes_the_planes_that_no_fused_launch_reads(backend, candidat
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"head_dim": 258}, "258 features"),
+        ({"head_dim": 514}, "514 features"),
+        ({"delta": (1, 1, 257, 4)}, "257 features"),
         ({"heads": 65, "key_heads": 1}, "65 heads share 1"),
         ({"hidden": 16_385, "width": 1}, "16385 wide"),
     ],
@@ -309,6 +330,17 @@ def test_no_index_leads_out_of_bounds(field, value):
         CpuProgram(problem.program).run(cache, step, lora)
 
 
+@pytest.mark.parametrize(("field", "value"), [(0, -1), (0, 19), (1, -1), (1, 19), (2, 19)])
+def test_no_place_leads_out_of_bounds(field, value):
+    problem = Problem(torch.float32, delta=(1, 1, 4, 4))
+    program, (cache, step, lora) = CpuProgram(problem.program), problem.arguments(MIXED)
+    step.sequence_info[-1, field] = value
+    with pytest.raises(RuntimeError, match="a place that the cache does not have"):
+        program.run(cache, step, lora)
+    with pytest.raises(RuntimeError, match="needs sequence_info"):
+        program.run(cache, step._replace(sequence_info=None), lora)
+
+
 def test_arguments_that_do_not_fit_are_refused():
     problem = Problem(torch.float32)
     program, (cache, step, lora) = CpuProgram(problem.program), problem.arguments(MIXED)
@@ -334,7 +366,7 @@ def test_arguments_that_do_not_fit_are_refused():
         ("tensors", lambda tensors: tensors[:-1], "out of range"),
         ("tensors", lambda tensors: tensors[::-1], "do not fit at the embedding"),
         ("words", lambda words: words.replace("epsilon", "eps"), "has no field epsilon"),
-        ("words", lambda words: words.replace("key_norm", "sinks"), "do not know the field sinks"),
+        ("words", lambda words: words.replace("key_norm", "other"), "do not know the field other"),
         ("words", lambda words: words.replace("AddNorm", "Other"), "do not know the launch Other"),
     ],
 )

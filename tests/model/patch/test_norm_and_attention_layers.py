@@ -1,10 +1,8 @@
 import pytest
 import torch
-import transformers as hf
-from tiny_models import DECODER, assert_same_logits, op_counts, tiny_inputs, tiny_model
+from tiny_models import assert_same_logits, op_counts, tiny_inputs, tiny_model
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama import modeling_llama
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import ctx2lora
 from ctx2lora_kernels.core import CPU_ISA
@@ -76,8 +74,6 @@ def test_decode_steps_match_the_stock_model(architecture, options, norms, attent
     assert_same_logits(logits(ours), logits(stock))
     counts = op_counts(lambda: logits(ours))
     assert (counts["rms_norm"], counts["decode_attention"]) == (3 * norms, 2 * attentions)
-    assert counts["rotary"] == (0 if architecture == "gpt2" else 12)
-    assert counts["swiglu"] == (6 if architecture in ("llama", "qwen3") else 0)
     assert not op_counts(lambda: logits(stock))
 
 
@@ -101,45 +97,12 @@ def test_long_prompts_without_padding_match_the_stock_model(architecture, option
     assert op_counts(lambda: ours(ids))["paged_attention"] == attentions * is_ours
 
 
-class ClampedMLP(LlamaMLP):
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("kind", [LlamaMLP, ClampedMLP])
-def test_only_an_exact_mlp_that_nobody_watches_is_fused(kind):
-    layer, x = kind(hf.LlamaConfig(**DECODER)).eval(), 30 * torch.randn(5, 32)
-    expected = layer(x)
-    ctx2lora.patch(layer)
-    assert op_counts(lambda: layer(x))["swiglu"] == (kind is LlamaMLP)
-    torch.testing.assert_close(layer(x), expected, rtol=1e-4, atol=1e-3)
-    hook = layer.up_proj.register_forward_hook(lambda *call: 0 * call[-1])
-    assert not layer(x).any()
-    hook.remove()
-    layer.act_fn = torch.nn.Threshold(1e9, 0)
-    assert not layer(x).any()
-
-
-@torch.no_grad()
-def test_a_rotation_of_interleaved_pairs_is_left_alone():
-    model, inputs = hf.CohereForCausalLM(hf.CohereConfig(**DECODER)).eval(), tiny_inputs("llama", 2)
-    expected = model(**inputs).logits
-    ctx2lora.patch(model)
-    assert "rotary" not in op_counts(lambda: assert_same_logits(model(**inputs).logits, expected))
-
-
-def test_the_last_unpatch_restores_the_functions_of_transformers(monkeypatch):
-    def homes():
-        rotation = modeling_llama.apply_rotary_pos_emb
-        functions = ALL_ATTENTION_FUNCTIONS["sdpa"], getattr(rotation, "forward", rotation)
-        return [each.__module__.partition(".")[0] for each in functions]
-
+def test_the_last_unpatch_restores_the_attention_of_transformers(monkeypatch):
     monkeypatch.setattr("ctx2lora.model.patch.registry._applied", set())  # other tests' models
     first, second = tiny_model("llama"), tiny_model("llama")
     for model in first, second:
         ctx2lora.patch(model)
     ctx2lora.unpatch(first)
-    assert homes() == ["ctx2lora"] * 2
+    assert ALL_ATTENTION_FUNCTIONS["sdpa"].__module__.startswith("ctx2lora.")
     ctx2lora.unpatch(second)
-    assert "ctx2lora" not in homes()
+    assert ALL_ATTENTION_FUNCTIONS["sdpa"].__module__.startswith("transformers.")

@@ -23,8 +23,13 @@ constexpr int64_t kBf16TileRows = 16;  // rows of x in a tile, as AMX needs; see
 // 4 KB do not all fall into one cache set.
 constexpr int64_t padded(int64_t count) { return round_up(count, kMaxLanes) + kMaxLanes; }
 
-// `gated` takes only the first two.
-enum class Activation { kSilu, kGeluTanh, kSigmoid, kSoftcap };
+// `gated` takes all but the last.
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kSoftcap };
+
+// gpt-oss's activation. `step/program.py` has its formula.
+struct ClampedGate {
+  float slope, limit;
+};
 
 // c[m, n] += x[m, k] @ weight, with m rows (tokens), n outputs and k inputs. Rows of x are padded
 // with zeros up to a multiple of kMaxLanes, and rows of c have room up to such a multiple. The
@@ -70,6 +75,31 @@ struct QuantGemm {
 
 using QuantGemmKernel = void (*)(const QuantGemm&);
 
+// One token of a short convolution. All rows are padded with zeros.
+struct ConvWindow {
+  const float* const* inputs;  // a row for each tap, the oldest first
+  const float* weights;        // [taps, stride]
+  const float* bias;
+  int64_t stride, taps, width;
+  bool with_silu;
+};
+
+// A working copy of one head's state for the gated delta rule, in the layout of recurrent.inc. It
+// takes rows * round_up(columns, kMaxLanes) floats.
+struct DeltaState {
+  float* working;
+  int64_t rows, columns;
+};
+
+struct DeltaTokens {
+  const float *queries, *keys;  // scaled already
+  int64_t key_stride;
+  float* values;  // padded with zeros. The outputs replace them
+  int64_t value_stride;
+  const float *decays, *betas;
+  int64_t count;
+};
+
 struct Isa {
   const char* name;
   void (*gemm_nk)(const Gemm&);
@@ -79,7 +109,7 @@ struct Isa {
   // Fills `to` with zeros from `count` up to a multiple of kMaxLanes.
   void (*widen)(Pointer from, float* to, int64_t count);
   void (*narrow)(const float* from, Pointer to, int64_t count);
-  // The functions from here to the attention loops work in place on one row, which has room up to
+  // The functions from here to `scale_to_length` work in place on one row, which has room up to
   // a multiple of kMaxLanes.
 
   // Returns the log-sum-exp. If every value is -inf, the row becomes zeros.
@@ -91,9 +121,16 @@ struct Isa {
   void (*sigmoid)(float* row, int64_t count);
   void (*softcap)(float* row, int64_t count, float cap);
   void (*gated)(Activation, float* gate, const float* up, int64_t count);
+  void (*clamped_gate)(ClampedGate, float* gate, const float* up, int64_t count);
   void (*add_scaled)(float* sum, Pointer term, float scale, int64_t count);
   void (*rms_norm)(float* row, const float* weight, int64_t count, float epsilon);
   void (*rotate)(float* row, const float* cos_sin, int64_t half);
+  void (*scale_to_length)(float* row, int64_t count, float length);  // the row is padded with zeros
+  void (*convolve)(const ConvWindow&, float* out);
+  // These copy from and to [rows, columns]. A null `from` stands for zeros.
+  void (*load_delta_state)(const DeltaState&, const float* from);
+  void (*store_delta_state)(const DeltaState&, float* to);
+  void (*delta_rule)(const DeltaState&, const DeltaTokens&);
   // Attention of one token's queries on up to kDecodeKeys keys, all of them visible. The scratch
   // needs padded(kDecodeKeys) floats for each query.
   void (*decode_attention)(const AttentionTile&);

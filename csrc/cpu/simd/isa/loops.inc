@@ -13,6 +13,7 @@
 #include "cpu/simd/elementwise.inc"
 #include "cpu/simd/attention_decode.inc"
 #include "cpu/simd/attention_prefill.inc"
+#include "cpu/simd/recurrent.inc"
 // clang-format on
 
 template <class T>
@@ -105,9 +106,15 @@ constexpr Isa make_isa(const char* name) {
           sigmoid,
           softcap,
           gated,
+          clamped_gate,
           add_scaled,
           rms_norm,
           rotate,
+          scale_to_length,
+          convolve,
+          load_delta_state,
+          store_delta_state,
+          delta_rule,
           decode_attention,
           prefill_attention,
           quant_tiles_nk,

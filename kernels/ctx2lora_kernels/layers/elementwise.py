@@ -1,4 +1,4 @@
-"""RMSNorm, the rotary embedding and SwiGLU as single ops, for the patched layers on a CPU.
+"""RMSNorm and SwiGLU as single ops, for the patched layers and the experts on a CPU.
 
 In decode, the overhead of PyTorch's many small ops would exceed their arithmetic. Each of these
 computes in fp32 and rounds once.
@@ -19,12 +19,6 @@ def rms_norm_reference(x: Tensor, weight: Tensor, offset: float, epsilon: float)
     return (normalised * (weight.to(wide.dtype) + offset)).to(x.dtype)
 
 
-def rotary_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [rows, heads, tokens, features]; cos and sin are [rows or 1, tokens, features]."""
-    first, second = _widened(x).chunk(2, dim=-1)
-    return (_widened(x) * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(x.dtype)
-
-
 def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:
     return (F.silu(_widened(gate)) * up).to(gate.dtype)
 
@@ -38,5 +32,4 @@ def _fake(x: Tensor, *_: Any) -> Tensor:
 
 
 rms_norm_op = RegisteredOp("rms_norm", rms_norm_reference, _fake)
-rotary_op = RegisteredOp("rotary", rotary_reference, _fake)
 swiglu_op = RegisteredOp("swiglu", swiglu_reference, _fake)

@@ -1,6 +1,6 @@
-// Computes the formulas of norm_rope.h: RMSNorm, the gated activation, the weighted sum of a
-// token's experts, and the rotary embedding.
-#include "cpu/ops/norm_rope.h"
+// Computes the formulas of elementwise.h: RMSNorm, the gated activations, and the weighted sum of a
+// token's experts.
+#include "cpu/ops/elementwise.h"
 
 #include "cpu/runtime/scratch.h"
 
@@ -46,6 +46,21 @@ void gated(Activation activation, Matrix gate, Matrix up, Matrix out, int64_t ro
   });
 }
 
+void gated(ClampedGate rule, Matrix gate_up, Matrix out, int64_t rows, int64_t width,
+           const Threads& threads) {
+  const Isa& isa = active_isa();
+  threads.for_each(rows, 2 * width, [&](int64_t row) {
+    thread_local Scratch scratch;
+    float* gate = scratch.reserve(4 * padded(width));
+    float *up = gate + padded(width), *both = up + padded(width);
+    std::fill(both + 2 * width, both + 2 * padded(width), 0.0f);
+    isa.widen(gate_up.row(row), both, 2 * width);
+    for (int64_t i = 0; i < padded(width); ++i) gate[i] = both[2 * i], up[i] = both[2 * i + 1];
+    isa.clamped_gate(rule, gate, up, width);
+    isa.narrow(gate, out.row(row), width);
+  });
+}
+
 void sum_choices(Matrix outputs, const int64_t* topk_ids, const float* topk_weights, int64_t k,
                  int64_t experts, Pointer out, int64_t width) {
   const Isa& isa = active_isa();
@@ -57,28 +72,6 @@ void sum_choices(Matrix outputs, const int64_t* topk_ids, const float* topk_weig
     isa.add_scaled(sum, outputs.row(choice), topk_weights[choice], width);
   }
   isa.narrow(sum, out, width);
-}
-
-void rotary(const Heads& x, const CosSin& cos_sin, const Heads& out, const Threads& threads) {
-  const int64_t width = x.width, half = width / 2, stride = padded(width);
-  const Isa& isa = active_isa();
-  threads.for_each(x.rows * x.tokens, x.heads * width, [&](int64_t task) {
-    const int64_t row = task / x.tokens, token = task % x.tokens;
-    thread_local Scratch scratch;
-    float* c = scratch.reserve(3 * stride);
-    float *s = c + stride, *values = s + stride;
-    isa.widen(cos_sin.cos.row(task % cos_sin.count), c, width);
-    isa.widen(cos_sin.sin.row(task % cos_sin.count), s, width);
-    for (int64_t head = 0; head < x.heads; ++head) {
-      isa.widen(x.at(row, head, token).data, values, width);
-      for (int64_t i = 0, j = half; i < half; ++i, ++j) {
-        const float first = values[i], second = values[j];
-        values[i] = first * c[i] - second * s[i];
-        values[j] = second * c[j] + first * s[j];
-      }
-      isa.narrow(values, out.at(row, head, token).data, width);
-    }
-  });
 }
 
 }  // namespace ctx2lora::cpu

@@ -6,8 +6,8 @@
 #include <functional>
 #include <vector>
 
-#include "cpu/ops/launches.h"
 #include "cpu/ops/paged_attention.h"
+#include "cpu/step/launches.h"
 
 namespace ctx2lora::cpu {
 
@@ -16,7 +16,7 @@ struct Program {
   std::vector<Launch> launches;
 };
 
-// Where the step's tokens lie in the cache of one group of states.
+// Where the step's tokens lie in the cache of one group of paged states.
 struct CacheGroup {
   const int32_t* cache_indices;
   std::vector<Chunk> chunks;  // they cover the tokens, in order
@@ -26,6 +26,8 @@ struct Step {
   int64_t tokens;
   const int32_t *token_ids, *positions;
   std::vector<CacheGroup> groups;
+  std::vector<RecurrentChunk> recurrent_chunks;
+  std::vector<bool> is_long;           // for each token, if the program has LongRoPE
   std::vector<int32_t> slots;          // of each token's adapter
   std::vector<int32_t> logit_indices;  // ascending
   LoraPool pool;                       // from site 0

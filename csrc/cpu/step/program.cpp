@@ -1,6 +1,6 @@
 // Computes the logits of one step, and writes its keys and values into the cache, by running a
 // lowered program's launches in order. `step/lower.py` says what each launch computes.
-#include "cpu/ops/program.h"
+#include "cpu/step/program.h"
 
 #include <cmath>
 #include <cstring>
@@ -57,9 +57,16 @@ class RowNorm {
 struct RowRope {
   const float* table = nullptr;
   int64_t pairs = 0;
+  bool in_pairs = false;
 
   void apply(const Isa& isa, float* head, int64_t token) const {
-    if (table) isa.rotate(head, table + token * 2 * pairs, pairs);
+    if (!table) return;
+    const float *cos = table + token * 2 * pairs, *sin = cos + pairs;
+    if (!in_pairs) return isa.rotate(head, cos, pairs);
+    for (int64_t i = 0; i < pairs; ++i) {
+      const float even = head[2 * i], odd = head[2 * i + 1];
+      head[2 * i] = even * cos[i] - odd * sin[i], head[2 * i + 1] = odd * cos[i] + even * sin[i];
+    }
   }
 };
 
@@ -92,7 +99,8 @@ class Replay {
     const RowNorm norm(op.norm, width, 0);
     threads_.for_each(tokens_, width, [&](int64_t token) {
       float* x = thread_row(width);
-      const int32_t id = step_.token_ids[origins_[token]];
+      int64_t id = step_.token_ids[origins_[token]];
+      if (std::ranges::count(op.placeholders, id)) id = op.placeholders_row;
       if (op.table.quant) {
         std::fill(x + width, x + round_up(width, kMaxLanes), 0.0f);
         QuantRowReader(op.table.quant, width).read(id, x);
@@ -122,7 +130,7 @@ class Replay {
     threads_.for_each(tokens_, width, [&](int64_t token) {
       float *x = thread_row(width, 0), *branch = thread_row(width, 1);
       prefetch_for_writing(at(op.sum, token), width);
-      prefetch_for_writing(at(op.normed, token), width);
+      if (op.normed) prefetch_for_writing(at(*op.normed, token), width);
       isa_.widen(at(op.branch, token), branch, width);
       if (op.gate) {
         isa_.widen(at(*op.gate, token), x, 1);
@@ -135,7 +143,7 @@ class Replay {
       isa_.add_scaled(x, {branch}, op.scale, width);
       isa_.narrow(x, at(op.sum, token), width);
       norm.apply(isa_, x);
-      isa_.narrow(x, at(op.normed, token), width);
+      if (op.normed) isa_.narrow(x, at(*op.normed, token), width);
     });
   }
 
@@ -144,7 +152,7 @@ class Replay {
     const PagedCache& cache = op.state.cache;
     const int64_t width = cache.head_dim, query_heads = op.query ? op.query->heads : 0;
     const RowNorm query_norm(op.query_norm, width, 0), key_norm(op.key_norm, width, 1);
-    const RowRope rope = angles(op.rotary);
+    const RowRope query_rope = angles(op.query_rotary), key_rope = angles(op.rotary);
     threads_.for_each(tokens_, 2 * (query_heads + 2 * cache.heads) * width, [&](int64_t token) {
       float* x = thread_row(width);
       const int64_t index = groups_[op.state.group].cache_indices[origins_[token]];
@@ -156,18 +164,20 @@ class Replay {
         prefetch_for_writing(cached_key(head) + cache.value_offset(), width);
       }
       if (op.query) prefetch_for_writing(at(*op.out, token), op.out->columns());
-      const auto norm_and_rotate = [&](Pointer from, const RowNorm& norm, Pointer to) {
+      const auto norm_and_rotate = [&](Pointer from, const RowNorm& norm, const RowRope& rope,
+                                       Pointer to) {
         isa_.widen(from, x, width);
         norm.apply(isa_, x);
         rope.apply(isa_, x, token);
         isa_.narrow(x, to, width);
       };
       for (int64_t head = 0; head < query_heads; ++head) {
-        norm_and_rotate(at(*op.query, token, head), query_norm, at(*op.out, token, head));
+        norm_and_rotate(at(*op.query, token, head), query_norm, query_rope,
+                        at(*op.out, token, head));
       }
       for (int64_t head = 0; head < cache.heads; ++head) {
         const Pointer key = cached_key(head);
-        norm_and_rotate(at(op.key, token, head), key_norm, key);
+        norm_and_rotate(at(op.key, token, head), key_norm, key_rope, key);
         isa_.widen(at(op.value, token, head), x, width);
         // Attention gives a masked value the weight zero, but zero times NaN would still spoil
         // earlier tokens, whose blocks other sequences may share. A masked key does no harm, so
@@ -184,8 +194,41 @@ class Replay {
 
   void operator()(const launch::GatedActivation& op) const {
     step_.begin_stage("ctx2lora::step.activation");
-    gated(op.activation, matrix(op.gate), matrix(op.up), matrix(op.out), tokens_, op.out.width,
-          threads_);
+    const int64_t width = op.out.width;
+    const RowNorm up_norm(op.up_norm, width, 0);
+    threads_.for_each(tokens_, op.out.columns(), [&](int64_t token) {
+      float *gate = thread_row(width, 0), *up = thread_row(width, 1);
+      prefetch_for_writing(at(op.out, token), op.out.columns());
+      for (int64_t head = 0; head < op.out.heads; ++head) {
+        isa_.widen(at(op.gate, token, head), gate, width);
+        isa_.widen(at(op.up, token, head), up, width);
+        up_norm.apply(isa_, up);
+        isa_.gated(op.activation, gate, up, width);
+        isa_.narrow(gate, at(op.out, token, head), width);
+      }
+    });
+  }
+
+  void operator()(const launch::Conv& op) const {
+    step_.begin_stage("ctx2lora::step.short_convolution");
+    ShortConv conv = op.conv;
+    conv.out = matrix(op.out);
+    for (const View& x : op.inputs) {
+      for (int64_t head = 0; head < x.heads; ++head) {
+        conv.inputs.push_back({matrix(x).from(0, head * x.head_stride), x.width});
+      }
+    }
+    short_conv(conv, step_.recurrent_chunks, threads_);
+  }
+
+  void operator()(const launch::Delta& op) const {
+    step_.begin_stage("ctx2lora::step.delta_rule");
+    const auto rows = [&](const View& x) {
+      return HeadRows{matrix(x), x.heads, x.head_stride, x.width};
+    };
+    gated_delta({rows(op.query), rows(op.key), rows(op.value), rows(op.beta), rows(op.dt), op.a_log,
+                 op.dt_bias, op.states, matrix(op.out)},
+                step_.recurrent_chunks, threads_);
   }
 
   // Each token that stays becomes a chunk of its own.
@@ -214,8 +257,8 @@ class Replay {
 
   void operator()(const launch::Attention& op) const {
     step_.begin_stage("ctx2lora::step.attention");
-    const AttentionRule rule{op.query.heads, op.scale, op.softcap, op.state.window,
-                             step_.is_invariant};
+    const AttentionRule rule{op.query.heads,  op.scale, op.softcap,
+                             op.state.window, op.sinks, step_.is_invariant};
     paged_attention(matrix(op.query), op.state.cache, groups_[op.state.group].chunks, rule,
                     matrix(op.out), threads_);
   }
@@ -273,7 +316,12 @@ class Replay {
     step_.begin_stage("ctx2lora::step.experts_up");
     project_pairs(op.gate_up, matrix(op.x), op.x.width, gate);
     step_.begin_stage("ctx2lora::step.activation");
-    gated(op.activation, gate, gate.from(0, width), gate, pairs, width, threads_);
+    if (const auto* clamped = std::get_if<ClampedGate>(&op.activation)) {
+      gated(*clamped, gate, gate, pairs, width, threads_);
+    } else {
+      gated(std::get<Activation>(op.activation), gate, gate.from(0, width), gate, pairs, width,
+            threads_);
+    }
     step_.begin_stage("ctx2lora::step.experts_down");
     for (Row& row : rows) row.input = row.output;
     project_pairs(op.down, gate, width, down);
@@ -368,19 +416,27 @@ class Replay {
   RowRope angles(const std::optional<Rotary>& rotary) {
     if (!rotary) return {};
     const int64_t pairs = rotary->pairs;
-    std::vector<float>& table = cos_sin_[{rotary->inv_freq.address, pairs, rotary->scale}];
+    std::vector<float>& table =
+        cos_sin_[{rotary->inv_freq.address, rotary->long_inv_freq.address, pairs, rotary->scale,
+                  rotary->growth_rate, rotary->growth_period}];
     if (table.empty()) {
       table.resize(tokens_ * 2 * pairs);
-      const std::vector<float> inv_freq = widened(rotary->inv_freq, pairs);
+      const std::vector<float> short_inv_freq = widened(rotary->inv_freq, pairs),
+                               long_inv_freq = widened(rotary->long_inv_freq, pairs);
       threads_.for_each(tokens_, 64 * pairs, [&](int64_t token) {
+        const int32_t position = step_.positions[origins_[token]];
+        const bool is_long = rotary->long_inv_freq && step_.is_long[origins_[token]];
+        const float* inv_freq = (is_long ? long_inv_freq : short_inv_freq).data();
+        const float periods = position / rotary->growth_period;
+        const float scale = rotary->scale * (1 + rotary->growth_rate * std::log1p(periods));
         for (int64_t i = 0; i < pairs; ++i) {
-          const float angle = step_.positions[origins_[token]] * inv_freq[i];
-          table[token * 2 * pairs + i] = std::cos(angle) * rotary->scale;
-          table[token * 2 * pairs + pairs + i] = std::sin(angle) * rotary->scale;
+          const float angle = position * inv_freq[i];
+          table[token * 2 * pairs + i] = std::cos(angle) * scale;
+          table[token * 2 * pairs + pairs + i] = std::sin(angle) * scale;
         }
       });
     }
-    return {table.data(), pairs};
+    return {table.data(), pairs, rotary->in_pairs};
   }
 
   const Isa& isa_;
@@ -391,7 +447,7 @@ class Replay {
   std::vector<int32_t> origins_;  // the index in the step of each of those tokens
   std::vector<Matrix> buffers_;
   std::vector<Row> rows_;
-  std::map<std::tuple<void*, int64_t, float>, std::vector<float>> cos_sin_;
+  std::map<std::tuple<void*, void*, int64_t, float, float, int64_t>, std::vector<float>> cos_sin_;
 };
 
 }  // namespace

@@ -12,12 +12,6 @@ struct Norm {
   float offset, epsilon;
 };
 
-// Each has `count` rows, one for each token. If there are fewer rows than tokens, they repeat.
-struct CosSin {
-  Matrix cos, sin;
-  int64_t count;
-};
-
 // Fills `gain` with weight + offset, and returns it.
 const float* norm_gain(const Norm& norm, float* gain, int64_t width);
 
@@ -29,12 +23,13 @@ void rms_norm(Matrix x, const Norm& norm, Matrix out, int64_t rows, int64_t widt
 void gated(Activation activation, Matrix gate, Matrix up, Matrix out, int64_t rows, int64_t width,
            const Threads& threads);
 
+// The same with gpt-oss's gate. In `gate_up`, the two alternate.
+void gated(ClampedGate rule, Matrix gate_up, Matrix out, int64_t rows, int64_t width,
+           const Threads& threads);
+
 // out = the sum of topk_weights[i] * outputs[i] over one token's k choices. A choice whose id is
 // not an expert's is skipped.
 void sum_choices(Matrix outputs, const int64_t* topk_ids, const float* topk_weights, int64_t k,
                  int64_t experts, Pointer out, int64_t width);
-
-// out = x * cos + rotate_half(x) * sin, as transformers has it.
-void rotary(const Heads& x, const CosSin& cos_sin, const Heads& out, const Threads& threads);
 
 }  // namespace ctx2lora::cpu

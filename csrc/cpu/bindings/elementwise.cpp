@@ -1,5 +1,6 @@
-// Registers `rms_norm`, `rotary` and `swiglu`, which the patched layers use. See ops/norm_rope.h.
-#include "cpu/bindings/heads.h"
+// Registers `rms_norm` and `swiglu`, which the patched layers use. See ops/elementwise.h.
+#include "cpu/ops/elementwise.h"
+#include "cpu/bindings/arguments.h"
 
 namespace ctx2lora::cpu {
 namespace {
@@ -24,20 +25,10 @@ Tensor swiglu_op(Tensor gate, Tensor up) {
   return out;
 }
 
-Tensor rotary_op(Tensor x, Tensor cos, Tensor sin) {
-  const Heads heads = as_heads(x, "x");
-  const CosSin cos_sin = as_cos_sin(cos, sin, heads.rows, heads.tokens);
-  STD_TORCH_CHECK(cos.size(2) == heads.width, "cos and sin must have the features of x");
-  Tensor out = shaped_like(x);
-  rotary(heads, cos_sin, as_heads(out, "out"), torch_threads());
-  return out;
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(ctx2lora, CPU, m) {
   m.impl("rms_norm", TORCH_BOX(&rms_norm_op));
-  m.impl("rotary", TORCH_BOX(&rotary_op));
   m.impl("swiglu", TORCH_BOX(&swiglu_op));
 }
 

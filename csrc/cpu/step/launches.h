@@ -5,8 +5,9 @@
 #include <variant>
 #include <vector>
 
+#include "cpu/ops/elementwise.h"
 #include "cpu/ops/linear.h"
-#include "cpu/ops/norm_rope.h"
+#include "cpu/ops/recurrent.h"
 #include "cpu/runtime/paged_cache.h"
 #include "route_rule.h"
 
@@ -36,6 +37,10 @@ struct Rotary {
   Pointer inv_freq;
   int64_t pairs;  // the features of a head after the first 2 * pairs do not turn
   float scale;
+  bool in_pairs;
+  Pointer long_inv_freq;  // may be null
+  float growth_rate = 0;
+  int64_t growth_period = 1;
 };
 
 struct PagedState {
@@ -48,6 +53,8 @@ namespace launch {
 struct EmbedNorm {
   Projection table;
   float scale;
+  std::vector<int64_t> placeholders;
+  int64_t placeholders_row;
   View embedded;
   std::optional<Norm> norm;
   std::optional<View> normed;
@@ -66,21 +73,22 @@ struct AddNorm {
   std::optional<Norm> branch_norm;
   float scale;
   View sum;
-  Norm norm;
-  View normed;
+  std::optional<Norm> norm;
+  std::optional<View> normed;
 };
 
 struct RopeStore {
   std::optional<View> query, out;
   View key, value;
   std::optional<Norm> query_norm, key_norm;
-  std::optional<Rotary> rotary;
+  std::optional<Rotary> query_rotary, rotary;
   PagedState state;
 };
 
 struct GatedActivation {
   View gate, up, out;
   Activation activation;
+  std::optional<Norm> up_norm;
 };
 
 struct DropTokens {
@@ -91,6 +99,19 @@ struct Attention {
   View query, out;
   PagedState state;
   float scale, softcap;
+  Pointer sinks;  // may be null
+};
+
+struct Conv {
+  std::vector<View> inputs;
+  View out;
+  ShortConv conv;  // without its inputs and its output
+};
+
+struct Delta {
+  View query, key, value, beta, dt, out;
+  Pointer a_log, dt_bias;
+  RecurrentStates states;
 };
 
 struct Route {
@@ -102,7 +123,7 @@ struct Route {
 struct Experts {
   View x, routing, out;
   Linear gate_up, down;
-  Activation activation;
+  std::variant<Activation, ClampedGate> activation;
 };
 
 // The rest serve the ops that no pattern has fused.
@@ -133,6 +154,7 @@ struct Activate {
 using Launch =
     std::variant<launch::EmbedNorm, launch::GroupedLinear, launch::AddNorm, launch::RopeStore,
                  launch::GatedActivation, launch::DropTokens, launch::Attention, launch::Route,
-                 launch::Experts, launch::NormOrRope, launch::Arithmetic, launch::Activate>;
+                 launch::Experts, launch::Conv, launch::Delta, launch::NormOrRope,
+                 launch::Arithmetic, launch::Activate>;
 
 }  // namespace ctx2lora::cpu
