@@ -1,5 +1,6 @@
 """The package's error, and helpers for checking arguments and wording messages."""
 
+import logging
 import reprlib
 import textwrap
 from collections.abc import Collection, Iterator
@@ -36,6 +37,18 @@ def reported_as(cause: str, *kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         raise Ctx2LoraError(f"{cause}: {first_line(error)}") from error
+
+
+@contextmanager
+def only_errors_logged() -> Iterator[None]:
+    """For a model that is not the user's, of which transformers' warnings would mislead."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def is_failure(error: BaseException) -> bool:

@@ -9,25 +9,64 @@ import gguf
 import torch
 from torch import Tensor
 
+from ctx2lora.checkpoints.gguf.rope import FACTORS
+from ctx2lora.checkpoints.gguf.stored_forms import StoredForms, distinct_tensors
 from ctx2lora.errors import Ctx2LoraError
 
-# By model type, which is llama.cpp's name too: whether its RoPE there pairs neighbouring columns.
-ARCHITECTURES = {"llama": True, "granite": True, "granitemoe": True, "qwen2": False, "qwen3": False}
+# llama.cpp's architecture for each model type.
+ARCHITECTURES = {
+    name: name for name in ("granite", "granitemoe", "llama", "olmo2", "qwen2", "qwen3")
+}
+ARCHITECTURES |= {"gemma4_text": "gemma4", "gpt_oss": "gpt-oss", "qwen3_5_text": "qwen35"}
 _KINDS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
+# The writer's method `add_...` for each field that a config may have.
+_SETTINGS = {
+    "vocab_size": "vocab_size",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "head_count",
+    "rms_norm_eps": "layer_norm_rms_eps",
+    "sliding_window": "sliding_window",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "attention_multiplier": "attention_scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "num_kv_shared_layers": "shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "linear_conv_kernel_dim": "ssm_conv_kernel",
+    "linear_key_head_dim": "ssm_state_size",
+    "linear_num_key_heads": "ssm_group_count",
+    "linear_num_value_heads": "ssm_time_step_rank",
+}
+_YARN = {
+    "factor": "factor",
+    "original_max_position_embeddings": "orig_ctx_len",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+}
 
 
 def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
     config = model.config
-    if config.model_type not in ARCHITECTURES or config.rope_parameters["rope_type"] != "default":
+    if config.model_type not in ARCHITECTURES or getattr(config, "enable_moe_block", False):
         raise Ctx2LoraError(
-            f"the comparison with llama.cpp takes {', '.join(ARCHITECTURES)}, with unscaled RoPE"
+            f"the comparison with llama.cpp takes {', '.join(ARCHITECTURES)}; for another model, "
+            "give a GGUF file from llama.cpp's converter"
         )
-    writer = gguf.GGUFWriter(path, config.model_type)
-    _describe(writer, config, model.get_decoder().layers[0].self_attn.head_dim)
+    writer = gguf.GGUFWriter(path, architecture := ARCHITECTURES[config.model_type])
+    for field, setting in _SETTINGS.items():
+        if (value := getattr(config, field, None)) is not None:
+            getattr(writer, f"add_{setting}")(value)
+    (_describe_gemma4 if architecture == "gemma4" else _describe_layers)(writer, model)
     _add_vocabulary(writer, tokenizer, config.vocab_size)
-    for name, tensor in _tensors(model):
-        # As in llama.cpp's own converter, vectors and routers are fp32.
-        tensor = tensor.float() if tensor.dim() == 1 or "gate_inp" in name else tensor
+    for name, tensor in _tensors(model, architecture):
+        # As in llama.cpp's own converter, only the large matrices keep their dtype.
+        is_small = tensor.dim() == 1 or name.endswith(("bias", "gate_inp.weight", "conv1d.weight"))
+        tensor = tensor.float() if is_small else tensor
         data = tensor.detach().contiguous().view(torch.uint8).numpy()
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[_KINDS[tensor.dtype]])
     writer.write_header_to_file()
@@ -36,27 +75,42 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
     writer.close()
 
 
-def _describe(writer: Any, config: Any, head_dim: int) -> None:
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
+def _describe_layers(writer: Any, model: Any) -> None:
+    config, rope = model.config, model.config.rope_parameters
+    head_dim = next(each.head_dim for each in model.modules() if hasattr(each, "q_proj"))
     writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
-    writer.add_rope_dimension_count(head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if config.model_type.startswith("granite"):
-        writer.add_attention_scale(config.attention_multiplier)
-        writer.add_embedding_scale(config.embedding_multiplier)
-        writer.add_residual_scale(config.residual_multiplier)
-        writer.add_logit_scale(config.logits_scaling)
-    if config.model_type == "granitemoe":
-        writer.add_expert_count(config.num_local_experts)
-        writer.add_expert_used_count(config.num_experts_per_tok)
+    writer.add_rope_dimension_count(int(head_dim * rope.get("partial_rotary_factor", 1)))
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if config.model_type == "gpt_oss":
+        writer.add_expert_feed_forward_length(config.intermediate_size)
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", rope["truncate"])
+        for field, setting in _YARN.items():
+            getattr(writer, f"add_rope_scaling_{setting}")(rope[field])
+    elif rope["rope_type"] != "default":
+        raise Ctx2LoraError("for a scaled RoPE, give a GGUF file from llama.cpp's converter")
+    if config.model_type == "qwen3_5_text":
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+        writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+        writer.add_rope_dimension_sections([*model.model.rotary_emb.mrope_section, 0])
+
+
+def _describe_gemma4(writer: Any, model: Any) -> None:
+    config, layers = model.config, model.config.per_layer_config
+    are_local = [kind == "sliding_attention" for kind in config.layer_types]
+    writer.add_sliding_window_pattern(are_local)
+    writer.add_feed_forward_length([layer.mlp.up_proj.out_features for layer in model.model.layers])
+    writer.add_head_count_kv([layer.num_key_value_heads for layer in layers])
+    for suffix, kind in ("_swa", "sliding_attention"), ("", "full_attention"):
+        head_dim = layers[config.layer_types.index(kind)].head_dim
+        for setting in ("key_length", "value_length", "rope_dimension_count"):
+            getattr(writer, f"add_{setting}{suffix}")(head_dim)
+        getattr(writer, f"add_rope_freq_base{suffix}")(config.rope_parameters[kind]["rope_theta"])
+    turns = model.model.rotary_emb.full_attention_inv_freq != 0
+    writer.add_tensor(FACTORS, torch.where(turns, 1.0, 1e30).numpy())
 
 
 def _add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
@@ -79,22 +133,16 @@ def _add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
         writer.add_chat_template(tokenizer.chat_template)
 
 
-def _tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
-    config = model.config
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
-    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
-    for name, tensor in model.named_parameters():
-        match name.split("."):
-            case [_, _, layer, _, "experts", "gate_up_proj"]:
-                for part, half in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
-                    yield f"blk.{layer}.ffn_{part}_exps.weight", half
-            case [_, _, layer, _, "experts", "down_proj"]:
-                yield f"blk.{layer}.ffn_down_exps.weight", tensor
-            case [_, _, layer, _, "router", _]:
-                yield f"blk.{layer}.ffn_gate_inp.weight", tensor
-            case [*_, module, _]:
-                if module in heads and ARCHITECTURES[config.model_type]:
-                    tensor = (
-                        tensor.unflatten(0, (heads[module], 2, -1)).transpose(1, 2).flatten(0, 2)
-                    )
-                yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+def _tensors(model: Any, architecture: str) -> Iterator[tuple[str, Tensor]]:
+    forms = StoredForms(architecture, model.config)
+    for name, tensor in distinct_tensors(model).items():
+        form = forms.of(name, tensor.shape)
+        axis, tensor = form.row_axis, tensor.mT if form.is_transposed else tensor
+        if form.rows is not None:
+            tensor = tensor.index_select(axis, form.rows.argsort())
+        if form.columns is not None:
+            tensor = tensor[:, form.columns]
+        if form.is_shifted or form.is_decay:
+            tensor = tensor.float() + 1 if form.is_shifted else -tensor.float().exp()
+        tensor = tensor.squeeze(1) if "conv1d" in name else tensor
+        yield from zip(form.parts, tensor.chunk(len(form.parts), axis), strict=True)

@@ -30,6 +30,8 @@ GOALS = {
     },
     MOE_MODEL: {(1, 128): (1.5, 1.0), (8, 16): (1.5, 1.3)},
     LARGE_MODEL: {(1, 128): (1.2, 1.0), (8, 16): (1.3, 1.5)},
+    "allenai/OLMo-2-0425-1B-Instruct": {(1, 512): (1.3, 1.0), (8, 16): (1.3, 1.3)},
+    "build/qwen3.5-0.8b": {(1, 512): (1.3, 1.0), (8, 16): (1.3, 1.3)},  # see write_random_model.py
 }
 # These are for a large quantised model, with activations rounded as llama.cpp rounds them.
 ROUNDED_GOALS = {(1, 128): (1.5, 0.95), (8, 16): (1.5, 1.5)}

@@ -43,6 +43,16 @@ class GgufTensor(NamedTuple):
         values, size = gguf.GGML_QUANT_SIZES[self.kind]
         return int(math.prod(self.shape) // values * size)
 
+    def split(self, rows: dict[str, int]) -> dict[str, "GgufTensor"]:
+        """Consecutive rows as tensors of their own, given the name and the row count of each."""
+        if sum(rows.values()) != self.shape[0]:
+            raise Ctx2LoraError(f"{self.name} has {self.shape[0]} rows, not {sum(rows.values())}")
+        parts, offset = {}, self.offset
+        for name, count in rows.items():
+            parts[name] = self._replace(name=name, offset=offset, shape=(count, *self.shape[1:]))
+            offset += parts[name].nbytes
+        return parts
+
     def read_blocks(self) -> Tensor:
         """The stored bytes, as [..., blocks, bytes of a block]. A float is a block by itself."""
         with opened(self.path) as file:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.errors import first_line
+from ctx2lora.errors import first_line, only_errors_logged
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.runner.reader import Reader
 from ctx2lora_kernels.step import (
@@ -105,7 +105,8 @@ def _their_values(
     # Each row runs alone, since LongRoPE chooses its frequencies for a whole batch.
     for ids, at in zip(token_ids[:, None], positions[:, None], strict=True):
         try:
-            out = twin(input_ids=ids, position_ids=at, use_cache=False, return_dict=True)
+            with only_errors_logged():  # such as that the twin's own kernels are slow
+                out = twin(input_ids=ids, position_ids=at, use_cache=False, return_dict=True)
         except Exception as error:  # only transformers' code runs here
             raise _does_not_run(twin, error) from error
         logits.append(out.logits[0].double())

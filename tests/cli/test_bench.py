@@ -163,13 +163,23 @@ def test_bench_model_on_a_moe_model(cli, saved, tmp_path):
     assert max(decode["errors"].values()) < 1e-4
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "granitemoe"])
+FOR_LLAMA_CPP = {name: {} for name in ("llama", "qwen3", "granitemoe", "olmo2", "gemma4")}
+FOR_LLAMA_CPP["gpt_oss"] = {"swiglu_limit": 7.0}
+FOR_LLAMA_CPP["qwen3_5"] = {
+    "linear_value_head_dim": 8,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
+}
+
+
+@pytest.mark.parametrize("architecture", FOR_LLAMA_CPP)
 @pytest.mark.slow
 def test_bench_model_against_llama_cpp(cli, saved, tmp_path, architecture, monkeypatch):
     pytest.importorskip("llama_cpp", reason="the extra llama-cpp is not installed")
     monkeypatch.setattr("ctx2lora.bench.models.workload.in_new_process", lambda *_: (1, 0))
     saved.tokenizer.save_pretrained(tmp_path)
-    tiny_model(architecture, hidden_size=64).save_pretrained(tmp_path)
+    tiny_model(architecture, hidden_size=64, **FOR_LLAMA_CPP[architecture]).save_pretrained(
+        tmp_path
+    )
     options = ["--batch=2x9", "--rounds=1", "--dtype=float32", "--json"]
     result = cli("bench", "model", tmp_path, "--llama-cpp", *options)
     decode = json.loads(result.out)["results"][1]

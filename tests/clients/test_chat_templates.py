@@ -16,7 +16,7 @@ from langchain_openai import ChatOpenAI
 from reciter import answer, reciting_server, reciting_tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-TEMPLATES = Path(__file__).parents[2] / "build" / "vocabularies" / "templates"
+TEMPLATES = Path(__file__).parents[2] / "build" / "llama-cpp-source" / "models" / "templates"
 DEEPSEEK_END = "<｜end▁of▁sentence｜>"
 
 

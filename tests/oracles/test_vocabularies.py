@@ -14,7 +14,7 @@ MATCHED += ["command-r", "deepseek-coder", "falcon", "gpt-2", "mpt"]
 
 
 def path_of(name, suffix=""):
-    return Path(os.environ["LLAMA_CPP_VOCABULARIES"], f"ggml-vocab-{name}.gguf{suffix}")
+    return Path(os.environ["LLAMA_CPP_SOURCE"], "models", f"ggml-vocab-{name}.gguf{suffix}")
 
 
 @pytest.mark.parametrize("name", MATCHED)

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, logging
+from transformers import AutoModelForCausalLM
 
 from ctx2lora.bench.gpu.tune.sketch import ExpertLayer, Sketch, first_rows
 from ctx2lora.checkpoints.loading import empty_model, load_config, load_model, stored_kinds
-from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.errors import Ctx2LoraError, only_errors_logged
 from ctx2lora.io.locations import is_gguf
 from ctx2lora.model.patch.experts import stacked_weights
 from ctx2lora.model.patch.linear import LinearForward
@@ -36,17 +36,14 @@ def load_shapes(name: str, dtype: torch.dtype | None, quantize: str | None) -> A
     config = load_config(name)
     owners = config, config.get_text_config()
     if quantize or is_gguf(name) or any(hasattr(each, "quantization_config") for each in owners):
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()  # or transformers would list every tensor of the later layers
         try:
             _keep_first_layers(config.get_text_config(), stored_kinds(name))
-            return load_model(name, config=config, dtype=dtype or "auto", quantize=quantize)
+            with only_errors_logged():  # or transformers would list every later layer's tensors
+                return load_model(name, config=config, dtype=dtype or "auto", quantize=quantize)
         except Ctx2LoraError as error:
             if quantize:
                 raise
             warnings.warn(f"{error}; it is tuned as if it were not quantised", stacklevel=1)
-        finally:
-            logging.set_verbosity(verbosity)
     return empty_model(name, None, None, dtype or config.dtype or torch.bfloat16)
 
 

@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ctx2lora.checkpoints.formats.common import signed_codes
-from ctx2lora_kernels.quant import Codes, Form
+from ctx2lora.checkpoints.formats.common import E2M1, signed_codes
+from ctx2lora_kernels.quant import UNIT_COLUMNS, ZERO_POINTS, Codes, Form
+
+_LEAST_GROUP = 16  # Q6_K's
 
 
 def _halves(data: Tensor) -> Tensor:
@@ -56,6 +58,28 @@ def _q6_k(data: Tensor) -> Codes:
     return Codes(Form.INT8, codes + (128 - 32), 16, scales, units=units)
 
 
+def _mxfp4(data: Tensor) -> Codes:
+    scales = data[:, :, 0].contiguous().view(torch.float8_e8m0fnu).bfloat16()
+    return Codes(Form.TABLE4, _planes(data[:, :, 1:], 4, 16), 32, scales, table=E2M1)
+
+
+def in_common_form(matrix: Codes) -> Codes:
+    """The same values in a form that holds every type of integers, at 12 bits for each."""
+    if matrix.table is not None:
+        return matrix
+
+    def by_group(part: Tensor, unit: int) -> Tensor:
+        values = part.float().repeat_interleave(matrix.group // _LEAST_GROUP, dim=1)
+        if matrix.units is None:
+            return values
+        units = matrix.units[:, unit::2].repeat_interleave(UNIT_COLUMNS // _LEAST_GROUP, dim=1)
+        return values * units
+
+    scales, zero = by_group(matrix.scales, 0), ZERO_POINTS[matrix.form]
+    offsets = -zero * scales if matrix.offsets is None else by_group(matrix.offsets, 1)
+    return Codes(Form.INT8, matrix.codes, _LEAST_GROUP, scales, offsets)
+
+
 BLOCK_TYPES: dict[str, Callable[[Tensor], Codes]] = {
     "Q8_0": _q8_0,
     "Q4_0": partial(_small_blocks, has_fifth_bit=False, has_minimum=False),
@@ -65,4 +89,5 @@ BLOCK_TYPES: dict[str, Callable[[Tensor], Codes]] = {
     "Q4_K": partial(_k_blocks, has_fifth_bit=False),
     "Q5_K": partial(_k_blocks, has_fifth_bit=True),
     "Q6_K": _q6_k,
+    "MXFP4": _mxfp4,
 }

@@ -8,20 +8,29 @@ import torch
 from torch import Tensor
 
 from ctx2lora.checkpoints.formats.rounding import in_pieces
-from ctx2lora.checkpoints.gguf.blocks import BLOCK_TYPES
+from ctx2lora.checkpoints.gguf.blocks import BLOCK_TYPES, in_common_form
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.gguf_header import FLOAT_TYPES, GgufTensor, read_header
 from ctx2lora.io.locations import gguf_part_names
+from ctx2lora_kernels.quant import Codes
 
 
-def read_tensor(tensor: GgufTensor, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
-    """Packed where the kernels allow. `dtype` is for a quantised tensor, and `rows` reorders it."""
-    blocks = tensor.read_blocks() if rows is None else tensor.read_blocks()[rows]
+def read_tensor(tensor: GgufTensor, dtype: torch.dtype, joins_others: bool = False) -> Tensor:
+    """Packed where the kernels allow. `dtype` is for a quantised tensor.
+
+    If it `joins_others`, it is packed as a tensor of any other type then is.
+    """
+    blocks = tensor.read_blocks()
     if tensor.kind.name in FLOAT_TYPES:
         return tensor.floats(blocks)
     if (decode := BLOCK_TYPES.get(tensor.kind.name)) and len(tensor.shape) > 1:
         inputs, row = tensor.shape[-1], blocks.shape[-2:]
-        return in_pieces(blocks.flatten(-2), inputs, lambda p: decode(p.unflatten(1, row)), dtype)
+
+        def to_codes(piece: Tensor) -> Codes:
+            codes = decode(piece.unflatten(1, row))
+            return in_common_form(codes) if joins_others else codes
+
+        return in_pieces(blocks.flatten(-2), inputs, to_codes, dtype)
     return tensor.floats(blocks).to(dtype)
 
 

@@ -62,6 +62,10 @@ class GgufSettings:
             raise Ctx2LoraError(f"{self.name(key)} is missing")
         return value
 
+    def present(self, keys: dict[str, str]) -> dict[str, Any]:
+        """The value of each key that the file has, under the name that leads to it in `keys`."""
+        return {name: value for name, key in keys.items() if (value := self.get(key)) is not None}
+
     def require(self, key: str, wanted: float) -> None:
         """Refuses any value but `wanted`, for a key that the model's class has no setting for."""
         if not math.isclose(self.get(key, wanted), wanted, rel_tol=1e-6):

@@ -5,6 +5,7 @@ from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight
 from ctx2lora_kernels.quant.weight import (
     BLOCK_COLUMNS,
     TILE_ROWS,
+    UNIT_COLUMNS,
     ZERO_POINTS,
     Codes,
     Form,

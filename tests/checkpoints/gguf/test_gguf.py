@@ -2,12 +2,13 @@
 
 import copy
 from functools import partial
+from itertools import pairwise
 
 import gguf
 import pytest
 import torch
 import transformers as hf
-from gguf_files import MODELS, TYPES, save_gguf
+from gguf_files import MODELS, TYPES, blocks_like, save_gguf
 from quantised import check_against_peft, packed_names
 from tiny_models import tiny_model
 from tokenizers import Tokenizer
@@ -49,6 +50,30 @@ def test_each_architecture_in_a_mixture_of_types(name, path, caplog):
     check_against_peft(
         model, partial(copy.deepcopy, floats), path.parent, target_modules=["q_proj"]
     )
+
+
+@pytest.mark.parametrize("kinds", list(pairwise(TYPES)), ids=str)
+def test_gates_and_up_projections_of_two_types_stay_packed_and_exact(kinds, path, caplog):
+    stacks = [torch.randn(4, 256, 256).numpy() / 20 for _ in kinds]
+    types = [gguf.GGMLQuantizationType[each] for each in kinds]
+    parts = [(blocks_like(*each), each[1]) for each in zip(stacks, types, strict=True)]
+    names = ["blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight"]
+    floats = save_gguf(
+        path, "mixtral", TYPES, lambda _, t: t.update(zip(names, parts, strict=True))
+    )
+    joined = torch.cat([torch.from_numpy(gguf.dequantize(*each)) for each in parts], 1)
+    floats.model.layers[0].mlp.experts.gate_up_proj.data = joined
+    model = MultiLoraModel.from_pretrained(path)
+    assert caplog.text == ""
+    with torch.no_grad():
+        assert relative_error(model(IDS).logits, floats(IDS).logits) < 2e-5
+
+
+def test_mxfp4_stays_packed(path):
+    floats = save_gguf(path, "mixtral", ["MXFP4"])
+    model = MultiLoraModel.from_pretrained(path)
+    assert len(packed_names(model)) == 14
+    torch.testing.assert_close(model.model.state_dict(), floats.state_dict(), rtol=0, atol=0)
 
 
 def test_transformers_reads_the_same_weights(path):
@@ -149,7 +174,7 @@ def test_a_setting_gives_the_model_that_it_describes(name, config, edit, path):
 )
 def test_what_transformers_would_pass_over_is_refused(edit, options, cause, path, monkeypatch):
     save_gguf(path, "qwen2", edit=edit, **options)
-    monkeypatch.setattr("ctx2lora.checkpoints.gguf.model.MODEL_TYPES", {})
+    monkeypatch.setattr("ctx2lora.checkpoints.gguf.model.ARCHITECTURES", {})
     with pytest.raises(Ctx2LoraError, match=cause):
         load_model(min(path.parent.iterdir()))
 
@@ -183,7 +208,7 @@ def test_another_type_is_widened_with_a_notice(path, caplog):
 
 def test_another_architecture_is_left_to_transformers_with_a_notice(path, caplog, monkeypatch):
     floats = save_gguf(path, "qwen2", ["Q8_0"])
-    monkeypatch.setattr("ctx2lora.checkpoints.gguf.model.MODEL_TYPES", {})
+    monkeypatch.setattr("ctx2lora.checkpoints.gguf.model.ARCHITECTURES", {})
     torch.testing.assert_close(load_model(path).state_dict(), floats.state_dict())
     assert "architecture 'qwen2'" in caplog.text
 
