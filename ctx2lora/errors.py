@@ -40,9 +40,9 @@ def reported_as(cause: str, *kinds: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def only_errors_logged() -> Iterator[None]:
-    """For a model that is not the user's, of which transformers' warnings would mislead."""
-    logger = logging.getLogger("transformers")
+def only_errors_logged(package: str) -> Iterator[None]:
+    """For work on a model that is not the user's, where that package's warnings would mislead."""
+    logger = logging.getLogger(package)
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

@@ -46,7 +46,8 @@ def confirm(model: Any, family: Reader) -> None:
     """Raises `Unsupported`, which names the first projection at which the two differ."""
     twin = narrow_twin(model, family)
     _randomise(twin)
-    patch = Patch(twin)
+    with only_errors_logged("ctx2lora"):
+        patch = Patch(twin)
     reader = type(family)(twin, patch)
     try:
         program = reader.read()
@@ -105,7 +106,7 @@ def _their_values(
     # Each row runs alone, since LongRoPE chooses its frequencies for a whole batch.
     for ids, at in zip(token_ids[:, None], positions[:, None], strict=True):
         try:
-            with only_errors_logged():  # such as that the twin's own kernels are slow
+            with only_errors_logged("transformers"):  # such as that the twin's own kernels are slow
                 out = twin(input_ids=ids, position_ids=at, use_cache=False, return_dict=True)
         except Exception as error:  # only transformers' code runs here
             raise _does_not_run(twin, error) from error

@@ -38,7 +38,7 @@ def load_shapes(name: str, dtype: torch.dtype | None, quantize: str | None) -> A
     if quantize or is_gguf(name) or any(hasattr(each, "quantization_config") for each in owners):
         try:
             _keep_first_layers(config.get_text_config(), stored_kinds(name))
-            with only_errors_logged():  # or transformers would list every later layer's tensors
+            with only_errors_logged("transformers"):  # or it would list the later layers' tensors
                 return load_model(name, config=config, dtype=dtype or "auto", quantize=quantize)
         except Ctx2LoraError as error:
             if quantize:
