@@ -204,7 +204,9 @@ _OPS = {
     "step in prefill: a window and a soft cap": _step_op([(9, 16)], window=7, softcap=3.0),
     "step with experts": _step_op([(4, 1), (0, 1)], experts=2),
     "step with sinks and a clamped gate": _step_op([(4, 2)], experts=2, is_gpt_oss=True),
-    "step with a convolution and a delta rule": _step_op([(9, 1), (3, 20)], delta=(1, 2, 16, 16)),
+    "step with a convolution and a delta rule": _step_op(
+        [(9, 1), (3, 20)], layers=2, delta=(1, 2, 16, 16)
+    ),
     "step with packed weights": _step_op([(4, 1)], is_plain=True, schemes=["Q4_0", "Q8_0"]),
     "patched layers: norm, gate, attention": _CheckedOp(_patched_layers, is_on_gpu=False),
 }

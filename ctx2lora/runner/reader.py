@@ -67,6 +67,8 @@ class Reader:
     narrow_sizes: ClassVar[dict[str, int]] = {}
     # Whether the model's code takes the hidden size for the width of all the heads together.
     heads_span_hidden: ClassVar[bool] = False
+    # Whether its `generate` computes the keys again at LongRoPE's limit, as the runner would.
+    recomputes_long_keys: ClassVar[bool] = False
 
     def __init__(self, model: Any, patch: Patch) -> None:
         paths = {module: path for path, module in model.named_modules()}
@@ -163,6 +165,8 @@ class Reader:
 
     def _long_rope(self, rotary: ops.Rotary) -> ops.Rotary:
         """The module's `inv_freq` holds whichever of the two sets it has used last."""
+        if not self.recomputes_long_keys:
+            raise Unsupported("its `generate` keeps the earlier keys past LongRoPE's limit")
         module = self.body.rotary_emb
         self._rope_limit = limit = module.config.rope_parameters["original_max_position_embeddings"]
         long, _ = ROPE_INIT_FUNCTIONS["longrope"](module.config, "cpu", seq_len=limit + 1)

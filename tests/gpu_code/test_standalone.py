@@ -1,10 +1,12 @@
 """The CUDA sources in emulation and the CPU kernels, on the shared cases, under sanitizers."""
 
 import shutil
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
+import torch.nn.functional as F
 from kernel_cases import (
     DTYPES,
     ISAS,
@@ -168,10 +170,45 @@ def test_cpu_paged_attention(
     keys, values = cache[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length].double()
     distance = torch.arange(position, length)[:, None] - torch.arange(length)
     mask = (distance >= 0) & (distance < (window or length))
-    expected = torch.nn.functional.scaled_dot_product_attention(
+    expected = F.scaled_dot_product_attention(
         queries.transpose(0, 1).double(), keys, values, mask, scale=0.25, enable_gqa=True
     )
     assert_close(out, expected.transpose(0, 1), dtype)
+
+
+@pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])
+@pytest.mark.parametrize(
+    ("heads", "key", "value", "taps", "tokens", "kept"),
+    [(1, 7, 5, 2, 1, 0), (3, 20, 70, 4, 37, 16), (2, 128, 128, 4, 2, 1)],
+)
+def test_cpu_recurrent_layers(programs, isa, heads, key, value, taps, tokens, kept):
+    columns = 2 * key + heads * value
+    x, weight = torch.randn(tokens, columns), torch.randn(columns, taps)
+    history, states = torch.randn(3, taps - 1, columns), torch.randn(3, heads, key, value)
+    (beta, dt), (a_log, dt_bias) = torch.randn(2, tokens, heads), torch.randn(2, heads)
+    found = programs[isa].run(
+        "recurrent", heads=heads, key_width=key, value_width=value, taps=taps, tokens=tokens,
+        kept=kept, x=x, weight=weight, history=history, mixed=torch.zeros_like(x), beta=beta, dt=dt,
+        a_log=a_log, dt_bias=dt_bias, states=states, out=torch.zeros(tokens, heads, value),
+    )  # fmt: skip
+    inputs = torch.cat([history[0], x])
+    assert torch.equal(found["history"][1], inputs[tokens:])
+    assert torch.equal(found["history"][2], inputs[kept : kept + taps - 1])
+    mixed = F.silu((inputs.double().unfold(0, taps, 1) * weight).sum(-1))
+    queries, keys, values = mixed.split([key, key, heads * value], 1)
+    decays = (-a_log.double().exp() * F.softplus(dt.double() + dt_bias)).exp()
+    state, close = states[0].double(), partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+    for token in range(tokens):
+        if token == kept:
+            close(found["states"][2].double(), state)
+        q, k = (
+            each[token] / (each[token].square().sum() + 1e-6).sqrt() for each in (queries, keys)
+        )
+        state = state * decays[token, :, None, None]
+        error = (values[token].view(heads, value) - k @ state) * beta[token, :, None].sigmoid()
+        state = state + k[:, None] * error[:, None]
+        close(found["out"][token].double(), q @ state / key**0.5)
+    close(found["states"][1].double(), state)
 
 
 @pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])

@@ -10,6 +10,8 @@ from ctx2lora_kernels.step import View
 
 
 class Phi3(Llama):
+    recomputes_long_keys = True
+
     def qkv(self, x: View, attention: Part) -> list[View]:
         queries = self.config.num_attention_heads * attention.head_dim
         keys = attention.num_key_value_heads * attention.head_dim

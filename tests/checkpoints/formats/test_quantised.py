@@ -49,7 +49,7 @@ def test_each_format_stays_packed_and_is_exact(name, tmp_path, caplog):
         ("awq", "mixtral", True),
         ("w4a16, asymmetric", "qwen2_moe", True),
         ("nf4", "qwen3_moe", True),
-        ("mxfp4", "gpt_oss", False),
+        ("mxfp4", "gpt_oss", True),
     ],
 )
 def test_experts_stay_packed_under_expert_lora(name, architecture, on_runner, tmp_path):

@@ -6,6 +6,7 @@
 #include "cpu/ops/lora_stacked.h"
 #include "cpu/ops/paged_attention.h"
 #include "cpu/ops/quant_linear.h"
+#include "cpu/ops/recurrent.h"
 #include "cpu/ops/routing.h"
 #include "cpu/ops/sample.h"
 #include "cpu/simd/isa/isa.h"
@@ -97,6 +98,38 @@ void run_attention(Buffers& b, Dtype dtype) {
                   {{b.data("out"), dtype}, heads * head_dim}, {3, run_on_new_threads});
 }
 
+// One chunk goes through both layers. It resumes from place 0, ends in 1, and keeps a copy in 2.
+void run_recurrent(Buffers& b, Dtype dtype) {
+  const int64_t heads = b.integer("heads"), taps = b.integer("taps");
+  const int64_t key = b.integer("key_width"), value = b.integer("value_width");
+  const int64_t columns = 2 * key + heads * value;
+  const std::vector<RecurrentChunk> chunks{{0, b.integer("tokens"), 0, 1, 2, b.integer("kept")}};
+  const auto at = [&](const char* name) { return Pointer{b.data(name), dtype}; };
+  const Threads threads{3, run_on_new_threads};
+  short_conv({.inputs = {{{at("x"), columns}, columns}},
+              .weight = at("weight"),
+              .bias = {},
+              .columns = columns,
+              .taps = taps,
+              .with_silu = true,
+              .states = {b.data<float>("history"), (taps - 1) * columns},
+              .out = {at("mixed"), columns}},
+             chunks, threads);
+  const auto mixed = [&](int64_t first, int64_t count, int64_t width) {
+    return HeadRows{{at("mixed") + first, columns}, count, width, width};
+  };
+  gated_delta({.query = mixed(0, 1, key),
+               .key = mixed(key, 1, key),
+               .value = mixed(2 * key, heads, value),
+               .beta = {{at("beta"), heads}, 1, heads, heads},
+               .dt = {{at("dt"), heads}, 1, heads, heads},
+               .a_log = at("a_log"),
+               .dt_bias = at("dt_bias"),
+               .states = {b.data<float>("states"), heads * key * value},
+               .out = {at("out"), heads * value}},
+              chunks, threads);
+}
+
 int main(int, char** arguments) {
   Buffers b;
   const std::string op = arguments[1];
@@ -105,6 +138,7 @@ int main(int, char** arguments) {
   if (op == "packed") run_packed(b, dtype);
   if (op == "stacked") run_stacked(b, dtype);
   if (op == "attention") run_attention(b, dtype);
+  if (op == "recurrent") run_recurrent(b, dtype);
   if (op == "sample") {
     const Sampling settings{1, double(b.integer("min_p")), double(b.integer("top_k")),
                             double(b.integer("top_p"))};
