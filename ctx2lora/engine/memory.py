@@ -19,6 +19,7 @@ CACHE_FRACTION, GPU_POOL_FRACTION = 0.25, 0.15
 GPU_CACHE_FRACTION, BESIDE_A_GROWING_POOL = 0.8, 0.5
 # Kept recurrent states get this much for each byte of keys and values, and at least a few places.
 KEPT_STATES_SHARE, MIN_KEPT_STATES = 0.5, 4
+KEPT_WINDOWS_SHARE = 0.25  # of the cache's tokens, for the last windows of cached prefixes
 RUNNING_STATES_FRACTION = 1 / 3  # of the cache's memory, at most, if the sizes are left to us
 # Sampling takes three fp32 values for each logit: itself, its logprob, and working memory.
 SAMPLING_BYTES = 12
@@ -41,6 +42,7 @@ def cache_layout(program: Program | None, limits: CacheLimits) -> CacheLayout:
     for window in program.windows:
         # A window may lie across one block more. Two prompts may be under way beside the decodes.
         needed = sequences * (blocks_for(window) + 1) + 2 * blocks_for(batch_tokens)
+        needed += int(KEPT_WINDOWS_SHARE * num_blocks)
         # After a failure, recurrent states are computed again in the blocks that a request holds.
         slides = window and not program.is_recurrent
         groups.append(

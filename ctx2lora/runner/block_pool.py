@@ -16,6 +16,7 @@ class BlockPool:
         self._num_touched = 0  # no block from this id on has ever been taken
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self._expendable: OrderedDict[int, None] = OrderedDict()  # those of them that go before all
 
     @property
     def num_free(self) -> int:
@@ -31,6 +32,7 @@ class BlockPool:
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._evictable.pop(block, None)
+            self._expendable.pop(block, None)
             self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
 
     def take(self) -> int:
@@ -41,18 +43,22 @@ class BlockPool:
             block = self._num_touched
             self._num_touched += 1
         else:
-            block, _ = self._evictable.popitem(last=False)
+            block = next(iter(self._expendable or self._evictable))
+            del self._evictable[block]
+            self._expendable.pop(block, None)
             del self.block_by_key[self._key_by_block.pop(block)]
         self.ref_counts[block] = 1
         return block
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], is_expendable: bool = False) -> None:
         # The last block is evicted first, since it is of no use without those before it.
         for block in reversed(blocks):
             if (holders := self.ref_counts.pop(block)) > 1:
                 self.ref_counts[block] = holders - 1
             elif block in self._key_by_block:
                 self._evictable[block] = None
+                if is_expendable:
+                    self._expendable[block] = None
             else:
                 self._empty.append(block)
 
@@ -65,4 +71,5 @@ class BlockPool:
             del self._key_by_block[block]
             if block in self._evictable:
                 del self._evictable[block]
+                self._expendable.pop(block, None)
                 self._empty.append(block)

@@ -8,6 +8,9 @@ each group. A group with a window holds only the blocks that the next chunk can 
     window    | given back  | held | held | held | held |   to come   |
                                [ window ][ next chunk ]
 
+A block that was given back stays in the prefix cache. Those from the middle of a prompt are evicted
+first, since a later prompt needs only the one window before the point where it resumes.
+
 Recurrent states have *places*, which are counted like blocks. A sequence has one of its own, and
 the others keep states for the prefix cache.
 
@@ -113,6 +116,7 @@ class BlockManager:
         for pool, table in zip(self.pools, prefix.tables, strict=True):
             pool.share(table.held)
         sequence.block_tables, sequence.num_computed = prefix.tables, prefix.num_tokens
+        sequence.forks = prefix.num_tokens, prefix.num_seen, sequence.length
         place = source = 0
         if self.places.size:
             self.places.share([] if prefix.state is None else [prefix.state])
@@ -134,7 +138,9 @@ class BlockManager:
         groups = list(zip(self.pools, sequence.block_tables, needed, strict=True))
         for (pool, table, _), window in zip(groups, self._windows, strict=True):
             if window and (first := _first_visible(sequence.num_computed, window)) > table.first:
-                pool.release(table[table.first : first][::-1])
+                for position in range(table.first, first):
+                    is_wanted = _is_seen_from(sequence.forks, position, window)
+                    pool.release([table[position]], is_expendable=not is_wanted)
                 table.first = first
         if any(count - len(table) > pool.num_free for pool, table, count in groups):
             return False
@@ -168,6 +174,14 @@ class BlockManager:
 def _first_visible(num_computed: int, window: int) -> int:
     """The first block that a sequence's next token attends to."""
     return max(num_computed + 1 - window, 0) // BLOCK_SIZE if window else 0
+
+
+def _is_seen_from(forks: Sequence[int], position: int, window: int) -> bool:
+    """Whether a prompt needs this block to resume at one of the forks, or a little before it."""
+    return any(
+        _first_visible(fork - 2 * BLOCK_SIZE, window) <= position < blocks_for(fork)
+        for fork in forks
+    )
 
 
 def _places(sequence: PagedSequence) -> list[int]:

@@ -32,6 +32,7 @@ class PagedSequence:
     block_tables: list[BlockTable] = field(default_factory=list)  # empty while it holds no blocks
     info: SequenceInfo | None = None  # for its next step, if the model needs one
     chunk_end: int = 0  # a chunk that starts before this token ends there at the latest
+    forks: tuple[int, ...] = ()  # the positions at which other prompts are likely to part from it
 
     @property
     def length(self) -> int:

@@ -138,10 +138,27 @@ def test_a_window_gives_back_the_blocks_behind_it(architecture, served):
     s, prompt = served(architecture), prompt_of(300)
     engine = Engine(s.model, cache_tokens=1024, batch_size=2, batch_tokens=32)
     groups = engine.core.scheduler.blocks.layout.groups
-    assert {group.num_blocks for group in groups if group.window} == {8}
+    assert {group.num_blocks for group in groups if group.window} == {8 + 64 // 4}
     assert s.check(engine, [prompt, prompt_of(200)], ["a", "b"], 3) == [0, 0]
     turn = prompt_of(200) + s.alone(prompt_of(200), "b", 3)
     assert s.check(engine, [turn], ["b"], 2) == [192]
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "gemma3"])
+def test_the_middles_of_prompts_do_not_evict_the_windows_that_others_resume_from(architecture):
+    model = MultiLoraModel(tiny_model(architecture, sliding_window=32))
+    engine = Engine(model, cache_tokens=4096, batch_size=1, batch_tokens=64)
+
+    def answer(prompt):
+        return engine.generate([prompt], max_new_tokens=40, ignore_eos=True)[0]
+
+    system = prompt_of(160)
+    chats = [system + prompt_of(640, seed) for seed in range(1, 6)]
+    answers = list(map(answer, chats))
+    assert [each.cached_tokens for each in answers] == [0, 160, 160, 160, 160]
+    turns = [chat + each.token_ids + [5] for chat, each in zip(chats, answers, strict=True)]
+    assert [answer(turn).cached_tokens for turn in turns[:3]] == [832] * 3
+    assert answer(chats[4] + [5, 6]).cached_tokens == 800  # a template may drop the answer's start
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "gpt_oss"])
@@ -158,6 +175,6 @@ def test_the_default_cache_fills_its_share_of_the_memory(architecture, served, m
             keys[0] // 2 // sum(block_bytes(program)[1:]), engine.core.cache_tokens // 16
         )
     else:
-        assert (
-            engine.core.cache_tokens // BLOCK_SIZE * block_bytes(program)[1] == last > 2 * keys[0]
-        )
+        blocks, running = engine.core.cache_tokens // BLOCK_SIZE, 4 * 2 + 2 * 2
+        windowed, whole = block_bytes(program)
+        assert (keys[0], last) == ((running + blocks // 4) * windowed, blocks * whole)

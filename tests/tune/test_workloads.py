@@ -19,6 +19,7 @@ from ctx2lora.bench.gpu.tune.worker import Failure
 from ctx2lora.bench.gpu.tune.workloads import workloads_for
 from ctx2lora.diagnostics import doctor
 from ctx2lora.engine.executors.gpu import GpuExecutor
+from ctx2lora.engine.memory import CacheLimits, cache_layout
 from ctx2lora.engine.memory import _GPU_BATCHES
 from ctx2lora.runner.cuda_graphs import StepGraphs
 from ctx2lora.runner.tuned import model_kind
@@ -97,7 +98,9 @@ def test_the_engines_graphs_find_an_entry_for_every_key(name, tmp_path, monkeypa
     monkeypatch.setattr(StepGraphs, "_call", lambda *arguments: make_call(*arguments)())
     model = MultiLoraModel.from_pretrained(path, dtype=HALF, quantize=quantize)
     with compiling.dry_launches():
-        GpuExecutor(model.runner_choice.get(), model.runtime.pool, 8, 1, 50, 4)
+        runner = model.runner_choice.get()
+        layout = cache_layout(runner.program, CacheLimits(8, 1, 50))
+        GpuExecutor(runner, model.runtime.pool, layout, 1, 50, 4)
     assert {key.tokens for key in asked} >= {1, 50}
     assert [key for key, (candidates, chosen) in asked.items() if chosen != candidates[-1]] == []
     assert model_kind(model.model) == sketch.kind

@@ -46,6 +46,9 @@ class Description(NamedTuple):
 
     def add_experts(self, count_field: str) -> None:
         self.settings.required("expert_used_count")
+        for name, tensor in self.tensors.items():  # older files do not state the experts' width
+            if name.endswith("ffn_down_exps.weight"):
+                self.fields["moe_intermediate_size"] = tensor.shape[-1]
         self.fields.update({name: n for name, n in self.settings.present(_EXPERTS).items() if n})
         self.fields[count_field] = self.settings.required("expert_count")
 

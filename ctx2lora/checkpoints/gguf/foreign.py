@@ -10,6 +10,7 @@ from typing import Any
 from ctx2lora.checkpoints.gguf.config import layer_count
 from ctx2lora.checkpoints.gguf.file import GgufFile
 from ctx2lora.checkpoints.gguf.settings import GgufSettings
+from ctx2lora.checkpoints.gguf.stored_forms import tensor_names
 from ctx2lora.errors import Ctx2LoraError
 
 # These settings need no check, because the tensors would not fit if they were read wrongly.
@@ -34,8 +35,6 @@ def _check_settings(settings: GgufSettings, config: Any) -> None:
     """Looks for each setting's value in the whole config, since fields' names vary by family."""
     values = [*_values(config.to_dict()), *_rotary_widths(config)]
     layer_count(settings)
-    if settings.architecture == "phi3":  # llama.cpp gives it no window either
-        settings.by_layer("attention.sliding_window")
     for key, value in settings.unused().items():
         if key.endswith(_SIZES) or isinstance(value, list) or value == "none":
             continue
@@ -76,7 +75,7 @@ def _check_tensors(file: GgufFile, model: Any) -> None:
     state = model.state_dict(keep_vars=True)
     held = state.values() if "output.weight" in stored else set(state.values())
     if sum(math.prod(each.shape) for each in stored.values()) > sum(t.numel() for t in held):
-        names = settings.tensor_names(layers)
+        names = tensor_names(settings.architecture, layers)
         used = {names.get_name(key, try_suffixes=(".weight", ".bias")) for key in state}
         unused = min(stored.keys() - used, key=lambda name: ("_exps" in name, name), default="some")
         raise Ctx2LoraError(f"it passes over tensors of the file, such as {unused}")

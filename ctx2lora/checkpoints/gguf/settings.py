@@ -71,11 +71,6 @@ class GgufSettings:
         if not math.isclose(self.get(key, wanted), wanted, rel_tol=1e-6):
             raise self.unsupported(key)
 
-    def tensor_names(self, layers: int) -> gguf.TensorNameMap:
-        """The gguf package's table from transformers' names to the file's."""
-        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        return gguf.get_tensor_name_map(numbers[self.architecture], layers)
-
     def name(self, key: str) -> str:
         return f"{self.architecture}.{key}"
 

@@ -52,13 +52,18 @@ def distinct_tensors(model: Any) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in names.items()}
 
 
+def tensor_names(architecture: str, layers: int) -> gguf.TensorNameMap:
+    """The gguf package's table from transformers' names to the file's."""
+    numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(numbers[architecture], layers)
+
+
 class StoredForms:
     """`present` has the names in a file, and decides among alternatives."""
 
     def __init__(self, architecture: str, config: Any, present: Container[str] = ()) -> None:
         self._architecture, self._config, self._present = architecture, config, present
-        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        self._names = gguf.get_tensor_name_map(numbers[architecture], config.num_hidden_layers)
+        self._names = tensor_names(architecture, config.num_hidden_layers)
 
     def of(self, name: str, shape: torch.Size) -> StoredForm:
         form, architecture = StoredForm(self._parts(name)), self._architecture
