@@ -27,8 +27,9 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def("lora_linear(Tensor x, Tensor[] weights, Tensor?[] biases, " LORA_ARGUMENTS
         ") -> Tensor[]");
   m.def("lora_add_(Tensor(a!)[] outs, Tensor x, " LORA_ARGUMENTS ") -> ()");
-  m.def("lora_backward(Tensor grad, Tensor x, " WEIGHT
-        ", Tensor? bias, bool needs_factors, " LORA_ARGUMENTS ") -> (Tensor, Tensor)");
+  m.def(
+      "lora_factor_gradients(Tensor grad, Tensor x, Tensor offsets, SymInt size, int "
+      "experts, " LORA_ARGUMENTS ") -> Tensor");
   m.def("lora_shrink_(Tensor(a!) shrunk, Tensor x, Tensor[] a, " SLOT_ARGUMENTS ") -> ()");
   m.def("lora_expand_(Tensor(a!) out, Tensor shrunk, Tensor[] b, int offset, " SLOT_ARGUMENTS
         ") -> ()");
@@ -41,9 +42,7 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
         ") -> Tensor");
   m.def("experts_down(Tensor hidden, " EXPERT_ARGUMENTS
         ", Tensor topk_weights, " OPTIONAL_LORA_ARGUMENTS ") -> Tensor");
-  m.def("experts_backward(Tensor grad, Tensor x, " WEIGHT
-        ", Tensor topk_ids, bool needs_weight, "
-        "bool needs_factors, " OPTIONAL_LORA_ARGUMENTS ") -> (Tensor, Tensor, Tensor, Tensor)");
+  m.def("experts_weight_gradient(Tensor grad, Tensor x, Tensor topk_ids, int experts) -> Tensor");
   m.def(
       "sum_choices(Tensor projected, Tensor topk_ids, Tensor topk_weights, int experts) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");

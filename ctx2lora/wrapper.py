@@ -10,13 +10,14 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ctx2lora.adapters.mixture import Name, checked_mixture
+from ctx2lora.adapters.adapter import Adapter
+from ctx2lora.adapters.mixture import Mixture, Name, checked_mixture
 from ctx2lora.checkpoints.loading import load_model
 from ctx2lora.errors import Ctx2LoraError, brief, require_whole
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.call import Call
-from ctx2lora.model.changes import converting, evict_outdated
+from ctx2lora.model.changes import converting, single_names
 from ctx2lora.model.compiled import CompiledModel
 from ctx2lora.model.labels import label_count
 from ctx2lora.model.layout import UNKNOWN
@@ -28,6 +29,8 @@ from ctx2lora.model.pipelines import let_pipelines_take_names
 from ctx2lora.model.rows.probe import forget_failure, probed_layout
 from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import float_dtype
+from ctx2lora.model.training.calls import follow_checkpoints, held_for_backward, trainable_by_site
+from ctx2lora.model.training.parameters import TrainableAdapter
 from ctx2lora.model.using import Held, UsingBlock
 from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.generate import try_on_runner
@@ -38,7 +41,7 @@ _SETTINGS_METHODS = ("can_generate", "_prepare_generation_config")
 
 
 class MultiLoraModel(nn.Module):
-    """Wraps and patches a loaded model, for inference. Any thread may call any method.
+    """Wraps and patches a loaded model. Any thread may call any method.
 
     `pool_bytes` reserves that much for adapters on each of the model's devices, and the least
     recently used ones make room for others; without it the pool grows as needed.
@@ -127,12 +130,26 @@ class MultiLoraModel(nn.Module):
         *,
         subfolder: str | None = None,
         revision: str | None = None,
+        is_trainable: bool = False,
     ) -> None:
         """Load a PEFT folder, hub id or `Adapter`, replacing any adapter of that name.
 
         An adapter that cannot be applied in full is refused, and nothing changes.
         """
-        self.runtime.load(source, adapter_name, subfolder, revision)
+        load = self.runtime.load_trainable if is_trainable else self.runtime.load
+        load(source, adapter_name, subfolder, revision)
+
+    def add_adapter(self, adapter_name: str, config: Any, seed: int = 0) -> None:
+        """Make a trainable adapter, initialised as in PEFT, from a `peft.LoraConfig` or a dict."""
+        self.runtime.add_trainable(adapter_name, config, require_whole("seed", seed, 0) % 2**64)
+
+    def adapter_parameters(self, adapter_name: str) -> list[nn.Parameter]:
+        """A trainable adapter's parameters, in fp32. Each call uses their values at its start."""
+        return list(self.runtime.trainable(adapter_name).parameters)
+
+    def get_adapter(self, adapter_name: str) -> Adapter:
+        """A copy of a trainable adapter as it is now, to save or to load elsewhere."""
+        return self.runtime.trainable(adapter_name).snapshot()
 
     def register_adapter(
         self,
@@ -149,7 +166,7 @@ class MultiLoraModel(nn.Module):
         """Forget an adapter. Calls that are using it finish with it."""
         if not isinstance(adapter_name, str):
             raise Ctx2LoraError(f"{brief(adapter_name)} cannot name an adapter")
-        self.runtime.pool.delete(adapter_name)
+        self.runtime.delete(adapter_name)
 
     def compile(
         self,
@@ -240,6 +257,8 @@ class MultiLoraModel(nn.Module):
             super()._apply(fn, recurse)
         self.runtime.pool.move(fn)
         self.runtime.follow_dtype()
+        for trainable in list(self.runtime.trainables.values()):
+            trainable.follow_devices()
         return self
 
     def _receive(self, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -252,7 +271,7 @@ class MultiLoraModel(nn.Module):
     @contextmanager
     def _holding(self, names: list[Name | None]) -> Iterator[Held]:
         slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, names)))}
-        evict_outdated(self.runtime.pool, slots)
+        self.runtime.follow_weights(slots)
         with self.runtime.pool.pin(list(slots)) as pinned:
             yield Held(pinned, names, [-1 if name is None else slots[name] for name in names])
 
@@ -262,8 +281,26 @@ class MultiLoraModel(nn.Module):
         """Those that the call names, or else those of this thread's `using` block."""
         block = self.runtime.patch.current.batch
         if names is None and isinstance(block, UsingBlock):
-            return nullcontext(block.for_rows(rows))
+            held, trainables = block.for_rows(rows), self.runtime.trainables
+            if trainables and not single_names(held.names).isdisjoint(trainables):
+                return self._holding(held.names)  # an optimiser may have stepped inside the block
+            return nullcontext(held)
         return self._holding(checked_names(names, rows))
+
+    def _trained_by_slot(self, held: Held) -> list[TrainableAdapter | None]:
+        """The adapters that get gradients from a call. It is empty if none does."""
+        trainables = self.runtime.trainables
+        if not trainables or not torch.is_grad_enabled():
+            return []
+        names = list(dict.fromkeys(filter(None, held.names)))
+        for mixture in (name for name in names if isinstance(name, Mixture)):
+            if trained := single_names([mixture]) & trainables.keys():
+                raise Ctx2LoraError(
+                    f"a mixture passes no gradients to {min(trained)!r}; call it under "
+                    "torch.no_grad(), or give the row that adapter alone"
+                )
+        by_slot = [trainables.get(name) if isinstance(name, str) else None for name in names]
+        return by_slot if any(by_slot) else []
 
     @contextmanager
     def _calling(
@@ -288,8 +325,13 @@ class MultiLoraModel(nn.Module):
         compiled = self._compiled if is_whole and not reruns_hooks else None
         main_input = _main_input(method, args, kwargs)
         rows = None if main_input is None else len(main_input)
-        with torch.no_grad(), self._adapters_of_call(names, rows) as held:
+        with self._adapters_of_call(names, rows) as held:
             pinned, _, ids = held
+            trainable_at = None
+            if not generates and (trained := self._trained_by_slot(held)):
+                pinned, compiled = held_for_backward(runtime.pool, pinned), None
+                trainable_at = trainable_by_site(trained, pinned)
+                follow_checkpoints(self.model, patch.current)
             if pinned.residents and _is_capturing():
                 raise Ctx2LoraError(
                     "a call's tables do not outlive it; "
@@ -305,9 +347,9 @@ class MultiLoraModel(nn.Module):
             if pinned.residents or needs_rows:
                 options = {"generates": generates, "needs_rows": needs_rows}
                 layout = probed_layout(method, patch, args, kwargs, len(ids), **options)
-            batch = AdaptedBatch(pinned, ids, copies, may_compile, layout)
+            batch = AdaptedBatch(pinned, ids, copies, may_compile, layout, trainable_at)
             try:
-                with patch.running(batch):
+                with torch.set_grad_enabled(batch.is_training), patch.running(batch):
                     yield Call(runtime, method, batch, main_input, args, kwargs, compiled, labels)
             except Exception:
                 forget_failure(patch, layout)

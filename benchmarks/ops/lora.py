@@ -22,7 +22,7 @@ from ctx2lora.bench.harness.shapes import (
     require_room,
 )
 from ctx2lora.bench.harness.targets import Target
-from ctx2lora.bench.ops import lora_peers
+from ctx2lora.bench.ops import backward, lora_peers
 from ctx2lora_kernels import batched_lora
 from ctx2lora_kernels.testing.cases import TOLERANCE, LoraCase, LoraProblem, relative_error
 
@@ -60,7 +60,13 @@ def assign_slots(rows: int, spread: str, adapters: int) -> list[int]:
     return sorted(map(numbers.__getitem__, drawn))
 
 
-def run(sweep: Sweep, quantization: Quantization, delta_only: bool, settings: Settings) -> Report:
+def run(
+    sweep: Sweep,
+    quantization: Quantization,
+    delta_only: bool,
+    is_backward: bool,
+    settings: Settings,
+) -> Report:
     workloads = dict(_workloads(sweep, quantization))
     cases = {name: case for name, (case, _) in workloads.items()}
     require_room({name: _bytes_needed(case) for name, case in cases.items()}, settings.device)
@@ -68,11 +74,15 @@ def run(sweep: Sweep, quantization: Quantization, delta_only: bool, settings: Se
     def figures() -> Iterator[Result | Target]:
         for name, (case, parameters) in settings.progress(list(workloads.items())):
             problem = LoraProblem(case, settings.dtype, str(settings.device), zero_base=delta_only)
-            yield measure(name, parameters, problem, quantization, delta_only, settings)
+            if is_backward:
+                yield backward.measure(name, parameters, problem, _work(problem), settings)
+            else:
+                yield measure(name, parameters, problem, quantization, delta_only, settings)
         widest = max(cases.values(), key=lambda case: case.inputs * len(case.ranks))
         yield from _accuracy_targets(widest, settings.device)
 
     title = "LoRA deltas" if delta_only else f"A linear layer with LoRA{quantization}"
+    title += ", forward and backward" * is_backward
     return settings.report(title, op_name(delta_only), figures())
 
 
@@ -111,6 +121,13 @@ def _bytes_needed(case: LoraCase) -> int:
     both, rows = case.inputs + case.widths[0], len(case.ids)
     parameters = case.inputs * case.widths[0] + sum(case.ranks) * both
     return 32 * parameters + rows * both * (48 * case.length + 4 * case.ranks[0])
+
+
+def _work(p: LoraProblem) -> tuple[float, float, float]:
+    (outputs, inputs), tokens = p.weights[0].shape, p.x.shape[:2].numel()
+    factors = statistics.mean(p.case.ranks) * (inputs + outputs)
+    size = p.weights[0].nbytes + p.pool.factors.nbytes + tokens * (inputs + outputs) * p.x.itemsize
+    return size, 2 * tokens * inputs * outputs, 2 * tokens * factors
 
 
 def measure(

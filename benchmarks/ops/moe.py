@@ -25,7 +25,7 @@ from ctx2lora.bench.harness.shapes import (
     shape_name,
 )
 from ctx2lora.bench.harness.user_checks import Arguments, NextStep, OtherBatch, UserChecks
-from ctx2lora.bench.ops import moe_peers, vllm_peers
+from ctx2lora.bench.ops import backward, moe_peers, vllm_peers
 from ctx2lora.bench.ops.moe_adapters import StackedFactors, random_adapters, segment_loop
 from ctx2lora.bench.ops.moe_routing import BATCHES, Batches, routings
 from ctx2lora.errors import Ctx2LoraError
@@ -57,11 +57,12 @@ class Sweep(NamedTuple):
     phase: str | None = None
     adapters: Sequence[int] = ()
     ranks: Sequence[int] = ()
+    is_backward: bool = False
 
     @property
     def adapter_sizes(self) -> list[tuple[int, int]]:
-        """Each number of adapters with each rank. Without either option, there are none."""
-        if not self.adapters and not self.ranks:
+        """Each number of adapters with each rank. A forward pass has none unless asked."""
+        if not (self.adapters or self.ranks or self.is_backward):
             return [(0, 0)]
         return list(product(self.adapters or [DEFAULT_ADAPTERS], self.ranks or [DEFAULT_RANK]))
 
@@ -85,9 +86,10 @@ def run(sweep: Sweep, quantization: Quantization, settings: Settings) -> Report:
                 layer = None  # frees its weights first
                 layer = MoeLayer(name, shapes[name], quantization, settings)
             named = routings(shapes[name], count, trace, phase)
-            yield from layer.measure(count, named, sweep.adapter_sizes)
+            measure = layer.measure_backward if sweep.is_backward else layer.measure
+            yield from measure(count, named, sweep.adapter_sizes)
 
-    title = f"A MoE layer{quantization}"
+    title = f"A MoE layer{quantization}" + ", forward and backward" * sweep.is_backward
     if trace:
         title += f", routed as in the {phase} of {', '.join(p.name for p in sweep.traces)}"
     return settings.report(title, "route, sort_by_expert and experts", figures())
@@ -161,6 +163,19 @@ class MoeLayer:
                 self._problem.adapters = random_adapters(self._problem, count, rank)
                 yield self._experts(sizes("experts", routing=routing) | lora, batches)
 
+    def measure_backward(
+        self, tokens: int, named: dict[str, Batches], adapter_sizes: Sequence[tuple[int, int]]
+    ) -> Iterator[Result]:
+        counted = dict.fromkeys((min(count, tokens), rank) for count, rank in adapter_sizes)
+        for (routing, batches), (count, rank) in product(named.items(), counted):
+            p, batches = self._problem, [batches[0].to(self._settings.device)]
+            p.adapters = random_adapters(p, count, rank)
+            self._draw_tokens(batches[0])
+            p.rows = RowTable.from_ids(p.case.slots, LoraPool.pack(p.adapters))
+            sizes: Parameters = {"op": "experts", "shape": self.name, "tokens": tokens}
+            sizes |= {"routing": routing, "adapters": count, "rank": rank}
+            yield backward.measure(_workload(sizes), sizes, p, self._work(batches), self._settings)
+
     def _copies(
         self, up: Tensor, down: Tensor, clone: Callable[[Tensor], Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
@@ -204,16 +219,21 @@ class MoeLayer:
         result = comparison.result(sizes, bytes_moved, 0)
         return replace(result, errors={key.split()[0]: each for key, each in result.errors.items()})
 
-    def _experts(self, sizes: Parameters, batches: Batches) -> Result:
-        p, s, pairs = self._problem, self._settings, batches[0].numel()
-        slots = [t % len(p.adapters) if p.adapters else -1 for t in range(len(batches[0]))]
-        p.case, p.ids = replace(p.case, slots=slots), batches[0]
+    def _draw_tokens(self, ids: Tensor) -> list[int]:
+        """Gives the problem a token for each row of `ids`, and returns their slots."""
+        p, s = self._problem, self._settings
+        slots = [t % len(p.adapters) if p.adapters else -1 for t in range(len(ids))]
+        p.case, p.ids = replace(p.case, slots=slots), ids
         generator = torch.Generator(s.device).manual_seed(0)
         p.x = torch.randn(len(p.ids), 1, p.case.hidden, device=s.device, generator=generator)
         p.x = p.x.to(s.dtype)
         p.weights = torch.randn(p.ids.shape, device=s.device, generator=generator).softmax(-1)
+        return slots
+
+    def _experts(self, sizes: Parameters, batches: Batches) -> Result:
+        p, s, slots = self._problem, self._settings, self._draw_tokens(batches[0])
         comparison = Comparison(_workload(sizes), p.expected()[:, 0], s)
-        limit, expert_size = EXPERT_TOLERANCE[s.dtype], 3 * p.case.hidden * p.case.width
+        limit = EXPERT_TOLERANCE[s.dtype]
 
         def calls(
             make_layer: Callable[..., Any], copies: list[Any], dtype: torch.dtype
@@ -261,13 +281,19 @@ class MoeLayer:
             self._add_bare_peers(comparison, calls, limit)
         user_limit = max(2 * limit, self._quantization.tolerance(0))
         comparison.add_user_peers(user_arguments, user_limit, user_checks)
+        size, base, adapters = self._work(batches)
+        return comparison.result(sizes, size, base + adapters)
+
+    def _work(self, batches: Batches) -> tuple[float, float, float]:
+        """A forward pass's bytes, and the FLOPs of its experts and of their adapters."""
+        p, s, pairs = self._problem, self._settings, batches[0].numel()
         used = sum(len(ids.unique()) for ids in batches) / len(batches) / self._shape.experts
         # Each adapter's factors for an expert are read once, if some token takes both.
         factors = sum(w.rank * sum(w.shape[1:]) for each in p.adapters[:1] for w in each)
-        by_token = torch.tensor(slots, device=s.device)[:, None] * self._shape.experts
+        by_token = torch.tensor(p.case.slots, device=s.device)[:, None] * self._shape.experts
         groups = sum(len((by_token + ids).unique()) for ids in batches) / len(batches)
         size = used * self._size + groups * factors * s.dtype.itemsize
-        return comparison.result(sizes, size, 2 * pairs * (expert_size + factors))
+        return size, 2 * pairs * 3 * p.case.hidden * p.case.width, 2 * pairs * factors
 
     def _add_bare_peers(self, comparison: Comparison, calls: MakeCalls, limit: float) -> None:
         p, s = self._problem, self._settings

@@ -1,5 +1,6 @@
 """`Adapter`, which holds one adapter as PEFT's format describes it, and its files on disk."""
 
+import copy
 import json
 import os
 import shutil
@@ -110,6 +111,15 @@ class Adapter:
             warnings.warn(
                 f"the earlier {', '.join(superseded)} moved to {folder / backup}", stacklevel=2
             )
+
+    def with_tensors(self, convert: Callable[[str, Tensor], Tensor]) -> "Adapter":
+        """The same adapter, with `convert(part, tensor)` in the place of each tensor."""
+        twin = copy.copy(self)
+        twin.modules = {
+            path: {part: convert(part, tensor) for part, tensor in parts.items()}
+            for path, parts in self.modules.items()
+        }
+        return twin
 
     def __repr__(self) -> str:
         base = self.config.fields.get("base_model_name_or_path")

@@ -45,6 +45,7 @@ from ctx2lora_kernels.testing import (
     STEP_TOLERANCE,
     ExpertCase,
     ExpertProblem,
+    GradientProblem,
     LoraCase,
     LoraProblem,
     Spans,
@@ -78,6 +79,13 @@ class Diagnosis:
 def _lora(case: LoraCase, dtype: torch.dtype, device: str, backend: Backend) -> list[Tensor]:
     p = LoraProblem(case, dtype, device)
     return batched_lora(p.x, p.weights, p.pool, p.rows, bias=p.biases, backend=backend)
+
+
+def _gradients(
+    case: LoraCase | ExpertCase, dtype: torch.dtype, device: str, backend: Backend
+) -> list[Tensor]:
+    kind: Any = LoraProblem if isinstance(case, LoraCase) else ExpertProblem
+    return GradientProblem(kind(case, dtype, device)).run(backend)
 
 
 def _logits(dtype: torch.dtype, device: str) -> Tensor:
@@ -195,6 +203,12 @@ _OPS = {
     ),
     "experts in block FP8": _CheckedOp(
         partial(_experts, ExpertCase([0, -1], 2, 2, 160, 32, ranks=[4], scheme="block FP8"))
+    ),
+    "batched_lora, backward": _CheckedOp(
+        partial(_gradients, LoraCase(_ROWS, [4, 32], 256, [192], length=40))
+    ),
+    "experts, backward": _CheckedOp(
+        partial(_gradients, ExpertCase([0, -1, 1], 4, 2, 64, 32, length=5, ranks=[4, 16]))
     ),
     "packed products": _CheckedOp(_packed),
     "sample": _CheckedOp(_sample),

@@ -4,7 +4,6 @@ A row holds several answers, which share the start of their turns and see nothin
 other. So a system turn is computed once, and little is padding.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
@@ -21,7 +20,6 @@ from ctx2lora.model.batch import AdaptedBatch
 from ctx2lora.model.patch.registry import ensure_patched
 from ctx2lora.model.rows.probe import text_layout
 from ctx2lora_kernels import LoraPool, LoraWeights
-from ctx2lora_kernels.lora import Entry, empty_table
 
 ROW_TOKENS = 512  # attention within a row is quadratic
 _PROBES = ([3, 4, 5, 6, 7], [3, 9, 8, 7, 6], [3, 8, 9, 4])
@@ -98,7 +96,6 @@ class Student:
         self._stack, self._patch = Stack(model), ensure_patched(model)
         self._first_layer = first_layer
         self._layout = text_layout(model, self._patch)
-        self._site_indices = {site.path: site.index for site in self._patch.sites}
         self._device, self._dtype = model.device, model.dtype
         config = model.config.get_text_config()
         names = ("sliding_window", "attention_chunk_size", "window_size")
@@ -115,8 +112,7 @@ class Student:
         )
         flat = [answer for each in answers for answer in each]
         skipped = self._skipped_layers if all(len(answer.state) for answer in flat) else 0
-        batch = AdaptedBatch(self._pinned(adapters), list(slots), 1, False, self._layout)
-        with self._patch.running(batch):
+        with self._patch.running(self._batch(adapters, list(slots))):
             logits = self._logits(rows, skipped)
         top_ids = self._padded([row for answer in flat for row in answer.top_ids])
         targets = self._padded([row for answer in flat for row in answer.top_probabilities])
@@ -208,28 +204,16 @@ class Student:
         logits: Tensor = model(**self._inputs(rows)).logits.squeeze(0)
         return logits
 
-    def _pinned(self, adapters: Sequence[Weights]) -> Pinned:
-        """Packs the adapters into a pool for each parent module.
-
-        One pool for all would be slower, because each site's gradient is as large as its pool.
-        """
-        groups = defaultdict(list)
-        for path in adapters[0]:
-            groups[path.rpartition(".")[0]].append(path)
-        table, pools = empty_table(len(adapters), len(self._patch.sites)), []
-        homes = {parent: number for number, parent in enumerate(groups)}
-        for paths in groups.values():
-            pool = LoraPool.pack([[each[path] for path in paths] for each in adapters])
-            table[:, [self._site_indices[path] for path in paths]] = pool.table.cpu()
-            pools.append(pool)
-        return Pinned(
-            [],
-            table,
-            [pool.factors for pool in pools],
-            [homes.get(site.path.rpartition(".")[0], 0) for site in self._patch.sites],
-            max(pool.max_rank for pool in pools),
-            [tuple(Entry(*entry).rank for entry in sites) for sites in table.tolist()],
+    def _batch(self, adapters: Sequence[Weights], slots: list[int]) -> AdaptedBatch:
+        """The factors may be a hypernetwork's outputs, so they are packed for this one pass."""
+        paths = [site.path for site in self._patch.sites]
+        pool = LoraPool.pack([[each.get(path) for path in paths] for each in adapters])
+        ranks = [tuple(each[p].rank if p in each else 0 for p in paths) for each in adapters]
+        pinned = Pinned(
+            [], pool.table.cpu(), [pool.factors], [0] * len(paths), pool.max_rank, ranks
         )
+        trainable_at = pool.trainable.get if pool.trainable else None
+        return AdaptedBatch(pinned, slots, 1, False, self._layout, trainable_at)
 
     def _padded(self, rows: list[Tensor]) -> Tensor:
         return pad_sequence(rows, batch_first=True).to(self._device)

@@ -14,7 +14,7 @@ from ctx2lora.checkpoints.tokenizer.loading import stored_tokenizer
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.inputs import AnswerOptions, InputProcessor, InputProcessors, is_continued
 from ctx2lora.engine.offline import complete
-from ctx2lora.engine.params import MAX_CHOICES, SamplingParams
+from ctx2lora.engine.params import MAX_CHOICES, LogprobsMode, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.grammar import Grammar, parse_grammar
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
@@ -102,6 +102,7 @@ class Engine:
         ignore_eos: bool = False,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
+        logprobs_mode: LogprobsMode = "raw",
         structured_outputs: Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str = "",
@@ -139,6 +140,7 @@ class Engine:
             min_tokens=min_tokens,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
+            logprobs_mode=logprobs_mode,
         )
         asked = AnswerOptions(params, n, _stops(stop), cache_salt=cache_salt, continues_prompt=True)
         with prefixed("structured_outputs"):
@@ -152,6 +154,11 @@ class Engine:
             message = "{} of the prompts failed; prompts[{}]: {}"
             warnings.warn(message.format(len(failed), *min(failed.items())), stacklevel=2)
         return list(map(_completion, requests))
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. A change of an adapter or of the model does not need this."""
+        with self._lock:
+            self.core.scheduler.blocks.unpublish_all()
 
     def answer(
         self,

@@ -8,7 +8,6 @@ from ctx2lora.adapters.pool import Lease, PoolBusy
 from ctx2lora.engine.core import EngineCore
 from ctx2lora.engine.request import Request
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.changes import evict_outdated
 
 
 def complete(
@@ -62,7 +61,7 @@ def complete(
 
     try:
         core.refresh()
-        evict_outdated(pool, leases)
+        core.runtime.follow_weights(leases)
         has_room = True
         while unleased or not core.is_idle:
             if unleased and (has_room or core.is_idle):

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from numbers import Real
-from typing import ClassVar
+from typing import ClassVar, Literal, get_args
 
-from ctx2lora.errors import Ctx2LoraError, require_whole
+from ctx2lora.errors import Ctx2LoraError, require_choice, require_whole
 from ctx2lora_kernels.layers import LogitRules, Sampling
 
 MAX_LOGPROBS, MAX_CHOICES = 20, 128
@@ -20,6 +20,7 @@ RANGES = {
     "frequency_penalty": (-2, 2),
 }
 MAX_BIAS = 100
+LogprobsMode = Literal["raw", "processed"]
 
 
 class BadOption(Ctx2LoraError):
@@ -44,6 +45,7 @@ class SamplingParams:
     min_tokens: int = 0
     logprobs: int | None = None  # how many of the likeliest to give, beside the token itself
     prompt_logprobs: int | None = None
+    logprobs_mode: LogprobsMode = "raw"  # "processed" are those that the token was drawn with
     most_logprobs: ClassVar[float] = MAX_LOGPROBS
 
     def __post_init__(self) -> None:
@@ -56,6 +58,7 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
                 _require_number(name, require_whole(name, count, 0), 0, self.most_logprobs)
+        require_choice("logprobs_mode", self.logprobs_mode, get_args(LogprobsMode))
         if not isinstance(self.logit_bias, Mapping):
             raise Ctx2LoraError("logit_bias must map token ids to numbers")
         for token, bias in self.logit_bias.items():

@@ -5,7 +5,7 @@ Making a `PendingTokens` or a `PendingScores` launches the work and waits for no
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 
 import torch
 from torch import Tensor
@@ -68,18 +68,29 @@ class PendingTokens:
             and not each.finish_reason
         ]
         counts: list[int | None] = [None] * len(requests)
-        raw = []
+        raw, processed = [], []
         if special:
             layers.apply_masks(backend, logits, _masks(special, width))
             for row, each in special:
                 counts[row] = each.params.logprobs
-            raw = [*_log_softmax(logits, counts)]
+            is_raw = [each.params.logprobs_mode == "raw" for each in requests]
+            raw_counts = [n if wanted else None for n, wanted in zip(counts, is_raw, strict=True)]
+            raw = [*_log_softmax(logits, raw_counts)]
             if ruled := _ruled_rows(special, logits):
                 layers.apply_rules(backend, logits, ruled, sampled)
+            processed = [(rows, logits[rows].clone()) for rows in _processed_runs(requests)]
         settings = [each.params.sampling for each in requests]
         out = None if sampled is None else sampled[: len(requests)]
         tokens = layers.sample(backend, logits, settings, _uniforms(requests), out)
-        self._logprobs = _PendingLogprobs(raw, counts, tokens.clamp(min=0)) if raw else None
+        self._logprobs = None
+        if raw or processed:
+            ids = tokens.clamp(min=0)
+            # These come last, since on a GPU a run of raw logprobs may span their rows.
+            drawn_from = (
+                (rows, layers.sampled_logprobs(each, settings[rows.start], ids[rows]))
+                for rows, each in processed
+            )
+            self._logprobs = _PendingLogprobs(chain(raw, drawn_from), counts, ids)
         self._tokens = Download(tokens)
 
     def read(self) -> list[SampledToken]:
@@ -155,6 +166,20 @@ def _log_softmax(logits: Tensor, counts: Counts) -> Iterator[tuple[slice, Tensor
             rows = slice(first, min(first + most, end))
             piece = logits[rows].float()
             yield rows, torch.log_softmax(piece, 1, out=layers.scratch_like(piece))
+
+
+def _processed_runs(requests: Sequence[Request]) -> Iterator[slice]:
+    """Runs of rows that want processed logprobs, and agree in their settings and their count."""
+
+    def wish(row: int) -> object:
+        params = requests[row].params
+        is_wanted = params.logprobs_mode == "processed" and params.logprobs is not None
+        return is_wanted and (params.sampling, params.logprobs)
+
+    for is_wanted, run in groupby(range(len(requests)), wish):
+        if is_wanted:
+            rows = [*run]
+            yield slice(rows[0], rows[-1] + 1)
 
 
 def _masks(requests: Sequence[tuple[int, Request]], width: int) -> dict[int, bytes]:

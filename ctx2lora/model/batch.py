@@ -6,10 +6,11 @@ read. So threads do not interfere with each other, and a failed call leaves noth
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -19,12 +20,14 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.layout import TOKENS, UNKNOWN, RowLayout, RowsLost
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.core import Segments
-from ctx2lora_kernels.lora import LoraArgs, empty_table, sort_rows
+from ctx2lora_kernels.lora import LoraArgs, Trainable, empty_table, sort_rows
 
 Index = tuple[Any, ...]
+TrainableAt = Callable[[int], Trainable | None]  # for a site's index
 MOVE = "move the MultiLoraModel, not the model inside it"
 
 _latest = threading.local()
+_training: "WeakSet[CurrentBatch]" = WeakSet()
 
 
 @torch.compiler.assume_constant_result
@@ -51,6 +54,10 @@ class Batch(ABC):
     @abstractmethod
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
         """The op's arguments for consecutive sites on `x`, or None if no adapter touches them."""
+
+    def trainable_for(self, sites: Sequence[Site]) -> list[Trainable | None]:
+        """What the gradients of these sites' adapters flow to."""
+        return [None] * len(sites)
 
     @abstractmethod
     def has_extras(self, path: str) -> bool:
@@ -80,6 +87,7 @@ class AdaptedBatch(Batch):
         copies: int,
         may_compile: bool,
         layout: RowLayout = UNKNOWN,
+        trainable_at: TrainableAt | None = None,
     ) -> None:
         super().__init__()
         self.layout = layout
@@ -88,7 +96,9 @@ class AdaptedBatch(Batch):
         self._rows, self._copies = len(ids), copies  # in a tuple, dynamo would freeze them
         self._tokens = -1  # the number in the last input that had its rows on the first axis
         self.pinned = pinned
-        self.ids, self.is_training = ids, pinned.factors[0].requires_grad
+        self.ids, self._trainable_at = ids, trainable_at
+        self.is_training = trainable_at is not None
+        self.computes_ahead = not self.is_training  # with gradients, siblings share no call
         self._ranks = _highest_ranks(pinned)
         self.paths_with_extras = {path for each in pinned.residents for path in each.extras}
         self._extras: dict[tuple[str, int], list[tuple[Index, dict[str, Tensor]]]] = {}
@@ -125,9 +135,13 @@ class AdaptedBatch(Batch):
             )
         return LoraArgs(factors, table, first, rows, rank)
 
+    def trainable_for(self, sites: Sequence[Site]) -> list[Trainable | None]:
+        at = self._trainable_at
+        return [None if at is None else at(site.index) for site in sites]
+
     def regrouped(self, ids: list[int], copies: int) -> "AdaptedBatch":
         """A batch of other rows, on the same pinned adapters."""
-        return AdaptedBatch(self.pinned, ids, copies, may_compile=False, layout=self.layout)
+        return AdaptedBatch(self.pinned, ids, copies, False, self.layout, self._trainable_at)
 
     def adapts(self, slot: int, sites: list[int]) -> bool:
         return any(self.pinned.ranks[slot][site] for site in sites)
@@ -210,12 +224,16 @@ class Relay(Batch):
     def __init__(self, whole: AdaptedBatch) -> None:
         super().__init__()
         self.whole, self.vocabulary = whole, whole.vocabulary
+        self.is_training, self.computes_ahead = whole.is_training, whole.computes_ahead
 
     @abstractmethod
     def batch_for(self, path: str, x: Tensor | None) -> Batch: ...
 
     def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
         return self.batch_for(sites[0].path, x).lora_for(sites, x)
+
+    def trainable_for(self, sites: Sequence[Site]) -> list[Trainable | None]:
+        return self.whole.trainable_for(sites)
 
     def has_extras(self, path: str) -> bool:
         return self.batch_for(path, None).has_extras(path)
@@ -241,6 +259,18 @@ class CurrentBatch(threading.local):
             yield
         finally:
             self.batch = outer
+
+    def expects_backward(self, is_expected: bool) -> None:
+        """Says for all threads whether the model's calls may train adapters."""
+        (_training.add if is_expected else _training.discard)(self)
+
+    def refuse_lost_recomputation(self) -> None:
+        """Without its call's batch, a layer that is computed again would give wrong gradients."""
+        if self in _training and torch._C._current_graph_task_id() != -1:
+            raise Ctx2LoraError(
+                "a layer runs again in the backward pass, where its adapters are not known; for "
+                "checkpointing, use the model's gradient_checkpointing_enable()"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CurrentBatch, ()  # a copy of a patched model is in no call

@@ -14,16 +14,21 @@ from ctx2lora.model.sites import float_dtype
 from ctx2lora.model.stamps import Basis
 
 
+def single_names(names: Iterable[Name | None]) -> set[str]:
+    """The adapters that these names use, alone or in mixtures."""
+    single: set[str] = set()
+    for name in filter(None, names):
+        single.update(dict(name) if isinstance(name, Mixture) else [name])
+    return single
+
+
 def evict_outdated(pool: AdapterPool, names: Iterable[Name | None]) -> None:
     """Evicts the adapters that were computed from weights which have changed since.
 
     They are fitted again on their next use. Most adapters take nothing from the base weights, and
     then no weight is read here.
     """
-    single: set[str] = set()
-    for name in filter(None, names):
-        single.update(dict(name) if isinstance(name, Mixture) else [name])
-    based = _with_bases(pool, single)
+    based = _with_bases(pool, single_names(names))
     changed = Basis.have_changed([basis for *_, basis in based]) if based else []
     for name, registration, _ in compress(based, changed):
         if not _can_fit_again(registration.origin):

@@ -1,7 +1,8 @@
 """What a model needs to run adapters: its patched layers, their sites, and the adapters' pool."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from ctx2lora.adapters.adapter import Adapter, StoredAdapter
+from ctx2lora.adapters.mixture import Name
 from ctx2lora.adapters.pool import AdapterPool, Registration
 from ctx2lora.adapters.residents import Fitted
 from ctx2lora.adapters.text_files import TextFiles
@@ -17,12 +19,15 @@ from ctx2lora.errors import Ctx2LoraError, brief, prefixed
 from ctx2lora.io.prompts import BASE_NAME
 from ctx2lora.model.bind.binding import Binder
 from ctx2lora.model.bind.known_layouts import KnownLayouts
-from ctx2lora.model.changes import cast_pool
+from ctx2lora.model.changes import cast_pool, evict_outdated, single_names
 from ctx2lora.model.patch.registry import Patch, ensure_patched
 from ctx2lora.model.sites import float_dtype
 from ctx2lora.model.stamps import Basis
+from ctx2lora.model.training.initial import new_adapter
+from ctx2lora.model.training.parameters import TrainableAdapter
 
 Source = str | os.PathLike[str] | Adapter
+_publishing = threading.RLock()  # held while a trainable adapter's name gets other weights
 
 
 class LoraRuntime:
@@ -37,6 +42,7 @@ class LoraRuntime:
         devices = [site.device for site in self.sites]
         self.pool = AdapterPool(devices, adapter_dtype or float_dtype(model), pool_bytes)
         self._adapter_dtype, self._layouts = adapter_dtype, KnownLayouts()
+        self.trainables: dict[str, TrainableAdapter] = {}
 
     @property
     def vocabulary(self) -> int:
@@ -53,6 +59,22 @@ class LoraRuntime:
         """Casts the pool if the model has been cast, which may have bypassed the wrapper."""
         if self._adapter_dtype is None:
             cast_pool(self.pool, self.model)
+
+    def follow_weights(self, names: Collection[Name | None]) -> None:
+        """Brings these adapters up to date with their parameters, and with the model's weights."""
+        for name in single_names(names) & self.trainables.keys() if self.trainables else ():
+            with _publishing, prefixed(f"cannot update the adapter {name!r}"):
+                if (trainable := self.trainables.get(name)) is not None:
+                    self._publish(name, trainable)
+        evict_outdated(self.pool, names)
+
+    def _publish(self, name: str, trainable: TrainableAdapter) -> None:
+        """New values are a new load, so running calls keep the old ones and no prefix is shared."""
+        if (stamp := (trainable.stamp(), self.pool.dtype)) != trainable.pooled_stamp:
+            with torch.inference_mode(False), torch.no_grad(), self.patch.running(None):
+                fitted = trainable.fitted(float_dtype(self.model))
+            self.pool.put(name, Registration(_PoolOnlyOrigin(trainable.text_files)), fitted)
+            trainable.pooled_stamp = stamp
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -73,14 +95,65 @@ class LoraRuntime:
             # The caller's Adapter is kept only if a change of the base weights would need it again.
             is_needless = isinstance(source, Adapter) and origin.basis is None
             kept = _PoolOnlyOrigin(origin.text_files()) if is_needless else origin
-            self.pool.put(name, Registration(kept), fitted, wait=wait)
+            with self._replacing(name):
+                self.pool.put(name, Registration(kept), fitted, wait=wait)
+
+    def load_trainable(
+        self, source: Source, name: str, subfolder: str | None = None, revision: str | None = None
+    ) -> None:
+        with _adding(name), torch.inference_mode(False):
+            located = _located(source, subfolder, revision)
+            adapter = located if isinstance(located, Adapter) else located.read()
+            trainable = TrainableAdapter(adapter, self.sites, lambda a: self._origin(a).read())
+            with _publishing:
+                self._publish(name, trainable)
+                if not self.trainables:  # as PEFT does; the user may then unfreeze what they like
+                    self.model.requires_grad_(False)
+                self.trainables[name] = trainable
+
+    def add_trainable(self, name: str, config: Any, seed: int) -> None:
+        if isinstance(name, str) and self.pool.get(name) is not None:
+            raise Ctx2LoraError(f"an adapter is already named {name!r}; delete it first")
+        self.check()
+        with (
+            prefixed(f"cannot add the adapter {brief(name)}"),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            self.patch.running(None),
+        ):
+            adapter = new_adapter(self.model, self.sites, config, seed)
+        self.load_trainable(adapter, name)
+
+    def trainable(self, name: str) -> TrainableAdapter:
+        if not isinstance(name, str):
+            raise Ctx2LoraError(f"{brief(name)} cannot name an adapter")
+        if (found := self.trainables.get(name)) is None:
+            self.pool.find(name)
+            raise Ctx2LoraError(f"the adapter {name!r} is frozen; load it with is_trainable=True")
+        return found
+
+    def delete(self, name: str) -> None:
+        with self._replacing(name):
+            self.pool.delete(name)
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[None]:
+        """If the name was a trainable adapter's, it is no longer, unless the block fails."""
+        if name not in self.trainables:
+            yield
+            return
+        with _publishing:
+            yield
+            self.trainables.pop(name, None)
+            self.patch.current.expects_backward(bool(self.trainables))
 
     def register(
         self, source: Source, name: str, subfolder: str | None = None, revision: str | None = None
     ) -> None:
         with _adding(name):
             origin = self._origin(_located(source, subfolder, revision))
-            self.pool.register(name, _checked(origin))
+            with self._replacing(name):
+                self.pool.register(name, _checked(origin))
 
     def stored(self, folder: os.PathLike[str], *, is_dispensable: bool = False) -> Registration:
         """A registration for a folder, which has no name in the pool yet.

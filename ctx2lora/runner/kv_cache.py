@@ -170,6 +170,10 @@ class BlockManager:
             for key in keys:
                 pool.unpublish(key)
 
+    def unpublish_all(self) -> None:
+        """Empties the prefix cache. Running sequences keep their blocks."""
+        self.unpublish([key for pool in (*self.pools, self.places) for key in pool.block_by_key])
+
 
 def _first_visible(num_computed: int, window: int) -> int:
     """The first block that a sequence's next token attends to."""

@@ -149,9 +149,15 @@ class Reader:
         name = activation if isinstance(activation, str) else _recognise_activation(activation)
         return self.emit(ops.Activate(x, name, cap))
 
+    @property
+    def rotary_module(self) -> Part | None:
+        """In transformers 5.17, LFM2's MoE has the second name."""
+        found: Part | None = self.body.get("rotary_emb") or self.body.get("pos_emb")
+        return found
+
     def rotary(self, layer_type: str) -> ops.Rotary:
         """Some models keep a rule and frequencies for each type of layer."""
-        module = self.body.rotary_emb
+        module = self.rotary_module or self.body.rotary_emb
         rule, prefix = module.rope_type, ""
         if isinstance(rule, dict):
             rule, prefix = rule.get(layer_type), f"{layer_type}_"

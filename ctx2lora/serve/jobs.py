@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ctx2lora.adapters.pool import UnknownAdapter
 from ctx2lora.engine.inputs import AnswerOptions, InputProcessor, TooLong, is_continued
-from ctx2lora.engine.params import RANGES, BadOption, SamplingParams
+from ctx2lora.engine.params import RANGES, BadOption, LogprobsMode, SamplingParams
 from ctx2lora.engine.request import Request
 from ctx2lora.engine.text.grammar import GrammarsBusy
 from ctx2lora.errors import Ctx2LoraError, prefixed
@@ -30,7 +30,7 @@ class Job(NamedTuple):
     new_reader: Callable[[], AnswerReader]
 
 
-def job_for(body: GenerationBody, processor: InputProcessor) -> Job:
+def job_for(body: GenerationBody, processor: InputProcessor, logprobs_mode: LogprobsMode) -> Job:
     field = "messages" if isinstance(body, ChatBody) else "prompt"
     with as_api_errors(field):
         if isinstance(body, ChatBody):
@@ -44,7 +44,7 @@ def job_for(body: GenerationBody, processor: InputProcessor) -> Job:
             for prompt, subject in zip(prompts, subjects, strict=True)
         ]
         is_forced = isinstance(body, ChatBody) and body.tool_choice not in ("none", "auto")
-        params, requests = _params(body, processor, rows), []
+        params, requests = _params(body, processor, rows, logprobs_mode), []
         for prompt, ids, subject in zip(prompts, rows, subjects, strict=True):
             plan = _plan(body, processor, prompt, ids, options)
             ends = [*params.end_tokens, *(() if body.ignore_eos else plan.end_tokens)]
@@ -84,7 +84,10 @@ def as_api_errors(field: str) -> Iterator[None]:
 
 
 def _params(
-    body: GenerationBody, processor: InputProcessor, rows: list[list[int]]
+    body: GenerationBody,
+    processor: InputProcessor,
+    rows: list[list[int]],
+    logprobs_mode: LogprobsMode,
 ) -> SamplingParams:
     if isinstance(body, ChatBody):
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
@@ -117,6 +120,7 @@ def _params(
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
         logprobs=logprobs,
         prompt_logprobs=echoed,
+        logprobs_mode=logprobs_mode,
         **{name: getattr(body, name) for name in _SAMPLING_FIELDS},
     )
 

@@ -63,7 +63,7 @@ class Service:
         adapter_dir: Path | None,
     ) -> None:
         self.model, self.limiter = model, QueueLimiter(limits)
-        self.drain = Drain(limits.drain_seconds)
+        self.drain, self._logprobs_mode = Drain(limits.drain_seconds), limits.logprobs_mode
         runtime, sizes = model.runtime, (limits.batch_size, limits.batch_tokens)
         self._core = core = EngineCore(model, limits.cache_tokens, *sizes, policy=FairScheduler)
         runtime.pool.may_spill = True
@@ -161,13 +161,19 @@ class Service:
 
         return job, until_the_end()
 
+    async def reset_prefix_cache(self) -> None:
+        def reset() -> None:
+            self._core.scheduler.blocks.unpublish_all()
+
+        await asyncio.wrap_future(self.engine.between_steps(reset))
+
     async def _job_with_its_adapter(
         self, body: GenerationBody, gone: "asyncio.Future[None]"
     ) -> Job:
         """Tokenises and leases, and starts again if the adapter's folder is replaced meanwhile."""
 
         def read(processor: InputProcessor) -> Job:
-            job = job_for(body, processor)
+            job = job_for(body, processor, self._logprobs_mode)
             with as_api_errors("logprobs"):
                 self._core.check_scoring(job.requests)
             return job

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -30,3 +30,6 @@ class Limits:
     queue: Annotated[int, Option(min=0, help="Requests that may wait.")] = 192
     body_bytes: Annotated[int, Option(min=1, help="Of a request.")] = 1 << 20
     drain_seconds: Annotated[int, Option(min=0, help="To finish after SIGTERM.")] = 300
+    logprobs_mode: Annotated[
+        Literal["raw", "processed"], Option(help="The model's, or those that were sampled from.")
+    ] = "raw"

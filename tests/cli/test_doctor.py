@@ -11,7 +11,7 @@ def test_doctor_checks_every_op(cli):
     assert (result.status, found["versions"]["torch"] in torch.__version__) == (0, True)
     defaults = [check["op"] for check in found["checks"] if check["is_default"]]
     assert defaults == list(dict.fromkeys(check["op"] for check in found["checks"]))
-    assert len(defaults) == 18
+    assert len(defaults) == 20
     assert "reasoned defaults" in found["tuning"]
 
 

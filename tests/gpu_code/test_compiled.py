@@ -22,7 +22,7 @@ from compiled_code import (
 from ctx2lora_kernels.core import tuning
 from ctx2lora_kernels.core.checksum import checksums_op
 from ctx2lora_kernels.core.sorting import Segments
-from ctx2lora_kernels.lora import triton_batched
+from ctx2lora_kernels.lora import triton_batched, triton_gradients
 from ctx2lora_kernels.moe import triton_expert_mlp
 from ctx2lora_kernels.quant import triton_linear
 from ctx2lora_kernels.quant.weight import Weight
@@ -35,6 +35,16 @@ pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="run `mak
 def test_triton_checksums(compiled, tmp_path):
     checksums_op("triton", [meta(4096, 4096, dtype=torch.bfloat16)], [8128])
     assert_sound(compiled, torch.bfloat16, tmp_path, ["triton_checksum.checksum_kernel"])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_triton_factor_gradients(compiled, dtype, tmp_path):
+    lora, x = adapters(8, dtype, 16), meta(1024, 4096, dtype=dtype)
+    offsets = meta(len(lora.table), dtype=torch.int64)
+    for experts in (1, 128):
+        triton_gradients.factor_gradients(x, x, offsets, 1 << 20, experts, lora)
+    kernels = [f"triton_gradients.gradient_{each}_kernel" for each in ("shrink", "sum")]
+    assert_sound(compiled, dtype, tmp_path, kernels)
 
 
 @pytest.mark.parametrize("compiled", [90], indirect=True)
@@ -58,6 +68,7 @@ def test_triton_compiles_sizes_that_it_specialises(compiled, size):
     with forcing("one launch", card=tuning.current_card()):
         run_stacked(size, size, size, [size, 16, 1], half)
         triton_batched.try_one_launch(x, [Weight(meta(size, size, dtype=half))], [None], pool)
+    triton_gradients.factor_gradients(x, x, ids[0], size, size, pool)
     triton_linear.linear(x, packed_on_meta("W8A8", size, size), meta(size, dtype=half))
     triton_linear.rows(ids[0], packed_on_meta("GPTQ", size, size), half)
     case = StepCase(

@@ -19,8 +19,7 @@ from ctx2lora.bench.gpu.tune.worker import Failure
 from ctx2lora.bench.gpu.tune.workloads import workloads_for
 from ctx2lora.diagnostics import doctor
 from ctx2lora.engine.executors.gpu import GpuExecutor
-from ctx2lora.engine.memory import CacheLimits, cache_layout
-from ctx2lora.engine.memory import _GPU_BATCHES
+from ctx2lora.engine.memory import _GPU_BATCHES, CacheLimits, cache_layout
 from ctx2lora.runner.cuda_graphs import StepGraphs
 from ctx2lora.runner.tuned import model_kind
 from ctx2lora_kernels.attention.triton_paged import PagedAttention

@@ -1,10 +1,10 @@
-// Registers the ops of ops/lora_stacked.h. `lora/stacked.py` has already checked the arguments,
+// Registers the ops of cpu/lora/stacked.h. `lora/stacked.py` has already checked the arguments,
 // with better messages. The checks here keep memory safe.
 #include <cstring>
 #include <memory>
 
 #include "cpu/bindings/arguments.h"
-#include "cpu/ops/lora_stacked.h"
+#include "cpu/lora/stacked.h"
 
 namespace ctx2lora::cpu {
 namespace {

@@ -122,6 +122,8 @@ constexpr int64_t kChecksumWindowsAhead = 16;  // too far apart for the hardware
 
 constexpr int64_t kGrainCost = 8192;  // simple operations that are worth waking a thread for
 constexpr int64_t kMaxStackedGrainCost = 8 * kGrainCost;  // half a megabyte of bf16 factors
+// A task of the factors' gradients takes so many columns, and gathers so many tokens at a time.
+constexpr int64_t kGradientColumns = 192, kGradientTokens = 64;
 constexpr int64_t kProductsPerOperation = 4;  // LoRA FMAs that cost one simple operation
 constexpr int kSpins = 20000;  // spins before a yield: some microseconds, as long as a small task
 

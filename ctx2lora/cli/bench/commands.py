@@ -93,6 +93,21 @@ def model(
 
 @app.command()
 @with_groups
+def train(
+    options: RunOptions,
+    model: Annotated[
+        str, typer.Argument(help="A hub id or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-360M",
+    rounds: RoundsOption = 3,
+) -> None:
+    """Training many adapters in one batch, against PEFT on one after another."""
+    from ctx2lora.bench.models.training import run
+
+    options.list_targets(partial(run, model), rounds)
+
+
+@app.command()
+@with_groups
 def adapters(
     options: RunOptions,
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,

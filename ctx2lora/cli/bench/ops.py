@@ -35,6 +35,9 @@ FormatOption = Annotated[
     WeightFormat | None, typer.Option(case_sensitive=False, help="Pack our base weights so.")
 ]
 ModelOption = Annotated[str | None, typer.Option(help="Take the shapes from this model's config.")]
+BackwardOption = Annotated[
+    bool, typer.Option("--backward", help="Time a forward and a backward pass, as in training.")
+]
 
 
 @with_groups
@@ -61,6 +64,7 @@ def lora(
     delta_only: Annotated[
         bool, typer.Option("--delta-only", help="Leave out the base product.")
     ] = False,
+    backward: BackwardOption = False,
     rounds: RoundsOption = 7,
 ) -> None:
     """The batched LoRA op on one layer. Sizes may be repeated, listed or swept."""
@@ -68,6 +72,10 @@ def lora(
         raise typer.BadParameter("--lowra brings its own shapes and weights")
     if delta_only and quantize:
         raise typer.BadParameter("--delta-only has no base weights to --quantize")
+    if backward and any([lowra, delta_only, activations, peers.peer, harness.profile]):
+        raise typer.BadParameter(
+            "--backward takes none of --lowra, --delta-only, --activations, --peer and --profile"
+        )
     sizes = (
         swept("--rank", rank, most=MOST_RANK),
         swept("--rows", rows, most=MOST_ROWS),
@@ -82,7 +90,7 @@ def lora(
     else:
         sweep = on_shapes.Sweep(shape or [], model, *sizes, spread or [])
         quantization = Quantization(quantize, bool(activations))
-        measure = partial(on_shapes.run, sweep, quantization, delta_only)
+        measure = partial(on_shapes.run, sweep, quantization, delta_only, backward)
     harness.run(measure, rounds, peers)
 
 
@@ -109,17 +117,20 @@ def moe(
     ] = None,
     quantize: FormatOption = None,
     activations: ActivationsOption = None,
+    backward: BackwardOption = False,
     rounds: RoundsOption = 7,
 ) -> None:
     """The routing, sorting and expert ops on one layer. Sizes may be repeated, listed or swept."""
     if phase and not trace:
         raise typer.BadParameter("--phase needs --trace")
+    if backward and any([activations, peers.peer, harness.profile]):
+        raise typer.BadParameter("--backward takes none of --activations, --peer and --profile")
     counts = swept("--tokens", tokens)
     lora = swept("--adapters", adapters, most=MOST_ROWS), swept("--rank", rank, most=MOST_RANK)
     from ctx2lora.bench.harness.quantization import Quantization
     from ctx2lora.bench.ops.moe import Sweep, run
 
-    sweep = Sweep(shape or [], model, counts, trace or [], phase, *lora)
+    sweep = Sweep(shape or [], model, counts, trace or [], phase, *lora, backward)
     harness.run(partial(run, sweep, Quantization(quantize, bool(activations))), rounds, peers)
 
 

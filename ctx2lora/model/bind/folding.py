@@ -35,7 +35,7 @@ def folded(
     if magnitude is not None:
         if "weight" in replaced:
             weight = _as_outputs_by_inputs(module, replaced["weight"])
-        gain = _dora_gain(weight, lora, magnitude)
+        gain = magnitude.float().flatten() / _row_norms(weight, lora).cpu()
         check_finite("DoRA's gain", gain, pool_dtype)
     if old_bias is not None:
         # The op scales the bias with the rest of the base output, and DoRA does not.
@@ -45,6 +45,14 @@ def folded(
         bias = change if bias is None else bias + change
         check_finite("the bias", bias, pool_dtype)
     return replace(lora, gain=gain, bias=bias)
+
+
+def dora_terms(
+    module: nn.Module, lora: LoraWeights, model_dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """What DoRA takes from a layer: the norms of the merged weight's rows, and the bias."""
+    weight, bias = _affine_form(module, lora.shape[1], model_dtype)
+    return _row_norms(weight, lora), bias
 
 
 def _as_outputs_by_inputs(module: nn.Module, weight: Tensor) -> Tensor:
@@ -70,11 +78,11 @@ def _affine_form(
     return (answers[:-1] - answers[-1]).T, answers[-1]
 
 
-def _dora_gain(weight: Tensor, lora: LoraWeights, magnitude: Tensor) -> Tensor:
-    """Each output's magnitude over the norm of its row of the merged weight."""
+def _row_norms(weight: Tensor, lora: LoraWeights) -> Tensor:
+    """Of the merged weight. DoRA's gain is each output's magnitude over its norm."""
     a, b = lora.a.to(weight.device, torch.float32), lora.b.to(weight.device, torch.float32)
     norms = [
         torch.addmm(rows.float(), b_rows, a, alpha=lora.scale).norm(dim=1)
         for rows, b_rows in zip(weight.split(ROWS_AT_ONCE), b.split(ROWS_AT_ONCE), strict=True)
     ]
-    return magnitude.float().flatten() / torch.cat(norms).cpu()
+    return torch.cat(norms)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ctx2lora.model.batch import CurrentBatch
@@ -33,5 +34,7 @@ class PointwiseForward(ForwardOverride):
         x, batch = input[self._visited].movedim(self._channels, -1), self._current.batch
         if batch is None or (lora := batch.lora_for([self._site], x)) is None:
             return out
-        adapted = with_deltas(out.movedim(self._channels, -1), x.to(out.dtype).contiguous(), lora)
-        return out.copy_(adapted.movedim(-1, self._channels))
+        base, x = out.movedim(self._channels, -1), x.to(out.dtype).contiguous()
+        adapted = with_deltas(base, x, lora, *batch.trainable_for([self._site]))
+        target = torch.empty_like(out) if adapted.requires_grad else out
+        return target.copy_(adapted.movedim(-1, self._channels))

@@ -13,9 +13,14 @@ from ctx2lora.checkpoints.modules import has_stacked_experts
 from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import kernels_can_replace
 from ctx2lora.model.sites import Site, is_kernel_weight
-from ctx2lora_kernels.core import backend_for_call
-from ctx2lora_kernels.lora import LoraArgs
-from ctx2lora_kernels.moe import ExpertActivation, ExpertWeights, run_experts
+from ctx2lora_kernels.core import choose_backend, needs_grad
+from ctx2lora_kernels.lora import LoraArgs, Trainable
+from ctx2lora_kernels.moe import (
+    ExpertActivation,
+    ExpertWeights,
+    run_experts,
+    run_experts_with_gradients,
+)
 
 IMPLEMENTATION = "ctx2lora"
 _ATTRIBUTE = "_ctx2lora_experts"
@@ -90,6 +95,11 @@ class ExpertsForward:
         batch = self._current.batch
         return None if batch is None else batch.lora_for(self._sites, x)
 
+    def trainable(self) -> list[Trainable | None] | None:
+        """For each of the two sites, or None if the call trains no adapter."""
+        batch = self._current.batch
+        return batch.trainable_for(self._sites) if batch and batch.is_training else None
+
     def remove(self) -> None:
         vars(self._module).pop(_ATTRIBUTE, None)
         if self.is_selected:
@@ -103,7 +113,9 @@ def experts_forward(
     patched: ExpertsForward | None = getattr(module, _ATTRIBUTE, None)
     lora = None if patched is None else patched.lora_for(hidden_states)
     stacks = stacked_weights(module)
-    if lora is None and not kernels_can_replace(hidden_states, top_k_weights, *stacks):
+    trainable = None if patched is None else patched.trainable()
+    is_bare = lora is None and trainable is None
+    if is_bare and not kernels_can_replace(hidden_states, top_k_weights, *stacks):
         previous = "eager" if patched is None else patched.previous or "eager"
         stock: Callable[..., Tensor] = moe.ALL_EXPERTS_FUNCTIONS.get_interface(
             previous, type(module).forward.__wrapped__
@@ -111,13 +123,19 @@ def experts_forward(
         return stock(module, hidden_states, top_k_index, top_k_weights)
 
     x = hidden_states.to(stacks.up.dtype)
-    options = (stacks, _activation(module), lora, backend_for_call(None, x, top_k_weights, *stacks))
+    options = (stacks, _activation(module), lora, choose_backend(x))
+
+    def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if trainable is None and not needs_grad((x, weights, *stacks)):
+            return run_experts(x, ids, weights, *options)
+        return run_experts_with_gradients(x, ids, weights, *options, trainable or [None, None])
+
     if not getattr(module, "has_post_expert_norm", False):
-        return run_experts(x, top_k_index, top_k_weights, *options).to(hidden_states.dtype)
+        return run(x, top_k_index, top_k_weights).to(hidden_states.dtype)
     # The norm comes before the weighting, so each pair goes through as a token of its own.
     ids = top_k_index.reshape(-1, 1)
     tokens = x.repeat_interleave(top_k_index.shape[1], dim=0)
-    pairs = run_experts(tokens, ids, torch.ones_like(ids, dtype=x.dtype), *options)
+    pairs = run(tokens, ids, torch.ones_like(ids, dtype=x.dtype))
     pairs = module._apply_post_expert_norm(pairs, ids[:, 0]).unflatten(0, top_k_index.shape)
     out: Tensor = (pairs * top_k_weights[:, :, None]).sum(1)
     return out.to(hidden_states.dtype)

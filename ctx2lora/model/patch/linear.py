@@ -13,7 +13,14 @@ from ctx2lora.model.patch.packed_copy import PackedCopy
 from ctx2lora.model.patch.watch import foreign_hooks, has_global_hooks
 from ctx2lora.model.sites import Site, is_kernel_weight
 from ctx2lora_kernels.core import choose_backend, needs_grad
-from ctx2lora_kernels.lora import LoraArgs, add_op, lora_reference, project, project_with_gradients
+from ctx2lora_kernels.lora import (
+    LoraArgs,
+    Trainable,
+    adapt_with_gradients,
+    add_op,
+    project,
+    project_with_gradients,
+)
 
 # Siblings with these names usually get the same input, so one call can serve them all. That is
 # checked on every call: a wrong guess costs one wasted product, and the group is dissolved.
@@ -39,6 +46,9 @@ class LinearForward(ForwardOverride):
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         batch = self._current.batch
+        is_untrained = torch.is_grad_enabled() and (batch is None or not batch.is_training)
+        if is_untrained and not torch.compiler.is_compiling():
+            self._current.refuse_lost_recomputation()
         if batch is None:
             outs = fused([self], input, None)
             return outs[0] if outs else self.original(input, *args, **kwargs)
@@ -73,13 +83,13 @@ class LinearForward(ForwardOverride):
             raise Ctx2LoraError(
                 f"{self.site.path} does not behave as a linear layer, so LoRA cannot adapt it"
             )
-        return with_deltas(out, x, lora)
+        return with_deltas(out, x, lora, *batch.trainable_for([self.site]))
 
 
-def with_deltas(out: Tensor, x: Tensor, lora: LoraArgs) -> Tensor:
+def with_deltas(out: Tensor, x: Tensor, lora: LoraArgs, trainable: Trainable | None) -> Tensor:
     """A base product with its adapters applied, in place if no gradient is needed."""
-    if needs_grad((x, out, lora.factors)):
-        return lora_reference(out, x, lora, 0).to(out.dtype)
+    if trainable is not None or needs_grad((x, out)):
+        return adapt_with_gradients(out, x, lora, trainable, choose_backend(x))
     out = out.contiguous()
     add_op(choose_backend(x), [out], x, lora)
     return out
@@ -116,10 +126,11 @@ def fused(layers: list[LinearForward], x: Tensor, batch: Batch | None) -> list[T
         weights.append(weight.T if layer.is_conv1d else weight)
         bias = parameters["bias"]
         biases.append(bias if bias is None or layer.packed_copy is None else bias.to(x.dtype))
-    is_training = batch is not None and batch.is_training
-    if not is_training and not kernels_can_replace(x, *weights, *biases):
+    sites = [layer.site for layer in layers]
+    if batch is not None and batch.is_training and kernels_can_replace(x.detach()):
+        adapters = batch.lora_for(sites, x), batch.trainable_for(sites)
+        return project_with_gradients(x, weights, biases, *adapters, choose_backend(x))
+    if not kernels_can_replace(x, *weights, *biases):
         return None
-    lora = None if batch is None else batch.lora_for([layer.site for layer in layers], x)
-    return (project_with_gradients if is_training else project)(
-        x, weights, biases, lora, choose_backend(x)
-    )
+    lora = None if batch is None else batch.lora_for(sites, x)
+    return project(x, weights, biases, lora, choose_backend(x))

@@ -16,7 +16,7 @@ from ctx2lora.model.patch.overrides import ForwardOverride, kernels_can_replace,
 from ctx2lora.model.patch.router_rules import SELECTION_BIAS, Router, recognise, routing_settings
 from ctx2lora.model.sites import Site, weight_shape
 from ctx2lora_kernels.core import choose_backend, needs_grad
-from ctx2lora_kernels.lora import LoraArgs, project
+from ctx2lora_kernels.lora import LoraArgs, Trainable, project
 from ctx2lora_kernels.moe import route_op
 
 logger = logging.getLogger("ctx2lora")
@@ -58,10 +58,12 @@ def _recognised(module: nn.Module) -> Router | None:
 class _AdaptedProduct(TorchFunctionMode):
     """Adds the deltas where a router's own forward passes its weight to `F.linear`."""
 
-    def __init__(self, weight: Tensor, tokens: int, lora: LoraArgs | None) -> None:
+    def __init__(
+        self, weight: Tensor, tokens: int, lora: LoraArgs | None, trainable: Trainable | None
+    ) -> None:
         super().__init__()
         self._weights, self._tokens, self._lora = [weight], tokens, lora
-        self.count = 0
+        self._trainable, self.count = trainable, 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -72,7 +74,8 @@ class _AdaptedProduct(TorchFunctionMode):
         elif func is F.linear and len(args) > 1 and self._is_weight(args[1]):
             x = args[0].flatten(0, -2)
             if self._lora is not None and len(x) == self._tokens:
-                out = with_deltas(out.flatten(0, -2), x.to(out.dtype), self._lora).view(out.shape)
+                base, x = out.flatten(0, -2), x.to(out.dtype)
+                out = with_deltas(base, x, self._lora, self._trainable).view(out.shape)
                 self.count += 1
         return out
 
@@ -106,8 +109,9 @@ class RouterForward(ForwardOverride):
             is_ours and not module.training and kernels_can_replace(x, weight, bias)
         ):
             return self.original(hidden_states, *args, **kwargs)
-        if router is None or not is_ours or needs_grad((x, weight, bias)):
-            with _AdaptedProduct(weight, len(x), lora) as product:
+        trainable = None if batch is None else batch.trainable_for([self._site])[0]
+        if router is None or not is_ours or trainable or needs_grad((x, weight, bias)):
+            with _AdaptedProduct(weight, len(x), lora, trainable) as product:
                 output = self.original(hidden_states, *args, **kwargs)
             if product.count != 1:
                 raise Ctx2LoraError(

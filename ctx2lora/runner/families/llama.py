@@ -57,7 +57,7 @@ class Llama(Reader):
     def attend(self, q: View, k: View, v: View, attention: Part, index: int) -> View:
         layer_type = self.layer_type(index)
         q, k = self.norm_qk(q, k, attention)
-        if attention.get("use_rope", True) and self.body.get("rotary_emb"):
+        if attention.get("use_rope", True) and self.rotary_module:
             q, k = self.rope(q, k, self.rotary(layer_type))
         state = PagedState(k.heads, k.width, self.window(layer_type))
         self.emit(Store(k, v, state))

@@ -37,7 +37,6 @@ _GENERATION: IgnoredValues = {
     "modalities": [["text"]],
     "priority": [0],
     "response_format": [{"type": "text"}],
-    "return_tokens_as_token_ids": [False],
     "skip_special_tokens": [True],
     "spaces_between_special_tokens": [True],
     "store": [False],

@@ -15,7 +15,8 @@ LEAST = -9999.0  # JSON has no infinity
 class LogprobsWriter:
     """Writes the logprobs of one HTTP request's choices."""
 
-    def __init__(self, spelling: Spelling) -> None:
+    def __init__(self, spelling: Spelling, names_ids: bool) -> None:
+        self._names_ids = names_ids  # a token is then called "token_id:N", and not by its text
         self._bytes, self._hidden = cache(partial(token_bytes, spelling)), spelling.hidden
         self._offsets: dict[Request, Offsets] = {}
 
@@ -59,4 +60,6 @@ class LogprobsWriter:
         return by_text
 
     def _text(self, token: int) -> str:
+        if self._names_ids:
+            return f"token_id:{token}"
         return self._bytes(token).decode(errors="replace")

@@ -106,6 +106,7 @@ class _Generation(_Strict):
     add_special_tokens: bool | None = None
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     def choices(self) -> int:
         return self.n

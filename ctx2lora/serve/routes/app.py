@@ -26,7 +26,7 @@ from ctx2lora.serve.routes.responses import ResponseBuilder
 from ctx2lora.serve.service import Service
 from ctx2lora.serve.settings import Access
 
-_ADMIN = "admin"  # the tag of the routes that change adapters
+_ADMIN = "admin"  # the tag of the routes that change adapters or the cache
 # Once parsed, an object takes some hundred bytes, however short it is in the body.
 BYTES_PER_CONTAINER, LEAST_CONTAINERS = 64, 1024
 
@@ -159,6 +159,11 @@ def make_app(service: Service, management: Management, access: Access, body_byte
     @app.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Response:
         return await with_tokenizer(model, tokenization.tokenizer_info)
+
+    @app.post("/reset_prefix_cache", tags=[_ADMIN])
+    async def reset_prefix_cache() -> dict[str, bool]:
+        await service.reset_prefix_cache()
+        return {"success": True}
 
     @app.post("/v1/load_lora_adapter", tags=[_ADMIN])
     async def load(request: HttpRequest) -> Response:

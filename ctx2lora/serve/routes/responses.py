@@ -43,7 +43,7 @@ class ResponseBuilder:
         self._choices = [_ChoiceState(job.new_reader()) for _ in job.requests]
         spelling, self._logprobs = job.processor.rules.spelling, None
         if spelling is not None and job.requests[0].params.logprobs is not None:
-            self._logprobs = LogprobsWriter(spelling)
+            self._logprobs = LogprobsWriter(spelling, body.return_tokens_as_token_ids)
         is_chat = isinstance(body, ChatBody)
         messages = body.messages if isinstance(body, ChatBody) else []
         self._call_ids = {call.id for message in messages for call in message.tool_calls}
@@ -53,7 +53,14 @@ class ResponseBuilder:
             "object": chat_object if is_chat else "text_completion",
             "created": int(time.time()),
             "model": model_name(body.model),
+            "system_fingerprint": f"fp_{job.requests[0].load_id:016x}",
         }
+        # vLLM gives a chat's prompt once for the response, and a completion's with each choice.
+        self._first_only: dict[str, Any] = {}
+        if is_chat and body.return_token_ids:
+            self._first_only["prompt_token_ids"] = job.requests[0].tokens[
+                : job.requests[0].prompt_length
+            ]
         notes["id"] = self._head["id"]
 
     async def whole(self, updates: AsyncIterator[Update]) -> Response:
@@ -62,7 +69,9 @@ class ResponseBuilder:
         def build() -> Response:
             # Each choice becomes JSON at once, since as objects its logprobs are ten times larger.
             choices = [orjson.Fragment(orjson.dumps(self._choice(each))) for each in ends]
-            content = orjson.dumps(self._head | {"choices": choices, "usage": self._usage()})
+            content = orjson.dumps(
+                self._head | self._first_only | {"choices": choices, "usage": self._usage()}
+            )
             return Response(content, media_type="application/json")
 
         is_slow = self._logprobs or sum(each.tokens for each in ends) > _MAX_TOKENS_IN_THE_LOOP
@@ -82,7 +91,7 @@ class ResponseBuilder:
         def event(update: Update) -> str | None:
             if (choice := self._choice(update)) is None:
                 return None
-            chunk = self._head | {"choices": [choice]}
+            chunk, self._first_only = self._head | self._first_only | {"choices": [choice]}, {}
             if options.continuous_usage_stats or options.include_usage:
                 chunk["usage"] = self._usage() if options.continuous_usage_stats else None
             return json.dumps(chunk)
@@ -151,6 +160,8 @@ class ResponseBuilder:
         state.finish = choice["finish_reason"] or state.finish
         if body.return_token_ids:
             choice["token_ids"] = request.new_tokens[new]
+            if is_first and not isinstance(body, ChatBody):
+                choice["prompt_token_ids"] = request.tokens[: request.prompt_length]
         return choice
 
     def _message(

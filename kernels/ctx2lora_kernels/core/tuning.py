@@ -43,6 +43,7 @@ EXPERT_TILE_GROUP = 8  # tiles that go through a weight's outputs together
 EXPERT_EXPAND_STAGES = 3 if torch.version.hip else 7
 SUM_CHOICES = 8  # of a token, which the experts' sum loads together
 SUM_BLOCK, SUM_WARPS = 1024, 4
+GRADIENT_BLOCKS, GRADIENT_WARPS = (32, 16, 128), 4  # tokens, ranks and columns
 ROTARY_WARPS = 2
 UNPACK_BLOCK = 32, 128  # rows and columns
 # From here on cuBLAS's lead over the plain product pays for writing and reading the floats.

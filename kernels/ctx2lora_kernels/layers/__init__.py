@@ -12,4 +12,4 @@ from ctx2lora_kernels.layers.logit_rules import (
     apply_masks,
     apply_rules,
 )
-from ctx2lora_kernels.layers.sampling import Sampling, sample, scratch_like
+from ctx2lora_kernels.layers.sampling import Sampling, sample, sampled_logprobs, scratch_like

@@ -63,10 +63,33 @@ def scratch_like(logits: Tensor) -> Tensor:
 
 def _apply_min_p_and_top_k(logits: Tensor, settings: Sampling) -> None:
     if settings.min_p:
-        floor = logits.max() + settings.temperature * math.log(settings.min_p)
+        floor = logits.amax(-1, keepdim=True) + settings.temperature * math.log(settings.min_p)
         logits.masked_fill_(logits < floor, -torch.inf)
-    if 0 < settings.top_k < len(logits):
-        logits.masked_fill_(logits < logits.topk(int(settings.top_k)).values[-1], -torch.inf)
+    if 0 < settings.top_k < logits.shape[-1]:
+        logits.masked_fill_(logits < logits.topk(int(settings.top_k)).values[..., -1:], -torch.inf)
+
+
+def _is_in_nucleus(probabilities: Tensor, top_p: Tensor | float) -> Tensor:
+    ordered = probabilities.sort(descending=True).values
+    last = (ordered.cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
+    return probabilities >= ordered.gather(1, last)
+
+
+def sampled_logprobs(logits: Tensor, settings: Sampling, ids: Tensor) -> Tensor:
+    """The distributions from which `sample` has drawn `ids`. A greedy row keeps its softmax.
+
+    A kernel may place a cutoff one rounding from here, so whatever it drew counts as kept.
+    """
+    if not settings.temperature:
+        return logits.log_softmax(1)
+    divisor = min(max(settings.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
+    peak, cut = logits.amax(1, keepdim=True), logits.clone()
+    _apply_min_p_and_top_k(cut, settings)
+    is_kept = cut > -torch.inf
+    if settings.top_p < 1:
+        is_kept &= _is_in_nucleus(((cut - peak) / divisor).softmax(1), settings.top_p)
+    is_kept |= logits >= logits.gather(1, ids[:, None])
+    return torch.where(is_kept, (logits - peak) / divisor, -torch.inf).log_softmax(1)
 
 
 def draw_reference(logits: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
@@ -85,9 +108,7 @@ def draw_reference(logits: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
         divisor = temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).float()
         probabilities = ((logits - peak) / divisor).softmax(1)
         if has_nucleus:
-            ordered = probabilities.sort(descending=True).values
-            last = (ordered.cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
-            probabilities *= (probabilities >= ordered.gather(1, last)) | (top_p >= 1)
+            probabilities *= _is_in_nucleus(probabilities, top_p) | (top_p >= 1)
         totals = probabilities.cumsum(1, dtype=torch.float64)
         drawn = (totals[:, :-1] <= uniform * totals[:, -1:]).sum(1, keepdim=True)
         ids = torch.where(temperature > 0, drawn, ids)

@@ -1,7 +1,12 @@
 """LoRA with an adapter for each row, on our pool or on an engine's stacks."""
 
 from ctx2lora_kernels.lora.arena import Arena, Block
-from ctx2lora_kernels.lora.batched import add_op, lora_reference, project, project_with_gradients
+from ctx2lora_kernels.lora.batched import (
+    adapt_with_gradients,
+    add_op,
+    project,
+    project_with_gradients,
+)
 from ctx2lora_kernels.lora.entries import (
     ALIGNMENT,
     MAX_RANK,
@@ -17,3 +22,4 @@ from ctx2lora_kernels.lora.entries import (
 from ctx2lora_kernels.lora.row_table import LoraArgs, sort_rows
 from ctx2lora_kernels.lora.slot_table import ANY_RANK, SlotArgs, SlotTable, pair_args
 from ctx2lora_kernels.lora.stacked import expand_op, fused_op, shrink_op
+from ctx2lora_kernels.lora.trainable import Trainable, trainable_site

@@ -1,4 +1,4 @@
-"""The gradients of batched LoRA.
+"""The gradients of batched LoRA. Nothing here waits for a GPU.
 
 An autograd formula on the registered op would send every call through Python, with or without
 gradients, and a decode step makes hundreds. So this is a function around the op.
@@ -11,113 +11,120 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ctx2lora_kernels.core.dispatch import RegisteredOp
-from ctx2lora_kernels.lora.entries import Entry, read_entry
+from ctx2lora_kernels.core.backends import Backend
+from ctx2lora_kernels.lora.entries import Entry
+from ctx2lora_kernels.lora.factor_gradients import factor_gradients_op
 from ctx2lora_kernels.lora.row_table import LoraArgs
-from ctx2lora_kernels.quant.linear import reference_product
-from ctx2lora_kernels.quant.packed_tensor import as_weight
-from ctx2lora_kernels.quant.weight import Weight
+from ctx2lora_kernels.lora.trainable import Trainable
+from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 
-# Computes one projection from x, the weight, the bias and the adapters.
-Projection = Callable[[Tensor, Tensor, Tensor | None, LoraArgs | None], Tensor]
-_A, _B, _GAIN, _BIAS = (Entry._fields.index(name) for name in ("a", "b", "gain", "bias"))
+# Computes one projection from x, the weight, the bias and the adapters. Without a weight, the
+# "bias" is a finished base product.
+Projection = Callable[[Tensor, Tensor | None, Tensor | None, LoraArgs | None, Backend], Tensor]
+_RANK, _A, _B, _GAIN, _BIAS = map(Entry._fields.index, ("rank", "a", "b", "gain", "bias"))
+FROZEN = (None,) * len(Trainable._fields)
 
 
 class Differentiable(torch.autograd.Function):
-    """One projection. `factors` repeats `lora.factors`, since autograd cannot see into a record."""
+    """One projection. A `Trainable` comes as its fields, since autograd cannot see into it."""
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         factors: Tensor | None,
+        offsets: Tensor | None,
+        gains: Tensor | None,
+        biases: Tensor | None,
         lora: LoraArgs | None,
+        backend: Backend,
         run: Projection,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, bias, factors)
-        ctx.lora, ctx.run = lora, run
-        return run(x, weight, bias, lora)
+        pool = None if lora is None else lora.factors
+        ctx.save_for_backward(x, weight, None if gains is None else bias, offsets, pool)
+        ctx.size = 0 if factors is None else factors.shape[0]
+        ctx.lora, ctx.backend, ctx.run = without_pool(lora), backend, run
+        return run(x, weight, bias, lora, backend)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, _ = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, needs_factors = ctx.needs_input_grad[:4]
-        lora, transposed, grad_factors = ctx.lora, None, None
-        grad = grad.contiguous()
-        if lora is not None and grad.numel():
-            base = as_weight(weight)
-            grad, grad_factors = backward_op("reference", grad, x, base, bias, needs_factors, lora)
-            # B is stored transposed, so with A and B exchanged the forward op gives x's gradient.
-            table = lora.table[:, lora.site : lora.site + 1].clone()
-            table[..., [_A, _B]] = table[..., [_B, _A]]
-            table[..., [_GAIN, _BIAS]] = -1
-            transposed = lora._replace(table=table, site=0)
-        tokens = grad.flatten(0, -2)
-        return (
-            ctx.run(grad, weight.T, None, transposed) if needs_x else None,
-            tokens.T @ x.flatten(0, -2) if needs_weight else None,
-            tokens.sum(0) if needs_bias else None,
-            grad_factors if needs_factors else None,
-            None,
-            None,
-        )
-
-
-def reference_backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None,
-    needs_factors: bool,
-    lora: LoraArgs,
-) -> tuple[Tensor, Tensor]:
-    """Returns `grad` times the adapters' gains, and the factors' gradient if that is needed."""
-    num_rows, outputs, inputs = len(lora.rows.ids), grad.shape[-1], x.shape[-1]
-    gained = grad.clone(memory_format=torch.contiguous_format)
-    grad_factors = lora.factors.new_zeros(len(lora.factors) if needs_factors else 0)
-    grad, x = gained.view(num_rows, -1, outputs), x.reshape(num_rows, -1, inputs)
-    assert lora.rows.order is not None
-    assert lora.rows.starts is not None
-    order, starts = lora.rows.order.tolist(), lora.rows.starts.tolist()
-
-    def add(offset: int, values: Tensor) -> None:
+        x, weight, bias, offsets, pool = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, needs_factors, _, *needs_vectors = ctx.needs_input_grad
+        lora = None if pool is None else ctx.lora._replace(factors=pool)
+        grad, run, backend = grad.contiguous(), ctx.run, ctx.backend
+        grad_x = grad_weight = grad_bias = grad_factors = grad_gains = grad_biases = None
+        if lora is not None:
+            if needs_vectors[0]:
+                before_gain = run(x, weight, bias, _without(lora, _GAIN, _BIAS), backend)
+                grad_gains = _sums_by_slot(_widened(grad) * before_gain, lora)
+            if needs_vectors[1]:
+                grad_biases = _sums_by_slot(_widened(grad), lora)
+            if _may_have_gains(lora):
+                grad = run(x, None, grad, _without(lora, _RANK, _BIAS), backend)
+        inputs, outputs = x.flatten(0, -2), grad.flatten(0, -2)
         if needs_factors:
-            grad_factors[offset : offset + values.numel()] += values.flatten()
-
-    for slot, fields in enumerate(lora.table[:, lora.site].tolist()):
-        entry = Entry(*fields)
-        rows: Any = order[starts[slot] : starts[slot + 1]]
-        if not rows or (not needs_factors and entry.gain < 0):
-            continue
-        if rows == [*range(rows[0], rows[0] + len(rows))]:
-            rows = slice(rows[0], rows[-1] + 1)  # a slice is a view; a list would copy
-        w = read_entry(lora.factors, entry, (outputs, inputs))
-        dtype = torch.promote_types(w.a.dtype, x.dtype)
-        a, b = w.a.to(dtype), w.b.to(dtype)
-        slot_x, slot_grad = (each[rows].flatten(0, 1).to(dtype) for each in (x, grad))
-        shrunk = w.scale * slot_x @ a.T
-        if w.bias is not None:
-            add(entry.bias, slot_grad.sum(0))
-        if w.gain is not None:
-            if needs_factors:
-                before_gain = reference_product(slot_x, weight, bias) + shrunk @ b.T
-                add(entry.gain, (slot_grad * before_gain).sum(0))
-            slot_grad = slot_grad * w.gain
-            grad[rows] = slot_grad.view(-1, *grad.shape[1:]).to(grad.dtype)
-        add(entry.a, w.scale * (slot_grad @ b).T @ slot_x)
-        add(entry.b, shrunk.T @ slot_grad)
-    return gained, grad_factors
+            grad_factors = factor_gradients_op(backend, outputs, inputs, offsets, ctx.size, 1, lora)
+        if needs_x and weight is None:
+            grad_x = run(grad, None, torch.zeros_like(x), transposed(lora), backend)
+        elif needs_x:
+            grad_x = run(grad, transposed_floats(weight), None, transposed(lora), backend)
+        if needs_weight:
+            grad_weight = outputs.T @ inputs
+        if needs_bias:
+            grad_bias = grad if weight is None else outputs.sum(0)
+        grads = grad_x, grad_weight, grad_bias, grad_factors, None, grad_gains, grad_biases
+        return *grads, None, None, None
 
 
-def _fake(
-    grad: Tensor, x: Tensor, weight: Weight, bias: Any, needs_factors: bool, lora: LoraArgs
-) -> tuple[Tensor, Tensor]:
-    size = lora.factors.shape[0] if needs_factors else 0
-    return grad.new_empty(grad.shape), lora.factors.new_empty(size)
+def without_pool(lora: LoraArgs | None) -> LoraArgs | None:
+    """The pool's factors go among the saved tensors, which the backward pass lets go of."""
+    return None if lora is None else lora._replace(factors=lora.table)
 
 
-# This is an op because its loop reads the tables, which a compiler cannot trace.
-backward_op = RegisteredOp("lora_backward", reference_backward, _fake)
+def transposed(lora: LoraArgs | None) -> LoraArgs | None:
+    """B is stored transposed, so with A and B exchanged the forward op gives x's gradient."""
+    if lora is None:
+        return None
+    swapped = _without(lora, _GAIN, _BIAS)
+    swapped.table[:, 0, _A] = lora.table[:, lora.site, _B]
+    swapped.table[:, 0, _B] = lora.table[:, lora.site, _A]
+    return swapped
+
+
+def transposed_floats(weight: Tensor) -> Tensor:
+    """The packed products sum along the inputs only, so one weight at a time is unpacked."""
+    if isinstance(weight, PackedTensor) and not weight.is_transposed:
+        return weight.floats().mT
+    return weight.mT
+
+
+def _without(lora: LoraArgs, *fields: int) -> LoraArgs:
+    """The one site, with these fields as an empty entry has them."""
+    table = lora.table[:, lora.site : lora.site + 1].clone(memory_format=torch.contiguous_format)
+    for field in fields:
+        table[:, 0, field].fill_(Entry()[field])
+    return lora._replace(table=table, site=0)
+
+
+def _may_have_gains(lora: LoraArgs) -> bool:
+    """Only a table in the host's memory is looked at."""
+    if torch.compiler.is_compiling() or not lora.table.is_cpu:
+        return True
+    return bool((lora.table[:, lora.site, _GAIN] >= 0).any())
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _sums_by_slot(values: Tensor, lora: LoraArgs) -> Tensor:
+    """From [tokens, out] to [slots, out]. Unlike `index_add_` on a GPU, this needs no atomics."""
+    _, order, starts = lora.rows
+    assert order is not None
+    if not values.numel():
+        return values.new_zeros(len(lora.table), values.shape[-1])
+    by_row = values.view(len(order), -1, values.shape[-1]).sum(1)
+    return torch.segment_reduce(by_row[order], "sum", offsets=starts, unsafe=True)

@@ -21,10 +21,11 @@ from ctx2lora_kernels.core.dispatch import CudaKernel, RegisteredOp, on_triton
 from ctx2lora_kernels.core.native import cuda_problem
 from ctx2lora_kernels.core.overlap import overlaps, overlaps_in_trace
 from ctx2lora_kernels.core.tuning import FUSED_MAX_RANK, LoraKernel, lora_kernel
-from ctx2lora_kernels.lora.backward import Differentiable
+from ctx2lora_kernels.lora.backward import FROZEN, Differentiable
 from ctx2lora_kernels.lora.entries import Entry, read_entry
 from ctx2lora_kernels.lora.pool import LoraPool
 from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
+from ctx2lora_kernels.lora.trainable import Trainable
 from ctx2lora_kernels.quant.packed_tensor import PackedTensor, as_weight, packed_linear
 
 CUDA_MAX_PROJECTIONS = 4  # kMaxProjections in csrc/cuda/lora.cuh
@@ -88,8 +89,10 @@ def batched_lora(
     for w, b in zip(weights, biases, strict=True):
         check_linear(x, w, b)
     lora = checked_lora_args(x, [w.shape for w in weights], pool, rows, site)
-    run = project_with_gradients if needs_grad([x, *weights, *biases, lora.factors]) else project
-    return run(x, weights, biases, lora, choose_backend(x, backend))
+    chosen, trainable = choose_backend(x, backend), pool.trainable_at(lora.site, len(weights))
+    if any(trainable) or needs_grad([x, *weights, *biases]):
+        return project_with_gradients(x, weights, biases, lora, trainable, chosen)
+    return project(x, weights, biases, lora, chosen)
 
 
 def batched_lora_(
@@ -119,7 +122,7 @@ def batched_lora_(
     if not torch.compiler.is_compiling():
         _check_apart(outs, x, overlaps)
     lora = checked_lora_args(x, [(o.shape[-1], x.shape[-1]) for o in outs], pool, rows, site)
-    if needs_grad([x, *outs, lora.factors]):
+    if needs_grad([x, *outs]) or any(pool.trainable_at(lora.site, len(outs))):
         raise ValueError("the in-place form has no gradient: use batched_lora or torch.no_grad()")
     x = x if x.dtype == dtype else x.to(dtype)
     matrices = [each if each.is_contiguous() else each.view(-1, each.shape[-1]) for each in outs]
@@ -173,18 +176,35 @@ def project_with_gradients(
     weights: list[Tensor],
     biases: list[Tensor | None],
     lora: LoraArgs | None,
+    trainable: Sequence[Trainable | None],
     backend: Backend,
 ) -> list[Tensor]:
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LoraArgs | None) -> Tensor:
-        return project(x, [weight], [bias], lora, backend)[0]
-
     outs = []
-    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+    for index, (weight, bias, own) in enumerate(zip(weights, biases, trainable, strict=True)):
         at_site = None if lora is None else lora._replace(site=lora.site + index)
-        outs.append(
-            Differentiable.apply(x, weight, bias, at_site and at_site.factors, at_site, run)
-        )
+        operands = x, weight, bias, *(FROZEN if own is None else own)
+        outs.append(Differentiable.apply(*operands, at_site, backend, _project_one))
     return outs
+
+
+def adapt_with_gradients(
+    base: Tensor, x: Tensor, lora: LoraArgs, trainable: Trainable | None, backend: Backend
+) -> Tensor:
+    """The same for a base product that another layer has computed from `x`."""
+    operands = x, None, base, *(FROZEN if trainable is None else trainable)
+    out: Tensor = Differentiable.apply(*operands, lora, backend, _project_one)
+    return out
+
+
+def _project_one(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, lora: LoraArgs | None, backend: Backend
+) -> Tensor:
+    if weight is not None:
+        return project(x, [weight], [bias], lora, backend)[0]
+    assert bias is not None
+    out = bias.clone(memory_format=torch.contiguous_format)
+    add_op(backend, [out], x, lora)
+    return out
 
 
 def has_separate_rows(out: Tensor) -> bool:

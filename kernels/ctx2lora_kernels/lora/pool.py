@@ -35,6 +35,7 @@ from ctx2lora_kernels.lora.entries import (
     write_parts,
 )
 from ctx2lora_kernels.lora.site_shapes import OpenShapes, SiteShapes
+from ctx2lora_kernels.lora.trainable import Trainable, trainable_site
 
 Sites = Sequence[LoraWeights | None]
 
@@ -50,6 +51,7 @@ class LoraPool:
         self.table = table  # [slots, sites, fields of Entry]
         self.shapes = shapes
         self.max_rank = 0  # the highest that it has ever held
+        self.trainable: dict[int, Trainable] = {}  # by site, if gradients flow to what was packed
         self._arena = arena
         self._blocks: dict[int, Block] = {}  # by slot
         # For each block, its slot and that slot's entries with offsets from the block's start.
@@ -67,8 +69,8 @@ class LoraPool:
 
         The dtype and device default to those of the first factor.
         """
-        by_slot = as_list("adapters", adapters, "a list with a list of sites for each slot")
-        adapters = [_checked_sites(f"adapters[{n}]", sites) for n, sites in enumerate(by_slot)]
+        listed = as_list("adapters", adapters, "a list with a list of sites for each slot")
+        adapters = [_checked_sites(f"adapters[{n}]", sites) for n, sites in enumerate(listed)]
         present = [weights for sites in adapters for weights in sites if weights is not None]
         if not present:
             raise ValueError("a pool needs at least one LoraWeights")
@@ -79,8 +81,8 @@ class LoraPool:
         check_device(device)
         like = present[0].a.new_empty(0, dtype=dtype, device=device)
         entries, parts = zip(*map(lay_out, adapters), strict=True)
-        # The pool is one concatenation, so that gradients can flow back to the parts.
-        flat = (_converted(part, like).flatten() for each in parts for part in each.values())
+        stored = (part.detach() for each in parts for part in each.values())
+        flat = (_converted(part, like).flatten() for part in stored)
         factors = torch.cat([like, *(F.pad(part, (0, -len(part) % ALIGNMENT)) for part in flat)])
         sizes = list(map(packed_size, adapters))
         starts = accumulate(sizes, initial=0)
@@ -91,6 +93,9 @@ class LoraPool:
         )
         for slot, sites in enumerate(adapters):
             pool._note(slot, sites, blocks[slot], entries[slot])
+        for site, by_slot in enumerate(zip(*adapters, strict=True)):
+            if (trainable := trainable_site(by_slot, factors)) is not None:
+                pool.trainable[site] = trainable
         return pool
 
     @classmethod
@@ -126,6 +131,11 @@ class LoraPool:
     @property
     def num_slots(self) -> int:
         return self.table.shape[0]
+
+    def trainable_at(self, site: int, count: int) -> list[Trainable | None]:
+        """For consecutive sites. Nothing is trainable while gradients are disabled."""
+        by_site = self.trainable if torch.is_grad_enabled() else {}
+        return [by_site.get(site + index) for index in range(count)]
 
     def with_table(self, table: Tensor, rank_hint: int) -> "LoraPool":
         """The same factors behind another table, for checks and timings. It must not be changed."""
@@ -169,7 +179,7 @@ class LoraPool:
         slot = whole_number("slot", slot)
         if not 0 <= slot < self.num_slots:
             raise ValueError(f"slot {slot} is out of range: there are {self.num_slots} slots")
-        if self.factors.requires_grad:
+        if self.trainable:
             raise ValueError("a pool that passes gradients on cannot be changed: pack it again")
         return slot
 

@@ -1,27 +1,27 @@
-"""The gradients of the experts in a compiled graph.
-
-Eager calls differentiate the reference. A compiler cannot trace that, since its loops depend on the
-routing, so here each projection is an op in the forward pass and another in the backward pass.
-"""
+"""The gradients of one projection of the experts."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
+from ctx2lora_kernels.core.backends import Backend
 from ctx2lora_kernels.core.dispatch import RegisteredOp
-from ctx2lora_kernels.lora.entries import Entry, read_entry
+from ctx2lora_kernels.core.sorting import sort_into_segments
+from ctx2lora_kernels.lora.backward import transposed, transposed_floats, without_pool
+from ctx2lora_kernels.lora.factor_gradients import factor_gradients_op
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.quant.packed_tensor import as_weight
-from ctx2lora_kernels.quant.weight import Weight, to_floats
+from ctx2lora_kernels.quant.weight import Weight
 
 # Projects the pairs' inputs with a stack of weights, its biases and the adapters.
 Projection = Callable[[Tensor, Weight, Tensor | None, LoraArgs | None], Tensor]
 
 
 class DifferentiableExperts(torch.autograd.Function):
-    """One projection, with a row of `inputs` and an element of `ids` for each pair."""
+    """`inputs` has a row and `ids` an element for each pair. `Trainable` describes the next two."""
 
     @staticmethod
     def forward(
@@ -30,76 +30,60 @@ class DifferentiableExperts(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         factors: Tensor | None,
+        offsets: Tensor | None,
         ids: Tensor,
         lora: LoraArgs | None,
+        backend: Backend,
         run: Projection,
     ) -> Tensor:
-        ctx.save_for_backward(inputs, weight, ids, factors)
-        ctx.lora, ctx.has_bias = lora, bias is not None
+        ctx.save_for_backward(inputs, weight, offsets, ids, None if lora is None else lora.factors)
+        ctx.size = 0 if factors is None else factors.shape[0]
+        ctx.lora, ctx.backend, ctx.run = without_pool(lora), backend, run
         return run(inputs, as_weight(weight), bias, lora)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, ids, _ = ctx.saved_tensors
-        needs = ctx.needs_input_grad[:4]
-        grads = backward_op(
-            "reference", grad, inputs, as_weight(weight), ids, needs[1], needs[3], ctx.lora
-        )
-        wanted = [each if is_needed else None for each, is_needed in zip(grads, needs, strict=True)]
-        return (*wanted, None, None, None)
-
-
-def _empty_gradients(
-    grad: Tensor,
-    inputs: Tensor,
-    weight: Weight,
-    ids: Tensor,
-    needs_weight: bool,
-    needs_factors: bool,
-    lora: LoraArgs | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Zeros for the inputs, the weight, the bias and the factors, or nothing where not needed."""
-    return (
-        inputs.new_zeros(inputs.shape),
-        inputs.new_zeros(weight.shape if needs_weight else 0),
-        inputs.new_zeros(weight.shape[:2]),
-        torch.zeros_like(lora.factors) if lora and needs_factors else inputs.new_zeros(0),
-    )
-
-
-def reference_backward(
-    grad: Tensor,
-    inputs: Tensor,
-    weight: Weight,
-    ids: Tensor,
-    needs_weight: bool,
-    needs_factors: bool,
-    lora: LoraArgs | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    grads = _empty_gradients(grad, inputs, weight, ids, needs_weight, needs_factors, lora)
-    grad_inputs, grad_weight, grad_bias, grad_factors = grads
-    dtype = torch.promote_types(inputs.dtype, torch.float32)
-    for expert in (each for each in ids.unique().tolist() if 0 <= each < weight.shape[0]):
-        pairs = (ids == expert).nonzero()[:, 0]
-        x, dy = inputs[pairs].to(dtype), grad[pairs].to(dtype)
-        dx, grad_bias[expert] = dy @ to_floats(weight.expert(expert)).to(dtype), dy.sum(0)
+        inputs, weight, offsets, ids, pool = ctx.saved_tensors
+        needs_inputs, needs_weight, needs_bias, needs_factors = ctx.needs_input_grad[:4]
+        lora = None if pool is None else ctx.lora._replace(factors=pool)
+        grad, experts = grad.contiguous(), weight.shape[0]
+        grad_inputs = grad_weight = grad_bias = grad_factors = None
+        if needs_inputs:
+            stack = as_weight(transposed_floats(weight))
+            grad_inputs = ctx.run(grad, stack, None, transposed(lora))
         if needs_weight:
-            grad_weight[expert] = dy.T @ x
-        slots = lora.rows.ids[pairs // (len(ids) // len(lora.rows.ids))] if lora else pairs[:0]
-        for slot in slots[slots >= 0].unique().tolist():
-            assert lora is not None
-            entry, rows = Entry(*lora.table[slot, lora.site].tolist()), slots == slot
-            w = read_entry(lora.factors, entry, weight.shape)
-            a, b = w.a[expert].to(dtype), w.b[expert].to(dtype)
-            grad_shrunk = w.scale * dy[rows] @ b
-            dx[rows] += grad_shrunk @ a
-            if needs_factors:
-                grad_a, grad_b = grad_shrunk.T @ x[rows], w.scale * (a @ x[rows].T) @ dy[rows]
-                for offset, values in ((entry.a, grad_a), (entry.b, grad_b)):
-                    start = offset + expert * values.numel()
-                    grad_factors[start : start + values.numel()] = values.flatten()
-        grad_inputs[pairs] = dx.to(inputs.dtype)
-    return grads
+            grad_weight = weight_gradient_op("reference", grad, inputs, ids, experts)
+        if needs_bias:
+            ones = inputs.new_ones(inputs.shape[0], 1)
+            grad_bias = weight_gradient_op("reference", grad, ones, ids, experts)[..., 0]
+        if needs_factors and lora is not None:
+            grouped = _by_slot_and_expert(lora, ids, experts)
+            operands = grad, inputs, offsets, ctx.size, experts, grouped
+            grad_factors = factor_gradients_op(ctx.backend, *operands)
+        return grad_inputs, grad_weight, grad_bias, grad_factors, None, None, None, None, None
 
 
-backward_op = RegisteredOp("experts_backward", reference_backward, _empty_gradients)
+def _by_slot_and_expert(lora: LoraArgs, ids: Tensor, experts: int) -> LoraArgs:
+    """Each pair becomes a row of its own."""
+    rows = lora.rows.ids.shape[0]
+    ids, slots = ids.view(rows, ids.shape[0] // max(rows, 1)), lora.rows.ids[:, None].long()
+    groups = torch.where((ids >= 0) & (ids < experts) & (slots >= 0), slots * experts + ids, -1)
+    return lora._replace(rows=sort_into_segments(groups.flatten(), lora.table.shape[0] * experts))
+
+
+def _empty_stack(grad: Tensor, inputs: Tensor, ids: Tensor, experts: int) -> Tensor:
+    return inputs.new_zeros(experts, grad.shape[1], inputs.shape[1])
+
+
+def weight_gradient(grad: Tensor, inputs: Tensor, ids: Tensor, experts: int) -> Tensor:
+    """Of the base weights. Training adapters does not need it, so it has no kernel."""
+    stack, dtype = _empty_stack(grad, inputs, ids, experts), torch.result_type(grad, inputs)
+    dtype = torch.promote_types(dtype, torch.float32)
+    for expert in ids[(ids >= 0) & (ids < experts)].unique().tolist():
+        stack[expert] = grad[ids == expert].to(dtype).T @ inputs[ids == expert].to(dtype)
+    return stack
+
+
+# This is an op because its loop reads the ids, which a compiler cannot trace.
+weight_gradient_op = RegisteredOp("experts_weight_gradient", weight_gradient, _empty_stack)

@@ -1,7 +1,7 @@
 """The experts of a MoE layer. A pair is one of a token's k choices: `token * k + choice`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctx2lora_kernels.core.autocast import autocast_operand, is_autocast
-from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, backend_for_call, needs_grad
+from ctx2lora_kernels.core.backends import HAS_TRITON, Backend, choose_backend, needs_grad
 from ctx2lora_kernels.core.checks import (
     as_pairs,
     check_floats,
@@ -24,6 +24,7 @@ from ctx2lora_kernels.layers.elementwise import swiglu_op
 from ctx2lora_kernels.lora.entries import Entry, read_entry
 from ctx2lora_kernels.lora.pool import LoraPool
 from ctx2lora_kernels.lora.row_table import LoraArgs, RowTable, checked_lora_args
+from ctx2lora_kernels.lora.trainable import Trainable
 from ctx2lora_kernels.moe.backward import DifferentiableExperts
 from ctx2lora_kernels.quant.linear import reference_product
 from ctx2lora_kernels.quant.packed_tensor import as_weight
@@ -103,16 +104,19 @@ def experts(
     if (pool is None) != (rows is None):
         raise ValueError("pool and rows go together")
     lora = None
+    trainable: list[Trainable | None] = [None, None]
     if pool is not None and rows is not None:
         lora = checked_lora_args(x, [up.shape, down.shape], pool, rows, site)
+        trainable = pool.trainable_at(lora.site, 2)
     stacks = ExpertWeights(up, up_bias, down, down_bias)
-    operands = (x, weights, *stacks, lora.factors if lora else None)
-    chosen = backend_for_call(backend, *operands)
     if weights.dtype == torch.float64:
         weights = weights.to(torch.promote_types(x.dtype, torch.float32))
-    run = _run_traced if torch.compiler.is_compiling() and needs_grad(operands) else run_experts
     routing, hooks = (local_ids(pairs, expert_map), weights.flatten(0, -2)), (after_up, after_down)
-    out = run(x.flatten(0, -2), *routing, stacks, activation, lora, chosen, *hooks)
+    arguments = x.flatten(0, -2), *routing, stacks, activation, lora, choose_backend(x, backend)
+    if any(trainable) or needs_grad((x, weights, *stacks)):
+        out = run_experts_with_gradients(*arguments, trainable, *hooks)
+    else:
+        out = run_experts(*arguments, *hooks)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
@@ -150,7 +154,7 @@ def run_experts(
     return summed
 
 
-def _run_traced(
+def run_experts_with_gradients(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
@@ -158,21 +162,24 @@ def _run_traced(
     activation: ExpertActivation,
     lora: LoraArgs | None,
     backend: Backend,
-    after_up: Hook | None,
-    after_down: Hook | None,
+    trainable: Sequence[Trainable | None],
+    after_up: Hook | None = None,
+    after_down: Hook | None = None,
 ) -> Tensor:
-    """`run_experts` with gradients, for a compiled graph. Each pair is a token of its own."""
+    """Each pair is a token of its own, and the activation and the sum are left to autograd."""
     by_pair = sort_into_segments(ids.long().reshape(-1, 1), stacks.up.shape[0])
+    is_skipped = (by_pair.ids < 0) | (by_pair.ids >= stacks.up.shape[0])
 
     def run(inputs: Tensor, weight: Weight, bias: Tensor | None, lora: LoraArgs | None) -> Tensor:
         out: Tensor = up_op(backend, inputs, weight, bias, by_pair, False, lora)
-        return out
+        return out.masked_fill_(is_skipped, 0)  # the kernels leave those rows unwritten
 
     def project(inputs: Tensor, weight: Tensor, bias: Tensor | None, site: int) -> Tensor:
         at_site = None if lora is None else lora._replace(site=lora.site + site)
-        factors = None if lora is None else lora.factors
+        own = trainable[site]
+        factors = (None, None) if own is None else (own.factors, own.offsets)
         out: Tensor = DifferentiableExperts.apply(
-            inputs, weight, bias, factors, by_pair.ids[:, 0], at_site, run
+            inputs, weight, bias, *factors, by_pair.ids[:, 0], at_site, backend, run
         )
         return out
 

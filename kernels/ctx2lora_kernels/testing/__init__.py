@@ -8,6 +8,7 @@ from ctx2lora_kernels.testing.cases import (
     LoraProblem,
     relative_error,
 )
+from ctx2lora_kernels.testing.gradient_cases import GradientProblem
 from ctx2lora_kernels.testing.packed_cases import random_packed
 from ctx2lora_kernels.testing.random_adapters import RANK, Mix, RandomAdapters
 from ctx2lora_kernels.testing.step_cases import STEP_TOLERANCE, Spans, StepCase, StepProblem

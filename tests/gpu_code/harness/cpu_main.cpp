@@ -2,8 +2,8 @@
 #include <thread>
 
 #include "buffers.h"
+#include "cpu/lora/stacked.h"
 #include "cpu/ops/linear.h"
-#include "cpu/ops/lora_stacked.h"
 #include "cpu/ops/paged_attention.h"
 #include "cpu/ops/quant_linear.h"
 #include "cpu/ops/recurrent.h"

@@ -1,6 +1,6 @@
-// Computes the formulas of lora_stacked.h. A task gathers a run's rows, multiplies them by a part
+// Computes the formulas of stacked.h. A task gathers a run's rows, multiplies them by a part
 // of one factor, and scatters the result.
-#include "cpu/ops/lora_stacked.h"
+#include "cpu/lora/stacked.h"
 
 #include <algorithm>
 

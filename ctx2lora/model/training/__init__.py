@@ -1,0 +1,1 @@
+"""Adapters that train: their parameters, their first values, and the calls that reach them."""

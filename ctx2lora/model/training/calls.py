@@ -1,0 +1,67 @@
+"""What a call needs so that its backward pass, which comes later, finds its adapters."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from ctx2lora.adapters.pool import AdapterPool, Lease, Pinned
+from ctx2lora.model.batch import CurrentBatch, TrainableAt
+from ctx2lora.model.training.parameters import TrainableAdapter
+from ctx2lora_kernels.lora import Trainable, trainable_site
+
+_CHECKPOINT = "_gradient_checkpointing_func"  # transformers and diffusers both call it so
+
+
+class _Hold:
+    """The adapters stay in the pool while this object lives."""
+
+
+def held_for_backward(pool: AdapterPool, pinned: Pinned) -> Pinned:
+    """The same adapters, which now stay in place until autograd lets go of their factors.
+
+    Autograd would take a write anywhere in the pool for a change of those. `.data` has a version
+    counter of its own, and the lease keeps writes away from the adapters themselves.
+    """
+    lease, hold = Lease(), _Hold()
+    weakref.finalize(hold, pool.release, lease)
+    pool.share(Lease(list(pinned.residents)), lease)
+    factors = [each.data for each in pinned.factors]
+    for each in factors:
+        vars(each)["hold"] = hold
+    return replace(pinned, factors=factors)
+
+
+def trainable_by_site(by_slot: Sequence[TrainableAdapter | None], pinned: Pinned) -> TrainableAt:
+    def at(site: int) -> Trainable | None:
+        weights = [None if each is None else each.weights_at(site) for each in by_slot]
+        return trainable_site(weights, pinned.factors[pinned.homes[site]])
+
+    return at
+
+
+def follow_checkpoints(model: nn.Module, current: CurrentBatch) -> None:
+    """Gradient checkpointing runs a block again in the backward pass, and that needs its batch."""
+    current.expects_backward(True)
+    for attributes in map(vars, model.modules()):
+        if _CHECKPOINT in attributes and not isinstance(attributes[_CHECKPOINT], _WithBatch):
+            attributes[_CHECKPOINT] = _WithBatch(attributes[_CHECKPOINT], current)
+
+
+@dataclass
+class _WithBatch:
+    checkpoint: Callable[..., Any]
+    current: CurrentBatch
+
+    def __call__(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batch = self.current.batch
+        if batch is None or not batch.is_training:
+            return self.checkpoint(block, *args, **kwargs)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self.current.set(batch):
+                return block(*args, **kwargs)
+
+        return self.checkpoint(run, *args, **kwargs)
