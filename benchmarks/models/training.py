@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import peft
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
@@ -116,7 +117,14 @@ def _step(model: Callable[..., Any], optimiser: torch.optim.Optimizer, batches: 
     """Returns the mean loss."""
     losses = []
     for ids in batches:
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        # Each row has its own loss, as rows of different adapters must.
+        logits = model(input_ids=ids, use_cache=False).logits
+        targets = F.pad(ids[:, 1:], (0, 1), value=-100)
+        by_row = [
+            F.cross_entropy(row.float(), own) for row, own in zip(logits, targets, strict=True)
+        ]
+        loss = torch.stack(by_row).mean()
+        del logits
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

@@ -14,9 +14,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ctx2lora.model.patch.overrides import kernels_can_replace
 from ctx2lora_kernels.attention import beats_sdpa_on_cpu, causal_attention, decode_op
-from ctx2lora_kernels.core import choose_backend
+from ctx2lora_kernels.core import choose_backend, needs_grad
 
 _MARK = "_ctx2lora_attention"
+_SHORT_ROW = 192  # tokens
 _stock: Callable[..., Any] = sdpa_attention_forward
 
 # With any other option set, the stock function runs.
@@ -78,7 +79,20 @@ def _attention(
         is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
         if is_causal and attention_mask is None and _is_long_prompt(query, key, value):
             return causal_attention("cpp", query, key, value, scale), None
+    is_plain = hasattr(module, _MARK) and not args and _are_harmless(options)
+    if is_plain and _trains_faster_in_fp32(query, key, value, attention_mask):
+        widened = (each.contiguous().float() for each in (query, key, value))
+        out, weights = _stock(module, *widened, attention_mask, **options)
+        return out.to(query.dtype), weights
     return _stock(module, query, key, value, attention_mask, *args, **options)
+
+
+def _trains_faster_in_fp32(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """On a CPU, SDPA's backward pass is slow in fp16, and in bf16 on short rows."""
+    if not query.is_cpu or not needs_grad((query, key, value)) or torch.is_autocast_enabled("cpu"):
+        return False
+    is_short = query.dtype == torch.bfloat16 and key.shape[-2] <= _SHORT_ROW
+    return (is_short or query.dtype == torch.float16) and (mask is None or mask.dtype == torch.bool)
 
 
 def _are_harmless(options: Mapping[str, Any]) -> bool:
