@@ -17,6 +17,8 @@
 #define ROUTE                                                                           \
   "(Tensor logits, Tensor? bias, int k, int scoring, int groups, int top_groups, bool " \
   "group_by_top2, bool renormalize, float scale) -> (Tensor, Tensor)"
+#define ROW_ATTENTION \
+  "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float scale"
 #define SORT "(Tensor ids, int num_experts) -> (Tensor, Tensor, Tensor)"
 
 STABLE_TORCH_LIBRARY(ctx2lora, m) {
@@ -46,6 +48,13 @@ STABLE_TORCH_LIBRARY(ctx2lora, m) {
   m.def(
       "sum_choices(Tensor projected, Tensor topk_ids, Tensor topk_weights, int experts) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float offset, float epsilon) -> Tensor");
+  m.def(
+      "rms_norm_gradient(Tensor grad, Tensor x, Tensor weight, float offset, float epsilon) -> "
+      "Tensor");
+  m.def("cross_entropy(Tensor logits, Tensor targets) -> Tensor");
+  m.def("cross_entropy_gradient(Tensor grad, Tensor logits, Tensor targets) -> Tensor");
+  m.def("row_attention(" ROW_ATTENTION ") -> Tensor");
+  m.def("row_attention_gradients(Tensor grad, " ROW_ATTENTION ") -> (Tensor, Tensor, Tensor)");
   m.def("swiglu(Tensor gate, Tensor up) -> Tensor");
   m.def(
       "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import peft
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
 from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.comparison import Settings, require_accuracy
 from ctx2lora.bench.harness.processes import in_new_process
-from ctx2lora.bench.harness.report import Report
+from ctx2lora.bench.harness.report import Report, dtype_name
 from ctx2lora.bench.harness.samplers import Sampler, timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
@@ -57,33 +56,41 @@ def run(name: str, settings: Settings, show: Callable[[str], object]) -> Report:
 def _timings(name: str, workload: Workload, settings: Settings) -> Any:
     ids = real_text(name, workload.adapters * workload.rows, workload.tokens).to(settings.device)
     model = MultiLoraModel(load_model(name, dtype=settings.dtype).to(settings.device))
+    variant, peft_step = _fastest_peft(name, ids.split(workload.rows), settings)
     steps = {
         OURS: {"": _our_step(model, ids, workload.adapters)},
         ONE_ADAPTER: {"": _our_step(model, ids, 1)},
-        "PEFT": {
-            f"{dtype} with adapters in {torch.float32 if widens else dtype}": _peft_step(
-                name, dtype, widens, ids.split(workload.rows)
-            )
-            for dtype in settings.peer_dtypes
-            for widens in {True, dtype == torch.float32}
-        },
+        "PEFT": {variant: peft_step},
     }
 
     def sampler(step: Callable[[], float]) -> Sampler:
         return lambda: {"step": timed(step, settings.device)}
 
     # New adapters change nothing yet, so each peer's first loss must be the model's own.
-    ours = steps[OURS][""]()
-    errors = {variant: abs(step() / ours - 1) for variant, step in steps["PEFT"].items()}
-    require_accuracy("the first loss", errors, 0.03)
+    first = {peer: step() for peer, each in steps.items() for step in each.values()}
+    require_accuracy("the first loss", {OURS: abs(first[OURS] / first["PEFT"] - 1)}, 0.03)
     peers = {peer: {v: sampler(step) for v, step in each.items()} for peer, each in steps.items()}
-    return compare(peers, settings.rounds)["step"]
+    return compare(peers, settings.rounds, screen=False)["step"]
+
+
+def _fastest_peft(
+    name: str, batches: tuple[Tensor, ...], settings: Settings
+) -> tuple[str, Callable[[], float]]:
+    """Whole steps take long, so the dtypes are compared on one adapter's batch."""
+    seconds = {}
+    for dtype in settings.peer_dtypes:
+        for adapter_dtype in {dtype, torch.float32}:
+            step = _peft_step(name, dtype, adapter_dtype != dtype, batches[:1])
+            seconds[dtype, adapter_dtype] = min(timed(step, settings.device) for _ in range(3))
+    dtype, adapter_dtype = min(seconds, key=seconds.__getitem__)
+    variant = f"{dtype_name(dtype)} with adapters in {dtype_name(adapter_dtype)}"
+    return variant, _peft_step(name, dtype, adapter_dtype != dtype, batches)
 
 
 def _speeds(name: str, label: str, workload: Workload, settings: Settings) -> Iterator[Target]:
     timings = _timings(name, workload, settings)
     yield timings[OURS].time(f"{label}: ms a step")
-    variant = timings["PEFT"].variant.replace("torch.", "")
+    variant = timings["PEFT"].variant
     yield timings["PEFT"].over_ours(f"{label}: PEFT ({variant}) over ours", workload.goal)
     limit = 1.15 if workload is WORKLOADS[0] else None
     yield timings[ONE_ADAPTER].ours_over_this(f"{label}: over one adapter", limit, True)
@@ -117,14 +124,7 @@ def _step(model: Callable[..., Any], optimiser: torch.optim.Optimizer, batches: 
     """Returns the mean loss."""
     losses = []
     for ids in batches:
-        # Each row has its own loss, as rows of different adapters must.
-        logits = model(input_ids=ids, use_cache=False).logits
-        targets = F.pad(ids[:, 1:], (0, 1), value=-100)
-        by_row = [
-            F.cross_entropy(row.float(), own) for row, own in zip(logits, targets, strict=True)
-        ]
-        loss = torch.stack(by_row).mean()
-        del logits
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

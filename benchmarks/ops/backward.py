@@ -37,7 +37,10 @@ def measure(
     pairs = zip(ours.run(), loops[torch.float32](), strict=True)
     errors = {f"{OURS} {dtype_name(settings.dtype)}": max(relative_error(*each) for each in pairs)}
     require_accuracy(name, errors, 8 * TOLERANCE[settings.dtype])
-    calls = {OURS: {settings.dtype: ours.run}, PEER: loops}
+    calls: dict[str, dict[torch.dtype, Callable[[], object]]] = {
+        OURS: {settings.dtype: ours.run},
+        PEER: {**loops},
+    }
     peers = {
         peer: {
             dtype_name(dtype): call_sampler([call], settings.device, as_graph=False)

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from hypernetworks import authors_tensors, save_as_authors
-from tiny_models import tiny_model
+from tiny_models import BYTE_VOCABULARY, byte_tokenizer, tiny_model
 
 from ctx2lora import MultiLoraModel
 from ctx2lora.bench import OURS
@@ -20,7 +20,7 @@ from ctx2lora.bench.harness.random_adapters import body_sites, random_adapter
 from ctx2lora.bench.harness.shapes import LinearShape, MoeShape
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
-from ctx2lora.bench.models import model
+from ctx2lora.bench.models import model, training
 from ctx2lora.bench.models.peers import Check, Peer
 from ctx2lora.bench.ops import lora, lora_peers, moe
 from ctx2lora.bench.placement import estimates, quality, suite
@@ -323,3 +323,13 @@ def test_bench_placement(cli, monkeypatch, tmp_path):
     assert sum("a and b" in name for name in figures) == 3
     assert sum("estimated over measured" in name for name in figures) == 2
     assert sum("from 1,000 steps" in name for name in figures) == 4
+
+
+@pytest.mark.slow
+def test_bench_train(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "WORKLOADS", (training.Workload(3, 2, 8, goal=1e-3),))
+    tiny_model("llama", vocab_size=BYTE_VOCABULARY).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    _, peft, one, memory = json.loads(cli("bench", "train", tmp_path, "--json").out)
+    assert ("PEFT" in peft["name"], peft["met"]) == (True, True)
+    assert (one["measured"] > 0, 0.5 < memory["measured"] < 2) == (True, True)

@@ -42,6 +42,14 @@ def bench(cli):
     return run
 
 
+@pytest.mark.parametrize("options", [[], ["--quantize=int4"]])
+@pytest.mark.parametrize("command", [LORA, MOE, (*MOE, "--adapters=3", "--rank=4")], ids=" ".join)
+def test_backward(bench, command, options):
+    (result,) = bench(*command, *options, "--backward")["results"]
+    assert set(result["timings"]) == {OURS, "segment loop"}
+    assert 0 < max(result["errors"].values()) < 0.05
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(
     ("command", "function"),

@@ -165,6 +165,42 @@ def test_a_salt_keeps_prefixes_apart(llama):
     assert cached == [0, 0, 0, 32, 32]
 
 
+def test_the_prefix_cache_can_be_reset(llama):
+    engine, cached = Engine(llama.model), []
+    for _ in range(2):
+        for _ in range(2):
+            cached.append(engine.generate([prompt_of(40)], max_new_tokens=1)[0].cached_tokens)
+        engine.reset_prefix_cache()
+    assert cached == [0, 32, 0, 32]
+    llama.assert_nothing_is_held(engine)
+
+
+@pytest.mark.parametrize(
+    ("options", "warpers"),
+    [
+        ({"temperature": 0}, []),
+        ({"temperature": 0.7}, [hf.TemperatureLogitsWarper(0.7)]),
+        ({"temperature": 1, "top_k": 2}, [hf.TopKLogitsWarper(2)]),
+        (
+            {"temperature": 1.5, "min_p": 0.1, "top_p": 0.7},
+            [hf.TemperatureLogitsWarper(1.5), hf.MinPLogitsWarper(0.1), hf.TopPLogitsWarper(0.7)],
+        ),
+    ],
+)
+def test_processed_logprobs_are_those_that_were_drawn_from(llama, options, warpers):
+    prompts, names = [prompt_of(9), prompt_of(4)], ["a", None]
+    options = options | {"repetition_penalty": 1.3, "logprobs": 3, "logprobs_mode": "processed"}
+    done = Engine(llama.model).generate(prompts, names, max_new_tokens=8, seed=0, **options)
+    steps = hf.LogitsProcessorList([hf.RepetitionPenaltyLogitsProcessor(1.3), *warpers])
+    for prompt, name, each in zip(prompts, names, done, strict=True):
+        ids = list(prompt)
+        for token, found in zip(each.token_ids, each.logprobs, strict=True):
+            row = steps(torch.tensor([ids]), logits_of(llama, name, ids)[-1:])[0].log_softmax(0)
+            assert found == pytest.approx({n: float(row[n]) for n in [*found, token]}, abs=5e-4)
+            assert max(found.values()) == pytest.approx(float(row.max()), abs=5e-4)
+            ids.append(token)
+
+
 def test_scoring_in_one_piece_has_a_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("ctx2lora.engine.core.MAX_LOGITS", 97 * 8)
     engine = Engine(Served(tmp_path, "mamba", []).model)

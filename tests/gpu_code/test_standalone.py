@@ -20,7 +20,7 @@ from kernel_cases import (
 )
 from standalone import CSRC, HARNESS, Crash, Program, build
 
-from ctx2lora_kernels import route, sort_by_expert
+from ctx2lora_kernels import LoraPool, LoraWeights, route, sort_by_expert
 from ctx2lora_kernels.quant.linear import reference_product
 from ctx2lora_kernels.quant.weight import pack
 from ctx2lora_kernels.testing.cases import LoraProblem
@@ -107,6 +107,37 @@ def test_cpu_stacked(programs, isa, rank, max_rank):
         assert_close(
             out, x.double() @ a[1, :rank].double().T @ b[1, :, :rank].double().T / 2, dtype
         )
+
+
+@pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])
+@pytest.mark.parametrize("sizes", [(1, 13, 7, 1), (70, 200, 69, 17)], ids=str)
+def test_cpu_factor_gradients(programs, isa, sizes):
+    tokens, inputs, width, rank = sizes
+    shapes = (tokens, inputs), (tokens, width), (rank, inputs), (width, rank)
+    x, grad, a, b = (torch.randn(shape).bfloat16().double() for shape in shapes)
+    pool, size = LoraPool.pack([[LoraWeights(a, b)]], dtype=torch.bfloat16), a.numel() + b.numel()
+    result = programs[isa].run(
+        "factor_gradients", torch.bfloat16, x=x.bfloat16(), grad=grad.bfloat16(), tokens=tokens,
+        inputs=inputs, width=width, factors=pool.factors, pool_size=len(pool.factors),
+        table=pool.table, result=torch.zeros(size), size=size,
+    )["result"]  # fmt: skip
+    expected = torch.cat([((grad @ b).T @ x).flatten(), (grad.T @ x @ a.T).flatten()])
+    assert_close(result, expected, torch.float32)
+
+
+@pytest.mark.parametrize("isa", [*ISAS, "16 lanes"])
+@pytest.mark.parametrize(("tokens", "width"), [(2, 1), (67, 20), (131, 48)])
+def test_cpu_row_attention(programs, isa, tokens, width):
+    q, k, v, grad = (torch.randn(1, heads, tokens, width) for heads in (2, 1, 1, 2))
+    mask = torch.ones(tokens, tokens, dtype=torch.bool).tril().triu(-40)
+    outs = {"out": 0 * q, "dq": 0 * q, "dk": 0 * k, "dv": 0 * v}
+    found = programs[isa].run(
+        "row_attention", tokens=tokens, width=width, q=q, k=k, v=v, grad=grad, mask=mask, **outs
+    )
+    wide = [each.double().requires_grad_() for each in (q, k, v)]
+    out = F.scaled_dot_product_attention(*wide, mask, scale=0.25, enable_gqa=True)
+    for name, expected in zip(outs, (out, *torch.autograd.grad(out, wide, grad)), strict=True):
+        assert_close(found[name], expected, torch.float32)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

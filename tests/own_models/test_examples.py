@@ -103,3 +103,8 @@ def test_image_styles(example, tmp_path, caplog):
     for image, style in zip(images, styles, strict=True):
         assert distance(image, alone(style)) <= 1
         assert distance(image, alone(None)) > 10
+
+
+def test_both_rewards_rise(example):
+    history = torch.tensor(example("train_rewards.py", 10)["history"])
+    assert (history[-2:].mean(0) > history[:2].mean(0) + 0.1).all()

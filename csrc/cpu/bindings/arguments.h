@@ -179,6 +179,27 @@ inline Pointer as_norm_weight(Tensor& weight, int64_t width) {
   return float_data(weight, "weight");
 }
 
+// It may replace the tensor with a contiguous copy, which must outlive the result.
+inline Heads as_heads(Tensor& tensor, const char* name) {
+  STD_TORCH_CHECK(tensor.dim() == 4, name, " must be [rows, heads, tokens, features]");
+  if (tensor.stride(3) != 1) tensor = torch::stable::contiguous(tensor);
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  return {float_data(tensor, name),
+          sizes[0],
+          sizes[1],
+          sizes[2],
+          sizes[3],
+          strides[0],
+          strides[1],
+          strides[2]};
+}
+
+inline void check_heads(const Heads& q, const Heads& k, const Heads& v) {
+  STD_TORCH_CHECK(k.rows == q.rows && k.width == q.width && k.heads > 0 && q.heads % k.heads == 0 &&
+                      v.rows == k.rows && v.heads == k.heads && v.tokens == k.tokens,
+                  "the shapes of query, key and value do not agree");
+}
+
 inline std::vector<Row> rows_without_adapters(int64_t tokens) {
   std::vector<Row> rows(tokens);
   for (int64_t token = 0; token < tokens; ++token) rows[token] = {token, token, 0, -1};

@@ -5,21 +5,6 @@
 namespace ctx2lora::cpu {
 namespace {
 
-// It may replace the tensor with a contiguous copy, which must outlive the result.
-Heads as_heads(Tensor& tensor, const char* name) {
-  STD_TORCH_CHECK(tensor.dim() == 4, name, " must be [rows, heads, tokens, features]");
-  if (tensor.stride(3) != 1) tensor = torch::stable::contiguous(tensor);
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
-  return {float_data(tensor, name),
-          sizes[0],
-          sizes[1],
-          sizes[2],
-          sizes[3],
-          strides[0],
-          strides[1],
-          strides[2]};
-}
-
 Mask as_mask(OptionalTensor& mask, int64_t rows, int64_t keys) {
   if (!mask) return {};
   STD_TORCH_CHECK(mask->is_cpu() && mask->scalar_type() == ScalarType::Bool && mask->dim() == 4 &&
@@ -33,9 +18,7 @@ Mask as_mask(OptionalTensor& mask, int64_t rows, int64_t keys) {
 Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, double scale) {
   const Heads q = as_heads(query, "query"), k = as_heads(key, "key"), v = as_heads(value, "value");
   STD_TORCH_CHECK(q.tokens == 1, "there must be one query a row");
-  STD_TORCH_CHECK(k.rows == q.rows && k.width == q.width && k.heads > 0 && q.heads % k.heads == 0 &&
-                      v.rows == k.rows && v.heads == k.heads && v.tokens == k.tokens,
-                  "the shapes of query, key and value do not agree");
+  check_heads(q, k, v);
   const Tensor out = empty({q.rows, 1, q.heads, v.width}, query.scalar_type());
   attend(q, k, v, scale, as_mask(mask, q.rows, k.tokens), float_data(out, "out"), torch_threads());
   return out;

@@ -113,6 +113,10 @@ constexpr int64_t kDrawBlock = 256;  // probabilities that a draw skips with one
 // The prefetch distance in their input, which another core has often just written.
 constexpr int kRowBytesAhead = 3072;
 
+// ---- Training
+
+constexpr int64_t kTrainingQueries = 64;  // in a block of attention with gradients
+
 // ---- Checksums
 
 constexpr int64_t kChecksumWindows = 2048;     // windows in one task

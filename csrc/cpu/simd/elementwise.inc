@@ -89,13 +89,32 @@ void clamped_gate(ClampedGate rule, float* gate, const float* up, int64_t count)
   }
 }
 
+CTX2LORA_INLINE float dot_of_rows(const float* a, const float* b, int64_t count) {
+  Vec products = {};
+  for (int64_t i = 0; i < count; i += kLanes) products += load(a + i) * load(b + i);
+  return sum(products);
+}
+
 // The row is padded with zeros.
 void rms_norm(float* row, const float* weight, int64_t count, float epsilon) {
-  Vec squares = {};
-  for (int64_t i = 0; i < count; i += kLanes) squares += load(row + i) * load(row + i);
-  const float scale = 1 / __builtin_sqrtf(sum(squares) / count + epsilon);
+  const float scale = 1 / __builtin_sqrtf(dot_of_rows(row, row, count) / count + epsilon);
   for (int64_t i = 0; i < count; i += kLanes)
     store(row + i, load(row + i) * scale * load(weight + i));
+}
+
+void rms_norm_gradient(float* grad, const float* x, const float* weight, int64_t count,
+                       float epsilon) {
+  const float scale = 1 / __builtin_sqrtf(dot_of_rows(x, x, count) / count + epsilon);
+  for (int64_t i = 0; i < count; i += kLanes) store(grad + i, load(grad + i) * load(weight + i));
+  const float along = dot_of_rows(grad, x, count) / count * scale * scale;
+  for (int64_t i = 0; i < count; i += kLanes)
+    store(grad + i, scale * (load(grad + i) - along * load(x + i)));
+}
+
+void softmax_gradient(float* grad, const float* softmax, int64_t count) {
+  const float mean = dot_of_rows(grad, softmax, count);
+  for (int64_t i = 0; i < count; i += kLanes)
+    store(grad + i, load(softmax + i) * (load(grad + i) - mean));
 }
 
 void rotate(float* __restrict row, const float* __restrict cos_sin, int64_t half) {

@@ -12,12 +12,17 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ctx2lora.model.patch.overrides import kernels_can_replace
-from ctx2lora_kernels.attention import beats_sdpa_on_cpu, causal_attention, decode_op
-from ctx2lora_kernels.core import choose_backend, needs_grad
+from ctx2lora.model.batch import CurrentBatch
+from ctx2lora.model.patch.overrides import kernels_can_replace, trains_on_cpu_kernels
+from ctx2lora_kernels.attention import (
+    AttentionWithGradients,
+    beats_sdpa_on_cpu,
+    causal_attention,
+    decode_op,
+)
+from ctx2lora_kernels.core import choose_backend
 
 _MARK = "_ctx2lora_attention"
-_SHORT_ROW = 192  # tokens
 _stock: Callable[..., Any] = sdpa_attention_forward
 
 # With any other option set, the stock function runs.
@@ -35,12 +40,12 @@ _HARMLESS_OPTIONS = {
 }
 
 
-def fuse_attention(modules: Iterable[nn.Module]) -> list[nn.Module]:
+def fuse_attention(modules: Iterable[nn.Module], current: CurrentBatch) -> list[nn.Module]:
     if ALL_ATTENTION_FUNCTIONS["sdpa"] is _stock:  # we leave someone else's replacement alone
         ALL_ATTENTION_FUNCTIONS["sdpa"] = _attention
     layers = [module for module in modules if hasattr(module, "is_causal")]
     for layer in layers:
-        setattr(layer, _MARK, True)
+        setattr(layer, _MARK, current)
     return layers
 
 
@@ -69,30 +74,22 @@ def _attention(
         and not args
         and _are_harmless(options)
         and _have_plain_shapes(query, key, value)
-        and kernels_can_replace(query, key, value)
-        and choose_backend(query) == "cpp"
     ):
         scale = options.get("scaling")
         scale = query.shape[3] ** -0.5 if scale is None else scale
-        if _is_decode_step(query, key, attention_mask):
-            return decode_op("cpp", query, key, value, attention_mask, scale), None
         is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
-        if is_causal and attention_mask is None and _is_long_prompt(query, key, value):
-            return causal_attention("cpp", query, key, value, scale), None
-    is_plain = hasattr(module, _MARK) and not args and _are_harmless(options)
-    if is_plain and _trains_faster_in_fp32(query, key, value, attention_mask):
-        widened = (each.contiguous().float() for each in (query, key, value))
-        out, weights = _stock(module, *widened, attention_mask, **options)
-        return out.to(query.dtype), weights
+        is_causal = bool(is_causal) and attention_mask is None
+        if kernels_can_replace(query, key, value) and choose_backend(query) == "cpp":
+            if _is_decode_step(query, key, attention_mask):
+                return decode_op("cpp", query, key, value, attention_mask, scale), None
+            if is_causal and _is_long_prompt(query, key, value):
+                return causal_attention("cpp", query, key, value, scale), None
+        elif trains_on_cpu_kernels(getattr(module, _MARK), query) and _are_whole_rows(
+            query, key, attention_mask
+        ):
+            rule = attention_mask, is_causal, scale
+            return AttentionWithGradients.apply(query, key, value, *rule), None
     return _stock(module, query, key, value, attention_mask, *args, **options)
-
-
-def _trains_faster_in_fp32(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """On a CPU, SDPA's backward pass is slow in fp16, and in bf16 on short rows."""
-    if not query.is_cpu or not needs_grad((query, key, value)) or torch.is_autocast_enabled("cpu"):
-        return False
-    is_short = query.dtype == torch.bfloat16 and key.shape[-2] <= _SHORT_ROW
-    return (is_short or query.dtype == torch.float16) and (mask is None or mask.dtype == torch.bool)
 
 
 def _are_harmless(options: Mapping[str, Any]) -> bool:
@@ -122,3 +119,11 @@ def _is_long_prompt(query: Tensor, key: Tensor, value: Tensor) -> bool:
         return False
     is_whole = query.shape[2:] == key.shape[2:] == value.shape[2:]
     return is_whole and beats_sdpa_on_cpu(query.shape[2], query.dtype)
+
+
+def _are_whole_rows(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
+    tokens = query.shape[2]
+    has_plain_mask = mask is None or (
+        mask.dtype == torch.bool and mask.shape[1:] == (1, tokens, tokens)
+    )
+    return key.shape[2] == tokens and has_plain_mask

@@ -6,29 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.overrides import (
     ForwardOverride,
     kernels_can_replace,
     runs_forward,
+    trains_on_cpu_kernels,
     with_random_tensors,
 )
 from ctx2lora_kernels.core import choose_backend
-from ctx2lora_kernels.layers import rms_norm_op, rms_norm_reference
+from ctx2lora_kernels.layers import NormWithGradients, rms_norm_op, rms_norm_reference
 
 
-def fuse_rms_norm(module: nn.Module) -> ForwardOverride | None:
+def fuse_rms_norm(module: nn.Module, current: CurrentBatch) -> ForwardOverride | None:
     if not type(module).__name__.endswith("RMSNorm") or module._modules:
         return None
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not isinstance(epsilon, float) or not runs_forward(module):
         return None
     offset = _weight_offset(module, epsilon)
-    return None if offset is None else FusedNorm(module, offset, epsilon)
+    return None if offset is None else FusedNorm(module, offset, epsilon, current)
 
 
 class FusedNorm(ForwardOverride):
-    def __init__(self, module: nn.Module, offset: float, epsilon: float) -> None:
-        self.offset, self.epsilon = offset, epsilon
+    def __init__(
+        self, module: nn.Module, offset: float, epsilon: float, current: CurrentBatch
+    ) -> None:
+        self.offset, self.epsilon, self._current = offset, epsilon, current
         super().__init__(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -39,10 +43,11 @@ class FusedNorm(ForwardOverride):
                 type(weight) is nn.Parameter
                 and x.is_cpu
                 and (x.dtype, x.shape[-1:]) == (weight.dtype, weight.shape)
-                and kernels_can_replace(x, weight)
-                and choose_backend(x) == "cpp"
             ):
-                return rms_norm_op("cpp", x, weight, self.offset, self.epsilon)
+                if kernels_can_replace(x, weight) and choose_backend(x) == "cpp":
+                    return rms_norm_op("cpp", x, weight, self.offset, self.epsilon)
+                if not weight.requires_grad and trains_on_cpu_kernels(self._current, x):
+                    return NormWithGradients.apply(x, weight, self.offset, self.epsilon)
         return self.original(*args, **kwargs)
 
 

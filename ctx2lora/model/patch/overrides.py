@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ctx2lora.model.batch import CurrentBatch
 from ctx2lora.model.patch.entry_points import EntryPoint
 from ctx2lora.model.sites import direct_tensors
-from ctx2lora_kernels.core import KERNEL_DTYPES, needs_grad
+from ctx2lora_kernels.core import KERNEL_DTYPES, choose_backend, needs_grad
 
 
 class ForwardOverride(ABC):
@@ -83,6 +84,17 @@ def kernels_can_replace(x: Tensor, *operands: Any) -> bool:
         and (x.is_cpu or x.is_cuda)
         and not torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
         and not needs_grad((x, *operands))
+    )
+
+
+def trains_on_cpu_kernels(current: CurrentBatch, x: Tensor) -> bool:
+    """Whether our C++ may take a layer's gradients. Other calls keep PyTorch's double backward."""
+    return (
+        current.batch is not None
+        and current.batch.is_training
+        and x.is_cpu
+        and kernels_can_replace(x.detach())
+        and choose_backend(x) == "cpp"
     )
 
 

@@ -25,6 +25,7 @@ from ctx2lora.model.patch.experts import (
 from ctx2lora.model.patch.extras import SIZE, ExtrasHook, NewTokensForward
 from ctx2lora.model.patch.linear import SHARED_INPUT_NAMES, LinearForward
 from ctx2lora.model.patch.long_rope import LongRopeForward, UnpaddedPositions, find_long_ropes
+from ctx2lora.model.patch.loss import fuse_loss, unfuse_loss
 from ctx2lora.model.patch.norm import fuse_rms_norm
 from ctx2lora.model.patch.overrides import ForwardOverride, is_installed
 from ctx2lora.model.patch.router import RouterForward, find_routers
@@ -105,13 +106,14 @@ class Patch:
             if is_pointwise(module):
                 site = self._add_site(path, "weight", module.get_parameter("weight").shape[:2])
                 self.overrides.append(PointwiseForward(site, self.current))
-        self.overrides += filter(None, map(fuse_rms_norm, modules.values()))
+        self.overrides += filter(None, (fuse_rms_norm(m, self.current) for m in modules.values()))
         # Our layers replace these classes' forwards, and would not follow a later change of them.
         kinds = {type(each.module) for each in self.overrides}
         self._class_forwards = {kind: kind.forward for kind in kinds}
         self.long_ropes = list(find_long_ropes(modules))
         self.overrides += [LongRopeForward(modules[p], self.current) for p in self.long_ropes]
-        self._attention_layers = fuse_attention(modules.values())
+        self._attention_layers = fuse_attention(modules.values(), self.current)
+        fuse_loss(model, self.current)
         self.hooks: dict[str, ExtrasHook] = {}
         self._call_hooks: list[OptionalHook] = []
         self._entry_points: list[EntryPoint] = []
@@ -134,7 +136,7 @@ class Patch:
     def restore(self) -> None:
         """Wraps transformers' attention again, for a model that another process unpickles."""
         if not self._is_removed:
-            fuse_attention(self._attention_layers)
+            fuse_attention(self._attention_layers, self.current)
 
     def refresh_copies(self) -> None:
         """Updates the packed copies on which bitsandbytes' layers run on a CPU."""
@@ -231,6 +233,7 @@ class Patch:
         for experts in self._experts:
             experts.remove()
         unfuse_attention(self._attention_layers)
+        unfuse_loss(self._modules[""])
         _applied.discard(self)
         if not _applied:
             restore_attention_table()

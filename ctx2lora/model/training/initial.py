@@ -38,7 +38,8 @@ def new_adapter(model: Any, sites: list[Site], given_config: Any, seed: int) -> 
     if parameters and fields.get("use_dora"):
         raise Ctx2LoraError("DoRA does not apply to target_parameters")
 
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors: dict[str, Tensor] = {}
     for written, (name, site) in (layers | parameters).items():
         if (rank := config.rank(name)) > MAX_RANK:
             raise Ctx2LoraError(f"rank {rank} is above the limit of {MAX_RANK}")

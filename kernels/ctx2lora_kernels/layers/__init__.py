@@ -1,4 +1,4 @@
-"""Norms and sampling."""
+"""Norms, sampling and the loss."""
 
 from ctx2lora_kernels.layers.elementwise import (
     rms_norm_op,
@@ -13,3 +13,4 @@ from ctx2lora_kernels.layers.logit_rules import (
     apply_rules,
 )
 from ctx2lora_kernels.layers.sampling import Sampling, sample, sampled_logprobs, scratch_like
+from ctx2lora_kernels.layers.with_gradients import CrossEntropyWithGradients, NormWithGradients

@@ -14,16 +14,16 @@ from ctx2lora_kernels.core.dispatch import RegisteredOp
 
 
 def rms_norm_reference(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
-    wide = _widened(x)
+    wide = widened(x)
     normalised = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
     return (normalised * (weight.to(wide.dtype) + offset)).to(x.dtype)
 
 
 def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:
-    return (F.silu(_widened(gate)) * up).to(gate.dtype)
+    return (F.silu(widened(gate)) * up).to(gate.dtype)
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

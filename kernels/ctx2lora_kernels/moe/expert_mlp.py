@@ -113,7 +113,8 @@ def experts(
         weights = weights.to(torch.promote_types(x.dtype, torch.float32))
     routing, hooks = (local_ids(pairs, expert_map), weights.flatten(0, -2)), (after_up, after_down)
     arguments = x.flatten(0, -2), *routing, stacks, activation, lora, choose_backend(x, backend)
-    if any(trainable) or needs_grad((x, weights, *stacks)):
+    # Autograd follows the reference by itself, even to second derivatives, but not into a pool.
+    if any(trainable) or (backend != "reference" and needs_grad((x, weights, *stacks))):
         out = run_experts_with_gradients(*arguments, trainable, *hooks)
     else:
         out = run_experts(*arguments, *hooks)

@@ -27,8 +27,9 @@ class GradientProblem:
         dtype = problem.adapters[0][0].a.dtype
         with torch.enable_grad():
             self.problem.pool = LoraPool.pack(self.problem.adapters, dtype=dtype)
-        is_dense = isinstance(problem, LoraProblem)
-        width = sum(self.problem.case.widths) if is_dense else problem.x.shape[-1]
+        width = (
+            sum(problem.case.widths) if isinstance(problem, LoraProblem) else problem.x.shape[-1]
+        )
         generator = torch.Generator().manual_seed(1)
         # The gradient of the output.
         self.direction = torch.randn(*problem.x.shape[:-1], width, generator=generator).to(

@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "buffers.h"
+#include "cpu/lora/gradients.h"
 #include "cpu/lora/stacked.h"
 #include "cpu/ops/linear.h"
 #include "cpu/ops/paged_attention.h"
@@ -10,6 +11,7 @@
 #include "cpu/ops/routing.h"
 #include "cpu/ops/sample.h"
 #include "cpu/simd/isa/isa.h"
+#include "cpu/training/attention.h"
 
 using namespace ctx2lora;
 using namespace ctx2lora::cpu;
@@ -98,6 +100,42 @@ void run_attention(Buffers& b, Dtype dtype) {
                   {{b.data("out"), dtype}, heads * head_dim}, {3, run_on_new_threads});
 }
 
+// All tokens have the only slot.
+void run_factor_gradients(Buffers& b, Dtype dtype) {
+  const int64_t tokens = b.integer("tokens"), in = b.integer("inputs"), out = b.integer("width");
+  const LoraPool pool{
+      {b.data("factors"), dtype}, b.integer("pool_size"), b.data<LoraEntry>("table"), 1};
+  std::vector<Row> rows;
+  for (int64_t token = 0; token < tokens; ++token) rows.push_back({token, token, 0, 0});
+  const int64_t offset = 0;
+  factor_gradients({{{b.data("x"), dtype}, in},
+                    {{b.data("grad"), dtype}, out},
+                    tokens,
+                    in,
+                    out,
+                    1,
+                    1,
+                    pool,
+                    &offset,
+                    b.data<float>("result"),
+                    b.integer("size")},
+                   rows, {3, run_on_new_threads});
+}
+
+// One row, whose two heads share a key head.
+void run_row_attention(Buffers& b, Dtype dtype) {
+  const int64_t tokens = b.integer("tokens"), width = b.integer("width");
+  const auto heads = [&](const char* name, int64_t count) {
+    return Heads{{b.data(name), dtype}, 1, count, tokens, width, 0, tokens * width, width};
+  };
+  const RowAttention call{
+      heads("q", 2), heads("k", 1), heads("v", 1), 0.25f, false, b.data<bool>("mask"), 0, tokens};
+  const Threads threads{3, run_on_new_threads};
+  row_attention(call, heads("out", 2), threads);
+  row_attention_gradients(call, heads("grad", 2), {heads("dq", 2), heads("dk", 1), heads("dv", 1)},
+                          threads);
+}
+
 // One chunk goes through both layers. It resumes from place 0, ends in 1, and keeps a copy in 2.
 void run_recurrent(Buffers& b, Dtype dtype) {
   const int64_t heads = b.integer("heads"), taps = b.integer("taps");
@@ -138,6 +176,8 @@ int main(int, char** arguments) {
   if (op == "packed") run_packed(b, dtype);
   if (op == "stacked") run_stacked(b, dtype);
   if (op == "attention") run_attention(b, dtype);
+  if (op == "factor_gradients") run_factor_gradients(b, dtype);
+  if (op == "row_attention") run_row_attention(b, dtype);
   if (op == "recurrent") run_recurrent(b, dtype);
   if (op == "sample") {
     const Sampling settings{1, double(b.integer("min_p")), double(b.integer("top_k")),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernel_cases import BACKENDS, DTYPES, device_for
 
-from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora
+from ctx2lora_kernels import LoraPool, LoraWeights, RowTable, batched_lora, experts
 from ctx2lora_kernels.core.native import ops
 from ctx2lora_kernels.testing.cases import (
     TOLERANCE,
@@ -96,3 +96,11 @@ def test_an_offset_past_the_result_is_refused(offset):
     lora = p.pool.factors, p.pool.table, 0, *p.rows.segments, 4
     with pytest.raises(RuntimeError, match="out of bounds"):
         ops.lora_factor_gradients(p.x[0], p.x[0], torch.tensor([offset]), 64, 1, *lora)
+
+
+def test_the_reference_of_experts_has_second_derivatives():
+    shapes, ids = [(3, 4), (3, 2), (3, 6, 4), (3, 4, 3)], torch.tensor([[0, 1], [2, 1], [0, 2]])
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradgradcheck(
+        lambda x, *others: experts(x, ids, *others, backend="reference"), inputs
+    )

@@ -7,7 +7,8 @@ from functools import partial
 import peft
 import pytest
 import torch
-from tiny_models import save_adapter, tiny_inputs, tiny_model
+from multimodal_models import multimodal_inputs, multimodal_model
+from tiny_models import op_counts, save_adapter, tiny_inputs, tiny_model
 from torch.utils.checkpoint import checkpoint
 
 from ctx2lora import Ctx2LoraError, MultiLoraModel
@@ -35,8 +36,8 @@ def peft_gradients(make, folder, inputs, rows):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = peft.PeftModel.from_pretrained(make(), folder, is_trainable=True).eval()
-    loss_of(model(**{key: each[rows] for key, each in inputs.items()}).logits, rows).backward()
-    grads = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    loss_of(model(**inputs).logits, rows).backward()
+    grads = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     return {(p, part): t for p, parts in by_module(grads).items() for part, t in parts.items()}
 
 
@@ -59,11 +60,14 @@ class Case:
     def check(self, tolerance=1e-4):
         for name in "ab":
             rows = [row for row, each in enumerate(NAMES) if each == name]
-            expected = peft_gradients(self.make, self.folders[name], self.inputs, rows)
+            inputs = {key: each[rows] for key, each in self.inputs.items()}
+            expected = peft_gradients(self.make, self.folders[name], inputs, rows)
             ours = gradients_of(self.model, name)
+            # A small gradient can be what is left of large terms, and then has their rounding.
+            rounding = torch.finfo().eps * max(each.norm() for each in expected.values())
             for key, grad in expected.items():
                 assert ours[key].dtype == torch.float32
-                assert (ours[key] - grad).norm() <= tolerance * grad.norm() + 1e-6, key
+                assert (ours[key] - grad).norm() <= tolerance * grad.norm() + rounding, key
             assert len(self.model.adapter_parameters(name)) == len(expected)
         assert all(each.grad is None for each in self.model.parameters())
 
@@ -90,6 +94,48 @@ def test_each_row_trains_its_own_adapter(architecture, recipe, tmp_path):
     case = Case(tmp_path, architecture, recipe)
     case.loss().backward()
     case.check()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "phi3"])
+@pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 50}])
+def test_the_models_own_loss_on_padded_rows(architecture, options, tmp_path):
+    folder = save_adapter(tiny_model(architecture), tmp_path)
+    model = MultiLoraModel(tiny_model(architecture))
+    model.load_adapter(folder, "a", is_trainable=True)
+    eager = tiny_model(architecture, attn_implementation="eager")
+    theirs = peft.PeftModel.from_pretrained(eager, folder, is_trainable=True)
+    ids, mask = torch.randint(3, 90, (3, 20)), torch.ones(3, 20, dtype=torch.long)
+    mask[0, :7] = mask[1, 15:] = 0
+    labels = ids.where(mask.bool() & mask.roll(1, 1).bool(), -100)
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": labels} | options
+    loss, expected = model(**inputs, adapter_names=["a"] * 3).loss, theirs(**inputs).loss
+    torch.testing.assert_close(loss, expected)
+    ops = op_counts(loss.backward)
+    assert {"row_attention_gradients", "rms_norm_gradient", "cross_entropy_gradient"} <= set(ops)
+    expected.backward()
+    grads = {name: each.grad for name, each in theirs.named_parameters() if each.requires_grad}
+    for (path, part), ours in gradients_of(model, "a").items():
+        assert (ours - by_module(grads)[path][part]).norm() <= 1e-4 * ours.norm()
+    for bad in (-1, 1000):
+        with pytest.raises((IndexError, RuntimeError), match=f"arget {bad} is out"):
+            model(ids, labels=torch.full_like(ids, bad), adapter_names=["a"] * 3)
+
+
+def test_a_tower_trains_each_rows_adapter_on_its_own_images(tmp_path):
+    make, names = partial(multimodal_model, "llava"), "ab"
+    model, inputs = MultiLoraModel(make()), multimodal_inputs("llava", [2, 1])
+    for seed, name in enumerate(names):
+        save_adapter(make(), tmp_path / name, seed, **ATTENTION)
+        model.load_adapter(tmp_path / name, name, is_trainable=True)
+    loss_of(model(**inputs, adapter_names=[*names]).logits, [0, 1]).backward()
+    for row, images in enumerate([slice(0, 2), slice(2, 3)]):
+        own = {
+            key: each[images if key == "pixel_values" else [row]] for key, each in inputs.items()
+        }
+        expected = peft_gradients(make, tmp_path / names[row], own, [row])
+        ours = {k: grad for k, grad in gradients_of(model, names[row]).items() if grad is not None}
+        assert any("vision" in path for path, _ in ours)
+        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("frozen", [{"use_dora": True}, ATTENTION | {"modules_to_save": ["norm"]}])

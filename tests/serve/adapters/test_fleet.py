@@ -151,12 +151,14 @@ def test_documents_outlive_a_restart_behind_a_second_key_and_are_not_logged(file
             400,
             200,
         ]
+        reset = f"http://127.0.0.1:{server.port}/reset_prefix_cache"
+        assert [post(server, key, reset) for key in ("user", "admin")] == [403, 200]
         before = post(server, "user", "/completions", **greedy("doc", [30], 6))
         assert post(server, "admin", "/completions", model="x\ny", prompt="w31") == 404
         server.process.terminate()
         server.process.wait(30)
         lines = [line for line in server.log.read_text().splitlines() if " status=" in line]
-    assert len(lines) == 8
+    assert len(lines) == 10
     assert "/v1/completions status=200 model='doc' " in lines[-2]
     assert "prompt_tokens=1 completion_tokens=6 finish='length'" in lines[-2]
     assert not any(word in line for line in lines for word in ("w31", words(40)[:9], "admin"))

@@ -124,6 +124,10 @@ struct Isa {
   void (*clamped_gate)(ClampedGate, float* gate, const float* up, int64_t count);
   void (*add_scaled)(float* sum, Pointer term, float scale, int64_t count);
   void (*rms_norm)(float* row, const float* weight, int64_t count, float epsilon);
+  // These two turn the gradient of an output into that of the input. Rows are padded with zeros.
+  void (*rms_norm_gradient)(float* grad, const float* x, const float* weight, int64_t count,
+                            float epsilon);
+  void (*softmax_gradient)(float* grad, const float* softmax, int64_t count);
   void (*rotate)(float* row, const float* cos_sin, int64_t half);
   void (*scale_to_length)(float* row, int64_t count, float length);  // the row is padded with zeros
   void (*convolve)(const ConvWindow&, float* out);

@@ -109,6 +109,8 @@ constexpr Isa make_isa(const char* name) {
           clamped_gate,
           add_scaled,
           rms_norm,
+          rms_norm_gradient,
+          softmax_gradient,
           rotate,
           scale_to_length,
           convolve,
