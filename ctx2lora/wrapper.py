@@ -31,7 +31,7 @@ from ctx2lora.model.runtime import LoraRuntime, Source
 from ctx2lora.model.sites import float_dtype
 from ctx2lora.model.training.calls import follow_checkpoints, held_for_backward, trainable_by_site
 from ctx2lora.model.training.parameters import TrainableAdapter
-from ctx2lora.model.using import Held, UsingBlock
+from ctx2lora.model.using import Held, UsingBlock, brought_up_to_date
 from ctx2lora.runner.choice import RunnerChoice
 from ctx2lora.runner.generate import try_on_runner
 from ctx2lora_kernels.core import KERNEL_DTYPES
@@ -151,6 +151,12 @@ class MultiLoraModel(nn.Module):
         """A copy of a trainable adapter as it is now, to save or to load elsewhere."""
         return self.runtime.trainable(adapter_name).snapshot()
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients of the model and of all trainable adapters."""
+        adapters = list(self.runtime.trainables.values())
+        nn.ParameterList(p for each in adapters for p in each.parameters).zero_grad(set_to_none)
+        super().zero_grad(set_to_none)
+
     def register_adapter(
         self,
         source: Source,
@@ -190,7 +196,7 @@ class MultiLoraModel(nn.Module):
         """Choose the adapters for whatever calls the wrapped model in this thread.
 
         One name or mixture serves any call. A list needs a name for each row of every forward pass.
-        Blocks nest, and keep their adapters even if those are deleted or replaced meanwhile.
+        Blocks nest, and keep their frozen adapters even if those are deleted or replaced meanwhile.
         """
         is_by_row = not isinstance(adapter_names, str | Mapping | None)
         names: Any = adapter_names if is_by_row else [adapter_names]
@@ -272,8 +278,10 @@ class MultiLoraModel(nn.Module):
     def _holding(self, names: list[Name | None]) -> Iterator[Held]:
         slots = {name: slot for slot, name in enumerate(dict.fromkeys(filter(None, names)))}
         self.runtime.follow_weights(slots)
+        trainables = self.runtime.trainables_in(slots)
         with self.runtime.pool.pin(list(slots)) as pinned:
-            yield Held(pinned, names, [-1 if name is None else slots[name] for name in names])
+            ids = [-1 if name is None else slots[name] for name in names]
+            yield Held(pinned, names, ids, trainables)
 
     def _adapters_of_call(
         self, names: AdapterNames, rows: int | None
@@ -281,15 +289,13 @@ class MultiLoraModel(nn.Module):
         """Those that the call names, or else those of this thread's `using` block."""
         block = self.runtime.patch.current.batch
         if names is None and isinstance(block, UsingBlock):
-            held, trainables = block.for_rows(rows), self.runtime.trainables
-            if trainables and not single_names(held.names).isdisjoint(trainables):
-                return self._holding(held.names)  # an optimiser may have stepped inside the block
-            return nullcontext(held)
+            held = block.for_rows(rows)
+            return brought_up_to_date(held, self.runtime) if held.trainables else nullcontext(held)
         return self._holding(checked_names(names, rows))
 
     def _trained_by_slot(self, held: Held) -> list[TrainableAdapter | None]:
         """The adapters that get gradients from a call. It is empty if none does."""
-        trainables = self.runtime.trainables
+        trainables = held.trainables
         if not trainables or not torch.is_grad_enabled():
             return []
         names = list(dict.fromkeys(filter(None, held.names)))
@@ -299,8 +305,7 @@ class MultiLoraModel(nn.Module):
                     f"a mixture passes no gradients to {min(trained)!r}; call it under "
                     "torch.no_grad(), or give the row that adapter alone"
                 )
-        by_slot = [trainables.get(name) if isinstance(name, str) else None for name in names]
-        return by_slot if any(by_slot) else []
+        return [trainables.get(name) if isinstance(name, str) else None for name in names]
 
     @contextmanager
     def _calling(
@@ -326,12 +331,12 @@ class MultiLoraModel(nn.Module):
         main_input = _main_input(method, args, kwargs)
         rows = None if main_input is None else len(main_input)
         with self._adapters_of_call(names, rows) as held:
-            pinned, _, ids = held
+            pinned, ids = held.pinned, held.ids
             trainable_at = None
             if not generates and (trained := self._trained_by_slot(held)):
                 pinned, compiled = held_for_backward(runtime.pool, pinned), None
                 trainable_at = trainable_by_site(trained, pinned)
-                follow_checkpoints(self.model, patch.current)
+                follow_checkpoints(self.model, patch)
             if pinned.residents and _is_capturing():
                 raise Ctx2LoraError(
                     "a call's tables do not outlive it; "

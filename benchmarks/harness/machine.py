@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from ctx2lora.bench.harness import samplers
 from ctx2lora.bench.harness.samplers import clock
-from ctx2lora_kernels.core.backends import choose_backend, describe_backend
+from ctx2lora_kernels.core.backends import choose_backend, describe_backend, device_name
 from ctx2lora_kernels.lora.batched import project
 
 
@@ -72,10 +72,3 @@ def versions() -> dict[str, str | None]:
     return {"python": platform.python_version()} | {
         name: each.version if each else None for name, each in found.items()
     }
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return f"{name}, {torch.get_num_threads()} threads"

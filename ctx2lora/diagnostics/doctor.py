@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctx2lora.bench.harness.machine import device_name, versions
+from ctx2lora.bench.harness.machine import versions
 from ctx2lora.errors import first_line
 from ctx2lora_kernels import batched_lora, route, sort_by_expert
 from ctx2lora_kernels.attention import decode_op
@@ -23,6 +23,7 @@ from ctx2lora_kernels.core import (
     choose_kernel,
     cuda_problem,
     current_card,
+    device_name,
     table_for,
     toolchain_problem,
     trying,

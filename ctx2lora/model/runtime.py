@@ -62,11 +62,15 @@ class LoraRuntime:
 
     def follow_weights(self, names: Collection[Name | None]) -> None:
         """Brings these adapters up to date with their parameters, and with the model's weights."""
-        for name in single_names(names) & self.trainables.keys() if self.trainables else ():
+        for name in self.trainables_in(names):
             with _publishing, prefixed(f"cannot update the adapter {name!r}"):
                 if (trainable := self.trainables.get(name)) is not None:
                     self._publish(name, trainable)
         evict_outdated(self.pool, names)
+
+    def trainables_in(self, names: Collection[Name | None]) -> dict[str, TrainableAdapter]:
+        single = single_names(names) if self.trainables else ()
+        return {name: each for name in single if (each := self.trainables.get(name)) is not None}
 
     def _publish(self, name: str, trainable: TrainableAdapter) -> None:
         """New values are a new load, so running calls keep the old ones and no prefix is shared."""

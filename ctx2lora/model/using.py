@@ -12,7 +12,12 @@ from ctx2lora.adapters.mixture import Name
 from ctx2lora.adapters.pool import Pinned
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import AdaptedBatch, Batch, CurrentBatch
+from ctx2lora.model.changes import single_names
 from ctx2lora.model.patch.entry_points import Method, Receiver
+from ctx2lora.model.runtime import LoraRuntime
+from ctx2lora.model.sites import Site
+from ctx2lora.model.training.parameters import TrainableAdapter
+from ctx2lora_kernels.lora import LoraArgs
 
 Run = Callable[[Method, Sequence[Any], dict[str, Any]], Any]
 
@@ -26,6 +31,7 @@ class Held(NamedTuple):
     pinned: Pinned
     names: list[Name | None]
     ids: list[int]
+    trainables: dict[str, TrainableAdapter]  # those among the names, alone or in mixtures
 
 
 class UsingBlock(Receiver):
@@ -60,10 +66,10 @@ class UsingBlock(Receiver):
     def for_rows(self, rows: int | None) -> Held:
         """The adapters of a call. `rows` is None if its arguments do not show their number."""
         self._check_task()
-        pinned, names, ids = self._held
+        pinned, names, ids, trainables = self._held
         if not self._is_by_row:
             count = 1 if rows is None else rows
-            return Held(pinned, names * count, ids * count)
+            return Held(pinned, names * count, ids * count, trainables)
         if rows is None:
             raise Ctx2LoraError(
                 "`using` was given a list, but this call has no tensor of [rows, ...], "
@@ -83,6 +89,16 @@ class UsingBlock(Receiver):
             _refuse_lora_scale(kwargs)
         return self._run(method, args, kwargs)
 
+    def lora_for(self, sites: Sequence[Site], x: Tensor) -> LoraArgs | None:
+        """Only a call of the model follows the optimiser, and gives the adapters gradients."""
+        for name, trainable in self._held.trainables.items():
+            if any(site.index in trainable.sites for site in sites):
+                raise Ctx2LoraError(
+                    f"{sites[0].path} was not called through the model's forward, which the "
+                    f"trainable adapter {name!r} needs; call the model"
+                )
+        return super().lora_for(sites, x)
+
     def batch_for(self, path: str, x: Tensor | None) -> Batch:
         self._check_task()
         if self._is_by_row and x is not None and self.whole.pinned.residents:
@@ -98,6 +114,23 @@ class UsingBlock(Receiver):
                 "another task of this thread has a `using` block open; do not `await` inside a "
                 "block, or give each task's block a thread, as with asyncio.to_thread"
             )
+
+
+@contextmanager
+def brought_up_to_date(held: Held, runtime: LoraRuntime) -> Iterator[Held]:
+    """An optimiser may have stepped since the block began. Frozen adapters stay as they were."""
+    for name, trainable in held.trainables.items():
+        if runtime.trainables.get(name) is not trainable:
+            raise Ctx2LoraError(
+                f"the trainable adapter {name!r} was deleted or replaced inside a `using` block"
+            )
+    by_slot = list(dict.fromkeys(filter(None, held.names)))
+    changing = [name for name in by_slot if single_names([name]) & held.trainables.keys()]
+    runtime.follow_weights(changing)
+    with runtime.pool.pin(changing) as pinned:
+        residents = dict(zip(by_slot, held.pinned.residents, strict=True))
+        residents |= zip(changing, pinned.residents, strict=True)
+        yield held._replace(pinned=runtime.pool.view(list(residents.values())))
 
 
 def _refuse_lora_scale(kwargs: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 traces/ reads recorded routing into a `Trace`. cost/ says what a layout would cost on it, search/
 finds cheap layouts, and plans/ turns one into a `Plan` that engines load. reports/ explains the
-result. All of it is NumPy: only recording and replaying run a model or a kernel.
+result. All of it is NumPy: only recording, measuring and replaying run a model or a kernel.
 """
 
 from importlib import import_module

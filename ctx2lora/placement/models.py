@@ -4,14 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ctx2lora.errors import Ctx2LoraError, prefixed, reported_as, require_whole
+from ctx2lora.errors import Ctx2LoraError, prefixed, reported_as, require_choice, require_whole
 from ctx2lora.io.files import read_json, user_path
-from ctx2lora.placement.expert_dtype import expert_dtype
+from ctx2lora.placement.expert_dtype import WEIGHT_BYTES, expert_dtype
 
 # Statistics of pairs grow with the square of this, so one wild id must not set it.
 MAX_EXPERTS = 1024
 MAX_LAYERS = 1024
 MAX_DRAFT_LAYERS = 8
+MAX_WIDTH = 1 << 24
 
 # What the families call each size. The first that a config has counts.
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
@@ -37,6 +38,23 @@ _KINDS_OF_LAYERS = (
 _ROUTED_KINDS = ("sparse", "moe", "hash_moe", "E", 1)
 
 
+class ExpertSize(NamedTuple):
+    """A width of 0 is not known."""
+
+    hidden: int = 0
+    intermediate: int = 0
+    matrices: int = 3  # the weight matrices of one expert: 3 with a gate, or else 2
+    dtype: str | None = "bfloat16"  # of its weights; None for a quantisation that we cannot size
+
+    @property
+    def weights(self) -> int:
+        return self.hidden * self.intermediate * self.matrices
+
+    @property
+    def nbytes(self) -> float:
+        return self.weights * WEIGHT_BYTES[str(self.dtype)]
+
+
 class MoeModel(NamedTuple):
     architecture: str | None
     layers: int
@@ -45,10 +63,7 @@ class MoeModel(NamedTuple):
     experts: int
     top_k: int | None
     groups: int
-    hidden: int | None
-    intermediate: int | None
-    matrices: int  # the weight matrices of one expert: 3 with a gate, or else 2
-    dtype: str | None  # of the experts' weights; None for a quantisation that we cannot size
+    expert_size: ExpertSize
 
 
 def read_model(source: str | os.PathLike[str]) -> MoeModel:
@@ -88,14 +103,30 @@ def _parse_config(whole: Mapping[str, Any], hf_quant_config: Mapping[str, Any]) 
         experts,
         _size(config, _TOP_K, experts),
         _size(config, _GROUPS, experts) or 1,
-        _size(config, _HIDDEN),
-        _size(config, _INTERMEDIATE),
-        2 if config.get("mlp_hidden_act") == "relu2" else 3,
-        expert_dtype(config, hf_quant_config, moe_layers),
+        expert_size(whole, expert_dtype(config, hf_quant_config, moe_layers)),
     )
 
 
-def _size(config: Mapping[str, Any], names: tuple[str, ...], most: int = 1 << 24) -> int | None:
+def expert_size(whole: Mapping[str, Any], dtype: str | None) -> ExpertSize:
+    config = {**whole, **(whole.get("text_config") or {})}
+    matrices = 2 if config.get("mlp_hidden_act") == "relu2" else 3
+    hidden, intermediate = _size(config, _HIDDEN), _size(config, _INTERMEDIATE)
+    return ExpertSize(hidden or 0, intermediate or 0, matrices, dtype)
+
+
+def parse_expert_size(record: object) -> ExpertSize:
+    """Reads the size as our recordings state it."""
+    if not isinstance(record, dict):
+        raise Ctx2LoraError(f"expected an object with {', '.join(ExpertSize._fields)}")
+    if (dtype := record.get("dtype")) is not None:
+        require_choice("dtype", dtype, WEIGHT_BYTES)
+    hidden, intermediate = (
+        stated_size(record, key, 0, MAX_WIDTH) for key in ExpertSize._fields[:2]
+    )
+    return ExpertSize(hidden, intermediate, stated_size(record, "matrices", 2, 3), dtype)
+
+
+def _size(config: Mapping[str, Any], names: tuple[str, ...], most: int = MAX_WIDTH) -> int | None:
     """Returns the first of these sizes that the config states."""
     name = next(filter(config.get, names), None)
     return None if name is None else stated_size(config, name, 1, most)

@@ -8,6 +8,7 @@ from tiny_models import tiny_model, word_tokenizer
 from traces import records, write_archive
 
 from ctx2lora.placement import Plan, Trace
+from ctx2lora.placement.reports import wording
 
 
 @pytest.fixture
@@ -36,8 +37,30 @@ def test_from_recording_to_a_score(cli, tmp_path):
 
 def test_the_report_opens_with_the_answer(cli, trace):
     options = ("experts", "report", trace, "--gpus", 4, "--batch-size", 8)
-    answer = json.loads(cli(*options, "--json").out)["answer"]
-    assert f"{answer['plan_imbalance']:.2f}x" in cli(*options).out.splitlines()[0]
+    found, lines = json.loads(cli(*options, "--json").out), cli(*options).out.splitlines()
+    assert lines[0] == wording.verdict(found)
+    assert lines[1].endswith(found["setup"]["assumptions"][0])
+
+
+@pytest.mark.parametrize("command", ["score", "report"])
+def test_measured_times_say_where_they_come_from(cli, trace, command, monkeypatch):
+    monkeypatch.setattr("ctx2lora.placement.plans.measuring.BUDGET_SECONDS", 0.5)
+    options = ["experts", command, trace, "--gpus=4", "--hidden=32", "--intermediate=16"]
+    options += ["--plan=eplb"] * (command == "score")
+    assert "--device needs --measure" in cli(*options, "--device=cpu").err
+    assert "threads, back end cpp" in cli(*options, "--measure", "--device=cpu").out
+    found = json.loads(cli(*options, "--measure", "--device=cpu", "--json").out)
+    if command == "score":
+        measured = found["eplb"]["batch_sizes"][0]["measured"]
+        assert 0 < measured["expert_ms"] < measured["time_ms"]
+    else:
+        assert set(found["range"][0]["measured"]["time_ms"]) == {"contiguous", "eplb", "plan"}
+
+
+def test_spare_slots_that_cost_time_are_named(cli, trace, tmp_path):
+    options = "experts", "plan", trace, "--gpus=4", "--slots=16", "-o", tmp_path / "plan.json"
+    assert "Leave out --slots" in cli(*options, "--objective=time").err
+    assert "Leave out --slots" not in cli(*options).err
 
 
 def test_an_engines_file_is_scored_on_the_nodes_of_the_other_plans(cli, trace, tmp_path):
@@ -64,7 +87,7 @@ def test_the_plan_in_force_states_the_experts(cli, tmp_path, command):
         ("plan TRACE --gpus 5 -o OUT", "15 slots would"),
         ("plan TRACE --gpus 4 -o TRACE", "is the trace"),
         ("report TRACE --gpus 4 -o TRACE", "is the trace"),
-        ("plan TRACE --gpus 4 --format vllm -o OUT", "--format must be"),
+        ("plan TRACE --gpus 4 --format llm -o OUT", "--format must be"),
         ("plan missing --gpus 4 -o OUT", "missing does not exist"),
         ("score TRACE --plan eplb", "need --gpus"),
         ("score TRACE --plan elpb", "cannot read elpb"),

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import stand_in
 import torch
@@ -32,6 +33,8 @@ from ctx2lora.bench.serving import server_process
 from ctx2lora.cli import main
 from ctx2lora.diagnostics import doctor
 from ctx2lora.engine.memory import CacheLimits, affordable
+from ctx2lora.placement.models import ExpertSize
+from ctx2lora.placement.plans.measuring import ShareTimer
 from ctx2lora.runner.capture import CudaCapture
 from ctx2lora.runner.tuned import tuning_advice
 from ctx2lora_kernels.core import tuning_table
@@ -344,3 +347,10 @@ def test_a_replay_follows_tensors_and_not_python():
     numbers[0] = 3
     replay()
     assert out.tolist() == [10] * 4
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int4"])
+def test_a_gpus_share_of_the_experts_is_timed_by_events(dtype):
+    timer = ShareTimer(ExpertSize(64, 32, 3, dtype), 2, 2, CUDA)
+    assert timer.slowest_share(np.array([[0, 3], [1, 2]]), 2, 2) > 0
+    assert "back end" in timer.description

@@ -60,10 +60,10 @@ PACKINGS = [
 @pytest.mark.parametrize(("packing", "dtype"), PACKINGS)
 def test_the_dtype_is_the_routed_experts_own_in_either_file(packing, dtype, tmp_path):
     config = write_config(tmp_path, num_hidden_layers=4, quantization_config=packing)
-    assert read_model(config).dtype == dtype
+    assert read_model(config).expert_size.dtype == dtype
     write_config(tmp_path, num_hidden_layers=4)
     write_lines(tmp_path / "hf_quant_config.json", [{"quantization": packing}])
-    assert [read_model(source).dtype for source in (config, tmp_path)] == [dtype, dtype]
+    assert [read_model(source).expert_size.dtype for source in (config, tmp_path)] == [dtype, dtype]
 
 
 @pytest.mark.parametrize("packing", [{"quant_method": "gptq", "bits": 3}, {"quant_method": "aqlm"}])
@@ -72,4 +72,4 @@ def test_a_quantisation_of_unknown_size_needs_the_dtype(packing, tmp_path):
     trace = Trace.load(counts, model=write_config(tmp_path, quantization_config=packing))
     with pytest.raises(Ctx2LoraError, match="--dtype"):
         unit_costs(None, trace)
-    assert unit_costs(TimeModel(dtype="int4"), trace).expert_bytes == 3 * 7168 * 2048 / 2
+    assert unit_costs(TimeModel(dtype="int4"), trace).expert.nbytes == 3 * 7168 * 2048 / 2

@@ -8,10 +8,18 @@ from typing import Annotated
 
 import typer
 
-from ctx2lora.cli.console import activity, as_text, print_json
+from ctx2lora.cli.console import activity, as_text, notice, print_json
 from ctx2lora.cli.experts import options as shared
 from ctx2lora.cli.experts.options import Dispatch
-from ctx2lora.cli.experts.output import print_plan, print_replay, print_report, print_scores
+from ctx2lora.cli.experts.output import (
+    print_assumptions,
+    print_plan,
+    print_replay,
+    print_report,
+    print_scores,
+    print_scores_as_json,
+    print_times,
+)
 from ctx2lora.cli.loading import LoadOptions, load_base
 from ctx2lora.cli.option_groups import with_groups
 from ctx2lora.cli.options import MODEL_HELP, Dtype, JsonOption, is_given, start_torch
@@ -89,9 +97,10 @@ def report(
     layout: shared.LayoutOptions,
     reading: shared.TraceOptions,
     timing: shared.TimeOptions,
+    measuring: shared.MeasureOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """What the present layout costs, and what a plan would save."""
+    """Say from which batch size rebalancing pays, and whether our plan beats EPLB."""
     from ctx2lora import placement
 
     if html is not None:
@@ -99,7 +108,8 @@ def report(
     trace, keywords = layout.read(traces, gpus, reading, timing)
     keywords["groups"] = shared.groups_for(context, trace, keywords["nodes"])
     other = reading.read(test, trace.experts) if test else None
-    with activity() as show:
+    keywords |= {"measure": measuring.measure, "device": measuring.checked_device()}
+    with measuring.activity() as show:
         found = placement.report(trace, **keywords, test=other, html=html, progress=show)
     if as_json:
         print(json.dumps(found))
@@ -116,7 +126,7 @@ def plan(
     gpus: Annotated[int, typer.Option(min=1, help="The expert-parallel size.")],
     output: Annotated[Path, typer.Option("--output", "-o")],
     file_format: Annotated[
-        str, typer.Option("--format", help="ctx2lora, sglang, tensorrt-llm or vllm-ascend.")
+        str, typer.Option("--format", help="ctx2lora, sglang, tensorrt-llm, vllm or vllm-ascend.")
     ] = "ctx2lora",
     method: Annotated[str, typer.Option(help=f"Or a baseline: {BASELINES}.")] = "ctx2lora",
     layout: shared.LayoutOptions,
@@ -128,6 +138,8 @@ def plan(
     from ctx2lora import placement
     from ctx2lora.placement.plans.plan_files import WRITERS
     from ctx2lora.placement.plans.planning import GROUP_KEEPERS, METHODS
+    from ctx2lora.placement.plans.scoring import spare_slots_cost
+    from ctx2lora.placement.reports.verdict import WORTH_SAVING
 
     require_choice("--format", file_format, WRITERS)
     require_choice("--method", method, METHODS)
@@ -139,6 +151,11 @@ def plan(
         show("Planning")
         made = placement.plan(trace, **keywords, method=method)
     made.save(output, file_format)
+    if (share := spare_slots_cost(made, trace)) >= WORTH_SAVING:
+        notice(
+            f"At this batch size, the contiguous layout with no spare slots takes an estimated "
+            f"{share:.0%} less time than this plan, which has more to read. Leave out --slots."
+        )
     print_plan(made, trace, keywords["current"], output, file_format, layout.dispatch, as_json)
 
 
@@ -168,14 +185,17 @@ def score(
     phase: shared.PhaseOption = None,
     reading: shared.TraceOptions,
     timing: shared.TimeOptions,
+    measuring: shared.MeasureOptions,
     as_json: JsonOption = False,
 ) -> None:
     """Compare plans on a trace."""
     from ctx2lora.placement import Plan
-    from ctx2lora.placement.cost.time_model import unit_costs
+    from ctx2lora.placement.cost.assumptions import assumptions, measured_note
+    from ctx2lora.placement.cost.time_model import checked_time_model, unit_costs
     from ctx2lora.placement.plans import planning, scoring
     from ctx2lora.placement.traces.trace import checked_phase
 
+    time_model, device = checked_time_model(timing.model(), nodes), measuring.checked_device()
     paths = [name for name in plan if name not in planning.BASELINES]
     files = {name: Plan.load(name, gpus=gpus, nodes=nodes) for name in paths}
     if (first := next(iter(files.values()), None)) is not None:
@@ -187,12 +207,11 @@ def score(
         gpus, slots = first.gpus, slots or first.slots
     if gpus is None:
         raise Ctx2LoraError("baselines need --gpus")
-    time_model = timing.model()
     known = reading.read(train or traces, first.experts if first else None)
     trace = reading.read(traces, known.experts) if train else known
     chosen, costs = checked_phase(trace, phase), unit_costs(time_model, trace)
     groups = shared.groups_for(context, trace, nodes or 1)
-    with activity() as show:
+    with measuring.activity() as show:
         show("Scoring")
         plans = {
             name: files.get(name)
@@ -200,19 +219,24 @@ def score(
             for name in plan
         }
         scoring_set = scoring.compare(plans, trace, chosen, held_out)
-        measured = scoring.measure(scoring_set, batch_size, dispatch, costs, by_label)
-        by_size = scoring.by_batch_size(scoring_set, batch_size, dispatch, costs, by_label)
+        scored = scoring.scores(scoring_set, batch_size, dispatch, costs, by_label)
+        meter, assumed = None, assumptions(costs, gpus, nodes or 1)
+        if device is not None:
+            from ctx2lora.placement.plans.measuring import Meter
+
+            meter = Meter(scoring_set.plans, scoring_set.trace, dispatch, costs, device, show)
+            assumed.insert(0, measured_note(meter.description))
+        steps = scoring.usual_steps(chosen, batch_size)
+        by_size = scoring.by_batch_size(scoring_set, steps, dispatch, costs, by_label, meter)
     scores = {
-        name: asdict(each) | {"slots": plans[name].slots} for name, (each, _) in measured.items()
+        name: asdict(each) | {"slots": plans[name].slots} for name, (each, _) in scored.items()
     }
     if as_json:
-        for name, each in scores.items():
-            each["batch_sizes"] = [
-                row | {key: row[key][name] for key in ("imbalance", "time_ms")} for row in by_size
-            ]
-        print_json(scores)
+        print_scores_as_json(scores, by_size, meter and meter.description)
     else:
-        print_scores(scores, scoring_set.basis, by_size, costs.assumptions)
+        print_scores(scores, scoring_set.basis)
+        print_times(by_size, len(trace.layers))
+        print_assumptions(assumed)
 
 
 @app.command()
@@ -241,10 +265,10 @@ def replay(
     is_first = os.environ.get("RANK", "0") == "0"
     loaded = placement.Plan.load(plan, gpus=int(ranks) if ranks else None, nodes=nodes)
     trace = reading.read(traces, loaded.experts)
-    if (model := trace.model) is not None and not is_given(context, "hidden"):
-        hidden = model.hidden or hidden
-    if model is not None and not is_given(context, "intermediate"):
-        intermediate = model.intermediate or intermediate
+    if not is_given(context, "hidden"):
+        hidden = trace.expert_size.hidden or hidden
+    if not is_given(context, "intermediate"):
+        intermediate = trace.expert_size.intermediate or intermediate
     if device is not None:
         start_torch(device)
     with activity() as show:

@@ -1,5 +1,7 @@
 """The options that the `experts` commands share, and reading the traces that they name."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -8,11 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ctx2lora.cli.console import activity, notice
-from ctx2lora.cli.options import count, is_given
+from ctx2lora.cli.options import count, is_given, start_torch
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.io.files import user_path
 
 if TYPE_CHECKING:
+    import torch
+
     from ctx2lora.placement import TimeModel, Trace
 
 
@@ -51,9 +55,16 @@ class LayoutOptions:
     """The keywords that `placement.plan` and `placement.report` share."""
 
     slots: Annotated[int | None, count("In a layer, on all GPUs. Default: no spare ones.")] = None
-    nodes: Annotated[int | None, count("Default: those of --current, or 1.")] = None
+    nodes: Annotated[
+        int | None,
+        count(
+            "Default: those of --current; else 1 for the plan, and 8 GPUs to a node for its time."
+        ),
+    ] = None
     groups: Groups = 1
-    batch_size: BatchSize = 32
+    batch_size: Annotated[
+        int | None, count("Tokens in a step, on all GPUs together. A plan's default is 32.")
+    ] = None
     dispatch: DispatchOption = Dispatch.even
     phase: PhaseOption = None
     current: Annotated[
@@ -63,8 +74,12 @@ class LayoutOptions:
         int | None, count("Experts that may move to another GPU, in each layer.", 0)
     ] = None
     objective: Annotated[
-        PlanObjective, typer.Option(help="Lower the busiest GPU's load, or the estimated time.")
-    ] = PlanObjective.load
+        PlanObjective | None,
+        typer.Option(
+            help="Lower the busiest GPU's load, or the estimated time. Default: the load, "
+            "but no slower than EPLB at a --batch-size or --card that you give."
+        ),
+    ] = None
 
     def read(
         self, traces: list[Path], gpus: int | None, reading: "TraceOptions", timing: "TimeOptions"
@@ -74,9 +89,10 @@ class LayoutOptions:
 
         keywords = asdict(self) | {"time_model": timing.model()}
         if self.current is None:
-            return reading.read(traces), keywords | {"gpus": gpus or 8, "nodes": self.nodes or 1}
+            return reading.read(traces), keywords | {"gpus": gpus or 8}
         current = Plan.load(self.current, gpus=gpus, nodes=self.nodes)
-        keywords |= {"current": current, "gpus": current.gpus, "nodes": current.nodes}
+        nodes = current.nodes if current.nodes > 1 else self.nodes
+        keywords |= {"current": current, "gpus": current.gpus, "nodes": nodes}
         return reading.read(traces, current.experts), keywords
 
 
@@ -116,8 +132,11 @@ class TraceOptions:
 @dataclass
 class TimeOptions:
     card: Annotated[
-        str, typer.Option(help="For estimates of time: a100, h100, h200, h800, h20, b200, mi300x.")
-    ] = "h100"
+        str | None,
+        typer.Option(
+            help="For estimates: h100 (the default), a100, h200, h800, h20, b200, mi300x."
+        ),
+    ] = None
     hidden: Annotated[int | None, count("The model's width. Default: that of --model.")] = None
     intermediate: Annotated[int | None, count("An expert's width.")] = None
     dtype: Annotated[
@@ -129,17 +148,50 @@ class TimeOptions:
     tflops: Annotated[float | None, typer.Option(help="In that dtype.")] = None
     link_bandwidth: Annotated[float | None, typer.Option(help="GB/s within a node.")] = None
     network_bandwidth: Annotated[float | None, typer.Option(help="GB/s between nodes.")] = None
-    latency: Annotated[float, typer.Option(help="Of an all-to-all, in microseconds.")] = 10.0
+    latency: Annotated[float | None, typer.Option(help="µs of an all-to-all. Default: 10.")] = None
+    launch: Annotated[
+        float | None, typer.Option(help="µs to launch a layer's experts. Default: 20.")
+    ] = None
+    memory_share: Annotated[
+        float | None, typer.Option(help="Of the peak bandwidth, that is reached. Default: 0.8.")
+    ] = None
+    compute_share: Annotated[
+        float | None, typer.Option(help="Of the peak TFLOP/s, that is reached. Default: 0.6.")
+    ] = None
+    tile: Annotated[int | None, count("An expert's tokens are rounded up to it. Default: 64.")] = (
+        None
+    )
 
-    def model(self) -> "TimeModel":
+    def model(self) -> "TimeModel | None":
         from ctx2lora.placement import TimeModel
 
-        return TimeModel(**asdict(self))
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return TimeModel(**given) if given else None
 
 
-def groups_for(context: typer.Context, trace: "Trace", nodes: int) -> int:
+@dataclass
+class MeasureOptions:
+    measure: Annotated[
+        bool,
+        typer.Option("--measure", help="Time each GPU's experts on this machine, in a minute."),
+    ] = False
+    device: Annotated[
+        str | None, typer.Option(help="For --measure. Default: a GPU, if there is one.")
+    ] = None
+
+    def checked_device(self) -> "torch.device | None":
+        if self.device is not None and not self.measure:
+            raise Ctx2LoraError("--device needs --measure")
+        return start_torch(self.device) if self.measure else None
+
+    def activity(self) -> AbstractContextManager[Callable[[str], None]]:
+        """Measuring takes long enough to show its progress in a log too."""
+        return activity(log_every=10) if self.measure else activity()
+
+
+def groups_for(context: typer.Context, trace: "Trace", nodes: int | None) -> int:
     """As in EPLB, the model's groups count only if they divide among the nodes."""
-    model = trace.model
+    model, nodes = trace.model, nodes or 1
     if is_given(context, "groups") or model is None or nodes == 1 or model.groups % nodes:
         return int(context.params["groups"])
     notice(f"Each of the model's {model.groups} groups stays on one node; --groups 1 frees them.")

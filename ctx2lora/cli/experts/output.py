@@ -7,20 +7,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from ctx2lora.cli.console import as_text, console, notice, print_table
+from ctx2lora.cli.console import as_text, console, notice, print_json, print_table
 
 if TYPE_CHECKING:
     from ctx2lora.placement import Plan, Trace
 
 
-def print_scores(
-    scores: Mapping[str, Mapping[str, Any]],
-    basis: str,
-    by_size: Sequence[Mapping[str, Any]],
-    assumptions: str,
-) -> None:
+Row = Mapping[str, Any]
+
+
+def print_scores(scores: Mapping[str, Row], basis: str) -> None:
     from ctx2lora.placement.plans.scoring import BASES
-    from ctx2lora.placement.reports.wording import milliseconds
 
     columns = {
         "imbalance": "imbalance",
@@ -38,34 +35,62 @@ def print_scores(
     )
     requests = "" if first["gpu_copies"] is None else f" Requests: {first['requests']}."
     console().print(f"{BASES[basis]}{requests} Batches: {first['batches']}.")
-    print_table(
-        ["ms and imbalance", "tokens", *map(as_text, scores)],
-        (
-            [
-                "of one label" if row["by_label"] else "drawn" if row["drawn"] else "mixed",
-                row["batch_size"],
-                *(f"{milliseconds(row['time_ms'][n])} {row['imbalance'][n]:.2f}x" for n in scores),
-            ]
-            for row in by_size
-        ),
+
+
+def print_scores_as_json(
+    scores: Mapping[str, Row], by_size: Sequence[Row], device: str | None
+) -> None:
+    def own_part(row: Row, name: str) -> Row:
+        own = {key: row[key][name] for key in ("imbalance", "time_ms", "expert_ms") if key in row}
+        if row.get("measured"):
+            own["measured"] = {**own_part(row["measured"], name), "device": device}
+        return {**row, **own}
+
+    print_json(
+        {
+            name: {**each, "batch_sizes": [own_part(row, name) for row in by_size]}
+            for name, each in scores.items()
+        }
     )
-    console().print(assumptions)
+
+
+def print_times(rows: Sequence[Row], layers: int, gpus: int | None = None) -> None:
+    """With `gpus`, a batch's size is also given for each GPU."""
+    from ctx2lora.placement.reports.wording import milliseconds, source, tokens
+
+    def cells(row: Row) -> list[object]:
+        kind = "of one label" if row["by_label"] else "drawn" if row["drawn"] else "mixed"
+        sizes = [row["batch_size"], *([tokens(row["batch_size"] / gpus)] if gpus else [])]
+        times = (row.get("measured") or row)["time_ms"]
+        figures = (
+            f"{milliseconds(ms)} {row['imbalance'][name]:.2f}x" for name, ms in times.items()
+        )
+        return [kind, *sizes, *figures, source(row, layers)]
+
+    if rows:
+        sizes = ["tokens", "for each GPU"] if gpus else ["tokens"]
+        print_table(["ms and imbalance", *sizes, *rows[0]["time_ms"], "times"], map(cells, rows))
+
+
+def print_assumptions(assumptions: Sequence[str]) -> None:
+    for each in assumptions:
+        console().print(f"  - {each}", soft_wrap=True)
 
 
 def print_report(found: Mapping[str, Any]) -> None:
     from ctx2lora.placement.reports import wording
 
     out, answer, skew = console(), found["answer"], found["skew"]
-    worth, *others = wording.answers(found).items()
-    out.print(f"{wording.verdict(found)} {worth[1]}", style="bold", soft_wrap=True)
-    for question, text in others:
+    out.print(wording.verdict(found), style="bold", soft_wrap=True)
+    print_assumptions([*found["setup"]["assumptions"], wording.regimes(found)])
+    print_times(found["range"], len(found["trace"]["layers"]), found["setup"]["gpus"])
+    for question, text in wording.answers(found).items():
         out.print(f"{question} {text}", soft_wrap=True)
     for engine, each in found["loading"].items():
         text = f"For {found['setup']['slots']} slots and --format {engine}: {each['flags']}. "
         text += each["warning"] or ""
         out.print(as_text(text.rstrip()), soft_wrap=True)
-    by_size = wording.mixed_batches(found) + [r for r in found["batch_sizes"] if r["by_label"]]
-    print_scores(found["layouts"], answer["basis"], by_size, found["setup"]["time_model"])
+    print_scores(found["layouts"], answer["basis"])
     hottest = skew["hottest_over_mean"]
     out.print(
         f"A layer's hottest expert: {fmean(hottest):.1f}x the mean, up to {max(hottest):.1f}x"
@@ -98,7 +123,12 @@ def print_plan(
     dispatch: str,
     as_json: bool,
 ) -> None:
-    from ctx2lora.placement.plans.engine_flags import ENGINES, loading_flags, other_dispatch
+    from ctx2lora.placement.plans.engine_flags import (
+        ENGINES,
+        ignoring,
+        loading_flags,
+        other_dispatch,
+    )
     from ctx2lora.placement.plans.plan import moves_between
 
     spare, moves = plan.slots - plan.experts, moves_between(current, plan, trace)
@@ -108,7 +138,10 @@ def print_plan(
         usage = f"Give {ENGINES[file_format].name}: {flags}"
         if spare and (warning := other_dispatch(file_format, dispatch, plan.nodes, architecture)):
             notice(warning)
-        if architecture is None and ENGINES[file_format].models:
+        if limit := ENGINES[file_format].limit:
+            if not ignoring(file_format, architecture):  # or saving has said so
+                notice(limit)
+        elif architecture is None and ENGINES[file_format].models:
             lacks_drafts = file_format == "tensorrt-llm" and not plan.export_info.other_layers
             notice(
                 "The engine silently ignores a plan for a model that is not on its list. --model "

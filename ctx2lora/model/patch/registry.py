@@ -87,7 +87,7 @@ class Patch:
         self.sites: list[Site] = []
         self.current = CurrentBatch()
         self._linears: dict[int, LinearForward] = {}
-        self._is_removed = False
+        self.is_removed = False
         _applied.add(self)
         self._modules = modules = dict(model.named_modules())
         self._tower_prefixes = tower_prefixes(model)
@@ -130,12 +130,12 @@ class Patch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Runs for a copy, whose modules may not be complete yet. `restore` does the rest."""
         vars(self).update(state)
-        if not self._is_removed:
+        if not self.is_removed:
             _applied.add(self)
 
     def restore(self) -> None:
         """Wraps transformers' attention again, for a model that another process unpickles."""
-        if not self._is_removed:
+        if not self.is_removed:
             fuse_attention(self._attention_layers, self.current)
 
     def refresh_copies(self) -> None:
@@ -151,7 +151,7 @@ class Patch:
 
     def problem(self) -> str | None:
         """Why the model would now run without our layers, or with adapters that no longer fit."""
-        if self._is_removed:
+        if self.is_removed:
             return "the model was unpatched"
         if not all(experts.is_selected for experts in self._experts):
             return "another experts implementation was selected"
@@ -221,7 +221,7 @@ class Patch:
             self._linears[index].dissolve_group()
 
     def remove(self) -> None:
-        self._is_removed = True
+        self.is_removed = True
         for entry_point in self._entry_points:
             entry_point.remove_from(entry_point.module)
         for override in reversed(self.overrides):  # a module may have two, one around the other

@@ -8,9 +8,11 @@ from typing import Any
 from torch import nn
 
 from ctx2lora.adapters.pool import AdapterPool, Lease, Pinned
-from ctx2lora.model.batch import CurrentBatch, TrainableAt
+from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.batch import TrainableAt
+from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.training.parameters import TrainableAdapter
-from ctx2lora_kernels.lora import Trainable, trainable_site
+from ctx2lora_kernels.lora import HOLD, Trainable, is_last_backward_pass, trainable_site
 
 _CHECKPOINT = "_gradient_checkpointing_func"  # transformers and diffusers both call it so
 
@@ -30,38 +32,47 @@ def held_for_backward(pool: AdapterPool, pinned: Pinned) -> Pinned:
     pool.share(Lease(list(pinned.residents)), lease)
     factors = [each.data for each in pinned.factors]
     for each in factors:
-        vars(each)["hold"] = hold
+        vars(each)[HOLD] = hold
     return replace(pinned, factors=factors)
 
 
 def trainable_by_site(by_slot: Sequence[TrainableAdapter | None], pinned: Pinned) -> TrainableAt:
+    versions = [{} if each is None else each.sites for each in by_slot]
+
     def at(site: int) -> Trainable | None:
-        weights = [None if each is None else each.weights_at(site) for each in by_slot]
+        weights = [each[site].weights() if site in each else None for each in versions]
         return trainable_site(weights, pinned.factors[pinned.homes[site]])
 
     return at
 
 
-def follow_checkpoints(model: nn.Module, current: CurrentBatch) -> None:
+def follow_checkpoints(model: nn.Module, patch: Patch) -> None:
     """Gradient checkpointing runs a block again in the backward pass, and that needs its batch."""
-    current.expects_backward(True)
+    patch.current.expects_backward(True)
     for attributes in map(vars, model.modules()):
-        if _CHECKPOINT in attributes and not isinstance(attributes[_CHECKPOINT], _WithBatch):
-            attributes[_CHECKPOINT] = _WithBatch(attributes[_CHECKPOINT], current)
+        if isinstance(checkpoint := attributes.get(_CHECKPOINT), _WithBatch):
+            checkpoint.patch = patch  # the model may have been wrapped anew
+        elif checkpoint is not None:
+            attributes[_CHECKPOINT] = _WithBatch(checkpoint, patch)
 
 
 @dataclass
 class _WithBatch:
     checkpoint: Callable[..., Any]
-    current: CurrentBatch
+    patch: Patch
 
     def __call__(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        batch = self.current.batch
+        patch, batch = self.patch, self.patch.current.batch
         if batch is None or not batch.is_training:
             return self.checkpoint(block, *args, **kwargs)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            with self.current.set(batch):
+            nonlocal batch
+            if patch.is_removed:
+                raise Ctx2LoraError("the model was unpatched before the backward pass")
+            with patch.current.set(batch):
+                if is_last_backward_pass():  # a loss that is kept must not keep the adapters
+                    batch = None
                 return block(*args, **kwargs)
 
         return self.checkpoint(run, *args, **kwargs)

@@ -1,7 +1,7 @@
 """A trainable adapter's parameters, and the weights that they make at each site."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from ctx2lora.adapters.gguf_lora import GgufLoraConfig
 from ctx2lora.adapters.keys import MAGNITUDE, A, B
 from ctx2lora.adapters.residents import Fitted
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.bind.base_model import auto_class_for
 from ctx2lora.model.bind.folding import dora_terms
 from ctx2lora.model.sites import Site
 from ctx2lora.model.stamps import take_stamps
@@ -40,6 +41,11 @@ def check_trainable(config: LoraConfig) -> None:
             raise Ctx2LoraError(
                 f"{name}={value!r:.40} cannot train; set it to {neutral!r} in the config"
             )
+    if auto_class_for(config):
+        raise Ctx2LoraError(
+            f"task_type={config.fields['task_type']!r} trains a copy of the head, which is not "
+            "supported; set it to None, and train the model's own head beside the adapter"
+        )
     if str(config.fields.get("init_lora_weights")).lower() == "mica":
         raise Ctx2LoraError("MiCA, which trains A alone, is not supported in training")
 
@@ -58,7 +64,7 @@ class _Factor(NamedTuple):
 
 
 @dataclass(eq=False)
-class _TrainedSite:
+class TrainedSite:
     site: Site
     a: _Factor
     b: _Factor
@@ -88,12 +94,16 @@ class _TrainedSite:
             self._plain = weights
         return weights
 
-    def renew_norms(self, model_dtype: torch.dtype) -> None:
-        if self.magnitude is not None:
-            lora = LoraWeights(self.a.tensor(), self.b.tensor(), self.scale)
-            norms, bias = dora_terms(self.site.module, lora, model_dtype)
-            self.norms = norms.to(self.magnitude.device)
-            self.base_bias = None if bias is None else bias.detach().to(self.norms)
+    def with_new_norms(self, model_dtype: torch.dtype) -> "TrainedSite":
+        """A copy, since the backward pass of an earlier call may still need the old norms."""
+        if self.magnitude is None:
+            return self
+        lora = LoraWeights(self.a.tensor(), self.b.tensor(), self.scale)
+        norms, bias = dora_terms(self.site.module, lora, model_dtype)
+        norms = norms.to(self.magnitude.device)
+        return replace(
+            self, norms=norms, base_bias=None if bias is None else bias.detach().to(norms)
+        )
 
 
 class TrainableAdapter:
@@ -115,36 +125,33 @@ class TrainableAdapter:
             raise Ctx2LoraError(f"{path}: an adapter that replaces it cannot train")
         # Fitting has made views of the parameters, which show the site that each belongs to.
         owners = {parts[A]: parts for parts in self._adapter.modules.values() if A in parts}
-        self._sites: dict[int, _TrainedSite] = {}
+        self.sites: dict[int, TrainedSite] = {}
         for site, weights in zip(sites, fitted.sites, strict=True):
             if weights is not None:
                 a, b = (_factor(view, site) for view in (weights.a, weights.b))
                 magnitude: Any = owners.get(a.parameter, {}).get(MAGNITUDE)
-                self._sites[site.index] = _TrainedSite(site, a, b, weights.scale, magnitude)
-        self.parameters = [each for site in self._sites.values() for each in site.parameters]
+                self.sites[site.index] = TrainedSite(site, a, b, weights.scale, magnitude)
+        self.parameters = [each for site in self.sites.values() for each in site.parameters]
         self.pooled_stamp: object = None  # of the values that the pool holds
         self.follow_devices()
 
-    def weights_at(self, site: int) -> LoraWeights | None:
-        return self._sites[site].weights() if site in self._sites else None
-
     def stamp(self) -> object:
         """It reads every value, since fused optimisers and `.data` leave `_version` alone."""
-        with_dora = (each.site for each in self._sites.values() if each.magnitude is not None)
+        with_dora = (each.site for each in self.sites.values() if each.magnitude is not None)
         bases = take_stamps([site.module.parameters() for site in with_dora])
         return checksums(self.parameters, sampled=False), bases
 
     def fitted(self, model_dtype: torch.dtype) -> Fitted:
         """The weights as they are now. The caller has turned gradients off."""
-        for each in self._sites.values():
-            each.renew_norms(model_dtype)
-        return Fitted([self.weights_at(site) for site in range(self._num_sites)], {})
+        self.sites = {index: each.with_new_norms(model_dtype) for index, each in self.sites.items()}
+        weights = {index: each.weights() for index, each in self.sites.items()}
+        return Fitted(list(map(weights.get, range(self._num_sites))), {})
 
     def snapshot(self) -> Adapter:
         return self._adapter.with_tensors(lambda _, tensor: tensor.detach().to("cpu", copy=True))
 
     def follow_devices(self) -> None:
-        for each in self._sites.values():
+        for each in self.sites.values():
             device = each.site.device
             for parameter in (p for p in each.parameters if p.device != device):
                 grad, parameter.grad = parameter.grad, None

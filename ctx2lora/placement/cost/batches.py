@@ -1,6 +1,7 @@
 """Makes batches of tokens from a trace, which holds whole requests."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -10,9 +11,11 @@ from ctx2lora.placement.traces.tally import Piece
 from ctx2lora.placement.traces.trace import Trace
 
 MAX_DRAWN_SIZE = 1 << 20
+LARGEST_TIMED_SIZE = 1 << 17  # a larger batch only takes longer in proportion
 ASSUMED_TOP_K = 8
 # These are enough to estimate a mean time to within half a percent.
 TIMED_TOKENS, LEAST_TIMED_BATCHES = 4096, 4
+EVEN_SIZE = 8192  # larger batches differ so little that fewer will do
 
 
 class TooFewTokens(Ctx2LoraError):
@@ -34,17 +37,30 @@ def cut_batches(trace: Trace, phase: str, size: int, by_label: bool) -> Ints:
     return batches
 
 
+def timed_batches(
+    trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKENS
+) -> tuple[Ints, bool]:
+    """Batches with about so many tokens in all, and whether they had to be drawn."""
+    if trace.top_k is not None:
+        with suppress(TooFewTokens):
+            return thinned(cut_batches(trace, phase, size, by_label=False), tokens), False
+    return drawn_batches(trace, phase, size, tokens), True
+
+
 def drawn_batches(trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKENS) -> Ints:
     """Draws batches like those of `cut_batches`, for a trace of counts or one that is too short.
 
-    Each choice is drawn independently, in proportion to the counts of a step or of the trace.
+    Whole tokens are drawn if the trace has them. Otherwise each choice is drawn independently, in
+    proportion to the counts of a step.
     """
     random, count = np.random.default_rng(0), _batches_in(tokens, size)
     if size > MAX_DRAWN_SIZE:
         raise Ctx2LoraError(f"batches of {size:,} tokens; the limit is {MAX_DRAWN_SIZE:,}")
-    k = trace.top_k or trace.top_k_of_counts or min(ASSUMED_TOP_K, trace.experts)
-    total = trace.counts(phase)
-    steps = [total] if trace.top_k else [piece.values for piece in trace.sample[phase]]
+    steps = [piece.values for piece in trace.sample[phase]]
+    if trace.top_k is not None:
+        sample: Ints = np.concatenate(steps)
+        return sample[random.integers(len(sample), size=(count, size))]
+    k, total = trace.top_k_of_counts or min(ASSUMED_TOP_K, trace.experts), trace.counts(phase)
     batches = np.empty((len(total), count, size * k), np.uint16)
     for layer, drawn in enumerate(batches):
         loads = np.stack([steps[batch % len(steps)][layer] for batch in range(count)], dtype=float)
@@ -64,7 +80,8 @@ def thinned(batches: Ints, tokens: int = TIMED_TOKENS) -> Ints:
 
 def _batches_in(tokens: int, size: int) -> int:
     """A batch of under 32 tokens counts as 32, since it takes as long to evaluate."""
-    return max(tokens // max(size, 32), LEAST_TIMED_BATCHES)
+    least = min(LEAST_TIMED_BATCHES, LEAST_TIMED_BATCHES * EVEN_SIZE // size)
+    return max(tokens // max(size, 32), least, 1)
 
 
 def _cut(pieces: Sequence[Piece], phase: str, size: int) -> Ints:

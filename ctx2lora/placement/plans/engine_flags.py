@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 class EngineSupport(NamedTuple):
     name: str
+    file: str
     flags: str
     # Prefixes of the architectures for which the engine loads a plan, or None for all.
     models: tuple[str, ...] | None
+    # The limit of an engine that stops with an error outside it. The others ignore the plan.
+    limit: str | None = None
 
 
 _BOTH = (
@@ -18,6 +21,7 @@ ENGINES = {
     # These are the models that have get_model_config_for_expert_location in SGLang 1.0.1.
     "sglang": EngineSupport(
         "SGLang",
+        "plan.json",
         "--ep-size {gpus} --ep-num-redundant-experts {spare} --init-expert-location {path}",
         (
             *_BOTH,
@@ -30,11 +34,23 @@ ENGINES = {
     # These are the models in TensorRT-LLM's moe_model_arch_list.
     "tensorrt-llm": EngineSupport(
         "TensorRT-LLM",
+        "plan.yaml",
         "moe_expert_parallel_size: {gpus} and moe_config.load_balancer: {path}, in --config",
         (*_BOTH, "Mixtral", "Llama4ForConditionalGeneration"),
     ),
+    "vllm": EngineSupport(
+        "vLLM",
+        "plan.npz",
+        "--enable-expert-parallel --enable-eplb --eplb-config.initial_placement {path} "
+        "--eplb-config.rebalance false",
+        ("DeepseekV41",),
+        "vLLM 0.36 takes a plan only for DeepSeek V4.1, with AITER's MegaMoE on AMD GPUs.",
+    ),
     "vllm-ascend": EngineSupport(
-        "vllm-ascend", "eplb_config.expert_map_path: {path}, in --additional-config", None
+        "vllm-ascend",
+        "plan.json",
+        "eplb_config.expert_map_path: {path}, in --additional-config",
+        None,
     ),
 }
 _SGLANG_DISPATCH = {"even": "dynamic", "nearest": "static", "lp": "lp"}
@@ -50,11 +66,14 @@ def loading_flags(engine: str, gpus: int, spare: int, dispatch: str, path: str) 
 
 
 def ignoring(engine: str, architecture: str | None) -> str | None:
-    """Returns a warning if the engine would start silently and leave the plan unused."""
-    name, _, models = ENGINES[engine]
+    """Returns a warning if the engine would leave the plan unused."""
+    name, _, _, models, limit = ENGINES[engine]
     if architecture is None or models is None or architecture.startswith(models):
         return None
-    return f"{name} silently ignores a plan for {architecture}, which is not on its list of models."
+    return (
+        limit
+        or f"{name} silently ignores a plan for {architecture}, which is not on its list of models."
+    )
 
 
 def other_dispatch(engine: str, dispatch: str, nodes: int, architecture: str | None) -> str | None:

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
-from ctx2lora.io.files import read_text
-from ctx2lora.io.writing import write_text
+from ctx2lora.io.writing import replacing
 from ctx2lora.placement.layouts import Ints, copy_numbers, count_in_rows, moves
 from ctx2lora.placement.models import MAX_DRAFT_LAYERS, MAX_EXPERTS
 from ctx2lora.placement.plans.engine_flags import ENGINES, ignoring
-from ctx2lora.placement.plans.plan_files import WRITERS, ExportInfo, PlanOrigin, parse_plan
+from ctx2lora.placement.plans.plan_files import WRITERS, ExportInfo, PlanOrigin, read_plan
 from ctx2lora.placement.search.baselines import contiguous
 from ctx2lora.placement.traces.trace import Trace
 
@@ -57,7 +56,7 @@ class Plan:
         cls, path: str | os.PathLike[str], *, gpus: int | None = None, nodes: int | None = None
     ) -> "Plan":
         """Reads any format that `save` writes. `gpus` and `nodes` supply what it does not state."""
-        fields, origin, info = parse_plan(read_text(Path(path)), path)
+        fields, origin, info = read_plan(Path(path))
         with prefixed(str(path)):
             for name, given in (("gpus", gpus), ("nodes", nodes)):
                 if given is not None and fields.setdefault(name, given) != given:
@@ -80,14 +79,16 @@ class Plan:
         return loaded
 
     def save(self, path: str | os.PathLike[str], format: str = "ctx2lora") -> None:
-        """`format` is "ctx2lora", "sglang", "tensorrt-llm" or "vllm-ascend"."""
+        """`format` is "ctx2lora", "sglang", "tensorrt-llm", "vllm" or "vllm-ascend"."""
         require_choice("format", format, WRITERS)
         lacks_layers = any(layer < self.model_layers for layer in self.export_info.other_layers)
         if format == "vllm-ascend" and lacks_layers:
             raise Ctx2LoraError("vllm-ascend reads layers by position, so the trace needs them all")
         if format == "vllm-ascend" and copy_numbers(self.by_gpu).any():
             raise Ctx2LoraError("vllm-ascend cannot hold two copies of an expert on one device")
-        write_text(Path(path), WRITERS[format](self))
+        content = WRITERS[format](self)
+        with replacing(Path(path)) as temporary:
+            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
         if format in ENGINES and (warning := ignoring(format, self.export_info.architecture)):
             warnings.warn(warning, stacklevel=2)
 
@@ -101,7 +102,7 @@ class Plan:
 
 def read_layout(path: Path) -> Plan:
     """Loads a plan for its layout alone, so the file need not state a number of GPUs."""
-    return Plan.load(path, gpus=parse_plan(read_text(path), path)[0].get("gpus", 1))
+    return Plan.load(path, gpus=read_plan(path)[0].get("gpus", 1))
 
 
 def plan_from_layout(layout: Ints, trace: Trace, nodes: int) -> Plan:

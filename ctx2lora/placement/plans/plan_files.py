@@ -1,17 +1,30 @@
-"""Plans as text: our own format and the engines'."""
+"""Plans as files: our own format and the engines'."""
 
+import io
 import json
+import zipfile
+import zlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ctx2lora.errors import Ctx2LoraError, first_line, prefixed, require_version, require_whole
-from ctx2lora.io.files import parse_json
+from ctx2lora.errors import (
+    Ctx2LoraError,
+    first_line,
+    prefixed,
+    reported_as,
+    require_version,
+    require_whole,
+)
+from ctx2lora.io.files import decode_text, leading_bytes, parse_json
 from ctx2lora.placement.layouts import Floats, Ints
 
 FORMAT, VERSION = "ctx2lora-plan", 1
 PARTS = 100_000  # a stored share is a whole number of these parts of its layer's load
+MAX_UNPACKED_BYTES = 256 << 20  # twice the largest layout that a plan can have
+_VLLM_KEYS = "phys2log", "layer_ids", "world_size"
 
 
 class PlanOrigin(NamedTuple):
@@ -88,15 +101,27 @@ def _sglang(plan: Writable) -> str:
     return json.dumps({"physical_to_logical_map": rows.tolist()}) + "\n"
 
 
+def _rows_by_layer(plan: Writable) -> dict[int, list[int]]:
+    """A row for each layer with experts, whether or not the trace had it."""
+    info, in_order = plan.export_info, _in_order(plan)
+    rows = {layer: info.kept_rows.get(layer, in_order.tolist()) for layer in info.other_layers}
+    return rows | dict(zip(plan.layers, plan.layout.tolist(), strict=True))
+
+
+def _vllm(plan: Writable) -> bytes:
+    """vLLM looks rows up by the model's number of the layer. Its draft models use none."""
+    rows = _rows_by_layer(plan)
+    layers, file = sorted(layer for layer in rows if layer < plan.model_layers), io.BytesIO()
+    np.savez(file, phys2log=[rows[n] for n in layers], layer_ids=layers, world_size=plan.gpus)
+    return file.getvalue()
+
+
 def _tensorrt_llm(plan: Writable) -> str:
     import yaml
 
-    info, in_order = plan.export_info, _in_order(plan)
-    rows = {layer: info.kept_rows.get(layer, in_order.tolist()) for layer in info.other_layers}
-    rows |= zip(plan.layers, plan.layout.tolist(), strict=True)
     config = {
         "num_slots": plan.slots,
-        "initial_global_assignments": rows,
+        "initial_global_assignments": _rows_by_layer(plan),
         "layer_updates_per_iter": 0,
     }
     return yaml.safe_dump(config, default_flow_style=None, width=1 << 20)
@@ -117,24 +142,42 @@ def _vllm_ascend(plan: Writable) -> str:
     return json.dumps({"moe_layer_count": len(layers), "layer_list": layers}) + "\n"
 
 
-WRITERS: dict[str, Callable[[Writable], str]] = {
+WRITERS: dict[str, Callable[[Writable], str | bytes]] = {
     "ctx2lora": _ours,
     "sglang": _sglang,
     "tensorrt-llm": _tensorrt_llm,
+    "vllm": _vllm,
     "vllm-ascend": _vllm_ascend,
 }
 
 
-def parse_plan(text: str, name: object) -> tuple[dict[str, Any], PlanOrigin | None, ExportInfo]:
-    """Returns the arguments of `Plan` that the text states, and the plan's other records."""
-    document = parse_json(text, name) if text.lstrip().startswith("{") else _parse_yaml(text, name)
-    with prefixed(str(name)):
+def read_plan(path: Path) -> tuple[dict[str, Any], PlanOrigin | None, ExportInfo]:
+    """Returns the arguments of `Plan` that the file states, and the plan's other records."""
+    if (data := leading_bytes(path)).startswith(b"PK"):
+        document = _parse_arrays(data, path)
+    elif (text := decode_text(data, path)).lstrip().startswith("{"):
+        document = parse_json(text, path)
+    else:
+        document = _parse_yaml(text, path)
+    with prefixed(str(path)):
         try:
             return _fields(document)
         except KeyError as error:
             raise Ctx2LoraError(f"the key {error} is missing") from error
         except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
             raise Ctx2LoraError(f"not a valid plan: {first_line(error)}") from error
+
+
+def _parse_arrays(data: bytes, name: object) -> dict[str, Ints]:
+    damage = ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error
+    with (
+        prefixed(str(name)),
+        reported_as("not a valid .npz", *damage),
+        np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as arrays,
+    ):
+        if sum(each.file_size for each in arrays.zip.infolist()) > MAX_UNPACKED_BYTES:
+            raise Ctx2LoraError(f"it unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB")
+        return {key: arrays[key] for key in _VLLM_KEYS if key in arrays}
 
 
 def _parse_yaml(text: str, name: object) -> Any:
@@ -169,6 +212,12 @@ def _fields(document: Any) -> tuple[dict[str, Any], PlanOrigin | None, ExportInf
         rows = {int(layer): row for layer, row in document["initial_global_assignments"].items()}
         fields = {"layout": [rows[layer] for layer in sorted(rows)], "layers": sorted(rows)}
         return fields, None, ExportInfo(may_end_in_drafts=True)
+    if "phys2log" in keys:
+        layout, layers, gpus = (np.asarray(document[key]) for key in _VLLM_KEYS)
+        if layers.shape != layout.shape[:1]:
+            raise ValueError("layer_ids must have one number for each row of phys2log")
+        fields = {"layout": layout[layers.argsort()], "layers": sorted(layers.tolist())}
+        return fields | {"gpus": gpus.item()}, None, ExportInfo()
     if "layer_list" in keys:
         devices = [
             [device["device_expert"] for device in layer["device_list"]]

@@ -1,15 +1,14 @@
 """From a trace to a plan, by our method or by a baseline."""
 
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
-from ctx2lora.placement.cost.batches import TooFewTokens, cut_batches, drawn_batches, thinned
+from ctx2lora.placement.cost.batches import LARGEST_TIMED_SIZE, timed_batches
 from ctx2lora.placement.cost.demand import estimate_demand
-from ctx2lora.placement.cost.time_model import TimeModel, unit_costs
+from ctx2lora.placement.cost.time_model import TimeModel, checked_time_model, unit_costs
 from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints
 from ctx2lora.placement.plans.plan import (
     Plan,
@@ -22,7 +21,7 @@ from ctx2lora.placement.plans.plan_files import PlanOrigin, load_shares
 from ctx2lora.placement.search import baselines, clusters
 from ctx2lora.placement.search.clusters import Cluster
 from ctx2lora.placement.search.migration import keep_positions, renumbered
-from ctx2lora.placement.search.time_objective import fastest
+from ctx2lora.placement.search.time_objective import TimeSearch
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 
 OURS = "ctx2lora"
@@ -41,15 +40,15 @@ class PlanOptions(NamedTuple):
     """The keywords of `plan`, in one record that the report can vary for its trials."""
 
     slots: int | None
-    nodes: int
+    nodes: int | None
     groups: int
     method: str
-    batch_size: int
+    batch_size: int | None
     dispatch: str
     phase: str | None
     current: Plan | None
     max_moves: int | None
-    objective: str
+    objective: str | None
     time_model: TimeModel | None
 
 
@@ -58,22 +57,24 @@ def plan(
     gpus: int,
     *,
     slots: int | None = None,
-    nodes: int = 1,
+    nodes: int | None = None,
     groups: int = 1,
     method: str = OURS,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = None,
     dispatch: str = "even",
     phase: str | None = None,
     current: Plan | None = None,
     max_moves: int | None = None,
-    objective: str = "load",
+    objective: str | None = None,
     time_model: TimeModel | None = None,
 ) -> Plan:
-    """A layout for batches of `batch_size` tokens. The same arguments give the same plan.
+    """A layout for batches of `batch_size` tokens, or 32. The same arguments give the same plan.
 
     With `groups`, each group of experts stays on one node. `max_moves` limits, in each layer, the
     copies that arrive on a GPU which lacks them under `current`, by default the contiguous layout.
-    The `objective` "time" lowers the time that `time_model` estimates.
+
+    The `objective` is "load", or "time" as `time_model` estimates it. By default the plan lowers
+    the load; but if `batch_size` or `time_model` is given, it stays as fast there as EPLB's.
     """
     options = PlanOptions(
         slots,
@@ -94,10 +95,9 @@ def plan(
 def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: float) -> Plan:
     slots, nodes, groups, method, batch_size, dispatch, phase, current, max_moves, *_ = options
     phase, is_timed = checked_phase(trace, phase), options.objective == "time"
-    require_choice("objective", options.objective, OBJECTIVES)
-    if is_timed and method != OURS:
-        raise Ctx2LoraError(f"{method} cannot plan for time")
-    costs = unit_costs(options.time_model, trace) if is_timed else None
+    time_model = _time_model_of_plan(trace, options)
+    nodes = 1 if nodes is None else nodes
+    batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
     require_choice("method", method, METHODS)
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size, groups = require_whole("batch_size", batch_size), require_whole("groups", groups)
@@ -128,13 +128,17 @@ def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: floa
         layout = clusters.search_cluster(demand, cluster, effort / 4 if is_timed else effort)
         if before is not None and max_moves is not None:
             layout = clusters.limit_moves(layout, demand, before, max_moves, cluster)
-        if costs is not None:  # time does depend on the order of the GPUs
-            batches = _planned_batches(trace, phase, batch_size)
-            layout = fastest(layout, batches, costs, cluster, before, max_moves, effort)
-        elif max_moves is None and cluster.nearest_nodes is None and before is not None:
+        elif cluster.nearest_nodes is None and before is not None:
             # No load depends on the order of the GPUs, so we take the order that moves least.
             fits = before.shape == layout.shape
             layout = renumbered(layout, before, trace.experts, cluster.nodes) if fits else layout
+        if time_model is not None:
+            size, costs = min(batch_size, LARGEST_TIMED_SIZE), unit_costs(time_model, trace)
+            batches, _ = timed_batches(trace, phase, size, PLANNED_TOKENS)
+            tokens = sum(len(piece.values) for piece in trace.sample[phase])
+            trust = tokens / (tokens + trace.experts) if trace.top_k else 1
+            search = TimeSearch(demand, batches, trust, costs, cluster, before, max_moves, effort)
+            layout = search.fastest(layout) if is_timed else search.no_slower_than_eplb(layout)
         if before is not None:
             layout = keep_positions(layout, before)
 
@@ -151,12 +155,27 @@ def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: floa
         "max_moves": max_moves,
         "current": None if max_moves is None or before is None else before.tolist(),
     }
-    if is_timed:
-        settings |= {"objective": "time", "time_model": asdict(options.time_model or TimeModel())}
+    if time_model is not None:
+        settings |= {"objective": options.objective, "time_model": asdict(time_model)}
     made.origin = PlanOrigin(settings, [])
     if method not in BLIND_METHODS:
         made.origin = PlanOrigin(settings, trace.request_hashes, load_shares(trace.counts(phase)))
     return made
+
+
+def _time_model_of_plan(trace: Trace, options: PlanOptions) -> TimeModel | None:
+    """None if the plan does not look at time."""
+    if options.objective is not None:
+        require_choice("objective", options.objective, OBJECTIVES)
+    model = checked_time_model(options.time_model, options.nodes)
+    if options.objective == "time":
+        if options.method != OURS:
+            raise Ctx2LoraError(f"{options.method} cannot plan for time")
+        return model
+    names_regime = options.batch_size is not None or options.time_model is not None
+    has_size = (model.dtype or trace.expert_size.dtype) is not None
+    is_default = options.objective is None and options.method == OURS
+    return model if is_default and names_regime and has_size else None
 
 
 def plan_baseline(
@@ -171,22 +190,15 @@ def plan_baseline(
 def plan_again(made: Plan, trace: Trace) -> Plan:
     """The plan that the same settings give on another trace."""
     assert made.origin is not None
-    settings = dict(made.origin.settings)
+    settings = {"objective": "load"} | made.origin.settings
     try:
         if (before := settings.pop("current")) is not None:
             settings["current"] = plan_from_layout(np.array(before), trace, made.nodes)
-        if "time_model" in settings:
+        if "time_model" in settings:  # it has the nodes too, if the user gave them
             settings["time_model"] = TimeModel(**settings["time_model"])
-        return plan(trace, made.gpus, nodes=made.nodes, **settings)
+        return plan(trace, made.gpus, nodes=made.nodes if made.nodes > 1 else None, **settings)
     except (LookupError, TypeError, ValueError) as error:
         raise Ctx2LoraError(f"the plan's settings are damaged: {error}") from error
-
-
-def _planned_batches(trace: Trace, phase: str, size: int) -> Ints:
-    if trace.top_k is not None:
-        with suppress(TooFewTokens):
-            return thinned(cut_batches(trace, phase, size, by_label=False), PLANNED_TOKENS)
-    return drawn_batches(trace, phase, size, PLANNED_TOKENS)
 
 
 def checked_cluster(experts: int, cluster: Cluster) -> Cluster:

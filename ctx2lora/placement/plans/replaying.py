@@ -15,8 +15,10 @@ from ctx2lora.errors import Ctx2LoraError, require_choice, require_whole
 from ctx2lora.placement.cost.batches import cut_batches, home_gpus
 from ctx2lora.placement.cost.dispatch import dispatch_choices, loads_from_counts
 from ctx2lora.placement.layouts import DISPATCHES, Ints, count_in_rows
+from ctx2lora.placement.models import ExpertSize
 from ctx2lora.placement.plans.plan import Plan, layout_for
 from ctx2lora.placement.plans.planning import DEFAULT_BATCH_SIZE
+from ctx2lora.placement.plans.random_experts import ExpertStacks, random_stacks
 from ctx2lora.placement.traces.trace import Trace, checked_phase
 from ctx2lora_kernels import experts
 from ctx2lora_kernels.core import describe_backend
@@ -24,11 +26,6 @@ from ctx2lora_kernels.core import describe_backend
 # A token's sum is rounded once on each GPU, so it differs from the whole by a few roundings.
 ROUNDINGS = 4
 FLOAT32_TOLERANCE = 1e-5
-
-
-class ExpertStacks(NamedTuple):
-    up: Tensor
-    down: Tensor
 
 
 class StepResult(NamedTuple):
@@ -63,11 +60,12 @@ def replay(
         raise Ctx2LoraError("a replay needs each token's choices, and this trace has only counts")
     chosen = cut_batches(trace, phase, require_whole("batch_size", batch_size), by_label=False)
     chosen = chosen[: require_whole("batches", batches)].astype(np.int64)
-    sizes = require_whole("hidden", hidden), require_whole("intermediate", intermediate)
+    widths = require_whole("hidden", hidden), require_whole("intermediate", intermediate)
+    size = ExpertSize(*widths, dtype=str(dtype).removeprefix("torch."))
     homes = home_gpus(len(chosen), batch_size, plan.gpus)
 
     with _process_group(plan.gpus, device) as (rank, target), torch.no_grad():
-        whole = _random_stacks(trace.experts, *sizes, dtype, target)
+        whole = random_stacks(trace.experts, size, target)
         generator = torch.Generator().manual_seed(1 + rank)
         figures = torch.zeros(len(layout), len(chosen), 6, dtype=torch.float64)
         for layer in range(len(layout)):
@@ -128,21 +126,6 @@ def _process_group(
     finally:
         if is_ours:
             dist.destroy_process_group()
-
-
-def _random_stacks(
-    count: int, hidden: int, intermediate: int, dtype: torch.dtype, device: torch.device
-) -> ExpertStacks:
-    """Makes the same weights on every rank."""
-    generator = torch.Generator().manual_seed(0)
-
-    def stack(outputs: int, inputs: int) -> Tensor:
-        made = torch.empty(count, outputs, inputs, dtype=dtype, device=device)
-        for matrix in made:
-            matrix.copy_(torch.randn(outputs, inputs, generator=generator) / inputs**0.5)
-        return made
-
-    return ExpertStacks(stack(2 * intermediate, hidden), stack(hidden, intermediate))
 
 
 def _step(x: Tensor, physical: Tensor, weights: Tensor, local: ExpertStacks) -> StepResult:

@@ -1,22 +1,38 @@
 """Scoring plans, on requests that they were not made from."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ctx2lora.errors import prefixed, require_choice, require_whole
-from ctx2lora.placement.cost.batches import TooFewTokens, cut_batches, drawn_batches, thinned
+from ctx2lora.placement.cost.batches import (
+    LARGEST_TIMED_SIZE,
+    TooFewTokens,
+    cut_batches,
+    drawn_batches,
+    thinned,
+    timed_batches,
+)
 from ctx2lora.placement.cost.dispatch import crossings, least_peak, loads_from_counts, nearest_loads
-from ctx2lora.placement.cost.time_model import Costs, TimeModel, unit_costs
+from ctx2lora.placement.cost.time_model import (
+    Costs,
+    TimeModel,
+    estimated_parts,
+    estimated_seconds,
+    unit_costs,
+)
 from ctx2lora.placement.layouts import DISPATCHES, Floats, Ints, count_in_rows
 from ctx2lora.placement.plans.plan import Plan, layout_for
 from ctx2lora.placement.plans.planning import DEFAULT_BATCH_SIZE, plan_again
-from ctx2lora.placement.search.time_objective import estimated_seconds
+from ctx2lora.placement.search.baselines import contiguous
 from ctx2lora.placement.traces.tally import KEPT_KEYS
 from ctx2lora.placement.traces.trace import Trace, checked_phase, sampled_requests, split, subset
+
+if TYPE_CHECKING:
+    from ctx2lora.placement.plans.measuring import Meter
 
 BATCH_SIZES = (8, 32, 128, 512, 2048, 8192)
 BASES = {
@@ -42,6 +58,13 @@ class Score:
     requests: int
     basis: str  # a key of BASES
     time_ms: float  # an estimate, for a batch through all MoE layers
+
+
+class Step(NamedTuple):
+    """An engine's step: its tokens on all GPUs, and the phase whose routing they have."""
+
+    size: int
+    phase: str
 
 
 class ScoringSet(NamedTuple):
@@ -72,7 +95,7 @@ def score(
     phase = checked_phase(trace, phase)
     scoring_set = compare({"the plan": plan}, trace, phase, held_out)
     costs = unit_costs(time_model, trace)
-    return measure(scoring_set, batch_size, dispatch, costs, by_label)["the plan"][0]
+    return scores(scoring_set, batch_size, dispatch, costs, by_label)["the plan"][0]
 
 
 def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool) -> ScoringSet:
@@ -103,7 +126,7 @@ def compare(plans: Mapping[str, Plan], trace: Trace, phase: str, held_out: bool)
     return ScoringSet(dict(plans), trace, phase, "seen")
 
 
-def measure(
+def scores(
     scoring_set: ScoringSet,
     batch_size: int,
     dispatch: str,
@@ -120,7 +143,13 @@ def measure(
         steps = np.stack([piece.values for piece in trace.sample[phase]], 1, dtype=float)
         timed = drawn_batches(trace, phase, batch_size)
     else:
-        timed = thinned(ids := cut_batches(trace, phase, batch_size, by_label))
+        try:
+            ids = cut_batches(trace, phase, batch_size, by_label)
+        except TooFewTokens:
+            if by_label:
+                raise
+            ids = drawn_batches(trace, phase, batch_size)
+        timed = thinned(ids)
     counts = steps if ids is None else _CountsByLayer(ids, trace.experts)
     clusters = {(plan.gpus, plan.slots) for plan in plans.values()}
     work = np.stack([layer.sum(1) for layer in counts])
@@ -152,12 +181,39 @@ def measure(
     return results
 
 
+def spare_slots_cost(made: Plan, trace: Trace) -> float:
+    """The share of a plan's time that the contiguous layout saves, in the regime it was made for.
+
+    It is 0 for a plan that was made for none, or has no spare slots.
+    """
+    settings = {} if made.origin is None else made.origin.settings
+    if "time_model" not in settings or made.slots == made.experts or made.experts % made.gpus:
+        return 0
+    size, dispatch = min(settings["batch_size"], LARGEST_TIMED_SIZE), settings["dispatch"]
+    batches, _ = timed_batches(trace, settings["phase"], size)
+    costs = unit_costs(TimeModel(**settings["time_model"]), trace)
+    ours, plain = (
+        estimated_seconds(layout, batches, dispatch, made.nodes, costs).sum()
+        for layout in (made.by_gpu, contiguous(trace.counts(), made.gpus))
+    )
+    return float(1 - plain / ours)
+
+
+def usual_steps(phase: str, batch_size: int) -> list[Step]:
+    return [Step(size, phase) for size in sorted({*BATCH_SIZES, batch_size})]
+
+
 def by_batch_size(
-    scoring_set: ScoringSet, batch_size: int, dispatch: str, costs: Costs, by_label: bool = False
+    scoring_set: ScoringSet,
+    steps: Sequence[Step],
+    dispatch: str,
+    costs: Costs,
+    by_label: bool = False,
+    meter: "Meter | None" = None,
 ) -> list[dict[str, Any]]:
     """Each plan's imbalance and time. Mixed batches that the trace cannot fill are drawn."""
-    (plans, trace, phase, _), rows = scoring_set, []
-    for size in sorted({*BATCH_SIZES, batch_size}):
+    trace, rows, to_measure = scoring_set.trace, [], []
+    for size, phase in steps:
         ids = None
         with suppress(TooFewTokens):
             ids = None if trace.top_k is None else cut_batches(trace, phase, size, by_label)
@@ -166,15 +222,19 @@ def by_batch_size(
             continue
         timed = thinned(ids := drawn_batches(trace, phase, size) if ids is None else ids)
         ids = timed if dispatch == "lp" else ids  # each takes a linear program in each layer
-        counts, row["imbalance"], row["time_ms"] = _CountsByLayer(ids, trace.experts), {}, {}
-        for name, plan in plans.items():
+        counts, imbalance, parts = _CountsByLayer(ids, trace.experts), {}, {}
+        for name, plan in scoring_set.plans.items():
             layout = layout_for(plan, trace)
             peaks, _ = _loads(layout, plan.nodes, counts, ids, dispatch)
-            row["imbalance"][name] = float(peaks.mean() * plan.gpus / ids[0, :, 0].size)
-            seconds = estimated_seconds(layout, timed, dispatch, plan.nodes, costs)
-            row["time_ms"][name] = 1e3 * float(seconds.sum())
-        rows.append(row)
-    return rows
+            imbalance[name] = float(peaks.mean() * plan.gpus / ids[0, :, 0].size)
+            parts[name] = estimated_parts(layout, timed, dispatch, plan.nodes, costs)
+        time_ms = {name: 1e3 * float(each.sum(0).mean(1).sum()) for name, each in parts.items()}
+        rows.append(row | {"phase": phase, "imbalance": imbalance, "time_ms": time_ms})
+        if meter is not None:
+            to_measure.append((timed, parts))
+    if meter is None:
+        return rows
+    return [row | {"measured": each} for row, each in zip(rows, meter.run(to_measure), strict=True)]
 
 
 @dataclass

@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFo
 
 from ctx2lora.placement.plans.scoring import BASES
 from ctx2lora.placement.reports import wording
-from ctx2lora.placement.reports.questions import WORTH_SAVING
+from ctx2lora.placement.reports.verdict import PLAN, WORTH_SAVING, saved_share
 
 WIDTH = 10.0
 OURS, OTHER, CHANCE = "#0b6e4f", "#b5541c", "#8a8f98"
@@ -24,6 +24,7 @@ DIVERGING = "RdBu_r"
 def render(found: Mapping[str, Any]) -> str:
     layers = found["trace"]["layers"]
     pictures = {
+        "saved": _time_saved(found),
         "load": _load(found["load"], layers),
         "gpus": _gpu_loads(found["layouts"], layers),
         "skew": _curves(
@@ -48,10 +49,11 @@ def render(found: Mapping[str, Any]) -> str:
     )
     environment.globals |= {
         "bases": BASES,
-        "verdict": wording.verdict(found),
+        "headline": wording.verdict(found),
+        "regimes": wording.regimes(found),
         "answers": wording.answers(found),
-        "mixed_batches": wording.mixed_batches(found),
-        "pays": found["answer"]["time_saved_share"] >= WORTH_SAVING,
+        "saved_share": saved_share,
+        "source": wording.source,
     }
     environment.filters |= {
         "percent": "{:z.0%}".format,
@@ -59,6 +61,7 @@ def render(found: Mapping[str, Any]) -> str:
         "number": "{:,}".format,
         "mean": np.mean,
         "ms": wording.milliseconds,
+        "tokens": wording.tokens,
         "size": wording.format_bytes,
     }
     template = (files("ctx2lora.placement.reports") / "page.html").read_text(encoding="utf-8")
@@ -70,6 +73,34 @@ def _data_url(figure: Figure) -> str:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130)
     return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+def _time_saved(found: Mapping[str, Any]) -> str:
+    """Where some times were measured, the estimates are drawn faintly behind them."""
+    figure = Figure((6.4, 3.7), layout="constrained")
+    axes, rows, gpus = figure.subplots(), found["range"], found["setup"]["gpus"]
+    present, measured = found["answer"]["present"], [row for row in rows if row.get("measured")]
+    estimated = [row | {"measured": None} for row in rows]
+    for layout, name, colour in (found["verdict"]["eplb"], "EPLB", OTHER), (PLAN, "our plan", OURS):
+        for kind, points in ("measured", measured), ("estimated", estimated):
+            sizes = [row["batch_size"] / gpus for row in points]
+            saved = [saved_share(row, layout, present) for row in points]
+            style = ":" if measured and points is estimated else ".-"
+            if points and layout != present:
+                axes.plot(sizes, saved, style, color=colour, label=f"{name}, {kind}")
+    axes.axhspan(-WORTH_SAVING, WORTH_SAVING, color=CHANCE, alpha=0.15, linewidth=0)
+    axes.axhline(0, color=CHANCE, linewidth=0.8)
+    for regime in ("decode", "prefill"):
+        size = found["verdict"][regime]["batch_size"] / gpus
+        axes.axvline(size, color=CHANCE, linewidth=0.8, linestyle="--")
+        axes.text(size, 1.01, regime, transform=axes.get_xaxis_transform(), ha="center", size=9)
+    axes.set(xlabel="tokens in a step, for each GPU", ylabel=f"MoE time saved over {present}")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: wording.tokens(value)))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper left", ncols=2, frameon=False)
+    return _data_url(figure)
 
 
 def _heatmap(axes: Any, values: Any, norm: Normalize, across: str, rows: Sequence[int]) -> Any:

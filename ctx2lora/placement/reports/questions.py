@@ -15,13 +15,13 @@ from ctx2lora.placement.plans.plan import Plan, layout_for, moves_between, rows_
 from ctx2lora.placement.plans.plan_files import load_shares
 from ctx2lora.placement.plans.planning import PlanOptions, plan_with_effort
 from ctx2lora.placement.plans.scoring import Score
+from ctx2lora.placement.reports.verdict import WORTH_SAVING
+from ctx2lora.placement.traces.records import PHASES
 from ctx2lora.placement.traces.trace import Trace, split
 
 # Plans that are only compared with each other get this share of the usual effort.
 TRIAL_EFFORT = 0.05
 REDUNDANT_PER_GPU = (0, 1, 2, 4)
-# A smaller part of the time is within the estimate's own error.
-WORTH_SAVING = 0.05
 # Doubling the trace should remove less than this much of the excess load.
 SETTLED = 0.05
 
@@ -33,6 +33,7 @@ class Questions:
     plan: Plan
     costs: Costs
     score: Callable[[Plan], Score]
+    regime_ms: Callable[[Plan], dict[str, float]]  # its estimated time in decode and in prefill
 
     def _trial(self, trace: Trace, **changes: Any) -> Plan:
         options = self.options._replace(**{"slots": self.plan.slots} | changes)
@@ -44,16 +45,24 @@ class Questions:
         sizes = {least + gpus * n for n in REDUNDANT_PER_GPU if gpus * n <= experts}
         for slots in sorted(sizes | {self.plan.slots}):
             with suppress(Ctx2LoraError):  # a GPU would have more positions than there are experts
-                result = self.score(self._trial(self.known, slots=slots, max_moves=None))
-                memory = (slots - experts) / gpus * len(self.known.layers) * self.costs.expert_bytes
+                result = self.score(trial := self._trial(self.known, slots=slots, max_moves=None))
+                memory = (
+                    (slots - experts) / gpus * len(self.known.layers) * self.costs.expert.nbytes
+                )
                 figures = {"imbalance": result.imbalance, "time_ms": result.time_ms}
                 rows.append({"slots": slots, "gpu_bytes": round(memory), **figures})
-        enough = min(row["time_ms"] for row in rows) * (1 + WORTH_SAVING)
-        return {"best": next(row for row in rows if row["time_ms"] <= enough), "tried": rows}
+                rows[-1] |= {f"{regime}_ms": ms for regime, ms in self.regime_ms(trial).items()}
+
+        def fewest_that_do(key: str) -> dict[str, Any]:
+            enough = min(row[key] for row in rows) / (1 - WORTH_SAVING)
+            return next(row for row in rows if row[key] <= enough)
+
+        by_regime = {f"best_in_{each}": fewest_that_do(f"{each}_ms") for each in PHASES}
+        return {"best": fewest_that_do("time_ms"), "tried": rows} | by_regime
 
     def moves(self, present: Plan) -> dict[str, Any]:
         count = moves_between(present, self.plan, self.known) or 0
-        answer: dict[str, Any] = {"bytes": round(count * self.costs.expert_bytes), "limited": None}
+        answer: dict[str, Any] = {"bytes": round(count * self.costs.expert.nbytes), "limited": None}
         limit = max(self.plan.slots - present.slots, 0) + max(self.plan.slots // 8, 2)
         if self.options.max_moves is None and count > limit * len(self.known.layers):
             with suppress(Ctx2LoraError):  # the present layout cannot start such a plan
@@ -84,12 +93,11 @@ class Questions:
         made, dispatch, answer = self.plan, self.options.dispatch, {}
         architecture, spare = made.export_info.architecture, made.slots - made.experts
         for engine in ENGINES:
-            path = "plan.yaml" if engine == "tensorrt-llm" else "plan.json"
-            warning = ignoring(engine, architecture)
+            path, warning = ENGINES[engine].file, ignoring(engine, architecture)
             if spare and not warning:
                 warning = other_dispatch(engine, dispatch, made.nodes, architecture)
             flags = loading_flags(engine, made.gpus, spare, dispatch, path)
-            answer[engine] = {"flags": flags, "warning": warning}
+            answer[engine] = {"flags": flags, "warning": ENGINES[engine].limit or warning}
         return answer
 
 

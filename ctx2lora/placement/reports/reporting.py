@@ -10,8 +10,15 @@ import numpy as np
 
 from ctx2lora.errors import require_whole
 from ctx2lora.io.writing import write_text
-from ctx2lora.placement.cost.time_model import TimeModel, unit_costs
-from ctx2lora.placement.plans.plan import Plan, moves_between
+from ctx2lora.placement.cost.assumptions import assumptions, measured_note
+from ctx2lora.placement.cost.batches import timed_batches
+from ctx2lora.placement.cost.time_model import (
+    TimeModel,
+    checked_time_model,
+    estimated_seconds,
+    unit_costs,
+)
+from ctx2lora.placement.plans.plan import Plan, layout_for, moves_between
 from ctx2lora.placement.plans.planning import (
     DEFAULT_BATCH_SIZE,
     OURS,
@@ -19,12 +26,13 @@ from ctx2lora.placement.plans.planning import (
     plan_baseline,
     plan_with_effort,
 )
-from ctx2lora.placement.plans.scoring import Score, by_batch_size, compare, measure
+from ctx2lora.placement.plans.scoring import Score, by_batch_size, compare, scores, usual_steps
 from ctx2lora.placement.reports import patterns
 from ctx2lora.placement.reports.questions import Questions, drift
+from ctx2lora.placement.reports.verdict import PLAN, decide, range_of_batches
 from ctx2lora.placement.traces.trace import Trace, checked_phase, in_runs, split
 
-PLAN, CURRENT = "plan", "current"
+CURRENT = "current"
 
 
 def report(
@@ -32,36 +40,26 @@ def report(
     gpus: int,
     *,
     slots: int | None = None,
-    nodes: int = 1,
+    nodes: int | None = None,
     groups: int = 1,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = None,
     dispatch: str = "even",
     phase: str | None = None,
     current: Plan | None = None,
     max_moves: int | None = None,
-    objective: str = "load",
+    objective: str | None = None,
     time_model: TimeModel | None = None,
     test: Trace | None = None,
+    measure: bool = False,
+    device: Any = None,
     html: str | os.PathLike[str] | None = None,
     progress: Callable[[str], object] | None = None,
 ) -> dict[str, Any]:
     """The figures as plain data, and with `html` also as a page. Options are those of `plan`.
 
     Layouts are scored on `test`, or else on a quarter of the requests that planning leaves out.
+    With `measure`, the verdict rests on the time that the experts take on `device`.
     """
-    phase = checked_phase(trace, phase)
-    batch_size = require_whole("batch_size", batch_size)
-    parts = (trace, test) if test else split(trace, phase) or _by_runs(trace, phase, batch_size)
-    known, unknown = parts or (trace, trace)
-    checked_phase(unknown, phase)
-    costs, drifted = unit_costs(time_model, trace), drift(current, test or trace, phase, dispatch)
-
-    progress = progress or (lambda _: None)
-    progress("Planning")
-    is_remade = False
-    if current is not None and test is None:  # one made from this trace is made again from `known`
-        fair = compare({CURRENT: current}, trace, phase, held_out=True)
-        current, is_remade = fair.plans[CURRENT], fair.basis == "remade"
     options = PlanOptions(
         slots,
         nodes,
@@ -75,31 +73,71 @@ def report(
         objective,
         time_model,
     )
+    is_phase_given, phase = phase is not None, checked_phase(trace, phase)
+    batch_size = require_whole(
+        "batch_size", DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+    )
+    parts = (trace, test) if test else split(trace, phase) or _by_runs(trace, phase, batch_size)
+    known, unknown = parts or (trace, trace)
+    checked_phase(unknown, phase)
+    costs = unit_costs(checked_time_model(time_model, nodes), trace)
+    drifted = drift(current, test or trace, phase, dispatch)
+
+    progress = progress or (lambda _: None)
+    progress("Planning")
+    is_remade = False
+    if current is not None and test is None:  # one made from this trace is made again from `known`
+        fair = compare({CURRENT: current}, trace, phase, held_out=True)
+        current, is_remade = fair.plans[CURRENT], fair.basis == "remade"
+    options = options._replace(phase=phase, current=current)
     ours = plan_with_effort(known, gpus, options, 1)
     plans = {} if current is None else {CURRENT: current}
     for name in _baselines(ours, groups):
-        plans[name] = plan_baseline(name, known, gpus, ours.slots, nodes, groups, phase)
+        plans[name] = plan_baseline(name, known, gpus, ours.slots, ours.nodes, groups, phase)
     plans[PLAN] = ours
     scoring_set = compare(plans, unknown, phase, held_out=True)
     if is_remade:
         scoring_set = scoring_set._replace(basis="remade")
 
     progress("Scoring")
-    measured = measure(scoring_set, batch_size, dispatch, costs)
-    present = next(iter(plans))
-    before, after = (measured[name][0] for name in (present, PLAN))
+    scored = scores(scoring_set, batch_size, dispatch, costs)
+    present, eplb = next(iter(plans)), _baselines(ours, groups)[-1]
+    before, after = (scored[name][0] for name in (present, PLAN))
     by_size = [
         row
         for by_label in ((False, True) if len(scoring_set.trace.labels) > 1 else (False,))
-        for row in by_batch_size(scoring_set, batch_size, dispatch, costs, by_label)
+        for row in by_batch_size(
+            scoring_set, usual_steps(phase, batch_size), dispatch, costs, by_label
+        )
     ]
+
+    progress("Timing small and large batches")
+    held_out, given_size = scoring_set.trace, options.batch_size and batch_size
+    steps, regimes = range_of_batches(held_out, ours.gpus, phase, is_phase_given, given_size)
+    rivals = scoring_set._replace(plans={n: scoring_set.plans[n] for n in (present, eplb, PLAN)})
+    meter, assumed = None, assumptions(costs, ours.gpus, ours.nodes)
+    if measure:
+        from ctx2lora.placement.plans.measuring import Meter
+
+        meter = Meter(rivals.plans, held_out, dispatch, costs, device, progress)
+        assumed.insert(0, measured_note(meter.description))
+    by_step = by_batch_size(rivals, steps, dispatch, costs, meter=meter)
+    typical = {name: timed_batches(held_out, s.phase, s.size)[0] for name, s in regimes.items()}
+
+    def regime_ms(trial: Plan) -> dict[str, float]:
+        layout = layout_for(trial, held_out)
+        return {
+            name: 1e3
+            * float(estimated_seconds(layout, batches, dispatch, trial.nodes, costs).sum())
+            for name, batches in typical.items()
+        }
 
     def score(trial: Plan) -> Score:
         alone = scoring_set._replace(plans={PLAN: trial})
-        return measure(alone, batch_size, dispatch, costs, with_traffic=False)[PLAN][0]
+        return scores(alone, batch_size, dispatch, costs, with_traffic=False)[PLAN][0]
 
     progress("Trying other slots, fewer moves and a shorter trace")
-    questions = Questions(known, options, ours, costs, score)
+    questions = Questions(known, options, ours, costs, score, regime_ms)
     answers = {
         "spare_slots": questions.spare_slots(),
         "moves": questions.moves(plans[present]),
@@ -112,6 +150,8 @@ def report(
     counts = trace.counts(phase)
     found: dict[str, Any] = _plain(
         {
+            "verdict": decide(by_step, regimes, present, eplb, ours.gpus),
+            "range": by_step,
             "answer": {
                 "present": present,
                 "present_imbalance": before.imbalance,
@@ -133,14 +173,16 @@ def report(
                 "batch_size": batch_size if trace.top_k else None,
                 "dispatch": dispatch,
                 "phase": phase,
-                "objective": objective,
+                "objective": objective or "load",
                 "architecture": ours.export_info.architecture,
-                "time_model": costs.assumptions,
+                "time_model": " ".join(assumed),
+                "assumptions": assumed,
+                "measured_on": meter and meter.description,
             },
             "trace": describe(trace),
             "layouts": {
                 name: asdict(result) | {"slots": plans[name].slots, "gpu_loads": loads}
-                for name, (result, loads) in measured.items()
+                for name, (result, loads) in scored.items()
             },
             "batch_sizes": [row for row in by_size if not row["drawn"]],
             "drawn_batch_sizes": [row for row in by_size if row["drawn"]],

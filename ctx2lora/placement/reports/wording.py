@@ -3,23 +3,94 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ctx2lora.placement.reports.questions import WORTH_SAVING
+from ctx2lora.placement.reports.verdict import PLAN, WORTH_SAVING
+from ctx2lora.placement.traces.records import PHASES
 
 Found = Mapping[str, Any]
 
 
 def verdict(found: Found) -> str:
-    answer, size = found["answer"], found["answer"]["timed_batch_size"]
-    saved = answer["time_saved_share"]
-    if saved >= WORTH_SAVING:
-        return f"Worth doing: about {saved:.0%} less MoE time at {size:,} tokens a batch."
-    change = f"about {-saved:.0%} more" if saved <= -WORTH_SAVING else "about the same"
-    return f"Not worth doing: {change} MoE time at {size:,} tokens a batch."
+    decided = found["verdict"]
+    decode, prefill = (_change(found, regime) for regime in PHASES)
+    effect = f"{decode[0]} MoE time in decode{decode[1]} and {prefill[0]} in prefill{prefill[1]}"
+    if decided["pays_from"] is None:
+        if slots := _slots_that_would_pay(found):
+            return (
+                f"Worth doing only with more spare slots: as it is, it takes {effect}, so ask "
+                f"again with --slots {slots}."
+            )
+        return f"Not worth doing at any batch size: it takes {effect}."
+    sizes = f"from {tokens(decided['pays_from'])}"
+    if decided["pays_until"] == decided["pays_from"]:
+        sizes = f"only at {tokens(decided['pays_from'])}"
+    elif decided["pays_until"] is not None:
+        sizes += f" to {tokens(decided['pays_until'])}"
+    unit = "token" if (decided["pays_until"] or decided["pays_from"]) == 1 else "tokens"
+    return f"Worth doing {sizes} {unit} for each GPU: it takes {effect}, and {_choice(decided)}."
+
+
+def tokens(per_gpu: float) -> str:
+    return f"{per_gpu:,.0f}" if per_gpu >= 10 else f"{per_gpu:.2g}"
+
+
+def source(row: Found, layers: int) -> str:
+    """Where a row's times come from."""
+    if not (measured := row.get("measured")):
+        return "estimated"
+    return "measured" + f" on {measured['layers']} of {layers} layers" * (
+        measured["layers"] < layers
+    )
+
+
+def regimes(found: Found) -> str:
+    decode, prefill = (
+        tokens(found["verdict"][each]["batch_size"] / found["setup"]["gpus"]) for each in PHASES
+    )
+    return (
+        f"Decode means {decode} tokens in a step for each GPU, and prefill {prefill}. Our plan is "
+        f"for {found['answer']['timed_batch_size']:,} on all GPUs together (--batch-size), and "
+        f"lowers the {found['setup']['objective']} (--objective)."
+    )
+
+
+def _change(found: Found, regime: str) -> tuple[str, str]:
+    """The change of time in words, and a mark for an estimate among measured times."""
+    figures = found["verdict"][regime]
+    saved, is_odd = (
+        figures["time_saved_share"],
+        found["setup"]["measured_on"] and not figures["is_measured"],
+    )
+    words = (
+        "the same" if abs(saved) < 0.005 else f"{abs(saved):.0%} {'less' if saved > 0 else 'more'}"
+    )
+    return words, " (estimated)" if is_odd else ""
+
+
+def _choice(decided: Found) -> str:
+    leads = {regime: decided[regime]["plan_over_eplb_share"] for regime in PHASES}
+    if decided["layout"] == PLAN:
+        regime = max(PHASES, key=leads.__getitem__)
+        if leads[regime] < WORTH_SAVING:
+            return "only there does our plan beat the engine's own EPLB"
+        return f"our plan beats the engine's own EPLB by {leads[regime]:.0%} in {regime}"
+    rank = "faster than" if min(leads.values()) <= -WORTH_SAVING else "as good as"
+    return f"the engine's own EPLB is {rank} our plan, so switch that on"
+
+
+def _slots_that_would_pay(found: Found) -> int | None:
+    by_size = {row["batch_size"]: row["time_ms"] for row in found["range"]}
+    for regime in PHASES:
+        now = by_size[found["verdict"][regime]["batch_size"]][found["answer"]["present"]]
+        best = found["spare_slots"][f"best_in_{regime}"]
+        is_faster = best[f"{regime}_ms"] <= now * (1 - WORTH_SAVING)
+        if is_faster and best["slots"] > found["setup"]["slots"]:
+            return int(best["slots"])
+    return None
 
 
 def answers(found: Found) -> dict[str, str]:
     return {
-        "Is it worth doing?": _worth(found),
+        "How uneven is the load?": _imbalance(found),
         "Do spare slots pay?": _spare_slots(found),
         "How much must move?": _moves(found),
         "Is the trace long enough?": _length(found),
@@ -35,53 +106,40 @@ def milliseconds(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def _worth(found: Found) -> str:
-    answer = found["answer"]
+def _imbalance(found: Found) -> str:
+    answer, eplb = found["answer"], found["layouts"][found["verdict"]["eplb"]]
     present = "present" if answer["present"] == "current" else answer["present"]
-    before, after, saved = (
-        answer[k] for k in ("present_imbalance", "plan_imbalance", "saved_share")
+    where = (
+        f"In batches of {size:,} tokens, the" if (size := found["setup"]["batch_size"]) else "The"
     )
-    change = f", which cuts it by {saved:.0%}" if saved >= 0.005 else ""
     text = (
-        f"The busiest GPU has {before:.2f}x the mean load under the {present} layout, and "
-        f"{after:.2f}x under the plan{change}. A batch takes about "
-        f"{milliseconds(answer['present_time_ms'])} ms now, and "
-        f"{milliseconds(answer['plan_time_ms'])} ms with it."
+        f"{where} busiest GPU has {answer['present_imbalance']:.2f}x the mean load under the "
+        f"{present} layout, {eplb['imbalance']:.2f}x under EPLB and "
+        f"{answer['plan_imbalance']:.2f}x under our plan."
     )
     if answer["basis"] == "seen":
-        text += " That is on the routing it was made from; expect less on other routing."
-    if answer["time_saved_share"] >= WORTH_SAVING:
-        return text
-    for row in mixed_batches(found):
-        gain = 1 - row["time_ms"]["plan"] / row["time_ms"][answer["present"]]
-        if gain >= WORTH_SAVING and row["batch_size"] > answer["timed_batch_size"]:
-            text += f" It pays at {row['batch_size']:,} tokens, by {gain:.0%}."
-            break
-    return text + (" Try --objective time." if found["setup"]["objective"] == "load" else "")
-
-
-def mixed_batches(found: Found) -> list[Mapping[str, Any]]:
-    rows = [row for row in found["batch_sizes"] if not row["by_label"]]
-    return sorted(rows + found["drawn_batch_sizes"], key=lambda row: row["batch_size"])
+        text += (
+            " That is on the routing that they were made from; expect less gain on other routing."
+        )
+    return text
 
 
 def _spare_slots(found: Found) -> str:
-    best, (fewest, *others) = found["spare_slots"]["best"], found["spare_slots"]["tried"]
-    spare = best["slots"] - found["trace"]["experts"]
-    if best != fewest:
-        gain = 1 - best["time_ms"] / fewest["time_ms"]
-        return (
-            f"{spare} do (--slots {best['slots']}): {gain:.0%} less time than {fewest['slots']} "
-            f"slots, for {format_bytes(best['gpu_bytes'])} on each GPU."
-        )
+    spare, (fewest, *others) = found["spare_slots"], found["spare_slots"]["tried"]
     if not others:
         return "There is no room for more."
-    more = others[0]
-    return (
-        f"Not at this batch size: use --slots {best['slots']}. With {more['slots']}, time changes "
-        f"by {more['time_ms'] / best['time_ms'] - 1:+z.0%} and spare copies take "
-        f"{format_bytes(more['gpu_bytes'])} on each GPU."
-    )
+
+    def in_regime(regime: str) -> str:
+        best, key = spare[f"best_in_{regime}"], f"{regime}_ms"
+        if best == fewest:
+            return f"Not in {regime}: use --slots {fewest['slots']}."
+        gain, memory = 1 - best[key] / fewest[key], format_bytes(best["gpu_bytes"])
+        return (
+            f"In {regime}, --slots {best['slots']} takes an estimated {gain:.0%} less time than "
+            f"{fewest['slots']}, for {memory} on each GPU."
+        )
+
+    return " ".join(map(in_regime, PHASES))
 
 
 def _moves(found: Found) -> str:
@@ -93,7 +151,7 @@ def _moves(found: Found) -> str:
     if few := found["moves"]["limited"]:
         text += (
             f" With --max-moves {few['max_moves']}, {few['moves']:,} move, for "
-            f"{few['imbalance']:.2f}x and {milliseconds(few['time_ms'])} ms."
+            f"an imbalance of {few['imbalance']:.2f}x."
         )
     return text
 

@@ -20,12 +20,21 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_whole
 from ctx2lora.io.files import user_path
 from ctx2lora.io.tables import checked_text
 from ctx2lora.io.writing import file_name, new_folder, replacing, require_unused
+from ctx2lora.placement.expert_dtype import expert_dtype
 from ctx2lora.placement.layouts import Ints
+from ctx2lora.placement.models import ExpertSize, expert_size
 from ctx2lora.placement.traces.prompt_sets import LabelledPrompt, read_prompt_set
 from ctx2lora.placement.traces.records import VERSION, VERSION_KEY
 from ctx2lora.placement.traces.routing_hooks import RoutingHook, collected, find_hooks, listening
+from ctx2lora_kernels.quant import Form, PackedTensor
 
 SHARD_TOKENIZER = "openai-community/gpt2"
+_PACKED_DTYPES: dict[int, str] = {
+    Form.INT4: "int4",
+    Form.INT8: "int8",
+    Form.TABLE4: "fp4",
+    Form.FLOAT8: "fp8",
+}
 Prompts = str | os.PathLike[str] | Iterable[str | tuple[str, str]]
 
 
@@ -80,6 +89,7 @@ def record(
         VERSION_KEY: VERSION,
         "num_layers": getattr(config, "num_hidden_layers", None),
         "num_experts": next(iter(hooks.values())).experts,
+        "expert_size": _expert_size(model)._asdict(),
     }
     keys, folder = list(map(str, hooks)), file_name(Path(model.name_or_path).name or "model")
     with _writer(user_path(output), folder) as write:
@@ -98,6 +108,15 @@ def record(
                 name = f"{file_name(request.label)}_req{number:05}.json"
                 write(name, orjson.dumps(stated | fields))
     return len(requests)
+
+
+def _expert_size(model: Any) -> ExpertSize:
+    """The dtype is that of the experts as they are loaded."""
+    config = model.config.to_dict() | {"dtype": str(model.dtype).removeprefix("torch.")}
+    packed = (each for each in model.parameters() if isinstance(each, PackedTensor))
+    stack = next((each for each in packed if each.dim() == 3), None)
+    dtype = expert_dtype(config, {}, [0]) if stack is None else _PACKED_DTYPES[stack.weight.form]
+    return expert_size(config, dtype)
 
 
 def _labelled(prompts: Prompts) -> Iterator[LabelledPrompt]:

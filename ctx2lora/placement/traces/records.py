@@ -10,7 +10,13 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_version
 from ctx2lora.placement.layouts import Floats, Ints
-from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, stated_size
+from ctx2lora.placement.models import (
+    MAX_EXPERTS,
+    MAX_LAYERS,
+    ExpertSize,
+    parse_expert_size,
+    stated_size,
+)
 
 VERSION_KEY, VERSION = "ctx2lora_version", 1  # in the records that we write
 PHASES = ("decode", "prefill")
@@ -31,6 +37,7 @@ class RequestRouting(NamedTuple):
     experts: int | None = None
     has_phases: bool = True
     pads_with_zeros: bool = False  # whether its dense layers are rows of zeros
+    expert_size: ExpertSize | None = None
 
 
 class Counts(NamedTuple):
@@ -82,6 +89,9 @@ def parse_record(record: object, folders: str) -> RequestRouting | Counts:
         )
     if record.get("num_experts") is not None:
         request = request._replace(experts=stated_size(record, "num_experts", 1, MAX_EXPERTS))
+    if VERSION_KEY in record and "expert_size" in record:
+        with prefixed("expert_size"):
+            request = request._replace(expert_size=parse_expert_size(record["expert_size"]))
     return request
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement.layouts import Floats, Ints
+from ctx2lora.placement.models import ExpertSize
 from ctx2lora.placement.traces.records import PHASES, Counts, RequestRouting
 
 # The sample of each phase. A covariance from this many tokens is off by 0.5% of a variance.
@@ -59,6 +60,7 @@ class Tally:
         self.top_k: int | None = None
         self.top_k_of_counts: int | None = None
         self.has_phases, self.pads_with_zeros = True, False
+        self.expert_sizes: set[ExpertSize] = set()  # up to two, which show that records differ
         self.requests: Counter[str] = Counter()
         self.counts: dict[tuple[str, str], Floats] = {}  # by label and phase
         self.samples = {phase: Sample(SAMPLE_TOKENS) for phase in PHASES}
@@ -109,6 +111,8 @@ class Tally:
         self.model_layers = max(self.model_layers, request.model_layers or 0)
         self.has_phases &= request.has_phases
         self.pads_with_zeros |= request.pads_with_zeros
+        if request.expert_size is not None and len(self.expert_sizes) < 2:
+            self.expert_sizes.add(request.expert_size)
         is_listed = request.label in self.requests or len(self.requests) < MAX_LABELS
         label = request.label if is_listed else OTHER_LABELS
         self.requests[label] += 1

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ import numpy as np
 from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice, require_whole
 from ctx2lora.io.files import user_path
 from ctx2lora.placement.layouts import Floats, Ints
-from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, MoeModel, read_model
+from ctx2lora.placement.models import MAX_EXPERTS, MAX_LAYERS, ExpertSize, MoeModel, read_model
 from ctx2lora.placement.traces.reading import MOST_NAMED, Reading, TraceEntry
 from ctx2lora.placement.traces.records import PHASES, parse_counts
 from ctx2lora.placement.traces.sources import entries
@@ -43,6 +43,7 @@ class Trace:
     sample: dict[str, list[Piece]]  # by phase
     request_hashes: list[int]  # the lowest hashes of its requests
     top_k_of_counts: int | None = None
+    expert_size: ExpertSize = field(default_factory=ExpertSize)  # the model's, or the recording's
     model: MoeModel | None = None
 
     @classmethod
@@ -241,6 +242,8 @@ def _from_tally(tally: Tally, notes: list[str]) -> Trace:
         notes.append(f"No record states the number of experts; the highest id gives {experts}.")
     if not tally.has_phases:
         notes.append("Where a file does not mark the prompt, all its tokens count as decode.")
+    if len(tally.expert_sizes) > 1:
+        notes.append("The records differ in the size or dtype of an expert, so theirs is not used.")
     counts = {key: widened(each, experts) for key, each in tally.counts.items()}
     is_routed: Any = np.ones(len(tally.layers), bool)
     if tally.top_k is None:
@@ -262,6 +265,7 @@ def _from_tally(tally: Tally, notes: list[str]) -> Trace:
         {phase: each.pieces() for phase, each in tally.samples.items()},
         tally.keys,
         tally.top_k_of_counts,
+        tally.expert_sizes.pop() if len(tally.expert_sizes) == 1 else ExpertSize(),
     )
     return _with_layers(trace, is_routed)
 
@@ -300,6 +304,7 @@ def _fitted(trace: Trace, model: MoeModel) -> Trace:
             f"The trace has {len(trace.layers)} of the model's {len(routed)} MoE layers, from "
             f"{trace.layers[0]} to {trace.layers[-1]}. The others are not planned."
         )
+    trace = replace(trace, expert_size=model.expert_size)
     return replace(trace, model_layers=model.layers, notes=(*trace.notes, *notes), model=model)
 
 

@@ -6,8 +6,9 @@ With G as the gradient of the output:
     dS = P * (G V^T - sum(P * G V^T over the keys))
     dQ = scale * dS K        dK = scale * dS^T Q        dV = P^T G
 
-The inputs are [rows, heads, tokens, width]. The ops' results are [rows, tokens, heads, width], which
-is how the projections around them have it. A mask is boolean, and [rows or 1, 1, queries, keys].
+The inputs are [rows, heads, tokens, width]. The ops' results are [rows, tokens, heads, width],
+which is how the projections around them have it.
+A mask is boolean, and [rows or 1, 1, queries, keys].
 """
 
 from typing import Any

@@ -7,6 +7,7 @@ from ctx2lora_kernels.core.backends import (
     backend_for_call,
     choose_backend,
     describe_backend,
+    device_name,
     needs_grad,
 )
 from ctx2lora_kernels.core.checksum import checksums

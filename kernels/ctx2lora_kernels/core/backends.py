@@ -1,6 +1,7 @@
 """Chooses the back end that runs an op: the PyTorch reference, C++, Triton or CUDA."""
 
 import os
+import platform
 import warnings
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -71,3 +72,10 @@ def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
 def _no_kernel(x: Tensor) -> str:
     hint = " (triton is not installed)" if x.is_cuda and not HAS_TRITON else ""
     return f"no such kernel takes {x.dtype} on {x.device.type}{hint}"
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads"

@@ -22,6 +22,8 @@ from ctx2lora_kernels.quant.packed_tensor import PackedTensor
 # "bias" is a finished base product.
 Projection = Callable[[Tensor, Tensor | None, Tensor | None, LoraArgs | None, Backend], Tensor]
 _RANK, _A, _B, _GAIN, _BIAS = map(Entry._fields.index, ("rank", "a", "b", "gain", "bias"))
+# An attribute of a pool's factors. While its value lives, nobody overwrites the call's adapters.
+HOLD = "hold"
 FROZEN = (None,) * len(Trainable._fields)
 
 
@@ -42,10 +44,10 @@ class Differentiable(torch.autograd.Function):
         backend: Backend,
         run: Projection,
     ) -> Tensor:
-        pool = None if lora is None else lora.factors
+        pool = keep_adapters(ctx, lora)
         ctx.save_for_backward(x, weight, None if gains is None else bias, offsets, pool)
         ctx.size = 0 if factors is None else factors.shape[0]
-        ctx.lora, ctx.backend, ctx.run = without_pool(lora), backend, run
+        ctx.backend, ctx.run = backend, run
         return run(x, weight, bias, lora, backend)
 
     @staticmethod
@@ -53,7 +55,7 @@ class Differentiable(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, offsets, pool = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_factors, _, *needs_vectors = ctx.needs_input_grad
-        lora = None if pool is None else ctx.lora._replace(factors=pool)
+        lora = kept_adapters(ctx, pool)
         grad, run, backend = grad.contiguous(), ctx.run, ctx.backend
         grad_x = grad_weight = grad_bias = grad_factors = grad_gains = grad_biases = None
         if lora is not None:
@@ -79,9 +81,31 @@ class Differentiable(torch.autograd.Function):
         return *grads, None, None, None
 
 
-def without_pool(lora: LoraArgs | None) -> LoraArgs | None:
-    """The pool's factors go among the saved tensors, which the backward pass lets go of."""
-    return None if lora is None else lora._replace(factors=lora.table)
+def keep_adapters(ctx: Any, lora: LoraArgs | None) -> Tensor | None:
+    """Returns the factors if they are to be among the saved tensors, whose writes autograd notices.
+
+    Held factors are not: a hook on saved tensors would copy the whole pool, and drop the hold.
+    """
+    if lora is None or (not torch.compiler.is_compiling() and hasattr(lora.factors, HOLD)):
+        ctx.lora = lora
+        return None
+    ctx.lora = lora._replace(factors=lora.table)
+    return lora.factors
+
+
+def kept_adapters(ctx: Any, saved_factors: Tensor | None) -> LoraArgs | None:
+    lora: LoraArgs | None = ctx.lora
+    if lora is not None and saved_factors is not None:
+        return lora._replace(factors=saved_factors)
+    if lora is not None and is_last_backward_pass():
+        ctx.lora = None
+    return lora
+
+
+def is_last_backward_pass() -> bool:
+    """Whether this thread is in a backward pass that does not retain its graph."""
+    is_in_backward = torch._C._current_graph_task_id() != -1
+    return is_in_backward and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def transposed(lora: LoraArgs | None) -> LoraArgs | None:

@@ -10,7 +10,12 @@ from torch.autograd.function import once_differentiable
 from ctx2lora_kernels.core.backends import Backend
 from ctx2lora_kernels.core.dispatch import RegisteredOp
 from ctx2lora_kernels.core.sorting import sort_into_segments
-from ctx2lora_kernels.lora.backward import transposed, transposed_floats, without_pool
+from ctx2lora_kernels.lora.backward import (
+    keep_adapters,
+    kept_adapters,
+    transposed,
+    transposed_floats,
+)
 from ctx2lora_kernels.lora.factor_gradients import factor_gradients_op
 from ctx2lora_kernels.lora.row_table import LoraArgs
 from ctx2lora_kernels.quant.packed_tensor import as_weight
@@ -36,9 +41,9 @@ class DifferentiableExperts(torch.autograd.Function):
         backend: Backend,
         run: Projection,
     ) -> Tensor:
-        ctx.save_for_backward(inputs, weight, offsets, ids, None if lora is None else lora.factors)
+        ctx.save_for_backward(inputs, weight, offsets, ids, keep_adapters(ctx, lora))
         ctx.size = 0 if factors is None else factors.shape[0]
-        ctx.lora, ctx.backend, ctx.run = without_pool(lora), backend, run
+        ctx.backend, ctx.run = backend, run
         return run(inputs, as_weight(weight), bias, lora)
 
     @staticmethod
@@ -46,7 +51,7 @@ class DifferentiableExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, offsets, ids, pool = ctx.saved_tensors
         needs_inputs, needs_weight, needs_bias, needs_factors = ctx.needs_input_grad[:4]
-        lora = None if pool is None else ctx.lora._replace(factors=pool)
+        lora = kept_adapters(ctx, pool)
         grad, experts = grad.contiguous(), weight.shape[0]
         grad_inputs = grad_weight = grad_bias = grad_factors = None
         if needs_inputs:

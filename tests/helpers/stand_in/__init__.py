@@ -120,6 +120,7 @@ def _replace_cuda_module():
         "reset_peak_memory_stats": None,
         "graph_pool_handle": None,
         "_lazy_init": None,
+        "_sleep": None,
         "set_device": None,
         "manual_seed_all": None,
         "get_rng_state": None,

@@ -1,5 +1,6 @@
 """vLLM's real classes around ours, for what an engine on a CPU does not reach."""
 
+import json
 import re
 from importlib.util import find_spec
 from inspect import getsource, isroutine
@@ -19,8 +20,9 @@ from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRA
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from ctx2lora import Ctx2LoraError
+from ctx2lora import Ctx2LoraError, placement
 from ctx2lora.integrations.vllm import register
+from ctx2lora.placement.plans.engine_flags import loading_flags
 
 IDS = [7, 9, 4]  # of the adapter in each slot
 RANK, WIDTH = 8, 16
@@ -196,3 +198,38 @@ def test_the_policy_balances_with_few_moves():
     assert torch.equal(new.sort().values, old)
     assert load.gather(1, new).view(2, 4, 4).sum(2).amax(1).tolist() == [7, 4]
     assert (new != old).sum(1).tolist() == [2, 0]
+
+
+@pytest.mark.skipif(
+    not find_spec("vllm.distributed.eplb.initial_placement"), reason="vLLM reads plans from 0.36 on"
+)
+def test_vllm_loads_our_plan_by_the_flags_that_we_print(tmp_path):
+    from vllm.config import EPLBConfig, ParallelConfig
+    from vllm.distributed.eplb import initial_placement
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    config = {"num_hidden_layers": 4, "first_k_dense_replace": 1, "n_routed_experts": 6}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    counts = [[0] * 6, [9, 1, 1, 2, 3, 4], [1, 1, 9, 8, 1, 1], [0] * 6]
+    (tmp_path / "counts.json").write_text(json.dumps({"logical_count": counts}))
+    made = placement.plan(
+        placement.Trace.load(tmp_path / "counts.json", model=tmp_path), 2, slots=8
+    )
+    made.save(path := str(tmp_path / "plan.npz"), "vllm")
+
+    flags = loading_flags("vllm", 2, 2, "even", path).split()
+    parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+    assert (parsed.enable_eplb, parsed.enable_expert_parallel) == (True, True)
+    assert parsed.eplb_config == EPLBConfig(initial_placement=path, rebalance=False)
+    parallel = ParallelConfig()  # a CPU refuses EPLB when the config is made
+    vars(parallel).update(enable_eplb=True, tensor_parallel_size=2, eplb_config=parsed.eplb_config)
+    parallel.compute_eplb_num_redundant_experts(6)
+    assert parallel.eplb_config.num_redundant_experts == 2
+    rows = [initial_placement.load(path).row(layer, 6, 8, 2).tolist() for layer in (1, 2, 3)]
+    assert rows == [*made.layout.tolist(), [0, 1, 2, 3, 4, 5, 0, 1]]
+
+    shipped = initial_placement.load(initial_placement.resolve("expert_plan_S49.npz"))
+    ours = placement.Plan.load(shipped.path)
+    assert ours.gpus == shipped.world
+    assert ours.layout.tolist() == [shipped.layers[layer].tolist() for layer in ours.layers]

@@ -130,9 +130,39 @@ def test_a_using_block_follows_the_optimiser(tmp_path):
     assert_same_logits(logits, in_peft(model, tmp_path)(IDS).logits)
 
 
-def test_old_versions_leave_the_pool_even_if_the_losses_are_kept():
+def test_a_using_block_keeps_its_frozen_adapters_beside_a_trainable_one(tmp_path):
+    model, ids = with_adapter(), IDS.repeat(2, 1)
+    model.load_adapter(save_adapter(tiny_model("llama"), tmp_path), "frozen")
+    expected = model(ids, adapter_names=["a", "frozen"]).logits
+    with model.using(["a", "frozen"]):
+        model.delete_adapter("frozen")
+        model.add_adapter("frozen", CONFIG)
+        assert_same_logits(logits := model.model(ids).logits, expected)
+        logits.sum().backward()
+        assert all(each.grad is None for each in model.adapter_parameters("frozen"))
+        model.delete_adapter("a")
+        with pytest.raises(Ctx2LoraError, match="'a' was deleted or replaced"):
+            model.model(ids)
+
+
+def test_in_a_using_block_only_layers_that_do_not_train_may_be_called_alone():
+    model = with_adapter()
+    with model.using("a"):
+        hidden = model.model.model(IDS).last_hidden_state
+        model.model.lm_head(hidden).sum().backward()
+        with pytest.raises(Ctx2LoraError, match=r"gate_proj was not called through .* 'a'"):
+            model.model.model.layers[0].mlp(hidden)
+    assert model.adapter_parameters("a")[1].grad.any()
+    model.zero_grad()
+    assert all(each.grad is None for each in model.adapter_parameters("a"))
+
+
+@pytest.mark.parametrize("use_reentrant", [None, False, True])
+def test_old_versions_leave_the_pool_even_if_the_losses_are_kept(use_reentrant):
     size = with_adapter().runtime.pool.find("a").sizes[0] * 4
     model, losses = with_adapter(pool_bytes=size), []
+    if use_reentrant is not None:
+        model.train().model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
     optimiser = torch.optim.Adam(model.adapter_parameters("a"), lr=0.02)
     for _ in range(5):
         losses.append(model(IDS, labels=IDS, adapter_names=["a"]).loss)
@@ -164,6 +194,7 @@ def test_a_name_that_is_loaded_again_is_frozen():
     ("changes", "cause"),
     [
         ({"lora_dropout": 0.05}, "lora_dropout=0.05"),
+        ({"task_type": "SEQ_CLS"}, "task_type='SEQ_CLS'|modules_to_save"),
         ({"bias": "all"}, "bias='all'"),
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"target_modules": ["embed_tokens"]}, "model.embed_tokens: .* cannot train"),

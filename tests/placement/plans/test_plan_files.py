@@ -44,8 +44,8 @@ def test_vllm_ascend_gets_moe_layers_by_position_and_no_repeats(tmp_path):
         Plan([[0, 0, 1, 2]], 2).save(tmp_path / "other", "vllm-ascend")
 
 
-@pytest.mark.parametrize("file_format", WRITERS)
-def test_each_format_scores_the_same_after_a_trip_through_windows(file_format, tmp_path):
+@pytest.mark.parametrize("file_format", [each for each in WRITERS if each != "vllm"])
+def test_each_text_format_scores_the_same_after_a_trip_through_windows(file_format, tmp_path):
     trace = Trace.from_counts([[0] * 3, [5, 1, 9], [0] * 3, [7, 2, 1], [0] * 3])
     text = saved(tmp_path, file_format).replace("\n", "\r\n")
     (tmp_path / "plan").write_bytes(text.encode("utf-8-sig"))
@@ -86,7 +86,8 @@ def test_bad_plans_name_the_file_and_cause(text, cause, tmp_path):
 @given(st.sampled_from(list(WRITERS)), st.integers(0, 999), st.text('0-9.,:[]{}" n', max_size=2))
 def test_a_changed_file_is_valid_or_named(tmp_path_factory, file_format, at, new):
     text, path = WRITERS[file_format](PLAN), tmp_path_factory.getbasetemp() / "any plan"
-    path.write_text(text[: at % len(text)] + new + text[at % len(text) + 1 :])
+    data = text.encode() if isinstance(text, str) else text
+    path.write_bytes(data[: at % len(data)] + new.encode() + data[at % len(data) + 1 :])
     try:
         loaded = Plan.load(path, gpus=2)
         outcome = all(len(np.unique(row)) == loaded.experts for row in loaded.layout)
@@ -164,4 +165,29 @@ def test_an_export_that_the_engine_would_ignore_says_so(architecture, ignored_by
         with warnings.catch_warnings(record=True, action="always") as caught:
             made.save(tmp_path / "plan", file_format)
         said = [f"silently ignores a plan for {architecture}" in str(w.message) for w in caught]
-        assert said == [True] * (file_format in ignored_by)
+        if file_format == "vllm":
+            assert "only for DeepSeek V4.1" in str(*(each.message for each in caught))
+        else:
+            assert said == [True] * (file_format in ignored_by)
+
+
+def test_vllms_file_is_read_back_and_its_damage_is_named(tmp_path):
+    made, path = Plan([[0, 1, 2, 0], [2, 1, 0, 1]], 2, layers=[1, 3]), tmp_path / "plan"
+    made.save(path, "vllm")
+    loaded, whole = Plan.load(path), path.read_bytes()
+    assert (loaded.layout.tolist(), loaded.layers, loaded.gpus) == (made.layout.tolist(), (1, 3), 2)
+    for cut in range(2, len(whole), 37):
+        path.write_bytes(whole[:cut])
+        with pytest.raises(Ctx2LoraError, match=r"not a valid \.npz"):
+            Plan.load(path)
+    arrays = {"phys2log": made.layout, "layer_ids": [1, 3], "world_size": 2}
+    for change, cause in (
+        ({"layer_ids": [1]}, "one number for each row"),
+        ({"layer_ids": [1, 1]}, "ascending"),
+        ({"world_size": [2, 2]}, "not a valid plan"),
+        ({"phys2log": made.layout / 2}, "whole numbers"),
+        ({"phys2log": np.array([{}, {}])}, "allow_pickle"),
+    ):
+        np.savez(tmp_path / "bad.npz", **arrays | change)
+        with pytest.raises(Ctx2LoraError, match=cause):
+            Plan.load(tmp_path / "bad.npz")

@@ -64,7 +64,9 @@ def test_it_finds_the_best_of_all_layouts(train):
         return moment[np.ix_(half, half)].sum() + moment[np.ix_(rest, rest)].sum()
 
     best = min(map(cost, itertools.combinations(range(12), 6)))
-    assert cost(plan(train, 2, batch_size=8).layout[0, :6]) == pytest.approx(best, rel=1e-6)
+    assert cost(plan(train, 2, batch_size=8, objective="load").layout[0, :6]) == pytest.approx(
+        best, rel=1e-6
+    )
 
 
 @pytest.mark.parametrize("nodes", [None, 1, 2])

@@ -69,8 +69,8 @@ def test_batches_hold_one_step_of_each_request_or_one_label(tmp_path):
         assert sorted(batch.tolist()) == sorted([*r["decode_steps"][3].values()] for r in group)
     prompts = cut_batches(trace, "prefill", 4, False).tolist()
     assert sorted(prompts) == sorted([[*s.values()] for s in r["prefill_steps"]] for r in requests)
-    with pytest.raises(Ctx2LoraError, match="60 decode tokens are too few"):
-        score(plan(trace, 2, method="contiguous"), trace, batch_size=61)
+    with pytest.raises(Ctx2LoraError, match="30 decode tokens are too few"):
+        score(plan(trace, 2, method="contiguous"), trace, batch_size=31, by_label=True)
 
 
 def test_requests_that_a_plan_has_seen_are_left_out(train, test, tmp_path):

@@ -6,7 +6,8 @@ import pytest
 from traces import records, steps, write_archive
 
 from ctx2lora.placement import Plan, TimeModel, Trace, plan, report, score
-from ctx2lora.placement.reports import patterns
+from ctx2lora.placement.plans.scoring import Step
+from ctx2lora.placement.reports import patterns, verdict, wording
 
 
 class Page(HTMLParser):
@@ -33,9 +34,9 @@ def test_the_page_opens_with_the_answer_stands_alone_and_keeps_text_as_text(tmp_
     assert page.tags.isdisjoint({"script", "iframe", "link"})
     assert label in page.text
     assert "<iframe>.json" in page.text
-    assert len(page.links) == 8
+    assert len(page.links) == 9
     assert all(link.startswith("data:image/png") for link in page.links)
-    assert page.text.index(f"by {found['answer']['saved_share']:.0%}") < page.text.index("Layouts")
+    assert page.text.index(wording.verdict(found)) < page.text.index("What this assumes")
     assert found["layouts"]["plan"]["requests"] == 4
     assert json.loads(json.dumps(found, allow_nan=False)) == found
 
@@ -90,25 +91,80 @@ def test_patterns_find_what_was_planted_and_no_more(tmp_path):
 def test_the_first_screen_answers_an_operators_questions(train, test, tmp_path):
     model = TimeModel(hidden=100, intermediate=10)
     found = report(train, 4, slots=16, test=test, time_model=model, html=tmp_path / "a.html")
-    answer, made = found["answer"], plan(train, 4, slots=16)
+    answer, made = found["answer"], plan(train, 4, slots=16, time_model=model)
     assert answer["plan_time_ms"] == score(made, test, time_model=model).time_ms
     assert found["moves"]["bytes"] == answer["moves"] * 6000
     tried = {row["slots"]: row["gpu_bytes"] for row in found["spare_slots"]["tried"]}
     assert tried == {12: 0, 16: 2 * 6000, 20: 4 * 6000}
     assert found["length"]["is_enough"] is not None
     first = Page(tmp_path / "a.html").text.partition("Layouts")[0]
-    for words in ("worth doing?", "spare slots", "must move", "long enough", "drifted"):
+    for words in (
+        "What this assumes",
+        "EPLB",
+        "spare slots",
+        "must move",
+        "long enough",
+        "drifted",
+    ):
         assert words in first
     assert "--ep-num-redundant-experts 4" in first
 
 
-def test_less_load_is_not_called_a_saving_where_time_rises(tmp_path):
+def test_less_load_is_not_called_a_saving_where_time_rises():
     trace = Trace.from_counts([[50, 20, 20, 10]])
-    for size, verdict in ((16, "Not worth doing: about"), (4096, "Worth doing")):
-        found = report(trace, 2, slots=6, batch_size=size, html=tmp_path / "a.html")
-        assert found["answer"]["saved_share"] > 0.2
-        assert (found["answer"]["time_saved_share"] > 0) == (size == 4096)
-        assert verdict in Page(tmp_path / "a.html").text
+    few, many = (report(trace, 2, slots=6, batch_size=size) for size in (16, 4096))
+    assert min(few["answer"]["saved_share"], many["answer"]["saved_share"]) > 0.2
+    assert few["answer"]["time_saved_share"] < 0 < many["answer"]["time_saved_share"]
+    assert few["verdict"]["decode"]["batch_size"] == 16
+    assert "more MoE time in decode" in wording.verdict(few)
+    assert 16 < 2 * few["verdict"]["pays_from"] <= 4096
+
+
+def test_skewed_counts_on_a_cluster_are_worth_it_with_no_options():
+    counts = np.random.default_rng(0).lognormal(5, 1, (2, 64))
+    found = report(trace := Trace.from_counts(counts), 16)
+    assert wording.verdict(found).startswith("Worth doing from ")
+    assert wording.verdict(found).endswith("EPLB is as good as our plan, so switch that on.")
+    assert (found["setup"]["nodes"], "2 nodes of 8" in found["setup"]["time_model"]) == (1, True)
+    assert "one node" in report(trace, 16, nodes=1)["setup"]["time_model"]
+    size = found["verdict"]["prefill"]["batch_size"]
+    before, after = (
+        score(plan(trace, 16, method=method), trace, batch_size=size).time_ms
+        for method in ("contiguous", "eplb")
+    )
+    assert found["verdict"]["prefill"]["time_saved_share"] == pytest.approx(1 - after / before)
+
+
+@pytest.mark.parametrize(
+    ("counts", "start"),
+    [([50] * 8, "Not worth doing at any"), ([500] + [10] * 7, "Worth doing only with more spare")],
+)
+def test_a_no_holds_for_any_number_of_slots(counts, start):
+    assert wording.verdict(report(Trace.from_counts([counts]), 4)).startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("eplb", "ours", "words"),
+    [
+        (
+            [1, 1, 0.8],
+            [0.9, 0.97, 0.6],
+            "from 4 tokens for each GPU: it takes 3% less MoE time in ",
+        ),
+        ([1, 1, 0.8], [0.9, 0.97, 0.6], "our plan beats the engine's own EPLB by 25% in prefill."),
+        ([1, 0.8, 0.8], [1, 0.9, 0.6], "EPLB is faster than our plan, so switch that on."),
+        ([0.9, 0.9, 1], [0.9, 0.88, 1], "from 1 to 2 tokens for each GPU: it takes 10% less"),
+        ([0.9, 1, 1], [0.9, 1, 1], "only at 1 token for each GPU"),
+    ],
+)
+def test_the_verdict(eplb, ours, words):
+    rows = [
+        {"batch_size": size, "time_ms": {"now": 1, "eplb": theirs, "plan": own}}
+        for size, theirs, own in zip((8, 16, 32), eplb, ours, strict=True)
+    ]
+    regimes = {"decode": Step(16, "decode"), "prefill": Step(32, "prefill")}
+    decided = verdict.decide(rows, regimes, "now", "eplb", 8)
+    assert words in wording.verdict({"verdict": decided, "setup": {"measured_on": None}})
 
 
 def test_drift_is_measured_from_the_load_that_the_plan_was_made_for(tmp_path):

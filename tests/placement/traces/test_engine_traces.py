@@ -302,7 +302,7 @@ def test_a_config_gives_the_model_that_transformers_builds(family, changes, tmp_
     model = read_model(tmp_path)
     assert (model.layers, model.top_k) == (6, options["num_experts_per_tok"])
     assert model.moe_layers == tuple(n for n, own in enumerate(stacks) if own)
-    size = model.experts * model.matrices * model.hidden * model.intermediate
+    size = model.experts * model.expert_size.weights
     assert sum(p.numel() for p in stacks[-1]) == size
 
 

@@ -155,3 +155,23 @@ def test_a_stopped_recording_leaves_nothing_to_read(name, tmp_path):
     assert list(tmp_path.rglob("*")) == [tmp_path / "empty"]
     record(*arguments, decode_steps=1)
     assert Trace.load(tmp_path / name).requests == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [({}, "float32"), ({"dtype": "bfloat16"}, "bfloat16"), ({"quantize": "int4"}, "int4")],
+)
+def test_a_recording_keeps_the_size_of_an_expert(options, dtype, tmp_path):
+    tiny_model("qwen3_moe", moe_intermediate_size=64).save_pretrained(tmp_path / "model")
+    model = ctx2lora.MultiLoraModel.from_pretrained(tmp_path / "model", **options).model
+    record(model, word_tokenizer(), ["w7 w8"], tmp_path / "trace", decode_steps=2)
+    assert Trace.load(tmp_path / "trace").expert_size == (32, 64, 3, dtype)
+
+    (file,) = (tmp_path / "trace").iterdir()
+    fields, other = json.loads(file.read_text()), tmp_path / "trace" / "other.json"
+    other.write_text(json.dumps(fields | {"expert_size": fields["expert_size"] | {"hidden": 8}}))
+    mixed = Trace.load(tmp_path / "trace")
+    assert (mixed.expert_size.hidden, "differ in the size" in mixed.notes[0]) == (0, True)
+    other.write_text(json.dumps(fields | {"expert_size": {"hidden": -1}}))
+    with pytest.raises(Ctx2LoraError, match="expert_size: hidden"):
+        Trace.load(tmp_path / "trace")

@@ -9,9 +9,10 @@ import pytest
 import torch
 from multimodal_models import multimodal_inputs, multimodal_model
 from tiny_models import op_counts, save_adapter, tiny_inputs, tiny_model
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from ctx2lora import Ctx2LoraError, MultiLoraModel
+from ctx2lora import Ctx2LoraError, MultiLoraModel, unpatch
 from ctx2lora.adapters.keys import by_module
 
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
@@ -208,6 +209,39 @@ def test_gradients_accumulate_while_the_pool_changes(tmp_path):
     for number in range(8):
         case.model.load_adapter(case.folders["b"], f"other{number % 3}")
     loss.backward()
+    case.check()
+
+
+@pytest.mark.parametrize("use_reentrant", [None, False, True])
+@pytest.mark.parametrize(
+    ("architecture", "recipe"), [("qwen2", {"use_dora": True}), ("mixtral", EXPERTS)]
+)
+def test_a_backward_pass_has_the_weights_of_its_call(architecture, recipe, use_reentrant, tmp_path):
+    case, sizes = Case(tmp_path, architecture, recipe), []
+    if use_reentrant is not None:
+        case.model.train().model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    with saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t.detach().clone(), lambda t: t):
+        loss = case.loss()
+    assert len(case.model.runtime.pool.view([]).factors[0]) not in sizes
+    for _ in range(3):
+        with torch.no_grad():
+            torch._foreach_mul_(case.model.adapter_parameters("a"), 1.5)
+            case.loss()
+    loss.backward(retain_graph=True)
+    case.model.zero_grad()
+    loss.backward()
+    case.check()
+
+
+def test_a_checkpoint_follows_a_new_wrapper_and_refuses_an_unpatched_model(tmp_path):
+    old = Case(tmp_path / "old", "llama", {})
+    old.model.train().model.gradient_checkpointing_enable({"use_reentrant": True})
+    loss = old.loss()
+    unpatch(old.model.model)
+    with pytest.raises(Ctx2LoraError, match="unpatched before the backward pass"):
+        loss.backward()
+    case = Case(tmp_path, "llama", {}, model=MultiLoraModel(old.model.model))
+    case.loss().backward()
     case.check()
 
 
