@@ -1,102 +1,126 @@
-"""The estimate of a layer's time against this machine: the expert kernel, and a replay."""
+"""Times on this machine: the estimate against `--measure`, and `--measure` against a replay."""
 
 import statistics
-import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from ctx2lora.bench.harness.machine import measure_machine
 from ctx2lora.bench.harness.processes import spawned
-from ctx2lora.bench.harness.samplers import timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.placement.quality import granite_trace
-from ctx2lora.placement import TimeModel, plan, replay
-from ctx2lora.placement.cost.batches import cut_batches
-from ctx2lora.placement.cost.time_model import unit_costs
-from ctx2lora.placement.plans.plan import layout_for
-from ctx2lora.placement.search.time_objective import estimated_seconds
-from ctx2lora_kernels import experts
+from ctx2lora.placement import Plan, TimeModel, Trace, plan, replay
+from ctx2lora.placement.cost.batches import cut_batches, timed_batches
+from ctx2lora.placement.cost.dispatch import dispatch_choices
+from ctx2lora.placement.cost.time_model import estimated_parts, unit_costs
+from ctx2lora.placement.layouts import Floats, Ints
+from ctx2lora.placement.models import ExpertSize
+from ctx2lora.placement.plans.measuring import ShareTimer
 
-HIDDEN, INTERMEDIATE, DTYPE, CPU = 1024, 512, torch.bfloat16, torch.device("cpu")
-KERNEL_SIZES, REPLAY_SIZES = (1, 4, 16, 64, 256, 1024), (2, 16, 128, 512)
-RANKS, REPLAYED_BATCHES, REPLAY_ROUNDS = 2, 2, 5
-MESSAGES_OF_AN_EXCHANGE = 2.5  # a replay sends four on the way out, and one back
+EXPERT, CPU = ExpertSize(1024, 512), torch.device("cpu")  # Granite's
+ESTIMATED_SIZES, REPLAYED_SIZES = (2, 8, 32, 128, 512, 2048), (2, 16, 128, 512)
+GPUS, RANKS, REPLAYED_BATCHES, ROUNDS = 8, 2, 4, 5
+FITTED_EXPERTS, TILES = 8, (1, 2, 4, 8, 16, 32, 64)
+CLEAR_DIFFERENCE = 0.05
 
 
-def _time_model(link_bandwidth: float | None = None, latency: float = 0) -> TimeModel:
-    """The rates are measured on other work than that which they are to predict."""
-    machine = measure_machine(CPU, DTYPE)
+def own_time_model(timer: ShareTimer) -> TimeModel:
+    """Fits this machine's values to calls in which every expert has equally many tokens."""
+
+    def seconds(ids: Ints) -> float:
+        return statistics.median(timer.seconds(ids) for _ in range(15))
+
+    launch, counts = seconds(np.array([[-1]])), np.array([1, 6, 12, 20, 28, 40, 72, 150])
+    calls = [seconds(np.tile(np.arange(FITTED_EXPERTS), (count, 1))) for count in counts]
+    by_expert = (np.array(calls) - launch) / FITTED_EXPERTS
+    read = by_expert[:3].mean()
+
+    def fit(tile: int) -> tuple[float, float, int]:
+        rounded = -(-counts // tile) * tile
+        multiply = np.median(by_expert[-3:] / rounded[-3:])
+        return np.abs(np.maximum(read, rounded * multiply) / by_expert - 1).sum(), multiply, tile
+
+    _, multiply, tile = min(map(fit, TILES))
     return TimeModel(
-        hidden=HIDDEN,
-        intermediate=INTERMEDIATE,
-        memory_bandwidth=machine.gigabytes_per_second,
-        tflops=machine.gigaflops_per_second / 1e3,
-        link_bandwidth=link_bandwidth,
-        latency=latency,
+        hidden=EXPERT.hidden,
+        intermediate=EXPERT.intermediate,
+        memory_bandwidth=EXPERT.nbytes / read / 1e9,
+        tflops=2 * EXPERT.weights / multiply / 1e12,
+        memory_share=1,
+        compute_share=1,
+        launch=1e6 * launch,
+        tile=tile,
     )
 
 
-@torch.no_grad()
-def against_the_kernel(stacks: int = 4) -> Iterator[Target]:
-    trace = granite_trace("test")
-    costs = unit_costs(_time_model(), trace)
-    # There are several stacks, so that none stays in the cache.
-    up = torch.full((stacks, trace.experts, 2 * INTERMEDIATE, HIDDEN), 0.01, dtype=DTYPE)
-    down = torch.full((stacks, trace.experts, HIDDEN, INTERMEDIATE), 0.01, dtype=DTYPE)
-    for size in KERNEL_SIZES:
-        x, ratios = torch.randn(size, HIDDEN).to(DTYPE), []
-        for layer, ids in enumerate(cut_batches(trace, "decode", size, False)[0].swapaxes(0, 1)):
-            topk_ids, start = torch.tensor(ids).long(), time.perf_counter()
-            experts(x, topk_ids, torch.ones(ids.shape), up[layer % stacks], down[layer % stacks])
-            seconds = time.perf_counter() - start
-            ratios.append(costs.expert_seconds(np.bincount(ids.ravel())).sum() / seconds)
-        name = f"estimated over measured time of the expert kernel, {size} tokens"
-        yield Target(name, float(statistics.median(ratios)))
+def _measured(timer: ShareTimer, plans: list[Plan], batches: Ints) -> Floats:
+    """Each plan's seconds for a batch. They take turns in each layer."""
+    seconds = np.zeros(len(plans))
+    for layer in range(batches.shape[2]):
+        for number, made in enumerate(plans):
+            layout = made.by_gpu[layer]
+            for physical in dispatch_choices(batches[:, :, layer], layout, "even", 1):
+                seconds[number] += timer.slowest_share(physical, *layout.shape)
+    return seconds / len(batches)
+
+
+def against_the_kernels() -> Iterator[Target]:
+    """The machine's speed drifts, so its values are fitted again for each size."""
+    train, test = granite_trace("train"), granite_trace("test")
+    plans = [plan(train, GPUS, method=method) for method in ("contiguous", "eplb")]
+    plans += [plan(train, GPUS, slots=40), plan(train, GPUS, slots=64, method="eplb")]
+    timer, signs = ShareTimer(EXPERT, FITTED_EXPERTS, len(test.layers), CPU), []
+    for size in ESTIMATED_SIZES:
+        batches = timed_batches(test, "decode", size)[0][: max(min(256 // size, 8), 1)]
+        costs = unit_costs(own_time_model(timer), test)
+        parts = [estimated_parts(made.by_gpu, batches, "even", 1, costs) for made in plans]
+        estimated = np.array([each[0].mean(1).sum() for each in parts])
+        measured = _measured(timer, plans, batches)
+        error = float(np.abs(estimated / measured - 1).max())
+        yield Target(f"the estimate's worst error on 4 layouts, {size} tokens", error, 0.2, True)
+        for pair in map(list, combinations(range(len(plans)), 2)):
+            if measured[pair].max() >= measured[pair].min() * (1 + CLEAR_DIFFERENCE):
+                signs.append(estimated[pair].argmax() == measured[pair].argmax())
+    name = f"share of right signs, of {len(signs)} pairs of layouts that differ by 5%"
+    yield Target(name, float(np.mean(signs or [True])), 1)
 
 
 def against_a_replay(folder: Path) -> Iterator[Target]:
     with spawned(RANKS) as ranks:
-        work = partial(_replay, folder=folder, sizes=REPLAY_SIZES, rounds=REPLAY_ROUNDS)
+        work = partial(_replay, folder=folder, sizes=REPLAYED_SIZES, rounds=ROUNDS)
         jobs = [ranks.submit(work, rank) for rank in range(RANKS)]
         yield from [job.result() for job in jobs][0]  # noqa: RUF015  # any rank's error shows
 
 
 def _replay(rank: int, folder: Path, sizes: tuple[int, ...], rounds: int) -> list[Target]:
+    """Ranks on one CPU compete for its memory, which slows a replay and not a lone measurement."""
     torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
     dist.init_process_group("gloo", (folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
-    small, large = _exchange_seconds(RANKS), _exchange_seconds(count := 1 << 20)
-    link = 4 * count * (1 - 1 / RANKS) / max(large - small, small) / 1e9
-    train, test = granite_trace("train"), granite_trace("test")
-    costs = unit_costs(_time_model(link, 1e6 * MESSAGES_OF_AN_EXCHANGE * small), test)
-    plans = plan(train, RANKS, method="contiguous"), plan(train, RANKS, slots=40)
-    targets = []
+    test: Trace = granite_trace("test")
+    made = plan(granite_trace("train"), RANKS, slots=40)
+    timer, targets = ShareTimer(EXPERT, made.slots // RANKS, len(test.layers), CPU), []
     for size in sizes:
-        batches = cut_batches(test, "decode", size, False)[:REPLAYED_BATCHES]
-        estimated = [
-            1e3 * estimated_seconds(layout_for(p, test), batches, "even", 1, costs).sum()
-            for p in plans
-        ]
-        run = partial(replay, trace=test, batch_size=size, batches=REPLAYED_BATCHES, device=CPU)
-        # The plans take turns, since the machine's speed varies by more than they differ.
-        measured = np.array([[run(each)["total_ms"] for each in plans] for _ in range(rounds)])
-        shares, ratios = sum(estimated) / measured.sum(1), measured[:, 1] / measured[:, 0]
-        name = f"replay on {RANKS} ranks, {size} tokens"
+        batches, alone, together = (
+            cut_batches(test, "decode", size, False)[:REPLAYED_BATCHES],
+            [],
+            [],
+        )
+        for _ in range(rounds):
+            replayed = replay(made, test, batch_size=size, batches=REPLAYED_BATCHES, device=CPU)
+            seconds = replayed["slowest_expert_ms"] / 1e3
+            together.append(_measured(timer, [made], batches)[0] / seconds)
+            dist.barrier()
+            alone.append(_measured(timer, [made], batches)[0] / seconds if rank == 0 else 1)
+            dist.barrier()
+        name = f"--measure against a replay on {RANKS} ranks, {size} tokens"
         targets += [
-            Target.median(f"{name}: estimated over measured time", shares.tolist()),
-            Target(
-                f"{name}: 40 slots over contiguous, estimated", float(estimated[1] / estimated[0])
-            ),
-            Target.median(f"{name}: 40 slots over contiguous, measured", ratios.tolist()),
+            Target(f"{name}: error", abs(statistics.median(alone) - 1), 0.15, True),
+            Target.median(f"{name}: ratio", alone),
+            Target.median(f"{name}: ratio while the other rank measures too", together),
         ]
     dist.destroy_process_group()
     return targets
-
-
-def _exchange_seconds(count: int) -> float:
-    exchange = partial(dist.all_to_all_single, torch.zeros(count), torch.zeros(count))
-    return statistics.median(timed(exchange) for _ in range(50))

@@ -73,11 +73,13 @@ def from_steps() -> Iterator[Target]:
         )
 
 
+def named_traces(paths: Sequence[Path]) -> dict[str, Trace]:
+    return {path.name.split(".json")[0].removesuffix(".counts"): Trace.load(path) for path in paths}
+
+
 def on_given(paths: Sequence[Path], folder: Path) -> Iterator[Target]:
     """Two files of counts with one shape are taken for two workloads of one model."""
-    traces = {
-        path.name.split(".json")[0].removesuffix(".counts"): Trace.load(path) for path in paths
-    }
+    traces = named_traces(paths)
     for name, trace in traces.items():
         yield from _on_halves(name, trace, folder) if trace.top_k else _on_counts(name, trace)
     counts = {name: trace.counts() for name, trace in traces.items() if trace.top_k is None}

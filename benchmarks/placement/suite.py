@@ -19,7 +19,7 @@ import psutil
 from ctx2lora.bench import DATA
 from ctx2lora.bench.harness.processes import in_new_process
 from ctx2lora.bench.harness.targets import Target
-from ctx2lora.bench.placement import quality
+from ctx2lora.bench.placement import plan_times, quality
 from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.placement import Trace, plan
 from ctx2lora.placement.plans.rebalancing import rebalance
@@ -131,6 +131,8 @@ def recording(folder: Path, name: str, rounds: int = 5) -> Iterator[Target]:
 
 def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]) -> "Report":
     # These load torch, which must stay out of the processes whose memory is measured.
+    import torch
+
     from ctx2lora.bench.harness.report import Report
     from ctx2lora.bench.placement import estimates
 
@@ -139,8 +141,9 @@ def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]
             "Planning on the given traces": quality.on_given(counts, Path(name)),
             "Planning on Granite": quality.held_out(),
             "Planning on Granite's steps": quality.from_steps(),
-            "Checking estimates against the kernel": estimates.against_the_kernel(),
-            "Checking estimates against a replay": estimates.against_a_replay(Path(name)),
+            "Planning for time": plan_times.run(counts),
+            "Checking estimates against the kernels": estimates.against_the_kernels(),
+            "Checking --measure against a replay": estimates.against_a_replay(Path(name)),
             "Timing the planner on steps": planning_from_steps(Path(name)),
             "Timing the planner": planning_time(Path(name)),
             "Timing the plug-ins' planner": rebalancing_time(),
@@ -151,7 +154,7 @@ def run(counts: Sequence[Path], model: str | None, show: Callable[[str], object]
         for activity, part in parts.items():
             show(activity)
             targets += part
-    where = estimates.DTYPE, estimates.CPU
+    where = torch.bfloat16, estimates.CPU
     return Report.of("Placement", "the planner, in NumPy", targets, *where)
 
 

@@ -23,7 +23,7 @@ from ctx2lora.bench.harness.timing import compare
 from ctx2lora.bench.models import model, training
 from ctx2lora.bench.models.peers import Check, Peer
 from ctx2lora.bench.ops import lora, lora_peers, moe
-from ctx2lora.bench.placement import estimates, quality, suite
+from ctx2lora.bench.placement import estimates, plan_times, quality, suite
 from ctx2lora.bench.serving import throughput
 from ctx2lora.engine.scheduler import Scheduler
 from ctx2lora.errors import Ctx2LoraError
@@ -306,9 +306,10 @@ def test_bench_doc(cli, saved, tmp_path):
 def test_bench_placement(cli, monkeypatch, tmp_path):
     write = suite.write_synthetic
     monkeypatch.setattr(quality, "EPLB_ON_GRANITE", {(4, 32): (1.1547, 1.3224)})
-    monkeypatch.setattr(estimates, "KERNEL_SIZES", (4,))
-    monkeypatch.setattr(estimates, "REPLAY_SIZES", (2,))
-    monkeypatch.setattr(estimates, "REPLAY_ROUNDS", 1)
+    monkeypatch.setattr(estimates, "ESTIMATED_SIZES", (4,))
+    monkeypatch.setattr(plan_times, "TOKENS_PER_GPU", (4,))
+    monkeypatch.setattr(estimates, "REPLAYED_SIZES", (2,))
+    monkeypatch.setattr(estimates, "ROUNDS", 1)
     monkeypatch.setattr(
         suite, "write_synthetic", lambda path, _, layers, experts: write(path, 4, 1, experts)
     )
@@ -321,7 +322,8 @@ def test_bench_placement(cli, monkeypatch, tmp_path):
     assert 0 < figures["part of the 288 slots that it changes"] < 0.5
     assert figures["our EPLB against DeepSeek's, Granite"] < quality.REPRODUCED_WITHIN
     assert sum("a and b" in name for name in figures) == 3
-    assert sum("estimated over measured" in name for name in figures) == 2
+    assert sum("worst error" in name or "against a replay" in name for name in figures) == 4
+    assert sum("a on b" in name and "--objective time" in name for name in figures) == 2
     assert sum("from 1,000 steps" in name for name in figures) == 4
 
 

@@ -50,9 +50,29 @@ std::vector<Row> rows_by_expert(const Tensor& ids, const Tensor& order, int64_t 
   return rows;
 }
 
-// Returns [pairs, out]. The rows of placeholders are left unwritten.
-Tensor project_pairs(Tensor x, Weight weight, OptionalTensor bias, const Tensor& ids,
-                     const Tensor& order, int64_t pairs_per_input, const Adapters& adapters) {
+// A matrix of [pairs, out], and its tensor unless it lies in this thread's scratch memory.
+struct Projected {
+  OptionalTensor tensor;
+  Matrix rows;
+};
+
+// The allocator often gives memory of this size back to the system after each call, and faulting
+// it in again can take as long as the products. So a temporary result goes to scratch memory.
+Projected new_rows(int64_t pairs, int64_t width, const Tensor& x, bool is_temporary) {
+  const Dtype dtype = float_data(x, "x").dtype;
+  const int64_t bytes = pairs * width * element_size(dtype);
+  if (is_temporary && bytes <= kMaxKeptPairBytes) {
+    thread_local Scratch scratch;
+    return {{}, {{scratch.reserve(ceil_div(bytes, sizeof(float))), dtype}, width}};
+  }
+  const Tensor out = empty({pairs, width}, x.scalar_type());
+  return {out, as_matrix(out, "out")};
+}
+
+// The rows of placeholders are left unwritten.
+Projected project_pairs(Tensor x, Weight weight, OptionalTensor bias, const Tensor& ids,
+                        const Tensor& order, int64_t pairs_per_input, const Adapters& adapters,
+                        bool is_temporary) {
   STD_TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 && x.size(0) * pairs_per_input == ids.numel(),
                   "the shapes of the input, the weight and the ids do not agree");
   STD_TORCH_CHECK(adapters.factors.has_value() == adapters.slots.has_value() &&
@@ -61,9 +81,9 @@ Tensor project_pairs(Tensor x, Weight weight, OptionalTensor bias, const Tensor&
                   "a pool and row ids go together");
   x = with_contiguous_rows(x), weight.values = with_a_contiguous_axis(weight.values);
   if (bias) bias = with_contiguous_rows(*bias);
-  const Tensor out = empty({ids.numel(), weight.out()}, x.scalar_type());
+  const Projected out = new_rows(ids.numel(), weight.out(), x, is_temporary);
   Projection projection = as_projection(weight, bias, x.size(1));
-  projection.out = as_matrix(out, "out");
+  projection.out = out.rows;
   const LinearCall call{as_matrix(x, "x"),
                         x.size(1),
                         weight.experts(),
@@ -79,37 +99,38 @@ Tensor project_pairs(Tensor x, Weight weight, OptionalTensor bias, const Tensor&
 Tensor experts_up(Tensor x, CTX2LORA_WEIGHT_PARAMETERS, OptionalTensor bias, Tensor ids,
                   Tensor order, Tensor /*offsets*/, bool is_gated, CTX2LORA_LORA_PARAMETERS) {
   STD_TORCH_CHECK(ids.dim() == 2, "the ids must be [tokens, k]");
-  const Tensor projected = project_pairs(x, CTX2LORA_WEIGHT, bias, ids, order, ids.size(1),
-                                         {factors, table, site, slots});
-  STD_TORCH_CHECK(!is_gated || projected.size(1) % 2 == 0, "SwiGLU needs an even width");
-  const int64_t pairs = ids.numel(), width = projected.size(1), experts = values.size(0);
-  const Matrix rows = as_matrix(projected, "out");
+  const Weight weight = CTX2LORA_WEIGHT;
+  const Projected projected = project_pairs(x, weight, bias, ids, order, ids.size(1),
+                                            {factors, table, site, slots}, is_gated);
+  const int64_t pairs = ids.numel(), width = weight.out(), experts = values.size(0);
+  STD_TORCH_CHECK(!is_gated || width % 2 == 0, "SwiGLU needs an even width");
+  const Matrix rows = projected.rows;
   const int64_t* expert_ids = int64_data(ids, "expert ids");
-  torch_threads().for_each(pairs, 1, [&](int64_t pair) {
+  const Tensor out = is_gated ? empty({pairs, width / 2}, x.scalar_type()) : *projected.tensor;
+  const Matrix result = as_matrix(out, "out");
+  const int64_t columns = out.size(1);
+  // Under expert parallelism most pairs are placeholders, so they get zeros and no other work.
+  torch_threads().for_each(pairs, is_gated ? columns : 1, [&](int64_t pair) {
+    const Pointer to = result.row(pair);
     if (expert_ids[pair] < 0 || expert_ids[pair] >= experts) {
-      std::fill_n(static_cast<char*>(rows.row(pair).address), width * element_size(rows.data.dtype),
-                  0);
+      std::fill_n(static_cast<char*>(to.address), columns * element_size(to.dtype), 0);
+    } else if (is_gated) {
+      gated(Activation::kSilu, rows.row(pair), rows.row(pair) + columns, to, columns);
     }
   });
-  if (!is_gated) return projected;
-  const Tensor out = empty({pairs, width / 2}, x.scalar_type());
-  gated(Activation::kSilu, rows, rows.from(0, width / 2), as_matrix(out, "out"), pairs, width / 2,
-        torch_threads());
   return out;
 }
 
-Tensor sum_pairs(Tensor projected, Tensor ids, Tensor topk_weights, int64_t experts) {
+// `from` has a row for each pair.
+Tensor summed(Matrix from, int64_t width, ScalarType type, const Tensor& ids, Tensor topk_weights,
+              int64_t experts) {
   STD_TORCH_CHECK(ids.dim() == 2 && topk_weights.dim() == 2 &&
                       topk_weights.size(0) == ids.size(0) && topk_weights.size(1) == ids.size(1),
                   "the ids and their weights must be [tokens, k]");
-  STD_TORCH_CHECK(projected.dim() == 2 && projected.size(0) == ids.numel(),
-                  "each pair needs a row");
-  projected = with_contiguous_rows(projected);
-  const int64_t k = ids.size(1), width = projected.size(1);
-  const Tensor out = empty({ids.size(0), width}, projected.scalar_type());
+  const int64_t k = ids.size(1);
+  const Tensor out = empty({ids.size(0), width}, type);
   topk_weights = with_contiguous_rows(topk_weights);
-  const Matrix from = as_matrix(projected, "out"), to = as_matrix(out, "out"),
-               weights = as_matrix(topk_weights, "the weights");
+  const Matrix to = as_matrix(out, "out"), weights = as_matrix(topk_weights, "the weights");
   const int64_t* expert_ids = int64_data(ids, "expert ids");
   const Isa& isa = active_isa();
   torch_threads().for_each(ids.size(0), k * width / 4, [&](int64_t token) {
@@ -122,12 +143,22 @@ Tensor sum_pairs(Tensor projected, Tensor ids, Tensor topk_weights, int64_t expe
   return out;
 }
 
+Tensor sum_pairs(Tensor projected, Tensor ids, Tensor topk_weights, int64_t experts) {
+  STD_TORCH_CHECK(projected.dim() == 2 && projected.size(0) == ids.numel(),
+                  "each pair needs a row");
+  projected = with_contiguous_rows(projected);
+  return summed(as_matrix(projected, "projected"), projected.size(1), projected.scalar_type(), ids,
+                topk_weights, experts);
+}
+
 Tensor experts_down(Tensor hidden, CTX2LORA_WEIGHT_PARAMETERS, OptionalTensor bias, Tensor ids,
                     Tensor order, Tensor /*offsets*/, Tensor topk_weights,
                     CTX2LORA_LORA_PARAMETERS) {
-  const Tensor projected =
-      project_pairs(hidden, CTX2LORA_WEIGHT, bias, ids, order, 1, {factors, table, site, slots});
-  return sum_pairs(projected, ids, topk_weights, values.size(0));
+  const Weight weight = CTX2LORA_WEIGHT;
+  const Projected projected =
+      project_pairs(hidden, weight, bias, ids, order, 1, {factors, table, site, slots}, true);
+  return summed(projected.rows, weight.out(), hidden.scalar_type(), ids, topk_weights,
+                values.size(0));
 }
 
 }  // namespace

@@ -32,17 +32,21 @@ void rms_norm(Matrix x, const Norm& norm, Matrix out, int64_t rows, int64_t widt
   });
 }
 
+void gated(Activation activation, Pointer gate, Pointer up, Pointer out, int64_t width) {
+  const Isa& isa = active_isa();
+  thread_local Scratch scratch;
+  float* values = scratch.reserve(2 * padded(width));
+  prefetch_for_writing(out, width);
+  isa.widen(gate, values, width);
+  isa.widen(up, values + padded(width), width);
+  isa.gated(activation, values, values + padded(width), width);
+  isa.narrow(values, out, width);
+}
+
 void gated(Activation activation, Matrix gate, Matrix up, Matrix out, int64_t rows, int64_t width,
            const Threads& threads) {
-  const Isa& isa = active_isa();
   threads.for_each(rows, width, [&](int64_t row) {
-    thread_local Scratch scratch;
-    float* values = scratch.reserve(2 * padded(width));
-    prefetch_for_writing(out.row(row), width);
-    isa.widen(gate.row(row), values, width);
-    isa.widen(up.row(row), values + padded(width), width);
-    isa.gated(activation, values, values + padded(width), width);
-    isa.narrow(values, out.row(row), width);
+    gated(activation, gate.row(row), up.row(row), out.row(row), width);
   });
 }
 

@@ -19,7 +19,8 @@ const float* norm_gain(const Norm& norm, float* gain, int64_t width);
 void rms_norm(Matrix x, const Norm& norm, Matrix out, int64_t rows, int64_t width,
               const Threads& threads);
 
-// out = activation(gate) * up
+// out = activation(gate) * up, for one row or for many.
+void gated(Activation activation, Pointer gate, Pointer up, Pointer out, int64_t width);
 void gated(Activation activation, Matrix gate, Matrix up, Matrix out, int64_t rows, int64_t width,
            const Threads& threads);
 

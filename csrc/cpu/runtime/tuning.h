@@ -113,6 +113,10 @@ constexpr int64_t kDrawBlock = 256;  // probabilities that a draw skips with one
 // The prefetch distance in their input, which another core has often just written.
 constexpr int kRowBytesAhead = 3072;
 
+// ---- Experts
+
+constexpr int64_t kMaxKeptPairBytes = 64 << 20;  // of their outputs, kept from call to call
+
 // ---- Training
 
 constexpr int64_t kTrainingQueries = 64;  // in a block of attention with gradients

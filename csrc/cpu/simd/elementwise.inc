@@ -27,10 +27,16 @@ CTX2LORA_INLINE float largest_in(float* row, int64_t count) {
 float softmax(float* row, int64_t count) {
   const float peak = largest_in(row, count), shift = peak == -INFINITY ? 0 : peak;
   Vec total = {};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec power = exp_of_negative(load(row + i) - shift);
-    store(row + i, power);
-    total += power;
+  // Added one by one, the many small terms of a vocabulary would be lost beside a large one.
+  constexpr int64_t kBlock = 64 * kLanes;
+  for (int64_t first = 0; first < count; first += kBlock) {
+    Vec part = {};
+    for (int64_t i = first; i < std::min(first + kBlock, count); i += kLanes) {
+      const Vec power = exp_of_negative(load(row + i) - shift);
+      store(row + i, power);
+      part += power;
+    }
+    total += part;
   }
   const float divisor = sum(total) == 0 ? 1 : sum(total);
   for (int64_t i = 0; i < count; i += kLanes) store(row + i, load(row + i) / divisor);

@@ -19,7 +19,8 @@ def assumptions(costs: Costs, gpus: int, plan_nodes: int) -> list[str]:
         cluster += " That is taken from their number; --nodes sets it."
     network = f", and {model.network_bandwidth:g} GB/s between nodes" if nodes > 1 else ""
     return [
-        "Times are estimates for the MoE layers alone, with nothing overlapped.",
+        "Times are for the MoE layers alone, with nothing overlapped. They are estimates unless "
+        "they are marked as measured.",
         size,
         cluster,
         f"A GPU peaks at {model.memory_bandwidth:g} GB/s and {model.tflops:g} TFLOP/s "
@@ -34,6 +35,6 @@ def assumptions(costs: Costs, gpus: int, plan_nodes: int) -> list[str]:
 
 def measured_note(device: str) -> str:
     return (
-        f"Where a time is marked as measured, the experts ran on our kernels, on {device}. "
-        "It shows what a cluster of such devices would do, and only its exchanges are estimated."
+        f"For a measured time, the experts ran on our kernels on this device: {device}. "
+        "It holds for a cluster of such devices, and only its exchanges are estimated."
     )

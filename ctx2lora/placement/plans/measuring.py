@@ -30,7 +30,8 @@ from ctx2lora_kernels.core import describe_backend, device_name
 
 BUDGET_SECONDS = 55.0
 MOST_BATCHES = 8  # of each size, in each layer
-UNCACHED_BYTES = 256 << 20  # several times the last-level cache of a CPU or GPU
+# A small batch reads few of these weights, and even those must outgrow the last-level cache.
+UNCACHED_BYTES = 1 << 30
 INPUT_ROWS = 64  # distinct tokens, which repeat in a larger share
 LAUNCH_CYCLES = 2_000_000  # about a millisecond, in which the host launches a share's kernels
 
@@ -40,12 +41,12 @@ class ShareTimer:
 
     def __init__(self, size: ExpertSize, width: int, layers: int, device: torch.device) -> None:
         layer_bytes = width * size.nbytes
-        layers = min(layers, math.ceil(UNCACHED_BYTES / layer_bytes))
-        if layers * layer_bytes > (free := free_bytes(device)):
+        if layer_bytes > (free := free_bytes(device)):
             raise Ctx2LoraError(
-                f"one GPU's {width} experts take {layers * layer_bytes / 1e9:,.1f} GB, and "
+                f"one GPU's {width} experts take {layer_bytes / 1e9:,.1f} GB, and "
                 f"{device} has {free / 1e9:,.1f} GB free; leave --measure out"
             )
+        layers = min(layers, math.ceil(min(UNCACHED_BYTES, free / 2) / layer_bytes))
         stacks = [random_stacks(width, size, device) for _ in range(layers)]
         self._stacks, self._device = cycle(stacks), device
         self._inputs = torch.randn(INPUT_ROWS, size.hidden).to(device, stacks[0].up.dtype)

@@ -77,7 +77,7 @@ def _data_url(figure: Figure) -> str:
 
 def _time_saved(found: Mapping[str, Any]) -> str:
     """Where some times were measured, the estimates are drawn faintly behind them."""
-    figure = Figure((6.4, 3.7), layout="constrained")
+    figure = Figure((6.4, 4.4), layout="constrained")
     axes, rows, gpus = figure.subplots(), found["range"], found["setup"]["gpus"]
     present, measured = found["answer"]["present"], [row for row in rows if row.get("measured")]
     estimated = [row | {"measured": None} for row in rows]
@@ -97,7 +97,8 @@ def _time_saved(found: Mapping[str, Any]) -> str:
     axes.set(xlabel="tokens in a step, for each GPU", ylabel=f"MoE time saved over {present}")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: wording.tokens(value)))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper left", ncols=2, frameon=False)
     return _data_url(figure)

@@ -26,7 +26,10 @@ def verdict(found: Found) -> str:
     elif decided["pays_until"] is not None:
         sizes += f" to {tokens(decided['pays_until'])}"
     unit = "token" if (decided["pays_until"] or decided["pays_from"]) == 1 else "tokens"
-    return f"Worth doing {sizes} {unit} for each GPU: it takes {effect}, and {_choice(decided)}."
+    here = ", as measured here" if found["setup"]["measured_on"] else ""
+    return (
+        f"Worth doing {sizes} {unit} for each GPU{here}: it takes {effect}, and {_choice(decided)}."
+    )
 
 
 def tokens(per_gpu: float) -> str:
@@ -89,7 +92,14 @@ def _slots_that_would_pay(found: Found) -> int | None:
 
 
 def answers(found: Found) -> dict[str, str]:
-    return {
+    first, decided = {}, found["verdict"]
+    if decided["layout"] != PLAN and decided["pays_from"] is not None:
+        spare = found["setup"]["slots"] - found["trace"]["experts"]
+        first["How is EPLB switched on?"] = (
+            f"Give vLLM --enable-eplb --eplb-config.num_redundant_experts {spare}, or SGLang "
+            f"--enable-eplb --ep-num-redundant-experts {spare}."
+        )
+    return first | {
         "How uneven is the load?": _imbalance(found),
         "Do spare slots pay?": _spare_slots(found),
         "How much must move?": _moves(found),
