@@ -15,6 +15,7 @@ from ctx2lora.placement.cost.time_model import Costs, estimated_seconds
 from ctx2lora.placement.layouts import (
     Floats,
     Ints,
+    by_gpu,
     cheapest_layers,
     copy_numbers,
     count_in_rows,
@@ -89,8 +90,10 @@ class TimeSearch:
         load, gpus = self.demand.mean, self.cluster.gpus
         layouts = [] if self.before is None else [self.before]
         layouts.append(_without_repeats(self._eplb(), load, self.cluster.reach))
-        if load.shape[1] == self.cluster.num_physical:
-            layouts.append(contiguous(load, gpus))
+        if load.shape[1] % gpus == 0:
+            layouts.append(
+                _filled_with_the_coldest(contiguous(load, gpus), load, for_load.shape[2])
+            )
         valid = (keep_current(each, for_load, self.cluster) for each in layouts)
         return [self._within_limit(each, for_load) for each in valid]
 
@@ -107,6 +110,13 @@ class TimeSearch:
             return layout
         count = moves(layout, self.before, self.demand.mean.shape[1])
         return where_layers(count <= self.limit, layout, for_load)
+
+
+def _filled_with_the_coldest(layout: Ints, load: Floats, width: int) -> Ints:
+    """Widens each GPU with copies of the experts that are least often read."""
+    others = np.where(by_gpu(layout, load.shape[1]) > 0, np.inf, load[:, None])
+    coldest = np.argsort(others, axis=2, kind="stable")[:, :, : width - layout.shape[2]]
+    return np.concatenate([layout, coldest], axis=2)
 
 
 def _without_repeats(start: Ints, load: Floats, reach: int) -> Ints:
