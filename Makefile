@@ -17,7 +17,7 @@ PYTHON_SOURCES := $(shell find ctx2lora kernels benchmarks -name '*.py')
 # Packages are installed without bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-openvino test-llama-cpp test-gpu-code host-code emulate rehearse release-check real-model gpu-check lint format clean
+.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-openvino test-llama-cpp test-gpu-code host-code emulate rehearse release-check test-real-data test-aarch64 test-clang test-installs real-model gpu-check lint format clean
 
 build: $(VENV)/.built
 
@@ -154,11 +154,22 @@ compile-%:
 host-code:
 	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_host_code.py
 
-# What is too slow for CI: every tile for every architecture, a real model on the stand-in, every family,
-# and the comparisons with OpenVINO and llama.cpp.
+# What is too slow for CI, or needs more than it has. CONTRIBUTING.md lists the parts.
 release-check: build
-	$(MAKE) -j 2 --output-sync real-model test-openvino test-llama-cpp \
-		compile-0 compile-1 compile-2 COMPILED=
+	$(MAKE) -j 2 --output-sync test-real-data test-aarch64 test-clang real-model test-openvino \
+		test-llama-cpp compile-0 compile-1 compile-2 COMPILED=
+	$(MAKE) test-installs
+
+REAL_DATA ?= ../shared/data
+test-real-data: build
+	REAL_DATA=$(abspath $(REAL_DATA)) OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m real_data
+
+# The CPU kernels without torch, from another compiler or for another processor.
+test-aarch64 test-clang: test-%: build
+	TOOLCHAIN=$* $(BIN)/pytest -q tests/gpu_code/test_standalone.py -k "not (cuda or caught or lanes)"
+
+test-installs: build
+	$(BIN)/pytest tests/installs
 
 real-model:
 	TRITON_INTERPRET=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q tests/gpu_code/test_real_model.py

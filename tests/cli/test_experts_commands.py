@@ -57,9 +57,18 @@ def test_measured_times_say_where_they_come_from(cli, trace, command, monkeypatc
         assert set(found["range"][0]["measured"]["time_ms"]) == {"contiguous", "eplb", "plan"}
 
 
+def test_a_plan_for_one_node_can_be_scored_on_more(cli, trace, tmp_path):
+    for gpus in (2, 12):
+        Plan([list(range(12))] * 2, gpus).save(tmp_path / str(gpus))
+    options = "experts", "score", trace, "--plan", tmp_path / "12"
+    assert "12 GPUs are on 4 nodes of 3" in cli(*options, "--nodes=4").out
+    both = cli(*options, "--plan", tmp_path / "2").out
+    assert ("12 GPUs are on 2 nodes" in both, "2 GPUs are on one node" in both) == (True, True)
+
+
 def test_spare_slots_that_cost_time_are_named(cli, trace, tmp_path):
     options = "experts", "plan", trace, "--gpus=4", "--slots=16", "-o", tmp_path / "plan.json"
-    assert "Leave out --slots" in cli(*options, "--objective=time").err
+    assert "Leave out --slots" in cli(*options, "--batch-size=64").err
     assert "Leave out --slots" not in cli(*options).err
 
 

@@ -14,7 +14,16 @@ from ctx2lora_kernels.moe.routing import checked_rule
 
 HARNESS = Path(__file__).parent / "harness"
 CSRC = Path(__file__).parents[2] / "csrc"
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZED = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+AS_RELEASED = ["-O3", "-ffp-contract=fast"]
+# The compiler with its flags, and an emulator. `make release-check` runs the last two.
+TOOLCHAINS = {
+    "gcc": (["g++", *SANITIZED], []),
+    "clang": (["clang++-16", *AS_RELEASED], []),
+    "aarch64": (["aarch64-linux-gnu-g++", "-static", *AS_RELEASED], ["qemu-aarch64"]),
+}
+TOOLCHAIN = os.environ.get("TOOLCHAIN", "gcc")
+COMPILER, EMULATOR = TOOLCHAINS[TOOLCHAIN]
 
 
 class Crash(Exception):
@@ -28,19 +37,17 @@ def build(folder, sources, csrc=CSRC, defines=(), name="kernels"):
         target = folder / f"{source.stem}.o"
         flags = [
             "-std=c++20",
-            "-Og",
             "-fno-strict-aliasing",
             "-Wno-psabi",
             "-U_FORTIFY_SOURCE",
             f"-I{csrc}",
-            *SANITIZERS,
         ]
-        subprocess.run(["g++", *flags, *defines, "-c", source, "-o", target], check=True)
+        subprocess.run([*COMPILER, *flags, *defines, "-c", source, "-o", target], check=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
         list(compilers.map(compile_one, sources))
     objects = folder.glob("*.o")
-    subprocess.run(["g++", *SANITIZERS, *objects, "-pthread", "-o", folder / name], check=True)
+    subprocess.run([*COMPILER, *objects, "-pthread", "-o", folder / name], check=True)
     return folder / name
 
 
@@ -64,7 +71,11 @@ class Program:
         )
         environment = os.environ | {"CTX2LORA_CPU_ISA": self.isa, "ASAN_OPTIONS": "detect_leaks=0"}
         done = subprocess.run(
-            [self.path, op], input=message, capture_output=True, env=environment, timeout=300
+            [*EMULATOR, self.path, op],
+            input=message,
+            capture_output=True,
+            env=environment,
+            timeout=300,
         )
         if done.returncode:
             raise Crash(done.stderr.decode()[:2000])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import (
     DTYPES,
-    ISAS,
+    ISAS as HOST_ISAS,
     LORA_CASES,
     ROUTE_CASES,
     SORT_CASES,
@@ -18,7 +18,7 @@ from kernel_cases import (
     sort_problem,
     with_non_finite_values,
 )
-from standalone import CSRC, HARNESS, Crash, Program, build
+from standalone import CSRC, EMULATOR, HARNESS, TOOLCHAIN, Crash, Program, build
 
 from ctx2lora_kernels import LoraPool, LoraWeights, route, sort_by_expert
 from ctx2lora_kernels.quant.linear import reference_product
@@ -26,21 +26,24 @@ from ctx2lora_kernels.quant.weight import pack
 from ctx2lora_kernels.testing.cases import LoraProblem
 from ctx2lora_kernels.testing.packed_cases import SCHEMES, random_codes
 
+ISAS = ["portable"] if EMULATOR else HOST_ISAS
+
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    cuda = build(tmp_path_factory.mktemp("cuda"), [HARNESS / "cuda_main.cpp"])
     sources = [path for path in CSRC.glob("cpu/**/*.cpp") if path.parent.name != "bindings"]
     cpu = build(tmp_path_factory.mktemp("cpu"), [*sources, HARNESS / "cpu_main.cpp"])
+    programs = {isa: Program(cpu, isa=isa) for isa in ISAS}
+    if TOOLCHAIN != "gcc":  # the rest emulates hardware, which one compiler is enough for
+        return programs
+    cuda = build(tmp_path_factory.mktemp("cuda"), [HARNESS / "cuda_main.cpp"])
     wide = build(
         cpu.parent,
         [CSRC / "cpu/simd/isa/isa_portable.cpp"],
         defines=["-DCTX2LORA_LANES=16"],
         name="wide",
     )
-    programs = {isa: Program(cpu, isa=isa) for isa in ISAS} | {
-        "16 lanes": Program(wide, isa="portable")
-    }
+    programs["16 lanes"] = Program(wide, isa="portable")
     return programs | {"cuda": Program(cuda), "cuda backwards": Program(cuda, backwards=True)}
 
 

@@ -2,19 +2,22 @@
 
 import io
 import json
+import os
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
+# `make test-real-data` names the folder, and then a missing file fails its test.
+GIVEN_DATA = os.environ.get("REAL_DATA")
+REAL_DATA = Path(GIVEN_DATA or Path(__file__).parents[3] / "shared" / "data")
 
 
 def shared_file(name):
-    if not (SHARED / name).exists():
+    if not GIVEN_DATA and not (REAL_DATA / name).exists():
         pytest.skip(f"{name} is not distributed with the project")
-    return SHARED / name
+    return REAL_DATA / name
 
 
 def choices(seed, tokens=10, layers=2, experts=12, k=3):

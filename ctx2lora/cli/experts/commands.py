@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -191,11 +192,11 @@ def score(
     """Compare plans on a trace."""
     from ctx2lora.placement import Plan
     from ctx2lora.placement.cost.assumptions import assumptions, measured_note
-    from ctx2lora.placement.cost.time_model import checked_time_model, unit_costs
+    from ctx2lora.placement.cost.time_model import unit_costs
     from ctx2lora.placement.plans import planning, scoring
     from ctx2lora.placement.traces.trace import checked_phase
 
-    time_model, device = checked_time_model(timing.model(), nodes), measuring.checked_device()
+    time_model, device = timing.model(nodes), measuring.checked_device()
     paths = [name for name in plan if name not in planning.BASELINES]
     files = {name: Plan.load(name, gpus=gpus, nodes=nodes) for name in paths}
     if (first := next(iter(files.values()), None)) is not None:
@@ -220,7 +221,8 @@ def score(
         }
         scoring_set = scoring.compare(plans, trace, chosen, held_out)
         scored = scoring.scores(scoring_set, batch_size, dispatch, costs, by_label)
-        meter, assumed = None, assumptions(costs, gpus, nodes or 1)
+        by_plan = (assumptions(costs, each.gpus, each.nodes) for each in plans.values())
+        meter, assumed = None, [*dict.fromkeys(chain(*zip(*by_plan, strict=True)))]
         if device is not None:
             from ctx2lora.placement.plans.measuring import Meter
 

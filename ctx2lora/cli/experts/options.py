@@ -62,9 +62,7 @@ class LayoutOptions:
         ),
     ] = None
     groups: Groups = 1
-    batch_size: Annotated[
-        int | None, count("Tokens in a step, on all GPUs together. A plan's default is 32.")
-    ] = None
+    batch_size: BatchSize = 32
     dispatch: DispatchOption = Dispatch.even
     phase: PhaseOption = None
     current: Annotated[
@@ -74,12 +72,8 @@ class LayoutOptions:
         int | None, count("Experts that may move to another GPU, in each layer.", 0)
     ] = None
     objective: Annotated[
-        PlanObjective | None,
-        typer.Option(
-            help="Lower the busiest GPU's load, or the estimated time. Default: the load, "
-            "but no slower than EPLB at a --batch-size or --card that you give."
-        ),
-    ] = None
+        PlanObjective, typer.Option(help="Lower the busiest GPU's load, or the estimated time.")
+    ] = PlanObjective.load
 
     def read(
         self, traces: list[Path], gpus: int | None, reading: "TraceOptions", timing: "TimeOptions"
@@ -87,12 +81,11 @@ class LayoutOptions:
         """Returns the trace and the keywords. The plan in force gives the sizes that it has."""
         from ctx2lora.placement import Plan
 
-        keywords = asdict(self) | {"time_model": timing.model()}
+        keywords = asdict(self) | {"time_model": timing.model(self.nodes)}
         if self.current is None:
-            return reading.read(traces), keywords | {"gpus": gpus or 8}
+            return reading.read(traces), keywords | {"gpus": gpus or 8, "nodes": self.nodes or 1}
         current = Plan.load(self.current, gpus=gpus, nodes=self.nodes)
-        nodes = current.nodes if current.nodes > 1 else self.nodes
-        keywords |= {"current": current, "gpus": current.gpus, "nodes": nodes}
+        keywords |= {"current": current, "gpus": current.gpus, "nodes": current.nodes}
         return reading.read(traces, current.experts), keywords
 
 
@@ -132,11 +125,8 @@ class TraceOptions:
 @dataclass
 class TimeOptions:
     card: Annotated[
-        str | None,
-        typer.Option(
-            help="For estimates: h100 (the default), a100, h200, h800, h20, b200, mi300x."
-        ),
-    ] = None
+        str, typer.Option(help="For estimates of time: a100, h100, h200, h800, h20, b200, mi300x.")
+    ] = "h100"
     hidden: Annotated[int | None, count("The model's width. Default: that of --model.")] = None
     intermediate: Annotated[int | None, count("An expert's width.")] = None
     dtype: Annotated[
@@ -148,25 +138,17 @@ class TimeOptions:
     tflops: Annotated[float | None, typer.Option(help="In that dtype.")] = None
     link_bandwidth: Annotated[float | None, typer.Option(help="GB/s within a node.")] = None
     network_bandwidth: Annotated[float | None, typer.Option(help="GB/s between nodes.")] = None
-    latency: Annotated[float | None, typer.Option(help="µs of an all-to-all. Default: 10.")] = None
-    launch: Annotated[
-        float | None, typer.Option(help="µs to launch a layer's experts. Default: 20.")
-    ] = None
-    memory_share: Annotated[
-        float | None, typer.Option(help="Of the peak bandwidth, that is reached. Default: 0.8.")
-    ] = None
-    compute_share: Annotated[
-        float | None, typer.Option(help="Of the peak TFLOP/s, that is reached. Default: 0.6.")
-    ] = None
-    tile: Annotated[int | None, count("An expert's tokens are rounded up to it. Default: 64.")] = (
-        None
-    )
+    latency: Annotated[float, typer.Option(help="Of an all-to-all, in microseconds.")] = 10.0
+    launch: Annotated[float, typer.Option(help="Of a layer's experts, in microseconds.")] = 20.0
+    memory_share: Annotated[float, typer.Option(help="Of the memory's peak rate.")] = 0.8
+    compute_share: Annotated[float, typer.Option(help="Of the peak TFLOP/s.")] = 0.6
+    tile: Annotated[int, count("An expert's tokens are rounded up to a multiple of this.")] = 64
 
-    def model(self) -> "TimeModel | None":
+    def model(self, nodes: int | None) -> "TimeModel":
+        """A plan has one node by default, so the estimate has to be told if the user meant that."""
         from ctx2lora.placement import TimeModel
 
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        return TimeModel(**given) if given else None
+        return TimeModel(**asdict(self), nodes=1 if nodes == 1 else None)
 
 
 @dataclass
@@ -189,9 +171,9 @@ class MeasureOptions:
         return activity(log_every=10) if self.measure else activity()
 
 
-def groups_for(context: typer.Context, trace: "Trace", nodes: int | None) -> int:
+def groups_for(context: typer.Context, trace: "Trace", nodes: int) -> int:
     """As in EPLB, the model's groups count only if they divide among the nodes."""
-    model, nodes = trace.model, nodes or 1
+    model = trace.model
     if is_given(context, "groups") or model is None or nodes == 1 or model.groups % nodes:
         return int(context.params["groups"])
     notice(f"Each of the model's {model.groups} groups stays on one node; --groups 1 frees them.")

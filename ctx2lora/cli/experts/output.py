@@ -60,6 +60,7 @@ def print_times(rows: Sequence[Row], layers: int, gpus: int | None = None) -> No
 
     def cells(row: Row) -> list[object]:
         kind = "of one label" if row["by_label"] else "drawn" if row["drawn"] else "mixed"
+        kind += ", prefill" * (row["phase"] == "prefill")
         sizes = [row["batch_size"], *([tokens(row["batch_size"] / gpus)] if gpus else [])]
         times = (row.get("measured") or row)["time_ms"]
         figures = (

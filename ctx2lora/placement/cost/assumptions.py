@@ -9,9 +9,11 @@ def assumptions(costs: Costs, gpus: int, plan_nodes: int) -> list[str]:
     nodes = -(-gpus // per_node)
     size = f"Experts are {expert.hidden} x {expert.intermediate} in {expert.dtype}."
     cluster = (
-        f"The GPUs are on {nodes} nodes of {per_node}."
+        f"The {gpus} GPUs are on {nodes} nodes of {per_node}."
         if nodes > 1
-        else "The GPUs are on one node."
+        else f"The {gpus} GPUs are on one node."
+        if gpus > 1
+        else "There is one GPU."
     )
     if costs.is_size_assumed:
         size += " That size is assumed; --model gives the real one."

@@ -141,11 +141,10 @@ def unit_costs(given: TimeModel | None, trace: Trace) -> Costs:
     )
 
 
-def checked_time_model(given: TimeModel | None, nodes: int | None = None) -> TimeModel:
-    """`nodes` are those that the user gave for the plan, which then hold for the estimate too."""
+def checked_time_model(given: TimeModel | None) -> TimeModel:
     if not isinstance(given := given or TimeModel(), TimeModel):
         raise Ctx2LoraError(f"expected a TimeModel, not {type(given).__name__}")
-    return given if given.nodes else replace(given, nodes=nodes)
+    return given
 
 
 def share_seconds(physical: Ints, shape: tuple[int, ...], costs: Costs) -> Floats:

@@ -57,6 +57,8 @@ class Plan:
     ) -> "Plan":
         """Reads any format that `save` writes. `gpus` and `nodes` supply what it does not state."""
         fields, origin, info = read_plan(Path(path))
+        if nodes is not None and fields.get("nodes") == 1:  # the default, which says nothing
+            del fields["nodes"]
         with prefixed(str(path)):
             for name, given in (("gpus", gpus), ("nodes", nodes)):
                 if given is not None and fields.setdefault(name, given) != given:

@@ -40,16 +40,16 @@ class PlanOptions(NamedTuple):
     """The keywords of `plan`, in one record that the report can vary for its trials."""
 
     slots: int | None
-    nodes: int | None
+    nodes: int
     groups: int
     method: str
-    batch_size: int | None
+    batch_size: int
     dispatch: str
     phase: str | None
     current: Plan | None
     max_moves: int | None
-    objective: str | None
-    time_model: TimeModel | None
+    objective: str
+    time_model: TimeModel | None  # as `named_regime` gives it
 
 
 def plan(
@@ -57,24 +57,23 @@ def plan(
     gpus: int,
     *,
     slots: int | None = None,
-    nodes: int | None = None,
+    nodes: int = 1,
     groups: int = 1,
     method: str = OURS,
-    batch_size: int | None = None,
+    batch_size: int = DEFAULT_BATCH_SIZE,
     dispatch: str = "even",
     phase: str | None = None,
     current: Plan | None = None,
     max_moves: int | None = None,
-    objective: str | None = None,
+    objective: str = "load",
     time_model: TimeModel | None = None,
 ) -> Plan:
-    """A layout for batches of `batch_size` tokens, or 32. The same arguments give the same plan.
+    """A layout for batches of `batch_size` tokens. The same arguments give the same plan.
 
     With `groups`, each group of experts stays on one node. `max_moves` limits, in each layer, the
     copies that arrive on a GPU which lacks them under `current`, by default the contiguous layout.
-
-    The `objective` is "load", or "time" as `time_model` estimates it. By default the plan lowers
-    the load; but if `batch_size` or `time_model` is given, it stays as fast there as EPLB's.
+    The `objective` "time" lowers the time that `time_model` estimates. A plan for "load" is kept as
+    fast as EPLB's, unless both `batch_size` and `time_model` have their defaults.
     """
     options = PlanOptions(
         slots,
@@ -87,17 +86,24 @@ def plan(
         current,
         max_moves,
         objective,
-        time_model,
+        named_regime(time_model, batch_size),
     )
     return plan_with_effort(trace, gpus, options, 1)
+
+
+def named_regime(time_model: TimeModel | None, batch_size: int) -> TimeModel | None:
+    """The model of time, or None if the user has left both it and the batch size as they are."""
+    model = checked_time_model(time_model)
+    is_default = (
+        require_whole("batch_size", batch_size) == DEFAULT_BATCH_SIZE and model == TimeModel()
+    )
+    return None if is_default else model
 
 
 def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: float) -> Plan:
     slots, nodes, groups, method, batch_size, dispatch, phase, current, max_moves, *_ = options
     phase, is_timed = checked_phase(trace, phase), options.objective == "time"
     time_model = _time_model_of_plan(trace, options)
-    nodes = 1 if nodes is None else nodes
-    batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
     require_choice("method", method, METHODS)
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size, groups = require_whole("batch_size", batch_size), require_whole("groups", groups)
@@ -165,17 +171,14 @@ def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: floa
 
 def _time_model_of_plan(trace: Trace, options: PlanOptions) -> TimeModel | None:
     """None if the plan does not look at time."""
-    if options.objective is not None:
-        require_choice("objective", options.objective, OBJECTIVES)
-    model = checked_time_model(options.time_model, options.nodes)
+    require_choice("objective", options.objective, OBJECTIVES)
+    model = options.time_model
     if options.objective == "time":
         if options.method != OURS:
             raise Ctx2LoraError(f"{options.method} cannot plan for time")
-        return model
-    names_regime = options.batch_size is not None or options.time_model is not None
-    has_size = (model.dtype or trace.expert_size.dtype) is not None
-    is_default = options.objective is None and options.method == OURS
-    return model if is_default and names_regime and has_size else None
+        return model or TimeModel()
+    has_size = model is not None and (model.dtype or trace.expert_size.dtype) is not None
+    return model if has_size and options.method == OURS else None
 
 
 def plan_baseline(
@@ -190,13 +193,13 @@ def plan_baseline(
 def plan_again(made: Plan, trace: Trace) -> Plan:
     """The plan that the same settings give on another trace."""
     assert made.origin is not None
-    settings = {"objective": "load"} | made.origin.settings
+    settings = {"objective": "load", "time_model": None} | made.origin.settings
     try:
-        if (before := settings.pop("current")) is not None:
+        if (before := settings["current"]) is not None:
             settings["current"] = plan_from_layout(np.array(before), trace, made.nodes)
-        if "time_model" in settings:  # it has the nodes too, if the user gave them
-            settings["time_model"] = TimeModel(**settings["time_model"])
-        return plan(trace, made.gpus, nodes=made.nodes if made.nodes > 1 else None, **settings)
+        if (model := settings["time_model"]) is not None:
+            settings["time_model"] = TimeModel(**model)
+        return plan_with_effort(trace, made.gpus, PlanOptions(nodes=made.nodes, **settings), 1)
     except (LookupError, TypeError, ValueError) as error:
         raise Ctx2LoraError(f"the plan's settings are damaged: {error}") from error
 

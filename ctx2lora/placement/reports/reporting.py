@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ctx2lora.errors import require_whole
+from ctx2lora.errors import prefixed, require_whole
 from ctx2lora.io.writing import write_text
 from ctx2lora.placement.cost.assumptions import assumptions, measured_note
 from ctx2lora.placement.cost.batches import timed_batches
 from ctx2lora.placement.cost.time_model import (
     TimeModel,
-    checked_time_model,
     estimated_seconds,
     unit_costs,
 )
@@ -23,6 +22,7 @@ from ctx2lora.placement.plans.planning import (
     DEFAULT_BATCH_SIZE,
     OURS,
     PlanOptions,
+    named_regime,
     plan_baseline,
     plan_with_effort,
 )
@@ -40,14 +40,14 @@ def report(
     gpus: int,
     *,
     slots: int | None = None,
-    nodes: int | None = None,
+    nodes: int = 1,
     groups: int = 1,
-    batch_size: int | None = None,
+    batch_size: int = DEFAULT_BATCH_SIZE,
     dispatch: str = "even",
     phase: str | None = None,
     current: Plan | None = None,
     max_moves: int | None = None,
-    objective: str | None = None,
+    objective: str = "load",
     time_model: TimeModel | None = None,
     test: Trace | None = None,
     measure: bool = False,
@@ -71,16 +71,15 @@ def report(
         current,
         max_moves,
         objective,
-        time_model,
+        named_regime(time_model, batch_size),
     )
     is_phase_given, phase = phase is not None, checked_phase(trace, phase)
-    batch_size = require_whole(
-        "batch_size", DEFAULT_BATCH_SIZE if batch_size is None else batch_size
-    )
+    batch_size = require_whole("batch_size", batch_size)
     parts = (trace, test) if test else split(trace, phase) or _by_runs(trace, phase, batch_size)
     known, unknown = parts or (trace, trace)
-    checked_phase(unknown, phase)
-    costs = unit_costs(checked_time_model(time_model, nodes), trace)
+    with prefixed("the trace to test on"):
+        checked_phase(unknown, phase)
+    costs = unit_costs(time_model, trace)
     drifted = drift(current, test or trace, phase, dispatch)
 
     progress = progress or (lambda _: None)
@@ -112,8 +111,9 @@ def report(
     ]
 
     progress("Timing small and large batches")
-    held_out, given_size = scoring_set.trace, options.batch_size and batch_size
-    steps, regimes = range_of_batches(held_out, ours.gpus, phase, is_phase_given, given_size)
+    held_out = scoring_set.trace
+    given_size = None if batch_size == DEFAULT_BATCH_SIZE else batch_size
+    batches = range_of_batches(held_out, ours.gpus, phase, is_phase_given, given_size)
     rivals = scoring_set._replace(plans={n: scoring_set.plans[n] for n in (present, eplb, PLAN)})
     meter, assumed = None, assumptions(costs, ours.gpus, ours.nodes)
     if measure:
@@ -121,15 +121,16 @@ def report(
 
         meter = Meter(rivals.plans, held_out, dispatch, costs, device, progress)
         assumed.insert(0, measured_note(meter.description))
-    by_step = by_batch_size(rivals, steps, dispatch, costs, meter=meter)
-    typical = {name: timed_batches(held_out, s.phase, s.size)[0] for name, s in regimes.items()}
+    by_step = by_batch_size(rivals, batches.steps, dispatch, costs, meter=meter)
+    typical = {
+        name: timed_batches(held_out, s.phase, s.size)[0] for name, s in batches.regimes.items()
+    }
 
     def regime_ms(trial: Plan) -> dict[str, float]:
         layout = layout_for(trial, held_out)
         return {
-            name: 1e3
-            * float(estimated_seconds(layout, batches, dispatch, trial.nodes, costs).sum())
-            for name, batches in typical.items()
+            name: 1e3 * float(estimated_seconds(layout, ids, dispatch, trial.nodes, costs).sum())
+            for name, ids in typical.items()
         }
 
     def score(trial: Plan) -> Score:
@@ -150,7 +151,7 @@ def report(
     counts = trace.counts(phase)
     found: dict[str, Any] = _plain(
         {
-            "verdict": decide(by_step, regimes, present, eplb, ours.gpus),
+            "verdict": decide(by_step, batches, present, eplb, ours.gpus, max_moves is not None),
             "range": by_step,
             "answer": {
                 "present": present,
@@ -173,7 +174,7 @@ def report(
                 "batch_size": batch_size if trace.top_k else None,
                 "dispatch": dispatch,
                 "phase": phase,
-                "objective": objective or "load",
+                "objective": objective,
                 "architecture": ours.export_info.architecture,
                 "time_model": " ".join(assumed),
                 "assumptions": assumed,

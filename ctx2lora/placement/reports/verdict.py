@@ -20,6 +20,7 @@ Row = Mapping[str, Any]
 class Range(NamedTuple):
     steps: list[Step]
     regimes: dict[str, Step]  # the step that stands for "decode", and the one for "prefill"
+    named: str | None  # the regime whose batch size the user gave
 
 
 def range_of_batches(
@@ -34,15 +35,17 @@ def range_of_batches(
         return "decode" if size <= LARGEST_DECODE * gpus else "prefill"
 
     def step(size: int) -> Step:
-        has_own = regime_of(size) in trace.phases and not is_phase_given and size != batch_size
+        has_own = regime_of(size) in trace.phases and not is_phase_given
         return Step(size, regime_of(size) if has_own else phase)
 
     sizes = [count * gpus for count in PER_GPU if count * gpus <= LARGEST_TIMED_SIZE]
     typical = {"decode": min(TYPICAL_DECODE * gpus, sizes[-1]), "prefill": sizes[-1]}
+    named = None
     if batch_size is not None:
-        typical["prefill" if phase == "prefill" else regime_of(batch_size)] = batch_size
+        named = "prefill" if is_phase_given and phase == "prefill" else regime_of(batch_size)
+        typical[named] = batch_size
     steps = [step(size) for size in sorted({*sizes, *typical.values()})]
-    return Range(steps, {regime: step(size) for regime, size in typical.items()})
+    return Range(steps, {regime: step(size) for regime, size in typical.items()}, named)
 
 
 def saved_share(row: Row, layout: str, against: str) -> float:
@@ -52,14 +55,15 @@ def saved_share(row: Row, layout: str, against: str) -> float:
 
 
 def decide(
-    rows: Sequence[Row], regimes: Mapping[str, Step], present: str, eplb: str, gpus: int
+    rows: Sequence[Row], batches: Range, present: str, eplb: str, gpus: int, limits_moves: bool
 ) -> dict[str, Any]:
     """EPLB needs no file and follows the load by itself, so our plan has to be clearly faster."""
     by_size = {row["batch_size"]: row for row in rows}
-    typical = {regime: by_size[step.size] for regime, step in regimes.items()}
+    typical = {regime: by_size[step.size] for regime, step in batches.regimes.items()}
     leads = [saved_share(row, PLAN, eplb) for row in typical.values()]
     best = PLAN if max(leads) >= WORTH_SAVING and min(leads) > -WORTH_SAVING else eplb
-    if best == present:  # experts that do not divide among the GPUs need EPLB anyway
+    # Experts that do not divide among the GPUs need EPLB anyway, and it takes no limit on moves.
+    if best == present or limits_moves:
         best = PLAN
     measured = [row for row in rows if row.get("measured")]
     compared = (
@@ -71,6 +75,7 @@ def decide(
     return {
         "layout": best,
         "eplb": eplb,
+        "named_regime": batches.named,
         "pays_from": first and first / gpus,
         "pays_until": last and last / gpus,
     } | {

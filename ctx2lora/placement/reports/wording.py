@@ -10,26 +10,47 @@ Found = Mapping[str, Any]
 
 
 def verdict(found: Found) -> str:
-    decided = found["verdict"]
+    decided, more_slots = found["verdict"], _slots_that_save_more(found)
     decode, prefill = (_change(found, regime) for regime in PHASES)
-    effect = f"{decode[0]} MoE time in decode{decode[1]} and {prefill[0]} in prefill{prefill[1]}"
+    subject = "our plan" if decided["layout"] == PLAN else "EPLB"
+    effect = f"{subject} takes {decode[0]} MoE time in decode{decode[1]}"
+    effect += f" and {prefill[0]} in prefill{prefill[1]}"
+    if needs_eplb := found["answer"]["present"] == decided["eplb"]:
+        effect += ", compared with EPLB"
+    if more_slots is not None:
+        changes = " and ".join(_in_words(_saved_by(found, more_slots, each)) for each in PHASES)
+        effect += f" (with --slots {more_slots['slots']}, an estimated {changes})"
     if decided["pays_from"] is None:
-        if slots := _slots_that_would_pay(found):
-            return (
-                f"Worth doing only with more spare slots: as it is, it takes {effect}, so ask "
-                f"again with --slots {slots}."
-            )
-        return f"Not worth doing at any batch size: it takes {effect}."
-    sizes = f"from {tokens(decided['pays_from'])}"
-    if decided["pays_until"] == decided["pays_from"]:
-        sizes = f"only at {tokens(decided['pays_from'])}"
-    elif decided["pays_until"] is not None:
-        sizes += f" to {tokens(decided['pays_until'])}"
-    unit = "token" if (decided["pays_until"] or decided["pays_from"]) == 1 else "tokens"
-    here = ", as measured here" if found["setup"]["measured_on"] else ""
-    return (
-        f"Worth doing {sizes} {unit} for each GPU{here}: it takes {effect}, and {_choice(decided)}."
-    )
+        if more_slots is not None:
+            return f"Worth doing only with more spare slots: {effect}."
+        if needs_eplb:
+            return f"Switch on EPLB, since the experts do not divide among the GPUs: {effect}."
+        return f"Not worth doing at any batch size: {effect}."
+    if _fails_at_the_named_size(decided):
+        return f"Not worth doing at your batch size, though it is {_sizes(found)}: {effect}."
+    return f"Worth doing {_sizes(found)}: {effect}{_choice(found)}."
+
+
+def _fails_at_the_named_size(decided: Found) -> bool:
+    named = decided["named_regime"]
+    return named is not None and decided[named]["time_saved_share"] < WORTH_SAVING
+
+
+def _sizes(found: Found) -> str:
+    first, last = found["verdict"]["pays_from"], found["verdict"]["pays_until"]
+    if last is None:
+        sizes = f"from {_with_unit(first)}"
+    else:
+        sizes = (
+            f"only at {_with_unit(first)}"
+            if first == last
+            else f"from {tokens(first)} to {_with_unit(last)}"
+        )
+    return f"{sizes} for each GPU" + (", as measured here" if found["setup"]["measured_on"] else "")
+
+
+def _with_unit(per_gpu: float) -> str:
+    return "1 token" if per_gpu == 1 else f"{tokens(per_gpu)} tokens"
 
 
 def tokens(per_gpu: float) -> str:
@@ -47,54 +68,69 @@ def source(row: Found, layers: int) -> str:
 
 def regimes(found: Found) -> str:
     decode, prefill = (
-        tokens(found["verdict"][each]["batch_size"] / found["setup"]["gpus"]) for each in PHASES
+        found["verdict"][each]["batch_size"] / found["setup"]["gpus"] for each in PHASES
     )
+    phases = {row["phase"] for row in found["range"]}
+    routing = f"the routing of {min(phases)}" if found["trace"]["top_k"] else "the same counts"
+    shared = f" Both have {routing}." if len(phases) == 1 else ""
     return (
-        f"Decode means {decode} tokens in a step for each GPU, and prefill {prefill}. Our plan is "
-        f"for {found['answer']['timed_batch_size']:,} on all GPUs together (--batch-size), and "
-        f"lowers the {found['setup']['objective']} (--objective)."
+        f"Decode means {_with_unit(decode)} in a step for each GPU, and prefill {tokens(prefill)}."
+        f"{shared} Our plan is for {found['answer']['timed_batch_size']:,} on all GPUs together "
+        f"(--batch-size), and lowers the {found['setup']['objective']} (--objective)."
     )
 
 
 def _change(found: Found, regime: str) -> tuple[str, str]:
     """The change of time in words, and a mark for an estimate among measured times."""
     figures = found["verdict"][regime]
-    saved, is_odd = (
-        figures["time_saved_share"],
-        found["setup"]["measured_on"] and not figures["is_measured"],
-    )
-    words = (
+    is_odd = found["setup"]["measured_on"] and not figures["is_measured"]
+    return _in_words(figures["time_saved_share"]), " (estimated)" if is_odd else ""
+
+
+def _in_words(saved: float) -> str:
+    return (
         "the same" if abs(saved) < 0.005 else f"{abs(saved):.0%} {'less' if saved > 0 else 'more'}"
     )
-    return words, " (estimated)" if is_odd else ""
 
 
-def _choice(decided: Found) -> str:
+def _choice(found: Found) -> str:
+    decided = found["verdict"]
     leads = {regime: decided[regime]["plan_over_eplb_share"] for regime in PHASES}
-    if decided["layout"] == PLAN:
-        regime = max(PHASES, key=leads.__getitem__)
-        if leads[regime] < WORTH_SAVING:
-            return "only there does our plan beat the engine's own EPLB"
-        return f"our plan beats the engine's own EPLB by {leads[regime]:.0%} in {regime}"
-    rank = "faster than" if min(leads.values()) <= -WORTH_SAVING else "as good as"
-    return f"the engine's own EPLB is {rank} our plan, so switch that on"
+    if decided["layout"] != PLAN:
+        rank = "slower" if min(leads.values()) <= -WORTH_SAVING else "no better"
+        return f", and our plan is {rank}, so switch on the engine's own EPLB"
+    if found["answer"]["present"] == decided["eplb"]:
+        return ""
+    regime = max(PHASES, key=leads.__getitem__)
+    if leads[regime] < WORTH_SAVING:
+        return ", which is no better than EPLB but keeps to --max-moves"
+    return f", and it beats the engine's own EPLB by {leads[regime]:.0%} in {regime}"
 
 
-def _slots_that_would_pay(found: Found) -> int | None:
-    by_size = {row["batch_size"]: row["time_ms"] for row in found["range"]}
-    for regime in PHASES:
-        now = by_size[found["verdict"][regime]["batch_size"]][found["answer"]["present"]]
-        best = found["spare_slots"][f"best_in_{regime}"]
-        is_faster = best[f"{regime}_ms"] <= now * (1 - WORTH_SAVING)
-        if is_faster and best["slots"] > found["setup"]["slots"]:
-            return int(best["slots"])
+def _saved_by(found: Found, trial: Found, regime: str, against: str | None = None) -> float:
+    size = found["verdict"][regime]["batch_size"]
+    times = next(row["time_ms"] for row in found["range"] if row["batch_size"] == size)
+    return float(1 - trial[f"{regime}_ms"] / times[against or found["answer"]["present"]])
+
+
+def _slots_that_save_more(found: Found) -> Found | None:
+    """A trial with more slots that is clearly faster in one regime, and not slower in the other."""
+    for trial in (found["spare_slots"][f"best_in_{regime}"] for regime in PHASES):
+        rivals = found["answer"]["present"], found["verdict"]["layout"]
+        gains = [min(_saved_by(found, trial, each, rival) for rival in rivals) for each in PHASES]
+        is_better = max(gains) >= WORTH_SAVING and min(gains) > -WORTH_SAVING
+        if is_better and trial["slots"] > found["setup"]["slots"]:
+            return dict(trial)
     return None
 
 
 def answers(found: Found) -> dict[str, str]:
     first, decided = {}, found["verdict"]
-    if decided["layout"] != PLAN and decided["pays_from"] is not None:
-        spare = found["setup"]["slots"] - found["trace"]["experts"]
+    pays = decided["pays_from"] is not None and not _fails_at_the_named_size(decided)
+    if (pays and decided["layout"] != PLAN) or found["answer"]["present"] == decided["eplb"]:
+        spare = (_slots_that_save_more(found) or found["setup"])["slots"] - found["trace"][
+            "experts"
+        ]
         first["How is EPLB switched on?"] = (
             f"Give vLLM --enable-eplb --eplb-config.num_redundant_experts {spare}, or SGLang "
             f"--enable-eplb --ep-num-redundant-experts {spare}."
@@ -102,13 +138,15 @@ def answers(found: Found) -> dict[str, str]:
     return first | {
         "How uneven is the load?": _imbalance(found),
         "Do spare slots pay?": _spare_slots(found),
-        "How much must move?": _moves(found),
+        "How much must move for our plan?": _moves(found),
         "Is the trace long enough?": _length(found),
         "Has the load drifted?": _drift(found),
     }
 
 
 def format_bytes(count: float) -> str:
+    if 0 < count < 1e6:
+        return "under 1 MB"
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
 
 
@@ -122,10 +160,12 @@ def _imbalance(found: Found) -> str:
     where = (
         f"In batches of {size:,} tokens, the" if (size := found["setup"]["batch_size"]) else "The"
     )
+    before = f"under the {present} layout, {eplb['imbalance']:.2f}x " * (
+        present != found["verdict"]["eplb"]
+    )
     text = (
-        f"{where} busiest GPU has {answer['present_imbalance']:.2f}x the mean load under the "
-        f"{present} layout, {eplb['imbalance']:.2f}x under EPLB and "
-        f"{answer['plan_imbalance']:.2f}x under our plan."
+        f"{where} busiest GPU has {answer['present_imbalance']:.2f}x the mean load {before}under "
+        f"EPLB and {answer['plan_imbalance']:.2f}x under our plan."
     )
     if answer["basis"] == "seen":
         text += (

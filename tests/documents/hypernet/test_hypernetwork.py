@@ -45,6 +45,7 @@ def hyper(tmp_path):
 
 @pytest.mark.parametrize("chunks", ["one", "three"])
 @pytest.mark.parametrize("case", ["per_layer", "two_modules", "early_exit"])
+@pytest.mark.real_data
 def test_it_matches_the_authors_code(case, chunks):
     folder = shared_file(f"doc-to-lora/{case}")
     expected, model = (

@@ -78,6 +78,7 @@ def test_steps_part_the_experts_that_rise_together():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "cut"), [(32, 0.6), (48, 0)])
+@pytest.mark.real_data
 def test_the_targets_on_two_real_workloads(gpus, cut):
     one, other = (Trace.load(shared_file(f"routing/deepseek-{n}k1k.json")) for n in (1, 8))
     ours, eplb = (

@@ -124,7 +124,7 @@ def test_on_granite_no_plan_for_a_named_batch_is_slower_than_the_engines_own(slo
     assert time_ms(slots=slots, objective="time") <= 1.01 * min(eplb, contiguous)
 
 
-@pytest.mark.parametrize("objective", [None, "time"])
+@pytest.mark.parametrize("objective", ["load", "time"])
 @pytest.mark.parametrize("hottest", [300, 5000])
 def test_a_layer_that_is_taken_from_eplb_has_no_repeats(objective, hottest):
     trace = Trace.from_counts([[hottest, 200, *range(30, 40)], [*range(30, 40), 90, hottest]])
@@ -133,9 +133,9 @@ def test_a_layer_that_is_taken_from_eplb_has_no_repeats(objective, hottest):
         assert not has_repeats(plan(trace, 4, slots=20, batch_size=size, objective=objective))
 
 
-def test_a_plan_that_names_no_regime_lowers_the_load_alone(train, tmp_path):
-    for_load = plan(train, 4, slots=16, objective="load", time_model=SLOW_LINKS)
-    assert np.array_equal(plan(train, 4, slots=16).layout, for_load.layout)
+def test_a_plan_is_made_again_as_it_was_made(train, tmp_path):
+    for_load = plan(train, 4, slots=16)
+    assert "time_model" not in for_load.origin.settings
     for made in for_load, plan(train, 4, slots=16, batch_size=8, time_model=SLOW_LINKS):
         made.save(tmp_path / "plan.json")
         assert np.array_equal(

@@ -96,6 +96,7 @@ def test_a_changed_file_is_valid_or_named(tmp_path_factory, file_format, at, new
     assert outcome
 
 
+@pytest.mark.real_data
 def test_nvidias_plan_is_written_back_as_it_was(tmp_path):
     path = shared_file("routing/deepseek-v4.ep32.tensorrt-llm.yaml")
     Plan.load(path, gpus=32).save(tmp_path / "a.yaml", "tensorrt-llm")

@@ -32,6 +32,7 @@ def test_the_targets_on_recorded_routing():
 
 
 @pytest.mark.parametrize("name", benchmark.EPLB_ON_COUNTS)
+@pytest.mark.real_data
 def test_the_targets_on_public_counts(name, tmp_path):
     targets = list(benchmark.on_given([shared_file(f"routing/{name}.counts.json")], tmp_path))
     assert all(target.measured < target.goal for target in targets)
@@ -64,9 +65,7 @@ def test_it_finds_the_best_of_all_layouts(train):
         return moment[np.ix_(half, half)].sum() + moment[np.ix_(rest, rest)].sum()
 
     best = min(map(cost, itertools.combinations(range(12), 6)))
-    assert cost(plan(train, 2, batch_size=8, objective="load").layout[0, :6]) == pytest.approx(
-        best, rel=1e-6
-    )
+    assert cost(plan(train, 2, batch_size=8).layout[0, :6]) == pytest.approx(best, rel=1e-6)
 
 
 @pytest.mark.parametrize("nodes", [None, 1, 2])

@@ -116,6 +116,7 @@ def test_less_load_is_not_called_a_saving_where_time_rises():
     assert min(few["answer"]["saved_share"], many["answer"]["saved_share"]) > 0.2
     assert few["answer"]["time_saved_share"] < 0 < many["answer"]["time_saved_share"]
     assert few["verdict"]["decode"]["batch_size"] == 16
+    assert wording.verdict(few).startswith("Not worth doing at your batch size, though it is from")
     assert "more MoE time in decode" in wording.verdict(few)
     assert 16 < 2 * few["verdict"]["pays_from"] <= 4096
 
@@ -124,9 +125,9 @@ def test_skewed_counts_on_a_cluster_are_worth_it_with_no_options():
     counts = np.random.default_rng(0).lognormal(5, 1, (2, 64))
     found = report(trace := Trace.from_counts(counts), 16)
     assert wording.verdict(found).startswith("Worth doing from ")
-    assert wording.verdict(found).endswith("EPLB is as good as our plan, so switch that on.")
+    assert wording.verdict(found).endswith("no better, so switch on the engine's own EPLB.")
     assert (found["setup"]["nodes"], "2 nodes of 8" in found["setup"]["time_model"]) == (1, True)
-    assert "one node" in report(trace, 16, nodes=1)["setup"]["time_model"]
+    assert "one node" in report(trace, 16, time_model=TimeModel(nodes=1))["setup"]["time_model"]
     size = found["verdict"]["prefill"]["batch_size"]
     before, after = (
         score(plan(trace, 16, method=method), trace, batch_size=size).time_ms
@@ -149,11 +150,11 @@ def test_a_no_holds_for_any_number_of_slots(counts, start):
         (
             [1, 1, 0.8],
             [0.9, 0.97, 0.6],
-            "from 4 tokens for each GPU: it takes 3% less MoE time in ",
+            "from 4 tokens for each GPU: our plan takes 3% less",
         ),
-        ([1, 1, 0.8], [0.9, 0.97, 0.6], "our plan beats the engine's own EPLB by 25% in prefill."),
-        ([1, 0.8, 0.8], [1, 0.9, 0.6], "EPLB is faster than our plan, so switch that on."),
-        ([0.9, 0.9, 1], [0.9, 0.88, 1], "from 1 to 2 tokens for each GPU: it takes 10% less"),
+        ([1, 1, 0.8], [0.9, 0.97, 0.6], "it beats the engine's own EPLB by 25% in prefill."),
+        ([1, 0.8, 0.8], [1, 0.9, 0.6], "our plan is slower, so switch on the engine's own EPLB."),
+        ([0.9, 0.9, 1], [0.9, 0.88, 1], "from 1 to 2 tokens for each GPU: EPLB takes 10% less"),
         ([0.9, 1, 1], [0.9, 1, 1], "only at 1 token for each GPU"),
     ],
 )
@@ -163,8 +164,27 @@ def test_the_verdict(eplb, ours, words):
         for size, theirs, own in zip((8, 16, 32), eplb, ours, strict=True)
     ]
     regimes = {"decode": Step(16, "decode"), "prefill": Step(32, "prefill")}
-    decided = verdict.decide(rows, regimes, "now", "eplb", 8)
-    assert words in wording.verdict({"verdict": decided, "setup": {"measured_on": None}})
+    decided = verdict.decide(rows, verdict.Range([], regimes, None), "now", "eplb", 8, False)
+    trial = {"slots": 8, "decode_ms": 1, "prefill_ms": 1}
+    found = {"verdict": decided, "range": rows, "answer": {"present": "now"}}
+    found["setup"] = {"measured_on": None, "slots": 8}
+    found["spare_slots"] = {"best_in_decode": trial, "best_in_prefill": trial}
+    assert words in wording.verdict(found)
+
+
+def test_the_verdict_names_spare_slots_a_limit_on_moves_and_a_cluster_that_needs_eplb():
+    trace = Trace.from_counts([[900, 800, *range(20, 34)]])
+    found = report(trace, 8)
+    slots = found["spare_slots"]["best_in_decode"]["slots"]
+    assert f"(with --slots {slots}, an estimated" in wording.verdict(found)
+    assert f"redundant_experts {slots - 16}," in wording.answers(found)["How is EPLB switched on?"]
+    assert wording.verdict(report(trace, 8, max_moves=2)).endswith("keeps to --max-moves.")
+    assert wording.verdict(report(Trace.from_counts([[5] * 5]), 2, slots=6)).startswith("Switch on")
+
+
+def test_a_named_batch_has_the_routing_of_its_regime(train):
+    plain, named = (report(train, 4, batch_size=size)["range"][-1] for size in (32, 8192))
+    assert (named["phase"], named["time_ms"]["eplb"]) == ("prefill", plain["time_ms"]["eplb"])
 
 
 def test_drift_is_measured_from_the_load_that_the_plan_was_made_for(tmp_path):

@@ -194,6 +194,7 @@ def test_tensorrt_statistics_are_summed_over_the_ranks_and_mapped_from_slots(tmp
         Trace.load(folder)
 
 
+@pytest.mark.real_data
 def test_the_published_route_csv():
     trace = Trace.load(shared_file("routing/qwen3-30b-a3b.route.csv"))
     assert (len(trace.layers), trace.experts, trace.top_k) == (48, 128, 6)
