@@ -19,7 +19,7 @@ AS_RELEASED = ["-O3", "-ffp-contract=fast"]
 # The compiler with its flags, and an emulator. `make release-check` runs the last two.
 TOOLCHAINS = {
     "gcc": (["g++", *SANITIZED], []),
-    "clang": (["clang++-16", *AS_RELEASED], []),
+    "clang": (["clang++-19", *AS_RELEASED], []),
     "aarch64": (["aarch64-linux-gnu-g++", "-static", *AS_RELEASED], ["qemu-aarch64"]),
 }
 TOOLCHAIN = os.environ.get("TOOLCHAIN", "gcc")
