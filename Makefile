@@ -17,7 +17,7 @@ PYTHON_SOURCES := $(shell find ctx2lora kernels benchmarks -name '*.py')
 # Packages are installed without bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-openvino test-llama-cpp test-gpu-code host-code emulate rehearse release-check test-real-data test-aarch64 test-clang test-installs real-model gpu-check lint format clean
+.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-openvino test-llama-cpp test-gpu-code host-code emulate rehearse release-check test-real-data test-aarch64 test-clang test-installs real-model gpu-check lint site format clean
 
 build: $(VENV)/.built
 
@@ -195,6 +195,11 @@ lint: build
 	cp -R ctx2lora kernels/ctx2lora_kernels $(TYPED) && cp -R benchmarks $(TYPED)/ctx2lora/bench
 	cd $(TYPED) && $(abspath $(BIN))/lint-imports --no-cache $(CURDIR)/pyproject.toml
 	$(BIN)/mypy $(TYPED)/ctx2lora $(TYPED)/ctx2lora_kernels scripts examples
+
+site: build
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs examples build/pages
+	$(BIN)/mkdocs build
 
 format: build
 	$(BIN)/ruff check --fix-only .

@@ -98,10 +98,11 @@ def run(sweep: Sweep, quantization: Quantization, settings: Settings) -> Report:
 def _shapes_and_trace(sweep: Sweep) -> tuple[dict[str, MoeShape], Trace | None]:
     shapes = parse_shapes(sweep.shapes, SHAPES)
     if sweep.model:
-        m = read_model(sweep.model)
-        if m.matrices != 3 or not (m.top_k and m.hidden and m.intermediate):
+        model = read_model(sweep.model)
+        size = model.expert_size
+        if size.matrices != 3 or not (model.top_k and size.weights):
             raise Ctx2LoraError(f"{sweep.model} states no sizes of gated experts; give --shape")
-        shape = MoeShape(m.experts, m.top_k, m.hidden, m.intermediate)
+        shape = MoeShape(model.experts, model.top_k, size.hidden, size.intermediate)
         shapes[shape_name(shape)] = shape
     if not sweep.traces:
         return shapes or {name: SHAPES[name] for name in DEFAULT_SHAPES}, None

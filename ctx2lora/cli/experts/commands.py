@@ -234,7 +234,7 @@ def score(
         name: asdict(each) | {"slots": plans[name].slots} for name, (each, _) in scored.items()
     }
     if as_json:
-        print_scores_as_json(scores, by_size, meter and meter.description)
+        print_scores_as_json(scores, by_size, meter.description if meter else None)
     else:
         print_scores(scores, scoring_set.basis)
         print_times(by_size, len(trace.layers))

@@ -37,7 +37,7 @@ class _CausalLoss:
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
         **options: Any,
-    ) -> Tensor:
+    ) -> Any:
         if trains_on_cpu_kernels(self.current, logits) and logits.shape[-1] == vocab_size:
             targets = shift_labels
             if targets is None:

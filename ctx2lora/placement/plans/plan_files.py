@@ -153,7 +153,7 @@ WRITERS: dict[str, Callable[[Writable], str | bytes]] = {
 
 def read_plan(path: Path) -> tuple[dict[str, Any], PlanOrigin | None, ExportInfo]:
     """Returns the arguments of `Plan` that the file states, and the plan's other records."""
-    if (data := leading_bytes(path)).startswith(b"PK"):
+    if (data := leading_bytes(path)).startswith(b"PK\x03\x04"):
         document = _parse_arrays(data, path)
     elif (text := decode_text(data, path)).lstrip().startswith("{"):
         document = parse_json(text, path)
@@ -173,7 +173,7 @@ def _parse_arrays(data: bytes, name: object) -> dict[str, Ints]:
     with (
         prefixed(str(name)),
         reported_as("not a valid .npz", *damage),
-        np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as arrays,
+        np.load(io.BytesIO(data), allow_pickle=False) as arrays,
     ):
         if sum(each.file_size for each in arrays.zip.infolist()) > MAX_UNPACKED_BYTES:
             raise Ctx2LoraError(f"it unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB")

@@ -193,7 +193,7 @@ def plan_baseline(
 def plan_again(made: Plan, trace: Trace) -> Plan:
     """The plan that the same settings give on another trace."""
     assert made.origin is not None
-    settings = {"objective": "load", "time_model": None} | made.origin.settings
+    settings: dict[str, Any] = {"objective": "load", "time_model": None, **made.origin.settings}
     try:
         if (before := settings["current"]) is not None:
             settings["current"] = plan_from_layout(np.array(before), trace, made.nodes)

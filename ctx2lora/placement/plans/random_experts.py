@@ -29,7 +29,9 @@ def random_stacks(count: int, size: ExpertSize, device: torch.device) -> ExpertS
         # Drawing rows from a sample is far quicker than drawing every value.
         rows = torch.randn(SAMPLE_ROWS, inputs, generator=generator) / inputs**0.5
         drawn = torch.randint(SAMPLE_ROWS, (count, outputs), generator=generator)
-        return rows.to(device, getattr(torch, str(size.dtype)))[drawn.to(device)]
+        dtype: torch.dtype = getattr(torch, str(size.dtype))
+        stacked: Tensor = rows.to(device, dtype)[drawn.to(device)]
+        return stacked
 
     up = stack((size.matrices - 1) * size.intermediate, size.hidden)
     return ExpertStacks(up, stack(size.hidden, size.intermediate))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ctx2lora.placement.reports.verdict import PLAN, WORTH_SAVING
+from ctx2lora.placement.reports.verdict import LARGEST_DECODE, PLAN, WORTH_SAVING
 from ctx2lora.placement.traces.records import PHASES
 
 Found = Mapping[str, Any]
@@ -61,9 +61,8 @@ def source(row: Found, layers: int) -> str:
     """Where a row's times come from."""
     if not (measured := row.get("measured")):
         return "estimated"
-    return "measured" + f" on {measured['layers']} of {layers} layers" * (
-        measured["layers"] < layers
-    )
+    count = measured["layers"]
+    return f"measured on {count} of {layers} layers" if count < layers else "measured"
 
 
 def regimes(found: Found) -> str:
@@ -72,7 +71,9 @@ def regimes(found: Found) -> str:
     )
     phases = {row["phase"] for row in found["range"]}
     routing = f"the routing of {min(phases)}" if found["trace"]["top_k"] else "the same counts"
-    shared = f" Both have {routing}." if len(phases) == 1 else ""
+    shared = f" Both have {routing}."
+    if len(phases) > 1:
+        shared = f" Above {LARGEST_DECODE}, steps have the routing of the prompts."
     return (
         f"Decode means {_with_unit(decode)} in a step for each GPU, and prefill {tokens(prefill)}."
         f"{shared} Our plan is for {found['answer']['timed_batch_size']:,} on all GPUs together "

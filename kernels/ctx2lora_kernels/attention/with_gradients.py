@@ -48,7 +48,8 @@ def gradients_reference(
 
 def _grouped(x: Tensor, key: Tensor) -> Tensor:
     """[rows, key heads, heads for each, tokens, width], in at least fp32."""
-    return x.unflatten(1, (key.shape[1], -1)).to(torch.promote_types(x.dtype, torch.float32))
+    grouped: Tensor = x.unflatten(1, (key.shape[1], -1))
+    return grouped.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _by_token(x: Tensor, like: Tensor) -> Tensor:
@@ -89,7 +90,8 @@ class AttentionWithGradients(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, mask)
         ctx.rule = is_causal, scale
-        return attention_op("cpp", query, key, value, mask, is_causal, scale)
+        out: Tensor = attention_op("cpp", query, key, value, mask, is_causal, scale)
+        return out
 
     @staticmethod
     @once_differentiable

@@ -59,7 +59,8 @@ class NormWithGradients(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.rule = offset, epsilon
-        return rms_norm_op("cpp", x, weight, offset, epsilon)
+        out: Tensor = rms_norm_op("cpp", x, weight, offset, epsilon)
+        return out
 
     @staticmethod
     @once_differentiable
@@ -73,7 +74,8 @@ class CrossEntropyWithGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
         ctx.save_for_backward(logits, targets)
-        return cross_entropy_op("cpp", logits, targets)
+        out: Tensor = cross_entropy_op("cpp", logits, targets)
+        return out
 
     @staticmethod
     @once_differentiable

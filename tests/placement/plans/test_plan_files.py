@@ -177,7 +177,7 @@ def test_vllms_file_is_read_back_and_its_damage_is_named(tmp_path):
     made.save(path, "vllm")
     loaded, whole = Plan.load(path), path.read_bytes()
     assert (loaded.layout.tolist(), loaded.layers, loaded.gpus) == (made.layout.tolist(), (1, 3), 2)
-    for cut in range(2, len(whole), 37):
+    for cut in range(4, len(whole), 37):
         path.write_bytes(whole[:cut])
         with pytest.raises(Ctx2LoraError, match=r"not a valid \.npz"):
             Plan.load(path)
