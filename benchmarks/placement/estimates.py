@@ -112,9 +112,9 @@ def _replay(rank: int, folder: Path, sizes: tuple[int, ...], rounds: int) -> lis
         for _ in range(rounds):
             replayed = replay(made, test, batch_size=size, batches=REPLAYED_BATCHES, device=CPU)
             seconds = replayed["slowest_expert_ms"] / 1e3
-            together.append(_measured(timer, [made], batches)[0] / seconds)
+            together.append(_measured(timer, [made], batches).item() / seconds)
             dist.barrier()
-            alone.append(_measured(timer, [made], batches)[0] / seconds if rank == 0 else 1)
+            alone.append(_measured(timer, [made], batches).item() / seconds if rank == 0 else 1)
             dist.barrier()
         name = f"--measure against a replay on {RANKS} ranks, {size} tokens"
         targets += [
