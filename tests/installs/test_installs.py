@@ -30,7 +30,7 @@ def wheel_from_the_sdist():
 
 def git_url_with_clang():
     compilers = {"CC": "clang-19", "CXX": "clang++-19", "CTX2LORA_BUILD_CUDA": "0"}
-    requirement = f"ctx2lora[serve] @ git+{ROOT.as_uri()}"
+    requirement = f"ctx2lora[serve] @ git+file://localhost{ROOT}"
     run("venv/bin/pip", "install", "--no-compile", requirement, **compilers)
 
 
