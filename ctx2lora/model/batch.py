@@ -20,7 +20,7 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.layout import TOKENS, UNKNOWN, RowLayout, RowsLost
 from ctx2lora.model.sites import Site
 from ctx2lora_kernels.core import Segments
-from ctx2lora_kernels.lora import LoraArgs, Trainable, empty_table, sort_rows
+from ctx2lora_kernels.lora import LoraArgs, Trainable, empty_table, is_in_backward_pass, sort_rows
 
 Index = tuple[Any, ...]
 TrainableAt = Callable[[int], Trainable | None]  # for a site's index
@@ -266,7 +266,7 @@ class CurrentBatch(threading.local):
 
     def refuse_lost_recomputation(self) -> None:
         """Without its call's batch, a layer that is computed again would give wrong gradients."""
-        if self in _training and torch._C._current_graph_task_id() != -1:
+        if self in _training and is_in_backward_pass():
             raise Ctx2LoraError(
                 "a layer runs again in the backward pass, where its adapters are not known; for "
                 "checkpointing, use the model's gradient_checkpointing_enable()"

@@ -56,13 +56,14 @@ def print_scores_as_json(
 
 def print_times(rows: Sequence[Row], layers: int, gpus: int | None = None) -> None:
     """With `gpus`, a batch's size is also given for each GPU."""
+    from ctx2lora.placement.reports.verdict import best_times
     from ctx2lora.placement.reports.wording import milliseconds, source, tokens
 
     def cells(row: Row) -> list[object]:
         kind = "of one label" if row["by_label"] else "drawn" if row["drawn"] else "mixed"
         kind += ", prefill" * (row["phase"] == "prefill")
         sizes = [row["batch_size"], *([tokens(row["batch_size"] / gpus)] if gpus else [])]
-        times = (row.get("measured") or row)["time_ms"]
+        times = best_times(row)
         figures = (
             f"{milliseconds(ms)} {row['imbalance'][name]:.2f}x" for name, ms in times.items()
         )

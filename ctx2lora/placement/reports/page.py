@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFo
 
 from ctx2lora.placement.plans.scoring import BASES
 from ctx2lora.placement.reports import wording
-from ctx2lora.placement.reports.verdict import PLAN, WORTH_SAVING, saved_share
+from ctx2lora.placement.reports.verdict import PLAN, WORTH_SAVING, best_times, saved_share
 
 WIDTH = 10.0
 OURS, OTHER, CHANCE = "#0b6e4f", "#b5541c", "#8a8f98"
@@ -52,6 +52,7 @@ def render(found: Mapping[str, Any]) -> str:
         "headline": wording.verdict(found),
         "regimes": wording.regimes(found),
         "answers": wording.answers(found),
+        "best_times": best_times,
         "saved_share": saved_share,
         "source": wording.source,
     }

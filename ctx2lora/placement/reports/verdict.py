@@ -48,9 +48,14 @@ def range_of_batches(
     return Range(steps, {regime: step(size) for regime, size in typical.items()}, named)
 
 
+def best_times(row: Row) -> Mapping[str, float]:
+    """Each layout's milliseconds: the measured ones if the row has them, or else the estimates."""
+    times: Mapping[str, float] = (row.get("measured") or row)["time_ms"]
+    return times
+
+
 def saved_share(row: Row, layout: str, against: str) -> float:
-    """By the measured times, if the row has them."""
-    times = (row.get("measured") or row)["time_ms"]
+    times = best_times(row)
     return float(1 - times[layout] / times[against])
 
 

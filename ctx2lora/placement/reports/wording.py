@@ -18,7 +18,8 @@ def verdict(found: Found) -> str:
     if needs_eplb := found["answer"]["present"] == decided["eplb"]:
         effect += ", compared with EPLB"
     if more_slots is not None:
-        changes = " and ".join(_in_words(_saved_by(found, more_slots, each)) for each in PHASES)
+        saved = (_saved_by(found, more_slots, each, found["answer"]["present"]) for each in PHASES)
+        changes = " and ".join(map(_in_words, saved))
         effect += f" (with --slots {more_slots['slots']}, an estimated {changes})"
     if decided["pays_from"] is None:
         if more_slots is not None:
@@ -108,10 +109,10 @@ def _choice(found: Found) -> str:
     return f", and it beats the engine's own EPLB by {leads[regime]:.0%} in {regime}"
 
 
-def _saved_by(found: Found, trial: Found, regime: str, against: str | None = None) -> float:
+def _saved_by(found: Found, trial: Found, regime: str, against: str) -> float:
     size = found["verdict"][regime]["batch_size"]
     times = next(row["time_ms"] for row in found["range"] if row["batch_size"] == size)
-    return float(1 - trial[f"{regime}_ms"] / times[against or found["answer"]["present"]])
+    return float(1 - trial[f"{regime}_ms"] / times[against])
 
 
 def _slots_that_save_more(found: Found) -> Found | None:

@@ -1,7 +1,7 @@
 """LoRA with an adapter for each row, on our pool or on an engine's stacks."""
 
 from ctx2lora_kernels.lora.arena import Arena, Block
-from ctx2lora_kernels.lora.backward import HOLD, is_last_backward_pass
+from ctx2lora_kernels.lora.backward import HOLD, is_in_backward_pass, is_last_backward_pass
 from ctx2lora_kernels.lora.batched import (
     adapt_with_gradients,
     add_op,

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ctx2lora_kernels.core.backends import Backend
+from ctx2lora_kernels.layers.elementwise import widened
 from ctx2lora_kernels.lora.entries import Entry
 from ctx2lora_kernels.lora.factor_gradients import factor_gradients_op
 from ctx2lora_kernels.lora.row_table import LoraArgs
@@ -61,9 +62,9 @@ class Differentiable(torch.autograd.Function):
         if lora is not None:
             if needs_vectors[0]:
                 before_gain = run(x, weight, bias, _without(lora, _GAIN, _BIAS), backend)
-                grad_gains = _sums_by_slot(_widened(grad) * before_gain, lora)
+                grad_gains = _sums_by_slot(widened(grad) * before_gain, lora)
             if needs_vectors[1]:
-                grad_biases = _sums_by_slot(_widened(grad), lora)
+                grad_biases = _sums_by_slot(widened(grad), lora)
             if _may_have_gains(lora):
                 grad = run(x, None, grad, _without(lora, _RANK, _BIAS), backend)
         inputs, outputs = x.flatten(0, -2), grad.flatten(0, -2)
@@ -102,10 +103,13 @@ def kept_adapters(ctx: Any, saved_factors: Tensor | None) -> LoraArgs | None:
     return lora
 
 
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_last_backward_pass() -> bool:
     """Whether this thread is in a backward pass that does not retain its graph."""
-    is_in_backward = torch._C._current_graph_task_id() != -1
-    return is_in_backward and not torch._C._autograd._get_current_graph_task_keep_graph()
+    return is_in_backward_pass() and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def transposed(lora: LoraArgs | None) -> LoraArgs | None:
@@ -138,10 +142,6 @@ def _may_have_gains(lora: LoraArgs) -> bool:
     if torch.compiler.is_compiling() or not lora.table.is_cpu:
         return True
     return bool((lora.table[:, lora.site, _GAIN] >= 0).any())
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _sums_by_slot(values: Tensor, lora: LoraArgs) -> Tensor:
