@@ -75,7 +75,7 @@ def against_the_kernels() -> Iterator[Target]:
     plans += [plan(train, GPUS, slots=40), plan(train, GPUS, slots=64, method="eplb")]
     timer, signs = ShareTimer(EXPERT, FITTED_EXPERTS, len(test.layers), CPU), []
     for size in ESTIMATED_SIZES:
-        batches = timed_batches(test, "decode", size)[0][: max(min(256 // size, 8), 1)]
+        batches = timed_batches(test, "decode", size)[: max(min(256 // size, 8), 1)]
         costs = unit_costs(own_time_model(timer), test)
         parts = [estimated_parts(made.by_gpu, batches, "even", 1, costs) for made in plans]
         estimated = np.array([each[0].mean(1).sum() for each in parts])

@@ -32,7 +32,7 @@ def run(paths: Sequence[Path]) -> Iterator[Target]:
 def _compared(
     label: str, train: Trace, test: Trace, gpus: int, slots: int, size: int
 ) -> Iterator[Target]:
-    batches, costs = timed_batches(test, "decode", size, PLANNED_TOKENS)[0], unit_costs(None, test)
+    batches, costs = timed_batches(test, "decode", size, PLANNED_TOKENS), unit_costs(None, test)
     plans = {
         "default": plan(train, gpus, slots=slots, batch_size=size),
         "time": plan(train, gpus, slots=slots, batch_size=size, objective="time"),

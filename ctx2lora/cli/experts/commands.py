@@ -191,7 +191,7 @@ def score(
 ) -> None:
     """Compare plans on a trace."""
     from ctx2lora.placement import Plan
-    from ctx2lora.placement.cost.assumptions import assumptions, measured_note
+    from ctx2lora.placement.cost.assumptions import assumptions
     from ctx2lora.placement.cost.time_model import unit_costs
     from ctx2lora.placement.plans import planning, scoring
     from ctx2lora.placement.traces.trace import checked_phase
@@ -227,7 +227,7 @@ def score(
             from ctx2lora.placement.plans.measuring import Meter
 
             meter = Meter(scoring_set.plans, scoring_set.trace, dispatch, costs, device, show)
-            assumed.insert(0, measured_note(meter.description))
+            assumed.insert(0, meter.note)
         steps = scoring.usual_steps(chosen, batch_size)
         by_size = scoring.by_batch_size(scoring_set, steps, dispatch, costs, by_label, meter)
     scores = {

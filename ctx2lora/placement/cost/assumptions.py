@@ -33,10 +33,3 @@ def assumptions(costs: Costs, gpus: int, plan_nodes: int) -> list[str]:
         f"An exchange is taken to start in {model.latency:g} µs (--latency). It sends "
         f"{model.link_bandwidth:g} GB/s within a node{network}.",
     ]
-
-
-def measured_note(device: str) -> str:
-    return (
-        f"For a measured time, the experts ran on our kernels on this device: {device}. "
-        "It holds for a cluster of such devices, and only its exchanges are estimated."
-    )

@@ -1,7 +1,6 @@
 """Makes batches of tokens from a trace, which holds whole requests."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -37,14 +36,27 @@ def cut_batches(trace: Trace, phase: str, size: int, by_label: bool) -> Ints:
     return batches
 
 
-def timed_batches(
-    trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKENS
+def cut_or_draw_batches(
+    trace: Trace, phase: str, size: int, by_label: bool, tokens: int = TIMED_TOKENS
 ) -> tuple[Ints, bool]:
-    """Batches with about so many tokens in all, and whether they had to be drawn."""
+    """Returns batches, and whether they had to be drawn.
+
+    Drawn batches mix the labels, so with `by_label` a trace that cannot be cut is refused.
+    """
+    if trace.top_k is None and by_label:
+        raise TooFewTokens("counts have no tokens to cut into batches of one label")
     if trace.top_k is not None:
-        with suppress(TooFewTokens):
-            return thinned(cut_batches(trace, phase, size, by_label=False), tokens), False
+        try:
+            return cut_batches(trace, phase, size, by_label), False
+        except TooFewTokens:
+            if by_label:
+                raise
     return drawn_batches(trace, phase, size, tokens), True
+
+
+def timed_batches(trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKENS) -> Ints:
+    """Mixed batches with about so many tokens in all."""
+    return thinned(cut_or_draw_batches(trace, phase, size, False, tokens)[0], tokens)
 
 
 def drawn_batches(trace: Trace, phase: str, size: int, tokens: int = TIMED_TOKENS) -> Ints:

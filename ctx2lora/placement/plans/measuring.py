@@ -137,6 +137,11 @@ class Meter:
         target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._timer = ShareTimer(costs.expert, width, len(trace.layers), target)
         self.description = self._timer.description
+        self.note = (
+            "For a measured time, the experts ran on our kernels on this device: "
+            f"{self.description}. It holds for a cluster of such devices, and only its exchanges "
+            "are estimated."
+        )
 
     def run(
         self, sizes: Sequence[tuple[Ints, Mapping[str, Floats]]]

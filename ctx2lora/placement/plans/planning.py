@@ -140,7 +140,7 @@ def plan_with_effort(trace: Trace, gpus: int, options: PlanOptions, effort: floa
             layout = renumbered(layout, before, trace.experts, cluster.nodes) if fits else layout
         if time_model is not None:
             size, costs = min(batch_size, LARGEST_TIMED_SIZE), unit_costs(time_model, trace)
-            batches, _ = timed_batches(trace, phase, size, PLANNED_TOKENS)
+            batches = timed_batches(trace, phase, size, PLANNED_TOKENS)
             tokens = sum(len(piece.values) for piece in trace.sample[phase])
             trust = tokens / (tokens + trace.experts) if trace.top_k else 1
             search = TimeSearch(demand, batches, trust, costs, cluster, before, max_moves, effort)

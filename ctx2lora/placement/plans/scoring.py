@@ -1,7 +1,6 @@
 """Scoring plans, on requests that they were not made from."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,8 +10,7 @@ from ctx2lora.errors import prefixed, require_choice, require_whole
 from ctx2lora.placement.cost.batches import (
     LARGEST_TIMED_SIZE,
     TooFewTokens,
-    cut_batches,
-    drawn_batches,
+    cut_or_draw_batches,
     thinned,
     timed_batches,
 )
@@ -141,14 +139,9 @@ def scores(
     ids = None
     if trace.top_k is None:
         steps = np.stack([piece.values for piece in trace.sample[phase]], 1, dtype=float)
-        timed = drawn_batches(trace, phase, batch_size)
+        timed = timed_batches(trace, phase, batch_size)
     else:
-        try:
-            ids = cut_batches(trace, phase, batch_size, by_label)
-        except TooFewTokens:
-            if by_label:
-                raise
-            ids = drawn_batches(trace, phase, batch_size)
+        ids, _ = cut_or_draw_batches(trace, phase, batch_size, by_label)
         timed = thinned(ids)
     counts = steps if ids is None else _CountsByLayer(ids, trace.experts)
     clusters = {(plan.gpus, plan.slots) for plan in plans.values()}
@@ -190,7 +183,7 @@ def spare_slots_cost(made: Plan, trace: Trace) -> float:
     if "time_model" not in settings or made.slots == made.experts or made.experts % made.gpus:
         return 0
     size, dispatch = min(settings["batch_size"], LARGEST_TIMED_SIZE), settings["dispatch"]
-    batches, _ = timed_batches(trace, settings["phase"], size)
+    batches = timed_batches(trace, settings["phase"], size)
     costs = unit_costs(TimeModel(**settings["time_model"]), trace)
     ours, plain = (
         estimated_seconds(layout, batches, dispatch, made.nodes, costs).sum()
@@ -214,13 +207,12 @@ def by_batch_size(
     """Each plan's imbalance and time. Mixed batches that the trace cannot fill are drawn."""
     trace, rows, to_measure = scoring_set.trace, [], []
     for size, phase in steps:
-        ids = None
-        with suppress(TooFewTokens):
-            ids = None if trace.top_k is None else cut_batches(trace, phase, size, by_label)
-        row: dict[str, Any] = {"batch_size": size, "by_label": by_label, "drawn": ids is None}
-        if ids is None and by_label:
+        try:
+            ids, is_drawn = cut_or_draw_batches(trace, phase, size, by_label)
+        except TooFewTokens:
             continue
-        timed = thinned(ids := drawn_batches(trace, phase, size) if ids is None else ids)
+        row: dict[str, Any] = {"batch_size": size, "by_label": by_label, "drawn": is_drawn}
+        timed = thinned(ids)
         ids = timed if dispatch == "lp" else ids  # each takes a linear program in each layer
         counts, imbalance, parts = _CountsByLayer(ids, trace.experts), {}, {}
         for name, plan in scoring_set.plans.items():

@@ -10,7 +10,7 @@ import numpy as np
 
 from ctx2lora.errors import prefixed, require_whole
 from ctx2lora.io.writing import write_text
-from ctx2lora.placement.cost.assumptions import assumptions, measured_note
+from ctx2lora.placement.cost.assumptions import assumptions
 from ctx2lora.placement.cost.batches import timed_batches
 from ctx2lora.placement.cost.time_model import (
     TimeModel,
@@ -120,10 +120,10 @@ def report(
         from ctx2lora.placement.plans.measuring import Meter
 
         meter = Meter(rivals.plans, held_out, dispatch, costs, device, progress)
-        assumed.insert(0, measured_note(meter.description))
+        assumed.insert(0, meter.note)
     by_step = by_batch_size(rivals, batches.steps, dispatch, costs, meter=meter)
     typical = {
-        name: timed_batches(held_out, s.phase, s.size)[0] for name, s in batches.regimes.items()
+        name: timed_batches(held_out, s.phase, s.size) for name, s in batches.regimes.items()
     }
 
     def regime_ms(trial: Plan) -> dict[str, float]:

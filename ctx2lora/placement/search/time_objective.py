@@ -6,6 +6,7 @@ expert is then one more to read, and parting experts that fire together sends a 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -61,7 +62,7 @@ class TimeSearch:
 
     def no_slower_than_eplb(self, for_load: Ints) -> Ints:
         """If `for_load` is slower on the whole, its slower layers are replaced."""
-        allowed = self.seconds(self._eplb()) * (1 + CHANCE)
+        allowed = self.seconds(self._eplb) * (1 + CHANCE)
         if self.seconds(for_load).sum() <= allowed.sum():
             return for_load
         options = self._our_layouts(for_load) + self._standard_layouts(for_load)
@@ -79,6 +80,7 @@ class TimeSearch:
         cluster = self.cluster
         return estimated_seconds(layout, self.batches, cluster.dispatch, cluster.nodes, self.costs)
 
+    @cached_property
     def _eplb(self) -> Ints:
         gpus, num_physical, nodes, groups, _ = self.cluster
         if self.cluster.reach < gpus:
@@ -89,7 +91,7 @@ class TimeSearch:
         """Where one of them is no valid plan, `for_load` stands in."""
         load, gpus = self.demand.mean, self.cluster.gpus
         layouts = [] if self.before is None else [self.before]
-        layouts.append(_without_repeats(self._eplb(), load, self.cluster.reach))
+        layouts.append(_without_repeats(self._eplb, load, self.cluster.reach))
         if load.shape[1] % gpus == 0:
             layouts.append(
                 _filled_with_the_coldest(contiguous(load, gpus), load, for_load.shape[2])

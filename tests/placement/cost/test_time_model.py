@@ -9,7 +9,7 @@ from traces import has_repeats, records, write_archive
 from ctx2lora import Ctx2LoraError
 from ctx2lora.bench.placement.quality import granite_trace
 from ctx2lora.placement import Plan, TimeModel, Trace, plan, score
-from ctx2lora.placement.cost.batches import cut_batches, timed_batches
+from ctx2lora.placement.cost.batches import cut_batches, cut_or_draw_batches
 from ctx2lora.placement.cost.time_model import unit_costs
 from ctx2lora.placement.plans.plan import moves_between
 from ctx2lora.placement.plans.planning import plan_again
@@ -53,7 +53,7 @@ def test_the_estimate_alone_takes_the_nodes_from_the_gpus():
 
 def test_a_batch_larger_than_the_trace_is_drawn_from_its_tokens(test):
     tokens = cut_batches(test, "decode", 1, False)[:, 0]
-    drawn, is_drawn = timed_batches(test, "decode", 10 * len(tokens))
+    drawn, is_drawn = cut_or_draw_batches(test, "decode", 10 * len(tokens), False)
     assert (is_drawn, drawn.shape[1]) == (True, 10 * len(tokens))
     assert {each.tobytes() for each in drawn[0]} <= {each.tobytes() for each in tokens}
     made = plan(test, 4, method="contiguous")
