@@ -71,6 +71,10 @@ class Batch(ABC):
         """The number of rows, if `x` is a single row that stands for all of them. Otherwise 0."""
         return 0
 
+    def for_recomputation(self) -> "Batch":
+        """A batch that will answer in the backward pass as this one does now."""
+        return self
+
 
 class AdaptedBatch(Batch):
     """`ids[row]` indexes the pinned adapters, or is -1. `generate` makes `copies` of each row.
@@ -264,13 +268,21 @@ class CurrentBatch(threading.local):
         """Says for all threads whether the model's calls may train adapters."""
         (_training.add if is_expected else _training.discard)(self)
 
-    def refuse_lost_recomputation(self) -> None:
-        """Without its call's batch, a layer that is computed again would give wrong gradients."""
+    def for_layer(self) -> Batch | None:
+        """The batch, as each layer that adapters can change must get it.
+
+        A layer that is computed again without its call's batch would give wrong gradients.
+        """
+        batch = self.batch
+        is_untrained = torch.is_grad_enabled() and (batch is None or not batch.is_training)
+        if not is_untrained or torch.compiler.is_compiling():
+            return batch
         if self in _training and is_in_backward_pass():
             raise Ctx2LoraError(
                 "a layer runs again in the backward pass, where its adapters are not known; for "
                 "checkpointing, use the model's gradient_checkpointing_enable()"
             )
+        return batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CurrentBatch, ()  # a copy of a patched model is in no call

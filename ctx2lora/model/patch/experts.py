@@ -92,7 +92,7 @@ class ExpertsForward:
         return bool(self._module.config._experts_implementation == IMPLEMENTATION)
 
     def lora_for(self, x: Tensor) -> LoraArgs | None:
-        batch = self._current.batch
+        batch = self._current.for_layer()
         return None if batch is None else batch.lora_for(self._sites, x)
 
     def trainable(self) -> list[Trainable | None] | None:

@@ -45,10 +45,7 @@ class LinearForward(ForwardOverride):
         super().__init__(module)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        batch = self._current.batch
-        is_untrained = torch.is_grad_enabled() and (batch is None or not batch.is_training)
-        if is_untrained and not torch.compiler.is_compiling():
-            self._current.refuse_lost_recomputation()
+        batch = self._current.for_layer()
         if batch is None:
             outs = fused([self], input, None)
             return outs[0] if outs else self.original(input, *args, **kwargs)

@@ -6,6 +6,7 @@ model runs once for each adapter that changes it, and each row keeps the result 
 run.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -154,6 +155,9 @@ class _Pass(Relay):
             return self.whole
         self.has_run_towers = True
         return self._alone
+
+    def for_recomputation(self) -> Batch:
+        return copy.copy(self)  # this one will have reached the text model by then
 
 
 def _with_rows(ours: Arguments, theirs: Arguments, is_theirs: Tensor) -> Arguments:

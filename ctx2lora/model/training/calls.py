@@ -9,10 +9,15 @@ from torch import nn
 
 from ctx2lora.adapters.pool import AdapterPool, Lease, Pinned
 from ctx2lora.errors import Ctx2LoraError
-from ctx2lora.model.batch import TrainableAt
+from ctx2lora.model.batch import Batch, TrainableAt
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.training.parameters import TrainableAdapter
-from ctx2lora_kernels.lora import HOLD, Trainable, is_last_backward_pass, trainable_site
+from ctx2lora_kernels.lora import (
+    HOLD,
+    Trainable,
+    is_last_backward_pass,
+    trainable_site,
+)
 
 _CHECKPOINT = "_gradient_checkpointing_func"  # transformers and diffusers both call it so
 
@@ -66,13 +71,19 @@ class _WithBatch:
         if batch is None or not batch.is_training:
             return self.checkpoint(block, *args, **kwargs)
 
+        later: Batch | None = batch.for_recomputation()
+        has_run = False
+
         def run(*args: Any, **kwargs: Any) -> Any:
-            nonlocal batch
+            nonlocal later, has_run
             if patch.is_removed:
                 raise Ctx2LoraError("the model was unpatched before the backward pass")
-            with patch.current.set(batch):
+            if not has_run:  # the call's own batch is still the thread's
+                has_run = True
+                return block(*args, **kwargs)
+            with patch.current.set(later):
                 if is_last_backward_pass():  # a loss that is kept must not keep the adapters
-                    batch = None
+                    later = None
                 return block(*args, **kwargs)
 
         return self.checkpoint(run, *args, **kwargs)

@@ -122,12 +122,15 @@ def test_the_models_own_loss_on_padded_rows(architecture, options, tmp_path):
             model(ids, labels=torch.full_like(ids, bad), adapter_names=["a"] * 3)
 
 
-def test_a_tower_trains_each_rows_adapter_on_its_own_images(tmp_path):
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_tower_trains_each_rows_adapter_on_its_own_images(checkpointing, tmp_path):
     make, names = partial(multimodal_model, "llava"), "ab"
     model, inputs = MultiLoraModel(make()), multimodal_inputs("llava", [2, 1])
     for seed, name in enumerate(names):
         save_adapter(make(), tmp_path / name, seed, **ATTENTION)
         model.load_adapter(tmp_path / name, name, is_trainable=True)
+    if checkpointing:
+        model.train().model.gradient_checkpointing_enable()
     loss_of(model(**inputs, adapter_names=[*names]).logits, [0, 1]).backward()
     for row, images in enumerate([slice(0, 2), slice(2, 3)]):
         own = {
@@ -192,8 +195,11 @@ def test_checkpointing_with_two_calls_in_one_backward(
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-def test_a_checkpoint_that_cannot_be_followed_is_refused(use_reentrant, tmp_path):
-    case = Case(tmp_path, "llama", {})
+@pytest.mark.parametrize(("architecture", "recipe"), [("llama", {}), ("mixtral", EXPERTS)])
+def test_a_checkpoint_that_cannot_be_followed_is_refused(
+    architecture, recipe, use_reentrant, tmp_path
+):
+    case = Case(tmp_path, architecture, recipe)
     mlp = case.model.model.model.layers[1].mlp
     mlp.forward = partial(checkpoint, mlp.forward, use_reentrant=use_reentrant)
     with pytest.raises(Ctx2LoraError, match="gradient_checkpointing_enable"):
