@@ -21,19 +21,25 @@ from ctx2lora_kernels.layers import NormWithGradients, rms_norm_op, rms_norm_ref
 def fuse_rms_norm(module: nn.Module, current: CurrentBatch) -> ForwardOverride | None:
     if not type(module).__name__.endswith("RMSNorm") or module._modules:
         return None
-    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    name = "variance_epsilon" if hasattr(module, "variance_epsilon") else "eps"
+    epsilon = getattr(module, name, None)
     if not isinstance(epsilon, float) or not runs_forward(module):
         return None
     offset = _weight_offset(module, epsilon)
-    return None if offset is None else FusedNorm(module, offset, epsilon, current)
+    return None if offset is None else FusedNorm(module, offset, name, current)
 
 
 class FusedNorm(ForwardOverride):
     def __init__(
-        self, module: nn.Module, offset: float, epsilon: float, current: CurrentBatch
+        self, module: nn.Module, offset: float, epsilon_name: str, current: CurrentBatch
     ) -> None:
-        self.offset, self.epsilon, self._current = offset, epsilon, current
+        self.offset, self._epsilon_name, self._current = offset, epsilon_name, current
         super().__init__(module)
+
+    @property
+    def epsilon(self) -> float:
+        """It is read for each call, since the user may change it after patching."""
+        return float(getattr(self.module, self._epsilon_name))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # A compiler does better with the original, which it can fuse with its neighbours.

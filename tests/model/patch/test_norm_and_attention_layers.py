@@ -106,3 +106,11 @@ def test_the_last_unpatch_restores_the_attention_of_transformers(monkeypatch):
     assert ALL_ATTENTION_FUNCTIONS["sdpa"].__module__.startswith("ctx2lora.")
     ctx2lora.unpatch(second)
     assert ALL_ATTENTION_FUNCTIONS["sdpa"].__module__.startswith("transformers.")
+
+
+@torch.no_grad()
+def test_a_norm_follows_a_change_of_its_epsilon():
+    model, plain, ids = tiny_model("llama"), tiny_model("llama"), torch.tensor([[5, 6, 7]])
+    ctx2lora.patch(model)
+    model.model.norm.variance_epsilon = plain.model.norm.variance_epsilon = 10.0
+    torch.testing.assert_close(model(ids).logits, plain(ids).logits, rtol=1e-4, atol=1e-4)
