@@ -44,7 +44,7 @@ def cut_or_draw_batches(
     Drawn batches mix the labels, so with `by_label` a trace that cannot be cut is refused.
     """
     if trace.top_k is None and by_label:
-        raise TooFewTokens("counts have no tokens to cut into batches of one label")
+        raise TooFewTokens("a trace of counts has no requests, so it cannot be scored by label")
     if trace.top_k is not None:
         try:
             return cut_batches(trace, phase, size, by_label), False

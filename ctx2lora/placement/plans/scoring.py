@@ -136,13 +136,10 @@ def scores(
     require_choice("dispatch", dispatch, DISPATCHES)
     batch_size = require_whole("batch_size", batch_size)
     plans, trace, phase, basis = scoring_set
-    ids = None
-    if trace.top_k is None:
+    batches, _ = cut_or_draw_batches(trace, phase, batch_size, by_label)
+    timed, ids = thinned(batches), None if trace.top_k is None else batches
+    if ids is None:  # the recorded steps give the imbalance, and the drawn batches only the time
         steps = np.stack([piece.values for piece in trace.sample[phase]], 1, dtype=float)
-        timed = timed_batches(trace, phase, batch_size)
-    else:
-        ids, _ = cut_or_draw_batches(trace, phase, batch_size, by_label)
-        timed = thinned(ids)
     counts = steps if ids is None else _CountsByLayer(ids, trace.experts)
     clusters = {(plan.gpus, plan.slots) for plan in plans.values()}
     work = np.stack([layer.sum(1) for layer in counts])

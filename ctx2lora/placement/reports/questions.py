@@ -93,11 +93,11 @@ class Questions:
         made, dispatch, answer = self.plan, self.options.dispatch, {}
         architecture, spare = made.export_info.architecture, made.slots - made.experts
         for engine in ENGINES:
-            path, warning = ENGINES[engine].file, ignoring(engine, architecture)
-            if spare and not warning:
-                warning = other_dispatch(engine, dispatch, made.nodes, architecture)
-            flags = loading_flags(engine, made.gpus, spare, dispatch, path)
-            answer[engine] = {"flags": flags, "warning": ENGINES[engine].limit or warning}
+            warnings = [ENGINES[engine].limit or ignoring(engine, architecture)]
+            if spare and not ignoring(engine, architecture):
+                warnings.append(other_dispatch(engine, dispatch, made.nodes, architecture))
+            flags = loading_flags(engine, made.gpus, spare, dispatch, ENGINES[engine].file)
+            answer[engine] = {"flags": flags, "warning": " ".join(filter(None, warnings)) or None}
         return answer
 
 

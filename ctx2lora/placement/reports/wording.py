@@ -20,7 +20,7 @@ def verdict(found: Found) -> str:
     if more_slots is not None:
         saved = (_saved_by(found, more_slots, each, found["answer"]["present"]) for each in PHASES)
         changes = " and ".join(map(_in_words, saved))
-        effect += f" (with --slots {more_slots['slots']}, an estimated {changes})"
+        effect += f" (our plan with --slots {more_slots['slots']}: an estimated {changes})"
     if decided["pays_from"] is None:
         if more_slots is not None:
             return f"Worth doing only with more spare slots: {effect}."

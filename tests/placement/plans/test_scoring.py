@@ -71,6 +71,9 @@ def test_batches_hold_one_step_of_each_request_or_one_label(tmp_path):
     assert sorted(prompts) == sorted([[*s.values()] for s in r["prefill_steps"]] for r in requests)
     with pytest.raises(Ctx2LoraError, match="30 decode tokens are too few"):
         score(plan(trace, 2, method="contiguous"), trace, batch_size=31, by_label=True)
+    counts = Trace.from_counts(trace.counts())
+    with pytest.raises(Ctx2LoraError, match="cannot be scored by label"):
+        score(plan(counts, 2), counts, by_label=True)
 
 
 def test_requests_that_a_plan_has_seen_are_left_out(train, test, tmp_path):

@@ -176,7 +176,7 @@ def test_the_verdict_names_spare_slots_a_limit_on_moves_and_a_cluster_that_needs
     trace = Trace.from_counts([[900, 800, *range(20, 34)]])
     found = report(trace, 8)
     slots = found["spare_slots"]["best_in_decode"]["slots"]
-    assert f"(with --slots {slots}, an estimated" in wording.verdict(found)
+    assert f"(our plan with --slots {slots}: an estimated" in wording.verdict(found)
     assert f"redundant_experts {slots - 16}," in wording.answers(found)["How is EPLB switched on?"]
     assert wording.verdict(report(trace, 8, max_moves=2)).endswith("keeps to --max-moves.")
     assert wording.verdict(report(Trace.from_counts([[5] * 5]), 2, slots=6)).startswith("Switch on")
