@@ -1,8 +1,8 @@
 """A training step of many adapters in one batch, against PEFT on one adapter after another."""
 
-import resource
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
@@ -13,7 +13,7 @@ from torch import Tensor
 from ctx2lora.bench import OURS
 from ctx2lora.bench.harness.comparison import Settings, require_accuracy
 from ctx2lora.bench.harness.processes import in_new_process
-from ctx2lora.bench.harness.report import Report, dtype_name
+from ctx2lora.bench.harness.report import Report
 from ctx2lora.bench.harness.samplers import Sampler, timed
 from ctx2lora.bench.harness.targets import Target
 from ctx2lora.bench.harness.timing import compare
@@ -56,26 +56,26 @@ def run(name: str, settings: Settings, show: Callable[[str], object]) -> Report:
 def _timings(name: str, workload: Workload, settings: Settings) -> Any:
     ids = real_text(name, workload.adapters * workload.rows, workload.tokens).to(settings.device)
     model = MultiLoraModel(load_model(name, dtype=settings.dtype).to(settings.device))
-    variant, peft_step = _fastest_peft(name, ids.split(workload.rows), settings)
+    peft_step = _fastest_peft(name, ids.split(workload.rows), settings)
     steps = {
-        OURS: {"": _our_step(model, ids, workload.adapters)},
-        ONE_ADAPTER: {"": _our_step(model, ids, 1)},
-        "PEFT": {variant: peft_step},
+        OURS: _our_step(model, ids, workload.adapters),
+        ONE_ADAPTER: _our_step(model, ids, 1),
+        "PEFT": peft_step,
     }
 
     def sampler(step: Callable[[], float]) -> Sampler:
         return lambda: {"step": timed(step, settings.device)}
 
     # New adapters change nothing yet, so each peer's first loss must be the model's own.
-    first = {peer: step() for peer, each in steps.items() for step in each.values()}
+    first = {peer: step() for peer, step in steps.items()}
     require_accuracy("the first loss", {OURS: abs(first[OURS] / first["PEFT"] - 1)}, 0.03)
-    peers = {peer: {v: sampler(step) for v, step in each.items()} for peer, each in steps.items()}
+    peers = {peer: {"": sampler(step)} for peer, step in steps.items()}
     return compare(peers, settings.rounds, screen=False)["step"]
 
 
 def _fastest_peft(
     name: str, batches: tuple[Tensor, ...], settings: Settings
-) -> tuple[str, Callable[[], float]]:
+) -> Callable[[], float]:
     """Whole steps take long, so the dtypes are compared on one adapter's batch."""
     seconds = {}
     for dtype in settings.peer_dtypes:
@@ -83,15 +83,13 @@ def _fastest_peft(
             step = _peft_step(name, dtype, adapter_dtype != dtype, batches[:1])
             seconds[dtype, adapter_dtype] = min(timed(step, settings.device) for _ in range(3))
     dtype, adapter_dtype = min(seconds, key=seconds.__getitem__)
-    variant = f"{dtype_name(dtype)} with adapters in {dtype_name(adapter_dtype)}"
-    return variant, _peft_step(name, dtype, adapter_dtype != dtype, batches)
+    return _peft_step(name, dtype, adapter_dtype != dtype, batches)
 
 
 def _speeds(name: str, label: str, workload: Workload, settings: Settings) -> Iterator[Target]:
     timings = _timings(name, workload, settings)
     yield timings[OURS].time(f"{label}: ms a step")
-    variant = timings["PEFT"].variant
-    yield timings["PEFT"].over_ours(f"{label}: PEFT ({variant}) over ours", workload.goal)
+    yield timings["PEFT"].over_ours(f"{label}: PEFT over ours", workload.goal)
     limit = 1.15 if workload is WORKLOADS[0] else None
     yield timings[ONE_ADAPTER].ours_over_this(f"{label}: over one adapter", limit, True)
 
@@ -154,4 +152,6 @@ def _peak_bytes(
     parameters = sum(each.numel() for each in model.adapter_parameters(model.adapters[0]))
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device), parameters
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, parameters
+    # A new process's `ru_maxrss` would start at its parent's peak.
+    kibibytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return 1024 * int(kibibytes), parameters

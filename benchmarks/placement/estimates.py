@@ -85,8 +85,10 @@ def against_the_kernels() -> Iterator[Target]:
         for pair in map(list, combinations(range(len(plans)), 2)):
             if measured[pair].max() >= measured[pair].min() * (1 + CLEAR_DIFFERENCE):
                 signs.append(estimated[pair].argmax() == measured[pair].argmax())
-    name = f"share of right signs, of {len(signs)} pairs of layouts that differ by 5%"
-    yield Target(name, float(np.mean(signs or [True])), 1)
+    yield Target("pairs of layouts that differ by 5%", len(signs))
+    yield Target(
+        "share of those whose faster one the estimate names", float(np.mean(signs or [True])), 1
+    )
 
 
 def against_a_replay(folder: Path) -> Iterator[Target]:

@@ -56,9 +56,8 @@ def held_out() -> Iterator[Target]:
                 score(p, test, batch_size=size, by_label=by_label).imbalance for p in plans
             )
             gaps.append(abs(eplb - deepseeks))
-            name = f"{gpus} GPUs, {num_physical} slots, {kind}"
-            name += f": excess removed, {eplb:.4f} to {ours:.4f}"
-            yield Target(name, 1 - (ours - 1) / (min(eplb, deepseeks) - 1), goal)
+            name = f"Granite, {kind}, {gpus} GPUs, {num_physical} slots"
+            yield from _imbalances(name, ours, min(eplb, deepseeks), goal)
     yield Target("our EPLB against DeepSeek's, Granite", max(gaps), REPRODUCED_WITHIN, True)
 
 
@@ -68,7 +67,7 @@ def from_steps() -> Iterator[Target]:
         for each in map(granite_trace, ("train", "test"))
     )
     for gpus, num_physical in list(EPLB_ON_GRANITE)[-2:]:
-        yield _removed(
+        yield from _removed(
             "Granite's counts with steps", [(train, test)], gpus, num_physical, STEPS_GOAL
         )
 
@@ -95,19 +94,22 @@ def _removed(
     num_physical: int,
     goal: float | None = None,
     dispatch: str = "even",
-) -> Target:
-    """The share of EPLB's excess load that our plan removes.
-
-    Both are made from the first trace of each pair, and scored on the second.
-    """
+) -> Iterator[Target]:
+    """Our plan and EPLB's are made from the first trace of each pair, and scored on the second."""
 
     def imbalance(method: str, train: Trace, test: Trace) -> float:
         made = plan(train, gpus, slots=num_physical, method=method, dispatch=dispatch)
         return score(made, test, dispatch=dispatch, held_out=False).imbalance
 
     ours, eplb = (fmean(imbalance(each, *pair) for pair in pairs) for each in METHODS)
-    name = f"{name}, {gpus} GPUs, {num_physical} slots: excess removed, {eplb:.4f} to {ours:.4f}"
-    return Target(name, (eplb - ours) / max(eplb - 1, 1e-9), goal)
+    return _imbalances(f"{name}, {gpus} GPUs, {num_physical} slots", ours, eplb, goal)
+
+
+def _imbalances(name: str, ours: float, eplb: float, goal: float | None) -> Iterator[Target]:
+    """The two imbalances, and the share of EPLB's excess load that our plan removes."""
+    yield Target(f"{name}: EPLB's imbalance", eplb)
+    yield Target(f"{name}: our imbalance", ours, better="lower")
+    yield Target(f"{name}: excess removed", (eplb - ours) / max(eplb - 1, 1e-9), goal)
 
 
 def _as_steps(batches: Ints, experts: int) -> Trace:
@@ -135,9 +137,10 @@ def _on_workloads(name: str, first: Ints, second: Ints) -> Iterator[Target]:
     goals: dict[tuple[int, int], Any] = {(8, experts + 8 + -experts % 8): (None, None)}
     for cluster, (with_lp, as_steps) in (WORKLOAD_GOALS if experts == 256 else goals).items():
         pairs = [(one, other), (other, one)]
-        yield _removed(f"{name}, each on the other, even split", pairs, *cluster, 0)
-        yield _removed(f"{name}, each on the other, best split", pairs, *cluster, with_lp, "lp")
-        yield _removed(f"{name}, as two steps, in sample", [(both, both)], *cluster, as_steps)
+        crossed = f"{name}, each on the other"
+        yield from _removed(f"{crossed}, even split", pairs, *cluster, 0)
+        yield from _removed(f"{crossed}, best split", pairs, *cluster, with_lp, "lp")
+        yield from _removed(f"{name}, as two steps, in sample", [(both, both)], *cluster, as_steps)
 
 
 def _on_halves(name: str, trace: Trace, folder: Path) -> Iterator[Target]:
@@ -150,4 +153,6 @@ def _on_halves(name: str, trace: Trace, folder: Path) -> Iterator[Target]:
     test = _as_steps(ids[half : 2 * half].reshape(-1, 32, *ids.shape[1:]), trace.experts)
     for gpus, spare in (8, 0), (16, 16):
         num_physical = trace.experts + spare + -trace.experts % gpus
-        yield _removed(f"{name}, one half on the other", [(train, test)], gpus, num_physical, 0)
+        yield from _removed(
+            f"{name}, one half on the other", [(train, test)], gpus, num_physical, 0
+        )

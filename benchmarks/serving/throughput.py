@@ -148,7 +148,7 @@ def _throughput(
     timings = compare(peers, rounds, screen=False)["all"]
     rates = [1e3 * CLIENTS * OUTPUT_TOKENS / each for each in timings[OURS].samples]
     yield Target.median("tokens a second", rates, better="higher")
-    yield timings["PEFT"].over_ours(f"over PEFT's mixed batch ({best})", 6)
+    yield timings["PEFT"].over_ours("over PEFT's mixed batch", 6)
     yield timings["static"].over_ours("over our static batch", 0.8)
     yield timings["engine"].over_ours("over the engine's", 0.9)
 

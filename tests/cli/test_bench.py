@@ -321,7 +321,7 @@ def test_bench_placement(cli, monkeypatch, tmp_path):
     figures = figures_of(cli("bench", "placement", *counts, "--json"))
     assert 0 < figures["part of the 288 slots that it changes"] < 0.5
     assert figures["our EPLB against DeepSeek's, Granite"] < quality.REPRODUCED_WITHIN
-    assert sum("a and b" in name for name in figures) == 3
+    assert sum("a and b" in name for name in figures) == 9
     assert sum("worst error" in name or "against a replay" in name for name in figures) == 4
     assert sum("a on b" in name and "--objective time" in name for name in figures) == 2
     assert sum("from 1,000 steps" in name for name in figures) == 4
