@@ -187,6 +187,9 @@ class MultiLoraModel(nn.Module):
 
         The arguments are `torch.compile`'s; mode="reduce-overhead" replays CUDA graphs. Which rows
         use which adapters never causes a recompilation, and sizes that vary soon turn symbolic.
+
+        On a GPU the kernels suit the highest rank that is loaded when the model compiles. Higher
+        ranks are right but slower.
         """
         given = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend, "mode": mode}
         self._compiled = CompiledModel(self.model, given | {"options": options})
@@ -197,6 +200,11 @@ class MultiLoraModel(nn.Module):
 
         One name or mixture serves any call. A list needs a name for each row of every forward pass.
         Blocks nest, and keep their frozen adapters even if those are deleted or replaced meanwhile.
+        An `Engine` takes only the block's names, and looks them up anew.
+
+        Methods other than `forward`, `generate`, `get_*_features`, `embed`, `encode` and `decode`
+        have no probe, so LoRA on a weight that is used without a call goes unnoticed there. A model
+        that was compiled with `torch.compile` runs eagerly inside a block.
         """
         is_by_row = not isinstance(adapter_names, str | Mapping | None)
         names: Any = adapter_names if is_by_row else [adapter_names]
@@ -281,7 +289,7 @@ class MultiLoraModel(nn.Module):
         trainables = self.runtime.trainables_in(slots)
         with self.runtime.pool.pin(list(slots)) as pinned:
             ids = [-1 if name is None else slots[name] for name in names]
-            yield Held(pinned, names, ids, trainables)
+            yield Held(pinned, names, ids, list(slots), trainables)
 
     def _adapters_of_call(
         self, names: AdapterNames, rows: int | None
@@ -298,7 +306,7 @@ class MultiLoraModel(nn.Module):
         trainables = held.trainables
         if not trainables or not torch.is_grad_enabled():
             return []
-        names = list(dict.fromkeys(filter(None, held.names)))
+        names = held.by_slot
         for mixture in (name for name in names if isinstance(name, Mixture)):
             if trained := single_names([mixture]) & trainables.keys():
                 raise Ctx2LoraError(

@@ -1,6 +1,9 @@
 """Kernels for `--peer`, in plain PyTorch. Copy one, and put yours in its place.
 
 ctx2lora bench lora --peer examples/peers.py:lora
+
+Ids are int64, `topk_weights` is float32, and `block_table` and `seq_lens` are int32. Every B has
+its scale folded in.
 """
 
 from collections.abc import Callable

@@ -374,13 +374,15 @@ def tune_and_time(checker: Checker, card: dict[str, Any], table: Path) -> None:
     calls = {stage: Call("time", [stage, str(table)]) for stage in TIMED_STAGES}
     calls["dense step without the table"] = Call("time", [TIMED_STAGES[0]])
     for stage, call in calls.items():
-        if card["GiB"] < LLAMA_GIB and call.arguments[0] in LLAMA_STAGES:
-            checker.end(stage, "skipped", reason=f"it needs {LLAMA_GIB} GiB")
-            continue
-        time_stage(checker, stage, call, TIMING_SECONDS)
+        time_stage(checker, card, stage, call, TIMING_SECONDS)
 
 
-def time_stage(checker: Checker, stage: str, call: Call, seconds: float) -> None:
+def time_stage(
+    checker: Checker, card: dict[str, Any], stage: str, call: Call, seconds: float
+) -> None:
+    if card["GiB"] < LLAMA_GIB and call.arguments[0] in LLAMA_STAGES:
+        checker.end(stage, "skipped", reason=f"it needs {LLAMA_GIB} GiB")
+        return
     checker.grant(seconds)
     checker.stage(stage, [call])
     for each in checker.results(stage):
@@ -464,7 +466,7 @@ def main() -> int:
         card = prepare(checker)
         if card and options.only:
             for stage in options.only:
-                time_stage(checker, stage, Call("time", [stage, str(table)]), SECONDS)
+                time_stage(checker, card, stage, Call("time", [stage, str(table)]), SECONDS)
         elif card:
             compile_and_check(checker, card, is_rehearsal)
             tune_and_time(checker, card, table)

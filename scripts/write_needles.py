@@ -1,4 +1,18 @@
-"""Write the training and test sets of the demonstration hypernetwork."""
+r"""Writes the training and test sets of the demonstration hypernetwork.
+
+These commands made `ctx2lora/demo_hypernetwork`, in 8 minutes on 2 cores, and test it:
+
+    python scripts/write_needles.py needles
+    ctx2lora doc train HuggingFaceTB/SmolLM2-135M-Instruct needles/train.jsonl -o checkpoint \
+        --loss cross-entropy --last-layers 2 --rank 4 --exit-layer 2 --width 96 \
+        --projection-width 256 --blocks 2 --heads 3 --head-size 32 --chunk-tokens 64 --scale-b 1 \
+        --steps 1800 --learning-rate 2.5e-4 --warmup 50
+    ctx2lora doc eval checkpoint needles/test.jsonl --max-new-tokens 8
+
+The loss stays near chance for a few hundred steps and then falls. A higher rate lengthens that
+wait. The test documents are new, but have the same 128 words. On 200 of them with 1, 4 and 8
+chunks each, the checkpoint recalls every word, and another document's adapter at most 1.5%.
+"""
 
 import argparse
 import json

@@ -31,7 +31,7 @@ from ctx2lora.documents.distill.self_study import step_batches
 from ctx2lora.documents.evaluation import CONDITIONS, ask, recall, rouge_l
 from ctx2lora.documents.hypernet.hypernetwork import loaded
 from ctx2lora.documents.recipe import Distillation
-from ctx2lora.documents.student import Answer, Student
+from ctx2lora.documents.student import Answer
 from ctx2lora.engine.engine import Engine
 from ctx2lora.io.prompts import BASE_NAME, Prompt
 from ctx2lora.wrapper import MultiLoraModel
@@ -126,7 +126,7 @@ def _against_peft(model: Any, text: str, rounds: int) -> Target:
     settings, tokenizer = Distillation(), load_tokenizer(model.name_or_path)
     distiller = Distiller(model.requires_grad_(False), tokenizer, None, settings, str)
     lessons = distiller.lessons("", split_into_sections(text, tokenizer, model.config)[:1])
-    student = Student(model, model.config.get_text_config().num_hidden_layers // 2)
+    student = distiller.student
     student.with_states(lessons.general[:1])
     start = time.perf_counter()
     student.with_states([*lessons.questions, *lessons.recitals])

@@ -124,9 +124,11 @@ def _bytes_needed(case: LoraCase) -> int:
 
 
 def _work(p: LoraProblem) -> tuple[float, float, float]:
+    """The bytes that a forward pass moves, and the FLOPs of its base and of its adapters."""
     (outputs, inputs), tokens = p.weights[0].shape, p.x.shape[:2].numel()
     factors = statistics.mean(p.case.ranks) * (inputs + outputs)
-    size = p.weights[0].nbytes + p.pool.factors.nbytes + tokens * (inputs + outputs) * p.x.itemsize
+    values = factors * len(p.adapters) + tokens * (inputs + outputs)
+    size = p.weights[0].nbytes + values * p.x.itemsize
     return size, 2 * tokens * inputs * outputs, 2 * tokens * factors
 
 
@@ -162,8 +164,10 @@ def measure(
     arguments = partial(lora_peers.user_arguments, p, delta_only, copies(size))
     checks = partial(lora_peers.user_checks, p, delta_only, expected)
     comparison.add_user_peers(arguments, max(limit, quantization.tolerance(0)), checks)
-    activations = tokens * (inputs + outputs * (2 if delta_only else 1)) * dtype.itemsize
-    return comparison.result(parameters, size + activations, 2 * tokens * (base + factors))
+    moved, base_flops, adapter_flops = _work(p)
+    if delta_only:  # it reads the output in place of the weight
+        moved += tokens * outputs * dtype.itemsize - p.weights[0].nbytes
+    return comparison.result(parameters, moved, adapter_flops + (0 if delta_only else base_flops))
 
 
 def _accuracy_targets(widest: LoraCase, device: torch.device) -> Iterator[Target]:

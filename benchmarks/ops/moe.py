@@ -147,10 +147,7 @@ class MoeLayer:
             self._ours = self._copies(clone(p.up), clone(p.down), clone)
 
     def measure(
-        self,
-        tokens: int,
-        named: dict[str, Batches],
-        adapter_sizes: Sequence[tuple[int, int]] = ((0, 0),),
+        self, tokens: int, named: dict[str, Batches], adapter_sizes: Sequence[tuple[int, int]]
     ) -> Iterator[Result]:
         def sizes(op: str, **others: str) -> Parameters:
             return {"op": op, "shape": self.name, "tokens": tokens, **others}

@@ -31,7 +31,7 @@ class Scheduler:
     def __init__(self, num_blocks: int, batch_size: int, batch_tokens: int) -> None:
         self._use(CacheLayout([PagedGroup(num_blocks)]))  # until `restart` says otherwise
         self.stats = SchedulerStats()
-        self.batch_size, self.batch_tokens = batch_size, max(batch_tokens, batch_size)
+        self.batch_size, self.batch_tokens = batch_size, batch_tokens
         self.running: list[Request] = []  # the oldest first
         self.waiting: deque[Request] = deque()
 

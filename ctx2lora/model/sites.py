@@ -22,9 +22,9 @@ class Site:
     shape: tuple[int, ...]  # [out, in] or [experts, out, in]
 
     def __post_init__(self) -> None:
+        self.is_in_tower = False  # a network for images or sound, of which a row may have several
         # An expert gets only some of the tokens. In a probe those may be all, so the probe cannot
         # be trusted here.
-        self.is_in_tower = False  # a network for images or sound, of which a row may have several
         self.may_see_rows = _IN_NUMBERED_EXPERT.search(self.path) is None
 
     @property

@@ -31,6 +31,7 @@ class Held(NamedTuple):
     pinned: Pinned
     names: list[Name | None]
     ids: list[int]
+    by_slot: list[Name]
     trainables: dict[str, TrainableAdapter]  # those among the names, alone or in mixtures
 
 
@@ -66,10 +67,10 @@ class UsingBlock(Receiver):
     def for_rows(self, rows: int | None) -> Held:
         """The adapters of a call. `rows` is None if its arguments do not show their number."""
         self._check_task()
-        pinned, names, ids, trainables = self._held
+        names, ids = self._held.names, self._held.ids
         if not self._is_by_row:
             count = 1 if rows is None else rows
-            return Held(pinned, names * count, ids * count, trainables)
+            return self._held._replace(names=names * count, ids=ids * count)
         if rows is None:
             raise Ctx2LoraError(
                 "`using` was given a list, but this call has no tensor of [rows, ...], "
@@ -124,11 +125,10 @@ def brought_up_to_date(held: Held, runtime: LoraRuntime) -> Iterator[Held]:
             raise Ctx2LoraError(
                 f"the trainable adapter {name!r} was deleted or replaced inside a `using` block"
             )
-    by_slot = list(dict.fromkeys(filter(None, held.names)))
-    changing = [name for name in by_slot if single_names([name]) & held.trainables.keys()]
+    changing = [name for name in held.by_slot if single_names([name]) & held.trainables.keys()]
     runtime.follow_weights(changing)
     with runtime.pool.pin(changing) as pinned:
-        residents = dict(zip(by_slot, held.pinned.residents, strict=True))
+        residents = dict(zip(held.by_slot, held.pinned.residents, strict=True))
         residents |= zip(changing, pinned.residents, strict=True)
         yield held._replace(pinned=runtime.pool.view(list(residents.values())))
 

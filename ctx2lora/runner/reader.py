@@ -111,7 +111,7 @@ class Reader:
         self._ops.append(op)
         return op.out
 
-    def add(self, x: View, y: View | Tensor | float) -> View:
+    def add(self, x: View, y: View) -> View:
         return self.emit(ops.Add(x, y))
 
     def multiply(self, x: View, y: View | Tensor | float) -> View:

@@ -47,7 +47,10 @@ def has_harmful_ties(merges: Collection[Merge], scores: Mapping[str, float]) -> 
 
 
 class LeftmostFirst:
-    """A pre-tokenizer for `tokenizers` that leaves pieces of one token, or of one character."""
+    """A pre-tokenizer for `tokenizers` that leaves pieces of one token, or of one character.
+
+    It runs in Python, which is about ten times slower than the library's merges.
+    """
 
     def __init__(self, scores: Mapping[str, float]) -> None:
         self._scores = scores

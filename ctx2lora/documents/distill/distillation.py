@@ -26,7 +26,9 @@ from ctx2lora.io.locations import lasting_name
 from ctx2lora.io.tables import checked_text
 
 SECTION_TOKENS = 320
-SECTIONS_AT_ONCE = 64  # how many have examples in memory; a longer document trains alone
+# So many have examples in memory, of about 30 MB each at a width of 1,000. A longer document trains
+# alone.
+SECTIONS_AT_ONCE = 64
 # A CPU is no faster with more in one pass, which takes more memory.
 ADAPTERS_A_CPU_PASS = 4
 # An answer that began with thoughts would be cut off before its fact.
@@ -52,6 +54,8 @@ def distill(
 
     `model` and `teacher`, which writes the questions, are loaded models or names. `questions` and
     `steps` are for each section of a text. `batch_size` adapters train at once.
+
+    The model is patched and otherwise left as it was. Do not train it meanwhile.
     """
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         raise Ctx2LoraError("texts must be a list; for one text, pass [text]")
@@ -99,12 +103,12 @@ class Distiller:
         # We adapt only the upper half of the layers. It learns as much in the same time, since the
         # lower half then runs only once for each example.
         first_layer = len(Stack(model).blocks) // 2
-        self._student = Student(model, first_layer)
+        self.student = Student(model, first_layer)
         self.scales = target_scales(model, first_layer)
         self._text_files = _template_without_thoughts(tokenizer)
         teacher = Teacher(model, tokenizer, Recipe.top_k, **NO_THOUGHTS)
         asker = teacher if writer is None else Teacher(writer, _required_tokenizer(writer), 0)
-        self._study, self._status = SelfStudy(self._student, teacher, asker), ""
+        self._study, self._status = SelfStudy(self.student, teacher, asker), ""
 
     def run(
         self, documents: Iterable[tuple[str, Sequence[str]]], count: int, batch_size: int
@@ -171,7 +175,7 @@ class Distiller:
         for start in range(0, len(learners), size):
             some = learners[start : start + size]
             batches = [next(each.batches) for each in some]
-            means = self._student.losses([each.weights() for each in some], batches)
+            means = self.student.losses([each.weights() for each in some], batches)
             totals = torch.stack(list(map(_by_token, means, batches)))
             totals.sum().backward()
             losses += totals.tolist()

@@ -12,10 +12,7 @@ from ctx2lora.model.sites import Site
 from ctx2lora_kernels.lora import LoraWeights
 
 # transformers 4 had a Linear for each expert and projection.
-PER_EXPERT_PATH = re.compile(
-    r"(?P<experts>.+)\.(?P<number>\d+)\.(?P<name>w[123]|(gate|up|down)_proj)"
-)
-_ROLES = {
+EXPERT_ROLES = {
     "w1": "gate",
     "w3": "up",
     "w2": "down",
@@ -23,6 +20,9 @@ _ROLES = {
     "up_proj": "up",
     "down_proj": "down",
 }
+PER_EXPERT_PATH = re.compile(
+    rf"(?P<experts>.+)\.(?P<number>\d+)\.(?P<name>{'|'.join(EXPERT_ROLES)})"
+)
 
 
 class Shard(NamedTuple):
@@ -34,7 +34,7 @@ class Shard(NamedTuple):
 
 def find_shard(match: re.Match[str], sites: dict[str, Site]) -> tuple[Site, Shard] | None:
     """The stack and the rows that a per-expert path means. `sites` are by parameter name."""
-    role, expert = _ROLES[match["name"]], int(match["number"])
+    role, expert = EXPERT_ROLES[match["name"]], int(match["number"])
     site = sites.get(f"{role}_proj") or (sites.get("gate_up_proj") if role != "down" else None)
     if site is None or expert >= site.shape[0]:
         return None
@@ -51,6 +51,9 @@ def stack_shards(site: Site, shards: dict[Shard, LoraWeights]) -> LoraWeights:
     """Stacks per-expert factors, with zeros for what is absent.
 
     Gate and up each keep their ranks, so B is block-diagonal.
+
+    The result follows the plain LoRA formula even where PEFT's conversion does not: with rsLoRA,
+    with rank patterns, or with only one of gate and up.
     """
     experts, outputs, inputs = site.shape
     ranks = [

@@ -86,10 +86,13 @@ class EntryPoint(Method):
                 vars(model)[self.name] = self.replaced
 
 
+def networks(model: nn.Module) -> list[nn.Module]:
+    """The model and the transformers models in it, such as CLIP's `vision_model`."""
+    return [each for each in model.modules() if each is model or isinstance(each, PreTrainedModel)]
+
+
 def entry_methods(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Those of the model and of the networks in it, such as CLIP's `vision_model`."""
-    networks = [model, *(each for each in model.modules() if isinstance(each, PreTrainedModel))]
-    for network in dict.fromkeys(networks):
+    for network in networks(model):
         for name in filter(_COMPUTING.fullmatch, dir(type(network))):
             if inspect.isfunction(inspect.getattr_static(type(network), name)):
                 yield network, name

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from ctx2lora.errors import Ctx2LoraError
+from ctx2lora.model.patch.entry_points import networks
 from ctx2lora.model.patch.watch import OptionalHook
 
 STRAY_NAMES = (
@@ -31,13 +31,13 @@ def keyword_takers(model: nn.Module) -> Iterator[nn.Module]:
     `forward` itself and methods such as `get_image_features` run no hook of their own module, but
     they hand their keywords on to its parts, or to the first layer in a list of them.
     """
-    networks = [model, *(each for each in model.modules() if isinstance(each, PreTrainedModel))]
+    found = networks(model)
     parts = (
         part[0] if isinstance(part, nn.ModuleList) and len(part) else part
-        for network in networks
+        for network in found
         for part in network.children()
     )
-    for module in dict.fromkeys([*networks, *parts]):
+    for module in dict.fromkeys([*found, *parts]):
         parameters = inspect.signature(type(module).forward).parameters.values()
         if any(each.kind is each.VAR_KEYWORD for each in parameters):
             yield module

@@ -11,6 +11,7 @@ from ctx2lora.adapters.config import LoraConfig
 from ctx2lora.adapters.in_memory import config_fields
 from ctx2lora.adapters.keys import KEY_PREFIX, MAGNITUDE, A, B
 from ctx2lora.errors import Ctx2LoraError, brief
+from ctx2lora.model.bind.expert_factors import EXPERT_ROLES
 from ctx2lora.model.bind.folding import dora_terms
 from ctx2lora.model.sites import Site, float_dtype, weight_shape
 from ctx2lora.model.training.parameters import check_trainable
@@ -18,7 +19,6 @@ from ctx2lora_kernels.lora import MAX_RANK, LoraWeights
 
 # The first release of PEFT that stores the factors of square experts the way round that we do.
 _EXPERTS_VERSION = "0.19.1"
-_EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
 def new_adapter(model: Any, sites: list[Site], given_config: Any, seed: int) -> Adapter:
@@ -81,7 +81,7 @@ def _targeted_layers(
             raise Ctx2LoraError(f"{path}: LoRA on this {type(module).__name__} cannot train")
     if isinstance(targets, list) and any(len(site.shape) == 3 for site in sites):
         names = {path.rpartition(".")[2] for path in found}
-        if unmatched := _EXPERT_LAYERS.intersection(targets) - names:
+        if unmatched := (EXPERT_ROLES.keys() & targets) - names:
             raise Ctx2LoraError(
                 f"the experts have no module {min(unmatched)}; name their stacks in "
                 'target_parameters, as ["experts.gate_up_proj", "experts.down_proj"]'

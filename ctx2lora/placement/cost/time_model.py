@@ -51,7 +51,7 @@ class TimeModel:
     hidden: int | None = None
     intermediate: int | None = None
     dtype: str | None = None
-    nodes: int | None = None  # for the estimate alone
+    nodes: int | None = None  # for the estimate alone; 1 puts more than 8 GPUs on one node
     memory_bandwidth: float | None = None
     tflops: float | None = None
     link_bandwidth: float | None = None

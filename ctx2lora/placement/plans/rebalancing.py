@@ -62,7 +62,11 @@ def rebalance(
     gpus: int,
     in_force: Ints | None = None,
 ) -> Ints:
-    """Plans from counts of [steps, layers, experts], with few moves from the `phy2log` in force."""
+    """Plans from counts of [steps, layers, experts], with few moves from the `phy2log` in force.
+
+    Each rank plans alone, and we cannot compare their plans: the engines pass no process group, and
+    vLLM plans in a process of its own.
+    """
     _, layers, experts = steps.shape
     num_physical = require_whole("num_replicas", num_physical, experts)
     groups, nodes = require_whole("num_groups", groups), require_whole("num_nodes", nodes)

@@ -43,7 +43,7 @@ class Cluster(NamedTuple):
         return self.nodes if is_uneven else None
 
 
-def search_cluster(demand: Demand, cluster: Cluster, effort: float = 1) -> Ints:
+def search_cluster(demand: Demand, cluster: Cluster, effort: float) -> Ints:
     gpus, num_physical, nodes, groups, dispatch = cluster
     if cluster.reach == gpus:
         if dispatch == "lp":

@@ -3,6 +3,9 @@
 PyTorch's build of it reads only pages of 256 keys, so it cannot read our cache. But a step's own
 keys can be copied out, into a tensor whose size is known without reading a length. Our kernel then
 goes on from the result, with the keys that were cached before the step, if there are any.
+
+In torch 2.11 and 2.14, `varlen_attn` does not choose cuDNN for causal attention or grouped queries.
+It calls FlashAttention 3 or 4 if the user has activated one in `torch.nn.attention`.
 """
 
 import inspect

@@ -63,7 +63,7 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, scale: 
     return (scale * q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
 
 
-def _empty(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+def empty_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty(len(query), query.shape[2], query.shape[1], value.shape[3])
 
 
@@ -71,7 +71,7 @@ def _empty_gradients(grad: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     return tuple(each.new_empty(each.transpose(1, 2).shape) for each in operands[:3])
 
 
-attention_op = RegisteredOp("row_attention", reference, _empty)
+attention_op = RegisteredOp("row_attention", reference, empty_output)
 gradients_op = RegisteredOp("row_attention_gradients", gradients_reference, _empty_gradients)
 
 

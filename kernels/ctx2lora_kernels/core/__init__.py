@@ -4,7 +4,6 @@ from ctx2lora_kernels.core.backends import (
     HAS_TRITON,
     KERNEL_DTYPES,
     Backend,
-    backend_for_call,
     choose_backend,
     describe_backend,
     device_name,
@@ -26,6 +25,5 @@ from ctx2lora_kernels.core.tuning_table import (
     Key,
     current_card,
     table_for,
-    table_path,
     trying,
 )

@@ -9,7 +9,6 @@ from ctx2lora_kernels.lora.batched import (
     project_with_gradients,
 )
 from ctx2lora_kernels.lora.entries import (
-    ALIGNMENT,
     MAX_RANK,
     OFFSET_FIELDS,
     Entry,

@@ -54,7 +54,7 @@ class LoraArgs(NamedTuple):
     are equally long. In a step each sequence is a row, and the step sorts them itself.
     """
 
-    factors: Tensor  # this and the table are `LoraPool`'s
+    factors: Tensor  # this and the table are laid out as in `LoraPool`
     table: Tensor
     site: int  # of the op's first projection; the others follow it
     rows: Segments  # by slot

@@ -58,7 +58,8 @@ def route(
     "topk_softmax" it is the logit, and the softmax is over the chosen. `bias` counts for choosing
     only. With `groups`, the choice is among the `top_groups` groups of experts that have the best
     score ("max") or the best sum of two ("top2"). The lower id wins a tie, and NaN ranks as -inf.
-    A softmax over logits that are all -inf gives NaN, as PyTorch's does.
+    A softmax over logits that are all -inf gives NaN, as PyTorch's does. Scores below 1e-38
+    may count as zero, and so tie.
     """
     check_floats("logits", logits)
     if logits.dim() == 0:

@@ -10,5 +10,4 @@ from ctx2lora_kernels.quant.weight import (
     Codes,
     Form,
     pack,
-    to_floats,
 )

@@ -26,6 +26,8 @@ class PackedTensor(Tensor):
     It lets a model keep transformers' own modules. Products and embedding lookups run on the codes.
     Moving, casting, transposing, stacking and slicing by rows keep it packed. Any other op runs on
     a dequantised copy, and a view of that copy is read-only too.
+
+    transformers' `get_memory_footprint` counts the floats, and so overstates it.
     """
 
     weight: Weight

@@ -154,6 +154,9 @@ def _decode_nibbles(
     of the offset, or nothing for GPTQ and AWQ. The scale is the sum of two terms:
 
         weight = value * high + (value * low + rest)
+
+    With offsets that are not whole zero points, as in Q4_K, or with fp32 scales, the error is about
+    1.05 times the plain product's.
     """
     rest = tl.zeros(scale.shape, tl.float32) if offset is None else offset
     if FORM == TABLE4:
@@ -182,7 +185,10 @@ def _decode_nibbles(
 
 @triton.jit
 def _load_table(table_ptr: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """The table rounded to DTYPE: four words of its entries' low bytes, and four of high bytes."""
+    """The table rounded to DTYPE: four words of its entries' low bytes, and four of high bytes.
+
+    That rounding makes NF4's error 1.3 to 1.4 times the plain product's.
+    """
     table: tl.tuple = ()
     for byte in tl.static_range(2):
         for first in tl.static_range(0, 16, 4):

@@ -105,12 +105,14 @@ class CpuProgram:
         match launch.x.source, following:
             case _, RopeStore() | Alone(op=ops.Conv()):
                 return "qkv_proj"
-            case _, GatedActivation():
-                return "gate_up_proj"
+            case _, GatedActivation(activation=activation):
+                return "qkv_proj" if activation is None else "gate_up_proj"  # LFM2's mixer has none
             case _, Alone(op=ops.Route()):
                 return "route_and_sort"
             case ops.Attention(), _:
                 return "o_proj"
+            case ops.Multiply(y=View(source=ops.Attention() | ops.Conv() | ops.Norm())), _:
+                return "o_proj"  # a mixer's gated output
             case ops.Multiply(), _:
                 return "down_proj"
         return "projection"

@@ -1,4 +1,7 @@
-"""The .pt files of SGLang's recorder: `stat`, and a file of each rank for the other modes."""
+"""The .pt files of SGLang's recorder: `stat`, and a file of each rank for the other modes.
+
+A dump is read through its last map of slots, so it is wrong if SGLang rebalanced while recording.
+"""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -148,7 +151,8 @@ def _sequences(passes: Sequence[Mapping[str, Any]]) -> list[_Sequence]:
     """Groups the tokens into requests, which a dump does not name.
 
     A decoded token continues a request that stopped just before its position. If there are several,
-    it takes the oldest that is still running, which is the order in a batch.
+    it takes the oldest that is still running, which is the order in a batch. Two requests at one
+    position may therefore swap their tails.
     """
     sequences: list[_Sequence] = []
     waiting: dict[int, list[_Sequence]] = defaultdict(list)
