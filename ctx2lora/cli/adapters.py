@@ -15,10 +15,13 @@ app = typer.Typer(help="Look into adapters, and convert them.")
 @app.command()
 def inspect(
     source: Annotated[str, typer.Argument(help="A folder, or owner/name[/subfolder][@revision].")],
-    model: Annotated[str | None, typer.Option(help="Default: the adapter's base model.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="The model to try it on. Default: the one that the adapter names."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> int:
-    """Ranks, targets, size, and whether it can be served. Loads no base weights."""
+    """Show an adapter's ranks, targets and size, and whether it can be served."""
     from ctx2lora.model.inspecting import inspect_adapter
 
     found = inspect_adapter(source, model)
@@ -44,7 +47,7 @@ def _shown(value: object) -> str:
 @app.command()
 def import_lowra(
     subset: Annotated[Path, typer.Argument(help="A subset's folder of parquet files.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder for the adapters.")],
     as_json: JsonOption = False,
 ) -> None:
     """Turn a subset of LoWRA-Bench into PEFT folders."""

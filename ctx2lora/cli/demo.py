@@ -12,11 +12,13 @@ from ctx2lora.io.prompts import BASE_NAME, checked_prompt
 
 
 def demo(
-    prompt: Annotated[str, typer.Option()] = "What is a lighthouse?",
+    prompt: Annotated[
+        str, typer.Option(help="The prompt that each adapter answers.")
+    ] = "What is a lighthouse?",
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run the base model and three adapters in one batch, and four documents in another."""
+    """Run three adapters in one batch, and time that against PEFT."""
     checked_prompt(prompt, None, [])
     announce("Loading the model")
     target = start_torch(device)

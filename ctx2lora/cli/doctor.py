@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
-    """Show what is installed, and check every back end against the reference."""
+    """Show what is installed, and check the kernels against plain PyTorch."""
     target = start_torch(device)
     from ctx2lora.diagnostics.doctor import diagnose
 

@@ -28,28 +28,39 @@ def generate(
     adapter: AdaptersOption = None,
     document: Annotated[
         list[Path] | None,
-        typer.Option(help="A text file, which becomes an adapter of its name. Repeatable."),
+        typer.Option(help="Turn this text file into an adapter of its name. Repeatable."),
     ] = None,
-    hypernetwork: Annotated[str | None, typer.Option(help="The one that reads them.")] = None,
+    hypernetwork: Annotated[
+        str | None, typer.Option(help="The checkpoint that turns documents into adapters.")
+    ] = None,
     chunk_tokens: ChunkTokensOption = None,
     prompt: Annotated[
-        list[str] | None, typer.Option(help="Answered once by each adapter. Repeatable.")
+        list[str] | None, typer.Option(help="A prompt, which each adapter answers. Repeatable.")
     ] = None,
     use: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="Answer --prompt with these only; __base__ is the bare model."
+            metavar="NAME",
+            help="Answer --prompt only with this adapter, or with __base__ for none. Repeatable.",
         ),
     ] = None,
     prompts: Annotated[
         Path | None,
-        typer.Option(help='JSON lines, CSV, TSV or parquet, with "prompt" and "adapter".'),
+        typer.Option(
+            help="A table with the columns prompt and adapter: JSON lines, CSV, TSV or parquet."
+        ),
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
-    batch_size: Annotated[int, typer.Option(min=1)] = 32,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, typer.Option(min=0, max=1)] = 1.0,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1)] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 64,
+    batch_size: Annotated[int, typer.Option(min=1, help="The most prompts in one step.")] = 32,
+    temperature: Annotated[
+        float, typer.Option(min=0, help="The temperature of sampling; 0 is greedy.")
+    ] = 0.0,
+    top_p: Annotated[
+        float, typer.Option(min=0, max=1, help="Sample from this share of the probability.")
+    ] = 1.0,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63 - 1, help="The seed of sampling.")
+    ] = None,
     chat: Annotated[
         bool, typer.Option(help="Use the model's chat template, if it has one.")
     ] = True,

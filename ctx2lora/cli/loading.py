@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LoadOptions:
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: the base model's.")] = None
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="The dtype to run the model in. Default: its checkpoint's.")
+    ] = None
     quantize: QuantizeOption = None
     activations: ActivationsOption = None
     device: DeviceOption = None

@@ -36,17 +36,33 @@ class Activations(StrEnum):
 MODEL_HELP = "A hub id, a folder or a GGUF file."
 AdaptersOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=SOURCE", help="A PEFT folder, a GGUF file or a hub id. Repeatable."),
+    typer.Option(
+        metavar="NAME=SOURCE",
+        help="Load an adapter from a PEFT folder, a GGUF file or a hub id. Repeatable.",
+    ),
 ]
-QuantizeOption = Annotated[Quantize | None, typer.Option(help="Pack a float model as it loads.")]
+QuantizeOption = Annotated[
+    Quantize | None, typer.Option(help="Quantise a float model as it loads.")
+]
 ActivationsOption = Annotated[
-    Activations | None, typer.Option(help="Round the input of packed weights: faster, not exact.")
+    Activations | None,
+    typer.Option(
+        help="On a CPU, round the input of quantised weights, which is faster but not exact."
+    ),
 ]
 DeviceOption = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")
+    str | None,
+    typer.Option(help="The device, such as cpu or cuda:1. Default: a GPU if there is one."),
 ]
-BaseModelOption = Annotated[str | None, typer.Option(help="Default: the checkpoint's base model.")]
-ChunkTokensOption = Annotated[int | None, typer.Option(min=1, help="Default: the checkpoint's.")]
+BaseModelOption = Annotated[
+    str | None, typer.Option(help="The base model. Default: the one that the checkpoint names.")
+]
+ChunkTokensOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="The tokens that a hypernetwork reads at once. Default: as it was trained."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

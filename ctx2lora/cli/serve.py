@@ -19,25 +19,47 @@ def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     adapter: AdaptersOption = None,
-    host: str = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    name: Annotated[str | None, typer.Option(help="Of the base model. Default: MODEL.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes any free one.")
+    ] = 8000,
+    name: Annotated[
+        str | None,
+        typer.Option(help="The name that clients use for the base model. Default: MODEL."),
+    ] = None,
     api_key: Annotated[
-        str | None, typer.Option(envvar="CTX2LORA_API_KEY", help="Guards all but /health.")
+        str | None,
+        typer.Option(
+            envvar="CTX2LORA_API_KEY", help="Require this key on every route but /health."
+        ),
     ] = None,
     admin_key: Annotated[
         str | None,
-        typer.Option(envvar="CTX2LORA_ADMIN_KEY", help="Guards the routes that change adapters."),
+        typer.Option(
+            envvar="CTX2LORA_ADMIN_KEY",
+            help="Require this key on the routes that change adapters or the cache.",
+        ),
     ] = None,
     adapter_dir: Annotated[
         Path | None,
-        typer.Option(exists=True, file_okay=False, help="Serve each folder in it, under its name."),
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            help="Serve each adapter in this directory, under its folder's name.",
+        ),
     ] = None,
     adapter_root: Annotated[
         Path | None,
-        typer.Option(exists=True, file_okay=False, help="Let clients load adapters from below it."),
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            help="Let clients load adapters from below this directory.",
+        ),
     ] = None,
-    hypernetwork: Annotated[str | None, typer.Option(help="Let clients post documents.")] = None,
+    hypernetwork: Annotated[
+        str | None,
+        typer.Option(help="Let clients post documents, which this checkpoint turns into adapters."),
+    ] = None,
     limits: Limits,
     load: LoadOptions,
 ) -> None:

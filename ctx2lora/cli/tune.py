@@ -21,20 +21,31 @@ def tune(
     context: typer.Context,
     model: Annotated[
         list[str] | None,
-        typer.Argument(help="As `serve` takes it. Default: Llama-8B and Qwen3-30B-A3B."),
+        typer.Argument(
+            help="The models to tune for. Default: the shapes of Llama-8B and Qwen3-30B-A3B."
+        ),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="It starts nothing after that.")] = 300,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Start no new measurement after this time.")
+    ] = 300,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: where the kernels look.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="The table to write. Default: the one that the kernels read."
+        ),
     ] = None,
     dtype: Annotated[
-        Dtype, typer.Option(help="Default: the model's, or bfloat16.", show_default=False)
+        Dtype,
+        typer.Option(
+            help="The dtype that you serve in. Default: the model's, or bfloat16.",
+            show_default=False,
+        ),
     ] = Dtype.bfloat16,
     quantize: QuantizeOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check and time the GPU kernels' candidates on this card, and keep those that win."""
+    """Choose the fastest correct kernels for a model on this GPU."""
     if quantize and not model:
         raise Ctx2LoraError("--quantize needs a model")
     target = start_torch(device)

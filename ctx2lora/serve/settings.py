@@ -20,16 +20,22 @@ class Access:
 class Limits:
     """Each field is an option of `ctx2lora serve`. A size of None follows what fits."""
 
-    batch_size: Annotated[int, Option(min=1, help="Requests a step.")] = 64
-    batch_tokens: Annotated[int, Option(min=1, help="Tokens a step.")] = 512
-    cache_tokens: Annotated[int | None, Option(min=2, help="Of the key-value cache.")] = 16_384
-    pool_mb: Annotated[int, Option(min=1, help="MiB for adapters.")] = 1024
+    batch_size: Annotated[int, Option(min=1, help="The most answers in one step.")] = 64
+    batch_tokens: Annotated[int, Option(min=1, help="The most tokens in one step.")] = 512
+    cache_tokens: Annotated[
+        int | None, Option(min=2, help="The tokens that the KV cache holds.")
+    ] = 16_384
+    pool_mb: Annotated[int, Option(min=1, help="The memory for adapters, in MiB.")] = 1024
     max_length: Annotated[
-        int | None, Option(min=2, help="Of prompt and answer. Default: what fits.")
+        int | None,
+        Option(min=2, help="The most tokens in a prompt and its answer. Default: what fits."),
     ] = None
-    queue: Annotated[int, Option(min=0, help="Requests that may wait.")] = 192
-    body_bytes: Annotated[int, Option(min=1, help="Of a request.")] = 1 << 20
-    drain_seconds: Annotated[int, Option(min=0, help="To finish after SIGTERM.")] = 300
+    queue: Annotated[int, Option(min=0, help="The most answers that may wait for a place.")] = 192
+    body_bytes: Annotated[int, Option(min=1, help="The largest body of a request.")] = 1 << 20
+    drain_seconds: Annotated[
+        int, Option(min=0, help="The time that requests get to finish after SIGTERM.")
+    ] = 300
     logprobs_mode: Annotated[
-        Literal["raw", "processed"], Option(help="The model's, or those that were sampled from.")
+        Literal["raw", "processed"],
+        Option(help="Report the model's raw logprobs, or those after temperature and cutoffs."),
     ] = "raw"

@@ -25,9 +25,10 @@ from ctx2lora.cli.options import (
 from ctx2lora.errors import Ctx2LoraError
 
 app = typer.Typer(help="Time kernels, ours and yours, against their peers and the roofline.")
-app.command()(ops.lora)
-app.command()(ops.moe)
-app.command()(ops.attention)
+SIZES = "A size is a number, a list such as 1,8,32, or a range such as 1..64, which doubles."
+app.command(epilog=SIZES)(ops.lora)
+app.command(epilog=SIZES)(ops.moe)
+app.command(epilog=SIZES)(ops.attention)
 app.command()(compare.compare)
 
 
@@ -41,18 +42,20 @@ def model(
     adapters: Annotated[
         int | None,
         typer.Option(
-            min=1, help="Random adapters to load. Default: 32, 8 for MoE, 16 for an encoder."
+            min=1,
+            help="The number of random adapters. Default: 32, 8 for MoE, or 16 for an encoder.",
         ),
     ] = None,
     rank: Annotated[
-        int | None, typer.Option(min=1, max=512, help="Default: 16, or 8 for MoE.")
+        int | None,
+        typer.Option(min=1, max=512, help="The adapters' rank. Default: 16, or 8 for MoE."),
     ] = None,
     batch: Annotated[
         list[str] | None,
         typer.Option(
             metavar="ROWSxTOKENS",
-            help="Repeatable. Default: 1x16, 8x16, 32x16; for MoE 1x128, 8x16; for an encoder "
-            "16x12, 16x128.",
+            help="A batch of prompts. Repeatable. Default: 1x16, 8x16 and 32x16; for MoE "
+            "1x128 and 8x16; for an encoder 16x12 and 16x128.",
         ),
     ] = None,
     compiled: Annotated[
@@ -70,7 +73,7 @@ def model(
     activations: ActivationsOption = None,
     rounds: RoundsOption = 5,
 ) -> None:
-    """A decoder's prefill and decode, or an encoder's pass. --profile shows where time goes."""
+    """Time a whole model against PEFT, llama.cpp or OpenVINO."""
     if llama_cpp and openvino:
         raise typer.BadParameter("give --llama-cpp or --openvino, not both")
     batches = [_rows_and_tokens(each) for each in batch or []]
@@ -100,7 +103,7 @@ def train(
     ] = "HuggingFaceTB/SmolLM2-360M",
     rounds: RoundsOption = 3,
 ) -> None:
-    """Training many adapters in one batch, against PEFT on one after another."""
+    """Time the training of many adapters in one batch, against PEFT."""
     from ctx2lora.bench.models.training import run
 
     options.list_targets(partial(run, model), rounds)
@@ -111,10 +114,12 @@ def train(
 def adapters(
     options: RunOptions,
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
-    loads: Annotated[int, typer.Option(min=1, help="Adapters to page through the pool.")] = 10_000,
+    loads: Annotated[
+        int, typer.Option(min=1, help="The number of adapters to page through the pool.")
+    ] = 10_000,
     rounds: RoundsOption = 5,
 ) -> None:
-    """Loading adapters, and having thousands of them."""
+    """Time the loading of adapters, and a step with thousands registered."""
     from ctx2lora.bench.serving.adapter_pool import run
 
     options.list_targets(partial(run, model, loads), rounds)
@@ -125,14 +130,21 @@ def adapters(
 def serve(
     options: RunOptions,
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
-    requests: Annotated[int, typer.Option(min=1, help="In the test of endurance.")] = 1000,
-    adapters: Annotated[int, typer.Option(min=1, help="In the folder.")] = 1000,
+    requests: Annotated[
+        int, typer.Option(min=1, help="The number of mixed requests in the endurance test.")
+    ] = 1000,
+    adapters: Annotated[
+        int, typer.Option(min=1, help="The number of adapters in the served folder.")
+    ] = 1000,
     rate: Annotated[
-        float | None, typer.Option(min=0.01, help="Arrivals a second. Default: half the most.")
+        float | None,
+        typer.Option(
+            min=0.01, help="The arrivals a second. Default: half of what the server can take."
+        ),
     ] = None,
     rounds: RoundsOption = 3,
 ) -> None:
-    """The server under load, on loopback."""
+    """Time the server under load, on loopback."""
     from ctx2lora.bench.serving.throughput import run
 
     options.list_targets(partial(run, model, requests, adapters, rate), rounds)
@@ -141,7 +153,7 @@ def serve(
 @app.command()
 @with_groups
 def host(options: RunOptions, rounds: RoundsOption = 5) -> None:
-    """The host's work for a step on a GPU, with the launches left out. It needs no GPU."""
+    """Time the host's work for a GPU step. This needs no GPU."""
     from ctx2lora.bench.gpu.host_work import run
 
     options.list_targets(run, rounds)
@@ -151,13 +163,19 @@ def host(options: RunOptions, rounds: RoundsOption = 5) -> None:
 def vllm(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
     rows: Annotated[
-        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, 8 and 32.")
+        list[int] | None,
+        typer.Option(min=1, help="The rows in a batch. Repeatable. Default: 1, 8 and 32."),
     ] = None,
-    dtype: Dtype = Dtype.bfloat16,
+    dtype: Annotated[
+        Dtype,
+        typer.Option(
+            help="The model's dtype. With AVX2 alone, vLLM emulates bfloat16, so use float32."
+        ),
+    ] = Dtype.bfloat16,
     rounds: RoundsOption = 5,
     as_json: JsonOption = False,
 ) -> None:
-    """A decode step inside vLLM, with our LoRA kernels and with its own."""
+    """Time a decode step inside vLLM, with our LoRA kernels and with its own."""
     from ctx2lora.bench.models.vllm_engine import run
 
     with activity() as say:
@@ -169,13 +187,16 @@ def vllm(
 @with_groups
 def doc(
     options: RunOptions,
-    checkpoint: Annotated[str | None, typer.Argument(help="Default: the demonstration.")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Argument(help="A hypernetwork. Default: the demonstration.")
+    ] = None,
     tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1000 and 10000.")
+        list[int] | None,
+        typer.Option(min=1, help="A document's length. Repeatable. Default: 1000 and 10000."),
     ] = None,
     rounds: RoundsOption = 3,
 ) -> None:
-    """Turning a document into an adapter, against keeping it in the prompt."""
+    """Time a hypernetwork, against keeping the document in the prompt."""
     from ctx2lora.bench.documents.hypernetwork import run
     from ctx2lora.bench.documents.needles import CHECKPOINT
 
@@ -187,14 +208,18 @@ def doc(
 @app.command()
 def distill(
     data: Annotated[Path, typer.Argument(help="Documents with questions and answers.")],
-    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
-    documents: Annotated[int, typer.Option(min=2, help="How many, evenly spaced.")] = 8,
-    skip: Annotated[int, typer.Option(min=0, help="Leave out the first rows.")] = 0,
+    model: Annotated[
+        str, typer.Option(help="The model to distil into.")
+    ] = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    documents: Annotated[
+        int, typer.Option(min=2, help="Take this many documents, evenly spaced.")
+    ] = 8,
+    skip: Annotated[int, typer.Option(min=0, help="Leave out this many rows at the start.")] = 0,
     device: DeviceOption = None,
     rounds: RoundsOption = 3,
     as_json: JsonOption = False,
 ) -> None:
-    """What distillation learns and keeps, and its speed against PEFT."""
+    """Measure what distillation learns and keeps, and its speed against PEFT."""
     from ctx2lora.documents.datasets import read_documents
 
     if len(rows := list(read_documents(data, need_responses=True))[skip:]) < documents:
@@ -213,13 +238,14 @@ def placement(
     counts: Annotated[
         list[Path] | None,
         typer.Argument(
-            help="Traces to plan on as well. Two counts of one shape are two workloads."
+            help="More traces to plan on. Two files of counts with one shape are taken for "
+            "two workloads of one model."
         ),
     ] = None,
     model: Annotated[str | None, typer.Option(help="A MoE model to time recording on.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """The planner against EPLB, its estimates of time, and what reading and recording cost."""
+    """Compare the planner with EPLB, check its estimates, and time it."""
     from ctx2lora.bench.placement.suite import run
 
     with activity() as say:

@@ -11,16 +11,17 @@ from ctx2lora.cli.options import JsonOption
 
 def compare(
     old: Annotated[Path, typer.Argument(help="What a benchmark printed with --json.")],
-    new: Path,
+    new: Annotated[Path, typer.Argument(help="The same, from the later run.")],
     threshold: Annotated[
-        float, typer.Option(min=0, max=10, help="A smaller change is always noise; 0.05 is 5%.")
+        float, typer.Option(min=0, max=10, help="Count any smaller change as noise; 0.05 is 5%.")
     ] = 0.05,
     fail_on_regression: Annotated[
-        bool, typer.Option("--fail-on-regression", help="Then exit with status 1.")
+        bool,
+        typer.Option("--fail-on-regression", help="Exit with status 1 if something got worse."),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """What has changed between two runs, and whether that is more than noise."""
+    """Show what changed between two saved runs, and whether it is more than noise."""
     from ctx2lora.bench.harness.changes import changes, differences, read_run
 
     runs = read_run(old), read_run(new)

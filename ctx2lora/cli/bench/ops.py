@@ -32,7 +32,8 @@ class Spread(StrEnum):
 
 
 FormatOption = Annotated[
-    WeightFormat | None, typer.Option(case_sensitive=False, help="Pack our base weights so.")
+    WeightFormat | None,
+    typer.Option(case_sensitive=False, help="Quantise our base weights in this format."),
 ]
 ModelOption = Annotated[str | None, typer.Option(help="Take the shapes from this model's config.")]
 BackwardOption = Annotated[
@@ -46,15 +47,28 @@ def lora(
     harness: Harness,
     shape: Annotated[
         list[str] | None,
-        typer.Option(help="INPUTSxOUTPUTS, or a name such as mistral-up. Default: all names."),
+        typer.Option(
+            help="A layer as INPUTSxOUTPUTS, or smollm2-attention, smollm2-up, "
+            "mistral-attention, mistral-up or mistral-down. Default: all five."
+        ),
     ] = None,
     model: ModelOption = None,
-    rank: Annotated[list[str] | None, sweep_option("Default: 16, or 64 for Mistral's.")] = None,
-    rows: Annotated[list[str] | None, sweep_option("In a batch. Default: 1 and 32.")] = None,
-    tokens: Annotated[list[str] | None, sweep_option("In each row. Default: 1 and 16.")] = None,
-    adapters: Annotated[list[str] | None, sweep_option("Default: one for each row.")] = None,
+    rank: Annotated[
+        list[str] | None,
+        sweep_option("The adapters' rank. Default: 16, or 64 for Mistral's shapes."),
+    ] = None,
+    rows: Annotated[
+        list[str] | None, sweep_option("The rows in a batch. Default: 1 and 32.")
+    ] = None,
+    tokens: Annotated[
+        list[str] | None, sweep_option("The tokens in each row. Default: 1 and 16.")
+    ] = None,
+    adapters: Annotated[
+        list[str] | None, sweep_option("The number of adapters. Default: one for each row.")
+    ] = None,
     spread: Annotated[
-        list[Spread] | None, typer.Option(help="How rows choose adapters. Default: all.")
+        list[Spread] | None,
+        typer.Option(help="How rows choose their adapters. Default: all three ways."),
     ] = None,
     quantize: FormatOption = None,
     activations: ActivationsOption = None,
@@ -67,7 +81,7 @@ def lora(
     backward: BackwardOption = False,
     rounds: RoundsOption = 7,
 ) -> None:
-    """The batched LoRA op on one layer. Sizes may be repeated, listed or swept."""
+    """Time a linear layer with an adapter on each row."""
     if lowra and any([shape, model, rank, rows, tokens, adapters, spread, quantize, activations]):
         raise typer.BadParameter("--lowra brings its own shapes and weights")
     if delta_only and quantize:
@@ -100,27 +114,36 @@ def moe(
     harness: Harness,
     shape: Annotated[
         list[str] | None,
-        typer.Option(help="EXPERTSxTOP_KxHIDDENxWIDTH. Default: granite and qwen3-30b-a3b."),
+        typer.Option(
+            help="A layer as EXPERTSxTOP_KxHIDDENxWIDTH, or granite, qwen3-30b-a3b or "
+            "qwen3-235b-a22b. Default: the first two."
+        ),
     ] = None,
     model: ModelOption = None,
-    tokens: Annotated[list[str] | None, sweep_option("Default: 1, 8 and 128.")] = None,
+    tokens: Annotated[
+        list[str] | None, sweep_option("The tokens in a batch. Default: 1, 8 and 128.")
+    ] = None,
     adapters: Annotated[
         list[str] | None,
-        sweep_option("On the experts, taken by the tokens in turn. Default: none."),
+        sweep_option(
+            "Put this many adapters on the experts, which the tokens take in turns. "
+            "Default: none, or 8 with --rank."
+        ),
     ] = None,
-    rank: Annotated[list[str] | None, sweep_option("Default: 16. It implies 8 adapters.")] = None,
+    rank: Annotated[list[str] | None, sweep_option("The adapters' rank. Default: 16.")] = None,
     trace: Annotated[
-        list[Path] | None, typer.Option(help="Take the routing from this. Repeatable.")
+        list[Path] | None, typer.Option(help="Take the routing from this trace. Repeatable.")
     ] = None,
     phase: Annotated[
-        str | None, typer.Option(help="Of the trace: prefill or decode. Default: decode.")
+        str | None,
+        typer.Option(help="The trace's tokens to use: prefill or decode. Default: decode."),
     ] = None,
     quantize: FormatOption = None,
     activations: ActivationsOption = None,
     backward: BackwardOption = False,
     rounds: RoundsOption = 7,
 ) -> None:
-    """The routing, sorting and expert ops on one layer. Sizes may be repeated, listed or swept."""
+    """Time the routing, the sorting and the experts of one MoE layer."""
     if phase and not trace:
         raise typer.BadParameter("--phase needs --trace")
     if backward and any([activations, peers.peer, harness.profile]):
@@ -140,18 +163,24 @@ def attention(
     harness: Harness,
     shape: Annotated[
         list[str] | None,
-        typer.Option(help="HEADSxKEY_HEADSxHEAD_DIM. Default: smollm2 and llama-8b."),
+        typer.Option(
+            help="A layer as HEADSxKEY_HEADSxHEAD_DIM, or smollm2 or llama-8b. Default: both."
+        ),
     ] = None,
     model: ModelOption = None,
-    rows: Annotated[list[str] | None, sweep_option("Sequences in a batch.")] = None,
-    tokens: Annotated[list[str] | None, sweep_option("New ones in each; 1 is decode.")] = None,
-    context: Annotated[list[str] | None, sweep_option("Cached tokens before those.")] = None,
+    rows: Annotated[list[str] | None, sweep_option("The sequences in a batch.")] = None,
+    tokens: Annotated[
+        list[str] | None, sweep_option("The new tokens in each sequence; 1 is decode.")
+    ] = None,
+    context: Annotated[
+        list[str] | None, sweep_option("The cached tokens before the new ones.")
+    ] = None,
     window: Annotated[
         int, typer.Option(min=0, max=1 << 30, help="The keys that a token sees; 0 for all.")
     ] = 0,
     rounds: RoundsOption = 7,
 ) -> None:
-    """Causal attention on a paged cache. Sizes may be repeated, listed or swept."""
+    """Time causal attention on a paged cache."""
     sizes = swept("--rows", rows), swept("--tokens", tokens), swept("--context", context, least=0)
     from ctx2lora.bench.ops.attention import Sweep, run
 

@@ -72,17 +72,20 @@ class PeerOptions:
         list[str] | None,
         typer.Option(
             metavar="FILE.py:FUNCTION",
-            help="Your kernel, which is run. Or PACKAGE.MODULE:FUNCTION. Repeatable.",
+            help="Import and time your kernel. PACKAGE.MODULE:FUNCTION works too. Repeatable.",
         ),
     ] = None
     tolerance: Annotated[
-        float | None, typer.Option(min=1e-12, help="Its largest relative error. Default: by dtype.")
+        float | None,
+        typer.Option(
+            min=1e-12, help="The largest relative error for your kernel. Default: by the dtype."
+        ),
     ] = None
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    dtype: Dtype = Dtype.bfloat16
+    dtype: Annotated[Dtype, typer.Option(help="The dtype that ours runs in.")] = Dtype.bfloat16
     device: DeviceOption = None
     as_json: JsonOption = False
 

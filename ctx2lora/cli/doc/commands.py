@@ -28,9 +28,15 @@ from ctx2lora.io.writing import adding_to
 
 app = typer.Typer(help="Turn documents into adapters, and train the hypernetworks that do it.")
 
-Checkpoint = Annotated[str, typer.Argument(help="A file, a folder or a hub id.")]
-Data = Annotated[Path, typer.Argument(help="JSON lines, CSV, TSV or parquet.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="A folder.")]
+Checkpoint = Annotated[str, typer.Argument(help="A hypernetwork's file, folder or hub id.")]
+Data = Annotated[
+    Path,
+    typer.Argument(
+        help="A table with the columns context, prompt and response: JSON lines, CSV, "
+        "TSV or parquet."
+    ),
+]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
 
 
 class Loss(StrEnum):
@@ -43,14 +49,14 @@ class Loss(StrEnum):
 def internalize(
     *,
     checkpoint: Checkpoint,
-    files: Annotated[list[Path], typer.Argument(help="Text files.")],
+    files: Annotated[list[Path], typer.Argument(help="The documents, as text files.")],
     output: Output,
     model: BaseModelOption = None,
     chunk_tokens: ChunkTokensOption = None,
     load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a PEFT folder for each file, under the file's name."""
+    """Turn each text file into an adapter of its name, with a hypernetwork."""
     folders = {folder: file for file, folder in distilled.folders_for(files, output).items()}
     for folder in folders:
         if folder.exists():
@@ -81,36 +87,76 @@ def train(
     data: Data,
     output: Output,
     loss: Annotated[
-        Loss, typer.Option(help="From the model's own answers, or on the given ones.")
+        Loss,
+        typer.Option(
+            help="Imitate the model with the document in view, or learn the given responses."
+        ),
     ] = Loss.distill,
-    top_k: Annotated[int, count("Teacher probabilities kept for a token.")] = Recipe.top_k,
-    max_answer_tokens: Annotated[int, count("Of the teacher.")] = Recipe.max_answer_tokens,
+    top_k: Annotated[
+        int, count("The likeliest tokens to imitate at each position.")
+    ] = Recipe.top_k,
+    max_answer_tokens: Annotated[
+        int, count("The most tokens in an answer that is imitated.")
+    ] = Recipe.max_answer_tokens,
     module: Annotated[
-        list[str] | None, typer.Option(help="Repeatable. Default: down_proj.")
+        list[str] | None,
+        typer.Option(help="The name of a layer to adapt. Repeatable. Default: down_proj."),
     ] = None,
-    last_layers: Annotated[int | None, count("Adapt only these. Default: all.")] = None,
-    rank: Annotated[int, count("For each chunk.")] = Recipe.rank,
+    last_layers: Annotated[
+        int | None, count("Adapt only this many of the last layers. Default: all.")
+    ] = None,
+    rank: Annotated[int, count("The rank that each chunk adds to an adapter.")] = Recipe.rank,
     exit_layer: Annotated[
-        int | None, count("Encode with this many blocks. Default: a state for each layer.", 0)
+        int | None,
+        count(
+            "Read documents with only this many of the model's layers. Default: each "
+            "adapted layer gets its own state.",
+            0,
+        ),
     ] = None,
-    width: Annotated[int, count("Of the Perceiver.")] = Recipe.width,
-    projection_width: Annotated[int | None, count("Default: 4x the model's width.")] = None,
-    latents: Annotated[int, count()] = Recipe.latents,
-    blocks: Annotated[int, count()] = Recipe.blocks,
-    heads: Annotated[int, count()] = Recipe.heads,
-    head_size: Annotated[int, count()] = Recipe.head_size,
-    chunk_tokens: Annotated[int, count()] = Recipe.chunk_tokens,
-    scale_b: Annotated[float, typer.Option(min=0, help="B's first scale.")] = Recipe.scale_b,
-    steps: Annotated[int, count()] = Recipe.steps,
-    batch_size: Annotated[int, count("Documents a step, on all devices.")] = Recipe.batch_size,
-    micro_batch_size: Annotated[int | None, count("Documents at once on a device.")] = None,
-    learning_rate: Annotated[float, typer.Option(min=0)] = Recipe.learning_rate,
-    warmup: Annotated[int, count("Steps.", 0)] = Recipe.warmup,
-    l1: Annotated[float, typer.Option(min=0, help="The weight of the factors' size.")] = Recipe.l1,
-    seed: Annotated[int, typer.Option(min=0, max=2**31)] = Recipe.seed,
-    save_every: Annotated[int, count("Steps.")] = 100,
-    dtype: Annotated[Dtype, typer.Option(help="Of the base model.")] = Dtype.float32,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda. Default: a GPU if any.")] = None,
+    width: Annotated[int, count("The width of the hypernetwork's Perceiver.")] = Recipe.width,
+    projection_width: Annotated[
+        int | None, count("The width of its input projection. Default: 4 times the model's.")
+    ] = None,
+    latents: Annotated[int, count("The Perceiver's number of latents.")] = Recipe.latents,
+    blocks: Annotated[int, count("The Perceiver's number of blocks.")] = Recipe.blocks,
+    heads: Annotated[int, count("The Perceiver's number of heads.")] = Recipe.heads,
+    head_size: Annotated[int, count("The size of one of those heads.")] = Recipe.head_size,
+    chunk_tokens: Annotated[
+        int, count("The most tokens in a chunk of a document.")
+    ] = Recipe.chunk_tokens,
+    scale_b: Annotated[
+        float, typer.Option(min=0, help="The first value of the learnt scale of the factor B.")
+    ] = Recipe.scale_b,
+    steps: Annotated[int, count("The optimiser's number of steps.")] = Recipe.steps,
+    batch_size: Annotated[
+        int, count("The documents in a step, on all devices together.")
+    ] = Recipe.batch_size,
+    micro_batch_size: Annotated[
+        int | None, count("The documents that one device takes at once.")
+    ] = None,
+    learning_rate: Annotated[
+        float, typer.Option(min=0, help="The learning rate after the warm-up.")
+    ] = Recipe.learning_rate,
+    warmup: Annotated[int, count("The steps of the warm-up.", 0)] = Recipe.warmup,
+    l1: Annotated[
+        float, typer.Option(min=0, help="The weight of the L1 penalty on the factors.")
+    ] = Recipe.l1,
+    seed: Annotated[
+        int,
+        typer.Option(
+            min=0, max=2**31, help="The seed of the first weights and of the data's order."
+        ),
+    ] = Recipe.seed,
+    save_every: Annotated[
+        int, count("Save after this many steps, so that a run can resume.")
+    ] = 100,
+    dtype: Annotated[
+        Dtype, typer.Option(help="The dtype to run the base model in.")
+    ] = Dtype.float32,
+    device: Annotated[
+        str | None, typer.Option(help="Either cpu or cuda. Default: cuda if there is a GPU.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train a hypernetwork. The same command goes on after an interruption."""
@@ -145,14 +191,20 @@ app.command(name="eval")(evaluate)
 def stats(
     data: Data,
     tokenizer: Annotated[str, typer.Option(help="The model whose tokens to count.")],
-    histograms: Annotated[Path | None, typer.Option(help="A folder for two PNG files.")] = None,
-    responses_below: Annotated[int | None, count("List those with fewer characters.")] = None,
-    responses_above: Annotated[int | None, count("List those with more.", 0)] = None,
-    contexts_below: Annotated[int | None, count("List those with fewer tokens.")] = None,
-    contexts_above: Annotated[int | None, count("List those with more.", 0)] = None,
+    histograms: Annotated[
+        Path | None, typer.Option(help="Draw two histograms into this folder.")
+    ] = None,
+    responses_below: Annotated[
+        int | None, count("List the responses with fewer characters.")
+    ] = None,
+    responses_above: Annotated[
+        int | None, count("List the responses with more characters.", 0)
+    ] = None,
+    contexts_below: Annotated[int | None, count("List the contexts with fewer tokens.")] = None,
+    contexts_above: Annotated[int | None, count("List the contexts with more tokens.", 0)] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """The lengths of a data set's responses and contexts."""
+    """Show the lengths of a data set's responses and contexts."""
     from ctx2lora.checkpoints.tokenizer.loading import load_tokenizer
     from ctx2lora.documents.datasets import read_documents
     from ctx2lora.documents.hypernet.lengths import draw_histogram, measure_lengths, summarise

@@ -23,25 +23,37 @@ from ctx2lora.errors import Ctx2LoraError, prefixed
 
 def distill(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    documents: Annotated[list[Path], typer.Argument(help="Text files.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A folder.")],
+    documents: Annotated[list[Path], typer.Argument(help="The documents, as text files.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the adapters.")],
     teacher: Annotated[
         str | None, typer.Option(help="A stronger model to write the questions.")
     ] = None,
-    questions: Annotated[int, typer.Option(help="For each section.")] = Distillation.questions,
-    steps: Annotated[int, typer.Option(help="For each section.")] = Distillation.steps,
-    rank: int = Distillation.rank,
-    learning_rate: float = Distillation.learning_rate,
-    seed: int = Distillation.seed,
-    batch_size: Annotated[int, typer.Option(min=1, help="Adapters that train at once.")] = 8,
+    questions: Annotated[
+        int, typer.Option(help="The questions to write on each section of 320 tokens.")
+    ] = Distillation.questions,
+    steps: Annotated[
+        int, typer.Option(help="The training steps for each section.")
+    ] = Distillation.steps,
+    rank: Annotated[int, typer.Option(help="The adapters' rank.")] = Distillation.rank,
+    learning_rate: Annotated[
+        float, typer.Option(help="Adam's rate for a layer 1,024 wide. It is scaled for each layer.")
+    ] = Distillation.learning_rate,
+    seed: Annotated[
+        int, typer.Option(help="The seed of the questions and of the training.")
+    ] = Distillation.seed,
+    batch_size: Annotated[int, typer.Option(min=1, help="The adapters that train at once.")] = 8,
     dtype: Annotated[
-        Dtype | None, typer.Option(help="Default: float32 on a CPU, else the checkpoint's.")
+        Dtype | None,
+        typer.Option(
+            help="The dtype to run the model in. Default: float32 on a CPU, or else the "
+            "checkpoint's."
+        ),
     ] = None,
     quantize: QuantizeOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Train a PEFT folder for each file, with no hypernetwork. The same command goes on."""
+    """Train an adapter for each text file, on any model. A second run resumes."""
     from ctx2lora.io.locations import lasting_name
 
     settings = Distillation(rank, questions, steps, learning_rate, seed)

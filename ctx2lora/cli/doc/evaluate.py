@@ -35,16 +35,20 @@ def evaluate(
     checkpoint: Annotated[
         str, typer.Argument(help="A hypernetwork, or the folder that `doc distill` wrote to.")
     ],
-    data: Annotated[Path, typer.Argument(help="JSON lines, CSV, TSV or parquet.")],
+    data: Annotated[
+        Path, typer.Argument(help="A table with the columns context, prompt and response.")
+    ],
     model: BaseModelOption = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first documents.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
-    batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Score only this many documents.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 64,
+    batch_size: Annotated[int, typer.Option(min=1, help="The most questions in one step.")] = 32,
     chunk_tokens: ChunkTokensOption = None,
     load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Answer each document's questions from its adapter, none, another's, and the prompt."""
+    """Score documents' adapters, beside no adapter, a wrong one, and the text in the prompt."""
     from ctx2lora.documents.datasets import read_documents
 
     documents = list(islice(read_documents(data, need_responses=True), limit))

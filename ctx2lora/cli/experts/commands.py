@@ -29,8 +29,12 @@ from ctx2lora.errors import Ctx2LoraError, require_choice
 app = typer.Typer(help="Profile and plan where MoE experts sit on GPUs.")
 
 BASELINES = "contiguous, round-robin, remap, duplicate, eplb or eplb-hierarchical"
-StatedGpus = Annotated[int | None, typer.Option(min=1, help="If a plan's file does not say.")]
-StatedNodes = Annotated[int | None, typer.Option(min=1, help="If a plan's file does not say.")]
+StatedGpus = Annotated[
+    int | None, typer.Option(min=1, help="The number of GPUs, if no plan's file states it.")
+]
+StatedNodes = Annotated[
+    int | None, typer.Option(min=1, help="The number of nodes, if no plan's file states it.")
+]
 
 
 @app.command()
@@ -40,13 +44,22 @@ def record(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompts: Annotated[
         Path,
-        typer.Option(help="Text (one a line), JSON lines, CSV, TSV, parquet, or a position index."),
+        typer.Option(
+            help="A text with one prompt a line, a table with the column prompt, or an index"
+            " into shards of tokens."
+        ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .tar.gz or a folder.")],
-    decode_steps: Annotated[int, typer.Option(min=0)] = 64,
-    batch_size: Annotated[int, typer.Option(min=1)] = 8,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first prompts.")] = None,
-    max_prompt_tokens: Annotated[int | None, typer.Option(min=1, help="Cuts longer ones.")] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The .tar.gz or the folder to write.")
+    ],
+    decode_steps: Annotated[
+        int, typer.Option(min=0, help="The tokens to generate for each prompt.")
+    ] = 64,
+    batch_size: Annotated[int, typer.Option(min=1, help="The prompts in a batch.")] = 8,
+    limit: Annotated[int | None, typer.Option(min=1, help="Record only this many prompts.")] = None,
+    max_prompt_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Cut longer prompts to this length.")
+    ] = None,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template.")] = True,
     shard_tokenizer: Annotated[
         str, typer.Option(help="The tokenizer that token shards were made with.")
@@ -54,7 +67,7 @@ def record(
     load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Write down the experts that a model chooses."""
+    """Record which experts a model chooses on your prompts."""
     from ctx2lora.placement.traces.prompt_sets import read_prompt_set
 
     if not prompts.is_fifo():  # a pipe can be read only once
@@ -89,9 +102,13 @@ def report(
     context: typer.Context,
     traces: shared.Traces,
     gpus: Annotated[
-        int | None, typer.Option(min=1, help="Default: those of --current, or 8.")
+        int | None,
+        typer.Option(min=1, help="The expert-parallel size. Default: that of --current, or 8."),
     ] = None,
-    html: Annotated[Path | None, typer.Option("--html", "-o", help="Write the page here.")] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option("--html", "-o", help="Write the report as a web page to this file."),
+    ] = None,
     test: Annotated[
         list[Path] | None, typer.Option(help="Score on this trace, not on a held-out quarter.")
     ] = None,
@@ -125,17 +142,23 @@ def plan(
     context: typer.Context,
     traces: shared.Traces,
     gpus: Annotated[int, typer.Option(min=1, help="The expert-parallel size.")],
-    output: Annotated[Path, typer.Option("--output", "-o")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
     file_format: Annotated[
-        str, typer.Option("--format", help="ctx2lora, sglang, tensorrt-llm, vllm or vllm-ascend.")
+        str,
+        typer.Option(
+            "--format",
+            help="The file's format: ctx2lora, sglang, tensorrt-llm, vllm or vllm-ascend.",
+        ),
     ] = "ctx2lora",
-    method: Annotated[str, typer.Option(help=f"Or a baseline: {BASELINES}.")] = "ctx2lora",
+    method: Annotated[
+        str, typer.Option(help=f"Our planner, or a baseline: {BASELINES}.")
+    ] = "ctx2lora",
     layout: shared.LayoutOptions,
     reading: shared.TraceOptions,
     timing: shared.TimeOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Make a layout, in our format or an engine's."""
+    """Plan where the experts sit, and write that in our format or an engine's."""
     from ctx2lora import placement
     from ctx2lora.placement.plans.plan_files import WRITERS
     from ctx2lora.placement.plans.planning import GROUP_KEEPERS, METHODS
@@ -171,14 +194,25 @@ def score(
         typer.Option(help=f"A file in any format, or a baseline: {BASELINES}. Repeatable."),
     ],
     train: Annotated[
-        list[Path] | None, typer.Option(help="Make the baselines from this trace.")
+        list[Path] | None,
+        typer.Option(help="Make the baselines from this trace. Default: the scored one."),
     ] = None,
     held_out: Annotated[
-        bool, typer.Option("--held-out/--in-sample", help="Leave out what the plans have seen.")
+        bool,
+        typer.Option(
+            "--held-out/--in-sample", help="Leave out the requests that the plans were made from."
+        ),
     ] = True,
-    by_label: Annotated[bool, typer.Option("--by-label", help="One label in a batch.")] = False,
+    by_label: Annotated[
+        bool, typer.Option("--by-label", help="Fill each batch with requests of one label.")
+    ] = False,
     gpus: StatedGpus = None,
-    slots: Annotated[int | None, typer.Option(min=1, help="Default: the first file's.")] = None,
+    slots: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The slots of the baselines. Default: those of the first plan's file."
+        ),
+    ] = None,
     nodes: StatedNodes = None,
     groups: shared.Groups = 1,
     batch_size: shared.BatchSize = 32,
@@ -189,7 +223,7 @@ def score(
     measuring: shared.MeasureOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare plans on a trace."""
+    """Compare plans' imbalance and estimated time on a trace."""
     from ctx2lora.placement import Plan
     from ctx2lora.placement.cost.assumptions import assumptions
     from ctx2lora.placement.cost.time_model import unit_costs
@@ -247,20 +281,29 @@ def replay(
     *,
     context: typer.Context,
     traces: shared.Traces,
-    plan: Annotated[Path, typer.Option(help="A file in any format.")],
+    plan: Annotated[Path, typer.Option(help="The plan's file, in any format.")],
     nodes: StatedNodes = None,
     batch_size: shared.BatchSize = 32,
     dispatch: shared.DispatchOption = Dispatch.even,
     phase: shared.PhaseOption = None,
-    batches: Annotated[int, typer.Option(min=1)] = 8,
-    hidden: Annotated[int, typer.Option(min=1, help="The model's width. --model sets it.")] = 1024,
-    intermediate: Annotated[int, typer.Option(min=1, help="An expert's width, likewise.")] = 512,
-    dtype: Dtype = Dtype.bfloat16,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda.")] = None,
+    batches: Annotated[int, typer.Option(min=1, help="The number of batches to run.")] = 8,
+    hidden: Annotated[
+        int, typer.Option(min=1, help="The model's width, unless --model or the trace gives it.")
+    ] = 1024,
+    intermediate: Annotated[
+        int, typer.Option(min=1, help="An expert's width, unless --model or the trace gives it.")
+    ] = 512,
+    dtype: Annotated[Dtype, typer.Option(help="The dtype of the random experts.")] = Dtype.bfloat16,
+    device: Annotated[
+        str | None, typer.Option(help="Either cpu or cuda. Default: cuda if there is a GPU.")
+    ] = None,
     reading: shared.TraceOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a trace under a plan: torchrun --nproc-per-node GPUS -m ctx2lora experts replay ..."""
+    """Time a trace under a plan, with a process for each GPU.
+
+    Start it as: torchrun --nproc-per-node GPUS -m ctx2lora experts replay ...
+    """
     from ctx2lora import placement
 
     ranks = os.environ.get("WORLD_SIZE")

@@ -37,28 +37,42 @@ class Phase(StrEnum):
 
 
 Traces = Annotated[
-    list[Path], typer.Argument(help="Files, folders or archives.", metavar="TRACE...")
+    list[Path], typer.Argument(help="The trace, as files, folders or archives.", metavar="TRACE...")
 ]
 Groups = Annotated[
-    int, count("Groups of experts, each kept on one node. Default: those of --model, or 1.")
+    int,
+    count(
+        "Keep each of this many groups of experts on one node. Default: the groups "
+        "of --model, or 1."
+    ),
 ]
-BatchSize = Annotated[int, typer.Option(min=1, help="Tokens in a step, on all GPUs together.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="The tokens in a step, on all GPUs together.")]
 DispatchOption = Annotated[
     Dispatch,
-    typer.Option(help="Among copies: an even split, the nearest, or the best split of each batch."),
+    typer.Option(
+        help="How the engine splits an expert's tokens among its copies: evenly, to the "
+        "nearest, or as is best for each batch (lp)."
+    ),
 ]
-PhaseOption = Annotated[Phase | None, typer.Option(help="Default: decode, if there is any.")]
+PhaseOption = Annotated[
+    Phase | None,
+    typer.Option(help="The tokens of the trace to use. Default: decode, if it has any."),
+]
 
 
 @dataclass
 class LayoutOptions:
     """The keywords that `placement.plan` and `placement.report` share."""
 
-    slots: Annotated[int | None, count("In a layer, on all GPUs. Default: no spare ones.")] = None
+    slots: Annotated[
+        int | None,
+        count("The places for one layer's experts on all GPUs. Default: one for each expert."),
+    ] = None
     nodes: Annotated[
         int | None,
         count(
-            "Default: those of --current; else 1 for the plan, and 8 GPUs to a node for its time."
+            "The number of nodes. Default: that of --current. Without one, the plan "
+            "assumes one node, and the estimate of time 8 GPUs on each."
         ),
     ] = None
     groups: Groups = 1
@@ -66,10 +80,10 @@ class LayoutOptions:
     dispatch: DispatchOption = Dispatch.even
     phase: PhaseOption = None
     current: Annotated[
-        Path | None, typer.Option(help="The plan in force. Default: contiguous.")
+        Path | None, typer.Option(help="The plan that runs now. Default: the experts in order.")
     ] = None
     max_moves: Annotated[
-        int | None, count("Experts that may move to another GPU, in each layer.", 0)
+        int | None, count("The most experts of a layer that may move to another GPU.", 0)
     ] = None
     objective: Annotated[
         PlanObjective, typer.Option(help="Lower the busiest GPU's load, or the estimated time.")
@@ -94,14 +108,24 @@ class TraceOptions:
     model: Annotated[
         str | None, typer.Option(help="A hub id or folder whose config gives the model's sizes.")
     ] = None
-    experts: Annotated[int | None, count("Default: stated, or the highest id.")] = None
-    first_layer: Annotated[
-        int | None, count("The model's number of the trace's first MoE layer.", 0)
+    experts: Annotated[
+        int | None,
+        count(
+            "The experts in a layer. Default: what the trace or --model says, or the "
+            "highest id plus one."
+        ),
     ] = None
-    model_layers: Annotated[int | None, count("All layers, dense ones included.")] = None
-    top_k: Annotated[int | None, count("Experts a token, if the trace does not say.")] = None
+    first_layer: Annotated[
+        int | None, count("The model's index of the trace's first layer.", 0)
+    ] = None
+    model_layers: Annotated[
+        int | None, count("The model's number of layers, with the dense ones.")
+    ] = None
+    top_k: Annotated[
+        int | None, count("The experts that a token chooses, if the trace does not say.")
+    ] = None
     recorded_under: Annotated[
-        Path | None, typer.Option(help="The plan in force while TensorRT-LLM counted its slots.")
+        Path | None, typer.Option(help="The plan that ran while TensorRT-LLM recorded this trace.")
     ] = None
     skip_damaged: Annotated[
         bool, typer.Option("--skip-damaged", help="Name damaged records and go on.")
@@ -125,23 +149,42 @@ class TraceOptions:
 @dataclass
 class TimeOptions:
     card: Annotated[
-        str, typer.Option(help="For estimates of time: a100, h100, h200, h800, h20, b200, mi300x.")
+        str,
+        typer.Option(
+            help="The GPU to estimate times for: a100, h100, h200, h800, h20, b200 or mi300x."
+        ),
     ] = "h100"
     hidden: Annotated[int | None, count("The model's width. Default: that of --model.")] = None
-    intermediate: Annotated[int | None, count("An expert's width.")] = None
-    dtype: Annotated[
-        str | None, typer.Option(help="Of the experts' weights, such as bfloat16, fp8 or int4.")
-    ] = None
-    memory_bandwidth: Annotated[float | None, typer.Option(help="GB/s. Default: the card's.")] = (
+    intermediate: Annotated[int | None, count("An expert's width. Default: that of --model.")] = (
         None
     )
-    tflops: Annotated[float | None, typer.Option(help="In that dtype.")] = None
-    link_bandwidth: Annotated[float | None, typer.Option(help="GB/s within a node.")] = None
-    network_bandwidth: Annotated[float | None, typer.Option(help="GB/s between nodes.")] = None
-    latency: Annotated[float, typer.Option(help="Of an all-to-all, in microseconds.")] = 10.0
-    launch: Annotated[float, typer.Option(help="Of a layer's experts, in microseconds.")] = 20.0
-    memory_share: Annotated[float, typer.Option(help="Of the memory's peak rate.")] = 0.8
-    compute_share: Annotated[float, typer.Option(help="Of the peak TFLOP/s.")] = 0.6
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="The dtype of the experts' weights, such as bfloat16, fp8 or int4."),
+    ] = None
+    memory_bandwidth: Annotated[
+        float | None, typer.Option(help="A GPU's memory bandwidth in GB/s. Default: the card's.")
+    ] = None
+    tflops: Annotated[
+        float | None,
+        typer.Option(help="A GPU's peak TFLOP/s in the experts' dtype. Default: the card's."),
+    ] = None
+    link_bandwidth: Annotated[
+        float | None, typer.Option(help="The GB/s one way within a node. Default: the card's.")
+    ] = None
+    network_bandwidth: Annotated[
+        float | None, typer.Option(help="The GB/s one way between nodes. Default: the card's.")
+    ] = None
+    latency: Annotated[float, typer.Option(help="The microseconds to start an all-to-all.")] = 10.0
+    launch: Annotated[float, typer.Option(help="The microseconds to launch a layer's experts.")] = (
+        20.0
+    )
+    memory_share: Annotated[
+        float, typer.Option(help="The share of the memory bandwidth that kernels reach.")
+    ] = 0.8
+    compute_share: Annotated[
+        float, typer.Option(help="The share of the peak TFLOP/s that kernels reach.")
+    ] = 0.6
     tile: Annotated[int, count("An expert's tokens are rounded up to a multiple of this.")] = 64
 
     def model(self, nodes: int | None) -> "TimeModel":
@@ -155,10 +198,13 @@ class TimeOptions:
 class MeasureOptions:
     measure: Annotated[
         bool,
-        typer.Option("--measure", help="Time each GPU's experts on this machine, in a minute."),
+        typer.Option(
+            "--measure",
+            help="Time the experts on this machine for a minute, in place of an estimate.",
+        ),
     ] = False
     device: Annotated[
-        str | None, typer.Option(help="For --measure. Default: a GPU, if there is one.")
+        str | None, typer.Option(help="The device for --measure. Default: a GPU if there is one.")
     ] = None
 
     def checked_device(self) -> "torch.device | None":

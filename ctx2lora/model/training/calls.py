@@ -12,12 +12,7 @@ from ctx2lora.errors import Ctx2LoraError
 from ctx2lora.model.batch import Batch, TrainableAt
 from ctx2lora.model.patch.registry import Patch
 from ctx2lora.model.training.parameters import TrainableAdapter
-from ctx2lora_kernels.lora import (
-    HOLD,
-    Trainable,
-    is_last_backward_pass,
-    trainable_site,
-)
+from ctx2lora_kernels.lora import HOLD, Trainable, is_last_backward_pass, trainable_site
 
 _CHECKPOINT = "_gradient_checkpointing_func"  # transformers and diffusers both call it so
 
