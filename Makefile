@@ -12,12 +12,13 @@ LLAMA_CPP := build/llama-cpp
 CLIENTS := build/clients
 ENGINES := build/engines
 OPENVINO := build/openvino
+REAL_DATA ?= ../shared/data
 PYTHON_SOURCES := $(shell find ctx2lora kernels benchmarks -name '*.py')
 
 # Packages are installed without bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-openvino test-llama-cpp test-gpu-code host-code emulate rehearse release-check test-real-data test-aarch64 test-clang test-installs real-model gpu-check lint site format clean
+.PHONY: build demo test test-slow test-oldest test-oracles test-clients test-vllm test-sglang test-openvino test-llama-cpp test-gpu-code host-code emulate rehearse release-check test-real-data test-aarch64 test-clang test-installs real-model gpu-check lint figures site format clean
 
 build: $(VENV)/.built
 
@@ -132,8 +133,8 @@ test-openvino: $(OPENVINO)/.installed
 
 $(LLAMA_CPP)/.installed: | build
 	rm -rf $(LLAMA_CPP)
-	$(BIN)/pip install --quiet --no-compile --no-deps --target $(LLAMA_CPP) \
-		llama-cpp-python==0.3.38 diskcache
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/pip install --quiet --no-compile --no-cache-dir --no-deps \
+		--target $(LLAMA_CPP) llama-cpp-python==0.3.38 diskcache
 	touch $@
 
 test-llama-cpp: $(LLAMA_CPP)/.installed $(LLAMA_CPP_SOURCE)/.fetched
@@ -160,7 +161,6 @@ release-check: build
 		test-llama-cpp compile-0 compile-1 compile-2 COMPILED=
 	$(MAKE) test-installs
 
-REAL_DATA ?= ../shared/data
 test-real-data: build
 	REAL_DATA=$(abspath $(REAL_DATA)) OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m real_data
 
@@ -195,6 +195,11 @@ lint: build
 	cp -R ctx2lora kernels/ctx2lora_kernels $(TYPED) && cp -R benchmarks $(TYPED)/ctx2lora/bench
 	cd $(TYPED) && $(abspath $(BIN))/lint-imports --no-cache $(CURDIR)/pyproject.toml
 	$(BIN)/mypy $(TYPED)/ctx2lora $(TYPED)/ctx2lora_kernels scripts examples
+
+include benchmarks/results/runs.mk
+
+figures: build
+	$(BIN)/python scripts/figures
 
 site: build
 	rm -rf build/pages && mkdir -p build/pages

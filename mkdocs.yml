@@ -20,7 +20,6 @@ nav:
       - docs/adapters.md
       - docs/own-models.md
       - docs/quantised.md
-      - docs/checkpoints.md
       - docs/engine.md
       - docs/serving.md
       - docs/plugins.md

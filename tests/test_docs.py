@@ -2,6 +2,9 @@
 
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
@@ -25,12 +28,12 @@ def blocks(page, language):
 
 
 def examples(language):
-    """Those of the README and the API are quick, but for one."""
+    """Those of the README and the API are quick."""
     return [
         pytest.param(
             code,
             id=f"{page.name}-{number}",
-            marks=[pytest.mark.slow] * (page.name not in QUICK or "distill" in code),
+            marks=[pytest.mark.slow] * (page.name not in QUICK),
         )
         for page in PAGES
         for number, code in enumerate(blocks(page, language))
@@ -111,3 +114,25 @@ def test_links(page):
 def test_the_source_files_that_a_page_names_exist(page):
     paths = re.findall(r"`((?:benchmarks|csrc|ctx2lora|kernels|tests)/[\w./]*)`", PAGES[page])
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def check_figures(root):
+    command = [sys.executable, root / "scripts" / "figures", "--check"]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_figures_are_those_of_the_saved_runs():
+    checked = check_figures(ROOT)
+    assert checked.returncode == 0, checked.stderr
+
+
+def test_a_new_run_outdates_its_table_and_its_chart(tmp_path):
+    for folder in ("benchmarks/results", "docs", "scripts/figures"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    run = tmp_path / "benchmarks/results/epyc-zen5/attention.json"
+    run.write_text(run.read_text().replace('"times_ours": ', '"times_ours": 1'))
+    checked = check_figures(tmp_path)
+    named = [line.split()[0] for line in checked.stderr.splitlines()]
+    assert named == ["docs/images/epyc-zen5-ops.svg", "docs/benchmarks.md"]
+    assert checked.returncode == 1
