@@ -268,21 +268,19 @@ class CurrentBatch(threading.local):
         """Says for all threads whether the model's calls may train adapters."""
         (_training.add if is_expected else _training.discard)(self)
 
-    def for_layer(self) -> Batch | None:
-        """The batch, as each layer that adapters can change must get it.
+    def refuse_lost_recomputation(self) -> None:
+        """Each layer that adapters can change calls this.
 
-        A layer that is computed again without its call's batch would give wrong gradients.
+        Without its call's batch, a layer that is computed again would give wrong gradients.
         """
-        batch = self.batch
-        is_untrained = torch.is_grad_enabled() and (batch is None or not batch.is_training)
-        if not is_untrained or torch.compiler.is_compiling():
-            return batch
-        if self in _training and is_in_backward_pass():
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return
+        is_untrained = self.batch is None or not self.batch.is_training
+        if is_untrained and self in _training and is_in_backward_pass():
             raise Ctx2LoraError(
                 "a layer runs again in the backward pass, where its adapters are not known; for "
                 "checkpointing, use the model's gradient_checkpointing_enable()"
             )
-        return batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CurrentBatch, ()  # a copy of a patched model is in no call

@@ -143,10 +143,11 @@ def test_the_first_verdict(script, checker, capsys, failure, has_passed, verdict
 def test_only_the_named_stages_are_timed(script, monkeypatch, tmp_path):
     stages = []
     monkeypatch.setattr(script, "WORK", tmp_path / "work")
-    monkeypatch.setattr(script, "prepare", lambda _: {"card": "a card"})
+    monkeypatch.setattr(script, "prepare", lambda _: {"card": "a card", "GiB": 24})
     monkeypatch.setattr(script.Checker, "stage", lambda _, name, jobs: stages.append((name, *jobs)))
     command = ["gpu_check.py", "--output", str(tmp_path / "out.jsonl"), "--only"]
-    monkeypatch.setattr(sys, "argv", [*command, "MoE step, ops"])
+    # The dense step does not fit this card.
+    monkeypatch.setattr(sys, "argv", [*command, "dense step, MoE step, ops"])
     assert script.main() == 0
     table = str(tmp_path / "tuning.json")
     assert stages == [(name, script.Call("time", [name, table])) for name in ("MoE step", "ops")]

@@ -31,7 +31,8 @@ class PointwiseForward(ForwardOverride):
 
     def forward(self, input: Tensor) -> Tensor:
         out: Tensor = self.original(input)
-        x, batch = input[self._visited].movedim(self._channels, -1), self._current.for_layer()
+        self._current.refuse_lost_recomputation()
+        x, batch = input[self._visited].movedim(self._channels, -1), self._current.batch
         if batch is None or (lora := batch.lora_for([self._site], x)) is None:
             return out
         base, x = out.movedim(self._channels, -1), x.to(out.dtype).contiguous()

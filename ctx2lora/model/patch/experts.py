@@ -92,7 +92,8 @@ class ExpertsForward:
         return bool(self._module.config._experts_implementation == IMPLEMENTATION)
 
     def lora_for(self, x: Tensor) -> LoraArgs | None:
-        batch = self._current.for_layer()
+        self._current.refuse_lost_recomputation()
+        batch = self._current.batch
         return None if batch is None else batch.lora_for(self._sites, x)
 
     def trainable(self) -> list[Trainable | None] | None:

@@ -67,7 +67,8 @@ class ExtrasHook(OptionalHook):
         return self.module.register_forward_hook(self.hook, prepend=True, with_kwargs=True)
 
     def hook(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        batch, site = self._current.for_layer(), self.site
+        self._current.refuse_lost_recomputation()
+        batch, site = self._current.batch, self.site
         if batch is None or not batch.has_extras(site.path):
             return None
         outputs = list(output) if isinstance(output, tuple) else [output]

@@ -45,7 +45,8 @@ class LinearForward(ForwardOverride):
         super().__init__(module)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        batch = self._current.for_layer()
+        self._current.refuse_lost_recomputation()
+        batch = self._current.batch
         if batch is None:
             outs = fused([self], input, None)
             return outs[0] if outs else self.original(input, *args, **kwargs)

@@ -100,7 +100,8 @@ class RouterForward(ForwardOverride):
         module: Any = self.module
         x = hidden_states.flatten(0, -2)
         weight, bias = module._parameters["weight"], module._parameters.get("bias")
-        batch, router = self._current.for_layer(), self.router()
+        self._current.refuse_lost_recomputation()
+        batch, router = self._current.batch, self.router()
         lora = None if batch is None else batch.lora_for([self._site], x)
         if router is None and torch.compiler.is_compiling() and batch and not batch.adapts_router:
             lora = None  # compiled code gets tables for every site, adapted or not

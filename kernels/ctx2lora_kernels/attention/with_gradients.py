@@ -64,7 +64,8 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, scale: 
 
 
 def empty_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    return query.new_empty(len(query), query.shape[2], query.shape[1], value.shape[3])
+    """`len(query)` would fix the batch size in a compiled graph."""
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
 def _empty_gradients(grad: Tensor, *operands: Any) -> tuple[Tensor, ...]:
