@@ -107,7 +107,7 @@ class Location(NamedTuple):
             )
         if unknown:
             logger.warning(
-                "If %s has %s, it is not in the cache, and is left out while HF_HUB_OFFLINE is set",
+                "HF_HUB_OFFLINE is set, so we assume that %s has no %s, which is not in the cache",
                 self.repository,
                 " or ".join(unknown),
             )
@@ -121,8 +121,11 @@ class Location(NamedTuple):
                 path = Path(hf_hub_download(self.repository, file, revision=self.revision))
         except hub_errors.LocalEntryNotFoundError as error:
             # The client raises this too when the hub was reached, and answered with an error.
-            if isinstance(error.__cause__, hub_errors.HfHubHTTPError):
-                raise _not_served(error.__cause__) from error
+            if isinstance(answer := error.__cause__, hub_errors.HfHubHTTPError):
+                # A mirror's 404 lacks the header by which the hub says that a file is absent.
+                if answer.response.status_code == 404 and hub_cause(answer) is None:
+                    return None
+                raise _not_served(answer) from error
             raise _NotCached(hub_cause(error)) from error
         except hub_errors.EntryNotFoundError:
             return None

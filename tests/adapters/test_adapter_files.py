@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from contextlib import contextmanager
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -20,6 +21,7 @@ from tiny_models import (
 )
 
 from ctx2lora import Adapter, Ctx2LoraError, Hypernetwork, MultiLoraModel
+from ctx2lora.io.locations import Location
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -294,19 +296,13 @@ def test_offline_the_cache_serves_either_format(folder, edit, hub_cache, monkeyp
         Adapter.load("someone/else")
 
 
-@pytest.mark.parametrize(
-    ("status", "code", "cause"),
-    [
-        (403, "GatedRepo", "gated"),
-        (401, "RepoNotFound", "no such repository, or it is private"),
-        (404, "RevisionNotFound", "no such revision"),
-    ],
-)
-def test_the_hubs_refusal_is_explained(status, code, cause, hub_cache, monkeypatch):
+@contextmanager
+def refusing_hub(status, code, monkeypatch):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             self.send_response(status)
-            self.send_header("X-Error-Code", code)
+            if code:
+                self.send_header("X-Error-Code", code)
             self.end_headers()
 
         do_GET = do_HEAD
@@ -316,7 +312,30 @@ def test_the_hubs_refusal_is_explained(status, code, cause, hub_cache, monkeypat
         url = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "cause"),
+    [
+        (403, "GatedRepo", "gated"),
+        (401, "RepoNotFound", "no such repository, or it is private"),
+        (404, "RevisionNotFound", "no such revision"),
+    ],
+)
+def test_the_hubs_refusal_is_explained(status, code, cause, hub_cache, monkeypatch):
+    with refusing_hub(status, code, monkeypatch):
         for load in (Adapter.load, MultiLoraModel.from_pretrained, Hypernetwork.load):
             with pytest.raises(Ctx2LoraError, match=cause):
                 load("someone/thing")
-        server.shutdown()
+
+
+def test_a_mirrors_plain_404_means_that_a_file_is_absent(hub_cache, monkeypatch):
+    location = Location.of("someone/thing")
+    with refusing_hub(404, None, monkeypatch):
+        assert location.optional("hf_quant_config.json") is None
+    with refusing_hub(400, None, monkeypatch), pytest.raises(Ctx2LoraError, match="did not serve"):
+        location.optional("hf_quant_config.json")
