@@ -92,7 +92,7 @@ def record(
             progress=show,
         )
     result = {"requests": count, "output": str(output)}
-    print(json.dumps(result) if as_json else as_text(f"Wrote {count} requests to {output}."))
+    print(json.dumps(result) if as_json else as_text(f"Wrote {output}. Requests: {count}."))
 
 
 @app.command()
@@ -110,7 +110,8 @@ def report(
         typer.Option("--html", "-o", help="Write the report as a web page to this file."),
     ] = None,
     test: Annotated[
-        list[Path] | None, typer.Option(help="Score on this trace, not on a held-out quarter.")
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="Score on this trace, not on a held-out quarter."),
     ] = None,
     layout: shared.LayoutOptions,
     reading: shared.TraceOptions,
@@ -118,13 +119,15 @@ def report(
     measuring: shared.MeasureOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Say from which batch size rebalancing pays, and whether our plan beats EPLB."""
+    """Say from which batch size rebalancing pays."""
     from ctx2lora import placement
 
     if html is not None:
         shared.check_output(html, [*traces, *(test or [])])
     trace, keywords = layout.read(traces, gpus, reading, timing)
     keywords["groups"] = shared.groups_for(context, trace, keywords["nodes"])
+    if not is_given(context, "batch_size"):
+        del keywords["batch_size"]  # the verdict then chooses its own sizes
     other = reading.read(test, trace.experts) if test else None
     keywords |= {"measure": measuring.measure, "device": measuring.checked_device()}
     with measuring.activity() as show:
@@ -158,7 +161,7 @@ def plan(
     timing: shared.TimeOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Plan where the experts sit, and write that in our format or an engine's."""
+    """Plan where the experts sit, for us or for an engine."""
     from ctx2lora import placement
     from ctx2lora.placement.plans.plan_files import WRITERS
     from ctx2lora.placement.plans.planning import GROUP_KEEPERS, METHODS
@@ -191,11 +194,15 @@ def score(
     traces: shared.Traces,
     plan: Annotated[
         list[str],
-        typer.Option(help=f"A file in any format, or a baseline: {BASELINES}. Repeatable."),
+        typer.Option(
+            metavar="TEXT", help=f"A file in any format, or a baseline: {BASELINES}. Repeatable."
+        ),
     ],
     train: Annotated[
         list[Path] | None,
-        typer.Option(help="Make the baselines from this trace. Default: the scored one."),
+        typer.Option(
+            metavar="PATH", help="Make the baselines from this trace. Default: the scored one."
+        ),
     ] = None,
     held_out: Annotated[
         bool,

@@ -42,8 +42,8 @@ Traces = Annotated[
 Groups = Annotated[
     int,
     count(
-        "Keep each of this many groups of experts on one node. Default: the groups "
-        "of --model, or 1."
+        "Keep each of this many groups of experts on one node. With several nodes, "
+        "--model gives the number."
     ),
 ]
 BatchSize = Annotated[int, typer.Option(min=1, help="The tokens in a step, on all GPUs together.")]

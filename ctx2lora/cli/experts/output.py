@@ -24,8 +24,8 @@ def print_scores(scores: Mapping[str, Row], basis: str) -> None:
         "imbalance_p99": "p99",
         "lower_bound": "lower bound",
         "time_ms": "time, ms",
-        "gpu_copies": "to other GPUs",
-        "node_copies": "to other nodes",
+        "gpu_copies": "other GPUs per token",
+        "node_copies": "other nodes per token",
     }
     first = next(iter(scores.values()))
     shown = [key for key in columns if first[key] is not None]
@@ -60,18 +60,18 @@ def print_times(rows: Sequence[Row], layers: int, gpus: int | None = None) -> No
     from ctx2lora.placement.reports.wording import milliseconds, source, tokens
 
     def cells(row: Row) -> list[object]:
-        kind = "of one label" if row["by_label"] else "drawn" if row["drawn"] else "mixed"
-        kind += ", prefill" * (row["phase"] == "prefill")
+        kind = row["phase"] + ", one label" * row["by_label"] + ", resampled" * row["drawn"]
         sizes = [row["batch_size"], *([tokens(row["batch_size"] / gpus)] if gpus else [])]
         times = best_times(row)
         figures = (
-            f"{milliseconds(ms)} {row['imbalance'][name]:.2f}x" for name, ms in times.items()
+            f"{milliseconds(ms)} ({row['imbalance'][name]:.2f})" for name, ms in times.items()
         )
         return [kind, *sizes, *figures, source(row, layers)]
 
     if rows:
         sizes = ["tokens", "for each GPU"] if gpus else ["tokens"]
-        print_table(["ms and imbalance", *sizes, *rows[0]["time_ms"], "times"], map(cells, rows))
+        print_table(["routing", *sizes, *rows[0]["time_ms"], "times"], map(cells, rows))
+        console().print("A layout's cell has its ms, and in brackets its imbalance.", style="dim")
 
 
 def print_assumptions(assumptions: Sequence[str]) -> None:
@@ -98,12 +98,13 @@ def print_report(found: Mapping[str, Any]) -> None:
         f"A layer's hottest expert: {fmean(hottest):.1f}x the mean, up to {max(hottest):.1f}x"
     )
     for name, key, meaning in (
-        ("coactivation", "excess", "Pairs of experts beyond chance"),
+        ("coactivation", "excess", "Pairs of experts that are often chosen together"),
         ("layer_to_layer", "guessed", "Choices guessed from the layer before"),
         ("token_to_token", "reused", "Experts that the next token uses again"),
     ):
         if each := found[name]:
-            out.print(f"{meaning}: {fmean(each[key]):.0%} (control {fmean(each['chance']):.0%})")
+            share, chance = fmean(each[key]), fmean(each["chance"])
+            out.print(f"{meaning}: {share:.0%} ({chance:.0%} with no such pattern)")
     if phases := found["prefill_to_decode"]:
         out.print(f"Correlation of prefill and decode loads: {fmean(phases['overall']):.2f}")
     if found["labels"]:
@@ -153,11 +154,11 @@ def print_plan(
         facts = {name: getattr(plan, name) for name in ("gpus", "slots", "experts", "model_layers")}
         print(json.dumps(facts | {"layers": plan.layers, "moves": moves, "output": str(output)}))
         return
-    moved = "" if moves is None else f" It moves {moves} experts."
+    moved = "" if moves is None else f" In all layers, {moves} slots get a new expert."
     print(
         as_text(
             f"Wrote {output}: {plan.slots} slots on {plan.gpus} GPUs, for {len(plan.layers)} MoE "
-            f"layers of {plan.model_layers}, from layer {plan.layers[0]}.{moved} "
+            f"layers of the model's {plan.model_layers}, from layer {plan.layers[0]}.{moved} "
             f"{usage}".rstrip()
         )
     )

@@ -65,7 +65,7 @@ class Plan:
                     raise Ctx2LoraError(f"it is a plan for {fields[name]} {name}, not {given}")
             if "gpus" not in fields:
                 raise Ctx2LoraError(
-                    "it does not state the number of GPUs; give it, or use torchrun to replay"
+                    "it does not state the number of GPUs; give --gpus, or for replay use torchrun"
                 )
             loaded = cls(**fields)
             shares = None if origin is None else origin.shares

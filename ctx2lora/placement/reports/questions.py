@@ -86,7 +86,9 @@ class Questions:
             float(np.mean([self.score(self._trial(t, max_moves=None)).imbalance for t in traces]))
             for traces in (halves, [self.known])
         )
-        is_enough = half - whole <= SETTLED * max(half - 1, 0.1)
+        margin = SETTLED * max(half - 1, 0.1)
+        # If more data gives a clearly worse plan, the comparison shows only noise.
+        is_enough = None if whole - half > 2 * margin else half - whole <= margin
         return answer | {"is_enough": is_enough, "from_half": half, "from_all": whole}
 
     def loading(self) -> dict[str, Any]:

@@ -35,6 +35,13 @@ from ctx2lora.placement.traces.trace import Trace, checked_phase, in_runs, split
 CURRENT = "current"
 
 
+class _Unnamed(int):
+    """A default size, which can be told from the same number when the caller names it."""
+
+
+_UNNAMED_BATCH_SIZE = _Unnamed(DEFAULT_BATCH_SIZE)
+
+
 def report(
     trace: Trace,
     gpus: int,
@@ -42,7 +49,7 @@ def report(
     slots: int | None = None,
     nodes: int = 1,
     groups: int = 1,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int = _UNNAMED_BATCH_SIZE,
     dispatch: str = "even",
     phase: str | None = None,
     current: Plan | None = None,
@@ -74,6 +81,7 @@ def report(
         named_regime(time_model, batch_size),
     )
     is_phase_given, phase = phase is not None, checked_phase(trace, phase)
+    is_size_given = batch_size is not _UNNAMED_BATCH_SIZE
     batch_size = require_whole("batch_size", batch_size)
     parts = (trace, test) if test else split(trace, phase) or _by_runs(trace, phase, batch_size)
     known, unknown = parts or (trace, trace)
@@ -112,7 +120,7 @@ def report(
 
     progress("Timing small and large batches")
     held_out = scoring_set.trace
-    given_size = None if batch_size == DEFAULT_BATCH_SIZE else batch_size
+    given_size = batch_size if is_size_given else None
     batches = range_of_batches(held_out, ours.gpus, phase, is_phase_given, given_size)
     rivals = scoring_set._replace(plans={n: scoring_set.plans[n] for n in (present, eplb, PLAN)})
     meter, assumed = None, assumptions(costs, ours.gpus, ours.nodes)

@@ -10,6 +10,18 @@ Found = Mapping[str, Any]
 
 
 def verdict(found: Found) -> str:
+    sentences = [_at_these_slots(found)]
+    if trial := _slots_that_save_more(found):
+        saved = (_saved_by(found, trial, each, found["answer"]["present"]) for each in PHASES)
+        decode, prefill = map(_in_words, saved)
+        sentences.append(
+            f"More slots save more: with --slots {trial['slots']}, our plan takes an estimated "
+            f"{decode} in decode and {prefill} in prefill."
+        )
+    return " ".join(sentences)
+
+
+def _at_these_slots(found: Found) -> str:
     decided, more_slots = found["verdict"], _slots_that_save_more(found)
     decode, prefill = (_change(found, regime) for regime in PHASES)
     subject = "our plan" if decided["layout"] == PLAN else "EPLB"
@@ -17,10 +29,6 @@ def verdict(found: Found) -> str:
     effect += f" and {prefill[0]} in prefill{prefill[1]}"
     if needs_eplb := found["answer"]["present"] == decided["eplb"]:
         effect += ", compared with EPLB"
-    if more_slots is not None:
-        saved = (_saved_by(found, more_slots, each, found["answer"]["present"]) for each in PHASES)
-        changes = " and ".join(map(_in_words, saved))
-        effect += f" (our plan with --slots {more_slots['slots']}: an estimated {changes})"
     if decided["pays_from"] is None:
         if more_slots is not None:
             return f"Worth doing only with more spare slots: {effect}."
@@ -28,7 +36,7 @@ def verdict(found: Found) -> str:
             return f"Switch on EPLB, since the experts do not divide among the GPUs: {effect}."
         return f"Not worth doing at any batch size: {effect}."
     if _fails_at_the_named_size(decided):
-        return f"Not worth doing at your batch size, though it is {_sizes(found)}: {effect}."
+        return f"Not worth doing at your batch size: {effect}. It pays {_sizes(found)}."
     return f"Worth doing {_sizes(found)}: {effect}{_choice(found)}."
 
 
@@ -74,11 +82,11 @@ def regimes(found: Found) -> str:
     routing = f"the routing of {min(phases)}" if found["trace"]["top_k"] else "the same counts"
     shared = f" Both have {routing}."
     if len(phases) > 1:
-        shared = f" Above {LARGEST_DECODE}, steps have the routing of the prompts."
+        shared = f" Steps of over {LARGEST_DECODE} for each GPU use the trace's prefill tokens."
     return (
         f"Decode means {_with_unit(decode)} in a step for each GPU, and prefill {tokens(prefill)}."
-        f"{shared} Our plan is for {found['answer']['timed_batch_size']:,} on all GPUs together "
-        f"(--batch-size), and lowers the {found['setup']['objective']} (--objective)."
+        f"{shared} Our plan was made for steps of {found['answer']['timed_batch_size']:,} tokens "
+        f"in all (--batch-size), and lowers the {found['setup']['objective']} (--objective)."
     )
 
 
@@ -100,7 +108,7 @@ def _choice(found: Found) -> str:
     leads = {regime: decided[regime]["plan_over_eplb_share"] for regime in PHASES}
     if decided["layout"] != PLAN:
         rank = "slower" if min(leads.values()) <= -WORTH_SAVING else "no better"
-        return f", and our plan is {rank}, so switch on the engine's own EPLB"
+        return f". With the same slots, our plan is {rank}, so switch on the engine's own EPLB"
     if found["answer"]["present"] == decided["eplb"]:
         return ""
     regime = max(PHASES, key=leads.__getitem__)
@@ -130,13 +138,14 @@ def answers(found: Found) -> dict[str, str]:
     first, decided = {}, found["verdict"]
     pays = decided["pays_from"] is not None and not _fails_at_the_named_size(decided)
     if (pays and decided["layout"] != PLAN) or found["answer"]["present"] == decided["eplb"]:
-        spare = (_slots_that_save_more(found) or found["setup"])["slots"] - found["trace"][
-            "experts"
-        ]
+        slots = (_slots_that_save_more(found) or found["setup"])["slots"]
+        spare = slots - found["trace"]["experts"]
         first["How is EPLB switched on?"] = (
             f"Give vLLM --enable-eplb --eplb-config.num_redundant_experts {spare}, or SGLang "
             f"--enable-eplb --ep-num-redundant-experts {spare}."
         )
+        if slots != found["setup"]["slots"]:
+            first["How is EPLB switched on?"] += f" To time EPLB so, add --slots {slots} here."
     return first | {
         "How uneven is the load?": _imbalance(found),
         "Do spare slots pay?": _spare_slots(found),

@@ -110,13 +110,19 @@ def test_the_first_screen_answers_an_operators_questions(train, test, tmp_path):
     assert "--ep-num-redundant-experts 4" in first
 
 
+def test_the_default_batch_size_counts_once_it_is_named():
+    trace = Trace.from_counts([[50, 20, 20, 10]])
+    named, unnamed = report(trace, 2, batch_size=32), report(trace, 2)
+    assert [each["verdict"]["decode"]["batch_size"] for each in (named, unnamed)] == [32, 256]
+
+
 def test_less_load_is_not_called_a_saving_where_time_rises():
     trace = Trace.from_counts([[50, 20, 20, 10]])
     few, many = (report(trace, 2, slots=6, batch_size=size) for size in (16, 4096))
     assert min(few["answer"]["saved_share"], many["answer"]["saved_share"]) > 0.2
     assert few["answer"]["time_saved_share"] < 0 < many["answer"]["time_saved_share"]
     assert few["verdict"]["decode"]["batch_size"] == 16
-    assert wording.verdict(few).startswith("Not worth doing at your batch size, though it is from")
+    assert wording.verdict(few).startswith("Not worth doing at your batch size: ")
     assert "more MoE time in decode" in wording.verdict(few)
     assert 16 < 2 * few["verdict"]["pays_from"] <= 4096
 
@@ -125,7 +131,7 @@ def test_skewed_counts_on_a_cluster_are_worth_it_with_no_options():
     counts = np.random.default_rng(0).lognormal(5, 1, (2, 64))
     found = report(trace := Trace.from_counts(counts), 16)
     assert wording.verdict(found).startswith("Worth doing from ")
-    assert wording.verdict(found).endswith("no better, so switch on the engine's own EPLB.")
+    assert "no better, so switch on the engine's own EPLB." in wording.verdict(found)
     assert (found["setup"]["nodes"], "2 nodes of 8" in found["setup"]["time_model"]) == (1, True)
     assert "one node" in report(trace, 16, time_model=TimeModel(nodes=1))["setup"]["time_model"]
     size = found["verdict"]["prefill"]["batch_size"]
@@ -176,9 +182,9 @@ def test_the_verdict_names_spare_slots_a_limit_on_moves_and_a_cluster_that_needs
     trace = Trace.from_counts([[900, 800, *range(20, 34)]])
     found = report(trace, 8)
     slots = found["spare_slots"]["best_in_decode"]["slots"]
-    assert f"(our plan with --slots {slots}: an estimated" in wording.verdict(found)
+    assert f"with --slots {slots}, our plan takes an estimated" in wording.verdict(found)
     assert f"redundant_experts {slots - 16}," in wording.answers(found)["How is EPLB switched on?"]
-    assert wording.verdict(report(trace, 8, max_moves=2)).endswith("keeps to --max-moves.")
+    assert "keeps to --max-moves." in wording.verdict(report(trace, 8, max_moves=2))
     assert wording.verdict(report(Trace.from_counts([[5] * 5]), 2, slots=6)).startswith("Switch on")
 
 
