@@ -35,7 +35,7 @@ with model.using("legal"):
 
 # A list is for the rows of the forward pass. `encode` sorts its texts by length and cuts them into
 # batches, so we tokenize and run the batch ourselves.
-features = encoder.tokenize(texts)
+features = encoder.preprocess(texts)
 features = {k: v.to(encoder.device) if torch.is_tensor(v) else v for k, v in features.items()}
 with model.using(["legal", "medical", None]):
     embeddings = encoder(features)["sentence_embedding"]

@@ -480,8 +480,8 @@ class AdapterPool:
                 itemsize, advice = self.dtype.itemsize, "; raise it"
                 if held:
                     advice = (
-                        f" beside {held * itemsize:,} for the batch's other adapters and those "
-                        "with no files to read again; use fewer, or raise pool_bytes"
+                        f", of which {held * itemsize:,} hold the batch's other adapters and those "
+                        "that cannot be evicted; use fewer, or raise pool_bytes"
                     )
                 raise Ctx2LoraError(
                     f"its {size * itemsize:,} bytes do not fit pool_bytes={self.budget_bytes:,}"

@@ -21,7 +21,7 @@ def inspect(
     ] = None,
     as_json: JsonOption = False,
 ) -> int:
-    """Show an adapter's ranks, targets and size, and whether it can be served."""
+    """Show an adapter's sizes, and whether it can be served."""
     from ctx2lora.model.inspecting import inspect_adapter
 
     found = inspect_adapter(source, model)

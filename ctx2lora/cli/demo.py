@@ -18,7 +18,10 @@ def demo(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run three adapters in one batch, and time that against PEFT."""
+    """Run three adapters in one batch, and time that against PEFT.
+
+    It also turns four short documents into adapters, and recalls a secret word from each.
+    """
     checked_prompt(prompt, None, [])
     announce("Loading the model")
     target = start_torch(device)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
-    """Show what is installed, and check the kernels against plain PyTorch."""
+    """Check the installation and its kernels."""
     target = start_torch(device)
     from ctx2lora.diagnostics.doctor import diagnose
 
@@ -23,20 +23,21 @@ def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
     if as_json:
         print_json(asdict(diagnosis))
     else:
-        _print(diagnosis)
+        _print(diagnosis, target.type == "cuda")
     if diagnosis.toolchain_problem:
         raise Ctx2LoraError(diagnosis.toolchain_problem)
     if failed := [f"{c.op} ({c.backend})" for c in diagnosis.checks if c.failure]:
         raise Ctx2LoraError(f"these do not match the reference: {'; '.join(failed)}")
 
 
-def _print(diagnosis: "Diagnosis") -> None:
+def _print(diagnosis: "Diagnosis", is_gpu: bool) -> None:
     out = console()
     out.print(
         ", ".join(f"{name} {version or 'missing'}" for name, version in diagnosis.versions.items())
     )
     out.print(f"device: {diagnosis.device}; CPU kernels: {diagnosis.cpu_instructions}")
-    out.print(f"GPU tiles: {diagnosis.tuning}")
+    if is_gpu:
+        out.print(f"GPU tiles: {diagnosis.tuning}")
     for backend, reason in diagnosis.unavailable.items():
         out.print(f"{backend} is not used: {reason}")
     table = Table("op", "back end", "against the reference", box=box.SIMPLE_HEAD)

@@ -28,20 +28,24 @@ def generate(
     adapter: AdaptersOption = None,
     document: Annotated[
         list[Path] | None,
-        typer.Option(help="Turn this text file into an adapter of its name. Repeatable."),
+        typer.Option(
+            metavar="PATH",
+            help="Turn this text file into an adapter that is named after it. Repeatable.",
+        ),
     ] = None,
     hypernetwork: Annotated[
         str | None, typer.Option(help="The checkpoint that turns documents into adapters.")
     ] = None,
     chunk_tokens: ChunkTokensOption = None,
     prompt: Annotated[
-        list[str] | None, typer.Option(help="A prompt, which each adapter answers. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="A prompt, which each adapter answers. Repeatable."),
     ] = None,
     use: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="Answer --prompt only with this adapter, or with __base__ for none. Repeatable.",
+            help="Use only this adapter for --prompt; __base__ is the base model. Repeatable.",
         ),
     ] = None,
     prompts: Annotated[

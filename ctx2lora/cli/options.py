@@ -47,7 +47,7 @@ QuantizeOption = Annotated[
 ActivationsOption = Annotated[
     Activations | None,
     typer.Option(
-        help="On a CPU, round the input of quantised weights, which is faster but not exact."
+        help="On a CPU, quantise the activations of quantised layers. It is faster, not exact."
     ),
 ]
 DeviceOption = Annotated[

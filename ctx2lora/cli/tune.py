@@ -45,7 +45,7 @@ def tune(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Choose the fastest correct kernels for a model on this GPU."""
+    """Choose the fastest kernels for a model on this GPU."""
     if quantize and not model:
         raise Ctx2LoraError("--quantize needs a model")
     target = start_torch(device)

@@ -33,7 +33,9 @@ def ask(
     progress: Callable[[Sequence[int]], Iterable[int]],
 ) -> Iterator[Asked]:
     if len({document.context for document in documents}) < 2:
-        raise Ctx2LoraError("the control with another document's adapter needs two documents")
+        raise Ctx2LoraError(
+            "scoring needs two documents that have adapters, so that each can try the other's"
+        )
 
     def answers(prompts: list[Prompt]) -> list[str]:
         return engine.answer(

@@ -77,7 +77,7 @@ class Engine:
 
     @property
     def path(self) -> str:
-        """In words: what runs the model, and why if that is not the fastest way."""
+        """What runs the model, and why if that is slow, as of the start or the last call."""
         return self.core.path
 
     def generate(

@@ -143,8 +143,9 @@ class InputProcessor:
         elif isinstance(prompt, list | tuple | range):
             ids = list(prompt)
         else:
+            hint = "; for one chat, pass [chat]" if isinstance(prompt, dict) else ""
             raise Ctx2LoraError(
-                f"{subject} must be a text, a chat or token ids, not {prompt!r:.40}"
+                f"{subject} must be a text, a chat or token ids, not {prompt!r:.40}{hint}"
             )
         if not ids:
             raise Ctx2LoraError(f"{subject} has no tokens")

@@ -33,7 +33,8 @@ def read_prompts(path: Path, adapters: Collection[str]) -> list[Prompt]:
             # Otherwise a misspelt key would quietly get the base model's answer.
             if adapters and "adapter" not in record:
                 raise Ctx2LoraError(
-                    'the key "adapter" is missing; use null or an empty cell for the base model'
+                    'the key or column "adapter" is missing; for the base model, leave its value '
+                    "null or empty"
                 )
             prompts.append(checked_prompt(record["prompt"], record.get("adapter"), adapters))
     if not prompts:

@@ -94,7 +94,7 @@ def run(
         host, port = listener.getsockname()[:2]
         with _at_address(listener, host, port):  # two servers that are starting can both bind
             listener.listen(config.backlog)
-        announce(f"Running {service.path}")
+        announce(f"The model runs on {service.path}")
         if service.graphs_summary:
             announce(f"Captured {service.graphs_summary}")
         announce(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")

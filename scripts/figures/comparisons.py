@@ -97,7 +97,7 @@ def headline_chart(runs: SavedRuns) -> Parts:
                 panels[phase.capitalize()][model][engine] = dots
     yield Chart(
         "headline",
-        "With another adapter on every row, against the fastest engine that we timed with none",
+        "With a different adapter on every row, against the fastest engine that we timed with none",
         {phase: dict(dots) for phase, dots in panels.items()},
         "Its time over ours, on 2 CPU cores. A dot is one batch size. Right of the line, we win.",
     )
@@ -110,8 +110,8 @@ def headline_table(runs: SavedRuns) -> Parts:
     for peer, label, models in (
         (either, "SmolLM2 in bf16", FLOAT_MODELS),
         (either, "SmolLM2-1.7B in Q4_0", QUANTISED_MODELS),
-        (alone, "The chart's other bf16 models", FLOAT_MODELS),
-        (alone, "Its other quantised models", QUANTISED_MODELS),
+        (alone, "Granite, OLMo, Qwen3.5, gpt-oss and Gemma in bf16", FLOAT_MODELS),
+        (alone, "SmolLM2-1.7B and Granite from other GGUF files", QUANTISED_MODELS),
     ):
         engines = 2 if peer == either else 1  # each has a run of its own
         chosen = [fastest[model] for model, names in models.items() if len(names) == engines]
@@ -121,7 +121,7 @@ def headline_table(runs: SavedRuns) -> Parts:
     spans = (span((each[phase].ratios["PEFT"] for each in peft), ratio) for phase in PHASES)
     rows.append(["PEFT", "SmolLM2-135M", *spans])
     in_vllm = span(runs.figures("vllm", "speed over"), ratio)
-    rows.append(["vLLM's LoRA kernels, inside vLLM", "SmolLM2-135M", "Not timed", in_vllm])
+    rows.append(["vLLM's LoRA kernels, in its CPU build", "SmolLM2-135M", "Not timed", in_vllm])
     yield table(["Our speed over", "Models", "Prefill", "Decode"], rows)
 
 
@@ -139,7 +139,7 @@ def float_weights(runs: SavedRuns) -> Parts:
 
 
 def quantised_weights(runs: SavedRuns) -> Parts:
-    peers = {each: each for each in ENGINES} | {"ours in floats": "Ours in bf16"}
+    peers = {each: each for each in ENGINES} | {"ours in floats": "Our own bf16"}
     title = "Quantised weights: an adapter on every row, against engines with none"
     models = QUANTISED_MODELS | {"SmolLM2-1.7B, Q4_0, exact": ["exact-int4"]}
     return against(runs, models, peers, "quantised", title)
@@ -156,14 +156,14 @@ def peft(runs: SavedRuns) -> Parts:
 
     yield (
         "On Granite's MoE with no adapter, transformers takes "
-        f"{span(over(moe, 'transformers'), ratio)} our time. Rank-8 adapters on every expert take "
-        f"ours to {span(over(moe, 'ours with adapters'), cost)}."
+        f"{span(over(moe, 'transformers'), ratio)} our time. Rank-8 adapters on every expert add "
+        f"{span((each - 1 for each in over(moe, 'ours with adapters')), percent)} to ours."
     )
-    with_adapters = (1 / each for each in over(encoder, "ours with no adapter"))
+    with_adapters = (1 / each - 1 for each in over(encoder, "ours with no adapter"))
     yield (
         f"On the encoder MiniLM with 16 adapters, PEFT takes {span(over(encoder, 'PEFT'), ratio)} "
         f"our time, and transformers with none {span(over(encoder, 'transformers'), ratio)}. The "
-        f"adapters take ours to {span(with_adapters, cost)}."
+        f"adapters add {span(with_adapters, percent)} to ours."
     )
 
 
@@ -216,7 +216,7 @@ def training(runs: SavedRuns) -> Parts:
             for name in ("ms a step", "PEFT", "over one adapter")
         )
         rows.append([str(adapters), batch, number(ours / 1000), ratio(theirs), cost(over_one)])
-    yield table(["Adapters", "Batch of each", "Ours, s", "PEFT", "Ours over one adapter"], rows)
+    yield table(["Adapters", "Batch of each", "Ours, s", "PEFT", "Cost over one adapter"], rows)
 
 
 def serving(runs: SavedRuns) -> Parts:
@@ -243,10 +243,10 @@ def serving(runs: SavedRuns) -> Parts:
 
 def placement(runs: SavedRuns) -> Parts:
     cases = {
-        "Granite's tokens, 32 experts": "^Granite, .*",
-        "Granite's counts for each step": "^Granite's counts.*",
+        "Granite's 32 experts, from tokens": "^Granite, .*",
+        "The same, from each step's counts": "^Granite's counts.*",
         "64 tokens of Qwen3-30B-A3B, 128 experts": r"route\.csv, one half.*",
-        "Another workload, 256 experts": "each on the other, even split.*",
+        "256 experts, on a changed workload": "each on the other, even split.*",
         "The same, with `lp` on 16 or 32 GPUs": "best split, (16|32) GPUs.*",
         "The same, with `lp` on 48 to 144 GPUs": "best split, (48|72|144) GPUs.*",
     }
@@ -271,7 +271,7 @@ def placement(runs: SavedRuns) -> Parts:
         f"{spanned('against a replay.*: ratio$', cost)} the time of a replay on two ranks, which "
         "compete for memory. Planning 75 layers of 256 experts takes "
         f"{spanned('75 x 256.*counts', number)} seconds from counts, and "
-        f"{spanned('75 x 256.*covariance', number)} from tokens."
+        f"{spanned('75 x 256.*covariance', number)} seconds from tokens."
     )
 
 

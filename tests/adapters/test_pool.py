@@ -173,7 +173,7 @@ def test_an_adapter_is_never_lost_to_eviction_or_swapped_by_its_files(served, tm
     model.load_adapter(second, "second")
     for folder in (first, second):
         Adapter.load(s.folders["subset"]).save(folder)
-    with pytest.raises(Ctx2LoraError, match="no files to read again"):
+    with pytest.raises(Ctx2LoraError, match="cannot be evicted"):
         model.load_adapter(s.folders["plain"], "third")
     expected = s.expected(["plain", None], INPUTS)
     assert_same_logits(model(**INPUTS, adapter_names=["second", None]).logits, expected)

@@ -52,7 +52,7 @@ def test_the_same_command_goes_on_after_an_interruption(cli, saved, files, tmp_p
 
     files[0].write_text(words(9).replace(" ", "\n"))
     assert cli(*command).out.count("done before") == 3
-    assert "made with another steps" in cli(*command, "--steps=3").err
+    assert "made with --steps " in cli(*command, "--steps=3").err
     files[0].write_text(words(8))
     assert "made with another document" in cli(*command).err
     assert len(studied) == 2
@@ -153,7 +153,7 @@ def test_eval_finds_each_adapter_by_its_text(cli, saved, files, tmp_path):
     ]
     data = write_rows(tmp_path / "data.jsonl", [*rows, rows[0] | {"context": "w8"}])
     ran = cli("doc", "eval", out, data, "--max-new-tokens=6", "--json")
-    assert "Left out 1 documents" in ran.err
+    assert "that have no adapter: 1." in ran.err
     one, two, every = json.loads(ran.out)
     assert (one["chunks"], two["chunks"], every["questions"]) == (1, 2, 2)
     assert every["own adapter"]["exact"] == 1

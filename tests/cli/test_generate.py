@@ -84,7 +84,7 @@ def assert_one_line(result, message):
     [
         (b'{"prompt": "w5", "adapter": "a"}\n\n{"prompt"', "line 3: not JSON"),
         (b'{"prompt": "w5", "adapter": "c"}', "line 1: no adapter is named 'c'"),
-        (b'{"prompt": "w5", "adaptor": "a"}', 'line 1: the key "adapter" is missing'),
+        (b'{"prompt": "w5", "adaptor": "a"}', 'line 1: the key or column "adapter" is missing'),
         (b'{"text": "w5"}', 'the key "prompt" is missing'),
         (b'{"prompt": 5, "adapter": "a"}', "must be text"),
         (b'{"prompt": "\\ud800", "adapter": "a"}', "not valid Unicode"),

@@ -24,7 +24,7 @@ from ctx2lora.cli.options import (
 )
 from ctx2lora.errors import Ctx2LoraError
 
-app = typer.Typer(help="Time kernels, ours and yours, against their peers and the roofline.")
+app = typer.Typer(help="Time your kernels and ours.")
 SIZES = "A size is a number, a list such as 1,8,32, or a range such as 1..64, which doubles."
 app.command(epilog=SIZES)(ops.lora)
 app.command(epilog=SIZES)(ops.moe)
@@ -103,7 +103,7 @@ def train(
     ] = "HuggingFaceTB/SmolLM2-360M",
     rounds: RoundsOption = 3,
 ) -> None:
-    """Time the training of many adapters in one batch, against PEFT."""
+    """Time training many adapters at once, against PEFT."""
     from ctx2lora.bench.models.training import run
 
     options.list_targets(partial(run, model), rounds)
@@ -119,7 +119,7 @@ def adapters(
     ] = 10_000,
     rounds: RoundsOption = 5,
 ) -> None:
-    """Time the loading of adapters, and a step with thousands registered."""
+    """Time loading adapters, and having thousands."""
     from ctx2lora.bench.serving.adapter_pool import run
 
     options.list_targets(partial(run, model, loads), rounds)
@@ -164,7 +164,9 @@ def vllm(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = SMALL_MODEL,
     rows: Annotated[
         list[int] | None,
-        typer.Option(min=1, help="The rows in a batch. Repeatable. Default: 1, 8 and 32."),
+        typer.Option(
+            metavar="N", min=1, help="The rows in a batch. Repeatable. Default: 1, 8 and 32."
+        ),
     ] = None,
     dtype: Annotated[
         Dtype,
@@ -175,7 +177,7 @@ def vllm(
     rounds: RoundsOption = 5,
     as_json: JsonOption = False,
 ) -> None:
-    """Time a decode step inside vLLM, with our LoRA kernels and with its own."""
+    """Time a decode step in vLLM, with and without our kernels."""
     from ctx2lora.bench.models.vllm_engine import run
 
     with activity() as say:
@@ -192,11 +194,13 @@ def doc(
     ] = None,
     tokens: Annotated[
         list[int] | None,
-        typer.Option(min=1, help="A document's length. Repeatable. Default: 1000 and 10000."),
+        typer.Option(
+            metavar="N", min=1, help="A document's length. Repeatable. Default: 1000 and 10000."
+        ),
     ] = None,
     rounds: RoundsOption = 3,
 ) -> None:
-    """Time a hypernetwork, against keeping the document in the prompt."""
+    """Time a hypernetwork, against the document in the prompt."""
     from ctx2lora.bench.documents.hypernetwork import run
     from ctx2lora.bench.documents.needles import CHECKPOINT
 
@@ -219,7 +223,7 @@ def distill(
     rounds: RoundsOption = 3,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure what distillation learns and keeps, and its speed against PEFT."""
+    """Measure what distillation learns, and its speed."""
     from ctx2lora.documents.datasets import read_documents
 
     if len(rows := list(read_documents(data, need_responses=True))[skip:]) < documents:
@@ -238,14 +242,14 @@ def placement(
     counts: Annotated[
         list[Path] | None,
         typer.Argument(
-            help="More traces to plan on. Two files of counts with one shape are taken for "
-            "two workloads of one model."
+            help="More traces to plan on. If two files of counts have the same shape, each "
+            "is planned on and scored on the other."
         ),
     ] = None,
     model: Annotated[str | None, typer.Option(help="A MoE model to time recording on.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare the planner with EPLB, check its estimates, and time it."""
+    """Compare the planner with EPLB, and time it."""
     from ctx2lora.bench.placement.suite import run
 
     with activity() as say:

@@ -21,7 +21,7 @@ def compare(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what changed between two saved runs, and whether it is more than noise."""
+    """Show what changed between two saved runs."""
     from ctx2lora.bench.harness.changes import changes, differences, read_run
 
     runs = read_run(old), read_run(new)

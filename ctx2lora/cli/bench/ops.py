@@ -48,8 +48,9 @@ def lora(
     shape: Annotated[
         list[str] | None,
         typer.Option(
+            metavar="TEXT",
             help="A layer as INPUTSxOUTPUTS, or smollm2-attention, smollm2-up, "
-            "mistral-attention, mistral-up or mistral-down. Default: all five."
+            "mistral-attention, mistral-up or mistral-down. Default: all five.",
         ),
     ] = None,
     model: ModelOption = None,
@@ -115,8 +116,9 @@ def moe(
     shape: Annotated[
         list[str] | None,
         typer.Option(
+            metavar="TEXT",
             help="A layer as EXPERTSxTOP_KxHIDDENxWIDTH, or granite, qwen3-30b-a3b or "
-            "qwen3-235b-a22b. Default: the first two."
+            "qwen3-235b-a22b. Default: the first two.",
         ),
     ] = None,
     model: ModelOption = None,
@@ -132,7 +134,8 @@ def moe(
     ] = None,
     rank: Annotated[list[str] | None, sweep_option("The adapters' rank. Default: 16.")] = None,
     trace: Annotated[
-        list[Path] | None, typer.Option(help="Take the routing from this trace. Repeatable.")
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="Take the routing from this trace. Repeatable."),
     ] = None,
     phase: Annotated[
         str | None,
@@ -164,7 +167,8 @@ def attention(
     shape: Annotated[
         list[str] | None,
         typer.Option(
-            help="A layer as HEADSxKEY_HEADSxHEAD_DIM, or smollm2 or llama-8b. Default: both."
+            metavar="TEXT",
+            help="A layer as HEADSxKEY_HEADSxHEAD_DIM, or smollm2 or llama-8b. Default: both.",
         ),
     ] = None,
     model: ModelOption = None,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ctx2lora.bench.harness.comparison import Settings
     from ctx2lora.bench.harness.report import Report
 
-RoundsOption = Annotated[int, typer.Option(min=1, help="How often each peer is timed.")]
+RoundsOption = Annotated[int, typer.Option(min=1, help="How many times each peer is timed.")]
 
 
 def sweep_option(help: str) -> Any:

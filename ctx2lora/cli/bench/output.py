@@ -41,7 +41,7 @@ def _print_results(report: "Report") -> None:
         detail = timing.variant
         if peer in report.user_peers:
             detail = f"{timing.milliseconds:,.4g} ms{NO_GRAPH * detail.endswith(NO_GRAPH)}"
-        return f"{timing.times_ours:.2f}x {detail}"
+        return f"{timing.times_ours:.2f}x ({detail})"
 
     rows = (
         [

@@ -26,7 +26,7 @@ from ctx2lora.errors import Ctx2LoraError, prefixed, require_choice
 from ctx2lora.io.files import read_text, user_path
 from ctx2lora.io.writing import adding_to
 
-app = typer.Typer(help="Turn documents into adapters, and train the hypernetworks that do it.")
+app = typer.Typer(help="Turn documents into adapters.")
 
 Checkpoint = Annotated[str, typer.Argument(help="A hypernetwork's file, folder or hub id.")]
 Data = Annotated[
@@ -56,7 +56,7 @@ def internalize(
     load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn each text file into an adapter of its name, with a hypernetwork."""
+    """Turn text files into adapters, with a hypernetwork."""
     folders = {folder: file for file, folder in distilled.folders_for(files, output).items()}
     for folder in folders:
         if folder.exists():
@@ -100,7 +100,9 @@ def train(
     ] = Recipe.max_answer_tokens,
     module: Annotated[
         list[str] | None,
-        typer.Option(help="The name of a layer to adapt. Repeatable. Default: down_proj."),
+        typer.Option(
+            metavar="TEXT", help="The name of a layer to adapt. Repeatable. Default: down_proj."
+        ),
     ] = None,
     last_layers: Annotated[
         int | None, count("Adapt only this many of the last layers. Default: all.")
@@ -109,8 +111,8 @@ def train(
     exit_layer: Annotated[
         int | None,
         count(
-            "Read documents with only this many of the model's layers. Default: each "
-            "adapted layer gets its own state.",
+            "Read documents with only this many of the model's layers. Default: every "
+            "layer, each of which feeds its own factors.",
             0,
         ),
     ] = None,

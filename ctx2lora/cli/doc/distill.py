@@ -53,7 +53,7 @@ def distill(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Train an adapter for each text file, on any model. A second run resumes."""
+    """Train an adapter for each text file, on any model."""
     from ctx2lora.io.locations import lasting_name
 
     settings = Distillation(rank, questions, steps, learning_rate, seed)

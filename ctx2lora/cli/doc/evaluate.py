@@ -48,7 +48,7 @@ def evaluate(
     load: LoadOptions,
     as_json: JsonOption = False,
 ) -> None:
-    """Score documents' adapters, beside no adapter, a wrong one, and the text in the prompt."""
+    """Score documents' adapters against three controls."""
     from ctx2lora.documents.datasets import read_documents
 
     documents = list(islice(read_documents(data, need_responses=True), limit))
@@ -79,15 +79,21 @@ def evaluate(
     if as_json:
         print_json(rows)
         return
-    cell = "{exact:.1%}, {rouge_l:.2f}, {recall:.2f}"
+    pieces = "sections" if origins else "chunks"
     print_table(
-        ["chunks", "questions", *(f"{n}: exact, ROUGE-L, recall" for n in evaluation.CONDITIONS)],
+        ["answered with", pieces, "questions", "exact", "ROUGE-L", "recall"],
         (
-            [row["chunks"], row["questions"]]
-            + [cell.format(**row[n]) if row[n] else "too long" for n in evaluation.CONDITIONS]
+            [condition, row["chunks"], row["questions"], *_cells(row[condition])]
             for row in rows
+            for condition in evaluation.CONDITIONS
         ),
     )
+
+
+def _cells(scores: dict[str, float] | None) -> list[str]:
+    if not scores:
+        return ["too long", "", ""]
+    return [f"{scores['exact']:.1%}", f"{scores['rouge_l']:.2f}", f"{scores['recall']:.2f}"]
 
 
 def _from_hypernetwork(
@@ -131,7 +137,7 @@ def _from_folder(
 
     kept = [each for each in documents if distilled.text_digest(each.context) in found]
     if len(kept) < len(documents):
-        notice(f"Left out {len(documents) - len(kept)} documents that have no adapter.")
+        notice(f"Left out documents that have no adapter: {len(documents) - len(kept)}.")
     bases = {(origins[each]["model"], origins[each].get("quantize")) for each in found.values()}
     if model is None and len(bases) > 1:
         raise Ctx2LoraError("the adapters were made on different models; name one with --model")

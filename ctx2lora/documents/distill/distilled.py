@@ -67,6 +67,8 @@ def is_done(folder: Path, text: str, settings: Mapping[str, Any]) -> bool:
     for name, value in {"document": text_digest(text), **settings}.items():
         if origin.get(name, value) != value:
             what = "other weights" if name == "weights" else f"another {name.replace('_', ' ')}"
+            if name in ("questions", "steps"):
+                what = f"--{name} {origin[name]}"
             raise Ctx2LoraError(f"{folder} was made with {what}; delete it, or name another output")
     files = origin.get("files", {})
     present = [name for name in os.listdir(folder) if name in files]

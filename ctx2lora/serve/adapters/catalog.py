@@ -19,7 +19,7 @@ from ctx2lora.serve.api.protocol import ApiError, Model, no_such_model
 
 # A folder that changed more recently may be in the middle of a copy.
 QUIET_SECONDS, LOOKS = 0.5, 5
-_NOT_OURS = "is a folder that the server did not make, or that has been changed since"
+_NOT_OURS = "is a folder of --adapter-dir that the server did not write, or that has changed"
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Catalog:
         elif document_folders.delete(self.directory.root / name):
             self._drop(name)
         else:
-            message = f"{name!r} {_NOT_OURS}, so it is served until its owner removes it"
+            message = f"{name!r} {_NOT_OURS}; to unload it, delete the folder"
             raise ApiError(400, message, "lora_name")
 
     def _look(self, name: str) -> FolderState | None:

@@ -165,7 +165,7 @@ def _calls_format(opening: Opening, budget: Budget) -> Calls | None:
     if template is None and known is None:
         raise ApiError(
             400,
-            "tool_choice auto needs to find the calls, but the chat template shows no format that "
+            "tool_choice auto, the default, cannot work: the chat template shows no format that "
             "we know, and the tokenizer has no response template; use required, or name a function",
             "tool_choice",
             "unsupported_parameter",

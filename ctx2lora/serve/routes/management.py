@@ -72,7 +72,10 @@ class Management:
             raise _switched_off("--adapter-root")
         if (state := self._root.below(path)) is not None:
             return state
-        message = "lora_path is not a folder below the adapter root, or has links that leave it"
+        message = (
+            "lora_path, taken from the adapter root, is not a folder below it, or has links that "
+            "leave it"
+        )
         raise ApiError(400, message, "lora_path")
 
     @contextmanager

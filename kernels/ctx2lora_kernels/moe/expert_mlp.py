@@ -100,7 +100,10 @@ def experts(
         or 0 in (up.numel(), down.numel())
         or (activation == "swiglu" and up.shape[1] != 2 * down.shape[2])
     ):
-        raise ValueError(f"up {list(up.shape)} does not feed down {list(down.shape)}")
+        raise ValueError(
+            f"up {list(up.shape)} does not feed down {list(down.shape)}; for SwiGLU they are "
+            "[experts, 2 * width, hidden] and [experts, hidden, width]"
+        )
     if (pool is None) != (rows is None):
         raise ValueError("pool and rows go together")
     lora = None
