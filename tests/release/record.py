@@ -27,7 +27,7 @@ from ctx2lora_kernels.core.tuning_table import Key, table_text
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent.name for path in HERE.glob("*/expected.json"))
-EXPORTS = ("sglang", "tensorrt-llm", "vllm-ascend")
+EXPORTS = ("sglang", "tensorrt-llm", "vllm", "vllm-ascend")
 IDS = torch.tensor([[5, 40, 7, 90]])
 SIZES = {"rank": 2, "width": 8, "projection_width": 8, "latents": 2, "blocks": 1, "heads": 2}
 RUN = {"head_size": 4, "chunk_tokens": 8, "steps": 6, "batch_size": 4, "learning_rate": 3e-3}

@@ -63,6 +63,7 @@ REQUESTS = {
         {"lora_name": "b", "lora_path": "adapter", "load_inplace": True},
     ),
     "unload": ("/v1/unload_lora_adapter", {"lora_name": "b"}),
+    "reset": ("/reset_prefix_cache", {}),
     "document": ("/v1/documents", {"name": "c", "text": "w30 w31", "load_inplace": True}),
 }
 

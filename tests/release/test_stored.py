@@ -9,7 +9,6 @@ from record import (
     CARD,
     COMPARE,
     DISTILL,
-    EXPORTS,
     IDS,
     RECIPE,
     RELEASES,
@@ -56,8 +55,10 @@ def test_the_trace_and_the_plans(released):
     assert score(plan, trace, batch_size=4).basis == "remade"
     plan.save("again.json")
     assert json.loads(Path("again.json").read_text()) == json.loads(Path("plan.json").read_text())
-    for name in EXPORTS:
-        exported = Plan.load(f"plan.{name}", gpus=4)
+    exports = set(Path().glob("plan.*")) - {Path("plan.json")}
+    assert len(exports) >= 3
+    for path in exports:
+        exported = Plan.load(path, gpus=4)
         assert exported.layout[-1].tolist() == plan.layout[-1].tolist()
 
 
