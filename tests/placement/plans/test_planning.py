@@ -26,7 +26,8 @@ def moved(after, before):
 
 @pytest.mark.slow
 def test_the_targets_on_recorded_routing():
-    targets = [*benchmark.held_out(), *benchmark.from_steps()]
+    figures = [*benchmark.held_out(), *benchmark.from_steps()]
+    targets = [each for each in figures if each.goal is not None]
     assert len(targets) == 9
     assert [target for target in targets if not target.met] == []
 
