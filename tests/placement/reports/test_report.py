@@ -1,5 +1,6 @@
 import json
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from traces import records, steps, write_archive
 from ctx2lora.placement import Plan, TimeModel, Trace, plan, report, score
 from ctx2lora.placement.plans.scoring import Step
 from ctx2lora.placement.reports import patterns, verdict, wording
+from ctx2lora.placement.reports.questions import Questions
 
 
 class Page(HTMLParser):
@@ -199,3 +201,19 @@ def test_drift_is_measured_from_the_load_that_the_plan_was_made_for(tmp_path):
     expected = {"imbalance_then": 1, "imbalance_now": 1.4, "moved_share": 0.2}
     assert report(now, 2, current=current)["drift"] == pytest.approx(expected)
     assert report(now, 2, current=Plan(current.layout, 2))["drift"]["moved_share"] is None
+
+
+@pytest.mark.parametrize(
+    ("from_half", "from_all", "is_enough"),
+    [(1.5, 1.49, True), (1.5, 1.4, False), (1.44, 1.53, None)],
+)
+def test_a_trace_whose_half_does_better_is_not_called_long_enough(from_half, from_all, is_enough):
+    trace = Trace.from_counts([[[50, 20, 20, 10 + step]] for step in range(16)])
+    imbalances = iter([from_half, from_half, from_all])
+    questions = SimpleNamespace(
+        known=trace,
+        plan=SimpleNamespace(gpus=2),
+        score=lambda _: SimpleNamespace(imbalance=next(imbalances)),
+        _trial=lambda *_, **__: None,
+    )
+    assert Questions.length(questions, trace.phases[0], "unseen")["is_enough"] is is_enough
