@@ -71,7 +71,8 @@ class Change(NamedTuple):
     others_change: float | None = None  # of the peers that are neither ours nor the user's
 
 
-def read_run(path: Path) -> Run:
+def read_report(path: Path) -> dict[str, Any]:
+    """A saved run's fields. Some commands print a list of targets, each with the run's facts."""
     fields = parse_json(read_text(path), path)
     if isinstance(fields, list) and fields and isinstance(fields[0], dict):
         fields = fields[0] | {"results": [], "targets": fields}
@@ -79,6 +80,12 @@ def read_run(path: Path) -> Run:
         if not isinstance(fields, dict) or fields.get("format", FORMAT) != FORMAT:
             raise Ctx2LoraError("not the output of `ctx2lora bench --json`")
         require_version(fields.get("version", 1), VERSION)
+    return fields
+
+
+def read_run(path: Path) -> Run:
+    fields = read_report(path)
+    with prefixed(str(path)):
         try:
             return Run.model_validate(fields)
         except ValidationError as error:

@@ -276,14 +276,13 @@ def placement(runs: SavedRuns) -> Parts:
 
 
 def documents(runs: SavedRuns) -> Parts:
-    recalls = runs.figures("distill", ": recall$")
-    ways = (
-        "Its own adapter",
-        "No adapter",
-        "Another paragraph's adapter",
-        "The text in the prompt",
-    )
-    ordered = sorted(zip(recalls, ways, strict=True))
+    ways = {
+        "own adapter": "Its own adapter",
+        "no adapter": "No adapter",
+        "another adapter": "Another paragraph's adapter",
+        "in the prompt": "The text in the prompt",
+    }
+    ordered = sorted((runs.figure("distill", f"^{key}: recall"), way) for key, way in ways.items())
     yield table(["Answered with", "Recall"], ([way, f"{recall:.2f}"] for recall, way in ordered))
     gap = percent(runs.figure("distill", "part of the gap"))
     interval = span(runs.figures("distill", "95% interval"), percent)

@@ -1,11 +1,11 @@
 """Reading what `ctx2lora bench --json` printed on one machine."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctx2lora.bench import OURS
+from ctx2lora.bench.harness.changes import read_report
 
 
 class Workload(NamedTuple):
@@ -24,9 +24,7 @@ class SavedRuns:
         return sorted(path.stem for path in self._folder.glob("*.json"))
 
     def report(self, run: str) -> dict[str, Any]:
-        """Some commands print a list of targets, each of which repeats the facts of the run."""
-        saved = json.loads((self._folder / f"{run}.json").read_text(encoding="utf-8"))
-        report: dict[str, Any] = saved[0] | {"targets": saved} if isinstance(saved, list) else saved
+        report: dict[str, Any] = read_report(self._folder / f"{run}.json")
         return report
 
     def workloads(self, run: str) -> list[Workload]:
