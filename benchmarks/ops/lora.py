@@ -123,11 +123,13 @@ def _bytes_needed(case: LoraCase) -> int:
     return 32 * parameters + rows * both * (48 * case.length + 4 * case.ranks[0])
 
 
-def _work(p: LoraProblem) -> tuple[float, float, float]:
+def _work(p: LoraProblem, delta_only: bool = False) -> tuple[float, float, float]:
     """The bytes that a forward pass moves, and the FLOPs of its base and of its adapters."""
     (outputs, inputs), tokens = p.weights[0].shape, p.x.shape[:2].numel()
     factors = statistics.mean(p.case.ranks) * (inputs + outputs)
     values = factors * len(p.adapters) + tokens * (inputs + outputs)
+    if delta_only:  # it reads the output, and no weight
+        return (values + tokens * outputs) * p.x.itemsize, 0, 2 * tokens * factors
     size = p.weights[0].nbytes + values * p.x.itemsize
     return size, 2 * tokens * inputs * outputs, 2 * tokens * factors
 
@@ -143,7 +145,7 @@ def measure(
     dtype, (outputs, inputs) = p.x.dtype, p.weights[0].shape
     base = 0 if delta_only else inputs * outputs
     factors = round(statistics.mean(p.case.ranks)) * (inputs + outputs)
-    all_factors, tokens = factors * len(p.adapters), p.x.shape[:2].numel()
+    all_factors = factors * len(p.adapters)
     size = all_factors * dtype.itemsize + (0 if delta_only else p.weights[0].nbytes)
 
     def copies(size: int) -> int:
@@ -164,10 +166,8 @@ def measure(
     arguments = partial(lora_peers.user_arguments, p, delta_only, copies(size))
     checks = partial(lora_peers.user_checks, p, delta_only, expected)
     comparison.add_user_peers(arguments, max(limit, quantization.tolerance(0)), checks)
-    moved, base_flops, adapter_flops = _work(p)
-    if delta_only:  # it reads the output in place of the weight
-        moved += tokens * outputs * dtype.itemsize - p.weights[0].nbytes
-    return comparison.result(parameters, moved, adapter_flops + (0 if delta_only else base_flops))
+    moved, base_flops, adapter_flops = _work(p, delta_only)
+    return comparison.result(parameters, moved, base_flops + adapter_flops)
 
 
 def _accuracy_targets(widest: LoraCase, device: torch.device) -> Iterator[Target]:

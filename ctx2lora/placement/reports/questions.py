@@ -95,8 +95,9 @@ class Questions:
         made, dispatch, answer = self.plan, self.options.dispatch, {}
         architecture, spare = made.export_info.architecture, made.slots - made.experts
         for engine in ENGINES:
-            warnings = [ENGINES[engine].limit or ignoring(engine, architecture)]
-            if spare and not ignoring(engine, architecture):
+            ignored = ignoring(engine, architecture)
+            warnings = [ENGINES[engine].limit or ignored]
+            if spare and not ignored:
                 warnings.append(other_dispatch(engine, dispatch, made.nodes, architecture))
             flags = loading_flags(engine, made.gpus, spare, dispatch, ENGINES[engine].file)
             answer[engine] = {"flags": flags, "warning": " ".join(filter(None, warnings)) or None}

@@ -10,8 +10,9 @@ Found = Mapping[str, Any]
 
 
 def verdict(found: Found) -> str:
-    sentences = [_at_these_slots(found)]
-    if trial := _slots_that_save_more(found):
+    trial = _slots_that_save_more(found)
+    sentences = [_at_these_slots(found, more_slots_pay=trial is not None)]
+    if trial is not None:
         saved = (_saved_by(found, trial, each, found["answer"]["present"]) for each in PHASES)
         decode, prefill = map(_in_words, saved)
         sentences.append(
@@ -21,8 +22,8 @@ def verdict(found: Found) -> str:
     return " ".join(sentences)
 
 
-def _at_these_slots(found: Found) -> str:
-    decided, more_slots = found["verdict"], _slots_that_save_more(found)
+def _at_these_slots(found: Found, more_slots_pay: bool) -> str:
+    decided = found["verdict"]
     decode, prefill = (_change(found, regime) for regime in PHASES)
     subject = "our plan" if decided["layout"] == PLAN else "EPLB"
     effect = f"{subject} takes {decode[0]} MoE time in decode{decode[1]}"
@@ -30,7 +31,7 @@ def _at_these_slots(found: Found) -> str:
     if needs_eplb := found["answer"]["present"] == decided["eplb"]:
         effect += ", compared with EPLB"
     if decided["pays_from"] is None:
-        if more_slots is not None:
+        if more_slots_pay:
             return f"Worth doing only with more spare slots: {effect}."
         if needs_eplb:
             return f"Switch on EPLB, since the experts do not divide among the GPUs: {effect}."
