@@ -52,7 +52,7 @@ def test_the_same_command_goes_on_after_an_interruption(cli, saved, files, tmp_p
 
     files[0].write_text(words(9).replace(" ", "\n"))
     assert cli(*command).out.count("done before") == 3
-    assert "made with --steps " in cli(*command, "--steps=3").err
+    assert "made with --steps 2;" in cli(*command, "--steps=3").err
     files[0].write_text(words(8))
     assert "made with another document" in cli(*command).err
     assert len(studied) == 2

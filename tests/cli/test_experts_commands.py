@@ -22,7 +22,7 @@ def test_from_recording_to_a_score(cli, tmp_path):
     (prompts := tmp_path / "p.txt").write_text("\n".join(f"w{n} w7" for n in range(10, 30)))
     trace, plan = tmp_path / "t.tar.gz", tmp_path / "plan.json"
     recorded = cli("experts", "record", model, "--prompts", prompts, "-o", trace, "--limit", 8)
-    assert "Requests: 8" in recorded.out
+    assert "Requests: 8." in recorded.out
     made = cli(
         "experts", "plan", trace, "--gpus", 4, "--slots", 16, "--format", "sglang", "-o", plan
     )

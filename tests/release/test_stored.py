@@ -9,6 +9,7 @@ from record import (
     CARD,
     COMPARE,
     DISTILL,
+    EXPORTS,
     IDS,
     RECIPE,
     RELEASES,
@@ -46,7 +47,7 @@ def test_the_adapter_and_the_hypernetwork(released):
     assert_same_files("hypernetwork", "h", "hypernetwork.json", "hypernetwork.safetensors")
 
 
-def test_the_trace_and_the_plans(released):
+def test_the_trace_and_the_plans(released, request):
     trace, plan = Trace.load("trace.tar.gz"), Plan.load("plan.json")
     assert (trace.requests, trace.labels, trace.layers, trace.top_k) == (8, ("a", "b"), (1,), 3)
     assert {phase: trace.counts(phase).tolist() for phase in trace.phases} == released["counts"]
@@ -55,10 +56,9 @@ def test_the_trace_and_the_plans(released):
     assert score(plan, trace, batch_size=4).basis == "remade"
     plan.save("again.json")
     assert json.loads(Path("again.json").read_text()) == json.loads(Path("plan.json").read_text())
-    exports = set(Path().glob("plan.*")) - {Path("plan.json")}
-    assert len(exports) >= 3
-    for path in exports:
-        exported = Plan.load(path, gpus=4)
+    has_vllm = request.node.callspec.params["released"] not in ("0.1.0", "0.2.0")
+    for name in (each for each in EXPORTS if each != "vllm" or has_vllm):
+        exported = Plan.load(f"plan.{name}", gpus=4)
         assert exported.layout[-1].tolist() == plan.layout[-1].tolist()
 
 

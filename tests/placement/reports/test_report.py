@@ -125,6 +125,7 @@ def test_less_load_is_not_called_a_saving_where_time_rises():
     assert few["answer"]["time_saved_share"] < 0 < many["answer"]["time_saved_share"]
     assert few["verdict"]["decode"]["batch_size"] == 16
     assert wording.verdict(few).startswith("Not worth doing at your batch size: ")
+    assert ". It pays from " in wording.verdict(few)
     assert "more MoE time in decode" in wording.verdict(few)
     assert 16 < 2 * few["verdict"]["pays_from"] <= 4096
 
@@ -133,7 +134,8 @@ def test_skewed_counts_on_a_cluster_are_worth_it_with_no_options():
     counts = np.random.default_rng(0).lognormal(5, 1, (2, 64))
     found = report(trace := Trace.from_counts(counts), 16)
     assert wording.verdict(found).startswith("Worth doing from ")
-    assert "no better, so switch on the engine's own EPLB." in wording.verdict(found)
+    advice = wording.verdict(found).partition(" More slots save more: ")[0]
+    assert advice.endswith("no better, so switch on the engine's own EPLB.")
     assert (found["setup"]["nodes"], "2 nodes of 8" in found["setup"]["time_model"]) == (1, True)
     assert "one node" in report(trace, 16, time_model=TimeModel(nodes=1))["setup"]["time_model"]
     size = found["verdict"]["prefill"]["batch_size"]
@@ -186,7 +188,8 @@ def test_the_verdict_names_spare_slots_a_limit_on_moves_and_a_cluster_that_needs
     slots = found["spare_slots"]["best_in_decode"]["slots"]
     assert f"with --slots {slots}, our plan takes an estimated" in wording.verdict(found)
     assert f"redundant_experts {slots - 16}," in wording.answers(found)["How is EPLB switched on?"]
-    assert "keeps to --max-moves." in wording.verdict(report(trace, 8, max_moves=2))
+    limited = wording.verdict(report(trace, 8, max_moves=2))
+    assert limited.partition(" More slots save more: ")[0].endswith("keeps to --max-moves.")
     assert wording.verdict(report(Trace.from_counts([[5] * 5]), 2, slots=6)).startswith("Switch on")
 
 
